@@ -1,0 +1,1 @@
+"""Checks: a journal goes in and a verdict comes out."""

@@ -1,0 +1,25 @@
+"""What the harness raises. Each message names the cause and the next step."""
+
+
+class HarnessError(Exception):
+    """Bad usage or a bad file: the run could not be judged at all."""
+
+
+class UsageError(HarnessError, ValueError):
+    """An option, a fault or a command is wrong."""
+
+
+class FileError(HarnessError):
+    """A cassette or a journal cannot be read or written."""
+
+
+class CheckFailed(AssertionError):
+    """A check judged the run and did not pass it."""
+
+
+class Mismatch(CheckFailed):
+    """The run does not match the cassette."""
+
+
+class Inconclusive(CheckFailed):
+    """A fault took the run off the recording, so the evidence ran out."""

@@ -1,0 +1,55 @@
+"""What a model call used and said, in terms that are the same for every provider."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal, TypeAlias
+
+Finish: TypeAlias = Literal["stop", "tool_calls", "length", "refusal", "other"]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts. None is "not reported", which is never the same as 0."""
+
+    model: str | None = None
+    input_tokens: int | None = None
+    """Includes cache reads and writes."""
+    output_tokens: int | None = None
+    """Includes reasoning."""
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    cache_write_1h_tokens: int | None = None
+    """The part of the cache writes that is kept for an hour, at a higher price."""
+    input_audio_tokens: int | None = None
+    output_audio_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    web_searches: int | None = None
+    service_tier: str | None = None
+    """Set only when it is not the provider's standard one."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON text as the model wrote it, which need not be valid."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The meaning of one model reply. It is derived on read, so a better dialect needs no new recording."""
+
+    usage: Usage = Usage()
+    sub_calls: tuple[Usage, ...] = ()
+    """Work that is billed on top of `usage`."""
+    reported_cost: Decimal | None = None
+    """The host's own figure in USD, which beats any price table."""
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """Calls for the agent to make; the provider's own tools are not among them."""
+    finish: Finish | None = None
+    terminated: bool = False
+    """Whether the reply reached its format's own end mark."""
+    error: str | None = None
+    """An error that the reply reports, under any status."""

@@ -1,0 +1,1 @@
+"""Redaction, matching and the one pipeline that every exchange goes through."""

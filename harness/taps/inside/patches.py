@@ -1,0 +1,125 @@
+"""Changes to other modules that are shared by overlapping runs and undone after the last one."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_ABSENT = object()
+_lock = threading.RLock()
+_installed: dict[Hashable, Patches] = {}
+
+
+class Patches:
+    """What one installer changed."""
+
+    def __init__(self) -> None:
+        self.users = 0
+        self._undo: list[Callable[[], object]] = []
+
+    def set(self, target: Any, name: str, value: Any) -> None:
+        before = vars(target).get(name, _ABSENT)
+        setattr(target, name, value)
+
+        def restore() -> None:
+            # Someone who patched on top still calls our hook, which passes through outside a run.
+            if vars(target).get(name) is not value:
+                return
+            if before is _ABSENT:
+                delattr(target, name)
+            else:
+                setattr(target, name, before)
+
+        self.on_undo(restore)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def when_imported(self, name: str, patch: Callable[[Any], None]) -> None:
+        """Call `patch(module)` now, or as soon as the agent imports it. We never import it ourselves."""
+        if sys.modules.get(name) is not None:
+            patch(sys.modules[name])
+            return
+        watcher = _ImportWatcher(name, patch)
+        sys.meta_path.insert(0, watcher)
+        self.on_undo(watcher.remove)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+def acquire(install: Callable[[Patches], None], key: Hashable = None) -> Callable[[], None]:
+    """Run `install` unless it is in force already. Returns what gives this claim on it up."""
+    key = install if key is None else key
+    with _lock:
+        patches = _installed.get(key)
+        if patches is None:
+            patches = Patches()
+            try:
+                install(patches)
+            except BaseException:
+                patches.undo()
+                raise
+            _installed[key] = patches
+        patches.users += 1
+
+    def release() -> None:
+        with _lock:
+            _installed[key].users -= 1
+            if not _installed[key].users:
+                _installed.pop(key).undo()
+
+    return release
+
+
+class _ImportWatcher:
+    def __init__(self, name: str, patch: Callable[[Any], None]) -> None:
+        self._name = name
+        self._patch = patch
+        self._searching = False
+
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            # A new list, because another thread may be half-way through the old one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (finder.find_spec(fullname, path, target) for finder in finders)), None)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader, self.loaded)  # type: ignore[assignment]
+        return spec
+
+    def loaded(self, module: ModuleType) -> None:
+        with _lock:
+            if self in sys.meta_path:
+                self.remove()
+                self._patch(module)
+
+
+class _Loader:
+    def __init__(self, loader: Any, loaded: Callable[[ModuleType], None]) -> None:
+        self._loader = loader
+        self._loaded = loaded
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__spec__ is not None and module.__spec__.loader is self:  # type: ignore[comparison-overlap]
+            module.__spec__.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        self._loaded(module)

@@ -1,0 +1,155 @@
+"""Which run the code that is executing belongs to."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from .patches import Patches, acquire
+
+
+class RunEnded(BaseException):
+    """Unwinds an agent whose run is over. Not an Exception, so that no retry loop swallows it."""
+
+
+class Job:
+    """A piece of the agent's work: the run's own thread, a thread that it started, or a pool's task."""
+
+    def __init__(self, name: str, thread: threading.Thread | None = None, pool: Any = None) -> None:
+        self.name = name
+        self.thread = thread
+        """None while a pool's task is still queued."""
+        self.pool = pool
+
+
+class Owner:
+    """A run, as the hooks see it. Its hooks stay until it is closed and its last job has ended."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self.jobs: set[Job] = set()
+        self.children: list[Any] = []
+        """The `subprocess.Popen` objects that the agent made."""
+        self.clock: Any = None
+        self._releases: list[Callable[[], None]] = []
+        self._lock = threading.RLock()
+
+    def is_live(self, host: str, port: int | None) -> bool:
+        """Whether the user lets any protocol reach this host. A name look-up has no port."""
+        raise NotImplementedError
+
+    def refuse(self, message: str) -> None:
+        """Fail the run for traffic that tried to get round the taps."""
+        raise NotImplementedError
+
+    def proxy_address(self) -> tuple[int, str]:
+        """The port on 127.0.0.1 of the run's proxy, and its token. This starts it if need be."""
+        raise NotImplementedError
+
+    def is_proxy(self, port: int) -> bool:
+        """Whether this port on 127.0.0.1 is the run's proxy. This never starts it."""
+        raise NotImplementedError
+
+    def child_environment(self, base: Mapping[str, str], scope: Scope) -> dict[str, str]:
+        """`base`, with what sends a child process's traffic to the run."""
+        raise NotImplementedError
+
+    def install(self, installer: Callable[[Patches], None], key: Hashable = None) -> None:
+        self._releases.append(acquire(installer, key))
+
+    def open(self) -> None:
+        _open.append(self)
+
+    def close(self) -> None:
+        if self in _open:
+            _open.remove(self)
+        self.closed = True
+        self.end(None)
+
+    def begin(self, job: Job) -> None:
+        with self._lock:
+            self.jobs.add(job)
+
+    def end(self, job: Job | None) -> None:
+        with self._lock:
+            if job is not None:
+                self.jobs.discard(job)
+            if not self.closed or self.jobs:
+                return
+            releases, self._releases = self._releases, []
+        for release in reversed(releases):
+            release()
+
+    def working(self) -> list[Job]:
+        with self._lock:
+            return list(self.jobs)
+
+
+class Scope(NamedTuple):
+    owner: Owner | None
+    parent: int | None = None
+    """The declared function's exchange inside which this code runs."""
+    unguarded: bool = False
+    """Whether connections that no tap sees are allowed: inside a tool that really runs, they are."""
+
+
+OUTSIDE = Scope(None, unguarded=True)
+"""The harness's own work, which no hook touches."""
+
+_open: list[Owner] = []
+_context: ContextVar[Scope | None] = ContextVar("harness_scope", default=None)
+_thread = threading.local()
+
+
+def current() -> Scope:
+    """The task's scope, else the thread's, else the newest open run: a worker may be older than its run."""
+    scope: Scope | None = _context.get() or getattr(_thread, "scope", None)
+    if scope is not None:
+        return scope
+    newest = _open[-1:]
+    return Scope(newest[0]) if newest else OUTSIDE
+
+
+def current_job() -> tuple[Owner, Job] | None:
+    """The job that this thread is doing, if it is one of a run's own."""
+    return getattr(_thread, "job", None)
+
+
+@contextmanager
+def entered(scope: Scope) -> Iterator[None]:
+    token = _context.set(scope)
+    try:
+        yield
+    finally:
+        _context.reset(token)
+
+
+@contextmanager
+def doing(scope: Scope, job: Job) -> Iterator[None]:
+    """Make this thread do a job that `begin` has announced, and end the job afterwards."""
+    before = getattr(_thread, "scope", None), current_job()
+    job.thread = threading.current_thread()
+    _thread.scope, _thread.job = scope, (scope.owner, job) if scope.owner else None
+    try:
+        with entered(scope):
+            yield
+    finally:
+        _thread.scope, _thread.job = before
+        if scope.owner is not None:
+            scope.owner.end(job)
+
+
+def start_own_thread(name: str, work: Callable[[], object]) -> threading.Thread:
+    """Start a thread of the harness's own, which belongs to no run."""
+
+    def run() -> None:
+        with doing(OUTSIDE, Job(name)):
+            work()
+
+    thread = threading.Thread(target=run, name=f"harness-{name}", daemon=True)
+    with entered(OUTSIDE):
+        thread.start()
+    return thread
