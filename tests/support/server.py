@@ -4,6 +4,7 @@ import json
 import socket
 import ssl
 import struct
+import sys
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -72,15 +73,7 @@ class Server:
 class _Httpd(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def process_request(self, request, client_address):
-        from harness.taps.inside.scope import start_own_thread
-
-        # The remote side is no part of an agent that runs in this process.
-        start_own_thread("test-server", lambda: self.process_request_thread(request, client_address))
-
     def handle_error(self, request, client_address):
-        import sys
-
         if not isinstance(sys.exc_info()[1], OSError):  # Clients hang up on purpose in these tests.
             super().handle_error(request, client_address)
 

@@ -104,9 +104,14 @@ _context: ContextVar[Scope | None] = ContextVar("harness_scope", default=None)
 _thread = threading.local()
 
 
+def inherited() -> Scope | None:
+    """The scope that this task or thread was given by the code that started it."""
+    return _context.get() or getattr(_thread, "scope", None)
+
+
 def current() -> Scope:
-    """The task's scope, else the thread's, else the newest open run: a worker may be older than its run."""
-    scope: Scope | None = _context.get() or getattr(_thread, "scope", None)
+    """The inherited scope, else the newest open run: the agent's worker may be older than its run."""
+    scope = inherited()
     if scope is not None:
         return scope
     newest = _open[-1:]

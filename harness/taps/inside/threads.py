@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from .patches import Patches
-from .scope import OUTSIDE, Job, RunEnded, current, doing, entered
+from .scope import Job, RunEnded, doing, inherited
 
 
 def install(patches: Patches) -> None:
@@ -21,8 +21,8 @@ def _follow_threads(patches: Patches) -> None:
 
     @functools.wraps(real_start)
     def start(thread: threading.Thread) -> None:
-        scope = current()
-        if scope.owner is None or thread.ident is not None or _is_shared_worker(thread):
+        scope = inherited()
+        if scope is None or scope.owner is None or thread.ident is not None or _is_shared_worker(thread):
             return real_start(thread)
         job = Job(thread.name, thread)
         real_run = thread.run
@@ -53,7 +53,9 @@ def _follow_pools(patches: Patches, module: Any) -> None:
 
     @functools.wraps(real_submit)
     def submit(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        scope = current()
+        scope = inherited()
+        if scope is None:
+            return real_submit(pool, function, *args, **kwargs)
         owner = scope.owner
         job = Job(getattr(function, "__qualname__", "a pool task"), pool=pool)
 
@@ -65,8 +67,7 @@ def _follow_pools(patches: Patches, module: Any) -> None:
             return real_submit(pool, task)
         owner.begin(job)
         try:
-            with entered(OUTSIDE):
-                future = real_submit(pool, task)
+            future = real_submit(pool, task)
         except BaseException:
             owner.end(job)
             raise
