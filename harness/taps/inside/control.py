@@ -1,0 +1,101 @@
+"""How code inside the agent reaches the run's proxy: tunnels, and the control channel."""
+
+from __future__ import annotations
+
+import binascii
+import json
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from .scope import OUTSIDE, entered
+
+if TYPE_CHECKING:
+    import socket
+
+PROXY_HOST = "127.0.0.1"
+CONTROL_TARGET = "harness.control:0"
+
+
+def open_tunnel(port: int, token: str, target: str, headers: Mapping[str, str]) -> socket.socket:
+    """A blocking socket on which the proxy has accepted `CONNECT target`. Raises OSError otherwise."""
+    import socket
+
+    with entered(OUTSIDE):
+        tunnel = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
+        try:
+            tunnel.settimeout(None)  # The agent's default timeout is for its own calls.
+            tunnel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            tunnel.connect((PROXY_HOST, port))
+            tunnel.sendall(tunnel_request(token, target, headers))
+            check_tunnel_reply(_read_until(tunnel, b"\r\n\r\n"), target)
+        except BaseException:
+            tunnel.close()
+            raise
+    return tunnel
+
+
+def tunnel_request(token: str, target: str, headers: Mapping[str, str]) -> bytes:
+    credentials = binascii.b2a_base64(f"harness:{token}".encode(), newline=False).decode()
+    fields = {"Host": target, "Proxy-Authorization": f"Basic {credentials}", **headers}
+    lines = [f"CONNECT {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
+def check_tunnel_reply(reply: bytes, target: str) -> None:
+    status = reply.split(b"\r\n", 1)[0].decode("latin-1")
+    if status.split()[1:2] != ["200"]:
+        raise ConnectionRefusedError(
+            f"The harness's proxy refused a tunnel to {target} ({status}). "
+            "If this process has outlived its run, end it before the agent returns."
+        )
+
+
+def _read_until(source: socket.socket, end: bytes) -> bytes:
+    """The proxy speaks only when asked, so nothing follows `end` that this could swallow."""
+    data = b""
+    while end not in data:
+        piece = source.recv(65536)
+        if not piece:
+            raise ConnectionResetError(
+                "The harness's proxy closed the connection. "
+                "If this process has outlived its run, end it before the agent returns."
+            )
+        data += piece
+    return data
+
+
+class Control:
+    """A child's line to its run: one JSON object per line, each way."""
+
+    def __init__(self, port: int, token: str) -> None:
+        self._port = port
+        self._token = token
+        self._idle: dict[int, list[socket.socket]] = {}
+        """By process id, so that a forked copy never talks on its parent's channels."""
+
+    def ask(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Send a message and wait for its answer. Raises OSError if the run has gone."""
+        # Each question has a channel to itself. With no lock, neither a slow answer,
+        # a signal handler that asks, nor a fork can block another question.
+        idle = self._idle.setdefault(os.getpid(), [])
+        with entered(OUTSIDE):
+            try:
+                channel = idle.pop()
+            except IndexError:
+                channel = open_tunnel(self._port, self._token, CONTROL_TARGET, {})
+            try:
+                channel.sendall(json.dumps(message).encode() + b"\n")
+                answer: dict[str, Any] = json.loads(_read_until(channel, b"\n"))
+            except BaseException:
+                channel.close()  # Its answer may still come, and would be taken for the next one's.
+                raise
+        idle.append(channel)
+        return answer
+
+    def close(self) -> None:
+        """Close the channels that are not in use. A later question opens a new one."""
+        channels, self._idle = self._idle, {}
+        for idle in channels.values():
+            for channel in idle:
+                channel.close()

@@ -1,0 +1,65 @@
+"""The host patterns of the `live` and `ignore` options."""
+
+from __future__ import annotations
+
+_THIS_MACHINE = "localhost"
+
+
+def host_matches(pattern: str, host: str, port: int | None) -> bool:
+    """Match "host", "host:port", "*.example.com" or "[::1]:5432". A name look-up has no port."""
+    wanted_host, wanted_port = _split(pattern.strip())
+    if wanted_port is not None and port is not None and wanted_port.lstrip("0") != str(port):
+        return False
+    if wanted_port is not None and not wanted_port.isdigit():
+        return False
+    wanted_host, host = canonical(wanted_host), canonical(host)
+    if wanted_host.startswith("*."):
+        return host.endswith(wanted_host[1:])
+    return bool(host) and host == wanted_host
+
+
+def is_loopback(host: str) -> bool:
+    host = canonical(host)
+    return host == _THIS_MACHINE or (host.startswith("127.") and _is_ipv4(host))
+
+
+def is_address(host: str) -> bool:
+    """Whether this is an IP address, which needs no look-up."""
+    return ":" in host or _is_ipv4(host)
+
+
+def canonical(host: str) -> str:
+    """One spelling for each host."""
+    host = host.lower().strip("[]").rstrip(".")
+    if ":" in host:
+        host = _canonical_ipv6(host)
+    return _THIS_MACHINE if host in ("127.0.0.1", "::1") else host
+
+
+def authority(host: str, port: int | None) -> str:
+    """The host and port as a URL or a pattern has them."""
+    if ":" in host and not host.startswith("["):
+        host = f"[{host}]"
+    return host if port is None else f"{host}:{port}"
+
+
+def _split(pattern: str) -> tuple[str, str | None]:
+    host, _, port = pattern.rpartition(":")
+    if pattern.count(":") == 1 or host.endswith("]"):
+        return host, port
+    return pattern, None
+
+
+def _is_ipv4(host: str) -> bool:
+    parts = host.split(".")
+    return len(parts) == 4 and all(part.isascii() and part.isdigit() and int(part) < 256 for part in parts)
+
+
+def _canonical_ipv6(host: str) -> str:
+    import ipaddress
+
+    try:
+        address = ipaddress.IPv6Address(host)
+    except ValueError:
+        return host
+    return str(address.ipv4_mapped or address)
