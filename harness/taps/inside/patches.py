@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -75,6 +76,16 @@ def acquire(install: Callable[[Patches], None], key: Hashable = None) -> Callabl
                 _installed.pop(key).undo()
 
     return release
+
+
+def _renew_lock() -> None:
+    """A thread that held the lock at the moment of a fork is not there to release it in the copy."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 class _ImportWatcher:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from .patches import Patches, acquire
 
@@ -36,6 +39,8 @@ class Owner:
         self.clock: Any = None
         self._releases: list[Callable[[], None]] = []
         self._lock = threading.RLock()
+        self.made_in = os.getpid()
+        _owners.add(self)
 
     def is_live(self, host: str, port: int | None) -> bool:
         """Whether the user lets any protocol reach this host. A name look-up has no port."""
@@ -100,13 +105,25 @@ OUTSIDE = Scope(None, unguarded=True)
 """The harness's own work, which no hook touches."""
 
 _open: list[Owner] = []
+_owners: WeakSet[Owner] = WeakSet()
+_INSTALLED_NAME = "harness.taps.inside.scope"
 _context: ContextVar[Scope | None] = ContextVar("harness_scope", default=None)
 _thread = threading.local()
 
 
 def inherited() -> Scope | None:
     """The scope that this task or thread was given by the code that started it."""
+    if __name__ != _INSTALLED_NAME and _inner_harness_is_at_work():
+        return OUTSIDE
     return _context.get() or getattr(_thread, "scope", None)
+
+
+def _inner_harness_is_at_work() -> bool:
+    """A child that starts runs of its own holds a second copy of this package, and that one wins."""
+    inner_current = getattr(sys.modules.get(_INSTALLED_NAME), "current", None)
+    if inner_current is None:
+        return False
+    return inner_current().owner is not None or sys.modules[_INSTALLED_NAME].inherited() is not None
 
 
 def current() -> Scope:
@@ -147,6 +164,14 @@ def doing(scope: Scope, job: Job) -> Iterator[None]:
             scope.owner.end(job)
 
 
+def settle(scope: Scope, job: Job) -> None:
+    """Make this thread do a job for the rest of its life."""
+    job.thread = threading.current_thread()
+    _thread.scope, _thread.job = scope, (scope.owner, job) if scope.owner else None
+    if scope.owner is not None:
+        scope.owner.begin(job)
+
+
 def start_own_thread(name: str, work: Callable[[], object]) -> threading.Thread:
     """Start a thread of the harness's own, which belongs to no run."""
 
@@ -158,3 +183,13 @@ def start_own_thread(name: str, work: Callable[[], object]) -> threading.Thread:
     with entered(OUTSIDE):
         thread.start()
     return thread
+
+
+def _renew_locks() -> None:
+    """A thread that held a lock at the moment of a fork is not there to release it in the copy."""
+    for owner in _owners:
+        owner._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

@@ -1,0 +1,37 @@
+"""Joins a Python child to its run. Python imports this at start-up, because PYTHONPATH leads here.
+
+Every interpreter that the agent starts reads this file, so it keeps to syntax that Python 2 knows.
+"""
+
+import os
+import sys
+
+# The harness may not be installed here, or be another version, or be about to start runs of its own.
+_PACKAGE = "_harness_inside"
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_CAN_JOIN = tuple(sys.version_info) >= (3, 9)
+
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+
+if _CAN_JOIN and os.environ.get("HARNESS_RUN") and _PACKAGE not in sys.modules:
+    try:
+        sys.modules[_PACKAGE] = type(sys)(_PACKAGE)
+        sys.modules[_PACKAGE].__path__ = [os.path.dirname(_HERE)]
+        __import__(_PACKAGE + ".child", fromlist=["start"]).start()
+    except Exception as error:
+        # Python would carry on without the guard, and a replay could then reach a real server.
+        sys.stderr.write(
+            "harness: " + sys.executable + " cannot join its run: " + repr(error) + ". "
+            "If the harness did not start this process, unset HARNESS_RUN.\n"
+        )
+        sys.stderr.flush()
+        os._exit(2)
+
+# Run the sitecustomize that this one hides. Its errors are Python's to report, as they would have been.
+_this_module = sys.modules.pop(__name__)
+try:
+    __import__(__name__)
+except ImportError as error:
+    if getattr(error, "name", __name__) != __name__:
+        raise
+    sys.modules[__name__] = _this_module  # The import that is running this file expects to find it.

@@ -1,0 +1,260 @@
+"""The network guard: refuses the traffic of a run that no tap would see.
+
+An audit hook sees every connection that Python's sockets make. Patches cover what it sees too late
+or not at all: a name given straight to `connect`, a send on a connected UDP socket, and uvloop.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any, NoReturn
+
+from .hosts import authority, canonical, is_address, is_loopback
+from .patches import Patches
+from .scope import Owner, current
+
+# These carry the traffic of other libraries, so naming them would not tell the user where to look.
+_PLUMBING = frozenset(
+    {"socket", "ssl", "asyncio", "selectors", "threading", "concurrent", "contextlib", "os", "importlib"}
+    | {"anyio", "trio", "uvloop", "aiohappyeyeballs", "httpcore", "httpcore2", "runpy"}
+    | {"harness", __name__.partition(".")[0]}
+)
+_UNSPECIFIED = ("", "0.0.0.0", "::")
+
+_checks: dict[str, Callable[..., None]] = {}
+_names: dict[str, frozenset[str]] = {}
+"""The names that led to each address. They outlast the run, as the DNS caches of clients do."""
+
+
+class Refused(ConnectionRefusedError):
+    """The harness kept this from happening, and the run fails even if the agent carries on."""
+
+
+def install(patches: Patches) -> None:
+    audit(
+        {
+            "socket.connect": _on_connect,
+            "socket.sendto": _on_send,
+            "socket.sendmsg": _on_send,
+            "socket.getaddrinfo": _on_look_up,
+            "socket.gethostbyname": _on_look_up,
+            "socket.gethostbyaddr": _on_reverse_look_up,
+            "socket.getnameinfo": lambda owner, address: _on_reverse_look_up(owner, address[0]),
+        }
+    )
+    patches.when_imported("socket", lambda module: _patch_sockets(patches, module))
+    patches.when_imported("asyncio.base_events", lambda module: _patch_loop(patches, module.BaseEventLoop))
+    patches.when_imported("uvloop", lambda module: _patch_uvloop(patches, module.Loop))
+
+
+def audit(checks: Mapping[str, Callable[..., None]]) -> None:
+    """Call `check(owner, *arguments)` on these audit events in guarded code, from now on."""
+    if not _checks:
+        sys.addaudithook(_hook)  # Python has no way to remove one, so there is one for the process.
+    _checks.update(checks)
+
+
+def refuse(owner: Owner, message: str) -> NoReturn:
+    owner.refuse(message)
+    raise Refused(message)
+
+
+def culprit() -> str:
+    """The library that is calling, and the nearest line of the user's own code."""
+    library = ""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _PLUMBING:
+            if not _is_installed(frame.f_code.co_filename):
+                place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                return f"{library} (called from {place})" if library else f"The code at {place}"
+            library = library or package
+        frame = frame.f_back
+    return library or "The agent"
+
+
+def _is_installed(filename: str) -> bool:
+    standard_library = os.path.dirname(functools.__file__) + os.sep
+    return filename.startswith((standard_library, "<frozen")) or f"-packages{os.sep}" in filename
+
+
+def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _checks:
+        _guarded(_checks[event], *arguments)
+
+
+def _guarded(check: Callable[..., None], *arguments: Any) -> None:
+    scope = current()
+    if scope.owner is not None and not scope.unguarded:
+        check(scope.owner, *arguments)
+
+
+def _on_connect(owner: Owner, sock: Any, address: Any) -> None:
+    import socket
+
+    if not _is_ip(sock):
+        return
+    # Connecting a UDP socket sends nothing; programs do it to learn their own address.
+    # Its sends are checked instead, which is possible only on the class that we patch.
+    if sock.type == socket.SOCK_DGRAM and isinstance(sock, socket.socket):
+        return
+    if not _is_making_a_pair():
+        _check_peer(owner, "connect to", address[0], address[1])
+
+
+def _on_send(owner: Owner, sock: Any, address: Any = None) -> None:
+    import socket
+
+    if not _is_ip(sock) or (address is None and sock.type == socket.SOCK_STREAM):
+        return
+    try:
+        address = address or sock.getpeername()
+    except OSError:
+        return  # It is not connected, so the send fails by itself.
+    _check_peer(owner, "send a datagram to", address[0], address[1])
+
+
+def _on_address(owner: Owner, sock: Any, address: Any) -> None:
+    """A socket looks a name up before it raises its audit event, and raises none if that fails."""
+    if _is_ip(sock) and isinstance(address, tuple) and len(address) > 1 and isinstance(address[1], int):
+        _on_look_up(owner, address[0], address[1])
+
+
+def _on_look_up(owner: Owner, host: Any, port: Any = None, *_: Any) -> None:
+    name = _text(host)
+    if not (is_address(name) or _is_this_machine(name) or owner.is_live(name, None)):
+        _refuse_host(owner, "look up", name, int(port) if str(port).isdigit() and int(port) else None)
+
+
+def _on_reverse_look_up(owner: Owner, host: Any) -> None:
+    name = _text(host)
+    if not (_is_this_machine(name) or _is_live(owner, name, None)):
+        _refuse_host(owner, "look up", name, None)
+
+
+def _check_peer(owner: Owner, action: str, host: Any, port: int) -> None:
+    name = _text(host)
+    if not ((canonical(name) == "localhost" and owner.is_proxy(port)) or _is_live(owner, name, port)):
+        _refuse_host(owner, action, name, port)
+
+
+def _refuse_host(owner: Owner, action: str, host: str, port: int | None) -> NoReturn:
+    target = authority(host, port)
+    refuse(
+        owner,
+        f"{culprit()} tried to {action} {target}, which the harness can neither record nor replay. "
+        f'List "{target}" under `live`, declare the function that makes the call in `reads` or `effects`, '
+        "or use a client that the harness taps (httpx, httpx2, requests, urllib3 or urllib).",
+    )
+
+
+def _is_live(owner: Owner, host: str, port: int | None) -> bool:
+    return any(owner.is_live(name, port) for name in (host, *_names.get(canonical(host), ())))
+
+
+def _is_ip(sock: Any) -> bool:
+    import socket
+
+    return sock.family in (socket.AF_INET, socket.AF_INET6)
+
+
+def _is_this_machine(host: str) -> bool:
+    import socket
+
+    if host in _UNSPECIFIED or is_loopback(host):
+        return True
+    own_name = canonical(socket.gethostname())
+    return canonical(host) == own_name or own_name in _names.get(canonical(host), ())
+
+
+def _is_making_a_pair() -> bool:
+    """Where the system has no socket pairs, Python makes one by connecting to itself."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return (
+        frame is not None
+        and frame.f_globals.get("__name__") == "socket"
+        and frame.f_code.co_name.endswith("socketpair")
+    )
+
+
+def _text(host: Any) -> str:
+    return host.decode("latin-1") if isinstance(host, (bytes, bytearray)) else str(host or "")
+
+
+def _learn(host: Any, addresses: list[Any]) -> None:
+    name = canonical(_text(host))
+    if name and not is_address(name):
+        for address in (canonical(_text(address)) for address in addresses):
+            _names[address] = _names.get(address, frozenset()) | {name}
+
+
+def _patch_sockets(patches: Patches, module: Any) -> None:
+    def check_first(method: str, check: Callable[[Owner, Any, tuple[Any, ...]], None]) -> None:
+        real = getattr(module.socket, method, None)
+        if real is None:
+            return
+
+        @functools.wraps(real)
+        def checked(sock: Any, *args: Any, **kwargs: Any) -> Any:
+            if args:
+                _guarded(check, sock, args)
+            return real(sock, *args, **kwargs)
+
+        patches.set(module.socket, method, checked)
+
+    def learn_from(target: Any, function: str, addresses: Callable[[Any], list[Any]]) -> None:
+        real = getattr(target, function)
+
+        @functools.wraps(real)
+        def look_up(host: Any, *args: Any, **kwargs: Any) -> Any:
+            found = real(host, *args, **kwargs)
+            _learn(host, addresses(found))
+            return found
+
+        patches.set(target, function, look_up)
+
+    for method in ("connect", "connect_ex", "sendto", "sendmsg"):
+        check_first(method, lambda owner, sock, args: _on_address(owner, sock, args[-1]))
+    for method in ("send", "sendall"):
+        check_first(method, lambda owner, sock, args: _on_send(owner, sock))
+    # Patching the inner one also covers `from socket import getaddrinfo`.
+    learn_from(module._socket, "getaddrinfo", lambda found: [entry[4][0] for entry in found])
+    learn_from(module, "gethostbyname", lambda found: [found])
+    learn_from(module, "gethostbyname_ex", lambda found: list(found[2]))
+
+
+def _patch_loop(patches: Patches, loop_class: Any) -> None:
+    """A loop looks names up on another thread, whose stack would not say who asked."""
+    real = loop_class.getaddrinfo
+
+    @functools.wraps(real)
+    async def getaddrinfo(loop: Any, host: Any, port: Any, **kwargs: Any) -> Any:
+        _guarded(_on_look_up, host, port)
+        found = await real(loop, host, port, **kwargs)
+        _learn(host, [entry[4][0] for entry in found])
+        return found
+
+    patches.set(loop_class, "getaddrinfo", getaddrinfo)
+
+
+def _patch_uvloop(patches: Patches, loop_class: Any) -> None:
+    """uvloop connects in C, where no audit event is raised."""
+    _patch_loop(patches, loop_class)
+    real = loop_class.create_connection
+
+    @functools.wraps(real)
+    async def create_connection(
+        loop: Any, protocol_factory: Any, host: Any = None, port: Any = None, **kwargs: Any
+    ) -> Any:
+        if host is not None:
+            _guarded(_check_peer, "connect to", host, int(port) if str(port).isdigit() else 0)
+        return await real(loop, protocol_factory, host, port, **kwargs)
+
+    patches.set(loop_class, "create_connection", create_connection)
