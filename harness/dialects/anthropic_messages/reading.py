@@ -1,0 +1,163 @@
+"""Reads a message, whole or as a stream of events."""
+
+from dataclasses import dataclass, field, replace
+
+from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.usage import Finish, Reading, ToolCall, Usage
+from harness.dialects import reports, sse
+from harness.dialects.values import count, dump, mapping, mappings, parse, string
+
+
+def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
+    turn = _Turn(mapping(request.body))
+    if reply is None:
+        return turn.reading()
+    body = reply.body
+    if (document := reports.whole_object(body)) is not None:
+        turn.add_message(document)
+        turn.error = reports.error_in(document)
+        turn.terminated = turn.usage_is_final = True
+    else:
+        for event in sse.events(body):
+            turn.add_event(event.name, mapping(parse(event.data)))
+    turn.error = turn.error or reports.status_error(reply)
+    return turn.reading()
+
+
+@dataclass
+class _Call:
+    block: dict[str, Json]
+    closed: bool
+    deltas: list[str] = field(default_factory=list)
+
+    def tool_call(self) -> ToolCall:
+        # A streamed block opens with an empty input, which stands only if it closes with no deltas.
+        arguments = "".join(self.deltas) or (dump(self.block.get("input", {})) if self.closed else "")
+        return ToolCall(string(self.block.get("id")), string(self.block.get("name")), arguments)
+
+
+class _Turn:
+    def __init__(self, asked: dict[str, Json]) -> None:
+        self.model = string(asked.get("model"))
+        self.text: list[str] = []
+        self.calls: list[_Call] = []
+        self.open_calls: dict[int | None, _Call] = {}
+        self.stop_reason = ""
+        self.usage: dict[str, Json] = {}
+        self.output_was_updated = False
+        self.usage_is_final = False
+        self.terminated = False
+        self.error: str | None = None
+
+    def add_message(self, message: dict[str, Json]) -> None:
+        self.model = string(message.get("model")) or self.model
+        self.stop_reason = string(message.get("stop_reason"))
+        self.usage = mapping(message.get("usage"))
+        for block in mappings(message.get("content")):
+            self.add_block(block, None, closed=True)
+
+    def add_block(self, block: dict[str, Json], index: int | None, closed: bool) -> None:
+        match block.get("type"):
+            case "text":
+                self.text.append(string(block.get("text")))
+            case "tool_use":
+                self.calls.append(_Call(block, closed))
+                if not closed:
+                    self.open_calls[index] = self.calls[-1]
+
+    def add_event(self, name: str | None, event: dict[str, Json]) -> None:
+        index = count(event.get("index"))
+        delta = mapping(event.get("delta"))
+        match event.get("type", name):
+            case "content_block_delta" if delta.get("type") == "text_delta":
+                self.text.append(string(delta.get("text")))
+            case "content_block_delta" if index in self.open_calls:
+                self.open_calls[index].deltas.append(string(delta.get("partial_json")))
+            case "content_block_start":
+                self.add_block(mapping(event.get("content_block")), index, closed=False)
+            case "content_block_stop" if index in self.open_calls:
+                self.open_calls.pop(index).closed = True
+            case "message_start":
+                self.add_message(mapping(event.get("message")))
+            case "message_delta":
+                # Its counts are totals that replace the earlier ones. Null means "as before".
+                update = {
+                    key: value for key, value in mapping(event.get("usage")).items() if value is not None
+                }
+                self.usage = self.usage | update
+                self.stop_reason = string(delta.get("stop_reason")) or self.stop_reason
+                self.output_was_updated |= "output_tokens" in update
+                self.usage_is_final |= "output_tokens" in update and bool(self.stop_reason)
+            case "message_stop":
+                self.terminated = True
+                self.usage_is_final |= self.output_was_updated
+            case "error":
+                self.error = reports.error_in(event) or "The stream sent an error event."
+
+    def finish(self) -> Finish | None:
+        match self.stop_reason:
+            case "":
+                return None
+            case "end_turn" | "stop_sequence":
+                return "tool_calls" if self.calls else "stop"
+            case "tool_use":
+                return "tool_calls"
+            case "max_tokens" | "model_context_window_exceeded":
+                return "length"
+            case "refusal":
+                return "refusal"
+        return "other"
+
+    def reading(self) -> Reading:
+        tier = reports.service_tier(self.usage.get("speed")) or reports.service_tier(
+            self.usage.get("service_tier")
+        )
+        iterations = mappings(self.usage.get("iterations"))
+        served_by = next(
+            (item.get("model") for item in iterations if item.get("type") == "fallback_message"), None
+        )
+        usage = _usage(self.usage, string(served_by) or self.model, tier)
+        if not self.usage_is_final:
+            usage = replace(usage, output_tokens=None, reasoning_tokens=None)
+        return Reading(
+            usage=usage,
+            sub_calls=tuple(_sub_call(item, usage) for item in iterations if _is_extra(item, served_by)),
+            reported_cost=reports.reported_cost(self.usage) if self.usage_is_final else None,
+            text="".join(self.text),
+            tool_calls=tuple(call.tool_call() for call in self.calls),
+            finish=self.finish(),
+            terminated=self.terminated,
+            error=self.error,
+        )
+
+
+def _is_extra(iteration: dict[str, Json], served_by: Json) -> bool:
+    """Whether the top-level counters leave this iteration out. They cover the answering model's turns."""
+    if iteration.get("type") == "message":
+        return served_by is not None and iteration.get("model") not in (None, served_by)
+    return iteration.get("type") != "fallback_message"
+
+
+def _sub_call(iteration: dict[str, Json], main: Usage) -> Usage:
+    model = string(iteration.get("model")) or main.model
+    return _usage(iteration, model, main.service_tier if model == main.model else None)
+
+
+def _usage(usage: dict[str, Json], model: str | None, tier: str | None) -> Usage:
+    read, written = usage.get("cache_read_input_tokens"), usage.get("cache_creation_input_tokens")
+    # Here input_tokens is only the part that the cache did not touch.
+    parts = [count(usage.get("input_tokens")), *(count(part) for part in (read, written) if part is not None)]
+    input_tokens, output_tokens = reports.totals(
+        None if None in parts else sum(filter(None, parts)), count(usage.get("output_tokens"))
+    )
+    return Usage(
+        model=model or None,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        cache_read_tokens=count(read),
+        cache_write_tokens=count(written),
+        cache_write_1h_tokens=count(mapping(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")),
+        reasoning_tokens=count(mapping(usage.get("output_tokens_details")).get("thinking_tokens")),
+        web_searches=reports.web_searches(usage),
+        service_tier=tier,
+    )

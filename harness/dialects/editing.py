@@ -1,0 +1,88 @@
+"""Changes the JSON inside a reply, and keeps its framing and its chunks' times."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from harness.core.exchange import Chunk, HttpReply, Json
+from harness.dialects import sse
+from harness.dialects.values import encode, parse
+
+
+class Splice(NamedTuple):
+    start: int
+    end: int
+    data: bytes
+
+
+class _Document(NamedTuple):
+    value: Json
+    start: int
+    end: int
+    is_event: bool = False
+
+
+def edit(reply: HttpReply, change: Callable[[Json], None]) -> HttpReply:
+    """Lets `change` alter each JSON document in place: the whole body, or each event or line of it."""
+    body = reply.body
+    splices = []
+    for value, start, end, is_event in _documents(body):
+        try:
+            before = encode(value)
+            change(value)
+            after = encode(value)
+        except RecursionError:
+            continue  # No client could read it either.
+        if after != before:
+            splices.append(Splice(start, end, _with_data(body[start:end], after) if is_event else after))
+    return splice(reply, splices)
+
+
+def unfinished_from(body: bytes) -> int:
+    """Where the part of the body that follows its last whole document begins."""
+    return max((document.end for document in _documents(body)), default=0)
+
+
+def splice(reply: HttpReply, splices: list[Splice]) -> HttpReply:
+    """Replaces ranges of the body, given in order. Each arrives with the chunk that completed the old one."""
+    if not splices:
+        return reply
+    body = reply.body
+    chunks = []
+    copied = end = done = 0
+    for chunk in reply.chunks:
+        end += len(chunk.data)
+        pieces = []
+        while done < len(splices) and splices[done].end <= end:
+            pieces += [body[copied : splices[done].start], splices[done].data]
+            copied = splices[done].end
+            done += 1
+        stop = min(end, splices[done].start) if done < len(splices) else end
+        pieces.append(body[copied:stop])
+        copied = stop
+        if data := b"".join(pieces):
+            chunks.append(Chunk(chunk.at, data))
+    return replace(reply, chunks=tuple(chunks))
+
+
+def _documents(body: bytes) -> Iterator[_Document]:
+    if (whole := parse(body)) is not None:
+        yield _Document(whole, 0, len(body))
+    elif body.startswith(b"{"):
+        start = 0
+        for line in body.splitlines(keepends=True):
+            if line.startswith(b"{") and (value := parse(line)) is not None:
+                yield _Document(value, start, start + len(line.rstrip()))
+            start += len(line)
+    else:
+        for event in sse.events(body):
+            yield _Document(parse(event.data), event.start, event.end, is_event=True)
+
+
+def _with_data(frame: bytes, data: bytes) -> bytes:
+    """The frame with other data, and with its name, id and line ends as they were."""
+    lines = frame.splitlines(keepends=True)
+    first = next(number for number, line in enumerate(lines) if line.startswith(b"data:"))
+    ending = lines[first][len(lines[first].rstrip(b"\r\n")) :]
+    rest = [line for line in lines[first + 1 :] if not line.startswith(b"data:")]
+    return b"".join([*lines[:first], b"data: ", data, ending, *rest])

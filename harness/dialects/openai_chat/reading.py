@@ -1,0 +1,169 @@
+"""Reads a chat completion. A plain reply is read as a stream of one frame."""
+
+from dataclasses import dataclass, field
+
+from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.usage import Finish, Reading, ToolCall, Usage
+from harness.dialects import reports, sse
+from harness.dialects.values import count, dump, mapping, mappings, parse, string, text_of
+
+
+def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
+    turn = _Turn(mapping(request.body))
+    if reply is None:
+        return turn.reading()
+    body = reply.body
+    if (document := reports.whole_object(body)) is not None:
+        turn.add(document)
+        turn.terminated = turn.usage_is_final = True
+    else:
+        for event in sse.events(body):
+            if event.data.startswith("[DONE]"):
+                turn.terminated = True
+            else:
+                turn.add(mapping(parse(event.data)))
+        # Some hosts close the connection without the blank line after the end mark.
+        turn.terminated |= body[-32:].rstrip().endswith((b"data: [DONE]", b"data:[DONE]"))
+        turn.usage_is_final |= turn.terminated and turn.error is None
+    turn.error = turn.error or reports.status_error(reply)
+    return turn.reading()
+
+
+def call_parts(call: dict[str, Json]) -> tuple[str, str, str]:
+    """The id, name and arguments in a tool call, or in one delta of it."""
+    function = mapping(call.get("function") or call.get("custom"))
+    arguments = function.get("arguments", function.get("input"))
+    if not isinstance(arguments, str):
+        arguments = "" if arguments is None else dump(arguments)
+    return string(call.get("id")), string(function.get("name")), arguments
+
+
+def calls_in(message: dict[str, Json]) -> list[dict[str, Json]]:
+    if legacy := mapping(message.get("function_call")):
+        return mappings(message.get("tool_calls")) or [{"index": 0, "function": legacy}]
+    return mappings(message.get("tool_calls"))
+
+
+@dataclass
+class _Call:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+
+
+class _Turn:
+    def __init__(self, asked: dict[str, Json]) -> None:
+        self.model = string(asked.get("model"))
+        self.tier = string(asked.get("service_tier"))
+        self.text: list[str] = []
+        self.refusal: list[str] = []
+        self.calls: list[_Call] = []
+        self.open_calls: dict[int | None, _Call] = {}
+        self.finish_reasons: dict[int, str] = {}
+        self.usage: dict[str, Json] = {}
+        self.usage_is_final = False
+        self.terminated = False
+        self.error: str | None = None
+
+    def add(self, frame: dict[str, Json]) -> None:
+        self.model = string(frame.get("model")) or self.model
+        self.tier = string(frame.get("service_tier")) or self.tier
+        usage = frame.get("usage") or mapping(frame.get("x_groq")).get("usage")
+        for position, choice in enumerate(mappings(frame.get("choices"))):
+            index = count(choice.get("index"), position) or 0
+            reason = string(choice.get("finish_reason"))
+            self.finish_reasons[index] = reason or self.finish_reasons.get(index, "")
+            self.error = self.error or reports.error_in(choice)
+            usage = usage or choice.get("usage")  # Moonshot
+            if index == 0:
+                self.add_message(choice)
+        self.error = self.error or reports.error_in(frame)
+        if usage and isinstance(usage, dict):
+            # Some hosts send a running count with every frame. It is the total once nothing more can come.
+            self.usage = usage
+            finished = bool(self.finish_reasons) and all(self.finish_reasons.values())
+            self.usage_is_final = finished or self.error is not None
+
+    def add_message(self, choice: dict[str, Json]) -> None:
+        delta = mapping(choice.get("delta"))
+        # A host that streams may repeat the whole message so far beside each delta.
+        message = delta or mapping(choice.get("message"))
+        self.text.append(text_of(message.get("content")))
+        self.refusal.append(string(message.get("refusal")))
+        for call in calls_in(message):
+            self.add_call(call, whole=not delta)
+
+    def add_call(self, delta: dict[str, Json], whole: bool) -> None:
+        call_id, name, arguments = call_parts(delta)
+        index = count(delta.get("index"))
+        call = None if whole else self.open_calls.get(index)
+        if call is not None and name and call.name:
+            # Not every host numbers its calls, and some give them all the same number.
+            another = call_id != call.id if call_id else index is None
+            call = None if another else call
+        if call is None:
+            call = self.open_calls[index] = _Call()
+            self.calls.append(call)
+        call.id = call.id or call_id
+        if name != call.name:  # Some hosts repeat the name in every delta.
+            call.name += name
+        call.arguments.append(arguments)
+
+    def finish(self) -> Finish | None:
+        match self.finish_reasons.get(0):
+            case None | "":
+                return None
+            case "length" | "model_length":
+                return "length"
+            case reason if reason == "content_filter" or any(self.refusal):
+                return "refusal"
+            case "tool_calls" | "function_call":
+                return "tool_calls"
+            case "stop" | "eos":  # A call forced by tool_choice ends in "stop".
+                return "tool_calls" if self.calls else "stop"
+        return "other"
+
+    def reading(self) -> Reading:
+        failed = self.finish_reasons.get(0) == "error"
+        return Reading(
+            usage=_usage(self.usage, self.usage_is_final, self.model, self.tier),
+            reported_cost=reports.reported_cost(self.usage) if self.usage_is_final else None,
+            text="".join(self.text) or "".join(self.refusal),
+            tool_calls=tuple(ToolCall(call.id, call.name, "".join(call.arguments)) for call in self.calls),
+            finish=self.finish(),
+            terminated=self.terminated,
+            error=self.error or ('The reply\'s finish reason is "error".' if failed else None),
+        )
+
+
+def _usage(usage: dict[str, Json], final: bool, model: str, tier: str) -> Usage:
+    prompt = mapping(usage.get("prompt_tokens_details"))
+    completion = mapping(usage.get("completion_tokens_details")) if final else {}
+    input_tokens, output_tokens = reports.totals(
+        count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
+    )
+    total = count(usage.get("total_tokens"))
+    if input_tokens is not None and output_tokens is not None and total is not None:
+        # Gemini and xAI bill for reasoning, but show it only in the total.
+        output_tokens = max(output_tokens, total - input_tokens)
+    return Usage(
+        model=model or None,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens if final else None,
+        # Gateways send Anthropic's two cache counters as 0 for models that have no cache at all.
+        cache_read_tokens=count(
+            prompt.get("cached_tokens"),
+            usage.get("prompt_cache_hit_tokens"),  # DeepSeek
+            usage.get("num_cached_tokens"),  # Mistral
+            usage.get("cached_tokens"),  # Moonshot, Together
+            usage.get("cache_read_input_tokens") or None,
+        ),
+        cache_write_tokens=count(
+            prompt.get("cache_write_tokens"), usage.get("cache_creation_input_tokens") or None
+        ),
+        input_audio_tokens=count(prompt.get("audio_tokens")),
+        output_audio_tokens=count(completion.get("audio_tokens")),
+        reasoning_tokens=count(completion.get("reasoning_tokens")),
+        web_searches=reports.web_searches(usage),
+        service_tier=reports.service_tier(tier),
+    )

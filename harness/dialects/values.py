@@ -1,0 +1,55 @@
+"""Lenient access to JSON that a remote side wrote, in which any value may have any type."""
+
+import json
+from decimal import Decimal
+
+from harness.core.exchange import Json
+
+
+def parse(text: str | bytes, otherwise: Json = None) -> Json:
+    try:
+        return json.loads(text if isinstance(text, str) else text.decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError):
+        return otherwise
+
+
+def dump(value: Json) -> str:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def encode(value: Json) -> bytes:
+    # Half of a surrogate pair has no UTF-8 form; this writes it as a JSON escape.
+    return dump(value).encode(errors="backslashreplace")
+
+
+def mapping(value: Json) -> dict[str, Json]:
+    return value if isinstance(value, dict) else {}
+
+
+def mappings(value: Json) -> list[dict[str, Json]]:
+    """The objects in a list."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def string(value: Json) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def count(*candidates: Json) -> int | None:
+    """The first of these that can be a number of tokens."""
+    for value in candidates:
+        if type(value) in (int, float) and 0 <= value < 2**53 and value == int(value):
+            return int(value)
+    return None
+
+
+def amount(value: Json) -> Decimal | None:
+    """A sum of money."""
+    return Decimal(str(value)) if type(value) in (int, float) and 0 <= value < 2**53 else None
+
+
+def text_of(content: Json) -> str:
+    """The text in a message's content, which is a string or a list of blocks."""
+    if isinstance(content, str):
+        return content
+    return "".join(string(block.get("text")) for block in mappings(content) if block.get("type") == "text")

@@ -1,0 +1,100 @@
+"""Prices from the table that genai-prices ships with. Nothing here reaches the network."""
+
+from collections import defaultdict
+from contextlib import suppress
+from datetime import datetime
+from decimal import Decimal
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from harness.core.prices import Price, Tier, rate_named
+from harness.core.usage import Usage
+
+if TYPE_CHECKING:
+    from genai_prices.data_snapshot import DataSnapshot
+    from genai_prices.types import ModelInfo, ModelPrice, Provider
+
+# Cached audio is charged as fresh audio, which costs more, and no readable call searches stored files.
+_SAFE_TO_LEAVE_OUT = ("cache_audio_read_mtok", "storage_searches_kcount")
+# The table's names for what `Usage` calls a service tier.
+_TIER_SELECTORS = ("service_tier", "speed", "processing")
+
+
+def table_version() -> str:
+    from importlib.metadata import version
+
+    return f"genai-prices {version('genai-prices')}"
+
+
+def look_up(usage: Usage, url: str, when: datetime) -> Price | None:
+    """The price of that model at that time, or None if the table cannot price the whole call."""
+    if not usage.model or (found := _find(usage.model, url)) is None:
+        return None
+    provider, model = found
+    context = None
+    if usage.service_tier:
+        context = _tier_context(provider, model, usage.service_tier, when)
+        if context is None:
+            return None
+    return _price(model, model.get_prices(when, context))
+
+
+@cache
+def _table() -> "DataSnapshot":
+    from genai_prices.data import providers
+    from genai_prices.data_snapshot import DataSnapshot
+
+    # Not the library's shared snapshot, which the agent under test may have replaced with a download.
+    return DataSnapshot(providers, from_auto_update=False)
+
+
+def _find(name: str, url: str) -> "tuple[Provider, ModelInfo] | None":
+    for api_url in (url, None):  # A gateway's URL says nothing, but the model's name may.
+        with suppress(LookupError):
+            return _table().find_provider_model(name, None, None, api_url)
+    return None
+
+
+def _tier_context(
+    provider: "Provider", model: "ModelInfo", tier: str, when: datetime
+) -> dict[str, str] | None:
+    if not any(model is own for own in provider.models):
+        return None  # A reseller's entry borrows the maker's standard rates, but not its tiers.
+    for variant in model.price_variants or ():
+        in_force = variant.constraint is None or variant.constraint.active(when)
+        if in_force and any(variant.when == {selector: tier} for selector in _TIER_SELECTORS):
+            return variant.when
+    return None
+
+
+def _price(model: "ModelInfo", entry: "ModelPrice") -> Price | None:
+    from genai_prices.types import TieredPrices
+
+    rates: dict[str, Any] = {}
+    tiers: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+    for spelling, rate in vars(entry).items():
+        if rate is None or spelling in _SAFE_TO_LEAVE_OUT:
+            continue
+        name = rate_named(spelling)
+        if name is None:
+            return None  # It bills for something that `Usage` does not count, such as images or pages.
+        if isinstance(rate, TieredPrices):
+            rates[name] = rate.base
+            for tier in rate.tiers:
+                tiers[tier.start][name] = tier.price
+        else:
+            rates[name] = rate
+    if not rates and _is_free(model):
+        return Price(input=Decimal(0), output=Decimal(0))
+    if "input" not in rates and "output" not in rates:
+        return None
+    return Price(**rates, tiers=tuple(Tier(above, Price(**tiers[above])) for above in sorted(tiers)))
+
+
+def _is_free(model: "ModelInfo") -> bool:
+    """The table gives no rates both for free models and for those whose price it does not know."""
+    return (
+        model.id.endswith(":free")
+        or "(free)" in (model.name or "").lower()
+        or "free of charge" in (model.price_comments or "").lower()
+    )
