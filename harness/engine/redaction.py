@@ -1,0 +1,388 @@
+"""Puts placeholders in the place of secrets, before anything is matched or written.
+
+A secret that is found in one place is hunted for in every other, if it is distinctive
+(`secret_rules.is_distinctive`). If not, it is redacted only where it stands as a credential.
+"""
+
+import base64
+import html
+import json
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+from urllib.parse import quote, quote_plus, unquote, unquote_plus
+
+from harness.core.errors import UsageError
+from harness.core.exchange import Headers, HttpReply, Json
+from harness.engine import secret_rules as rules
+from harness.engine.rewrite import (
+    Path,
+    Span,
+    body_text,
+    find_in_json,
+    rewrite_body,
+    rewrite_fields,
+    rewrite_text,
+)
+from harness.engine.secret_rules import Found, Role, is_secret_name
+
+__all__ = ["PLACEHOLDER", "Redactor", "highest_number", "is_secret_name"]
+
+PLACEHOLDER = re.compile(r"__SECRET_([A-Za-z0-9]++(?:_[A-Za-z0-9]++)*+)__")
+"""Group 1 is the secret's number, or the name of its environment variable."""
+
+_PREFIX = "__SECRET_"
+_NUMBERED = re.compile(r"__SECRET_([0-9]{1,18})__")
+_PLAIN = re.compile(r"[\w.~-]*", re.ASCII).fullmatch
+_IN_NUMBER = re.compile(r"(?<=\w)|(?<=\d\.)")
+_NUMBER_GOES_ON = re.compile(r"\w|\.\d")
+_IDENTIFIER = re.compile(r"[A-Za-z]+(?:[-_][A-Za-z]+)*").fullmatch
+_ONLY_A_NAME = re.compile(r"[xX]-[\w-]+|[A-Z]+(?:_[A-Z0-9]+)+|[a-z]{1,7}|[A-Z]{1,7}").fullmatch
+_NAME_ENDING = re.compile(
+    r"(?:^|_)(?:id|name|number|no|email|address|phone|date|birth|code|header|field)$|^(?:password|username)$"
+).search
+_CACHED_LENGTH, _CACHE_SIZE = 256, 8192
+
+T = TypeVar("T")
+
+
+def highest_number(text: str) -> int:
+    """The highest number that a placeholder in the text has, or 0."""
+    return max(map(int, _NUMBERED.findall(text)), default=0)
+
+
+class Redactor:
+    """One run's secrets and their placeholders. It is not safe to share between threads without a lock."""
+
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        extra: Sequence[str | re.Pattern[str]] = (),
+        first_number: int = 1,
+    ) -> None:
+        self.learned = 0
+        """Grows whenever a secret is learned."""
+        self.variables: set[str] = set()
+        """The environment variables whose values have turned up."""
+        self._number = first_number
+        self._placeholders: dict[str, str] = {}
+        self._values: dict[str, str] = {}
+        self._holders: dict[str, list[str]] = {}
+        self._hunted = _Forms()
+        self._names: set[str] = set()
+        self._patterns: list[re.Pattern[str]] = []
+        self._words: list[re.Pattern[str]] = []
+        self._spans: dict[tuple[Path | None, str, bool], list[Span]] = {}
+        self._headers: dict[tuple[str, str], str] = {}
+        self._roles: dict[Path, tuple[Role | None, str]] = {}
+        for position, entry in enumerate(extra, 1):
+            self._read_extra(position, entry, environment)
+        self._stems = (*rules.STEMS, *{_stem(name) for name in self._names})
+        for variable, value in sorted(environment.items()):
+            self._read_variable(variable, value.strip())
+
+    def text(self, text: str) -> str:
+        return self._settled(lambda: rewrite_text(text, lambda text: self._find((), text, False)))
+
+    def url(self, url: str) -> str:
+        return self.text(url)
+
+    def json(self, value: Json) -> Json:
+        return self._settled(lambda: rewrite_fields(value, self._find))
+
+    def headers(self, headers: Headers) -> Headers:
+        return self._settled(lambda: self._redact_headers(headers))
+
+    def binary(self, content: bytes) -> bytes:
+        text, codec = body_text(content)
+        redacted = self.text(text)
+        return content if redacted is text else redacted.encode(codec, "surrogateescape")
+
+    def reply(self, reply: HttpReply) -> HttpReply:
+        def redact() -> HttpReply:
+            headers = self._redact_headers(reply.headers)
+            new = reply if headers is reply.headers else replace(reply, headers=headers)
+            return new if self._plainly_clean(reply) else rewrite_body(new, self._find)
+
+        return self._settled(redact)
+
+    def learn(self, value: str) -> str:
+        """Takes a value as a secret and gives its placeholder."""
+        return value if not value or PLACEHOLDER.search(value) else self._learn(value, hunt=True)
+
+    def restore(self, text: str) -> Iterable[Span]:
+        """Finds this run's placeholders, and gives their real values."""
+        found = PLACEHOLDER.finditer(text)
+        return [(*match.span(), self._values[match[0]]) for match in found if match[0] in self._values]
+
+    def known(self, text: str) -> Iterable[Span]:
+        """Finds the secrets that are hunted so far, and no new ones."""
+        return find_in_json(text, lambda text: self._conceal(text, self._hunted.find(text)))
+
+    def _settled(self, redact: Callable[[], T]) -> T:
+        """A secret may turn up before the place that gives it away, so new ones call for a second pass."""
+        before = len(self._hunted.forms)
+        result = redact()
+        return result if len(self._hunted.forms) == before else redact()
+
+    def _plainly_clean(self, reply: HttpReply) -> bool:
+        """Spares most replies that are one JSON document from being taken apart."""
+        text = body_text(reply.body)[0].rstrip()
+        one_document = text.startswith("{") and ("\n" not in text or text.startswith("{\n"))
+        if not one_document or self._patterns or self._words or "\\u" in text or "\\/" in text:
+            return False
+        return not (rules.may_hold_secret(text, self._stems) or self._hunted.find(text))
+
+    def _redact_headers(self, headers: Headers) -> Headers:
+        redacted = tuple((name, self._redact_header(name, value)) for name, value in headers)
+        return headers if redacted == headers else redacted
+
+    def _redact_header(self, name: str, value: str) -> str:
+        new = self._headers.get((name, value))
+        if new is None:
+            role = self._role(name)
+            if role == "header" or (role == "token" and rules.is_distinctive(value)):
+                role = "secret"
+            found = rules.in_value(role, value, name) + self._search(value)
+            new = rewrite_text(value, lambda text: self._conceal(text, found))
+            if len(self._headers) >= _CACHE_SIZE:
+                self._headers.clear()
+            self._headers[name, value] = new
+        return new
+
+    def _find(self, path: Path | None, text: str, number: bool) -> list[Span]:
+        if len(text) > _CACHED_LENGTH:
+            return self._find_afresh(path, text, number)
+        spans = self._spans.get((path, text, number))
+        if spans is None:
+            spans = self._find_afresh(path, text, number)
+            if len(self._spans) >= _CACHE_SIZE:
+                self._spans.clear()
+            self._spans[path, text, number] = spans
+        return spans
+
+    def _find_afresh(self, path: Path | None, text: str, number: bool) -> list[Span]:
+        role, name = self._field(path) if path else (None, "")
+        if number:
+            secret = role == "named" or (role == "secret" and "passw" in name.lower())
+            whole = secret or text in self._hunted.forms
+            return self._conceal(text, [Found(0, len(text), text)]) if whole else []
+        found = rules.in_value(role, text, name)
+        if found and _PREFIX not in text:
+            return self._conceal(text, found + self._search(text))
+        return find_in_json(text, lambda text: self._conceal(text, self._search(text, path is None)))
+
+    def _role(self, name: str) -> Role | None:
+        return "named" if self._names and rules.words(name) in self._names else rules.role_of(name)
+
+    def _field(self, path: Path) -> tuple[Role | None, str]:
+        """The role and the name of the field that a value belongs to."""
+        if path not in self._roles:
+            name = next((key for key in reversed(path) if not rules.is_wrapper(key)), "")
+            role = self._role(name)
+            for depth, key in enumerate(path if self._names and not rules.is_tag(path[-1]) else ()):
+                in_schema = path[depth - 1 : depth] == ("properties",) and depth < len(path) - 1
+                if self._role(key) == "named" and not in_schema:
+                    role = "named"
+            self._roles[path] = role, name
+        return self._roles[path]
+
+    def _search(self, text: str, is_key: bool = False) -> list[Found]:
+        found = self._hunted.find(text) + rules.in_text(text, self._role, self._stems)
+        for pattern in self._patterns:
+            for match in pattern.finditer(text):
+                group = 1 if pattern.groups and match[1] is not None else 0
+                if match[group]:
+                    found.append(Found(*match.span(group), match[group]))
+        for word in () if is_key else self._words:
+            found += (Found(*match.span(), match[0], hunt=False) for match in word.finditer(text))
+        return found
+
+    def _conceal(self, text: str, found: list[Found]) -> list[Span]:
+        if not found:
+            return []
+        edges = [edge for match in PLACEHOLDER.finditer(text) for edge in match.span()]
+        spans: list[Span] = []
+        done = 0
+        for start, end, value, hunt in sorted(found, key=lambda item: (item.start, -item.end)):
+            edge = bisect_right(edges, start)
+            if edge % 2 or (edge < len(edges) and edges[edge] < end) or _is_cut_placeholder(value):
+                continue
+            if end <= done:
+                self.variables.update(self._holders.get(value, ()))
+                continue
+            written = text[start:end]
+            if written != value and unquote(written) == value and unquote_plus(written) in self._placeholders:
+                value = unquote_plus(written)
+            placeholder = self._learn(value, hunt)
+            if written != value and value in self._hunted.forms:
+                self._hunt(value, [written])
+            if text[max(start - 6, 0) : start].lower() == "basic ":
+                self._learn_basic(value)
+            spans.append((max(start, done), end, placeholder))
+            done = end
+        return spans
+
+    def _learn(self, value: str, hunt: bool) -> str:
+        self.variables.update(self._holders.get(value, ()))
+        if hunt and value not in self._hunted.forms and rules.is_distinctive(value):
+            self._hunt(value, _forms(value))
+        if value not in self._placeholders:
+            self._name(value, f"{_PREFIX}{self._number}__")
+            self._number += 1
+        return self._placeholders[value]
+
+    def _learn_basic(self, credentials: str) -> None:
+        try:
+            user, colon, password = base64.b64decode(credentials, validate=True).decode().partition(":")
+        except ValueError:
+            return
+        # Some APIs take their key as the user's name.
+        for value in (password, user) if not password or rules.looks_random(user) else (password,):
+            self.variables.update(self._holders.get(value, ()))
+            if colon and rules.is_distinctive(value) and _PREFIX not in value:
+                self._hunt(value, _forms(value))
+
+    def _name(self, value: str, placeholder: str) -> None:
+        self._placeholders[value] = placeholder
+        self._values[placeholder] = value
+        self.learned += 1
+
+    def _hunt(self, value: str, forms: Iterable[str]) -> None:
+        """The number comes later, when the secret turns up, so that it does not depend on the machine."""
+        for form in forms:
+            if form not in self._hunted.forms:
+                self._hunted.add(form, value)
+                self.learned += 1
+                self._spans.clear()
+                self._headers.clear()
+
+    def _read_variable(self, variable: str, value: str) -> None:
+        if not value or _PREFIX in value:
+            return
+        named = self._role(variable) == "named"
+        is_path = value.startswith(("/", "~/", "./")) and not rules.looks_random(value.replace("/", "", 1))
+        if named or (is_secret_name(variable) and not is_path) or rules.has_key_shape(value):
+            self._holders.setdefault(value, []).append(variable)
+            placeholder = _PREFIX + "_".join(re.findall("[A-Za-z0-9]+", variable)) + "__"
+            usable = PLACEHOLDER.fullmatch(placeholder) and not _NUMBERED.fullmatch(placeholder)
+            if usable and value not in self._placeholders and placeholder not in self._values:
+                self._name(value, placeholder)
+            if rules.is_distinctive(value) or (named and len(value) >= 4):
+                self._hunt(value, _forms(value))
+        if "@" in value:
+            for item in rules.in_user_info(value):
+                if rules.is_distinctive(item.value):
+                    self._hunt(item.value, _forms(item.value))
+
+    def _read_extra(self, position: int, entry: object, environment: Mapping[str, str]) -> None:
+        # An entry may be a secret itself, so messages give its position and not its text.
+        where = f"Entry {position} of `redact`"
+        if isinstance(entry, re.Pattern) and isinstance(entry.pattern, str):
+            self._add_pattern(where, entry)
+        elif not isinstance(entry, str) or not entry.strip():
+            raise UsageError(f"{where} is empty or is not text. Give a name, a secret or a regex.")
+        elif entry.startswith(("$.", "$[")):
+            names = [name for name in re.findall(r"""[^$.\[\]'"*]+""", entry) if re.search(r"[^\W\d]", name)]
+            if not names:
+                raise UsageError(f"{where} is a JSON path with no name in it. End it with a field's name.")
+            self._names.add(rules.words(names[-1]))
+        else:
+            if re.fullmatch(r"[\w .-]*\w", entry) and rules.words(entry):
+                self._names.add(rules.words(entry))
+            if re.search(r"[\\^$.|?*+(\[{]", entry) and (pattern := _compiled(entry)):
+                self._add_pattern(where, pattern)
+            if entry not in environment and not _ONLY_A_NAME(entry):
+                self._add_literal(entry)
+
+    def _add_literal(self, entry: str) -> None:
+        if not _IDENTIFIER(entry):
+            self._hunt(entry, _forms(entry))
+        elif not _NAME_ENDING(rules.words(entry)):
+            # It could be a name or a secret, so it is redacted wherever it does not stand as a name.
+            self._words.append(re.compile(rf"""{entry}(?<![A-Za-z]{entry})(?![A-Za-z]|\\*["']\s*:|=)"""))
+
+    def _add_pattern(self, where: str, pattern: re.Pattern[str]) -> None:
+        if pattern.search(""):
+            raise UsageError(
+                f"{where} is a regex that matches the empty string. Make it need at least one character, "
+                "or pass re.compile(re.escape(...)) if it is meant literally."
+            )
+        self._patterns.append(pattern)
+
+
+class _Forms:
+    """Finds any of a growing number of strings, at a cost that stops growing with their number."""
+
+    _DIRECT, _GRAM, _STRIDE = 48, 4, 5
+
+    def __init__(self) -> None:
+        self.forms: dict[str, str] = {}
+        """From each way of writing a secret to the secret."""
+        self._direct: list[str] = []
+        self._grams: dict[str, set[tuple[int, int]]] = {}
+
+    def add(self, form: str, value: str) -> None:
+        self.forms[form] = value
+        window = self._GRAM + self._STRIDE - 1
+        if len(self._direct) < self._DIRECT or len(form) < window:
+            self._direct.append(form)
+            return
+        # Wherever the form stands, one of these grams falls on a multiple of the stride.
+        first = (len(form) - window) // 2
+        for offset in range(first, first + self._STRIDE):
+            self._grams.setdefault(form[offset : offset + self._GRAM], set()).add((offset, len(form)))
+
+    def find(self, text: str) -> list[Found]:
+        return [
+            Found(start, start + len(form), self.forms[form])
+            for start, form in self._places(text)
+            if not (form.isdigit() and _in_longer_number(text, start, start + len(form)))
+        ]
+
+    def _places(self, text: str) -> Iterator[tuple[int, str]]:
+        for form in self._direct:
+            at = text.find(form)
+            while at >= 0:
+                yield at, form
+                at = text.find(form, at + len(form))
+        for at in range(0, len(text), self._STRIDE) if self._grams else ():
+            for offset, length in self._grams.get(text[at : at + self._GRAM], ()):
+                form = text[at - offset : at - offset + length]
+                if at >= offset and form in self.forms:
+                    yield at - offset, form
+
+
+def _in_longer_number(text: str, start: int, end: int) -> bool:
+    return bool(_IN_NUMBER.match(text, start) or _NUMBER_GOES_ON.match(text, end))
+
+
+def _is_cut_placeholder(value: str) -> bool:
+    return value.startswith(_PREFIX) or (value.startswith("_") and _PREFIX.startswith(value))
+
+
+def _forms(value: str) -> list[str]:
+    """The ways in which a secret may be written."""
+    forms = [value]
+    if not _PLAIN(value):
+        raw = value.encode(errors="surrogatepass")
+        for ascii_only in (True, False):
+            once = json.dumps(value, ensure_ascii=ascii_only)[1:-1]
+            forms += [once, once.replace("/", "\\/"), json.dumps(once, ensure_ascii=False)[1:-1]]
+        encoded = [quote(raw, safe=""), quote(raw), quote(raw, safe="!*'()"), quote_plus(raw)]
+        forms += [*encoded, re.sub("%..", lambda code: code[0].lower(), encoded[0])]
+        forms += [html.escape(value), raw.decode("latin-1")]
+    return forms
+
+
+def _stem(name: str) -> str:
+    return max(name.split("_"), key=len).encode("ascii", "replace").decode()
+
+
+def _compiled(entry: str) -> re.Pattern[str] | None:
+    try:
+        return re.compile(entry)
+    except (re.error, OverflowError):
+        return None

@@ -1,0 +1,370 @@
+"""What counts as a secret: by its name, by its shape, or by where it stands in a text.
+
+Too much redaction is a fault as well as too little: a redacted value is not compared when requests are
+matched, and is missing from the replies that are replayed.
+"""
+
+import json
+import re
+import string
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Literal, NamedTuple, TypeAlias
+from urllib.parse import unquote
+
+Role: TypeAlias = Literal["named", "secret", "header", "cookie", "token", "key", "query"]
+"""
+named   the user named it: everything beneath it is secret
+secret  its value is secret
+header  secret in a header or a variable; elsewhere as for `token`
+cookie  holds cookies
+token   secret if the value looks like a credential or is a UUID
+key     secret if the value looks like a credential
+query   as for `key`, but only in a query
+"""
+
+
+class Found(NamedTuple):
+    start: int
+    end: int
+    value: str
+    hunt: bool = True
+    """Whether to look for it elsewhere too, if it is distinctive."""
+
+
+_SECRET = re.compile(
+    r"(?:passwords?|passwd|pass_?phrase|(?:^|_)secret|(?:client|api|app)secret|api_?keys?"
+    r"|(?:db|smtp|user|admin|mysql|redis)_(?:pass|pwd)"
+    r"|(?:^|_)(?:access|secret|private|subscription|license|encryption|signing|master|auth|functions)_?key"
+    r"|(?:^|_)(?:access|refresh|id|auth|api|bearer|session|security|private|secret|bot|oauth)_?token)$"
+).search
+_NOT_SECRET = re.compile(
+    r"(?:^|_)(?:is|has|use|show|require|requires|page|next|prev|previous|continuation|pagination|cursor|sync"
+    r"|resume|resumption|progress|idempotency|cache|public|publishable|websocket|surrogate|partition|sort"
+    r"|primary|foreign|routing|object|eos|bos|pad|stop|lock|gpg)_(?:token|key|secret|password|auth)$"
+    r"|^client_(?:request_)?token$|^access_control_"
+).search
+_PROVIDERS = "openai|anthropic|claude|gemini|google|azure|aws|stripe|groq|mistral|cohere|app|account|service"
+_ROLES: tuple[tuple[Role, Callable[[str], object]], ...] = (
+    ("secret", _SECRET),
+    ("cookie", re.compile(r"^(?:set_)?cookies?$").search),
+    ("header", re.compile(r"(?:^|_)authorization$|^x_.*(?:token|auth)$|^authentication$").search),
+    ("token", re.compile(r"token$|(?:^|_)(?:auth|credentials?|jwt|bearer|pwd|pass|access_key_id)$").search),
+    ("key", re.compile(rf"^(?:key|sig|x_.*_key|(?:{_PROVIDERS})_key)$").search),
+    ("query", re.compile(r"(?:^|_)(?:signature|sig|key)$|^(?:code|appid)$").search),
+)
+STEMS = ("key", "token", "secret", "pass", "pwd", "auth", "cookie", "credential", "sig", "jwt", "bearer")
+"""Every name above holds one of these, but for those that count only in a query."""
+
+_VARIABLE = re.compile(r"(?:^|_)(?:key|keys|token|pat|pass|auth|credentials?|secrets)$|_pwd$").search
+_SUFFIX = re.compile(r"(?:_(?:\d+|id|v_?\d|b64|base64|value|prod|dev|test|staging|old|new|backup|base))+$")
+_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[\W_]+")
+_FILLER = re.compile(
+    r"(?:test|dummy|fake|mock|example|placeholder|changeme|password|your|api|key|token|here|not?|none"
+    r"|needed|required|used|unused|set|empty|default|local|lm|studio|sk|x|[-_. ])++",
+    re.IGNORECASE,
+).fullmatch
+_BLANK = re.compile(
+    r"|string|str|null|None|true|false|\*+|\.{3}|<[\w -]+>|\$?\{+[\w .]+\}+|\$[A-Z_]+|\[?REDACTED\]?"
+).fullmatch
+_UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+_OPAQUE = re.compile(r"(?!0x[0-9a-fA-F]{40}$|\w+://|[./~]\w*/)[\w+/=.~:%|!*$-]{12,}", re.ASCII).fullmatch
+_FILE = re.compile(r"\.[a-z]{2,4}\d?$").search
+_FLIP = re.compile(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])")
+_SCHEME = re.compile(r"(?:Bearer|Basic|Token|Digest|Bot|Key|Api-?Key|OAuth|JWT|AWS4-[\w-]+) +(?=\S)", re.I)
+_ANY_SCHEME = re.compile(r"[A-Za-z][\w-]{1,24} +(?=\S)")
+_COOKIE = re.compile(r'(?:^|;)\s*+([^=;\s]++)\s*+=\s*+"?([^;"]*[^;"\s])?')
+_LOGIN_COOKIE = re.compile("sess|sid|auth|token|secret|key|jwt|login|csrf|xsrf", re.IGNORECASE).search
+
+_SHAPE = re.compile(
+    r"""[-_]{0,2}(
+      sk-(?:ant|proj|svcacct|admin|or|lf|test|live)-[\w-]{12,}+
+    | sk-(?=[\w-]{0,80}?(?:[A-Za-z0-9]{16}|[A-Za-z]\d+[A-Za-z]))[\w-]{16,}+
+    | AIza[\w-]{30,}+ | ya29\.[\w-]{20,}+(?:\.[\w-]{20,}+)*+ | GOCSPX-[\w-]{20,}+
+    | (?:AKIA|ASIA)[A-Z0-9]{16}(?![\w+/=]) | ABSK[A-Za-z0-9+/]{60,200}+=*+(?![\w+/])
+    | gh[pousr]_[A-Za-z0-9]{30,}+ | github_pat_\w{30,}+ | gl(?:pat|rt|dt|ptt)-[\w-]{20,}+
+    | (?:xox[abeprs]|xapp)-\d[A-Za-z0-9-]{10,}+
+    | [sr]k_(?:live|test)_[A-Za-z0-9]{16,}+ | whsec_[A-Za-z0-9+/]{24,}+=*+
+    | (?:hf_|gsk_|xai-|pplx-|r8_|npm_)[A-Za-z0-9]{30,}+ | tvly-(?:dev-|prod-)?[A-Za-z0-9]{24,}+
+    | (?:lsv2_(?:pt|sk)_|pcsk_)\w{30,}+ | (?:nvapi-|pypi-AgE)[\w-]{40,}+
+    | eyJ[\w-]{10,}+\.e[wy][\w-]{4,}+\.[\w-]*+
+    )""",
+    re.VERBOSE | re.ASCII,
+)
+_RUN_TABLE = bytes(97 if chr(n) in string.ascii_letters + string.digits + "_-" else 32 for n in range(256))
+_RUN = b"a" * 16
+_ESCAPE_TAIL = re.compile(r"\\(?:u[0-9a-fA-F]{4}|[nrt])|%[0-9a-fA-F]{2}")
+_PEM = re.compile(
+    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:"
+    r"(?:[^-\"]++|-(?!----))++-----END [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
+    r"|(?:(?:\s|\\++[nr])*+[A-Za-z0-9+/=]{16,}+)++)"
+)
+_USER_INFO = re.compile(r"""://([^\s/?#@:"'<>\\]*+)(?::(?!\d+[,;)])([^\s/?#"<>\\]*))?@""")
+_PARAMETER = re.compile(r"""(?:amp;)?([\w.%\[\]-]{1,80}+)=([^\s&#"'<>\\`]*+)""")
+_IS_FORM = re.compile(r"(?:[\w.%\[\]-]++=[^\s&\"]*+(?:&|\Z))++").fullmatch
+_NAME_END = re.compile(r"""[\w-]{0,40}+(\\*+["'])?[ \t]*+[:=](?!=)\s*+""")
+_NAME_START = re.compile(r"[\w-]{0,60}")
+_QUOTE = re.compile(r"""b?(\\*+)(["'])""")
+_BARE = re.compile(r"[\w+/=.~%!*$-]++", re.ASCII)
+_WHOLE_NUMBER = re.compile(r"-?\d++(?:\.\d+)?(?=\s*+[,\]}])")
+_REST_OF_LINE = re.compile(r"""[^\r\n"'\\]{0,8192}""")
+_BETWEEN = re.compile(r"(?:[\s,]|\\++[nrt]|true|false|null|None|True|False)*+")
+_COLON = re.compile(r"\s*+:")
+_TAG = re.compile(r"(?:\$|__)(?:|type|class|kind|tag|ref|schema|id|comment)_*").fullmatch
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> str:
+    """`X-Api-Key`, `xApiKey` and `X_API_KEY` are one name."""
+    return _WORD_BREAK.sub("_", name).strip("_").lower()
+
+
+@lru_cache(maxsize=4096)
+def role_of(name: str) -> Role | None:
+    if len(name) > 100 or _NOT_SECRET(name := words(name)):
+        return None
+    return next((role for role, matches in _ROLES if matches(name)), None)
+
+
+def is_secret_name(variable: str) -> bool:
+    """Whether an environment variable's name says that it holds a secret, rather than where one is kept."""
+    name = words(variable)
+    if not re.search(r"(?<!access_key)_id$", name):
+        name = _SUFFIX.sub("", name)
+        return not _NOT_SECRET(name) and bool(_SECRET(name) or _VARIABLE(name) or name.endswith("authtoken"))
+    return False
+
+
+def is_wrapper(key: str) -> bool:
+    """Whether a key only wraps the value of the field above it, as in `{"$bytes": ...}`."""
+    return key in ("value", "values", "data") or (key.startswith(("$", "__")) and not _TAG(key))
+
+
+def is_tag(key: str) -> bool:
+    return bool(_TAG(key))
+
+
+def is_distinctive(value: str) -> bool:
+    """Whether a secret can be replaced wherever it turns up without harming innocent text.
+
+    It needs 12 characters, or 8 that are not all letters, and must not be filler such as `your-api-key`.
+    """
+    if len(value) < 8 or (len(value) < 12 and value.isalpha()):
+        return False
+    return len(value) > 24 or not _FILLER(value)
+
+
+def looks_random(value: str) -> bool:
+    """Whether a value looks like a credential, as against a word, a path, a slug or a UUID."""
+    if not _OPAQUE(value) or _FILE(value[-6:]):
+        return False
+    sample = _UUID.sub("-", value[:256])
+    for run in re.findall(r"[A-Za-z0-9]{8,}", sample):
+        flips, capitals = len(_FLIP.findall(run)), sum(map(str.isupper, run))
+        if flips >= 3 or (len(run) >= 20 and (flips or run.isdigit() or 0.35 < capitals / len(run) < 0.7)):
+            return True
+    return False
+
+
+def in_value(role: Role | None, value: str, name: str = "") -> list[Found]:
+    """The secrets in a value that stands under a name with this role."""
+    if role is None or role == "query":
+        return []
+    if role == "cookie":
+        return list(_cookies(value, first_only=name.lower().startswith("set")))
+    scheme = _SCHEME.match(value)
+    if not scheme and role == "secret" and name.lower().endswith("authorization"):
+        scheme = _ANY_SCHEME.match(value)
+    start = scheme.end() if scheme else 0
+    secret = value[start:]
+    if role == "named":
+        counts = bool(secret)
+    elif role == "secret" or (scheme and role == "header"):
+        counts = not _BLANK(secret) and bool(secret.strip()) and value.strip() != "Bearer"
+    else:
+        counts = looks_random(secret) or (role != "key" and _is_made_up_token(secret))
+    return [Found(start, len(value), secret)] if counts else []
+
+
+def _is_made_up_token(value: str) -> bool:
+    return bool(_UUID.fullmatch(value) or (_OPAQUE(value) and "secret" in value.lower()))
+
+
+def _cookies(value: str, first_only: bool) -> Iterator[Found]:
+    for cookie in _COOKIE.finditer(value.partition(";")[0] if first_only else value):
+        if cookie[2]:
+            # Most cookies hold settings, such as a time zone, that other text has every right to mention.
+            yield Found(*cookie.span(2), cookie[2], bool(_LOGIN_COOKIE(cookie[1])) or looks_random(cookie[2]))
+
+
+def has_key_shape(value: str) -> bool:
+    return bool(_SHAPE.fullmatch(value))
+
+
+def may_hold_secret(text: str, stems: Sequence[str]) -> bool:
+    """A cheap test that is true of any JSON in which `in_text` or a field's name could find something."""
+    narrow = text.encode("ascii", "replace")
+    lowered = narrow.lower().decode()
+    return "@" in text or "=" in text or any(stem in lowered for stem in stems) or any(_shapes(text, narrow))
+
+
+def in_text(text: str, role: Callable[[str], Role | None], stems: Sequence[str]) -> list[Found]:
+    """The secrets that a text gives away by itself, in no order and perhaps overlapping."""
+    narrow = text.encode("ascii", "replace")  # one byte for each character, so positions carry over
+    found = list(_shapes(text, narrow)) if len(text) >= len(_RUN) else []
+    if "@" in text:
+        found += in_user_info(text)
+    if "=" in text:
+        found += _parameters(text, role)
+    lowered = narrow.lower().decode()
+    if "bearer " in lowered:
+        found += _bearers(text, lowered)
+    if ":" in text or "=" in text:
+        for stem in stems:
+            if stem in lowered:
+                found += _fields(text, lowered, stem, role)
+    if "-" in text and "-----BEGIN " in text:
+        found += (Found(*key.span(), key[0]) for key in _PEM.finditer(text) if len(key[0]) > 80)
+    return found
+
+
+def _places(text: str, needle: str) -> Iterator[int]:
+    at = text.find(needle)
+    while at >= 0:
+        yield at
+        at = text.find(needle, at + len(needle))
+
+
+def _shapes(text: str, narrow: bytes) -> Iterator[Found]:
+    """Keys are tried only where a long word begins, which is quick, and leaves base64 alone."""
+    runs = narrow.translate(_RUN_TABLE) + b" "
+    at = runs.find(_RUN)
+    while at >= 0:
+        escape = _ESCAPE_TAIL.match(text, at - 1) if at else None
+        start = at - 5 if text.endswith("ya29.", 0, at) else escape.end() if escape else at
+        if key := _SHAPE.match(text, start):
+            yield Found(*key.span(1), key[1])
+        at = runs.find(_RUN, runs.find(b" ", key.end() if key else at))
+
+
+def in_user_info(text: str) -> Iterator[Found]:
+    for info in _USER_INFO.finditer(text):
+        if looks_random(info[1]):
+            yield Found(*info.span(1), unquote(info[1]))
+        if info[2] and not _BLANK(info[2]):
+            yield Found(*info.span(2), unquote(info[2]))
+
+
+def _parameters(text: str, role: Callable[[str], Role | None]) -> Iterator[Found]:
+    starts = [at + 1 for mark in "?&#" for at in _places(text, mark)]
+    form = bool(_IS_FORM(text))
+    done = 0
+    for start in sorted([0, *starts] if form else starts):
+        name, equals, _ = text[start : start + 86].partition("=")
+        kind = role(unquote(name.removeprefix("amp;"))) if equals and start >= done else None
+        if kind and (parameter := _PARAMETER.match(text, start)):
+            # In prose, the punctuation that follows a URL is not a part of it.
+            raw = parameter[2] if form else parameter[2].rstrip(".,;:)]")
+            value, done = unquote(raw), parameter.end()
+            if in_value("key" if kind == "query" else "token" if kind == "key" else kind, value):
+                yield Found(parameter.start(2), parameter.start(2) + len(raw), value)
+
+
+def _bearers(text: str, lowered: str) -> Iterator[Found]:
+    for at in _places(lowered, "bearer "):
+        if bare := _BARE.match(text, at + 7):
+            value = bare[0].rstrip(".!*")
+            wordy = re.fullmatch(r"[A-Za-z]?[a-z]*(?:[-/][a-z]+)?|[A-Z_$]+|[\d.-]{0,11}", value)
+            if is_distinctive(value) and not wordy:
+                yield Found(bare.start(), bare.start() + len(value), value)
+
+
+def _fields(text: str, lowered: str, stem: str, role: Callable[[str], Role | None]) -> Iterator[Found]:
+    """Finds `"name": value` in JSON or Python at any depth of escaping, and `name=value` or `Name: value`."""
+    done = 0
+    for at in _places(lowered, stem):
+        if at < done or not (after := _NAME_END.match(text, at)):
+            continue
+        before = _NAME_START.findall(text[max(at - 60, 0) : at][::-1])[0][::-1]
+        if text.endswith("\\", 0, at - len(before)):
+            before = before[1:]
+        name = before + _NAME_START.findall(after[0])[0]
+        kind, start = role(name), after.end()
+        if kind is None or kind == "query":
+            continue
+        if after[1]:
+            found, done = _values(text, start, kind, name)
+            yield from found
+            continue
+        # With no quotes round the name this may be prose or code, so the value has to speak for itself.
+        quote = _QUOTE.match(text, start)
+        start = quote.end() if quote else start
+        whole_line = kind == "cookie" or _SCHEME.match(text, start)
+        if value := (_REST_OF_LINE if whole_line else _BARE).match(text, start):
+            done = value.end()
+            for item in in_value(kind, value[0], name):
+                secret = item.value if kind == "cookie" else item.value.partition(" ")[0].rstrip(".")
+                if looks_random(secret) or (kind != "cookie" and _is_password(secret)):
+                    yield Found(start + item.start, start + item.start + len(secret), secret)
+
+
+def _is_password(value: str) -> bool:
+    name_in_code = re.fullmatch(r"[A-Za-z_]\w*[._][\w.]*|\$.*", value)
+    return is_distinctive(value) and not name_in_code and any(map(str.isdigit, value))
+
+
+def _values(text: str, at: int, role: Role, name: str) -> tuple[list[Found], int]:
+    """Reads a field's value: a string, a list of them, or a wrapper. Gives the secrets and where it ended."""
+    found: list[Found] = []
+    depth, wanted, start = 0, True, at
+    while at < len(text):
+        if text[at] in "[{]}":
+            depth += 1 if text[at] in "[{" else -1
+            at += 1
+        elif number := _WHOLE_NUMBER.match(text, at):
+            if wanted and (role == "named" or (role == "secret" and "passw" in name.lower())):
+                found.append(Found(*number.span(), number[0]))
+            at = number.end()
+        elif quote := _QUOTE.match(text, at):
+            end, at = _string_end(text, quote)
+            raw = text[quote.end() : end]
+            if depth and (colon := _COLON.match(text, at)):
+                schema = raw in ("type", "description", "title", "anyOf")
+                wanted = is_wrapper(raw) or (role == "named" and not schema and not is_tag(raw))
+                if not (wanted or schema or is_tag(raw)):
+                    return found, start
+                at = colon.end()
+            elif wanted:
+                for item in in_value(role, raw, name):
+                    value = _decoded(item.value, len(quote[1]).bit_length() + 1)
+                    found.append(Found(quote.end() + item.start, quote.end() + item.end, value, item.hunt))
+        else:
+            break
+        if depth <= 0:
+            break
+        at = gap.end() if (gap := _BETWEEN.match(text, at)) else at
+    return found, at
+
+
+def _string_end(text: str, quote: re.Match[str]) -> tuple[int, int]:
+    """Where a string's content ends, and where its closing quote does. It may be cut off."""
+    level = len(quote[1])
+    at = text.find(quote[2], quote.end())
+    while at >= 0:
+        slashes = 0
+        while text[at - slashes - 1] == "\\":
+            slashes += 1
+        if slashes < level or slashes % (2 * level + 2) == level:
+            return at - min(level, slashes), at + 1
+        at = text.find(quote[2], at + 1)
+    end = text.find("\n", quote.end())
+    return (end, end) if end >= 0 else (len(text), len(text))
+
+
+def _decoded(raw: str, times: int) -> str:
+    for _ in range(times if "\\" in raw else 0):
+        try:
+            raw = json.loads(f'"{raw}"', strict=False)
+        except ValueError:
+            break
+    return raw
