@@ -1,0 +1,71 @@
+# shellcheck shell=bash
+# Shared by the commands in this folder. Sourcing it moves to the project's root.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
+
+fail() {
+    echo "ci: $*" >&2
+    exit 2
+}
+
+is_suitable() {
+    "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' >/dev/null 2>&1
+}
+
+find_python() {
+    local name
+    if [ -n "${PYTHON:-}" ]; then
+        is_suitable "$PYTHON" || fail "PYTHON=$PYTHON is not Python 3.11 or later. Change it or unset it."
+        echo "$PYTHON"
+        return
+    fi
+    for name in python3 python3.14 python3.13 python3.12 python3.11 python; do
+        if is_suitable "$name"; then
+            echo "$name"
+            return
+        fi
+    done
+    fail "found no Python 3.11 or later on PATH. Install one, or set PYTHON to its path."
+}
+
+installation_of() {
+    "$1" -c 'import sys; print(sys.base_prefix, sys.version)'
+}
+
+# A .venv that works is kept, unless PYTHON names another interpreter or the checkout has moved.
+venv_is_usable() {
+    is_suitable .venv/bin/python && [ -x .venv/bin/pip ] || return 1
+    [ ! -f .venv/ci-root ] || [ "$(cat .venv/ci-root)" = "$(pwd -P)" ] || return 1
+    [ -z "${PYTHON:-}" ] || [ "$(installation_of "$PYTHON" 2>&1)" = "$(installation_of .venv/bin/python)" ]
+}
+
+create_venv() {
+    local python
+    python=$(find_python) || exit 2
+    # Only a .venv that was made here holds ci-root. Any other is someone's work, and is never deleted.
+    if [ -e .venv ] && [ ! -f .venv/ci-root ]; then
+        fail "the existing .venv lacks pip or has the wrong Python. Move it away and run this again."
+    fi
+    # The name may lead into the .venv that is about to go.
+    python=$("$python" -c 'import os, sys; print(os.path.realpath(sys.executable))')
+    echo "ci: creating .venv with $("$python" --version)" >&2
+    rm -rf .venv
+    mkdir .venv
+    pwd -P >.venv/ci-root
+    "$python" -m venv .venv ||
+        fail "could not create .venv. On Debian and Ubuntu, install the package python3-venv."
+}
+
+# set_up EXTRA: install the project with that extra into .venv, if it is not there already, and activate it.
+set_up() {
+    local extra=$1 wanted
+    venv_is_usable || create_venv
+    wanted=$(cat pyproject.toml constraints.txt | cksum)
+    if [ "$(cat ".venv/ci-$extra" 2>/dev/null)" != "$wanted" ]; then
+        echo "ci: installing .[$extra] into .venv" >&2
+        .venv/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[$extra]" ||
+            fail "pip could not install .[$extra]. Mend the cause above and run this again."
+        echo "$wanted" >".venv/ci-$extra"
+    fi
+    export VIRTUAL_ENV="$PWD/.venv" PATH="$PWD/.venv/bin:$PATH"
+}
