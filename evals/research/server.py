@@ -1,0 +1,22 @@
+"""Serves the pages in site/ on loopback. Only a recording needs it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+
+@contextmanager
+def serve_site() -> Iterator[str]:
+    """Serve the site on a free port, and give its URL."""
+    handler = partial(SimpleHTTPRequestHandler, directory=Path(__file__).parent / "site")
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        thread = threading.Thread(target=server.serve_forever)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+            thread.join()

@@ -1,0 +1,34 @@
+"""The research agent finds all 36 closed trails, and none of the 12 open ones, under a spend ceiling."""
+
+import pytest
+
+from evals.research.agent import Researcher, fetch
+
+pytestmark = [
+    pytest.mark.replay(
+        "research",
+        reads=[fetch],
+        note="Recorded from SmolLM2-360M-Instruct (Q8_0) on llama.cpp. The price is nominal.",
+    ),
+    pytest.mark.usefixtures("trail_site"),
+]
+
+TARGETS = [
+    *("Gannetspur", "Windlecrag", "Greywrack"),  # North Cape
+    *("Resinwood", "Conefall", "Needlebank"),  # Pine Ridge
+    *("Sedgemire", "Rushlantern", "Eelwater"),  # Reed Marsh
+    *("Slatefold", "Chiselgate", "Wagondrift"),  # Old Quarry
+    *("Heatherscar", "Curlewmoss", "Cairnwhistle"),  # High Moor
+    *("Otterleap", "Mistladder", "Dipperfoss"),  # River Gorge
+    *("Marramway", "Sandpiping", "Hollowdune"),  # South Dunes
+    *("Lilymere", "Grebewater", "Stillreach"),  # Lake Shore
+    *("Mossbough", "Badgerdelve", "Fernshadow"),  # Oak Valley
+    *("Sulphurstair", "Kettlemud", "Geyserloop"),  # Hot Springs
+    *("Anchorwalk", "Capstanrow", "Limpetquay"),  # East Harbour
+    *("Corniceline", "Ravenstack", "Screeglass"),  # The Summit
+]
+
+
+def test_finds_every_closed_trail(replay):
+    run = replay.run(Researcher().closed_trails)
+    run.expect.completed().found(TARGETS, exactly=True).spend_under(0.002).calls_under(70)
