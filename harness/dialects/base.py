@@ -1,13 +1,22 @@
 """What every dialect can do."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
 
-from harness.core.exchange import HttpReply, HttpRequest
-from harness.core.usage import Reading
+from harness.core.conversation import Conversation
+from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.usage import Finish, Reading, ToolCall, Usage
+from harness.dialects.cuts import cut_arguments, cut_text
+from harness.dialects.replies import Failure, Turn, json_reply, retry_headers, stream_reply
+from harness.dialects.values import mapping
 
 
 class Dialect(ABC):
     name: str
+    writable = True
+    """False if the format is only recognised. Then its history is unknown, and only errors can be written."""
 
     @abstractmethod
     def claims(self, request: HttpRequest, path: str) -> bool:
@@ -16,3 +25,77 @@ class Dialect(ABC):
     @abstractmethod
     def read(self, request: HttpRequest, reply: HttpReply | None) -> Reading:
         """What the reply used and said, as far as it got. It never raises, whatever the bytes."""
+
+    @abstractmethod
+    def conversation(self, request: HttpRequest) -> Conversation:
+        """The request's settings, tools and history. It never raises, whatever the body."""
+
+    @abstractmethod
+    def history_errors(self, request: HttpRequest) -> list[str]:
+        """Each tool call whose result is not where the provider demands it, and each result with no call."""
+
+    @abstractmethod
+    def with_call_ids(self, reply: HttpReply, ids: Mapping[str, str]) -> HttpReply:
+        """The same reply, with these tool-call ids replaced."""
+
+    @abstractmethod
+    def stream_error(self) -> bytes:
+        """The frame in which the provider reports a failure in the middle of a stream."""
+
+    def wants_stream(self, request: HttpRequest) -> bool:
+        return bool(mapping(request.body).get("stream"))
+
+    def write(
+        self,
+        request: HttpRequest,
+        *,
+        text: str = "",
+        tool_calls: Sequence[ToolCall] = (),
+        finish: Finish,
+        usage: Usage,
+    ) -> HttpReply:
+        """A well-formed reply, plain or streamed as the request asked. Each frame is one chunk."""
+        turn = Turn.answering(request, text, tool_calls, finish, usage)
+        if self.wants_stream(request):
+            return stream_reply(self._frames(request, turn))
+        return json_reply(200, self._body(turn))
+
+    def cut(
+        self, request: HttpRequest, reading: Reading, where: Literal["text", "arguments"]
+    ) -> HttpReply | None:
+        """A stream of that turn which stops inside its last value, with no finish reason or end mark.
+
+        None if the turn has no such part, or the request did not ask for a stream.
+        """
+        if not self.writable or not self.wants_stream(request):
+            return None
+        text, calls = (cut_text(reading.text), []) if where == "text" else (reading.text, _cut_calls(reading))
+        if text is None or calls is None:
+            return None
+        return stream_reply(self._frames(request, Turn.answering(request, text, calls, None, reading.usage)))
+
+    def error(
+        self, what: Failure, retry_after: float | None = None, *, message: str | None = None
+    ) -> HttpReply:
+        """The provider's own reply for a status, or for a prompt that is too long."""
+        status = 400 if what == "context_overflow" else what
+        return json_reply(status, self._error_body(what, message), retry_headers(retry_after))
+
+    @abstractmethod
+    def _body(self, turn: Turn) -> Json:
+        """The turn as a plain reply."""
+
+    @abstractmethod
+    def _frames(self, request: HttpRequest, turn: Turn) -> list[bytes]:
+        """The turn as a stream. If it has no finish, the stream stops after the last delta."""
+
+    @abstractmethod
+    def _error_body(self, what: Failure, message: str | None) -> Json:
+        """With no `message`, it is worded as the provider would."""
+
+
+def _cut_calls(reading: Reading) -> list[ToolCall] | None:
+    for position, call in reversed(list(enumerate(reading.tool_calls))):
+        if (arguments := cut_arguments(call.arguments)) is not None:
+            return [*reading.tool_calls[:position], replace(call, arguments=arguments)]
+    return None

@@ -4,13 +4,19 @@ They are still told apart from tools, so that a spend check fails on them and do
 """
 
 import re
+from collections.abc import Mapping
+from typing import NoReturn
 from urllib.parse import unquote
 
+from harness.core.conversation import Conversation
+from harness.core.errors import UsageError
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Reading, Usage
+from harness.dialects import sse
 from harness.dialects.base import Dialect
+from harness.dialects.replies import Failure, Turn, plain_words
 from harness.dialects.reports import error_in, status_error, whole_object
-from harness.dialects.values import mapping, mappings, string
+from harness.dialects.values import dump, mapping, mappings, string
 
 # These take a model call's body, and bill nothing.
 _FREE = re.compile(
@@ -54,6 +60,7 @@ _SAMPLING = ("max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict
 
 class Unread(Dialect):
     name = "unread"
+    writable = False
 
     def claims(self, request: HttpRequest, path: str) -> bool:
         if request.method == "GET":
@@ -76,6 +83,34 @@ class Unread(Dialect):
             terminated=document is not None,
             error=(status_error(reply) or error_in(named)) if reply else None,
         )
+
+    def conversation(self, request: HttpRequest) -> Conversation:
+        return Conversation(settings=request.body, tools={}, entries=())
+
+    def history_errors(self, request: HttpRequest) -> list[str]:
+        return []
+
+    def with_call_ids(self, reply: HttpReply, ids: Mapping[str, str]) -> HttpReply:
+        return reply  # `read` finds no tool calls here, so there are no ids to replace.
+
+    def stream_error(self) -> bytes:
+        return sse.frame(dump(self._error_body(500, None)))
+
+    def _body(self, turn: Turn) -> Json:
+        _cannot_write()
+
+    def _frames(self, request: HttpRequest, turn: Turn) -> list[bytes]:
+        _cannot_write()
+
+    def _error_body(self, what: Failure, message: str | None) -> Json:
+        return {"error": {"message": plain_words(what) if message is None else message}}
+
+
+def _cannot_write() -> NoReturn:
+    raise UsageError(
+        "The harness cannot write a reply in this model call's format, only in OpenAI Chat Completions and "
+        "Anthropic Messages. Use a fault that needs no reply, such as timeout, disconnect or status."
+    )
 
 
 def _prompts_a_model(body: dict[str, Json]) -> bool:

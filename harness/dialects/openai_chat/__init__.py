@@ -1,9 +1,16 @@
 """OpenAI's Chat Completions, and the many hosts that copy it."""
 
-from harness.core.exchange import HttpReply, HttpRequest
+from collections.abc import Mapping
+
+from harness.core.conversation import Conversation
+from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Reading
+from harness.dialects import sse
 from harness.dialects.base import Dialect
-from harness.dialects.openai_chat import reading
+from harness.dialects.editing import edit
+from harness.dialects.openai_chat import history, reading, writing
+from harness.dialects.replies import Failure, Turn
+from harness.dialects.values import dump
 
 
 class OpenAIChat(Dialect):
@@ -14,3 +21,24 @@ class OpenAIChat(Dialect):
 
     def read(self, request: HttpRequest, reply: HttpReply | None) -> Reading:
         return reading.read(request, reply)
+
+    def conversation(self, request: HttpRequest) -> Conversation:
+        return history.conversation(request.body)
+
+    def history_errors(self, request: HttpRequest) -> list[str]:
+        return history.errors(request.body)
+
+    def with_call_ids(self, reply: HttpReply, ids: Mapping[str, str]) -> HttpReply:
+        return edit(reply, lambda document: writing.rename_calls(document, ids))
+
+    def stream_error(self) -> bytes:
+        return sse.frame(dump(writing.error_body(500, None)))
+
+    def _body(self, turn: Turn) -> Json:
+        return writing.body(turn)
+
+    def _frames(self, request: HttpRequest, turn: Turn) -> list[bytes]:
+        return writing.frames(request.body, turn)
+
+    def _error_body(self, what: Failure, message: str | None) -> Json:
+        return writing.error_body(what, message)

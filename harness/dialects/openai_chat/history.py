@@ -1,0 +1,51 @@
+"""Reads the conversation in a chat completion request."""
+
+from collections.abc import Iterator
+
+from harness.core.conversation import Called, Conversation, Entry, Returned, Said
+from harness.core.exchange import Json
+from harness.dialects.histories import Pairing, pieces, result_content, settings
+from harness.dialects.openai_chat.reading import call_parts, calls_in
+from harness.dialects.values import mapping, mappings, parse, string
+
+_READ_APART = ("role", "content", "tool_calls", "function_call", "cache_control")
+
+
+def conversation(body: Json) -> Conversation:
+    asked = mapping(body)
+    functions = [mapping(tool.get("function") or tool.get("custom")) for tool in mappings(asked.get("tools"))]
+    tools = {
+        name: mapping(function.get("parameters"))
+        for function in functions + mappings(asked.get("functions"))
+        if (name := string(function.get("name")))
+    }
+    entries = tuple(entry for message in mappings(asked.get("messages")) for entry in _entries(message))
+    return Conversation(settings(body), tools, entries)
+
+
+def errors(body: Json) -> list[str]:
+    pairing = Pairing("among the tool messages directly after the call's assistant message")
+    for position, message in enumerate(mappings(mapping(body).get("messages"))):
+        if message.get("role") == "tool":
+            pairing.returned(position, string(message.get("tool_call_id")))
+        else:
+            # The older function_call has no id, and the provider does not demand its result.
+            pairing.close()
+            pairing.called(position, (call_parts(call)[:2] for call in mappings(message.get("tool_calls"))))
+    pairing.close()
+    return pairing.errors
+
+
+def _entries(message: dict[str, Json]) -> Iterator[Entry]:
+    role = string(message.get("role"))
+    if role in ("tool", "function"):
+        yield Returned(string(message.get("tool_call_id")), result_content(message.get("content")))
+        return
+    content = pieces(message.get("content"))
+    # A refusal, audio and reasoning are content too, though they sit beside it. A name labels what is said.
+    for field, value in sorted(message.items()):
+        if value and field not in _READ_APART and (content or field != "name"):
+            yield Said(role, {field: value})
+    yield from (Said(role, piece) for piece in content)
+    for call_id, name, arguments in map(call_parts, calls_in(message)):
+        yield Called(call_id, name, parse(arguments, otherwise=arguments))
