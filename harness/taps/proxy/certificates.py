@@ -1,0 +1,151 @@
+"""The throwaway CA that agents are told to trust, and the roots that the user trusts."""
+
+import functools
+import os
+import re
+import shutil
+import ssl
+import tempfile
+import threading
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harness.core.errors import FileError
+
+if TYPE_CHECKING:
+    import trustme
+
+REPLACING_VARIABLES = (
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "AWS_CA_BUNDLE",
+)
+"""These take the place of the system's roots, whereas NODE_EXTRA_CA_CERTS adds to them."""
+
+_CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[^-]+-----END \1-----")
+_HASHED_NAME = re.compile(r"[0-9a-f]{8}\.\d+")
+_authorities: dict[str, "trustme.CA"] = {}
+
+
+def _authority() -> "trustme.CA":
+    """One for each process, since keys are slow to make. Its key never leaves memory."""
+    if not _authorities:
+        import trustme
+
+        # Threads that race here must agree on one CA, and a lock would not survive a fork.
+        _authorities.setdefault("ours", trustme.CA(organization_name="replay-harness", path_length=0))
+    return _authorities["ours"]
+
+
+@functools.lru_cache(maxsize=256)
+def context_posing_as(host: str) -> ssl.SSLContext:
+    """Raises ValueError for a name that no certificate can carry."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    _authority().issue_cert(host).configure_cert(context)
+    # h2 is chosen only by a client that speaks nothing else, which can then be told why it is refused.
+    context.set_alpn_protocols(["http/1.1", "h2"])
+    return context
+
+
+class Trust:
+    """What the user trusts, and the files that tell a child process what to trust."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        self._lock = threading.Lock()
+        self._folder: Path | None = None
+        self._remove: weakref.finalize[[Path, int], Trust] | None = None
+        self._closed = False
+        self.unreadable: list[str] = []
+        """The user's roots that `context` could not load."""
+
+    @functools.cached_property
+    def context(self) -> ssl.SSLContext:
+        """For verifying real servers."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As curl and newer Pythons do.
+        context.set_alpn_protocols(["http/1.1"])
+        for path in self._roots():
+            try:
+                if path.is_dir():
+                    context.load_verify_locations(capath=path)
+                else:
+                    context.load_verify_locations(cafile=path)
+            except OSError:
+                self.unreadable.append(str(path))
+        return context
+
+    def bundle(self, with_roots: bool) -> str:
+        """The path of a file that holds our CA's certificate, and perhaps the user's roots."""
+        with self._lock:
+            if self._closed:
+                return os.devnull
+            try:
+                path = self._own_folder() / ("ca-and-roots.pem" if with_roots else "ca.pem")
+                if not path.exists():
+                    roots = self._root_certificates() if with_roots else []
+                    draft = path.with_suffix(".draft")
+                    draft.write_bytes(b"\n".join([_authority().cert_pem.bytes().strip(), *roots, b""]))
+                    draft.replace(path)
+            except OSError as error:
+                raise FileError(
+                    f"Cannot write the proxy's CA certificate: {error}. "
+                    "Free some space, or set TMPDIR to a folder that can be written to."
+                ) from error
+            return str(path)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._remove is not None:
+                self._remove()
+
+    def _own_folder(self) -> Path:
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="harness-ca-"))
+            self._remove = weakref.finalize(self, _remove_folder, self._folder, os.getpid())
+        return self._folder
+
+    def _roots(self) -> list[Path]:
+        names = []
+        for variable in REPLACING_VARIABLES:
+            value = self._environment.get(variable, "")
+            names += value.split(os.pathsep) if variable == "SSL_CERT_DIR" else [value]
+        if not any(names):
+            names = _default_roots()
+        names.append(self._environment.get("NODE_EXTRA_CA_CERTS", ""))
+        return list(dict.fromkeys(Path(os.path.realpath(name)) for name in names if name))
+
+    def _root_certificates(self) -> list[bytes]:
+        """Certificates alone: a user's PEM file may hold a private key too."""
+        found: dict[bytes, bytes] = {}
+        for root in self._roots():
+            files = [root]
+            if root.is_dir():
+                files = sorted(file for file in root.glob("*") if _HASHED_NAME.fullmatch(file.name))
+            for file in files:
+                with suppress(OSError):
+                    for match in _CERTIFICATE.finditer(file.read_bytes()):
+                        found[b"".join(match[0].split())] = match[0]
+        return list(found.values())
+
+
+def _default_roots() -> list[str]:
+    # Not `cafile` and `capath`, which follow this process's variables: the run may have changed those.
+    system = ssl.get_default_verify_paths()
+    names = [system.openssl_cafile, system.openssl_capath]
+    with suppress(ImportError):
+        import certifi
+
+        names.append(certifi.where())
+    return [name for name in names if os.path.exists(name)]
+
+
+def _remove_folder(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A fork that exits must leave its parent's files alone.
+        shutil.rmtree(folder, ignore_errors=True)

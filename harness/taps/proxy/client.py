@@ -1,0 +1,192 @@
+"""HTTP with the agent."""
+
+import asyncio
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from time import monotonic
+from typing import TypeAlias
+
+import h11
+
+from harness.core.exchange import Headers
+from harness.taps.proxy.link import Link
+
+RawHeaders: TypeAlias = list[tuple[bytes, bytes]]
+"""Spelled as they were sent."""
+
+MAX_HEAD = 1 << 20
+FIRST_REQUEST_WAIT = 0.25
+"""A new connection's first request may sit in the client's kernel this long, for a delayed ACK."""
+LINGER = 1.0
+READ_BEFORE_RESET = 0.05
+
+_HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"}
+_REQUEST_LINE = re.compile(rb"\S+ \S+ HTTP/\d\.\d\r?\n|[A-Za-z_-]*( [ -~]*\r?)?\Z")
+"""Matches a request's first line, or the beginning of one."""
+
+
+class Left(Exception):
+    """The client has hung up."""
+
+
+class Client:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.due: float | None = None
+        """When a delayed delivery is due, on the run's clock."""
+        self._http = _parser()
+        self._rests_from: float | None = None
+        self._settling = FIRST_REQUEST_WAIT
+        self._method = b""
+        self._ends_by_closing = False
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether nothing more will happen here until the client acts or the run's clock moves."""
+        link = self.link
+        if self._rests_from is None or monotonic() < self._rests_from:
+            return False
+        return link.is_parked and not (link.ended or link.has_unread or link.has_unsent)
+
+    @property
+    def has_left(self) -> bool:
+        self.link.pump()
+        return self.link.ended or self.link.failure is not None
+
+    async def rest(self, seconds: float | None) -> None:
+        """Keep the client waiting for at most that many real seconds."""
+        with self._resting():
+            await self.link.wait(seconds)
+
+    async def peek(self) -> bytes:
+        data = await self._read_when_idle()
+        self.link.put_back(data)
+        return data
+
+    async def read_head(self) -> h11.Request:
+        """Raises `h11.RemoteProtocolError` as soon as it is clear that this is not HTTP."""
+        while not isinstance(event := self._http.next_event(), h11.Request):
+            begun = self._http.trailing_data[0]
+            if not _REQUEST_LINE.match(begun):
+                raise h11.RemoteProtocolError("it does not begin with a request line")
+            self._http.receive_data(await (self._read() if begun else self._read_when_idle()))
+        self._method = event.method
+        return event
+
+    async def read_body(self) -> tuple[bytes, RawHeaders]:
+        """The body and its trailers."""
+        if self._http.they_are_waiting_for_100_continue:
+            go_on = h11.InformationalResponse(status_code=100, headers=[], reason=b"Continue")
+            self.link.write(self._http.send(go_on))
+        pieces = []
+        while not isinstance(event := self._http.next_event(), h11.EndOfMessage):
+            if isinstance(event, h11.Data):
+                pieces.append(event.data)
+            else:
+                self._http.receive_data(await self._read())
+        return b"".join(pieces), event.headers.raw_items()
+
+    def open_tunnel(self) -> None:
+        self.link.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        self._start_afresh()
+
+    def next_request(self) -> bool:
+        """Get ready for another request, if the connection can carry one."""
+        if self._http.our_state is not h11.DONE:
+            return False
+        self._settling = 0.0
+        self._start_afresh()
+        return True
+
+    def may_have_body(self, status: int) -> bool:
+        return self._method != b"HEAD" and status not in (204, 304)
+
+    def frame_head(self, status: int, headers: RawHeaders) -> bytes:
+        """Without a Content-Length, the body will be chunked, or for HTTP/1.0 ended by closing."""
+        kept = [(name, value) for name, value in headers if name.lower() not in _HOP_BY_HOP]
+        has_length = any(name.lower() == b"content-length" for name, _ in kept)
+        self._ends_by_closing = not has_length and self._http.their_http_version == b"1.0"
+        return self._http.send(h11.Response(status_code=status, headers=kept, reason=_reason(status)))
+
+    def frame_data(self, data: bytes) -> bytes:
+        return self._http.send(h11.Data(data=data))
+
+    def frame_end(self) -> bytes:
+        return self._http.send(h11.EndOfMessage())
+
+    async def break_off(self, *, begun: bool) -> None:
+        """Leave the client with its own connection error, and with all of a reply that has `begun`."""
+        await self.link.flush()
+        if begun and self._ends_by_closing:
+            await asyncio.sleep(READ_BEFORE_RESET)
+        # A reset can discard what is still unread, so it is used only where a close would not show.
+        self.link.close(reset=not begun or self._ends_by_closing)
+
+    async def refuse(self, status: int, message: str) -> None:
+        body = f"replay-harness: {message}\n".encode()
+        head = [
+            f"HTTP/1.1 {status} {_reason(status)}",
+            "Content-Type: text/plain; charset=utf-8",
+            f"Content-Length: {len(body)}",
+            "Connection: close",
+        ]
+        if status == 407:
+            head.append('Proxy-Authenticate: Basic realm="replay-harness"')
+        self.link.write("\r\n".join([*head, "", ""]).encode() + (b"" if self._method == b"HEAD" else body))
+        await self.link.finish()
+        # Closing on an upload that is still arriving would reset the connection and lose the message.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LINGER):
+                while await self.link.read():
+                    pass
+
+    def _start_afresh(self) -> None:
+        self.link.put_back(self._http.trailing_data[0])
+        self._http, self._method = _parser(), b""
+
+    async def _read(self) -> bytes:
+        data = await self.link.read()
+        if not data:
+            raise Left
+        return data
+
+    async def _read_when_idle(self) -> bytes:
+        with self._resting(after=self._settling):
+            return await self._read()
+
+    @contextmanager
+    def _resting(self, after: float = 0.0) -> Iterator[None]:
+        self._rests_from = monotonic() + after
+        try:
+            yield
+        finally:
+            self._rests_from = None
+
+
+def as_text(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    return tuple((name.decode("ascii").lower(), value.decode("latin-1")) for name, value in headers)
+
+
+def as_raw(headers: Headers) -> RawHeaders:
+    return [(name.encode(), _encode(value).strip()) for name, value in headers]
+
+
+def _encode(value: str) -> bytes:
+    try:
+        return value.encode("latin-1")
+    except UnicodeEncodeError:
+        return value.encode()
+
+
+def _parser() -> h11.Connection:
+    return h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
+
+
+def _reason(status: int) -> str:
+    """A server's own phrase is not recorded. Agents quote it, so it must be the same in both modes."""
+    try:
+        return HTTPStatus(status).phrase
+    except ValueError:
+        return ""

@@ -1,0 +1,241 @@
+"""One client's connection: the ways in, and what is refused."""
+
+import ssl
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import h11
+
+from harness.core.errors import HarnessError
+from harness.core.exchange import Headers, WireRequest, header
+from harness.taps.inside.scope import RunEnded
+from harness.taps.port import Call, Port
+from harness.taps.proxy import control
+from harness.taps.proxy.certificates import context_posing_as
+from harness.taps.proxy.client import Client, Left, RawHeaders, as_text
+from harness.taps.proxy.delivery import Courier
+from harness.taps.proxy.link import Link
+from harness.taps.proxy.relay import Outgoing, Relay, with_one_framing
+from harness.taps.proxy.routes import Gate, Origin, Target, parent_of
+from harness.taps.proxy.tls import Tls
+from harness.taps.proxy.upstream import Dialer, describe
+from harness.taps.proxy.workers import Workers
+
+TLS_HANDSHAKE = b"\x16"
+NEEDS_TOKEN = "this proxy needs its run's token. Use the whole proxy URL, with its user name and password."
+USE_HTTP = "Only HTTP/1.1 can be recorded: have the client use it, or declare the calling function as a tool."
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    """What the connections of one proxy share."""
+
+    port: Port
+    gate: Gate
+    dialer: Dialer
+    workers: Workers
+    clock: control.Clock
+
+
+class Unsupported(Exception):
+    """Traffic that cannot be recorded. The text says what the agent did."""
+
+
+class Connection:
+    def __init__(self, link: Link, services: Services) -> None:
+        self.client = Client(link)
+        self.is_control = False
+        self._services = services
+        self._port = services.port
+        self._relay = Relay(self.client, services.port, services.dialer)
+        self._admitted = False
+        self._tunnel: Origin | None = None
+        self._parent: int | None = None
+
+    def pump(self) -> bool:
+        """Take in what the kernel holds on both sides, and say whether there was any news."""
+        return self.client.link.pump() | self._relay.pump()
+
+    def close(self, *, reset: bool = False) -> None:
+        self._relay.close()
+        self.client.link.close(reset=reset)
+
+    async def serve(self) -> None:
+        try:
+            await self._serve_or_refuse()
+        except Left:
+            pass
+        except RunEnded:
+            self.close(reset=True)
+        except Exception as error:
+            report_failure(self._port, error)
+            self.close(reset=True)
+        except BaseException:
+            self.close(reset=True)
+            raise
+
+    async def _serve_or_refuse(self) -> None:
+        try:
+            while await self._serve_one():
+                pass
+            return await self.client.link.finish()
+        except h11.RemoteProtocolError as error:
+            # h11 goes on to quote the offending bytes, which may be another protocol's password.
+            reason = str(error).partition(":")[0]
+            where = f" to {self._tunnel.address}" if self._tunnel else ""
+            status, deed = error.error_status_hint, f"sent something{where} that is not HTTP ({reason})"
+        except Unsupported as error:
+            status, deed = 400, str(error)
+        message = f"The agent {deed}. {USE_HTTP}"
+        if self._admitted:
+            self._port.report("unsupported", message)
+        await self.client.refuse(status, message)
+
+    async def _serve_one(self) -> bool:
+        """Serve a request, and say whether another may follow."""
+        gate = self._services.gate
+        self._admitted = self._tunnel is not None
+        head = await self.client.read_head()
+        text, headers = head.target.decode("ascii"), as_text(head.headers)
+        user = gate.user(header(headers, "proxy-authorization"))
+        self._admitted = self._admitted or user is not None or gate.has_route(text)
+        if not self._admitted:
+            await self.client.refuse(407, NEEDS_TOKEN)
+            return False
+        parent = parent_of(user, header(headers, "harness-parent"))
+        parent = self._parent if parent is None else parent
+        if head.method == b"CONNECT":
+            self._parent = parent
+            return await self._open_tunnel(text, header(headers, "harness-scheme"))
+        if head.http_version >= b"2":
+            raise Unsupported(f"spoke HTTP/2 or gRPC to {self._tunnel.address if self._tunnel else text}")
+        try:
+            target = gate.target(text, self._tunnel)
+        except ValueError as error:
+            raise Unsupported(f"asked for an address that cannot be used: {error}") from error
+        _check_protocol(headers, target)
+        body, trailers = await self.client.read_body()
+        request = Outgoing(head.method.decode("ascii"), target, _own_headers(head, target), body, trailers)
+        wire = WireRequest(request.method, target.url, as_text(request.headers), body)
+        await self._answer(self._port.open(wire, parent), request)
+        return self.client.next_request()
+
+    async def _answer(self, call: Call, request: Outgoing) -> None:
+        delivery = call.delivery
+        try:
+            if delivery is None:
+                delivery = await self._relay.perform(call, request)
+            if delivery is not None:
+                await Courier(self.client, self._port, self._services.workers, call, delivery).perform()
+        except Left:
+            raise
+        except (Exception, RunEnded):
+            with suppress(Exception):  # The first failure is the one to report.
+                if delivery is not None or call.finish("dropped", "the proxy failed") is not None:
+                    call.delivered("dropped", 0)
+            raise
+
+    async def _open_tunnel(self, address: str, scheme: str | None) -> bool:
+        client = self.client
+        if address == control.ADDRESS:
+            self.is_control = True
+            client.open_tunnel()
+            await control.serve(client.link, self._port, self._services.clock)
+            return False
+        try:
+            self._tunnel = Origin.parse(scheme or "http", address)
+        except ValueError as error:
+            raise Unsupported(f"asked for a tunnel that cannot be opened: {error}") from error
+        client.open_tunnel()
+        if scheme is None and (await client.peek()).startswith(TLS_HANDSHAKE):
+            self._tunnel = replace(self._tunnel, scheme="https")
+            await self._accept_tls(self._tunnel)
+        return True
+
+    async def _accept_tls(self, origin: Origin) -> None:
+        link = self.client.link
+        try:
+            tls = Tls(context_posing_as(origin.host))
+        except ValueError as error:
+            raise Unsupported(f"asked for {origin.host}, which no certificate can name: {error}") from error
+        shown = False
+        try:
+            while not tls.shake_hands(data := await link.read()):
+                if not data:
+                    # Node and asyncio reject a certificate by closing without a word. A client that
+                    # leaves without having read it resets the connection instead.
+                    if shown and link.failure is None:
+                        self._report_distrust(origin, "it hung up on seeing it")
+                    raise Left
+                flight = tls.output()
+                shown = shown or (bool(flight) and not self.client.has_left)
+                link.write(flight)
+        except ssl.SSLError as error:
+            link.write(tls.output())
+            if not shown:
+                raise Unsupported(f"could not start TLS to {origin.address} ({describe(error)})") from error
+            self._report_distrust(origin, describe(error))
+            raise Left from error
+        link.write(tls.output())
+        link.add_layer(tls)
+        if tls.protocol == "h2":
+            raise Unsupported(f"insisted on HTTP/2 or gRPC with {origin.address}")
+
+    def _report_distrust(self, origin: Origin, reason: str) -> None:
+        self._port.report(
+            "bypass",
+            f"A client rejected the harness's certificate for {origin.authority} ({reason}), so its call "
+            "could not be recorded or replayed. Have it trust the file that SSL_CERT_FILE names during the "
+            "run, in place of a CA list of its own, or declare the calling function as a tool.",
+        )
+
+
+def report_failure(port: Port, error: BaseException) -> None:
+    """Fail the run for an exception that the proxy did not expect."""
+    if isinstance(error, HarnessError):
+        message = str(error)
+    else:
+        frames = traceback.extract_tb(error.__traceback__)[-1:]
+        place = "".join(f" at {Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+        message = (
+            f"The proxy failed{place} with {type(error).__name__}: {error}. "
+            "This is a bug in replay-harness; please report it."
+        )
+    port.report("unsupported", message)
+
+
+def _check_protocol(headers: Headers, target: Target) -> None:
+    where = target.origin.authority
+    upgrades = {token for name, value in headers if name == "upgrade" for token in _tokens(value)} - {"h2c"}
+    if "websocket" in upgrades:
+        raise Unsupported(f"opened a WebSocket to {where}")
+    if upgrades:
+        raise Unsupported(f"asked {where} to switch to {', '.join(sorted(upgrades))}")
+    media_type = (header(headers, "content-type") or "").lower().partition(";")[0].partition("+")[0]
+    if media_type.strip() == "application/grpc":
+        raise Unsupported(f"spoke gRPC to {where}")
+
+
+def _own_headers(head: h11.Request, target: Target) -> RawHeaders:
+    """The headers that the agent would have sent with no proxy, less an offer of h2c."""
+    host = target.origin.authority.encode()
+    h2c = {"upgrade", "http2-settings"}
+    kept = []
+    for name, value in with_one_framing(head.headers.raw_items()):
+        key = name.decode("ascii").lower()
+        if key.startswith(("proxy-", "harness-")) or key in h2c:
+            continue
+        if key == "connection" and h2c & set(options := _tokens(value.decode("latin-1"))):
+            value = ", ".join(option for option in options if option not in h2c).encode("latin-1")
+            if not value:
+                continue
+        kept.append((name, host if key == "host" and target.routed else value))
+    if all(name.lower() != b"host" for name, _ in kept):
+        kept.insert(0, (b"Host", host))
+    return kept
+
+
+def _tokens(value: str) -> list[str]:
+    return value.lower().replace(",", " ").split()

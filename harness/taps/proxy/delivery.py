@@ -1,0 +1,131 @@
+"""Performs a `Delivery`: a reply, or the lack of one, that the run dictates."""
+
+import asyncio
+
+from harness.core.exchange import Delivery, Ending, HttpReply
+from harness.taps.port import Call, Port
+from harness.taps.proxy.client import Client, Left, RawHeaders, as_raw
+from harness.taps.proxy.workers import Workers
+
+OVERRUN_AFTER = 5.0
+TICK = 0.05
+"""How often to look at the run's clock, which can jump without the proxy being told."""
+SMALL_REPLY = 1 << 18
+"""Up to this size, a whole reply counts as delivered without waiting for the client to take it."""
+
+
+class Courier:
+    """Hands one delivery to one client."""
+
+    def __init__(self, client: Client, port: Port, workers: Workers, call: Call, delivery: Delivery) -> None:
+        self._client = client
+        self._port = port
+        self._workers = workers
+        self._call = call
+        self._delivery = delivery
+        self._begun = False
+        self._sent: int | None = 0
+        """Chunks that are flushed. None is all that there is to send."""
+
+    async def perform(self) -> None:
+        try:
+            last = await self._send()
+        except (Left, asyncio.CancelledError):
+            self._call.delivered(self._ending_if_cut_short(), self._sent)
+            raise
+        ending = self._delivery.ending
+        if ending in ("stalled", "abandoned"):
+            await self._hold()
+            return
+        self._call.delivered(ending)
+        self._client.link.write(last)
+        if ending != "complete":
+            await self._client.break_off(begun=self._begun)
+
+    async def _send(self) -> bytes:
+        """Send all but what would show the client that a complete reply has ended, and return that."""
+        stop_at = self._delivery.stop_at
+        if stop_at == 0:
+            await self._stop()
+        await self._delay()
+        head, chunks, end = self._frame()
+        complete = self._delivery.ending == "complete"
+        wire = b"".join([head, *chunks, end])
+        last = len(wire) - 1 if complete else len(wire)
+        done = 0
+        if stop_at:
+            done = min(len(head) + sum(map(len, chunks[:stop_at])), last)
+            await self._write(wire[:done])
+            self._sent = min(stop_at, len(chunks))
+            await self._stop()
+        if not complete or len(wire) > SMALL_REPLY:
+            await self._write(wire[done:last])
+            done = last
+        self._sent = None
+        return wire[done:]
+
+    def _frame(self) -> tuple[bytes, list[bytes], bytes]:
+        client, reply = self._client, self._delivery.reply
+        complete = self._delivery.ending == "complete"
+        if not isinstance(reply, HttpReply):
+            if complete:
+                raise TypeError("a complete delivery needs an HTTP reply")
+            return b"", [], b""
+        if not client.may_have_body(reply.status):
+            if not complete:
+                return b"", [], b""  # Its head alone would be a whole reply.
+            return client.frame_head(reply.status, as_raw(reply.headers)), [], client.frame_end()
+        head = client.frame_head(reply.status, _framed_headers(reply, complete))
+        chunks = [client.frame_data(chunk.data) for chunk in reply.chunks]
+        return head, chunks, client.frame_end() if complete else b""
+
+    async def _write(self, data: bytes) -> None:
+        link = self._client.link
+        self._begun = self._begun or bool(data)
+        link.write(data)
+        await link.flush()
+        if link.failure is not None:
+            raise Left
+
+    async def _stop(self) -> None:
+        await self._workers.run("stop", self._port.stop)
+        if self._client.has_left:
+            raise Left
+
+    async def _delay(self) -> None:
+        if self._delivery.delay <= 0:
+            return
+        self._client.due = due = self._port.now() + self._delivery.delay
+        try:
+            while not self._client.has_left:
+                if (remaining := due - self._port.now()) <= 0:
+                    return
+                await self._client.rest(min(remaining, TICK))
+            raise Left
+        finally:
+            self._client.due = None
+
+    async def _hold(self) -> None:
+        client, ending = self._client, self._delivery.ending
+        self._call.holding()
+        try:
+            while not client.has_left:
+                await client.rest(TICK if ending == "abandoned" else None)
+                if ending == "abandoned" and self._port.idle_for() > OVERRUN_AFTER and not client.has_left:
+                    self._call.overrun()
+                    break
+        finally:
+            self._call.delivered(ending)
+        client.link.close(reset=True)
+
+    def _ending_if_cut_short(self) -> Ending:
+        return "abandoned" if self._begun else "stalled"
+
+
+def _framed_headers(reply: HttpReply, complete: bool) -> RawHeaders:
+    headers = [(name, value) for name, value in as_raw(reply.headers) if name != b"content-length"]
+    if not reply.streamed:
+        # An unfinished body must look unfinished, so it is promised a byte that never comes.
+        length = sum(len(chunk.data) for chunk in reply.chunks) + (0 if complete else 1)
+        headers.append((b"content-length", b"%d" % length))
+    return headers

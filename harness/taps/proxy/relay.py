@@ -1,0 +1,195 @@
+"""A real call: the request goes upstream once, and the reply is passed on as it arrives."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from time import monotonic
+
+import h11
+
+from harness.core.exchange import Delivery, Ending
+from harness.taps.port import Call, Port
+from harness.taps.proxy.client import MAX_HEAD, Client, RawHeaders, as_text
+from harness.taps.proxy.link import Link
+from harness.taps.proxy.routes import Target
+from harness.taps.proxy.upstream import Dialer, Misconfigured, Unreachable, Upstream, describe
+
+STALL_AFTER = 0.5
+"""An upstream that has been silent this long when the client leaves is the reason why it left."""
+SEND_GRACE = 0.5
+"""A client may send and leave at once. Its request would have arrived, so it gets this long to."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outgoing:
+    method: str
+    target: Target
+    headers: RawHeaders
+    body: bytes
+    trailers: RawHeaders
+
+
+class Dropped(Exception):
+    """The upstream broke off."""
+
+
+class Relay:
+    """Makes the real calls of one client connection."""
+
+    def __init__(self, client: Client, port: Port, dialer: Dialer) -> None:
+        self._client = client
+        self._port = port
+        self._dialer = dialer
+        self._upstream: Upstream | None = None
+
+    def pump(self) -> bool:
+        return self._upstream is not None and self._upstream.link.pump()
+
+    def close(self) -> None:
+        if self._upstream is not None:
+            self._upstream.link.close()
+            self._upstream = None
+
+    async def perform(self, call: Call, request: Outgoing) -> Delivery | None:
+        """Returns what is still to be delivered, if the call is buffered."""
+        reply = _Reply(call, self._client)
+        ending: Ending = "complete"
+        detail = None
+        try:
+            with _cancelled_by_end(self._client.link, SEND_GRACE):
+                upstream = await self._reach(request.target)
+                reply.send_request(upstream, request)
+            with _cancelled_by_end(self._client.link, SEND_GRACE if upstream.link.has_unsent else 0.0):
+                await reply.pass_on(upstream)
+        except Unreachable as error:
+            ending, detail = "unreachable", str(error)
+            if isinstance(error, Misconfigured):
+                self._port.report("upstream", detail)
+        except Dropped as error:
+            ending, detail = "dropped", str(error)
+        except asyncio.CancelledError:
+            self._give_up(call, reply)
+            raise
+        if ending != "complete" or not reply.leaves_connection_usable:
+            self.close()
+        delivery = call.finish(ending, detail)
+        if call.buffered and delivery is not None:
+            return delivery
+        reply.release()
+        if ending != "complete" or call.buffered:
+            await self._client.break_off(begun=reply.begun and not call.buffered)
+        return None
+
+    async def _reach(self, target: Target) -> Upstream:
+        if self._upstream is None or not self._upstream.can_carry(target.origin):
+            self.close()
+            self._upstream = await self._dialer.dial(target.origin)
+        return self._upstream
+
+    def _give_up(self, call: Call, reply: "_Reply") -> None:
+        left = self._client.link.ended
+        link = self._upstream.link if self._upstream else None
+        flowing = link is not None and (link.has_unread or monotonic() - link.heard_at < STALL_AFTER)
+        self.close()
+        ending: Ending = "abandoned" if left and reply.begun and flowing else "stalled"
+        if call.finish(ending, "the client hung up" if left else "the run ended first") is not None:
+            call.delivered("stalled", 0)
+
+
+class _Reply:
+    """One reply on its way from the upstream to the call, and to the client unless it is buffered."""
+
+    def __init__(self, call: Call, client: Client) -> None:
+        self._call = call
+        self._client = client
+        self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD)
+        self._framed: list[bytes] = []
+        self.begun = False
+
+    @property
+    def leaves_connection_usable(self) -> bool:
+        return self._http.their_state is h11.DONE and self._http.trailing_data == (b"", False)
+
+    def send_request(self, upstream: Upstream, request: Outgoing) -> None:
+        # The body is already here, so there is nothing for the server to approve first.
+        headers = [(name, value) for name, value in request.headers if name.lower() != b"expect"]
+        target = request.target.path
+        if upstream.forwarder is not None:
+            target, headers = request.target.url, headers + upstream.forwarder.credentials
+        pieces = [self._http.send(h11.Request(method=request.method, target=target, headers=headers))]
+        pieces += self._http.send_with_data_passthrough(h11.Data(data=request.body)) or []
+        pieces.append(self._http.send(h11.EndOfMessage(headers=request.trailers)))
+        upstream.link.write(b"".join(pieces))
+
+    async def pass_on(self, upstream: Upstream) -> None:
+        """All but the bytes that came with the reply's end, which wait for `release`."""
+        link = upstream.link
+        while True:
+            data = await link.read()
+            if not data and link.failure is not None:
+                raise Dropped(describe(link.failure))
+            self._http.receive_data(data)
+            try:
+                if self._digest(upstream):
+                    return
+            except h11.RemoteProtocolError as error:
+                where = "in the middle of its reply" if self.begun else "without a reply"
+                reason = f"sent invalid HTTP: {error}" if data else f"closed the connection {where}"
+                raise Dropped(f"the server {reason}") from error
+            self.release()
+            await self._client.link.flush()
+
+    def release(self) -> None:
+        self._client.link.write(b"".join(self._framed))
+        self._framed.clear()
+
+    def _digest(self, upstream: Upstream) -> bool:
+        """Take in all that has been received, and say whether the reply is complete."""
+        passing = not self._call.buffered
+        while (event := self._http.next_event()) is not h11.NEED_DATA:
+            if isinstance(event, h11.Response):
+                if event.status_code == 407 and upstream.forwarder is not None:
+                    raise upstream.forwarder.refusal()
+                self.begun = True
+                self._call.head(event.status_code, as_text(event.headers))
+                if passing:
+                    headers = with_one_framing(event.headers.raw_items())
+                    self._framed.append(self._client.frame_head(event.status_code, headers))
+            elif isinstance(event, h11.Data):
+                self._call.data(data := bytes(event.data))
+                if passing:
+                    self._framed.append(self._client.frame_data(data))
+            elif isinstance(event, h11.EndOfMessage):
+                if passing:
+                    self._framed.append(self._client.frame_end())
+                return True
+        return False
+
+
+def with_one_framing(headers: RawHeaders) -> RawHeaders:
+    """Chunking overrides a Content-Length, which must then not be passed on."""
+    if all(name.lower() != b"transfer-encoding" for name, _ in headers):
+        return headers
+    return [(name, value) for name, value in headers if name.lower() != b"content-length"]
+
+
+@contextmanager
+def _cancelled_by_end(link: Link, grace: float) -> Iterator[None]:
+    """Cancel this task `grace` seconds after the peer hangs up."""
+    task = asyncio.current_task()
+    assert task is not None
+    timers: list[asyncio.TimerHandle] = []
+
+    def on_end() -> None:
+        timers.append(task.get_loop().call_later(grace, task.cancel))
+
+    link.on_end = on_end
+    if link.ended:
+        on_end()
+    try:
+        yield
+    finally:
+        link.on_end = None
+        for timer in timers:
+            timer.cancel()

@@ -1,0 +1,229 @@
+"""`Proxy`: the listener, its thread, and its life."""
+
+import asyncio
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from queue import SimpleQueue
+from time import monotonic
+from typing import Any, Self
+
+from harness.core.errors import UsageError
+from harness.taps.inside.scope import OUTSIDE, entered, start_own_thread
+from harness.taps.port import Port
+from harness.taps.proxy.certificates import Trust
+from harness.taps.proxy.connection import Connection, Services, report_failure
+from harness.taps.proxy.control import Message
+from harness.taps.proxy.link import Link
+from harness.taps.proxy.routes import Gate
+from harness.taps.proxy.upstream import Dialer, describe
+from harness.taps.proxy.workers import Workers
+
+PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "AWS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "GIT_SSL_CAINFO",
+)
+CLOSING_TIME = 1.0
+"""The most that closing waits for what has already happened to be accounted for."""
+
+NOT_QUIET = (False, None)
+
+
+class Proxy:
+    """Serves one run on 127.0.0.1, from its construction until `close`. Any thread may use it."""
+
+    def __init__(self, port: Port, environment: Mapping[str, str], listen_port: int = 0) -> None:
+        """`environment` is the user's own, from before the run: it names their proxy and their roots."""
+        self.on_control: Callable[[Message], Message] | None = None
+        """Answers the control channel's other ops. It runs on the proxy's thread, so it must not block."""
+        environment = dict(environment)
+        self._run = port
+        self._trust = Trust(environment)
+        self._workers = Workers()
+        self._connections: dict[Connection, asyncio.Task[None]] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+        self._closing = asyncio.Event()
+        with entered(OUTSIDE):
+            self._listener = _listen(listen_port)
+            self._loop = asyncio.SelectorEventLoop()
+        self.port: int = self._listener.getsockname()[1]
+        self.token = secrets.token_hex(16)
+        self._gate = Gate(self.port, self.token)
+        self.url = self._gate.proxy_url()
+        dialer = Dialer(environment, self._trust, self._workers)
+        self._services = Services(port, self._gate, dialer, self._workers, self)
+        self._thread = start_own_thread("proxy", self._work)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def variables(self, recording: bool, parent: int | None = None) -> dict[str, str]:
+        """What sends a child's traffic here. `parent` is the declared function that starts the child."""
+        proxies = dict.fromkeys(PROXY_VARIABLES, self._gate.proxy_url(parent)) | {"NO_PROXY": ""}
+        with entered(OUTSIDE):
+            bundle = self._trust.bundle(with_roots=recording)
+        lower_case = {name.lower(): value for name, value in proxies.items()}
+        return proxies | lower_case | dict.fromkeys(CA_VARIABLES, bundle)
+
+    def base_url(self, url: str) -> str:
+        """What to give a client that ignores proxies in place of `url`."""
+        try:
+            return self._gate.base_url(url)
+        except ValueError as error:
+            raise UsageError(
+                f"{url!r} cannot be a base URL: {error}. Give one such as https://api.openai.com/v1."
+            ) from error
+
+    def poll(self) -> tuple[bool, float | None]:
+        """Whether only time can make anything happen, and the seconds until the next delivery is due."""
+        if threading.current_thread() is self._thread:
+            return self._survey()
+        answers: SimpleQueue[tuple[bool, float | None]] = SimpleQueue()
+
+        def survey() -> None:
+            answer: tuple[bool, float | None] = NOT_QUIET
+            try:
+                answer = self._survey()
+            finally:
+                answers.put(answer)
+
+        with entered(OUTSIDE):
+            return answers.get() if self._soon(survey) else NOT_QUIET
+
+    def skip(self, seconds: float) -> None:
+        """Move the run's clock ahead, and wake the deliveries that are now due."""
+        self._run.skip(seconds)
+        self._soon(self._wake_delayed)
+
+    def close(self) -> None:
+        with entered(OUTSIDE):
+            with self._lock:
+                if not self._closed:
+                    self._closed = True
+                    self._loop.call_soon_threadsafe(self._closing.set)
+            if threading.current_thread() is not self._thread:
+                self._thread.join()
+                self._workers.join(CLOSING_TIME)
+            self._trust.close()
+
+    def _soon(self, callback: Callable[[], None]) -> bool:
+        # A callback runs in its caller's context, and must not carry the agent's scope onto the loop.
+        with entered(OUTSIDE), self._lock:
+            if not self._closed:
+                self._loop.call_soon_threadsafe(callback)
+            return not self._closed
+
+    def _work(self) -> None:
+        self._loop.set_exception_handler(self._on_loop_error)
+        try:
+            self._loop.run_until_complete(self._serve())
+        except BaseException as error:
+            report_failure(self._run, error)
+        finally:
+            with self._lock:
+                self._closed = True
+            self._listener.close()
+            for connection in self._connections:
+                connection.close(reset=True)
+            self._loop.run_until_complete(asyncio.sleep(0))  # Answers any poll that is still queued.
+            self._loop.close()
+
+    async def _serve(self) -> None:
+        self._loop.add_reader(self._listener.fileno(), self._accept)
+        await self._closing.wait()
+        self._accept()
+        self._loop.remove_reader(self._listener.fileno())
+        await self._settle()
+        tasks = list(self._connections.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _settle(self) -> None:
+        """Let the connections deal with what has already reached them."""
+        deadline = monotonic() + CLOSING_TIME
+        calm_turns = 0
+        while self._connections and calm_turns < 3 and monotonic() < deadline:
+            busy = [connection.pump() or connection.client.link.ended for connection in self._connections]
+            calm_turns = 0 if any(busy) else calm_turns + 1
+            await asyncio.sleep(0.001 if any(busy) else 0)
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                sock, _ = self._listener.accept()
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                continue
+            except OSError as error:
+                self._run.report(
+                    "unsupported",
+                    f"The proxy cannot accept connections: {describe(error)}. "
+                    "Raise the limit on open files (ulimit -n), or make fewer calls at once.",
+                )
+                self._loop.remove_reader(self._listener.fileno())
+                self._loop.call_later(CLOSING_TIME, self._accept_again)
+                return
+            self._start(Connection(Link(sock), self._services))
+
+    def _accept_again(self) -> None:
+        if not self._closed:
+            self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _start(self, connection: Connection) -> None:
+        def forget(task: asyncio.Task[None]) -> None:
+            del self._connections[connection]
+            connection.close()
+            if not task.cancelled():
+                task.result()  # Hands what even `serve` could not deal with to `_on_loop_error`.
+
+        self._connections[connection] = self._loop.create_task(connection.serve())
+        self._connections[connection].add_done_callback(forget)
+
+    def _survey(self) -> tuple[bool, float | None]:
+        if self._closed:
+            return NOT_QUIET
+        # Whatever a client did before the question was asked is in the kernel by now: take it in first.
+        self._accept()
+        clients = [connection.client for connection in self._connections if not connection.is_control]
+        for client in clients:
+            client.link.pump()
+        now = self._run.now()
+        next_due = min((max(0.0, c.due - now) for c in clients if c.due is not None), default=None)
+        if next_due == 0:
+            self._wake_delayed()
+        return next_due != 0 and all(client.is_resting for client in clients), next_due
+
+    def _wake_delayed(self) -> None:
+        now = self._run.now()
+        for connection in self._connections:
+            if connection.client.due is not None and connection.client.due <= now:
+                connection.client.link.wake()
+
+    def _on_loop_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        report_failure(self._run, context.get("exception") or RuntimeError(context["message"]))
+
+
+def _listen(port: int) -> socket.socket:
+    if not 0 <= port <= 65535:
+        raise UsageError(f"There is no port {port}. Choose one up to 65535, or 0 for any free port.")
+    try:
+        listener = socket.create_server(("127.0.0.1", port), backlog=1024)
+    except OSError as error:
+        raise UsageError(
+            f"The proxy cannot listen on 127.0.0.1:{port}: {describe(error)}. "
+            "Choose another port, or 0 for any free one."
+        ) from error
+    listener.setblocking(False)
+    return listener
