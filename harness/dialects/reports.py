@@ -3,7 +3,7 @@
 from decimal import Decimal
 
 from harness.core.exchange import HttpReply, Json
-from harness.dialects.values import amount, count, dump, mapping, mappings, parse, string
+from harness.dialects.values import amount, as_text, count, mapping, mappings, parse, string
 
 _STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand")
 
@@ -18,7 +18,7 @@ def error_in(document: dict[str, Json]) -> str | None:
     error = document.get("error")
     if not error:
         return None
-    return string(error) or string(mapping(error).get("message")) or dump(error)
+    return string(error) or string(mapping(error).get("message")) or as_text(error)
 
 
 def status_error(reply: HttpReply) -> str | None:

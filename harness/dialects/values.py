@@ -17,6 +17,14 @@ def dump(value: Json) -> str:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
+def as_text(value: Json) -> str:
+    """`dump` for a part of a reply, which may be nested just deeply enough to parse but not to write."""
+    try:
+        return dump(value)
+    except RecursionError:
+        return "[nested too deeply]"
+
+
 def encode(value: Json) -> bytes:
     # Half of a surrogate pair has no UTF-8 form; this writes it as a JSON escape.
     return dump(value).encode(errors="backslashreplace")

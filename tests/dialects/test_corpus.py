@@ -5,6 +5,7 @@ from decimal import Decimal
 
 import pytest
 
+from harness.core.conversation import Called, Returned
 from harness.core.exchange import Chunk
 from harness.dialects import recognise, sse
 from harness.dialects.reasoning import without_reasoning_in_reply
@@ -87,3 +88,27 @@ def test_blanking_reasoning_keeps_all_else():
             blanked.add(row["dialect"])
     assert blanked >= {"openai_chat_compat", "anthropic_messages", "openai_responses"}
     assert not blanked & {"http", "mcp", "embeddings", "count_tokens", "openai_chat"}
+
+
+def test_histories_that_a_provider_accepted_raise_no_alarm():
+    results = 0
+    for row, request, _ in exchanges(*READABLE):
+        if row["status"] == 200:
+            dialect = recognise(request)
+            assert dialect.history_errors(request) == [], row
+            entries = dialect.conversation(request).entries
+            returned = sorted(entry.id for entry in entries if isinstance(entry, Returned))
+            assert returned == sorted(entry.id for entry in entries if isinstance(entry, Called)), row
+            results += len(returned)
+    assert results > 20
+
+
+def test_call_ids_are_replaced_and_nothing_else():
+    for row, request, reply in exchanges(*READABLE):
+        dialect = recognise(request)
+        before = dialect.read(request, reply)
+        ids = {call.id: f"new_{call.id}" for call in before.tool_calls}
+        calls = tuple(replace(call, id=ids[call.id]) for call in before.tool_calls)
+        assert dialect.read(request, dialect.with_call_ids(reply, ids)) == replace(
+            before, tool_calls=calls
+        ), row

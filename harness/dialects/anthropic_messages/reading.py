@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading, ToolCall, Usage
 from harness.dialects import reports, sse
-from harness.dialects.values import count, dump, mapping, mappings, parse, string
+from harness.dialects.values import as_text, count, mapping, mappings, parse, string
 
 
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
@@ -32,7 +32,7 @@ class _Call:
 
     def tool_call(self) -> ToolCall:
         # A streamed block opens with an empty input, which stands only if it closes with no deltas.
-        arguments = "".join(self.deltas) or (dump(self.block.get("input", {})) if self.closed else "")
+        arguments = "".join(self.deltas) or (as_text(self.block.get("input", {})) if self.closed else "")
         return ToolCall(string(self.block.get("id")), string(self.block.get("name")), arguments)
 
 

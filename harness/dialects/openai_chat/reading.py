@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading, ToolCall, Usage
 from harness.dialects import reports, sse
-from harness.dialects.values import count, dump, mapping, mappings, parse, string, text_of
+from harness.dialects.values import as_text, count, mapping, mappings, parse, string, text_of
 
 
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
@@ -34,7 +34,7 @@ def call_parts(call: dict[str, Json]) -> tuple[str, str, str]:
     function = mapping(call.get("function") or call.get("custom"))
     arguments = function.get("arguments", function.get("input"))
     if not isinstance(arguments, str):
-        arguments = "" if arguments is None else dump(arguments)
+        arguments = "" if arguments is None else as_text(arguments)
     return string(call.get("id")), string(function.get("name")), arguments
 
 
