@@ -11,7 +11,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 from harness.core.errors import UsageError
@@ -30,7 +30,7 @@ from harness.engine.secret_rules import Found, Role, is_secret_name
 
 __all__ = ["PLACEHOLDER", "Redactor", "highest_number", "is_secret_name"]
 
-PLACEHOLDER = re.compile(r"__SECRET_([A-Za-z0-9]++(?:_[A-Za-z0-9]++)*+)__")
+PLACEHOLDER = re.compile(r"__SECRET_([A-Za-z0-9]++(?>(?:_[A-Za-z0-9]++)*))__")
 """Group 1 is the secret's number, or the name of its environment variable."""
 
 _PREFIX = "__SECRET_"
@@ -119,7 +119,7 @@ class Redactor:
 
     def known(self, text: str) -> Iterable[Span]:
         """Finds the secrets that are hunted so far, and no new ones."""
-        return find_in_json(text, lambda text: self._conceal(text, self._hunted.find(text)))
+        return find_in_json(text, lambda text: self._conceal(text, self._find_known(text)))
 
     def _settled(self, redact: Callable[[], T]) -> T:
         """A secret may turn up before the place that gives it away, so new ones call for a second pass."""
@@ -142,14 +142,12 @@ class Redactor:
     def _redact_header(self, name: str, value: str) -> str:
         new = self._headers.get((name, value))
         if new is None:
-            role = self._role(name)
+            before, role = self.learned, self._role(name)
             if role == "header" or (role == "token" and rules.is_distinctive(value)):
                 role = "secret"
             found = rules.in_value(role, value, name) + self._search(value)
             new = rewrite_text(value, lambda text: self._conceal(text, found))
-            if len(self._headers) >= _CACHE_SIZE:
-                self._headers.clear()
-            self._headers[name, value] = new
+            self._remember(self._headers, (name, value), new, before)
         return new
 
     def _find(self, path: Path | None, text: str, number: bool) -> list[Span]:
@@ -157,11 +155,16 @@ class Redactor:
             return self._find_afresh(path, text, number)
         spans = self._spans.get((path, text, number))
         if spans is None:
+            before = self.learned
             spans = self._find_afresh(path, text, number)
-            if len(self._spans) >= _CACHE_SIZE:
-                self._spans.clear()
-            self._spans[path, text, number] = spans
+            self._remember(self._spans, (path, text, number), spans, before)
         return spans
+
+    def _remember(self, cache: dict[Any, T], key: object, result: T, learned_before: int) -> None:
+        if len(cache) >= _CACHE_SIZE:
+            cache.clear()
+        if self.learned == learned_before:  # else the same text may hold the new secret a second time
+            cache[key] = result
 
     def _find_afresh(self, path: Path | None, text: str, number: bool) -> list[Span]:
         role, name = self._field(path) if path else (None, "")
@@ -170,7 +173,7 @@ class Redactor:
             whole = secret or text in self._hunted.forms
             return self._conceal(text, [Found(0, len(text), text)]) if whole else []
         found = rules.in_value(role, text, name)
-        if found and _PREFIX not in text:
+        if found and (role == "cookie" or _PREFIX not in text):
             return self._conceal(text, found + self._search(text))
         return find_in_json(text, lambda text: self._conceal(text, self._search(text, path is None)))
 
@@ -181,7 +184,7 @@ class Redactor:
         """The role and the name of the field that a value belongs to."""
         if path not in self._roles:
             name = next((key for key in reversed(path) if not rules.is_wrapper(key)), "")
-            role = self._role(name)
+            role = self._role(name) or ("token" if path[-2:-1] == ("cookies",) else None)
             for depth, key in enumerate(path if self._names and not rules.is_tag(path[-1]) else ()):
                 in_schema = path[depth - 1 : depth] == ("properties",) and depth < len(path) - 1
                 if self._role(key) == "named" and not in_schema:
@@ -190,12 +193,16 @@ class Redactor:
         return self._roles[path]
 
     def _search(self, text: str, is_key: bool = False) -> list[Found]:
-        found = self._hunted.find(text) + rules.in_text(text, self._role, self._stems)
+        found = self._find_known(text, is_key) + rules.in_text(text, self._role, self._stems)
         for pattern in self._patterns:
             for match in pattern.finditer(text):
                 group = 1 if pattern.groups and match[1] is not None else 0
                 if match[group]:
                     found.append(Found(*match.span(group), match[group]))
+        return found
+
+    def _find_known(self, text: str, is_key: bool = False) -> list[Found]:
+        found = self._hunted.find(text)
         for word in () if is_key else self._words:
             found += (Found(*match.span(), match[0], hunt=False) for match in word.finditer(text))
         return found
@@ -263,8 +270,8 @@ class Redactor:
         if not value or _PREFIX in value:
             return
         named = self._role(variable) == "named"
-        is_path = value.startswith(("/", "~/", "./")) and not rules.looks_random(value.replace("/", "", 1))
-        if named or (is_secret_name(variable) and not is_path) or rules.has_key_shape(value):
+        secret = is_secret_name(variable) and not rules.is_setting(variable, value)
+        if named or secret or rules.has_key_shape(value):
             self._holders.setdefault(value, []).append(variable)
             placeholder = _PREFIX + "_".join(re.findall("[A-Za-z0-9]+", variable)) + "__"
             usable = PLACEHOLDER.fullmatch(placeholder) and not _NUMBERED.fullmatch(placeholder)

@@ -21,17 +21,19 @@ Path: TypeAlias = tuple[str, ...]
 FieldFinder: TypeAlias = Callable[[Path | None, str, bool], Iterable[Span]]
 """A finder that is also told the keys above the text (None if it is a key), and whether it is a number."""
 
-_INSIDE = r'(?:[^"\\\n]++|\\.?)*+'
-_NUMBER = r"-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+"
+# Groups are atomic, (?>(?:...)*), and never possessive: Python before 3.11.5 matches (?:...)*+ wrongly.
+_INSIDE = r'(?>(?:[^"\\\n]++|\\.?)*)'
+_NUMBER = r"-?\d++(?>(?:\.\d++)?)(?>(?:[eE][-+]?\d++)?)"
 _IS_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?").fullmatch
 _SCALAR = re.compile(rf'"({_INSIDE})"?|{_NUMBER}')
 # A list of fractions is one token, because an embedding has thousands and none is of interest.
 _TOKEN = re.compile(
     rf'"(?P<string>{_INSIDE})"?(?P<key>\s*+:)?|(?P<open>[\[{{])|(?P<close>[\]}}])'
-    rf"|-?\d++\.[-+.\deE]++(?:\s*+,\s*+-?\d++\.[-+.\deE]++)++|(?P<number>{_NUMBER})"
+    rf"|-?\d++\.[-+.\deE]++(?>(?:\s*+,\s*+-?\d++\.[-+.\deE]++)+)|(?P<number>{_NUMBER})"
 )
 _ONLY_JSON = re.compile(
-    rf'(?:[\s\[\]{{}}:,]++|"{_INSIDE}(?:"|\Z)|true|false|null|NaN|-?Infinity|{_NUMBER}(?![-.]\d))*+[-+.a-z]{{0,4}}'
+    rf'(?>(?:[\s\[\]{{}}:,]++|"{_INSIDE}(?:"|\Z)|true|false|null|NaN|-?Infinity|{_NUMBER}(?![-.]\d))*)'
+    r"[-+.a-z]{0,4}"
 ).fullmatch
 _OPENS = re.compile(r'\ufeff?\s*+(?=[\[{"])').match
 _ESCAPE = re.compile(
@@ -47,6 +49,7 @@ _IS_DELTA = re.compile(
 _IS_LABEL = re.compile(r"(?:^|_)(?:id|model|type|role|object)$|[a-z]Id$").search
 _SHORTEST_WHOLE = 8
 _SHORTEST_NUMBER = 9
+_DEEPEST_PATH = 64
 
 
 def rewrite_text(text: str, find: Finder) -> str:
@@ -174,23 +177,24 @@ def _to_escaped(raw: str, spans: list[Span], keep: str = "") -> list[Span]:
 def _fit(text: str, spans: list[Span]) -> list[Span]:
     """Escapes replacements that fall in a JSON string, and quotes numbers that are numbers no more."""
     fitted: list[Span] = []
-    scalars = _SCALAR.finditer(text)
-    scalar = next(scalars, None)
+    scalars = list(_SCALAR.finditer(text))
+    ends = [scalar.end() for scalar in scalars]
     for start, end, new in spans:
-        while scalar and scalar.end() <= start:
-            scalar = next(scalars, None)
-        if scalar and scalar[1] is not None and start > scalar.start():
-            # A replacement that crosses a quote and has quotes of its own is meant as JSON.
-            if end <= scalar.end(1) or '"' not in new:
-                start -= _in_escape(text, start)
-                end = min(end + _in_escape(text, end), scalar.end(1))
-                new = json.dumps(new, ensure_ascii=False)[1:-1]
-        elif scalar and scalar[1] is None and scalar.start() <= start and end <= scalar.end():
-            new = _number(text[scalar.start() : start] + new + text[end : scalar.end()])
-            start, end = scalar.span()
-        if not fitted or start >= fitted[-1][1]:
+        touched = scalars[bisect_right(ends, start) : bisect_right(ends, end) + 1]
+        inside = any(s.start(s.lastindex or 0) <= start and end <= s.end(s.lastindex or 0) for s in touched)
+        if not inside and ('"' in new or end - start == len(text)):  # it is meant to replace structure
             fitted.append((start, end, new))
-    return fitted
+            continue
+        for scalar in touched:
+            first, last = max(start, scalar.start(scalar.lastindex or 0)), min(end, scalar.end(1))
+            if scalar[1] is None and first < end:
+                number = text[scalar.start() : first] + new + text[end : scalar.end()]
+                fitted.append((*scalar.span(), _number(number)))
+            elif first < last and (inside or not text.startswith(":", scalar.end())):
+                last = min(last + _in_escape(text, last), scalar.end(1))
+                first -= _in_escape(text, first)
+                fitted.append((first, last, json.dumps(new, ensure_ascii=False)[1:-1]))
+    return [span for before, span in pairwise([(0, 0, ""), *fitted]) if span[0] >= before[1]]
 
 
 def _in_escape(text: str, at: int) -> int:
@@ -243,17 +247,29 @@ def _pieces(text: str, streamed: bool) -> Iterator[_Piece]:
     if opening and _ONLY_JSON(text, opening.end()):
         yield from _scan(text, opening.end(), len(text), [], streamed)
     elif sse or (opening and text.startswith('{"', opening.end())):
-        stack: list[_Container] = []
-        for line in _LINE.finditer(text):
-            start, end = line.span(2)
-            if (line[1] or not sse) and (stack or _OPENS(text, start, end)) and _is_event(line[2], stack):
-                yield from _scan(text, start, end, stack, False)
-            elif line[2]:
-                yield _Piece(start, end, line[2], "data" if line[1] and line[2] != "[DONE]" else "raw")
-            elif not line[1]:
-                stack.clear()
+        yield from _lines(text, bool(sse))
     elif text:
         yield _Piece(0, len(text), text)
+
+
+def _lines(text: str, sse: bool) -> Iterator[_Piece]:
+    stack: list[_Container] = []
+    done = 0
+    for line in _LINE.finditer(text):
+        start, end = line.span(2)
+        is_json = (line[1] or not sse) and (stack or _OPENS(text, start, end)) and _is_event(line[2], stack)
+        if not line[1] and not line[2]:
+            stack.clear()
+        elif is_json or (line[1] and line[2] != "[DONE]"):
+            if between := text[done : line.start()].rstrip():
+                yield _Piece(done, line.start(), between)
+            done = end
+            if is_json:
+                yield from _scan(text, start, end, stack, False)
+            elif line[2]:
+                yield _Piece(start, end, line[2], "data")
+    if rest := text[done:].rstrip():
+        yield _Piece(done, len(text), rest)
 
 
 def _is_event(data: str, stack: list[_Container]) -> bool:
@@ -273,7 +289,8 @@ def _scan(text: str, start: int, end: int, stack: list[_Container], streamed: bo
             path: Path = ()
             slot: str | int = 0
             if top:
-                path, slot = (top.path, top.length) if top.is_list else ((*top.path, top.key), top.key)
+                path = top.path if top.is_list else (*top.path[-_DEEPEST_PATH:], top.key)
+                slot = top.length if top.is_list else top.key
                 top.length += 1
             if kind == "open":
                 # The items of a streamed list are its events.
@@ -312,14 +329,15 @@ def _find_in_group(pieces: list[_Piece], find: FieldFinder) -> list[list[Span]]:
     if len(pieces) == 1:
         return [alone(pieces[0])]
     key = pieces[0].path[-1] if pieces[0].path else "text"
-    if _IS_DELTA(key):
+    repeats = sum(b.text.startswith(a.text) for a, b in pairwise(pieces))
+    repeated_whole = repeats == len(pieces) - 1 and len(pieces[0].text) >= _SHORTEST_WHOLE
+    if _IS_DELTA(key) and not repeated_whole:
         found = _find_joined(pieces, find)
         for piece, spans in zip(pieces, found, strict=True):
             if len(piece.text) >= _SHORTEST_WHOLE and not spans:
                 spans += alone(piece)
         return found
     found = [alone(piece) for piece in pieces]
-    repeats = sum(b.text.startswith(a.text) for a, b in pairwise(pieces))
     if _IS_LABEL(key) or repeats * 2 >= len(pieces):
         return found
     # A value that ends with its piece is taken as whole, so that it cannot run on into the next.

@@ -60,8 +60,8 @@ _VARIABLE = re.compile(r"(?:^|_)(?:key|keys|token|pat|pass|auth|credentials?|sec
 _SUFFIX = re.compile(r"(?:_(?:\d+|id|v_?\d|b64|base64|value|prod|dev|test|staging|old|new|backup|base))+$")
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[\W_]+")
 _FILLER = re.compile(
-    r"(?:test|dummy|fake|mock|example|placeholder|changeme|password|your|api|key|token|here|not?|none"
-    r"|needed|required|used|unused|set|empty|default|local|lm|studio|sk|x|[-_. ])++",
+    r"(?>(?:test|dummy|fake|mock|example|placeholder|changeme|password|your|api|key|token|here|none|not?"
+    r"|needed|required|used|unused|set|empty|default|local|lm|studio|sk|x|[-_. ])+)",
     re.IGNORECASE,
 ).fullmatch
 _BLANK = re.compile(
@@ -80,7 +80,7 @@ _SHAPE = re.compile(
     r"""[-_]{0,2}(
       sk-(?:ant|proj|svcacct|admin|or|lf|test|live)-[\w-]{12,}+
     | sk-(?=[\w-]{0,80}?(?:[A-Za-z0-9]{16}|[A-Za-z]\d+[A-Za-z]))[\w-]{16,}+
-    | AIza[\w-]{30,}+ | ya29\.[\w-]{20,}+(?:\.[\w-]{20,}+)*+ | GOCSPX-[\w-]{20,}+
+    | AIza[\w-]{30,}+ | ya29\.[\w-]{20,}+(?>(?:\.[\w-]{20,}+)*) | GOCSPX-[\w-]{20,}+
     | (?:AKIA|ASIA)[A-Z0-9]{16}(?![\w+/=]) | ABSK[A-Za-z0-9+/]{60,200}+=*+(?![\w+/])
     | gh[pousr]_[A-Za-z0-9]{30,}+ | github_pat_\w{30,}+ | gl(?:pat|rt|dt|ptt)-[\w-]{20,}+
     | (?:xox[abeprs]|xapp)-\d[A-Za-z0-9-]{10,}+
@@ -96,19 +96,20 @@ _RUN = b"a" * 16
 _ESCAPE_TAIL = re.compile(r"\\(?:u[0-9a-fA-F]{4}|[nrt])|%[0-9a-fA-F]{2}")
 _PEM = re.compile(
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:"
-    r"(?:[^-\"]++|-(?!----))++-----END [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
-    r"|(?:(?:\s|\\++[nr])*+[A-Za-z0-9+/=]{16,}+)++)"
+    r"(?>(?:[^-\"]++|-(?!----))+)-----END [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
+    r"|(?>(?:(?>(?:\s|\\++[nr])*)[A-Za-z0-9+/=]{16,}+)+))"
 )
 _USER_INFO = re.compile(r"""://([^\s/?#@:"'<>\\]*+)(?::(?!\d+[,;)])([^\s/?#"<>\\]*))?@""")
-_PARAMETER = re.compile(r"""(?:amp;)?([\w.%\[\]-]{1,80}+)=([^\s&#"'<>\\`]*+)""")
-_IS_FORM = re.compile(r"(?:[\w.%\[\]-]++=[^\s&\"]*+(?:&|\Z))++").fullmatch
+_PARAMETER_VALUE = re.compile(r"""[^\s&#"'<>\\`]*+""")
+_PARAMETER_START = re.compile(r"[?&#](?=(?:amp;)?[\w.%\[\]-]{1,80}+=)")
+_IS_FORM = re.compile(r"(?>(?:[\w.%\[\]-]++=[^\s&\"]*+(?:&|\Z))+)").fullmatch
 _NAME_END = re.compile(r"""[\w-]{0,40}+(\\*+["'])?[ \t]*+[:=](?!=)\s*+""")
 _NAME_START = re.compile(r"[\w-]{0,60}")
 _QUOTE = re.compile(r"""b?(\\*+)(["'])""")
 _BARE = re.compile(r"[\w+/=.~%!*$-]++", re.ASCII)
 _WHOLE_NUMBER = re.compile(r"-?\d++(?:\.\d+)?(?=\s*+[,\]}])")
 _REST_OF_LINE = re.compile(r"""[^\r\n"'\\]{0,8192}""")
-_BETWEEN = re.compile(r"(?:[\s,]|\\++[nrt]|true|false|null|None|True|False)*+")
+_BETWEEN = re.compile(r"(?>(?:[\s,]|\\++[nrt]|true|false|null|None|True|False)*)")
 _COLON = re.compile(r"\s*+:")
 _TAG = re.compile(r"(?:\$|__)(?:|type|class|kind|tag|ref|schema|id|comment)_*").fullmatch
 
@@ -133,6 +134,17 @@ def is_secret_name(variable: str) -> bool:
         name = _SUFFIX.sub("", name)
         return not _NOT_SECRET(name) and bool(_SECRET(name) or _VARIABLE(name) or name.endswith("authtoken"))
     return False
+
+
+def is_setting(variable: str, value: str) -> bool:
+    """Whether a secret-looking variable holds a switch, a path or the name of something after all."""
+    if value.lower() in ("true", "false", "yes", "no", "on", "off", "0", "1"):
+        return True
+    if value.startswith(("/", "~/", "./")):
+        return not looks_random(value.replace("/", "", 1))
+    vague = role_of(variable) in (None, "query") and words(variable).endswith("_key")
+    wordy = re.fullmatch(r"[a-z]+(?:[-_./: ][a-z]+)*", value) and not any(stem in value for stem in STEMS)
+    return bool(vague and wordy)
 
 
 def is_wrapper(key: str) -> bool:
@@ -205,6 +217,8 @@ def may_hold_secret(text: str, stems: Sequence[str]) -> bool:
     """A cheap test that is true of any JSON in which `in_text` or a field's name could find something."""
     narrow = text.encode("ascii", "replace")
     lowered = narrow.lower().decode()
+    if stems == STEMS:
+        lowered = lowered.replace('tokens"', "").replace("tokens_details", "")  # in every model's usage
     return "@" in text or "=" in text or any(stem in lowered for stem in stems) or any(_shapes(text, narrow))
 
 
@@ -256,18 +270,18 @@ def in_user_info(text: str) -> Iterator[Found]:
 
 
 def _parameters(text: str, role: Callable[[str], Role | None]) -> Iterator[Found]:
-    starts = [at + 1 for mark in "?&#" for at in _places(text, mark)]
+    starts = [mark.end() for mark in _PARAMETER_START.finditer(text)]
     form = bool(_IS_FORM(text))
     done = 0
-    for start in sorted([0, *starts] if form else starts):
+    for start in [0, *starts] if form else starts:
         name, equals, _ = text[start : start + 86].partition("=")
         kind = role(unquote(name.removeprefix("amp;"))) if equals and start >= done else None
-        if kind and (parameter := _PARAMETER.match(text, start)):
+        if kind and (parameter := _PARAMETER_VALUE.match(text, start + len(name) + 1)):
             # In prose, the punctuation that follows a URL is not a part of it.
-            raw = parameter[2] if form else parameter[2].rstrip(".,;:)]")
+            raw = parameter[0] if form else parameter[0].rstrip(".,;:)]")
             value, done = unquote(raw), parameter.end()
             if in_value("key" if kind == "query" else "token" if kind == "key" else kind, value):
-                yield Found(parameter.start(2), parameter.start(2) + len(raw), value)
+                yield Found(parameter.start(), parameter.start() + len(raw), value)
 
 
 def _bearers(text: str, lowered: str) -> Iterator[Found]:
