@@ -1,0 +1,208 @@
+"""Turns each call of a declared function into an exchange, for each of the four shapes of function."""
+
+import functools
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from types import FunctionType
+from typing import Any
+
+from harness.core.errors import UsageError
+from harness.core.exchange import Delivery, FunctionRequest
+from harness.taps.inside import scope
+from harness.taps.inside.patches import Patches
+from harness.taps.inside.scope import Owner
+from harness.taps.port import Port
+
+from .encoding import describe
+from .playback import Playback
+from .recording import Recording
+from .relay import Relay
+from .steps import Prompt
+from .swap import shape_of, swap
+from .tool import Tool
+
+_tools: dict[tuple[int, FunctionType], Tool] = {}
+
+
+def tap(
+    owner: Owner,
+    port: Port,
+    function: FunctionType,
+    *,
+    skip: Sequence[str] = (),
+    types: Sequence[type] = (),
+    live: bool = False,
+) -> None:
+    """Send this run's calls of `function` to `port`, until the run's hooks are released.
+
+    A `live` tool is never replayed, so it may return what cannot be stored and change its arguments.
+    """
+    tool, key = Tool(owner, port, function, skip, types, live), (id(owner), function)
+    for other in list(_tools.values()):
+        if other.owner is owner and other.name == tool.name and other.function is not function:
+            raise UsageError(
+                f"Two different tools are both named {tool.name}, so a cassette could not tell them apart. "
+                "Use functools.wraps in their decorator, or give each its own __qualname__."
+            )
+
+    def swap_code(patches: Patches) -> None:
+        patches.on_undo(swap(function, functools.partial(_dispatch, function)))
+
+    def register(patches: Patches) -> None:
+        patches.on_undo(lambda: _tools.pop(key))
+
+    owner.install(swap_code, key=(swap, function))
+    owner.install(register, key=key)
+    _tools[key] = tool
+
+
+def _dispatch(
+    function: FunctionType, original: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    __tracebackhide__ = True
+    here, shape = scope.current(), shape_of(original)
+    tool = _tools.get((id(here.owner), function))
+    if tool is None:
+        result = original(*args, **kwargs)
+    else:
+        body = functools.partial(original, *args, **kwargs)
+        invocation = _Invocation(tool, tool.arguments(args, kwargs), here.parent, "generator" in shape)
+        result = _DRIVERS[shape](invocation, body)
+    return Relay(result) if shape == "async generator" else result
+
+
+class _Invocation:
+    """One call. `playback` is set if there is something to perform, and otherwise the body has to run."""
+
+    def __init__(self, tool: Tool, arguments: dict[str, Any], parent: int | None, generator: bool) -> None:
+        __tracebackhide__ = True
+        described = {name: describe(value) for name, value in arguments.items()}
+        self._tool = tool
+        self._call = call = tool.port.open(FunctionRequest(tool.name, described), parent)
+        self.recording = Recording(tool, call, arguments, generator=generator)
+        self.playback = None if call.delivery is None else Playback(tool, call, call.delivery)
+
+    def then(self, delivery: Delivery | None) -> Playback | None:
+        """What to perform in place of the real outcome, if anything."""
+        if delivery is None:
+            return None
+        return Playback(self._tool, self._call, delivery, self.recording.originals)
+
+
+def _function(invocation: _Invocation, body: Callable[[], Any]) -> Any:
+    __tracebackhide__ = True
+    recording, playback = invocation.recording, invocation.playback
+    if playback is None:
+        try:
+            with recording:
+                value = body()
+        except BaseException as error:
+            if (playback := invocation.then(recording.raised(error))) is None:
+                raise
+        else:
+            if (playback := invocation.then(recording.returned(value))) is None:
+                return value
+    with playback:
+        playback.check_shape(generator=False)
+        playback.wait()
+        return playback.result()
+
+
+async def _coroutine(invocation: _Invocation, body: Callable[[], Any]) -> Any:
+    __tracebackhide__ = True
+    recording, playback = invocation.recording, invocation.playback
+    if playback is None:
+        try:
+            with recording:
+                value = await body()
+        except BaseException as error:
+            if (playback := invocation.then(recording.raised(error))) is None:
+                raise
+        else:
+            if (playback := invocation.then(recording.returned(value))) is None:
+                return value
+    with playback:
+        playback.check_shape(generator=False)
+        await playback.await_()
+        return playback.result()
+
+
+def _generator(invocation: _Invocation, body: Callable[[], Any]) -> Generator[Any, Any, Any]:
+    __tracebackhide__ = True
+    recording, playback = invocation.recording, invocation.playback
+    real: Any = body() if playback is None else None
+    while playback is None:
+        sent, thrown = recording.prompt
+        try:
+            with recording:
+                item = real.send(sent) if thrown is None else real.throw(thrown)
+        except StopIteration as stop:
+            if (playback := invocation.then(recording.returned(stop.value))) is None:
+                return stop.value
+        except BaseException as error:
+            if (playback := invocation.then(recording.raised(error))) is None:
+                raise
+        else:
+            recording.yielded(item)
+            if not recording.buffered:
+                try:
+                    recording.prompt = Prompt(sent=(yield item))
+                except BaseException as error:
+                    recording.prompt = Prompt(thrown=error)
+    with playback:
+        playback.check_shape(generator=True)
+        playback.wait()
+        while playback.has_item:
+            item = playback.item()
+            try:
+                prompt = Prompt(sent=(yield item))
+            except BaseException as error:
+                prompt = Prompt(thrown=error)
+            playback.resumed(prompt)
+            playback.wait()
+        return playback.result()
+
+
+async def _async_generator(invocation: _Invocation, body: Callable[[], Any]) -> AsyncGenerator[Any, Any]:
+    __tracebackhide__ = True
+    recording, playback = invocation.recording, invocation.playback
+    real: Any = Relay(body()) if playback is None else None
+    while playback is None:
+        try:
+            with recording:
+                more = await real.advance()
+        except BaseException as error:
+            if (playback := invocation.then(recording.raised(error))) is None:
+                raise
+            break
+        if not more:
+            if (playback := invocation.then(recording.returned(None))) is None:
+                return
+            break
+        recording.yielded(real.item)
+        if not recording.buffered:
+            try:
+                recording.prompt = Prompt(sent=(yield real.item))
+            except BaseException as error:
+                recording.prompt = Prompt(thrown=error)
+        sent, thrown = recording.prompt
+        real.send(sent) if thrown is None else real.throw(thrown)
+    with playback:
+        playback.check_shape(generator=True)
+        await playback.await_()
+        while playback.has_item:
+            item = playback.item()
+            try:
+                prompt = Prompt(sent=(yield item))
+            except BaseException as error:
+                prompt = Prompt(thrown=error)
+            playback.resumed(prompt)
+            await playback.await_()
+        playback.result()
+
+
+_DRIVERS: dict[str, Callable[[_Invocation, Callable[[], Any]], Any]] = {
+    "function": _function,
+    "coroutine": _coroutine,
+    "generator": _generator,
+    "async generator": _async_generator,
+}

@@ -1,0 +1,299 @@
+"""Python values as JSON. What is JSON already stays as it is; the rest gets a `$type` tag."""
+
+import enum
+import functools
+import hashlib
+import inspect
+import io
+import json
+import math
+import re
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping, MappingView, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from harness.core.exchange import Json, Raised
+
+from . import exceptions, layout, models, scalars, web
+from .classes import Unstorable, derives, name_of
+
+FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str, bool, tuple)}
+"""The only `default_factory` values that a cassette can name."""
+CONTAINERS = (str, int, float, bytes, tuple, frozenset, list, set, dict)
+"""The built-in types whose subclasses can be stored."""
+
+_MAX_DEPTH = 100
+_MAX_INT_BITS = 4096  # Python refuses to read much longer decimal numbers.
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
+
+
+def encode(value: object) -> Json:
+    """JSON from which `decode` builds an equal value. Raises `Unstorable` if there is none."""
+    return _Encoder().write(value)
+
+
+def describe(value: object) -> Json:
+    """JSON that tells values apart. It never fails: what is not data is reduced to its type's name."""
+    return _Describer().write(value)
+
+
+def encode_error(exception: BaseException) -> Raised:
+    return _Encoder().write_error(exception)
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self._enclosing: set[int] = set()
+        self._in_error = False
+
+    def write(self, value: Any) -> Json:
+        cls = type(value)
+        if value is None or cls is str or cls is bool:
+            return value
+        if cls is int:
+            return value if value.bit_length() <= _MAX_INT_BITS else {"$type": "int", "value": hex(value)}
+        if cls is float:
+            return value if math.isfinite(value) else {"$type": "float", "value": repr(value)}
+        return self._guarded(value)
+
+    def _guarded(self, value: Any) -> Json:
+        if id(value) in self._enclosing:
+            raise Unstorable(f"a {name_of(type(value))} contains itself")
+        if len(self._enclosing) >= _MAX_DEPTH:
+            raise Unstorable(f"it is nested more than {_MAX_DEPTH} levels deep")
+        self._enclosing.add(id(value))
+        try:
+            return self._compound(value)
+        except Unstorable:
+            raise
+        except Exception as error:
+            raise Unstorable(f"a {name_of(type(value))} cannot be read ({error!r})") from error
+        finally:
+            self._enclosing.discard(id(value))
+
+    def write_error(self, error: BaseException) -> Raised:
+        before, self._in_error = self._in_error, True
+        try:
+            return exceptions.write(error, self.write)
+        finally:
+            self._in_error = before
+
+    def _compound(self, value: Any) -> Json:
+        cls = type(value)
+        if cls is list:
+            return self._items(value)
+        if cls is dict:
+            return self._dict(value)
+        if cls is tuple:
+            return {"$type": "tuple", "value": self._items(value)}
+        if cls is set or cls is frozenset:
+            return {"$type": cls.__name__, "value": sorted(self._items(value), key=_order)}
+        if cls is range:
+            return {"$type": "range", "value": [value.start, value.stop, value.step]}
+        if cls is deque:
+            return {"$type": "deque", "value": self._items(value), **_present(maxlen=value.maxlen)}
+        if issubclass(cls, enum.Enum):
+            return {"$type": name_of(cls), "name": value.name, "value": describe(value.value)}
+        if issubclass(cls, BaseException):
+            raised = self.write_error(value)
+            return {"$type": raised.type, "message": raised.message, **_present(state=raised.state)}
+        return self._scalar(value) or self._from_library(value) or self._object(value)
+
+    def _scalar(self, value: Any) -> Json:
+        return scalars.write(value, subclasses=False)
+
+    def _items(self, items: Iterable[Any]) -> list[Json]:
+        return [self.write(item) for item in items]
+
+    def _fields(self, fields: Mapping[str, Any]) -> dict[str, Json]:
+        return {name: self.write(item) for name, item in fields.items()}
+
+    def _dict(self, value: dict[Any, Any]) -> Json:
+        if all(type(key) is str for key in value):
+            fields = self._fields(value)
+            return {"$type": "dict", "fields": fields} if "$type" in fields else fields
+        return {"$type": "dict", "entries": self._entries(value)}
+
+    def _entries(self, value: dict[Any, Any]) -> list[Json]:
+        # A text key stays a key, so that redaction knows "password" when it sees it.
+        return [
+            {key: self.write(item)} if type(key) is str else [self.write(key), self.write(item)]
+            for key, item in value.items()
+        ]
+
+    def _from_library(self, value: Any) -> Json:
+        cls = type(value)
+        if models.handles(cls):
+            self._check(cls)
+            return models.write(value, self._fields)
+        if web.handles(cls):
+            return web.write(value, whole=not self._in_error)
+        if (
+            cls.__module__ == "numpy"
+            and derives(cls, "numpy", "ndarray", "generic")
+            and value.dtype.kind in "biufU"
+        ):
+            shape = list(value.shape) if cls.__name__ == "ndarray" else None
+            details = {"dtype": value.dtype.str, **_present(shape=shape)}
+            return {"$type": "numpy", "value": self.write(value.tolist()), **details}
+        return None
+
+    def _check(self, cls: type) -> None:
+        layout.refuse_active(cls)
+
+    def _object(self, value: Any) -> Json:
+        cls = type(value)
+        base = layout.native_base(cls)
+        if cls is object or base not in (object, SimpleNamespace, *CONTAINERS) or layout.is_machinery(cls):
+            raise Unstorable(f"a {name_of(cls)} is not data")
+        self._check(cls)
+        try:
+            base.__new__(cls)
+        except TypeError:
+            raise Unstorable(f"a {name_of(cls)} cannot be built from data") from None
+        return self._tagged(value, layout.state_of(value))
+
+    def _tagged(self, value: Any, state: dict[str, Any]) -> Json:
+        cls = type(value)
+        base, declared = layout.native_base(cls), layout.declared_fields(cls)
+        tagged: dict[str, Json] = {"$type": name_of(cls)}
+        if issubclass(cls, tuple) and declared is not None:
+            state = {**dict(zip(declared, value, strict=True)), **state}
+        elif base in CONTAINERS:
+            tagged["value"] = self.write(_content(value, base))
+        if issubclass(cls, defaultdict):
+            tagged |= self._factory(state.pop("default_factory", None))
+        state = {name: item for name, item in state.items() if not _is_cache(cls, name)}
+        fields = state if declared is None else {name: state[name] for name in declared if name in state}
+        if fields or "value" not in tagged:
+            tagged["fields"] = self._fields(fields)
+        others = self._fields({name: item for name, item in state.items() if name not in fields})
+        expected = layout.assigned_fields(cls) if declared is None else declared
+        return tagged | _present(attributes=others or None, missing=self._missing(expected, fields) or None)
+
+    def _missing(self, expected: list[str], fields: dict[str, Any]) -> list[str]:
+        return [name for name in expected if name not in fields]
+
+    def _factory(self, factory: Any) -> dict[str, Json]:
+        if factory is not None and factory not in FACTORIES.values():
+            raise Unstorable("the default_factory of a defaultdict is a function (return dict(...) of it)")
+        return _present(factory=factory and factory.__name__)
+
+
+class _Describer(_Encoder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._in_error = True
+        self._cycles = 0
+        self._visited: dict[int, tuple[int, Any]] = {}
+
+    def _guarded(self, value: Any) -> Json:
+        if id(value) in self._visited:
+            self._cycles += 1
+            return {"$type": "cycle", "value": self._visited[id(value)][0]}
+        before = self._cycles
+        self._visited[id(value)] = (len(self._visited), value)
+        try:
+            return super()._guarded(value)
+        except Unstorable:
+            return {"$type": name_of(type(value))}
+        finally:
+            # Part of a cycle is written once only, or a dense graph would take for ever.
+            if self._cycles == before:
+                del self._visited[id(value)]
+
+    def _scalar(self, value: Any) -> Json:
+        return scalars.write(value, subclasses=True)
+
+    def _entries(self, value: dict[Any, Any]) -> list[Json]:
+        return sorted(super()._entries(value), key=_order)
+
+    def _check(self, cls: type) -> None:
+        """Nothing is built from a description."""
+
+    def _missing(self, expected: list[str], fields: dict[str, Any]) -> list[str]:
+        return []
+
+    def _factory(self, factory: Any) -> dict[str, Json]:
+        return {}
+
+    def _object(self, value: Any) -> Json:
+        cls = type(value)
+        if issubclass(cls, type) or inspect.isroutine(value):
+            return {"$type": "callable", "value": name_of(value)}
+        state = layout.state_of(value)
+        if layout.declared_fields(cls) is not None or layout.native_base(cls) in CONTAINERS:
+            return self._tagged(value, state)
+        content = _exported(value)
+        if content is not None:
+            return {"$type": name_of(cls), "value": self.write(content)}
+        if _is_client(cls, state):
+            return {"$type": name_of(cls)}
+        if issubclass(cls, Mapping):
+            return {"$type": name_of(cls), "value": self.write(dict(value))}
+        if issubclass(cls, Sequence | MappingView | deque):
+            return {"$type": name_of(cls), "value": self._items(value)}
+        if layout.native_base(cls) not in (object, SimpleNamespace) and not (text := repr(value)).startswith(
+            "<"
+        ):
+            return {"$type": name_of(cls), "value": _ADDRESS.sub("0x", text)}
+        public = {name: item for name, item in state.items() if _is_public(cls, name)}
+        return self._tagged(value, public or state) if state else {"$type": name_of(cls)}
+
+
+def _content(value: Any, base: Any) -> Any:
+    """An instance of a built-in type's subclass, as that type, whatever the subclass overrides."""
+    if base is dict:
+        return dict(OrderedDict.items(value) if isinstance(value, OrderedDict) else dict.items(value))
+    if base in (str, int, float, bytes):
+        return base.__getnewargs__(value)[0]
+    return base(base.__iter__(value))
+
+
+def _exported(value: Any) -> Any:
+    """The data of an array, a table, an image or a buffer, none of which keep it in attributes."""
+    cls = type(value)
+    if issubclass(cls, io.BytesIO | io.StringIO):
+        return None if value.closed else value.getvalue()
+    if issubclass(cls, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if issubclass(cls, re.Pattern):
+        return [value.pattern, value.flags]
+    if derives(cls, "pandas", "DataFrame"):
+        return value.to_dict("split")
+    if derives(cls, "pandas", "Series"):
+        return [value.index.tolist(), value.tolist()]
+    for method in ("tolist", "to_list", "to_pylist", "to_dicts"):
+        if layout.defines(cls, method):
+            return getattr(value, method)()
+    if layout.defines(cls, "tobytes"):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    return None
+
+
+def _is_client(cls: type, state: dict[str, Any]) -> bool:
+    """A library's machinery, or the user's own wrapper that opens and closes some."""
+    return layout.is_machinery(cls) or (
+        layout.is_closable(cls) and any(layout.is_machinery(type(item)) for item in state.values())
+    )
+
+
+def _is_public(cls: type, name: str) -> bool:
+    """`_cents` counts if `cents` is a property."""
+    if not name.startswith("_"):
+        return not _is_cache(cls, name)
+    return isinstance(getattr(cls, name.rpartition("__")[2].lstrip("_"), None), property)
+
+
+def _is_cache(cls: type, name: str) -> bool:
+    return name == "_attrs_cached_hash" or isinstance(getattr(cls, name, None), functools.cached_property)
+
+
+def _present(**details: Json) -> dict[str, Json]:
+    return {name: detail for name, detail in details.items() if detail is not None}
+
+
+def _order(item: Json) -> tuple[bool, Any]:
+    is_number = type(item) in (int, float)
+    return not is_number, item if is_number else json.dumps(item, sort_keys=True)

@@ -1,0 +1,114 @@
+"""Exceptions as data, and built again without calling their constructors."""
+
+from collections.abc import Callable
+from typing import Any
+
+from harness.core.exchange import Json, Raised
+
+from . import models, web
+from .classes import DOUBLE, Unstorable, name_of
+from .layout import assigned_fields, check_fields, native_base, refuse_active, set_state, state_of
+
+Write = Callable[[Any], Json]
+Read = Callable[[Json], Any]
+
+
+def write(error: BaseException, write_item: Write) -> Raised:
+    """An attribute that `write_item` finds unstorable is left out, and such an argument becomes text."""
+    cls, message = type(error), _text(error) or ""
+
+    def item_or_text(item: Any) -> Json:
+        try:
+            return write_item(item)
+        except Unstorable:
+            return _text(item)
+
+    if models.is_validation_error(cls):
+        return Raised(name_of(cls), message, models.write_validation_error(error, item_or_text))
+    state: dict[str, Json] = {}
+    if web.is_urllib_error(cls):
+        state = web.write_urllib_error(error)
+    else:
+        if isinstance(error, BaseExceptionGroup):
+            state["group"] = [error.message, [item_or_text(member) for member in error.exceptions]]
+        elif [type(item) for item in error.args] != [str] or error.args[0] != message:
+            state["args"] = [item_or_text(item) for item in error.args]
+        state |= _write_attributes(error, write_item)
+    if error.__cause__ is not None and isinstance(cause := item_or_text(error.__cause__), dict):
+        state["cause"] = cause
+    return Raised(name_of(cls), message, state or None)
+
+
+def _write_attributes(error: BaseException, write_item: Write) -> dict[str, Json]:
+    cls, fields = type(error), {}
+    # A built-in's own members read as None when unset, but setting them to None changes its text.
+    native = {name for base in native_base(cls).__mro__ for name in vars(base)}
+    for name, item in state_of(error).items():
+        is_group_part = isinstance(error, BaseExceptionGroup) and name in ("message", "exceptions")
+        if is_group_part or (name in native and (item is None or name == "obj")):
+            continue
+        try:
+            fields[name] = write_item(item)
+        except Unstorable:
+            continue
+    missing = [name for name in assigned_fields(cls) if name not in fields]
+    return {key: item for key, item in (("fields", fields), ("missing", missing)) if item}
+
+
+def read(cls: type, raised: Raised, read_item: Read) -> BaseException:
+    if not issubclass(cls, BaseException):
+        raise Unstorable(f"{raised.type} is not an exception class")
+    refuse_active(cls)
+    if models.is_validation_error(cls):
+        return models.read_validation_error(raised.message, raised.state, read_item)
+    error = _build(cls, raised, read_item)
+    text = _text(error)
+    # KeyError puts quotes round a lone message, as it would have done for the tool.
+    if text == raised.message or (raised.state is None and text is not None and raised.message in text):
+        return error
+    if text is not None and raised.state is None and issubclass(cls, KeyError):
+        return error
+    return _build(_double(cls, raised.message), raised, read_item)
+
+
+def _build(cls: type[BaseException], raised: Raised, read_item: Read) -> BaseException:
+    state = raised.state or {}
+    error: BaseException
+    if issubclass(cls, BaseExceptionGroup):
+        title, members = read_item(state["group"]) if state else (raised.message, [Exception(raised.message)])
+        error = BaseExceptionGroup.__new__(cls, title, members)
+    else:
+        error = native_base(cls).__new__(cls)
+        if not web.is_urllib_error(cls):
+            vars(BaseException)["args"].__set__(error, read_item(state.get("args", [raised.message])))
+    if web.is_urllib_error(cls):
+        web.read_urllib_error(error, raised.message, raised.state)
+    elif raised.state is None:
+        set_state(error, _fault_attributes(cls, raised.message))
+    else:
+        fields = {name: read_item(item) for name, item in state.get("fields", {}).items()}
+        check_fields(cls, assigned_fields(cls), [*fields, *state.get("missing", ())], exact=False)
+        set_state(error, fields)
+    if "cause" in state:
+        vars(BaseException)["__cause__"].__set__(error, read_item(state["cause"]))
+    return error
+
+
+def _fault_attributes(cls: type, message: str) -> dict[str, Any]:
+    """A handler that reads an injected exception's attributes must not fail for want of them."""
+    known = {"message": message, "msg": message, "reason": message, **web.fault_attributes(cls)}
+    declared = getattr(cls, "__dataclass_fields__", ())
+    return {name: known.get(name) for name in (*assigned_fields(cls), *declared)}
+
+
+def _double(cls: type[BaseException], message: str) -> type[BaseException]:
+    """A namesake subclass with the right text, for a class whose `__str__` needs what was not stored."""
+    body = {"__str__": lambda _: message, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return type(cls.__name__, (cls,), {**body, DOUBLE: True})
+
+
+def _text(value: object) -> str | None:
+    try:
+        return str(value)
+    except Exception:
+        return None

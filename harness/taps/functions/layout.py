@@ -1,0 +1,136 @@
+"""Reads and writes an object's state directly, so that none of its class's code runs."""
+
+import dis
+import functools
+import itertools
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from types import BuiltinFunctionType, CodeType, MemberDescriptorType
+from typing import Any
+
+from .classes import Unstorable, derives, is_from_library, name_of
+
+_CLOSERS = ("close", "aclose", "__exit__", "__aexit__")
+_BOOKKEEPING = frozenset({"__dict__", "__weakref__", "__orig_class__", "__suppress_context__"})
+_MACHINERY = {
+    "asyncio": ("AbstractEventLoop", "Event", "Queue"),
+    "builtins": ("module",),
+    "concurrent": ("Future",),
+    "logging": ("Logger", "LoggerAdapter"),
+    "os": ("_Environ",),
+    "queue": ("Queue",),
+    "sqlalchemy": ("Engine", "InstanceState"),
+    "threading": ("Thread", "Event", "Barrier"),
+    "unittest": ("NonCallableMock",),
+}
+
+
+def native_base(cls: type) -> Any:
+    """The built-in type that allocates this class's instances."""
+    return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), BuiltinFunctionType))
+
+
+def defines(cls: type, *names: str) -> bool:
+    """Unlike `hasattr`, this does not see what the metaclass has."""
+    return any(name in vars(base) for base in cls.__mro__ for name in names)
+
+
+def is_closable(cls: type) -> bool:
+    return defines(cls, *_CLOSERS)
+
+
+def is_machinery(cls: type) -> bool:
+    """Whether it is a client, a connection, a lock or the like. The user's `Ticket.close` does not count."""
+    return (
+        defines(cls, "__next__", "__anext__", "__await__")
+        or any(derives(cls, package, *names) for package, names in _MACHINERY.items())
+        or any(name in vars(base) and is_from_library(base) for base in cls.__mro__ for name in _CLOSERS)
+    )
+
+
+def refuse_active(cls: type) -> None:
+    """An object that acts by itself, or can be called, would let a cassette's data run as code."""
+    if defines(cls, "__del__"):
+        raise Unstorable(f"a {name_of(cls)} is not data: it has a __del__ method")
+    if defines(cls, "__call__"):
+        raise Unstorable(f"a {name_of(cls)} is not data: it can be called")
+
+
+def _slots(cls: type) -> dict[str, MemberDescriptorType]:
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType) and name not in _BOOKKEEPING
+    }
+
+
+def _own_dict(value: object) -> dict[str, Any] | None:
+    try:
+        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return None
+
+
+def state_of(value: object) -> dict[str, Any]:
+    state = {}
+    for name, slot in _slots(type(value)).items():
+        with suppress(AttributeError):
+            state[name] = slot.__get__(value)
+    state.update(_own_dict(value) or {})
+    return {name: item for name, item in state.items() if name not in _BOOKKEEPING}
+
+
+def set_state(value: object, state: Mapping[str, Any]) -> None:
+    slots, own = _slots(type(value)), _own_dict(value)
+    for name, item in state.items():
+        if name in slots:
+            slots[name].__set__(value, item)
+        elif own is not None:
+            own[name] = item
+        else:
+            raise changed(type(value), gone=[name])
+
+
+def declared_fields(cls: Any) -> list[str] | None:
+    """The fields of a dataclass, an attrs class or a named tuple."""
+    if defines(cls, "__dataclass_fields__"):
+        import dataclasses
+
+        return [field.name for field in dataclasses.fields(cls)]
+    if defines(cls, "__attrs_attrs__"):
+        return [field.name for field in cls.__attrs_attrs__]
+    if issubclass(cls, tuple) and defines(cls, "_fields"):
+        return list(cls._fields)
+    return None
+
+
+def assigned_fields(cls: type) -> list[str]:
+    """What `__init__` assigns to `self`: the nearest thing to fields that a plain class has."""
+    slots = _slots(cls)
+    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in cls.__mro__)
+    names = dict.fromkeys(name for code in codes if code is not None for name in _assigned_by(code))
+    return [name for name in names if name in slots or not defines(cls, name)]
+
+
+@functools.lru_cache(maxsize=512)
+def _assigned_by(code: CodeType) -> tuple[str, ...]:
+    def loads_self(step: dis.Instruction) -> bool:
+        # From Python 3.13 one instruction may load two variables.
+        last = step.argval[-1:] if isinstance(step.argval, tuple) else (step.argval,)
+        return ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and last == code.co_varnames[:1]
+
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return tuple(step.argval for before, step in pairs if step.opname == "STORE_ATTR" and loads_self(before))
+
+
+def check_fields(cls: type, expected: Collection[str], recorded: Collection[str], *, exact: bool) -> None:
+    new = [name for name in expected if name not in recorded]
+    gone = [name for name in recorded if name not in expected] if exact else []
+    if new or gone:
+        raise changed(cls, new, gone)
+
+
+def changed(cls: type, new: Collection[str] = (), gone: Collection[str] = ()) -> Unstorable:
+    changes = [f"{word}: {', '.join(names)}" for word, names in (("new", new), ("gone", gone)) if names]
+    return Unstorable(f"the fields of {name_of(cls)} have changed since the recording ({'; '.join(changes)})")

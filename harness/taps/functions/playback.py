@@ -1,0 +1,146 @@
+"""Hands the agent what the pipeline has decided on, in place of a function's body."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NoReturn
+
+from harness.core.errors import Mismatch
+from harness.core.exchange import Delivery, Ending, FunctionReply, Json, Raised
+from harness.taps.port import Call
+
+from . import steps
+from .classes import Unstorable
+from .decoding import decode, decode_error
+from .recording import ending_for
+from .steps import Prompt
+from .tool import Tool
+
+
+class Playback:
+    """One delivery. It is performed inside `with playback:`, which reports how it ended."""
+
+    def __init__(
+        self,
+        tool: Tool,
+        call: Call,
+        delivery: Delivery,
+        originals: Sequence[tuple[Json | Raised, Any]] = (),
+    ) -> None:
+        self._tool = tool
+        self._call = call
+        self._delivery = delivery
+        self._originals = originals
+        self._reply = delivery.reply if isinstance(delivery.reply, FunctionReply) else FunctionReply()
+        self._items = self._reply.items or ()
+        self._sent = 0
+        self._ending: Ending | None = None
+        self._prompt = Prompt()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        ending = self._ending or (ending_for(error) if error is not None else "abandoned")
+        whole = self._ending is not None and self._sent == len(self._items)
+        self._call.delivered(ending, None if whole else self._sent)
+
+    @property
+    def has_item(self) -> bool:
+        return self._sent < len(self._items)
+
+    def wait(self) -> None:
+        """Do what comes before the next item, or before the end."""
+        __tracebackhide__ = True
+        for pause in self._pauses():
+            self._tool.port.stop() if pause == "stop" else self._tool.port.wait(pause)
+
+    async def await_(self) -> None:
+        __tracebackhide__ = True
+        for pause in self._pauses():
+            await (self._tool.port.astop() if pause == "stop" else self._tool.port.await_(pause))
+
+    def _pauses(self) -> Iterator[Literal["stop"] | float | None]:
+        stop_at = self._delivery.stop_at
+        if stop_at == self._sent:
+            yield "stop"
+        if self._sent == 0 and self._delivery.delay > 0:
+            yield self._delivery.delay
+        if self.has_item:
+            return
+        if stop_at is not None and stop_at > self._sent:
+            yield "stop"
+        if self._delivery.ending == "stalled":
+            self._ending = "stalled"
+            self._call.holding()
+            yield None
+
+    def resumed(self, prompt: Prompt) -> None:
+        """Raises what the agent threw in, unless the real generator caught it too."""
+        __tracebackhide__ = True
+        self._prompt = prompt
+        recorded, _ = steps.split(self._items[self._sent] if self.has_item else self._reply.value)
+        if prompt.thrown is not None and prompt.described() != recorded:
+            self._ending = None
+            raise prompt.thrown
+
+    def item(self) -> Any:
+        __tracebackhide__ = True
+        item = self._built(self._answer(self._items[self._sent]), decode)
+        self._sent += 1
+        return item
+
+    def result(self) -> Any:
+        """Return or raise, as the function did."""
+        __tracebackhide__ = True
+        ending, error = self._delivery.ending, self._reply.error
+        if ending == "abandoned":
+            self._call.overrun()
+            raise Mismatch(
+                f"The agent wants more of {self._tool.name} than the recording holds: there it was left "
+                f"after {self._sent} item(s). Record again with record='all'."
+            )
+        if error is not None:
+            if self._reply.value is not None:  # An injected error answers whatever was sent.
+                self._answer(self._reply.value)
+            exception = self._built(error, decode_error)
+            self._ending = ending
+            raise exception
+        if ending != "complete":
+            self._ending = ending
+            raise ConnectionError(self._delivery.detail or f"{self._tool.name}: {ending}")
+        value = self._built(self._answer(self._reply.value), decode)
+        self._ending = ending
+        return value
+
+    def check_shape(self, *, generator: bool) -> None:
+        __tracebackhide__ = True
+        reply = self._reply
+        if generator and reply.items is None and reply.value is not None:
+            self._refuse("it is a generator now, and was not when it was recorded")
+        if not generator and reply.items is not None:
+            self._refuse("it was a generator when it was recorded, and is not now")
+
+    def _answer(self, step: Json) -> Json:
+        __tracebackhide__ = True
+        recorded, value = steps.split(step)
+        if (given := self._prompt.described()) != recorded:
+            self._refuse(f"after item {self._sent} it got {given or 'nothing'} for {recorded or 'nothing'}")
+        return value
+
+    def _built(self, stored: Any, build: Callable[[Any, Sequence[type]], Any]) -> Any:
+        __tracebackhide__ = True
+        for original, real in self._originals[self._sent : self._sent + 1]:
+            if original == stored:
+                return real
+        try:
+            return build(stored, self._tool.types())
+        except Unstorable as problem:
+            self._refuse(str(problem))
+
+    def _refuse(self, cause: str) -> NoReturn:
+        __tracebackhide__ = True
+        message = (
+            f"{self._tool.name} cannot be replayed: {cause}. "
+            "If the code has changed, record again with record='all'."
+        )
+        self._tool.port.report("unsupported", message)
+        raise Mismatch(message) from None

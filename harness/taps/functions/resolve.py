@@ -1,0 +1,85 @@
+"""Finds the plain function behind whatever the user lists as a tool."""
+
+import functools
+import importlib
+import inspect
+from types import FunctionType, MethodType
+from typing import Any
+
+from harness.core.errors import UsageError
+
+from .classes import derives
+
+_HOLDERS = ("__wrapped__", "func", "coroutine", "function", "fn")
+_WHAT_TO_PASS = (
+    'Pass a function written in Python, a method, a framework\'s tool object or "module:function". '
+    "For a built-in or a class, pass the function of yours that calls it."
+)
+_MAX_LAYERS = 100
+
+
+def resolve(tool: object) -> FunctionType:
+    """The innermost function, so that the agent's own decorators, such as retries, still run in replay."""
+    layer = _imported(tool) if isinstance(tool, str) else tool
+    innermost = None
+    for _ in range(_MAX_LAYERS):
+        if type(layer) is FunctionType:  # Not isinstance: a proxy claims the class of what it wraps.
+            innermost = layer
+        layer = _inside(layer)
+        if layer is None:
+            break
+    if innermost is None:
+        raise UsageError(f"{tool!r} cannot be a tool: no Python function is behind it. {_WHAT_TO_PASS}")
+    return innermost
+
+
+def _inside(layer: Any) -> Any:
+    if type(layer) is FunctionType:
+        # Behind a `singledispatch` function is only one of its implementations.
+        return None if {"dispatch", "registry"} <= vars(layer).keys() else vars(layer).get("__wrapped__")
+    if type(layer) in (MethodType, classmethod, staticmethod):
+        return layer.__func__
+    if isinstance(layer, functools.partial | functools.partialmethod):
+        return layer.func
+    if isinstance(layer, type):
+        return None
+    if derives(type(layer), "langchain_core", "BaseTool"):
+        return _langchain_function(layer)
+    for name in _HOLDERS:
+        if callable(held := getattr(layer, name, None)):
+            return held
+    call = inspect.getattr_static(type(layer), "__call__", None)
+    return call if isinstance(call, FunctionType) else None
+
+
+def _langchain_function(tool: Any) -> Any:
+    bodies = {name: getattr(tool, name, None) for name in ("func", "coroutine")}
+    if not any(bodies.values()):
+        methods = {name: getattr(tool, name) for name in ("_run", "_arun")}
+        bodies = {
+            name: body for name, body in methods.items() if not body.__module__.startswith("langchain_core")
+        }
+    names = [name for name, body in bodies.items() if body is not None]
+    if len(names) > 1:
+        # With only one of them tapped, the other would really run in replay.
+        raise UsageError(
+            f"The tool {tool.name!r} has both a synchronous and an asynchronous body. "
+            f"Pass the one that the agent uses, or both: tool.{names[0]} and tool.{names[1]}."
+        )
+    return bodies[names[0]] if names else None
+
+
+def _imported(reference: str) -> object:
+    module, _, qualname = reference.partition(":")
+    if not module or not qualname or module.startswith("."):
+        raise UsageError(f'{reference!r} does not name a function. Write it as "module:function".')
+    try:
+        found = importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"The tool {reference!r} cannot be imported: {error}. Check its spelling and the import path."
+        ) from error
+    try:
+        return functools.reduce(getattr, qualname.split("."), found)
+    except AttributeError as error:
+        raise UsageError(f"The tool {reference!r} does not exist: {error}. Check its spelling.") from error

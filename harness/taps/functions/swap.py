@@ -1,0 +1,125 @@
+"""Sends a function's calls to a hook by swapping its code, which reaches every reference to it."""
+
+import ast
+import inspect
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Shape: TypeAlias = Literal["function", "coroutine", "generator", "async generator"]
+Hook: TypeAlias = Callable[[FunctionType, tuple[Any, ...], dict[str, Any]], Any]
+"""Gets a copy of the original and the arguments, with defaults applied.
+
+It returns the result, an awaitable, a generator or a `Relay`, to suit the function's shape.
+"""
+
+_PLACEHOLDER = "the hook"
+_BODIES: dict[Shape, str] = {
+    "function": "return {call}",
+    "coroutine": "return await {call}",
+    "generator": "return (yield from {call})",
+    # There is no `yield from` for these.
+    "async generator": """_harness_relay = {call}
+        while await _harness_relay.advance():
+            try:
+                _harness_relay.send((yield _harness_relay.item))
+            except BaseException as _harness_error:
+                _harness_relay.throw(_harness_error)""",
+}
+_SOURCE = """
+def enclosing({free}):
+    {keyword} swapped({parameters}):
+        {declaration}
+        __tracebackhide__ = True
+        {body}
+"""
+
+
+class Parameters(NamedTuple):
+    """Read from the code, since `__signature__` and `__wrapped__` may tell another story."""
+
+    positional: tuple[str, ...]
+    star: str | None
+    keyword: tuple[str, ...]
+    double_star: str | None
+
+    @classmethod
+    def of(cls, code: CodeType) -> "Parameters":
+        named = code.co_argcount + code.co_kwonlyargcount
+        rest = iter(code.co_varnames[named:])
+        star = next(rest) if code.co_flags & inspect.CO_VARARGS else None
+        double_star = next(rest) if code.co_flags & inspect.CO_VARKEYWORDS else None
+        names = code.co_varnames
+        return cls(names[: code.co_argcount], star, names[code.co_argcount : named], double_star)
+
+
+def shape_of(function: FunctionType) -> Shape:
+    flags = function.__code__.co_flags
+    if flags & inspect.CO_ASYNC_GENERATOR:
+        return "async generator"
+    if flags & inspect.CO_COROUTINE:
+        return "coroutine"
+    return "generator" if flags & inspect.CO_GENERATOR else "function"
+
+
+class _Constant:
+    """Rides among the new code's constants, so that nothing has to be put in the user's globals."""
+
+    def __init__(self, hook: Hook, original: FunctionType) -> None:
+        self.hook = hook
+        self.original = original
+
+
+def swap(function: FunctionType, hook: Hook) -> Callable[[], None]:
+    """Returns what undoes it."""
+    before = function.__code__
+    original = FunctionType(before, function.__globals__, function.__name__, None, function.__closure__)
+    original.__qualname__ = function.__qualname__
+    code = _compile(before, shape_of(function))
+    constant = _Constant(hook, original)
+    function.__code__ = swapped = code.replace(
+        co_consts=tuple(constant if item == _PLACEHOLDER else item for item in code.co_consts),
+        co_flags=code.co_flags | (before.co_flags & inspect.CO_ITERABLE_COROUTINE),
+        # With these, `inspect.getsource` and tracebacks still find the user's function.
+        co_name=before.co_name,
+        co_qualname=before.co_qualname,
+        co_filename=before.co_filename,
+        co_firstlineno=before.co_firstlineno,
+    )
+
+    def undo() -> None:
+        if function.__code__ is swapped:
+            function.__code__ = before
+
+    return undo
+
+
+def _compile(like: CodeType, shape: Shape) -> CodeType:
+    """Code with the same parameters, so that Python itself binds arguments and rejects a wrong call."""
+    positional, star, keyword, double_star = Parameters.of(like)
+    stars = [f"*{star}"] if star else []
+    double_stars = [f"**{double_star}"] if double_star else []
+    parameters = [*positional, *(stars or (["*"] if keyword else [])), *keyword, *double_stars]
+    if like.co_posonlyargcount:
+        parameters.insert(like.co_posonlyargcount, "/")
+    args = "".join(f"{name}, " for name in (*positional, *stars))
+    kwargs = ", ".join([*(f"{name!r}: {name}" for name in keyword), *double_stars])
+    call = f"{_PLACEHOLDER!r}.hook({_PLACEHOLDER!r}.original, ({args}), {{{kwargs}}})"
+    free = ", ".join(like.co_freevars)
+    tree = ast.parse(
+        _SOURCE.format(
+            free=free,
+            keyword="async def" if shape in ("coroutine", "async generator") else "def",
+            parameters=", ".join(parameters),
+            declaration=f"nonlocal {free}" if free else "pass",
+            body=_BODIES[shape].format(call=call),
+        )
+    )
+    for node in ast.walk(tree):
+        # Every instruction points at the function's first line, and at no column.
+        vars(node).update(lineno=1, end_lineno=1, col_offset=-1, end_col_offset=-1)
+    return _nested(_nested(compile(tree, like.co_filename, "exec", dont_inherit=True)))
+
+
+def _nested(code: CodeType) -> CodeType:
+    return next(item for item in code.co_consts if isinstance(item, CodeType))

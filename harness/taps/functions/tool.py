@@ -1,0 +1,94 @@
+"""A function that one run has declared: which of its arguments count, and which classes it may return."""
+
+import re
+import typing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+from harness.core.errors import UsageError
+from harness.taps.inside.scope import Owner
+from harness.taps.port import Port
+
+from .classes import derives, name_of
+from .swap import Parameters
+
+_CONTEXTS = {
+    "pydantic_ai": ("RunContext",),
+    "agents": ("RunContextWrapper", "ToolContext"),
+    "langgraph": ("ToolRuntime", "Runtime"),
+    "langchain": ("ToolRuntime",),
+    "langchain_core": ("BaseCallbackManager", "BaseRunManager"),
+    "mcp": ("Context",),
+    "fastmcp": ("Context",),
+}
+# A RunnableConfig is a plain dict at run time and a callback manager may be None, so annotations tell.
+_CONTEXT_ANNOTATION = re.compile(r"\b(RunnableConfig|(Async)?CallbackManagerForToolRun)\b")
+
+
+class Tool:
+    def __init__(
+        self,
+        owner: Owner,
+        port: Port,
+        function: FunctionType,
+        skip: Sequence[str],
+        types: Sequence[type],
+        live: bool,
+    ) -> None:
+        self.owner = owner
+        self.port = port
+        self.function = function
+        self.name = name_of(function)
+        self.live = live
+        self._types = tuple(types)
+        self._parameters = positional, star, keyword, double_star = Parameters.of(function.__code__)
+        names = [name for name in (*positional, star, *keyword) if name]
+        unknown = [name for name in skip if name not in names]
+        if unknown and not double_star:
+            raise UsageError(
+                f"{self.name} has no parameter {unknown[0]!r} to skip. "
+                f"Its parameters are: {', '.join(names) or 'none'}."
+            )
+        self._skip = {*skip, *(name for name in positional[:1] if name in ("self", "cls"))}
+        self._skip.update(
+            name for name, hint in function.__annotations__.items() if _CONTEXT_ANNOTATION.search(str(hint))
+        )
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that identify a call, by name. Those in `**kwargs` go by their own names."""
+        positional, star, _, double_star = self._parameters
+        named = dict(zip(positional, args, strict=False))
+        if star:
+            named[star] = [value for value in args[len(positional) :] if not _is_context(value)]
+        for name, value in kwargs.items():
+            # A keyword may repeat the name of a positional-only parameter.
+            named[f"{double_star}.{name}" if name in named else name] = value
+        return {
+            name: value for name, value in named.items() if name not in self._skip and not _is_context(value)
+        }
+
+    def types(self) -> list[type]:
+        """Classes that may have no name in any module, such as those defined inside a test."""
+        hints = list(self.function.__annotations__.values())
+        for cell in self.function.__closure__ or ():
+            with suppress(ValueError):  # The variable has no value yet.
+                if issubclass(type(cell.cell_contents), type):
+                    hints.append(cell.cell_contents)
+        return [*self._types, *_classes_in(hints)]
+
+
+def _is_context(value: object) -> bool:
+    cls = type(value)
+    return cls.__module__ != "builtins" and any(
+        derives(cls, package, *names) for package, names in _CONTEXTS.items()
+    )
+
+
+def _classes_in(hints: Iterable[Any]) -> Iterator[type]:
+    for hint in hints:
+        if issubclass(type(hint), type):
+            yield hint
+        else:
+            yield from _classes_in(typing.get_args(hint))
