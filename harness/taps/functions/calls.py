@@ -16,6 +16,7 @@ from .encoding import describe
 from .playback import Playback
 from .recording import Recording
 from .relay import Relay
+from .resolve import clear_caches
 from .steps import Prompt
 from .swap import shape_of, swap
 from .tool import Tool
@@ -45,6 +46,9 @@ def tap(
             )
 
     def swap_code(patches: Patches) -> None:
+        # A warm cache would hide calls from this run, and carry replayed values out of it.
+        clear_caches(function)
+        patches.on_undo(lambda: clear_caches(function))
         patches.on_undo(swap(function, functools.partial(_dispatch, function)))
 
     def register(patches: Patches) -> None:

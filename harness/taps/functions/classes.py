@@ -83,7 +83,7 @@ def find_class(name: str, known: Sequence[type] = ()) -> type:
 
 def _newest_named(module: str, qualname: str) -> type | None:
     """A class that was defined inside a function. Earlier calls may have left namesakes behind."""
-    found = None
+    found: type | None = None
     seen: set[int] = set()
     pending: list[type] = [object]
     cls: type

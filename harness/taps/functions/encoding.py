@@ -264,12 +264,9 @@ def _exported(value: Any) -> Any:
         return value.to_dict("split")
     if derives(cls, "pandas", "Series"):
         return [value.index.tolist(), value.tolist()]
-    for method in ("tolist", "to_list", "to_pylist", "to_dicts"):
-        if layout.defines(cls, method):
-            return getattr(value, method)()
-    if layout.defines(cls, "tobytes"):
-        return hashlib.sha256(value.tobytes()).hexdigest()
-    return None
+    if derives(cls, "PIL", "Image"):
+        return [value.mode, value.size, hashlib.sha256(value.tobytes()).hexdigest()]
+    return value.tolist() if layout.defines(cls, "tolist") else None
 
 
 def _is_client(cls: type, state: dict[str, Any]) -> bool:

@@ -57,7 +57,7 @@ class Recording:
             if describe(self._arguments[name]) != before:
                 self._report(
                     f"{self._tool.name} changes its argument {name!r} in place, and replay would not. "
-                    f"List the tool as `live`, or add skip=[{name!r}] if the agent does not rely on the change."
+                    f"List the tool as `live`, or add skip=[{name!r}] if nothing relies on the change."
                 )
 
     def yielded(self, item: Any) -> None:

@@ -33,6 +33,22 @@ def resolve(tool: object) -> FunctionType:
     return innermost
 
 
+def clear_caches(function: FunctionType) -> None:
+    """Empty each `functools.cache` that decorates this function where it is defined."""
+    first, *rest = function.__qualname__.split(".")
+    layer: Any = function.__globals__.get(first)
+    for name in rest:
+        layer = getattr(layer, "__dict__", {}).get(name)
+    caches = []
+    for _ in range(_MAX_LAYERS):
+        if isinstance(layer, functools._lru_cache_wrapper):
+            caches.append(layer)
+        if (layer := getattr(layer, "__wrapped__", None)) is function:
+            for cache in caches:
+                cache.cache_clear()
+            return
+
+
 def _inside(layer: Any) -> Any:
     if type(layer) is FunctionType:
         # Behind a `singledispatch` function is only one of its implementations.
