@@ -73,7 +73,7 @@ def route_to(scope: Scope, scheme: str, host: str, port: int) -> Route | None:
 
 def _route(connection: Any) -> Route | None:
     scope = current()
-    if scope.owner is None or _brings_its_own_socket(connection):
+    if scope.owner is None or _makes_its_own_socket(connection):
         return None
     scheme = "https" if connection.default_port == _DEFAULT_PORTS["https"] else "http"
     if connection._tunnel_host:
@@ -89,15 +89,22 @@ def _route(connection: Any) -> Route | None:
     return route_to(scope, scheme, connection.host, connection.port or connection.default_port)
 
 
-def _brings_its_own_socket(connection: Any) -> bool:
-    """Then its host may be a mere label, as Docker's is for a Unix socket. The guard still watches it."""
+def _makes_its_own_socket(connection: Any) -> bool:
+    """Then its host may be a mere label for a Unix socket, so it is left to the guard."""
+    make_socket = getattr(type(connection), "_new_conn", None)
+    return make_socket is not None and "urllib3" not in str(make_socket.__module__)
+
+
+def _must_reconnect(connection: Any) -> bool:
     import socket
 
-    family = getattr(connection.sock, "family", socket.AF_INET)
-    if family not in (socket.AF_INET, socket.AF_INET6):
-        return True
-    make_socket = getattr(type(connection), "_new_conn", None)
-    return make_socket is not None and "urllib3" not in make_socket.__module__
+    if connection.sock is None:
+        return False
+    if getattr(connection.sock, "family", socket.AF_INET) not in (socket.AF_INET, socket.AF_INET6):
+        return False
+    if current().owner is not None and _makes_its_own_socket(connection):
+        return True  # The guard judges a connection only as it is made.
+    return _route_in_use(connection) != _route(connection)
 
 
 def _open(connection: Any, route: Route) -> None:
@@ -139,8 +146,7 @@ def _patch_http_client(patches: Patches, module: Any) -> None:
     @functools.wraps(real_putrequest)
     def putrequest(connection: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
         _urls[connection] = str(url)
-        route = _route(connection)
-        if connection.sock is not None and _route_in_use(connection) != route:
+        if _must_reconnect(connection):
             _drop_socket(connection)
             connection.connect()
         return real_putrequest(connection, method, url, *args, **kwargs)
