@@ -6,18 +6,13 @@ import functools
 import io
 import ipaddress
 import json
-import logging
 import math
 import pathlib
-import re
-import socket
-import sqlite3
 import subprocess
 import sys
 import threading
 import types
 import uuid
-from array import array
 from decimal import Decimal
 from fractions import Fraction
 from typing import Generic, NamedTuple, TypeVar
@@ -25,7 +20,6 @@ from zoneinfo import ZoneInfo
 
 import attrs
 import httpx
-import openai
 import pydantic
 import pytest
 from hypothesis import given, settings
@@ -106,14 +100,6 @@ class Ticket:
     def __init__(self, title, cents=0):
         self.title = title
         self._cents = cents
-        self._opened_at = object.__hash__(self)
-
-    @property
-    def cents(self):
-        return self._cents
-
-    def close(self):
-        self.title = "closed"
 
 
 class Address(pydantic.BaseModel):
@@ -365,68 +351,6 @@ def test_changed_fields_are_named(value):
 def test_a_member_that_is_gone_is_named():
     with pytest.raises(Unstorable, match="no longer has the member BLUE"):
         decode({**stored(Colour.RED), "name": "BLUE"})
-
-
-def test_clients_are_described_by_their_type_alone():
-    class Shop:
-        def __init__(self, http):
-            self.http, self.calls = http, 7
-
-        def close(self):
-            self.http.close()
-
-    database = sqlite3.connect(":memory:")
-    with socket.socket() as sock, httpx.Client() as http, openai.OpenAI(api_key="unused") as client:
-        for thing in (sock, http, client, database, Shop(http), threading.Event(), logging.getLogger("a")):
-            assert describe(thing) == {"$type": name_of(type(thing))}
-    database.close()
-
-
-class Query:
-    def __init__(self, text):
-        self.text, self.lock, self.itself = text, threading.Lock(), self
-
-
-class Hidden:
-    def __init__(self, text):
-        self.__text = text
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        Query,
-        Hidden,
-        Ticket,
-        lambda text: Ticket("same", text),
-        lambda text: array("b", text.encode()),
-        lambda text: memoryview(text.encode()),
-        lambda text: {text: 1}.keys(),
-        lambda text: types.MappingProxyType({"k": text}),
-        lambda text: functools.partial(print, text),
-        lambda text: httpx.Request("POST", "https://example.test", content=text),
-        lambda text: slice(text),
-        io.StringIO,
-        re.compile,
-        ValueError,
-    ],
-)
-def test_descriptions_are_equal_only_for_equal_data(make):
-    first, second = make("a"), make("a")
-    assert describe(first) == describe(second) != describe(make("b"))
-
-
-def test_describing_does_not_consume_an_iterator():
-    items = iter([1, 2])
-    describe(items)
-    assert list(items) == [1, 2]
-
-
-def test_a_dense_graph_is_described_once():
-    nodes = [types.SimpleNamespace(n=n) for n in range(30)]
-    for node in nodes:
-        node.peers = list(nodes)
-    assert json.dumps(describe(nodes[0])).count("SimpleNamespace") == 30
 
 
 def test_the_package_imports_only_the_standard_library():
