@@ -1,0 +1,56 @@
+"""Record an AI agent once, then replay it for $0.00 and assert its outcome."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness.core.errors import (
+        AgentFailed,
+        CheckFailed,
+        FileError,
+        HarnessError,
+        Inconclusive,
+        Mismatch,
+        UsageError,
+    )
+    from harness.core.tools import Effect, Read
+    from harness.core.version import __version__
+    from harness.runner.in_place import tool
+    from harness.runner.replay import Replay
+    from harness.runner.run import Run
+
+__all__ = [
+    "AgentFailed",
+    "CheckFailed",
+    "Effect",
+    "FileError",
+    "HarnessError",
+    "Inconclusive",
+    "Mismatch",
+    "Read",
+    "Replay",
+    "Run",
+    "UsageError",
+    "__version__",
+    "tool",
+]
+
+# Every pytest run imports this package, so each name is loaded only when it is first used.
+_HOMES = {
+    "Effect": "core.tools",
+    "Read": "core.tools",
+    "Replay": "runner.replay",
+    "Run": "runner.run",
+    "__version__": "core.version",
+    "tool": "runner.in_place",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    return getattr(import_module(f"harness.{_HOMES.get(name, 'core.errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

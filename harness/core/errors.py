@@ -23,3 +23,11 @@ class Mismatch(CheckFailed):
 
 class Inconclusive(CheckFailed):
     """A fault took the run off the recording, so the evidence ran out."""
+
+
+class AgentFailed(CheckFailed):
+    """A command did not exit with 0. It stands where a callable's own exception would."""
+
+    def __init__(self, message: str, returncode: int) -> None:
+        super().__init__(message)
+        self.returncode = returncode

@@ -1,6 +1,6 @@
 """What a model call used and said, in terms that are the same for every provider."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Literal, TypeAlias
 
@@ -53,3 +53,9 @@ class Reading:
     """Whether the reply reached its format's own end mark."""
     error: str | None = None
     """An error that the reply reports, under any status."""
+
+
+def usages(reading: Reading) -> list[Usage]:
+    """All that a call is billed for. A sub-call that names no model ran on the call's own."""
+    model = reading.usage.model
+    return [reading.usage, *(one if one.model else replace(one, model=model) for one in reading.sub_calls)]

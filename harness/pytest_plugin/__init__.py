@@ -1,1 +1,122 @@
-"""The pytest plugin."""
+"""The pytest plugin. Every pytest run loads this file, so the rest waits until a test needs it."""
+
+import re
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from harness.pytest_plugin.suite import Suite
+    from harness.runner.replay import Replay
+
+_SUITE = pytest.StashKey["Suite"]()
+_USES_HARNESS = re.compile(rb"mark\.(?:replay|sweep)\b|\breplay\.a?run\(|\bReplay\(")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("harness", "replay-harness")
+    group.addoption(
+        "--harness-record",
+        choices=("none", "missing", "all"),
+        help="missing: replay what matches and go live from the first miss. all: record anew.",
+    )
+    group.addoption(
+        "--harness-match", choices=("strict", "relaxed"), help="relaxed: serve the nearest exchange."
+    )
+    group.addoption("--harness-max-spend", metavar="USD", help="End any run whose spend reaches this.")
+    group.addoption("--harness-update", action="store_true", help="Refresh stored outcomes by replay.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    with _suite(early_config).dummy_keys() if _has_cassettes(early_config.rootpath) else nullcontext():
+        return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "replay(cassette=None, **options): the `replay` fixture's cassette and options."
+    )
+    if _has_cassettes(config.rootpath):
+        _suite(config)
+    config.pluginmanager.register(_Listener(config), "harness-listener")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    """An agent may build its client at import, and an SDK then insists on a key."""
+    keys: AbstractContextManager[None] = nullcontext()
+    config = collector.config
+    # Not for every module: other tests may be skipped for want of a real key.
+    if _uses_harness(collector.path) if isinstance(collector, pytest.Module) else _SUITE in config.stash:
+        keys = _suite(config).dummy_keys()
+    with keys:
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
+    if "replay" not in getattr(item, "fixturenames", ()):
+        return (yield)
+    with _suite(item.config).dummy_keys(item):
+        return (yield)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if any(mark.name == "replay" for mark in item.own_markers) and "replay" not in getattr(
+        item, "fixturenames", ()
+    ):
+        pytest.fail(
+            "This test is marked `replay` but does not take the `replay` fixture, so its calls would be real. "
+            "Add the argument, and run the agent with replay.run(agent).",
+            pytrace=False,
+        )
+
+
+@pytest.fixture
+def replay(request: pytest.FixtureRequest) -> Iterator["Replay"]:
+    """A harness.Replay for this test's cassette. Give it options with @pytest.mark.replay."""
+    with _suite(request.config).replay_for(request.node) as made:
+        yield made
+
+
+class _Listener:
+    """Under xdist, the controller may first hear of the harness from a worker."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, "harness_runs"):
+            _suite(self._config).add_runs(report)
+
+
+def _suite(config: pytest.Config) -> "Suite":
+    if _SUITE not in config.stash:
+        from harness.pytest_plugin.suite import Suite
+
+        config.stash[_SUITE] = Suite(config)
+        config.pluginmanager.register(config.stash[_SUITE], "harness-suite")
+    return config.stash[_SUITE]
+
+
+def _has_cassettes(root: Path) -> bool:
+    try:
+        return (
+            any((root / "cassettes").glob("*.jsonl"))
+            or b"[tool.harness" in (root / "pyproject.toml").read_bytes()
+        )
+    except OSError:
+        return False
+
+
+def _uses_harness(path: Path) -> bool:
+    try:
+        source = path.read_bytes()
+    except OSError:
+        return False
+    return (b"eplay" in source or b"sweep" in source) and _USES_HARNESS.search(source) is not None

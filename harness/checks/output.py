@@ -1,0 +1,183 @@
+"""Checks on how a run ended and what it gave back."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from harness.checks.verdict import PASS, Verdict, fail
+from harness.core.errors import UsageError
+from harness.core.exchange import Json
+from harness.core.journal import Journal
+from harness.core.plain import plain
+from harness.core.text import brief, clip, listed
+from harness.engine.differences import word_diff
+
+_SHOWN = 5
+
+
+def output_of(journal: Journal) -> Json:
+    return plain(journal.ended.output) if journal.ended else None
+
+
+def completed(journal: Journal) -> Verdict:
+    ended = journal.ended
+    if ended is None:
+        return fail("The run never ended.")
+    return PASS if ended.status == "completed" else fail(f"The run is {ended.status}: {ended.reason}.")
+
+
+def found(value: Json, targets: Sequence[str], exactly: bool, min_recall: float) -> Verdict:
+    texts = list(_texts(_decoded(value)))
+    missing = [target for target in targets if not any(map(_whole(target).search, texts))]
+    extra = _extras(_decoded(value), targets) if exactly else []
+    hits = len(targets) - len(missing)
+    lines = []
+    if hits < min_recall * len(targets) - 1e-9:
+        floor = f", under the minimum recall of {min_recall:.0%}" if min_recall < 1 else ""
+        lines.append(f"Found {hits} of {len(targets)} targets{floor}. Missing: {_names(missing)}.")
+    if extra:
+        lines.append(f"Found what is not a target: {_names(extra)}.")
+    return fail("\n".join([*lines, f"Looked in: {brief(value, 200)}"])) if lines else PASS
+
+
+def output_matches(journal: Journal, schema: Any) -> Verdict:
+    output = output_of(journal)
+    if hasattr(schema, "model_validate_json"):
+        errors = _model_errors(schema, output)
+    elif isinstance(schema, Mapping):
+        errors = _schema_errors(schema, output)
+    else:
+        raise UsageError(f"output_matches takes a JSON Schema (a dict) or a pydantic model, not {schema!r}.")
+    return fail(_lines("The output does not fit the schema:", errors)) if errors else PASS
+
+
+def output_equals(journal: Journal, expected: Json, ignore_order: bool, exclude: Sequence[str]) -> Verdict:
+    output = output_of(journal)
+    changes = changes_between(
+        expected, output if isinstance(expected, str) else _decoded(output), ignore_order, exclude
+    )
+    return fail(_lines("The output differs ([-expected-]{+got+}):", changes)) if changes else PASS
+
+
+def changes_between(
+    expected: Json, got: Json, ignore_order: bool = False, exclude: Sequence[str] = ()
+) -> list[str]:
+    from deepdiff import DeepDiff
+    from deepdiff.helper import notpresent
+
+    diff = DeepDiff(
+        expected,
+        got,
+        view="tree",
+        ignore_order=ignore_order,
+        report_repetition=ignore_order,
+        exclude_paths=list(exclude) or None,
+        ignore_private_variables=False,
+        threshold_to_diff_deeper=0,
+    )
+    changes = []
+    for kind, levels in diff.items():
+        for level in levels:
+            old, new = level.t1, level.t2
+            if kind == "repetition_change":
+                shown = f"{brief(old)} is there a different number of times"
+            elif isinstance(old, str) and isinstance(new, str):
+                shown = word_diff(old, new)
+            else:
+                shown = "" if old is notpresent else f"[-{brief(old)}-]"
+                shown += "" if new is notpresent else f"{{+{brief(new)}+}}"
+            changes.append(f"at {clip(level.path(root='$') or '$')}: {shown}")
+    return sorted(changes)
+
+
+def _decoded(value: Json) -> Json:
+    """A command's output is text, and so is a model's, even when it spells JSON."""
+    if isinstance(value, str):
+        try:
+            return json.loads(value) if value.lstrip().startswith(("{", "[")) else value
+        except (ValueError, RecursionError):
+            pass
+    return value
+
+
+def _texts(value: Json) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from _texts([*value, *value.values()])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif value is not None:
+        yield value if isinstance(value, str) else json.dumps(value)
+
+
+def _whole(target: str, body: str | None = None) -> re.Pattern[str]:
+    """A3 is not in A30, XA3 or A3-1, and 250 is not in 1,250 or 250.5."""
+    before = r"(?<!\w)(?<!\w-)" if re.match(r"\w", target) else ""
+    after = r"(?!\w)(?![-.]\d)" if re.search(r"\w$", target) else ""
+    if target[0].isdigit():
+        before += r"(?<!\d\.)" + (r"(?<!\d,)" if re.match(r"\d{3}(?!\d)", target) else "")
+    if re.search(r"(?<!\w)\d{1,3}$", target):
+        after += r"(?!,\d{3}(?!\d))"
+    return re.compile(before + (body or re.escape(target)) + after)
+
+
+def _extras(value: Json, targets: Sequence[str]) -> list[str]:
+    if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
+        claims = list(_texts(value))
+    elif all(re.search(r"\d", target) for target in targets):
+        # In prose or nested data, a claim is whatever is spelled like a target.
+        shapes = {_whole(target, _shape(target)) for target in targets}
+        claims = [claim for text in _texts(value) for shape in shapes for claim in shape.findall(text)]
+    else:
+        pieces = (piece for text in _texts(value) for piece in re.split(r"[,;\n]", text))
+        claims = [claim for piece in pieces if (claim := piece.strip(" \t\r.-*"))]
+    return sorted(set(claims) - set(targets))
+
+
+def _shape(target: str) -> str:
+    classes = {"digits": r"\d+", "upper": "[A-Z]+", "lower": "[a-z]+"}
+    runs = re.finditer(r"(?P<digits>\d+)|(?P<upper>[A-Z]+)|(?P<lower>[a-z]+)|.", target, re.DOTALL)
+    return "".join(classes.get(run.lastgroup or "", re.escape(run[0])) for run in runs)
+
+
+def _model_errors(model: Any, output: Json) -> list[str]:
+    from pydantic import ValidationError
+
+    text = output if isinstance(output, str) else json.dumps(output)
+    try:
+        model.model_validate_json(text, by_name=True)
+    except ValidationError as error:
+        return [f"at {_path(one['loc'])}: {clip(one['msg'], 160)}" for one in error.errors()]
+    return []
+
+
+def _schema_errors(schema: Mapping[str, Any], output: Json) -> list[str]:
+    from jsonschema import Draft202012Validator, SchemaError
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    kind = validator_for(schema, default=Draft202012Validator)
+    try:
+        kind.check_schema(dict(schema))
+        # An empty registry, because by default a $ref is fetched from the network.
+        validator = kind(dict(schema), registry=Registry(), format_checker=kind.FORMAT_CHECKER)
+        errors = list(validator.iter_errors(output if schema.get("type") == "string" else _decoded(output)))
+    except (SchemaError, Unresolvable) as error:
+        cause = getattr(error, "message", str(error))
+        raise UsageError(f"output_matches: the JSON Schema itself is wrong: {clip(cause, 200)}") from None
+    return [f"at {_path(error.absolute_path)}: {clip(error.message, 160)}" for error in errors]
+
+
+def _path(steps: Sequence[str | int]) -> str:
+    return clip("$" + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps))
+
+
+def _names(names: list[str]) -> str:
+    return listed([clip(name, 60) for name in names], 50)
+
+
+def _lines(lead: str, lines: list[str]) -> str:
+    more = [f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
+    return "\n  ".join([lead, *lines[:_SHOWN], *more])

@@ -1,0 +1,66 @@
+"""What the commands have in common: a cassette, and the options that text can express."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from harness.core.errors import UsageError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_RUN_OPTIONS = (
+    click.option("--max-spend", metavar="USD", help="Refuse model calls once the spend reaches this."),
+    click.option("--max-calls", type=int, metavar="N", help="End the run after this many calls."),
+    click.option(
+        "--reads", multiple=True, metavar="ROUTE", help='A call that changes nothing: "POST */search".'
+    ),
+    click.option("--effects", multiple=True, metavar="ROUTE", help="A call that changes the world."),
+    click.option("--live", multiple=True, metavar="HOST", help="A host or route that is really called."),
+    click.option("--ignore", multiple=True, metavar="HOST", help="A host that is neither called nor stored."),
+    click.option(
+        "--volatile", multiple=True, metavar="RULE", help="uuid, date, timestamp, a regex or a JSON path."
+    ),
+    click.option(
+        "--redact", multiple=True, metavar="RULE", help="One more secret: a name, a value or a regex."
+    ),
+    click.option(
+        "--prices", metavar="JSON", help='USD per million tokens: {"m": {"input": 1, "output": 4}}.'
+    ),
+    click.option(
+        "--match", type=click.Choice(["strict", "relaxed"]), help="relaxed serves the nearest exchange."
+    ),
+    click.option("--reasoning", type=click.Choice(["keep", "drop"]), help="drop stores no hidden reasoning."),
+    click.option("--note", metavar="TEXT", help="Words for the cassette's header."),
+    click.option("--deadline", type=float, metavar="SECONDS", help="Real time that a held call may wait."),
+)
+
+
+def run_options(command: F) -> F:
+    for option in reversed(_RUN_OPTIONS):
+        command = option(command)
+    return command
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    options = {name: value for name, value in flags.items() if value not in (None, ())}
+    if "prices" in options:
+        try:
+            options["prices"] = json.loads(options["prices"])
+        except ValueError:
+            raise UsageError(
+                '--prices takes JSON, such as {"my-model": {"input": 1, "output": 4}}.'
+            ) from None
+    return options
+
+
+def cassette_argument(text: str) -> str | Path:
+    """In a shell, anything that looks like a path is one. Only a bare word is a cassette's name."""
+    path = Path(text)
+    return path if text and (len(path.parts) > 1 or path.suffix or path.is_file() or "/" in text) else text
+
+
+def say(words: str) -> None:
+    click.echo(f"harness: {words}", err=True)

@@ -1,0 +1,85 @@
+"""One exchange in flight, as a tap holds it."""
+
+from typing import Protocol
+
+from harness.core.exchange import (
+    Chunk,
+    Delivery,
+    Ending,
+    FunctionReply,
+    Headers,
+    HttpReply,
+    HttpRequest,
+    Json,
+    Raised,
+    Reply,
+    header,
+)
+from harness.engine.intake import assemble
+
+
+class Road(Protocol):
+    """The rest of the pipeline, as a call sees it."""
+
+    def now(self) -> float: ...
+
+    def finish(self, call: "Call", ending: Ending, detail: str | None) -> Delivery | None: ...
+
+    def delivered(self, call: "Call", ending: Ending, sent: int | None) -> None: ...
+
+    def holding(self, call: "Call") -> None: ...
+
+    def overrun(self, call: "Call") -> None: ...
+
+
+class Call:
+    """Gathers a real reply, or carries the delivery that stands for one."""
+
+    def __init__(self, road: Road, index: int, delivery: Delivery | None = None) -> None:
+        self.index = index
+        self.delivery = delivery
+        self.buffered = False
+        self.began = road.now()
+        self._road = road
+        self._head: tuple[int, Headers] | None = None
+        self._chunks: list[Chunk] = []
+        self._items: list[Json] = []
+        self._result: FunctionReply | None = None
+
+    def head(self, status: int, headers: Headers) -> None:
+        self._head = status, headers
+
+    def data(self, chunk: bytes) -> None:
+        self._chunks.append(Chunk(self._road.now() - self.began, bytes(chunk)))
+
+    def item(self, value: Json) -> None:
+        self._items.append(value)
+
+    def result(self, value: Json = None, error: Raised | None = None, *, generator: bool = False) -> None:
+        self._result = FunctionReply(value, error, tuple(self._items) if generator else None)
+
+    def finish(self, ending: Ending, detail: str | None = None) -> Delivery | None:
+        return self._road.finish(self, ending, detail)
+
+    def holding(self) -> None:
+        self._road.holding(self)
+
+    def overrun(self) -> None:
+        self._road.overrun(self)
+
+    def delivered(self, ending: Ending, sent: int | None = None) -> None:
+        self._road.delivered(self, ending, sent)
+
+    def gathered(self, request: object) -> Reply | None:
+        if not isinstance(request, HttpRequest):
+            return self._result or (FunctionReply(items=tuple(self._items)) if self._items else None)
+        return self._head and assemble(request.method, *self._head, tuple(self._chunks))
+
+    def got_everything(self, reply: Reply | None) -> bool:
+        """Whether a client that hung up had nothing left to wait for."""
+        if self._head is None or not isinstance(reply, HttpReply):
+            return False
+        if reply.streamed:
+            return reply.body.rstrip().endswith((b"data: [DONE]", b"data:[DONE]"))
+        length = header(self._head[1], "content-length")
+        return length is None or length.strip() == str(sum(len(chunk.data) for chunk in self._chunks))

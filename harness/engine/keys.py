@@ -1,0 +1,206 @@
+"""A request's key: a digest of its meaning, with the volatile values set beside it as slots.
+
+A history is keyed as a chain with one link for each item, so a request costs only what it adds.
+"""
+
+import json
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from itertools import islice
+from operator import is_
+from typing import NamedTuple
+from urllib.parse import parse_qsl
+
+from harness.core.exchange import FunctionRequest, Json, Kind, Request
+from harness.engine.bodies import grouped
+from harness.engine.toolbox import Toolbox
+from harness.engine.volatile import Finder, Path, Rules, Slot
+
+_canonical = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_CALL_ID_FIELDS = frozenset({"tool_call_id", "tool_use_id", "call_id", "toolUseId"})
+
+
+@dataclass(slots=True, eq=False)
+class Link:
+    before: "Link | None"
+    digest: bytes
+    slots: tuple[Slot, ...]
+    exact: int
+    """A hash of the slots so far. It only decides which candidate is tried first."""
+    has_secret: bool
+    call_ids: dict[str, int]
+    """Tool-call ids by order of appearance. Links share the dict; the first `known_ids` are this one's."""
+    known_ids: int
+
+
+class Key(NamedTuple):
+    digest: bytes
+    exact: int
+    chains: tuple[Link, ...]
+    loose: dict[str, list[Slot]]
+    """Volatile values in the parts that are not matched, which a reply may still echo."""
+
+
+class Document(NamedTuple):
+    """The parts of a request that are matched."""
+
+    route: str
+    query: Json
+    body: Json
+
+
+@dataclass(slots=True)
+class Shape:
+    """Gathers what is taken out of a value on the way to its shape."""
+
+    is_model: bool
+    slots: list[Slot] = field(default_factory=list)
+    call_ids: list[str] = field(default_factory=list)
+
+
+class Keyer:
+    """Keys one side's requests: the recording's, or today's."""
+
+    def __init__(self, rules: Rules, toolbox: Toolbox) -> None:
+        self.finder = Finder(rules)
+        self._rules = rules
+        self._toolbox = toolbox
+        # Each entry holds the objects whose ids are in its key, so that no id is used again.
+        self._chains: dict[tuple[str, bool, int], tuple[list[Json], Link]] = {}
+        self._items: dict[tuple[object, ...], tuple[Json, bytes, Shape]] = {}
+
+    def document(self, kind: Kind, request: Request) -> Document:
+        body = self._toolbox.without_key(kind, request)
+        if isinstance(request, FunctionRequest):
+            return Document(self._toolbox.matched_name(request.name), None, body)
+        place, _, query = request.url.partition("?")
+        pairs = parse_qsl(query, keep_blank_values=True, errors="surrogateescape") if query else []
+        body = body if request.form in ("json", "form", "none") else {request.form: body}
+        label = " (form)" if request.form == "form" else ""
+        return Document(f"{request.method} {place}{label}", grouped(pairs), body)
+
+    def key(self, kind: Kind, request: Request) -> Key:
+        return self.key_of(kind, self.document(kind, request))._replace(loose=self._loose(kind, request))
+
+    def key_of(self, kind: Kind, document: Document) -> Key:
+        route, query, rest = document
+        histories = {}
+        if isinstance(rest, dict):
+            histories = {name: rest[name] for name in sorted(rest) if self._is_history(name, rest[name])}
+            rest = {name: value for name, value in rest.items() if name not in histories}
+        # The rest comes first, so that a value named by its path is known when the history echoes it.
+        found = Shape(kind == "model")
+        shapes = [self.shape(rest, (), found), self.shape([route, query], None, found), list(histories)]
+        head = _link(None, _canonical(shapes).encode(), found)
+        chains = (head, *(self._chain(name, items, found.is_model) for name, items in histories.items()))
+        digest = b"".join(link.digest for link in chains)
+        return Key(digest, hash(tuple(link.exact for link in chains)), chains, {})
+
+    def shape(self, value: Json, path: Path | None, found: Shape) -> Json:
+        """`value` in a canonical order, with a mark in the place of each volatile part."""
+        if path and self.is_volatile(path, found.is_model):
+            slot = Slot("path", value if isinstance(value, str) else _canonical(value))
+            if self._rules.covers(path):
+                self.finder.expect_echo(slot)
+            found.slots.append(slot)
+            return "\0path"
+        if isinstance(value, str):
+            return self._text(value, found)
+        # Paths cost time, and below the top only the user's rules need them.
+        deeper = path if path == () or self._rules.paths else None
+        if isinstance(value, dict):
+            return {"": self._fields(value, deeper, found)}
+        if isinstance(value, list):
+            return [self.shape(item, _step(deeper, index), found) for index, item in enumerate(value)]
+        if self._rules.chosen and type(value) in (int, float) and 1e9 <= value < 3e12:
+            return [self._text(repr(value), found), "\0number"]
+        return value
+
+    def is_volatile(self, path: Path, is_model: bool) -> bool:
+        return (is_model and path == ("prompt_cache_key",)) or self._rules.covers(path)
+
+    def _fields(self, value: dict[str, Json], path: Path | None, found: Shape) -> list[Json]:
+        names = {name: self.finder.find(name) for name in value} if self._rules.chosen else {}
+        fields = []
+        for name in sorted(value, key=lambda name: _marked(name, names.get(name, []))):
+            shown = self._text(name, found) if names.get(name) else name
+            if found.is_model and is_call_id(value, name):
+                found.call_ids.append(value[name])
+                fields.append([shown])
+            else:
+                fields.append([shown, self.shape(value[name], _step(path, name), found)])
+        return fields
+
+    def _text(self, text: str, found: Shape) -> str:
+        spans = self.finder.find(text)
+        if not spans:
+            return text
+        found.slots.extend(slot for _, _, slot in spans)
+        return _marked(text, spans)
+
+    def _is_history(self, name: str, value: Json) -> bool:
+        is_objects = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+        return is_objects and not self._rules.covers((name,))
+
+    def _chain(self, name: str, items: list[Json], is_model: bool) -> Link:
+        link, done = None, 0
+        for end in range(len(items), 0, -1):
+            known = self._chains.get((name, is_model, id(items[end - 1])))
+            if known and len(known[0]) == end and all(map(is_, known[0], items)):
+                link, done = known[1], end
+                break
+        for index in range(done, len(items)):
+            link = _link(link, *self._item(items[index], (name, index), is_model))
+        assert link is not None
+        self._chains[name, is_model, id(items[-1])] = items, link
+        return link
+
+    def _item(self, item: Json, path: Path, is_model: bool) -> tuple[bytes, Shape]:
+        place = path if self._rules.paths else None
+        known = self._items.get((id(item), place, is_model))
+        if known is None:
+            found = Shape(is_model)
+            digest = blake2b(_canonical(self.shape(item, place, found)).encode(), digest_size=16).digest()
+            known = self._items[id(item), place, is_model] = item, digest, found
+        return known[1:]
+
+    def _loose(self, kind: Kind, request: Request) -> dict[str, list[Slot]]:
+        if not self._rules.chosen:
+            return {}
+        texts = {} if isinstance(request, FunctionRequest) else dict(request.headers)
+        texts[" key"] = self._toolbox.key_of(kind, request) or ""
+        found = {name: [slot for _, _, slot in self.finder.find(text)] for name, text in texts.items()}
+        return {name: slots for name, slots in found.items() if slots}
+
+
+def is_call_id(fields: dict[str, Json], name: str) -> bool:
+    if name in _CALL_ID_FIELDS:
+        return isinstance(fields[name], str)
+    is_call = name == "id" and ("function" in fields or fields.get("type") == "tool_use")
+    return is_call and isinstance(fields[name], str)
+
+
+def _step(path: Path | None, step: str | int) -> Path | None:
+    return None if path is None else (*path, step)
+
+
+def _marked(text: str, spans: list[tuple[int, int, Slot]]) -> str:
+    pieces, at = [], 0
+    for start, end, slot in spans:
+        pieces.append(f"{text[at:start]}\0{slot.kind}\0")
+        at = end
+    return "".join(pieces) + text[at:]
+
+
+def _link(before: Link | None, content: bytes, found: Shape) -> Link:
+    """Tool-call ids count by where they first appear, so new ids match but a wrong pairing does not."""
+    ids, known = (before.call_ids, before.known_ids) if before else ({}, 0)
+    if found.call_ids:
+        if len(ids) != known:
+            ids = dict(islice(ids.items(), known))
+        content += repr([ids.setdefault(call_id, len(ids)) for call_id in found.call_ids]).encode()
+        known = len(ids)
+    digest = blake2b((before.digest if before else b"") + content, digest_size=16).digest()
+    slots = tuple(found.slots)
+    has_secret = bool(before and before.has_secret) or any(slot.kind == "secret" for slot in slots)
+    return Link(before, digest, slots, hash((before.exact if before else 0, slots)), has_secret, ids, known)

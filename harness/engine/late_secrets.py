@@ -1,0 +1,40 @@
+"""A value may pass as plain text and only later show itself to be a secret. This goes back for it."""
+
+from dataclasses import fields, is_dataclass, replace
+from operator import is_
+from typing import Any
+
+from harness.core.exchange import HttpReply
+from harness.core.journal import Journal, journal_of
+from harness.engine.rewrite import Finder, rewrite_reply, rewrite_text
+
+
+def without_late_secrets(journal: Journal, known: Finder) -> Journal:
+    """The same journal if it holds none."""
+    done: dict[int, Any] = {}  # Histories are shared, so each part is looked at once.
+
+    def clean(value: Any) -> Any:
+        if id(value) not in done:
+            done[id(value)] = _cleaned(value)
+        return done[id(value)]
+
+    def _cleaned(value: Any) -> Any:
+        if isinstance(value, str):
+            return rewrite_text(value, known)
+        if isinstance(value, HttpReply):
+            return rewrite_reply(value, known)
+        if isinstance(value, list | tuple):
+            items = [clean(item) for item in value]
+            return value if all(map(is_, items, value)) else type(value)(items)
+        if isinstance(value, dict):
+            pairs = {clean(name): clean(item) for name, item in value.items()}
+            same = all(map(is_, pairs, value)) and all(map(is_, pairs.values(), value.values()))
+            return value if same else pairs
+        if is_dataclass(value) and not isinstance(value, type):
+            parts = ((field.name, getattr(value, field.name)) for field in fields(value))
+            changes = {name: new for name, old in parts if (new := clean(old)) is not old}
+            return replace(value, **changes) if changes else value
+        return value
+
+    started, events = clean(journal.started), clean(journal.events)
+    return journal if started is journal.started and events is journal.events else journal_of(started, events)

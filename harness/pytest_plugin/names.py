@@ -1,0 +1,64 @@
+"""Which cassette a test uses."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness.core.errors import UsageError
+from harness.runner.project import cassette_path
+
+_LONGEST = 90
+_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)\.", re.IGNORECASE)
+
+
+def default_name(node_id: str) -> str:
+    """Readable, short, and distinct even where the file system ignores case."""
+    path, _, test = node_id.partition("::")
+    module = path.removesuffix(".py")
+    exact = f"{module.replace('/', '.')}.{test.replace('::', '.')}"
+    safe = re.sub(r"[^A-Za-z0-9_.]+", "-", exact).strip("-.")
+    if safe == exact.lower() and len(safe) <= _LONGEST and "." not in module and not _DEVICES.match(safe):
+        return safe
+    digest = hashlib.sha256(node_id.encode(errors="backslashreplace")).hexdigest()[:8]
+    if len(safe) > _LONGEST:
+        safe = f"{safe[: _LONGEST // 3]}-{safe[-_LONGEST // 2 :]}"
+    return f"{'_' if _DEVICES.match(safe) else ''}{safe}-{digest}"
+
+
+def node_id(item: pytest.Item) -> str:
+    """Without the group that xdist's loadgroup adds to it."""
+    return (
+        item.nodeid[: item.nodeid.rindex(item.name) + len(item.name)]
+        if item.name in item.nodeid
+        else item.nodeid
+    )
+
+
+def marked(item: pytest.Item) -> tuple[str | os.PathLike[str], list[dict[str, Any]]]:
+    """The cassette, and each marker's options from the module's to the test's own."""
+    cassette = default_name(node_id(item))
+    layers = []
+    for mark in reversed(list(item.iter_markers("replay"))):
+        if len(mark.args) > 1:
+            raise UsageError(
+                "The replay marker takes one cassette, and then options by name, as in reads=[...]."
+            )
+        options = dict(mark.kwargs)
+        cassette = options.pop("cassette", None) or (mark.args[0] if mark.args else None) or cassette
+        layers.append(options)
+    return cassette, layers
+
+
+def claimed(item: pytest.Item, root: Path, folder: Path) -> Path | None:
+    if "replay" not in getattr(item, "fixturenames", ()) and item.get_closest_marker("replay") is None:
+        return None
+    try:
+        cassette, layers = marked(item)
+        folders = [folder, *(root / layer["cassettes"] for layer in layers if "cassettes" in layer)]
+        return cassette_path(cassette, folders[-1], root).resolve()
+    except (UsageError, TypeError):
+        return None  # The test will fail, and say why.

@@ -1,0 +1,71 @@
+"""Finds the cassettes that no test uses. It would rather miss one than name one that is in use."""
+
+import os
+from fnmatch import fnmatch
+from pathlib import Path
+
+import pytest
+
+from harness.pytest_plugin.names import claimed, default_name
+
+
+class Orphans:
+    """Hears of every test before any is deselected."""
+
+    def __init__(self, config: pytest.Config, folder: Path) -> None:
+        self.claims: set[Path] = set()
+        self._config = config
+        self._root = config.rootpath
+        self._folder = folder
+        self._seen: set[str] = set()
+        self._partly_seen: set[str] = set()
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if path := claimed(item, self._root, self._folder):
+            self.claims.add(path)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        (self._seen if report.passed else self._partly_seen).add(report.nodeid.partition("::")[0])
+
+    def find(self) -> dict[str, str]:
+        """Each orphan's path from the root, and the test file that recorded it."""
+        unclaimed = [
+            path for path in sorted(self._folder.rglob("*.jsonl")) if path.resolve() not in self.claims
+        ]
+        # These options leave tests out before anyone hears of them.
+        if not unclaimed or any(self._config.getoption(name, False) for name in ("lf", "stepwise")):
+            return {}
+        from harness.store.cassettes import peek
+
+        picked = (argument.partition("::")[0] for argument in self._config.args if "::" in argument)
+        partly = {(self._config.invocation_params.dir / name).resolve() for name in picked}
+        whole = {(self._root / name).resolve() for name in self._seen - self._partly_seen} - partly
+        others_may_share: bool | None = None
+        orphans = {}
+        for path in unclaimed:
+            header = peek(path)
+            if header is None or header.recorder != "pytest":
+                continue
+            test_file = header.task.partition("::")[0]
+            if (self._root / test_file).exists() and (self._root / test_file).resolve() not in whole:
+                continue
+            if path.stem != default_name(header.task):
+                if others_may_share is None:
+                    others_may_share = self._has_unseen_evals(whole)
+                if others_may_share:
+                    continue
+            orphans[Path(os.path.relpath(path, self._root)).as_posix()] = test_file
+        return orphans
+
+    def _has_unseen_evals(self, whole: set[Path]) -> bool:
+        patterns, skipped = self._config.getini("python_files"), self._config.getini("norecursedirs")
+        for folder, folders, files in os.walk(self._root):
+            if "pyvenv.cfg" in files:
+                folders.clear()
+            folders[:] = [name for name in folders if not any(fnmatch(name, one) for one in skipped)]
+            for name in files:
+                path = Path(folder, name)
+                is_test = any(fnmatch(name, pattern) for pattern in patterns) and path.is_file()
+                if is_test and path.resolve() not in whole and b"replay" in path.read_bytes():
+                    return True
+        return False

@@ -1,0 +1,206 @@
+"""One pytest invocation's use of the harness: its fixtures, and what it says at the end."""
+
+import shlex
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from harness.core.errors import HarnessError
+from harness.pytest_plugin.names import marked, node_id
+from harness.pytest_plugin.orphans import Orphans
+from harness.runner.dummy_keys import dummy_keys, variables_named_in
+from harness.runner.project import settings
+
+if TYPE_CHECKING:
+    from harness.core.journal import Journal, Problem
+    from harness.report.spend import Summary
+    from harness.runner.host import Ledger
+    from harness.runner.replay import Replay
+
+_REPLAY = pytest.StashKey["Replay"]()
+_RUNS = pytest.StashKey[list["Summary"]]()
+_FLAGS = ("record", "match", "max_spend")
+
+
+class Suite:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._root = config.rootpath
+        try:
+            self._settings = settings(self._root) or {}
+        except HarnessError as error:
+            raise pytest.UsageError(str(error)) from None
+        self._folder = self._root / str(self._settings.get("cassettes", "cassettes"))
+        self._finder = Orphans(config, self._folder)
+        config.pluginmanager.register(self._finder, "harness-orphans")
+        self._evals: dict[str, list[Summary]] = {}
+        self._problems: list[tuple[str, list[Problem]]] = []
+        self._late: list[list[str]] = []
+        self._orphans: dict[str, str] | None = None
+
+    def dummy_keys(self, item: pytest.Item | None = None) -> AbstractContextManager[None]:
+        """None while recording: a dummy would keep a .env file from giving the real key."""
+        marks = item.iter_markers("replay") if item else ()
+        by_marker = next((mark.kwargs["record"] for mark in marks if "record" in mark.kwargs), None)
+        flag = getattr(self._config.known_args_namespace, "harness_record", None)
+        record = (
+            flag
+            or self._config.getoption("harness_record", None)
+            or by_marker
+            or self._settings.get("record")
+        )
+        return nullcontext() if record in ("missing", "all") else dummy_keys(self._secret_variables)
+
+    @contextmanager
+    def replay_for(self, item: pytest.Item) -> Iterator["Replay"]:
+        try:
+            replay = self._make(item)
+        except HarnessError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        item.stash[_REPLAY] = replay
+        self._finder.claims.add(replay.cassette.resolve())
+        try:
+            with replay:
+                yield replay
+        finally:
+            del item.stash[_REPLAY]
+
+    def add_runs(self, report: pytest.TestReport) -> None:
+        self._evals.setdefault(report.nodeid, []).extend(report.harness_runs)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        yield
+        if _REPLAY in item.stash and not item.stash[_REPLAY]._asked_to_run:
+            message = (
+                "This test takes `replay` but ran nothing, so nothing was replayed. Call replay.run(agent)."
+            )
+            pytest.fail(message, pytrace=False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if runs := item.stash.get(_RUNS, None):
+            report.harness_runs = runs  # A report's attributes travel from an xdist worker.
+            del item.stash[_RUNS]
+        return report
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        output = getattr(node, "workeroutput", {}).get("harness", {"late": [], "orphans": {}})
+        self._late += output["late"]
+        self._agree_on(output["orphans"])
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        self._late += [
+            [test, one.message] for test, problems in self._problems for one in problems if one.kind == "late"
+        ]
+        if exitstatus not in (
+            pytest.ExitCode.OK,
+            pytest.ExitCode.TESTS_FAILED,
+            pytest.ExitCode.NO_TESTS_COLLECTED,
+        ):
+            self._agree_on({})
+        elif not self._config.pluginmanager.has_plugin("dsession"):
+            self._agree_on(self._finder.find())
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput["harness"] = {"late": self._late, "orphans": self._orphans}
+            return
+        if self._late and exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if self._orphans or (self._root / ".harness").is_dir():
+            from harness.store import journals, orphans
+
+            orphans.remember(self._root, self._orphans or {})
+            journals.forget_old(self._root / ".harness" / "runs")
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not (self._evals or self._orphans or self._late):
+            return
+        from harness.core.text import inert
+        from harness.report.spend import drift_lines, table
+
+        terminalreporter.section("replay-harness")
+        say = terminalreporter.write_line
+        for line in table(dict(sorted(self._evals.items()))) if self._evals else ():
+            say(line)
+        for test, runs in self._evals.items():
+            if drift := drift_lines(runs):
+                say(f"Stale evidence in {test}, whose requests have drifted from the cassette:", yellow=True)
+                say("\n".join(f"  {line}" for line in drift))
+        if self._orphans:
+            say("Orphaned cassettes, which no test uses. Rename them, or run `harness prune`:", yellow=True)
+            say("\n".join(f"  {inert(name)}" for name in self._orphans))
+        for test, message in self._late:
+            say(f"FAILED {test} - {message}", red=True)
+
+    def _agree_on(self, orphans: dict[str, str]) -> None:
+        """A cassette is an orphan only if every worker finds it one."""
+        known = orphans if self._orphans is None else self._orphans
+        self._orphans = {name: test for name, test in orphans.items() if name in known}
+
+    @cached_property
+    def _secret_variables(self) -> set[str]:
+        return variables_named_in(self._folder)
+
+    @cached_property
+    def _ledger(self) -> "Ledger":
+        if not hasattr(self._config, "workerinput"):
+            return set()
+        factory: pytest.TempPathFactory = self._config._tmp_path_factory  # type: ignore[attr-defined]
+        return _SharedLedger(
+            factory.getbasetemp().parent / f"harness-{self._config.workerinput['testrunuid']}"
+        )
+
+    def _make(self, item: pytest.Item) -> "Replay":
+        from harness.report.spend import summarise
+        from harness.runner.host import Host
+        from harness.runner.replay import Replay
+
+        def on_run(journal: "Journal") -> None:
+            item.stash.setdefault(_RUNS, []).append(summarise(journal))
+            self._problems.append((item.nodeid, journal.problems))
+
+        test = node_id(item)
+        again = f"pytest {shlex.quote(self._config.cwd_relative_nodeid(test))} --harness-record="
+        update = self._config.getoption("harness_update")
+        host = Host(
+            self._root,
+            self._root,
+            "pytest",
+            test,
+            lambda record: again + record,
+            self._ledger,
+            on_run,
+            update=update,
+        )
+        cassette, layers = marked(item)
+        flags = {
+            name: value for name in _FLAGS if (value := self._config.getoption(f"harness_{name}")) is not None
+        }
+        named = [(layer, "The replay marker") for layer in layers]
+        return Replay._hosted(cassette, host, [*named, (flags, "The command line")])
+
+
+class _SharedLedger:
+    """What any xdist worker of this invocation has recorded."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def __contains__(self, path: object) -> bool:
+        return isinstance(path, Path) and self._mark(path).exists()
+
+    def add(self, path: Path) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._mark(path).touch()
+
+    def _mark(self, path: Path) -> Path:
+        from harness.store.drafts import path_digest
+
+        return self._folder / path_digest(path)

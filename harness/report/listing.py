@@ -1,0 +1,186 @@
+"""A cassette or a journal, exchange by exchange, as `harness show` prints it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+
+from harness.core.cassette import Cassette
+from harness.core.exchange import Exchange, FunctionReply, HttpReply, HttpRequest, Json
+from harness.core.journal import Journal, took_effect, total
+from harness.core.plain import plain
+from harness.core.prices import Price
+from harness.core.text import brief, clip, count, dollars
+from harness.core.tools import target_of
+from harness.core.usage import Reading, Usage
+from harness.dialects import recognise
+from harness.engine.meter import Meter
+from harness.engine.misses import describe_call
+
+_COUNTS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
+
+
+@dataclass(frozen=True)
+class _Row:
+    exchange: Exchange
+    reading: Reading | None
+    cost: Decimal | None
+    refused: bool = False
+
+
+@dataclass(frozen=True)
+class Listing:
+    rows: list[_Row]
+    facts: dict[str, Json]
+
+    def as_json(self) -> dict[str, Json]:
+        exchanges = [_as_json(row) for row in self.rows]
+        billed = [
+            usage
+            for row, one in zip(self.rows, exchanges, strict=True)
+            if row.reading and took_effect(row.exchange.reply, row.exchange.ending)
+            for usage in (one, *one["sub_calls"])
+        ]
+        totals = {
+            "exchanges": len(exchanges),
+            "model_calls": sum(one["kind"] == "model" for one in exchanges),
+            **{name: _sum(name, [usage[name] for usage in billed]) for name in _COUNTS},
+            "cost_usd": _number(total(row.cost for row in self.rows)),
+        }
+        return {**self.facts, "exchanges": exchanges, "totals": totals}
+
+    def as_text(self) -> str:
+        from tabulate import tabulate
+
+        facts = [f"{name.replace('_', ' ')}: {_fact(value)}" for name, value in self.facts.items() if value]
+        headers = ["#", "kind", "call", "result", "in", "out", "cost"]
+        aligned = ("right", "left", "left", "left", "right", "right", "right") if self.rows else None
+        table = tabulate(list(map(_cells, self.rows)), headers, disable_numparse=True, colalign=aligned)
+        totals = self.as_json()["totals"]
+        used = " and ".join(f"{_figure(totals[f'{side}_tokens'])} {side}" for side in ("input", "output"))
+        spend = dollars(total(row.cost for row in self.rows))
+        return "\n".join(
+            [*facts, "", table, "", f"{count(len(self.rows), 'exchange')}, {used} tokens, {spend}"]
+        )
+
+
+def of_cassette(cassette: Cassette, prices: Mapping[str, Price]) -> Listing:
+    header, outcome = cassette.header, cassette.outcome
+    meter = Meter(prices, header.prices)
+    facts = {
+        "task": header.task,
+        "recorded_at": header.recorded_at.isoformat(),
+        "harness": header.harness,
+        "commit": header.commit,
+        "clients": list(header.clients),
+        "models": list(header.models),
+        "note": header.note,
+        "status": outcome and outcome.status,
+        "output": outcome and plain(outcome.output),
+    }
+    return Listing([_priced(exchange, meter) for exchange in cassette.trunk], facts)
+
+
+def of_journal(journal: Journal) -> Listing:
+    started, ended = journal.started, journal.ended
+    facts = {
+        "run": started.run_id,
+        "task": started.task,
+        "cassette": started.cassette,
+        "mode": started.mode,
+        "started_at": started.started_at.isoformat(),
+        "attempts": len(journal.attempts),
+        "status": ended and ended.status,
+        "reason": ended.reason if ended else "the journal has no end: the run is going on, or was killed",
+        "evidence": journal.evidence,
+        "problems": [problem.message for problem in journal.problems],
+        "output": ended and plain(ended.output),
+    }
+    rows = [
+        _Row(entry.as_exchange(), entry.reading, entry.cost)
+        if entry.answer
+        else _Row(Exchange(entry.index, entry.kind, entry.request, None), None, Decimal(0), refused=True)
+        for entry in journal.entries
+    ]
+    return Listing(rows, facts)
+
+
+def _priced(exchange: Exchange, meter: Meter) -> _Row:
+    request, reply = exchange.request, exchange.reply
+    if not isinstance(request, HttpRequest) or isinstance(reply, FunctionReply):
+        return _Row(exchange, None, Decimal(0))
+    dialect = recognise(request)
+    if dialect is None:
+        return _Row(exchange, None, Decimal(0))
+    reading = dialect.read(request, reply)
+    return _Row(exchange, reading, meter.cost(request, reply, exchange.ending, reading))
+
+
+def _as_json(row: _Row) -> dict[str, Json]:
+    exchange, reading = row.exchange, row.reading or Reading()
+    return {
+        "index": exchange.index,
+        "kind": exchange.kind,
+        "target": target_of(exchange.kind, exchange.request),
+        "parent": exchange.parent,
+        "ending": None if row.refused else exchange.ending,
+        "http_status": exchange.reply.status if isinstance(exchange.reply, HttpReply) else None,
+        **_usage(reading.usage),
+        "tool_calls": [call.name for call in reading.tool_calls],
+        "sub_calls": [_usage(usage) for usage in reading.sub_calls],
+        "cost_usd": _number(row.cost),
+    }
+
+
+def _usage(usage: Usage) -> dict[str, Json]:
+    return {"model": usage.model, **{name: getattr(usage, name) for name in _COUNTS}}
+
+
+def _sum(name: str, counts: list[int | None]) -> int | None:
+    """Many hosts say nothing of a cache that they did not use, so one report is enough for those."""
+    known = [number for number in counts if number is not None]
+    is_known = len(known) == len(counts) or (name.startswith("cache") and bool(known))
+    return sum(known) if is_known else None
+
+
+def _number(amount: Decimal | None) -> float | None:
+    return None if amount is None else float(amount)
+
+
+def _cells(row: _Row) -> list[str]:
+    exchange, reading = row.exchange, row.reading
+    call = (
+        clip(reading.usage.model or "?", 60) if reading else clip(describe_call("http", exchange.request), 60)
+    )
+    inside = "" if exchange.parent is None else f"(in {exchange.parent}) "
+    usage = reading.usage if reading else None
+    figures = (
+        [_figure(usage.input_tokens), _figure(usage.output_tokens), dollars(row.cost)] if usage else [""] * 3
+    )
+    return [str(exchange.index), exchange.kind, inside + call, clip(" ".join(_result(row)), 60), *figures]
+
+
+def _result(row: _Row) -> Iterable[str]:
+    reply, reading = row.exchange.reply, row.reading
+    if row.refused:
+        yield "no answer"
+    elif row.exchange.ending != "complete":
+        yield f"[{row.exchange.ending}]"
+    if isinstance(reply, FunctionReply):
+        value = plain(reply.value if reply.items is None else list(reply.items))
+        yield f"raised {reply.error.type.rpartition(':')[2]}" if reply.error else brief(value, 60)
+    elif reading and reading.tool_calls:
+        yield "calls " + ", ".join(call.name for call in reading.tool_calls)
+    elif reading and reading.text:
+        yield brief(reading.text, 60)
+    elif reply is not None:
+        yield f"{reply.status}, {count(len(reply.body), 'byte')}"
+
+
+def _figure(number: int | None) -> str:
+    return "unknown" if number is None else f"{number:,}"
+
+
+def _fact(value: Json) -> str:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        value = ", ".join(value)
+    return clip(value, 300) if isinstance(value, str) else brief(value, 300)

@@ -1,0 +1,83 @@
+"""The spend table: what each eval used, what it would cost, and what it did cost."""
+
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from typing import TypedDict
+
+from harness.checks.budget import tokens
+from harness.core.journal import Journal, total
+from harness.core.text import clip, count, dollars
+
+
+class Summary(TypedDict):
+    """One run, in plain values that can travel from an xdist worker."""
+
+    model_calls: int
+    tool_calls: int
+    tokens: int | None
+    spend: str | None
+    billed: str | None
+    evidence: str
+    drift: list[str]
+
+
+def summarise(journal: Journal) -> Summary:
+    models = journal.model_calls
+    used = [tokens(entry) for entry in models]
+    return Summary(
+        model_calls=len(models),
+        tool_calls=len(journal.entries) - len(models),
+        tokens=None if None in used else sum(sum(pair) for pair in used if pair),
+        spend=None if journal.spend is None else str(journal.spend),
+        billed=None if journal.billed is None else str(journal.billed),
+        evidence=journal.evidence,
+        drift=[
+            f"step {entry.index} {entry.answer.drift}"
+            for entry in journal.entries
+            if entry.answer and entry.answer.drift
+        ],
+    )
+
+
+def table(evals: dict[str, list[Summary]]) -> list[str]:
+    from tabulate import tabulate
+
+    rows = [[clip(name, 90), *_figures(runs), _evidence(runs)] for name, runs in evals.items()]
+    headers = ["eval", "model calls", "tool calls", "tokens", "would-be spend", "billed", "evidence"]
+    aligned = ("left", *["right"] * 5, "left")
+    lines = tabulate(rows, headers, disable_numparse=True, colalign=aligned).splitlines()
+    return [*lines, one_line([run for runs in evals.values() for run in runs])]
+
+
+def one_line(runs: Sequence[Summary]) -> str:
+    used, spend, billed = _figures(runs)[2:]
+    models, tools = sum(run["model_calls"] for run in runs), sum(run["tool_calls"] for run in runs)
+    return (
+        f"{count(models, 'model call')}, {count(tools, 'tool call')}, {used} tokens: "
+        f"would-be spend {spend}, billed {billed}"
+    )
+
+
+def drift_lines(runs: Sequence[Summary], most: int = 3) -> list[str]:
+    drift = [line for run in runs for line in run["drift"]]
+    more = [f"and in {count(len(drift) - most, 'more step')}"] if len(drift) > most else []
+    return [*drift[:most], *more]
+
+
+def _figures(runs: Sequence[Summary]) -> list[str]:
+    used = [run["tokens"] for run in runs]
+    return [
+        f"{sum(run['model_calls'] for run in runs):,}",
+        f"{sum(run['tool_calls'] for run in runs):,}",
+        "unknown" if None in used else f"{sum(filter(None, used)):,}",
+        _sum(run["spend"] for run in runs),
+        _sum(run["billed"] for run in runs),
+    ]
+
+
+def _sum(amounts: Iterable[str | None]) -> str:
+    return dollars(total(None if amount is None else Decimal(amount) for amount in amounts))
+
+
+def _evidence(runs: Sequence[Summary]) -> str:
+    return ", ".join(dict.fromkeys(run["evidence"] for run in runs))

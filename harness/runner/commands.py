@@ -1,0 +1,122 @@
+"""Runs an agent as a process, behind the run's proxy."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from io import BufferedReader
+from pathlib import PurePath
+from shutil import which
+from typing import Literal, TypeAlias
+
+from harness.core.errors import AgentFailed, UsageError
+from harness.core.text import clip
+from harness.runner.result import Result
+from harness.runner.session import Session
+from harness.runner.watchdog import watched
+from harness.taps.inside.scope import OUTSIDE, Scope, entered, start_own_thread
+
+Streams: TypeAlias = Literal["capture", "pass"]
+"""`pass` shows the command's output as it comes, and gives it our standard input."""
+
+_LINES_OF_STDERR = 8
+_PATIENCE = 2.0
+
+
+def checked(command: Sequence[object]) -> list[str]:
+    if not command or not all(isinstance(word, str | os.PathLike) for word in command):
+        raise UsageError(f"A command is a list of words, such as ['python', 'agent.py'], not {command!r}.")
+    words = [os.fspath(word) for word in command]  # type: ignore[call-overload]
+    if which(words[0]) is None:
+        cause = "it is not executable" if os.path.isfile(words[0]) else "there is no such command"
+        raise UsageError(
+            f"Cannot start {clip(words[0])}: {cause}. Check its spelling, or give its interpreter."
+        )
+    return words
+
+
+def task_name(command: Sequence[str]) -> str:
+    """The program and its script. The other arguments may hold secrets, and paths of this machine."""
+    script = [word for word in command[1:2] if PurePath(word).suffix and os.path.isfile(word)]
+    return " ".join(PurePath(word).name for word in (command[0], *script))
+
+
+def start(session: Session, command: Sequence[str], streams: Streams) -> Result:
+    passing = streams == "pass"
+    environment = session.owner.child_environment(os.environ, Scope(session.owner))
+    try:
+        with entered(OUTSIDE):
+            process = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=None if passing else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=None if passing else subprocess.PIPE,
+            )
+    except OSError as error:
+        return Result(
+            error=UsageError(f"Cannot start {clip(command[0])}: {error.strerror}. Check the command.")
+        )
+    stdout, stderr = _Pipe(process.stdout, echo=passing), _Pipe(process.stderr, echo=False)
+    try:
+        with watched(session, process.kill), _ending(process):
+            code = process.wait()
+    except KeyboardInterrupt as error:
+        return Result(stdout.text(), error)
+    output = stdout.text()
+    last_words = session.pipeline.parts.scrubber.text(stderr.text())
+    if code == 0:
+        return Result(output)
+    how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+    tail = [f"  {clip(line, 200)}" for line in last_words.splitlines()[-_LINES_OF_STDERR:]]
+    message = "\n".join([f"{task_name(command)} {how}", *tail])
+    return Result(output, AgentFailed(message, code), killed=code < 0)
+
+
+@contextmanager
+def _ending(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """However the wait is left, the process does not outlive it."""
+    try:
+        yield
+    finally:
+        # A terminal's Ctrl-C reaches it too, so it first gets a moment to end by itself.
+        for patience, sign in (
+            (0.25, signal.SIGTERM),
+            (_PATIENCE, getattr(signal, "SIGKILL", signal.SIGTERM)),
+        ):
+            try:
+                process.wait(patience)
+            except (subprocess.TimeoutExpired, KeyboardInterrupt):
+                process.send_signal(sign)
+        process.wait()
+
+
+class _Pipe:
+    def __init__(self, pipe: object, *, echo: bool) -> None:
+        self._chunks: list[bytes] = []
+        self._echo = echo
+        self._echoing = False
+        self._thread = None
+        if isinstance(pipe, BufferedReader):
+            self._thread = start_own_thread("pipe", lambda: self._read(pipe))
+
+    def text(self) -> str:
+        # A grandchild may hold the pipe open for ever, so wait only as long as more is coming.
+        seen = -1
+        while self._thread and self._thread.is_alive() and (seen != len(self._chunks) or self._echoing):
+            seen = len(self._chunks)
+            self._thread.join(1)
+        return b"".join(self._chunks).decode(errors="replace")
+
+    def _read(self, pipe: BufferedReader) -> None:
+        with pipe:
+            while chunk := os.read(pipe.fileno(), 1 << 16):
+                self._chunks.append(chunk)
+                if self._echo:
+                    self._echoing = True
+                    with suppress(OSError, ValueError):  # Whoever reads our output may have left.
+                        sys.stdout.buffer.write(chunk)
+                        sys.stdout.buffer.flush()
+                    self._echoing = False

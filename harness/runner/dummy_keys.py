@@ -1,0 +1,72 @@
+"""Replay needs no key, but SDKs refuse to start without one."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from harness.taps.inside.patches import Patches, acquire
+
+# Each variable, and the others that the same SDK would take in its place.
+_SDK_KEYS = {
+    "OPENAI_API_KEY": (),
+    "ANTHROPIC_API_KEY": ("ANTHROPIC_AUTH_TOKEN",),
+    "GEMINI_API_KEY": ("GOOGLE_API_KEY",),
+}
+
+
+def dummy_for(name: str) -> str:
+    return f"harness-0-dummy-{name.lower()}-0"
+
+
+def wanted(recorded: Iterable[str]) -> list[str]:
+    """The variables that need a dummy: the SDKs', and those that a cassette names."""
+    names = {**dict.fromkeys(filter(_may_be_set, recorded), ()), **_SDK_KEYS}
+    return [
+        name
+        for name, others in names.items()
+        if name.isidentifier()
+        and all(os.environ.get(one, "") in ("", dummy_for(one)) for one in (name, *others))
+    ]
+
+
+def _may_be_set(name: str) -> bool:
+    """A cassette may come from anyone, so it gets no say over PATH and the like."""
+    from harness.engine.redaction import is_secret_name
+
+    return is_secret_name(name)
+
+
+def variables_named_in(folder: Path) -> set[str]:
+    """By every cassette there. It is too early to refuse a bad file: the test that uses it will."""
+    names: set[str] = set()
+    for path in folder.rglob("*.jsonl"):
+        with suppress(OSError, ValueError, AttributeError, TypeError), path.open("rb") as file:
+            first = next((line for line in file if line.strip()), b"")
+            names.update(map(str, json.loads(first).get("secret_variables", ())))
+    return names
+
+
+@contextmanager
+def dummy_keys(recorded: Iterable[str] = ()) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name in wanted(recorded):
+            stack.callback(acquire(partial(set_variable, name, dummy_for(name)), key=("dummy", name)))
+        yield
+
+
+def set_variable(name: str, value: str, patches: Patches) -> None:
+    before = os.environ.get(name)
+    os.environ[name] = value
+
+    def restore() -> None:
+        if os.environ.get(name) != value:
+            return
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+    patches.on_undo(restore)

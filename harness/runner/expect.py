@@ -1,0 +1,135 @@
+"""`run.expect`: the checks, as assertions that chain."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Decimal, InvalidOperation
+from typing import TYPE_CHECKING, Any, Self
+
+from harness.checks import budget, called, output
+from harness.checks.verdict import Verdict
+from harness.core.errors import CheckFailed, Inconclusive, UsageError
+from harness.core.exchange import Json
+from harness.core.journal import Journal
+from harness.core.plain import plain
+from harness.core.tools import short_name
+from harness.engine.scrubber import Scrubber
+from harness.runner.declarations import target_text
+from harness.taps.functions import describe
+
+if TYPE_CHECKING:
+    from harness.runner.run import Run
+
+__tracebackhide__ = True
+
+
+class Expect:
+    def __init__(self, run: "Run", journal: Journal, scrubber: Scrubber) -> None:
+        self._run = run
+        self._journal = journal
+        self._scrubber = scrubber
+
+    def completed(self) -> Self:
+        return self._judge("completed", output.completed(self._journal))
+
+    def found(
+        self,
+        targets: Iterable[object],
+        *,
+        of: Callable[["Run"], object] | None = None,
+        exactly: bool = False,
+        min_recall: float = 1.0,
+    ) -> Self:
+        """Each target is in the output, or in `of(run)`, as a whole token. `exactly` forbids anything more."""
+        listed = [targets] if isinstance(targets, str) else targets
+        wanted = list(dict.fromkeys(str(self._as_journalled(target)) for target in listed))
+        if not wanted or not all(target.strip() for target in wanted):
+            raise UsageError(
+                "found needs at least one target, and none may be blank: it would prove nothing."
+            )
+        if not 0 < min_recall <= 1:
+            raise UsageError(
+                f"min_recall is a share of the targets, above 0 and at most 1, not {min_recall}."
+            )
+        value = output.output_of(self._journal) if of is None else self._as_journalled(of(self._run))
+        return self._judge("found", output.found(value, wanted, exactly, min_recall))
+
+    def spend_under(self, usd: float | str | Decimal) -> Self:
+        return self._judge("spend_under", budget.spend_under(self._journal, _dollars(usd)))
+
+    def calls_under(self, limit: int, tool: object = None) -> Self:
+        """Every exchange counts, unless `tool` narrows it to `"model"`, `"tool"` or one tool."""
+        return self._judge("calls_under", budget.calls_under(self._journal, limit, self._counted(tool)))
+
+    def rate_under(self, limit: int, tool: object = None, *, per: float = 60) -> Self:
+        """Fewer than `limit` calls begin within any `per` seconds, with replies taking their recorded time."""
+        if per <= 0:
+            raise UsageError(f"per is a number of seconds above 0, not {per}.")
+        return self._judge("rate_under", budget.rate_under(self._journal, limit, per, self._counted(tool)))
+
+    def tokens_under(self, limit: int) -> Self:
+        return self._judge("tokens_under", budget.tokens_under(self._journal, limit))
+
+    def called(
+        self,
+        tool: object,
+        *,
+        times: int | None = None,
+        arguments: Mapping[str, object] | None = None,
+        before: object = None,
+    ) -> Self:
+        """`arguments` may be only some of them. `before` compares the first call of each."""
+        later = None if before is None else self._target(before)
+        verdict = called.called(
+            self._journal, self._target(tool), times, self._as_journalled(arguments), later
+        )
+        return self._judge("called", verdict)
+
+    def never_called(self, tool: object, *, arguments: Mapping[str, object] | None = None) -> Self:
+        verdict = called.never_called(self._journal, self._target(tool), self._as_journalled(arguments))
+        return self._judge("never_called", verdict)
+
+    def output_matches(self, schema: Any) -> Self:
+        """A JSON Schema or a pydantic model. Text that spells JSON is read as JSON."""
+        return self._judge("output_matches", output.output_matches(self._journal, schema))
+
+    def output_equals(
+        self, expected: object, *, ignore_order: bool = False, exclude: Sequence[str] = ()
+    ) -> Self:
+        """Compared as JSON. `exclude` takes deepdiff's paths, such as `root['took']`."""
+        exclude = [exclude] if isinstance(exclude, str) else exclude
+        verdict = output.output_equals(self._journal, self._as_journalled(expected), ignore_order, exclude)
+        return self._judge("output_equals", verdict)
+
+    def _judge(self, check: str, verdict: Verdict) -> Self:
+        if verdict.result == "pass":
+            return self
+        kind = CheckFailed if verdict.result == "fail" else Inconclusive
+        raise kind(f"{check}: {verdict.message}\n(evidence: {self._journal.evidence})")
+
+    def _as_journalled(self, value: object) -> Json:
+        return plain(self._scrubber.json(describe(value)))
+
+    def _target(self, tool: object) -> str:
+        target = target_text(tool)
+        if not isinstance(tool, str):
+            self._require_tapped(target)
+        return target
+
+    def _counted(self, tool: object) -> str | None:
+        return None if tool is None else self._require_tapped(target_text(tool))
+
+    def _require_tapped(self, target: str) -> str:
+        if not called.is_tapped(self._journal, target):
+            raise UsageError(
+                f"{short_name(target)} is not declared, so its calls cannot be seen. Add it to `reads` or `effects`."
+            )
+        return target
+
+
+def _dollars(usd: object) -> Decimal:
+    try:
+        amount = Decimal(str(usd))
+    except InvalidOperation:
+        amount = Decimal("NaN")
+    if not amount.is_finite() or amount <= 0:
+        raise UsageError(f"spend_under takes a number of US dollars above 0, such as 0.02, not {usd!r}.")
+    return amount

@@ -1,0 +1,122 @@
+"""One run from start to end, around whatever drives its agent."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from harness.core.cassette import Cassette
+from harness.core.errors import CheckFailed, FileError, HarnessError
+from harness.core.journal import Attempt
+from harness.runner.declarations import declare
+from harness.runner.dummy_keys import dummy_keys, set_variable
+from harness.runner.ending import conclude, failure, keep_recording, update_outcome
+from harness.runner.host import Host
+from harness.runner.options import Options
+from harness.runner.plan import Plan
+from harness.runner.result import Result
+from harness.runner.run import Run
+from harness.runner.session import Session
+from harness.store import cassettes
+from harness.store.drafts import drafts_of, recording_lock
+from harness.store.lines import shown, writing
+from harness.taps.inside.patches import Patches
+from harness.taps.inside.scope import OUTSIDE, entered
+
+__tracebackhide__ = True
+
+
+@contextmanager
+def begin(
+    path: Path, options: Options, host: Host, task: str, scratch: Path, *, functions: bool
+) -> Iterator[Session]:
+    """Everything that can be refused is refused here, before the agent starts."""
+    with ExitStack() as stack:
+        with entered(OUTSIDE):
+            record = options.record
+            if record != "none" and path not in host.recorded:
+                stack.enter_context(_locked(path))
+            if path in host.recorded:  # Perhaps by whoever held the lock.
+                record = "none"
+            cassette, drafts = _load(path, record, host)
+            variables = [name for one in (cassette, *drafts) if one for name in one.header.secret_variables]
+            if record == "none":
+                stack.enter_context(dummy_keys(variables))
+            declared = declare(options, functions=functions)
+            plan = Plan(
+                path, host.root, options, declared, host.task or task, host.name, record, cassette, drafts
+            )
+            patches = Patches()
+            stack.callback(patches.undo)
+            set_variable("HARNESS_SCRATCH", str(scratch), patches)
+            session = Session(plan, scratch)
+            session.pipeline.note(Attempt(session.now(), 1))
+        yield session
+
+
+def finish(session: Session, result: Result, host: Host) -> Run:
+    """The run, or else what it raises."""
+
+    def again(record: str) -> str:
+        return session.pipeline.parts.scrubber.text(host.again(record))
+
+    with entered(OUTSIDE):
+        journal, error = conclude(session, result)
+        raised = failure(journal, error, again)
+        assert journal.ended is not None
+        if session.plan.recording:
+            failed = journal.ended.status not in ("completed", "degraded", "escalated")
+            if draft := keep_recording(session, raised is None and not failed, again):
+                raised = failure(journal, error, again) or CheckFailed(
+                    f"The run failed: {journal.ended.reason}."
+                )
+                _append(raised, draft)
+            else:
+                host.recorded.add(session.plan.path)
+        elif host.update and raised is None:
+            with _locked(session.plan.path):
+                update_outcome(session)
+        host.on_run(journal)
+    if raised is not None:
+        raise raised
+    scrubber = session.pipeline.parts.scrubber
+    return Run(result.output, error, session.scratch, session.file.path, _journal=journal, _scrubber=scrubber)
+
+
+def _append(error: BaseException, words: str) -> None:
+    if isinstance(error, CheckFailed | HarnessError):
+        error.args = (f"{error}\n{words}",)
+    else:
+        error.add_note(words)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    from filelock import Timeout
+
+    lock = recording_lock(path)
+    with writing(Path(lock.lock_file)):
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            print(f"harness: waiting for another recording of {shown(path)} to end", file=sys.stderr)
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _load(path: Path, record: str, host: Host) -> tuple[Cassette | None, tuple[Cassette, ...]]:
+    if path.is_dir():
+        raise FileError(f"{shown(path)} is a folder. Name a file, such as {shown(path / 'run.jsonl')}.")
+    if record == "all":
+        return None, ()
+    if record == "none":
+        if not path.exists():
+            raise cassettes.missing(path, host.again("missing" if drafts_of(path) else "all"))
+        return cassettes.load(path), ()
+    drafts = tuple(cassettes.load(draft, draft=True) for draft in drafts_of(path) if draft.stat().st_size)
+    # A recording that set out to replace every answer goes on without the old ones.
+    replaces = any(draft.header.record == "all" for draft in drafts)
+    return (cassettes.load(path) if path.exists() and not replaces else None), drafts

@@ -1,0 +1,42 @@
+"""The user's project: where it is, what its pyproject.toml says, and where its cassettes live."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from harness.core.errors import UsageError
+
+
+def find_root(start: Path) -> Path:
+    return next(
+        (folder for folder in (start, *start.parents) if (folder / "pyproject.toml").is_file()), start
+    )
+
+
+def settings(root: Path) -> dict[str, Any] | None:
+    """The [tool.harness] table, if there is one."""
+    path = find_root(root) / "pyproject.toml"
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    if b"harness" not in data:
+        return None
+    try:
+        table = tomllib.loads(data.decode("utf-8-sig")).get("tool", {}).get("harness")
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}. Mend that line.") from None
+    if table is not None and not isinstance(table, dict):
+        raise UsageError(f"tool.harness in {path} must be a table: put the options under [tool.harness].")
+    return table
+
+
+def cassette_path(cassette: str | os.PathLike[str], folder: Path, base: Path) -> Path:
+    """A name is looked for in `folder`. A path has a suffix of ours or is a Path, and starts from `base`."""
+    if not isinstance(cassette, str | os.PathLike) or not os.fspath(cassette):
+        raise UsageError(f"A cassette is a name or a path, not {cassette!r}.")
+    path = Path(cassette)
+    if isinstance(cassette, os.PathLike) or path.is_absolute() or ".jsonl" in path.suffixes:
+        return base / path
+    return folder / f"{cassette}.jsonl"

@@ -1,0 +1,92 @@
+"""A recording: its draft while it runs, and its cassette once it has succeeded."""
+
+import subprocess
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from harness.core.cassette import Cassette, Header, Outcome
+from harness.core.errors import FileError
+from harness.core.exchange import Exchange, HttpRequest, header
+from harness.core.journal import Journal
+from harness.core.prices import Price
+from harness.core.text import count
+from harness.core.usage import usages
+from harness.engine.sources import is_reusable
+from harness.store import cassettes
+from harness.store.drafts import Draft, drafts_of
+from harness.store.lines import shown
+from harness.store.price_table import table_version
+
+
+def git_commit(root: Path) -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
+        return (
+            subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=10).stdout.strip()
+            or None
+        )
+    return None
+
+
+class Recorder:
+    def __init__(self, path: Path, header: Header) -> None:
+        self._path = path
+        self._header = header
+        self.draft = Draft(path, header)
+
+    def commit(self, journal: Journal, prices: Mapping[str, Price], variables: set[str]) -> None:
+        assert journal.ended is not None
+        requests = [entry.request for entry in journal.entries if isinstance(entry.request, HttpRequest)]
+        readings = [entry.reading for entry in journal.entries if entry.reading]
+        complete = replace(
+            self._header,
+            task=journal.started.task,
+            clients=_distinct(header(request.headers, "user-agent") for request in requests),
+            models=_distinct(usage.model for reading in readings for usage in usages(reading)),
+            prices=prices,
+            price_table=table_version() if readings else None,
+            secret_variables=_distinct([*variables, *self._header.secret_variables]),
+        )
+        outcome = Outcome(journal.ended.status, journal.ended.output)
+        cassettes.save(self._path, Cassette(complete, tuple(_exchanges(journal)), outcome))
+        self.discard()
+
+    def discard(self) -> None:
+        self.draft.close()
+        for draft in drafts_of(self._path):
+            draft.unlink(missing_ok=True)
+
+    def abandon(self, journal: Journal, *, rewrite: bool) -> tuple[str, bool]:
+        """Keep what was paid for. Returns words on where it is, and whether there is any.
+
+        `rewrite` is for a draft that lacks an exchange or holds a secret.
+        """
+        self.draft.close()
+        exchanges = _exchanges(journal)
+        untouched = f"{shown(self._path)} is {'as it was' if self._path.exists() else 'not written'}."
+        if not any(map(is_reusable, exchanges)):
+            self.draft.discard()
+            return untouched, False
+        kept = f"{untouched} The draft {shown(self.draft.path)} keeps {count(len(exchanges), 'finished exchange')}"
+        header = replace(self._header, task=journal.started.task)
+        try:
+            if rewrite:
+                self.draft.replace(header, exchanges)
+        except FileError:
+            with suppress(OSError, FileError):
+                spare = Path(tempfile.mkdtemp(prefix="harness-"), self.draft.path.name)
+                self.draft.replace(header, exchanges, spare)
+                return f"{untouched} The whole draft is in {spare}: move it beside the cassette", True
+            return f"{untouched} The draft {shown(self.draft.path)} keeps the exchanges that fitted", True
+        return kept, True
+
+
+def _exchanges(journal: Journal) -> list[Exchange]:
+    return [entry.as_exchange() for entry in journal.entries if entry.answer is not None]
+
+
+def _distinct(values: Iterable[str | None]) -> tuple[str, ...]:
+    return tuple(sorted(set(filter(None, values))))

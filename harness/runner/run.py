@@ -1,0 +1,57 @@
+"""A finished run."""
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from harness.core.cassette import Status
+from harness.core.journal import Entry, Evidence, Journal
+from harness.engine.scrubber import Scrubber
+from harness.runner.expect import Expect
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    output: Any
+    """What the callable returned, or the command's standard output."""
+    error: BaseException | None
+    scratch: Path
+    journal_path: Path
+    _journal: Journal = field(kw_only=True)
+    _scrubber: Scrubber = field(kw_only=True)
+
+    @property
+    def status(self) -> Status:
+        assert self._journal.ended is not None
+        return self._journal.ended.status
+
+    @property
+    def exchanges(self) -> list[Entry]:
+        return list(self._journal.entries)
+
+    @property
+    def effects(self) -> list[Entry]:
+        """Every effect that was attempted. Each says whether it was `applied` and `acknowledged`."""
+        return self._journal.effects
+
+    @property
+    def spend(self) -> Decimal | None:
+        """What this run would cost, in USD. None if some usage or price is unknown."""
+        return self._journal.spend
+
+    @property
+    def billed(self) -> Decimal | None:
+        """What it did cost."""
+        return self._journal.billed
+
+    @property
+    def evidence(self) -> Evidence:
+        return self._journal.evidence
+
+    @property
+    def expect(self) -> Expect:
+        return Expect(self, self._journal, self._scrubber)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.status}, {len(self._journal.entries)} exchanges, evidence {self.evidence}>"

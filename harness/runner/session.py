@@ -1,0 +1,150 @@
+"""A run in progress: the `Port` behind its taps."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from harness.core.cassette import Status
+from harness.core.errors import CheckFailed
+from harness.core.exchange import FunctionRequest, WireRequest
+from harness.core.journal import Answered, Event, Journal
+from harness.core.text import listed
+from harness.engine.calls import Call
+from harness.engine.misses import describe_call
+from harness.engine.pipeline import Pipeline
+from harness.runner.plan import Plan
+from harness.runner.recording import Recorder
+from harness.store.journals import JournalFile, state_folder
+from harness.taps.inside.processes import forked
+from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
+from harness.taps.owner import FORKED, LocalOwner
+
+real_time = time.monotonic  # Taken now, because a run's clock replaces it.
+
+_LATE = "Make the agent wait for its threads and tasks, or stop them, before it returns."
+
+
+class Session:
+    def __init__(self, plan: Plan, scratch: Path) -> None:
+        self.plan = plan
+        self.scratch = scratch
+        self.owner = LocalOwner(self, scratch, plan.declared.live_hosts, recording=plan.recording)
+        self.owner.wants_clock = plan.may_wait and not plan.recording
+        self.cut_short: tuple[Status, str] | None = None
+        """Why the harness ended the run, if it had to."""
+        self.on_cut_short: Callable[[], None] = lambda: None
+        self.over = threading.Event()
+        self._skipped = 0.0
+        parts, self.matcher = plan.parts(scratch)
+        started = plan.started(parts.scrubber)
+        self.file = JournalFile(state_folder(plan.root) / "runs", started)
+        try:
+            self.recorder = Recorder(plan.path, plan.header(started.task)) if plan.recording else None
+        except BaseException:
+            self.file.close()
+            raise
+        self.secrets_at_first = parts.scrubber.redactor.learned
+        self.had_late_secrets = False
+        self._began = self._active = real_time()
+        self.pipeline = Pipeline(Journal(started), parts, self.now, self._write)
+
+    @property
+    def journal(self) -> Journal:
+        return self.pipeline.journal
+
+    def open(self, request: WireRequest | FunctionRequest, parent: int | None = None) -> Call:
+        if forked(self.owner):
+            self.owner.refuse(FORKED)
+            raise CheckFailed(FORKED)
+        if isinstance(request, WireRequest) and self.plan.declared.is_ignored(request.url):
+            return self.pipeline.ignore()
+        with entered(OUTSIDE), self.pipeline.lock:
+            if self.owner.closed:
+                late = describe_call(*self.pipeline.parts.intake.request(request))
+                self.pipeline.problem("late", f"After the run had ended, the agent called {late}. {_LATE}")
+            elif not self.over.is_set():
+                call = self.pipeline.open(request, parent)
+                if not self.pipeline.must_end:
+                    return call
+        if not self.owner.closed:
+            self.cut("failed", "the agent went on calling after it had been refused")
+        raise RunEnded
+
+    def report(self, kind: Literal["bypass", "unsupported", "upstream"], message: str) -> None:
+        self.pipeline.problem("late" if self.journal.ended else kind, message)
+
+    def now(self) -> float:
+        return real_time() - self._began + self._skipped
+
+    def skip(self, seconds: float) -> None:
+        self._skipped += seconds
+
+    def idle_for(self) -> float:
+        return real_time() - self._active
+
+    def is_holding(self) -> bool:
+        return bool(self.pipeline.held)
+
+    def hang(self) -> None:
+        self.cut("hung", f"it waits for ever on {self.pending()}")
+
+    def is_overdue(self) -> bool:
+        """The deadline for waits that no clock can see. A recorded silence gets as long as it took."""
+        with self.pipeline.lock:
+            answers = [self.journal.entries[call.index].answer for call in self.pipeline.held]
+        silence = max((answer.duration for answer in answers if answer), default=0)
+        return bool(answers) and self.idle_for() > silence + self.plan.options.deadline
+
+    def overdue_reason(self) -> str:
+        return (
+            f"it was still waiting on {self.pending()} after {self.idle_for():.0f} s of real time "
+            "(if it has a longer time limit that the harness cannot see, raise `deadline`)"
+        )
+
+    def pending(self) -> str:
+        with self.pipeline.lock:
+            entries = [
+                self.journal.entries[index] for index in sorted(one.index for one in self.pipeline.held)
+            ]
+        calls = [f"step {one.index}, {describe_call(one.kind, one.request)}" for one in entries]
+        return listed(calls, 3) or "something that is not a call"
+
+    def cut(self, status: Status, reason: str) -> None:
+        """End the run without the agent's consent."""
+        with self.pipeline.lock:
+            if self.cut_short is not None or self.over.is_set():
+                return
+            self.cut_short = status, reason
+        if self.owner.clock is not None:
+            self.owner.clock.end()
+        self.over.set()
+        self.on_cut_short()
+
+    def wait(self, seconds: float | None) -> None:
+        if self.over.wait(seconds):
+            raise RunEnded
+
+    async def await_(self, seconds: float | None) -> None:
+        if "trio" in sys.modules and "anyio" in sys.modules:
+            await sys.modules["anyio"].sleep(float("inf") if seconds is None else seconds)
+            return
+        import asyncio
+
+        await (asyncio.get_running_loop().create_future() if seconds is None else asyncio.sleep(seconds))
+
+    def stop(self) -> None:
+        raise NotImplementedError
+
+    async def astop(self) -> None:
+        raise NotImplementedError
+
+    def _write(self, event: Event) -> None:
+        self._active = real_time()
+        if self.recorder is not None and isinstance(event, Answered):
+            self.recorder.draft.add(self.journal.entries[event.index].as_exchange())
+        self.file.add(event)
+        if self.journal.ended is not None:
+            self.file.close()

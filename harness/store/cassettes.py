@@ -1,0 +1,162 @@
+"""Cassette files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from harness.core.cassette import Cassette, Header, Outcome
+from harness.core.errors import FileError
+from harness.core.exchange import Exchange, Json
+from harness.core.prices import Price
+from harness.core.text import brief, clip
+from harness.engine.redaction import highest_number
+from harness.store.lines import bad_line, parse_lines, read_text, replace_file, shown, to_line
+from harness.store.payloads import RequestReader, RequestWriter, read_reply, set_only, write_reply
+from harness.store.records import (
+    BY_TYPE,
+    VERSION,
+    AnyRecord,
+    FunctionRecord,
+    HeaderRecord,
+    HttpRecord,
+    OutcomeRecord,
+)
+
+
+def load(path: Path, *, draft: bool = False) -> Cassette:
+    """A draft may be cut off, and holds its exchanges in the order in which they finished."""
+    text = read_text(path)
+    lines = parse_lines(path, text, may_be_cut=draft)
+    number, first = next(lines)
+    check_version(path, number, first, "cassette", VERSION)
+    with blaming(path, number):
+        header = _read_header(HeaderRecord.model_validate(first))
+    requests = RequestReader()
+    trunk: list[Exchange] = []
+    end: OutcomeRecord | None = None
+    for number, line in lines:
+        with blaming(path, number):
+            record = _validated(line)
+            if end is not None or isinstance(record, HeaderRecord):
+                raise ValueError(f"a {record.type!r} line does not belong here")
+            if isinstance(record, OutcomeRecord):
+                if record.exchanges != len(trunk):
+                    raise ValueError(
+                        f"it counts {record.exchanges} exchanges, but {len(trunk)} come before it"
+                    )
+                end = record
+                continue
+            if not draft and record.index != len(trunk):
+                raise ValueError(f"exchange {record.index} stands where exchange {len(trunk)} should")
+            trunk.append(_read_exchange(record, requests))
+    if end is None and not draft:
+        raise bad_line(path, number, "the file is cut off after this line: its closing outcome is missing")
+    outcome = Outcome(end.status, end.output) if end and end.status else None
+    trunk.sort(key=lambda exchange: exchange.index)
+    return Cassette(header, tuple(trunk), outcome, highest_number(text))
+
+
+def peek(path: Path) -> Header | None:
+    """Just the header, or None if the file does not begin as a cassette."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            first = next((line for line in file if line.strip()), "")
+        return _read_header(HeaderRecord.model_validate_json(first))
+    except (OSError, ValueError):
+        return None
+
+
+def save(path: Path, cassette: Cassette) -> None:
+    replace_file(path, map(to_line, _records(cassette)))
+
+
+def header_record(header: Header) -> dict[str, Json]:
+    values = {field.name: getattr(header, field.name) for field in fields(header)}
+    values["recorded_at"] = header.recorded_at.isoformat(timespec="seconds")
+    values["prices"] = {model: price.to_json() for model, price in sorted(header.prices.items())}
+    return {"type": "cassette", "version": VERSION, **set_only(**values)}
+
+
+def exchange_record(exchange: Exchange, requests: RequestWriter) -> dict[str, Json]:
+    # What a reviewer reads comes first, and the times, which differ in every recording, last.
+    return set_only(
+        type=exchange.kind,
+        index=exchange.index,
+        parent=exchange.parent,
+        request=requests.write(exchange.index, exchange.request),
+        reply=write_reply(exchange.reply),
+        ending=None if exchange.ending == "complete" else exchange.ending,
+        detail=exchange.detail,
+        started=round(exchange.started, 3),
+        duration=round(exchange.duration, 3),
+    )
+
+
+def check_version(path: Path, number: int, first: Json, kind: str, known: int) -> None:
+    if not isinstance(first, dict) or first.get("type") != kind:
+        raise bad_line(path, number, f"this is not the header of a {kind}", "Check the path.")
+    version = first.get("version")
+    if type(version) is int and version > known:
+        cause = f"it is in format version {version}, newer than this harness's {known}"
+        raise bad_line(path, number, cause, "Upgrade replay-harness.")
+
+
+@contextmanager
+def blaming(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors(include_url=False)[0]
+        raise bad_line(
+            path, number, clip(f"{'.'.join(map(str, first['loc']))}: {first['msg']}", 200)
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise bad_line(path, number, clip(str(error), 200).rstrip(".")) from None
+
+
+def missing(path: Path, remedy: str) -> FileError:
+    return FileError(f"There is no cassette at {shown(path)}. Record it: {remedy}")
+
+
+def _records(cassette: Cassette) -> Iterator[Json]:
+    yield header_record(cassette.header)
+    requests = RequestWriter()
+    for exchange in cassette.trunk:
+        yield exchange_record(exchange, requests)
+    outcome = cassette.outcome
+    ending = {"status": outcome.status, "output": outcome.output} if outcome else {}
+    yield {"type": "outcome", "exchanges": len(cassette.trunk), **ending}
+
+
+def _validated(line: Json) -> AnyRecord:
+    kind = line.get("type") if isinstance(line, dict) else None
+    if not isinstance(kind, str) or kind not in BY_TYPE:
+        raise ValueError(f"a line's type is one of {', '.join(BY_TYPE)}, not {brief(kind, 40)}")
+    return BY_TYPE[kind].model_validate(line)
+
+
+def _read_header(record: HeaderRecord) -> Header:
+    values = {field.name: getattr(record, field.name) for field in fields(Header)}
+    values["prices"] = {model: Price.from_json(price) for model, price in record.prices.items()}
+    return Header(**values)
+
+
+def _read_exchange(record: HttpRecord | FunctionRecord, requests: RequestReader) -> Exchange:
+    if record.parent is not None and record.parent >= record.index:
+        raise ValueError(f"its parent, exchange {record.parent}, does not come before it")
+    if record.reply is None and record.ending == "complete":
+        raise ValueError("it is complete, yet has no reply")
+    return Exchange(
+        record.index,
+        record.type,
+        requests.read(record.index, record.request),
+        read_reply(record.reply, record.duration),
+        record.ending,
+        record.started,
+        record.duration,
+        record.parent,
+        record.detail,
+    )

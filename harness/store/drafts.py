@@ -1,0 +1,79 @@
+"""Drafts: what a recording has paid for so far, beside the cassette that it is to become."""
+
+import glob
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harness.core.cassette import Header
+from harness.core.exchange import Exchange
+from harness.store.cassettes import exchange_record, header_record
+from harness.store.lines import Appender, replace_file, to_line, writing
+from harness.store.payloads import RequestWriter
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+
+def drafts_of(cassette: Path) -> list[Path]:
+    """Newest first. Each attempt has its own, so that a second kill cannot cost the first one's calls."""
+    found = cassette.parent.glob(f"{glob.escape(cassette.name)}.draft*")
+    return sorted((path for path in found if _number(path) > 0), key=_number, reverse=True)
+
+
+def is_draft(path: Path) -> bool:
+    return _number(path) > 0
+
+
+def _number(path: Path) -> int:
+    digits = path.suffix.removeprefix(".draft")
+    if digits == path.suffix:
+        return 0
+    return int(digits) if digits.isdecimal() else int(not digits)
+
+
+class Draft:
+    def __init__(self, cassette: Path, header: Header) -> None:
+        older = drafts_of(cassette)
+        self.path = cassette.with_name(f"{cassette.name}.draft{_number(older[0]) + 1 if older else ''}")
+        self._file = Appender(self.path)
+        self._requests = RequestWriter()
+        try:
+            self._file.append(header_record(header))  # A full disk shows now, before anything is paid.
+        except BaseException:
+            self.discard()
+            raise
+
+    def add(self, exchange: Exchange) -> None:
+        self._file.append(exchange_record(exchange, self._requests))
+
+    def replace(self, header: Header, exchanges: Iterable[Exchange], path: Path | None = None) -> None:
+        requests = RequestWriter()
+        records = (header_record(header), *(exchange_record(one, requests) for one in exchanges))
+        replace_file(path or self.path, map(to_line, records))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def discard(self) -> None:
+        self.close()
+        if self.path.is_file():
+            self.path.unlink()
+
+
+def recording_lock(cassette: Path) -> "BaseFileLock":
+    """Kept out of the project, and the same for every way of spelling the cassette's path."""
+    from filelock import FileLock
+
+    user = os.getuid() if hasattr(os, "getuid") else ""
+    folder = Path(tempfile.gettempdir(), f"harness-locks-{user}")
+    with writing(folder):
+        folder.mkdir(mode=0o700, exist_ok=True)
+    return FileLock(folder / f"{path_digest(cassette)}.lock", thread_local=False)
+
+
+def path_digest(path: Path) -> str:
+    return hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:24]

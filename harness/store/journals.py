@@ -1,0 +1,146 @@
+"""Journal files: one line for each event of a run, written as it happens."""
+
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from datetime import datetime
+from decimal import Decimal
+from functools import cache
+from pathlib import Path
+from typing import get_args
+
+from pydantic import TypeAdapter
+
+from harness.core.exchange import FunctionReply, HttpReply, Json
+from harness.core.journal import Attempted, Event, Journal, Started
+from harness.store.cassettes import blaming, check_version
+from harness.store.lines import Appender, parse_lines, read_text, replace_file, to_line
+from harness.store.payloads import RequestReader, RequestWriter, read_reply, write_reply
+from harness.store.records import (
+    FunctionReplyRecord,
+    FunctionRequestRecord,
+    HttpReplyRecord,
+    HttpRequestRecord,
+)
+
+VERSION = 1
+KEPT = 1000
+_NAMES: dict[type, str] = {kind: kind.__name__.lower() for kind in get_args(Event)} | {Started: "journal"}
+_BY_NAME = {name: kind for kind, name in _NAMES.items()}
+
+
+def state_folder(root: Path) -> Path:
+    """`.harness`, which keeps itself out of git. A read-only checkout gets one in the temporary folder."""
+    folder = root / ".harness"
+    if not folder.is_dir():
+        try:
+            folder.mkdir(exist_ok=True)
+            (folder / ".gitignore").write_text("*\n")
+        except OSError:
+            return Path(tempfile.gettempdir(), f"harness-{os.getuid() if hasattr(os, 'getuid') else ''}")
+    return folder
+
+
+def forget_old(folder: Path) -> None:
+    """Run ids begin with the time, so the names sort by age."""
+    with suppress(OSError):
+        for path in sorted(folder.glob("[0-9]*T*-*.jsonl"))[:-KEPT]:
+            path.unlink(missing_ok=True)
+
+
+class JournalFile:
+    def __init__(self, folder: Path, started: Started) -> None:
+        self.path = folder / f"{started.run_id}.jsonl"
+        self._file = Appender(self.path)
+        self._requests = RequestWriter()
+        self.add(started)
+
+    def add(self, event: Event) -> None:
+        self._file.append(_record(event, self._requests))
+
+    def replace(self, journal: Journal) -> None:
+        self.close()
+        self._requests = RequestWriter()
+        events = (journal.started, *journal.events)
+        replace_file(self.path, (to_line(_record(event, self._requests)) for event in events))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _record(event: Event, requests: RequestWriter) -> dict[str, Json]:
+    version = {"version": VERSION} if isinstance(event, Started) else {}
+    record = {"type": _NAMES[type(event)], **version, **_plain(event)}
+    if isinstance(event, Attempted):
+        record["request"] = requests.write(event.index, event.request)
+    return record
+
+
+def is_journal(path: Path) -> bool:
+    first = next(parse_lines(path, read_text(path), may_be_cut=True))[1]
+    return isinstance(first, dict) and first.get("type") == "journal"
+
+
+def load(path: Path) -> Journal:
+    """A run that was killed leaves a journal with no end, which still opens."""
+    lines = parse_lines(path, read_text(path), may_be_cut=True)
+    number, first = next(lines)
+    check_version(path, number, first, "journal", VERSION)
+    with blaming(path, number):
+        journal = Journal(_adapter(Started).validate_python(first))
+    requests = RequestReader()
+    for number, line in lines:
+        with blaming(path, number):
+            event = _read_event(line, requests)
+            index, known = getattr(event, "index", None), len(journal.entries)
+            if index is not None and not (
+                index == known if isinstance(event, Attempted) else 0 <= index < known
+            ):
+                raise ValueError(f"it speaks of step {index}, but {known} come before it")
+            journal.apply(event)
+    return journal
+
+
+def _read_event(line: Json, requests: RequestReader) -> Event:
+    kind = _BY_NAME.get(str(line.get("type"))) if isinstance(line, dict) else None
+    if kind is None:
+        raise ValueError("this is not an event of a run")
+    if isinstance(request := line.get("request"), dict):
+        request_type = FunctionRequestRecord if "function" in request else HttpRequestRecord
+        line["request"] = requests.read(line.get("index", 0), request_type.model_validate(request))
+    if isinstance(reply := line.get("reply"), dict):
+        reply_type = HttpReplyRecord if "status" in reply else FunctionReplyRecord
+        line["reply"] = read_reply(reply_type.model_validate(reply), line.get("duration", 0))
+    event: Event = _adapter(kind).validate_python(line)
+    return event
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Json]:
+    return TypeAdapter(kind)
+
+
+@cache
+def _defaults(kind: type) -> tuple[tuple[str, object], ...]:
+    return tuple((field.name, field.default) for field in fields(kind) if field.name != "request")
+
+
+def _plain(value: Json) -> Json:
+    """Dataclasses as JSON, without the fields that are None by default and None now."""
+    if isinstance(value, float):
+        return round(value, 4)
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, HttpReply | FunctionReply):
+        return write_reply(value, readable=False)
+    if isinstance(value, Decimal | datetime):
+        return str(value)
+    if not is_dataclass(value):
+        return value
+    pairs = ((name, getattr(value, name), default) for name, default in _defaults(type(value)))
+    return {
+        name: field if name in ("output", "arguments", "identity") else _plain(field)
+        for name, field, default in pairs
+        if field is not None or default is not None
+    }

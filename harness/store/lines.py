@@ -1,0 +1,122 @@
+"""Files of one JSON object a line: reading them as people save them, and writing them without loss."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from harness.core.errors import FileError
+from harness.core.exchange import Json
+from harness.core.text import clip
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_MERGE_MARKERS = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
+_RESTORE = "Restore it from git, or record it again."
+
+
+def shown(path: Path) -> str:
+    """A path as short as the working directory allows."""
+    with suppress(ValueError, OSError):
+        return str(path.absolute().relative_to(Path.cwd()))
+    return str(path)
+
+
+def bad_line(path: Path, number: int, cause: str, remedy: str = _RESTORE) -> FileError:
+    return FileError(f"{shown(path)}, line {number}: {cause}. {remedy}")
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise FileError(f"Cannot read {shown(path)}: {error.strerror}. Check the path.") from None
+    encoding = json.detect_encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if error.reason == "unexpected end of data":
+            return data.decode(encoding, "replace")  # Cut off inside a character, so its last line is too.
+        raise bad_line(path, data.count(b"\n", 0, error.start) + 1, "this is not UTF-8 text") from None
+
+
+def parse_lines(path: Path, text: str, *, may_be_cut: bool) -> Iterator[tuple[int, Json]]:
+    """`may_be_cut` is for files that a kill can leave with half a last line."""
+    if not text.strip():
+        raise bad_line(path, 1, "the file is empty")
+    if text.startswith("version https://git-lfs"):
+        raise bad_line(path, 1, "this is a Git LFS pointer, not the file itself", "Run `git lfs pull`.")
+    lines = text.rstrip().split("\n")  # Not splitlines, which also splits at characters inside strings.
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            yield number, json.loads(line)
+        except (ValueError, RecursionError) as error:
+            if line.startswith(_MERGE_MARKERS):
+                remedy = "Two recordings cannot be merged: take one side whole, or record it again."
+                raise bad_line(path, number, "it holds a merge conflict marker", remedy) from None
+            if number < len(lines) or not line.startswith("{"):
+                cause = clip(getattr(error, "msg", "nested too deeply"))
+                raise bad_line(path, number, f"this is not a line of JSON ({cause})") from None
+            if not may_be_cut or number == 1:
+                raise bad_line(path, number, "the file is cut off in the middle of this line") from None
+
+
+def to_line(record: Json) -> bytes:
+    # A lone surrogate has no UTF-8, but its backslash form is the JSON escape for it.
+    return _encode(record).encode(errors="backslashreplace") + b"\n"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(
+            f"Cannot write {shown(path)}: {error.strerror}. Make room there, or check its permissions."
+        ) from None
+
+
+def replace_file(path: Path, lines: Iterable[bytes]) -> None:
+    """Whatever goes wrong, the file is either as it was or wholly new."""
+    with writing(path):
+        path = path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A folder of its own gives the new file the usual permissions, which mkstemp would not.
+        with tempfile.TemporaryDirectory(prefix=".harness-", dir=path.parent) as folder:
+            fresh = Path(folder, "new")
+            with fresh.open("wb") as file:
+                file.writelines(lines)
+                file.flush()
+                os.fsync(file.fileno())
+            fresh.replace(path)
+
+
+class Appender:
+    """Hands each record to the system at once, so that no kill can lose it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+        self._broken = False
+
+    def append(self, record: Json) -> None:
+        if self._broken:
+            return  # A line after half a line would spoil both.
+        self._broken = True
+        with writing(self.path):
+            if self._descriptor is None:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+                self._descriptor = os.open(self.path, flags, 0o666)
+            rest = to_line(record)
+            while rest:
+                rest = rest[os.write(self._descriptor, rest) :]
+        self._broken = False
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None

@@ -1,0 +1,174 @@
+"""Requests and replies to and from their records, for cassettes and journals alike."""
+
+import base64
+import codecs
+import json
+from collections.abc import Sequence
+
+from harness.core.exchange import (
+    Chunk,
+    FunctionReply,
+    FunctionRequest,
+    Headers,
+    HttpReply,
+    HttpRequest,
+    Json,
+    Raised,
+    Reply,
+    Request,
+)
+from harness.store.deltas import Deltas, expand
+from harness.store.records import (
+    FunctionReplyRecord,
+    FunctionRequestRecord,
+    HttpReplyRecord,
+    HttpRequestRecord,
+)
+
+_LAYOUTS: dict[str, dict[str, Json]] = {
+    "compact": {"separators": (",", ":")},
+    "spaced": {},
+    "indented": {"indent": 2},
+}
+
+
+class RequestWriter:
+    def __init__(self) -> None:
+        self._deltas = Deltas()
+        self._headers: dict[int, Headers] = {}
+
+    def write(self, index: int, request: Request) -> dict[str, Json]:
+        if isinstance(request, FunctionRequest):
+            base, stored = self._deltas.shrink(request.name, index, {"body": request.arguments})
+            return set_only(function=request.name, base=base, arguments=stored["body"])
+        # By host, since some providers put the model or the conversation in the path.
+        group = request.method, *request.url.split("/", 3)[:3]
+        base, stored = self._deltas.shrink(group, index, {"body": request.body})
+        self._headers[index] = request.headers
+        same = base is not None and self._headers[base] == request.headers
+        return set_only(
+            method=request.method,
+            url=request.url,
+            form=None if request.form == "none" else request.form,
+            base=base,
+            body=stored["body"],
+            headers={"$same": True} if same else _lines(request.headers),
+        )
+
+
+class RequestReader:
+    """Raises ValueError for a record that refers to something that is not there."""
+
+    def __init__(self) -> None:
+        self._requests: dict[int, Request] = {}
+
+    def read(self, index: int, record: HttpRequestRecord | FunctionRequestRecord) -> Request:
+        base = None if record.base is None else self._requests.get(record.base)
+        if record.base is not None and base is None:
+            raise ValueError(f"it builds on exchange {record.base}, which does not come before it")
+        request: Request
+        if isinstance(record, FunctionRequestRecord):
+            arguments = expand(
+                record.arguments, *([base.arguments] if isinstance(base, FunctionRequest) else [])
+            )
+            if not isinstance(arguments, dict):
+                raise ValueError("its arguments are not an object")
+            request = FunctionRequest(record.function, arguments)
+        else:
+            earlier = base if isinstance(base, HttpRequest) else None
+            if isinstance(record.headers, list):
+                headers = _pairs(record.headers)
+            elif earlier is None:
+                raise ValueError("its headers refer to an earlier request, but it names none")
+            else:
+                headers = earlier.headers
+            body = expand(record.body, *([earlier.body] if earlier else []))
+            request = HttpRequest(record.method, record.url, headers, record.form, body)
+        self._requests[index] = request
+        return request
+
+
+def write_reply(reply: Reply | None, *, readable: bool = True) -> dict[str, Json] | None:
+    if reply is None:
+        return None
+    if isinstance(reply, FunctionReply):
+        error = reply.error and write_raised(reply.error)
+        return set_only(value=reply.value, error=error, items=reply.items)
+    body = {"chunks": _write_chunks(reply.chunks)} if reply.streamed else _write_body(reply.body, readable)
+    return {"status": reply.status, **body, "headers": _lines(reply.headers)}
+
+
+def read_reply(record: HttpReplyRecord | FunctionReplyRecord | None, duration: float) -> Reply | None:
+    if record is None:
+        return None
+    if isinstance(record, FunctionReplyRecord):
+        error = record.error and Raised(record.error.type, record.error.message, record.error.state)
+        return FunctionReply(record.value, error, None if record.items is None else tuple(record.items))
+    if sum(part is not None for part in (record.body, record.text, record.base64, record.chunks)) > 1:
+        raise ValueError("its reply has more than one of body, text, base64 and chunks")
+    if record.chunks is not None:
+        chunks = tuple(
+            Chunk(
+                at, data.encode() if isinstance(data, str) else base64.b64decode(data.base64, validate=True)
+            )
+            for at, data in record.chunks
+        )
+        return HttpReply(record.status, _pairs(record.headers), chunks, streamed=True)
+    if record.body is not None:
+        body = _laid_out(record.body, record.layout or "compact")
+    else:
+        body = (
+            base64.b64decode(record.base64, validate=True) if record.base64 else (record.text or "").encode()
+        )
+    return HttpReply(record.status, _pairs(record.headers), (Chunk(duration, body),) if body else ())
+
+
+def write_raised(error: Raised) -> dict[str, Json]:
+    return set_only(type=error.type, message=error.message, state=error.state)
+
+
+def set_only(**fields: Json) -> dict[str, Json]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _lines(headers: Headers) -> list[str]:
+    return [f"{name}: {value}".replace("\r", " ").replace("\n", " ") for name, value in headers]
+
+
+def _pairs(lines: Sequence[str]) -> Headers:
+    return tuple((name.lower(), value) for name, _, value in (line.partition(": ") for line in lines))
+
+
+def _laid_out(value: Json, layout: str) -> bytes:
+    style, *flags = layout.split("-")
+    text = json.dumps(value, ensure_ascii="ascii" in flags, allow_nan=False, **_LAYOUTS[style])
+    return text.encode() + (b"\n" if "newline" in flags else b"")
+
+
+def _write_body(body: bytes, readable: bool) -> dict[str, Json]:
+    try:
+        text = body.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(body).decode()}
+    if readable and text.startswith(("{", "[")):
+        # JSON reads far better than a string full of escapes, but only if the very bytes come back.
+        flags = "-ascii" * ("\\u" in text and text.isascii()) + "-newline" * text.endswith("\n")
+        try:
+            value = json.loads(text)
+            for layout in (style + flags for style in _LAYOUTS):
+                if _laid_out(value, layout) == body:
+                    return {"body": value, "layout": layout}
+        except (ValueError, RecursionError):
+            pass
+    return {"text": text} if text else {}
+
+
+def _write_chunks(chunks: Sequence[Chunk]) -> list[Json]:
+    try:
+        # A character that the network split goes whole into the later chunk, to keep the text readable.
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        data: list[Json] = [decoder.decode(chunk.data) for chunk in chunks]
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
+        data = [{"base64": base64.b64encode(chunk.data).decode()} for chunk in chunks]
+    return [[round(chunk.at, 3), one] for chunk, one in zip(chunks, data, strict=True) if one]

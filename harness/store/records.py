@@ -1,0 +1,148 @@
+"""The lines of a cassette, format 1. The published JSON Schema is made from these."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from harness.core.cassette import Status
+from harness.core.exchange import BodyForm, Ending
+
+VERSION = 1
+
+Count = Annotated[int, Field(ge=0)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Layout = Annotated[str, Field(pattern=r"^(compact|spaced|indented)(-ascii)?(-newline)?$")]
+HeaderLine = Annotated[str, Field(pattern=r"^[^:\s]+: [^\r\n]*$")]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+
+class HeaderRecord(Record):
+    """The first line."""
+
+    type: Literal["cassette"]
+    version: Literal[1]
+    recorded_at: datetime
+    harness: str
+    task: str
+    """A pytest node id, a command, or a callable's name."""
+    recorder: Literal["pytest", "cli", "python"] = "python"
+    record: Literal["all", "missing"] = "all"
+    commit: str | None = None
+    """The git commit of the project that was recorded."""
+    clients: tuple[str, ...] = ()
+    """Each User-Agent."""
+    models: tuple[str, ...] = ()
+    """As the replies name them."""
+    prices: dict[str, dict[str, Any]] = {}
+    """The rates then in force, by model, in USD per million tokens."""
+    price_table: str | None = None
+    secret_variables: tuple[str, ...] = ()
+    """The names of the environment variables whose values were redacted."""
+    reasoning: Literal["keep", "drop"] = "keep"
+    note: str | None = None
+
+
+class HttpRequestRecord(Record):
+    method: str
+    url: str
+    form: BodyForm = "none"
+    base: Count | None = None
+    """The earlier exchange that $same, $text and $items in `body` and `headers` refer to."""
+    body: Any = None
+    headers: list[HeaderLine] | dict[Literal["$same"], Literal[True]] = []
+
+
+class FunctionRequestRecord(Record):
+    function: str
+    base: Count | None = None
+    """The earlier exchange that $same, $text and $items in `arguments` refer to."""
+    arguments: dict[str, Any]
+
+
+class Binary(Record):
+    base64: str
+
+
+class HttpReplyRecord(Record):
+    """It has at most one of `body`, `text`, `base64` and `chunks`."""
+
+    status: Annotated[int, Field(ge=100, le=999)]
+    body: Any = None
+    """JSON whose exact bytes follow from `layout`."""
+    layout: Layout | None = None
+    text: str | None = None
+    base64: str | None = None
+    chunks: list[tuple[Seconds, str | Binary]] | None = None
+    """A stream, as [seconds since the request, data]."""
+    headers: list[HeaderLine] = []
+
+
+class RaisedRecord(Record):
+    type: str
+    message: str
+    state: Any = None
+
+
+class FunctionReplyRecord(Record):
+    value: Any = None
+    error: RaisedRecord | None = None
+    items: list[Any] | None = None
+    """What a generator yielded."""
+
+
+class ExchangeRecord(Record):
+    index: Count
+    parent: Count | None = None
+    """The declared function inside which the call was made."""
+    ending: Ending = "complete"
+    detail: str | None = None
+    started: Seconds = 0
+    duration: Seconds = 0
+
+
+class HttpRecord(ExchangeRecord):
+    """A model call, or a tool call over HTTP."""
+
+    type: Literal["model", "http"]
+    request: HttpRequestRecord
+    reply: HttpReplyRecord | None = None
+
+
+class FunctionRecord(ExchangeRecord):
+    """A call of a declared Python function."""
+
+    type: Literal["function"]
+    request: FunctionRequestRecord
+    reply: FunctionReplyRecord | None = None
+
+
+class OutcomeRecord(Record):
+    """The line that ends the trunk. A file without it is cut off."""
+
+    type: Literal["outcome"]
+    exchanges: Count
+    status: Status | None = None
+    """Null where the run's outcome is not known."""
+    output: Any = None
+
+
+AnyRecord = HeaderRecord | HttpRecord | FunctionRecord | OutcomeRecord
+BY_TYPE: dict[str, type[AnyRecord]] = {
+    "cassette": HeaderRecord,
+    "model": HttpRecord,
+    "http": HttpRecord,
+    "function": FunctionRecord,
+    "outcome": OutcomeRecord,
+}
+
+
+def json_schema() -> dict[str, Any]:
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": f"One line of a replay-harness cassette, format {VERSION}",
+        **TypeAdapter(AnyRecord).json_schema(),
+    }

@@ -1,0 +1,134 @@
+"""Taps httpx and httpx2 at their transports, which also catches clients that were built at import."""
+
+from collections.abc import Iterable
+from functools import partial, wraps
+from http import HTTPStatus
+from typing import Any, cast
+
+from harness.core.exchange import Headers, HttpReply, WireRequest
+from harness.taps.httpx_bodies import Deliverer, Recorder, ending_of, streams_for
+from harness.taps.inside.patches import Patches
+from harness.taps.inside.scope import OUTSIDE, Scope, current, entered
+from harness.taps.owner import LocalOwner
+from harness.taps.port import Call
+
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+
+
+def install(patches: Patches) -> None:
+    for name in ("httpx", "httpx2"):
+        patches.when_imported(name, partial(_patch, patches))
+
+
+def _patch(patches: Patches, httpx: Any) -> None:
+    real_sync = httpx.HTTPTransport.handle_request
+    real_async = httpx.AsyncHTTPTransport.handle_async_request
+
+    @wraps(real_sync)
+    def handle_request(transport: Any, request: Any) -> Any:
+        scope = current()
+        if scope.owner is None:
+            return real_sync(transport, request)
+        tap = _Tap(httpx, scope, request, request.read())
+        if tap.call.delivery is None:
+            try:
+                with entered(OUTSIDE):
+                    response = real_sync(transport, request)
+            except BaseException as error:
+                if not tap.failed(error):
+                    raise
+            else:
+                recorder = tap.record(response)
+                if not tap.call.buffered:
+                    return tap.passing(response, recorder, 0)
+                recorder.drain()
+        deliverer = tap.deliverer()
+        deliverer.begin()
+        return tap.serving(deliverer, 0)
+
+    @wraps(real_async)
+    async def handle_async_request(transport: Any, request: Any) -> Any:
+        scope = current()
+        if scope.owner is None:
+            return await real_async(transport, request)
+        tap = _Tap(httpx, scope, request, await request.aread())
+        if tap.call.delivery is None:
+            try:
+                with entered(OUTSIDE):
+                    response = await real_async(transport, request)
+            except BaseException as error:
+                if not tap.failed(error):
+                    raise
+            else:
+                recorder = tap.record(response)
+                if not tap.call.buffered:
+                    return tap.passing(response, recorder, 1)
+                await recorder.adrain()
+        deliverer = tap.deliverer()
+        await deliverer.abegin()
+        return tap.serving(deliverer, 1)
+
+    patches.set(httpx.HTTPTransport, "handle_request", handle_request)
+    patches.set(httpx.AsyncHTTPTransport, "handle_async_request", handle_async_request)
+
+
+class _Tap:
+    """What the sync and the async transport have in common."""
+
+    def __init__(self, httpx: Any, scope: Scope, request: Any, content: bytes) -> None:
+        self._httpx = httpx
+        self._port = cast(LocalOwner, scope.owner).port
+        self._request = request
+        url = request.url
+        if url.raw_scheme not in (b"http", b"https", b"ws", b"wss"):
+            raise httpx.UnsupportedProtocol(
+                f"Request URL is missing an 'http://' or 'https://' protocol: {url}"
+            )
+        address = b"%s://%s%s" % (url.raw_scheme, url.netloc, url.raw_path)
+        wire = WireRequest(request.method, address.decode(), _headers(request.headers.raw), content)
+        if ("upgrade", "websocket") in wire.headers:
+            message = f"The agent asked {url.host} for a WebSocket, which cannot be recorded. Use the HTTP API instead."
+            self._port.report("unsupported", message)
+            raise httpx.UnsupportedProtocol(message)
+        self.call: Call = self._port.open(wire, scope.parent)
+        self._recorder: Recorder | None = None
+        self._delivery = self.call.delivery
+
+    def failed(self, error: BaseException) -> bool:
+        """Report a real call that got no reply. True if there is a delivery to make in its place."""
+        self._delivery = self.call.finish(*ending_of(self._httpx, error))
+        return self._delivery is not None and isinstance(error, Exception)
+
+    def record(self, response: Any) -> Recorder:
+        self.call.head(response.status_code, _headers(response.headers.raw))
+        self._recorder = Recorder(self._httpx, self.call, response.stream)
+        return self._recorder
+
+    def passing(self, response: Any, recorder: Recorder, flavour: int) -> Any:
+        response.stream = streams_for(self._httpx)[flavour](recorder)
+        return response
+
+    def deliverer(self) -> Deliverer:
+        delivery = self._recorder.delivery if self._recorder else self._delivery
+        assert delivery is not None
+        timeout = self._request.extensions.get("timeout", {}).get("read")
+        return Deliverer(self._httpx, self._port, self.call, delivery, timeout)
+
+    def serving(self, deliverer: Deliverer, flavour: int) -> Any:
+        reply = deliverer.delivery.reply
+        assert isinstance(reply, HttpReply)
+        headers = [(name.encode(), value.encode("latin-1", "replace")) for name, value in reply.headers]
+        if reply.streamed:
+            headers.append((b"transfer-encoding", b"chunked"))
+        elif self._request.method != "HEAD" and reply.status not in (204, 304):
+            headers.append((b"content-length", b"%d" % sum(len(chunk.data) for chunk in reply.chunks)))
+        return self._httpx.Response(
+            reply.status,
+            headers=headers,
+            stream=streams_for(self._httpx)[flavour](deliverer),
+            extensions={"http_version": b"HTTP/1.1", "reason_phrase": _PHRASES.get(reply.status, b"")},
+        )
+
+
+def _headers(raw: Iterable[tuple[bytes, bytes]]) -> Headers:
+    return tuple((name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in raw)

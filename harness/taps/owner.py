@@ -1,0 +1,99 @@
+"""A run in this process, as its hooks see it: which hosts are live, and the way to its proxy."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harness.taps.children import hook_variables
+from harness.taps.inside.hosts import host_matches
+from harness.taps.inside.processes import forked
+from harness.taps.inside.scope import OUTSIDE, Owner, Scope, entered
+from harness.taps.port import Port
+
+if TYPE_CHECKING:
+    from harness.taps.inside.clock import Quiet
+    from harness.taps.proxy import Proxy
+
+FORKED = (
+    "The agent made a call from a forked copy of the test's process, where it cannot be journalled. "
+    'Use the "spawn" start method, or run the agent as a command.'
+)
+
+
+class LocalOwner(Owner):
+    def __init__(self, port: Port, scratch: Path, live_hosts: Sequence[str], *, recording: bool) -> None:
+        super().__init__()
+        self.port = port
+        self.listen_port = 0
+        self.wants_clock = False
+        self._scratch = scratch
+        self._live_hosts = list(live_hosts)
+        # A client that goes round the proxy to a live host needs the real roots too.
+        self._real_roots = recording or bool(live_hosts)
+        self._environment = dict(os.environ)
+        self._proxy: Proxy | None = None
+        self._proxy_lock = threading.Lock()
+        self._fork_mark = scratch.with_name(f"{scratch.name}.forked")
+
+    def is_live(self, host: str, port: int | None) -> bool:
+        return any(host_matches(pattern, host, port) for pattern in self._live_hosts)
+
+    def refuse(self, message: str) -> None:
+        if forked(self):
+            self._fork_mark.touch()  # The only way to tell the parent.
+        else:
+            self.port.report("bypass", message)
+
+    def proxy(self) -> "Proxy":
+        """Started on first use: an agent on httpx never needs it."""
+        if forked(self):
+            self.refuse(FORKED)
+            raise OSError(FORKED)
+        with self._proxy_lock, entered(OUTSIDE):
+            if self._proxy is None:
+                from harness.taps.proxy import Proxy
+
+                self._proxy = Proxy(self.port, self._environment, self.listen_port)
+            return self._proxy
+
+    def proxy_address(self) -> tuple[int, str]:
+        proxy = self.proxy()
+        return proxy.port, proxy.token
+
+    def is_proxy(self, port: int) -> bool:
+        return self._proxy is not None and self._proxy.port == port
+
+    def child_environment(self, base: Mapping[str, str], scope: Scope) -> dict[str, str]:
+        proxy = self.proxy()
+        settings = {
+            "port": proxy.port,
+            "token": proxy.token,
+            "live": self._live_hosts,
+            "parent": scope.parent,
+            "unguarded": scope.unguarded,
+            "clock": self.wants_clock,
+        }
+        variables = proxy.variables(self._real_roots, scope.parent)
+        return hook_variables({**base, "HARNESS_SCRATCH": str(self._scratch)}, variables, settings)
+
+    def close_proxy(self) -> None:
+        if self._proxy is not None:
+            self._proxy.close()
+        if self._fork_mark.exists():
+            self._fork_mark.unlink()
+            self.refuse(FORKED)
+
+    def poll(self) -> "Quiet":
+        """With `skip` and `hang`, this is what the run's clock asks of the world outside the agent."""
+        from harness.taps.inside.clock import Quiet
+
+        quiet, due = self._proxy.poll() if self._proxy else (True, None)
+        return Quiet(quiet, due, self.port.is_holding())
+
+    def skip(self, seconds: float) -> None:
+        (self._proxy or self.port).skip(seconds)
+
+    def hang(self) -> None:
+        self.port.hang()
