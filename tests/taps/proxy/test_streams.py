@@ -135,5 +135,5 @@ def test_a_client_that_wants_more_than_was_recorded_fails_the_run(cassette, monk
     monkeypatch.setattr("harness.taps.proxy.delivery.OVERRUN_AFTER", 0.2)
     with Server(lambda _: Answer(stream=[b"data: more\n\n", 0.01] * 2000)) as server:
         record(cassette, python(ONE_LINE, server.url))
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="the agent read on"):
         replay(cassette, tolerant(python("urllib.request.urlopen(sys.argv[1]).read()", server.url)))
