@@ -115,5 +115,6 @@ class Bindings:
         slack = 0 if is_date else self._duration + elapsed + _CLOCK_SLACK
         if abs(new - old - shift) > slack:
             raise Conflict(
-                f"{changed}, {new - old:,.0f} {unit} on, but the others moved by {shift:,.0f}: all must move together"
+                f"{changed}, {new - old:,.0f} {unit} on, but the others moved by {shift:,.0f}: "
+                "all must move together"
             )

@@ -149,7 +149,7 @@ class Matcher:
         """The exchanges that the agent has to ask for. The rest come along with their function."""
         matchable, skipped = [], set()
         for exchange in trunk:
-            if exchange.parent in skipped:
+            if exchange.parent is not None and exchange.parent in skipped:
                 self.children[exchange.parent].append(exchange)
                 skipped.add(exchange.index)
                 continue

@@ -75,7 +75,8 @@ def _unknown_target(sent: Sent) -> list[str]:
     if _is_download(sent.request):
         return [
             "This looks like a download that only a cold cache makes, such as a tokenizer's.",
-            f"Warm the cache before the run (for tiktoken, keep TIKTOKEN_CACHE_DIR), or list {host} under `live`.",
+            "Warm the cache before the run (for tiktoken, keep TIKTOKEN_CACHE_DIR), "
+            f"or list {host} under `live`.",
         ]
     return [
         f"The cassette holds no call to {host}.",

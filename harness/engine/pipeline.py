@@ -212,7 +212,8 @@ class Pipeline:
             self.problem(
                 "unsupported",
                 f"The reply to {describe_call(entry.kind, entry.request)} cannot be decoded, so it cannot be "
-                f"redacted or stored: {error}. List the host under `ignore`, or declare the function that calls it.",
+                f"redacted or stored: {error}. "
+                "List the host under `ignore`, or declare the function that calls it.",
             )
             return None
         return reply and self.parts.intake.reply(reply, entry.kind)

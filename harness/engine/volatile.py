@@ -181,7 +181,8 @@ def _parse_path(text: str) -> tuple[object, ...]:
         at = found.end()
     if at < len(text) or not steps:
         raise UsageError(
-            f"volatile: cannot read the JSON path {text!r}. Write it like $.metadata.id, $.items[*].id or $..id."
+            f"volatile: cannot read the JSON path {text!r}. "
+            "Write it like $.metadata.id, $.items[*].id or $..id."
         )
     return tuple(steps)
 

@@ -70,8 +70,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         item, "fixturenames", ()
     ):
         pytest.fail(
-            "This test is marked `replay` but does not take the `replay` fixture, so its calls would be real. "
-            "Add the argument, and run the agent with replay.run(agent).",
+            "This test is marked `replay` but does not take the `replay` fixture, so its calls would be "
+            "real. Add the argument, and run the agent with replay.run(agent).",
             pytrace=False,
         )
 

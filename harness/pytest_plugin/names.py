@@ -38,6 +38,12 @@ def node_id(item: pytest.Item) -> str:
     )
 
 
+def from_here(item: pytest.Item) -> str:
+    """What selects this test on a command line, in the folder where pytest was started."""
+    path = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()
+    return f"{path}::{node_id(item).partition('::')[2]}"
+
+
 def marked(item: pytest.Item) -> tuple[str | os.PathLike[str], list[dict[str, Any]]]:
     """The cassette, and each marker's options from the module's to the test's own."""
     cassette = default_name(node_id(item))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from harness.core.errors import HarnessError
-from harness.pytest_plugin.names import marked, node_id
+from harness.pytest_plugin.names import from_here, marked, node_id
 from harness.pytest_plugin.orphans import Orphans
 from harness.runner.dummy_keys import dummy_keys, variables_named_in
 from harness.runner.project import settings
@@ -167,7 +167,7 @@ class Suite:
             self._problems.append((item.nodeid, journal.problems))
 
         test = node_id(item)
-        again = f"pytest {shlex.quote(self._config.cwd_relative_nodeid(test))} --harness-record="
+        again = f"pytest {shlex.quote(from_here(item))} --harness-record="
         update = self._config.getoption("harness_update")
         host = Host(
             self._root,

@@ -86,7 +86,8 @@ def _tapped(session: Session) -> Iterator[None]:
     for hooks in (threads, guard, reroute, processes, httpx_transports):
         owner.install(hooks.install)
     for function, tapped in session.plan.declared.functions.items():
-        functions.tap(owner, session, function, skip=tapped.skip, types=tapped.types)
+        live = functions.name_of(function) in session.plan.declared.live
+        functions.tap(owner, session, function, skip=tapped.skip, types=tapped.types, live=live)
     if owner.wants_clock:
         from harness.taps.inside import clock
 

@@ -46,7 +46,7 @@ class Declarations:
         if not isinstance(given, Effect | Read):
             given = Read(given) if role == "read" else Effect(given)
         target = self.target(given.tool, option)
-        raises = given.raises and f"{given.raises.__module__}:{given.raises.__qualname__}"
+        raises = f"{given.raises.__module__}:{given.raises.__qualname__}" if given.raises else None
         if not is_route(target):
             function = resolve(given.tool)
             _check_arguments(function, given)
@@ -111,7 +111,8 @@ def _host(text: str, option: str) -> str:
     host = urlsplit(text).netloc if "://" in text else text
     if not _HOST.fullmatch(host):
         raise UsageError(
-            f'`{option}` holds {text!r}, which is not a host. Write "example.com", "*.example.com" or "localhost:5432".'
+            f"`{option}` holds {text!r}, which is not a host. "
+            'Write "example.com", "*.example.com" or "localhost:5432".'
         )
     return host
 

@@ -52,7 +52,7 @@ def conclude(session: Session, result: Result) -> tuple[Journal, BaseException |
     except Exception as broken:
         status, reason, error = "failed", "the `outcome` function failed", broken
     _note_problems(session)
-    raised = error and scrubber.raised(Raised(type(error).__name__, str(error)))
+    raised = None if error is None else scrubber.raised(Raised(type(error).__name__, str(error)))
     output = scrubber.json(describe(result.output))
     pipeline.note(Ended(session.now(), status, scrubber.text(reason), output, raised))
     if scrubber.redactor.learned > session.secrets_at_first:
@@ -136,7 +136,7 @@ def update_outcome(session: Session) -> None:
 def failure(
     journal: Journal, error: BaseException | None, again: Callable[[str], str]
 ) -> BaseException | None:
-    """What the run raises. The journal comes first: the agent may have swallowed a refusal, or choked on it."""
+    """What the run raises. The journal comes first: the agent may have swallowed a refusal."""
     assert journal.ended is not None
     if isinstance(error, HarnessError) or not isinstance(error, Exception | SystemExit | None):
         return error

@@ -38,7 +38,7 @@ class Expect:
         exactly: bool = False,
         min_recall: float = 1.0,
     ) -> Self:
-        """Each target is in the output, or in `of(run)`, as a whole token. `exactly` forbids anything more."""
+        """Each target is in the output, or in `of(run)`, as a whole token. `exactly` forbids any more."""
         listed = [targets] if isinstance(targets, str) else targets
         wanted = list(dict.fromkeys(str(self._as_journalled(target)) for target in listed))
         if not wanted or not all(target.strip() for target in wanted):
@@ -60,7 +60,7 @@ class Expect:
         return self._judge("calls_under", budget.calls_under(self._journal, limit, self._counted(tool)))
 
     def rate_under(self, limit: int, tool: object = None, *, per: float = 60) -> Self:
-        """Fewer than `limit` calls begin within any `per` seconds, with replies taking their recorded time."""
+        """Fewer than `limit` calls begin in any `per` seconds, with replies taking their recorded time."""
         if per <= 0:
             raise UsageError(f"per is a number of seconds above 0, not {per}.")
         return self._judge("rate_under", budget.rate_under(self._journal, limit, per, self._counted(tool)))
@@ -120,7 +120,8 @@ class Expect:
     def _require_tapped(self, target: str) -> str:
         if not called.is_tapped(self._journal, target):
             raise UsageError(
-                f"{short_name(target)} is not declared, so its calls cannot be seen. Add it to `reads` or `effects`."
+                f"{short_name(target)} is not declared, so its calls cannot be seen. "
+                "Add it to `reads` or `effects`."
             )
         return target
 

@@ -28,7 +28,7 @@ class Host:
     task: str | None = None
     again: Callable[[str], str] = _in_python
     """How to run the same again under another `record` mode."""
-    recorded: Ledger = field(default_factory=set)
+    recorded: Ledger = field(default_factory=set[Path])
     """The cassettes that have had their one recording."""
     on_run: Callable[[Journal], None] = lambda journal: None
     streams: Literal["capture", "pass"] = "capture"

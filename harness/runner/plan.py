@@ -99,7 +99,7 @@ class Plan:
         scrubber = Scrubber(Redactor(dict(os.environ), options.redact, first_number), str(scratch))
         rules = Rules(options.volatile)
         keyer = Keyer(rules, toolbox)
-        matcher = self.cassette and Matcher(self.cassette, rules, toolbox, keyer)
+        matcher = Matcher(self.cassette, rules, toolbox, keyer) if self.cassette else None
         source: Source
         max_calls = options.max_calls
         if self.recording:

@@ -70,7 +70,7 @@ class Recorder:
         if not any(map(is_reusable, exchanges)):
             self.draft.discard()
             return untouched, False
-        kept = f"{untouched} The draft {shown(self.draft.path)} keeps {count(len(exchanges), 'finished exchange')}"
+        keeps = f"{untouched} The draft {shown(self.draft.path)} keeps"
         header = replace(self._header, task=journal.started.task)
         try:
             if rewrite:
@@ -80,8 +80,8 @@ class Recorder:
                 spare = Path(tempfile.mkdtemp(prefix="harness-"), self.draft.path.name)
                 self.draft.replace(header, exchanges, spare)
                 return f"{untouched} The whole draft is in {spare}: move it beside the cassette", True
-            return f"{untouched} The draft {shown(self.draft.path)} keeps the exchanges that fitted", True
-        return kept, True
+            return f"{keeps} the exchanges that fitted", True
+        return f"{keeps} {count(len(exchanges), 'finished exchange')}", True
 
 
 def _exchanges(journal: Journal) -> list[Exchange]:

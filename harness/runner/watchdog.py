@@ -48,7 +48,7 @@ def watched(session: Session, interrupt: Callable[[], None]) -> Iterator[None]:
 def interruptible() -> Iterator[Callable[[], None]]:
     """Gives what raises RunEnded in this thread, from another. Only a signal can end a blocking call."""
     ident = threading.get_ident()
-    inside = True
+    inside, asked = True, False
 
     def on_signal(*_: object) -> None:
         if inside and asked:
@@ -64,7 +64,6 @@ def interruptible() -> Iterator[Callable[[], None]]:
         else:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(RunEnded))
 
-    asked = False
     by_signal = hasattr(signal, "SIGURG") and threading.current_thread() is threading.main_thread()
     before = signal.signal(signal.SIGURG, on_signal) if by_signal else None
     try:

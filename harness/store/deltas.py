@@ -117,8 +117,11 @@ def _histories(earlier: Json, value: Json) -> list[tuple[list[Json], list[Json]]
     old, new = earlier.get("body"), value.get("body")
     if not isinstance(old, dict) or not isinstance(new, dict):
         return []
-    pairs = ((old.get(name), items) for name, items in new.items())
-    return [pair for pair in pairs if isinstance(pair[0], list) and isinstance(pair[1], list)]
+    return [
+        (old[name], new[name])
+        for name in new
+        if isinstance(old.get(name), list) and isinstance(new[name], list)
+    ]
 
 
 def _likeness(earlier: Json, value: Json) -> int:

@@ -138,7 +138,8 @@ def _plain(value: Json) -> Json:
         return str(value)
     if not is_dataclass(value):
         return value
-    pairs = ((name, getattr(value, name), default) for name, default in _defaults(type(value)))
+    kind: type = type(value)
+    pairs = ((name, getattr(value, name), default) for name, default in _defaults(kind))
     return {
         name: field if name in ("output", "arguments", "identity") else _plain(field)
         for name, field, default in pairs

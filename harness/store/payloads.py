@@ -102,7 +102,7 @@ def read_reply(record: HttpReplyRecord | FunctionReplyRecord | None, duration: f
     if record is None:
         return None
     if isinstance(record, FunctionReplyRecord):
-        error = record.error and Raised(record.error.type, record.error.message, record.error.state)
+        error = Raised(**dict(record.error)) if record.error else None
         return FunctionReply(record.value, error, None if record.items is None else tuple(record.items))
     if sum(part is not None for part in (record.body, record.text, record.base64, record.chunks)) > 1:
         raise ValueError("its reply has more than one of body, text, base64 and chunks")

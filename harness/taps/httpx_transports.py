@@ -87,7 +87,9 @@ class _Tap:
         address = b"%s://%s%s" % (url.raw_scheme, url.netloc, url.raw_path)
         wire = WireRequest(request.method, address.decode(), _headers(request.headers.raw), content)
         if ("upgrade", "websocket") in wire.headers:
-            message = f"The agent asked {url.host} for a WebSocket, which cannot be recorded. Use the HTTP API instead."
+            message = (
+                f"The agent asked {url.host} for a WebSocket, which cannot be recorded. Use HTTP instead."
+            )
             self._port.report("unsupported", message)
             raise httpx.UnsupportedProtocol(message)
         self.call: Call = self._port.open(wire, scope.parent)

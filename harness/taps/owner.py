@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 FORKED = (
     "The agent made a call from a forked copy of the test's process, where it cannot be journalled. "
-    'Use the "spawn" start method, or run the agent as a command.'
+    'Use `subprocess` or the "spawn" start method, or run the agent as a command.'
 )
 
 

@@ -4,7 +4,6 @@ from .calls import tap
 from .classes import Unstorable, name_of
 from .decoding import decode, decode_error
 from .encoding import describe, encode, encode_error
-from .plain import plain
 from .resolve import resolve
 
 __all__ = [
@@ -15,7 +14,6 @@ __all__ = [
     "encode",
     "encode_error",
     "name_of",
-    "plain",
     "resolve",
     "tap",
 ]

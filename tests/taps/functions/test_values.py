@@ -26,7 +26,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion
 
-from harness.taps.functions import Unstorable, decode, describe, encode, name_of, plain
+from harness.core.plain import plain
+from harness.taps.functions import Unstorable, decode, describe, encode, name_of
 
 T = TypeVar("T")
 
