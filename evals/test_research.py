@@ -31,4 +31,5 @@ TARGETS = [
 
 def test_finds_every_closed_trail(replay):
     run = replay.run(Researcher().closed_trails)
-    run.expect.completed().found(TARGETS, exactly=True).spend_under(0.002).calls_under(70)
+    run.expect.completed().found(TARGETS, exactly=True).spend_under(0.0015)
+    run.expect.calls_under(55, "model").calls_under(14, fetch)

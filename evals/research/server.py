@@ -8,10 +8,15 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 
+class QuietHandler(SimpleHTTPRequestHandler):
+    def log_message(self, format: str, *args: object) -> None:
+        """The cassette lists the requests already."""
+
+
 @contextmanager
 def serve_site() -> Iterator[str]:
     """Serve the site on a free port, and give its URL."""
-    handler = partial(SimpleHTTPRequestHandler, directory=Path(__file__).parent / "site")
+    handler = partial(QuietHandler, directory=Path(__file__).parent / "site")
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         thread = threading.Thread(target=server.serve_forever)
         thread.start()
