@@ -1,9 +1,11 @@
 """Waits on threads, and how a run ends."""
 
 import concurrent.futures
+import gc
 import os
 import queue
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness.taps.inside.clock import RemoteOutside, kernel
+from harness.taps.inside.clock import RemoteOutside, kernel, stacks
 from harness.taps.inside.scope import OUTSIDE, RunEnded, entered, start_own_thread
 from tests.taps.inside.test_clock_rig import GUARD, HOUR, Run, compute, pause, spawn
 
@@ -352,6 +354,27 @@ def test_the_agents_alarm_is_a_deadline():
         finally:
             signal.alarm(0)
     assert (run.hours, run.hangs) == (1, 0)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="later versions never collect in such a place")
+def test_no_finaliser_runs_while_the_list_of_threads_is_locked():
+    def note(phase, _):
+        callers.append(sys._getframe(1).f_code.co_name)
+
+    callers, thresholds, stop = [], gc.get_threshold(), threading.Event()
+    for _ in range(20):
+        spawn(stop.wait)
+    gc.callbacks.append(note)
+    gc.set_threshold(1)
+    try:
+        frames = stacks.tops()
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(note)
+        stop.set()
+    assert len(frames) > 20
+    assert callers.count("tops") < 10  # Unguarded, making the frames collects again and again.
+    assert gc.isenabled()
 
 
 def test_a_remote_outside_sends_messages():

@@ -10,11 +10,12 @@ import sys
 import threading
 import time
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from harness.taps.inside.clock import kernel, strangers
+from harness.taps.inside.scope import OUTSIDE, entered
 from tests.support.server import Answer, Server
 from tests.taps.inside.test_clock_rig import GUARD, HOUR, Run, compute, pause, spawn
 
@@ -172,6 +173,32 @@ def test_a_worker_that_an_earlier_run_started(server):
         time.sleep(HOUR)
     worker.__exit__(None, None, None)
     assert run.hours == 1
+
+
+@needs_proc
+@pytest.mark.parametrize("has_home", [True, False])
+def test_a_poller_gets_its_turn_before_every_timeout(has_home, monkeypatch):
+    monkeypatch.setattr(strangers, "POLLING", 0)
+    monkeypatch.setattr(strangers, "PATIENCE", 0)
+    with ExitStack() as stack:
+        submit = has_home and stack.enter_context(old_poller())
+        with Run(holding=True) as run:
+            with entered(OUTSIDE):
+                submit = submit or stack.enter_context(old_poller())
+            for _ in range(5):
+                assert submit(lambda: "done").result(LIMIT) == "done"
+    assert run.skips == []
+
+
+@needs_proc
+def test_a_server_that_answers_by_another_way():
+    called = queue.Queue()
+    with Server(lambda _: called.put(compute(0.01)) or "") as server, Run(holding=True) as run:
+        for _ in range(5):
+            with socket.create_connection(("127.0.0.1", server.port)) as sock:
+                sock.sendall(b"GET / HTTP/1.1\r\n\r\n")
+                assert called.get(timeout=LIMIT) == "done"
+    assert run.skips == []
 
 
 def test_a_pools_callback():

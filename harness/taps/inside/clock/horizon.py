@@ -8,7 +8,8 @@ from .waits import FOR_EVER, Wait
 
 HORIZON = 2 * 3600.0
 HUNG_SKIPS = 2_000
-EXACT_SKIPS = 10_000
+CAREFUL_SKIPS = 100
+EXACT_SKIPS = 5_000
 SETTLE_SKIPS = 100, 1_000
 
 
@@ -21,6 +22,10 @@ class Streak:
         # A time limit that is already set gets its chance, however far off it is.
         limits = (wait.last_deadline() for wait in waits)
         self._horizon = max([now + HORIZON, *(limit for limit in limits if limit - now < FOR_EVER)])
+
+    def is_routine(self) -> bool:
+        """Whether the timeouts that keep expiring are, by now, plainly a heartbeat's."""
+        return self.skips > CAREFUL_SKIPS
 
     def is_hopeless(self, now: float) -> bool:
         return self.skips > HUNG_SKIPS and now > self._horizon + 60

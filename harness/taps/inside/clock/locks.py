@@ -13,7 +13,7 @@ from contextlib import suppress
 from types import CodeType, FrameType
 
 from . import kernel
-from .stacks import is_test_tool, module_of
+from .stacks import is_test_tool, locals_of, module_of
 
 
 def is_blocked(frame: FrameType, task: int | None) -> bool:
@@ -47,7 +47,7 @@ def _names_a_simple_queue(frame: FrameType, names: tuple[str, ...]) -> bool:
     """Whether the names before the last `get` spell a variable, or a chain of attributes, that is one."""
     kind = getattr(sys.modules.get("_queue"), "SimpleQueue", None)
     chain = names[: len(names) - 1 - names[::-1].index("get")]
-    variables = {**frame.f_globals, **frame.f_locals}
+    variables = {**frame.f_globals, **locals_of(frame)}
     for start in range(len(chain)):
         with suppress(KeyError, TypeError):
             value = variables[chain[start]]

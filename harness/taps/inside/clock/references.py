@@ -22,6 +22,8 @@ class _Site(NamedTuple):
     set: Callable[[Any], object]
 
 
+# In a child that starts runs of its own, another copy of this package has been here first.
+_OUTER = {id(value) for value in vars(time).values() if type(value).__module__.endswith(".clock.times")}
 _seen: list[object] = []
 _sites: dict[str, tuple[object, list[_Site]]] = {}
 _all: list[_Site] = []
@@ -61,7 +63,9 @@ def _known_sites() -> list[_Site]:
 
 
 def _is_time_function(value: Any) -> bool:
-    return type(value) is BuiltinFunctionType and value.__self__ is time and value.__name__ in REPLACEMENTS
+    if type(value) is not BuiltinFunctionType:
+        return id(value) in _OUTER
+    return value.__self__ is time and value.__name__ in REPLACEMENTS
 
 
 def _swapped(value: Any) -> Any:

@@ -21,7 +21,7 @@ from .strangers import Jump
 from .waits import FOR_EVER, Wait
 
 # Pauses between looks, in real seconds. They only set the pace: no decision rests on them.
-_SHORTEST_PAUSE, _LONGEST_PAUSE, _IDLE_PAUSE = 0.00005, 0.02, 1.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _IDLE_PAUSE = 0.00005, 0.05, 1.0
 
 
 class Clock:
@@ -192,14 +192,15 @@ class Clock:
             return
         deadline = math.inf if first is None else first.deadline
         target = min(deadline, now + self._alarm.left(), math.inf if quiet.next is None else now + quiet.next)
-        gives_up = first is not None and first.is_timeout and target == deadline < math.inf
+        times_out = first is not None and first.is_timeout and target == deadline
         limit = settling or streak
         stuck = target == math.inf or (limit is not None and limit.is_hopeless(now))
         if stuck and limit is None:
             return
         if streak is not None and not stuck:
             target = streak.stretch(now, target)
-        if not self._standstill.confirm(roll, Jump(target, epoch, gives_up and not quiet.holding)):
+        gives_up = settling is None and (stuck or (times_out and not (streak and streak.is_routine())))
+        if not self._standstill.confirm(roll, Jump(target, epoch, gives_up, quiet.holding)):
             return
         if stuck:
             if self._is_unchanged(roll, epoch) and settling is self._settling and ended == self.ended:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
 from collections import Counter
@@ -12,14 +11,13 @@ from typing import NamedTuple
 from ..scope import Job, Owner
 from . import kernel, locks
 from .processes import Children
-from .stacks import is_clocks, is_in, module_of, outwards
-from .strangers import Jump, Strangers, is_harness, threads_by_ident
+from .stacks import is_clocks, is_in, module_of, outwards, tops
+from .strangers import Jump, Strangers, find_dozing, is_harness, postures_of_all_but, threads_by_ident
 from .waits import Wait
 
 clock_threads: dict[int, int] = {}
 """The native id of each clock's own thread, by its ident."""
-_runs: weakref.WeakSet[Standstill] = weakref.WeakSet()
-_runs_lock = threading.RLock()
+_runs: weakref.WeakValueDictionary[int, Standstill] = weakref.WeakValueDictionary()
 
 
 class Roll(NamedTuple):
@@ -36,13 +34,11 @@ class Standstill:
         self._owner = owner
         self._children = Children(owner)
         self._strangers = Strangers(owner, self._bystanders())
-        with _runs_lock:
-            _runs.add(self)
+        _runs[id(self)] = self
 
     def retire(self) -> None:
         """The threads that this run leaves behind may work for a later one."""
-        with _runs_lock:
-            _runs.discard(self)
+        _runs.pop(id(self), None)
 
     def call_roll(self, waits: dict[int, Wait]) -> Roll | None:
         """None unless every job is waiting and no child process is running."""
@@ -61,7 +57,7 @@ class Standstill:
 
     def is_blocked(self, thread: threading.Thread) -> bool:
         """Whether a job's thread waits for ever where no hook sees it."""
-        top = sys._current_frames().get(thread.ident or 0)
+        top = tops().get(thread.ident or 0)
         if top is None:
             return False
         if is_in(top, "threading", "_shutdown"):
@@ -77,25 +73,27 @@ class Standstill:
         others = self._bystanders()
         if any(wait.joined() in others for wait in roll.waits.values()):
             return False
-        # A signal wakes the main thread behind our back, and the harness may hold a lock that is wanted.
-        vouched = own - {main} if roll.unhooked else (own - {main}) | others
+        familiar = {*(thread.ident for thread in [*own, *others, *roll.unhooked]), *clock_threads.copy()}
+        dozing = find_dozing(familiar)
+        if self._strangers.any_working(dozing, jump):
+            return False
+        # A signal wakes the main thread behind our back, and anyone may hold a lock that is wanted.
+        vouched = own - {main}
+        if not roll.unhooked:
+            vouched.update(others, (thread for i, thread in threads_by_ident().items() if i in dozing))
         look = kernel.Look({*(thread.native_id for thread in vouched), *clock_threads.copy().values()})
-        if look.moving:
+        if look.moving or (main in own and not _is_inside_wait(tops().get(main.ident or 0))):
             return False
-        frames = sys._current_frames()
-        if main in own and not _is_inside_wait(frames.get(main.ident or 0)):
+        resting = postures_of_all_but(familiar.union(dozing))
+        if resting and not kernel.AVAILABLE and kernel.others_use_cpu():
             return False
-        for ident in [*(thread.ident for thread in [*own, *others, *roll.unhooked]), *clock_threads.copy()]:
-            frames.pop(ident or 0, None)
-        if frames and not kernel.AVAILABLE and kernel.others_use_cpu():
-            return False
-        if self._strangers.any_working(frames, jump):
+        if self._strangers.any_working(resting, jump):
             return False
         return self.call_roll(roll.waits) == roll and look.still_holds()
 
     def _other_runs(self) -> list[Owner]:
-        with _runs_lock:
-            return [run._owner for run in _runs if run is not self and not run._owner.closed]
+        runs = (reference() for reference in _runs.valuerefs())  # A copy: other threads change the original.
+        return [run._owner for run in runs if run and run is not self and not run._owner.closed]
 
     def _bystanders(self) -> set[threading.Thread]:
         """The harness's own threads, and those of other runs."""
