@@ -2,14 +2,20 @@
 
 import json
 import sys
+from os.path import exists, isdir, isfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from harness.cli.arguments import cassette_argument, say
+from harness.cli.arguments import say
 from harness.core.errors import FileError
-from harness.core.text import count, inert
+from harness.core.text import count
 from harness.runner.project import cassette_path, find_root, settings
+from harness.store.lines import shown
+
+if TYPE_CHECKING:
+    from harness.runner.options import Options
 
 
 @click.command()
@@ -18,29 +24,27 @@ from harness.runner.project import cassette_path, find_root, settings
 def show(file: str, as_json: bool) -> None:
     """List the exchanges of a cassette, a draft or a journal, with their tokens and cost."""
     from harness.report import listing
-    from harness.runner.options import Options
     from harness.store import cassettes, journals
     from harness.store.drafts import is_draft
 
-    root = find_root(Path.cwd())
-    options = Options().with_(settings(root) or {}, "[tool.harness] in pyproject.toml")
-    path = cassette_path(cassette_argument(file), root / options.cassettes, Path())
+    path = _located(file)
     if journals.is_journal(path):
         listed = listing.of_journal(journals.load(path))
     else:
-        listed = listing.of_cassette(cassettes.load(path, draft=is_draft(path)), options.prices)
+        draft = is_draft(path)
+        listed = listing.of_cassette(cassettes.load(path, draft=draft), _options().prices, draft=draft)
     click.echo(json.dumps(listed.as_json(), indent=2) if as_json else listed.as_text())
 
 
 @click.command()
-@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="PATH...")
-def verify(paths: tuple[Path, ...]) -> None:
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+def verify(paths: tuple[str, ...]) -> None:
     """Check that cassettes are whole and valid. A folder stands for every *.jsonl below it."""
-    files = [file for path in paths for file in (_cassettes_in(path) if path.is_dir() else [path])]
+    files = [file for path in paths for file in (_cassettes_in(Path(path)) if isdir(path) else [path])]
     bad = 0
     for file in files:
         try:
-            click.echo(f"{inert(str(file))}: ok, {count(_verified(file), 'exchange')}")
+            click.echo(_verified(_located(str(file))))
         except FileError as error:
             say(str(error))
             bad += 1
@@ -53,18 +57,40 @@ def verify(paths: tuple[Path, ...]) -> None:
 def prune(dry_run: bool) -> None:
     """Move the cassettes that the last pytest run listed as orphaned to .harness/pruned."""
     from harness.store import orphans
-    from harness.store.lines import shown
 
     here = Path.cwd()
     root = next((one for one in (here, *here.parents) if (one / ".harness").is_dir()), here)
     unused, changed = orphans.listed(root)
     for path in unused:
         moved = "" if dry_run else f" -> {shown(orphans.set_aside(root, path))}"
-        click.echo(inert(shown(path) + moved))
+        click.echo(shown(path) + moved)
     for path in changed:
-        say(f"kept {inert(shown(path))}: it or its test file has changed since. Run pytest again.")
+        say(f"kept {shown(path)}: it or its test file has changed since. Run pytest again.")
     if not unused and not changed:
         say("nothing to prune: the last pytest run here listed no orphaned cassette.")
+
+
+def _options() -> "Options":
+    from harness.runner.options import Options
+
+    return Options().with_(settings(Path.cwd()) or {}, "[tool.harness] in pyproject.toml")
+
+
+def _located(file: str) -> Path:
+    """A file's path, or else a cassette's name."""
+    from harness.store.drafts import drafts_of
+
+    if isfile(file):
+        return Path(file)
+    folder = find_root(Path.cwd()) / _options().cassettes
+    named = cassette_path(file, folder, Path())
+    for path in (named, folder / file, Path(file)):
+        if exists(path):
+            return path
+        if path.name and isdir(path.parent) and (drafts := drafts_of(path)):
+            raise FileError(f"There is no {shown(path)} yet, but there is a draft: name {shown(drafts[0])}.")
+    places = dict.fromkeys([shown(Path(file)), shown(named)])
+    raise FileError(f"There is no file at {' or '.join(places)}. Check the path.")
 
 
 def _cassettes_in(folder: Path) -> list[Path]:
@@ -72,14 +98,16 @@ def _cassettes_in(folder: Path) -> list[Path]:
         path for path in folder.rglob("*.jsonl") if ".harness" not in path.relative_to(folder).parts
     )
     if not found:
-        raise FileError(f"{folder} holds no *.jsonl file, so nothing was verified. Check the path.")
+        raise FileError(f"{shown(folder)} holds no *.jsonl file, so nothing was verified. Check the path.")
     return found
 
 
-def _verified(path: Path) -> int:
+def _verified(path: Path) -> str:
     from harness.store import cassettes, journals
     from harness.store.drafts import is_draft
 
     if journals.is_journal(path):
-        return len(journals.load(path).entries)
-    return len(cassettes.load(path, draft=is_draft(path)).trunk)
+        number, kind = len(journals.load(path).entries), " (a journal)"
+    else:
+        number, kind = len(cassettes.load(path, draft=is_draft(path)).trunk), " (a draft)" * is_draft(path)
+    return f"{shown(path)}: ok, {count(number, 'exchange')}{kind}"

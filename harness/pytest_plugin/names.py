@@ -21,7 +21,8 @@ def default_name(node_id: str) -> str:
     module = path.removesuffix(".py")
     exact = f"{module.replace('/', '.')}.{test.replace('::', '.')}"
     safe = re.sub(r"[^A-Za-z0-9_.]+", "-", exact).strip("-.")
-    if safe == exact.lower() and len(safe) <= _LONGEST and "." not in module and not _DEVICES.match(safe):
+    is_unambiguous = safe == exact.lower() and "." not in module and "::" not in test
+    if is_unambiguous and len(safe) <= _LONGEST and not _DEVICES.match(safe):
         return safe
     digest = hashlib.sha256(node_id.encode(errors="backslashreplace")).hexdigest()[:8]
     if len(safe) > _LONGEST:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.pytest_plugin.names import claimed, default_name
+from harness.pytest_plugin.names import claimed, default_name, node_id
 
 
 class Orphans:
@@ -19,10 +19,16 @@ class Orphans:
         self._folder = folder
         self._seen: set[str] = set()
         self._partly_seen: set[str] = set()
+        self._silent: set[str] = set()
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if path := claimed(item, self._root, self._folder):
             self.claims.add(path)
+        else:
+            self._silent.add(node_id(item))  # It may yet ask for the fixture while it runs.
+        reasons = (str(mark.kwargs.get("reason")) for mark in item.own_markers)
+        if any(reason.startswith("got empty parameter set") for reason in reasons):
+            self._partly_seen.add(item.nodeid.partition("::")[0])  # It has parameters on another machine.
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         (self._seen if report.passed else self._partly_seen).add(report.nodeid.partition("::")[0])
@@ -44,7 +50,7 @@ class Orphans:
         orphans = {}
         for path in unclaimed:
             header = peek(path)
-            if header is None or header.recorder != "pytest":
+            if header is None or header.recorder != "pytest" or header.task in self._silent:
                 continue
             test_file = header.task.partition("::")[0]
             if (self._root / test_file).exists() and (self._root / test_file).resolve() not in whole:

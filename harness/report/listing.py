@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionReply, HttpReply, HttpRequest, Json
-from harness.core.journal import Journal, took_effect, total
+from harness.core.journal import Entry, Journal, took_effect, total
 from harness.core.plain import plain
 from harness.core.prices import Price
 from harness.core.text import brief, clip, count, dollars
@@ -15,6 +15,7 @@ from harness.core.usage import Reading, Usage
 from harness.dialects import recognise
 from harness.engine.meter import Meter
 from harness.engine.misses import describe_call
+from harness.store.price_table import look_up
 
 _COUNTS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 
@@ -24,7 +25,7 @@ class _Row:
     exchange: Exchange
     reading: Reading | None
     cost: Decimal | None
-    refused: bool = False
+    unanswered: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,13 @@ class Listing:
         )
 
 
-def of_cassette(cassette: Cassette, prices: Mapping[str, Price]) -> Listing:
+def of_cassette(cassette: Cassette, prices: Mapping[str, Price], *, draft: bool = False) -> Listing:
     header, outcome = cassette.header, cassette.outcome
-    meter = Meter(prices, header.prices)
+    # Prices are pinned when a recording ends, so a draft has only the table to go by.
+    table = (lambda usage, url: look_up(usage, url, header.recorded_at)) if draft else None
+    meter = Meter(prices, header.prices, table)
     facts = {
+        "draft": "its recording is going on, or did not succeed" if draft else None,
         "task": header.task,
         "recorded_at": header.recorded_at.isoformat(),
         "harness": header.harness,
@@ -95,13 +99,17 @@ def of_journal(journal: Journal) -> Listing:
         "problems": [problem.message for problem in journal.problems],
         "output": ended and plain(ended.output),
     }
-    rows = [
-        _Row(entry.as_exchange(), entry.reading, entry.cost)
-        if entry.answer
-        else _Row(Exchange(entry.index, entry.kind, entry.request, None), None, Decimal(0), refused=True)
-        for entry in journal.entries
-    ]
-    return Listing(rows, facts)
+    return Listing([_journalled(entry, journal) for entry in journal.entries], facts)
+
+
+def _journalled(entry: Entry, journal: Journal) -> _Row:
+    if entry.answer:
+        return _Row(entry.as_exchange(), entry.reading, entry.cost)
+    exchange = Exchange(entry.index, entry.kind, entry.request, None, parent=entry.parent)
+    was_refused = journal.ended or any(problem.index == entry.index for problem in journal.problems)
+    if was_refused or entry.kind != "model":
+        return _Row(exchange, None, Decimal(0), unanswered=True)
+    return _Row(exchange, Reading(), None, unanswered=True)  # In flight, so it may well have been billed.
 
 
 def _priced(exchange: Exchange, meter: Meter) -> _Row:
@@ -122,7 +130,7 @@ def _as_json(row: _Row) -> dict[str, Json]:
         "kind": exchange.kind,
         "target": target_of(exchange.kind, exchange.request),
         "parent": exchange.parent,
-        "ending": None if row.refused else exchange.ending,
+        "ending": None if row.unanswered else exchange.ending,
         "http_status": exchange.reply.status if isinstance(exchange.reply, HttpReply) else None,
         **_usage(reading.usage),
         "tool_calls": [call.name for call in reading.tool_calls],
@@ -161,7 +169,7 @@ def _cells(row: _Row) -> list[str]:
 
 def _result(row: _Row) -> Iterable[str]:
     reply, reading = row.exchange.reply, row.reading
-    if row.refused:
+    if row.unanswered:
         yield "no answer"
     elif row.exchange.ending != "complete":
         yield f"[{row.exchange.ending}]"

@@ -11,7 +11,7 @@ from pathlib import PurePath
 from shutil import which
 from typing import Literal, TypeAlias
 
-from harness.core.errors import AgentFailed, UsageError
+from harness.core.errors import AgentFailed, HarnessError, UsageError
 from harness.core.text import clip
 from harness.runner.result import Result
 from harness.runner.session import Session
@@ -45,8 +45,8 @@ def task_name(command: Sequence[str]) -> str:
 
 def start(session: Session, command: Sequence[str], streams: Streams) -> Result:
     passing = streams == "pass"
-    environment = session.owner.child_environment(os.environ, Scope(session.owner))
     try:
+        environment = session.owner.child_environment(os.environ, Scope(session.owner))
         with entered(OUTSIDE):
             process = subprocess.Popen(
                 command,
@@ -55,6 +55,8 @@ def start(session: Session, command: Sequence[str], streams: Streams) -> Result:
                 stdout=subprocess.PIPE,
                 stderr=None if passing else subprocess.PIPE,
             )
+    except HarnessError as error:  # The proxy could not start.
+        return Result(error=error)
     except OSError as error:
         return Result(
             error=UsageError(f"Cannot start {clip(command[0])}: {error.strerror}. Check the command.")

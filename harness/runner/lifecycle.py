@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from harness.core.cassette import Cassette
-from harness.core.errors import CheckFailed, FileError, HarnessError
+from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.journal import Attempt
 from harness.runner.declarations import declare
 from harness.runner.dummy_keys import dummy_keys, set_variable
@@ -24,6 +24,11 @@ from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import OUTSIDE, entered
 
 __tracebackhide__ = True
+
+_RECORDED_ONCE = (
+    "An earlier run has just recorded this cassette, and it holds one run. "
+    "If this run has another task, give it a cassette of its own."
+)
 
 
 @contextmanager
@@ -73,6 +78,8 @@ def finish(session: Session, result: Result, host: Host) -> Run:
                 _append(raised, draft)
             else:
                 host.recorded.add(session.plan.path)
+        elif isinstance(raised, Mismatch) and session.plan.options.record != "none":
+            _append(raised, _RECORDED_ONCE)
         elif host.update and raised is None:
             with _locked(session.plan.path):
                 update_outcome(session)
@@ -118,5 +125,5 @@ def _load(path: Path, record: str, host: Host) -> tuple[Cassette | None, tuple[C
         return cassettes.load(path), ()
     drafts = tuple(cassettes.load(draft, draft=True) for draft in drafts_of(path) if draft.stat().st_size)
     # A recording that set out to replace every answer goes on without the old ones.
-    replaces = any(draft.header.record == "all" for draft in drafts)
+    replaces = any(draft.header.record == "all" and draft.trunk for draft in drafts)
     return (cassettes.load(path) if path.exists() and not replaces else None), drafts

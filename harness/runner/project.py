@@ -1,11 +1,16 @@
 """The user's project: where it is, what its pyproject.toml says, and where its cassettes live."""
 
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from harness.core.errors import UsageError
+from harness.core.text import clip
+
+_OUR_SUFFIX = re.compile(r"\.jsonl(\.draft\d*)?$")
+_LONGEST_NAME = 240  # Bytes. File systems allow 255, and a draft adds its suffix.
 
 
 def find_root(start: Path) -> Path:
@@ -24,9 +29,10 @@ def settings(root: Path) -> dict[str, Any] | None:
     if b"harness" not in data:
         return None
     try:
-        table = tomllib.loads(data.decode("utf-8-sig")).get("tool", {}).get("harness")
+        tools = tomllib.loads(data.decode("utf-8-sig")).get("tool")
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Mend that line.") from None
+    table = tools.get("harness") if isinstance(tools, dict) else None
     if table is not None and not isinstance(table, dict):
         raise UsageError(f"tool.harness in {path} must be a table: put the options under [tool.harness].")
     return table
@@ -37,6 +43,8 @@ def cassette_path(cassette: str | os.PathLike[str], folder: Path, base: Path) ->
     if not isinstance(cassette, str | os.PathLike) or not os.fspath(cassette):
         raise UsageError(f"A cassette is a name or a path, not {cassette!r}.")
     path = Path(cassette)
-    if isinstance(cassette, os.PathLike) or path.is_absolute() or ".jsonl" in path.suffixes:
+    if any("\0" in part or len(part.encode(errors="replace")) > _LONGEST_NAME for part in path.parts):
+        raise UsageError(f"No file can be called {clip(str(path), 60)}. Give the cassette a short name.")
+    if isinstance(cassette, os.PathLike) or path.is_absolute() or _OUR_SUFFIX.search(path.name):
         return base / path
     return folder / f"{cassette}.jsonl"

@@ -57,7 +57,8 @@ class Recorder:
     def discard(self) -> None:
         self.draft.close()
         for draft in drafts_of(self._path):
-            draft.unlink(missing_ok=True)
+            with suppress(OSError):  # The cassette is safe, so this is no reason to fail.
+                draft.unlink()
 
     def abandon(self, journal: Journal, *, rewrite: bool) -> tuple[str, bool]:
         """Keep what was paid for. Returns words on where it is, and whether there is any.
@@ -76,12 +77,19 @@ class Recorder:
             if rewrite:
                 self.draft.replace(header, exchanges)
         except FileError:
-            with suppress(OSError, FileError):
-                spare = Path(tempfile.mkdtemp(prefix="harness-"), self.draft.path.name)
-                self.draft.replace(header, exchanges, spare)
+            if spare := self._save_elsewhere(header, exchanges):
                 return f"{untouched} The whole draft is in {spare}: move it beside the cassette", True
             return f"{keeps} the exchanges that fitted", True
         return f"{keeps} {count(len(exchanges), 'finished exchange')}", True
+
+    def _save_elsewhere(self, header: Header, exchanges: list[Exchange]) -> Path | None:
+        with suppress(OSError):
+            spare = Path(tempfile.mkdtemp(prefix="harness-"), self.draft.path.name)
+            with suppress(FileError):
+                self.draft.replace(header, exchanges, spare)
+                return spare
+            spare.parent.rmdir()
+        return None
 
 
 def _exchanges(journal: Journal) -> list[Exchange]:

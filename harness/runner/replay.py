@@ -21,7 +21,7 @@ from harness.runner.result import Result
 from harness.runner.run import Run
 from harness.runner.session import Session
 from harness.store.journals import forget_old, state_folder
-from harness.store.lines import writing
+from harness.store.lines import temporary_folder, writing
 
 __tracebackhide__ = True
 
@@ -118,7 +118,7 @@ class Replay:
             yield session
 
     def _fresh_scratch(self) -> Path:
-        with writing(Path(tempfile.gettempdir())):
+        with writing(temporary_folder()):
             self._folders.append(Path(tempfile.mkdtemp(prefix="harness-")).resolve())
         self._scratch_used = False
         return self._folders[-1]

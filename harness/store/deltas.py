@@ -9,16 +9,20 @@ In the place of a value, and relative to the value at the same place in the earl
 """
 
 import json
+import re
+from bisect import bisect_left
 from collections.abc import Hashable
 from operator import is_
-from os.path import commonprefix
 
 from harness.core.exchange import Json
 
 _MARKS = frozenset({"$same", "$text", "$items", "$literal"})
 _SAME = {"$same": True}
 _WORTH_A_MARK = 200
+_WORTH_AN_ITEM = 40
 _CONVERSATIONS = 32
+_NEW_ITEMS = 16
+_SPLIT_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _NOTHING = object()
 _text_of = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -31,7 +35,9 @@ class Deltas:
 
     def shrink(self, group: Hashable, index: int, value: Json) -> tuple[int | None, Json]:
         recent = self._recent.setdefault(group, [])
-        base = max(reversed(recent), key=lambda known: _likeness(known[1], value), default=None)
+        base = recent[0] if recent else None
+        if len(recent) > 1:
+            base = max(reversed(recent), key=lambda known: _likeness(known[1], value))
         if base is not None and _is_continued(base[1], value):
             recent[:] = [known for known in recent if known is not base]
         recent.append((index, value))
@@ -76,8 +82,11 @@ def expand(stored: Json, base: Json = _NOTHING) -> Json:
 def _shrink_text(text: str, base: str) -> Json:
     if text == base:
         return _SAME
-    kept = len(base) if text.startswith(base) else len(commonprefix([text, base]))
-    return {"$text": [kept, text[kept:]]} if kept >= _WORTH_A_MARK else text
+    kept = _shared_characters(base, text)
+    # JSON reads the halves of a surrogate pair back as one character, which would shift the count.
+    if kept < _WORTH_A_MARK or (not base.isascii() and _SPLIT_PAIR.search(base, 0, kept + 1)):
+        return text
+    return {"$text": [kept, text[kept:]]}
 
 
 def _shrink_list(items: list[Json], base: list[Json]) -> list[Json]:
@@ -87,7 +96,7 @@ def _shrink_list(items: list[Json], base: list[Json]) -> list[Json]:
     by_text: dict[str, int] | None = None
     for position in range(shared, len(items)):
         item, place = items[position], None
-        if not shared and isinstance(item, dict):
+        if not shared and _is_worth_finding(item):
             place = by_id.get(id(item))
             if place is None:
                 # By text, since == takes 1, 1.0 and true for one value.
@@ -102,6 +111,10 @@ def _shrink_list(items: list[Json], base: list[Json]) -> list[Json]:
     return [{"$items": [run.start, run.stop]} if isinstance(run, range) else run for run in runs]
 
 
+def _is_worth_finding(item: Json) -> bool:
+    return isinstance(item, dict | list) or (isinstance(item, str) and len(item) >= _WORTH_AN_ITEM)
+
+
 def _expand_list(stored: list[Json], base: list[Json]) -> list[Json]:
     items: list[Json] = []
     for entry in stored:
@@ -113,28 +126,52 @@ def _expand_list(stored: list[Json], base: list[Json]) -> list[Json]:
     return items
 
 
-def _histories(earlier: Json, value: Json) -> list[tuple[list[Json], list[Json]]]:
-    old, new = earlier.get("body"), value.get("body")
-    if not isinstance(old, dict) or not isinstance(new, dict):
-        return []
-    return [
-        (old[name], new[name])
-        for name in new
-        if isinstance(old.get(name), list) and isinstance(new[name], list)
-    ]
+def _likeness(old: Json, new: Json) -> float:
+    """Roughly how many list items and long texts they share. It only chooses the base, so it may err."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return sum(_likeness(old[name], field) for name, field in new.items() if name in old)
+    if isinstance(old, str) and isinstance(new, str) and len(new) >= _WORTH_A_MARK:
+        return _shared_characters(old, new) / len(new)
+    if not isinstance(old, list) or not isinstance(new, list):
+        return 0
+    shared = _shared_items(old, new)
+    if shared == min(len(old), len(new)):
+        return shared
+    # An item that is partly shared counts for less than a whole one.
+    partly = _likeness(old[shared], new[shared])
+    return max(shared + partly / (partly + 1), _slid(old, new))
 
 
-def _likeness(earlier: Json, value: Json) -> int:
-    """How many items the two histories begin with in common, found without comparing them all."""
-    common = 0
-    for old, new in _histories(earlier, value):
-        low, high = 0, min(len(old), len(new))
-        while low < high:
-            middle = (low + high + 1) // 2
-            low, high = (middle, high) if old[middle - 1] == new[middle - 1] else (low, middle - 1)
-        common += low
-    return common
+def _slid(old: list[Json], new: list[Json]) -> int:
+    """How many items a sliding window has kept, going by where the old one's end now stands."""
+    ends = range(len(new), max(1, len(new) - _NEW_ITEMS), -1)
+    return next((min(end, len(old)) for end in ends if new[end - 2 : end] == old[-2:]), 0)
 
 
-def _is_continued(earlier: Json, value: Json) -> bool:
-    return _likeness(earlier, value) == sum(len(old) for old, _ in _histories(earlier, value))
+def _is_continued(old: Json, new: Json) -> bool:
+    """Whether `new` holds all that is worth sharing in `old`, and so can take its place as a base."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(_is_continued(field, new.get(name)) for name, field in old.items())
+    if isinstance(old, list) and isinstance(new, list):
+        shared = _shared_items(old, new)
+        return shared == len(old) or (
+            shared == len(old) - 1 < len(new) and _has_grown(old[shared], new[shared])
+        )
+    if isinstance(old, str) and len(old) >= _WORTH_A_MARK:
+        return isinstance(new, str) and new.startswith(old)
+    return not isinstance(old, dict | list)
+
+
+def _has_grown(old: Json, new: Json) -> bool:
+    return _likeness(old, new) > 0 and _is_continued(old, new)
+
+
+def _shared_items(old: list[Json], new: list[Json]) -> int:
+    """How many items two histories begin with in common, found without comparing them all."""
+    return bisect_left(range(min(len(old), len(new))), True, key=lambda at: old[at] != new[at])
+
+
+def _shared_characters(old: str, new: str) -> int:
+    if new.startswith(old):
+        return len(old)
+    return bisect_left(range(len(old)), True, key=lambda at: not new.startswith(old[: at + 1]))

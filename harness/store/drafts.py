@@ -3,19 +3,24 @@
 import glob
 import hashlib
 import os
-import tempfile
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.core.cassette import Header
+from harness.core.errors import FileError
 from harness.core.exchange import Exchange
 from harness.store.cassettes import exchange_record, header_record
-from harness.store.lines import Appender, replace_file, to_line, writing
+from harness.store.lines import Appender, replace_file, shown, temporary_folder, to_line, writing
 from harness.store.payloads import RequestWriter
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
+
+_HEADER = b'{"type":"cassette"'
+_OURS = re.compile(rb'"type": ?"cassette",\s*"version"|\Aversion https://git-lfs')
 
 
 def drafts_of(cassette: Path) -> list[Path]:
@@ -37,6 +42,7 @@ def _number(path: Path) -> int:
 
 class Draft:
     def __init__(self, cassette: Path, header: Header) -> None:
+        _check_replaceable(cassette)
         older = drafts_of(cassette)
         self.path = cassette.with_name(f"{cassette.name}.draft{_number(older[0]) + 1 if older else ''}")
         self._file = Appender(self.path)
@@ -60,8 +66,26 @@ class Draft:
 
     def discard(self) -> None:
         self.close()
-        if self.path.is_file():
+        with suppress(OSError):
             self.path.unlink()
+
+
+def _check_replaceable(path: Path) -> None:
+    """A slip on the command line must not cost a script or a data set. A damaged cassette may go."""
+    if is_draft(path):
+        raise FileError(f"{shown(path)} is a draft. Name its cassette, {shown(path.with_suffix(''))}.")
+    with writing(path):
+        if not path.exists():
+            return
+        if path.is_file():
+            with path.open("rb") as file:
+                start = file.read(4096).replace(b"\0", b"")  # UTF-16 too.
+            if not start.strip() or _OURS.search(start) or _HEADER.startswith(start):
+                return
+    raise FileError(
+        f"{shown(path)} is not a cassette, and a recording would replace it. "
+        "Give the cassette another name, or delete that file first."
+    )
 
 
 def recording_lock(cassette: Path) -> "BaseFileLock":
@@ -69,7 +93,7 @@ def recording_lock(cassette: Path) -> "BaseFileLock":
     from filelock import FileLock
 
     user = os.getuid() if hasattr(os, "getuid") else ""
-    folder = Path(tempfile.gettempdir(), f"harness-locks-{user}")
+    folder = temporary_folder() / f"harness-locks-{user}"
     with writing(folder):
         folder.mkdir(mode=0o700, exist_ok=True)
     return FileLock(folder / f"{path_digest(cassette)}.lock", thread_local=False)

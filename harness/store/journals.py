@@ -1,7 +1,6 @@
 """Journal files: one line for each event of a run, written as it happens."""
 
 import os
-import tempfile
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import datetime
@@ -12,10 +11,11 @@ from typing import get_args
 
 from pydantic import TypeAdapter
 
+from harness.core.errors import FileError
 from harness.core.exchange import FunctionReply, HttpReply, Json
 from harness.core.journal import Attempted, Event, Journal, Started
 from harness.store.cassettes import blaming, check_version
-from harness.store.lines import Appender, parse_lines, read_text, replace_file, to_line
+from harness.store.lines import Appender, parse_lines, read_text, replace_file, temporary_folder, to_line
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, write_reply
 from harness.store.records import (
     FunctionReplyRecord,
@@ -33,13 +33,12 @@ _BY_NAME = {name: kind for kind, name in _NAMES.items()}
 def state_folder(root: Path) -> Path:
     """`.harness`, which keeps itself out of git. A read-only checkout gets one in the temporary folder."""
     folder = root / ".harness"
-    if not folder.is_dir():
-        try:
-            folder.mkdir(exist_ok=True)
-            (folder / ".gitignore").write_text("*\n")
-        except OSError:
-            return Path(tempfile.gettempdir(), f"harness-{os.getuid() if hasattr(os, 'getuid') else ''}")
-    return folder
+    with suppress(OSError, FileError):
+        if not (folder / ".gitignore").exists():
+            replace_file(folder / ".gitignore", [b"*\n"])
+        if os.access(folder, os.W_OK):
+            return folder
+    return temporary_folder() / f"harness-{os.getuid() if hasattr(os, 'getuid') else ''}"
 
 
 def forget_old(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,21 +10,23 @@ from pathlib import Path
 
 from harness.core.errors import FileError
 from harness.core.exchange import Json
-from harness.core.text import clip
+from harness.core.text import clip, inert
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 _MERGE_MARKERS = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
 _RESTORE = "Restore it from git, or record it again."
+_MEND_DRAFT = "Delete that line and those after it, or the whole draft."
 
 
 def shown(path: Path) -> str:
     """A path as short as the working directory allows."""
     with suppress(ValueError, OSError):
-        return str(path.absolute().relative_to(Path.cwd()))
-    return str(path)
+        path = path.absolute().relative_to(Path.cwd())
+    return inert(str(path))
 
 
-def bad_line(path: Path, number: int, cause: str, remedy: str = _RESTORE) -> FileError:
+def bad_line(path: Path, number: int, cause: str, remedy: str | None = None) -> FileError:
+    remedy = remedy or (_MEND_DRAFT if path.suffix.startswith(".draft") else _RESTORE)
     return FileError(f"{shown(path)}, line {number}: {cause}. {remedy}")
 
 
@@ -79,6 +82,15 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
+def temporary_folder() -> Path:
+    try:
+        return Path(tempfile.gettempdir())
+    except OSError:  # It tries each candidate by writing to it.
+        raise FileError(
+            "Cannot write to any temporary folder. Make room on the disk, or set TMPDIR to one that has some."
+        ) from None
+
+
 def replace_file(path: Path, lines: Iterable[bytes]) -> None:
     """Whatever goes wrong, the file is either as it was or wholly new."""
     with writing(path):
@@ -91,6 +103,8 @@ def replace_file(path: Path, lines: Iterable[bytes]) -> None:
                 file.writelines(lines)
                 file.flush()
                 os.fsync(file.fileno())
+            with suppress(OSError):
+                shutil.copymode(path, fresh)
             fresh.replace(path)
 
 

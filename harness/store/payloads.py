@@ -3,6 +3,7 @@
 import base64
 import codecs
 import json
+import re
 from collections.abc import Sequence
 
 from harness.core.exchange import (
@@ -30,6 +31,7 @@ _LAYOUTS: dict[str, dict[str, Json]] = {
     "spaced": {},
     "indented": {"indent": 2},
 }
+_NOT_IN_A_NAME = re.compile(r"[:\s]|^$")
 
 
 class RequestWriter:
@@ -132,7 +134,12 @@ def set_only(**fields: Json) -> dict[str, Json]:
 
 
 def _lines(headers: Headers) -> list[str]:
-    return [f"{name}: {value}".replace("\r", " ").replace("\n", " ") for name, value in headers]
+    """A client may hand over a header that HTTP forbids, and the file must open all the same."""
+    lines = (f"{_NOT_IN_A_NAME.sub('-', name)}: {value}" for name, value in headers)
+    return [
+        line.replace("\r", " ").replace("\n", " ").encode(errors="backslashreplace").decode()
+        for line in lines
+    ]
 
 
 def _pairs(lines: Sequence[str]) -> Headers:
