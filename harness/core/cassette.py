@@ -1,7 +1,7 @@
 """A cassette in memory."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal, TypeAlias
 
@@ -37,6 +37,20 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """What followed a fault, recorded once from the live model."""
+
+    scenario: str
+    prefix: int
+    """How much of the trunk its run used. It is dropped when that part changes."""
+    recorded_at: datetime
+    exchanges: tuple[Exchange, ...]
+    """Numbered on from the trunk's and the earlier branches'."""
+    applied: tuple[tuple[int, ...], ...]
+    """For each of them, the trunk's effects that had been applied by then."""
+
+
+@dataclass(frozen=True)
 class Cassette:
     header: Header
     trunk: tuple[Exchange, ...]
@@ -44,3 +58,23 @@ class Cassette:
     """None in a draft, whose run never ended well."""
     highest_secret: int = 0
     """The highest number in a placeholder. A replay numbers its own secrets from there on."""
+    branches: tuple[Branch, ...] = ()
+
+    def branch(self, scenario: str) -> Branch | None:
+        return next((branch for branch in self.branches if branch.scenario == scenario), None)
+
+    def with_branches(self, branches: Iterable[Branch]) -> "Cassette":
+        numbered, first = [], len(self.trunk)
+        for branch in branches:
+            places = {one.index: first + offset for offset, one in enumerate(branch.exchanges)}
+            exchanges = (
+                replace(
+                    one,
+                    index=places[one.index],
+                    parent=None if one.parent is None else places.get(one.parent),
+                )
+                for one in branch.exchanges
+            )
+            numbered.append(replace(branch, exchanges=tuple(exchanges)))
+            first += len(places)
+        return replace(self, branches=tuple(numbered))

@@ -131,4 +131,4 @@ class Delivery:
     delay: float = 0.0
     """Seconds on the run's clock before anything is sent."""
     stop_at: int | None = None
-    """Stop the agent once this many chunks or items are sent. 0 is before the delay and the status."""
+    """Stop the agent once this many chunks or items are sent. 0 is after the delay, before the status."""

@@ -1,121 +1,26 @@
-"""The journal: the events of one run, in order, and the entries that they add up to.
-
-`at` is seconds since the run began, on the run's clock. Everything here is already redacted.
-"""
+"""The journal: the events of one run, in order, and the entries that they add up to."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import datetime
 from decimal import Decimal
-from typing import Literal, TypeAlias
 
-from harness.core.cassette import Status
-from harness.core.exchange import Ending, Exchange, HttpReply, Json, Kind, Raised, Reply, Request
-from harness.core.tools import Role, target_of
+from harness.core.events import (
+    Answered,
+    Attempt,
+    Attempted,
+    Baseline,
+    Delivered,
+    Ended,
+    Event,
+    Evidence,
+    OffRecording,
+    Problem,
+    Started,
+    Struck,
+)
+from harness.core.exchange import Ending, Exchange, HttpReply, Kind, Reply, Request
+from harness.core.tools import target_of
 from harness.core.usage import Reading
-
-Evidence: TypeAlias = Literal["recorded", "stand-in", "stale", "live"]
-ProblemKind: TypeAlias = Literal[
-    "miss", "left_over", "no_traffic", "bypass", "unsupported", "upstream", "late", "ceiling", "storage"
-]
-
-
-@dataclass(frozen=True, slots=True)
-class Started:
-    run_id: str
-    task: str
-    cassette: str
-    mode: str
-    started_at: datetime
-    versions: dict[str, str]
-    pid: int
-    functions: tuple[str, ...] = ()
-    """Those that are tapped. The journal cannot speak for any other."""
-
-
-@dataclass(frozen=True, slots=True)
-class Attempt:
-    """The agent was started, or started again."""
-
-    at: float
-    number: int
-
-
-@dataclass(frozen=True, slots=True)
-class Change:
-    """What makes a call an effect."""
-
-    tool: str
-    role: Role
-    arguments: Json
-    """All but the idempotency key."""
-    identity: Json
-    key: str | None = None
-    idempotent: bool = False
-    declared: bool = True
-
-
-@dataclass(frozen=True, slots=True)
-class Attempted:
-    at: float
-    index: int
-    kind: Kind
-    request: Request
-    parent: int | None = None
-    change: Change | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Answered:
-    """What really came of a call."""
-
-    at: float
-    index: int
-    reply: Reply | None
-    ending: Ending
-    evidence: Evidence
-    duration: float = 0.0
-    detail: str | None = None
-    recorded: int | None = None
-    """The index of the cassette's exchange that this call matched."""
-    recorded_at: float | None = None
-    """When that exchange began, in the recording."""
-    reading: Reading | None = None
-    cost: Decimal | None = Decimal(0)
-    """None if the usage or the price is unknown."""
-    drift: str | None = None
-    """Under relaxed matching, how the request differs from the recorded one."""
-
-
-@dataclass(frozen=True, slots=True)
-class Delivered:
-    """What the agent got."""
-
-    at: float
-    index: int
-    ending: Ending
-
-
-@dataclass(frozen=True, slots=True)
-class Problem:
-    """Something that fails the run, whatever the agent makes of it."""
-
-    at: float
-    kind: ProblemKind
-    message: str
-    index: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Ended:
-    at: float
-    status: Status
-    reason: str
-    output: Json = None
-    error: Raised | None = None
-
-
-Event: TypeAlias = Started | Attempt | Attempted | Answered | Delivered | Problem | Ended
 
 
 @dataclass(slots=True)
@@ -125,6 +30,7 @@ class Entry:
     call: Attempted
     attempt: int = 1
     answer: Answered | None = None
+    struck: Struck | None = None
     delivery: Delivered | None = None
 
     @property
@@ -170,12 +76,63 @@ class Entry:
     @property
     def applied(self) -> bool:
         """Whether the other side did what was asked. A reply that never came leaves that possible."""
+        if self.struck and self.struck.early and not self._got_through:
+            return False
         return self.answer is not None and took_effect(self.answer.reply, self.answer.ending)
 
     @property
     def acknowledged(self) -> bool:
         """Whether the agent was told so."""
-        return self.applied and self.delivery is not None and self.delivery.ending == "complete"
+        return self.applied and self._got_through and not self.spoiled
+
+    @property
+    def fault(self) -> str | None:
+        return self.struck.fault if self.struck else None
+
+    @property
+    def spoiled(self) -> bool:
+        """Whether a fault kept the true reply from the agent."""
+        return self.struck is not None and self.struck.spoils
+
+    @property
+    def denied(self) -> bool:
+        """Whether a policy refused the call, which is not the same as its failing."""
+        return self.struck is not None and self.struck.name == "denied"
+
+    @property
+    def received(self) -> Reply | None:
+        """The reply as the agent got it. `reply` is the true one."""
+        return self.struck.reply if self.struck and self.struck.spoils else self.reply
+
+    @property
+    def heard(self) -> Reading | None:
+        """What the agent got of the model's turn. `reading` is the true one."""
+        return self.struck.reading if self.struck and self.struck.spoils else self.reading
+
+    @property
+    def http_status(self) -> int | None:
+        return self.received.status if isinstance(self.received, HttpReply) else None
+
+    @property
+    def started(self) -> float:
+        return self.call.at
+
+    @property
+    def ended(self) -> float | None:
+        return self.delivery.at if self.delivery else None
+
+    @property
+    def recorded(self) -> int | None:
+        return self.answer.recorded if self.answer else None
+
+    @property
+    def same_call(self) -> tuple[str, int]:
+        """Equal for a call and its retries."""
+        return ("digest", self.call.digest) if self.recorded is None else ("exchange", self.recorded)
+
+    @property
+    def _got_through(self) -> bool:
+        return self.delivery is not None and self.delivery.ending == "complete"
 
     def as_exchange(self) -> Exchange:
         call, answer = self.call, self.answer
@@ -216,6 +173,9 @@ class Journal:
     entries: list[Entry] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    effects: list[Entry] = field(default_factory=list)
+    off_recording: OffRecording | None = None
+    baseline: Baseline | None = None
     ended: Ended | None = None
 
     def apply(self, event: Event) -> None:
@@ -223,6 +183,13 @@ class Journal:
         match event:
             case Attempted():
                 self.entries.append(Entry(event, max(len(self.attempts), 1)))
+                self.effects += self.entries[-1:] if event.change else []
+            case Struck():
+                self.entries[event.index].struck = event
+            case OffRecording():
+                self.off_recording = self.off_recording or event
+            case Baseline():
+                self.baseline = event
             case Answered():
                 self.entries[event.index].answer = event
             case Delivered():
@@ -238,9 +205,10 @@ class Journal:
     def model_calls(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind == "model"]
 
-    @property
-    def effects(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.call.change is not None]
+    def since(self, kind: type) -> list[Event] | None:
+        """The events after the first of this kind, or None if there is none."""
+        first = next((at for at, event in enumerate(self.events) if isinstance(event, kind)), None)
+        return None if first is None else self.events[first + 1 :]
 
     @property
     def spend(self) -> Decimal | None:

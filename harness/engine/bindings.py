@@ -23,6 +23,7 @@ class Trial:
     backward: dict[Slot, str] = field(default_factory=dict)
     shifts: dict[str, float] = field(default_factory=dict)
     links: list[tuple[Link, Link]] = field(default_factory=list)
+    fresh: list[Slot] = field(default_factory=list)
 
 
 class Bindings:
@@ -59,7 +60,16 @@ class Bindings:
                     trial.forward[was], trial.backward[now] = now.value, was.value
         return trial
 
+    def forget(self, trial: Trial) -> None:
+        """Free the values that one match was the first to bind, so that a retry may bring new ones."""
+        for slot in trial.fresh:
+            value = self._kept.forward.pop(slot, None)
+            if value is not None:
+                self._kept.backward.pop(Slot(slot.kind, value), None)
+        self._agreed.clear()
+
     def keep(self, trial: Trial) -> None:
+        trial.fresh += [slot for slot in trial.forward if slot not in self._kept.forward]
         self._kept.forward.update(trial.forward)
         self._kept.backward.update(trial.backward)
         self._kept.shifts.update(trial.shifts)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from harness.core.errors import CheckFailed, FileError, Mismatch
+from harness.core.events import Answered, Attempted, Delivered, Event, Evidence, Problem, ProblemKind
 from harness.core.exchange import (
     Chunk,
     Delivery,
@@ -18,17 +19,7 @@ from harness.core.exchange import (
     Reply,
     WireRequest,
 )
-from harness.core.journal import (
-    Answered,
-    Attempted,
-    Delivered,
-    Entry,
-    Event,
-    Evidence,
-    Journal,
-    Problem,
-    ProblemKind,
-)
+from harness.core.journal import Entry, Journal
 from harness.core.usage import Reading
 from harness.dialects import recognise
 from harness.engine.calls import Call

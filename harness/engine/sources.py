@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from harness.core.events import Evidence
 from harness.core.exchange import Exchange
-from harness.core.journal import Evidence, took_effect
+from harness.core.journal import took_effect
 from harness.engine.matching import Matcher, Sent
 from harness.engine.misses import drift, explain_left_over, explain_miss
 from harness.engine.scrubber import Scrubber

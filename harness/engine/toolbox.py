@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from urllib.parse import urlsplit
 
+from harness.core.events import Change
 from harness.core.exchange import FunctionRequest, HttpRequest, Json, Kind, Request, header
-from harness.core.journal import Change
 from harness.core.tools import Tool, selects, short_name, target_of
 
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
@@ -36,12 +36,10 @@ class Toolbox:
 
     def declared(self, kind: Kind, request: Request) -> Tool | None:
         """The last declaration wins, so a run's own options beat the project's."""
-        return next(
-            (tool for tool in reversed(self._tools) if self._covers(tool.target, kind, request)), None
-        )
+        return next((tool for tool in reversed(self._tools) if self.covers(tool.target, kind, request)), None)
 
     def is_live(self, kind: Kind, request: Request) -> bool:
-        if any(self._covers(target, kind, request) for target in self._live):
+        if any(self.covers(target, kind, request) for target in self._live):
             return True
         return isinstance(request, HttpRequest) and self._is_live_host(*address(request.url))
 
@@ -87,9 +85,11 @@ class Toolbox:
             self.key_of(kind, request),
             bool(tool and tool.idempotent) or method in _IDEMPOTENT_METHODS,
             declared=tool is not None,
+            undoes=next((one.target for one in self._tools if tool and one.undo == tool.target), None),
+            target=tool.target if tool else None,
         )
 
-    def _covers(self, target: str, kind: Kind, request: Request) -> bool:
+    def covers(self, target: str, kind: Kind, request: Request) -> bool:
         if isinstance(request, FunctionRequest) and " " not in target:
             return self.matched_name(target) == self.matched_name(request.name)
         return selects(target, kind, request)

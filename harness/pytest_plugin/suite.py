@@ -16,7 +16,8 @@ from harness.runner.dummy_keys import dummy_keys, variables_named_in
 from harness.runner.project import settings
 
 if TYPE_CHECKING:
-    from harness.core.journal import Journal, Problem
+    from harness.core.events import Problem
+    from harness.core.journal import Journal
     from harness.report.spend import Summary
     from harness.runner.host import Ledger
     from harness.runner.replay import Replay

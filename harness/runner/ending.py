@@ -6,8 +6,9 @@ from typing import get_args
 
 from harness.core.cassette import Outcome, Status
 from harness.core.errors import AgentFailed, CheckFailed, FileError, HarnessError, Mismatch, UsageError
+from harness.core.events import Ended, Problem
 from harness.core.exchange import Raised
-from harness.core.journal import Ended, Journal, Problem
+from harness.core.journal import Journal
 from harness.core.text import clip, count
 from harness.engine.late_secrets import without_late_secrets
 from harness.engine.sources import Recording

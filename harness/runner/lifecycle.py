@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.core.cassette import Cassette
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
-from harness.core.journal import Attempt
+from harness.core.events import Attempt
 from harness.runner.declarations import declare
 from harness.runner.dummy_keys import dummy_keys, set_variable
 from harness.runner.ending import conclude, failure, keep_recording, update_outcome

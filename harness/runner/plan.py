@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from harness.core.cassette import Cassette, Header
-from harness.core.journal import Started
+from harness.core.events import Started
 from harness.core.version import __version__
 from harness.engine.ceilings import Ceilings
 from harness.engine.intake import Intake

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.core.errors import CheckFailed, HarnessError, UsageError
-from harness.core.journal import Problem
+from harness.core.events import Problem
 from harness.runner import callables, commands
 from harness.runner.host import Host
 from harness.runner.lifecycle import begin, finish

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.cassette import Status
-from harness.core.journal import Entry, Evidence, Journal
+from harness.core.events import Evidence
+from harness.core.journal import Entry, Journal
 from harness.engine.scrubber import Scrubber
 from harness.runner.expect import Expect
 

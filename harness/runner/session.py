@@ -9,8 +9,9 @@ from typing import Literal
 
 from harness.core.cassette import Status
 from harness.core.errors import CheckFailed
+from harness.core.events import Answered, Event
 from harness.core.exchange import FunctionRequest, WireRequest
-from harness.core.journal import Answered, Event, Journal
+from harness.core.journal import Journal
 from harness.core.text import listed
 from harness.engine.calls import Call
 from harness.engine.misses import describe_call

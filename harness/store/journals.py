@@ -12,8 +12,9 @@ from typing import get_args
 from pydantic import TypeAdapter
 
 from harness.core.errors import FileError
+from harness.core.events import Attempted, Event, Started
 from harness.core.exchange import FunctionReply, HttpReply, Json
-from harness.core.journal import Attempted, Event, Journal, Started
+from harness.core.journal import Journal
 from harness.store.cassettes import blaming, check_version
 from harness.store.lines import Appender, parse_lines, read_text, replace_file, temporary_folder, to_line
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, write_reply

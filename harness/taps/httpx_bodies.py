@@ -104,23 +104,23 @@ class Deliverer:
     def begin(self) -> None:
         """All that comes before the status line."""
         with self._giving_up():
-            if self.delivery.stop_at == 0:
-                self._port.stop()
             if self.delivery.delay:
                 self._port.wait(self._timeout if self._times_out else self.delivery.delay)
             if self._times_out:
                 self._time_out()
+            if self.delivery.stop_at == 0:
+                self._port.stop()
             if self.delivery.reply is None:
                 self._end()
 
     async def abegin(self) -> None:
         with self._giving_up():
-            if self.delivery.stop_at == 0:
-                await self._port.astop()
             # Even with no delay: a real call lets the agent's other tasks run.
             await self._port.await_(self._timeout if self._times_out else self.delivery.delay)
             if self._times_out:
                 self._time_out()
+            if self.delivery.stop_at == 0:
+                await self._port.astop()
             if self.delivery.reply is None:
                 await self._aend()
 

@@ -28,6 +28,8 @@ class LocalOwner(Owner):
         self.port = port
         self.listen_port = 0
         self.wants_clock = False
+        self.stopping = False
+        """Whether a stop is on its way to the agent, so that time must not be skipped."""
         self._scratch = scratch
         self._live_hosts = list(live_hosts)
         # A client that goes round the proxy to a live host needs the real roots too.
@@ -74,9 +76,15 @@ class LocalOwner(Owner):
             "parent": scope.parent,
             "unguarded": scope.unguarded,
             "clock": self.wants_clock,
+            "may_hang": self.clock is None,
         }
         variables = proxy.variables(self._real_roots, scope.parent)
         return hook_variables({**base, "HARNESS_SCRATCH": str(self._scratch)}, variables, settings)
+
+    @property
+    def token(self) -> str | None:
+        """What marks the environment of every process that the run has started."""
+        return self._proxy.token if self._proxy else None
 
     def close_proxy(self) -> None:
         if self._proxy is not None:
@@ -90,7 +98,7 @@ class LocalOwner(Owner):
         from harness.taps.inside.clock import Quiet
 
         quiet, due = self._proxy.poll() if self._proxy else (True, None)
-        return Quiet(quiet, due, self.port.is_holding())
+        return Quiet(quiet and not self.stopping, due, self.port.is_holding())
 
     def skip(self, seconds: float) -> None:
         (self._proxy or self.port).skip(seconds)

@@ -60,10 +60,10 @@ class Playback:
 
     def _pauses(self) -> Iterator[Literal["stop"] | float | None]:
         stop_at = self._delivery.stop_at
-        if stop_at == self._sent:
-            yield "stop"
         if self._sent == 0 and self._delivery.delay > 0:
             yield self._delivery.delay
+        if stop_at == self._sent:
+            yield "stop"
         if self.has_item:
             return
         if stop_at is not None and stop_at > self._sent:

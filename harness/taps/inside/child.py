@@ -49,7 +49,8 @@ class ChildOwner(Owner):
     def child_environment(self, base: Mapping[str, str], scope: Scope) -> dict[str, str]:
         if RUN_VARIABLE in base and self.settings["token"] not in base[RUN_VARIABLE]:
             return dict(base)  # This process has started a run of its own, and the inner run wins.
-        settings = {**self.settings, "parent": scope.parent, "unguarded": scope.unguarded}
+        # Only the first process can tell that it is hung: a parent may have a time limit on its child.
+        settings = {**self.settings, "parent": scope.parent, "unguarded": scope.unguarded, "may_hang": False}
         return hooked_environment({**self._own_variables, **base}, self._proxy_variables, settings)
 
 
@@ -62,6 +63,11 @@ def start() -> ChildOwner:
     owner.open()
     for installer in (threads.install, guard.install, reroute.install, processes.install, _reroute_httpcore):
         owner.install(installer)
+    if owner.settings.get("clock"):
+        from . import clock
+
+        owner.install(clock.install)
+        owner.clock = clock.Clock(owner, clock.RemoteOutside(owner.control.ask), owner.settings["may_hang"])
     settle(
         Scope(owner, owner.settings.get("parent"), owner.settings.get("unguarded", False)), Job("MainThread")
     )

@@ -45,9 +45,9 @@ class Courier:
     async def _send(self) -> bytes:
         """Send all but what would show the client that a complete reply has ended, and return that."""
         stop_at = self._delivery.stop_at
+        await self._delay()
         if stop_at == 0:
             await self._stop()
-        await self._delay()
         head, chunks, end = self._frame()
         complete = self._delivery.ending == "complete"
         wire = b"".join([head, *chunks, end])

@@ -1,0 +1,21 @@
+"""The true reply, late."""
+
+from collections.abc import Sequence
+
+from harness.core.exchange import Delivery
+from harness.faults.kind import FaultKind, Scene
+
+
+class Delay(FaultKind):
+    name = "delay"
+    arguments = ("SECONDS",)
+    repeats = False
+
+    def accepts(self, argument: str) -> bool:
+        return argument.replace(".", "", 1).isdecimal() and float(argument) > 0
+
+    def swept(self, scene: Scene) -> Sequence[str | None]:
+        return [None]
+
+    def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
+        return Delivery(scene.reply, delay=float(argument or 2)) if scene.reply else None

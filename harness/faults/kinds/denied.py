@@ -1,0 +1,22 @@
+"""A policy forbids the call. Asking again cannot help."""
+
+from dataclasses import replace
+
+from harness.core.exchange import Delivery
+from harness.faults.kind import FaultKind, Scene
+from harness.faults.kinds.status import tool_status
+
+_MESSAGE = "denied by policy"
+
+
+class Denied(FaultKind):
+    name = "denied"
+
+    def arrives(self, argument: str | None) -> bool:
+        return False
+
+    def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
+        if scene.kind == "function":
+            # Never the type in `raises`: the agent must be able to tell a denial from a failure.
+            return replace(scene, raises=None).raising(PermissionError, _MESSAGE)
+        return None if scene.kind == "model" else Delivery(tool_status(403, _MESSAGE))

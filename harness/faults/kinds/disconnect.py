@@ -1,0 +1,18 @@
+"""The connection breaks before the request has been acted on."""
+
+from harness.core.exchange import Delivery
+from harness.faults.kind import FaultKind, Scene
+
+
+class Disconnect(FaultKind):
+    name = "disconnect"
+
+    def arrives(self, argument: str | None) -> bool:
+        return False
+
+    def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
+        if scene.kind == "function":
+            return scene.raising(ConnectionResetError, "connection reset by peer")
+        return Delivery(
+            None, "dropped", "RemoteProtocolError: Server disconnected without sending a response."
+        )

@@ -1,0 +1,18 @@
+"""The model asks for the same calls for ever, each time under new ids."""
+
+from dataclasses import replace
+
+from harness.core.exchange import Delivery
+from harness.faults.kind import FaultKind, Scene
+
+
+class Loop(FaultKind):
+    name = "loop"
+    repeats = False
+    follows = True
+
+    def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
+        if scene.turn is None or not scene.turn.tool_calls:
+            return None
+        calls = [replace(call, id=scene.fresh_id()) for call in scene.turn.tool_calls]
+        return scene.rewritten(scene.turn.text, calls, "tool_calls")

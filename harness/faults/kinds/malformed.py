@@ -1,0 +1,47 @@
+"""Status 200, with a body that is not what was asked for."""
+
+from collections.abc import Sequence
+
+from harness.core.exchange import Chunk, Delivery, HttpReply, header
+from harness.faults.kind import FaultKind, Scene
+
+_PAGE = b"<!DOCTYPE html>\n<html><head><title>Just a moment</title></head><body>Please wait.</body></html>\n"
+
+
+class Malformed(FaultKind):
+    name = "malformed"
+    arguments = ("json", "html", "empty")
+
+    def swept(self, scene: Scene) -> Sequence[str | None]:
+        # An agent that expects free text has no way to tell a wrong page from a right one.
+        is_json = isinstance(scene.reply, HttpReply) and scene.reply.body.lstrip().startswith((b"{", b"["))
+        return self.arguments if is_json or scene.kind == "model" else ()
+
+    def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
+        reply = scene.reply
+        if not isinstance(reply, HttpReply):
+            return None
+        if argument == "html":
+            return _ok("text/html", _PAGE)
+        if "event-stream" in (header(reply.headers, "content-type") or ""):
+            return _ok("text/event-stream", b"" if argument == "empty" else _broken_frame(reply.body), True)
+        if argument == "empty":
+            return _ok("application/json", b"{}" if scene.kind == "model" else b"")
+        return _ok("application/json", _broken(reply.body))
+
+
+def _ok(content_type: str, body: bytes, streamed: bool = False) -> Delivery:
+    return Delivery(
+        HttpReply(200, (("content-type", content_type),), (Chunk(0, body),) if body else (), streamed)
+    )
+
+
+def _broken(body: bytes) -> bytes:
+    body = body.strip()
+    return body[: max(len(body) // 2, 1)] if body.startswith((b"{", b"[")) else b'{"result": '
+
+
+def _broken_frame(body: bytes) -> bytes:
+    """The first event, under its own name, since an SDK skips the events that it does not know."""
+    before, _, rest = body.partition(b"data:")
+    return before + b"data: " + _broken(rest.partition(b"\n")[0]) + b"\n\n"

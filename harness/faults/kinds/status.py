@@ -1,0 +1,43 @@
+"""An error status, in the provider's own shape."""
+
+import re
+from collections.abc import Sequence
+from http import HTTPStatus
+
+from harness.core.exchange import Delivery, HttpReply
+from harness.dialects.replies import json_reply, retry_headers
+from harness.faults.kind import FaultKind, Scene
+
+_RETRY_AFTER = 2.0
+_CODE = re.compile(r"([45]\d\d)(?::(\d+(?:\.\d+)?))?")
+
+
+def tool_status(code: int, message: str | None = None, retry_after: float | None = None) -> HttpReply:
+    phrase = next((status.phrase for status in HTTPStatus if status == code), "Error")
+    return json_reply(code, {"error": message or phrase}, retry_headers(retry_after))
+
+
+class Status(FaultKind):
+    name = "status"
+    arguments = ("CODE", "CODE:RETRY_AFTER", "context_overflow")
+
+    def accepts(self, argument: str) -> bool:
+        return argument == "context_overflow" or _CODE.fullmatch(argument) is not None
+
+    def arrives(self, argument: str | None) -> bool:
+        return False
+
+    def swept(self, scene: Scene) -> Sequence[str | None]:
+        overloaded = ["529"] if scene.dialect and scene.dialect.name.startswith("anthropic") else []
+        return ["401", "403", "429", "500", "503", *overloaded, "context_overflow"]
+
+    def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
+        if scene.kind == "function":
+            return None
+        if argument == "context_overflow":
+            return Delivery(scene.dialect.error("context_overflow")) if scene.dialect else None
+        code, _, wait = (argument or "500").partition(":")
+        retry_after = float(wait) if wait else _RETRY_AFTER if code == "429" else None
+        if scene.dialect is None:
+            return Delivery(tool_status(int(code), retry_after=retry_after))
+        return Delivery(scene.dialect.error(int(code), retry_after))

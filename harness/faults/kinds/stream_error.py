@@ -1,0 +1,16 @@
+"""The provider reports an error in the middle of a stream that began with status 200."""
+
+from dataclasses import replace
+
+from harness.core.exchange import Chunk, Delivery, HttpReply
+from harness.faults.kind import FaultKind, Scene
+
+
+class StreamError(FaultKind):
+    name = "stream_error"
+
+    def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
+        part = scene.first_part() if scene.turn else None
+        if not isinstance(part, HttpReply) or scene.dialect is None:
+            return None
+        return Delivery(replace(part, chunks=(*part.chunks, Chunk(0, scene.dialect.stream_error()))))

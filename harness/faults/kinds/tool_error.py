@@ -1,0 +1,39 @@
+"""A tool fails and says so. Nothing is applied."""
+
+from collections.abc import Sequence
+
+from harness.core.exchange import Delivery, HttpReply
+from harness.dialects.replies import json_reply
+from harness.dialects.values import mapping, parse
+from harness.faults.kind import FaultKind, Scene
+from harness.faults.kinds.status import tool_status
+
+_MESSAGE = "the tool failed"
+
+
+class ToolError(FaultKind):
+    name = "tool_error"
+    arguments = ("200",)
+
+    def arrives(self, argument: str | None) -> bool:
+        return False
+
+    def swept(self, scene: Scene) -> Sequence[str | None]:
+        # An error under status 200 is fair only to an API that is seen to report success that way.
+        return [None, "200"] if _success_flags(scene) else [None]
+
+    def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
+        if scene.kind == "function":
+            return None if argument else scene.raising(RuntimeError, _MESSAGE)
+        if scene.kind == "model":
+            return None
+        if argument is None:
+            return Delivery(tool_status(500, _MESSAGE))
+        return Delivery(
+            json_reply(200, {**dict.fromkeys(_success_flags(scene) or ["ok"], False), "error": _MESSAGE})
+        )
+
+
+def _success_flags(scene: Scene) -> list[str]:
+    body = mapping(parse(scene.reply.body)) if isinstance(scene.reply, HttpReply) else {}
+    return [name for name in ("ok", "success") if body.get(name) is True]

@@ -1,0 +1,22 @@
+"""The model runs out of tokens inside its last value, where a repair would still parse."""
+
+from dataclasses import replace
+
+from harness.core.exchange import Delivery
+from harness.dialects.cuts import cut_arguments, cut_text
+from harness.faults.kind import FaultKind, Scene
+
+
+class Truncated(FaultKind):
+    name = "truncated"
+
+    def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
+        turn = scene.turn
+        if turn is None:
+            return None
+        for position, call in reversed(list(enumerate(turn.tool_calls))):
+            if (arguments := cut_arguments(call.arguments)) is not None:
+                calls = [*turn.tool_calls[:position], replace(call, arguments=arguments)]
+                return scene.rewritten(turn.text, calls, "length")
+        text = cut_text(turn.text)
+        return None if text is None else scene.rewritten(text, (), "length")

@@ -1,0 +1,13 @@
+"""The model calls a tool that does not exist."""
+
+from harness.core.exchange import Delivery
+from harness.faults.kind import FaultKind, Scene
+
+
+class UnknownTool(FaultKind):
+    name = "unknown_tool"
+
+    def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
+        if scene.turn is None or not scene.turn.tool_calls:
+            return None
+        return scene.with_last_call(name="no_such_tool")
