@@ -92,7 +92,9 @@ class Project:
     def __init__(self, root, server=None, pyproject=PRICED, python=sys.executable):
         self.root = Path(root)
         self.python = Path(python)
-        self.env = {name: os.environ[name] for name in ("HOME", "TMPDIR", "LANG") if name in os.environ}
+        self.env = {
+            name: os.environ[name] for name in ("HOME", "TMPDIR", "LANG", "PYTHONPATH") if name in os.environ
+        }
         self.env["PATH"] = f"{self.python.parent}{os.pathsep}{os.environ['PATH']}"
         if server is not None:
             self.env["MODEL_URL"] = server.url
