@@ -12,7 +12,7 @@ import pytest
 from harness import Replay, UsageError
 from tests.engine.agents import both_sdks, both_ways, by_httpx, calls_once, chat, mirror, parrot, tool_loop
 
-A, B, C, D = (str(uuid.uuid4()) for _ in range(4))
+A, B, C, D = (str(uuid.uuid5(uuid.NAMESPACE_OID, name)) for name in "abcd")
 
 
 def posting(site, *bodies):
@@ -69,7 +69,7 @@ def test_a_miss_points_past_the_volatile_values_at_the_real_change(tape, serve):
 
 ONE_TO_ONE = {
     "uuid": ("uuid", [A, B, C, D]),
-    "uuid hex": ("uuid", [uuid.uuid4().hex for _ in range(4)]),
+    "uuid hex": ("uuid", [uuid.UUID(value).hex for value in (A, B, C, D)]),
     "regex": (r"job-\d+", ["job-1", "job-22", "job-333", "job-4"]),
     "compiled": (re.compile(r"JOB-\d+", re.IGNORECASE), ["job-1", "job-22", "job-333", "job-4"]),
     "path": ("$.ref", ["alpha-one", "beta-two", "gamma-three", "delta-four"]),
