@@ -12,6 +12,7 @@ import pytest
 from harness.core.errors import HarnessError
 from harness.pytest_plugin.names import from_here, marked, node_id
 from harness.pytest_plugin.orphans import Orphans
+from harness.pytest_plugin.recordings import Recordings
 from harness.runner.dummy_keys import dummy_keys, variables_named_in
 from harness.runner.project import settings
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 _REPLAY = pytest.StashKey["Replay"]()
 _RUNS = pytest.StashKey[list["Summary"]]()
+_RECORDED = pytest.StashKey[list[tuple[str, bool, str]]]()
 _FLAGS = ("record", "match", "max_spend")
 
 
@@ -38,6 +40,8 @@ class Suite:
         self._folder = self._root / str(self._settings.get("cassettes", "cassettes"))
         self._finder = Orphans(config, self._folder)
         config.pluginmanager.register(self._finder, "harness-orphans")
+        self._recordings = Recordings()
+        config.pluginmanager.register(self._recordings, "harness-recordings")
         self._evals: dict[str, list[Summary]] = {}
         self._problems: list[tuple[str, list[Problem]]] = []
         self._late: list[list[str]] = []
@@ -72,6 +76,7 @@ class Suite:
 
     def add_runs(self, report: pytest.TestReport) -> None:
         self._evals.setdefault(report.nodeid, []).extend(report.harness_runs)
+        self._recordings.add(report)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
@@ -88,6 +93,7 @@ class Suite:
         report = yield
         if runs := item.stash.get(_RUNS, None):
             report.harness_runs = runs  # A report's attributes travel from an xdist worker.
+            report.harness_recorded = item.stash.get(_RECORDED, [])
             del item.stash[_RUNS]
         return report
 
@@ -112,7 +118,8 @@ class Suite:
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput["harness"] = {"late": self._late, "orphans": self._orphans}
             return
-        if self._late and exitstatus == pytest.ExitCode.OK:
+        is_stored = self._recordings.settle({test for test, _ in self._late})
+        if (self._late or not is_stored) and exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._orphans or (self._root / ".harness").is_dir():
             from harness.store import journals, orphans
@@ -134,6 +141,8 @@ class Suite:
             if drift := drift_lines(runs):
                 say(f"Stale evidence in {test}, whose requests have drifted from the cassette:", yellow=True)
                 say("\n".join(f"  {line}" for line in drift))
+        for line in self._recordings.lines:
+            say(line, yellow=not line.startswith("Recorded"))
         if self._orphans:
             say("Orphaned cassettes, which no test uses. Rename them, or run `harness prune`:", yellow=True)
             say("\n".join(f"  {inert(name)}" for name in self._orphans))
@@ -166,6 +175,9 @@ class Suite:
         def on_run(journal: "Journal") -> None:
             item.stash.setdefault(_RUNS, []).append(summarise(journal))
             self._problems.append((item.nodeid, journal.problems))
+            if replay.cassette in self._ledger:
+                judges = not journal.started.faults
+                item.stash.setdefault(_RECORDED, []).append((str(replay.cassette), judges, again))
 
         test = node_id(item)
         again = f"pytest {shlex.quote(from_here(item))} --harness-record="
@@ -179,13 +191,15 @@ class Suite:
             self._ledger,
             on_run,
             update=update,
+            holds_back=True,
         )
         cassette, layers = marked(item)
         flags = {
             name: value for name in _FLAGS if (value := self._config.getoption(f"harness_{name}")) is not None
         }
         named = [(layer, "The replay marker") for layer in layers]
-        return Replay._hosted(cassette, host, [*named, (flags, "The command line")])
+        replay = Replay._hosted(cassette, host, [*named, (flags, "The command line")])
+        return replay
 
 
 class _SharedLedger:

@@ -107,7 +107,7 @@ def _take_out_late_secrets(session: Session) -> None:
             session.file.path.unlink(missing_ok=True)
 
 
-def keep_recording(session: Session, succeeded: bool, again: Callable[[str], str]) -> str | None:
+def keep_recording(session: Session, succeeded: bool, again: Callable[[str], str], hold: bool) -> str | None:
     """Turn the draft into the cassette, or else say what became of it."""
     recorder, journal, parts = session.recorder, session.journal, session.pipeline.parts
     assert recorder is not None and isinstance(parts.source, Recording)
@@ -117,7 +117,7 @@ def keep_recording(session: Session, succeeded: bool, again: Callable[[str], str
             if parts.source.changed_nothing:
                 recorder.discard()
             else:
-                recorder.commit(journal, parts.meter.used, parts.scrubber.redactor.variables)
+                recorder.commit(journal, parts.meter.used, parts.scrubber.redactor.variables, hold=hold)
             return None
         except FileError as error:
             journal.apply(Problem(session.now(), "storage", str(error)))

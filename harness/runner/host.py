@@ -34,3 +34,5 @@ class Host:
     streams: Literal["capture", "pass"] = "capture"
     update: bool = False
     """Whether a replay refreshes the stored outcome."""
+    holds_back: bool = False
+    """Whether a recording that would replace a cassette stays a draft, for the host to promote."""

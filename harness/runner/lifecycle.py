@@ -18,7 +18,7 @@ from harness.runner.result import Result
 from harness.runner.run import Run
 from harness.runner.session import Session
 from harness.store import cassettes
-from harness.store.drafts import drafts_of, recording_lock
+from harness.store.drafts import drafts_of, newest, recording_lock
 from harness.store.lines import shown, writing
 from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import OUTSIDE, entered
@@ -43,6 +43,7 @@ def begin(
                 stack.enter_context(_locked(path))
             if path in host.recorded:  # Perhaps by whoever held the lock.
                 record = "none"
+                path = newest(path) if host.holds_back else path
             cassette, drafts = _load(path, record, host)
             variables = [name for one in (cassette, *drafts) if one for name in one.header.secret_variables]
             if record == "none":
@@ -71,7 +72,7 @@ def finish(session: Session, result: Result, host: Host) -> Run:
         assert journal.ended is not None
         if session.plan.recording:
             failed = journal.ended.status not in ("completed", "degraded", "escalated")
-            if draft := keep_recording(session, raised is None and not failed, again):
+            if draft := keep_recording(session, raised is None and not failed, again, host.holds_back):
                 raised = failure(journal, error, again) or CheckFailed(
                     f"The run failed: {journal.ended.reason}."
                 )

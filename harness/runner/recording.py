@@ -16,7 +16,7 @@ from harness.core.text import count
 from harness.core.usage import usages
 from harness.engine.sources import is_reusable
 from harness.store import cassettes
-from harness.store.drafts import Draft, drafts_of
+from harness.store.drafts import Draft, remove_drafts
 from harness.store.lines import shown
 from harness.store.price_table import table_version
 
@@ -37,7 +37,10 @@ class Recorder:
         self._header = header
         self.draft = Draft(path, header)
 
-    def commit(self, journal: Journal, prices: Mapping[str, Price], variables: set[str]) -> None:
+    def commit(
+        self, journal: Journal, prices: Mapping[str, Price], variables: set[str], *, hold: bool
+    ) -> None:
+        """`hold` leaves the whole recording in the draft, if there is a cassette that it would replace."""
         assert journal.ended is not None
         requests = [entry.request for entry in journal.entries if isinstance(entry.request, HttpRequest)]
         readings = [entry.reading for entry in journal.entries if entry.reading]
@@ -51,14 +54,16 @@ class Recorder:
             secret_variables=_distinct([*variables, *self._header.secret_variables]),
         )
         outcome = Outcome(journal.ended.status, journal.ended.output)
-        cassettes.save(self._path, Cassette(complete, tuple(_exchanges(journal)), outcome))
-        self.discard()
+        is_held = hold and self._path.exists()
+        self.draft.close()
+        cassette = Cassette(complete, tuple(_exchanges(journal)), outcome)
+        cassettes.save(self.draft.path if is_held else self._path, cassette)
+        if not is_held:
+            self.discard()
 
     def discard(self) -> None:
         self.draft.close()
-        for draft in drafts_of(self._path):
-            with suppress(OSError):  # The cassette is safe, so this is no reason to fail.
-                draft.unlink()
+        remove_drafts(self._path)
 
     def abandon(self, journal: Journal, *, rewrite: bool) -> tuple[str, bool]:
         """Keep what was paid for. Returns words on where it is, and whether there is any.

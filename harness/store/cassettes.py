@@ -69,6 +69,14 @@ def peek(path: Path) -> Header | None:
         return None
 
 
+def size(path: Path) -> int | None:
+    """How many exchanges its trunk has, or None if it is absent or damaged."""
+    try:
+        return len(load(path).trunk)
+    except FileError:
+        return None
+
+
 def save(path: Path, cassette: Cassette) -> None:
     replace_file(path, map(to_line, _records(cassette)))
 

@@ -29,6 +29,24 @@ def drafts_of(cassette: Path) -> list[Path]:
     return sorted((path for path in found if _number(path) > 0), key=_number, reverse=True)
 
 
+def newest(cassette: Path) -> Path:
+    """Of a cassette that has just been recorded: the draft in which it is held back, or else itself."""
+    return next(iter(drafts_of(cassette)), cassette)
+
+
+def promote(draft: Path, cassette: Path) -> None:
+    # By copy, so that a cassette that is a link, or has permissions of its own, stays so.
+    with writing(cassette):
+        replace_file(cassette, [draft.read_bytes()])
+    remove_drafts(cassette)
+
+
+def remove_drafts(cassette: Path) -> None:
+    for draft in drafts_of(cassette):
+        with suppress(OSError):  # The cassette is safe, so this is no reason to fail.
+            draft.unlink()
+
+
 def is_draft(path: Path) -> bool:
     return _number(path) > 0
 

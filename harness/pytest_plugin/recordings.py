@@ -1,0 +1,68 @@
+"""Decides, when the tests are over, which new recordings replace their cassettes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from harness.core.errors import FileError
+from harness.core.text import count, listed
+
+
+@dataclass
+class _Recording:
+    tests: set[str] = field(default_factory=set)
+    """Those that judge it. A test with faults judges the agent's recovery, not the trunk."""
+    again: str = ""
+
+
+class Recordings:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._recordings: dict[str, _Recording] = {}
+        self._finished: set[str] = set()
+        self._failed: set[str] = set()
+
+    def add(self, report: pytest.TestReport) -> None:
+        for cassette, judges, again in getattr(report, "harness_recorded", ()):
+            recording = self._recordings.setdefault(cassette, _Recording(again=again))
+            if judges:
+                recording.tests.add(report.nodeid)
+        self.pytest_runtest_logreport(report)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed:
+            self._failed.add(report.nodeid)
+        elif report.when == "call":
+            self._finished.add(report.nodeid)
+
+    def settle(self, also_failed: set[str]) -> bool:
+        """Returns whether every file could be read and written."""
+        passed = self._finished - self._failed - also_failed
+        is_well = True
+        for name, recording in sorted(self._recordings.items()):
+            try:
+                self.lines += _settled(Path(name), sorted(recording.tests - passed), recording.again)
+            except FileError as error:
+                self.lines.append(str(error))
+                is_well = False
+        return is_well
+
+
+def _settled(path: Path, failed: list[str], again: str) -> list[str]:
+    from harness.store import cassettes, drafts
+    from harness.store.lines import shown
+
+    held = drafts.newest(path)
+    if held == path:
+        return []  # It replaced nothing, so it was written at once.
+    if failed:
+        return [
+            f"Not recorded: {shown(path)} is as it was, because {listed(failed, 3)} did not pass.",
+            f"  {shown(held)} keeps the new recording. To use it without paying again: {again}missing",
+            f"  To ask the model anew: {again}all",
+        ]
+    size, before = len(cassettes.load(held).trunk), cassettes.size(path)
+    drafts.promote(held, path)
+    had = "" if before in (None, size) else f" (it had {before})"
+    return [f"Recorded {shown(path)}: {count(size, 'exchange')}{had}."]
