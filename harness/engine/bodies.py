@@ -13,6 +13,7 @@ from harness.engine.scrubber import Scrubber
 
 _WORTH_SHARING = 1024
 _CONVERSATIONS = 32
+_DEEPEST = 100
 _BOUNDARY = re.compile(r'boundary="?([^";]+)', re.IGNORECASE)
 _PART_NAME = re.compile(r'\bname="([^"]*)"')
 _STARTS_LIKE_JSON = re.compile(rb"\s*[\[{]")
@@ -81,7 +82,7 @@ class BodyReader:
             head, _, data = piece.partition(b"\r\n\r\n")
             headers = self._scrubber.text(head.decode(errors="backslashreplace")).strip().split("\r\n")
             form, value = self._opaque(data)
-            if form == "text" and (name := _PART_NAME.search(headers[0])):
+            if form == "text" and (name := _PART_NAME.search("\n".join(headers))):
                 value = self._field(name[1], value)
             parts.append({"headers": headers, form: value})
         return parts
@@ -91,7 +92,7 @@ class BodyReader:
             body = self._extended(content) or self._by_parts(content)
             if body is not None:
                 return body
-        return self._scrubber.json(_decoder.decode(content.decode()))
+        return self._scrubber.json(_shallow(_decoder.decode(content.decode())))
 
     def _extended(self, content: bytes) -> dict[str, Json] | None:
         """The body, if it is a known one with items added to its history."""
@@ -159,7 +160,7 @@ class BodyReader:
 
     def _field(self, name: str, value: Json) -> Json:
         """Redaction goes by a field's name too."""
-        [scrubbed] = self._scrubber.json({name: value}).values()
+        [scrubbed] = self._scrubber.json(_shallow({name: value})).values()
         return scrubbed
 
     def _caught_up(self, body: dict[str, Json], learned: int) -> dict[str, Json]:
@@ -169,6 +170,16 @@ class BodyReader:
     def _remember(self, content: bytes, cut: int, field: str, body: dict[str, Json]) -> None:
         self._recent.append(_Conversation(content, cut, field, body, self._scrubber.redactor.learned))
         del self._recent[:-_CONVERSATIONS]
+
+
+def _shallow(value: Json) -> Json:
+    """Deeper JSON is kept as text, because every later step recurses into it."""
+    level = [value]
+    for _ in range(_DEEPEST):
+        items = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return value
+    raise ValueError("too deep")
 
 
 def _expect(pattern: re.Pattern[str], text: str, at: int) -> int:

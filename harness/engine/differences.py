@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from harness.core.exchange import Json
 from harness.core.text import brief, clip, inert
-from harness.engine.keys import Document, Keyer, Shape, is_call_id
+from harness.engine.keys import Document, Keyer, Shape, is_call_id, is_data
+from harness.engine.rewrite import as_searched, rewrite_text
 from harness.engine.volatile import Path
 
 ABSENT = object()
@@ -23,6 +24,8 @@ class Difference(NamedTuple):
     path: Path
     recorded: Json
     sent: Json
+    masked: tuple[str, str] | None = None
+    """Two texts without their volatile values, which would hide the real change."""
 
     @property
     def place(self) -> str:
@@ -34,7 +37,7 @@ class Difference(NamedTuple):
     def show(self) -> str:
         """A word diff on one line: [-recorded-]{+sent+}."""
         if isinstance(self.recorded, str) and isinstance(self.sent, str):
-            return word_diff(self.recorded, self.sent)
+            return word_diff(*self.masked or (self.recorded, self.sent))
         was = "" if self.recorded is ABSENT else f"[-{brief(self.recorded)}-]"
         return was + ("" if self.sent is ABSENT else f"{{+{brief(self.sent)}+}}")
 
@@ -57,11 +60,18 @@ class Differ:
             for name in {**old, **new}:
                 both = name in old and name in new
                 if not (self._is_model and both and is_call_id(old, name) and is_call_id(new, name)):
-                    yield from self._walk(part, (*path, name), old.get(name, ABSENT), new.get(name, ABSENT))
+                    inner = Differ(*self._keyers, is_model=False) if is_data(old, name) else self
+                    yield from inner._walk(part, (*path, name), old.get(name, ABSENT), new.get(name, ABSENT))
         elif isinstance(old, list) and isinstance(new, list):
             yield from self._walk_lists(part, path, old, new)
         elif (type(old), old) != (type(new), new) and not self._same_shape(old, new):
-            yield Difference(part, path, old, new)
+            yield Difference(part, path, old, new, self._masked(old, new))
+
+    def _masked(self, old: Json, new: Json) -> tuple[str, str] | None:
+        if not isinstance(old, str) or not isinstance(new, str):
+            return None
+        was, now = (_mask(keyer, text) for keyer, text in zip(self._keyers, (old, new), strict=True))
+        return None if was == now else (was, now)
 
     def _walk_lists(self, part: str, path: Path, old: list[Json], new: list[Json]) -> Iterator[Difference]:
         # Setting the common end aside makes one inserted message one difference.
@@ -77,6 +87,12 @@ class Differ:
             for keyer, value in zip(self._keyers, (old, new), strict=True)
         ]
         return repr(shapes[0]) == repr(shapes[1])
+
+
+def _mask(keyer: Keyer, text: str) -> str:
+    searched = as_searched(text)
+    spans = [(start, end, f"<{slot.kind}>") for start, end, slot in keyer.finder.find(searched)]
+    return rewrite_text(searched, lambda _: spans) if spans else searched
 
 
 def word_diff(old: str, new: str) -> str:

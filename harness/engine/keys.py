@@ -13,11 +13,13 @@ from urllib.parse import parse_qsl
 
 from harness.core.exchange import FunctionRequest, Json, Kind, Request
 from harness.engine.bodies import grouped
+from harness.engine.rewrite import as_searched
 from harness.engine.toolbox import Toolbox
 from harness.engine.volatile import Finder, Path, Rules, Slot
 
 _canonical = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _CALL_ID_FIELDS = frozenset({"tool_call_id", "tool_use_id", "call_id", "toolUseId"})
+_DATA_FIELDS = frozenset({"input", "args", "arguments", "response", "json", "metadata"})
 
 
 @dataclass(slots=True, eq=False)
@@ -76,7 +78,7 @@ class Keyer:
         place, _, query = request.url.partition("?")
         pairs = parse_qsl(query, keep_blank_values=True, errors="surrogateescape") if query else []
         body = body if request.form in ("json", "form", "none") else {request.form: body}
-        label = " (form)" if request.form == "form" else ""
+        label = "" if request.form in ("json", "none") else f" ({request.form})"
         return Document(f"{request.method} {place}{label}", grouped(pairs), body)
 
     def key(self, kind: Kind, request: Request) -> Key:
@@ -128,15 +130,18 @@ class Keyer:
                 found.call_ids.append(value[name])
                 fields.append([shown])
             else:
-                fields.append([shown, self.shape(value[name], _step(path, name), found)])
+                inner = Shape(False, found.slots) if is_data(value, name) else found
+                fields.append([shown, self.shape(value[name], _step(path, name), inner)])
         return fields
 
     def _text(self, text: str, found: Shape) -> str:
-        spans = self.finder.find(text)
+        searched = as_searched(text)
+        spans = self.finder.find(searched)
+        self.finder.note_matched(searched)
         if not spans:
             return text
         found.slots.extend(slot for _, _, slot in spans)
-        return _marked(text, spans)
+        return _marked(searched, spans)
 
     def _is_history(self, name: str, value: Json) -> bool:
         is_objects = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
@@ -178,6 +183,11 @@ def is_call_id(fields: dict[str, Json], name: str) -> bool:
         return isinstance(fields[name], str)
     is_call = name == "id" and ("function" in fields or fields.get("type") == "tool_use")
     return is_call and isinstance(fields[name], str)
+
+
+def is_data(fields: dict[str, Json], name: str) -> bool:
+    """Whether a field holds a tool's own arguments or result, in which nothing is a tool-call id."""
+    return name in _DATA_FIELDS and isinstance(fields.get(name), dict)
 
 
 def _step(path: Path | None, step: str | int) -> Path | None:

@@ -1,12 +1,13 @@
 """A value may pass as plain text and only later show itself to be a secret. This goes back for it."""
 
+import base64
 from dataclasses import fields, is_dataclass, replace
 from operator import is_
 from typing import Any
 
-from harness.core.exchange import HttpReply
+from harness.core.exchange import HttpReply, HttpRequest
 from harness.core.journal import Journal, journal_of
-from harness.engine.rewrite import Finder, rewrite_reply, rewrite_text
+from harness.engine.rewrite import Finder, body_text, rewrite_reply, rewrite_text
 
 
 def without_late_secrets(journal: Journal, known: Finder) -> Journal:
@@ -23,6 +24,8 @@ def without_late_secrets(journal: Journal, known: Finder) -> Journal:
             return rewrite_text(value, known)
         if isinstance(value, HttpReply):
             return rewrite_reply(value, known)
+        if (encoded := _base64_of(value)) is not None:
+            done[id(encoded)] = _in_base64(encoded, known)  # An effect's arguments hold the same string.
         if isinstance(value, list | tuple):
             items = [clean(item) for item in value]
             return value if all(map(is_, items, value)) else type(value)(items)
@@ -38,3 +41,22 @@ def without_late_secrets(journal: Journal, known: Finder) -> Journal:
 
     started, events = clean(journal.started), clean(journal.events)
     return journal if started is journal.started and events is journal.events else journal_of(started, events)
+
+
+def _base64_of(value: object) -> str | None:
+    """A binary body, a multipart file or a function's bytes."""
+    if isinstance(value, HttpRequest) and value.form == "base64":
+        value = {"base64": value.body}
+    encoded = value.get("base64") if isinstance(value, dict) else None
+    return encoded if isinstance(encoded, str) else None
+
+
+def _in_base64(encoded: str, known: Finder) -> str:
+    try:
+        text, codec = body_text(base64.b64decode(encoded, validate=True))
+    except ValueError:
+        return rewrite_text(encoded, known)
+    clean = rewrite_text(text, known)
+    if clean is text:
+        return rewrite_text(encoded, known)
+    return base64.b64encode(clean.encode(codec, "surrogateescape")).decode()

@@ -4,10 +4,14 @@ import re
 from collections.abc import Sequence
 
 from harness.core.exchange import Exchange, FunctionRequest, Kind, Request
+from harness.core.plain import plain
 from harness.core.text import brief, clip, count
 from harness.core.tools import short_name
+from harness.engine.differences import Difference
+from harness.engine.keys import Keyer, Shape
 from harness.engine.matching import Nearest, Sent
-from harness.engine.toolbox import address
+from harness.engine.toolbox import Toolbox, address
+from harness.engine.volatile import Rules
 
 _DOWNLOAD = re.compile(r"\.tiktoken|tokenizer|/encodings/|/resolve/|vocab\.|model_prices|nltk_data")
 _SHOWN = 3
@@ -39,8 +43,28 @@ def explain_miss(index: int, sent: Sent, nearest: Nearest | None, was_served: bo
         lines.append(f"The nearest is {place}{', served already' * was_served} ([-recorded-]{{+sent+}}):")
         lines += [f"  {line}" for line in drift(nearest)]
         if nearest.differences:
-            lines.append("If that value changes from run to run, list it under `volatile`.")
+            lines.append(_advice(sent.kind, nearest.differences[0]))
     return "\n".join(lines)
+
+
+def _advice(kind: Kind, difference: Difference) -> str:
+    """Making a tool's amount volatile would let any amount pass, so only what looks volatile is advised."""
+    lead = "If that value changes from run to run, list it under `volatile`"
+    rule = next((name for name in ("uuid", "date", "timestamp") if _explains(name, difference)), None)
+    if rule:
+        return f'{lead}: "{rule}" covers it.'
+    if kind == "model":
+        return f"{lead}."
+    return "The tool is now asked for something else. Check that the agent is right to ask for that."
+
+
+def _explains(rule: str, difference: Difference) -> bool:
+    values = plain(difference.recorded), plain(difference.sent)
+    if not all(isinstance(value, str) for value in values):
+        return False
+    keyer = Keyer(Rules([rule]), Toolbox())
+    was, now = (keyer.shape(value, None, Shape(False)) for value in values)
+    return bool(was == now)
 
 
 def explain_left_over(exchanges: Sequence[Exchange], made: int) -> str:

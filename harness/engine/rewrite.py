@@ -48,7 +48,7 @@ _IS_DELTA = re.compile(
 ).search
 _IS_LABEL = re.compile(r"(?:^|_)(?:id|model|type|role|object)$|[a-z]Id$").search
 _SHORTEST_WHOLE = 8
-_SHORTEST_NUMBER = 9
+_IS_LONG = re.compile(r"[0-9]{9,}(?:\.[0-9]+)?").fullmatch
 _DEEPEST_PATH = 64
 
 
@@ -57,21 +57,20 @@ def rewrite_text(text: str, find: Finder) -> str:
 
 
 def rewrite_json(value: Json, find: Finder) -> Json:
-    """Rewrites strings and keys. Whatever did not change is the very same object."""
-    return rewrite_fields(value, lambda path, text, number: () if number else find(text))
+    """Rewrites strings, keys and long numbers. Whatever did not change is the very same object."""
+    return rewrite_fields(value, _in_any_field(find))
+
+
+def _in_any_field(find: Finder) -> FieldFinder:
+    # A long number can be a timestamp or an id. A short one would be confused with counts and indexes.
+    return lambda path, text, number: () if number and not _IS_LONG(text) else find_in_json(text, find)
 
 
 def rewrite_reply(reply: HttpReply, find: Finder) -> HttpReply:
     """Rewrites header values and the body. A chunk that held only a part of a value is left empty."""
-
-    def find_field(path: Path | None, text: str, number: bool) -> Iterable[Span]:
-        # A long number can be a timestamp or an id. A short one would be confused with counts and indexes.
-        if number and (len(text) < _SHORTEST_NUMBER or not text.isdigit()):
-            return ()
-        return find_in_json(text, find)
-
     headers = tuple((name, rewrite_text(value, find)) for name, value in reply.headers)
-    return rewrite_body(reply if headers == reply.headers else replace(reply, headers=headers), find_field)
+    reply = reply if headers == reply.headers else replace(reply, headers=headers)
+    return rewrite_body(reply, _in_any_field(find))
 
 
 def reply_texts(reply: HttpReply) -> Iterator[str]:
@@ -99,7 +98,7 @@ def rewrite_fields(value: Json, find: FieldFinder, path: Path = ()) -> Json:
             changed = changed or new is not old
         return (items if isinstance(value, list) else tuple(items)) if changed else value
     if type(value) in (int, float) and (spans := list(find(path, text := repr(value), True))):
-        return _apply(text, spans)
+        return json.loads(new) if _IS_NUMBER(new := _apply(text, spans)) else new
     return value
 
 
@@ -130,11 +129,13 @@ def find_in_json(text: str, find: Finder) -> list[Span]:
 
     The finder sees the whole text, with all escapes undone but those of quotes and backslashes.
     """
-    if "\\" in text and _is_json(text):
-        spans = list(find(_unescape(text, keep='"\\')))
-        return spans and _fit(text, _to_escaped(text, spans, keep='"\\'))
-    spans = list(find(text))
-    return _fit(text, spans) if spans and _is_json(text) else spans
+    spans = list(find(as_searched(text)))
+    return _fit(text, _to_escaped(text, spans, keep='"\\')) if spans and _is_json(text) else spans
+
+
+def as_searched(text: str) -> str:
+    """What `find_in_json` shows to its finder."""
+    return _unescape(text, keep='"\\') if "\\" in text and _is_json(text) else text
 
 
 def _apply(text: str, spans: Iterable[Span]) -> str:

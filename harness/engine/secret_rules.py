@@ -149,7 +149,7 @@ def is_setting(variable: str, value: str) -> bool:
 
 def is_wrapper(key: str) -> bool:
     """Whether a key only wraps the value of the field above it, as in `{"$bytes": ...}`."""
-    return key in ("value", "values", "data") or (key.startswith(("$", "__")) and not _TAG(key))
+    return key in ("value", "values", "data", "base64") or (key.startswith(("$", "__")) and not _TAG(key))
 
 
 def is_tag(key: str) -> bool:

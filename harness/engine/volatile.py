@@ -82,6 +82,7 @@ class Rules:
         # Earlier rules win where two overlap, so a timestamp is not cut up as a date.
         self.text_rules = (_SECRET, *custom, *named, _PORT)
         self.chosen = bool(volatile)
+        self.has_echoes = bool(self.paths) or any(rule.pattern.groups for rule in custom)
 
     def covers(self, path: Path) -> bool:
         return any(_path_matches(steps, path) for steps in self.paths)
@@ -93,11 +94,22 @@ class Finder:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self._echoes: dict[str, str] = {}
+        self._matched: set[str] = set()
+
+    def note_matched(self, text: str) -> None:
+        if self.rules.has_echoes:
+            self._matched.add(text)
 
     def expect_echo(self, slot: Slot) -> None:
-        """A value that was found by its place or its context may come back without either."""
-        if len(slot.value) >= _SHORTEST_ECHO:
-            self._echoes.setdefault(slot.value, slot.kind)
+        """A value that was found by its place or its context may come back without either.
+
+        Not so one that was sent without them before: a history that is sent again must keep its key.
+        """
+        value = slot.value
+        if len(value) < _SHORTEST_ECHO or value in self._echoes:
+            return
+        if not any(value in text and _whole(value).search(text) for text in self._matched):
+            self._echoes[value] = slot.kind
 
     def find(self, text: str) -> list[tuple[int, int, Slot]]:
         spans: list[tuple[int, int, Slot]] = []
@@ -108,7 +120,7 @@ class Finder:
                     break
         for value, kind in self._echoes.items():
             if value in text:
-                found = re.finditer(rf"(?<![0-9A-Za-z]){re.escape(value)}(?![0-9A-Za-z])", text)
+                found = _whole(value).finditer(text)
                 spans = _merged(spans, [(*one.span(), Slot(kind, value)) for one in found])
         return spans
 
@@ -121,8 +133,14 @@ class Finder:
                 continue
             if group and rule is not _PORT:
                 self.expect_echo(slot)
+            if rule is not _SECRET and slot.value in self._echoes:  # What two rules find is one value.
+                slot = Slot(self._echoes[slot.value], slot.value)
             spans.append((*found.span(group), slot))
         return spans
+
+
+def _whole(value: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![0-9A-Za-z]){re.escape(value)}(?![0-9A-Za-z])")
 
 
 def is_time(slot: Slot) -> bool:

@@ -195,3 +195,20 @@ def test_an_agent_that_swallows_refusals_for_ever_is_ended(tape, serve, way):
     tape.record(lambda: call(0), reads=[look])
     with pytest.raises(Mismatch, match=r"^Miss at step 0"), Replay(tape.path, reads=[look]) as replay:
         replay.run(agent)
+
+
+@pytest.mark.parametrize("way", ["function", "http"])
+def test_a_changed_amount_is_never_advised_to_be_volatile(tape, serve, way):
+    site = serve(lambda seen: "ok")
+
+    def refund(day, cents):
+        return "ok"
+
+    def agent(**arguments):
+        return lambda: refund(**arguments) if way == "function" else by_httpx(site.url, arguments)
+
+    tape.record(agent(day="2025-03-01", cents=1250), effects=[refund])
+    for cents in (12, 1_800_000_000):
+        message = tape.miss(agent(day="2025-03-01", cents=cents), effects=[refund])
+        assert "volatile`" not in message and "Check that the agent is right" in message
+    assert '"date" covers it' in tape.miss(agent(day="2025-03-02", cents=1250), effects=[refund])

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from pydantic import AnyUrl
 
 from harness import CheckFailed
-from harness.cli import main
+from harness.cli import harness
 from tests.engine.agents import both_sdks, both_ways, by_httpx, chat, mirror, parrot, tool_loop, trust
 from tests.support.provider import say
 from tests.support.server import Answer
@@ -40,7 +40,7 @@ def assert_kept_out(tmp_path):
         texts = {path.name: path.read_text() for path in files} | dict(enumerate(messages))
         for path in (path for path in files if ".jsonl" in path.name and path.stat().st_size):
             for flags in ([], ["--json"]):
-                shown = CliRunner().invoke(main, ["show", str(path), *flags])
+                shown = CliRunner().invoke(harness, ["show", str(path), *flags])
                 assert shown.exit_code == 0, shown.output
                 texts[f"show {path.name} {flags}"] = shown.output
         for where, text in texts.items():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import time
 import uuid
@@ -12,7 +13,7 @@ import pytest
 from harness import Replay, UsageError
 from tests.engine.agents import both_sdks, both_ways, by_httpx, calls_once, chat, mirror, parrot, tool_loop
 
-A, B, C, D = (str(uuid.uuid5(uuid.NAMESPACE_OID, name)) for name in "abcd")
+A, B, C, D = (str(uuid.UUID(int=random.Random(seed).getrandbits(128), version=4)) for seed in range(4))
 
 
 def posting(site, *bodies):

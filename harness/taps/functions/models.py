@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.core.exchange import Json
+from harness.engine.redaction import PLACEHOLDER
 
 from .classes import derives, name_of
 from .layout import check_fields, refuse_active, set_state
@@ -89,7 +90,7 @@ def _read_url(cls: Any, text: str) -> Any:
     core = sys.modules["pydantic_core"]
     many = derives(cls, "pydantic", "_BaseMultiHostUrl") or issubclass(cls, core.MultiHostUrl)
     kind = core.MultiHostUrl if many else core.Url
-    url = kind(text)
+    url = kind(f"https://redacted.invalid/{text.strip('_')}" if PLACEHOLDER.fullmatch(text) else text)
     if issubclass(cls, kind):
         return url
     refuse_active(cls)

@@ -6,12 +6,14 @@ import ipaddress
 import pathlib
 import re
 import uuid
+import zlib
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from harness.core.exchange import Json
+from harness.engine.redaction import PLACEHOLDER
 
 _DURATION = re.compile(r"(-?)P(\d+)DT(\d+)(?:\.(\d{6}))?S")
 
@@ -61,6 +63,16 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "int": lambda text: int(text, 16),
     **{tag: scalar.read for tag, scalar in _SCALARS.items()},
 }
+# A placeholder does not parse as any of these, so a redacted one comes back as a dummy of its type.
+_DUMMIES: dict[str, Callable[[int], Any]] = {
+    "datetime": lambda number: dt.datetime(2000, 1, 1) + dt.timedelta(seconds=number),
+    "date": lambda number: dt.date(2000, 1, 1) + dt.timedelta(number % 1_000_000),
+    "time": lambda number: (dt.datetime(2000, 1, 1) + dt.timedelta(microseconds=number)).time(),
+    "timedelta": lambda number: dt.timedelta(seconds=number),
+    "uuid": lambda number: uuid.UUID(int=number, version=4),
+    "float": float,
+    "int": int,
+}
 TAGS = frozenset({*_READERS, "bytes", "bytearray"})
 
 
@@ -81,7 +93,11 @@ def read(tagged: dict[str, Json]) -> Any:
     tag = tagged["$type"]
     if tag in ("bytes", "bytearray"):
         return read_bytes(tagged) if tag == "bytes" else bytearray(read_bytes(tagged))
-    value = _READERS[tag](tagged["value"])
+    text = tagged["value"]
+    if PLACEHOLDER.search(text) and not tag.endswith("path"):
+        value = (_DUMMIES.get(tag) or _SCALARS[tag].cls)(zlib.crc32(text.encode()))
+    else:
+        value = _READERS[tag](text)
     if "zone" in tagged:
         from zoneinfo import ZoneInfo
 
@@ -104,6 +120,8 @@ def write_bytes(value: bytes | bytearray) -> dict[str, Json]:
 
 
 def read_bytes(tagged: dict[str, Json]) -> bytes:
+    if PLACEHOLDER.search(tagged.get("base64", "")):
+        return b"\xff" + str.encode(tagged["base64"])  # Still not text, so it is described as it was.
     if "base64" in tagged:
         return base64.b64decode(tagged["base64"], validate=True)
     return str.encode(tagged["value"])
