@@ -50,7 +50,8 @@ def parse_lines(path: Path, text: str, *, may_be_cut: bool) -> Iterator[tuple[in
         raise bad_line(path, 1, "the file is empty")
     if text.startswith("version https://git-lfs"):
         raise bad_line(path, 1, "this is a Git LFS pointer, not the file itself", "Run `git lfs pull`.")
-    lines = text.rstrip().split("\n")  # Not splitlines, which also splits at characters inside strings.
+    # Not splitlines, which also splits at characters inside strings.
+    lines = text.rstrip().split("\n" if "\n" in text else "\r")
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue

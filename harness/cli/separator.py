@@ -1,0 +1,31 @@
+"""Keeps the harness's words apart from those of the command that it runs."""
+
+import click
+
+
+class Group(click.Group):
+    """click drops `--`, so a word on the wrong side of it would become the cassette, or the program."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        names = {param.name for param in command.params} if command else set()
+        if command and "--" in rest and {"cassette", "command"} <= names and not ctx.resilient_parsing:
+            _check(command, name, rest[: rest.index("--")], ctx)
+        return name, command, rest
+
+
+def _check(command: click.Command, name: str | None, ours: list[str], parent: click.Context) -> None:
+    context = click.Context(command, parent, name)
+    values, _, _ = command.make_parser(context).parse_args(ours)
+    if values.get("help") is True:
+        return
+    if not isinstance(values.get("cassette"), str):
+        raise click.UsageError(f"Name the cassette before --, as in: harness {name} demo -- CMD", context)
+    if isinstance(stray := values.get("command"), tuple) and stray:
+        raise click.UsageError(
+            f"{stray[0]!r} stands before --, where it belongs to no option. "
+            "To give an option several values, repeat the option.",
+            context,
+        )
