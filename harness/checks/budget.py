@@ -17,6 +17,8 @@ def spend_under(journal: Journal, limit: Decimal) -> Verdict:
     if spend is None:
         unknown = next(entry for entry in journal.entries if entry.cost is None)
         return fail(f"The spend cannot be shown to be under {dollars(limit)}: {why_unknown(unknown)}")
+    if unread := _no_model_in_sight(journal):
+        return fail(f"The spend cannot be shown to be under {dollars(limit)}: {unread}")
     if spend < limit:
         return PASS
     calls = journal.model_calls
@@ -37,6 +39,8 @@ def calls_under(journal: Journal, limit: int, target: str | None) -> Verdict:
 
 
 def tokens_under(journal: Journal, limit: int) -> Verdict:
+    if unread := _no_model_in_sight(journal):
+        return fail(f"The tokens cannot be shown to be under {limit:,}: {unread}")
     counts = [tokens(entry) for entry in journal.model_calls]
     for entry, used in zip(journal.model_calls, counts, strict=True):
         if used is None:
@@ -65,9 +69,24 @@ def rate_under(journal: Journal, limit: int, seconds: float, target: str | None)
 
 
 def calls_to(journal: Journal, target: str | None) -> list[Entry]:
-    return [
-        entry for entry in journal.entries if target is None or selects(target, entry.kind, entry.request)
-    ]
+    """What a tool does inside is no further tool call, unless it is asked for by its own name or route."""
+    entries = journal.entries
+    if target in (None, "tool"):
+        entries = [entry for entry in entries if entry.kind == "model" or entry.parent is None]
+    return [entry for entry in entries if target is None or selects(target, entry.kind, entry.request)]
+
+
+def _no_model_in_sight(journal: Journal) -> str | None:
+    """An agent whose model speaks an unknown format would otherwise seem to cost nothing."""
+    if journal.model_calls or journal.started.faults:
+        return None
+    post = next((entry for entry in journal.entries if entry.target.startswith("POST ")), None)
+    if post is None:
+        return None
+    return (
+        f"the run made no call that the harness knows as a model's. If {clip(post.target)} is one, its "
+        "usage cannot be read. If the agent uses no model, leave this check out."
+    )
 
 
 def tokens(entry: Entry) -> tuple[int, int] | None:

@@ -7,11 +7,13 @@ from urllib.parse import parse_qsl
 
 from harness.checks.budget import calls_to
 from harness.checks.verdict import PASS, Verdict, fail
-from harness.core.exchange import FunctionRequest, Json, Request
+from harness.core.errors import UsageError
+from harness.core.exchange import FunctionRequest, HttpRequest, Json, Request
 from harness.core.journal import Journal
 from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
 from harness.core.tools import is_route, selects, short_name
+from harness.dialects import recognise
 
 
 class _Use(NamedTuple):
@@ -19,11 +21,17 @@ class _Use(NamedTuple):
     arguments: Json
 
 
+class _Field(str):
+    """A value in a query or a form, where a number or a truth value has to travel as text."""
+
+
 def called(
     journal: Journal, target: str, times: int | None, arguments: Mapping[str, Json] | None, before: str | None
 ) -> Verdict:
     name = _name(target)
     every = _uses(journal, target)
+    if times == 0 and not every:
+        _require_known(journal, target)
     uses = [use for use in every if _has(use.arguments, arguments or {})]
     if every and not uses and times != 0:
         seen = listed([brief(use.arguments, 60) for use in every], 4)
@@ -47,7 +55,10 @@ def called(
 
 
 def never_called(journal: Journal, target: str, arguments: Mapping[str, Json] | None) -> Verdict:
-    uses = [use for use in _uses(journal, target) if _has(use.arguments, arguments or {})]
+    every = _uses(journal, target)
+    if not every:
+        _require_known(journal, target)
+    uses = [use for use in every if _has(use.arguments, arguments or {})]
     if not uses:
         return PASS
     verb = "was called" if calls_to(journal, target) else "was asked for by the model"
@@ -58,6 +69,21 @@ def is_tapped(journal: Journal, target: str) -> bool:
     if target in ("model", "tool") or is_route(target):
         return True
     return any(selects(target, "function", FunctionRequest(name, {})) for name in journal.started.functions)
+
+
+def _require_known(journal: Journal, target: str) -> None:
+    """A misspelt name, or a function that runs unseen, would always seem never to be called."""
+    if is_tapped(journal, target):
+        return
+    for entry in journal.model_calls:
+        assert isinstance(entry.request, HttpRequest)
+        dialect = recognise(entry.request)
+        if dialect is not None and target in dialect.conversation(entry.request).tools:
+            return
+    raise UsageError(
+        f"{_name(target)} is neither declared nor offered to the model, so a call of it could not be seen. "
+        'Check its spelling, add it to `reads` or `effects`, or give a route such as "POST */refunds".'
+    )
 
 
 def _uses(journal: Journal, target: str) -> list[_Use]:
@@ -76,8 +102,13 @@ def _uses(journal: Journal, target: str) -> list[_Use]:
 def _arguments(request: Request) -> Json:
     if isinstance(request, FunctionRequest):
         return plain(request.arguments)
-    query = dict(parse_qsl(request.url.partition("?")[2]))
-    return {**query, **request.body} if isinstance(request.body, dict) else query or request.body
+    query = _as_fields(dict(parse_qsl(request.url.partition("?")[2], keep_blank_values=True)))
+    body = _as_fields(request.body) if request.form == "form" else request.body
+    return {**query, **body} if isinstance(body, dict) else query or body
+
+
+def _as_fields(fields: dict[str, Json]) -> dict[str, Json]:
+    return {name: _Field(value) if isinstance(value, str) else value for name, value in fields.items()}
 
 
 def _parsed(text: str) -> Json:
@@ -89,7 +120,13 @@ def _parsed(text: str) -> Json:
 
 def _has(arguments: Json, wanted: Mapping[str, Json]) -> bool:
     fields = arguments if isinstance(arguments, dict) else {}
-    return all(name in fields and fields[name] == value for name, value in wanted.items())
+    return all(name in fields and _is(fields[name], value) for name, value in wanted.items())
+
+
+def _is(sent: Json, wanted: Json) -> bool:
+    if isinstance(sent, _Field) and isinstance(wanted, int | float):
+        return sent.lower() == json.dumps(wanted)
+    return bool(sent == wanted) and isinstance(sent, bool) == isinstance(wanted, bool)
 
 
 def _name(target: str) -> str:

@@ -9,7 +9,7 @@ from harness.checks.verdict import PASS, Verdict, fail
 from harness.core.errors import UsageError
 from harness.core.exchange import Json
 from harness.core.journal import Journal
-from harness.core.plain import plain
+from harness.core.plain import NotData, plain
 from harness.core.text import brief, clip, listed
 from harness.engine.differences import word_diff
 
@@ -43,6 +43,8 @@ def found(value: Json, targets: Sequence[str], exactly: bool, min_recall: float)
 
 def output_matches(journal: Journal, schema: Any) -> Verdict:
     output = output_of(journal)
+    if (opaque := next(_not_data(output), None)) is not None:
+        return fail(_cannot_compare(opaque))
     if hasattr(schema, "model_validate_json"):
         errors = _model_errors(schema, output)
     elif isinstance(schema, Mapping):
@@ -54,9 +56,8 @@ def output_matches(journal: Journal, schema: Any) -> Verdict:
 
 def output_equals(journal: Journal, expected: Json, ignore_order: bool, exclude: Sequence[str]) -> Verdict:
     output = output_of(journal)
-    changes = changes_between(
-        expected, output if isinstance(expected, str) else _decoded(output), ignore_order, exclude
-    )
+    got = output if isinstance(expected, str) else _decoded(output)
+    changes = changes_between(_unlike_any(expected), got, ignore_order, exclude)
     return fail(_lines("The output differs ([-expected-]{+got+}):", changes)) if changes else PASS
 
 
@@ -82,6 +83,8 @@ def changes_between(
             old, new = level.t1, level.t2
             if kind == "repetition_change":
                 shown = f"{brief(old)} is there a different number of times"
+            elif isinstance(new, NotData):
+                shown = _cannot_compare(new)
             elif isinstance(old, str) and isinstance(new, str):
                 shown = word_diff(old, new)
             else:
@@ -89,6 +92,30 @@ def changes_between(
                 shown += "" if new is notpresent else f"{{+{brief(new)}+}}"
             changes.append(f"at {clip(level.path(root='$') or '$')}: {shown}")
     return sorted(changes)
+
+
+def _not_data(value: Json) -> Iterator[NotData]:
+    if isinstance(value, NotData):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _not_data(item)
+
+
+def _unlike_any(value: Json) -> Json:
+    """The same value, but what is not data in it no longer equals others of its type."""
+    if isinstance(value, dict):
+        return {_unlike_any(name): _unlike_any(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_unlike_any(item) for item in value]
+    return f"{value} (not data)" if isinstance(value, NotData) else value
+
+
+def _cannot_compare(value: NotData) -> str:
+    return (
+        f"{clip(value)} is not data, so its content cannot be checked. "
+        "Make the task return data, such as list(...) of a generator."
+    )
 
 
 def _decoded(value: Json) -> Json:
@@ -107,7 +134,7 @@ def _texts(value: Json) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _texts(item)
-    elif value is not None:
+    elif value is not None and not isinstance(value, NotData):
         yield value if isinstance(value, str) else json.dumps(value)
 
 

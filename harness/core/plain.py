@@ -4,6 +4,13 @@ import json
 
 from harness.core.exchange import Json
 
+MASK = "**********"
+"""What is stored of a value that its own type keeps secret."""
+
+
+class NotData(str):
+    """Stands for a value whose content was not stored, so that no check takes two of them as equal."""
+
 
 def plain(encoded: Json) -> Json:
     """Strip the type tags. An object that is not data becomes its type's name in angle brackets."""
@@ -13,6 +20,8 @@ def plain(encoded: Json) -> Json:
         return encoded
     if "$type" not in encoded:
         return _fields(encoded)
+    if encoded["$type"] == "callable" or encoded.get("value") == MASK:
+        return NotData(encoded.get("value"))
     if "entries" in encoded:
         return dict(map(_entry, encoded["entries"]))
     for key in ("value", "root", "base64", "message"):
@@ -20,7 +29,7 @@ def plain(encoded: Json) -> Json:
             return plain(encoded[key])
     if "fields" in encoded:
         return _fields({**encoded["fields"], **encoded.get("extra", {})})
-    return f"<{encoded['$type']}>"
+    return NotData(f"<{encoded['$type']}>")
 
 
 def _fields(fields: dict[str, Json]) -> dict[str, Json]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import TypedDict
 
-from harness.checks.budget import tokens
+from harness.checks.budget import calls_to, tokens
 from harness.core.journal import Journal, total
 from harness.core.text import clip, count, dollars
 
@@ -22,11 +22,13 @@ class Summary(TypedDict):
 
 
 def summarise(journal: Journal) -> Summary:
-    models = journal.model_calls
+    # A call that the harness refused never reached a model or a tool.
+    calls = [entry for entry in calls_to(journal, None) if entry.answer or entry.struck]
+    models = [entry for entry in calls if entry.kind == "model"]
     used = [tokens(entry) for entry in models]
     return Summary(
         model_calls=len(models),
-        tool_calls=len(journal.entries) - len(models),
+        tool_calls=len(calls) - len(models),
         tokens=None if None in used else sum(sum(pair) for pair in used if pair),
         spend=None if journal.spend is None else str(journal.spend),
         billed=None if journal.billed is None else str(journal.billed),

@@ -1,0 +1,92 @@
+"""Checks on which tools a run called."""
+
+import pytest
+
+from harness import CheckFailed, UsageError
+from tests.engine.agents import MODEL_PATH, by_httpx, prompt
+from tests.support.provider import say
+
+
+def look_up(order):
+    return "damaged"
+
+
+def refund(order, cents=1250, notify=1):
+    return "ok"
+
+
+def play(tape, *steps):
+    return tape.round_trip(lambda: [tool(order) for tool, order in steps], reads=[look_up], effects=[refund])
+
+
+SOUND = [(look_up, "A3"), (refund, "A3")]
+CAUGHT = {
+    "not called": ([(look_up, "A3")], "refund was never called. The run called: look_up"),
+    "twice": ([*SOUND, (refund, "A3")], "called 2 times, not 1: at step 1, 2"),
+    "other arguments": ([(look_up, "A3"), (refund, "A30")], 'never called with {"order": "A3".*A30'),
+    "wrong order": (SOUND[::-1], r"look_up \(step 1\) did not come before refund \(step 0\)"),
+    "late for the first": ([(refund, "A1"), *SOUND], "did not come before"),
+    "forbidden": ([*SOUND, (refund, "A4")], "refund was called at step 2, with .*A4"),
+}
+
+
+def judge(run):
+    run.expect.called(refund, times=1, arguments={"order": "A3", "cents": 1250})
+    run.expect.called(look_up, before=refund).never_called("refund", arguments={"order": "A4"})
+
+
+@pytest.mark.parametrize(("steps", "words"), CAUGHT.values(), ids=CAUGHT)
+def test_a_sound_agent_passes_and_a_broken_one_is_caught(tape, steps, words):
+    judge(play(tape, *SOUND))
+    with pytest.raises(CheckFailed, match=words):
+        judge(play(tape, *steps))
+
+
+def test_before_needs_both_calls_and_judges_todays_order(tape):
+    run = play(tape, (look_up, "A3"))
+    with pytest.raises(CheckFailed, match="refund, which was never called"):
+        run.expect.never_called(refund).called(refund, times=0).called(look_up, before=refund)
+    play(tape, (look_up, "A1"), (look_up, "A2"), (refund, "A3"))
+    run = tape.replay(lambda: [look_up("A1"), refund("A3"), look_up("A2")], reads=[look_up], effects=[refund])
+    with pytest.raises(CheckFailed, match="did not come before"):
+        run.expect.called(look_up, arguments={"order": "A2"}, before=refund)
+
+
+def test_true_is_not_1(tape):
+    with pytest.raises(CheckFailed, match="never called with"):
+        play(tape, *SOUND).expect.called(refund, arguments={"notify": True})
+
+
+def test_never_called_refuses_a_tool_whose_calls_it_could_not_see(tape):
+    run = tape.round_trip(lambda: [look_up("A3"), refund("A3")], reads=[look_up])
+    for tool in (refund, "refund", "lookup", "post */refunds"):
+        with pytest.raises(UsageError, match="`reads` or `effects`"):
+            run.expect.never_called(tool)
+        with pytest.raises(UsageError, match="`reads` or `effects`"):
+            run.expect.called(tool, times=0)
+
+
+def test_an_undeclared_tool_is_judged_by_what_the_model_asked_for(tape, serve):
+    model = serve(lambda seen: say(seen, calls=[("refund", {"order": "A3"})]))
+    tools = [{"type": "function", "function": {"name": name}} for name in ("refund", "wipe")]
+    run = tape.round_trip(lambda: by_httpx(model.url + MODEL_PATH, prompt("Go", tools=tools)))
+    run.expect.called("refund", arguments={"order": "A3"}).never_called("wipe")
+    with pytest.raises(CheckFailed, match="refund was asked for by the model at step 0"):
+        run.expect.never_called("refund")
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"page": 2}, {"page": "2"}, {"force": True}, {"blank": ""}, {"cents": 5}]
+)
+def test_a_route_is_judged_by_its_query_and_form_even_inside_a_tool(tape, serve, arguments):
+    site = serve(lambda seen: "ok")
+
+    def send():
+        form = {"content-type": "application/x-www-form-urlencoded"}
+        return by_httpx(f"{site.url}/refunds?page=2&force=True&blank=", b"cents=5", form)
+
+    run = tape.round_trip(send, effects=[send])
+    run.expect.called("POST /refunds", arguments=arguments).never_called("DELETE *")
+    run.expect.never_called("POST /refunds", arguments={"page": 3})
+    with pytest.raises(CheckFailed, match="was called at step 1"):
+        run.expect.never_called("POST /refunds", arguments=arguments)
