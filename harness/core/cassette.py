@@ -17,7 +17,7 @@ class Header:
     harness: str
     task: str
     """What was recorded: a pytest node id, a command or a callable's name."""
-    recorder: Literal["pytest", "cli", "python"] = "python"
+    recorder: Literal["pytest", "cli", "python", "vcrpy"] = "python"
     record: Literal["all", "missing"] = "all"
     commit: str | None = None
     clients: tuple[str, ...] = ()

@@ -1,0 +1,123 @@
+"""A vcrpy file as a cassette in memory: redacted, priced, and with no stored outcome."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from harness.core.cassette import Cassette, Header
+from harness.core.errors import FileError
+from harness.core.exchange import Exchange, HttpReply, HttpRequest, WireRequest, header
+from harness.core.usage import usages
+from harness.core.version import __version__
+from harness.dialects import recognise
+from harness.engine.intake import Intake
+from harness.engine.meter import Meter
+from harness.engine.redaction import PLACEHOLDER, Redactor, highest_number
+from harness.engine.scrubber import Scrubber
+from harness.store.lines import shown
+from harness.store.price_table import look_up, table_version
+from harness.store.vcrpy import layouts
+from harness.store.vcrpy.documents import RESTORE, read_document
+
+STEP = 0.01
+"""Seconds from one exchange to the next. vcrpy keeps their order and no times."""
+
+_NO_SCRATCH = "\0no scratch folder"
+_CREATED = re.compile(rb'"created(?:_at)?": ?([12]\d{9})\b')
+_UNDATED = "The vcrpy file holds no date, so the time of recording is when it was read."
+
+Pair = tuple[WireRequest, HttpReply]
+
+
+def load(path: Path, redact: Sequence[str | re.Pattern[str]] = ()) -> Cassette:
+    pairs = _pairs(path)
+    # A file that was exported from a cassette has placeholders already.
+    taken = max((highest_number(repr(pair)) for pair in pairs), default=0)
+    redactor = Redactor(dict(os.environ), redact, taken + 1)
+    trunk = _trunk(pairs, redactor)
+    if redactor.learned:  # A secret may stand in an earlier exchange than the one that gives it away.
+        trunk = _trunk(pairs, redactor)
+    dated = next((when for _, reply in pairs if (when := _date(reply))), None)
+    head = Header(
+        dated or datetime.now(UTC),
+        __version__,
+        redactor.text(path.name),
+        "vcrpy",
+        clients=_distinct(header(request.headers, "user-agent") for request, _ in _http(trunk)),
+        secret_variables=_distinct(redactor.variables),
+        note=None if dated else _UNDATED,
+    )
+    return Cassette(_priced(head, trunk), trunk, None, highest_number(repr(trunk)))
+
+
+def _pairs(path: Path) -> list[Pair]:
+    document = read_document(path)
+    pairs: list[Pair] = []
+    where = ""
+    try:
+        for interaction in layouts.interactions(document):
+            where = f", interaction {len(pairs)}"
+            request = layouts.request_of(interaction)
+            pairs.append((request, layouts.reply_of(interaction, request.method)))
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{shown(path)}{where}: {error}. {RESTORE}") from None
+    return pairs
+
+
+def _trunk(pairs: list[Pair], redactor: Redactor) -> tuple[Exchange, ...]:
+    intake = Intake(Scrubber(redactor, _NO_SCRATCH), drop_reasoning=False)
+    trunk = []
+    for index, (wire, reply) in enumerate(pairs):
+        kind, request = intake.request(wire)
+        redacted = intake.reply(reply, kind)
+        assert isinstance(redacted, HttpReply) and isinstance(request, HttpRequest)
+        if kind == "model" and _hides_nothing(request, redacted, redactor):
+            redacted = replace(redacted, chunks=reply.chunks)
+        trunk.append(Exchange(index, kind, request, redacted, started=index * STEP))
+    return tuple(trunk)
+
+
+def _hides_nothing(request: HttpRequest, redacted: HttpReply, redactor: Redactor) -> bool:
+    """A model may put a plain word of its prompt in a `password` argument, and its tool needs the word."""
+    words = {word for _, _, word in redactor.restore(redacted.body.decode("latin-1"))}
+    if not words or redacted.body.count(b"__SECRET_") != len(PLACEHOLDER.findall(repr(redacted.body))):
+        return False
+    prompt = set(re.findall(r"\w+", repr(request.body)))
+    return words <= prompt
+
+
+def _http(trunk: Iterable[Exchange]) -> Iterator[tuple[HttpRequest, HttpReply]]:
+    for exchange in trunk:
+        assert isinstance(exchange.request, HttpRequest) and isinstance(exchange.reply, HttpReply)
+        yield exchange.request, exchange.reply
+
+
+def _priced(head: Header, trunk: Sequence[Exchange]) -> Header:
+    """vcrpy pins no prices, so they are the table's for the day of the recording."""
+    meter = Meter({}, {}, lambda usage, url: look_up(usage, url, head.recorded_at))
+    models: list[str | None] = []
+    for request, reply in _http(trunk):
+        if dialect := recognise(request):
+            reading = dialect.read(request, reply)
+            meter.cost(request, reply, "complete", reading)
+            models += [usage.model for usage in usages(reading)]
+    table = table_version() if models else None
+    return replace(head, models=_distinct(models), prices=meter.used, price_table=table)
+
+
+def _date(reply: HttpReply) -> datetime | None:
+    from email.utils import parsedate_to_datetime
+
+    with suppress(ValueError, OverflowError):
+        when = parsedate_to_datetime(header(reply.headers, "date") or "")
+        return when.astimezone(UTC) if when.tzinfo else when.replace(tzinfo=UTC)
+    created = _CREATED.search(reply.body)
+    return datetime.fromtimestamp(int(created[1]), UTC) if created else None
+
+
+def _distinct(values: Iterable[str | None]) -> tuple[str, ...]:
+    return tuple(sorted(set(filter(None, values))))
