@@ -36,9 +36,9 @@ class Recordings:
         elif report.when == "call":
             self._finished.add(report.nodeid)
 
-    def settle(self, also_failed: set[str]) -> bool:
+    def settle(self) -> bool:
         """Returns whether every file could be read and written."""
-        passed = self._finished - self._failed - also_failed
+        passed = self._finished - self._failed
         is_well = True
         for name, recording in sorted(self._recordings.items()):
             try:

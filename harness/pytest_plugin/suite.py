@@ -103,6 +103,7 @@ class Suite:
         self._late += output["late"]
         self._agree_on(output["orphans"])
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         self._late += [
             [test, one.message] for test, problems in self._problems for one in problems if one.kind == "late"
@@ -118,7 +119,12 @@ class Suite:
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput["harness"] = {"late": self._late, "orphans": self._orphans}
             return
-        is_stored = self._recordings.settle({test for test, _ in self._late})
+        for test, message in {one[0]: one[1] for one in reversed(self._late)}.items():
+            # The test has been reported already. A second report reaches the totals, --lf and JUnit too.
+            place = (test.partition("::")[0], None, test.partition("::")[2])
+            report = pytest.TestReport(test, place, {}, "failed", message, "teardown")
+            self._config.hook.pytest_runtest_logreport(report=report)
+        is_stored = self._recordings.settle()
         if (self._late or not is_stored) and exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._orphans or (self._root / ".harness").is_dir():
@@ -128,7 +134,7 @@ class Suite:
             journals.forget_old(self._root / ".harness" / "runs")
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if not (self._evals or self._orphans or self._late):
+        if not (self._evals or self._orphans):
             return
         from harness.core.text import inert
         from harness.report.spend import drift_lines, table
@@ -146,8 +152,6 @@ class Suite:
         if self._orphans:
             say("Orphaned cassettes, which no test uses. Rename them, or run `harness prune`:", yellow=True)
             say("\n".join(f"  {inert(name)}" for name in self._orphans))
-        for test, message in self._late:
-            say(f"FAILED {test} - {message}", red=True)
 
     def _agree_on(self, orphans: dict[str, str]) -> None:
         """A cassette is an orphan only if every worker finds it one."""
