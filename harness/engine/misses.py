@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 
 from harness.core.exchange import Exchange, FunctionRequest, Kind, Request
-from harness.core.plain import plain
 from harness.core.text import brief, clip, count
 from harness.core.tools import short_name
 from harness.engine.differences import Difference
@@ -59,12 +58,13 @@ def _advice(kind: Kind, difference: Difference) -> str:
 
 
 def _explains(rule: str, difference: Difference) -> bool:
-    values = plain(difference.recorded), plain(difference.sent)
+    values = difference.recorded, difference.sent
     if not all(isinstance(value, str) for value in values):
         return False
-    keyer = Keyer(Rules([rule]), Toolbox())
-    was, now = (keyer.shape(value, None, Shape(False)) for value in values)
-    return bool(was == now)
+    keyer, found = Keyer(Rules([rule]), Toolbox()), Shape(False)
+    was, now = (keyer.shape(value, None, found) for value in values)
+    # Ten digits may as well be an amount or an account.
+    return bool(was == now) and all(slot.kind != "epoch" for slot in found.slots)
 
 
 def explain_left_over(exchanges: Sequence[Exchange], made: int) -> str:

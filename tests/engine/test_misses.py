@@ -207,8 +207,8 @@ def test_a_changed_amount_is_never_advised_to_be_volatile(tape, serve, way):
     def agent(**arguments):
         return lambda: refund(**arguments) if way == "function" else by_httpx(site.url, arguments)
 
-    tape.record(agent(day="2025-03-01", cents=1250), effects=[refund])
-    for cents in (12, 1_800_000_000):
+    for recorded, cents in [("1800000000", "1900000000"), (1250, 12)]:
+        tape.record(agent(day="2025-03-01", cents=recorded), effects=[refund])
         message = tape.miss(agent(day="2025-03-01", cents=cents), effects=[refund])
         assert "volatile`" not in message and "Check that the agent is right" in message
     assert '"date" covers it' in tape.miss(agent(day="2025-03-02", cents=1250), effects=[refund])
