@@ -100,10 +100,10 @@ def drain(function, log):
             log.append(item)
 
 
-def test_a_stop_comes_before_the_delay(tapped):
+def test_a_stop_comes_after_the_delay(tapped):
     log = tapped(look_up, Script(Delivery(FunctionReply([1]), delay=2, stop_at=0)))
     look_up().append("the agent's own")
-    assert log == ["stop", "wait 2", "delivered complete None"]
+    assert log == ["wait 2", "stop", "delivered complete None"]
     assert look_up() == [1]
 
 
