@@ -1,0 +1,159 @@
+"""`harness state`: snapshot, changes, revert and verify."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from harness.cli.arguments import say, watch_option
+from harness.core.errors import CheckFailed, UsageError
+from harness.core.text import clip, count, inert
+from harness.runner.project import find_root, settings
+
+if TYPE_CHECKING:
+    from harness.state.snapshots import Snapshot
+
+_RUN = click.argument("run", required=False)
+_CONNECT = click.option(
+    "--connect", multiple=True, metavar="NAME=URL", help="How to reach a database: a URL or db:module:function."
+)
+_CHECK = click.option("--check", metavar="COMMAND", help="A shell command that exits 0 if the state is sound.")
+
+
+@click.group()
+def state() -> None:
+    """List and undo what a run did to watched files and rows.
+
+    RUN is any part of an id from `harness runs` or `harness state snapshot`. Left out, it is the newest.
+    """
+
+
+@state.command()
+@watch_option
+def snapshot(watch: tuple[str, ...]) -> None:
+    """Take a snapshot outside a run, and print its id. A run with `watch` takes its own."""
+    from harness.runner.options import Options
+    from harness.state import snapshots
+    from harness.state.watches import Where, sources_of
+
+    root = _root()
+    watches = watch or Options().with_(settings(root) or {}, "[tool.harness] in pyproject.toml").watch
+    if not watches:
+        raise UsageError("There is nothing to watch. Give --watch FOLDER, or set `watch` in [tool.harness].")
+    copies = snapshots.copies_in(root)
+    taken = snapshots.take(copies, sources_of(watches, copies, Where(root)))
+    for source, things in zip(taken.sources, taken.things, strict=True):
+        say(f"{inert(source.label)}: {count(len(things), 'thing')}")
+    click.echo(taken.id)
+
+
+@state.command()
+@_RUN
+@_CONNECT
+@click.option("--json", "as_json", is_flag=True, help="For programs.")
+def changes(run: str | None, connect: tuple[str, ...], as_json: bool) -> None:
+    """List what differs from the snapshot: by whom, at which step, and with what intent."""
+    from harness.report.changes import change_rows, change_table
+    from harness.state.revert import remaining
+
+    opened = _opened(run, connect)
+    rows = change_rows(remaining(opened))
+    if as_json:
+        click.echo(json.dumps({"snapshot": opened.id, "changes": rows}, indent=2))
+    elif rows:
+        click.echo(change_table(rows))
+    else:
+        say(f"nothing differs from snapshot {opened.id}.")
+
+
+@state.command()
+@_RUN
+@click.option("--dry-run", is_flag=True, help="Only say what would be done.")
+@click.option("--likely", is_flag=True, help="Also undo what changed, unseen, while the run was acting.")
+@click.option("--also", multiple=True, metavar="GLOB", help="Also undo unattributed changes of these names.")
+@_CHECK
+@_CONNECT
+def revert(
+    run: str | None,
+    dry_run: bool,
+    likely: bool,
+    also: tuple[str, ...],
+    check: str | None,
+    connect: tuple[str, ...],
+) -> None:
+    """Undo what the run was seen to do, keep a copy of what that overwrites, and verify."""
+    from harness.report.changes import undo_line
+    from harness.state import revert as reverting
+    from harness.state.undoing import Consent
+    from harness.store.lines import shown
+
+    opened = _opened(run, connect)
+    try:
+        result = reverting.revert(opened, Consent(likely, also), dry_run=dry_run)
+    except KeyboardInterrupt:
+        say("interrupted. Nothing is lost: run the same command again to finish.")
+        sys.exit(130)
+    for undo in result.undos:
+        click.echo(undo_line(undo, dry_run))
+    if result.kept:
+        say(f"what was overwritten is kept in {shown(result.kept)}")
+    if dry_run:
+        say(f"this was a dry run on snapshot {opened.id}: nothing was changed.")
+    else:
+        _verify(opened, check)
+
+
+@state.command()
+@_RUN
+@_CHECK
+@_CONNECT
+def verify(run: str | None, check: str | None, connect: tuple[str, ...]) -> None:
+    """Exit 0 if the state is as it was at the snapshot, but for what changed after the run."""
+    _verify(_opened(run, connect), check)
+
+
+def _verify(opened: "Snapshot", check: str | None) -> None:
+    from harness.core.text import listed
+    from harness.state.revert import remaining
+
+    differing = remaining(opened)
+    left = [clip(one.title) for one in differing if not one.is_somebody_elses]
+    problems = []
+    if left:
+        problems.append(
+            f"the state is not back to snapshot {opened.id}. Still different: {listed(left)}. "
+            "`harness state changes` says more."
+        )
+    if check is not None and (code := subprocess.run(check, shell=True, stdout=sys.stderr).returncode):
+        problems.append(f"the check `{clip(check)}` exited with status {code}.")
+    if problems:
+        raise CheckFailed("\n".join(problems))
+    others = f", but for {count(len(differing), 'change')} made after the run" if differing else ""
+    say(f"the state is as it was at snapshot {opened.id}{others}{'; the check passed' if check else ''}.")
+
+
+def _root() -> Path:
+    root = find_root(Path.cwd())
+    if os.fspath(root) not in sys.path:
+        sys.path.append(os.fspath(root))  # For db:module:function.
+    return root
+
+
+def _opened(run: str | None, connect: Sequence[str]) -> "Snapshot":
+    from harness.state import snapshots
+    from harness.state.databases import POSTGRES, DatabaseSource
+
+    opened = snapshots.load(snapshots.find(snapshots.copies_in(_root()).folder, run))
+    databases = [source for source in opened.sources if isinstance(source, DatabaseSource)]
+    for name, _, address in (pair.partition("=") for pair in connect):
+        named = [source for source in databases if source.label == name]
+        if len(named) != 1 or not address.startswith(("db:", *POSTGRES)):
+            names = ", ".join(inert(source.label) for source in databases) or "none"
+            raise UsageError(f"--connect takes NAME=URL or NAME=db:module:function. The names are: {names}.")
+        named[0].address = address
+    return opened

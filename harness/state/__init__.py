@@ -1,0 +1,1 @@
+"""Watched state: snapshots, who changed what, and revert."""

@@ -1,0 +1,81 @@
+"""Copies of contents, each stored once under its SHA-256."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+from harness.core.errors import FileError
+from harness.core.exchange import Json
+from harness.store.lines import shown, writing
+
+_PIECE = 1 << 20
+
+
+def pieces(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(_PIECE), b"")
+
+
+def digest_of(data: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for piece in data:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+class Copies:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._contents = os.path.join(folder, "contents")
+
+    def prepare(self) -> None:
+        with writing(self.folder):
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o700, exist_ok=True)  # Copies are not redacted.
+            os.makedirs(self._contents, exist_ok=True)
+
+    def has(self, digest: str) -> bool:
+        return os.path.exists(os.path.join(self._contents, digest))
+
+    def add(self, data: Iterable[bytes]) -> str:
+        fresh = os.path.join(self._contents, f"new-{secrets.token_hex(8)}")
+        digest = hashlib.sha256()
+        with writing(self.folder):
+            try:
+                with open(fresh, "xb") as file:
+                    for piece in data:
+                        digest.update(piece)
+                        file.write(piece)
+                os.replace(fresh, os.path.join(self._contents, digest.hexdigest()))
+            except BaseException:
+                Path(fresh).unlink(missing_ok=True)
+                raise
+        return digest.hexdigest()
+
+    def read(self, digest: str) -> Iterator[bytes]:
+        """Raises after the last piece if the copy is not what was stored."""
+        path, actual = Path(self._contents, digest), hashlib.sha256()
+        try:
+            with path.open("rb") as file:
+                for piece in pieces(file):
+                    actual.update(piece)
+                    yield piece
+        except OSError as error:
+            raise FileError(f"The copy {shown(path)} cannot be read: {error.strerror}.") from None
+        if actual.hexdigest() != digest:
+            raise FileError(f"The copy {shown(path)} is damaged.")
+
+    def add_json(self, value: Json) -> str:
+        return self.add([json.dumps(value, separators=(",", ":")).encode()])
+
+    def read_json(self, digest: str) -> Json:
+        return json.loads(b"".join(self.read(digest)))
+
+    def now(self) -> int:
+        """The time that a file changed now would get. A test may have frozen Python's own clocks."""
+        with writing(self.folder):
+            os.utime(self.folder)
+            return os.stat(self.folder).st_ctime_ns
