@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from harness.cli import files, running
+from harness.cli import files, running, runs, state
 from harness.cli.separator import Group
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.version import __version__
@@ -22,6 +22,10 @@ from harness.core.version import __version__
 @click.version_option(__version__, prog_name="harness")
 def harness() -> None:
     """Record an AI agent once, then replay it for $0.00."""
+
+
+harness.add_command(runs.runs)
+harness.add_command(state.state)
 
 
 def _run() -> None:

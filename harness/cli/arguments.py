@@ -11,6 +11,26 @@ from harness.core.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+
+def _from_here(_context: object, _option: object, watches: tuple[str, ...]) -> tuple[str, ...]:
+    """On a command line a path starts from the working directory, not from the project's."""
+
+    def absolute(watch: str) -> str:
+        prefix = "sqlite:" if watch.startswith("sqlite:") else ""
+        path = watch.removeprefix(prefix)
+        is_other = not path or path.startswith(("cmd:", "db:", "$", "~")) or "://" in path
+        return watch if is_other else f"{prefix}{Path(path).absolute()}"
+
+    return tuple(map(absolute, watches))
+
+
+watch_option = click.option(
+    "--watch",
+    multiple=True,
+    metavar="WHAT",
+    callback=_from_here,
+    help="State to compare: a folder, cmd:COMMAND, sqlite:PATH, postgresql://... or db:module:function.",
+)
 _RUN_OPTIONS = (
     click.option("--max-spend", metavar="USD", help="Refuse model calls once the spend reaches this."),
     click.option("--max-calls", type=int, metavar="N", help="End the run after this many calls."),

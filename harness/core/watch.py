@@ -126,4 +126,4 @@ def mark_of(change: Changed) -> Mark:
 
 def footprint(events: Sequence[object]) -> Footprint | None:
     watching = next((event for event in events if isinstance(event, Watching)), None)
-    return watching and Footprint(watching.watches, tuple(sorted(map(mark_of, net(events)))))
+    return Footprint(watching.watches, tuple(sorted(map(mark_of, net(events))))) if watching else None

@@ -87,7 +87,7 @@ class DatabaseSource(Source):
         }
 
     def detail(self, before: Thing | None, after: Thing | None) -> str:
-        old, new = (thing.get("row", {}) if thing else {} for thing in (before, after))
+        old, new = (before or {}).get("row", {}), (after or {}).get("row", {})
         if old and new:
             changed = [column for column in new if old.get(column) != new[column]]
             return listed([f"{one}: {spelled(old.get(one))} -> {spelled(new[one])}" for one in changed], 4)

@@ -16,6 +16,8 @@ class History:
     first: Thing | None
     now: Thing | None = None
     changes: list[ChangeRecord] = field(default_factory=list)
+    is_fresh: bool = False
+    """Whether the last change was found just now, and not by the run."""
     revert: str | None = None
     """How far an earlier revert got with it: `reverting` or `reverted`."""
 
@@ -59,6 +61,7 @@ def _of_source(snapshot: Snapshot, watch: int) -> list[History]:
     ended = snapshot.has_ended
     for name, before, after in differences(last, now):
         by: By = "later" if ended else "likely" if name in seen else "unknown"
+        history(name).is_fresh = True
         history(name).changes.append(ChangeRecord(watch=watch, name=name, before=before, after=after, by=by))
     for name, one in found.items():
         one.now = now.get(name)

@@ -26,7 +26,9 @@ class Keeper:
 
     def keep_file(self, undo: Undo, data: Iterable[bytes]) -> str:
         name = undo.history.name
-        path = self.folder / str(undo.history.watch) / (Path(undo.history.title).name if name == "." else name)
+        path = (
+            self.folder / str(undo.history.watch) / (Path(undo.history.title).name if name == "." else name)
+        )
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("x+b") as file:

@@ -194,7 +194,9 @@ def _put(spot: _Spot, undo: Undo) -> None:
     elif target["kind"] == "link":
         os.symlink(target["to"], spot.spare, dir_fd=spot.at)
     else:
-        with open(os.open(spot.spare, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=spot.at), "wb") as file:
+        with open(
+            os.open(spot.spare, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=spot.at), "wb"
+        ) as file:
             file.writelines(spot.source.copies.read(target["sha256"]))
             file.flush()
             _give_rights(file.fileno(), target, target["mode"])

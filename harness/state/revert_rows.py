@@ -108,7 +108,7 @@ class _Transaction:
     def _write(self, undo: Undo) -> None:
         thing = undo.now or undo.target
         assert thing is not None
-        old, new = (one["row"] if one else {} for one in (undo.now, undo.target))
+        old, new = (undo.now or {}).get("row", {}), (undo.target or {}).get("row", {})
         statement, values = _statement(self._sql, self._tables[thing["table"]], old, new)
         if self._sql.write(statement, list(map(decode, values))) != 1:
             raise LeftAlone("its key does not pick out one row")

@@ -44,7 +44,9 @@ class Sightings:
         # A file that stays open is written with no further sighting.
         writing = _open_for_writing({sighting.pid for sighting in seen.values()})
         self._still_open = {
-            name: Sighting(None, None, one.pid) for name, one in seen.items() if source.path_of(name) in writing
+            name: Sighting(None, None, one.pid)
+            for name, one in seen.items()
+            if source.path_of(name) in writing
         }
         return seen
 
@@ -93,5 +95,7 @@ def _open_for_writing(pids: Iterable[int]) -> set[str]:
     paths = set()
     for pid in pids:
         with suppress(psutil.Error, OSError):
-            paths |= {one.path for one in psutil.Process(pid).open_files() if getattr(one, "mode", "r") != "r"}
+            paths |= {
+                one.path for one in psutil.Process(pid).open_files() if getattr(one, "mode", "r") != "r"
+            }
     return paths

@@ -40,7 +40,7 @@ class Undo:
         return self.history.now
 
 
-CHANGED_AGAIN = "somebody else has changed it since the run did"
+_CHANGED_AGAIN = "the run changed it, but it has changed again since"
 _DOUBTS = {
     "later": "it changed after the run had ended",
     "likely": "it changed while the run was acting, but the writer was not seen (--likely reverts it)",
@@ -50,23 +50,20 @@ _DOUBTS = {
 
 def decide(history: History, consent: Consent) -> Undo | None:
     """None if there is nothing to do or to say."""
+    if history.is_back:
+        return None
     changes = list(history.changes)
-    if history.revert and len(changes) > 1 and changes[-1].by != "run" and changes[-1].step is None:
+    if history.revert and history.is_fresh:
         changes = _without_own_work(history, changes, consent)
     mine = _last_own(changes, history, consent)
     if not mine:
-        if history.is_back:
-            return None
         earlier = any(consent.covers(change, history.title) for change in changes)
-        return Undo(history, left=CHANGED_AGAIN if earlier else _DOUBTS[changes[-1].by])
-    target = mine[0].before
-    if history.now == target or history.is_back:
-        if history.is_back:
-            return None
-        return Undo(history, left="what remains of its change is not known to be the run's")
-    if history.revert == "reverted":
+        return Undo(history, left=_CHANGED_AGAIN if earlier else _DOUBTS[changes[-1].by])
+    if history.now == mine[0].before:
+        return Undo(history, left="the run's part is undone, but it had changed before the run came to it")
+    if history.revert == "reverted" and not (history.is_fresh and mine[-1].by == "unknown"):
         return Undo(history, left="it has changed again since it was reverted")
-    return Undo(history, target)
+    return Undo(history, mine[0].before)
 
 
 def _last_own(changes: Sequence[ChangeRecord], history: History, consent: Consent) -> list[ChangeRecord]:

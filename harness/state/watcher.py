@@ -64,7 +64,9 @@ class Watcher:
                 by = _by(seen.get(name), when.acting and watch not in self._idle_unseen)
                 about = {"step": when.step, "during": when.during, "intent": when.intent}
                 change = {"watch": watch, "name": name, "before": before, "after": after, "by": by}
-                changes.append(ChangeRecord.model_validate({**change, **about, "intent_from": when.intent_from}))
+                changes.append(
+                    ChangeRecord.model_validate({**change, **about, "intent_from": when.intent_from})
+                )
                 self.snapshot.add(changes[-1])
             self._idle_unseen.discard(watch)
         if last:

@@ -79,7 +79,9 @@ def _parsed(watch: object) -> Folder | Command | Database:
     if isinstance(watch, str) and watch.startswith(("sqlite:", "db:", *POSTGRES)):
         return Database(watch)
     if isinstance(watch, str) and "://" in watch:
-        raise UsageError(f"`watch` cannot open a {clip(watch.partition('://')[0], 20)} URL. It takes {FORMS}.")
+        raise UsageError(
+            f"`watch` cannot open a {clip(watch.partition('://')[0], 20)} URL. It takes {FORMS}."
+        )
     if isinstance(watch, str | os.PathLike):
         is_sqlite = Path(watch).suffix in _SQLITE_SUFFIXES and not os.path.isdir(watch)
         return Database(Path(watch)) if is_sqlite else Folder(watch)

@@ -37,6 +37,8 @@ class Owner:
         self.children: list[Any] = []
         """The `subprocess.Popen` objects that the agent made."""
         self.clock: Any = None
+        self.watch: Any = None
+        """What `witness` needs to know, if the run watches any state."""
         self._releases: list[Callable[[], None]] = []
         self._lock = threading.RLock()
         self.made_in = os.getpid()
@@ -60,6 +62,10 @@ class Owner:
 
     def child_environment(self, base: Mapping[str, str], scope: Scope) -> dict[str, str]:
         """`base`, with what sends a child process's traffic to the run."""
+        raise NotImplementedError
+
+    def intend(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Tell the run of an intent, and wait until it has looked at the watched state."""
         raise NotImplementedError
 
     def install(self, installer: Callable[[Patches], None], key: Hashable = None) -> None:

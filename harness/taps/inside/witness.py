@@ -30,21 +30,21 @@ def install(patches: Patches) -> None:
     if not _hooked:
         _hooked.append(True)
         sys.addaudithook(_hook)
-    patches.when_imported("sqlite3", functools.partial(witness_rows.install, patches, _watching, _say))
+    patches.when_imported("sqlite3", functools.partial(witness_rows.install, patches, watching, _say))
 
 
 def signature(status: os.stat_result) -> list[int]:
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def _watching() -> Scope | None:
+def watching() -> Scope | None:
     """Only code that the run started counts: any other thread of this process is a bystander."""
     scope = inherited()
     return scope if scope is not None and scope.owner is not None and scope.owner.watch else None
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS and (event != "open" or arguments[2] & _WRITING) and (scope := _watching()):
+    if event in _EVENTS and (event != "open" or arguments[2] & _WRITING) and (scope := watching()):
         # A write that goes unseen is merely not attributed. It must never fail because of us.
         with suppress(Exception), entered(OUTSIDE):
             _EVENTS[event](scope, *arguments)

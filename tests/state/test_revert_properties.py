@@ -1,0 +1,203 @@
+"""After random changes by the run and by a bystander, revert restores the first and keeps the second."""
+
+import os
+import random
+import shutil
+import sqlite3
+from contextlib import closing, nullcontext, suppress
+
+import pytest
+
+from harness.state import keeper
+from tests.state.parts import Watched, tree
+
+NAMES = ("a", "b.txt", "ü n", "line\nbreak", os.fsdecode(b"\xff"), "-rf")
+
+
+def change_a_file(rng, folder, owner):
+    """Each writer has names of its own, in folders that both use."""
+    own = [folder / name for name in sorted(tree(folder)) if owner in name]
+    folders = [folder, folder / "both", *(path for path in own if path.is_dir() and not path.is_symlink())]
+    new = rng.choice(folders) / f"{owner}{rng.choice(NAMES)}"
+    old = rng.choice(own) if own else new
+    action = rng.choice(
+        ["write"] * 3 + ["edit", "append", "mkdir", "link", "chmod", "move", "remove", "swap"]
+    )
+    with suppress(OSError):
+        if action in ("remove", "swap"):
+            shutil.rmtree(old) if old.is_dir() and not old.is_symlink() else old.unlink()
+            if action == "swap":
+                old.mkdir() if rng.random() < 0.5 else old.write_bytes(rng.randbytes(5))
+        elif action == "move":
+            old.rename(new)
+        elif action == "mkdir":
+            new.mkdir()
+        elif action == "link":
+            new.symlink_to(rng.choice(["/nowhere/at/all", "../nowhere/else"]))
+        elif action == "chmod":
+            old.chmod(rng.choice([0o700, 0o750, 0o777]))
+        else:
+            with (new if action == "write" else old).open("ab" if action == "append" else "wb") as file:
+                file.write(rng.randbytes(rng.choice([0, 8, 8, 3000])))
+
+
+def part(files, owner):
+    return {name: file for name, file in files.items() if owner in name}
+
+
+def random_run(rng, tmp_path, work):
+    """Returns the run, and the tree as revert must leave it."""
+    (work / "both").mkdir()
+    for _ in range(30):
+        change_a_file(rng, work, rng.choice(["RUN", "BY"]))
+    first, run = tree(work), Watched(tmp_path, work)
+    for _ in range(40):
+        owner = rng.choice(["RUN", "RUN", "BY"])
+        with run.own() if owner == "RUN" else nullcontext():
+            change_a_file(rng, work, owner)
+        if rng.random() < 0.2:
+            run.look(acting=rng.random() < 0.5)
+    run.end()
+    for _ in range(5):
+        change_a_file(rng, work, "BY")
+    assert part(tree(work), "RUN") != part(first, "RUN")
+    return run, {"both": first["both"], **part(first, "RUN"), **part(tree(work), "BY")}
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_files(seed, tmp_path, work):
+    run, expected = random_run(random.Random(seed), tmp_path, work)
+    before = tree(work)
+    foreseen = run.revert(dry_run=True)
+    assert tree(work) == before
+    assert run.revert() == foreseen
+    assert tree(work) == expected
+    assert all("BY" in name for name in foreseen)
+    kept = tree(run.reverted.kept / "0")
+    for name, (_, content) in before.items():
+        if isinstance(content, bytes) and expected.get(name, (0, None))[1] != content:
+            assert kept[name][1] == content
+
+
+@pytest.mark.parametrize("seed", range(100, 110))
+def test_files_when_revert_is_interrupted_again_and_again(seed, tmp_path, work, monkeypatch):
+    rng = random.Random(seed)
+    run, expected = random_run(rng, tmp_path, work)
+    interruptions = 0
+
+    def flaky(real):
+        def call(*args, **kwargs):
+            result = real(*args, **kwargs)
+            if rng.random() < 0.15:
+                raise KeyboardInterrupt
+            return result
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "unlink", "rmdir", "fchmod", "symlink"):
+            patch.setattr(os, name, flaky(getattr(os, name)))
+        patch.setattr(keeper.Keeper, "begin", flaky(keeper.Keeper.begin))
+        for _ in range(6):
+            try:
+                run.revert()
+            except KeyboardInterrupt:
+                interruptions += 1
+    run.revert()
+    assert interruptions and tree(work) == expected
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_files_that_both_write(seed, tmp_path, work):
+    """Each file ends as the bystander last left it, unless the run wrote over that unnoticed by any look."""
+    rng = random.Random(seed)
+    expected = {work / str(number): rng.randbytes(6) for number in range(8)}
+    for path, content in expected.items():
+        path.write_bytes(content)
+    run = Watched(tmp_path, work)
+    for _ in range(24):
+        path, is_own = rng.choice(list(expected)), rng.random() < 0.7
+        with run.own() if is_own else nullcontext(), path.open("ab") as file:
+            file.write(rng.randbytes(3))
+        if not is_own:
+            expected[path] = path.read_bytes()
+        run.look()
+    run.end()
+    run.revert()
+    assert {path: path.read_bytes() for path in expected} == expected
+
+
+def change_a_row(rng, connection, mark, first_id):
+    """Each writer has ids of its own, in tables that both use."""
+    one, other = first_id + rng.randrange(8), first_id + rng.randrange(8)
+    text = rng.choice([None, "", "it's", "100%", "ü\n"])
+    statement, values = rng.choice(
+        [
+            ("INSERT INTO orders VALUES (?, ?, ?, ?)", (one, text, rng.randbytes(4), rng.random())),
+            ("INSERT INTO orders VALUES (?, ?, ?, ?)", (other, text, None, 1e300)),
+            ("INSERT INTO lines VALUES (?, ?, ?)", (one, rng.randrange(3), text)),
+            ("UPDATE orders SET note = ?, price = ? WHERE id = ?", (text, rng.random(), one)),
+            ("UPDATE orders SET id = ? WHERE id = ?", (other, one)),
+            ("DELETE FROM orders WHERE id = ?", (one,)),
+            ("DELETE FROM lines WHERE order_id = ?", (one,)),
+        ]
+    )
+    with suppress(connection.IntegrityError):
+        connection.execute(statement.replace("?", mark), values)
+
+
+def rows(connect, condition):
+    with closing(connect()) as connection:
+        return [
+            connection.execute(f"SELECT * FROM {table} WHERE {column} {condition} ORDER BY 1, 2").fetchall()
+            for table, column in (("orders", "id"), ("lines", "order_id"))
+        ]
+
+
+def random_rows(rng, tmp_path, watch, connect, mark, *, seen):
+    def change(first_id, times):
+        with closing(connect()) as connection:
+            for _ in range(times):
+                change_a_row(rng, connection, mark, first_id)
+
+    with closing(connect()) as connection:
+        connection.execute("CREATE TABLE orders (id int PRIMARY KEY, note text, data bytea, price float8)")
+        connection.execute(
+            "CREATE TABLE lines (order_id int REFERENCES orders ON DELETE CASCADE, n int, note text, "
+            "PRIMARY KEY (order_id, n))"
+        )
+    change(0, 25), change(100, 25)
+    first, run = rows(connect, "< 100"), Watched(tmp_path, watch)
+    for _ in range(3):
+        with run.own():
+            change(0, 12)
+        if not seen:
+            run.look(acting=True)
+        change(100, 6)
+        run.look(acting=seen)
+    run.end()
+    change(100, 4)
+    theirs = rows(connect, ">= 100")
+    assert rows(connect, "< 100") != first
+    run.revert(likely=not seen)
+    assert (rows(connect, "< 100"), rows(connect, ">= 100")) == (first, theirs)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_sqlite_rows(seed, tmp_path):
+    def connect():
+        connection = sqlite3.connect(tmp_path / "shop.db", isolation_level=None)
+        connection.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = OFF")
+        return connection
+
+    random_rows(random.Random(seed), tmp_path, "shop.db", connect, "?", seen=True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_postgres_rows(seed, tmp_path, postgres_url):
+    import psycopg
+
+    def connect():
+        return psycopg.connect(postgres_url, autocommit=True)
+
+    random_rows(random.Random(seed), tmp_path, postgres_url, connect, "%s", seen=False)
