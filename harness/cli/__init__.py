@@ -14,7 +14,15 @@ from harness.core.version import __version__
 
 @click.group(
     cls=Group,
-    commands=[running.record, running.replay, running.serve, files.show, files.verify, files.prune],
+    commands=[
+        running.record,
+        running.replay,
+        running.serve,
+        files.show,
+        files.verify,
+        files.schema,
+        files.prune,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Exit codes: 0 all is well; 1 a check or the agent failed; 2 bad usage or a bad file; "
     "3 the run does not match the cassette.",

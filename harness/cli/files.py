@@ -1,4 +1,4 @@
-"""The commands that read and tidy files: show, verify and prune."""
+"""The commands that read and tidy files: show, verify, schema and prune."""
 
 import json
 import sys
@@ -50,6 +50,14 @@ def verify(paths: tuple[str, ...]) -> None:
             bad += 1
     if bad:
         sys.exit(2)
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of a cassette's lines."""
+    from harness.store.records import json_schema
+
+    click.echo(json.dumps(json_schema(), indent=2))
 
 
 @click.command()

@@ -143,3 +143,9 @@ def test_verifying_nothing_is_no_pass(cli, project):
     (project / "cassettes").mkdir()
     cli("verify", "cassettes").refuses("nothing was verified")
     cli("verify", "gone").refuses("There is no file at gone or cassettes/gone.jsonl")
+
+
+def test_schema_prints_the_schema(cli):
+    from harness.store.records import json_schema
+
+    assert json.loads(cli("schema").exits(0).out) == json_schema()

@@ -1,0 +1,69 @@
+"""Drafts and the replacing of files, when the process or the disk fails part-way."""
+
+import errno
+from datetime import UTC, datetime
+
+import pytest
+
+from harness.core.cassette import Header
+from harness.core.errors import FileError
+from harness.core.exchange import Exchange, FunctionReply, FunctionRequest
+from harness.store import cassettes
+from harness.store.drafts import Draft, drafts_of, promote
+from harness.store.lines import replace_file
+
+HEADER = Header(datetime(2025, 1, 1, tzinfo=UTC), "0.1", "task")
+
+
+def exchange(index):
+    request = FunctionRequest("shop:look_up", {"text": "é\u2028\U0001f600" * index})
+    return Exchange(index, "function", request, FunctionReply(index))
+
+
+def draft_of(cassette, *indexes):
+    draft = Draft(cassette, HEADER)
+    for index in indexes:
+        draft.add(exchange(index))
+    draft.close()
+    return draft.path
+
+
+def test_a_draft_that_is_cut_at_any_byte_keeps_its_whole_lines(tmp_path):
+    finished = [2, 0, 1]
+    path = draft_of(tmp_path / "c.jsonl", *finished)
+    data = path.read_bytes()
+    for cut in range(data.index(b"\n"), len(data) + 1):
+        path.write_bytes(data[:cut])
+        whole = data[: cut + 1].count(b"\n") - 1
+        assert cassettes.load(path, draft=True).trunk == tuple(map(exchange, sorted(finished[:whole])))
+
+
+def test_each_attempt_has_a_draft_of_its_own(tmp_path):
+    cassette = tmp_path / "c[1].jsonl"
+    paths = [draft_of(cassette, 0) for _ in range(11)]
+    (tmp_path / "c[1].jsonl.draft-notes").write_text("mine")
+    assert drafts_of(cassette) == paths[::-1]
+    promote(paths[-1], cassette)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["c[1].jsonl", "c[1].jsonl.draft-notes"]
+
+
+def test_a_write_that_fails_part_way_leaves_the_file_as_it_was(tmp_path):
+    def lines():
+        yield b"new\n"
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path = tmp_path / "c.jsonl"
+    path.write_text("old\n")
+    with pytest.raises(FileError, match=r"c\.jsonl: No space left on device\. Make room"):
+        replace_file(path, lines())
+    assert [(one, one.read_text()) for one in tmp_path.iterdir()] == [(path, "old\n")]
+
+
+def test_a_cassette_keeps_its_link_and_its_permissions(tmp_path):
+    real, link = tmp_path / "real.jsonl", tmp_path / "c.jsonl"
+    real.touch(mode=0o600)
+    link.symlink_to(real)
+    promote(draft_of(link, 0), link)
+    assert link.is_symlink()
+    assert real.stat().st_mode & 0o777 == 0o600
+    assert cassettes.load(real, draft=True).trunk == (exchange(0),)
