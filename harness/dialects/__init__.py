@@ -5,14 +5,38 @@ from urllib.parse import unquote, urlsplit
 from harness.core.exchange import HttpRequest
 from harness.dialects.anthropic_messages import AnthropicMessages
 from harness.dialects.base import Dialect
+from harness.dialects.bedrock import BEDROCK
+from harness.dialects.embeddings import Embeddings
+from harness.dialects.gemini import Gemini, GeminiList
+from harness.dialects.hosts import AnthropicOnVertex, AzureChat, AzureCompletions, AzureResponses
+from harness.dialects.ollama import OllamaChat, OllamaGenerate
 from harness.dialects.openai_chat import OpenAIChat
+from harness.dialects.openai_completions import OpenAICompletions
+from harness.dialects.openai_responses import OpenAIResponses
 from harness.dialects.unread import Unread
 
 __all__ = ["DIALECTS", "Dialect", "Unread", "recognise"]
 
+# The first to claim a request has it.
 DIALECTS: tuple[Dialect, ...] = (
+    AzureChat(),
     OpenAIChat(),
     AnthropicMessages(),
+    AnthropicOnVertex(),
+    AzureResponses(),
+    OpenAIResponses(),
+    AzureCompletions(),
+    OpenAICompletions(),
+    GeminiList(),
+    Gemini(),
+    *BEDROCK,
+    OllamaChat(),
+    OllamaGenerate(),
+    Embeddings(r"/openai/deployments/[^/]+/embeddings$", "input", AzureChat()),
+    Embeddings(r"/embeddings$", "input", OpenAIChat()),
+    Embeddings(r":(embedContent|batchEmbedContents)$", None, Gemini()),
+    Embeddings(r"/models/[^/]*embedding[^/]*:predict$", None, Gemini()),
+    Embeddings(r"/api/embed(dings)?$", "model", OllamaChat()),
     Unread(),  # Last, since it claims any model call.
 )
 

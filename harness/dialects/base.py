@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from harness.core.conversation import Conversation
-from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.exchange import Headers, HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading, ToolCall, Usage
 from harness.dialects.cuts import cut_arguments, cut_text
 from harness.dialects.replies import Failure, Turn, json_reply, retry_headers, stream_reply
@@ -17,6 +17,7 @@ class Dialect(ABC):
     name: str
     writable = True
     """False if the format is only recognised. Then its history is unknown, and only errors can be written."""
+    stream_type = "text/event-stream; charset=utf-8"
 
     @abstractmethod
     def claims(self, request: HttpRequest, path: str) -> bool:
@@ -57,8 +58,8 @@ class Dialect(ABC):
         """A well-formed reply, plain or streamed as the request asked. Each frame is one chunk."""
         turn = Turn.answering(request, text, tool_calls, finish, usage)
         if self.wants_stream(request):
-            return stream_reply(self._frames(request, turn))
-        return json_reply(200, self._body(turn))
+            return stream_reply(self._frames(request, turn), self.stream_type)
+        return json_reply(200, self._body(turn), self._headers(turn))
 
     def cut(
         self, request: HttpRequest, reading: Reading, where: Literal["text", "arguments"]
@@ -72,7 +73,8 @@ class Dialect(ABC):
         text, calls = (cut_text(reading.text), []) if where == "text" else (reading.text, _cut_calls(reading))
         if text is None or calls is None:
             return None
-        return stream_reply(self._frames(request, Turn.answering(request, text, calls, None, reading.usage)))
+        turn = Turn.answering(request, text, calls, None, reading.usage)
+        return stream_reply(self._frames(request, turn), self.stream_type)
 
     def error(
         self, what: Failure, retry_after: float | None = None, *, message: str | None = None
@@ -80,6 +82,10 @@ class Dialect(ABC):
         """The provider's own reply for a status, or for a prompt that is too long."""
         status = 400 if what == "context_overflow" else what
         return json_reply(status, self._error_body(what, message), retry_headers(retry_after))
+
+    def _headers(self, turn: Turn) -> Headers:
+        """What a plain reply says outside its body."""
+        return ()
 
     @abstractmethod
     def _body(self, turn: Turn) -> Json:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from harness.core.exchange import Chunk, HttpReply, Json
-from harness.dialects import sse
+from harness.dialects import eventstream, sse
 from harness.dialects.values import encode, parse
 
 
@@ -25,6 +25,8 @@ class _Document(NamedTuple):
 def edit(reply: HttpReply, change: Callable[[Json], None]) -> HttpReply:
     """Lets `change` alter each JSON document in place: the whole body, or each event or line of it."""
     body = reply.body
+    if eventstream.is_one(body):
+        return as_events(reply, lambda events: edit(events, change))
     splices = []
     for value, start, end, is_event in _documents(body):
         try:
@@ -36,6 +38,30 @@ def edit(reply: HttpReply, change: Callable[[Json], None]) -> HttpReply:
         if after != before:
             splices.append(Splice(start, end, _with_data(body[start:end], after) if is_event else after))
     return splice(reply, splices)
+
+
+def as_events(reply: HttpReply, change: Callable[[HttpReply], HttpReply]) -> HttpReply:
+    """Shows a binary event stream to `change` as server-sent events, and frames what comes back afresh.
+
+    Each message is one chunk, and `change` has to keep it so.
+    """
+    body = reply.body
+    messages = eventstream.messages(body)
+    texts = [sse.frame(message.data.decode(errors="replace")) for message in messages]
+    changed = change(replace(reply, chunks=tuple(Chunk(0.0, text) for text in texts)))
+    splices = [
+        Splice(message.start, message.end, eventstream.with_data(body, message, _data_of(after.data)))
+        for message, before, after in zip(messages, texts, changed.chunks, strict=True)
+        if after.data != before
+    ]
+    # No client reads a frame that broke off, and `change` cannot look into it, so its words are not kept.
+    if (words := body.find(b'{"', messages[-1].end if messages else 0)) >= 0:
+        splices.append(Splice(words, len(body), b""))
+    return splice(reply, splices)
+
+
+def _data_of(frame: bytes) -> bytes:
+    return "".join(event.data for event in sse.events(frame)).encode()
 
 
 def unfinished_from(body: bytes) -> int:

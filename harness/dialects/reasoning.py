@@ -98,6 +98,7 @@ def _blank_document(document: Json) -> None:
     for candidate in mappings(document.get("candidates")):
         _blank_blocks(mapping(candidate.get("content")).get("parts"))
     _blank_message(mapping(document.get("message")))
+    _blank_blocks([mapping(document.get("contentBlockDelta")).get("delta")])  # Nova
     _blank_message(mapping(mapping(document.get("output")).get("message")))
     _blank_blocks([document.get(name) for name in ("content_block", "delta", "item")])
     _blank_blocks(document.get("content"))

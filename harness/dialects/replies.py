@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from http import HTTPStatus
@@ -9,10 +10,13 @@ from typing import Literal, TypeAlias
 
 from harness.core.exchange import Chunk, Headers, HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, ToolCall, Usage
-from harness.dialects.values import encode, mapping, string
+from harness.dialects.reports import model_asked_for
+from harness.dialects.values import encode, mapping, parse
 
 Failure: TypeAlias = int | Literal["context_overflow"]
 
+CREATED = 1_750_000_000  # Any fixed time: a written reply is the same on every run.
+REFUSAL = "I'm sorry, I can't help with that."
 _DELTA_LENGTH = 16
 
 
@@ -26,6 +30,8 @@ class Turn:
     tool_calls: tuple[ToolCall, ...]
     finish: Finish | None
     usage: Usage
+    asked: dict[str, Json]
+    """The request's body."""
 
     @classmethod
     def answering(
@@ -33,12 +39,23 @@ class Turn:
     ) -> "Turn":
         # The same on every run, yet different for each turn: some frameworks merge messages that share an id.
         digest = sha256(encode([request.body, text, [call.id for call in calls], finish])).hexdigest()
-        model = usage.model or string(mapping(request.body).get("model"))
-        return cls(digest[:24], model, text, tuple(calls), finish, usage)
+        model = usage.model or model_asked_for(request) or ""
+        return cls(digest[:24], model, text, tuple(calls), finish, usage, mapping(request.body))
 
 
 def deltas(text: str) -> list[str]:
     return [text[start : start + _DELTA_LENGTH] for start in range(0, len(text), _DELTA_LENGTH)]
+
+
+def arguments_object(arguments: str, cut_short: bool) -> dict[str, Json]:
+    """For a reply that can carry only an object: what can be saved of one that was cut, or an empty one."""
+    value = parse(arguments)
+    if value is None and cut_short:
+        from pydantic_core import from_json
+
+        with suppress(ValueError):  # The same repair as Anthropic's stream helper makes.
+            value = from_json(arguments.encode(errors="replace"), allow_partial=True)
+    return mapping(value)
 
 
 def known(**counts: Json) -> dict[str, Json]:
@@ -49,8 +66,8 @@ def json_reply(status: int, body: Json, headers: Headers = ()) -> HttpReply:
     return HttpReply(status, (("content-type", "application/json"), *headers), (Chunk(0.0, encode(body)),))
 
 
-def stream_reply(frames: list[bytes]) -> HttpReply:
-    headers = (("content-type", "text/event-stream; charset=utf-8"), ("cache-control", "no-cache"))
+def stream_reply(frames: list[bytes], content_type: str) -> HttpReply:
+    headers = (("content-type", content_type), ("cache-control", "no-cache"))
     return HttpReply(200, headers, tuple(Chunk(0.0, frame) for frame in frames), streamed=True)
 
 

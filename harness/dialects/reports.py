@@ -1,11 +1,23 @@
 """What hosts report in much the same way whatever the dialect: errors, tiers and their own cost."""
 
+import re
 from decimal import Decimal
+from urllib.parse import unquote
 
-from harness.core.exchange import HttpReply, Json
+from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.dialects.values import amount, as_text, count, mapping, mappings, parse, string
 
 _STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand")
+_MODEL_IN_URL = re.compile(
+    r"/(?:models|endpoints)/([^/:?]+):|/model/([^?]+)/(?:converse|invoke)|/deployments/([^/?]+)/"
+)
+
+
+def model_asked_for(request: HttpRequest) -> str | None:
+    if model := string(mapping(request.body).get("model")):
+        return model
+    match = _MODEL_IN_URL.search(request.url)
+    return unquote(match[1] or match[2] or match[3]) if match else None
 
 
 def whole_object(body: bytes) -> dict[str, Json] | None:
@@ -27,7 +39,7 @@ def status_error(reply: HttpReply) -> str | None:
         return None
     value = parse(reply.body)
     document = next(iter(mappings(value)), mapping(value))  # Google wraps its error in a list.
-    words = string(document.get("message")) or string(document.get("detail"))
+    words = string(document.get("message") or document.get("Message")) or string(document.get("detail"))
     return error_in(document) or words or f"HTTP {reply.status}"
 
 
@@ -41,6 +53,13 @@ def totals(input_tokens: int | None, output_tokens: int | None) -> tuple[int | N
     if input_tokens == 0:
         return None, output_tokens or None
     return input_tokens, output_tokens
+
+
+def with_hidden(input_tokens: int | None, output_tokens: int | None, total: int | None) -> int | None:
+    """The output. Gemini and xAI bill for reasoning, but show it only in the total."""
+    if input_tokens is None or output_tokens is None or total is None:
+        return output_tokens
+    return max(output_tokens, total - input_tokens)
 
 
 def web_searches(usage: dict[str, Json]) -> int | None:

@@ -6,7 +6,6 @@ They are still told apart from tools, so that a spend check fails on them and do
 import re
 from collections.abc import Mapping
 from typing import NoReturn
-from urllib.parse import unquote
 
 from harness.core.conversation import Conversation
 from harness.core.errors import UsageError
@@ -15,7 +14,7 @@ from harness.core.usage import Reading, Usage
 from harness.dialects import sse
 from harness.dialects.base import Dialect
 from harness.dialects.replies import Failure, Turn, plain_words
-from harness.dialects.reports import error_in, status_error, whole_object
+from harness.dialects.reports import error_in, model_asked_for, status_error, whole_object
 from harness.dialects.values import dump, mapping, mappings, string
 
 # These take a model call's body, and bill nothing.
@@ -25,20 +24,15 @@ _FREE = re.compile(
 )
 # Paths at which a POST is a model call whatever its body.
 _CALLS = re.compile(
-    r"(:(generateContent|streamGenerateContent|batchGenerateContent|embedContent|batchEmbedContents)"
+    r"(:(batchGenerateContent|asyncBatchEmbedContent)"
     r"|/(models|endpoints)/[^/]+:(predict|predictLongRunning|rawPredict|streamRawPredict)"
-    r"|/model/.+/(converse|converse-stream|invoke|invoke-with-response-stream)"
+    r"|/model/.+/invoke-with-bidirectional-stream"
     r"|/agentAliases/[^/]+/sessions/[^/]+/text|/retrieveAndGenerate(Stream)?"
     r"|/images/(generations|edits|variations)|/audio/(speech|transcriptions|translations)"
     r"|/v1/(text-to-speech/.+|speech-to-text))$"
 )
 # Paths that a tool might have too, each with a field that settles it.
 _CALLS_WITH_FIELD = (
-    (r"/completions$", "prompt"),
-    (r"/embeddings$", "input"),
-    (r"/responses$", "model"),
-    (r"/responses$", "previous_response_id"),
-    (r"/v1/responses$", "prompt"),
     (r"/batches$", "input_file_id"),
     (r"/batch/jobs$", "input_files"),
     (r"/messages/batches$", "requests"),
@@ -52,8 +46,7 @@ _CALLS_WITH_FIELD = (
     (r"/ai/run/@.+", "messages"),
 )
 # A call that runs in the background reports its usage to a later GET.
-_RESULTS = re.compile(r"/responses/resp_[^/?]+(\?|$)|//api\.replicate\.com/v1/predictions/[^/?]+(\?|$)")
-_MODEL_IN_URL = re.compile(r"/models/([^/:?]+):|/model/([^?]+)/(?:converse|invoke)")
+_RESULTS = re.compile(r"//api\.replicate\.com/v1/predictions/[^/?]+(\?|$)")
 _PROMPTS = ("messages", "prompt", "input", "inputs", "contents", "texts", "documents")
 _SAMPLING = ("max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict", "top_p")
 
@@ -77,7 +70,7 @@ class Unread(Dialect):
     def read(self, request: HttpRequest, reply: HttpReply | None) -> Reading:
         document = whole_object(reply.body) if reply else None
         named = mapping(document)
-        model = string(named.get("model")) or string(named.get("modelVersion")) or _model_asked_for(request)
+        model = string(named.get("model")) or string(named.get("modelVersion")) or model_asked_for(request)
         return Reading(
             usage=Usage(model=model),
             terminated=document is not None,
@@ -108,8 +101,8 @@ class Unread(Dialect):
 
 def _cannot_write() -> NoReturn:
     raise UsageError(
-        "The harness cannot write a reply in this model call's format, only in OpenAI Chat Completions and "
-        "Anthropic Messages. Use a fault that needs no reply, such as timeout, disconnect or status."
+        "The harness cannot write a reply in this model call's format. "
+        "Use a fault that needs no reply, such as timeout, disconnect or status."
     )
 
 
@@ -120,10 +113,3 @@ def _prompts_a_model(body: dict[str, Json]) -> bool:
         return False
     parameters = mapping(body.get("parameters"))
     return bool(string(body.get("model"))) or any(name in body or name in parameters for name in _SAMPLING)
-
-
-def _model_asked_for(request: HttpRequest) -> str | None:
-    if model := string(mapping(request.body).get("model")):
-        return model
-    match = _MODEL_IN_URL.search(request.url)
-    return unquote(match[1] or match[2]) if match else None

@@ -15,6 +15,13 @@ READABLE = {
     "openai_chat": "openai_chat",
     "openai_chat_compat": "openai_chat",
     "anthropic_messages": "anthropic_messages",
+    "openai_responses": "openai_responses",
+    "openai_responses_get": "openai_responses",
+    "openai_completions": "openai_completions",
+    "embeddings": "embeddings",
+    "gemini": "gemini",
+    "bedrock_converse": "bedrock_converse",
+    "bedrock_invoke": "bedrock_invoke",
 }
 COUNTS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "reasoning_tokens")
 
@@ -30,6 +37,8 @@ def test_model_calls_are_told_from_everything_else():
         found[row["file"], row["index"]] = dialect and dialect.name
         is_model = row["dialect"] not in ("http", "mcp", "count_tokens")
         expected[row["file"], row["index"]] = READABLE.get(row["dialect"], "unread") if is_model else None
+        if request.url.endswith(("/api/chat", "/api/generate")):
+            expected[row["file"], row["index"]] = "ollama"
     assert len(found) >= 348
     assert found == expected
 
@@ -37,7 +46,10 @@ def test_model_calls_are_told_from_everything_else():
 def test_usage_and_tool_calls_are_as_expected():
     for row, request, reply in exchanges(*READABLE):
         reading = recognise(request).read(request, reply)
-        assert counts(reading.usage) == {name: row[name] for name in ("model", *COUNTS)}, row
+        expected = {name: row[name] for name in ("model", *COUNTS)}
+        if row["input_tokens"] and (row["dialect"] == "embeddings" or b'"embedding"' in reply.body[:20]):
+            expected["output_tokens"] = 0  # It is known to have none, so it can be priced.
+        assert counts(reading.usage) == expected, row
         assert [call.name for call in reading.tool_calls] == (row["tool_calls"] or []), row
         assert [counts(usage) for usage in reading.sub_calls] == [
             {"model": side["model"] or row["model"], **{name: side[name] for name in COUNTS}}
@@ -46,7 +58,8 @@ def test_usage_and_tool_calls_are_as_expected():
         assert bool(reading.error) == (
             row["status"] >= 400 or row["note"] == "error inside a 2xx response"
         ), row
-        assert reading.terminated or row["note"] == "empty or unreadable body", row
+        has_no_end_mark = row["host"] == "api.writer.com" and row["streamed"]
+        assert reading.terminated or has_no_end_mark or row["note"] == "empty or unreadable body", row
         assert reading.usage.service_tier is None, row
 
 
@@ -60,7 +73,10 @@ def test_a_format_with_no_dialect_has_unknown_usage():
 
 @pytest.mark.parametrize(
     ("name", "cost"),
-    [("test_openrouter_cache_instructions_gemini_real_api", "0.0004970133333333333"), ("stream_error", "0")],
+    [
+        ("test_openrouter_cache_instructions_gemini_real_api", "0.0004970133333333333"),
+        ("openrouter_stream_error", "0"),
+    ],
 )
 def test_a_hosts_own_cost_is_read(name, cost):
     _, request, reply = next(item for item in exchanges(*READABLE) if name in item[0]["file"])

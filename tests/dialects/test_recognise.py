@@ -20,7 +20,7 @@ VERTEX = "/v1/projects/p/locations/l/publishers/anthropic/models"
         ("POST /v1/audio/transcriptions", None, "unread"),
         ("POST /v1/images/generations", {"prompt": "A cat"}, "unread"),
         ("POST /v1/threads/t/runs", {"assistant_id": "a"}, "unread"),
-        ("POST /model/arn%3Aaws%3Aprofile%2Fabc/converse", {}, "unread"),
+        ("POST /model/arn%3Aaws%3Aprofile%2Fabc/converse", {}, "bedrock_converse"),
         ("POST /v2/rerank", {"model": "m", "query": "q", "documents": ["d"]}, "unread"),
         ("POST /generate", {"inputs": "Hi", "parameters": {"max_new_tokens": 9}}, "unread"),
         ("POST /our/own/route", CHAT, "unread"),

@@ -256,7 +256,9 @@ def test_ids_are_replaced_across_chunks_and_times_are_kept(provider):
 
 
 def test_a_format_with_no_dialect_says_that_it_cannot_be_written():
-    request = HttpRequest("POST", "https://host/v1/responses", (), "json", {"model": "m", "stream": True})
+    request = HttpRequest(
+        "POST", "https://host/v2/chat", (), "json", {"model": "m", "messages": [], "stream": True}
+    )
     dialect = recognise(request)
     assert not dialect.writable
     assert dialect.cut(request, Reading(text=TEXT), "text") is None

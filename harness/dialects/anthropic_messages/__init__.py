@@ -1,4 +1,4 @@
-"""Anthropic's Messages, from Anthropic, Vertex AI or a gateway."""
+"""Anthropic's Messages, from Anthropic or a gateway."""
 
 from collections.abc import Mapping
 
@@ -20,8 +20,6 @@ class AnthropicMessages(Dialect):
         if request.method != "POST":
             return False
         body = mapping(request.body)
-        if path.endswith((":rawPredict", ":streamRawPredict")):
-            return "anthropic_version" in body and "/count-tokens:" not in path
         if path.endswith("/v1/messages") and header(request.headers, "anthropic-version"):
             return True
         # Chat and mail services have this path too, but name no model.

@@ -2,7 +2,7 @@
 
 from harness.core.conversation import Called, Conversation, Entry, Returned, Said
 from harness.core.exchange import Json
-from harness.dialects.histories import Pairing, pieces, result_content, settings
+from harness.dialects.histories import Message, errors_by_turn, pieces, result_content, settings
 from harness.dialects.values import mapping, mappings, string
 
 
@@ -18,25 +18,11 @@ def conversation(body: Json) -> Conversation:
 
 
 def errors(body: Json) -> list[str]:
-    pairing = Pairing("at the start of the user message directly after the call")
-    previous_role = None
-    for position, message in enumerate(mappings(mapping(body).get("messages"))):
-        # The provider joins neighbouring messages of one role into a single turn.
-        role = message.get("role")
-        if role == "assistant" and previous_role != role:
-            pairing.close()
-        previous_role = role
-        for entry in _entries(message):
-            if isinstance(entry, Called):
-                pairing.called(position, [(entry.id, entry.name)])
-            elif isinstance(entry, Returned):
-                if role != "user":
-                    pairing.close()
-                pairing.returned(position, entry.id)
-            elif role != "assistant":
-                pairing.close()
-    pairing.close()
-    return pairing.errors
+    messages = [
+        Message(string(message.get("role")), _entries(message))
+        for message in mappings(mapping(body).get("messages"))
+    ]
+    return errors_by_turn(messages, "at the start of the user message directly after the call")
 
 
 def _entries(message: dict[str, Json]) -> list[Entry]:

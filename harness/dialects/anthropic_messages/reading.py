@@ -9,7 +9,7 @@ from harness.dialects.values import as_text, count, mapping, mappings, parse, st
 
 
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
-    turn = _Turn(mapping(request.body))
+    turn = _Turn(reports.model_asked_for(request) or "")
     if reply is None:
         return turn.reading()
     body = reply.body
@@ -37,8 +37,8 @@ class _Call:
 
 
 class _Turn:
-    def __init__(self, asked: dict[str, Json]) -> None:
-        self.model = string(asked.get("model"))
+    def __init__(self, model: str) -> None:
+        self.model = model
         self.text: list[str] = []
         self.calls: list[_Call] = []
         self.open_calls: dict[int | None, _Call] = {}

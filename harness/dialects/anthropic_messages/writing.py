@@ -1,14 +1,13 @@
 """Writes messages and errors as Anthropic does."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 from harness.core.exchange import Json
 from harness.core.usage import ToolCall, Usage
 from harness.dialects import sse
-from harness.dialects.replies import Failure, Turn, deltas, known, plain_words
-from harness.dialects.values import dump, mapping, mappings, parse, string
+from harness.dialects.replies import Failure, Turn, arguments_object, deltas, known, plain_words
+from harness.dialects.values import dump, mapping, mappings, string
 
 _STOP_REASONS: Mapping[str | None, str] = {
     "tool_calls": "tool_use",
@@ -33,7 +32,9 @@ _ERRORS: Mapping[Failure, tuple[str, str]] = {
 
 def body(turn: Turn) -> Json:
     content: list[Json] = [{"type": "text", "text": turn.text}] if turn.text else []
-    content += [_tool_use(call, _input(call.arguments, turn.finish == "length")) for call in turn.tool_calls]
+    content += [
+        _tool_use(call, arguments_object(call.arguments, turn.finish == "length")) for call in turn.tool_calls
+    ]
     return _head(turn) | {"content": content} | _stop(turn) | {"usage": _usage(turn.usage)}
 
 
@@ -97,17 +98,6 @@ def _stop(turn: Turn) -> dict[str, Json]:
 
 def _tool_use(call: ToolCall, arguments: Json) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
-
-
-def _input(arguments: str, cut_short: bool) -> dict[str, Json]:
-    """A plain reply can carry only an object: what can be saved of one that was cut, or else an empty one."""
-    value = parse(arguments)
-    if value is None and cut_short:
-        from pydantic_core import from_json
-
-        with suppress(ValueError):  # The same repair as the SDK's stream helper makes.
-            value = from_json(arguments.encode(errors="replace"), allow_partial=True)
-    return mapping(value)
 
 
 def _usage(usage: Usage) -> dict[str, Json]:

@@ -10,14 +10,23 @@ from harness.dialects.base import Dialect
 from harness.dialects.editing import edit
 from harness.dialects.openai_chat import history, reading, writing
 from harness.dialects.replies import Failure, Turn
-from harness.dialects.values import dump
+from harness.dialects.values import dump, mapping, mappings
 
 
 class OpenAIChat(Dialect):
     name = "openai_chat"
 
     def claims(self, request: HttpRequest, path: str) -> bool:
-        return request.method == "POST" and path.endswith("/chat/completions")
+        if request.method != "POST":
+            return False
+        # Databricks, SageMaker and Vertex AI's partner models have routes of their own.
+        has_own_route = path.endswith(("/invocations", ":rawPredict", ":streamRawPredict"))
+        if has_own_route and "/count-tokens:" not in path:
+            body = mapping(request.body)
+            return "anthropic_version" not in body and any(
+                "role" in one for one in mappings(body.get("messages"))
+            )
+        return path.endswith(("/chat/completions", "/fim/completions"))
 
     def read(self, request: HttpRequest, reply: HttpReply | None) -> Reading:
         return reading.read(request, reply)
@@ -38,7 +47,7 @@ class OpenAIChat(Dialect):
         return writing.body(turn)
 
     def _frames(self, request: HttpRequest, turn: Turn) -> list[bytes]:
-        return writing.frames(request.body, turn)
+        return writing.frames(turn)
 
     def _error_body(self, what: Failure, message: str | None) -> Json:
         return writing.error_body(what, message)

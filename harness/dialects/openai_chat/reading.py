@@ -9,7 +9,7 @@ from harness.dialects.values import as_text, count, mapping, mappings, parse, st
 
 
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
-    turn = _Turn(mapping(request.body))
+    turn = _Turn(request)
     if reply is None:
         return turn.reading()
     body = reply.body
@@ -52,9 +52,9 @@ class _Call:
 
 
 class _Turn:
-    def __init__(self, asked: dict[str, Json]) -> None:
-        self.model = string(asked.get("model"))
-        self.tier = string(asked.get("service_tier"))
+    def __init__(self, request: HttpRequest) -> None:
+        self.model = reports.model_asked_for(request) or ""
+        self.tier = string(mapping(request.body).get("service_tier"))
         self.text: list[str] = []
         self.refusal: list[str] = []
         self.calls: list[_Call] = []
@@ -87,7 +87,7 @@ class _Turn:
     def add_message(self, choice: dict[str, Json]) -> None:
         delta = mapping(choice.get("delta"))
         # A host that streams may repeat the whole message so far beside each delta.
-        message = delta or mapping(choice.get("message"))
+        message = delta or mapping(choice.get("message")) or {"content": choice.get("text")}
         self.text.append(text_of(message.get("content")))
         self.refusal.append(string(message.get("refusal")))
         for call in calls_in(message):
@@ -142,10 +142,7 @@ def _usage(usage: dict[str, Json], final: bool, model: str, tier: str) -> Usage:
     input_tokens, output_tokens = reports.totals(
         count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
     )
-    total = count(usage.get("total_tokens"))
-    if input_tokens is not None and output_tokens is not None and total is not None:
-        # Gemini and xAI bill for reasoning, but show it only in the total.
-        output_tokens = max(output_tokens, total - input_tokens)
+    output_tokens = reports.with_hidden(input_tokens, output_tokens, count(usage.get("total_tokens")))
     return Usage(
         model=model or None,
         input_tokens=input_tokens,

@@ -6,11 +6,9 @@ from harness.core.exchange import Json
 from harness.core.usage import ToolCall, Usage
 from harness.dialects import sse
 from harness.dialects.openai_chat.reading import call_parts
-from harness.dialects.replies import Failure, Turn, deltas, known, plain_words
+from harness.dialects.replies import CREATED, REFUSAL, Failure, Turn, deltas, known, plain_words
 from harness.dialects.values import dump, mapping, mappings
 
-_CREATED = 1_750_000_000  # Any fixed time: a written reply is the same on every run.
-_REFUSAL = "I'm sorry, I can't help with that."
 # The type, code and message of each. Clients detect an overflow by its code or by "maximum context length".
 _ERRORS: Mapping[Failure, tuple[str, str | None, str]] = {
     "context_overflow": (
@@ -37,10 +35,10 @@ def body(turn: Turn) -> Json:
     if turn.tool_calls:
         message["tool_calls"] = [_call(call, call.arguments) for call in turn.tool_calls]
     choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(turn)}
-    return _head(turn, "chat.completion") | {"choices": [choice]} | known(usage=_usage(turn.usage))
+    return _head(turn, "chat.completion") | {"choices": [choice]} | known(usage=usage_of(turn.usage))
 
 
-def frames(asked: Json, turn: Turn) -> list[bytes]:
+def frames(turn: Turn) -> list[bytes]:
     head = _head(turn, "chat.completion.chunk")
 
     def frame(delta: Json, finish_reason: str | None = None) -> bytes:
@@ -57,10 +55,14 @@ def frames(asked: Json, turn: Turn) -> list[bytes]:
             written.append(frame({"tool_calls": [{"index": index, "function": {"arguments": piece}}]}))
     if turn.finish is None:
         return written
-    written.append(frame({}, _finish_reason(turn)))
-    if mapping(mapping(asked).get("stream_options")).get("include_usage") and (usage := _usage(turn.usage)):
-        written.append(sse.frame(dump(head | {"choices": [], "usage": usage})))
-    return [*written, sse.frame("[DONE]")]
+    return [*written, frame({}, _finish_reason(turn)), *closing_frames(head, turn)]
+
+
+def closing_frames(head: dict[str, Json], turn: Turn) -> list[bytes]:
+    end = sse.frame("[DONE]")
+    if mapping(turn.asked.get("stream_options")).get("include_usage") and (usage := usage_of(turn.usage)):
+        return [sse.frame(dump(head | {"choices": [], "usage": usage})), end]
+    return [end]
 
 
 def error_body(what: Failure, message: str | None) -> Json:
@@ -89,7 +91,7 @@ def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
 
 def _words(turn: Turn) -> tuple[str, str]:
     """The message's field that carries the text, and the text."""
-    return ("refusal", turn.text or _REFUSAL) if turn.finish == "refusal" else ("content", turn.text)
+    return ("refusal", turn.text or REFUSAL) if turn.finish == "refusal" else ("content", turn.text)
 
 
 def _finish_reason(turn: Turn) -> str:
@@ -97,7 +99,7 @@ def _finish_reason(turn: Turn) -> str:
 
 
 def _head(turn: Turn, kind: str) -> dict[str, Json]:
-    head = {"id": f"chatcmpl-{turn.id}", "object": kind, "created": _CREATED, "model": turn.model}
+    head = {"id": f"chatcmpl-{turn.id}", "object": kind, "created": CREATED, "model": turn.model}
     return head | known(service_tier=turn.usage.service_tier)
 
 
@@ -105,7 +107,7 @@ def _call(call: ToolCall, arguments: str) -> dict[str, Json]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def _usage(usage: Usage) -> dict[str, Json] | None:
+def usage_of(usage: Usage) -> dict[str, Json] | None:
     if usage.input_tokens is None or usage.output_tokens is None:
         return None
     prompt = known(

@@ -1,0 +1,53 @@
+"""Reads the conversation in a Converse request. The system prompt is among its settings."""
+
+from collections.abc import Iterator
+
+from harness.core.conversation import Called, Conversation, Entry, Returned, Said
+from harness.core.exchange import Json
+from harness.dialects.bedrock.reading import client_call
+from harness.dialects.histories import Message, errors_by_turn, result_content, settings
+from harness.dialects.values import mapping, mappings, string
+
+
+def conversation(body: Json) -> Conversation:
+    listed = mappings(mapping(mapping(body).get("toolConfig")).get("tools"))
+    tools = {
+        name: mapping(mapping(spec.get("inputSchema")).get("json"))
+        for spec in (mapping(tool.get("toolSpec")) for tool in listed)
+        if (name := string(spec.get("name")))
+    }
+    entries = tuple(entry for message in _messages(body) for entry in message.entries)
+    return Conversation(settings(body), tools, entries)
+
+
+def errors(body: Json) -> list[str]:
+    return errors_by_turn(_messages(body), "in the user message directly after the call", first=False)
+
+
+def _messages(body: Json) -> list[Message]:
+    return [
+        Message(string(message.get("role")), list(_entries(message)))
+        for message in mappings(mapping(body).get("messages"))
+    ]
+
+
+def _entries(message: dict[str, Json]) -> Iterator[Entry]:
+    role, blocks = string(message.get("role")), mappings(message.get("content"))
+    # The provider's own tools answer in the message that calls them.
+    answered = [
+        mapping(block.get("toolResult")).get("toolUseId") for block in blocks if "toolResult" in block
+    ]
+    for block in blocks:
+        call, result = client_call(block), mapping(block.get("toolResult"))
+        if call and call.get("toolUseId") not in answered:
+            yield Called(string(call.get("toolUseId")), string(call.get("name")), call.get("input"))
+        elif result and role != "assistant":
+            parts = [_piece(part) for part in mappings(result.get("content"))]
+            content = parts[0] if len(parts) == 1 else result_content(parts)
+            yield Returned(string(result.get("toolUseId")), content, result.get("status") == "error")
+        elif "cachePoint" not in block and (piece := _piece(block)):
+            yield Said(role, piece)
+
+
+def _piece(block: dict[str, Json]) -> Json:
+    return block.get("text", block.get("json", block))

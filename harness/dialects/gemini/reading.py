@@ -1,0 +1,167 @@
+"""Reads generated content. A plain reply is read as a stream of one piece."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.usage import Finish, Reading, ToolCall, Usage
+from harness.dialects import reports, sse
+from harness.dialects.values import as_text, count, mapping, mappings, parse, string
+
+# Google's older clients ask for enums as numbers.
+_STOP = ("STOP", 1)
+_LENGTH = ("MAX_TOKENS", 2)
+_REFUSALS = ("SAFETY", 3, "RECITATION", 4, "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
+_AUDIO = ("AUDIO", 4)
+_IMAGE = ("IMAGE", 2)
+_BEFORE_ITEM = re.compile(r"\s*[\[,]\s*")
+_PATH_STEP = re.compile(r"\.([^.\[]+)|\[(\d+)\]")
+
+
+def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
+    turn = _Turn(reports.model_asked_for(request))
+    if reply is None:
+        return turn.reading(whole=False)
+    body = reply.body
+    document = reports.whole_object(body)
+    for piece in _pieces(body) if document is None else [document]:
+        turn.add(mapping(piece))
+    turn.error = turn.error or reports.status_error(reply)
+    return turn.reading(whole=document is not None)
+
+
+def _pieces(body: bytes) -> Iterator[Json]:
+    text = body.decode("utf-8-sig", "replace")
+    if not text.lstrip().startswith("["):
+        events = sse.events(body)
+        yield from (parse(event.data) for event in events)
+        # Google sends an error as bare JSON, and clients also take a last frame that was never closed.
+        yield parse(body[events[-1].end if events else 0 :].strip().removeprefix(b"data:"))
+        return
+    decoder, at = json.JSONDecoder(), 0
+    with suppress(ValueError, RecursionError):  # The list may have been cut off.
+        while before := _BEFORE_ITEM.match(text, at):
+            piece, at = decoder.raw_decode(text, before.end())
+            yield piece
+
+
+class _Turn:
+    def __init__(self, model: str | None) -> None:
+        self.model = model
+        self.text: list[str] = []
+        self.calls: list[dict[str, Json]] = []
+        self.finish_reasons: dict[int, Json] = {}
+        self.blocked = False
+        self.queries: set[str] = set()
+        self.usage: dict[str, Json] = {}
+        self.usage_is_final = False
+        self.error: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.blocked or (bool(self.finish_reasons) and all(self.finish_reasons.values()))
+
+    def add(self, piece: dict[str, Json]) -> None:
+        self.model = string(piece.get("modelVersion")) or self.model
+        self.error = self.error or reports.error_in(piece)
+        self.blocked |= bool(mapping(piece.get("promptFeedback")).get("blockReason"))
+        for position, candidate in enumerate(mappings(piece.get("candidates"))):
+            index = count(candidate.get("index"), position) or 0
+            self.finish_reasons[index] = candidate.get("finishReason") or self.finish_reasons.get(index)
+            queries = mapping(candidate.get("groundingMetadata")).get("webSearchQueries")
+            self.queries.update(filter(None, map(string, queries)) if isinstance(queries, list) else ())
+            if index == 0:
+                for part in mappings(mapping(candidate.get("content")).get("parts")):
+                    self.add_part(part)
+        usage = mapping(piece.get("usageMetadata"))
+        if any(name.endswith("TokenCount") for name in usage):  # Each is a running count, input included.
+            self.usage, self.usage_is_final = usage, self.finished
+
+    def add_part(self, part: dict[str, Json]) -> None:
+        if not part.get("thought"):
+            self.text.append(string(part.get("text")))
+        call = mapping(part.get("functionCall"))
+        if call.get("name"):
+            self.calls.append(call | {"args": call.get("args") or {}})
+        if self.calls:
+            for argument in mappings(call.get("partialArgs")):  # Vertex AI can stream arguments.
+                _put(self.calls[-1]["args"], argument)
+
+    def finish(self) -> Finish | None:
+        reason = self.finish_reasons.get(0)
+        if self.blocked or reason in _REFUSALS:
+            return "refusal"
+        if reason in _STOP:
+            return "tool_calls" if self.calls else "stop"
+        return "length" if reason in _LENGTH else "other" if reason else None
+
+    def reading(self, whole: bool) -> Reading:
+        final = whole or self.usage_is_final
+        # Before Gemini 3, a grounded prompt is billed once, however many searches it takes.
+        by_prompt = re.search(r"gemini-[12]\b", self.model or "")
+        searches = min(len(self.queries), 1) if by_prompt else len(self.queries)
+        images = _of_kind(self.usage.get("candidatesTokensDetails"), _IMAGE)
+        return Reading(
+            usage=_usage(self.usage, final, self.model, searches),
+            # Image tokens cost many times what text does, and `Usage` has no count for them.
+            sub_calls=(Usage("image_generation", 0, 0),) if images else (),
+            text="".join(self.text),
+            tool_calls=tuple(
+                ToolCall(string(call.get("id")), string(call["name"]), as_text(call["args"]))
+                for call in self.calls
+            ),
+            finish=self.finish(),
+            terminated=whole or self.finished,
+            error=self.error,
+        )
+
+
+def _put(arguments: Json, piece: dict[str, Json]) -> None:
+    """Adds one streamed value at its path. The pieces of a string add up."""
+    steps = [name or int(index[:9]) for name, index in _PATH_STEP.findall(string(piece.get("jsonPath")))]
+    value = next((piece[name] for name in ("stringValue", "numberValue", "boolValue") if name in piece), None)
+    holder = arguments
+    with suppress(LookupError, TypeError):
+        for step, following in zip(steps, [*steps[1:], None], strict=False):
+            if isinstance(holder, list) and step == len(holder):
+                holder.append(None)
+            old = holder.get(step) if isinstance(holder, dict) else holder[step]
+            if following is None:
+                holder[step] = old + string(value) if isinstance(old, str) else value
+            elif old is None:
+                holder[step] = [] if isinstance(following, int) else {}
+            holder = holder[step]
+
+
+def _of_kind(details: Json, modality: tuple[str, int]) -> int | None:
+    return count(*(item.get("tokenCount") for item in mappings(details) if item.get("modality") in modality))
+
+
+def _usage(usage: dict[str, Json], final: bool, model: str | None, searches: int) -> Usage:
+    if not usage:
+        return Usage(model)
+    # The format leaves out a count that is 0.
+    said, thought, cached, for_tools = (
+        count(usage.get(f"{name}TokenCount")) or 0
+        for name in ("candidates", "thoughts", "cachedContent", "toolUsePrompt")
+    )
+    prompt = count(usage.get("promptTokenCount"))
+    input_tokens = prompt + for_tools if prompt else None
+    # Some models count their thoughts among the candidates' tokens, which only the total shows.
+    included = said >= thought and count(usage.get("totalTokenCount")) == (input_tokens or 0) + said
+    output_tokens = said if included else said + thought
+    traffic = string(usage.get("trafficType")).removeprefix("ON_DEMAND_")
+    tier = string(usage.get("serviceTier")) or traffic
+    return Usage(
+        model=model,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens if final and (input_tokens or output_tokens) else None,
+        cache_read_tokens=cached,
+        input_audio_tokens=_of_kind(usage.get("promptTokensDetails"), _AUDIO),
+        output_audio_tokens=_of_kind(usage.get("candidatesTokensDetails"), _AUDIO) if final else None,
+        reasoning_tokens=thought if final else None,
+        web_searches=searches or None,
+        service_tier=None if tier.lower().endswith("unspecified") else reports.service_tier(tier),
+    )

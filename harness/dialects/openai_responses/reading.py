@@ -1,0 +1,167 @@
+"""Reads a response, whole or as a stream of events."""
+
+from dataclasses import replace
+
+from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.usage import Finish, Reading, Stored, ToolCall, Usage
+from harness.dialects import reports, sse
+from harness.dialects.values import as_text, count, mapping, mappings, parse, string
+
+CALLS = ("function_call", "custom_tool_call")
+_UNFINISHED = ("queued", "in_progress")
+_ENDS = (
+    "response.completed",
+    "response.incomplete",
+    "response.failed",
+    "response.cancelled",
+    "response.done",
+)
+# The provider's own tools that have a fee of their own, which the usage leaves out.
+_FEES = ("file_search", "code_interpreter", "image_generation")
+
+
+def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
+    turn = _Turn(request)
+    if reply is None:
+        return turn.reading()
+    body = reply.body
+    if (document := reports.whole_object(body)) is not None:
+        turn.add_response(document)
+        turn.terminated = True
+    else:
+        for event in sse.events(body):
+            turn.add_event(event.name, mapping(parse(event.data)))
+    turn.error = turn.error or reports.status_error(reply)
+    return turn.reading()
+
+
+def tool_call(item: dict[str, Json]) -> ToolCall:
+    arguments = item.get("arguments", item.get("input"))
+    if not isinstance(arguments, str):
+        arguments = "" if arguments is None else as_text(arguments)
+    return ToolCall(string(item.get("call_id")), string(item.get("name")), arguments)
+
+
+class _Turn:
+    def __init__(self, request: HttpRequest) -> None:
+        self.asked = mapping(request.body)
+        self.fetched = request.method == "GET" or request.url.partition("?")[0].endswith("/cancel")
+        self.response: dict[str, Json] = {}
+        self.items: dict[int | None, dict[str, Json]] = {}
+        self.deltas: dict[int | None, list[str]] = {}
+        """Of the items that are still open."""
+        self.terminated = False
+        self.error: str | None = None
+
+    def add_response(self, response: dict[str, Json]) -> None:
+        self.response = response
+        self.error = self.error or reports.error_in(response)
+        if output := mappings(response.get("output")):  # Some hosts leave it out of the last event.
+            self.items, self.deltas = dict(enumerate(output)), {}
+
+    def add_event(self, name: str | None, event: dict[str, Json]) -> None:
+        index = count(event.get("output_index"))
+        match kind := event.get("type", name):
+            case "response.output_item.added":
+                self.items[index] = mapping(event.get("item"))
+            case "response.output_item.done":
+                self.items[index] = mapping(event.get("item"))
+                self.deltas.pop(index, None)
+            case "response.output_text.delta" | "response.refusal.delta":
+                self.items.setdefault(index, {"type": "message"})
+                self.deltas.setdefault(index, []).append(string(event.get("delta")))
+            case "response.function_call_arguments.delta" | "response.custom_tool_call_input.delta":
+                self.deltas.setdefault(index, []).append(string(event.get("delta")))
+            case "error" | "response.error":
+                words = reports.error_in(event) or string(event.get("message"))
+                self.error = words or "The stream sent an error event."
+            case _ if isinstance(event.get("response"), dict):
+                self.add_response(event["response"])
+                self.terminated |= kind in _ENDS
+            case _:
+                self.error = self.error or reports.error_in(event)
+
+    def parts(self, item: dict[str, Json]) -> list[dict[str, Json]]:
+        return mappings(item.get("content")) if item.get("type") == "message" else []
+
+    def finish(self, has_calls: bool) -> Finish | None:
+        if not self.terminated or not (self.items or "status" in self.response):
+            return None
+        match self.response.get("status") or "completed":
+            case "completed":
+                parts = [part for item in self.items.values() for part in self.parts(item)]
+                if any(part.get("type") == "refusal" for part in parts):
+                    return "refusal"
+                return "tool_calls" if has_calls else "stop"
+            case "incomplete":
+                reason = mapping(self.response.get("incomplete_details")).get("reason")
+                if reason == "content_filter":
+                    return "refusal"
+                return "length" if reason in ("max_output_tokens", "max_tokens", None) else "other"
+            case status if status in _UNFINISHED:
+                return None
+        return "other"
+
+    def reading(self) -> Reading:
+        text, calls = [], []
+        for index, item in self.items.items():
+            so_far = "".join(self.deltas.get(index, ()))
+            if item.get("type") in CALLS:
+                call = tool_call(item)
+                calls.append(replace(call, arguments=so_far or call.arguments))
+            elif item.get("type") == "message":
+                whole = (string(part.get("text")) or string(part.get("refusal")) for part in self.parts(item))
+                text.append(so_far or "".join(whole))
+        status = self.response.get("status")
+        unfinished = status in _UNFINISHED
+        usage = {} if unfinished else mapping(self.response.get("usage"))
+        return Reading(
+            usage=self.usage(usage),
+            sub_calls=self.fees(),
+            reported_cost=reports.reported_cost(usage),
+            text="".join(text),
+            tool_calls=tuple(calls),
+            finish=self.finish(bool(calls)),
+            terminated=self.terminated,
+            error=self.error or ('The response\'s status is "failed".' if status == "failed" else None),
+            stored=self.stored(unfinished),
+        )
+
+    def stored(self, unfinished: bool) -> Stored | None:
+        if not (name := string(self.response.get("id"))):
+            return None
+        goes_on = self.fetched or self.terminated or self.asked.get("background") is True
+        return Stored(name, pending=unfinished and goes_on, fetched=self.fetched)
+
+    def usage(self, usage: dict[str, Json]) -> Usage:
+        details = mapping(usage.get("input_tokens_details"))
+        input_tokens, output_tokens = reports.totals(
+            count(usage.get("input_tokens")), count(usage.get("output_tokens"))
+        )
+        return Usage(
+            model=string(self.response.get("model")) or string(self.asked.get("model")) or None,
+            input_tokens=input_tokens,
+            output_tokens=reports.with_hidden(input_tokens, output_tokens, count(usage.get("total_tokens"))),
+            cache_read_tokens=count(details.get("cached_tokens")),
+            cache_write_tokens=count(details.get("cache_write_tokens")),
+            reasoning_tokens=count(mapping(usage.get("output_tokens_details")).get("reasoning_tokens")),
+            web_searches=count(reports.web_searches(usage), self.searches()),
+            service_tier=reports.service_tier(
+                self.response.get("service_tier") or self.asked.get("service_tier")
+            ),
+        )
+
+    def searches(self) -> int | None:
+        metered = mapping(mapping(self.response.get("tool_usage")).get("web_search")).get("num_requests")
+        # Opening a page and finding words in it are free.
+        seen = sum(
+            item.get("type") == "web_search_call"
+            and mapping(item.get("action")).get("type") in (None, "search")
+            for item in self.items.values()
+        )
+        return count(metered, seen) or None
+
+    def fees(self) -> tuple[Usage, ...]:
+        """Each is priced by the request, under the tool's name."""
+        used = [string(item.get("type")).removesuffix("_call") for item in self.items.values()]
+        return tuple(Usage(tool, 0, 0) for tool in used if tool in _FEES)

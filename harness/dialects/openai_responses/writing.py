@@ -1,0 +1,134 @@
+"""Writes responses as OpenAI does."""
+
+from collections.abc import Iterator, Mapping
+
+from harness.core.exchange import Json
+from harness.core.usage import Usage
+from harness.dialects import sse
+from harness.dialects.openai_chat.writing import error_body
+from harness.dialects.openai_responses import history
+from harness.dialects.openai_responses.reading import CALLS
+from harness.dialects.replies import CREATED, REFUSAL, Turn, deltas, known
+from harness.dialects.values import dump, mapping, mappings, string
+
+_LAST_IN_SEQUENCE = 1_000_000
+
+
+def body(turn: Turn) -> Json:
+    ended = {"status": "completed", "output": _output(turn), "usage": _usage(turn.usage)}
+    if turn.finish == "length":
+        ended |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    if turn.usage.web_searches is not None:
+        ended["tool_usage"] = {"web_search": {"num_requests": turn.usage.web_searches}}
+    return _head(turn) | ended
+
+
+def frames(turn: Turn) -> list[bytes]:
+    whole = body(turn)
+    events: list[dict[str, Json]] = [
+        {"type": f"response.{stage}", "response": _head(turn)} for stage in ("created", "in_progress")
+    ]
+    for index, item in enumerate(whole["output"]):
+        steps = _message_events(item) if item["type"] == "message" else _call_events(item)
+        events += [step | {"output_index": index} for step in steps]
+    if turn.finish is None:
+        while events[-1]["type"].endswith(".done"):
+            events.pop()
+    else:
+        events.append({"type": f"response.{whole['status']}", "response": whole})
+    return [
+        sse.frame(dump(event | {"sequence_number": number}), event["type"])
+        for number, event in enumerate(events)
+    ]
+
+
+def stream_error() -> bytes:
+    """The documented, flat form, which the SDK yields as an event and does not raise."""
+    words = error_body(500, None)["error"]["message"]
+    event = {"type": "error", "code": "server_error", "message": words, "param": None}
+    return sse.frame(dump(event | {"sequence_number": _LAST_IN_SEQUENCE}), "error")
+
+
+def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
+    document = mapping(document)
+    response = mapping(document.get("response")) or document
+    for item in mappings(response.get("output")) + mappings([document.get("item")]):
+        if item.get("type") in CALLS and (call_id := string(item.get("call_id"))) in ids:
+            item["call_id"] = ids[call_id]
+
+
+def _head(turn: Turn) -> dict[str, Json]:
+    head: dict[str, Json] = {
+        "id": f"resp_{turn.id}",
+        "object": "response",
+        "created_at": CREATED,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "model": turn.model,
+        "output": [],
+        "parallel_tool_calls": True,
+        "previous_response_id": turn.asked.get("previous_response_id"),
+        "tool_choice": "auto",
+        "tools": [],
+        "usage": None,
+    }
+    return head | known(service_tier=turn.usage.service_tier)
+
+
+def _output(turn: Turn) -> list[dict[str, Json]]:
+    items: list[dict[str, Json]] = []
+    if turn.text or not turn.tool_calls:
+        part: Json = {"type": "output_text", "text": turn.text, "annotations": [], "logprobs": []}
+        if turn.finish == "refusal":
+            part = {"type": "refusal", "refusal": turn.text or REFUSAL}
+        items.append({"id": f"msg_{turn.id}", "type": "message", "role": "assistant", "content": [part]})
+    tools = history.tools(turn.asked)
+    for number, call in enumerate(turn.tool_calls):
+        tool = tools.get(call.name, {})
+        item = {"id": f"fc_{turn.id}{number}", "type": "function_call", "arguments": call.arguments}
+        if tool.get("type") == "custom":
+            item = {"id": f"ctc_{turn.id}{number}", "type": "custom_tool_call", "input": call.arguments}
+        items.append(item | known(call_id=call.id, name=call.name, namespace=tool.get("namespace")))
+    for item in items:
+        item["status"] = "incomplete" if turn.finish == "length" and item is items[-1] else "completed"
+    return items
+
+
+def _message_events(item: dict[str, Json]) -> Iterator[dict[str, Json]]:
+    (part,) = item["content"]
+    kind = part["type"]
+    field, extra = ("refusal", {}) if kind == "refusal" else ("text", {"logprobs": list[Json]()})
+    place = {"item_id": item["id"], "content_index": 0}
+    yield {"type": "response.output_item.added", "item": item | {"status": "in_progress", "content": []}}
+    yield {"type": "response.content_part.added", **place, "part": part | {field: ""}}
+    for piece in deltas(part[field]):
+        yield {"type": f"response.{kind}.delta", **place, "delta": piece, **extra}
+    yield {"type": f"response.{kind}.done", **place, field: part[field], **extra}
+    yield {"type": "response.content_part.done", **place, "part": part}
+    yield {"type": "response.output_item.done", "item": item}
+
+
+def _call_events(item: dict[str, Json]) -> Iterator[dict[str, Json]]:
+    field = "arguments" if item["type"] == "function_call" else "input"
+    kind = f"response.{item['type']}_{field}"
+    yield {"type": "response.output_item.added", "item": item | {"status": "in_progress", field: ""}}
+    for piece in deltas(item[field]):
+        yield {"type": f"{kind}.delta", "item_id": item["id"], "delta": piece}
+    yield {"type": f"{kind}.done", "item_id": item["id"], "name": item["name"], field: item[field]}
+    yield {"type": "response.output_item.done", "item": item}
+
+
+def _usage(usage: Usage) -> dict[str, Json] | None:
+    if usage.input_tokens is None or usage.output_tokens is None:
+        return None
+    return {
+        "input_tokens": usage.input_tokens,
+        "input_tokens_details": {
+            "cached_tokens": usage.cache_read_tokens or 0,
+            "cache_write_tokens": usage.cache_write_tokens or 0,
+        },
+        "output_tokens": usage.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
+        "total_tokens": usage.input_tokens + usage.output_tokens,
+    }
