@@ -181,7 +181,8 @@ class Keyer:
 def is_call_id(fields: dict[str, Json], name: str) -> bool:
     if name in _CALL_ID_FIELDS:
         return isinstance(fields[name], str)
-    is_call = name == "id" and ("function" in fields or fields.get("type") == "tool_use")
+    is_geminis = "name" in fields and ("args" in fields or "response" in fields)
+    is_call = name == "id" and ("function" in fields or fields.get("type") == "tool_use" or is_geminis)
     return is_call and isinstance(fields[name], str)
 
 

@@ -12,6 +12,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
 from harness.core.exchange import Chunk, HttpReply, Json
+from harness.dialects import editing, eventstream
 
 Span: TypeAlias = tuple[int, int, str]
 """Start, end, replacement."""
@@ -103,6 +104,8 @@ def rewrite_fields(value: Json, find: FieldFinder, path: Path = ()) -> Json:
 
 
 def rewrite_body(reply: HttpReply, find: FieldFinder) -> HttpReply:
+    if eventstream.is_one(reply.body):
+        return editing.as_events(reply, lambda events: rewrite_body(events, find))
     text, codec = body_text(reply.body)
     edits: list[Span] = []
     for pieces in _group(_pieces(text, reply.streamed)):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from urllib.parse import quote
 
 from harness.core.exchange import FunctionReply, HttpReply, Json, Raised, Reply
+from harness.dialects import eventstream
 from harness.engine.redaction import PLACEHOLDER, Redactor
 from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_reply, rewrite_text
 
@@ -94,4 +95,5 @@ class Scrubber:
 
 
 def _has_placeholder(reply: HttpReply) -> bool:
-    return _MARK.encode() in reply.body or any(_MARK in value for _, value in reply.headers)
+    said = [reply.body, *(message.data for message in eventstream.messages(reply.body))]
+    return any(_MARK.encode() in data for data in said) or any(_MARK in value for _, value in reply.headers)

@@ -5,17 +5,13 @@ from collections.abc import Iterator
 from harness.core.conversation import Called, Conversation, Entry, Returned, Said
 from harness.core.exchange import Json
 from harness.dialects.histories import Pairing, pieces, result_content, settings
-from harness.dialects.openai_responses.reading import CALLS, tool_call
+from harness.dialects.openai_responses.reading import ACTIONS, CALLS, is_client_call, own_fields, tool_call
 from harness.dialects.values import mapping, mappings, parse, string
-
-_RESULTS = tuple(f"{call}_output" for call in CALLS)
-# The agent runs these too, but they have no name and no arguments of the usual kind.
-_ACTIONS = ("computer_call", "shell_call", "apply_patch_call")
 
 
 def conversation(body: Json) -> Conversation:
     schemas = {name: mapping(tool.get("parameters")) for name, tool in tools(body).items()}
-    entries = tuple(entry for item in _items(body) for entry in _entries(item))
+    entries = tuple(entry for _, entry in _history(body))
     return Conversation(settings(body, "input"), schemas, entries)
 
 
@@ -37,15 +33,12 @@ def errors(body: Json) -> list[str]:
     )
     pairing = Pairing("after the call in the input", "input")
     seen = set()
-    for position, item in enumerate(items):
-        kind, call_id = string(item.get("type")), string(item.get("call_id"))
-        if kind in CALLS + _ACTIONS:
-            pairing.called(position, [(call_id, string(item.get("name")) or kind)])
-        elif kind.removesuffix("_output") not in CALLS + _ACTIONS:
-            continue
-        elif call_id in seen or not held_elsewhere:
-            pairing.returned(position, call_id)
-        seen.add(call_id)
+    for position, entry in _history(body):
+        if isinstance(entry, Called):
+            pairing.called(position, [(entry.id, entry.name)])
+            seen.add(entry.id)
+        elif isinstance(entry, Returned) and (entry.id in seen or not held_elsewhere):
+            pairing.returned(position, entry.id)
     pairing.close()
     return pairing.errors
 
@@ -55,14 +48,29 @@ def _items(body: Json) -> list[dict[str, Json]]:
     return [{"role": "user", "content": given}] if isinstance(given, str) else mappings(given)
 
 
-def _entries(item: dict[str, Json]) -> Iterator[Entry]:
+def _history(body: Json) -> Iterator[tuple[int, Entry]]:
+    items = _items(body)
+    calls = (item for item in items if string(item.get("type")).endswith("_call"))
+    hosted = {string(call.get("call_id")) for call in calls if not is_client_call(call)}
+    return ((position, entry) for position, item in enumerate(items) for entry in _entries(item, hosted))
+
+
+def _is_result(item: dict[str, Json], hosted: set[str]) -> bool:
+    kind = string(item.get("type"))
+    if not kind.endswith("_output") or string(item.get("call_id")) in hosted - {""}:
+        return False
+    return kind.removesuffix("_output") in CALLS + ACTIONS or item.get("execution") == "client"
+
+
+def _entries(item: dict[str, Json], hosted: set[str]) -> Iterator[Entry]:
     kind = item.get("type") or ("message" if "role" in item else "item_reference")
-    if kind in CALLS:
+    if is_client_call(item):
         call = tool_call(item)
         yield Called(call.id, call.name, parse(call.arguments, otherwise=call.arguments))
-    elif kind in _RESULTS:
-        yield Returned(string(item.get("call_id")), result_content(item.get("output")))
+    elif _is_result(item, hosted):
+        content = result_content(item["output"]) if "output" in item else own_fields(item)
+        yield Returned(string(item.get("call_id") or item.get("id")), content, item.get("status") == "failed")
     elif kind == "message":
         yield from (Said(string(item.get("role")), piece) for piece in pieces(item.get("content")))
     else:
-        yield Said("user" if string(kind).endswith(("_output", "_response")) else "assistant", item)
+        yield Said("user" if kind == "mcp_approval_response" else "assistant", item)

@@ -8,6 +8,8 @@ from harness.dialects import reports, sse
 from harness.dialects.values import as_text, count, mapping, mappings, parse, string
 
 CALLS = ("function_call", "custom_tool_call")
+# OpenAI defines these tools and the agent runs them. They have no name, so each goes by its item's type.
+ACTIONS = ("computer_call", "shell_call", "local_shell_call", "apply_patch_call")
 _UNFINISHED = ("queued", "in_progress")
 _ENDS = (
     "response.completed",
@@ -35,11 +37,25 @@ def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
     return turn.reading()
 
 
+def is_client_call(item: dict[str, Json]) -> bool:
+    kind = item.get("type")
+    is_hosted = string(mapping(item.get("environment")).get("type")).startswith("container")
+    runs_here = item.get("execution") == "client" or (kind in ACTIONS and not is_hosted)
+    return kind in CALLS or (runs_here and string(kind).endswith("_call"))
+
+
 def tool_call(item: dict[str, Json]) -> ToolCall:
+    if item.get("type") not in CALLS:
+        return ToolCall(string(item.get("call_id")), string(item.get("type")), as_text(own_fields(item)))
     arguments = item.get("arguments", item.get("input"))
     if not isinstance(arguments, str):
         arguments = "" if arguments is None else as_text(arguments)
     return ToolCall(string(item.get("call_id")), string(item.get("name")), arguments)
+
+
+def own_fields(item: dict[str, Json]) -> dict[str, Json]:
+    labels = ("type", "id", "call_id", "status")
+    return {name: value for name, value in item.items() if name not in labels and value is not None}
 
 
 class _Turn:
@@ -106,7 +122,7 @@ class _Turn:
         text, calls = [], []
         for index, item in self.items.items():
             so_far = "".join(self.deltas.get(index, ()))
-            if item.get("type") in CALLS:
+            if is_client_call(item):
                 call = tool_call(item)
                 calls.append(replace(call, arguments=so_far or call.arguments))
             elif item.get("type") == "message":

@@ -7,9 +7,9 @@ from harness.core.usage import Usage
 from harness.dialects import sse
 from harness.dialects.openai_chat.writing import error_body
 from harness.dialects.openai_responses import history
-from harness.dialects.openai_responses.reading import CALLS
+from harness.dialects.openai_responses.reading import ACTIONS, CALLS, is_client_call
 from harness.dialects.replies import CREATED, REFUSAL, Turn, deltas, known
-from harness.dialects.values import dump, mapping, mappings, string
+from harness.dialects.values import dump, mapping, mappings, parse, string
 
 _LAST_IN_SEQUENCE = 1_000_000
 
@@ -53,7 +53,7 @@ def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
     document = mapping(document)
     response = mapping(document.get("response")) or document
     for item in mappings(response.get("output")) + mappings([document.get("item")]):
-        if item.get("type") in CALLS and (call_id := string(item.get("call_id"))) in ids:
+        if is_client_call(item) and (call_id := string(item.get("call_id"))) in ids:
             item["call_id"] = ids[call_id]
 
 
@@ -85,7 +85,10 @@ def _output(turn: Turn) -> list[dict[str, Json]]:
         items.append({"id": f"msg_{turn.id}", "type": "message", "role": "assistant", "content": [part]})
     tools = history.tools(turn.asked)
     for number, call in enumerate(turn.tool_calls):
-        tool = tools.get(call.name, {})
+        tool, fields = tools.get(call.name, {}), mapping(parse(call.arguments))
+        if not tool and (call.name in ACTIONS or fields.get("execution") == "client"):
+            items.append(fields | {"id": f"tc_{turn.id}{number}", "type": call.name, "call_id": call.id})
+            continue
         item = {"id": f"fc_{turn.id}{number}", "type": "function_call", "arguments": call.arguments}
         if tool.get("type") == "custom":
             item = {"id": f"ctc_{turn.id}{number}", "type": "custom_tool_call", "input": call.arguments}
@@ -110,6 +113,10 @@ def _message_events(item: dict[str, Json]) -> Iterator[dict[str, Json]]:
 
 
 def _call_events(item: dict[str, Json]) -> Iterator[dict[str, Json]]:
+    if item["type"] not in CALLS:
+        yield {"type": "response.output_item.added", "item": item | {"status": "in_progress"}}
+        yield {"type": "response.output_item.done", "item": item}
+        return
     field = "arguments" if item["type"] == "function_call" else "input"
     kind = f"response.{item['type']}_{field}"
     yield {"type": "response.output_item.added", "item": item | {"status": "in_progress", field: ""}}
