@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -55,6 +56,14 @@ class Copies:
                 raise
         return digest.hexdigest()
 
+    def add_small(self, data: bytes) -> str:
+        """Reading a copy that is there already costs less than writing it again."""
+        digest = digest_of([data])
+        with suppress(OSError), open(os.path.join(self._contents, digest), "rb") as file:
+            if file.read() == data:
+                return digest
+        return self.add([data])
+
     def read(self, digest: str) -> Iterator[bytes]:
         """Raises after the last piece if the copy is not what was stored."""
         path, actual = Path(self._contents, digest), hashlib.sha256()
@@ -69,7 +78,7 @@ class Copies:
             raise FileError(f"The copy {shown(path)} is damaged.")
 
     def add_json(self, value: Json) -> str:
-        return self.add([json.dumps(value, separators=(",", ":")).encode()])
+        return self.add_small(json.dumps(value, separators=(",", ":")).encode())
 
     def read_json(self, digest: str) -> Json:
         return json.loads(b"".join(self.read(digest)))

@@ -24,7 +24,7 @@ from harness.taps.inside.witness import signature
 _NEVER = (".harness", ".harness-revert-*", ".git", "__pycache__", ".pytest_cache")
 _TICK = 20_000_000  # Nanoseconds. Two writes closer together than this may get one time.
 _SECOND = 1_000_000_000
-_LONGEST_TEXT = 1 << 20
+_SMALL = 1 << 20
 _CAT = "import shutil, sys; shutil.copyfileobj(open(sys.argv[1], 'rb'), sys.stdout.buffer)"
 READING = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
@@ -92,7 +92,7 @@ class FolderSource(Source):
         if thing["kind"] != "file":
             return [thing["kind"], thing.get("to"), thing.get("signature")]
         content = thing["sha256"]
-        if thing["size"] <= _LONGEST_TEXT:
+        if thing["size"] <= _SMALL:
             with suppress(FileError, UnicodeDecodeError):
                 content = b"".join(self.copies.read(content)).decode()
         return ["file", thing["mode"] & 0o7700, content]
@@ -127,8 +127,10 @@ class FolderSource(Source):
     def _digest(self, name: str, status: os.stat_result, is_held: bool) -> str | None:
         try:
             with _opened(self.path_of(name), is_held) as file:
-                keep = status.st_size <= self.max_copy
-                return self.copies.add(pieces(file)) if keep else digest_of(pieces(file))
+                if status.st_size > self.max_copy:
+                    return digest_of(pieces(file))
+                is_small = status.st_size <= _SMALL
+                return self.copies.add_small(file.read()) if is_small else self.copies.add(pieces(file))
         except OSError:
             return None
 

@@ -75,8 +75,13 @@ def _obstacle(source: FolderSource, undo: Undo) -> str | None:
     for thing in filter(None, (undo.now, undo.target)):
         if thing["kind"] not in ("file", "folder", "link"):
             return f"revert cannot copy or make this kind of thing ({thing['kind']})"
-    if undo.target and undo.target["kind"] == "file" and not source.copies.has(undo.target["sha256"]):
-        return "there is no copy of it (a file over `max_copy` is not copied)"
+    if undo.target and undo.target["kind"] == "file":
+        if not source.copies.has(undo.target["sha256"]):
+            return "there is no copy of it (a file over `max_copy` is not copied)"
+        try:
+            digest_of(source.copies.read(undo.target["sha256"]))
+        except FileError:
+            return "its copy is damaged"
     path = source.path_of(name)
     is_side_file = any(path.endswith(end) and os.path.isfile(path.removesuffix(end)) for end in SIDE_FILES)
     if is_side_file or any(os.path.lexists(path + end) for end in SIDE_FILES):
@@ -176,8 +181,6 @@ def _close_up(spot: _Spot, undo: Undo) -> None:
 
 
 def _remove(spot: _Spot, undo: Undo) -> None:
-    if undo.target and undo.target["kind"] == "file":
-        digest_of(spot.source.copies.read(undo.target["sha256"]))  # Raises if it is damaged.
     spot.secure(undo, undo.now)
     spot.confirm()
     (os.rmdir if is_folder(undo.now) else os.unlink)(spot.name, dir_fd=spot.at)

@@ -19,7 +19,7 @@ from harness.state.source import Source, Things
 from harness.state.watches import source_from
 from harness.store.cassettes import blaming, check_version
 from harness.store.journals import state_folder
-from harness.store.lines import Appender, parse_lines, read_text, shown, writing
+from harness.store.lines import RESTORE, Appender, parse_lines, read_text, shown, writing
 
 VERSION = 1
 
@@ -142,6 +142,14 @@ def _refuse_blind(source: Source, found: Things) -> None:
 
 
 def load(path: Path) -> Snapshot:
+    try:
+        return _load(path)
+    except FileError as error:
+        remedy = "Nothing can be reverted with it: delete it, and take a new snapshot."
+        raise FileError(str(error).replace(RESTORE, remedy)) from None
+
+
+def _load(path: Path) -> Snapshot:
     lines = parse_lines(path, read_text(path), may_be_cut=True)
     number, first = next(lines)
     check_version(path, number, first, "snapshot", VERSION)

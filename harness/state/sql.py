@@ -3,14 +3,16 @@
 import sqlite3
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from harness.taps.inside.witness_rows import quoted, sqlite_tables
 
 _MARKS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric": ":{}", "named": ":p{}"}
 _POSTGRES_COLUMNS = """
-SELECT n.nspname::text, c.relname::text, a.attname::text, coalesce(a.attnum = ANY (i.indkey), false)
+SELECT n.nspname::text, c.relname::text, a.attname::text,
+    coalesce(a.attnum = ANY (i.indkey), false) AS is_key,
+    a.atttypid IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype) AS is_integer
 FROM pg_class c
 JOIN pg_namespace n ON n.oid = c.relnamespace
 JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated = ''
@@ -18,7 +20,7 @@ LEFT JOIN pg_index i ON i.indrelid = c.oid AND i.indisprimary
 WHERE c.relkind = 'r' AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'
 ORDER BY 1, 2, a.attnum
 """
-# Values travel as text, so whatever shapes that text is fixed.
+# All but integers travel as text, so whatever shapes that text is fixed.
 _POSTGRES_SETTINGS = (
     "TimeZone = 'UTC'",
     "DateStyle = 'ISO, YMD'",
@@ -34,6 +36,7 @@ class Table:
     sql: str
     columns: list[str]
     key: list[str]
+    integers: list[str] = field(default_factory=list)
 
 
 class Sql:
@@ -62,11 +65,11 @@ class Sql:
     def quote(self, column: str) -> str:
         return column if column.isidentifier() else quoted(column)
 
-    def select(self, column: str) -> str:
+    def select(self, table: Table, column: str) -> str:
         return self.quote(column)
 
     def rows(self, table: Table) -> list[Sequence[object]]:
-        columns = ", ".join(map(self.select, table.columns))
+        columns = ", ".join(self.select(table, column) for column in table.columns)
         return self.run(f"SELECT {columns} FROM {self.only}{table.sql}")
 
     def run(self, statement: str) -> list[Sequence[Any]]:
@@ -100,7 +103,7 @@ class Sqlite(Sql):
     def quote(self, column: str) -> str:
         return quoted(column)
 
-    def select(self, column: str) -> str:
+    def select(self, table: Table, column: str) -> str:
         return f"+{quoted(column)}"  # An expression has no declared type for a converter to act on.
 
 
@@ -118,18 +121,19 @@ class Postgres(Sql):
 
     def tables(self, named: Mapping[str, Sequence[str]]) -> list[Table]:
         found: dict[str, Table] = {}
-        for schema, name, column, is_key in self.run(_POSTGRES_COLUMNS):
+        for schema, name, column, is_key, is_integer in self.run(_POSTGRES_COLUMNS):
             title = name if schema == "public" else f"{schema}.{name}"
             table = found.setdefault(title, Table(title, f"{quoted(schema)}.{quoted(name)}", [], []))
             table.columns.append(column)
             table.key.extend([column] * is_key)
+            table.integers.extend([column] * is_integer)
         return list(found.values())
 
     def quote(self, column: str) -> str:
         return quoted(column)
 
-    def select(self, column: str) -> str:
-        return f"{quoted(column)}::text AS {quoted(column)}"
+    def select(self, table: Table, column: str) -> str:
+        return quoted(column) + ("" if column in table.integers else "::text")
 
 
 def speak_to(connection: Any) -> Sql:

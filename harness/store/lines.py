@@ -14,7 +14,7 @@ from harness.core.text import clip, inert
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 _MERGE_MARKERS = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
-_RESTORE = "Restore it from git, or record it again."
+RESTORE = "Restore it from git, or record it again."
 _MEND_DRAFT = "Delete that line and those after it, or the whole draft."
 
 
@@ -26,7 +26,7 @@ def shown(path: Path) -> str:
 
 
 def bad_line(path: Path, number: int, cause: str, remedy: str | None = None) -> FileError:
-    remedy = remedy or (_MEND_DRAFT if path.suffix.startswith(".draft") else _RESTORE)
+    remedy = remedy or (_MEND_DRAFT if path.suffix.startswith(".draft") else RESTORE)
     return FileError(f"{shown(path)}, line {number}: {cause}. {remedy}")
 
 
