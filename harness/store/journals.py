@@ -108,7 +108,8 @@ def _read_event(line: Json, requests: RequestReader) -> Event:
         raise ValueError("this is not an event of a run")
     if isinstance(request := line.get("request"), dict):
         request_type = FunctionRequestRecord if "function" in request else HttpRequestRecord
-        line["request"] = requests.read(line.get("index", 0), request_type.model_validate(request))
+        index = _adapter(int).validate_python(line.get("index"))
+        line["request"] = requests.read(index, request_type.model_validate(request))
     if isinstance(reply := line.get("reply"), dict):
         reply_type = HttpReplyRecord if "status" in reply else FunctionReplyRecord
         line["reply"] = read_reply(reply_type.model_validate(reply), line.get("duration", 0))

@@ -5,6 +5,7 @@ import codecs
 import json
 import re
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 from harness.core.exchange import (
     Chunk,
@@ -77,6 +78,7 @@ class RequestReader:
                 raise ValueError("its arguments are not an object")
             request = FunctionRequest(record.function, arguments)
         else:
+            urlsplit(record.url)  # Refused here, where its line is known.
             earlier = base if isinstance(base, HttpRequest) else None
             if isinstance(record.headers, list):
                 headers = _pairs(record.headers)

@@ -91,6 +91,7 @@ BAD = {
     "two in one": (GOOD * 2, 5, "does not belong"),
     "bad field": (GOOD.replace("200", '"fine"'), 2, "reply.status"),
     "bad base": (GOOD.replace('"method"', '"base": 7, "method"'), 2, "exchange 7"),
+    "bad URL": (GOOD.replace("a.test", "["), 2, "URL"),
     "other JSON": ('{"prompt": "hi"}\n', 1, "not the header of a cassette"),
     "not text": (LINES[0] + "\xff\xfe\xfd\n", 2, "not UTF-8"),
 }
