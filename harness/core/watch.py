@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, TypeAlias
 
+from harness.core.text import brief, clip
+
 By: TypeAlias = Literal["run", "likely", "unknown", "later"]
 """
 run      the run's own code was seen to write it
@@ -66,19 +68,20 @@ class Changed:
     """Whether it changed during that step, and not after it."""
     intent: str | None = None
     intent_from: Literal["agent", "model"] | None = None
+    attempt: int = 1
+    is_back: bool = False
+    """Whether this change leaves the thing as it was at the snapshot."""
 
     @property
     def how(self) -> str:
         return verb(self.before, self.after)
 
-
-@dataclass(frozen=True, slots=True)
-class Watching:
-    """The snapshot has been taken."""
-
-    at: float
-    watches: tuple[str, ...]
-    """The kind of each: folder, command or database."""
+    def __str__(self) -> str:
+        detail = f" ({clip(self.detail)})" if self.detail else ""
+        step = "" if self.step is None else f", {'in' if self.during else 'after'} step {self.step}"
+        intent = f", {self.intent_from}'s intent {brief(self.intent, 80)}" if self.intent else ""
+        writer = "" if self.by == "run" else "; the writer was not seen"
+        return f"{clip(self.what, 200)} {self.how}{detail}{step}{intent}{writer}"
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -100,6 +103,17 @@ class Footprint:
     marks: tuple[Mark, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Watching:
+    """The snapshot has been taken."""
+
+    at: float
+    watches: tuple[str, ...]
+    """The kind of each: folder, command or database."""
+    clean: Footprint | None = None
+    """The clean run's, if the cassette has it."""
+
+
 def verb(before: object, after: object) -> str:
     return "created" if before is None else "deleted" if after is None else "modified"
 
@@ -111,7 +125,7 @@ def net(events: Iterable[object]) -> list[Changed]:
         if isinstance(event, Changed):
             first = merged.get((event.watch, event.what), event)
             merged[event.watch, event.what] = replace(event, before=first.before)
-    return [change for change in merged.values() if change.before != change.after]
+    return [change for change in merged.values() if not change.is_back]
 
 
 def lasting(events: Sequence[object]) -> list[Changed]:

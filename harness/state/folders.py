@@ -22,6 +22,7 @@ from harness.taps.inside.clock import real
 from harness.taps.inside.witness import signature
 
 _NEVER = (".harness", ".harness-revert-*", ".git", "__pycache__", ".pytest_cache")
+_DRAFT = re.compile(r"(?<=\.jsonl)\.draft\d*$")
 _TICK = 20_000_000  # Nanoseconds. Two writes closer together than this may get one time.
 _SECOND = 1_000_000_000
 _SMALL = 1 << 20
@@ -88,14 +89,15 @@ class FolderSource(Source):
         return {name: thing for name, thing in things.items() if thing is not None}
 
     def meaning(self, thing: Thing) -> Json:
-        """Without the owner and the bits that a umask decides, which differ between machines."""
+        """Without the owner and the group's right to write, in which machines commonly differ."""
+        mode = thing.get("mode", 0) & ~stat.S_IWGRP
         if thing["kind"] != "file":
-            return [thing["kind"], thing.get("to"), thing.get("signature")]
+            return [thing["kind"], mode, thing.get("to"), thing.get("signature")]
         content = thing["sha256"]
         if thing["size"] <= _SMALL:
             with suppress(FileError, UnicodeDecodeError):
                 content = b"".join(self.copies.read(content)).decode()
-        return ["file", thing["mode"] & 0o7700, content]
+        return ["file", mode, content]
 
     def detail(self, before: Thing | None, after: Thing | None) -> str:
         old, new = _words(before), _words(after)
@@ -121,7 +123,11 @@ class FolderSource(Source):
             yield name, status
             for entry in inside:
                 child = entry if name == "." else f"{name}/{entry}"
-                if not (self._excluded(entry) or self._excluded(child) or f"{path}/{entry}" in skip):
+                if not (
+                    self._excluded(entry)
+                    or self._excluded(child)
+                    or _DRAFT.sub("", f"{path}/{entry}") in skip
+                ):
                     pending.append(child)
 
     def _digest(self, name: str, status: os.stat_result, is_held: bool) -> str | None:

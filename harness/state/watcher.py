@@ -1,16 +1,17 @@
 """Follows the watched state through one run, and says of each change who made it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal
 
+from harness.core.errors import FileError
 from harness.core.exchange import Json
 from harness.core.watch import By
 from harness.state.databases import DatabaseSource
 from harness.state.folders import FolderSource
 from harness.state.sightings import Sighting, Sightings
 from harness.state.snapshots import ChangeRecord, EndedRecord, Snapshot
-from harness.state.source import Unreadable, differences
+from harness.state.source import differences
 from harness.store.lines import writing
 
 
@@ -45,34 +46,40 @@ class Watcher:
             "databases": [one.file for one in sources if isinstance(one, DatabaseSource) and one.file],
         }
 
-    def look(self, moment: Callable[[Sighting | None], Moment], *, last: bool = False) -> list[ChangeRecord]:
-        """A source that cannot be read is tried again at the next look. At the last, that is an error."""
-        changes = []
-        for watch, source in enumerate(self.snapshot.sources):
+    def look(
+        self, moment: Callable[[Sighting | None], Moment], *, patient: bool = False, last: bool = False
+    ) -> tuple[list[ChangeRecord], FileError | None]:
+        """A source that cannot be read is tried again at the next look, unless this one is `patient`."""
+        changes: list[ChangeRecord] = []
+        failure: FileError | None = None
+        for watch in range(len(self._things)):
             try:
-                new = source.read(patient=last)
-            except Unreadable:
-                if last:
-                    raise
-                if not moment(None).acting:
-                    self._idle_unseen.add(watch)
-                continue
-            old, self._things[watch] = self._things[watch], new
-            seen = self._sightings[watch].take(old)
-            for name, before, after in differences(old, new):
-                when = moment(seen.get(name))
-                by = _by(seen.get(name), when.acting and watch not in self._idle_unseen)
-                about = {"step": when.step, "during": when.during, "intent": when.intent}
-                change = {"watch": watch, "name": name, "before": before, "after": after, "by": by}
-                changes.append(
-                    ChangeRecord.model_validate({**change, **about, "intent_from": when.intent_from})
-                )
-                self.snapshot.add(changes[-1])
-            self._idle_unseen.discard(watch)
-        if last:
-            self.snapshot.add(EndedRecord())
-            self.snapshot.sightings.unlink(missing_ok=True)
+                changes += self._look_at(watch, moment, patient)
+            except FileError as error:
+                failure = error if patient else None
+                self._idle_unseen |= set() if moment(None).acting else {watch}
+        try:
+            for change in changes:
+                self.snapshot.add(change)
+            if last and failure is None:
+                self.snapshot.add(EndedRecord())
+                self.snapshot.sightings.unlink(missing_ok=True)
+        except FileError as error:
+            failure = error
         self.snapshot.close()
+        return changes, failure
+
+    def _look_at(
+        self, watch: int, moment: Callable[[Sighting | None], Moment], patient: bool
+    ) -> list[ChangeRecord]:
+        old, new = self._things[watch], self.snapshot.sources[watch].read(patient=patient)
+        seen, changes = self._sightings[watch].take(old), []
+        for name, before, after in differences(old, new):
+            about = asdict(moment(seen.get(name)))
+            by = _by(seen.get(name), about.pop("acting") and watch not in self._idle_unseen)
+            changes.append(ChangeRecord(watch=watch, name=name, before=before, after=after, by=by, **about))
+        self._things[watch] = new
+        self._idle_unseen.discard(watch)
         return changes
 
 

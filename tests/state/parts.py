@@ -35,7 +35,8 @@ class Watched:
             owner.close()
 
     def look(self, acting=False, last=False):
-        changes = self.watcher.look(lambda _: Moment(acting), last=last)
+        changes, error = self.watcher.look(lambda _: Moment(acting), patient=last, last=last)
+        assert error is None
         return {change.name: change.by for change in changes}
 
     def end(self, acting=False):
