@@ -51,14 +51,14 @@ def ask(provider, form, server, messages=MESSAGES):
     }
     if provider == "openai":
         with openai.OpenAI(**options) as client:
-            return _ask_openai(client.chat.completions, form, {"model": "scripted", "messages": messages})
+            return ask_openai(client.chat.completions, form, {"model": "scripted", "messages": messages})
     with anthropic.Anthropic(**options) as client:
-        return _ask_anthropic(
+        return ask_anthropic(
             client.messages, form, {"model": "scripted", "messages": messages, "max_tokens": 99}
         )
 
 
-def _ask_openai(api, form, request):
+def ask_openai(api, form, request):
     usage = {"stream_options": {"include_usage": True}}
     if form == "raw":
         return _add_up_openai(api.create(**request, **usage, stream=True))
@@ -94,7 +94,7 @@ def _add_up_openai(chunks):
     return heard
 
 
-def _ask_anthropic(api, form, request):
+def ask_anthropic(api, form, request):
     if form == "raw":
         return _add_up_anthropic(api.create(**request, stream=True))
     if form == "plain":
