@@ -8,16 +8,20 @@ from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.dialects.values import amount, as_text, count, mapping, mappings, parse, string
 
 _STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand")
-_MODEL_IN_URL = re.compile(
-    r"/(?:models|endpoints)/([^/:?]+):|/model/([^?]+)/(?:converse|invoke)|/deployments/([^/?]+)/"
-)
+_MODEL_IN_URL = re.compile(r"/(?:models|endpoints)/([^/:?]+):|/deployments/([^/?]+)/")
+_BEDROCK_MODEL = re.compile(r"/model/([^?]+)/(?:converse|invoke)")
 
 
 def model_asked_for(request: HttpRequest) -> str | None:
-    if model := string(mapping(request.body).get("model")):
+    if model := string(mapping(request.body).get("model")) or bedrock_model(request.url):
         return model
     match = _MODEL_IN_URL.search(request.url)
-    return unquote(match[1] or match[2] or match[3]) if match else None
+    return unquote(match[1] or match[2]) if match else None
+
+
+def bedrock_model(url: str) -> str | None:
+    match = _BEDROCK_MODEL.search(url)
+    return unquote(match[1]) if match else None
 
 
 def whole_object(body: bytes) -> dict[str, Json] | None:

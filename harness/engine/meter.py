@@ -7,6 +7,7 @@ from harness.core.exchange import Ending, HttpReply, HttpRequest
 from harness.core.journal import took_effect, total
 from harness.core.prices import Price, cost, price_key
 from harness.core.usage import Reading, Usage, usages
+from harness.dialects.reports import model_asked_for
 
 
 class Meter:
@@ -29,7 +30,7 @@ class Meter:
             return Decimal(0)
         if reading.reported_cost is not None:
             return reading.reported_cost
-        asked_for = request.body.get("model") if isinstance(request.body, dict) else None
+        asked_for = model_asked_for(request)
         return total(
             cost(
                 usage,

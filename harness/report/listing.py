@@ -1,7 +1,7 @@
 """A cassette or a journal, exchange by exchange, as `harness show` prints it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from harness.core.cassette import Cassette
@@ -11,7 +11,7 @@ from harness.core.plain import plain
 from harness.core.prices import Price
 from harness.core.text import brief, clip, count, dollars
 from harness.core.tools import target_of
-from harness.core.usage import Reading, Usage
+from harness.core.usage import Reading, Usage, counted_elsewhere
 from harness.dialects import recognise
 from harness.engine.meter import Meter
 from harness.engine.misses import describe_call
@@ -26,6 +26,7 @@ class _Row:
     reading: Reading | None
     cost: Decimal | None
     unanswered: bool = False
+    counted_elsewhere: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ class Listing:
         billed = [
             usage
             for row, one in zip(self.rows, exchanges, strict=True)
-            if row.reading and took_effect(row.exchange.reply, row.exchange.ending)
+            if row.reading
+            and not row.counted_elsewhere
+            and took_effect(row.exchange.reply, row.exchange.ending)
             for usage in (one, *one["sub_calls"])
         ]
         totals = {
@@ -81,7 +84,7 @@ def of_cassette(cassette: Cassette, prices: Mapping[str, Price], *, draft: bool 
         "status": outcome and outcome.status,
         "output": outcome and plain(outcome.output),
     }
-    return Listing([_priced(exchange, meter) for exchange in cassette.trunk], facts)
+    return Listing(_billed_once([_priced(exchange, meter) for exchange in cassette.trunk]), facts)
 
 
 def of_journal(journal: Journal) -> Listing:
@@ -99,7 +102,15 @@ def of_journal(journal: Journal) -> Listing:
         "problems": [problem.message for problem in journal.problems],
         "output": ended and plain(ended.output),
     }
-    return Listing([_journalled(entry, journal) for entry in journal.entries], facts)
+    return Listing(_billed_once([_journalled(entry, journal) for entry in journal.entries]), facts)
+
+
+def _billed_once(rows: list[_Row]) -> list[_Row]:
+    free = counted_elsewhere([row.reading for row in rows])
+    return [
+        replace(row, cost=Decimal(0), counted_elsewhere=True) if at in free else row
+        for at, row in enumerate(rows)
+    ]
 
 
 def _journalled(entry: Entry, journal: Journal) -> _Row:

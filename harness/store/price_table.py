@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from harness.core.prices import Price, Tier, rate_named
 from harness.core.usage import Usage
+from harness.dialects.reports import bedrock_model
 
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot
     from genai_prices.types import ModelInfo, ModelPrice, Provider
 
-# Cached audio is charged as fresh audio, which costs more, and no readable call searches stored files.
+# Cached audio is charged as fresh audio, which costs more, and a search of stored files is a sub-call.
 _SAFE_TO_LEAVE_OUT = ("cache_audio_read_mtok", "storage_searches_kcount")
 # The table's names for what `Usage` calls a service tier.
 _TIER_SELECTORS = ("service_tier", "speed", "processing")
@@ -49,6 +50,12 @@ def _table() -> "DataSnapshot":
 
 
 def _find(name: str, url: str) -> "tuple[Provider, ModelInfo] | None":
+    if (on_bedrock := bedrock_model(url)) is not None:
+        # Only the route tells a global profile from a regional one, and it does so behind any host.
+        for spelling in (on_bedrock, name):
+            with suppress(LookupError):
+                return _table().find_provider_model(spelling, None, "aws", None)
+    name = name.removeprefix("models/")
     for api_url in (url, None):  # A gateway's URL says nothing, but the model's name may.
         with suppress(LookupError):
             return _table().find_provider_model(name, None, None, api_url)

@@ -111,6 +111,12 @@ def test_the_date_decides():
     assert (before.input, after.input) == (10, 2)
 
 
+@pytest.mark.parametrize(("profile", "rate"), [("us", "3.3"), ("global", "3")])
+def test_bedrocks_route_decides_the_price_behind_any_host(profile, rate):
+    url = f"https://gateway.example/model/{profile}.anthropic.claude-sonnet-4-5-20250929-v1%3A0/invoke"
+    assert look_up(Usage("claude-sonnet-4-5-20250929"), url, WHEN).input == Decimal(rate)
+
+
 def test_a_model_behind_an_unknown_host_is_found_by_name():
     assert look_up(Usage("gpt-4o-2024-08-06"), LOCAL, WHEN).input == Decimal("2.5")
 
