@@ -145,11 +145,13 @@ def _check_peer(owner: Owner, action: str, host: Any, port: int) -> None:
 
 def _refuse_host(owner: Owner, action: str, host: str, port: int | None) -> NoReturn:
     target = authority(host, port)
+    who = culprit()
+    action = "open a WebSocket to" if who.startswith("websocket") else action
     refuse(
         owner,
-        f"{culprit()} tried to {action} {target}, which the harness can neither record nor replay. "
+        f"{who} tried to {action} {target}, which the harness can neither record nor replay. "
         f'List "{target}" under `live`, declare the function that makes the call in `reads` or `effects`, '
-        "or use a client that the harness taps (httpx, httpx2, requests, urllib3 or urllib).",
+        "or use a client that the harness taps (httpx, httpx2, aiohttp, requests, urllib3 or urllib).",
     )
 
 

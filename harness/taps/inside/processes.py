@@ -17,6 +17,7 @@ RUN_VARIABLE = "HARNESS_RUN"
 PASS_ON_VARIABLE = "HARNESS_PASS_ON"
 """The names of the proxy's variables, which a Python child gives to its own children."""
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+_NODE_PRELOAD = os.path.join(os.path.dirname(BOOT), "node", "preload.cjs")
 
 _ENV_POSITION = 10
 """Of `env` among the arguments of `subprocess.Popen`."""
@@ -45,11 +46,14 @@ def forked(owner: Owner) -> bool:
 def hooked_environment(
     base: Mapping[str, str], proxy_variables: Mapping[str, str], settings: Mapping[str, Any]
 ) -> dict[str, str]:
-    """`base`, with the proxy's variables and what makes a Python child load these hooks."""
+    """`base`, with the proxy's variables and what makes a Python or Node child load its hooks."""
     environment = {**base, **proxy_variables}
     path = environment.get("PYTHONPATH")
     entries = [entry for entry in path.split(os.pathsep) if entry != BOOT] if path else []
     environment["PYTHONPATH"] = os.pathsep.join([BOOT, *entries])
+    preload = f"--require {json.dumps(_NODE_PRELOAD, ensure_ascii=False)}"
+    if preload not in (options := environment.get("NODE_OPTIONS", "")):
+        environment["NODE_OPTIONS"] = f"{preload} {options}".rstrip()
     environment[RUN_VARIABLE] = json.dumps(settings)
     environment[PASS_ON_VARIABLE] = ",".join(proxy_variables)
     return environment

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from . import aiohttp_reroute, native
 from .control import open_tunnel
 from .guard import culprit, refuse
 from .hosts import authority, canonical
@@ -50,6 +51,8 @@ def install(patches: Patches) -> None:
     patches.on_undo(_drop_tunnels)
     patches.when_imported("http.client", lambda module: _patch_http_client(patches, module))
     patches.when_imported("urllib3.connection", lambda module: _patch_urllib3(patches, module))
+    patches.when_imported("aiohttp.connector", lambda module: _patch_aiohttp(patches, module))
+    native.install(patches)
 
 
 def route_to(scope: Scope, scheme: str, host: str, port: int) -> Route | None:
@@ -138,6 +141,10 @@ def _drop_tunnels() -> None:
             _drop_socket(connection)
     _tunnels.clear()
     _urls.clear()
+
+
+def _patch_aiohttp(patches: Patches, module: Any) -> None:
+    aiohttp_reroute.patch(patches, lambda *address: route_to(current(), *address), module)
 
 
 def _patch_http_client(patches: Patches, module: Any) -> None:
