@@ -22,8 +22,9 @@ class Embeddings(Unread):
         self._host = host
 
     def claims(self, request: HttpRequest, path: str) -> bool:
-        has_field = self._field is None or self._field in mapping(request.body)
-        return request.method == "POST" and has_field and self._route.search(path) is not None
+        if request.method != "POST" or not self._route.search(path):
+            return False
+        return self._field is None or reports.asks_with(request, path, self._field)
 
     def read(self, request: HttpRequest, reply: HttpReply | None) -> Reading:
         reading = super().read(request, reply)

@@ -9,6 +9,7 @@ from harness.dialects.histories import settings
 from harness.dialects.openai_chat import OpenAIChat
 from harness.dialects.openai_chat.writing import closing_frames, usage_of
 from harness.dialects.replies import CREATED, Turn, deltas, known
+from harness.dialects.reports import asks_with
 from harness.dialects.values import dump, mapping
 
 _FINISH_REASONS: Mapping[str | None, str] = {"length": "length", "refusal": "content_filter"}
@@ -21,7 +22,7 @@ class OpenAICompletions(OpenAIChat):
         is_route = path.endswith("/completions") and not path.endswith(
             ("/chat/completions", "/fim/completions")
         )
-        return request.method == "POST" and is_route and "prompt" in mapping(request.body)
+        return is_route and asks_with(request, path, "prompt")
 
     def conversation(self, request: HttpRequest) -> Conversation:
         prompt = Said("user", mapping(request.body).get("prompt"))

@@ -8,15 +8,28 @@ from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.dialects.values import amount, as_text, count, mapping, mappings, parse, string
 
 _STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand")
-_MODEL_IN_URL = re.compile(r"/(?:models|endpoints)/([^/:?]+):|/deployments/([^/?]+)/")
+_GOOGLE_MODEL = re.compile(r"/(?:models|tunedModels)/([^/:?]+)(?::|%3A)[a-z][A-Za-z]+(?:\?|$)")
+_DEPLOYMENT = re.compile(r"/(?:endpoints|deployments)/([^/:?]+)[:/]")
 _BEDROCK_MODEL = re.compile(r"/model/([^?]+)/(?:converse|invoke)")
 
 
 def model_asked_for(request: HttpRequest) -> str | None:
+    if match := _GOOGLE_MODEL.search(request.url):
+        return unquote(match[1])
     if model := string(mapping(request.body).get("model")) or bedrock_model(request.url):
         return model
-    match = _MODEL_IN_URL.search(request.url)
-    return unquote(match[1] or match[2]) if match else None
+    match = _DEPLOYMENT.search(request.url)
+    return unquote(match[1]) if match else None
+
+
+def asks_with(request: HttpRequest, path: str, *fields: str) -> bool:
+    """Whether a POST to a route that a tool might have too is a model call.
+
+    An imported file may have had its bodies filtered out. Then only the usual version in the route tells.
+    """
+    if request.form == "none":
+        return request.method == "POST" and re.search(r"/v1/[a-z]+$|/openai/deployments/", path) is not None
+    return request.method == "POST" and any(field in mapping(request.body) for field in fields)
 
 
 def bedrock_model(url: str) -> str | None:

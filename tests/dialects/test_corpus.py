@@ -128,3 +128,18 @@ def test_call_ids_are_replaced_and_nothing_else():
         assert dialect.read(request, dialect.with_call_ids(reply, ids)) == replace(
             before, tool_calls=calls
         ), row
+
+
+def test_a_file_whose_requests_and_headers_were_filtered_out_reads_the_same():
+    for row, request, reply in exchanges("bedrock_invoke", "openai_responses", "embeddings", "gemini"):
+        bare = replace(request, form="none", body=None, headers=())
+        if row["status"] != 200 or row["host"] == "api.deepseek.com":  # Its route has no version.
+            continue
+        whole, filtered = (recognise(one).read(one, reply) for one in (request, bare))
+        assert (filtered.usage, filtered.tool_calls) == (whole.usage, whole.tool_calls), row
+        if not any(maker in row["model"] for maker in ("cohere", "ai21", "mistral")):  # Only headers count.
+            usage = recognise(request).read(request, replace(reply, headers=())).usage
+            assert (usage.input_tokens, usage.output_tokens) == (
+                whole.usage.input_tokens,
+                whole.usage.output_tokens,
+            ), row

@@ -151,4 +151,5 @@ def test_a_model_that_bedrock_counts_but_we_cannot_read_has_usage():
 )
 def test_embeddings_have_input_only(path, reply):
     request = post(path, model="m", input="Hi")
-    assert (read(request, reply).usage, read(request, {}).usage) == (Usage("m", 8, 0), Usage("m"))
+    model = "text-embedding" if "predict" in path else "m"
+    assert (read(request, reply).usage, read(request, {}).usage) == (Usage(model, 8, 0), Usage(model))

@@ -2,8 +2,8 @@
 
 from harness.dialects.anthropic_messages import AnthropicMessages
 from harness.dialects.bedrock.converse import Converse, Nova
-from harness.dialects.bedrock.invoke import Invoke, is_anthropic, is_chat
-from harness.dialects.bedrock.prompts import FAMILIES, Other, Prompted
+from harness.dialects.bedrock.invoke import Invoke, Other, is_anthropic, is_chat
+from harness.dialects.bedrock.prompts import FAMILIES, Prompted
 from harness.dialects.openai_chat import OpenAIChat
 
 BEDROCK = (

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from harness.core.conversation import Conversation, Said
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading
-from harness.dialects.bedrock.service import Service, chunks, documents, metered
+from harness.dialects.bedrock.invoke import Other
+from harness.dialects.bedrock.service import chunks, documents
 from harness.dialects.histories import settings
 from harness.dialects.replies import Turn, deltas
-from harness.dialects.unread import Unread
 from harness.dialects.values import mapping, mappings, string
 
 
@@ -38,17 +38,6 @@ FAMILIES = (
     Family("mistral.", "prompt", "text", "stop_reason", _USUAL, "outputs", held_in_stream=True),
     Family("deepseek.", "prompt", "text", "stop_reason", _USUAL, "choices", held_in_stream=True),
 )
-
-
-class Other(Service, Unread):
-    """Any other model: its usage is known, and what it said is not."""
-
-    def read(self, request: HttpRequest, reply: HttpReply | None) -> Reading:
-        reading = metered(request, reply, super().read(request, reply))
-        embeds = any("embedding" in said or "embeddings" in said for said in documents(reply))
-        if embeds and reading.usage.input_tokens is not None:
-            return replace(reading, usage=replace(reading.usage, output_tokens=0))
-        return reading
 
 
 class Prompted(Other):

@@ -71,7 +71,7 @@ class _Turn:
         usage = frame.get("usage") or mapping(frame.get("x_groq")).get("usage")
         for position, choice in enumerate(mappings(frame.get("choices"))):
             index = count(choice.get("index"), position) or 0
-            reason = string(choice.get("finish_reason"))
+            reason = string(choice.get("finish_reason", choice.get("stop_reason")))  # Mistral on Bedrock
             self.finish_reasons[index] = reason or self.finish_reasons.get(index, "")
             self.error = self.error or reports.error_in(choice)
             usage = usage or choice.get("usage")  # Moonshot

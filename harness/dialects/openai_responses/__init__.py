@@ -11,7 +11,7 @@ from harness.dialects.editing import edit
 from harness.dialects.openai_chat.writing import error_body
 from harness.dialects.openai_responses import history, reading, writing
 from harness.dialects.replies import Failure, Turn
-from harness.dialects.values import mapping
+from harness.dialects.reports import asks_with
 
 _STREAM_IN_QUERY = re.compile(r"[?&]stream=true(&|$)", re.IGNORECASE)
 
@@ -26,13 +26,8 @@ class OpenAIResponses(Dialect):
             return False
         if re.search(r"/responses/resp_[^/]+/cancel$", path):
             return True
-        # Surveys and forms have this path too.
-        body = mapping(request.body)
-        return path.endswith(("/responses", "/responses/compact")) and (
-            "model" in body
-            or "previous_response_id" in body
-            or (path.endswith("/v1/responses") and "prompt" in body)
-        )
+        fields = ["model", "previous_response_id", *["prompt"] * path.endswith("/v1/responses")]
+        return path.endswith(("/responses", "/responses/compact")) and asks_with(request, path, *fields)
 
     def read(self, request: HttpRequest, reply: HttpReply | None) -> Reading:
         return reading.read(request, reply)
