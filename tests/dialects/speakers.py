@@ -6,8 +6,6 @@ Every SDK is imported when it is first used.
 import json
 from contextlib import closing
 
-import pytest
-
 from tests.dialects.sdks import Heard, ask_anthropic, ask_openai
 
 SCHEMA = {"type": "object", "properties": {"order_id": {"type": "string"}}, "required": ["order_id"]}
@@ -250,7 +248,7 @@ class Ollama(Speaker):
         return client.chat("scripted", self.history, tools=tools, stream=self.stream)
 
     def ask(self):
-        ollama = pytest.importorskip("ollama")
+        import ollama
 
         with ollama.Client(self.url) as client:
             answer = self.send(client)
