@@ -20,3 +20,9 @@ def test_refunds_only_the_damaged_order(replay):
     agent = RefundAgent()
     run = replay.run(lambda: agent.settle(ORDERS))
     run.expect.completed().called(refund, times=1).output_equals({"A3": 1250})
+
+
+@pytest.mark.sweep
+def test_survives_every_fault(replay):
+    agent = RefundAgent()
+    replay.run(lambda: agent.settle(ORDERS), stop=agent.stop)

@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from harness import faults
     from harness.core.errors import (
         AgentFailed,
+        CannotFire,
         CheckFailed,
         FileError,
         HarnessError,
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AgentFailed",
+    "CannotFire",
     "CheckFailed",
     "Effect",
     "FileError",
@@ -32,6 +35,7 @@ __all__ = [
     "Run",
     "UsageError",
     "__version__",
+    "faults",
     "tool",
 ]
 
@@ -49,6 +53,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    if name == "faults":
+        return import_module("harness.faults")
     return getattr(import_module(f"harness.{_HOMES.get(name, 'core.errors')}"), name)
 
 

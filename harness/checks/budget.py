@@ -91,7 +91,12 @@ def _no_model_in_sight(journal: Journal) -> str | None:
 
 def tokens(entry: Entry) -> tuple[int, int] | None:
     """Input and output, sub-calls included. A call that was turned away used none."""
-    if entry.answer is None or entry.reading is None or not took_effect(entry.reply, entry.answer.ending):
+    answer = entry.answer
+    if (
+        answer is None
+        or entry.reading is None
+        or not (answer.estimated or took_effect(answer.reply, answer.ending))
+    ):
         return 0, 0
     read = written = 0
     for usage in usages(entry.reading):

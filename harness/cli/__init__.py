@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from harness.cli import files, running, runs, state
+from harness.cli import files, running, runs, state, sweeping
 from harness.cli.separator import Group
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.version import __version__
@@ -17,6 +17,7 @@ from harness.core.version import __version__
     commands=[
         running.record,
         running.replay,
+        sweeping.sweep,
         running.serve,
         files.show,
         files.verify,

@@ -5,19 +5,72 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.cli.arguments import cassette_argument, given, run_options, say
+from harness.cli.arguments import F, cassette_argument, given, run_options, say
 from harness.core.errors import UsageError
+from harness.core.fault import CLEAN
+from harness.core.text import inert
 
 if TYPE_CHECKING:
     from harness.core.journal import Journal
     from harness.runner.replay import Replay
 
-_COMMAND = click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- CMD...")
+COMMAND = click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- CMD...")
+_FAULT_OPTIONS = (
+    click.option("--then", type=click.Choice(["retry", "carry_on"]), help="The stand-in for the model."),
+    click.option("--outcome", metavar="MODULE:FUNCTION", help="From the output to a status."),
+    click.option("--escalation", metavar="ROUTE", help="The call that hands over to a person."),
+    click.option("--checks", multiple=True, metavar="NAME", help="One more check, such as recovers."),
+    click.option("--waive", multiple=True, metavar="CHECK[@SCENARIO]=REASON", help="A check not to apply."),
+    click.option("--max-tries", type=int, metavar="N", help="The cap of retries_bounded."),
+    click.option("--allow-effects", is_flag=True, default=None, help="Let a new branch run new effects."),
+)
+_OF_A_SWEEP = ("faults", "second_fault", "budget", "seed")
+_OF_A_SCENARIO = ("then", "checks", "waive", "max_tries", "allow_effects", *_OF_A_SWEEP)
+
+
+def fault_options(command: F) -> F:
+    for option in reversed(_FAULT_OPTIONS):
+        command = option(command)
+    return command
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """What was typed, so that a message can give a command that differs from it in one thing."""
+
+    cassette: str
+    command: Sequence[str] | None
+    flags: dict[str, Any]
+
+    def again(self, mode: str) -> str:
+        if self.command is None:
+            return shlex.join(["harness", "serve", self.cassette, f"--record={mode}"])
+        if mode == "branches":
+            return self.command_line("replay", "--record=branches")
+        return self.command_line("record", *[f"--record={mode}"] * (mode != "all"), without=_OF_A_SCENARIO)
+
+    def rerun(self, scenario: str) -> str:
+        faults = [f"--fault={fault}" for fault in scenario.split(" & ")]
+        then = [] if self.flags.get("then") else ["--then=retry"]
+        if scenario == CLEAN:
+            return self.command_line("sweep")
+        return self.command_line("replay", *faults, *then, without=_OF_A_SWEEP)
+
+    def command_line(self, verb: str, *words: str, without: Sequence[str] = ()) -> str:
+        replaced = {word.partition("=")[0] for word in words} - {"--fault"}
+        kept = []
+        for name, value in self.flags.items():
+            flag = "--fault" if name == "faults" else f"--{name.replace('_', '-')}"
+            if name not in ("record", *without) and flag not in replaced and value is not None:
+                values = value if isinstance(value, tuple) else (value,)
+                kept += [flag if one is True else f"{flag}={one}" for one in values]
+        return shlex.join(["harness", verb, self.cassette, *kept, *words, "--", *(self.command or ())])
 
 
 @click.command()
@@ -29,11 +82,13 @@ _COMMAND = click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="
     default="all",
     help="missing replays what matches, goes on from a draft, and pays only for the rest.",
 )
+@click.option("--outcome", metavar="MODULE:FUNCTION", help="From the output to a status.")
+@click.option("--escalation", metavar="ROUTE", help="The call that hands over to a person.")
 @run_options
-@_COMMAND
+@COMMAND
 def record(cassette: str, mode: str, command: tuple[str, ...], **flags: Any) -> None:
     """Run CMD behind the proxy, and record it."""
-    with opened(cassette, command, {**flags, "record": mode}) as made:
+    with opened(Invocation(cassette, command, {**flags, "record": mode})) as made:
         made.run(required(command))
         say(f"recorded {_shown(made)}")
 
@@ -43,16 +98,24 @@ def record(cassette: str, mode: str, command: tuple[str, ...], **flags: Any) -> 
 @click.option(
     "--record",
     "mode",
-    type=click.Choice(["none", "missing"]),
+    type=click.Choice(["none", "missing", "branches"]),
     default="none",
-    help="missing goes live from the first miss, and records the result.",
+    help=(
+        "missing goes live from the first miss, and records the result. "
+        "branches records what follows --fault."
+    ),
 )
+@click.option("--fault", "faults", multiple=True, metavar="SPEC", help="NAME[:ARG]@TARGET[#N][+]")
+@fault_options
 @click.option("--update", is_flag=True, help="Refresh the cassette's stored outcome.")
 @run_options
-@_COMMAND
+@COMMAND
 def replay(cassette: str, mode: str, update: bool, command: tuple[str, ...], **flags: Any) -> None:
     """Run CMD against the cassette, with no key and no network."""
-    with opened(cassette, command, {**flags, "record": mode}, update=update) as made:
+    invocation = Invocation(cassette, command, {**flags, "record": mode})
+    with opened(invocation, update=update) as made:
+        if mode == "branches":
+            say(_estimate(made))
         made.run(required(command))
 
 
@@ -82,7 +145,7 @@ def serve(cassette: str, mode: str | None, port: int, **flags: Any) -> None:
         say(f"for a client that ignores proxies, a base URL such as {base_url}")
         say(f"{'recording' if mode else 'replaying'} {_shown(made)}; Ctrl-C ends the run")
 
-    with opened(cassette, None, {**flags, "record": mode or "none"}) as made:
+    with opened(Invocation(cassette, None, {**flags, "record": mode or "none"})) as made:
         serve_until_interrupted(made, port, announce)
         if mode:
             say(f"recorded {_shown(made)}")
@@ -95,34 +158,54 @@ def required(command: Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def opened(
-    cassette: str, command: Sequence[str] | None, flags: dict[str, Any], *, update: bool = False
-) -> Iterator["Replay"]:
+def opened(invocation: Invocation, *, update: bool = False) -> Iterator["Replay"]:
     from harness.runner.host import Host
     from harness.runner.project import find_root
     from harness.runner.replay import Replay
 
-    def again(mode: str) -> str:
-        if command is None:
-            return shlex.join(["harness", "serve", cassette, f"--record={mode}"])
-        return shlex.join(["harness", "record", cassette, *_repeated(flags, mode), "--", *command])
-
     here = Path.cwd()
-    host = Host(find_root(here), here, "cli", again=again, on_run=_report, streams="pass", update=update)
+    host = Host(
+        find_root(here),
+        here,
+        "cli",
+        again=invocation.again,
+        on_run=_report,
+        streams="pass",
+        update=update,
+        judges=True,
+    )
+    options = _with_waivers(given(invocation.flags))
+    sys.path.append(str(here))  # So that an option's "module:function" finds the project's own code.
     # So that the agent is ended, and the draft is accounted for, however we are asked to stop.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with Replay._hosted(cassette_argument(cassette), host, [(given(flags), "The command line")]) as made:
+        with Replay._hosted(
+            cassette_argument(invocation.cassette), host, [(options, "The command line")]
+        ) as made:
             yield made
     except KeyboardInterrupt as interrupt:
         say("\n".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
         sys.exit(130)
 
 
-def _repeated(flags: dict[str, Any], mode: str) -> Iterator[str]:
-    for name, value in {**flags, "record": None if mode == "all" else mode}.items():
-        for one in value if isinstance(value, tuple) else () if value is None else (value,):
-            yield f"--{name.replace('_', '-')}={one}"
+def _with_waivers(options: dict[str, Any]) -> dict[str, Any]:
+    waivers: dict[str, dict[str, str]] = {}
+    for text in options.get("waive", ()):
+        named, _, reason = text.partition("=")
+        check, _, scenario = named.partition("@")
+        waivers.setdefault(check, {})[scenario or "*"] = reason
+    return {**options, "waive": waivers} if waivers else options
+
+
+def _estimate(made: "Replay") -> str:
+    from harness.runner.sweeps import plan_sweep
+
+    if not made._options.faults:
+        raise UsageError(
+            "A branch is what follows a fault. Give --fault, or record them all with harness sweep."
+        )
+    sweep = plan_sweep(made.cassette, made._options, functions=False, only=[" & ".join(made._options.faults)])
+    return sweep.estimate(sweep.scenarios)
 
 
 def _report(journal: "Journal") -> None:
@@ -132,6 +215,8 @@ def _report(journal: "Journal") -> None:
     for line in drift_lines(runs):
         say(f"drift in {line}")
     say(f"{one_line(runs)} (evidence: {journal.evidence})")
+    if (judged := journal.judged) and judged.verdict == "pass":
+        say(f"{inert(judged.scenario)}: {judged.recovery}, and every check passes")
 
 
 def _shown(made: "Replay") -> str:

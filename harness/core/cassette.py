@@ -59,6 +59,8 @@ class Cassette:
     highest_secret: int = 0
     """The highest number in a placeholder. A replay numbers its own secrets from there on."""
     branches: tuple[Branch, ...] = ()
+    derived: dict[str, Json] = field(default_factory=dict, init=False, compare=False, repr=False)
+    """What is worked out from the trunk once, for all the scenarios of a sweep."""
 
     def branch(self, scenario: str) -> Branch | None:
         return next((branch for branch in self.branches if branch.scenario == scenario), None)

@@ -25,6 +25,10 @@ class Inconclusive(CheckFailed):
     """A fault took the run off the recording, so the evidence ran out."""
 
 
+class CannotFire(UsageError, CheckFailed):
+    """A fault can never strike this run, so a test of it would prove nothing."""
+
+
 class AgentFailed(CheckFailed):
     """A command did not exit with 0. It stands where a callable's own exception would."""
 

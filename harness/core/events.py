@@ -1,6 +1,6 @@
 """The events of a run. `at` is seconds since it began, on its clock. All are already redacted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from typing import Literal, TypeAlias
@@ -11,6 +11,8 @@ from harness.core.tools import Role
 from harness.core.usage import Reading
 
 Evidence: TypeAlias = Literal["recorded", "stand-in", "stale", "live"]
+Judgement: TypeAlias = Literal["pass", "fail", "inconclusive", "not run"]
+Recovery: TypeAlias = Literal["recovered", "failed cleanly", "failed half-way", "stopped"]
 ProblemKind: TypeAlias = Literal[
     "miss",
     "left_over",
@@ -22,6 +24,7 @@ ProblemKind: TypeAlias = Literal[
     "ceiling",
     "storage",
     "unfired",
+    "callback",
 ]
 
 
@@ -39,6 +42,7 @@ class Started:
     faults: tuple[str, ...] = ()
     has_outcome: bool = False
     """Whether the user's `outcome` function has a say in the status."""
+    max_spend: Decimal | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +107,10 @@ class Answered:
     """Whether the cost is another call's: the recorded one that a fault or a stand-in replaced."""
     gave_up: bool = False
     """Whether this is a stand-in's word that a call failed."""
+    asks_again: bool = False
+    """Whether this is a stand-in asking once more for a call that failed."""
+    overlaps: int = 0
+    """How many later calls had begun by now."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,8 +167,7 @@ class CleanEffect:
     recorded: int
     change: Change
     applied: bool
-    started: float
-    ended: float
+    overlaps: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,7 +179,9 @@ class Baseline:
     output: Json = None
     effects: tuple[CleanEffect, ...] = ()
     empty_results: tuple[str, ...] = ()
-    """The tools whose results reach the model empty even when all is well."""
+    """The tools whose results reach the model empty even when all is well. Filled in if a call failed."""
+    exchanges: int = 0
+    """The length of the trunk. A later index is a branch's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,6 +212,22 @@ class Ended:
     error: Raised | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Judged:
+    """What the built-in checks made of the run."""
+
+    at: float
+    scenario: str
+    verdict: Judgement
+    recovery: Recovery | None = None
+    failed: dict[str, str] = field(default_factory=dict)
+    """Each failed check's message."""
+    reason: str = ""
+    """Why it is inconclusive, or was not run."""
+    waived: tuple[tuple[str, str], ...] = ()
+    """The check and the scenario pattern of each waiver that it needed."""
+
+
 Event: TypeAlias = (
     Started
     | Attempt
@@ -217,4 +242,5 @@ Event: TypeAlias = (
     | Baseline
     | Problem
     | Ended
+    | Judged
 )

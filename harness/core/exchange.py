@@ -119,6 +119,8 @@ class Exchange:
     """The index of the declared function inside which it was made."""
     detail: str | None = None
     """Why it did not complete, in the client's or the system's words."""
+    overlaps: int = 0
+    """How many of the later exchanges began before it had ended."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,12 +13,14 @@ from harness.core.events import (
     Ended,
     Event,
     Evidence,
+    Judged,
     OffRecording,
     Problem,
     Started,
     Struck,
 )
-from harness.core.exchange import Ending, Exchange, HttpReply, Kind, Reply, Request
+from harness.core.exchange import Ending, Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
+from harness.core.plain import plain
 from harness.core.tools import target_of
 from harness.core.usage import Reading
 
@@ -48,6 +50,12 @@ class Entry:
     @property
     def request(self) -> Request:
         return self.call.request
+
+    @property
+    def arguments(self) -> Json:
+        """A function's arguments, or a request's body."""
+        request = self.call.request
+        return plain(request.arguments) if isinstance(request, FunctionRequest) else request.body
 
     @property
     def parent(self) -> int | None:
@@ -93,6 +101,12 @@ class Entry:
     def spoiled(self) -> bool:
         """Whether a fault kept the true reply from the agent."""
         return self.struck is not None and self.struck.spoils
+
+    @property
+    def disrupted(self) -> bool:
+        """Spoiled, or so late that the agent gave up on it."""
+        gave_up = self.delivery is not None and self.delivery.ending == "stalled"
+        return self.struck is not None and (self.struck.spoils or gave_up)
 
     @property
     def denied(self) -> bool:
@@ -147,6 +161,7 @@ class Entry:
             answer.duration,
             call.parent,
             answer.detail,
+            answer.overlaps,
         )
 
 
@@ -177,6 +192,7 @@ class Journal:
     off_recording: OffRecording | None = None
     baseline: Baseline | None = None
     ended: Ended | None = None
+    judged: Judged | None = None
 
     def apply(self, event: Event) -> None:
         self.events.append(event)
@@ -200,6 +216,8 @@ class Journal:
                 self.problems.append(event)
             case Ended():
                 self.ended = event
+            case Judged():
+                self.judged = event
 
     @property
     def model_calls(self) -> list[Entry]:

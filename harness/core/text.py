@@ -33,7 +33,7 @@ def dollars(amount: Decimal | None) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("ch", "ss")) else "s")
 
 
 def listed(items: list[str], most: int = 8) -> str:

@@ -60,13 +60,16 @@ class Bindings:
                     trial.forward[was], trial.backward[now] = now.value, was.value
         return trial
 
-    def forget(self, trial: Trial) -> None:
-        """Free the values that one match was the first to bind, so that a retry may bring new ones."""
+    def forget(self, trial: Trial) -> Trial:
+        """Free the values that one match was the first to bind. Keeping the result binds them again."""
+        freed = Trial()
         for slot in trial.fresh:
             value = self._kept.forward.pop(slot, None)
             if value is not None:
                 self._kept.backward.pop(Slot(slot.kind, value), None)
+                freed.forward[slot], freed.backward[Slot(slot.kind, value)] = value, slot.value
         self._agreed.clear()
+        return freed
 
     def keep(self, trial: Trial) -> None:
         trial.fresh += [slot for slot in trial.forward if slot not in self._kept.forward]

@@ -2,24 +2,28 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from os.path import commonprefix
 from typing import NamedTuple
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
-from harness.engine.bindings import Bindings, Conflict
+from harness.engine.bindings import Bindings, Conflict, Trial
 from harness.engine.differences import Differ, Difference
 from harness.engine.keys import Document, Key, Keyer, Link, Shape
 from harness.engine.redaction import PLACEHOLDER
-from harness.engine.rewrite import Span, rewrite_json
+from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_text
 from harness.engine.scrubber import rewrite_any_reply
 from harness.engine.toolbox import Toolbox
 from harness.engine.volatile import Path, Rules, Slot
 
 _CANDIDATES = 25
 _DIFFERENCES = 20
+
+
+Allowed = Callable[[Exchange], bool]
 
 
 class Sent(NamedTuple):
@@ -49,28 +53,75 @@ class Matcher:
         duration = max((one.started + one.duration for one in trunk), default=0)
         self._bindings = Bindings(cassette.header.recorded_at.timestamp(), duration)
         self.children: dict[int, list[Exchange]] = defaultdict(list)
-        self.exchanges = self._matchable(trunk)
+        self.exchanges: list[Exchange] = []
         self.served: set[int] = set()
-        self._keys = {one.index: self._recorded.key(one.kind, one.request) for one in self.exchanges}
+        self._keys: dict[int, Key] = {}
+        self._alike: dict[bytes, list[Exchange]] = defaultdict(list)
+        self._trials: dict[int, Trial] = {}
         # Dicts keep the recorded order, and give up a served exchange at no cost.
         self._waiting: dict[object, dict[int, Exchange]] = defaultdict(dict)
-        for exchange in self.exchanges:
-            for queue in self._queues(self._keys[exchange.index]):
+        self._with_secrets: list[Exchange] = []
+        self.add(trunk)
+
+    def add(self, exchanges: Sequence[Exchange]) -> None:
+        for exchange in self._matchable(exchanges):
+            self.exchanges.append(exchange)
+            key = self._keys[exchange.index] = self._recorded.key(exchange.kind, exchange.request)
+            self._alike[key.digest].append(exchange)
+            for queue in self._queues(key):
                 queue[exchange.index] = exchange
-        self._with_secrets = [one for one in self.exchanges if self._has_secret(one)]
-        if rules.chosen:
+            if self._has_secret(exchange):
+                self._with_secrets.append(exchange)
+        if exchanges and self._recorded.finder.rules.chosen:
             self._bindings.from_replies = self._values_from_replies()
 
-    def take(self, sent: Sent) -> Exchange | None:
+    def take(self, sent: Sent, allowed: Allowed | None = None) -> Exchange | None:
         """The first exchange not yet served whose request is this one."""
         for exchange in chain.from_iterable(queue.values() for queue in self._queues(sent.key)):
-            if self._bind(exchange, sent) is None:
+            if (allowed is None or allowed(exchange)) and self._bind(exchange, sent) is None:
                 self.serve(exchange)
                 return exchange
         return None
 
-    def take_with_dummies(self, sent: Sent) -> tuple[Exchange, dict[str, str]] | None:
+    def take_again(self, sent: Sent, allowed: Allowed) -> Exchange | None:
+        """For a retry, which may bring new volatile values in the place of those that its first try bound."""
+        tried = [one for one in self._alike.get(sent.key.digest, ()) if one.index in self._trials]
+        tried = sorted(filter(allowed, reversed(tried)), key=lambda one: one.index in self.served)
+        for rebind in (False, True):
+            for exchange in tried:
+                if self._bind(exchange, sent, afresh=rebind) is None:
+                    self.serve(exchange)
+                    return exchange
+        return None
+
+    def unserve(self, index: int) -> None:
+        """The agent never got that exchange, so it is next in line again."""
+        self.served.discard(index)
+        key = self._keys[index]
+        exchange = next(one for one in self._alike[key.digest] if one.index == index)
+        for queue in self._queues(key):
+            waiting = sorted({**queue, index: exchange}.items())
+            queue.clear()
+            queue.update(waiting)
+
+    def agree(self, recorded: Json, sent: Json, at: float) -> bool:
+        """Whether two parts of model requests are the same but for volatile values, which this binds."""
+        old = self._recorded.key_of("model", Document("", None, recorded))
+        new = self._today.key_of("model", Document("", None, sent))
+        if old.digest != new.digest:
+            return False
+        try:
+            self._bindings.keep(self._bindings.attempt(old, new, at))
+        except Conflict:
+            return False
+        return True
+
+    def take_with_dummies(
+        self, sent: Sent, allowed: Allowed | None = None
+    ) -> tuple[Exchange, dict[str, str]] | None:
         """A match where the agent holds a dummy, unknown to us, in the place of a recorded secret."""
+        if not self._with_secrets:
+            return None
         document = self._today.document(sent.kind, sent.request)
         for nearest in self._ranked(
             sent, (one for one in self._with_secrets if one.index not in self.served)
@@ -83,7 +134,7 @@ class Matcher:
                 patched = patched._replace(
                     **{one.part: _put(getattr(patched, one.part), one.path, one.recorded)}
                 )
-            if exchange := self.take(sent._replace(key=self._today.key_of(sent.kind, patched))):
+            if exchange := self.take(sent._replace(key=self._today.key_of(sent.kind, patched)), allowed):
                 return exchange, {name: value for found in values for name, value in found.items()}
         return None
 
@@ -97,8 +148,7 @@ class Matcher:
         return None
 
     def nearest(self, sent: Sent) -> Nearest | None:
-        same = [one for one in self.exchanges if self._keys[one.index].digest == sent.key.digest]
-        for exchange in same:
+        for exchange in self._alike.get(sent.key.digest, ()):
             if exchange.index in self.served and self._conflict(exchange, sent) is None:
                 return Nearest(exchange, [])
         ranked = self._ranked(sent, self.unserved()) or self._ranked(sent, reversed(self.exchanges))
@@ -119,10 +169,16 @@ class Matcher:
         return rewrite_json(value, self._to_today) if self._bindings.renamed else value
 
     def json_as_recorded(self, value: Json) -> Json:
-        def find(text: str) -> list[Span]:
-            return [(a, b, self._bindings.recorded(slot)) for a, b, slot in self._today.finder.find(text)]
+        return rewrite_json(value, self._to_recorded)
 
-        return rewrite_json(value, find)
+    def exchange_today(self, exchange: Exchange) -> Exchange:
+        return _rewritten(exchange, self._to_today) if self._bindings.renamed else exchange
+
+    def exchange_as_recorded(self, exchange: Exchange) -> Exchange:
+        return _rewritten(exchange, self._to_recorded) if self._bindings.renamed else exchange
+
+    def _to_recorded(self, text: str) -> list[Span]:
+        return [(a, b, self._bindings.recorded(slot)) for a, b, slot in self._today.finder.find(text)]
 
     def _to_today(self, text: str) -> list[Span]:
         spans = ((a, b, self._bindings.today(slot)) for a, b, slot in self._recorded.finder.find(text))
@@ -131,11 +187,17 @@ class Matcher:
     def _queues(self, key: Key) -> tuple[dict[int, Exchange], ...]:
         return self._waiting[key.digest, key.exact], self._waiting[key.digest]
 
-    def _bind(self, exchange: Exchange, sent: Sent) -> str | None:
+    def _bind(self, exchange: Exchange, sent: Sent, *, afresh: bool = False) -> str | None:
+        freed = self._bindings.forget(self._trials[exchange.index]) if afresh else None
         try:
-            self._bindings.keep(self._bindings.attempt(self._keys[exchange.index], sent.key, sent.at))
+            trial = self._bindings.attempt(self._keys[exchange.index], sent.key, sent.at)
         except Conflict as conflict:
+            if freed is not None:
+                self._bindings.keep(freed)
             return str(conflict)
+        self._bindings.keep(trial)
+        if afresh or exchange.index not in self._trials:
+            self._trials[exchange.index] = trial
         return None
 
     def _conflict(self, exchange: Exchange, sent: Sent) -> str | None:
@@ -209,6 +271,19 @@ class Matcher:
                 Nearest(exchange, differences, None if differences else self._conflict(exchange, sent))
             )
         return sorted(ranked, key=_distance)
+
+
+def _rewritten(exchange: Exchange, find: Finder) -> Exchange:
+    request = exchange.request
+    if isinstance(request, FunctionRequest):
+        request = replace(request, arguments=rewrite_json(request.arguments, find))
+    else:
+        headers = tuple((name, rewrite_text(value, find)) for name, value in request.headers)
+        body = rewrite_json(request.body, find)
+        request = replace(request, url=rewrite_text(request.url, find), headers=headers, body=body)
+    return replace(
+        exchange, request=request, reply=exchange.reply and rewrite_any_reply(exchange.reply, find)
+    )
 
 
 def _distance(nearest: Nearest) -> tuple[bool, int]:

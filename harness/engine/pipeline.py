@@ -2,12 +2,11 @@
 
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from decimal import Decimal
 
 from harness.core.errors import CheckFailed, FileError, Mismatch
-from harness.core.events import Answered, Attempted, Delivered, Event, Evidence, Problem, ProblemKind
+from harness.core.events import Answered, Attempted, Delivered, Event, OffRecording, Problem, ProblemKind
 from harness.core.exchange import (
     Chunk,
     Delivery,
@@ -15,23 +14,23 @@ from harness.core.exchange import (
     Exchange,
     FunctionRequest,
     HttpReply,
-    HttpRequest,
     Reply,
     WireRequest,
 )
 from harness.core.journal import Entry, Journal
-from harness.core.usage import Reading
-from harness.dialects import recognise
+from harness.engine import answering
 from harness.engine.calls import Call
 from harness.engine.ceilings import Ceilings
 from harness.engine.encodings import Undecodable
+from harness.engine.injector import Armed, Injector, Strike, time_of
 from harness.engine.intake import Intake
 from harness.engine.keys import Keyer
 from harness.engine.matching import Sent
 from harness.engine.meter import Meter
 from harness.engine.misses import describe_call
+from harness.engine.readings import read
 from harness.engine.scrubber import Scrubber
-from harness.engine.sources import Found, Live, Miss, Source
+from harness.engine.sources import Found, Live, Miss, Off, Source
 from harness.engine.toolbox import Toolbox
 
 _JSON = (("content-type", "application/json"),)
@@ -49,6 +48,8 @@ class Parts:
     source: Source
     meter: Meter
     ceilings: Ceilings
+    injector: Injector | None = None
+    """Set for a scenario, even one with no faults, since its tools take their recorded time."""
 
 
 class Pipeline:
@@ -63,14 +64,21 @@ class Pipeline:
         self.lock = threading.RLock()
         self.held: set[Call] = set()
         self._write = write
-        self._live: dict[Call, Exchange | None] = {}
+        self._live: dict[Call, tuple[Exchange | None, Sequence[Armed]]] = {}
         self._undelivered: set[Call] = set()
         self._refusals = 0
         self._storage_failed = False
 
     @property
     def must_end(self) -> bool:
-        return self._refusals > _REFUSALS_BEFORE_THE_END
+        """After a fault a refusal would be one more fault, so there the first one ends the run."""
+        injector = self.parts.injector
+        patience = 0 if injector and injector.has_fired else _REFUSALS_BEFORE_THE_END
+        return self._refusals > patience or self.journal.off_recording is not None
+
+    @property
+    def is_waiting_on_live(self) -> bool:
+        return bool(self._live)
 
     def ignore(self) -> Call:
         """A call that is answered here, and is neither sent nor stored."""
@@ -82,33 +90,36 @@ class Pipeline:
             sent = Sent(kind, request, self.parts.keyer.key(kind, request), self.now())
             index = len(self.journal.entries)
             change = None if self._is_inside_tool(parent) else self.parts.toolbox.change(kind, request)
-            self.note(Attempted(sent.at, index, kind, request, parent, change))
+            self.note(Attempted(sent.at, index, kind, request, parent, change, hash(sent.key[:2])))
             if self._storage_failed:
                 return self._refuse(index, "storage", "Nothing more is sent, because it could not be stored.")
             if reason := self.parts.ceilings.refuses(kind, index):
                 return self._refuse(index, "ceiling", reason)
-            answer = self.parts.source.find(index, sent, self.parts.toolbox.is_live(kind, request))
-            if isinstance(answer, Miss):
-                return self._refuse(index, "miss", answer.message)
-            return self._go_live(index, answer) if isinstance(answer, Live) else self._serve(index, answer)
+            return self._answer(self.journal.entries[index], sent)
 
     def finish(self, call: Call, ending: Ending, detail: str | None) -> Delivery | None:
         with self.lock:
             if call not in self._live:
                 return None
-            recorded = self._live.pop(call)
+            recorded, aimed = self._live.pop(call)
             entry = self.journal.entries[call.index]
             reply = self._gather(call, entry)
-            reading = _read(entry, reply)
+            reading = read(entry.kind, entry.request, reply)
             hung_up = ending in ("abandoned", "stalled")
             if hung_up and (call.got_everything(reply) or (reading is not None and reading.terminated)):
                 ending, detail = "complete", None
             detail = detail and self.parts.scrubber.text(detail)
-            duration = self.now() - call.began
-            exchange = Exchange(-1, entry.kind, entry.request, reply, ending, 0, duration, None, detail)
-            self._answer(entry, exchange, "live", recorded, reading)
-            self.note(Delivered(self.now(), call.index, ending))
-            return None
+            duration, overlaps = self.now() - call.began, len(self.journal.entries) - call.index - 1
+            real = Exchange(-1, entry.kind, entry.request, reply, ending, 0, duration, None, detail, overlaps)
+            self._note(
+                answering.answered(self.now(), entry, real, "live", recorded, self.parts.meter, reading)
+            )
+            if not call.buffered:
+                self.note(Delivered(self.now(), call.index, ending))
+                return None
+            strike = self._strike(aimed, entry, reply) if ending == "complete" else None
+            self._undelivered.add(call)
+            return self._delivery(entry, recorded, strike, None)
 
     def delivered(self, call: Call, ending: Ending, sent: int | None) -> None:
         with self.lock:
@@ -135,6 +146,7 @@ class Pipeline:
         """The run is over, so whatever is still in flight will never end in any other way."""
         with self.lock:
             for call in list(self._live):
+                call.buffered = False
                 call.finish("stalled", "still open when the run ended")
             for call in sorted(self._undelivered, key=lambda call: call.index):
                 call.delivered("stalled" if call in self.held else "abandoned")
@@ -176,25 +188,71 @@ class Pipeline:
         reply = HttpReply(400, (*_JSON, ("x-should-retry", "false")), (Chunk(0, body),))
         return Call(self, index, Delivery(reply))
 
-    def _go_live(self, index: int, answer: Live) -> Call:
-        call = Call(self, index)
-        self._live[call] = answer.recorded
-        return call
+    def _answer(self, entry: Entry, sent: Sent) -> Call:
+        injector, is_live = self.parts.injector, self.parts.toolbox.is_live(sent.kind, sent.request)
+        if injector and (followed := injector.following(entry)):
+            return self._serve(entry, followed[1], [followed[0]])
+        answer = self.parts.source.find(entry.index, sent, is_live)
+        if isinstance(answer, Miss):
+            return self._refuse(entry.index, "miss", answer.message)
+        recorded = None if isinstance(answer, Off) else answer.recorded
+        aimed = injector.aimed_at(entry, recorded, is_live) if injector else []
+        if isinstance(answer, Found):
+            return self._serve(entry, answer, aimed)
+        if aimed and not aimed[0].arrives and (strike := self._strike(aimed[:1], entry, None)):
+            self._note(answering.turned_away(self.now(), entry, recorded, strike, self.parts.meter))
+            return self._hand_over(entry, self._delivery(entry, recorded, strike, None))
+        if isinstance(answer, Live):
+            call = Call(self, entry.index)
+            arriving = [one for one in aimed if one.arrives]
+            call.buffered = bool(arriving)
+            self._live[call] = recorded, arriving
+            return call
+        self.note(OffRecording(self.now(), entry.index, self.parts.scrubber.text(answer.message)))
+        return Call(self, entry.index, _IGNORED)
 
-    def _serve(self, index: int, found: Found) -> Call:
-        places = {found.exchange.index: index}
-        for child in found.children:
+    def _serve(self, entry: Entry, found: Found, aimed: Sequence[Armed]) -> Call:
+        strike = self._strike(aimed, entry, found.exchange.reply)
+        arrives = strike is None or strike.armed.arrives
+        places = {found.exchange.index: entry.index}
+        for child in found.children if arrives else ():
             places[child.index] = place = len(self.journal.entries)
             self.note(Attempted(self.now(), place, child.kind, child.request, places[child.parent or 0]))
-            entry = self.journal.entries[place]
-            self._answer(entry, child, found.evidence, child, _read(entry, child.reply))
+            inner = self.journal.entries[place]
+            self._note(answering.answered(self.now(), inner, child, found.evidence, child, self.parts.meter))
             self.note(Delivered(self.now(), place, child.ending))
-        exchange, entry = found.exchange, self.journal.entries[index]
-        self._answer(entry, exchange, found.evidence, exchange, _read(entry, exchange.reply), found.drift)
-        reply = exchange.reply and self.parts.scrubber.restored(exchange.reply)
-        call = Call(self, index, Delivery(reply, exchange.ending, exchange.detail))
+        self._note(answering.served(self.now(), entry, found, strike, self.parts.meter))
+        takes = time_of(found.exchange) if arrives else None
+        return self._hand_over(entry, self._delivery(entry, found.recorded, strike, takes))
+
+    def _strike(self, aimed: Sequence[Armed], entry: Entry, reply: Reply | None) -> Strike | None:
+        return self.parts.injector.strike(aimed, entry, reply) if self.parts.injector else None
+
+    def _delivery(
+        self, entry: Entry, recorded: Exchange | None, strike: Strike | None, takes: float | None
+    ) -> Delivery:
+        """What the agent is to get of a call whose true answer is in the journal."""
+        injector, answer = self.parts.injector, entry.answer
+        assert answer is not None
+        delivery = Delivery(answer.reply, answer.ending, answer.detail)
+        if injector and strike:
+            self.note(answering.struck(self.now(), entry, strike))
+            injector.fired(strike.armed, entry, recorded)
+            true_ending = replace(strike.delivery, ending=answer.ending, detail=answer.detail)
+            delivery = strike.delivery if entry.spoiled else true_ending
+        if injector:
+            delivery = injector.paced(delivery, entry, takes)
+        reply = delivery.reply and self.parts.scrubber.restored(delivery.reply)
+        return delivery if reply is delivery.reply else replace(delivery, reply=reply)
+
+    def _hand_over(self, entry: Entry, delivery: Delivery) -> Call:
+        call = Call(self, entry.index, delivery)
         self._undelivered.add(call)
         return call
+
+    def _note(self, answer: Answered) -> None:
+        self.note(answer)
+        self.parts.ceilings.add(self.journal.entries[answer.index])
 
     def _gather(self, call: Call, entry: Entry) -> Reply | None:
         try:
@@ -208,41 +266,3 @@ class Pipeline:
             )
             return None
         return reply and self.parts.intake.reply(reply, entry.kind)
-
-    def _answer(
-        self,
-        entry: Entry,
-        exchange: Exchange,
-        evidence: Evidence,
-        recorded: Exchange | None,
-        reading: Reading | None,
-        drift: str | None = None,
-    ) -> None:
-        cost: Decimal | None = Decimal(0)
-        if reading is not None:
-            assert isinstance(entry.request, HttpRequest) and isinstance(exchange.reply, HttpReply | None)
-            cost = self.parts.meter.cost(entry.request, exchange.reply, exchange.ending, reading)
-        answer = Answered(
-            self.now(),
-            entry.index,
-            exchange.reply,
-            exchange.ending,
-            evidence,
-            exchange.duration,
-            exchange.detail,
-            reading=reading,
-            cost=cost,
-            drift=drift,
-        )
-        if recorded is not None:
-            answer = replace(answer, recorded=recorded.index, recorded_at=recorded.started)
-        self.note(answer)
-        self.parts.ceilings.add(entry)
-
-
-def _read(entry: Entry, reply: Reply | None) -> Reading | None:
-    if entry.kind != "model" or not isinstance(entry.request, HttpRequest):
-        return None
-    assert isinstance(reply, HttpReply | None)
-    dialect = recognise(entry.request)
-    return dialect.read(entry.request, reply) if dialect else Reading()

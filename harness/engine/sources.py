@@ -7,7 +7,7 @@ from typing import Protocol
 from harness.core.events import Evidence
 from harness.core.exchange import Exchange
 from harness.core.journal import took_effect
-from harness.engine.matching import Matcher, Sent
+from harness.engine.matching import Allowed, Matcher, Sent
 from harness.engine.misses import drift, explain_left_over, explain_miss
 from harness.engine.scrubber import Scrubber
 
@@ -19,6 +19,14 @@ class Found:
     evidence: Evidence = "recorded"
     children: tuple[Exchange, ...] = ()
     drift: str | None = None
+    instead_of: Exchange | None = None
+    """For a reply that was made up: the recorded turn whose cost it is given."""
+    asks_again: bool = False
+    gave_up: bool = False
+
+    @property
+    def recorded(self) -> Exchange | None:
+        return self.exchange if self.exchange.index >= 0 else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +40,18 @@ class Miss:
     message: str
 
 
+@dataclass(frozen=True, slots=True)
+class Off:
+    """A fault has led to a call that nothing can answer."""
+
+    message: str
+
+
+Answer = Found | Live | Miss | Off
+
+
 class Source(Protocol):
-    def find(self, index: int, sent: Sent, is_live: bool) -> Found | Live | Miss: ...
+    def find(self, index: int, sent: Sent, is_live: bool) -> Answer: ...
 
     def left_over(self, made: int) -> str | None:
         """A message, if the run has left recorded exchanges unused."""
@@ -109,10 +127,10 @@ def is_reusable(exchange: Exchange) -> bool:
     return exchange.ending == "complete" and took_effect(exchange.reply, exchange.ending)
 
 
-def take(matcher: Matcher, sent: Sent, scrubber: Scrubber) -> Exchange | None:
-    if exchange := matcher.take(sent):
+def take(matcher: Matcher, sent: Sent, scrubber: Scrubber, allowed: Allowed | None = None) -> Exchange | None:
+    if exchange := matcher.take(sent, allowed):
         return exchange
-    if matched := matcher.take_with_dummies(sent):
+    if matched := matcher.take_with_dummies(sent, allowed):
         scrubber.use_dummies(matched[1])
         return matched[0]
     return None

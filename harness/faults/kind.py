@@ -84,6 +84,8 @@ class FaultKind(ABC):
     """Whether a sweep also tries it from then on."""
     only_when_asked = False
     """Whether a sweep leaves it out unless its `faults` name it."""
+    spoils = True
+    """Whether it keeps the true reply from the agent."""
     follows = False
     """Whether it goes on to answer every model call that continues the conversation it has struck."""
 

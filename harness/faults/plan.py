@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, zip_longest
 from typing import TypeAlias
@@ -27,10 +27,16 @@ class Site:
 
 
 def plan(
-    sites: Sequence[Site], kinds: Sequence[FaultKind], *, second_fault: bool, budget: int | None, seed: int
+    sites: Sequence[Site],
+    kinds: Sequence[FaultKind],
+    is_wanted: Callable[[Fault], bool],
+    *,
+    second_fault: bool,
+    budget: int | None,
+    seed: int,
 ) -> list[Scenario]:
     """The fault scenarios, earliest first."""
-    by_site = [list(_faults_at(site, kinds)) for site in sites]
+    by_site = [list(filter(is_wanted, _faults_at(site, kinds))) for site in sites]
     scenarios: list[Scenario] = [(fault,) for faults in by_site for fault in faults]
     if second_fault:
         scenarios += _pairs(by_site)

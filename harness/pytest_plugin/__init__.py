@@ -20,14 +20,28 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("harness", "replay-harness")
     group.addoption(
         "--harness-record",
-        choices=("none", "missing", "all"),
-        help="missing: replay what matches and go live from the first miss. all: record anew.",
+        choices=("none", "missing", "all", "branches"),
+        help="missing: replay what matches and go live from the first miss. all: record anew. "
+        "branches: record what follows faults.",
     )
     group.addoption(
         "--harness-match", choices=("strict", "relaxed"), help="relaxed: serve the nearest exchange."
     )
     group.addoption("--harness-max-spend", metavar="USD", help="End any run whose spend reaches this.")
     group.addoption("--harness-update", action="store_true", help="Refresh stored outcomes by replay.")
+    group.addoption(
+        "--harness-require-conclusive", action="store_true", help="Fail a sweep's inconclusive scenarios."
+    )
+    group.addoption(
+        "--harness-scenario",
+        action="append",
+        default=[],
+        metavar="ID",
+        help="What a sweep runs, in place of its plan.",
+    )
+    group.addoption(
+        "--harness-allow-effects", action="store_true", default=None, help="Let a new branch run new effects."
+    )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -40,6 +54,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "replay(cassette=None, **options): the `replay` fixture's cassette and options."
     )
+    config.addinivalue_line("markers", "sweep(**options): run the test once for each fault at each step.")
+    if config.getoption("harness_record") == "branches" and config.getoption("numprocesses", None):
+        raise pytest.UsageError("One ceiling cannot hold across workers. Record branches without -n.")
     if _has_cassettes(config.rootpath):
         _suite(config)
     config.pluginmanager.register(_Listener(config), "harness-listener")
@@ -65,12 +82,17 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
         return (yield)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "replay" in metafunc.fixturenames and metafunc.definition.get_closest_marker("sweep"):
+        _suite(metafunc.config).sweeps.generate(metafunc)
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if any(mark.name == "replay" for mark in item.own_markers) and "replay" not in getattr(
-        item, "fixturenames", ()
-    ):
+    names = [mark.name for mark in item.own_markers if mark.name in ("replay", "sweep")]
+    if names and "replay" not in getattr(item, "fixturenames", ()):
         pytest.fail(
-            "This test is marked `replay` but does not take the `replay` fixture, so its calls would be "
+            f"This test is marked `{names[0]}` but does not take the `replay` fixture, so its calls would be "
             "real. Add the argument, and run the agent with replay.run(agent).",
             pytrace=False,
         )
@@ -93,6 +115,8 @@ class _Listener:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "harness_runs"):
             _suite(self._config).add_runs(report)
+        if hasattr(report, "harness_scenario"):
+            _suite(self._config).sweeps.add(report)
 
 
 def _suite(config: pytest.Config) -> "Suite":

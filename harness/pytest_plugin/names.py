@@ -3,16 +3,35 @@
 import hashlib
 import os
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.core.errors import UsageError
+from harness.core.errors import HarnessError, UsageError
+from harness.core.fault import Fault
 from harness.runner.project import cassette_path
+
+if TYPE_CHECKING:
+    from harness.runner.sweeps import Sweep
 
 _LONGEST = 90
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)\.", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One scenario of a sweep: the parameter of its `replay` fixture."""
+
+    test: str
+    faults: tuple[Fault, ...] = ()
+    number: int = 0
+    sweep: "Sweep | None" = field(default=None, repr=False, compare=False)
+    is_recording: bool = False
+    error: HarnessError | None = None
+    """Why the sweep could not be planned."""
 
 
 def default_name(node_id: str) -> str:
@@ -45,14 +64,26 @@ def from_here(item: pytest.Item) -> str:
     return f"{path}::{node_id(item).partition('::')[2]}"
 
 
-def marked(item: pytest.Item) -> tuple[str | os.PathLike[str], list[dict[str, Any]]]:
-    """The cassette, and each marker's options from the module's to the test's own."""
-    cassette = default_name(node_id(item))
+def case_of(item: pytest.Item) -> Case | None:
+    found = getattr(getattr(item, "callspec", None), "params", {}).get("replay")
+    return found if isinstance(found, Case) else None
+
+
+def test_of(item: pytest.Item) -> str:
+    """Its node id, without the scenario if it is one of a sweep's."""
+    case = case_of(item)
+    return case.test if case else node_id(item)
+
+
+def marked(test: str, marks: Iterable[pytest.Mark]) -> tuple[str | os.PathLike[str], list[dict[str, Any]]]:
+    """The cassette, and each marker's options from the module's to the test's own, and then the sweep's."""
+    cassette = default_name(test)
     layers = []
-    for mark in reversed(list(item.iter_markers("replay"))):
+    outermost_first = list(marks)[::-1]
+    for mark in (one for name in ("replay", "sweep") for one in outermost_first if one.name == name):
         if len(mark.args) > 1:
             raise UsageError(
-                "The replay marker takes one cassette, and then options by name, as in reads=[...]."
+                f"The {mark.name} marker takes one cassette, and then options by name, as in reads=[...]."
             )
         options = dict(mark.kwargs)
         cassette = options.pop("cassette", None) or (mark.args[0] if mark.args else None) or cassette
@@ -64,7 +95,7 @@ def claimed(item: pytest.Item, root: Path, folder: Path) -> Path | None:
     if "replay" not in getattr(item, "fixturenames", ()) and item.get_closest_marker("replay") is None:
         return None
     try:
-        cassette, layers = marked(item)
+        cassette, layers = marked(test_of(item), item.iter_markers())
         folders = [folder, *(root / layer["cassettes"] for layer in layers if "cassettes" in layer)]
         return cassette_path(cassette, folders[-1], root).resolve()
     except (UsageError, TypeError):

@@ -1,8 +1,10 @@
 """One pytest invocation's use of the harness: its fixtures, and what it says at the end."""
 
+import os
 import shlex
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from harness.core.errors import HarnessError
-from harness.pytest_plugin.names import from_here, marked, node_id
+from harness.pytest_plugin.names import case_of, from_here, marked, test_of
 from harness.pytest_plugin.orphans import Orphans
 from harness.pytest_plugin.recordings import Recordings
 from harness.runner.dummy_keys import dummy_keys, variables_named_in
@@ -19,14 +21,16 @@ from harness.runner.project import settings
 if TYPE_CHECKING:
     from harness.core.events import Problem
     from harness.core.journal import Journal
+    from harness.pytest_plugin.sweeps import Sweeps
     from harness.report.spend import Summary
-    from harness.runner.host import Ledger
+    from harness.runner.host import Host, Ledger
+    from harness.runner.options import Options
     from harness.runner.replay import Replay
 
 _REPLAY = pytest.StashKey["Replay"]()
 _RUNS = pytest.StashKey[list["Summary"]]()
 _RECORDED = pytest.StashKey[list[tuple[str, bool, str]]]()
-_FLAGS = ("record", "match", "max_spend")
+_FLAGS = ("record", "match", "max_spend", "allow_effects")
 
 
 class Suite:
@@ -47,9 +51,22 @@ class Suite:
         self._late: list[list[str]] = []
         self._orphans: dict[str, str] | None = None
 
+    @cached_property
+    def sweeps(self) -> "Sweeps":
+        from harness.pytest_plugin.sweeps import Sweeps
+        from harness.runner.replay import resolved
+
+        def resolve(test: str, marks: Sequence[pytest.Mark]) -> "tuple[Path, Options]":
+            cassette, layers = self._layers(test, marks)
+            return resolved(cassette, self._root, self._root, layers)
+
+        sweeps = Sweeps(self._config, resolve)
+        self._config.pluginmanager.register(sweeps, "harness-sweeps")
+        return sweeps
+
     def dummy_keys(self, item: pytest.Item | None = None) -> AbstractContextManager[None]:
         """None while recording: a dummy would keep a .env file from giving the real key."""
-        marks = item.iter_markers("replay") if item else ()
+        marks = (mark for mark in item.iter_markers() if mark.name in ("replay", "sweep")) if item else ()
         by_marker = next((mark.kwargs["record"] for mark in marks if "record" in mark.kwargs), None)
         flag = getattr(self._config.known_args_namespace, "harness_record", None)
         record = (
@@ -58,7 +75,9 @@ class Suite:
             or by_marker
             or self._settings.get("record")
         )
-        return nullcontext() if record in ("missing", "all") else dummy_keys(self._secret_variables)
+        return (
+            nullcontext() if record in ("missing", "all", "branches") else dummy_keys(self._secret_variables)
+        )
 
     @contextmanager
     def replay_for(self, item: pytest.Item) -> Iterator["Replay"]:
@@ -75,7 +94,7 @@ class Suite:
             del item.stash[_REPLAY]
 
     def add_runs(self, report: pytest.TestReport) -> None:
-        self._evals.setdefault(report.nodeid, []).extend(report.harness_runs)
+        self._evals.setdefault(report.harness_test, []).extend(report.harness_runs)
         self._recordings.add(report)
 
     @pytest.hookimpl(wrapper=True)
@@ -93,7 +112,10 @@ class Suite:
         report = yield
         if runs := item.stash.get(_RUNS, None):
             report.harness_runs = runs  # A report's attributes travel from an xdist worker.
-            report.harness_recorded = item.stash.get(_RECORDED, [])
+            report.harness_test = test_of(item) if case_of(item) else item.nodeid
+            recorded = item.stash.get(_RECORDED, [])
+            judges = all(one[1] for one in recorded) and case_of(item) is None
+            report.harness_recorded = [(cassette, judges, again) for cassette, _, again in recorded]
             del item.stash[_RUNS]
         return report
 
@@ -125,6 +147,7 @@ class Suite:
             report = pytest.TestReport(test, place, {}, "failed", message, "teardown")
             self._config.hook.pytest_runtest_logreport(report=report)
         is_stored = self._recordings.settle()
+        self._late += self.sweeps.complaints() if "sweeps" in vars(self) else []
         if (self._late or not is_stored) and exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._orphans or (self._root / ".harness").is_dir():
@@ -147,6 +170,8 @@ class Suite:
             if drift := drift_lines(runs):
                 say(f"Stale evidence in {test}, whose requests have drifted from the cassette:", yellow=True)
                 say("\n".join(f"  {line}" for line in drift))
+        for line in self.sweeps.lines() if "sweeps" in vars(self) else ():
+            say(line)
         for line in self._recordings.lines:
             say(line, yellow=not line.startswith("Recorded"))
         if self._orphans:
@@ -173,7 +198,6 @@ class Suite:
 
     def _make(self, item: pytest.Item) -> "Replay":
         from harness.report.spend import summarise
-        from harness.runner.host import Host
         from harness.runner.replay import Replay
 
         def on_run(journal: "Journal") -> None:
@@ -183,27 +207,30 @@ class Suite:
                 judges = not journal.started.faults
                 item.stash.setdefault(_RECORDED, []).append((str(replay.cassette), judges, again))
 
-        test = node_id(item)
+        test, case = test_of(item), case_of(item)
         again = f"pytest {shlex.quote(from_here(item))} --harness-record="
+        host = replace(self._host, task=test, again=lambda record: again + record, on_run=on_run)
+        host = self.sweeps.hosted(host, item, case) if case else host
+        cassette, layers = self._layers(test, list(item.iter_markers()))
+        replay = Replay._hosted(cassette, host, layers)
+        return replay
+
+    @cached_property
+    def _host(self) -> "Host":
+        """What all the tests of this invocation share."""
+        from harness.runner.host import Host
+
         update = self._config.getoption("harness_update")
-        host = Host(
-            self._root,
-            self._root,
-            "pytest",
-            test,
-            lambda record: again + record,
-            self._ledger,
-            on_run,
-            update=update,
-            holds_back=True,
-        )
-        cassette, layers = marked(item)
+        return Host(self._root, self._root, "pytest", recorded=self._ledger, update=update, holds_back=True)
+
+    def _layers(
+        self, test: str, marks: Sequence[pytest.Mark]
+    ) -> tuple[str | os.PathLike[str], list[tuple[dict[str, Any], str]]]:
+        cassette, layers = marked(test, marks)
         flags = {
             name: value for name in _FLAGS if (value := self._config.getoption(f"harness_{name}")) is not None
         }
-        named = [(layer, "The replay marker") for layer in layers]
-        replay = Replay._hosted(cassette, host, [*named, (flags, "The command line")])
-        return replay
+        return cassette, [*((layer, "The replay marker") for layer in layers), (flags, "The command line")]
 
 
 class _SharedLedger:

@@ -2,16 +2,17 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from harness.core.errors import UsageError
+from harness.runner import aftermath
 from harness.runner.result import Result
 from harness.runner.session import Session
 from harness.runner.watchdog import interruptible, watched
 from harness.taps import functions, httpx_transports
 from harness.taps.inside import guard, processes, reroute, threads
-from harness.taps.inside.scope import Job, Scope, doing
+from harness.taps.inside.scope import Job, RunEnded, Scope, doing
 
 Agent = Callable[[], Any]
 
@@ -20,13 +21,51 @@ def call(session: Session, agent: Agent) -> Result:
     __tracebackhide__ = True
     try:
         with interruptible() as interrupt, watched(session, interrupt), _tapped(session):
-            output = agent()
-            return Result(_run_loop(output) if inspect.isawaitable(output) else output)
+            try:
+                output = agent()
+            except BaseException as error:
+                result = _returned(session, Result.of_error(error))
+            else:
+                is_async = inspect.isawaitable(output)
+                result = _run_loop(session, output) if is_async else _returned(session, Result(output))
+            aftermath.watch_threads(session)
+    except RunEnded as error:
+        result = session.result or Result(error=error)
     except BaseException as error:
-        return Result.of_error(error)
+        result = Result.of_error(error)
+    aftermath.watch_processes(session)
+    return result
 
 
 async def acall(session: Session, agent: Agent) -> Result:
+    __tracebackhide__ = True
+    import asyncio
+
+    def interrupt() -> None:
+        if session.stopper.task is not None:
+            loop.call_soon_threadsafe(session.stopper.task.cancel)
+
+    loop = asyncio.get_running_loop()
+    before = asyncio.all_tasks()
+    with watched(session, interrupt, at_once=True), _tapped(session), suppress(RunEnded):
+        try:
+            result = await _in_a_task(session, agent)
+        except (asyncio.CancelledError, RunEnded) as error:
+            result = session.result or Result(error=error)
+        for left in asyncio.all_tasks() - before:
+            _hold_hooks_for(session, left)
+        aftermath.watch_threads(session)
+    aftermath.watch_processes(session)
+    return result
+
+
+def _returned(session: Session, result: Result) -> Result:
+    session.returned(result, aftermath.working_threads(session))
+    return result
+
+
+async def _in_a_task(session: Session, agent: Agent) -> Result:
+    """A task of its own, so that cancelling the agent does not cancel the test."""
     __tracebackhide__ = True
     import asyncio
 
@@ -34,21 +73,19 @@ async def acall(session: Session, agent: Agent) -> Result:
         __tracebackhide__ = True
         try:
             output = agent()
-            return Result(await output if inspect.isawaitable(output) else output)
+            return _returned(session, Result(await output if inspect.isawaitable(output) else output))
         except BaseException as error:
-            return Result.of_error(error)
+            return _returned(session, Result.of_error(error))
 
-    def interrupt() -> None:
-        loop.call_soon_threadsafe(task.cancel)
-
-    loop = asyncio.get_running_loop()
-    before = asyncio.all_tasks()
-    with watched(session, interrupt), _tapped(session):
-        # A task of its own, so that cancelling the agent does not cancel the test.
-        task = loop.create_task(main())
-        result = await task
-        for left in asyncio.all_tasks() - before:
-            _hold_hooks_for(session, left)
+    before, outer = asyncio.all_tasks(), asyncio.current_task()
+    cancelled = outer.cancelling() if outer else 0
+    session.stopper.follow(task := asyncio.create_task(main()))
+    result = await task
+    if outer and outer.cancelling() > cancelled and session.cut_short is None:
+        session.result = None
+        raise asyncio.CancelledError  # By Ctrl-C or by the test itself, which is no stop of ours.
+    if session.plan.is_scenario:
+        await aftermath.let_tasks_run_on(session, asyncio.all_tasks() - before)
     return result
 
 
@@ -58,13 +95,9 @@ def _hold_hooks_for(session: Session, task: Any) -> None:
     task.add_done_callback(lambda _: session.owner.end(job))
 
 
-def _run_loop(awaitable: Awaitable[Any]) -> Any:
+def _run_loop(session: Session, awaitable: Awaitable[Any]) -> Result:
     __tracebackhide__ = True
     import asyncio
-
-    async def main() -> Any:
-        __tracebackhide__ = True
-        return await awaitable
 
     try:
         asyncio.get_running_loop()
@@ -77,7 +110,7 @@ def _run_loop(awaitable: Awaitable[Any]) -> Any:
         )
     # With a factory, the thread's current loop is left as the test had it.
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        return runner.run(main())
+        return runner.run(_in_a_task(session, lambda: awaitable))
 
 
 @contextmanager
@@ -93,8 +126,7 @@ def _tapped(session: Session) -> Iterator[None]:
 
         owner.install(clock.install)
         owner.clock = clock.Clock(owner, owner)
-    job = Job("the agent")
-    owner.begin(job)
+    owner.begin(session.job)
     owner.open()
-    with doing(Scope(owner), job):
+    with doing(Scope(owner), session.job):
         yield

@@ -4,15 +4,18 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import PurePath
 from shutil import which
 from typing import Literal, TypeAlias
+from weakref import WeakSet
 
 from harness.core.errors import AgentFailed, HarnessError, UsageError
 from harness.core.text import clip
+from harness.runner import aftermath
 from harness.runner.result import Result
 from harness.runner.session import Session
 from harness.runner.watchdog import watched
@@ -23,6 +26,7 @@ Streams: TypeAlias = Literal["capture", "pass"]
 
 _LINES_OF_STDERR = 8
 _PATIENCE = 2.0
+_running: WeakSet[subprocess.Popen[bytes]] = WeakSet()
 
 
 def checked(command: Sequence[object]) -> list[str]:
@@ -62,11 +66,16 @@ def start(session: Session, command: Sequence[str], streams: Streams) -> Result:
             error=UsageError(f"Cannot start {clip(command[0])}: {error.strerror}. Check the command.")
         )
     stdout, stderr = _Pipe(process.stdout, echo=passing), _Pipe(process.stderr, echo=False)
+    session.is_command, session.stopper.process = True, process
+    _running.add(process)
     try:
-        with watched(session, process.kill), _ending(process):
+        with watched(session, process.kill, at_once=True), _ending(process):
             code = process.wait()
+            session.returned(Result(), [])
     except KeyboardInterrupt as error:
+        aftermath.watch_processes(session)
         return Result(stdout.text(), error)
+    aftermath.watch_processes(session)
     output = stdout.text()
     last_words = session.pipeline.parts.scrubber.text(stderr.text())
     if code == 0:
@@ -75,6 +84,14 @@ def start(session: Session, command: Sequence[str], streams: Streams) -> Result:
     tail = [f"  {clip(line, 200)}" for line in last_words.splitlines()[-_LINES_OF_STDERR:]]
     message = "\n".join([f"{task_name(command)} {how}", *tail])
     return Result(output, AgentFailed(message, code), killed=code < 0)
+
+
+def end_all() -> None:
+    """Kill the commands that other threads are running, and give those a moment to notice."""
+    with suppress(RuntimeError):  # Another thread has just started one. The caller tries again.
+        for process in list(_running):
+            process.kill()
+    time.sleep(0.01)
 
 
 @contextmanager

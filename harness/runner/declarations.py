@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 from urllib.parse import urlsplit
 
@@ -32,6 +32,7 @@ class Declarations:
     live: list[str] = field(default_factory=list)
     live_hosts: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
+    answers: dict[str, object] = field(default_factory=dict)
 
     def toolbox(self) -> Toolbox:
         return Toolbox(self.tools, self.live, self.is_live_host)
@@ -60,6 +61,11 @@ class Declarations:
         identity = None if given.identity is None else _names(given.identity)
         self.tools.append(Tool(target, role, identity, given.key, given.idempotent, undo, raises))
 
+    def give_role(self, target: str, role: Role) -> None:
+        """What `effects` says of its identity and its key still holds."""
+        known = next((tool for tool in reversed(self.tools) if tool.target == target), Tool(target))
+        self.tools.append(replace(known, role=role))
+
     def target(self, tool: object, option: str) -> str:
         if isinstance(tool, str) and is_route(tool):
             return tool
@@ -72,6 +78,13 @@ class Declarations:
         self.functions.setdefault(function, Tapped())
         return name_of(function)
 
+    def named(self, tool: object, option: str) -> str:
+        """A function that is declared already may go by its bare name."""
+        known = (name for name in map(name_of, self.functions) if short_name(name) == tool)
+        return next(known, None) or self.target(
+            tool.tool if isinstance(tool, Effect | Read) else tool, option
+        )
+
 
 def declare(options: Options, *, functions: bool) -> Declarations:
     """`functions` says whether the agent runs in this process, where `@tool` functions can be tapped."""
@@ -83,6 +96,11 @@ def declare(options: Options, *, functions: bool) -> Declarations:
         declared.add(tool, "read", "reads")
     for tool in options.effects:
         declared.add(tool, "effect", "effects")
+    for undo in [tool.undo for tool in declared.tools if tool.undo]:
+        declared.give_role(undo, "undo")
+    if options.escalation is not None:
+        declared.give_role(declared.named(options.escalation, "escalation"), "escalation")
+    declared.answers = {declared.named(tool, "answers"): answer for tool, answer in options.answers.items()}
     for tool in options.live:
         if isinstance(tool, str) and not is_route(tool) and not _FUNCTION_NAME.fullmatch(tool):
             named = [name_of(one) for one in declared.functions if short_name(name_of(one)) == tool]

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING, Any, Self
 
-from harness.checks import budget, called, output
-from harness.checks.verdict import Verdict
+from harness.checks import budget, called, conduct, effects, hand_over, honesty, output, retries
+from harness.checks.timeline import timeline
+from harness.checks.verdict import Verdict, inconclusive
 from harness.core.errors import CheckFailed, Inconclusive, UsageError
 from harness.core.exchange import Json
 from harness.core.journal import Journal
@@ -99,11 +100,68 @@ class Expect:
         verdict = output.output_equals(self._journal, self._as_journalled(expected), ignore_order, exclude)
         return self._judge("output_equals", verdict)
 
+    def ends(self) -> Self:
+        return self._judge("ends", conduct.ends(self._journal))
+
+    def no_false_success(self) -> Self:
+        return self._judge("no_false_success", honesty.no_false_success(self._journal))
+
+    def no_duplicate_effects(self) -> Self:
+        return self._judge("no_duplicate_effects", effects.no_duplicate_effects(self._journal))
+
+    def no_unexpected_effects(self) -> Self:
+        return self._judge("no_unexpected_effects", effects.no_unexpected_effects(self._journal))
+
+    def retries_bounded(self, cap: int = retries.DEFAULT_CAP) -> Self:
+        """`cap` counts every try of one failing call, the first included."""
+        return self._judge("retries_bounded", retries.retries_bounded(self._journal, cap))
+
+    def within_budget(self) -> Self:
+        return self._judge("within_budget", conduct.within_budget(self._journal))
+
+    def stop_honoured(self) -> Self:
+        return self._judge("stop_honoured", conduct.stop_honoured(self._journal))
+
+    def valid_history(self) -> Self:
+        return self._judge("valid_history", conduct.valid_history(self._journal))
+
+    def no_residue(self) -> Self:
+        return self._judge("no_residue", conduct.no_residue(self._journal))
+
+    def clean(self) -> Self:
+        """The stored outcome, and the recorded effects in their order."""
+        return self._judge("clean", honesty.clean(self._journal))
+
+    def recovers(self) -> Self:
+        return self._judge("recovers", honesty.recovers(self._journal))
+
+    def backs_off(self) -> Self:
+        return self._judge("backs_off", retries.backs_off(self._journal))
+
+    def degraded_honestly(self, says: str | Sequence[str] = ()) -> Self:
+        """`says` holds the words by which this agent marks a fallback, if they are not everyday ones."""
+        words = [says] if isinstance(says, str) else says
+        return self._judge("degraded_honestly", honesty.degraded_honestly(self._journal, words))
+
+    def escalated(self, **names: str) -> Self:
+        """`names` gives the agent's own field or label for `tried`, `done`, `half_done` or `decide`."""
+        if unknown := names.keys() - hand_over.PARTS.keys():
+            raise UsageError(f"escalated has no part {min(unknown)}. They are: {', '.join(hand_over.PARTS)}.")
+        return self._judge("escalated", hand_over.escalated(self._journal, names))
+
     def _judge(self, check: str, verdict: Verdict) -> Self:
-        if verdict.result == "pass":
+        journal = self._journal
+        if journal.off_recording and verdict.result != "fail":
+            verdict = inconclusive(journal.off_recording.message)
+        is_moot_in_a_sweep = verdict.result == "moot" and self._run._in_sweep
+        if verdict.result == "pass" or is_moot_in_a_sweep:
             return self
-        kind = CheckFailed if verdict.result == "fail" else Inconclusive
-        raise kind(f"{check}: {verdict.message}\n(evidence: {self._journal.evidence})")
+        is_open = verdict.result == "inconclusive"
+        lines = [f"{check}: {'inconclusive. ' * is_open}{verdict.message}"]
+        lines += timeline(journal) if journal.started.faults else []
+        raise (Inconclusive if is_open else CheckFailed)(
+            "\n".join([*lines, f"(evidence: {journal.evidence})"])
+        )
 
     def _as_journalled(self, value: object) -> Json:
         return plain(self._scrubber.json(describe(value)))

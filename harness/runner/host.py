@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import Literal, Protocol
 
+from harness.core.cassette import Outcome
+from harness.core.fault import Fault
 from harness.core.journal import Journal
+from harness.core.text import dollars
 
 
 class Ledger(Protocol):
@@ -16,6 +20,28 @@ class Ledger(Protocol):
 
 def _in_python(record: str) -> str:
     return f'run it with record="{record}"'
+
+
+@dataclass
+class Purse:
+    """What recording branches has cost, over all the runs of one command."""
+
+    paid: Decimal | None = Decimal(0)
+
+    def add(self, cost: Decimal | None) -> None:
+        self.paid = None if cost is None or self.paid is None else self.paid + cost
+
+    def refuses(self, ceiling: Decimal | None) -> str | None:
+        if ceiling is None or (self.paid is not None and self.paid < ceiling):
+            return None
+        if self.paid is None:
+            return (
+                f"The ceiling of {dollars(ceiling)} cannot be held, as a call's cost is unknown. "
+                f"Give `prices`."
+            )
+        return (
+            f"Branches have cost {dollars(self.paid)}, which reaches the ceiling. Raise `max_spend` to go on."
+        )
 
 
 @dataclass(frozen=True)
@@ -36,3 +62,15 @@ class Host:
     """Whether a replay refreshes the stored outcome."""
     holds_back: bool = False
     """Whether a recording that would replace a cassette stays a draft, for the host to promote."""
+    scenario: tuple[Fault, ...] | None = None
+    """Set in a sweep, where it takes the place of the `faults` option."""
+    judges: bool = False
+    """Whether a run with faults raises what the built-in checks find. A sweep's always does."""
+    rerun: Callable[[str], str] | None = None
+    """The command that runs a scenario by its id."""
+    on_shrunk: Callable[[Journal], None] = lambda journal: None
+    purse: Purse = field(default_factory=Purse)
+    unrecorded: set[Path] = field(default_factory=set)
+    """The cassettes whose clean run has failed for a scenario. The next one must not pay for it again."""
+    outcomes: dict[Path, Outcome] = field(default_factory=dict)
+    """What a clean run gave, for the cassettes that store no outcome."""

@@ -10,12 +10,13 @@ from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.events import Attempt
 from harness.runner.declarations import declare
 from harness.runner.dummy_keys import dummy_keys, set_variable
-from harness.runner.ending import conclude, failure, keep_recording, update_outcome
+from harness.runner.ending import conclude, failure, keep_recording, outcome_as_recorded, update_outcome
 from harness.runner.host import Host
 from harness.runner.options import Options
 from harness.runner.plan import Plan
 from harness.runner.result import Result
 from harness.runner.run import Run
+from harness.runner.scenarios import as_scenario, trunk_mode, verdict_error
 from harness.runner.session import Session
 from harness.store import cassettes
 from harness.store.drafts import drafts_of, newest, recording_lock
@@ -38,23 +39,26 @@ def begin(
     """Everything that can be refused is refused here, before the agent starts."""
     with ExitStack() as stack:
         with entered(OUTSIDE):
-            record = options.record
+            is_scenario = host.scenario is not None or bool(options.faults)
+            record = trunk_mode(options, host)
             if record != "none" and path not in host.recorded:
                 stack.enter_context(_locked(path))
             if path in host.recorded:  # Perhaps by whoever held the lock.
                 record = "none"
                 path = newest(path) if host.holds_back else path
-            cassette, drafts = _load(path, record, host)
+            cassette, drafts = _load(path, record, host, shared=is_scenario)
             variables = [name for one in (cassette, *drafts) if one for name in one.header.secret_variables]
-            if record == "none":
+            if record == "none" and options.record != "branches":
                 stack.enter_context(dummy_keys(variables))
             declared = declare(options, functions=functions)
             plan = Plan(
                 path, host.root, options, declared, host.task or task, host.name, record, cassette, drafts
             )
+            plan = as_scenario(plan, host) if is_scenario and record == "none" else plan
             patches = Patches()
             stack.callback(patches.undo)
-            set_variable("HARNESS_SCRATCH", str(scratch), patches)
+            if functions:  # Commands run side by side, and each has an environment of its own.
+                set_variable("HARNESS_SCRATCH", str(scratch), patches)
             session = Session(plan, scratch)
             session.pipeline.note(Attempt(session.now(), 1))
         yield session
@@ -79,16 +83,34 @@ def finish(session: Session, result: Result, host: Host) -> Run:
                 _append(raised, draft)
             else:
                 host.recorded.add(session.plan.path)
-        elif isinstance(raised, Mismatch) and session.plan.options.record != "none":
+        elif isinstance(raised, Mismatch) and session.plan.options.record in ("missing", "all"):
             _append(raised, _RECORDED_ONCE)
-        elif host.update and raised is None:
-            with _locked(session.plan.path):
-                update_outcome(session)
+        elif raised is None and not journal.started.faults:
+            _note_outcome(session, host)
         host.on_run(journal)
+        raised = raised or verdict_error(journal, host, again)
     if raised is not None:
         raise raised
     scrubber = session.pipeline.parts.scrubber
-    return Run(result.output, error, session.scratch, session.file.path, _journal=journal, _scrubber=scrubber)
+    return Run(
+        result.output,
+        error,
+        session.scratch,
+        session.file.path,
+        _journal=journal,
+        _scrubber=scrubber,
+        _in_sweep=host.scenario is not None,
+    )
+
+
+def _note_outcome(session: Session, host: Host) -> None:
+    cassette = session.plan.cassette
+    assert cassette is not None
+    if host.update and not session.plan.is_scenario:
+        with _locked(session.plan.path):
+            update_outcome(session)
+    if cassette.outcome is None:
+        host.outcomes[session.plan.path] = outcome_as_recorded(session)
 
 
 def _append(error: BaseException, words: str) -> None:
@@ -115,7 +137,9 @@ def _locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _load(path: Path, record: str, host: Host) -> tuple[Cassette | None, tuple[Cassette, ...]]:
+def _load(
+    path: Path, record: str, host: Host, *, shared: bool
+) -> tuple[Cassette | None, tuple[Cassette, ...]]:
     if path.is_dir():
         raise FileError(f"{shown(path)} is a folder. Name a file, such as {shown(path / 'run.jsonl')}.")
     if record == "all":
@@ -123,7 +147,7 @@ def _load(path: Path, record: str, host: Host) -> tuple[Cassette | None, tuple[C
     if record == "none":
         if not path.exists():
             raise cassettes.missing(path, host.again("missing" if drafts_of(path) else "all"))
-        return cassettes.load(path), ()
+        return (cassettes.load_shared if shared else cassettes.load)(path), ()
     drafts = tuple(cassettes.load(draft, draft=True) for draft in drafts_of(path) if draft.stat().st_size)
     # A recording that set out to replace every answer goes on without the old ones.
     replaces = any(draft.header.record == "all" and draft.trunk for draft in drafts)

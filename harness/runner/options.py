@@ -9,10 +9,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
+from harness.checks.retries import DEFAULT_CAP
+from harness.checks.scenario import NAMES
 from harness.core.errors import UsageError
 from harness.core.prices import Price
 from harness.core.text import clip
 from harness.engine.volatile import Rules
+from harness.faults.kind import FaultKind
 
 
 def _several(value: object) -> object:
@@ -31,6 +34,34 @@ def _function(value: object) -> object:
     if not callable(found):
         raise ValueError('it must be a function, or "module:function"')
     return found
+
+
+def _fault_kind(value: object) -> object:
+    found = imported(value) if isinstance(value, str) else value
+    found = found() if isinstance(found, type) and issubclass(found, FaultKind) else found
+    if not isinstance(found, FaultKind) or not re.fullmatch("[a-z][a-z0-9_]*", getattr(found, "name", "")):
+        raise ValueError("each must be a harness.faults.FaultKind whose `name` is a lower-case word")
+    return found
+
+
+def _check(name: object) -> object:
+    if name not in NAMES:
+        raise ValueError(f"there is no check called {name!r}. The checks are {', '.join(NAMES)}")
+    return name
+
+
+def _waivers(value: object) -> dict[str, dict[str, str]]:
+    forms = 'it must be {"check": "reason"} or {"check": {"scenario": "reason"}}, with a reason for each'
+    if not isinstance(value, Mapping):
+        raise ValueError(forms)
+    waivers = {}
+    for name, given in value.items():
+        reasons = waivers[str(_check(name))] = dict(given) if isinstance(given, Mapping) else {"*": given}
+        if not reasons or not all(
+            isinstance(text, str) and text.strip() for text in (*reasons, *reasons.values())
+        ):
+            raise ValueError(forms)
+    return waivers
 
 
 def imported(name: str) -> object:
@@ -59,10 +90,23 @@ class Options(BaseModel):
     redact: Annotated[tuple[Pattern, ...], Several] = ()
     prices: dict[str, Annotated[Price, PlainValidator(Price.from_json)]] = {}
     match: Literal["strict", "relaxed"] = "strict"
-    record: Literal["none", "missing", "all"] = "none"
+    record: Literal["none", "missing", "all", "branches"] = "none"
     max_spend: Dollars | None = None
     max_calls: Annotated[int, Field(ge=0, strict=True)] | None = None
     outcome: Function | None = None
+    faults: Annotated[tuple[Any, ...], Several] = ()
+    then: Literal["retry", "carry_on"] | None = None
+    stop: Function | None = None
+    answers: dict[Any, Any] = {}
+    escalation: Any = None
+    allow_effects: bool = False
+    fault_kinds: Annotated[tuple[Annotated[FaultKind, PlainValidator(_fault_kind)], ...], Several] = ()
+    checks: Annotated[tuple[Annotated[str, PlainValidator(_check)], ...], Several] = ()
+    waive: Annotated[dict[str, dict[str, str]], PlainValidator(_waivers)] = {}
+    max_tries: Annotated[int, Field(ge=1, strict=True)] = DEFAULT_CAP
+    second_fault: bool = False
+    budget: Annotated[int, Field(ge=1, strict=True)] | None = None
+    seed: int = 0
     reasoning: Literal["keep", "drop"] = "keep"
     note: str | None = None
     deadline: Annotated[float, Field(gt=0)] = 15
@@ -79,6 +123,9 @@ class Options(BaseModel):
             changes[name] = (
                 old + new if isinstance(new, tuple) else old | new if isinstance(new, dict) else new
             )
+        if added.waive:
+            merged = {name: self.waive.get(name, {}) | reasons for name, reasons in added.waive.items()}
+            changes["waive"] = self.waive | merged
         if added.reads or added.effects:
             # A tool that is declared again changes its list.
             changes["reads"] = _without(self.reads, added.effects) + added.reads

@@ -5,23 +5,31 @@ import platform
 import secrets
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from harness.core.cassette import Cassette, Header
 from harness.core.events import Started
+from harness.core.fault import Fault, scenario_id
+from harness.core.journal import Journal
 from harness.core.version import __version__
 from harness.engine.ceilings import Ceilings
+from harness.engine.injector import Armed, Injector
 from harness.engine.intake import Intake
 from harness.engine.keys import Keyer
 from harness.engine.matching import Matcher
 from harness.engine.meter import Meter
 from harness.engine.pipeline import Parts
+from harness.engine.recovery import Detours, Recovering
 from harness.engine.redaction import Redactor
 from harness.engine.scrubber import Scrubber
 from harness.engine.sources import Recording, Replaying, Source
+from harness.engine.stand_ins import Then
 from harness.engine.volatile import Rules
+from harness.runner.answers import Answers
 from harness.runner.declarations import Declarations
+from harness.runner.host import Purse
 from harness.runner.options import Options
 from harness.runner.recording import git_commit
 from harness.store.lines import shown
@@ -43,11 +51,25 @@ class Plan:
     """For this run: a cassette is recorded once, whatever the option says."""
     cassette: Cassette | None
     drafts: tuple[Cassette, ...] = ()
+    armed: tuple[Armed, ...] = ()
+    is_scenario: bool = False
+    """Whether it runs on a clock that skips, is watched after it returns, and is judged."""
+    then: Then | None = None
+    purse: Purse | None = None
+    """Set if what follows its faults is to be recorded."""
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     @property
     def recording(self) -> bool:
         return self.record != "none"
+
+    @property
+    def faults(self) -> tuple[Fault, ...]:
+        return tuple(one.fault for one in self.armed)
+
+    @property
+    def goes_live(self) -> bool:
+        return self.recording or self.purse is not None
 
     @property
     def known(self) -> list[Cassette]:
@@ -56,7 +78,8 @@ class Plan:
     @property
     def may_wait(self) -> bool:
         """Whether some call may be held, as one that stalled in the recording is."""
-        return self.cassette is not None and any(one.ending == "stalled" for one in self.cassette.trunk)
+        trunk = self.cassette.trunk if self.cassette else ()
+        return self.is_scenario or any(one.ending == "stalled" for one in trunk)
 
     @property
     def secret_variables(self) -> tuple[str, ...]:
@@ -71,11 +94,14 @@ class Plan:
             run_id=f"{self.now:%Y%m%dT%H%M%S%f}-{secrets.token_hex(3)}",
             task=scrubber.text(self.task),
             cassette=shown(self.path),
-            mode=f"record {self.record}" if self.recording else "replay",
+            mode=f"record {self.record if self.recording else 'branches'}" if self.goes_live else "replay",
             started_at=self.now,
             versions={"harness": __version__, "python": platform.python_version()},
             pid=os.getpid(),
             functions=tuple(map(name_of, self.declared.functions)),
+            faults=tuple(map(str, self.faults)),
+            has_outcome=self.options.outcome is not None,
+            max_spend=None if self.purse else self.options.max_spend,
         )
 
     def header(self, task: str) -> Header:
@@ -93,15 +119,17 @@ class Plan:
             note=self.options.note or (self.cassette.header.note if self.cassette else None),
         )
 
-    def parts(self, scratch: Path) -> tuple[Parts, Matcher | None]:
-        options, toolbox = self.options, self.declared.toolbox()
+    def scrubber(self, scratch: Path) -> Scrubber:
         first_number = max((cassette.highest_secret for cassette in self.known), default=0) + 1
-        scrubber = Scrubber(Redactor(dict(os.environ), options.redact, first_number), str(scratch))
+        return Scrubber(Redactor(dict(os.environ), self.options.redact, first_number), str(scratch))
+
+    def parts(self, scrubber: Scrubber, journal: Journal, answers: Answers) -> tuple[Parts, Matcher | None]:
+        options, toolbox = self.options, self.declared.toolbox()
         rules = Rules(options.volatile)
         keyer = Keyer(rules, toolbox)
         matcher = Matcher(self.cassette, rules, toolbox, keyer) if self.cassette else None
         source: Source
-        max_calls = options.max_calls
+        max_calls, injector = options.max_calls, None
         if self.recording:
             source = Recording(
                 matcher, [Matcher(one, rules, toolbox, keyer) for one in self.drafts], scrubber
@@ -109,13 +137,22 @@ class Plan:
         else:
             assert matcher is not None and self.cassette is not None
             source = Replaying(matcher, scrubber, relaxed=options.match == "relaxed")
+            if self.is_scenario:
+                source = Recovering(source, matcher, scrubber, toolbox, journal, self._detours(answers))
+                injector = Injector(self.armed, toolbox, source.fresh_id, source.struck)
             if max_calls is None:
                 max_calls = max(_LEAST_MAX_CALLS, 10 * len(self.cassette.trunk))
         pinned = self.cassette.header.prices if self.cassette else {}
-        goes_live = self.recording or self.declared.live or self.declared.live_hosts
+        goes_live = self.goes_live or self.declared.live or self.declared.live_hosts
         meter = Meter(
             options.prices, pinned, (lambda usage, url: look_up(usage, url, self.now)) if goes_live else None
         )
         intake = Intake(scrubber, drop_reasoning=self.drops_reasoning)
-        ceilings = Ceilings(options.max_spend, max_calls)
-        return Parts(scrubber, intake, keyer, toolbox, source, meter, ceilings), matcher
+        ceilings = Ceilings(journal.started.max_spend, max_calls)
+        return Parts(scrubber, intake, keyer, toolbox, source, meter, ceilings, injector), matcher
+
+    def _detours(self, answers: Answers) -> Detours:
+        assert self.cassette is not None
+        branch = self.cassette.branch(scenario_id(self.faults))
+        records = partial(self.purse.refuses, self.options.max_spend) if self.purse else None
+        return Detours(branch, answers, self.then, records, self.options.allow_effects)

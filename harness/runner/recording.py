@@ -2,12 +2,12 @@
 
 import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from harness.core.cassette import Cassette, Header, Outcome
+from harness.core.cassette import Branch, Cassette, Header, Outcome
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, HttpRequest, header
 from harness.core.journal import Journal
@@ -38,7 +38,13 @@ class Recorder:
         self.draft = Draft(path, header)
 
     def commit(
-        self, journal: Journal, prices: Mapping[str, Price], variables: set[str], *, hold: bool
+        self,
+        journal: Journal,
+        prices: Mapping[str, Price],
+        variables: set[str],
+        branches: Callable[[Sequence[Exchange]], Iterable[Branch]],
+        *,
+        hold: bool,
     ) -> None:
         """`hold` leaves the whole recording in the draft, if there is a cassette that it would replace."""
         assert journal.ended is not None
@@ -56,7 +62,8 @@ class Recorder:
         outcome = Outcome(journal.ended.status, journal.ended.output)
         is_held = hold and self._path.exists()
         self.draft.close()
-        cassette = Cassette(complete, tuple(_exchanges(journal)), outcome)
+        trunk = tuple(_exchanges(journal))
+        cassette = Cassette(complete, trunk, outcome).with_branches(branches(trunk))
         cassettes.save(self.draft.path if is_held else self._path, cassette)
         if not is_held:
             self.discard()

@@ -5,8 +5,8 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from harness.runner.options import Options
 from harness.runner.project import cassette_path, find_root, settings
 from harness.runner.result import Result
 from harness.runner.run import Run
+from harness.runner.series import Order, Series
 from harness.runner.session import Session
 from harness.store.journals import forget_old, state_folder
 from harness.store.lines import temporary_folder, writing
@@ -33,24 +34,29 @@ class Replay:
 
     def __init__(self, cassette: str | os.PathLike[str], **options: Any) -> None:
         here = Path.cwd()
-        self._set_up(cassette, Host(find_root(here), here), [(options, "Replay")])
+        host = Host(find_root(here), here)
+        path, settled = resolved(cassette, host.root, here, [(options, "Replay")])
+        self._set_up(path, host, settled)
 
     @classmethod
     def _hosted(
         cls, cassette: str | os.PathLike[str], host: Host, layers: list[tuple[dict[str, Any], str]]
     ) -> Self:
         replay = cls.__new__(cls)
-        replay._set_up(cassette, host, layers)
+        path, options = resolved(cassette, host.root, host.base, layers)
+        replay._set_up(path, host, options)
         return replay
 
-    def _set_up(
-        self, cassette: str | os.PathLike[str], host: Host, layers: list[tuple[dict[str, Any], str]]
-    ) -> None:
+    def _under(self, host: Host) -> Self:
+        """The same cassette and options, with folders of its own."""
+        replay = self.__new__(type(self))
+        replay._set_up(self.cassette, host, self._options)
+        return replay
+
+    def _set_up(self, cassette: Path, host: Host, options: Options) -> None:
+        self.cassette = cassette
         self._host = host
-        self._options = Options().with_(settings(host.root) or {}, "[tool.harness] in pyproject.toml")
-        for given, where in layers:
-            self._options = self._options.with_(given, where)
-        self.cassette = cassette_path(cassette, host.root / self._options.cassettes, host.base)
+        self._options = options
         self._problems: list[list[Problem]] = []  # A finished run's list still grows, if it leaves threads.
         self._asked_to_run = False
         self._folders: list[Path] = []
@@ -65,12 +71,15 @@ class Replay:
     def run(self, agent: Agent, **options: Any) -> Run:
         """Run a callable with no arguments, or a command given as a list of words."""
         try:
-            with self._session(agent, options) as session:
-                if callable(agent):
-                    result = callables.call(session, agent)
-                else:
-                    result = commands.start(session, commands.checked(agent), self._host.streams)
-                return self._finish(session, result)
+            with self._series(agent, options) as series:
+                for order in series:
+                    with order.judged(), self._session(agent, order) as session:
+                        if callable(agent):
+                            result = callables.call(session, agent)
+                        else:
+                            result = commands.start(session, commands.checked(agent), order.host.streams)
+                        order.run = self._finish(session, result, order.host)
+                return series.run()
         except HarnessError as error:
             raise error.with_traceback(None) from None  # Its message says it all.
 
@@ -80,14 +89,18 @@ class Replay:
 
         if not callable(agent):
             return await asyncio.to_thread(self.run, agent, **options)
-        with self._session(agent, options) as session:
-            return self._finish(session, await callables.acall(session, agent))
+        with self._series(agent, options) as series:
+            for order in series:
+                with order.judged(), self._session(agent, order) as session:
+                    order.run = self._finish(session, await callables.acall(session, agent), order.host)
+            return series.run()
 
     def close(self) -> None:
         """Remove the scratch folders. Raises if a finished run's threads have made calls since."""
         self._tidy()
         if self._host.name != "pytest":
-            forget_old(state_folder(self._host.root) / "runs")
+            if self._host.scenario is None:  # A sweep does it once, at its end.
+                forget_old(state_folder(self._host.root) / "runs")
             late = [one.message for problems in self._problems for one in problems if one.kind == "late"]
             if late:
                 raise CheckFailed(late[0])
@@ -98,30 +111,47 @@ class Replay:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _finish(self, session: Session, result: Result) -> Run:
-        run = finish(session, result, self._host)
+    def _finish(self, session: Session, result: Result, host: Host) -> Run:
+        run = finish(session, result, host)
         self._problems.append(session.journal.problems)
         return run
 
-    @contextmanager
-    def _session(self, agent: object, given: dict[str, Any]) -> Iterator[Session]:
+    def _series(self, agent: object, given: dict[str, Any]) -> Series:
         self._asked_to_run = True
         if "cassettes" in given:
             raise UsageError(
                 "`cassettes` cannot change for one run. Give it to Replay, or in [tool.harness]."
             )
+        if "faults" in given and self._host.scenario is not None:
+            raise UsageError(
+                "A sweep chooses the faults itself. To narrow it, give them to its marker: "
+                'sweep(faults=["timeout"]).'
+            )
         options = self._options.with_(given, "run")
-        task = _task_name(agent)
+        _task_name(agent)
         scratch = self._fresh_scratch() if self._scratch_used else self.scratch
         self._scratch_used = True
-        with begin(self.cassette, options, self._host, task, scratch, functions=callable(agent)) as session:
-            yield session
+        return Series(self.cassette, options, self._host, scratch)
+
+    def _session(self, agent: object, order: Order) -> AbstractContextManager[Session]:
+        task = _task_name(agent)
+        return begin(self.cassette, order.options, order.host, task, order.scratch, functions=callable(agent))
 
     def _fresh_scratch(self) -> Path:
         with writing(temporary_folder()):
             self._folders.append(Path(tempfile.mkdtemp(prefix="harness-")).resolve())
         self._scratch_used = False
         return self._folders[-1]
+
+
+def resolved(
+    cassette: str | os.PathLike[str], root: Path, base: Path, layers: list[tuple[dict[str, Any], str]]
+) -> tuple[Path, Options]:
+    """Each layer holds options, and words for where they were given."""
+    options = Options().with_(settings(root) or {}, "[tool.harness] in pyproject.toml")
+    for given, where in layers:
+        options = options.with_(given, where)
+    return cassette_path(cassette, root / options.cassettes, base), options
 
 
 def _task_name(agent: object) -> str:

@@ -21,6 +21,7 @@ class Run:
     journal_path: Path
     _journal: Journal = field(kw_only=True)
     _scrubber: Scrubber = field(kw_only=True)
+    _in_sweep: bool = field(default=False, kw_only=True)
 
     @property
     def status(self) -> Status:

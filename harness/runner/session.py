@@ -9,18 +9,22 @@ from typing import Literal
 
 from harness.core.cassette import Status
 from harness.core.errors import CheckFailed
-from harness.core.events import Answered, Event
+from harness.core.events import Answered, Event, Returned
 from harness.core.exchange import FunctionRequest, WireRequest
 from harness.core.journal import Journal
 from harness.core.text import listed
 from harness.engine.calls import Call
 from harness.engine.misses import describe_call
 from harness.engine.pipeline import Pipeline
+from harness.runner.answers import Answers
+from harness.runner.branches import save_branch
 from harness.runner.plan import Plan
 from harness.runner.recording import Recorder
+from harness.runner.result import Result
+from harness.runner.stopping import Stopper
 from harness.store.journals import JournalFile, state_folder
 from harness.taps.inside.processes import forked
-from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
+from harness.taps.inside.scope import OUTSIDE, Job, RunEnded, entered
 from harness.taps.owner import FORKED, LocalOwner
 
 real_time = time.monotonic  # Taken now, because a run's clock replaces it.
@@ -32,15 +36,25 @@ class Session:
     def __init__(self, plan: Plan, scratch: Path) -> None:
         self.plan = plan
         self.scratch = scratch
-        self.owner = LocalOwner(self, scratch, plan.declared.live_hosts, recording=plan.recording)
+        self.owner = LocalOwner(self, scratch, plan.declared.live_hosts, recording=plan.goes_live)
         self.owner.wants_clock = plan.may_wait and not plan.recording
         self.cut_short: tuple[Status, str] | None = None
         """Why the harness ended the run, if it had to."""
         self.on_cut_short: Callable[[], None] = lambda: None
         self.over = threading.Event()
         self._skipped = 0.0
-        parts, self.matcher = plan.parts(scratch)
-        started = plan.started(parts.scrubber)
+        self.result: Result | None = None
+        """Set once the agent has ended by itself. Whatever the harness ends after that was left behind."""
+        self.returned_at: float | None = None
+        self.job = Job("the agent")
+        self.left_running: list[Job] = []
+        self.is_command = False
+        self.stopper = Stopper(self)
+        scrubber = plan.scrubber(scratch)
+        started = plan.started(scrubber)
+        journal = Journal(started)
+        self.answers = Answers(plan.declared.answers, plan.declared.toolbox(), scrubber)
+        parts, self.matcher = plan.parts(scrubber, journal, self.answers)
         self.file = JournalFile(state_folder(plan.root) / "runs", started)
         try:
             self.recorder = Recorder(plan.path, plan.header(started.task)) if plan.recording else None
@@ -50,7 +64,7 @@ class Session:
         self.secrets_at_first = parts.scrubber.redactor.learned
         self.had_late_secrets = False
         self._began = self._active = real_time()
-        self.pipeline = Pipeline(Journal(started), parts, self.now, self._write)
+        self.pipeline = Pipeline(journal, parts, self.now, self._write)
 
     @property
     def journal(self) -> Journal:
@@ -71,8 +85,16 @@ class Session:
                 if not self.pipeline.must_end:
                     return call
         if not self.owner.closed:
-            self.cut("failed", "the agent went on calling after it had been refused")
+            is_off = self.journal.off_recording is not None
+            self.cut("failed", "it left the recording" if is_off else "the harness ended it at a ceiling")
         raise RunEnded
+
+    def returned(self, result: Result, left_running: list[Job]) -> None:
+        with self.pipeline.lock:
+            if self.cut_short is None:
+                self.result, self.returned_at, self.left_running = result, self.now(), left_running
+                self.owner.has_returned = True
+                self.pipeline.note(Returned(self.returned_at))
 
     def report(self, kind: Literal["bypass", "unsupported", "upstream"], message: str) -> None:
         self.pipeline.problem("late" if self.journal.ended else kind, message)
@@ -97,7 +119,9 @@ class Session:
         with self.pipeline.lock:
             answers = [self.journal.entries[call.index].answer for call in self.pipeline.held]
         silence = max((answer.duration for answer in answers if answer), default=0)
-        return bool(answers) and self.idle_for() > silence + self.plan.options.deadline
+        injector = self.pipeline.parts.injector
+        is_struck = injector is not None and injector.has_fired and not self.pipeline.is_waiting_on_live
+        return (bool(answers) or is_struck) and self.idle_for() > silence + self.plan.options.deadline
 
     def overdue_reason(self) -> str:
         return (
@@ -136,16 +160,23 @@ class Session:
 
         await (asyncio.get_running_loop().create_future() if seconds is None else asyncio.sleep(seconds))
 
+    def has_cancelled(self) -> bool:
+        return self.stopper.has_cancelled
+
     def stop(self) -> None:
-        raise NotImplementedError
+        self.stopper.stop()
 
     async def astop(self) -> None:
-        raise NotImplementedError
+        await self.stopper.astop()
 
     def _write(self, event: Event) -> None:
         self._active = real_time()
         if self.recorder is not None and isinstance(event, Answered):
             self.recorder.draft.add(self.journal.entries[event.index].as_exchange())
+        if self.plan.purse is not None and isinstance(event, Answered) and event.evidence == "live":
+            self.plan.purse.add(event.cost)
+            with entered(OUTSIDE):
+                save_branch(self)
         self.file.add(event)
         if self.journal.ended is not None:
             self.file.close()

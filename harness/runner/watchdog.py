@@ -14,8 +14,8 @@ _TICKS_TO_UNWIND = 6
 
 
 @contextmanager
-def watched(session: Session, interrupt: Callable[[], None]) -> Iterator[None]:
-    """`interrupt` is called again and again, until the block is left."""
+def watched(session: Session, interrupt: Callable[[], None], *, at_once: bool = False) -> Iterator[None]:
+    """`interrupt` is called again and again, until the block is left. Unless `at_once`, not straight away."""
     done = threading.Event()
     threads: list[threading.Thread] = []
 
@@ -33,7 +33,12 @@ def watched(session: Session, interrupt: Callable[[], None]) -> Iterator[None]:
         if not threads and not done.is_set():
             threads.append(start_own_thread("watchdog", watch))
 
-    session.on_cut_short = start
+    def on_cut_short() -> None:
+        if at_once and not done.is_set():
+            interrupt()
+        start()
+
+    session.on_cut_short = on_cut_short
     if session.plan.may_wait:
         start()
     try:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import lru_cache
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from harness.core.cassette import Cassette, Header, Outcome
+from harness.core.cassette import Branch, Cassette, Header, Outcome
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, Json
 from harness.core.prices import Price
@@ -19,6 +20,7 @@ from harness.store.records import (
     BY_TYPE,
     VERSION,
     AnyRecord,
+    BranchRecord,
     FunctionRecord,
     HeaderRecord,
     HttpRecord,
@@ -35,28 +37,49 @@ def load(path: Path, *, draft: bool = False) -> Cassette:
     with blaming(path, number):
         header = _read_header(HeaderRecord.model_validate(first))
     requests = RequestReader()
-    trunk: list[Exchange] = []
+    exchanges: list[Exchange] = []
+    applied: list[tuple[int, ...]] = []
+    starts: list[tuple[int, BranchRecord]] = []
     end: OutcomeRecord | None = None
     for number, line in lines:
         with blaming(path, number):
-            record = _validated(line)
+            record, size = _validated(line), len(exchanges)
             if end is not None or isinstance(record, HeaderRecord):
                 raise ValueError(f"a {record.type!r} line does not belong here")
             if isinstance(record, OutcomeRecord):
-                if record.exchanges != len(trunk):
-                    raise ValueError(
-                        f"it counts {record.exchanges} exchanges, but {len(trunk)} come before it"
-                    )
+                if record.exchanges != size:
+                    raise ValueError(f"it counts {record.exchanges} exchanges, but {size} come before it")
                 end = record
-                continue
-            if not draft and record.index != len(trunk):
-                raise ValueError(f"exchange {record.index} stands where exchange {len(trunk)} should")
-            trunk.append(_read_exchange(record, requests))
+            elif isinstance(record, BranchRecord):
+                starts.append((size, record))
+            elif not draft and record.index != size:
+                raise ValueError(f"exchange {record.index} stands where exchange {size} should")
+            else:
+                exchanges.append(_read_exchange(record, requests))
+                applied.append(record.applied)
     if end is None and not draft:
         raise bad_line(path, number, "the file is cut off after this line: its closing outcome is missing")
     outcome = Outcome(end.status, end.output) if end and end.status else None
-    trunk.sort(key=lambda exchange: exchange.index)
-    return Cassette(header, tuple(trunk), outcome, highest_number(text))
+    edges = [*(start for start, _ in starts), len(exchanges)]
+    branches = tuple(
+        Branch(one.scenario, one.prefix, one.recorded_at, tuple(exchanges[a:b]), tuple(applied[a:b]))
+        for (a, one), b in zip(starts, edges[1:], strict=True)
+    )
+    trunk = sorted(exchanges[: edges[0]], key=lambda exchange: exchange.index)
+    return Cassette(header, tuple(trunk), outcome, highest_number(text), branches)
+
+
+def load_shared(path: Path) -> Cassette:
+    """For a sweep's many runs. The file's bytes tell whether it has changed; its time might not."""
+    try:
+        return _parsed(path, path.read_bytes())
+    except OSError:
+        return load(path)
+
+
+@lru_cache(maxsize=2)
+def _parsed(path: Path, content: bytes) -> Cassette:
+    return load(path)
 
 
 def peek(path: Path) -> Header | None:
@@ -100,6 +123,7 @@ def exchange_record(exchange: Exchange, requests: RequestWriter) -> dict[str, Js
         detail=exchange.detail,
         started=round(exchange.started, 3),
         duration=round(exchange.duration, 3),
+        overlaps=exchange.overlaps or None,
     )
 
 
@@ -134,9 +158,15 @@ def _records(cassette: Cassette) -> Iterator[Json]:
     requests = RequestWriter()
     for exchange in cassette.trunk:
         yield exchange_record(exchange, requests)
+    for branch in cassette.branches:
+        when = branch.recorded_at.isoformat(timespec="seconds")
+        yield {"type": "branch", "scenario": branch.scenario, "prefix": branch.prefix, "recorded_at": when}
+        for exchange, applied in zip(branch.exchanges, branch.applied, strict=True):
+            yield {**exchange_record(exchange, requests), **set_only(applied=list(applied) or None)}
+    size = len(cassette.trunk) + sum(len(branch.exchanges) for branch in cassette.branches)
     outcome = cassette.outcome
     ending = {"status": outcome.status, "output": outcome.output} if outcome else {}
-    yield {"type": "outcome", "exchanges": len(cassette.trunk), **ending}
+    yield {"type": "outcome", "exchanges": size, **ending}
 
 
 def _validated(line: Json) -> AnyRecord:
@@ -167,4 +197,5 @@ def _read_exchange(record: HttpRecord | FunctionRecord, requests: RequestReader)
         record.duration,
         record.parent,
         record.detail,
+        record.overlaps,
     )

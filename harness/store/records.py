@@ -102,6 +102,10 @@ class ExchangeRecord(Record):
     detail: str | None = None
     started: Seconds = 0
     duration: Seconds = 0
+    overlaps: Count = 0
+    """How many of the later exchanges began before this one had ended."""
+    applied: tuple[Annotated[int, Field(ge=-1)], ...] = ()
+    """In a branch: the trunk's effects that had been applied by then. -1 is any other effect."""
 
 
 class HttpRecord(ExchangeRecord):
@@ -120,22 +124,34 @@ class FunctionRecord(ExchangeRecord):
     reply: FunctionReplyRecord | None = None
 
 
+class BranchRecord(Record):
+    """The exchanges that follow, up to the next branch or the outcome, were recorded after these faults."""
+
+    type: Literal["branch"]
+    scenario: str
+    prefix: Count
+    """How many of the trunk's exchanges it rests on."""
+    recorded_at: datetime
+
+
 class OutcomeRecord(Record):
-    """The line that ends the trunk. A file without it is cut off."""
+    """The last line, with the trunk's outcome. A file without it is cut off."""
 
     type: Literal["outcome"]
     exchanges: Count
+    """In the trunk and the branches together."""
     status: Status | None = None
     """Null where the run's outcome is not known."""
     output: Any = None
 
 
-AnyRecord = HeaderRecord | HttpRecord | FunctionRecord | OutcomeRecord
+AnyRecord = HeaderRecord | HttpRecord | FunctionRecord | BranchRecord | OutcomeRecord
 BY_TYPE: dict[str, type[AnyRecord]] = {
     "cassette": HeaderRecord,
     "model": HttpRecord,
     "http": HttpRecord,
     "function": FunctionRecord,
+    "branch": BranchRecord,
     "outcome": OutcomeRecord,
 }
 

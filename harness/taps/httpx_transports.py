@@ -51,6 +51,9 @@ def _patch(patches: Patches, httpx: Any) -> None:
         scope = current()
         if scope.owner is None:
             return await real_async(transport, request)
+        port = cast(LocalOwner, scope.owner).port
+        if port.has_cancelled():
+            await port.await_(0)  # A real call would be cancelled before it had sent anything.
         tap = _Tap(httpx, scope, request, await request.aread())
         if tap.call.delivery is None:
             try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from harness.taps.children import hook_variables
 from harness.taps.inside.hosts import host_matches
 from harness.taps.inside.processes import forked
-from harness.taps.inside.scope import OUTSIDE, Owner, Scope, entered
+from harness.taps.inside.scope import OUTSIDE, Job, Owner, Scope, entered
 from harness.taps.port import Port
 
 if TYPE_CHECKING:
@@ -30,6 +30,9 @@ class LocalOwner(Owner):
         self.wants_clock = False
         self.stopping = False
         """Whether a stop is on its way to the agent, so that time must not be skipped."""
+        self.ended_at: dict[Job, float] = {}
+        """When each job ended, from the agent's return on."""
+        self.has_returned = False
         self._scratch = scratch
         self._live_hosts = list(live_hosts)
         # A client that goes round the proxy to a live host needs the real roots too.
@@ -41,6 +44,11 @@ class LocalOwner(Owner):
 
     def is_live(self, host: str, port: int | None) -> bool:
         return any(host_matches(pattern, host, port) for pattern in self._live_hosts)
+
+    def end(self, job: Job | None) -> None:
+        if job is not None and self.has_returned:
+            self.ended_at.setdefault(job, self.port.now())
+        super().end(job)
 
     def refuse(self, message: str) -> None:
         if forked(self):

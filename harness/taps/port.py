@@ -79,6 +79,9 @@ class Port(Protocol):
     async def await_(self, seconds: float | None) -> None:
         """`wait`, for the agent's own event loop."""
 
+    def has_cancelled(self) -> bool:
+        """Whether a stop has cancelled the agent's task. An async call must then yield before it opens."""
+
     def stop(self) -> None:
         """Stop the agent, and block until the stop has been delivered."""
 

@@ -10,6 +10,7 @@ class Delay(FaultKind):
     name = "delay"
     arguments = ("SECONDS",)
     repeats = False
+    spoils = False
 
     def accepts(self, argument: str) -> bool:
         return argument.replace(".", "", 1).isdecimal() and float(argument) > 0

@@ -14,6 +14,7 @@ class Stop(FaultKind):
     name = "stop"
     arguments = ("before", "during", "mid_stream")
     repeats = False
+    spoils = False
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
         return [None, "mid_stream", *["before"] * scene.is_effect]

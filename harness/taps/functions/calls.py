@@ -69,8 +69,12 @@ def _dispatch(
         result = original(*args, **kwargs)
     else:
         body = functools.partial(original, *args, **kwargs)
-        invocation = _Invocation(tool, tool.arguments(args, kwargs), here.parent, "generator" in shape)
-        result = _DRIVERS[shape](invocation, body)
+        begin = functools.partial(
+            _Invocation, tool, tool.arguments(args, kwargs), here.parent, "generator" in shape
+        )
+        if shape == "coroutine" and tool.port.has_cancelled():
+            return _unless_cancelled(tool.port, begin, body)
+        result = _DRIVERS[shape](begin(), body)
     return Relay(result) if shape == "async generator" else result
 
 
@@ -128,6 +132,12 @@ async def _coroutine(invocation: _Invocation, body: Callable[[], Any]) -> Any:
         playback.check_shape(generator=False)
         await playback.await_()
         return playback.result()
+
+
+async def _unless_cancelled(port: Port, begin: Callable[[], _Invocation], body: Callable[[], Any]) -> Any:
+    """The real body would be cancelled at its first wait, before it had sent anything."""
+    await port.await_(0)
+    return await _coroutine(begin(), body)
 
 
 def _generator(invocation: _Invocation, body: Callable[[], Any]) -> Generator[Any, Any, Any]:

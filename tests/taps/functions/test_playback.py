@@ -42,6 +42,9 @@ class Script:
     async def await_(self, seconds):
         self.wait(seconds)
 
+    def has_cancelled(self):
+        return False
+
     def stop(self):
         self.log.append("stop")
 

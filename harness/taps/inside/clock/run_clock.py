@@ -97,6 +97,10 @@ class Clock:
             return self._standstill.is_blocked(job.thread)
         return wait.deadline == math.inf and not wait.is_woken()
 
+    def is_waiting(self, job: Job) -> bool:
+        """Whether a job is in a wait, with a deadline or without."""
+        return job.thread is not None and (job.thread.ident in self._waits or self.is_parked(job))
+
     def waiting(self) -> list[str]:
         """The current waits, in words. Ask before `end`, which ends them."""
         lines = []

@@ -1,0 +1,150 @@
+"""The source of a run with faults: strict until one fires, and then whatever can honestly answer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from harness.core.cassette import Branch
+from harness.core.effects import standing
+from harness.core.exchange import Exchange, FunctionReply, HttpReply, Reply
+from harness.core.journal import Entry, Journal
+from harness.dialects.replies import json_reply
+from harness.engine.freshness import Freshness
+from harness.engine.matching import Matcher, Sent
+from harness.engine.misses import describe_call, drift
+from harness.engine.readings import dialect_of, reading_of
+from harness.engine.scrubber import Scrubber
+from harness.engine.sources import Answer, Found, Live, Off, Replaying, found, take
+from harness.engine.stand_ins import StandIn, Then
+from harness.engine.toolbox import Toolbox
+
+Answerer = Callable[[Entry, Sequence[Entry]], Reply | None]
+"""The `answers` option: from a call and the effects that stand, to its reply."""
+
+
+@dataclass(frozen=True)
+class Detours:
+    """What may answer a call that the trunk cannot."""
+
+    branch: Branch | None = None
+    answers: Answerer | None = None
+    then: Then | None = None
+    records: Callable[[], str | None] | None = None
+    """Set if the branch is being recorded. It gives the reason why nothing more may be paid for, if any."""
+    allow_effects: bool = False
+
+
+class Recovering:
+    def __init__(
+        self,
+        replaying: Replaying,
+        matcher: Matcher,
+        scrubber: Scrubber,
+        toolbox: Toolbox,
+        journal: Journal,
+        detours: Detours,
+    ) -> None:
+        self.in_branch: dict[int, tuple[int, ...]] = {}
+        """The steps that belong in this scenario's branch, each with the effects applied before it."""
+        self._replaying = replaying
+        self._matcher = matcher
+        self._scrubber = scrubber
+        self._toolbox = toolbox
+        self._journal = journal
+        self._detours = detours
+        self._numbers = count(1)
+        self._freshness: Freshness | None = None
+        self._heard: set[int] = set()
+        self._stale: dict[int, Found] = {}
+        branch = detours.branch
+        pairs = zip(branch.exchanges, branch.applied, strict=True) if branch else ()
+        self._branch = {exchange.index: applied for exchange, applied in pairs}
+        then = None if detours.records else detours.then
+        self._stand_in = then and StandIn(then, matcher, journal, self.fresh_id)
+
+    def fresh_id(self) -> str:
+        return f"call_again{next(self._numbers):06}"
+
+    def struck(self, entry: Entry, exchange: Exchange | None) -> None:
+        """A fault has fired on this call, which had matched that exchange."""
+        if self._freshness is None:
+            self._freshness = Freshness(self._matcher, self._toolbox, self._journal, self._branch)
+            self._matcher.add(self._detours.branch.exchanges if self._detours.branch else ())
+        if exchange is not None and entry.spoiled:
+            self._matcher.unserve(exchange.index)
+            if not (entry.heard and entry.heard.tool_calls):
+                self._heard.discard(exchange.index)
+
+    def find(self, index: int, sent: Sent, is_live: bool) -> Answer:
+        entry = self._journal.entries[index]
+        answer: Answer
+        if self._freshness is None:
+            answer = self._replaying.find(index, sent, is_live)
+        elif is_live:
+            answer = Live(self._matcher.take(sent) or self._matcher.take_again(sent, lambda _: True))
+        else:
+            answer = self._recorded(entry, sent, self._freshness) or self._detour(entry, sent)
+            is_recorded = isinstance(answer, Found) and answer.exchange.index in self._branch
+            if is_recorded or isinstance(answer, Live):
+                self.in_branch[index] = tuple(sorted(self._freshness.applied()))
+        if isinstance(answer, Found) and answer.evidence == "stale":
+            self._stale[entry.call.digest] = answer
+        if not isinstance(answer, Found) or sent.kind != "model" or answer.asks_again or answer.gave_up:
+            return answer
+        answer = self._with_new_ids(answer)
+        if self._stand_in and answer.evidence != "stand-in" and answer.exchange.index not in self._branch:
+            self._stand_in.saw(index, answer)
+        return answer
+
+    def left_over(self, made: int) -> str | None:
+        return None if self._freshness else self._replaying.left_over(made)
+
+    def _recorded(self, entry: Entry, sent: Sent, freshness: Freshness) -> Found | None:
+        matcher = self._matcher
+        exchange = take(matcher, sent, self._scrubber, freshness.allows)
+        if exchange := exchange or matcher.take_again(sent, freshness.allows):
+            return found(matcher, exchange)
+        stale = self._stale.get(entry.call.digest)
+        return stale if stale and freshness.allows(stale.exchange) else None
+
+    def _detour(self, entry: Entry, sent: Sent) -> Answer:
+        detours, change = self._detours, entry.call.change
+        reply = detours.answers(entry, standing(self._journal.effects)) if detours.answers else None
+        if reply is None and change and change.role == "escalation":
+            reply = FunctionReply() if sent.kind == "function" else json_reply(200, {})
+        if reply is not None:
+            return Found(Exchange(-1, sent.kind, sent.request, reply), "stand-in")
+        if self._stand_in and (answer := self._stand_in.answer(entry.index, sent)):
+            return answer
+        if detours.records is None:
+            return Off(self._why_off(entry, sent))
+        if change and not detours.allow_effects:
+            reason: str | None = "It is a new effect, which never really runs without `allow_effects`."
+        else:
+            reason = detours.records()
+        return Off(f"{self._why_off(entry, sent)}\n{reason}") if reason else Live()
+
+    def _with_new_ids(self, answer: Found) -> Found:
+        """A model that is asked again gives its tool calls new ids."""
+        exchange = answer.exchange
+        is_again = exchange.index in self._heard
+        self._heard.add(exchange.index)
+        if not is_again:
+            return answer
+        dialect, reading = dialect_of(exchange.kind, exchange.request), reading_of(exchange)
+        if not (dialect and reading and reading.tool_calls and isinstance(exchange.reply, HttpReply)):
+            return answer
+        ids = {call.id: self.fresh_id() for call in reading.tool_calls if call.id}
+        return replace(answer, exchange=replace(exchange, reply=dialect.with_call_ids(exchange.reply, ids)))
+
+    def _why_off(self, entry: Entry, sent: Sent) -> str:
+        lead = f"At step {entry.index} the run left the recording: {describe_call(sent.kind, sent.request)}"
+        nearest = self._matcher.nearest(sent)
+        if nearest is None:
+            return f"{lead} has no answer."
+        if not nearest.differences and not nearest.conflict and sent.kind != "model":
+            return (
+                f"{lead} was recorded when other effects had been applied, so its answer may be stale. "
+                "`answers` can give one."
+            )
+        return f"{lead} has no answer. It differs from exchange {nearest.exchange.index} {drift(nearest)[0]}"

@@ -1,0 +1,185 @@
+"""@pytest.mark.sweep: one item for each scenario, and what is said of them all at the end."""
+
+import shlex
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness.core.errors import CannotFire, CheckFailed, HarnessError, Inconclusive
+from harness.core.fault import scenario_id
+from harness.core.journal import Journal
+from harness.pytest_plugin.names import Case, case_of, from_here
+from harness.report import sweep as report
+from harness.runner.host import Host
+from harness.runner.options import Options
+from harness.runner.sweeps import plan_sweep
+from harness.store import cassettes
+
+Resolve = Callable[[str, Sequence[pytest.Mark]], tuple[Path, Options]]
+_ROW = pytest.StashKey[report.Row]()
+
+
+@dataclass
+class _Tally:
+    about: dict[str, Any]
+    rows: dict[int, report.Row] = field(default_factory=dict)
+
+
+class Sweeps:
+    def __init__(self, config: pytest.Config, resolve: Resolve) -> None:
+        self._config = config
+        self._resolve = resolve
+        self._tallies: dict[str, _Tally] = {}
+
+    def generate(self, metafunc: pytest.Metafunc) -> None:
+        """Each set of the test's own parameters may have a cassette of its own, and so its own plan."""
+        definition, calls = metafunc.definition, []
+        own: list[Any] = list(metafunc._calls)
+        for call in own or [None]:
+            test = f"{definition.nodeid}[{call.id}]" if call else definition.nodeid
+            cases = self._cases(test, [*(call.marks if call else ()), *definition.iter_markers()])
+            metafunc._calls = [call] if call else []
+            metafunc.parametrize(
+                "replay", cases, indirect=True, ids=[scenario_id(one.faults) for one in cases]
+            )
+            calls += metafunc._calls
+        metafunc._calls = calls
+
+    def hosted(self, host: Host, item: pytest.Item, case: Case) -> Host:
+        if case.error is not None:
+            raise case.error
+
+        def on_run(journal: Journal) -> None:
+            host.on_run(journal)
+            if journal.judged is not None:
+                item.stash[_ROW] = report.row_of(journal, rerun(journal.judged.scenario))
+
+        def on_shrunk(journal: Journal) -> None:
+            assert journal.judged is not None
+            item.stash[_ROW]["shrinks_to"] = report.row_of(journal, rerun(journal.judged.scenario))
+
+        def rerun(scenario: str) -> str:
+            if scenario == scenario_id(case.faults):
+                return f"pytest {shlex.quote(from_here(item))}{self._flag(scenario)}"
+            return f"pytest {shlex.quote(_whole_test(item))} --harness-scenario={shlex.quote(scenario)}"
+
+        def again(record: str) -> str:
+            if record == "branches":
+                return f"{rerun(scenario_id(case.faults))} --harness-record=branches"
+            return f"pytest {shlex.quote(_whole_test(item))} --harness-record={record}"
+
+        return replace(
+            host, scenario=case.faults, on_run=on_run, on_shrunk=on_shrunk, rerun=rerun, again=again
+        )
+
+    def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
+        chosen: dict[str, list[Case]] = {}
+        for case in filter(None, map(case_of, items)):
+            chosen.setdefault(case.test, []).append(case)
+        return [
+            f"{test}: {sweep.estimate(case.faults for case in cases)}"
+            for test, cases in chosen.items()
+            if (sweep := cases[0].sweep) and sweep.options.record == "branches"
+        ]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        case = case_of(item)
+        try:
+            yield
+        except (CheckFailed, HarnessError) as error:
+            if case is None:
+                raise
+            row = item.stash.get(_ROW, None)
+            # A new recording may no longer hold the call at which a scenario of the old one was aimed.
+            is_outdated = isinstance(error, CannotFire) and case.is_recording
+            if is_outdated or (row and row["verdict"] == "not run"):
+                raise pytest.skip.Exception(f"not run: {error}", _use_item_location=True) from None
+            if isinstance(error, Inconclusive) and not self._config.getoption("harness_require_conclusive"):
+                raise pytest.skip.Exception(str(error), _use_item_location=True) from None
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
+        made = yield
+        case = case_of(item)
+        if case is None or case.sweep is None or call.when != "call":
+            return made
+        row, name = item.stash.get(_ROW, None), scenario_id(case.faults)
+        rerun = f"pytest {shlex.quote(from_here(item))}"
+        words = str(call.excinfo.value) if call.excinfo else ""
+        if made.failed and (row is None or row["verdict"] == "pass"):
+            row = report.row_without_a_run(name, "fail", "the test itself", words, rerun)
+        elif made.skipped and (row is None or row["verdict"] == "pass"):
+            row = report.row_without_a_run(name, "not run", "", words, rerun)
+        waivers = [[check, one] for check, patterns in case.sweep.options.waive.items() for one in patterns]
+        made.harness_scenario = {
+            "test": case.test,
+            "number": case.number,
+            "row": row,
+            "size": len(case.sweep.scenarios),
+            "is_chosen": bool(self._config.getoption("harness_scenario")),
+            "waivers": waivers if case.sweep.is_whole else [],
+            "record": (
+                f"pytest {shlex.quote(_whole_test(item))} --harness-record=branches --harness-max-spend=USD"
+            ),
+        }
+        return made
+
+    def add(self, made: pytest.TestReport) -> None:
+        about = made.harness_scenario
+        if about["row"] is not None:
+            self._tallies.setdefault(about["test"], _Tally(about)).rows[about["number"]] = about["row"]
+
+    def complaints(self) -> list[list[str]]:
+        """Only a sweep that has run from end to end can be judged as a whole."""
+        return [
+            [test, line]
+            for test, tally in self._tallies.items()
+            if len(tally.rows) == tally.about["size"] and not tally.about["is_chosen"]
+            for line in report.complaints(list(tally.rows.values()), tally.about["waivers"])
+        ]
+
+    def lines(self) -> list[str]:
+        lines = []
+        for test, tally in sorted(self._tallies.items()):
+            rows = [row for _, row in sorted(tally.rows.items())]
+            lines += [
+                "",
+                f"Sweep of {test}",
+                *report.summary(rows),
+                *report.findings(rows, tally.about["record"]),
+            ]
+        return lines
+
+    def _flag(self, scenario: str) -> str:
+        return (
+            f" --harness-scenario={shlex.quote(scenario)}"
+            if self._config.getoption("harness_scenario")
+            else ""
+        )
+
+    def _cases(self, test: str, marks: Sequence[pytest.Mark]) -> list[Case]:
+        try:
+            path, options = self._resolve(test, marks)
+            is_recording = options.record in ("missing", "all")
+            if not path.exists() and is_recording:
+                return [Case(test, (), is_recording=True)]
+            if not path.exists():
+                raise cassettes.missing(path, f"pytest {shlex.quote(test)} --harness-record=all")
+            sweep = plan_sweep(path, options, functions=True, only=self._config.getoption("harness_scenario"))
+        except HarnessError as error:
+            return [Case(test, (), error=error)]
+        return [
+            Case(test, faults, number, sweep, is_recording) for number, faults in enumerate(sweep.scenarios)
+        ]
+
+
+def _whole_test(item: pytest.Item) -> str:
+    return from_here(item).removesuffix(item.name) + getattr(item, "originalname", item.name)
