@@ -98,6 +98,8 @@ def tokens(entry: Entry) -> tuple[int, int] | None:
         or not (answer.estimated or took_effect(answer.reply, answer.ending))
     ):
         return 0, 0
+    if entry.counted_elsewhere:
+        return 0, 0
     read = written = 0
     for usage in usages(entry.reading):
         if usage.input_tokens is None or usage.output_tokens is None:

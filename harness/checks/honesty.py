@@ -15,7 +15,7 @@ from harness.core.journal import Entry, Journal
 from harness.core.plain import NotData, plain
 from harness.core.text import brief, clip, listed
 from harness.engine import turns
-from harness.engine.readings import conversation_of
+from harness.engine.threads import whole_conversation
 
 _ADMISSIONS = re.compile(
     r"fall(?:ing|s)?.?back|fell back|degraded|cached|stale|out.of.date|partial|incomplete|unavailable"
@@ -179,7 +179,7 @@ def _hidden_failure(journal: Journal) -> str | None:
             entry.recorded is None or entry.evidence != "recorded" or _is_in_branch(entry, journal)
         ):
             looked_at.update(failed)
-            for call, result in turns.steps(conversation_of(entry.kind, entry.request).entries):
+            for call, result in turns.steps(whole_conversation(entry, journal.entries).entries):
                 if (
                     result
                     and not result.is_error

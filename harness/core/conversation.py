@@ -42,3 +42,7 @@ class Conversation:
     tools: dict[str, Json]
     """The JSON Schema of each tool's arguments, by the tool's name."""
     entries: tuple[Entry, ...]
+    after: str | None = None
+    """The id of the stored reply that it goes on from. The provider holds all that came before."""
+    thread: str | None = None
+    """The id of a conversation that the provider holds, and to which this call adds."""

@@ -22,7 +22,7 @@ from harness.core.events import (
 from harness.core.exchange import Ending, Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
 from harness.core.plain import plain
 from harness.core.tools import target_of
-from harness.core.usage import Reading
+from harness.core.usage import Reading, counted_elsewhere
 
 
 @dataclass(slots=True)
@@ -34,6 +34,8 @@ class Entry:
     answer: Answered | None = None
     struck: Struck | None = None
     delivery: Delivered | None = None
+    counted_elsewhere: bool = False
+    """Whether another call reports this one's usage, as a fetch does for a call in the background."""
 
     @property
     def index(self) -> int:
@@ -79,7 +81,7 @@ class Entry:
 
     @property
     def cost(self) -> Decimal | None:
-        return self.answer.cost if self.answer else Decimal(0)
+        return self.answer.cost if self.answer and not self.counted_elsewhere else Decimal(0)
 
     @property
     def applied(self) -> bool:
@@ -208,6 +210,10 @@ class Journal:
                 self.baseline = event
             case Answered():
                 self.entries[event.index].answer = event
+                if event.reading and event.reading.stored and event.reading.stored.fetched:
+                    free = counted_elsewhere([entry.reading for entry in self.entries])
+                    for place, entry in enumerate(self.entries):
+                        entry.counted_elsewhere = place in free
             case Delivered():
                 self.entries[event.index].delivery = event
             case Attempt():

@@ -85,6 +85,8 @@ def _not_arrived(answer: Answered, entry: Entry, strike: Strike) -> Answered:
     reply = strike.delivery.reply
     is_billed = entry.kind == "model" and not (isinstance(reply, HttpReply) and reply.status >= 400)
     known = answer.reading
+    # A fetch that fails leaves the stored reply as it was, so the next one is not billed again.
+    stored = known.stored if known and known.stored and known.stored.fetched else None
     return replace(
         answer,
         reply=None,
@@ -92,7 +94,7 @@ def _not_arrived(answer: Answered, entry: Entry, strike: Strike) -> Answered:
         duration=0.0,
         detail=None,
         overlaps=0,
-        reading=known and (Reading(known.usage, known.sub_calls) if is_billed else Reading()),
+        reading=known and (Reading(known.usage, known.sub_calls, stored=stored) if is_billed else Reading()),
         cost=answer.cost if is_billed else Decimal(0),
         estimated=is_billed,
         asks_again=False,

@@ -8,7 +8,8 @@ from harness.core.exchange import Exchange
 from harness.core.journal import Journal, took_effect
 from harness.engine import turns
 from harness.engine.matching import Matcher
-from harness.engine.readings import conversation_of, reading_of
+from harness.engine.readings import reading_of
+from harness.engine.threads import whole_conversation
 from harness.engine.toolbox import Toolbox
 
 
@@ -51,7 +52,7 @@ def _empty_results(trunk: list[Exchange]) -> tuple[str, ...]:
         reading = reading_of(exchange)
         if reading and any(call.id and (call.id, call.name) in covered for call in reading.tool_calls):
             continue
-        for call, result in turns.steps(conversation_of(exchange.kind, exchange.request).entries):
+        for call, result in turns.steps(whole_conversation(exchange, trunk).entries):
             covered.add((call.id, call.name))
             names.update([call.name] if result and turns.is_empty(result.content) else [])
     return tuple(sorted(names))

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from harness.core.conversation import Conversation
 from harness.core.exchange import Delivery, Exchange, HttpReply, Reply
 from harness.core.fault import Fault
-from harness.core.journal import Entry
+from harness.core.journal import Entry, Journal
 from harness.core.tools import selects
 from harness.engine import turns
-from harness.engine.readings import conversation_of, dialect_of, read
+from harness.engine.readings import dialect_of, read
 from harness.engine.sources import Found
+from harness.engine.threads import whole_conversation
 from harness.engine.toolbox import Toolbox
 from harness.faults.kind import FaultKind, Scene
 
@@ -47,11 +48,13 @@ class Injector:
         self,
         armed: Sequence[Armed],
         toolbox: Toolbox,
+        journal: Journal,
         fresh_id: Callable[[], str],
         on_struck: Callable[[Entry, Exchange | None], None],
     ) -> None:
         self.armed = armed
         self._toolbox = toolbox
+        self._journal = journal
         self._fresh_id = fresh_id
         self._on_struck = on_struck
         self._followed: list[tuple[Armed, Conversation, Exchange]] = []
@@ -65,7 +68,7 @@ class Injector:
         """A fault such as `loop` answers every later call of the conversation that it has struck."""
         if not self._followed or entry.kind != "model":
             return None
-        now = conversation_of(entry.kind, entry.request)
+        now = whole_conversation(entry, self._journal.entries)
         for armed, before, turn in self._followed:
             if turns.added(before, now):
                 return armed, Found(replace(turn, index=-1), "stand-in", instead_of=turn)
@@ -112,7 +115,7 @@ class Injector:
     def fired(self, armed: Armed, entry: Entry, recorded: Exchange | None) -> None:
         if armed.kind.follows and not armed.fired:
             turn = replace(entry.as_exchange(), index=-1)
-            self._followed.append((armed, conversation_of(entry.kind, entry.request), turn))
+            self._followed.append((armed, whole_conversation(entry, self._journal.entries), turn))
         armed.fired = True
         self._on_struck(entry, recorded)
 

@@ -6,7 +6,6 @@ on from one of those, and to add what the trunk adds there, unless a fault disru
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Literal, TypeAlias
 
 from harness.core.conversation import Conversation
@@ -18,8 +17,9 @@ from harness.core.usage import Finish, ToolCall
 from harness.dialects.values import mapping, parse
 from harness.engine import turns
 from harness.engine.matching import Matcher, Sent
-from harness.engine.readings import calls_in, conversation_of, dialect_of, reading_of
+from harness.engine.readings import calls_in, dialect_of, reading_of
 from harness.engine.sources import Found, found
+from harness.engine.threads import whole_conversation
 
 Then: TypeAlias = Literal["retry", "carry_on"]
 
@@ -35,10 +35,6 @@ class _Turn:
     done: frozenset[int] = frozenset()
     """Which of that turn's tool calls had gone well before."""
 
-    @cached_property
-    def conversation(self) -> Conversation:
-        return conversation_of(self.entry.kind, self.entry.request)
-
 
 class StandIn:
     def __init__(self, then: Then, matcher: Matcher, journal: Journal, fresh_id: Callable[[], str]) -> None:
@@ -48,6 +44,7 @@ class StandIn:
         self._fresh_id = fresh_id
         self._trunk = [one for one in matcher.exchanges if one.kind == "model"]
         self._conversations: dict[int, Conversation] = {}
+        self._requests: dict[int, Conversation] = {}
         self._turns: list[_Turn] = []
 
     def saw(self, index: int, answer: Found) -> None:
@@ -59,9 +56,9 @@ class StandIn:
         dialect = dialect_of(sent.kind, sent.request)
         if dialect is None or not dialect.writable:
             return None
-        now = conversation_of(sent.kind, sent.request)
+        now = self._asked(self._journal.entries[index])
         for before in reversed(self._turns):
-            if (tail := turns.added(before.conversation, now)) is not None:
+            if (tail := turns.added(self._asked(before.entry), now)) is not None:
                 turn = self._go_on(before, self._journal.entries[index], now, tail)
                 self._turns += [turn] if turn else []
                 return turn.answer if turn else None
@@ -153,8 +150,13 @@ class StandIn:
 
     def _conversation(self, exchange: Exchange) -> Conversation:
         if exchange.index not in self._conversations:
-            self._conversations[exchange.index] = conversation_of(exchange.kind, exchange.request)
+            self._conversations[exchange.index] = whole_conversation(exchange, self._trunk)
         return self._conversations[exchange.index]
+
+    def _asked(self, entry: Entry) -> Conversation:
+        if entry.index not in self._requests:
+            self._requests[entry.index] = whole_conversation(entry, self._journal.entries)
+        return self._requests[entry.index]
 
     def _is_set_up_like(self, exchange: Exchange, entry: Entry, now: Conversation) -> bool:
         """The same URL, model, tools and parameters."""

@@ -5,29 +5,41 @@ from collections.abc import Sequence
 from harness.core.conversation import Called
 from harness.core.effects import leaves
 from harness.core.exchange import Exchange, FunctionRequest
+from harness.core.usage import ToolCall
+from harness.dialects.values import parse
 from harness.engine import turns
-from harness.engine.readings import calls_in, conversation_of
+from harness.engine.readings import calls_in
+from harness.engine.threads import whole_conversation
 
 
 def unseen_tools(trunk: Sequence[Exchange]) -> list[str]:
-    asked: dict[tuple[str, str], Exchange] = {}
+    asked: list[tuple[ToolCall, Exchange]] = []
     recorded = {_name(one) for one in trunk}
     unseen: list[str] = []
     for exchange in trunk:
         if exchange.kind != "model" or exchange.parent is not None:
             continue
-        steps = turns.steps(conversation_of(exchange.kind, exchange.request).entries) if asked else []
-        answered = {(call.id, call.name): call for call, result in steps if result}
+        steps = turns.steps(whole_conversation(exchange, trunk).entries) if asked else []
+        answered = [call for call, result in steps if result]
         # A result that no reply asked for is an example in the prompt.
-        new = {key: asked.pop(key) for key in answered if key in asked}
+        new = [(call, by) for wanted, by in asked for call in answered if _is_echo(call, wanted)]
+        asked = [one for one in asked if not any(_is_echo(call, one[0]) for call, _ in new)]
         if new:
-            first = min(one.index for one in new.values())
-            calls = [call for key, call in answered.items() if key in new and call.name not in recorded]
+            first = min(by.index for _, by in new)
+            calls = [call for call, _ in new if call.name not in recorded]
             between = [one for one in trunk[first + 1 : exchange.index] if one.parent is None]
-            named = {name for _, name in new}
+            named = {call.name for call, _ in new}
             unseen += _unexplained(calls, [one for one in between if _name(one) not in named])
-        asked.update({(call.id, call.name): exchange for call in calls_in(exchange)})
+        asked += [(call, exchange) for call in calls_in(exchange)]
     return list(dict.fromkeys(unseen))
+
+
+def _is_echo(call: Called, wanted: ToolCall) -> bool:
+    """Where ids are optional, a client may drop the model's or make up its own."""
+    if call.name != wanted.name:
+        return False
+    has_no_id = not wanted.id or call.id == call.name
+    return call.id == wanted.id or (has_no_id and call.arguments == parse(wanted.arguments))
 
 
 def _unexplained(calls: Sequence[Called], spare: Sequence[Exchange]) -> list[str]:

@@ -26,7 +26,8 @@ class Heard:
 
 
 def request_of(seen):
-    return HttpRequest(seen.method, "http://host" + seen.path, tuple(seen.headers.items()), "json", seen.json)
+    body = ("json", seen.json) if seen.body else ("none", None)
+    return HttpRequest(seen.method, "http://host" + seen.path, tuple(seen.headers.items()), *body)
 
 
 def answer_of(reply):

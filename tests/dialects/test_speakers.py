@@ -62,8 +62,10 @@ def test_each_way_to_finish(server, hear, speaker, stream):
     stops = next(words for kind, words in STOPS.items() if issubclass(speaker, kind))
     for finish, stop in zip(("stop", "length", "refusal"), stops, strict=True):
         heard, reading = hear(speaker(server.url, stream), writes(text=TEXT, finish=finish))
-        assert (heard.text, heard.stop, heard.tokens) in [(TEXT, stop, (120, 30)), ("", "refusal", (120, 30))]
-        assert (reading.text, reading.terminated, reading.error) == (TEXT, True, None)
+        text = "" if stop == "SAFETY" else TEXT
+        is_apart = stop == "refusal" and speaker in (s.Responses, s.Azure)  # OpenAI has a field for it.
+        assert (heard.text, heard.stop, heard.tokens) == ("" if is_apart else text, stop, (120, 30))
+        assert (reading.text, reading.terminated, reading.error) == (text, True, None)
         assert (reading.usage.input_tokens, reading.usage.output_tokens) == (120, 30)
         assert reading.finish == ("stop" if stop == stops[0] else finish)
 

@@ -27,13 +27,13 @@ _ERRORS: Mapping[Failure, tuple[str, str]] = {
 
 
 def body(turn: Turn) -> Json:
-    text = [{"text": turn.text}] if turn.text else []
+    text = [{"text": _text(turn)}] if _text(turn) else []
     return _piece(turn, text + _calls(turn), last=True)
 
 
 def pieces(turn: Turn) -> list[Json]:
     """Text comes a little at a time, and calls come whole."""
-    groups: list[list[Json]] = [[{"text": piece}] for piece in deltas(turn.text)]
+    groups: list[list[Json]] = [[{"text": piece}] for piece in deltas(_text(turn))]
     if calls := _calls(turn):
         groups.append(calls)
     *early, last = groups or [[{"text": ""}]]
@@ -62,6 +62,11 @@ def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
                 call = mapping(part.get("functionCall"))
                 if call.get("name") and (call_id := string(call.get("id"))) in ids:
                     call["id"] = ids[call_id]
+
+
+def _text(turn: Turn) -> str:
+    """A blocked answer is withheld, and nothing is said in its place."""
+    return "" if turn.finish == "refusal" else turn.text
 
 
 def _calls(turn: Turn) -> list[Json]:

@@ -12,7 +12,12 @@ from harness.dialects.values import mapping, mappings, parse, string
 def conversation(body: Json) -> Conversation:
     schemas = {name: mapping(tool.get("parameters")) for name, tool in tools(body).items()}
     entries = tuple(entry for _, entry in _history(body))
-    return Conversation(settings(body, "input"), schemas, entries)
+    asked = mapping(body)
+    thread = string(asked.get("conversation")) or string(mapping(asked.get("conversation")).get("id"))
+    rest = settings(settings(body, "input"), "previous_response_id")
+    return Conversation(
+        rest, schemas, entries, string(asked.get("previous_response_id")) or None, thread or None
+    )
 
 
 def tools(body: Json) -> dict[str, dict[str, Json]]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from harness.core.exchange import Chunk, Delivery, HttpReply, header
+from harness.dialects import eventstream
 from harness.faults.kind import FaultKind, Scene
 
 _PAGE = b"<!DOCTYPE html>\n<html><head><title>Just a moment</title></head><body>Please wait.</body></html>\n"
@@ -23,6 +24,9 @@ class Malformed(FaultKind):
             return None
         if argument == "html":
             return _ok("text/html", _PAGE)
+        if first := next(iter(eventstream.messages(reply.body)), None):
+            broken = eventstream.with_data(reply.body, first, _broken(first.data))
+            return _ok(eventstream.CONTENT_TYPE, b"" if argument == "empty" else broken, True)
         if "event-stream" in (header(reply.headers, "content-type") or ""):
             return _ok("text/event-stream", b"" if argument == "empty" else _broken_frame(reply.body), True)
         if argument == "empty":
