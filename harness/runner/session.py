@@ -37,6 +37,7 @@ class Session:
         self.plan = plan
         self.scratch = scratch
         self.owner = LocalOwner(self, scratch, plan.declared.live_hosts, recording=plan.goes_live)
+        self.owner.ignored = plan.declared.ignored
         self.owner.wants_clock = plan.may_wait and not plan.recording
         self.cut_short: tuple[Status, str] | None = None
         """Why the harness ended the run, if it had to."""

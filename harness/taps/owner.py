@@ -27,6 +27,7 @@ class LocalOwner(Owner):
         super().__init__()
         self.port = port
         self.listen_port = 0
+        self.ignored: Sequence[str] = ()
         self.wants_clock = False
         self.stopping = False
         """Whether a stop is on its way to the agent, so that time must not be skipped."""
@@ -49,6 +50,9 @@ class LocalOwner(Owner):
         if job is not None and self.has_returned:
             self.ended_at.setdefault(job, self.port.now())
         super().end(job)
+
+    def is_ignored(self, host: str, port: int | None) -> bool:
+        return any(host_matches(pattern, host, port) for pattern in self.ignored)
 
     def refuse(self, message: str) -> None:
         if forked(self):
@@ -81,6 +85,7 @@ class LocalOwner(Owner):
             "port": proxy.port,
             "token": proxy.token,
             "live": self._live_hosts,
+            "ignore": list(self.ignored),
             "parent": scope.parent,
             "unguarded": scope.unguarded,
             "clock": self.wants_clock,

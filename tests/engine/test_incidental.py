@@ -1,6 +1,7 @@
 """Traffic that is not the agent's work, and traffic that goes round the taps."""
 
 import socket
+import sys
 from contextlib import suppress
 
 import pytest
@@ -67,3 +68,32 @@ def test_incidental_telemetry_on_an_ignore_host_is_not_sent_stored_or_failed(tap
     run = tape.round_trip(agent, ignore=[f"127.0.0.1:{collector.port}"])
     assert collector.seen == [] and len(run.exchanges) == 1
     assert "hush-hush" not in tape.path.read_text() + run.journal_path.read_text()
+
+
+def test_incidental_traffic_that_is_not_http_is_dropped_for_an_ignore_host(tape, serve):
+    model, collector = serve(parrot), serve(lambda seen: "heard")
+
+    def agent():
+        return chat(model, "Hi"), by_socket(collector)
+
+    run = tape.round_trip(agent, ignore=[f"localhost:{collector.port}"])
+    assert run.output == ("You said: Hi", None) and collector.seen == []
+    with pytest.raises(CheckFailed, match="`ignore`, if it is telemetry"):
+        tape.replay(agent, ignore=[f"localhost:{model.port}0"])
+
+
+def test_incidental_datagrams_of_a_child_are_dropped_for_an_ignore_host(tape, serve):
+    site = serve(lambda seen: "ok")
+    with socket.socket(type=socket.SOCK_DGRAM) as collector:
+        collector.bind(("127.0.0.1", 0))
+        collector.setblocking(False)
+        address = collector.getsockname()
+        script = (
+            f"import socket, urllib.request\nurllib.request.urlopen('{site.url}')\n"
+            f"try: socket.socket(type=socket.SOCK_DGRAM).sendto(b'calls:1|c', {address})\n"
+            "except OSError as error: print(error)"
+        )
+        run = tape.record([sys.executable, "-c", script], ignore=[f"localhost:{address[1]}"])
+        assert "listed under `ignore`" in run.output
+        with pytest.raises(BlockingIOError):
+            collector.recv(100)

@@ -34,6 +34,9 @@ class ChildOwner(Owner):
     def is_live(self, host: str, port: int | None) -> bool:
         return any(host_matches(pattern, host, port) for pattern in self.settings.get("live", ()))
 
+    def is_ignored(self, host: str, port: int | None) -> bool:
+        return any(host_matches(pattern, host, port) for pattern in self.settings.get("ignore", ()))
+
     def refuse(self, message: str) -> None:
         try:
             self.control.ask({"op": "refuse", "message": message})

@@ -145,12 +145,16 @@ def _check_peer(owner: Owner, action: str, host: Any, port: int) -> None:
 
 def _refuse_host(owner: Owner, action: str, host: str, port: int | None) -> NoReturn:
     target = authority(host, port)
+    if owner.is_ignored(host, port):
+        # Only HTTP can be answered here. To any other protocol the host is simply down.
+        raise ConnectionRefusedError(f"{target} is listed under `ignore`, so nothing is sent to it.")
     who = culprit()
     action = "open a WebSocket to" if who.startswith("websocket") else action
     refuse(
         owner,
         f"{who} tried to {action} {target}, which the harness can neither record nor replay. "
-        f'List "{target}" under `live`, declare the function that makes the call in `reads` or `effects`, '
+        f'List "{target}" under `live` (or `ignore`, if it is telemetry), '
+        "declare the function that makes the call in `reads` or `effects`, "
         "or use a client that the harness taps (httpx, httpx2, aiohttp, requests, urllib3 or urllib).",
     )
 

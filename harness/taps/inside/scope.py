@@ -48,6 +48,10 @@ class Owner:
         """Whether the user lets any protocol reach this host. A name look-up has no port."""
         raise NotImplementedError
 
+    def is_ignored(self, host: str, port: int | None) -> bool:
+        """Whether traffic to this host is to be dropped without failing the run."""
+        return False
+
     def refuse(self, message: str) -> None:
         """Fail the run for traffic that tried to get round the taps."""
         raise NotImplementedError
