@@ -15,6 +15,7 @@ from harness.cli.arguments import F, cassette_argument, given, run_options, say
 from harness.core.errors import UsageError
 from harness.core.fault import CLEAN
 from harness.core.text import inert
+from harness.report.sizes import resized
 
 if TYPE_CHECKING:
     from harness.core.journal import Journal
@@ -88,9 +89,8 @@ class Invocation:
 @COMMAND
 def record(cassette: str, mode: str, command: tuple[str, ...], **flags: Any) -> None:
     """Run CMD behind the proxy, and record it."""
-    with opened(Invocation(cassette, command, {**flags, "record": mode})) as made:
+    with opened(Invocation(cassette, command, {**flags, "record": mode})) as made, _telling(made, mode):
         made.run(required(command))
-        say(f"recorded {_shown(made)}")
 
 
 @click.command()
@@ -113,7 +113,7 @@ def record(cassette: str, mode: str, command: tuple[str, ...], **flags: Any) -> 
 def replay(cassette: str, mode: str, update: bool, command: tuple[str, ...], **flags: Any) -> None:
     """Run CMD against the cassette, with no key and no network."""
     invocation = Invocation(cassette, command, {**flags, "record": mode})
-    with opened(invocation, update=update) as made:
+    with opened(invocation, update=update) as made, _telling(made, mode):
         if mode == "branches":
             say(_estimate(made))
         made.run(required(command))
@@ -145,10 +145,11 @@ def serve(cassette: str, mode: str | None, port: int, **flags: Any) -> None:
         say(f"for a client that ignores proxies, a base URL such as {base_url}")
         say(f"{'recording' if mode else 'replaying'} {_shown(made)}; Ctrl-C ends the run")
 
-    with opened(Invocation(cassette, None, {**flags, "record": mode or "none"})) as made:
+    with (
+        opened(Invocation(cassette, None, {**flags, "record": mode or "none"})) as made,
+        _telling(made, mode),
+    ):
         serve_until_interrupted(made, port, announce)
-        if mode:
-            say(f"recorded {_shown(made)}")
 
 
 def required(command: Sequence[str]) -> list[str]:
@@ -217,6 +218,18 @@ def _report(journal: "Journal") -> None:
     say(f"{one_line(runs)} (evidence: {journal.evidence})")
     if (judged := journal.judged) and judged.verdict == "pass":
         say(f"{inert(judged.scenario)}: {judged.recovery}, and every check passes")
+
+
+@contextmanager
+def _telling(made: "Replay", mode: str | None) -> Iterator[None]:
+    """Says what a recording made of the cassette, so that none shrinks unnoticed."""
+    from harness.store.cassettes import size
+
+    records = mode in ("all", "missing")
+    before = size(made.cassette) if records else None
+    yield
+    if records:
+        say(f"recorded {_shown(made)}: {resized(size(made.cassette) or 0, before)}")
 
 
 def _shown(made: "Replay") -> str:

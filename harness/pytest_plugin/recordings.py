@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from harness.core.errors import FileError
-from harness.core.text import count, listed
+from harness.core.text import listed
+from harness.report.sizes import resized
 
 
 @dataclass
@@ -64,5 +65,4 @@ def _settled(path: Path, failed: list[str], again: str) -> list[str]:
         ]
     size, before = len(cassettes.load(held).trunk), cassettes.size(path)
     drafts.promote(held, path)
-    had = "" if before in (None, size) else f" (it had {before})"
-    return [f"Recorded {shown(path)}: {count(size, 'exchange')}{had}."]
+    return [f"Recorded {shown(path)}: {resized(size, before)}."]

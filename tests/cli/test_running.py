@@ -48,6 +48,11 @@ def test_the_command_in_a_miss_report_mends_the_miss(cli, model):
     assert cli("replay", "demo", "--", *changed).exits(0).out == "ONE\nSIX\n"
 
 
+def test_a_cassette_does_not_shrink_unnoticed(cli, demo):
+    done = cli("replay", "demo", "--record=missing", "--", *agent("one")).exits(0)
+    assert "recorded cassettes/demo.jsonl: 1 exchange (it had 3)" in done.err
+
+
 def test_relaxed_matching_says_that_its_evidence_is_stale(cli, demo):
     done = cli("replay", "demo", "--match=relaxed", "--", *agent("one", "too", "three")).exits(0)
     assert done.out == "ONE\nTWO\nTHREE\n"
