@@ -146,3 +146,27 @@ def test_in_a_python_child(tape, listener, code, words):
 def test_in_node(tape, listener, code, words):
     command = [node(), "--experimental-websocket", "-e", code.replace("WHERE", address(listener))]
     assert words in refusal(tape, listener, command)
+
+
+@pytest.mark.parametrize("client", ["grpc", "node"])
+def test_an_ignored_host_is_down_and_the_run_passes(tape, serve, listener, client):
+    from urllib.request import urlopen
+
+    site, where = serve(lambda seen: "page"), address(listener)
+
+    def export():
+        import grpc
+
+        urlopen(site.url).close()
+        with grpc.insecure_channel(where) as channel, pytest.raises(ConnectionRefusedError) as caught:
+            channel.unary_unary("/traces/Export")(b"", timeout=5)
+        return str(caught.value)
+
+    script = (
+        f"fetch('{site.url}').then((reply) => reply.text()).then(() => "
+        f"net.connect({listener.getsockname()[1]}, '127.0.0.1').on('error', (e) => console.log(e.message)))"
+    )
+    run = tape.round_trip(export if client == "grpc" else [node(), "-e", script], ignore=[where])
+    assert "listed under `ignore`" in run.output
+    with pytest.raises(BlockingIOError):
+        listener.accept()

@@ -63,6 +63,12 @@ def refuse(owner: Owner, message: str) -> NoReturn:
     raise Refused(message)
 
 
+def drop_if_ignored(owner: Owner, host: str, port: int | None) -> None:
+    """Only HTTP can be answered here. To any other protocol an ignored host is simply down."""
+    if owner.is_ignored(host, port):
+        raise ConnectionRefusedError(f"{authority(host, port)} is listed under `ignore`, so nothing is sent.")
+
+
 def culprit() -> str:
     """The library that is calling, and the nearest line of the user's own code."""
     library = ""
@@ -145,9 +151,7 @@ def _check_peer(owner: Owner, action: str, host: Any, port: int) -> None:
 
 def _refuse_host(owner: Owner, action: str, host: str, port: int | None) -> NoReturn:
     target = authority(host, port)
-    if owner.is_ignored(host, port):
-        # Only HTTP can be answered here. To any other protocol the host is simply down.
-        raise ConnectionRefusedError(f"{target} is listed under `ignore`, so nothing is sent to it.")
+    drop_if_ignored(owner, host, port)
     who = culprit()
     action = "open a WebSocket to" if who.startswith("websocket") else action
     refuse(

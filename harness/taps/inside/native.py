@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .guard import culprit, refuse
+from .guard import culprit, drop_if_ignored, refuse
 from .patches import Patches
 from .scope import Owner, current
 
@@ -82,6 +82,7 @@ def _check_grpc(owner: Owner, target: str | None) -> None:
     elif target.startswith("unix") or owner.is_live(found[1], int(found[2] or 443)):
         return
     else:
+        drop_if_ignored(owner, found[1], int(found[2] or 443))
         address = f"{found[1]}:{found[2] or 443}"
         where, live = f"to {address}", f'list "{address}"'
     refuse(

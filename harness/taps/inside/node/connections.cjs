@@ -30,9 +30,12 @@ module.exports = (settings, proxy) => {
       `Node tried to ${what} ${target}, which the harness can neither record nor replay. ` +
       `Have the client use HTTP/1.1, or list "${target}" under \`live\`.`;
     socket.connecting = true; // Writes wait, as they would for a real connection.
-    proxy.ask({ op: "refuse", message }, { keepAlive: true }).then(() => {
-      socket.destroy(Object.assign(new Error(message), { code: "ECONNREFUSED" }));
-    });
+    const down = (words) => socket.destroy(Object.assign(new Error(words), { code: "ECONNREFUSED" }));
+    if (settings.ignore?.some((one) => matches(one, host, port))) {
+      process.nextTick(down, `${target} is listed under \`ignore\`, so nothing is sent.`);
+    } else {
+      proxy.ask({ op: "refuse", message }, { keepAlive: true }).then(() => down(message));
+    }
     return socket;
   }
 
