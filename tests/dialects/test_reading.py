@@ -14,6 +14,8 @@ from harness.dialects.reasoning import without_reasoning_in_reply, without_reaso
 
 OPENAI = HttpRequest("POST", "https://host/v1/chat/completions", (), "json", {"model": "m", "messages": []})
 ANTHROPIC = HttpRequest("POST", "https://host/v1/messages", (), "json", {"model": "m", "messages": []})
+# Many dialects differ only in their routes and errors.
+READERS = {type(dialect).read: dialect for dialect in DIALECTS}.values()
 
 
 def read(request, body, status=200):
@@ -189,7 +191,7 @@ def spoiled(value):
 def assert_survives(body):
     reply = HttpReply(200, (), (Chunk(0.0, body),))
     assert without_reasoning_in_reply(reply).status == 200
-    for dialect in DIALECTS:
+    for dialect in READERS:
         reading = dialect.read(OPENAI, reply)
         assert isinstance(reading.text, str)
         assert reading.usage.output_tokens is None or reading.usage.output_tokens >= 0
