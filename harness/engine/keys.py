@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl
 
 from harness.core.exchange import FunctionRequest, Json, Kind, Request
 from harness.engine.bodies import grouped
+from harness.engine.filtered import with_whole_numbers, without_credentials
 from harness.engine.rewrite import as_searched
 from harness.engine.toolbox import Toolbox
 from harness.engine.volatile import Finder, Path, Rules, Slot
@@ -72,6 +73,14 @@ class Keyer:
         self._items: dict[tuple[object, ...], tuple[Json, bytes, Shape]] = {}
 
     def document(self, kind: Kind, request: Request) -> Document:
+        route, query, body = whole = self._whole(kind, request)
+        if not self._rules.filtered:
+            return whole
+        if kind == "function":
+            return Document(route, query, with_whole_numbers(body))
+        return Document(route, without_credentials(query), without_credentials(body))
+
+    def _whole(self, kind: Kind, request: Request) -> Document:
         body = self._toolbox.without_key(kind, request)
         if isinstance(request, FunctionRequest):
             return Document(self._toolbox.matched_name(request.name), None, body)

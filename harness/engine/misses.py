@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from harness.core.exchange import Exchange, FunctionRequest, Kind, Request
+from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, Kind, Request
 from harness.core.text import brief, clip, count
 from harness.core.tools import short_name
 from harness.engine.differences import Difference
@@ -14,6 +14,10 @@ from harness.engine.volatile import Rules
 
 _DOWNLOAD = re.compile(r"\.tiktoken|tokenizer|/encodings/|/resolve/|vocab\.|model_prices|nltk_data")
 _SHOWN = 3
+_NO_BODY = (
+    'The recorded request has no body. If a vcrpy filter took it out, only match="relaxed" can serve it, '
+    "as stale evidence."
+)
 
 
 def describe_call(kind: Kind, request: Request) -> str:
@@ -41,9 +45,15 @@ def explain_miss(index: int, sent: Sent, nearest: Nearest | None, was_served: bo
     else:
         lines.append(f"The nearest is {place}{', served already' * was_served} ([-recorded-]{{+sent+}}):")
         lines += [f"  {line}" for line in drift(nearest)]
-        if nearest.differences:
+        if _lacks_body(nearest.exchange.request) and not _lacks_body(sent.request):
+            lines.append(_NO_BODY)
+        elif nearest.differences:
             lines.append(_advice(sent.kind, nearest.differences[0]))
     return "\n".join(lines)
+
+
+def _lacks_body(request: Request) -> bool:
+    return isinstance(request, HttpRequest) and request.form == "none"
 
 
 def _advice(kind: Kind, difference: Difference) -> str:

@@ -70,7 +70,9 @@ _SHORTEST_ECHO = 6
 class Rules:
     """The `volatile` option, compiled."""
 
-    def __init__(self, volatile: Sequence[str | re.Pattern[str]] = ()) -> None:
+    def __init__(self, volatile: Sequence[str | re.Pattern[str]] = (), *, filtered: bool = False) -> None:
+        self.filtered = filtered
+        """Whether the recording is vcrpy's, and so may have been through its filters."""
         texts = [rule for rule in volatile if isinstance(rule, str)]
         self.paths = [_parse_path(text) for text in texts if text.startswith("$")]
         custom = [

@@ -13,6 +13,7 @@ from harness.core.text import brief, clip, count, dollars
 from harness.core.tools import target_of
 from harness.core.usage import Reading, Usage, counted_elsewhere
 from harness.dialects import recognise
+from harness.dialects.counting import counted_model
 from harness.engine.meter import Meter
 from harness.engine.misses import describe_call
 from harness.store.price_table import look_up
@@ -136,6 +137,9 @@ def _priced(exchange: Exchange, meter: Meter) -> _Row:
 
 def _as_json(row: _Row) -> dict[str, Json]:
     exchange, reading = row.exchange, row.reading or Reading()
+    counted = (
+        isinstance(exchange.request, HttpRequest) and not row.reading and counted_model(exchange.request)
+    )
     return {
         "index": exchange.index,
         "kind": exchange.kind,
@@ -143,7 +147,7 @@ def _as_json(row: _Row) -> dict[str, Json]:
         "parent": exchange.parent,
         "ending": None if row.unanswered else exchange.ending,
         "http_status": exchange.reply.status if isinstance(exchange.reply, HttpReply) else None,
-        **_usage(reading.usage),
+        **_usage(Usage(counted) if counted else reading.usage),
         "tool_calls": [call.name for call in reading.tool_calls],
         "sub_calls": [_usage(usage) for usage in reading.sub_calls],
         "cost_usd": _number(row.cost),

@@ -10,6 +10,7 @@ from harness.core.errors import UsageError
 from harness.core.text import clip
 
 _OUR_SUFFIX = re.compile(r"\.jsonl(\.draft\d*)?$")
+_VCRPY_SUFFIX = re.compile(r"\.(ya?ml|json)(\.gz)?$")
 _LONGEST_NAME = 240  # Bytes. File systems allow 255, and a draft adds its suffix.
 
 
@@ -47,4 +48,8 @@ def cassette_path(cassette: str | os.PathLike[str], folder: Path, base: Path) ->
         raise UsageError(f"No file can be called {clip(str(path), 60)}. Give the cassette a short name.")
     if isinstance(cassette, os.PathLike) or path.is_absolute() or _OUR_SUFFIX.search(path.name):
         return base / path
+    if _VCRPY_SUFFIX.search(path.name) and not (folder / f"{cassette}.jsonl").exists():
+        found = next((one for one in (base / path, folder / path) if one.is_file()), None)
+        if found or path.suffix != ".json":
+            return found or base / path
     return folder / f"{cassette}.jsonl"

@@ -15,6 +15,7 @@ from harness.core.exchange import Exchange
 from harness.store.cassettes import exchange_record, header_record
 from harness.store.lines import Appender, replace_file, shown, temporary_folder, to_line, writing
 from harness.store.payloads import RequestWriter
+from harness.store.vcrpy import refuse_writing
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -60,7 +61,7 @@ def _number(path: Path) -> int:
 
 class Draft:
     def __init__(self, cassette: Path, header: Header) -> None:
-        _check_replaceable(cassette)
+        check_replaceable(cassette)
         older = drafts_of(cassette)
         self.path = cassette.with_name(f"{cassette.name}.draft{_number(older[0]) + 1 if older else ''}")
         self._file = Appender(self.path)
@@ -88,10 +89,11 @@ class Draft:
             self.path.unlink()
 
 
-def _check_replaceable(path: Path) -> None:
+def check_replaceable(path: Path) -> None:
     """A slip on the command line must not cost a script or a data set. A damaged cassette may go."""
     if is_draft(path):
         raise FileError(f"{shown(path)} is a draft. Name its cassette, {shown(path.with_suffix(''))}.")
+    refuse_writing(path)
     with writing(path):
         if not path.exists():
             return

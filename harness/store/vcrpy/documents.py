@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from harness.core.errors import FileError
@@ -14,7 +16,7 @@ GZIP = b"\x1f\x8b"
 RESTORE = "Restore it from git, or record it again with vcrpy."
 
 _START = re.compile(
-    rb"""^(?:interactions|requests|responses|version):|^- request:
+    rb"""^(?:interactions|requests|responses):|^-\ request:
     | \A\W*(?:"version":\s*\d+,\s*)?"(?:interactions|requests?|responses)"\s*:""",
     re.MULTILINE | re.VERBOSE,
 )
@@ -36,14 +38,30 @@ _GROWTH, _ALWAYS_ALLOWED = 50, 8_000_000
 
 def is_vcrpy(path: Path) -> bool:
     """By its content, since vcrpy takes any name. A damaged file is known by its suffix."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(4096).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
-    except OSError:
+    start = _start(path)
+    if start is None or _OURS.match(start):
         return False
-    if _OURS.match(start):
-        return False
-    return bool(start.startswith(GZIP) or _START.search(start)) or path.suffix in (".yaml", ".yml", ".json")
+    return _begins_like_one(start) or path.suffix in (".yaml", ".yml", ".json")
+
+
+def refuse_writing(path: Path) -> None:
+    if _begins_like_one(_start(path) or b""):
+        raise FileError(
+            f"{shown(path)} is a vcrpy file, which the harness never writes to. Make a cassette of it, and "
+            f"use that: harness import {shlex.quote(shown(path))} -o NAME"
+        )
+
+
+def _start(path: Path) -> bytes | None:
+    with suppress(OSError, ValueError):
+        if path.is_file():  # Opening a pipe could wait for ever.
+            with path.open("rb") as file:
+                return file.read(4096).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
+    return None
+
+
+def _begins_like_one(start: bytes) -> bool:
+    return bool(start.startswith(GZIP) or _START.search(start))
 
 
 def read_document(path: Path) -> Json:

@@ -18,10 +18,12 @@ from harness.engine.intake import Intake
 from harness.engine.meter import Meter
 from harness.engine.redaction import PLACEHOLDER, Redactor, highest_number
 from harness.engine.scrubber import Scrubber
+from harness.engine.signing import signing_variables
 from harness.store.lines import shown
 from harness.store.price_table import look_up, table_version
 from harness.store.vcrpy import layouts
 from harness.store.vcrpy.documents import RESTORE, read_document
+from harness.store.vcrpy.restoring import recognisable
 
 STEP = 0.01
 """Seconds from one exchange to the next. vcrpy keeps their order and no times."""
@@ -48,7 +50,7 @@ def load(path: Path, redact: Sequence[str | re.Pattern[str]] = ()) -> Cassette:
         redactor.text(path.name),
         "vcrpy",
         clients=_distinct(header(request.headers, "user-agent") for request, _ in _http(trunk)),
-        secret_variables=_distinct(redactor.variables),
+        secret_variables=_distinct([*redactor.variables, *signing_variables(one for one, _ in _http(trunk))]),
         note=None if dated else _UNDATED,
     )
     return Cassette(_priced(head, trunk), trunk, None, highest_number(repr(trunk)))
@@ -62,7 +64,8 @@ def _pairs(path: Path) -> list[Pair]:
         for interaction in layouts.interactions(document):
             where = f", interaction {len(pairs)}"
             request = layouts.request_of(interaction)
-            pairs.append((request, layouts.reply_of(interaction, request.method)))
+            reply = layouts.reply_of(interaction, request.method)
+            pairs.append((recognisable(request, reply), reply))
     except (ValueError, RecursionError) as error:
         raise FileError(f"{shown(path)}{where}: {error}. {RESTORE}") from None
     return pairs

@@ -1,8 +1,9 @@
 """Puts back what vcrpy and its filters leave out: a body's type, its encoding and a stream's frames."""
 
 import re
+from dataclasses import replace
 
-from harness.core.exchange import Chunk, Headers, HttpReply, header
+from harness.core.exchange import Chunk, Headers, HttpReply, WireRequest, header
 from harness.engine.encodings import Undecodable, decode
 from harness.engine.intake import assemble
 from harness.store.vcrpy.documents import GZIP
@@ -15,6 +16,7 @@ _FRAMES = {
 }
 _BOUNDARY = re.compile(rb"--([!-~]{1,70})\r\n")
 _FORM = re.compile(rb"[\w%.+\[\]-]+=[!-%'-~]*(?:&[!-%'-~]*)*")
+_MESSAGE = re.compile(rb'"type": ?"message(?:_start)?"')
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x1a]")
 
 
@@ -28,6 +30,13 @@ def with_request_type(headers: Headers, content: bytes) -> Headers:
     if not _media_type(headers) and _FORM.fullmatch(content):
         return _typed(headers, "application/x-www-form-urlencoded")
     return headers
+
+
+def recognisable(request: WireRequest, reply: HttpReply) -> WireRequest:
+    """With both its body and its headers filtered, a call to Anthropic would pass for a free one."""
+    if header(request.headers, "anthropic-version") or request.content or not _MESSAGE.search(reply.body):
+        return request
+    return replace(request, headers=(*request.headers, ("anthropic-version", "filtered")))
 
 
 def restored_reply(method: str, status: int, headers: Headers, stored: bytes) -> HttpReply:

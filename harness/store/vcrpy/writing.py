@@ -4,7 +4,6 @@ import base64
 import json
 import re
 from collections import defaultdict
-from http.client import responses
 from typing import Literal, NamedTuple
 from urllib.parse import urlencode
 
@@ -18,10 +17,9 @@ _BOUNDARY = re.compile(r'boundary="?([^";]+)', re.IGNORECASE)
 class Exported(NamedTuple):
     text: str
     written: int
-    functions: int
-    """Left out: vcrpy knows only HTTP."""
+    not_http: int
     unfinished: int
-    """Left out: vcrpy would replay half a reply as a whole one."""
+    """Left out too, since vcrpy would replay half a reply as a whole one."""
 
 
 def export(cassette: Cassette, form: Literal["yaml", "json"]) -> Exported:
@@ -29,11 +27,11 @@ def export(cassette: Cassette, form: Literal["yaml", "json"]) -> Exported:
     from vcr.serialize import serialize
     from vcr.serializers import jsonserializer, yamlserializer
 
-    requests, replies, functions = [], [], 0
+    requests, replies, not_http = [], [], 0
     for exchange in cassette.trunk:
         request, reply = exchange.request, exchange.reply
-        if not isinstance(request, HttpRequest):
-            functions += 1
+        if not isinstance(request, HttpRequest) or exchange.kind == "mcp":
+            not_http += 1
         elif isinstance(reply, HttpReply) and exchange.ending == "complete":
             requests.append(Request(request.method, request.url, _body(request), _by_name(request.headers)))
             replies.append(_response(reply))
@@ -42,10 +40,12 @@ def export(cassette: Cassette, form: Literal["yaml", "json"]) -> Exported:
         text = serialize({"requests": requests, "responses": replies}, serializer)
     except TypeError:
         raise UsageError("vcrpy's JSON files cannot hold a binary body. Export to a .yaml file.") from None
-    return Exported(text, len(replies), functions, len(cassette.trunk) - len(replies) - functions)
+    return Exported(text, len(replies), not_http, len(cassette.trunk) - len(replies) - not_http)
 
 
 def _response(reply: HttpReply) -> dict[str, Json]:
+    from http.client import responses
+
     headers = _by_name(reply.headers)
     if not reply.streamed:
         headers.setdefault("content-length", [str(len(reply.body))])

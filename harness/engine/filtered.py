@@ -1,0 +1,44 @@
+"""vcrpy's filters drop or overwrite credentials, so a match against its files leaves those out."""
+
+import re
+
+from harness.core.exchange import Json
+from harness.engine.redaction import PLACEHOLDER
+from harness.engine.secret_rules import role_of
+
+_FILTERED = re.compile(
+    r"redact|dummy|filter|scrub|fake|hidden|mask|xxx|\*\*\*|^<.*>$|^$", re.IGNORECASE
+).search
+
+
+def without_credentials(fields: Json) -> Json:
+    """Lists stay as they are, and so shared: a history is never a place for a filter."""
+    if not isinstance(fields, dict):
+        return fields
+    return {
+        name: _parts(value) if name == "multipart" else without_credentials(value)
+        for name, value in fields.items()
+        if not _is_credential(name, value)
+    }
+
+
+def with_whole_numbers(arguments: Json) -> Json:
+    """A function's arguments are known from the model's JSON alone, which does not tell 12 from 12.0."""
+    if isinstance(arguments, dict):
+        return {name: with_whole_numbers(value) for name, value in arguments.items()}
+    if isinstance(arguments, list):
+        return list(map(with_whole_numbers, arguments))
+    return int(arguments) if isinstance(arguments, float) and arguments.is_integer() else arguments
+
+
+def _is_credential(name: str, value: Json) -> bool:
+    if not isinstance(value, str):
+        return False
+    role = role_of(name)
+    return bool(PLACEHOLDER.fullmatch(value)) or role == "secret" or bool(role and _FILTERED(value))
+
+
+def _parts(parts: Json) -> Json:
+    if not isinstance(parts, list):
+        return parts
+    return [one for one in parts if not (isinstance(one, dict) and _is_credential("", one.get("text")))]
