@@ -27,24 +27,26 @@ def show(file: str, as_json: bool) -> None:
     from harness.store import cassettes, journals
     from harness.store.drafts import is_draft
 
-    path = _located(file)
+    path = located(file)
     if journals.is_journal(path):
         listed = listing.of_journal(journals.load(path))
     else:
         draft = is_draft(path)
-        listed = listing.of_cassette(cassettes.load(path, draft=draft), _options().prices, draft=draft)
+        options = project_options()
+        cassette = cassettes.load(path, draft=draft, redact=options.redact)
+        listed = listing.of_cassette(cassette, options.prices, draft=draft)
     click.echo(json.dumps(listed.as_json(), indent=2) if as_json else listed.as_text())
 
 
 @click.command()
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 def verify(paths: tuple[str, ...]) -> None:
-    """Check that cassettes are whole and valid. A folder stands for every *.jsonl below it."""
+    """Check that cassettes are whole and valid. A folder stands for every *.jsonl and vcrpy file below it."""
     files = [file for path in paths for file in (_cassettes_in(Path(path)) if isdir(path) else [path])]
     bad = 0
     for file in files:
         try:
-            click.echo(_verified(_located(str(file))))
+            click.echo(_verified(located(str(file))))
         except FileError as error:
             say(str(error))
             bad += 1
@@ -78,19 +80,19 @@ def prune(dry_run: bool) -> None:
         say("nothing to prune: the last pytest run here listed no orphaned cassette.")
 
 
-def _options() -> "Options":
+def project_options() -> "Options":
     from harness.runner.options import Options
 
     return Options().with_(settings(Path.cwd()) or {}, "[tool.harness] in pyproject.toml")
 
 
-def _located(file: str) -> Path:
+def located(file: str) -> Path:
     """A file's path, or else a cassette's name."""
     from harness.store.drafts import drafts_of
 
     if isfile(file):
         return Path(file)
-    folder = find_root(Path.cwd()) / _options().cassettes
+    folder = find_root(Path.cwd()) / project_options().cassettes
     named = cassette_path(file, folder, Path())
     for path in (named, folder / file, Path(file)):
         if exists(path):
@@ -102,8 +104,13 @@ def _located(file: str) -> Path:
 
 
 def _cassettes_in(folder: Path) -> list[Path]:
+    from harness.store import vcrpy
+
     found = sorted(
-        path for path in folder.rglob("*.jsonl") if ".harness" not in path.relative_to(folder).parts
+        path
+        for path in folder.rglob("*")
+        if ".harness" not in path.relative_to(folder).parts
+        and (path.suffix == ".jsonl" or (path.suffix in vcrpy.SUFFIXES and vcrpy.begins_like_vcrpy(path)))
     )
     if not found:
         raise FileError(f"{shown(folder)} holds no *.jsonl file, so nothing was verified. Check the path.")
@@ -111,11 +118,12 @@ def _cassettes_in(folder: Path) -> list[Path]:
 
 
 def _verified(path: Path) -> str:
-    from harness.store import cassettes, journals
+    from harness.store import cassettes, journals, vcrpy
     from harness.store.drafts import is_draft
 
     if journals.is_journal(path):
         number, kind = len(journals.load(path).entries), " (a journal)"
     else:
         number, kind = len(cassettes.load(path, draft=is_draft(path)).trunk), " (a draft)" * is_draft(path)
+        kind = " (a vcrpy file)" if vcrpy.is_vcrpy(path) else kind
     return f"{shown(path)}: ok, {count(number, 'exchange')}{kind}"

@@ -6,6 +6,7 @@ from harness.core.exchange import Json
 from harness.engine.redaction import PLACEHOLDER
 from harness.engine.secret_rules import role_of
 
+_PART_NAME = re.compile(r'\bname="([^"]*)"')
 _FILTERED = re.compile(
     r"redact|dummy|filter|scrub|fake|hidden|mask|xxx|\*\*\*|^<.*>$|^$", re.IGNORECASE
 ).search
@@ -39,6 +40,9 @@ def _is_credential(name: str, value: Json) -> bool:
 
 
 def _parts(parts: Json) -> Json:
-    if not isinstance(parts, list):
-        return parts
-    return [one for one in parts if not (isinstance(one, dict) and _is_credential("", one.get("text")))]
+    return [one for one in parts if not _is_credential_part(one)] if isinstance(parts, list) else parts
+
+
+def _is_credential_part(part: Json) -> bool:
+    name = _PART_NAME.search(str(part.get("headers"))) if isinstance(part, dict) else None
+    return name is not None and _is_credential(name[1], part.get("text"))

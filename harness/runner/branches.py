@@ -22,6 +22,7 @@ from harness.engine.recovery import Recovering
 from harness.engine.toolbox import Toolbox
 from harness.engine.volatile import Rules
 from harness.runner.aiming import Targets
+from harness.runner.tool_results import with_tool_results
 from harness.store import cassettes
 from harness.store.drafts import recording_lock
 
@@ -50,7 +51,7 @@ def save_branch(session: "Session") -> None:
         tuple(applied.get(index, ()) for index in entries),
     )
     with recording_lock(plan.path):
-        cassette = cassettes.load(plan.path)
+        cassette = with_tool_results(cassettes.load(plan.path), plan.declared, plan.options)
         names = {*cassette.header.secret_variables, *parts.scrubber.redactor.variables}
         prices = {**parts.meter.used, **cassette.header.prices}
         header = replace(cassette.header, prices=prices, secret_variables=tuple(sorted(names)))

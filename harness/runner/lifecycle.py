@@ -18,7 +18,8 @@ from harness.runner.result import Result
 from harness.runner.run import Run
 from harness.runner.scenarios import as_scenario, trunk_mode, verdict_error
 from harness.runner.session import Session
-from harness.store import cassettes
+from harness.runner.tool_results import with_tool_results
+from harness.store import cassettes, vcrpy
 from harness.store.drafts import drafts_of, newest, recording_lock
 from harness.store.lines import shown, writing
 from harness.taps.inside.patches import Patches
@@ -41,16 +42,19 @@ def begin(
         with entered(OUTSIDE):
             is_scenario = host.scenario is not None or bool(options.faults)
             record = trunk_mode(options, host)
+            if options.record != "none":
+                vcrpy.refuse_writing(path)
             if record != "none" and path not in host.recorded:
                 stack.enter_context(_locked(path))
             if path in host.recorded:  # Perhaps by whoever held the lock.
                 record = "none"
                 path = newest(path) if host.holds_back else path
-            cassette, drafts = _load(path, record, host, shared=is_scenario)
+            cassette, drafts = _load(path, record, host, options, shared=is_scenario)
             variables = [name for one in (cassette, *drafts) if one for name in one.header.secret_variables]
             if record == "none" and options.record != "branches":
                 stack.enter_context(dummy_keys(variables))
             declared = declare(options, functions=functions)
+            cassette = cassette and with_tool_results(cassette, declared, options)
             plan = Plan(
                 path, host.root, options, declared, host.task or task, host.name, record, cassette, drafts
             )
@@ -68,7 +72,7 @@ def finish(session: Session, result: Result, host: Host) -> Run:
     """The run, or else what it raises."""
 
     def again(record: str) -> str:
-        return session.pipeline.parts.scrubber.text(host.again(record))
+        return session.pipeline.parts.scrubber.text(_import_first(session.plan.path) + host.again(record))
 
     with entered(OUTSIDE):
         journal, error = conclude(session, result)
@@ -106,11 +110,17 @@ def finish(session: Session, result: Result, host: Host) -> Run:
 def _note_outcome(session: Session, host: Host) -> None:
     cassette = session.plan.cassette
     assert cassette is not None
-    if host.update and not session.plan.is_scenario:
+    if host.update and not session.plan.is_scenario and not vcrpy.is_vcrpy(session.plan.path):
         with _locked(session.plan.path):
             update_outcome(session)
     if cassette.outcome is None:
         host.outcomes[session.plan.path] = outcome_as_recorded(session)
+
+
+def _import_first(path: Path) -> str:
+    if not vcrpy.is_vcrpy(path):
+        return ""
+    return f"first {vcrpy.import_command(path)}, then, with NAME in the place of that file, "
 
 
 def _append(error: BaseException, words: str) -> None:
@@ -138,7 +148,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _load(
-    path: Path, record: str, host: Host, *, shared: bool
+    path: Path, record: str, host: Host, options: Options, *, shared: bool
 ) -> tuple[Cassette | None, tuple[Cassette, ...]]:
     if path.is_dir():
         raise FileError(f"{shown(path)} is a folder. Name a file, such as {shown(path / 'run.jsonl')}.")
@@ -147,7 +157,7 @@ def _load(
     if record == "none":
         if not path.exists():
             raise cassettes.missing(path, host.again("missing" if drafts_of(path) else "all"))
-        return (cassettes.load_shared if shared else cassettes.load)(path), ()
+        return (cassettes.load_shared if shared else cassettes.load)(path, redact=options.redact), ()
     drafts = tuple(cassettes.load(draft, draft=True) for draft in drafts_of(path) if draft.stat().st_size)
     # A recording that set out to replace every answer goes on without the old ones.
     replaces = any(draft.header.record == "all" and draft.trunk for draft in drafts)

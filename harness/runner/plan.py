@@ -125,7 +125,7 @@ class Plan:
 
     def parts(self, scrubber: Scrubber, journal: Journal, answers: Answers) -> tuple[Parts, Matcher | None]:
         options, toolbox = self.options, self.declared.toolbox()
-        rules = Rules(options.volatile)
+        rules = Rules(options.volatile, filtered=any(one.header.recorder == "vcrpy" for one in self.known))
         keyer = Keyer(rules, toolbox)
         matcher = Matcher(self.cassette, rules, toolbox, keyer) if self.cassette else None
         source: Source

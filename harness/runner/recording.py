@@ -14,6 +14,7 @@ from harness.core.journal import Journal
 from harness.core.prices import Price
 from harness.core.text import count
 from harness.core.usage import usages
+from harness.engine.signing import signing_variables
 from harness.engine.sources import is_reusable
 from harness.store import cassettes
 from harness.store.drafts import Draft, remove_drafts
@@ -57,7 +58,9 @@ class Recorder:
             models=_distinct(usage.model for reading in readings for usage in usages(reading)),
             prices=prices,
             price_table=table_version() if readings else None,
-            secret_variables=_distinct([*variables, *self._header.secret_variables]),
+            secret_variables=_distinct(
+                [*variables, *signing_variables(requests), *self._header.secret_variables]
+            ),
         )
         outcome = Outcome(journal.ended.status, journal.ended.output)
         is_held = hold and self._path.exists()

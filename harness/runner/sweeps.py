@@ -18,6 +18,7 @@ from harness.runner.aiming import Targets, kinds_with, unknown_kind
 from harness.runner.branches import estimate
 from harness.runner.declarations import Declarations, declare
 from harness.runner.options import Options
+from harness.runner.tool_results import with_tool_results
 from harness.store import cassettes
 
 
@@ -38,8 +39,10 @@ class Sweep:
 
 def plan_sweep(path: Path, options: Options, *, functions: bool, only: Sequence[str] = ()) -> Sweep:
     """`only` holds the ids of scenarios to run in the place of the plan's."""
-    cassette = cassettes.load_shared(path)
-    targets = Targets(cassette.trunk, declare(options, functions=functions).toolbox())
+    cassette = cassettes.load_shared(path, redact=options.redact)
+    declared = declare(options, functions=functions)
+    cassette = with_tool_results(cassette, declared, options)
+    targets = Targets(cassette.trunk, declared.toolbox())
     if only:
         scenarios = [() if one == CLEAN else tuple(map(targets.fault, one.split(" & "))) for one in only]
         return Sweep(cassette, options, targets, scenarios, False)

@@ -14,6 +14,7 @@ from harness.core.exchange import Exchange, Json
 from harness.core.prices import Price
 from harness.core.text import brief, clip
 from harness.engine.redaction import highest_number
+from harness.store import vcrpy
 from harness.store.lines import bad_line, parse_lines, read_text, replace_file, shown, to_line
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, set_only, write_reply
 from harness.store.records import (
@@ -26,10 +27,16 @@ from harness.store.records import (
     HttpRecord,
     OutcomeRecord,
 )
+from harness.store.vcrpy.reading import Secrets
 
 
-def load(path: Path, *, draft: bool = False) -> Cassette:
-    """A draft may be cut off, and holds its exchanges in the order in which they finished."""
+def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
+    """A draft may be cut off, and holds its exchanges in the order in which they finished.
+
+    `redact` is for a vcrpy file, which is redacted as it is read.
+    """
+    if vcrpy.is_vcrpy(path):
+        return vcrpy.load(path, redact)
     text = read_text(path)
     lines = parse_lines(path, text, may_be_cut=draft)
     number, first = next(lines)
@@ -69,17 +76,17 @@ def load(path: Path, *, draft: bool = False) -> Cassette:
     return Cassette(header, tuple(trunk), outcome, highest_number(text), branches)
 
 
-def load_shared(path: Path) -> Cassette:
+def load_shared(path: Path, *, redact: Secrets = ()) -> Cassette:
     """For a sweep's many runs. The file's bytes tell whether it has changed; its time might not."""
     try:
-        return _parsed(path, path.read_bytes())
+        return _parsed(path, path.read_bytes(), tuple(redact))
     except OSError:
         return load(path)
 
 
 @lru_cache(maxsize=2)
-def _parsed(path: Path, content: bytes) -> Cassette:
-    return load(path)
+def _parsed(path: Path, content: bytes, redact: Secrets) -> Cassette:
+    return load(path, redact=redact)
 
 
 def peek(path: Path) -> Header | None:
@@ -101,6 +108,7 @@ def size(path: Path) -> int | None:
 
 
 def save(path: Path, cassette: Cassette) -> None:
+    vcrpy.refuse_writing(path)
     replace_file(path, map(to_line, _records(cassette)))
 
 

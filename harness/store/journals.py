@@ -24,6 +24,7 @@ from harness.store.records import (
     HttpReplyRecord,
     HttpRequestRecord,
 )
+from harness.store.vcrpy import is_vcrpy
 
 VERSION = 1
 KEPT = 1000
@@ -78,6 +79,8 @@ def _record(event: Event, requests: RequestWriter) -> dict[str, Json]:
 
 
 def is_journal(path: Path) -> bool:
+    if is_vcrpy(path):
+        return False
     first = next(parse_lines(path, read_text(path), may_be_cut=True))[1]
     return isinstance(first, dict) and first.get("type") == "journal"
 

@@ -29,7 +29,7 @@ class HeaderRecord(Record):
     harness: str
     task: str
     """A pytest node id, a command, or a callable's name."""
-    recorder: Literal["pytest", "cli", "python"] = "python"
+    recorder: Literal["pytest", "cli", "python", "vcrpy"] = "python"
     record: Literal["all", "missing"] = "all"
     commit: str | None = None
     """The git commit of the project that was recorded."""

@@ -13,6 +13,7 @@ from harness.engine.encodings import Undecodable, decode
 from harness.store.lines import bad_line, shown
 
 GZIP = b"\x1f\x8b"
+SUFFIXES = (".yaml", ".yml", ".json", ".gz")
 RESTORE = "Restore it from git, or record it again with vcrpy."
 
 _START = re.compile(
@@ -41,14 +42,23 @@ def is_vcrpy(path: Path) -> bool:
     start = _start(path)
     if start is None or _OURS.match(start):
         return False
-    return _begins_like_one(start) or path.suffix in (".yaml", ".yml", ".json")
+    return bool(_START.search(start)) or path.suffix in SUFFIXES
+
+
+def begins_like_vcrpy(path: Path) -> bool:
+    start = _start(path)
+    return bool(start and not _OURS.match(start) and _START.search(start))
+
+
+def import_command(path: Path) -> str:
+    return f"harness import {shlex.quote(shown(path))} -o NAME"
 
 
 def refuse_writing(path: Path) -> None:
-    if _begins_like_one(_start(path) or b""):
+    if begins_like_vcrpy(path):
         raise FileError(
             f"{shown(path)} is a vcrpy file, which the harness never writes to. Make a cassette of it, and "
-            f"use that: harness import {shlex.quote(shown(path))} -o NAME"
+            f"use that: {import_command(path)}"
         )
 
 
@@ -56,12 +66,11 @@ def _start(path: Path) -> bytes | None:
     with suppress(OSError, ValueError):
         if path.is_file():  # Opening a pipe could wait for ever.
             with path.open("rb") as file:
-                return file.read(4096).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
+                start = file.read(4096)
+            with suppress(Undecodable):
+                start = decode(start, "gzip")[:4096] if start.startswith(GZIP) else start
+            return start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
     return None
-
-
-def _begins_like_one(start: bytes) -> bool:
-    return bool(start.startswith(GZIP) or _START.search(start))
 
 
 def read_document(path: Path) -> Json:

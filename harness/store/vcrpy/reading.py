@@ -32,10 +32,11 @@ _NO_SCRATCH = "\0no scratch folder"
 _CREATED = re.compile(rb'"created(?:_at)?": ?([12]\d{9})\b')
 _UNDATED = "The vcrpy file holds no date, so the time of recording is when it was read."
 
+Secrets = Sequence[str | re.Pattern[str]]
 Pair = tuple[WireRequest, HttpReply]
 
 
-def load(path: Path, redact: Sequence[str | re.Pattern[str]] = ()) -> Cassette:
+def load(path: Path, redact: Secrets = ()) -> Cassette:
     pairs = _pairs(path)
     # A file that was exported from a cassette has placeholders already.
     taken = max((highest_number(repr(pair)) for pair in pairs), default=0)

@@ -51,10 +51,7 @@ class Tool:
                 f"{self.name} has no parameter {unknown[0]!r} to skip. "
                 f"Its parameters are: {', '.join(names) or 'none'}."
             )
-        self._skip = {*skip, *(name for name in positional[:1] if name in ("self", "cls"))}
-        self._skip.update(
-            name for name, hint in function.__annotations__.items() if _CONTEXT_ANNOTATION.search(str(hint))
-        )
+        self._skip = skipped_parameters(function, skip)
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments that identify a call, by name. Those in `**kwargs` go by their own names."""
@@ -77,6 +74,14 @@ class Tool:
                 if issubclass(type(cell.cell_contents), type):
                     hints.append(cell.cell_contents)
         return [*self._types, *_classes_in(hints)]
+
+
+def skipped_parameters(function: FunctionType, skip: Sequence[str]) -> set[str]:
+    """Those that never count, whatever is passed for them."""
+    first = Parameters.of(function.__code__)[0][:1]
+    hints = function.__annotations__.items()
+    contexts = (name for name, hint in hints if _CONTEXT_ANNOTATION.search(str(hint)))
+    return {*skip, *(name for name in first if name in ("self", "cls")), *contexts}
 
 
 def _is_context(value: object) -> bool:

@@ -1,0 +1,63 @@
+"""Other projects' real vcrpy files, from ../shared/corpus."""
+
+import hashlib
+import json
+from itertools import groupby
+
+import httpx
+import pytest
+from click.testing import CliRunner
+
+import harness
+from harness.cli import harness as command
+from harness.store import cassettes
+from harness.store.vcrpy import layouts
+from harness.store.vcrpy.documents import read_document
+from tests.dialects.corpus import CORPUS
+
+FIELDS = ("model", "input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "tool_calls")
+
+
+def run(*words):
+    result = CliRunner().invoke(command, list(map(str, words)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def digests(cassette, source):
+    """Of what a client gets when it sends the file's own requests."""
+    requests = list(map(layouts.request_of, layouts.interactions(read_document(source))))
+    if not any(one.url.startswith("http") for one in requests):  # A filter took the URL, so nothing can ask.
+        return [hashlib.sha256(one.reply.body).hexdigest() for one in cassettes.load(cassette).trunk]
+
+    def agent():
+        for one in requests:
+            headers = [pair for pair in one.headers if pair[0] in ("content-type", "anthropic-version")]
+            sent = httpx.Request(one.method, one.url, headers=headers, content=one.content)
+            yield hashlib.sha256(TRANSPORT.handle_request(sent).read()).hexdigest()
+
+    with harness.Replay(cassette) as replay:
+        return replay.run(lambda: list(agent())).output
+
+
+TRANSPORT = httpx.HTTPTransport(verify=False)  # It never connects, and roots take long to load.
+
+
+@pytest.mark.skipif(not CORPUS.is_dir(), reason="The corpus of real traffic is not in ../shared/corpus.")
+def test_every_file_imports_verifies_shows_and_replays(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    expected = [json.loads(line) for line in (CORPUS / "expected.jsonl").read_text().splitlines()]
+    cassette, wrong = tmp_path / "c.jsonl", []
+    files = [(name, list(rows)) for name, rows in groupby(expected, lambda row: row["file"])]
+    for name, rows in files:
+        run("import", CORPUS / name, "-o", cassette)
+        run("verify", cassette)
+        shown, replayed = json.loads(run("show", cassette, "--json")), digests(cassette, CORPUS / name)
+        for row, one, digest in zip(rows, shown["exchanges"], replayed, strict=True):
+            found = {**one, "body_sha256": digest}
+            fields = (*FIELDS, "body_sha256")
+            wrong += [
+                (name, row["index"], field) for field in fields if row[field] not in (None, found[field])
+            ]
+    assert len(files) >= 200
+    assert wrong == []
