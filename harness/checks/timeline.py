@@ -1,7 +1,7 @@
 """A run in a few lines, with its faults marked."""
 
 from harness.checks.wording import call_of
-from harness.core.events import Attempt, Attempted, Left, Returned, Started, Stopped
+from harness.core.events import Attempt, Attempted, Killed, Left, Returned, Started, Stopped
 from harness.core.exchange import FunctionReply
 from harness.core.journal import Entry, Journal
 from harness.core.text import brief, clip, count
@@ -39,7 +39,10 @@ def _aside(event: object, journal: Journal) -> str | None:
         case Stopped():
             return f"stop delivered ({event.how})"
         case Attempt() if event.number > 1:
-            return f"started again (attempt {event.number})"
+            how = "the task is delivered again" if event.cause == "redeliver" else "started again"
+            return f"{how} (attempt {event.number})"
+        case Killed():
+            return "killed"
         case Left():
             return f"left behind: {clip(event.what)}"
         case Returned() if any((entry.ended or entry.started) > event.at for entry in journal.effects):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 @click.option(
     "--fault", "faults", multiple=True, metavar="NAME", help="Only these: timeout, status:429, *@model."
 )
+@click.option("--crash", is_flag=True, default=None, help="Also kill CMD at each step, and run it again.")
 @click.option("--second-fault", is_flag=True, default=None, help="Also strike again during recovery.")
 @click.option("--budget", type=int, metavar="N", help="Run a sample of this many fault scenarios.")
 @click.option("--seed", type=int, metavar="N", help="Which sample.")

@@ -29,6 +29,10 @@ class CannotFire(UsageError, CheckFailed):
     """A fault can never strike this run, so a test of it would prove nothing."""
 
 
+class NotRun(CannotFire):
+    """A sweep's scenario needs an option that the run was not given."""
+
+
 class AgentFailed(CheckFailed):
     """A command did not exit with 0. It stands where a callable's own exception would."""
 

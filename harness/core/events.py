@@ -51,6 +51,15 @@ class Attempt:
 
     at: float
     number: int
+    cause: Literal["crash", "redeliver"] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Killed:
+    """A `crash` has ended the agent and its children."""
+
+    at: float
+    fault: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -231,6 +240,7 @@ class Judged:
 Event: TypeAlias = (
     Started
     | Attempt
+    | Killed
     | Attempted
     | Answered
     | Struck

@@ -24,6 +24,7 @@ class Trial:
     shifts: dict[str, float] = field(default_factory=dict)
     links: list[tuple[Link, Link]] = field(default_factory=list)
     fresh: list[Slot] = field(default_factory=list)
+    anew: bool = False
 
 
 class Bindings:
@@ -35,6 +36,12 @@ class Bindings:
         self._duration = duration
         self._kept = Trial()
         self._agreed: set[tuple[Link, Link]] = set()
+        self._inherited: set[Slot] = set()
+        """Bound before the agent was last started, and not since."""
+
+    def restart(self) -> None:
+        self._inherited = set(self._kept.forward)
+        self._agreed.clear()
 
     def today(self, slot: Slot) -> str:
         return self._kept.forward.get(slot, slot.value)
@@ -42,9 +49,9 @@ class Bindings:
     def recorded(self, slot: Slot) -> str:
         return self._kept.backward.get(slot, slot.value)
 
-    def attempt(self, recorded: Key, sent: Key, elapsed: float) -> Trial:
-        """Raises Conflict, and binds nothing until `keep`."""
-        trial = Trial()
+    def attempt(self, recorded: Key, sent: Key, elapsed: float, *, anew: bool = False) -> Trial:
+        """Raises Conflict, and binds nothing until `keep`. `anew` lets an earlier attempt's values go."""
+        trial = Trial(anew=anew)
         for old, new in self._new_links(recorded, sent):
             if [slot.kind for slot in old.slots] != [slot.kind for slot in new.slots]:
                 raise Conflict("the requests hold different kinds of volatile value")
@@ -74,6 +81,7 @@ class Bindings:
     def keep(self, trial: Trial) -> None:
         trial.fresh += [slot for slot in trial.forward if slot not in self._kept.forward]
         self._kept.forward.update(trial.forward)
+        self._inherited.difference_update(trial.forward)
         self._kept.backward.update(trial.backward)
         self._kept.shifts.update(trial.shifts)
         self._agreed.update(trial.links)
@@ -105,7 +113,9 @@ class Bindings:
             self._shift(was, now, trial, elapsed, changed)
         elif now in self.from_replies:
             raise Conflict(f"{changed}, which the recording holds as another value")
-        elif (before := self._bound(was, "forward", trial)) not in (None, now.value):
+        elif (before := self._bound(was, "forward", trial)) not in (None, now.value) and not (
+            trial.anew and self._may_change(was, now, trial)
+        ):
             raise Conflict(
                 f"{changed}, but elsewhere it is {clip(before or '', 60)}: equal values must stay equal"
             )
@@ -114,6 +124,11 @@ class Bindings:
                 f"{changed}, and so is {clip(other or '', 60)}: different values must stay different"
             )
         trial.forward[was], trial.backward[now] = now.value, was.value
+
+    def _may_change(self, was: Slot, now: Slot, trial: Trial) -> bool:
+        """Once in each attempt, or back: two deliveries of one task may take turns."""
+        is_free = was in self._inherited or self._kept.backward.get(now) == was.value
+        return is_free and was not in trial.forward
 
     def _shift(self, was: Slot, now: Slot, trial: Trial, elapsed: float, changed: str) -> None:
         old, new = moment(was) or 0, moment(now) or 0

@@ -59,6 +59,8 @@ class Injector:
         self._on_struck = on_struck
         self._followed: list[tuple[Armed, Conversation, Exchange]] = []
         self._stop_at = 0.0
+        self.is_hurried = False
+        """Whether tools take no time, for an agent that has no clock to skip it on."""
 
     @property
     def has_fired(self) -> bool:
@@ -125,7 +127,12 @@ class Injector:
         if delivery.stop_at is not None:
             self._stop_at = entry.started + _BEFORE_A_STOP
             return replace(delivery, delay=_BEFORE_A_STOP)
-        if takes is not None and entry.kind != "model" and delivery.ending != "stalled":
+        if (
+            takes is not None
+            and entry.kind != "model"
+            and delivery.ending != "stalled"
+            and not self.is_hurried
+        ):
             delay += max(takes, _QUICKEST_EFFECT if entry.call.change else 0)
         if entry.started < self._stop_at:
             delay = max(delay, self._stop_at + _BEFORE_A_STOP - entry.started)

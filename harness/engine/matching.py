@@ -75,13 +75,22 @@ class Matcher:
         if exchanges and self._recorded.finder.rules.chosen:
             self._bindings.from_replies = self._values_from_replies()
 
-    def take(self, sent: Sent, allowed: Allowed | None = None) -> Exchange | None:
+    def take(self, sent: Sent, allowed: Allowed | None = None, *, anew: bool = False) -> Exchange | None:
         """The first exchange not yet served whose request is this one."""
         for exchange in chain.from_iterable(queue.values() for queue in self._queues(sent.key)):
-            if (allowed is None or allowed(exchange)) and self._bind(exchange, sent) is None:
+            if (allowed is None or allowed(exchange)) and self._bind(exchange, sent, anew=anew) is None:
                 self.serve(exchange)
                 return exchange
         return None
+
+    def restart(self) -> None:
+        """The agent has been started again, so every exchange is waiting as it was at first."""
+        self.served.clear()
+        self._waiting.clear()
+        for exchange in self.exchanges:
+            for queue in self._queues(self._keys[exchange.index]):
+                queue[exchange.index] = exchange
+        self._bindings.restart()
 
     def take_again(self, sent: Sent, allowed: Allowed) -> Exchange | None:
         """For a retry, which may bring new volatile values in the place of those that its first try bound."""
@@ -187,10 +196,12 @@ class Matcher:
     def _queues(self, key: Key) -> tuple[dict[int, Exchange], ...]:
         return self._waiting[key.digest, key.exact], self._waiting[key.digest]
 
-    def _bind(self, exchange: Exchange, sent: Sent, *, afresh: bool = False) -> str | None:
+    def _bind(
+        self, exchange: Exchange, sent: Sent, *, afresh: bool = False, anew: bool = False
+    ) -> str | None:
         freed = self._bindings.forget(self._trials[exchange.index]) if afresh else None
         try:
-            trial = self._bindings.attempt(self._keys[exchange.index], sent.key, sent.at)
+            trial = self._bindings.attempt(self._keys[exchange.index], sent.key, sent.at, anew=afresh or anew)
         except Conflict as conflict:
             if freed is not None:
                 self._bindings.keep(freed)

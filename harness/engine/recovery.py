@@ -56,6 +56,9 @@ class Recovering:
         self._freshness: Freshness | None = None
         self._heard: set[int] = set()
         self._stale: dict[int, Found] = {}
+        self._attempt = 1
+        self._place = -1
+        """The exchange that was last served since the restart."""
         branch = detours.branch
         pairs = zip(branch.exchanges, branch.applied, strict=True) if branch else ()
         self._branch = {exchange.index: applied for exchange, applied in pairs}
@@ -78,6 +81,9 @@ class Recovering:
     def find(self, index: int, sent: Sent, is_live: bool) -> Answer:
         entry = self._journal.entries[index]
         answer: Answer
+        if entry.attempt > self._attempt:
+            self._attempt, self._place = entry.attempt, -1
+            self._matcher.restart()
         if self._freshness is None:
             answer = self._replaying.find(index, sent, is_live)
         elif is_live:
@@ -101,11 +107,22 @@ class Recovering:
 
     def _recorded(self, entry: Entry, sent: Sent, freshness: Freshness) -> Found | None:
         matcher = self._matcher
-        exchange = take(matcher, sent, self._scrubber, freshness.allows)
+        exchange = self._after_a_restart(sent, freshness) if self._attempt > 1 else None
+        exchange = exchange or take(matcher, sent, self._scrubber, freshness.allows)
         if exchange := exchange or matcher.take_again(sent, freshness.allows):
+            self._place = exchange.index
             return found(matcher, exchange)
         stale = self._stale.get(entry.call.digest)
         return stale if stale and freshness.allows(stale.exchange) else None
+
+    def _after_a_restart(self, sent: Sent, freshness: Freshness) -> Exchange | None:
+        """Among equal requests, an agent that resumes half-way means the next one, not the trunk's first."""
+
+        def is_ahead(exchange: Exchange) -> bool:
+            return exchange.index > self._place and freshness.allows(exchange)
+
+        ways = ((allowed, anew) for anew in (False, True) for allowed in (is_ahead, freshness.allows))
+        return next(filter(None, (self._matcher.take(sent, one, anew=anew) for one, anew in ways)), None)
 
     def _detour(self, entry: Entry, sent: Sent) -> Answer:
         detours, change = self._detours, entry.call.change

@@ -19,6 +19,7 @@ __all__ = [
     "HttpReply",
     "Scene",
     "bad_arguments",
+    "crash",
     "cut_stream",
     "delay",
     "denied",
@@ -27,6 +28,7 @@ __all__ = [
     "loop",
     "lost_reply",
     "malformed",
+    "redeliver",
     "refusal",
     "status",
     "stop",
@@ -60,6 +62,7 @@ class _Maker:
 
 
 bad_arguments = _Maker("bad_arguments")
+crash = _Maker("crash")
 cut_stream = _Maker("cut_stream")
 delay = _Maker("delay")
 denied = _Maker("denied")
@@ -68,6 +71,7 @@ hang = _Maker("hang")
 loop = _Maker("loop")
 lost_reply = _Maker("lost_reply")
 malformed = _Maker("malformed")
+redeliver = _Maker("redeliver")
 refusal = _Maker("refusal")
 status = _Maker("status")
 stop = _Maker("stop")

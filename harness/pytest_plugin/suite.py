@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -210,6 +211,7 @@ class Suite:
         test, case = test_of(item), case_of(item)
         again = f"pytest {shlex.quote(from_here(item))} --harness-record="
         host = replace(self._host, task=test, again=lambda record: again + record, on_run=on_run)
+        host = replace(host, patches=lambda: _patched_by(item))
         host = self.sweeps.hosted(host, item, case) if case else host
         cassette, layers = self._layers(test, list(item.iter_markers()))
         replay = Replay._hosted(cassette, host, layers)
@@ -231,6 +233,11 @@ class Suite:
             name: value for name in _FLAGS if (value := self._config.getoption(f"harness_{name}")) is not None
         }
         return cassette, [*((layer, "The replay marker") for layer in layers), (flags, "The command line")]
+
+
+def _patched_by(item: pytest.Item) -> list[tuple[object, str]]:
+    done = getattr(getattr(item, "funcargs", {}).get("monkeypatch"), "_setattr", ())
+    return [(target, name) for target, name, _ in done if isinstance(target, ModuleType | type)]
 
 
 class _SharedLedger:

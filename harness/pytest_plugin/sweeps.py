@@ -1,14 +1,16 @@
 """@pytest.mark.sweep: one item for each scenario, and what is said of them all at the end."""
 
+import inspect
 import shlex
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 import pytest
 
-from harness.core.errors import CannotFire, CheckFailed, HarnessError, Inconclusive
+from harness.core.errors import CannotFire, CheckFailed, HarnessError, Inconclusive, NotRun
 from harness.core.fault import scenario_id
 from harness.core.journal import Journal
 from harness.pytest_plugin.names import Case, case_of, from_here
@@ -40,7 +42,8 @@ class Sweeps:
         own: list[Any] = list(metafunc._calls)
         for call in own or [None]:
             test = f"{definition.nodeid}[{call.id}]" if call else definition.nodeid
-            cases = self._cases(test, [*(call.marks if call else ()), *definition.iter_markers()])
+            marks = [*(call.marks if call else ()), *definition.iter_markers()]
+            cases = self._cases(test, marks, _speaks_of_resume(metafunc.function))
             metafunc._calls = [call] if call else []
             metafunc.parametrize(
                 "replay", cases, indirect=True, ids=[scenario_id(one.faults) for one in cases]
@@ -97,7 +100,7 @@ class Sweeps:
             row = item.stash.get(_ROW, None)
             # A new recording may no longer hold the call at which a scenario of the old one was aimed.
             is_outdated = isinstance(error, CannotFire) and case.is_recording
-            if is_outdated or (row and row["verdict"] == "not run"):
+            if is_outdated or isinstance(error, NotRun) or (row and row["verdict"] == "not run"):
                 raise pytest.skip.Exception(f"not run: {error}", _use_item_location=True) from None
             if isinstance(error, Inconclusive) and not self._config.getoption("harness_require_conclusive"):
                 raise pytest.skip.Exception(str(error), _use_item_location=True) from None
@@ -165,9 +168,11 @@ class Sweeps:
             else ""
         )
 
-    def _cases(self, test: str, marks: Sequence[pytest.Mark]) -> list[Case]:
+    def _cases(self, test: str, marks: Sequence[pytest.Mark], may_resume: bool) -> list[Case]:
         try:
             path, options = self._resolve(test, marks)
+            if may_resume and options.crash is None:
+                options = options.with_({"crash": True}, "The sweep")
             is_recording = options.record in ("missing", "all")
             if not path.exists() and is_recording:
                 return [Case(test, (), is_recording=True)]
@@ -179,6 +184,24 @@ class Sweeps:
         return [
             Case(test, faults, number, sweep, is_recording) for number, faults in enumerate(sweep.scenarios)
         ]
+
+
+def _speaks_of_resume(test: Any) -> bool:
+    """What a test passes to `run` is unknown at collection, but the names of its keywords are in its code."""
+    test = inspect.unwrap(test)
+    known = getattr(test, "__globals__", {})
+    found = [getattr(test, "__code__", None)]
+    for one in found:
+        if isinstance(one, CodeType):
+            helpers = (known.get(name) for name in one.co_names)
+            codes = [helper.__code__ for helper in helpers if type(helper) is FunctionType]
+            found += [
+                *one.co_consts,
+                *(code for code in codes if code.co_filename == one.co_filename and code not in found),
+            ]
+        elif isinstance(one, tuple):
+            found += one
+    return any(isinstance(one, str) and one == "resume" for one in found)
 
 
 def _whole_test(item: pytest.Item) -> str:

@@ -47,43 +47,55 @@ def task_name(command: Sequence[str]) -> str:
     return " ".join(PurePath(word).name for word in (command[0], *script))
 
 
-def start(session: Session, command: Sequence[str], streams: Streams) -> Result:
-    passing = streams == "pass"
-    try:
+class Launched:
+    """A command that has been started."""
+
+    def __init__(self, session: Session, command: Sequence[str], streams: Streams) -> None:
+        passing = streams == "pass"
         environment = session.owner.child_environment(os.environ, Scope(session.owner))
-        with entered(OUTSIDE):
-            process = subprocess.Popen(
-                command,
-                env=environment,
-                stdin=None if passing else subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=None if passing else subprocess.PIPE,
-            )
-    except HarnessError as error:  # The proxy could not start.
-        return Result(error=error)
-    except OSError as error:
-        return Result(
-            error=UsageError(f"Cannot start {clip(command[0])}: {error.strerror}. Check the command.")
-        )
-    stdout, stderr = _Pipe(process.stdout, echo=passing), _Pipe(process.stderr, echo=False)
-    session.is_command, session.stopper.process = True, process
-    _running.add(process)
+        try:
+            with entered(OUTSIDE):
+                self.process = process = subprocess.Popen(
+                    command,
+                    env=environment,
+                    stdin=None if passing else subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=None if passing else subprocess.PIPE,
+                )
+        except OSError as error:
+            raise UsageError(
+                f"Cannot start {clip(command[0])}: {error.strerror}. Check the command."
+            ) from None
+        self.stdout, self._stderr = _Pipe(process.stdout, echo=passing), _Pipe(process.stderr, echo=False)
+        self._session, self._command = session, command
+        session.is_command, session.stopper.process = True, process
+        _running.add(process)
+
+    def result(self) -> Result:
+        code, output = self.process.wait(), self.stdout.text()
+        last_words = self._session.pipeline.parts.scrubber.text(self._stderr.text())
+        if code == 0:
+            return Result(output)
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        tail = [f"  {clip(line, 200)}" for line in last_words.splitlines()[-_LINES_OF_STDERR:]]
+        message = "\n".join([f"{task_name(self._command)} {how}", *tail])
+        return Result(output, AgentFailed(message, code), killed=code < 0)
+
+
+def start(session: Session, command: Sequence[str], streams: Streams) -> Result:
     try:
-        with watched(session, process.kill, at_once=True), _ending(process):
-            code = process.wait()
+        launched = Launched(session, command, streams)
+    except HarnessError as error:  # The proxy or the command could not start.
+        return Result(error=error)
+    try:
+        with watched(session, launched.process.kill, at_once=True), _ending(launched.process):
+            launched.process.wait()
             session.returned(Result(), [])
     except KeyboardInterrupt as error:
         aftermath.watch_processes(session)
-        return Result(stdout.text(), error)
+        return Result(launched.stdout.text(), error)
     aftermath.watch_processes(session)
-    output = stdout.text()
-    last_words = session.pipeline.parts.scrubber.text(stderr.text())
-    if code == 0:
-        return Result(output)
-    how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-    tail = [f"  {clip(line, 200)}" for line in last_words.splitlines()[-_LINES_OF_STDERR:]]
-    message = "\n".join([f"{task_name(command)} {how}", *tail])
-    return Result(output, AgentFailed(message, code), killed=code < 0)
+    return launched.result()
 
 
 def end_all() -> None:

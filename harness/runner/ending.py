@@ -71,7 +71,7 @@ def conclude(session: Session, result: Result) -> tuple[Journal, BaseException |
         status, reason, error = "failed", "the `outcome` function failed", broken
     _note_problems(session)
     raised = None if error is None else scrubber.raised(Raised(type(error).__name__, str(error)))
-    output = scrubber.json(describe(result.output))
+    output = scrubber.json(result.described or describe(result.output))
     pipeline.note(_baseline(session, Outcome(status, output)))
     pipeline.note(Ended(session.now(), status, scrubber.text(reason), output, raised))
     if scrubber.redactor.learned > session.secrets_at_first:

@@ -69,6 +69,8 @@ class Host:
     rerun: Callable[[str], str] | None = None
     """The command that runs a scenario by its id."""
     on_shrunk: Callable[[Journal], None] = lambda journal: None
+    patches: Callable[[], list[tuple[object, str]]] = list
+    """The attributes of modules and classes that the test has replaced, for an agent in another process."""
     purse: Purse = field(default_factory=Purse)
     unrecorded: set[Path] = field(default_factory=set)
     """The cassettes whose clean run has failed for a scenario. The next one must not pay for it again."""

@@ -36,6 +36,15 @@ def _function(value: object) -> object:
     return found
 
 
+def _agent(value: object) -> object:
+    if value is None or isinstance(value, list | tuple):
+        return None if value is None else list(value)  # Not a tuple, which would add to an earlier one.
+    try:
+        return _function(value)
+    except (ValueError, UsageError) as error:
+        raise ValueError(f"{str(error).rstrip('.')}. A command is a list of words") from None
+
+
 def _fault_kind(value: object) -> object:
     found = imported(value) if isinstance(value, str) else value
     found = found() if isinstance(found, type) and issubclass(found, FaultKind) else found
@@ -97,6 +106,9 @@ class Options(BaseModel):
     faults: Annotated[tuple[Any, ...], Several] = ()
     then: Literal["retry", "carry_on"] | None = None
     stop: Function | None = None
+    resume: Annotated[Any, PlainValidator(_agent)] = None
+    crash: bool | None = None
+    allow_rework: Annotated[int, Field(ge=0, strict=True)] = 0
     answers: dict[Any, Any] = {}
     escalation: Any = None
     allow_effects: bool = False

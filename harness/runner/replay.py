@@ -12,7 +12,8 @@ from typing import Any, Self
 
 from harness.core.errors import CheckFailed, HarnessError, UsageError
 from harness.core.events import Problem
-from harness.runner import callables, commands
+from harness.runner import callables, commands, memories
+from harness.runner.crashes.restarts import Restarts
 from harness.runner.host import Host
 from harness.runner.lifecycle import begin, finish
 from harness.runner.options import Options
@@ -71,11 +72,14 @@ class Replay:
     def run(self, agent: Agent, **options: Any) -> Run:
         """Run a callable with no arguments, or a command given as a list of words."""
         try:
-            with self._series(agent, options) as series:
+            with self._series(agent, options) as series, Restarts(agent, series, self) as restarts:
                 for order in series:
                     with order.judged(), self._session(agent, order) as session:
-                        if callable(agent):
-                            result = callables.call(session, agent)
+                        if restarts.cover(session):
+                            result = restarts.run(session)
+                        elif callable(agent):
+                            with memories.noticed(agent):
+                                result = callables.call(session, agent)
                         else:
                             result = commands.start(session, commands.checked(agent), order.host.streams)
                         order.run = self._finish(session, result, order.host)
@@ -89,10 +93,15 @@ class Replay:
 
         if not callable(agent):
             return await asyncio.to_thread(self.run, agent, **options)
-        with self._series(agent, options) as series:
+        with self._series(agent, options) as series, Restarts(agent, series, self) as restarts:
             for order in series:
                 with order.judged(), self._session(agent, order) as session:
-                    order.run = self._finish(session, await callables.acall(session, agent), order.host)
+                    if restarts.cover(session):
+                        result = await restarts.arun(session)
+                    else:
+                        with memories.noticed(agent):
+                            result = await callables.acall(session, agent)
+                    order.run = self._finish(session, result, order.host)
             return series.run()
 
     def close(self) -> None:

@@ -9,6 +9,8 @@ class Result:
     output: Any = None
     error: BaseException | None = None
     killed: bool = False
+    described: Any = None
+    """The output as JSON, if it comes from another process and so may be only a likeness."""
 
     @classmethod
     def of_error(cls, error: BaseException) -> "Result":

@@ -52,6 +52,10 @@ class Series:
         self._is_shrunk = len(host.scenario or ()) > 1 and options.record != "branches"
         self._main = Order(options, replace(host, on_run=self._heard), scratch, self._is_shrunk)
 
+    @property
+    def main(self) -> Order:
+        return self._main
+
     def __enter__(self) -> Self:
         return self
 

@@ -43,7 +43,7 @@ class Session:
         """Why the harness ended the run, if it had to."""
         self.on_cut_short: Callable[[], None] = lambda: None
         self.over = threading.Event()
-        self._skipped = 0.0
+        self.skipped = 0.0
         self.result: Result | None = None
         """Set once the agent has ended by itself. Whatever the harness ends after that was left behind."""
         self.returned_at: float | None = None
@@ -51,6 +51,8 @@ class Session:
         self.left_running: list[Job] = []
         self.is_command = False
         self.stopper = Stopper(self)
+        self.followers: list[Callable[[Event], None]] = []
+        """Each hears of an event once it is on disk."""
         scrubber = plan.scrubber(scratch)
         started = plan.started(scrubber)
         journal = Journal(started)
@@ -101,10 +103,10 @@ class Session:
         self.pipeline.problem("late" if self.journal.ended else kind, message)
 
     def now(self) -> float:
-        return real_time() - self._began + self._skipped
+        return real_time() - self._began + self.skipped
 
     def skip(self, seconds: float) -> None:
-        self._skipped += seconds
+        self.skipped += seconds
 
     def idle_for(self) -> float:
         return real_time() - self._active
@@ -181,3 +183,5 @@ class Session:
         self.file.add(event)
         if self.journal.ended is not None:
             self.file.close()
+        for follow in self.followers:
+            follow(event)

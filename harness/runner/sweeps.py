@@ -50,12 +50,17 @@ def plan_sweep(path: Path, options: Options, *, functions: bool, only: Sequence[
     wanted = [one if isinstance(one, str) else str(targets.fault(one)) for one in options.faults]
     planned = plan(
         targets.sites(),
-        _chosen(kinds, wanted),
+        _chosen(kinds, wanted, sweeps_crashes(options)),
         lambda fault: not wanted or any(_is_wanted(fault, pattern) for pattern in wanted),
         second_fault=options.second_fault,
         budget=options.budget,
         seed=options.seed,
     )
+    # A task that is delivered again after it has finished is the same scenario at every call.
+    again = [
+        one for one in planned if [(fault.name, fault.argument) for fault in one] == [("redeliver", None)]
+    ]
+    planned = [one for one in planned if one not in again[1:]]
     if wanted and not planned:
         raise UsageError(
             f"`faults` picks no scenario: {listed([clip(one) for one in wanted])}.\n{targets.holdings()}"
@@ -78,11 +83,16 @@ def refuse_unseen_tools(cassette: Cassette, declared: Declarations) -> None:
         )
 
 
-def _chosen(kinds: dict[str, FaultKind], wanted: Sequence[str]) -> list[FaultKind]:
+def sweeps_crashes(options: Options) -> bool:
+    return options.resume is not None if options.crash is None else options.crash
+
+
+def _chosen(kinds: dict[str, FaultKind], wanted: Sequence[str], crashes: bool) -> list[FaultKind]:
     names = [pattern.partition("@")[0].partition(":")[0] for pattern in wanted]
     for name in names:
         if not any(covers(name, kind) for kind in kinds):
             raise UsageError(unknown_kind(name, kinds))
+    names += ["crash"] * crashes
     return [kind for kind in kinds.values() if not kind.only_when_asked or kind.name in names]
 
 

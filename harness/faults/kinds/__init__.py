@@ -2,6 +2,7 @@
 
 from harness.faults.kind import FaultKind
 from harness.faults.kinds.bad_arguments import BadArguments
+from harness.faults.kinds.crash import Crash
 from harness.faults.kinds.cut_stream import CutStream
 from harness.faults.kinds.delay import Delay
 from harness.faults.kinds.denied import Denied
@@ -10,6 +11,7 @@ from harness.faults.kinds.hang import Hang
 from harness.faults.kinds.loop import Loop
 from harness.faults.kinds.lost_reply import LostReply
 from harness.faults.kinds.malformed import Malformed
+from harness.faults.kinds.redeliver import Redeliver
 from harness.faults.kinds.refusal import Refusal
 from harness.faults.kinds.status import Status
 from harness.faults.kinds.stop import Stop
@@ -37,4 +39,6 @@ BUILT_IN: tuple[FaultKind, ...] = (
     Denied(),
     LostReply(),
     Stop(),
+    Crash(),
+    Redeliver(),
 )

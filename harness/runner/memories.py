@@ -1,0 +1,72 @@
+"""Notices what a run leaves in the objects that its callable holds, since no crash may inherit that."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+_MOST_LOOKED_AT = 200
+_MOST_KEPT = 1000
+_SIMPLE = (str, bytes, int, float, type(None))
+_changed: dict[int, object] = {}
+"""By id. Holding each keeps its id from going to another object."""
+
+
+@contextmanager
+def noticed(agent: object) -> Iterator[None]:
+    before = [(one, _contents(one)) for one in _held_by(agent) if not isinstance(one, FunctionType)]
+    try:
+        yield
+    finally:
+        for one, contents in before:
+            if list(map(_mark, contents)) != list(map(_mark, _contents(one))):
+                _changed[id(one)] = one
+        for key in list(_changed)[:-_MOST_KEPT]:
+            _changed.pop(key, None)
+
+
+def is_changed(value: object) -> bool:
+    return id(value) in _changed
+
+
+def _held_by(agent: object) -> list[object]:
+    found, seen = [agent], {id(agent)}
+    for one in found:
+        for inner in _contents(one):
+            is_new = id(inner) not in seen and not issubclass(type(inner), (*_SIMPLE, type, ModuleType))
+            if is_new and len(found) < _MOST_LOOKED_AT:
+                seen.add(id(inner))
+                found.append(inner)
+    return found
+
+
+def _mark(value: object) -> object:
+    return (value,) if type(value) in _SIMPLE else id(value)
+
+
+def _contents(value: Any) -> list[Any]:
+    kind = type(value)
+    with suppress(RuntimeError, ValueError, AttributeError):  # Changed by a thread, empty, or without a dict.
+        if kind is FunctionType:
+            # A script's globals travel with its functions, unlike those of a module.
+            names = value.__code__.co_names if value.__module__ == "__main__" else ()
+            used = [value.__globals__[name] for name in names if name in value.__globals__]
+            return [*(value.__closure__ or ()), *(value.__defaults__ or ()), *used]
+        if kind.__name__ == "cell":
+            return [value.cell_contents]
+        if kind is MethodType:
+            return [value.__self__]
+        if kind is functools.partial:
+            return [value.func, value.args, value.keywords]
+        if issubclass(kind, dict):
+            return [dict.__len__(value), *islice(dict.values(value), _MOST_LOOKED_AT)]
+        if kind in (list, set, tuple):
+            return [len(value), *islice(value, _MOST_LOOKED_AT)]
+        package = kind.__module__.partition(".")[0]
+        # The caches inside a path or a `Replay` are nobody's memory of a task.
+        if package == "types" or package not in (*sys.stdlib_module_names, "harness", "_pytest"):
+            return list(object.__getattribute__(value, "__dict__").values())
+    return []
