@@ -1,6 +1,7 @@
 """The commands that read and tidy files: show, verify, schema and prune."""
 
 import json
+import re
 import sys
 from os.path import exists, isdir, isfile
 from pathlib import Path
@@ -17,24 +18,25 @@ from harness.store.lines import shown
 if TYPE_CHECKING:
     from harness.runner.options import Options
 
+_RUN_ID = re.compile(r"\d{8}T\d+-\w+")
+
 
 @click.command()
 @click.argument("file")
 @click.option("--json", "as_json", is_flag=True, help="For programs. Unknown figures are null.")
-def show(file: str, as_json: bool) -> None:
+@click.option("--at", type=int, metavar="N", help="One step in full: what was sent, and the spend so far.")
+def show(file: str, as_json: bool, at: int | None) -> None:
     """List the exchanges of a cassette, a draft or a journal, with their tokens and cost."""
-    from harness.report import listing
-    from harness.store import cassettes, journals
-    from harness.store.drafts import is_draft
+    from harness.cli.sources import Sources
+    from harness.report import moment
 
-    path = located(file)
-    if journals.is_journal(path):
-        listed = listing.of_journal(journals.load(path))
-    else:
-        draft = is_draft(path)
-        options = project_options()
-        cassette = cassettes.load(path, draft=draft, redact=options.redact)
-        listed = listing.of_cassette(cassette, options.prices, draft=draft)
+    if at is not None:
+        traces = Sources().with_branches(file)
+        click.echo(
+            json.dumps(moment.as_json(traces, at), indent=2) if as_json else moment.as_text(traces, at)
+        )
+        return
+    listed = Sources().trace(file).listed
     click.echo(json.dumps(listed.as_json(), indent=2) if as_json else listed.as_text())
 
 
@@ -87,11 +89,16 @@ def project_options() -> "Options":
 
 
 def located(file: str) -> Path:
-    """A file's path, or else a cassette's name."""
+    """A file's path, or else a cassette's name or a run's id."""
     from harness.store.drafts import drafts_of
+    from harness.store.journals import KEPT, state_folder
 
     if isfile(file):
         return Path(file)
+    if _RUN_ID.fullmatch(file):
+        if isfile(journal := state_folder(find_root(Path.cwd())) / "runs" / f"{file}.jsonl"):
+            return journal
+        raise FileError(f"This project has no run {file}. It keeps the newest {KEPT}: see `harness runs`.")
     folder = find_root(Path.cwd()) / project_options().cassettes
     named = cassette_path(file, folder, Path())
     for path in (named, folder / file, Path(file)):

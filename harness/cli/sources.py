@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli.arguments import given
-from harness.cli.files import _located as located
-from harness.cli.files import _options as project_options
+from harness.cli.files import located, project_options
 from harness.core.tools import Role, Tool
 from harness.engine.toolbox import Toolbox
 from harness.report import traces
@@ -22,7 +21,7 @@ class Sources:
         ]
 
     def trace(self, file: str | Path) -> traces.Trace:
-        return traces.load(located(str(file)), self.options.prices, Toolbox(self.tools))
+        return traces.load(located(str(file)), self.options.prices, Toolbox(self.tools), self.options.redact)
 
     def with_branches(self, file: str | Path) -> list[traces.Trace]:
         trace = self.trace(file)

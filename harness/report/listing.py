@@ -1,7 +1,7 @@
 """A cassette or a journal, exchange by exchange, as `harness show` prints it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 from harness.core.cassette import Cassette
@@ -34,6 +34,8 @@ class _Row:
 class Listing:
     rows: list[_Row]
     facts: dict[str, Json]
+    branches: dict[str, "Listing"] = field(default_factory=dict)
+    """By scenario. They are no part of the totals."""
 
     def as_json(self) -> dict[str, Json]:
         exchanges = [_as_json(row) for row in self.rows]
@@ -51,7 +53,13 @@ class Listing:
             **{name: _sum(name, [usage[name] for usage in billed]) for name in _COUNTS},
             "cost_usd": _number(total(row.cost for row in self.rows)),
         }
-        return {**self.facts, "exchanges": exchanges, "totals": totals}
+        branches = [branch.as_json() for branch in self.branches.values()]
+        return {
+            **self.facts,
+            "exchanges": exchanges,
+            "totals": totals,
+            **({"branches": branches} if branches else {}),
+        }
 
     def as_text(self) -> str:
         from tabulate import tabulate
@@ -63,9 +71,11 @@ class Listing:
         totals = self.as_json()["totals"]
         used = " and ".join(f"{_figure(totals[f'{side}_tokens'])} {side}" for side in ("input", "output"))
         spend = dollars(total(row.cost for row in self.rows))
-        return "\n".join(
-            [*facts, "", table, "", f"{count(len(self.rows), 'exchange')}, {used} tokens, {spend}"]
-        )
+        lines = [*facts, "", table, "", f"{count(len(self.rows), 'exchange')}, {used} tokens, {spend}"]
+        if self.branches:
+            rows = [_branch_cells(scenario, branch.rows) for scenario, branch in self.branches.items()]
+            lines += ["", tabulate(rows, ["branch after", "steps", "cost"], disable_numparse=True)]
+        return "\n".join(lines)
 
 
 def of_cassette(cassette: Cassette, prices: Mapping[str, Price], *, draft: bool = False) -> Listing:
@@ -85,7 +95,14 @@ def of_cassette(cassette: Cassette, prices: Mapping[str, Price], *, draft: bool 
         "status": outcome and outcome.status,
         "output": outcome and plain(outcome.output),
     }
-    return Listing(_billed_once([_priced(exchange, meter) for exchange in cassette.trunk]), facts)
+    branches = {
+        one.scenario: Listing(
+            _billed_once([_priced(exchange, meter) for exchange in one.exchanges]),
+            {"scenario": one.scenario, "prefix": one.prefix, "recorded_at": one.recorded_at.isoformat()},
+        )
+        for one in cassette.branches
+    }
+    return Listing(_billed_once([_priced(exchange, meter) for exchange in cassette.trunk]), facts, branches)
 
 
 def of_journal(journal: Journal) -> Listing:
@@ -180,6 +197,11 @@ def _cells(row: _Row) -> list[str]:
         [_figure(usage.input_tokens), _figure(usage.output_tokens), dollars(row.cost)] if usage else [""] * 3
     )
     return [str(exchange.index), exchange.kind, inside + call, clip(" ".join(_result(row)), 60), *figures]
+
+
+def _branch_cells(scenario: str, rows: list[_Row]) -> list[str]:
+    ends = dict.fromkeys(str(row.exchange.index) for row in (*rows[:1], *rows[-1:]))
+    return [clip(scenario), "-".join(ends), dollars(total(row.cost for row in rows))]
 
 
 def _result(row: _Row) -> Iterable[str]:

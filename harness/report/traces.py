@@ -1,9 +1,10 @@
 """A journal or a cassette in one form, so that either can be read, compared and viewed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
+from re import Pattern
 
 from harness.core.cassette import Cassette
 from harness.core.events import Answered, Attempted, Delivered, Ended, Started
@@ -42,10 +43,16 @@ class Trace:
         return self.journal.ended.output if self.journal.ended else None
 
 
-def load(path: Path, prices: Mapping[str, Price], toolbox: Toolbox | None = None) -> Trace:
+def load(
+    path: Path,
+    prices: Mapping[str, Price],
+    toolbox: Toolbox | None = None,
+    redact: Sequence[str | Pattern[str]] = (),
+) -> Trace:
     if not journals.is_journal(path):
         draft = is_draft(path)
-        return of_cassette(cassettes.load(path, draft=draft), prices, toolbox, name=shown(path), draft=draft)
+        cassette = cassettes.load(path, draft=draft, redact=redact)
+        return of_cassette(cassette, prices, toolbox, name=shown(path), draft=draft)
     # Asked first: a run that ends while its journal is being read must not look as if it had died.
     state = state_of(path)
     trace = of_journal(journals.load(path))

@@ -1,0 +1,21 @@
+import pytest
+
+import harness
+from tests.cli.conftest import cli, project  # noqa: F401
+from tests.report.agents import OPTIONS, shopper
+
+
+@pytest.fixture
+def model(serve):
+    return serve(shopper)
+
+
+@pytest.fixture
+def record(cli):  # noqa: F811
+    """Records an agent in the project, and returns the run."""
+
+    def run(name, agent, **options):
+        with harness.Replay(name, **{"record": "all", **OPTIONS, **options}) as replay:
+            return replay.run(agent)
+
+    return run
