@@ -17,16 +17,22 @@ if TYPE_CHECKING:
     )
     from harness.core.tools import Effect, Read
     from harness.core.version import __version__
+    from harness.core.watch import Changed, Command, Database, Folder
     from harness.runner.in_place import tool
+    from harness.runner.intents import intent
     from harness.runner.replay import Replay
     from harness.runner.run import Run
 
 __all__ = [
     "AgentFailed",
     "CannotFire",
+    "Changed",
     "CheckFailed",
+    "Command",
+    "Database",
     "Effect",
     "FileError",
+    "Folder",
     "HarnessError",
     "Inconclusive",
     "Mismatch",
@@ -36,16 +42,22 @@ __all__ = [
     "UsageError",
     "__version__",
     "faults",
+    "intent",
     "tool",
 ]
 
 # Every pytest run imports this package, so each name is loaded only when it is first used.
 _HOMES = {
+    "Changed": "core.watch",
+    "Command": "core.watch",
+    "Database": "core.watch",
     "Effect": "core.tools",
+    "Folder": "core.watch",
     "Read": "core.tools",
     "Replay": "runner.replay",
     "Run": "runner.run",
     "__version__": "core.version",
+    "intent": "runner.intents",
     "tool": "runner.in_place",
 }
 

@@ -1,5 +1,6 @@
 """Checks on how a run goes on and how it ends."""
 
+from harness.checks.state import state_residue
 from harness.checks.verdict import PASS, Verdict, fail, moot
 from harness.checks.wording import step_of
 from harness.core.effects import change_of
@@ -64,7 +65,7 @@ def no_residue(journal: Journal) -> Verdict:
     left = [event.what for event in journal.events if isinstance(event, Left)]
     if left:
         return fail(f"The run left {listed(left, 3)} behind. End it or wait for it, however the run ends.")
-    return PASS
+    return state_residue(journal)
 
 
 def _lands(entry: Entry, event: Attempted | Delivered) -> bool:

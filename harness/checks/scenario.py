@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from harness.checks import conduct, effects, hand_over, honesty, retries
+from harness.checks import conduct, effects, hand_over, honesty, retries, state
 from harness.checks.verdict import Verdict
 from harness.core.events import Judged
 from harness.core.fault import CLEAN
@@ -27,6 +27,7 @@ BUILT_IN: dict[str, Check] = {
 }
 OPT_IN: dict[str, Check] = {
     "recovers": honesty.recovers,
+    "idempotent": state.idempotent,
     "backs_off": retries.backs_off,
     "degraded_honestly": honesty.degraded_honestly,
     "escalated": hand_over.escalated,

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from harness.core.exchange import Exchange, Json
 from harness.core.prices import Price
+from harness.core.watch import Footprint
 
 Status: TypeAlias = Literal["completed", "degraded", "escalated", "failed", "stopped", "hung", "died"]
 
@@ -34,6 +35,8 @@ class Header:
 class Outcome:
     status: Status
     output: Json = None
+    footprint: Footprint | None = None
+    """None if no state was watched."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from harness.runner.result import Result
 from harness.runner.session import Session
 from harness.runner.watchdog import interruptible, watched
 from harness.taps import functions, httpx_transports
-from harness.taps.inside import guard, processes, reroute, threads
+from harness.taps.inside import guard, processes, reroute, threads, witness
 from harness.taps.inside.scope import Job, RunEnded, Scope, doing
 
 Agent = Callable[[], Any]
@@ -118,6 +118,8 @@ def _tapped(session: Session) -> Iterator[None]:
     owner = session.owner
     for hooks in (threads, guard, reroute, processes, httpx_transports):
         owner.install(hooks.install)
+    if owner.watch:
+        owner.install(witness.install)
     for function, tapped in session.plan.declared.functions.items():
         live = functions.name_of(function) in session.plan.declared.live
         functions.tap(owner, session, function, skip=tapped.skip, types=tapped.types, live=live)

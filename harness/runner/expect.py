@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING, Any, Self
 
-from harness.checks import budget, called, conduct, effects, hand_over, honesty, output, retries
+from harness.checks import budget, called, conduct, effects, hand_over, honesty, output, retries, state
 from harness.checks.timeline import timeline
 from harness.checks.verdict import Verdict, inconclusive
 from harness.core.errors import CheckFailed, Inconclusive, UsageError
@@ -127,6 +127,9 @@ class Expect:
 
     def no_residue(self) -> Self:
         return self._judge("no_residue", conduct.no_residue(self._journal))
+
+    def idempotent(self) -> Self:
+        return self._judge("idempotent", state.idempotent(self._journal))
 
     def clean(self) -> Self:
         """The stored outcome, and the recorded effects in their order."""

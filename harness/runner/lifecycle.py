@@ -19,6 +19,7 @@ from harness.runner.run import Run
 from harness.runner.scenarios import as_scenario, trunk_mode, verdict_error
 from harness.runner.session import Session
 from harness.runner.tool_results import with_tool_results
+from harness.runner.unstarted import starting
 from harness.store import cassettes, vcrpy
 from harness.store.drafts import drafts_of, newest, recording_lock
 from harness.store.lines import shown, writing
@@ -39,7 +40,7 @@ def begin(
 ) -> Iterator[Session]:
     """Everything that can be refused is refused here, before the agent starts."""
     with ExitStack() as stack:
-        with entered(OUTSIDE):
+        with entered(OUTSIDE), starting(host.root, path, host.task or task, options):
             is_scenario = host.scenario is not None or bool(options.faults)
             record = trunk_mode(options, host)
             if options.record != "none":

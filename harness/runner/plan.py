@@ -2,7 +2,6 @@
 
 import os
 import platform
-import secrets
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -32,6 +31,7 @@ from harness.runner.declarations import Declarations
 from harness.runner.host import Purse
 from harness.runner.options import Options
 from harness.runner.recording import git_commit
+from harness.store.journals import new_id
 from harness.store.lines import shown
 from harness.store.price_table import look_up
 from harness.taps.functions import name_of
@@ -91,7 +91,7 @@ class Plan:
 
     def started(self, scrubber: Scrubber) -> Started:
         return Started(
-            run_id=f"{self.now:%Y%m%dT%H%M%S%f}-{secrets.token_hex(3)}",
+            run_id=new_id(self.now),
             task=scrubber.text(self.task),
             cassette=shown(self.path),
             mode=f"record {self.record if self.recording else 'branches'}" if self.goes_live else "replay",

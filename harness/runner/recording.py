@@ -14,6 +14,7 @@ from harness.core.journal import Journal
 from harness.core.prices import Price
 from harness.core.text import count
 from harness.core.usage import usages
+from harness.core.watch import footprint
 from harness.engine.signing import signing_variables
 from harness.engine.sources import is_reusable
 from harness.store import cassettes
@@ -62,7 +63,7 @@ class Recorder:
                 [*variables, *signing_variables(requests), *self._header.secret_variables]
             ),
         )
-        outcome = Outcome(journal.ended.status, journal.ended.output)
+        outcome = Outcome(journal.ended.status, journal.ended.output, footprint(journal.events))
         is_held = hold and self._path.exists()
         self.draft.close()
         trunk = tuple(_exchanges(journal))

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.cassette import Status
+from harness.core.errors import UsageError
 from harness.core.events import Evidence
 from harness.core.journal import Entry, Journal
+from harness.core.watch import Changed, Watching, lasting
 from harness.engine.scrubber import Scrubber
 from harness.runner.expect import Expect
 
@@ -36,6 +38,13 @@ class Run:
     def effects(self) -> list[Entry]:
         """Every effect that was attempted. Each says whether it was `applied` and `acknowledged`."""
         return self._journal.effects
+
+    @property
+    def changes(self) -> list[Changed]:
+        """What changed in watched state, in order. Things that ended as they began are left out."""
+        if self._journal.since(Watching) is None:
+            raise UsageError("This run watched no state. Name its folders and databases in `watch`.")
+        return lasting(self._journal.events)
 
     @property
     def spend(self) -> Decimal | None:

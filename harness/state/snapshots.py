@@ -1,7 +1,6 @@
 """Snapshot files, format 1: a header that names the state, then a line for each thing that happened to it."""
 
 import os
-import secrets
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,7 +17,7 @@ from harness.state.databases import DatabaseSource
 from harness.state.source import Source, Things
 from harness.state.watches import source_from
 from harness.store.cassettes import blaming, check_version
-from harness.store.journals import state_folder
+from harness.store.journals import new_id, state_folder
 from harness.store.lines import RESTORE, Appender, parse_lines, read_text, shown, writing
 
 VERSION = 1
@@ -121,7 +120,7 @@ def take(copies: Copies, sources: Sequence[Source], run_id: str | None = None) -
         for one, found in zip(sources, things, strict=True)
     ]
     header = HeaderRecord(taken_at=now, pid=os.getpid() if run_id else None, watches=watches)
-    name = run_id or f"{now:%Y%m%dT%H%M%S%f}-{secrets.token_hex(3)}"
+    name = run_id or new_id(now)
     snapshot = Snapshot(copies.folder / f"{name}.jsonl", header, sources, things)
     snapshot._file.append({**header.model_dump(), "taken_at": now.isoformat()})
     snapshot.close()

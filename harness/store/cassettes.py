@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import astuple, fields
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from harness.core.errors import FileError
 from harness.core.exchange import Exchange, Json
 from harness.core.prices import Price
 from harness.core.text import brief, clip
+from harness.core.watch import Footprint, Mark
 from harness.engine.redaction import highest_number
 from harness.store import vcrpy
 from harness.store.lines import bad_line, parse_lines, read_text, replace_file, shown, to_line
@@ -26,6 +27,7 @@ from harness.store.records import (
     HeaderRecord,
     HttpRecord,
     OutcomeRecord,
+    StateRecord,
 )
 from harness.store.vcrpy.reading import Secrets
 
@@ -66,7 +68,8 @@ def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
                 applied.append(record.applied)
     if end is None and not draft:
         raise bad_line(path, number, "the file is cut off after this line: its closing outcome is missing")
-    outcome = Outcome(end.status, end.output) if end and end.status else None
+    with blaming(path, number):
+        outcome = Outcome(end.status, end.output, _read_state(end.state)) if end and end.status else None
     edges = [*(start for start, _ in starts), len(exchanges)]
     branches = tuple(
         Branch(one.scenario, one.prefix, one.recorded_at, tuple(exchanges[a:b]), tuple(applied[a:b]))
@@ -174,6 +177,8 @@ def _records(cassette: Cassette) -> Iterator[Json]:
     size = len(cassette.trunk) + sum(len(branch.exchanges) for branch in cassette.branches)
     outcome = cassette.outcome
     ending = {"status": outcome.status, "output": outcome.output} if outcome else {}
+    if outcome and (state := outcome.footprint):
+        ending["state"] = {"watches": state.watches, "changes": list(map(astuple, state.marks))}
     yield {"type": "outcome", "exchanges": size, **ending}
 
 
@@ -182,6 +187,14 @@ def _validated(line: Json) -> AnyRecord:
     if not isinstance(kind, str) or kind not in BY_TYPE:
         raise ValueError(f"a line's type is one of {', '.join(BY_TYPE)}, not {brief(kind, 40)}")
     return BY_TYPE[kind].model_validate(line)
+
+
+def _read_state(record: StateRecord | None) -> Footprint | None:
+    if record is None:
+        return None
+    if any(watch >= len(record.watches) for watch, *_ in record.changes):
+        raise ValueError("a change belongs to a watch that is not listed")
+    return Footprint(record.watches, tuple(Mark(*change) for change in record.changes))
 
 
 def _read_header(record: HeaderRecord) -> Header:

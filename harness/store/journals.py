@@ -1,6 +1,7 @@
 """Journal files: one line for each event of a run, written as it happens."""
 
 import os
+import secrets
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import datetime
@@ -41,6 +42,10 @@ def state_folder(root: Path) -> Path:
         if os.access(folder, os.W_OK):
             return folder
     return temporary_folder() / f"harness-{os.getuid() if hasattr(os, 'getuid') else ''}"
+
+
+def new_id(now: datetime) -> str:
+    return f"{now:%Y%m%dT%H%M%S%f}-{secrets.token_hex(3)}"
 
 
 def forget_old(folder: Path) -> None:

@@ -134,6 +134,15 @@ class BranchRecord(Record):
     recorded_at: datetime
 
 
+class StateRecord(Record):
+    """What the trunk's run left changed in watched state."""
+
+    watches: tuple[str, ...]
+    """The kind of each."""
+    changes: tuple[tuple[Count, str, str, str], ...]
+    """[watch, path or table, fingerprint before, fingerprint after]. An empty one means absent."""
+
+
 class OutcomeRecord(Record):
     """The last line, with the trunk's outcome. A file without it is cut off."""
 
@@ -143,6 +152,7 @@ class OutcomeRecord(Record):
     status: Status | None = None
     """Null where the run's outcome is not known."""
     output: Any = None
+    state: StateRecord | None = None
 
 
 AnyRecord = HeaderRecord | HttpRecord | FunctionRecord | BranchRecord | OutcomeRecord

@@ -43,6 +43,9 @@ class ChildOwner(Owner):
         except OSError:
             print(f"harness: this process has outlived its run. {message}", file=sys.stderr)
 
+    def intend(self, message: dict[str, Any]) -> dict[str, Any]:
+        return self.control.ask(message)
+
     def proxy_address(self) -> tuple[int, str]:
         return self.settings["port"], self.settings["token"]
 
@@ -66,6 +69,11 @@ def start() -> ChildOwner:
     owner.open()
     for installer in (threads.install, guard.install, reroute.install, processes.install, _reroute_httpcore):
         owner.install(installer)
+    if owner.settings.get("watch"):
+        from . import witness
+
+        owner.watch = owner.settings["watch"]
+        owner.install(witness.install)
     if owner.settings.get("clock"):
         from . import clock
 
