@@ -53,6 +53,7 @@ _RUN_OPTIONS = (
         "--match", type=click.Choice(["strict", "relaxed"]), help="relaxed serves the nearest exchange."
     ),
     click.option("--reasoning", type=click.Choice(["keep", "drop"]), help="drop stores no hidden reasoning."),
+    watch_option,
     click.option("--note", metavar="TEXT", help="Words for the cassette's header."),
     click.option("--deadline", type=float, metavar="SECONDS", help="Real time that a held call may wait."),
 )

@@ -42,16 +42,16 @@ def state() -> None:
 @watch_option
 def snapshot(watch: tuple[str, ...]) -> None:
     """Take a snapshot outside a run, and print its id. A run with `watch` takes its own."""
+    from harness.runner.options import Options
     from harness.state import snapshots
     from harness.state.watches import Where, sources_of
 
     root = _root()
-    watches = watch or (settings(root) or {}).get("watch")
+    watches = watch or Options().with_(settings(root) or {}, "[tool.harness] in pyproject.toml").watch
     if not watches:
         raise UsageError("There is nothing to watch. Give --watch FOLDER, or set `watch` in [tool.harness].")
-    several = watches if isinstance(watches, list | tuple) else [watches]
     copies = snapshots.copies_in(root)
-    taken = snapshots.take(copies, sources_of(several, copies, Where(root)))
+    taken = snapshots.take(copies, sources_of(watches, copies, Where(root)))
     for source, things in zip(taken.sources, taken.things, strict=True):
         say(f"{inert(source.label)}: {count(len(things), 'thing')}")
     click.echo(taken.id)

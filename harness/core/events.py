@@ -9,6 +9,7 @@ from harness.core.cassette import Status
 from harness.core.exchange import Ending, Json, Kind, Raised, Reply, Request
 from harness.core.tools import Role
 from harness.core.usage import Reading
+from harness.core.watch import Changed, Watching
 
 Evidence: TypeAlias = Literal["recorded", "stand-in", "stale", "live"]
 Judgement: TypeAlias = Literal["pass", "fail", "inconclusive", "not run"]
@@ -249,6 +250,8 @@ Event: TypeAlias = (
     | OffRecording
     | Returned
     | Left
+    | Watching
+    | Changed
     | Baseline
     | Problem
     | Ended

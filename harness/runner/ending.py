@@ -20,6 +20,7 @@ from harness.core.events import Baseline, Ended, Problem, Returned
 from harness.core.exchange import Raised
 from harness.core.journal import Journal
 from harness.core.text import clip, count
+from harness.core.watch import footprint
 from harness.engine.baseline import baseline, own_baseline
 from harness.engine.late_secrets import without_late_secrets
 from harness.engine.sources import Recording
@@ -63,6 +64,8 @@ def conclude(session: Session, result: Result) -> tuple[Journal, BaseException |
     session.over.set()
     session.owner.close()
     note_threads(session)
+    if session.lookout is not None:
+        session.lookout.end()
     was_cut = session.cut_short is not None and session.result is None
     error = None if isinstance(result.error, RunEnded) or was_cut else result.error
     try:
@@ -179,7 +182,10 @@ def keep_recording(session: Session, succeeded: bool, again: Callable[[str], str
 def outcome_as_recorded(session: Session) -> Outcome:
     ended, matcher = session.journal.ended, session.matcher
     assert ended is not None and matcher is not None
-    return Outcome(ended.status, matcher.json_as_recorded(ended.output))
+    # Tests share cassettes, and one that watches nothing must not drop what another has stored.
+    stored = session.plan.cassette.outcome if session.plan.cassette else None
+    state = footprint(session.journal.events) or (stored.footprint if stored else None)
+    return Outcome(ended.status, matcher.json_as_recorded(ended.output), state)
 
 
 def update_outcome(session: Session) -> None:

@@ -103,6 +103,7 @@ class Options(BaseModel):
     max_spend: Dollars | None = None
     max_calls: Annotated[int, Field(ge=0, strict=True)] | None = None
     outcome: Function | None = None
+    watch: Annotated[tuple[Any, ...], Several] = ()
     faults: Annotated[tuple[Any, ...], Several] = ()
     then: Literal["retry", "carry_on"] | None = None
     stop: Function | None = None

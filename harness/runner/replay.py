@@ -22,6 +22,7 @@ from harness.runner.result import Result
 from harness.runner.run import Run
 from harness.runner.series import Order, Series
 from harness.runner.session import Session
+from harness.runner.unstarted import starting
 from harness.store.journals import forget_old, state_folder
 from harness.store.lines import temporary_folder, writing
 
@@ -137,7 +138,8 @@ class Replay:
                 'sweep(faults=["timeout"]).'
             )
         options = self._options.with_(given, "run")
-        _task_name(agent)
+        with starting(self._host.root, self.cassette, self._host.task or "", options):
+            _task_name(agent)
         scratch = self._fresh_scratch() if self._scratch_used else self.scratch
         self._scratch_used = True
         return Series(self.cassette, options, self._host, scratch)

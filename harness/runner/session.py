@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from harness.core.cassette import Status
 from harness.core.errors import CheckFailed
 from harness.core.events import Answered, Event, Returned
-from harness.core.exchange import FunctionRequest, WireRequest
+from harness.core.exchange import FunctionRequest, Json, WireRequest
 from harness.core.journal import Journal
 from harness.core.text import listed
 from harness.engine.calls import Call
@@ -26,6 +26,9 @@ from harness.store.journals import JournalFile, state_folder
 from harness.taps.inside.processes import forked
 from harness.taps.inside.scope import OUTSIDE, Job, RunEnded, entered
 from harness.taps.owner import FORKED, LocalOwner
+
+if TYPE_CHECKING:
+    from harness.runner.watching import Lookout
 
 real_time = time.monotonic  # Taken now, because a run's clock replaces it.
 
@@ -58,6 +61,7 @@ class Session:
         journal = Journal(started)
         self.answers = Answers(plan.declared.answers, plan.declared.toolbox(), scrubber)
         parts, self.matcher = plan.parts(scrubber, journal, self.answers)
+        self.lookout = _lookout(plan, scratch, started.run_id, self.owner)
         self.file = JournalFile(state_folder(plan.root) / "runs", started)
         try:
             self.recorder = Recorder(plan.path, plan.header(started.task)) if plan.recording else None
@@ -68,6 +72,9 @@ class Session:
         self.had_late_secrets = False
         self._began = self._active = real_time()
         self.pipeline = Pipeline(journal, parts, self.now, self._write)
+        if self.lookout is not None:
+            self.lookout.begin(self.pipeline)
+            self.followers.append(self.lookout.follow)
 
     @property
     def journal(self) -> Journal:
@@ -172,6 +179,9 @@ class Session:
     async def astop(self) -> None:
         await self.stopper.astop()
 
+    def intend(self, message: dict[str, Json]) -> dict[str, Json]:
+        return self.lookout.intend(message) if self.lookout else {}
+
     def _write(self, event: Event) -> None:
         self._active = real_time()
         if self.recorder is not None and isinstance(event, Answered):
@@ -185,3 +195,13 @@ class Session:
             self.file.close()
         for follow in self.followers:
             follow(event)
+
+
+def _lookout(plan: Plan, scratch: Path, run_id: str, owner: LocalOwner) -> "Lookout | None":
+    if not plan.options.watch:
+        return None
+    from harness.runner.watching import Lookout
+
+    lookout = Lookout(plan, scratch, run_id)
+    owner.watch = lookout.settings()
+    return lookout

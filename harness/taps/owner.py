@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from harness.taps.children import hook_variables
 from harness.taps.inside.hosts import host_matches
@@ -60,6 +60,9 @@ class LocalOwner(Owner):
         else:
             self.port.report("bypass", message)
 
+    def intend(self, message: dict[str, Any]) -> dict[str, Any]:
+        return {} if forked(self) else self.port.intend(message)
+
     def proxy(self) -> "Proxy":
         """Started on first use: an agent on httpx never needs it."""
         if forked(self):
@@ -88,6 +91,7 @@ class LocalOwner(Owner):
             "ignore": list(self.ignored),
             "parent": scope.parent,
             "unguarded": scope.unguarded,
+            "watch": self.watch,
             "clock": self.wants_clock,
             "may_hang": self.clock is None,
         }

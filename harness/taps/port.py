@@ -82,6 +82,9 @@ class Port(Protocol):
     def has_cancelled(self) -> bool:
         """Whether a stop has cancelled the agent's task. An async call must then yield before it opens."""
 
+    def intend(self, message: dict[str, Json]) -> dict[str, Json]:
+        """Pass on what `harness.intent` says, and block until watched state has been looked at."""
+
     def stop(self) -> None:
         """Stop the agent, and block until the stop has been delivered."""
 

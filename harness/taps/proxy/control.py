@@ -41,6 +41,8 @@ def _answer(line: bytes, port: Port, clock: Clock) -> Message:
             return {"quiet": quiet, "next": next_due, "holding": port.is_holding()}
         case {"op": "skip", "seconds": int(seconds) | float(seconds)} if 0 <= seconds < float("inf"):
             clock.skip(seconds)
+        case {"op": "intent"}:
+            return port.intend(message)
         case {"op": "hang"}:
             port.hang()
         case {"op": "refuse", "message": str(text)}:
