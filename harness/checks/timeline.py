@@ -17,7 +17,7 @@ def timeline(journal: Journal) -> list[str]:
             what = "model" if entry.kind == "model" else clip(call_of(entry), 90)
             mark = f"   <== {clip(entry.fault)}" if entry.fault else ""
             rows.append((bool(mark), f"{event.at:8.2f}s  {entry.index:>3}  {what}: {_result(entry)}{mark}"))
-        elif not isinstance(event, Started) and (words := _aside(event, journal)):
+        elif not isinstance(event, Started) and (words := aside(event, journal)):
             rows.append((False, f"{event.at:8.2f}s       {words}"))
     first = next((place for place, (marked, _) in enumerate(rows) if marked), len(rows))
     lines, skipped = [], 0
@@ -34,7 +34,7 @@ def timeline(journal: Journal) -> list[str]:
     return lines
 
 
-def _aside(event: object, journal: Journal) -> str | None:
+def aside(event: object, journal: Journal) -> str | None:
     match event:
         case Stopped():
             return f"stop delivered ({event.how})"

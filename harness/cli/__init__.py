@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from harness.cli import converting, diff, files, running, runs, state, sweeping
+from harness.cli import converting, diff, files, running, runs, state, sweeping, view
 from harness.cli.separator import Group
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.version import __version__
@@ -21,6 +21,7 @@ from harness.core.version import __version__
         running.serve,
         files.show,
         diff.diff,
+        view.view,
         files.verify,
         converting.import_,
         converting.export,

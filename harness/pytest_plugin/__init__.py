@@ -42,6 +42,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--harness-allow-effects", action="store_true", default=None, help="Let a new branch run new effects."
     )
+    group.addoption("--harness-report", metavar="FILE.html", help="Write one page that shows every run.")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -60,6 +61,10 @@ def pytest_configure(config: pytest.Config) -> None:
     if _has_cassettes(config.rootpath):
         _suite(config)
     config.pluginmanager.register(_Listener(config), "harness-listener")
+    if config.getoption("harness_report") and not hasattr(config, "workerinput"):
+        from harness.pytest_plugin.page import Page
+
+        config.pluginmanager.register(Page(config, config.getoption("harness_report")), "harness-page")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,6 +12,7 @@ from harness.core.text import clip, count, dollars
 class Summary(TypedDict):
     """One run, in plain values that can travel from an xdist worker."""
 
+    run_id: str
     model_calls: int
     tool_calls: int
     tokens: int | None
@@ -27,6 +28,7 @@ def summarise(journal: Journal) -> Summary:
     models = [entry for entry in calls if entry.kind == "model"]
     used = [tokens(entry) for entry in models]
     return Summary(
+        run_id=journal.started.run_id,
         model_calls=len(models),
         tool_calls=len(calls) - len(models),
         tokens=None if None in used else sum(sum(pair) for pair in used if pair),

@@ -1,0 +1,62 @@
+"""`harness view`."""
+
+from collections.abc import Iterator
+from os.path import isdir
+from pathlib import Path
+from typing import Any
+
+import click
+
+from harness.cli.arguments import say
+from harness.core.errors import FileError
+from harness.core.text import count
+from harness.runner.project import find_root
+from harness.store.lines import shown
+
+
+@click.command()
+@click.argument("files", nargs=-1, metavar="[FILE]...")
+@click.option("-o", "--output", metavar="HTML", help="Where to write it. Default: .harness/view.html.")
+@click.option("--volatile", multiple=True, metavar="RULE", help="Values that side by side leaves out.")
+def view(files: tuple[str, ...], output: str | None, **flags: Any) -> None:
+    """Write one page that shows runs and works offline. With no FILE, it has this project's runs.
+
+    A FILE is a cassette, a journal, a run's id, or a folder of them.
+    """
+    from harness.cli.sources import Sources
+    from harness.report.viewer import grids, page
+    from harness.report.viewer.runs import Runs
+    from harness.store.journals import state_folder
+
+    root = find_root(Path.cwd())
+    path = state_folder(root) / "view.html" if output is None else Path(output)
+    page.check_destination(path)
+    if not files and not any((state_folder(root) / "runs").glob("*.jsonl")):
+        raise FileError("There has been no run in this project yet. Name a cassette or a journal to view.")
+    sources = Sources(**flags)
+    runs = Runs(sources.options.volatile, sources.tools)
+    for file, was_named in _expanded(files or (str(state_folder(root) / "runs"),)):
+        try:
+            for trace in sources.with_branches(file):
+                runs.add(trace)
+        except FileError as error:
+            if was_named:
+                raise
+            say(f"left out: {error}")
+    if not runs.runs:
+        raise FileError("None of those files can be read, so no page was written.")
+    page.write(path, runs, list(grids.found_in(runs.runs.values())))
+    say(f"wrote {count(len(runs.runs), 'run')} to {shown(path)}")
+    click.echo(path.absolute().as_uri())
+
+
+def _expanded(files: tuple[str, ...]) -> Iterator[tuple[str, bool]]:
+    """A folder's journals come newest first, since their names begin with the time."""
+    for file in files:
+        if not isdir(file):
+            yield file, True
+            continue
+        found = sorted(Path(file).rglob("*.jsonl"), reverse=True)
+        if not found:
+            raise FileError(f"{shown(Path(file))} holds no *.jsonl file. Check the path.")
+        yield from ((str(one), False) for one in found)

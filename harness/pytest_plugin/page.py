@@ -1,0 +1,77 @@
+"""--harness-report: the viewer's page, of every run that any worker reported."""
+
+from collections import defaultdict
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness.core.errors import FileError, HarnessError
+from harness.core.text import count
+from harness.report import traces
+from harness.report.sweep import Row
+from harness.report.viewer import grids, page
+from harness.report.viewer.runs import Runs
+from harness.runner.project import settings
+from harness.store.journals import state_folder
+from harness.store.lines import shown
+
+
+class Page:
+    def __init__(self, config: pytest.Config, file: str) -> None:
+        self._root = config.rootpath
+        self._path = config.invocation_params.dir / Path(file).expanduser()
+        try:
+            page.check_destination(self._path)
+        except HarnessError as error:
+            raise pytest.UsageError(f"--harness-report: {error}") from None
+        self._tests: dict[str, str] = {}
+        """By run id."""
+        self._failed: set[str] = set()
+        self._sweeps: dict[str, dict[int, Row]] = defaultdict(dict)
+        self._lines: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._tests |= {run["run_id"]: report.nodeid for run in getattr(report, "harness_runs", ())}
+        self._failed |= {report.nodeid} if report.failed else set()
+        about = getattr(report, "harness_scenario", None)
+        if about and about["row"]:
+            self._sweeps[about["test"]][about["number"]] = about["row"]
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        """Before the suite forgets old journals: a large sweep writes more than are kept."""
+        try:
+            self._write()
+        except HarnessError as error:
+            self._lines.append(f"--harness-report: {error}")
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+        return (yield)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for line in self._lines:
+            terminalreporter.write_line(line)
+
+    def _write(self) -> None:
+        from harness.runner.options import Options
+
+        options = Options().with_(settings(self._root) or {}, "[tool.harness] in pyproject.toml")
+        runs, folder = Runs(options.volatile), state_folder(self._root) / "runs"
+        # What failed comes first, and the rest in an order that no worker's speed changes.
+        for run_id, test in sorted(
+            self._tests.items(), key=lambda one: (one[1] not in self._failed, one[1], one[0])
+        ):
+            try:
+                trace = traces.load(folder / f"{run_id}.jsonl", {})
+            except FileError as error:
+                self._lines.append(f"The page leaves out a run of {test}: {error}")
+            else:
+                runs.add(trace, test="failed" if test in self._failed else None)
+        sweeps = [
+            grids.of_rows(test, [rows[number] for number in sorted(rows)], runs.runs)
+            for test, rows in sorted(self._sweeps.items())
+        ]
+        page.write(self._path, runs, sweeps)
+        self._lines.append(f"Wrote {count(len(runs.runs), 'run')} to {shown(self._path)}")

@@ -1,0 +1,1 @@
+"""The viewer: one HTML page that holds its runs, its script and its styles."""

@@ -1,0 +1,81 @@
+// The address decides what is shown, so every view can be linked to.
+
+const VIEWS = new Map(Object.entries({ runs: runsView, run: runView, pair: pairView, sweep: sweepView, search: searchView }));
+const searchBox = document.getElementById("search");
+const COMMON_KEYS = [
+  [["/"], "/", "search", () => searchBox.select()],
+  [["r"], "r", "runs", () => (location.hash = link("runs"))],
+  [["t"], "t", "light / dark", switchTheme],
+];
+let keys = [];
+
+function missing(what) {
+  const body = h("div.page", h("h1", `This page has no ${what}.`), h("a", { href: link("runs") }, "See the runs that it has"));
+  return { title: "Not here", body, keys: [] };
+}
+
+function viewAt(hash) {
+  let name, parts;
+  try {
+    [name, ...parts] = hash.split("/").slice(1).map(decodeURIComponent);
+  } catch {
+    return missing(`address ${hash}`);
+  }
+  if (!name) return DATA.runs.length === 1 ? runView(DATA.runs[0].id) : runsView();
+  return VIEWS.has(name) ? VIEWS.get(name)(...parts) : missing(`address ${hash}`);
+}
+
+function render() {
+  const view = viewAt(location.hash);
+  const tabs = [
+    [link("runs"), count(DATA.runs.length, "run")],
+    ...DATA.sweeps.map((sweep, number) => [link("sweep", number), `Sweep: ${sweep.title.split("::").at(-1)}`]),
+  ];
+  const isHere = (href) => `${location.hash}/`.startsWith(`${href}/`);
+  put(document.getElementById("tabs"), tabs.map(([href, words]) => h("a", { href, "aria-current": isHere(href) }, words)));
+  keys = [...view.keys, ...COMMON_KEYS];
+  put(document.getElementById("keys"), keys.map(([, label, words]) => h("span", h("kbd", label), words)));
+  put(document.getElementById("view"), view.body);
+  document.title = `${visible(view.title)} · replay-harness`;
+  if (view.query) searchBox.value = view.query;
+  view.shown?.();
+}
+
+// A browser may deny a local file its storage. The choice then lasts until the page is closed.
+function remembered(theme) {
+  try {
+    if (theme) localStorage.setItem("harness-theme", theme);
+    return localStorage.getItem("harness-theme");
+  } catch {
+    return null;
+  }
+}
+
+function switchTheme() {
+  const root = document.documentElement;
+  const isDark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  remembered((root.dataset.theme = isDark ? "light" : "dark"));
+}
+
+function onKey(event) {
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.target === searchBox) {
+    if (event.key === "Enter") document.querySelector("a.hit")?.click();
+    if (event.key === "Enter" || event.key === "Escape") searchBox.blur();
+    return;
+  }
+  const action = keys.find(([names]) => names.includes(event.key))?.[3];
+  if (action) event.preventDefault();
+  action?.(event.key);
+}
+
+searchBox.addEventListener("input", () => {
+  const how = location.hash.startsWith("#/search") ? "replaceState" : "pushState";
+  history[how](null, "", link("search", searchBox.value));
+  render();
+});
+document.getElementById("theme").addEventListener("click", switchTheme);
+addEventListener("keydown", onKey);
+addEventListener("hashchange", render);
+if (remembered()) document.documentElement.dataset.theme = remembered();
+render();

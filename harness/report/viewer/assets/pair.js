@@ -1,0 +1,89 @@
+// Two runs side by side, aligned so that one more step in either shifts nothing.
+
+// A step's `meaning` holds numbers for its target, its request, what is new in that, and its reply.
+function likeness({ meaning: a }, { meaning: b }) {
+  return a[0] !== b[0] ? 0 : 1 + 2 * (a[2] === b[2]) + (a[3] === b[3]);
+}
+
+// Pairs of places, with null where a side has no such step.
+function align(a, b) {
+  const best = Array.from({ length: a.length + 1 }, () => new Uint32Array(b.length + 1));
+  for (let i = a.length - 1; i >= 0; i--) {
+    for (let j = b.length - 1; j >= 0; j--) {
+      best[i][j] = Math.max(best[i + 1][j], best[i][j + 1], best[i + 1][j + 1] + likeness(a[i], b[j]));
+    }
+  }
+  const pairs = [];
+  for (let i = 0, j = 0; i < a.length || j < b.length; ) {
+    const score = i < a.length && j < b.length ? likeness(a[i], b[j]) : 0;
+    if (score && best[i][j] === best[i + 1][j + 1] + score) pairs.push([i++, j++]);
+    else if (i < a.length && best[i][j] === best[i + 1][j]) pairs.push([i++, null]);
+    else pairs.push([null, j++]);
+  }
+  return pairs;
+}
+
+// "carried" is a request that differs only in what was sent before, once the runs have parted.
+function relations(runs, pairs) {
+  let parted = false;
+  return pairs.map((pair) => {
+    const [a, b] = pair.map((place, side) => runs[side].steps[place]?.meaning);
+    if (a && b && a[1] === b[1] && a[3] === b[3]) return "same";
+    if (a && b && parted && a[2] === b[2] && a[3] === b[3]) return "carried";
+    parted = true;
+    return "differs";
+  });
+}
+
+function pairTable(runs) {
+  const calls = (run, isModel) => run.steps.filter((step) => (step.kind === "model") === isModel).length;
+  const effects = (run) => (run.mode === "cassette" ? "unknown" : run.steps.filter((step) => step.effect?.applied).length);
+  const row = (run, side) => h(
+    "tr",
+    h(`th.side${side}`, "AB"[side]),
+    h("td.name", h("a", { href: link("run", run.id) }, run.scenario ?? nameOf(run))),
+    h("td", badge(run.status)),
+    [calls(run, true), calls(run, false), effects(run), run.tokens.map(figure).join(" / ")].map((cell) => h("td.figure", cell)),
+  );
+  const figures = ["model calls", "tool calls", "effects", "tokens in / out"].map((name) => h("th.figure", name));
+  return h("table.list", h("tr", h("th"), h("th", "run"), h("th", "status"), figures), runs.map(row));
+}
+
+function pairView(first, second, wanted) {
+  const runs = [RUNS.get(first), RUNS.get(second)];
+  if (!runs.every(Boolean)) return missing(`run ${runs[0] ? second : first}`);
+  const pairs = align(runs[0].steps, runs[1].steps);
+  const kinds = relations(runs, pairs);
+  const parting = kinds.indexOf("differs");
+  const sameEnd = ["status", "output"].every((name) => runs[0][name] === runs[1][name]);
+  kinds.push(sameEnd ? "same" : "differs");
+  const signs = { same: ["=", "The same"], carried: ["≈", "Only what was sent before differs"], differs: ["≠", "They differ"] };
+  const items = kinds.map((kind, place) => {
+    const [a, b] = runs.map((run, side) => {
+      const step = run.steps[pairs[place]?.[side]];
+      return h("div.step", pairs[place] ? step && stepLine(step) : [h("span.number"), badge(run.status)]);
+    });
+    return h(`li.pair.${kind}`, a, h("span.sign", { title: signs[kind][1] }, signs[kind][0]), b);
+  });
+  const details = runs.map(() => h("section.detail"));
+  const show = (place) => {
+    const pair = pairs[place];
+    runs.forEach((run, side) => {
+      const other = pair && runs[1 - side].steps[pair[1 - side]];
+      if (!pair) put(details[side], endInFull(run));
+      else if (pair[side] === null) put(details[side], h("p.dim", `${"AB"[side]} has no such step.`));
+      else put(details[side], stepInFull(run, pair[side], "", kinds[place] !== "same" && other));
+    });
+    history.replaceState(null, "", link("pair", first, second, place));
+  };
+  const [choose, keys] = stepper(items, show, [["d", "next difference", (place) => kinds[place] === "differs"]]);
+  const where = pairs[parting]?.flatMap((place, side) => (place === null ? [] : `step ${runs[side].steps[place].index} of ${"AB"[side]}`));
+  const verdict = `${where ? `They part at ${where.join(", ")}` : "Every step is the same"}. The outcome ${sameEnd ? "is the same" : "differs"}.`;
+  const head = h("div.head", h("div.about", h("h1", verdict), pairTable(runs)), spendCurve(runs)[0]);
+  return {
+    title: "Side by side",
+    body: h("div.run", head, h("div.panes.paired", h("ol.timeline", items), details)),
+    keys,
+    shown: () => choose(/^\d+$/.test(wanted) ? Number(wanted) : kinds.indexOf("differs")),
+  };
+}

@@ -1,0 +1,55 @@
+// The spend so far at each step, against the ceiling.
+
+// It stops at the first call whose cost is unknown.
+function spendsOf(run) {
+  const sums = [];
+  for (const step of run.steps) {
+    if (step.cost == null) break;
+    sums.push((sums.at(-1) ?? 0) + step.cost);
+  }
+  return sums;
+}
+
+function spendCaption(run, sums) {
+  const ceiling = run.ceiling == null ? "no ceiling" : `ceiling ${dollars(run.ceiling)}`;
+  if (sums.length < run.steps.length) return `unknown from step ${run.steps[sums.length].index}; ${ceiling}`;
+  if (!run.ceiling) return `${run.spend}; ${ceiling}`;
+  const share = (100 * (sums.at(-1) ?? 0)) / run.ceiling;
+  return `${run.spend}, ${Number(share.toPrecision(3))}% of the ${ceiling}`;
+}
+
+// Returns the figure, and a function that moves its cursor. `pick` is told of a click.
+function spendCurve(runs, pick) {
+  const curves = runs.map(spendsOf);
+  const width = Math.max(1, ...runs.map((run) => run.steps.length));
+  const ceilings = [...new Set(runs.map((run) => run.ceiling).filter((ceiling) => ceiling != null))];
+  const highest = Math.max(...curves.map((sums) => sums.at(-1) ?? 0), ...ceilings);
+  const y = (amount) => 99 - (92 * amount) / (highest || 1);
+  const upright = (place, kind) => svg("line", { class: kind, x1: place, x2: place, y1: 0, y2: 100 });
+  const cursor = svg("rect", { class: "cursor", width: 0, height: 100 });
+  const click = (event) => {
+    const box = plot.getBoundingClientRect();
+    pick?.(Math.floor(((event.clientX - box.left) / box.width) * width));
+  };
+  const lines = curves.map((sums, side) => {
+    const path = `M0 99${sums.map((sum, place) => `H${place + 0.5}V${y(sum)}`).join("")}H${sums.length}`;
+    return [
+      runs.length === 1 && svg("path", { class: "area", d: `${path}V99Z` }),
+      svg("path", { class: `curve side${side}`, d: path }),
+    ];
+  });
+  const plot = svg(
+    "svg",
+    { viewBox: `0 0 ${width} 100`, preserveAspectRatio: "none", "aria-hidden": "true", click },
+    cursor,
+    lines,
+    runs.map((run) => run.steps.map((step, place) => step.fault && upright(place + 0.5, "struck"))),
+    ceilings.map((at) => svg("line", { class: "ceiling", x1: 0, x2: width, y1: y(at), y2: y(at) })),
+  );
+  const captions = runs.map((run, side) =>
+    h(`span.side${side}`, runs.length > 1 ? `${"AB"[side]}: ` : "Spend ", spendCaption(run, curves[side])),
+  );
+  const axis = h("div.axis", h("span", highest ? dollars(highest) : ""), h("span", "$0"));
+  const moveTo = (place) => fill(cursor, { x: place, width: place < runs[0].steps.length ? 1 : 0 }, []);
+  return [h("figure.spend", h("figcaption", captions), axis, plot), moveTo];
+}

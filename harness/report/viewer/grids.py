@@ -1,0 +1,91 @@
+"""A sweep as a grid: a row for each step, a column for each fault."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from harness.core.errors import UsageError
+from harness.core.exchange import Json
+from harness.core.fault import CLEAN, parse_fault
+from harness.report.sweep import Row
+
+Run = dict[str, Json]
+Cell = dict[str, Json]
+
+_GONE = "Its journal is no longer there."
+_OWN_FAILURE = "the test itself"
+
+
+def of_rows(title: str, rows: Sequence[Row], runs: Mapping[str, Run]) -> dict[str, Json]:
+    """The rows have the last word: a test can fail though its run passed every check."""
+    cells = []
+    for row in rows:
+        run = runs.get(row["run_id"] or "") or _newest(runs.values(), title, row)
+        why = ", ".join(row["failed_checks"]) or row["recovery"] or row["reason"]
+        note = f"{why}. {_GONE}" if row["run_id"] and not run else why
+        cells.append(_cell(row["id"], row["verdict"], row["recovery"], note, run))
+    return _grid(title, cells, "")
+
+
+def found_in(runs: Iterable[Run]) -> Iterator[dict[str, Json]]:
+    """A journal does not say which sweep it was part of, so each scenario's newest run stands for it."""
+    groups: dict[tuple[str, str], dict[str, Run]] = defaultdict(dict)
+    for run in sorted(runs, key=lambda run: run["started"]):
+        if "scenario" in run:
+            groups[run["task"], run["cassette"]][run["scenario"]] = run
+    for (task, _), newest in groups.items():
+        if len(newest.keys() - {CLEAN}) > 1:
+            cells = [
+                _cell(name, run.get("verdict") or run["status"], run.get("recovery"), _why(run), run)
+                for name, run in newest.items()
+            ]
+            yield _grid(
+                task, cells, "Each cell is the newest run of its scenario among the files that were given."
+            )
+
+
+def _newest(runs: Iterable[Run], title: str, row: Row) -> Run | None:
+    if _OWN_FAILURE not in row["failed_checks"]:
+        return None
+    return next((run for run in runs if (run["task"], run.get("scenario")) == (title, row["id"])), None)
+
+
+def _why(run: Run) -> str:
+    failed = [title for tone, title, *_ in run["findings"] if tone == "bad"]
+    return ", ".join(failed) or run.get("recovery") or str(run["reason"])
+
+
+def _cell(scenario: str, verdict: str, recovery: str | None, note: str, run: Run | None) -> Cell:
+    struck = next((step for step in run["steps"] if "fault" in step), None) if run else None
+    return {
+        "scenario": scenario,
+        "verdict": verdict,
+        "recovery": recovery if verdict == "pass" else None,
+        "note": note,
+        "run": run and run["id"],
+        "step": struck and struck.get("recorded", struck["index"]),
+    }
+
+
+def _grid(title: str, cells: list[Cell], note: str) -> dict[str, Json]:
+    rows: dict[tuple[str, str], dict[str, Cell]] = defaultdict(dict)
+    steps: dict[str, int] = {}
+    for cell in cells:
+        first, _, then = cell["scenario"].partition(" & ")
+        with suppress(UsageError):  # `clean` has no place in the grid.
+            fault = parse_fault(first)
+            site = f"{fault.target}#{fault.nth}"
+            rows[site, then][first.partition("@")[0] + "+" * fault.onward] = cell
+            if cell["step"] is not None:
+                steps.setdefault(site, cell["step"])
+    order = sorted(rows, key=lambda key: (bool(key[1]), steps.get(key[0], float("inf"))))
+    return {
+        "title": title,
+        "note": note,
+        "clean": next((cell for cell in cells if cell["scenario"] == CLEAN), None),
+        "columns": sorted({column for row in rows.values() for column in row}),
+        "rows": [
+            {"step": steps.get(site), "site": site, "then": then, "cells": rows[site, then]}
+            for site, then in order
+        ],
+    }
