@@ -99,7 +99,7 @@ def processes_of(session: Session) -> "list[psutil.Process]":
     import psutil
 
     token, found = session.owner.token or "", []
-    for pid in set(psutil.pids()) - {os.getpid()}:
+    for pid in set(psutil.pids()) - session.owner.older_processes - {os.getpid()}:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             if token and token in process.environ().get(RUN_VARIABLE, ""):

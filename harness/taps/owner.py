@@ -34,6 +34,8 @@ class LocalOwner(Owner):
         self.ended_at: dict[Job, float] = {}
         """When each job ended, from the agent's return on."""
         self.has_returned = False
+        self.older_processes: set[int] = set()
+        """Those from before the run's first child, among which there is no need to look for its own."""
         self._scratch = scratch
         self._live_hosts = list(live_hosts)
         # A client that goes round the proxy to a live host needs the real roots too.
@@ -84,6 +86,10 @@ class LocalOwner(Owner):
 
     def child_environment(self, base: Mapping[str, str], scope: Scope) -> dict[str, str]:
         proxy = self.proxy()
+        if not self.older_processes:
+            import psutil
+
+            self.older_processes = set(psutil.pids())
         settings = {
             "port": proxy.port,
             "token": proxy.token,
