@@ -1,5 +1,7 @@
 import pytest
 
+pytest.register_assert_rewrite("tests.conformance.features")
+
 
 @pytest.fixture(autouse=True)
 def _sdks_stay_on_this_machine(monkeypatch):

@@ -16,8 +16,8 @@ class Trial:
         self.tap = tap
         self.cassette = folder / "c.jsonl"
         self.remote = Remote(folder / "signal")
-        self.prompts = [f"plain {number}" for number, _ in enumerate(tap.errors, 1)] or ["plain 1"]
-        self.steps = [*self.prompts, "stream this text", AT_ONCE, *["upload"] * tap.uploads]
+        self.prompts = [f"plain {number}" for number, _ in enumerate(tap.errors, 1)]
+        self.steps = [*self.prompts, "plain", "stream this text", AT_ONCE, *["upload"] * tap.uploads]
         with tap.serving(self.remote, folder, monkeypatch) as self.address:
             self.recorded, self.results = self.run(self.steps, record="all")
         self.asked = list(self.remote.asked)
@@ -31,7 +31,17 @@ class Trial:
     @cached_property
     def replayed(self):
         """With the other side gone, and the calls that overlap sent in the opposite order."""
-        return self.run([step[::-1] if step is AT_ONCE else step for step in self.steps])
+        return self.faulted if self.tap.starts_slowly else self.run(self._reordered())
+
+    @cached_property
+    def faulted(self):
+        """Each of the first prompts meets one fault, and the agent goes on."""
+        target = self.tap.target(self.address)
+        faults = [f"{fault}@{target}#{number}" for number, fault in enumerate(self.tap.errors, 1)]
+        return self.run(self._reordered(), faults=faults)
+
+    def _reordered(self):
+        return [step[::-1] if step is AT_ONCE else step for step in self.steps]
 
     def result(self, results, step):
         return results[self.steps.index(step)]
@@ -47,7 +57,7 @@ def record(trial):
 
 def replay(trial):
     run, results = trial.replayed
-    assert results[: len(trial.prompts)] == [prompt.upper() for prompt in trial.prompts]
+    assert trial.result(results, "plain") == "PLAIN"
     assert (run.evidence, run.billed, trial.remote.asked) == ("recorded", 0, trial.asked)
     assert len(run.exchanges) == len(trial.recorded.exchanges)
     if trial.tap.starts_slowly:
@@ -72,14 +82,13 @@ def uploads(trial):
 
 
 def faults(trial):
-    target, errors = trial.tap.target(trial.address), trial.tap.errors
-    specs = [f"{fault}@{target}#{number}+" for number, fault in enumerate(errors, 1)]
-    _, results = trial.run(trial.prompts, faults=specs)
-    assert results == [{"error": name} for name in errors.values()]
+    errors = zip(trial.tap.errors.values(), trial.prompts, strict=True)
+    expected = [{"error": name} if name else prompt.upper() for name, prompt in errors]
+    assert trial.faulted[1][: len(expected) + 1] == [*expected, "PLAIN"]
     assert trial.remote.asked == trial.asked
 
 
-FEATURES = [record, replay, streaming, concurrency, uploads]
+FEATURES = [record, replay, streaming, concurrency, uploads, faults]
 
 
 def features_of(tap):

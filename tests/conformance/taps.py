@@ -29,10 +29,10 @@ class Tap:
     driver: str
     """Its name for the agent."""
     errors: dict
-    """For each fault to inject, the class of the exception that the agent must get."""
+    """For each fault to inject, the exception's class that the agent gets, or None if its client retries."""
     uploads: bool = False
     starts_slowly: bool = False
-    """Then the miss, which costs one more process, is left to the same client in process."""
+    """Then one process does for replay and faults, and the miss is left to the same client in process."""
 
     @property
     def id(self):
@@ -134,12 +134,16 @@ def _node(client, driver, *errors, uploads=False):
 
 _SDK = ("InternalServerError", "APIConnectionError", "APITimeoutError")
 _NODE_SDK = ("InternalServerError", "APIConnectionError", "APIConnectionTimeoutError")
-_HTTPX = ("HTTPStatusError", "ReadError", "ReadTimeout")
+_HTTPX = ("HTTPStatusError", "RemoteProtocolError", "ReadTimeout")
 _LITELLM = ("InternalServerError", "InternalServerError", "Timeout")
 
 TAPS = [
     *_python("httpx", "httpx", *_HTTPX, uploads=True),
-    *_python("httpx2, async", "httpx2_async", *_HTTPX, uploads=True),
+    *_python("httpx2, async", "httpx2_async", *_HTTPX, uploads=True, places=[IN_PROCESS]),
+    # Over a real socket, anyio reports the reset itself.
+    *_python(
+        "httpx2, async", "httpx2_async", _HTTPX[0], "ReadError", _HTTPX[2], uploads=True, places=[CHILD]
+    ),
     *_python("requests", "requests", "HTTPError", "ConnectionError", "ReadTimeout", uploads=True),
     *_python("urllib3", "urllib3", "ResponseError", "ProtocolError", "ReadTimeoutError", uploads=True),
     *_python("urllib", "urllib", "HTTPError", "ConnectionResetError", "TimeoutError"),
@@ -147,12 +151,12 @@ TAPS = [
     *_python("openai", "openai", *_SDK, uploads=True),
     *_python("anthropic", "anthropic", *_SDK, places=[IN_PROCESS]),
     *_python("boto3", "boto3", "InternalServerException", "ConnectionClosedError", "ReadTimeoutError"),
-    *_python("google-genai", "genai", "ServerError", "ReadError", "ReadTimeout"),
+    *_python("google-genai", "genai", "ServerError", "RemoteProtocolError", "ReadTimeout"),
     *_python(
         "google-genai, async",
         "genai_async",
         "ServerError",
-        "ClientOSError",
+        None,
         "TimeoutError",
         places=[IN_PROCESS],
     ),

@@ -5,13 +5,13 @@ import json
 
 import pytest
 
+import harness
+from tests.conformance.remote import Remote
 from tests.conformance.taps import node
 
 
 def test_an_aiohttp_session_that_is_older_than_the_run_and_outlives_it(tape, serve):
     import aiohttp
-
-    import harness
 
     server = serve(lambda seen: f"visit {len(server.seen)}")
 
@@ -56,3 +56,37 @@ def test_node_speaks_any_protocol_to_a_live_host_and_its_http_is_journalled(tape
     run = tape.record([node(), "-e", code], live=[f"127.0.0.1:{server.port}"])
     assert [seen.path for seen in server.seen] == ["/raw", "/tapped"]
     assert (run.output, len(run.exchanges)) == ("page", 1)
+
+
+def test_boto3_replays_on_a_machine_with_no_credentials(tape, serve, monkeypatch, tmp_path):
+    import boto3
+
+    server = serve(Remote(tmp_path / "signal").respond)
+
+    def agent():
+        client = boto3.Session().client("bedrock-runtime", "us-east-1", endpoint_url=server.url)
+        reply = client.converse(modelId="scripted", messages=[{"role": "user", "content": [{"text": "hi"}]}])
+        return reply["output"]["message"]["content"][0]["text"]
+
+    names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
+    for name in names:
+        monkeypatch.setenv(name, "dummy")
+    tape.record(agent)
+    for name in names:
+        monkeypatch.delenv(name)
+    assert tape.replay(agent).output == "HI"
+
+
+def test_node_skips_its_back_off_and_is_hung_if_it_has_no_time_limit(tape, serve):
+    server = serve(lambda seen: "page")
+    code = f"""
+        const get = () => http.get("{server.url}", {{ agent: false }}, (reply) => reply.pipe(process.stdout));
+        const began = Date.now();
+        get().on("error", () => setTimeout(() => Date.now() - began > 3_599_000 && get(), 3_600_000));
+    """
+    command = [node(), "-e", code]
+    tape.record(command)
+    with harness.Replay(tape.path) as replay:
+        assert replay.run(command, faults=["disconnect@tool"]).output == "page"
+        assert replay.run(command, faults=["timeout@tool"]).status == "hung"

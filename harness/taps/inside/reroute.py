@@ -195,10 +195,14 @@ def _patch_urllib3(patches: Patches, module: Any) -> None:
                 return
             # The proxy verifies the real server's certificate, so there is nothing to warn about.
             connection.is_verified = connection.proxy_is_verified = True
-            connection._has_connected_to_proxy = bool(getattr(connection, "proxy", None))
 
         patches.set(connection_class, "connect", connect)
 
+    real_flag = vars(module.HTTPConnection).get("has_connected_to_proxy")
+    if real_flag is not None:
+        # Closing clears the real one, and a dropped call would then be blamed on a proxy, as a ProxyError.
+        flag = property(lambda connection: connection in _tunnels or real_flag.fget(connection))
+        patches.set(module.HTTPConnection, "has_connected_to_proxy", flag)
     patch_connect(module.HTTPConnection)
     if issubclass(module.HTTPSConnection, module.HTTPConnection):  # Without ssl it is a placeholder.
         patch_connect(module.HTTPSConnection)
