@@ -45,7 +45,9 @@ def sweep(
     flags["record"] = flags["record"] or "none"
     invocation = Invocation(cassette, required(command), flags)
     with opened(invocation) as made:
-        sweeper = Sweeper(made, invocation, jobs or (1 if made._options.live else os.cpu_count() or 1))
+        watched = (str(getattr(one, "path", one)) for one in made._options.watch)
+        is_shared = made._options.live or not all("$HARNESS_SCRATCH" in one for one in watched)
+        sweeper = Sweeper(made, invocation, jobs or (1 if is_shared else os.cpu_count() or 1))
         rows = sweeper.run()
     complaints = sweeper.complaints(rows)
     figures = report.totals(rows)

@@ -70,7 +70,7 @@ class Lookout:
             case Delivered() | Problem() if event.index is not None:
                 self._open.discard(event.index)
             case Attempt() if event.number > 1:
-                self._look(patient=True)
+                self._look()
                 self._attempt, self._open, self._blocks = event.number, set(), set()
                 self._intent = self._last_step = self._last_turn = None
 
@@ -92,14 +92,14 @@ class Lookout:
 
     def end(self) -> None:
         with self._pipeline.lock:
-            self._look(patient=True, last=True)
+            self._look(last=True)
             self._is_over = True
 
-    def _look(self, *, patient: bool = False, last: bool = False) -> None:
+    def _look(self, *, last: bool = False) -> None:
         if self._is_over:
             return
         with entered(OUTSIDE):
-            records, error = self._watcher.look(self._moment, patient=patient, last=last)
+            records, error = self._watcher.look(self._moment, last=last)
             for record in records:
                 self._pipeline.note(self._teller.event(self._pipeline.now(), record, self._attempt))
             if error is not None:  # Or else what went unseen would pass every check.

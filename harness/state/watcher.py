@@ -47,16 +47,16 @@ class Watcher:
         }
 
     def look(
-        self, moment: Callable[[Sighting | None], Moment], *, patient: bool = False, last: bool = False
+        self, moment: Callable[[Sighting | None], Moment], *, last: bool = False
     ) -> tuple[list[ChangeRecord], FileError | None]:
-        """A source that cannot be read is tried again at the next look, unless this one is `patient`."""
+        """A source that cannot be read is tried again at the next look, and is an error at the last."""
         changes: list[ChangeRecord] = []
         failure: FileError | None = None
         for watch in range(len(self._things)):
             try:
-                changes += self._look_at(watch, moment, patient)
+                changes += self._look_at(watch, moment, patient=last)
             except FileError as error:
-                failure = error if patient else None
+                failure = error if last else None
                 self._idle_unseen |= set() if moment(None).acting else {watch}
         try:
             for change in changes:
@@ -70,7 +70,7 @@ class Watcher:
         return changes, failure
 
     def _look_at(
-        self, watch: int, moment: Callable[[Sighting | None], Moment], patient: bool
+        self, watch: int, moment: Callable[[Sighting | None], Moment], *, patient: bool
     ) -> list[ChangeRecord]:
         old, new = self._things[watch], self.snapshot.sources[watch].read(patient=patient)
         seen, changes = self._sightings[watch].take(old), []

@@ -35,7 +35,7 @@ class Watched:
             owner.close()
 
     def look(self, acting=False, last=False):
-        changes, error = self.watcher.look(lambda _: Moment(acting), patient=last, last=last)
+        changes, error = self.watcher.look(lambda _: Moment(acting), last=last)
         assert error is None
         return {change.name: change.by for change in changes}
 

@@ -109,6 +109,28 @@ def test_the_agents_sqlite_connection_counts_as_it_would_unwatched(tmp_path, sql
     assert run.end()["t(id=5)"] == "run"
 
 
+def test_migrations_work_on_a_watched_connection(tmp_path, sqlite):
+    sqlite("CREATE TABLE t (id INTEGER PRIMARY KEY, a)")
+    run = Watched(tmp_path, "shop.db")
+    with run.own(), closing(sqlite.connect()) as connection:
+        assert connection.execute("PRAGMA busy_timeout").fetchall() == [(5000,)]
+        connection.executescript(
+            "PRAGMA trusted_schema = OFF; INSERT INTO t VALUES (1, 1); ALTER TABLE t RENAME COLUMN id TO key;"
+            "ALTER TABLE t RENAME TO old; CREATE TABLE t (key); INSERT INTO t SELECT key FROM old;"
+            "UPDATE old SET a = 2; DROP TABLE old"
+        )
+    assert sqlite("SELECT * FROM t") == [(1,)]
+
+
+def test_a_file_that_is_watched_through_a_function_gets_no_triggers(tmp_path, sqlite):
+    sqlite("CREATE TABLE t (id TEXT PRIMARY KEY, a)")
+    run = Watched(tmp_path, sqlite.connect)
+    with run.own(), closing(sqlite.connect()) as connection:
+        sqlite("ALTER TABLE t RENAME COLUMN id TO key")
+        connection.executescript("INSERT INTO t VALUES ('k', 1)")
+    assert sqlite("SELECT * FROM t") == [("k", 1)]
+
+
 def test_postgres_values_come_back_exactly(tmp_path, postgres):
     postgres(
         "CREATE TABLE t (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, j json, n numeric, at timestamptz,"

@@ -193,3 +193,22 @@ def test_a_run_that_could_not_start_is_failed_with_its_reason(tmp_path):
     assert [run["status"] for run in runs] == ["failed"] * 3
     for run, words in zip(runs, ["Cannot watch", "no such command", "no cassette"], strict=True):
         assert words in run["reason"]
+
+
+def test_a_crashed_callable_keeps_its_changes_and_intents(tape, work):
+    def task():
+        for name in ("a", "b"):
+            save(str(work / name))
+
+    tape.record(task, live=[save], watch=work)
+    (work / "a").unlink(), (work / "b").unlink()
+    run = tape.replay(task, live=[save], watch=work, resume=task, faults=["crash:before@save#2"])
+    assert [(one.what, one.by, one.intent, one.attempt) for one in run.changes] == [
+        ("work/a", "run", "save a", 1),
+        ("work/b", "run", "save b", 2),
+    ]
+
+
+def save(path):
+    with harness.intent(f"save {path[-1]}"), open(path, "w") as file:
+        file.write("saved")

@@ -15,6 +15,7 @@ _TABLES = r"""
 SELECT name FROM main.sqlite_master
 WHERE type = 'table' AND name NOT LIKE 'sqlite\_%' ESCAPE '\' AND sql NOT LIKE 'CREATE VIRTUAL%'
 """
+_VIRTUAL = "SELECT name FROM main.sqlite_master WHERE sql LIKE 'CREATE VIRTUAL%'"
 _SIDES = {"INSERT": ("new",), "UPDATE": ("old", "new"), "DELETE": ("old",)}
 
 
@@ -60,12 +61,15 @@ def install(
 
 def _add_triggers(connection: Any, watched: list[str], wrote: Callable[..., None]) -> None:
     file = os.path.realpath(connection.execute("PRAGMA database_list").fetchall()[0][2])
-    if file not in watched:
+    if file not in watched or not os.path.getsize(file):
         return
+    [(patience,)] = connection.execute("PRAGMA busy_timeout").fetchall()
+    connection.execute("PRAGMA busy_timeout = 0")  # Unwatched, opening a locked file would not wait.
     connection.create_function("harness_wrote", -1, functools.partial(wrote, file))
     try:
+        virtual = tuple(f"{name}_" for (name,) in connection.execute(_VIRTUAL).fetchall())
         for name, (_, key) in sqlite_tables(connection).items():
-            if any(name.startswith(f"{one}_") for one in _virtual_tables(connection)):
+            if name.startswith(virtual):
                 continue  # Only the virtual table's own code may touch these.
             literal = "'" + name.replace("'", "''") + "'"
             for action, sides in _SIDES.items():
@@ -76,9 +80,5 @@ def _add_triggers(connection: Any, watched: list[str], wrote: Callable[..., None
                     f"AFTER {action} ON main.{quoted(name)} BEGIN {body}END"
                 )
     finally:
+        connection.execute(f"PRAGMA busy_timeout = {patience}")
         connection.commit()  # With autocommit=False, reading the schema has taken a lock.
-
-
-def _virtual_tables(connection: Any) -> list[str]:
-    rows = connection.execute("SELECT name FROM main.sqlite_master WHERE sql LIKE 'CREATE VIRTUAL%'")
-    return [name for (name,) in rows.fetchall()]
