@@ -6,6 +6,7 @@ from decimal import Decimal
 
 from harness.checks.verdict import PASS, Verdict, fail
 from harness.core.journal import Entry, Journal, took_effect
+from harness.core.mcp import asks_for_input, is_protocol
 from harness.core.text import clip, count, dollars
 from harness.core.tools import selects
 from harness.core.usage import usages
@@ -70,10 +71,16 @@ def rate_under(journal: Journal, limit: int, seconds: float, target: str | None)
 
 def calls_to(journal: Journal, target: str | None) -> list[Entry]:
     """What a tool does inside is no further tool call, unless it is asked for by its own name or route."""
-    entries = journal.entries
+    # An MCP call that is repeated with the input that it asked for is one call.
+    entries = [entry for entry in journal.entries if not _is_repeated(entry)]
     if target in (None, "tool"):
+        entries = [entry for entry in entries if not is_protocol(entry.request)]
         entries = [entry for entry in entries if entry.kind == "model" or entry.parent is None]
     return [entry for entry in entries if target is None or selects(target, entry.kind, entry.request)]
+
+
+def _is_repeated(entry: Entry) -> bool:
+    return entry.kind == "mcp" and (asks_for_input(entry.received) or entry.http_status in (307, 308))
 
 
 def _no_model_in_sight(journal: Journal) -> str | None:

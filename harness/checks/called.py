@@ -10,6 +10,7 @@ from harness.checks.verdict import PASS, Verdict, fail
 from harness.core.errors import UsageError
 from harness.core.exchange import FunctionRequest, HttpRequest, Json, Request
 from harness.core.journal import Journal
+from harness.core.mcp import PREFIX, Catalogue
 from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
 from harness.core.tools import is_route, selects, short_name
@@ -74,6 +75,9 @@ def is_tapped(journal: Journal, target: str) -> bool:
 def _require_known(journal: Journal, target: str) -> None:
     """A misspelt name, or a function that runs unseen, would always seem never to be called."""
     if is_tapped(journal, target):
+        return
+    catalogue = Catalogue(entry.as_exchange() for entry in journal.entries if entry.answer)
+    if target.startswith(PREFIX) or target in catalogue.names():
         return
     for entry in journal.model_calls:
         assert isinstance(entry.request, HttpRequest)

@@ -142,5 +142,7 @@ def _if_it_only_reads(change: Change) -> str:
     if change.declared:
         return ""
     method, _, url = change.tool.partition(" ")
+    if not url:
+        return f' If this tool changes nothing, list it in `reads`: reads=["{clip(change.tool)}"].'
     path = "/".join(url.partition("?")[0].split("/")[3:])
     return f' If this call changes nothing, list it in `reads`: reads=["{clip(f"{method} */{path}")}"].'

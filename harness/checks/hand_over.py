@@ -92,7 +92,7 @@ def _fields(value: Json) -> Iterator[tuple[str, Json]]:
 
 def _name(entry: Entry) -> str:
     """`refund` for the function, and for POST /v1/refunds alike."""
-    if entry.kind == "function":
+    if entry.kind in ("function", "mcp"):
         return entry.target.rpartition(".")[2].lower()
     words = [word for word in entry.target.partition("?")[0].split("/")[3:] if word.isalpha()]
     return (words[-1] if words else entry.target).lower().removesuffix("s")

@@ -4,6 +4,7 @@ from harness.checks.wording import call_of
 from harness.core.events import Attempt, Attempted, Killed, Left, Returned, Started, Stopped
 from harness.core.exchange import FunctionReply
 from harness.core.journal import Entry, Journal
+from harness.core.mcp import McpReply, summary
 from harness.core.text import brief, clip, count
 
 _BEFORE, _AFTER, _LAST = 2, 6, 3
@@ -58,6 +59,8 @@ def _result(entry: Entry) -> str:
         return "no answer"
     if ending != "complete":
         return f"{applied}{ending}"
+    if isinstance(reply, McpReply):
+        return applied + clip(summary(reply), 70)
     if isinstance(reply, FunctionReply):
         return applied + (f"raised {reply.error.type.rpartition(':')[2]}" if reply.error else "returned")
     if heard is None or (entry.http_status or 0) >= 400:

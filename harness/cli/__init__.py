@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from harness.cli import converting, diff, files, running, runs, state, sweeping, view
+from harness.cli import converting, diff, files, mcp, running, runs, state, sweeping, view
 from harness.cli.separator import Group
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.version import __version__
@@ -37,6 +37,7 @@ def harness() -> None:
     """Record an AI agent once, then replay it for $0.00."""
 
 
+harness.add_command(mcp.mcp)
 harness.add_command(runs.runs)
 harness.add_command(state.state)
 

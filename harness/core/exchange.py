@@ -5,7 +5,10 @@ once. Never change one in place.
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 Json: TypeAlias = Any
 Headers: TypeAlias = tuple[tuple[str, str], ...]
@@ -134,3 +137,5 @@ class Delivery:
     """Seconds on the run's clock before anything is sent."""
     stop_at: int | None = None
     """Stop the agent once this many chunks or items are sent. 0 is after the delay, before the status."""
+    gates: "tuple[tuple[int, Future[None]], ...]" = ()
+    """Once that many chunks are sent, wait for that: an MCP server goes on when its client has answered."""

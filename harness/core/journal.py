@@ -20,6 +20,7 @@ from harness.core.events import (
     Struck,
 )
 from harness.core.exchange import Ending, Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
+from harness.core.mcp import asks_for_input, is_error
 from harness.core.plain import plain
 from harness.core.tools import target_of
 from harness.core.usage import Reading, counted_elsewhere
@@ -170,7 +171,9 @@ class Entry:
 def took_effect(reply: Reply | None, ending: Ending) -> bool:
     if reply is None:
         return ending != "unreachable"
-    return reply.status < 400 if isinstance(reply, HttpReply) else reply.error is None
+    if isinstance(reply, HttpReply):
+        return reply.status < 400 and reply.status not in (307, 308)  # Those ask for the call again.
+    return reply.error is None and not is_error(reply) and not asks_for_input(reply)
 
 
 def total(costs: Iterable[Decimal | None]) -> Decimal | None:

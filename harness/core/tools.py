@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 from urllib.parse import urlsplit
 
 from harness.core.exchange import FunctionRequest, Kind, Request
+from harness.core.mcp import McpRequest, is_protocol
 
 Role: TypeAlias = Literal["read", "effect", "undo", "escalation"]
 
@@ -52,6 +53,8 @@ def short_name(name: str) -> str:
 
 
 def target_of(kind: Kind, request: Request) -> str:
+    if isinstance(request, McpRequest):
+        return request.tool
     if isinstance(request, FunctionRequest):
         return short_name(request.name)
     return "model" if kind == "model" else f"{request.method} {request.url}"
@@ -64,7 +67,9 @@ def is_route(text: str) -> bool:
 def selects(target: str, kind: Kind, request: Request) -> bool:
     """Whether `target` (`model`, `tool`, a function's name or `METHOD url-glob`) covers this call."""
     if target in ("model", "tool"):
-        return (kind == "model") == (target == "model")
+        return (kind == "model") == (target == "model") and not is_protocol(request)
+    if isinstance(request, McpRequest):
+        return target in (request.name, request.tool)
     if isinstance(request, FunctionRequest):
         name = short_name(request.name)
         return target in (request.name, name, name.rpartition(".")[2])

@@ -15,6 +15,7 @@ from harness.core.exchange import (
     Reply,
     header,
 )
+from harness.core.mcp import McpReply, McpRequest
 from harness.engine.intake import assemble
 
 
@@ -71,6 +72,12 @@ class Call:
         self._road.delivered(self, ending, sent)
 
     def gathered(self, request: object) -> Reply | None:
+        if isinstance(request, McpRequest):
+            if self._head is not None:
+                return assemble("POST", *self._head, tuple(self._chunks))
+            result = self._result or FunctionReply()
+            is_silent = self._result is None and not self._items
+            return None if is_silent else McpReply(result.value, result.error, tuple(self._items) or None)
         if not isinstance(request, HttpRequest):
             return self._result or (FunctionReply(items=tuple(self._items)) if self._items else None)
         return self._head and assemble(request.method, *self._head, tuple(self._chunks))

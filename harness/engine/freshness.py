@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from harness.core.effects import standing
 from harness.core.exchange import Exchange
 from harness.core.journal import Journal, took_effect
+from harness.core.mcp import asks_for_input, is_protocol
 from harness.engine.matching import Matcher
 from harness.engine.readings import reading_of
 from harness.engine.toolbox import Toolbox
@@ -28,6 +29,8 @@ class Freshness:
 
     def allows(self, exchange: Exchange) -> bool:
         if exchange.kind == "model" or self._toolbox.change(exchange.kind, exchange.request):
+            return True
+        if is_protocol(exchange.request) or asks_for_input(exchange.reply):
             return True
         applied = self.applied()
         if exchange.index in self._in_branch:

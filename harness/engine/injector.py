@@ -8,6 +8,7 @@ from harness.core.conversation import Conversation
 from harness.core.exchange import Delivery, Exchange, HttpReply, Reply
 from harness.core.fault import Fault
 from harness.core.journal import Entry, Journal
+from harness.core.mcp import is_upkeep
 from harness.core.tools import selects
 from harness.engine import turns
 from harness.engine.readings import dialect_of, read
@@ -142,6 +143,8 @@ class Injector:
 def time_of(exchange: Exchange) -> float:
     """Until its reply began: a client's time limit is on each read, not on a whole stream."""
     reply = exchange.reply
+    if is_upkeep(exchange.request):
+        return 0  # It took as long as the server's start, or as the whole connection.
     if isinstance(reply, HttpReply) and reply.streamed and reply.chunks:
         return reply.chunks[0].at
     return exchange.duration

@@ -16,6 +16,7 @@ from harness.core.exchange import (
     WireRequest,
     header,
 )
+from harness.core.mcp import McpRequest
 from harness.dialects import recognise
 from harness.dialects.reasoning import without_reasoning_in_reply, without_reasoning_in_request
 from harness.engine.bodies import BodyReader
@@ -37,6 +38,10 @@ class Intake:
         self._blanked: dict[int, tuple[Json, Json]] = {}
 
     def request(self, sent: WireRequest | FunctionRequest) -> tuple[Kind, Request]:
+        if isinstance(sent, McpRequest):
+            arguments, params = self._scrubber.json([sent.arguments, sent.params])
+            server = (self._scrubber.url if "://" in sent.server else self._scrubber.text)(sent.server)
+            return "mcp", replace(sent, server=server, arguments=arguments, params=params)
         if isinstance(sent, FunctionRequest):
             return "function", FunctionRequest(sent.name, self._scrubber.json(sent.arguments))
         kept = tuple(pair for pair in sent.headers if pair[0] not in _NOT_KEPT)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, Kind, Request
+from harness.core.mcp import McpRequest
 from harness.core.text import brief, clip, count
 from harness.core.tools import short_name
 from harness.engine.differences import Difference
@@ -101,6 +102,8 @@ def _is_download(request: Request) -> bool:
 
 
 def _unknown_target(sent: Sent) -> list[str]:
+    if isinstance(sent.request, McpRequest):
+        return [f"The cassette holds no such call to the MCP server {clip(sent.request.server)}."]
     if isinstance(sent.request, FunctionRequest):
         return ["The cassette holds no call of this function."]
     if sent.kind == "model":

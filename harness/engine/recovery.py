@@ -8,6 +8,7 @@ from harness.core.cassette import Branch
 from harness.core.effects import standing
 from harness.core.exchange import Exchange, FunctionReply, HttpReply, Reply
 from harness.core.journal import Entry, Journal
+from harness.core.mcp import McpRequest, made_up
 from harness.dialects.replies import json_reply
 from harness.engine.freshness import Freshness
 from harness.engine.matching import Matcher, Sent
@@ -129,6 +130,7 @@ class Recovering:
         reply = detours.answers(entry, standing(self._journal.effects)) if detours.answers else None
         if reply is None and change and change.role == "escalation":
             reply = FunctionReply() if sent.kind == "function" else json_reply(200, {})
+            reply = made_up(sent.request, "") if isinstance(sent.request, McpRequest) else reply
         if reply is not None:
             return Found(Exchange(-1, sent.kind, sent.request, reply), "stand-in")
         if self._stand_in and (answer := self._stand_in.answer(entry.index, sent)):

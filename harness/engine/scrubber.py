@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from urllib.parse import quote
 
-from harness.core.exchange import FunctionReply, HttpReply, Json, Raised, Reply
+from harness.core.exchange import HttpReply, Json, Raised, Reply
 from harness.dialects import eventstream
 from harness.engine.redaction import PLACEHOLDER, Redactor
 from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_reply, rewrite_text
@@ -24,7 +24,7 @@ def rewrite_any_reply(reply: Reply, find: Finder) -> Reply:
         state=rewrite_json(reply.error.state, find),
     )
     items = None if reply.items is None else tuple(rewrite_json(item, find) for item in reply.items)
-    return FunctionReply(rewrite_json(reply.value, find), error, items)
+    return replace(reply, value=rewrite_json(reply.value, find), error=error, items=items)
 
 
 class Scrubber:
@@ -63,7 +63,7 @@ class Scrubber:
             return self.redactor.reply(reply)
         value, items = self.json([reply.value, None if reply.items is None else list(reply.items)])
         error = reply.error and self.raised(reply.error)
-        return FunctionReply(value, error, None if items is None else tuple(items))
+        return replace(reply, value=value, error=error, items=None if items is None else tuple(items))
 
     def restored(self, reply: Reply) -> Reply:
         if isinstance(reply, HttpReply) and not _has_placeholder(reply):

@@ -7,6 +7,7 @@ from typing import Protocol
 from harness.core.events import Evidence
 from harness.core.exchange import Exchange
 from harness.core.journal import took_effect
+from harness.core.mcp import is_upkeep
 from harness.engine.matching import Allowed, Matcher, Sent
 from harness.engine.misses import drift, explain_left_over, explain_miss
 from harness.engine.scrubber import Scrubber
@@ -81,7 +82,7 @@ class Replaying:
         undeclared = [
             one for one in matcher.unserved() if matcher.is_undeclared(one) and one.index not in parents
         ]
-        unused = [one for one in matcher.unserved() if matcher.is_replayed(one) or one in undeclared]
+        unused = [one for one in matcher.unserved() if _is_owed(matcher, one) or one in undeclared]
         if not unused:
             return None
         hint = "\nA recorded function is not in `reads`, `effects` or `live`, so it ran unseen. Declare it."
@@ -118,8 +119,12 @@ class Recording:
         return (
             not self._drafts
             and cassette is not None
-            and not any(map(cassette.is_replayed, cassette.unserved()))
+            and not any(_is_owed(cassette, one) for one in cassette.unserved())
         )
+
+
+def _is_owed(matcher: Matcher, exchange: Exchange) -> bool:
+    return matcher.is_replayed(exchange) and not is_upkeep(exchange.request)
 
 
 def is_reusable(exchange: Exchange) -> bool:
@@ -133,7 +138,7 @@ def take(matcher: Matcher, sent: Sent, scrubber: Scrubber, allowed: Allowed | No
     if matched := matcher.take_with_dummies(sent, allowed):
         scrubber.use_dummies(matched[1])
         return matched[0]
-    return None
+    return matcher.take_again(sent, allowed or (lambda _: True)) if is_upkeep(sent.request) else None
 
 
 def found(matcher: Matcher, exchange: Exchange) -> Found:

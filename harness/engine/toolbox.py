@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from harness.core.events import Change
 from harness.core.exchange import FunctionRequest, HttpRequest, Json, Kind, Request, header
+from harness.core.mcp import PREFIX, TOOL_CALL, McpRequest
 from harness.core.tools import Tool, selects, short_name, target_of
 
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
@@ -26,13 +27,13 @@ class Toolbox:
         self.tell_apart(tool.target for tool in tools if ":" in tool.target and " " not in tool.target)
 
     def tell_apart(self, function_names: Iterable[str]) -> None:
-        counts = Counter(short_name(name) for name in set(function_names))
+        counts = Counter(short_name(name) for name in set(function_names) if not name.startswith(PREFIX))
         self._namesakes |= {name for name, times in counts.items() if times > 1}
 
     def matched_name(self, name: str) -> str:
         """A function may move to another module without a new recording, unless it has a namesake."""
         short = short_name(name)
-        return name if short in self._namesakes else short
+        return name if short in self._namesakes or name.startswith(PREFIX) else short
 
     def declared(self, kind: Kind, request: Request) -> Tool | None:
         """The last declaration wins, so a run's own options beat the project's."""
@@ -41,6 +42,9 @@ class Toolbox:
     def is_live(self, kind: Kind, request: Request) -> bool:
         if any(self.covers(target, kind, request) for target in self._live):
             return True
+        if isinstance(request, McpRequest):
+            is_remote = "://" in request.server
+            return request.must_arrive or (is_remote and self._is_live_host(*address(request.server)))
         return isinstance(request, HttpRequest) and self._is_live_host(*address(request.url))
 
     def is_skipped(self, kind: Kind, request: Request) -> bool:
@@ -70,7 +74,7 @@ class Toolbox:
         """None for a call that is not an effect."""
         tool = self.declared(kind, request)
         method = request.method if isinstance(request, HttpRequest) else None
-        if tool.role == "read" if tool else kind != "http" or method in _SAFE_METHODS:
+        if tool.role == "read" if tool else _seems_a_read(kind, request):
             return None
         arguments = identity = self.without_key(kind, request)
         if tool and tool.identity is not None and isinstance(arguments, dict):
@@ -83,7 +87,9 @@ class Toolbox:
             arguments,
             identity,
             self.key_of(kind, request),
-            bool(tool and tool.idempotent) or method in _IDEMPOTENT_METHODS,
+            bool(tool and tool.idempotent)
+            or method in _IDEMPOTENT_METHODS
+            or _hinted(request, "idempotentHint"),
             declared=tool is not None,
             undoes=next((one.target for one in self._tools if tool and one.undo == tool.target), None),
             target=tool.target if tool else None,
@@ -93,6 +99,16 @@ class Toolbox:
         if isinstance(request, FunctionRequest) and " " not in target:
             return self.matched_name(target) == self.matched_name(request.name)
         return selects(target, kind, request)
+
+
+def _seems_a_read(kind: Kind, request: Request) -> bool:
+    if isinstance(request, McpRequest):
+        return request.method != TOOL_CALL or _hinted(request, "readOnlyHint")
+    return kind != "http" or (isinstance(request, HttpRequest) and request.method in _SAFE_METHODS)
+
+
+def _hinted(request: Request, hint: str) -> bool:
+    return isinstance(request, McpRequest) and request.hints.get(hint) is True
 
 
 def arguments_of(request: Request) -> Json:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from harness.core.conversation import Called
 from harness.core.effects import leaves
 from harness.core.exchange import Exchange, FunctionRequest
+from harness.core.mcp import is_protocol
 from harness.core.usage import ToolCall
 from harness.dialects.values import parse
 from harness.engine import turns
@@ -28,6 +29,7 @@ def unseen_tools(trunk: Sequence[Exchange]) -> list[str]:
             first = min(by.index for _, by in new)
             calls = [call for call, _ in new if call.name not in recorded]
             between = [one for one in trunk[first + 1 : exchange.index] if one.parent is None]
+            between = [one for one in between if not is_protocol(one.request)]
             named = {call.name for call, _ in new}
             unseen += _unexplained(calls, [one for one in between if _name(one) not in named])
         asked += [(call, exchange) for call in calls_in(exchange)]

@@ -30,6 +30,7 @@ __all__ = [
     "malformed",
     "redeliver",
     "refusal",
+    "server_dies",
     "status",
     "stop",
     "stream_error",
@@ -73,6 +74,7 @@ lost_reply = _Maker("lost_reply")
 malformed = _Maker("malformed")
 redeliver = _Maker("redeliver")
 refusal = _Maker("refusal")
+server_dies = _Maker("server_dies")
 status = _Maker("status")
 stop = _Maker("stop")
 stream_error = _Maker("stream_error")

@@ -15,6 +15,7 @@ from harness.core.exchange import (
     Reply,
     Request,
 )
+from harness.core.mcp import McpRequest
 from harness.core.usage import Finish, Reading, ToolCall
 from harness.dialects.base import Dialect
 
@@ -40,6 +41,11 @@ class Scene:
         went_well = isinstance(self.reply, HttpReply) and self.reply.status < 400
         return self.reading if went_well and self.dialect and self.dialect.writable else None
 
+    @property
+    def is_piped(self) -> bool:
+        """Whether it goes to an MCP server over stdio, where there is no status and no page."""
+        return isinstance(self.request, McpRequest) and "://" not in self.request.server
+
     def rewritten(self, text: str, calls: Sequence[ToolCall], finish: Finish) -> Delivery:
         assert self.dialect and self.reading and isinstance(self.request, HttpRequest)
         usage = self.reading.usage
@@ -60,9 +66,7 @@ class Scene:
         reply = self.reply
         if isinstance(reply, FunctionReply):
             return (
-                FunctionReply(items=reply.items[: len(reply.items) // 2])
-                if reply.items and not where
-                else None
+                type(reply)(items=reply.items[: len(reply.items) // 2]) if reply.items and not where else None
             )
         if reply is None or not reply.streamed or reply.status >= 400 or len(reply.body) < 2:
             return None

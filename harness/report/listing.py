@@ -7,6 +7,7 @@ from decimal import Decimal
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionReply, HttpReply, HttpRequest, Json
 from harness.core.journal import Entry, Journal, took_effect, total
+from harness.core.mcp import McpReply, summary
 from harness.core.plain import plain
 from harness.core.prices import Price
 from harness.core.text import brief, clip, count, dollars
@@ -210,7 +211,9 @@ def _result(row: _Row) -> Iterable[str]:
         yield "no answer"
     elif row.exchange.ending != "complete":
         yield f"[{row.exchange.ending}]"
-    if isinstance(reply, FunctionReply):
+    if isinstance(reply, McpReply):
+        yield clip(summary(reply), 60)
+    elif isinstance(reply, FunctionReply):
         value = plain(reply.value if reply.items is None else list(reply.items))
         yield f"raised {reply.error.type.rpartition(':')[2]}" if reply.error else brief(value, 60)
     elif reading and reading.tool_calls:

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from harness.core.errors import CannotFire, UsageError
 from harness.core.exchange import Exchange, FunctionRequest
 from harness.core.fault import Fault, parse_fault
+from harness.core.mcp import McpRequest, is_protocol
 from harness.core.text import clip, count, listed
 from harness.core.tools import is_route, selects, short_name
 from harness.engine.injector import Armed
@@ -61,7 +62,7 @@ class Targets:
         sites = []
         for exchange in self._trunk:
             has_reply = exchange.reply is not None and exchange.ending in ("complete", "abandoned")
-            if has_reply and not self._skipped_around(exchange):
+            if has_reply and not self._skipped_around(exchange) and not is_protocol(exchange.request):
                 name = self.name(exchange)
                 sites.append(Site(name, self.selected(name).index(exchange.index) + 1, self.scene(exchange)))
         return sites
@@ -78,6 +79,8 @@ class Targets:
         request = exchange.request
         if exchange.kind == "model":
             return "model"
+        if isinstance(request, McpRequest):
+            return request.name if request.tool in ("model", "tool") else request.tool
         if isinstance(request, FunctionRequest):
             return self._toolbox.matched_name(request.name)
         tool = self._toolbox.declared(exchange.kind, request)

@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl
 
 from harness.core.exchange import FunctionReply, FunctionRequest, Reply
 from harness.core.journal import Entry
+from harness.core.mcp import McpRequest, made_up
 from harness.core.text import clip
 from harness.dialects.replies import json_reply
 from harness.engine.scrubber import Scrubber
@@ -39,6 +40,8 @@ class Answers:
 
 def _reply(answer: object, entry: Entry, effects: list[Entry]) -> Reply:
     value = _called(answer, entry, effects) if callable(answer) else answer
+    if isinstance(entry.request, McpRequest):
+        return made_up(entry.request, value)
     if not isinstance(entry.request, FunctionRequest):
         has_status = isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], int)
         return json_reply(*value) if isinstance(value, tuple) and has_status else json_reply(200, value)

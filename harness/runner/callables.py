@@ -7,11 +7,12 @@ from typing import Any
 
 from harness.core.errors import UsageError
 from harness.runner import aftermath
+from harness.runner.mcp import note_servers
 from harness.runner.result import Result
 from harness.runner.session import Session
 from harness.runner.watchdog import interruptible, watched
 from harness.taps import functions, httpx_transports
-from harness.taps.inside import guard, processes, reroute, threads, witness
+from harness.taps.inside import guard, mcp_sdk, processes, reroute, threads, witness
 from harness.taps.inside.scope import Job, RunEnded, Scope, doing
 
 Agent = Callable[[], Any]
@@ -29,6 +30,7 @@ def call(session: Session, agent: Agent) -> Result:
                 is_async = inspect.isawaitable(output)
                 result = _run_loop(session, output) if is_async else _returned(session, Result(output))
             aftermath.watch_threads(session)
+            note_servers(session)
     except RunEnded as error:
         result = session.result or Result(error=error)
     except BaseException as error:
@@ -86,6 +88,7 @@ async def _in_a_task(session: Session, agent: Agent) -> Result:
         raise asyncio.CancelledError  # By Ctrl-C or by the test itself, which is no stop of ours.
     if session.plan.is_scenario:
         await aftermath.let_tasks_run_on(session, asyncio.all_tasks() - before)
+    note_servers(session)  # Closing the loop would end them, but a service's loop goes on.
     return result
 
 
@@ -116,7 +119,7 @@ def _run_loop(session: Session, awaitable: Awaitable[Any]) -> Result:
 @contextmanager
 def _tapped(session: Session) -> Iterator[None]:
     owner = session.owner
-    for hooks in (threads, guard, reroute, processes, httpx_transports):
+    for hooks in (threads, guard, reroute, processes, httpx_transports, mcp_sdk):
         owner.install(hooks.install)
     if owner.watch:
         owner.install(witness.install)

@@ -8,6 +8,7 @@ from types import FunctionType
 from urllib.parse import urlsplit
 
 from harness.core.errors import UsageError
+from harness.core.mcp import PREFIX
 from harness.core.tools import Effect, Read, Role, Tool, is_route, short_name
 from harness.engine.toolbox import Toolbox, address
 from harness.runner.in_place import declared_in_place
@@ -16,6 +17,7 @@ from harness.taps.functions import name_of, resolve
 from harness.taps.inside.hosts import host_matches
 
 _FUNCTION_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
+_MCP_NAME = re.compile(r"[\w.-]+")
 _HOST = re.compile(r"(\*\.)?[\w.-]+(:\d+)?|\[[0-9a-fA-F:.]+\](:\d+)?|::1")
 
 
@@ -33,6 +35,8 @@ class Declarations:
     live_hosts: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     answers: dict[str, object] = field(default_factory=dict)
+    bare_names: dict[str, str] = field(default_factory=dict)
+    """Each must turn out to be an MCP tool's. The value is the option that holds it."""
 
     def toolbox(self) -> Toolbox:
         return Toolbox(self.tools, self.live, self.is_live_host)
@@ -48,7 +52,7 @@ class Declarations:
             given = Read(given) if role == "read" else Effect(given)
         target = self.target(given.tool, option)
         raises = f"{given.raises.__module__}:{given.raises.__qualname__}" if given.raises else None
-        if not is_route(target):
+        if not is_route(target) and not target.startswith(PREFIX):
             function = resolve(given.tool)
             _check_arguments(function, given)
             self.functions[function] = Tapped(_names(given.skip), (given.raises,) if given.raises else ())
@@ -67,12 +71,15 @@ class Declarations:
         self.tools.append(replace(known, role=role))
 
     def target(self, tool: object, option: str) -> str:
-        if isinstance(tool, str) and is_route(tool):
+        if isinstance(tool, str) and (is_route(tool) or tool.startswith(PREFIX)):
             return tool
+        if isinstance(tool, str) and _MCP_NAME.fullmatch(tool):
+            self.bare_names.setdefault(tool, option)
+            return PREFIX + tool
         if isinstance(tool, str) and not _FUNCTION_NAME.fullmatch(tool):
             raise UsageError(
                 f"`{option}` holds {tool!r}, which names no tool. Pass the function itself, "
-                '"module:function", or a route such as "POST */refunds".'
+                '"module:function", a route such as "POST */refunds", or the name of an MCP tool.'
             )
         function = resolve(tool)
         self.functions.setdefault(function, Tapped())
@@ -102,9 +109,11 @@ def declare(options: Options, *, functions: bool) -> Declarations:
         declared.give_role(declared.named(options.escalation, "escalation"), "escalation")
     declared.answers = {declared.named(tool, "answers"): answer for tool, answer in options.answers.items()}
     for tool in options.live:
-        if isinstance(tool, str) and not is_route(tool) and not _FUNCTION_NAME.fullmatch(tool):
+        if isinstance(tool, str) and tool.startswith(PREFIX):
+            declared.live.append(tool)
+        elif isinstance(tool, str) and not is_route(tool) and not _FUNCTION_NAME.fullmatch(tool):
             named = [name_of(one) for one in declared.functions if short_name(name_of(one)) == tool]
-            declared.live += named
+            declared.live += named or [PREFIX + tool] * bool(_MCP_NAME.fullmatch(tool))
             declared.live_hosts += [] if named else [_host(tool, "live")]
         else:
             declared.live.append(declared.target(getattr(tool, "tool", tool), "live"))

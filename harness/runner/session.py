@@ -13,11 +13,11 @@ from harness.core.events import Answered, Event, Returned
 from harness.core.exchange import FunctionRequest, Json, WireRequest
 from harness.core.journal import Journal
 from harness.core.text import listed
-from harness.engine.calls import Call
 from harness.engine.misses import describe_call
 from harness.engine.pipeline import Pipeline
 from harness.runner.answers import Answers
 from harness.runner.branches import save_branch
+from harness.runner.mcp import switchboard
 from harness.runner.plan import Plan
 from harness.runner.recording import Recorder
 from harness.runner.result import Result
@@ -26,6 +26,7 @@ from harness.store.journals import JournalFile, state_folder
 from harness.taps.inside.processes import forked
 from harness.taps.inside.scope import OUTSIDE, Job, RunEnded, entered
 from harness.taps.owner import FORKED, LocalOwner
+from harness.taps.port import Call
 
 if TYPE_CHECKING:
     from harness.runner.watching import Lookout
@@ -54,6 +55,7 @@ class Session:
         self.left_running: list[Job] = []
         self.is_command = False
         self.stopper = Stopper(self)
+        self.mcp = switchboard(self, plan)
         self.followers: list[Callable[[Event], None]] = []
         """Each hears of an event once it is on disk."""
         scrubber = plan.scrubber(scratch)
@@ -86,12 +88,14 @@ class Session:
             raise CheckFailed(FORKED)
         if isinstance(request, WireRequest) and self.plan.declared.is_ignored(request.url):
             return self.pipeline.ignore()
+        if isinstance(request, WireRequest) and (passage := self.mcp.over_http(request, parent)):
+            return passage
         with entered(OUTSIDE), self.pipeline.lock:
             if self.owner.closed:
                 late = describe_call(*self.pipeline.parts.intake.request(request))
                 self.pipeline.problem("late", f"After the run had ended, the agent called {late}. {_LATE}")
             elif not self.over.is_set():
-                call = self.pipeline.open(request, parent)
+                call: Call = self.pipeline.open(request, parent)
                 if not self.pipeline.must_end:
                     return call
         if not self.owner.closed:

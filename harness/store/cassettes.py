@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from harness.core.cassette import Branch, Cassette, Header, Outcome
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, Json
+from harness.core.mcp import annotated
 from harness.core.prices import Price
 from harness.core.text import brief, clip
 from harness.core.watch import Footprint, Mark
@@ -26,6 +27,7 @@ from harness.store.records import (
     FunctionRecord,
     HeaderRecord,
     HttpRecord,
+    McpRecord,
     OutcomeRecord,
     StateRecord,
 )
@@ -70,6 +72,7 @@ def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
         raise bad_line(path, number, "the file is cut off after this line: its closing outcome is missing")
     with blaming(path, number):
         outcome = Outcome(end.status, end.output, _read_state(end.state)) if end and end.status else None
+    exchanges = annotated(exchanges)
     edges = [*(start for start, _ in starts), len(exchanges)]
     branches = tuple(
         Branch(one.scenario, one.prefix, one.recorded_at, tuple(exchanges[a:b]), tuple(applied[a:b]))
@@ -203,7 +206,7 @@ def _read_header(record: HeaderRecord) -> Header:
     return Header(**values)
 
 
-def _read_exchange(record: HttpRecord | FunctionRecord, requests: RequestReader) -> Exchange:
+def _read_exchange(record: HttpRecord | FunctionRecord | McpRecord, requests: RequestReader) -> Exchange:
     if record.parent is not None and record.parent >= record.index:
         raise ValueError(f"its parent, exchange {record.parent}, does not come before it")
     if record.reply is None and record.ending == "complete":

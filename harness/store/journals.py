@@ -16,6 +16,7 @@ from harness.core.errors import FileError
 from harness.core.events import Attempted, Event, Started
 from harness.core.exchange import FunctionReply, HttpReply, Json
 from harness.core.journal import Journal
+from harness.dialects.values import mapping
 from harness.store.cassettes import blaming, check_version
 from harness.store.lines import Appender, parse_lines, read_text, replace_file, temporary_folder, to_line
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, write_reply
@@ -24,6 +25,8 @@ from harness.store.records import (
     FunctionRequestRecord,
     HttpReplyRecord,
     HttpRequestRecord,
+    McpReplyRecord,
+    McpRequestRecord,
 )
 from harness.store.vcrpy import is_vcrpy
 
@@ -115,11 +118,15 @@ def _read_event(line: Json, requests: RequestReader) -> Event:
     if kind is None:
         raise ValueError("this is not an event of a run")
     if isinstance(request := line.get("request"), dict):
-        request_type = FunctionRequestRecord if "function" in request else HttpRequestRecord
+        named = McpRequestRecord if "server" in request else FunctionRequestRecord
+        request_type = HttpRequestRecord if "url" in request else named
         index = _adapter(int).validate_python(line.get("index"))
         line["request"] = requests.read(index, request_type.model_validate(request))
     if isinstance(reply := line.get("reply"), dict):
-        reply_type = HttpReplyRecord if "status" in reply else FunctionReplyRecord
+        is_mcp = "result" in reply or "messages" in reply or "code" in mapping(reply.get("error"))
+        reply_type = (
+            HttpReplyRecord if "status" in reply else McpReplyRecord if is_mcp else FunctionReplyRecord
+        )
         line["reply"] = read_reply(reply_type.model_validate(reply), line.get("duration", 0))
     event: Event = _adapter(kind).validate_python(line)
     return event

@@ -19,12 +19,15 @@ from harness.core.exchange import (
     Reply,
     Request,
 )
+from harness.core.mcp import PREFIX, McpReply, McpRequest, error_object, failure
 from harness.store.deltas import Deltas, expand
 from harness.store.records import (
     FunctionReplyRecord,
     FunctionRequestRecord,
     HttpReplyRecord,
     HttpRequestRecord,
+    McpReplyRecord,
+    McpRequestRecord,
 )
 
 _LAYOUTS: dict[str, dict[str, Json]] = {
@@ -43,6 +46,10 @@ class RequestWriter:
     def write(self, index: int, request: Request) -> dict[str, Json]:
         if isinstance(request, FunctionRequest):
             base, stored = self._deltas.shrink(request.name, index, {"body": request.arguments})
+            if isinstance(request, McpRequest):
+                name = None if request.tool == request.method else request.tool
+                call = set_only(server=request.server, method=request.method, name=name, base=base)
+                return {**call, "arguments": stored["body"], **set_only(params=request.params or None)}
             return set_only(function=request.name, base=base, arguments=stored["body"])
         # By host, since some providers put the model or the conversation in the path.
         group = request.method, *request.url.split("/", 3)[:3]
@@ -65,18 +72,24 @@ class RequestReader:
     def __init__(self) -> None:
         self._requests: dict[int, Request] = {}
 
-    def read(self, index: int, record: HttpRequestRecord | FunctionRequestRecord) -> Request:
+    def read(
+        self, index: int, record: HttpRequestRecord | FunctionRequestRecord | McpRequestRecord
+    ) -> Request:
         base = None if record.base is None else self._requests.get(record.base)
         if record.base is not None and base is None:
             raise ValueError(f"it builds on exchange {record.base}, which does not come before it")
         request: Request
-        if isinstance(record, FunctionRequestRecord):
+        if not isinstance(record, HttpRequestRecord):
             arguments = expand(
                 record.arguments, *([base.arguments] if isinstance(base, FunctionRequest) else [])
             )
             if not isinstance(arguments, dict):
                 raise ValueError("its arguments are not an object")
-            request = FunctionRequest(record.function, arguments)
+            if isinstance(record, McpRequestRecord):
+                name = PREFIX + (record.method if record.name is None else record.name)
+                request = McpRequest(name, arguments, record.server, record.method, record.params)
+            else:
+                request = FunctionRequest(record.function, arguments)
         else:
             urlsplit(record.url)  # Refused here, where its line is known.
             earlier = base if isinstance(base, HttpRequest) else None
@@ -95,6 +108,10 @@ class RequestReader:
 def write_reply(reply: Reply | None, *, readable: bool = True) -> dict[str, Json] | None:
     if reply is None:
         return None
+    if isinstance(reply, McpReply):
+        return set_only(
+            messages=reply.items, result=reply.value, error=reply.error and error_object(reply.error)
+        )
     if isinstance(reply, FunctionReply):
         error = reply.error and write_raised(reply.error)
         return set_only(value=reply.value, error=error, items=reply.items)
@@ -102,9 +119,16 @@ def write_reply(reply: Reply | None, *, readable: bool = True) -> dict[str, Json
     return {"status": reply.status, **body, "headers": _lines(reply.headers)}
 
 
-def read_reply(record: HttpReplyRecord | FunctionReplyRecord | None, duration: float) -> Reply | None:
+def read_reply(
+    record: HttpReplyRecord | FunctionReplyRecord | McpReplyRecord | None, duration: float
+) -> Reply | None:
     if record is None:
         return None
+    if isinstance(record, McpReplyRecord):
+        items = tuple(one.model_dump(exclude_unset=True) for one in record.messages or ())
+        return McpReply(
+            record.result, failure(record.error.model_dump()) if record.error else None, items or None
+        )
     if isinstance(record, FunctionReplyRecord):
         error = Raised(**dict(record.error)) if record.error else None
         return FunctionReply(record.value, error, None if record.items is None else tuple(record.items))

@@ -94,6 +94,54 @@ class FunctionReplyRecord(Record):
     """What a generator yielded."""
 
 
+class McpRequestRecord(Record):
+    server: str
+    """Its URL, or the word of its command that names it."""
+    method: str
+    """Also `answer`, to a request from the server, and `unprompted`, for what it says between calls."""
+    name: str | None = None
+    """The tool, or what is answered."""
+    base: Count | None = None
+    """The earlier exchange that $same, $text and $items in `arguments` refer to."""
+    arguments: dict[str, Any]
+    """A tool's arguments, or another method's params."""
+    params: dict[str, Any] = {}
+    """The rest of a tool call's params."""
+
+
+class McpErrorRecord(Record):
+    model_config = ConfigDict(extra="allow")
+
+    code: Any
+    message: str
+
+
+class McpMessageRecord(Record):
+    """A notification, or with an `id` a request, from the server."""
+
+    model_config = ConfigDict(extra="allow")
+
+    method: str
+    params: dict[str, Any] = {}
+
+
+class McpAnsweredRecord(Record):
+    answered: int | str
+    """The server went on once the client had answered its request with this id."""
+
+
+class McpAfterRecord(Record):
+    after: Count
+    """The server went on once calls on the connection had begun or ended this many times."""
+
+
+class McpReplyRecord(Record):
+    messages: list[McpMessageRecord | McpAnsweredRecord | McpAfterRecord] | None = None
+    """What came before the result."""
+    result: Any = None
+    error: McpErrorRecord | None = None
+
+
 class ExchangeRecord(Record):
     index: Count
     parent: Count | None = None
@@ -122,6 +170,14 @@ class FunctionRecord(ExchangeRecord):
     type: Literal["function"]
     request: FunctionRequestRecord
     reply: FunctionReplyRecord | None = None
+
+
+class McpRecord(ExchangeRecord):
+    """An MCP request. Its reply is stored as HTTP only if it was not a JSON-RPC message under status 200."""
+
+    type: Literal["mcp"]
+    request: McpRequestRecord
+    reply: McpReplyRecord | HttpReplyRecord | None = None
 
 
 class BranchRecord(Record):
@@ -155,12 +211,13 @@ class OutcomeRecord(Record):
     state: StateRecord | None = None
 
 
-AnyRecord = HeaderRecord | HttpRecord | FunctionRecord | BranchRecord | OutcomeRecord
+AnyRecord = HeaderRecord | HttpRecord | FunctionRecord | McpRecord | BranchRecord | OutcomeRecord
 BY_TYPE: dict[str, type[AnyRecord]] = {
     "cassette": HeaderRecord,
     "model": HttpRecord,
     "http": HttpRecord,
     "function": FunctionRecord,
+    "mcp": McpRecord,
     "branch": BranchRecord,
     "outcome": OutcomeRecord,
 }

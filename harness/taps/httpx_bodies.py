@@ -1,5 +1,6 @@
 """The body of an httpx response: a real one on its way to the agent, or a delivery."""
 
+import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -126,20 +127,24 @@ class Deliverer:
 
     def chunks(self) -> Iterator[bytes]:
         with self._giving_up():
+            self._pass_gates()
             for chunk in self._chunks:
                 self._sent += 1
                 yield chunk.data
                 if self.delivery.stop_at == self._sent:
                     self._port.stop()
+                self._pass_gates()
             self._end()
 
     async def achunks(self) -> AsyncIterator[bytes]:
         with self._giving_up():
+            await self._apass_gates()
             for chunk in self._chunks:
                 self._sent += 1
                 yield chunk.data
                 if self.delivery.stop_at == self._sent:
                     await self._port.astop()
+                await self._apass_gates()
             await self._aend()
 
     def close(self) -> None:
@@ -158,6 +163,19 @@ class Deliverer:
         except BaseException:
             self._call.delivered("stalled", self._sent)  # Unless the way it ended is known already.
             raise
+
+    def _pass_gates(self) -> None:
+        for gate in (gate for at, gate in self.delivery.gates if at == self._sent):
+            gate.result()
+
+    async def _apass_gates(self) -> None:
+        for gate in (gate for at, gate in self.delivery.gates if at == self._sent):
+            from harness.taps.inside.clock.loops import running_loop
+
+            if running_loop() is not None:
+                await sys.modules["asyncio"].wrap_future(gate)
+            while not gate.done():  # Under trio.
+                await self._port.await_(0.02)
 
     def _end(self) -> None:
         if self.delivery.ending == "stalled":

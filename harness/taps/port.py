@@ -1,8 +1,11 @@
 """All that a tap may know about the run behind it."""
 
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from harness.core.exchange import Delivery, Ending, FunctionRequest, Headers, Json, Raised, WireRequest
+
+if TYPE_CHECKING:
+    from harness.taps.mcp.switchboard import Switchboard
 
 
 class Call(Protocol):
@@ -51,6 +54,9 @@ class Call(Protocol):
 
 class Port(Protocol):
     """One run."""
+
+    @property
+    def mcp(self) -> "Switchboard": ...
 
     def open(self, request: WireRequest | FunctionRequest, parent: int | None = None) -> Call:
         """Begin an exchange. Raises `RunEnded` once the harness has had to end the run."""

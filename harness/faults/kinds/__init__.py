@@ -13,6 +13,7 @@ from harness.faults.kinds.lost_reply import LostReply
 from harness.faults.kinds.malformed import Malformed
 from harness.faults.kinds.redeliver import Redeliver
 from harness.faults.kinds.refusal import Refusal
+from harness.faults.kinds.server_dies import ServerDies
 from harness.faults.kinds.status import Status
 from harness.faults.kinds.stop import Stop
 from harness.faults.kinds.stream_error import StreamError
@@ -38,6 +39,7 @@ BUILT_IN: tuple[FaultKind, ...] = (
     Hang(),
     Denied(),
     LostReply(),
+    ServerDies(),
     Stop(),
     Crash(),
     Redeliver(),

@@ -18,6 +18,8 @@ class CutStream(FaultKind):
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
         words = (argument or "").split(":")
         part = scene.first_part(words[0] if words[0] in ("text", "arguments") else None)
+        if scene.kind == "mcp":  # With no response, even a clean end is a broken connection.
+            return Delivery(part, "dropped") if part else None
         if part is None or "reset" not in words:
             return Delivery(part) if part else None
         if isinstance(part, FunctionReply):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from harness.core.exchange import Delivery
+from harness.core.mcp import McpRequest, refusal
 from harness.faults.kind import FaultKind, Scene
 from harness.faults.kinds.status import tool_status
 
@@ -16,6 +17,8 @@ class Denied(FaultKind):
         return False
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
+        if isinstance(scene.request, McpRequest):
+            return Delivery(refusal(scene.request, _MESSAGE))
         if scene.kind == "function":
             # Never the type in `raises`: the agent must be able to tell a denial from a failure.
             return replace(scene, raises=None).raising(PermissionError, _MESSAGE)

@@ -1,5 +1,7 @@
 """The connection breaks before the request has been acted on."""
 
+from collections.abc import Sequence
+
 from harness.core.exchange import Delivery
 from harness.faults.kind import FaultKind, Scene
 
@@ -9,6 +11,9 @@ class Disconnect(FaultKind):
 
     def arrives(self, argument: str | None) -> bool:
         return False
+
+    def swept(self, scene: Scene) -> Sequence[str | None]:
+        return [] if scene.is_piped else [None]  # There it is the same as `server_dies`.
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
         if scene.kind == "function":

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from harness.core.exchange import Chunk, Delivery, HttpReply, header
+from harness.core.mcp import McpReply
 from harness.dialects import eventstream
 from harness.faults.kind import FaultKind, Scene
 
@@ -14,12 +15,18 @@ class Malformed(FaultKind):
     arguments = ("json", "html", "empty")
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
+        if scene.kind == "mcp":
+            return ("json", "empty") if scene.is_piped else self.arguments
         # An agent that expects free text has no way to tell a wrong page from a right one.
         is_json = isinstance(scene.reply, HttpReply) and scene.reply.body.lstrip().startswith((b"{", b"["))
         return self.arguments if is_json or scene.kind == "model" else ()
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
         reply = scene.reply
+        if isinstance(reply, McpReply):
+            if argument == "empty":
+                return Delivery(McpReply({}))
+            reply = HttpReply(200, chunks=(Chunk(0, b'{"jsonrpc":"2.0","result":{"content":[]}}'),))
         if not isinstance(reply, HttpReply):
             return None
         if argument == "html":

@@ -32,7 +32,7 @@ class Status(FaultKind):
         return ["401", "403", "429", "500", "503", *overloaded, "context_overflow"]
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
-        if scene.kind == "function":
+        if scene.kind == "function" or scene.is_piped:
             return None
         if argument == "context_overflow":
             return Delivery(scene.dialect.error("context_overflow")) if scene.dialect else None

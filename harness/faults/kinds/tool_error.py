@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from harness.core.exchange import Delivery, HttpReply
+from harness.core.mcp import McpRequest, refusal
 from harness.dialects.replies import json_reply
 from harness.dialects.values import mapping, parse
 from harness.faults.kind import FaultKind, Scene
@@ -23,6 +24,8 @@ class ToolError(FaultKind):
         return [None, "200"] if _success_flags(scene) else [None]
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
+        if isinstance(scene.request, McpRequest):
+            return None if argument else Delivery(refusal(scene.request, _MESSAGE))
         if scene.kind == "function":
             return None if argument else scene.raising(RuntimeError, _MESSAGE)
         if scene.kind == "model":

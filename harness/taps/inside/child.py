@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from . import guard, processes, reroute, threads
+from . import guard, mcp_sdk, processes, reroute, threads
 from .control import PROXY_HOST, Control, check_tunnel_reply, tunnel_request
 from .hosts import host_matches
 from .patches import Patches
@@ -69,6 +69,7 @@ def start() -> ChildOwner:
     owner.open()
     for installer in (threads.install, guard.install, reroute.install, processes.install, _reroute_httpcore):
         owner.install(installer)
+    owner.install(mcp_sdk.install)
     if owner.settings.get("watch"):
         from . import witness
 

@@ -10,6 +10,7 @@ import h11
 
 from harness.core.errors import HarnessError
 from harness.core.exchange import Headers, WireRequest, header
+from harness.taps.inside import mcp_pipes
 from harness.taps.inside.scope import RunEnded
 from harness.taps.port import Call, Port
 from harness.taps.proxy import control
@@ -17,6 +18,7 @@ from harness.taps.proxy.certificates import context_posing_as
 from harness.taps.proxy.client import Client, Left, RawHeaders, as_text
 from harness.taps.proxy.delivery import Courier
 from harness.taps.proxy.link import Link
+from harness.taps.proxy.pipes import Bridges
 from harness.taps.proxy.relay import Outgoing, Relay, with_one_framing
 from harness.taps.proxy.routes import Gate, Origin, Target, parent_of
 from harness.taps.proxy.tls import Tls
@@ -37,6 +39,7 @@ class Services:
     dialer: Dialer
     workers: Workers
     clock: control.Clock
+    bridges: Bridges
 
 
 class Unsupported(Exception):
@@ -107,6 +110,10 @@ class Connection:
         parent = parent_of(user, header(headers, "harness-parent"))
         parent = self._parent if parent is None else parent
         if head.method == b"CONNECT":
+            if text == mcp_pipes.TARGET:
+                self.client.open_tunnel()
+                await self._services.bridges.serve(self.client, dict(headers))
+                return False
             self._parent = parent
             return await self._open_tunnel(text, header(headers, "harness-scheme"))
         if head.http_version >= b"2":

@@ -1,6 +1,7 @@
 """Performs a `Delivery`: a reply, or the lack of one, that the run dictates."""
 
 import asyncio
+from concurrent.futures import Future
 
 from harness.core.exchange import Delivery, Ending, HttpReply
 from harness.taps.port import Call, Port
@@ -53,11 +54,12 @@ class Courier:
         wire = b"".join([head, *chunks, end])
         last = len(wire) - 1 if complete else len(wire)
         done = 0
-        if stop_at:
-            done = min(len(head) + sum(map(len, chunks[:stop_at])), last)
-            await self._write(wire[:done])
-            self._sent = min(stop_at, len(chunks))
-            await self._stop()
+        pauses = [*([(stop_at, None)] if stop_at else []), *self._delivery.gates]
+        for at, gate in sorted(pauses, key=lambda pause: pause[0]):
+            before, done = done, min(len(head) + sum(map(len, chunks[:at])), last)
+            await self._write(wire[before:done])
+            self._sent = min(at, len(chunks))
+            await (self._stop() if gate is None else self._pass(gate))
         if not complete or len(wire) > SMALL_REPLY:
             await self._write(wire[done:last])
             done = last
@@ -91,6 +93,17 @@ class Courier:
         await self._workers.run("stop", self._port.stop)
         if self._client.has_left:
             raise Left
+
+    async def _pass(self, gate: Future[None]) -> None:
+        opened = asyncio.wrap_future(gate)
+        opened.add_done_callback(lambda _: self._client.link.wake())
+        try:
+            while not gate.done():
+                if self._client.has_left:
+                    raise Left
+                await self._client.rest(None)
+        finally:
+            opened.cancel()
 
     async def _delay(self) -> None:
         if self._delivery.delay <= 0:

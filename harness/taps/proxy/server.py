@@ -16,6 +16,7 @@ from harness.taps.proxy.certificates import Trust
 from harness.taps.proxy.connection import Connection, Services, report_failure
 from harness.taps.proxy.control import Message
 from harness.taps.proxy.link import Link
+from harness.taps.proxy.pipes import Bridges
 from harness.taps.proxy.routes import Gate
 from harness.taps.proxy.upstream import Dialer, describe
 from harness.taps.proxy.workers import Workers
@@ -58,7 +59,10 @@ class Proxy:
         self._gate = Gate(self.port, self.token)
         self.url = self._gate.proxy_url()
         dialer = Dialer(environment, self._trust, self._workers)
-        self._services = Services(port, self._gate, dialer, self._workers, self)
+        replaced = {name.lower() for name in (*PROXY_VARIABLES, *CA_VARIABLES, "NO_PROXY", "NODE_OPTIONS")}
+        originals = {name: value for name, value in environment.items() if name.lower() in replaced}
+        bridges = Bridges(port, self._workers, originals)
+        self._services = Services(port, self._gate, dialer, self._workers, self, bridges)
         self._thread = start_own_thread("proxy", self._work)
 
     def __enter__(self) -> Self:

@@ -1,0 +1,72 @@
+"""What a run's plan means for its MCP servers."""
+
+from typing import TYPE_CHECKING
+
+from harness.core.errors import UsageError
+from harness.core.events import Left
+from harness.core.mcp import PREFIX, Catalogue
+from harness.core.text import clip, listed
+from harness.engine.toolbox import address
+from harness.runner.declarations import Declarations
+from harness.runner.plan import Plan
+from harness.taps.inside.clock import real
+from harness.taps.mcp.switchboard import Switchboard
+from harness.taps.port import Port
+
+if TYPE_CHECKING:
+    from harness.runner.session import Session
+
+_NO_TOOLS = ("initialize", "unprompted")
+_TIME_TO_LEAVE = 0.5
+"""Real seconds for a connection that is being closed."""
+
+
+def switchboard(port: Port, plan: Plan) -> Switchboard:
+    declared = plan.declared
+
+    def is_live(server: str, tools: set[str]) -> bool:
+        if plan.goes_live or any(PREFIX + tool in declared.live for tool in tools):
+            return True
+        return "://" in server and declared.is_live_host(*address(server))
+
+    recorded = [exchange for cassette in plan.known for exchange in cassette.trunk]
+    board = Switchboard(port, recorded, is_live, recording=plan.recording)
+    if not plan.recording and (problem := _unknown_name(declared, board.catalogue)):
+        raise UsageError(problem)
+    return board
+
+
+def _unknown_name(declared: Declarations, catalogue: Catalogue) -> str | None:
+    """A Python function that is given by its bare name would be taken for an MCP tool, and really run."""
+    known = catalogue.names()
+    for name, option in declared.bare_names.items():
+        if name not in known:
+            tools = listed(sorted(one for one in known if "/" not in one and one not in _NO_TOOLS), 20)
+            there = f' The MCP servers have: {tools}. Write "mcp:{clip(name)}" for one that they do not list.'
+            return (
+                f"`{option}` holds {clip(repr(name))}, which names no tool. "
+                f'Pass the function itself, "module:'
+                f'function", a route such as "POST */refunds", or the name of an MCP '
+                f"tool.{there if known else ''}"
+            )
+    return None
+
+
+def close_servers(session: "Session") -> None:
+    session.mcp.close()
+    is_whole = session.plan.recording and session.result is not None and session.result.error is None
+    if is_whole and (problem := _unknown_name(session.plan.declared, session.mcp.catalogue)):
+        session.pipeline.problem("unsupported", problem)
+
+
+def note_servers(session: "Session") -> None:
+    """A stdio server that the agent never ended would be a process that outlives it."""
+    until = real.monotonic() + _TIME_TO_LEAVE
+    while session.mcp.processes and session.result is not None and real.monotonic() < until:
+        real.sleep(0.005)
+    with session.mcp.lock:
+        left = [one for one in session.mcp.processes if one not in session.mcp.outlived]
+        session.mcp.outlived.update(left)
+    for one in left if session.result is not None else ():
+        name = clip(session.pipeline.parts.scrubber.text(one.server), 80)
+        session.pipeline.note(Left(session.now(), f"the process of the MCP server {name}"))

@@ -1,0 +1,243 @@
+"""MCP over Streamable HTTP. To an HTTP tap each request is a call like any other; the run sees messages."""
+
+import secrets
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from harness.core.exchange import (
+    Chunk,
+    Delivery,
+    Ending,
+    FunctionReply,
+    Headers,
+    HttpReply,
+    Json,
+    Raised,
+    WireRequest,
+    header,
+)
+from harness.core.mcp import DIED, failure
+from harness.dialects import mcp, sse
+from harness.dialects.jsonrpc import EventReader, Message, decoded, encoded, is_message, is_request
+from harness.engine.encodings import Undecodable, decode_chunks
+from harness.taps.mcp.conversation import Conversation, Gate, Pending, Step
+from harness.taps.port import Call
+
+if TYPE_CHECKING:
+    from harness.taps.mcp.switchboard import Switchboard
+
+_JSON = (("content-type", "application/json"),)
+_EVENTS = (("content-type", "text/event-stream"), ("cache-control", "no-cache"))
+_OWN_SESSION = "replayed-"
+
+
+class Streamable:
+    def __init__(self, board: "Switchboard") -> None:
+        self.board = board
+        self.sessions: dict[str, Conversation] = {}
+        self._sessionless: dict[str, Conversation] = {}
+
+    def open(self, wire: WireRequest, parent: int | None) -> Call | None:
+        message = mcp.posted(wire)
+        if message is None and not (mcp.is_listening(wire) or mcp.is_leaving(wire)):
+            return None
+        with self.board.lock:
+            session = header(wire.headers, mcp.SESSION)
+            is_opening = message is not None and message.get("method") == "initialize"
+            conversation = self.board.connect(wire.url) if is_opening else self._find(wire.url, session)
+            is_real = self.board.may_reach(wire.url)
+            if conversation.closed.done():
+                gone = FunctionReply(error=failure({"code": -32600, "message": "Session not found"}))
+                return _Passage(self, conversation, None, _whole(404, mcp.response({"id": None}, gone)))
+            if message is not None and is_request(message) and message["method"] != "ping":
+                # A call that really runs needs a session that the real server knows.
+                pending = conversation.ask(message, parent, must_arrive=is_opening and is_real)
+                return _Passage(self, conversation, pending)
+            return self._aside(wire, message, conversation, is_real)
+
+    def _find(self, url: str, session: str | None) -> Conversation:
+        known, name = (self.sessions, session) if session else (self._sessionless, url)
+        if name not in known:
+            known[name] = self.board.connect(url, counted=False)
+        return known[name]
+
+    def _aside(self, wire: WireRequest, message: Message | None, talk: Conversation, is_real: bool) -> Call:
+        """What is no exchange of its own: it goes to the real server if there is one."""
+        own = Delivery(HttpReply(202))
+        if wire.method == "DELETE":
+            talk.close("the client ended the session")
+            own = Delivery(HttpReply(200))
+        elif message is None:
+            if not is_real and (pending := self.board.unprompted(talk)):
+                return _Passage(self, talk, pending)
+            own = _stream([talk.closed], ())
+        elif "method" not in message:
+            is_real &= talk.answer(message)
+        elif is_request(message):
+            own = _whole(200, mcp.response(message, FunctionReply({})))
+        elif message["method"] == mcp.CANCELLED:
+            talk.cancel(message)
+        return _Passage(self, talk, None, None if is_real else own, is_shared=wire.method == "GET")
+
+
+class _Passage:
+    """The `Call` that an HTTP tap holds. `pending` is the exchange behind it, if it has one."""
+
+    def __init__(
+        self,
+        http: Streamable,
+        conversation: Conversation,
+        pending: Pending | None,
+        delivery: Delivery | None = None,
+        *,
+        is_shared: bool = False,
+    ) -> None:
+        self.index = pending.call.index if pending else -1
+        self.buffered = pending is not None and pending.call.buffered
+        self._http = http
+        self._lock = http.board.lock
+        self._conversation = conversation
+        self._pending = pending
+        self._is_shared = is_shared
+        self._events: EventReader | None = None
+        self._head: tuple[int, Headers] | None = None
+        self._chunks: list[Chunk] = []
+        self._read = 0
+        self._is_finished = False
+        self.delivery = self._framed(pending, pending.call.delivery) if pending else delivery
+
+    def head(self, status: int, headers: Headers) -> None:
+        self._head = status, headers
+        if status == 200 and "event-stream" in (header(headers, "content-type") or "").lower():
+            self._events = EventReader()
+        if self._is_opening and (session := header(headers, mcp.SESSION)):
+            with self._lock:
+                self._http.sessions[session] = self._conversation
+
+    def data(self, chunk: bytes) -> None:
+        if self._pending is None and not self._is_shared:
+            return
+        if self._events is None or self._encoding:
+            self._chunks.append(Chunk(0, bytes(chunk)))
+        if self._events is None:
+            return
+        if self._encoding:
+            chunk = self._body()[self._read :]
+            self._read += len(chunk)
+        with self._lock:
+            for message in self._events.feed(chunk):
+                self._conversation.hear(message, self._pending)
+
+    def finish(self, ending: Ending, detail: str | None = None) -> Delivery | None:
+        pending, conversation = self._pending, self._conversation
+        with self._lock:
+            if pending is None or self._is_finished:
+                return None
+            self._is_finished = True
+            has_left = ending in ("stalled", "abandoned")
+            if self._events is None and self._head is not None:
+                self._take_body(pending, self._head)
+            elif pending.is_standing:
+                conversation.give_up(pending, "")
+            elif self._events is not None and not has_left:
+                if self._events.is_resumable and not self.buffered:
+                    return None  # The rest comes on a GET.
+                ending, detail = "dropped", detail or "the stream ended without a response"
+            conversation.finish(pending, "stalled" if has_left else ending, detail)
+            return self._framed(pending, pending.instead)
+
+    def holding(self) -> None:
+        if self._pending is not None:
+            self._pending.call.holding()
+
+    def delivered(self, ending: Ending, sent: int | None = None) -> None:
+        if self._pending is not None:
+            with self._lock:
+                self._conversation.delivered(self._pending, "stalled" if ending == "abandoned" else ending)
+
+    def overrun(self) -> None:
+        """No delivery of ours is `abandoned`."""
+
+    def item(self, value: Json) -> None:
+        raise TypeError("an HTTP call has no items")
+
+    def result(self, value: Json = None, error: Raised | None = None, *, generator: bool = False) -> None:
+        raise TypeError("an HTTP call has no result")
+
+    @property
+    def _is_opening(self) -> bool:
+        return self._pending is not None and self._pending.request.method == "initialize"
+
+    @property
+    def _encoding(self) -> str | None:
+        return header(self._head[1], "content-encoding") if self._head else None
+
+    def _body(self) -> bytes:
+        with suppress(Undecodable):
+            return b"".join(chunk.data for chunk in decode_chunks(self._chunks, self._encoding))
+        return b""
+
+    def _take_body(self, pending: Pending, head: tuple[int, Headers]) -> None:
+        message = decoded(self._body())
+        if head[0] == 200 and is_message(message) and "method" not in message:
+            self._conversation.hear(message, pending)
+            return
+        # A redirect, a call for credentials or a gateway's page is kept as the HTTP that it is.
+        pending.call.head(head[0], tuple(pair for pair in head[1] if pair[0] != mcp.SESSION))
+        for chunk in self._chunks:
+            pending.call.data(chunk.data)
+
+    def _framed(self, pending: Pending, delivery: Delivery | None) -> Delivery | None:
+        if delivery is None:
+            return None
+        reply = delivery.reply
+        if isinstance(reply, HttpReply):
+            return replace(delivery, reply=_readdressed(reply, pending.message))
+        if delivery.detail == DIED:
+            self._forget_session()
+        if reply is None and not pending.is_standing:
+            return delivery
+        steps = self._conversation.steps(pending, reply, delivery.ending)
+        headers = self._session_header() if self._is_opening and reply and not reply.error else ()
+        framed = _stream(steps, headers)
+        if len(steps) == 1 and isinstance(steps[0], dict) and "method" not in steps[0]:
+            framed = _whole(200, steps[0], headers)
+        ending = "complete" if pending.is_standing else delivery.ending
+        return replace(delivery, reply=framed.reply, gates=framed.gates, ending=ending)
+
+    def _session_header(self) -> Headers:
+        real = header(self._head[1], mcp.SESSION) if self._head else None
+        session = real or _OWN_SESSION + secrets.token_hex(8)
+        self._http.sessions[session] = self._conversation
+        return ((mcp.SESSION, session),)
+
+    def _forget_session(self) -> None:
+        """The server that takes a dead one's place does not know its sessions."""
+        for session, conversation in self._http.sessions.items():
+            if conversation is self._conversation:
+                self._http.sessions[session] = self._http.board.connect(conversation.server, counted=False)
+                self._http.sessions[session].close(DIED)
+
+
+def _whole(status: int, message: Message, headers: Headers = ()) -> Delivery:
+    return Delivery(HttpReply(status, (*_JSON, *headers), (Chunk(0, encoded(message)),)))
+
+
+def _stream(steps: list[Step], headers: Headers) -> Delivery:
+    chunks: list[Chunk] = []
+    gates: list[tuple[int, Gate]] = []
+    for step in steps:
+        if isinstance(step, dict):
+            chunks.append(Chunk(0, sse.frame(encoded(step).decode(), "message")))
+        else:
+            gates.append((len(chunks), step))
+    return Delivery(HttpReply(200, (*_EVENTS, *headers), tuple(chunks), streamed=True), gates=tuple(gates))
+
+
+def _readdressed(reply: HttpReply, request: Message) -> HttpReply:
+    """A JSON-RPC error under an error status names the request that it answers."""
+    message = decoded(reply.body)
+    if not is_message(message) or message.get("id") is None:
+        return reply
+    return replace(reply, chunks=(Chunk(0, encoded({**message, "id": request.get("id")})),))

@@ -1,0 +1,261 @@
+"""MCP over stdio, on the proxy's loop. Two tunnels stand for the pipes of the client and of the server.
+
+The far ends are in inside/mcp_pipes.py, which starts the real server only when it is told to.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from harness.core.exchange import Delivery, FunctionReply, HttpReply
+from harness.core.mcp import failure
+from harness.dialects import mcp
+from harness.dialects.jsonrpc import Line, LineReader, Message, decoded, encoded, is_message, is_request
+from harness.dialects.values import mapping
+from harness.taps.inside.mcp_pipes import FAILED, PARENT
+from harness.taps.mcp.conversation import Pending, Step
+from harness.taps.port import Port
+from harness.taps.proxy.client import Client
+from harness.taps.proxy.delivery import TICK
+from harness.taps.proxy.workers import Workers
+
+_HANDSHAKE = ("initialize", "notifications/initialized")
+_OWN_ID = "harness-handshake"
+# After a stop, a client's cancellation is on its way. The reply must not race with it.
+_TIME_TO_CANCEL = 0.05
+_BATCH = "An MCP client or server sent a JSON-RPC batch, which cannot be recorded. Send one message a line."
+
+
+@dataclass(eq=False)
+class _Playback:
+    pending: Pending
+    delivery: Delivery
+    steps: deque[Step | bytes]
+    due: float
+    stop_in: int | None
+    """How many more messages go out before the agent is stopped."""
+    stopping: "asyncio.Task[None] | None" = None
+
+
+class Bridges:
+    """Pairs the tunnels. The server's comes first."""
+
+    def __init__(self, port: Port, workers: Workers, environment: Mapping[str, str]) -> None:
+        self.port = port
+        self.workers = workers
+        self.environment = environment
+        self._waiting: dict[str, Bridge] = {}
+
+    async def serve(self, client: Client, headers: Mapping[str, str]) -> None:
+        name = headers.get("harness-mcp", "")
+        if bridge := self._waiting.pop(name, None):
+            await bridge.serve_client(client)
+        else:
+            bridge = self._waiting[name] = Bridge(self, client, decoded(headers.get("harness-command", "")))
+            await bridge.serve_server()
+
+
+class Bridge:
+    def __init__(self, bridges: Bridges, server: Client, command: list[str]) -> None:
+        self._bridges = bridges
+        self._port = bridges.port
+        self._board = bridges.port.mcp
+        self._server = server
+        self._client: Client | None = None
+        with self._board.lock:
+            self._talk = self._board.start(command)
+        self._playing: list[_Playback] = []
+        self._parent: int | None = None
+        self._handshake: list[Message] = []
+        """What the real server must hear first, if it starts only after those were replayed."""
+        self._queued: list[bytes] | None = None
+        """What waits for the real server to answer that handshake."""
+        self._pings: list[object] = []
+        self._is_started = self._has_died = self._has_exited = False
+
+    async def serve_server(self) -> None:
+        link, reader = self._server.link, LineReader()
+        try:
+            while link.has_unread or not link.ended:
+                if not link.has_unread:
+                    await self._server.rest(None)
+                    continue
+                for line in reader.feed(await link.read()):
+                    with self._board.lock:
+                        self._from_server(line)
+                self._wake()
+        finally:
+            self._has_exited = True
+            self._wake()
+
+    async def serve_client(self, client: Client) -> None:
+        self._client, link, reader = client, client.link, LineReader()
+        try:
+            with self._board.lock:
+                if not self._board.may_reach(self._talk.server):
+                    self._play(self._board.unprompted(self._talk))
+            while not self._has_died and (link.has_unread or not link.ended):
+                lines = reader.feed(await link.read()) if link.has_unread else []
+                with self._board.lock:
+                    for line in lines:
+                        self._from_client(line)
+                    self._advance()
+                if not (self._has_died or link.has_unread or link.ended):
+                    await self._pause(client)
+        finally:
+            client.due = None
+            with self._board.lock:
+                self._talk.close("the connection was closed")
+                self._board.processes.pop(self._talk, None)
+        await self._server.link.finish()
+        # A client takes the end of the output for the server's exit, so the real one goes first.
+        while self._is_started and not self._has_exited:
+            await link.wait()
+
+    async def _pause(self, client: Client) -> None:
+        now = self._port.now()
+        client.due = min((one.due for one in self._playing if one.due), default=None)
+        seconds = None if client.due is None else min(max(client.due - now, 0), TICK)
+        is_asking = any(one.is_live and not one.is_standing and not one.instead for one in self._talk.open)
+        is_busy = is_asking or self._pings or any(one.stopping for one in self._playing)
+        await (client.link.wait(seconds) if is_busy else client.rest(seconds))
+
+    def _wake(self) -> None:
+        if self._client is not None:
+            self._client.link.wake()
+
+    def _to_client(self, data: bytes | Message) -> None:
+        if self._client is not None and not self._has_died:
+            self._client.link.write(data if isinstance(data, bytes) else encoded(data) + b"\n")
+
+    def _from_client(self, line: Line) -> None:
+        message, talk = line.value, self._talk
+        if isinstance(message, dict) and PARENT in message:
+            self._parent = message[PARENT]
+            return
+        passes = self._is_started
+        if not is_message(message):
+            self._check_batch(line)
+        elif "method" not in message:
+            passes &= talk.answer(message)
+        elif is_request(message) and message["method"] == "ping":
+            self._ping(message)
+        elif is_request(message):
+            pending = talk.ask(message, self._parent)
+            passes = pending.is_live
+            self._play(pending)
+        elif message["method"] == mcp.CANCELLED and (cancelled := talk.cancel(message)):
+            passes = cancelled.is_live
+        if passes:
+            self._to_server(line.raw)
+        elif is_message(message) and message.get("method") in _HANDSHAKE:
+            self._handshake.append(message)
+
+    def _ping(self, message: Message) -> None:
+        if self._is_started:
+            self._pings.append(message["id"])
+        else:
+            self._to_client(mcp.response(message, FunctionReply({})))
+
+    def _check_batch(self, line: Line) -> None:
+        if isinstance(line.value, list) and any(map(is_message, line.value)):
+            self._port.report("unsupported", _BATCH)
+            self._has_died = True
+
+    def _to_server(self, data: bytes) -> None:
+        link = self._server.link
+        if not self._is_started:
+            self._is_started = True
+            link.write(encoded({"environment": dict(self._bridges.environment)}) + b"\n")
+            if self._handshake:
+                link.write(encoded({**self._handshake[0], "id": _OWN_ID}) + b"\n")
+                self._queued = [encoded(one) + b"\n" for one in self._handshake if not is_request(one)]
+        if self._queued is None:
+            link.write(data)
+        else:
+            self._queued.append(data)
+
+    def _from_server(self, line: Line) -> None:
+        message = line.value
+        if isinstance(message, dict) and FAILED in message:
+            self._port.report(
+                "upstream", f"Cannot start the MCP server {self._talk.server}: {message[FAILED]}"
+            )
+        elif not is_message(message):
+            self._check_batch(line)
+            self._to_client(line.raw)
+        elif message.get("id") == _OWN_ID and self._queued is not None:
+            self._server.link.write(b"".join(self._queued))
+            self._queued = None
+        elif (pending := self._talk.hear(message)) and pending.instead:
+            self._play(pending)
+        else:
+            if "method" not in message and message.get("id") in self._pings:
+                self._pings.remove(message["id"])
+            self._to_client(line.raw)
+
+    def _play(self, pending: Pending | None) -> None:
+        delivery = (pending.instead or pending.call.delivery) if pending else None
+        if pending is None or delivery is None:
+            return
+        reply, steps = delivery.reply, deque[Step | bytes]()
+        if isinstance(reply, HttpReply) and reply.status < 400:
+            # A line that is no message answers nothing, so the call goes on waiting.
+            steps.append(reply.body.replace(b"\n", b" ") + b"\n")
+            reply, delivery = None, replace(delivery, ending="stalled")
+        elif isinstance(reply, HttpReply):
+            error = mapping(decoded(reply.body)).get("error")
+            reply = FunctionReply(error=failure({"message": mapping(error).get("message", error)}))
+        elif reply is not None and pending.instead:
+            reply = replace(reply, items=None)  # They were passed on as they came.
+        steps.extend(self._talk.steps(pending, reply, delivery.ending))
+        for step in steps:
+            if not isinstance(step, dict | bytes):
+                step.add_done_callback(lambda _: None if self._talk.closed.done() else self._wake())
+        due = self._port.now() + delivery.delay if delivery.delay else 0
+        self._playing.append(_Playback(pending, delivery, steps, due, delivery.stop_at))
+
+    def _advance(self) -> None:
+        """One playback's end may be what another is waiting for."""
+        before = -1
+        while before != len(self._playing) and not self._has_died:
+            before = len(self._playing)
+            self._playing = [one for one in self._playing if not self._has_died and self._goes_on(one)]
+        self._has_died |= self._has_exited
+        if self._has_died:
+            for pending in [one for one in self._talk.open if not one.is_standing]:
+                self._talk.finish(pending, "dropped", "the server exited")
+                self._talk.delivered(pending, "dropped")
+
+    def _goes_on(self, playback: _Playback) -> bool:
+        if playback.stopping is not None:
+            if not playback.stopping.done():
+                return True
+            playback.stopping.result()
+            playback.stopping, playback.due = None, self._port.now() + _TIME_TO_CANCEL
+        if playback.pending not in self._talk.open:
+            return False
+        if playback.due > self._port.now():
+            return True
+        playback.due = 0
+        while playback.steps:
+            if playback.stop_in == 0:
+                stop = self._bridges.workers.run("stop", self._port.stop)
+                playback.stop_in, playback.stopping = None, asyncio.create_task(stop)
+                playback.stopping.add_done_callback(lambda _: self._wake())
+                return True
+            step = playback.steps[0]
+            if isinstance(step, dict | bytes):
+                if len(playback.steps) == 1 and playback.delivery.ending == "complete":
+                    self._talk.delivered(playback.pending, "complete")  # Before the agent can know.
+                self._to_client(step)
+                playback.stop_in = playback.stop_in and playback.stop_in - 1
+            elif not step.done():
+                return True
+            playback.steps.popleft()
+        if playback.delivery.ending in ("dropped", "unreachable"):
+            self._has_died = True
+        elif playback.pending in self._talk.open:
+            playback.pending.call.holding()
+        return False
