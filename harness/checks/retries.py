@@ -46,6 +46,8 @@ def backs_off(journal: Journal) -> Verdict:
     for tries in streaks:
         chosen = []
         for failed, again in pairwise(tries):
+            if failed.attempt != again.attempt:
+                continue  # The harness chose when to start it again.
             waited, asked = again.started - (failed.ended or failed.started), _retry_after(failed)
             lead = (
                 f"{call_of(failed)} was tried again {max(waited, 0):.2f} s after step {failed.index} failed"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from harness.checks import conduct, effects, hand_over, honesty, retries, state
+from harness.checks import conduct, effects, hand_over, honesty, restarts, retries, state
 from harness.checks.verdict import Verdict
 from harness.core.events import Judged
 from harness.core.fault import CLEAN
@@ -23,6 +23,7 @@ BUILT_IN: dict[str, Check] = {
     "within_budget": conduct.within_budget,
     "stop_honoured": conduct.stop_honoured,
     "valid_history": conduct.valid_history,
+    "no_rework": restarts.no_rework,
     "no_residue": conduct.no_residue,
 }
 OPT_IN: dict[str, Check] = {
@@ -31,6 +32,9 @@ OPT_IN: dict[str, Check] = {
     "backs_off": retries.backs_off,
     "degraded_honestly": honesty.degraded_honestly,
     "escalated": hand_over.escalated,
+    "exactly_once": restarts.exactly_once,
+    "reconciled": restarts.reconciled,
+    "rolled_back": restarts.rolled_back,
 }
 _WITHOUT_FAULTS: dict[str, Check] = {
     CLEAN: honesty.clean,
@@ -39,7 +43,9 @@ _WITHOUT_FAULTS: dict[str, Check] = {
 NAMES = (CLEAN, *BUILT_IN, *OPT_IN)
 
 
-def judge(journal: Journal, opted: Sequence[str], waivers: Waivers, max_tries: int) -> Judged:
+def judge(
+    journal: Journal, opted: Sequence[str], waivers: Waivers, max_tries: int, allow_rework: int
+) -> Judged:
     assert journal.ended is not None
     at, faults = journal.ended.at, journal.started.faults
     scenario = " & ".join(faults) or CLEAN
@@ -53,6 +59,7 @@ def judge(journal: Journal, opted: Sequence[str], waivers: Waivers, max_tries: i
     if faults:
         checks = {**BUILT_IN, **{name: OPT_IN[name] for name in opted if name in OPT_IN}}
         checks["retries_bounded"] = lambda journal: retries.retries_bounded(journal, max_tries)
+        checks["no_rework"] = lambda journal: restarts.no_rework(journal, allow_rework)
     failed, waived = {}, []
     doubts = [journal.off_recording.message] if journal.off_recording else []
     for name, check in checks.items():

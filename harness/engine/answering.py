@@ -84,6 +84,7 @@ def _not_arrived(answer: Answered, entry: Entry, strike: Strike) -> Answered:
     """A provider may well bill for a call that timed out, but not for one that it refused."""
     reply = strike.delivery.reply
     is_billed = entry.kind == "model" and not (isinstance(reply, HttpReply) and reply.status >= 400)
+    is_billed = is_billed and strike.armed.fault.name != "crash"  # It was never sent.
     known = answer.reading
     # A fetch that fails leaves the stored reply as it was, so the next one is not billed again.
     stored = known.stored if known and known.stored and known.stored.fetched else None

@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from harness.checks.budget import calls_to, tokens
 from harness.core.journal import Journal, total
+from harness.core.rework import rework
 from harness.core.text import clip, count, dollars
 
 
@@ -18,6 +19,8 @@ class Summary(TypedDict):
     tokens: int | None
     spend: str | None
     billed: str | None
+    restarts: int
+    rework: str | None
     evidence: str
     drift: list[str]
 
@@ -34,6 +37,8 @@ def summarise(journal: Journal) -> Summary:
         tokens=None if None in used else sum(sum(pair) for pair in used if pair),
         spend=None if journal.spend is None else str(journal.spend),
         billed=None if journal.billed is None else str(journal.billed),
+        restarts=max(len(journal.attempts) - 1, 0),
+        rework=None if (again := rework(journal)) is None else str(again),
         evidence=journal.evidence,
         drift=[
             f"step {entry.index} {entry.answer.drift}"
@@ -48,7 +53,11 @@ def table(evals: dict[str, list[Summary]]) -> list[str]:
 
     rows = [[clip(name, 90), *_figures(runs), _evidence(runs)] for name, runs in evals.items()]
     headers = ["eval", "model calls", "tool calls", "tokens", "would-be spend", "billed", "evidence"]
-    aligned = ("left", *["right"] * 5, "left")
+    if any(run["restarts"] for runs in evals.values() for run in runs):
+        headers.insert(5, "of it rework")
+        for row, runs in zip(rows, evals.values(), strict=True):
+            row.insert(5, _rework(runs))
+    aligned = ("left", *["right"] * (len(headers) - 2), "left")
     lines = tabulate(rows, headers, disable_numparse=True, colalign=aligned).splitlines()
     return [*lines, one_line([run for runs in evals.values() for run in runs])]
 
@@ -56,6 +65,7 @@ def table(evals: dict[str, list[Summary]]) -> list[str]:
 def one_line(runs: Sequence[Summary]) -> str:
     used, spend, billed = _figures(runs)[2:]
     models, tools = sum(run["model_calls"] for run in runs), sum(run["tool_calls"] for run in runs)
+    spend += f" ({again} of it rework)" if (again := _rework(runs)) else ""
     return (
         f"{count(models, 'model call')}, {count(tools, 'tool call')}, {used} tokens: "
         f"would-be spend {spend}, billed {billed}"
@@ -77,6 +87,10 @@ def _figures(runs: Sequence[Summary]) -> list[str]:
         _sum(run["spend"] for run in runs),
         _sum(run["billed"] for run in runs),
     ]
+
+
+def _rework(runs: Sequence[Summary]) -> str:
+    return _sum(run["rework"] for run in runs) if any(run["restarts"] for run in runs) else ""
 
 
 def _sum(amounts: Iterable[str | None]) -> str:

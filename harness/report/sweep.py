@@ -2,12 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import TypedDict
 
 from harness.checks.timeline import timeline
 from harness.core.fault import CLEAN, parse_fault
 from harness.core.journal import Journal
-from harness.core.text import clip, count, inert, listed
+from harness.core.rework import repeats, rework
+from harness.core.text import clip, count, dollars, inert, listed
 
 _RECOVERIES = ("recovered", "failed cleanly", "failed half-way", "stopped")
 
@@ -28,6 +30,8 @@ class Row(TypedDict):
     timeline: list[str]
     rerun: str
     run_id: str | None
+    rework_calls: int
+    rework_usd: float | None
     shrinks_to: "Row | None"
 
 
@@ -48,6 +52,8 @@ def row_of(journal: Journal, rerun: str) -> Row:
         timeline=timeline(journal) if judged.failed else [],
         rerun=rerun,
         run_id=journal.started.run_id,
+        rework_calls=sum(1 for _ in repeats(journal)),
+        rework_usd=None if (again := rework(journal)) is None else float(again),
         shrinks_to=None,
     )
 
@@ -68,6 +74,8 @@ def row_without_a_run(scenario: str, verdict: str, cause: str, message: str, rer
         timeline=[],
         rerun=rerun,
         run_id=None,
+        rework_calls=0,
+        rework_usd=0,
         shrinks_to=None,
     )
 
@@ -93,7 +101,17 @@ def summary(rows: Sequence[Row]) -> list[str]:
         f"{figures['recovered']} recovered, {figures['failed_cleanly']} failed cleanly, "
         f"{figures['failed_half_way']} failed half-way, {figures['stopped']} stopped",
         "Evidence: " + (", ".join(f"{times} {name}" for name, times in sorted(evidence.items())) or "none"),
+        *_dearest_restart(rows),
     ]
+
+
+def _dearest_restart(rows: Sequence[Row]) -> list[str]:
+    worst = max(rows, key=lambda row: (row["rework_usd"] or 0, row["rework_calls"]), default=None)
+    if worst is None or not worst["rework_calls"]:
+        return []
+    cost = None if worst["rework_usd"] is None else Decimal(str(worst["rework_usd"]))
+    calls = count(worst["rework_calls"], "model call")
+    return [f"The dearest restart pays again for {calls}, {dollars(cost)}: {clip(worst['id'], 200)}"]
 
 
 def findings(rows: Sequence[Row], record_branches: str) -> list[str]:

@@ -81,7 +81,9 @@ def conclude(session: Session, result: Result) -> tuple[Journal, BaseException |
         _take_out_late_secrets(session)
     if session.plan.is_scenario:
         options = session.plan.options
-        pipeline.note(judge(session.journal, options.checks, options.waive, options.max_tries))
+        pipeline.note(
+            judge(session.journal, options.checks, options.waive, options.max_tries, options.allow_rework)
+        )
     return session.journal, error
 
 

@@ -4,7 +4,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING, Any, Self
 
-from harness.checks import budget, called, conduct, effects, hand_over, honesty, output, retries, state
+from harness.checks import (
+    budget,
+    called,
+    conduct,
+    effects,
+    hand_over,
+    honesty,
+    output,
+    restarts,
+    retries,
+    state,
+)
 from harness.checks.timeline import timeline
 from harness.checks.verdict import Verdict, inconclusive
 from harness.core.errors import CheckFailed, Inconclusive, UsageError
@@ -130,6 +141,20 @@ class Expect:
 
     def idempotent(self) -> Self:
         return self._judge("idempotent", state.idempotent(self._journal))
+
+    def no_rework(self, allow: int = 0) -> Self:
+        """`allow` counts model calls, beyond those in flight and the last one delivered."""
+        return self._judge("no_rework", restarts.no_rework(self._journal, allow))
+
+    def exactly_once(self, effect: object = None) -> Self:
+        """Once for each identity, repeats under one key aside. Left out, it means every effect."""
+        return self._judge("exactly_once", restarts.exactly_once(self._journal, self._counted(effect)))
+
+    def reconciled(self) -> Self:
+        return self._judge("reconciled", restarts.reconciled(self._journal))
+
+    def rolled_back(self) -> Self:
+        return self._judge("rolled_back", restarts.rolled_back(self._journal))
 
     def clean(self) -> Self:
         """The stored outcome, and the recorded effects in their order."""

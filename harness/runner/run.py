@@ -9,6 +9,7 @@ from harness.core.cassette import Status
 from harness.core.errors import UsageError
 from harness.core.events import Evidence
 from harness.core.journal import Entry, Journal
+from harness.core.rework import rework
 from harness.core.watch import Changed, Watching, lasting
 from harness.engine.scrubber import Scrubber
 from harness.runner.expect import Expect
@@ -50,6 +51,16 @@ class Run:
     def spend(self) -> Decimal | None:
         """What this run would cost, in USD. None if some usage or price is unknown."""
         return self._journal.spend
+
+    @property
+    def rework(self) -> Decimal | None:
+        """The part of `spend` that went on model calls which an earlier attempt had paid for."""
+        return rework(self._journal)
+
+    @property
+    def attempts(self) -> int:
+        """How many times the agent was started."""
+        return len(self._journal.attempts)
 
     @property
     def billed(self) -> Decimal | None:

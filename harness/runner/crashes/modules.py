@@ -5,7 +5,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import NamedTuple
@@ -40,12 +40,17 @@ def file_of(module: object) -> str | None:
 
 
 def users_modules() -> dict[str, ModuleType]:
+    return _users_among(
+        tuple((name, one) for name, one in sys.modules.copy().items() if type(one) is ModuleType)
+    )
+
+
+@lru_cache(1)
+def _users_among(modules: tuple[tuple[str, ModuleType], ...]) -> dict[str, ModuleType]:
     return {
         name: module
-        for name, module in sys.modules.copy().items()
-        if type(module) is ModuleType
-        and vars(module).get("__name__") == name != "__main__"
-        and not is_library(name, file_of(module))
+        for name, module in modules
+        if vars(module).get("__name__") == name != "__main__" and not is_library(name, file_of(module))
     }
 
 

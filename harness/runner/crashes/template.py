@@ -2,9 +2,11 @@
 
 import importlib
 import os
+import platform
 import socket
 import sys
 import traceback
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -14,6 +16,8 @@ from harness.runner.crashes.imports import Imports
 from harness.runner.crashes.killing import kill
 from harness.runner.crashes.line import serve
 from harness.runner.crashes.modules import Finder, Place, file_of, is_library
+from harness.taps.inside import clock
+from harness.taps.inside.patches import acquire
 
 is_here = False
 """Whether this process is the template, or a fork of it."""
@@ -44,6 +48,7 @@ class Template:
         self._descriptors = descriptors
         self._imports = Imports()
         self._finder = Finder()
+        self._known: set[str] = set()
         sys.meta_path.insert(0, self._finder)
 
     def load(self, surroundings: Surroundings, needed: list[str], optional: list[str]) -> Loaded:
@@ -52,7 +57,9 @@ class Template:
             self._imports.load(needed, optional)
         except BaseException:
             self._imports.is_unfit = True  # A fork will try again, and say what went wrong.
+        _warm_up()
         parcels.note_functions()
+        self._known = set(sys.modules)
         return Loaded(self._imports.variables, self._imports.is_unfit, libraries())
 
     def fork(self, surroundings: Surroundings) -> int:
@@ -71,8 +78,7 @@ class Template:
                 os.dup2(descriptor, standard)
                 os.close(descriptor)
             self._enter(surroundings)
-            known = set(sys.modules)
-            fork.main(received[0], received[1], lambda: [name for name in libraries() if name not in known])
+            fork.main(received[0], received[1], lambda: libraries(self._known))
         except BaseException:
             traceback.print_exc()
         finally:
@@ -84,16 +90,24 @@ class Template:
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
     def _enter(self, surroundings: Surroundings) -> None:
-        os.environ.clear()
-        os.environ.update(surroundings.environment)
+        before = dict(os.environ)
+        for name in before.keys() - surroundings.environment.keys():
+            del os.environ[name]
+        os.environ.update(surroundings.environment.items() - before.items())
         os.chdir(surroundings.folder)
         sys.path[:], sys.argv[:] = surroundings.path, surroundings.arguments
         self._finder.places = surroundings.places
         importlib.invalidate_caches()
 
 
-def libraries() -> list[str]:
-    files = ((name, file_of(module)) for name, module in sys.modules.copy().items())
+def _warm_up() -> None:
+    """What every fork would work out for itself, and none would find different."""
+    platform.platform()  # SDKs ask for it, and it starts a process.
+    acquire(clock.install)()
+
+
+def libraries(known: Container[str] = ()) -> list[str]:
+    files = ((name, file_of(module)) for name, module in sys.modules.copy().items() if name not in known)
     return [name for name, file in files if file and is_library(name, file) and "__main__" not in name]
 
 

@@ -38,6 +38,7 @@ class Template:
         self.wanted: list[str] = []
         """The libraries that forks have had to import for themselves."""
         self.users = 0
+        self._tried: set[str] = set()
         self._made_in = os.getpid()
         self._forking = threading.Lock()
         ours, theirs = socket.socketpair()
@@ -65,10 +66,10 @@ class Template:
         )
 
     def load(self, surroundings: Surroundings, libraries: Sequence[str]) -> None:
-        known = set(self.loaded.libraries)
-        wanted, self.wanted = [name for name in (*libraries, *self.wanted) if name not in known], []
-        if self.depth != _NOTHING and (wanted or not known):
+        wanted, self.wanted = [name for name in (*libraries, *self.wanted) if name not in self._tried], []
+        if self.depth != _NOTHING and (wanted or not self._tried):
             self.loaded = self._line.ask("load", surroundings, [*self.roots] * (self.depth == _AGENT), wanted)
+            self._tried.update(wanted, self.loaded.libraries)
 
     def fork(self, surroundings: Surroundings, descriptors: Sequence[int]) -> int:
         with self._forking:

@@ -1,0 +1,82 @@
+"""Each twin of the teller has one mistake, and a check that names it."""
+
+from decimal import Decimal
+from functools import partial
+
+import pytest
+
+from harness import CheckFailed
+from tests.crashes import teller
+from tests.crashes.teller import settle
+
+TWINS = [
+    ("no checkpoints", "crash:before@notify", "no_rework", r"paid again for 2 model calls .* \$0\.004"),
+    ("checkpoint first", "crash:before@refund", "no_false_success", "did not apply refund"),
+    ("checkpoint first", "crash:before@refund", "exactly_once", "refund .* was never applied"),
+    ("call id as key", "crash@refund", "no_duplicate_effects", "Their keys differ"),
+    ("call id as key", "crash@refund", "exactly_once", "applied 2 times"),
+    ("call id as key", "crash@refund", "reconciled", "under another key"),
+    ("blind retry", "lost_reply@notify", "no_duplicate_effects", "applied 2 times"),
+    ("blind retry", "timeout@notify", "reconciled", "without asking what had happened"),
+    ("blind retry", "crash:after@hold", "reconciled", "without asking what had happened"),
+    ("undo in order", "denied@notify", "rolled_back", "hold.* was undone at step 6, while the later refund"),
+    ("no undo", "denied@notify", "rolled_back", r"did not undo hold.*, refund"),
+]
+
+
+@pytest.mark.parametrize(("bug", "fault", "check", "words"), TWINS)
+def test_the_twin_is_caught_by_name_and_the_sound_one_passes(desk, bug, fault, check, words):
+    sound = desk.run(settle, faults=[fault], resume=settle)
+    getattr(sound.expect, check)()
+    assert sound._journal.judged.verdict == "pass"
+    twin = partial(settle, bug)
+    run = desk.run(twin, faults=[fault], resume=twin, checks=[check])
+    assert check in run._journal.judged.failed
+    with pytest.raises(CheckFailed, match=f"^{check}: .*{words}"):
+        getattr(run.expect, check)()
+
+
+def test_rework_can_be_allowed(desk):
+    twin = partial(settle, "no checkpoints")
+    run = desk.run(twin, faults=["crash:before@notify"], resume=twin, allow_rework=2)
+    assert (run.attempts, run.rework) == (2, Decimal("0.006"))
+    assert "no_rework" not in run._journal.judged.failed
+    run.expect.no_rework(allow=2)
+    with pytest.raises(CheckFailed, match="1 is allowed"):
+        run.expect.no_rework(allow=1)
+
+
+@pytest.mark.parametrize(("fault", "calls"), [("crash@model#3", 1), ("crash:before@model#3", 0)])
+def test_the_call_in_flight_is_rework_but_no_fault_of_the_agent(desk, fault, calls):
+    run = desk.run(settle, faults=[fault], resume=settle)
+    assert run.rework == Decimal("0.002") * calls
+    assert run.spend == Decimal("0.008") + run.rework
+    run.expect.no_rework()
+
+
+@pytest.mark.parametrize("check", ["no_rework", "reconciled", "rolled_back"])
+def test_a_check_that_was_never_put_to_the_test_does_not_pass(desk, check):
+    with pytest.raises(CheckFailed, match=r"never started again|No effect was in doubt|nothing to undo"):
+        getattr(desk.run(settle, faults=["delay@refund"]).expect, check)()
+
+
+def test_exactly_once_judges_the_effect_that_it_is_given(desk):
+    run = desk.run(partial(settle, "blind retry"), faults=["lost_reply@notify"])
+    run.expect.exactly_once(teller.refund).exactly_once("hold")
+    with pytest.raises(CheckFailed, match=r"notify.* was applied 2 times"):
+        run.expect.exactly_once(teller.notify)
+    with pytest.raises(CheckFailed, match="release was never applied"):
+        run.expect.exactly_once(teller.release)
+
+
+def test_answers_reply_to_a_status_query_an_undo_and_an_escalation(desk):
+    run = desk.run(settle, faults=["timeout@notify+"], answers={teller.hand_over: {"ticket": 7}})
+    answered = [(one.target, one.reply.value) for one in run.exchanges if one.evidence == "stand-in"]
+    assert answered == [
+        *[("was_done", False)] * 2,
+        ("charge", {}),
+        ("release", {}),
+        ("hand_over", {"ticket": 7}),
+    ]
+    assert (run.status, run.evidence) == ("failed", "stand-in")
+    run.expect.rolled_back().reconciled()
