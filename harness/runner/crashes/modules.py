@@ -18,15 +18,10 @@ class Place(NamedTuple):
 
 
 @cache
-def is_library(name: str, file: str | None) -> bool:
-    package = name.partition(".")[0]
-    if package == "harness" or (file is None and package in sys.stdlib_module_names):
-        return True
-    if file is None:
-        return False
-    return file.startswith(_standard_library()) or bool(
-        {"site-packages", "dist-packages"} & {*file.split(os.sep)}
-    )
+def is_library(file: str) -> bool:
+    ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    is_installed = bool({"site-packages", "dist-packages"} & {*file.split(os.sep)})
+    return is_installed or file.startswith((sysconfig.get_path("stdlib") + os.sep, ours + os.sep))
 
 
 def file_of(module: object) -> str | None:
@@ -50,16 +45,18 @@ def _users_among(modules: tuple[tuple[str, ModuleType], ...]) -> dict[str, Modul
     return {
         name: module
         for name, module in modules
-        if vars(module).get("__name__") == name != "__main__" and not is_library(name, file_of(module))
+        if vars(module).get("__name__") == name != "__main__"
+        and not ((file := file_of(module)) and is_library(file))
     }
 
 
 def places(modules: dict[str, ModuleType]) -> dict[str, Place]:
     found = {}
+    parents = {name[:at] for name, one in modules.items() if file_of(one) for at in _dots(name)}
     for name, module in modules.items():
         file, folders = file_of(module), vars(module).get("__path__")
         # pytest makes up empty parents for a test module that is not in a package.
-        if file or any(other.startswith(f"{name}.") and file_of(one) for other, one in modules.items()):
+        if file or name in parents:
             is_package = folders is not None or file is None
             found[name] = Place(file, _listed(folders) if is_package else None)
     return found
@@ -85,13 +82,12 @@ class Finder:
         return spec
 
 
+def _dots(name: str) -> list[int]:
+    return [at for at, letter in enumerate(name) if letter == "."]
+
+
 def _listed(folders: Sequence[str] | None) -> list[str]:
     try:
         return list(folders or ())
     except KeyError:  # A namespace package whose parent has been unloaded.
         return []
-
-
-@cache
-def _standard_library() -> str:
-    return sysconfig.get_path("stdlib") + os.sep

@@ -108,7 +108,7 @@ def _warm_up() -> None:
 
 def libraries(known: Container[str] = ()) -> list[str]:
     files = ((name, file_of(module)) for name, module in sys.modules.copy().items() if name not in known)
-    return [name for name, file in files if file and is_library(name, file) and "__main__" not in name]
+    return [name for name, file in files if file and is_library(file) and "__main__" not in name]
 
 
 def main(line: int, descriptors: int) -> None:
