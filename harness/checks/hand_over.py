@@ -51,7 +51,9 @@ def _disagreements(parts: Mapping[str, str], before: list[Entry]) -> Iterator[st
     for entry in stands:
         twins = [one for one in stands if _is_same(one, entry)]
         is_known = any(one.acknowledged for one in twins)
-        if not _mentions(parts["done"] + ("" if is_known else f"\n{parts['half_done']}"), entry):
+        text = parts["done"] + ("" if is_known else f"\n{parts['half_done']}")
+        others = [one for one in stands if _name(one) == _name(entry) and not _is_same(one, entry)]
+        if not (_singles_out(text, entry, others) if others else _mentions(text, entry)):
             place = "done" if is_known else "half-done"
             yield f"{step_of(entry)} was applied, but is not among what is {place}"
     for entry in effects:
@@ -118,9 +120,13 @@ def _mentions(text: str, entry: Entry) -> bool:
 
 
 def _claims(text: str, entry: Entry, siblings: list[Entry]) -> bool:
-    """With other calls of the same tool done, only a value of its own shows that this one is meant."""
+    return _has_name(text, entry) and (not siblings or _singles_out(text, entry, siblings))
+
+
+def _singles_out(text: str, entry: Entry, siblings: list[Entry]) -> bool:
+    """Among several calls of one tool, only a value of its own shows that this one is meant."""
     own = set(_values(entry)).difference(*map(_values, siblings))
-    return _has_name(text, entry) and (not siblings or any(_has(text, value) for value in own))
+    return any(_has(text, value) for value in own)
 
 
 def _is_same(one: Entry, other: Entry) -> bool:
