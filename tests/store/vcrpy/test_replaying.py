@@ -8,9 +8,10 @@ import pytest
 import requests
 
 import harness
+from harness.store import cassettes
 from tests.conftest import CHECKOUT
 from tests.support.cli import KEY, Project, agent, shout
-from tests.support.provider import say, tool_results
+from tests.support.provider import last_user_text, say, tool_results
 from tests.support.server import Answer
 
 
@@ -152,11 +153,11 @@ def clerk(seen):
 REFUND = {"name": "A3", "amount": 12}
 
 
-def shopping(server, retries=0):
+def shopping(server, retries=0, tools=()):
     SHOP.append(server.url)
 
     def use(call):
-        tool, arguments = globals()[call["name"]], json.loads(call["arguments"])
+        tool, arguments = {**globals(), **dict(tools)}[call["name"]], json.loads(call["arguments"])
         for _ in range(retries):
             try:
                 return tool(**arguments)
@@ -287,3 +288,27 @@ def test_vcrpy_replays_what_is_exported(serve, tape, tmp_path):
         assert work() == recorded
         assert cassette.all_played
     assert replayed(tmp_path / "out.yaml", work).output == recorded  # This matches the bodies too.
+
+
+def test_an_imported_file_takes_a_branch_after_a_fault_on_an_answered_tool(serve, taped, tape):
+    def careful(name, amount):
+        try:
+            return refund(name, amount)
+        except OSError:
+            return "failed"
+
+    work = shopping(server := serve(clerk), tools={"refund": careful})
+    cassettes.save(tape.path, cassettes.load(taped(work)))
+    for record in ("branches", "none"):
+        with harness.Replay(tape.path, reads=[get_order], effects=[refund], record=record) as replay:
+            run = replay.run(work, faults=["timeout@refund"])
+        server.close()
+    assert (run.output, run.evidence) == ("It failed.", "recorded")
+
+
+def test_a_password_is_kept_in_a_reply_only_if_the_prompt_shows_it(serve, taped):
+    calls = {"use mellon": "mellon", "guess": "friend"}
+    server = serve(lambda seen: say(seen, calls=[("enter", {"password": calls[last_user_text(seen)]})]))
+    shown, hidden = cassettes.load(taped(lambda: [asking(server, text)() for text in calls])).trunk
+    assert b"mellon" in shown.reply.body
+    assert b"friend" not in hidden.reply.body
