@@ -18,10 +18,13 @@ if TYPE_CHECKING:
     from harness.core.tools import Effect, Read
     from harness.core.version import __version__
     from harness.core.watch import Changed, Command, Database, Folder
+    from harness.report.forks import fork_table
+    from harness.runner.forks import Fork
     from harness.runner.in_place import tool
     from harness.runner.intents import intent
     from harness.runner.replay import Replay
     from harness.runner.run import Run
+    from harness.runner.trials import Trials
 
 __all__ = [
     "AgentFailed",
@@ -33,15 +36,18 @@ __all__ = [
     "Effect",
     "FileError",
     "Folder",
+    "Fork",
     "HarnessError",
     "Inconclusive",
     "Mismatch",
     "Read",
     "Replay",
     "Run",
+    "Trials",
     "UsageError",
     "__version__",
     "faults",
+    "fork_table",
     "intent",
     "tool",
 ]
@@ -53,10 +59,13 @@ _HOMES = {
     "Database": "core.watch",
     "Effect": "core.tools",
     "Folder": "core.watch",
+    "Fork": "runner.forks",
     "Read": "core.tools",
     "Replay": "runner.replay",
     "Run": "runner.run",
+    "Trials": "runner.trials",
     "__version__": "core.version",
+    "fork_table": "report.forks",
     "intent": "runner.intents",
     "tool": "runner.in_place",
 }

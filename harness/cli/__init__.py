@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from harness.cli import converting, diff, files, mcp, running, runs, state, sweeping, view
+from harness.cli import converting, diff, files, forking, mcp, running, runs, state, sweeping, view
 from harness.cli.separator import Group
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.version import __version__
@@ -18,6 +18,9 @@ from harness.core.version import __version__
         running.record,
         running.replay,
         sweeping.sweep,
+        forking.fork,
+        forking.forks,
+        forking.trials,
         running.serve,
         files.show,
         diff.diff,

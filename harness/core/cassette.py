@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from decimal import Decimal
 from typing import Literal, TypeAlias
 
 from harness.core.exchange import Exchange, Json
@@ -10,6 +11,20 @@ from harness.core.prices import Price
 from harness.core.watch import Footprint
 
 Status: TypeAlias = Literal["completed", "degraded", "escalated", "failed", "stopped", "hung", "died"]
+
+
+@dataclass(frozen=True)
+class Forked:
+    """Where a fork comes from, and what came of it."""
+
+    of: str
+    at: int
+    changes: tuple[str, ...] = ()
+    made_up: tuple[int, ...] = ()
+    """The exchanges whose reply the user gave."""
+    status: Status | None = None
+    paid: Decimal | None = None
+    saved: Decimal | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,7 @@ class Header:
     """Names only. Replay gives each a dummy value, if it has none."""
     reasoning: Literal["keep", "drop"] = "keep"
     note: str | None = None
+    fork: Forked | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from harness.core.exchange import (
     Json,
     Raised,
     Reply,
+    WireRequest,
     header,
 )
 from harness.core.mcp import McpReply, McpRequest
@@ -40,6 +41,7 @@ class Call:
         self.index = index
         self.delivery = delivery
         self.buffered = False
+        self.outgoing: WireRequest | None = None
         self.began = road.now()
         self._road = road
         self._head: tuple[int, Headers] | None = None

@@ -50,6 +50,8 @@ class Parts:
     ceilings: Ceilings
     injector: Injector | None = None
     """Set for a scenario, even one with no faults, since its tools take their recorded time."""
+    prepare: Callable[[WireRequest | FunctionRequest, Sent], WireRequest | None] | None = None
+    """Set for a fork or a trial. It may give a request to send, and to journal, in the agent's stead."""
 
 
 class Pipeline:
@@ -86,8 +88,10 @@ class Pipeline:
 
     def open(self, wire: WireRequest | FunctionRequest, parent: int | None) -> Call:
         with self.lock:
-            kind, request = self.parts.intake.request(wire)
-            sent = Sent(kind, request, self.parts.keyer.key(kind, request), self.now())
+            sent = self._taken_in(wire)
+            outgoing = self.parts.prepare(wire, sent) if self.parts.prepare else None
+            sent = self._taken_in(outgoing) if outgoing else sent
+            kind, request = sent.kind, sent.request
             index = len(self.journal.entries)
             change = None if self._is_inside_tool(parent) else self.parts.toolbox.change(kind, request)
             self.note(Attempted(sent.at, index, kind, request, parent, change, hash(sent.key[:2])))
@@ -95,7 +99,9 @@ class Pipeline:
                 return self._refuse(index, "storage", "Nothing more is sent, because it could not be stored.")
             if reason := self.parts.ceilings.refuses(kind, index):
                 return self._refuse(index, "ceiling", reason)
-            return self._answer(self.journal.entries[index], sent)
+            call = self._answer(self.journal.entries[index], sent)
+            call.outgoing = outgoing
+            return call
 
     def finish(self, call: Call, ending: Ending, detail: str | None) -> Delivery | None:
         with self.lock:
@@ -166,6 +172,10 @@ class Pipeline:
                 if not self._storage_failed:
                     self._storage_failed = True
                     self.journal.apply(Problem(self.now(), "storage", str(error)))
+
+    def _taken_in(self, wire: WireRequest | FunctionRequest) -> Sent:
+        kind, request = self.parts.intake.request(wire)
+        return Sent(kind, request, self.parts.keyer.key(kind, request), self.now())
 
     def _is_inside_tool(self, parent: int | None) -> bool:
         """A declared function's calls are part of its own effect, unless the function is `live`."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl
 
-from harness.core.exchange import FunctionReply, FunctionRequest, Reply
+from harness.core.exchange import FunctionReply, FunctionRequest, Reply, Request
 from harness.core.journal import Entry
 from harness.core.mcp import McpRequest, made_up
 from harness.core.text import clip
@@ -40,9 +40,13 @@ class Answers:
 
 def _reply(answer: object, entry: Entry, effects: list[Entry]) -> Reply:
     value = _called(answer, entry, effects) if callable(answer) else answer
-    if isinstance(entry.request, McpRequest):
-        return made_up(entry.request, value)
-    if not isinstance(entry.request, FunctionRequest):
+    return reply_of(value, entry.request)
+
+
+def reply_of(value: object, request: Request) -> Reply:
+    if isinstance(request, McpRequest):
+        return made_up(request, value)
+    if not isinstance(request, FunctionRequest):
         has_status = isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], int)
         return json_reply(*value) if isinstance(value, tuple) and has_status else json_reply(200, value)
     if isinstance(value, BaseException):

@@ -61,17 +61,20 @@ def save_branch(session: "Session") -> None:
 
 
 def why_not_recorded(journal: Journal) -> str | None:
+    cause = unanswered(journal)
+    return (
+        cause and f"The branch is not recorded: {cause}. Check the key and the server, and record it again."
+    )
+
+
+def unanswered(journal: Journal) -> str | None:
     live = [entry for entry in journal.model_calls if entry.evidence == "live"]
     answered = {entry.call.digest for entry in live if _is_evidence(entry)}
     for entry in live:
         if entry.answer and entry.call.digest not in answered:
             reply = entry.reply
             cause = f"HTTP {reply.status}" if isinstance(reply, HttpReply) else entry.answer.detail
-            return (
-                f"The branch is not recorded: "
-                f"the model did not answer step {entry.index} ({cause or entry.ending}). "
-                "Check the key and the server, and record it again."
-            )
+            return f"the model did not answer step {entry.index} ({cause or entry.ending})"
     return None
 
 

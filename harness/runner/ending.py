@@ -13,6 +13,7 @@ from harness.core.errors import (
     CheckFailed,
     FileError,
     HarnessError,
+    Inconclusive,
     Mismatch,
     UsageError,
 )
@@ -25,7 +26,7 @@ from harness.engine.baseline import baseline, own_baseline
 from harness.engine.late_secrets import without_late_secrets
 from harness.engine.sources import Recording
 from harness.runner.aftermath import note_threads
-from harness.runner.branches import save_branch, surviving, why_not_recorded
+from harness.runner.branches import save_branch, surviving, unanswered, why_not_recorded
 from harness.runner.result import Result
 from harness.runner.session import Session
 from harness.store import cassettes
@@ -89,7 +90,7 @@ def conclude(session: Session, result: Result) -> tuple[Journal, BaseException |
 
 def _baseline(session: Session, outcome: Outcome) -> Baseline:
     cassette, matcher, toolbox = session.plan.cassette, session.matcher, session.pipeline.parts.toolbox
-    if session.plan.recording or cassette is None or matcher is None:
+    if (session.plan.recording and not session.plan.departure) or cassette is None or matcher is None:
         return own_baseline(session.now(), session.journal, outcome)
     return baseline(session.now(), cassette, matcher, toolbox, session.journal)
 
@@ -126,6 +127,10 @@ def _note_problems(session: Session) -> None:
         pipeline.problem("callback", message)
     if session.plan.purse is not None and (cause := why_not_recorded(journal)):
         pipeline.problem("upstream", cause)
+    if session.plan.departure and (cause := unanswered(journal)):
+        pipeline.problem(
+            "upstream", f"The run says nothing of the model: {cause}. Check the key and the server."
+        )
     kinds = {problem.kind for problem in journal.problems}
     if "ceiling" not in kinds and (broken := pipeline.parts.ceilings.broken()):
         pipeline.problem("ceiling", broken)
@@ -143,6 +148,10 @@ def _note_problems(session: Session) -> None:
         pipeline.problem("left_over", left_over)
     elif not journal.entries:
         pipeline.problem("no_traffic", _NO_TRAFFIC)
+    elif session.plan.departure and (
+        untried := session.plan.departure.untried(pipeline.parts.source, journal)
+    ):
+        pipeline.problem("no_traffic", untried)
 
 
 def _take_out_late_secrets(session: Session) -> None:
@@ -164,6 +173,8 @@ def keep_recording(session: Session, succeeded: bool, again: Callable[[str], str
     recorder, journal, parts = session.recorder, session.journal, session.pipeline.parts
     assert recorder is not None and isinstance(parts.source, Recording)
     damaged = any(problem.kind == "storage" for problem in journal.problems)
+    if departure := session.plan.departure:
+        recorder.note_fork(departure.ended(journal))
     if succeeded:
         try:
             if parts.source.changed_nothing:
@@ -177,7 +188,9 @@ def keep_recording(session: Session, succeeded: bool, again: Callable[[str], str
             return None
         except FileError as error:
             journal.apply(Problem(session.now(), "storage", str(error)))
-    kept, resumable = recorder.abandon(journal, rewrite=damaged or session.had_late_secrets)
+    kept, resumable = recorder.abandon(
+        journal, rewrite=damaged or session.had_late_secrets or bool(departure)
+    )
     return f"{kept}. To go on without paying for them again: {again('missing')}" if resumable else kept
 
 
@@ -215,6 +228,8 @@ def failure(
         problems = [problem for problem in problems if problem.kind != "ceiling"]
         return problem_error(problems[0], len(problems) - 1, journal, again) if problems else None
     first = problems[0] if problems else None
+    if first is None and journal.off_recording:
+        return Inconclusive(journal.off_recording.message)
     if first is None or first.kind in ("left_over", "no_traffic"):
         if journal.ended.status == "hung":
             return CheckFailed(f"The run is hung: {journal.ended.reason}.")
@@ -233,5 +248,6 @@ def problem_error(problem: Problem, others: int, journal: Journal, again: Callab
         return CannotFire(problem.message)
     if problem.kind not in ("miss", "left_over"):
         return CheckFailed("\n".join(lines))
-    lines.append(f"If the change is meant, record {journal.started.cassette} again: {again('missing')}")
+    if journal.started.mode != "fork":
+        lines.append(f"If the change is meant, record {journal.started.cassette} again: {again('missing')}")
     return Mismatch("\n".join(lines))

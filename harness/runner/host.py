@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from harness.core.cassette import Outcome
 from harness.core.fault import Fault
 from harness.core.journal import Journal
 from harness.core.text import dollars
+
+if TYPE_CHECKING:
+    from harness.runner.departures import Departure
 
 
 class Ledger(Protocol):
@@ -71,6 +74,8 @@ class Host:
     on_shrunk: Callable[[Journal], None] = lambda journal: None
     patches: Callable[[], list[tuple[object, str]]] = list
     """The attributes of modules and classes that the test has replaced, for an agent in another process."""
+    departure: "Departure | None" = None
+    """Set for a fork or a trial. A run with faults is neither."""
     purse: Purse = field(default_factory=Purse)
     unrecorded: set[Path] = field(default_factory=set)
     """The cassettes whose clean run has failed for a scenario. The next one must not pay for it again."""

@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from harness.core.cassette import Cassette
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.events import Attempt
 from harness.runner.declarations import declare
+from harness.runner.departures import Departure, refuse_unfit, refuse_unseen
 from harness.runner.dummy_keys import dummy_keys, set_variable
 from harness.runner.ending import conclude, failure, keep_recording, outcome_as_recorded, update_outcome
 from harness.runner.host import Host
@@ -18,6 +20,7 @@ from harness.runner.result import Result
 from harness.runner.run import Run
 from harness.runner.scenarios import as_scenario, trunk_mode, verdict_error
 from harness.runner.session import Session
+from harness.runner.sweeps import unseen_names
 from harness.runner.tool_results import with_tool_results
 from harness.runner.unstarted import starting
 from harness.store import cassettes, vcrpy
@@ -39,6 +42,8 @@ def begin(
     path: Path, options: Options, host: Host, task: str, scratch: Path, *, functions: bool
 ) -> Iterator[Session]:
     """Everything that can be refused is refused here, before the agent starts."""
+    departure = None if host.scenario is not None or options.faults else host.departure
+    path = (departure and departure.to) or path
     with ExitStack() as stack:
         with entered(OUTSIDE), starting(host.root, path, host.task or task, options):
             is_scenario = host.scenario is not None or bool(options.faults)
@@ -51,8 +56,10 @@ def begin(
                 record = "none"
                 path = newest(path) if host.holds_back else path
             cassette, drafts = _load(path, record, host, options, shared=is_scenario)
+            if departure and departure.origin:
+                cassette, drafts = departure.origin, departure.own(drafts)
             variables = [name for one in (cassette, *drafts) if one for name in one.header.secret_variables]
-            if record == "none" and options.record != "branches":
+            if record == "none" and options.record != "branches" and not departure:
                 stack.enter_context(dummy_keys(variables))
             declared = declare(options, functions=functions)
             cassette = cassette and with_tool_results(cassette, declared, options)
@@ -60,6 +67,7 @@ def begin(
                 path, host.root, options, declared, host.task or task, host.name, record, cassette, drafts
             )
             plan = as_scenario(plan, host) if is_scenario and record == "none" else plan
+            plan = _departing(plan, departure) if departure else plan
             patches = Patches()
             stack.callback(patches.undo)
             if functions:  # Commands run side by side, and each has an environment of its own.
@@ -90,7 +98,7 @@ def finish(session: Session, result: Result, host: Host) -> Run:
                 host.recorded.add(session.plan.path)
         elif isinstance(raised, Mismatch) and session.plan.options.record in ("missing", "all"):
             _append(raised, _RECORDED_ONCE)
-        elif raised is None and not journal.started.faults:
+        elif raised is None and not journal.started.faults and not session.plan.departure:
             _note_outcome(session, host)
         host.on_run(journal)
         raised = raised or verdict_error(journal, host, again)
@@ -106,6 +114,14 @@ def finish(session: Session, result: Result, host: Host) -> Run:
         _scrubber=scrubber,
         _in_sweep=host.scenario is not None,
     )
+
+
+def _departing(plan: Plan, departure: Departure) -> Plan:
+    assert plan.cassette is not None
+    refuse_unfit(departure.course, plan.cassette, plan.declared.toolbox())
+    if not plan.recording:
+        refuse_unseen(unseen_names(plan.cassette, plan.declared))
+    return replace(plan, departure=departure)
 
 
 def _note_outcome(session: Session, host: Host) -> None:

@@ -14,6 +14,7 @@ from harness.core.fault import Fault, scenario_id
 from harness.core.journal import Journal
 from harness.core.version import __version__
 from harness.engine.ceilings import Ceilings
+from harness.engine.forking import Forking, PaidCeilings
 from harness.engine.injector import Armed, Injector
 from harness.engine.intake import Intake
 from harness.engine.keys import Keyer
@@ -28,6 +29,7 @@ from harness.engine.stand_ins import Then
 from harness.engine.volatile import Rules
 from harness.runner.answers import Answers
 from harness.runner.declarations import Declarations
+from harness.runner.departures import Departure
 from harness.runner.host import Purse
 from harness.runner.options import Options
 from harness.runner.recording import git_commit
@@ -57,6 +59,7 @@ class Plan:
     then: Then | None = None
     purse: Purse | None = None
     """Set if what follows its faults is to be recorded."""
+    departure: Departure | None = None
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     @property
@@ -69,7 +72,7 @@ class Plan:
 
     @property
     def goes_live(self) -> bool:
-        return self.recording or self.purse is not None
+        return self.recording or self.purse is not None or self.departure is not None
 
     @property
     def known(self) -> list[Cassette]:
@@ -78,7 +81,7 @@ class Plan:
     @property
     def may_wait(self) -> bool:
         """Whether some call may be held, as one that stalled in the recording is."""
-        trunk = self.cassette.trunk if self.cassette else ()
+        trunk = self.cassette.trunk if self.cassette and not self.departure else ()
         return self.is_scenario or any(one.ending == "stalled" for one in trunk)
 
     @property
@@ -89,19 +92,25 @@ class Plan:
     def drops_reasoning(self) -> bool:
         return "drop" in (self.options.reasoning, *(cassette.header.reasoning for cassette in self.known))
 
+    @property
+    def _mode(self) -> str:
+        if self.departure:
+            return "fork" if self.recording else "trial"
+        return f"record {self.record if self.recording else 'branches'}" if self.goes_live else "replay"
+
     def started(self, scrubber: Scrubber) -> Started:
         return Started(
             run_id=new_id(self.now),
             task=scrubber.text(self.task),
             cassette=shown(self.path),
-            mode=f"record {self.record if self.recording else 'branches'}" if self.goes_live else "replay",
+            mode=self._mode,
             started_at=self.now,
             versions={"harness": __version__, "python": platform.python_version()},
             pid=os.getpid(),
             functions=tuple(map(name_of, self.declared.functions)),
             faults=tuple(map(str, self.faults)),
             has_outcome=self.options.outcome is not None,
-            max_spend=None if self.purse else self.options.max_spend,
+            max_spend=None if self.purse or self.departure else self.options.max_spend,
         )
 
     def header(self, task: str) -> Header:
@@ -117,6 +126,7 @@ class Plan:
             secret_variables=self.secret_variables,
             reasoning="drop" if self.drops_reasoning else "keep",
             note=self.options.note or (self.cassette.header.note if self.cassette else None),
+            fork=self.departure.facts if self.departure else None,
         )
 
     def scrubber(self, scratch: Path) -> Scrubber:
@@ -130,18 +140,23 @@ class Plan:
         matcher = Matcher(self.cassette, rules, toolbox, keyer) if self.cassette else None
         source: Source
         max_calls, injector = options.max_calls, None
-        if self.recording:
-            source = Recording(
-                matcher, [Matcher(one, rules, toolbox, keyer) for one in self.drafts], scrubber
+        drafts = [Matcher(one, rules, toolbox, keyer) for one in self.drafts]
+        if self.departure:
+            assert matcher is not None
+            course, allowed = self.departure.course, options.allow_effects
+            source = Forking(
+                course, matcher, drafts, scrubber, toolbox, journal, answers, allow_effects=allowed
             )
+        elif self.recording:
+            source = Recording(matcher, drafts, scrubber)
         else:
             assert matcher is not None and self.cassette is not None
             source = Replaying(matcher, scrubber, relaxed=options.match == "relaxed")
             if self.is_scenario:
                 source = Recovering(source, matcher, scrubber, toolbox, journal, self._detours(answers))
                 injector = Injector(self.armed, toolbox, journal, source.fresh_id, source.struck)
-            if max_calls is None:
-                max_calls = max(_LEAST_MAX_CALLS, 10 * len(self.cassette.trunk))
+        if max_calls is None and self.cassette and (self.departure or not self.recording):
+            max_calls = max(_LEAST_MAX_CALLS, 10 * len(self.cassette.trunk))
         pinned = self.cassette.header.prices if self.cassette else {}
         goes_live = self.goes_live or self.declared.live or self.declared.live_hosts
         meter = Meter(
@@ -149,7 +164,10 @@ class Plan:
         )
         intake = Intake(scrubber, drop_reasoning=self.drops_reasoning)
         ceilings = Ceilings(journal.started.max_spend, max_calls)
-        return Parts(scrubber, intake, keyer, toolbox, source, meter, ceilings, injector), matcher
+        if self.departure:
+            ceilings = PaidCeilings(self.departure.ceiling(options.max_spend), max_calls)
+        prepare = source.prepare if isinstance(source, Forking) else None
+        return Parts(scrubber, intake, keyer, toolbox, source, meter, ceilings, injector, prepare), matcher
 
     def _detours(self, answers: Answers) -> Detours:
         assert self.cassette is not None

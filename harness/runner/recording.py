@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from harness.core.cassette import Branch, Cassette, Header, Outcome
+from harness.core.cassette import Branch, Cassette, Forked, Header, Outcome
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, HttpRequest, header
 from harness.core.journal import Journal
@@ -38,6 +38,9 @@ class Recorder:
         self._path = path
         self._header = header
         self.draft = Draft(path, header)
+
+    def note_fork(self, facts: Forked) -> None:
+        self._header = replace(self._header, fork=facts)
 
     def commit(
         self,

@@ -14,9 +14,11 @@ from harness.core.errors import CheckFailed, HarnessError, UsageError
 from harness.core.events import Problem
 from harness.runner import callables, commands, memories
 from harness.runner.crashes.restarts import Restarts
+from harness.runner.experiments import Experiments
 from harness.runner.host import Host
 from harness.runner.lifecycle import begin, finish
 from harness.runner.options import Options
+from harness.runner.plan import Plan
 from harness.runner.project import cassette_path, find_root, settings
 from harness.runner.result import Result
 from harness.runner.run import Run
@@ -31,7 +33,7 @@ __tracebackhide__ = True
 Agent = Callable[[], Any] | Sequence[str | os.PathLike[str]]
 
 
-class Replay:
+class Replay(Experiments):
     """Replays or records one cassette, given by name or by path. The options are those of [tool.harness]."""
 
     def __init__(self, cassette: str | os.PathLike[str], **options: Any) -> None:
@@ -60,6 +62,7 @@ class Replay:
         self._host = host
         self._options = options
         self._problems: list[list[Problem]] = []  # A finished run's list still grows, if it leaves threads.
+        self._finished: list[tuple[Run, Plan]] = []
         self._asked_to_run = False
         self._folders: list[Path] = []
         self._scratch_used = True
@@ -72,8 +75,15 @@ class Replay:
 
     def run(self, agent: Agent, **options: Any) -> Run:
         """Run a callable with no arguments, or a command given as a list of words."""
+        return self._run(agent, options, self._host)
+
+    async def arun(self, agent: Agent, **options: Any) -> Run:
+        """`run`, on the event loop that is running."""
+        return await self._arun(agent, options, self._host)
+
+    def _run(self, agent: Agent, options: dict[str, Any], host: Host) -> Run:
         try:
-            with self._series(agent, options) as series, Restarts(agent, series, self) as restarts:
+            with self._series(agent, options, host) as series, Restarts(agent, series, self) as restarts:
                 for order in series:
                     with order.judged(), self._session(agent, order) as session:
                         if restarts.cover(session):
@@ -88,13 +98,12 @@ class Replay:
         except HarnessError as error:
             raise error.with_traceback(None) from None  # Its message says it all.
 
-    async def arun(self, agent: Agent, **options: Any) -> Run:
-        """`run`, on the event loop that is running."""
+    async def _arun(self, agent: Agent, options: dict[str, Any], host: Host) -> Run:
         import asyncio
 
         if not callable(agent):
-            return await asyncio.to_thread(self.run, agent, **options)
-        with self._series(agent, options) as series, Restarts(agent, series, self) as restarts:
+            return await asyncio.to_thread(self._run, agent, options, host)
+        with self._series(agent, options, host) as series, Restarts(agent, series, self) as restarts:
             for order in series:
                 with order.judged(), self._session(agent, order) as session:
                     if restarts.cover(session):
@@ -124,9 +133,10 @@ class Replay:
     def _finish(self, session: Session, result: Result, host: Host) -> Run:
         run = finish(session, result, host)
         self._problems.append(session.journal.problems)
+        self._finished.append((run, session.plan))
         return run
 
-    def _series(self, agent: object, given: dict[str, Any]) -> Series:
+    def _series(self, agent: object, given: dict[str, Any], host: Host) -> Series:
         self._asked_to_run = True
         if "cassettes" in given:
             raise UsageError(
@@ -142,7 +152,7 @@ class Replay:
             _task_name(agent)
         scratch = self._fresh_scratch() if self._scratch_used else self.scratch
         self._scratch_used = True
-        return Series(self.cassette, options, self._host, scratch)
+        return Series(self.cassette, options, host, scratch)
 
     def _session(self, agent: object, order: Order) -> AbstractContextManager[Session]:
         task = _task_name(agent)

@@ -68,12 +68,15 @@ def plan_sweep(path: Path, options: Options, *, functions: bool, only: Sequence[
     return Sweep(cassette, options, targets, [(), *planned], options.budget is None and not wanted)
 
 
-def refuse_unseen_tools(cassette: Cassette, declared: Declarations) -> None:
+def unseen_names(cassette: Cassette, declared: Declarations) -> list[str]:
     known = {short_name(tool.target).rpartition(".")[2] for tool in declared.tools}
     if "unseen" not in cassette.derived:
         cassette.derived["unseen"] = unseen_tools(cassette.trunk)
-    unseen = [name for name in cassette.derived["unseen"] if name not in {*known, *declared.live_hosts}]
-    if unseen:
+    return [name for name in cassette.derived["unseen"] if name not in {*known, *declared.live_hosts}]
+
+
+def refuse_unseen_tools(cassette: Cassette, declared: Declarations) -> None:
+    if unseen := unseen_names(cassette, declared):
         names = listed([clip(name) for name in unseen])
         raise UsageError(
             f"The sweep cannot start: the model gets results from {names}, but no exchange lies behind "

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, fields
+from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
 
@@ -122,6 +123,9 @@ def header_record(header: Header) -> dict[str, Json]:
     values = {field.name: getattr(header, field.name) for field in fields(header)}
     values["recorded_at"] = header.recorded_at.isoformat(timespec="seconds")
     values["prices"] = {model: price.to_json() for model, price in sorted(header.prices.items())}
+    if header.fork:
+        facts = vars(header.fork).items()
+        values["fork"] = {name: f"{one:f}" if isinstance(one, Decimal) else one for name, one in facts}
     return {"type": "cassette", "version": VERSION, **set_only(**values)}
 
 

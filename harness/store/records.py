@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from harness.core.cassette import Status
+from harness.core.cassette import Forked, Status
 from harness.core.exchange import BodyForm, Ending
 
 VERSION = 1
@@ -44,6 +44,7 @@ class HeaderRecord(Record):
     """The names of the environment variables whose values were redacted."""
     reasoning: Literal["keep", "drop"] = "keep"
     note: str | None = None
+    fork: Forked | None = None
 
 
 class HttpRequestRecord(Record):

@@ -33,7 +33,7 @@ def _patch(patches: Patches, httpx: Any) -> None:
         if tap.call.delivery is None:
             try:
                 with entered(OUTSIDE):
-                    response = real_sync(transport, request)
+                    response = real_sync(transport, tap.outgoing())
             except BaseException as error:
                 if not tap.failed(error):
                     raise
@@ -58,7 +58,7 @@ def _patch(patches: Patches, httpx: Any) -> None:
         if tap.call.delivery is None:
             try:
                 with entered(OUTSIDE):
-                    response = await real_async(transport, request)
+                    response = await real_async(transport, tap.outgoing())
             except BaseException as error:
                 if not tap.failed(error):
                     raise
@@ -98,6 +98,14 @@ class _Tap:
         self.call: Call = self._port.open(wire, scope.parent)
         self._recorder: Recorder | None = None
         self._delivery = self.call.delivery
+
+    def outgoing(self) -> Any:
+        if (wire := self.call.outgoing) is None:
+            return self._request
+        headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in wire.headers]
+        return self._httpx.Request(
+            wire.method, wire.url, headers=headers, content=wire.content, extensions=self._request.extensions
+        )
 
     def failed(self, error: BaseException) -> bool:
         """Report a real call that got no reply. True if there is a delivery to make in its place."""

@@ -27,6 +27,10 @@ class Call(Protocol):
     def buffered(self) -> bool:
         """Whether to keep the real reply from the agent, and perform what `finish` returns instead."""
 
+    @property
+    def outgoing(self) -> WireRequest | None:
+        """What to send in the place of the agent's request, to the same host, if a fork has changed it."""
+
     def head(self, status: int, headers: Headers) -> None:
         """The real reply's status and headers, as they came."""
 

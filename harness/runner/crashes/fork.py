@@ -104,6 +104,7 @@ class _RemoteCall(Remote):
     ) -> None:
         super().__init__(line, f"calls.{number}")
         self.index, self.delivery, self.buffered = index, delivery, buffered
+        self.outgoing = None
 
 
 class ForkSession(Session):

@@ -95,6 +95,7 @@ class _Passage:
     ) -> None:
         self.index = pending.call.index if pending else -1
         self.buffered = pending is not None and pending.call.buffered
+        self.outgoing = None
         self._http = http
         self._lock = http.board.lock
         self._conversation = conversation

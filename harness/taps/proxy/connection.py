@@ -131,6 +131,9 @@ class Connection:
 
     async def _answer(self, call: Call, request: Outgoing) -> None:
         delivery = call.delivery
+        if wire := call.outgoing:
+            headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in wire.headers]
+            request = Outgoing(wire.method, Target.parse(wire.url), headers, wire.content, [])
         try:
             if delivery is None:
                 delivery = await self._relay.perform(call, request)

@@ -1,0 +1,219 @@
+"""Equivalent replay: trials of a live model with recorded tools, under one spend ceiling."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple
+
+from harness.checks import rates
+from harness.core.errors import CheckFailed, HarnessError, Inconclusive, UsageError
+from harness.core.journal import Journal
+from harness.core.text import clip, count, dollars
+from harness.engine.edits import Edits
+from harness.engine.forking import Course
+from harness.runner.departures import Departure
+from harness.runner.host import Host, Purse
+from harness.runner.run import Run
+
+__tracebackhide__ = True
+
+Check = Callable[[Run], object]
+_SHOWN_K = (1, 2, 3, 5, 10)
+_CAUSES = 5
+
+
+class Trial(NamedTuple):
+    verdict: Literal["pass", "fail", "inconclusive"]
+    reason: str
+    run_ids: tuple[str, ...]
+
+
+@dataclass
+class Trials:
+    """An inconclusive trial counts as one that did not pass."""
+
+    wanted: int
+    max_spend: Decimal
+    min_pass_rate: float = 1.0
+    edits: Edits = field(default_factory=Edits)
+    purse: Purse = field(default_factory=Purse)
+    """Several sets may share one."""
+    results: list[Trial] = field(default_factory=list)
+    paid: Decimal | None = Decimal(0)
+    stopped: str | None = None
+    """Why there are fewer results than were wanted."""
+    journals: list[Journal] = field(default_factory=list, repr=False)
+    """Of the trial that is under way."""
+
+    def __post_init__(self) -> None:
+        if type(self.wanted) is not int or self.wanted < 1:
+            raise UsageError(f"The number of trials is a whole number from 1, not {self.wanted!r}.")
+        if not isinstance(self.min_pass_rate, int | float) or not 0 <= self.min_pass_rate <= 1:
+            raise UsageError(
+                f"min_pass_rate is a share from 0 to 1, such as 0.9, not {self.min_pass_rate!r}."
+            )
+
+    @property
+    def passed(self) -> int:
+        return sum(one.verdict == "pass" for one in self.results)
+
+    @property
+    def pass_rate(self) -> float | None:
+        return self.passed / len(self.results) if self.results else None
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Of the pass rate, at 95%."""
+        return rates.interval(self.passed, len(self.results))
+
+    def pass_hat(self, k: int) -> float:
+        """pass^k: the chance that k runs in a row all pass."""
+        if not 1 <= k <= len(self.results):
+            raise UsageError(f"pass^{k} needs a k from 1 to the number of trials, {len(self.results)}.")
+        return rates.pass_hat(self.passed, len(self.results), k)
+
+    @property
+    def complaint(self) -> str | None:
+        """Why the gate fails, if it does."""
+        if len(self.results) < self.wanted:
+            return (
+                f"Only {len(self.results)} of {count(self.wanted, 'trial')} could be judged. {self.stopped}"
+            )
+        if self.passed < self.min_pass_rate * self.wanted - 1e-9:
+            rate = f"{self.passed} of {self.wanted}"
+            return f"The pass rate, {rate}, is under the minimum of {100 * self.min_pass_rate:g}%."
+        return None
+
+    def wants_more(self) -> bool:
+        if len(self.results) < self.wanted and self.stopped is None:
+            self.stopped = self._out_of_money()
+        return len(self.results) < self.wanted and self.stopped is None
+
+    def hosted(self, host: Host) -> Host:
+        """Under which a run with no faults is a trial."""
+
+        def on_run(journal: Journal) -> None:
+            if journal.started.mode == "trial":
+                self.journals.append(journal)
+                self.purse.add(billed := journal.billed)
+                self.paid = None if billed is None or self.paid is None else self.paid + billed
+            host.on_run(journal)
+
+        course = Course(0, self.edits, recorded_reads=True, new_reads=False)
+        return replace(host, departure=Departure(course, purse=self.purse), on_run=on_run, update=False)
+
+    def judge(self, failure: str | None, *, is_open: bool = False) -> None:
+        """Ends a trial. `failure` is what its checks said, already redacted."""
+        journals, self.journals = self.journals, []
+        problems = {one.kind: one.message for journal in journals for one in journal.problems}
+        if "ceiling" in problems and (reason := self._out_of_money()):
+            self.stopped = reason if self.purse.paid is not None else problems["ceiling"]
+        elif "upstream" in problems and not self.results:
+            self.stopped = problems["upstream"]
+        else:
+            # The journal comes first: a test may have caught what the run raised.
+            off = next((one.off_recording.message for one in journals if one.off_recording), None)
+            open_ = problems.get("upstream") or off or (failure if is_open else None)
+            failure = failure or next(iter(problems.values()), None)
+            ids = tuple(one.started.run_id for one in journals)
+            if open_:
+                self.results.append(Trial("inconclusive", open_, ids))
+            else:
+                self.results.append(Trial("pass" if failure is None else "fail", failure or "", ids))
+
+    @contextmanager
+    def judged(self, redact: Callable[[str], str]) -> Iterator[None]:
+        try:
+            yield
+        except HarnessError:
+            raise
+        except (Exception, SystemExit) as error:
+            if not self.journals:
+                raise
+            self.judge(redact(words_of(error)), is_open=isinstance(error, Inconclusive))
+        else:
+            self.judge(None)
+
+    def gate(self) -> "Trials":
+        if complaint := self.complaint:
+            error = CheckFailed("\n".join([complaint, *self.lines()]))
+            error.trials = self  # type: ignore[attr-defined]
+            raise error
+        return self
+
+    def lines(self) -> list[str]:
+        size, (low, high) = len(self.results), self.interval
+        if not size:
+            return [f"No trial was judged; paid {dollars(self.paid)}"]
+        unsure = sum(one.verdict == "inconclusive" for one in self.results)
+        ks = sorted({k for k in (*_SHOWN_K, size) if k <= size})
+        causes = Counter((one.verdict, _gist(one.reason)) for one in self.results if one.verdict != "pass")
+        return [
+            f"{self.passed} of {count(size, 'trial')} passed{f', {unsure} inconclusive' * bool(unsure)}: "
+            f"{self.passed / size:.0%} (95% interval {low:.0%} to {high:.0%}); paid {dollars(self.paid)}",
+            ", ".join(f"pass^{k} {self.pass_hat(k):.2f}" for k in ks),
+            *(f"  {times} x {verdict}: {cause}" for (verdict, cause), times in causes.most_common(_CAUSES)),
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "wanted": self.wanted,
+            "judged": len(self.results),
+            "passed": self.passed,
+            "pass_rate": self.pass_rate,
+            "interval": list(self.interval),
+            "pass_hat": {str(k): self.pass_hat(k) for k in range(1, len(self.results) + 1)},
+            "min_pass_rate": self.min_pass_rate,
+            "paid": None if self.paid is None else str(self.paid),
+            "complaint": self.complaint,
+            "results": [{**one._asdict(), "run_ids": list(one.run_ids)} for one in self.results],
+        }
+
+    def _out_of_money(self) -> str | None:
+        if self.purse.paid is None:
+            return (
+                f"The ceiling of {dollars(self.max_spend)} cannot be held, as a cost is unknown. "
+                f"Give `prices`."
+            )
+        if self.purse.paid < self.max_spend:
+            return None
+        return (
+            f"They have cost {dollars(self.purse.paid)}, which reaches the ceiling of "
+            f"{dollars(self.max_spend)}. Raise `max_spend`, or ask for fewer."
+        )
+
+
+def ceiling_of(max_spend: Decimal | None) -> Decimal:
+    if max_spend is None:
+        raise UsageError(
+            "Trials call a live model, so they need a ceiling on what they cost. Give `max_spend`."
+        )
+    return max_spend
+
+
+def apply(check: Check | None, run: Run) -> None:
+    """With no check of the user's, a trial has to give the stored outcome and the recorded effects."""
+    run.expect.no_duplicate_effects()  # A replay would have failed for the call too many.
+    if check is None:
+        try:
+            run.expect.clean()
+        except CheckFailed as error:  # Its advice, to refresh the stored outcome, is for a replay.
+            raise type(error)(str(error).partition("\n")[0]) from None
+        return
+    said = check(run)
+    if hasattr(said, "__await__"):
+        getattr(said, "close", lambda: None)()
+        raise UsageError("`check` is async, so it would never run. Make it a plain function.")
+    if said is not None and not said:
+        raise CheckFailed(f"The check returned {clip(repr(said))}.")
+
+
+def words_of(error: BaseException) -> str:
+    return str(error) if isinstance(error, CheckFailed) else f"{type(error).__name__}: {error}".rstrip(": ")
+
+
+def _gist(reason: str) -> str:
+    lines = [line.strip() for line in reason.splitlines() if not line.startswith("(evidence")]
+    return clip(" ".join(lines[:2]), 300)
