@@ -239,6 +239,7 @@ def test_the_command_forks_and_compares(cli, project, model):
     rows = json.loads(cli("forks", "demo", "--json").exits(0).out)
     assert [(one["name"], one["at"], one["paid_usd"]) for one in rows] == [
         ("demo", None, None),
+        ("early.jsonl.draft", 2, 0),
         ("late", 2, 0.002),
     ]
     cli("verify", "cassettes").exits(0)
