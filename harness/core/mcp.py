@@ -129,24 +129,24 @@ class Catalogue:
     def learn(self, request: object, reply: object) -> None:
         if not isinstance(request, McpRequest):
             return
-        self._called.add((_place(request.server), request.tool))
+        self._called.add((place_of(request.server), request.tool))
         tools = _result(reply).get("tools") if request.method == "tools/list" else None
         for tool in tools if isinstance(tools, list) else ():
             if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
                 hints = tool.get("annotations")
                 servers = self._hints.setdefault(name, {})
-                servers[_place(request.server)] = hints if isinstance(hints, dict) else {}
+                servers[place_of(request.server)] = hints if isinstance(hints, dict) else {}
 
     def names(self, server: str | None = None) -> set[str]:
         """All that was listed or called."""
         listed = {(place, name) for name, servers in self._hints.items() for place in servers}
-        return {name for place, name in listed | self._called if server is None or place == _place(server)}
+        return {name for place, name in listed | self._called if server is None or place == place_of(server)}
 
     def annotated(self, request: McpRequest) -> McpRequest:
         servers = self._hints.get(request.tool, {}) if request.method == TOOL_CALL else {}
         # A URL with a secret in it is stored under another spelling.
         only = next(iter(servers.values())) if len(servers) == 1 and "://" in request.server else {}
-        return replace(request, hints=servers.get(_place(request.server), only))
+        return replace(request, hints=servers.get(place_of(request.server), only))
 
 
 def annotated(exchanges: Sequence[Exchange]) -> list[Exchange]:
@@ -158,5 +158,6 @@ def annotated(exchanges: Sequence[Exchange]) -> list[Exchange]:
     ]
 
 
-def _place(server: str) -> str:
+def place_of(server: str) -> str:
+    """A server, less what differs from one run to the next."""
     return _PORT_AND_QUERY.sub("", server)

@@ -60,13 +60,15 @@ def close_servers(session: "Session") -> None:
 
 
 def note_servers(session: "Session") -> None:
-    """A stdio server that the agent never ended would be a process that outlives it."""
-    until = real.monotonic() + _TIME_TO_LEAVE
-    while session.mcp.processes and session.result is not None and real.monotonic() < until:
+    """A stdio server that the agent never ended would outlive it. Its client may wait for that for ever."""
+    board, until = session.mcp, real.monotonic() + _TIME_TO_LEAVE
+    if session.result is None:
+        return
+    while board.processes and real.monotonic() < until:
         real.sleep(0.005)
-    with session.mcp.lock:
-        left = [one for one in session.mcp.processes if one not in session.mcp.outlived]
-        session.mcp.outlived.update(left)
-    for one in left if session.result is not None else ():
-        name = clip(session.pipeline.parts.scrubber.text(one.server), 80)
-        session.pipeline.note(Left(session.now(), f"the process of the MCP server {name}"))
+    with board.lock:
+        for one in list(board.processes):
+            name = clip(session.pipeline.parts.scrubber.text(one.server), 80)
+            session.pipeline.note(Left(session.now(), f"the process of the MCP server {name}"))
+            del board.processes[one]
+            one.close("still open when the agent returned")

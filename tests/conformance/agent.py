@@ -238,7 +238,7 @@ async def litellm_async(url):
 def work(name, url, job):
     client = globals()[name](url)
     if hasattr(client, "__aenter__"):
-        return asyncio.run(_work_async(client, job))
+        return asyncio.run(work_async(client, job))
     with client as (ask, upload):
         return [perform(step, ask, upload, job) for step in job["steps"]]
 
@@ -255,7 +255,7 @@ def perform(step, ask, upload, job):
         return {"error": type(error).__name__}
 
 
-async def _work_async(client, job):
+async def work_async(client, job):
     async def perform(step):
         if isinstance(step, list):
             return await asyncio.gather(*map(perform, step))

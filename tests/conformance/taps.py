@@ -14,8 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.conformance import agent
-from tests.support.server import Server
+from tests.conformance import agent, mcp_agent
+from tests.support.server import Answer, Server
+from tests.taps.mcp.parts import Office, office_over_http
 
 HERE = Path(__file__).parent
 IN_PROCESS, CHILD = "in process", "child"
@@ -102,6 +103,28 @@ class Function(Tap):
         return "_spell"
 
 
+class Mcp(Tap):
+    """The SDK's own server. Its tool asks the remote in turn, which is none of the agent's traffic."""
+
+    @contextmanager
+    def serving(self, remote, folder, monkeypatch):
+        def respond(seen):
+            return Answer(stream=(f"{letter}\n".encode() for letter in _spell(remote, seen.body.decode())))
+
+        is_piped, log = self.driver != "mcp_http", folder / "log"
+        office = nullcontext(Office("stdio", log).command) if is_piped else office_over_http(log)
+        with Server(respond) as behind, office as server:
+            yield server, behind.url
+
+    def agent(self, address, job):
+        if self.where == IN_PROCESS:
+            return lambda: mcp_agent.work(self.driver, address, job)
+        return [sys.executable, "-P", mcp_agent.__file__, self.driver, json.dumps(address), json.dumps(job)]
+
+    def target(self, address):
+        return "relay"
+
+
 def _spell(remote, text):
     first, *rest = remote.answer(text)
     yield first
@@ -136,6 +159,7 @@ _SDK = ("InternalServerError", "APIConnectionError", "APITimeoutError")
 _NODE_SDK = ("InternalServerError", "APIConnectionError", "APIConnectionTimeoutError")
 _HTTPX = ("HTTPStatusError", "RemoteProtocolError", "ReadTimeout")
 _LITELLM = ("InternalServerError", "InternalServerError", "Timeout")
+_MCP = {"tool_error": "RuntimeError", "timeout": "RequestTimeoutError"}
 
 TAPS = [
     *_python("httpx", "httpx", *_HTTPX, uploads=True),
@@ -166,5 +190,11 @@ TAPS = [
     _node("Node `https`", "https", "RangeError", "Error", "TimeoutError"),
     _node("Node openai", "openai", *_NODE_SDK, uploads=True),
     _node("Node @anthropic-ai/sdk", "anthropic", *_NODE_SDK),
+    *(
+        Mcp(f"MCP SDK, {transport}", where, driver, _MCP, starts_slowly=where == CHILD)
+        for transport, driver in (("stdio", "mcp_stdio"), ("Streamable HTTP", "mcp_http"))
+        for where in (IN_PROCESS, CHILD)
+    ),
+    Mcp("`harness mcp`", CHILD, "mcp_shim", {"tool_error": "RuntimeError"}, starts_slowly=True),
     Function("A Python function", IN_PROCESS, "function", {"timeout": "TimeoutError"}),
 ]

@@ -69,8 +69,9 @@ class Streamable:
             talk.close("the client ended the session")
             own = Delivery(HttpReply(200))
         elif message is None:
-            if not is_real and (pending := self.board.unprompted(talk)):
-                return _Passage(self, talk, pending)
+            resumes = header(wire.headers, "last-event-id") is not None
+            if not resumes and (pending := self.board.unprompted(talk)):
+                return _Passage(self, talk, pending, is_shared=True)
             own = _stream([talk.closed], ())
         elif "method" not in message:
             is_real &= talk.answer(message)
@@ -128,7 +129,7 @@ class _Passage:
             self._read += len(chunk)
         with self._lock:
             for message in self._events.feed(chunk):
-                self._conversation.hear(message, self._pending)
+                self._conversation.hear(message, None if self._is_shared else self._pending)
 
     def finish(self, ending: Ending, detail: str | None = None) -> Delivery | None:
         pending, conversation = self._pending, self._conversation

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from harness.core.exchange import Exchange, HttpRequest, WireRequest
-from harness.core.mcp import UNPROMPTED, Catalogue, McpRequest
+from harness.core.journal import took_effect
+from harness.core.mcp import OPENINGS, UNPROMPTED, Catalogue, McpRequest, place_of
 from harness.dialects.mcp import server_name
 from harness.taps.mcp.conversation import Conversation, Pending
 from harness.taps.mcp.streamable import Streamable
@@ -26,17 +27,24 @@ class Switchboard:
         self.catalogue = Catalogue(recorded)
         self.processes: dict[Conversation, Sequence[str]] = {}
         """The stdio servers that the agent has started and not ended, each with its command."""
-        self.outlived: set[Conversation] = set()
-        """Those of them that are known to have outlived the agent."""
         self._port = port
         self._is_live = is_live
         self._recording = recording
         self._conversations: list[Conversation] = []
         self._numbers: Counter[str] = Counter()
-        requests = [one.request for one in recorded if isinstance(one.request, McpRequest)]
-        self._talkative = [one for one in requests if one.method == UNPROMPTED]
+        calls = [(one, one.request) for one in recorded if isinstance(one.request, McpRequest)]
+        self._talkative = [
+            (place_of(request.server), request.arguments.get("connection"))
+            for _, request in calls
+            if request.method == UNPROMPTED
+        ]
+        self._recorded_connections = Counter(
+            place_of(request.server)
+            for one, request in calls
+            if request.method in OPENINGS and one.reply and took_effect(one.reply, one.ending)
+        )
         # A vcrpy file holds MCP as the plain HTTP that it saw.
-        is_plain = not recording and not requests and any(map(_is_json_rpc, recorded))
+        is_plain = not recording and not calls and any(map(_is_json_rpc, recorded))
         self._http = None if is_plain else Streamable(self)
 
     def over_http(self, wire: WireRequest, parent: int | None) -> Call | None:
@@ -45,7 +53,10 @@ class Switchboard:
 
     def connect(self, server: str, *, counted: bool = True) -> Conversation:
         self._numbers[server] += counted
-        self._conversations.append(Conversation(self._port, self.catalogue, server, self._numbers[server]))
+        number = self._numbers[server]
+        if not self._recording:  # One that is made after a fault stands for the last that was recorded.
+            number = min(number, self._recorded_connections[place_of(server)])
+        self._conversations.append(Conversation(self._port, self.catalogue, server, number))
         return self._conversations[-1]
 
     def start(self, command: Sequence[str]) -> Conversation:
@@ -62,13 +73,8 @@ class Switchboard:
 
     def unprompted(self, conversation: Conversation) -> Pending | None:
         """What the server said of its own accord on this connection, if the recording has any."""
-        known = Catalogue()
-        for request in self._talkative:
-            if request.arguments.get("connection") == conversation.number:
-                known.learn(request, None)
-        if self._recording or not known.names(conversation.server):
-            return None
-        return conversation.listen(must_arrive=False)
+        has_any = (place_of(conversation.server), conversation.number) in self._talkative
+        return conversation.listen(must_arrive=False) if has_any else None
 
     def close(self) -> None:
         with self.lock:

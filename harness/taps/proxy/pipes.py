@@ -87,14 +87,17 @@ class Bridge:
                 self._wake()
         finally:
             self._has_exited = True
+            with self._board.lock:
+                if self._client is None:  # It never came.
+                    self._board.processes.pop(self._talk, None)
             self._wake()
 
     async def serve_client(self, client: Client) -> None:
         self._client, link, reader = client, client.link, LineReader()
+        asyncio.wrap_future(self._talk.closed).add_done_callback(lambda _: link.wake())
         try:
             with self._board.lock:
-                if not self._board.may_reach(self._talk.server):
-                    self._play(self._board.unprompted(self._talk))
+                self._play(self._board.unprompted(self._talk))
             while not self._has_died and (link.has_unread or not link.ended):
                 lines = reader.feed(await link.read()) if link.has_unread else []
                 with self._board.lock:
@@ -210,9 +213,6 @@ class Bridge:
         elif reply is not None and pending.instead:
             reply = replace(reply, items=None)  # They were passed on as they came.
         steps.extend(self._talk.steps(pending, reply, delivery.ending))
-        for step in steps:
-            if not isinstance(step, dict | bytes):
-                step.add_done_callback(lambda _: None if self._talk.closed.done() else self._wake())
         due = self._port.now() + delivery.delay if delivery.delay else 0
         self._playing.append(_Playback(pending, delivery, steps, due, delivery.stop_at))
 
@@ -222,7 +222,7 @@ class Bridge:
         while before != len(self._playing) and not self._has_died:
             before = len(self._playing)
             self._playing = [one for one in self._playing if not self._has_died and self._goes_on(one)]
-        self._has_died |= self._has_exited
+        self._has_died |= self._has_exited or self._talk.closed.done()
         if self._has_died:
             for pending in [one for one in self._talk.open if not one.is_standing]:
                 self._talk.finish(pending, "dropped", "the server exited")

@@ -7,9 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 OFFICE = Path(__file__).with_name("office.py")
 WAYS = ["stdio-legacy", "stdio-auto", "http-legacy", "http-auto"]
 """The transport, and the client's mode: `auto` finds the stateless version."""
+
+
+def only(*ways):
+    return pytest.mark.parametrize("office", ways, indirect=True)
 
 
 @contextmanager

@@ -6,14 +6,10 @@ import pytest
 
 import harness
 from harness.store import journals
-from tests.taps.mcp.parts import mail, say, text
+from tests.taps.mcp.parts import mail, only, say, text
 
 SECRET = "sk-" + "made" + "0up2" * 8
 SCHEMA = Path(__file__).resolve().parents[3] / "docs" / "cassette.schema.json"
-
-
-def only(*ways):
-    return pytest.mark.parametrize("office", ways, indirect=True)
 
 
 def records(tape):
@@ -86,6 +82,7 @@ def test_the_whole_protocol_replays_with_no_server(office, tape):
     reread = journals.load(run.journal_path).entries
     assert [(one.request, one.reply) for one in reread] == [(one.request, one.reply) for one in run.exchanges]
 
+    assert tape.replay(tour(office), record="missing").output == expected
     assert "agreed" in tape.miss(tour(office, agreed=False))
 
 
