@@ -7,12 +7,12 @@ from typing import Any
 
 import pytest
 
-from harness.core.errors import FileError, HarnessError
+from harness.core.errors import HarnessError
 from harness.core.text import count
-from harness.report import traces
 from harness.report.sweep import Row
 from harness.report.viewer import grids, page
 from harness.report.viewer.runs import Runs
+from harness.runner.options import Options
 from harness.runner.project import settings
 from harness.store.journals import state_folder
 from harness.store.lines import shown
@@ -41,34 +41,35 @@ class Page:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
-        """Before the suite forgets old journals: a large sweep writes more than are kept."""
+        # Read before the suite forgets old journals, and written after it has reported late failures.
+        runs = self._read()
+        yield
         try:
-            self._write()
+            self._write(runs)
         except HarnessError as error:
             self._lines.append(f"--harness-report: {error}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
-        return (yield)
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line in self._lines:
             terminalreporter.write_line(line)
 
-    def _write(self) -> None:
-        from harness.runner.options import Options
+    def _read(self) -> Runs:
+        runs = Runs()
+        if self._tests:  # Or else the settings may be what kept the tests from running.
+            runs = Runs(
+                Options().with_(settings(self._root) or {}, "[tool.harness] in pyproject.toml").volatile
+            )
+            self._lines += runs.add_journals(state_folder(self._root) / "runs", self._tests)
+        return runs
 
-        options = Options().with_(settings(self._root) or {}, "[tool.harness] in pyproject.toml")
-        runs, folder = Runs(options.volatile), state_folder(self._root) / "runs"
+    def _write(self, runs: Runs) -> None:
+        for run in runs.runs.values():
+            run["test"] = "failed" if self._tests[run["id"]] in self._failed else None
         # What failed comes first, and the rest in an order that no worker's speed changes.
-        for run_id, test in sorted(
-            self._tests.items(), key=lambda one: (one[1] not in self._failed, one[1], one[0])
-        ):
-            try:
-                trace = traces.load(folder / f"{run_id}.jsonl", {})
-            except FileError as error:
-                self._lines.append(f"The page leaves out a run of {test}: {error}")
-            else:
-                runs.add(trace, test="failed" if test in self._failed else None)
+        order = sorted(runs.runs, key=lambda one: (not runs.runs[one]["test"], self._tests[one], one))
+        runs.runs = {run_id: runs.runs[run_id] for run_id in order}
         sweeps = [
             grids.of_rows(test, [rows[number] for number in sorted(rows)], runs.runs)
             for test, rows in sorted(self._sweeps.items())

@@ -1,6 +1,6 @@
 """Compares two runs: where they part, and how their outcomes, effects, calls, tokens and spend differ."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -8,6 +8,7 @@ from itertools import islice
 from re import Pattern
 
 from harness.checks.wording import call_of
+from harness.core.effects import change_of, is_repeat
 from harness.core.exchange import FunctionRequest, Json
 from harness.core.journal import Entry
 from harness.core.plain import plain
@@ -96,6 +97,19 @@ def tools_in(trace: Trace) -> list[Tool]:
         elif isinstance(request, FunctionRequest) and entry.parent is None:
             tools.setdefault(request.name, Tool(request.name))
     return list(tools.values())
+
+
+def repeats_in(trace: Trace) -> set[int]:
+    """The effects that changed nothing more, since a key or idempotence covers them."""
+    first: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
+    found = set()
+    for entry in (entry for entry in trace.journal.effects if entry.applied):
+        change = change_of(entry)
+        earlier = first[change.tool, change.key]
+        if any(is_repeat(change, change_of(one)) for one in earlier):
+            found.add(entry.index)
+        earlier.append(entry)
+    return found
 
 
 class _Comparer:
@@ -222,10 +236,7 @@ class _Comparer:
         )
 
     def _extra(self, side: int, role: str) -> list[str]:
-        own, others = (
-            [step for step in self._steps[one] if step.entry.applied and self._role(one, step.entry) == role]
-            for one in (side, 1 - side)
-        )
+        own, others = self._applied(side, role), self._applied(1 - side, role)
         matched = Counter(step.request for step in others)
         extra = []
         for step in own:
@@ -233,6 +244,11 @@ class _Comparer:
             if matched[step.request] < 0:
                 extra.append(f"{_with_arguments(step)} (step {step.entry.index})")
         return extra
+
+    def _applied(self, side: int, role: str) -> list[Step]:
+        repeats = repeats_in(self._traces[side])
+        steps = (step for step in self._steps[side] if step.entry.applied and step.entry.index not in repeats)
+        return [step for step in steps if self._role(side, step.entry) == role]
 
     def _role(self, side: int, entry: Entry) -> str:
         toolbox = self._reader.toolbox

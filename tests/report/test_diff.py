@@ -103,6 +103,12 @@ def test_a_fault_is_where_a_run_parts_from_its_cassette(cli, record, model):
     assert (found["b"]["status"], found["same_effects"]) == ("failed", True)
 
 
+@pytest.mark.parametrize(("second_key", "same"), [("1", True), ("2", False)])
+def test_a_repeat_is_one_more_effect_unless_its_key_covers_it(diff, second_key, same):
+    found = diff(lambda: order("tea", "1"), lambda: [order("tea", "1"), order("tea", second_key)][1])
+    assert found["same_effects"] == same
+
+
 def test_order_counts_unless_the_calls_overlapped(diff, serve):
     assert places(diff(lambda: sorted(map(look_up, "abc")), lambda: sorted(map(look_up, "bca")))) == [
         (1, 0, "order")

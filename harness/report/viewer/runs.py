@@ -2,12 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
+from pathlib import Path
 from re import Pattern
 
 from harness.checks.timeline import aside
 from harness.checks.wording import call_of
+from harness.core.errors import FileError
 from harness.core.events import Attempted, OffRecording, Problem
 from harness.core.exchange import HttpRequest, Json
 from harness.core.journal import Entry, Journal, total
@@ -17,9 +19,9 @@ from harness.core.tools import Tool
 from harness.core.watch import Changed
 from harness.engine.keys import Keyer
 from harness.engine.toolbox import Toolbox
-from harness.report.comparison import outline, tools_in
+from harness.report.comparison import outline, repeats_in, tools_in
 from harness.report.steps import Message, Reader, Step, result_of
-from harness.report.traces import Trace
+from harness.report.traces import Trace, load
 from harness.store.deltas import Deltas
 from harness.store.payloads import set_only
 
@@ -35,7 +37,7 @@ class Runs:
         self._deltas = Deltas()
         self._messages: dict[int, dict[str, Json]] = {}
 
-    def add(self, trace: Trace, **more: Json) -> None:
+    def add(self, trace: Trace) -> None:
         if trace.name in self.runs:
             return
         self._tools |= dict.fromkeys(tools_in(trace))
@@ -64,8 +66,17 @@ class Runs:
             findings=list(_findings(journal)),
             asides=list(_asides(journal)),
             steps=list(self._steps(trace)),
-            **more,
         )
+
+    def add_journals(self, folder: Path, run_ids: Iterable[str]) -> list[str]:
+        """Returns a line for each run that had to be left out."""
+        lines = []
+        for run_id in run_ids:
+            try:
+                self.add(load(folder / f"{run_id}.jsonl", {}))
+            except FileError as error:
+                lines.append(f"The page leaves out a run. {error}")
+        return lines
 
     def _steps(self, trace: Trace) -> Iterator[dict[str, Json]]:
         changes: dict[int | None, list[Changed]] = defaultdict(list)
@@ -73,16 +84,17 @@ class Runs:
             if isinstance(event, Changed):
                 changes[event.step].append(event)
         keyer = Keyer(self._reader.rules, Toolbox(list(self._tools)))
+        repeats = repeats_in(trace)
         words = None
         for step, cost in zip(self._reader.steps(trace.journal.entries, keyer), trace.costs, strict=True):
-            entry = step.entry
-            own = changes[entry.index]
-            declared = next((one.intent for one in own if one.intent_from == "agent" and one.during), None)
-            if entry.kind == "model":
-                words = entry.heard.text.strip() if entry.heard else None
-            intent = ["agent", declared] if declared else ["model", words] if words else None
+            entry, own = step.entry, changes[step.entry.index]
+            intent = next(([one.intent_from, one.intent] for one in own if one.intent and one.during), None)
+            if entry.kind == "model":  # What it says as it asks for tools is its reason for them.
+                words = entry.heard.text.strip() if entry.heard and entry.heard.tool_calls else None
+            elif words and not intent:
+                intent = ["model", words]
             yield self._step(step, cost) | set_only(
-                intent=intent if entry.kind != "model" else None, changes=[*map(str, own)] or None
+                intent=intent, effect=_effect(entry, entry.index in repeats), changes=[*map(str, own)] or None
             )
 
     def _step(self, step: Step, cost: Decimal | None) -> dict[str, Json]:
@@ -109,7 +121,6 @@ class Runs:
             result=self._result(step.result),
             truth=self._result(true) if true and true != step.result else None,
             fault=entry.fault,
-            effect=_effect(entry),
             meaning=[step.target, step.request, step.news, step.reply],
         )
 
@@ -151,13 +162,15 @@ def _billed(trace: Trace) -> Decimal | None:
     return total(cost for entry, cost in pairs if entry.evidence == "live" or not (entry.answer or is_replay))
 
 
-def _effect(entry: Entry) -> dict[str, Json] | None:
+def _effect(entry: Entry, is_repeat: bool) -> dict[str, Json] | None:
     change = entry.call.change
     if change is None:
         return None
     # With no answer and no end, nobody knows whether the other side acted.
     applied = None if entry.answer is None and entry.delivery is None else entry.applied
-    return set_only(role=change.role, key=change.key, applied=applied, acknowledged=entry.acknowledged)
+    return set_only(
+        role=change.role, key=change.key, applied=applied, acknowledged=entry.acknowledged, repeat=is_repeat
+    )
 
 
 def _findings(journal: Journal) -> Iterator[list[Json]]:

@@ -44,6 +44,11 @@ function nameOf(run) {
   return run.mode === "cassette" ? run.id : run.task;
 }
 
+// A test's name without its file.
+function shortName(name) {
+  return name.replace(/^\S+\.py::/, "");
+}
+
 // The run to hold this one against: the same task with no fault, or else the cassette that it replayed.
 function cleanRunOf(run) {
   const others = DATA.runs.filter((other) => other !== run && other.status !== "branch");
@@ -52,6 +57,7 @@ function cleanRunOf(run) {
 }
 
 function verdictsOf(run) {
-  const verdict = run.verdict && badge(run.verdict, [run.verdict, run.recovery].filter(Boolean).join(": "));
+  const way = run.verdict === "pass" ? run.recovery : null;
+  const verdict = run.verdict && badge(way ?? run.verdict, way ? `pass: ${way}` : run.verdict);
   return [verdict, run.test === "failed" && badge("fail", "test failed")];
 }

@@ -105,5 +105,8 @@ function badge(state, words = state) {
 
 function facts(pairs) {
   const known = pairs.filter(([, value]) => value != null && value !== false);
-  return h("dl.facts", known.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h(
+    "dl.facts",
+    known.map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 }

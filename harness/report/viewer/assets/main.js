@@ -1,6 +1,8 @@
 // The address decides what is shown, so every view can be linked to.
 
-const VIEWS = new Map(Object.entries({ runs: runsView, run: runView, pair: pairView, sweep: sweepView, search: searchView }));
+const VIEWS = new Map(
+  Object.entries({ runs: runsView, run: runView, pair: pairView, sweep: sweepView, search: searchView }),
+);
 const searchBox = document.getElementById("search");
 const COMMON_KEYS = [
   [["/"], "/", "search", () => searchBox.select()],
@@ -10,7 +12,11 @@ const COMMON_KEYS = [
 let keys = [];
 
 function missing(what) {
-  const body = h("div.page", h("h1", `This page has no ${what}.`), h("a", { href: link("runs") }, "See the runs that it has"));
+  const body = h(
+    "div.page",
+    h("h1", `This page has no ${what}.`),
+    h("a", { href: link("runs") }, "See the runs that it has"),
+  );
   return { title: "Not here", body, keys: [] };
 }
 
@@ -29,12 +35,18 @@ function render() {
   const view = viewAt(location.hash);
   const tabs = [
     [link("runs"), count(DATA.runs.length, "run")],
-    ...DATA.sweeps.map((sweep, number) => [link("sweep", number), `Sweep: ${sweep.title.split("::").at(-1)}`]),
+    ...DATA.sweeps.map((sweep, number) => [link("sweep", number), `Sweep: ${shortName(sweep.title)}`]),
   ];
-  const isHere = (href) => `${location.hash}/`.startsWith(`${href}/`);
-  put(document.getElementById("tabs"), tabs.map(([href, words]) => h("a", { href, "aria-current": isHere(href) }, words)));
+  const isHere = (href) => `${view.address ?? location.hash}/`.startsWith(`${href}/`);
+  put(
+    document.getElementById("tabs"),
+    tabs.map(([href, words]) => h("a", { href, "aria-current": isHere(href) }, words)),
+  );
   keys = [...view.keys, ...COMMON_KEYS];
-  put(document.getElementById("keys"), keys.map(([, label, words]) => h("span", h("kbd", label), words)));
+  put(
+    document.getElementById("keys"),
+    keys.map(([, label, words]) => h("span", h("kbd", label), words)),
+  );
   put(document.getElementById("view"), view.body);
   document.title = `${visible(view.title)} · replay-harness`;
   if (view.query) searchBox.value = view.query;
@@ -53,7 +65,9 @@ function remembered(theme) {
 
 function switchTheme() {
   const root = document.documentElement;
-  const isDark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  const isDark = root.dataset.theme
+    ? root.dataset.theme === "dark"
+    : matchMedia("(prefers-color-scheme: dark)").matches;
   remembered((root.dataset.theme = isDark ? "light" : "dark"));
 }
 

@@ -14,7 +14,7 @@ function align(a, b) {
     }
   }
   const pairs = [];
-  for (let i = 0, j = 0; i < a.length || j < b.length; ) {
+  for (let i = 0, j = 0; i < a.length || j < b.length;) {
     const score = i < a.length && j < b.length ? likeness(a[i], b[j]) : 0;
     if (score && best[i][j] === best[i + 1][j + 1] + score) pairs.push([i++, j++]);
     else if (i < a.length && best[i][j] === best[i + 1][j]) pairs.push([i++, null]);
@@ -37,15 +37,23 @@ function relations(runs, pairs) {
 
 function pairTable(runs) {
   const calls = (run, isModel) => run.steps.filter((step) => (step.kind === "model") === isModel).length;
-  const effects = (run) => (run.mode === "cassette" ? "unknown" : run.steps.filter((step) => step.effect?.applied).length);
-  const row = (run, side) => h(
-    "tr",
-    h(`th.side${side}`, "AB"[side]),
-    h("td.name", h("a", { href: link("run", run.id) }, run.scenario ?? nameOf(run))),
-    h("td", badge(run.status)),
-    [calls(run, true), calls(run, false), effects(run), run.tokens.map(figure).join(" / ")].map((cell) => h("td.figure", cell)),
+  const effects = (run) =>
+    run.mode === "cassette"
+      ? "unknown"
+      : run.steps.filter((step) => step.effect?.applied && !step.effect.repeat).length;
+  const row = (run, side) =>
+    h(
+      "tr",
+      h(`th.side${side}`, "AB"[side]),
+      h("td.name", h("a", { href: link("run", run.id) }, run.scenario ?? nameOf(run))),
+      h("td", badge(run.status)),
+      [calls(run, true), calls(run, false), effects(run), run.tokens.map(figure).join(" / ")].map((cell) =>
+        h("td.figure", cell),
+      ),
+    );
+  const figures = ["model calls", "tool calls", "effects", "tokens in / out"].map((name) =>
+    h("th.figure", name),
   );
-  const figures = ["model calls", "tool calls", "effects", "tokens in / out"].map((name) => h("th.figure", name));
   return h("table.list", h("tr", h("th"), h("th", "run"), h("th", "status"), figures), runs.map(row));
 }
 
@@ -57,7 +65,11 @@ function pairView(first, second, wanted) {
   const parting = kinds.indexOf("differs");
   const sameEnd = ["status", "output"].every((name) => runs[0][name] === runs[1][name]);
   kinds.push(sameEnd ? "same" : "differs");
-  const signs = { same: ["=", "The same"], carried: ["≈", "Only what was sent before differs"], differs: ["≠", "They differ"] };
+  const signs = {
+    same: ["=", "The same"],
+    carried: ["≈", "Only what was sent before differs"],
+    differs: ["≠", "They differ"],
+  };
   const items = kinds.map((kind, place) => {
     const [a, b] = runs.map((run, side) => {
       const step = run.steps[pairs[place]?.[side]];
@@ -65,7 +77,7 @@ function pairView(first, second, wanted) {
     });
     return h(`li.pair.${kind}`, a, h("span.sign", { title: signs[kind][1] }, signs[kind][0]), b);
   });
-  const details = runs.map(() => h("section.detail"));
+  const details = runs.map(() => h("section.detail", { tabindex: 0 }));
   const show = (place) => {
     const pair = pairs[place];
     runs.forEach((run, side) => {
@@ -76,9 +88,14 @@ function pairView(first, second, wanted) {
     });
     history.replaceState(null, "", link("pair", first, second, place));
   };
-  const [choose, keys] = stepper(items, show, [["d", "next difference", (place) => kinds[place] === "differs"]]);
-  const where = pairs[parting]?.flatMap((place, side) => (place === null ? [] : `step ${runs[side].steps[place].index} of ${"AB"[side]}`));
-  const verdict = `${where ? `They part at ${where.join(", ")}` : "Every step is the same"}. The outcome ${sameEnd ? "is the same" : "differs"}.`;
+  const [choose, keys] = stepper(items, show, [
+    ["d", "next difference", (place) => kinds[place] === "differs"],
+  ]);
+  const where = pairs[parting]?.flatMap((place, side) =>
+    place === null ? [] : `step ${runs[side].steps[place].index} of ${"AB"[side]}`,
+  );
+  const opening = where ? `They part at ${where.join(", ")}` : "Every step is the same";
+  const verdict = `${opening}. The outcome ${sameEnd ? "is the same" : "differs"}.`;
   const head = h("div.head", h("div.about", h("h1", verdict), pairTable(runs)), spendCurve(runs)[0]);
   return {
     title: "Side by side",

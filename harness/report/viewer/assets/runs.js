@@ -17,8 +17,20 @@ function runRow(run, changed) {
     { "data-run": run.id },
     h("td", h("input", box)),
     h("td", { title: run.reason }, badge(run.status)),
-    h("td.name", h("a", { href: link("run", run.id) }, nameOf(run), run.scenario && h("code", run.scenario))),
-    h("td", verdictsOf(run), !run.verdict && run.findings.slice(0, 1).map(([, title]) => badge("fail", title))),
+    h(
+      "td.name",
+      h(
+        "a",
+        { href: link("run", run.id), title: nameOf(run) },
+        shortName(nameOf(run)),
+        run.scenario && h("code", run.scenario),
+      ),
+    ),
+    h(
+      "td",
+      verdictsOf(run),
+      !run.verdict && run.findings.slice(0, 1).map(([, title]) => badge("fail", title)),
+    ),
     h("td.figure", figure(run.steps.length)),
     h("td.figure", run.spend),
     h("td", run.evidence),
@@ -27,11 +39,20 @@ function runRow(run, changed) {
 }
 
 function runsView(filter) {
-  const groups = new Map([["all", DATA.runs], ["failing", DATA.runs.filter(isTrouble)], ...Map.groupBy(DATA.runs, (run) => run.status)]);
+  const groups = new Map([
+    ["all", DATA.runs],
+    ["failing", DATA.runs.filter(isTrouble)],
+    ...Map.groupBy(DATA.runs, (run) => run.status),
+  ]);
   const chosen = groups.has(filter) ? filter : "all";
   const chips = [...groups].map(
-    ([name, runs]) => (runs.length > 0 || name === "all") &&
-      h("a.chip", { href: link("runs", name), "aria-current": name === chosen }, `${name === "failing" ? "failing a check" : name} ${runs.length}`),
+    ([name, runs]) =>
+      (runs.length > 0 || name === "all") &&
+      h(
+        "a.chip",
+        { href: link("runs", name), "aria-current": name === chosen },
+        `${name === "failing" ? "failing a check" : name} ${runs.length}`,
+      ),
   );
   const button = h("button", { type: "button", click: () => (location.hash = link("pair", ...picked)) });
   const changed = () => {
@@ -42,8 +63,17 @@ function runsView(filter) {
   const heads = ["", "status", "run", "verdict", "steps", "spend", "evidence", "started"];
   const table = h(
     "table.list",
-    h("thead", h("tr", heads.map((name) => h(["steps", "spend"].includes(name) ? "th.figure" : "th", name)))),
-    h("tbody", groups.get(chosen).map((run) => runRow(run, changed))),
+    h(
+      "thead",
+      h(
+        "tr",
+        heads.map((name) => h(["steps", "spend"].includes(name) ? "th.figure" : "th", name)),
+      ),
+    ),
+    h(
+      "tbody",
+      groups.get(chosen).map((run) => runRow(run, changed)),
+    ),
   );
   const move = (by) => () => {
     const links = [...table.querySelectorAll("td.name a")];
@@ -55,6 +85,7 @@ function runsView(filter) {
   const written = h("p.dim", `Each run is as it stood at ${when(DATA.written)}, when this page was written.`);
   return {
     title: "Runs",
+    address: link("runs"),
     body: h("div.page", sweeps, h("div.bar", chips, button), table, written),
     keys: [
       [["ArrowDown", "j"], "↓ j", "next", move(1)],

@@ -24,7 +24,11 @@ function stepLine(step) {
 }
 
 function block(label, text, query, kind = "") {
-  return h(`div.block.${kind}`, h("div.label", label), h("pre", text ? marked(text, query) : h("i", "empty")));
+  return h(
+    `div.block.${kind}`,
+    h("div.label", label),
+    h("pre", text ? marked(text, query) : h("i", "empty")),
+  );
 }
 
 function notice(tone, title, ...body) {
@@ -33,8 +37,16 @@ function notice(tone, title, ...body) {
 
 function messageBlock(message, place, query, isApart) {
   const call = message.role === "call" ? `calls ${message.name}` : message.role;
-  const label = [`${place} · ${message.error ? "error" : call}`, message.id && h("span.dim", ` ${message.id}`)];
-  return block([label, isApart && " · only on this side"], message.content, query, isApart ? "apart" : "message");
+  const label = [
+    `${place} · ${message.error ? "error" : call}`,
+    message.id && h("span.dim", ` ${message.id}`),
+  ];
+  return block(
+    [label, isApart && " · only on this side"],
+    message.content,
+    query,
+    isApart ? "apart" : "message",
+  );
 }
 
 // What is new at this step is open, and so is what the other side lacks. The rest is folded.
@@ -64,32 +76,53 @@ function sentBy(step, query, other) {
     ];
   }
   const settings = folded("Settings and tools", () => block(step.route, body, query));
-  settings.open = Boolean((query && patternOf(query).test(body)) || (other && requestOf(other).body !== body));
-  return [h("h3", `The model saw ${count(messages.length, "message")}`), settings, messagesOf(step, query, other)];
+  settings.open = Boolean(
+    (query && patternOf(query).test(body)) || (other && requestOf(other).body !== body),
+  );
+  return [
+    h("h3", `The model saw ${count(messages.length, "message")}`),
+    settings,
+    messagesOf(step, query, other),
+  ];
 }
 
 function resultOf(title, number, query) {
   const { notes, parts } = DATA.results[number];
   return [
-    h("h3", title, h("span.dim", notes.map((note) => ` · ${note}`))),
-    parts.map(([name, text]) => block(name, text, query, ["raised", "error"].includes(name) ? "raised" : "got")),
+    h(
+      "h3",
+      title,
+      h(
+        "span.dim",
+        notes.map((note) => ` · ${note}`),
+      ),
+    ),
+    parts.map(([name, text]) =>
+      block(name, text, query, ["raised", "error"].includes(name) ? "raised" : "got"),
+    ),
   ];
 }
 
-function effectOf({ role, key, applied, acknowledged }) {
+function effectOf({ role, key, applied, acknowledged, repeat }) {
   const stages = [
     "attempted",
     applied == null ? "not known to be applied" : applied ? "applied" : "not applied",
     acknowledged ? "acknowledged" : "not acknowledged",
   ];
-  return notice("warn", role, stages.join(" → "), key && h("span.dim", ` · key ${key}`));
+  const notes = [key && ` · key ${key}`, repeat && " · a repeat that changes nothing more"];
+  return notice("warn", role, stages.join(" → "), h("span.dim", notes));
 }
 
 function stepInFull(run, place, query, other) {
   const step = run.steps[place];
   const isModel = step.kind === "model";
   return [
-    h("h2", h("a", { href: link("run", run.id, step.index), title: "A link to this step" }, `Step ${step.index}`), " ", step.title),
+    h(
+      "h2",
+      h("a", { href: link("run", run.id, step.index), title: "A link to this step" }, `Step ${step.index}`),
+      " ",
+      step.title,
+    ),
     facts([
       ["at", `${step.at} s`],
       ["took", step.took != null && `${step.took} s`],
@@ -105,7 +138,7 @@ function stepInFull(run, place, query, other) {
     step.changes?.map((change) => notice("warn", "changed", marked(change, query))),
     sentBy(step, query, other),
     resultOf("The agent got", step.result, query),
-    step.truth != null && resultOf("Behind the fault", step.truth, query),
+    DATA.results[step.truth]?.parts.length > 0 && resultOf("Behind the fault", step.truth, query),
   ];
 }
 

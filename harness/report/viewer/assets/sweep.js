@@ -5,7 +5,10 @@ function stateOf(cell) {
 }
 
 function tally(sweep) {
-  const groups = Map.groupBy(sweep.rows.flatMap((row) => Object.values(row.cells)), stateOf);
+  const groups = Map.groupBy(
+    sweep.rows.flatMap((row) => Object.values(row.cells)),
+    stateOf,
+  );
   const order = ["fail", "died", "inconclusive", "recovered", "failed cleanly", "failed half-way"];
   const states = new Set([...order.filter((state) => groups.has(state)), ...groups.keys()]);
   const words = (state) => (groups.get(state)[0].recovery ? `pass: ${state}` : state);
@@ -38,7 +41,7 @@ function moveInGrid(table, down, right) {
   const from = document.activeElement.closest("td");
   if (!from) return table.querySelector("a.cell")?.focus();
   let [row, column] = [from.parentNode.rowIndex, from.cellIndex];
-  for (let next; (next = table.rows[(row += down)]?.cells[(column += right)]); ) {
+  for (let next; (next = table.rows[(row += down)]?.cells[(column += right)]);) {
     if (next.querySelector("a.cell")) return next.firstChild.focus();
   }
 }
@@ -46,11 +49,20 @@ function moveInGrid(table, down, right) {
 function sweepView(number) {
   const sweep = DATA.sweeps[Number(number)];
   if (!sweep) return missing(`sweep ${number}`);
-  const caption = h("p.caption", "A cell opens its run. A fault with + also strikes retries and later calls.");
+  const caption = h(
+    "p.caption",
+    "A cell opens its run. A fault with + also strikes retries and later calls.",
+  );
   const rows = sweep.rows.map((row) =>
     h(
       "tr",
-      h("th", { scope: "row" }, h("span.number", row.step ?? ""), row.site, row.then && h("span.dim", `, then ${row.then}`)),
+      h(
+        "th",
+        { scope: "row" },
+        h("span.number", row.step ?? ""),
+        row.site,
+        row.then && h("span.dim", `, then ${row.then}`),
+      ),
       sweep.columns.map((column) => gridCell(row.cells[column], caption)),
     ),
   );
@@ -59,7 +71,14 @@ function sweepView(number) {
   const moves = { ArrowDown: [1, 0], ArrowUp: [-1, 0], ArrowRight: [0, 1], ArrowLeft: [0, -1] };
   return {
     title: sweep.title,
-    body: h("div.sweep", h("h1", sweep.title), tally(sweep), sweep.note && h("p.dim", sweep.note), h("div.scroll", table), caption),
+    body: h(
+      "div.sweep",
+      h("h1", sweep.title),
+      tally(sweep),
+      sweep.note && h("p.dim", sweep.note),
+      h("div.scroll", table),
+      caption,
+    ),
     keys: [
       [Object.keys(moves), "← ↑ ↓ →", "move", (key) => moveInGrid(table, ...moves[key])],
       [[], "Enter", "open"],

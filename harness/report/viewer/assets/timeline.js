@@ -30,7 +30,12 @@ function runHead(run, clean) {
   return h(
     "div.about",
     h("h1", nameOf(run), run.scenario && h("code", run.scenario)),
-    h("div.badges", badge(run.status), verdictsOf(run), clean && h("a", { href: link("pair", clean.id, run.id) }, "Beside the clean run")),
+    h(
+      "div.badges",
+      badge(run.status),
+      verdictsOf(run),
+      clean && h("a", { href: link("pair", clean.id, run.id) }, "Beside the clean run"),
+    ),
     facts([
       ["started", when(run.started)],
       ["mode", run.mode],
@@ -39,7 +44,10 @@ function runHead(run, clean) {
       ["billed", run.billed],
       ["note", run.note],
     ]),
-    h("div.findings", run.findings.map(([tone, title, message, index]) => notice(tone, title, message, stepLink(index)))),
+    h(
+      "div.findings",
+      run.findings.map(([tone, title, message, index]) => notice(tone, title, message, stepLink(index))),
+    ),
   );
 }
 
@@ -52,8 +60,11 @@ function runView(id, wanted, query) {
   const items = steps.map((step) => h(`li.step.${step.fault ? "struck" : ""}`, stepLine(step)));
   items.push(h("li.step.end", h("span.number"), badge(run.status), h("span.outline", run.reason)));
   const asides = Map.groupBy(run.asides, ([before]) => before);
-  const rows = items.map((item, place) => [asides.get(place)?.map(([, words]) => h("li.aside", words)), item]);
-  const detail = h("section.detail", { "aria-live": "polite" });
+  const rows = items.map((item, place) => [
+    asides.get(place)?.map(([, words]) => h("li.aside", words)),
+    item,
+  ]);
+  const detail = h("section.detail", { "aria-live": "polite", tabindex: 0 });
   const [curve, moveCursor] = spendCurve([run], (place) => choose(place));
   const show = (place) => {
     put(detail, steps[place] ? stepInFull(run, place, query) : endInFull(run, query));
@@ -67,10 +78,15 @@ function runView(id, wanted, query) {
     ["e", "next effect", (place) => steps[place]?.effect || steps[place]?.changes],
   ]);
   const clean = (run.scenario ?? "clean") !== "clean" && cleanRunOf(run);
-  if (clean) keys.push([["c"], "c", "beside the clean run", () => (location.hash = link("pair", clean.id, id))]);
+  if (clean)
+    keys.push([["c"], "c", "beside the clean run", () => (location.hash = link("pair", clean.id, id))]);
   return {
     title: run.scenario ?? nameOf(run),
-    body: h("div.run", h("div.head", runHead(run, clean), curve), h("div.panes", h("ol.timeline", rows), detail)),
+    body: h(
+      "div.run",
+      h("div.head", runHead(run, clean), curve),
+      h("div.panes", h("ol.timeline", rows), detail),
+    ),
     keys,
     shown: () => choose(wanted ? asked : steps.findIndex((step) => step.fault)),
   };

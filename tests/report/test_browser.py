@@ -1,0 +1,302 @@
+"""The viewer, in Chromium. All of it is in one module, since Playwright holds its thread's event loop."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+import harness
+from tests.report.agents import HOSTILE, STOCK, look_up, shop
+from tests.support.cli import Project, agent, finish, shout, wait_until
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    if chromium is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@pytest.fixture
+def expect(browser):
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=30_000)
+    return expect
+
+
+@pytest.fixture
+def page(browser):
+    """Offline. Any request but the page's own, and any error, fails the test."""
+    with browser.new_context(offline=True, color_scheme="light") as context:
+        page, complaints = context.new_page(), []
+        page.on("pageerror", complaints.append)
+        page.on("console", lambda message: complaints.append(message.text))
+        page.on("request", lambda request: request.is_navigation_request() or complaints.append(request.url))
+        yield page
+    assert complaints == []
+
+
+@pytest.fixture
+def view(cli, page):
+    return lambda *files: page.goto(cli("view", *files).exits(0).out.strip())
+
+
+def style(locator, name):
+    return locator.evaluate("(element, name) => getComputedStyle(element)[name]", name)
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
+def test_stepping_through_a_run_by_keyboard(record, model, view, page, expect):
+    record("a", shop(model))
+    run = record("a", shop(model), record="none", faults=["lost_reply@order"], max_spend="0.012")
+    view(run.journal_path)
+    detail, chosen = page.locator(".detail"), page.locator("[aria-current=step]")
+    expect(chosen.locator(".fault")).to_have_text("lost_reply")
+    for words in (
+        "fault lost_reply@order#1",
+        "model's intent It is time to order.",
+        "attempted → applied → not acknowledged",
+        '"item": "jam"',
+        "TimeoutError",
+        "ordered jam",
+    ):
+        expect(detail).to_contain_text(words)
+
+    press(page, "Home", "j", "ArrowDown")
+    expect(detail.locator(".message pre")).to_have_text(
+        ["I will check tea.", '{ "item": "tea" }', "tea is in stock"]
+    )
+    detail.get_by_text("2 messages sent before").click()
+    expect(detail.locator(".message pre").first).to_have_text("Be brief.")
+    page.reload()  # The address is a link to the step.
+    expect(detail.locator("h2")).to_have_text("Step 2 scripted")
+    for key, heading in (("k", "Step 1"), ("e", "Step 5"), ("End", "failed"), ("f", "Step 5")):
+        press(page, key)
+        expect(detail.locator("h2")).to_contain_text(heading)
+
+    expect(page.locator("figcaption")).to_have_text("Spend $0.006, 50% of the ceiling $0.012")
+    curve, ceiling = (
+        page.locator(name).evaluate("one => one.getBBox().y") for name in (".curve", ".ceiling")
+    )
+    assert 99 - curve == pytest.approx((99 - ceiling) / 2)
+    page.locator(".spend svg").click(position={"x": 3, "y": 30})
+    expect(detail.locator("h2")).to_contain_text("Step 0")
+
+    page.goto(page.url.removesuffix("0") + "99")
+    expect(page.locator("h1")).to_contain_text("This page has no step 99")
+
+
+def test_light_and_dark(record, view, page):
+    record("a", lambda: look_up("tea"))
+    view("a")
+    light = style(page.locator("body"), "backgroundColor")
+    page.emulate_media(color_scheme="dark")
+    assert (light, style(page.locator("body"), "backgroundColor")) == (
+        "rgb(255, 255, 255)",
+        "rgb(20, 23, 28)",
+    )
+    press(page, "t")
+    page.reload()
+    assert style(page.locator("body"), "backgroundColor") == light
+
+
+def test_declared_intent_changes_and_an_unknown_spend(record, model, view, page, expect, project):
+    folder = project.write("work/old.txt", "").parent
+
+    def task():
+        shop(model, "tea", model="unpriced")()
+        with harness.intent("Leave a note"):
+            (folder / "note.txt").write_text("hello")
+
+    view(record("a", task, watch=[folder]).journal_path)
+    expect(page.locator("figcaption")).to_have_text("Spend unknown from step 0; no ceiling")
+    press(page, "End", "k")
+    expect(page.locator(".detail")).to_contain_text("note.txt created")
+    expect(page.locator(".detail")).to_contain_text("Leave a note")
+
+
+def test_two_runs_side_by_side(record, model, view, page, expect):
+    a = record("a", shop(model))
+    b = record("b", shop(model, remind_at=1, before=lambda turn: turn == 3 and look_up("salt")))
+    view(a.journal_path, b.journal_path)
+    for box in page.get_by_role("checkbox").all():
+        box.check()
+    page.get_by_role("button", name="Side by side").click()
+    expect(page.locator("h1")).to_have_text("They part at step 2 of A, step 2 of B. The outcome is the same.")
+    expect(page.locator(".sign")).to_have_text(list("==≠=≈=≠≈="))
+    expect(page.locator(".apart pre")).to_have_text(["Mind the budget."])
+    press(page, "d")
+    expect(page.locator(".detail")).to_contain_text(["A has no such step.", "salt is in stock"])
+
+
+def test_running_and_died_do_not_look_alike(tmp_path, serve, page, expect):
+    project = Project(tmp_path, serve(shout))
+
+    def start(name):
+        words = ("record", name, "--", *agent(name, "wait"))
+        process = project.start(sys.executable, "-m", "harness", *words, key=True)
+        assert process.stdout.readline() == f"{name.upper()}\n"
+        return process
+
+    processes = [start("lives"), start("dies")]
+    try:
+        family = psutil.Process(processes[1].pid)
+        for process in (family, *family.children(recursive=True)):
+            process.kill()
+        wait_until(lambda: processes[1].poll() is not None)
+        page.goto(project.harness("view").exits(0).out.strip())
+    finally:
+        for process in processes:
+            process.terminate()
+            finish(process)
+    running, died = (page.locator(f"[data-run='{path.stem}'] .badge") for path in project.journals())
+    expect(running).to_have_text("► running")
+    expect(died).to_have_text("† died")
+    for name in ("color", "backgroundColor", "borderStyle"):
+        assert style(running, name) != style(died, name)
+
+
+def test_a_run_of_500_steps(record, model, view, page, expect, project, monkeypatch):
+    items = [f"item{number}" for number in range(249)]
+    for item in items:
+        monkeypatch.setitem(STOCK, item, f"All about {item}. " + "Words and more words. " * 20)
+    run = record("a", shop(model, ",".join(items)), max_calls=600)
+    assert len(run.exchanges) == 501
+    view(run.journal_path)
+    written = (project / ".harness/view.html").read_text()
+    assert written.count("All about item7.") == 3  # As a result, as its outline and as a message.
+    assert len(written) < 1_000_000 < sum(len(seen.body) for seen in model.seen) / 20
+    expect(page.locator("li.step")).to_have_count(502)
+    press(page, "End", "k")
+    page.get_by_text("749 messages sent before").click()
+    results = page.locator(".message", has_text="· result").locator("pre")
+    expect(results).to_have_count(250)
+    assert results.all_text_contents() == [one["content"] for one in model.seen[-1].json["messages"][3::2]]
+
+    press(page, "/")
+    page.keyboard.type("ABOUT item207.")
+    expect(page.locator(".hit strong")).to_have_text(["step 415", "step 416"])
+    press(page, "Enter")
+    expect(page.locator(".detail h2")).to_contain_text("Step 415")
+    expect(page.locator(".detail mark")).to_have_text("about item207.")
+
+
+def test_a_prompt_that_grows_is_stored_once_and_comes_back_whole(record, serve, view, page, project):
+    server = serve(shout)
+    lines = [f"\U0001f600 line {number}: {'and so on ' * 30}\n" for number in range(30)]
+
+    def task():
+        with httpx.Client(verify=False) as client:
+            for end in range(1, len(lines) + 1):
+                messages = [
+                    {"role": "system", "content": "".join(lines[:end])},
+                    {"role": "user", "content": "go"},
+                ]
+                body = {"model": "scripted", "seed": 2**60 + 1, "messages": messages}
+                client.post(f"{server.url}/v1/chat/completions", json=body)
+
+    record("a", task)
+    view("a")
+    assert (project / ".harness/view.html").read_text().count("line 3: ") == 1
+    press(page, "End", "k")
+    assert page.locator(".message pre").text_content() == "".join(lines)
+    page.get_by_text("Settings and tools").click()
+    assert json.loads(page.locator("details pre").text_content())["seed"] == 2**60 + 1
+
+
+def test_recorded_text_stays_text(record, model, view, page, expect):
+    def task():
+        raise ValueError(shop(model, HOSTILE, system=HOSTILE)())
+
+    record("a", shop(model, HOSTILE), note=HOSTILE)
+    with pytest.raises(ValueError, match="Ordered"):
+        record("b", task)
+    view("a", ".harness/runs")
+    shown = HOSTILE.replace("\x1b", "\\x1b").replace("\x07", "\\x07").replace("\u202e", "\\u202e")
+
+    def is_plain(where):
+        expect(page.locator(where).last).to_contain_text(
+            "></script><script>window.ran=1</script><!-- **bold**"
+        )
+        assert page.locator("#view").locator("img, script, b, a[href^=http]").count() == 0
+        assert not set(page.locator("body").inner_text()) & set("\x1b\x07\u202e")
+
+    page.locator("td.name a").nth(1).click()
+    for _ in range(6):
+        is_plain(".detail")
+        press(page, "j")
+    expect(page.locator(".detail pre")).to_have_text(f"ValueError: Ordered {shown}.")
+    press(page, "r")
+    page.get_by_role("checkbox").nth(0).check()
+    page.get_by_role("checkbox").nth(1).check()
+    page.get_by_role("button", name="Side by side").click()
+    is_plain(".detail")
+    page.fill("#search", '<img src=x onerror="')
+    is_plain(".hit")
+    assert page.evaluate("window.ran") is None
+
+
+STRICTER = """
+from evals.test_refund import ORDERS, RefundAgent, pytest, pytestmark
+
+@pytest.mark.sweep(faults=["denied@refund#1", "stop@refund#1"], checks=["recovers"])
+def test_stricter(replay):
+    agent = RefundAgent()
+    assert replay.run(lambda: agent.settle(ORDERS), stop=agent.stop).status != "stopped"
+"""
+
+
+def test_a_real_sweep_from_two_workers(tmp_path, page, expect):
+    project = Project(tmp_path, pyproject="[tool.pytest.ini_options]\npythonpath = ['.']\n")
+    for folder in ("evals", "cassettes"):
+        shutil.copytree(CHECKOUT / folder, project / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    project.write("evals/test_stricter.py", STRICTER)
+    project.write("conftest.py", "from harness.store import journals\njournals.KEPT = 2")
+    chosen = "(stricter and not before) or (every_fault and (clean or lost_reply or denied))"
+    done = project.pytest(
+        "evals", "-n2", "-k", chosen, "--harness-report=out/r.html", plugins=["xdist"]
+    ).exits(1)
+    assert "Wrote 14 runs to out/r.html" in done.out, done.out
+    assert len(project.journals()) == 2
+
+    page.goto((project / "out/r.html").as_uri())
+    expect(page.locator("tbody tr").first).to_contain_text("test failed")
+    page.get_by_role("link", name="Sweep: test_survives_every_fault").click()
+    expect(page.locator("tbody th")).to_have_text(["1get_order#1", "4get_order#2", "6refund#1"])
+    expect(page.locator("thead th")).to_contain_text(
+        ["step", "denied", "denied+", "lost_reply", "lost_reply+"]
+    )
+    expect(page.locator("a.cell[href]")).to_have_count(10)
+    press(page, "ArrowDown", "ArrowDown", "ArrowDown", "ArrowRight", "ArrowRight")
+    expect(page.locator(".caption")).to_have_text("lost_reply@refund#1 · pass: recovered")
+    press(page, "Enter")
+    expect(page.locator(".detail")).to_contain_text("fault lost_reply@refund#1")
+    press(page, "e")
+    expect(page.locator(".detail")).to_contain_text("a repeat that changes nothing more")
+    press(page, "c")
+    expect(page.locator("h1")).to_contain_text("They part at step 6")
+
+    page.get_by_role("link", name="Sweep: test_stricter").click()
+    expect(page.locator("a.cell")).to_have_text(["✕", "✕"])
+    page.locator("a.cell").first.click()
+    expect(page.locator(".findings")).to_contain_text("recovers")
+    page.go_back()
+    page.get_by_label("stop@refund#1 · fail: the test itself").click()
+    expect(page.locator(".about")).to_contain_text("test failed")

@@ -1,0 +1,46 @@
+import json
+import re
+
+from tests.report.agents import look_up, shop
+
+
+def data(path):
+    return json.loads(re.search('type="application/json">(.*?)</script>', path.read_text())[1])
+
+
+def test_the_page_never_takes_a_cassettes_place(cli, record, project):
+    record("a", lambda: look_up("tea"))
+    before = (project / "cassettes/a.jsonl").read_bytes()
+    cli("view", "a", "-o", "cassettes/a.jsonl").refuses("would replace cassettes/a.jsonl", ".html")
+    assert (project / "cassettes/a.jsonl").read_bytes() == before
+    done = project.pytest("--harness-report=cassettes/a.jsonl").exits(4)
+    assert "would replace cassettes/a.jsonl" in done.err
+
+
+def test_a_bad_file_is_refused_if_named_and_left_out_of_a_folder(cli, record, project):
+    cli("view").refuses("no run in this project")
+    record("a", lambda: look_up("tea"))
+    project.write("cassettes/bad.jsonl", "nonsense\n")
+    cli("view", "a", "bad").refuses("bad.jsonl, line 1")
+    assert "left out: cassettes/bad.jsonl" in cli("view", "cassettes", "-o", "a.html").exits(0).err
+    assert [run["id"] for run in data(project / "a.html")["runs"]] == ["cassettes/a.jsonl"]
+
+
+def test_journals_alone_make_a_grid_of_each_scenarios_newest_run(cli, record, model, project):
+    task = shop(model, "tea", forgiving=True)
+    record("a", task)
+    faults = ["timeout@look_up", "tool_error@order", "timeout@look_up"]
+    runs = [record("a", task, record="none", faults=[fault], then="retry") for fault in faults]
+    cli("view").exits(0)
+    [sweep] = data(project / ".harness/view.html")["sweeps"]
+    cells = [(row["step"], name, cell["run"]) for row in sweep["rows"] for name, cell in row["cells"].items()]
+    assert cells == [(1, "timeout", runs[2].journal_path.stem), (3, "tool_error", runs[1].journal_path.stem)]
+
+
+def test_a_cassettes_branches_are_runs_of_their_own(cli, record, model, project):
+    task = shop(model, "tea", forgiving=True)
+    record("a", task)
+    record("a", task, record="branches", faults=["tool_error@order"], max_spend=1)
+    cli("view", "a").exits(0)
+    runs = data(project / ".harness/view.html")["runs"]
+    assert [(run["status"], len(run["steps"])) for run in runs] == [("completed", 5), ("branch", 1)]
