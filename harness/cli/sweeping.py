@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 @click.option("--require-conclusive", is_flag=True, help="Fail on an inconclusive scenario.")
 @click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="By default, one for each core.")
 @click.option("--json", "as_json", is_flag=True, help="Print the verdicts as JSON.")
+@click.option("--report", "page", type=Path, metavar="HTML", help="Write one page that shows every run.")
 @click.option("--record", type=click.Choice(["none", "branches"]), help="branches records the missing ones.")
 @fault_options
 @run_options
@@ -35,20 +37,25 @@ def sweep(
     require_conclusive: bool,
     jobs: int | None,
     as_json: bool,
+    page: Path | None,
     command: tuple[str, ...],
     **flags: Any,
 ) -> None:
     """Run CMD once for each fault at each step, and judge each run."""
+    from harness.cli.sweep_page import SweepPage
     from harness.cli.sweeper import Sweeper
     from harness.report import sweep as report
 
     flags["record"] = flags["record"] or "none"
     invocation = Invocation(cassette, required(command), flags)
+    sweep_page = SweepPage(page) if page else None
     with opened(invocation) as made:
         watched = (str(getattr(one, "path", one)) for one in made._options.watch)
         is_shared = made._options.live or not all("$HARNESS_SCRATCH" in one for one in watched)
         sweeper = Sweeper(made, invocation, jobs or (1 if is_shared else os.cpu_count() or 1))
         rows = sweeper.run()
+        if sweep_page:
+            sweep_page.read(made, rows)
     complaints = sweeper.complaints(rows)
     figures = report.totals(rows)
     if require_conclusive and figures["inconclusive"]:
@@ -61,6 +68,8 @@ def sweep(
         click.echo(
             json.dumps({"scenarios": [*map(_public, rows)], "totals": figures, "problems": complaints})
         )
+    if sweep_page:
+        sweep_page.write(cassette, rows)
     sys.exit(sweeper.exit_code or int(bool(complaints or figures["fail"])))
 
 

@@ -1,7 +1,9 @@
 import json
 import re
 
+from harness.store import journals
 from tests.report.agents import look_up, shop
+from tests.support.cli import agent
 
 
 def data(path):
@@ -44,3 +46,15 @@ def test_a_cassettes_branches_are_runs_of_their_own(cli, record, model, project)
     cli("view", "a").exits(0)
     runs = data(project / ".harness/view.html")["runs"]
     assert [(run["status"], len(run["steps"])) for run in runs] == [("completed", 5), ("branch", 1)]
+
+
+def test_a_commands_sweep_is_read_before_its_journals_are_forgotten(cli, project, monkeypatch):
+    monkeypatch.setattr(journals, "KEPT", 1)
+    cli("record", "demo", "--", *agent("one")).exits(0)
+    done = cli("sweep", "demo", "--fault=status:403", "--report=sweep.html", "--", *agent("one"))
+    assert "wrote 3 runs to sweep.html" in done.err
+    assert len(project.journals()) == 1
+    page = data(project / "sweep.html")
+    [row] = page["sweeps"][0]["rows"]
+    assert list(row["cells"]) == ["status:403", "status:403+"]
+    assert [cell["run"] for cell in row["cells"].values()] == [run["id"] for run in page["runs"][1:]]

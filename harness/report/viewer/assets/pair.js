@@ -45,7 +45,11 @@ function pairTable(runs) {
     h(
       "tr",
       h(`th.side${side}`, "AB"[side]),
-      h("td.name", h("a", { href: link("run", run.id) }, run.scenario ?? nameOf(run))),
+      h(
+        "td.name",
+        h("a", { href: link("run", run.id) }, run.scenario ?? shortName(nameOf(run))),
+        h("code", when(run.started).slice(5)),
+      ),
       h("td", badge(run.status)),
       [calls(run, true), calls(run, false), effects(run), run.tokens.map(figure).join(" / ")].map((cell) =>
         h("td.figure", cell),
@@ -85,6 +89,8 @@ function pairView(first, second, wanted) {
       if (!pair) put(details[side], endInFull(run));
       else if (pair[side] === null) put(details[side], h("p.dim", `${"AB"[side]} has no such step.`));
       else put(details[side], stepInFull(run, pair[side], "", kinds[place] !== "same" && other));
+      details[side].scrollTop = 0;
+      details[side].querySelector(".apart")?.scrollIntoView({ block: "nearest" });
     });
     history.replaceState(null, "", link("pair", first, second, place));
   };

@@ -43,8 +43,12 @@ function searchView(query) {
     }
   }
   const runs = count(new Set(hits.map((hit) => hit.run)).size, "run");
-  const more = hits.length > MOST_HITS ? `. These are the first ${MOST_HITS}.` : "";
-  const heading = hits.length ? `${count(hits.length, "hit")} in ${runs}${more}` : "Nothing holds that text.";
-  const rows = hits.slice(0, MOST_HITS).map((hit) => hitRow(hit, query));
+  const heading = hits.length ? `${count(hits.length, "hit")} in ${runs}` : "Nothing holds that text.";
+  const rowsOf = (some) => some.map((hit) => hitRow(hit, query));
+  const rest = hits.slice(MOST_HITS);
+  const rows = [
+    rowsOf(hits.slice(0, MOST_HITS)),
+    rest.length > 0 && folded(`${figure(rest.length)} more`, () => rowsOf(rest)),
+  ];
   return { title: "Search", query, body: h("div.page", h("h1", heading), rows), keys: [] };
 }
