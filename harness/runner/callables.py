@@ -7,7 +7,6 @@ from typing import Any
 
 from harness.core.errors import UsageError
 from harness.runner import aftermath
-from harness.runner.mcp import note_servers
 from harness.runner.result import Result
 from harness.runner.session import Session
 from harness.runner.watchdog import interruptible, watched
@@ -30,7 +29,7 @@ def call(session: Session, agent: Agent) -> Result:
                 is_async = inspect.isawaitable(output)
                 result = _run_loop(session, output) if is_async else _returned(session, Result(output))
             aftermath.watch_threads(session)
-            note_servers(session)
+            session.note_servers()
     except RunEnded as error:
         result = session.result or Result(error=error)
     except BaseException as error:
@@ -88,7 +87,7 @@ async def _in_a_task(session: Session, agent: Agent) -> Result:
         raise asyncio.CancelledError  # By Ctrl-C or by the test itself, which is no stop of ours.
     if session.plan.is_scenario:
         await aftermath.let_tasks_run_on(session, asyncio.all_tasks() - before)
-    note_servers(session)  # Closing the loop would end them, but a service's loop goes on.
+    session.note_servers()  # Closing the loop would end them, but a service's loop goes on.
     return result
 
 

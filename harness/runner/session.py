@@ -17,7 +17,7 @@ from harness.engine.misses import describe_call
 from harness.engine.pipeline import Pipeline
 from harness.runner.answers import Answers
 from harness.runner.branches import save_branch
-from harness.runner.mcp import switchboard
+from harness.runner.mcp import note_servers, switchboard
 from harness.runner.plan import Plan
 from harness.runner.recording import Recorder
 from harness.runner.result import Result
@@ -182,6 +182,9 @@ class Session:
 
     async def astop(self) -> None:
         await self.stopper.astop()
+
+    def note_servers(self) -> None:
+        note_servers(self)
 
     def intend(self, message: dict[str, Json]) -> dict[str, Json]:
         return self.lookout.intend(message) if self.lookout else {}

@@ -10,6 +10,7 @@ import psutil
 from harness.core.errors import AgentFailed, HarnessError
 from harness.core.events import Attempt, Delivered, Event, Killed, Stopped, Struck
 from harness.core.fault import parse_fault
+from harness.core.text import clip
 from harness.engine.turns import is_empty
 from harness.runner import aftermath
 from harness.runner.crashes import killing
@@ -38,6 +39,7 @@ def run(session: Session, tasks: Tasks) -> Result:
             tasks.prepare()
             with watched(session, attempts.kill_all, at_once=True):
                 result = attempts.run()
+            _explain_an_early_error(session, result)
         except (KeyboardInterrupt, HarnessError) as error:
             result = Result(error=error)
         finally:
@@ -184,6 +186,19 @@ class _Attempts:
     def _note_attempt(self, cause: Literal["crash", "redeliver"]) -> None:
         session = self._session
         session.pipeline.note(Attempt(session.now(), len(session.journal.attempts) + 1, cause))
+
+
+def _explain_an_early_error(session: Session, result: Result) -> None:
+    error, journal = result.error, session.journal
+    if error is None or isinstance(error, HarnessError) or session.is_command or journal.problems:
+        return
+    if not any(one.fired for one in session.plan.armed):
+        session.pipeline.problem(
+            "unfired",
+            f"The agent failed before any fault had fired: {type(error).__name__}: {clip(str(error), 200)}. "
+            "It ran in a process of its own, which imports its modules anew. If a fixture sets a module's "
+            "variable, have it use `monkeypatch`, or an environment variable.",
+        )
 
 
 def _wait_until(worker: Worker, condition: Callable[[], bool]) -> None:

@@ -151,6 +151,9 @@ class ForkSession(Session):
     def now(self) -> float:
         return cast(float, self._session.now())
 
+    def note_servers(self) -> None:
+        self._session.note_servers()
+
     def hang(self) -> None:
         self._session.hang()
 
@@ -179,6 +182,8 @@ def main(asking: int, answering: int, new_libraries: Callable[[], list[str]]) ->
         result = callables.call(session, contents[briefing.entry])
         if session.result is None:
             session.returned(result, [])
+        elif result is not session.result:
+            session.report("unsupported", f"Watching the agent after its return failed: {result.error!r}")
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()

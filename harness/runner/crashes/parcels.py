@@ -6,6 +6,7 @@ What belongs to a module goes by name, so that nothing which an earlier run has 
 import gc
 import importlib
 import io
+import marshal
 import pickle
 import sys
 import threading
@@ -122,6 +123,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if value is self._replay:
             return Folders, (value.scratch, value.cassette)
+        if kind is CodeType:  # cloudpickle would drop the name of its file.
+            return marshal.loads, (marshal.dumps(value),)
         if kind in _LOCKS:
             return _lock, (_LOCKS[kind],)
         if kind is CellType:  # Filled afterwards, so that closures which share a variable still do.
