@@ -29,10 +29,23 @@ _FAULT_OPTIONS = (
     click.option("--checks", multiple=True, metavar="NAME", help="One more check, such as recovers."),
     click.option("--waive", multiple=True, metavar="CHECK[@SCENARIO]=REASON", help="A check not to apply."),
     click.option("--max-tries", type=int, metavar="N", help="The cap of retries_bounded."),
+    click.option("--resume", metavar="'CMD'", help="What starts the agent after a crash. By default, CMD."),
+    click.option(
+        "--allow-rework", type=int, metavar="N", help="Model calls that a restart may pay for again."
+    ),
     click.option("--allow-effects", is_flag=True, default=None, help="Let a new branch run new effects."),
 )
-_OF_A_SWEEP = ("faults", "second_fault", "budget", "seed")
-_OF_A_SCENARIO = ("then", "checks", "waive", "max_tries", "allow_effects", *_OF_A_SWEEP)
+_OF_A_SWEEP = ("faults", "crash", "second_fault", "budget", "seed")
+_OF_A_SCENARIO = (
+    "then",
+    "checks",
+    "waive",
+    "max_tries",
+    "allow_effects",
+    "resume",
+    "allow_rework",
+    *_OF_A_SWEEP,
+)
 
 
 def fault_options(command: F) -> F:
@@ -175,7 +188,7 @@ def opened(invocation: Invocation, *, update: bool = False) -> Iterator["Replay"
         update=update,
         judges=True,
     )
-    options = _with_waivers(given(invocation.flags))
+    options = _with_resume(_with_waivers(given(invocation.flags)))
     sys.path.append(str(here))  # So that an option's "module:function" finds the project's own code.
     # So that the agent is ended, and the draft is accounted for, however we are asked to stop.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -187,6 +200,13 @@ def opened(invocation: Invocation, *, update: bool = False) -> Iterator["Replay"
     except KeyboardInterrupt as interrupt:
         say("\n".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
         sys.exit(130)
+
+
+def _with_resume(options: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {**options, "resume": shlex.split(options["resume"])} if "resume" in options else options
+    except ValueError as error:
+        raise click.UsageError(f"--resume cannot be split into words: {error}. Check its quotes.") from None
 
 
 def _with_waivers(options: dict[str, Any]) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class Freshness:
         if second.index <= first.index + first.overlaps:
             return True
         tries = [one for one in self._journal.effects if one.recorded == effect.index]
-        if any(one.disrupted for one in tries):
+        if any(one.disrupted or one.attempt < len(self._journal.attempts) for one in tries):
             return False
         # Quick calls that a model asked for together may have missed each other by luck.
         is_in_flight = any(one.delivery is None for one in tries)

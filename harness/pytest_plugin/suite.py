@@ -214,6 +214,7 @@ class Suite:
         host = replace(host, patches=lambda: _patched_by(item))
         host = self.sweeps.hosted(host, item, case) if case else host
         cassette, layers = self._layers(test, list(item.iter_markers()))
+        layers += [(self.sweeps.settled(case), "The sweep")] if case else []
         replay = Replay._hosted(cassette, host, layers)
         return replay
 

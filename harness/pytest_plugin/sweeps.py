@@ -17,7 +17,7 @@ from harness.pytest_plugin.names import Case, case_of, from_here
 from harness.report import sweep as report
 from harness.runner.host import Host
 from harness.runner.options import Options
-from harness.runner.sweeps import plan_sweep
+from harness.runner.sweeps import plan_sweep, sweeps_crashes
 from harness.store import cassettes
 
 Resolve = Callable[[str, Sequence[pytest.Mark]], tuple[Path, Options]]
@@ -77,6 +77,12 @@ class Sweeps:
         return replace(
             host, scenario=case.faults, on_run=on_run, on_shrunk=on_shrunk, rerun=rerun, again=again
         )
+
+    def settled(self, case: Case) -> dict[str, Any]:
+        """`crash` stays unset only if the plan left crashes out for want of knowing about a `resume`."""
+        sweep = case.sweep
+        is_open = sweep and sweep.is_whole and sweep.options.crash is None and sweep.options.resume is None
+        return {} if is_open else {"crash": bool(sweep and sweeps_crashes(sweep.options))}
 
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
         chosen: dict[str, list[Case]] = {}

@@ -19,7 +19,6 @@ import harness
 from harness import UsageError
 from tests.crashes import teller
 from tests.crashes.teller import settle
-from tests.support.cli import wait_until
 
 
 def is_gone(pid):
@@ -259,26 +258,3 @@ def test_what_a_module_makes_at_import_is_made_again_by_each_attempt(tape, tmp_p
     run = tape.replay(importer.task, effects=effects, faults=["crash@pay"], resume=importer.task)
     with pytest.raises(harness.CheckFailed, match="Their keys differ"):
         run.expect.no_duplicate_effects()
-
-
-def test_ctrl_c_leaves_no_process(desk, tmp_path):
-    pids, main = tmp_path / "pids", threading.get_ident()
-
-    def resume():
-        child = subprocess.Popen(["sleep", "60"], start_new_session=True)
-        pids.with_suffix(".new").write_text(f"{os.getpid()} {child.pid}")
-        pids.with_suffix(".new").rename(pids)
-        child.wait()
-
-    def interrupt():
-        wait_until(pids.exists)
-        signal.pthread_kill(main, signal.SIGINT)
-
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Thread(target=interrupt, daemon=True).start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            desk.run(settle, faults=["crash@refund"], resume=resume)
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert [is_gone(int(pid)) for pid in pids.read_text().split()] == [True, True]

@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Self
 
-from harness.core.errors import NotRun
+from harness.core.errors import NotRun, UsageError
 from harness.runner.result import Result
 from harness.runner.series import Series
 from harness.runner.session import Session
@@ -23,6 +23,11 @@ class Restarts:
         names = set(map(_name, options.faults if host.scenario is None else host.scenario))
         if "crash" in names and host.scenario and callable(agent) and options.resume is None:
             raise NotRun("There is no way to start the agent again. Give one: run(task, resume=resume).")
+        if host.name == "pytest" and host.scenario == () and options.resume and options.crash is None:
+            raise UsageError(
+                "This sweep has no crash scenarios, because its `resume` could not be seen when it was "
+                "planned. Mark it sweep(crash=True), or sweep(crash=False) to do without them."
+            )
         self._tasks: Tasks | None = None
         if names & _FAULTS:
             from harness.runner.crashes import tasks
