@@ -61,6 +61,8 @@ def _result(entry: Entry) -> str:
         return f"{applied}{ending}"
     if isinstance(reply, McpReply):
         return applied + clip(summary(reply), 70)
+    if entry.kind == "mcp" and entry.http_status == 200:
+        return f"{applied}a reply that is not JSON-RPC"
     if isinstance(reply, FunctionReply):
         return applied + (f"raised {reply.error.type.rpartition(':')[2]}" if reply.error else "returned")
     if heard is None or (entry.http_status or 0) >= 400:

@@ -27,6 +27,7 @@ from harness.engine.late_secrets import without_late_secrets
 from harness.engine.sources import Recording
 from harness.runner.aftermath import note_threads
 from harness.runner.branches import save_branch, surviving, unanswered, why_not_recorded
+from harness.runner.mcp import close_servers
 from harness.runner.result import Result
 from harness.runner.session import Session
 from harness.store import cassettes
@@ -59,6 +60,7 @@ def conclude(session: Session, result: Result) -> tuple[Journal, BaseException |
     if session.owner.clock is not None:
         session.owner.clock.stop()
     session.owner.close_proxy()
+    close_servers(session)
     with pipeline.lock:
         session.owner.closed = True
         pipeline.close_calls()

@@ -113,7 +113,7 @@ def test_a_swallowed_miss_fails_the_run(office, mailed):
 
 
 @only("http-legacy")
-def test_a_stream_that_never_ends_is_no_exchange(office, mailed):
+def test_the_standing_get_is_no_exchange(office, mailed):
     """The SDK keeps a GET open beside its calls for as long as the session lasts."""
     run = mailed.replay(office.agent(mail))
     assert [one.target for one in run.exchanges] == ["initialize", "look_up", "tools/list", "send"]
