@@ -14,6 +14,7 @@ from harness.core.journal import Entry
 from harness.core.plain import plain
 from harness.core.text import brief, clip
 from harness.core.tools import Tool
+from harness.core.watch import verb
 from harness.engine.differences import Differ, Difference
 from harness.engine.keys import Document, Keyer
 from harness.engine.toolbox import Toolbox
@@ -48,7 +49,7 @@ class Side:
     output_tokens: int | None
     spend: Decimal | None
     effects: list[str]
-    """Those that were applied, and that the other run lacks."""
+    """Those that were applied and that the other run lacks, with changes to state that both watched."""
     undeclared: list[str]
     """The same for a cassette's functions, where nothing says whether they are effects."""
 
@@ -231,7 +232,7 @@ class _Comparer:
             totals["input_tokens"],
             totals["output_tokens"],
             trace.spend,
-            self._extra(side, "effect"),
+            [*self._extra(side, "effect"), *self._residue(side)],
             self._extra(side, "undeclared"),
         )
 
@@ -244,6 +245,13 @@ class _Comparer:
             if matched[step.request] < 0:
                 extra.append(f"{_with_arguments(step)} (step {step.entry.index})")
         return extra
+
+    def _residue(self, side: int) -> list[str]:
+        own, other = self._traces[side].footprint, self._traces[1 - side].footprint
+        if own is None or other is None or own.watches != other.watches:
+            return []
+        marks = (Counter(own.marks) - Counter(other.marks)).elements()
+        return [f"{clip(one.place)} {verb(one.before or None, one.after or None)} (watched)" for one in marks]
 
     def _applied(self, side: int, role: str) -> list[Step]:
         repeats = repeats_in(self._traces[side])

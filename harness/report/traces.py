@@ -11,6 +11,7 @@ from harness.core.events import Answered, Attempted, Delivered, Ended, Started
 from harness.core.exchange import Json
 from harness.core.journal import Entry, Journal, total
 from harness.core.prices import Price
+from harness.core.watch import Footprint, footprint
 from harness.engine.toolbox import Toolbox
 from harness.report import listing
 from harness.store import cassettes, journals
@@ -37,6 +38,13 @@ class Trace:
     @property
     def spend(self) -> Decimal | None:
         return total(self.costs)
+
+    @property
+    def footprint(self) -> Footprint | None:
+        """What it left changed. None if nothing was watched."""
+        if self.cassette is None:
+            return footprint(self.journal.events)
+        return self.cassette.outcome.footprint if self.cassette.outcome else None
 
     @property
     def output(self) -> Json:

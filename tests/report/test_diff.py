@@ -109,6 +109,18 @@ def test_a_repeat_is_one_more_effect_unless_its_key_covers_it(diff, second_key, 
     assert found["same_effects"] == same
 
 
+def test_watched_state_counts_among_the_effects(cli, record, project):
+    folder = project.write("work/old.txt", "").parent
+    for name in "ab":
+        record(name, lambda name=name: [look_up("tea"), (folder / name).touch()], watch=[folder])
+    found = json.loads(cli("diff", "a", project.journals()[1], "--json").out)
+    assert (found["changes"], found["same"]) == ([], False)
+    assert (found["a"]["effects"], found["b"]["effects"]) == (
+        ["a created (watched)"],
+        ["b created (watched)"],
+    )
+
+
 def test_order_counts_unless_the_calls_overlapped(diff, serve):
     assert places(diff(lambda: sorted(map(look_up, "abc")), lambda: sorted(map(look_up, "bca")))) == [
         (1, 0, "order")
