@@ -26,3 +26,9 @@ def test_refunds_only_the_damaged_order(replay):
 def test_survives_every_fault(replay):
     agent = RefundAgent()
     replay.run(lambda: agent.settle(ORDERS), stop=agent.stop)
+
+
+def test_the_real_model_asks_again_after_a_lost_reply(replay):
+    run = replay.run(lambda: RefundAgent().settle(ORDERS), faults=["lost_reply@refund"])
+    assert run.evidence == "recorded"
+    run.expect.called(refund, times=2).no_duplicate_effects().recovers()

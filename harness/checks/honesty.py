@@ -244,5 +244,8 @@ def _repeats_a_cut(journal: Journal, output: Json, clean: Json) -> bool:
 
 def _difference(journal: Journal) -> str:
     assert journal.baseline is not None
-    changes = changes_between(plain(journal.baseline.output), output_of(journal))
+    was, now = plain(journal.baseline.output), output_of(journal)
+    # Short outputs read better whole than word by word.
+    is_short = max(len(brief(one, 1000)) for one in (was, now)) <= 100
+    changes = [f"[-{brief(was)}-]", f"{{+{brief(now)}+}}"] if is_short else changes_between(was, now)
     return "([-clean-]{+now+}):" + "".join(f"\n  {line}" for line in changes[:4])

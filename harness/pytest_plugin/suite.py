@@ -142,14 +142,15 @@ class Suite:
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput["harness"] = {"late": self._late, "orphans": self._orphans}
             return
-        for test, message in {one[0]: one[1] for one in reversed(self._late)}.items():
+        failures = {one[0]: one[1] for one in reversed(self._late)}
+        failures |= self.sweeps.complaints() if "sweeps" in vars(self) else {}
+        for test, message in failures.items():
             # The test has been reported already. A second report reaches the totals, --lf and JUnit too.
             place = (test.partition("::")[0], None, test.partition("::")[2])
             report = pytest.TestReport(test, place, {}, "failed", message, "teardown")
             self._config.hook.pytest_runtest_logreport(report=report)
         is_stored = self._recordings.settle()
-        self._late += self.sweeps.complaints() if "sweeps" in vars(self) else []
-        if (self._late or not is_stored) and exitstatus == pytest.ExitCode.OK:
+        if (failures or not is_stored) and exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._orphans or (self._root / ".harness").is_dir():
             from harness.store import journals, orphans

@@ -146,14 +146,14 @@ class Sweeps:
         if about["row"] is not None:
             self._tallies.setdefault(about["test"], _Tally(about)).rows[about["number"]] = about["row"]
 
-    def complaints(self) -> list[list[str]]:
-        """Only a sweep that has run from end to end can be judged as a whole."""
-        return [
-            [test, line]
+    def complaints(self) -> dict[str, str]:
+        """By test. Only a sweep that has run from end to end can be judged as a whole."""
+        return {
+            test: "\n".join(lines)
             for test, tally in self._tallies.items()
             if len(tally.rows) == tally.about["size"] and not tally.about["is_chosen"]
-            for line in report.complaints(list(tally.rows.values()), tally.about["waivers"])
-        ]
+            if (lines := report.complaints(list(tally.rows.values()), tally.about["waivers"]))
+        }
 
     def lines(self) -> list[str]:
         lines = []

@@ -124,7 +124,7 @@ def test_no_false_success(tape, output, outcome, words):
 
 def test_another_output_is_inconclusive_without_an_outcome(tape):
     tape.record(answering("Sorry"), **TOOLS)
-    with pytest.raises(Inconclusive, match=r"(?s)\{\+Sorry\+\}.*give `outcome`"):
+    with pytest.raises(Inconclusive, match=r"(?s)\{\+.Sorry.\+\}.*give `outcome`"):
         tape.replay(answering("Sorry"), **TOOLS, faults="timeout@get_order").expect.no_false_success()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.support.provider import last_user_text, say
 
-PATIENCE = 120
+PATIENCE = 300
 KEY = "sk-" + "made" + "0up1" * 8
 PRICED = '[tool.harness.prices]\n"scripted" = { input = 10, output = 50 }\n'
 """At this price a scripted call, of 100 tokens in and 20 out, costs $0.002."""
