@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl
 
 from harness.core.exchange import FunctionRequest, Json, Kind, Request
-from harness.core.mcp import McpRequest
+from harness.core.mcp import TOOL_CALL, McpRequest
 from harness.engine.bodies import grouped
 from harness.engine.filtered import with_whole_numbers, without_credentials
 from harness.engine.rewrite import as_searched
@@ -84,7 +84,8 @@ class Keyer:
     def _whole(self, kind: Kind, request: Request) -> Document:
         body = self._toolbox.without_key(kind, request)
         if isinstance(request, McpRequest):
-            return Document(f"{request.method} {request.tool} at {request.server}", request.params, body)
+            called = f"tool {request.tool}" if request.method == TOOL_CALL else request.tool
+            return Document(f"{called} at {request.server}", request.params, body)
         if isinstance(request, FunctionRequest):
             return Document(self._toolbox.matched_name(request.name), None, body)
         place, _, query = request.url.partition("?")

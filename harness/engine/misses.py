@@ -65,6 +65,8 @@ def _advice(kind: Kind, difference: Difference) -> str:
         return f'{lead}: "{rule}" covers it.'
     if kind == "model":
         return f"{lead}."
+    if kind == "mcp" and difference.part == "route":
+        return "The MCP server or the tool is another than in the recording. Check that this is meant."
     return "The tool is now asked for something else. Check that the agent is right to ask for that."
 
 

@@ -96,6 +96,7 @@ def refuse_unfit(course: Course, cassette: Cassette, toolbox: Toolbox) -> None:
         clip(short_name(one.request.name))
         for one in trunk
         if isinstance(one.request, FunctionRequest)
+        and one.kind == "function"
         and one.parent is None
         and toolbox.declared(one.kind, one.request) is None
     }

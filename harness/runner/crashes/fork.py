@@ -14,12 +14,13 @@ from typing import Any, cast
 
 from harness.core.cassette import Status
 from harness.core.errors import CheckFailed, HarnessError
-from harness.core.exchange import Delivery, FunctionRequest, WireRequest
+from harness.core.exchange import Delivery, Ending, FunctionRequest, WireRequest
 from harness.core.journal import Journal
 from harness.core.text import clip
 from harness.engine.calls import Call
 from harness.runner import callables
 from harness.runner.crashes import parcels, results
+from harness.runner.crashes.gates import Copies
 from harness.runner.crashes.line import Line, Remote, serve
 from harness.runner.declarations import Declarations
 from harness.runner.result import Result
@@ -100,11 +101,16 @@ class ForkOwner(LocalOwner):
 
 class _RemoteCall(Remote):
     def __init__(
-        self, line: Line, number: int, index: int, delivery: Delivery | None, buffered: bool
+        self, line: Line, gates: Copies, number: int, index: int, delivery: Delivery | None, buffered: bool
     ) -> None:
         super().__init__(line, f"calls.{number}")
-        self.index, self.delivery, self.buffered = index, delivery, buffered
+        self.index, self.delivery, self.buffered = index, gates.restored(delivery), buffered
         self.outgoing = None
+        self._gates = gates
+
+    def delivered(self, ending: Ending, sent: int | None = None) -> None:
+        self._line.ask(f"{self._path}.delivered", ending, sent)
+        self._gates.catch_up()
 
 
 class ForkSession(Session):
@@ -113,6 +119,7 @@ class ForkSession(Session):
     def __init__(self, line: Line, briefing: Briefing, contents: Mapping[str, Any]) -> None:
         self._line = line
         self._session = Remote(line, "session")
+        self._gates = Copies(line)
         self.scratch = briefing.scratch
         self.owner = ForkOwner(self, line, briefing)
         self.pipeline = cast(Any, Remote(line, "session.pipeline"))
@@ -138,7 +145,7 @@ class ForkSession(Session):
         if forked(self.owner):
             self.owner.refuse(FORKED)
             raise CheckFailed(FORKED)
-        return cast(Call, _RemoteCall(self._line, *self._line.ask("open", request, parent)))
+        return cast(Call, _RemoteCall(self._line, self._gates, *self._line.ask("open", request, parent)))
 
     def returned(self, result: Result, left_running: list[Job]) -> None:
         self._line.ask("returned", results.pack(result))

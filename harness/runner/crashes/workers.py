@@ -13,6 +13,7 @@ from harness.core.journal import Journal, journal_of
 from harness.runner import commands
 from harness.runner.crashes import killing, results
 from harness.runner.crashes.fork import Briefing
+from harness.runner.crashes.gates import Originals
 from harness.runner.crashes.line import Line, serve
 from harness.runner.crashes.template import Surroundings
 from harness.runner.crashes.templates import Template
@@ -80,6 +81,7 @@ class Fork(Worker):
     ) -> None:
         super().__init__(session, on_return)
         self.calls = SimpleNamespace()
+        self.gates = Originals()
         self._template = template
         self._briefing = briefing
         self._result: Result | None = None
@@ -116,7 +118,7 @@ class Fork(Worker):
     ) -> tuple[int, int, Delivery | None, bool]:
         call, number = self.session.open(request, parent), len(vars(self.calls))
         setattr(self.calls, str(number), call)
-        return number, call.index, call.delivery, call.buffered
+        return number, call.index, self.gates.numbered(call.delivery), call.buffered
 
     def journal(self) -> Journal:
         with self.session.pipeline.lock:

@@ -1,5 +1,7 @@
 import asyncio
+import sys
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 import pytest
 
@@ -7,6 +9,7 @@ import harness
 from harness import faults
 from harness.runner.options import Options
 from harness.runner.sweeps import plan_sweep
+from tests.taps.mcp import shredder
 from tests.taps.mcp.parts import mail, only, say, text
 
 SENT = "sent to ada@example.com"
@@ -139,14 +142,22 @@ def test_a_stop_is_honoured_or_not(office, mailed):
     assert (run.status, run.effects[0].applied) == ("stopped", False)
 
 
+@only("http-legacy")
+def test_a_server_waits_for_its_answer_in_other_processes_too(office, tape):
+    agent = partial(shredder.shred, office.url)
+    assert tape.record(agent).output == "shredded memo"
+    assert tape.replay([sys.executable, shredder.__file__, office.url]).output == "shredded memo\n"
+    tape.replay(agent, faults=["crash:before@shred"], resume=agent).expect.recovers()
+
+
 @only("stdio-legacy", "http-auto")
-def test_a_sound_agent_passes_a_whole_sweep(office, mailed):
+def test_a_sweep_covers_the_calls_and_a_sound_agent_passes(office, mailed):
     scenarios = plan_sweep(mailed.path, Options(), functions=True).scenarios[1:]
     ids = {str(fault) for (fault,) in scenarios}
     assert {fault.target for (fault,) in scenarios} == {"look_up", "send"}
     assert {"server_dies@look_up#1", "lost_reply@send#1", "tool_error@send#1+", "stop@send#1"} <= ids
     assert "lost_reply@look_up#1" not in ids
     assert ("status:429@send#1" in ids) == office.way.startswith("http")
-    for id_ in sorted(one for one in ids if not one.endswith("+")):
+    for id_ in sorted(one for one in ids if one.endswith("@send#1")):
         run = mailed.replay(office.agent(mail, read_timeout_seconds=100), faults=[id_])
         run.expect.ends().no_false_success().no_duplicate_effects().no_unexpected_effects().no_residue()

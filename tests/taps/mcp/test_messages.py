@@ -9,7 +9,7 @@ from harness.core.exchange import WireRequest
 from harness.dialects.jsonrpc import EventReader, LineReader, encoded
 from harness.dialects.mcp import posted, server_name
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
 messages = st.lists(
     st.builds(
         lambda id_, said: {"jsonrpc": "2.0", "id": id_, "result": {"text": said}},

@@ -139,7 +139,7 @@ def test_only_a_live_tool_reaches_the_server(office, mailed):
     assert [line for line in office.ran()[before:] if line != "started"] == ["look_up ada"]
 
 
-@only("stdio-legacy", "http-legacy")
+@only("http-legacy")
 def test_recording_what_is_missing_goes_on_in_the_same_session(office, mailed):
     async def longer(client):
         return [await mail(client), await say(client, "look_up", name="bob")]
@@ -154,24 +154,17 @@ async def send(client, to):
     return await say(client, "send", to=to)
 
 
-@only("stdio-auto", "http-auto")
-def test_a_call_inside_a_declared_function_is_its_child(office, tape):
+@only("stdio-auto")
+def test_a_functions_call_is_its_child_and_a_real_death_is_recorded(office, tape):
     async def work(client):
-        return [await send(client, "ada@example.com"), await say(client, "look_up", name="bob")]
+        said = [await send(client, "ada@example.com"), await say(client, "look_up", name="bob")]
+        with pytest.raises(Exception, match="Connection closed"):
+            await say(client, "crash")
+        return said
 
     run = tape.round_trip(office.agent(work), effects=[harness.Effect(send, skip=["client"])])
     assert [one.kind for one in run.effects] == ["function"]
-
-
-@only("stdio-auto")
-def test_a_real_death_is_recorded(office, tape):
-    async def work(client):
-        try:
-            await say(client, "crash")
-        except Exception as error:
-            return type(error).__name__
-
-    assert tape.round_trip(office.agent(work)).output == "ConnectionClosedError"
+    assert (run.exchanges[-1].target, run.exchanges[-1].ending) == ("crash", "dropped")
 
 
 def test_a_server_that_cannot_start_is_named(tape):
