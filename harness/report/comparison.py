@@ -95,7 +95,7 @@ def tools_in(trace: Trace) -> list[Tool]:
             )
             if key or change.target not in tools:
                 tools[change.target] = Tool(change.target, change.role, key=key)
-        elif isinstance(request, FunctionRequest) and entry.parent is None:
+        elif not change and isinstance(request, FunctionRequest) and entry.parent is None:
             tools.setdefault(request.name, Tool(request.name))
     return list(tools.values())
 
