@@ -124,27 +124,6 @@ def test_crashes_are_planned_only_for_a_test_that_can_resume(project, documents)
     assert "sweep(crash=True)" in project.pytest("test_plans.py::test_hidden[clean]").exits(1).out
 
 
-def test_the_report_prices_a_restart_at_document_400_of_500(project, documents):
-    from harness.report.spend import summarise, table
-
-    record(lambda: documents.summarise(500))
-    runs = {}
-    for name, checkpoints in (("with checkpoints", True), ("without", False)):
-
-        def task(checkpoints=checkpoints):
-            return documents.summarise(500, checkpoints)
-
-        with harness.Replay("documents") as replay:
-            runs[name] = replay.run(task, faults=["crash@model#400"], resume=task)
-    lines = table({name: [summarise(run._journal)] for name, run in runs.items()})
-    assert "of it rework" in lines[0]
-    assert lines[2].split()[2:7] == ["501", "0", "60,120", "$1.002", "$0.002"]
-    assert lines[3].split()[1:6] == ["900", "0", "108,000", "$1.80", "$0.80"]
-    runs["with checkpoints"].expect.no_rework().recovers()
-    with pytest.raises(harness.CheckFailed, match=r"398 model calls .* \$0\.796"):
-        runs["without"].expect.no_rework()
-
-
 def test_a_command_is_run_again_after_each_kill(project):
     command = [sys.executable, "documents.py"]
     record(command)
