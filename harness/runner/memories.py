@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
@@ -16,8 +16,9 @@ _changed: dict[int, object] = {}
 
 
 @contextmanager
-def noticed(agent: object) -> Iterator[None]:
-    before = [(one, _contents(one)) for one in _held_by(agent) if not isinstance(one, FunctionType)]
+def noticed(agent: object, patches: Iterable[tuple[object, str]]) -> Iterator[None]:
+    held = _held_by([agent, *(vars(target).get(name) for target, name in patches)])
+    before = [(one, _contents(one)) for one in held if not isinstance(one, FunctionType)]
     try:
         yield
     finally:
@@ -32,8 +33,8 @@ def is_changed(value: object) -> bool:
     return id(value) in _changed
 
 
-def _held_by(agent: object) -> list[object]:
-    found, seen = [agent], {id(agent)}
+def _held_by(root: object) -> list[object]:
+    found, seen = [root], {id(root)}
     for one in found:
         for inner in _contents(one):
             is_new = id(inner) not in seen and not issubclass(type(inner), (*_SIMPLE, type, ModuleType))

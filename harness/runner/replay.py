@@ -89,7 +89,7 @@ class Replay(Experiments):
                         if restarts.cover(session):
                             result = restarts.run(session)
                         elif callable(agent):
-                            with memories.noticed(agent):
+                            with memories.noticed(agent, order.host.patches()):
                                 result = callables.call(session, agent)
                         else:
                             result = commands.start(session, commands.checked(agent), order.host.streams)
@@ -109,7 +109,7 @@ class Replay(Experiments):
                     if restarts.cover(session):
                         result = await restarts.arun(session)
                     else:
-                        with memories.noticed(agent):
+                        with memories.noticed(agent, order.host.patches()):
                             result = await callables.acall(session, agent)
                     order.run = self._finish(session, result, order.host)
             return series.run()

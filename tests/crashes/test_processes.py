@@ -11,6 +11,7 @@ import threading
 import time
 import urllib.request
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -84,6 +85,17 @@ def test_what_cannot_reach_the_template_is_refused_with_the_remedy(desk):
     with pytest.raises(UsageError, match=r"sqlite3\.Connection.*Build it inside the callable.*as a command"):
         desk.run(lambda: database and settle(), faults=["crash@refund"])
     database.close()
+
+
+def test_a_mock_is_never_silently_replaced_by_the_real_thing(desk):
+    with mock.patch.object(teller, "ask"), pytest.raises(UsageError, match=r"teller\.ask is a mock"):
+        desk.run(settle, faults=["crash@refund"])
+
+
+def test_an_error_before_the_fault_says_what_the_new_process_lacks(desk, monkeypatch):
+    monkeypatch.setattr(teller, "set_by_a_fixture", 1, raising=False)  # `desk` is not the plugin's fixture.
+    with pytest.raises(harness.CheckFailed, match=r"before any fault had fired: AttributeError.*anew"):
+        desk.run(lambda: teller.set_by_a_fixture and settle(), faults=["crash@refund"])
 
 
 def test_each_attempt_has_the_tests_folders_and_variables(desk, tmp_path, monkeypatch, capfd):

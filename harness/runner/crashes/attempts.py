@@ -112,6 +112,7 @@ class _Attempts:
         self.kill_all()
         self._close_workers()
         aftermath.watch_processes(self._session)
+        killing.send(self._strays(), signal.SIGKILL)  # Those of a fork that has ended itself.
 
     def _attempt(self, entry: str) -> Result:
         first = self._start(entry)

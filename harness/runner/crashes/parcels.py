@@ -56,8 +56,9 @@ def pack(contents: object, tools: Iterable[FunctionType], patches: Sequence[Patc
     file = io.BytesIO()
     packer = _Packer(file, tools, patches, replay)
     patched = [(target, name, vars(target)[name]) for target, name in patches if name in vars(target)]
+    patched = [one for one in patched if not _is_a_mock(one[2])]
     try:
-        packer.dump((contents, patched))
+        packer.dump((contents, patched, packer.mocks))
     except UsageError:
         raise
     except Exception as error:
@@ -69,9 +70,16 @@ def unpack(parcel: Parcel) -> Any:
     for name in parcel.modules:
         importlib.import_module(name)
     note_functions()
-    contents, patched = _Unpacker(io.BytesIO(parcel.data)).load()
+    contents, patched, mocks = _Unpacker(io.BytesIO(parcel.data)).load()
     for target, name, value in patched:
         setattr(target, name, value)
+    for module, name in mocks:
+        if module in sys.modules and not _is_a_mock(getattr(sys.modules[module], name, None)):
+            raise UsageError(
+                f"{module}.{name} is a mock, which cannot follow the agent into the process in which it is "
+                "killed, so the real one would run. Declare it in `reads` or `effects`, or replace it with a "
+                "plain function through `monkeypatch`."
+            )
     return contents
 
 
@@ -107,12 +115,19 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             and not name.startswith("__")
             and id(value) not in replaced
         }
+        self.mocks = [
+            (module, name)
+            for module, held in users_modules().items()
+            for name, value in vars(held).copy().items()
+            if _is_a_mock(value)
+        ]
 
     def persistent_id(self, value: object) -> tuple[str, str, str] | None:
         if (found := self._globals.get(id(value))) is None or value is self._replay or _has_a_name(value):
             if memories.is_changed(value):
                 raise unreachable(
-                    f"it holds a {type(value).__name__} that an earlier run has changed, and that memory "
+                    f"it holds a {type(value).__name__.replace('cell', 'variable')} that an earlier run has "
+                    f"changed, and that memory "
                     "would survive the crash"
                 )
             return None
@@ -154,6 +169,11 @@ class _Unpacker(pickle.Unpickler):
         if type(value).__name__ != kind:
             raise unreachable(f"it holds {module}.{name}, which was set after that module had been imported")
         return value
+
+
+def _is_a_mock(value: object) -> bool:
+    inner = vars(value).get("mock") if type(value) is FunctionType else value  # As `autospec` makes it.
+    return any(kind.__module__ == "unittest.mock" and "Mock" in kind.__name__ for kind in type(inner).__mro__)
 
 
 def _has_a_name(value: Any) -> bool:
