@@ -27,15 +27,19 @@ def completed(journal: Journal) -> Verdict:
     return PASS if ended.status == "completed" else fail(f"The run is {ended.status}: {ended.reason}.")
 
 
-def found(value: Json, targets: Sequence[str], exactly: bool, min_recall: float) -> Verdict:
+def hits(value: Json, targets: Sequence[str]) -> list[str]:
     texts = list(_texts(_decoded(value)))
-    missing = [target for target in targets if not any(map(_whole(target).search, texts))]
+    return [target for target in targets if any(map(_whole(target).search, texts))]
+
+
+def found(value: Json, targets: Sequence[str], exactly: bool, min_recall: float) -> Verdict:
+    there = hits(value, targets)
+    missing = [target for target in targets if target not in there]
     extra = _extras(_decoded(value), targets) if exactly else []
-    hits = len(targets) - len(missing)
     lines = []
-    if hits < min_recall * len(targets) - 1e-9:
+    if len(there) < min_recall * len(targets) - 1e-9:
         floor = f", under the minimum recall of {min_recall:.0%}" if min_recall < 1 else ""
-        lines.append(f"Found {hits} of {len(targets)} targets{floor}. Missing: {_names(missing)}.")
+        lines.append(f"Found {len(there)} of {len(targets)} targets{floor}. Missing: {_names(missing)}.")
     if extra:
         lines.append(f"Found what is not a target: {_names(extra)}.")
     return fail("\n".join([*lines, f"Looked in: {brief(value, 200)}"])) if lines else PASS

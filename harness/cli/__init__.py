@@ -6,7 +6,20 @@ import sys
 
 import click
 
-from harness.cli import converting, diff, files, forking, mcp, running, runs, state, sweeping, view
+from harness.cli import (
+    ci,
+    converting,
+    diff,
+    files,
+    forking,
+    mcp,
+    running,
+    runs,
+    setting_up,
+    state,
+    sweeping,
+    view,
+)
 from harness.cli.separator import Group
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.version import __version__
@@ -25,11 +38,15 @@ from harness.core.version import __version__
         files.show,
         diff.diff,
         view.view,
+        ci.gate,
+        ci.report,
         files.verify,
         converting.import_,
         converting.export,
         files.schema,
         files.prune,
+        setting_up.init,
+        setting_up.doctor,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Exit codes: 0 all is well; 1 a check or the agent failed; 2 bad usage or a bad file; "

@@ -14,6 +14,15 @@ if TYPE_CHECKING:
 
 _SUITE = pytest.StashKey["Suite"]()
 _USES_HARNESS = re.compile(rb"mark\.(?:replay|sweep)\b|\breplay\.a?run\(|\bReplay\(")
+_FOR_CI = (
+    ("trials", "N", int, "Run each eval N times with a live model and recorded tools."),
+    ("min-pass-rate", "SHARE", float, "The share of trials that must pass. By default, 1."),
+    ("baseline", "REF", str, "Fail an eval that is worse than its cassette at this git ref."),
+    ("max-age", "DAYS", float, "Warn of cassettes that are older."),
+    ("json", "FILE.json", str, "Write the results, which `harness report` merges."),
+    ("summary", "FILE.md", str, "Write a summary in Markdown."),
+    ("shard", "I/N", str, "Run only one of N parts of the tests."),
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -43,6 +52,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--harness-allow-effects", action="store_true", default=None, help="Let a new branch run new effects."
     )
     group.addoption("--harness-report", metavar="FILE.html", help="Write one page that shows every run.")
+    for flag, metavar, kind, words in _FOR_CI:
+        group.addoption(f"--harness-{flag}", metavar=metavar, type=kind, help=words)
+    group.addoption(
+        "--harness-tolerance", action="append", metavar="GATE=AMOUNT", help="Such as spend=20%% or calls=2."
+    )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -61,6 +75,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if _has_cassettes(config.rootpath):
         _suite(config)
     config.pluginmanager.register(_Listener(config), "harness-listener")
+    _configure_for_ci(config)
     if config.getoption("harness_report") and not hasattr(config, "workerinput"):
         from harness.pytest_plugin.page import Page
 
@@ -122,6 +137,28 @@ class _Listener:
             _suite(self._config).add_runs(report)
         if hasattr(report, "harness_scenario"):
             _suite(self._config).sweeps.add(report)
+
+
+def _configure_for_ci(config: pytest.Config) -> None:
+    option, register = config.getoption, config.pluginmanager.register
+    if option("harness_baseline") is not None:
+        _suite(config)
+    if option("harness_trials") is not None:
+        from harness.pytest_plugin.trials import TrialRuns
+
+        register(TrialRuns(config), "harness-trials")
+    elif option("harness_min_pass_rate") is not None:
+        raise pytest.UsageError("--harness-min-pass-rate gates trials. Give --harness-trials=N too.")
+    if option("harness_shard") is not None:
+        from harness.pytest_plugin.results import Sharding
+
+        register(Sharding(config), "harness-sharding")
+    if (option("harness_json"), option("harness_summary")) != (None, None) and not hasattr(
+        config, "workerinput"
+    ):
+        from harness.pytest_plugin.results import Writer
+
+        register(Writer(config), "harness-results")
 
 
 def _suite(config: pytest.Config) -> "Suite":

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from harness.core.errors import HarnessError
+from harness.pytest_plugin.gates import REPLAY, Gates
 from harness.pytest_plugin.names import case_of, from_here, marked, test_of
 from harness.pytest_plugin.orphans import Orphans
 from harness.pytest_plugin.recordings import Recordings
@@ -28,10 +29,9 @@ if TYPE_CHECKING:
     from harness.runner.options import Options
     from harness.runner.replay import Replay
 
-_REPLAY = pytest.StashKey["Replay"]()
 _RUNS = pytest.StashKey[list["Summary"]]()
 _RECORDED = pytest.StashKey[list[tuple[str, bool, str]]]()
-_FLAGS = ("record", "match", "max_spend", "allow_effects")
+_FLAGS = ("record", "match", "max_spend", "allow_effects", "tolerance", "max_age")
 
 
 class Suite:
@@ -47,6 +47,8 @@ class Suite:
         config.pluginmanager.register(self._finder, "harness-orphans")
         self._recordings = Recordings()
         config.pluginmanager.register(self._recordings, "harness-recordings")
+        self.gates = Gates()
+        config.pluginmanager.register(self.gates, "harness-gates")
         self._evals: dict[str, list[Summary]] = {}
         self._problems: list[tuple[str, list[Problem]]] = []
         self._late: list[list[str]] = []
@@ -76,9 +78,9 @@ class Suite:
             or by_marker
             or self._settings.get("record")
         )
-        return (
-            nullcontext() if record in ("missing", "all", "branches") else dummy_keys(self._secret_variables)
-        )
+        has_trials = getattr(self._config.known_args_namespace, "harness_trials", None) is not None
+        goes_live = has_trials or record in ("missing", "all", "branches")
+        return nullcontext() if goes_live else dummy_keys(self._secret_variables)
 
     @contextmanager
     def replay_for(self, item: pytest.Item) -> Iterator["Replay"]:
@@ -86,23 +88,24 @@ class Suite:
             replay = self._make(item)
         except HarnessError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        item.stash[_REPLAY] = replay
+        item.stash[REPLAY] = replay
         self._finder.claims.add(replay.cassette.resolve())
         try:
             with replay:
                 yield replay
         finally:
-            del item.stash[_REPLAY]
+            del item.stash[REPLAY]
 
     def add_runs(self, report: pytest.TestReport) -> None:
         self._evals.setdefault(report.harness_test, []).extend(report.harness_runs)
         self._recordings.add(report)
+        self.gates.add(report)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         yield
-        if _REPLAY in item.stash and not item.stash[_REPLAY]._asked_to_run:
+        if REPLAY in item.stash and not item.stash[REPLAY]._asked_to_run:
             message = (
                 "This test takes `replay` but ran nothing, so nothing was replayed. Call replay.run(agent)."
             )

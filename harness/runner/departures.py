@@ -1,11 +1,10 @@
 """What forks and trials have in common: a run that leaves its recording for a live model."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from harness.core.cassette import Cassette, Forked
 from harness.core.errors import UsageError
@@ -18,9 +17,6 @@ from harness.engine.forking import Course, Forking
 from harness.engine.sources import Source
 from harness.engine.toolbox import Toolbox
 
-if TYPE_CHECKING:
-    from harness.runner.host import Purse
-
 
 @dataclass(frozen=True)
 class Departure:
@@ -29,13 +25,11 @@ class Departure:
     """For a fork, with `to` and `facts`. A trial writes no cassette."""
     to: Path | None = None
     facts: Forked | None = None
-    purse: "Purse | None" = None
-    """What the earlier trials have paid, out of the same ceiling."""
+    left: Callable[[], Decimal | None] = lambda: None
+    """What the earlier trials have left of the ceiling that they share."""
 
     def ceiling(self, max_spend: Decimal | None) -> Decimal | None:
-        if max_spend is None or self.purse is None:
-            return max_spend
-        return Decimal(0) if self.purse.paid is None else max(max_spend - self.purse.paid, Decimal(0))
+        return min((one for one in (max_spend, self.left()) if one is not None), default=None)
 
     def own(self, drafts: tuple[Cassette, ...]) -> tuple[Cassette, ...]:
         """Another fork's draft may hold a reply that was made up for it."""

@@ -62,6 +62,7 @@ class Expect:
                 f"min_recall is a share of the targets, above 0 and at most 1, not {min_recall}."
             )
         value = output.output_of(self._journal) if of is None else self._as_journalled(of(self._run))
+        self._run._note_sought(wanted, of, value)
         return self._judge("found", output.found(value, wanted, exactly, min_recall))
 
     def spend_under(self, usd: float | str | Decimal) -> Self:

@@ -43,6 +43,8 @@ def begin(
 ) -> Iterator[Session]:
     """Everything that can be refused is refused here, before the agent starts."""
     departure = None if host.scenario is not None or options.faults else host.departure
+    if departure and not departure.to and options.record != "none":  # The test itself asks to record.
+        departure = None
     path = (departure and departure.to) or path
     with ExitStack() as stack:
         with entered(OUTSIDE), starting(host.root, path, host.task or task, options):

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
+from harness.checks.regression import tolerances
 from harness.checks.retries import DEFAULT_CAP
 from harness.checks.scenario import NAMES
 from harness.core.errors import UsageError
@@ -120,6 +121,8 @@ class Options(BaseModel):
     second_fault: bool = False
     budget: Annotated[int, Field(ge=1, strict=True)] | None = None
     seed: int = 0
+    tolerance: Annotated[dict[str, str], PlainValidator(tolerances)] = {}
+    max_age: Annotated[float, Field(ge=0)] | None = None
     reasoning: Literal["keep", "drop"] = "keep"
     note: str | None = None
     deadline: Annotated[float, Field(gt=0)] = 15

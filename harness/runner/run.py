@@ -1,10 +1,12 @@
 """A finished run."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from harness.checks.output import hits
 from harness.core.cassette import Status
 from harness.core.errors import UsageError
 from harness.core.events import Evidence
@@ -13,6 +15,14 @@ from harness.core.rework import rework
 from harness.core.watch import Changed, Watching, lasting
 from harness.engine.scrubber import Scrubber
 from harness.runner.expect import Expect
+
+
+class Sought(NamedTuple):
+    """What one `expect.found` looked for, which a baseline's output is searched for too."""
+
+    targets: Sequence[str]
+    of: Callable[[Any], object] | None
+    found: Sequence[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,6 +34,7 @@ class Run:
     journal_path: Path
     _journal: Journal = field(kw_only=True)
     _scrubber: Scrubber = field(kw_only=True)
+    _sought: list[Sought] = field(default_factory=list, kw_only=True)
     _in_sweep: bool = field(default=False, kw_only=True)
 
     @property
@@ -74,6 +85,9 @@ class Run:
     @property
     def expect(self) -> Expect:
         return Expect(self, self._journal, self._scrubber)
+
+    def _note_sought(self, targets: Sequence[str], of: Callable[[Any], object] | None, value: Any) -> None:
+        self._sought.append(Sought(targets, of, hits(value, targets)))
 
     def __repr__(self) -> str:
         return f"<Run {self.status}, {len(self._journal.entries)} exchanges, evidence {self.evidence}>"

@@ -102,7 +102,7 @@ class Trials:
             host.on_run(journal)
 
         course = Course(0, self.edits, recorded_reads=True, new_reads=False)
-        return replace(host, departure=Departure(course, purse=self.purse), on_run=on_run, update=False)
+        return replace(host, departure=Departure(course, left=self._left), on_run=on_run, update=False)
 
     def judge(self, failure: str | None, *, is_open: bool = False) -> None:
         """Ends a trial. `failure` is what its checks said, already redacted."""
@@ -170,6 +170,9 @@ class Trials:
             "complaint": self.complaint,
             "results": [{**one._asdict(), "run_ids": list(one.run_ids)} for one in self.results],
         }
+
+    def _left(self) -> Decimal:
+        return Decimal(0) if self.purse.paid is None else max(self.max_spend - self.purse.paid, Decimal(0))
 
     def _out_of_money(self) -> str | None:
         if self.purse.paid is None:

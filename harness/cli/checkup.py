@@ -1,0 +1,109 @@
+"""What `harness doctor` can tell without running an agent."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from harness.core.errors import HarnessError
+from harness.core.text import clip, count, listed
+from harness.engine.unseen import unseen_tools
+from harness.runner.options import Options
+from harness.runner.project import find_root, settings
+from harness.store import cassettes
+from harness.store.lines import shown
+
+_PYTEST_FILES = ("pyproject.toml", "pytest.toml", "pytest.ini", "tox.ini", "setup.cfg")
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "note", "problem"]
+    words: str
+
+
+def of_project(here: Path) -> tuple[list[Finding], Options | None]:
+    root = find_root(here)
+    findings = [_plugin(root), *_environment()]
+    try:
+        table = settings(root)
+        options = Options().with_(table or {}, "[tool.harness] in pyproject.toml")
+    except HarnessError as error:
+        return [*findings, Finding("problem", str(error))], None
+    if table is None:
+        findings.append(Finding("note", "There is no [tool.harness] table. `harness init` writes one."))
+    else:
+        findings.append(Finding("ok", "[tool.harness] is valid."))
+    if options.ignore:
+        hosts = listed([clip(one) for one in options.ignore])
+        findings.append(
+            Finding("note", f"Calls to {hosts} are never captured, since they are under `ignore`.")
+        )
+    return [*findings, *_cassettes(root / options.cassettes)], options
+
+
+def _plugin(root: Path) -> Finding:
+    if find_spec("pytest") is None:
+        return Finding("note", "pytest is not installed beside the harness, so only the command line works.")
+    given = os.environ.get("PYTEST_ADDOPTS", "")
+    for name in _PYTEST_FILES:
+        with suppress(OSError):
+            given += "\n" + re.sub(r"(?m)^\s*#.*", "", (root / name).read_text(errors="replace"))
+    if "no:harness" in given:
+        return Finding("problem", "`-p no:harness` switches the plugin off. Take it out of pytest's addopts.")
+    if not entry_points(group="pytest11", name="harness"):
+        return Finding("problem", "pytest cannot find the plugin. Install replay-harness here with pip.")
+    is_off = os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD") or "--disable-plugin-autoload" in given
+    if is_off and not re.search(r"""-p[\s"',]*harness""", given):
+        return Finding("problem", "pytest is told to load no plugins by itself. Give it `-p harness`.")
+    return Finding("ok", "pytest loads the plugin. It captures only what happens inside replay.run().")
+
+
+def _environment() -> Iterator[Finding]:
+    if os.environ.get("HARNESS_RUN"):
+        yield Finding("problem", "HARNESS_RUN is set, so Python processes join some other run. Unset it.")
+    for name, value in sorted(os.environ.items()):
+        if name.upper() in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY") and value.lower().startswith("socks"):
+            yield Finding(
+                "note", f"{name} is a SOCKS proxy, through which the harness's proxy cannot record."
+            )
+        elif name == "SSL_CERT_FILE" and value and not os.path.isfile(value):
+            yield Finding(
+                "problem", "SSL_CERT_FILE names no file, so no server can be verified. Mend or unset it."
+            )
+
+
+def _cassettes(folder: Path) -> Iterator[Finding]:
+    paths, sound = sorted(folder.rglob("*.jsonl")), 0
+    for path in paths:
+        try:
+            trunk = cassettes.load(path).trunk
+        except HarnessError as error:
+            yield Finding("problem", str(error))
+            continue
+        sound += 1
+        if unseen := unseen_tools(trunk):
+            yield Finding(
+                "note",
+                f"{shown(path)} has no call of {listed([clip(name) for name in unseen])}, though "
+                f"the model got "
+                "results from there.\nA function is captured only if it is in `reads` or `effects`. "
+                "Declare it and record again.",
+            )
+        if not any(one.kind == "model" for one in trunk):
+            yield Finding("note", f"{shown(path)} has no model call. Was the model's client captured?")
+    if sound:
+        yield Finding("ok", f"{count(sound, 'cassette')} in {shown(folder)} can be read.")
+    if paths and _is_ignored_by_git(paths[0]):
+        yield Finding("problem", f"git ignores {shown(paths[0])}, so CI will not have it. Mend .gitignore.")
+
+
+def _is_ignored_by_git(path: Path) -> bool:
+    with suppress(OSError):
+        command = ["git", "check-ignore", "--quiet", "--", path.name]
+        return subprocess.run(command, cwd=path.parent, capture_output=True).returncode == 0
+    return False

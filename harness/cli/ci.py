@@ -1,0 +1,69 @@
+"""The commands for CI: report, which merges results, and gate, which compares cassettes with a git ref's."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from harness.cli.arguments import say
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="RESULTS.json...")
+@click.option("--summary", type=click.Path(path_type=Path), metavar="FILE.md", help="Write Markdown here.")
+@click.option(
+    "--json", type=click.Path(path_type=Path), metavar="FILE.json", help="Write the merged JSON here."
+)
+@click.option("--junit", type=click.Path(path_type=Path), metavar="FILE.xml", help="Write JUnit XML here.")
+def report(files: tuple[Path, ...], **named: Path | None) -> None:
+    """Merge what pytest --harness-json wrote in each shard. With no flag, print the Markdown."""
+    from harness.core.text import inert
+    from harness.report import markdown, outputs, results
+
+    paths = {kind: path for kind, path in named.items() if path is not None}
+    for kind, path in paths.items():
+        outputs.check_destination(kind, path)
+    merged = results.merge(files)
+    for kind, path in paths.items():
+        outputs.write(kind, path, merged)
+    if not paths:
+        click.echo(markdown.render(merged), nl=False)
+    for problem in merged.problems():
+        say(inert(problem))
+    say(", ".join(f"{merged.totals()[name]} {name}" for name in results.OUTCOMES))
+    sys.exit(int(not merged.passed))
+
+
+@click.command()
+@click.argument("cassettes", nargs=-1, required=True, metavar="CASSETTE...")
+@click.option("--baseline", required=True, metavar="REF", help="A git branch, tag or commit.")
+@click.option("--found", multiple=True, metavar="TARGET", help="What to look for in both stored outputs.")
+@click.option("--tolerance", multiple=True, metavar="GATE=AMOUNT", help="Such as spend=20% or calls=2.")
+@click.option("--max-age", type=float, metavar="DAYS", help="Warn of a cassette that is older.")
+@click.option("--prices", metavar="JSON", help="USD per million tokens.")
+def gate(cassettes: tuple[str, ...], baseline: str, found: tuple[str, ...], **flags: Any) -> None:
+    """Fail if a cassette is dearer, has more calls or finds fewer targets than at a git ref."""
+    from harness.checks.output import hits
+    from harness.cli.files import located
+    from harness.cli.sources import Sources
+    from harness.core.errors import UsageError
+    from harness.core.plain import plain
+    from harness.report import gates
+    from harness.runner.run import Sought
+    from harness.store.revisions import Revision
+
+    sources, revision, is_worse = Sources(**flags), Revision(baseline, Path.cwd()), False
+    for path in map(located, cassettes):
+        trace, options = sources.trace(path), sources.options
+        if trace.cassette is None or trace.status == "draft":
+            raise UsageError(f"{trace.name} is not a finished cassette. Name one that git keeps.")
+        sought = [Sought(found, None, hits(plain(trace.output), found))] if found else []
+        old = revision.cassette(path, options.redact)
+        compared = gates.compare(path, revision.ref, old, trace.cassette, trace.journal, sought, options)
+        click.echo(f"{compared['cassette']}: {gates.line(compared)}")
+        complaint = gates.complaint(compared)
+        is_worse |= complaint is not None
+        for words in filter(None, [complaint, gates.too_old(path, trace.cassette.header, options.max_age)]):
+            say(words)
+    sys.exit(int(is_worse))

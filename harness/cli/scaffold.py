@@ -1,0 +1,143 @@
+"""The files that `harness init` writes."""
+
+import json
+import keyword
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.core.errors import UsageError
+from harness.core.text import clip
+from harness.core.tools import is_route
+from harness.runner.project import settings
+from harness.store.lines import replace_file, shown, writing
+
+_CONFIG = """\
+[tool.harness]
+max_spend = 1.00  # USD at which a run's model calls are refused.
+max_age = 90  # Days after which a cassette gets a warning.
+# volatile = ["uuid", "date"]  # Values that differ from run to run.
+# ignore = ["*.sentry.io"]  # Hosts that are neither called nor stored.
+# prices = { "my-model" = { input = 0.5, output = 2 } }  # USD per million tokens, if the table lacks it.
+"""
+_EVAL = '''\
+"""Record with `pytest {file} --harness-record=all`. From then on, `pytest {file}` replays it."""
+
+{imports}
+
+pytestmark = pytest.mark.replay(
+    "{name}",
+    # A tool that is declared is recorded, and does not run in a replay. Any other Python function does.
+    reads=[{reads}],
+    effects=[{effects}],
+)
+
+
+{task}
+
+
+def test_outcome(replay):
+    run = replay.run({agent})
+    run.expect.completed().spend_under(1.00)
+    # Say what a right answer holds, as in: run.expect.found(["A3"])
+
+
+# Once that passes, try every fault at every step:
+# @pytest.mark.sweep
+# def test_survives_every_fault(replay):
+#     replay.run({agent})
+'''
+_NO_AGENT = 'raise NotImplementedError("Call your agent in task(), and return what it gives.")'
+
+
+@dataclass(frozen=True)
+class Scaffold:
+    root: Path
+    name: str
+    agent: str | None
+    task: str | None
+    command: Sequence[str]
+    reads: Sequence[str]
+    effects: Sequence[str]
+
+    def write(self) -> list[str]:
+        """Returns what it did, and what comes next. All is checked before anything is written."""
+        if not re.fullmatch(r"\w{1,60}", self.name, re.ASCII):
+            raise UsageError(f"--name takes letters, digits and _, not {clip(self.name)!r}.")
+        file, project = self.root / "evals" / f"test_{self.name}.py", self.root / "pyproject.toml"
+        if file.exists() or file.is_symlink():
+            raise UsageError(f"{shown(file)} is there already. For another eval, give --name.")
+        source, config = self._source(), _configured(project)
+        if not file.parent.exists():  # As a package, it has pytest put the project's folder on the path.
+            replace_file(file.with_name("__init__.py"), [])
+        replace_file(file, [source.encode(errors="backslashreplace")])
+        lines = [f"wrote {shown(file)}"]
+        if config is not None:
+            replace_file(project, [config])
+            lines.append(f"added [tool.harness] to {shown(project)}")
+        if not (self.agent or self.command):
+            lines.append("next, call your agent in its task()")
+        return [
+            *lines,
+            f"record it once, with your key: python -m pytest {shown(file)} --harness-record=all",
+            f"then commit the cassette, and replay it for nothing: python -m pytest {shown(file)}",
+        ]
+
+    def _source(self) -> str:
+        modules: set[str] = set()
+
+        def named(text: str, flag: str) -> str:
+            module, _, function = text.partition(":")
+            parts = [*module.split("."), *function.split(".")]
+            if not all(part.isidentifier() and not keyword.iskeyword(part) for part in parts):
+                raise UsageError(f"{flag} takes module:function, such as shop.agent:ask, not {clip(text)!r}.")
+            modules.add(module)
+            return f"{module}.{function}"
+
+        def tools(given: Sequence[str], flag: str) -> str:
+            return ", ".join(
+                _quoted(one) if is_route(one) or ":" not in one else named(one, flag) for one in given
+            )
+
+        reads, effects = tools(self.reads, "--reads"), tools(self.effects, "--effects")
+        if self.command and modules:
+            raise UsageError(
+                'A command\'s functions are out of reach. Declare its routes, as in "POST */refunds".'
+            )
+        argument = "" if self.task is None else _quoted(self.task)
+        body = f"return {named(self.agent, '--agent')}({argument})" if self.agent else _NO_AGENT
+        command = f"COMMAND = [{', '.join(map(_quoted, self.command))}]"
+        own = "".join(f"\nimport {module}" for module in sorted(modules))
+        return _EVAL.format(
+            file=f"evals/test_{self.name}.py",
+            imports="import pytest" + (f"\n{own}" if own else ""),
+            name=self.name,
+            reads=reads,
+            effects=effects,
+            task=command if self.command else f"def task():\n    {body}",
+            agent="COMMAND" if self.command else "task",
+        )
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _configured(project: Path) -> bytes | None:
+    """pyproject.toml with our table at its end, or None if it has one."""
+    with writing(project):
+        old = project.read_bytes() if project.exists() else b""
+    if old and settings(project.parent) is not None:
+        return None
+    line_end = b"\r\n" if b"\r\n" in old else b"\n"
+    gap = line_end * (1 if old.endswith(b"\n") else 2) if old.strip() else b""
+    new = old + gap + _CONFIG.encode().replace(b"\n", line_end)
+    try:
+        tomllib.loads(new.decode("utf-8-sig"))
+    except ValueError as error:
+        raise UsageError(
+            f"[tool.harness] cannot be added to {shown(project)}: {error}. Mend that line."
+        ) from None
+    return new

@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+from tests.support.cli import last_user_text, say
+
+EVALS = """
+from asking import ask, pytest
+
+@pytest.mark.replay("steady")
+class TestSteady:
+    def test_it(self, replay):
+        assert not vars(self)
+        self.was_used = True
+        replay.run(lambda: ask("steady")).expect.found(["yes"])
+
+@pytest.mark.replay("shaky")
+def test_shaky(replay):
+    assert replay.run(lambda: ask("shaky")).output == ["yes"]
+
+@pytest.mark.replay("steady")
+def test_with_a_fault(replay):
+    assert replay.run(lambda: ask("steady"), faults=["status:500@model"]).status == "failed"
+
+@pytest.mark.replay("steady")
+def test_after_the_money_has_run_out(replay):
+    replay.run(lambda: ask("steady"))
+"""
+
+
+@pytest.fixture
+def model(serve):
+    shaky = iter(["yes", "yes", "no", "no", "yes"])
+    return serve(lambda seen: say(seen, next(shaky) if last_user_text(seen) == "shaky" else "yes"))
+
+
+def test_each_eval_is_judged_by_its_own_checks_under_one_ceiling(project, record, model):
+    record("steady", "steady")
+    record("shaky", "shaky")
+    project.write("test_evals.py", EVALS)
+    flags = ("--harness-trials=4", "--harness-min-pass-rate=0.75", "--harness-json=out.json")
+    assert "--harness-max-spend" in project.pytest(*flags).exits(4).err
+
+    out = project.pytest(*flags, "--harness-max-spend=0.016", "--junitxml=out.xml").exits(1).out
+    assert len(model.seen) == 2 + 8 and "2 failed, 2 passed" in out
+    assert "2 of 4 trials passed: 50% (95% interval 15% to 85%); paid $0.008" in out
+    assert "pass^1 0.50, pass^2 0.17" in out and "Only 0 of 4 trials" in out
+    found = json.loads((project / "out.json").read_text())
+    rates = {
+        one["id"].rpartition("::")[2]: one["trials"] and one["trials"]["pass_rate"] for one in found["tests"]
+    }
+    assert (rates["test_it"], rates["test_shaky"], rates["test_with_a_fault"]) == (1, 0.5, None)
+    assert found["totals"]["billed"] == "0.016"
+    assert 'name="harness.pass_rate" value="0.5"' in (project / "out.xml").read_text()
