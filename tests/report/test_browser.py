@@ -271,7 +271,13 @@ def test_a_real_sweep_from_two_workers(tmp_path, page, expect):
     project.write("conftest.py", "from harness.store import journals\njournals.KEPT = 2")
     chosen = "(stricter and not before) or (every_fault and (clean or lost_reply or denied))"
     done = project.pytest(
-        "evals", "-n2", "-k", chosen, "--harness-report=out/r.html", plugins=["xdist"]
+        "evals/test_refund.py",
+        "evals/test_stricter.py",
+        "-n2",
+        "-k",
+        chosen,
+        "--harness-report=out/r.html",
+        plugins=["xdist"],
     ).exits(1)
     assert "Wrote 14 runs to out/r.html" in done.out, done.out
     assert len(project.journals()) == 2
