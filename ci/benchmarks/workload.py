@@ -1,0 +1,138 @@
+"""The benchmark's agent and its scripted model.
+
+A tool-calling loop in OpenAI's chat format. Each step adds a tool call and a distinct 2 KB result, and
+then sends the whole history again.
+"""
+
+import json
+import random
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+import httpx2
+
+TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
+_WORDS = [
+    *("the", "order", "was", "sent", "to", "a", "depot", "near", "river", "and", "then", "held", "for"),
+    *("checks", "by", "staff", "who", "found", "no", "damage", "1250", "17", "B7", "2024", "weighing"),
+]
+
+
+def results(steps: int) -> list[str]:
+    chance = random.Random(1)
+    return [f"Page {step}: {' '.join(chance.choices(_WORDS, k=500))}"[:2048] for step in range(steps)]
+
+
+def reply(step: int, streamed: bool) -> tuple[str, bytes]:
+    """Its content type and its body."""
+    head = {"id": f"chatcmpl-{step}", "created": 1, "model": "gpt-4o-mini"}
+    usage = {"prompt_tokens": 500 * step + 10, "completion_tokens": 20, "total_tokens": 500 * step + 30}
+    arguments = json.dumps({"page": step, "reason": "the last one did not say"})
+    call = {"id": f"call_{step:08}", "type": "function", "function": {"name": "read", "arguments": arguments}}
+    if not streamed:
+        message = {"role": "assistant", "content": None, "tool_calls": [call]}
+        choices = [{"index": 0, "message": message, "finish_reason": "tool_calls"}]
+        body = {**head, "object": "chat.completion", "choices": choices, "usage": usage}
+        return "application/json", json.dumps(body).encode()
+    parts = [{**call, "function": {"name": "read", "arguments": ""}}]
+    parts += [{"function": {"arguments": arguments[at : at + 5]}} for at in range(0, len(arguments), 5)]
+    choices = [{"index": 0, "delta": {"tool_calls": [{"index": 0, **part}]}} for part in parts]
+    choices.append({"index": 0, "delta": {}, "finish_reason": "tool_calls"})
+    chunks = [*({"choices": [choice]} for choice in choices), {"choices": [], "usage": usage}]
+    frames = [json.dumps({**head, "object": "chat.completion.chunk", **chunk}) for chunk in chunks]
+    return "text/event-stream", "".join(f"data: {frame}\n\n" for frame in [*frames, "[DONE]"]).encode()
+
+
+class Agent:
+    """Its client is built before the measuring starts, since that is the same for every contender."""
+
+    def __init__(self, client: str, url: str, steps: int, streamed: bool, transport: Any = None) -> None:
+        self._url, self._streamed, self._results = url, streamed, results(steps)
+        self._http = httpx2.Client(transport=transport, timeout=60)
+        self._sdk = None
+        if client == "sdk":
+            import openai
+
+            key = "a-made-up-key-0123456789"
+            self._sdk = openai.OpenAI(
+                api_key=key, base_url=f"{url}/v1", http_client=self._http
+            ).chat.completions
+
+    def __call__(self) -> int:
+        messages: list[Any] = [{"role": "user", "content": "Read every page."}]
+        for step, result in enumerate(self._results):
+            call = self._ask(
+                {"model": "gpt-4o-mini", "messages": messages, "tools": TOOLS, "stream": self._streamed}
+            )
+            assert json.loads(call["function"]["arguments"])["page"] == step, "another step's answer"
+            messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+        return len(messages)
+
+    def _ask(self, body: dict[str, Any]) -> dict[str, Any]:
+        if self._sdk is not None:
+            answer = self._sdk.create(**body)
+            pieces = [one.to_dict() for one in (answer if self._streamed else [answer])]
+        elif self._streamed:
+            with self._http.stream("POST", f"{self._url}/v1/chat/completions", json=body) as response:
+                pieces = [
+                    json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")
+                ]
+        else:
+            pieces = [self._http.post(f"{self._url}/v1/chat/completions", json=body).json()]
+        said = [choice.get("message") or choice["delta"] for piece in pieces for choice in piece["choices"]]
+        calls = [call for one in said for call in one.get("tool_calls", ())]
+        function = {"name": "read", "arguments": "".join(call["function"]["arguments"] for call in calls)}
+        return {"id": calls[0]["id"], "type": "function", "function": function}
+
+
+def in_memory(steps: int, streamed: bool) -> httpx2.MockTransport:
+    """The floor: it hands out ready replies, and reads nothing."""
+    ready = iter([reply(step, streamed) for step in range(steps)])
+
+    def respond(_: httpx2.Request) -> httpx2.Response:
+        content_type, body = next(ready)
+        return httpx2.Response(200, headers={"content-type": content_type}, content=body)
+
+    return httpx2.MockTransport(respond)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self) -> None:
+        asked = self.rfile.read(int(self.headers["content-length"]))
+        streamed = asked.rstrip(b"} ").endswith(b"true") or b'"stream":true' in asked
+        content_type, body = reply(asked.count(b'"tool_call_id"'), streamed)
+        self.send_response(200)
+        self.send_header("content-type", content_type)
+        self.send_header(
+            *(("transfer-encoding", "chunked") if streamed else ("content-length", str(len(body))))
+        )
+        self.end_headers()
+        frames = [b"%x\r\n%s\n\n\r\n" % (len(one) + 2, one) for one in body.split(b"\n\n") if one]
+        self.wfile.write(b"".join([*frames, b"0\r\n\r\n"]) if streamed else body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+@contextmanager
+def serving() -> Iterator[str]:
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+if __name__ == "__main__":  # As a child behind the proxy. It reports the time of its loop alone.
+    agent = Agent(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4] == "True")
+    began = time.process_time()
+    agent()
+    print(time.process_time() - began)
