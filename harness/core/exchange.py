@@ -81,7 +81,8 @@ class HttpReply:
 
     @property
     def body(self) -> bytes:
-        return b"".join(chunk.data for chunk in self.chunks)
+        chunks = self.chunks
+        return chunks[0].data if len(chunks) == 1 else b"".join([chunk.data for chunk in chunks])
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,6 +46,16 @@ class Bindings:
     def today(self, slot: Slot) -> str:
         return self._kept.forward.get(slot, slot.value)
 
+    def changed_ports(self) -> list[str] | None:
+        """As they were recorded. None if anything else has changed too."""
+        changed = (slot for slot, value in self._kept.forward.items() if slot.value != value)
+        ports = []
+        for slot in changed:
+            if slot.kind != "port":
+                return None
+            ports.append(slot.value)
+        return ports
+
     def recorded(self, slot: Slot) -> str:
         return self._kept.backward.get(slot, slot.value)
 

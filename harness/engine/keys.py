@@ -22,6 +22,7 @@ from harness.engine.volatile import Finder, Path, Rules, Slot
 _canonical = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _CALL_ID_FIELDS = frozenset({"tool_call_id", "tool_use_id", "call_id", "toolUseId"})
 _DATA_FIELDS = frozenset({"input", "args", "arguments", "response", "json", "metadata"})
+_MAY_BE_CALL_IDS = _CALL_ID_FIELDS | {"id"}
 
 
 @dataclass(slots=True, eq=False)
@@ -137,9 +138,10 @@ class Keyer:
     def _fields(self, value: dict[str, Json], path: Path | None, found: Shape) -> list[Json]:
         names = {name: self.finder.find(name) for name in value} if self._rules.chosen else {}
         fields = []
-        for name in sorted(value, key=lambda name: _marked(name, names.get(name, []))):
+        order = sorted(value, key=lambda name: _marked(name, names[name])) if names else sorted(value)
+        for name in order:
             shown = self._text(name, found) if names.get(name) else name
-            if found.is_model and is_call_id(value, name):
+            if found.is_model and name in _MAY_BE_CALL_IDS and is_call_id(value, name):
                 found.call_ids.append(value[name])
                 fields.append([shown])
             else:

@@ -172,7 +172,17 @@ class Matcher:
         return (exchange for exchange in self.exchanges if exchange.index not in self.served)
 
     def reply_today(self, reply: Reply | None) -> Reply | None:
-        return rewrite_any_reply(reply, self._to_today) if reply and self._bindings.renamed else reply
+        if reply is None or not self._bindings.renamed or self._has_nothing_to_rename(reply):
+            return reply
+        return rewrite_any_reply(reply, self._to_today)
+
+    def _has_nothing_to_rename(self, reply: Reply) -> bool:
+        """Most replies, where only a port has changed. A stream may split one, so it is always read."""
+        if not isinstance(reply, HttpReply) or reply.streamed:
+            return False
+        ports = self._bindings.changed_ports()
+        texts = (reply.body, *(value.encode(errors="replace") for _, value in reply.headers))
+        return ports is not None and not any(port.encode() in text for port in ports for text in texts)
 
     def json_today(self, value: Json) -> Json:
         return rewrite_json(value, self._to_today) if self._bindings.renamed else value

@@ -127,6 +127,7 @@ def role_of(name: str) -> Role | None:
     return next((role for role, matches in _ROLES if matches(name)), None)
 
 
+@lru_cache(maxsize=1024)
 def is_secret_name(variable: str) -> bool:
     """Whether an environment variable's name says that it holds a secret, rather than where one is kept."""
     name = words(variable)

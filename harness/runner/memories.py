@@ -11,6 +11,7 @@ from typing import Any
 _MOST_LOOKED_AT = 200
 _MOST_KEPT = 1000
 _SIMPLE = (str, bytes, int, float, type(None))
+_NOBODYS = sys.stdlib_module_names | {"harness", "_pytest"}
 _changed: dict[int, object] = {}
 """By id. Holding each keeps its id from going to another object."""
 
@@ -68,6 +69,6 @@ def _contents(value: Any) -> list[Any]:
             return [len(value), *islice(value, _MOST_LOOKED_AT)]
         package = kind.__module__.partition(".")[0]
         # The caches inside a path or a `Replay` are nobody's memory of a task.
-        if package == "types" or package not in (*sys.stdlib_module_names, "harness", "_pytest"):
+        if package == "types" or package not in _NOBODYS:
             return list(object.__getattribute__(value, "__dict__").values())
     return []

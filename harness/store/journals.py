@@ -33,6 +33,8 @@ from harness.store.vcrpy import is_vcrpy
 VERSION = 1
 KEPT = 1000
 _NAMES: dict[type, str] = {kind: kind.__name__.lower() for kind in get_args(Event)} | {Started: "journal"}
+_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
+_JSON_FIELDS = ("output", "arguments", "identity")
 _BY_NAME = {name: kind for kind, name in _NAMES.items()}
 
 
@@ -144,7 +146,10 @@ def _defaults(kind: type) -> tuple[tuple[str, object], ...]:
 
 def _plain(value: Json) -> Json:
     """Dataclasses as JSON, without the fields that are None by default and None now."""
-    if isinstance(value, float):
+    kind: type = type(value)
+    if kind in _AS_THEY_ARE:
+        return value
+    if kind is float:
         return round(value, 4)
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
@@ -154,10 +159,9 @@ def _plain(value: Json) -> Json:
         return str(value)
     if not is_dataclass(value):
         return value
-    kind: type = type(value)
-    pairs = ((name, getattr(value, name), default) for name, default in _defaults(kind))
-    return {
-        name: field if name in ("output", "arguments", "identity") else _plain(field)
-        for name, field, default in pairs
-        if field is not None or default is not None
-    }
+    record = {}
+    for name, default in _defaults(kind):
+        field = getattr(value, name)
+        if field is not None or default is not None:
+            record[name] = field if type(field) in _AS_THEY_ARE or name in _JSON_FIELDS else _plain(field)
+    return record

@@ -5,6 +5,7 @@ import codecs
 import json
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from harness.core.exchange import (
@@ -160,12 +161,14 @@ def set_only(**fields: Json) -> dict[str, Json]:
 
 
 def _lines(headers: Headers) -> list[str]:
+    return [_line(name, value) for name, value in headers]
+
+
+@lru_cache(maxsize=256)
+def _line(name: str, value: str) -> str:
     """A client may hand over a header that HTTP forbids, and the file must open all the same."""
-    lines = (f"{_NOT_IN_A_NAME.sub('-', name)}: {value}" for name, value in headers)
-    return [
-        line.replace("\r", " ").replace("\n", " ").encode(errors="backslashreplace").decode()
-        for line in lines
-    ]
+    line = f"{_NOT_IN_A_NAME.sub('-', name)}: {value}"
+    return line.replace("\r", " ").replace("\n", " ").encode(errors="backslashreplace").decode()
 
 
 def _pairs(lines: Sequence[str]) -> Headers:
