@@ -20,6 +20,41 @@ jobs:
   replay:
     runs-on: ubuntu-latest
     timeout-minutes: 15
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: [1, 2]  # Add more as your sweeps grow.
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+          fetch-depth: 0  # The baseline's cassettes come from git.
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+          cache: pip
+      - run: python -m pip install -r requirements.txt
+      - name: Replay, and compare a pull request with its base
+        env:
+          BASE: ${{ github.event.pull_request.base.sha }}
+          SHARD: ${{ matrix.shard }}
+          SHARDS: ${{ strategy.job-total }}
+        run: >-
+          python -m pytest evals ${BASE:+--harness-baseline="$BASE"}
+          --harness-shard="$SHARD/$SHARDS" --harness-json="results/$SHARD.json"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: shard-${{ matrix.shard }}
+          path: results/
+          overwrite: true
+
+  # Require this job: only it sees each sweep whole, and it fails if any shard has.
+  report:
+    needs: replay
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
     steps:
       - uses: actions/checkout@v4
         with:
@@ -29,4 +64,17 @@ jobs:
           python-version: "3.12"
           cache: pip
       - run: python -m pip install -r requirements.txt
-      - run: python -m pytest evals
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: shard-*
+          path: results
+          merge-multiple: true
+      - run: harness report results/*.json --summary "$GITHUB_STEP_SUMMARY" --json evals.json --junit evals.xml
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: evals
+          path: |
+            evals.json
+            evals.xml
+          overwrite: true
