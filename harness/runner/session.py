@@ -54,6 +54,8 @@ class Session:
         self.job = Job("the agent")
         self.left_running: list[Job] = []
         self.is_command = False
+        self.grace = 0.0
+        """Real seconds on top of the deadline, while the agent is starting again."""
         self.stopper = Stopper(self)
         self.mcp = switchboard(self, plan)
         self.followers: list[Callable[[Event], None]] = []
@@ -135,7 +137,9 @@ class Session:
         silence = max((answer.duration for answer in answers if answer), default=0)
         injector = self.pipeline.parts.injector
         is_struck = injector is not None and injector.has_fired and not self.pipeline.is_waiting_on_live
-        return (bool(answers) or is_struck) and self.idle_for() > silence + self.plan.options.deadline
+        return (
+            bool(answers) or is_struck
+        ) and self.idle_for() > silence + self.grace + self.plan.options.deadline
 
     def overdue_reason(self) -> str:
         return (

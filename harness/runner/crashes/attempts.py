@@ -8,7 +8,7 @@ from typing import Literal
 import psutil
 
 from harness.core.errors import AgentFailed, HarnessError
-from harness.core.events import Attempt, Delivered, Event, Killed, Stopped, Struck
+from harness.core.events import Attempt, Attempted, Delivered, Event, Killed, Stopped, Struck
 from harness.core.fault import parse_fault
 from harness.core.text import clip
 from harness.engine.turns import is_empty
@@ -26,8 +26,8 @@ from harness.taps.inside.scope import OUTSIDE, entered
 __tracebackhide__ = True
 
 _TICK = 0.02
-_RESTING_FOR = 0.3
-"""Real seconds after which a second delivery that does nothing is taken to be waiting for the first."""
+_TICKS_AT_REST = 15
+"""After these, a second delivery is taken to be waiting for the first. Not a time: we may be the slow one."""
 _PATIENCE = 2.0
 
 
@@ -60,6 +60,9 @@ class _Attempts:
         """The crashes that wait for a call's reply to be delivered."""
         self._redelivery: str | None = None
         self._is_overlapping = False
+        self._began = real_time()
+        self._start_up = 0.0
+        """How long the first attempt took to make a call. A slow start is no hang."""
 
     def run(self) -> Result:
         session, entry = self._session, "agent"
@@ -86,6 +89,11 @@ class _Attempts:
     def follow(self, event: Event) -> None:
         """Under the pipeline's lock, and before the agent can learn of the event."""
         match event:
+            case Attempted():
+                self._start_up = self._start_up or real_time() - self._began
+                self._session.grace = 0
+            case Attempt():
+                self._session.grace = 2 * self._start_up
             case Stopped():
                 self._session.stopper.has_stopped = True
             case Struck(name="crash") if parse_fault(event.fault).argument == "after":
@@ -136,14 +144,14 @@ class _Attempts:
         pipeline.parts.injector.is_hurried = True
         second = self._start("agent", is_second=True)
         first.has_company = second.has_company = True
-        seen, since = None, real_time()
+        seen, ticks = None, 0
 
         def is_waiting() -> bool:
-            nonlocal seen, since
+            nonlocal seen, ticks
             now = killing.effort(second.pid), len(pipeline.journal.events)
-            if now != seen or now[0] is None or pipeline.is_waiting_on_live:
-                seen, since = now, real_time()
-            return real_time() - since > _RESTING_FOR
+            is_busy = now != seen or now[0] is None or pipeline.is_waiting_on_live
+            seen, ticks = now, 0 if is_busy else ticks + 1
+            return ticks >= _TICKS_AT_REST
 
         _wait_until(second, is_waiting)
         killing.send(self._frozen, signal.SIGCONT)
