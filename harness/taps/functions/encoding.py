@@ -238,8 +238,17 @@ class _Describer(_Encoder):
             "<"
         ):
             return {"$type": name_of(cls), "value": _ADDRESS.sub("0x", text)}
+        return self._plain_object(value, state) if state else {"$type": name_of(cls)}
+
+    def _plain_object(self, value: Any, state: dict[str, Any]) -> Json:
+        """Private attributes tell calls apart, but are no part of the fields that checks on outputs read."""
+        cls = type(value)
         public = {name: item for name, item in state.items() if _is_public(cls, name)}
-        return self._tagged(value, public or state) if state else {"$type": name_of(cls)}
+        tagged = self._tagged(value, public or state)
+        assert isinstance(tagged, dict)
+        private = (name for name in state if public and name not in public and not _is_cache(cls, name))
+        others = self._fields({name: state[name] for name in private if "cache" not in name.lower()})
+        return tagged | _present(attributes=others or None)
 
 
 def _content(value: Any, base: Any) -> Any:

@@ -20,7 +20,7 @@ class Ticket:
     def __init__(self, title, cents=0):
         self.title = title
         self._cents = cents
-        self._opened_at = object.__hash__(self)
+        self._cache = object.__hash__(self)
 
     @property
     def cents(self):
@@ -48,6 +48,22 @@ def test_clients_are_described_by_their_type_alone():
 class Query:
     def __init__(self, text):
         self.text, self.lock, self.itself = text, threading.Lock(), self
+
+
+class Money:
+    def __init__(self, amount):
+        self.currency, self._amount, self._api_key = "EUR", amount, "hunter2-hunter2"
+
+
+def pay(money):
+    return "paid"
+
+
+def test_a_private_attribute_tells_calls_apart(tape):
+    tape.round_trip(lambda: pay(Money(1250)), effects=[pay])
+    assert "_amount" in tape.miss(lambda: pay(Money(12)), effects=[pay])
+    assert "hunter2" not in tape.path.read_text()
+    tape.replay(lambda: pay(Money(12)), effects=[pay], volatile=["$.._amount"]).expect.completed()
 
 
 class Hidden:
