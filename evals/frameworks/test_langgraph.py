@@ -1,0 +1,34 @@
+"""The LangGraph agent has a bug with the default settings, and none once it is mended."""
+
+import pytest
+
+pytest.importorskip("langchain", reason="langchain is not installed; ci/test installs it")
+pytest.importorskip("langchain_openai", reason="langchain-openai is not installed; ci/test installs it")
+
+from evals.frameworks.on_langgraph import ask, ask_carefully, get_order, refund
+from evals.refund import shop
+from harness import CheckFailed, Effect
+
+pytestmark = pytest.mark.replay(
+    reads=[get_order], note="Recorded from a scripted model. Its replies and token counts are made up."
+)
+
+
+@pytest.mark.replay("frameworks/langgraph", effects=[refund])
+def test_refunds_the_damaged_order(replay):
+    run = replay.run(lambda: ask(stream=True))
+    run.expect.completed().called(refund, times=1, arguments={"cents": 1250}).spend_under(0.001)
+
+
+@pytest.mark.replay("frameworks/langgraph", effects=[refund])
+def test_refunds_12_cents_after_a_length_stop(replay):
+    run = replay.run(lambda: ask(stream=True), faults=["truncated@model#2"], then="retry")
+    with pytest.raises(CheckFailed, match='"cents": 12}'):
+        run.expect.no_unexpected_effects()
+
+
+# The key is added inside the tool, so here the effect is the shop's own function.
+@pytest.mark.replay("frameworks/langgraph_mended", effects=[Effect(shop.refund, key="idempotency_key")])
+@pytest.mark.sweep(faults=["truncated", "cut_stream:text", "*@refund#1"])
+def test_the_mended_agent_survives(replay):
+    replay.run(lambda: ask_carefully(stream=True))
