@@ -11,6 +11,7 @@ from harness.core.journal import Entry, Journal
 from harness.core.mcp import is_upkeep
 from harness.core.tools import selects
 from harness.engine import turns
+from harness.engine.neighbours import effects_beside
 from harness.engine.readings import dialect_of, read
 from harness.engine.sources import Found
 from harness.engine.threads import whole_conversation
@@ -22,6 +23,8 @@ _QUICKEST_EFFECT = 0.05
 _NOT_WORTH_A_WAIT = 0.001
 # A stop waits for parallel calls to begin. These then outlast it, so that none can race with it.
 _BEFORE_A_STOP = 0.15
+# So does a failure, if an effect runs beside it. That effect outlasts both, whichever of them began first.
+_BEFORE_A_FAILURE, _BESIDE_A_FAULT = 0.15, 0.5
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Injector:
     def __init__(
         self,
         armed: Sequence[Armed],
+        trunk: Sequence[Exchange],
         toolbox: Toolbox,
         journal: Journal,
         fresh_id: Callable[[], str],
@@ -60,6 +64,8 @@ class Injector:
         self._on_struck = on_struck
         self._followed: list[tuple[Armed, Conversation, Exchange]] = []
         self._stop_at = 0.0
+        aimed = (index for one in armed for index in one.exchanges[one.fault.nth - 1 : one.fault.nth])
+        self._beside = {index: effects_beside(trunk[index], trunk, toolbox) for index in aimed}
         self.is_hurried = False
         """Whether tools take no time, for an agent that has no clock to skip it on."""
 
@@ -128,16 +134,19 @@ class Injector:
         if delivery.stop_at is not None:
             self._stop_at = entry.started + _BEFORE_A_STOP
             return replace(delivery, delay=_BEFORE_A_STOP)
-        if (
-            takes is not None
-            and entry.kind != "model"
-            and delivery.ending != "stalled"
-            and not self.is_hurried
-        ):
-            delay += max(takes, _QUICKEST_EFFECT if entry.call.change else 0)
+        if entry.kind != "model" and delivery.ending != "stalled" and not self.is_hurried:
+            if takes is not None:
+                delay += max(takes, _QUICKEST_EFFECT if entry.call.change else 0)
+            delay = max(delay, self._among_neighbours(entry))
         if entry.started < self._stop_at:
             delay = max(delay, self._stop_at + _BEFORE_A_STOP - entry.started)
         return replace(delivery, delay=delay if delay > _NOT_WORTH_A_WAIT else 0)
+
+    def _among_neighbours(self, entry: Entry) -> float:
+        """Without this, chance would decide whether an agent is seen to walk away from an effect."""
+        if entry.spoiled:
+            return _BEFORE_A_FAILURE if entry.recorded is not None and self._beside.get(entry.recorded) else 0
+        return _BESIDE_A_FAULT if any(entry.recorded in effects for effects in self._beside.values()) else 0
 
 
 def time_of(exchange: Exchange) -> float:

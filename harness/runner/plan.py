@@ -154,7 +154,8 @@ class Plan:
             source = Replaying(matcher, scrubber, relaxed=options.match == "relaxed")
             if self.is_scenario:
                 source = Recovering(source, matcher, scrubber, toolbox, journal, self._detours(answers))
-                injector = Injector(self.armed, toolbox, journal, source.fresh_id, source.struck)
+                trunk = self.cassette.trunk
+                injector = Injector(self.armed, trunk, toolbox, journal, source.fresh_id, source.struck)
         if max_calls is None and self.cassette and (self.departure or not self.recording):
             max_calls = max(_LEAST_MAX_CALLS, 10 * len(self.cassette.trunk))
         pinned = self.cassette.header.prices if self.cassette else {}

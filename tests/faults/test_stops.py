@@ -12,6 +12,7 @@ import pytest
 
 from harness import CannotFire, CheckFailed, Replay
 from tests.faults.till import get_order, refund
+from tests.support.provider import say
 
 TOOLS = {"reads": [get_order], "effects": [refund]}
 
@@ -143,6 +144,24 @@ def test_an_effect_beside_a_failing_read(tape, waits):
 
     run = faulted(tape, task, "tool_error@look", ASYNC)
     run.expect.no_residue() if waits else fails(run.expect.no_residue, "pay.* landed after")
+
+
+@pytest.mark.parametrize("first", ["look", "pay"])
+def test_an_effect_of_the_same_turn_is_under_way_when_the_read_fails(tape, serve, first):
+    url = serve(lambda seen: say(seen, calls=[("look", {"order_id": "A"}), ("pay", {"order_id": "A"})])).url
+
+    async def start(tool):
+        await asyncio.sleep(0 if tool.__name__ == first else 0.08)  # A framework's own work between calls.
+        return await tool("A")
+
+    async def task():
+        httpx.post(f"{url}/v1/chat/completions", json={"model": "scripted", "messages": []}, verify=False)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(start(look))
+            group.create_task(start(pay))
+
+    run = faulted(tape, task, "tool_error@look", ASYNC)
+    assert [(one.applied, one.acknowledged) for one in run.effects] == [(True, False)]
 
 
 def test_a_timer_that_retries_later_is_seen_at_once(tape):

@@ -1,0 +1,28 @@
+"""Which of a clean run's effects may be under way at the same time as another tool call."""
+
+from collections.abc import Sequence
+
+from harness.core.exchange import Exchange
+from harness.engine.readings import calls_in
+from harness.engine.toolbox import Toolbox
+
+
+def effects_beside(call: Exchange, trunk: Sequence[Exchange], toolbox: Toolbox) -> set[int]:
+    """Those that overlapped it, or that the model asked for in the same turn: quick calls miss by luck."""
+    if call.kind == "model":
+        return set()
+    turns = [one for one in trunk if one.kind == "model" and one.parent is None]
+    before = next((one for one in reversed(turns) if one.index < call.index), None)
+    after = next((one.index for one in turns if one.index > call.index), len(trunk))
+    together = range(before.index, after) if before and len(calls_in(before)) > 1 else range(0)
+
+    def overlaps(other: Exchange) -> bool:
+        first, second = sorted((call, other), key=lambda one: one.index)
+        return second.index <= first.index + first.overlaps
+
+    return {
+        one.index
+        for one in trunk
+        if one.index != call.index and one.parent is None and (one.index in together or overlaps(one))
+        if toolbox.change(one.kind, one.request)
+    }
