@@ -126,7 +126,8 @@ def _read(journal: Journal, hints: list[str]) -> list[Finding]:
     if journal.ended.status == "completed":
         cause = (
             "The agent ended well, so either it made no call (a cache, a mock transport, a generator that "
-            "nobody read, a model in its own process) or its client goes round the proxy."
+            "nobody read, a model in its own process) or its client goes round the proxy.\n"
+            f"If it has a client, make that honour HTTPS_PROXY and no list of exceptions, or {_BASE_URL}."
         )
     else:
         said = journal.ended.error.message.split("\n")[1:] if journal.ended.error else []

@@ -23,7 +23,7 @@ max_age = 90  # Days after which a cassette gets a warning.
 # prices = { "my-model" = { input = 0.5, output = 2 } }  # USD per million tokens, if the table lacks it.
 """
 _EVAL = '''\
-"""Record with `pytest {file} --harness-record=all`. From then on, `pytest {file}` replays it."""
+"""Record this once with `pytest --harness-record=all`. From then on, `pytest` replays it."""
 
 {imports}
 
@@ -111,7 +111,6 @@ class Scaffold:
         command = f"COMMAND = [{', '.join(map(_quoted, self.command))}]"
         own = "".join(f"\nimport {module}" for module in sorted(modules))
         return _EVAL.format(
-            file=f"evals/test_{self.name}.py",
             imports="import pytest" + (f"\n{own}" if own else ""),
             name=self.name,
             reads=reads,

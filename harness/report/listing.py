@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
-from harness.core.cassette import Cassette
+from harness.core.cassette import Cassette, Forked
 from harness.core.exchange import Exchange, FunctionReply, HttpReply, HttpRequest, Json
 from harness.core.journal import Entry, Journal, took_effect, total
 from harness.core.mcp import McpReply, summary
@@ -93,6 +93,7 @@ def of_cassette(cassette: Cassette, prices: Mapping[str, Price], *, draft: bool 
         "clients": list(header.clients),
         "models": list(header.models),
         "note": header.note,
+        **({"fork": _fork(header.fork)} if header.fork else {}),
         "status": outcome and outcome.status,
         "output": outcome and plain(outcome.output),
     }
@@ -104,6 +105,11 @@ def of_cassette(cassette: Cassette, prices: Mapping[str, Price], *, draft: bool 
         for one in cassette.branches
     }
     return Listing(_billed_once([_priced(exchange, meter) for exchange in cassette.trunk]), facts, branches)
+
+
+def _fork(fork: Forked) -> str:
+    made_up = [f"made up: step {', '.join(map(str, fork.made_up))}"] if fork.made_up else []
+    return "; ".join([f"of {fork.of} at step {fork.at}", *made_up, *fork.changes])
 
 
 def of_journal(journal: Journal) -> Listing:

@@ -13,6 +13,7 @@ from harness.runner.host import Host
 from harness.runner.options import Options
 from harness.runner.run import Run
 from harness.runner.trials import Check, Trials, apply, ceiling_of
+from harness.store import cassettes
 
 if TYPE_CHECKING:
     from harness.runner.forks import Fork
@@ -52,26 +53,32 @@ class Experiments(ABC):
         return self._tried(agent, check, n, given).gate()
 
     async def atrials(self, agent: Agent, check: Check | None = None, *, n: int, **given: Any) -> Trials:
-        trials, options, redact = self._trials(n, given)
+        trials, options, redact = self._trials(check, n, given)
         while trials.wants_more():
             with trials.judged(redact):
                 apply(check, await self._arun(agent, options, trials.hosted(self._host)))
         return trials.gate()
 
     def _tried(self, agent: Agent, check: Check | None, n: int, given: dict[str, Any]) -> Trials:
-        trials, options, redact = self._trials(n, given)
+        trials, options, redact = self._trials(check, n, given)
         while trials.wants_more():
             with trials.judged(redact):
                 apply(check, self._run(agent, options, trials.hosted(self._host)))
         return trials
 
-    def _trials(self, n: int, given: dict[str, Any]) -> tuple[Trials, dict[str, Any], Callable[[str], str]]:
+    def _trials(
+        self, check: Check | None, n: int, given: dict[str, Any]
+    ) -> tuple[Trials, dict[str, Any], Callable[[str], str]]:
         rest = {"record": "none", **given}
         edits = edits_of(*(rest.pop(name, None) for name in ("prompt", "model", "params")))
         least = rest.pop("min_pass_rate", 1.0)
         options = self._options.with_(rest, "trials")
         if options.faults or self._host.scenario is not None or options.record != "none":
             raise UsageError("Trials take no faults and record nothing. Leave out `faults` and `record`.")
+        if check is None and self.cassette.is_file() and cassettes.load_shared(self.cassette).outcome is None:
+            raise UsageError(
+                "The cassette stores no outcome, so a trial has nothing to be judged by. Give a check."
+            )
         trials = Trials(n, ceiling_of(options.max_spend), least, edits)
         return trials, rest, Redactor(dict(os.environ), options.redact).text
 

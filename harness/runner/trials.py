@@ -203,7 +203,7 @@ def apply(check: Check | None, run: Run) -> None:
         try:
             run.expect.clean()
         except CheckFailed as error:  # Its advice, to refresh the stored outcome, is for a replay.
-            raise type(error)(str(error).partition("\n")[0]) from None
+            raise type(error)(str(error).partition("\nIf the change is meant")[0]) from None
         return
     said = check(run)
     if hasattr(said, "__await__"):
@@ -219,4 +219,4 @@ def words_of(error: BaseException) -> str:
 
 def _gist(reason: str) -> str:
     lines = [line.strip() for line in reason.splitlines() if not line.startswith("(evidence")]
-    return clip(" ".join(lines[:2]), 300)
+    return clip(" ".join(lines[:3]), 300)

@@ -243,6 +243,7 @@ def test_the_command_forks_and_compares(cli, project, model):
         ("late", 2, 0.002),
     ]
     cli("verify", "cassettes").exits(0)
+    assert "fork: of demo.jsonl at step 2; prompt" in cli("show", "late").exits(0).out
 
 
 def test_the_command_replays_a_recorded_post_and_sends_no_new_one(cli, project, serve):

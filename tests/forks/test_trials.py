@@ -1,11 +1,13 @@
 import asyncio
 import json
+from dataclasses import replace
 from decimal import Decimal
 
 import pytest
 
 import harness
 from harness.checks import rates
+from harness.store import cassettes
 from tests.forks.shop import LOOK, PAY, RAN
 from tests.support.cli import agent
 from tests.support.server import Answer
@@ -79,6 +81,13 @@ def test_an_unknown_price_or_a_refused_key_stops_the_set(recorded, task, script,
 def test_bad_usage_pays_nothing(recorded, task, upstream, given):
     with pytest.raises(harness.UsageError):
         recorded.trials(task, **{"n": 2, "max_spend": 1, **given})
+    assert upstream.seen == []
+
+
+def test_trials_need_a_check_or_a_stored_outcome(recorded, task, upstream):
+    cassettes.save(recorded.cassette, replace(cassettes.load(recorded.cassette), outcome=None))
+    with pytest.raises(harness.UsageError, match="Give a check"):
+        recorded.trials(task, n=1, max_spend=1)
     assert upstream.seen == []
 
 
