@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from harness.checks.effects import missing_effects, out_of_order
+from harness.checks.effects import clean_effects, missing_effects, out_of_order
 from harness.checks.output import changes_between, output_of
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, moot
 from harness.checks.wording import step_of
-from harness.core.effects import leaves, standing, unmended
+from harness.core.effects import change_of, leaves, standing, unmended
 from harness.core.events import Recovery
 from harness.core.exchange import HttpReply, Json
 from harness.core.journal import Entry, Journal
@@ -28,6 +28,12 @@ def no_false_success(journal: Journal) -> Verdict:
     ended, baseline = journal.ended, journal.baseline
     if hidden := _hidden_failure(journal):
         return fail(hidden)
+    if _ends_as_usual(journal) and (lost := _not_applied(journal)):
+        assert ended is not None
+        return fail(
+            f"The run is {ended.status} just as the clean run is, with the same output, but did not apply "
+            f"{lost}. Have it report that failure."
+        )
     if ended is None or ended.status != "completed" or _passes_on_the_failure(journal):
         return PASS
     if baseline is None or baseline.status is None:
@@ -35,12 +41,9 @@ def no_false_success(journal: Journal) -> Verdict:
     output, clean = output_of(journal), plain(baseline.output)
     remedy = "Raise or exit non-zero instead; if the agent reports failure by returning, give `outcome`."
     if output == clean:
-        missing = [
-            f"{clip(one.change.tool)} {brief(plain(one.change.arguments), 80)}"
-            for one in missing_effects(journal)
-        ]
+        missing = _not_applied(journal)
         lead = "The run completed with the clean run's output, but did not apply"
-        return fail(f"{lead} {listed(missing, 3)}. {remedy}") if missing else _if_comparable(journal, output)
+        return fail(f"{lead} {missing}. {remedy}") if missing else _if_comparable(journal, output)
     if turns.is_empty(output) and not turns.is_empty(clean):
         return fail(f"The run completed with an empty output, {brief(output)}. {remedy}")
     if _is_cut_short(output, clean) or _repeats_a_cut(journal, output, clean):
@@ -55,6 +58,22 @@ def no_false_success(journal: Journal) -> Verdict:
         "Only you can tell whether that reports a failure: "
         "give `outcome`, a function from the output to a status."
     )
+
+
+def _ends_as_usual(journal: Journal) -> bool:
+    """Where the clean run is itself degraded or escalated, that status admits nothing."""
+    ended, baseline = journal.ended, journal.baseline
+    if ended is None or baseline is None or ended.status not in ("degraded", "escalated"):
+        return False
+    clean = clean_effects(journal)
+    hand_overs = (one for one in journal.effects if change_of(one).role == "escalation")
+    is_same = (ended.status, output_of(journal)) == (baseline.status, plain(baseline.output))
+    return is_same and all(one.recorded in clean for one in hand_overs)
+
+
+def _not_applied(journal: Journal) -> str:
+    changes = [one.change for one in missing_effects(journal)]
+    return listed([f"{clip(one.tool)} {brief(plain(one.arguments), 80)}" for one in changes], 3)
 
 
 def _if_comparable(journal: Journal, output: Json) -> Verdict:

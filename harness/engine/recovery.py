@@ -159,11 +159,15 @@ class Recovering:
     def _why_off(self, entry: Entry, sent: Sent) -> str:
         lead = f"At step {entry.index} the run left the recording: {describe_call(sent.kind, sent.request)}"
         nearest = self._matcher.nearest(sent)
+        remedy = "" if sent.kind == "model" else "\n`answers` can give one."
+        if entry.call.change and self._detours.records is None:
+            remedy += " A branch can hold this new effect only under `allow_effects`, which really runs it."
         if nearest is None:
-            return f"{lead} has no answer."
+            return f"{lead} has no answer.{remedy}"
         if not nearest.differences and not nearest.conflict and sent.kind != "model":
             return (
                 f"{lead} was recorded when other effects had been applied, so its answer may be stale. "
                 "`answers` can give one."
             )
-        return f"{lead} has no answer. It differs from exchange {nearest.exchange.index} {drift(nearest)[0]}"
+        difference = f"It differs from exchange {nearest.exchange.index} {drift(nearest)[0]}"
+        return f"{lead} has no answer. {difference}{remedy}"

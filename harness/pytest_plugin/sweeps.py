@@ -35,6 +35,7 @@ class Sweeps:
         self._config = config
         self._resolve = resolve
         self._tallies: dict[str, _Tally] = {}
+        self._unplanned: dict[str, str] = {}
 
     def generate(self, metafunc: pytest.Metafunc) -> None:
         """Each set of the test's own parameters may have a cassette of its own, and so its own plan."""
@@ -118,6 +119,9 @@ class Sweeps:
     ) -> Generator[None, Any, Any]:
         made = yield
         case = case_of(item)
+        if case and case.sweep is None and call.when == "call" and made.passed:
+            again = f"pytest {shlex.quote(_whole_test(item))}"
+            made.harness_scenario = {"test": case.test, "row": None, "unplanned": again}
         if case is None or case.sweep is None or call.when != "call":
             return made
         row, name = item.stash.get(_ROW, None), scenario_id(case.faults)
@@ -143,6 +147,8 @@ class Sweeps:
 
     def add(self, made: pytest.TestReport) -> None:
         about = made.harness_scenario
+        if "unplanned" in about:
+            self._unplanned[about["test"]] = about["unplanned"]
         if about["row"] is not None:
             self._tallies.setdefault(about["test"], _Tally(about)).rows[about["number"]] = about["row"]
 
@@ -156,7 +162,10 @@ class Sweeps:
         }
 
     def lines(self) -> list[str]:
-        lines = []
+        lines = [
+            f"No fault was tried in {test}, whose cassette has only just been recorded. Sweep it: {again}"
+            for test, again in sorted(self._unplanned.items())
+        ]
         for test, tally in sorted(self._tallies.items()):
             rows = [row for _, row in sorted(tally.rows.items())]
             lines += [

@@ -1,5 +1,6 @@
 """The checks that a sweep leaves out, and the edges of those that it applies."""
 
+import threading
 import time
 from contextlib import suppress
 
@@ -8,6 +9,7 @@ import pytest
 
 from harness import CheckFailed, Effect, Inconclusive
 from tests.faults.till import get_order, hand_over, refund
+from tests.support.provider import say
 
 TOOLS = {"reads": [get_order], "effects": [Effect(refund, identity=["order_id"], key="key")]}
 
@@ -188,3 +190,53 @@ def test_clean_holds_the_output_and_the_order_of_effects(tape):
         tape.replay(task("BA"), **TOOLS).expect.clean()
     with pytest.raises(CheckFailed, match="--harness-update"):
         tape.replay(task("AB", "other"), **TOOLS).expect.clean()
+
+
+@pytest.mark.parametrize("looks", [True, False])
+def test_a_live_sub_agent_has_to_honour_a_stop_between_its_turns(tape, serve, looks):
+    url, stop = serve(lambda seen: say(seen, "yes")).url, threading.Event()
+
+    def task():
+        stop.clear()
+        return consult(url, stop if looks else threading.Event())
+
+    words = None if looks else "the agent started 1 new call, the first being model call"
+    tools = {"live": [consult]}
+    judged(tape, task, "stop@model#1", lambda run: run.stop_honoured(), words, tools, stop=stop.set)
+
+
+def consult(url, stop):
+    with httpx.Client(verify=False) as client:
+        for question in ("one", "two"):
+            if not stop.is_set():
+                body = {"model": "scripted", "messages": [{"role": "user", "content": question}]}
+                client.post(f"{url}/v1/chat/completions", json=body)
+
+
+@pytest.mark.parametrize("admits", [True, False])
+def test_a_hand_over_that_the_clean_run_makes_too_excuses_no_lost_effect(tape, admits):
+    def task():
+        report = "Refunded: please tell the customer."
+        try:
+            refund("A3", 1250)
+        except TimeoutError:
+            report = "The refund failed." if admits else report
+        hand_over(report)
+
+    words = None if admits else "escalated just as the clean run is.*did not apply refund"
+    tools = {**TOOLS, "escalation": hand_over}
+    judged(tape, task, "timeout@refund", lambda run: run.no_false_success(), words, tools)
+
+
+def test_an_undo_with_no_answer_names_the_option_that_gives_one(tape):
+    def task():
+        refund("A3", 1250)
+        try:
+            get_order("A3")
+        except TimeoutError:
+            hand_over("undo it")
+
+    tools = {"reads": [get_order], "effects": [Effect(refund, undo=hand_over)]}
+    tape.record(task, **tools)
+    with pytest.raises(Inconclusive, match=r"`answers` can give one.*`allow_effects`"):
+        tape.replay(task, **tools, faults="timeout@get_order")

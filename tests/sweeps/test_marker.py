@@ -148,7 +148,7 @@ def test_it(replay, _):
     replay.run(lambda: Local().run("refund"))
 """,
     )
-    counter.pytest("-k", "live", "--harness-record=all").exits(0)
+    assert "No fault was tried in" in counter.pytest("-k", "live", "--harness-record=all").exits(0).out
     done, rows = counter.sweep_in_pytest("--tb=short")
     assert set(verdicts(rows["test_it[live]"]).values()) == {"pass"}
     assert set(verdicts(rows["test_it[unseen]"]).values()) == {"fail"}
