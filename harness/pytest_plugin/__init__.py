@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from harness.runner.replay import Replay
 
 _SUITE = pytest.StashKey["Suite"]()
-_USES_HARNESS = re.compile(rb"mark\.(?:replay|sweep)\b|\breplay\.a?run\(|\bReplay\(")
+_USES_HARNESS = rb"mark\.(?:replay|sweep)\b|\breplay\.a?(?:run|fork|trials)\(|\bReplay\("
 _FOR_CI = (
     ("trials", "N", int, "Run each eval N times with a live model and recorded tools."),
     ("min-pass-rate", "SHARE", float, "The share of trials that must pass. By default, 1."),
@@ -185,4 +185,4 @@ def _uses_harness(path: Path) -> bool:
         source = path.read_bytes()
     except OSError:
         return False
-    return (b"eplay" in source or b"sweep" in source) and _USES_HARNESS.search(source) is not None
+    return (b"eplay" in source or b"sweep" in source) and re.search(_USES_HARNESS, source) is not None

@@ -111,7 +111,7 @@ class Trials:
         if "ceiling" in problems and (reason := self._out_of_money()):
             self.stopped = reason if self.purse.paid is not None else problems["ceiling"]
         elif "upstream" in problems and not self.results:
-            self.stopped = problems["upstream"]
+            self.stopped = clip(problems["upstream"], 400)
         else:
             # The journal comes first: a test may have caught what the run raised.
             off = next((one.off_recording.message for one in journals if one.off_recording), None)
