@@ -125,6 +125,7 @@ def _tapped(session: Session) -> Iterator[None]:
     for function, tapped in session.plan.declared.functions.items():
         live = functions.name_of(function) in session.plan.declared.live
         functions.tap(owner, session, function, skip=tapped.skip, types=tapped.types, live=live)
+        owner.functions.add(function.__name__)
     if owner.wants_clock:
         from harness.taps.inside import clock
 

@@ -16,6 +16,7 @@ from weakref import WeakSet
 from harness.core.errors import AgentFailed, HarnessError, UsageError
 from harness.core.text import clip
 from harness.runner import aftermath
+from harness.runner.mcp import note_abandoned_servers
 from harness.runner.result import Result
 from harness.runner.session import Session
 from harness.runner.watchdog import watched
@@ -95,6 +96,8 @@ def start(session: Session, command: Sequence[str], streams: Streams) -> Result:
         aftermath.watch_processes(session)
         return Result(launched.stdout.text(), error)
     aftermath.watch_processes(session)
+    if launched.process.returncode >= 0 and not session.cut_short:
+        note_abandoned_servers(session)
     return launched.result()
 
 

@@ -61,14 +61,31 @@ def close_servers(session: "Session") -> None:
 
 def note_servers(session: "Session") -> None:
     """A stdio server that the agent never ended would outlive it. Its client may wait for that for ever."""
-    board, until = session.mcp, real.monotonic() + _TIME_TO_LEAVE
+    board = session.mcp
     if session.result is None:
         return
-    while board.processes and real.monotonic() < until:
-        real.sleep(0.005)
+    _let_connections_close(board)
     with board.lock:
         for one in list(board.processes):
-            name = clip(session.pipeline.parts.scrubber.text(one.server), 80)
-            session.pipeline.note(Left(session.now(), f"the process of the MCP server {name}"))
+            _note_left(session, one.server)
             del board.processes[one]
             one.close("still open when the agent returned")
+
+
+def note_abandoned_servers(session: "Session") -> None:
+    """For a command that has exited by itself. Its connections closed with it, ended or not."""
+    _let_connections_close(session.mcp)
+    with session.mcp.lock:
+        for server in session.mcp.abandoned:
+            _note_left(session, server)
+
+
+def _let_connections_close(board: Switchboard) -> None:
+    until = real.monotonic() + _TIME_TO_LEAVE
+    while board.processes and real.monotonic() < until:
+        real.sleep(0.005)
+
+
+def _note_left(session: "Session", server: str) -> None:
+    name = clip(session.pipeline.parts.scrubber.text(server), 80)
+    session.pipeline.note(Left(session.now(), f"the process of the MCP server {name}"))

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 TARGET = "harness.mcp:0"
 PARENT = "harness-parent"
 """The key of a line that names the declared function from which the next requests come."""
+HOLDS = "harness-holds"
+"""The key of a line that says whether the client has still to end its server."""
 FAILED = "harness-failed"
 """The key of a line that says why the server could not start."""
 PIECE = 1 << 16
@@ -42,6 +44,10 @@ def connect(
 
 def parent_line(parent: int | None) -> bytes:
     return json.dumps({PARENT: parent}).encode() + b"\n"
+
+
+def holding_line(holds: bool) -> bytes:
+    return json.dumps({HOLDS: holds}).encode() + b"\n"
 
 
 def without_shim(command: Sequence[str]) -> Sequence[str]:

@@ -12,7 +12,8 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from .mcp_pipes import PIECE, connect, parent_line, without_shim
+from . import mcp_guard
+from .mcp_pipes import PIECE, connect, holding_line, parent_line, without_shim
 from .patches import Patches
 from .scope import current
 
@@ -26,13 +27,14 @@ _callers: dict[str, int] = {}
 
 def install(patches: Patches) -> None:
     patches.when_imported("mcp.client.stdio", lambda module: _patch(patches, module))
+    mcp_guard.install(patches)
 
 
 def _patch(patches: Patches, module: Any) -> None:
     real_create = getattr(module, "_create_platform_compatible_process", None)
     real_terminate = getattr(module, "_terminate_process_tree", None)
-    if real_create is None or real_terminate is None:
-        return
+    if real_create is None or real_terminate is None or not hasattr(module, "SessionMessage"):
+        return  # The guard refuses to start its servers.
 
     @functools.wraps(real_create)
     async def create(command: str, args: Any, env: Any = None, errlog: Any = None, cwd: Any = None) -> Any:
@@ -97,6 +99,7 @@ class _Process:
     stderr = None
 
     def __init__(self, tunnel: socket.socket) -> None:
+        tunnel.sendall(holding_line(True))
         tunnel.setblocking(False)
         self.stdin, self.stdout = _Input(tunnel), _Output(tunnel)
 
@@ -133,6 +136,8 @@ class _Input:
                 raise anyio.BrokenResourceError from error
 
     async def aclose(self) -> None:
+        with suppress(OSError):
+            self._tunnel.send(holding_line(False))
         with suppress(OSError):
             self._tunnel.shutdown(sys.modules["socket"].SHUT_WR)
 

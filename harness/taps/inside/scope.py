@@ -36,6 +36,8 @@ class Owner:
         self.jobs: set[Job] = set()
         self.children: list[Any] = []
         """The `subprocess.Popen` objects that the agent made."""
+        self.functions: set[str] = set()
+        """The bare names of the declared functions."""
         self.clock: Any = None
         self.watch: Any = None
         """What `witness` needs to know, if the run watches any state."""

@@ -27,6 +27,8 @@ class Switchboard:
         self.catalogue = Catalogue(recorded)
         self.processes: dict[Conversation, Sequence[str]] = {}
         """The stdio servers that the agent has started and not ended, each with its command."""
+        self.abandoned: list[str] = []
+        """Those whose client went away and never ended them."""
         self._port = port
         self._is_live = is_live
         self._recording = recording

@@ -13,7 +13,7 @@ from harness.core.mcp import failure
 from harness.dialects import mcp
 from harness.dialects.jsonrpc import Line, LineReader, Message, decoded, encoded, is_message, is_request
 from harness.dialects.values import mapping
-from harness.taps.inside.mcp_pipes import FAILED, PARENT
+from harness.taps.inside.mcp_pipes import FAILED, HOLDS, PARENT
 from harness.taps.mcp.conversation import Pending, Step
 from harness.taps.port import Port
 from harness.taps.proxy.client import Client
@@ -72,7 +72,7 @@ class Bridge:
         self._queued: list[bytes] | None = None
         """What waits for the real server to answer that handshake."""
         self._pings: list[object] = []
-        self._is_started = self._has_died = self._has_exited = False
+        self._is_started = self._has_died = self._has_exited = self._is_held = False
 
     async def serve_server(self) -> None:
         link, reader = self._server.link, LineReader()
@@ -110,6 +110,8 @@ class Bridge:
             client.due = None
             with self._board.lock:
                 self._talk.close("the connection was closed")
+                if self._is_held and not self._has_died:
+                    self._board.abandoned.append(self._talk.server)
                 self._board.processes.pop(self._talk, None)
         await self._server.link.finish()
         # A client takes the end of the output for the server's exit, so the real one goes first.
@@ -136,6 +138,9 @@ class Bridge:
         message, talk = line.value, self._talk
         if isinstance(message, dict) and PARENT in message:
             self._parent = message[PARENT]
+            return
+        if isinstance(message, dict) and HOLDS in message:
+            self._is_held = message[HOLDS]
             return
         passes = self._is_started
         if not is_message(message):

@@ -1,0 +1,99 @@
+"""A server that no tap stands before must never run unseen."""
+
+import asyncio
+import sys
+from contextlib import suppress
+
+import pytest
+
+import harness
+from tests.taps.mcp import by_hand
+from tests.taps.mcp.parts import mail, only, say
+
+LEAVER = """
+import asyncio, os, sys
+from mcp import Client, StdioServerParameters
+
+async def main():
+    async with Client(StdioServerParameters(command=sys.executable, args=sys.argv[2:])) as client:
+        await client.call_tool("look_up", {"name": "ada"})
+        await client.call_tool("send", {"to": "ada@example.com"})
+        if sys.argv[1] == "leaves":
+            os._exit(0)
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("mode", ["legacy", "auto"])
+def test_a_server_in_the_agents_process_needs_its_functions_declared(tape, mode):
+    from mcp import Client
+    from mcp.server.mcpserver import MCPServer
+
+    server, sent = MCPServer("post"), []
+
+    @server.tool()
+    async def post(to: str) -> str:
+        sent.append(to)
+        return "posted"
+
+    async def agent():
+        async with Client(server, mode=mode) as client:
+            with suppress(Exception):
+                return await say(client, "post", to="ada")
+
+    with pytest.raises(harness.CheckFailed, match="post belongs to a server in the agent's own process"):
+        tape.record(agent)
+    assert sent == []
+    assert (tape.round_trip(agent, effects=[post]).output, sent) == ("posted", ["ada"])
+
+
+@only("stdio-legacy")
+def test_a_stdio_connection_from_before_the_run_is_refused(office, tape):
+    async def test():
+        async with office.client() as client:
+            with harness.Replay(tape.path, record="all") as replay:
+                with pytest.raises(harness.CheckFailed, match=r"send was called on a connection.*Connect in"):
+                    await replay.arun(lambda: mail(client), live=["look_up"])
+                assert office.ran() == ["started", "look_up ada"]
+                run = await replay.arun(lambda: mail(client), effects=[harness.Effect(say, skip=["client"])])
+                assert run.output == "sent to ada@example.com"
+
+    asyncio.run(test())
+
+
+@only("http-legacy", "http-auto")
+def test_an_http_connection_from_before_the_run_is_tapped(office, tape):
+    async def test(**options):
+        async with office.client() as client:
+            with harness.Replay(tape.path, **options) as replay:
+                return (await replay.arun(lambda: mail(client))).output, office.ran()
+
+    assert asyncio.run(test(record="all")) == asyncio.run(test())
+
+
+@only("stdio-auto")
+def test_an_sdk_that_cannot_be_tapped_needs_the_shim(office, mailed, monkeypatch):
+    from mcp import Client, StdioServerParameters
+
+    async def shimmed():
+        command, *args = *by_hand.SHIM, *office.command
+        async with Client(StdioServerParameters(command=command, args=args)) as client:
+            return await mail(client)
+
+    monkeypatch.delattr("mcp.client.stdio._terminate_process_tree")
+    monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 60)
+    ran = office.ran()
+    with pytest.raises(harness.CheckFailed, match="Put `harness mcp --` before"):
+        mailed.replay(office.agent(mail))
+    assert (mailed.replay(shimmed).output, office.ran()) == ("sent to ada@example.com", ran)
+
+
+@only("stdio-auto")
+def test_a_command_that_exits_without_ending_its_server(office, mailed):
+    def run(how):
+        return mailed.replay([sys.executable, "-c", LEAVER, how, *office.command[1:]])
+
+    run("closes").expect.no_residue()
+    with pytest.raises(AssertionError, match=r"process of the MCP server office\.py"):
+        run("leaves").expect.no_residue()
