@@ -248,6 +248,7 @@ def test_volatile_values_are_bound_anew_and_equal_requests_keep_their_place(tape
 AT_IMPORT = {
     "a random number": "import uuid\nKEY = uuid.uuid4().hex\nkey = lambda: KEY",
     "its process id": "import os\nKEY = os.getpid()\nkey = lambda: KEY",
+    "the seed of hash()": "key = lambda: hash('A3')",
     "a thread": (
         "import os\nfrom concurrent.futures import ThreadPoolExecutor\n"
         "pool = ThreadPoolExecutor(1)\npool.submit(int).result()\nkey = lambda: "

@@ -28,7 +28,8 @@ class Tasks:
         self.can_resume = resume is not None
         self._agents = {"agent": agent, "resume": resume}
         self._streams = host.streams
-        self._template: templates.Template | None = None
+        self._templates: list[templates.Template] = []
+        """Two, used in turn: the forks of one share its addresses and its seed of `hash()`."""
         self._surroundings: Surroundings | None = None
         self._parcel: parcels.Parcel | None = None
         functions = declare(options, functions=callable(agent)).functions
@@ -41,13 +42,13 @@ class Tasks:
 
     def prepare(self) -> None:
         """Once the run has set its variables, which the agent's modules may read."""
-        if self._parcel is not None and self._template is None:
-            self._template, self._surroundings = templates.borrow(self._parcel.modules)
+        while self._parcel is not None and len(self._templates) < 2:
+            template, self._surroundings = templates.borrow(self._parcel.modules, *self._templates)
+            self._templates.append(template)
 
     def close(self) -> None:
-        if self._template is not None:
-            self._template.release()
-            self._template = None
+        while self._templates:
+            self._templates.pop().release()
 
     def start(
         self, entry: str, session: Session, on_return: Callable[[Result], None], *, is_second: bool = False
@@ -58,7 +59,8 @@ class Tasks:
         if not callable(agent):
             words: Sequence[str] = commands.checked(agent)
             return Command(session, on_return, words, self._streams)
-        assert self._parcel and self._template and self._surroundings
+        assert self._parcel and self._surroundings
+        self._templates.reverse()
         briefing = Briefing(
             self._parcel,
             entry,
@@ -71,4 +73,4 @@ class Tasks:
         )
         environment = {**os.environ, "HARNESS_SCRATCH": str(session.scratch)}
         surroundings = replace(self._surroundings, environment=environment)
-        return Fork(session, on_return, self._template, surroundings, briefing)
+        return Fork(session, on_return, self._templates[-1], surroundings, briefing)

@@ -22,7 +22,7 @@ _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; from harness.runner.crashes.template import main; "
     "main(int(sys.argv[1]), int(sys.argv[2]))"
 )
-_MOST_KEPT = 2
+_MOST_KEPT = 4
 _AGENT, _LIBRARIES, _NOTHING = range(3)
 """How much a template imports. Each fork imports the rest, so with nothing it is a new interpreter."""
 
@@ -31,8 +31,9 @@ _kept: list["Template"] = []
 
 
 class Template:
-    def __init__(self, roots: dict[str, ModuleType], depth: int) -> None:
+    def __init__(self, roots: dict[str, ModuleType], depth: int, turn: int) -> None:
         self.roots = roots
+        self.turn = turn
         self.depth = depth
         self.loaded = Loaded({}, False, [])
         self.wanted: list[str] = []
@@ -101,8 +102,8 @@ class Template:
             self._process.wait()
 
 
-def borrow(modules: Sequence[str]) -> tuple[Template, Surroundings]:
-    """A template that is ready for these modules. Give it back with `release`."""
+def borrow(modules: Sequence[str], beside: Template | None = None) -> tuple[Template, Surroundings]:
+    """A template that is ready for these modules, other than `beside`. Give it back with `release`."""
     if template.is_here:
         raise UsageError(
             "A module starts a run with a crash while it is being imported, and a crash imports it again. "
@@ -112,15 +113,18 @@ def borrow(modules: Sequence[str]) -> tuple[Template, Surroundings]:
     here = Surroundings(dict(os.environ), os.getcwd(), list(sys.path), list(sys.argv), places(users))
     roots = {name: users[name] for name in modules if name in users}
     libraries = [name for name in modules if name not in users]
+    # On macOS, system libraries do not survive a fork once they have been used.
+    turn, depth = (1, beside.depth) if beside else (0, _AGENT if sys.platform == "linux" else _NOTHING)
     with _lock:
-        found = next((one for one in reversed(_kept) if one.suits(roots)), None)
+        found = next((one for one in reversed(_kept) if one.turn == turn and one.suits(roots)), None)
         if found is not None:
             _kept.remove(found)
-        # On macOS, system libraries do not survive a fork once they have been used.
-        found = found or Template(roots, _AGENT if sys.platform == "linux" else _NOTHING)
+        elif beside is not None:
+            libraries += beside.loaded.libraries
+        found = found or Template(roots, depth, turn)
         while not _is_fit(found, here, libraries):
             libraries = found.loaded.libraries
-            found = Template(found.roots, found.depth + 1)
+            found = Template(found.roots, found.depth + 1, turn)
         found.users += 1
     return found, here
 
