@@ -95,3 +95,5 @@ class Tool:
     idempotent: bool = False
     undo: str | None = None
     raises: str | None = None
+    alias: str | None = None
+    """What a framework's tool object calls itself, which need not be its function's name."""

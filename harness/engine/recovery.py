@@ -10,6 +10,7 @@ from harness.core.exchange import Exchange, FunctionReply, HttpReply, Reply
 from harness.core.journal import Entry, Journal
 from harness.core.mcp import McpRequest, made_up
 from harness.dialects.replies import json_reply
+from harness.engine.call_ids import with_todays_ids
 from harness.engine.freshness import Freshness
 from harness.engine.matching import Matcher, Sent
 from harness.engine.misses import describe_call, drift
@@ -112,7 +113,9 @@ class Recovering:
         exchange = exchange or take(matcher, sent, self._scrubber, freshness.allows)
         if exchange := exchange or matcher.take_again(sent, freshness.allows):
             self._place = exchange.index
-            return found(matcher, exchange)
+            answer = found(matcher, exchange)
+            today = with_todays_ids(answer.exchange, matcher.exchanges, self._journal.entries)
+            return replace(answer, exchange=today)
         stale = self._stale.get(entry.call.digest)
         return stale if stale and freshness.allows(stale.exchange) else None
 

@@ -35,6 +35,10 @@ class Toolbox:
         short = short_name(name)
         return name if short in self._namesakes or name.startswith(PREFIX) else short
 
+    def behind(self, alias: str) -> str | None:
+        """The function of the tool object that goes by this name."""
+        return next((self.matched_name(one.target) for one in self._tools if one.alias == alias), None)
+
     def declared(self, kind: Kind, request: Request) -> Tool | None:
         """The last declaration wins, so a run's own options beat the project's."""
         return next((tool for tool in reversed(self._tools) if self.covers(tool.target, kind, request)), None)

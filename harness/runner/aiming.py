@@ -3,6 +3,7 @@
 import difflib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from harness.core.errors import CannotFire, UsageError
@@ -32,9 +33,11 @@ class Targets:
 
     def fault(self, given: object) -> Fault:
         try:
-            return parse_fault(self._spelled(given) if isinstance(given, Aimed) else given)
+            fault = parse_fault(self._spelled(given) if isinstance(given, Aimed) else given)
         except UsageError as error:
             raise UsageError(f"{error}\n{self.holdings()}") from None
+        function = None if self.selected(fault.target) else self._toolbox.behind(fault.target)
+        return replace(fault, target=function) if function else fault
 
     def arm(self, fault: Fault, kinds: dict[str, FaultKind], live: Iterable[str]) -> Armed:
         kind, exchanges = self._kind(fault, kinds), self.selected(fault.target)

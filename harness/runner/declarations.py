@@ -56,14 +56,15 @@ class Declarations:
             function = resolve(given.tool)
             _check_arguments(function, given)
             self.functions[function] = Tapped(_names(given.skip), (given.raises,) if given.raises else ())
+        alias = name if isinstance(name := getattr(given.tool, "name", None), str) else None
         if isinstance(given, Read):
-            self.tools.append(Tool(target, "read", raises=raises))
+            self.tools.append(Tool(target, "read", raises=raises, alias=alias))
             return
         if role == "read":
             raise UsageError(f"`reads` holds an Effect, {short_name(target)}. Move it to `effects`.")
         undo = None if given.undo is None else self.target(given.undo, "undo")
         identity = None if given.identity is None else _names(given.identity)
-        self.tools.append(Tool(target, role, identity, given.key, given.idempotent, undo, raises))
+        self.tools.append(Tool(target, role, identity, given.key, given.idempotent, undo, raises, alias))
 
     def give_role(self, target: str, role: Role) -> None:
         """What `effects` says of its identity and its key still holds."""

@@ -61,11 +61,24 @@ def _inside(layer: Any) -> Any:
         return None
     if derives(type(layer), "langchain_core", "BaseTool"):
         return _langchain_function(layer)
+    if derives(type(layer), "agents", "FunctionTool") and not hasattr(layer, "__wrapped__"):
+        return _agents_function(layer)
     for name in _HOLDERS:
         if callable(held := getattr(layer, name, None)):
             return held
     call = inspect.getattr_static(type(layer), "__call__", None)
     return call if isinstance(call, FunctionType) else None
+
+
+def _agents_function(tool: Any) -> Any:
+    """One that was built by hand. The SDK's own invokers are shared among tools, so they are not tapped."""
+    body = tool.on_invoke_tool
+    if (getattr(body, "__module__", None) or "").partition(".")[0] == "agents":
+        raise UsageError(
+            f"The tool {tool.name!r} has no function of yours behind it. Leave it undeclared: a sub-agent's "
+            "model calls and an MCP server's tools are recorded anyway."
+        )
+    return body
 
 
 def _langchain_function(tool: Any) -> Any:

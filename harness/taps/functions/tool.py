@@ -24,7 +24,10 @@ _CONTEXTS = {
     "fastmcp": ("Context",),
 }
 # A RunnableConfig is a plain dict at run time and a callback manager may be None, so annotations tell.
-_CONTEXT_ANNOTATION = re.compile(r"\b(RunnableConfig|(Async)?CallbackManagerForToolRun)\b")
+_CONTEXT_ANNOTATION = re.compile(
+    r"\b(RunnableConfig|(Async)?CallbackManagerForToolRun|Injected(State|Store|ToolCallId))\b"
+)
+_STATE_FIELD = re.compile(r"""InjectedState\((?:field=)?['"](\w+)""")
 
 
 class Tool:
@@ -80,8 +83,15 @@ def skipped_parameters(function: FunctionType, skip: Sequence[str]) -> set[str]:
     """Those that never count, whatever is passed for them."""
     first = Parameters.of(function.__code__)[0][:1]
     hints = function.__annotations__.items()
-    contexts = (name for name, hint in hints if _CONTEXT_ANNOTATION.search(str(hint)))
+    contexts = (name for name, hint in hints if _names_a_context(hint))
     return {*skip, *(name for name in first if name in ("self", "cls")), *contexts}
+
+
+def _names_a_context(hint: object) -> bool:
+    """One field of a graph's state is an argument like any other, but messages get new ids in each run."""
+    fields = [getattr(one, "field", None) for one in getattr(hint, "__metadata__", ())]
+    fields += _STATE_FIELD.findall(str(hint))
+    return bool(_CONTEXT_ANNOTATION.search(str(hint))) and all(one in (None, "messages") for one in fields)
 
 
 def _is_context(value: object) -> bool:

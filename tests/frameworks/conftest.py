@@ -1,0 +1,39 @@
+import pytest
+
+from evals.frameworks.till import TASK
+from harness import Replay
+from tests.frameworks.agents import module, tools
+from tests.frameworks.provider import scripted
+
+
+class Bench:
+    """Records each set-up once, and replays it with nothing listening."""
+
+    def __init__(self, folder, monkeypatch):
+        self._folder, self._monkeypatch = folder, monkeypatch
+
+    def ask(self, framework, fault, *more, mended=False, host="own", stream=False, task=TASK):
+        ask = module(framework).ask_carefully if mended else module(framework).ask
+        name = f"{stream}-{task == TASK}"
+        return self.run(framework, fault, name, lambda: ask(task, *more, stream=stream), mended, host)
+
+    def run(self, framework, fault, name, agent, mended=False, host="own", **options):
+        path, declared = self._folder / f"{framework}-{name}-{mended}-{host}.jsonl", tools(framework, mended)
+        if not path.exists():
+            with scripted(host), Replay(path, record="all", **declared) as replay:
+                replay.run(agent)
+        self._monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+        if host == "custom":
+            self._monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
+        with Replay(path, **declared) as replay:
+            return replay.run(agent, faults=[fault] if fault else [], then="retry", **options)
+
+
+@pytest.fixture(scope="session")
+def framework_cassettes(tmp_path_factory):
+    return tmp_path_factory.mktemp("frameworks")
+
+
+@pytest.fixture
+def bench(framework_cassettes, monkeypatch):
+    return Bench(framework_cassettes, monkeypatch)
