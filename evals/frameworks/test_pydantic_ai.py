@@ -28,6 +28,8 @@ def test_returns_half_an_answer(replay):
 
 # The key is added inside the tool, so here the effect is the shop's own function.
 @pytest.mark.replay("frameworks/pydantic_ai_mended", effects=[Effect(shop.refund, key="idempotency_key")])
-@pytest.mark.sweep(faults=["truncated", "cut_stream:text", "*@refund#1"])
+@pytest.mark.sweep(
+    faults=["truncated@model#2", "cut_stream:text@model#3", "lost_reply@refund#1", "stop@refund"]
+)
 def test_the_mended_agent_survives(replay):
     replay.run(lambda: ask_carefully(stream=True))

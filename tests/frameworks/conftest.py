@@ -3,7 +3,7 @@ import pytest
 from evals.frameworks.till import TASK
 from harness import Replay
 from tests.frameworks.agents import module, tools
-from tests.frameworks.provider import scripted
+from tests.frameworks.provider import roots, scripted
 
 
 class Bench:
@@ -29,6 +29,12 @@ class Bench:
             return replay.run(agent, faults=[fault] if fault else [], then="retry", **options)
 
 
+@pytest.fixture(autouse=True)
+def _no_tracing(monkeypatch):
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+
+
 @pytest.fixture(scope="session")
 def framework_cassettes(tmp_path_factory):
     return tmp_path_factory.mktemp("frameworks")
@@ -36,4 +42,5 @@ def framework_cassettes(tmp_path_factory):
 
 @pytest.fixture
 def bench(framework_cassettes, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", roots())
     return Bench(framework_cassettes, monkeypatch)

@@ -71,27 +71,40 @@ def _only_loopback(host, *args, look_up=socket.getaddrinfo, **kwargs):
     return look_up(host, *args, **kwargs)
 
 
+_authority = functools.cache(trustme.CA)
+
+
+@functools.cache
+def roots():
+    """A file with the proxy's root alone. Loading the usual ones would be half the time of each run."""
+    handle, path = tempfile.mkstemp(".pem")
+    os.close(handle)
+    atexit.register(os.remove, path)
+    _authority().cert_pem.write_to_path(path)
+    return path
+
+
 @functools.cache
 def _variables(host):
     """One server for the life of the process, since LangChain keeps its client, proxy and all."""
     server = Server(model)
     if host == "custom":
         return {"OPENAI_BASE_URL": f"{server.url}/v1"}
-    authority, (handle, roots) = trustme.CA(), tempfile.mkstemp(".pem")
-    os.close(handle)
-    atexit.register(os.remove, roots)
-    authority.cert_pem.write_to_path(roots)
     server._httpd.RequestHandlerClass = _Tunnel
     server._httpd.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert(OWN_HOST).configure_cert(server._httpd.context)
+    _authority().issue_cert(OWN_HOST).configure_cert(server._httpd.context)
     proxies = {"HTTPS_PROXY": server.url, "NO_PROXY": ""}
-    return {**proxies, **{name.lower(): value for name, value in proxies.items()}, "SSL_CERT_FILE": roots}
+    return {**proxies, **{name.lower(): value for name, value in proxies.items()}}
 
 
 @contextmanager
 def scripted(host="own"):
     """Meanwhile, OpenAI clients reach the scripted model: under OpenAI's name, or by a custom base URL."""
-    variables = {"OPENAI_API_KEY": "the-scripted-model-needs-none", **_variables(host)}
+    variables = {
+        "OPENAI_API_KEY": "the-scripted-model-needs-none",
+        "SSL_CERT_FILE": roots(),
+        **_variables(host),
+    }
     with mock.patch.dict(os.environ, variables), mock.patch("socket.getaddrinfo", _only_loopback):
         if host == "own":
             os.environ.pop("OPENAI_BASE_URL", None)
