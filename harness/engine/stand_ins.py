@@ -14,6 +14,7 @@ from harness.core.effects import is_permanent, unmended
 from harness.core.exchange import Exchange, HttpRequest, Json
 from harness.core.journal import Entry, Journal, took_effect
 from harness.core.usage import Finish, ToolCall
+from harness.dialects.forcing import forces_a_call
 from harness.dialects.values import mapping, parse
 from harness.engine import turns
 from harness.engine.matching import Matcher, Sent
@@ -86,7 +87,9 @@ class StandIn:
         if after and (self._then == "carry_on" or (not missing and says_the_same)):
             return self._follow(entry, after) if fits_next else None
         if before.answer.asks_again or any(map(is_permanent, failures)):
-            return self._give_up(entry, before, after or before.trunk, missing)
+            # Words are no reply that a provider could give to a request that forces a tool call.
+            is_forced = forces_a_call(now.settings)
+            return None if is_forced else self._give_up(entry, before, after or before.trunk, missing)
         return self._ask_again(entry, before, missing, done) if missing or not wanted else None
 
     def _gone_well(
