@@ -20,7 +20,7 @@ def state_residue(journal: Journal) -> Verdict:
     """Whoever made a change, it counts: a writer that the harness could not see may still be the agent."""
     watching, changes = _watching(journal), net(journal.events)
     is_the_clean_run = journal.started.mode.startswith("record") and not journal.started.faults
-    if watching is None or not changes or is_the_clean_run:
+    if watching is None or not changes or is_the_clean_run or watching.replaces_clean:
         return PASS
     if watching.clean is None or watching.clean.watches != watching.watches:
         return inconclusive(_NO_CLEAN_RUN)

@@ -112,6 +112,8 @@ class Watching:
     """The kind of each: folder, command or database."""
     clean: Footprint | None = None
     """The clean run's, if the cassette has it."""
+    replaces_clean: bool = False
+    """Whether this run is to be stored as the clean one."""
 
 
 def verb(before: object, after: object) -> str:

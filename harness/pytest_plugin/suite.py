@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from harness.core.events import Problem
     from harness.core.journal import Journal
     from harness.pytest_plugin.sweeps import Sweeps
+    from harness.pytest_plugin.updates import Updates
     from harness.report.spend import Summary
     from harness.runner.host import Host, Ledger
     from harness.runner.options import Options
@@ -67,6 +68,16 @@ class Suite:
         self._config.pluginmanager.register(sweeps, "harness-sweeps")
         return sweeps
 
+    @cached_property
+    def _updates(self) -> "Updates | None":
+        if not self._config.getoption("harness_update"):
+            return None
+        from harness.pytest_plugin.updates import Updates
+
+        updates = Updates()
+        self._config.pluginmanager.register(updates, "harness-updates")
+        return updates
+
     def dummy_keys(self, item: pytest.Item | None = None) -> AbstractContextManager[None]:
         """None while recording: a dummy would keep a .env file from giving the real key."""
         marks = (mark for mark in item.iter_markers() if mark.name in ("replay", "sweep")) if item else ()
@@ -99,6 +110,8 @@ class Suite:
     def add_runs(self, report: pytest.TestReport) -> None:
         self._evals.setdefault(report.harness_test, []).extend(report.harness_runs)
         self._recordings.add(report)
+        if self._updates:  # It may only just have been registered.
+            self._updates.pytest_runtest_logreport(report)
         self.gates.add(report)
 
     @pytest.hookimpl(wrapper=True)
@@ -110,6 +123,9 @@ class Suite:
                 "This test takes `replay` but ran nothing, so nothing was replayed. Call replay.run(agent)."
             )
             pytest.fail(message, pytrace=False)
+        for run, _ in item.stash[REPLAY]._finished if REPLAY in item.stash else ():
+            if unheard := run._unheard():
+                pytest.fail(unheard, pytrace=False)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -153,6 +169,7 @@ class Suite:
             report = pytest.TestReport(test, place, {}, "failed", message, "teardown")
             self._config.hook.pytest_runtest_logreport(report=report)
         is_stored = self._recordings.settle()
+        is_stored &= self._updates is None or self._updates.settle()
         if (failures or not is_stored) and exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._orphans or (self._root / ".harness").is_dir():
@@ -177,8 +194,8 @@ class Suite:
                 say("\n".join(f"  {line}" for line in drift))
         for line in self.sweeps.lines() if "sweeps" in vars(self) else ():
             say(line)
-        for line in self._recordings.lines:
-            say(line, yellow=not line.startswith("Recorded"))
+        for line in [*self._recordings.lines, *(self._updates.lines if self._updates else ())]:
+            say(line, yellow=not line.startswith(("Recorded", "Updated")))
         if self._orphans:
             say("Orphaned cassettes, which no test uses. Rename them, or run `harness prune`:", yellow=True)
             say("\n".join(f"  {inert(name)}" for name in self._orphans))
@@ -208,6 +225,8 @@ class Suite:
         def on_run(journal: "Journal") -> None:
             item.stash.setdefault(_RUNS, []).append(summarise(journal))
             self._problems.append((item.nodeid, journal.problems))
+            if self._updates:
+                self._updates.ran(item, replay.cassette, has_faults=bool(journal.started.faults))
             if replay.cassette in self._ledger:
                 judges = not journal.started.faults
                 item.stash.setdefault(_RECORDED, []).append((str(replay.cassette), judges, again))
@@ -215,7 +234,8 @@ class Suite:
         test, case = test_of(item), case_of(item)
         again = f"pytest {shlex.quote(from_here(item))} --harness-record="
         host = replace(self._host, task=test, again=lambda record: again + record, on_run=on_run)
-        host = replace(host, patches=lambda: _patched_by(item))
+        on_update = partial(self._updates.offer, item) if self._updates else None
+        host = replace(host, patches=lambda: _patched_by(item), on_update=on_update)
         host = self.sweeps.hosted(host, item, case) if case else host
         cassette, layers = self._layers(test, list(item.iter_markers()))
         layers += [(self.sweeps.settled(case), "The sweep")] if case else []

@@ -112,6 +112,9 @@ class Sweeps:
             if isinstance(error, Inconclusive) and not self._config.getoption("harness_require_conclusive"):
                 raise pytest.skip.Exception(str(error), _use_item_location=True) from None
             raise pytest.fail.Exception(str(error), pytrace=False) from None
+        if (row := item.stash.get(_ROW, None)) and row["verdict"] == "fail":
+            lines = [f"{name}: {message}" for name, message in row["messages"].items()]
+            pytest.fail("\n".join([*lines, "The test caught this failure. Only `waive` excuses one."]), False)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

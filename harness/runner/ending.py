@@ -30,7 +30,6 @@ from harness.runner.branches import save_branch, surviving, unanswered, why_not_
 from harness.runner.mcp import close_servers
 from harness.runner.result import Result
 from harness.runner.session import Session
-from harness.store import cassettes
 from harness.taps.functions import describe
 from harness.taps.inside.scope import RunEnded
 
@@ -94,7 +93,8 @@ def _baseline(session: Session, outcome: Outcome) -> Baseline:
     cassette, matcher, toolbox = session.plan.cassette, session.matcher, session.pipeline.parts.toolbox
     if (session.plan.recording and not session.plan.departure) or cassette is None or matcher is None:
         return own_baseline(session.now(), session.journal, outcome)
-    return baseline(session.now(), cassette, matcher, toolbox, session.journal)
+    stored = baseline(session.now(), cassette, matcher, toolbox, session.journal)
+    return replace(stored, status=outcome.status, output=outcome.output) if session.plan.updates else stored
 
 
 def _status(session: Session, result: Result) -> tuple[Status, str]:
@@ -199,18 +199,7 @@ def keep_recording(session: Session, succeeded: bool, again: Callable[[str], str
 def outcome_as_recorded(session: Session) -> Outcome:
     ended, matcher = session.journal.ended, session.matcher
     assert ended is not None and matcher is not None
-    # Tests share cassettes, and one that watches nothing must not drop what another has stored.
-    stored = session.plan.cassette.outcome if session.plan.cassette else None
-    state = footprint(session.journal.events) or (stored.footprint if stored else None)
-    return Outcome(ended.status, matcher.json_as_recorded(ended.output), state)
-
-
-def update_outcome(session: Session) -> None:
-    """Store this replay's outcome, in the recording's own values."""
-    cassette, outcome = session.plan.cassette, outcome_as_recorded(session)
-    assert cassette is not None
-    if outcome != cassette.outcome:
-        cassettes.save(session.plan.path, replace(cassette, outcome=outcome))
+    return Outcome(ended.status, matcher.json_as_recorded(ended.output), footprint(session.journal.events))
 
 
 def failure(

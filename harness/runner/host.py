@@ -63,6 +63,8 @@ class Host:
     streams: Literal["capture", "pass"] = "capture"
     update: bool = False
     """Whether a replay refreshes the stored outcome."""
+    on_update: Callable[[Path, Outcome], None] | None = None
+    """Gets such an outcome, for a host that stores it only once its own checks have passed."""
     holds_back: bool = False
     """Whether a recording that would replace a cassette stays a draft, for the host to promote."""
     scenario: tuple[Fault, ...] | None = None
@@ -80,4 +82,4 @@ class Host:
     unrecorded: set[Path] = field(default_factory=set)
     """The cassettes whose clean run has failed for a scenario. The next one must not pay for it again."""
     outcomes: dict[Path, Outcome] = field(default_factory=dict)
-    """What a clean run gave, for the cassettes that store no outcome."""
+    """What a clean run gave, for the cassettes that store no outcome or are being updated."""

@@ -12,7 +12,7 @@ from harness.core.events import Attempt
 from harness.runner.declarations import declare
 from harness.runner.departures import Departure, refuse_unfit, refuse_unseen
 from harness.runner.dummy_keys import dummy_keys, set_variable
-from harness.runner.ending import conclude, failure, keep_recording, outcome_as_recorded, update_outcome
+from harness.runner.ending import conclude, failure, keep_recording, outcome_as_recorded
 from harness.runner.host import Host
 from harness.runner.options import Options
 from harness.runner.plan import Plan
@@ -23,6 +23,7 @@ from harness.runner.session import Session
 from harness.runner.sweeps import unseen_names
 from harness.runner.tool_results import with_tool_results
 from harness.runner.unstarted import starting
+from harness.runner.updates import in_place_of, store_outcome
 from harness.store import cassettes, vcrpy
 from harness.store.drafts import drafts_of, newest, recording_lock
 from harness.store.lines import shown, writing
@@ -54,7 +55,7 @@ def begin(
                 vcrpy.refuse_writing(path)
             if record != "none" and path not in host.recorded:
                 stack.enter_context(_locked(path))
-            if path in host.recorded:  # Perhaps by whoever held the lock.
+            if is_new := path in host.recorded:  # Perhaps by whoever held the lock.
                 record = "none"
                 path = newest(path) if host.holds_back else path
             cassette, drafts = _load(path, record, host, options, shared=is_scenario)
@@ -70,6 +71,8 @@ def begin(
             )
             plan = as_scenario(plan, host) if is_scenario and record == "none" else plan
             plan = _departing(plan, departure) if departure else plan
+            is_plain_replay = record == "none" and not (is_scenario or departure or is_new)
+            plan = replace(plan, updates=host.update and is_plain_replay and not vcrpy.is_vcrpy(path))
             patches = Patches()
             stack.callback(patches.undo)
             if functions:  # Commands run side by side, and each has an environment of its own.
@@ -129,11 +132,13 @@ def _departing(plan: Plan, departure: Departure) -> Plan:
 def _note_outcome(session: Session, host: Host) -> None:
     cassette = session.plan.cassette
     assert cassette is not None
-    if host.update and not session.plan.is_scenario and not vcrpy.is_vcrpy(session.plan.path):
-        with _locked(session.plan.path):
-            update_outcome(session)
-    if cassette.outcome is None:
-        host.outcomes[session.plan.path] = outcome_as_recorded(session)
+    path = session.plan.path
+    if session.plan.updates:
+        outcome = outcome_as_recorded(session)
+        (host.on_update or store_outcome)(path, outcome)
+        host.outcomes[path] = in_place_of(host.outcomes.get(path, cassette.outcome), outcome)
+    elif cassette.outcome is None and not (host.update and path in host.outcomes):
+        host.outcomes[path] = outcome_as_recorded(session)
 
 
 def _import_first(path: Path) -> str:

@@ -60,6 +60,8 @@ class Plan:
     purse: Purse | None = None
     """Set if what follows its faults is to be recorded."""
     departure: Departure | None = None
+    updates: bool = False
+    """Whether its outcome is to replace the stored one, and so is not judged by it."""
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     @property

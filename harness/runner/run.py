@@ -36,6 +36,7 @@ class Run:
     _scrubber: Scrubber = field(kw_only=True)
     _sought: list[Sought] = field(default_factory=list, kw_only=True)
     _in_sweep: bool = field(default=False, kw_only=True)
+    _expects: list[Expect] = field(default_factory=list, kw_only=True)
 
     @property
     def status(self) -> Status:
@@ -84,7 +85,16 @@ class Run:
 
     @property
     def expect(self) -> Expect:
-        return Expect(self, self._journal, self._scrubber)
+        self._expects[:] = [Expect(self, self._journal, self._scrubber)]
+        return self._expects[0]
+
+    def _unheard(self) -> str | None:
+        """A run that left the recording is returned only so that a check can name what failed before."""
+        judged, off = self._journal.judged, self._journal.off_recording
+        if self._expects or judged is None or off is None:
+            return None
+        lines = [f"{name}: {message}" for name, message in judged.failed.items()]
+        return "\n".join([*lines, f"The rest is inconclusive. {off.message}"])
 
     def _note_sought(self, targets: Sequence[str], of: Callable[[Any], object] | None, value: Any) -> None:
         self._sought.append(Sought(targets, of, hits(value, targets)))

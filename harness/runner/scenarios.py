@@ -24,8 +24,8 @@ def trunk_mode(options: Options, host: Host) -> Literal["none", "missing", "all"
 def as_scenario(plan: Plan, host: Host) -> Plan:
     cassette, options, declared = plan.cassette, plan.options, plan.declared
     assert cassette is not None
-    if cassette.outcome is None:
-        cassette = replace(cassette, outcome=host.outcomes.get(plan.path))
+    if cassette.outcome is None or host.update:
+        cassette = replace(cassette, outcome=host.outcomes.get(plan.path, cassette.outcome))
     in_sweep = host.scenario is not None
     if in_sweep:
         refuse_unseen_tools(plan.cassette or cassette, declared)

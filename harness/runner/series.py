@@ -104,7 +104,7 @@ class Series:
             return True
         if not self._path.is_file() or self._path in host.outcomes:
             return False
-        return cassettes.load_shared(self._path).outcome is None
+        return host.on_update is not None or cassettes.load_shared(self._path).outcome is None
 
     def _shrink(self, error: Exception) -> Iterator[Order]:
         """The fewest and earliest faults that still fail one of the same checks."""

@@ -54,7 +54,7 @@ class Lookout:
         self._teller = Teller(snapshot, plan.options, self._scratch, pipeline.parts.scrubber.redactor.known)
         outcome = plan.cassette.outcome if plan.cassette else None
         kinds = tuple(source.kind for source in snapshot.sources)
-        pipeline.note(Watching(pipeline.now(), kinds, outcome.footprint if outcome else None))
+        pipeline.note(Watching(pipeline.now(), kinds, outcome.footprint if outcome else None, plan.updates))
 
     def follow(self, event: Event) -> None:
         match event:

@@ -30,7 +30,7 @@ def test_outcome(replay):
 @pytest.mark.replay(max_calls=2)
 def test_twice(replay):
     replay.run(task)
-    replay.run(task)
+    replay.run(task).expect.clean()
 """
 UNRELATED = """
 import os
@@ -61,11 +61,16 @@ def test_evals_record_once_and_replay_for_nothing(project, model):
 
     tape = "tapes/shop.jsonl"
     before = project.lines(tape)
+    project.write("shop.py", SHOP.replace(".split()[0]", ".lower()"))
+    assert (
+        "because test_shop.py::test_outcome did not pass" in project.pytest("--harness-update").exits(1).out
+    )
+    assert project.lines(tape) == before
     project.write("shop.py", SHOP.replace(".split()[0]", ".split()[:1]"))
     project.pytest("--harness-update").exits(0)
     assert project.lines(tape) == [*before[:-1], {**before[-1], "output": ["DAMAGED"]}]
 
-    project.write("shop.py", SHOP.replace('f"{', 'f"so {'))
+    project.write("shop.py", SHOP.replace('f"{', 'f"so {').replace(".split()[0]", ".split()[:1]"))
     relaxed = project.pytest("--harness-match=relaxed").exits(0)
     assert "Stale evidence in test_shop.py::test_outcome" in relaxed.out
 

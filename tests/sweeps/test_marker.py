@@ -63,12 +63,17 @@ def test_a_green_sweep_must_mean_something(counter):
         test_undecided=('faults="status:403@model#1"', 'go(replay, "apologises")'),
         test_no_stop=('faults=["stop", "denied"]', 'replay.run(lambda: Clerk().run("refund"))'),
         test_unknown=('faults="timeuot"', "go(replay)"),
+        test_swallowed=('faults="lost_reply"', 'try: go(replay, "sends no key")\n    except Exception: pass'),
         test_own_assertion=('faults="denied"', "go(replay).expect.completed()"),
     )
+    unchecked = 'replay.run(lambda: Clerk("sends no key").run("refund"), faults="lost_reply@POST */refunds+")'
+    counter.write("test_unchecked.py", f"{HEAD}\ndef test_unchecked(replay):\n    {unchecked}\n")
     done, rows = counter.sweep_in_pytest("--tb=short")
     assert done.code == 1
     assert "There is no cassette at cassettes/absent.jsonl" in done.out
     assert "Did you mean timeout?" in done.out
+    assert "FAILED test_it.py::test_swallowed[lost_reply@POST */refunds#1]" in done.out
+    assert "FAILED test_unchecked.py::test_unchecked" in done.out and "The rest is inconclusive" in done.out
     assert (
         "The sweep decided no fault scenario" in done.out and "ERROR test_it.py::test_undecided" in done.out
     )
