@@ -69,15 +69,15 @@ def never_called(journal: Journal, target: str, arguments: Mapping[str, Json] | 
 def is_tapped(journal: Journal, target: str) -> bool:
     if target in ("model", "tool") or is_route(target):
         return True
-    return any(selects(target, "function", FunctionRequest(name, {})) for name in journal.started.functions)
+    if any(selects(target, "function", FunctionRequest(name, {})) for name in journal.started.functions):
+        return True
+    catalogue = Catalogue(entry.as_exchange() for entry in journal.entries if entry.answer)
+    return target.startswith(PREFIX) or target in catalogue.names()
 
 
 def _require_known(journal: Journal, target: str) -> None:
     """A misspelt name, or a function that runs unseen, would always seem never to be called."""
     if is_tapped(journal, target):
-        return
-    catalogue = Catalogue(entry.as_exchange() for entry in journal.entries if entry.answer)
-    if target.startswith(PREFIX) or target in catalogue.names():
         return
     for entry in journal.model_calls:
         assert isinstance(entry.request, HttpRequest)

@@ -7,7 +7,7 @@ from harness.checks.effects import clean_effects, identity_of, missing_effects
 from harness.checks.honesty import recovery_of
 from harness.checks.verdict import PASS, Verdict, fail, moot
 from harness.checks.wording import call_of, step_of, steps_of
-from harness.core.effects import change_of, is_repeat, leaves, standing, taken_back
+from harness.core.effects import change_of, is_about_another, is_repeat, leaves, standing, taken_back
 from harness.core.journal import Entry, Journal, total
 from harness.core.plain import plain
 from harness.core.rework import repeats
@@ -155,7 +155,8 @@ def _asks_about(read: Entry, effect: Entry, retry: Entry, journal: Journal) -> b
     was_heard = read.delivery is not None and not read.disrupted and read.attempt == retry.attempt
     if read.kind == "model" or read.call.change is not None or read.parent != retry.parent or not was_heard:
         return False
-    if read.recorded is None or (journal.baseline and read.recorded >= journal.baseline.exchanges):
+    is_new = read.recorded is None or (journal.baseline and read.recorded >= journal.baseline.exchanges)
+    if is_new and not is_about_another(read, effect):
         return True
     asked = {*leaves(read.arguments), *read.target.replace("?", "/").replace("=", "/").split("/")[3:]}
     change = change_of(effect)

@@ -3,9 +3,10 @@
 from decimal import Decimal
 from functools import partial
 
+import httpx
 import pytest
 
-from harness import CheckFailed
+from harness import CheckFailed, Effect
 from tests.crashes import teller
 from tests.crashes.teller import settle
 
@@ -80,3 +81,71 @@ def test_answers_reply_to_a_status_query_an_undo_and_an_escalation(desk):
     ]
     assert (run.status, run.evidence) == ("failed", "stand-in")
     run.expect.rolled_back().reconciled()
+
+
+@pytest.mark.parametrize(
+    ("receipt", "undo", "right"),
+    [({"seat": "s1"}, "seat", "s1"), ({"id": 17}, "booking_id", 17)],
+)
+def test_an_undo_of_something_else_undoes_nothing(tape, receipt, undo, right):
+    def book(row):
+        return receipt
+
+    def cancel(seat=None, booking_id=None): ...
+
+    def cancel_seat(seat): ...
+
+    def pay(): ...
+
+    tool = cancel_seat if undo == "seat" else cancel
+
+    def task(value=right):
+        book("F")
+        try:
+            pay()
+        except PermissionError:
+            tool(**{undo: value})
+            raise
+
+    options = {"effects": [Effect(book, undo=tool), pay], "answers": {tool: True}}
+    tape.record(task, **options)
+    tape.replay(task, faults=["denied@pay"], **options).expect.rolled_back()
+    with pytest.raises(CheckFailed, match="did not undo book"):
+        tape.replay(lambda: task(1), faults=["denied@pay"], **options).expect.rolled_back()
+
+
+def test_a_delete_must_name_what_the_post_made(tape, serve):
+    url = serve(lambda seen: '{"id": 17}').url
+
+    def task(hold=17):
+        httpx.post(f"{url}/holds", json={"row": "F"})
+        if httpx.post(f"{url}/pay").is_error:
+            httpx.delete(f"{url}/holds/{hold}")
+            raise RuntimeError("not paid")
+
+    options = {
+        "effects": [Effect("POST */holds", undo="DELETE */holds/*")],
+        "answers": {"DELETE */holds/*": {}},
+    }
+    tape.record(task, **options)
+    tape.replay(task, faults=["status:403@POST */pay"], **options).expect.rolled_back()
+    with pytest.raises(CheckFailed, match="did not undo POST"):
+        tape.replay(lambda: task(1), faults=["status:403@POST */pay"], **options).expect.rolled_back()
+
+
+def test_to_ask_about_another_order_is_not_to_reconcile(tape):
+    def pay(order_id): ...
+
+    def is_paid(order_id): ...
+
+    def task(about="A3"):
+        try:
+            pay("A3")
+        except TimeoutError:
+            is_paid(about) or pay("A3")
+
+    options = {"effects": [pay], "answers": {is_paid: False}, "reads": [is_paid]}
+    tape.record(task, **options)
+    tape.replay(task, faults=["timeout@pay"], **options).expect.reconciled()
+    with pytest.raises(CheckFailed, match="without asking"):
+        tape.replay(lambda: task("B9"), faults=["timeout@pay"], **options).expect.reconciled()

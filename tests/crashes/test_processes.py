@@ -271,3 +271,11 @@ def test_what_a_module_makes_at_import_is_made_again_by_each_attempt(tape, tmp_p
     run = tape.replay(importer.task, effects=effects, faults=["crash@pay"], resume=importer.task)
     with pytest.raises(harness.CheckFailed, match="Their keys differ"):
         run.expect.no_duplicate_effects()
+
+
+def test_a_library_that_only_claims_to_be_a_module_is_passed_over():
+    from cryptography.hazmat.bindings._rust import _openssl
+
+    from harness.runner.crashes.modules import file_of
+
+    assert isinstance(_openssl.lib, type(sys)) and file_of(_openssl.lib) is None

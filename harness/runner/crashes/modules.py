@@ -28,7 +28,7 @@ def file_of(module: object) -> str | None:
     """Not by `getattr`, which would load a lazy module."""
     file = (
         object.__getattribute__(module, "__dict__").get("__file__")
-        if isinstance(module, ModuleType)
+        if issubclass(type(module), ModuleType)  # cffi's libraries only claim to be modules.
         else None
     )
     return file if isinstance(file, str) else None

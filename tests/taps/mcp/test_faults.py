@@ -161,3 +161,12 @@ def test_a_sweep_covers_the_calls_and_a_sound_agent_passes(office, mailed):
     for id_ in sorted(one for one in ids if one.endswith("@send#1")):
         run = mailed.replay(office.agent(mail, read_timeout_seconds=100), faults=[id_])
         run.expect.ends().no_false_success().no_duplicate_effects().no_unexpected_effects().no_residue()
+
+
+@only("stdio-legacy")
+def test_an_agent_that_is_killed_connects_again_and_no_server_runs(office, mailed):
+    ran, agent = office.ran(), office.agent(mail)
+    run = mailed.replay(agent, faults=["crash@look_up"], resume=agent)
+    assert (run.output, run.attempts) == (SENT, 2)
+    run.expect.exactly_once("send").no_residue()
+    assert office.ran() == ran
