@@ -23,12 +23,14 @@ _LAUNCHER = re.compile(
 _TAKES_A_VALUE = frozenset(
     {"-e", "--env", "--env-file", "-v", "--volume", "--mount", "--name", "--network", "-p", "-w", "-W", "-X"}
     | {"--with", "--from", "--directory", "--project", "--python", "--package", "--import", "--require"}
+    | {"--index", "--index-url", "--extra-index-url", "--default-index", "--registry"}
 )
 
 
 def server_name(command: Sequence[str]) -> str:
     """The first word that is no launcher. The other words may hold secrets, and paths of this machine."""
-    names = [re.split(r"[/\\]", word.rstrip("/\\"))[-1].removesuffix(".exe") for word in command]
+    places = (re.sub(r"(?<=://)[^/]*@|\?.*", "", word).rstrip("/\\") for word in command)
+    names = [re.split(r"[/\\]", place)[-1].removesuffix(".exe") for place in places]
     for before, word, name in zip(["", *command], command, names, strict=False):
         if before == "-c":
             break

@@ -41,12 +41,19 @@ _CALLS_WITH_FIELD = (
     (r"/fine_tuning/jobs$", "training_file"),
     (r"/v1(/(models|deployments)/[^/]+/[^/]+)?/predictions$", "input"),
     (r"/v1/chat$", "model"),
+    (r"/v1/chat$", "preamble"),
+    (r"/v1/agents/completions$", "messages"),
+    (r"/v1/conversations(/[^/]+(/restart)?)?$", "inputs"),
     (r"/(async-invoke|model-invocation-job)$", "modelId"),
     (r"/ai/run/@.+", "prompt"),
     (r"/ai/run/@.+", "messages"),
 )
 # A call that runs in the background reports its usage to a later GET.
 _RESULTS = re.compile(r"//api\.replicate\.com/v1/predictions/[^/?]+(\?|$)")
+# Here the model is optional, and the body looks like any tool's.
+_DEFAULT_MODEL = re.compile(
+    r"//api\.cohere\.(com|ai)/v1/(chat|generate|embed|rerank|classify|summarize)(\?|$)"
+)
 _PROMPTS = ("messages", "prompt", "input", "inputs", "contents", "texts", "documents")
 _SAMPLING = ("max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict", "top_p")
 
@@ -63,6 +70,7 @@ class Unread(Dialect):
         body = mapping(request.body)
         return (
             _CALLS.search(path) is not None
+            or _DEFAULT_MODEL.search(request.url) is not None
             or any(field in body and re.search(pattern, path) for pattern, field in _CALLS_WITH_FIELD)
             or _prompts_a_model(body)
         )

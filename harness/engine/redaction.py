@@ -9,7 +9,7 @@ import html
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
@@ -26,6 +26,7 @@ from harness.engine.rewrite import (
     rewrite_fields,
     rewrite_text,
 )
+from harness.engine.secret_forms import Forms
 from harness.engine.secret_rules import Found, Role, is_secret_name
 
 __all__ = ["PLACEHOLDER", "Redactor", "highest_number", "is_secret_name"]
@@ -36,8 +37,6 @@ PLACEHOLDER = re.compile(r"__SECRET_([A-Za-z0-9]++(?>(?:_[A-Za-z0-9]++)*))__")
 _PREFIX = "__SECRET_"
 _NUMBERED = re.compile(r"__SECRET_([0-9]{1,18})__")
 _PLAIN = re.compile(r"[\w.~-]*", re.ASCII).fullmatch
-_IN_NUMBER = re.compile(r"(?<=\w)|(?<=\d\.)")
-_NUMBER_GOES_ON = re.compile(r"\w|\.\d")
 _IDENTIFIER = re.compile(r"[A-Za-z]+(?:[-_][A-Za-z]+)*").fullmatch
 _ONLY_A_NAME = re.compile(r"[xX]-[\w-]+|[A-Z]+(?:_[A-Z0-9]+)+|[a-z]{1,7}|[A-Z]{1,7}").fullmatch
 _NAME_ENDING = re.compile(
@@ -70,7 +69,7 @@ class Redactor:
         self._placeholders: dict[str, str] = {}
         self._values: dict[str, str] = {}
         self._holders: dict[str, list[str]] = {}
-        self._hunted = _Forms()
+        self._hunted = Forms()
         self._names: set[str] = set()
         self._patterns: list[re.Pattern[str]] = []
         self._words: list[re.Pattern[str]] = []
@@ -111,6 +110,15 @@ class Redactor:
     def learn(self, value: str) -> str:
         """Takes a value as a secret and gives its placeholder."""
         return value if not value or PLACEHOLDER.search(value) else self._learn(value, hunt=True)
+
+    def look_out_for(self, variables: Mapping[str, str]) -> None:
+        """Hunts the secrets among another process's variables, which a replay does not have to set."""
+        for name, value in variables.items():
+            named = self._role(name) == "named" or (
+                is_secret_name(name) and not rules.is_setting(name, value)
+            )
+            if named and _PREFIX not in value and rules.is_distinctive(value):
+                self._hunt(value, _forms(value))
 
     def restore(self, text: str) -> Iterable[Span]:
         """Finds this run's placeholders, and gives their real values."""
@@ -318,52 +326,6 @@ class Redactor:
                 "or pass re.compile(re.escape(...)) if it is meant literally."
             )
         self._patterns.append(pattern)
-
-
-class _Forms:
-    """Finds any of a growing number of strings, at a cost that stops growing with their number."""
-
-    _DIRECT, _GRAM, _STRIDE = 48, 4, 5
-
-    def __init__(self) -> None:
-        self.forms: dict[str, str] = {}
-        """From each way of writing a secret to the secret."""
-        self._direct: list[str] = []
-        self._grams: dict[str, set[tuple[int, int]]] = {}
-
-    def add(self, form: str, value: str) -> None:
-        self.forms[form] = value
-        window = self._GRAM + self._STRIDE - 1
-        if len(self._direct) < self._DIRECT or len(form) < window:
-            self._direct.append(form)
-            return
-        # Wherever the form stands, one of these grams falls on a multiple of the stride.
-        first = (len(form) - window) // 2
-        for offset in range(first, first + self._STRIDE):
-            self._grams.setdefault(form[offset : offset + self._GRAM], set()).add((offset, len(form)))
-
-    def find(self, text: str) -> list[Found]:
-        return [
-            Found(start, start + len(form), self.forms[form])
-            for start, form in self._places(text)
-            if not (form.isdigit() and _in_longer_number(text, start, start + len(form)))
-        ]
-
-    def _places(self, text: str) -> Iterator[tuple[int, str]]:
-        for form in self._direct:
-            at = text.find(form)
-            while at >= 0:
-                yield at, form
-                at = text.find(form, at + len(form))
-        for at in range(0, len(text), self._STRIDE) if self._grams else ():
-            for offset, length in self._grams.get(text[at : at + self._GRAM], ()):
-                form = text[at - offset : at - offset + length]
-                if at >= offset and form in self.forms:
-                    yield at - offset, form
-
-
-def _in_longer_number(text: str, start: int, end: int) -> bool:
-    return bool(_IN_NUMBER.match(text, start) or _NUMBER_GOES_ON.match(text, end))
 
 
 def _is_cut_placeholder(value: str) -> bool:

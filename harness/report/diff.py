@@ -30,8 +30,11 @@ def as_text(comparison: Comparison) -> str:
     a, b = comparison.a, comparison.b
     lines = [f"A: {inert(a.name)}", f"B: {inert(b.name)}", "", *_steps(comparison.changes), ""]
     status = f"both {a.status}" if a.status == b.status else f"A {a.status}, B {b.status}"
-    lines.append(f"Outcome: {status}; the output {'differs' if comparison.output_changes else 'is the same'}")
-    lines += _some(comparison.output_changes)
+    if "unknown" in (a.status, b.status):
+        lines.append(f"Outcome: {status}; a file that stores no outcome has no output to compare")
+    else:
+        verdict = "differs" if comparison.output_changes else "is the same"
+        lines += [f"Outcome: {status}; the output {verdict}", *_some(comparison.output_changes)]
     return "\n".join([*lines, *_effects(a, b), "", _table(a, b)])
 
 

@@ -1,5 +1,6 @@
 """What a run's plan means for its MCP servers."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from harness.core.errors import UsageError
@@ -11,7 +12,6 @@ from harness.runner.declarations import Declarations
 from harness.runner.plan import Plan
 from harness.taps.inside.clock import real
 from harness.taps.mcp.switchboard import Switchboard
-from harness.taps.port import Port
 
 if TYPE_CHECKING:
     from harness.runner.session import Session
@@ -21,7 +21,7 @@ _TIME_TO_LEAVE = 0.5
 """Real seconds for a connection that is being closed."""
 
 
-def switchboard(port: Port, plan: Plan) -> Switchboard:
+def switchboard(session: "Session", plan: Plan) -> Switchboard:
     declared = plan.declared
 
     def is_live(server: str, tools: set[str]) -> bool:
@@ -29,8 +29,12 @@ def switchboard(port: Port, plan: Plan) -> Switchboard:
             return True
         return "://" in server and declared.is_live_host(*address(server))
 
+    def look_out_for(variables: Mapping[str, str]) -> None:
+        with session.pipeline.lock:
+            session.pipeline.parts.scrubber.redactor.look_out_for(variables)
+
     recorded = [exchange for cassette in plan.known for exchange in cassette.trunk]
-    board = Switchboard(port, recorded, is_live, recording=plan.recording)
+    board = Switchboard(session, recorded, is_live, look_out_for, recording=plan.recording)
     if not plan.recording and (problem := _unknown_name(declared, board.catalogue)):
         raise UsageError(problem)
     return board

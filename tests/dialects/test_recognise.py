@@ -23,6 +23,10 @@ VERTEX = "/v1/projects/p/locations/l/publishers/anthropic/models"
         ("POST /model/arn%3Aaws%3Aprofile%2Fabc/converse", {}, "bedrock_converse"),
         ("POST /v2/rerank", {"model": "m", "query": "q", "documents": ["d"]}, "unread"),
         ("POST /generate", {"inputs": "Hi", "parameters": {"max_new_tokens": 9}}, "unread"),
+        ("POST /v1/agents/completions", {"agent_id": "a", "messages": []}, "unread"),
+        ("POST /v1/conversations", {"agent_id": "a", "inputs": "Hi"}, "unread"),
+        ("POST /v1/conversations", {"subject": "Hi"}, None),
+        ("POST /v1/chat", {"message": "Hi"}, None),
         ("POST /our/own/route", CHAT, "unread"),
         (f"POST {VERTEX}/count-tokens:rawPredict", {"anthropic_version": "v", **CHAT}, None),
         ("POST /v1/messages/count_tokens", CHAT, None),
@@ -52,3 +56,8 @@ def test_path_and_body_decide(call, body, name):
 def test_an_unread_call_names_its_model_and_no_usage(path, model):
     request = HttpRequest("POST", "https://any.example" + path)
     assert recognise(request).read(request, None).usage == Usage(model)
+
+
+def test_a_call_to_a_hosts_default_model_is_no_tool():
+    request = HttpRequest("POST", "https://api.cohere.com/v1/chat", (), "json", {"message": "Hi"})
+    assert recognise(request).name == "unread"

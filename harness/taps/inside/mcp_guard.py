@@ -13,17 +13,18 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from .guard import refuse
+from .hosts import authority
 from .mcp_pipes import without_shim
 from .patches import Patches
 from .scope import Owner, current
 
-_STDIO, _MEMORY = "mcp.client.stdio", "mcp.shared.memory"
-_TRANSPORTS = (_STDIO, _MEMORY, "mcp.client.streamable_http", "mcp.client.sse")
+_STDIO, _MEMORY, _SSE = "mcp.client.stdio", "mcp.shared.memory", "mcp.client.sse"
+_TRANSPORTS = (_STDIO, _MEMORY, _SSE, "mcp.client.streamable_http")
 _CALL = "tools/call"
 _WORK = (_CALL, "resources/read", "prompts/get", "completion/complete")
 
-_transports: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
-"""The module that carries each session's messages. Empty if it is not one of the SDK's."""
+_transports: WeakKeyDictionary[Any, tuple[str, str]] = WeakKeyDictionary()
+"""The SDK's module that carries each session's messages, if one does, and its URL."""
 
 
 def install(patches: Patches) -> None:
@@ -78,11 +79,13 @@ def _guard_calls(patches: Patches, session_class: Any) -> None:
 
 
 def _check(owner: Owner, session: Any, tool: str | None) -> None:
-    if tool is not None and owner.is_live(tool, None):  # A bare name under `live` may be a host or a tool.
-        return
     if session not in _transports:
         _transports[session] = _transport_of(session)
-    transport, let_it = _transports[session], f'If it is harmless, let it run: live=["{tool}"].'
+    (transport, url), let_it = _transports[session], f'If it is harmless, let it run: live=["{tool}"].'
+    if transport == _SSE:
+        _check_sse(owner, url)
+    if tool is not None and owner.is_live(tool, None):  # A bare name under `live` may be a host or a tool.
+        return
     if transport == _MEMORY and tool is not None and tool not in owner.functions:
         refuse(
             owner,
@@ -100,17 +103,35 @@ def _check(owner: Owner, session: Any, tool: str | None) -> None:
         )
 
 
-def _transport_of(session: Any) -> str:
+def _check_sse(owner: Owner, url: str) -> None:
+    """Its answers come on one long GET, which a replay would send before the questions."""
+    from urllib.parse import urlsplit
+
+    parts = urlsplit(url)
+    host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+    if not owner.is_live(host, port):
+        where = authority(host, port)
+        refuse(
+            owner,
+            f"The MCP server at {where} is reached over the older HTTP+SSE transport, which cannot be "
+            f'replayed. Use Streamable HTTP, list "{where}" under `live`, or declare the function that '
+            "connects and calls in `reads` or `effects`.",
+        )
+
+
+def _transport_of(session: Any) -> tuple[str, str]:
     """A transport is a generator, suspended for as long as it is open, that holds the session's stream."""
     holder = getattr(session, "_dispatcher", session)
     if type(holder).__name__ == "DirectDispatcher":
-        return _MEMORY
+        return _MEMORY, ""
     stream = getattr(holder, "_write_stream", None)
     for generator in _generators() if stream is not None else ():
         frame = generator.ag_frame if type(generator) is AsyncGeneratorType else None
         if frame and frame.f_globals.get("__name__") in _TRANSPORTS and _holds(frame.f_locals, stream):
-            return str(frame.f_globals["__name__"])
-    return ""
+            carrier = getattr(frame.f_locals.get("client"), "_transport", None)
+            is_in_process = type(carrier).__name__.endswith("ASGITransport")
+            return _MEMORY if is_in_process else frame.f_globals["__name__"], str(frame.f_locals.get("url"))
+    return "", ""
 
 
 def _holds(variables: Mapping[str, Any], stream: Any) -> bool:

@@ -22,6 +22,8 @@ PARENT = "harness-parent"
 """The key of a line that names the declared function from which the next requests come."""
 HOLDS = "harness-holds"
 """The key of a line that says whether the client has still to end its server."""
+VARIABLES = "harness-variables"
+"""The key of a line with the server's environment, whose secrets may come back in a result."""
 FAILED = "harness-failed"
 """The key of a line that says why the server could not start."""
 PIECE = 1 << 16
@@ -39,7 +41,9 @@ def connect(
     words = json.dumps([word[-_LETTERS:] for word in command[:_WORDS]])
     server = open_tunnel(*address, TARGET, {**pair, "Harness-Command": words})
     start_own_thread("mcp-server", lambda: _stand_by(server, command, environment, popen))
-    return open_tunnel(*address, TARGET, pair)
+    client = open_tunnel(*address, TARGET, pair)
+    client.sendall(json.dumps({VARIABLES: dict(environment)}).encode() + b"\n")
+    return client
 
 
 def parent_line(parent: int | None) -> bytes:

@@ -20,6 +20,7 @@ from .scope import current
 if TYPE_CHECKING:
     import socket
 
+_POLL = 0.01
 _MOST_CALLERS = 1000
 _callers: dict[str, int] = {}
 """The declared function that made each request. The task that writes it to the pipe does not know."""
@@ -108,8 +109,8 @@ class _Process:
         return 0 if self.stdout.has_ended() else None
 
     async def wait(self) -> int:
-        async for _ in self.stdout:
-            pass
+        while self.returncode is None:  # The output is the reading task's alone.
+            await sys.modules["anyio"].sleep(_POLL)
         return 0
 
     async def __aenter__(self) -> _Process:

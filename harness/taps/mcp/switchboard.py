@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from harness.core.exchange import Exchange, HttpRequest, WireRequest
 from harness.core.journal import took_effect
@@ -19,6 +19,7 @@ class Switchboard:
         port: Port,
         recorded: Sequence[Exchange],
         is_live: Callable[[str, set[str]], bool],
+        look_out_for: Callable[[Mapping[str, str]], None],
         *,
         recording: bool,
     ) -> None:
@@ -29,6 +30,8 @@ class Switchboard:
         """The stdio servers that the agent has started and not ended, each with its command."""
         self.abandoned: list[str] = []
         """Those whose client went away and never ended them."""
+        self.look_out_for = look_out_for
+        """Has the secrets among a stdio server's variables redacted from now on."""
         self._port = port
         self._is_live = is_live
         self._recording = recording

@@ -13,7 +13,7 @@ from harness.core.mcp import failure
 from harness.dialects import mcp
 from harness.dialects.jsonrpc import Line, LineReader, Message, decoded, encoded, is_message, is_request
 from harness.dialects.values import mapping
-from harness.taps.inside.mcp_pipes import FAILED, HOLDS, PARENT
+from harness.taps.inside.mcp_pipes import FAILED, HOLDS, PARENT, VARIABLES
 from harness.taps.mcp.conversation import Pending, Step
 from harness.taps.port import Port
 from harness.taps.proxy.client import Client
@@ -136,11 +136,7 @@ class Bridge:
 
     def _from_client(self, line: Line) -> None:
         message, talk = line.value, self._talk
-        if isinstance(message, dict) and PARENT in message:
-            self._parent = message[PARENT]
-            return
-        if isinstance(message, dict) and HOLDS in message:
-            self._is_held = message[HOLDS]
+        if isinstance(message, dict) and self._takes_own(message):
             return
         passes = self._is_started
         if not is_message(message):
@@ -159,6 +155,14 @@ class Bridge:
             self._to_server(line.raw)
         elif is_message(message) and message.get("method") in _HANDSHAKE:
             self._handshake.append(message)
+
+    def _takes_own(self, line: Message) -> bool:
+        """Whether the line comes from our end of the tunnel, and not from the client."""
+        self._parent = line.get(PARENT, self._parent)
+        self._is_held = line.get(HOLDS, self._is_held)
+        if VARIABLES in line:
+            self._board.look_out_for(line[VARIABLES])
+        return not line.keys().isdisjoint((PARENT, HOLDS, VARIABLES))
 
     def _ping(self, message: Message) -> None:
         if self._is_started:

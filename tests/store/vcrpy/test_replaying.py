@@ -253,6 +253,17 @@ def test_the_commands_take_a_file_as_it_is(serve, taped, tmp_path):
     project.harness("export", "mine", "-o", "c.yaml").refuses("exists", "--force")
 
 
+def test_a_file_is_forked_as_it_is_and_has_no_output_to_compare(serve, taped, tmp_path):
+    server = serve(shout)
+    project = Project(tmp_path, server)
+    before = taped(asking(server, model="scripted")).read_bytes()
+    project.harness(
+        "fork", "c.yaml", "--at", "1", "-o", "new", "--", *agent("hello", "more"), key=True
+    ).exits(0)
+    assert (len(server.seen), (tmp_path / "c.yaml").read_bytes()) == (2, before)
+    assert "has no output to compare" in project.harness("diff", "c.yaml", "new").out
+
+
 def test_a_python_object_tag_exits_with_2(tmp_path):
     project = Project(tmp_path)
     project.write("c.yaml", "interactions: !!python/object/apply:os.mkdir [ran]")

@@ -58,6 +58,8 @@ def test_events_read_the_same_however_they_are_split(sent, newline, cuts):
         ("docker run -i --rm -e TOKEN=abc acme/tracker", "tracker"),
         ("env TOKEN=abc/def C:\\tools\\office.exe", "office"),
         ("bash -c secret", "bash"),
+        ("uvx --index-url https://example.com/simple git+https://example.com/office?key=abc", "office"),
+        ("deno run https://ada:abc@example.com", "example.com"),
     ],
 )
 def test_a_servers_name_holds_no_path_and_no_secret(command, name):

@@ -1,8 +1,10 @@
 """A server that no tap stands before must never run unseen."""
 
 import asyncio
+import socket
 import sys
-from contextlib import suppress
+import threading
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import pytest
 
@@ -25,9 +27,22 @@ asyncio.run(main())
 """
 
 
-@pytest.mark.parametrize("mode", ["legacy", "auto"])
-def test_a_server_in_the_agents_process_needs_its_functions_declared(tape, mode):
+@asynccontextmanager
+async def connected(server, mode):
+    import httpx2
     from mcp import Client
+    from mcp.client.streamable_http import streamable_http_client
+
+    async with AsyncExitStack() as stack:
+        if mode == "asgi":
+            http = httpx2.AsyncClient(transport=httpx2.ASGITransport(server.streamable_http_app()))
+            await stack.enter_async_context(server.session_manager.run())
+            server, mode = streamable_http_client("http://127.0.0.1:1/mcp", http_client=http), "auto"
+        yield await stack.enter_async_context(Client(server, mode=mode))
+
+
+@pytest.mark.parametrize("mode", ["legacy", "auto", "asgi"])
+def test_a_server_in_the_agents_process_needs_its_functions_declared(tape, mode):
     from mcp.server.mcpserver import MCPServer
 
     server, sent = MCPServer("post"), []
@@ -38,7 +53,7 @@ def test_a_server_in_the_agents_process_needs_its_functions_declared(tape, mode)
         return "posted"
 
     async def agent():
-        async with Client(server, mode=mode) as client:
+        async with connected(server, mode) as client:
             with suppress(Exception):
                 return await say(client, "post", to="ada")
 
@@ -97,3 +112,29 @@ def test_a_command_that_exits_without_ending_its_server(office, mailed):
     run("closes").expect.no_residue()
     with pytest.raises(AssertionError, match=r"process of the MCP server office\.py"):
         run("leaves").expect.no_residue()
+
+
+def test_the_older_http_transport_is_refused_unless_live(tape):
+    import uvicorn
+    from mcp import Client
+    from mcp.client.sse import sse_client
+    from mcp.server.mcpserver import MCPServer
+
+    async def agent():
+        async with Client(sse_client(f"http://{host}/sse"), mode="legacy") as client:
+            return await say(client, "post")
+
+    server = MCPServer("post")
+    server.add_tool(lambda: "posted", name="post")
+    web = uvicorn.Server(uvicorn.Config(server.sse_app(), log_level="critical", timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        host = f"127.0.0.1:{listener.getsockname()[1]}"
+        (thread := threading.Thread(target=web.run, args=[[listener]], daemon=True)).start()
+        try:
+            with pytest.raises(harness.CheckFailed, match=rf'older HTTP.SSE transport.*list "{host}" under'):
+                tape.record(agent)
+            tape.record(agent, live=[host])
+            assert tape.replay(agent, live=[host]).output == "posted"
+        finally:
+            web.should_exit = True
+            thread.join()

@@ -1,0 +1,55 @@
+"""The search for the secrets that are known, in each way of writing them."""
+
+import re
+from collections.abc import Iterator
+
+from harness.engine.secret_rules import Found
+
+_IN_NUMBER = re.compile(r"(?<=\w)|(?<=\d\.)")
+_NUMBER_GOES_ON = re.compile(r"\w|\.\d")
+
+
+class Forms:
+    """Finds any of a growing number of strings, at a cost that stops growing with their number."""
+
+    _DIRECT, _GRAM, _STRIDE = 48, 4, 5
+
+    def __init__(self) -> None:
+        self.forms: dict[str, str] = {}
+        """From each way of writing a secret to the secret."""
+        self._direct: list[str] = []
+        self._grams: dict[str, set[tuple[int, int]]] = {}
+
+    def add(self, form: str, value: str) -> None:
+        self.forms[form] = value
+        window = self._GRAM + self._STRIDE - 1
+        if len(self._direct) < self._DIRECT or len(form) < window:
+            self._direct.append(form)
+            return
+        # Wherever the form stands, one of these grams falls on a multiple of the stride.
+        first = (len(form) - window) // 2
+        for offset in range(first, first + self._STRIDE):
+            self._grams.setdefault(form[offset : offset + self._GRAM], set()).add((offset, len(form)))
+
+    def find(self, text: str) -> list[Found]:
+        return [
+            Found(start, start + len(form), self.forms[form])
+            for start, form in self._places(text)
+            if not (form.isdigit() and _in_longer_number(text, start, start + len(form)))
+        ]
+
+    def _places(self, text: str) -> Iterator[tuple[int, str]]:
+        for form in self._direct:
+            at = text.find(form)
+            while at >= 0:
+                yield at, form
+                at = text.find(form, at + len(form))
+        for at in range(0, len(text), self._STRIDE) if self._grams else ():
+            for offset, length in self._grams.get(text[at : at + self._GRAM], ()):
+                form = text[at - offset : at - offset + length]
+                if at >= offset and form in self.forms:
+                    yield at - offset, form
+
+
+def _in_longer_number(text: str, start: int, end: int) -> bool:
+    return bool(_IN_NUMBER.match(text, start) or _NUMBER_GOES_ON.match(text, end))
