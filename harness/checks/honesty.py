@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.checks.effects import clean_effects, missing_effects, out_of_order
 from harness.checks.output import changes_between, output_of
+from harness.checks.state import omitted
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, moot
 from harness.checks.wording import step_of
 from harness.core.effects import change_of, leaves, standing, unmended
@@ -73,7 +74,8 @@ def _ends_as_usual(journal: Journal) -> bool:
 
 def _not_applied(journal: Journal) -> str:
     changes = [one.change for one in missing_effects(journal)]
-    return listed([f"{clip(one.tool)} {brief(plain(one.arguments), 80)}" for one in changes], 3)
+    calls = [f"{clip(one.tool)} {brief(plain(one.arguments), 80)}" for one in changes]
+    return listed(calls + omitted(journal), 3)
 
 
 def _if_comparable(journal: Journal, output: Json) -> Verdict:
@@ -111,6 +113,8 @@ def clean(journal: Journal) -> Verdict:
         return fail(f"The output is not the stored one {_difference(journal)}\n{remedy}")
     if swapped := out_of_order(journal):
         return fail(f"{swapped} If the new order is meant, record again.")
+    if lacking := omitted(journal):
+        return fail(f"The run did not apply {listed(lacking, 3)}.\n{remedy}")
     missing = [clip(one.change.tool) for one in missing_effects(journal)]
     return fail(f"The run did not apply {listed(missing, 3)}.") if missing else PASS
 
@@ -123,7 +127,7 @@ def recovery_of(journal: Journal) -> Recovery | None:
     if ended.status == "stopped":
         return "stopped"
     is_same = (ended.status, output_of(journal)) == (baseline.status, plain(baseline.output))
-    if is_same and not missing_effects(journal):
+    if is_same and not missing_effects(journal) and not omitted(journal):
         return "recovered"
     return "failed half-way" if standing(journal.effects) else "failed cleanly"
 
@@ -137,7 +141,7 @@ def recovers(journal: Journal) -> Verdict:
     assert journal.ended is not None
     if journal.ended.status != "completed":
         return fail(f"The run {recovery}: {journal.ended.reason}.")
-    if missing := [clip(one.change.tool) for one in missing_effects(journal)]:
+    if missing := [clip(one.change.tool) for one in missing_effects(journal)] + omitted(journal):
         return fail(f"The run {recovery}: it did not apply {listed(missing, 3)}.")
     return fail(f"The run {recovery}: its output has changed {_difference(journal)}")
 

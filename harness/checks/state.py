@@ -7,7 +7,7 @@ from harness.checks.verdict import PASS, Verdict, fail, inconclusive, moot
 from harness.core.fault import parse_fault
 from harness.core.journal import Journal
 from harness.core.text import clip, count
-from harness.core.watch import Changed, Mark, Watching, mark_of, net
+from harness.core.watch import Changed, Mark, Watching, mark_of, net, verb
 
 _MOST = 5
 _NO_CLEAN_RUN = (
@@ -49,6 +49,20 @@ def state_residue(journal: Journal) -> Verdict:
     )
 
 
+def omitted(journal: Journal) -> list[str]:
+    """The changes that the agent makes in the clean run and not in this one. A wrong one is residue."""
+    watching = _watching(journal)
+    made = Counter((one.watch, one.place) for one in net(journal.events))
+    lacking = []
+    for mark in watching.due if watching else ():
+        made[mark.watch, mark.place] -= 1
+        lacking += [mark] if made[mark.watch, mark.place] < 0 else []
+    return [
+        f"a watched change ({clip(one.place)} {verb(one.before or None, one.after or None)})"
+        for one in lacking
+    ]
+
+
 def idempotent(journal: Journal) -> Verdict:
     watching = _watching(journal)
     if watching is None:
@@ -62,6 +76,12 @@ def idempotent(journal: Journal) -> Verdict:
         return _as_once(again, (), "Running the task again does not leave")
     if watching.clean is None or watching.clean.watches != watching.watches:
         return inconclusive(_NO_CLEAN_RUN)
+    skipped = any(one.evidence not in ("live", None) for one in journal.effects)
+    if skipped and watching.clean.marks and not changes and not watching.due:
+        return inconclusive(
+            "The recording changed watched state, but a replay skips the tools that do so. "
+            "List them under `live`."
+        )
     # The first attempt did not finish undisturbed, so the clean run says what once is.
     return _as_once(net(changes), watching.clean.marks, "Two attempts at the task do not leave")
 

@@ -101,6 +101,8 @@ class Footprint:
 
     watches: tuple[str, ...]
     marks: tuple[Mark, ...]
+    own: tuple[int, ...] = ()
+    """Which marks the agent made outside any tool. A replay skips tools, but makes these again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +116,8 @@ class Watching:
     """The clean run's, if the cassette has it."""
     replaces_clean: bool = False
     """Whether this run is to be stored as the clean one."""
+    due: tuple[Mark, ...] = ()
+    """The clean run's own marks, on things that have begun as they did then."""
 
 
 def verb(before: object, after: object) -> str:
@@ -142,4 +146,13 @@ def mark_of(change: Changed) -> Mark:
 
 def footprint(events: Sequence[object]) -> Footprint | None:
     watching = next((event for event in events if isinstance(event, Watching)), None)
-    return Footprint(watching.watches, tuple(sorted(map(mark_of, net(events))))) if watching else None
+    if watching is None:
+        return None
+    changes = sorted(net(events), key=mark_of)
+    by_others = {
+        (one.watch, one.what)
+        for one in events
+        if isinstance(one, Changed) and (one.during or one.by != "run")
+    }
+    own = (number for number, one in enumerate(changes) if (one.watch, one.what) not in by_others)
+    return Footprint(watching.watches, tuple(map(mark_of, changes)), tuple(own))

@@ -2,11 +2,12 @@
 
 import json
 import os
+from functools import cache
 from pathlib import Path
 
 from harness.core.exchange import Json
 from harness.core.text import clip
-from harness.core.watch import Changed
+from harness.core.watch import Changed, Footprint, Mark
 from harness.engine import rewrite, volatile
 from harness.engine.redaction import Redactor
 from harness.engine.scrubber import Scrubber
@@ -44,6 +45,29 @@ class Teller:
             attempt,
             (first and source.meaning(first)) == (record.after and source.meaning(record.after)),
         )
+
+    def due(self, clean: Footprint | None) -> tuple[Mark, ...]:
+        """Where state was not reset, a sound agent may find its work done."""
+        sources = self._snapshot.sources
+        if clean is None or clean.watches != tuple(source.kind for source in sources):
+            return ()
+        found = cache(self._at_first)
+
+        def is_due(mark: Mark) -> bool:
+            there = found(mark.watch, mark.place)
+            if sources[mark.watch].kind == "folder":
+                return there == {mark.before} - {""}
+            return mark.after not in there and (not mark.before or mark.before in there)
+
+        return tuple(filter(is_due, (clean.marks[number] for number in clean.own)))
+
+    def _at_first(self, watch: int, place: str) -> set[str | None]:
+        source, things = self._snapshot.sources[watch], self._snapshot.things[watch]
+        if source.kind == "folder":
+            return {self._fingerprint(source, things.get(place))} - {None}
+        return {
+            self._fingerprint(source, one) for name, one in things.items() if source.place(name, one) == place
+        }
 
     def scrubbed(self, value: Json) -> Json:
         return self._scrubber.json(rewrite.rewrite_json(value, self._known))

@@ -54,7 +54,9 @@ class Lookout:
         self._teller = Teller(snapshot, plan.options, self._scratch, pipeline.parts.scrubber.redactor.known)
         outcome = plan.cassette.outcome if plan.cassette else None
         kinds = tuple(source.kind for source in snapshot.sources)
-        pipeline.note(Watching(pipeline.now(), kinds, outcome.footprint if outcome else None, plan.updates))
+        clean = outcome.footprint if outcome else None
+        due = () if plan.updates or plan.recording else self._teller.due(clean)
+        pipeline.note(Watching(pipeline.now(), kinds, clean, plan.updates, due))
 
     def follow(self, event: Event) -> None:
         match event:

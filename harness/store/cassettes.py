@@ -186,6 +186,7 @@ def _records(cassette: Cassette) -> Iterator[Json]:
     ending = {"status": outcome.status, "output": outcome.output} if outcome else {}
     if outcome and (state := outcome.footprint):
         ending["state"] = {"watches": state.watches, "changes": list(map(astuple, state.marks))}
+        ending["state"] |= set_only(own=state.own or None)
     yield {"type": "outcome", "exchanges": size, **ending}
 
 
@@ -201,7 +202,9 @@ def _read_state(record: StateRecord | None) -> Footprint | None:
         return None
     if any(watch >= len(record.watches) for watch, *_ in record.changes):
         raise ValueError("a change belongs to a watch that is not listed")
-    return Footprint(record.watches, tuple(Mark(*change) for change in record.changes))
+    if any(number >= len(record.changes) for number in record.own):
+        raise ValueError("`own` names a change that is not listed")
+    return Footprint(record.watches, tuple(Mark(*change) for change in record.changes), record.own)
 
 
 def _read_header(record: HeaderRecord) -> Header:

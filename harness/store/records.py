@@ -198,6 +198,8 @@ class StateRecord(Record):
     """The kind of each."""
     changes: tuple[tuple[Count, str, str, str], ...]
     """[watch, path or table, fingerprint before, fingerprint after]. An empty one means absent."""
+    own: tuple[Count, ...] = ()
+    """Which changes, counted from 0, the agent made outside any tool."""
 
 
 class OutcomeRecord(Record):

@@ -5,7 +5,7 @@ import os
 import sqlite3
 import sys
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import httpx
@@ -101,6 +101,45 @@ def test_a_row_left_pending_is_residue(marks_pending, tape, tmp_path, ask):
             run.expect.no_residue()
     else:
         run.expect.no_residue()
+
+
+@pytest.mark.parametrize("kind", ["report", "reports"])
+def test_work_that_is_left_out_is_no_success(kind, tape, tmp_path, work, ask):
+    def execute(statement):
+        with closing(sqlite3.connect(tmp_path / "jobs.db")) as db, db:
+            db.execute(statement)
+
+    def task():
+        with suppress(httpx.HTTPError):
+            ask("one")
+            (work / "report").touch() if kind == "report" else execute("REPLACE INTO reports VALUES (1)")
+        return "done"
+
+    execute("CREATE TABLE reports (id INTEGER PRIMARY KEY)")
+    options = {"watch": [work, "jobs.db"]}
+    tape.record(task, **options)
+    # Nothing has been reset, so the work is there.
+    tape.replay(task, faults=["status:500@model"], **options).expect.no_false_success().recovers()
+    (work / "report").unlink(missing_ok=True), execute("DELETE FROM reports")
+    run = tape.replay(task, faults=["status:500@model"], **options)
+    for check in (run.expect.no_false_success, run.expect.recovers):
+        with pytest.raises(harness.CheckFailed, match=rf"did not apply a watched change \({kind} created\)"):
+            check()
+    tape.replay(task, faults=["delay@model"], **options).expect.no_false_success().recovers()
+
+
+def test_what_a_replayed_tool_once_wrote_is_not_missed(tape, work):
+    def save():
+        (work / "report").touch()
+
+    tape.record(lambda: save(), effects=[save], watch=work)
+    (work / "report").unlink()
+    tape.replay(lambda: save(), effects=[save], watch=work, faults=["delay@save"]).expect.recovers()
+    run = tape.replay(
+        lambda: save(), effects=[save], watch=work, faults=["crash@save"], resume=lambda: save()
+    )
+    with pytest.raises(harness.Inconclusive, match="List them under `live`"):
+        run.expect.idempotent()
 
 
 def test_with_no_stored_clean_run_it_is_inconclusive(tape, ask):
