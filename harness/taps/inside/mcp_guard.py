@@ -32,6 +32,12 @@ def install(patches: Patches) -> None:
     patches.when_imported(_STDIO, lambda _: _guard_starts(patches, sys.modules["anyio"]))
 
 
+def claimed(connection: Any, owner: Owner | None) -> Any:
+    """Mark a session or a server's process with the run in which it began."""
+    connection._harness_owner = owner
+    return connection
+
+
 def _guard_starts(patches: Patches, anyio: Any) -> None:
     """The stdio client gets this far only if its version has no place for the tap."""
     real_open = anyio.open_process
@@ -47,7 +53,8 @@ def _guard_starts(patches: Patches, anyio: Any) -> None:
                     "The harness cannot tap the stdio client of this version of the MCP SDK, so the server "
                     "would really run. Put `harness mcp --` before the server's command.",
                 )
-        return await real_open(command, *args, **kwargs)
+        process = await real_open(command, *args, **kwargs)
+        return claimed(process, scope.owner) if _is_called_from(_STDIO) else process
 
     patches.set(anyio, "open_process", open_process)
 
@@ -65,7 +72,7 @@ def _guard_calls(patches: Patches, session_class: Any) -> None:
     @functools.wraps(real_init)
     def init(session: Any, *args: Any, **kwargs: Any) -> None:
         real_init(session, *args, **kwargs)
-        session._harness_owner = current().owner
+        claimed(session, current().owner)
 
     @functools.wraps(real_send)
     async def send_request(session: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -128,6 +135,8 @@ def _transport_of(session: Any) -> tuple[str, str]:
     for generator in _generators() if stream is not None else ():
         frame = generator.ag_frame if type(generator) is AsyncGeneratorType else None
         if frame and frame.f_globals.get("__name__") in _TRANSPORTS and _holds(frame.f_locals, stream):
+            if "process" in frame.f_locals:  # It may be older than the session.
+                claimed(session, getattr(frame.f_locals["process"], "_harness_owner", None))
             carrier = getattr(frame.f_locals.get("client"), "_transport", None)
             is_in_process = type(carrier).__name__.endswith("ASGITransport")
             return _MEMORY if is_in_process else frame.f_globals["__name__"], str(frame.f_locals.get("url"))

@@ -44,7 +44,8 @@ def _patch(patches: Patches, module: Any) -> None:
             return await real_create(command, args, env, errlog, cwd)
         words = without_shim([os.fspath(word) for word in (command, *args)])
         environment = dict(os.environ if env is None else env)
-        return _Process(connect(owner.proxy_address(), words, environment, cwd=cwd, stderr=_file(errlog)))
+        tunnel = connect(owner.proxy_address(), words, environment, cwd=cwd, stderr=_file(errlog))
+        return mcp_guard.claimed(_Process(tunnel), owner)
 
     @functools.wraps(real_terminate)
     async def terminate(process: Any, *args: Any, **kwargs: Any) -> None:

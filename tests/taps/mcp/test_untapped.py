@@ -77,6 +77,23 @@ def test_a_stdio_connection_from_before_the_run_is_refused(office, tape):
     asyncio.run(test())
 
 
+def test_a_new_session_on_an_older_process_is_refused(tape):
+    from mcp import ClientSession, StdioServerParameters, stdio_client
+
+    async def agent(streams):
+        async with ClientSession(*streams, read_timeout_seconds=5) as session:
+            await session.call_tool("send", {})
+
+    async def test():
+        silent = StdioServerParameters(command=sys.executable, args=["-c", "import sys; sys.stdin.read()"])
+        async with stdio_client(silent) as streams:
+            refused = pytest.raises(harness.CheckFailed, match="older than the run")
+            with harness.Replay(tape.path, record="all") as replay, refused:
+                await replay.arun(lambda: agent(streams))
+
+    asyncio.run(test())
+
+
 @only("http-legacy", "http-auto")
 def test_an_http_connection_from_before_the_run_is_tapped(office, tape):
     async def test(**options):
