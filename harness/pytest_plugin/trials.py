@@ -26,6 +26,8 @@ class TrialRuns:
             raise pytest.UsageError("One ceiling cannot hold across workers. Run trials without -n.")
         if self._option("harness_record") not in (None, "none"):
             raise pytest.UsageError("Trials record nothing. Record first, and run --harness-trials apart.")
+        if self._option("harness_baseline") is not None:
+            raise pytest.UsageError("--harness-baseline compares replays, not trials. Run the two apart.")
         self._purse = Purse()
         self._current: Trials | None = None
         self._lines: list[str] = []
@@ -95,15 +97,20 @@ class TrialRuns:
             told = reports[-2]
             if runs:
                 vars(told).update(harness_runs=runs, harness_test=item.nodeid)
-            if not trials.journals or told.when != "call" or told.skipped:
-                return reports  # It was no trial, as a run with faults is not.
-            bad = next((one for one in reports if one.failed), None)
+            bad = next((one for one in reports if not one.passed), None)
             words = None if bad is None else str(getattr(bad, "harness_message", "It failed."))
-            trials.judge(words, is_open=getattr(bad, "harness_is_open", False))
+            if trials.journals and told.when == "call":
+                is_open = told.skipped or getattr(bad, "harness_is_open", False)
+                trials.judge(f"The test was skipped: {words}" if told.skipped else words, is_open=is_open)
+            elif trials.results:  # What the earlier trials showed must not be lost.
+                trials.stopped = f"The next run of the test made no trial. {words or ''}".rstrip()
+            else:
+                return reports  # It was no trial, as a run with faults is not.
             if not trials.wants_more():
                 break
         self._lines += [f"Trials of {inert(item.nodeid)}", *(f"  {line}" for line in trials.lines())]
         message = "\n".join([trials.complaint, *trials.lines()]) if trials.complaint else None
+        vars(told).pop("wasxfail", None)  # With it, pytest would not count a failure.
         told.outcome, told.longrepr, told.duration = "failed" if message else "passed", message, seconds
         vars(told).update(
             harness_message=message or "", harness_trials={**trials.as_json(), "lines": trials.lines()}

@@ -110,7 +110,8 @@ class Results(BaseModel):
             if shard.exit_code > 1 or (shard.exit_code and not is_explained):
                 where = f" in shard {shard.number}" if shard.of > 1 else ""
                 lines.append(f"pytest exited with {shard.exit_code}{where}. See its log.")
-        if not lines and not self.tests and (self.is_merged or size == 1):
+        has_run = any(test.outcome != "skipped" or test.runs for test in self.tests)
+        if not lines and not has_run and (self.is_merged or size == 1):
             lines.append("No eval ran, so nothing is shown to work.")
         return lines
 

@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
 from harness.checks import rates
+from harness.checks.effects import no_duplicate_effects
 from harness.core.errors import CheckFailed, HarnessError, Inconclusive, UsageError
 from harness.core.journal import Journal
 from harness.core.text import clip, count, dollars
@@ -101,8 +102,12 @@ class Trials:
                 self.paid = None if billed is None or self.paid is None else self.paid + billed
             host.on_run(journal)
 
+        def left() -> Decimal | None:
+            """A test that has trials of its own may itself be under trials."""
+            return host.departure.ceiling(self._left()) if host.departure else self._left()
+
         course = Course(0, self.edits, recorded_reads=True, new_reads=False)
-        return replace(host, departure=Departure(course, left=self._left), on_run=on_run, update=False)
+        return replace(host, departure=Departure(course, left=left), on_run=on_run, update=False)
 
     def judge(self, failure: str | None, *, is_open: bool = False) -> None:
         """Ends a trial. `failure` is what its checks said, already redacted."""
@@ -116,7 +121,7 @@ class Trials:
             # The journal comes first: a test may have caught what the run raised.
             off = next((one.off_recording.message for one in journals if one.off_recording), None)
             open_ = problems.get("upstream") or off or (failure if is_open else None)
-            failure = failure or next(iter(problems.values()), None)
+            failure = _repeat_in(journals) or failure or next(iter(problems.values()), None)
             ids = tuple(one.started.run_id for one in journals)
             if open_:
                 self.results.append(Trial("inconclusive", open_, ids))
@@ -198,7 +203,6 @@ def ceiling_of(max_spend: Decimal | None) -> Decimal:
 
 def apply(check: Check | None, run: Run) -> None:
     """With no check of the user's, a trial has to give the stored outcome and the recorded effects."""
-    run.expect.no_duplicate_effects()  # A replay would have failed for the call too many.
     if check is None:
         try:
             run.expect.clean()
@@ -215,6 +219,12 @@ def apply(check: Check | None, run: Run) -> None:
 
 def words_of(error: BaseException) -> str:
     return str(error) if isinstance(error, CheckFailed) else f"{type(error).__name__}: {error}".rstrip(": ")
+
+
+def _repeat_in(journals: list[Journal]) -> str | None:
+    """Whatever the checks are: a replay would have failed for the call too many."""
+    verdicts = map(no_duplicate_effects, journals)
+    return next((f"no_duplicate_effects: {one.message}" for one in verdicts if one.result == "fail"), None)
 
 
 def _gist(reason: str) -> str:

@@ -149,3 +149,9 @@ def test_a_long_summary_fits_in_a_comment():
     tests = [results.Test(id=f"t{n}", eval=f"t{n}", outcome="failed", message="x" * 290) for n in range(400)]
     text = markdown.render(one_shard(*tests))
     assert len(text) < 65_536 and "did not fit" in text and text.count("```") % 2 == 0
+
+
+def test_evals_that_were_all_skipped_do_not_pass():
+    skipped = results.Test(id="a", eval="a", outcome="skipped")
+    assert one_shard(skipped).problems() == ["No eval ran, so nothing is shown to work."]
+    assert one_shard(skipped, results.Test(id="b", eval="b")).passed

@@ -52,3 +52,49 @@ def test_each_eval_is_judged_by_its_own_checks_under_one_ceiling(project, record
     assert (rates["test_it"], rates["test_shaky"], rates["test_with_a_fault"]) == (1, 0.5, None)
     assert found["totals"]["billed"] == "0.016"
     assert 'name="harness.pass_rate" value="0.5"' in (project / "out.xml").read_text()
+
+
+EVASIVE = """
+import itertools
+from asking import ask, pytest
+
+pytestmark = pytest.mark.replay("steady")
+late, early = itertools.count(), itertools.count()
+
+def pay():
+    return "paid"
+
+@pytest.mark.replay("paying", effects=[pay])
+def test_pays_twice(replay):
+    replay.run(lambda: [ask("steady"), pay(), pay()]).expect.completed()
+
+@pytest.mark.parametrize("leave", [pytest.skip, pytest.xfail])
+def test_leaves_after_its_run(replay, leave):
+    replay.run(lambda: ask("steady"))
+    if next(late) % 2:
+        leave("rate limit")
+    assert False
+
+def test_skips_before_its_second_run(replay):
+    if next(early):
+        pytest.skip("rate limit")
+    replay.run(lambda: ask("steady"))
+
+def test_has_trials_of_its_own(replay):
+    replay.trials(lambda: ask("steady"), lambda run: True, n=10, max_spend=1)
+"""
+
+
+def test_no_trial_escapes_the_gate_or_the_ceiling(project, record, model, git):
+    record("steady", "steady")
+    project.write("test_evals.py", EVASIVE.replace("pay(), pay()", "pay()"))
+    project.pytest("--harness-record=all", "-k", "pays_twice").exits(0)
+    project.write("test_evals.py", EVASIVE)
+    flags = ("--harness-trials=2", "--harness-max-spend=0.018")
+    out = project.pytest(*flags).exits(1).out
+    assert "5 failed" in out and "2 x fail: no_duplicate_effects" in out
+    assert out.count("1 x inconclusive: The test was skipped: rate limit") >= 2
+    assert "Only 1 of 2 trials could be judged. The next run of the test made no trial. rate limit" in out
+    assert len(model.seen) == 2 + 9
+    git("commit", "--allow-empty", "-m", "First")
+    assert "Run the two apart" in project.pytest(*flags, "--harness-baseline=main").exits(4).err
