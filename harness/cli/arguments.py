@@ -85,3 +85,12 @@ def cassette_argument(text: str) -> str | Path:
 
 def say(words: str) -> None:
     click.echo(f"harness: {words}", err=True)
+
+
+def found_option(words: str) -> Callable[[F], F]:
+    def checked(context: click.Context, option: click.Parameter, targets: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(target.strip() for target in targets):
+            raise click.BadParameter("a blank target would prove nothing. Give the text to look for.")
+        return targets
+
+    return click.option("--found", multiple=True, metavar="TARGET", callback=checked, help=words)

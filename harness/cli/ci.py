@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from harness.cli.arguments import say
+from harness.cli.arguments import found_option, say
 
 
 @click.command()
@@ -38,7 +38,7 @@ def report(files: tuple[Path, ...], **named: Path | None) -> None:
 @click.command()
 @click.argument("cassettes", nargs=-1, required=True, metavar="CASSETTE...")
 @click.option("--baseline", required=True, metavar="REF", help="A git branch, tag or commit.")
-@click.option("--found", multiple=True, metavar="TARGET", help="What to look for in both stored outputs.")
+@found_option("What to look for in both stored outputs.")
 @click.option("--tolerance", multiple=True, metavar="GATE=AMOUNT", help="Such as spend=20% or calls=2.")
 @click.option("--max-age", type=float, metavar="DAYS", help="Warn of a cassette that is older.")
 @click.option("--prices", metavar="JSON", help="USD per million tokens.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.cli.arguments import F, cassette_argument, run_options, say
+from harness.cli.arguments import F, cassette_argument, found_option, run_options, say
 from harness.cli.running import COMMAND, Invocation, opened, required
 from harness.core.errors import UsageError
 from harness.core.text import clip, count, dollars
@@ -94,7 +94,7 @@ def forks(cassettes: tuple[str, ...], as_json: bool) -> None:
 @click.option(
     "--min-pass-rate", type=float, default=1.0, metavar="SHARE", help="By default 1: all must pass."
 )
-@click.option("--found", multiple=True, metavar="TARGET", help="What the output must hold.")
+@found_option("What the output must hold.")
 @click.option("--check", metavar="MODULE:FUNCTION", help="It takes a Run, and raises to fail it.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @_shared_options

@@ -36,10 +36,12 @@ class Revision:
     def cassette(self, path: Path, redact: Secrets = ()) -> Cassette | None:
         """None if there was no such file."""
         if not path.resolve().is_relative_to(self._top):
-            return None
+            raise self._elsewhere(path)
         name = path.resolve().relative_to(self._top).as_posix()
         listed = _git(self._top, "--literal-pathspecs", "ls-tree", self._commit, "--", name)
         if not listed.returncode and not listed.stdout:
+            if any((self._top / folder / ".git").exists() for folder in Path(name).parents[:-1]):
+                raise self._elsewhere(path)
             return None
         # With the filters of a checkout, so that a file under Git LFS is its content.
         blob = _git(self._top, "cat-file", "--filters", f"{self._commit}:{name}")
@@ -52,6 +54,13 @@ class Revision:
                 return cassettes.load(copy, redact=redact)
             except FileError as error:
                 raise FileError(str(error).replace(shown(copy), f"{shown(path)} at {self.ref}")) from None
+
+    def _elsewhere(self, path: Path) -> UsageError:
+        """Taken for a new one, it would pass every gate for ever."""
+        return UsageError(
+            f"{shown(path)} is outside this checkout or in a submodule, so {self.ref} has no earlier one to "
+            "compare it with. Keep it in this checkout, or run `harness gate` in its own."
+        )
 
 
 def _git(folder: Path, *words: str) -> "subprocess.CompletedProcess[bytes]":

@@ -102,3 +102,14 @@ def test_pytest_fails_the_evals_that_got_worse_and_warns_of_old_cassettes(projec
     for text in (out, (project / "out.md").read_text()):
         assert "spend $0.004 to $0.006 (FAILS), calls 2 to 3" in text and "targets not compared" in text
         assert text.count("past the `max_age` of 30") == 1
+
+
+def test_what_cannot_be_compared_is_refused(cli, project, record, git, tmp_path_factory):
+    git("commit", "--allow-empty", "-m", "first")
+    git("init", "inner")
+    for path in (project / "inner/demo.jsonl", tmp_path_factory.mktemp("outside") / "demo.jsonl"):
+        record(path, "one")
+        cli("gate", path, "--baseline", "main").refuses("outside this checkout or in a submodule")
+    record("demo", "one")
+    assert "blank target" in cli("gate", "demo", "--baseline", "main", "--found", " ").exits(2).err
+    assert "blank target" in cli("trials", "demo", "-n", 1, "--found", "", "--", "true").exits(2).err
