@@ -63,9 +63,12 @@ set_up() {
     wanted=$(cat pyproject.toml constraints.txt | cksum)
     if [ "$(cat ".venv/ci-$extra" 2>/dev/null)" != "$wanted" ]; then
         echo "ci: installing .[$extra] into .venv" >&2
-        .venv/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[$extra]" ||
+        .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+            -c constraints.txt -e ".[$extra]" ||
             fail "pip could not install .[$extra]. Mend the cause above and run this again."
         echo "$wanted" >".venv/ci-$extra"
     fi
+    # Compiling only what gets imported saves minutes, provided that it is done once.
+    unset PYTHONDONTWRITEBYTECODE
     export VIRTUAL_ENV="$PWD/.venv" PATH="$PWD/.venv/bin:$PATH"
 }

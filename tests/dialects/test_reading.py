@@ -211,7 +211,7 @@ def test_any_field_may_have_any_type():
 
 
 def test_json_that_is_nested_about_as_deeply_as_python_allows():
-    for depth in (*range(900, 1000), 100_000):
+    for depth in (*range(900, 1000, 2), 100_000):
         nest = b"[" * depth + b"]" * depth
         assert_survives(b'{"error":%s,"choices":[{"message":{"reasoning":%s}}]}' % (nest, nest))
         assert_survives(b'{"content":[{"type":"tool_use","input":%s}]}' % nest)

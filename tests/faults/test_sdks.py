@@ -133,6 +133,7 @@ def test_a_lost_reply_is_applied_and_a_failure_is_not(runs):
 
 
 def test_no_fault_is_left_out():
-    of_a_process = {"crash", "redeliver"}
+    # These strike a process, not a call. tests/crashes and tests/taps/mcp try them with real SDKs.
+    of_a_process = {"crash", "redeliver", "server_dies"}
     covered = {name.partition(":")[0] for name in CASES}
     assert covered >= {kind.name for kind in BUILT_IN} - of_a_process

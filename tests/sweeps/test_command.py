@@ -69,6 +69,11 @@ def test_all_missing_branches_are_recorded_in_one_command(counter):
     counter.harness("verify", "cassettes/refund.jsonl").exits(0)
 
 
+def heed_interrupts():
+    """Tests that run as a background job inherit an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_an_interrupted_sweep_leaves_no_process(counter):
     counter.write(
         "slow.py",
@@ -84,7 +89,15 @@ def test_an_interrupted_sweep_leaves_no_process(counter):
         """,
     )
     sweep = counter.start(
-        "harness", "sweep", "refund", "--fault=status:403", "-j2", "--", counter.python, "slow.py"
+        "harness",
+        "sweep",
+        "refund",
+        "--fault=status:403",
+        "-j2",
+        "--",
+        counter.python,
+        "slow.py",
+        preexec_fn=heed_interrupts,
     )
     wait_until(lambda: len(list(counter.root.glob("*.pid"))) == 4)
     started = [psutil.Process(int(path.stem)) for path in counter.root.glob("*.pid")]

@@ -23,6 +23,9 @@ class Run(Owner):
         self.quiet, self.due, self.on_due, self.on_hang = True, None, None, None
         self.skips, self.hangs, self.waits_at_hang = [], 0, None
 
+    def is_live(self, host, port):
+        return True  # The guard is still in place if a library's thread has outlived an earlier test's run.
+
     def is_proxy(self, port):
         return self.proxy is not None and port == self.proxy.port
 
