@@ -58,11 +58,13 @@ class Freshness:
         if second.index <= first.index + first.overlaps:
             return True
         tries = [one for one in self._journal.effects if one.recorded == effect.index]
-        if any(one.disrupted or one.attempt < len(self._journal.attempts) for one in tries):
+        if any(one.attempt < len(self._journal.attempts) for one in tries):
             return False
         # Quick calls that a model asked for together may have missed each other by luck.
-        is_in_flight = any(one.delivery is None for one in tries)
-        return is_in_flight or (read.index not in self._matcher.served and self._share_a_turn(first, second))
+        is_a_race = read.index not in self._matcher.served and self._share_a_turn(first, second)
+        if any(one.disrupted for one in tries):
+            return is_a_race and first is read  # Or it might tell of an effect that never applied.
+        return is_a_race or any(one.delivery is None for one in tries)
 
     def _share_a_turn(self, first: Exchange, second: Exchange) -> bool:
         before, after = (

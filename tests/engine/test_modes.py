@@ -33,8 +33,9 @@ def test_none_needs_a_cassette_and_never_sends_or_writes(tape, model):
 
 def test_all_keeps_only_the_new_answers(tape, model):
     tape.record(asks(model, "abc"))
+    assert '"c2"' in tape.path.read_text()
     assert tape.round_trip(asks(model, "ab")).output == "a3 b4"
-    assert "c2" not in tape.path.read_text()
+    assert '"c2"' not in tape.path.read_text()
 
 
 def test_missing_replays_up_to_the_first_miss_and_is_live_from_there(tape, model):

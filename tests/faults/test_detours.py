@@ -82,6 +82,20 @@ def test_retry_asks_only_for_the_call_that_failed(tape, serve):
     assert targets(run) == ["model", "refund", "get_order", "model", "get_order", "model"]
 
 
+def test_a_read_of_the_same_turn_may_lose_the_race_to_a_faulted_effect(tape, serve):
+    calls = [("get_order", {"order_id": "A1"}), ("refund", {"order_id": "A3", "cents": 1250})]
+    url = serve(lambda seen: say(seen, DONE) if tool_results(seen) else say(seen, calls=calls)).url
+    tape.record(till.agent(url), **till.OPTIONS)
+
+    def refund_first(tool, arguments):
+        with suppress(TimeoutError):
+            refund("A3", 1250)
+        raise RuntimeError(get_order("A1")["id"])
+
+    run = tape.replay(till.agent(url, refund_first), **till.OPTIONS, faults="lost_reply@refund")
+    assert targets(run) == ["model", "refund", "get_order"] and str(run.error) == "A1"
+
+
 def test_a_model_that_loops_is_ended_at_the_ceiling(shop):
     run = shop.run("loop@model#1")
     assert len(run.exchanges) == 101 and set(targets(run)) == {"model", "get_order"}

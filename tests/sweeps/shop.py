@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from pathlib import Path
 
 from harness import Replay
@@ -38,8 +39,11 @@ class Shop:
     def __init__(self):
         self.refunds = []
         self.polls = 0
+        self.together = threading.Barrier(1)
 
     def __call__(self, seen):
+        if not seen.path.startswith("/v1/"):
+            self.together.wait(60)  # So that parallel calls overlap in every recording, not by luck.
         if seen.path.startswith("/orders/"):
             order = seen.path.rpartition("/")[2]
             return {"id": order, "cents": 1250, "refunded": order in self.refunds}
@@ -55,6 +59,7 @@ class Shop:
         done = len(results)
         for calls in PLANS[last_user_text(seen)]:
             if done <= 0:
+                self.together = threading.Barrier(len(calls))
                 return say(seen, calls=calls)
             done -= len(calls)
         return say(seen, "All done: the refund is 1250 cents.")
