@@ -3,6 +3,9 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
 
+# Commands that run side by side each need one of their own.
+venv=${VENV:-.venv}
+
 fail() {
     echo "ci: $*" >&2
     exit 2
@@ -34,26 +37,26 @@ installation_of() {
 
 # A .venv that works is kept, unless PYTHON names another interpreter or the checkout has moved.
 venv_is_usable() {
-    is_suitable .venv/bin/python && [ -x .venv/bin/pip ] || return 1
-    [ ! -f .venv/ci-root ] || [ "$(cat .venv/ci-root)" = "$(pwd -P)" ] || return 1
-    [ -z "${PYTHON:-}" ] || [ "$(installation_of "$PYTHON" 2>&1)" = "$(installation_of .venv/bin/python)" ]
+    is_suitable "$venv/bin/python" && [ -x "$venv/bin/pip" ] || return 1
+    [ ! -f "$venv/ci-root" ] || [ "$(cat "$venv/ci-root")" = "$(pwd -P)" ] || return 1
+    [ -z "${PYTHON:-}" ] || [ "$(installation_of "$PYTHON" 2>&1)" = "$(installation_of "$venv/bin/python")" ]
 }
 
 create_venv() {
     local python
     python=$(find_python) || exit 2
     # Only a .venv that was made here holds ci-root. Any other is someone's work, and is never deleted.
-    if [ -e .venv ] && [ ! -f .venv/ci-root ]; then
-        fail "the existing .venv lacks pip or has the wrong Python. Move it away and run this again."
+    if [ -e "$venv" ] && [ ! -f "$venv/ci-root" ]; then
+        fail "the existing $venv lacks pip or has the wrong Python. Move it away and run this again."
     fi
     # The name may lead into the .venv that is about to go.
     python=$("$python" -c 'import os, sys; print(os.path.realpath(sys.executable))')
-    echo "ci: creating .venv with $("$python" --version)" >&2
-    rm -rf .venv
-    mkdir .venv
-    pwd -P >.venv/ci-root
-    "$python" -m venv .venv ||
-        fail "could not create .venv. On Debian and Ubuntu, install the package python3-venv."
+    echo "ci: creating $venv with $("$python" --version)" >&2
+    rm -rf "$venv"
+    mkdir "$venv"
+    pwd -P >"$venv/ci-root"
+    "$python" -m venv "$venv" ||
+        fail "could not create $venv. On Debian and Ubuntu, install the package python3-venv."
 }
 
 # set_up EXTRA: install the project with that extra into .venv, if it is not there already, and activate it.
@@ -61,14 +64,14 @@ set_up() {
     local extra=$1 wanted
     venv_is_usable || create_venv
     wanted=$(cat pyproject.toml constraints.txt | cksum)
-    if [ "$(cat ".venv/ci-$extra" 2>/dev/null)" != "$wanted" ]; then
-        echo "ci: installing .[$extra] into .venv" >&2
-        .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+    if [ "$(cat "$venv/ci-$extra" 2>/dev/null)" != "$wanted" ]; then
+        echo "ci: installing .[$extra] into $venv" >&2
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
             -c constraints.txt -e ".[$extra]" ||
             fail "pip could not install .[$extra]. Mend the cause above and run this again."
-        echo "$wanted" >".venv/ci-$extra"
+        echo "$wanted" >"$venv/ci-$extra"
     fi
     # Compiling only what gets imported saves minutes, provided that it is done once.
     unset PYTHONDONTWRITEBYTECODE
-    export VIRTUAL_ENV="$PWD/.venv" PATH="$PWD/.venv/bin:$PATH"
+    export VIRTUAL_ENV="$PWD/$venv" PATH="$PWD/$venv/bin:$PATH"
 }
