@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from harness.core.version import __version__
     from harness.core.watch import Changed, Command, Database, Folder
     from harness.report.forks import fork_table
-    from harness.runner.forks import Fork
+    from harness.runner.experiments.forks import Fork
+    from harness.runner.experiments.trials import Trials
     from harness.runner.in_place import tool
     from harness.runner.intents import intent
     from harness.runner.replay import Replay
     from harness.runner.run import Run
-    from harness.runner.trials import Trials
 
 __all__ = [
     "AgentFailed",
@@ -59,11 +59,11 @@ _HOMES = {
     "Database": "core.watch",
     "Effect": "core.tools",
     "Folder": "core.watch",
-    "Fork": "runner.forks",
+    "Fork": "runner.experiments.forks",
     "Read": "core.tools",
     "Replay": "runner.replay",
     "Run": "runner.run",
-    "Trials": "runner.trials",
+    "Trials": "runner.experiments.trials",
     "__version__": "core.version",
     "fork_table": "report.forks",
     "intent": "runner.intents",

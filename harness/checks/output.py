@@ -11,7 +11,7 @@ from harness.core.exchange import Json
 from harness.core.journal import Journal
 from harness.core.plain import NotData, plain
 from harness.core.text import brief, clip, listed
-from harness.engine.differences import word_diff
+from harness.engine.matching.differences import word_diff
 
 _SHOWN = 5
 

@@ -2,7 +2,7 @@
 
 from harness.core.journal import Entry
 from harness.core.text import listed
-from harness.engine.misses import describe_call
+from harness.engine.matching.misses import describe_call
 
 
 def call_of(entry: Entry) -> str:

@@ -16,8 +16,8 @@ from harness.core.text import clip, count, dollars
 
 if TYPE_CHECKING:
     from harness.core.journal import Journal
+    from harness.runner.experiments.trials import Check
     from harness.runner.run import Run
-    from harness.runner.trials import Check
 
 _SHARED = (
     click.option(
@@ -53,7 +53,7 @@ def _shared_options(command: F) -> F:
 @COMMAND
 def fork(cassette: str, at: int, output: str, command: tuple[str, ...], **flags: Any) -> None:
     """Replay the steps before N for free, change something, and go on live."""
-    from harness.runner.forks import UnseenTool
+    from harness.runner.experiments.forks import UnseenTool
     from harness.store.lines import shown
 
     given = _edits(flags) | {name: flags.pop(name) for name in ("reply", "recorded_reads", "record")}
@@ -152,7 +152,7 @@ def _fork_again(mode: str) -> str:
 
 
 def _report(journal: "Journal") -> None:
-    from harness.runner.departures import saved_by
+    from harness.runner.experiments.departures import saved_by
 
     live = sum(entry.evidence == "live" for entry in journal.entries)
     free = sum(entry.evidence not in ("live", None) for entry in journal.entries)

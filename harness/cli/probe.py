@@ -20,9 +20,9 @@ from harness.core.errors import HarnessError, UsageError
 from harness.core.journal import Journal
 from harness.core.text import clip, listed
 from harness.core.version import __version__
-from harness.engine.misses import describe_call
-from harness.runner import commands
-from harness.runner.dummy_keys import dummy_keys
+from harness.engine.matching.misses import describe_call
+from harness.runner.driving import commands
+from harness.runner.driving.dummy_keys import dummy_keys
 from harness.runner.host import Host
 from harness.runner.options import imported
 from harness.runner.project import find_root

@@ -219,7 +219,7 @@ def _with_waivers(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _estimate(made: "Replay") -> str:
-    from harness.runner.sweeps import plan_sweep
+    from harness.runner.scenarios.sweeps import plan_sweep
 
     if not made._options.faults:
         raise UsageError(

@@ -14,10 +14,10 @@ from harness.core.journal import Journal
 from harness.core.text import count, dollars
 from harness.faults.plan import Scenario
 from harness.report import sweep as report
-from harness.runner.commands import end_all
-from harness.runner.dummy_keys import dummy_keys
+from harness.runner.driving.commands import end_all
+from harness.runner.driving.dummy_keys import dummy_keys
 from harness.runner.replay import Replay
-from harness.runner.sweeps import plan_sweep
+from harness.runner.scenarios.sweeps import plan_sweep
 from harness.store import cassettes
 
 _PROGRESS_LINES = 10

@@ -7,9 +7,9 @@ from harness.core.events import Answered, Evidence, Struck
 from harness.core.exchange import Exchange, HttpReply, HttpRequest
 from harness.core.journal import Entry
 from harness.core.usage import Reading
-from harness.engine.injector import Strike
 from harness.engine.meter import Meter
 from harness.engine.readings import read, reading_of
+from harness.engine.recovery.injector import Strike
 from harness.engine.sources import Found
 
 

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 
 from harness.core.exchange import BodyForm, Json
 from harness.engine.rewrite import rewrite_json
-from harness.engine.scrubber import Scrubber
+from harness.engine.secrets.scrubber import Scrubber
 
 _WORTH_SHARING = 1024
 _CONVERSATIONS = 32

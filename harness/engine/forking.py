@@ -11,11 +11,11 @@ from harness.core.mcp import McpRequest, is_upkeep, made_up
 from harness.dialects.replies import json_reply
 from harness.engine.ceilings import Ceilings
 from harness.engine.edits import Editor, Edits
-from harness.engine.freshness import Freshness
-from harness.engine.matching import Matcher, Sent
-from harness.engine.misses import describe_call, explain_left_over, explain_miss
-from harness.engine.recovery import Answerer
-from harness.engine.scrubber import Scrubber
+from harness.engine.matching.matcher import Matcher, Sent
+from harness.engine.matching.misses import describe_call, explain_left_over, explain_miss
+from harness.engine.recovery.freshness import Freshness
+from harness.engine.recovery.source import Answerer
+from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import Answer, Found, Live, Miss, Off, Recording, found, take
 from harness.engine.toolbox import Toolbox
 

@@ -21,7 +21,7 @@ from harness.dialects import recognise
 from harness.dialects.reasoning import without_reasoning_in_reply, without_reasoning_in_request
 from harness.engine.bodies import BodyReader
 from harness.engine.encodings import Undecodable, decode, decode_chunks
-from harness.engine.scrubber import Scrubber
+from harness.engine.secrets.scrubber import Scrubber
 
 # These describe one connection or one encoding of a body, so they would be wrong in a replay.
 _FRAMING = frozenset(

@@ -22,14 +22,14 @@ from harness.engine import answering
 from harness.engine.calls import Call
 from harness.engine.ceilings import Ceilings
 from harness.engine.encodings import Undecodable
-from harness.engine.injector import Armed, Injector, Strike, time_of
 from harness.engine.intake import Intake
-from harness.engine.keys import Keyer
-from harness.engine.matching import Sent
+from harness.engine.matching.keys import Keyer
+from harness.engine.matching.matcher import Sent
+from harness.engine.matching.misses import describe_call
 from harness.engine.meter import Meter
-from harness.engine.misses import describe_call
 from harness.engine.readings import read
-from harness.engine.scrubber import Scrubber
+from harness.engine.recovery.injector import Armed, Injector, Strike, time_of
+from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import Found, Live, Miss, Off, Source
 from harness.engine.toolbox import Toolbox
 

@@ -8,9 +8,9 @@ from harness.core.events import Evidence
 from harness.core.exchange import Exchange
 from harness.core.journal import took_effect
 from harness.core.mcp import is_upkeep
-from harness.engine.matching import Allowed, Matcher, Sent
-from harness.engine.misses import drift, explain_left_over, explain_miss
-from harness.engine.scrubber import Scrubber
+from harness.engine.matching.matcher import Allowed, Matcher, Sent
+from harness.engine.matching.misses import drift, explain_left_over, explain_miss
+from harness.engine.secrets.scrubber import Scrubber
 
 
 @dataclass(frozen=True, slots=True)

@@ -140,7 +140,7 @@ def _ages(replay: "Replay") -> list[str]:
 
 def _redacted(error: BaseException, replay: "Replay | None") -> str:
     """A plain `assert` shows the agent's real values, and a summary may be posted where anyone reads it."""
-    from harness.engine.redaction import Redactor
+    from harness.engine.secrets.redaction import Redactor
 
     is_told = isinstance(error, CheckFailed | HarnessError | pytest.fail.Exception | pytest.skip.Exception)
     words = str(error) if is_told else f"{type(error).__name__}: {error}"

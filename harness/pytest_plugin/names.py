@@ -15,7 +15,7 @@ from harness.core.fault import Fault
 from harness.runner.project import cassette_path
 
 if TYPE_CHECKING:
-    from harness.runner.sweeps import Sweep
+    from harness.runner.scenarios.sweeps import Sweep
 
 _LONGEST = 90
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)\.", re.IGNORECASE)

@@ -17,7 +17,7 @@ from harness.pytest_plugin.gates import REPLAY, Gates
 from harness.pytest_plugin.names import case_of, from_here, marked, test_of
 from harness.pytest_plugin.orphans import Orphans
 from harness.pytest_plugin.recordings import Recordings
-from harness.runner.dummy_keys import dummy_keys, variables_named_in
+from harness.runner.driving.dummy_keys import dummy_keys, variables_named_in
 from harness.runner.project import settings
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from harness.pytest_plugin.names import Case, case_of, from_here
 from harness.report import sweep as report
 from harness.runner.host import Host
 from harness.runner.options import Options
-from harness.runner.sweeps import plan_sweep, sweeps_crashes
+from harness.runner.scenarios.sweeps import plan_sweep, sweeps_crashes
 from harness.store import cassettes
 
 Resolve = Callable[[str, Sequence[pytest.Mark]], tuple[Path, Options]]

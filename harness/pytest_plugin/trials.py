@@ -11,10 +11,10 @@ from harness.core.errors import HarnessError
 from harness.core.text import inert
 from harness.pytest_plugin.gates import put_properties
 from harness.pytest_plugin.names import case_of
+from harness.runner.experiments.trials import Trials
 from harness.runner.host import Purse
 from harness.runner.options import Options
 from harness.runner.replay import Replay
-from harness.runner.trials import Trials
 
 _NO_CEILING = "--harness-trials calls a live model. Give the most that it may cost: --harness-max-spend=USD."
 

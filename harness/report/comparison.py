@@ -15,8 +15,8 @@ from harness.core.plain import plain
 from harness.core.text import brief, clip
 from harness.core.tools import Tool
 from harness.core.watch import verb
-from harness.engine.differences import Differ, Difference
-from harness.engine.keys import Document, Keyer
+from harness.engine.matching.differences import Differ, Difference
+from harness.engine.matching.keys import Document, Keyer
 from harness.engine.toolbox import Toolbox
 from harness.report.aligning import aligned, edits, out_of_order
 from harness.report.steps import Message, Reader, Step

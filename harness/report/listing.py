@@ -15,8 +15,8 @@ from harness.core.tools import target_of
 from harness.core.usage import Reading, Usage, counted_elsewhere
 from harness.dialects import recognise
 from harness.dialects.counting import counted_model
+from harness.engine.matching.misses import describe_call
 from harness.engine.meter import Meter
-from harness.engine.misses import describe_call
 from harness.store.price_table import look_up
 
 _COUNTS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")

@@ -14,10 +14,10 @@ from harness.core.journal import Entry
 from harness.core.plain import plain
 from harness.core.usage import Reading
 from harness.dialects.values import parse
-from harness.engine.keys import Document, Keyer, Shape
+from harness.engine.matching.keys import Document, Keyer, Shape
+from harness.engine.matching.volatile import Rules
 from harness.engine.readings import conversation_of
 from harness.engine.toolbox import Toolbox
-from harness.engine.volatile import Rules
 
 Message = dict[str, Json]
 """`role` and `content`. A tool call has the role `call`, and its result `result`; both have an `id`."""

@@ -8,9 +8,10 @@ from pathlib import Path
 from harness.core.exchange import Json
 from harness.core.text import clip
 from harness.core.watch import Changed, Footprint, Mark
-from harness.engine import rewrite, volatile
-from harness.engine.redaction import Redactor
-from harness.engine.scrubber import Scrubber
+from harness.engine import rewrite
+from harness.engine.matching import volatile
+from harness.engine.secrets.redaction import Redactor
+from harness.engine.secrets.scrubber import Scrubber
 from harness.runner.options import Options
 from harness.state.copies import digest_of
 from harness.state.snapshots import ChangeRecord, Snapshot

@@ -22,13 +22,13 @@ from harness.core.exchange import Raised
 from harness.core.journal import Journal
 from harness.core.text import clip, count
 from harness.core.watch import footprint
-from harness.engine.baseline import baseline, own_baseline
-from harness.engine.late_secrets import without_late_secrets
+from harness.engine.recovery.baseline import baseline, own_baseline
+from harness.engine.secrets.late import without_late_secrets
 from harness.engine.sources import Recording
-from harness.runner.aftermath import note_threads
-from harness.runner.branches import save_branch, surviving, unanswered, why_not_recorded
-from harness.runner.mcp import close_servers
-from harness.runner.result import Result
+from harness.runner.driving.aftermath import note_threads
+from harness.runner.driving.mcp import close_servers
+from harness.runner.driving.result import Result
+from harness.runner.scenarios.branches import save_branch, surviving, unanswered, why_not_recorded
 from harness.runner.session import Session
 from harness.taps.functions import describe
 from harness.taps.inside.scope import RunEnded

@@ -23,7 +23,7 @@ from harness.core.exchange import Json
 from harness.core.journal import Journal
 from harness.core.plain import plain
 from harness.core.tools import short_name
-from harness.engine.scrubber import Scrubber
+from harness.engine.secrets.scrubber import Scrubber
 from harness.runner.declarations import target_text
 from harness.taps.functions import describe
 

@@ -12,7 +12,7 @@ from harness.core.journal import Journal
 from harness.core.text import dollars
 
 if TYPE_CHECKING:
-    from harness.runner.departures import Departure
+    from harness.runner.experiments.departures import Departure
 
 
 class Ledger(Protocol):

@@ -10,17 +10,17 @@ from harness.core.cassette import Cassette
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.events import Attempt
 from harness.runner.declarations import declare
-from harness.runner.departures import Departure, refuse_unfit, refuse_unseen
-from harness.runner.dummy_keys import dummy_keys, set_variable
+from harness.runner.driving.dummy_keys import dummy_keys, set_variable
+from harness.runner.driving.result import Result
 from harness.runner.ending import conclude, failure, keep_recording, outcome_as_recorded
+from harness.runner.experiments.departures import Departure, refuse_unfit, refuse_unseen
 from harness.runner.host import Host
 from harness.runner.options import Options
 from harness.runner.plan import Plan
-from harness.runner.result import Result
 from harness.runner.run import Run
-from harness.runner.scenarios import as_scenario, trunk_mode, verdict_error
+from harness.runner.scenarios.arming import as_scenario, trunk_mode, verdict_error
+from harness.runner.scenarios.sweeps import unseen_names
 from harness.runner.session import Session
-from harness.runner.sweeps import unseen_names
 from harness.runner.tool_results import with_tool_results
 from harness.runner.unstarted import starting
 from harness.runner.updates import in_place_of, store_outcome

@@ -15,7 +15,7 @@ from harness.checks.scenario import NAMES
 from harness.core.errors import UsageError
 from harness.core.prices import Price
 from harness.core.text import clip
-from harness.engine.volatile import Rules
+from harness.engine.matching.volatile import Rules
 from harness.faults.kind import FaultKind
 
 

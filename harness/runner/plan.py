@@ -15,24 +15,24 @@ from harness.core.journal import Journal
 from harness.core.version import __version__
 from harness.engine.ceilings import Ceilings
 from harness.engine.forking import Forking, PaidCeilings
-from harness.engine.injector import Armed, Injector
 from harness.engine.intake import Intake
-from harness.engine.keys import Keyer
-from harness.engine.matching import Matcher
+from harness.engine.matching.keys import Keyer
+from harness.engine.matching.matcher import Matcher
+from harness.engine.matching.volatile import Rules
 from harness.engine.meter import Meter
 from harness.engine.pipeline import Parts
-from harness.engine.recovery import Detours, Recovering
-from harness.engine.redaction import Redactor
-from harness.engine.scrubber import Scrubber
+from harness.engine.recovery.injector import Armed, Injector
+from harness.engine.recovery.source import Detours, Recovering
+from harness.engine.recovery.stand_ins import Then
+from harness.engine.secrets.redaction import Redactor
+from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import Recording, Replaying, Source
-from harness.engine.stand_ins import Then
-from harness.engine.volatile import Rules
-from harness.runner.answers import Answers
 from harness.runner.declarations import Declarations
-from harness.runner.departures import Departure
+from harness.runner.experiments.departures import Departure
 from harness.runner.host import Purse
 from harness.runner.options import Options
 from harness.runner.recording import git_commit
+from harness.runner.scenarios.answers import Answers
 from harness.store.journals import new_id
 from harness.store.lines import shown
 from harness.store.price_table import look_up

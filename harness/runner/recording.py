@@ -15,7 +15,7 @@ from harness.core.prices import Price
 from harness.core.text import count
 from harness.core.usage import usages
 from harness.core.watch import footprint
-from harness.engine.signing import signing_variables
+from harness.engine.secrets.signing import signing_variables
 from harness.engine.sources import is_reusable
 from harness.store import cassettes
 from harness.store.drafts import Draft, remove_drafts

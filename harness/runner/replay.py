@@ -12,17 +12,18 @@ from typing import Any, Self
 
 from harness.core.errors import CheckFailed, HarnessError, UsageError
 from harness.core.events import Problem
-from harness.runner import callables, commands, memories
+from harness.runner.crashes import memories
 from harness.runner.crashes.restarts import Restarts
-from harness.runner.experiments import Experiments
+from harness.runner.driving import callables, commands
+from harness.runner.driving.result import Result
+from harness.runner.experiments.methods import Experiments
 from harness.runner.host import Host
 from harness.runner.lifecycle import begin, finish
 from harness.runner.options import Options
 from harness.runner.plan import Plan
 from harness.runner.project import cassette_path, find_root, settings
-from harness.runner.result import Result
 from harness.runner.run import Run
-from harness.runner.series import Order, Series
+from harness.runner.scenarios.series import Order, Series
 from harness.runner.session import Session
 from harness.runner.unstarted import starting
 from harness.store.journals import forget_old, state_folder

@@ -13,7 +13,7 @@ from harness.core.events import Evidence
 from harness.core.journal import Entry, Journal
 from harness.core.rework import rework
 from harness.core.watch import Changed, Watching, lasting
-from harness.engine.scrubber import Scrubber
+from harness.engine.secrets.scrubber import Scrubber
 from harness.runner.expect import Expect
 
 

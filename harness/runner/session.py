@@ -13,15 +13,15 @@ from harness.core.events import Answered, Event, Returned
 from harness.core.exchange import FunctionRequest, Json, WireRequest
 from harness.core.journal import Journal
 from harness.core.text import listed
-from harness.engine.misses import describe_call
+from harness.engine.matching.misses import describe_call
 from harness.engine.pipeline import Pipeline
-from harness.runner.answers import Answers
-from harness.runner.branches import save_branch
-from harness.runner.mcp import note_servers, switchboard
+from harness.runner.driving.mcp import note_servers, switchboard
+from harness.runner.driving.result import Result
+from harness.runner.driving.stopping import Stopper
 from harness.runner.plan import Plan
 from harness.runner.recording import Recorder
-from harness.runner.result import Result
-from harness.runner.stopping import Stopper
+from harness.runner.scenarios.answers import Answers
+from harness.runner.scenarios.branches import save_branch
 from harness.store.journals import JournalFile, state_folder
 from harness.taps.inside.processes import forked
 from harness.taps.inside.scope import OUTSIDE, Job, RunEnded, entered

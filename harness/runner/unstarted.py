@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.core.errors import HarnessError
 from harness.core.events import Ended, Started
 from harness.core.version import __version__
-from harness.engine.redaction import Redactor
+from harness.engine.secrets.redaction import Redactor
 from harness.runner.options import Options
 from harness.store.journals import JournalFile, new_id, state_folder
 from harness.store.lines import shown

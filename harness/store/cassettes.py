@@ -16,7 +16,7 @@ from harness.core.mcp import annotated
 from harness.core.prices import Price
 from harness.core.text import brief, clip
 from harness.core.watch import Footprint, Mark
-from harness.engine.redaction import highest_number
+from harness.engine.secrets.redaction import highest_number
 from harness.store import vcrpy
 from harness.store.lines import bad_line, parse_lines, read_text, replace_file, shown, to_line
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, set_only, write_reply

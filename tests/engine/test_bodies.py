@@ -6,8 +6,8 @@ import random
 import pytest
 
 from harness.engine.bodies import BodyReader
-from harness.engine.redaction import Redactor
-from harness.engine.scrubber import Scrubber
+from harness.engine.secrets.redaction import Redactor
+from harness.engine.secrets.scrubber import Scrubber
 
 WORDS = ["plain", "é€😀", '"}]', "\\", "],[", "{}", "\n", "x" * 600]
 STYLES = [{}, {"separators": (",", ":")}, {"indent": 1}, {"ensure_ascii": False}]

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from harness.engine.redaction import Redactor
-from harness.engine.secret_rules import is_distinctive, is_secret_name
+from harness.engine.secrets.redaction import Redactor
+from harness.engine.secrets.rules import is_distinctive, is_secret_name
 
 TAIL = "a1B2c3D4e5F6g7H8i9J0" * 2
 PREFIXES = "sk- sk-proj- sk-ant-api03- AIza ya29. ghp_ github_pat_ glpat- xoxb-12- sk_live_ hf_ gsk_ xai-"

@@ -17,7 +17,7 @@ from harness.core.plain import plain
 from harness.core.text import dollars
 from harness.core.tools import Tool
 from harness.core.watch import Changed
-from harness.engine.keys import Keyer
+from harness.engine.matching.keys import Keyer
 from harness.engine.toolbox import Toolbox
 from harness.report.comparison import outline, repeats_in, tools_in
 from harness.report.steps import Message, Reader, Step, result_of

@@ -12,13 +12,13 @@ from harness.core.events import Attempt, Attempted, Delivered, Event, Killed, St
 from harness.core.fault import parse_fault
 from harness.core.text import clip
 from harness.engine.turns import is_empty
-from harness.runner import aftermath
 from harness.runner.crashes import killing
 from harness.runner.crashes.tasks import Tasks
 from harness.runner.crashes.workers import Command, Worker
-from harness.runner.result import Result
+from harness.runner.driving import aftermath
+from harness.runner.driving.result import Result
+from harness.runner.driving.watchdog import watched
 from harness.runner.session import Session, real_time
-from harness.runner.watchdog import watched
 from harness.taps.functions import describe
 from harness.taps.inside.clock import real
 from harness.taps.inside.scope import OUTSIDE, entered

@@ -18,14 +18,14 @@ from harness.core.exchange import Delivery, Ending, FunctionRequest, WireRequest
 from harness.core.journal import Journal
 from harness.core.text import clip
 from harness.engine.calls import Call
-from harness.runner import callables
 from harness.runner.crashes import parcels, results
 from harness.runner.crashes.gates import Copies
 from harness.runner.crashes.line import Line, Remote, serve
 from harness.runner.declarations import Declarations
-from harness.runner.result import Result
+from harness.runner.driving import callables
+from harness.runner.driving.result import Result
+from harness.runner.driving.stopping import Stopper
 from harness.runner.session import Session
-from harness.runner.stopping import Stopper
 from harness.taps.inside import clock
 from harness.taps.inside.processes import RUN_VARIABLE, forked
 from harness.taps.inside.scope import Job, RunEnded, Scope, start_own_thread

@@ -20,7 +20,7 @@ import cloudpickle
 
 from harness.core.errors import UsageError
 from harness.core.text import clip
-from harness.runner import memories
+from harness.runner.crashes import memories
 from harness.runner.crashes.modules import file_of, users_modules
 
 Patch: TypeAlias = tuple[object, str]

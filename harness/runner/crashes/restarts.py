@@ -4,8 +4,8 @@ import re
 from typing import TYPE_CHECKING, Self
 
 from harness.core.errors import NotRun, UsageError
-from harness.runner.result import Result
-from harness.runner.series import Series
+from harness.runner.driving.result import Result
+from harness.runner.scenarios.series import Series
 from harness.runner.session import Session
 from harness.taps.inside.scope import OUTSIDE, entered
 

@@ -9,7 +9,7 @@ import cloudpickle
 
 from harness.core.exchange import Json, Raised
 from harness.core.plain import plain
-from harness.runner.result import Result
+from harness.runner.driving.result import Result
 from harness.taps.functions import Unstorable, decode_error, describe, encode_error
 
 

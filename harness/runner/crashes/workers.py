@@ -10,16 +10,16 @@ from types import SimpleNamespace
 from harness.core.errors import AgentFailed, HarnessError, UsageError
 from harness.core.exchange import Delivery, FunctionRequest, WireRequest
 from harness.core.journal import Journal, journal_of
-from harness.runner import commands
 from harness.runner.crashes import killing, results
 from harness.runner.crashes.fork import Briefing
 from harness.runner.crashes.gates import Originals
 from harness.runner.crashes.line import Line, serve
 from harness.runner.crashes.template import Surroundings
 from harness.runner.crashes.templates import Template
-from harness.runner.result import Result
+from harness.runner.driving import commands
+from harness.runner.driving.result import Result
+from harness.runner.driving.stopping import Stopper
 from harness.runner.session import Session
-from harness.runner.stopping import Stopper
 from harness.taps.inside.scope import RunEnded, start_own_thread
 
 _PATIENCE = 2.0

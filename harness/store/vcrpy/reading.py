@@ -16,9 +16,9 @@ from harness.core.version import __version__
 from harness.dialects import recognise
 from harness.engine.intake import Intake
 from harness.engine.meter import Meter
-from harness.engine.redaction import PLACEHOLDER, Redactor, highest_number
-from harness.engine.scrubber import Scrubber
-from harness.engine.signing import signing_variables
+from harness.engine.secrets.redaction import PLACEHOLDER, Redactor, highest_number
+from harness.engine.secrets.scrubber import Scrubber
+from harness.engine.secrets.signing import signing_variables
 from harness.store.lines import shown
 from harness.store.price_table import look_up, table_version
 from harness.store.vcrpy import layouts

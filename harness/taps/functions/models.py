@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.core.exchange import Json
 from harness.core.plain import MASK
-from harness.engine.redaction import PLACEHOLDER
+from harness.engine.secrets.redaction import PLACEHOLDER
 
 from .classes import derives, name_of
 from .layout import check_fields, refuse_active, set_state

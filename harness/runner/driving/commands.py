@@ -15,11 +15,11 @@ from weakref import WeakSet
 
 from harness.core.errors import AgentFailed, HarnessError, UsageError
 from harness.core.text import clip
-from harness.runner import aftermath
-from harness.runner.mcp import note_abandoned_servers
-from harness.runner.result import Result
+from harness.runner.driving import aftermath
+from harness.runner.driving.mcp import note_abandoned_servers
+from harness.runner.driving.result import Result
+from harness.runner.driving.watchdog import watched
 from harness.runner.session import Session
-from harness.runner.watchdog import watched
 from harness.taps.inside.scope import OUTSIDE, Scope, entered, start_own_thread
 
 Streams: TypeAlias = Literal["capture", "pass"]

@@ -14,14 +14,14 @@ from harness.core.fault import Fault, scenario_id
 from harness.core.journal import Entry, Journal, total
 from harness.core.text import count, dollars
 from harness.engine import answering
-from harness.engine.keys import Keyer
-from harness.engine.matching import Matcher, Sent
+from harness.engine.matching.keys import Keyer
+from harness.engine.matching.matcher import Matcher, Sent
+from harness.engine.matching.volatile import Rules
 from harness.engine.meter import Meter
 from harness.engine.readings import reading_of
-from harness.engine.recovery import Recovering
+from harness.engine.recovery.source import Recovering
 from harness.engine.toolbox import Toolbox
-from harness.engine.volatile import Rules
-from harness.runner.aiming import Targets
+from harness.runner.scenarios.aiming import Targets
 from harness.runner.tool_results import with_tool_results
 from harness.store import cassettes
 from harness.store.drafts import recording_lock

@@ -7,11 +7,11 @@ from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, Kind, 
 from harness.core.mcp import McpRequest
 from harness.core.text import brief, clip, count
 from harness.core.tools import short_name
-from harness.engine.differences import Difference
-from harness.engine.keys import Keyer, Shape
-from harness.engine.matching import Nearest, Sent
+from harness.engine.matching.differences import Difference
+from harness.engine.matching.keys import Keyer, Shape
+from harness.engine.matching.matcher import Nearest, Sent
+from harness.engine.matching.volatile import Rules
 from harness.engine.toolbox import Toolbox, address
-from harness.engine.volatile import Rules
 
 _DOWNLOAD = re.compile(r"\.tiktoken|tokenizer|/encodings/|/resolve/|vocab\.|model_prices|nltk_data")
 _SHOWN = 3

@@ -7,8 +7,8 @@ from urllib.parse import quote
 
 from harness.core.exchange import HttpReply, Json, Raised, Reply
 from harness.dialects import eventstream
-from harness.engine.redaction import PLACEHOLDER, Redactor
 from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_reply, rewrite_text
+from harness.engine.secrets.redaction import PLACEHOLDER, Redactor
 
 _MARK = "__S"  # How every placeholder begins, ours and the redactor's.
 _MAY_BE_REAL = 12

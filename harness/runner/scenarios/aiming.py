@@ -12,8 +12,8 @@ from harness.core.fault import Fault, parse_fault
 from harness.core.mcp import McpRequest, is_protocol
 from harness.core.text import clip, count, listed
 from harness.core.tools import is_route, selects, short_name
-from harness.engine.injector import Armed
 from harness.engine.readings import dialect_of, reading_of
+from harness.engine.recovery.injector import Armed
 from harness.engine.toolbox import Toolbox
 from harness.faults import Aimed
 from harness.faults.kind import FaultKind, Scene

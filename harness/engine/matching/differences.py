@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from harness.core.exchange import Json
 from harness.core.text import brief, clip, inert
-from harness.engine.keys import Document, Keyer, Shape, is_call_id, is_data
+from harness.engine.matching.keys import Document, Keyer, Shape, is_call_id, is_data
+from harness.engine.matching.volatile import Path
 from harness.engine.rewrite import as_searched, rewrite_text
-from harness.engine.volatile import Path
 
 ABSENT = object()
 _WORD = re.compile(r"\w+|\W")

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import UsageError
-from harness.engine.redaction import Redactor
-from harness.runner.departures import edits_of
+from harness.engine.secrets.redaction import Redactor
+from harness.runner.experiments.departures import edits_of
+from harness.runner.experiments.trials import Check, Trials, apply, ceiling_of
 from harness.runner.host import Host
 from harness.runner.options import Options
 from harness.runner.run import Run
-from harness.runner.trials import Check, Trials, apply, ceiling_of
 from harness.store import cassettes
 
 if TYPE_CHECKING:
-    from harness.runner.forks import Fork
+    from harness.runner.experiments.forks import Fork
 
 __tracebackhide__ = True
 
@@ -34,13 +34,13 @@ class Experiments(ABC):
         It takes the options of `run`, and `prompt`, `model`, `params`, `reply`, `calls`, `result` and
         `recorded_reads`.
         """
-        from harness.runner.forks import forked, prepare
+        from harness.runner.experiments.forks import forked, prepare
 
         options, host = prepare(self.cassette, at, to, given, self._options, self._host, callable(agent))
         return forked(self._run(agent, options, host), host)
 
     async def afork(self, agent: Agent, *, at: int, to: str | os.PathLike[str], **given: Any) -> "Fork":
-        from harness.runner.forks import forked, prepare
+        from harness.runner.experiments.forks import forked, prepare
 
         options, host = prepare(self.cassette, at, to, given, self._options, self._host, callable(agent))
         return forked(await self._arun(agent, options, host), host)

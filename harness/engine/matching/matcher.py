@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
-from harness.engine.bindings import Bindings, Conflict, Trial
-from harness.engine.differences import Differ, Difference
-from harness.engine.keys import Document, Key, Keyer, Link, Shape
-from harness.engine.redaction import PLACEHOLDER
+from harness.engine.matching.bindings import Bindings, Conflict, Trial
+from harness.engine.matching.differences import Differ, Difference
+from harness.engine.matching.keys import Document, Key, Keyer, Link, Shape
+from harness.engine.matching.volatile import Path, Rules, Slot
 from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_text
-from harness.engine.scrubber import rewrite_any_reply
+from harness.engine.secrets.redaction import PLACEHOLDER
+from harness.engine.secrets.scrubber import rewrite_any_reply
 from harness.engine.toolbox import Toolbox
-from harness.engine.volatile import Path, Rules, Slot
 
 _CANDIDATES = 25
 _DIFFERENCES = 20

@@ -16,7 +16,6 @@ from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 from harness.core.errors import UsageError
 from harness.core.exchange import Headers, HttpReply, Json
-from harness.engine import secret_rules as rules
 from harness.engine.rewrite import (
     Path,
     Span,
@@ -26,8 +25,9 @@ from harness.engine.rewrite import (
     rewrite_fields,
     rewrite_text,
 )
-from harness.engine.secret_forms import Forms
-from harness.engine.secret_rules import Found, Role, is_secret_name
+from harness.engine.secrets import rules
+from harness.engine.secrets.forms import Forms
+from harness.engine.secrets.rules import Found, Role, is_secret_name
 
 __all__ = ["PLACEHOLDER", "Redactor", "highest_number", "is_secret_name"]
 

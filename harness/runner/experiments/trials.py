@@ -14,7 +14,7 @@ from harness.core.journal import Journal
 from harness.core.text import clip, count, dollars
 from harness.engine.edits import Edits
 from harness.engine.forking import Course
-from harness.runner.departures import Departure
+from harness.runner.experiments.departures import Departure
 from harness.runner.host import Host, Purse
 from harness.runner.run import Run
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from harness.core.text import clip
-from harness.engine.keys import Key, Link
-from harness.engine.volatile import Slot, is_time, moment
+from harness.engine.matching.keys import Key, Link
+from harness.engine.matching.volatile import Slot, is_time, moment
 
 _DAY = 86_400
 _CLOCK_SLACK = 300

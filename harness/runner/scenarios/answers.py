@@ -10,7 +10,7 @@ from harness.core.journal import Entry
 from harness.core.mcp import McpRequest, made_up
 from harness.core.text import clip
 from harness.dialects.replies import json_reply
-from harness.engine.scrubber import Scrubber
+from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.toolbox import Toolbox
 from harness.taps.functions import Unstorable, encode, encode_error
 

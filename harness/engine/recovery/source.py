@@ -10,14 +10,14 @@ from harness.core.exchange import Exchange, FunctionReply, HttpReply, Reply
 from harness.core.journal import Entry, Journal
 from harness.core.mcp import McpRequest, made_up
 from harness.dialects.replies import json_reply
-from harness.engine.call_ids import with_todays_ids
-from harness.engine.freshness import Freshness
-from harness.engine.matching import Matcher, Sent
-from harness.engine.misses import describe_call, drift
+from harness.engine.matching.matcher import Matcher, Sent
+from harness.engine.matching.misses import describe_call, drift
 from harness.engine.readings import dialect_of, reading_of
-from harness.engine.scrubber import Scrubber
+from harness.engine.recovery.call_ids import with_todays_ids
+from harness.engine.recovery.freshness import Freshness
+from harness.engine.recovery.stand_ins import StandIn, Then
+from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import Answer, Found, Live, Off, Replaying, found, take
-from harness.engine.stand_ins import StandIn, Then
 from harness.engine.toolbox import Toolbox
 
 Answerer = Callable[[Entry, Sequence[Entry]], Reply | None]

@@ -8,7 +8,7 @@ from datetime import UTC, date, datetime
 from typing import NamedTuple, TypeAlias
 
 from harness.core.errors import UsageError
-from harness.engine.redaction import PLACEHOLDER
+from harness.engine.secrets.redaction import PLACEHOLDER
 
 Path: TypeAlias = tuple[str | int, ...]
 

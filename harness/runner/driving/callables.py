@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from harness.core.errors import UsageError
-from harness.runner import aftermath
-from harness.runner.result import Result
+from harness.runner.driving import aftermath
+from harness.runner.driving.result import Result
+from harness.runner.driving.watchdog import interruptible, watched
 from harness.runner.session import Session
-from harness.runner.watchdog import interruptible, watched
 from harness.taps import functions, httpx_transports
 from harness.taps.inside import guard, mcp_sdk, processes, reroute, threads, witness
 from harness.taps.inside.scope import Job, RunEnded, Scope, doing

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from harness.engine.secret_rules import Found
+from harness.engine.secrets.rules import Found
 
 _IN_NUMBER = re.compile(r"(?<=\w)|(?<=\d\.)")
 _NUMBER_GOES_ON = re.compile(r"\w|\.\d")

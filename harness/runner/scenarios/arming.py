@@ -8,11 +8,11 @@ from harness.checks.timeline import timeline
 from harness.core.errors import CheckFailed, Inconclusive
 from harness.core.journal import Journal
 from harness.core.text import clip
-from harness.runner.aiming import Targets, kinds_with
 from harness.runner.host import Host
 from harness.runner.options import Options
 from harness.runner.plan import Plan
-from harness.runner.sweeps import refuse_unseen_tools
+from harness.runner.scenarios.aiming import Targets, kinds_with
+from harness.runner.scenarios.sweeps import refuse_unseen_tools
 
 
 def trunk_mode(options: Options, host: Host) -> Literal["none", "missing", "all"]:

@@ -7,7 +7,7 @@ from harness.core.effects import standing
 from harness.core.exchange import Exchange
 from harness.core.journal import Journal, took_effect
 from harness.core.mcp import asks_for_input, is_protocol
-from harness.engine.matching import Matcher
+from harness.engine.matching.matcher import Matcher
 from harness.engine.readings import reading_of
 from harness.engine.toolbox import Toolbox
 

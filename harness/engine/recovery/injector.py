@@ -11,8 +11,8 @@ from harness.core.journal import Entry, Journal
 from harness.core.mcp import is_upkeep
 from harness.core.tools import selects
 from harness.engine import turns
-from harness.engine.neighbours import effects_beside
 from harness.engine.readings import dialect_of, read
+from harness.engine.recovery.neighbours import effects_beside
 from harness.engine.sources import Found
 from harness.engine.threads import whole_conversation
 from harness.engine.toolbox import Toolbox

@@ -7,7 +7,7 @@ from harness.core.events import Baseline, CleanEffect
 from harness.core.exchange import Exchange
 from harness.core.journal import Journal, took_effect
 from harness.engine import turns
-from harness.engine.matching import Matcher
+from harness.engine.matching.matcher import Matcher
 from harness.engine.readings import reading_of
 from harness.engine.threads import whole_conversation
 from harness.engine.toolbox import Toolbox

@@ -3,8 +3,8 @@
 import re
 
 from harness.core.exchange import Json
-from harness.engine.redaction import PLACEHOLDER
-from harness.engine.secret_rules import role_of
+from harness.engine.secrets.redaction import PLACEHOLDER
+from harness.engine.secrets.rules import role_of
 
 _PART_NAME = re.compile(r'\bname="([^"]*)"')
 _FILTERED = re.compile(

@@ -14,10 +14,10 @@ from harness.engine.meter import Meter
 from harness.engine.unseen import unseen_tools
 from harness.faults.kind import FaultKind
 from harness.faults.plan import Scenario, plan
-from harness.runner.aiming import Targets, kinds_with, unknown_kind
-from harness.runner.branches import estimate
 from harness.runner.declarations import Declarations, declare
 from harness.runner.options import Options
+from harness.runner.scenarios.aiming import Targets, kinds_with, unknown_kind
+from harness.runner.scenarios.branches import estimate
 from harness.runner.tool_results import with_tool_results
 from harness.store import cassettes
 

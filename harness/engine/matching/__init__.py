@@ -1,0 +1,1 @@
+"""Decides which recorded exchange a request is, and explains a miss."""

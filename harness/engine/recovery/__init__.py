@@ -1,0 +1,1 @@
+"""Strikes calls with faults, and answers what the agent does next."""

@@ -1,0 +1,1 @@
+"""Forks and trials: runs that leave their recording for a live model."""
