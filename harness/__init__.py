@@ -1,4 +1,7 @@
-"""Record an AI agent once, then replay it for $0.00 and assert its outcome."""
+"""Record an AI agent once, then replay it for $0.00 and assert its outcome.
+
+The names in `__all__`, here and in `harness.faults`, are public. Every other module is private.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,27 +16,31 @@ if TYPE_CHECKING:
         HarnessError,
         Inconclusive,
         Mismatch,
+        UnseenTool,
         UsageError,
     )
     from harness.core.tools import Effect, Read
     from harness.core.version import __version__
-    from harness.core.watch import Changed, Command, Database, Folder
+    from harness.core.watch import Command, Database, Folder
     from harness.report.forks import fork_table
+    from harness.runner.expect import Expect
+    from harness.runner.experiments.figures import Trial, Trials
     from harness.runner.experiments.forks import Fork
-    from harness.runner.experiments.trials import Trials
     from harness.runner.in_place import tool
     from harness.runner.intents import intent
     from harness.runner.replay import Replay
     from harness.runner.run import Run
+    from harness.runner.views import Exchange, StateChange
 
 __all__ = [
     "AgentFailed",
     "CannotFire",
-    "Changed",
     "CheckFailed",
     "Command",
     "Database",
     "Effect",
+    "Exchange",
+    "Expect",
     "FileError",
     "Folder",
     "Fork",
@@ -43,7 +50,10 @@ __all__ = [
     "Read",
     "Replay",
     "Run",
+    "StateChange",
+    "Trial",
     "Trials",
+    "UnseenTool",
     "UsageError",
     "__version__",
     "faults",
@@ -54,16 +64,19 @@ __all__ = [
 
 # Every pytest run imports this package, so each name is loaded only when it is first used.
 _HOMES = {
-    "Changed": "core.watch",
     "Command": "core.watch",
     "Database": "core.watch",
     "Effect": "core.tools",
+    "Exchange": "runner.views",
+    "Expect": "runner.expect",
     "Folder": "core.watch",
     "Fork": "runner.experiments.forks",
     "Read": "core.tools",
     "Replay": "runner.replay",
     "Run": "runner.run",
-    "Trials": "runner.experiments.trials",
+    "StateChange": "runner.views",
+    "Trial": "runner.experiments.figures",
+    "Trials": "runner.experiments.figures",
     "__version__": "core.version",
     "fork_table": "report.forks",
     "intent": "runner.intents",

@@ -11,7 +11,7 @@ import click
 
 from harness.cli.arguments import F, cassette_argument, found_option, run_options, say
 from harness.cli.running import COMMAND, Invocation, opened, required
-from harness.core.errors import UsageError
+from harness.core.errors import UnseenTool, UsageError
 from harness.core.text import clip, count, dollars
 
 if TYPE_CHECKING:
@@ -53,7 +53,6 @@ def _shared_options(command: F) -> F:
 @COMMAND
 def fork(cassette: str, at: int, output: str, command: tuple[str, ...], **flags: Any) -> None:
     """Replay the steps before N for free, change something, and go on live."""
-    from harness.runner.experiments.forks import UnseenTool
     from harness.store.lines import shown
 
     given = _edits(flags) | {name: flags.pop(name) for name in ("reply", "recorded_reads", "record")}
@@ -106,10 +105,10 @@ def trials(cassette: str, n: int, as_json: bool, command: tuple[str, ...], **fla
     found, named = flags.pop("found"), flags.pop("check")
     with opened(Invocation(cassette, required(command), flags)) as made:
         made._host = replace(made._host, on_run=_progress, streams="capture")
-        tried = made._tried(list(command), _check(found, named), n, given)
-    click.echo("\n".join(tried.lines()), err=True)
+        tried = made._tried(list(command), _check(found, named), n, given).figures()
+    click.echo(str(tried), err=True)
     if as_json:
-        click.echo(json.dumps(tried.as_json(), indent=2))
+        click.echo(json.dumps(tried._as_json(), indent=2))
     if tried.complaint:
         say(tried.complaint)
         sys.exit(1)
@@ -164,4 +163,4 @@ def _report(journal: "Journal") -> None:
 
 def _progress(journal: "Journal") -> None:
     assert journal.ended is not None
-    say(f"run {journal.started.run_id}: {journal.ended.status}, paid {dollars(journal.billed)}")
+    say(f"run {journal.started.run_id}: {journal.ended.status}, billed {dollars(journal.billed)}")

@@ -4,15 +4,12 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from harness.cli.arguments import run_options, say
 from harness.cli.running import COMMAND, Invocation, fault_options, opened, required
-
-if TYPE_CHECKING:
-    from harness.report.sweep import Row
 
 
 @click.command()
@@ -66,14 +63,8 @@ def sweep(
         say(complaint)
     if as_json:
         click.echo(
-            json.dumps({"scenarios": [*map(_public, rows)], "totals": figures, "problems": complaints})
+            json.dumps({"scenarios": [*map(report.as_json, rows)], "totals": figures, "problems": complaints})
         )
     if sweep_page:
         sweep_page.write(cassette, rows)
     sys.exit(sweeper.exit_code or int(bool(complaints or figures["fail"])))
-
-
-def _public(row: "Row") -> dict[str, Any]:
-    shown = {name: value for name, value in row.items() if name not in ("left_the_recording", "waived")}
-    smaller = row["shrinks_to"]
-    return {**shown, "shrinks_to": smaller["id"] if smaller else None}

@@ -23,7 +23,7 @@ class Forked:
     made_up: tuple[int, ...] = ()
     """The exchanges whose reply the user gave."""
     status: Status | None = None
-    paid: Decimal | None = None
+    billed: Decimal | None = None
     saved: Decimal | None = None
 
 

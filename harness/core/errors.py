@@ -1,5 +1,7 @@
 """What the harness raises. Each message names the cause and the next step."""
 
+from typing import Any
+
 
 class HarnessError(Exception):
     """Bad usage or a bad file: the run could not be judged at all."""
@@ -15,6 +17,9 @@ class FileError(HarnessError):
 
 class CheckFailed(AssertionError):
     """A check judged the run and did not pass it."""
+
+    trials: Any = None
+    """The `Trials`, if it is their gate that failed."""
 
 
 class Mismatch(CheckFailed):
@@ -39,3 +44,22 @@ class AgentFailed(CheckFailed):
     def __init__(self, message: str, returncode: int) -> None:
         super().__init__(message)
         self.returncode = returncode
+
+
+class UnseenTool(UserWarning):
+    """A tool that the harness cannot see will really run."""
+
+
+# Tracebacks and journals name them as users import them, wherever this file may move.
+for _class in (
+    HarnessError,
+    UsageError,
+    FileError,
+    CheckFailed,
+    Mismatch,
+    Inconclusive,
+    CannotFire,
+    AgentFailed,
+):
+    _class.__module__ = "harness"
+UnseenTool.__module__ = "harness"

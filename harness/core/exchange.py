@@ -4,7 +4,7 @@ JSON values in these types are shared between exchanges, which is how a long his
 once. Never change one in place.
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -134,6 +134,7 @@ class Delivery:
     reply: Reply | None
     ending: Ending = "complete"
     detail: str | None = None
+    _: KW_ONLY
     delay: float = 0.0
     """Seconds on the run's clock before anything is sent."""
     stop_at: int | None = None

@@ -7,13 +7,11 @@ A target is "model", "tool", a tool itself, its name, or a route such as "POST *
 from dataclasses import dataclass
 
 from harness.core.exchange import Chunk, Delivery, FunctionReply, HttpReply
-from harness.core.fault import Fault
-from harness.faults.kind import FaultKind, Scene
+from harness.faults.kind import Aimed, FaultKind, Scene
 
 __all__ = [
     "Chunk",
     "Delivery",
-    "Fault",
     "FaultKind",
     "FunctionReply",
     "HttpReply",
@@ -42,24 +40,17 @@ __all__ = [
 
 
 @dataclass(frozen=True)
-class Aimed:
-    """A fault whose target is still the user's own object. The run turns that into a name."""
-
-    name: str
-    target: object
-    argument: object
-    nth: int
-    onward: bool
-
-
-@dataclass(frozen=True)
 class _Maker:
-    name: str
+    _name: str
 
     def __call__(
         self, target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
     ) -> Aimed:
-        return Aimed(self.name, target, argument, nth, onward)
+        return Aimed(self._name, target, argument, nth, onward)
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 bad_arguments = _Maker("bad_arguments")

@@ -21,47 +21,59 @@ from harness.dialects.base import Dialect
 
 
 @dataclass(frozen=True)
+class Aimed:
+    """A fault whose target is still the user's own object. The run turns that into a name."""
+
+    name: str
+    target: object
+    argument: object
+    nth: int
+    onward: bool
+
+
+@dataclass(frozen=True)
 class Scene:
-    """The call that a fault may strike."""
+    """The call that a fault may strike. The members with an underscore are for the built-in kinds."""
 
     kind: Kind
     request: Request
     reply: Reply | None
     """The true reply. A fault that keeps a call from arriving may be asked before there is one."""
     is_effect: bool = False
-    raises: str | None = None
+    _raises: str | None = None
     """The exception type that the function was declared with."""
-    dialect: Dialect | None = None
-    reading: Reading | None = None
-    fresh_id: Callable[[], str] = lambda: "call_0"
+    _dialect: Dialect | None = None
+    _reading: Reading | None = None
+    _fresh_id: Callable[[], str] = lambda: "call_0"
 
     @property
-    def turn(self) -> Reading | None:
+    def _turn(self) -> Reading | None:
         """The model's turn, if it went well and its dialect can write another."""
         went_well = isinstance(self.reply, HttpReply) and self.reply.status < 400
-        return self.reading if went_well and self.dialect and self.dialect.writable else None
+        return self._reading if went_well and self._dialect and self._dialect.writable else None
 
     @property
-    def is_piped(self) -> bool:
+    def _is_piped(self) -> bool:
         """Whether it goes to an MCP server over stdio, where there is no status and no page."""
         return isinstance(self.request, McpRequest) and "://" not in self.request.server
 
-    def rewritten(self, text: str, calls: Sequence[ToolCall], finish: Finish) -> Delivery:
-        assert self.dialect and self.reading and isinstance(self.request, HttpRequest)
-        usage = self.reading.usage
+    def _rewritten(self, text: str, calls: Sequence[ToolCall], finish: Finish) -> Delivery:
+        assert self._dialect and self._reading and isinstance(self.request, HttpRequest)
+        usage = self._reading.usage
         return Delivery(
-            self.dialect.write(self.request, text=text, tool_calls=calls, finish=finish, usage=usage)
+            self._dialect.write(self.request, text=text, tool_calls=calls, finish=finish, usage=usage)
         )
 
-    def with_last_call(self, **changes: str) -> Delivery:
-        assert self.turn is not None
-        *others, last = self.turn.tool_calls
-        return self.rewritten(self.turn.text, [*others, replace(last, **changes)], "tool_calls")
+    def _with_last_call(self, **changes: str) -> Delivery:
+        assert self._turn is not None
+        *others, last = self._turn.tool_calls
+        return self._rewritten(self._turn.text, [*others, replace(last, **changes)], "tool_calls")
 
     def raising(self, default: type[BaseException], message: str) -> Delivery:
-        return Delivery(FunctionReply(error=Raised(self.raises or f"builtins:{default.__name__}", message)))
+        """The function raises the type that it was declared with, or else `default`."""
+        return Delivery(FunctionReply(error=Raised(self._raises or f"builtins:{default.__name__}", message)))
 
-    def first_part(self, where: str | None = None) -> Reply | None:
+    def _first_part(self, where: str | None = None) -> Reply | None:
         """The stream up to a point inside its last value. None if the reply is not a stream."""
         reply = self.reply
         if isinstance(reply, FunctionReply):
@@ -70,12 +82,12 @@ class Scene:
             )
         if reply is None or not reply.streamed or reply.status >= 400 or len(reply.body) < 2:
             return None
-        if self.turn is None:
+        if self._turn is None:
             half = Chunk(0, reply.body[: len(reply.body) // 2])
             return None if where else replace(reply, chunks=(half,))
-        assert self.dialect and isinstance(self.request, HttpRequest)
-        in_arguments = where == "arguments" or (where is None and self.turn.tool_calls)
-        return self.dialect.cut(self.request, self.turn, "arguments" if in_arguments else "text")
+        assert self._dialect and isinstance(self.request, HttpRequest)
+        in_arguments = where == "arguments" or (where is None and self._turn.tool_calls)
+        return self._dialect.cut(self.request, self._turn, "arguments" if in_arguments else "text")
 
 
 class FaultKind(ABC):

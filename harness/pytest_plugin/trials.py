@@ -11,7 +11,7 @@ from harness.core.errors import HarnessError
 from harness.core.text import inert
 from harness.pytest_plugin.gates import put_properties
 from harness.pytest_plugin.names import case_of
-from harness.runner.experiments.trials import Trials
+from harness.runner.experiments.trials import TrialSet
 from harness.runner.host import Purse
 from harness.runner.options import Options
 from harness.runner.replay import Replay
@@ -29,7 +29,7 @@ class TrialRuns:
         if self._option("harness_baseline") is not None:
             raise pytest.UsageError("--harness-baseline compares replays, not trials. Run the two apart.")
         self._purse = Purse()
-        self._current: Trials | None = None
+        self._current: TrialSet | None = None
         self._lines: list[str] = []
         try:
             given = {"max_spend": self._option("harness_max_spend")}
@@ -76,14 +76,14 @@ class TrialRuns:
         if not self._lines and session.exitstatus == pytest.ExitCode.OK and not self._option("collectonly"):
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 
-    def _new_set(self) -> Trials:
+    def _new_set(self) -> TrialSet:
         least = self._option("harness_min_pass_rate")
-        return Trials(
+        return TrialSet(
             self._option("harness_trials"), self._ceiling, 1.0 if least is None else least, purse=self._purse
         )
 
     def _tried(
-        self, item: pytest.Item, nextitem: pytest.Item | None, trials: Trials
+        self, item: pytest.Item, nextitem: pytest.Item | None, trials: TrialSet
     ) -> list[pytest.TestReport]:
         """With fresh fixtures each time. Even with no money left it runs once, to be refused and reported."""
         runs, seconds = [], 0.0
@@ -108,12 +108,14 @@ class TrialRuns:
                 return reports  # It was no trial, as a run with faults is not.
             if not trials.wants_more():
                 break
-        self._lines += [f"Trials of {inert(item.nodeid)}", *(f"  {line}" for line in trials.lines())]
-        message = "\n".join([trials.complaint, *trials.lines()]) if trials.complaint else None
+        figures = trials.figures()
+        lines = figures._lines()
+        self._lines += [f"Trials of {inert(item.nodeid)}", *(f"  {line}" for line in lines)]
+        message = "\n".join([figures.complaint, *lines]) if figures.complaint else None
         vars(told).pop("wasxfail", None)  # With it, pytest would not count a failure.
         told.outcome, told.longrepr, told.duration = "failed" if message else "passed", message, seconds
         vars(told).update(
-            harness_message=message or "", harness_trials={**trials.as_json(), "lines": trials.lines()}
+            harness_message=message or "", harness_trials={**figures._as_json(), "lines": lines}
         )
         put_properties(item, told)
         reports[-1].user_properties = told.user_properties

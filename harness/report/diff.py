@@ -40,7 +40,7 @@ def as_text(comparison: Comparison) -> str:
 
 def _side(side: Side) -> dict[str, Json]:
     fields = {name: value for name, value in vars(side).items() if name != "spend"}
-    return {**fields, "cost_usd": None if side.spend is None else float(side.spend)}
+    return {**fields, "spend_usd": None if side.spend is None else float(side.spend)}
 
 
 def _steps(changes: list[Change]) -> list[str]:

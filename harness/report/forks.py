@@ -18,11 +18,12 @@ def fork_table(*forks: str | os.PathLike[str]) -> str:
     return as_text([traces.load(Path(one), {}) for one in forks])
 
 
-def as_json(runs: Sequence[Trace]) -> list[dict[str, Json]]:
-    return [
+def as_json(runs: Sequence[Trace]) -> dict[str, Json]:
+    rows = [
         {name: float(one) if isinstance(one, Decimal) else one for name, one in _row(run).items()}
         for run in runs
     ]
+    return {"forks": rows}
 
 
 def as_text(runs: Sequence[Trace]) -> str:
@@ -40,7 +41,7 @@ def as_text(runs: Sequence[Trace]) -> str:
                 f"{row['model_calls']} + {row['tool_calls']}",
                 "unknown" if row["tokens"] is None else f"{row['tokens']:,}",
                 dollars(row["spend_usd"]),
-                *(dollars(row[name]) if is_fork else "" for name in ("paid_usd", "saved_usd")),
+                *(dollars(row[name]) if is_fork else "" for name in ("billed_usd", "saved_usd")),
                 "" if row["draft"] else brief(row["output"], 50),
             ]
         )
@@ -52,7 +53,7 @@ def as_text(runs: Sequence[Trace]) -> str:
         "model + tool calls",
         "tokens",
         "spend",
-        "paid",
+        "billed",
         "saved",
         "output",
     ]
@@ -74,7 +75,7 @@ def _row(run: Trace) -> dict[str, Json]:
         "tool_calls": figures["tool_calls"],
         "tokens": figures["tokens"],
         "spend_usd": run.spend,
-        "paid_usd": fork and fork.paid,
+        "billed_usd": fork and fork.billed,
         "saved_usd": fork and fork.saved,
         "output": plain(run.output),
     }

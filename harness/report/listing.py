@@ -54,12 +54,14 @@ class Listing:
             **{name: _sum(name, [usage[name] for usage in billed]) for name in _COUNTS},
             "cost_usd": _number(total(row.cost for row in self.rows)),
         }
-        branches = [branch.as_json() for branch in self.branches.values()]
-        return {
-            **self.facts,
-            "exchanges": exchanges,
-            "totals": totals,
-            **({"branches": branches} if branches else {}),
+        listed = {**self.facts, "exchanges": exchanges, "totals": totals}
+        if "draft" not in self.facts:  # A journal or a branch.
+            return listed
+        fork = self.facts["fork"]
+        return listed | {
+            "draft": self.facts["draft"] is not None,
+            "fork": fork and {"of": fork.of, "at": fork.at, "changes": fork.changes, "made_up": fork.made_up},
+            "branches": [branch.as_json() for branch in self.branches.values()],
         }
 
     def as_text(self) -> str:
@@ -93,7 +95,7 @@ def of_cassette(cassette: Cassette, prices: Mapping[str, Price], *, draft: bool 
         "clients": list(header.clients),
         "models": list(header.models),
         "note": header.note,
-        **({"fork": _fork(header.fork)} if header.fork else {}),
+        "fork": header.fork,
         "status": outcome and outcome.status,
         "output": outcome and plain(outcome.output),
     }
@@ -115,7 +117,7 @@ def _fork(fork: Forked) -> str:
 def of_journal(journal: Journal) -> Listing:
     started, ended = journal.started, journal.ended
     facts = {
-        "run": started.run_id,
+        "run_id": started.run_id,
         "task": started.task,
         "cassette": started.cassette,
         "mode": started.mode,
@@ -235,6 +237,8 @@ def _figure(number: int | None) -> str:
 
 
 def _fact(value: Json) -> str:
+    if isinstance(value, Forked):
+        value = _fork(value)
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = ", ".join(value)
     return clip(value, 300) if isinstance(value, str) else brief(value, 300)

@@ -7,7 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, cast
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from harness.core.errors import FileError, UsageError
 from harness.core.journal import total
@@ -21,7 +21,16 @@ OUTCOMES: tuple[Outcome, ...] = ("passed", "skipped", "failed")
 """From the best to the worst."""
 
 
-class Test(BaseModel):
+def _in_the_file(name: str) -> str:
+    """An underscore marks what only `harness report` reads, and is no part of the public fields."""
+    return f"_{name}" if name in ("scenario", "properties", "is_merged") else name
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(alias_generator=_in_the_file, populate_by_name=True)
+
+
+class Test(_Stored):
     id: str
     eval: str
     """The id, less the scenario if it is one of a sweep's."""
@@ -59,7 +68,7 @@ class Sweep(BaseModel):
         return cast(list[sweep.Row], self.scenarios)
 
 
-class Results(BaseModel):
+class Results(_Stored):
     type: Literal["harness results"]
     version: Literal[1]
     shards: list[Shard]
@@ -133,9 +142,12 @@ class Results(BaseModel):
             "totals": self.totals(),
             "problems": self.problems(),
             "warnings": self.warnings(),
-            "sweeps": [one.model_dump() for one in self.sweeps()],
+            "sweeps": [
+                one.model_dump(exclude={"record"}) | {"scenarios": list(map(sweep.as_json, one.rows))}
+                for one in self.sweeps()
+            ],
         }
-        whole = {"type": self.type, "version": self.version, **derived, **self.model_dump()}
+        whole = {"type": self.type, "version": self.version, **derived, **self.model_dump(by_alias=True)}
         return json.dumps(whole, indent=1) + "\n"
 
 

@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import TypedDict
 
 from harness.checks.timeline import timeline
+from harness.core.exchange import Json
 from harness.core.fault import CLEAN, parse_fault
 from harness.core.journal import Journal
 from harness.core.rework import repeats, rework
@@ -78,6 +79,12 @@ def row_without_a_run(scenario: str, verdict: str, cause: str, message: str, rer
         rework_usd=0,
         shrinks_to=None,
     )
+
+
+def as_json(row: Row) -> dict[str, Json]:
+    shown = {name: value for name, value in row.items() if name not in ("left_the_recording", "waived")}
+    smaller = row["shrinks_to"]
+    return {**shown, "shrinks_to": smaller["id"] if smaller else None}
 
 
 def totals(rows: Sequence[Row]) -> dict[str, int]:

@@ -10,11 +10,12 @@ from harness.checks.output import hits
 from harness.core.cassette import Status
 from harness.core.errors import UsageError
 from harness.core.events import Evidence
-from harness.core.journal import Entry, Journal
+from harness.core.journal import Journal
 from harness.core.rework import rework
-from harness.core.watch import Changed, Watching, lasting
+from harness.core.watch import Watching, lasting
 from harness.engine.secrets.scrubber import Scrubber
 from harness.runner.expect import Expect
+from harness.runner.views import Exchange, StateChange, change_of, exchange_of
 
 
 class Sought(NamedTuple):
@@ -27,6 +28,8 @@ class Sought(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
+    """What `Replay.run` returns."""
+
     output: Any
     """What the callable returned, or the command's standard output."""
     error: BaseException | None
@@ -37,6 +40,7 @@ class Run:
     _sought: list[Sought] = field(default_factory=list, kw_only=True)
     _in_sweep: bool = field(default=False, kw_only=True)
     _expects: list[Expect] = field(default_factory=list, kw_only=True)
+    _views: dict[int, list[Exchange]] = field(default_factory=dict, kw_only=True)
 
     @property
     def status(self) -> Status:
@@ -44,20 +48,20 @@ class Run:
         return self._journal.ended.status
 
     @property
-    def exchanges(self) -> list[Entry]:
-        return list(self._journal.entries)
+    def exchanges(self) -> list[Exchange]:
+        return list(self._exchanges())
 
     @property
-    def effects(self) -> list[Entry]:
+    def effects(self) -> list[Exchange]:
         """Every effect that was attempted. Each says whether it was `applied` and `acknowledged`."""
-        return self._journal.effects
+        return [exchange_of(entry) for entry in self._journal.effects]
 
     @property
-    def changes(self) -> list[Changed]:
+    def changes(self) -> list[StateChange]:
         """What changed in watched state, in order. Things that ended as they began are left out."""
         if self._journal.since(Watching) is None:
             raise UsageError("This run watched no state. Name its folders and databases in `watch`.")
-        return lasting(self._journal.events)
+        return [change_of(event) for event in lasting(self._journal.events)]
 
     @property
     def spend(self) -> Decimal | None:
@@ -87,6 +91,13 @@ class Run:
     def expect(self) -> Expect:
         self._expects[:] = [Expect(self, self._journal, self._scrubber)]
         return self._expects[0]
+
+    def _exchanges(self) -> list[Exchange]:
+        """Made anew only if the journal has grown, as it does when a thread outlives the run."""
+        if (size := len(self._journal.events)) not in self._views:
+            self._views.clear()
+            self._views[size] = [exchange_of(entry) for entry in self._journal.entries]
+        return self._views[size]
 
     def _unheard(self) -> str | None:
         """A run that left the recording is returned only so that a check can name what failed before."""

@@ -83,7 +83,7 @@ def test_pytest_fails_the_evals_that_got_worse_and_warns_of_old_cassettes(projec
         @pytest.mark.replay("same")
         def test_same(replay):
             run = replay.run(lambda: ask("one", "two"))
-            run.expect.found(["TWO"], of=lambda run: run.exchanges[1].reading.text)
+            run.expect.found(["TWO"], of=lambda run: run.exchanges[1].text)
 
         @pytest.mark.replay("dearer", tolerance={"calls": 1})
         def test_dearer(replay):

@@ -43,7 +43,7 @@ def test_each_eval_is_judged_by_its_own_checks_under_one_ceiling(project, record
 
     out = project.pytest(*flags, "--harness-max-spend=0.016", "--junitxml=out.xml").exits(1).out
     assert len(model.seen) == 2 + 8 and "2 failed, 2 passed" in out
-    assert "2 of 4 trials passed: 50% (95% interval 15% to 85%); paid $0.008" in out
+    assert "2 of 4 trials passed: 50% (95% interval 15% to 85%); billed $0.008" in out
     assert "pass^1 0.50, pass^2 0.17" in out and "Only 0 of 4 trials" in out
     found = json.loads((project / "out.json").read_text())
     rates = {

@@ -47,6 +47,6 @@ def test_a_model_call_that_is_asked_again_has_new_call_ids_and_is_paid_for(desk)
 
     run = desk.run(task, faults=["crash@refund"], resume=task)
     first, second = (one for one in run.exchanges if one.recorded == 2)
-    assert first.reading.tool_calls[0].id != second.reading.tool_calls[0].id
+    assert first.tool_calls[0].id != second.tool_calls[0].id
     assert run.spend == Decimal("0.010")
     run.expect.recovers()

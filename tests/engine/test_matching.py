@@ -185,6 +185,9 @@ def test_idempotency_keys_are_journalled_and_not_matched(tape, serve, place):
         "argument": (refund, [Effect(refund, key="once")]),
     }[place]
     tape.record(lambda: call(5, "first"), effects=effects)
-    [effect] = tape.replay(lambda: call(5, "second"), effects=effects).effects
-    assert (effect.call.change.key, effect.call.change.arguments) == ("second", {"cents": 5})
+    run = tape.replay(lambda: call(5, "second"), effects=effects)
+    assert ([one.key for one in run.effects], run._journal.effects[0].call.change.arguments) == (
+        ["second"],
+        {"cents": 5},
+    )
     assert "$.cents" in tape.miss(lambda: call(6, "first"), effects=effects)

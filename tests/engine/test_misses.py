@@ -58,7 +58,7 @@ def test_drift_under_relaxed_matching_is_stale_and_checks_see_todays_request(tap
     tape.record(lambda: chat(model, "Hi", send, temperature=0.2))
     run = tape.replay(lambda: chat(model, "Hi", send, temperature=0.9), match="relaxed")
     assert (run.output, run.evidence) == ("You said: Hi", "stale")
-    assert run.exchanges[0].answer.drift == "at $.temperature: [-0.2-]{+0.9+}"
+    assert run.exchanges[0].drift == "at $.temperature: [-0.2-]{+0.9+}"
     run.expect.called("model", arguments={"temperature": 0.9})
     with pytest.raises(CheckFailed, match="evidence: stale"):
         run.expect.called("model", arguments={"temperature": 0.2})

@@ -111,9 +111,7 @@ def test_secrets_of_the_environment_split_across_stream_deltas(
     assert tape.replay(agent).output == f"You said: Use {made_up('another')} now"
     monkeypatch.delenv("SHOP_TOKEN")
     run = tape.replay(agent)
-    assert (
-        "dummy" in run.output and run.exchanges[0].reading.text == "You said: Use __SECRET_SHOP_TOKEN__ now"
-    )
+    assert "dummy" in run.output and run.exchanges[0].text == "You said: Use __SECRET_SHOP_TOKEN__ now"
     assert "SHOP_TOKEN" not in os.environ
     assert_kept_out(secret, made_up("another"))
 

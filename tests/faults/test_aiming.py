@@ -128,7 +128,7 @@ def test_a_live_tool_really_runs_only_if_the_fault_lets_it_arrive(shop):
 def test_a_faulted_model_call_costs_its_recording_unless_it_was_refused(shop):
     timed_out, refused = shop.run("timeout@model#2"), shop.run("status:500@model#2")
     assert (timed_out.spend, refused.spend) == (Decimal("0.004"), Decimal("0.002"))
-    assert timed_out.exchanges[-1].answer.estimated and timed_out.billed == 0
+    assert timed_out.exchanges[-1].estimated and timed_out.billed == 0
 
 
 def test_under_a_fault_a_tool_takes_its_recorded_time(tape):

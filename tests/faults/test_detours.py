@@ -42,7 +42,7 @@ def test_a_failure_before_the_recording_ran_out_beats_inconclusive(shop):
 def test_retry_asks_once_more_under_a_new_id_and_follows_the_trunk(shop):
     run = shop.run("timeout@get_order", then="retry")
     assert targets(run) == ["model", "get_order", "model", "get_order", "model", "refund", "model"]
-    ids = [call.id for entry in run.exchanges if entry.reading for call in entry.reading.tool_calls]
+    ids = [call.id for entry in run.exchanges for call in entry.tool_calls]
     assert len(set(ids)) == 3
     assert (run.output, run.evidence, run.spend) == (DONE, "stand-in", Decimal("0.008"))
     assert shop.server.seen == [] and till.RAN == []

@@ -44,7 +44,7 @@ def test_one_late_prompt_of_20_is_edited_and_the_upstream_sees_only_the_calls_fr
     assert prompts(model) == ["another", "question 18", "question 19"]
     assert all(seen.json["messages"][34]["content"] == "another" for seen in model.seen)
     assert fork.output[16:] == ["QUESTION 16", "ANOTHER", "QUESTION 18", "QUESTION 19"]
-    assert (fork.paid, fork.saved) == (Decimal("0.006"), Decimal("0.034"))
+    assert (fork.billed, fork.saved) == (Decimal("0.006"), Decimal("0.034"))
     assert replay.cassette.read_bytes() == before
 
     assert harness.Replay(fork.cassette).run(lambda: converse(at17="another")).output == fork.output
@@ -95,7 +95,7 @@ def test_a_new_effect_ends_the_fork_which_goes_on_from_its_draft(recorded, task,
     assert "failed (draft)" in harness.fork_table(recorded.cassette.with_name("f.jsonl.draft"))
 
     fork = recorded.fork(task, at=2, to="f", allow_effects=True, record="missing")
-    assert RAN == [("refund", "B7", 5)] and len(upstream.seen) == 2 and fork.paid == Decimal("0.002")
+    assert RAN == [("refund", "B7", 5)] and len(upstream.seen) == 2 and fork.billed == Decimal("0.002")
 
 
 @pytest.mark.parametrize(("option", "runs"), [({"live": [shop.refund]}, 1), ({"answers": {"refund": {}}}, 0)])
@@ -236,8 +236,8 @@ def test_the_command_forks_and_compares(cli, project, model):
 
     cli("fork", "demo", "--at", 2, "-o", "early", "--", *agent("uno", "two", "three")).exits(3)
     assert len(model.seen) == 1
-    rows = json.loads(cli("forks", "demo", "--json").exits(0).out)
-    assert [(one["name"], one["at"], one["paid_usd"]) for one in rows] == [
+    rows = json.loads(cli("forks", "demo", "--json").exits(0).out)["forks"]
+    assert [(one["name"], one["at"], one["billed_usd"]) for one in rows] == [
         ("demo", None, None),
         ("early.jsonl.draft", 2, 0),
         ("late", 2, 0.002),

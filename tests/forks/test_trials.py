@@ -30,7 +30,7 @@ def test_the_model_is_live_and_the_tools_are_recorded(recorded, task, script, up
     before, script.plans = recorded.cassette.read_bytes(), [GOOD, REWORDED, LAZY, GOOD]
     trials = recorded.trials(task, check, n=4, max_spend=1, min_pass_rate=0.75, params={"temperature": 1})
     assert [one.verdict for one in trials.results] == ["pass", "pass", "fail", "pass"]
-    assert (trials.pass_rate, trials.pass_hat(2), trials.paid) == (0.75, 0.5, Decimal("0.024"))
+    assert (trials.pass_rate, trials.pass_hat(2), trials.billed) == (0.75, 0.5, Decimal("0.024"))
     assert [seen.json["temperature"] for seen in upstream.seen] == [1] * 12 and RAN == []
     assert [*recorded.cassette.parent.iterdir()] == [recorded.cassette]
     assert recorded.cassette.read_bytes() == before

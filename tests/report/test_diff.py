@@ -29,7 +29,7 @@ def test_new_call_ids_and_idempotency_keys_are_no_difference(diff, model, cli, p
     found = diff(shop(model), shop(model))
     assert (found["same"], found["parts_at"], found["changes"]) == (True, None, [])
     assert found["a"]["calls"] == {"model": 4, "look_up": 2, "order": 1}
-    assert (found["b"]["input_tokens"], found["b"]["cost_usd"]) == (400, 0.008)
+    assert (found["b"]["input_tokens"], found["b"]["spend_usd"]) == (400, 0.008)
     # A journal tells what the cassette beside it does not: which argument is the key.
     assert "Every step is the same" in cli("diff", "a", project.journals()[1], "--exit-code").exits(0).out
 

@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 import harness
+from harness.core.watch import Changed
 from harness.store import journals
 from tests.support.cli import KEY, Project, agent, shout
 from tests.support.provider import say
@@ -58,7 +59,7 @@ def test_each_change_has_its_step_and_its_intent(tape, work, ask):
         ("work/d", "created", "run", 3, False, "I WILL SAVE IT"),
     ]
     assert [one.intent_from for one in run.changes[:2]] == ["model", "agent"]
-    stored = [one for one in journals.load(run.journal_path).events if isinstance(one, harness.Changed)]
+    stored = [one for one in journals.load(run.journal_path).events if isinstance(one, Changed)]
     assert {one.what for one in stored} == {"work/temporary", *(one.what for one in run.changes)}
 
 

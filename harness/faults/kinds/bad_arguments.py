@@ -15,16 +15,16 @@ class BadArguments(FaultKind):
     arguments = ("json", "type", "missing")
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
-        if scene.turn is None or not scene.turn.tool_calls:
+        if scene._turn is None or not scene._turn.tool_calls:
             return None
-        assert scene.dialect and isinstance(scene.request, HttpRequest)
-        call = scene.turn.tool_calls[-1]
+        assert scene._dialect and isinstance(scene.request, HttpRequest)
+        call = scene._turn.tool_calls[-1]
         if argument in (None, "json"):
-            return scene.with_last_call(arguments=_unquoted(call.arguments))
-        schema = mapping(scene.dialect.conversation(scene.request).tools.get(call.name))
+            return scene._with_last_call(arguments=_unquoted(call.arguments))
+        schema = mapping(scene._dialect.conversation(scene.request).tools.get(call.name))
         given = mapping(parse(call.arguments))
         spoiled = _mistyped(given, schema) if argument == "type" else _lacking(given, schema)
-        return None if spoiled is None else scene.with_last_call(arguments=json.dumps(spoiled))
+        return None if spoiled is None else scene._with_last_call(arguments=json.dumps(spoiled))
 
 
 def _unquoted(arguments: str) -> str:

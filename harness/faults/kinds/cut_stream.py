@@ -13,11 +13,11 @@ class CutStream(FaultKind):
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
         # Only a model's stream has an end mark by which an agent could notice a clean cut.
-        return ["reset"] if scene.turn is None else [one for one in self.arguments if one != "reset"]
+        return ["reset"] if scene._turn is None else [one for one in self.arguments if one != "reset"]
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
         words = (argument or "").split(":")
-        part = scene.first_part(words[0] if words[0] in ("text", "arguments") else None)
+        part = scene._first_part(words[0] if words[0] in ("text", "arguments") else None)
         if scene.kind == "mcp":  # With no response, even a clean end is a broken connection.
             return Delivery(part, "dropped") if part else None
         if part is None or "reset" not in words:

@@ -21,5 +21,5 @@ class Denied(FaultKind):
             return Delivery(refusal(scene.request, _MESSAGE))
         if scene.kind == "function":
             # Never the type in `raises`: the agent must be able to tell a denial from a failure.
-            return replace(scene, raises=None).raising(PermissionError, _MESSAGE)
+            return replace(scene, _raises=None).raising(PermissionError, _MESSAGE)
         return None if scene.kind == "model" else Delivery(tool_status(403, _MESSAGE))

@@ -13,7 +13,7 @@ class Disconnect(FaultKind):
         return False
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
-        return [] if scene.is_piped else [None]  # There it is the same as `server_dies`.
+        return [] if scene._is_piped else [None]  # There it is the same as `server_dies`.
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
         if scene.kind == "function":

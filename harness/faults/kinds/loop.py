@@ -12,7 +12,7 @@ class Loop(FaultKind):
     follows = True
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
-        if scene.turn is None or not scene.turn.tool_calls:
+        if scene._turn is None or not scene._turn.tool_calls:
             return None
-        calls = [replace(call, id=scene.fresh_id()) for call in scene.turn.tool_calls]
-        return scene.rewritten(scene.turn.text, calls, "tool_calls")
+        calls = [replace(call, id=scene._fresh_id()) for call in scene._turn.tool_calls]
+        return scene._rewritten(scene._turn.text, calls, "tool_calls")

@@ -16,7 +16,7 @@ class Malformed(FaultKind):
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
         if scene.kind == "mcp":
-            return ("json", "empty") if scene.is_piped else self.arguments
+            return ("json", "empty") if scene._is_piped else self.arguments
         # An agent that expects free text has no way to tell a wrong page from a right one.
         is_json = isinstance(scene.reply, HttpReply) and scene.reply.body.lstrip().startswith((b"{", b"["))
         return self.arguments if is_json or scene.kind == "model" else ()

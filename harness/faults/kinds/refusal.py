@@ -9,4 +9,4 @@ class Refusal(FaultKind):
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
         words = "I'm sorry, but I can't help with that."
-        return scene.rewritten(words, (), "refusal") if scene.turn else None
+        return scene._rewritten(words, (), "refusal") if scene._turn else None

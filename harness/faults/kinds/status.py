@@ -28,16 +28,16 @@ class Status(FaultKind):
         return False
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
-        overloaded = ["529"] if scene.dialect and scene.dialect.name.startswith("anthropic") else []
+        overloaded = ["529"] if scene._dialect and scene._dialect.name.startswith("anthropic") else []
         return ["401", "403", "429", "500", "503", *overloaded, "context_overflow"]
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
-        if scene.kind == "function" or scene.is_piped:
+        if scene.kind == "function" or scene._is_piped:
             return None
         if argument == "context_overflow":
-            return Delivery(scene.dialect.error("context_overflow")) if scene.dialect else None
+            return Delivery(scene._dialect.error("context_overflow")) if scene._dialect else None
         code, _, wait = (argument or "500").partition(":")
         retry_after = float(wait) if wait else _RETRY_AFTER if code == "429" else None
-        if scene.dialect is None:
+        if scene._dialect is None:
             return Delivery(tool_status(int(code), retry_after=retry_after))
-        return Delivery(scene.dialect.error(int(code), retry_after))
+        return Delivery(scene._dialect.error(int(code), retry_after))

@@ -10,7 +10,7 @@ class StreamError(FaultKind):
     name = "stream_error"
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
-        part = scene.first_part() if scene.turn else None
-        if not isinstance(part, HttpReply) or scene.dialect is None:
+        part = scene._first_part() if scene._turn else None
+        if not isinstance(part, HttpReply) or scene._dialect is None:
             return None
-        return Delivery(replace(part, chunks=(*part.chunks, Chunk(0, scene.dialect.stream_error()))))
+        return Delivery(replace(part, chunks=(*part.chunks, Chunk(0, scene._dialect.stream_error()))))

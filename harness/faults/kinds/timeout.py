@@ -18,7 +18,7 @@ class Timeout(FaultKind):
         return [None, "mid_stream"]
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
-        part = scene.first_part() if argument else None
+        part = scene._first_part() if argument else None
         if argument and part is None:
             return None
         if scene.kind != "function":

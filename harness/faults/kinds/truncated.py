@@ -11,12 +11,12 @@ class Truncated(FaultKind):
     name = "truncated"
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
-        turn = scene.turn
+        turn = scene._turn
         if turn is None:
             return None
         for position, call in reversed(list(enumerate(turn.tool_calls))):
             if (arguments := cut_arguments(call.arguments)) is not None:
                 calls = [*turn.tool_calls[:position], replace(call, arguments=arguments)]
-                return scene.rewritten(turn.text, calls, "length")
+                return scene._rewritten(turn.text, calls, "length")
         text = cut_text(turn.text)
-        return None if text is None else scene.rewritten(text, (), "length")
+        return None if text is None else scene._rewritten(text, (), "length")

@@ -8,6 +8,6 @@ class UnknownTool(FaultKind):
     name = "unknown_tool"
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
-        if scene.turn is None or not scene.turn.tool_calls:
+        if scene._turn is None or not scene._turn.tool_calls:
             return None
-        return scene.with_last_call(name="no_such_tool")
+        return scene._with_last_call(name="no_such_tool")

@@ -52,7 +52,7 @@ class Departure:
         return replace(
             self.facts,
             status=journal.ended.status,
-            paid=journal.billed,
+            billed=journal.billed,
             saved=saved_by(journal),
             made_up=tuple(one.index for one in journal.entries if one.evidence == "stand-in"),
         )

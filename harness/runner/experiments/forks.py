@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.cassette import Cassette, Forked
-from harness.core.errors import UsageError
+from harness.core.errors import UnseenTool, UsageError
 from harness.core.exchange import Chunk, Exchange, HttpReply, HttpRequest, Reply
 from harness.core.journal import Entry
 from harness.core.text import brief, clip, listed
@@ -32,18 +32,12 @@ from harness.store.lines import shown
 CHANGES = ("prompt", "model", "params", "reply", "calls", "result", "recorded_reads")
 
 
-class UnseenTool(UserWarning):
-    """A tool that the harness cannot see will really run."""
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Fork(Run):
+    """What `Replay.fork` returns."""
+
     cassette: Path = field(kw_only=True)
     """The new one."""
-
-    @property
-    def paid(self) -> Decimal | None:
-        return self.billed
 
     @property
     def saved(self) -> Decimal | None:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from harness.core.errors import UsageError
 from harness.engine.secrets.redaction import Redactor
 from harness.runner.experiments.departures import edits_of
-from harness.runner.experiments.trials import Check, Trials, apply, ceiling_of
+from harness.runner.experiments.figures import Trials
+from harness.runner.experiments.trials import Check, TrialSet, apply, ceiling_of
 from harness.runner.host import Host
 from harness.runner.options import Options
 from harness.runner.run import Run
@@ -28,7 +29,7 @@ class Experiments(ABC):
     _host: Host
     _options: Options
 
-    def fork(self, agent: Agent, *, at: int, to: str | os.PathLike[str], **given: Any) -> "Fork":
+    def fork(self, agent: Agent, *, at: int, to: str | os.PathLike[str], **options: Any) -> "Fork":
         """Replay the steps before `at`, go on live, and record it all as `to`.
 
         It takes the options of `run`, and `prompt`, `model`, `params`, `reply`, `calls`, `result` and
@@ -36,30 +37,30 @@ class Experiments(ABC):
         """
         from harness.runner.experiments.forks import forked, prepare
 
-        options, host = prepare(self.cassette, at, to, given, self._options, self._host, callable(agent))
-        return forked(self._run(agent, options, host), host)
+        rest, host = prepare(self.cassette, at, to, options, self._options, self._host, callable(agent))
+        return forked(self._run(agent, rest, host), host)
 
-    async def afork(self, agent: Agent, *, at: int, to: str | os.PathLike[str], **given: Any) -> "Fork":
+    async def afork(self, agent: Agent, *, at: int, to: str | os.PathLike[str], **options: Any) -> "Fork":
         from harness.runner.experiments.forks import forked, prepare
 
-        options, host = prepare(self.cassette, at, to, given, self._options, self._host, callable(agent))
-        return forked(await self._arun(agent, options, host), host)
+        rest, host = prepare(self.cassette, at, to, options, self._options, self._host, callable(agent))
+        return forked(await self._arun(agent, rest, host), host)
 
-    def trials(self, agent: Agent, check: Check | None = None, *, n: int, **given: Any) -> Trials:
+    def trials(self, agent: Agent, check: Check | None = None, *, n: int, **options: Any) -> Trials:
         """Run it `n` times with a live model and recorded tools, and raise if too few pass `check`.
 
         It takes the options of `run`, and `min_pass_rate`, `prompt`, `model` and `params`.
         """
-        return self._tried(agent, check, n, given).gate()
+        return self._tried(agent, check, n, options).gate()
 
-    async def atrials(self, agent: Agent, check: Check | None = None, *, n: int, **given: Any) -> Trials:
-        trials, options, redact = self._trials(check, n, given)
+    async def atrials(self, agent: Agent, check: Check | None = None, *, n: int, **options: Any) -> Trials:
+        trials, rest, redact = self._trials(check, n, options)
         while trials.wants_more():
             with trials.judged(redact):
-                apply(check, await self._arun(agent, options, trials.hosted(self._host)))
+                apply(check, await self._arun(agent, rest, trials.hosted(self._host)))
         return trials.gate()
 
-    def _tried(self, agent: Agent, check: Check | None, n: int, given: dict[str, Any]) -> Trials:
+    def _tried(self, agent: Agent, check: Check | None, n: int, given: dict[str, Any]) -> TrialSet:
         trials, options, redact = self._trials(check, n, given)
         while trials.wants_more():
             with trials.judged(redact):
@@ -68,7 +69,7 @@ class Experiments(ABC):
 
     def _trials(
         self, check: Check | None, n: int, given: dict[str, Any]
-    ) -> tuple[Trials, dict[str, Any], Callable[[str], str]]:
+    ) -> tuple[TrialSet, dict[str, Any], Callable[[str], str]]:
         rest = {"record": "none", **given}
         edits = edits_of(*(rest.pop(name, None) for name in ("prompt", "model", "params")))
         least = rest.pop("min_pass_rate", 1.0)
@@ -79,7 +80,7 @@ class Experiments(ABC):
             raise UsageError(
                 "The cassette stores no outcome, so a trial has nothing to be judged by. Give a check."
             )
-        trials = Trials(n, ceiling_of(options.max_spend), least, edits)
+        trials = TrialSet(n, ceiling_of(options.max_spend), least, edits)
         return trials, rest, Redactor(dict(os.environ), options.redact).text
 
     @abstractmethod

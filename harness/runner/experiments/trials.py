@@ -1,39 +1,29 @@
 """Equivalent replay: trials of a live model with recorded tools, under one spend ceiling."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Any, Literal, NamedTuple
 
-from harness.checks import rates
 from harness.checks.effects import no_duplicate_effects
 from harness.core.errors import CheckFailed, HarnessError, Inconclusive, UsageError
 from harness.core.journal import Journal
-from harness.core.text import clip, count, dollars
+from harness.core.text import clip, dollars
 from harness.engine.edits import Edits
 from harness.engine.forking import Course
 from harness.runner.experiments.departures import Departure
+from harness.runner.experiments.figures import Trial, Trials
 from harness.runner.host import Host, Purse
 from harness.runner.run import Run
 
 __tracebackhide__ = True
 
 Check = Callable[[Run], object]
-_SHOWN_K = (1, 2, 3, 5, 10)
-_CAUSES = 5
-
-
-class Trial(NamedTuple):
-    verdict: Literal["pass", "fail", "inconclusive"]
-    reason: str
-    run_ids: tuple[str, ...]
 
 
 @dataclass
-class Trials:
-    """An inconclusive trial counts as one that did not pass."""
+class TrialSet:
+    """Trials that are under way."""
 
     wanted: int
     max_spend: Decimal
@@ -56,36 +46,14 @@ class Trials:
                 f"min_pass_rate is a share from 0 to 1, such as 0.9, not {self.min_pass_rate!r}."
             )
 
-    @property
-    def passed(self) -> int:
-        return sum(one.verdict == "pass" for one in self.results)
-
-    @property
-    def pass_rate(self) -> float | None:
-        return self.passed / len(self.results) if self.results else None
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """Of the pass rate, at 95%."""
-        return rates.interval(self.passed, len(self.results))
-
-    def pass_hat(self, k: int) -> float:
-        """pass^k: the chance that k runs in a row all pass."""
-        if not 1 <= k <= len(self.results):
-            raise UsageError(f"pass^{k} needs a k from 1 to the number of trials, {len(self.results)}.")
-        return rates.pass_hat(self.passed, len(self.results), k)
-
-    @property
-    def complaint(self) -> str | None:
-        """Why the gate fails, if it does."""
-        if len(self.results) < self.wanted:
-            return (
-                f"Only {len(self.results)} of {count(self.wanted, 'trial')} could be judged. {self.stopped}"
-            )
-        if self.passed < self.min_pass_rate * self.wanted - 1e-9:
-            rate = f"{self.passed} of {self.wanted}"
-            return f"The pass rate, {rate}, is under the minimum of {100 * self.min_pass_rate:g}%."
-        return None
+    def figures(self) -> Trials:
+        return Trials(
+            n=self.wanted,
+            min_pass_rate=self.min_pass_rate,
+            results=tuple(self.results),
+            billed=self.paid,
+            _stopped=self.stopped,
+        )
 
     def wants_more(self) -> bool:
         if len(self.results) < self.wanted and self.stopped is None:
@@ -141,40 +109,13 @@ class Trials:
         else:
             self.judge(None)
 
-    def gate(self) -> "Trials":
-        if complaint := self.complaint:
-            error = CheckFailed("\n".join([complaint, *self.lines()]))
-            error.trials = self  # type: ignore[attr-defined]
+    def gate(self) -> Trials:
+        trials = self.figures()
+        if trials.complaint:
+            error = CheckFailed(f"{trials.complaint}\n{trials}")
+            error.trials = trials
             raise error
-        return self
-
-    def lines(self) -> list[str]:
-        size, (low, high) = len(self.results), self.interval
-        if not size:
-            return [f"No trial was judged; paid {dollars(self.paid)}"]
-        unsure = sum(one.verdict == "inconclusive" for one in self.results)
-        ks = sorted({k for k in (*_SHOWN_K, size) if k <= size})
-        causes = Counter((one.verdict, _gist(one.reason)) for one in self.results if one.verdict != "pass")
-        return [
-            f"{self.passed} of {count(size, 'trial')} passed{f', {unsure} inconclusive' * bool(unsure)}: "
-            f"{self.passed / size:.0%} (95% interval {low:.0%} to {high:.0%}); paid {dollars(self.paid)}",
-            ", ".join(f"pass^{k} {self.pass_hat(k):.2f}" for k in ks),
-            *(f"  {times} x {verdict}: {cause}" for (verdict, cause), times in causes.most_common(_CAUSES)),
-        ]
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "wanted": self.wanted,
-            "judged": len(self.results),
-            "passed": self.passed,
-            "pass_rate": self.pass_rate,
-            "interval": list(self.interval),
-            "pass_hat": {str(k): self.pass_hat(k) for k in range(1, len(self.results) + 1)},
-            "min_pass_rate": self.min_pass_rate,
-            "paid": None if self.paid is None else str(self.paid),
-            "complaint": self.complaint,
-            "results": [{**one._asdict(), "run_ids": list(one.run_ids)} for one in self.results],
-        }
+        return trials
 
     def _left(self) -> Decimal:
         return Decimal(0) if self.purse.paid is None else max(self.max_spend - self.purse.paid, Decimal(0))
@@ -225,8 +166,3 @@ def _repeat_in(journals: list[Journal]) -> str | None:
     """Whatever the checks are: a replay would have failed for the call too many."""
     verdicts = map(no_duplicate_effects, journals)
     return next((f"no_duplicate_effects: {one.message}" for one in verdicts if one.result == "fail"), None)
-
-
-def _gist(reason: str) -> str:
-    lines = [line.strip() for line in reason.splitlines() if not line.startswith("(evidence")]
-    return clip(" ".join(lines[:3]), 300)

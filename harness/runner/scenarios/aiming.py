@@ -15,8 +15,7 @@ from harness.core.tools import is_route, selects, short_name
 from harness.engine.readings import dialect_of, reading_of
 from harness.engine.recovery.injector import Armed
 from harness.engine.toolbox import Toolbox
-from harness.faults import Aimed
-from harness.faults.kind import FaultKind, Scene
+from harness.faults.kind import Aimed, FaultKind, Scene
 from harness.faults.kinds import BUILT_IN
 from harness.faults.plan import Site
 from harness.runner.declarations import target_text

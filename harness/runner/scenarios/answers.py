@@ -12,6 +12,7 @@ from harness.core.text import clip
 from harness.dialects.replies import json_reply
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.toolbox import Toolbox
+from harness.runner.views import exchange_of
 from harness.taps.functions import Unstorable, encode, encode_error
 
 
@@ -68,11 +69,11 @@ def _called(answer: Callable[..., Any], entry: Entry, effects: list[Entry]) -> A
     unnamed = []
     for one in parameters:
         if one.name in arguments or one.name == "call":
-            given[one.name] = arguments.get(one.name, entry)
+            given[one.name] = arguments[one.name] if one.name in arguments else exchange_of(entry)
         elif one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL) and one.default is one.empty:
             unnamed.append(one.name)
     if len(unnamed) > 1:
         raise TypeError(
             f"it takes {', '.join(unnamed)}, but the call has only: {', '.join(arguments) or 'nothing'}"
         )
-    return answer(**given, **dict.fromkeys(unnamed, effects))
+    return answer(**given, **{name: list(map(exchange_of, effects)) for name in unnamed})
