@@ -34,6 +34,8 @@ def install(patches: Patches) -> None:
     patches.when_imported(
         "multiprocessing.popen_forkserver", lambda module: _patch_forkserver(patches, module.Popen)
     )
+    for name in ("subprocess_exec", "subprocess_shell"):
+        patches.when_imported("uvloop", functools.partial(_patch_uvloop, patches, name))
     # The patches make their real calls outside the run, so these fire only for what slipped past.
     audit({event: functools.partial(_on_slip, event) for event in ("os.system", "os.posix_spawn", "os.exec")})
 
@@ -100,6 +102,20 @@ def _patch_popen(patches: Patches, popen_class: Any) -> None:
         scope.owner.children.append(process)
 
     patches.set(popen_class, "__init__", init)
+
+
+def _patch_uvloop(patches: Patches, name: str, module: Any) -> None:
+    """It starts processes in C, with no `Popen` and no audit event."""
+    real_start = getattr(module.Loop, name)
+
+    @functools.wraps(real_start)
+    async def start(loop: Any, *args: Any, **kwargs: Any) -> Any:
+        scope = current()
+        if scope.owner is not None:
+            kwargs["env"] = _environment(scope.owner, scope, kwargs.get("env"))
+        return await real_start(loop, *args, **kwargs)
+
+    patches.set(module.Loop, name, start)
 
 
 def _patch_system(patches: Patches) -> None:

@@ -25,11 +25,18 @@ open(sys.argv[2], "wb").write(u.build_opener(u.ProxyHandler({})).open(sys.argv[1
 """
 
 
-def with_asyncio(argv):
+def with_asyncio(argv, run=asyncio.run):
     async def main():
         await (await asyncio.create_subprocess_exec(*argv)).wait()
 
-    asyncio.run(main())
+    run(main())
+
+
+def with_uvloops_shell(argv):
+    async def main():
+        await (await asyncio.create_subprocess_shell(shlex.join(argv), env={})).wait()
+
+    pytest.importorskip("uvloop").run(main())
 
 
 def with_multiprocessing(argv, method="spawn"):
@@ -46,6 +53,8 @@ STARTERS = {
     "positional env": lambda argv: subprocess.Popen(argv, -1, *[None] * 5, True, False, None, {}).wait(),
     "shell": lambda argv: subprocess.run(shlex.join(argv), shell=True),
     "asyncio": with_asyncio,
+    "uvloop": lambda argv: with_asyncio(argv, pytest.importorskip("uvloop").run),
+    "uvloop's shell": with_uvloops_shell,
     "system": lambda argv: os.system(shlex.join(argv)),
     "posix_spawn": lambda argv: os.waitpid(os.posix_spawn(argv[0], argv, {}), 0),
     "multiprocessing": with_multiprocessing,
