@@ -3,18 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from harness.core.effects import standing
 from harness.core.events import Change
-from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Reply, WireRequest
+from harness.core.exchange import Exchange, FunctionRequest, Reply, WireRequest
 from harness.core.journal import Entry, Journal, took_effect
-from harness.core.mcp import McpRequest, is_upkeep, made_up
-from harness.dialects.replies import json_reply
+from harness.core.mcp import is_upkeep
 from harness.engine.ceilings import Ceilings
 from harness.engine.edits import Editor, Edits
 from harness.engine.matching.matcher import Matcher, Sent
 from harness.engine.matching.misses import describe_call, explain_left_over, explain_miss
 from harness.engine.recovery.freshness import Freshness
-from harness.engine.recovery.source import Answerer
+from harness.engine.recovery.unrecorded import Answerer, handed_over, users_answer, would_change
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import Answer, Found, Live, Miss, Off, Recording, found, take
 from harness.engine.toolbox import Toolbox
@@ -97,9 +95,7 @@ class Forking(Recording):
             return found(self._matcher, matched) if matched else self._miss(index, sent)
         if sent.kind == "model":
             return drafted
-        change = self._toolbox.change(sent.kind, sent.request)
-        # Inside a declared read, a POST is part of the reading. A declared effect is not.
-        if change and (entry.call.change or change.declared):
+        if change := would_change(entry, self._toolbox):
             return self._effect(entry, sent, change, drafted)
         return self._read(entry, sent, drafted)
 
@@ -136,7 +132,7 @@ class Forking(Recording):
             exchange := self._matched or self._matcher.take_again(sent, self._freshness.allows)
         ):
             return found(self._matcher, exchange)
-        if answer := self._answered(entry, sent):
+        if answer := users_answer(entry, self._answers, self._journal):
             return answer
         if self._course.new_reads:
             return drafted
@@ -154,7 +150,7 @@ class Forking(Recording):
             return found(self._matcher, twin)
         if isinstance(drafted, Found):
             return drafted
-        if answer := self._answered(entry, sent):
+        if answer := users_answer(entry, self._answers, self._journal):
             return answer
         if done:
             return self._off(
@@ -165,9 +161,7 @@ class Forking(Recording):
         if self._allow_effects:
             return Live()
         if change.role == "escalation":
-            reply = FunctionReply() if sent.kind == "function" else json_reply(200, {})
-            reply = made_up(sent.request, "") if isinstance(sent.request, McpRequest) else reply
-            return Found(Exchange(-1, sent.kind, sent.request, reply), "stand-in")
+            return handed_over(entry)
         return self._off(
             entry,
             "a new effect, which was not run. Answer it with `answers`, list it under `reads` if it changes "
@@ -185,10 +179,6 @@ class Forking(Recording):
                 if old and is_there and (old.tool, old.identity) == (change.tool, change.identity):
                     done.append((one, old))
         return done
-
-    def _answered(self, entry: Entry, sent: Sent) -> Found | None:
-        reply = self._answers(entry, standing(self._journal.effects))
-        return None if reply is None else Found(Exchange(-1, sent.kind, sent.request, reply), "stand-in")
 
     def _off(self, entry: Entry, why: str) -> Off:
         return Off(

@@ -3,12 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Mapping
 
-from harness.core.effects import standing
+from harness.core.effects import change_of, standing
 from harness.core.exchange import Exchange
 from harness.core.journal import Journal, took_effect
 from harness.core.mcp import asks_for_input, is_protocol
 from harness.engine.matching.matcher import Matcher
 from harness.engine.readings import reading_of
+from harness.engine.recovery.neighbours import overlap
 from harness.engine.toolbox import Toolbox
 
 FOREIGN = -1
@@ -43,7 +44,7 @@ class Freshness:
     def applied(self) -> set[int]:
         """By their place in the trunk. An undo that the trunk makes too is one more of its effects."""
         effects = self._journal.effects
-        undos = {one.recorded for one in effects if one.applied and one.call.change.role != "effect"}  # type: ignore[union-attr]
+        undos = {one.recorded for one in effects if one.applied and change_of(one).role != "effect"}
         own = {index for index in undos if index is not None and index in self._effects}
         stands = standing(one for one in effects if one.recorded not in own)
         return own | {one.recorded if one.recorded in self._effects else FOREIGN for one in stands}
@@ -54,16 +55,15 @@ class Freshness:
 
     def _is_aside(self, effect: Exchange, read: Exchange) -> bool:
         """Whether the two race, so that the agent cannot rely on the read's seeing the effect or not."""
-        first, second = sorted((effect, read), key=lambda one: one.index)
-        if second.index <= first.index + first.overlaps:
+        if overlap(effect, read):
             return True
         tries = [one for one in self._journal.effects if one.recorded == effect.index]
         if any(one.attempt < len(self._journal.attempts) for one in tries):
             return False
         # Quick calls that a model asked for together may have missed each other by luck.
-        is_a_race = read.index not in self._matcher.served and self._share_a_turn(first, second)
+        is_a_race = read.index not in self._matcher.served and self._share_a_turn(effect, read)
         if any(one.disrupted for one in tries):
-            return is_a_race and first is read  # Or it might tell of an effect that never applied.
+            return is_a_race and read.index < effect.index  # Or it might tell of one that never applied.
         return is_a_race or any(one.delivery is None for one in tries)
 
     def _share_a_turn(self, first: Exchange, second: Exchange) -> bool:

@@ -1,10 +1,15 @@
-"""Which of a clean run's effects may be under way at the same time as another tool call."""
+"""Which of a clean run's calls may be under way at the same time."""
 
 from collections.abc import Sequence
 
 from harness.core.exchange import Exchange
 from harness.engine.readings import calls_in
 from harness.engine.toolbox import Toolbox
+
+
+def overlap(one: Exchange, other: Exchange) -> bool:
+    first, second = (one, other) if one.index < other.index else (other, one)
+    return second.index <= first.index + first.overlaps
 
 
 def effects_beside(call: Exchange, trunk: Sequence[Exchange], toolbox: Toolbox) -> set[int]:
@@ -15,14 +20,9 @@ def effects_beside(call: Exchange, trunk: Sequence[Exchange], toolbox: Toolbox) 
     before = next((one for one in reversed(turns) if one.index < call.index), None)
     after = next((one.index for one in turns if one.index > call.index), len(trunk))
     together = range(before.index, after) if before and len(calls_in(before)) > 1 else range(0)
-
-    def overlaps(other: Exchange) -> bool:
-        first, second = sorted((call, other), key=lambda one: one.index)
-        return second.index <= first.index + first.overlaps
-
     return {
         one.index
         for one in trunk
-        if one.index != call.index and one.parent is None and (one.index in together or overlaps(one))
+        if one.index != call.index and one.parent is None and (one.index in together or overlap(call, one))
         if toolbox.change(one.kind, one.request)
     }

@@ -1,27 +1,22 @@
 """The source of a run with faults: strict until one fires, and then whatever can honestly answer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
 
 from harness.core.cassette import Branch
-from harness.core.effects import standing
-from harness.core.exchange import Exchange, FunctionReply, HttpReply, Reply
+from harness.core.exchange import Exchange, HttpReply
 from harness.core.journal import Entry, Journal
-from harness.core.mcp import McpRequest, made_up
-from harness.dialects.replies import json_reply
 from harness.engine.matching.matcher import Matcher, Sent
 from harness.engine.matching.misses import describe_call, drift
 from harness.engine.readings import dialect_of, reading_of
 from harness.engine.recovery.call_ids import with_todays_ids
 from harness.engine.recovery.freshness import Freshness
 from harness.engine.recovery.stand_ins import StandIn, Then
+from harness.engine.recovery.unrecorded import Answerer, handed_over, users_answer, would_change
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import Answer, Found, Live, Off, Replaying, found, take
 from harness.engine.toolbox import Toolbox
-
-Answerer = Callable[[Entry, Sequence[Entry]], Reply | None]
-"""The `answers` option: from a call and the effects that stand, to its reply."""
 
 
 @dataclass(frozen=True)
@@ -129,13 +124,11 @@ class Recovering:
         return next(filter(None, (self._matcher.take(sent, one, anew=anew) for one, anew in ways)), None)
 
     def _detour(self, entry: Entry, sent: Sent) -> Answer:
-        detours, change = self._detours, entry.call.change
-        reply = detours.answers(entry, standing(self._journal.effects)) if detours.answers else None
-        if reply is None and change and change.role == "escalation":
-            reply = FunctionReply() if sent.kind == "function" else json_reply(200, {})
-            reply = made_up(sent.request, "") if isinstance(sent.request, McpRequest) else reply
-        if reply is not None:
-            return Found(Exchange(-1, sent.kind, sent.request, reply), "stand-in")
+        detours, change = self._detours, would_change(entry, self._toolbox)
+        if answer := users_answer(entry, detours.answers, self._journal):
+            return answer
+        if change and change.role == "escalation":
+            return handed_over(entry)
         if self._stand_in and (answer := self._stand_in.answer(entry.index, sent)):
             return answer
         if detours.records is None:

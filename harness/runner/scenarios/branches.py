@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from harness.core.cassette import Branch, Cassette
 from harness.core.errors import FileError
+from harness.core.events import Answered, OffRecording
 from harness.core.exchange import Exchange, HttpReply
 from harness.core.fault import Fault, scenario_id
 from harness.core.journal import Entry, Journal, total
@@ -36,8 +37,10 @@ def save_branch(session: "Session") -> None:
     assert isinstance(parts.source, Recovering) and matcher is not None and plan.cassette is not None
     applied = parts.source.in_branch
     entries: dict[int, Entry] = {}
+    cut_off = _cut_off(journal)
     for entry in journal.entries:
-        if (entry.index in applied or entry.parent in entries) and _is_evidence(entry):
+        belongs = entry.index in applied or entry.parent in entries
+        if belongs and _is_evidence(entry) and entry.index not in cut_off:
             entries[entry.index] = entry
     if not any(entry.evidence == "live" for entry in entries.values()):
         return
@@ -76,6 +79,12 @@ def unanswered(journal: Journal) -> str | None:
             cause = f"HTTP {reply.status}" if isinstance(reply, HttpReply) else entry.answer.detail
             return f"the model did not answer step {entry.index} ({cause or entry.ending})"
     return None
+
+
+def _cut_off(journal: Journal) -> set[int]:
+    """The calls that were under way when the harness ended the run, and so were never seen to their end."""
+    later = journal.since(OffRecording) or ()
+    return {one.index for one in later if isinstance(one, Answered) and one.ending != "complete"}
 
 
 def _is_evidence(entry: Entry) -> bool:
