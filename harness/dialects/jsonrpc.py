@@ -3,10 +3,12 @@
 import json
 from typing import NamedTuple, TypeAlias
 
+from harness.core import limits
 from harness.core.exchange import Json
 from harness.dialects import sse
 
 Message: TypeAlias = dict[str, Json]
+_MESSAGE = "a message"
 
 
 class Line(NamedTuple):
@@ -17,10 +19,16 @@ class Line(NamedTuple):
 
 
 def decoded(data: bytes | str) -> Json:
+    """None if it is not JSON. Raises `PastLimit` for what may be a message, but cannot be taken as one."""
     try:
-        return json.loads(data if isinstance(data, str) else data.decode("utf-8-sig", errors="replace"))
-    except (ValueError, RecursionError):
+        value = json.loads(data if isinstance(data, str) else data.decode("utf-8-sig", errors="replace"))
+    except ValueError:
         return None
+    except RecursionError:
+        raise limits.too_deep(_MESSAGE, limits.NESTING) from None
+    if limits.is_deeper(value, limits.NESTING):
+        raise limits.too_deep(_MESSAGE, limits.NESTING)
+    return value
 
 
 def encoded(message: Message) -> bytes:
@@ -48,6 +56,8 @@ class LineReader:
 
     def feed(self, data: bytes) -> list[Line]:
         self._unfinished += data
+        if len(self._unfinished) > limits.BODY:
+            raise limits.too_large(_MESSAGE)
         if b"\n" not in data:
             return []
         *lines, rest = bytes(self._unfinished).split(b"\n")
@@ -72,6 +82,8 @@ class EventReader:
         self._after_return = data.endswith(b"\r")
         looked_at = max(len(self._unfinished) - 1, 0)
         self._unfinished += text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if len(self._unfinished) > limits.BODY:
+            raise limits.too_large(_MESSAGE)
         end = self._unfinished.rfind(b"\n\n", looked_at)
         if end < 0:
             return []

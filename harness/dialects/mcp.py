@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from harness.core.exchange import FunctionReply, Json, WireRequest, header
+from harness.core.limits import PastLimit
 from harness.core.mcp import ANSWER, OPENINGS, PREFIX, TOOL_CALL, McpRequest, error_object
 from harness.dialects.jsonrpc import Message, decoded, is_message
 
@@ -44,7 +45,10 @@ def posted(wire: WireRequest) -> Message | None:
     """The message in a Streamable HTTP POST. Other protocols post JSON-RPC too."""
     if wire.method != "POST" or not _takes_events(wire) or b'"jsonrpc"' not in wire.content:
         return None
-    message: Message = decoded(wire.content)
+    try:
+        message: Message = decoded(wire.content)
+    except PastLimit:
+        return None  # It is refused as any other request would be.
     if not is_message(message):
         return None
     return message if _has_headers(wire) or _METHOD.fullmatch(message.get("method", "")) else None

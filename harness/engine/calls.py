@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from harness.core import limits
 from harness.core.exchange import (
     Chunk,
     Delivery,
@@ -33,6 +34,8 @@ class Road(Protocol):
 
     def overrun(self, call: "Call") -> None: ...
 
+    def overflow(self, call: "Call", cause: limits.PastLimit) -> Exception: ...
+
 
 class Call:
     """Gathers a real reply, or carries the delivery that stands for one."""
@@ -46,6 +49,7 @@ class Call:
         self._road = road
         self._head: tuple[int, Headers] | None = None
         self._chunks: list[Chunk] = []
+        self._size = 0
         self._items: list[Json] = []
         self._result: FunctionReply | None = None
 
@@ -53,6 +57,10 @@ class Call:
         self._head = status, headers
 
     def data(self, chunk: bytes) -> None:
+        self._size += len(chunk)
+        if self._size > limits.BODY:
+            self._head, self._chunks = None, []
+            raise self._road.overflow(self, limits.too_large("it"))
         self._chunks.append(Chunk(self._road.now() - self.began, bytes(chunk)))
 
     def item(self, value: Json) -> None:

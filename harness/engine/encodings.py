@@ -4,9 +4,8 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
+from harness.core import limits
 from harness.core.exchange import Chunk
-
-MAX_DECODED = 512 * 1024 * 1024
 
 # Each step of a decoder is kept small, so that the ceiling is noticed before memory is spent.
 _ZLIB_INPUT = 16 * 1024  # inflates to 17 MB at most
@@ -18,22 +17,24 @@ class Undecodable(ValueError):
     """A body's Content-Encoding cannot be undone."""
 
 
-def decode(content: bytes, content_encoding: str | None) -> bytes:
-    return b"".join(chunk.data for chunk in decode_chunks([Chunk(0.0, content)], content_encoding))
+def decode(content: bytes, content_encoding: str | None, limit: int | None = None) -> bytes:
+    return b"".join(chunk.data for chunk in decode_chunks([Chunk(0.0, content)], content_encoding, limit))
 
 
-def decode_chunks(chunks: Sequence[Chunk], content_encoding: str | None) -> tuple[Chunk, ...]:
+def decode_chunks(
+    chunks: Sequence[Chunk], content_encoding: str | None, limit: int | None = None
+) -> tuple[Chunk, ...]:
     """Decoded bytes take the time of the chunk that completed them. A chunk that completes none is dropped.
 
-    A body that is cut off gives what it can.
+    A body that is cut off gives what it can. One that grows too large raises `PastLimit`.
     """
     for name in reversed((content_encoding or "").lower().split(",")):
         if name.strip() not in ("", "identity") and any(chunk.data for chunk in chunks):
-            chunks = _undo(name.strip(), chunks)
+            chunks = _undo(name.strip(), chunks, limit or limits.BODY)
     return tuple(chunks)
 
 
-def _undo(name: str, chunks: Sequence[Chunk]) -> list[Chunk]:
+def _undo(name: str, chunks: Sequence[Chunk], limit: int) -> list[Chunk]:
     if name in ("gzip", "x-gzip"):
         parts = _inflate(chunks, zlib.MAX_WBITS | 16)
     elif name == "deflate":
@@ -48,18 +49,16 @@ def _undo(name: str, chunks: Sequence[Chunk]) -> list[Chunk]:
         )
     return [
         Chunk(chunks[number].at, b"".join(data for _, data in group))
-        for number, group in groupby(_bounded(parts, name), key=lambda part: part[0])
+        for number, group in groupby(_bounded(parts, name, limit), key=lambda part: part[0])
     ]
 
 
-def _bounded(parts: Iterable[tuple[int, bytes]], name: str) -> Iterator[tuple[int, bytes]]:
+def _bounded(parts: Iterable[tuple[int, bytes]], name: str, limit: int) -> Iterator[tuple[int, bytes]]:
     size = 0
     for number, data in parts:
         size += len(data)
-        if size > MAX_DECODED:
-            raise Undecodable(
-                f"The {name} body decodes to more than {MAX_DECODED >> 20} MiB. Ask the server for less."
-            )
+        if size > limit:
+            raise limits.PastLimit(f"its {name} unpacks to more than the limit of {limits.in_mib(limit)}")
         if data:
             yield number, data
 

@@ -18,6 +18,7 @@ from harness.core.exchange import (
     WireRequest,
 )
 from harness.core.journal import Entry, Journal
+from harness.core.limits import SEND_LESS, PastLimit
 from harness.engine import answering
 from harness.engine.calls import Call
 from harness.engine.ceilings import Ceilings
@@ -88,9 +89,12 @@ class Pipeline:
 
     def open(self, wire: WireRequest | FunctionRequest, parent: int | None) -> Call:
         with self.lock:
-            sent = self._taken_in(wire)
-            outgoing = self.parts.prepare(wire, sent) if self.parts.prepare else None
-            sent = self._taken_in(outgoing) if outgoing else sent
+            try:
+                sent = self._taken_in(wire)
+                outgoing = self.parts.prepare(wire, sent) if self.parts.prepare else None
+                sent = self._taken_in(outgoing) if outgoing else sent
+            except PastLimit as cause:
+                return self._refuse_unread(wire, parent, cause)
             kind, request = sent.kind, sent.request
             index = len(self.journal.entries)
             change = None if self._is_inside_tool(parent) else self.parts.toolbox.change(kind, request)
@@ -109,7 +113,11 @@ class Pipeline:
                 return None
             recorded, aimed = self._live.pop(call)
             entry = self.journal.entries[call.index]
-            reply = self._gather(call, entry)
+            try:
+                reply = self._gather(call, entry)
+            except (Undecodable, PastLimit) as cause:
+                self._cannot_store(entry, cause)
+                reply, ending, detail = None, "dropped", "its reply could not be stored"
             reading = read(entry.kind, entry.request, reply)
             hung_up = ending in ("abandoned", "stalled")
             if hung_up and (call.got_everything(reply) or (reading is not None and reading.terminated)):
@@ -147,6 +155,14 @@ class Pipeline:
             "past the point where it left off in the recording.",
             call.index,
         )
+
+    def overflow(self, call: Call, cause: PastLimit) -> Exception:
+        """End a call whose reply may never end. Returns what the tap is to raise."""
+        with self.lock:
+            message = self._cannot_store(self.journal.entries[call.index], cause)
+            call.buffered = False
+            call.finish("dropped", "its reply could not be stored")
+            return PastLimit(message)
 
     def close_calls(self) -> None:
         """The run is over, so whatever is still in flight will never end in any other way."""
@@ -197,6 +213,15 @@ class Pipeline:
         body = json.dumps({"type": "error", "error": error}).encode()
         reply = HttpReply(400, (*_JSON, ("x-should-retry", "false")), (Chunk(0, body),))
         return Call(self, index, Delivery(reply))
+
+    def _refuse_unread(
+        self, wire: WireRequest | FunctionRequest, parent: int | None, cause: PastLimit
+    ) -> Call:
+        bare = replace(wire, content=b"") if isinstance(wire, WireRequest) else replace(wire, arguments={})
+        (kind, request), index = self.parts.intake.request(bare), len(self.journal.entries)
+        self.note(Attempted(self.now(), index, kind, request, parent))
+        message = f"Step {index}, {describe_call(kind, request)}, was not sent: {cause}. {SEND_LESS}"
+        return self._refuse(index, "unsupported", message)
 
     def _answer(self, entry: Entry, sent: Sent) -> Call:
         injector, is_live = self.parts.injector, self.parts.toolbox.is_live(sent.kind, sent.request)
@@ -265,14 +290,19 @@ class Pipeline:
         self.parts.ceilings.add(self.journal.entries[answer.index])
 
     def _gather(self, call: Call, entry: Entry) -> Reply | None:
-        try:
-            reply = call.gathered(entry.request)
-        except Undecodable as error:
-            self.problem(
-                "unsupported",
-                f"The reply to {describe_call(entry.kind, entry.request)} cannot be decoded, so it cannot be "
-                f"redacted or stored: {error}. "
-                "List the host under `ignore`, or declare the function that calls it.",
-            )
-            return None
+        reply = call.gathered(entry.request)
         return reply and self.parts.intake.reply(reply, entry.kind)
+
+    def _cannot_store(self, entry: Entry, cause: Undecodable | PastLimit) -> str:
+        about = f"The reply to {describe_call(entry.kind, entry.request)}"
+        if isinstance(cause, PastLimit):
+            message = f"{about} cannot be stored: {cause}. Ask for less, or make that call outside the run."
+            self.problem("storage", message)
+            self._storage_failed = True  # A retry would be paid for, and fare no better.
+        else:
+            message = (
+                f"{about} cannot be decoded, so it cannot be redacted or stored: {str(cause).rstrip('.')}. "
+                "List the host under `ignore`, or declare the function that calls it."
+            )
+            self.problem("unsupported", message)
+        return message

@@ -15,6 +15,7 @@ from collections.abc import Hashable
 from operator import is_
 
 from harness.core.exchange import Json
+from harness.store.chains import Chains
 
 _MARKS = frozenset({"$same", "$text", "$items", "$literal"})
 _SAME = {"$same": True}
@@ -30,7 +31,8 @@ _text_of = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 class Deltas:
     """Chooses the earlier request that each new one is written against."""
 
-    def __init__(self) -> None:
+    def __init__(self, chains: Chains | None = None) -> None:
+        self._chains = chains or Chains()
         self._recent: dict[Hashable, list[tuple[int, Json]]] = {}
 
     def shrink(self, group: Hashable, index: int, value: Json) -> tuple[int | None, Json]:
@@ -42,7 +44,11 @@ class Deltas:
             recent[:] = [known for known in recent if known is not base]
         recent.append((index, value))
         del recent[:-_CONVERSATIONS]
-        return (None, shrink(value)) if base is None else (base[0], shrink(value, base[1]))
+        if base is not None:
+            stored = shrink(value, base[1])
+            if self._chains.link(index, base[0], stored, base[1]) is None:
+                return base[0], stored
+        return None, shrink(value)
 
 
 def shrink(value: Json, base: Json = _NOTHING) -> Json:

@@ -4,7 +4,7 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from harness.core.cassette import Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange
 from harness.store.cassettes import exchange_record, header_record
-from harness.store.lines import Appender, replace_file, shown, temporary_folder, to_line, writing
+from harness.store.lines import Appender, LineTooLong, replace_file, shown, temporary_folder, to_line, writing
 from harness.store.payloads import RequestWriter
 from harness.store.vcrpy import refuse_writing
 
@@ -76,9 +76,7 @@ class Draft:
         self._file.append(exchange_record(exchange, self._requests))
 
     def replace(self, header: Header, exchanges: Iterable[Exchange], path: Path | None = None) -> None:
-        requests = RequestWriter()
-        records = (header_record(header), *(exchange_record(one, requests) for one in exchanges))
-        replace_file(path or self.path, map(to_line, records))
+        replace_file(path or self.path, _lines(header, exchanges))
 
     def close(self) -> None:
         self._file.close()
@@ -87,6 +85,17 @@ class Draft:
         self.close()
         with suppress(OSError):
             self.path.unlink()
+
+
+def _lines(header: Header, exchanges: Iterable[Exchange]) -> Iterator[bytes]:
+    """An exchange that no line can hold must not cost the others."""
+    yield to_line(header_record(header))
+    requests = RequestWriter()
+    for exchange in exchanges:
+        try:
+            yield to_line(exchange_record(exchange, requests))
+        except LineTooLong:
+            requests.start_afresh()
 
 
 def check_replaceable(path: Path) -> None:

@@ -12,6 +12,7 @@ from typing import get_args
 
 from pydantic import TypeAdapter
 
+from harness.core import limits
 from harness.core.errors import FileError
 from harness.core.events import Attempted, Event, Started
 from harness.core.exchange import FunctionReply, HttpReply, Json
@@ -69,6 +70,11 @@ class JournalFile:
 
     def add(self, event: Event) -> None:
         self._file.append(_record(event, self._requests))
+        if self._requests.chains.is_full:
+            raise FileError(
+                f"The requests of this run expand to more than {limits.in_mib(limits.EXPANDED)}, which is "
+                "the limit for one file. Split the task into several runs."
+            )
 
     def replace(self, journal: Journal) -> None:
         self.close()

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from harness.core import limits
 from harness.core.errors import FileError
 from harness.core.exchange import Json
 from harness.core.text import clip, inert
@@ -16,6 +17,10 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circ
 _MERGE_MARKERS = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
 RESTORE = "Restore it from git, or record it again."
 _MEND_DRAFT = "Delete that line and those after it, or the whole draft."
+
+
+class LineTooLong(FileError):
+    """It is not written, since it could not be read."""
 
 
 def shown(path: Path) -> str:
@@ -32,7 +37,7 @@ def bad_line(path: Path, number: int, cause: str, remedy: str | None = None) -> 
 
 def read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        data = _within_limit(path)
     except OSError as error:
         raise FileError(f"Cannot read {shown(path)}: {error.strerror}. Check the path.") from None
     encoding = json.detect_encoding(data)
@@ -42,6 +47,29 @@ def read_text(path: Path) -> str:
         if error.reason == "unexpected end of data":
             return data.decode(encoding, "replace")  # Cut off inside a character, so its last line is too.
         raise bad_line(path, data.count(b"\n", 0, error.start) + 1, "this is not UTF-8 text") from None
+
+
+def _within_limit(path: Path) -> bytes:
+    """Stops at an endless line, as of a device, before it has filled the memory."""
+    with path.open("rb") as file:
+        if 0 < os.fstat(file.fileno()).st_size <= limits.LINE:
+            return file.read()
+        lines: list[bytes] = []
+        while line := file.readline(limits.LINE + 1):
+            if len(line) > limits.LINE:
+                cause = f"this line is longer than the limit of {limits.in_mib(limits.LINE)}"
+                raise bad_line(path, len(lines) + 1, cause)
+            lines.append(line)
+        return b"".join(lines)
+
+
+def parse_json(text: str | bytes) -> Json:
+    """JSON from a file. Raises `PastLimit` for what later steps could not recurse into."""
+    with suppress(RecursionError):
+        value = json.loads(text)
+        if not limits.is_deeper(value, limits.FILE_NESTING):
+            return value
+    raise limits.too_deep("it", limits.FILE_NESTING)
 
 
 def parse_lines(path: Path, text: str, *, may_be_cut: bool) -> Iterator[tuple[int, Json]]:
@@ -56,13 +84,15 @@ def parse_lines(path: Path, text: str, *, may_be_cut: bool) -> Iterator[tuple[in
         if not line.strip():
             continue
         try:
-            yield number, json.loads(line)
-        except (ValueError, RecursionError) as error:
+            yield number, parse_json(line)
+        except limits.PastLimit as error:
+            raise bad_line(path, number, str(error)) from None
+        except ValueError as error:
             if line.startswith(_MERGE_MARKERS):
                 remedy = "Two recordings cannot be merged: take one side whole, or record it again."
                 raise bad_line(path, number, "it holds a merge conflict marker", remedy) from None
             if number < len(lines) or not line.startswith("{"):
-                cause = clip(getattr(error, "msg", "nested too deeply"))
+                cause = clip(getattr(error, "msg", "a number is too long"))
                 raise bad_line(path, number, f"this is not a line of JSON ({cause})") from None
             if not may_be_cut or number == 1:
                 raise bad_line(path, number, "the file is cut off in the middle of this line") from None
@@ -70,7 +100,15 @@ def parse_lines(path: Path, text: str, *, may_be_cut: bool) -> Iterator[tuple[in
 
 def to_line(record: Json) -> bytes:
     # A lone surrogate has no UTF-8, but its backslash form is the JSON escape for it.
-    return _encode(record).encode(errors="backslashreplace") + b"\n"
+    line = _encode(record).encode(errors="backslashreplace") + b"\n"
+    if len(line) > limits.LINE:
+        raise LineTooLong(
+            f"A call or its result takes {len(line) // limits.MIB:,} MiB to store, and the limit for one "
+            f"line of a file is "
+            f"{limits.in_mib(limits.LINE)}. "
+            f"Have the agent pass less at once, such as a path for a file's content."
+        )
+    return line
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from urllib.parse import urlsplit
 
+from harness.core import limits
 from harness.core.exchange import (
     Chunk,
     FunctionReply,
@@ -21,6 +22,7 @@ from harness.core.exchange import (
     Request,
 )
 from harness.core.mcp import PREFIX, McpReply, McpRequest, error_object, failure
+from harness.store.chains import Chains
 from harness.store.deltas import Deltas, expand
 from harness.store.records import (
     FunctionReplyRecord,
@@ -41,8 +43,13 @@ _NOT_IN_A_NAME = re.compile(r"[:\s]|^$")
 
 class RequestWriter:
     def __init__(self) -> None:
-        self._deltas = Deltas()
+        self.chains = Chains()
+        self._deltas = Deltas(self.chains)
         self._headers: dict[int, Headers] = {}
+
+    def start_afresh(self) -> None:
+        """After a record that was not written, so that no later one builds on it."""
+        self._deltas = Deltas(self.chains)
 
     def write(self, index: int, request: Request) -> dict[str, Json]:
         if isinstance(request, FunctionRequest):
@@ -72,6 +79,7 @@ class RequestReader:
 
     def __init__(self) -> None:
         self._requests: dict[int, Request] = {}
+        self._chains = Chains()
 
     def read(
         self, index: int, record: HttpRequestRecord | FunctionRequestRecord | McpRequestRecord
@@ -81,9 +89,8 @@ class RequestReader:
             raise ValueError(f"it builds on exchange {record.base}, which does not come before it")
         request: Request
         if not isinstance(record, HttpRequestRecord):
-            arguments = expand(
-                record.arguments, *([base.arguments] if isinstance(base, FunctionRequest) else [])
-            )
+            known = [base.arguments] if isinstance(base, FunctionRequest) else []
+            arguments = self._expand(index, record.base, record.arguments, *known)
             if not isinstance(arguments, dict):
                 raise ValueError("its arguments are not an object")
             if isinstance(record, McpRequestRecord):
@@ -100,10 +107,15 @@ class RequestReader:
                 raise ValueError("its headers refer to an earlier request, but it names none")
             else:
                 headers = earlier.headers
-            body = expand(record.body, *([earlier.body] if earlier else []))
+            body = self._expand(index, record.base, record.body, *([earlier.body] if earlier else []))
             request = HttpRequest(record.method, record.url, headers, record.form, body)
         self._requests[index] = request
         return request
+
+    def _expand(self, index: int, base: int | None, stored: Json, *earlier: Json) -> Json:
+        if base is not None and earlier and (cause := self._chains.link(index, base, stored, *earlier)):
+            raise ValueError(cause)
+        return expand(stored, *earlier)
 
 
 def write_reply(reply: Reply | None, *, readable: bool = True) -> dict[str, Json] | None:
@@ -191,7 +203,9 @@ def _write_body(body: bytes, readable: bool) -> dict[str, Json]:
         flags = "-ascii" * ("\\u" in text and text.isascii()) + "-newline" * text.endswith("\n")
         try:
             value = json.loads(text)
-            for layout in (style + flags for style in _LAYOUTS):
+            for layout in (
+                () if limits.is_deeper(value, limits.NESTING) else (one + flags for one in _LAYOUTS)
+            ):
                 if _laid_out(value, layout) == body:
                     return {"body": value, "layout": layout}
         except (ValueError, RecursionError):

@@ -5,6 +5,7 @@ from functools import partial, wraps
 from http import HTTPStatus
 from typing import Any, cast
 
+from harness.core import limits
 from harness.core.exchange import Headers, HttpReply, WireRequest
 from harness.taps.httpx_bodies import Deliverer, Recorder, ending_of, streams_for
 from harness.taps.inside.patches import Patches
@@ -29,7 +30,7 @@ def _patch(patches: Patches, httpx: Any) -> None:
         scope = current()
         if scope.owner is None:
             return real_sync(transport, request)
-        tap = _Tap(httpx, scope, request, request.read())
+        tap = _Tap(httpx, scope, request, _read(httpx, request))
         if tap.call.delivery is None:
             try:
                 with entered(OUTSIDE):
@@ -54,7 +55,7 @@ def _patch(patches: Patches, httpx: Any) -> None:
         port = cast(LocalOwner, scope.owner).port
         if port.has_cancelled():
             await port.await_(0)  # A real call would be cancelled before it had sent anything.
-        tap = _Tap(httpx, scope, request, await request.aread())
+        tap = _Tap(httpx, scope, request, await _aread(httpx, request))
         if tap.call.delivery is None:
             try:
                 with entered(OUTSIDE):
@@ -73,6 +74,29 @@ def _patch(patches: Patches, httpx: Any) -> None:
 
     patches.set(httpx.HTTPTransport, "handle_request", handle_request)
     patches.set(httpx.AsyncHTTPTransport, "handle_async_request", handle_async_request)
+
+
+def _read(httpx: Any, request: Any) -> bytes:
+    """An upload that may be endless is read only until it is too large, which the run then refuses."""
+    if not isinstance(request.stream, httpx.ByteStream):
+        content = bytearray()
+        for piece in request.stream:
+            content += piece
+            if len(content) > limits.BODY:
+                return bytes(content)
+        request.stream = httpx.ByteStream(bytes(content))
+    return cast(bytes, request.read())
+
+
+async def _aread(httpx: Any, request: Any) -> bytes:
+    if not isinstance(request.stream, httpx.ByteStream):
+        content = bytearray()
+        async for piece in request.stream:
+            content += piece
+            if len(content) > limits.BODY:
+                return bytes(content)
+        request.stream = httpx.ByteStream(bytes(content))
+    return cast(bytes, await request.aread())
 
 
 class _Tap:

@@ -35,7 +35,7 @@ class Call(Protocol):
         """The real reply's status and headers, as they came."""
 
     def data(self, chunk: bytes) -> None:
-        """A piece of the real reply's body, still in its Content-Encoding."""
+        """A piece of the real reply's body, still in its Content-Encoding. Raises once there is too much."""
 
     def item(self, value: Json) -> None:
         """What the real generator yielded."""

@@ -7,8 +7,8 @@ import brotli
 import pytest
 import zstandard
 
+from harness.core import limits
 from harness.core.exchange import Chunk
-from harness.engine import encodings
 from harness.engine.encodings import Undecodable, decode, decode_chunks
 
 CODECS = [
@@ -74,10 +74,10 @@ def test_corrupt_data_and_unknown_encodings_are_refused(name):
 @pytest.mark.parametrize(("name", "compress"), CODECS)
 def test_a_huge_body_is_refused_before_it_is_all_inflated(name, compress, monkeypatch):
     wire = compress(bytes(100 << 20))
-    monkeypatch.setattr(encodings, "MAX_DECODED", 1 << 20)
+    monkeypatch.setattr(limits, "BODY", 1 << 20)
     tracemalloc.start()
     try:
-        with pytest.raises(Undecodable, match="more than 1 MiB"):
+        with pytest.raises(limits.PastLimit, match="more than the limit of 1 MiB"):
             decode(wire, name)
         assert tracemalloc.get_traced_memory()[1] < 60 << 20
     finally:

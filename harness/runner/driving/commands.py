@@ -1,5 +1,6 @@
 """Runs an agent as a process, behind the run's proxy."""
 
+import locale
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from shutil import which
 from typing import Literal, TypeAlias
 from weakref import WeakSet
 
+from harness.core import limits
 from harness.core.errors import AgentFailed, HarnessError, UsageError
 from harness.core.text import clip
 from harness.runner.driving import aftermath
@@ -67,7 +69,7 @@ class Launched:
             raise UsageError(
                 f"Cannot start {clip(command[0])}: {error.strerror}. Check the command."
             ) from None
-        self.stdout, self._stderr = _Pipe(process.stdout, echo=passing), _Pipe(process.stderr, echo=False)
+        self.stdout, self._stderr = _Pipe(process.stdout, echo=passing), _Pipe(process.stderr, is_log=True)
         self._session, self._command = session, command
         session.is_command, session.stopper.process = True, process
         _running.add(process)
@@ -75,6 +77,9 @@ class Launched:
     def result(self) -> Result:
         code, output = self.process.wait(), self.stdout.text()
         last_words = self._session.pipeline.parts.scrubber.text(self._stderr.text())
+        if self.stdout.is_too_large:
+            cause = limits.too_large(f"The output of {task_name(self._command)}")
+            self._session.report("unsupported", f"{cause}. Have it write to a file, and print less.")
         if code == 0:
             return Result(output)
         how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
@@ -128,7 +133,10 @@ def _ending(process: subprocess.Popen[bytes]) -> Iterator[None]:
 
 
 class _Pipe:
-    def __init__(self, pipe: object, *, echo: bool) -> None:
+    def __init__(self, pipe: object, *, echo: bool = False, is_log: bool = False) -> None:
+        """Of a log only the end matters. Any other pipe is closed once too much has come."""
+        self.is_too_large = False
+        self._is_log = is_log
         self._chunks: list[bytes] = []
         self._echo = echo
         self._echoing = False
@@ -142,11 +150,21 @@ class _Pipe:
         while self._thread and self._thread.is_alive() and (seen != len(self._chunks) or self._echoing):
             seen = len(self._chunks)
             self._thread.join(1)
-        return b"".join(self._chunks).decode(errors="replace")
+        data = b"".join(self._chunks)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return data.decode(locale.getencoding(), "replace")
 
     def _read(self, pipe: BufferedReader) -> None:
+        size = 0
         with pipe:
             while chunk := os.read(pipe.fileno(), 1 << 16):
+                if (size := size + len(chunk)) > limits.BODY:
+                    self._chunks, size = self._chunks[-1:], 0
+                    if not self._is_log:
+                        self._chunks, self.is_too_large = [], True
+                        return
                 self._chunks.append(chunk)
                 if self._echo:
                     self._echoing = True

@@ -6,11 +6,12 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
+from harness.core import limits
 from harness.core.errors import FileError
 from harness.core.exchange import Json
 from harness.core.text import clip
 from harness.engine.encodings import Undecodable, decode
-from harness.store.lines import bad_line, shown
+from harness.store.lines import bad_line, parse_json, shown
 
 GZIP = b"\x1f\x8b"
 SUFFIXES = (".yaml", ".yml", ".json", ".gz")
@@ -32,9 +33,7 @@ _DATA_TAGS = {"str", "int", "float", "bool", "null", "binary", "timestamp", "map
     "python/object/new:_io.BytesIO",
     "python/object/apply:builtins.iter",
 }
-_DEEPEST = 200
 _NODE_SIZE = 16
-_GROWTH, _ALWAYS_ALLOWED = 50, 8_000_000
 
 
 def is_vcrpy(path: Path) -> bool:
@@ -88,11 +87,13 @@ def read_document(path: Path) -> Json:
 def _text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        data = decode(data, "gzip") if data.startswith(GZIP) else data
+        data = decode(data, "gzip", limits.UNPACKED) if data.startswith(GZIP) else data
     except OSError as error:
         raise FileError(f"Cannot read {shown(path)}: {error.strerror}. Check the path.") from None
     except Undecodable:
-        raise FileError(f"{shown(path)} is damaged gzip, or unpacks to too much. {RESTORE}") from None
+        raise FileError(f"{shown(path)} is damaged gzip. {RESTORE}") from None
+    except limits.PastLimit as error:
+        raise FileError(f"{shown(path)}: {error}. Unpack it yourself, and name that file.") from None
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -101,12 +102,12 @@ def _text(path: Path) -> str:
 
 
 def _json(path: Path, text: str) -> Json:
-    from vcr.serializers import jsonserializer
-
     try:
-        return jsonserializer.deserialize(text)
-    except (ValueError, RecursionError) as error:
-        cause = f"this is not valid JSON ({getattr(error, 'msg', 'it is too deep or too long')})"
+        return parse_json(text)
+    except limits.PastLimit as error:
+        raise bad_line(path, 1, str(error), RESTORE) from None
+    except ValueError as error:
+        cause = f"this is not valid JSON ({getattr(error, 'msg', 'a number is too long')})"
         raise bad_line(path, getattr(error, "lineno", 1), cause, RESTORE) from None
 
 
@@ -129,7 +130,7 @@ def _inspect(path: Path, text: str) -> None:
     """Goes through the parser's events, which build nothing, and refuses what must not be built."""
     import yaml
 
-    size, limit = 0, _ALWAYS_ALLOWED + _GROWTH * len(text)
+    size, limit = 0, limits.ALIAS_ALLOWANCE + limits.ALIAS_GROWTH * len(text)
     anchors: dict[str | None, float] = {}
     unclosed: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
@@ -143,14 +144,16 @@ def _inspect(path: Path, text: str) -> None:
             anchors[event.anchor] = float("inf")  # Until it closes: an alias inside it would never end.
             unclosed.append((event.anchor, size))
             size += _NODE_SIZE
-            if len(unclosed) > _DEEPEST:
-                raise bad_line(path, line, f"it is nested more than {_DEEPEST} deep", RESTORE)
+            if len(unclosed) > limits.FILE_NESTING:
+                raise bad_line(path, line, str(limits.too_deep("it", limits.FILE_NESTING)), RESTORE)
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = unclosed.pop()
             anchors[anchor] = size - before
         elif isinstance(event, yaml.AliasEvent):
             if size + anchors.get(event.anchor, 0) > limit:
-                cause = f"its YAML aliases expand to more than {_GROWTH} times the size of the file"
+                cause = (
+                    f"its YAML aliases expand to more than {limits.ALIAS_GROWTH} times the size of the file"
+                )
                 raise bad_line(path, line, cause, RESTORE)
             size += int(anchors.get(event.anchor, 0))
 

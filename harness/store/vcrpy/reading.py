@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from harness.core import limits
 from harness.core.cassette import Cassette, Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, HttpReply, HttpRequest, WireRequest, header
@@ -41,9 +42,9 @@ def load(path: Path, redact: Secrets = ()) -> Cassette:
     # A file that was exported from a cassette has placeholders already.
     taken = max((highest_number(repr(pair)) for pair in pairs), default=0)
     redactor = Redactor(dict(os.environ), redact, taken + 1)
-    trunk = _trunk(pairs, redactor)
+    trunk = _trunk(path, pairs, redactor)
     if redactor.learned:  # A secret may stand in an earlier exchange than the one that gives it away.
-        trunk = _trunk(pairs, redactor)
+        trunk = _trunk(path, pairs, redactor)
     dated = next((when for _, reply in pairs if (when := _date(reply))), None)
     head = Header(
         dated or datetime.now(UTC),
@@ -60,23 +61,32 @@ def load(path: Path, redact: Secrets = ()) -> Cassette:
 def _pairs(path: Path) -> list[Pair]:
     document = read_document(path)
     pairs: list[Pair] = []
-    where = ""
+    where, size = "", 0
     try:
         for interaction in layouts.interactions(document):
             where = f", interaction {len(pairs)}"
             request = layouts.request_of(interaction)
             reply = layouts.reply_of(interaction, request.method)
             pairs.append((recognisable(request, reply), reply))
-    except (ValueError, RecursionError) as error:
+            if (size := size + len(reply.body)) > limits.EXPANDED:
+                raise ValueError(
+                    f"the replies up to here unpack to more than {limits.in_mib(limits.EXPANDED)}"
+                )
+    except (ValueError, RecursionError, limits.PastLimit) as error:
         raise FileError(f"{shown(path)}{where}: {error}. {RESTORE}") from None
     return pairs
 
 
-def _trunk(pairs: list[Pair], redactor: Redactor) -> tuple[Exchange, ...]:
+def _trunk(path: Path, pairs: list[Pair], redactor: Redactor) -> tuple[Exchange, ...]:
     intake = Intake(Scrubber(redactor, _NO_SCRATCH), drop_reasoning=False)
     trunk = []
     for index, (wire, reply) in enumerate(pairs):
-        kind, request = intake.request(wire)
+        try:
+            kind, request = intake.request(wire)
+        except limits.PastLimit as error:
+            raise FileError(
+                f"{shown(path)}, the request of interaction {index}: {error}. Take that interaction out."
+            ) from None
         redacted = intake.reply(reply, kind)
         assert isinstance(redacted, HttpReply) and isinstance(request, HttpRequest)
         if kind == "model" and _hides_nothing(request, redacted, redactor):

@@ -5,14 +5,15 @@ from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from types import FunctionType
 from typing import Any
 
-from harness.core.errors import UsageError
-from harness.core.exchange import Delivery, FunctionRequest
+from harness.core.errors import CheckFailed, UsageError
+from harness.core.exchange import Delivery, FunctionRequest, Json
+from harness.core.limits import PastLimit
 from harness.taps.inside import scope
 from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import Owner
 from harness.taps.port import Port
 
-from .encoding import describe
+from .encoding import describe_whole
 from .playback import Playback
 from .recording import Recording
 from .relay import Relay
@@ -78,12 +79,24 @@ def _dispatch(
     return Relay(result) if shape == "async generator" else result
 
 
+def _matched(tool: Tool, name: str, value: object) -> Json:
+    try:
+        return describe_whole(value)
+    except PastLimit as cause:
+        message = (
+            f"{tool.name} was not called, because its argument {name!r} cannot be matched: {cause}. "
+            f"Pass less, or add skip=[{name!r}]."
+        )
+    tool.port.report("unsupported", message)
+    raise CheckFailed(message)
+
+
 class _Invocation:
     """One call. `playback` is set if there is something to perform, and otherwise the body has to run."""
 
     def __init__(self, tool: Tool, arguments: dict[str, Any], parent: int | None, generator: bool) -> None:
         __tracebackhide__ = True
-        described = {name: describe(value) for name, value in arguments.items()}
+        described = {name: _matched(tool, name, value) for name, value in arguments.items()}
         self._tool = tool
         self._call = call = tool.port.open(FunctionRequest(tool.name, described), parent)
         self.recording = Recording(tool, call, arguments, generator=generator)

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, MappingView, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from harness.core import limits
 from harness.core.exchange import Json, Raised
 
 from . import exceptions, layout, models, scalars, web
@@ -23,29 +24,44 @@ FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str, boo
 CONTAINERS = (str, int, float, bytes, tuple, frozenset, list, set, dict)
 """The built-in types whose subclasses can be stored."""
 
-_MAX_DEPTH = 100
 _MAX_INT_BITS = 4096  # Python refuses to read much longer decimal numbers.
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
 def encode(value: object) -> Json:
     """JSON from which `decode` builds an equal value. Raises `Unstorable` if there is none."""
-    return _Encoder().write(value)
+    return _Encoder().stored(value)
 
 
 def describe(value: object) -> Json:
     """JSON that tells values apart. It never fails: what is not data is reduced to its type's name."""
+    try:
+        return describe_whole(value)
+    except limits.PastLimit:
+        return {"$type": name_of(type(value))}
+
+
+def describe_whole(value: object) -> Json:
+    """For what is matched. Raises `PastLimit`, since a part of the value would match other values too."""
     return _Describer().write(value)
 
 
 def encode_error(exception: BaseException) -> Raised:
-    return _Encoder().write_error(exception)
+    encoder = _Encoder(in_error=True)
+    return exceptions.write(exception, encoder.stored)
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, *, in_error: bool = False) -> None:
         self._enclosing: set[int] = set()
-        self._in_error = False
+        self._levels = self._values = 0
+        self._in_error = in_error
+
+    def stored(self, value: Any) -> Json:
+        try:
+            return self.write(value)
+        except limits.PastLimit as cause:
+            raise Unstorable(str(cause)) from None
 
     def write(self, value: Any) -> Json:
         cls = type(value)
@@ -60,17 +76,30 @@ class _Encoder:
     def _guarded(self, value: Any) -> Json:
         if id(value) in self._enclosing:
             raise Unstorable(f"a {name_of(type(value))} contains itself")
-        if len(self._enclosing) >= _MAX_DEPTH:
-            raise Unstorable(f"it is nested more than {_MAX_DEPTH} levels deep")
+        levels = _levels(value)
+        self._make_room(levels)
         self._enclosing.add(id(value))
         try:
             return self._compound(value)
-        except Unstorable:
+        except (Unstorable, limits.PastLimit):
             raise
+        except RecursionError:
+            raise limits.PastLimit("it is nested more deeply than Python's stack allows") from None
         except Exception as error:
             raise Unstorable(f"a {name_of(type(value))} cannot be read ({error!r})") from error
         finally:
             self._enclosing.discard(id(value))
+            self._levels -= levels
+
+    def _make_room(self, levels: int) -> None:
+        if len(self._enclosing) >= limits.NESTING:
+            raise limits.too_deep("it", limits.NESTING)
+        if self._levels + levels > limits.STORED_NESTING:
+            raise limits.too_deep("as it is stored, it", limits.STORED_NESTING)
+        if self._values >= limits.VALUES:
+            raise limits.PastLimit(f"it holds more than {limits.VALUES:,} containers and objects")
+        self._levels += levels
+        self._values += 1
 
     def write_error(self, error: BaseException) -> Raised:
         before, self._in_error = self._in_error, True
@@ -183,8 +212,7 @@ class _Encoder:
 
 class _Describer(_Encoder):
     def __init__(self) -> None:
-        super().__init__()
-        self._in_error = True
+        super().__init__(in_error=True)
         self._cycles = 0
         self._visited: dict[int, tuple[int, Any]] = {}
 
@@ -249,6 +277,14 @@ class _Describer(_Encoder):
         private = (name for name in state if public and name not in public and not _is_cache(cls, name))
         others = self._fields({name: state[name] for name in private if "cache" not in name.lower()})
         return tagged | _present(attributes=others or None)
+
+
+def _levels(value: Any) -> int:
+    """The most levels of JSON that lie between a value and those inside it."""
+    cls = type(value)
+    if cls is dict:
+        return 1 if "$type" not in value and all(type(key) is str for key in value) else 3
+    return 1 if cls is list else 4 if issubclass(cls, BaseException) else 2
 
 
 def _content(value: Any, base: Any) -> Any:

@@ -1,10 +1,12 @@
 """MCP over Streamable HTTP. To an HTTP tap each request is a call like any other; the run sees messages."""
 
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from harness.core import limits
 from harness.core.exchange import (
     Chunk,
     Delivery,
@@ -20,6 +22,7 @@ from harness.core.exchange import (
 from harness.core.mcp import DIED, failure
 from harness.dialects import mcp, sse
 from harness.dialects.jsonrpc import EventReader, Message, decoded, encoded, is_message, is_request
+from harness.dialects.values import parse
 from harness.engine.encodings import Undecodable, decode_chunks
 from harness.taps.mcp.conversation import Conversation, Gate, Pending, Step
 from harness.taps.port import Call
@@ -105,7 +108,7 @@ class _Passage:
         self._events: EventReader | None = None
         self._head: tuple[int, Headers] | None = None
         self._chunks: list[Chunk] = []
-        self._read = 0
+        self._read = self._kept = 0
         self._is_finished = False
         self.delivery = self._framed(pending, pending.call.delivery) if pending else delivery
 
@@ -118,9 +121,24 @@ class _Passage:
                 self._http.sessions[session] = self._conversation
 
     def data(self, chunk: bytes) -> None:
-        if self._pending is None and not self._is_shared:
-            return
+        if self._pending is not None or self._is_shared:
+            with self._within_limits():
+                self._take_data(chunk)
+
+    @contextmanager
+    def _within_limits(self) -> Iterator[None]:
+        try:
+            with self._http.board.within_limits(self._conversation.server):
+                yield
+        except limits.PastLimit:
+            self._head, self._events, self._chunks = None, None, []
+            raise
+
+    def _take_data(self, chunk: bytes) -> None:
         if self._events is None or self._encoding:
+            self._kept += len(chunk)
+            if self._kept > limits.BODY:
+                raise limits.too_large("a reply")
             self._chunks.append(Chunk(0, bytes(chunk)))
         if self._events is None:
             return
@@ -139,7 +157,11 @@ class _Passage:
             self._is_finished = True
             has_left = ending in ("stalled", "abandoned")
             if self._events is None and self._head is not None:
-                self._take_body(pending, self._head)
+                try:
+                    with self._within_limits():
+                        self._take_body(pending, self._head)
+                except limits.PastLimit:
+                    ending, detail = "dropped", "its reply could not be stored"
             elif pending.is_standing:
                 conversation.give_up(pending, "")
             elif self._events is not None and not has_left:
@@ -239,7 +261,7 @@ def _stream(steps: list[Step], headers: Headers) -> Delivery:
 
 def _readdressed(reply: HttpReply, request: Message) -> HttpReply:
     """A JSON-RPC error under an error status names the request that it answers."""
-    message = decoded(reply.body)
+    message = parse(reply.body)
     if not is_message(message) or message.get("id") is None:
         return reply
     return replace(reply, chunks=(Chunk(0, encoded({**message, "id": request.get("id")})),))

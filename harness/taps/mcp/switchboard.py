@@ -2,10 +2,12 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from harness.core.exchange import Exchange, HttpRequest, WireRequest
 from harness.core.journal import took_effect
+from harness.core.limits import PastLimit
 from harness.core.mcp import OPENINGS, UNPROMPTED, Catalogue, McpRequest, place_of
 from harness.dialects.mcp import server_name
 from harness.taps.mcp.conversation import Conversation, Pending
@@ -72,6 +74,18 @@ class Switchboard:
         conversation = self.connect(next(one for one in names if one not in taken))
         self.processes[conversation] = command
         return conversation
+
+    @contextmanager
+    def within_limits(self, server: str) -> Iterator[None]:
+        """Fails the run as well as the call, since the client may swallow the error."""
+        try:
+            yield
+        except PastLimit as cause:
+            message = (
+                f"The talk with the MCP server {server} cannot be stored: {cause}. Ask for less in one call."
+            )
+            self._port.report("unsupported", message)
+            raise PastLimit(message) from None
 
     def may_reach(self, server: str) -> bool:
         return self._is_live(server, self.catalogue.names(server))

@@ -10,13 +10,13 @@ from typing import TypeAlias
 
 import h11
 
+from harness.core import limits
 from harness.core.exchange import Headers
 from harness.taps.proxy.link import Link
 
 RawHeaders: TypeAlias = list[tuple[bytes, bytes]]
 """Spelled as they were sent."""
 
-MAX_HEAD = 1 << 20
 FIRST_REQUEST_WAIT = 0.25
 """A new connection's first request may sit in the client's kernel this long, for a delayed ACK."""
 LINGER = 1.0
@@ -76,14 +76,16 @@ class Client:
         return event
 
     async def read_body(self) -> tuple[bytes, RawHeaders]:
-        """The body and its trailers."""
+        """The body and its trailers. Raises `PastLimit` without waiting for the end of too large a one."""
         if self._http.they_are_waiting_for_100_continue:
             go_on = h11.InformationalResponse(status_code=100, headers=[], reason=b"Continue")
             self.link.write(self._http.send(go_on))
-        pieces = []
+        pieces, size = [], 0
         while not isinstance(event := self._http.next_event(), h11.EndOfMessage):
             if isinstance(event, h11.Data):
                 pieces.append(event.data)
+                if (size := size + len(event.data)) > limits.BODY:
+                    raise limits.too_large("its body")
             else:
                 self._http.receive_data(await self._read())
         return b"".join(pieces), event.headers.raw_items()
@@ -181,7 +183,7 @@ def _encode(value: str) -> bytes:
 
 
 def _parser() -> h11.Connection:
-    return h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
+    return h11.Connection(h11.SERVER, max_incomplete_event_size=limits.HEAD)
 
 
 def _reason(status: int) -> str:

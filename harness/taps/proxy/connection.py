@@ -10,6 +10,7 @@ import h11
 
 from harness.core.errors import HarnessError
 from harness.core.exchange import Headers, WireRequest, header
+from harness.core.limits import SEND_LESS, PastLimit
 from harness.taps.inside import mcp_pipes
 from harness.taps.inside.scope import RunEnded
 from harness.taps.port import Call, Port
@@ -123,7 +124,13 @@ class Connection:
         except ValueError as error:
             raise Unsupported(f"asked for an address that cannot be used: {error}") from error
         _check_protocol(headers, target)
-        body, trailers = await self.client.read_body()
+        try:
+            body, trailers = await self.client.read_body()
+        except PastLimit as cause:
+            message = f"A request to {target.origin.authority} was not sent: {cause}. {SEND_LESS}"
+            self._port.report("unsupported", message)
+            await self.client.refuse(413, message)
+            return False
         request = Outgoing(head.method.decode("ascii"), target, _own_headers(head, target), body, trailers)
         wire = WireRequest(request.method, target.url, as_text(request.headers), body)
         await self._answer(self._port.open(wire, parent), request)

@@ -12,7 +12,7 @@ from harness.core.exchange import Delivery, FunctionReply, HttpReply
 from harness.core.mcp import failure
 from harness.dialects import mcp
 from harness.dialects.jsonrpc import Line, LineReader, Message, decoded, encoded, is_message, is_request
-from harness.dialects.values import mapping
+from harness.dialects.values import mapping, parse
 from harness.taps.inside.mcp_pipes import FAILED, HOLDS, PARENT, VARIABLES
 from harness.taps.mcp.conversation import Pending, Step
 from harness.taps.port import Port
@@ -81,7 +81,7 @@ class Bridge:
                 if not link.has_unread:
                     await self._server.rest(None)
                     continue
-                for line in reader.feed(await link.read()):
+                for line in self._lines(reader, await link.read()):
                     with self._board.lock:
                         self._from_server(line)
                 self._wake()
@@ -99,7 +99,7 @@ class Bridge:
             with self._board.lock:
                 self._play(self._board.unprompted(self._talk))
             while not self._has_died and (link.has_unread or not link.ended):
-                lines = reader.feed(await link.read()) if link.has_unread else []
+                lines = self._lines(reader, await link.read()) if link.has_unread else []
                 with self._board.lock:
                     for line in lines:
                         self._from_client(line)
@@ -117,6 +117,10 @@ class Bridge:
         # A client takes the end of the output for the server's exit, so the real one goes first.
         while self._is_started and not self._has_exited:
             await link.wait()
+
+    def _lines(self, reader: LineReader, data: bytes) -> list[Line]:
+        with self._board.within_limits(self._talk.server):
+            return reader.feed(data)
 
     async def _pause(self, client: Client) -> None:
         now = self._port.now()
@@ -217,7 +221,7 @@ class Bridge:
             steps.append(reply.body.replace(b"\n", b" ") + b"\n")
             reply, delivery = None, replace(delivery, ending="stalled")
         elif isinstance(reply, HttpReply):
-            error = mapping(decoded(reply.body)).get("error")
+            error = mapping(parse(reply.body)).get("error")
             reply = FunctionReply(error=failure({"message": mapping(error).get("message", error)}))
         elif reply is not None and pending.instead:
             reply = replace(reply, items=None)  # They were passed on as they came.

@@ -8,9 +8,10 @@ from time import monotonic
 
 import h11
 
+from harness.core import limits
 from harness.core.exchange import Delivery, Ending
 from harness.taps.port import Call, Port
-from harness.taps.proxy.client import MAX_HEAD, Client, RawHeaders, as_text
+from harness.taps.proxy.client import Client, RawHeaders, as_text
 from harness.taps.proxy.link import Link
 from harness.taps.proxy.routes import Target
 from harness.taps.proxy.upstream import Dialer, Misconfigured, Unreachable, Upstream, describe
@@ -103,7 +104,7 @@ class _Reply:
     def __init__(self, call: Call, client: Client) -> None:
         self._call = call
         self._client = client
-        self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD)
+        self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=limits.HEAD)
         self._framed: list[bytes] = []
         self.begun = False
 

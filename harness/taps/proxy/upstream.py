@@ -15,8 +15,9 @@ from urllib.parse import unquote, urlsplit
 
 import h11
 
+from harness.core import limits
 from harness.taps.proxy.certificates import Trust
-from harness.taps.proxy.client import MAX_HEAD, RawHeaders
+from harness.taps.proxy.client import RawHeaders
 from harness.taps.proxy.link import Link
 from harness.taps.proxy.routes import Origin
 from harness.taps.proxy.tls import Tls
@@ -183,7 +184,7 @@ async def _open_socket(family: int, address: Any) -> socket.socket:
 
 
 async def _tunnel(link: Link, proxy: UserProxy, origin: Origin) -> None:
-    http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD)
+    http = h11.Connection(h11.CLIENT, max_incomplete_event_size=limits.HEAD)
     headers = [(b"Host", origin.address.encode()), *proxy.credentials]
     link.write(http.send(h11.Request(method="CONNECT", target=origin.address, headers=headers)))
     http.send(h11.EndOfMessage())
