@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from decimal import Context, Decimal, InvalidOperation, localcontext
+from decimal import Context, Decimal, InvalidOperation
 from typing import NamedTuple
 
 from harness.core.errors import UsageError
@@ -20,6 +20,8 @@ _PER_MILLION = (
 )
 _PER_THOUSAND = ("web_searches", "requests")
 RATES = _PER_MILLION + _PER_THOUSAND
+# The agent shares this thread, and may have set a precision that suits its own sums.
+_EXACT = Context(prec=40)
 _FORM = 'Write a price as {"input": 0.1, "output": 0.4}, in USD per million tokens.'
 _TIER_FORM = (
     'Write them as [{"above": 200000, "input": 6, "output": 22.5}], where "above" counts input tokens.'
@@ -93,7 +95,7 @@ def cost(usage: Usage, price: Price | None) -> Decimal | None:
     """None if the usage is unknown, or a rate that it needs."""
     if price is None or usage.input_tokens is None or usage.output_tokens is None:
         return None
-    price = price.at(usage.input_tokens)
+    price = price.at(usage.input_tokens) if price.tiers else price
     read = usage.cache_read_tokens or 0
     written_1h = usage.cache_write_1h_tokens or 0
     written = max(usage.cache_write_tokens or 0, written_1h)
@@ -112,16 +114,17 @@ def cost(usage: Usage, price: Price | None) -> Decimal | None:
         ((usage.web_searches or 0) * 1000, price.web_searches),
         (1000, price.requests, Decimal(0)),
     )
-    # The agent shares this thread, and may have set a precision that suits its own sums.
-    with localcontext(Context(prec=40)):
-        millionths = Decimal(0)
-        for count, *rates in charges:
-            rate = next((rate for rate in rates if rate is not None), None)
+    millionths = Decimal(0)
+    for charge in charges:
+        if not charge[0]:
+            continue
+        for rate in charge[1:]:
             if rate is not None:
-                millionths += count * rate
-            elif count:
-                return None
-        return millionths / 1_000_000
+                millionths = _EXACT.fma(charge[0], rate, millionths)
+                break
+        else:
+            return None
+    return _EXACT.divide(millionths, 1_000_000)
 
 
 def _set_rates(price: Price) -> dict[str, Json]:

@@ -1,5 +1,6 @@
 """One module for each provider's wire format."""
 
+from functools import lru_cache
 from urllib.parse import unquote, urlsplit
 
 from harness.core.exchange import HttpRequest
@@ -43,8 +44,16 @@ DIALECTS: tuple[Dialect, ...] = (
 
 def recognise(request: HttpRequest) -> Dialect | None:
     """The dialect of a model call, or None for any other request."""
+    path = _path(request.url)
+    for dialect in DIALECTS:
+        if dialect.claims(request, path):
+            return dialect
+    return None
+
+
+@lru_cache(maxsize=64)
+def _path(url: str) -> str:
     try:
-        path = unquote(urlsplit(request.url).path).rstrip("/")
+        return unquote(urlsplit(url).path).rstrip("/")
     except ValueError:
-        path = ""
-    return next((dialect for dialect in DIALECTS if dialect.claims(request, path)), None)
+        return ""

@@ -39,7 +39,7 @@ def bedrock_model(url: str) -> str | None:
 
 def whole_object(body: bytes) -> dict[str, Json] | None:
     """The body, if it is one JSON object. Content-Type cannot tell: it is often wrong or missing."""
-    value = parse(body)
+    value = None if body.startswith((b"data:", b"event:")) else parse(body)
     return value if isinstance(value, dict) else None
 
 

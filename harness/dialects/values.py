@@ -4,11 +4,12 @@ import json
 from decimal import Decimal
 
 from harness.core.exchange import Json
+from harness.core.fast_json import loads
 
 
 def parse(text: str | bytes, otherwise: Json = None) -> Json:
     try:
-        return json.loads(text if isinstance(text, str) else text.decode("utf-8-sig", "replace"))
+        return loads(text if isinstance(text, str) else text.decode(errors="replace").removeprefix("\ufeff"))
     except (ValueError, RecursionError):
         return otherwise
 
@@ -46,7 +47,7 @@ def string(value: Json) -> str:
 def count(*candidates: Json) -> int | None:
     """The first of these that can be a number of tokens."""
     for value in candidates:
-        if type(value) in (int, float) and 0 <= value < 2**53 and value == int(value):
+        if value is not None and type(value) in (int, float) and 0 <= value < 2**53 and value == int(value):
             return int(value)
     return None
 

@@ -1,13 +1,12 @@
 """Reads a request's body for its meaning, without reading a resent history again."""
 
 import base64
-import json
 import re
 from dataclasses import dataclass
-from typing import NoReturn
 from urllib.parse import parse_qsl
 
 from harness.core.exchange import BodyForm, Json
+from harness.core.fast_json import loads, strict_decoder
 from harness.engine.rewrite import rewrite_json
 from harness.engine.secrets.scrubber import Scrubber
 
@@ -23,13 +22,6 @@ _COMMA = re.compile(r"[ \t\r\n]*,[ \t\r\n]*")
 _OBJECTS_START = re.compile(r"\[[ \t\r\n]*(?=\{)")
 _LIST_END = re.compile(r"[ \t\r\n]*\]")
 _OBJECT_END = re.compile(r"[ \t\r\n]*\}[ \t\r\n]*\Z")
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-
-_decoder = json.JSONDecoder(parse_constant=_not_json)
 
 
 @dataclass(slots=True, eq=False)
@@ -92,7 +84,7 @@ class BodyReader:
             body = self._extended(content) or self._by_parts(content)
             if body is not None:
                 return body
-        return self._scrubber.json(_shallow(_decoder.decode(content.decode())))
+        return self._scrubber.json(_shallow(loads(content, strict=True)))
 
     def _extended(self, content: bytes) -> dict[str, Json] | None:
         """The body, if it is a known one with items added to its history."""
@@ -105,7 +97,7 @@ class BodyReader:
                 continue
             try:
                 # The empty object stands for the history, so that the commas are checked too.
-                added = _decoder.decode("[{}" + content[known.cut : end].decode() + "]")[1:]
+                added = loads(b"[{}%s]" % content[known.cut : end], strict=True)[1:]
             except ValueError:
                 continue
             history = known.body[known.field] + self._field(known.field, added)
@@ -124,7 +116,7 @@ class BodyReader:
         body: dict[str, Json] = {}
         longest, cut, field = 0, 0, ""
         while found:
-            name, at = _decoder.raw_decode(text, found.end())
+            name, at = strict_decoder.raw_decode(text, found.end())
             if not isinstance(name, str) or name in body or self._scrubber.text(name) != name:
                 return None
             start = _expect(_COLON, text, at)
@@ -152,7 +144,7 @@ class BodyReader:
         return items, end
 
     def _part(self, name: str, text: str, start: int) -> tuple[Json, int]:
-        value, end = _decoder.raw_decode(text, start)
+        value, end = strict_decoder.raw_decode(text, start)
         key = (name, text[start:end])
         if key not in self._parts:
             self._parts[key] = self._field(name, value)
@@ -176,8 +168,12 @@ def _shallow(value: Json) -> Json:
     """Deeper JSON is kept as text, because every later step recurses into it."""
     level = [value]
     for _ in range(_DEEPEST):
-        items = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
-        if not (level := [item for item in items if isinstance(item, dict | list)]):
+        outer, level = level, []
+        for one in outer:
+            for item in one.values() if type(one) is dict else one:
+                if type(item) in (dict, list):
+                    level.append(item)
+        if not level:
             return value
     raise ValueError("too deep")
 

@@ -28,6 +28,7 @@ _FRAMING = frozenset(
     {"connection", "keep-alive", "transfer-encoding", "content-length", "content-encoding", "trailer"}
 )
 _NOT_KEPT = _FRAMING | {"host", "accept-encoding", "expect"}
+_ENVELOPES = 64
 
 
 class Intake:
@@ -36,6 +37,7 @@ class Intake:
         self._bodies = BodyReader(scrubber)
         self._drop_reasoning = drop_reasoning
         self._blanked: dict[int, tuple[Json, Json]] = {}
+        self._envelopes: dict[tuple[str, Headers, int], tuple[str, Headers]] = {}
 
     def request(self, sent: WireRequest | FunctionRequest) -> tuple[Kind, Request]:
         if isinstance(sent, McpRequest):
@@ -44,9 +46,7 @@ class Intake:
             return "mcp", replace(sent, server=server, arguments=arguments, params=params)
         if isinstance(sent, FunctionRequest):
             return "function", FunctionRequest(sent.name, self._scrubber.json(sent.arguments))
-        kept = tuple(pair for pair in sent.headers if pair[0] not in _NOT_KEPT)
-        headers = self._scrubber.redactor.headers(kept)
-        url = self._scrubber.url(sent.url)
+        url, headers = self._envelope(sent)
         form, body = self._bodies.read(_decoded(sent), header(sent.headers, "content-type") or "")
         request = HttpRequest(sent.method, url, headers, form, body)
         if recognise(request) is None:
@@ -59,6 +59,18 @@ class Intake:
         if self._drop_reasoning and kind == "model" and isinstance(reply, HttpReply):
             reply = without_reasoning_in_reply(reply)
         return self._scrubber.reply(reply)
+
+    def _envelope(self, sent: WireRequest) -> tuple[str, Headers]:
+        """The URL and the headers, redacted. They are much the same from one call to the next."""
+        redactor = self._scrubber.redactor
+        kept = tuple([pair for pair in sent.headers if pair[0] not in _NOT_KEPT])
+        key = sent.url, kept, redactor.learned
+        if (known := self._envelopes.get(key)) is None:
+            if len(self._envelopes) >= _ENVELOPES:
+                self._envelopes.clear()
+            headers = redactor.headers(kept)
+            known = self._envelopes[key] = self._scrubber.url(sent.url), headers
+        return known
 
     def _blank(self, history: Json) -> Json:
         if not isinstance(history, list):

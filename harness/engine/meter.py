@@ -30,6 +30,8 @@ class Meter:
             return Decimal(0)
         if reading.reported_cost is not None:
             return reading.reported_cost
+        if not reading.sub_calls and (price := self.used.get(price_key(reading.usage) or "")):
+            return cost(reading.usage, price)
         asked_for = model_asked_for(request)
         return total(
             cost(

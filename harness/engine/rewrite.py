@@ -83,16 +83,16 @@ def reply_texts(reply: HttpReply) -> Iterator[str]:
 
 def rewrite_fields(value: Json, find: FieldFinder, path: Path = ()) -> Json:
     if isinstance(value, str):
-        return _apply(value, find(path, value, False))
+        return _apply(value, spans) if (spans := find(path, value, False)) else value
     changed = False
     if isinstance(value, dict):
         fields = {}
         for key, old in value.items():
-            name = _apply(key, find(None, key, False)) if isinstance(key, str) else key
+            name = _apply(key, spans) if isinstance(key, str) and (spans := find(None, key, False)) else key
             fields[name] = new = rewrite_fields(old, find, (*path, str(key)))
             changed = changed or new is not old or name is not key
         return fields if changed else value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = []
         for old in value:
             items.append(new := rewrite_fields(old, find, path))

@@ -142,6 +142,9 @@ def take(matcher: Matcher, sent: Sent, scrubber: Scrubber, allowed: Allowed | No
 
 
 def found(matcher: Matcher, exchange: Exchange) -> Found:
+    if exchange.index not in matcher.children:
+        reply = matcher.reply_today(exchange.reply)
+        return Found(exchange if reply is exchange.reply else replace(exchange, reply=reply))
     children = sorted(_descendants(matcher, exchange), key=lambda child: child.index)
     today = [replace(one, reply=matcher.reply_today(one.reply)) for one in (exchange, *children)]
     return Found(today[0], children=tuple(today[1:]))

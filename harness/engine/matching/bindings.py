@@ -1,6 +1,5 @@
 """Which of today's values stands for which recorded one."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from harness.core.text import clip
@@ -61,13 +60,12 @@ class Bindings:
 
     def attempt(self, recorded: Key, sent: Key, elapsed: float, *, anew: bool = False) -> Trial:
         """Raises Conflict, and binds nothing until `keep`. `anew` lets an earlier attempt's values go."""
-        trial = Trial(anew=anew)
-        for old, new in self._new_links(recorded, sent):
-            if [slot.kind for slot in old.slots] != [slot.kind for slot in new.slots]:
+        trial = Trial(links=self._new_links(recorded, sent), anew=anew)
+        for old, new in trial.links:
+            if old.slots != new.slots and _kinds(old) != _kinds(new):
                 raise Conflict("the requests hold different kinds of volatile value")
             for was, now in zip(old.slots, new.slots, strict=True):
                 self._pair(was, now, trial, elapsed)
-            trial.links.append((old, new))
         for name, slots in recorded.loose.items():
             for was, now in zip(slots, sent.loose.get(name, ()), strict=False):
                 free = (
@@ -89,15 +87,18 @@ class Bindings:
         return freed
 
     def keep(self, trial: Trial) -> None:
+        self._agreed.update(trial.links)
+        self._kept.shifts.update(trial.shifts)
+        if not trial.forward:
+            return
         trial.fresh += [slot for slot in trial.forward if slot not in self._kept.forward]
         self._kept.forward.update(trial.forward)
         self._inherited.difference_update(trial.forward)
         self._kept.backward.update(trial.backward)
-        self._kept.shifts.update(trial.shifts)
-        self._agreed.update(trial.links)
         self.renamed = self.renamed or any(slot.value != value for slot, value in trial.forward.items())
 
-    def _new_links(self, recorded: Key, sent: Key) -> Iterator[tuple[Link, Link]]:
+    def _new_links(self, recorded: Key, sent: Key) -> list[tuple[Link, Link]]:
+        links: list[tuple[Link, Link]] = []
         for old_tip, new_tip in zip(recorded.chains, sent.chains, strict=False):
             pairs: list[tuple[Link, Link]] = []
             old: Link | None = old_tip
@@ -105,7 +106,8 @@ class Bindings:
             while old and new and (old, new) not in self._agreed:
                 pairs.append((old, new))
                 old, new = old.before, new.before
-            yield from reversed(pairs)
+            links += reversed(pairs)
+        return links
 
     def _bound(self, slot: Slot, direction: str, trial: Trial) -> str | None:
         value: str | None = getattr(trial, direction).get(slot, getattr(self._kept, direction).get(slot))
@@ -114,6 +116,11 @@ class Bindings:
     def _pair(self, was: Slot, now: Slot, trial: Trial, elapsed: float) -> None:
         if was.kind == "secret" and was == now:
             return  # A placeholder that a replayed reply handed to the agent.
+        kept, is_new = self._kept, was not in trial.forward and now not in trial.backward
+        is_settled = is_new and kept.forward.get(was) == now.value and kept.backward.get(now) == was.value
+        if is_settled and was.kind in ("port", "secret"):  # As in every request of most runs.
+            trial.forward[was], trial.backward[now] = now.value, was.value
+            return
         changed = f"{clip(was.value, 60)} is now {clip(now.value, 60)}"
         if was in self.from_replies:
             if was != now:
@@ -156,3 +163,7 @@ class Bindings:
                 f"{changed}, {new - old:,.0f} {unit} on, but the others moved by {shift:,.0f}: "
                 "all must move together"
             )
+
+
+def _kinds(link: Link) -> list[str]:
+    return [slot.kind for slot in link.slots]

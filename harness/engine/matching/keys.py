@@ -12,6 +12,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl
 
 from harness.core.exchange import FunctionRequest, Json, Kind, Request
+from harness.core.fast_json import dumps
 from harness.core.mcp import TOOL_CALL, McpRequest
 from harness.engine.bodies import grouped
 from harness.engine.matching.volatile import Finder, Path, Rules, Slot
@@ -23,6 +24,8 @@ _canonical = json.JSONEncoder(separators=(",", ":"), check_circular=False).encod
 _CALL_ID_FIELDS = frozenset({"tool_call_id", "tool_use_id", "call_id", "toolUseId"})
 _DATA_FIELDS = frozenset({"input", "args", "arguments", "response", "json", "metadata"})
 _MAY_BE_CALL_IDS = _CALL_ID_FIELDS | {"id"}
+_A_CALL_ID = {"call": None}  # No value has this shape.
+_HEADS = 64
 
 
 @dataclass(slots=True, eq=False)
@@ -72,12 +75,14 @@ class Keyer:
         self._toolbox = toolbox
         # Each entry holds the objects whose ids are in its key, so that no id is used again.
         self._chains: dict[tuple[str, bool, int], tuple[list[Json], Link]] = {}
-        self._items: dict[tuple[object, ...], tuple[Json, bytes, Shape]] = {}
+        self._items: dict[tuple[object, ...], tuple[bytes, Shape, Json]] = {}
+        self._heads: dict[bytes, Link] = {}
 
     def document(self, kind: Kind, request: Request) -> Document:
-        route, query, body = whole = self._whole(kind, request)
+        whole = self._whole(kind, request)
         if not self._rules.filtered:
             return whole
+        route, query, body = whole
         if kind == "function":
             return Document(route, query, with_whole_numbers(body))
         return Document(route, without_credentials(query), without_credentials(body))
@@ -90,27 +95,32 @@ class Keyer:
         if isinstance(request, FunctionRequest):
             return Document(self._toolbox.matched_name(request.name), None, body)
         place, _, query = request.url.partition("?")
-        pairs = parse_qsl(query, keep_blank_values=True, errors="surrogateescape") if query else []
+        fields = grouped(parse_qsl(query, keep_blank_values=True, errors="surrogateescape")) if query else {}
         body = body if request.form in ("json", "form", "none") else {request.form: body}
         label = "" if request.form in ("json", "none") else f" ({request.form})"
-        return Document(f"{request.method} {place}{label}", grouped(pairs), body)
+        return Document(f"{request.method} {place}{label}", fields, body)
 
     def key(self, kind: Kind, request: Request) -> Key:
-        return self.key_of(kind, self.document(kind, request))._replace(loose=self._loose(kind, request))
+        key = self.key_of(kind, self.document(kind, request))
+        return key._replace(loose=self._loose(kind, request)) if self._rules.chosen else key
 
     def key_of(self, kind: Kind, document: Document) -> Key:
-        route, query, rest = document
-        histories = {}
-        if isinstance(rest, dict):
-            histories = {name: rest[name] for name in sorted(rest) if self._is_history(name, rest[name])}
-            rest = {name: value for name, value in rest.items() if name not in histories}
-        # The rest comes first, so that a value named by its path is known when the history echoes it.
-        found = Shape(kind == "model")
-        shapes = [self.shape(rest, (), found), self.shape([route, query], None, found), list(histories)]
-        head = _link(None, _canonical(shapes).encode(), found)
-        chains = (head, *(self._chain(name, items, found.is_model) for name, items in histories.items()))
-        digest = b"".join(link.digest for link in chains)
-        return Key(digest, hash(tuple(link.exact for link in chains)), chains, {})
+        route, query, body = document
+        is_model, rest, histories = kind == "model", body, []
+        if isinstance(body, dict):
+            rest = {}
+            for name, value in body.items():
+                if isinstance(value, list) and self._is_history(name, value):
+                    histories.append(name)
+                else:
+                    rest[name] = value
+            histories.sort()
+        head = self._head(is_model, rest, [route, query], histories)
+        chains, digest, exact = [head], head.digest, head.exact
+        for name in histories:
+            chains.append(link := self._chain(name, body[name], is_model))
+            digest, exact = digest + link.digest, hash((exact, link.exact))
+        return Key(digest, exact, tuple(chains), {})
 
     def shape(self, value: Json, path: Path | None, found: Shape) -> Json:
         """`value` in a canonical order, with a mark in the place of each volatile part."""
@@ -135,21 +145,44 @@ class Keyer:
     def is_volatile(self, path: Path, is_model: bool) -> bool:
         return (is_model and path == ("prompt_cache_key",)) or self._rules.covers(path)
 
+    def _head(self, is_model: bool, rest: Json, place: Json, histories: list[str]) -> Link:
+        """All but the histories, which is much the same from one call to the next."""
+        text = b"" if self._rules.has_echoes else dumps([is_model, rest, place, histories])
+        if text and (known := self._heads.get(text)):
+            if not known.slots:
+                return known
+            # A link of its own, since a value may be bound anew in between.
+            return Link(None, known.digest, known.slots, known.exact, known.has_secret, {}, 0)
+        # The rest comes first, so that a value named by its path is known when the history echoes it.
+        found = Shape(is_model)
+        shapes = [self.shape(rest, (), found), self.shape(place, None, found), histories]
+        if len(self._heads) >= _HEADS:
+            self._heads.clear()
+        head = self._heads[text] = _link(None, _digest(shapes), found)
+        return head
+
     def _fields(self, value: dict[str, Json], path: Path | None, found: Shape) -> list[Json]:
-        names = {name: self.finder.find(name) for name in value} if self._rules.chosen else {}
-        fields = []
-        order = sorted(value, key=lambda name: _marked(name, names[name])) if names else sorted(value)
-        for name in order:
-            shown = self._text(name, found) if names.get(name) else name
-            if found.is_model and name in _MAY_BE_CALL_IDS and is_call_id(value, name):
-                found.call_ids.append(value[name])
-                fields.append([shown])
+        names = {name: self.finder.find(name) for name in value} if self._rules.chosen else None
+        fields: list[Json] = []
+        for name in sorted(value, key=lambda name: _marked(name, names[name])) if names else sorted(value):
+            fields.append(self._text(name, found) if names and names[name] else name)
+            one = value[name]
+            if name in _MAY_BE_CALL_IDS and found.is_model and is_call_id(value, name):
+                found.call_ids.append(one)
+                fields.append(_A_CALL_ID)
+            elif path is None and isinstance(one, str):
+                fields.append(self._text(one, found))
             else:
                 inner = Shape(False, found.slots) if is_data(value, name) else found
-                fields.append([shown, self.shape(value[name], _step(path, name), inner)])
+                fields.append(self.shape(one, _step(path, name), inner))
         return fields
 
     def _text(self, text: str, found: Shape) -> str:
+        for hint in self._rules.hints:
+            if hint in text:
+                break
+        else:
+            return text
         searched = as_searched(text)
         spans = self.finder.find(searched)
         self.finder.note_matched(searched)
@@ -158,9 +191,9 @@ class Keyer:
         found.slots.extend(slot for _, _, slot in spans)
         return _marked(searched, spans)
 
-    def _is_history(self, name: str, value: Json) -> bool:
-        is_objects = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-        return is_objects and not self._rules.covers((name,))
+    def _is_history(self, name: str, items: list[Json]) -> bool:
+        is_objects = bool(items) and isinstance(items[0], dict)
+        return is_objects and not (self._rules.paths and self._rules.covers((name,)))
 
     def _chain(self, name: str, items: list[Json], is_model: bool) -> Link:
         link, done = None, 0
@@ -168,25 +201,26 @@ class Keyer:
             known = self._chains.get((name, is_model, id(items[end - 1])))
             if known and len(known[0]) == end and all(map(is_, known[0], items)):
                 link, done = known[1], end
+                if done == len(items):
+                    return link
                 break
         for index in range(done, len(items)):
-            link = _link(link, *self._item(items[index], (name, index), is_model))
+            place = (name, index) if self._rules.paths else None
+            digest, found, _ = self._item(items[index], place, is_model)
+            link = _link(link, digest, found)
         assert link is not None
         self._chains[name, is_model, id(items[-1])] = items, link
         return link
 
-    def _item(self, item: Json, path: Path, is_model: bool) -> tuple[bytes, Shape]:
-        place = path if self._rules.paths else None
-        known = self._items.get((id(item), place, is_model))
+    def _item(self, item: Json, path: Path | None, is_model: bool) -> tuple[bytes, Shape, Json]:
+        key = id(item), path, is_model
+        known = self._items.get(key)
         if known is None:
             found = Shape(is_model)
-            digest = blake2b(_canonical(self.shape(item, place, found)).encode(), digest_size=16).digest()
-            known = self._items[id(item), place, is_model] = item, digest, found
-        return known[1:]
+            known = self._items[key] = _digest(self.shape(item, path, found)), found, item
+        return known
 
     def _loose(self, kind: Kind, request: Request) -> dict[str, list[Slot]]:
-        if not self._rules.chosen:
-            return {}
         texts = {} if isinstance(request, FunctionRequest) else dict(request.headers)
         texts[" key"] = self._toolbox.key_of(kind, request) or ""
         found = {name: [slot for _, _, slot in self.finder.find(text)] for name, text in texts.items()}
@@ -218,6 +252,13 @@ def _marked(text: str, spans: list[tuple[int, int, Slot]]) -> str:
     return "".join(pieces) + text[at:]
 
 
+def _digest(shape: Json) -> bytes:
+    text = dumps(shape)
+    if b"\\" in text and b"\\ud" in text:  # A cassette gives the halves of a surrogate pair back as one.
+        text = dumps(json.loads(text))
+    return blake2b(text, digest_size=16).digest()
+
+
 def _link(before: Link | None, content: bytes, found: Shape) -> Link:
     """Tool-call ids count by where they first appear, so new ids match but a wrong pairing does not."""
     ids, known = (before.call_ids, before.known_ids) if before else ({}, 0)
@@ -227,6 +268,8 @@ def _link(before: Link | None, content: bytes, found: Shape) -> Link:
         content += repr([ids.setdefault(call_id, len(ids)) for call_id in found.call_ids]).encode()
         known = len(ids)
     digest = blake2b((before.digest if before else b"") + content, digest_size=16).digest()
+    if before and not found.slots:
+        return Link(before, digest, (), before.exact, before.has_secret, ids, known)
     slots = tuple(found.slots)
     has_secret = bool(before and before.has_secret) or any(slot.kind == "secret" for slot in slots)
     return Link(before, digest, slots, hash((before.exact if before else 0, slots)), has_secret, ids, known)

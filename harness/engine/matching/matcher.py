@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
+from operator import attrgetter
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from harness.engine.toolbox import Toolbox
 
 _CANDIDATES = 25
 _DIFFERENCES = 20
+_has_secret = attrgetter("has_secret")
 
 
 Allowed = Callable[[Exchange], bool]
@@ -70,14 +72,15 @@ class Matcher:
             self._alike[key.digest].append(exchange)
             for queue in self._queues(key):
                 queue[exchange.index] = exchange
-            if self._has_secret(exchange):
+            if any(map(_has_secret, key.chains)):
                 self._with_secrets.append(exchange)
         if exchanges and self._recorded.finder.rules.chosen:
             self._bindings.from_replies = self._values_from_replies()
 
     def take(self, sent: Sent, allowed: Allowed | None = None, *, anew: bool = False) -> Exchange | None:
         """The first exchange not yet served whose request is this one."""
-        for exchange in chain.from_iterable(queue.values() for queue in self._queues(sent.key)):
+        exact, alike = self._queues(sent.key)
+        for exchange in chain(exact.values(), alike.values()):
             if (allowed is None or allowed(exchange)) and self._bind(exchange, sent, anew=anew) is None:
                 self.serve(exchange)
                 return exchange
@@ -203,7 +206,7 @@ class Matcher:
         spans = ((a, b, self._bindings.today(slot)) for a, b, slot in self._recorded.finder.find(text))
         return [(start, end, value) for start, end, value in spans if value != text[start:end]]
 
-    def _queues(self, key: Key) -> tuple[dict[int, Exchange], ...]:
+    def _queues(self, key: Key) -> tuple[dict[int, Exchange], dict[int, Exchange]]:
         return self._waiting[key.digest, key.exact], self._waiting[key.digest]
 
     def _bind(
@@ -268,9 +271,6 @@ class Matcher:
 
     def is_undeclared(self, exchange: Exchange) -> bool:
         return exchange.kind == "function" and self._toolbox.declared(exchange.kind, exchange.request) is None
-
-    def _has_secret(self, exchange: Exchange) -> bool:
-        return any(link.has_secret for link in self._keys[exchange.index].chains)
 
     def _ranked(self, sent: Sent, exchanges: Iterable[Exchange]) -> list[Nearest]:
         """The likeliest few of `exchanges`, nearest first."""

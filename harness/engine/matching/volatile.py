@@ -85,6 +85,9 @@ class Rules:
         self.text_rules = (_SECRET, *custom, *named, _PORT)
         self.chosen = bool(volatile)
         self.has_echoes = bool(self.paths) or any(rule.pattern.groups for rule in custom)
+        hints = (hint for rule in self.text_rules for hint in rule.hints)
+        self.hints = ("",) if self.has_echoes else ("\\u", "\\/", *hints)
+        """Text without any of these holds nothing volatile, even once its escapes are undone."""
 
     def covers(self, path: Path) -> bool:
         return any(_path_matches(steps, path) for steps in self.paths)

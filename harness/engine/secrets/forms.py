@@ -32,19 +32,22 @@ class Forms:
             self._grams.setdefault(form[offset : offset + self._GRAM], set()).add((offset, len(form)))
 
     def find(self, text: str) -> list[Found]:
-        return [
-            Found(start, start + len(form), self.forms[form])
-            for start, form in self._places(text)
-            if not (form.isdigit() and _in_longer_number(text, start, start + len(form)))
-        ]
-
-    def _places(self, text: str) -> Iterator[tuple[int, str]]:
+        places = list(self._by_grams(text)) if self._grams else []
         for form in self._direct:
             at = text.find(form)
             while at >= 0:
-                yield at, form
+                places.append((at, form))
                 at = text.find(form, at + len(form))
-        for at in range(0, len(text), self._STRIDE) if self._grams else ():
+        if not places:
+            return []
+        return [
+            Found(start, start + len(form), self.forms[form])
+            for start, form in places
+            if not (form.isdigit() and _in_longer_number(text, start, start + len(form)))
+        ]
+
+    def _by_grams(self, text: str) -> Iterator[tuple[int, str]]:
+        for at in range(0, len(text), self._STRIDE):
             for offset, length in self._grams.get(text[at : at + self._GRAM], ()):
                 form = text[at - offset : at - offset + length]
                 if at >= offset and form in self.forms:

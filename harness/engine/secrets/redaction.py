@@ -180,6 +180,9 @@ class Redactor:
             secret = role == "named" or (role == "secret" and "passw" in name.lower())
             whole = secret or text in self._hunted.forms
             return self._conceal(text, [Found(0, len(text), text)]) if whole else []
+        if role is None and "\\" not in text:  # Nearly every text, and nearly always clean.
+            found = self._search(text, path is None)
+            return find_in_json(text, lambda text: self._conceal(text, found)) if found else []
         found = rules.in_value(role, text, name)
         if found and (role == "cookie" or _PREFIX not in text):
             return self._conceal(text, found + self._search(text))
@@ -190,15 +193,15 @@ class Redactor:
 
     def _field(self, path: Path) -> tuple[Role | None, str]:
         """The role and the name of the field that a value belongs to."""
-        if path not in self._roles:
+        if (known := self._roles.get(path)) is None:
             name = next((key for key in reversed(path) if not rules.is_wrapper(key)), "")
             role = self._role(name) or ("token" if path[-2:-1] == ("cookies",) else None)
             for depth, key in enumerate(path if self._names and not rules.is_tag(path[-1]) else ()):
                 in_schema = path[depth - 1 : depth] == ("properties",) and depth < len(path) - 1
                 if self._role(key) == "named" and not in_schema:
                     role = "named"
-            self._roles[path] = role, name
-        return self._roles[path]
+            known = self._roles[path] = role, name
+        return known
 
     def _search(self, text: str, is_key: bool = False) -> list[Found]:
         found = self._find_known(text, is_key) + rules.in_text(text, self._role, self._stems)

@@ -226,7 +226,7 @@ def may_hold_secret(text: str, stems: Sequence[str]) -> bool:
 def in_text(text: str, role: Callable[[str], Role | None], stems: Sequence[str]) -> list[Found]:
     """The secrets that a text gives away by itself, in no order and perhaps overlapping."""
     narrow = text.encode("ascii", "replace")  # one byte for each character, so positions carry over
-    found = list(_shapes(text, narrow)) if len(text) >= len(_RUN) else []
+    found = _shapes(text, narrow)
     if "@" in text:
         found += in_user_info(text)
     if "=" in text:
@@ -234,9 +234,10 @@ def in_text(text: str, role: Callable[[str], Role | None], stems: Sequence[str])
     lowered = narrow.lower().decode()
     if "bearer " in lowered:
         found += _bearers(text, lowered)
-    if ":" in text or "=" in text:
+    if (last := max(text.rfind(":"), text.rfind("="))) >= 0:
+        named = lowered[:last]  # A name stands before one of those.
         for stem in stems:
-            if stem in lowered:
+            if stem in named:
                 found += _fields(text, lowered, stem, role)
     if "-" in text and "-----BEGIN " in text:
         found += (Found(*key.span(), key[0]) for key in _PEM.finditer(text) if len(key[0]) > 80)
@@ -250,16 +251,17 @@ def _places(text: str, needle: str) -> Iterator[int]:
         at = text.find(needle, at + len(needle))
 
 
-def _shapes(text: str, narrow: bytes) -> Iterator[Found]:
+def _shapes(text: str, narrow: bytes) -> list[Found]:
     """Keys are tried only where a long word begins, which is quick, and leaves base64 alone."""
     runs = narrow.translate(_RUN_TABLE) + b" "
-    at = runs.find(_RUN)
+    found, at = [], runs.find(_RUN)
     while at >= 0:
         escape = _ESCAPE_TAIL.match(text, at - 1) if at else None
         start = at - 5 if text.endswith("ya29.", 0, at) else escape.end() if escape else at
         if key := _SHAPE.match(text, start):
-            yield Found(*key.span(1), key[1])
+            found.append(Found(*key.span(1), key[1]))
         at = runs.find(_RUN, runs.find(b" ", key.end() if key else at))
+    return found
 
 
 def in_user_info(text: str) -> Iterator[Found]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from urllib.parse import quote
 
 from harness.core.exchange import HttpReply, Json, Raised, Reply
+from harness.core.fast_json import dumps
 from harness.dialects import eventstream
 from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_reply, rewrite_text
 from harness.engine.secrets.redaction import PLACEHOLDER, Redactor
@@ -49,7 +50,12 @@ class Scrubber:
         return self.redactor.url(rewrite_text(url, self._find_scratch))
 
     def json(self, value: Json) -> Json:
-        return self.redactor.json(rewrite_json(value, self._find_scratch))
+        written = dumps(
+            value
+        )  # Far quicker to search than the value. JSON inside it may hide behind escapes.
+        if self._folder.encode() in written or b"\\u" in written:
+            value = rewrite_json(value, self._find_scratch)
+        return self.redactor.json(value)
 
     def raised(self, error: Raised) -> Raised:
         state = self.json(error.state)
@@ -95,5 +101,7 @@ class Scrubber:
 
 
 def _has_placeholder(reply: HttpReply) -> bool:
-    said = [reply.body, *(message.data for message in eventstream.messages(reply.body))]
-    return any(_MARK.encode() in data for data in said) or any(_MARK in value for _, value in reply.headers)
+    body, mark = reply.body, _MARK.encode()
+    if mark in body or _MARK in repr(reply.headers):
+        return True
+    return eventstream.is_one(body) and any(mark in message.data for message in eventstream.messages(body))
