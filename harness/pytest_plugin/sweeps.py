@@ -112,9 +112,21 @@ class Sweeps:
             if isinstance(error, Inconclusive) and not self._config.getoption("harness_require_conclusive"):
                 raise pytest.skip.Exception(str(error), _use_item_location=True) from None
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        if (row := item.stash.get(_ROW, None)) and row["verdict"] == "fail":
+        if case is not None:
+            self._heed_what_was_caught(item.stash.get(_ROW, None))
+
+    def _heed_what_was_caught(self, row: report.Row | None) -> None:
+        """A test that has passed may have caught what its run raised."""
+        __tracebackhide__ = True
+        if row is None:
+            pytest.fail("The scenario was never judged. Call replay.run, and let its errors out.", False)
+        if row["verdict"] == "fail":
             lines = [f"{name}: {message}" for name, message in row["messages"].items()]
             pytest.fail("\n".join([*lines, "The test caught this failure. Only `waive` excuses one."]), False)
+        if row["verdict"] == "inconclusive" and self._config.getoption("harness_require_conclusive"):
+            pytest.fail(f"inconclusive: {row['reason']}", False)
+        if row["verdict"] != "pass":
+            raise pytest.skip.Exception(f"{row['verdict']}: {row['reason']}", _use_item_location=True)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

@@ -64,6 +64,7 @@ def test_a_green_sweep_must_mean_something(counter):
         test_no_stop=('faults=["stop", "denied"]', 'replay.run(lambda: Clerk().run("refund"))'),
         test_unknown=('faults="timeuot"', "go(replay)"),
         test_swallowed=('faults="lost_reply"', 'try: go(replay, "sends no key")\n    except Exception: pass'),
+        test_never_judged=('faults="delay"', "try: replay.run(1)\n    except Exception: pass"),
         test_own_assertion=('faults="denied"', "go(replay).expect.completed()"),
     )
     unchecked = 'replay.run(lambda: Clerk("sends no key").run("refund"), faults="lost_reply@POST */refunds+")'
@@ -73,6 +74,7 @@ def test_a_green_sweep_must_mean_something(counter):
     assert "There is no cassette at cassettes/absent.jsonl" in done.out
     assert "Did you mean timeout?" in done.out
     assert "FAILED test_it.py::test_swallowed[lost_reply@POST */refunds#1]" in done.out
+    assert failed_checks(rows["test_never_judged"]) == {"the test itself"}
     assert "FAILED test_unchecked.py::test_unchecked" in done.out and "The rest is inconclusive" in done.out
     assert (
         "The sweep decided no fault scenario" in done.out and "ERROR test_it.py::test_undecided" in done.out
@@ -83,9 +85,10 @@ def test_a_green_sweep_must_mean_something(counter):
 
 def test_inconclusive_is_a_skip_unless_it_has_to_be_conclusive(counter):
     counter.tape("refund")
-    write(counter, test_it=('faults=["status:403@model#1", "delay@model#1"]', 'go(replay, "apologises")'))
-    assert "2 passed, 1 skipped" in counter.sweep_in_pytest()[0].exits(0).out
-    assert "1 failed, 2 passed" in counter.sweep_in_pytest("--harness-require-conclusive")[0].exits(1).out
+    how, body = 'faults=["status:403@model#1", "delay@model#1"]', 'go(replay, "apologises")'
+    write(counter, test_it=(how, body), test_caught=(how, f"try: {body}\n    except Exception: pass"))
+    assert "4 passed, 2 skipped" in counter.sweep_in_pytest()[0].exits(0).out
+    assert "2 failed, 4 passed" in counter.sweep_in_pytest("--harness-require-conclusive")[0].exits(1).out
 
 
 def test_a_waiver_holds_only_where_it_is_named_and_fails_once_needless(counter):
