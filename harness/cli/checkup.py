@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from harness.core.errors import HarnessError
 from harness.core.text import clip, count, listed
 from harness.engine.unseen import unseen_tools
-from harness.runner.options import Options
+from harness.runner.options import Options, project_options
 from harness.runner.project import find_root, settings
 from harness.store import cassettes
 from harness.store.lines import shown
@@ -30,8 +30,7 @@ def of_project(here: Path) -> tuple[list[Finding], Options | None]:
     root = find_root(here)
     findings = [_plugin(root), *_environment()]
     try:
-        table = settings(root)
-        options = Options().with_(table or {}, "[tool.harness] in pyproject.toml")
+        table, options = settings(root), project_options(root)
     except HarnessError as error:
         return [*findings, Finding("problem", str(error))], None
     if table is None:

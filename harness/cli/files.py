@@ -12,7 +12,7 @@ import click
 from harness.cli.arguments import say
 from harness.core.errors import FileError
 from harness.core.text import count
-from harness.runner.project import cassette_path, find_root, settings
+from harness.runner.project import cassette_path, find_root
 from harness.store.lines import shown
 
 if TYPE_CHECKING:
@@ -83,9 +83,9 @@ def prune(dry_run: bool) -> None:
 
 
 def project_options() -> "Options":
-    from harness.runner.options import Options
+    from harness.runner import options
 
-    return Options().with_(settings(Path.cwd()) or {}, "[tool.harness] in pyproject.toml")
+    return options.project_options(Path.cwd())
 
 
 def located(file: str) -> Path:

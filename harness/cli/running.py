@@ -1,5 +1,6 @@
 """The commands that run an agent: record, replay and serve."""
 
+import os
 import shlex
 import signal
 import sys
@@ -84,7 +85,17 @@ class Invocation:
             if name not in ("record", *without) and flag not in replaced and value is not None:
                 values = value if isinstance(value, tuple) else (value,)
                 kept += [flag if one is True else f"{flag}={one}" for one in values]
-        return shlex.join(["harness", verb, self.cassette, *kept, *words, "--", *(self.command or ())])
+        line = ["harness", verb, self.cassette, *kept, *words, "--", *(self.command or ())]
+        return shlex.join(_redacted(line, self.flags.get("redact", ())))
+
+
+def _redacted(words: list[str], rules: Sequence[str]) -> list[str]:
+    """A command ends up in logs and in JSON, and the shell has put keys in the place of their variables."""
+    from harness.engine.secrets.redaction import Redactor
+    from harness.runner.options import project_options
+
+    redactor = Redactor(dict(os.environ), [*project_options(Path.cwd()).redact, *rules])
+    return list(map(redactor.text, words))
 
 
 @click.command()
@@ -174,6 +185,7 @@ def required(command: Sequence[str]) -> list[str]:
 @contextmanager
 def opened(invocation: Invocation, *, update: bool = False) -> Iterator["Replay"]:
     from harness.runner.host import Host
+    from harness.runner.housekeeping import forget_old
     from harness.runner.project import find_root
     from harness.runner.replay import Replay
 
@@ -200,6 +212,8 @@ def opened(invocation: Invocation, *, update: bool = False) -> Iterator["Replay"
     except KeyboardInterrupt as interrupt:
         say("\n".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
         sys.exit(130)
+    finally:
+        forget_old(host.root)
 
 
 def _with_resume(options: dict[str, Any]) -> dict[str, Any]:

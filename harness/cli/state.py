@@ -13,7 +13,7 @@ import click
 from harness.cli.arguments import say, watch_option
 from harness.core.errors import CheckFailed, UsageError
 from harness.core.text import clip, count, inert
-from harness.runner.project import find_root, settings
+from harness.runner.project import find_root
 
 if TYPE_CHECKING:
     from harness.state.snapshots import Snapshot
@@ -42,12 +42,12 @@ def state() -> None:
 @watch_option
 def snapshot(watch: tuple[str, ...]) -> None:
     """Take a snapshot outside a run, and print its id. A run with `watch` takes its own."""
-    from harness.runner.options import Options
+    from harness.runner.options import project_options
     from harness.state import snapshots
     from harness.state.watches import Where, sources_of
 
     root = _root()
-    watches = watch or Options().with_(settings(root) or {}, "[tool.harness] in pyproject.toml").watch
+    watches = watch or project_options(root).watch
     if not watches:
         raise UsageError("There is nothing to watch. Give --watch FOLDER, or set `watch` in [tool.harness].")
     copies = snapshots.copies_in(root)

@@ -12,8 +12,7 @@ from harness.core.text import count
 from harness.report.sweep import Row
 from harness.report.viewer import grids, page
 from harness.report.viewer.runs import Runs
-from harness.runner.options import Options
-from harness.runner.project import settings
+from harness.runner.options import project_options
 from harness.store.journals import state_folder
 from harness.store.lines import shown
 
@@ -58,9 +57,7 @@ class Page:
     def _read(self) -> Runs:
         runs = Runs()
         if self._tests:  # Or else the settings may be what kept the tests from running.
-            runs = Runs(
-                Options().with_(settings(self._root) or {}, "[tool.harness] in pyproject.toml").volatile
-            )
+            runs = Runs(project_options(self._root).volatile)
             self._lines += runs.add_journals(state_folder(self._root) / "runs", self._tests)
         return runs
 

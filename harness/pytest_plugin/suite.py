@@ -173,10 +173,13 @@ class Suite:
         if (failures or not is_stored) and exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._orphans or (self._root / ".harness").is_dir():
-            from harness.store import journals, orphans
+            from harness.store import orphans
 
             orphans.remember(self._root, self._orphans or {})
-            journals.forget_old(self._root / ".harness" / "runs")
+        if self._evals:
+            from harness.runner.housekeeping import forget_old
+
+            forget_old(self._root)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not (self._evals or self._orphans):

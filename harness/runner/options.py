@@ -17,6 +17,7 @@ from harness.core.prices import Price
 from harness.core.text import clip
 from harness.engine.matching.volatile import Rules
 from harness.faults.kind import FaultKind
+from harness.runner.project import settings
 
 
 def _several(value: object) -> object:
@@ -147,6 +148,10 @@ class Options(BaseModel):
             changes["reads"] = _without(self.reads, added.effects) + added.reads
             changes["effects"] = _without(self.effects, added.reads) + added.effects
         return self.model_copy(update=changes)
+
+
+def project_options(folder: Path) -> Options:
+    return Options().with_(settings(folder) or {}, "[tool.harness] in pyproject.toml")
 
 
 def _without(tools: tuple[Any, ...], others: tuple[Any, ...]) -> tuple[Any, ...]:

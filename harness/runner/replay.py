@@ -11,22 +11,21 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.core.errors import CheckFailed, HarnessError, UsageError
-from harness.core.events import Problem
 from harness.runner.crashes import memories
 from harness.runner.crashes.restarts import Restarts
 from harness.runner.driving import callables, commands
 from harness.runner.driving.result import Result
 from harness.runner.experiments.methods import Experiments
 from harness.runner.host import Host
+from harness.runner.housekeeping import forget_old
 from harness.runner.lifecycle import begin, finish
-from harness.runner.options import Options
+from harness.runner.options import Options, project_options
 from harness.runner.plan import Plan
-from harness.runner.project import cassette_path, find_root, settings
+from harness.runner.project import cassette_path, find_root
 from harness.runner.run import Run
 from harness.runner.scenarios.series import Order, Series
 from harness.runner.session import Session
 from harness.runner.unstarted import starting
-from harness.store.journals import forget_old, state_folder
 from harness.store.lines import temporary_folder, writing
 
 __tracebackhide__ = True
@@ -42,6 +41,7 @@ class Replay(Experiments):
         host = Host(find_root(here), here)
         path, settled = resolved(cassette, host.root, here, [(options, "Replay")])
         self._set_up(path, host, settled)
+        forget_old(host.root)  # Now, since it may never be closed.
 
     @classmethod
     def _hosted(
@@ -62,7 +62,6 @@ class Replay(Experiments):
         self.cassette = cassette
         self._host = host
         self._options = options
-        self._problems: list[list[Problem]] = []  # A finished run's list still grows, if it leaves threads.
         self._finished: list[tuple[Run, Plan]] = []
         self._asked_to_run = False
         self._folders: list[Path] = []
@@ -119,11 +118,9 @@ class Replay(Experiments):
         """Remove the scratch folders. Raises if a finished run's threads have made calls since."""
         self._tidy()
         if self._host.name != "pytest":
-            if self._host.scenario is None:  # A sweep does it once, at its end.
-                forget_old(state_folder(self._host.root) / "runs")
-            late = [one.message for problems in self._problems for one in problems if one.kind == "late"]
-            if late:
-                raise CheckFailed(late[0])
+            problems = (one for run, _ in self._finished for one in run._journal.problems)
+            if late := next((one for one in problems if one.kind == "late"), None):
+                raise CheckFailed(late.message)
 
     def __enter__(self) -> Self:
         return self
@@ -133,7 +130,6 @@ class Replay(Experiments):
 
     def _finish(self, session: Session, result: Result, host: Host) -> Run:
         run = finish(session, result, host)
-        self._problems.append(session.journal.problems)
         self._finished.append((run, session.plan))
         return run
 
@@ -170,7 +166,7 @@ def resolved(
     cassette: str | os.PathLike[str], root: Path, base: Path, layers: list[tuple[dict[str, Any], str]]
 ) -> tuple[Path, Options]:
     """Each layer holds options, and words for where they were given."""
-    options = Options().with_(settings(root) or {}, "[tool.harness] in pyproject.toml")
+    options = project_options(root)
     for given, where in layers:
         options = options.with_(given, where)
     return cassette_path(cassette, root / options.cassettes, base), options

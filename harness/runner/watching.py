@@ -31,7 +31,7 @@ class Lookout:
     """It looks as each call begins, as each live call ends, at each intent, and at the end."""
 
     def __init__(self, plan: Plan, scratch: Path, run_id: str) -> None:
-        copies = snapshots.copies_in(plan.root)
+        self._copies = copies = snapshots.copies_in(plan.root)
         where = Where(plan.root, scratch, [plan.root / plan.options.cassettes, plan.path])
         self._watcher = Watcher(snapshots.take(copies, sources_of(plan.options.watch, copies, where), run_id))
         self._plan, self._scratch = plan, scratch
@@ -96,6 +96,7 @@ class Lookout:
         with self._pipeline.lock:
             self._look(last=True)
             self._is_over = True
+        self._copies.release()
 
     def _look(self, *, last: bool = False) -> None:
         if self._is_over:

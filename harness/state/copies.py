@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -31,12 +32,36 @@ class Copies:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._contents = os.path.join(folder, "contents")
+        self._release: Callable[[], object] | None = None
 
     def prepare(self) -> None:
+        """From now until `release`, no process removes a copy: a snapshot names its own only later."""
         with writing(self.folder):
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             self.folder.mkdir(mode=0o700, exist_ok=True)  # Copies are not redacted.
             os.makedirs(self._contents, exist_ok=True)
+            if self._release is None and (lock := _lock(self.folder, alone=False)) is not None:
+                self._release = weakref.finalize(self, os.close, lock)
+
+    def release(self) -> None:
+        if self._release is not None:
+            self._release()
+            self._release = None
+
+    @contextmanager
+    def alone(self) -> Iterator[bool]:
+        """Says whether nobody is using the copies. If so, nobody begins to until the block ends."""
+        lock = _lock(self.folder, alone=True)
+        try:
+            yield lock is not None
+        finally:
+            if lock is not None:
+                os.close(lock)
+
+    def keep_only(self, digests: Container[str]) -> None:
+        for name in os.listdir(self._contents):
+            if name not in digests:
+                os.unlink(os.path.join(self._contents, name))
 
     def has(self, digest: str) -> bool:
         return os.path.exists(os.path.join(self._contents, digest))
@@ -88,3 +113,18 @@ class Copies:
         with writing(self.folder):
             os.utime(self.folder)
             return os.stat(self.folder).st_ctime_ns
+
+
+def _lock(folder: Path, *, alone: bool) -> int | None:
+    """A descriptor that holds the lock. filelock has no shared one, so without `flock` nothing is removed."""
+    try:
+        import fcntl
+    except ImportError:
+        return None
+    descriptor = os.open(folder / "copies.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+    except OSError:
+        os.close(descriptor)
+        return None
+    return descriptor

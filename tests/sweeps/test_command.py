@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 
+from harness.cli.running import Invocation
 from tests.support.cli import finish, wait_until
 from tests.sweeps.shop import verdicts
 
@@ -47,6 +48,15 @@ def test_the_json_and_the_command_that_shows_a_failure_again(counter):
     assert (totals["scenarios"], totals["pass"], totals["fail"], totals["recovered"]) == (3, 2, 1, 1)
     assert "2 of 2 fault scenarios, 1 failed" in done.err
     assert "no_false_success: " in counter.run(*shlex.split(rows[2]["rerun"])).exits(1).err
+
+
+def test_the_command_that_runs_a_scenario_again_holds_no_key(monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", key := "k7Qw9zLm2Xc4Vb6Nn8Rt")
+    invocation = Invocation(
+        "refund", ["agent", "--with", key, "tiger-lily-77"], {"redact": ("tiger-lily-77",)}
+    )
+    again = invocation.rerun("timeout@model#1")
+    assert "--then=retry -- agent --with " in again and key not in again and "tiger" not in again
 
 
 def test_a_sweep_goes_no_further_than_a_clean_run_that_misses(counter):
