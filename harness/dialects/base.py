@@ -2,15 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Literal
 
 from harness.core.conversation import Conversation
 from harness.core.exchange import Headers, HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading, ToolCall, Usage
-from harness.dialects.cuts import cut_arguments, cut_text
+from harness.dialects import sse
+from harness.dialects.cuts import cut_calls, cut_text
+from harness.dialects.editing import edit
 from harness.dialects.replies import Failure, Turn, json_reply, retry_headers, stream_reply
-from harness.dialects.values import mapping
+from harness.dialects.values import dump, mapping
 
 
 class Dialect(ABC):
@@ -35,13 +36,13 @@ class Dialect(ABC):
     def history_errors(self, request: HttpRequest) -> list[str]:
         """Each tool call whose result is not where the provider demands it, and each result with no call."""
 
-    @abstractmethod
     def with_call_ids(self, reply: HttpReply, ids: Mapping[str, str]) -> HttpReply:
         """The same reply, with these tool-call ids replaced."""
+        return edit(reply, lambda document: self._rename_calls(document, ids))
 
-    @abstractmethod
     def stream_error(self) -> bytes:
         """The frame in which the provider reports a failure in the middle of a stream."""
+        return sse.frame(dump(self._error_body(500)))
 
     def wants_stream(self, request: HttpRequest) -> bool:
         return bool(mapping(request.body).get("stream"))
@@ -58,7 +59,7 @@ class Dialect(ABC):
         """A well-formed reply, plain or streamed as the request asked. Each frame is one chunk."""
         turn = Turn.answering(request, text, tool_calls, finish, usage)
         if self.wants_stream(request):
-            return stream_reply(self._frames(request, turn), self.stream_type)
+            return stream_reply(self._frames(turn), self.stream_type)
         return json_reply(200, self._body(turn), self._headers(turn))
 
     def cut(
@@ -70,38 +71,33 @@ class Dialect(ABC):
         """
         if not self.writable or not self.wants_stream(request):
             return None
-        text, calls = (cut_text(reading.text), []) if where == "text" else (reading.text, _cut_calls(reading))
+        text = cut_text(reading.text) if where == "text" else reading.text
+        calls = [] if where == "text" else cut_calls(reading.tool_calls)
         if text is None or calls is None:
             return None
         turn = Turn.answering(request, text, calls, None, reading.usage)
-        return stream_reply(self._frames(request, turn), self.stream_type)
+        return stream_reply(self._frames(turn), self.stream_type)
 
-    def error(
-        self, what: Failure, retry_after: float | None = None, *, message: str | None = None
-    ) -> HttpReply:
+    def error(self, what: Failure, retry_after: float | None = None) -> HttpReply:
         """The provider's own reply for a status, or for a prompt that is too long."""
         status = 400 if what == "context_overflow" else what
-        return json_reply(status, self._error_body(what, message), retry_headers(retry_after))
+        return json_reply(status, self._error_body(what), retry_headers(retry_after))
 
     def _headers(self, turn: Turn) -> Headers:
         """What a plain reply says outside its body."""
         return ()
+
+    def _rename_calls(self, document: Json, ids: Mapping[str, str]) -> None:  # noqa: B027
+        """In place, in a plain reply or one event of a stream. A format may have no ids."""
 
     @abstractmethod
     def _body(self, turn: Turn) -> Json:
         """The turn as a plain reply."""
 
     @abstractmethod
-    def _frames(self, request: HttpRequest, turn: Turn) -> list[bytes]:
+    def _frames(self, turn: Turn) -> list[bytes]:
         """The turn as a stream. If it has no finish, the stream stops after the last delta."""
 
     @abstractmethod
-    def _error_body(self, what: Failure, message: str | None) -> Json:
-        """With no `message`, it is worded as the provider would."""
-
-
-def _cut_calls(reading: Reading) -> list[ToolCall] | None:
-    for position, call in reversed(list(enumerate(reading.tool_calls))):
-        if (arguments := cut_arguments(call.arguments)) is not None:
-            return [*reading.tool_calls[:position], replace(call, arguments=arguments)]
-    return None
+    def _error_body(self, what: Failure) -> Json:
+        """Worded as the provider would."""

@@ -1,8 +1,11 @@
 """Where to cut a reply so that what is left looks whole, but means something else."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Decimal
 
+from harness.core.usage import ToolCall
 from harness.dialects.values import parse
 
 _NUMBER = r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,3})?"
@@ -19,6 +22,14 @@ def cut_text(text: str) -> str | None:
             return text[: match.start()] + shorter
     text = text.rstrip()
     return text[: len(text) * 2 // 3].rstrip() or None
+
+
+def cut_calls(calls: Sequence[ToolCall]) -> list[ToolCall] | None:
+    """The calls up to the last whose arguments can be cut, with those cut."""
+    for position, call in reversed(list(enumerate(calls))):
+        if (arguments := cut_arguments(call.arguments)) is not None:
+            return [*calls[:position], replace(call, arguments=arguments)]
+    return None
 
 
 def cut_arguments(arguments: str) -> str | None:

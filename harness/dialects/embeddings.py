@@ -36,8 +36,8 @@ class Embeddings(Unread):
             reported_cost=reports.reported_cost(mapping(document.get("usage"))),
         )
 
-    def _error_body(self, what: Failure, message: str | None) -> Json:
-        return self._host._error_body(what, message)
+    def _error_body(self, what: Failure) -> Json:
+        return self._host._error_body(what)
 
 
 def _tokens(document: dict[str, Json]) -> int | None:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from harness.core.conversation import Called, Entry, Returned
-from harness.core.exchange import Json
+from harness.core.conversation import Called, Conversation, Entry, Returned, Said
+from harness.core.exchange import HttpRequest, Json
 from harness.dialects.values import mapping, string
 
 
@@ -27,6 +27,11 @@ def settings(body: Json, history: str = "messages") -> Json:
     return (
         {name: value for name, value in body.items() if name != history} if isinstance(body, dict) else body
     )
+
+
+def lone_prompt(request: HttpRequest, field: str) -> Conversation:
+    """For a format that takes a prompt, and has neither a history nor tools."""
+    return Conversation(settings(request.body, field), {}, (Said("user", mapping(request.body).get(field)),))
 
 
 def _piece(block: Json) -> Json:

@@ -30,11 +30,11 @@ class _OnAzure(Dialect):
         )
         return is_azure and super().claims(request, path)  # type: ignore[safe-super]
 
-    def _error_body(self, what: Failure, message: str | None) -> Json:
+    def _error_body(self, what: Failure) -> Json:
         if what not in _AZURE_ERRORS:
-            return super()._error_body(what, message)  # type: ignore[safe-super]
+            return super()._error_body(what)  # type: ignore[safe-super]
         code, words = _AZURE_ERRORS[what]
-        return {"error": {"code": code, "message": words if message is None else message}}
+        return {"error": {"code": code, "message": words}}
 
 
 class AzureChat(_OnAzure, OpenAIChat):
@@ -54,9 +54,5 @@ class AnthropicOnVertex(AnthropicMessages):
         is_route = path.endswith((":rawPredict", ":streamRawPredict")) and "/count-tokens:" not in path
         return request.method == "POST" and is_route and "anthropic_version" in mapping(request.body)
 
-    def _error_body(self, what: Failure, message: str | None) -> Json:
-        return (
-            googles_error(what, message)
-            if what in (401, 403, 404, 429)
-            else super()._error_body(what, message)
-        )
+    def _error_body(self, what: Failure) -> Json:
+        return googles_error(what) if what in (401, 403, 404, 429) else super()._error_body(what)

@@ -8,8 +8,7 @@ from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading, ToolCall, Usage
 from harness.dialects import reports
 from harness.dialects.base import Dialect
-from harness.dialects.editing import edit
-from harness.dialects.histories import Message, errors_by_turn, paired, result_content, settings
+from harness.dialects.histories import Message, errors_by_turn, lone_prompt, paired, result_content
 from harness.dialects.openai_chat import history as chat_history
 from harness.dialects.openai_chat.reading import call_parts
 from harness.dialects.replies import Failure, Turn, deltas, known, plain_words
@@ -50,18 +49,15 @@ class OllamaChat(Dialect):
 
     def conversation(self, request: HttpRequest) -> Conversation:
         entries = tuple(entry for message in _messages(request.body) for entry in message.entries)
-        return replace(chat_history.conversation(request.body), entries=entries)
+        return replace(chat_history.conversation(request), entries=entries)
 
     def history_errors(self, request: HttpRequest) -> list[str]:
         return errors_by_turn(_messages(request.body), "in a tool message after the call", first=False)
 
-    def with_call_ids(self, reply: HttpReply, ids: Mapping[str, str]) -> HttpReply:
-        def rename(line: Json) -> None:
-            for call in mappings(mapping(mapping(line).get("message")).get("tool_calls")):
-                if (call_id := string(call.get("id"))) in ids:
-                    call["id"] = ids[call_id]
-
-        return edit(reply, rename)
+    def _rename_calls(self, document: Json, ids: Mapping[str, str]) -> None:
+        for call in mappings(mapping(mapping(document).get("message")).get("tool_calls")):
+            if (call_id := string(call.get("id"))) in ids:
+                call["id"] = ids[call_id]
 
     def stream_error(self) -> bytes:
         return encode({"error": "an error was encountered while running the model"}) + b"\n"
@@ -72,7 +68,7 @@ class OllamaChat(Dialect):
     def _body(self, turn: Turn) -> Json:
         return self._line(turn, *_said(turn)) | _ending(turn)
 
-    def _frames(self, request: HttpRequest, turn: Turn) -> list[bytes]:
+    def _frames(self, turn: Turn) -> list[bytes]:
         text, calls = _said(turn)
         lines = [self._line(turn, piece, []) for piece in deltas(text)]
         if calls or not lines:
@@ -85,9 +81,9 @@ class OllamaChat(Dialect):
         message = known(role="assistant", content=text, tool_calls=calls or None)
         return {"model": turn.model, "created_at": _CREATED_AT, "message": message, "done": False}
 
-    def _error_body(self, what: Failure, message: str | None) -> Json:
+    def _error_body(self, what: Failure) -> Json:
         words = "the input length exceeds the context length" if what == "context_overflow" else None
-        return {"error": (words or plain_words(what)) if message is None else message}
+        return {"error": words or plain_words(what)}
 
 
 class OllamaGenerate(OllamaChat):
@@ -101,8 +97,7 @@ class OllamaGenerate(OllamaChat):
         )
 
     def conversation(self, request: HttpRequest) -> Conversation:
-        prompt = Said("user", mapping(request.body).get("prompt"))
-        return Conversation(settings(request.body, "prompt"), {}, (prompt,))
+        return lone_prompt(request, "prompt")
 
     def _line(self, turn: Turn, text: str, calls: list[Json]) -> dict[str, Json]:
         return {"model": turn.model, "created_at": _CREATED_AT, "response": text, "done": False}

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from harness.core.conversation import Conversation, Said
-from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.conversation import Conversation
+from harness.core.exchange import HttpRequest, Json
 from harness.dialects import sse
-from harness.dialects.histories import settings
+from harness.dialects.histories import lone_prompt
 from harness.dialects.openai_chat import OpenAIChat
 from harness.dialects.openai_chat.writing import closing_frames, usage_of
 from harness.dialects.replies import CREATED, Turn, deltas, known
 from harness.dialects.reports import asks_with
-from harness.dialects.values import dump, mapping
+from harness.dialects.values import dump
 
 _FINISH_REASONS: Mapping[str | None, str] = {"length": "length", "refusal": "content_filter"}
 
@@ -25,17 +25,13 @@ class OpenAICompletions(OpenAIChat):
         return is_route and asks_with(request, path, "prompt")
 
     def conversation(self, request: HttpRequest) -> Conversation:
-        prompt = Said("user", mapping(request.body).get("prompt"))
-        return Conversation(settings(request.body, "prompt"), {}, (prompt,))
-
-    def with_call_ids(self, reply: HttpReply, ids: Mapping[str, str]) -> HttpReply:
-        return reply
+        return lone_prompt(request, "prompt")
 
     def _body(self, turn: Turn) -> Json:
         reason = _FINISH_REASONS.get(turn.finish, "stop")
         return _completion(turn, turn.text, reason) | known(usage=usage_of(turn.usage))
 
-    def _frames(self, request: HttpRequest, turn: Turn) -> list[bytes]:
+    def _frames(self, turn: Turn) -> list[bytes]:
         written = [sse.frame(dump(_completion(turn, piece, None))) for piece in deltas(turn.text)]
         if turn.finish is None:
             return written

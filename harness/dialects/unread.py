@@ -4,18 +4,16 @@ They are still told apart from tools, so that a spend check fails on them and do
 """
 
 import re
-from collections.abc import Mapping
 from typing import NoReturn
 
 from harness.core.conversation import Conversation
 from harness.core.errors import UsageError
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Reading, Usage
-from harness.dialects import sse
 from harness.dialects.base import Dialect
 from harness.dialects.replies import Failure, Turn, plain_words
 from harness.dialects.reports import error_in, model_asked_for, status_error, whole_object
-from harness.dialects.values import dump, mapping, mappings, string
+from harness.dialects.values import mapping, mappings, string
 
 # These take a model call's body, and bill nothing.
 _FREE = re.compile(
@@ -91,20 +89,14 @@ class Unread(Dialect):
     def history_errors(self, request: HttpRequest) -> list[str]:
         return []
 
-    def with_call_ids(self, reply: HttpReply, ids: Mapping[str, str]) -> HttpReply:
-        return reply  # `read` finds no tool calls here, so there are no ids to replace.
-
-    def stream_error(self) -> bytes:
-        return sse.frame(dump(self._error_body(500, None)))
-
     def _body(self, turn: Turn) -> Json:
         _cannot_write()
 
-    def _frames(self, request: HttpRequest, turn: Turn) -> list[bytes]:
+    def _frames(self, turn: Turn) -> list[bytes]:
         _cannot_write()
 
-    def _error_body(self, what: Failure, message: str | None) -> Json:
-        return {"error": {"message": plain_words(what) if message is None else message}}
+    def _error_body(self, what: Failure) -> Json:
+        return {"error": {"message": plain_words(what)}}
 
 
 def _cannot_write() -> NoReturn:

@@ -71,7 +71,11 @@ class Scene:
 
     def raising(self, default: type[BaseException], message: str) -> Delivery:
         """The function raises the type that it was declared with, or else `default`."""
-        return Delivery(FunctionReply(error=Raised(self._raises or f"builtins:{default.__name__}", message)))
+        return self._raising_after(None, default, message)
+
+    def _raising_after(self, part: Reply | None, default: type[BaseException], message: str) -> Delivery:
+        error = Raised(self._raises or f"builtins:{default.__name__}", message)
+        return Delivery(FunctionReply(None, error, part.items if isinstance(part, FunctionReply) else None))
 
     def _first_part(self, where: str | None = None) -> Reply | None:
         """The stream up to a point inside its last value. None if the reply is not a stream."""

@@ -190,9 +190,9 @@ def test_errors(hear, provider, what, raised, words):
 @pytest.mark.parametrize(
     "dialect", [asking("openai")[0], asking("anthropic")[0], Unread()], ids=lambda d: d.name
 )
-def test_an_errors_message_and_wait_can_be_chosen(dialect):
-    reply = dialect.error(429, 1.5, message="Slow down")
-    assert dialect.read(HttpRequest("POST", "https://host/"), reply).error == "Slow down"
+def test_an_errors_wait_can_be_chosen(dialect):
+    reply = dialect.error(429, 1.5)
+    assert dialect.read(HttpRequest("POST", "https://host/"), reply).error
     assert (header(reply.headers, "retry-after"), header(reply.headers, "retry-after-ms")) == ("2", "1500")
     assert header(dialect.error(429).headers, "retry-after") is None
 

@@ -1,26 +1,26 @@
 """Reads the conversation in a Messages request. The system prompt is among its settings."""
 
 from harness.core.conversation import Called, Conversation, Entry, Returned, Said
-from harness.core.exchange import Json
+from harness.core.exchange import HttpRequest, Json
 from harness.dialects.histories import Message, errors_by_turn, pieces, result_content, settings
 from harness.dialects.values import mapping, mappings, string
 
 
-def conversation(body: Json) -> Conversation:
-    asked = mapping(body)
+def conversation(request: HttpRequest) -> Conversation:
+    asked = mapping(request.body)
     tools = {
         name: mapping(tool.get("input_schema"))
         for tool in mappings(asked.get("tools"))
         if (name := string(tool.get("name")))
     }
     entries = tuple(entry for message in mappings(asked.get("messages")) for entry in _entries(message))
-    return Conversation(settings(body), tools, entries)
+    return Conversation(settings(request.body), tools, entries)
 
 
-def errors(body: Json) -> list[str]:
+def errors(request: HttpRequest) -> list[str]:
     messages = [
         Message(string(message.get("role")), _entries(message))
-        for message in mappings(mapping(body).get("messages"))
+        for message in mappings(mapping(request.body).get("messages"))
     ]
     return errors_by_turn(messages, "at the start of the user message directly after the call")
 

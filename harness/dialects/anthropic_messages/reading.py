@@ -1,11 +1,12 @@
 """Reads a message, whole or as a stream of events."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from harness.core.exchange import HttpReply, HttpRequest, Json
-from harness.core.usage import Finish, Reading, ToolCall, Usage
+from harness.core.usage import Finish, Reading, Usage
 from harness.dialects import reports, sse
-from harness.dialects.values import as_text, count, mapping, mappings, parse, string
+from harness.dialects.blocks import CallBlock
+from harness.dialects.values import count, mapping, mappings, parse, string
 
 
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
@@ -24,24 +25,12 @@ def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
     return turn.reading()
 
 
-@dataclass
-class _Call:
-    block: dict[str, Json]
-    closed: bool
-    deltas: list[str] = field(default_factory=list)
-
-    def tool_call(self) -> ToolCall:
-        # A streamed block opens with an empty input, which stands only if it closes with no deltas.
-        arguments = "".join(self.deltas) or (as_text(self.block.get("input", {})) if self.closed else "")
-        return ToolCall(string(self.block.get("id")), string(self.block.get("name")), arguments)
-
-
 class _Turn:
     def __init__(self, model: str) -> None:
         self.model = model
         self.text: list[str] = []
-        self.calls: list[_Call] = []
-        self.open_calls: dict[int | None, _Call] = {}
+        self.calls: list[CallBlock] = []
+        self.open_calls: dict[int | None, CallBlock] = {}
         self.stop_reason = ""
         self.usage: dict[str, Json] = {}
         self.output_was_updated = False
@@ -61,7 +50,7 @@ class _Turn:
             case "text":
                 self.text.append(string(block.get("text")))
             case "tool_use":
-                self.calls.append(_Call(block, closed))
+                self.calls.append(CallBlock(block, closed))
                 if not closed:
                     self.open_calls[index] = self.calls[-1]
 
@@ -124,7 +113,7 @@ class _Turn:
             sub_calls=tuple(_sub_call(item, usage) for item in iterations if _is_extra(item, served_by)),
             reported_cost=reports.reported_cost(self.usage) if self.usage_is_final else None,
             text="".join(self.text),
-            tool_calls=tuple(call.tool_call() for call in self.calls),
+            tool_calls=tuple(call.tool_call("id") for call in self.calls),
             finish=self.finish(),
             terminated=self.terminated,
             error=self.error,

@@ -66,10 +66,10 @@ def frames(turn: Turn) -> list[bytes]:
     ]
 
 
-def error_body(what: Failure, message: str | None) -> Json:
+def error_body(what: Failure) -> Json:
     kind = "api_error" if isinstance(what, int) and what >= 500 else "invalid_request_error"
     kind, words = _ERRORS.get(what, (kind, plain_words(what)))
-    error = {"type": kind, "message": words if message is None else message}
+    error = {"type": kind, "message": words}
     return {"type": "error", "error": error, "request_id": "req_harness"}
 
 

@@ -3,25 +3,25 @@
 from collections.abc import Iterator
 
 from harness.core.conversation import Called, Conversation, Entry, Returned, Said
-from harness.core.exchange import Json
+from harness.core.exchange import HttpRequest, Json
 from harness.dialects.bedrock.reading import client_call
 from harness.dialects.histories import Message, errors_by_turn, result_content, settings
 from harness.dialects.values import mapping, mappings, string
 
 
-def conversation(body: Json) -> Conversation:
-    listed = mappings(mapping(mapping(body).get("toolConfig")).get("tools"))
+def conversation(request: HttpRequest) -> Conversation:
+    listed = mappings(mapping(mapping(request.body).get("toolConfig")).get("tools"))
     tools = {
         name: mapping(mapping(spec.get("inputSchema")).get("json"))
         for spec in (mapping(tool.get("toolSpec")) for tool in listed)
         if (name := string(spec.get("name")))
     }
-    entries = tuple(entry for message in _messages(body) for entry in message.entries)
-    return Conversation(settings(body), tools, entries)
+    entries = tuple(entry for message in _messages(request.body) for entry in message.entries)
+    return Conversation(settings(request.body), tools, entries)
 
 
-def errors(body: Json) -> list[str]:
-    return errors_by_turn(_messages(body), "in the user message directly after the call", first=False)
+def errors(request: HttpRequest) -> list[str]:
+    return errors_by_turn(_messages(request.body), "in the user message directly after the call", first=False)
 
 
 def _messages(body: Json) -> list[Message]:

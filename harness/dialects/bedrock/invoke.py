@@ -44,8 +44,8 @@ class Invoke(Service):
     def _body(self, turn: Turn) -> Json:
         return self._inner._body(turn)
 
-    def _frames(self, request: HttpRequest, turn: Turn) -> list[bytes]:
-        events = sse.events(b"".join(self._inner._frames(request, turn)))
+    def _frames(self, turn: Turn) -> list[bytes]:
+        events = sse.events(b"".join(self._inner._frames(turn)))
         return chunks([parse(event.data) for event in events if event.data != "[DONE]"], turn)
 
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from harness.core.conversation import Conversation, Said
+from harness.core.conversation import Conversation
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading
 from harness.dialects.bedrock.invoke import Other
 from harness.dialects.bedrock.service import chunks, documents
-from harness.dialects.histories import settings
+from harness.dialects.histories import lone_prompt
 from harness.dialects.replies import Turn, deltas
 from harness.dialects.values import mapping, mappings, string
 
@@ -64,13 +64,12 @@ class Prompted(Other):
         )
 
     def conversation(self, request: HttpRequest) -> Conversation:
-        prompt = Said("user", mapping(request.body).get(self._family.prompt))
-        return Conversation(settings(request.body, self._family.prompt), {}, (prompt,))
+        return lone_prompt(request, self._family.prompt)
 
     def _body(self, turn: Turn) -> Json:
         return self._answer(turn.text, turn.finish, held=True)
 
-    def _frames(self, request: HttpRequest, turn: Turn) -> list[bytes]:
+    def _frames(self, turn: Turn) -> list[bytes]:
         held = self._family.held_in_stream
         answers = [self._answer(piece, None, held) for piece in deltas(turn.text)]
         return chunks([*answers, self._answer("", turn.finish, held)] if turn.finish else answers, turn)

@@ -1,12 +1,12 @@
 """Reads a Converse reply, whole or as a stream of events."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from harness.core.exchange import Json
-from harness.core.usage import Finish, Reading, ToolCall, Usage
+from harness.core.usage import Finish, Reading, Usage
 from harness.dialects import reports
-from harness.dialects.values import as_text, count, mapping, mappings, string
+from harness.dialects.blocks import CallBlock
+from harness.dialects.values import count, mapping, mappings, string
 
 _FINISHES: Mapping[str, Finish] = {
     "end_turn": "stop",
@@ -37,22 +37,11 @@ def client_call(block: dict[str, Json]) -> dict[str, Json]:
     return {} if call.get("type") == "server_tool_use" else call
 
 
-@dataclass
-class _Call:
-    start: dict[str, Json]
-    deltas: list[str] = field(default_factory=list)
-    closed: bool = False
-
-    def tool_call(self) -> ToolCall:
-        arguments = "".join(self.deltas) or (as_text(self.start.get("input", {})) if self.closed else "")
-        return ToolCall(string(self.start.get("toolUseId")), string(self.start.get("name")), arguments)
-
-
 class _Turn:
     def __init__(self) -> None:
         self.text: list[str] = []
-        self.calls: list[_Call] = []
-        self.open_calls: dict[int | None, _Call] = {}
+        self.calls: list[CallBlock] = []
+        self.open_calls: dict[int | None, CallBlock] = {}
         self.stop_reason = ""
         self.metadata: dict[str, Json] = {}
         self.terminated = False
@@ -62,7 +51,7 @@ class _Turn:
             cited = mappings(mapping(block.get("citationsContent")).get("content"))
             self.text += [string(part.get("text")) for part in [block, *cited]]
             if call := client_call(block):
-                self.calls.append(_Call(call, closed=True))
+                self.calls.append(CallBlock(call, closed=True))
         self.stop_reason, self.metadata, self.terminated = string(reply.get("stopReason")), reply, True
 
     def add_event(self, name: str, event: dict[str, Json]) -> None:
@@ -70,7 +59,7 @@ class _Turn:
         delta = mapping(event.get("delta"))
         match name:
             case "contentBlockStart" if call := client_call(mapping(event.get("start"))):
-                self.open_calls[index] = _Call(call)
+                self.open_calls[index] = CallBlock(call)
                 self.calls.append(self.open_calls[index])
             case "contentBlockDelta" if "toolUse" in delta and index in self.open_calls:
                 self.open_calls[index].deltas.append(string(mapping(delta["toolUse"]).get("input")))
@@ -89,7 +78,7 @@ class _Turn:
         return Reading(
             usage=_usage(self.metadata),
             text="".join(self.text),
-            tool_calls=tuple(call.tool_call() for call in self.calls),
+            tool_calls=tuple(call.tool_call("toolUseId") for call in self.calls),
             finish="tool_calls" if finish == "stop" and self.calls else finish,
             terminated=self.terminated,
         )

@@ -46,16 +46,14 @@ class Service(Dialect):
     def stream_error(self) -> bytes:
         return eventstream.exception("modelStreamErrorException", "The model failed while streaming.")
 
-    def error(
-        self, what: Failure, retry_after: float | None = None, *, message: str | None = None
-    ) -> HttpReply:
-        reply = super().error(what, retry_after, message=message)
+    def error(self, what: Failure, retry_after: float | None = None) -> HttpReply:
+        reply = super().error(what, retry_after)
         kind, _ = _ERRORS.get(what) or _ERRORS[500 if reply.status >= 500 else 400]
         return replace(reply, headers=(*reply.headers, ("x-amzn-errortype", kind)))
 
-    def _error_body(self, what: Failure, message: str | None) -> Json:
+    def _error_body(self, what: Failure) -> Json:
         _, words = _ERRORS.get(what, ("", plain_words(what)))
-        return {"message": words if message is None else message}
+        return {"message": words}
 
 
 def documents(reply: HttpReply | None) -> list[dict[str, Json]]:

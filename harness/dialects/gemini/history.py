@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from harness.core.conversation import Called, Conversation, Entry, Returned, Said
-from harness.core.exchange import Json
+from harness.core.exchange import HttpRequest, Json
 from harness.dialects.histories import Message, errors_by_turn, paired, settings
 from harness.dialects.values import mapping, mappings, string
 
@@ -14,26 +14,28 @@ _WRAPPERS = ("result", "output", "return_value", "content")
 _DEEPEST_SCHEMA = 32
 
 
-def conversation(body: Json) -> Conversation:
+def conversation(request: HttpRequest) -> Conversation:
     tools = {
         name: mapping(_field(function, "parametersJsonSchema") or _schema(function.get("parameters")))
-        for tool in _objects(mapping(body).get("tools"))
+        for tool in _objects(mapping(request.body).get("tools"))
         for function in mappings(_field(tool, "functionDeclarations"))
         if (name := string(function.get("name")))
     }
     entries: list[Entry] = []
-    for entry in (entry for message in _messages(body) for entry in message.entries):
+    for entry in (entry for message in _messages(request.body) for entry in message.entries):
         # A client may keep each piece of a stream as a message, and where it was split means nothing.
         if entries and _is_models_text(entry) and _is_models_text(last := entries[-1]):
             assert isinstance(entry, Said) and isinstance(last, Said)
             entries[-1] = Said("assistant", last.content + entry.content)
         else:
             entries.append(entry)
-    return Conversation(settings(body, "contents"), tools, tuple(entries))
+    return Conversation(settings(request.body, "contents"), tools, tuple(entries))
 
 
-def errors(body: Json) -> list[str]:
-    return errors_by_turn(_messages(body), "in the turn directly after the call", "contents", first=False)
+def errors(request: HttpRequest) -> list[str]:
+    return errors_by_turn(
+        _messages(request.body), "in the turn directly after the call", "contents", first=False
+    )
 
 
 def _messages(body: Json) -> list[Message]:

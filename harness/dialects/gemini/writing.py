@@ -40,14 +40,10 @@ def pieces(turn: Turn) -> list[Json]:
     return [*(_piece(turn, parts, False) for parts in early), _piece(turn, last, turn.finish is not None)]
 
 
-def error_body(what: Failure, message: str | None, retry_after: float | None = None) -> Json:
+def error_body(what: Failure, retry_after: float | None = None) -> Json:
     status, words = _ERRORS.get(what, ("UNKNOWN", plain_words(what)))
     code = 400 if what == "context_overflow" else what
-    error: dict[str, Json] = {
-        "code": code,
-        "message": words if message is None else message,
-        "status": status,
-    }
+    error: dict[str, Json] = {"code": code, "message": words, "status": status}
     if retry_after is not None:
         error["details"] = [
             {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": f"{retry_after:g}s"}

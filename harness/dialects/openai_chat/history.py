@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from harness.core.conversation import Called, Conversation, Entry, Returned, Said
-from harness.core.exchange import Json
+from harness.core.exchange import HttpRequest, Json
 from harness.dialects.histories import Pairing, pieces, result_content, settings
 from harness.dialects.openai_chat.reading import call_parts, calls_in
 from harness.dialects.values import mapping, mappings, parse, string
@@ -11,8 +11,8 @@ from harness.dialects.values import mapping, mappings, parse, string
 _READ_APART = ("role", "content", "tool_calls", "function_call", "cache_control")
 
 
-def conversation(body: Json) -> Conversation:
-    asked = mapping(body)
+def conversation(request: HttpRequest) -> Conversation:
+    asked = mapping(request.body)
     functions = [mapping(tool.get("function") or tool.get("custom")) for tool in mappings(asked.get("tools"))]
     tools = {
         name: mapping(function.get("parameters"))
@@ -20,12 +20,12 @@ def conversation(body: Json) -> Conversation:
         if (name := string(function.get("name")))
     }
     entries = tuple(entry for message in mappings(asked.get("messages")) for entry in _entries(message))
-    return Conversation(settings(body), tools, entries)
+    return Conversation(settings(request.body), tools, entries)
 
 
-def errors(body: Json) -> list[str]:
+def errors(request: HttpRequest) -> list[str]:
     pairing = Pairing("among the tool messages directly after the call's assistant message")
-    for position, message in enumerate(mappings(mapping(body).get("messages"))):
+    for position, message in enumerate(mappings(mapping(request.body).get("messages"))):
         if message.get("role") == "tool":
             pairing.returned(position, string(message.get("tool_call_id")))
         else:

@@ -65,18 +65,11 @@ def closing_frames(head: dict[str, Json], turn: Turn) -> list[bytes]:
     return [end]
 
 
-def error_body(what: Failure, message: str | None) -> Json:
+def error_body(what: Failure) -> Json:
     kind = "server_error" if isinstance(what, int) and what >= 500 else "invalid_request_error"
     kind, code, words = _ERRORS.get(what, (kind, None, plain_words(what)))
     param = "messages" if what == "context_overflow" else None
-    return {
-        "error": {
-            "message": words if message is None else message,
-            "type": kind,
-            "param": param,
-            "code": code,
-        }
-    }
+    return {"error": {"message": words, "type": kind, "param": param, "code": code}}
 
 
 def rename_calls(document: Json, ids: Mapping[str, str]) -> None:

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 
 from harness.core.conversation import Called, Conversation, Entry, Returned, Said
-from harness.core.exchange import Json
+from harness.core.exchange import HttpRequest, Json
 from harness.dialects.histories import Pairing, pieces, result_content, settings
 from harness.dialects.openai_responses.reading import ACTIONS, CALLS, is_client_call, own_fields, tool_call
 from harness.dialects.values import mapping, mappings, parse, string
 
 
-def conversation(body: Json) -> Conversation:
-    schemas = {name: mapping(tool.get("parameters")) for name, tool in tools(body).items()}
-    entries = tuple(entry for _, entry in _history(body))
-    asked = mapping(body)
+def conversation(request: HttpRequest) -> Conversation:
+    schemas = {name: mapping(tool.get("parameters")) for name, tool in tools(request.body).items()}
+    entries = tuple(entry for _, entry in _history(request.body))
+    asked = mapping(request.body)
     thread = string(asked.get("conversation")) or string(mapping(asked.get("conversation")).get("id"))
-    rest = settings(settings(body, "input"), "previous_response_id")
+    rest = settings(settings(request.body, "input"), "previous_response_id")
     return Conversation(
         rest, schemas, entries, string(asked.get("previous_response_id")) or None, thread or None
     )
@@ -31,14 +31,14 @@ def tools(body: Json) -> dict[str, dict[str, Json]]:
     return {name: tool for tool in found if (name := string(tool.get("name")))}
 
 
-def errors(body: Json) -> list[str]:
-    asked, items = mapping(body), _items(body)
+def errors(request: HttpRequest) -> list[str]:
+    asked, items = mapping(request.body), _items(request.body)
     held_elsewhere = bool(asked.get("previous_response_id") or asked.get("conversation")) or any(
         item.get("type") == "item_reference" or set(item) == {"id"} for item in items
     )
     pairing = Pairing("after the call in the input", "input")
     seen = set()
-    for position, entry in _history(body):
+    for position, entry in _history(request.body):
         if isinstance(entry, Called):
             pairing.called(position, [(entry.id, entry.name)])
             seen.add(entry.id)

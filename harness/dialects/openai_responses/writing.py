@@ -44,7 +44,7 @@ def frames(turn: Turn) -> list[bytes]:
 
 def stream_error() -> bytes:
     """The documented, flat form, which the SDK yields as an event and does not raise."""
-    words = error_body(500, None)["error"]["message"]
+    words = error_body(500)["error"]["message"]
     event = {"type": "error", "code": "server_error", "message": words, "param": None}
     return sse.frame(dump(event | {"sequence_number": _LAST_IN_SEQUENCE}), "error")
 

@@ -1,7 +1,6 @@
 """A stream ends inside its last value: as if all were well, or with a reset."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from harness.core.exchange import Delivery, FunctionReply
 from harness.faults.kind import FaultKind, Scene
@@ -23,8 +22,6 @@ class CutStream(FaultKind):
         if part is None or "reset" not in words:
             return Delivery(part) if part else None
         if isinstance(part, FunctionReply):
-            raised = scene.raising(ConnectionResetError, "connection reset by peer").reply
-            assert isinstance(raised, FunctionReply)
-            return Delivery(replace(part, error=raised.error))
+            return scene._raising_after(part, ConnectionResetError, "connection reset by peer")
         cause = "peer closed connection without sending complete message body (incomplete chunked read)"
         return Delivery(part, "dropped", f"RemoteProtocolError: {cause}")

@@ -1,9 +1,8 @@
 """No reply comes, or no more of one, until the client's own time limit ends the wait."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from harness.core.exchange import Delivery, FunctionReply
+from harness.core.exchange import Delivery
 from harness.faults.kind import FaultKind, Scene
 
 
@@ -24,8 +23,4 @@ class Timeout(FaultKind):
         if scene.kind != "function":
             return Delivery(part, "stalled")
         # A function's own time limit is in the body that replay skips.
-        raised = scene.raising(TimeoutError, "timed out")
-        assert isinstance(raised.reply, FunctionReply)
-        return (
-            Delivery(replace(part, error=raised.reply.error)) if isinstance(part, FunctionReply) else raised
-        )
+        return scene._raising_after(part, TimeoutError, "timed out")

@@ -1,9 +1,7 @@
 """The model runs out of tokens inside its last value, where a repair would still parse."""
 
-from dataclasses import replace
-
 from harness.core.exchange import Delivery
-from harness.dialects.cuts import cut_arguments, cut_text
+from harness.dialects.cuts import cut_calls, cut_text
 from harness.faults.kind import FaultKind, Scene
 
 
@@ -14,9 +12,7 @@ class Truncated(FaultKind):
         turn = scene._turn
         if turn is None:
             return None
-        for position, call in reversed(list(enumerate(turn.tool_calls))):
-            if (arguments := cut_arguments(call.arguments)) is not None:
-                calls = [*turn.tool_calls[:position], replace(call, arguments=arguments)]
-                return scene._rewritten(turn.text, calls, "length")
+        if calls := cut_calls(turn.tool_calls):
+            return scene._rewritten(turn.text, calls, "length")
         text = cut_text(turn.text)
         return None if text is None else scene._rewritten(text, (), "length")
