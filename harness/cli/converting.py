@@ -27,7 +27,8 @@ def import_(file: str, output: str, redact: tuple[str, ...], force: bool) -> Non
         raise FileError(f"{shown(source)} is a cassette already. Name a vcrpy file.")
     path = cassette_path(cassette_argument(output), find_root(Path.cwd()) / options.cassettes, Path())
     check_replaceable(path)
-    if not force and (old := cassettes.peek(path)) and old.recorder != "vcrpy":
+    old = cassettes.peek(path)  # None also for one of a newer format, which must not be lost.
+    if not force and path.exists() and path.stat().st_size and (old is None or old.recorder != "vcrpy"):
         raise FileError(f"{shown(path)} holds a recording. Choose another name, or pass --force.")
     cassette = vcrpy.load(source, [*options.redact, *redact])
     cassettes.save(path, cassette)

@@ -69,6 +69,7 @@ class Pipeline:
         self._write = write
         self._live: dict[Call, tuple[Exchange | None, Sequence[Armed]]] = {}
         self._undelivered: set[Call] = set()
+        self._digests: dict[tuple[object, ...], int] = {}  # Counted, as a hash differs between processes.
         self._refusals = 0
         self._storage_failed = False
 
@@ -98,7 +99,8 @@ class Pipeline:
             kind, request = sent.kind, sent.request
             index = len(self.journal.entries)
             change = None if self._is_inside_tool(parent) else self.parts.toolbox.change(kind, request)
-            self.note(Attempted(sent.at, index, kind, request, parent, change, hash(sent.key[:2])))
+            digest = self._digests.setdefault(sent.key[:2], len(self._digests) + 1)
+            self.note(Attempted(sent.at, index, kind, request, parent, change, digest))
             if self._storage_failed:
                 return self._refuse(index, "storage", "Nothing more is sent, because it could not be stored.")
             if reason := self.parts.ceilings.refuses(kind, index):

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from harness.core.errors import FileError, UsageError
 from harness.core.text import clip, listed
@@ -16,21 +16,33 @@ from harness.state.copies import Copies
 from harness.state.databases import DatabaseSource
 from harness.state.source import Source, Things
 from harness.state.watches import source_from
-from harness.store.cassettes import blaming, check_version
+from harness.store.cassettes import blaming
+from harness.store.formats import current_lines
 from harness.store.journals import new_id, state_folder
-from harness.store.lines import RESTORE, Appender, parse_lines, read_text, shown, writing
+from harness.store.lines import (
+    RESTORE,
+    Appender,
+    read_text,
+    replace_file,
+    shown,
+    to_line,
+)
 
-VERSION = 1
+
+class _Strict(BaseModel):
+    """A revert must not act on a line of which it understands only a part."""
+
+    model_config = ConfigDict(extra="forbid")
 
 
-class WatchRecord(BaseModel):
+class WatchRecord(_Strict):
     kind: Literal["folder", "command", "database"]
     spec: dict[str, Any]
     things: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
     """The digest of a JSON object among the copies: each thing, by its name."""
 
 
-class HeaderRecord(BaseModel):
+class HeaderRecord(_Strict):
     type: Literal["snapshot"] = "snapshot"
     version: Literal[1] = 1
     taken_at: datetime
@@ -39,7 +51,7 @@ class HeaderRecord(BaseModel):
     watches: list[WatchRecord]
 
 
-class ChangeRecord(BaseModel):
+class ChangeRecord(_Strict):
     type: Literal["change"] = "change"
     watch: Annotated[int, Field(ge=0)]
     name: str
@@ -52,13 +64,13 @@ class ChangeRecord(BaseModel):
     intent_from: Literal["agent", "model"] | None = None
 
 
-class EndedRecord(BaseModel):
+class EndedRecord(_Strict):
     """The run's last look has been taken."""
 
     type: Literal["ended"] = "ended"
 
 
-class RevertRecord(BaseModel):
+class RevertRecord(_Strict):
     type: Literal["reverting", "reverted"]
     watch: int
     name: str
@@ -102,11 +114,10 @@ class Snapshot:
         self._file.close()
 
     def mend(self) -> None:
-        """Drop the half line that a kill may have left, so that more can follow."""
-        with writing(self.path):
-            data = self.path.read_bytes()
-            if not data.endswith(b"\n"):
-                os.truncate(self.path, data.rfind(b"\n") + 1)
+        """So that more can follow: in today's format, and without the half line that a kill may have left."""
+        self.close()
+        lines = current_lines(self.path, "snapshot", read_text(self.path), may_be_cut=True)
+        replace_file(self.path, [to_line(record) for _, record in lines])
 
 
 def take(copies: Copies, sources: Sequence[Source], run_id: str | None = None) -> Snapshot:
@@ -149,9 +160,8 @@ def load(path: Path) -> Snapshot:
 
 
 def _load(path: Path) -> Snapshot:
-    lines = parse_lines(path, read_text(path), may_be_cut=True)
+    lines = current_lines(path, "snapshot", read_text(path), may_be_cut=True)
     number, first = next(lines)
-    check_version(path, number, first, "snapshot", VERSION)
     copies = Copies(path.parent)
     with blaming(path, number):
         header = HeaderRecord.model_validate(first)

@@ -1,5 +1,6 @@
 """Cassette files."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, fields
@@ -18,11 +19,11 @@ from harness.core.text import brief, clip
 from harness.core.watch import Footprint, Mark
 from harness.engine.secrets.redaction import highest_number
 from harness.store import vcrpy
-from harness.store.lines import bad_line, parse_lines, read_text, replace_file, shown, to_line
+from harness.store.formats import VERSIONS, current_lines, is_current
+from harness.store.lines import bad_line, read_text, replace_file, shown, to_line
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, set_only, write_reply
 from harness.store.records import (
     BY_TYPE,
-    VERSION,
     AnyRecord,
     BranchRecord,
     FunctionRecord,
@@ -43,9 +44,8 @@ def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
     if vcrpy.is_vcrpy(path):
         return vcrpy.load(path, redact)
     text = read_text(path)
-    lines = parse_lines(path, text, may_be_cut=draft)
+    lines = current_lines(path, "cassette", text, may_be_cut=draft)
     number, first = next(lines)
-    check_version(path, number, first, "cassette", VERSION)
     with blaming(path, number):
         header = _read_header(HeaderRecord.model_validate(first))
     requests = RequestReader()
@@ -101,8 +101,11 @@ def peek(path: Path) -> Header | None:
     try:
         with path.open(encoding="utf-8-sig") as file:
             first = next((line for line in file if line.strip()), "")
-        return _read_header(HeaderRecord.model_validate_json(first))
-    except (OSError, ValueError):
+        header = json.loads(first)
+        if not is_current(header, "cassette"):
+            header = next(current_lines(path, "cassette", read_text(path), may_be_cut=True))[1]
+        return _read_header(HeaderRecord.model_validate(header))
+    except (OSError, ValueError, RecursionError, FileError):
         return None
 
 
@@ -126,7 +129,7 @@ def header_record(header: Header) -> dict[str, Json]:
     if header.fork:
         facts = vars(header.fork).items()
         values["fork"] = {name: f"{one:f}" if isinstance(one, Decimal) else one for name, one in facts}
-    return {"type": "cassette", "version": VERSION, **set_only(**values)}
+    return {"type": "cassette", "version": VERSIONS["cassette"], **set_only(**values)}
 
 
 def exchange_record(exchange: Exchange, requests: RequestWriter) -> dict[str, Json]:
@@ -145,24 +148,17 @@ def exchange_record(exchange: Exchange, requests: RequestWriter) -> dict[str, Js
     )
 
 
-def check_version(path: Path, number: int, first: Json, kind: str, known: int) -> None:
-    if not isinstance(first, dict) or first.get("type") != kind:
-        raise bad_line(path, number, f"this is not the header of a {kind}", "Check the path.")
-    version = first.get("version")
-    if type(version) is int and version > known:
-        cause = f"it is in format version {version}, newer than this harness's {known}"
-        raise bad_line(path, number, cause, "Upgrade replay-harness.")
-
-
 @contextmanager
 def blaming(path: Path, number: int) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
-        raise bad_line(
-            path, number, clip(f"{'.'.join(map(str, first['loc']))}: {first['msg']}", 200)
-        ) from None
+        place = ".".join(map(str, first["loc"]))
+        if first["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            cause = f"{clip(place, 160)}: this format has no such field"
+            raise bad_line(path, number, cause, "Take it out, or upgrade replay-harness.") from None
+        raise bad_line(path, number, clip(f"{place}: {first['msg']}", 200)) from None
     except (ValueError, RecursionError) as error:
         raise bad_line(path, number, clip(str(error), 200).rstrip(".")) from None
 

@@ -18,7 +18,8 @@ from harness.core.events import Attempted, Event, Started
 from harness.core.exchange import FunctionReply, HttpReply, Json
 from harness.core.journal import Journal
 from harness.dialects.values import mapping
-from harness.store.cassettes import blaming, check_version
+from harness.store.cassettes import blaming
+from harness.store.formats import VERSIONS, current_lines
 from harness.store.lines import Appender, parse_lines, read_text, replace_file, temporary_folder, to_line
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, write_reply
 from harness.store.records import (
@@ -31,8 +32,8 @@ from harness.store.records import (
 )
 from harness.store.vcrpy import is_vcrpy
 
-VERSION = 1
 KEPT = 1000
+# The names of the events' classes and fields are thus part of the format, and tests/formats holds them.
 _NAMES: dict[type, str] = {kind: kind.__name__.lower() for kind in get_args(Event)} | {Started: "journal"}
 _AS_THEY_ARE = frozenset({str, int, bool, type(None)})
 _JSON_FIELDS = ("output", "arguments", "identity")
@@ -87,7 +88,7 @@ class JournalFile:
 
 
 def _record(event: Event, requests: RequestWriter) -> dict[str, Json]:
-    version = {"version": VERSION} if isinstance(event, Started) else {}
+    version = {"version": VERSIONS["journal"]} if isinstance(event, Started) else {}
     record = {"type": _NAMES[type(event)], **version, **_plain(event)}
     if isinstance(event, Attempted):
         record["request"] = requests.write(event.index, event.request)
@@ -103,9 +104,8 @@ def is_journal(path: Path) -> bool:
 
 def load(path: Path) -> Journal:
     """A run that was killed leaves a journal with no end, which still opens."""
-    lines = parse_lines(path, read_text(path), may_be_cut=True)
+    lines = current_lines(path, "journal", read_text(path), may_be_cut=True)
     number, first = next(lines)
-    check_version(path, number, first, "journal", VERSION)
     with blaming(path, number):
         journal = Journal(_adapter(Started).validate_python(first))
     requests = RequestReader()

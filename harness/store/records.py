@@ -7,8 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from harness.core.cassette import Forked, Status
 from harness.core.exchange import BodyForm, Ending
-
-VERSION = 1
+from harness.store.formats import VERSIONS
 
 Count = Annotated[int, Field(ge=0)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -229,6 +228,6 @@ BY_TYPE: dict[str, type[AnyRecord]] = {
 def json_schema() -> dict[str, Any]:
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": f"One line of a replay-harness cassette, format {VERSION}",
+        "title": f"One line of a replay-harness cassette, format {VERSIONS['cassette']}",
         **TypeAdapter(AnyRecord).json_schema(),
     }

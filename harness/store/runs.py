@@ -1,11 +1,16 @@
 """The state of each run, from its journal and from whether the process that writes it lives."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from harness.core.errors import FileError
+from harness.store.formats import current_lines, is_current
+from harness.store.lines import read_text, to_line
 
 _SLACK = 2.0  # Seconds. The system gives a process's start only roughly.
 
@@ -38,17 +43,21 @@ def is_writing(pid: int, path: Path) -> bool:
 def state_of(path: Path) -> RunState:
     try:
         return _read(path)
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError, FileError):
         return RunState(path.stem, "unreadable", f"`harness verify` says what is wrong with {path.name}")
 
 
 def _read(path: Path) -> RunState:
     with path.open("rb") as file:
-        started = json.loads(file.readline())
+        lines: Iterator[bytes] = file
+        started = json.loads(next(lines, b""))
+        if not is_current(started, "journal"):
+            records = current_lines(path, "journal", read_text(path), may_be_cut=True)
+            started, lines = next(records)[1], (to_line(record) for _, record in records)
         # Asked first: a run that ends while its journal is being read must not look as if it had died.
         lives = is_writing(started["pid"], path)
         steps, ended = 0, None
-        for line in file:
+        for line in lines:
             steps += line.startswith(b'{"type":"attempted"')
             if line.startswith(b'{"type":"ended"'):
                 with suppress(ValueError):  # A kill may have cut it off.

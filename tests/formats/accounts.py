@@ -1,0 +1,57 @@
+"""All that a stored file holds once it is open, as plain data that can be kept beside it."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+
+from harness.core.exchange import HttpReply, HttpRequest
+from harness.state import snapshots
+from harness.store import cassettes, journals
+
+FORMAT_1 = Path(__file__).with_name("1")
+KINDS = ("cassettes", "journals", "snapshots")
+
+
+def account_of(path):
+    if path.parent.name == "cassettes":
+        return plain(cassettes.load(path, draft=path.suffix == ".draft"))
+    if path.parent.name == "journals":
+        journal = journals.load(path)
+        return plain([journal.started, *journal.events])
+    snapshot = snapshots.load(path)
+    lines = [record.model_dump(mode="json") for record in (snapshot.header, *snapshot.records)]
+    return {"lines": lines, "things": snapshot.things}
+
+
+def plain(value):
+    """If a field is renamed in the code, give it its old name here: the accounts must not change."""
+    if isinstance(value, HttpRequest):
+        body = json.dumps([value.headers, value.body], sort_keys=True).encode()
+        return f"{value.method} {value.url} {value.form} {digest(body)}"
+    if isinstance(value, HttpReply):
+        chunks = [[chunk.at, len(chunk.data)] for chunk in value.chunks] if value.streamed else None
+        return [value.status, digest(repr(value.headers).encode() + value.body), chunks]
+    if is_dataclass(value):
+        return {one.name: plain(getattr(value, one.name)) for one in fields(value) if one.compare}
+    if isinstance(value, Mapping):
+        return {str(name): plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def digest(data):
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def lost(kept, now, place="$"):
+    """What the kept account has and today's lacks. Today's may have more fields."""
+    if isinstance(kept, dict) and isinstance(now, dict):
+        pairs = [(item, now.get(name, "(absent)"), f"{place}.{name}") for name, item in kept.items()]
+    elif isinstance(kept, list) and isinstance(now, list) and len(kept) == len(now):
+        pairs = [(item, now[at], f"{place}[{at}]") for at, item in enumerate(kept)]
+    else:
+        return [] if kept == now else [f"{place}: was {kept!r:.200}, is {now!r:.200}"]
+    return [line for pair in pairs for line in lost(*pair)]
