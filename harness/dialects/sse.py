@@ -37,6 +37,15 @@ def events(body: bytes) -> list[Event]:
     return found
 
 
+def data(body: bytes) -> list[str]:
+    """Each event's data. Most streams are nothing but frames of one data line, which are quick to split."""
+    if body.startswith(b"data: ") and body.endswith(b"\n\n") and b"\r" not in body:
+        found = body[6:-2].decode(errors="replace").split("\n\ndata: ")
+        if body.count(b"\n") == 2 * len(found):
+            return found
+    return [event.data for event in events(body)]
+
+
 def frame(data: str, name: str | None = None) -> bytes:
     """One whole event, closing blank line included."""
     lines = [] if name is None else [f"event: {name}\n"]

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
+from harness.core import limits
 from harness.core.exchange import BodyForm, Json
 from harness.core.fast_json import loads, strict_decoder
 from harness.engine.rewrite import rewrite_json
@@ -12,7 +13,6 @@ from harness.engine.secrets.scrubber import Scrubber
 
 _WORTH_SHARING = 1024
 _CONVERSATIONS = 32
-_DEEPEST = 100
 _BOUNDARY = re.compile(r'boundary="?([^";]+)', re.IGNORECASE)
 _PART_NAME = re.compile(r'\bname="([^"]*)"')
 _STARTS_LIKE_JSON = re.compile(rb"\s*[\[{]")
@@ -166,16 +166,9 @@ class BodyReader:
 
 def _shallow(value: Json) -> Json:
     """Deeper JSON is kept as text, because every later step recurses into it."""
-    level = [value]
-    for _ in range(_DEEPEST):
-        outer, level = level, []
-        for one in outer:
-            for item in one.values() if type(one) is dict else one:
-                if type(item) in (dict, list):
-                    level.append(item)
-        if not level:
-            return value
-    raise ValueError("too deep")
+    if limits.is_deeper(value, limits.NESTING):
+        raise ValueError("too deep")
+    return value
 
 
 def _expect(pattern: re.Pattern[str], text: str, at: int) -> int:

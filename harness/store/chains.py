@@ -35,6 +35,16 @@ class Chains:
         return None
 
 
+def run_in(entry: Json, base: list[Json]) -> tuple[int, int] | None:
+    """The stretch of `base` that an entry of a stored list stands for, if it is an $items mark that fits."""
+    run = entry.get("$items") if isinstance(entry, dict) and len(entry) == 1 else None
+    if not isinstance(run, list) or len(run) != 2:
+        return None
+    start, stop = run
+    fits = isinstance(start, int) and isinstance(stop, int) and 0 <= start <= stop <= len(base)
+    return (start, stop) if fits else None
+
+
 class _Cost:
     def __init__(self, room: int) -> None:
         self.room = room
@@ -63,23 +73,22 @@ class _Cost:
     def _add_list(self, stored: list[Json], base: list[Json]) -> bool:
         taken, at = [], 0
         for entry in stored:
-            match entry:
-                case {"$items": [int(start), int(stop)]} if len(entry) == 1 and 0 <= start <= stop <= len(
-                    base
-                ):
-                    taken.append((start, stop))
-                    self.copied += _SLOT * (stop - start)
-                    at += stop - start
-                case _:
-                    if at < len(base) and self.add(entry, base[at]):
-                        taken.append((at, at + 1))
-                    at += 1
+            if run := run_in(entry, base):
+                taken.append(run)
+                self.copied += _SLOT * (run[1] - run[0])
+                at += run[1] - run[0]
+            else:
+                if at < len(base) and self.add(entry, base[at]):
+                    taken.append((at, at + 1))
+                at += 1
+        if len(taken) < 2:
+            return bool(taken)
         reached = 0
         for start, stop in sorted(taken):
             if start < reached and self.repeated <= self.room:
                 self._repeat(base[start : min(stop, reached)])
             reached = max(reached, stop)
-        return bool(taken)
+        return True
 
     def _repeat(self, values: list[Json]) -> None:
         while values and self.repeated <= self.room:

@@ -15,7 +15,7 @@ from collections.abc import Hashable
 from operator import is_
 
 from harness.core.exchange import Json
-from harness.store.chains import Chains
+from harness.store.chains import Chains, run_in
 
 _MARKS = frozenset({"$same", "$text", "$items", "$literal"})
 _SAME = {"$same": True}
@@ -55,19 +55,43 @@ def shrink(value: Json, base: Json = _NOTHING) -> Json:
     if isinstance(value, str):
         return _shrink_text(value, base) if isinstance(base, str) and len(value) >= _WORTH_A_MARK else value
     if isinstance(value, dict):
-        if len(value) == 1 and not _MARKS.isdisjoint(value):
-            return {"$literal": value}
-        earlier = base if isinstance(base, dict) else {}
+        if not isinstance(base, dict) or (len(value) == 1 and not _MARKS.isdisjoint(value)):
+            return _escaped(value)
         if len(value) > 2 and value is base:
             return _SAME
-        return {name: shrink(field, earlier.get(name, _NOTHING)) for name, field in value.items()}
+        return {name: shrink(field, base.get(name, _NOTHING)) for name, field in value.items()}
     if isinstance(value, list):
-        return _shrink_list(value, base) if isinstance(base, list) else [shrink(item) for item in value]
+        return _shrink_list(value, base) if isinstance(base, list) else _escaped(value)
     return value
+
+
+def _escaped(value: Json) -> Json:
+    """A value that takes nothing from an earlier one."""
+    if not _holds_marks(value):
+        return value
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    if len(value) == 1 and not _MARKS.isdisjoint(value):
+        return {"$literal": value}
+    return {name: _escaped(field) for name, field in value.items()}
+
+
+def _holds_marks(value: Json) -> bool:
+    pending = [value]
+    for one in pending:
+        if isinstance(one, dict):
+            if len(one) == 1 and not _MARKS.isdisjoint(one):
+                return True
+            pending += one.values()
+        elif isinstance(one, list):
+            pending += one
+    return False
 
 
 def expand(stored: Json, base: Json = _NOTHING) -> Json:
     """The value, sharing its unchanged parts with `base`. Raises ValueError for a mark that does not fit."""
+    if base is _NOTHING and not _holds_marks(stored):
+        return stored
     if isinstance(stored, list):
         return _expand_list(stored, base if isinstance(base, list) else [])
     if not isinstance(stored, dict):
@@ -97,12 +121,14 @@ def _shrink_text(text: str, base: str) -> Json:
 
 def _shrink_list(items: list[Json], base: list[Json]) -> list[Json]:
     shared = len(base) if len(base) <= len(items) and all(map(is_, base, items)) else 0
-    runs: list[Json] = [range(shared)] if shared else []
-    by_id = {id(item): place for place, item in enumerate(base)} if not shared else {}
+    if shared:
+        return [{"$items": [0, shared]}, *_escaped(items[shared:])]
+    runs: list[Json] = []
+    by_id = {id(item): place for place, item in enumerate(base)}
     by_text: dict[str, int] | None = None
-    for position in range(shared, len(items)):
-        item, place = items[position], None
-        if not shared and _is_worth_finding(item):
+    for position, item in enumerate(items):
+        place = None
+        if _is_worth_finding(item):
             place = by_id.get(id(item))
             if place is None:
                 # By text, since == takes 1, 1.0 and true for one value.
@@ -124,11 +150,10 @@ def _is_worth_finding(item: Json) -> bool:
 def _expand_list(stored: list[Json], base: list[Json]) -> list[Json]:
     items: list[Json] = []
     for entry in stored:
-        match entry:
-            case {"$items": [int(start), int(stop)]} if len(entry) == 1 and 0 <= start <= stop <= len(base):
-                items += base[start:stop]
-            case _:
-                items.append(expand(entry, base[len(items)] if len(items) < len(base) else _NOTHING))
+        if run := run_in(entry, base):
+            items += base[run[0] : run[1]]
+        else:
+            items.append(expand(entry, base[len(items)] if len(items) < len(base) else _NOTHING))
     return items
 
 
@@ -157,7 +182,10 @@ def _slid(old: list[Json], new: list[Json]) -> int:
 def _is_continued(old: Json, new: Json) -> bool:
     """Whether `new` holds all that is worth sharing in `old`, and so can take its place as a base."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return all(_is_continued(field, new.get(name)) for name, field in old.items())
+        for name, field in old.items():
+            if field is not new.get(name) and not _is_continued(field, new.get(name)):
+                return False
+        return True
     if isinstance(old, list) and isinstance(new, list):
         shared = _shared_items(old, new)
         return shared == len(old) or (
@@ -165,7 +193,7 @@ def _is_continued(old: Json, new: Json) -> bool:
         )
     if isinstance(old, str) and len(old) >= _WORTH_A_MARK:
         return isinstance(new, str) and new.startswith(old)
-    return not isinstance(old, dict | list)
+    return not isinstance(old, (dict, list))
 
 
 def _has_grown(old: Json, new: Json) -> bool:
@@ -174,6 +202,8 @@ def _has_grown(old: Json, new: Json) -> bool:
 
 def _shared_items(old: list[Json], new: list[Json]) -> int:
     """How many items two histories begin with in common, found without comparing them all."""
+    if 0 < len(old) <= len(new) and old[-1] is new[len(old) - 1]:
+        return len(old)
     return bisect_left(range(min(len(old), len(new))), True, key=lambda at: old[at] != new[at])
 
 

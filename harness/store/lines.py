@@ -11,9 +11,9 @@ from pathlib import Path
 from harness.core import limits
 from harness.core.errors import FileError
 from harness.core.exchange import Json
+from harness.core.fast_json import dumps, loads
 from harness.core.text import clip, inert
 
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 _MERGE_MARKERS = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
 RESTORE = "Restore it from git, or record it again."
 _MEND_DRAFT = "Delete that line and those after it, or the whole draft."
@@ -65,10 +65,12 @@ def _within_limit(path: Path) -> bytes:
 
 def parse_json(text: str | bytes) -> Json:
     """JSON from a file. Raises `PastLimit` for what later steps could not recurse into."""
-    with suppress(RecursionError):
-        value = json.loads(text)
+    try:
+        value = loads(text if isinstance(text, str) else text.decode(json.detect_encoding(text)))
         if not limits.is_deeper(value, limits.FILE_NESTING):
             return value
+    except RecursionError:
+        pass
     raise limits.too_deep("it", limits.FILE_NESTING)
 
 
@@ -99,14 +101,12 @@ def parse_lines(path: Path, text: str, *, may_be_cut: bool) -> Iterator[tuple[in
 
 
 def to_line(record: Json) -> bytes:
-    # A lone surrogate has no UTF-8, but its backslash form is the JSON escape for it.
-    line = _encode(record).encode(errors="backslashreplace") + b"\n"
+    line = dumps(record) + b"\n"
     if len(line) > limits.LINE:
         raise LineTooLong(
             f"A call or its result takes {len(line) // limits.MIB:,} MiB to store, and the limit for one "
-            f"line of a file is "
-            f"{limits.in_mib(limits.LINE)}. "
-            f"Have the agent pass less at once, such as a path for a file's content."
+            f"line of a file is {limits.in_mib(limits.LINE)}. "
+            "Have the agent pass less at once, such as a path for a file's content."
         )
     return line
 
@@ -116,9 +116,13 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise FileError(
-            f"Cannot write {shown(path)}: {error.strerror}. Make room there, or check its permissions."
-        ) from None
+        raise _cannot_write(path, error) from None
+
+
+def _cannot_write(path: Path, error: OSError) -> FileError:
+    return FileError(
+        f"Cannot write {shown(path)}: {error.strerror}. Make room there, or check its permissions."
+    )
 
 
 def temporary_folder() -> Path:
@@ -159,7 +163,7 @@ class Appender:
         if self._broken:
             return  # A line after half a line would spoil both.
         self._broken = True
-        with writing(self.path):
+        try:
             if self._descriptor is None:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
@@ -167,6 +171,8 @@ class Appender:
             rest = to_line(record)
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
+        except OSError as error:
+            raise _cannot_write(self.path, error) from None
         self._broken = False
 
     def close(self) -> None:

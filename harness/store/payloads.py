@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import starmap
 from urllib.parse import urlsplit
 
 from harness.core import limits
@@ -21,6 +22,7 @@ from harness.core.exchange import (
     Reply,
     Request,
 )
+from harness.core.fast_json import loads
 from harness.core.mcp import PREFIX, McpReply, McpRequest, error_object, failure
 from harness.store.chains import Chains
 from harness.store.deltas import Deltas, expand
@@ -53,15 +55,15 @@ class RequestWriter:
 
     def write(self, index: int, request: Request) -> dict[str, Json]:
         if isinstance(request, FunctionRequest):
-            base, stored = self._deltas.shrink(request.name, index, {"body": request.arguments})
+            base, stored = self._deltas.shrink(request.name, index, request.arguments)
             if isinstance(request, McpRequest):
                 name = None if request.tool == request.method else request.tool
                 call = set_only(server=request.server, method=request.method, name=name, base=base)
-                return {**call, "arguments": stored["body"], **set_only(params=request.params or None)}
-            return set_only(function=request.name, base=base, arguments=stored["body"])
+                return {**call, "arguments": stored, **set_only(params=request.params or None)}
+            return set_only(function=request.name, base=base, arguments=stored)
         # By host, since some providers put the model or the conversation in the path.
         group = request.method, *request.url.split("/", 3)[:3]
-        base, stored = self._deltas.shrink(group, index, {"body": request.body})
+        base, stored = self._deltas.shrink(group, index, request.body)
         self._headers[index] = request.headers
         same = base is not None and self._headers[base] == request.headers
         return set_only(
@@ -69,7 +71,7 @@ class RequestWriter:
             url=request.url,
             form=None if request.form == "none" else request.form,
             base=base,
-            body=stored["body"],
+            body=stored,
             headers={"$same": True} if same else _lines(request.headers),
         )
 
@@ -173,7 +175,7 @@ def set_only(**fields: Json) -> dict[str, Json]:
 
 
 def _lines(headers: Headers) -> list[str]:
-    return [_line(name, value) for name, value in headers]
+    return list(starmap(_line, headers))
 
 
 @lru_cache(maxsize=256)
@@ -184,13 +186,24 @@ def _line(name: str, value: str) -> str:
 
 
 def _pairs(lines: Sequence[str]) -> Headers:
-    return tuple((name.lower(), value) for name, _, value in (line.partition(": ") for line in lines))
+    return tuple(map(_pair, lines))
+
+
+@lru_cache(maxsize=256)
+def _pair(line: str) -> tuple[str, str]:
+    name, _, value = line.partition(": ")
+    return name.lower(), value
 
 
 def _laid_out(value: Json, layout: str) -> bytes:
+    return _encoder(layout).encode(value).encode() + (b"\n" if layout.endswith("-newline") else b"")
+
+
+@lru_cache
+def _encoder(layout: str) -> json.JSONEncoder:
     style, *flags = layout.split("-")
-    text = json.dumps(value, ensure_ascii="ascii" in flags, allow_nan=False, **_LAYOUTS[style])
-    return text.encode() + (b"\n" if "newline" in flags else b"")
+    options = _LAYOUTS[style]
+    return json.JSONEncoder(ensure_ascii="ascii" in flags, allow_nan=False, check_circular=False, **options)
 
 
 def _write_body(body: bytes, readable: bool) -> dict[str, Json]:
@@ -202,7 +215,7 @@ def _write_body(body: bytes, readable: bool) -> dict[str, Json]:
         # JSON reads far better than a string full of escapes, but only if the very bytes come back.
         flags = "-ascii" * ("\\u" in text and text.isascii()) + "-newline" * text.endswith("\n")
         try:
-            value = json.loads(text)
+            value = loads(body)
             for layout in (
                 () if limits.is_deeper(value, limits.NESTING) else (one + flags for one in _LAYOUTS)
             ):
@@ -214,11 +227,20 @@ def _write_body(body: bytes, readable: bool) -> dict[str, Json]:
 
 
 def _write_chunks(chunks: Sequence[Chunk]) -> list[Json]:
+    data: list[Json]
     try:
-        # A character that the network split goes whole into the later chunk, to keep the text readable.
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        data: list[Json] = [decoder.decode(chunk.data) for chunk in chunks]
-        decoder.decode(b"", final=True)
+        data = _decoded(chunks)
     except UnicodeDecodeError:
         data = [{"base64": base64.b64encode(chunk.data).decode()} for chunk in chunks]
     return [[round(chunk.at, 3), one] for chunk, one in zip(chunks, data, strict=True) if one]
+
+
+def _decoded(chunks: Sequence[Chunk]) -> list[str]:
+    """A character that the network split goes whole into the later chunk, to keep the text readable."""
+    try:
+        return [chunk.data.decode() for chunk in chunks]
+    except UnicodeDecodeError:
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        texts = [decoder.decode(chunk.data) for chunk in chunks]
+        decoder.decode(b"", final=True)
+        return texts

@@ -101,9 +101,14 @@ class Deliverer:
         self._chunks = delivery.reply.chunks if isinstance(delivery.reply, HttpReply) else ()
         self._sent = 0
         self._times_out = timeout is not None and delivery.delay >= timeout
+        is_plain = delivery.ending == "complete" and delivery.stop_at is None and not delivery.gates
+        self._is_prompt = is_plain and delivery.reply is not None and not (delivery.delay or self._times_out)
+        """Whether there is nothing to do but hand the reply over."""
 
     def begin(self) -> None:
         """All that comes before the status line."""
+        if self._is_prompt:
+            return
         with self._giving_up():
             if self.delivery.delay:
                 self._port.wait(self._timeout if self._times_out else self.delivery.delay)
@@ -126,6 +131,15 @@ class Deliverer:
                 await self._aend()
 
     def chunks(self) -> Iterator[bytes]:
+        return self._at_once() if self._is_prompt else self._as_told()
+
+    def _at_once(self) -> Iterator[bytes]:
+        for chunk in self._chunks:
+            self._sent += 1
+            yield chunk.data
+        self._call.delivered("complete", self._sent)
+
+    def _as_told(self) -> Iterator[bytes]:
         with self._giving_up():
             self._pass_gates()
             for chunk in self._chunks:

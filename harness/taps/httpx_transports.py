@@ -158,7 +158,7 @@ class _Tap:
         if reply.streamed:
             headers.append((b"transfer-encoding", b"chunked"))
         elif self._request.method != "HEAD" and reply.status not in (204, 304):
-            headers.append((b"content-length", b"%d" % sum(len(chunk.data) for chunk in reply.chunks)))
+            headers.append((b"content-length", b"%d" % len(reply.body)))
         return self._httpx.Response(
             reply.status,
             headers=headers,
@@ -168,4 +168,4 @@ class _Tap:
 
 
 def _headers(raw: Iterable[tuple[bytes, bytes]]) -> Headers:
-    return tuple((name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in raw)
+    return tuple([(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in raw])

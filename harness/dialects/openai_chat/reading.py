@@ -17,11 +17,11 @@ def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
         turn.add(document)
         turn.terminated = turn.usage_is_final = True
     else:
-        for event in sse.events(body):
-            if event.data.startswith("[DONE]"):
+        for data in sse.data(body):
+            if data.startswith("[DONE]"):
                 turn.terminated = True
             else:
-                turn.add(mapping(parse(event.data)))
+                turn.add(mapping(parse(data)))
         # Some hosts close the connection without the blank line after the end mark.
         turn.terminated |= body[-32:].rstrip().endswith((b"data: [DONE]", b"data:[DONE]"))
         turn.usage_is_final |= turn.terminated and turn.error is None
@@ -66,18 +66,22 @@ class _Turn:
         self.error: str | None = None
 
     def add(self, frame: dict[str, Json]) -> None:
+        """It runs for every token of a stream, so what a frame lacks is passed over quickly."""
         self.model = string(frame.get("model")) or self.model
-        self.tier = string(frame.get("service_tier")) or self.tier
-        usage = frame.get("usage") or mapping(frame.get("x_groq")).get("usage")
+        if "service_tier" in frame:
+            self.tier = string(frame["service_tier"]) or self.tier
+        usage = frame.get("usage") or ("x_groq" in frame and mapping(frame["x_groq"]).get("usage"))
         for position, choice in enumerate(mappings(frame.get("choices"))):
             index = count(choice.get("index"), position) or 0
-            reason = string(choice.get("finish_reason", choice.get("stop_reason")))  # Mistral on Bedrock
-            self.finish_reasons[index] = reason or self.finish_reasons.get(index, "")
-            self.error = self.error or reports.error_in(choice)
+            reason = choice.get("finish_reason", choice.get("stop_reason"))  # Mistral on Bedrock
+            self.finish_reasons[index] = (reason and string(reason)) or self.finish_reasons.get(index, "")
+            if "error" in choice:
+                self.error = self.error or reports.error_in(choice)
             usage = usage or choice.get("usage")  # Moonshot
             if index == 0:
                 self.add_message(choice)
-        self.error = self.error or reports.error_in(frame)
+        if "error" in frame:
+            self.error = self.error or reports.error_in(frame)
         if usage and isinstance(usage, dict):
             # Some hosts send a running count with every frame. It is the total once nothing more can come.
             self.usage = usage
@@ -88,10 +92,13 @@ class _Turn:
         delta = mapping(choice.get("delta"))
         # A host that streams may repeat the whole message so far beside each delta.
         message = delta or mapping(choice.get("message")) or {"content": choice.get("text")}
-        self.text.append(text_of(message.get("content")))
-        self.refusal.append(string(message.get("refusal")))
-        for call in calls_in(message):
-            self.add_call(call, whole=not delta)
+        if content := message.get("content"):
+            self.text.append(text_of(content))
+        if refusal := message.get("refusal"):
+            self.refusal.append(string(refusal))
+        if "tool_calls" in message or "function_call" in message:
+            for call in calls_in(message):
+                self.add_call(call, whole=not delta)
 
     def add_call(self, delta: dict[str, Json], whole: bool) -> None:
         call_id, name, arguments = call_parts(delta)

@@ -152,13 +152,17 @@ def current_job() -> tuple[Owner, Job] | None:
     return getattr(_thread, "job", None)
 
 
-@contextmanager
-def entered(scope: Scope) -> Iterator[None]:
-    token = _context.set(scope)
-    try:
-        yield
-    finally:
-        _context.reset(token)
+class entered:
+    """A class, since every call passes through one and a generator costs three times as much."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        self._token = _context.set(self._scope)
+
+    def __exit__(self, *_: object) -> None:
+        _context.reset(self._token)
 
 
 @contextmanager
