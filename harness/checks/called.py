@@ -1,7 +1,9 @@
 """Checks on which tools a run called."""
 
 import json
+import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
@@ -15,6 +17,9 @@ from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
 from harness.core.tools import is_route, selects, short_name
 from harness.dialects import recognise
+
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+_RARE_METHODS = ("PROPPATCH", "SEARCH")
 
 
 class _Use(NamedTuple):
@@ -67,12 +72,27 @@ def never_called(journal: Journal, target: str, arguments: Mapping[str, Json] | 
 
 
 def is_tapped(journal: Journal, target: str) -> bool:
+    if is_route(target):
+        _require_possible(journal, target)
     if target in ("model", "tool") or is_route(target):
         return True
     if any(selects(target, "function", FunctionRequest(name, {})) for name in journal.started.functions):
         return True
     catalogue = Catalogue(entry.as_exchange() for entry in journal.entries if entry.answer)
     return target.startswith(PREFIX) or target in catalogue.names()
+
+
+def _require_possible(journal: Journal, route: str) -> None:
+    """A route that covers no call of any agent would always seem never to be called."""
+    method, glob = route.split()
+    if not re.match(r"/|https?://|[htps:/]*\*", glob):
+        raise UsageError(
+            f"{clip(route)} matches no URL. Begin it with a scheme, with / or with *, "
+            f'as in "{clip(method)} */{clip(glob)}".'
+        )
+    known = {*_METHODS, *_RARE_METHODS, *(entry.target.partition(" ")[0] for entry in journal.entries)}
+    if method not in known and (close := get_close_matches(method, _METHODS)):
+        raise UsageError(f"{clip(method)} is not an HTTP method. Did you mean {close[0]}?")
 
 
 def _require_known(journal: Journal, target: str) -> None:

@@ -59,7 +59,11 @@ def output_matches(journal: Journal, schema: Any) -> Verdict:
 
 
 def output_equals(journal: Journal, expected: Json, ignore_order: bool, exclude: Sequence[str]) -> Verdict:
-    output = output_of(journal)
+    """`expected` is encoded, as the journal's output is."""
+    classes = list(_classes(expected))
+    expected, output = (
+        plain(_opened(one, classes)) for one in (expected, journal.ended and journal.ended.output)
+    )
     got = output if isinstance(expected, str) else _decoded(output)
     changes = changes_between(_unlike_any(expected), got, ignore_order, exclude)
     return fail(_lines("The output differs ([-expected-]{+got+}):", changes)) if changes else PASS
@@ -104,6 +108,29 @@ def _not_data(value: Json) -> Iterator[NotData]:
     elif isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _not_data(item)
+
+
+def _classes(encoded: Json) -> Iterator[str]:
+    if isinstance(encoded, dict) and "$type" in encoded:
+        yield encoded["$type"]
+    if isinstance(encoded, dict | list):
+        for item in encoded.values() if isinstance(encoded, dict) else encoded:
+            yield from _classes(item)
+
+
+def _opened(encoded: Json, classes: list[str]) -> Json:
+    """The same value, in which objects of these classes have their other attributes as fields too."""
+    if isinstance(encoded, list):
+        return [_opened(item, classes) for item in encoded]
+    if not isinstance(encoded, dict):
+        return encoded
+    opened = {name: _opened(item, classes) for name, item in encoded.items()}
+    if opened.get("$type") in classes and "fields" in opened:
+        for name, item in (*opened.get("attributes", {}).items(), *opened.get("private", {}).items()):
+            # A lock or a client is not content. Nor is the id that the SDKs put on each reply.
+            if not any(_not_data(plain(item))) and "cache" not in name.lower() and name != "_request_id":
+                opened["fields"][name] = item
+    return opened
 
 
 def _unlike_any(value: Json) -> Json:

@@ -49,21 +49,31 @@ def gate(cassettes: tuple[str, ...], baseline: str, found: tuple[str, ...], **fl
     from harness.cli.sources import Sources
     from harness.core.errors import UsageError
     from harness.core.plain import plain
+    from harness.core.text import clip, listed
     from harness.report import gates
     from harness.runner.run import Sought
     from harness.store.revisions import Revision
 
     sources, revision, is_worse = Sources(**flags), Revision(baseline, Path.cwd()), False
+    unseen = set(found)
     for path in map(located, cassettes):
         trace, options = sources.trace(path), sources.options
         if trace.cassette is None or trace.status == "draft":
             raise UsageError(f"{trace.name} is not a finished cassette. Name one that git keeps.")
         sought = [Sought(found, None, hits(plain(trace.output), found))] if found else []
         old = revision.cassette(path, options.redact)
+        for output in (trace.output, old and old.outcome and old.outcome.output):
+            unseen -= set(hits(plain(output), found))
         compared = gates.compare(path, revision.ref, old, trace.cassette, trace.journal, sought, options)
         click.echo(f"{compared['cassette']}: {gates.line(compared)}")
         complaint = gates.complaint(compared)
         is_worse |= complaint is not None
         for words in filter(None, [complaint, gates.too_old(path, trace.cassette.header, options.max_age)]):
             say(words)
+    if unseen:
+        names = listed([clip(one) for one in sorted(unseen)])
+        words = f"--found {names}: in no stored output, now or at {revision.ref}. Check the spelling."
+        if unseen == set(found):
+            raise UsageError(f"{words} With no target to lose, this gate could never fail.")
+        say(words)
     sys.exit(int(is_worse))

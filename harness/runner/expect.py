@@ -1,5 +1,6 @@
 """`run.expect`: the checks, as assertions that chain."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING, Any, Self
@@ -22,6 +23,7 @@ from harness.core.errors import CheckFailed, Inconclusive, UsageError
 from harness.core.exchange import Json
 from harness.core.journal import Journal
 from harness.core.plain import plain
+from harness.core.text import clip, listed
 from harness.core.tools import short_name
 from harness.engine.secrets.scrubber import Scrubber
 from harness.runner.declarations import target_text
@@ -51,8 +53,8 @@ class Expect:
         min_recall: float = 1.0,
     ) -> Self:
         """Each target is in the output, or in `of(run)`, as a whole token. `exactly` forbids any more."""
-        listed = [targets] if isinstance(targets, str) else targets
-        wanted = list(dict.fromkeys(str(self._as_journalled(target)) for target in listed))
+        given = [targets] if isinstance(targets, str) else targets
+        wanted = list(dict.fromkeys(str(self._as_journalled(target)) for target in given))
         if not wanted or not all(target.strip() for target in wanted):
             raise UsageError(
                 "found needs at least one target, and none may be blank: it would prove nothing."
@@ -90,6 +92,7 @@ class Expect:
         before: object = None,
     ) -> Self:
         """`arguments` may be only some of them. `before` compares the first call of each."""
+        _require_parameters(tool, arguments)
         later = None if before is None else self._target(before)
         verdict = called.called(
             self._journal, self._target(tool), times, self._as_journalled(arguments), later
@@ -97,6 +100,7 @@ class Expect:
         return self._judge("called", verdict)
 
     def never_called(self, tool: object, *, arguments: Mapping[str, object] | None = None) -> Self:
+        _require_parameters(tool, arguments)
         verdict = called.never_called(self._journal, self._target(tool), self._as_journalled(arguments))
         return self._judge("never_called", verdict)
 
@@ -109,7 +113,8 @@ class Expect:
     ) -> Self:
         """Compared as JSON. `exclude` takes deepdiff's paths, such as `root['took']`."""
         exclude = [exclude] if isinstance(exclude, str) else exclude
-        verdict = output.output_equals(self._journal, self._as_journalled(expected), ignore_order, exclude)
+        encoded = self._scrubber.json(describe(expected))
+        verdict = output.output_equals(self._journal, encoded, ignore_order, exclude)
         return self._judge("output_equals", verdict)
 
     def ends(self) -> Self:
@@ -211,6 +216,19 @@ class Expect:
                 "Add it to `reads` or `effects`."
             )
         return target
+
+
+def _require_parameters(tool: object, arguments: Mapping[str, object] | None) -> None:
+    """No call has an argument that the function does not take, so forbidding one would prove nothing."""
+    if not arguments or not inspect.isfunction(tool):
+        return
+    parameters = inspect.signature(tool).parameters
+    is_open = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    if not is_open and (unknown := [str(name) for name in arguments if name not in parameters]):
+        raise UsageError(
+            f"{tool.__name__} has no argument called {clip(unknown[0])!r}. "
+            f"It takes: {listed(list(parameters), 20) or 'none'}."
+        )
 
 
 def _dollars(usd: object) -> Decimal:

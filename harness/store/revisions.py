@@ -42,6 +42,11 @@ class Revision:
         if not listed.returncode and not listed.stdout:
             if any((self._top / folder / ".git").exists() for folder in Path(name).parents[:-1]):
                 raise self._elsewhere(path)
+            if not _git(self._top, "check-ignore", "--quiet", "--", f"./{name}").returncode:
+                raise UsageError(
+                    f"git ignores {shown(path)}, so no ref will ever have an earlier one to compare it with. "
+                    "Take it out of .gitignore, and commit it."
+                )
             return None
         # With the filters of a checkout, so that a file under Git LFS is its content.
         blob = _git(self._top, "cat-file", "--filters", f"{self._commit}:{name}")

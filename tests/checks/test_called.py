@@ -90,3 +90,36 @@ def test_a_route_is_judged_by_its_query_and_form_even_inside_a_tool(tape, serve,
     run.expect.never_called("POST /refunds", arguments={"page": 3})
     with pytest.raises(CheckFailed, match="was called at step 1"):
         run.expect.never_called("POST /refunds", arguments=arguments)
+
+
+@pytest.mark.parametrize(
+    ("route", "words"),
+    [
+        ("POST refunds", r'matches no URL.* "POST \*/refunds"'),
+        ("POST shop.example/refunds", "matches no URL"),
+        ("POST htps://shop.example/*", "matches no URL"),
+        ("PSOT */refunds", "Did you mean POST"),
+        ("DELET *", "Did you mean DELETE"),
+    ],
+)
+def test_a_route_that_no_call_could_match_is_refused(tape, route, words):
+    expect = play(tape, *SOUND).expect
+    for sound in ("POST /a", "* http*/a", "PUT https://shop.example/a", "PROPPATCH *", "PURGE */a"):
+        expect.never_called(sound)
+    for check in (expect.never_called, lambda route: expect.calls_under(1, route)):
+        with pytest.raises(UsageError, match=words):
+            check(route)
+
+
+def test_an_argument_that_the_function_does_not_take_is_refused(tape):
+    def send(to, **extras):
+        return "sent"
+
+    expect = tape.round_trip(lambda: [refund("A4"), send("me")], effects=[refund, send]).expect
+    expect.never_called(refund, arguments={"order": "A3"}).never_called(send, arguments={"urgent": True})
+    for check in (
+        expect.never_called,
+        lambda tool, arguments: expect.called(tool, times=0, arguments=arguments),
+    ):
+        with pytest.raises(UsageError, match=r"no argument called 'ordr'\. It takes: order, cents, notify"):
+            check(refund, arguments={"ordr": "A4"})

@@ -1,11 +1,12 @@
 """Checks on how a run ended and what it gave back."""
 
 import io
+import threading
 from dataclasses import dataclass
 from datetime import date
 
 import pytest
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, PrivateAttr, SecretStr
 
 from harness import CheckFailed, UsageError
 
@@ -139,6 +140,31 @@ def test_output_equals_can_ignore_order_and_paths_but_not_repeats(gives):
     expect.output_equals({"orders": ["A", "B"]}, ignore_order=True, exclude=["root['took']", "root['log']"])
     with pytest.raises(CheckFailed, match="a different number of times"):
         gives(["A", "B", "A"]).output_equals(["A", "B"], ignore_order=True)
+
+
+class Money:
+    def __init__(self, cents):
+        self.currency, self._cents, self._lock = "EUR", cents, threading.Lock()
+
+
+class Bill(BaseModel):
+    currency: str = "EUR"
+    _cents: int = PrivateAttr()
+    _Cache: object = PrivateAttr()
+
+    def __init__(self, cents):
+        super().__init__()
+        self._cents, self._Cache = cents, id(self)
+        vars(self)["_request_id"] = id(self)
+
+
+@pytest.mark.parametrize("make", [Money, Bill])
+def test_output_equals_compares_the_private_attributes_of_an_expected_object(gives, make):
+    expect = gives({"paid": [make(1250)]})
+    expect.output_equals({"paid": [make(1250)]}).output_equals({"paid": [{"currency": "EUR"}]})
+    expect.output_equals({"paid": [make(12)]}, exclude="root['paid'][0]['_cents']")
+    with pytest.raises(CheckFailed, match=r"\['_cents'\]: \[-12-\]\{\+1250\+\}"):
+        expect.output_equals({"paid": [make(12)]})
 
 
 NOT_DATA = {
