@@ -12,6 +12,15 @@ from harness.core.errors import UsageError
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def add(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
+
+
 def _from_here(_context: object, _option: object, watches: tuple[str, ...]) -> tuple[str, ...]:
     """On a command line a path starts from the working directory, not from the project's."""
 
@@ -31,7 +40,14 @@ watch_option = click.option(
     callback=_from_here,
     help="State to compare: a folder, cmd:COMMAND, sqlite:PATH, postgresql://... or db:module:function.",
 )
-_RUN_OPTIONS = (
+volatile_option = click.option(
+    "--volatile", multiple=True, metavar="RULE", help="uuid, date, timestamp, a regex or a JSON path."
+)
+status_options = together(
+    click.option("--outcome", metavar="MODULE:FUNCTION", help="From the output to a status."),
+    click.option("--escalation", metavar="ROUTE", help="The call that hands over to a person."),
+)
+run_options = together(
     click.option("--max-spend", metavar="USD", help="Refuse model calls once the spend reaches this."),
     click.option("--max-calls", type=int, metavar="N", help="End the run after this many calls."),
     click.option(
@@ -40,9 +56,7 @@ _RUN_OPTIONS = (
     click.option("--effects", multiple=True, metavar="ROUTE", help="A call that changes the world."),
     click.option("--live", multiple=True, metavar="HOST", help="A host or route that is really called."),
     click.option("--ignore", multiple=True, metavar="HOST", help="A host that is neither called nor stored."),
-    click.option(
-        "--volatile", multiple=True, metavar="RULE", help="uuid, date, timestamp, a regex or a JSON path."
-    ),
+    volatile_option,
     click.option(
         "--redact", multiple=True, metavar="RULE", help="One more secret: a name, a value or a regex."
     ),
@@ -57,12 +71,6 @@ _RUN_OPTIONS = (
     click.option("--note", metavar="TEXT", help="Words for the cassette's header."),
     click.option("--deadline", type=float, metavar="SECONDS", help="Real time that a held call may wait."),
 )
-
-
-def run_options(command: F) -> F:
-    for option in reversed(_RUN_OPTIONS):
-        command = option(command)
-    return command
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:

@@ -6,15 +6,15 @@ from typing import Any
 
 import click
 
+from harness.cli.arguments import volatile_option
+
 
 @click.command()
 @click.argument("a")
 @click.argument("b")
 @click.option("--json", "as_json", is_flag=True, help="For programs. Unknown figures are null.")
 @click.option("--exit-code", is_flag=True, help="Exit with 1 if the steps, outcomes or effects differ.")
-@click.option(
-    "--volatile", multiple=True, metavar="RULE", help="uuid, date, timestamp, a regex or a JSON path."
-)
+@volatile_option
 @click.option("--reads", multiple=True, metavar="TOOL", help="A function or route that changes nothing.")
 @click.option("--effects", multiple=True, metavar="TOOL", help="A function or route that changes the world.")
 def diff(a: str, b: str, as_json: bool, exit_code: bool, **flags: Any) -> None:

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.cli.arguments import F, cassette_argument, found_option, run_options, say
+from harness.cli.arguments import (
+    cassette_argument,
+    found_option,
+    run_options,
+    say,
+    status_options,
+    together,
+)
 from harness.cli.running import COMMAND, Invocation, opened, required
 from harness.core.errors import UnseenTool, UsageError
 from harness.core.text import clip, count, dollars
@@ -19,22 +26,15 @@ if TYPE_CHECKING:
     from harness.runner.experiments.trials import Check
     from harness.runner.run import Run
 
-_SHARED = (
+_shared_options = together(
     click.option(
         "--prompt", nargs=2, multiple=True, metavar="OLD NEW", help="Replace this text in the prompt."
     ),
     click.option("--model", metavar="NAME", help="Ask another model of the same provider."),
     click.option("--param", multiple=True, metavar="NAME=VALUE", help="Such as temperature=0.7."),
     click.option("--allow-effects", is_flag=True, default=None, help="Let new effects really run."),
-    click.option("--outcome", metavar="MODULE:FUNCTION", help="From the output to a status."),
-    click.option("--escalation", metavar="ROUTE", help="The call that hands over to a person."),
+    status_options,
 )
-
-
-def _shared_options(command: F) -> F:
-    for option in reversed(_SHARED):
-        command = option(command)
-    return command
 
 
 @click.command()

@@ -23,10 +23,11 @@ from harness.core.version import __version__
 from harness.engine.matching.misses import describe_call
 from harness.runner.driving import commands
 from harness.runner.driving.dummy_keys import dummy_keys
+from harness.runner.experiments.methods import Agent
 from harness.runner.host import Host
 from harness.runner.options import imported
 from harness.runner.project import find_root
-from harness.runner.replay import Agent, Replay
+from harness.runner.replay import Replay
 from harness.store import cassettes
 
 _BASE_URL = "give it the base URL that `harness serve` prints"

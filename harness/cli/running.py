@@ -12,21 +12,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.cli.arguments import F, cassette_argument, given, run_options, say
+from harness.cli.arguments import cassette_argument, given, run_options, say, status_options, together
 from harness.core.errors import UsageError
 from harness.core.fault import CLEAN
 from harness.core.text import inert
-from harness.report.sizes import resized
+from harness.report.numbers import resized
 
 if TYPE_CHECKING:
     from harness.core.journal import Journal
     from harness.runner.replay import Replay
 
 COMMAND = click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- CMD...")
-_FAULT_OPTIONS = (
+fault_options = together(
     click.option("--then", type=click.Choice(["retry", "carry_on"]), help="The stand-in for the model."),
-    click.option("--outcome", metavar="MODULE:FUNCTION", help="From the output to a status."),
-    click.option("--escalation", metavar="ROUTE", help="The call that hands over to a person."),
+    status_options,
     click.option("--checks", multiple=True, metavar="NAME", help="One more check, such as recovers."),
     click.option("--waive", multiple=True, metavar="CHECK[@SCENARIO]=REASON", help="A check not to apply."),
     click.option("--max-tries", type=int, metavar="N", help="The cap of retries_bounded."),
@@ -47,12 +46,6 @@ _OF_A_SCENARIO = (
     "allow_rework",
     *_OF_A_SWEEP,
 )
-
-
-def fault_options(command: F) -> F:
-    for option in reversed(_FAULT_OPTIONS):
-        command = option(command)
-    return command
 
 
 @dataclass(frozen=True)
@@ -107,8 +100,7 @@ def _redacted(words: list[str], rules: Sequence[str]) -> list[str]:
     default="all",
     help="missing replays what matches, goes on from a draft, and pays only for the rest.",
 )
-@click.option("--outcome", metavar="MODULE:FUNCTION", help="From the output to a status.")
-@click.option("--escalation", metavar="ROUTE", help="The call that hands over to a person.")
+@status_options
 @run_options
 @COMMAND
 def record(cassette: str, mode: str, command: tuple[str, ...], **flags: Any) -> None:

@@ -61,10 +61,7 @@ class Sweeper:
         return [first, *rows.values()]
 
     def complaints(self, rows: Sequence[report.Row]) -> list[str]:
-        if rows[0]["verdict"] != "pass":
-            return []
-        waivers = [(check, one) for check, patterns in self._sweep.options.waive.items() for one in patterns]
-        return report.complaints(rows, waivers if self._sweep.is_whole else [])
+        return report.complaints(rows, self._sweep.waivers) if rows[0]["verdict"] == "pass" else []
 
     def _many(self, scenarios: Sequence[Scenario], jobs: int, **options: Any) -> list[report.Row]:
         with ThreadPoolExecutor(jobs) as pool:

@@ -104,12 +104,12 @@ class Gates:
 
 def put_properties(item: pytest.Item, report: pytest.TestReport) -> None:
     """On the item, which is where the report of its teardown, and so JUnit, takes them from."""
-    from harness.report.results import figures
+    from harness.report.spend import evidence_of, figures
 
     found: dict[str, object] = {}
     if runs := getattr(report, "harness_runs", None):
         found |= figures(runs)
-        found["evidence"] = ", ".join(dict.fromkeys(run["evidence"] for run in runs))
+        found["evidence"] = evidence_of(runs)
     if row := getattr(report, "harness_scenario", {}).get("row"):
         found |= {"scenario": row["id"], "verdict": row["verdict"], "recovery": row["recovery"] or ""}
         found["failed_checks"] = ", ".join(row["failed_checks"])

@@ -7,7 +7,7 @@ import pytest
 
 from harness.core.errors import FileError
 from harness.core.text import listed
-from harness.report.sizes import resized
+from harness.report.numbers import resized
 
 
 @dataclass

@@ -136,24 +136,23 @@ class Sweeps:
         case = case_of(item)
         if case and case.sweep is None and call.when == "call" and made.passed:
             again = f"pytest {shlex.quote(_whole_test(item))}"
-            made.harness_scenario = {"test": case.test, "row": None, "unplanned": again}
+            made.harness_scenario = {"test": case.test, "number": 0, "row": None, "unplanned": again}
         if case is None or case.sweep is None or call.when != "call":
             return made
         row, name = item.stash.get(_ROW, None), scenario_id(case.faults)
         rerun = f"pytest {shlex.quote(from_here(item))}"
         words = str(call.excinfo.value) if call.excinfo else ""
         if made.failed and (row is None or row["verdict"] == "pass"):
-            row = report.row_without_a_run(name, "fail", "the test itself", words, rerun)
+            row = report.row_without_a_run(name, "fail", report.OWN_FAILURE, words, rerun)
         elif made.skipped and (row is None or row["verdict"] == "pass"):
             row = report.row_without_a_run(name, "not run", "", words, rerun)
-        waivers = [[check, one] for check, patterns in case.sweep.options.waive.items() for one in patterns]
         made.harness_scenario = {
             "test": case.test,
             "number": case.number,
             "row": row,
             "size": len(case.sweep.scenarios),
             "is_chosen": bool(self._config.getoption("harness_scenario")),
-            "waivers": waivers if case.sweep.is_whole else [],
+            "waivers": case.sweep.waivers,
             "record": (
                 f"pytest {shlex.quote(_whole_test(item))} --harness-record=branches --harness-max-spend=USD"
             ),

@@ -7,6 +7,7 @@ from itertools import groupby
 from harness.core.exchange import Json
 from harness.core.text import clip, count, dollars, inert
 from harness.report.comparison import Change, Comparison, Side
+from harness.report.numbers import as_float, figure
 
 _STEPS_SHOWN = 10
 _LINES_SHOWN = 6
@@ -40,7 +41,7 @@ def as_text(comparison: Comparison) -> str:
 
 def _side(side: Side) -> dict[str, Json]:
     fields = {name: value for name, value in vars(side).items() if name != "spend"}
-    return {**fields, "spend_usd": None if side.spend is None else float(side.spend)}
+    return {**fields, "spend_usd": as_float(side.spend)}
 
 
 def _steps(changes: list[Change]) -> list[str]:
@@ -97,14 +98,10 @@ def _table(a: Side, b: Side) -> str:
         ("input tokens", a.input_tokens, b.input_tokens),
         ("output tokens", a.output_tokens, b.output_tokens),
     ]
-    rows = [[name, _figure(old), _figure(new), _growth(old, new)] for name, old, new in figures]
+    rows = [[name, figure(old), figure(new), _growth(old, new)] for name, old, new in figures]
     rows.append(["spend", dollars(a.spend), dollars(b.spend), _growth(a.spend, b.spend)])
     aligned = ("left", "right", "right", "right")
     return tabulate(rows, ("", "A", "B", "change"), disable_numparse=True, colalign=aligned)
-
-
-def _figure(number: int | None) -> str:
-    return "unknown" if number is None else f"{number:,}"
 
 
 def _growth(old: int | Decimal | None, new: int | Decimal | None) -> str:

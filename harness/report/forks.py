@@ -9,6 +9,7 @@ from harness.core.exchange import Json
 from harness.core.plain import plain
 from harness.core.text import brief, clip, dollars
 from harness.report import traces
+from harness.report.numbers import figure
 from harness.report.spend import summarise
 from harness.report.traces import Trace
 
@@ -39,7 +40,7 @@ def as_text(runs: Sequence[Trace]) -> str:
                 clip("; ".join(row["changes"]), 50) or "none" * is_fork,
                 row["status"] + " (draft)" * row["draft"],
                 f"{row['model_calls']} + {row['tool_calls']}",
-                "unknown" if row["tokens"] is None else f"{row['tokens']:,}",
+                figure(row["tokens"]),
                 dollars(row["spend_usd"]),
                 *(dollars(row[name]) if is_fork else "" for name in ("billed_usd", "saved_usd")),
                 "" if row["draft"] else brief(row["output"], 50),

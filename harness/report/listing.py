@@ -17,6 +17,7 @@ from harness.dialects import recognise
 from harness.dialects.counting import counted_model
 from harness.engine.matching.misses import describe_call
 from harness.engine.meter import Meter
+from harness.report.numbers import as_float, figure
 from harness.store.price_table import look_up
 
 _COUNTS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
@@ -52,7 +53,7 @@ class Listing:
             "exchanges": len(exchanges),
             "model_calls": sum(one["kind"] == "model" for one in exchanges),
             **{name: _sum(name, [usage[name] for usage in billed]) for name in _COUNTS},
-            "cost_usd": _number(total(row.cost for row in self.rows)),
+            "cost_usd": as_float(total(row.cost for row in self.rows)),
         }
         listed = {**self.facts, "exchanges": exchanges, "totals": totals}
         if "draft" not in self.facts:  # A journal or a branch.
@@ -72,7 +73,7 @@ class Listing:
         aligned = ("right", "left", "left", "left", "right", "right", "right") if self.rows else None
         table = tabulate(list(map(_cells, self.rows)), headers, disable_numparse=True, colalign=aligned)
         totals = self.as_json()["totals"]
-        used = " and ".join(f"{_figure(totals[f'{side}_tokens'])} {side}" for side in ("input", "output"))
+        used = " and ".join(f"{figure(totals[f'{side}_tokens'])} {side}" for side in ("input", "output"))
         spend = dollars(total(row.cost for row in self.rows))
         lines = [*facts, "", table, "", f"{count(len(self.rows), 'exchange')}, {used} tokens, {spend}"]
         if self.branches:
@@ -176,7 +177,7 @@ def _as_json(row: _Row) -> dict[str, Json]:
         **_usage(Usage(counted) if counted else reading.usage),
         "tool_calls": [call.name for call in reading.tool_calls],
         "sub_calls": [_usage(usage) for usage in reading.sub_calls],
-        "cost_usd": _number(row.cost),
+        "cost_usd": as_float(row.cost),
     }
 
 
@@ -191,10 +192,6 @@ def _sum(name: str, counts: list[int | None]) -> int | None:
     return sum(known) if is_known else None
 
 
-def _number(amount: Decimal | None) -> float | None:
-    return None if amount is None else float(amount)
-
-
 def _cells(row: _Row) -> list[str]:
     exchange, reading = row.exchange, row.reading
     call = (
@@ -203,7 +200,7 @@ def _cells(row: _Row) -> list[str]:
     inside = "" if exchange.parent is None else f"(in {exchange.parent}) "
     usage = reading.usage if reading else None
     figures = (
-        [_figure(usage.input_tokens), _figure(usage.output_tokens), dollars(row.cost)] if usage else [""] * 3
+        [figure(usage.input_tokens), figure(usage.output_tokens), dollars(row.cost)] if usage else [""] * 3
     )
     return [str(exchange.index), exchange.kind, inside + call, clip(" ".join(_result(row)), 60), *figures]
 
@@ -230,10 +227,6 @@ def _result(row: _Row) -> Iterable[str]:
         yield brief(reading.text, 60)
     elif reply is not None:
         yield f"{reply.status}, {count(len(reply.body), 'byte')}"
-
-
-def _figure(number: int | None) -> str:
-    return "unknown" if number is None else f"{number:,}"
 
 
 def _fact(value: Json) -> str:

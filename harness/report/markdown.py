@@ -11,7 +11,8 @@ from typing import cast
 
 from harness.core.text import clip, count, dollars, inert
 from harness.report import gates, sweep
-from harness.report.results import Results, Sweep, Test, figures
+from harness.report.results import Results, Sweep, Test
+from harness.report.spend import evidence_of, figures
 
 LIMIT = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -93,7 +94,7 @@ def _evals(tests: Sequence[Test]) -> list[str]:
     for name, group in groups.items():
         runs = [run for test in group for run in test.summaries]
         used, outcomes = figures(runs), {test.outcome for test in group}
-        evidence = ", ".join(dict.fromkeys(run["evidence"] for run in runs))
+        evidence = evidence_of(runs)
         rows.append(
             [
                 _cell(name),

@@ -8,6 +8,7 @@ from harness.core.exchange import HttpRequest, Json
 from harness.core.journal import total
 from harness.core.text import count, dollars, inert
 from harness.engine.readings import conversation_of
+from harness.report.numbers import as_float
 from harness.report.steps import Message, message_of, received, result_of
 from harness.report.traces import Trace
 
@@ -17,7 +18,6 @@ def as_json(traces: Sequence[Trace], index: int) -> dict[str, Json]:
     trace, place = _find(traces, index)
     entry, request = trace.journal.entries[place], trace.journal.entries[place].request
     conversation = conversation_of(entry.kind, request)
-    before, so_far = total(trace.costs[:place]), total(trace.costs[: place + 1])
     return {
         **trace.listed.as_json()["exchanges"][place],
         "branch": trace.reason if trace.status == "branch" else None,
@@ -29,8 +29,8 @@ def as_json(traces: Sequence[Trace], index: int) -> dict[str, Json]:
         "fault": entry.fault,
         "result": received(entry),
         "true_result": result_of(entry.reply, entry.ending, entry.reading) if entry.disrupted else None,
-        "spend_before_usd": None if before is None else float(before),
-        "spend_so_far_usd": None if so_far is None else float(so_far),
+        "spend_before_usd": as_float(total(trace.costs[:place])),
+        "spend_so_far_usd": as_float(total(trace.costs[: place + 1])),
     }
 
 

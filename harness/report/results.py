@@ -3,17 +3,15 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from harness.core.errors import FileError, UsageError
-from harness.core.journal import total
 from harness.core.text import clip, count, listed
 from harness.report import sweep
-from harness.report.spend import Summary
+from harness.report.spend import Summary, figures
 from harness.store.lines import read_text, shown
 
 Outcome = Literal["passed", "skipped", "failed"]
@@ -149,20 +147,6 @@ class Results(_Stored):
         }
         whole = {"type": self.type, "version": self.version, **derived, **self.model_dump(by_alias=True)}
         return json.dumps(whole, indent=1) + "\n"
-
-
-def figures(runs: Sequence[Summary]) -> dict[str, Any]:
-    """Sums of money are text, so that they stay exact. Unknown is None."""
-    used = [run["tokens"] for run in runs]
-    spend = total(None if run["spend"] is None else Decimal(run["spend"]) for run in runs)
-    billed = total(None if run["billed"] is None else Decimal(run["billed"]) for run in runs)
-    return {
-        "model_calls": sum(run["model_calls"] for run in runs),
-        "tool_calls": sum(run["tool_calls"] for run in runs),
-        "tokens": None if None in used else sum(filter(None, used)),
-        "spend": None if spend is None else f"{spend:f}",
-        "billed": None if billed is None else f"{billed:f}",
-    }
 
 
 def load(path: Path) -> Results:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from harness.checks.budget import calls_to, tokens
 from harness.core.journal import Journal, total
 from harness.core.rework import rework
 from harness.core.text import clip, count, dollars
+from harness.report.numbers import figure
 
 
 class Summary(TypedDict):
@@ -48,10 +49,27 @@ def summarise(journal: Journal) -> Summary:
     )
 
 
+def figures(runs: Sequence[Summary]) -> dict[str, Any]:
+    """Sums of money are text, so that they stay exact. Unknown is None."""
+    used = [run["tokens"] for run in runs]
+    spend, billed = _sum(run["spend"] for run in runs), _sum(run["billed"] for run in runs)
+    return {
+        "model_calls": sum(run["model_calls"] for run in runs),
+        "tool_calls": sum(run["tool_calls"] for run in runs),
+        "tokens": None if None in used else sum(filter(None, used)),
+        "spend": None if spend is None else f"{spend:f}",
+        "billed": None if billed is None else f"{billed:f}",
+    }
+
+
+def evidence_of(runs: Sequence[Summary]) -> str:
+    return ", ".join(dict.fromkeys(run["evidence"] for run in runs))
+
+
 def table(evals: dict[str, list[Summary]]) -> list[str]:
     from tabulate import tabulate
 
-    rows = [[clip(name, 90), *_figures(runs), _evidence(runs)] for name, runs in evals.items()]
+    rows = [[clip(name, 90), *_cells(runs), evidence_of(runs)] for name, runs in evals.items()]
     headers = ["eval", "model calls", "tool calls", "tokens", "would-be spend", "billed", "evidence"]
     if any(run["restarts"] for runs in evals.values() for run in runs):
         headers.insert(5, "of it rework")
@@ -63,8 +81,8 @@ def table(evals: dict[str, list[Summary]]) -> list[str]:
 
 
 def one_line(runs: Sequence[Summary]) -> str:
-    used, spend, billed = _figures(runs)[2:]
-    models, tools = sum(run["model_calls"] for run in runs), sum(run["tool_calls"] for run in runs)
+    sums, (used, spend, billed) = figures(runs), _cells(runs)[2:]
+    models, tools = sums["model_calls"], sums["tool_calls"]
     spend += f" ({again} of it rework)" if (again := _rework(runs)) else ""
     return (
         f"{count(models, 'model call')}, {count(tools, 'tool call')}, {used} tokens: "
@@ -78,24 +96,15 @@ def drift_lines(runs: Sequence[Summary], most: int = 3) -> list[str]:
     return [*drift[:most], *more]
 
 
-def _figures(runs: Sequence[Summary]) -> list[str]:
-    used = [run["tokens"] for run in runs]
-    return [
-        f"{sum(run['model_calls'] for run in runs):,}",
-        f"{sum(run['tool_calls'] for run in runs):,}",
-        "unknown" if None in used else f"{sum(filter(None, used)):,}",
-        _sum(run["spend"] for run in runs),
-        _sum(run["billed"] for run in runs),
-    ]
+def _cells(runs: Sequence[Summary]) -> list[str]:
+    sums = figures(runs)
+    counts = [figure(sums[name]) for name in ("model_calls", "tool_calls", "tokens")]
+    return [*counts, *(dollars(_sum([sums[name]])) for name in ("spend", "billed"))]
 
 
 def _rework(runs: Sequence[Summary]) -> str:
-    return _sum(run["rework"] for run in runs) if any(run["restarts"] for run in runs) else ""
+    return dollars(_sum(run["rework"] for run in runs)) if any(run["restarts"] for run in runs) else ""
 
 
-def _sum(amounts: Iterable[str | None]) -> str:
-    return dollars(total(None if amount is None else Decimal(amount) for amount in amounts))
-
-
-def _evidence(runs: Sequence[Summary]) -> str:
-    return ", ".join(dict.fromkeys(run["evidence"] for run in runs))
+def _sum(amounts: Iterable[str | None]) -> Decimal | None:
+    return total(None if amount is None else Decimal(amount) for amount in amounts)

@@ -11,7 +11,10 @@ from harness.core.fault import CLEAN, parse_fault
 from harness.core.journal import Journal
 from harness.core.rework import repeats, rework
 from harness.core.text import clip, count, dollars, inert, listed
+from harness.report.numbers import as_float
 
+OWN_FAILURE = "the test itself"
+"""Stands for a check where a test fails though its run passed them all."""
 _RECOVERIES = ("recovered", "failed cleanly", "failed half-way", "stopped")
 
 
@@ -54,7 +57,7 @@ def row_of(journal: Journal, rerun: str) -> Row:
         rerun=rerun,
         run_id=journal.started.run_id,
         rework_calls=sum(1 for _ in repeats(journal)),
-        rework_usd=None if (again := rework(journal)) is None else float(again),
+        rework_usd=as_float(rework(journal)),
         shrinks_to=None,
     )
 

@@ -5,7 +5,6 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +14,7 @@ from harness.runner.crashes import memories
 from harness.runner.crashes.restarts import Restarts
 from harness.runner.driving import callables, commands
 from harness.runner.driving.result import Result
-from harness.runner.experiments.methods import Experiments
+from harness.runner.experiments.methods import Agent, Experiments
 from harness.runner.host import Host
 from harness.runner.housekeeping import forget_old
 from harness.runner.lifecycle import begin, finish
@@ -29,8 +28,6 @@ from harness.runner.unstarted import starting
 from harness.store.lines import temporary_folder, writing
 
 __tracebackhide__ = True
-
-Agent = Callable[[], Any] | Sequence[str | os.PathLike[str]]
 
 
 class Replay(Experiments):

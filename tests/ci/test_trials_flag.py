@@ -54,6 +54,14 @@ def test_each_eval_is_judged_by_its_own_checks_under_one_ceiling(project, record
     assert 'name="harness.pass_rate" value="0.5"' in (project / "out.xml").read_text()
 
 
+def test_a_failure_with_no_message_is_no_pass(project, record):
+    record("steady", "steady")
+    body = 'replay.run(lambda: ask("steady"))\n    pytest.fail()'
+    project.write("test_it.py", f"{EVALS.partition('class')[0]}def test_it(replay):\n    {body}\n")
+    out = project.pytest("--harness-trials=1", "--harness-max-spend=1").exits(1).out
+    assert "0 of 1 trial passed" in out
+
+
 EVASIVE = """
 import itertools
 from asking import ask, pytest

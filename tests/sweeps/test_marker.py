@@ -156,7 +156,8 @@ def test_it(replay, _):
     replay.run(lambda: Local().run("refund"))
 """,
     )
-    assert "No fault was tried in" in counter.pytest("-k", "live", "--harness-record=all").exits(0).out
+    first = counter.pytest("-k", "live", "--harness-record=all", "--harness-json=results.json")
+    assert "No fault was tried in" in first.exits(0).out
     done, rows = counter.sweep_in_pytest("--tb=short")
     assert set(verdicts(rows["test_it[live]"]).values()) == {"pass"}
     assert set(verdicts(rows["test_it[unseen]"]).values()) == {"fail"}

@@ -7,13 +7,12 @@ from contextlib import suppress
 from harness.core.errors import UsageError
 from harness.core.exchange import Json
 from harness.core.fault import CLEAN, parse_fault
-from harness.report.sweep import Row
+from harness.report.sweep import OWN_FAILURE, Row
 
 Run = dict[str, Json]
 Cell = dict[str, Json]
 
 _GONE = "Its journal is no longer there."
-_OWN_FAILURE = "the test itself"
 
 
 def of_rows(title: str, rows: Sequence[Row], runs: Mapping[str, Run]) -> dict[str, Json]:
@@ -45,7 +44,7 @@ def found_in(runs: Iterable[Run]) -> Iterator[dict[str, Json]]:
 
 
 def _newest(runs: Iterable[Run], title: str, row: Row) -> Run | None:
-    if _OWN_FAILURE not in row["failed_checks"]:
+    if OWN_FAILURE not in row["failed_checks"]:
         return None
     return next((run for run in runs if (run["task"], run.get("scenario")) == (title, row["id"])), None)
 

@@ -20,6 +20,7 @@ from harness.core.watch import Changed
 from harness.engine.matching.keys import Keyer
 from harness.engine.toolbox import Toolbox
 from harness.report.comparison import outline, repeats_in, tools_in
+from harness.report.numbers import as_float
 from harness.report.steps import Message, Reader, Step, result_of
 from harness.report.traces import Trace, load
 from harness.store.deltas import Deltas
@@ -57,7 +58,7 @@ class Runs:
             evidence=journal.evidence,
             spend=dollars(trace.spend),
             billed=None if trace.cassette else dollars(_billed(trace)),
-            ceiling=_number(started.max_spend),
+            ceiling=as_float(started.max_spend),
             tokens=[totals["input_tokens"], totals["output_tokens"]],
             output=None if trace.output is None else text_of(plain(trace.output)),
             error=f"{ended.error.type}: {ended.error.message}" if ended and ended.error else None,
@@ -114,7 +115,7 @@ class Runs:
             recorded=entry.recorded,
             drift=entry.answer.drift if entry.answer else None,
             tokens=[usage.input_tokens, usage.output_tokens] if usage else None,
-            cost=_number(cost),
+            cost=as_float(cost),
             estimated=(entry.answer and entry.answer.estimated) or None,
             request=self._request(step),
             fresh=step.fresh or None,
@@ -149,10 +150,6 @@ class Runs:
 
 def text_of(value: Json) -> str:
     return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-
-
-def _number(amount: Decimal | None) -> float | None:
-    return None if amount is None else float(amount)
 
 
 def _billed(trace: Trace) -> Decimal | None:

@@ -89,7 +89,8 @@ class TrialSet:
             # The journal comes first: a test may have caught what the run raised.
             off = next((one.off_recording.message for one in journals if one.off_recording), None)
             open_ = problems.get("upstream") or off or (failure if is_open else None)
-            failure = _repeat_in(journals) or failure or next(iter(problems.values()), None)
+            own = None if failure is None else failure or "It failed, and gave no reason."
+            failure = _repeat_in(journals) or own or next(iter(problems.values()), None)
             ids = tuple(one.started.run_id for one in journals)
             if open_:
                 self.results.append(Trial("inconclusive", open_, ids))
@@ -105,7 +106,7 @@ class TrialSet:
         except (Exception, SystemExit) as error:
             if not self.journals:
                 raise
-            self.judge(redact(words_of(error)), is_open=isinstance(error, Inconclusive))
+            self.judge(redact(_words_of(error)), is_open=isinstance(error, Inconclusive))
         else:
             self.judge(None)
 
@@ -158,7 +159,7 @@ def apply(check: Check | None, run: Run) -> None:
         raise CheckFailed(f"The check returned {clip(repr(said))}.")
 
 
-def words_of(error: BaseException) -> str:
+def _words_of(error: BaseException) -> str:
     return str(error) if isinstance(error, CheckFailed) else f"{type(error).__name__}: {error}".rstrip(": ")
 
 

@@ -32,6 +32,12 @@ class Sweep:
     is_whole: bool
     """False for a sample or a selection, which cannot show that a waiver is needless."""
 
+    @property
+    def waivers(self) -> list[list[str]]:
+        """The check and the scenario pattern of each that some scenario has to need."""
+        waive = self.options.waive if self.is_whole else {}
+        return [[check, pattern] for check, patterns in waive.items() for pattern in patterns]
+
     def estimate(self, scenarios: Iterable[Scenario]) -> str:
         meter = Meter(self.options.prices, self.cassette.header.prices)
         return estimate(self.cassette, scenarios, self.targets, meter, self.options.max_spend)

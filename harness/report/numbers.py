@@ -1,0 +1,18 @@
+"""Figures, for people and for JSON. An unknown one never looks like 0."""
+
+from decimal import Decimal
+
+from harness.core.text import count
+
+
+def figure(number: int | None) -> str:
+    return "unknown" if number is None else f"{number:,}"
+
+
+def as_float(amount: Decimal | None) -> float | None:
+    return None if amount is None else float(amount)
+
+
+def resized(size: int, before: int | None) -> str:
+    """What a new recording did to a cassette's size."""
+    return count(size, "exchange") + ("" if before in (None, size) else f" (it had {before})")
