@@ -29,6 +29,7 @@ from harness.store.drafts import drafts_of, newest, recording_lock
 from harness.store.lines import shown, writing
 from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import OUTSIDE, entered
+from harness.taps.platforms import need_posix
 
 __tracebackhide__ = True
 
@@ -73,6 +74,8 @@ def begin(
             plan = _departing(plan, departure) if departure else plan
             is_plain_replay = record == "none" and not (is_scenario or departure or is_new)
             plan = replace(plan, updates=host.update and is_plain_replay and not vcrpy.is_vcrpy(path))
+            if plan.may_wait:
+                need_posix("A run with a fault or a stalled call", "the clock that skips its waits")
             patches = Patches()
             stack.callback(patches.undo)
             if functions:  # Commands run side by side, and each has an environment of its own.

@@ -20,6 +20,7 @@ from harness.state.source import Source, Thing, Things, Unreadable
 from harness.store.lines import replace_file
 from harness.taps.inside.clock import real
 from harness.taps.inside.witness import signature
+from harness.taps.platforms import need_posix
 
 _NEVER = (".harness", ".harness-revert-*", ".git", "__pycache__", ".pytest_cache")
 _DRAFT = re.compile(r"(?<=\.jsonl)\.draft\d*$")
@@ -43,6 +44,7 @@ class FolderSource(Source):
         skip: Sequence[str] = (),
     ) -> None:
         """`path` has no link in it. `skip` holds whole paths: watched databases, and our own files."""
+        need_posix("Watching a folder or a file", "the times at which files change")
         self.label, self.path, self.copies = label, path, copies
         self.exclude, self.max_copy, self.skip = list(exclude), max_copy, list(skip)
         self.signatures: dict[str, list[int]] = {}

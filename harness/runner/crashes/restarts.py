@@ -8,6 +8,7 @@ from harness.runner.driving.result import Result
 from harness.runner.scenarios.series import Series
 from harness.runner.session import Session
 from harness.taps.inside.scope import OUTSIDE, entered
+from harness.taps.platforms import need_posix
 
 if TYPE_CHECKING:
     from harness.runner.crashes.tasks import Tasks
@@ -30,6 +31,7 @@ class Restarts:
             )
         self._tasks: Tasks | None = None
         if names & _FAULTS:
+            need_posix("A run with `crash` or `redeliver`", "forks and signals")
             from harness.runner.crashes import tasks
 
             with entered(OUTSIDE):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from harness.core.errors import UsageError
 from harness.runner.crashes import parcels, templates
 from harness.runner.crashes.fork import Briefing
 from harness.runner.crashes.template import Surroundings
@@ -22,8 +21,6 @@ class Tasks:
     """Make it before any run of the agent, which might leave something in the objects that it holds."""
 
     def __init__(self, agent: Any, options: Options, host: Host, replay: object) -> None:
-        if not hasattr(os, "fork"):
-            raise UsageError("`crash` and `redeliver` need POSIX signals. Run them on Linux, macOS or WSL.")
         resume = agent if options.resume is None and not callable(agent) else options.resume
         self.can_resume = resume is not None
         self._agents = {"agent": agent, "resume": resume}

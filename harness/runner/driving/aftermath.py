@@ -104,7 +104,12 @@ def processes_of(session: Session) -> "list[psutil.Process]":
             process = psutil.Process(pid)
             if token and token in process.environ().get(RUN_VARIABLE, ""):
                 found.append(process)
-    return found
+    # But a child may have dropped it, as `env -i` does, and macOS hides that of the system's own programs.
+    for child in list(session.owner.children):
+        with suppress(psutil.Error):
+            if child.returncode is None and (process := psutil.Process(child.pid)).ppid() == os.getpid():
+                found += [process, *process.children(recursive=True)]
+    return list(dict.fromkeys(found))
 
 
 def _is_running(process: "psutil.Process") -> bool:

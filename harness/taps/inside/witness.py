@@ -61,9 +61,17 @@ def _say(scope: Scope, sighting: dict[str, Any]) -> None:
             os.close(descriptor)
 
 
+def _path_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
+    return os.readlink(f"/proc/self/fd/{descriptor}")
+
+
 def _resolved(path: Any, at: int | None = None, *, follow: bool = False) -> str:
     if isinstance(path, int):
-        return os.readlink(f"/proc/self/fd/{path}")
+        return _path_of(path)
     text = os.fsdecode(path)
     if at is not None and at >= 0:
         text = os.path.join(_resolved(at), text)

@@ -19,7 +19,6 @@ from harness.taps.inside.scope import OUTSIDE, entered
 from tests.support.server import Answer, Server
 from tests.taps.inside.test_clock_rig import GUARD, HOUR, Run, compute, pause, spawn
 
-needs_proc = pytest.mark.skipif(not kernel.AVAILABLE, reason="needs Linux's /proc")
 LIMIT = 30
 """Short beside an hour, and too long for a loaded machine to reach for real."""
 
@@ -131,13 +130,20 @@ OLD = [old_queue_worker, old_simple_queue_worker, old_poller, old_loop]
 
 
 @pytest.mark.parametrize("work", WORK)
-@pytest.mark.parametrize("worker", [new_thread, old_pool, *(pytest.param(w, marks=needs_proc) for w in OLD)])
+@pytest.mark.parametrize("worker", [new_thread, old_pool, *OLD])
 def test_work_on_another_thread(worker, work, server):
     with worker() as submit, Run(holding=True) as run:
         for _ in range(2):
             assert submit(lambda: WORK[work](server)).result(LIMIT) == "done"
             time.sleep(HOUR)
     assert run.hours == 2
+
+
+@pytest.mark.parametrize("worker", [old_simple_queue_worker, old_loop])
+def test_work_on_an_old_thread_where_there_is_no_proc(worker, server, monkeypatch):
+    monkeypatch.setattr(kernel, "AVAILABLE", False)
+    monkeypatch.setattr(kernel, "_FUTEX", None)
+    test_work_on_another_thread(worker, "sleep", server)
 
 
 async def async_fetch(server):
@@ -154,14 +160,12 @@ def test_a_real_connection_on_the_agents_loop(server):
     assert run.skips == []
 
 
-@needs_proc
 def test_a_real_connection_on_an_old_loop(server):
     with background_loop() as loop, Run(holding=True) as run:
         assert b"done" in asyncio.run_coroutine_threadsafe(async_fetch(server), loop).result(LIMIT)
     assert run.skips == []
 
 
-@needs_proc
 def test_a_worker_that_an_earlier_run_started(server):
     worker = old_queue_worker()
     with Run():
@@ -175,7 +179,6 @@ def test_a_worker_that_an_earlier_run_started(server):
     assert run.hours == 1
 
 
-@needs_proc
 @pytest.mark.parametrize("has_home", [True, False])
 def test_a_poller_gets_its_turn_before_every_timeout(has_home, monkeypatch):
     monkeypatch.setattr(strangers, "POLLING", 0)
@@ -190,7 +193,6 @@ def test_a_poller_gets_its_turn_before_every_timeout(has_home, monkeypatch):
     assert run.skips == []
 
 
-@needs_proc
 def test_a_server_that_answers_by_another_way():
     called = queue.Queue()
     with Server(lambda _: called.put(compute(0.01)) or "") as server, Run(holding=True) as run:
@@ -210,7 +212,6 @@ def test_a_pools_callback():
     assert run.skips == []
 
 
-@needs_proc
 def test_an_old_workers_long_wait_does_not_delay_an_earlier_timeout():
     release = threading.Event()
     with old_queue_worker() as submit, Run(holding=True) as run:
@@ -221,7 +222,6 @@ def test_an_old_workers_long_wait_does_not_delay_an_earlier_timeout():
     assert run.hours == 1
 
 
-@needs_proc
 def test_a_thread_that_has_only_moved_house_is_given_up_on(monkeypatch):
     monkeypatch.setattr(strangers, "PATIENCE", 0.05)
     first, second = queue.SimpleQueue(), queue.SimpleQueue()
@@ -256,10 +256,16 @@ def test_idle_threads_do_not_stop_the_clock(server):
     assert run.hours == 100
 
 
+def start_child(run, code):
+    """As the hook on `Popen` does, which these runs are without."""
+    with entered(OUTSIDE):
+        run.children.append(subprocess.Popen([sys.executable, "-c", code]))
+    return run.children[-1]
+
+
 def test_a_child_process():
     with Run(holding=True) as run:
-        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(0.1)"])
-        run.children.append(child)
+        child = start_child(run, "import time; time.sleep(0.1)")
         assert child.wait(LIMIT) == 0
         time.sleep(HOUR)
     assert run.hours == 1
@@ -267,8 +273,7 @@ def test_a_child_process():
 
 def test_a_child_that_has_exited_keeps_its_status():
     with Run() as run:
-        child = subprocess.Popen([sys.executable, "-c", "raise SystemExit(3)"])
-        run.children.append(child)
+        child = start_child(run, "raise SystemExit(3)")
         time.sleep(HOUR)
         assert child.returncode is None
         assert child.wait() == 3

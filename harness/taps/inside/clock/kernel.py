@@ -116,8 +116,10 @@ class Look:
         return set(self._watched) - resting
 
 
-def others_use_cpu() -> bool:
+def others_use_cpu(*, patient: bool) -> bool:
     """Where there is no /proc: whether other threads run when they are given the chance."""
+    if patient:  # On a busy machine, one that has been woken may wait a while for a core.
+        real.sleep(0.05)
     before = time.process_time() - time.thread_time()
     real.sleep(0.002)
     return time.process_time() - time.thread_time() - before > 0.0002

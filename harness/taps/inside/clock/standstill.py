@@ -85,8 +85,10 @@ class Standstill:
         if look.moving or (main in own and not _is_inside_wait(tops().get(main.ident or 0))):
             return False
         resting = postures_of_all_but(familiar.union(dozing))
-        if resting and not kernel.AVAILABLE and kernel.others_use_cpu():
-            return False
+        if resting and not kernel.AVAILABLE:
+            if kernel.others_use_cpu(patient=jump.gives_up):
+                return False
+            resting = postures_of_all_but(familiar.union(dozing))  # One may have moved on to a new wait.
         if self._strangers.any_working(resting, jump):
             return False
         return self.call_roll(roll.waits) == roll and look.still_holds()
