@@ -142,9 +142,11 @@ class Session:
         ) and self.idle_for() > silence + self.grace + self.plan.options.deadline
 
     def overdue_reason(self) -> str:
+        remedy = "if it has a longer time limit that the harness cannot see, raise `deadline`"
+        if failure := self.owner.clock and self.owner.clock.failure:
+            remedy = f"the run's clock broke with {failure!r}, which is a bug in replay-harness"
         return (
-            f"it was still waiting on {self.pending()} after {self.idle_for():.0f} s of real time "
-            "(if it has a longer time limit that the harness cannot see, raise `deadline`)"
+            f"it was still waiting on {self.pending()} after {self.idle_for():.0f} s of real time ({remedy})"
         )
 
     def pending(self) -> str:

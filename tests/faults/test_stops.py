@@ -212,6 +212,18 @@ def test_a_wait_that_the_clock_cannot_see_meets_the_deadline(tape):
     fails(faulted(tape, task, "timeout@get_order", deadline=0.2).expect.ends, "raise `deadline`")
 
 
+def test_a_broken_clock_is_blamed_for_the_wait_that_it_did_not_skip(tape, monkeypatch):
+    def task():
+        try:
+            get_order("A")
+        except TimeoutError:
+            time.sleep(60)
+
+    monkeypatch.setattr("harness.taps.inside.clock.Clock._look", lambda *_: 1 / 0)
+    run = faulted(tape, task, "timeout@get_order", deadline=0.2)
+    fails(run.expect.ends, "clock broke with ZeroDivisionError")
+
+
 def test_a_process_gets_sigterm(tape, serve):
     url = serve(lambda seen: {}).url
     script = (
