@@ -31,11 +31,6 @@ def decoded(data: bytes | str) -> Json:
     return value
 
 
-def encoded(message: Message) -> bytes:
-    # Half of a surrogate pair has no UTF-8 form; this writes it as JSON would.
-    return json.dumps(message, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
-
-
 def is_message(value: Json) -> bool:
     if not isinstance(value, dict) or value.get("jsonrpc") != "2.0":
         return False

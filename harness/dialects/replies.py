@@ -58,8 +58,8 @@ def arguments_object(arguments: str, cut_short: bool) -> dict[str, Json]:
     return mapping(value)
 
 
-def known(**counts: Json) -> dict[str, Json]:
-    return {name: value for name, value in counts.items() if value is not None}
+def known(**fields: Json) -> dict[str, Json]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def json_reply(status: int, body: Json, headers: Headers = ()) -> HttpReply:

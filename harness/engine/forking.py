@@ -10,11 +10,11 @@ from harness.core.mcp import is_upkeep
 from harness.engine.ceilings import Ceilings
 from harness.engine.edits import Editor, Edits
 from harness.engine.matching.matcher import Matcher, Sent
-from harness.engine.matching.misses import describe_call, explain_left_over, explain_miss
+from harness.engine.matching.misses import describe_call, explain_left_over
 from harness.engine.recovery.freshness import Freshness
 from harness.engine.recovery.unrecorded import Answerer, handed_over, users_answer, would_change
 from harness.engine.secrets.scrubber import Scrubber
-from harness.engine.sources import Answer, Found, Live, Miss, Off, Recording, found, take
+from harness.engine.sources import Answer, Found, Live, Miss, Off, Recording, found, is_owed, missed, take
 from harness.engine.toolbox import Toolbox
 
 
@@ -75,9 +75,9 @@ class Forking(Recording):
             return None
         self._matched = early or take(matcher, sent, scrubber, self._freshness.allows)
         # A step that overlapped the fork's in the recording may well come after it today.
-        is_owed = any(one.index + one.overlaps < self._replayed for one in self._owed())
-        is_owed = is_owed and not is_upkeep(sent.request)
-        self._is_early = early is not None or (is_owed and self._matched is None)
+        is_too_soon = any(one.index + one.overlaps < self._replayed for one in self._owed())
+        is_too_soon = is_too_soon and not is_upkeep(sent.request)
+        self._is_early = early is not None or (is_too_soon and self._matched is None)
         if self._is_early or not isinstance(wire, WireRequest):
             return None
         return self.editor.wire(wire, sent.kind, sent.request)
@@ -108,15 +108,11 @@ class Forking(Recording):
         return False
 
     def _owed(self) -> list[Exchange]:
-        matcher = self._matcher
-        early = (one for one in matcher.unserved() if one.index < self._replayed)
-        return [one for one in early if matcher.is_replayed(one) and not is_upkeep(one.request)]
+        early = (one for one in self._matcher.unserved() if one.index < self._replayed)
+        return [one for one in early if is_owed(self._matcher, one)]
 
     def _miss(self, index: int, sent: Sent) -> Miss:
-        nearest = self._matcher.nearest(sent)
-        words = explain_miss(
-            index, sent, nearest, bool(nearest and nearest.exchange.index in self._matcher.served)
-        )
+        words = missed(self._matcher, index, sent).message
         if self._has_missed:
             return Miss(words)
         self._has_missed, first = True, self._owed()[0].index

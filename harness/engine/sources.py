@@ -72,17 +72,13 @@ class Replaying:
             return found(matcher, exchange)
         if self._relaxed and (near := matcher.take_nearest(sent)):
             return replace(found(matcher, near.exchange), evidence="stale", drift="; ".join(drift(near)))
-        nearest = matcher.nearest(sent)
-        was_served = nearest is not None and nearest.exchange.index in matcher.served
-        return Miss(explain_miss(index, sent, nearest, was_served))
+        return missed(matcher, index, sent)
 
     def left_over(self, made: int) -> str | None:
         matcher = self._matcher
         parents = {exchange.parent for exchange in matcher.exchanges}
-        undeclared = [
-            one for one in matcher.unserved() if matcher.is_undeclared(one) and one.index not in parents
-        ]
-        unused = [one for one in matcher.unserved() if _is_owed(matcher, one) or one in undeclared]
+        undeclared = {one.index for one in matcher.unserved() if matcher.is_undeclared(one)} - parents
+        unused = [one for one in matcher.unserved() if is_owed(matcher, one) or one.index in undeclared]
         if not unused:
             return None
         hint = "\nA recorded function is not in `reads`, `effects` or `live`, so it ran unseen. Declare it."
@@ -119,11 +115,11 @@ class Recording:
         return (
             not self._drafts
             and cassette is not None
-            and not any(_is_owed(cassette, one) for one in cassette.unserved())
+            and not any(is_owed(cassette, one) for one in cassette.unserved())
         )
 
 
-def _is_owed(matcher: Matcher, exchange: Exchange) -> bool:
+def is_owed(matcher: Matcher, exchange: Exchange) -> bool:
     return matcher.is_replayed(exchange) and not is_upkeep(exchange.request)
 
 
@@ -139,6 +135,12 @@ def take(matcher: Matcher, sent: Sent, scrubber: Scrubber, allowed: Allowed | No
         scrubber.use_dummies(matched[1])
         return matched[0]
     return matcher.take_again(sent, allowed or (lambda _: True)) if is_upkeep(sent.request) else None
+
+
+def missed(matcher: Matcher, index: int, sent: Sent) -> Miss:
+    nearest = matcher.nearest(sent)
+    was_served = nearest is not None and nearest.exchange.index in matcher.served
+    return Miss(explain_miss(index, sent, nearest, was_served))
 
 
 def found(matcher: Matcher, exchange: Exchange) -> Found:

@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.taps.children import hook_variables
 from harness.taps.inside.hosts import host_matches
-from harness.taps.inside.processes import forked
+from harness.taps.inside.processes import forked, hooked_environment
 from harness.taps.inside.scope import OUTSIDE, Job, Owner, Scope, entered
 from harness.taps.port import Port
 
@@ -102,7 +101,7 @@ class LocalOwner(Owner):
             "may_hang": self.clock is None,
         }
         variables = proxy.variables(self._real_roots, scope.parent)
-        return hook_variables({**base, "HARNESS_SCRATCH": str(self._scratch)}, variables, settings)
+        return hooked_environment({**base, "HARNESS_SCRATCH": str(self._scratch)}, variables, settings)
 
     @property
     def token(self) -> str | None:

@@ -4,12 +4,13 @@ import re
 from dataclasses import replace
 
 from harness.core.exchange import Chunk, Headers, HttpReply, WireRequest, header
+from harness.dialects import eventstream
 from harness.engine.encodings import Undecodable, decode
 from harness.engine.intake import assemble
 from harness.store.vcrpy.documents import GZIP
 
 _ZSTD = b"\x28\xb5\x2f\xfd"
-_SSE, _EVENT_STREAM = "text/event-stream", "application/vnd.amazon.eventstream"
+_SSE = "text/event-stream"
 _FRAMES = {
     _SSE: re.compile(rb".*?(?:\r\n\r\n|\n\n|\r\r)|.+", re.DOTALL),
     "application/x-ndjson": re.compile(rb"[^\n]*\n|[^\n]+"),
@@ -95,12 +96,12 @@ def _guessed_type(body: bytes) -> str | None:
         return "application/x-ndjson"
     if re.match(rb"\s*[\[{]", body):
         return "application/json"
-    return _EVENT_STREAM if b":message-type" in body[:256] and _messages(body) else None
+    return eventstream.CONTENT_TYPE if b":message-type" in body[:256] and _messages(body) else None
 
 
 def _frames(media_type: str, body: bytes) -> list[bytes]:
     """Empty for a body that is not a stream."""
-    if media_type == _EVENT_STREAM:
+    if media_type == eventstream.CONTENT_TYPE:
         return _messages(body) or [body]
     return _FRAMES[media_type].findall(body) if media_type in _FRAMES else []
 

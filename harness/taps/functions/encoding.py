@@ -15,6 +15,7 @@ from typing import Any
 
 from harness.core import limits
 from harness.core.exchange import Json, Raised
+from harness.dialects.replies import known
 
 from . import exceptions, layout, models, scalars, web
 from .classes import Unstorable, derives, name_of
@@ -121,12 +122,12 @@ class _Encoder:
         if cls is range:
             return {"$type": "range", "value": [value.start, value.stop, value.step]}
         if cls is deque:
-            return {"$type": "deque", "value": self._items(value), **_present(maxlen=value.maxlen)}
+            return {"$type": "deque", "value": self._items(value), **known(maxlen=value.maxlen)}
         if issubclass(cls, enum.Enum):
             return {"$type": name_of(cls), "name": value.name, "value": describe(value.value)}
         if issubclass(cls, BaseException):
             raised = self.write_error(value)
-            return {"$type": raised.type, "message": raised.message, **_present(state=raised.state)}
+            return {"$type": raised.type, "message": raised.message, **known(state=raised.state)}
         return self._scalar(value) or self._from_library(value) or self._object(value)
 
     def _scalar(self, value: Any) -> Json:
@@ -164,7 +165,7 @@ class _Encoder:
             and value.dtype.kind in "biufU"
         ):
             shape = list(value.shape) if cls.__name__ == "ndarray" else None
-            details = {"dtype": value.dtype.str, **_present(shape=shape)}
+            details = {"dtype": value.dtype.str, **known(shape=shape)}
             return {"$type": "numpy", "value": self.write(value.tolist()), **details}
         return None
 
@@ -199,7 +200,7 @@ class _Encoder:
             tagged["fields"] = self._fields(fields)
         others = self._fields({name: item for name, item in state.items() if name not in fields})
         expected = layout.assigned_fields(cls) if declared is None else declared
-        return tagged | _present(attributes=others or None, missing=self._missing(expected, fields) or None)
+        return tagged | known(attributes=others or None, missing=self._missing(expected, fields) or None)
 
     def _missing(self, expected: list[str], fields: dict[str, Any]) -> list[str]:
         return [name for name in expected if name not in fields]
@@ -207,7 +208,7 @@ class _Encoder:
     def _factory(self, factory: Any) -> dict[str, Json]:
         if factory is not None and factory not in FACTORIES.values():
             raise Unstorable("the default_factory of a defaultdict is a function (return dict(...) of it)")
-        return _present(factory=factory and factory.__name__)
+        return known(factory=factory and factory.__name__)
 
 
 class _Describer(_Encoder):
@@ -276,7 +277,7 @@ class _Describer(_Encoder):
         assert isinstance(tagged, dict)
         private = (name for name in state if public and name not in public and not _is_cache(cls, name))
         others = self._fields({name: state[name] for name in private if "cache" not in name.lower()})
-        return tagged | _present(attributes=others or None)
+        return tagged | known(attributes=others or None)
 
 
 def _levels(value: Any) -> int:
@@ -330,10 +331,6 @@ def _is_public(cls: type, name: str) -> bool:
 
 def _is_cache(cls: type, name: str) -> bool:
     return name == "_attrs_cached_hash" or isinstance(getattr(cls, name, None), functools.cached_property)
-
-
-def _present(**details: Json) -> dict[str, Json]:
-    return {name: detail for name, detail in details.items() if detail is not None}
 
 
 def _order(item: Json) -> tuple[bool, Any]:

@@ -91,10 +91,11 @@ def _is_installed(filename: str) -> bool:
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     if event in _checks:
-        _guarded(_checks[event], *arguments)
+        guarded(_checks[event], *arguments)
 
 
-def _guarded(check: Callable[..., None], *arguments: Any) -> None:
+def guarded(check: Callable[..., None], *arguments: Any) -> None:
+    """Call `check(owner, *arguments)` if this code belongs to a run, but to no tool that really runs."""
     scope = current()
     if scope.owner is not None and not scope.unguarded:
         check(scope.owner, *arguments)
@@ -214,7 +215,7 @@ def _patch_sockets(patches: Patches, module: Any) -> None:
         @functools.wraps(real)
         def checked(sock: Any, *args: Any, **kwargs: Any) -> Any:
             if args:
-                _guarded(check, sock, args)
+                guarded(check, sock, args)
             return real(sock, *args, **kwargs)
 
         patches.set(module.socket, method, checked)
@@ -246,7 +247,7 @@ def _patch_loop(patches: Patches, loop_class: Any) -> None:
 
     @functools.wraps(real)
     async def getaddrinfo(loop: Any, host: Any, port: Any, **kwargs: Any) -> Any:
-        _guarded(_on_look_up, host, port)
+        guarded(_on_look_up, host, port)
         found = await real(loop, host, port, **kwargs)
         _learn(host, [entry[4][0] for entry in found])
         return found
@@ -264,7 +265,7 @@ def _patch_uvloop(patches: Patches, loop_class: Any) -> None:
         loop: Any, protocol_factory: Any, host: Any = None, port: Any = None, **kwargs: Any
     ) -> Any:
         if host is not None:
-            _guarded(_check_peer, "connect to", host, int(port) if str(port).isdigit() else 0)
+            guarded(_check_peer, "connect to", host, int(port) if str(port).isdigit() else 0)
         return await real(loop, protocol_factory, host, port, **kwargs)
 
     patches.set(loop_class, "create_connection", create_connection)

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .guard import culprit, drop_if_ignored, refuse
+from .guard import culprit, drop_if_ignored, guarded, refuse
 from .patches import Patches
-from .scope import Owner, current
+from .scope import Owner
 
 _GRPC_METHODS = ("__call__", "with_call", "future")
 _GRPC_TARGET = re.compile(r"(?:(?:dns|ipv4|ipv6):(?://[^/]*/)?)?(.*?)(?::(\d+))?")
@@ -34,9 +34,7 @@ def _check_first(patches: Patches, holder: Any, name: str, check: Callable[[Owne
 
     @functools.wraps(real)
     def checked(first: Any, *args: Any, **kwargs: Any) -> Any:
-        scope = current()
-        if scope.owner is not None and not scope.unguarded:
-            check(scope.owner, first)
+        guarded(check, first)
         return real(first, *args, **kwargs)
 
     patches.set(holder, name, checked)

@@ -48,7 +48,10 @@ def forked(owner: Owner) -> bool:
 def hooked_environment(
     base: Mapping[str, str], proxy_variables: Mapping[str, str], settings: Mapping[str, Any]
 ) -> dict[str, str]:
-    """`base`, with the proxy's variables and what makes a Python or Node child load its hooks."""
+    """`base`, with the proxy's variables and what makes a Python or Node child load its hooks.
+
+    Whatever an outer run left in `base` is replaced, so the inner run wins.
+    """
     environment = {**base, **proxy_variables}
     path = environment.get("PYTHONPATH")
     entries = [entry for entry in path.split(os.pathsep) if entry != BOOT] if path else []

@@ -21,8 +21,8 @@ from harness.core.exchange import (
 )
 from harness.core.mcp import DIED, failure
 from harness.dialects import mcp, sse
-from harness.dialects.jsonrpc import EventReader, Message, decoded, encoded, is_message, is_request
-from harness.dialects.values import parse
+from harness.dialects.jsonrpc import EventReader, Message, decoded, is_message, is_request
+from harness.dialects.values import encode, parse
 from harness.engine.encodings import Undecodable, decode_chunks
 from harness.taps.mcp.conversation import Conversation, Gate, Pending, Step
 from harness.taps.port import Call
@@ -245,7 +245,7 @@ class _Passage:
 
 
 def _whole(status: int, message: Message, headers: Headers = ()) -> Delivery:
-    return Delivery(HttpReply(status, (*_JSON, *headers), (Chunk(0, encoded(message)),)))
+    return Delivery(HttpReply(status, (*_JSON, *headers), (Chunk(0, encode(message)),)))
 
 
 def _stream(steps: list[Step], headers: Headers) -> Delivery:
@@ -253,7 +253,7 @@ def _stream(steps: list[Step], headers: Headers) -> Delivery:
     gates: list[tuple[int, Gate]] = []
     for step in steps:
         if isinstance(step, dict):
-            chunks.append(Chunk(0, sse.frame(encoded(step).decode(), "message")))
+            chunks.append(Chunk(0, sse.frame(encode(step).decode(), "message")))
         else:
             gates.append((len(chunks), step))
     return Delivery(HttpReply(200, (*_EVENTS, *headers), tuple(chunks), streamed=True), gates=tuple(gates))
@@ -264,4 +264,4 @@ def _readdressed(reply: HttpReply, request: Message) -> HttpReply:
     message = parse(reply.body)
     if not is_message(message) or message.get("id") is None:
         return reply
-    return replace(reply, chunks=(Chunk(0, encoded({**message, "id": request.get("id")})),))
+    return replace(reply, chunks=(Chunk(0, encode({**message, "id": request.get("id")})),))

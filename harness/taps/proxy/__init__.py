@@ -7,6 +7,7 @@ routes        the token, and which URL a request means
 relay         a real call
 upstream      reaching the real server
 delivery      a reply that the run dictates
+pipes         MCP over stdio
 control       the channel for the clock inside an agent
 link, tls     bytes on a socket
 certificates  the throwaway CA and the user's own trust

@@ -12,6 +12,7 @@ from harness.core.errors import HarnessError
 from harness.core.exchange import Headers, WireRequest, header
 from harness.core.limits import SEND_LESS, PastLimit
 from harness.taps.inside import mcp_pipes
+from harness.taps.inside.control import CONTROL_TARGET
 from harness.taps.inside.scope import RunEnded
 from harness.taps.port import Call, Port
 from harness.taps.proxy import control
@@ -156,7 +157,7 @@ class Connection:
 
     async def _open_tunnel(self, address: str, scheme: str | None) -> bool:
         client = self.client
-        if address == control.ADDRESS:
+        if address == CONTROL_TARGET:
             self.is_control = True
             client.open_tunnel()
             await control.serve(client.link, self._port, self._services.clock)

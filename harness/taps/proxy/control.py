@@ -1,21 +1,16 @@
 """The channel through which the clock inside an agent talks to the run: one JSON object a line."""
 
 import json
-from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 from harness.taps.port import Port
 from harness.taps.proxy.link import Link
-
-ADDRESS = "harness.control:0"
 
 Message: TypeAlias = dict[str, Any]
 
 
 class Clock(Protocol):
     """The part of the proxy that the channel drives."""
-
-    on_control: Callable[[Message], Message] | None
 
     def poll(self) -> tuple[bool, float | None]: ...
 
@@ -50,9 +45,7 @@ def _answer(line: bytes, port: Port, clock: Clock) -> Message:
         case {"op": "skip" | "refuse"}:
             return {"error": "skip needs `seconds`, a number from 0 up, and refuse needs a `message`."}
         case {"op": op}:
-            if clock.on_control is None:
-                return {"error": f"There is no op {op!r}. Use poll, skip, hang or refuse."}
-            return clock.on_control(message)
+            return {"error": f"There is no op {op!r}. Use poll, skip, intent, hang or refuse."}
         case _:
             return {"error": 'Send one JSON object a line, such as {"op": "poll"}.'}
     return {}

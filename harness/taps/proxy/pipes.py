@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from harness.core.exchange import Delivery, FunctionReply, HttpReply
 from harness.core.mcp import failure
 from harness.dialects import mcp
-from harness.dialects.jsonrpc import Line, LineReader, Message, decoded, encoded, is_message, is_request
-from harness.dialects.values import mapping, parse
+from harness.dialects.jsonrpc import Line, LineReader, Message, decoded, is_message, is_request
+from harness.dialects.values import encode, mapping, parse
 from harness.taps.inside.mcp_pipes import FAILED, HOLDS, PARENT, VARIABLES
 from harness.taps.mcp.conversation import Pending, Step
 from harness.taps.port import Port
@@ -136,7 +136,7 @@ class Bridge:
 
     def _to_client(self, data: bytes | Message) -> None:
         if self._client is not None and not self._has_died:
-            self._client.link.write(data if isinstance(data, bytes) else encoded(data) + b"\n")
+            self._client.link.write(data if isinstance(data, bytes) else encode(data) + b"\n")
 
     def _from_client(self, line: Line) -> None:
         message, talk = line.value, self._talk
@@ -183,10 +183,10 @@ class Bridge:
         link = self._server.link
         if not self._is_started:
             self._is_started = True
-            link.write(encoded({"environment": dict(self._bridges.environment)}) + b"\n")
+            link.write(encode({"environment": dict(self._bridges.environment)}) + b"\n")
             if self._handshake:
-                link.write(encoded({**self._handshake[0], "id": _OWN_ID}) + b"\n")
-                self._queued = [encoded(one) + b"\n" for one in self._handshake if not is_request(one)]
+                link.write(encode({**self._handshake[0], "id": _OWN_ID}) + b"\n")
+                self._queued = [encode(one) + b"\n" for one in self._handshake if not is_request(one)]
         if self._queued is None:
             link.write(data)
         else:

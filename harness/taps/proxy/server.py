@@ -14,7 +14,6 @@ from harness.taps.inside.scope import OUTSIDE, entered, start_own_thread
 from harness.taps.port import Port
 from harness.taps.proxy.certificates import Trust
 from harness.taps.proxy.connection import Connection, Services, report_failure
-from harness.taps.proxy.control import Message
 from harness.taps.proxy.link import Link
 from harness.taps.proxy.pipes import Bridges
 from harness.taps.proxy.routes import Gate
@@ -41,8 +40,6 @@ class Proxy:
 
     def __init__(self, port: Port, environment: Mapping[str, str], listen_port: int = 0) -> None:
         """`environment` is the user's own, from before the run: it names their proxy and their roots."""
-        self.on_control: Callable[[Message], Message] | None = None
-        """Answers the control channel's other ops. It runs on the proxy's thread, so it must not block."""
         environment = dict(environment)
         self._run = port
         self._trust = Trust(environment)
@@ -71,11 +68,11 @@ class Proxy:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def variables(self, recording: bool, parent: int | None = None) -> dict[str, str]:
+    def variables(self, with_roots: bool, parent: int | None = None) -> dict[str, str]:
         """What sends a child's traffic here. `parent` is the declared function that starts the child."""
         proxies = dict.fromkeys(PROXY_VARIABLES, self._gate.proxy_url(parent)) | {"NO_PROXY": ""}
         with entered(OUTSIDE):
-            bundle = self._trust.bundle(with_roots=recording)
+            bundle = self._trust.bundle(with_roots)
         lower_case = {name.lower(): value for name, value in proxies.items()}
         return proxies | lower_case | dict.fromkeys(CA_VARIABLES, bundle)
 

@@ -6,8 +6,7 @@ import venv
 
 import pytest
 
-from harness.taps.children import hook_variables
-from harness.taps.inside.processes import BOOT
+from harness.taps.inside.processes import BOOT, hooked_environment
 
 SETTINGS = {"port": 1, "token": "unused", "live": [], "parent": None, "unguarded": False}
 GET = """
@@ -57,20 +56,20 @@ def test_child_with_its_own_sitecustomize(site, round_trip, tmp_path, monkeypatc
 def test_error_in_the_childs_own_sitecustomize_is_still_shown(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import a_missing_module")
     base = {**os.environ, "PYTHONPATH": str(tmp_path)}
-    assert start("", hook_variables(base, {}, SETTINGS)).stderr == start("", base).stderr != ""
+    assert start("", hooked_environment(base, {}, SETTINGS)).stderr == start("", base).stderr != ""
 
 
 @pytest.mark.parametrize("path", [None, "", "/a", f"/a{os.pathsep}{os.pathsep}/b"])
 def test_search_path_is_as_it_would_have_been(path):
     base = {} if path is None else {"PYTHONPATH": path}
     code = "import sys; print(sys.path)"
-    hooked = start(code, hook_variables(base, {}, SETTINGS))
+    hooked = start(code, hooked_environment(base, {}, SETTINGS))
     assert (hooked.stdout, hooked.stderr) == (start(code, base).stdout, "")
 
 
 def test_start_imports_nothing_heavy(bare_python):
     argv = [bare_python, "-c", "import sys; print(*sys.modules)"]
-    modules = set(subprocess.check_output(argv, env=hook_variables({}, {}, SETTINGS), text=True).split())
+    modules = set(subprocess.check_output(argv, env=hooked_environment({}, {}, SETTINGS), text=True).split())
     assert "_harness_inside.child" in modules
     assert not modules & {"harness", "ssl", "asyncio", "http.client", "socket", "subprocess"}
 
@@ -174,8 +173,8 @@ def test_runs_that_a_child_starts_win(site, run_once, tmp_path):
 
 
 def test_variables_of_an_outer_run_are_replaced():
-    outer = hook_variables({"PYTHONPATH": "/a", "A": "b"}, {"https_proxy": "outer"}, SETTINGS)
-    inner = hook_variables(outer, {"https_proxy": "inner"}, {**SETTINGS, "port": 2})
+    outer = hooked_environment({"PYTHONPATH": "/a", "A": "b"}, {"https_proxy": "outer"}, SETTINGS)
+    inner = hooked_environment(outer, {"https_proxy": "inner"}, {**SETTINGS, "port": 2})
     assert inner["PYTHONPATH"] == os.pathsep.join([BOOT, "/a"])
     assert (inner["A"], inner["https_proxy"]) == ("b", "inner")
     assert json.loads(inner["HARNESS_RUN"]) == {**SETTINGS, "port": 2}

@@ -271,13 +271,11 @@ def test_a_buffered_reply_is_replaced_by_what_finish_returns(script, tunnel):
     assert [script.next() for _ in range(3)] == [200, ("finish", "complete"), ("complete", None)]
 
 
-def test_the_other_ops(script, proxy, ask):
+def test_the_other_ops(script, ask):
     assert ask(op="hang") == ask(op="refuse", message="went round") == {}
     assert [script.next(), script.next()] == ["hang", ("bypass", "went round")]
     for message in [{}, {"op": "other"}, {"op": "skip", "seconds": -1}, {"op": "skip", "seconds": "1"}]:
         assert "error" in ask(**message)
-    proxy.on_control = lambda message: {"got": message["n"]}
-    assert ask(op="other", n=3) == {"got": 3}
 
 
 def test_a_parent_comes_by_header_or_by_user_name(script, proxy, tunnel):
