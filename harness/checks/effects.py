@@ -69,10 +69,10 @@ def missing_effects(journal: Journal) -> list[CleanEffect]:
     )
     have = Counter(identity_of(entry, clean) for entry in stands)
     wanted = [one for one in clean.values() if one.applied and one.change.role == "effect"]
-    distinct = _distinct(one.change for one in wanted)
+    distinct = set(map(id, _distinct(one.change for one in wanted)))
     missing = []
     for one in wanted:
-        if any(one.change is change for change in distinct):
+        if id(one.change) in distinct:
             have[_identity(one.change)] -= 1
             missing += [one] if have[_identity(one.change)] < 0 else []
     return missing
@@ -82,10 +82,12 @@ def out_of_order(journal: Journal) -> str | None:
     """Two effects that took turns in the clean run, and took them the other way round in this one."""
     clean = clean_effects(journal)
     finished: list[tuple[CleanEffect, Entry]] = []
+    furthest = -1
     for entry in journal.effects:
         if entry.recorded is None or (mine := clean.get(entry.recorded)) is None:
             continue
-        for other, earlier in finished:
+        furthest = max(furthest, mine.recorded)
+        for other, earlier in finished if furthest > mine.recorded + mine.overlaps else ():
             was_over = earlier.ended is not None and earlier.ended <= entry.started
             if was_over and other.recorded > mine.recorded + mine.overlaps:
                 return f"{step_of(earlier)} came before {step_of(entry)}, but after it in the recording."

@@ -49,8 +49,9 @@ def exactly_once(journal: Journal, target: str | None = None) -> Verdict:
     )
     tried = [one for one in journal.effects if target is None or selects(target, one.kind, one.request)]
     groups: dict[str, list[Entry]] = defaultdict(list)
+    steps = {one.index for one in tried}
     for entry in standing(journal.effects):
-        if any(entry is one for one in tried):
+        if entry.index in steps:
             group = groups[identity_of(entry, clean)]
             group += [] if any(is_repeat(change_of(entry), change_of(one)) for one in group) else [entry]
     if twice := next((group for group in groups.values() if len(group) > 1), None):

@@ -1,7 +1,7 @@
 """Finds the recorded exchange that answers a request."""
 
 import re
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -60,8 +60,8 @@ class Matcher:
         self._keys: dict[int, Key] = {}
         self._alike: dict[bytes, list[Exchange]] = defaultdict(list)
         self._trials: dict[int, Trial] = {}
-        # Dicts keep the recorded order, and give up a served exchange at no cost.
-        self._waiting: dict[object, dict[int, Exchange]] = defaultdict(dict)
+        # These keep the recorded order. A plain dict would step over every served exchange to find its first.
+        self._waiting: dict[object, dict[int, Exchange]] = defaultdict(OrderedDict)
         self._with_secrets: list[Exchange] = []
         self.add(trunk)
 

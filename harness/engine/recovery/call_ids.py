@@ -1,5 +1,6 @@
 """A tool's result may carry the id of the call that it answers, and a model that asks again changes that."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -11,13 +12,13 @@ from harness.dialects.values import parse
 from harness.engine.readings import calls_in
 
 
-def with_todays_ids(exchange: Exchange, recorded: Sequence[Exchange], entries: Sequence[Entry]) -> Exchange:
+def with_todays_ids(exchange: Exchange, turns: Sequence[Exchange], entries: Sequence[Entry]) -> Exchange:
+    """`turns` are the recorded model calls, in order."""
     reply = exchange.reply
     if not isinstance(reply, FunctionReply) or not isinstance(reply.value, dict | list):
         return exchange
-    turns = (one for one in reversed(recorded) if one.kind == "model" and one.index < exchange.index)
-    turn = next(turns, None)
-    asked, held = calls_in(turn) if turn else (), set(leaves(reply.value))
+    before = bisect_left(turns, exchange.index, key=lambda turn: turn.index)
+    asked, held = calls_in(turns[before - 1]) if before else (), set(leaves(reply.value))
     ids = {call.id: _today(call, asked, entries) for call in asked if call.id in held}
     return replace(exchange, reply=replace(reply, value=_renamed(reply.value, ids))) if ids else exchange
 

@@ -1,11 +1,11 @@
 """Whether a recorded read is still true, after a fault has changed what was done."""
 
-from bisect import bisect_left
-from collections.abc import Mapping
+from bisect import bisect_left, insort
+from collections.abc import Mapping, Set
 
 from harness.core.effects import change_of, standing
 from harness.core.exchange import Exchange
-from harness.core.journal import Journal, took_effect
+from harness.core.journal import Entry, Journal, took_effect
 from harness.core.mcp import asks_for_input, is_protocol
 from harness.engine.matching.matcher import Matcher
 from harness.engine.readings import reading_of
@@ -27,6 +27,13 @@ class Freshness:
         self._in_branch = in_branch
         self._turns = [one for one in matcher.exchanges if one.kind == "model"]
         self._effects = {one.index: one for one in matcher.exchanges if self._has_applied(one)}
+        self._applied: set[int] = set()
+        # The trunk's effects in order: those that stand in this run, and those that do not.
+        self._done: list[int] = []
+        self._lacking = sorted(self._effects)
+        self._seen = 0
+        self._undecided: list[Entry] = []
+        self._last_undo = -1
 
     def allows(self, exchange: Exchange) -> bool:
         if exchange.kind == "model" or self._toolbox.change(exchange.kind, exchange.request):
@@ -36,18 +43,45 @@ class Freshness:
         applied = self.applied()
         if exchange.index in self._in_branch:
             return applied == set(self._in_branch[exchange.index])
-        return FOREIGN not in applied and all(
-            (index in applied) == (index < exchange.index) or self._is_aside(effect, exchange)
-            for index, effect in self._effects.items()
-        )
+        if FOREIGN in applied:
+            return False
+        lacking = self._lacking[: bisect_left(self._lacking, exchange.index)]
+        early = self._done[bisect_left(self._done, exchange.index) :]
+        return all(self._is_aside(self._effects[index], exchange) for index in (*lacking, *early))
 
-    def applied(self) -> set[int]:
-        """By their place in the trunk. An undo that the trunk makes too is one more of its effects."""
+    def applied(self) -> Set[int]:
+        """By their place in the trunk. It looks only at what is new, since every read asks."""
+        effects = self._journal.effects
+        undecided, self._seen = [*self._undecided, *effects[self._seen :]], len(effects)
+        self._undecided = [one for one in undecided if not one.applied and one.delivery is None]
+        for entry in (one for one in undecided if one.applied):
+            if change_of(entry).role != "effect":
+                self._last_undo = max(self._last_undo, entry.index)
+            if entry.index <= self._last_undo:
+                self._count_anew()
+            else:
+                self._add(entry)
+        return self._applied
+
+    def _count_anew(self) -> None:
+        """An undo that the trunk makes too is one more of its effects."""
         effects = self._journal.effects
         undos = {one.recorded for one in effects if one.applied and change_of(one).role != "effect"}
         own = {index for index in undos if index is not None and index in self._effects}
         stands = standing(one for one in effects if one.recorded not in own)
-        return own | {one.recorded if one.recorded in self._effects else FOREIGN for one in stands}
+        self._applied = own | set(map(self._place_of, stands))
+        self._done = sorted(self._applied - {FOREIGN})
+        self._lacking = sorted(self._effects.keys() - self._applied)
+
+    def _add(self, entry: Entry) -> None:
+        index = self._place_of(entry)
+        if index not in self._applied and index != FOREIGN:
+            insort(self._done, index)
+            del self._lacking[bisect_left(self._lacking, index)]
+        self._applied.add(index)
+
+    def _place_of(self, entry: Entry) -> int:
+        return entry.recorded if entry.recorded in self._effects else FOREIGN
 
     def _has_applied(self, exchange: Exchange) -> bool:
         change = self._toolbox.change(exchange.kind, exchange.request)

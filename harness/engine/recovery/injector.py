@@ -1,5 +1,6 @@
 """Decides which fault strikes a call, and how long a delivery takes."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -40,6 +41,11 @@ class Armed:
     @property
     def arrives(self) -> bool:
         return self.kind.arrives(self.fault.argument)
+
+    def place_of(self, exchange: Exchange) -> int | None:
+        """Among its target's exchanges, from 1."""
+        before = bisect_left(self.exchanges, exchange.index)
+        return before + 1 if exchange.index in self.exchanges[before : before + 1] else None
 
 
 class Strike(NamedTuple):
@@ -88,13 +94,11 @@ class Injector:
         aimed = []
         for armed in self.armed:
             fault = armed.fault
-            is_recorded = recorded is not None and recorded.index in armed.exchanges
-            if not is_recorded and not selects(fault.target, entry.kind, entry.request):
+            place = recorded and armed.place_of(recorded)
+            if not place and not selects(fault.target, entry.kind, entry.request):
                 continue
             armed.unrecorded += 1
-            number = armed.unrecorded if is_live else 0
-            if recorded is not None and is_recorded:
-                number = armed.exchanges.index(recorded.index) + 1
+            number = place or (armed.unrecorded if is_live else 0)
             if (number == fault.nth and not armed.fired) or (
                 fault.onward and (armed.fired or number > fault.nth)
             ):

@@ -51,6 +51,7 @@ class Recovering:
         self._detours = detours
         self._numbers = count(1)
         self._freshness: Freshness | None = None
+        self._turns: list[Exchange] = []
         self._heard: set[int] = set()
         self._stale: dict[int, Found] = {}
         self._attempt = 1
@@ -70,6 +71,7 @@ class Recovering:
         if self._freshness is None:
             self._freshness = Freshness(self._matcher, self._toolbox, self._journal, self._branch)
             self._matcher.add(self._detours.branch.exchanges if self._detours.branch else ())
+            self._turns = [one for one in self._matcher.exchanges if one.kind == "model"]
         if exchange is not None and entry.spoiled:
             self._matcher.unserve(exchange.index)
             if not (entry.heard and entry.heard.tool_calls):
@@ -109,7 +111,7 @@ class Recovering:
         if exchange := exchange or matcher.take_again(sent, freshness.allows):
             self._place = exchange.index
             answer = found(matcher, exchange)
-            today = with_todays_ids(answer.exchange, matcher.exchanges, self._journal.entries)
+            today = with_todays_ids(answer.exchange, self._turns, self._journal.entries)
             return replace(answer, exchange=today)
         stale = self._stale.get(entry.call.digest)
         return stale if stale and freshness.allows(stale.exchange) else None

@@ -1,13 +1,16 @@
 """Turns the faults that a user names into ones that are aimed at a cassette's exchanges, or refuses them."""
 
 import difflib
-from collections import Counter
+import re
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from urllib.parse import urlsplit
 
 from harness.core.errors import CannotFire, UsageError
-from harness.core.exchange import Exchange, FunctionRequest
+from harness.core.exchange import Exchange, FunctionRequest, HttpRequest
 from harness.core.fault import Fault, parse_fault
 from harness.core.mcp import McpRequest, is_protocol
 from harness.core.text import clip, count, listed
@@ -19,6 +22,8 @@ from harness.faults.kind import Aimed, FaultKind, Scene
 from harness.faults.kinds import BUILT_IN
 from harness.faults.plan import Site
 from harness.runner.declarations import target_text
+
+_BY_ITS_ENDING = re.compile(r"[A-Z]+ \*(/[^*\s]*)")
 
 
 class Targets:
@@ -66,15 +71,28 @@ class Targets:
             has_reply = exchange.reply is not None and exchange.ending in ("complete", "abandoned")
             if has_reply and not self._skipped_around(exchange) and not is_protocol(exchange.request):
                 name = self.name(exchange)
-                sites.append(Site(name, self.selected(name).index(exchange.index) + 1, self.scene(exchange)))
+                sites.append(
+                    Site(name, bisect_right(self.selected(name), exchange.index), self.scene(exchange))
+                )
         return sites
 
     def selected(self, target: str) -> list[int]:
         if target not in self._selected:
-            self._selected[target] = [
-                one.index for one in self._trunk if selects(target, one.kind, one.request)
-            ]
+            ending = _BY_ITS_ENDING.fullmatch(target)
+            among = self._by_ending.get(ending[1], ()) if ending else self._trunk
+            self._selected[target] = [one.index for one in among if selects(target, one.kind, one.request)]
         return self._selected[target]
+
+    @cached_property
+    def _by_ending(self) -> dict[str, list[Exchange]]:
+        """Every URL of a trunk may be a target of its own, so none can afford to search them all."""
+        found = defaultdict(list)
+        for one in self._trunk:
+            if isinstance(one.request, HttpRequest):
+                urls = {one.request.url, one.request.url.partition("?")[0]}
+                for ending in {url[slash.start() :] for url in urls for slash in re.finditer("/", url)}:
+                    found[ending].append(one)
+        return found
 
     def name(self, exchange: Exchange) -> str:
         """Without the host, whose port may differ in the next recording."""
