@@ -17,6 +17,7 @@ from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
 from harness.core.tools import is_route, selects, short_name
 from harness.dialects import recognise
+from harness.engine.bodies import grouped
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _RARE_METHODS = ("PROPPATCH", "SEARCH")
@@ -29,6 +30,10 @@ class _Use(NamedTuple):
 
 class _Field(str):
     """A value in a query or a form, where a number or a truth value has to travel as text."""
+
+
+class _Repeated(list[_Field]):
+    """The values of a name that a query or a form gives more than once."""
 
 
 def called(
@@ -126,13 +131,16 @@ def _uses(journal: Journal, target: str) -> list[_Use]:
 def _arguments(request: Request) -> Json:
     if isinstance(request, FunctionRequest):
         return plain(request.arguments)
-    query = _as_fields(dict(parse_qsl(request.url.partition("?")[2], keep_blank_values=True)))
+    query = _as_fields(grouped(parse_qsl(request.url.partition("?")[2], keep_blank_values=True)))
     body = _as_fields(request.body) if request.form == "form" else request.body
     return {**query, **body} if isinstance(body, dict) else query or body
 
 
 def _as_fields(fields: dict[str, Json]) -> dict[str, Json]:
-    return {name: _Field(value) if isinstance(value, str) else value for name, value in fields.items()}
+    return {
+        name: _Repeated(map(_Field, value)) if isinstance(value, list) else _Field(value)
+        for name, value in fields.items()
+    }
 
 
 def _parsed(text: str) -> Json:
@@ -148,6 +156,8 @@ def _has(arguments: Json, wanted: Mapping[str, Json]) -> bool:
 
 
 def _is(sent: Json, wanted: Json) -> bool:
+    if isinstance(sent, _Repeated) and not isinstance(wanted, list):
+        return any(_is(one, wanted) for one in sent)
     if isinstance(sent, _Field) and isinstance(wanted, int | float):
         return sent.lower() == json.dumps(wanted)
     return bool(sent == wanted) and isinstance(sent, bool) == isinstance(wanted, bool)
