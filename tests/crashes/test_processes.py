@@ -223,6 +223,7 @@ def test_a_tool_that_has_no_name_in_its_module_never_really_runs(tape):
         assert not (run.scratch / "paid").exists()
 
 
+@pytest.mark.filterwarnings("error:Pickle:DeprecationWarning")
 def test_volatile_values_are_bound_anew_and_equal_requests_keep_their_place(tape):
     import itertools
     import uuid

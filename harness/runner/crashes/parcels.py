@@ -3,9 +3,11 @@
 What belongs to a module goes by name, so that nothing which an earlier run has left there comes along.
 """
 
+import ast
 import gc
 import importlib
 import io
+import itertools
 import marshal
 import pickle
 import sys
@@ -142,6 +144,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if kind in _LOCKS:
             return _lock, (_LOCKS[kind],)
+        if kind is itertools.count:  # Python 3.12 warns of pickling one, and 3.14 refuses.
+            return kind, ast.literal_eval(f"{repr(value).removeprefix('count')[:-1]},)")
         if kind is CellType:  # Filled afterwards, so that closures which share a variable still do.
             return _cell, (), _contents(value), None, None, _fill
         if kind is FunctionType and not _has_a_name(value) and (module := _home(value)):
