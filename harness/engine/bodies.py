@@ -48,8 +48,10 @@ class BodyReader:
             # By its looks, not its label: urllib and curl call every body a form unless told otherwise.
             if _STARTS_LIKE_JSON.match(content):
                 return "json", self._json(content)
-        except (ValueError, RecursionError):
+        except ValueError:
             pass
+        except RecursionError:
+            raise limits.too_deep("its JSON", limits.NESTING) from None
         if "multipart/" in content_type and (parts := self._multipart(content, content_type)):
             return "multipart", parts
         if "x-www-form-urlencoded" in content_type and (fields := _form(content)):
@@ -165,9 +167,9 @@ class BodyReader:
 
 
 def _shallow(value: Json) -> Json:
-    """Deeper JSON is kept as text, because every later step recurses into it."""
+    """As text, deeper JSON would hide its fields from redaction and its history from the checks."""
     if limits.is_deeper(value, limits.NESTING):
-        raise ValueError("too deep")
+        raise limits.too_deep("its JSON", limits.NESTING)
     return value
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from harness.core import limits
 from harness.core.exchange import (
     Chunk,
     FunctionRequest,
@@ -83,6 +84,8 @@ class Intake:
 
 
 def _decoded(sent: WireRequest) -> bytes:
+    if len(sent.content) > limits.BODY:
+        raise limits.too_large("its body")
     encoding = header(sent.headers, "content-encoding")
     try:
         return decode(sent.content, encoding) if encoding else sent.content
