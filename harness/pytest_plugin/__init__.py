@@ -70,8 +70,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "replay(cassette=None, **options): the `replay` fixture's cassette and options."
     )
     config.addinivalue_line("markers", "sweep(**options): run the test once for each fault at each step.")
-    if config.getoption("harness_record") == "branches" and config.getoption("numprocesses", None):
-        raise pytest.UsageError("One ceiling cannot hold across workers. Record branches without -n.")
+    if config.getoption("tx", None):
+        _configure_for_workers(config)
     if _has_cassettes(config.rootpath):
         _suite(config)
     config.pluginmanager.register(_Listener(config), "harness-listener")
@@ -137,6 +137,19 @@ class _Listener:
             _suite(self._config).add_runs(report)
         if hasattr(report, "harness_scenario"):
             _suite(self._config).sweeps.add(report)
+
+
+def _configure_for_workers(config: pytest.Config) -> None:
+    from harness.pytest_plugin import remote
+
+    if remote.is_distributed(config):
+        if config.getoption("harness_record") == "branches":
+            raise pytest.UsageError(
+                "One ceiling cannot hold across workers. Record branches without -n or --tx."
+            )
+        config.pluginmanager.register(remote.Controller(config), "harness-controller")
+    elif remote.is_remote(config) and config.getoption("harness_report"):
+        config.pluginmanager.register(remote.Courier(), "harness-courier")
 
 
 def _configure_for_ci(config: pytest.Config) -> None:

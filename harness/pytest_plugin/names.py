@@ -12,6 +12,7 @@ import pytest
 
 from harness.core.errors import HarnessError, UsageError
 from harness.core.fault import Fault
+from harness.pytest_plugin.remote import started_in
 from harness.runner.project import cassette_path
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def node_id(item: pytest.Item) -> str:
 
 def from_here(item: pytest.Item) -> str:
     """What selects this test on a command line, in the folder where pytest was started."""
-    path = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()
+    path = Path(os.path.relpath(item.path, started_in(item.config))).as_posix()
     return f"{path}::{node_id(item).partition('::')[2]}"
 
 

@@ -17,6 +17,7 @@ from harness.pytest_plugin.gates import REPLAY, Gates
 from harness.pytest_plugin.names import case_of, from_here, marked, test_of
 from harness.pytest_plugin.orphans import Orphans
 from harness.pytest_plugin.recordings import Recordings
+from harness.pytest_plugin.remote import CANNOT_WRITE, is_remote
 from harness.runner.driving.dummy_keys import dummy_keys, variables_named_in
 from harness.runner.project import settings
 
@@ -160,6 +161,8 @@ class Suite:
             self._agree_on(self._finder.find())
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput["harness"] = {"late": self._late, "orphans": self._orphans}
+            if is_remote(self._config):
+                self._forget_old()
             return
         failures = {one[0]: one[1] for one in reversed(self._late)}
         failures |= self.sweeps.complaints() if "sweeps" in vars(self) else {}
@@ -176,6 +179,9 @@ class Suite:
             from harness.store import orphans
 
             orphans.remember(self._root, self._orphans or {})
+        self._forget_old()
+
+    def _forget_old(self) -> None:
         if self._evals:
             from harness.runner.housekeeping import forget_old
 
@@ -251,7 +257,8 @@ class Suite:
         from harness.runner.host import Host
 
         update = self._config.getoption("harness_update")
-        return Host(self._root, self._root, "pytest", recorded=self._ledger, update=update, holds_back=True)
+        host = Host(self._root, self._root, "pytest", recorded=self._ledger, update=update, holds_back=True)
+        return replace(host, cannot_record=CANNOT_WRITE) if is_remote(self._config) else host
 
     def _layers(
         self, test: str, marks: Sequence[pytest.Mark]

@@ -11,6 +11,7 @@ from harness.core.errors import HarnessError
 from harness.core.text import inert
 from harness.pytest_plugin.gates import put_properties
 from harness.pytest_plugin.names import case_of
+from harness.pytest_plugin.remote import is_distributed
 from harness.runner.experiments.trials import TrialSet
 from harness.runner.host import Purse
 from harness.runner.options import Options
@@ -22,8 +23,8 @@ _NO_CEILING = "--harness-trials calls a live model. Give the most that it may co
 class TrialRuns:
     def __init__(self, config: pytest.Config) -> None:
         self._option = config.getoption
-        if self._option("numprocesses", None):
-            raise pytest.UsageError("One ceiling cannot hold across workers. Run trials without -n.")
+        if is_distributed(config):
+            raise pytest.UsageError("One ceiling cannot hold across workers. Run trials without -n or --tx.")
         if self._option("harness_record") not in (None, "none"):
             raise pytest.UsageError("Trials record nothing. Record first, and run --harness-trials apart.")
         if self._option("harness_baseline") is not None:

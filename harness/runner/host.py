@@ -67,6 +67,8 @@ class Host:
     """Gets such an outcome, for a host that stores it only once its own checks have passed."""
     holds_back: bool = False
     """Whether a recording that would replace a cassette stays a draft, for the host to promote."""
+    cannot_record: str | None = None
+    """Why no run may record here."""
     scenario: tuple[Fault, ...] | None = None
     """Set in a sweep, where it takes the place of the `faults` option."""
     judges: bool = False

@@ -142,6 +142,8 @@ class Replay(Experiments):
                 'sweep(faults=["timeout"]).'
             )
         options = self._options.with_(given, "run")
+        if host.cannot_record and options.record != "none":
+            raise UsageError(host.cannot_record)
         with starting(self._host.root, self.cassette, self._host.task or "", options):
             _task_name(agent)
         scratch = self._fresh_scratch() if self._scratch_used else self.scratch
