@@ -189,7 +189,7 @@ class Pipeline:
             except FileError as error:
                 if not self._storage_failed:
                     self._storage_failed = True
-                    self.journal.apply(Problem(self.now(), "storage", str(error)))
+                    self.note(Problem(self.now(), "storage", str(error)))
 
     def _taken_in(self, wire: WireRequest | FunctionRequest) -> Sent:
         kind, request = self.parts.intake.request(wire)

@@ -13,7 +13,16 @@ from harness.core.cassette import Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange
 from harness.store.cassettes import exchange_record, header_record
-from harness.store.lines import Appender, LineTooLong, replace_file, shown, temporary_folder, to_line, writing
+from harness.store.lines import (
+    Appender,
+    LineTooLong,
+    remove_unfinished,
+    replace_file,
+    shown,
+    temporary_folder,
+    to_line,
+    writing,
+)
 from harness.store.payloads import RequestWriter
 from harness.store.vcrpy import refuse_writing
 
@@ -63,6 +72,8 @@ class Draft:
     def __init__(self, cassette: Path, header: Header) -> None:
         check_replaceable(cassette)
         older = drafts_of(cassette)
+        for path in (cassette, *older):
+            remove_unfinished(path)
         self.path = cassette.with_name(f"{cassette.name}.draft{_number(older[0]) + 1 if older else ''}")
         self._file = Appender(self.path)
         self._requests = RequestWriter()

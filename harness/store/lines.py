@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -140,7 +141,7 @@ def replace_file(path: Path, lines: Iterable[bytes]) -> None:
         path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         # A folder of its own gives the new file the usual permissions, which mkstemp would not.
-        with tempfile.TemporaryDirectory(prefix=".harness-", dir=path.parent) as folder:
+        with tempfile.TemporaryDirectory(prefix=_unfinished(path), dir=path.parent) as folder:
             fresh = Path(folder, "new")
             with fresh.open("wb") as file:
                 file.writelines(lines)
@@ -149,6 +150,18 @@ def replace_file(path: Path, lines: Iterable[bytes]) -> None:
             with suppress(OSError):
                 shutil.copymode(path, fresh)
             fresh.replace(path)
+
+
+def remove_unfinished(path: Path) -> None:
+    """What a kill during `replace_file` has left. Only for the holder of that file's lock."""
+    with suppress(OSError):
+        path = path.resolve()
+        for folder in path.parent.glob(f"{_unfinished(path)}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _unfinished(path: Path) -> str:
+    return f".harness-{zlib.crc32(os.fsencode(path.name)):08x}-"
 
 
 class Appender:
@@ -172,6 +185,8 @@ class Appender:
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
         except OSError as error:
+            with suppress(OSError):
+                self.close()  # Nothing more is written, and an open file would keep its room if deleted.
             raise _cannot_write(self.path, error) from None
         self._broken = False
 

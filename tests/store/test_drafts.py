@@ -1,8 +1,12 @@
 """Drafts and the replacing of files, when the process or the disk fails part-way."""
 
 import errno
+import os
+import subprocess
+import sys
 from datetime import UTC, datetime
 
+import psutil
 import pytest
 
 from harness.core.cassette import Header
@@ -10,7 +14,7 @@ from harness.core.errors import FileError
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest
 from harness.store import cassettes
 from harness.store.drafts import Draft, drafts_of, promote
-from harness.store.lines import replace_file
+from harness.store.lines import Appender, replace_file
 
 HEADER = Header(datetime(2025, 1, 1, tzinfo=UTC), "0.1", "task")
 
@@ -57,6 +61,27 @@ def test_a_write_that_fails_part_way_leaves_the_file_as_it_was(tmp_path):
     with pytest.raises(FileError, match=r"c\.jsonl: No space left on device\. Make room"):
         replace_file(path, lines())
     assert [(one, one.read_text()) for one in tmp_path.iterdir()] == [(path, "old\n")]
+
+
+def test_the_next_recording_removes_what_a_kill_during_the_last_write_left(tmp_path):
+    code = (
+        "import os, sys, pathlib, harness.store.lines as l; "
+        "l.replace_file(pathlib.Path(sys.argv[1]), map(os._exit, [9]))"
+    )
+    for name in ("c.jsonl", "other.jsonl"):
+        assert subprocess.run([sys.executable, "-c", code, tmp_path / name]).returncode == 9
+    assert len(list(tmp_path.glob(".harness-*"))) == 2
+    draft_of(tmp_path / "c.jsonl", 0)
+    assert len(list(tmp_path.glob(".harness-*"))) == 1  # Another recorder may be writing that one.
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_file_that_fills_the_disk_is_closed(tmp_path):
+    (tmp_path / "full").symlink_to("/dev/full")
+    before = psutil.Process().num_fds()
+    with pytest.raises(FileError, match="No space left"):
+        Appender(tmp_path / "full").append({})
+    assert psutil.Process().num_fds() <= before
 
 
 def test_a_cassette_keeps_its_link_and_its_permissions(tmp_path):
