@@ -1,24 +1,28 @@
 """One run from start to end, around whatever drives its agent."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from harness.core.cassette import Cassette
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
-from harness.core.events import Attempt
+from harness.core.events import Attempt, Problem
+from harness.engine.sources import Recording
 from harness.runner.declarations import declare
 from harness.runner.driving.dummy_keys import dummy_keys, set_variable
 from harness.runner.driving.result import Result
-from harness.runner.ending import conclude, failure, keep_recording, outcome_as_recorded
+from harness.runner.ending import conclude, outcome_as_recorded
 from harness.runner.experiments.departures import Departure, refuse_unfit, refuse_unseen
+from harness.runner.failures import failure
 from harness.runner.host import Host
 from harness.runner.options import Options
 from harness.runner.plan import Plan
 from harness.runner.run import Run
 from harness.runner.scenarios.arming import as_scenario, trunk_mode, verdict_error
+from harness.runner.scenarios.branches import surviving
 from harness.runner.scenarios.sweeps import unseen_names
 from harness.runner.session import Session
 from harness.runner.tool_results import with_tool_results
@@ -97,7 +101,7 @@ def finish(session: Session, result: Result, host: Host) -> Run:
         assert journal.ended is not None
         if session.plan.recording:
             failed = journal.ended.status not in ("completed", "degraded", "escalated")
-            if draft := keep_recording(session, raised is None and not failed, again, host.holds_back):
+            if draft := _keep_recording(session, raised is None and not failed, again, host.holds_back):
                 raised = failure(journal, error, again) or CheckFailed(
                     f"The run failed: {journal.ended.reason}."
                 )
@@ -122,6 +126,29 @@ def finish(session: Session, result: Result, host: Host) -> Run:
         _scrubber=scrubber,
         _in_sweep=host.scenario is not None,
     )
+
+
+def _keep_recording(session: Session, succeeded: bool, again: Callable[[str], str], hold: bool) -> str | None:
+    """Turn the draft into the cassette, or else say what became of it."""
+    recorder, journal, parts = session.recorder, session.journal, session.pipeline.parts
+    assert recorder is not None and isinstance(parts.source, Recording)
+    if departure := session.plan.departure:
+        recorder.note_fork(departure.ended(journal))
+    if succeeded:
+        try:
+            if parts.source.changed_nothing:
+                recorder.discard()
+            else:
+                branches = partial(
+                    surviving, session.plan.path, rules=parts.keyer.finder.rules, toolbox=parts.toolbox
+                )
+                variables = parts.scrubber.redactor.variables
+                recorder.commit(journal, parts.meter.used, variables, branches, hold=hold)
+            return None
+        except FileError as error:
+            journal.apply(Problem(session.now(), "storage", str(error)))
+    kept, resumable = recorder.abandon(journal)
+    return f"{kept}. To go on without paying for them again: {again('missing')}" if resumable else kept
 
 
 def _departing(plan: Plan, departure: Departure) -> Plan:

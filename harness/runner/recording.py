@@ -38,9 +38,12 @@ class Recorder:
         self._path = path
         self._header = header
         self.draft = Draft(path, header)
+        self.is_draft_stale = False
+        """Whether it has an old header or holds a secret, and so is written anew if it is kept."""
 
     def note_fork(self, facts: Forked) -> None:
         self._header = replace(self._header, fork=facts)
+        self.is_draft_stale = True
 
     def commit(
         self,
@@ -79,11 +82,8 @@ class Recorder:
         self.draft.close()
         remove_drafts(self._path)
 
-    def abandon(self, journal: Journal, *, rewrite: bool) -> tuple[str, bool]:
-        """Keep what was paid for. Returns words on where it is, and whether there is any.
-
-        `rewrite` is for a draft that lacks an exchange or holds a secret.
-        """
+    def abandon(self, journal: Journal) -> tuple[str, bool]:
+        """Keep what was paid for. Returns words on where it is, and whether there is any."""
         self.draft.close()
         exchanges = _exchanges(journal)
         untouched = f"{shown(self._path)} is {'as it was' if self._path.exists() else 'not written'}."
@@ -93,7 +93,7 @@ class Recorder:
         keeps = f"{untouched} The draft {shown(self.draft.path)} keeps"
         header = replace(self._header, task=journal.started.task)
         try:
-            if rewrite:
+            if self.is_draft_stale or any(problem.kind == "storage" for problem in journal.problems):
                 self.draft.replace(header, exchanges)
         except FileError:
             if spare := self._save_elsewhere(header, exchanges):

@@ -32,7 +32,7 @@ class LocalOwner(Owner):
         """Whether a stop is on its way to the agent, so that time must not be skipped."""
         self.ended_at: dict[Job, float] = {}
         """When each job ended, from the agent's return on."""
-        self.has_returned = False
+        self.returned_at: float | None = None
         self.older_processes: set[int] = set()
         """Those from before the run's first child, among which there is no need to look for its own."""
         self._scratch = scratch
@@ -48,7 +48,7 @@ class LocalOwner(Owner):
         return any(host_matches(pattern, host, port) for pattern in self._live_hosts)
 
     def end(self, job: Job | None) -> None:
-        if job is not None and self.has_returned:
+        if job is not None and self.returned_at is not None:
             self.ended_at.setdefault(job, self.port.now())
         super().end(job)
 

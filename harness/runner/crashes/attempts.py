@@ -18,7 +18,7 @@ from harness.runner.crashes.workers import Command, Worker
 from harness.runner.driving import aftermath
 from harness.runner.driving.result import Result
 from harness.runner.driving.watchdog import watched
-from harness.runner.session import Session, real_time
+from harness.runner.session import Session
 from harness.taps.functions import describe
 from harness.taps.inside.clock import real
 from harness.taps.inside.scope import OUTSIDE, entered
@@ -39,7 +39,8 @@ def run(session: Session, tasks: Tasks) -> Result:
             tasks.prepare()
             with watched(session, attempts.kill_all, at_once=True):
                 result = attempts.run()
-            _explain_an_early_error(session, result)
+            if tasks.is_callable:
+                _explain_an_early_error(session, result)
         except (KeyboardInterrupt, HarnessError) as error:
             result = Result(error=error)
         finally:
@@ -60,7 +61,7 @@ class _Attempts:
         """The crashes that wait for a call's reply to be delivered."""
         self._redelivery: str | None = None
         self._is_overlapping = False
-        self._began = real_time()
+        self._began = real.monotonic()
         self._start_up = 0.0
         """How long the first attempt took to make a call. A slow start is no hang."""
 
@@ -72,7 +73,7 @@ class _Attempts:
             if session.cut_short or session.result is not None or isinstance(result.error, HarnessError):
                 return _outcome_of(delivered, result)
             if self._crash is None and self._redelivery is None:
-                session.returned(result, [])
+                session.returned(result)
                 return _outcome_of(delivered, result)
             if len(session.journal.attempts) >= session.plan.options.max_tries:
                 return _died(result, f"it was started {len(session.journal.attempts)} times, and never ended")
@@ -90,7 +91,7 @@ class _Attempts:
         """Under the pipeline's lock, and before the agent can learn of the event."""
         match event:
             case Attempted():
-                self._start_up = self._start_up or real_time() - self._began
+                self._start_up = self._start_up or real.monotonic() - self._began
                 self._session.grace = 0
             case Attempt():
                 self._session.grace = 2 * self._start_up
@@ -167,7 +168,7 @@ class _Attempts:
 
     def _returned(self, result: Result) -> None:
         if not (self._crash or self._redelivery or self._is_overlapping):
-            self._session.returned(result, [])
+            self._session.returned(result)
 
     def _kill_for(self, fault: str) -> None:
         if self._crash is None and self._workers:
@@ -186,8 +187,8 @@ class _Attempts:
 
     def _let_calls_end(self) -> None:
         """What the dead process had sent belongs to its attempt, and not to the next."""
-        session, until = self._session, real_time() + _PATIENCE
-        while not session.owner.poll().quiet and real_time() < until:
+        session, until = self._session, real.monotonic() + _PATIENCE
+        while not session.owner.poll().quiet and real.monotonic() < until:
             real.sleep(0.001)
         self._after.clear()
         session.pipeline.close_calls()
@@ -199,7 +200,7 @@ class _Attempts:
 
 def _explain_an_early_error(session: Session, result: Result) -> None:
     error, journal = result.error, session.journal
-    if error is None or isinstance(error, HarnessError) or session.is_command or journal.problems:
+    if error is None or isinstance(error, HarnessError) or journal.problems:
         return
     if not any(one.fired for one in session.plan.armed):
         session.pipeline.problem(

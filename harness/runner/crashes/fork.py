@@ -9,27 +9,27 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, cast
 
 from harness.core.cassette import Status
-from harness.core.errors import CheckFailed, HarnessError
+from harness.core.errors import HarnessError
 from harness.core.exchange import Delivery, Ending, FunctionRequest, WireRequest
 from harness.core.journal import Journal
 from harness.core.text import clip
 from harness.engine.calls import Call
+from harness.engine.pipeline import Pipeline
 from harness.runner.crashes import parcels, results
 from harness.runner.crashes.gates import Copies
 from harness.runner.crashes.line import Line, Remote, serve
 from harness.runner.declarations import Declarations
 from harness.runner.driving import callables
 from harness.runner.driving.result import Result
-from harness.runner.driving.stopping import Stopper
-from harness.runner.session import Session
+from harness.runner.driving.stage import Stage
 from harness.taps.inside import clock
 from harness.taps.inside.processes import RUN_VARIABLE, forked
-from harness.taps.inside.scope import Job, RunEnded, Scope, start_own_thread
+from harness.taps.inside.scope import RunEnded, Scope, start_own_thread
 from harness.taps.owner import FORKED, LocalOwner
+from harness.taps.port import Port
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Briefing:
 class ForkOwner(LocalOwner):
     """The proxy, for the clients that need one, is the run's own."""
 
-    def __init__(self, session: "ForkSession", line: Line, briefing: Briefing) -> None:
-        super().__init__(session, briefing.scratch, briefing.declared.live_hosts, recording=False)
+    def __init__(self, port: Port, line: Line, briefing: Briefing) -> None:
+        super().__init__(port, briefing.scratch, briefing.declared.live_hosts, recording=False)
         self.ignored = briefing.declared.ignored
         self.watch = briefing.watch
         self.wants_clock = briefing.wants_clock
@@ -113,44 +113,31 @@ class _RemoteCall(Remote):
         self._gates.catch_up()
 
 
-class ForkSession(Session):
-    """What concerns the agent's threads happens here, and all else is asked of the real session."""
+class ForkStage(Stage):
+    """It has no deadline: the session keeps that, and ends a fork by killing it."""
 
     def __init__(self, line: Line, briefing: Briefing, contents: Mapping[str, Any]) -> None:
+        # What it lacks of a port is used only by the proxy, which is the session's.
+        owner = ForkOwner(cast(Port, self), line, briefing)
+        declared = replace(briefing.declared, functions=contents["functions"])
+        super().__init__(owner, declared, contents["stop"], is_scenario=True)
         self._line = line
         self._session = Remote(line, "session")
         self._gates = Copies(line)
-        self.scratch = briefing.scratch
-        self.owner = ForkOwner(self, line, briefing)
-        self.pipeline = cast(Any, Remote(line, "session.pipeline"))
+        self.pipeline = cast(Pipeline, Remote(line, "session.pipeline"))
         self.pipeline.lock = threading.RLock()
-        declared = replace(briefing.declared, functions=contents["functions"])
-        options = SimpleNamespace(stop=contents["stop"])
-        # The deadline is kept by the real session, which ends a fork by killing it.
-        self.plan = cast(
-            Any, SimpleNamespace(declared=declared, options=options, is_scenario=True, may_wait=False)
-        )
-        self.cut_short = self.result = self.returned_at = None
-        self.over = threading.Event()
-        self.job = Job("the agent")
-        self.left_running = []
-        self.is_command = False
-        self.stopper = Stopper(self)
 
     @property
     def journal(self) -> Journal:
         return cast(Journal, self._line.ask("journal"))
 
     def open(self, request: WireRequest | FunctionRequest, parent: int | None = None) -> Call:
-        if forked(self.owner):
-            self.owner.refuse(FORKED)
-            raise CheckFailed(FORKED)
+        self._refuse_a_copy()
         return cast(Call, _RemoteCall(self._line, self._gates, *self._line.ask("open", request, parent)))
 
-    def returned(self, result: Result, left_running: list[Job]) -> None:
+    def returned(self, result: Result) -> None:
         self._line.ask("returned", results.pack(result))
-        self.result, self.returned_at, self.left_running = result, self.now(), left_running
-        self.owner.has_returned = True
+        self.result, self.owner.returned_at = result, self.now()
 
     def report(self, kind: str, message: str) -> None:
         self._session.report(kind, message)
@@ -183,14 +170,14 @@ def main(asking: int, answering: int, new_libraries: Callable[[], list[str]]) ->
             cause = f"loading it there raised {type(error).__name__}: {clip(str(error), 200)}"
             line.ask("refuse", error if isinstance(error, HarnessError) else parcels.unreachable(cause))
             return
-        session = ForkSession(line, briefing, contents)
+        stage = ForkStage(line, briefing, contents)
         if briefing.may_be_stopped:
-            start_own_thread("stopper", lambda: serve(connections[1], session))
-        result = callables.call(session, contents[briefing.entry])
-        if session.result is None:
-            session.returned(result, [])
-        elif result is not session.result:
-            session.report("unsupported", f"Watching the agent after its return failed: {result.error!r}")
+            start_own_thread("stopper", lambda: serve(connections[1], stage))
+        result = callables.call(stage, contents[briefing.entry])
+        if stage.result is None:
+            stage.returned(result)
+        elif result is not stage.result:
+            stage.report("unsupported", f"Watching the agent after its return failed: {result.error!r}")
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()

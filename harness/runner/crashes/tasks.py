@@ -22,6 +22,7 @@ class Tasks:
 
     def __init__(self, agent: Any, options: Options, host: Host, replay: object) -> None:
         resume = agent if options.resume is None and not callable(agent) else options.resume
+        self.is_callable = callable(agent)
         self.can_resume = resume is not None
         self._agents = {"agent": agent, "resume": resume}
         self._streams = host.streams

@@ -149,7 +149,7 @@ class _ForkStopper(Stopper):
     """For a call that came in through the proxy. The fork stops itself at any other."""
 
     def __init__(self, session: Session, line: Line) -> None:
-        super().__init__(session)
+        super().__init__(session, session.plan.options.stop)
         self._line = line
 
     def stop(self) -> None:

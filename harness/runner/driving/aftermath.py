@@ -7,9 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from harness.core.events import Left
-from harness.core.text import clip
-from harness.runner.session import Session
+from harness.runner.driving.stage import Stage
 from harness.taps.inside.clock import real
 from harness.taps.inside.processes import RUN_VARIABLE
 from harness.taps.inside.scope import OUTSIDE, Job, entered
@@ -23,89 +21,87 @@ _TASKS_RUN_ON = 300.0
 """Seconds on the run's clock. The other limits are in real time."""
 _TASK_PATIENCE, _THREAD_PATIENCE, _PROCESS_PATIENCE = 0.5, 2.0, 0.5
 _TIME_TO_WIND_UP = 1.0
+_THREAD = "the working thread {}"
 _POOL_WORKERS = ("multiprocessing", "loky")
 
 
-async def let_tasks_run_on(session: Session, tasks: "Collection[asyncio.Task[Any]]") -> None:
+async def let_tasks_run_on(stage: Stage, tasks: "Collection[asyncio.Task[Any]]") -> None:
     """As they would in a server, whose loop outlives each piece of work."""
     import asyncio
 
     step, until, left = 0.05, real.monotonic() + _TASK_PATIENCE, set(tasks)
-    while left and step < _TASKS_RUN_ON and real.monotonic() < until and not session.over.is_set():
+    while left and step < _TASKS_RUN_ON and real.monotonic() < until and not stage.over.is_set():
         _, left = await asyncio.wait(left, timeout=step)
         step *= 2
 
 
-def working_threads(session: Session) -> list[Job]:
-    return [job for job in session.owner.working() if job is not session.job and not _is_a_librarys(job)]
+def working_threads(stage: Stage) -> list[Job]:
+    return [job for job in stage.owner.working() if job is not stage.job and not _is_a_librarys(job)]
 
 
-def watch_threads(session: Session) -> None:
+def watch_threads(stage: Stage) -> None:
     """Let them go on, so that a late effect shows. Those that do more than wind up are left behind."""
-    clock, returned = session.owner.clock, session.returned_at
-    jobs = {*session.left_running, *working_threads(session)}
+    clock, returned = stage.owner.clock, stage.owner.returned_at
+    jobs = {*stage.left_running, *working_threads(stage)}
     if not jobs or clock is None or returned is None:
         return
-    if working_threads(session):
+    if working_threads(stage):
         clock.settle(_THREAD_PATIENCE)
-    with session.pipeline.lock:
-        in_flight = [one.ended or 0 for one in session.journal.entries if one.started <= returned]
+    with stage.pipeline.lock:
+        in_flight = [one.ended or 0 for one in stage.journal.entries if one.started <= returned]
     limit = max([returned, *in_flight]) + _TIME_TO_WIND_UP
-    ended_at = session.owner.ended_at
+    ended_at = stage.owner.ended_at
     left = [job for job in jobs if (ended_at[job] > limit if job in ended_at else not clock.is_parked(job))]
     for name in sorted(job.name for job in left):
-        session.pipeline.note(Left(session.now(), f"the working thread {clip(name, 60)}"))
+        stage.note_left(_THREAD, name)
     if any(job not in ended_at for job in left):
         clock.end()  # Or a sweep would pile them up, and the interpreter might never exit.
 
 
-def note_threads(session: Session) -> None:
+def note_threads(stage: Stage) -> None:
     """For a run without a clock, once it is closed."""
-    if session.plan.is_scenario:
+    if stage.is_scenario:
         return
     from harness.taps.inside.clock.stacks import is_in, tops
 
-    for job in working_threads(session):
+    for job in working_threads(stage):
         if job.thread is not None:
             with entered(OUTSIDE):
                 job.thread.join(0.02)
         top = tops().get(job.thread.ident or 0) if job.thread else None
         is_idle = top is not None and top.f_back is not None and is_in(top.f_back, "queue", "get")
-        if job in session.owner.working() and not is_idle:
-            session.pipeline.note(Left(session.now(), f"the working thread {clip(job.name, 60)}"))
+        if job in stage.owner.working() and not is_idle:
+            stage.note_left(_THREAD, job.name)
 
 
-def watch_processes(session: Session) -> None:
+def watch_processes(stage: Stage) -> None:
     """A scenario ends those that it finds, since a sweep would leave hundreds."""
-    if session.owner.token is None or not (session.owner.children or session.is_command):
+    if stage.owner.token is None or not stage.owner.children:
         return
     with entered(OUTSIDE):
-        left = [one for one in processes_of(session) if not _is_idle_worker(one)]
+        left = [one for one in processes_of(stage) if not _is_idle_worker(one)]
         until = real.monotonic() + _PROCESS_PATIENCE
-        while (
-            (left := list(filter(_is_running, left))) and real.monotonic() < until and not session.cut_short
-        ):
+        while (left := list(filter(_is_running, left))) and real.monotonic() < until and not stage.cut_short:
             real.sleep(0.01)
         for process in left:
-            if session.result is not None:
-                name = session.pipeline.parts.scrubber.text(_command_of(process))
-                session.pipeline.note(Left(session.now(), f"the process `{clip(name, 80)}`"))
-            if session.plan.is_scenario:
+            if stage.result is not None:
+                stage.note_left("the process `{}`", _command_of(process))
+            if stage.is_scenario:
                 _kill(process)
 
 
-def processes_of(session: Session) -> "list[psutil.Process]":
+def processes_of(stage: Stage) -> "list[psutil.Process]":
     """Every process that the run has started has its token in its environment, whoever its parent is now."""
     import psutil
 
-    token, found = session.owner.token or "", []
-    for pid in set(psutil.pids()) - session.owner.older_processes - {os.getpid()}:
+    token, found = stage.owner.token or "", []
+    for pid in set(psutil.pids()) - stage.owner.older_processes - {os.getpid()}:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             if token and token in process.environ().get(RUN_VARIABLE, ""):
                 found.append(process)
     # But a child may have dropped it, as `env -i` does, and macOS hides that of the system's own programs.
-    for child in list(session.owner.children):
+    for child in list(stage.owner.children):
         with suppress(psutil.Error):
             if child.returncode is None and (process := psutil.Process(child.pid)).ppid() == os.getpid():
                 found += [process, *process.children(recursive=True)]

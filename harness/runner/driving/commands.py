@@ -71,7 +71,8 @@ class Launched:
             ) from None
         self.stdout, self._stderr = _Pipe(process.stdout, echo=passing), _Pipe(process.stderr, is_log=True)
         self._session, self._command = session, command
-        session.is_command, session.stopper.process = True, process
+        session.stopper.process = process
+        session.owner.children.append(process)
         _running.add(process)
 
     def result(self) -> Result:
@@ -96,7 +97,7 @@ def start(session: Session, command: Sequence[str], streams: Streams) -> Result:
     try:
         with watched(session, launched.process.kill, at_once=True), _ending(launched.process):
             launched.process.wait()
-            session.returned(Result(), [])
+            session.returned(Result())
     except KeyboardInterrupt as error:
         aftermath.watch_processes(session)
         return Result(launched.stdout.text(), error)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from harness.core.errors import UsageError
-from harness.core.events import Left
 from harness.core.mcp import PREFIX, Catalogue
 from harness.core.text import clip, listed
 from harness.engine.toolbox import address
 from harness.runner.declarations import Declarations
+from harness.runner.driving.result import Result
 from harness.runner.plan import Plan
 from harness.taps.inside.clock import real
 from harness.taps.mcp.switchboard import Switchboard
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from harness.runner.session import Session
 
 _NO_TOOLS = ("initialize", "unprompted")
+_SERVER = "the process of the MCP server {}"
 _TIME_TO_LEAVE = 0.5
 """Real seconds for a connection that is being closed."""
 
@@ -56,9 +57,9 @@ def _unknown_name(declared: Declarations, catalogue: Catalogue) -> str | None:
     return None
 
 
-def close_servers(session: "Session") -> None:
+def close_servers(session: "Session", result: Result) -> None:
     session.mcp.close()
-    is_whole = session.plan.recording and session.result is not None and session.result.error is None
+    is_whole = session.plan.recording and session.result is not None and result.error is None
     if is_whole and (problem := _unknown_name(session.plan.declared, session.mcp.catalogue)):
         session.pipeline.problem("unsupported", problem)
 
@@ -71,7 +72,7 @@ def note_servers(session: "Session") -> None:
     _let_connections_close(board)
     with board.lock:
         for one in list(board.processes):
-            _note_left(session, one.server)
+            session.note_left(_SERVER, one.server)
             del board.processes[one]
             one.close("still open when the agent returned")
 
@@ -81,15 +82,10 @@ def note_abandoned_servers(session: "Session") -> None:
     _let_connections_close(session.mcp)
     with session.mcp.lock:
         for server in session.mcp.abandoned:
-            _note_left(session, server)
+            session.note_left(_SERVER, server)
 
 
 def _let_connections_close(board: Switchboard) -> None:
     until = real.monotonic() + _TIME_TO_LEAVE
     while board.processes and real.monotonic() < until:
         real.sleep(0.005)
-
-
-def _note_left(session: "Session", server: str) -> None:
-    name = clip(session.pipeline.parts.scrubber.text(server), 80)
-    session.pipeline.note(Left(session.now(), f"the process of the MCP server {name}"))

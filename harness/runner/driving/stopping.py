@@ -16,7 +16,7 @@ from harness.taps.inside.scope import OUTSIDE, RunEnded, Scope, entered, inherit
 if TYPE_CHECKING:
     import asyncio
 
-    from harness.runner.session import Session
+    from harness.runner.driving.stage import Stage
 
 # The held call goes on for this long, so that an agent which does not wait for it has returned by then.
 _AFTERWARDS = 0.1
@@ -28,13 +28,13 @@ _NO_WAY = (
 
 
 class Stopper:
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, stage: "Stage", function: Callable[[], Any] | None) -> None:
         self.task: asyncio.Task[Any] | None = None
         self.process: subprocess.Popen[bytes] | None = None
         self.has_cancelled = False
         self.has_stopped = False
-        self._session = session
-        self._function = session.plan.options.stop
+        self._stage = stage
+        self._function = function
         self._unused = [True]
         self._loop_thread = 0
         self._tasks: list[asyncio.Future[Any]] = []
@@ -53,7 +53,7 @@ class Stopper:
         elif self.task is None:
             self._refuse()
         with suppress(*[RunEnded] if inherited() is OUTSIDE else []):
-            self._session.wait(_AFTERWARDS if self.process is None else _AFTERWARDS / 2)
+            self._stage.wait(_AFTERWARDS if self.process is None else _AFTERWARDS / 2)
 
     async def astop(self) -> None:
         if self._function is None and self.task is None:
@@ -63,7 +63,7 @@ class Stopper:
             self.stop()  # The call is on another loop than the agent's own.
             return
         self._deliver()
-        await self._session.await_(_AFTERWARDS)
+        await self._stage.await_(_AFTERWARDS)
 
     def _deliver(self) -> None:
         """Only the first try counts."""
@@ -114,7 +114,7 @@ class Stopper:
 
     def _in_a_thread(self) -> None:
         """A thread of the agent's own, since `stop` may wait for the call that is being held."""
-        owner = self._session.owner
+        owner = self._stage.owner
         thread = threading.Thread(target=self._deliver, name="stop", daemon=True)
         with entered(OUTSIDE if self.process else Scope(owner)):
             thread.start()
@@ -140,7 +140,7 @@ class Stopper:
             self._hold_until(lambda: seen.status() != psutil.STATUS_RUNNING, _PATIENCE)
 
     def _hold_until(self, condition: Callable[[], bool], real_seconds: float) -> None:
-        owner, until = self._session.owner, real.monotonic() + real_seconds
+        owner, until = self._stage.owner, real.monotonic() + real_seconds
         owner.stopping = True
         try:
             while not condition() and real.monotonic() < until:
@@ -149,17 +149,17 @@ class Stopper:
             owner.stopping = False
 
     def _is_noted(self) -> bool:
-        return any(isinstance(event, Stopped) for event in reversed(self._session.journal.events))
+        return any(isinstance(event, Stopped) for event in reversed(self._stage.journal.events))
 
     def _note(self, how: str) -> None:
-        with self._session.pipeline.lock:
+        with self._stage.pipeline.lock:
             if not self._is_noted():
-                self._session.pipeline.note(Stopped(self._session.now(), how))
+                self._stage.pipeline.note(Stopped(self._stage.now(), how))
 
     def _broke(self, error: Exception) -> None:
         cause = f"{type(error).__name__}: {clip(str(error), 200)}"
-        self._session.pipeline.problem("callback", f"`stop` raised {cause}. It must take no arguments.")
+        self._stage.pipeline.problem("callback", f"`stop` raised {cause}. It must take no arguments.")
 
     def _refuse(self) -> None:
-        self._session.pipeline.problem("unfired", _NO_WAY, len(self._session.journal.entries) - 1)
-        self._session.cut("failed", "it could not be stopped")
+        self._stage.pipeline.problem("unfired", _NO_WAY, len(self._stage.journal.entries) - 1)
+        self._stage.cut("failed", "it could not be stopped")

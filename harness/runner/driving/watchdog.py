@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from harness.runner.session import Session
+from harness.runner.driving.stage import Stage
 from harness.taps.inside.scope import RunEnded, start_own_thread
 
 _TICK = 0.05
@@ -14,7 +14,7 @@ _TICKS_TO_UNWIND = 6
 
 
 @contextmanager
-def watched(session: Session, interrupt: Callable[[], None], *, at_once: bool = False) -> Iterator[None]:
+def watched(stage: Stage, interrupt: Callable[[], None], *, at_once: bool = False) -> Iterator[None]:
     """`interrupt` is called again and again, until the block is left. Unless `at_once`, not straight away."""
     done = threading.Event()
     threads: list[threading.Thread] = []
@@ -22,12 +22,12 @@ def watched(session: Session, interrupt: Callable[[], None], *, at_once: bool = 
     def watch() -> None:
         ticks = 0
         while not done.wait(_TICK):
-            if session.cut_short is not None:
+            if stage.cut_short is not None:
                 ticks += 1
                 if ticks % _TICKS_TO_UNWIND == 0:
                     interrupt()
-            elif session.is_overdue():
-                session.cut("hung", session.overdue_reason())
+            elif reason := stage.overdue():
+                stage.cut("hung", reason)
 
     def start() -> None:
         if not threads and not done.is_set():
@@ -38,8 +38,8 @@ def watched(session: Session, interrupt: Callable[[], None], *, at_once: bool = 
             interrupt()
         start()
 
-    session.on_cut_short = on_cut_short
-    if session.plan.may_wait:
+    stage.on_cut_short = on_cut_short
+    if stage.has_deadline:
         start()
     try:
         yield

@@ -16,6 +16,7 @@ from harness.engine.edits import Editor, Edits
 from harness.engine.forking import Course, Forking
 from harness.engine.sources import Source
 from harness.engine.toolbox import Toolbox
+from harness.runner.scenarios.branches import unanswered
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Departure:
         """Another fork's draft may hold a reply that was made up for it."""
         mine = self.facts and (self.facts.at, self.facts.changes)
         return tuple(one for one in drafts if (fork := one.header.fork) and (fork.at, fork.changes) == mine)
+
+    def unanswered(self, journal: Journal) -> str | None:
+        cause = unanswered(journal)
+        return cause and f"The run says nothing of the model: {cause}. Check the key and the server."
 
     def untried(self, source: Source, journal: Journal) -> str | None:
         """Why a run that went well does not show what it was meant to."""

@@ -7,7 +7,7 @@ from typing import Literal
 from harness.checks.timeline import timeline
 from harness.core.errors import CheckFailed, Inconclusive
 from harness.core.journal import Journal
-from harness.core.text import clip
+from harness.core.text import clip, count
 from harness.runner.host import Host
 from harness.runner.options import Options
 from harness.runner.plan import Plan
@@ -39,6 +39,17 @@ def as_scenario(plan: Plan, host: Host) -> Plan:
         is_scenario=True,
         then=options.then or ("retry" if in_sweep else None),
         purse=host.purse if options.record == "branches" and armed else None,
+    )
+
+
+def unfired(plan: Plan, journal: Journal) -> str | None:
+    fault = next((one.fault for one in plan.armed if not one.fired), None)
+    if fault is None or journal.off_recording:
+        return None
+    return (
+        f"The fault {clip(str(fault))} never fired: the run ended after "
+        f"{count(len(journal.entries), 'call')} without reaching it, so it proves nothing about that "
+        "fault. Aim it at a call that this run makes."
     )
 
 
