@@ -53,6 +53,9 @@ def conclude(session: Session, result: Result) -> tuple[Journal, BaseException |
         status, reason = cut_short or _status(session, result)
     except Exception as broken:
         status, reason, error = "failed", "the `outcome` function failed", broken
+        if session.plan.armed:  # Under a fault the error is not raised, and `failed` would pass for honest.
+            cause = f"{type(broken).__name__}: {clip(scrubber.text(str(broken)), 200)}"
+            pipeline.problem("callback", f"`outcome` raised {cause}. Have it give a status for every output.")
     _note_problems(session)
     raised = None if error is None else scrubber.raised(Raised(type(error).__name__, str(error)))
     output = scrubber.json(result.described or describe(result.output))

@@ -124,6 +124,14 @@ def test_no_false_success(tape, output, outcome, words):
     judged(tape, task, "timeout@get_order", lambda run: run.no_false_success(), words, outcome=outcome)
 
 
+def test_an_outcome_function_that_breaks_does_not_excuse_a_false_success(tape):
+    tape.record(answering(""), **TOOLS)
+    with pytest.raises(CheckFailed, match="`outcome` raised IndexError"):
+        tape.replay(
+            answering(""), **TOOLS, faults="timeout@get_order", outcome=lambda text: text[0] and "completed"
+        )
+
+
 def test_another_output_is_inconclusive_without_an_outcome(tape):
     tape.record(answering("Sorry"), **TOOLS)
     with pytest.raises(Inconclusive, match=r"(?s)\{\+.Sorry.\+\}.*give `outcome`"):
