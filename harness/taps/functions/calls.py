@@ -11,6 +11,7 @@ from harness.core.limits import PastLimit
 from harness.taps.inside import scope
 from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import Owner
+from harness.taps.inside.swap import shape_of, swap
 from harness.taps.port import Port
 
 from .encoding import describe_whole
@@ -19,7 +20,6 @@ from .recording import Recording
 from .relay import Relay
 from .resolve import clear_caches
 from .steps import Prompt
-from .swap import shape_of, swap
 from .tool import Tool
 
 _tools: dict[tuple[int, FunctionType], Tool] = {}
@@ -58,6 +58,8 @@ def tap(
     owner.install(swap_code, key=(swap, function))
     owner.install(register, key=key)
     _tools[key] = tool
+    if not live:
+        owner.replayed.add(tool.name)
 
 
 def _dispatch(

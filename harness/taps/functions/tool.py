@@ -9,10 +9,10 @@ from typing import Any
 
 from harness.core.errors import UsageError
 from harness.taps.inside.scope import Owner
+from harness.taps.inside.swap import Parameters
 from harness.taps.port import Port
 
 from .classes import derives, name_of
-from .swap import Parameters
 
 _CONTEXTS = {
     "pydantic_ai": ("RunContext",),

@@ -70,6 +70,10 @@ def start() -> ChildOwner:
     for installer in (threads.install, guard.install, reroute.install, processes.install, _reroute_httpcore):
         owner.install(installer)
     owner.install(mcp_sdk.install)
+    if owner.settings.get("replayed"):
+        from . import function_guard
+
+        owner.install(functools.partial(function_guard.install, owner, owner.settings["replayed"]))
     if owner.settings.get("watch"):
         from . import witness
 

@@ -74,7 +74,11 @@ def _environment(owner: Owner, scope: Scope, given: Mapping[Any, Any] | None) ->
     source = os.environ if given is None else given  # An empty one is meant to be empty.
     base = {os.fsdecode(name): os.fsdecode(value) for name, value in source.items()}
     with entered(OUTSIDE):
-        return owner.child_environment(base, scope)
+        environment = owner.child_environment(base, scope)
+    if owner.replayed and not scope.unguarded:
+        settings = {**json.loads(environment[RUN_VARIABLE]), "replayed": sorted(owner.replayed)}
+        environment[RUN_VARIABLE] = json.dumps(settings)
+    return environment
 
 
 def _on_slip(event: str, owner: Owner, *_: Any) -> None:

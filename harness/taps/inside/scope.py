@@ -38,6 +38,8 @@ class Owner:
         """The `subprocess.Popen` objects that the agent made."""
         self.functions: set[str] = set()
         """The bare names of the declared functions."""
+        self.replayed: set[str] = set()
+        """Those that are not `live`, as `module:qualified.name`."""
         self.clock: Any = None
         self.watch: Any = None
         """What `witness` needs to know, if the run watches any state."""

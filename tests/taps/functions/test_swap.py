@@ -7,7 +7,7 @@ import typing
 import pytest
 
 from harness.taps.functions.relay import Relay
-from harness.taps.functions.swap import shape_of, swap
+from harness.taps.inside.swap import shape_of, swap
 
 
 @contextlib.contextmanager

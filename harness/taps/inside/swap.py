@@ -1,13 +1,15 @@
 """Sends a function's calls to a hook by swapping its code, which reaches every reference to it."""
 
+from __future__ import annotations
+
 import ast
 import inspect
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
-Shape: TypeAlias = Literal["function", "coroutine", "generator", "async generator"]
-Hook: TypeAlias = Callable[[FunctionType, tuple[Any, ...], dict[str, Any]], Any]
+Shape = Literal["function", "coroutine", "generator", "async generator"]
+Hook = Callable[[FunctionType, tuple[Any, ...], dict[str, Any]], Any]
 """Gets a copy of the original and the arguments, with defaults applied.
 
 It returns the result, an awaitable, a generator or a `Relay`, to suit the function's shape.
@@ -26,6 +28,7 @@ _BODIES: dict[Shape, str] = {
             except BaseException as _harness_error:
                 _harness_relay.throw(_harness_error)""",
 }
+# New code must have as many free variables as the old, and `enclosing` is what makes them free.
 _SOURCE = """
 def enclosing({free}):
     {keyword} swapped({parameters}):
@@ -44,7 +47,7 @@ class Parameters(NamedTuple):
     double_star: str | None
 
     @classmethod
-    def of(cls, code: CodeType) -> "Parameters":
+    def of(cls, code: CodeType) -> Parameters:
         named = code.co_argcount + code.co_kwonlyargcount
         rest = iter(code.co_varnames[named:])
         star = next(rest) if code.co_flags & inspect.CO_VARARGS else None
@@ -77,14 +80,15 @@ def swap(function: FunctionType, hook: Hook) -> Callable[[], None]:
     original.__qualname__ = function.__qualname__
     code = _compile(before, shape_of(function))
     constant = _Constant(hook, original)
+    qualified: dict[str, Any] = {"co_qualname": before.co_qualname} if hasattr(before, "co_qualname") else {}
     function.__code__ = swapped = code.replace(
         co_consts=tuple(constant if item == _PLACEHOLDER else item for item in code.co_consts),
         co_flags=code.co_flags | (before.co_flags & inspect.CO_ITERABLE_COROUTINE),
         # With these, `inspect.getsource` and tracebacks still find the user's function.
         co_name=before.co_name,
-        co_qualname=before.co_qualname,
         co_filename=before.co_filename,
         co_firstlineno=before.co_firstlineno,
+        **qualified,
     )
 
     def undo() -> None:
