@@ -38,7 +38,8 @@ def bare_python(tmp_path_factory):
     return str(folder / "bin" / "python")
 
 
-def test_child_in_a_bare_environment(any_site, round_trip, bare_python, tmp_path):
+def test_child_in_a_bare_environment(any_site, round_trip, bare_python, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     script = tmp_path / "agent.py"
     script.write_text(
         GET + "import importlib.util\nprint(get(sys.argv[1]), importlib.util.find_spec('harness'))"
