@@ -82,9 +82,16 @@ def unanswered(journal: Journal) -> str | None:
 
 
 def _cut_off(journal: Journal) -> set[int]:
-    """The calls that were under way when the harness ended the run, and so were never seen to their end."""
-    later = journal.since(OffRecording) or ()
-    return {one.index for one in later if isinstance(one, Answered) and one.ending != "complete"}
+    """The calls that the harness or the user interrupted, and that were never seen to their end."""
+    cut_off: set[int] = set()
+    has_left = False
+    for event in journal.events:
+        has_left |= isinstance(event, OffRecording)
+        if isinstance(event, Answered) and event.ending != "complete":
+            is_interrupted = (event.detail or "").startswith(("KeyboardInterrupt", "RunEnded"))
+            if has_left or is_interrupted:
+                cut_off.add(event.index)
+    return cut_off
 
 
 def _is_evidence(entry: Entry) -> bool:

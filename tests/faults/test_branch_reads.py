@@ -1,4 +1,4 @@
-"""A read that really runs, to record a branch, may call an effect that the trunk never saw."""
+"""Reads that really run, to record a branch."""
 
 from contextlib import suppress
 
@@ -18,7 +18,7 @@ def falls_back(tool, arguments):
     return f"Error: {look_and_refund('B7')}"
 
 
-def test_it_runs_only_if_effects_are_allowed(shop):
+def test_an_effect_inside_one_runs_only_if_effects_are_allowed(shop):
     options = {"use": falls_back, "reads": [till.get_order, look_and_refund], "record": "branches"}
     with pytest.raises(Inconclusive, match="never really runs without `allow_effects`"):
         shop.run("timeout@get_order", **options)
@@ -26,3 +26,15 @@ def test_it_runs_only_if_effects_are_allowed(shop):
     # The read was cut off, so the branch does not hold it, and it is recorded afresh.
     shop.run("timeout@get_order", **options, allow_effects=True)
     assert till.RAN == ["refund"]
+
+
+def test_a_read_that_was_interrupted_is_recorded_afresh(shop, monkeypatch):
+    def press_ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    options = {"use": falls_back, "reads": [till.get_order, look_and_refund], "record": "branches"}
+    monkeypatch.setattr(till, "refund", press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        shop.run("timeout@get_order", **options)
+    monkeypatch.setattr(till, "refund", lambda *_: "nothing to refund")
+    assert shop.run("timeout@get_order", **options).output == "The shop is down."
