@@ -61,7 +61,7 @@ class Sweeper:
         return [first, *rows.values()]
 
     def complaints(self, rows: Sequence[report.Row]) -> list[str]:
-        return report.complaints(rows, self._sweep.waivers) if rows[0]["verdict"] == "pass" else []
+        return report.complaints(rows, self._sweep.waivers()) if rows[0]["verdict"] == "pass" else []
 
     def _many(self, scenarios: Sequence[Scenario], jobs: int, **options: Any) -> list[report.Row]:
         with ThreadPoolExecutor(jobs) as pool:

@@ -63,7 +63,7 @@ class Gates:
             report.harness_is_open = isinstance(error, Inconclusive)
         if call.when == "call" and replay is not None:
             report.harness_baseline = item.stash.get(_COMPARED, [])
-            report.harness_warnings = _ages(replay)
+            report.harness_warnings = _ages(replay) + _fixed_seed(replay)
             put_properties(item, report)
         return report
 
@@ -136,6 +136,18 @@ def _ages(replay: "Replay") -> list[str]:
         too_old(replay.cassette, one.cassette.header, one.options.max_age) for one in plans if one.cassette
     )
     return list(dict.fromkeys(filter(None, ages)))
+
+
+def _fixed_seed(replay: "Replay") -> list[str]:
+    """Left as it is: production may set it too, and the recording may depend on it."""
+    restarted = (run._journal for run, _ in replay._finished if run.attempts > 1)
+    changes = (one.call.change for journal in restarted for one in journal.effects)
+    if not os.environ.get("PYTHONHASHSEED", "").isdigit() or not any(one and one.key for one in changes):
+        return []
+    return [
+        "PYTHONHASHSEED is set, so an idempotency key made from hash() looks stable across a restart. "
+        "Unset it, unless production sets it too."
+    ]
 
 
 def _redacted(error: BaseException, replay: "Replay | None") -> str:

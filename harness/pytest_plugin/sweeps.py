@@ -13,6 +13,7 @@ import pytest
 from harness.core.errors import CannotFire, CheckFailed, HarnessError, Inconclusive, NotRun
 from harness.core.fault import scenario_id
 from harness.core.journal import Journal
+from harness.pytest_plugin.gates import REPLAY
 from harness.pytest_plugin.names import Case, case_of, from_here
 from harness.report import sweep as report
 from harness.runner.host import Host
@@ -28,6 +29,7 @@ _ROW = pytest.StashKey[report.Row]()
 class _Tally:
     about: dict[str, Any]
     rows: dict[int, report.Row] = field(default_factory=dict)
+    waivers: set[tuple[str, ...]] = field(default_factory=set)
 
 
 class Sweeps:
@@ -59,7 +61,10 @@ class Sweeps:
         def on_run(journal: Journal) -> None:
             host.on_run(journal)
             if journal.judged is not None:
-                item.stash[_ROW] = report.row_of(journal, rerun(journal.judged.scenario))
+                row = report.row_of(journal, rerun(journal.judged.scenario))
+                if _ROW in item.stash:  # The test's earlier run may be the one that needs a waiver.
+                    row["waived"] += item.stash[_ROW]["waived"]
+                item.stash[_ROW] = row
 
         def on_shrunk(journal: Journal) -> None:
             assert journal.judged is not None
@@ -146,13 +151,14 @@ class Sweeps:
             row = report.row_without_a_run(name, "fail", report.OWN_FAILURE, words, rerun)
         elif made.skipped and (row is None or row["verdict"] == "pass"):
             row = report.row_without_a_run(name, "not run", "", words, rerun)
+        runs = item.stash[REPLAY]._finished if REPLAY in item.stash else []
         made.harness_scenario = {
             "test": case.test,
             "number": case.number,
             "row": row,
             "size": len(case.sweep.scenarios),
             "is_chosen": bool(self._config.getoption("harness_scenario")),
-            "waivers": case.sweep.waivers,
+            "waivers": case.sweep.waivers(*(plan.options for _, plan in runs)),
             "record": (
                 f"pytest {shlex.quote(_whole_test(item))} --harness-record=branches --harness-max-spend=USD"
             ),
@@ -164,7 +170,9 @@ class Sweeps:
         if "unplanned" in about:
             self._unplanned[about["test"]] = about["unplanned"]
         if about["row"] is not None:
-            self._tallies.setdefault(about["test"], _Tally(about)).rows[about["number"]] = about["row"]
+            tally = self._tallies.setdefault(about["test"], _Tally(about))
+            tally.rows[about["number"]] = about["row"]
+            tally.waivers.update(map(tuple, about["waivers"]))
 
     def complaints(self) -> dict[str, str]:
         """By test. Only a sweep that has run from end to end can be judged as a whole."""
@@ -172,7 +180,7 @@ class Sweeps:
             test: "\n".join(lines)
             for test, tally in self._tallies.items()
             if len(tally.rows) == tally.about["size"] and not tally.about["is_chosen"]
-            if (lines := report.complaints(list(tally.rows.values()), tally.about["waivers"]))
+            if (lines := report.complaints(list(tally.rows.values()), sorted(tally.waivers)))
         }
 
     def lines(self) -> list[str]:

@@ -36,7 +36,7 @@ def run(session: Session, tasks: Tasks) -> Result:
     session.followers.append(attempts.follow)
     with entered(OUTSIDE):
         try:
-            tasks.prepare()
+            tasks.prepare(1 + sum(one.name in ("crash", "redeliver") for one in session.plan.faults))
             with watched(session, attempts.kill_all, at_once=True):
                 result = attempts.run()
             if tasks.is_callable:

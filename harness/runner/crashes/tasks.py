@@ -27,7 +27,8 @@ class Tasks:
         self._agents = {"agent": agent, "resume": resume}
         self._streams = host.streams
         self._templates: list[templates.Template] = []
-        """Two, used in turn: the forks of one share its addresses and its seed of `hash()`."""
+        """Used in turn: the forks of one share its addresses and its seed of `hash()`."""
+        self._turn = 0
         self._surroundings: Surroundings | None = None
         self._parcel: parcels.Parcel | None = None
         functions = declare(options, functions=callable(agent)).functions
@@ -38,10 +39,10 @@ class Tasks:
             contents = {**callables, "functions": functions, "stop": options.stop}
             self._parcel = parcels.pack(contents, functions, host.patches(), replay)
 
-    def prepare(self) -> None:
+    def prepare(self, attempts: int) -> None:
         """Once the run has set its variables, which the agent's modules may read."""
-        while self._parcel is not None and len(self._templates) < 2:
-            template, self._surroundings = templates.borrow(self._parcel.modules, *self._templates)
+        while self._parcel is not None and len(self._templates) < attempts:
+            template, self._surroundings = templates.borrow(self._parcel.modules, *self._templates[-1:])
             self._templates.append(template)
 
     def close(self) -> None:
@@ -58,7 +59,7 @@ class Tasks:
             words: Sequence[str] = commands.checked(agent)
             return Command(session, on_return, words, self._streams)
         assert self._parcel and self._surroundings
-        self._templates.reverse()
+        self._turn += 1
         briefing = Briefing(
             self._parcel,
             entry,
@@ -71,4 +72,6 @@ class Tasks:
         )
         environment = {**os.environ, "HARNESS_SCRATCH": str(session.scratch)}
         surroundings = replace(self._surroundings, environment=environment)
-        return Fork(session, on_return, self._templates[-1], surroundings, briefing)
+        return Fork(
+            session, on_return, self._templates[self._turn % len(self._templates)], surroundings, briefing
+        )

@@ -114,7 +114,9 @@ def borrow(modules: Sequence[str], beside: Template | None = None) -> tuple[Temp
     roots = {name: users[name] for name in modules if name in users}
     libraries = [name for name in modules if name not in users]
     # On macOS, system libraries do not survive a fork once they have been used.
-    turn, depth = (1, beside.depth) if beside else (0, _AGENT if sys.platform == "linux" else _NOTHING)
+    turn, depth = (
+        (beside.turn + 1, beside.depth) if beside else (0, _AGENT if sys.platform == "linux" else _NOTHING)
+    )
     with _lock:
         found = next((one for one in reversed(_kept) if one.turn == turn and one.suits(roots)), None)
         if found is not None:

@@ -32,11 +32,11 @@ class Sweep:
     is_whole: bool
     """False for a sample or a selection, which cannot show that a waiver is needless."""
 
-    @property
-    def waivers(self) -> list[list[str]]:
+    def waivers(self, *of_runs: Options) -> list[list[str]]:
         """The check and the scenario pattern of each that some scenario has to need."""
-        waive = self.options.waive if self.is_whole else {}
-        return [[check, pattern] for check, patterns in waive.items() for pattern in patterns]
+        tables = [options.waive for options in (self.options, *of_runs) if self.is_whole]
+        pairs = {(check, pattern) for table in tables for check in table for pattern in table[check]}
+        return [list(pair) for pair in sorted(pairs)]
 
     def estimate(self, scenarios: Iterable[Scenario]) -> str:
         meter = Meter(self.options.prices, self.cassette.header.prices)

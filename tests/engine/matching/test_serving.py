@@ -1,0 +1,261 @@
+"""Which exchange is served, what it is served as, and what is left over."""
+
+from dataclasses import replace
+
+import pytest
+
+from harness.core.exchange import Chunk, HttpReply
+from harness.engine.secrets.redaction import Redactor
+from harness.engine.secrets.scrubber import Scrubber
+from harness.engine.sources import Live, Miss, Recording, Replaying, take
+from tests.engine.matching.bench import U1, U2, U3, U4, Bench, answered, call, chat, mcp, post, text_reply
+
+LOOK, LIST = call("look"), mcp("tools/list", "tools/list")
+
+
+def scrubber():
+    return Scrubber(Redactor({}), "/scratch")
+
+
+def test_equal_requests_are_served_once_each_and_in_order():
+    bench = Bench(LOOK, LOOK, LOOK)
+    assert bench.take(LOOK, allowed=lambda one: one.index > 0) == 1
+    assert bench.take(LOOK) == 0
+    bench.matcher.unserve(1)
+    assert [one.index for one in bench.matcher.unserved()] == [1, 2]
+    assert [bench.take(LOOK) for _ in range(3)] == [1, 2, None]
+    bench.matcher.restart()
+    assert not bench.matcher.served and bench.take(LOOK) == 0
+    bench.matcher.restart()
+    assert bench.take(LOOK) == 0
+
+
+def test_a_retry_gets_the_latest_exchange_unless_one_never_arrived():
+    bench = Bench(LOOK, LOOK, LOOK)
+    assert (bench.take(LOOK), bench.take(LOOK), bench.again(LOOK)) == (0, 1, 1)
+    assert bench.again(LOOK, lambda one: one.index != 1) == 0
+    bench.matcher.unserve(0)
+    assert (bench.again(LOOK), bench.take(LOOK)) == (0, 2)
+
+
+def test_a_retry_goes_to_the_exchange_whose_values_it_has():
+    bench = Bench(post(U1), post(U2), volatile=["uuid"])
+    assert (bench.take(post(U3)), bench.take(post(U4))) == (0, 1)
+    assert bench.again(post(U3)) == 0
+
+
+def test_functions_with_one_name_are_told_apart():
+    assert Bench(call("a:find"), call("b:find")).take(call("b:find")) == 1
+
+
+def test_parts_of_two_requests_agree_and_bind_their_values():
+    agree = Bench(volatile=["uuid"]).matcher.agree
+    assert agree({"call_id": "a", "t": U1}, {"call_id": "b", "t": U2}, 0)
+    assert not agree([U1], [U3], 0) and not agree(["a"], ["b"], 0)
+
+
+SECRET = "__SECRET_1__"
+
+
+@pytest.mark.parametrize(
+    ("recorded", "sent", "dummies"),
+    [
+        (
+            post({"a": [1, f"k={SECRET}&__SECRET_2__."]}),
+            post({"a": [1, "k=xy&z."]}),
+            {SECRET: "xy", "__SECRET_2__": "z"},
+        ),
+        (chat({"t": SECRET}, {}), chat({"t": "x"}, {}), {SECRET: "x"}),
+        (post(f"k={SECRET}"), post("j=x"), None),
+        (post(SECRET), post("two words"), None),
+        (post(SECRET), post(5), None),
+        (post([SECRET, 5]), post(["x", "5"]), None),
+        (post([SECRET, "a"]), post(["x", "b"]), None),
+    ],
+)
+def test_a_dummy_may_stand_for_a_secret_and_for_nothing_else(recorded, sent, dummies):
+    bench = Bench(recorded)
+    assert bench.matcher.take_with_dummies(bench.sent(sent), lambda _: False) is None
+    assert bench.matcher.take_with_dummies(bench.sent(sent)) == (dummies and (bench.trunk[0], dummies))
+    assert bench.matcher.take_with_dummies(bench.sent(sent)) is None
+
+
+def test_a_reply_gets_the_dummy_back_though_a_nearer_exchange_does_not_fit():
+    bench, cleaner = Bench(post([SECRET, SECRET, "a"]), post(["x", SECRET, 1])), scrubber()
+    assert take(bench.matcher, bench.sent(post(["x", "x", "a"])), cleaner).index == 0
+    assert cleaner._dummies == {SECRET: "x"}
+
+
+OTHER_HOST, OTHER_PATH = post(url="https://other.example/a"), post(url="https://shop.example/b")
+
+
+@pytest.mark.parametrize(
+    ("recorded", "sent", "nearest", "is_served"),
+    [
+        ([post([1, 1]), post([2, 1])], post([2, 2]), 1, True),
+        ([replace(OTHER_PATH, body=[2, 2, 2]), post([1, 1, 1])], post([2, 2, 2]), 1, True),
+        ([OTHER_HOST, OTHER_PATH], post(), 1, False),
+        ([post(url=f"https://shop.example/{path}") for path in ("b", "ab")], post(), 1, False),
+        ([OTHER_HOST, LOOK], post(), None, False),
+        ([call("other")], LOOK, None, False),
+        ([call("look", n=1)], LOOK, 0, True),
+        ([post(url="https://a.model.example/")], post(url="https://b.model.example/"), 0, False),
+        ([post()], chat(), None, False),
+        ([chat(stream=True)], chat(stream=False), 0, False),
+        ([chat({"call_id": "a", "n": 1}), chat({"call_id": "b", "n": 1})], chat({"call_id": "b"}), 0, True),
+        ([post({"call_id": "a", "n": 1}), post({"call_id": "b", "n": 1})], post({"call_id": "b"}), 1, True),
+    ],
+)
+def test_the_nearest_exchange_and_whether_relaxed_matching_serves_it(recorded, sent, nearest, is_served):
+    bench = Bench(*recorded)
+    near = bench.matcher.nearest(bench.sent(sent))
+    assert (near and near.exchange.index) == nearest
+    assert isinstance(
+        Replaying(bench.matcher, scrubber(), relaxed=False).find(0, bench.sent(sent), False), Miss
+    )
+    answer = Replaying(bench.matcher, scrubber(), relaxed=True).find(0, bench.sent(sent), False)
+    assert getattr(answer, "evidence", None) == ("stale" if is_served else None)
+    assert bench.matcher.served == ({nearest} if is_served else set())
+
+
+def test_a_miss_says_whether_it_is_a_repeat_a_conflict_or_a_change():
+    bench = Bench(post([U1]), post([U1, 1]), post([U1, 2, 3]), volatile=["uuid"])
+    assert bench.take(post([U2])) == 0
+
+    def nearest(body):
+        near = bench.matcher.nearest(bench.sent(post(body)))
+        return near.exchange.index, len(near.differences), "stay equal" in (near.conflict or "")
+
+    assert (nearest([U2]), nearest([U3]), nearest([U3, 1])) == ((0, 0, False), (1, 1, False), (1, 0, True))
+    assert nearest([U3, 2]) == (1, 1, False)
+    bench.take(post([U2, 1])), bench.take(post([U2, 2, 3]))
+    assert nearest([U2, 2, 4]) == (2, 1, False)
+
+
+HERE, THERE = post(url="http://localhost:1111/"), post(url="http://localhost:2222/")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda port: text_reply(f"localhost:{port}"),
+        lambda port: text_reply("", ("location", f"localhost:{port}"), ("x", "\ud800")),
+        lambda port: answered(LOOK, f"localhost:{port}").reply,
+        lambda port: None,
+    ],
+)
+def test_a_reply_carries_todays_port(make):
+    bench = Bench(HERE)
+    assert bench.take(THERE) == 0 and bench.matcher.reply_today(make(1111)) == make(2222)
+
+
+def test_so_does_a_stream_that_splits_it_between_events():
+    events = (
+        f'data: {{"choices":[{{"delta":{{"content":"{text}"}}}}]}}\n\n' for text in ("localhost:11", "11")
+    )
+    reply = HttpReply(
+        200, (("content-type", "text/event-stream"),), tuple(Chunk(0, one.encode()) for one in events), True
+    )
+    bench = Bench(HERE)
+    assert bench.take(THERE) == 0 and b"22" in bench.matcher.reply_today(reply).body
+
+
+@pytest.mark.parametrize(
+    "make", [lambda id: call("look", n=id), lambda id: post(id, f"https://shop.example/{id}", id=id)]
+)
+def test_a_whole_exchange_is_renamed_either_way(make):
+    was, now = answered(make(U1), U1), answered(make(U2), U2)
+    bench = Bench(was, post(U3), volatile=["uuid"])
+    assert (
+        Replaying(bench.matcher, scrubber(), relaxed=False)
+        .find(0, bench.sent(now.request), False)
+        .exchange.reply
+        == now.reply
+    )
+    assert bench.take(post(U3)) == 1
+    assert (bench.matcher.exchange_today(was), bench.matcher.exchange_as_recorded(now)) == (now, was)
+    assert bench.matcher.exchange_today(replace(was, reply=None)).reply is None
+
+
+def test_a_skipped_function_brings_its_children_and_a_live_one_does_not():
+    family = (
+        LOOK,
+        answered(call("inner"), parent=0),
+        answered(post(), parent=0),
+        answered(post(1), parent=1),
+        post(2),
+    )
+    bench = Bench(*family)
+    source = Replaying(bench.matcher, scrubber(), relaxed=False)
+    assert bench.take(post()) is None and bench.take(post(1)) is None
+    found = source.find(0, bench.sent(LOOK), False)
+    assert (found.recorded.index, [one.index for one in found.children]) == (0, [1, 2, 3])
+    assert replace(found, exchange=replace(found.exchange, index=-1)).recorded is None
+    assert bench.take(post(2)) == 4 and source.left_over(2) is None
+    bench = Bench(*family, live=["shop:look"])
+    assert Replaying(bench.matcher, scrubber(), relaxed=False).find(0, bench.sent(LOOK), True) == Live(
+        bench.trunk[0]
+    )
+    assert bench.take(post()) == 2
+
+
+@pytest.mark.parametrize(
+    ("recorded", "said"),
+    [
+        ([post()], "shop.example"),
+        ([LOOK], "look"),
+        ([call("pay"), OTHER_PATH, LIST], None),
+        ([call("undeclared")], "Declare it"),
+        ([call("undeclared"), answered(OTHER_PATH, parent=0)], None),
+    ],
+)
+def test_what_is_left_over(recorded, said):
+    bench = Bench(*recorded, live=["shop:pay", "POST */b"])
+    message = Replaying(bench.matcher, scrubber(), relaxed=False).left_over(0)
+    assert message is None if said is None else said in message
+    assert ("Declare it" in (message or "")) == (said == "Declare it")
+
+
+def test_only_upkeep_may_be_asked_for_again():
+    bench = Bench(LIST, LOOK)
+    taken = [take(bench.matcher, bench.sent(one), scrubber()) for one in (LIST, LIST, LOOK, LOOK)]
+    assert [one and one.index for one in taken] == [0, 0, 1, None]
+    assert take(bench.matcher, bench.sent(LIST), scrubber(), lambda _: False) is None
+
+
+def recording(cassette, draft, *requests, is_live=False):
+    """What each request is answered with, and whether the cassette stands as it is."""
+    benches = [None if one is None else Bench(*one) for one in (cassette, draft)]
+    source = Recording(
+        benches[0] and benches[0].matcher, [one.matcher for one in benches[1:] if one], scrubber()
+    )
+    answers = [source.find(0, Bench().sent(one), is_live) for one in requests]
+    return [
+        "live" if one == Live() else one.exchange.reply.body.decode() for one in answers
+    ], source.changed_nothing
+
+
+A, B = post("a"), post("b")
+FAILED = answered(A, text_reply("error", status=500))
+
+
+@pytest.mark.parametrize(
+    ("cassette", "draft", "requests", "answers", "stands"),
+    [
+        ([A, LIST], None, [A], ["ok"], True),
+        ([A, B], None, [A], ["ok"], False),
+        ([A], None, [B, A], ["live", "live"], False),
+        ([FAILED], None, [A], ["error"], True),
+        (None, [FAILED], [A], ["live"], False),
+        (None, [answered(A, ending="dropped")], [A], ["live"], False),
+        (None, [A], [B, A], ["live", "ok"], False),
+        ([A], [answered(A, "draft")], [A, A], ["draft", "live"], False),
+        ([A], [B], [A], ["ok"], False),
+    ],
+)
+def test_a_recording_pays_only_for_what_it_lacks(cassette, draft, requests, answers, stands):
+    assert recording(cassette, draft, *requests) == (answers, stands)
+
+
+def test_a_live_tool_runs_though_the_cassette_has_it():
+    assert recording([A], None, A, is_live=True)[0] == ["live"]
