@@ -21,6 +21,7 @@ from harness.report import traces
 from harness.store import cassettes
 from harness.store.drafts import drafts_of
 from harness.store.payloads import RequestWriter
+from tests.support.provider import say
 from tests.support.server import Answer
 
 SMALL = 1 << 16
@@ -354,3 +355,18 @@ def test_a_vcrpy_file_may_unpack_only_so_far(tmp_path, monkeypatch):
         monkeypatch.setattr(limits, name, limit)
         with pytest.raises(FileError, match=cause):
             cassettes.load(path)
+
+
+@pytest.mark.parametrize("depth", [400, 5000])
+def test_deep_json_inside_a_string_is_text_to_checks_and_reports(tape, serve, depth):
+    from harness.report import moment
+
+    text = nested(depth).decode()
+    site = serve(lambda seen: say(seen, calls=[("look", text)]))
+
+    def agent():
+        by_httpx(f"{site.url}/v1/chat/completions", b'{"model":"m","messages":[]}')
+        return text
+
+    tape.round_trip(agent).expect.found(["a"])
+    assert '"look"' in json.dumps(moment.as_json([traces.load(tape.path, {})], 0), indent=2)

@@ -17,6 +17,7 @@ from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
 from harness.core.tools import is_route, selects, short_name
 from harness.dialects import recognise
+from harness.dialects.values import parse
 from harness.engine.bodies import grouped
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
@@ -121,7 +122,7 @@ def _uses(journal: Journal, target: str) -> list[_Use]:
         return [_Use(entry.index, _arguments(entry.request)) for entry in calls]
     # Of a tool that is not declared, the journal has only what the model asked for.
     return [
-        _Use(entry.index, _parsed(call.arguments))
+        _Use(entry.index, parse(call.arguments, otherwise=call.arguments))
         for entry in journal.model_calls
         for call in (entry.reading.tool_calls if entry.reading else ())
         if call.name == target
@@ -141,13 +142,6 @@ def _as_fields(fields: dict[str, Json]) -> dict[str, Json]:
         name: _Repeated(map(_Field, value)) if isinstance(value, list) else _Field(value)
         for name, value in fields.items()
     }
-
-
-def _parsed(text: str) -> Json:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
 
 
 def _has(arguments: Json, wanted: Mapping[str, Json]) -> bool:

@@ -51,7 +51,7 @@ def _plugin(root: Path) -> Finding:
     given = os.environ.get("PYTEST_ADDOPTS", "")
     for name in _PYTEST_FILES:
         with suppress(OSError):
-            given += "\n" + re.sub(r"(?m)^\s*#.*", "", (root / name).read_text(errors="replace"))
+            given += "\n" + re.sub(r"(?m)^\s*#.*", "", (root / name).read_text("utf-8", "replace"))
     if "no:harness" in given:
         return Finding("problem", "`-p no:harness` switches the plugin off. Take it out of pytest's addopts.")
     if not entry_points(group="pytest11", name="harness"):

@@ -23,17 +23,30 @@ def plain(encoded: Json) -> Json:
     if encoded["$type"] == "callable" or encoded.get("value") == MASK:
         return NotData(encoded.get("value"))
     if "entries" in encoded:
-        return dict(map(_entry, encoded["entries"]))
+        entries = encoded["entries"]
+        return (
+            dict(map(_entry, entries))
+            if isinstance(entries, list) and all(map(_is_entry, entries))
+            else _fields(encoded)
+        )
     for key in ("value", "root", "base64", "message"):
         if key in encoded:
             return plain(encoded[key])
     if "fields" in encoded:
-        return _fields({**encoded["fields"], **encoded.get("extra", {})})
+        fields, extra = encoded["fields"], encoded.get("extra", {})
+        return _fields(
+            {**fields, **extra} if isinstance(fields, dict) and isinstance(extra, dict) else encoded
+        )
     return NotData(f"<{encoded['$type']}>")
 
 
 def _fields(fields: dict[str, Json]) -> dict[str, Json]:
     return {name: plain(item) for name, item in fields.items()}
+
+
+def _is_entry(entry: Json) -> bool:
+    """A file may have been edited, and other software writes `$type` too."""
+    return (isinstance(entry, dict) and len(entry) == 1) or (isinstance(entry, list) and len(entry) == 2)
 
 
 def _entry(entry: Json) -> tuple[str, Json]:

@@ -5,13 +5,18 @@ from decimal import Decimal
 
 from harness.core.exchange import Json
 from harness.core.fast_json import loads
+from harness.core.limits import NESTING, is_deeper
 
 
 def parse(text: str | bytes, otherwise: Json = None) -> Json:
+    """`otherwise` also stands for JSON that is too deep for its users to recurse into."""
+    text = text if isinstance(text, str) else text.decode(errors="replace").removeprefix("\ufeff")
     try:
-        return loads(text if isinstance(text, str) else text.decode(errors="replace").removeprefix("\ufeff"))
+        value = loads(text)
     except (ValueError, RecursionError):
         return otherwise
+    may_be_deep = len(text) > 2 * NESTING and text.count("[") + text.count("{") > NESTING
+    return otherwise if may_be_deep and is_deeper(value, NESTING) else value
 
 
 def dump(value: Json) -> str:

@@ -27,10 +27,14 @@ def settings(root: Path) -> dict[str, Any] | None:
         data = path.read_bytes()
     except OSError:
         return None
-    if b"harness" not in data:
+    if b"harness" not in data.replace(b"\0", b""):  # UTF-16 too, which must not pass for no options.
         return None
     try:
         tools = tomllib.loads(data.decode("utf-8-sig")).get("tool")
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply to read. Flatten its values.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Mend that line.") from None
     table = tools.get("harness") if isinstance(tools, dict) else None
@@ -52,4 +56,17 @@ def cassette_path(cassette: str | os.PathLike[str], folder: Path, base: Path) ->
         found = next((one for one in (base / path, folder / path) if one.is_file()), None)
         if found or path.suffix != ".json":
             return found or base / path
-    return folder / f"{cassette}.jsonl"
+    return _as_saved(folder, f"{cassette}.jsonl")
+
+
+def _as_saved(folder: Path, name: str) -> Path:
+    """Git checks a file's name out in UTF-8, whatever the locale makes of the same name in a test."""
+    try:
+        in_utf8 = folder / os.fsdecode(name.encode(errors="surrogateescape"))
+    except UnicodeError:
+        raise UsageError(f"No file can be called {clip(name, 60)}. Give the cassette another name.") from None
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        return in_utf8
+    return in_utf8 if not name.isascii() and os.path.exists(in_utf8) else folder / name

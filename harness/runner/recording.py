@@ -27,7 +27,9 @@ def git_commit(root: Path) -> str | None:
     with suppress(OSError, subprocess.SubprocessError):
         command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
         return (
-            subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=10).stdout.strip()
+            subprocess.run(
+                command, cwd=root, capture_output=True, encoding="ascii", errors="replace", timeout=10
+            ).stdout.strip()
             or None
         )
     return None

@@ -14,6 +14,7 @@ from harness.core.cassette import Cassette
 from harness.core.conversation import Called, Returned
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json, Raised
 from harness.core.usage import ToolCall
+from harness.dialects.values import parse
 from harness.engine import turns
 from harness.engine.readings import calls_in, conversation_of
 from harness.runner.declarations import Declarations
@@ -78,9 +79,7 @@ def _turns(trunk: Sequence[Exchange]) -> Iterator[tuple[int, int, list[turns.Ste
 
 
 def _asked(call: ToolCall) -> Json:
-    with suppress(ValueError):
-        return [call.name, json.loads(call.arguments or "{}")]
-    return [call.name, call.arguments]
+    return [call.name, parse(call.arguments or "{}", otherwise=call.arguments)]
 
 
 def _exchange(function: FunctionType, call: Called, result: Returned, declared: Declarations) -> Exchange:
@@ -111,9 +110,9 @@ def _value(content: Json, hint: Any) -> Json:
     """The model was sent text. Unless the function returns text, that was the JSON or repr of its value."""
     value = content
     if isinstance(content, str) and hint is not str:
-        for parse in (json.loads, ast.literal_eval):  # Neither runs anything.
+        for read in (json.loads, ast.literal_eval):  # Neither runs anything.
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = parse(content)
+                value = read(content)
                 break
     with suppress(Unstorable):
         return encode(_as(hint, value))

@@ -5,14 +5,17 @@ needs three things: the next number in VERSIONS, a migration from the one before
 format in tests/formats/, beside the old ones, which never change.
 """
 
+import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from harness.core import limits
 from harness.core.exchange import Json
 from harness.core.text import brief
-from harness.store.lines import bad_line, parse_lines
+from harness.store.lines import bad_line, parse_json, parse_lines
 
 Format: TypeAlias = Literal["cassette", "journal", "snapshot"]
 Lines: TypeAlias = Iterator[tuple[int, Json]]
@@ -35,6 +38,17 @@ def current_lines(path: Path, kind: Format, text: str, *, may_be_cut: bool) -> L
         number, header = next(lines)
         lines = chain([(number, {**header, "version": version + 1})], lines)
     return lines
+
+
+def first_record(path: Path) -> Json:
+    """Without reading the whole file, however it is saved. None if it does not begin with JSON."""
+    with suppress(OSError, ValueError, limits.PastLimit):
+        with path.open("rb") as binary:
+            encoding = json.detect_encoding(binary.read(4))
+        with path.open(encoding=encoding, errors="replace") as file:
+            lines = iter(lambda: file.readline(limits.HEAD), "")
+            return parse_json(next(filter(str.strip, lines), ""))
+    return None
 
 
 def is_current(header: Json, kind: Format) -> bool:

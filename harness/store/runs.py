@@ -1,6 +1,5 @@
 """The state of each run, from its journal and from whether the process that writes it lives."""
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,9 +7,10 @@ from pathlib import Path
 
 import psutil
 
-from harness.core.errors import FileError
+from harness.core.errors import HarnessError
+from harness.core.exchange import Json
 from harness.store.formats import current_lines, is_current
-from harness.store.lines import read_text, to_line
+from harness.store.lines import parse_json, read_text, to_line
 
 _SLACK = 2.0  # Seconds. The system gives a process's start only roughly.
 
@@ -43,17 +43,24 @@ def is_writing(pid: int, path: Path) -> bool:
 def state_of(path: Path) -> RunState:
     try:
         return _read(path)
-    except (OSError, ValueError, LookupError, TypeError, FileError):
+    except (OSError, ValueError, LookupError, TypeError, HarnessError):
         return RunState(path.stem, "unreadable", f"`harness verify` says what is wrong with {path.name}")
 
 
 def _read(path: Path) -> RunState:
     with path.open("rb") as file:
         lines: Iterator[bytes] = file
-        started = json.loads(next(lines, b""))
+        first = next(lines, b"")
+        # Lines are told apart by how they begin, unless someone has saved the file in another way.
+        started: Json = (
+            parse_json(first) if first.startswith(b'{"type":"journal"') and b"\r" not in first else None
+        )
         if not is_current(started, "journal"):
             records = current_lines(path, "journal", read_text(path), may_be_cut=True)
-            started, lines = next(records)[1], (to_line(record) for _, record in records)
+            started, lines = (
+                next(records)[1],
+                (to_line({"type": record["type"], **record}) for _, record in records),
+            )
         # Asked first: a run that ends while its journal is being read must not look as if it had died.
         lives = is_writing(started["pid"], path)
         steps, ended = 0, None
@@ -61,7 +68,7 @@ def _read(path: Path) -> RunState:
             steps += line.startswith(b'{"type":"attempted"')
             if line.startswith(b'{"type":"ended"'):
                 with suppress(ValueError):  # A kill may have cut it off.
-                    ended = json.loads(line)
+                    ended = parse_json(line)
     if ended is not None:
         status, reason = ended["status"], ended["reason"]
     elif lives:

@@ -1,6 +1,5 @@
 """Replay needs no key, but SDKs refuse to start without one."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -41,11 +40,12 @@ def _may_be_set(name: str) -> bool:
 
 def variables_named_in(folder: Path) -> set[str]:
     """By every cassette there. It is too early to refuse a bad file: the test that uses it will."""
+    from harness.store.formats import first_record
+
     names: set[str] = set()
     for path in folder.rglob("*.jsonl"):
-        with suppress(OSError, ValueError, AttributeError, TypeError), path.open("rb") as file:
-            first = next((line for line in file if line.strip()), b"")
-            names.update(map(str, json.loads(first).get("secret_variables", ())))
+        with suppress(AttributeError, TypeError):
+            names.update(map(str, first_record(path).get("secret_variables", ())))
     return names
 
 

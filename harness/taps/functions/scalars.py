@@ -38,6 +38,11 @@ def _read_duration(text: str) -> dt.timedelta:
     return -size if match[1] else size
 
 
+def _read_fraction(text: str) -> Fraction:
+    """Not `Fraction(text)`, which would work out every digit of 1e999999999."""
+    return Fraction(*map(int, text.split("/")))
+
+
 # A subclass comes before its base.
 _SCALARS = {
     "datetime": _Scalar(dt.datetime, lambda value: value.isoformat(), dt.datetime.fromisoformat),
@@ -45,7 +50,7 @@ _SCALARS = {
     "time": _Scalar(dt.time, lambda value: value.isoformat(), dt.time.fromisoformat),
     "timedelta": _Scalar(dt.timedelta, _write_duration, _read_duration),
     "decimal": _Scalar(Decimal, str, Decimal),
-    "fraction": _Scalar(Fraction, str, Fraction),
+    "fraction": _Scalar(Fraction, str, _read_fraction),
     "complex": _Scalar(complex, str, complex),
     "uuid": _Scalar(uuid.UUID, str, uuid.UUID),
     "path": _Scalar(type(pathlib.Path()), str, pathlib.Path),
