@@ -33,9 +33,15 @@ def test_an_agent_that_fails_leaves_the_cassette_as_it_was(cli, project, mode):
     assert "ok, 1 exchange (a draft)" in cli("verify", "cassettes/demo.jsonl.draft").exits(0).out
 
 
+def lives(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
 def test_25_calls_survive_sigkill_and_are_not_paid_for_again(cli, project, model):
     words = [f"word{number}" for number in range(27)]
-    command = ["harness", "record", "demo", "--", *agent(*words[:25], "wait")]
+    command = ["harness", "record", "demo", "--", "sh", "-c", '"$@"; touch woke', "sh"]
+    command += agent(*words[:25], "wait")
     recording = project.start(*command, key=True, env={"TMPDIR": str(project.root)}, start_new_session=True)
     try:
         # The agent has printed each answer, so each was on disk before the agent got it.
@@ -43,10 +49,10 @@ def test_25_calls_survive_sigkill_and_are_not_paid_for_again(cli, project, model
     finally:
         children = psutil.Process(recording.pid).children(recursive=True)
         recording.kill()
-        for child in children:
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
     assert finish(recording).code == -signal.SIGKILL
+    # The agent would sleep for 100 s, and then exit as if all were well.
+    wait_until(lambda: not any(map(lives, children)))
+    assert not (project / "woke").exists()
     assert answers[-1] == "WORD24\n"
     assert "25 exchanges" in cli("show", "cassettes/demo.jsonl.draft").exits(0).out
     assert "was killed" in cli("show", project.journals()[0]).exits(0).out

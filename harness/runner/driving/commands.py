@@ -18,10 +18,12 @@ from harness.core import limits
 from harness.core.errors import AgentFailed, HarnessError, UsageError
 from harness.core.text import clip
 from harness.runner.driving import aftermath
+from harness.runner.driving.guardian import Guardian
 from harness.runner.driving.mcp import note_abandoned_servers
 from harness.runner.driving.result import Result
 from harness.runner.driving.watchdog import watched
 from harness.runner.session import Session
+from harness.taps.inside.processes import RUN_VARIABLE
 from harness.taps.inside.scope import OUTSIDE, Scope, entered, start_own_thread
 
 Streams: TypeAlias = Literal["capture", "pass"]
@@ -56,6 +58,8 @@ class Launched:
     def __init__(self, session: Session, command: Sequence[str], streams: Streams) -> None:
         passing = streams == "pass"
         environment = session.owner.child_environment(os.environ, Scope(session.owner))
+        with entered(OUTSIDE):
+            self._guardian = Guardian(RUN_VARIABLE, session.owner.token or "")
         try:
             with entered(OUTSIDE):
                 self.process = process = subprocess.Popen(
@@ -66,6 +70,7 @@ class Launched:
                     stderr=None if passing else subprocess.PIPE,
                 )
         except OSError as error:
+            self.close()
             raise UsageError(
                 f"Cannot start {clip(command[0])}: {error.strerror}. Check the command."
             ) from None
@@ -75,8 +80,13 @@ class Launched:
         session.owner.children.append(process)
         _running.add(process)
 
+    def close(self) -> None:
+        with entered(OUTSIDE):
+            self._guardian.dismiss()
+
     def result(self) -> Result:
         code, output = self.process.wait(), self.stdout.text()
+        self.close()
         last_words = self._session.pipeline.parts.scrubber.text(self._stderr.text())
         if self.stdout.is_too_large:
             cause = limits.too_large(f"The output of {task_name(self._command)}")
@@ -101,6 +111,8 @@ def start(session: Session, command: Sequence[str], streams: Streams) -> Result:
     except KeyboardInterrupt as error:
         aftermath.watch_processes(session)
         return Result(launched.stdout.text(), error)
+    finally:
+        launched.close()
     aftermath.watch_processes(session)
     if launched.process.returncode >= 0 and not session.cut_short:
         note_abandoned_servers(session)
