@@ -12,6 +12,8 @@ from harness.report.numbers import resized
 
 @dataclass
 class _Recording:
+    held: Path
+    """The draft that holds it, or else the cassette."""
     tests: set[str] = field(default_factory=set)
     """Those that judge it. A test with faults judges the agent's recovery, not the trunk."""
     again: str = ""
@@ -25,8 +27,8 @@ class Recordings:
         self._failed: set[str] = set()
 
     def add(self, report: pytest.TestReport) -> None:
-        for cassette, judges, again in getattr(report, "harness_recorded", ()):
-            recording = self._recordings.setdefault(cassette, _Recording(again=again))
+        for cassette, held, judges, again in getattr(report, "harness_recorded", ()):
+            recording = self._recordings.setdefault(cassette, _Recording(Path(held), again=again))
             if judges:
                 recording.tests.add(report.nodeid)
         self.pytest_runtest_logreport(report)
@@ -43,18 +45,19 @@ class Recordings:
         is_well = True
         for name, recording in sorted(self._recordings.items()):
             try:
-                self.lines += _settled(Path(name), sorted(recording.tests - passed), recording.again)
+                self.lines += _settled(
+                    Path(name), recording.held, sorted(recording.tests - passed), recording.again
+                )
             except FileError as error:
                 self.lines.append(str(error))
                 is_well = False
         return is_well
 
 
-def _settled(path: Path, failed: list[str], again: str) -> list[str]:
+def _settled(path: Path, held: Path, failed: list[str], again: str) -> list[str]:
     from harness.store import cassettes, drafts
-    from harness.store.lines import shown
+    from harness.store.lines import shown, writing
 
-    held = drafts.newest(path)
     if held == path:
         return []  # It replaced nothing, so it was written at once.
     if failed:
@@ -63,6 +66,10 @@ def _settled(path: Path, failed: list[str], again: str) -> list[str]:
             f"  {shown(held)} keeps the new recording. To use it without paying again: {again}missing",
             f"  To ask the model anew: {again}all",
         ]
-    size, before = len(cassettes.load(held).trunk), cassettes.size(path)
-    drafts.promote(held, path)
+    lock = drafts.recording_lock(path)
+    with writing(Path(lock.lock_file)), lock:
+        if not held.exists():
+            return [f"Not recorded: another recording of {shown(path)} began later, and has replaced it."]
+        size, before = len(cassettes.load(held).trunk), cassettes.size(path)
+        drafts.promote(held, path)
     return [f"Recorded {shown(path)}: {resized(size, before)}."]

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from harness.runner.replay import Replay
 
 _RUNS = pytest.StashKey[list["Summary"]]()
-_RECORDED = pytest.StashKey[list[tuple[str, bool, str]]]()
+_RECORDED = pytest.StashKey[list[tuple[str, str, bool, str]]]()
 _FLAGS = ("record", "match", "max_spend", "allow_effects", "tolerance", "max_age")
 
 
@@ -135,8 +135,8 @@ class Suite:
             report.harness_runs = runs  # A report's attributes travel from an xdist worker.
             report.harness_test = test_of(item) if case_of(item) else item.nodeid
             recorded = item.stash.get(_RECORDED, [])
-            judges = all(one[1] for one in recorded) and case_of(item) is None
-            report.harness_recorded = [(cassette, judges, again) for cassette, _, again in recorded]
+            judges = all(one[2] for one in recorded) and case_of(item) is None
+            report.harness_recorded = [(*files, judges, again) for *files, _, again in recorded]
             del item.stash[_RUNS]
         return report
 
@@ -221,7 +221,7 @@ class Suite:
     @cached_property
     def _ledger(self) -> "Ledger":
         if not hasattr(self._config, "workerinput"):
-            return set()
+            return {}
         factory: pytest.TempPathFactory = self._config._tmp_path_factory  # type: ignore[attr-defined]
         return _SharedLedger(
             factory.getbasetemp().parent / f"harness-{self._config.workerinput['testrunuid']}"
@@ -236,9 +236,9 @@ class Suite:
             self._problems.append((item.nodeid, journal.problems))
             if self._updates:
                 self._updates.ran(item, replay.cassette, has_faults=bool(journal.started.faults))
-            if replay.cassette in self._ledger:
+            if held := self._ledger.get(replay.cassette):
                 judges = not journal.started.faults
-                item.stash.setdefault(_RECORDED, []).append((str(replay.cassette), judges, again))
+                item.stash.setdefault(_RECORDED, []).append((str(replay.cassette), str(held), judges, again))
 
         test, case = test_of(item), case_of(item)
         again = f"pytest {shlex.quote(from_here(item))} --harness-record="
@@ -281,12 +281,14 @@ class _SharedLedger:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def __contains__(self, path: object) -> bool:
-        return isinstance(path, Path) and self._mark(path).exists()
+    def get(self, cassette: Path) -> Path | None:
+        mark = self._mark(cassette)
+        return Path(os.fsdecode(mark.read_bytes())) if mark.exists() else None
 
-    def add(self, path: Path) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._mark(path).touch()
+    def __setitem__(self, cassette: Path, held: Path) -> None:
+        from harness.store.lines import replace_file
+
+        replace_file(self._mark(cassette), [os.fsencode(held)])
 
     def _mark(self, path: Path) -> Path:
         from harness.store.drafts import path_digest

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 
 class Ledger(Protocol):
-    def __contains__(self, path: object, /) -> bool: ...
+    def get(self, cassette: Path, /) -> Path | None: ...
 
-    def add(self, path: Path, /) -> None: ...
+    def __setitem__(self, cassette: Path, held: Path, /) -> None: ...
 
 
 def _in_python(record: str) -> str:
@@ -57,8 +57,8 @@ class Host:
     task: str | None = None
     again: Callable[[str], str] = _in_python
     """How to run the same again under another `record` mode."""
-    recorded: Ledger = field(default_factory=set[Path])
-    """The cassettes that have had their one recording."""
+    recorded: Ledger = field(default_factory=dict[Path, Path])
+    """For each cassette that has had its one recording, the file that holds it: itself or a draft."""
     on_run: Callable[[Journal], None] = lambda journal: None
     streams: Literal["capture", "pass"] = "capture"
     update: bool = False

@@ -58,11 +58,11 @@ def begin(
             record = trunk_mode(options, host)
             if options.record != "none":
                 vcrpy.refuse_writing(path)
-            if record != "none" and path not in host.recorded:
+            if record != "none" and not host.recorded.get(path):
                 stack.enter_context(_locked(path))
-            if is_new := path in host.recorded:  # Perhaps by whoever held the lock.
+            if held := host.recorded.get(path):  # Perhaps by whoever held the lock.
                 record = "none"
-                path = newest(path) if host.holds_back else path
+                path = held if held.exists() else path
             cassette, drafts = _load(path, record, host, options, shared=is_scenario)
             if departure and departure.origin:
                 cassette, drafts = departure.origin, departure.own(drafts)
@@ -76,7 +76,7 @@ def begin(
             )
             plan = as_scenario(plan, host) if is_scenario and record == "none" else plan
             plan = _departing(plan, departure) if departure else plan
-            is_plain_replay = record == "none" and not (is_scenario or departure or is_new)
+            is_plain_replay = record == "none" and not (is_scenario or departure or held)
             plan = replace(plan, updates=host.update and is_plain_replay and not vcrpy.is_vcrpy(path))
             if plan.may_wait:
                 need_posix("A run with a fault or a stalled call", "the clock that skips its waits")
@@ -107,7 +107,8 @@ def finish(session: Session, result: Result, host: Host) -> Run:
                 )
                 _append(raised, draft)
             else:
-                host.recorded.add(session.plan.path)
+                path = session.plan.path
+                host.recorded[path] = newest(path) if host.holds_back else path
         elif isinstance(raised, Mismatch) and session.plan.options.record in ("missing", "all"):
             _append(raised, _RECORDED_ONCE)
         elif raised is None and not journal.started.faults and not session.plan.departure:

@@ -45,14 +45,19 @@ def newest(cassette: Path) -> Path:
 
 
 def promote(draft: Path, cassette: Path) -> None:
+    """A newer draft is another recorder's, and stays."""
     # By copy, so that a cassette that is a link, or has permissions of its own, stays so.
     with writing(cassette):
         replace_file(cassette, [draft.read_bytes()])
-    remove_drafts(cassette)
+    _remove(one for one in drafts_of(cassette) if _number(one) <= _number(draft))
 
 
 def remove_drafts(cassette: Path) -> None:
-    for draft in drafts_of(cassette):
+    _remove(drafts_of(cassette))
+
+
+def _remove(drafts: Iterable[Path]) -> None:
+    for draft in drafts:
         with suppress(OSError):  # The cassette is safe, so this is no reason to fail.
             draft.unlink()
 

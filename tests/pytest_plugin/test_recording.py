@@ -76,3 +76,25 @@ def test_an_interrupted_eval_leaves_the_cassette_as_it_was(project):
     project.pytest("--harness-record=all", key=True).exits(2)
     assert (project / "cassettes/chat.jsonl").read_bytes() == before
     assert project.cassettes() == ["chat.jsonl", "chat.jsonl.draft"]
+
+
+RIVAL = """
+def test_another_pytest_records_meanwhile():
+    import subprocess, sys
+
+    rival = [sys.executable, "-m", "pytest", "-p", "harness", "--harness-record=all", "rival.py"]
+    assert "keeps the new recording" in subprocess.run(rival, capture_output=True, text=True).stdout
+
+def test_still_replays_its_own(replay):
+    replay.run(task).expect.found(["TWO"])
+"""
+
+
+def test_a_recording_is_not_mixed_up_with_that_of_another_pytest(project):
+    write(project, "one", "ONE")
+    project.pytest("--harness-record=all", key=True).exits(0)
+    project.write("rival.py", EVAL.format(words="bad", targets="GOOD"))
+    project.write("test_chat.py", EVAL.format(words="two", targets="TWO") + RIVAL)
+    assert "Recorded cassettes/chat.jsonl" in project.pytest("--harness-record=all", key=True).exits(0).out
+    assert project.lines("cassettes/chat.jsonl")[-1]["output"] == ["TWO"]
+    assert project.lines("cassettes/chat.jsonl.draft2")[-1]["output"] == ["BAD"]

@@ -98,7 +98,7 @@ def prepare(
         else "python",  # Or pytest would take the new cassette for an orphan.
         again=host.again if host.name == "cli" else lambda record: f'fork again with record="{record}"',
         departure=Departure(course, cassette, path, facts),
-        recorded=set(),
+        recorded={},
         holds_back=False,
         update=False,
     )

@@ -98,7 +98,7 @@ class Series:
     def _needs_a_clean_run(self) -> bool:
         """To record the trunk, to refresh its outcome, or to stand for an outcome that is not stored."""
         host = self._host
-        if (host.scenario is None and not self._options.faults) or self._path in host.recorded:
+        if (host.scenario is None and not self._options.faults) or host.recorded.get(self._path):
             return False
         if self._options.record in ("missing", "all") or (host.update and host.scenario == ()):
             return True
