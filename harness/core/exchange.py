@@ -122,7 +122,7 @@ class Exchange:
     parent: int | None = None
     """The index of the declared function inside which it was made."""
     detail: str | None = None
-    """Why it did not complete, in the client's or the system's words."""
+    """Why it did not complete, in the client's or the system's words. In a draft, why it is of no use."""
     overlaps: int = 0
     """How many of the later exchanges began before it had ended."""
 

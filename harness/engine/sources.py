@@ -125,7 +125,8 @@ def is_owed(matcher: Matcher, exchange: Exchange) -> bool:
 
 def is_reusable(exchange: Exchange) -> bool:
     """A draft's failures may be why its recording failed, and they cost nothing to ask for again."""
-    return exchange.ending == "complete" and took_effect(exchange.reply, exchange.ending)
+    is_sound = exchange.ending == "complete" and exchange.detail is None
+    return is_sound and took_effect(exchange.reply, exchange.ending)
 
 
 def take(matcher: Matcher, sent: Sent, scrubber: Scrubber, allowed: Allowed | None = None) -> Exchange | None:

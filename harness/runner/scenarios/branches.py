@@ -98,6 +98,8 @@ def _is_evidence(entry: Entry) -> bool:
     """A provider's bad day says nothing of what its model would answer."""
     if entry.answer is None or (entry.struck and entry.ending == "unreachable"):
         return False
+    if entry.ending == "complete" and entry.answer.detail:  # A function that cannot be replayed.
+        return False
     status = entry.reply.status if isinstance(entry.reply, HttpReply) else 500
     is_bad_day = (
         entry.ending not in ("complete", "abandoned") or status >= 500 or status in (401, 403, 408, 429)

@@ -92,7 +92,8 @@ class Recording:
         return self._finish(ending, detail)
 
     def _finish(self, ending: Ending, detail: str | None = None) -> Delivery | None:
-        delivery = self._call.finish(ending, detail)
+        # With a detail it is never answered from a draft or a branch, which would hide what was reported.
+        delivery = self._call.finish(ending, detail or ("it cannot be replayed" if self._reported else None))
         return delivery if self.buffered else None
 
     def _stored(self, value: Any, verb: str) -> Json:
