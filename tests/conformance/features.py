@@ -82,7 +82,8 @@ def uploads(trial):
 
 
 def faults(trial):
-    errors = zip(trial.tap.errors.values(), trial.prompts, strict=True)
+    names = [name() if callable(name) else name for name in trial.tap.errors.values()]
+    errors = zip(names, trial.prompts, strict=True)
     expected = [{"error": name} if name else prompt.upper() for name, prompt in errors]
     assert trial.faulted[1][: len(expected) + 1] == [*expected, "PLAIN"]
     assert trial.remote.asked == trial.asked

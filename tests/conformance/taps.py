@@ -7,7 +7,11 @@ add it to TAPS, and write the table in docs/clients.md again: python -m tests.co
 import json
 import os
 import shutil
+import socket
+import ssl
+import struct
 import sys
+import threading
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,6 +159,32 @@ def _node(client, driver, *errors, uploads=False):
     return Node(client, CHILD, driver, _errors(*errors), uploads)
 
 
+def _reset_under_tls():
+    """What httpx raises, found with no harness about: older `ssl` modules take a reset for an orderly end."""
+    import trustme
+
+    authority = trustme.CA()
+    client, server = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.configure_trust(client)
+    authority.issue_cert("localhost").configure_cert(server)
+
+    def reset():
+        with server.wrap_socket(listener.accept()[0], server_side=True) as peer:
+            peer.recv(1)
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=reset, daemon=True).start()
+        plain = socket.create_connection(listener.getsockname())
+        with client.wrap_socket(plain, server_hostname="localhost") as sock:
+            sock.sendall(b".")
+            try:
+                sock.recv(1)
+            except ConnectionResetError:
+                return "ReadError"
+    return "RemoteProtocolError"
+
+
 _SDK = ("InternalServerError", "APIConnectionError", "APITimeoutError")
 _NODE_SDK = ("InternalServerError", "APIConnectionError", "APIConnectionTimeoutError")
 _HTTPX = ("HTTPStatusError", "RemoteProtocolError", "ReadTimeout")
@@ -162,7 +192,8 @@ _LITELLM = ("InternalServerError", "InternalServerError", "Timeout")
 _MCP = {"tool_error": "RuntimeError", "timeout": "RequestTimeoutError"}
 
 TAPS = [
-    *_python("httpx", "httpx", *_HTTPX, uploads=True),
+    *_python("httpx", "httpx", *_HTTPX, uploads=True, places=[IN_PROCESS]),
+    *_python("httpx", "httpx", _HTTPX[0], _reset_under_tls, _HTTPX[2], uploads=True, places=[CHILD]),
     *_python("httpx2, async", "httpx2_async", *_HTTPX, uploads=True, places=[IN_PROCESS]),
     # Over a real socket, anyio reports the reset itself.
     *_python(
@@ -175,7 +206,8 @@ TAPS = [
     *_python("openai", "openai", *_SDK, uploads=True),
     *_python("anthropic", "anthropic", *_SDK, places=[IN_PROCESS]),
     *_python("boto3", "boto3", "InternalServerException", "ConnectionClosedError", "ReadTimeoutError"),
-    *_python("google-genai", "genai", "ServerError", "RemoteProtocolError", "ReadTimeout"),
+    *_python("google-genai", "genai", "ServerError", *_HTTPX[1:], places=[IN_PROCESS]),
+    *_python("google-genai", "genai", "ServerError", _reset_under_tls, _HTTPX[2], places=[CHILD]),
     *_python(
         "google-genai, async",
         "genai_async",
