@@ -1,0 +1,188 @@
+"""Many runs in one process: nothing may grow, and every hook must be gone after them."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+import psutil
+
+from ci.stresses import agents
+from ci.stresses.parts import Broken, Model, agent, require, wait_until
+from harness import CheckFailed, Mismatch, Replay
+
+_URL = ""
+_ran: list[str] = []
+# A run that is kept for ever holds thousands of blocks. These allow for caches that are still filling.
+_BLOCKS_A_RUN, _BLOCKS = 2, 1500
+_BYTES_A_RUN, _BYTES = 2048, 4 << 20
+
+
+def look_up(order: str) -> str:
+    _ran.append(order)
+    return f"{order} is damaged"
+
+
+def _task(client: str = "httpx2") -> str:
+    for _ in range(3):
+        with suppress(OSError):
+            return agents.ask(client, _URL, look_up("A3"), streamed=True)
+        time.sleep(1)
+    raise TimeoutError
+
+
+async def _async_task() -> str:
+    import asyncio
+
+    return await asyncio.to_thread(_task)
+
+
+def _run(task: Any, cassette: str = "tool", **options: Any) -> None:
+    with Replay(cassette, reads=[look_up] if callable(task) else []) as replay:
+        replay.run(task, **options).expect.completed()
+
+
+def _missing() -> None:
+    with suppress(Mismatch):
+        _run(lambda: look_up("B7"))
+        raise Broken("A miss passed.")
+
+
+def _recording() -> None:
+    _run(lambda: _task("urllib"), "again", record="all")
+
+
+def _command(**options: Any) -> None:
+    _run(agent("in_turn", "urllib", _URL, 1, as_command=True), "command", **options)
+
+
+_KINDS: list[Callable[[], None]] = [
+    lambda: _run(_task),
+    lambda: _run(_task, faults=["timeout@look_up"]),
+    lambda: _run(lambda: _task("urllib")),
+    lambda: _run(lambda: _task("urllib"), faults=["status:500@model"]),
+    lambda: _run(_async_task),
+    _missing,
+    _recording,
+]
+
+
+def stress(size: int, seed: int) -> Iterator[str]:
+    global _URL
+    with Model() as model:
+        _URL = model.url
+        agents.ask("httpx2", _URL, "so that the client is imported", False)
+        agents.ask("urllib", _URL, "and this one", False)
+        untouched = _hooks()
+        _run(_task, record="all")
+        _command(record="all")
+        _runs(max(len(_KINDS), size // 10), model)
+        warm, before = _hooks(), _gauges()
+        _runs(size, model)
+        # The model's own threads end a moment after their connections.
+        with suppress(Broken):
+            wait_until(lambda: all(n <= before[name] for name, n in _counts().items()), "", 5)
+        after = _gauges()
+        allowed = {
+            "memory blocks": _BLOCKS + _BLOCKS_A_RUN * size,
+            "resident bytes": _BYTES + _BYTES_A_RUN * size,
+        }
+        for name, count in after.items():
+            grown = f"{name}: {before[name]:,} before {size:,} runs, {count:,} after"
+            require(count - before[name] <= allowed.get(name, 0), grown)
+            yield grown
+        _require_same(untouched)
+        _require_same(warm)
+        yield f"hooks: {len(warm):,} functions, attributes, variables and handlers are as they were"
+        _straggle(model)
+        _require_same(warm)
+        yield "a daemon thread that outlives its run is refused, nothing else is, and the hooks go with it"
+
+
+def _runs(size: int, model: Model) -> None:
+    for number in range(size):
+        _command() if number % 50 == 0 else _KINDS[number % len(_KINDS)]()
+        for seen in (model.seen, model.said, _ran):
+            seen.clear()
+
+
+def _straggle(model: Model) -> None:
+    go, threads = threading.Event(), []
+
+    def later() -> None:
+        go.wait()
+        for call in (lambda: look_up("late"), lambda: agents.ask("httpx2", _URL, "late", False)):
+            with suppress(BaseException):
+                call()
+
+    def task() -> str:
+        threads.append(threading.Thread(target=later, daemon=True))
+        threads[0].start()
+        return _task()
+
+    replay = Replay("tool", reads=[look_up])
+    replay.run(task)
+    _run(_task)
+    require(_task() in model.said and _ran == ["A3"], "Code outside any run was hooked.")
+    go.set()
+    threads[0].join()
+    require(len(model.seen) == 1 and _ran == ["A3"], "A finished run's thread reached a tool or the model.")
+    with suppress(CheckFailed):
+        replay.close()
+        raise Broken("A finished run's thread made calls, and the run still passed.")
+
+
+def _counts() -> dict[str, int]:
+    process = psutil.Process()
+    return {
+        "threads": process.num_threads(),
+        "descriptors": process.num_fds(),
+        "sockets": len(process.net_connections("all")),
+        "child processes": len(process.children(recursive=True)),
+        "temporary files": len(list(Path(os.environ["TMPDIR"]).rglob("*"))),
+    }
+
+
+def _gauges() -> dict[str, int]:
+    counts = _counts()  # First, since a descriptor that waits for the collector has leaked too.
+    gc.collect()
+    resident = psutil.Process().memory_info().rss
+    return {**counts, "memory blocks": sys.getallocatedblocks(), "resident bytes": resident}
+
+
+def _hooks() -> dict[str, object]:
+    """Everything callable in every module and class but the harness's own, and the interpreter's settings."""
+    found: dict[str, object] = {
+        "sys.meta_path": tuple(sys.meta_path),
+        "sys.path": tuple(sys.path),
+        "os.environ": dict(os.environ),
+        "tracing": (sys.gettrace(), sys.getprofile(), threading.gettrace(), threading.getprofile()),
+        **{f"the handler of signal {number}": signal.getsignal(number) for number in signal.valid_signals()},
+    }
+
+    def note(place: str, holder: object) -> None:
+        for name, value in list(vars(holder).items()):
+            if callable(value) or isinstance(value, staticmethod | classmethod | property):
+                found[f"{place}.{name}"] = id(value)
+            if type(value) is FunctionType:
+                found[f"{place}.{name}'s code"] = id(value.__code__), tuple(vars(value))
+            elif isinstance(value, type) and type(holder) is ModuleType:
+                note(f"{place}.{name}", value)
+
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and name.partition(".")[0] != "harness":
+            note(name, module)
+    return found
+
+
+def _require_same(before: dict[str, object]) -> None:
+    now = _hooks()
+    changed = [name for name, value in before.items() if now.get(name) != value]
+    require(not changed, f"{len(changed)} hooks are left, such as {', '.join(changed[:5])}.")
