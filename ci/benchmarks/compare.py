@@ -22,30 +22,41 @@ class Bench:
         self.contenders = (*OURS, *(PEERS if peers else ()))
         self._peers, self._patience, self._url, self._folder = peers, patience, url, folder
 
-    def row(self, client: str, steps: int, streamed: bool) -> dict[str, tuple[Figures | str, Figures | str]]:
+    def row(self, client: str, steps: int, streamed: bool) -> list[tuple[Figures | str, Figures | str]]:
         """For each contender: its recording's figures and its replay's, or why there are none."""
-        recorded: dict[Path, Figures | str] = {}
-        row = {}
-        for name in ("floor", *self.contenders):
-            task = Task(name, client, steps, streamed, self._url, self._folder)
-            if name != "floor" and task.cassette not in recorded:
-                recorded[task.cassette] = self._measure(task._replace(recording=True))
-            recording = recorded.get(task.cassette, {})
-            row[name] = recording, recording if isinstance(recording, str) else self._measure(task)
-        for path in recorded:
-            path.unlink(missing_ok=True)
+        tasks = [Task(name, client, steps, streamed, self._url, self._folder) for name in self.contenders]
+        row: list[tuple[Figures | str, Figures | str]] = []
+        for task in tasks:
+            # With the body matched, vcrpy replays the cassette that its default matchers have just recorded.
+            recording = (
+                row[-1][0] if "body" in task.contender else self._measure(task._replace(recording=True))
+            )
+            row.append((recording, recording if isinstance(recording, str) else self._measure(task)))
+        for task in tasks:
+            task.cassette.unlink(missing_ok=True)
         return row
 
     def _measure(self, task: Task) -> Figures | str:
-        python = self._peers if task.contender in PEERS else sys.executable
-        rounds = 1 if task.steps > 100 and task.contender in PEERS else 3 if task.steps > 100 else 5
-        command = [str(python), str(Path(__file__).with_name("contender.py")), json.dumps(task), str(rounds)]
+        is_peer = task.contender in PEERS
+        is_slow = task.steps > 10 and (task.client == "sdk" or "body" in task.contender)
+        rounds = (
+            (1 if is_peer or task.recording else 3) if task.steps > 100 else 3 if is_slow and is_peer else 9
+        )
+        script = Path(__file__).with_name("contender.py")
+        command = [
+            str(self._peers if is_peer else sys.executable),
+            str(script),
+            json.dumps(task),
+            str(rounds),
+        ]
         try:
             done = subprocess.run(command, cwd=self._folder, capture_output=True, timeout=self._patience)
         except subprocess.TimeoutExpired:
             return f"over {self._patience:.0f} s"
-        if done.returncode and task.contender not in PEERS:
+        if done.returncode and not is_peer:
             sys.exit(done.stderr.decode())
+        if done.returncode:
+            print(f"  {task.contender}: {done.stderr.decode().strip()[-200:]}", file=sys.stderr)
         return "failed" if done.returncode else dict(json.loads(done.stdout))
 
 
@@ -64,26 +75,21 @@ def main() -> None:
                 continue  # The SDK's own work grows with the square of the steps, and would hide the rest.
             label = f"{steps} steps, {client} client, {'streamed' if streamed else 'plain'}"
             print(label, file=sys.stderr)
-            for title, cells in _cells(bench.row(client, steps, streamed), steps).items():
+            for title, cells in _cells(bench.row(client, steps, streamed)).items():
                 tables.setdefault(title, []).append([label, *cells])
     for title, rows in tables.items():
         print(tabulate(rows, [title, *bench.contenders], "github", disable_numparse=True), end="\n\n")
 
 
-def _cells(row: dict[str, tuple[Figures | str, Figures | str]], steps: int) -> dict[str, list[str]]:
-    _, floor = row.pop("floor")
-    assert not isinstance(floor, str), floor
+def _cells(row: list[tuple[Figures | str, Figures | str]]) -> dict[str, list[str]]:
     forms = {
-        "Replay, times the floor": (1, lambda one: f"{one['seconds'] / floor['seconds']:.2f}"),
-        "Recording, extra ms a step": (
-            0,
-            lambda one: f"{(one['seconds'] - floor['seconds']) / steps * 1e3:.1f}",
-        ),
+        "Replay, times the floor": (1, lambda one: f"{one['ratio']:.2f}"),
+        "Recording, extra ms a step": (0, lambda one: f"{one['extra'] * 1e3:.1f}"),
         "Cassette, MB": (0, lambda one: f"{one['bytes'] / 1e6:.2f}"),
         "Peak memory of a replay, MB": (1, lambda one: f"{one['peak'] / 1e6:.0f}"),
     }
     return {
-        title: [one if isinstance(one := pair[side], str) else form(one) for pair in row.values()]
+        title: [one if isinstance(one := pair[side], str) else form(one) for pair in row]
         for title, (side, form) in forms.items()
     }
 

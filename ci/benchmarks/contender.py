@@ -1,11 +1,12 @@
 """Measures one contender on one workload, in a process of its own, and prints the figures as JSON."""
 
+import gc
 import json
-import resource
 import sys
 import time
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import workload
@@ -22,65 +23,76 @@ class Task(NamedTuple):
 
     @property
     def cassette(self) -> Path:
-        family = self.contender.split()[0].rstrip(",")
-        suffix = "jsonl" if family == "harness" else "yaml"
-        return Path(self.folder, f"{family}-{self.client}-{self.steps}-{self.streamed}.{suffix}")
+        suffix = "jsonl" if self.family == "harness" else "yaml"
+        return Path(self.folder, f"{self.family}-{self.client}-{self.steps}-{self.streamed}.{suffix}")
+
+    @property
+    def family(self) -> str:
+        return self.contender.split()[0].rstrip(",")
+
+    def agent(self, transport: object = None) -> workload.Agent:
+        return workload.Agent(self.client, self.url, self.steps, self.streamed, transport)
 
 
-def prepared(task: Task) -> Callable[[], float]:
-    """The work to measure, which returns the time that it spent in another process."""
-    transport = workload.in_memory(task.steps, task.streamed) if task.contender == "floor" else None
-    agent = workload.Agent(task.client, task.url, task.steps, task.streamed, transport)
-
-    def floor() -> float:
-        return agent() and 0
-
-    def harness() -> float:
-        from harness import Replay
-
-        command = [
-            sys.executable,
-            workload.__file__,
-            task.client,
-            task.url,
-            str(task.steps),
-            str(task.streamed),
-        ]
-        with Replay(task.cassette, record="all" if task.recording else "none") as replay:
-            return float(replay.run(command).output) if "proxy" in task.contender else replay.run(agent) and 0
-
-    def vcrpy() -> float:
-        import vcr
-
-        matched = {"match_on": ["method", "uri", "body"]} if "body" in task.contender else {}
-        with vcr.use_cassette(str(task.cassette), record_mode="all" if task.recording else "none", **matched):
-            return floor()
-
-    def cassetter() -> float:
+def recorder(task: Task) -> AbstractContextManager[object]:
+    """One of the peers, at work on the task's cassette."""
+    mode = "all" if task.recording else "none"
+    if task.family == "cassetter":
         from cassetter import use_cassette
 
-        mode = "all" if task.recording else "none"
-        with use_cassette(task.cassette, record_mode=mode, match_on=["method", "uri", "json_body"]):
-            return floor()
+        return use_cassette(task.cassette, record_mode=mode, match_on=["method", "uri", "json_body"])
+    import vcr
 
-    return {one.__name__: one for one in (floor, harness, vcrpy, cassetter)}[
-        task.contender.split()[0].rstrip(",")
-    ]
+    matched = {"match_on": ["method", "uri", "body"]} if "body" in task.contender else {}
+    return vcr.use_cassette(str(task.cassette), record_mode=mode, **matched)
+
+
+def perform(task: Task, agent: workload.Agent) -> float:
+    """Returns the CPU time that the agent's loop took in another process."""
+    if task.family != "harness":
+        with recorder(task):
+            agent()
+        return 0
+    from harness import Replay
+
+    with Replay(task.cassette, record="all" if task.recording else "none") as replay:
+        if "proxy" not in task.contender:
+            replay.run(agent)
+            return 0
+        words = [workload.__file__, task.client, task.url, str(task.steps), str(task.streamed)]
+        return float(replay.run([sys.executable, *words]).output)
+
+
+def one_round(task: Task) -> tuple[float, float]:
+    """The CPU time without the contender, and with it. A recording is set against the live calls alone."""
+    if task.recording:
+        task.cassette.unlink(missing_ok=True)
+    bare = task.agent(None if task.recording else workload.in_memory(task.steps, task.streamed))
+    agent = task.agent()
+    gc.collect()  # No round pays for the garbage of the last.
+    began = time.process_time()
+    bare()
+    middle = time.process_time()
+    elsewhere = perform(task, agent)
+    return middle - began, time.process_time() - middle + elsewhere
+
+
+def peak_memory() -> int:
+    """getrusage would count the parent's memory too."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def measure(task: Task, rounds: int) -> dict[str, float]:
-    """The least of some rounds, after a small one that pays for the imports."""
-    prepared(task._replace(steps=2))()
-    times = []
-    for _ in range(rounds):
-        if task.recording:
-            task.cassette.unlink(missing_ok=True)
-        work = prepared(task)
-        began = time.process_time()
-        times.append(work() + time.process_time() - began)
-    size = task.cassette.stat().st_size if task.contender != "floor" else 0
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"seconds": min(times), "bytes": size, "peak": peak}
+    """Medians, after a small round that pays for the imports."""
+    one_round(task._replace(steps=2))
+    pairs = [one_round(task) for _ in range(rounds)]
+    return {
+        "ratio": median(taken / bare for bare, taken in pairs),
+        "extra": median(taken - bare for bare, taken in pairs) / task.steps,
+        "bytes": task.cassette.stat().st_size,
+        "peak": peak_memory(),
+    }
 
 
 if __name__ == "__main__":

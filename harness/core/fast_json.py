@@ -5,9 +5,10 @@ nesting, so the standard library has the last word on whatever it refuses.
 """
 
 import json
+from dataclasses import fields, is_dataclass
 from typing import NoReturn
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from harness.core.exchange import Json
 
@@ -16,7 +17,17 @@ def _not_json(constant: str) -> NoReturn:
     raise ValueError(constant)
 
 
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+def _plain(value: Json) -> Json:
+    return (
+        {one.name: getattr(value, one.name) for one in fields(value)}
+        if is_dataclass(value)
+        else to_jsonable_python(value)
+    )
+
+
+_encode = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), check_circular=False, default=_plain
+).encode
 strict_decoder = json.JSONDecoder(parse_constant=_not_json)
 """It refuses NaN and Infinity, as JSON does."""
 
@@ -31,7 +42,7 @@ def loads(text: str | bytes, *, strict: bool = False) -> Json:
 
 
 def dumps(value: Json) -> bytes:
-    """On one line, with no spaces."""
+    """On one line, with no spaces. Dataclasses become objects, and decimals and times text."""
     try:
         return to_json(value)
     except ValueError:

@@ -54,6 +54,11 @@ def too_deep(what: str, limit: int) -> PastLimit:
     return PastLimit(f"{what} is nested more than {limit} levels deep")
 
 
+def may_be_deeper(text: str, limit: int) -> bool:
+    """A test of a JSON text that spares most values `is_deeper`."""
+    return text.count("[") + text.count("{") > limit
+
+
 def is_deeper(parsed: Json, limit: int) -> bool:
     """Whether anything lies inside more than `limit` containers. Only for what a JSON parser has built."""
     level, depth = [parsed], 0

@@ -98,11 +98,15 @@ class BodyReader:
             if not content.startswith(old[: known.cut]):
                 continue
             try:
+                text = content[known.cut : end].decode()
                 # The empty object stands for the history, so that the commas are checked too.
-                added = loads(b"[{}%s]" % content[known.cut : end], strict=True)[1:]
+                added = loads(f"[{{}}{text}]", strict=True)[1:]
             except ValueError:
                 continue
-            history = known.body[known.field] + self._field(known.field, added)
+            is_flat = not limits.may_be_deeper(text, limits.NESTING - 2)
+            if not (is_flat and self._scrubber.is_plainly_clean(f'"{known.field}":{text}')):
+                added = self._field(known.field, added)
+            history = known.body[known.field] + added
             body = self._caught_up({**known.body, known.field: history}, known.learned)
             self._recent.remove(known)
             self._remember(content, end, known.field, body)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from harness.core.events import Change
@@ -41,10 +42,13 @@ class Toolbox:
 
     def declared(self, kind: Kind, request: Request) -> Tool | None:
         """The last declaration wins, so a run's own options beat the project's."""
-        return next((tool for tool in reversed(self._tools) if self.covers(tool.target, kind, request)), None)
+        for tool in reversed(self._tools):
+            if self.covers(tool.target, kind, request):
+                return tool
+        return None
 
     def is_live(self, kind: Kind, request: Request) -> bool:
-        if any(self.covers(target, kind, request) for target in self._live):
+        if self._live and any(self.covers(target, kind, request) for target in self._live):
             return True
         if isinstance(request, McpRequest):
             is_remote = "://" in request.server
@@ -119,6 +123,7 @@ def arguments_of(request: Request) -> Json:
     return request.arguments if isinstance(request, FunctionRequest) else request.body
 
 
+@lru_cache(maxsize=64)
 def address(url: str) -> tuple[str, int]:
     parts = urlsplit(url)
     return parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)

@@ -42,10 +42,10 @@ class Declarations:
         return Toolbox(self.tools, self.live, self.is_live_host)
 
     def is_live_host(self, host: str, port: int | None) -> bool:
-        return any(host_matches(pattern, host, port) for pattern in self.live_hosts)
+        return bool(self.live_hosts) and any(host_matches(pattern, host, port) for pattern in self.live_hosts)
 
     def is_ignored(self, url: str) -> bool:
-        return any(host_matches(pattern, *address(url)) for pattern in self.ignored)
+        return bool(self.ignored) and any(host_matches(pattern, *address(url)) for pattern in self.ignored)
 
     def add(self, given: object, role: Role, option: str) -> None:
         if not isinstance(given, Effect | Read):

@@ -20,29 +20,35 @@ class Chains:
 
     def link(self, index: int, base: int, stored: Json, earlier: Json) -> str | None:
         """Count a request that builds on `earlier`, or else say which limit it would pass."""
-        length, repeated = self._chains.get(base, (0, 0))
-        if length >= limits.CHAIN:
-            return f"its chain of earlier requests is longer than {limits.CHAIN:,}"
-        cost = _Cost(limits.REPEATS - repeated)
+        cost = _Cost(limits.REPEATS - self._chains.get(base, (0, 0))[1])
         cost.add(stored, earlier)
         if cost.repeated > cost.room:
             return f"it repeats parts of earlier requests by more than {limits.in_mib(limits.REPEATS)}"
-        expanded = self._expanded + cost.copied + cost.repeated
+        return self._count(index, base, cost.copied, cost.repeated)
+
+    def grow(self, index: int, base: int, items: int) -> str | None:
+        """`link`, for a request that takes over that many items, each once, and copies nothing else."""
+        return self._count(index, base, _SLOT * items, 0)
+
+    def _count(self, index: int, base: int, copied: int, repeated: int) -> str | None:
+        length, repeated_before = self._chains.get(base, (0, 0))
+        if length >= limits.CHAIN:
+            return f"its chain of earlier requests is longer than {limits.CHAIN:,}"
+        expanded = self._expanded + copied + repeated
         if expanded > limits.EXPANDED:
             self.is_full = True
             return f"the requests up to here expand to more than {limits.in_mib(limits.EXPANDED)}"
-        self._expanded, self._chains[index] = expanded, (length + 1, repeated + cost.repeated)
+        self._expanded, self._chains[index] = expanded, (length + 1, repeated_before + repeated)
         return None
 
 
-def run_in(entry: Json, base: list[Json]) -> tuple[int, int] | None:
-    """The stretch of `base` that an entry of a stored list stands for, if it is an $items mark that fits."""
-    run = entry.get("$items") if isinstance(entry, dict) and len(entry) == 1 else None
-    if not isinstance(run, list) or len(run) != 2:
+def run_in(entry: dict[str, Json], base: list[Json]) -> tuple[int, int] | None:
+    """The stretch of `base` that an $items mark stands for, if it fits."""
+    run = entry["$items"]
+    if len(entry) != 1 or type(run) is not list or len(run) != 2:
         return None
     start, stop = run
-    fits = isinstance(start, int) and isinstance(stop, int) and 0 <= start <= stop <= len(base)
-    return (start, stop) if fits else None
+    return (start, stop) if type(start) is type(stop) is int and 0 <= start <= stop <= len(base) else None
 
 
 class _Cost:
@@ -66,14 +72,14 @@ class _Cost:
         takes = False
         if isinstance(base, dict):
             for name, field in stored.items():
-                if type(field) is not str and name in base:
+                if type(field) in (dict, list) and name in base:
                     takes |= self.add(field, base[name])
         return takes
 
     def _add_list(self, stored: list[Json], base: list[Json]) -> bool:
         taken, at = [], 0
         for entry in stored:
-            if run := run_in(entry, base):
+            if type(entry) is dict and "$items" in entry and (run := run_in(entry, base)):
                 taken.append(run)
                 self.copied += _SLOT * (run[1] - run[0])
                 at += run[1] - run[0]

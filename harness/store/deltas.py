@@ -15,6 +15,7 @@ from collections.abc import Hashable
 from operator import is_
 
 from harness.core.exchange import Json
+from harness.core.fast_json import dumps
 from harness.store.chains import Chains, run_in
 
 _MARKS = frozenset({"$same", "$text", "$items", "$literal"})
@@ -37,6 +38,11 @@ class Deltas:
 
     def shrink(self, group: Hashable, index: int, value: Json) -> tuple[int | None, Json]:
         recent = self._recent.setdefault(group, [])
+        if recent and (grown := _shrink_grown(value, recent[-1][1])):
+            earlier = recent[-1][0]
+            if self._chains.grow(index, earlier, grown[1]) is None:
+                recent[-1] = index, value
+                return earlier, grown[0]
         base = recent[0] if recent else None
         if len(recent) > 1:
             base = max(reversed(recent), key=lambda known: _likeness(known[1], value))
@@ -67,7 +73,7 @@ def shrink(value: Json, base: Json = _NOTHING) -> Json:
 
 def _escaped(value: Json) -> Json:
     """A value that takes nothing from an earlier one."""
-    if not _holds_marks(value):
+    if not _may_hold_marks(value):
         return value
     if isinstance(value, list):
         return [_escaped(item) for item in value]
@@ -76,21 +82,14 @@ def _escaped(value: Json) -> Json:
     return {name: _escaped(field) for name, field in value.items()}
 
 
-def _holds_marks(value: Json) -> bool:
-    pending = [value]
-    for one in pending:
-        if isinstance(one, dict):
-            if len(one) == 1 and not _MARKS.isdisjoint(one):
-                return True
-            pending += one.values()
-        elif isinstance(one, list):
-            pending += one
-    return False
+def _may_hold_marks(value: Json) -> bool:
+    """Writing a value out is quicker than walking it."""
+    return isinstance(value, (dict, list)) and dumps(value).find(b'{"$') >= 0
 
 
 def expand(stored: Json, base: Json = _NOTHING) -> Json:
     """The value, sharing its unchanged parts with `base`. Raises ValueError for a mark that does not fit."""
-    if base is _NOTHING and not _holds_marks(stored):
+    if base is _NOTHING and not _may_hold_marks(stored):
         return stored
     if isinstance(stored, list):
         return _expand_list(stored, base if isinstance(base, list) else [])
@@ -107,6 +106,49 @@ def expand(stored: Json, base: Json = _NOTHING) -> Json:
         case {"$text": [int(kept), str(added)]} if isinstance(base, str) and 0 <= kept <= len(base):
             return base[:kept] + added
     raise ValueError(f"{next(iter(stored))} refers to something that the earlier request does not hold")
+
+
+def _shrink_grown(value: Json, base: Json) -> tuple[Json, int] | None:
+    """The usual request, which only adds to the lists of the last, and how many items it takes over."""
+    if type(value) is not dict or type(base) is not dict or len(value) < 2 or value.keys() != base.keys():
+        return None
+    stored, taken = {}, 0
+    for name, field in value.items():
+        old = base[name]
+        if type(field) is list and type(old) is list and 0 < len(old) <= len(field):
+            if field is not old and not all(map(is_, old, field)):
+                return None
+            stored[name] = [
+                {"$items": [0, len(old)]},
+                *(_escaped(field[len(old) :]) if field is not old else ()),
+            ]
+            taken += len(old)
+        elif field is not old:
+            return None
+        else:
+            stored[name] = _unchanged(field)
+    return stored, taken
+
+
+def _unchanged(value: Json) -> Json:
+    if type(value) in (dict, list):
+        return _SAME if len(dumps(value)) >= _WORTH_AN_ITEM else _escaped(value)
+    return _SAME if type(value) is str and len(value) >= _WORTH_A_MARK else value
+
+
+def expand_grown(stored: Json, base: Json) -> tuple[Json, int] | None:
+    """What `_shrink_grown` writes, without a walk. None if it holds any other mark."""
+    if type(stored) is not dict or type(base) is not dict:
+        return None
+    value, taken, marks = dict(stored), 0, 0
+    for name, field in stored.items():
+        old = base.get(name, _NOTHING)
+        if type(field) is list and type(old) is list and field and field[0] == {"$items": [0, len(old)]}:
+            value[name] = old + field[1:] if len(field) > 1 else old
+            taken, marks = taken + len(old), marks + 1
+        elif field == _SAME and old is not _NOTHING:
+            value[name], marks = old, marks + 1
+    return (value, taken) if dumps(stored).count(b'{"$') == marks else None
 
 
 def _shrink_text(text: str, base: str) -> Json:
@@ -150,7 +192,7 @@ def _is_worth_finding(item: Json) -> bool:
 def _expand_list(stored: list[Json], base: list[Json]) -> list[Json]:
     items: list[Json] = []
     for entry in stored:
-        if run := run_in(entry, base):
+        if type(entry) is dict and "$items" in entry and (run := run_in(entry, base)):
             items += base[run[0] : run[1]]
         else:
             items.append(expand(entry, base[len(items)] if len(items) < len(base) else _NOTHING))

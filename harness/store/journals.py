@@ -1,11 +1,10 @@
 """Journal files: one line for each event of a run, written as it happens."""
 
 import os
+import re
 import secrets
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
 from datetime import datetime
-from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from typing import get_args
@@ -14,8 +13,8 @@ from pydantic import TypeAdapter
 
 from harness.core import limits
 from harness.core.errors import FileError
-from harness.core.events import Attempted, Event, Started
-from harness.core.exchange import FunctionReply, HttpReply, Json
+from harness.core.events import Answered, Attempted, Event, Started, Struck
+from harness.core.exchange import Json
 from harness.core.journal import Journal
 from harness.dialects.values import mapping
 from harness.store.cassettes import blaming
@@ -35,8 +34,7 @@ from harness.store.vcrpy import is_vcrpy
 KEPT = 1000
 # The names of the events' classes and fields are thus part of the format, and tests/formats holds them.
 _NAMES: dict[type, str] = {kind: kind.__name__.lower() for kind in get_args(Event)} | {Started: "journal"}
-_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
-_JSON_FIELDS = ("output", "arguments", "identity")
+_IS_OURS = re.compile(r"[0-9].*T.*-.*\.jsonl").fullmatch
 _BY_NAME = {name: kind for kind, name in _NAMES.items()}
 
 
@@ -58,8 +56,9 @@ def new_id(now: datetime) -> str:
 def forget_old(folder: Path) -> None:
     """Run ids begin with the time, so the names sort by age."""
     with suppress(OSError):
-        for path in sorted(folder.glob("[0-9]*T*-*.jsonl"))[:-KEPT]:
-            path.unlink(missing_ok=True)
+        names = os.listdir(folder)
+        for name in sorted(filter(_IS_OURS, names))[:-KEPT] if len(names) > KEPT else ():
+            (folder / name).unlink(missing_ok=True)
 
 
 class JournalFile:
@@ -88,10 +87,17 @@ class JournalFile:
 
 
 def _record(event: Event, requests: RequestWriter) -> dict[str, Json]:
-    version = {"version": VERSIONS["journal"]} if isinstance(event, Started) else {}
-    record = {"type": _NAMES[type(event)], **version, **_plain(event)}
+    """`to_line` does the rest. Whatever reads a line by its beginning finds the type there."""
+    record: dict[str, Json] = {"type": _NAMES[type(event)]}
+    for name in event.__slots__:
+        record[name] = getattr(event, name)
+    if isinstance(event, Started):
+        return {"type": record["type"], "version": VERSIONS["journal"], **record}
+    record["at"] = round(event.at, 4)
     if isinstance(event, Attempted):
         record["request"] = requests.write(event.index, event.request)
+    elif isinstance(event, (Answered, Struck)):
+        record["reply"] = write_reply(event.reply, readable=False)
     return record
 
 
@@ -143,31 +149,3 @@ def _read_event(line: Json, requests: RequestReader) -> Event:
 @cache
 def _adapter(kind: type) -> TypeAdapter[Json]:
     return TypeAdapter(kind)
-
-
-@cache
-def _defaults(kind: type) -> tuple[tuple[str, object], ...]:
-    return tuple((field.name, field.default) for field in fields(kind) if field.name != "request")
-
-
-def _plain(value: Json) -> Json:
-    """Dataclasses as JSON, without the fields that are None by default and None now."""
-    kind: type = type(value)
-    if kind in _AS_THEY_ARE:
-        return value
-    if kind is float:
-        return round(value, 4)
-    if isinstance(value, tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, HttpReply | FunctionReply):
-        return write_reply(value, readable=False)
-    if isinstance(value, Decimal | datetime):
-        return str(value)
-    if not is_dataclass(value):
-        return value
-    record = {}
-    for name, default in _defaults(kind):
-        field = getattr(value, name)
-        if field is not None or default is not None:
-            record[name] = field if type(field) in _AS_THEY_ARE or name in _JSON_FIELDS else _plain(field)
-    return record

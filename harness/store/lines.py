@@ -67,8 +67,9 @@ def _within_limit(path: Path) -> bytes:
 def parse_json(text: str | bytes) -> Json:
     """JSON from a file. Raises `PastLimit` for what later steps could not recurse into."""
     try:
-        value = loads(text if isinstance(text, str) else text.decode(json.detect_encoding(text)))
-        if not limits.is_deeper(value, limits.FILE_NESTING):
+        text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
+        value, limit = loads(text), limits.FILE_NESTING
+        if not (limits.may_be_deeper(text, limit) and limits.is_deeper(value, limit)):
             return value
     except RecursionError:
         pass

@@ -25,7 +25,7 @@ from harness.core.exchange import (
 from harness.core.fast_json import loads
 from harness.core.mcp import PREFIX, McpReply, McpRequest, error_object, failure
 from harness.store.chains import Chains
-from harness.store.deltas import Deltas, expand
+from harness.store.deltas import Deltas, expand, expand_grown
 from harness.store.records import (
     FunctionReplyRecord,
     FunctionRequestRecord,
@@ -115,9 +115,17 @@ class RequestReader:
         return request
 
     def _expand(self, index: int, base: int | None, stored: Json, *earlier: Json) -> Json:
-        if base is not None and earlier and (cause := self._chains.link(index, base, stored, *earlier)):
+        if base is None or not earlier:
+            return expand(stored)
+        grown = expand_grown(stored, *earlier)
+        chains = self._chains
+        if (
+            cause := chains.grow(index, base, grown[1])
+            if grown
+            else chains.link(index, base, stored, *earlier)
+        ):
             raise ValueError(cause)
-        return expand(stored, *earlier)
+        return grown[0] if grown else expand(stored, *earlier)
 
 
 def write_reply(reply: Reply | None, *, readable: bool = True) -> dict[str, Json] | None:

@@ -25,6 +25,7 @@ _CALL_ID_FIELDS = frozenset({"tool_call_id", "tool_use_id", "call_id", "toolUseI
 _DATA_FIELDS = frozenset({"input", "args", "arguments", "response", "json", "metadata"})
 _MAY_BE_CALL_IDS = _CALL_ID_FIELDS | {"id"}
 _A_CALL_ID = {"call": None}  # No value has this shape.
+_CONTAINERS = frozenset({dict, list})
 _HEADS = 64
 
 
@@ -76,6 +77,7 @@ class Keyer:
         # Each entry holds the objects whose ids are in its key, so that no id is used again.
         self._chains: dict[tuple[str, bool, int], tuple[list[Json], Link]] = {}
         self._items: dict[tuple[object, ...], tuple[bytes, Shape, Json]] = {}
+        self._last: dict[str, tuple[list[Json], bool, Link]] = {}
         self._heads: dict[bytes, Link] = {}
 
     def document(self, kind: Kind, request: Request) -> Document:
@@ -196,6 +198,14 @@ class Keyer:
         return is_objects and not (self._rules.paths and self._rules.covers((name,)))
 
     def _chain(self, name: str, items: list[Json], is_model: bool) -> Link:
+        last = self._last.get(name)
+        if last and last[0] is items and last[1] is is_model:
+            return last[2]
+        link = self._extended(name, items, is_model)
+        self._last[name] = items, is_model, link
+        return link
+
+    def _extended(self, name: str, items: list[Json], is_model: bool) -> Link:
         link, done = None, 0
         for end in range(len(items), 0, -1):
             known = self._chains.get((name, is_model, id(items[end - 1])))
@@ -216,9 +226,18 @@ class Keyer:
         key = id(item), path, is_model
         known = self._items.get(key)
         if known is None:
-            found = Shape(is_model)
-            known = self._items[key] = _digest(self.shape(item, path, found)), found, item
+            known = self._items[key] = *self._meaning(item, path, is_model), item
         return known
+
+    def _meaning(self, item: Json, path: Path | None, is_model: bool) -> tuple[bytes, Shape]:
+        """An item with no hint of a volatile value can equal only another such, and needs no search."""
+        if not self._rules.chosen and type(item) is dict:
+            found = Shape(is_model)
+            text = _written(_ordered(item, found.call_ids if is_model else None))
+            if not self._rules.is_hinted(text.decode()):
+                return blake2b(text, digest_size=16, person=b"plain").digest(), found
+        found = Shape(is_model)
+        return _digest(self.shape(item, path, found)), found
 
     def _loose(self, kind: Kind, request: Request) -> dict[str, list[Slot]]:
         texts = {} if isinstance(request, FunctionRequest) else dict(request.headers)
@@ -240,6 +259,23 @@ def is_data(fields: dict[str, Json], name: str) -> bool:
     return name in _DATA_FIELDS and isinstance(fields.get(name), dict)
 
 
+def _ordered(value: Json, call_ids: list[str] | None) -> Json:
+    """A container with its fields in order, and its tool-call ids moved to `call_ids`."""
+    if type(value) is list:
+        return [_ordered(one, call_ids) if type(one) in _CONTAINERS else one for one in value]
+    fields = {}
+    for name in sorted(value):
+        one = value[name]
+        if type(one) in _CONTAINERS:
+            fields[name] = _ordered(one, None if name in _DATA_FIELDS and type(one) is dict else call_ids)
+        elif name in _MAY_BE_CALL_IDS and call_ids is not None and is_call_id(value, name):
+            call_ids.append(one)
+            fields[name] = ""  # Any text in this place would be an id too.
+        else:
+            fields[name] = one
+    return fields
+
+
 def _step(path: Path | None, step: str | int) -> Path | None:
     return None if path is None else (*path, step)
 
@@ -252,11 +288,14 @@ def _marked(text: str, spans: list[tuple[int, int, Slot]]) -> str:
     return "".join(pieces) + text[at:]
 
 
+def _written(value: Json) -> bytes:
+    text = dumps(value)
+    # A cassette gives the halves of a surrogate pair back as one character.
+    return dumps(json.loads(text)) if text.find(b"\\ud") >= 0 else text
+
+
 def _digest(shape: Json) -> bytes:
-    text = dumps(shape)
-    if b"\\" in text and b"\\ud" in text:  # A cassette gives the halves of a surrogate pair back as one.
-        text = dumps(json.loads(text))
-    return blake2b(text, digest_size=16).digest()
+    return blake2b(_written(shape), digest_size=16).digest()
 
 
 def _link(before: Link | None, content: bytes, found: Shape) -> Link:

@@ -89,6 +89,10 @@ class Rules:
         self.hints = ("",) if self.has_echoes else ("\\u", "\\/", *hints)
         """Text without any of these holds nothing volatile, even once its escapes are undone."""
 
+    def is_hinted(self, written: str) -> bool:
+        """For a value that is written as JSON."""
+        return any(map(written.__contains__, self.hints))
+
     def covers(self, path: Path) -> bool:
         return any(_path_matches(steps, path) for steps in self.paths)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from harness.engine.secrets.rules import Found
 
+_ESCAPED_IN_JSON = re.compile(r'["\\\x00-\x1f]')
 _IN_NUMBER = re.compile(r"(?<=\w)|(?<=\d\.)")
 _NUMBER_GOES_ON = re.compile(r"\w|\.\d")
 
@@ -17,11 +18,14 @@ class Forms:
     def __init__(self) -> None:
         self.forms: dict[str, str] = {}
         """From each way of writing a secret to the secret."""
+        self.needs_escapes = False
+        """Whether any of them would be written otherwise inside JSON."""
         self._direct: list[str] = []
         self._grams: dict[str, set[tuple[int, int]]] = {}
 
     def add(self, form: str, value: str) -> None:
         self.forms[form] = value
+        self.needs_escapes |= bool(_ESCAPED_IN_JSON.search(form))
         window = self._GRAM + self._STRIDE - 1
         if len(self._direct) < self._DIRECT or len(form) < window:
             self._direct.append(form)
@@ -30,6 +34,9 @@ class Forms:
         first = (len(form) - window) // 2
         for offset in range(first, first + self._STRIDE):
             self._grams.setdefault(form[offset : offset + self._GRAM], set()).add((offset, len(form)))
+
+    def may_be_in(self, text: str) -> bool:
+        return any(map(text.__contains__, self._direct)) or bool(self._grams and any(self._by_grams(text)))
 
     def find(self, text: str) -> list[Found]:
         places = list(self._by_grams(text)) if self._grams else []

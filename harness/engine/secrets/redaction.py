@@ -11,6 +11,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
@@ -80,7 +81,8 @@ class Redactor:
             self._read_extra(position, entry, environment)
         self._stems = (*rules.STEMS, *{_stem(name) for name in self._names})
         for variable, value in sorted(environment.items()):
-            self._read_variable(variable, value.strip())
+            if self._names or _is_of_interest(variable, value):
+                self._read_variable(variable, value.strip())
 
     def text(self, text: str) -> str:
         return self._settled(lambda: rewrite_text(text, lambda text: self._find((), text, False)))
@@ -106,6 +108,14 @@ class Redactor:
             return new if self._plainly_clean(reply) else rewrite_body(new, self._find)
 
         return self._settled(redact)
+
+    def is_plainly_clean(self, written: str) -> bool:
+        """Whether a JSON text surely holds no secret, so that it need not be taken apart."""
+        if self._patterns or self._words:
+            return False
+        if "\\" in written and ("\\u" in written or "\\/" in written or self._hunted.needs_escapes):
+            return False
+        return not (self._hunted.may_be_in(written) or rules.may_hold_secret(written, self._stems))
 
     def learn(self, value: str) -> str:
         """Takes a value as a secret and gives its placeholder."""
@@ -139,9 +149,7 @@ class Redactor:
         """Spares most replies that are one JSON document from being taken apart."""
         text = body_text(reply.body)[0].rstrip()
         one_document = text.startswith("{") and ("\n" not in text or text.startswith("{\n"))
-        if not one_document or self._patterns or self._words or "\\u" in text or "\\/" in text:
-            return False
-        return not (rules.may_hold_secret(text, self._stems) or self._hunted.find(text))
+        return one_document and self.is_plainly_clean(text)
 
     def _redact_headers(self, headers: Headers) -> Headers:
         redacted = tuple((name, self._redact_header(name, value)) for name, value in headers)
@@ -329,6 +337,11 @@ class Redactor:
                 "or pass re.compile(re.escape(...)) if it is meant literally."
             )
         self._patterns.append(pattern)
+
+
+@lru_cache(maxsize=1024)
+def _is_of_interest(variable: str, value: str) -> bool:
+    return is_secret_name(variable) or "@" in value or rules.has_key_shape(value.strip())
 
 
 def _is_cut_placeholder(value: str) -> bool:

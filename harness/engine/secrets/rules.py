@@ -93,7 +93,7 @@ _SHAPE = re.compile(
 )
 _RUN_TABLE = bytes(97 if chr(n) in string.ascii_letters + string.digits + "_-" else 32 for n in range(256))
 _RUN = b"a" * 16
-_ESCAPE_TAIL = re.compile(r"\\(?:u[0-9a-fA-F]{4}|[nrt])|%[0-9a-fA-F]{2}")
+_ESCAPE_TAIL = re.compile(r"\\(?:u[0-9a-fA-F]{4}|[bfnrt])|%[0-9a-fA-F]{2}")
 _PEM = re.compile(
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:"
     r"(?>(?:[^-\"]++|-(?!----))+)-----END [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
@@ -216,11 +216,16 @@ def has_key_shape(value: str) -> bool:
 
 def may_hold_secret(text: str, stems: Sequence[str]) -> bool:
     """A cheap test that is true of any JSON in which `in_text` or a field's name could find something."""
+    if "@" in text or "=" in text:
+        return True
     narrow = text.encode("ascii", "replace")
     lowered = narrow.lower().decode()
+    named = lowered[: lowered.rfind(":") + 1]  # A name stands before a colon.
     if stems == STEMS:
-        lowered = lowered.replace('tokens"', "").replace("tokens_details", "")  # in every model's usage
-    return "@" in text or "=" in text or any(stem in lowered for stem in stems) or any(_shapes(text, narrow))
+        named = named.replace('tokens"', "").replace("tokens_details", "")  # in every model's usage
+    if any(map(named.__contains__, stems)) or "bearer " in lowered or "-----begin " in lowered:
+        return True
+    return bool(_shapes(text, narrow))
 
 
 def in_text(text: str, role: Callable[[str], Role | None], stems: Sequence[str]) -> list[Found]:

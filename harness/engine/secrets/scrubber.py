@@ -50,12 +50,13 @@ class Scrubber:
         return self.redactor.url(rewrite_text(url, self._find_scratch))
 
     def json(self, value: Json) -> Json:
-        written = dumps(
-            value
-        )  # Far quicker to search than the value. JSON inside it may hide behind escapes.
-        if self._folder.encode() in written or b"\\u" in written:
-            value = rewrite_json(value, self._find_scratch)
-        return self.redactor.json(value)
+        if self.is_plainly_clean(dumps(value).decode()):  # Far quicker to search than the value.
+            return value
+        return self.redactor.json(rewrite_json(value, self._find_scratch))
+
+    def is_plainly_clean(self, written: str) -> bool:
+        """Whether a JSON text surely holds nothing to take out."""
+        return self._folder not in written and self.redactor.is_plainly_clean(written)
 
     def raised(self, error: Raised) -> Raised:
         state = self.json(error.state)
@@ -102,6 +103,6 @@ class Scrubber:
 
 def _has_placeholder(reply: HttpReply) -> bool:
     body, mark = reply.body, _MARK.encode()
-    if mark in body or _MARK in repr(reply.headers):
+    if body.find(mark) >= 0 or _MARK in repr(reply.headers):
         return True
     return eventstream.is_one(body) and any(mark in message.data for message in eventstream.messages(body))
