@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from harness.checks.effects import clean_effects, missing_effects, out_of_order
-from harness.checks.output import changes_between, output_of
+from harness.checks.output import changes_between, not_data, output_of
 from harness.checks.state import omitted
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, moot
 from harness.checks.wording import step_of
@@ -13,7 +13,7 @@ from harness.core.effects import change_of, leaves, standing, unmended
 from harness.core.events import Recovery
 from harness.core.exchange import HttpReply, Json
 from harness.core.journal import Entry, Journal
-from harness.core.plain import NotData, plain
+from harness.core.plain import plain
 from harness.core.text import brief, clip, listed
 from harness.engine import turns
 from harness.engine.threads import whole_conversation
@@ -80,7 +80,7 @@ def _not_applied(journal: Journal) -> str:
 
 def _if_comparable(journal: Journal, output: Json) -> Verdict:
     """Two objects that are not data look alike whatever they hold."""
-    opaque = next(_not_data(output), None)
+    opaque = next(not_data(output), None)
     if opaque is None or not unmended(journal.entries):
         return PASS
     return inconclusive(
@@ -88,14 +88,6 @@ def _if_comparable(journal: Journal, output: Json) -> Verdict:
         f"is not data "
         "and cannot be compared. Return the part that matters, as text or data."
     )
-
-
-def _not_data(value: Json) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _not_data(item)
-    elif isinstance(value, NotData):
-        yield value
 
 
 def clean(journal: Journal) -> Verdict:

@@ -47,7 +47,7 @@ def found(value: Json, targets: Sequence[str], exactly: bool, min_recall: float)
 
 def output_matches(journal: Journal, schema: Any) -> Verdict:
     output = output_of(journal)
-    if (opaque := next(_not_data(output), None)) is not None:
+    if (opaque := next(not_data(output), None)) is not None:
         return fail(_cannot_compare(opaque))
     if hasattr(schema, "model_validate_json"):
         errors = _model_errors(schema, output)
@@ -102,12 +102,12 @@ def changes_between(
     return sorted(changes)
 
 
-def _not_data(value: Json) -> Iterator[NotData]:
+def not_data(value: Json) -> Iterator[NotData]:
     if isinstance(value, NotData):
         yield value
     elif isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _not_data(item)
+            yield from not_data(item)
 
 
 def _classes(encoded: Json) -> Iterator[str]:
@@ -128,7 +128,7 @@ def _opened(encoded: Json, classes: list[str]) -> Json:
     if opened.get("$type") in classes and "fields" in opened:
         for name, item in (*opened.get("attributes", {}).items(), *opened.get("private", {}).items()):
             # A lock or a client is not content. Nor is the id that the SDKs put on each reply.
-            if not any(_not_data(plain(item))) and "cache" not in name.lower() and name != "_request_id":
+            if not any(not_data(plain(item))) and "cache" not in name.lower() and name != "_request_id":
                 opened["fields"][name] = item
     return opened
 

@@ -47,8 +47,8 @@ def render(results: Results) -> str:
     return "\n\n".join(kept) + "\n"
 
 
-def code(text: str, width: int = 150) -> str:
-    text = clip(text, width)
+def code(text: str) -> str:
+    text = clip(text, 150)
     ticks = "`" * (_longest_ticks(text) + 1)
     return f"{ticks} {text} {ticks}"
 

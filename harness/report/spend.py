@@ -10,6 +10,8 @@ from harness.core.rework import rework
 from harness.core.text import clip, count, dollars
 from harness.report.numbers import figure
 
+_DRIFTS_SHOWN = 3
+
 
 class Summary(TypedDict):
     """One run, in plain values that can travel from an xdist worker."""
@@ -90,10 +92,10 @@ def one_line(runs: Sequence[Summary]) -> str:
     )
 
 
-def drift_lines(runs: Sequence[Summary], most: int = 3) -> list[str]:
+def drift_lines(runs: Sequence[Summary]) -> list[str]:
     drift = [line for run in runs for line in run["drift"]]
-    more = [f"and in {count(len(drift) - most, 'more step')}"] if len(drift) > most else []
-    return [*drift[:most], *more]
+    more = [f"and in {count(len(drift) - _DRIFTS_SHOWN, 'more step')}"] if len(drift) > _DRIFTS_SHOWN else []
+    return [*drift[:_DRIFTS_SHOWN], *more]
 
 
 def _cells(runs: Sequence[Summary]) -> list[str]:

@@ -67,10 +67,10 @@ def load(
     return trace if trace.journal.ended else replace(trace, status=state.status, reason=state.reason)
 
 
-def of_journal(journal: Journal, *, name: str | None = None) -> Trace:
+def of_journal(journal: Journal) -> Trace:
     ended = journal.ended
     status, reason = (ended.status, ended.reason) if ended else ("running", "it has not ended")
-    return Trace(name or journal.started.run_id, journal, listing.of_journal(journal), status, reason)
+    return Trace(journal.started.run_id, journal, listing.of_journal(journal), status, reason)
 
 
 def of_cassette(

@@ -37,7 +37,8 @@ def failure(
         return error
     problems = sorted(journal.problems, key=lambda problem: _ORDER.index(problem.kind))
     if is_faulted:  # A ceiling, a hang and the agent's own error are for the checks to judge.
-        problems = [problem for problem in problems if problem.kind != "ceiling"]
+        if any(entry.struck for entry in journal.entries):  # Or else a ceiling has kept the fault away.
+            problems = [problem for problem in problems if problem.kind != "ceiling"]
         return _problem_error(problems[0], len(problems) - 1, journal, again) if problems else None
     first = problems[0] if problems else None
     if first is None and journal.off_recording:

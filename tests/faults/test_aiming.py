@@ -83,6 +83,11 @@ def test_a_fault_that_never_fires_fails(shop):
         shop.run("status:500@model#1", "timeout@refund")
 
 
+def test_a_ceiling_that_comes_before_the_fault_fails_the_run(shop):
+    with pytest.raises(CheckFailed, match="ceiling of 1 call"):
+        shop.run("timeout@refund", max_calls=1)
+
+
 def test_a_miss_before_the_first_fault_is_a_miss(shop):
     with pytest.raises(Mismatch, match="Miss at step 0"):
         shop.run("timeout@refund", agent=till.agent(shop.url, prompt="Refund A4"), then="retry")
