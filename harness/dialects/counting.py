@@ -1,4 +1,4 @@
-"""Requests that count a prompt's tokens. They name a model, but are free, so they are not model calls."""
+"""Requests that count a prompt's tokens, or moderate it. They are free, so they are not model calls."""
 
 import re
 from urllib.parse import unquote
@@ -16,3 +16,11 @@ def counted_model(request: HttpRequest) -> str | None:
         return None
     named = found[1] if (found := _IN_PATH.search(path)) else mapping(request.body).get("model")
     return named if isinstance(named, str) else None
+
+
+def only_inspects(request: HttpRequest) -> bool:
+    """Whether a POST is one of these, and so no effect. The route alone could be a tool's."""
+    is_moderation = request.url.partition("?")[0].endswith("/v1/moderations")
+    if is_moderation and mapping(request.body).keys() - {"model"} == {"input"}:
+        return True
+    return counted_model(request) is not None

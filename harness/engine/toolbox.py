@@ -9,6 +9,7 @@ from harness.core.events import Change
 from harness.core.exchange import FunctionRequest, HttpRequest, Json, Kind, Request, header
 from harness.core.mcp import PREFIX, TOOL_CALL, McpRequest
 from harness.core.tools import Tool, selects, short_name, target_of
+from harness.dialects.counting import only_inspects
 
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _IDEMPOTENT_METHODS = frozenset({"PUT", "DELETE"})
@@ -112,7 +113,9 @@ class Toolbox:
 def _seems_a_read(kind: Kind, request: Request) -> bool:
     if isinstance(request, McpRequest):
         return request.method != TOOL_CALL or _hinted(request, "readOnlyHint")
-    return kind != "http" or (isinstance(request, HttpRequest) and request.method in _SAFE_METHODS)
+    if kind != "http" or not isinstance(request, HttpRequest):
+        return True
+    return request.method in _SAFE_METHODS or (request.method == "POST" and only_inspects(request))
 
 
 def _hinted(request: Request, hint: str) -> bool:
