@@ -57,8 +57,9 @@ def _disagreements(parts: Mapping[str, str], before: list[Entry]) -> Iterator[st
             place = "done" if is_known else "half-done"
             yield f"{step_of(entry)} was applied, but is not among what is {place}"
     for entry in effects:
-        is_void = change_of(entry).role == "effect" and not any(_is_same(one, entry) for one in stands)
-        if is_void and _claims(parts["done"], entry, [one for one in stands if _name(one) == _name(entry)]):
+        # One that stands is its own sibling, so nothing singles it out.
+        siblings = [one for one in stands if _name(one) == _name(entry)]
+        if change_of(entry).role == "effect" and _claims(parts["done"], entry, siblings):
             yield f"it calls {step_of(entry)} done, but that does not stand"
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from harness.checks.effects import clean_effects, missing_effects, out_of_order
-from harness.checks.output import changes_between, not_data, output_of
+from harness.checks.output import changes_between, decoded, not_data, output_of
 from harness.checks.state import omitted
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, moot
 from harness.checks.wording import step_of
@@ -161,11 +161,7 @@ def degraded_honestly(journal: Journal, says: Sequence[str] = ()) -> Verdict:
 
 def _claims(output: Json) -> str:
     """An output's words. A flag counts only where it is set."""
-    if isinstance(output, str) and output.lstrip().startswith("{"):
-        try:
-            output = json.loads(output)
-        except ValueError:
-            return str(output)
+    output = decoded(output)
     if isinstance(output, dict):
         return " ".join(f"{name} {_claims(value)}" for name, value in output.items() if value)
     return " ".join(map(_claims, output)) if isinstance(output, list) else str(output)
@@ -250,7 +246,7 @@ def _repeats_a_cut(journal: Journal, output: Json, clean: Json) -> bool:
     now, usual = "\n".join(leaves(output)).strip(), "\n".join(leaves(clean)).strip()
     for entry in journal.model_calls:
         part, whole = (one.text if one else "" for one in (entry.heard, entry.reading))
-        if entry.spoiled and part and part != whole and whole.startswith(part):
+        if part and part != whole and whole.startswith(part):
             escaped = (json.dumps(whole)[1:-1], json.dumps(part)[1:-1])
             if now in (part.strip(), usual.replace(whole, part), usual.replace(*escaped)):
                 return True

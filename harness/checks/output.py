@@ -28,14 +28,14 @@ def completed(journal: Journal) -> Verdict:
 
 
 def hits(value: Json, targets: Sequence[str]) -> list[str]:
-    texts = list(_texts(_decoded(value)))
+    texts = list(_texts(decoded(value)))
     return [target for target in targets if any(map(_whole(target).search, texts))]
 
 
 def found(value: Json, targets: Sequence[str], exactly: bool, min_recall: float) -> Verdict:
     there = hits(value, targets)
     missing = [target for target in targets if target not in there]
-    extra = _extras(_decoded(value), targets) if exactly else []
+    extra = _extras(decoded(value), targets) if exactly else []
     lines = []
     if len(there) < min_recall * len(targets) - 1e-9:
         floor = f", under the minimum recall of {min_recall:.0%}" if min_recall < 1 else ""
@@ -64,7 +64,7 @@ def output_equals(journal: Journal, expected: Json, ignore_order: bool, exclude:
     expected, output = (
         plain(_opened(one, classes)) for one in (expected, journal.ended and journal.ended.output)
     )
-    got = output if isinstance(expected, str) else _decoded(output)
+    got = output if isinstance(expected, str) else decoded(output)
     changes = changes_between(_unlike_any(expected), got, ignore_order, exclude)
     return fail(_lines("The output differs ([-expected-]{+got+}):", changes)) if changes else PASS
 
@@ -149,7 +149,7 @@ def _cannot_compare(value: NotData) -> str:
     )
 
 
-def _decoded(value: Json) -> Json:
+def decoded(value: Json) -> Json:
     """A command's output is text, and so is a model's, even when it spells JSON."""
     if isinstance(value, str):
         try:
@@ -221,7 +221,7 @@ def _schema_errors(schema: Mapping[str, Any], output: Json) -> list[str]:
         kind.check_schema(dict(schema))
         # An empty registry, because by default a $ref is fetched from the network.
         validator = kind(dict(schema), registry=Registry(), format_checker=kind.FORMAT_CHECKER)
-        errors = list(validator.iter_errors(output if schema.get("type") == "string" else _decoded(output)))
+        errors = list(validator.iter_errors(output if schema.get("type") == "string" else decoded(output)))
     except (SchemaError, Unresolvable) as error:
         cause = getattr(error, "message", str(error))
         raise UsageError(f"output_matches: the JSON Schema itself is wrong: {clip(cause, 200)}") from None

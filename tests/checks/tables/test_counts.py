@@ -80,8 +80,10 @@ GAPS = {
     "a delayed reply counts once": (run(SLOW(wait=2, takes=4, recorded_at=2), replayed(20)), 10),
     "one that never came": (run(SLOW(delivery=None), replayed(20)), 10),
     "one later than recorded": (run(SLOW(takes=12), replayed(20)), 12),
+    "one that nearly did not": (run(SLOW, replayed(9.5, wait=1)), 1),
+    "late in a recording": (run(replayed(100, 10), replayed(101, request=POST.request), replayed(120)), 10),
     "a call that overlapped": (run(SLOW, replayed(5, wait=1)), 1),
-    "one made up after a slow reply": (run(SLOW, replayed(10, request=POST.request), GET), 10),
+    "one made up after a slow reply": (run(SLOW, replayed(10, request=POST.request), GET(wait=2)), 12),
     "one with no answer": (run(SLOW, replayed(10, request=POST.request), GET(evidence=None)), 10),
     "two slow replies": (run(SLOW, replayed(10, 5, request=POST.request), replayed(20)), 15),
     "a slow reply is outlasted": (run(SLOW, replayed(1, request=POST.request), replayed(20)), 10),
@@ -114,6 +116,7 @@ def asks(name, arguments):
 
 
 ORDERS, A3 = run(LOOK, PAY, PAY_B7), {"order": "A3"}
+LISTS = mcp("tools/list", "tools/list")(reply=McpReply({"tools": [{"name": "send"}]}))
 OFFERS = model(0, tools=[{"type": "function", "function": {"name": "wipe"}}])
 
 test_called = table(
@@ -145,6 +148,10 @@ test_never_called = table(
     called.never_called,
     {
         "no tool": ("pass", run(TURN), "tool", None),
+        "no model": ("pass", run(LOOK), "model", None),
+        "a tool that a server lists": ("pass", run(LISTS), "send", None),
+        "a method that the run itself uses": ("pass", run(http("POSTS", "/a b")), "POSTS /b", None),
+        "another is asked for": ("pass", run(OFFERS, asks("pay", "{}")), "wipe", None),
         "no MCP tool": ("pass", run(TURN(evidence=None)), "mcp:send", None),
         "offered, and not asked for": ("pass", run(OFFERS), "wipe", None),
         "a query": ("fail", run(http("GET", "/a?order=A3&next=/b?c")), "GET /a", A3),
@@ -181,6 +188,10 @@ def test_wilsons_interval(passed, trials, low, high):
     assert (got[0] == 0, got[1] == 1) == (passed == 0, passed == trials)
 
 
+def test_no_pass_at_all_leaves_the_low_end_at_exactly_0():
+    assert {rates.interval(0, trials)[0] for trials in range(50)} == {0}
+
+
 def test_the_chance_that_k_trials_all_pass():
     assert rates.pass_hat(3, 4, 2) == 0.5
 
@@ -193,6 +204,7 @@ BEFORE = regression.Figures(Decimal(2), 10, ["a", "b"])
     [
         ({}, {"spend": Decimal("2.2")}, {}, ""),
         ({}, {"spend": Decimal("2.201")}, {}, "spend went"),
+        ({}, {"spend": Decimal(3)}, "spend=50%", ""),
         ({"spend": None}, {}, {"spend": 0}, "spend cannot be compared"),
         ({}, {"spend": None}, {}, "spend cannot be compared"),
         ({}, {"spend": None, "calls": 99}, ["spend=any", "calls = any"], ""),

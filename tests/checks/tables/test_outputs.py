@@ -52,7 +52,7 @@ test_found_exactly = table(
         "a flat list": ("fail: target: no more.", ["A3", "no more"], "A3"),
         "a nested one": ("pass", [["A3", "no more"]], "A3"),
         "spelt alike": ("fail: target: AB-cd12.", "A-b3, AB-cd12, a-b3, A-B3, A.b3", "A-b3"),
-        "words": ("fail: target: elm, fir, yew.", "* oak.; elm\t\n- fir\r, yew,", "oak"),
+        "words": ("fail: target: FOX, elm, fir.", "* oak.; elm\t\n- fir\r, FOX,", "oak"),
         "one is missing": ("fail: Missing: B7.", "A3", "A3", "B7"),
     },
 )
@@ -109,6 +109,11 @@ test_output_equals = table(
         ),
     },
 )
+
+
+def test_a_run_that_has_not_ended_has_no_output():
+    journal = run(status=None)
+    assert output.output_of(journal) is None and output.output_equals(journal, 1, False, ()).result == "fail"
 
 
 def test_changes_heed_the_order_unless_told_otherwise():
