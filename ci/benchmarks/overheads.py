@@ -1,0 +1,155 @@
+"""What the harness adds apart from replaying: to a stream, to a scenario, and to an unrelated pytest run.
+
+Each figure is set against the same work without it, in the same run. These are times on the wall, since
+waiting is what they are about.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import chdir
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from statistics import mean, median
+from xml.etree import ElementTree
+
+import httpx2
+import workload
+from tabulate import tabulate
+
+ROOT = Path(__file__).parents[2]
+STREAMS = 30
+_SWEEPS = f"""
+import pytest
+from evals import test_durable_refund as durable, test_refund as plain
+
+def marked(module):
+    return pytest.mark.replay({str(ROOT / "cassettes/refund.jsonl")!r}, **module.pytestmark.kwargs)
+
+@marked(plain)
+@pytest.mark.parametrize("number", range(50))
+def test_clean(replay, number):
+    plain.test_survives_every_fault(replay)
+
+@marked(plain)
+@pytest.mark.sweep
+def test_scenario(replay):
+    plain.test_survives_every_fault(replay)
+
+@marked(durable)
+@pytest.mark.sweep(crash=True, faults=["crash"])
+def test_crash(replay):
+    durable.settle(replay)
+"""
+
+
+class _Stream(BaseHTTPRequestHandler):
+    """Its first event holds the time at which it was sent, and the rest comes a while later."""
+
+    disable_nagle_algorithm = True
+
+    def do_GET(self) -> None:
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream")
+        self.end_headers()
+        self.wfile.write(b"data: %f\n\n" % time.monotonic())
+        time.sleep(0.05)
+        self.wfile.write(b"data: [DONE]\n\n")
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+def first_events(url: str) -> float:
+    """How long a stream's first event takes to reach the agent."""
+    delays = []
+    with httpx2.Client() as client:
+        for _ in range(STREAMS):
+            with client.stream("GET", url) as response:
+                lines = response.iter_lines()
+                sent = float(next(lines).removeprefix("data: "))
+                delays.append(time.monotonic() - sent)
+                list(lines)
+    return median(delays)
+
+
+def streams(folder: Path) -> list[tuple[str, str]]:
+    from harness import Replay
+
+    with workload.serving(_Stream) as url:
+        bare = first_events(url)
+        agents = {"in process": lambda: first_events(url), "proxy": [sys.executable, __file__, url]}
+        rows = []
+        for name, agent in agents.items():
+            with Replay(folder / f"{name}.jsonl", record="all") as replay:
+                late = float(replay.run(agent).output) - bare
+            rows.append((f"First stream event while recording, {name}", f"{late * 1e3:.1f} ms late"))
+    return rows
+
+
+def scenarios(folder: Path) -> list[tuple[str, str]]:
+    (folder / "test_sweeps.py").write_text(_SWEEPS)
+    _run(folder, "-m", "pytest", "test_sweeps.py", "--junitxml=times.xml")
+    times: dict[str, list[float]] = {}
+    for case in ElementTree.parse(folder / "times.xml").iter("testcase"):
+        times.setdefault(case.attrib["name"].partition("[")[0], []).append(float(case.attrib["time"]))
+    # The first of each pays for imports, or for the template.
+    clean, scenario = (mean(times[name][1:]) for name in ("test_clean", "test_scenario"))
+    crash = mean(times["test_crash"][2:])
+    interpreter = median(_timed(lambda: _run(folder, "-c", "import evals.refund.durable")) for _ in range(7))
+    return [
+        (
+            f"A sweep scenario (mean of {len(times['test_scenario'])})",
+            f"{scenario / clean:.2f} of a clean replay",
+        ),
+        (
+            f"A crash scenario (mean of {len(times['test_crash']) - 2})",
+            f"{crash / interpreter:.2f} of a new interpreter",
+        ),
+    ]
+
+
+def unrelated(folder: Path) -> list[tuple[str, str]]:
+    (folder / "test_other.py").write_text("def test_sum():\n    assert 1 + 1 == 2\n")
+
+    def pytest(*flags: str) -> float:
+        return _timed(lambda: _run(folder, "-m", "pytest", "test_other.py", *flags))
+
+    # The machine's noise is larger than the difference, and only ever adds.
+    with_it, without = map(
+        min, zip(*((pytest(), pytest("-p", "no:harness")) for _ in range(40)), strict=True)
+    )
+    return [("A pytest run that does not use the plugin", f"{(with_it - without) * 1e3:.1f} ms more")]
+
+
+def _run(folder: Path, *words: str) -> None:
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        [sys.executable, *words], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+
+
+def _timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    rows = []
+    for part in (streams, scenarios, unrelated):
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            rows += part(Path(folder))
+    print(tabulate(rows, ["Overhead", "Measured"], "github"))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:  # As a child behind the proxy.
+        print(first_events(sys.argv[1]))
+    else:
+        main()
