@@ -91,12 +91,12 @@ def project_options() -> "Options":
 def located(file: str) -> Path:
     """A file's path, or else a cassette's name or a run's id."""
     from harness.store.drafts import drafts_of
-    from harness.store.journals import KEPT, state_folder
+    from harness.store.journals import KEPT, runs_folder
 
     if isfile(file):
         return Path(file)
     if _RUN_ID.fullmatch(file):
-        if isfile(journal := state_folder(find_root(Path.cwd())) / "runs" / f"{file}.jsonl"):
+        if isfile(journal := runs_folder(find_root(Path.cwd())) / f"{file}.jsonl"):
             return journal
         raise FileError(f"This project has no run {file}. It keeps the newest {KEPT}: see `harness runs`.")
     folder = find_root(Path.cwd()) / project_options().cassettes

@@ -18,10 +18,10 @@ def runs(limit: int, as_json: bool) -> None:
     """List this project's latest runs, newest first: running, died, or how each ended."""
     from tabulate import tabulate
 
-    from harness.store.journals import state_folder
+    from harness.store.journals import runs_folder
     from harness.store.runs import state_of
 
-    paths = sorted((state_folder(find_root(Path.cwd())) / "runs").glob("*.jsonl"), reverse=True)
+    paths = sorted((runs_folder(find_root(Path.cwd()))).glob("*.jsonl"), reverse=True)
     states = [state_of(path) for path in paths[:limit]]
     if as_json:
         listed = [{**asdict(state), "journal": str(path)} for state, path in zip(states, paths, strict=False)]

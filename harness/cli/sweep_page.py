@@ -9,7 +9,7 @@ from harness.report.sweep import Row
 from harness.report.viewer import grids, page
 from harness.report.viewer.runs import Runs
 from harness.runner.replay import Replay
-from harness.store.journals import state_folder
+from harness.store.journals import runs_folder
 from harness.store.lines import shown
 
 
@@ -24,7 +24,7 @@ class SweepPage:
     def read(self, replay: Replay, rows: Sequence[Row]) -> None:
         self._runs = Runs(replay._options.volatile)
         run_ids = filter(None, (row["run_id"] for row in rows))
-        for line in self._runs.add_journals(state_folder(replay._host.root) / "runs", run_ids):
+        for line in self._runs.add_journals(runs_folder(replay._host.root), run_ids):
             say(line)
 
     def write(self, title: str, rows: Sequence[Row]) -> None:

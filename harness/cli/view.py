@@ -26,16 +26,16 @@ def view(files: tuple[str, ...], output: str | None, **flags: Any) -> None:
     from harness.cli.sources import Sources
     from harness.report.viewer import grids, page
     from harness.report.viewer.runs import Runs
-    from harness.store.journals import state_folder
+    from harness.store.journals import runs_folder, state_folder
 
     root = find_root(Path.cwd())
     path = state_folder(root) / "view.html" if output is None else Path(output)
     page.check_destination(path)
-    if not files and not any((state_folder(root) / "runs").glob("*.jsonl")):
+    if not files and not any((runs_folder(root)).glob("*.jsonl")):
         raise FileError("There has been no run in this project yet. Name a cassette or a journal to view.")
     sources = Sources(**flags)
     runs = Runs(sources.options.volatile, sources.tools)
-    for file, was_named in _expanded(files or (str(state_folder(root) / "runs"),)):
+    for file, was_named in _expanded(files or (str(runs_folder(root)),)):
         try:
             for trace in sources.with_branches(file):
                 runs.add(trace)

@@ -13,7 +13,7 @@ from harness.report.sweep import Row
 from harness.report.viewer import grids, page
 from harness.report.viewer.runs import Runs
 from harness.runner.options import project_options
-from harness.store.journals import state_folder
+from harness.store.journals import runs_folder
 from harness.store.lines import shown
 
 
@@ -58,7 +58,7 @@ class Page:
         runs = Runs()
         if self._tests:  # Or else the settings may be what kept the tests from running.
             runs = Runs(project_options(self._root).volatile)
-            self._lines += runs.add_journals(state_folder(self._root) / "runs", self._tests)
+            self._lines += runs.add_journals(runs_folder(self._root), self._tests)
         return runs
 
     def _write(self, runs: Runs) -> None:

@@ -75,6 +75,6 @@ def _is_local(spec: Any) -> bool:
 
 
 def _journal(config: pytest.Config, run_id: str) -> Path:
-    from harness.store.journals import state_folder
+    from harness.store.journals import runs_folder
 
-    return state_folder(config.rootpath) / "runs" / f"{Path(run_id).name}.jsonl"
+    return runs_folder(config.rootpath) / f"{Path(run_id).name}.jsonl"

@@ -15,7 +15,7 @@ from harness.runner.declarations import declare
 from harness.runner.driving.dummy_keys import dummy_keys, set_variable
 from harness.runner.driving.result import Result
 from harness.runner.ending import conclude, outcome_as_recorded
-from harness.runner.experiments.departures import Departure, refuse_unfit, refuse_unseen
+from harness.runner.experiments.departures import Departure, refuse_unfit
 from harness.runner.failures import failure
 from harness.runner.host import Host
 from harness.runner.options import Options
@@ -23,7 +23,7 @@ from harness.runner.plan import Plan
 from harness.runner.run import Run
 from harness.runner.scenarios.arming import as_scenario, trunk_mode, verdict_error
 from harness.runner.scenarios.branches import surviving
-from harness.runner.scenarios.sweeps import unseen_names
+from harness.runner.scenarios.sweeps import refuse_unseen_tools
 from harness.runner.session import Session
 from harness.runner.tool_results import with_tool_results
 from harness.runner.unstarted import starting
@@ -156,7 +156,7 @@ def _departing(plan: Plan, departure: Departure) -> Plan:
     assert plan.cassette is not None
     refuse_unfit(departure.course, plan.cassette, plan.declared.toolbox())
     if not plan.recording:
-        refuse_unseen(unseen_names(plan.cassette, plan.declared))
+        refuse_unseen_tools(plan.cassette, plan.declared, "trials")
     return replace(plan, departure=departure)
 
 

@@ -20,7 +20,7 @@ from harness.runner.plan import Plan
 from harness.runner.recording import Recorder
 from harness.runner.scenarios.answers import Answers
 from harness.runner.scenarios.branches import save_branch
-from harness.store.journals import JournalFile, state_folder
+from harness.store.journals import JournalFile, runs_folder
 from harness.taps.inside.clock import real
 from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
 from harness.taps.owner import LocalOwner
@@ -54,7 +54,7 @@ class Session(Stage):
         self.answers = Answers(plan.declared.answers, plan.declared.toolbox(), scrubber)
         parts, self.matcher = plan.parts(scrubber, journal, self.answers)
         self.lookout = _lookout(plan, scratch, started.run_id, self.owner)
-        self.file = JournalFile(state_folder(plan.root) / "runs", started)
+        self.file = JournalFile(runs_folder(plan.root), started)
         try:
             self.recorder = Recorder(plan.path, plan.header(started.task)) if plan.recording else None
         except BaseException:

@@ -11,7 +11,7 @@ from harness.core.events import Ended, Started
 from harness.core.version import __version__
 from harness.engine.secrets.redaction import Redactor
 from harness.runner.options import Options
-from harness.store.journals import JournalFile, new_id, state_folder
+from harness.store.journals import JournalFile, new_id, runs_folder
 from harness.store.lines import shown
 
 
@@ -25,6 +25,6 @@ def starting(root: Path, cassette: Path, task: str, options: Options) -> Iterato
             mode = "replay" if options.record == "none" else f"record {options.record}"
             versions = {"harness": __version__}
             started = Started(new_id(now), redact(task), shown(cassette), mode, now, versions, os.getpid())
-            with closing(JournalFile(state_folder(root) / "runs", started)) as file:
+            with closing(JournalFile(runs_folder(root), started)) as file:
                 file.add(Ended(0.0, "failed", redact(f"it could not start: {error}")))
         raise

@@ -49,6 +49,10 @@ def state_folder(root: Path) -> Path:
     return temporary_folder() / f"harness-{os.getuid() if hasattr(os, 'getuid') else ''}"
 
 
+def runs_folder(root: Path) -> Path:
+    return state_folder(root) / "runs"
+
+
 def new_id(now: datetime) -> str:
     return f"{now:%Y%m%dT%H%M%S%f}-{secrets.token_hex(3)}"
 

@@ -124,15 +124,6 @@ def refuse_unfit(course: Course, cassette: Cassette, toolbox: Toolbox) -> None:
         )
 
 
-def refuse_unseen(names: list[str]) -> None:
-    if names:
-        raise UsageError(
-            f"The trials cannot start: no exchange lies behind {listed([clip(name) for name in names])}, so "
-            "that code would really run for whatever the model asks. Declare it in `reads` or `effects` and "
-            f'record again; or, if it is harmless, list it under `live`: live=["{clip(names[0])}"].'
-        )
-
-
 def checked_step(at: object, cassette: Cassette) -> int:
     size = len(cassette.trunk)
     if type(at) is not int or not 0 <= at <= size:

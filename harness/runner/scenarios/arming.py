@@ -28,7 +28,7 @@ def as_scenario(plan: Plan, host: Host) -> Plan:
         cassette = replace(cassette, outcome=host.outcomes.get(plan.path, cassette.outcome))
     in_sweep = host.scenario is not None
     if in_sweep:
-        refuse_unseen_tools(plan.cassette or cassette, declared)
+        refuse_unseen_tools(plan.cassette or cassette, declared, "sweep")
     targets, kinds = Targets(cassette.trunk, declared.toolbox()), kinds_with(options.fault_kinds)
     faults = map(targets.fault, options.faults) if host.scenario is None else host.scenario
     armed = tuple(targets.arm(fault, kinds, declared.live) for fault in faults)

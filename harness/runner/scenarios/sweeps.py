@@ -81,12 +81,12 @@ def unseen_names(cassette: Cassette, declared: Declarations) -> list[str]:
     return [name for name in cassette.derived["unseen"] if name not in {*known, *declared.live_hosts}]
 
 
-def refuse_unseen_tools(cassette: Cassette, declared: Declarations) -> None:
+def refuse_unseen_tools(cassette: Cassette, declared: Declarations, what: str) -> None:
     if unseen := unseen_names(cassette, declared):
         names = listed([clip(name) for name in unseen])
         raise UsageError(
-            f"The sweep cannot start: the model gets results from {names}, but no exchange lies behind "
-            "them, so that code would really run in every scenario, unseen. Declare it in `reads` or "
+            f"The {what} cannot start: the model gets results from {names}, but no exchange lies behind "
+            "them, so that code would really run every time, unseen. Declare it in `reads` or "
             "`effects` and record again; or, if it is harmless, list it under `live`: "
             f'live=["{clip(unseen[0])}"].'
         )
