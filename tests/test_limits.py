@@ -370,3 +370,18 @@ def test_deep_json_inside_a_string_is_text_to_checks_and_reports(tape, serve, de
 
     tape.round_trip(agent).expect.found(["a"])
     assert '"look"' in json.dumps(moment.as_json([traces.load(tape.path, {})], 0), indent=2)
+
+
+def test_yaml_aliases_cannot_nest_past_the_limit(tmp_path):
+    steps = [f"a{n}: &a{n} {'[' * 150}{f'*a{n - 1}' if n else 1}{']' * 150}" for n in range(80)]
+    request = "interactions: [{request: {method: POST, uri: 'http://a/', body: *a79}}]"
+    (tmp_path / "c.yaml").write_text("\n".join([*steps, request]))
+    with pytest.raises(FileError, match="nested more than 200 levels deep"):
+        cassettes.load(tmp_path / "c.yaml")
+
+
+def test_a_head_past_the_limit_fails_the_run(tape, serve):
+    site = serve(lambda seen: "ok")
+    with pytest.raises(CheckFailed, match="too long"):
+        tape.record(swallowing(lambda: by_proxy(site.url, headers={"x": "x" * 2 * limits.HEAD})))
+    assert not site.seen

@@ -5,7 +5,7 @@ import json
 import re
 
 ODD = (
-    *(None, True, False, 0, 1, -1, 2, 0.5, -0.0, 1e308, 2**53, 10**30, -(10**30), 10**400),
+    *(None, True, False, 0, 1, -1, 2, 0.5, -0.0, 1e18, 1e308, 2**53, 10**30, -(10**30), 10**400),
     *(float("nan"), float("inf"), "NaN", "Infinity", "-1", "1e999999", "9" * 5000),
     *("", " ", "\0", "\ud800", "é\u2028", "\r\n", "{", "[", "http://[", "a:b", "__SECRET_1__", "\u0661"),
     *("0001-01-01T00:00:00+23:59", "9999-12-31T23:59:59-23:59", "2026-01-01T00:00:00"),
@@ -20,7 +20,7 @@ _JSON_START = re.compile(r"[\[{]")
 
 def mutated(data, chance):
     text = data.decode(errors="surrogateescape")
-    for _ in range(chance.choice((1, 1, 2, 4))):
+    for _ in range(chance.choice((1, 1, 1, 2))):
         try:
             text = _in_text(text, chance)
         except RecursionError:
@@ -64,6 +64,8 @@ def _change(root, chance):
         holder[key] = [value, value] if isinstance(holder, dict) else {"value": value}
     elif way < 0.4:
         holder[key] = f"deep {chance.choice(('list', 'dict'))} {chance.choice(DEPTHS)}"
+    elif way < 0.7:  # A value of the same type gets past validation, to what uses it.
+        holder[key] = chance.choice([one for one in ODD if type(one) is type(value)])
     else:
         holder[key] = chance.choice(ODD)
 

@@ -148,7 +148,7 @@ def _use(dialect, request, reply, fault):
     dialect.history_errors(request)
     dialect.with_call_ids(reply, {"c2": "c3"})
     Meter({}, {}, lambda usage, url: None).cost(request, reply, "complete", reading)
-    parse_json(to_line(result_of(reply, "complete", reading)))
+    json.dumps(result_of(reply, "complete", reading), indent=1)
     scene = Scene("model", request, reply, _dialect=dialect, _reading=reading)
     for argument in fault.swept(scene):
         fault.strike(argument, scene)

@@ -11,6 +11,7 @@ from harness.core.exchange import Json
 from harness.core.journal import Journal
 from harness.core.plain import NotData, plain
 from harness.core.text import brief, clip, listed
+from harness.dialects.values import parse
 from harness.engine.matching.differences import word_diff
 
 _SHOWN = 5
@@ -151,12 +152,8 @@ def _cannot_compare(value: NotData) -> str:
 
 def decoded(value: Json) -> Json:
     """A command's output is text, and so is a model's, even when it spells JSON."""
-    if isinstance(value, str):
-        try:
-            return json.loads(value) if value.lstrip().startswith(("{", "[")) else value
-        except (ValueError, RecursionError):
-            pass
-    return value
+    is_json = isinstance(value, str) and value.lstrip().startswith(("{", "["))
+    return parse(value, otherwise=value) if is_json else value
 
 
 def _texts(value: Json) -> Iterator[str]:

@@ -164,7 +164,7 @@ class Pipeline:
             message = self._cannot_store(self.journal.entries[call.index], cause)
             call.buffered = False
             call.finish("dropped", "its reply could not be stored")
-            return PastLimit(message)
+            return FileError(message)
 
     def close_calls(self) -> None:
         """The run is over, so whatever is still in flight will never end in any other way."""

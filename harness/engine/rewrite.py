@@ -228,7 +228,7 @@ class _Container:
         """What tells parallel streams apart. A position yields to an index, and an index of 0 to none."""
         parts: list[object] = []
         at: _Container | None = self
-        while at:
+        while at and len(parts) < 2 * _DEEPEST_PATH:  # Or deep nesting would take quadratic time.
             parts.append(0 if at.indexes and isinstance(at.slot, int) else at.slot)
             parts += sorted(item for item in at.indexes.items() if item[1] != "0")
             at = at.parent

@@ -1,6 +1,5 @@
 """Cassette files."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, fields
@@ -19,7 +18,7 @@ from harness.core.text import brief, clip
 from harness.core.watch import Footprint, Mark
 from harness.engine.secrets.redaction import highest_number
 from harness.store import vcrpy
-from harness.store.formats import VERSIONS, current_lines, is_current
+from harness.store.formats import VERSIONS, current_lines, first_record, is_current
 from harness.store.lines import bad_line, read_text, replace_file, shown, to_line
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, set_only, write_reply
 from harness.store.records import (
@@ -99,13 +98,12 @@ def _parsed(path: Path, content: bytes, redact: Secrets) -> Cassette:
 def peek(path: Path) -> Header | None:
     """Just the header, or None if the file does not begin as a cassette."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            first = next((line for line in file if line.strip()), "")
-        header = json.loads(first)
+        if (header := first_record(path)) is None:
+            return None
         if not is_current(header, "cassette"):
             header = next(current_lines(path, "cassette", read_text(path), may_be_cut=True))[1]
         return _read_header(HeaderRecord.model_validate(header))
-    except (OSError, ValueError, RecursionError, FileError):
+    except (ValueError, FileError):
         return None
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from harness.core.cassette import Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange
-from harness.store.cassettes import exchange_record, header_record
+from harness.store.cassettes import exchange_record, header_record, peek
 from harness.store.lines import (
     Appender,
     LineTooLong,
@@ -125,7 +125,7 @@ def check_replaceable(path: Path) -> None:
         if path.is_file():
             with path.open("rb") as file:
                 start = file.read(4096).replace(b"\0", b"")  # UTF-16 too.
-            if not start.strip() or _OURS.search(start) or _HEADER.startswith(start):
+            if not start.strip() or _OURS.search(start) or _HEADER.startswith(start) or peek(path):
                 return
     raise FileError(
         f"{shown(path)} is not a cassette, and a recording would replace it. "

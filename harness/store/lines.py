@@ -95,6 +95,11 @@ def parse_lines(path: Path, text: str, *, may_be_cut: bool) -> Iterator[tuple[in
             if line.startswith(_MERGE_MARKERS):
                 remedy = "Two recordings cannot be merged: take one side whole, or record it again."
                 raise bad_line(path, number, "it holds a merge conflict marker", remedy) from None
+            if number == 1 and line.strip() in ("{", "["):
+                remedy = "Undo that formatting, with git or `jq -c`, and keep formatters away from *.jsonl."
+                raise bad_line(
+                    path, 1, "its JSON is spread over lines, but each record must have one", remedy
+                ) from None
             if number < len(lines) or not line.startswith("{"):
                 cause = clip(getattr(error, "msg", "a number is too long"))
                 raise bad_line(path, number, f"this is not a line of JSON ({cause})") from None

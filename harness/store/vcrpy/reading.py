@@ -72,7 +72,11 @@ def _pairs(path: Path) -> list[Pair]:
                 raise ValueError(
                     f"the replies up to here unpack to more than {limits.in_mib(limits.EXPANDED)}"
                 )
-    except (ValueError, RecursionError, limits.PastLimit) as error:
+    except RecursionError:  # Aliases can nest deeper than the text does.
+        raise FileError(
+            f"{shown(path)}{where}: {limits.too_deep('it', limits.FILE_NESTING)}. {RESTORE}"
+        ) from None
+    except (ValueError, limits.PastLimit) as error:
         raise FileError(f"{shown(path)}{where}: {error}. {RESTORE}") from None
     return pairs
 
