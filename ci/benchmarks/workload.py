@@ -92,12 +92,13 @@ class Agent:
 
 
 def in_memory(steps: int, streamed: bool) -> httpx2.MockTransport:
-    """The floor: it hands out ready replies, and reads nothing."""
+    """The floor: it hands out ready replies, a stream event by event, and reads nothing."""
     ready = iter([reply(step, streamed) for step in range(steps)])
 
     def respond(_: httpx2.Request) -> httpx2.Response:
         content_type, body = next(ready)
-        return httpx2.Response(200, headers={"content-type": content_type}, content=body)
+        content = iter([frame + b"\n\n" for frame in body.split(b"\n\n")[:-1]]) if streamed else body
+        return httpx2.Response(200, headers={"content-type": content_type}, content=content)
 
     return httpx2.MockTransport(respond)
 

@@ -43,7 +43,7 @@ class Intake:
     def request(self, sent: WireRequest | FunctionRequest) -> tuple[Kind, Request]:
         if isinstance(sent, McpRequest):
             arguments, params = self._scrubber.json([sent.arguments, sent.params])
-            server = (self._scrubber.url if "://" in sent.server else self._scrubber.text)(sent.server)
+            server = self._scrubber.text(sent.server)
             return "mcp", replace(sent, server=server, arguments=arguments, params=params)
         if isinstance(sent, FunctionRequest):
             return "function", FunctionRequest(sent.name, self._scrubber.json(sent.arguments))
@@ -70,7 +70,7 @@ class Intake:
             if len(self._envelopes) >= _ENVELOPES:
                 self._envelopes.clear()
             headers = redactor.headers(kept)
-            known = self._envelopes[key] = self._scrubber.url(sent.url), headers
+            known = self._envelopes[key] = self._scrubber.text(sent.url), headers
         return known
 
     def _blank(self, history: Json) -> Json:

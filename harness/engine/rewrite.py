@@ -74,13 +74,6 @@ def rewrite_reply(reply: HttpReply, find: Finder) -> HttpReply:
     return rewrite_body(reply, _in_any_field(find))
 
 
-def reply_texts(reply: HttpReply) -> Iterator[str]:
-    """The texts that `rewrite_reply` shows to a finder."""
-    texts: list[str] = []
-    rewrite_reply(reply, lambda text: texts.append(text) or ())  # type: ignore[func-returns-value]
-    return iter(texts)
-
-
 def rewrite_fields(value: Json, find: FieldFinder, path: Path = ()) -> Json:
     if isinstance(value, str):
         return _apply(value, spans) if (spans := find(path, value, False)) else value

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -150,8 +151,13 @@ class Options(BaseModel):
         return self.model_copy(update=changes)
 
 
+@cache
+def _defaults() -> Options:
+    return Options()
+
+
 def project_options(folder: Path) -> Options:
-    return Options().with_(settings(folder) or {}, "[tool.harness] in pyproject.toml")
+    return _defaults().with_(settings(folder) or {}, "[tool.harness] in pyproject.toml")
 
 
 def _without(tools: tuple[Any, ...], others: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -187,4 +187,7 @@ def _task_name(agent: object) -> str:
 def _remove(folders: list[Path], made_in: int) -> None:
     if os.getpid() == made_in:  # A forked copy must not take them from its parent.
         for folder in folders:
-            shutil.rmtree(folder, ignore_errors=True)
+            try:
+                folder.rmdir()  # Most are never used.
+            except OSError:
+                shutil.rmtree(folder, ignore_errors=True)

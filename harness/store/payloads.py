@@ -159,18 +159,16 @@ def read_reply(
         raise ValueError("its reply has more than one of body, text, base64 and chunks")
     if record.chunks is not None:
         chunks = tuple(
-            Chunk(
-                at, data.encode() if isinstance(data, str) else base64.b64decode(data.base64, validate=True)
-            )
-            for at, data in record.chunks
+            [
+                Chunk(at, data.encode() if isinstance(data, str) else _binary(data.base64))
+                for at, data in record.chunks
+            ]
         )
         return HttpReply(record.status, _pairs(record.headers), chunks, streamed=True)
     if record.body is not None:
         body = _laid_out(record.body, record.layout or "compact")
     else:
-        body = (
-            base64.b64decode(record.base64, validate=True) if record.base64 else (record.text or "").encode()
-        )
+        body = _binary(record.base64) if record.base64 else (record.text or "").encode()
     return HttpReply(record.status, _pairs(record.headers), (Chunk(duration, body),) if body else ())
 
 
@@ -201,6 +199,10 @@ def _pairs(lines: Sequence[str]) -> Headers:
 def _pair(line: str) -> tuple[str, str]:
     name, _, value = line.partition(": ")
     return name.lower(), value
+
+
+def _binary(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
 
 
 def _laid_out(value: Json, layout: str) -> bytes:

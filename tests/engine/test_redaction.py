@@ -117,7 +117,7 @@ def test_other_forms_of_a_secret(form):
 
 def test_a_secret_is_learned_from_its_encoded_form():
     redactor = Redactor({})
-    assert redactor.url(f"https://h/?password={quote(ODD)}") == f"https://h/?password={ONE}"
+    assert redactor.text(f"https://h/?password={quote(ODD)}") == f"https://h/?password={ONE}"
     assert redactor.json([ODD, json.dumps({"password": ODD})]) == [ONE, json.dumps({"password": ONE})]
 
 
@@ -191,7 +191,7 @@ def test_any_password_is_removed_from_json_in_a_string(secret, ascii_only):
 def test_extra_names():
     redactor = Redactor({"TENANT": WORD}, ["ssn", "X-Tenant", "$.a[*].homeAddress", "TENANT", "birthplace"])
     assert redactor.headers((("x-tenant", "acme"),)) == (("x-tenant", ONE),)
-    assert redactor.url("https://h/?ssn=12&a=1") == f"https://h/?ssn={TWO}&a=1"
+    assert redactor.text("https://h/?ssn=12&a=1") == f"https://h/?ssn={TWO}&a=1"
     value = {"SSN": 12, "home_address": {"city": "acme"}, "birthplace": "acme", "s": '{"ssn": 12, "n": 12}'}
     expected = {"SSN": TWO, "home_address": {"city": ONE}, "birthplace": ONE}
     expected["s"] = f'{{"ssn": "{TWO}", "n": 12}}'

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.core.exchange import Chunk, HttpReply
-from harness.engine.rewrite import reply_texts, rewrite_json, rewrite_reply, rewrite_text
+from harness.engine.rewrite import rewrite_json, rewrite_reply, rewrite_text
 
 OLD = "3f2b8c1e-9a4d-4e7b-8c55-0d1f2a3b4c5d"
 seeded = settings(derandomize=True, database=None, max_examples=120, deadline=None)
@@ -182,13 +182,6 @@ def test_a_value_in_one_row_does_not_run_into_the_next():
 
 def test_text_that_only_begins_like_a_stream_is_searched_across_lines():
     assert rewrite_reply(reply("id: 3\nkey: a\nb\n"), finder("a\nb")).body == b"id: 3\nkey: NEW\n"
-
-
-def test_reply_texts_are_what_a_finder_is_shown():
-    stream = sse([{"text": OLD[:9]}, {"text": OLD[9:]}])
-    shown = []
-    rewrite_reply(stream, lambda text: shown.append(text) or ())
-    assert list(reply_texts(stream)) == shown and OLD in shown
 
 
 @seeded

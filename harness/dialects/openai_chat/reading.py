@@ -7,6 +7,9 @@ from harness.core.usage import Finish, Reading, ToolCall, Usage
 from harness.dialects import reports, sse
 from harness.dialects.values import as_text, count, mapping, mappings, parse, string, text_of
 
+_NEWS = frozenset({"error", "x_groq"})
+_NEWS_IN_A_CHOICE = frozenset({"error", "usage", "stop_reason"})
+
 
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
     turn = _Turn(request)
@@ -66,7 +69,8 @@ class _Turn:
         self.error: str | None = None
 
     def add(self, frame: dict[str, Json]) -> None:
-        """It runs for every token of a stream, so what a frame lacks is passed over quickly."""
+        if self.add_token(frame):
+            return
         self.model = string(frame.get("model")) or self.model
         if "service_tier" in frame:
             self.tier = string(frame["service_tier"]) or self.tier
@@ -87,6 +91,30 @@ class _Turn:
             self.usage = usage
             finished = bool(self.finish_reasons) and all(self.finish_reasons.values())
             self.usage_is_final = finished or self.error is not None
+
+    def add_token(self, frame: dict[str, Json]) -> bool:
+        """Nearly every frame of a stream only adds to the text or to some arguments. False for any other."""
+        try:
+            [choice] = frame["choices"]
+            [(name, piece)] = choice["delta"].items()
+            if name == "tool_calls":
+                [call] = piece
+                [(name, piece)] = call["function"].items()
+                pieces = self.open_calls[call["index"]].arguments
+                is_token = name == "arguments" and len(call) == 2 and type(call["index"]) is int
+            else:
+                pieces, is_token = self.text, name == "content"
+            says_more = frame.get("usage") or choice["index"] != 0 or choice.get("finish_reason")
+        except (LookupError, ValueError, TypeError, AttributeError):
+            return False
+        is_same = frame.get("model") == self.model and frame.get("service_tier", self.tier) == self.tier
+        is_quiet = (
+            _NEWS.isdisjoint(frame) and _NEWS_IN_A_CHOICE.isdisjoint(choice) and 0 in self.finish_reasons
+        )
+        if says_more or not (is_token and is_same and is_quiet and type(piece) is str):
+            return False
+        pieces.append(piece)
+        return True
 
     def add_message(self, choice: dict[str, Json]) -> None:
         delta = mapping(choice.get("delta"))

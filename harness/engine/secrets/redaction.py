@@ -1,7 +1,7 @@
 """Puts placeholders in the place of secrets, before anything is matched or written.
 
 A secret that is found in one place is hunted for in every other, if it is distinctive
-(`secret_rules.is_distinctive`). If not, it is redacted only where it stands as a credential.
+(`rules.is_distinctive`). If not, it is redacted only where it stands as a credential.
 """
 
 import base64
@@ -26,7 +26,7 @@ from harness.engine.rewrite import (
     rewrite_fields,
     rewrite_text,
 )
-from harness.engine.secrets import rules
+from harness.engine.secrets import rules, screening
 from harness.engine.secrets.forms import Forms
 from harness.engine.secrets.rules import Found, Role, is_secret_name
 
@@ -87,9 +87,6 @@ class Redactor:
     def text(self, text: str) -> str:
         return self._settled(lambda: rewrite_text(text, lambda text: self._find((), text, False)))
 
-    def url(self, url: str) -> str:
-        return self.text(url)
-
     def json(self, value: Json) -> Json:
         return self._settled(lambda: rewrite_fields(value, self._find))
 
@@ -115,7 +112,10 @@ class Redactor:
             return False
         if "\\" in written and ("\\u" in written or "\\/" in written or self._hunted.needs_escapes):
             return False
-        return not (self._hunted.may_be_in(written) or rules.may_hold_secret(written, self._stems))
+        return not (
+            self._hunted.may_be_in(written)
+            or screening.may_hold_secret(written, self._stems, own_names=bool(self._names))
+        )
 
     def learn(self, value: str) -> str:
         """Takes a value as a secret and gives its placeholder."""
@@ -146,10 +146,14 @@ class Redactor:
         return result if len(self._hunted.forms) == before else redact()
 
     def _plainly_clean(self, reply: HttpReply) -> bool:
-        """Spares most replies that are one JSON document from being taken apart."""
+        """Spares most replies that are one JSON document, or events of one each, from being taken apart."""
         text = body_text(reply.body)[0].rstrip()
-        one_document = text.startswith("{") and ("\n" not in text or text.startswith("{\n"))
-        return one_document and self.is_plainly_clean(text)
+        if text.startswith("{"):
+            return ("\n" not in text or text.startswith("{\n")) and self.is_plainly_clean(text)
+        if not text.startswith(("data:", "event:")) or not self.is_plainly_clean(text):
+            return False
+        whole = screening.joined(text)
+        return whole is not None and self.is_plainly_clean(whole)
 
     def _redact_headers(self, headers: Headers) -> Headers:
         redacted = tuple((name, self._redact_header(name, value)) for name, value in headers)

@@ -214,24 +214,10 @@ def has_key_shape(value: str) -> bool:
     return bool(_SHAPE.fullmatch(value))
 
 
-def may_hold_secret(text: str, stems: Sequence[str]) -> bool:
-    """A cheap test that is true of any JSON in which `in_text` or a field's name could find something."""
-    if "@" in text or "=" in text:
-        return True
-    narrow = text.encode("ascii", "replace")
-    lowered = narrow.lower().decode()
-    named = lowered[: lowered.rfind(":") + 1]  # A name stands before a colon.
-    if stems == STEMS:
-        named = named.replace('tokens"', "").replace("tokens_details", "")  # in every model's usage
-    if any(map(named.__contains__, stems)) or "bearer " in lowered or "-----begin " in lowered:
-        return True
-    return bool(_shapes(text, narrow))
-
-
 def in_text(text: str, role: Callable[[str], Role | None], stems: Sequence[str]) -> list[Found]:
     """The secrets that a text gives away by itself, in no order and perhaps overlapping."""
     narrow = text.encode("ascii", "replace")  # one byte for each character, so positions carry over
-    found = _shapes(text, narrow)
+    found = key_shapes(text, narrow)
     if "@" in text:
         found += in_user_info(text)
     if "=" in text:
@@ -256,7 +242,7 @@ def _places(text: str, needle: str) -> Iterator[int]:
         at = text.find(needle, at + len(needle))
 
 
-def _shapes(text: str, narrow: bytes) -> list[Found]:
+def key_shapes(text: str, narrow: bytes) -> list[Found]:
     """Keys are tried only where a long word begins, which is quick, and leaves base64 alone."""
     runs = narrow.translate(_RUN_TABLE) + b" "
     found, at = [], runs.find(_RUN)

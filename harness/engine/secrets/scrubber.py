@@ -46,9 +46,6 @@ class Scrubber:
     def text(self, text: str) -> str:
         return self.redactor.text(rewrite_text(text, self._find_scratch))
 
-    def url(self, url: str) -> str:
-        return self.redactor.url(rewrite_text(url, self._find_scratch))
-
     def json(self, value: Json) -> Json:
         if self.is_plainly_clean(dumps(value).decode()):  # Far quicker to search than the value.
             return value

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ class Patches:
     def __init__(self) -> None:
         self.users = 0
         self._undo: list[Callable[[], object]] = []
+        self._watcher: _ImportWatcher | None = None
 
     def set(self, target: Any, name: str, value: Any) -> None:
         before = vars(target).get(name, _ABSENT)
@@ -45,13 +47,22 @@ class Patches:
         if sys.modules.get(name) is not None:
             patch(sys.modules[name])
             return
-        watcher = _ImportWatcher(name, patch)
-        sys.meta_path.insert(0, watcher)
-        self.on_undo(watcher.remove)
+        if self._watcher is None:
+            self._watcher = _ImportWatcher()
+            sys.meta_path.insert(0, self._watcher)
+            self.on_undo(self._stop_watching)
+        self._watcher.wanted.append((name, patch))
 
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
+
+    def _stop_watching(self) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            watcher.wanted.clear()
+            # A new list, because another thread may be half-way through the old one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not watcher]
 
 
 def acquire(install: Callable[[Patches], None], key: Hashable = None) -> Callable[[], None]:
@@ -89,36 +100,31 @@ if hasattr(os, "register_at_fork"):
 
 
 class _ImportWatcher:
-    def __init__(self, name: str, patch: Callable[[Any], None]) -> None:
-        self._name = name
-        self._patch = patch
-        self._searching = False
-
-    def remove(self) -> None:
-        if self in sys.meta_path:
-            # A new list, because another thread may be half-way through the old one.
-            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+    def __init__(self) -> None:
+        self.wanted: list[tuple[str, Callable[[Any], None]]] = []
+        self._searching: set[str] = set()
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname != self._name or self._searching:
+        if fullname in self._searching or all(name != fullname for name, _ in self.wanted):
             return None
-        self._searching = True
+        self._searching.add(fullname)
         try:
             finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
             spec = next(filter(None, (finder.find_spec(fullname, path, target) for finder in finders)), None)
         finally:
-            self._searching = False
+            self._searching.discard(fullname)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self.loaded)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, partial(self._loaded, fullname))  # type: ignore[assignment]
         return spec
 
-    def loaded(self, module: ModuleType) -> None:
+    def _loaded(self, fullname: str, module: ModuleType) -> None:
         with _lock:
-            if self in sys.meta_path:
-                self.remove()
-                self._patch(module)
+            due = [patch for name, patch in self.wanted if name == fullname]
+            self.wanted = [one for one in self.wanted if one[0] != fullname]
+            for patch in due:
+                patch(module)
 
 
 class _Loader:
