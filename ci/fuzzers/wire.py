@@ -8,7 +8,7 @@ from harness.core.exchange import Chunk, HttpRequest, WireRequest
 from harness.core.limits import PastLimit
 from harness.core.usage import ToolCall, Usage
 from harness.dialects import eventstream, jsonrpc, mcp, recognise, sse
-from harness.dialects.values import parse
+from harness.dialects.values import encode, parse
 from harness.engine.intake import Intake, assemble
 from harness.engine.meter import Meter
 from harness.engine.secrets.redaction import Redactor
@@ -171,7 +171,7 @@ class Stream:
             {"id": 1, "result": {"content": []}},
             {"id": 2, "error": {"code": -32600, "message": "No"}},
         ]
-        lines = [jsonrpc.encoded({"jsonrpc": "2.0", **one}) for one in messages]
+        lines = [encode({"jsonrpc": "2.0", **one}) for one in messages]
         events = b"".join(sse.frame(line.decode(), "message") for line in lines)
         binary = eventstream.chunk(b"{}") + eventstream.exception("throttlingException", "No")
         return [b"\n".join(lines) + b"\n", events, b"id: 1\r\n" + events.replace(b"\n", b"\r\n"), binary]
