@@ -23,6 +23,7 @@ class Gates:
         self._compared: dict[str, list[Comparison]] = {}
         self._warnings: dict[str, None] = {}
         self._revision: Revision | None = None
+        self._refusal: str | None = None
 
     def pytest_configure(self, config: pytest.Config) -> None:
         """Not sooner: the suite may be made before the command line has been read."""
@@ -32,12 +33,17 @@ class Gates:
             try:
                 self._revision = Revision(ref, config.rootpath)
             except HarnessError as error:
-                raise pytest.UsageError(f"--harness-baseline: {error}") from None
+                if not hasattr(config, "workerinput"):
+                    raise pytest.UsageError(f"--harness-baseline: {error}") from None
+                # xdist would take that for a crash, and start the worker again and again.
+                self._refusal = f"--harness-baseline, in this worker's copy of the project: {error}"
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         yield
+        if self._refusal is not None and REPLAY in item.stash:
+            pytest.fail(self._refusal, pytrace=False)
         if self._revision is not None and REPLAY in item.stash:
             try:
                 item.stash[_COMPARED] = self._compare(item.stash[REPLAY])

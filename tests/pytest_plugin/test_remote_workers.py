@@ -117,6 +117,14 @@ def test_the_controller_reports_on_what_both_workers_ran(project, workers, tmp_p
     ]
 
 
+def test_a_worker_without_the_baseline_says_so(project, tmp_path):
+    for words in ("init -q -b main", "-c user.name=a -c user.email=a@a.invalid commit -q --allow-empty -m a"):
+        project.run("git", *words.split()).exits(0)
+    worker = ["--dist=load", f"--tx=popen//chdir={tmp_path}", f"--rsyncdir={project.root}", project.root]
+    done = project.pytest(*worker, "--harness-baseline=main", "-k", "replays and 0", plugins=["xdist"])
+    assert "in this worker's copy of the project: A baseline comes from git" in done.exits(1).out
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

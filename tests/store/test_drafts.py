@@ -12,7 +12,7 @@ import pytest
 from harness.core.cassette import Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest
-from harness.store import cassettes
+from harness.store import cassettes, journals
 from harness.store.drafts import Draft, drafts_of, promote
 from harness.store.lines import Appender, replace_file
 
@@ -82,6 +82,21 @@ def test_a_file_that_fills_the_disk_is_closed(tmp_path):
     with pytest.raises(FileError, match="No space left"):
         Appender(tmp_path / "full").append({})
     assert psutil.Process().num_fds() <= before
+
+
+def look_up():
+    return "found"
+
+
+def test_the_journal_on_disk_says_that_the_draft_failed(tape, tmp_path, monkeypatch):
+    def add(*_):
+        raise FileError("Cannot write the draft.")
+
+    monkeypatch.setattr(Draft, "add", add)
+    with pytest.raises(FileError, match="Cannot write the draft"):
+        tape.record(lambda: look_up(), reads=[look_up])
+    (journal,) = tmp_path.glob(".harness/runs/*")
+    assert [one.kind for one in journals.load(journal).problems] == ["storage"]
 
 
 def test_a_cassette_keeps_its_link_and_its_permissions(tmp_path):
