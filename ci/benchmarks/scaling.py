@@ -1,7 +1,7 @@
 """Shows that time and memory grow in line with the work: each job runs at one size and at ten times it.
 
 Each measurement has a process of its own. It counts CPU time, and how far the peak of resident memory
-rose, once the imports are done. Exits with 1 if either grows much faster than the work.
+rose, once the imports are done. Exits with 1 if either grows much faster than the work. It needs Linux.
 """
 
 import argparse
@@ -9,7 +9,6 @@ import contextlib
 import io
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -126,14 +125,17 @@ def prepared(job: str, size: int) -> Callable[[], object]:
     return lambda: _run("long", size, record="all" if job == "record" else "none", **options)
 
 
-def _measure(job: str, size: int) -> dict[str, float]:
-    def peak() -> float:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+def _megabytes(field: str) -> float:
+    """Not from getrusage, whose peak begins at that of the parent process."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
+
+def _measure(job: str, size: int) -> dict[str, float]:
     work = prepared(job, size)
-    began, before = time.process_time(), peak()
+    began, before = time.process_time(), _megabytes("VmRSS")
     work()
-    return {"seconds": time.process_time() - began, "megabytes": peak() - before}
+    return {"seconds": time.process_time() - began, "megabytes": _megabytes("VmHWM") - before}
 
 
 def _apart(job: str, size: int, folder: Path, url: str) -> dict[str, float]:
@@ -157,6 +159,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="ci/scaling", description=__doc__)
     parser.add_argument("--divide", type=int, default=1, metavar="N", help="Make every size N times smaller.")
     divide, too_steep = parser.parse_args().divide, []
+    if sys.platform != "linux":
+        parser.error("it reads memory from /proc, so it needs Linux.")
     print("| Job | Sizes | CPU, s | Ratio | Memory, MB | Ratio |\n|---|---|---|---|---|---|")
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -44,12 +44,14 @@ def ask(client: str, url: str, question: str, streamed: bool) -> str:
 def in_turn(client: str, url: str, steps: int, log: str = "", linger: float = 0) -> list[str]:
     """Every second call is streamed. `log` is told each answer once the agent has it."""
     answers = []
-    for step in range(steps):
-        answers.append(ask(client, url, f"q{step}", step % 2 == 1))
-        if log:
-            with open(log, "a") as file:
-                file.write(answers[-1] + "\n")
-    time.sleep(linger)
+    try:
+        for step in range(steps):
+            answers.append(ask(client, url, f"q{step}", step % 2 == 1))
+            if log:
+                with open(log, "a") as file:
+                    file.write(answers[-1] + "\n")
+    finally:
+        time.sleep(linger)
     return answers
 
 
