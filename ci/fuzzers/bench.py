@@ -15,7 +15,7 @@ import httpx
 
 import harness
 from tests.support.provider import say
-from tests.support.server import Server
+from tests.support.server import Answer, Server
 
 Point = namedtuple("Point", "x y")
 Colour = enum.Flag("Colour", "RED BLUE")
@@ -49,6 +49,8 @@ def refund(order):
 
 
 def _respond(seen):
+    if seen.path == "/events":
+        return Answer(stream=[Path("events").read_bytes()])
     if seen.path == "/mcp":
         return {"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": "Ada"}]}}
     return b"\xff\x00" if seen.method == "GET" else say(seen, "Looking.", [("look_up", {"order_id": "A3"})])
@@ -87,9 +89,19 @@ class Bench:
             look_up("B1")
         return {"steps": list(refund(look_up("A3")))}
 
-    def run(self, cassette, **options):
+    def mcp_agent(self):
+        """Its server answers each request with the file `events`."""
+        for method in ("initialize", "tools/list", "tools/call"):
+            params = {"name": "who", "arguments": {}, "_meta": {"progressToken": 1}}
+            call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+            with suppress(httpx.TransportError):
+                self._client.post(
+                    "/events", json=call, headers={"accept": "application/json, text/event-stream"}
+                )
+
+    def run(self, cassette, agent=None, **options):
         with harness.Replay(cassette, reads=[look_up], effects=[refund], deadline=0.5, **options) as replay:
-            return replay.run(self.agent)
+            return replay.run(agent or self.agent)
 
     @cached_property
     def cassette(self):

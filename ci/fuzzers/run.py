@@ -23,6 +23,7 @@ GUIDES = {
     "vcrpy": ("store.vcrpy",),
     "fault": ("core.fault", "core.tools", "faults"),
     "stream": ("dialects.sse", "dialects.eventstream", "dialects.jsonrpc", "dialects.mcp"),
+    "mcp": ("taps.mcp", "core.mcp", "dialects.mcp", "store.payloads"),
     "dialect": ("dialects", "engine.bodies"),
     "value": ("taps.functions", "core.plain"),
 }

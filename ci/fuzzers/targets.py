@@ -13,8 +13,11 @@ from ci.fuzzers.wire import Dialect, Stream
 from harness.cli import harness as command
 from harness.core.errors import CannotFire, CheckFailed, FileError, HarnessError, UsageError
 from harness.core.fault import parse_fault
+from harness.core.limits import PastLimit
 from harness.core.plain import plain
+from harness.dialects import sse
 from harness.engine.toolbox import Toolbox
+from harness.report import traces
 from harness.runner.scenarios.aiming import Targets, kinds_with
 from harness.state import snapshots
 from harness.store import cassettes, vcrpy
@@ -98,6 +101,32 @@ class Replay(Target):
             self.bench.run(saved(data), faults=faults[crc32(data) % len(faults)])
 
 
+class Mcp(Target):
+    """Whatever a server says, the files of the recording must open."""
+
+    def seeds(self):
+        tool = {"name": "who", "inputSchema": {}, "annotations": {"readOnlyHint": True}}
+        result = {
+            "protocolVersion": "2025-06-18",
+            "tools": [tool],
+            "content": [{"type": "text", "text": "Ada"}],
+        }
+        progress = {"method": "notifications/progress", "params": {"progressToken": 1, "progress": 1}}
+        question = {"id": 7, "method": "elicitation/create", "params": {"message": "Sure?"}}
+        failed = {"id": 1, "error": {"code": -32600, "message": "No", "data": {}}}
+        return [
+            b"".join(sse.frame(json.dumps({"jsonrpc": "2.0", **one})) for one in messages)
+            for messages in ([progress, {"id": 1, "result": result}], [question, failed])
+        ]
+
+    def read(self, data):
+        saved(data, "events")
+        with suppress(CheckFailed, PastLimit):
+            self.bench.run(Path("mcp.jsonl"), self.bench.mcp_agent, record="all")
+            traces.load(Path("mcp.jsonl"), {}).listed.as_text()
+        traces.load(max(Path(".harness/runs").glob("*.jsonl")), {})
+
+
 class Journal(Target):
     def seeds(self):
         assert self.bench.cassette
@@ -158,5 +187,5 @@ class Value(Target):
 
 TARGETS = {
     one.__name__.lower(): one
-    for one in (Cassette, Replay, Journal, Snapshot, Vcrpy, Fault, Stream, Dialect, Value)
+    for one in (Cassette, Replay, Journal, Snapshot, Vcrpy, Fault, Stream, Mcp, Dialect, Value)
 }

@@ -4,6 +4,7 @@ import random
 
 from ci.fuzzers.mutation import mutated
 from ci.fuzzers.run import NAMES
+from harness.store import cassettes
 
 
 def test_every_target_reads_its_seeds(tmp_path, monkeypatch):
@@ -18,5 +19,8 @@ def test_every_target_reads_its_seeds(tmp_path, monkeypatch):
             assert seeds and all(seeds), name
             for seed in seeds:
                 target.read(seed)
+        # The targets pass over refusals, so make sure that these seeds are not refused.
+        assert bench.run(bench.cassette).output == {"steps": ["begun", "done"]}
+    assert [one.kind for one in cassettes.load(tmp_path / "mcp.jsonl").trunk] == ["mcp"] * 3
     line = b'data: {"a":[1,"two"]}'
     assert len({mutated(line, random.Random(number)) for number in range(20)}) > 10
