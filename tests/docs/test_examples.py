@@ -5,6 +5,7 @@ tests/test_tutorial.py follows the tutorial. test_pages.py checks the names in w
 
 import re
 import shutil
+import sys
 import textwrap
 from pathlib import Path
 
@@ -91,7 +92,11 @@ def project(tmp_path, model, monkeypatch):
         shutil.copy(path, tmp_path)
     (tmp_path / "out").mkdir()
     monkeypatch.setenv("PATH", made.env["PATH"])
-    return made
+    # A command in this process may import the project's modules, and other tests have a `shop` too.
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.delitem(sys.modules, "shop", raising=False)
+    yield made
+    sys.modules.pop("shop", None)
 
 
 def as_a_test_file(block):

@@ -1,15 +1,23 @@
 """The agents that the fixtures were recorded from. What they send must never change."""
 
 import datetime
+import enum
+import ipaddress
 import json
 import os
 import sqlite3
 import uuid
+from collections import OrderedDict, defaultdict, deque
 from contextlib import closing
 from dataclasses import dataclass
 from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import httpx
+import pydantic
 
 import harness
 
@@ -113,6 +121,66 @@ def functions():
         return [repr(get_order("A3")), repr(error), *pages(2)]
 
 
+class Size(enum.Enum):
+    SMALL = "s"
+
+
+class Point(NamedTuple):
+    x: int
+    y: int
+
+
+class Receipt(pydantic.BaseModel):
+    number: int
+    size: Size
+    note: str = ""
+
+
+class Declined(Exception):
+    def __init__(self, code):
+        super().__init__(f"declined with {code}")
+        self.code = code
+
+
+def typed():
+    """A value for each way of tagging one."""
+    return [
+        *(
+            Size.SMALL,
+            Point(1, 2),
+            Receipt(number=1, size=Size.SMALL),
+            SimpleNamespace(a=1),
+            {"$type": "mine"},
+        ),
+        *({1, 2}, frozenset("a"), range(3), deque([1], 2), OrderedDict(a=1), defaultdict(list, a=[1])),
+        *(b"text", bytearray(PNG), float("inf"), 1 << 5000, 1j, Fraction(1, 3), uuid.UUID(int=7)),
+        *(
+            datetime.datetime(2025, 3, 1, 9, tzinfo=datetime.UTC),
+            datetime.time(9),
+            datetime.timedelta(1, 2, 3),
+        ),
+        *(Path("a/b"), PureWindowsPath("c:/a"), ipaddress.ip_address("192.0.2.1")),
+    ]
+
+
+def look_up(what):
+    RAN.append("look_up")
+    if what == "error":
+        raise Declined(51)
+    return typed() if what == "values" else httpx.Response(201, json={"ok": True})
+
+
+def values():
+    """It also leaves a generator before its end."""
+    with closing(pages(3)) as listed:
+        first = next(listed)
+    try:
+        look_up("error")
+    except Declined as error:
+        reply = look_up("response")
+        return [first, str(error), error.code, reply.status_code, reply.json(), look_up("values")]
+
+
 def mcp(url):
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "c", "version": "1"}}
     calls = [
@@ -168,7 +236,7 @@ def watched(folder):
 
 
 OPTIONS = {
-    "reads": [get_order, pages],
+    "reads": [get_order, pages, look_up],
     "effects": [harness.Effect(refund, identity=["order_id"], key="key", skip=["url"])],
     "volatile": ["uuid"],
 }

@@ -57,7 +57,7 @@ def test_the_fixtures_hold_every_kind_of_line():
     def types(kind):
         return {line["type"] for path in (FORMAT_1 / kind).glob("*.jsonl") for line in lines_of(path)}
 
-    assert len(FILES) == 14
+    assert len(FILES) == 15
     assert types("cassettes") == set(records.BY_TYPE)
     assert len(types("journals")) == len(get_args(Event))
     assert types("snapshots") == {"snapshot", "change", "ended", "reverting", "reverted"}
@@ -66,7 +66,7 @@ def test_the_fixtures_hold_every_kind_of_line():
     assert [mark for mark in marks if f'"{mark}":' not in text] == []
 
 
-@pytest.mark.parametrize("name", ["shop", "everything", "fork"])
+@pytest.mark.parametrize("name", ["shop", "everything", "values", "fork"])
 def test_a_cassette_that_is_saved_again_loses_nothing(stored, name):
     path = stored / f"cassettes/{name}.jsonl"
     cassettes.save(path, cassettes.load(path))
@@ -101,6 +101,14 @@ def test_the_stored_prices_and_state_still_judge_a_run(stored, tmp_path):
     run = replayed(stored, "shop", agent, watch=agents.watched(tmp_path))
     run.expect.clean().no_residue()
     assert (run.output, run.spend, len(run.changes)) == ("Refunded A3", Decimal("0.006"), 4)
+
+
+def test_python_values_come_back_as_their_own_types(stored):
+    run = replayed(stored, "values", agents.values)
+    run.expect.clean()
+    *others, values = run.output
+    assert others == ["page 0", "declined with 51", 51, 201, {"ok": True}]
+    assert [(type(one), one) for one in values] == [(type(one), one) for one in agents.typed()]
 
 
 def test_a_branch_replays(stored):

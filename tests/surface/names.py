@@ -18,6 +18,7 @@ from harness.pytest_plugin.names import default_name
 from harness.runner.experiments import forks
 from harness.runner.options import Options
 from harness.taps.proxy.routes import Gate
+from harness.taps.proxy.server import CA_VARIABLES, PROXY_VARIABLES
 
 MADE_BY_THE_HARNESS = {"Run", "Fork", "Expect", "Exchange", "StateChange", "Trial", "Trials", "Scene"}
 HANDED_OUT = (exchange.HttpRequest, exchange.FunctionRequest, mcp.McpRequest, exchange.Raised)
@@ -178,7 +179,10 @@ def _argument(argument):
 def variables():
     sources = (one for one in Path(harness.__file__).parent.rglob("*") if one.suffix in (".py", ".cjs"))
     found = {name for one in sources for name in re.findall(r"\bHARNESS_[A-Z_]+", one.read_text("utf-8"))}
-    return sorted(found - PRIVATE_VARIABLES)
+    return [
+        *sorted(found - PRIVATE_VARIABLES),
+        *(f"an agent gets {one}" for one in (*PROXY_VARIABLES, *CA_VARIABLES)),
+    ]
 
 
 def routes():
