@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from harness.core.errors import UsageError
+from harness.core.text import as_typed
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -75,6 +76,8 @@ run_options = together(
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in flags.items() if value not in (None, ())}
+    for name in options.keys() & {"redact", "volatile"}:
+        options[name] = tuple(map(as_typed, options[name]))
     if "prices" in options:
         try:
             options["prices"] = json.loads(options["prices"])
@@ -99,6 +102,6 @@ def found_option(words: str) -> Callable[[F], F]:
     def checked(context: click.Context, option: click.Parameter, targets: tuple[str, ...]) -> tuple[str, ...]:
         if not all(target.strip() for target in targets):
             raise click.BadParameter("a blank target would prove nothing. Give the text to look for.")
-        return targets
+        return tuple(map(as_typed, targets))
 
     return click.option("--found", multiple=True, metavar="TARGET", callback=checked, help=words)

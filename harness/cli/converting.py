@@ -7,7 +7,7 @@ import click
 from harness.cli.arguments import cassette_argument, say
 from harness.cli.files import located, project_options
 from harness.core.errors import FileError
-from harness.core.text import count
+from harness.core.text import as_typed, count
 from harness.runner.project import cassette_path, find_root
 from harness.store.lines import replace_file, shown
 
@@ -30,7 +30,7 @@ def import_(file: str, output: str, redact: tuple[str, ...], force: bool) -> Non
     old = cassettes.peek(path)  # None also for one of a newer format, which must not be lost.
     if not force and path.exists() and path.stat().st_size and (old is None or old.recorder != "vcrpy"):
         raise FileError(f"{shown(path)} holds a recording. Choose another name, or pass --force.")
-    cassette = vcrpy.load(source, [*options.redact, *redact])
+    cassette = vcrpy.load(source, [*options.redact, *map(as_typed, redact)])
     cassettes.save(path, cassette)
     say(f"imported {count(len(cassette.trunk), 'exchange')} into {shown(path)}")
 

@@ -15,6 +15,14 @@ def inert(text: str) -> str:
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def as_typed(text: str) -> str:
+    """An argument or a variable as the UTF-8 that it was, where an ASCII locale has escaped its bytes."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        return text
+
+
 def clip(text: str, width: int = 100) -> str:
     return inert(text if len(text) <= width else text[: width - 3] + "...")
 

@@ -121,6 +121,16 @@ def test_what_was_recorded_in_an_ascii_locale_is_replayed_and_reported_in_one(pr
     assert "test_tea" in (project / "r.md").read_text(encoding="utf-8")
 
 
+def test_a_secret_that_an_ascii_locale_has_escaped_is_still_redacted():
+    from harness.cli.arguments import given
+    from harness.engine.secrets.redaction import Redactor
+
+    flag, variable = "Grüße-2026-xyz", "Straße-2026-xyz"
+    escaped = [one.encode().decode("ascii", "surrogateescape") for one in (flag, variable)]
+    redactor = Redactor({"SHOP_PASSWORD": escaped[1]}, given({"redact": (escaped[0],)})["redact"])
+    assert "2026" not in redactor.text(f"{flag} and {variable}")
+
+
 def test_a_commands_output_is_read_in_the_locales_encoding_if_it_is_not_utf_8(tape, serve, monkeypatch):
     monkeypatch.setattr("locale.getencoding", lambda: "latin-1")
     fetch = f"import os, urllib.request as r; r.urlopen({serve(lambda seen: 'ok').url!r})"

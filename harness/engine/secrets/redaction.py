@@ -17,6 +17,7 @@ from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 from harness.core.errors import UsageError
 from harness.core.exchange import Headers, HttpReply, Json
+from harness.core.text import as_typed
 from harness.engine.rewrite import (
     Path,
     Span,
@@ -82,7 +83,8 @@ class Redactor:
         self._stems = (*rules.STEMS, *{_stem(name) for name in self._names})
         for variable, value in sorted(environment.items()):
             if self._names or _is_of_interest(variable, value):
-                self._read_variable(variable, value.strip())
+                for spelling in dict.fromkeys((value, as_typed(value))):
+                    self._read_variable(variable, spelling.strip())
 
     def text(self, text: str) -> str:
         return self._settled(lambda: rewrite_text(text, lambda text: self._find((), text, False)))
