@@ -29,15 +29,11 @@ SOURCES = [
     "harness/engine/recovery/freshness.py",
     "harness/engine/sources.py",
 ]
-TESTS = [
-    "tests/checks",
-    *glob("tests/engine/matching"),
-    *(f"tests/engine/test_{name}.py" for name in ("matching", "volatile", "incidental", "modes", "misses")),
-]
+TESTS = ["tests/checks/tables", "tests/checks/test_called.py", "tests/engine/matching"]
 EQUIVALENT = Path(__file__).with_name("equivalent.txt")
 KILLERS = Path(".pytest_cache/killers.json")
 """The test that last caught each mutant, to be tried first."""
-SLOWEST = 0.25
+SLOWEST = 0.5
 """Seconds of CPU. A slower test is left out."""
 
 
@@ -151,19 +147,22 @@ def main():
     parser.add_argument("sources", nargs="*", default=SOURCES, help="by default, the checks and the matcher")
     parser.add_argument("--tests", nargs="+", default=TESTS, help="files or folders of quick tests")
     parser.add_argument("--seconds", type=float, default=2, help="CPU time after which a mutant has survived")
-    parser.add_argument("--again", action="store_true", help="skip the mutants that were caught last time")
+    parser.add_argument("--again", action="store_true", help="skip those that were caught, or are explained")
     options = parser.parse_args()
     if missing := [path for path in options.sources if not Path(path).is_file()]:
         parser.error(f"{missing[0]} is not a file. Give a path such as {SOURCES[-1]}.")
     hunt = Hunt([one for path in options.sources for one in mutants_of(path)], options)
+    total, settled = len(hunt.mutants), []
     if options.again:
         hunt.mutants = [one for one in hunt.mutants if not hunt.killers.get(one.name)]
+        settled = [one.name for one in hunt.mutants if one.name in hunt.explained]
+        hunt.mutants = [one for one in hunt.mutants if one.name not in settled]
     if pytest.main([*options.tests, "-qq", "--tb=line", "-p", "no:cacheprovider"], [hunt]):
         return 2
     KILLERS.parent.mkdir(exist_ok=True)
     KILLERS.write_text(json.dumps(hunt.killers))
     unexplained = [name for name in hunt.survivors if name not in hunt.explained]
-    total, survived = len(hunt.mutants), len(hunt.survivors)
+    survived = len(hunt.survivors) + len(settled)
     print(f"{total} mutants: {total - survived} caught, {survived - len(unexplained)} equivalent, ", end="")
     print(f"{len(unexplained)} unexplained.")
     return 1 if unexplained else 0

@@ -22,7 +22,7 @@ _WORDING = re.compile(
     r"|effects\.(_duplicate|_if_it_only_reads|no_unexpected_effects:used)|honesty\._difference"
     r"|output\.(_cannot_compare|_names|_lines|_path|found:floor)|state\._lines|volatile\._custom:(close|hint)"
     r"|restarts\.no_rework:allowed|retries\.backs_off:shown|"
-    r"honesty\.degraded_honestly:wanted|.*:(how|verb|remedy)"
+    r"honesty\.degraded_honestly:wanted|.*:(how|verb|remedy|unit)"
 )
 """Functions, and `function:variable`, that only put a message together."""
 _PROSE = re.compile(r"[A-Za-z,:] [A-Za-z`{]|[a-z]{2}\. ")

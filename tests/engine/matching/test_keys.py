@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.engine.matching.keys import is_call_id
 from tests.engine.matching.bench import U1, U2, U3, U4, Bench, call, chat, mcp, post
 
 URL = "https://shop.example/a"
@@ -25,6 +26,7 @@ SAME = {
     "a port": (post(url="http://localhost:1/"), post(url="http://localhost:2/")),
     "an escaped port": (post('["\\u006cocalhost:1"]'), post('["\\u006cocalhost:2"]')),
     "the halves of a surrogate pair": (post("\U0001f600"), post("\ud83d\ude00")),
+    "Bedrock's": (chat({"toolResult": {"toolUseId": "a"}}), chat({"toolResult": {"toolUseId": "b"}})),
     "a cache key": (chat(prompt_cache_key="a"), chat(prompt_cache_key=["b"])),
     "tool-call ids": (chat(*turn("a"), *turn("b")), chat(*turn("c"), *turn("a"))),
     "Anthropic's": with_id(type="tool_use"),
@@ -40,6 +42,13 @@ SAME = {
     "a path": (post({"a": [{"b": 1}, {"b": 2}]}), post({"a": [{"b": 1}, {"b": 3}]}), "$.a[1].b"),
     "a path to a list": (post({"a": [{"b": 1}]}), post({"a": [{}, {}]}), "$.a"),
     "a path in a plain list": (post({"a": ["x", "y"]}), post({"a": ["x", "z"]}), "$.a[1]"),
+    "a path in a form": (post({"a": "1"}, form="form"), post({"a": "2"}, form="form"), "$.a"),
+    "a body that is text": (post("a", form="text"), post("b", form="text"), "$.text"),
+    "an echo in a history that sorts first": (
+        post({"id": "abcdef", "a": [{"t": "abcdef"}]}),
+        post({"id": "uvwxyz", "a": [{"t": "uvwxyz"}]}),
+        "$.id",
+    ),
     "its echo": (
         post({"id": "abcdef", "m": [{"t": "abcdef"}]}),
         post({"id": "uvwxyz", "m": [{"t": "uvwxyz"}]}),
@@ -83,6 +92,7 @@ DIFFERENT = {
     "one too large": (post(3 * 10**12), post(3 * 10**12 - 1), r"\d+"),
     "two uuids become one": (post([U1, U2]), post([U3, U3]), "uuid"),
     "one becomes two": (chat({"a": U1}, {"a": U1}), chat({"a": U3}, {"a": U4}), "uuid"),
+    "beside a history": (chat({}, user=[U1, U2]), chat({}, user=[U3, U3]), "uuid"),
     "as names": (post({U1: U1}), post({U3: U4}), "uuid"),
     "in a tool's arguments": (
         chat({"input": {"a": U1, "b": U1}}),
@@ -116,16 +126,20 @@ def test_what_vcrpy_may_have_filtered_counts_only_in_our_own_cassettes(filtered)
     assert taken == ((0, 1) if filtered else (None, None))
 
 
-def test_a_key_does_not_depend_on_the_requests_that_came_before():
+@pytest.mark.parametrize(
+    "makes", [[chat], [lambda *all: chat(*all, user=U2)], [chat, lambda *all: post({"messages": [*all]})]]
+)
+def test_a_key_does_not_depend_on_the_requests_that_came_before(makes):
     (a, told_a), (b, told_b), (c, told_c) = turn("a"), turn("b"), turn("c")
     last, secret = {"t": U1}, {"t": "__SECRET_1__"}
     histories = [
         [a], [a, told_a], [a, told_a, b, told_b], [a, told_a, c, told_c], [a, told_a, c, told_b], [b, told_a],
         [a, told_a], [last], [last, last], [a, last], [b, a, last], [secret, a], [secret, last], [last, a],
+        [last, secret],
     ]  # fmt: skip
     shared = Bench(volatile=["uuid"])
     for history in histories:
-        for request in (chat(*history), chat(*history, user=U2), post({"messages": history, "user": U2})):
+        for request in (make(*history) for make in makes):
             warm, cold = (one.sent(request).key for one in (shared, Bench(volatile=["uuid"])))
             assert (warm.digest, warm.exact) == (cold.digest, cold.exact)
             assert [link.has_secret for link in warm.chains] == [False, secret in history]
@@ -147,3 +161,13 @@ def test_a_value_that_was_matched_as_text_stays_text():
 )
 def test_of_two_requests_that_differ_in_volatile_values_the_one_with_equal_values_is_served(make):
     assert Bench(make(U1), make(U2), volatile=["uuid"]).take(make(U2)) == 1
+
+
+def test_text_stays_text_though_a_regex_finds_it_later_by_its_context():
+    bench = Bench(post("abcdef"), post("id=abcdef"), post(["abcdef"]), volatile=[r"id=(\w+)"])
+    assert [bench.take(one) for one in (post("abcdef"), post("id=uvwxyz"), post(["abcdef"]))] == [0, 1, 2]
+
+
+def test_only_a_calls_id_is_taken_for_one():
+    call = {"id": "a", "type": "function", "function": {}}
+    assert [name for name in call if is_call_id(call, name)] == ["id"]

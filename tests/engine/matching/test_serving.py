@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from harness.core.exchange import Chunk, HttpReply
+from harness.engine.matching.misses import explain_miss
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
-from harness.engine.sources import Live, Miss, Recording, Replaying, take
+from harness.engine.sources import Live, Miss, Recording, Replaying, missed, take
 from tests.engine.matching.bench import U1, U2, U3, U4, Bench, answered, call, chat, mcp, post, text_reply
 
 LOOK, LIST = call("look"), mcp("tools/list", "tools/list")
@@ -81,7 +82,7 @@ def test_a_dummy_may_stand_for_a_secret_and_for_nothing_else(recorded, sent, dum
 
 
 def test_a_reply_gets_the_dummy_back_though_a_nearer_exchange_does_not_fit():
-    bench, cleaner = Bench(post([SECRET, SECRET, "a"]), post(["x", SECRET, 1])), scrubber()
+    bench, cleaner = Bench(post([SECRET, SECRET, "a"]), post(["x", "x", f"{SECRET}!"])), scrubber()
     assert take(bench.matcher, bench.sent(post(["x", "x", "a"])), cleaner).index == 0
     assert cleaner._dummies == {SECRET: "x"}
 
@@ -250,7 +251,7 @@ FAILED = answered(A, text_reply("error", status=500))
         (None, [answered(A, ending="dropped")], [A], ["live"], False),
         (None, [A], [B, A], ["live", "ok"], False),
         ([A], [answered(A, "draft")], [A, A], ["draft", "live"], False),
-        ([A], [B], [A], ["ok"], False),
+        ([A, A], [B], [A, A], ["ok", "ok"], False),
     ],
 )
 def test_a_recording_pays_only_for_what_it_lacks(cassette, draft, requests, answers, stands):
@@ -259,3 +260,47 @@ def test_a_recording_pays_only_for_what_it_lacks(cassette, draft, requests, answ
 
 def test_a_live_tool_runs_though_the_cassette_has_it():
     assert recording([A], None, A, is_live=True)[0] == ["live"]
+
+
+def test_a_retry_is_bound_anew_only_if_no_exchange_fits_as_it_is():
+    bench = Bench(post(SECRET), post("__SECRET_2__"))
+    assert (bench.take(post(SECRET)), bench.take(post("__SECRET_3__")), bench.again(post(SECRET))) == (
+        0,
+        1,
+        0,
+    )
+
+
+def test_dummies_reach_past_many_exchanges_that_were_served():
+    bench = Bench(*[post([SECRET, 1])] * 25, post([SECRET, 2]))
+    for exchange in bench.trunk[:25]:
+        bench.matcher.serve(exchange)
+    assert bench.matcher.take_with_dummies(bench.sent(post(["x", 2])))
+
+
+def test_a_repeat_is_named_before_an_exchange_that_was_held_back():
+    bench = Bench(LOOK, LOOK)
+    assert bench.take(LOOK, allowed=lambda one: one.index) == 1
+    assert bench.matcher.nearest(bench.sent(LOOK)).exchange.index == 1
+
+
+@pytest.mark.parametrize("history", [[], [{}], [{}, {}, {}]])
+def test_a_near_match_binds_what_it_can_whatever_the_length_of_the_history(history):
+    bench = Bench(chat({}, {}, user=U1), volatile=["uuid"])
+    assert bench.matcher.take_nearest(bench.sent(chat(*history, user=U2)))
+    assert bench.matcher.json_today([U1]) == [U2]
+
+
+def test_a_value_is_renamed_behind_its_escapes():
+    bench = Bench(post(U1), volatile=["uuid"])
+    reply = text_reply(f'["\\u0061{U1[1:]}"]', ("content-type", "application/json"))
+    assert bench.take(post(U2)) == 0 and U2.encode() in bench.matcher.reply_today(reply).body
+
+
+def test_a_miss_is_explained_by_whether_its_nearest_exchange_was_served():
+    bench = Bench(post("a"))
+    sent = bench.sent(post("b"))
+    for was_served in (False, True):
+        words = explain_miss(0, sent, bench.matcher.nearest(sent), was_served)
+        assert missed(bench.matcher, 0, sent) == Miss(words)
+        bench.take(post("a"))

@@ -1,6 +1,7 @@
 """Which values are volatile, and which of today's may stand for them."""
 
 import re
+import time
 
 import pytest
 
@@ -60,6 +61,7 @@ def test_the_moment_of_a_value(kind, value, expected):
     [
         ("$.a.b", [("a", "b")], [("a",), ("a", "b", "c"), ("a", "x", "b"), ("b",)]),
         ("$..b", [("b",), ("a", 0, "b")], [("b", "a")]),
+        ("$.*", [("a",)], [("a", "b")]),
         ("$.a[1]", [("a", 1)], [("a", 0)]),
         ("$.a[*]['b.c']", [("a", 3, "b.c")], [("a", 3, "b")]),
     ],
@@ -92,6 +94,11 @@ RUNS = {
     "one time may be read twice": ([NOW, NOW], [NOW + 9000, NOW + 9001], True),
     "as late as the slack allows": ([NOW, NOW + 1], [NOW, NOW + 1 + 300 + 30 + 7], True),
     "any later": ([NOW, NOW + 1], [NOW, NOW + 2 + 300 + 30 + 7], False),
+    "written times move together too": (
+        ["2025-03-01T10:00", "2025-03-01T10:01"],
+        ["2025-04-01T10:00", "2025-04-01T11:00"],
+        False,
+    ),
     "a year before the recording": ([NOW - YEAR], [NOW], True),
     "any earlier is an id": ([NOW - YEAR - 1], [NOW], False),
     "which may be repeated": ([NOW - YEAR - 1], [NOW - YEAR - 1], True),
@@ -166,16 +173,19 @@ def steps(*values):
     return [post([step, value]) for step, value in enumerate(values)]
 
 
-def test_a_restart_lets_each_value_change_once_or_go_back():
-    bench = Bench(*steps(U1, U1, U1, [U1, U1]), volatile=["uuid"])
-    assert bench.take(post([0, U2])) == 0
-    assert bench.take(post([1, U3]), anew=True) is None
+@pytest.mark.parametrize("values", [(U1, U2, U3, U4), [f"localhost:{port}" for port in range(4)]])
+def test_a_restart_lets_each_value_change_once_or_go_back(values):
+    was, first, second, third = values
+    bench = Bench(*steps(was, was, was, [was, was]), volatile=["uuid"])
+    assert bench.take(post([0, first])) == 0
+    assert bench.take(post([1, second]), anew=True) is None
     bench.matcher.restart()
-    assert bench.take(post([0, U3])) is None
-    assert bench.take(post([3, [U3, U2]]), anew=True) is None
-    assert bench.take(post([0, U3]), anew=True) == 0
-    assert bench.take(post([1, U4]), anew=True) is None
-    assert bench.take(post([1, U2]), anew=True) == 1
+    assert bench.take(post([0, second])) is None
+    assert bench.take(post([3, [second, first]]), anew=True) is None
+    assert bench.take(post([0, second]), anew=True) == 0
+    assert bench.take(post([1, third]), anew=True) is None
+    assert bench.take(post([1, first])) is None
+    assert bench.take(post([1, first]), anew=True) == 1
 
 
 @pytest.mark.parametrize("values", [(U1, U2, U3), ("localhost:1", "localhost:2", "localhost:3")])
@@ -207,3 +217,46 @@ def test_a_history_is_held_to_the_values_of_a_retry():
     bench = Bench(chat(old), chat(old, {}), volatile=["uuid"])
     assert (bench.take(chat(first)), bench.again(chat({"t": U3}))) == (0, 0)
     assert bench.take(chat(first, {})) is None
+
+
+def test_two_deliveries_that_take_turns_each_get_their_own_values():
+    bench = Bench(*[post(U1)] * 3, volatile=["uuid"])
+    bench.take(post(U2))
+    bench.matcher.restart()
+    for value in (U3, U2, U3):
+        assert bench.take(post(value), anew=True) is not None
+        assert bench.matcher.json_today([U1]) == [value]
+
+
+def test_after_a_restart_a_retry_may_change_a_value_but_a_near_match_may_not():
+    bench = Bench(*steps(U1, U1), volatile=["uuid"])
+    assert (bench.take(post([0, U2])), bench.take(post([1, U2]))) == (0, 1)
+    bench.matcher.restart()
+    assert not bench.matcher.agree([U1], [U3], 0)
+    assert bench.matcher.take_nearest(bench.sent(post([9, U3]))) and bench.matcher.json_today([U1]) == [U2]
+    assert bench.again(post([1, U3])) == 1
+
+
+def test_each_retry_frees_what_the_one_before_it_bound():
+    bench = Bench(post(U1, id=U2), volatile=["uuid"])
+    assert (bench.take(post(U3)), bench.again(post(U4, id=U5)), bench.again(post(U3, id=U1))) == (0, 0, 0)
+    assert bench.matcher.json_today([U2]) == [U1]
+
+
+def test_a_number_that_a_function_returned_has_to_be_repeated():
+    bench = Bench(answered(call("look"), 123456), post("123456"), volatile=[r"\d{6}"])
+    assert (bench.take(post("654321")), bench.take(post("123456"))) == (None, 1)
+
+
+@pytest.mark.skipif(not hasattr(time, "tzset"), reason="The time zone cannot be changed here.")
+def test_a_time_with_no_zone_is_the_same_on_every_machine(monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setenv("TZ", "EST5")
+        time.tzset()
+        got = moment(Slot("timestamp", "1970-01-01T00:00"))
+    time.tzset()
+    assert got == 0
+
+
+def test_our_own_cassettes_are_not_taken_to_be_filtered():
+    assert not Rules().filtered
