@@ -6,6 +6,8 @@ from pathlib import Path
 
 import harness
 from ci.benchmarks import scaling
+from harness.engine.matching.bindings import Bindings, Trial
+from harness.engine.matching.volatile import Slot
 from harness.runner.options import Options
 from harness.runner.scenarios.sweeps import plan_sweep
 
@@ -43,3 +45,17 @@ def test_no_function_is_called_more_often_than_the_work_grows(tmp_path, monkeypa
     }
     assert len(large) > 500
     assert steep == {}
+
+
+def test_volatile_values_that_have_not_changed_are_not_looked_at_for_each_reply():
+    class Counted(str):
+        looks = 0
+
+        def __ne__(self, other):
+            Counted.looks += 1
+            return str(self) != other
+
+    bindings = Bindings(0, 0)
+    bindings.keep(Trial({Slot("port", "80"): "81", Slot("uuid", Counted("a")): "a"}))
+    Counted.looks = 0
+    assert (bindings.changed_ports(), Counted.looks) == (["80"], 0)

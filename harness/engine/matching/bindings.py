@@ -34,6 +34,7 @@ class Bindings:
         self._recorded_at = recorded_at
         self._duration = duration
         self._kept = Trial()
+        self._changed: set[Slot] = set()
         self._agreed: set[tuple[Link, Link]] = set()
         self._inherited: set[Slot] = set()
         """Bound before the agent was last started, and not since."""
@@ -47,13 +48,9 @@ class Bindings:
 
     def changed_ports(self) -> list[str] | None:
         """As they were recorded. None if anything else has changed too."""
-        changed = (slot for slot, value in self._kept.forward.items() if slot.value != value)
-        ports = []
-        for slot in changed:
-            if slot.kind != "port":
-                return None
-            ports.append(slot.value)
-        return ports
+        if any(slot.kind != "port" for slot in self._changed):
+            return None
+        return [slot.value for slot in self._changed]
 
     def recorded(self, slot: Slot) -> str:
         return self._kept.backward.get(slot, slot.value)
@@ -80,6 +77,7 @@ class Bindings:
         freed = Trial()
         for slot in trial.fresh:
             value = self._kept.forward.pop(slot, None)
+            self._changed.discard(slot)
             if value is not None:
                 self._kept.backward.pop(Slot(slot.kind, value), None)
                 freed.forward[slot], freed.backward[Slot(slot.kind, value)] = value, slot.value
@@ -95,7 +93,9 @@ class Bindings:
         self._kept.forward.update(trial.forward)
         self._inherited.difference_update(trial.forward)
         self._kept.backward.update(trial.backward)
-        self.renamed = self.renamed or any(slot.value != value for slot, value in trial.forward.items())
+        for slot, value in trial.forward.items():
+            (self._changed.discard if slot.value == value else self._changed.add)(slot)
+        self.renamed = self.renamed or bool(self._changed)
 
     def _new_links(self, recorded: Key, sent: Key) -> list[tuple[Link, Link]]:
         links: list[tuple[Link, Link]] = []
