@@ -32,7 +32,7 @@ class _Conversation:
     cut: int
     field: str
     body: dict[str, Json]
-    learned: int
+    hunted: int
 
 
 class BodyReader:
@@ -107,7 +107,7 @@ class BodyReader:
             if not (is_flat and self._scrubber.is_plainly_clean(f'"{known.field}":{text}')):
                 added = self._field(known.field, added)
             history = known.body[known.field] + added
-            body = self._caught_up({**known.body, known.field: history}, known.learned)
+            body = self._caught_up({**known.body, known.field: history}, known.hunted)
             self._recent.remove(known)
             self._remember(content, end, known.field, body)
             return body
@@ -135,7 +135,7 @@ class BodyReader:
                 body[name], at = self._part(name, text, start)
             found = _COMMA.match(text, at)
         _expect(_OBJECT_END, text, at)
-        body = self._caught_up(body, learned=-1)  # A part may be older than a secret that it holds.
+        body = self._caught_up(body, hunted=0)  # A part may be older than a secret that it holds.
         if longest:
             self._remember(content, len(text[:cut].encode()), field, body)
         return body
@@ -161,12 +161,15 @@ class BodyReader:
         [scrubbed] = self._scrubber.json(_shallow({name: value})).values()
         return scrubbed
 
-    def _caught_up(self, body: dict[str, Json], learned: int) -> dict[str, Json]:
+    def _caught_up(self, body: dict[str, Json], hunted: int) -> dict[str, Json]:
+        """A signature is a new secret in every request, and seldom in the history."""
         redactor = self._scrubber.redactor
-        return body if learned == redactor.learned else dict(rewrite_json(body, redactor.known))
+        if hunted == redactor.hunted or not redactor.may_hold_newer(body, hunted):
+            return body
+        return dict(rewrite_json(body, redactor.known))
 
     def _remember(self, content: bytes, cut: int, field: str, body: dict[str, Json]) -> None:
-        self._recent.append(_Conversation(content, cut, field, body, self._scrubber.redactor.learned))
+        self._recent.append(_Conversation(content, cut, field, body, self._scrubber.redactor.hunted))
         del self._recent[:-_CONVERSATIONS]
 
 

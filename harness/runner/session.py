@@ -60,7 +60,7 @@ class Session(Stage):
         except BaseException:
             self.file.close()
             raise
-        self._secrets_at_first = scrubber.redactor.learned
+        self._learned, self._events_before_a_secret = scrubber.redactor.learned, 0
         self._began = self._active = real.monotonic()
         self.pipeline = Pipeline(journal, parts, self.now, self._write)
         if self.lookout is not None:
@@ -149,9 +149,10 @@ class Session(Stage):
     def take_out_late_secrets(self) -> None:
         """From the journal, and from all that has been written from it."""
         redactor = self.pipeline.parts.scrubber.redactor
-        if redactor.learned <= self._secrets_at_first:
+        self._mind_secrets()
+        if not self._events_before_a_secret:
             return
-        clean = without_late_secrets(self.journal, redactor.known)
+        clean = without_late_secrets(self.journal, redactor.known, self._events_before_a_secret)
         if clean is self.journal:
             return
         self.pipeline.journal = clean
@@ -164,6 +165,11 @@ class Session(Stage):
         if self.plan.purse is not None:
             save_branch(self)
 
+    def _mind_secrets(self) -> None:
+        learned = self.pipeline.parts.scrubber.redactor.learned
+        if learned != self._learned:
+            self._learned, self._events_before_a_secret = learned, len(self.journal.events)
+
     def _pending(self) -> str:
         with self.pipeline.lock:
             entries = [
@@ -174,6 +180,7 @@ class Session(Stage):
 
     def _write(self, event: Event) -> None:
         self._active = real.monotonic()
+        self._mind_secrets()
         if self.recorder is not None and isinstance(event, Answered):
             self.recorder.draft.add(self.journal.entries[event.index].as_exchange())
         if self.plan.purse is not None and isinstance(event, Answered) and event.evidence == "live":

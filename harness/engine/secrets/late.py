@@ -5,13 +5,14 @@ from dataclasses import fields, is_dataclass, replace
 from operator import is_
 from typing import Any
 
+from harness.core.events import Answered, Attempted, Delivered
 from harness.core.exchange import HttpReply, HttpRequest
 from harness.core.journal import Journal, journal_of
 from harness.engine.rewrite import Finder, body_text, rewrite_reply, rewrite_text
 
 
-def without_late_secrets(journal: Journal, known: Finder) -> Journal:
-    """The same journal if it holds none."""
+def without_late_secrets(journal: Journal, known: Finder, early: int) -> Journal:
+    """The same journal if it holds none. Every secret was known once it had `early` events."""
     done: dict[int, Any] = {}  # Histories are shared, so each part is looked at once.
 
     def clean(value: Any) -> Any:
@@ -39,8 +40,11 @@ def without_late_secrets(journal: Journal, known: Finder) -> Journal:
             return replace(value, **changes) if changes else value
         return value
 
-    started, events = clean(journal.started), clean(journal.events)
-    return journal if started is journal.started and events is journal.events else journal_of(started, events)
+    # A later exchange was redacted whole as it came. Most runs learn their last secret from their first call.
+    later = (one for one in journal.events[early:] if not isinstance(one, Attempted | Answered | Delivered))
+    if all(clean(one) is one for one in (journal.started, *journal.events[:early], *later)):
+        return journal
+    return journal_of(clean(journal.started), clean(journal.events))
 
 
 def _base64_of(value: object) -> str | None:

@@ -12,11 +12,13 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 from harness.core.errors import UsageError
 from harness.core.exchange import Headers, HttpReply, Json
+from harness.core.fast_json import dumps
 from harness.core.text import as_typed
 from harness.engine.rewrite import (
     Path,
@@ -110,9 +112,7 @@ class Redactor:
 
     def is_plainly_clean(self, written: str) -> bool:
         """Whether a JSON text surely holds no secret, so that it need not be taken apart."""
-        if self._patterns or self._words:
-            return False
-        if "\\" in written and ("\\u" in written or "\\/" in written or self._hunted.needs_escapes):
+        if self._patterns or self._words or self._hides_in_escapes(written):
             return False
         return not (
             self._hunted.may_be_in(written)
@@ -137,9 +137,23 @@ class Redactor:
         found = PLACEHOLDER.finditer(text)
         return [(*match.span(), self._values[match[0]]) for match in found if match[0] in self._values]
 
+    @property
+    def hunted(self) -> int:
+        """How many texts are hunted so far."""
+        return len(self._hunted.forms)
+
+    def may_hold_newer(self, value: Json, since: int) -> bool:
+        """Whether a value may hold a secret beyond the first `since` that were `hunted`."""
+        written = dumps(value).decode()
+        newer = islice(reversed(self._hunted.forms), self.hunted - since)
+        return self._hides_in_escapes(written) or any(map(written.__contains__, newer))
+
     def known(self, text: str) -> Iterable[Span]:
         """Finds the secrets that are hunted so far, and no new ones."""
         return find_in_json(text, lambda text: self._conceal(text, self._find_known(text)))
+
+    def _hides_in_escapes(self, written: str) -> bool:
+        return "\\" in written and ("\\u" in written or "\\/" in written or self._hunted.needs_escapes)
 
     def _settled(self, redact: Callable[[], T]) -> T:
         """A secret may turn up before the place that gives it away, so new ones call for a second pass."""

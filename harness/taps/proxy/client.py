@@ -40,6 +40,7 @@ class Client:
         self._rests_from: float | None = None
         self._settling = FIRST_REQUEST_WAIT
         self._method = b""
+        self._length: int | None = None
         self._ends_by_closing = False
 
     @property
@@ -71,8 +72,14 @@ class Client:
             begun = self._http.trailing_data[0]
             if not _REQUEST_LINE.match(begun):
                 raise h11.RemoteProtocolError("it does not begin with a request line")
-            self._http.receive_data(await (self._read() if begun else self._read_when_idle()))
+            data = await (self._read() if begun else self._read_when_idle())
+            # A body stays out of h11 where it can, since h11 would copy it three times.
+            end = data.find(b"\r\n\r\n", 0, limits.HEAD) + 4
+            self._http.receive_data(data[:end] if end >= 4 else data)
+            self.link.put_back(data[end:] if end >= 4 else b"")
         self._method = event.method
+        framing = dict(event.headers)
+        self._length = None if b"transfer-encoding" in framing else int(framing.get(b"content-length", 0))
         return event
 
     async def read_body(self) -> tuple[bytes, RawHeaders]:
@@ -80,6 +87,8 @@ class Client:
         if self._http.they_are_waiting_for_100_continue:
             go_on = h11.InformationalResponse(status_code=100, headers=[], reason=b"Continue")
             self.link.write(self._http.send(go_on))
+        if self._length and not self._http.trailing_data[0]:
+            return await self._read_exactly(self._length), []
         pieces, size = [], 0
         while not isinstance(event := self._http.next_event(), h11.EndOfMessage):
             if isinstance(event, h11.Data):
@@ -143,6 +152,17 @@ class Client:
             async with asyncio.timeout(LINGER):
                 while await self.link.read():
                     pass
+
+    async def _read_exactly(self, length: int) -> bytes:
+        if length > limits.BODY:
+            raise limits.too_large("its body")
+        pieces = []
+        while length:
+            data = await self._read()
+            pieces.append(data[:length])
+            self.link.put_back(data[length:])
+            length -= len(pieces[-1])
+        return b"".join(pieces)
 
     def _start_afresh(self) -> None:
         self.link.put_back(self._http.trailing_data[0])

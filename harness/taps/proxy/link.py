@@ -28,7 +28,8 @@ class Link:
         self._socket = sock
         self._loop = asyncio.get_running_loop()
         self._layers: list[Tls] = []
-        self._unread = bytearray()
+        self._unread: list[bytes] = []
+        self._unread_size = 0
         self._unsent: deque[memoryview] = deque()
         self._waiter: asyncio.Future[None] | None = None
         self._reading = self._writing = False
@@ -92,13 +93,14 @@ class Link:
         """All that has arrived. Empty means the end."""
         while not self._unread and not self.ended:
             await self.wait()
-        data = bytes(self._unread)
-        self._unread.clear()
+        data = self._all_unread()
         self._adjust()
         return data
 
     def put_back(self, data: bytes) -> None:
-        self._unread[:0] = data
+        if data:
+            self._unread.insert(0, data)
+            self._unread_size += len(data)
 
     def write(self, data: bytes) -> None:
         """Send it now, or as soon as the peer takes it. Bytes for a peer that has gone are dropped."""
@@ -118,9 +120,7 @@ class Link:
     def add_layer(self, tls: Tls) -> None:
         """Speak through this session from now on. Its handshake is done."""
         self._layers.append(tls)
-        early = bytes(self._unread)
-        self._unread.clear()
-        self._take(early, [tls])
+        self._take(self._all_unread(), [tls])
 
     async def finish(self) -> None:
         """Tell the peer, in good order, that there is no more to come."""
@@ -140,10 +140,16 @@ class Link:
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._socket.close()
 
+    def _all_unread(self) -> bytes:
+        pieces, self._unread, self._unread_size = self._unread, [], 0
+        return b"".join(pieces)
+
     def _take(self, data: bytes, layers: list[Tls]) -> None:
         for layer in layers:
             data = layer.decrypt(data)
-        self._unread += data
+        if data:
+            self._unread.append(data)
+            self._unread_size += len(data)
         for layer in layers:
             if layer.ended:
                 self.failure = layer.failure
@@ -175,7 +181,7 @@ class Link:
 
     def _adjust(self) -> None:
         """Have the loop watch for just the events that matter now."""
-        reading, writing = not self.ended and len(self._unread) < READ_AHEAD, bool(self._unsent)
+        reading, writing = not self.ended and self._unread_size < READ_AHEAD, bool(self._unsent)
         if reading and not self._reading:
             self._loop.add_reader(self._socket.fileno(), self.pump)
         elif self._reading and not reading:
