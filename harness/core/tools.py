@@ -81,7 +81,9 @@ def selects(target: str, kind: Kind, request: Request) -> bool:
     url = request.url
     if glob.startswith("/"):
         url = urlsplit(url)._replace(scheme="", netloc="").geturl()
-    return fnmatchcase(url, glob) or fnmatchcase(url.partition("?")[0], glob)
+    # Otherwise `POST */search`, a read, would cover the effect at /orders?next=/search.
+    names_a_query = "?" in glob or "=" in glob
+    return fnmatchcase(url.partition("?")[0], glob) or (names_a_query and fnmatchcase(url, glob))
 
 
 @dataclass(frozen=True, slots=True)

@@ -123,3 +123,10 @@ def test_an_argument_that_the_function_does_not_take_is_refused(tape):
     ):
         with pytest.raises(UsageError, match=r"no argument called 'ordr'\. It takes: order, cents, notify"):
             check(refund, arguments={"ordr": "A4"})
+
+
+def test_a_route_looks_at_the_query_only_if_it_names_one(tape, serve):
+    site = serve(lambda seen: "ok")
+    run = tape.round_trip(lambda: by_httpx(f"{site.url}/orders?next=/search", {}), reads=["POST */search"])
+    run.expect.called("POST */orders").called("POST */orders?next=*").called("POST *next=/search")
+    assert len(run.effects) == 1
