@@ -27,6 +27,10 @@ abandoned    the agent stopped reading while there was more to come
 """
 
 
+def set_only(**fields: Json) -> dict[str, Json]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def header(headers: Headers, name: str) -> str | None:
     for key, value in headers:
         if key == name:

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from harness.core.conversation import Called, Conversation, Entry, Returned, Said
-from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.exchange import HttpReply, HttpRequest, Json, set_only
 from harness.core.usage import Finish, Reading, ToolCall, Usage
 from harness.dialects import reports
 from harness.dialects.base import Dialect
 from harness.dialects.histories import Message, errors_by_turn, lone_prompt, paired, result_content
 from harness.dialects.openai_chat import history as chat_history
 from harness.dialects.openai_chat.reading import call_parts
-from harness.dialects.replies import Failure, Turn, deltas, known, plain_words
+from harness.dialects.replies import Failure, Turn, deltas, plain_words
 from harness.dialects.values import count, encode, mapping, mappings, parse, string
 
 _CREATED_AT = "2025-06-15T15:06:40Z"
@@ -78,7 +78,7 @@ class OllamaChat(Dialect):
         return [encode(line) + b"\n" for line in lines]
 
     def _line(self, turn: Turn, text: str, calls: list[Json]) -> dict[str, Json]:
-        message = known(role="assistant", content=text, tool_calls=calls or None)
+        message = set_only(role="assistant", content=text, tool_calls=calls or None)
         return {"model": turn.model, "created_at": _CREATED_AT, "message": message, "done": False}
 
     def _error_body(self, what: Failure) -> Json:
@@ -120,7 +120,7 @@ def _said(turn: Turn) -> tuple[str, list[Json]]:
     for index, call in enumerate(turn.tool_calls):
         if isinstance(arguments := parse(call.arguments), dict):
             function = {"index": index, "name": call.name, "arguments": arguments}
-            calls.append(known(id=call.id or None, function=function))
+            calls.append(set_only(id=call.id or None, function=function))
         elif turn.finish is not None:
             text += f'{{"name": "{call.name}", "arguments": {call.arguments}'
     return text, calls

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from harness.core.conversation import Conversation
-from harness.core.exchange import HttpRequest, Json
+from harness.core.exchange import HttpRequest, Json, set_only
 from harness.dialects import sse
 from harness.dialects.histories import lone_prompt
 from harness.dialects.openai_chat import OpenAIChat
 from harness.dialects.openai_chat.writing import closing_frames, usage_of
-from harness.dialects.replies import CREATED, Turn, deltas, known
+from harness.dialects.replies import CREATED, Turn, deltas
 from harness.dialects.reports import asks_with
 from harness.dialects.values import dump
 
@@ -29,7 +29,7 @@ class OpenAICompletions(OpenAIChat):
 
     def _body(self, turn: Turn) -> Json:
         reason = _FINISH_REASONS.get(turn.finish, "stop")
-        return _completion(turn, turn.text, reason) | known(usage=usage_of(turn.usage))
+        return _completion(turn, turn.text, reason) | set_only(usage=usage_of(turn.usage))
 
     def _frames(self, turn: Turn) -> list[bytes]:
         written = [sse.frame(dump(_completion(turn, piece, None))) for piece in deltas(turn.text)]
@@ -42,4 +42,4 @@ class OpenAICompletions(OpenAIChat):
 def _completion(turn: Turn, text: str, finish_reason: str | None) -> dict[str, Json]:
     choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": finish_reason}
     head = {"id": f"cmpl-{turn.id}", "object": "text_completion", "created": CREATED, "model": turn.model}
-    return head | known(service_tier=turn.usage.service_tier) | {"choices": [choice]}
+    return head | set_only(service_tier=turn.usage.service_tier) | {"choices": [choice]}

@@ -58,10 +58,6 @@ def arguments_object(arguments: str, cut_short: bool) -> dict[str, Json]:
     return mapping(value)
 
 
-def known(**fields: Json) -> dict[str, Json]:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
 def json_reply(status: int, body: Json, headers: Headers = ()) -> HttpReply:
     return HttpReply(status, (("content-type", "application/json"), *headers), (Chunk(0.0, encode(body)),))
 

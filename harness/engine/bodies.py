@@ -8,13 +8,12 @@ from urllib.parse import parse_qsl
 from harness.core import limits
 from harness.core.exchange import BodyForm, Json
 from harness.core.fast_json import loads, strict_decoder
+from harness.engine.multipart import boundary_in, part_name
 from harness.engine.rewrite import rewrite_json
 from harness.engine.secrets.scrubber import Scrubber
 
 _WORTH_SHARING = 1024
 _CONVERSATIONS = 32
-_BOUNDARY = re.compile(r'boundary="?([^";]+)', re.IGNORECASE)
-_PART_NAME = re.compile(r'\bname="([^"]*)"')
 _STARTS_LIKE_JSON = re.compile(rb"\s*[\[{]")
 _OBJECT_START = re.compile(r"[ \t\r\n]*\{[ \t\r\n]*(?=\")")
 _COLON = re.compile(r"[ \t\r\n]*:[ \t\r\n]*")
@@ -65,10 +64,10 @@ class BodyReader:
             return "base64", base64.b64encode(self._scrubber.redactor.binary(content)).decode()
 
     def _multipart(self, content: bytes, content_type: str) -> list[Json]:
-        boundary = _BOUNDARY.search(content_type)
+        boundary = boundary_in(content_type)
         if boundary is None:
             return []
-        *pieces, closing = (b"\r\n" + content).split(b"\r\n--" + boundary[1].encode("latin-1", "replace"))
+        *pieces, closing = (b"\r\n" + content).split(b"\r\n--" + boundary)
         if not closing.startswith(b"--"):
             return []
         parts = []
@@ -76,8 +75,8 @@ class BodyReader:
             head, _, data = piece.partition(b"\r\n\r\n")
             headers = self._scrubber.text(head.decode(errors="backslashreplace")).strip().split("\r\n")
             form, value = self._opaque(data)
-            if form == "text" and (name := _PART_NAME.search("\n".join(headers))):
-                value = self._field(name[1], value)
+            if form == "text" and (name := part_name(headers)) is not None:
+                value = self._field(name, value)
             parts.append({"headers": headers, form: value})
         return parts
 

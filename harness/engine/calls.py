@@ -28,7 +28,7 @@ class Road(Protocol):
 
     def finish(self, call: "Call", ending: Ending, detail: str | None) -> Delivery | None: ...
 
-    def delivered(self, call: "Call", ending: Ending, sent: int | None) -> None: ...
+    def delivered(self, call: "Call", ending: Ending) -> None: ...
 
     def holding(self, call: "Call") -> None: ...
 
@@ -78,8 +78,8 @@ class Call:
     def overrun(self) -> None:
         self._road.overrun(self)
 
-    def delivered(self, ending: Ending, sent: int | None = None) -> None:
-        self._road.delivered(self, ending, sent)
+    def delivered(self, ending: Ending) -> None:
+        self._road.delivered(self, ending)
 
     def gathered(self, request: object) -> Reply | None:
         if isinstance(request, McpRequest):

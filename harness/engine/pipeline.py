@@ -137,7 +137,7 @@ class Pipeline:
             self._undelivered.add(call)
             return self._delivery(entry, recorded, strike, None)
 
-    def delivered(self, call: Call, ending: Ending, sent: int | None) -> None:
+    def delivered(self, call: Call, ending: Ending) -> None:
         with self.lock:
             self.held.discard(call)
             if call in self._undelivered:

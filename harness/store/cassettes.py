@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from harness.core.cassette import Branch, Cassette, Header, Outcome
 from harness.core.errors import FileError
-from harness.core.exchange import Exchange, Json
+from harness.core.exchange import Exchange, Json, set_only
 from harness.core.mcp import annotated
 from harness.core.prices import Price
 from harness.core.text import brief, clip
@@ -20,7 +20,7 @@ from harness.engine.secrets.redaction import highest_number
 from harness.store import vcrpy
 from harness.store.formats import VERSIONS, current_lines, first_record, is_current
 from harness.store.lines import bad_line, read_text, replace_file, shown, to_line
-from harness.store.payloads import RequestReader, RequestWriter, read_reply, set_only, write_reply
+from harness.store.payloads import RequestReader, RequestWriter, read_reply, write_reply
 from harness.store.records import (
     BY_TYPE,
     AnyRecord,

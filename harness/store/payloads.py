@@ -21,6 +21,7 @@ from harness.core.exchange import (
     Raised,
     Reply,
     Request,
+    set_only,
 )
 from harness.core.fast_json import loads
 from harness.core.mcp import PREFIX, McpReply, McpRequest, error_object, failure
@@ -174,10 +175,6 @@ def read_reply(
 
 def write_raised(error: Raised) -> dict[str, Json]:
     return set_only(type=error.type, message=error.message, state=error.state)
-
-
-def set_only(**fields: Json) -> dict[str, Json]:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _lines(headers: Headers) -> list[str]:

@@ -137,7 +137,7 @@ class Deliverer:
         for chunk in self._chunks:
             self._sent += 1
             yield chunk.data
-        self._call.delivered("complete", self._sent)
+        self._call.delivered("complete")
 
     def _as_told(self) -> Iterator[bytes]:
         with self._giving_up():
@@ -163,7 +163,7 @@ class Deliverer:
 
     def close(self) -> None:
         got_all = self._sent == len(self._chunks) and self.delivery.ending == "complete"
-        self._call.delivered("complete" if got_all else "abandoned", self._sent)
+        self._call.delivered("complete" if got_all else "abandoned")
 
     async def aclose(self) -> None:
         self.close()
@@ -175,7 +175,7 @@ class Deliverer:
         except GeneratorExit:
             raise
         except BaseException:
-            self._call.delivered("stalled", self._sent)  # Unless the way it ended is known already.
+            self._call.delivered("stalled")  # Unless the way it ended is known already.
             raise
 
     def _pass_gates(self) -> None:
@@ -209,7 +209,7 @@ class Deliverer:
             self._time_out()
         if ending == "abandoned":
             self._call.overrun()
-        self._call.delivered(ending, self._sent)
+        self._call.delivered(ending)
         if ending != "complete":
             raise self._error(ending)
 

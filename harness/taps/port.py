@@ -52,8 +52,8 @@ class Call(Protocol):
     def overrun(self) -> None:
         """The agent wants more of an `abandoned` delivery than the recording holds."""
 
-    def delivered(self, ending: Ending, sent: int | None = None) -> None:
-        """How the delivery ended for the agent, and after how many chunks or items if not all."""
+    def delivered(self, ending: Ending) -> None:
+        """How the delivery ended for the agent."""
 
 
 class Port(Protocol):

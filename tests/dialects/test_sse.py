@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.dialects.sse import Event, events, frame
+from harness.dialects.sse import Event, data, events, frame
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
@@ -42,3 +42,12 @@ def test_frames_read_back(items):
     found = events(body)
     assert [(event.data, event.name == "named") for event in found] == items
     assert [body[event.start : event.end] for event in found] == frames
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    st.lists(st.sampled_from([b"data: ", b"\n\ndata: ", b"data:", b"\n", b"\r", b"a", b" ", b": ", b"\xe2"]))
+)
+def test_the_quick_way_to_a_streams_data_gives_what_the_slow_one_does(pieces):
+    body = b"data: " + b"".join(pieces) + b"\n\n"
+    assert data(body) == [event.data for event in events(body)]

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from harness.core.exchange import Json
+from harness.core.exchange import Json, set_only
 from harness.core.usage import ToolCall, Usage
 from harness.dialects import sse
-from harness.dialects.replies import Failure, Turn, arguments_object, deltas, known, plain_words
+from harness.dialects.replies import Failure, Turn, arguments_object, deltas, plain_words
 from harness.dialects.values import dump, mapping, mappings, string
 
 _STOP_REASONS: Mapping[str | None, str] = {
@@ -110,13 +110,13 @@ def _usage(usage: Usage) -> dict[str, Json]:
             "ephemeral_5m_input_tokens": max(written - written_1h, 0),
             "ephemeral_1h_input_tokens": written_1h,
         }
-    return known(
+    return set_only(
         input_tokens=max(usage.input_tokens - (usage.cache_read_tokens or 0) - written, 0),
         output_tokens=usage.output_tokens,
         cache_read_input_tokens=usage.cache_read_tokens,
         cache_creation_input_tokens=usage.cache_write_tokens,
         cache_creation=lifetimes,
-        output_tokens_details=known(thinking_tokens=usage.reasoning_tokens) or None,
+        output_tokens_details=set_only(thinking_tokens=usage.reasoning_tokens) or None,
         server_tool_use=None
         if usage.web_searches is None
         else {"web_search_requests": usage.web_searches, "web_fetch_requests": 0},

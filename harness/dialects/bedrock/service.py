@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from harness.core.exchange import Headers, HttpReply, HttpRequest, Json, header
+from harness.core.exchange import Headers, HttpReply, HttpRequest, Json, header, set_only
 from harness.core.usage import Reading, Usage
 from harness.dialects import eventstream, reports
 from harness.dialects.base import Dialect
-from harness.dialects.replies import Failure, Turn, known, plain_words
+from harness.dialects.replies import Failure, Turn, plain_words
 from harness.dialects.values import count, encode, mapping, parse
 
 _INVOKE = re.compile(r"/model/.+/invoke(-with-response-stream)?$")
@@ -111,7 +111,7 @@ def counters(usage: Usage) -> dict[str, Json]:
         return {}
     read, written = usage.cache_read_tokens, usage.cache_write_tokens
     fresh = max(usage.input_tokens - (read or 0) - (written or 0), 0)
-    return known(**dict(zip(_COUNTERS, (fresh, usage.output_tokens, read, written), strict=True)))
+    return set_only(**dict(zip(_COUNTERS, (fresh, usage.output_tokens, read, written), strict=True)))
 
 
 def _in_stream(counter: str) -> str:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from harness.core.exchange import Json
+from harness.core.exchange import Json, set_only
 from harness.dialects.bedrock.reading import client_call
 from harness.dialects.bedrock.service import counters
-from harness.dialects.replies import Turn, arguments_object, deltas, known
+from harness.dialects.replies import Turn, arguments_object, deltas
 from harness.dialects.values import mapping, mappings, string
 
 _STOP_REASONS: Mapping[str | None, str] = {
@@ -56,7 +56,7 @@ def _stop(turn: Turn) -> dict[str, Json]:
 
 def _metadata(turn: Turn) -> dict[str, Json]:
     counts, hour, tier = counters(turn.usage), turn.usage.cache_write_1h_tokens, turn.usage.service_tier
-    usage = known(
+    usage = set_only(
         inputTokens=counts.get("input", 0),  # Clients need numbers. Zeros read back as unknown.
         outputTokens=counts.get("output", 0),
         totalTokens=sum(counts.values()),
@@ -64,4 +64,4 @@ def _metadata(turn: Turn) -> dict[str, Json]:
         cacheWriteInputTokens=counts.get("cache-write-input"),
         cacheDetails=[{"ttl": "1h", "inputTokens": hour}] if counts and hour else None,
     )
-    return known(usage=usage, metrics={"latencyMs": 0}, serviceTier=tier and {"type": tier})
+    return set_only(usage=usage, metrics={"latencyMs": 0}, serviceTier=tier and {"type": tier})

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from harness.core.exchange import Json
+from harness.core.exchange import Json, set_only
 from harness.core.usage import Usage
-from harness.dialects.replies import Failure, Turn, deltas, known, plain_words
+from harness.dialects.replies import Failure, Turn, deltas, plain_words
 from harness.dialects.values import mapping, mappings, parse, string
 
 # Gemini 3 refuses a history in which a call has no signature. This one marks calls that it did not make.
@@ -68,7 +68,7 @@ def _text(turn: Turn) -> str:
 def _calls(turn: Turn) -> list[Json]:
     """Arguments are always an object, so a call whose arguments are broken or cut never arrives."""
     parts: list[Json] = [
-        {"functionCall": known(id=call.id or None, name=call.name, args=arguments)}
+        {"functionCall": set_only(id=call.id or None, name=call.name, args=arguments)}
         for call in turn.tool_calls
         if isinstance(arguments := parse(call.arguments), dict)
     ]
@@ -84,9 +84,9 @@ def _finish_reason(turn: Turn) -> str:
 
 
 def _piece(turn: Turn, parts: list[Json], last: bool) -> Json:
-    content = known(role="model", parts=parts or None)
-    candidate = known(content=content, finishReason=_finish_reason(turn) if last else None, index=0)
-    return known(
+    content = set_only(role="model", parts=parts or None)
+    candidate = set_only(content=content, finishReason=_finish_reason(turn) if last else None, index=0)
+    return set_only(
         candidates=[candidate],
         usageMetadata=_usage(turn.usage, last),
         modelVersion=turn.model,
@@ -98,7 +98,7 @@ def _usage(usage: Usage, last: bool) -> dict[str, Json] | None:
     if usage.input_tokens is None or usage.output_tokens is None:
         return None
     thought = usage.reasoning_tokens or 0
-    counts = known(
+    counts = set_only(
         promptTokenCount=usage.input_tokens,
         totalTokenCount=usage.input_tokens,
         cachedContentTokenCount=usage.cache_read_tokens or None,
@@ -107,7 +107,7 @@ def _usage(usage: Usage, last: bool) -> dict[str, Json] | None:
     )
     if not last:
         return counts
-    return counts | known(
+    return counts | set_only(
         candidatesTokenCount=max(usage.output_tokens - thought, 0),
         thoughtsTokenCount=thought or None,
         totalTokenCount=usage.input_tokens + usage.output_tokens,

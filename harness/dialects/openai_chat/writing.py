@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from harness.core.exchange import Json
+from harness.core.exchange import Json, set_only
 from harness.core.usage import ToolCall, Usage
 from harness.dialects import sse
 from harness.dialects.openai_chat.reading import call_parts
-from harness.dialects.replies import CREATED, REFUSAL, Failure, Turn, deltas, known, plain_words
+from harness.dialects.replies import CREATED, REFUSAL, Failure, Turn, deltas, plain_words
 from harness.dialects.values import dump, mapping, mappings
 
 # The type, code and message of each. Clients detect an overflow by its code or by "maximum context length".
@@ -35,7 +35,7 @@ def body(turn: Turn) -> Json:
     if turn.tool_calls:
         message["tool_calls"] = [_call(call, call.arguments) for call in turn.tool_calls]
     choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(turn)}
-    return _head(turn, "chat.completion") | {"choices": [choice]} | known(usage=usage_of(turn.usage))
+    return _head(turn, "chat.completion") | {"choices": [choice]} | set_only(usage=usage_of(turn.usage))
 
 
 def frames(turn: Turn) -> list[bytes]:
@@ -93,7 +93,7 @@ def _finish_reason(turn: Turn) -> str:
 
 def _head(turn: Turn, kind: str) -> dict[str, Json]:
     head = {"id": f"chatcmpl-{turn.id}", "object": kind, "created": CREATED, "model": turn.model}
-    return head | known(service_tier=turn.usage.service_tier)
+    return head | set_only(service_tier=turn.usage.service_tier)
 
 
 def _call(call: ToolCall, arguments: str) -> dict[str, Json]:
@@ -103,17 +103,17 @@ def _call(call: ToolCall, arguments: str) -> dict[str, Json]:
 def usage_of(usage: Usage) -> dict[str, Json] | None:
     if usage.input_tokens is None or usage.output_tokens is None:
         return None
-    prompt = known(
+    prompt = set_only(
         cached_tokens=usage.cache_read_tokens,
         cache_write_tokens=usage.cache_write_tokens,
         audio_tokens=usage.input_audio_tokens,
     )
-    completion = known(reasoning_tokens=usage.reasoning_tokens, audio_tokens=usage.output_audio_tokens)
-    return known(
+    completion = set_only(reasoning_tokens=usage.reasoning_tokens, audio_tokens=usage.output_audio_tokens)
+    return set_only(
         prompt_tokens=usage.input_tokens,
         completion_tokens=usage.output_tokens,
         total_tokens=usage.input_tokens + usage.output_tokens,
         prompt_tokens_details=prompt or None,
         completion_tokens_details=completion or None,
-        server_tool_use=known(web_search_requests=usage.web_searches) or None,
+        server_tool_use=set_only(web_search_requests=usage.web_searches) or None,
     )

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
-from harness.core.exchange import Json
+from harness.core.exchange import Json, set_only
 from harness.core.usage import Usage
 from harness.dialects import sse
 from harness.dialects.openai_chat.writing import error_body
 from harness.dialects.openai_responses import history
 from harness.dialects.openai_responses.reading import ACTIONS, CALLS, is_client_call
-from harness.dialects.replies import CREATED, REFUSAL, Turn, deltas, known
+from harness.dialects.replies import CREATED, REFUSAL, Turn, deltas
 from harness.dialects.values import dump, mapping, mappings, parse, string
 
 _LAST_IN_SEQUENCE = 1_000_000
@@ -73,7 +73,7 @@ def _head(turn: Turn) -> dict[str, Json]:
         "tools": [],
         "usage": None,
     }
-    return head | known(service_tier=turn.usage.service_tier)
+    return head | set_only(service_tier=turn.usage.service_tier)
 
 
 def _output(turn: Turn) -> list[dict[str, Json]]:
@@ -92,7 +92,7 @@ def _output(turn: Turn) -> list[dict[str, Json]]:
         item = {"id": f"fc_{turn.id}{number}", "type": "function_call", "arguments": call.arguments}
         if tool.get("type") == "custom":
             item = {"id": f"ctc_{turn.id}{number}", "type": "custom_tool_call", "input": call.arguments}
-        items.append(item | known(call_id=call.id, name=call.name, namespace=tool.get("namespace")))
+        items.append(item | set_only(call_id=call.id, name=call.name, namespace=tool.get("namespace")))
     for item in items:
         item["status"] = "incomplete" if turn.finish == "length" and item is items[-1] else "completed"
     return items

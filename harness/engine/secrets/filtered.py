@@ -3,10 +3,10 @@
 import re
 
 from harness.core.exchange import Json
+from harness.engine.multipart import part_name
 from harness.engine.secrets.redaction import PLACEHOLDER
 from harness.engine.secrets.rules import role_of
 
-_PART_NAME = re.compile(r'\bname="([^"]*)"')
 _FILTERED = re.compile(
     r"redact|dummy|filter|scrub|fake|hidden|mask|xxx|\*\*\*|^<.*>$|^$", re.IGNORECASE
 ).search
@@ -44,5 +44,5 @@ def _parts(parts: Json) -> Json:
 
 
 def _is_credential_part(part: Json) -> bool:
-    name = _PART_NAME.search(str(part.get("headers"))) if isinstance(part, dict) else None
-    return name is not None and _is_credential(name[1], part.get("text"))
+    name = part_name(part.get("headers")) if isinstance(part, dict) else None
+    return name is not None and _is_credential(name, part.get("text"))

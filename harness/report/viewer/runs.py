@@ -11,7 +11,7 @@ from harness.checks.timeline import aside
 from harness.checks.wording import call_of
 from harness.core.errors import FileError
 from harness.core.events import Attempted, OffRecording, Problem
-from harness.core.exchange import HttpRequest, Json
+from harness.core.exchange import HttpRequest, Json, set_only
 from harness.core.journal import Entry, Journal, total
 from harness.core.plain import plain
 from harness.core.text import dollars
@@ -24,7 +24,6 @@ from harness.report.numbers import as_float
 from harness.report.steps import Message, Reader, Step, result_of
 from harness.report.traces import Trace, load
 from harness.store.deltas import Deltas
-from harness.store.payloads import set_only
 
 
 class Runs:

@@ -108,8 +108,8 @@ class _RemoteCall(Remote):
         self.outgoing = None
         self._gates = gates
 
-    def delivered(self, ending: Ending, sent: int | None = None) -> None:
-        self._line.ask(f"{self._path}.delivered", ending, sent)
+    def delivered(self, ending: Ending) -> None:
+        self._line.ask(f"{self._path}.delivered", ending)
         self._gates.catch_up()
 
 

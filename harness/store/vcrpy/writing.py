@@ -2,7 +2,6 @@
 
 import base64
 import json
-import re
 from collections import defaultdict
 from typing import Literal, NamedTuple
 from urllib.parse import urlencode
@@ -10,8 +9,7 @@ from urllib.parse import urlencode
 from harness.core.cassette import Cassette
 from harness.core.errors import UsageError
 from harness.core.exchange import Headers, HttpReply, HttpRequest, Json, header
-
-_BOUNDARY = re.compile(r'boundary="?([^";]+)', re.IGNORECASE)
+from harness.engine.multipart import boundary_in
 
 
 class Exported(NamedTuple):
@@ -69,8 +67,7 @@ def _body(request: HttpRequest) -> bytes | None:
         return urlencode(request.body, doseq=True).encode()
     if request.form != "multipart":
         return _opaque({request.form: request.body})
-    found = _BOUNDARY.search(header(request.headers, "content-type") or "")
-    boundary = b"--" + (found[1] if found else "boundary").encode()
+    boundary = b"--" + (boundary_in(header(request.headers, "content-type") or "") or b"boundary")
     parts = ("\r\n".join(["", *part["headers"], "", ""]).encode() + _opaque(part) for part in request.body)
     return b"".join(boundary + part + b"\r\n" for part in parts) + boundary + b"--\r\n"
 

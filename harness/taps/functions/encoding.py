@@ -14,8 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from harness.core import limits
-from harness.core.exchange import Json, Raised
-from harness.dialects.replies import known
+from harness.core.exchange import Json, Raised, set_only
 
 from . import exceptions, layout, models, scalars, web
 from .classes import Unstorable, derives, name_of
@@ -122,12 +121,12 @@ class _Encoder:
         if cls is range:
             return {"$type": "range", "value": [value.start, value.stop, value.step]}
         if cls is deque:
-            return {"$type": "deque", "value": self._items(value), **known(maxlen=value.maxlen)}
+            return {"$type": "deque", "value": self._items(value), **set_only(maxlen=value.maxlen)}
         if issubclass(cls, enum.Enum):
             return {"$type": name_of(cls), "name": value.name, "value": describe(value.value)}
         if issubclass(cls, BaseException):
             raised = self.write_error(value)
-            return {"$type": raised.type, "message": raised.message, **known(state=raised.state)}
+            return {"$type": raised.type, "message": raised.message, **set_only(state=raised.state)}
         return self._scalar(value) or self._from_library(value) or self._object(value)
 
     def _scalar(self, value: Any) -> Json:
@@ -165,7 +164,7 @@ class _Encoder:
             and value.dtype.kind in "biufU"
         ):
             shape = list(value.shape) if cls.__name__ == "ndarray" else None
-            details = {"dtype": value.dtype.str, **known(shape=shape)}
+            details = {"dtype": value.dtype.str, **set_only(shape=shape)}
             return {"$type": "numpy", "value": self.write(value.tolist()), **details}
         return None
 
@@ -200,7 +199,7 @@ class _Encoder:
             tagged["fields"] = self._fields(fields)
         others = self._fields({name: item for name, item in state.items() if name not in fields})
         expected = layout.assigned_fields(cls) if declared is None else declared
-        return tagged | known(attributes=others or None, missing=self._missing(expected, fields) or None)
+        return tagged | set_only(attributes=others or None, missing=self._missing(expected, fields) or None)
 
     def _missing(self, expected: list[str], fields: dict[str, Any]) -> list[str]:
         return [name for name in expected if name not in fields]
@@ -208,7 +207,7 @@ class _Encoder:
     def _factory(self, factory: Any) -> dict[str, Json]:
         if factory is not None and factory not in FACTORIES.values():
             raise Unstorable("the default_factory of a defaultdict is a function (return dict(...) of it)")
-        return known(factory=factory and factory.__name__)
+        return set_only(factory=factory and factory.__name__)
 
 
 class _Describer(_Encoder):
@@ -277,7 +276,7 @@ class _Describer(_Encoder):
         assert isinstance(tagged, dict)
         private = (name for name in state if public and name not in public and not _is_cache(cls, name))
         others = self._fields({name: state[name] for name in private if "cache" not in name.lower()})
-        return tagged | known(attributes=others or None)
+        return tagged | set_only(attributes=others or None)
 
 
 def _levels(value: Any) -> int:

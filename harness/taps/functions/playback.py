@@ -39,9 +39,7 @@ class Playback:
         pass
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        ending = self._ending or (ending_for(error) if error is not None else "abandoned")
-        whole = self._ending is not None and self._sent == len(self._items)
-        self._call.delivered(ending, None if whole else self._sent)
+        self._call.delivered(self._ending or (ending_for(error) if error is not None else "abandoned"))
 
     @property
     def has_item(self) -> bool:

@@ -78,7 +78,7 @@ class Recording:
         if not isinstance(error, Exception | SystemExit):
             ending = ending_for(error)
             if self._interrupted(ending, type(error).__name__) is not None:
-                self._call.delivered(ending, 0)
+                self._call.delivered(ending)
             return None
         raised = encode_error(error)
         if self.buffered:

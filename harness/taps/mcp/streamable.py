@@ -175,7 +175,7 @@ class _Passage:
         if self._pending is not None:
             self._pending.call.holding()
 
-    def delivered(self, ending: Ending, sent: int | None = None) -> None:
+    def delivered(self, ending: Ending) -> None:
         if self._pending is not None:
             with self._lock:
                 self._conversation.delivered(self._pending, "stalled" if ending == "abandoned" else ending)

@@ -152,7 +152,7 @@ class Connection:
         except (Exception, RunEnded):
             with suppress(Exception):  # The first failure is the one to report.
                 if delivery is not None or call.finish("dropped", "the proxy failed") is not None:
-                    call.delivered("dropped", 0)
+                    call.delivered("dropped")
             raise
 
     async def _open_tunnel(self, address: str, scheme: str | None) -> bool:

@@ -25,14 +25,12 @@ class Courier:
         self._call = call
         self._delivery = delivery
         self._begun = False
-        self._sent: int | None = 0
-        """Chunks that are flushed. None is all that there is to send."""
 
     async def perform(self) -> None:
         try:
             last = await self._send()
         except (Left, asyncio.CancelledError):
-            self._call.delivered(self._ending_if_cut_short(), self._sent)
+            self._call.delivered(self._ending_if_cut_short())
             raise
         ending = self._delivery.ending
         if ending in ("stalled", "abandoned"):
@@ -58,12 +56,10 @@ class Courier:
         for at, gate in sorted(pauses, key=lambda pause: pause[0]):
             before, done = done, min(len(head) + sum(map(len, chunks[:at])), last)
             await self._write(wire[before:done])
-            self._sent = min(at, len(chunks))
             await (self._stop() if gate is None else self._pass(gate))
         if not complete or len(wire) > SMALL_REPLY:
             await self._write(wire[done:last])
             done = last
-        self._sent = None
         return wire[done:]
 
     def _frame(self) -> tuple[bytes, list[bytes], bytes]:

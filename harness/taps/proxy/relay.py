@@ -95,7 +95,7 @@ class Relay:
         self.close()
         ending: Ending = "abandoned" if left and reply.begun and flowing else "stalled"
         if call.finish(ending, "the client hung up" if left else "the run ended first") is not None:
-            call.delivered("stalled", 0)
+            call.delivered("stalled")
 
 
 class _Reply:

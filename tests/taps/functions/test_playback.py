@@ -57,8 +57,8 @@ class Script:
     def report(self, kind, message):
         self.log.append(kind)
 
-    def delivered(self, ending, sent=None):
-        self.log.append(f"delivered {ending} {sent}")
+    def delivered(self, ending):
+        self.log.append(f"delivered {ending}")
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def drain(function, log):
 def test_a_stop_comes_after_the_delay(tapped):
     log = tapped(look_up, Script(Delivery(FunctionReply([1]), delay=2, stop_at=0)))
     look_up().append("the agent's own")
-    assert log == ["wait 2", "stop", "delivered complete None"]
+    assert log == ["wait 2", "stop", "delivered complete"]
     assert look_up() == [1]
 
 
@@ -115,7 +115,7 @@ def test_a_generator_stops_and_stalls_between_items(tapped, function):
     log = tapped(function, Script(Delivery(FunctionReply(items=("a", "b")), "stalled", delay=2, stop_at=1)))
     with pytest.raises(RunEnded):
         drain(function, log)
-    assert log == ["wait 2", "a", "stop", "b", "holding", "wait None", "delivered stalled None"]
+    assert log == ["wait 2", "a", "stop", "b", "holding", "wait None", "delivered stalled"]
 
 
 def test_the_cancellation_that_a_stop_causes_is_reported(tapped):
@@ -126,7 +126,7 @@ def test_the_cancellation_that_a_stop_causes_is_reported(tapped):
     log = tapped(fetch, Cancelling(Delivery(FunctionReply("stored"), stop_at=0)))
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(fetch())
-    assert log == ["delivered stalled 0"]
+    assert log == ["delivered stalled"]
 
 
 def test_a_buffered_result_is_kept_from_the_agent(tapped):
@@ -135,14 +135,14 @@ def test_a_buffered_result_is_kept_from_the_agent(tapped):
     tapped(fetch, script)
     with pytest.raises(TimeoutError, match="lost"):
         asyncio.run(fetch())
-    assert (script.reply.value, script.log) == ("real", ["finish complete", "delivered complete None"])
+    assert (script.reply.value, script.log) == ("real", ["finish complete", "delivered complete"])
 
 
 @pytest.mark.parametrize("function", [numbers, async_numbers])
 def test_a_buffered_generator_ends_before_its_first_item_is_delivered(tapped, function):
     log = tapped(function, Script(instead=lambda reply: Delivery(FunctionReply(items=reply.items[:2]))))
     drain(function, log)
-    assert log == ["finish complete", 0, 1, "delivered complete None"]
+    assert log == ["finish complete", 0, 1, "delivered complete"]
 
 
 def test_an_endless_generator_can_be_buffered(tapped):
@@ -151,13 +151,13 @@ def test_an_endless_generator_can_be_buffered(tapped):
 
     log = tapped(endless, Script(instead=Delivery))
     assert next(endless()) == 0
-    assert log == ["finish abandoned", "delivered abandoned 1"]
+    assert log == ["finish abandoned", "delivered abandoned"]
 
 
 def test_a_delayed_live_tool_hands_over_its_real_object(tapped):
     log = tapped(look_up, Script(instead=lambda reply: Delivery(reply, delay=1)), live=True)
     assert not look_up().locked()
-    assert log == ["finish complete", "wait 1", "delivered complete None"]
+    assert log == ["finish complete", "wait 1", "delivered complete"]
 
 
 def test_an_interrupt_passes_on(tapped):

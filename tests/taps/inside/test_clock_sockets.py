@@ -76,7 +76,8 @@ class TestClients:
 
 
 def test_an_sdk_retries_backs_off_and_times_out():
-    openai = pytest.importorskip("openai")
+    import openai
+
     with Proxy() as proxy, Run(holding=True, proxy=proxy) as run:
         client = openai.OpenAI(api_key="none", base_url=f"http://127.0.0.1:{proxy.port}/v1", timeout=HOUR)
         with client, pytest.raises(openai.APITimeoutError):

@@ -11,6 +11,7 @@ from os import system as early_system
 from urllib.request import urlopen, urlretrieve
 
 import pytest
+import uvloop
 
 from harness.taps.inside import patches
 from harness.taps.inside.processes import forked
@@ -36,7 +37,7 @@ def with_uvloops_shell(argv):
     async def main():
         await (await asyncio.create_subprocess_shell(shlex.join(argv), env={})).wait()
 
-    pytest.importorskip("uvloop").run(main())
+    uvloop.run(main())
 
 
 def with_multiprocessing(argv, method="spawn"):
@@ -53,7 +54,7 @@ STARTERS = {
     "positional env": lambda argv: subprocess.Popen(argv, -1, *[None] * 5, True, False, None, {}).wait(),
     "shell": lambda argv: subprocess.run(shlex.join(argv), shell=True),
     "asyncio": with_asyncio,
-    "uvloop": lambda argv: with_asyncio(argv, pytest.importorskip("uvloop").run),
+    "uvloop": lambda argv: with_asyncio(argv, uvloop.run),
     "uvloop's shell": with_uvloops_shell,
     "system": lambda argv: os.system(shlex.join(argv)),
     "posix_spawn": lambda argv: os.waitpid(os.posix_spawn(argv[0], argv, {}), 0),

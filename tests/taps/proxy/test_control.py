@@ -76,8 +76,8 @@ class Script:
         self.events.put(("finish", ending))
         return self.replacement
 
-    def delivered(self, ending, sent=None):
-        self.events.put((ending, sent))
+    def delivered(self, ending):
+        self.events.put(("delivered", ending))
 
 
 @pytest.fixture
@@ -152,7 +152,7 @@ def test_a_delay_runs_on_the_runs_clock(script, proxy, tunnel, ask):
     assert is_silent(sock)
     proxy.skip(1)
     read_until(sock, b"hello")
-    assert script.events.get_nowait() == ("complete", None)
+    assert script.events.get_nowait() == ("delivered", "complete")
     assert settled(proxy) is None
 
 
@@ -170,7 +170,7 @@ def test_a_client_that_gives_up_is_accounted_for_before_it_is_quiet(script, prox
     settled(proxy)
     sock.close()
     assert settled(proxy) is None
-    assert script.events.get_nowait() == ("stalled", 0)
+    assert script.events.get_nowait() == ("delivered", "stalled")
 
 
 @pytest.mark.parametrize("way", ["thread", "channel"])
@@ -211,7 +211,7 @@ def test_an_unflushed_reply_is_not_quiet(script, proxy, tunnel):
     read_head(sock)
     assert not proxy.poll()[0]
     sock.close()
-    assert script.next() == ("abandoned", 0)
+    assert script.next() == ("delivered", "abandoned")
 
 
 def test_a_real_call_is_not_quiet_and_closing_ends_it_as_stalled(script, proxy, tunnel, server):
@@ -231,7 +231,7 @@ def test_a_held_call_is_quiet_until_the_proxy_closes(script, proxy, tunnel, ask)
     settled(proxy)
     assert ask(op="poll") == {"quiet": True, "next": None, "holding": True}
     proxy.close()
-    assert script.events.get_nowait() == ("stalled", None)
+    assert script.events.get_nowait() == ("delivered", "stalled")
 
 
 @pytest.mark.parametrize(
@@ -252,7 +252,7 @@ def test_a_call_is_held_until_the_stop_is_delivered(script, proxy, tunnel, reply
     assert is_silent(sock)
     script.may_stop.set()
     read_until(sock, after)
-    assert script.events.get_nowait() == ("complete", None)
+    assert script.events.get_nowait() == ("delivered", "complete")
 
 
 def test_an_agent_that_obeys_a_stop_has_abandoned_the_reply(script, tunnel):
@@ -261,14 +261,14 @@ def test_an_agent_that_obeys_a_stop_has_abandoned_the_reply(script, tunnel):
     assert script.next() == "stop"
     sock.close()
     script.may_stop.set()
-    assert script.next() == ("abandoned", 1)
+    assert script.next() == ("delivered", "abandoned")
 
 
 def test_a_buffered_reply_is_replaced_by_what_finish_returns(script, tunnel):
     script.delivery, script.buffered, script.replacement = None, True, Delivery(PLAIN)
     (sock := tunnel()).sendall(REQUEST)
     assert b"real" not in read_until(sock, b"hello")
-    assert [script.next() for _ in range(3)] == [200, ("finish", "complete"), ("complete", None)]
+    assert [script.next() for _ in range(3)] == [200, ("finish", "complete"), ("delivered", "complete")]
 
 
 def test_the_other_ops(script, ask):

@@ -105,6 +105,22 @@ def test_pipelined_requests_are_answered_in_order(cassette):
     assert both(cassette, server, python(agent, f"127.0.0.1:{server.port}")).output.split() == ["/a", "/b"]
 
 
+@pytest.mark.parametrize("size", [1, 7, 500])
+def test_pipelined_bodies_stay_apart_however_they_arrive(cassette, size):
+    agent = r"""
+        import re
+        sock, size = tunnel(sys.argv[1]), int(sys.argv[2])
+        wire = (b"PUT /a HTTP/1.1\r\nHost: x\r\nContent-Length: 6\r\n\r\n1\r\n\r\n2"
+                b"PUT /b HTTP/1.1\r\nHost: x\r\nContent-Length: 3\r\nConnection: close\r\n\r\n3 4")
+        for at in range(0, len(wire), size):
+            sock.sendall(wire[at : at + size])
+        print(*re.findall("<(.*?)>", rest(sock)))
+    """
+    server = Server(lambda seen: f"<{seen.body.hex()}>")
+    run = both(cassette, server, python(agent, f"127.0.0.1:{server.port}", size))
+    assert list(map(bytes.fromhex, run.output.split())) == [b"1\r\n\r\n2", b"3 4"]
+
+
 def test_headers_keep_their_spelling_order_and_size(cassette):
     heads = []
 
