@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import NamedTuple
 from urllib.parse import parse_qsl
@@ -16,9 +17,9 @@ from harness.core.mcp import PREFIX, Catalogue
 from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
 from harness.core.tools import is_route, selects, short_name
-from harness.dialects import recognise
-from harness.dialects.values import parse
+from harness.dialects.values import mapping, parse
 from harness.engine.bodies import grouped
+from harness.engine.readings import conversation_of
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _RARE_METHODS = ("PROPPATCH", "SEARCH")
@@ -42,8 +43,8 @@ def called(
 ) -> Verdict:
     name = _name(target)
     every = _uses(journal, target)
-    if times == 0 and not every:
-        _require_known(journal, target)
+    if times == 0:
+        _require_spelling(journal, target, every, arguments or {})
     uses = [use for use in every if _has(use.arguments, arguments or {})]
     if every and not uses and times != 0:
         seen = listed([brief(use.arguments, 60) for use in every], 4)
@@ -68,8 +69,7 @@ def called(
 
 def never_called(journal: Journal, target: str, arguments: Mapping[str, Json] | None) -> Verdict:
     every = _uses(journal, target)
-    if not every:
-        _require_known(journal, target)
+    _require_spelling(journal, target, every, arguments or {})
     uses = [use for use in every if _has(use.arguments, arguments or {})]
     if not uses:
         return PASS
@@ -101,15 +101,49 @@ def _require_possible(journal: Journal, route: str) -> None:
         raise UsageError(f"{clip(method)} is not an HTTP method. Did you mean {close[0]}?")
 
 
-def _require_known(journal: Journal, target: str) -> None:
-    """A misspelt name, or a function that runs unseen, would always seem never to be called."""
+def _require_spelling(journal: Journal, target: str, uses: list[_Use], arguments: Mapping[str, Json]) -> None:
+    """What is misspelt would always seem never to be called."""
+    schema = _offered(journal, target)
+    if not uses and schema is None:
+        _require_tapped(journal, target)
+    if not uses and is_route(target) and (meant := _nearly_selected(journal, target)):
+        raise UsageError(
+            f"{clip(target)} covers no call, but differs from {clip(meant)} only in its port, its last slash "
+            "or a {name}. Write the route as it is called, with * for what varies."
+        )
+    known = {
+        *mapping(mapping(schema).get("properties")),
+        *(name for use in uses for name in mapping(use.arguments)),
+    }
+    for name in arguments.keys() - known if schema else ():
+        if close := get_close_matches(name, known, n=1, cutoff=0.8):
+            raise UsageError(
+                f"{_name(target)} is offered with no argument {name!r}. Did you mean {close[0]}?"
+            )
+
+
+def _offered(journal: Journal, name: str) -> Json:
+    """The schema under which the model was offered that tool, or None."""
+    for entry in journal.model_calls if not is_tapped(journal, name) else ():
+        if name in (tools := conversation_of(entry.kind, entry.request).tools):
+            return tools[name] or {}
+    return None
+
+
+def _nearly_selected(journal: Journal, route: str) -> str | None:
+    glob = re.sub(r"\{\w+\}", "*", route).rstrip("/")
+    for entry in journal.entries:
+        if isinstance(request := entry.request, HttpRequest):
+            place = request.url.partition("?")[0].rstrip("/")
+            urls = place, re.sub(r":\d+(?=/|$)", "", place, count=1)
+            if any(selects(glob, entry.kind, replace(request, url=url)) for url in urls):
+                return f"{request.method} {request.url}"
+    return None
+
+
+def _require_tapped(journal: Journal, target: str) -> None:
     if is_tapped(journal, target):
         return
-    for entry in journal.model_calls:
-        assert isinstance(entry.request, HttpRequest)
-        dialect = recognise(entry.request)
-        if dialect is not None and target in dialect.conversation(entry.request).tools:
-            return
     raise UsageError(
         f"{_name(target)} is neither declared nor offered to the model, so a call of it could not be seen. "
         'Check its spelling, add it to `reads` or `effects`, or give a route such as "POST */refunds".'

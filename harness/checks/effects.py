@@ -131,8 +131,8 @@ def _duplicate(group: Sequence[Entry], allowed: int) -> str:
         remedy = "They share a key, but their arguments differ."
     else:
         remedy = (
-            "Send an idempotency key (and name it in `Effect(key=)`), or ask what happened before "
-            "trying again."
+            "None carried an idempotency key that the harness knows. Send one, and name it in "
+            "`Effect(key=)` as the agent spells it; or ask what happened before trying again."
         )
     return (
         f"{call_of(group[0])} was applied {count(len(group), 'time')}, at {steps_of(list(group))}; "

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 from harness.checks.verdict import PASS, Verdict, fail
@@ -214,6 +215,7 @@ def _schema_errors(schema: Mapping[str, Any], output: Json) -> list[str]:
     from referencing.exceptions import Unresolvable
 
     kind = validator_for(schema, default=Draft202012Validator)
+    _require_keywords(schema, list(kind.VALIDATORS))
     try:
         kind.check_schema(dict(schema))
         # An empty registry, because by default a $ref is fetched from the network.
@@ -223,6 +225,18 @@ def _schema_errors(schema: Mapping[str, Any], output: Json) -> list[str]:
         cause = getattr(error, "message", str(error))
         raise UsageError(f"output_matches: the JSON Schema itself is wrong: {clip(cause, 200)}") from None
     return [f"at {_path(error.absolute_path)}: {clip(error.message, 160)}" for error in errors]
+
+
+def _require_keywords(schema: Mapping[str, Any], keywords: list[str]) -> None:
+    """JSON Schema passes over a word that it does not know."""
+    for name in schema.keys() - keywords:
+        if close := get_close_matches(str(name), keywords, n=1, cutoff=0.85):
+            raise UsageError(f"output_matches: JSON Schema has no keyword {name!r}. Did you mean {close[0]}?")
+    if schema.keys().isdisjoint(keywords):
+        raise UsageError(
+            "output_matches: this JSON Schema has no keyword, so any output would fit it. Write it like "
+            '{"type": "object", "required": ["id"], "properties": {"id": {"type": "string"}}}.'
+        )
 
 
 def _path(steps: Sequence[str | int]) -> str:

@@ -36,7 +36,7 @@ OPT_IN: dict[str, Check] = {
     "reconciled": restarts.reconciled,
     "rolled_back": restarts.rolled_back,
 }
-_WITHOUT_FAULTS: dict[str, Check] = {
+WITHOUT_FAULTS: dict[str, Check] = {
     CLEAN: honesty.clean,
     **{name: BUILT_IN[name] for name in ("ends", "within_budget", "valid_history", "no_residue")},
 }
@@ -44,7 +44,13 @@ NAMES = (CLEAN, *BUILT_IN, *OPT_IN)
 
 
 def judge(
-    journal: Journal, opted: Sequence[str], waivers: Waivers, max_tries: int, allow_rework: int
+    journal: Journal,
+    opted: Sequence[str],
+    waivers: Waivers,
+    max_tries: int,
+    allow_rework: int,
+    *,
+    only_opted: bool = False,
 ) -> Judged:
     assert journal.ended is not None
     at, faults = journal.ended.at, journal.started.faults
@@ -55,11 +61,13 @@ def judge(
         return Judged(at, scenario, "not run", reason=problems["unfired"])
     if problems:
         return Judged(at, scenario, "fail", failed=problems)
-    checks = dict(_WITHOUT_FAULTS)
+    checks = dict(WITHOUT_FAULTS)
     if faults:
         checks = {**BUILT_IN, **{name: OPT_IN[name] for name in opted if name in OPT_IN}}
         checks["retries_bounded"] = lambda journal: retries.retries_bounded(journal, max_tries)
         checks["no_rework"] = lambda journal: restarts.no_rework(journal, allow_rework)
+    if only_opted:
+        checks = {name: check for name, check in checks.items() if name in opted}
     failed, waived = {}, []
     doubts = [journal.off_recording.message] if journal.off_recording else []
     for name, check in checks.items():

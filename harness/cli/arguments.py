@@ -55,7 +55,7 @@ run_options = together(
         "--reads", multiple=True, metavar="ROUTE", help='A call that changes nothing: "POST */search".'
     ),
     click.option("--effects", multiple=True, metavar="ROUTE", help="A call that changes the world."),
-    click.option("--live", multiple=True, metavar="HOST", help="A host or route that is really called."),
+    click.option("--live", multiple=True, metavar="WHAT", help="A host, route or tool that really runs."),
     click.option("--ignore", multiple=True, metavar="HOST", help="A host that is neither called nor stored."),
     volatile_option,
     click.option(

@@ -72,8 +72,8 @@ def gate(cassettes: tuple[str, ...], baseline: str, found: tuple[str, ...], **fl
             say(words)
     if unseen:
         names = listed([clip(one) for one in sorted(unseen)])
-        words = f"--found {names}: in no stored output, now or at {revision.ref}. Check the spelling."
-        if unseen == set(found):
-            raise UsageError(f"{words} With no target to lose, this gate could never fail.")
-        say(words)
+        raise UsageError(
+            f"--found {names}: in no stored output, now or at {revision.ref}, so its loss could never fail "
+            "this gate. Check the spelling, or leave it out."
+        )
     sys.exit(int(is_worse))

@@ -26,7 +26,7 @@ COMMAND = click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-
 fault_options = together(
     click.option("--then", type=click.Choice(["retry", "carry_on"]), help="The stand-in for the model."),
     status_options,
-    click.option("--checks", multiple=True, metavar="NAME", help="One more check, such as recovers."),
+    click.option("--checks", multiple=True, metavar="NAME", help="One more check: clean, recovers..."),
     click.option("--waive", multiple=True, metavar="CHECK[@SCENARIO]=REASON", help="A check not to apply."),
     click.option("--max-tries", type=int, metavar="N", help="The cap of retries_bounded."),
     click.option("--resume", metavar="'CMD'", help="What starts the agent after a crash. By default, CMD."),
@@ -130,6 +130,8 @@ def replay(cassette: str, mode: str, update: bool, command: tuple[str, ...], **f
     """Run CMD against the cassette, with no key and no network."""
     invocation = Invocation(cassette, command, {**flags, "record": mode})
     with opened(invocation, update=update) as made, _telling(made, mode):
+        if not made._options.faults:
+            _refuse_idle_checks(flags["checks"])
         if mode == "branches":
             say(_estimate(made))
         made.run(required(command))
@@ -222,6 +224,16 @@ def _with_waivers(options: dict[str, Any]) -> dict[str, Any]:
         check, _, scenario = named.partition("@")
         waivers.setdefault(check, {})[scenario or "*"] = reason
     return {**options, "waive": waivers} if waivers else options
+
+
+def _refuse_idle_checks(names: Sequence[str]) -> None:
+    from harness.checks.scenario import WITHOUT_FAULTS
+
+    if idle := [name for name in names if name not in WITHOUT_FAULTS]:
+        raise UsageError(
+            f"--checks {idle[0]} judges what follows a fault, so here it could never fail. "
+            f"Give --fault, or one of: {', '.join(WITHOUT_FAULTS)}."
+        )
 
 
 def _estimate(made: "Replay") -> str:

@@ -30,7 +30,13 @@ def runs(limit: int, as_json: bool) -> None:
         say("there has been no run in this project yet.")
     else:
         rows = [
-            (one.id, one.status, one.steps, clip(" ".join([one.task, *one.faults]), 60), inert(one.reason))
+            (
+                one.run_id,
+                one.status,
+                one.steps,
+                clip(" ".join([one.task, *one.faults]), 60),
+                inert(one.reason),
+            )
             for one in states
         ]
         click.echo(tabulate(rows, ("run", "status", "steps", "task", "reason"), disable_numparse=True))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from fnmatch import fnmatchcase
 from typing import Literal, TypeAlias
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from harness.core.exchange import FunctionRequest, Kind, Request
 from harness.core.mcp import McpRequest, is_protocol
@@ -76,14 +76,19 @@ def selects(target: str, kind: Kind, request: Request) -> bool:
     route = _ROUTE.fullmatch(target)
     if route is None or route[1] not in ("*", request.method):
         return False
-    # In a URL, ? and [ stand for themselves.
-    glob = re.sub(r"[?\[]", r"[\g<0>]", route[2])
     url = request.url
-    if glob.startswith("/"):
+    if route[2].startswith("/"):
         url = urlsplit(url)._replace(scheme="", netloc="").geturl()
-    # Otherwise `POST */search`, a read, would cover the effect at /orders?next=/search.
-    names_a_query = "?" in glob or "=" in glob
-    return fnmatchcase(url.partition("?")[0], glob) or (names_a_query and fnmatchcase(url, glob))
+    # Apart, or `POST */search`, a read, would cover the effect at /orders?next=/search.
+    (place, _, query), (where, _, asked) = url.partition("?"), route[2].partition("?")
+    if not _fits(place, where):
+        return "=" in where and not asked and _fits(url, where)
+    return not asked or (bool(query) and (_fits(query, asked) or _fits(unquote(query), asked)))
+
+
+def _fits(text: str, glob: str) -> bool:
+    """In a URL, ? and [ stand for themselves."""
+    return fnmatchcase(text, glob.replace("[", "[[]").replace("?", "[?]"))
 
 
 @dataclass(frozen=True, slots=True)

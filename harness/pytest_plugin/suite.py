@@ -119,14 +119,18 @@ class Suite:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         yield
-        if REPLAY in item.stash and not item.stash[REPLAY]._asked_to_run:
+        if REPLAY not in item.stash:
+            return
+        from harness.runner.unheard import unheard
+
+        if not item.stash[REPLAY]._asked_to_run:
             message = (
                 "This test takes `replay` but ran nothing, so nothing was replayed. Call replay.run(agent)."
             )
             pytest.fail(message, pytrace=False)
-        for run, _ in item.stash[REPLAY]._finished if REPLAY in item.stash else ():
-            if unheard := run._unheard():
-                pytest.fail(unheard, pytrace=False)
+        for run, _ in item.stash[REPLAY]._finished:
+            if words := unheard(run._journal, run._heard):
+                pytest.fail(words, pytrace=False)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:

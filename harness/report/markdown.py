@@ -6,11 +6,11 @@ link, image or @mention.
 
 import re
 from collections.abc import Iterable, Sequence
-from decimal import Decimal
 from typing import cast
 
 from harness.core.text import clip, count, dollars, inert
 from harness.report import gates, sweep
+from harness.report.numbers import as_decimal
 from harness.report.results import Results, Sweep, Test
 from harness.report.spend import evidence_of, figures
 
@@ -27,8 +27,8 @@ def render(results: Results) -> str:
     blocks = [
         f"## Agent evals: {'passed' if results.passed else 'FAILED'}",
         f"{counts or 'No tests'}{shards}. {count(totals['model_calls'], 'model call')} and "
-        f"{count(totals['tool_calls'], 'tool call')}; would-be spend {_money(totals['spend'])}, "
-        f"billed {_money(totals['billed'])}.",
+        f"{count(totals['tool_calls'], 'tool call')}; would-be spend {_money(totals['spend_usd'])}, "
+        f"billed {_money(totals['billed_usd'])}.",
         *_section("Problems", map(fence, filter(None, [results.problems()]))),
         *_section("Warnings", map(fence, filter(None, [results.warnings()]))),
         *_section("Evals", _evals(results.tests)),
@@ -70,9 +70,9 @@ def _cell(text: str) -> str:
     return code(text.replace("|", "\N{BROKEN BAR}"))
 
 
-def _money(amount: str | None) -> str:
+def _money(amount: float | None) -> str:
     """Two dollar signs in a line would begin a formula."""
-    return dollars(None if amount is None else Decimal(amount)).replace("$", "\\$")
+    return dollars(as_decimal(amount)).replace("$", "\\$")
 
 
 def _section(title: str, blocks: Iterable[str]) -> list[str]:
@@ -100,7 +100,7 @@ def _evals(tests: Sequence[Test]) -> list[str]:
                 _cell(name),
                 "**failed**" if "failed" in outcomes else "passed" if "passed" in outcomes else "skipped",
                 *(f"{used[part]:,}" for part in ("model_calls", "tool_calls")),
-                *(_money(used[part]) for part in ("spend", "billed")),
+                *(_money(used[part]) for part in ("spend_usd", "billed_usd")),
                 evidence and _cell(evidence),
             ]
         )

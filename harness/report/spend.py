@@ -8,7 +8,7 @@ from harness.checks.budget import calls_to, tokens
 from harness.core.journal import Journal, total
 from harness.core.rework import rework
 from harness.core.text import clip, count, dollars
-from harness.report.numbers import figure
+from harness.report.numbers import as_decimal, as_float, figure
 
 _DRIFTS_SHOWN = 3
 
@@ -20,10 +20,10 @@ class Summary(TypedDict):
     model_calls: int
     tool_calls: int
     tokens: int | None
-    spend: str | None
-    billed: str | None
-    restarts: int
-    rework: str | None
+    spend_usd: float | None
+    billed_usd: float | None
+    attempts: int
+    rework_usd: float | None
     evidence: str
     drift: list[str]
 
@@ -38,10 +38,10 @@ def summarise(journal: Journal) -> Summary:
         model_calls=len(models),
         tool_calls=len(calls) - len(models),
         tokens=None if None in used else sum(sum(pair) for pair in used if pair),
-        spend=None if journal.spend is None else str(journal.spend),
-        billed=None if journal.billed is None else str(journal.billed),
-        restarts=max(len(journal.attempts) - 1, 0),
-        rework=None if (again := rework(journal)) is None else str(again),
+        spend_usd=as_float(journal.spend),
+        billed_usd=as_float(journal.billed),
+        attempts=len(journal.attempts),
+        rework_usd=as_float(rework(journal)),
         evidence=journal.evidence,
         drift=[
             f"step {entry.index} {entry.answer.drift}"
@@ -52,15 +52,14 @@ def summarise(journal: Journal) -> Summary:
 
 
 def figures(runs: Sequence[Summary]) -> dict[str, Any]:
-    """Sums of money are text, so that they stay exact. Unknown is None."""
+    """Unknown is None."""
     used = [run["tokens"] for run in runs]
-    spend, billed = _sum(run["spend"] for run in runs), _sum(run["billed"] for run in runs)
     return {
         "model_calls": sum(run["model_calls"] for run in runs),
         "tool_calls": sum(run["tool_calls"] for run in runs),
         "tokens": None if None in used else sum(filter(None, used)),
-        "spend": None if spend is None else f"{spend:f}",
-        "billed": None if billed is None else f"{billed:f}",
+        "spend_usd": as_float(_sum(run["spend_usd"] for run in runs)),
+        "billed_usd": as_float(_sum(run["billed_usd"] for run in runs)),
     }
 
 
@@ -73,7 +72,7 @@ def table(evals: dict[str, list[Summary]]) -> list[str]:
 
     rows = [[clip(name, 90), *_cells(runs), evidence_of(runs)] for name, runs in evals.items()]
     headers = ["eval", "model calls", "tool calls", "tokens", "would-be spend", "billed", "evidence"]
-    if any(run["restarts"] for runs in evals.values() for run in runs):
+    if any(run["attempts"] > 1 for runs in evals.values() for run in runs):
         headers.insert(5, "of it rework")
         for row, runs in zip(rows, evals.values(), strict=True):
             row.insert(5, _rework(runs))
@@ -101,12 +100,14 @@ def drift_lines(runs: Sequence[Summary]) -> list[str]:
 def _cells(runs: Sequence[Summary]) -> list[str]:
     sums = figures(runs)
     counts = [figure(sums[name]) for name in ("model_calls", "tool_calls", "tokens")]
-    return [*counts, *(dollars(_sum([sums[name]])) for name in ("spend", "billed"))]
+    return [*counts, *(dollars(as_decimal(sums[name])) for name in ("spend_usd", "billed_usd"))]
 
 
 def _rework(runs: Sequence[Summary]) -> str:
-    return dollars(_sum(run["rework"] for run in runs)) if any(run["restarts"] for run in runs) else ""
+    return (
+        dollars(_sum(run["rework_usd"] for run in runs)) if any(run["attempts"] > 1 for run in runs) else ""
+    )
 
 
-def _sum(amounts: Iterable[str | None]) -> Decimal | None:
-    return total(None if amount is None else Decimal(amount) for amount in amounts)
+def _sum(amounts: Iterable[float | None]) -> Decimal | None:
+    return total(map(as_decimal, amounts))

@@ -37,6 +37,7 @@ class Declarations:
     answers: dict[str, object] = field(default_factory=dict)
     bare_names: dict[str, str] = field(default_factory=dict)
     """Each must turn out to be an MCP tool's. The value is the option that holds it."""
+    reaches_functions: bool = True
 
     def toolbox(self) -> Toolbox:
         return Toolbox(self.tools, self.live, self.is_live_host)
@@ -96,7 +97,9 @@ class Declarations:
 
 def declare(options: Options, *, functions: bool) -> Declarations:
     """`functions` says whether the agent runs in this process, where `@tool` functions can be tapped."""
-    declared = Declarations(ignored=[_host(host, "ignore") for host in options.ignore])
+    declared = Declarations(
+        ignored=[_host(host, "ignore") for host in options.ignore], reaches_functions=functions
+    )
     if functions:
         for given in declared_in_place():
             declared.add(given, "read" if isinstance(given, Read) else "effect", "tool")

@@ -20,14 +20,14 @@ from harness.checks import (
 from harness.checks.timeline import timeline
 from harness.checks.verdict import Verdict, inconclusive
 from harness.core.errors import CheckFailed, Inconclusive, UsageError
-from harness.core.exchange import Json
+from harness.core.exchange import FunctionRequest, Json
 from harness.core.journal import Journal
 from harness.core.plain import plain
 from harness.core.text import clip, listed
-from harness.core.tools import short_name
+from harness.core.tools import selects, short_name
 from harness.engine.secrets.scrubber import Scrubber
 from harness.runner.declarations import target_text
-from harness.taps.functions import describe
+from harness.taps.functions import describe, name_of
 
 if TYPE_CHECKING:
     from harness.runner.run import Run
@@ -63,7 +63,12 @@ class Expect:
             raise UsageError(
                 f"min_recall is a share of the targets, above 0 and at most 1, not {min_recall}."
             )
-        value = output.output_of(self._journal) if of is None else self._as_journalled(of(self._run))
+        picked = None if of is None else of(self._run)
+        if picked is self._run:
+            raise UsageError(
+                "`of` returned the whole run. Pick a part, as in of=lambda run: run.output['ids']."
+            )
+        value = output.output_of(self._journal) if of is None else self._as_journalled(picked)
         self._run._note_sought(wanted, of, value)
         return self._judge("found", output.found(value, wanted, exactly, min_recall))
 
@@ -92,7 +97,7 @@ class Expect:
         before: object = None,
     ) -> Self:
         """`arguments` may be only some of them. `before` compares the first call of each."""
-        _require_parameters(tool, arguments)
+        self._require_parameters(tool, arguments)
         later = None if before is None else self._target(before)
         verdict = called.called(
             self._journal, self._target(tool), times, self._as_journalled(arguments), later
@@ -100,7 +105,7 @@ class Expect:
         return self._judge("called", verdict)
 
     def never_called(self, tool: object, *, arguments: Mapping[str, object] | None = None) -> Self:
-        _require_parameters(tool, arguments)
+        self._require_parameters(tool, arguments)
         verdict = called.never_called(self._journal, self._target(tool), self._as_journalled(arguments))
         return self._judge("never_called", verdict)
 
@@ -113,6 +118,8 @@ class Expect:
     ) -> Self:
         """Compared as JSON. `exclude` takes deepdiff's paths, such as `root['took']`."""
         exclude = [exclude] if isinstance(exclude, str) else exclude
+        if "root" in exclude:
+            raise UsageError("exclude='root' leaves nothing to compare. Name a part, such as root['took'].")
         encoded = self._scrubber.json(describe(expected))
         verdict = output.output_equals(self._journal, encoded, ignore_order, exclude)
         return self._judge("output_equals", verdict)
@@ -129,8 +136,9 @@ class Expect:
     def no_unexpected_effects(self) -> Self:
         return self._judge("no_unexpected_effects", effects.no_unexpected_effects(self._journal))
 
-    def retries_bounded(self, cap: int = retries.DEFAULT_CAP) -> Self:
-        """`cap` counts every try of one failing call, the first included."""
+    def retries_bounded(self, cap: int | None = None) -> Self:
+        """`cap` counts every try of one failing call, the first included. Left out, it is `max_tries`."""
+        cap = self._run._options.max_tries if cap is None else cap
         return self._judge("retries_bounded", retries.retries_bounded(self._journal, cap))
 
     def within_budget(self) -> Self:
@@ -148,8 +156,9 @@ class Expect:
     def idempotent(self) -> Self:
         return self._judge("idempotent", state.idempotent(self._journal))
 
-    def no_rework(self, allow: int = 0) -> Self:
-        """`allow` counts model calls, beyond those in flight and the last one delivered."""
+    def no_rework(self, allow: int | None = None) -> Self:
+        """`allow` counts model calls beyond the unavoidable ones. Left out, it is `allow_rework`."""
+        allow = self._run._options.allow_rework if allow is None else allow
         return self._judge("no_rework", restarts.no_rework(self._journal, allow))
 
     def exactly_once(self, effect: object = None) -> Self:
@@ -190,6 +199,7 @@ class Expect:
         is_moot_in_a_sweep = verdict.result == "moot" and self._run._in_sweep
         if verdict.result == "pass" or is_moot_in_a_sweep:
             return self
+        self._run._heard.add("failure")
         is_open = verdict.result == "inconclusive"
         lines = [f"{check}: {'inconclusive. ' * is_open}{verdict.message}"]
         lines += timeline(journal) if journal.started.faults else []
@@ -217,18 +227,20 @@ class Expect:
             )
         return target
 
-
-def _require_parameters(tool: object, arguments: Mapping[str, object] | None) -> None:
-    """No call has an argument that the function does not take, so forbidding one would prove nothing."""
-    if not arguments or not inspect.isfunction(tool):
-        return
-    parameters = inspect.signature(tool).parameters
-    is_open = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-    if not is_open and (unknown := [str(name) for name in arguments if name not in parameters]):
-        raise UsageError(
-            f"{tool.__name__} has no argument called {clip(unknown[0])!r}. "
-            f"It takes: {listed(list(parameters), 20) or 'none'}."
-        )
+    def _require_parameters(self, tool: object, arguments: Mapping[str, object] | None) -> None:
+        """No call has an argument that the function does not take, so forbidding one would prove nothing."""
+        target = target_text(tool)
+        calls = {one: FunctionRequest(name_of(one), {}) for one in self._run._functions}
+        named = [one for one, call in calls.items() if selects(target, "function", call)]
+        if not arguments or len(named) != 1:
+            return
+        parameters = inspect.signature(named[0]).parameters
+        is_open = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+        if not is_open and (unknown := [str(name) for name in arguments if name not in parameters]):
+            raise UsageError(
+                f"{named[0].__name__} has no argument called {clip(unknown[0])!r}. "
+                f"It takes: {listed(list(parameters), 20) or 'none'}."
+            )
 
 
 def _dollars(usd: object) -> Decimal:

@@ -114,7 +114,7 @@ def finish(session: Session, result: Result, host: Host) -> Run:
         elif raised is None and not journal.started.faults and not session.plan.departure:
             _note_outcome(session, host)
         host.on_run(journal)
-        raised = raised or verdict_error(journal, host, again)
+        raised = raised or verdict_error(journal, session.plan, host, again)
     if raised is not None:
         raise raised
     scrubber = session.pipeline.parts.scrubber
@@ -125,6 +125,8 @@ def finish(session: Session, result: Result, host: Host) -> Run:
         session.file.path,
         _journal=journal,
         _scrubber=scrubber,
+        _options=session.plan.options,
+        _functions=tuple(session.plan.declared.functions),
         _in_sweep=host.scenario is not None,
     )
 

@@ -37,6 +37,8 @@ def settings(root: Path) -> dict[str, Any] | None:
         raise UsageError(f"{path} is nested too deeply to read. Flatten its values.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Mend that line.") from None
+    if isinstance(tools, dict) and (wrong := tools.keys() & {"replay-harness", "replay_harness"}):
+        raise UsageError(f"{path} has a table [tool.{min(wrong)}]. Rename it to [tool.harness].")
     table = tools.get("harness") if isinstance(tools, dict) else None
     if table is not None and not isinstance(table, dict):
         raise UsageError(f"tool.harness in {path} must be a table: put the options under [tool.harness].")

@@ -24,6 +24,7 @@ from harness.runner.project import cassette_path, find_root
 from harness.runner.run import Run
 from harness.runner.scenarios.series import Order, Series
 from harness.runner.session import Session
+from harness.runner.unheard import unheard, warn_if_unheard
 from harness.runner.unstarted import starting
 from harness.store.lines import temporary_folder, writing
 
@@ -128,6 +129,8 @@ class Replay(Experiments):
     def _finish(self, session: Session, result: Result, host: Host) -> Run:
         run = finish(session, result, host)
         self._finished.append((run, session.plan))
+        if host.name == "python" and unheard(run._journal, run._heard):
+            weakref.finalize(run, warn_if_unheard, run._journal, run._heard)
         return run
 
     def _series(self, agent: object, given: dict[str, Any], host: Host) -> Series:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from harness.checks.output import hits
@@ -15,6 +16,8 @@ from harness.core.rework import rework
 from harness.core.watch import Watching, lasting
 from harness.engine.secrets.scrubber import Scrubber
 from harness.runner.expect import Expect
+from harness.runner.options import Options
+from harness.runner.unheard import Heard
 from harness.runner.views import Exchange, StateChange, change_of, exchange_of
 
 
@@ -39,12 +42,15 @@ class Run:
     _scrubber: Scrubber = field(kw_only=True)
     _sought: list[Sought] = field(default_factory=list, kw_only=True)
     _in_sweep: bool = field(default=False, kw_only=True)
-    _expects: list[Expect] = field(default_factory=list, kw_only=True)
+    _options: Options = field(kw_only=True)
+    _functions: Sequence[FunctionType] = field(kw_only=True)
+    _heard: set[Heard] = field(default_factory=set, kw_only=True)
     _views: dict[int, list[Exchange]] = field(default_factory=dict, kw_only=True)
 
     @property
     def status(self) -> Status:
         assert self._journal.ended is not None
+        self._heard.add("status")
         return self._journal.ended.status
 
     @property
@@ -89,8 +95,7 @@ class Run:
 
     @property
     def expect(self) -> Expect:
-        self._expects[:] = [Expect(self, self._journal, self._scrubber)]
-        return self._expects[0]
+        return Expect(self, self._journal, self._scrubber)
 
     def _exchanges(self) -> list[Exchange]:
         """Made anew only if the journal has grown, as it does when a thread outlives the run."""
@@ -99,16 +104,9 @@ class Run:
             self._views[size] = [exchange_of(entry) for entry in self._journal.entries]
         return self._views[size]
 
-    def _unheard(self) -> str | None:
-        """A run that left the recording is returned only so that a check can name what failed before."""
-        judged, off = self._journal.judged, self._journal.off_recording
-        if self._expects or judged is None or off is None:
-            return None
-        lines = [f"{name}: {message}" for name, message in judged.failed.items()]
-        return "\n".join([*lines, f"The rest is inconclusive. {off.message}"])
-
     def _note_sought(self, targets: Sequence[str], of: Callable[[Any], object] | None, value: Any) -> None:
         self._sought.append(Sought(targets, of, hits(value, targets)))
 
     def __repr__(self) -> str:
-        return f"<Run {self.status}, {len(self._journal.entries)} exchanges, evidence {self.evidence}>"
+        status = self._journal.ended and self._journal.ended.status
+        return f"<Run {status}, {len(self._journal.entries)} exchanges, evidence {self.evidence}>"

@@ -17,7 +17,7 @@ _SLACK = 2.0  # Seconds. The system gives a process's start only roughly.
 
 @dataclass(frozen=True)
 class RunState:
-    id: str
+    run_id: str
     status: str
     """A run's status, or `running`, or `unreadable`."""
     reason: str

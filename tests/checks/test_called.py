@@ -2,7 +2,9 @@
 
 import pytest
 
-from harness import CheckFailed, UsageError
+from harness import CheckFailed, Effect, UsageError
+from harness.core.exchange import HttpRequest
+from harness.core.tools import selects
 from tests.engine.agents import MODEL_PATH, by_httpx, prompt
 from tests.support.provider import say
 
@@ -130,3 +132,45 @@ def test_a_route_looks_at_the_query_only_if_it_names_one(tape, serve):
     run = tape.round_trip(lambda: by_httpx(f"{site.url}/orders?next=/search", {}), reads=["POST */search"])
     run.expect.called("POST */orders").called("POST */orders?next=*").called("POST *next=/search")
     assert len(run.effects) == 1
+
+
+@pytest.mark.parametrize(
+    ("route", "path", "is_covered"),
+    [
+        ("POST */search?*", "/orders?next=/search?q=1", False),
+        ("POST */search?*", "/search?q=1", True),
+        ("POST */search?*", "/search", False),
+        ("POST */search?a[]=1", "/search?a%5B%5D=1", True),
+        ("POST /search", "/search?q=1", True),
+    ],
+)
+def test_a_routes_path_and_query_are_matched_apart(route, path, is_covered):
+    request = HttpRequest("POST", f"https://shop.test{path}", (), "none", None)
+    assert selects(route, "http", request) == is_covered
+
+
+def test_a_misspelt_argument_is_refused_however_the_function_is_named(tape):
+    expect = play(tape, *SOUND).expect
+    for tool in ("refund", f"{refund.__module__}:refund", Effect(refund)):
+        expect.never_called(tool, arguments={"order": "A4"})
+        with pytest.raises(UsageError, match="refund has no argument called 'ordr'"):
+            expect.never_called(tool, arguments={"ordr": "A3"})
+
+
+def test_a_misspelt_argument_of_an_offered_tool_is_refused(tape, serve):
+    model = serve(lambda seen: say(seen, calls=[("refund", {"order": "A3"})]))
+    schema = {"type": "object", "properties": {"order": {}, "cents": {}}}
+    tools = [{"type": "function", "function": {"name": "refund", "parameters": schema}}]
+    expect = tape.round_trip(lambda: by_httpx(model.url + MODEL_PATH, prompt("Go", tools=tools))).expect
+    expect.never_called("refund", arguments={"cents": 1, "force": True})
+    with pytest.raises(UsageError, match="Did you mean order"):
+        expect.called("refund", times=0, arguments={"ordr": "A3"})
+
+
+def test_a_route_that_only_just_misses_a_call_is_refused(tape, serve):
+    site = serve(lambda seen: "ok")
+    expect = tape.round_trip(lambda: by_httpx(f"{site.url}/orders/7", {})).expect
+    expect.never_called("POST */orders").never_called("PUT */orders/{id}").never_called("POST */orders/8/")
+    for route in ("POST */orders/7/", "POST */orders/{id}", "POST http://127.0.0.1/orders/7"):
+        with pytest.raises(UsageError, match="covers no call, but differs from POST http"):
+            expect.never_called(route)

@@ -74,7 +74,7 @@ def test_workers_and_shards_merge_into_the_same_results(cli, project, record):
 
     own, ours = properties(project / "1.xml") | properties(project / "2.xml"), properties(project / "all.xml")
     assert ours == own | {"problem 1": {}}
-    assert (own["test_passes"]["harness.spend"], own["test_sweep[clean]"]["harness.verdict"]) == (
+    assert (own["test_passes"]["harness.spend_usd"], own["test_sweep[clean]"]["harness.verdict"]) == (
         "0.002",
         "pass",
     )

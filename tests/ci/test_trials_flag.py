@@ -50,7 +50,7 @@ def test_each_eval_is_judged_by_its_own_checks_under_one_ceiling(project, record
         one["id"].rpartition("::")[2]: one["trials"] and one["trials"]["pass_rate"] for one in found["tests"]
     }
     assert (rates["test_it"], rates["test_shaky"], rates["test_with_a_fault"]) == (1, 0.5, None)
-    assert found["totals"]["billed"] == "0.016"
+    assert found["totals"]["billed_usd"] == 0.016
     assert 'name="harness.pass_rate" value="0.5"' in (project / "out.xml").read_text()
 
 

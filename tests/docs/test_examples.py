@@ -47,7 +47,8 @@ USES = {
 }
 """What puts to use an example that only defines something."""
 NEEDS_THE_LOCAL_MODEL = "from evals."
-NEEDS_A_SECOND_TERMINAL = ["harness", "serve"]
+NEED_MORE = [["harness", "serve"], ["pytest", "--dist=load"]]
+"""A second terminal, and other machines. Each has tests of its own."""
 EVAL = """
 import sys
 import pytest
@@ -156,7 +157,7 @@ def prepare(page, project, cli):  # noqa: F811
 def runnable(page):
     lines = (words for block in blocks(page, "sh", "console") for words in block.commands())
     programs = ("harness",) if page == "README.md" else ("harness", "pytest")  # Its others run above.
-    return [words for words in lines if words[0] in programs and words[:2] != NEEDS_A_SECOND_TERMINAL]
+    return [words for words in lines if words[0] in programs and words[:2] not in NEED_MORE]
 
 
 @pytest.mark.parametrize("page", WITH_COMMANDS)

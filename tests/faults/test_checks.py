@@ -89,7 +89,7 @@ def test_an_undeclared_http_tool_follows_its_method(tape, serve, method, tools, 
 
 
 @pytest.mark.parametrize(
-    ("keys", "words"), [("aa", None), ("ab", "Their keys differ"), ([None] * 2, "Send an idem")]
+    ("keys", "words"), [("aa", None), ("ab", "Their keys differ"), ([None] * 2, "None carried an idem")]
 )
 def test_only_a_shared_key_covers_a_repeat(tape, keys, words):
     def task():

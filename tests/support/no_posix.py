@@ -7,6 +7,7 @@ import runpy
 import select
 import signal
 import socket
+import subprocess
 import sys
 import sysconfig
 import time
@@ -32,6 +33,7 @@ if __name__ == "__main__":
         importlib.import_module(name)
     socket.socketpair = functools.partial(socket.socketpair, socket.AF_UNIX)
     sysconfig.get_config_vars()  # It finds them by the platform's name.
+    subprocess.Popen.kill = subprocess.Popen.terminate  # As on Windows.
     filelock.FileLock = filelock.SoftFileLock
     sys.platform = "other"
     sys.modules.update(dict.fromkeys(MODULES.split()))

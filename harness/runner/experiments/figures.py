@@ -87,7 +87,7 @@ class Trials:
             "interval": list(self.interval),
             "pass_hat": {str(k): self.pass_hat(k) for k in range(1, len(self.results) + 1)},
             "min_pass_rate": self.min_pass_rate,
-            "billed": None if self.billed is None else str(self.billed),
+            "billed_usd": None if self.billed is None else float(self.billed),
             "complaint": self.complaint,
             "results": [{**vars(one), "run_ids": list(one.run_ids)} for one in self.results],
         }

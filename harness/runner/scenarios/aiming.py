@@ -23,7 +23,7 @@ from harness.faults.kinds import BUILT_IN
 from harness.faults.plan import Site
 from harness.runner.declarations import target_text
 
-_BY_ITS_ENDING = re.compile(r"[A-Z]+ \*(/[^*\s]*)")
+_BY_ITS_ENDING = re.compile(r"[A-Z]+ \*(/[^*?=\s]*)")
 
 
 class Targets:
@@ -40,8 +40,11 @@ class Targets:
             fault = parse_fault(self._spelled(given) if isinstance(given, Aimed) else given)
         except UsageError as error:
             raise UsageError(f"{error}\n{self.holdings()}") from None
-        function = None if self.selected(fault.target) else self._toolbox.behind(fault.target)
-        return replace(fault, target=function) if function else fault
+        return replace(fault, target=self.resolved(fault.target))
+
+    def resolved(self, target: str) -> str:
+        """A framework's tool object may call itself by another name than its function's."""
+        return target if self.selected(target) else self._toolbox.behind(target) or target
 
     def arm(self, fault: Fault, kinds: dict[str, FaultKind], live: Iterable[str]) -> Armed:
         kind, exchanges = self._kind(fault, kinds), self.selected(fault.target)
@@ -89,9 +92,9 @@ class Targets:
         found = defaultdict(list)
         for one in self._trunk:
             if isinstance(one.request, HttpRequest):
-                urls = {one.request.url, one.request.url.partition("?")[0]}
-                for ending in {url[slash.start() :] for url in urls for slash in re.finditer("/", url)}:
-                    found[ending].append(one)
+                place = one.request.url.partition("?")[0]
+                for slash in re.finditer("/", place):
+                    found[place[slash.start() :]].append(one)
         return found
 
     def name(self, exchange: Exchange) -> str:

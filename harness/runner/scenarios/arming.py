@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
+from harness.checks.scenario import judge
 from harness.checks.timeline import timeline
 from harness.core.errors import CheckFailed, Inconclusive
 from harness.core.journal import Journal
@@ -53,12 +54,17 @@ def unfired(plan: Plan, journal: Journal) -> str | None:
     )
 
 
-def verdict_error(journal: Journal, host: Host, again: Callable[[str], str]) -> CheckFailed | None:
+def verdict_error(
+    journal: Journal, plan: Plan, host: Host, again: Callable[[str], str]
+) -> CheckFailed | None:
     """A test that was written for its faults makes its own checks, unless the evidence ran out first."""
-    judged = journal.judged
+    judged, options = journal.judged, plan.options
+    is_judged = judged is not None and (host.judges or host.scenario is not None)
+    if options.checks and not (is_judged or journal.off_recording or plan.departure):
+        limits = options.max_tries, options.allow_rework
+        judged, is_judged = judge(journal, options.checks, options.waive, *limits, only_opted=True), True
     if judged is None:
         return None
-    is_judged = host.judges or host.scenario is not None
     if judged.verdict == "fail" and is_judged:
         lines = [f"{name}: {message}" for name, message in judged.failed.items()]
         rerun = [f"Run it again: {host.rerun(judged.scenario)}"] if host.rerun else []

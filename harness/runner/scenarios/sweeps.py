@@ -21,6 +21,15 @@ from harness.runner.scenarios.branches import estimate
 from harness.runner.tool_results import with_tool_results
 from harness.store import cassettes
 
+_DECLARE = (
+    "Declare it in `reads` or `effects` and record again; or, if it is harmless, list it under `live`: "
+    'live=["{0}"].'
+)
+_OUT_OF_REACH = (
+    'If it is harmless, list it under `live`: --live {0}, or live=["{0}"]. If not, run the agent as a '
+    "callable and declare it, since a command's functions are out of reach."
+)
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -54,10 +63,16 @@ def plan_sweep(path: Path, options: Options, *, functions: bool, only: Sequence[
         return Sweep(cassette, options, targets, scenarios, False)
     kinds = kinds_with(options.fault_kinds)
     wanted = [one if isinstance(one, str) else str(targets.fault(one)) for one in options.faults]
+    picked: set[str] = set()
+
+    def is_wanted(fault: Fault) -> bool:
+        picked.update(picking := [pattern for pattern in wanted if _is_wanted(fault, pattern, targets)])
+        return bool(picking) or not wanted
+
     planned = plan(
         targets.sites(),
         _chosen(kinds, wanted, sweeps_crashes(options)),
-        lambda fault: not wanted or any(_is_wanted(fault, pattern) for pattern in wanted),
+        is_wanted,
         second_fault=options.second_fault,
         budget=options.budget,
         seed=options.seed,
@@ -67,9 +82,11 @@ def plan_sweep(path: Path, options: Options, *, functions: bool, only: Sequence[
         one for one in planned if [(fault.name, fault.argument) for fault in one] == [("redeliver", None)]
     ]
     planned = [one for one in planned if one not in again[1:]]
-    if wanted and not planned:
+    # A bare name cannot be misspelt, and a project's list may name kinds that suit only some cassettes.
+    if idle := [one for one in wanted if one not in picked and not (picked and one.isidentifier())]:
         raise UsageError(
-            f"`faults` picks no scenario: {listed([clip(one) for one in wanted])}.\n{targets.holdings()}"
+            f"`faults` picks no scenario with {listed([clip(one) for one in idle])}. Check the spelling, or "
+            f"run a fault that sweeps leave out in a test of its own.\n{targets.holdings()}"
         )
     return Sweep(cassette, options, targets, [(), *planned], options.budget is None and not wanted)
 
@@ -84,11 +101,10 @@ def unseen_names(cassette: Cassette, declared: Declarations) -> list[str]:
 def refuse_unseen_tools(cassette: Cassette, declared: Declarations, what: str) -> None:
     if unseen := unseen_names(cassette, declared):
         names = listed([clip(name) for name in unseen])
+        remedy = (_DECLARE if declared.reaches_functions else _OUT_OF_REACH).format(clip(unseen[0]))
         raise UsageError(
             f"The {what} cannot start: the model gets results from {names}, but no exchange lies behind "
-            "them, so that code would really run every time, unseen. Declare it in `reads` or "
-            "`effects` and record again; or, if it is harmless, list it under `live`: "
-            f'live=["{clip(unseen[0])}"].'
+            f"them, so that code would really run every time, unseen. {remedy}"
         )
 
 
@@ -105,10 +121,17 @@ def _chosen(kinds: dict[str, FaultKind], wanted: Sequence[str], crashes: bool) -
     return [kind for kind in kinds.values() if not kind.only_when_asked or kind.name in names]
 
 
-def _is_wanted(fault: Fault, pattern: str) -> bool:
-    """`timeout`, `status:429`, `timeout@get_order`, `*@refund`, or a whole id."""
+def _is_wanted(fault: Fault, pattern: str, targets: Targets) -> bool:
+    """`timeout`, `status:429`, `timeout@tool`, `*@refund`, or a whole id."""
     kind, _, place = pattern.partition("@")
-    has_kind = covers(kind, fault.name) or covers(kind, f"{fault.name}:{fault.argument}")
-    return has_kind and (
-        not place or covers(place, fault.target) or covers(place, str(fault).partition("@")[2])
-    )
+    if not (covers(kind, fault.name) or covers(kind, f"{fault.name}:{fault.argument}")):
+        return False
+    if not place or covers(place, fault.target) or covers(place, str(fault).partition("@")[2]):
+        return True
+    # The same exchange may go by another name than the one in the scenario's id.
+    target, _, nth = place.removesuffix("+").partition("#")
+    exchanges = targets.selected(targets.resolved(target))
+    if nth:
+        exchanges = exchanges[int(nth) - 1 : int(nth)] if nth.isdecimal() else []
+    is_as_often = fault.onward == place.endswith("+") or target == place
+    return is_as_often and targets.selected(fault.target)[fault.nth - 1] in exchanges
