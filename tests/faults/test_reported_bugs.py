@@ -29,6 +29,7 @@ def judged(tape, task, fault, mended, check, words, **options):
     result, failed = verdict(run)
     assert (result, list(failed)) == (("pass", []) if mended else ("fail", [check]))
     assert mended or words in failed[check]
+    assert (run.status == "hung") == ("ends" in failed)
     return run
 
 
