@@ -13,7 +13,7 @@ from harness.core.effects import change_of, leaves, standing, unmended
 from harness.core.events import Recovery
 from harness.core.exchange import HttpReply, Json
 from harness.core.journal import Entry, Journal
-from harness.core.plain import plain
+from harness.core.plain import PAST_LIMIT, NotData, plain
 from harness.core.text import brief, clip, listed
 from harness.engine import turns
 from harness.engine.threads import whole_conversation
@@ -90,6 +90,28 @@ def _if_comparable(journal: Journal, output: Json) -> Verdict:
     )
 
 
+def _unseen(output: Json) -> Verdict | None:
+    """Why an output that looks like the stored one may not be. A client beside its data is no reason."""
+    opaque = list(not_data(output))
+    if f"<{PAST_LIMIT}>" in opaque:
+        return inconclusive(
+            "The output is too deep or too large to store whole, so it cannot be compared with the stored "
+            "one. Return the part that matters, as text or data."
+        )
+    if opaque and not _holds_data(output):
+        return inconclusive(
+            f"Nothing in the output can be compared with the stored one: {clip(opaque[0])} is not data. "
+            "Make the task return data, such as list(...) of a generator."
+        )
+    return None
+
+
+def _holds_data(value: Json) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_data, value.values() if isinstance(value, dict) else value))
+    return value is not None and not isinstance(value, NotData)
+
+
 def clean(journal: Journal) -> Verdict:
     ended, baseline = journal.ended, journal.baseline
     assert ended is not None and baseline is not None
@@ -107,12 +129,18 @@ def clean(journal: Journal) -> Verdict:
         return fail(f"{swapped} If the new order is meant, record again.")
     if lacking := omitted(journal):
         return fail(f"The run did not apply {listed(lacking, 3)}.\n{remedy}")
-    missing = [clip(one.change.tool) for one in missing_effects(journal)]
-    return fail(f"The run did not apply {listed(missing, 3)}.") if missing else PASS
+    if missing := [clip(one.change.tool) for one in missing_effects(journal)]:
+        return fail(f"The run did not apply {listed(missing, 3)}.")
+    return PASS if baseline.status is None else _unseen(output_of(journal)) or PASS
 
 
 def recovery_of(journal: Journal) -> Recovery | None:
-    """None if the run was cut off before that could show."""
+    """None if the run was cut off before that could show, or if its output cannot show it."""
+    recovery = _apparent_recovery(journal)
+    return None if recovery == "recovered" and _unseen(output_of(journal)) else recovery
+
+
+def _apparent_recovery(journal: Journal) -> Recovery | None:
     ended, baseline = journal.ended, journal.baseline
     if ended is None or baseline is None or journal.off_recording:
         return None
@@ -125,11 +153,13 @@ def recovery_of(journal: Journal) -> Recovery | None:
 
 
 def recovers(journal: Journal) -> Verdict:
-    recovery = recovery_of(journal)
+    recovery = _apparent_recovery(journal)
     if recovery == "stopped":
         return moot("The run was stopped, so it had nothing to recover from.")
-    if recovery in (None, "recovered"):
+    if recovery is None:
         return PASS
+    if recovery == "recovered":
+        return _unseen(output_of(journal)) or PASS
     assert journal.ended is not None
     if journal.ended.status != "completed":
         return fail(f"The run {recovery}: {journal.ended.reason}.")

@@ -6,6 +6,8 @@ from harness.core.exchange import Json
 
 MASK = "**********"
 """What is stored of a value that its own type keeps secret."""
+PAST_LIMIT = "past_limit"
+"""The `$type` in the place of data that is too deep or too large to store."""
 
 
 class NotData(str):

@@ -15,6 +15,7 @@ from typing import Any
 
 from harness.core import limits
 from harness.core.exchange import Json, Raised, set_only
+from harness.core.plain import PAST_LIMIT
 
 from . import exceptions, layout, models, scalars, web
 from .classes import Unstorable, derives, name_of
@@ -36,9 +37,9 @@ def encode(value: object) -> Json:
 def describe(value: object) -> Json:
     """JSON that tells values apart. It never fails: what is not data is reduced to its type's name."""
     try:
-        return describe_whole(value)
+        return _Clipper().write(value)
     except limits.PastLimit:
-        return {"$type": name_of(type(value))}
+        return {"$type": PAST_LIMIT}
 
 
 def describe_whole(value: object) -> Json:
@@ -277,6 +278,18 @@ class _Describer(_Encoder):
         private = (name for name in state if public and name not in public and not _is_cache(cls, name))
         others = self._fields({name: state[name] for name in private if "cache" not in name.lower()})
         return tagged | set_only(attributes=others or None)
+
+
+class _Clipper(_Describer):
+    """Marks each part that is too deep, and keeps the rest."""
+
+    def _guarded(self, value: Any) -> Json:
+        try:
+            return super()._guarded(value)
+        except limits.PastLimit:
+            if self._values >= limits.VALUES:  # No one part is to blame for that.
+                raise
+            return {"$type": PAST_LIMIT}
 
 
 def _levels(value: Any) -> int:

@@ -32,7 +32,8 @@ from tests.checks.tables.journals import (
 
 ONCE, NONE = clean(PAY), clean()
 UNWRITTEN = Watching(0, ("folder",), due=(Mark(0, "report.txt", "", "x"),))
-OPAQUE = {"all": [{"$type": "builtins:generator"}]}
+GENERATOR = {"$type": "builtins:generator"}
+OPAQUE = {"all": [GENERATOR]}
 HIDES, GET = model(None, *tool_turn("look_up", "")), http("GET", "/a", recorded=1)
 GAVE_UP = model(text="It failed.")(gave_up=True)
 BLOCKS = [
@@ -160,6 +161,10 @@ test_clean = table(
         "another status": ("fail: but was completed", run(NONE, status="failed")),
         "another output": ("fail: not the stored one", run(NONE, output="Other")),
         "nothing stored": ("pass", run(clean(status=None), output="Other")),
+        "not data": ("inconclusive: return data", says(GENERATOR, GENERATOR)),
+        "nothing in it is data": ("inconclusive: return data", says(OPAQUE, OPAQUE)),
+        "data beside what is not": ("pass", says([0, GENERATOR], [0, GENERATOR])),
+        "no output": ("pass", says(None, None)),
         "a missing effect": ("fail: did not apply mail", run(BOTH, PAY)),
         "the first of two": ("fail: did not apply pay", run(BOTH, MAIL)),
         "in order, beside a later one": (
@@ -188,6 +193,7 @@ RECOVERIES = {
     "cut off": (run(ONCE, OFF, status="stopped"), None, "pass"),
     "not ended": (run(ONCE, status=None), None, "pass"),
     "no clean run": (run(), None, "pass"),
+    "its output is not data": (says(GENERATOR, GENERATOR), None, "inconclusive"),
 }
 
 
