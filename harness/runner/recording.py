@@ -18,7 +18,7 @@ from harness.core.watch import footprint
 from harness.engine.secrets.signing import signing_variables
 from harness.engine.sources import is_reusable
 from harness.store import cassettes
-from harness.store.drafts import Draft, remove_drafts
+from harness.store.drafts import Draft, remove_drafts, save_draft
 from harness.store.lines import shown
 from harness.store.price_table import table_version
 
@@ -46,6 +46,9 @@ class Recorder:
     def note_fork(self, facts: Forked) -> None:
         self._header = replace(self._header, fork=facts)
         self.is_draft_stale = True
+
+    def catch_up(self, journal: Journal) -> None:
+        self.draft.replace(self._header, _exchanges(journal))
 
     def commit(
         self,
@@ -107,7 +110,7 @@ class Recorder:
         with suppress(OSError):
             spare = Path(tempfile.mkdtemp(prefix="harness-"), self.draft.path.name)
             with suppress(FileError):
-                self.draft.replace(header, exchanges, spare)
+                save_draft(spare, header, exchanges)
                 return spare
             spare.parent.rmdir()
         return None

@@ -61,6 +61,7 @@ class Session(Stage):
             self.file.close()
             raise
         self._learned, self._events_before_a_secret = scrubber.redactor.learned, 0
+        self._events_stored = 0
         self._began = self._active = real.monotonic()
         self.pipeline = Pipeline(journal, parts, self.now, self._write)
         if self.lookout is not None:
@@ -181,17 +182,37 @@ class Session(Stage):
     def _write(self, event: Event) -> None:
         self._active = real.monotonic()
         self._mind_secrets()
-        if self.recorder is not None and isinstance(event, Answered):
-            self.recorder.draft.add(self.journal.entries[event.index].as_exchange())
-        if self.plan.purse is not None and isinstance(event, Answered) and event.evidence == "live":
-            self.plan.purse.add(event.cost)
-            with entered(OUTSIDE):
-                save_branch(self)
-        self.file.add(event)
-        if self.journal.ended is not None:
-            self.file.close()
+        try:
+            self._store(event)
+        except FileError:  # The pipeline makes a problem of it, and sends nothing more.
+            self._events_stored = len(self.journal.events)
+            raise
+        self._events_stored = len(self.journal.events)
         for follow in self.followers:
             follow(event)
+
+    def _store(self, event: Event) -> None:
+        # An interrupt can come between an event and its lines, on which later lines would build.
+        is_behind = self._events_stored < len(self.journal.events) - 1
+        try:
+            if self.recorder is not None and is_behind:
+                self.recorder.catch_up(self.journal)
+            elif self.recorder is not None and isinstance(event, Answered):
+                self.recorder.draft.add(self.journal.entries[event.index].as_exchange())
+            if self.plan.purse is not None:
+                paid = event if isinstance(event, Answered) and event.evidence == "live" else None
+                if paid:
+                    self.plan.purse.add(paid.cost)
+                if paid or is_behind:
+                    with entered(OUTSIDE):
+                        save_branch(self)
+        finally:
+            if is_behind:
+                self.file.replace(self.journal)
+            else:
+                self.file.add(event)
+            if self.journal.ended is not None:
+                self.file.close()
 
 
 def _lookout(plan: Plan, scratch: Path, run_id: str, owner: LocalOwner) -> "Lookout | None":

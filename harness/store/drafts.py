@@ -89,10 +89,17 @@ class Draft:
             raise
 
     def add(self, exchange: Exchange) -> None:
-        self._file.append(exchange_record(exchange, self._requests))
+        try:
+            self._file.append(exchange_record(exchange, self._requests))
+        except LineTooLong:
+            self._requests.start_afresh()
+            raise
 
-    def replace(self, header: Header, exchanges: Iterable[Exchange], path: Path | None = None) -> None:
-        replace_file(path or self.path, _lines(header, exchanges))
+    def replace(self, header: Header, exchanges: Iterable[Exchange]) -> None:
+        self._file.stop()
+        self._requests = RequestWriter()
+        replace_file(self.path, _lines(header, exchanges, self._requests))
+        self._file = Appender(self.path)
 
     def close(self) -> None:
         self._file.close()
@@ -103,10 +110,13 @@ class Draft:
             self.path.unlink()
 
 
-def _lines(header: Header, exchanges: Iterable[Exchange]) -> Iterator[bytes]:
+def save_draft(path: Path, header: Header, exchanges: Iterable[Exchange]) -> None:
+    replace_file(path, _lines(header, exchanges, RequestWriter()))
+
+
+def _lines(header: Header, exchanges: Iterable[Exchange], requests: RequestWriter) -> Iterator[bytes]:
     """An exchange that no line can hold must not cost the others."""
     yield to_line(header_record(header))
-    requests = RequestWriter()
     for exchange in exchanges:
         try:
             yield to_line(exchange_record(exchange, requests))

@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -13,13 +14,22 @@ from pydantic import TypeAdapter
 
 from harness.core import limits
 from harness.core.errors import FileError
-from harness.core.events import Answered, Attempted, Event, Started, Struck
-from harness.core.exchange import Json
+from harness.core.events import Answered, Attempted, Baseline, Ended, Event, Started, Struck
+from harness.core.exchange import HttpRequest, Json
 from harness.core.journal import Journal
+from harness.core.plain import PAST_LIMIT
 from harness.dialects.values import mapping
 from harness.store.cassettes import blaming
 from harness.store.formats import VERSIONS, current_lines
-from harness.store.lines import Appender, parse_lines, read_text, replace_file, temporary_folder, to_line
+from harness.store.lines import (
+    Appender,
+    LineTooLong,
+    parse_lines,
+    read_text,
+    replace_file,
+    temporary_folder,
+    to_line,
+)
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, write_reply
 from harness.store.records import (
     FunctionReplyRecord,
@@ -73,7 +83,12 @@ class JournalFile:
         self.add(started)
 
     def add(self, event: Event) -> None:
-        self._file.append(_record(event, self._requests))
+        try:
+            self._file.append(_record(event, self._requests))
+        except LineTooLong:
+            if short := self._shortened(event):
+                self._file.append(short)
+            raise
         if self._requests.chains.is_full:
             raise FileError(
                 f"The requests of this run expand to more than {limits.in_mib(limits.EXPANDED)}, which is "
@@ -81,13 +96,45 @@ class JournalFile:
             )
 
     def replace(self, journal: Journal) -> None:
-        self.close()
+        self._file.stop()
         self._requests = RequestWriter()
-        events = (journal.started, *journal.events)
-        replace_file(self.path, (to_line(_record(event, self._requests)) for event in events))
+        replace_file(self.path, map(self._line, (journal.started, *journal.events)))
+        self._file = Appender(self.path)
 
     def close(self) -> None:
         self._file.close()
+
+    def _line(self, event: Event) -> bytes:
+        try:
+            return to_line(_record(event, self._requests))
+        except LineTooLong:
+            short = self._shortened(event)
+            return to_line(short) if short else b""
+
+    def _shortened(self, event: Event) -> dict[str, Json] | None:
+        """An event without what no line can hold. Later ones speak of its step, or it ends the run."""
+        self._requests.start_afresh()
+        lost = {"$type": PAST_LIMIT}
+        match event:
+            case Attempted(request=request, change=change):
+                if isinstance(request, HttpRequest):
+                    request = replace(request, form="none", body=None)
+                else:
+                    request = replace(request, arguments={})
+                change = change and replace(change, arguments=lost, identity=lost)
+                event = replace(event, request=request, change=change)
+            case Answered():
+                detail = "its reply could not be stored"
+                event = replace(event, reply=None, reading=None, ending="dropped", detail=detail)
+            case Struck():
+                event = replace(event, reply=None, reading=None, ending="dropped")
+            case Baseline():
+                event = replace(event, output=lost, effects=())
+            case Ended():
+                event = replace(event, output=lost, error=None)
+            case _:
+                return None
+        return _record(event, self._requests)
 
 
 def _record(event: Event, requests: RequestWriter) -> dict[str, Json]:

@@ -176,27 +176,34 @@ class Appender:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor: int | None = None
-        self._broken = False
+        self._is_stopped = self._may_be_cut = False
 
     def append(self, record: Json) -> None:
-        if self._broken:
-            return  # A line after half a line would spoil both.
-        self._broken = True
+        if self._is_stopped:
+            return
+        rest = to_line(record)
         try:
             if self._descriptor is None:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
                 self._descriptor = os.open(self.path, flags, 0o666)
-            rest = to_line(record)
+            if self._may_be_cut:  # By an interrupt. A line after half a line would spoil both.
+                os.ftruncate(self._descriptor, self.path.read_bytes().rfind(b"\n") + 1)
+            self._may_be_cut = True
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
+            self._may_be_cut = False
         except OSError as error:
-            with suppress(OSError):
-                self.close()  # Nothing more is written, and an open file would keep its room if deleted.
+            self.stop()
             raise _cannot_write(self.path, error) from None
-        self._broken = False
+
+    def stop(self) -> None:
+        """Nothing more is written. The file is closed, since an open one would keep its room if deleted."""
+        self._is_stopped = True
+        with suppress(OSError):
+            self.close()
 
     def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)

@@ -12,7 +12,7 @@ import pytest
 from harness.core.cassette import Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest
-from harness.store import cassettes, journals
+from harness.store import cassettes, journals, lines
 from harness.store.drafts import Draft, drafts_of, promote
 from harness.store.lines import Appender, replace_file
 
@@ -52,14 +52,14 @@ def test_each_attempt_has_a_draft_of_its_own(tmp_path):
 
 
 def test_a_write_that_fails_part_way_leaves_the_file_as_it_was(tmp_path):
-    def lines():
+    def failing():
         yield b"new\n"
         raise OSError(errno.ENOSPC, "No space left on device")
 
     path = tmp_path / "c.jsonl"
     path.write_text("old\n")
     with pytest.raises(FileError, match=r"c\.jsonl: No space left on device\. Make room"):
-        replace_file(path, lines())
+        replace_file(path, failing())
     assert [(one, one.read_text()) for one in tmp_path.iterdir()] == [(path, "old\n")]
 
 
@@ -107,3 +107,48 @@ def test_a_cassette_keeps_its_link_and_its_permissions(tmp_path):
     assert link.is_symlink()
     assert real.stat().st_mode & 0o777 == 0o600
     assert cassettes.load(real, draft=True).trunk == (exchange(0),)
+
+
+def step(number, history):
+    return number
+
+
+@pytest.mark.parametrize("kind", ["function", "answered", "delivered"])
+def test_an_interrupt_while_a_line_is_made_loses_no_exchange(tape, tmp_path, monkeypatch, kind):
+    to_line = lines.to_line
+
+    def interrupted(record):
+        if (record["type"], record.get("index")) == (kind, 1):
+            monkeypatch.setattr(lines, "to_line", to_line)
+            raise KeyboardInterrupt
+        return to_line(record)
+
+    def agent():
+        try:
+            return [step(number, "x" * 300) for number in range(2)]
+        finally:
+            step(2, "x" * 300)
+
+    monkeypatch.setattr(lines, "to_line", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tape.record(agent, reads=[step])
+    [draft], [path] = drafts_of(tape.path), tmp_path.glob(".harness/runs/*")
+    assert [one.reply.value for one in cassettes.load(draft, draft=True).trunk] == [0, 1, 2]
+    journal = journals.load(path)
+    assert ([one.reply.value for one in journal.entries], journal.ended.status) == ([0, 1, 2], "stopped")
+
+
+def test_half_a_line_that_an_interrupt_left_does_not_spoil_the_next(tmp_path, monkeypatch):
+    file, write = Appender(tmp_path / "file"), os.write
+
+    def interrupted(descriptor, data):
+        write(descriptor, data[:2])
+        raise KeyboardInterrupt
+
+    file.append("one")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "write", interrupted)
+        file.append("two")
+    file.append("three")
+    file.close()
+    assert file.path.read_text() == '"one"\n"three"\n'
