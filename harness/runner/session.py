@@ -151,9 +151,13 @@ class Session(Stage):
         """From the journal, and from all that has been written from it."""
         redactor = self.pipeline.parts.scrubber.redactor
         self._mind_secrets()
-        if not self._events_before_a_secret:
+        early, entries = self._events_before_a_secret, self.journal.entries
+        is_kept = self.recorder is not None or any(entry.evidence == "live" for entry in entries)
+        # What is replayed was redacted without today's environment and `redact`.
+        is_mixed = is_kept and any(entry.evidence != "live" for entry in entries)
+        if not (early or is_mixed):
             return
-        clean = without_late_secrets(self.journal, redactor.known, self._events_before_a_secret)
+        clean = without_late_secrets(self.journal, redactor.known, early, is_kept=is_kept)
         if clean is self.journal:
             return
         self.pipeline.journal = clean

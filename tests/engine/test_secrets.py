@@ -263,3 +263,42 @@ def test_secrets_that_are_typed_come_back_as_dummies_of_their_type(tape, value, 
         [base64.b64encode(value).decode(), value[1:].decode()] if isinstance(value, bytes) else [str(value)]
     )
     assert_kept_out(*written)
+
+
+@pytest.mark.parametrize("source", ["header", "environment", "reply"])
+def test_secrets_in_a_functions_bytes(tape, serve, monkeypatch, source, assert_kept_out):
+    secret = made_up("binary")
+    site = serve(lambda seen: json.dumps({"password": secret} if source == "reply" else {}))
+    headers = {"x-api-key": secret} if source == "header" else {}
+    if source == "environment":
+        monkeypatch.setenv("SHOP_TOKEN", secret)
+
+    def upload(data):
+        return data
+
+    def agent():
+        data = b"\xff" + json.loads(by_httpx(site.url, headers=headers)).get("password", secret).encode()
+        return upload(data) == data
+
+    assert tape.round_trip(agent, effects=[upload]).output is True
+    assert_kept_out(secret, base64.b64encode(b"\xff" + secret.encode()).decode())
+
+
+@pytest.mark.parametrize("source", ["header", "environment"])
+def test_secrets_in_what_a_recording_replays(tape, serve, tmp_path, monkeypatch, source, assert_kept_out):
+    secret = made_up("replayed")
+    site = serve(lambda seen: "ok" if seen.path in ("/first", "/new") else f"Use {secret}")
+
+    def look_up():
+        return len(by_httpx(f"{site.url}/child"))
+
+    def agent(headers=None):
+        by_httpx(f"{site.url}/first", headers=headers)
+        return len(by_httpx(f"{site.url}/reply")), look_up()
+
+    tape.record(agent, reads=[look_up]).journal_path.unlink()
+    headers = {"x-api-key": secret} if source == "header" else {}
+    if source == "environment":
+        monkeypatch.setenv("SHOP_TOKEN", secret)
+    tape.replay(lambda: [agent(headers), by_httpx(f"{site.url}/new")], reads=[look_up], record="missing")
+    assert_kept_out(secret)

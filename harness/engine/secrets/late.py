@@ -7,12 +7,16 @@ from typing import Any
 
 from harness.core.events import Answered, Attempted, Delivered
 from harness.core.exchange import HttpReply, HttpRequest
-from harness.core.journal import Journal, journal_of
+from harness.core.journal import Entry, Journal, journal_of
 from harness.engine.rewrite import Finder, body_text, rewrite_reply, rewrite_text
+from harness.engine.secrets import binary
 
 
-def without_late_secrets(journal: Journal, known: Finder, early: int) -> Journal:
-    """The same journal if it holds none. Every secret was known once it had `early` events."""
+def without_late_secrets(journal: Journal, known: Finder, early: int, *, is_kept: bool) -> Journal:
+    """The same journal if it holds none. Every secret was known once it had `early` events.
+
+    `is_kept` says that the run goes live or is recorded, so what it replays may be written anew.
+    """
     done: dict[int, Any] = {}  # Histories are shared, so each part is looked at once.
 
     def clean(value: Any) -> Any:
@@ -25,6 +29,8 @@ def without_late_secrets(journal: Journal, known: Finder, early: int) -> Journal
             return rewrite_text(value, known)
         if isinstance(value, HttpReply):
             return rewrite_reply(value, known)
+        if binary.is_binary(value) and (text := binary.redacted(value, known)) is not value:
+            return text
         if (encoded := _base64_of(value)) is not None:
             done[id(encoded)] = _in_base64(encoded, known)  # An effect's arguments hold the same string.
         if isinstance(value, list | tuple):
@@ -40,11 +46,21 @@ def without_late_secrets(journal: Journal, known: Finder, early: int) -> Journal
             return replace(value, **changes) if changes else value
         return value
 
-    # A later exchange was redacted whole as it came. Most runs learn their last secret from their first call.
-    later = (one for one in journal.events[early:] if not isinstance(one, Attempted | Answered | Delivered))
+    # Most runs learn their last secret from their first call, so few exchanges need a second look.
+    later = (
+        one
+        for one in journal.events[early:]
+        if not isinstance(one, Attempted | Answered | Delivered)
+        or not _is_settled(journal.entries[one.index], is_kept)
+    )
     if all(clean(one) is one for one in (journal.started, *journal.events[:early], *later)):
         return journal
     return journal_of(clean(journal.started), clean(journal.events))
+
+
+def _is_settled(entry: Entry, is_kept: bool) -> bool:
+    """A live HTTP exchange was redacted whole as it came. A replayed reply or child is as it was stored."""
+    return isinstance(entry.request, HttpRequest) and (entry.evidence == "live" or not is_kept)
 
 
 def _base64_of(value: object) -> str | None:

@@ -9,6 +9,7 @@ from harness.core.exchange import HttpReply, Json, Raised, Reply
 from harness.core.fast_json import dumps
 from harness.dialects import eventstream
 from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_reply, rewrite_text
+from harness.engine.secrets import binary
 from harness.engine.secrets.redaction import PLACEHOLDER, Redactor
 
 _MARK = "__S"  # How every placeholder begins, ours and the redactor's.
@@ -47,9 +48,10 @@ class Scrubber:
         return self.redactor.text(rewrite_text(text, self._find_scratch))
 
     def json(self, value: Json) -> Json:
-        if self.is_plainly_clean(dumps(value).decode()):  # Far quicker to search than the value.
-            return value
-        return self.redactor.json(rewrite_json(value, self._find_scratch))
+        written = dumps(value).decode()  # Far quicker to search than the value.
+        if not self.is_plainly_clean(written):
+            value = self.redactor.json(rewrite_json(value, self._find_scratch))
+        return binary.all_redacted(value, self.redactor.known) if '"$type":"byte' in written else value
 
     def is_plainly_clean(self, written: str) -> bool:
         """Whether a JSON text surely holds nothing to take out."""

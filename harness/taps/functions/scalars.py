@@ -126,7 +126,8 @@ def write_bytes(value: bytes | bytearray) -> dict[str, Json]:
 
 def read_bytes(tagged: dict[str, Json]) -> bytes:
     if PLACEHOLDER.search(tagged.get("base64", "")):
-        return b"\xff" + str.encode(tagged["base64"])  # Still not text, so it is described as it was.
+        # Still not text, and with no placeholder in it, so it is described as it was.
+        return b"\xff" + str.encode(tagged["base64"]).lower()
     if "base64" in tagged:
         return base64.b64decode(tagged["base64"], validate=True)
-    return str.encode(tagged["value"])
+    return str.encode(tagged["value"], errors="surrogateescape")
