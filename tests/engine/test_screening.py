@@ -111,3 +111,8 @@ def test_the_quick_look_changes_no_result():
 def test_ordinary_prose_is_spared_the_search(prose):
     document = {"content": prose, "usage": {"total_tokens": 3, "prompt_tokens_details": None}}
     assert Redactor({}).is_plainly_clean(json.dumps(document))
+
+
+@pytest.mark.parametrize("name", ['config["db_password"]', '"secret" ', 'a["api_key"]["', "token\\"])
+def test_a_name_may_hold_quotes(name):
+    assert Scrubber(Redactor({}), SCRATCH).json({name: RANDOM}) == {name: "__SECRET_1__"}

@@ -11,7 +11,10 @@ from harness.core.exchange import Json
 from harness.core.fast_json import dumps, loads
 from harness.engine.secrets.rules import key_shapes
 
-_ENDS_A_NAME = re.compile(r"""[^"]{0,100}+"+\s*+:|[\w-]{0,40}+(?:\\*+["'])?(?>(?:[ \t]|\\++t)*)[:=]""").match
+_ENDS_A_NAME = re.compile(
+    r"""[^"]{0,100}+"+\s*+:|(?>(?:[^"\\]|\\.){0,100})"\s*+:"""
+    r"""|[\w-]{0,40}+(?:\\*+["'])?(?>(?:[ \t]|\\++t)*)[:=]"""
+).match
 _PARAMETER = re.compile(r"""["?&#](?:amp;)?[\w.%\[\]-]{1,86}+=""").search
 _COUNTS = ('tokens"', "tokens_details")  # In every model's usage.
 _EVENT_NAME = re.compile(r"event: ?[\w.]*|data: ?\[DONE\]").fullmatch
