@@ -38,7 +38,7 @@ class BodyReader:
     def __init__(self, scrubber: Scrubber) -> None:
         self._scrubber = scrubber
         self._recent: list[_Conversation] = []
-        self._parts: dict[tuple[str, str], Json] = {}
+        self._parts: dict[tuple[str, str, bool], Json] = {}
 
     def read(self, content: bytes, content_type: str) -> tuple[BodyForm, Json]:
         if not content:
@@ -143,16 +143,17 @@ class BodyReader:
         items = []
         found = _OBJECTS_START.match(text, start)
         while found:
-            item, end = self._part(name, text, found.end())
+            item, end = self._part(name, text, found.end(), is_item=True)
             items.append(item)
             found = _COMMA.match(text, end)
         return items, end
 
-    def _part(self, name: str, text: str, start: int) -> tuple[Json, int]:
+    def _part(self, name: str, text: str, start: int, *, is_item: bool = False) -> tuple[Json, int]:
         value, end = strict_decoder.raw_decode(text, start)
-        key = (name, text[start:end])
+        key = (name, text[start:end], is_item)
         if key not in self._parts:
-            self._parts[key] = self._field(name, value)
+            # The list around an item is a level too.
+            self._parts[key] = self._field(name, [value])[0] if is_item else self._field(name, value)
         return self._parts[key], end
 
     def _field(self, name: str, value: Json) -> Json:

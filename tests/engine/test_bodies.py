@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from harness.core import limits
 from harness.engine.bodies import BodyReader
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
@@ -75,3 +76,15 @@ def test_a_history_that_is_sent_again_is_shared_and_loses_a_secret_learned_since
     _, second = reader.read(json.dumps({"messages": [*history, {"password": secret}]}).encode(), "")
     assert second["messages"][0] is first["messages"][0]
     assert second["messages"][1:] == [{"content": "Use __SECRET_1__"}, {"password": "__SECRET_1__"}]
+
+
+@pytest.mark.parametrize("padding", [1, 2000])
+def test_the_limit_on_depth_is_the_same_for_a_large_body(padding):
+    def body(depth, form='{"p":"%s","m":[%s]}'):
+        return (form % ("p" * padding, '{"a":' * (depth - 2) + "1" + "}" * (depth - 2))).encode()
+
+    assert new_reader().read(body(limits.NESTING), "")[0] == "json"
+    reader = new_reader()
+    reader.read(body(limits.NESTING + 1, '{"p":"%s","m":%s}'), "")  # The same part, one level higher.
+    with pytest.raises(limits.PastLimit):
+        reader.read(body(limits.NESTING + 1), "")
