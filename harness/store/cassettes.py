@@ -63,6 +63,8 @@ def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
                 end = record
             elif isinstance(record, BranchRecord):
                 starts.append((size, record))
+                if record.prefix > (length := starts[0][0]):
+                    raise ValueError(f"it rests on {record.prefix} exchanges, but the trunk has {length}")
             elif not draft and record.index != size:
                 raise ValueError(f"exchange {record.index} stands where exchange {size} should")
             else:
@@ -203,7 +205,9 @@ def _read_state(record: StateRecord | None) -> Footprint | None:
 
 def _read_header(record: HeaderRecord) -> Header:
     values = {field.name: getattr(record, field.name) for field in fields(Header)}
-    values["prices"] = {model: Price.from_json(price) for model, price in record.prices.items()}
+    values["prices"] = {
+        model: Price.from_json(price.model_dump(exclude_none=True)) for model, price in record.prices.items()
+    }
     return Header(**values)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -18,6 +19,7 @@ from harness.core.text import clip, inert
 _MERGE_MARKERS = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
 RESTORE = "Restore it from git, or record it again."
 _MEND_DRAFT = "Delete that line and those after it, or the whole draft."
+_STRING_OR_INFINITY = re.compile(rb'("(?>(?:[^"\\]++|\\.)*)")|Infinity')
 
 
 class LineTooLong(FileError):
@@ -109,6 +111,8 @@ def parse_lines(path: Path, text: str, *, may_be_cut: bool) -> Iterator[tuple[in
 
 def to_line(record: Json) -> bytes:
     line = dumps(record) + b"\n"
+    if b"Infinity" in line:  # What a number too large for a float is read as. JSON has no such word.
+        line = _STRING_OR_INFINITY.sub(lambda found: found[1] or b"1e999", line)
     if len(line) > limits.LINE:
         raise LineTooLong(
             f"A call or its result takes {len(line) // limits.MIB:,} MiB to store, and the limit for one "

@@ -41,6 +41,13 @@ _LAYOUTS: dict[str, dict[str, Json]] = {
     "spaced": {},
     "indented": {"indent": 2},
 }
+_BODIES: dict[str, tuple[type, str]] = {
+    "none": (type(None), "absent"),
+    "text": (str, "a string"),
+    "base64": (str, "a string"),
+    "form": (dict, "an object"),
+    "multipart": (list, "a list"),
+}
 _NOT_IN_A_NAME = re.compile(r"[:\s]|^$")
 
 
@@ -111,6 +118,8 @@ class RequestReader:
             else:
                 headers = earlier.headers
             body = self._expand(index, record.base, record.body, *([earlier.body] if earlier else []))
+            if (wanted := _BODIES.get(record.form)) and not isinstance(body, wanted[0]):
+                raise ValueError(f"its request's form is {record.form!r}, so its body must be {wanted[1]}")
             request = HttpRequest(record.method, record.url, headers, record.form, body)
         self._requests[index] = request
         return request

@@ -1,16 +1,38 @@
 """The lines of a cassette, format 1. The published JSON Schema is made from these."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictFloat, StrictInt, TypeAdapter
 
 from harness.core.cassette import Forked, Status
 from harness.core.exchange import BodyForm, Ending
 from harness.store.formats import VERSIONS
 
-Count = Annotated[int, Field(ge=0)]
-Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_MOMENT = r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)$"
+
+
+def _with_zone(value: object) -> object:
+    if not isinstance(value, str) or not re.match(_MOMENT, value):
+        raise ValueError("it must be a time with its zone, such as 2025-03-01T09:00:00Z")
+    return value
+
+
+def _with_numbers(fork: object) -> object:
+    """Left to itself, pydantic would take "1" or true for a number in a dataclass."""
+    if isinstance(fork, dict):
+        made_up = fork.get("made_up")
+        steps = [fork.get("at", 0), *(made_up if isinstance(made_up, list) else ())]
+        if any(type(step) is not int for step in steps):
+            raise ValueError("`at` and `made_up` must hold whole numbers")
+    return fork
+
+
+Count = Annotated[int, Field(ge=0, strict=True)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+Moment = Annotated[datetime, BeforeValidator(_with_zone), Field(json_schema_extra={"pattern": _MOMENT})]
+Rate = str | StrictInt | StrictFloat | None
 Layout = Annotated[str, Field(pattern=r"^(compact|spaced|indented)(-ascii)?(-newline)?$")]
 HeaderLine = Annotated[str, Field(pattern=r"^[^:\s]+: [^\r\n]*$")]
 
@@ -19,12 +41,36 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
 
+class RatesRecord(Record):
+    input: Rate = None
+    output: Rate = None
+    cache_read: Rate = None
+    cache_write: Rate = None
+    cache_write_1h: Rate = None
+    input_audio: Rate = None
+    output_audio: Rate = None
+    web_searches: Rate = None
+    requests: Rate = None
+
+
+class TierRecord(RatesRecord):
+    """Rates that replace the usual ones for a call with more input tokens than `above`."""
+
+    above: Count
+
+
+class PriceRecord(RatesRecord):
+    """In USD per million tokens, but for `web_searches` and `requests`, which are per thousand."""
+
+    tiers: tuple[TierRecord, ...] = ()
+
+
 class HeaderRecord(Record):
     """The first line."""
 
     type: Literal["cassette"]
     version: Literal[1]
-    recorded_at: datetime
+    recorded_at: Moment
     harness: str
     task: str
     """A pytest node id, a command, or a callable's name."""
@@ -36,14 +82,14 @@ class HeaderRecord(Record):
     """Each User-Agent."""
     models: tuple[str, ...] = ()
     """As the replies name them."""
-    prices: dict[str, dict[str, Any]] = {}
-    """The rates then in force, by model, in USD per million tokens."""
+    prices: dict[str, PriceRecord] = {}
+    """The rates then in force, by model."""
     price_table: str | None = None
     secret_variables: tuple[str, ...] = ()
     """The names of the environment variables whose values were redacted."""
     reasoning: Literal["keep", "drop"] = "keep"
     note: str | None = None
-    fork: Forked | None = None
+    fork: Annotated[Forked | None, BeforeValidator(_with_numbers)] = None
 
 
 class HttpRequestRecord(Record):
@@ -70,7 +116,7 @@ class Binary(Record):
 class HttpReplyRecord(Record):
     """It has at most one of `body`, `text`, `base64` and `chunks`."""
 
-    status: Annotated[int, Field(ge=100, le=999)]
+    status: Annotated[int, Field(ge=100, le=999, strict=True)]
     body: Any = None
     """JSON whose exact bytes follow from `layout`."""
     layout: Layout | None = None
@@ -126,7 +172,7 @@ class McpMessageRecord(Record):
 
 
 class McpAnsweredRecord(Record):
-    answered: int | str
+    answered: StrictInt | str
     """The server went on once the client had answered its request with this id."""
 
 
@@ -152,7 +198,7 @@ class ExchangeRecord(Record):
     duration: Seconds = 0
     overlaps: Count = 0
     """How many of the later exchanges began before this one had ended."""
-    applied: tuple[Annotated[int, Field(ge=-1)], ...] = ()
+    applied: tuple[Annotated[int, Field(ge=-1, strict=True)], ...] = ()
     """In a branch: the trunk's effects that had been applied by then. -1 is any other effect."""
 
 
@@ -187,7 +233,7 @@ class BranchRecord(Record):
     scenario: str
     prefix: Count
     """How many of the trunk's exchanges it rests on."""
-    recorded_at: datetime
+    recorded_at: Moment
 
 
 class StateRecord(Record):
@@ -226,8 +272,10 @@ BY_TYPE: dict[str, type[AnyRecord]] = {
 
 
 def json_schema() -> dict[str, Any]:
+    schema = TypeAdapter(AnyRecord).json_schema()
+    schema["$defs"]["Forked"]["additionalProperties"] = False  # It is read by its record's rules.
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": f"One line of a replay-harness cassette, format {VERSIONS['cassette']}",
-        **TypeAdapter(AnyRecord).json_schema(),
+        **schema,
     }
