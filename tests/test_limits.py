@@ -396,7 +396,7 @@ def test_yaml_aliases_cannot_nest_past_the_limit(tmp_path):
 
 def test_a_head_past_the_limit_fails_the_run(tape, serve):
     site = serve(lambda seen: "ok")
-    with pytest.raises(CheckFailed, match="too long"):
+    with pytest.raises(CheckFailed, match="headers are longer than the limit of 1 MiB"):
         tape.record(swallowing(lambda: by_proxy(site.url, headers={"x": "x" * 2 * limits.HEAD})))
     assert not site.seen
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from time import monotonic
@@ -21,6 +21,7 @@ FIRST_REQUEST_WAIT = 0.25
 """A new connection's first request may sit in the client's kernel this long, for a delayed ACK."""
 LINGER = 1.0
 READ_BEFORE_RESET = 0.05
+SKIMMED = 4096
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"}
 _REQUEST_LINE = re.compile(rb"\S+ \S+ HTTP/\d\.\d\r?\n|[A-Za-z_-]*( [ -~]*\r?)?\Z")
@@ -67,20 +68,38 @@ class Client:
         return data
 
     async def read_head(self) -> h11.Request:
-        """Raises `h11.RemoteProtocolError` as soon as it is clear that this is not HTTP."""
+        """Raises `h11.RemoteProtocolError` as soon as it is clear that this is not HTTP, or `PastLimit`."""
         while not isinstance(event := self._http.next_event(), h11.Request):
             begun = self._http.trailing_data[0]
             if not _REQUEST_LINE.match(begun):
                 raise h11.RemoteProtocolError("it does not begin with a request line")
+            if (room := limits.HEAD - len(begun)) <= 0:
+                limit = limits.in_mib(limits.HEAD)
+                raise limits.PastLimit(f"its first line and headers are longer than the limit of {limit}")
             data = await (self._read() if begun else self._read_when_idle())
             # A body stays out of h11 where it can, since h11 would copy it three times.
-            end = data.find(b"\r\n\r\n", 0, limits.HEAD) + 4
-            self._http.receive_data(data[:end] if end >= 4 else data)
-            self.link.put_back(data[end:] if end >= 4 else b"")
+            found = data.find(b"\r\n\r\n", 0, room)
+            end = room if found < 0 else found + 4
+            self._http.receive_data(data[:end])
+            self.link.put_back(data[end:])
         self._method = event.method
         framing = dict(event.headers)
         self._length = None if b"transfer-encoding" in framing else int(framing.get(b"content-length", 0))
         return event
+
+    async def skim_head(self) -> AsyncIterator[str]:
+        """How each line begins, in a head that is past the limit. It gives up on an endless one."""
+        data, line, size = self._http.trailing_data[0], b"", 0
+        while (size := size + len(data)) <= limits.BODY:
+            *whole, line = (line + data).split(b"\n")
+            for one in whole:
+                if not one.strip():
+                    return
+                yield one[:SKIMMED].decode("latin-1")
+            if len(line) > SKIMMED:
+                line = line[:SKIMMED]
+                yield line.decode("latin-1")
+            data = await self._read()
 
     async def read_body(self) -> tuple[bytes, RawHeaders]:
         """The body and its trailers. Raises `PastLimit` without waiting for the end of too large a one."""

@@ -102,7 +102,11 @@ class Connection:
         """Serve a request, and say whether another may follow."""
         gate = self._services.gate
         self._admitted = self._tunnel is not None
-        head = await self.client.read_head()
+        try:
+            head = await self.client.read_head()
+        except PastLimit as cause:
+            await self._refuse_head(cause)
+            return False
         text, headers = head.target.decode("ascii"), as_text(head.headers)
         user = gate.user(header(headers, "proxy-authorization"))
         self._admitted = self._admitted or user is not None or gate.has_route(text)
@@ -136,6 +140,24 @@ class Connection:
         wire = WireRequest(request.method, target.url, as_text(request.headers), body)
         await self._answer(self._port.open(wire, parent), request)
         return self.client.next_request()
+
+    async def _refuse_head(self, cause: PastLimit) -> None:
+        where = f" to {self._tunnel.authority}" if self._tunnel else ""
+        message = f"A request{where} was not sent: {cause}. {SEND_LESS}"
+        if self._admitted or await self._skim_for_token():
+            self._port.report("unsupported", message)
+        await self.client.refuse(431, message)
+
+    async def _skim_for_token(self) -> bool:
+        """A stranger cannot fail the run, and the agent's token may stand after the longest header."""
+        gate = self._services.gate
+        async for line in self.client.skim_head():
+            name, _, rest = line.partition(":")
+            if name.lower() == "proxy-authorization" and gate.user(rest.strip()) is not None:
+                return True
+            if gate.has_route(line.partition(" ")[2]):
+                return True
+        return False
 
     async def _answer(self, call: Call, request: Outgoing) -> None:
         delivery = call.delivery

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from harness import CheckFailed
+from harness.core import limits
 from tests.support.server import Answer, Server
 from tests.taps.proxy.parts import both, curl, python, record, tolerant
 
@@ -237,3 +239,26 @@ def test_the_bundle_holds_only_certificates_and_goes_with_the_run(cassette, cert
         certificates, blocks, path = record(cassette, python(agent, server.url)).output.strip().split(" ", 2)
     assert (certificates, blocks) == ("2", "2")
     assert not Path(path).parent.exists()
+
+
+def test_a_head_past_the_limit_fails_the_run_unless_it_is_a_strangers(cassette, monkeypatch):
+    agent = r"""
+        def send(size, last, url=sys.argv[1]):
+            start, end = f"GET {url} HTTP/1.1\r\nHost: x\r\nX: ", f"\r\n{last}\r\n\r\n"
+            with connect() as sock:
+                sock.sendall((start.ljust(size - len(end), "x") + end).encode())
+                print(head(sock).split()[1])
+        send(8192, auth)
+        send(8193, "Y: 1")
+        if sys.argv[2] == "header":
+            send(8193, auth)
+        if sys.argv[2] == "route":
+            send(20_000, "Y: 1", f"/{proxy.password}/http/{sys.argv[1][7:]}/")
+    """
+    monkeypatch.setattr(limits, "HEAD", 8192)
+    with Server(hello) as server:
+        assert record(cassette, python(agent, server.url, "")).output.split() == ["200", "431"]
+        for token_in in ("header", "route"):
+            with pytest.raises(CheckFailed, match="headers are longer than the limit"):
+                record(cassette, python(agent, server.url, token_in))
+    assert len(server.seen) == 3
