@@ -272,10 +272,8 @@ BY_TYPE: dict[str, type[AnyRecord]] = {
 
 
 def json_schema() -> dict[str, Any]:
-    schema = TypeAdapter(AnyRecord).json_schema()
-    schema["$defs"]["Forked"]["additionalProperties"] = False  # It is read by its record's rules.
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": f"One line of a replay-harness cassette, format {VERSIONS['cassette']}",
-        **schema,
+        **TypeAdapter(AnyRecord).json_schema(),
     }
