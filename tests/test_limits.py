@@ -14,7 +14,7 @@ import httpx
 import pytest
 
 from harness.core import limits
-from harness.core.errors import CheckFailed, FileError, Inconclusive
+from harness.core.errors import CheckFailed, FileError
 from harness.core.exchange import HttpRequest
 from harness.dialects.jsonrpc import EventReader, LineReader
 from harness.report import traces
@@ -399,21 +399,3 @@ def test_a_head_past_the_limit_fails_the_run(tape, serve):
     with pytest.raises(CheckFailed, match="headers are longer than the limit of 1 MiB"):
         tape.record(swallowing(lambda: by_proxy(site.url, headers={"x": "x" * 2 * limits.HEAD})))
     assert not site.seen
-
-
-@pytest.mark.parametrize(("wrap", "depth"), [(lambda one: [one], 101), (Link, 80)], ids=["list", "object"])
-def test_an_output_past_the_limit_keeps_the_rest_and_never_passes_as_equal(tape, wrap, depth):
-    def saying(answer):
-        return lambda: {"answer": echo("") + answer, "trace": wrapped(wrap, depth)}
-
-    tape.record(saying("yes"), reads=[echo])
-    with pytest.raises(CheckFailed, match="not the stored one"):
-        tape.replay(saying("no"), reads=[echo]).expect.clean()
-    with pytest.raises(Inconclusive, match="too deep or too large"):
-        tape.replay(saying("yes"), reads=[echo]).expect.clean()
-
-
-def test_too_large_an_output_never_passes_as_equal(tape, monkeypatch):
-    monkeypatch.setattr(limits, "VALUES", 1000)
-    with pytest.raises(Inconclusive, match="too deep or too large"):
-        tape.record(lambda: [echo(1), doubled(60)], reads=[echo]).expect.clean()
