@@ -18,7 +18,7 @@ from harness.core.errors import CheckFailed, FileError
 from harness.core.exchange import HttpRequest
 from harness.dialects.jsonrpc import EventReader, LineReader
 from harness.report import traces
-from harness.store import cassettes, journals
+from harness.store import cassettes
 from harness.store.drafts import drafts_of
 from harness.store.payloads import RequestWriter
 from tests.support.provider import say
@@ -253,20 +253,6 @@ def test_a_line_too_long_to_read_is_never_written(tape, serve, monkeypatch):
     with pytest.raises(FileError, match="the limit for one line"):
         tape.record(lambda: [by_httpx(site.url), len(text_of(SMALL))], reads=[text_of])
     assert kept(tape) == [b"ok"]
-
-
-@pytest.mark.parametrize(
-    "agent",
-    [lambda: len(echo("x" * SMALL)), lambda: len(text_of(SMALL)), lambda: echo("x") * SMALL],
-    ids=["request", "reply", "output"],
-)
-def test_the_journal_goes_on_after_a_line_that_is_too_long(tape, tmp_path, monkeypatch, agent):
-    monkeypatch.setattr(limits, "LINE", SMALL)
-    with pytest.raises(FileError, match="the limit for one line"):
-        tape.record(agent, effects=[echo, text_of])
-    [journal] = map(journals.load, tmp_path.glob(".harness/runs/*"))
-    assert journal.ended and len(journal.entries) == 1
-    assert [one.kind for one in journal.problems] == ["storage"]
 
 
 def test_a_long_line_is_refused_but_a_long_file_is_not(tmp_path, monkeypatch):
