@@ -255,7 +255,8 @@ def _report(journal: "Journal") -> None:
         say(f"drift in {line}")
     say(f"{one_line(runs)} (evidence: {journal.evidence})")
     if (judged := journal.judged) and judged.verdict == "pass":
-        say(f"{inert(judged.scenario)}: {judged.recovery}, and every check passes")
+        how = f"{judged.recovery}, and " if judged.recovery else ""
+        say(f"{inert(judged.scenario)}: {how}every check passes")
 
 
 @contextmanager
