@@ -1,6 +1,8 @@
 """Record an AI agent once, then replay it for $0.00 and assert its outcome.
 
 The names in `__all__`, here and in `harness.faults`, are public. Every other module is private.
+
+PYTEST_DONT_REWRITE
 """
 
 from importlib import import_module

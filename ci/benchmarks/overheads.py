@@ -1,4 +1,4 @@
-"""What the harness adds apart from replaying: to a stream, to a scenario, and to an unrelated pytest run.
+"""What the harness adds apart from replaying: to a stream, and to a scenario.
 
 Each figure is set against the same work without it, in the same run. These are times on the wall, since
 waiting is what they are about.
@@ -112,19 +112,6 @@ def scenarios(folder: Path) -> list[tuple[str, str]]:
     ]
 
 
-def unrelated(folder: Path) -> list[tuple[str, str]]:
-    (folder / "test_other.py").write_text("def test_sum():\n    assert 1 + 1 == 2\n")
-
-    def pytest(*flags: str) -> float:
-        return _timed(lambda: _run(folder, "-m", "pytest", "test_other.py", *flags))
-
-    # The machine's noise is larger than the difference, and only ever adds.
-    with_it, without = map(
-        min, zip(*((pytest(), pytest("-p", "no:harness")) for _ in range(40)), strict=True)
-    )
-    return [("A pytest run that does not use the plugin", f"{(with_it - without) * 1e3:.1f} ms more")]
-
-
 def _run(folder: Path, *words: str) -> None:
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
@@ -142,7 +129,7 @@ def _timed(work: Callable[[], object]) -> float:
 
 def main() -> None:
     rows = []
-    for part in (streams, scenarios, unrelated):
+    for part in (streams, scenarios):
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             rows += part(Path(folder))
     print(tabulate(rows, ["Overhead", "Measured"], "github"))

@@ -1,8 +1,9 @@
 """The pytest plugin. Every pytest run loads this file, so the rest waits until a test needs it."""
 
+import os
 import re
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from harness.pytest_plugin.suite import Suite
     from harness.runner.replay import Replay
 
-_SUITE = pytest.StashKey["Suite"]()
+_SUITE: "pytest.StashKey[Suite]" = pytest.StashKey()
 _USES_HARNESS = rb"mark\.(?:replay|sweep)\b|\breplay\.a?(?:run|fork|trials)\(|\bReplay\("
 _FOR_CI = (
     ("trials", "N", int, "Run each eval N times with a live model and recorded tools."),
@@ -25,7 +26,9 @@ _FOR_CI = (
 )
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    # pytest would compile each of our modules anew to rewrite its asserts, which takes over a second.
+    getattr(getattr(pluginmanager, "rewrite_hook", None), "_must_rewrite", set()).discard("harness")
     group = parser.getgroup("harness", "replay-harness")
     group.addoption(
         "--harness-record",
@@ -184,11 +187,11 @@ def _suite(config: pytest.Config) -> "Suite":
 
 
 def _has_cassettes(root: Path) -> bool:
+    with suppress(OSError):
+        if any(name.endswith(".jsonl") for name in os.listdir(root / "cassettes")):
+            return True
     try:
-        return (
-            any((root / "cassettes").glob("*.jsonl"))
-            or b"[tool.harness" in (root / "pyproject.toml").read_bytes()
-        )
+        return b"[tool.harness" in (root / "pyproject.toml").read_bytes()
     except OSError:
         return False
 

@@ -239,3 +239,17 @@ def test_an_unrelated_run_imports_nothing_heavy_and_leaves_no_trace(project):
     )
     assert "replay-harness =" not in project.pytest().exits(0).out
     assert not (project / ".harness").exists()
+
+
+def test_pytest_does_not_compile_the_harness_anew(project):
+    project.write(
+        "test_loader.py",
+        """
+        from importlib.machinery import SourceFileLoader
+        from harness.core import errors
+
+        def test_loader():
+            assert type(errors.__loader__) is SourceFileLoader
+        """,
+    )
+    project.pytest().exits(0)
