@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from harness import CheckFailed, Effect
+from harness.checks.scenario import judge
 from tests.crashes import teller
 from tests.crashes.teller import settle
 
@@ -31,10 +32,10 @@ def test_the_twin_is_caught_by_name_and_the_sound_one_passes(desk, bug, fault, c
     getattr(sound.expect, check)()
     assert sound._journal.judged.verdict == "pass"
     twin = partial(settle, bug)
-    run = desk.run(twin, faults=[fault], resume=twin, checks=[check])
-    assert check in run._journal.judged.failed
+    run = desk.run(twin, faults=[fault], resume=twin)
     with pytest.raises(CheckFailed, match=f"^{check}: .*{words}"):
         getattr(run.expect, check)()
+    assert check in judge(run._journal, [check], {}, 10, 0).failed
 
 
 def test_rework_can_be_allowed(desk):

@@ -5,6 +5,7 @@ import importlib
 import os
 import runpy
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -34,6 +35,11 @@ if __name__ == "__main__":
     socket.socketpair = functools.partial(socket.socketpair, socket.AF_UNIX)
     sysconfig.get_config_vars()  # It finds them by the platform's name.
     subprocess.Popen.kill = subprocess.Popen.terminate  # As on Windows.
+    # What the standard library has already chosen for this platform.
+    subprocess._USE_POSIX_SPAWN = shutil._use_fd_functions = False
+    if hasattr(shutil, "_rmtree_impl"):
+        shutil._rmtree_impl = shutil._rmtree_unsafe
+    os.process_cpu_count = os.cpu_count
     filelock.FileLock = filelock.SoftFileLock
     sys.platform = "other"
     sys.modules.update(dict.fromkeys(MODULES.split()))

@@ -132,7 +132,7 @@ def checks():
 
 def pytest_parser():
     parser = pytest.Parser(_ispytest=True)
-    pytest_plugin.pytest_addoption(parser)
+    pytest_plugin.pytest_addoption(parser, pytest.PytestPluginManager())
     return parser
 
 
