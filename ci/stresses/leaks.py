@@ -154,7 +154,9 @@ def _gauges() -> dict[str, int]:
     counts = _counts()  # First, since a descriptor that waits for the collector has leaked too.
     gc.collect()
     resident = psutil.Process().memory_info().rss
-    return {**counts, "memory blocks": sys.getallocatedblocks(), "resident bytes": resident}
+    # Python 3.12 never frees an interned string, and pathlib interns the name of each journal and folder.
+    immortal = sys.getunicodeinternedsize() if sys.version_info[:2] == (3, 12) else 0
+    return {**counts, "memory blocks": sys.getallocatedblocks() - immortal, "resident bytes": resident}
 
 
 def _hooks() -> dict[str, object]:

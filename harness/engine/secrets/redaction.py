@@ -84,7 +84,8 @@ class Redactor:
             self._read_extra(position, entry, environment)
         self._stems = (*rules.STEMS, *{_stem(name) for name in self._names})
         for variable, value in sorted(environment.items()):
-            if self._names or _is_of_interest(variable, value):
+            # The run's own folder is no secret, and being new each time would only fill the cache.
+            if variable != "HARNESS_SCRATCH" and (self._names or _is_of_interest(variable, value)):
                 for spelling in dict.fromkeys((value, as_typed(value))):
                     self._read_variable(variable, spelling.strip())
 
