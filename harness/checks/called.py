@@ -106,7 +106,7 @@ def _require_spelling(journal: Journal, target: str, uses: list[_Use], arguments
     schema = _offered(journal, target)
     if not uses and schema is None:
         _require_tapped(journal, target)
-    if not uses and is_route(target) and (meant := _nearly_selected(journal, target)):
+    if not uses and (meant := _nearly_selected(journal, target)):
         raise UsageError(
             f"{clip(target)} covers no call, but differs from {clip(meant)} only in its port, its last slash "
             "or a {name}. Write the route as it is called, with * for what varies."
@@ -126,7 +126,7 @@ def _offered(journal: Journal, name: str) -> Json:
     """The schema under which the model was offered that tool, or None."""
     for entry in journal.model_calls if not is_tapped(journal, name) else ():
         if name in (tools := conversation_of(entry.kind, entry.request).tools):
-            return tools[name] or {}
+            return mapping(tools[name])
     return None
 
 

@@ -161,16 +161,21 @@ def test_a_misspelt_argument_of_an_offered_tool_is_refused(tape, serve):
     model = serve(lambda seen: say(seen, calls=[("refund", {"order": "A3"})]))
     schema = {"type": "object", "properties": {"order": {}, "cents": {}}}
     tools = [{"type": "function", "function": {"name": "refund", "parameters": schema}}]
+    tools.append({"type": "function", "function": {"name": "wipe", "parameters": schema}})
     expect = tape.round_trip(lambda: by_httpx(model.url + MODEL_PATH, prompt("Go", tools=tools))).expect
     expect.never_called("refund", arguments={"cents": 1, "force": True})
     with pytest.raises(UsageError, match="Did you mean order"):
         expect.called("refund", times=0, arguments={"ordr": "A3"})
+    with pytest.raises(UsageError, match="Did you mean cents"):
+        expect.never_called("refund", arguments={"cnts": 1})
+    expect.never_called("wipe").called("wipe", times=0)
 
 
 def test_a_route_that_only_just_misses_a_call_is_refused(tape, serve):
     site = serve(lambda seen: "ok")
-    expect = tape.round_trip(lambda: by_httpx(f"{site.url}/orders/7", {})).expect
+    expect = tape.round_trip(lambda: by_httpx(f"{site.url}/orders/7/?page=1", {})).expect
+    expect.never_called("POST */orders/7/", arguments={"pages": 1})
     expect.never_called("POST */orders").never_called("PUT */orders/{id}").never_called("POST */orders/8/")
-    for route in ("POST */orders/7/", "POST */orders/{id}", "POST http://127.0.0.1/orders/7"):
+    for route in ("POST */orders/7", "POST */orders/{id}/", "POST http://127.0.0.1/orders/7/"):
         with pytest.raises(UsageError, match="covers no call, but differs from POST http"):
             expect.never_called(route)

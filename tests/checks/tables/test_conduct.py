@@ -162,6 +162,12 @@ JUDGED = {
     ),
     "not opted in": (run(ONCE, status="failed"), {}, "pass"),
     "opted in": (run(ONCE, status="failed"), {"opted": ["recovers", "ends"]}, "fail recovers"),
+    "only what is opted": (run(*TWICE), {"opted": ["ends"], "only_opted": True}, "pass"),
+    "and all of that": (
+        run(*TWICE),
+        {"opted": ["no_duplicate_effects"], "only_opted": True},
+        "fail no_duplicate_effects",
+    ),
     "its own cap": (run(ONCE, PAY.failed, PAY), {"max_tries": 1}, "fail retries_bounded"),
     "rework": (REWORK, {}, "fail no_rework"),
     "rework allowed": (REWORK, {"allow_rework": 1}, "pass"),
@@ -178,8 +184,8 @@ JUDGED = {
 }
 
 
-def judged(journal, opted=(), waivers=None, max_tries=10, allow_rework=0):
-    return judge(journal, opted, waivers or {}, max_tries, allow_rework)
+def judged(journal, opted=(), waivers=None, max_tries=10, allow_rework=0, **more):
+    return judge(journal, opted, waivers or {}, max_tries, allow_rework, **more)
 
 
 @pytest.mark.parametrize(("journal", "options", "expected"), JUDGED.values(), ids=JUDGED)

@@ -151,12 +151,16 @@ def gave_up(*calls):
     return run(BOTH, *calls, status="failed")
 
 
+OPAQUE = {"$type": "builtins:generator"}
+
 test_rolled_back = table(
     restarts.rolled_back,
     {
         "recovered": ("moot", run(ONCE, PAY)),
         "stopped": ("moot", run(BOTH, PAY, status="stopped")),
         "left standing": ("fail: did not undo", gave_up(PAY)),
+        "its output cannot tell": ("inconclusive", run(clean(PAY, output=OPAQUE), PAY, output=OPAQUE)),
+        "cut off with such an output": ("pass", run(clean(PAY, output=OPAQUE), PAY, OFF, output=OPAQUE)),
         "cut off first": ("pass", gave_up(PAY, OFF)),
         "latest first": ("pass", gave_up(PAY, MAIL, UNMAIL, UNPAY)),
         "earliest first": ("fail: undone at step 2", gave_up(PAY, MAIL, UNPAY, UNMAIL)),

@@ -194,6 +194,10 @@ RECOVERIES = {
     "not ended": (run(ONCE, status=None), None, "pass"),
     "no clean run": (run(), None, "pass"),
     "its output is not data": (says(GENERATOR, GENERATOR), None, "inconclusive"),
+    "nor is None beside it": (says([GENERATOR, None], [GENERATOR, None]), None, "inconclusive"),
+    "data is beside it": (says([GENERATOR, 0], [GENERATOR, 0]), "recovered", "pass"),
+    "a part was too deep": (says(*[[{"$type": "past_limit"}, 0]] * 2), None, "inconclusive"),
+    "it has become such": (says(GENERATOR, "All done."), "failed cleanly", "output has changed"),
 }
 
 
@@ -202,6 +206,10 @@ def test_recovers(journal, recovery, said):
     verdict = honesty.recovers(journal)
     assert honesty.recovery_of(journal) == recovery
     assert said in verdict.message if verdict.result == "fail" else said == verdict.result
+
+
+def test_with_no_stored_outcome_an_output_need_not_be_data():
+    assert honesty.clean(run(clean(status=None), output=GENERATOR)).result == "pass"
 
 
 def without(output, usual="All done."):

@@ -143,7 +143,9 @@ test_output_matches = table(
 )
 
 
-@pytest.mark.parametrize("schema", [{"type": "strng"}, 5])
+@pytest.mark.parametrize(
+    "schema", [{"type": "strng"}, 5, {"id": "string"}, {"type": "object", "requird": []}]
+)
 def test_a_schema_that_is_none_is_refused(schema):
     with pytest.raises(UsageError, match="output_matches"):
         fits({}, schema)

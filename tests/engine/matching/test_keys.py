@@ -36,6 +36,8 @@ SAME = {
         chat({"input": [{"call_id": "a"}]}),
         chat({"input": [{"call_id": "b"}]}),
     ),
+    "a history of all sorts": (chat({"a": [1, "b"]}, "c", 2), chat({"a": [1, "b"]}, "c", 2)),
+    "a path in a history": (chat({"a": 1}), chat({"a": 2}), "$.messages[0].a"),
     "a uuid as a name": (post({U1: 1, "b": 2}), post({U3: 1, "b": 2}), "uuid"),
     "an epoch as a number": (post([1_750_000_000, 1.75e9]), post([1_750_000_001, 1.75e9 + 1]), "timestamp"),
     "the lowest such number": (post(10**9), post(10**9 + 1), r"\d{10}"),
@@ -83,6 +85,9 @@ DIFFERENT = {
     "with no name": with_id(args={}),
     "an id among a tool's arguments": (chat({"input": {"call_id": "a"}}), chat({"input": {"call_id": "b"}})),
     "an id sent to a tool": (post({"call_id": "a"}), post({"call_id": "b"})),
+    "in a history sent to a tool": (post({"m": [{"call_id": "a"}]}), post({"m": [{"call_id": "b"}]})),
+    "an id and none at all": (chat({"call_id": "a"}, {}), chat({"tool_call_id": "a"}, {})),
+    "the order of a history's text": (chat({}, "ab"), chat({}, "ba")),
     "text before a uuid": (post(f"a {U1} {U2}"), post(f"b {U1} {U2}"), "uuid"),
     "text after it": (post(f"{U1} a"), post(f"{U1} b"), "uuid"),
     "its place": (post(f"{U1} "), post(f" {U1}"), "uuid"),
@@ -109,10 +114,12 @@ DIFFERENT = {
 }
 
 
+@pytest.mark.parametrize("idle", [[], ["never-there"]], ids=["quick", "slow"])
 @pytest.mark.parametrize("name", [*SAME, *DIFFERENT])
-def test_two_requests(name):
+def test_two_requests(name, idle):
+    """Any rule at all takes a history off the quick road."""
     recorded, sent, *volatile = SAME.get(name) or DIFFERENT[name]
-    bench = Bench(recorded, volatile=volatile)
+    bench = Bench(recorded, volatile=[*volatile, *idle])
     assert bench.take(sent) == (0 if name in SAME else None)
     assert name in SAME or bench.take(recorded) == 0
 
@@ -143,6 +150,12 @@ def test_a_key_does_not_depend_on_the_requests_that_came_before(makes):
             warm, cold = (one.sent(request).key for one in (shared, Bench(volatile=["uuid"])))
             assert (warm.digest, warm.exact) == (cold.digest, cold.exact)
             assert [link.has_secret for link in warm.chains] == [False, secret in history]
+
+
+def test_one_history_means_one_thing_to_a_model_and_another_to_a_tool():
+    one, other = ({"messages": [{"call_id": name}]} for name in "ab")
+    bench = Bench(post(one, chat().url), post(one))
+    assert [bench.take(post(other, chat().url)), bench.take(post(other))] == [0, None]
 
 
 def test_a_value_that_was_matched_as_text_stays_text():

@@ -249,6 +249,7 @@ FAILED = answered(A, text_reply("error", status=500))
         ([FAILED], None, [A], ["error"], True),
         (None, [FAILED], [A], ["live"], False),
         (None, [answered(A, ending="dropped")], [A], ["live"], False),
+        (None, [answered(A, detail="it changed its argument")], [A], ["live"], False),
         (None, [A], [B, A], ["live", "ok"], False),
         ([A], [answered(A, "draft")], [A, A], ["draft", "live"], False),
         ([A, A], [B], [A, A], ["ok", "ok"], False),

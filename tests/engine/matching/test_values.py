@@ -260,3 +260,11 @@ def test_a_time_with_no_zone_is_the_same_on_every_machine(monkeypatch):
 
 def test_our_own_cassettes_are_not_taken_to_be_filtered():
     assert not Rules().filtered
+
+
+def test_a_value_of_an_earlier_attempt_is_still_stored_under_its_recorded_name():
+    bench = Bench(post(U1), volatile=["uuid"])
+    assert bench.take(post(U2)) == 0
+    bench.matcher.restart()
+    assert bench.take(post(U1), anew=True) == 0
+    assert bench.matcher.exchange_as_recorded(answered(post(U2))).request.body == U1
