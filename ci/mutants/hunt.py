@@ -161,6 +161,10 @@ def main():
         return 2
     KILLERS.parent.mkdir(exist_ok=True)
     KILLERS.write_text(json.dumps(hunt.killers))
+    if options.sources == SOURCES:
+        explanations = {line for line in hunt.explained if line and not line.startswith("#")}
+        for line in sorted(explanations - {*hunt.survivors, *settled}):
+            print(f"No longer a survivor, so take it out of {EQUIVALENT.name}: {line}")
     unexplained = [name for name in hunt.survivors if name not in hunt.explained]
     survived = len(hunt.survivors) + len(settled)
     print(f"{total} mutants: {total - survived} caught, {survived - len(unexplained)} equivalent, ", end="")

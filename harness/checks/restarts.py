@@ -103,9 +103,9 @@ def rolled_back(journal: Journal) -> Verdict:
     if wrong := _undone_out_of_order(journal.effects):
         return fail(wrong)
     left = standing(journal.effects)
-    if not left or journal.off_recording:
+    if not left:
         return PASS
-    if recovery is None:  # It seems to have recovered, but its output cannot show that.
+    if recovery is None:  # It was cut off, or its output cannot show a recovery.
         return recovers(journal)
     return fail(
         f"The run failed half-way, and did not undo {listed([step_of(one) for one in left], 3)}. "

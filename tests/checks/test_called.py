@@ -171,6 +171,17 @@ def test_a_misspelt_argument_of_an_offered_tool_is_refused(tape, serve):
     expect.never_called("wipe").called("wipe", times=0)
 
 
+def test_a_declared_function_goes_by_its_own_arguments_and_not_the_offered_ones(tape, serve):
+    model = serve(lambda seen: say(seen, "No."))
+    tools = [
+        {"type": "function", "function": {"name": "refund", "parameters": {"properties": {"orders": {}}}}}
+    ]
+    run = tape.round_trip(
+        lambda: by_httpx(model.url + MODEL_PATH, prompt("Go", tools=tools)), effects=[refund]
+    )
+    run.expect.never_called(refund, arguments={"order": "A3"})
+
+
 def test_a_route_that_only_just_misses_a_call_is_refused(tape, serve):
     site = serve(lambda seen: "ok")
     expect = tape.round_trip(lambda: by_httpx(f"{site.url}/orders/7/?page=1", {})).expect
