@@ -179,7 +179,7 @@ def test_a_declared_function_goes_by_its_own_arguments_and_not_the_offered_ones(
     run = tape.round_trip(
         lambda: by_httpx(model.url + MODEL_PATH, prompt("Go", tools=tools)), effects=[refund]
     )
-    run.expect.never_called(refund, arguments={"order": "A3"})
+    run.expect.never_called("refund", arguments={"order": "A3"})
 
 
 def test_a_route_that_only_just_misses_a_call_is_refused(tape, serve):
