@@ -86,6 +86,7 @@ def parse_lines(path: Path, text: str, *, may_be_cut: bool) -> Iterator[tuple[in
         raise bad_line(path, 1, "this is a Git LFS pointer, not the file itself", "Run `git lfs pull`.")
     # Not splitlines, which also splits at characters inside strings.
     lines = text.rstrip().split("\n" if "\n" in text else "\r")
+    first = next(number for number, line in enumerate(lines, 1) if line.strip())
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -97,15 +98,15 @@ def parse_lines(path: Path, text: str, *, may_be_cut: bool) -> Iterator[tuple[in
             if line.startswith(_MERGE_MARKERS):
                 remedy = "Two recordings cannot be merged: take one side whole, or record it again."
                 raise bad_line(path, number, "it holds a merge conflict marker", remedy) from None
-            if number == 1 and line.strip() in ("{", "["):
+            if number == first < len(lines) and line.strip() in ("{", "["):
                 remedy = "Undo that formatting, with git or `jq -c`, and keep formatters away from *.jsonl."
                 raise bad_line(
-                    path, 1, "its JSON is spread over lines, but each record must have one", remedy
+                    path, first, "its JSON is spread over lines, but each record must have one", remedy
                 ) from None
             if number < len(lines) or not line.startswith("{"):
                 cause = clip(getattr(error, "msg", "a number is too long"))
                 raise bad_line(path, number, f"this is not a line of JSON ({cause})") from None
-            if not may_be_cut or number == 1:
+            if not may_be_cut or number == first:
                 raise bad_line(path, number, "the file is cut off in the middle of this line") from None
 
 

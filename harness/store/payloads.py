@@ -158,9 +158,9 @@ def read_reply(
     if record is None:
         return None
     if isinstance(record, McpReplyRecord):
-        items = tuple(one.model_dump(exclude_unset=True) for one in record.messages or ())
+        error_given: Json = record.error  # It and the messages are plain JSON: see `Verbatim`.
         return McpReply(
-            record.result, failure(record.error.model_dump()) if record.error else None, items or None
+            record.result, error_given and failure(error_given), tuple(record.messages or ()) or None
         )
     if isinstance(record, FunctionReplyRecord):
         error = Raised(**dict(record.error)) if record.error else None

@@ -1,10 +1,20 @@
 """The lines of a cassette, format 1. The published JSON Schema is made from these."""
 
 import re
+from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictFloat, StrictInt, TypeAdapter
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictFloat,
+    StrictInt,
+    TypeAdapter,
+    WrapValidator,
+)
 
 from harness.core.cassette import Forked, Status
 from harness.core.exchange import BodyForm, Ending
@@ -29,6 +39,15 @@ def _with_numbers(fork: object) -> object:
     return fork
 
 
+def _as_it_stands(given: object, validate: Callable[[object], object]) -> object:
+    """A server may add any field, and pydantic refuses a name that holds half of a surrogate pair."""
+    if isinstance(given, dict):
+        validate({name.encode(errors="replace").decode(): one for name, one in given.items()})
+        return given
+    return validate(given)
+
+
+Verbatim = WrapValidator(_as_it_stands)
 Count = Annotated[int, Field(ge=0, strict=True)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 Moment = Annotated[datetime, BeforeValidator(_with_zone), Field(json_schema_extra={"pattern": _MOMENT})]
@@ -182,10 +201,10 @@ class McpAfterRecord(Record):
 
 
 class McpReplyRecord(Record):
-    messages: list[McpMessageRecord | McpAnsweredRecord | McpAfterRecord] | None = None
+    messages: list[Annotated[McpMessageRecord | McpAnsweredRecord | McpAfterRecord, Verbatim]] | None = None
     """What came before the result."""
     result: Any = None
-    error: McpErrorRecord | None = None
+    error: Annotated[McpErrorRecord, Verbatim] | None = None
 
 
 class ExchangeRecord(Record):

@@ -36,6 +36,10 @@ def export(cassette: Cassette, form: Literal["yaml", "json"]) -> Exported:
     try:
         serializer = jsonserializer if form == "json" else yamlserializer
         text = serialize({"requests": requests, "responses": replies}, serializer)
+    except UnicodeEncodeError:
+        raise UsageError(
+            "A URL or a header holds half of a surrogate pair, which YAML cannot. Export to a .json file."
+        ) from None
     except TypeError:
         raise UsageError("vcrpy's JSON files cannot hold a binary body. Export to a .yaml file.") from None
     return Exported(text, len(replies), not_http, len(cassette.trunk) - len(replies) - not_http)
