@@ -1,5 +1,6 @@
 """One case for each kind of input that has broken a reader."""
 
+import json
 from datetime import UTC, datetime
 
 import pytest
@@ -9,6 +10,7 @@ from harness.core.cassette import Cassette, Header
 from harness.core.exchange import Exchange, HttpReply, HttpRequest
 from harness.core.mcp import McpReply, McpRequest, failure
 from harness.core.plain import plain
+from harness.state import snapshots
 from harness.store import cassettes, journals, vcrpy
 from harness.taps.functions.classes import Unstorable
 from harness.taps.functions.decoding import decode
@@ -57,3 +59,12 @@ def test_half_a_surrogate_pair_in_a_header_that_is_exported():
     with pytest.raises(UsageError, match=r"Export to a \.json file"):
         vcrpy.export(cassette, "yaml")
     assert vcrpy.export(cassette, "json").written == 1
+
+
+def test_a_snapshot_whose_watch_holds_the_wrong_types(tmp_path):
+    spec = {"label": "out", "path": "out", "exclude": [{"": 1}], "max_copy": 1}
+    watches = [{"kind": "folder", "spec": spec, "things": "0" * 64}]
+    header = {"type": "snapshot", "version": 1, "taken_at": 1, "watches": watches}
+    (tmp_path / "s.jsonl").write_text(json.dumps(header))
+    with pytest.raises(FileError, match="a watch is not described in full"):
+        snapshots.load(tmp_path / "s.jsonl")

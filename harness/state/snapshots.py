@@ -167,7 +167,7 @@ def _load(path: Path) -> Snapshot:
         header = HeaderRecord.model_validate(first)
         try:
             sources = [source_from(watch.kind, watch.spec, copies) for watch in header.watches]
-        except TypeError:
+        except (TypeError, LookupError, AttributeError):
             raise ValueError("a watch is not described in full") from None
     snapshot = Snapshot(path, header, sources, [copies.read_json(watch.things) for watch in header.watches])
     adapter: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="type")])
