@@ -21,14 +21,14 @@ if TYPE_CHECKING:
         UnseenTool,
         UsageError,
     )
+    from harness.core.tool_decorator import tool
     from harness.core.tools import Effect, Read
     from harness.core.version import __version__
     from harness.core.watch import Command, Database, Folder
     from harness.report.forks import fork_table
     from harness.runner.expect import Expect
     from harness.runner.experiments.figures import Trial, Trials
-    from harness.runner.experiments.forks import Fork
-    from harness.runner.in_place import tool
+    from harness.runner.forks import Fork
     from harness.runner.intents import intent
     from harness.runner.replay import Replay
     from harness.runner.run import Run
@@ -72,7 +72,7 @@ _HOMES = {
     "Exchange": "runner.views",
     "Expect": "runner.expect",
     "Folder": "core.watch",
-    "Fork": "runner.experiments.forks",
+    "Fork": "runner.forks",
     "Read": "core.tools",
     "Replay": "runner.replay",
     "Run": "runner.run",
@@ -82,7 +82,7 @@ _HOMES = {
     "__version__": "core.version",
     "fork_table": "report.forks",
     "intent": "runner.intents",
-    "tool": "runner.in_place",
+    "tool": "core.tool_decorator",
 }
 
 

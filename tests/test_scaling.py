@@ -9,7 +9,7 @@ from ci.benchmarks import scaling
 from harness.engine.matching.bindings import Bindings, Trial
 from harness.engine.matching.volatile import Slot
 from harness.runner.options import Options
-from harness.runner.scenarios.sweeps import plan_sweep
+from harness.runner.sweep import plan_sweep
 
 SMALL, FACTOR = 25, 4
 PACKAGE = str(Path(harness.__file__).parent)

@@ -97,7 +97,7 @@ def _pytest(source: str, *flags: str) -> str:
 
 
 def _suite(size: int) -> Callable[[], object]:
-    from harness.pytest_plugin.names import default_name
+    from harness.pytest_plugin.cassette_names import default_name
 
     _run("one", 10, record="all")
     for number in range(size):

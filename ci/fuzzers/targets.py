@@ -18,7 +18,7 @@ from harness.core.plain import plain
 from harness.dialects import sse
 from harness.engine.toolbox import Toolbox
 from harness.report import traces
-from harness.runner.scenarios.aiming import Targets, kinds_with
+from harness.runner.scenarios.targets import Targets, kinds_with
 from harness.state import snapshots
 from harness.store import cassettes, vcrpy
 from harness.store.lines import parse_json

@@ -8,8 +8,8 @@ from harness.cli.arguments import cassette_argument, say
 from harness.cli.files import located, project_options
 from harness.core.errors import FileError
 from harness.core.text import as_typed, count
-from harness.runner.project import cassette_path, find_root
 from harness.store.lines import replace_file, shown
+from harness.store.project import cassette_path, find_root
 
 
 @click.command("import")

@@ -12,8 +12,8 @@ import click
 from harness.cli.arguments import say
 from harness.core.errors import FileError
 from harness.core.text import count
-from harness.runner.project import cassette_path, find_root
 from harness.store.lines import shown
+from harness.store.project import cassette_path, find_root
 
 if TYPE_CHECKING:
     from harness.runner.options import Options

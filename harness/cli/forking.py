@@ -23,8 +23,8 @@ from harness.core.text import clip, count, dollars
 
 if TYPE_CHECKING:
     from harness.core.journal import Journal
-    from harness.runner.experiments.trials import Check
     from harness.runner.run import Run
+    from harness.runner.trials import Check
 
 _shared_options = together(
     click.option(

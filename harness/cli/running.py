@@ -156,7 +156,7 @@ def serve(cassette: str, mode: str | None, port: int, **flags: Any) -> None:
 
     It prints the variables that an agent needs, as shell commands.
     """
-    from harness.runner.serving import serve_until_interrupted
+    from harness.runner.serve import serve_until_interrupted
 
     def announce(variables: dict[str, str], base_url: str) -> None:
         click.echo("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))
@@ -180,8 +180,8 @@ def required(command: Sequence[str]) -> list[str]:
 def opened(invocation: Invocation, *, update: bool = False) -> Iterator["Replay"]:
     from harness.runner.host import Host
     from harness.runner.housekeeping import forget_old
-    from harness.runner.project import find_root
     from harness.runner.replay import Replay
+    from harness.store.project import find_root
 
     here = Path.cwd()
     host = Host(
@@ -237,7 +237,7 @@ def _refuse_idle_checks(names: Sequence[str]) -> None:
 
 
 def _estimate(made: "Replay") -> str:
-    from harness.runner.scenarios.sweeps import plan_sweep
+    from harness.runner.sweep import plan_sweep
 
     if not made._options.faults:
         raise UsageError(

@@ -8,7 +8,7 @@ import click
 
 from harness.cli.arguments import say
 from harness.core.text import clip, inert
-from harness.runner.project import find_root
+from harness.store.project import find_root
 
 
 @click.command()

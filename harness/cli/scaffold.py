@@ -11,8 +11,8 @@ from pathlib import Path
 from harness.core.errors import UsageError
 from harness.core.text import clip
 from harness.core.tools import is_route
-from harness.runner.project import settings
 from harness.store.lines import replace_file, shown, writing
+from harness.store.project import settings
 
 _CONFIG = """\
 [tool.harness]

@@ -32,7 +32,7 @@ def init(
 ) -> None:
     """Write a first eval, and [tool.harness] in pyproject.toml. No file is replaced."""
     from harness.cli.scaffold import Scaffold
-    from harness.runner.project import find_root
+    from harness.store.project import find_root
 
     _check(agent, task, command)
     for line in Scaffold(find_root(Path.cwd()), name, agent, task, command, reads, effects).write():
@@ -52,17 +52,21 @@ def doctor(agent: str | None, task: str | None, timeout: float, command: tuple[s
     Given an agent, it runs it against an empty cassette: each call that is captured is refused, and costs
     nothing. A call that is not captured really goes out.
     """
-    from harness.cli import checkup, probe
+    from harness.cli import doctor_agent, doctor_project
     from harness.core.text import inert
 
     _check(agent, task, command)
     sys.path.append(str(Path.cwd()))
-    findings, options = checkup.of_project(Path.cwd())
+    findings, options = doctor_project.of_project(Path.cwd())
     if options is not None and (agent or command):
-        findings += probe.of_function(agent, task) if agent else probe.of_command(command, timeout)
+        findings += (
+            doctor_agent.of_function(agent, task) if agent else doctor_agent.of_command(command, timeout)
+        )
     elif options is not None:
         how = "harness doctor -- python agent.py, or harness doctor --agent module:function"
-        findings.append(checkup.Finding("note", f"No agent was run. To see what is captured of one: {how}"))
+        findings.append(
+            doctor_project.Finding("note", f"No agent was run. To see what is captured of one: {how}")
+        )
     for level, words in findings:
         click.echo(f"{level:<9}" + "\n         ".join(map(inert, words.split("\n"))))
     sys.exit(int(any(one.level == "problem" for one in findings)))

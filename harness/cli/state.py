@@ -13,7 +13,7 @@ import click
 from harness.cli.arguments import say, watch_option
 from harness.core.errors import CheckFailed, UsageError
 from harness.core.text import clip, count, inert
-from harness.runner.project import find_root
+from harness.store.project import find_root
 
 if TYPE_CHECKING:
     from harness.state.snapshots import Snapshot

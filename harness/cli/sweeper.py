@@ -15,10 +15,10 @@ from harness.core.text import count, dollars
 from harness.faults.plan import Scenario
 from harness.report import sweep as report
 from harness.runner.driving.commands import end_all
-from harness.runner.driving.dummy_keys import dummy_keys
 from harness.runner.replay import Replay
-from harness.runner.scenarios.sweeps import plan_sweep
+from harness.runner.sweep import plan_sweep
 from harness.store import cassettes
+from harness.taps.dummy_keys import dummy_keys
 
 _PROGRESS_LINES = 10
 

@@ -10,8 +10,8 @@ import click
 from harness.cli.arguments import say
 from harness.core.errors import FileError
 from harness.core.text import count
-from harness.runner.project import find_root
 from harness.store.lines import shown
+from harness.store.project import find_root
 
 
 @click.command()

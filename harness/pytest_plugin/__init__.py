@@ -80,7 +80,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Listener(config), "harness-listener")
     _configure_for_ci(config)
     if config.getoption("harness_report") and not hasattr(config, "workerinput"):
-        from harness.pytest_plugin.page import Page
+        from harness.pytest_plugin.html_report import Page
 
         config.pluginmanager.register(Page(config, config.getoption("harness_report")), "harness-page")
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from harness.core.errors import CheckFailed, HarnessError, Inconclusive
-from harness.pytest_plugin.names import test_of
+from harness.pytest_plugin.cassette_names import test_of
 
 if TYPE_CHECKING:
     from harness.report.gates import Comparison
@@ -93,7 +93,7 @@ class Gates:
 
     def _compare(self, replay: "Replay") -> list["Comparison"]:
         from harness.report.gates import compare
-        from harness.runner.tool_results import with_tool_results
+        from harness.runner.vcrpy_tools import with_tool_results
 
         assert self._revision is not None
         compared = []

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.pytest_plugin.names import claimed, default_name, node_id
+from harness.pytest_plugin.cassette_names import claimed, default_name, node_id
 
 
 class Orphans:

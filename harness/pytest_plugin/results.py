@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from harness.core.errors import HarnessError
-from harness.pytest_plugin.names import node_id
+from harness.pytest_plugin.cassette_names import node_id
 from harness.report import outputs
 from harness.report.results import OUTCOMES, Outcome, Results, Shard, Test
 

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from harness.core.errors import HarnessError
+from harness.pytest_plugin.cassette_names import case_of, from_here, marked, test_of
 from harness.pytest_plugin.gates import REPLAY, Gates
-from harness.pytest_plugin.names import case_of, from_here, marked, test_of
 from harness.pytest_plugin.orphans import Orphans
 from harness.pytest_plugin.recordings import Recordings
 from harness.pytest_plugin.remote import CANNOT_WRITE, is_remote
-from harness.runner.driving.dummy_keys import dummy_keys, variables_named_in
-from harness.runner.project import settings
+from harness.store.project import settings
+from harness.taps.dummy_keys import dummy_keys, variables_named_in
 
 if TYPE_CHECKING:
     from harness.core.events import Problem

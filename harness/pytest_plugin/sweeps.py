@@ -13,12 +13,12 @@ import pytest
 from harness.core.errors import CannotFire, CheckFailed, HarnessError, Inconclusive, NotRun
 from harness.core.fault import scenario_id
 from harness.core.journal import Journal
+from harness.pytest_plugin.cassette_names import Case, case_of, from_here
 from harness.pytest_plugin.gates import REPLAY
-from harness.pytest_plugin.names import Case, case_of, from_here
 from harness.report import sweep as report
 from harness.runner.host import Host
 from harness.runner.options import Options
-from harness.runner.scenarios.sweeps import plan_sweep, sweeps_crashes
+from harness.runner.sweep import plan_sweep, sweeps_crashes
 from harness.store import cassettes
 
 Resolve = Callable[[str, Sequence[pytest.Mark]], tuple[Path, Options]]

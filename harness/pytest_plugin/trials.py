@@ -9,13 +9,13 @@ from _pytest.runner import runtestprotocol
 
 from harness.core.errors import HarnessError
 from harness.core.text import inert
+from harness.pytest_plugin.cassette_names import case_of
 from harness.pytest_plugin.gates import put_properties
-from harness.pytest_plugin.names import case_of
 from harness.pytest_plugin.remote import is_distributed
-from harness.runner.experiments.trials import TrialSet
 from harness.runner.host import Purse
 from harness.runner.options import Options
 from harness.runner.replay import Replay
+from harness.runner.trials import TrialSet
 
 _NO_CEILING = "--harness-trials calls a live model. Give the most that it may cost: --harness-max-spend=USD."
 

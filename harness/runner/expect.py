@@ -26,7 +26,7 @@ from harness.core.plain import plain
 from harness.core.text import clip, listed
 from harness.core.tools import selects, short_name
 from harness.engine.secrets.scrubber import Scrubber
-from harness.runner.declarations import target_text
+from harness.runner.tools import target_text
 from harness.taps.functions import describe, name_of
 
 if TYPE_CHECKING:

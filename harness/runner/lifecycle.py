@@ -11,8 +11,6 @@ from harness.core.cassette import Cassette
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.events import Attempt, Problem
 from harness.engine.sources import Recording
-from harness.runner.declarations import declare
-from harness.runner.driving.dummy_keys import dummy_keys, set_variable
 from harness.runner.driving.result import Result
 from harness.runner.ending import conclude, outcome_as_recorded
 from harness.runner.experiments.departures import Departure, refuse_unfit
@@ -23,14 +21,16 @@ from harness.runner.plan import Plan
 from harness.runner.run import Run
 from harness.runner.scenarios.arming import as_scenario, trunk_mode, verdict_error
 from harness.runner.scenarios.branches import surviving
-from harness.runner.scenarios.sweeps import refuse_unseen_tools
 from harness.runner.session import Session
-from harness.runner.tool_results import with_tool_results
+from harness.runner.sweep import refuse_unseen_tools
+from harness.runner.tools import declare
 from harness.runner.unstarted import starting
 from harness.runner.updates import in_place_of, store_outcome
+from harness.runner.vcrpy_tools import with_tool_results
 from harness.store import cassettes, vcrpy
 from harness.store.drafts import drafts_of, newest, recording_lock
 from harness.store.lines import shown, writing
+from harness.taps.dummy_keys import dummy_keys, set_variable
 from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import OUTSIDE, entered
 from harness.taps.platforms import need_posix

@@ -18,7 +18,7 @@ from harness.core.prices import Price
 from harness.core.text import clip
 from harness.engine.matching.volatile import Rules
 from harness.faults.kind import FaultKind
-from harness.runner.project import settings
+from harness.store.project import settings
 
 
 def _several(value: object) -> object:

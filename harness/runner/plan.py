@@ -27,12 +27,12 @@ from harness.engine.recovery.stand_ins import Then
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import Recording, Replaying, Source
-from harness.runner.declarations import Declarations
 from harness.runner.experiments.departures import Departure
 from harness.runner.host import Purse
 from harness.runner.options import Options
 from harness.runner.recording import git_commit
 from harness.runner.scenarios.answers import Answers
+from harness.runner.tools import Declarations
 from harness.store.journals import new_id
 from harness.store.lines import shown
 from harness.store.price_table import look_up

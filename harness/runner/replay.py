@@ -20,13 +20,13 @@ from harness.runner.housekeeping import forget_old
 from harness.runner.lifecycle import begin, finish
 from harness.runner.options import Options, project_options
 from harness.runner.plan import Plan
-from harness.runner.project import cassette_path, find_root
 from harness.runner.run import Run
 from harness.runner.scenarios.series import Order, Series
 from harness.runner.session import Session
 from harness.runner.unheard import unheard, warn_if_unheard
 from harness.runner.unstarted import starting
 from harness.store.lines import temporary_folder, writing
+from harness.store.project import cassette_path, find_root
 
 __tracebackhide__ = True
 

@@ -9,7 +9,7 @@ import tomllib
 import pytest
 
 import harness
-from harness.runner.experiments.forks import CHANGES
+from harness.runner.forks import CHANGES
 from harness.runner.options import Options
 from harness.store import cassettes, records
 from tests.docs.pages import PAGES, ROOT, anchors, blocks, code_spans, inline, text_of

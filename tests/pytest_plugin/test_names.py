@@ -3,7 +3,7 @@
 import re
 from pathlib import PureWindowsPath
 
-from harness.pytest_plugin.names import default_name
+from harness.pytest_plugin.cassette_names import default_name
 
 IDS = ["a:b?", "a/b", "A", "a", "x" * 300 + "1", "x" * 300 + "2"]
 

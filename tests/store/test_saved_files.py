@@ -8,10 +8,10 @@ import pytest
 
 from harness.core.errors import FileError, UsageError
 from harness.report import traces
-from harness.runner.driving.dummy_keys import variables_named_in
-from harness.runner.project import settings
 from harness.store import cassettes, runs, vcrpy
 from harness.store.drafts import check_replaceable
+from harness.store.project import settings
+from harness.taps.dummy_keys import variables_named_in
 from tests.support.cli import KEY, Project, shout
 from tests.support.server import Server
 

@@ -14,8 +14,8 @@ from harness.checks import hand_over, regression, scenario
 from harness.cli import harness as command
 from harness.core import cassette, events, exchange, mcp, prices, usage, watch
 from harness.faults import kinds
-from harness.pytest_plugin.names import default_name
-from harness.runner.experiments import forks
+from harness.pytest_plugin.cassette_names import default_name
+from harness.runner import forks
 from harness.runner.options import Options
 from harness.taps.proxy.routes import Gate
 from harness.taps.proxy.server import CA_VARIABLES, PROXY_VARIABLES

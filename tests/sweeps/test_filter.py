@@ -5,7 +5,7 @@ import pytest
 from harness import UsageError
 from harness.core.fault import scenario_id
 from harness.runner.options import Options
-from harness.runner.scenarios.sweeps import plan_sweep
+from harness.runner.sweep import plan_sweep
 
 LOST = ["lost_reply@POST */refunds#1", "lost_reply@POST */refunds#1+"]
 

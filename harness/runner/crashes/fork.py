@@ -21,10 +21,10 @@ from harness.engine.pipeline import Pipeline
 from harness.runner.crashes import parcels, results
 from harness.runner.crashes.gates import Copies
 from harness.runner.crashes.line import Line, Remote, serve
-from harness.runner.declarations import Declarations
 from harness.runner.driving import callables
 from harness.runner.driving.result import Result
 from harness.runner.driving.stage import Stage
+from harness.runner.tools import Declarations
 from harness.taps.inside import clock
 from harness.taps.inside.processes import RUN_VARIABLE, forked
 from harness.taps.inside.scope import RunEnded, Scope, start_own_thread

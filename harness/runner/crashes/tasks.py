@@ -9,12 +9,12 @@ from harness.runner.crashes import parcels, templates
 from harness.runner.crashes.fork import Briefing
 from harness.runner.crashes.template import Surroundings
 from harness.runner.crashes.workers import Command, Fork, Worker
-from harness.runner.declarations import declare
 from harness.runner.driving import commands
 from harness.runner.driving.result import Result
 from harness.runner.host import Host
 from harness.runner.options import Options
 from harness.runner.session import Session
+from harness.runner.tools import declare
 
 
 class Tasks:

@@ -7,9 +7,9 @@ from harness.core.errors import UsageError
 from harness.core.mcp import PREFIX, Catalogue
 from harness.core.text import clip, listed
 from harness.engine.toolbox import address
-from harness.runner.declarations import Declarations
 from harness.runner.driving.result import Result
 from harness.runner.plan import Plan
+from harness.runner.tools import Declarations
 from harness.taps.inside.clock import real
 from harness.taps.mcp.switchboard import Switchboard
 

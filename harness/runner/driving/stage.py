@@ -12,9 +12,9 @@ from harness.core.events import Left
 from harness.core.journal import Journal
 from harness.core.text import clip
 from harness.engine.pipeline import Pipeline
-from harness.runner.declarations import Declarations
 from harness.runner.driving.result import Result
 from harness.runner.driving.stopping import Stopper
+from harness.runner.tools import Declarations
 from harness.taps.inside.processes import forked
 from harness.taps.inside.scope import Job, RunEnded
 from harness.taps.owner import FORKED, LocalOwner

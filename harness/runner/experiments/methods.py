@@ -10,14 +10,14 @@ from harness.core.errors import UsageError
 from harness.engine.secrets.redaction import Redactor
 from harness.runner.experiments.departures import edits_of
 from harness.runner.experiments.figures import Trials
-from harness.runner.experiments.trials import Check, TrialSet, apply, ceiling_of
 from harness.runner.host import Host
 from harness.runner.options import Options
 from harness.runner.run import Run
+from harness.runner.trials import Check, TrialSet, apply, ceiling_of
 from harness.store import cassettes
 
 if TYPE_CHECKING:
-    from harness.runner.experiments.forks import Fork
+    from harness.runner.forks import Fork
 
 __tracebackhide__ = True
 
@@ -35,13 +35,13 @@ class Experiments(ABC):
         It takes the options of `run`, and `prompt`, `model`, `params`, `reply`, `calls`, `result` and
         `recorded_reads`.
         """
-        from harness.runner.experiments.forks import forked, prepare
+        from harness.runner.forks import forked, prepare
 
         rest, host = prepare(self.cassette, at, to, options, self._options, self._host, callable(agent))
         return forked(self._run(agent, rest, host), host)
 
     async def afork(self, agent: Agent, *, at: int, to: str | os.PathLike[str], **options: Any) -> "Fork":
-        from harness.runner.experiments.forks import forked, prepare
+        from harness.runner.forks import forked, prepare
 
         rest, host = prepare(self.cassette, at, to, options, self._options, self._host, callable(agent))
         return forked(await self._arun(agent, rest, host), host)

@@ -12,8 +12,8 @@ from harness.core.text import clip, count
 from harness.runner.host import Host
 from harness.runner.options import Options
 from harness.runner.plan import Plan
-from harness.runner.scenarios.aiming import Targets, kinds_with
-from harness.runner.scenarios.sweeps import refuse_unseen_tools
+from harness.runner.scenarios.targets import Targets, kinds_with
+from harness.runner.sweep import refuse_unseen_tools
 
 
 def trunk_mode(options: Options, host: Host) -> Literal["none", "missing", "all"]:

@@ -22,8 +22,8 @@ from harness.engine.meter import Meter
 from harness.engine.readings import reading_of
 from harness.engine.recovery.source import Recovering
 from harness.engine.toolbox import Toolbox
-from harness.runner.scenarios.aiming import Targets
-from harness.runner.tool_results import with_tool_results
+from harness.runner.scenarios.targets import Targets
+from harness.runner.vcrpy_tools import with_tool_results
 from harness.store import cassettes
 from harness.store.drafts import recording_lock
 

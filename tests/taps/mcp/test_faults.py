@@ -8,7 +8,7 @@ import pytest
 import harness
 from harness import faults
 from harness.runner.options import Options
-from harness.runner.scenarios.sweeps import plan_sweep
+from harness.runner.sweep import plan_sweep
 from tests.taps.mcp import shredder
 from tests.taps.mcp.parts import mail, only, say, text
 

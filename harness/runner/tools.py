@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 from harness.core.errors import UsageError
 from harness.core.mcp import PREFIX
+from harness.core.tool_decorator import declared_in_place
 from harness.core.tools import Effect, Read, Role, Tool, is_route, short_name
 from harness.engine.toolbox import Toolbox, address
-from harness.runner.in_place import declared_in_place
 from harness.runner.options import Options
 from harness.taps.functions import name_of, resolve
 from harness.taps.inside.hosts import host_matches

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from harness.runner.driving.dummy_keys import dummy_for, wanted
 from harness.runner.driving.result import Result
 from harness.runner.lifecycle import begin, finish
 from harness.runner.replay import Replay
+from harness.taps.dummy_keys import dummy_for, wanted
 
 
 def serve_until_interrupted(

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from harness.cli.checkup import Finding
+from harness.cli.doctor_project import Finding
 from harness.core.cassette import Cassette, Header, Outcome
 from harness.core.errors import HarnessError, UsageError
 from harness.core.journal import Journal
@@ -22,13 +22,13 @@ from harness.core.text import clip, listed
 from harness.core.version import __version__
 from harness.engine.matching.misses import describe_call
 from harness.runner.driving import commands
-from harness.runner.driving.dummy_keys import dummy_keys
 from harness.runner.experiments.methods import Agent
 from harness.runner.host import Host
 from harness.runner.options import imported
-from harness.runner.project import find_root
 from harness.runner.replay import Replay
 from harness.store import cassettes
+from harness.store.project import find_root
+from harness.taps.dummy_keys import dummy_keys
 
 _BASE_URL = "give it the base URL that `harness serve` prints"
 _NATIVE = ("pycurl", "curl_cffi", "primp", "rnet")

@@ -14,9 +14,9 @@ from harness.core.errors import HarnessError
 from harness.core.text import clip, count, listed
 from harness.engine.unseen import unseen_tools
 from harness.runner.options import Options, project_options
-from harness.runner.project import find_root, settings
 from harness.store import cassettes
 from harness.store.lines import shown
+from harness.store.project import find_root, settings
 
 _PYTEST_FILES = ("pyproject.toml", "pytest.toml", "pytest.ini", "tox.ini", "setup.cfg")
 

@@ -14,11 +14,11 @@ from harness.engine.meter import Meter
 from harness.engine.unseen import unseen_tools
 from harness.faults.kind import FaultKind
 from harness.faults.plan import Scenario, plan
-from harness.runner.declarations import Declarations, declare
 from harness.runner.options import Options
-from harness.runner.scenarios.aiming import Targets, kinds_with, unknown_kind
 from harness.runner.scenarios.branches import estimate
-from harness.runner.tool_results import with_tool_results
+from harness.runner.scenarios.targets import Targets, kinds_with, unknown_kind
+from harness.runner.tools import Declarations, declare
+from harness.runner.vcrpy_tools import with_tool_results
 from harness.store import cassettes
 
 _DECLARE = (

@@ -17,17 +17,17 @@ from harness.core.text import brief, clip, listed
 from harness.core.usage import ToolCall
 from harness.engine.forking import Course
 from harness.engine.readings import dialect_of, reading_of
-from harness.runner.declarations import declare
 from harness.runner.experiments.departures import Departure, checked_step, edits_of, saved_by
 from harness.runner.host import Host
 from harness.runner.options import Options
-from harness.runner.project import cassette_path
 from harness.runner.run import Run
 from harness.runner.scenarios.answers import reply_of
-from harness.runner.scenarios.sweeps import unseen_names
-from harness.runner.tool_results import with_tool_results
+from harness.runner.sweep import unseen_names
+from harness.runner.tools import declare
+from harness.runner.vcrpy_tools import with_tool_results
 from harness.store import cassettes
 from harness.store.lines import shown
+from harness.store.project import cassette_path
 
 CHANGES = ("prompt", "model", "params", "reply", "calls", "result", "recorded_reads")
 

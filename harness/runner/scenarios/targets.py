@@ -21,7 +21,7 @@ from harness.engine.toolbox import Toolbox
 from harness.faults.kind import Aimed, FaultKind, Scene
 from harness.faults.kinds import BUILT_IN
 from harness.faults.plan import Site
-from harness.runner.declarations import target_text
+from harness.runner.tools import target_text
 
 _BY_ITS_ENDING = re.compile(r"[A-Z]+ \*(/[^*?=\s]*)")
 

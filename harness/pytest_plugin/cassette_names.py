@@ -13,10 +13,10 @@ import pytest
 from harness.core.errors import HarnessError, UsageError
 from harness.core.fault import Fault
 from harness.pytest_plugin.remote import started_in
-from harness.runner.project import cassette_path
+from harness.store.project import cassette_path
 
 if TYPE_CHECKING:
-    from harness.runner.scenarios.sweeps import Sweep
+    from harness.runner.sweep import Sweep
 
 _LONGEST = 90
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)\.", re.IGNORECASE)

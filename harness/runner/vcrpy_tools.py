@@ -17,8 +17,8 @@ from harness.core.usage import ToolCall
 from harness.dialects.values import parse
 from harness.engine import turns
 from harness.engine.readings import calls_in, conversation_of
-from harness.runner.declarations import Declarations
 from harness.runner.options import Options
+from harness.runner.tools import Declarations
 from harness.taps.functions import Unstorable, describe, encode, name_of, resolve
 from harness.taps.functions.tool import skipped_parameters
 
