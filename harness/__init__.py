@@ -27,11 +27,10 @@ if TYPE_CHECKING:
     from harness.core.watch import Command, Database, Folder
     from harness.report.forks import fork_table
     from harness.runner.expect import Expect
-    from harness.runner.experiments.figures import Trial, Trials
-    from harness.runner.forks import Fork
     from harness.runner.intents import intent
     from harness.runner.replay import Replay
-    from harness.runner.run import Run
+    from harness.runner.run import Fork, Run
+    from harness.runner.trials import Trial, Trials
     from harness.runner.views import Exchange, StateChange
 
 __all__ = [
@@ -65,20 +64,20 @@ __all__ = [
 ]
 
 # Every pytest run imports this package, so each name is loaded only when it is first used.
-_HOMES = {
+_MODULES = {
     "Command": "core.watch",
     "Database": "core.watch",
     "Effect": "core.tools",
     "Exchange": "runner.views",
     "Expect": "runner.expect",
     "Folder": "core.watch",
-    "Fork": "runner.forks",
+    "Fork": "runner.run",
     "Read": "core.tools",
     "Replay": "runner.replay",
     "Run": "runner.run",
     "StateChange": "runner.views",
-    "Trial": "runner.experiments.figures",
-    "Trials": "runner.experiments.figures",
+    "Trial": "runner.trials",
+    "Trials": "runner.trials",
     "__version__": "core.version",
     "fork_table": "report.forks",
     "intent": "runner.intents",
@@ -91,7 +90,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'harness' has no attribute {name!r}")
     if name == "faults":
         return import_module("harness.faults")
-    return getattr(import_module(f"harness.{_HOMES.get(name, 'core.errors')}"), name)
+    return getattr(import_module(f"harness.{_MODULES.get(name, 'core.errors')}"), name)
 
 
 def __dir__() -> list[str]:

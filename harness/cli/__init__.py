@@ -1,4 +1,8 @@
-"""The harness command."""
+"""The `harness` command.
+
+Each module holds one command or a few related ones, and imports what they need only when they run, so that
+the command starts quickly. `arguments` builds shared flags, and `frontend` connects commands to the runner.
+"""
 
 import errno
 import os
@@ -8,19 +12,19 @@ import click
 
 from harness.cli import (
     ci,
-    converting,
     diff,
     files,
-    forking,
+    forks,
+    import_export,
+    init_doctor,
     mcp,
-    running,
+    run,
     runs,
-    setting_up,
     state,
-    sweeping,
+    sweep,
     view,
 )
-from harness.cli.separator import Group
+from harness.cli.group import Group
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.version import __version__
 
@@ -28,38 +32,36 @@ from harness.core.version import __version__
 @click.group(
     cls=Group,
     commands=[
-        running.record,
-        running.replay,
-        sweeping.sweep,
-        forking.fork,
-        forking.forks,
-        forking.trials,
-        running.serve,
+        run.record,
+        run.replay,
+        sweep.sweep,
+        forks.fork,
+        forks.forks,
+        forks.trials,
+        run.serve,
         files.show,
         diff.diff,
         view.view,
         ci.gate,
         ci.report,
         files.verify,
-        converting.import_,
-        converting.export,
+        import_export.import_,
+        import_export.export,
         files.schema,
         files.prune,
-        setting_up.init,
-        setting_up.doctor,
+        init_doctor.init,
+        init_doctor.doctor,
+        mcp.mcp,
+        runs.runs,
+        state.state,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Exit codes: 0 all is well; 1 a check or the agent failed; 2 bad usage or a bad file; "
+    epilog="Exit codes: 0 success; 1 a check or the agent failed; 2 bad usage or a bad file; "
     "3 the run does not match the cassette.",
 )
 @click.version_option(__version__, prog_name="harness")
 def harness() -> None:
     """Record an AI agent once, then replay it for $0.00."""
-
-
-harness.add_command(mcp.mcp)
-harness.add_command(runs.runs)
-harness.add_command(state.state)
 
 
 def _run() -> None:
@@ -72,14 +74,15 @@ def _run() -> None:
     except OSError as error:
         if error.filename or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE):
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python tries again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Otherwise Python tries again as it exits.
         if error.errno != errno.EPIPE:
             raise FileError(f"Cannot write the output: {error.strerror}. Make room for it.") from None
-        if error.__context__:  # The reader has left, which does not change the verdict.
+        if error.__context__:  # The pipe's reader has exited, which does not change the verdict.
             raise error.__context__ from None
 
 
 def main() -> None:
+    """Run the command, and turn the harness's errors into messages and exit codes."""
     for stream in (sys.stdout, sys.stderr):
         # Recorded text can hold any character, and the locale may not.
         getattr(stream, "reconfigure", lambda **_: None)(errors="backslashreplace")
@@ -87,4 +90,6 @@ def main() -> None:
         _run()
     except (HarnessError, CheckFailed) as error:
         click.echo(f"harness: {error}", err=True)
-        sys.exit(2 if isinstance(error, HarnessError) else 3 if isinstance(error, Mismatch) else 1)
+        if isinstance(error, HarnessError):
+            sys.exit(2)
+        sys.exit(3 if isinstance(error, Mismatch) else 1)

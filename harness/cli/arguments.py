@@ -1,7 +1,8 @@
-"""What the commands have in common: a cassette, and the options that text can express."""
+"""The arguments and flags that several commands share. The flags of options are built from `OPTIONS`."""
 
 import json
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,99 +10,139 @@ import click
 
 from harness.core.errors import UsageError
 from harness.core.text import as_typed
+from harness.runner.options import OPTIONS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+command_argument = click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- CMD...")
 
-def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Combine click decorators into one."""
+
     def add(command: F) -> F:
-        for option in reversed(options):
-            command = option(command)
+        for decorator in reversed(decorators):
+            command = decorator(command)
         return command
 
     return add
 
 
-def _from_here(_context: object, _option: object, watches: tuple[str, ...]) -> tuple[str, ...]:
-    """On a command line a path starts from the working directory, not from the project's."""
-
-    def absolute(watch: str) -> str:
-        prefix = "sqlite:" if watch.startswith("sqlite:") else ""
-        path = watch.removeprefix(prefix)
-        is_other = not path or path.startswith(("cmd:", "db:", "$", "~")) or "://" in path
-        return watch if is_other else f"{prefix}{Path(path).absolute()}"
-
-    return tuple(map(absolute, watches))
-
-
-watch_option = click.option(
-    "--watch",
-    multiple=True,
-    metavar="WHAT",
-    callback=_from_here,
-    help="State to compare: a folder, cmd:COMMAND, sqlite:PATH, postgresql://... or db:module:function.",
-)
-volatile_option = click.option(
-    "--volatile", multiple=True, metavar="RULE", help="uuid, date, timestamp, a regex or a JSON path."
-)
-status_options = together(
-    click.option("--outcome", metavar="MODULE:FUNCTION", help="From the output to a status."),
-    click.option("--escalation", metavar="ROUTE", help="The call that hands over to a person."),
-)
-run_options = together(
-    click.option("--max-spend", metavar="USD", help="Refuse model calls once the spend reaches this."),
-    click.option("--max-calls", type=int, metavar="N", help="End the run after this many calls."),
-    click.option(
-        "--reads", multiple=True, metavar="ROUTE", help='A call that changes nothing: "POST */search".'
-    ),
-    click.option("--effects", multiple=True, metavar="ROUTE", help="A call that changes the world."),
-    click.option("--live", multiple=True, metavar="WHAT", help="A host, route or tool that really runs."),
-    click.option("--ignore", multiple=True, metavar="HOST", help="A host that is neither called nor stored."),
-    volatile_option,
-    click.option(
-        "--redact", multiple=True, metavar="RULE", help="One more secret: a name, a value or a regex."
-    ),
-    click.option(
-        "--prices", metavar="JSON", help='USD per million tokens: {"m": {"input": 1, "output": 4}}.'
-    ),
-    click.option(
-        "--match", type=click.Choice(["strict", "relaxed"]), help="relaxed serves the nearest exchange."
-    ),
-    click.option("--reasoning", type=click.Choice(["keep", "drop"]), help="drop stores no hidden reasoning."),
-    watch_option,
-    click.option("--note", metavar="TEXT", help="Words for the cassette's header."),
-    click.option("--deadline", type=float, metavar="SECONDS", help="Real time that a held call may wait."),
-)
+def option_flag(name: str, **overrides: Any) -> Callable[[F], F]:
+    """Return the flag of an option. `overrides` go to `click.option`, for a command that narrows it."""
+    option = OPTIONS[name]
+    assert option.flag is not None
+    settings: dict[str, Any] = {"help": option.help}
+    if option.choices:
+        settings["type"] = click.Choice(option.choices)
+    elif option.flag.metavar is None:
+        settings |= {"is_flag": True, "default": None}
+    else:
+        settings |= {
+            "metavar": option.flag.metavar,
+            "type": option.flag.type,
+            "multiple": option.flag.repeats,
+        }
+    if name == "watch":
+        settings["callback"] = _absolute_watches
+    return click.option(f"--{option.flag_name}", name, **settings | overrides)
 
 
-def given(flags: dict[str, Any]) -> dict[str, Any]:
-    options = {name: value for name, value in flags.items() if value not in (None, ())}
-    for name in options.keys() & {"redact", "volatile"}:
-        options[name] = tuple(map(as_typed, options[name]))
-    if "prices" in options:
-        try:
-            options["prices"] = json.loads(options["prices"])
-        except ValueError:
-            raise UsageError(
-                '--prices takes JSON, such as {"my-model": {"input": 1, "output": 4}}.'
-            ) from None
-    return options
+def option_flags(*groups: str) -> Callable[[F], F]:
+    """Return the flags of every option in these groups."""
+    names = [
+        name
+        for group in groups
+        for name, option in OPTIONS.items()
+        if option.flag and option.flag.group == group
+    ]
+    return together(*map(option_flag, names))
 
 
-def cassette_argument(text: str) -> str | Path:
-    """In a shell, anything that looks like a path is one. Only a bare word is a cassette's name."""
-    path = Path(text)
-    return path if text and (len(path.parts) > 1 or path.suffix or path.is_file() or "/" in text) else text
+def record_flag(*modes: str, **overrides: Any) -> Callable[[F], F]:
+    """Return `--record` for a command that takes only these modes."""
+    return option_flag("record", type=click.Choice(modes), **overrides)
 
 
-def say(words: str) -> None:
-    click.echo(f"harness: {words}", err=True)
+def found_flag(help: str) -> Callable[[F], F]:
+    """Return `--found`, which names text that an output must hold."""
 
-
-def found_option(words: str) -> Callable[[F], F]:
     def checked(context: click.Context, option: click.Parameter, targets: tuple[str, ...]) -> tuple[str, ...]:
         if not all(target.strip() for target in targets):
             raise click.BadParameter("a blank target would prove nothing. Give the text to look for.")
         return tuple(map(as_typed, targets))
 
-    return click.option("--found", multiple=True, metavar="TARGET", callback=checked, help=words)
+    return click.option("--found", multiple=True, metavar="TARGET", callback=checked, help=help)
+
+
+def options_from_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that these flags give, converted from their syntax on a command line."""
+    options = {name: value for name, value in flags.items() if value not in (None, ())}
+    return {name: _FROM_TEXT[name](value) if name in _FROM_TEXT else value for name, value in options.items()}
+
+
+def cassette_argument(text: str) -> str | Path:
+    """Return a cassette's name or path. Anything that looks like a path is one, and a bare word is a name."""
+    path = Path(text)
+    return path if text and (len(path.parts) > 1 or path.suffix or path.is_file() or "/" in text) else text
+
+
+def required_command(command: Sequence[str]) -> list[str]:
+    """Return the agent's command, or refuse an empty one."""
+    if not command:
+        raise UsageError("The command to run is missing. Put it after --, as in: ... -- python agent.py")
+    return list(command)
+
+
+def say(message: str) -> None:
+    """Print one of the harness's own messages, on standard error."""
+    click.echo(f"harness: {message}", err=True)
+
+
+def _absolute_watches(_context: object, _option: object, watches: tuple[str, ...]) -> tuple[str, ...]:
+    """On a command line, a path starts from the working directory instead of the project's."""
+
+    def absolute(watch: str) -> str:
+        prefix = "sqlite:" if watch.startswith("sqlite:") else ""
+        path = watch.removeprefix(prefix)
+        if not path or path.startswith(("cmd:", "db:", "$", "~")) or "://" in path:
+            return watch
+        return f"{prefix}{Path(path).absolute()}"
+
+    return tuple(map(absolute, watches))
+
+
+def _rules(texts: Sequence[str]) -> tuple[str, ...]:
+    return tuple(map(as_typed, texts))
+
+
+def _prices(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise UsageError('--prices takes JSON, such as {"my-model": {"input": 1, "output": 4}}.') from None
+
+
+def _resume(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise click.UsageError(f"--resume cannot be split into words: {error}. Check its quotes.") from None
+
+
+def _waivers(texts: Sequence[str]) -> dict[str, dict[str, str]]:
+    waivers: dict[str, dict[str, str]] = {}
+    for text in texts:
+        named, _, reason = text.partition("=")
+        check, _, scenario = named.partition("@")
+        waivers.setdefault(check, {})[scenario or "*"] = reason
+    return waivers
+
+
+_FROM_TEXT: dict[str, Callable[[Any], object]] = {
+    "redact": _rules,
+    "volatile": _rules,
+    "prices": _prices,
+    "resume": _resume,
+    "waive": _waivers,
+}

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from harness.cli.arguments import found_option, say
+from harness.cli.arguments import found_flag, option_flag, say
 
 
 @click.command()
@@ -38,29 +38,29 @@ def report(files: tuple[Path, ...], **named: Path | None) -> None:
 @click.command()
 @click.argument("cassettes", nargs=-1, required=True, metavar="CASSETTE...")
 @click.option("--baseline", required=True, metavar="REF", help="A git branch, tag or commit.")
-@found_option("What to look for in both stored outputs.")
-@click.option("--tolerance", multiple=True, metavar="GATE=AMOUNT", help="Such as spend=20% or calls=2.")
-@click.option("--max-age", type=float, metavar="DAYS", help="Warn of a cassette that is older.")
-@click.option("--prices", metavar="JSON", help="USD per million tokens.")
+@found_flag("What to look for in both stored outputs.")
+@option_flag("tolerance")
+@option_flag("max_age")
+@option_flag("prices")
 def gate(cassettes: tuple[str, ...], baseline: str, found: tuple[str, ...], **flags: Any) -> None:
-    """Fail if a cassette is dearer, has more calls or finds fewer targets than at a git ref."""
+    """Fail if a cassette costs more, has more calls or finds fewer targets than at a git ref."""
     from harness.checks.output import hits
-    from harness.cli.files import located
-    from harness.cli.sources import Sources
+    from harness.cli.files import find_file
+    from harness.cli.traces import TraceLoader
     from harness.core.errors import UsageError
     from harness.core.plain import plain
     from harness.core.text import clip, listed
     from harness.report import gates
-    from harness.runner.run import Sought
+    from harness.runner.spec import Search
     from harness.store.revisions import Revision
 
-    sources, revision, is_worse = Sources(**flags), Revision(baseline, Path.cwd()), False
+    loader, revision, is_worse = TraceLoader(**flags), Revision(baseline, Path.cwd()), False
     unseen = set(found)
-    for path in map(located, cassettes):
-        trace, options = sources.trace(path), sources.options
+    for path in map(find_file, cassettes):
+        trace, options = loader.trace(path), loader.options
         if trace.cassette is None or trace.status == "draft":
             raise UsageError(f"{trace.name} is not a finished cassette. Name one that git keeps.")
-        sought = [Sought(found, None, hits(plain(trace.output), found))] if found else []
+        sought = [Search(found, None, hits(plain(trace.output), found))] if found else []
         old = revision.cassette(path, options.redact)
         for output in (trace.output, old and old.outcome and old.outcome.output):
             unseen -= set(hits(plain(output), found))
@@ -68,10 +68,10 @@ def gate(cassettes: tuple[str, ...], baseline: str, found: tuple[str, ...], **fl
         click.echo(f"{compared['cassette']}: {gates.line(compared)}")
         complaint = gates.complaint(compared)
         is_worse |= complaint is not None
-        for words in filter(None, [complaint, gates.too_old(path, trace.cassette.header, options.max_age)]):
-            say(words)
+        for message in filter(None, [complaint, gates.too_old(path, trace.cassette.header, options.max_age)]):
+            say(message)
     if unseen:
-        names = listed([clip(one) for one in sorted(unseen)])
+        names = listed([clip(target) for target in sorted(unseen)])
         raise UsageError(
             f"--found {names}: in no stored output, now or at {revision.ref}, so its loss could never fail "
             "this gate. Check the spelling, or leave it out."

@@ -22,10 +22,11 @@ from harness.core.text import clip, listed
 from harness.core.version import __version__
 from harness.engine.matching.misses import describe_call
 from harness.runner.driving import commands
-from harness.runner.experiments.methods import Agent
-from harness.runner.host import Host
-from harness.runner.options import imported
-from harness.runner.replay import Replay
+from harness.runner.frontend import BaseFrontend
+from harness.runner.options import import_object
+from harness.runner.replay import Runner
+from harness.runner.request import Agent
+from harness.runner.verdict import RunResult
 from harness.store import cassettes
 from harness.store.project import find_root
 from harness.taps.dummy_keys import dummy_keys
@@ -36,22 +37,32 @@ _PROGRAMS = {
     "docker|podman": (
         "A container gets neither the proxy's variables nor its address. Run the harness inside it."
     ),
-    "sudo|ssh": "It drops the variables that lead to the proxy. Run the harness on its far side.",
+    "sudo|ssh": "It drops the variables that lead to the proxy. Run the harness on the other side of it.",
     "java|mvn|gradlew?": f"Java ignores HTTPS_PROXY and has a trust store of its own: {_BASE_URL}.",
     "go": f"Go sends nothing for localhost through a proxy, nor does a Transport with no Proxy: {_BASE_URL}.",
 }
 _SHOWN = 5
 
 
-def of_function(name: str, task: str | None) -> list[Finding]:
+class _DoctorFrontend(BaseFrontend):
+    """Keeps the journal of the doctor's run."""
+
+    journal: Journal | None = None
+
+    def run_finished(self, result: RunResult) -> None:
+        self.journal = result.journal
+
+
+def check_function(name: str, task: str | None) -> list[Finding]:
+    """Run a "module:function", with `task` as its argument if there is connection."""
     with dummy_keys():
         try:
-            function = imported(name)
+            function = import_object(name)
         except HarnessError:
             raise
         except Exception as error:
             return [
-                Finding("problem", f"Importing {clip(name)} raises {type(error).__name__}. Mend that first.")
+                Finding("problem", f"Importing {clip(name)} raises {type(error).__name__}. Fix that first.")
             ]
     if not callable(function):
         raise UsageError(f"--agent names {clip(name)}, which is not a function.")
@@ -61,10 +72,11 @@ def of_function(name: str, task: str | None) -> list[Finding]:
         for module in _NATIVE
         if module in sys.modules
     ]
-    return _read(journal, native)
+    return _findings(journal, native)
 
 
-def of_command(command: Sequence[str], timeout: float) -> list[Finding]:
+def check_command(command: Sequence[str], timeout: float) -> list[Finding]:
+    """Run a command, and end it after `timeout` seconds."""
     with _watching(timeout) as (direct, overran):
         journal = _run(list(command))
     hints = list(_hints(command))
@@ -72,38 +84,38 @@ def of_command(command: Sequence[str], timeout: float) -> list[Finding]:
         hints.insert(
             0, f"It was ended after {timeout:g} s. If it is a server, put it behind `harness serve`."
         )
-    findings = _read(journal, hints)
+    findings = _findings(journal, hints)
     for program, address in sorted(direct):
-        words = (
+        text = (
             f"{clip(program)} connected to {address} directly, past the proxy, so that traffic is real "
             f"and unseen.\n"
             f"Unless that host is under `live`, make its client honour HTTPS_PROXY, or {_BASE_URL}."
         )
-        findings.append(Finding("problem", words))
+        findings.append(Finding("problem", text))
     return findings
 
 
 def _run(agent: Agent) -> Journal:
-    heard: list[Journal] = []
     here = Path.cwd()
     with tempfile.TemporaryDirectory(prefix="harness-") as folder:
         path = Path(folder, "empty.jsonl")
         cassettes.save(
             path, Cassette(Header(datetime.now(UTC), __version__, "doctor"), (), Outcome("completed"))
         )
-        host = Host(find_root(here), here, "cli", on_run=heard.append)
+        frontend = _DoctorFrontend(root=find_root(here), base=here, name="cli")
         try:
-            with Replay._hosted(path, host, [({"record": "none"}, "doctor")]) as replay:
-                replay.run(agent)
+            with Runner.open(path, frontend, [({"record": "none"}, "doctor")]) as runner:
+                runner.run(agent, {})
         except (Exception, SystemExit) as error:  # Every call is refused, so the journal is all that matters.
-            if not heard or isinstance(error, HarnessError):
+            if frontend.journal is None or isinstance(error, HarnessError):
                 raise
-    return heard[0]
+    assert frontend.journal is not None
+    return frontend.journal
 
 
-def _read(journal: Journal, hints: list[str]) -> list[Finding]:
+def _findings(journal: Journal, hints: list[str]) -> list[Finding]:
     calls = dict.fromkeys(
-        (one.kind, describe_call(one.kind, one.request), one.evidence) for one in journal.entries
+        (entry.kind, describe_call(entry.kind, entry.request), entry.evidence) for entry in journal.entries
     )
     findings = [
         Finding("note", f"{call} is under `live`, so it really runs in every replay.")
@@ -112,30 +124,28 @@ def _read(journal: Journal, hints: list[str]) -> list[Finding]:
         for _, call, evidence in list(calls)[:_SHOWN]
     ]
     refused = [
-        Finding("problem", one.message)
-        for one in journal.problems
-        if one.kind in ("bypass", "unsupported", "late")
+        Finding("problem", problem.message)
+        for problem in journal.problems
+        if problem.kind in ("bypass", "unsupported", "late")
     ]
     if calls and not journal.model_calls:
-        words = (
-            "None is a call to a model API that the harness knows. The agent may have stopped at the refusal."
-        )
-        findings.append(Finding("note", words))
+        text = "None is a call to a known model API. The agent may have stopped at the refusal."
+        findings.append(Finding("note", text))
     if calls or refused:
         return [*findings, *refused]
     assert journal.ended is not None
     if journal.ended.status == "completed":
         cause = (
-            "The agent ended well, so either it made no call (a cache, a mock transport, a generator that "
-            "nobody read, a model in its own process) or its client goes round the proxy.\n"
+            "The agent ended normally, so either it made no call (a cache, a mock transport, a generator that "
+            "nobody read, a model in its own process) or its client bypasses the proxy.\n"
             f"If it has a client, make that honour HTTPS_PROXY and no list of exceptions, or {_BASE_URL}."
         )
     else:
-        said = journal.ended.error.message.split("\n")[1:] if journal.ended.error else []
+        stderr = journal.ended.error.message.split("\n")[1:] if journal.ended.error else []
         cause = "\n".join(
-            [f"Before any call, {journal.ended.reason}.", *(clip(line, 200) for line in said[-4:])]
+            [f"Before any call, {journal.ended.reason}.", *(clip(line, 200) for line in stderr[-4:])]
         )
-        if re.search("certificate|x509|PKIX", "\n".join(said), re.IGNORECASE):
+        if re.search("certificate|x509|PKIX", "\n".join(stderr), re.IGNORECASE):
             hints = [
                 *hints,
                 f"Its client does not trust the proxy's CA. Have it read SSL_CERT_FILE, or {_BASE_URL}.",
@@ -145,7 +155,7 @@ def _read(journal: Journal, hints: list[str]) -> list[Finding]:
 
 def _hints(command: Sequence[str]) -> Iterator[str]:
     program = PurePath(command[0]).name
-    yield from (words for names, words in _PROGRAMS.items() if re.fullmatch(names, program))
+    yield from (text for names, text in _PROGRAMS.items() if re.fullmatch(names, program))
     if program == "env" and {"-i", "-", "--ignore-environment"} & set(command[1:2]):
         yield "env -i drops the variables that lead to the proxy. Leave it out."
     flags = []
@@ -159,7 +169,7 @@ def _hints(command: Sequence[str]) -> Iterator[str]:
 
 @contextmanager
 def _watching(timeout: float) -> Iterator[tuple[set[tuple[str, str]], threading.Event]]:
-    """Looks at the command's sockets now and then, so a very short connection may go unnoticed."""
+    """Poll the command's sockets, so a very short connection may go unnoticed."""
     direct: set[tuple[str, str]] = set()
     over, overran, me = threading.Event(), threading.Event(), psutil.Process()
     before, until = set(me.children(recursive=True)), time.monotonic() + timeout
@@ -170,7 +180,7 @@ def _watching(timeout: float) -> Iterator[tuple[set[tuple[str, str]], threading.
                 overran.set()
                 commands.end_all()
             with suppress(psutil.Error):
-                direct.update(_direct(me, set(me.children(recursive=True)) - before))
+                direct.update(_direct_connections(me, set(me.children(recursive=True)) - before))
 
     thread = threading.Thread(target=watch, daemon=True)
     thread.start()
@@ -181,16 +191,24 @@ def _watching(timeout: float) -> Iterator[tuple[set[tuple[str, str]], threading.
         thread.join()
 
 
-def _direct(me: psutil.Process, children: set[psutil.Process]) -> Iterator[tuple[str, str]]:
-    sockets = [(child.name(), one) for child in children for one in _sockets(child)]
-    # The proxy's, and the agent's own: its processes may talk to each other.
-    own = {one.laddr.port for one in (*_sockets(me), *(one for _, one in sockets)) if one.laddr}
-    for name, one in sockets:
-        is_open = one.status in (psutil.CONN_ESTABLISHED, psutil.CONN_SYN_SENT)
-        if is_open and one.raddr and not (one.raddr.port in own and one.raddr.ip == one.laddr.ip):
-            yield name, f"{one.raddr.ip}:{one.raddr.port}"
+def _direct_connections(me: psutil.Process, children: set[psutil.Process]) -> Iterator[tuple[str, str]]:
+    sockets = [(child.name(), connection) for child in children for connection in _sockets(child)]
+    # The proxy's ports and the agent's own, since its processes may talk to each other.
+    own = {
+        connection.laddr.port
+        for connection in (*_sockets(me), *(connection for _, connection in sockets))
+        if connection.laddr
+    }
+    for name, connection in sockets:
+        is_open = connection.status in (psutil.CONN_ESTABLISHED, psutil.CONN_SYN_SENT)
+        if (
+            is_open
+            and connection.raddr
+            and not (connection.raddr.port in own and connection.raddr.ip == connection.laddr.ip)
+        ):
+            yield name, f"{connection.raddr.ip}:{connection.raddr.port}"
 
 
 def _sockets(process: psutil.Process) -> list[Any]:
-    """psutil 6 renamed the method."""
+    """Return the process's TCP sockets. psutil 6 renamed the method."""
     return list((getattr(process, "net_connections", None) or process.connections)("tcp"))

@@ -1,4 +1,4 @@
-"""What `harness doctor` can tell without running an agent."""
+"""The checks of `harness doctor` that need no agent: the plugin, the environment, options and cassettes."""
 
 import os
 import re
@@ -22,11 +22,14 @@ _PYTEST_FILES = ("pyproject.toml", "pytest.toml", "pytest.ini", "tox.ini", "setu
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's output."""
+
     level: Literal["ok", "note", "problem"]
-    words: str
+    text: str
 
 
-def of_project(here: Path) -> tuple[list[Finding], Options | None]:
+def check_project(here: Path) -> tuple[list[Finding], Options | None]:
+    """Return the findings, and the project's options if they are valid."""
     root = find_root(here)
     findings = [_plugin(root), *_environment()]
     try:
@@ -38,7 +41,7 @@ def of_project(here: Path) -> tuple[list[Finding], Options | None]:
     else:
         findings.append(Finding("ok", "[tool.harness] is valid."))
     if options.ignore:
-        hosts = listed([clip(one) for one in options.ignore])
+        hosts = listed([clip(host) for host in options.ignore])
         findings.append(
             Finding("note", f"Calls to {hosts} are never captured, since they are under `ignore`.")
         )
@@ -53,7 +56,7 @@ def _plugin(root: Path) -> Finding:
         with suppress(OSError):
             given += "\n" + re.sub(r"(?m)^\s*#.*", "", (root / name).read_text("utf-8", "replace"))
     if "no:harness" in given:
-        return Finding("problem", "`-p no:harness` switches the plugin off. Take it out of pytest's addopts.")
+        return Finding("problem", "`-p no:harness` switches the plugin off. Remove it from pytest's addopts.")
     if not entry_points(group="pytest11", name="harness"):
         return Finding("problem", "pytest cannot find the plugin. Install replay-harness here with pip.")
     is_off = os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD") or "--disable-plugin-autoload" in given
@@ -72,33 +75,33 @@ def _environment() -> Iterator[Finding]:
             )
         elif name == "SSL_CERT_FILE" and value and not os.path.isfile(value):
             yield Finding(
-                "problem", "SSL_CERT_FILE names no file, so no server can be verified. Mend or unset it."
+                "problem", "SSL_CERT_FILE names no file, so no server can be verified. Fix or unset it."
             )
 
 
 def _cassettes(folder: Path) -> Iterator[Finding]:
-    paths, sound = sorted(folder.rglob("*.jsonl")), 0
+    paths, readable = sorted(folder.rglob("*.jsonl")), 0
     for path in paths:
         try:
             trunk = cassettes.load(path).trunk
         except HarnessError as error:
             yield Finding("problem", str(error))
             continue
-        sound += 1
+        readable += 1
         if unseen := unseen_tools(trunk):
             yield Finding(
                 "note",
                 f"{shown(path)} has no call of {listed([clip(name) for name in unseen])}, though "
-                f"the model got "
-                "results from there.\nA function is captured only if it is in `reads` or `effects`. "
+                "the model got results from there.\n"
+                "A function is captured only if it is in `reads` or `effects`. "
                 "Declare it and record again.",
             )
-        if not any(one.kind == "model" for one in trunk):
+        if not any(exchange.kind == "model" for exchange in trunk):
             yield Finding("note", f"{shown(path)} has no model call. Was the model's client captured?")
-    if sound:
-        yield Finding("ok", f"{count(sound, 'cassette')} in {shown(folder)} can be read.")
+    if readable:
+        yield Finding("ok", f"{count(readable, 'cassette')} in {shown(folder)} can be read.")
     if paths and _is_ignored_by_git(paths[0]):
-        yield Finding("problem", f"git ignores {shown(paths[0])}, so CI will not have it. Mend .gitignore.")
+        yield Finding("problem", f"git ignores {shown(paths[0])}, so CI will not have it. Fix .gitignore.")
 
 
 def _is_ignored_by_git(path: Path) -> bool:

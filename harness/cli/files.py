@@ -23,32 +23,32 @@ _RUN_ID = re.compile(r"\d{8}T\d+-\w+")
 
 @click.command()
 @click.argument("file")
-@click.option("--json", "as_json", is_flag=True, help="For programs. Unknown figures are null.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON. Unknown figures are null.")
 @click.option("--at", type=int, metavar="N", help="One step in full: what was sent, and the spend so far.")
 def show(file: str, as_json: bool, at: int | None) -> None:
     """List the exchanges of a cassette, a draft or a journal, with their tokens and cost."""
-    from harness.cli.sources import Sources
+    from harness.cli.traces import TraceLoader
     from harness.report import moment
 
     if at is not None:
-        traces = Sources().with_branches(file)
+        traces = TraceLoader().with_branches(file)
         click.echo(
             json.dumps(moment.as_json(traces, at), indent=2) if as_json else moment.as_text(traces, at)
         )
         return
-    listed = Sources().trace(file).listed
+    listed = TraceLoader().trace(file).listed
     click.echo(json.dumps(listed.as_json(), indent=2) if as_json else listed.as_text())
 
 
 @click.command()
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 def verify(paths: tuple[str, ...]) -> None:
-    """Check that cassettes are whole and valid. A folder stands for every *.jsonl and vcrpy file below it."""
+    """Check that cassettes are whole and valid. For a folder, check every such file below it."""
     files = [file for path in paths for file in (_cassettes_in(Path(path)) if isdir(path) else [path])]
     bad = 0
     for file in files:
         try:
-            click.echo(_verified(located(str(file))))
+            click.echo(_verified(find_file(str(file))))
         except FileError as error:
             say(str(error))
             bad += 1
@@ -71,7 +71,7 @@ def prune(dry_run: bool) -> None:
     from harness.store import orphans
 
     here = Path.cwd()
-    root = next((one for one in (here, *here.parents) if (one / ".harness").is_dir()), here)
+    root = next((folder for folder in (here, *here.parents) if (folder / ".harness").is_dir()), here)
     unused, changed = orphans.listed(root)
     for path in unused:
         moved = "" if dry_run else f" -> {shown(orphans.set_aside(root, path))}"
@@ -83,13 +83,14 @@ def prune(dry_run: bool) -> None:
 
 
 def project_options() -> "Options":
+    """Return the options of the project around the working directory."""
     from harness.runner import options
 
     return options.project_options(Path.cwd())
 
 
-def located(file: str) -> Path:
-    """A file's path, or else a cassette's name or a run's id."""
+def find_file(file: str) -> Path:
+    """Return the file for a path, a cassette's name or a run's id."""
     from harness.store.drafts import drafts_of
     from harness.store.journals import KEPT, runs_folder
 
@@ -129,8 +130,8 @@ def _verified(path: Path) -> str:
     from harness.store.drafts import is_draft
 
     if journals.is_journal(path):
-        number, kind = len(journals.load(path).entries), " (a journal)"
-    else:
-        number, kind = len(cassettes.load(path, draft=is_draft(path)).trunk), " (a draft)" * is_draft(path)
-        kind = " (a vcrpy file)" if vcrpy.is_vcrpy(path) else kind
-    return f"{shown(path)}: ok, {count(number, 'exchange')}{kind}"
+        return f"{shown(path)}: ok, {count(len(journals.load(path).entries), 'exchange')} (a journal)"
+    line = f"{shown(path)}: ok, {count(len(cassettes.load(path, draft=is_draft(path)).trunk), 'exchange')}"
+    if vcrpy.is_vcrpy(path):
+        return f"{line} (a vcrpy file)"
+    return f"{line} (a draft)" if is_draft(path) else line

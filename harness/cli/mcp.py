@@ -1,4 +1,4 @@
-"""`harness mcp`: stands in a client's configuration for a stdio MCP server."""
+"""`harness mcp`: takes the place of a stdio MCP server in a client's configuration."""
 
 import json
 import os
@@ -24,13 +24,13 @@ def mcp(server: tuple[str, ...]) -> None:
     """
     with entered(OUTSIDE):
         if settings := _run_settings():
-            _join(json.loads(settings), server)
+            _connect_to_run(json.loads(settings), server)
         else:
-            _become(server)
+            _exec_server(server)
 
 
 def _run_settings() -> str | None:
-    """Most clients give a server only a few of their variables, so the run is looked for in theirs too."""
+    """Find the run's settings. Most clients pass few variables to a server, so ancestors are searched too."""
     if RUN_VARIABLE in os.environ:
         return os.environ[RUN_VARIABLE]
     import psutil
@@ -42,7 +42,7 @@ def _run_settings() -> str | None:
     return None
 
 
-def _become(server: tuple[str, ...]) -> None:
+def _exec_server(server: tuple[str, ...]) -> None:
     try:
         if os.name == "nt":  # There, exec returns to the client at once.
             import subprocess
@@ -53,7 +53,7 @@ def _become(server: tuple[str, ...]) -> None:
         raise UsageError(f"Cannot start {clip(server[0])}: {error.strerror}. Check the command.") from None
 
 
-def _join(settings: dict[str, object], server: tuple[str, ...]) -> None:
+def _connect_to_run(settings: dict[str, object], server: tuple[str, ...]) -> None:
     address, parent = (int(str(settings["port"])), str(settings["token"])), settings.get("parent")
     try:
         tunnel = mcp_pipes.connect(address, server, os.environ)

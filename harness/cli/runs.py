@@ -1,4 +1,4 @@
-"""`harness runs`."""
+"""`harness runs`: lists the project's latest runs."""
 
 import json
 from dataclasses import asdict
@@ -12,8 +12,10 @@ from harness.store.project import find_root
 
 
 @click.command()
-@click.option("-n", "--limit", type=click.IntRange(1), default=20, metavar="N", help="How many. Default: 20.")
-@click.option("--json", "as_json", is_flag=True, help="For programs.")
+@click.option(
+    "-n", "--limit", type=click.IntRange(1), default=20, metavar="N", help="How many to list. Default: 20."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def runs(limit: int, as_json: bool) -> None:
     """List this project's latest runs, newest first: running, died, or how each ended."""
     from tabulate import tabulate
@@ -31,12 +33,12 @@ def runs(limit: int, as_json: bool) -> None:
     else:
         rows = [
             (
-                one.run_id,
-                one.status,
-                one.steps,
-                clip(" ".join([one.task, *one.faults]), 60),
-                inert(one.reason),
+                state.run_id,
+                state.status,
+                state.steps,
+                clip(" ".join([state.task, *state.faults]), 60),
+                inert(state.reason),
             )
-            for one in states
+            for state in states
         ]
         click.echo(tabulate(rows, ("run", "status", "steps", "task", "reason"), disable_numparse=True))

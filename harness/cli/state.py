@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from harness.cli.arguments import say, watch_option
+from harness.cli.arguments import option_flag, say
 from harness.core.errors import CheckFailed, UsageError
 from harness.core.text import clip, count, inert
 from harness.store.project import find_root
@@ -18,14 +18,14 @@ from harness.store.project import find_root
 if TYPE_CHECKING:
     from harness.state.snapshots import Snapshot
 
-_RUN = click.argument("run", required=False)
-_CONNECT = click.option(
+_run_argument = click.argument("run", required=False)
+_connect_flag = click.option(
     "--connect",
     multiple=True,
     metavar="NAME=URL",
     help="How to reach a database: a URL or db:module:function.",
 )
-_CHECK = click.option(
+_check_flag = click.option(
     "--check", metavar="COMMAND", help="A shell command that exits 0 if the state is sound."
 )
 
@@ -34,12 +34,12 @@ _CHECK = click.option(
 def state() -> None:
     """List and undo what a run did to watched files and rows.
 
-    RUN is any part of an id from `harness runs` or `harness state snapshot`. Left out, it is the newest.
+    RUN is any part of an id from `harness runs` or `harness state snapshot`. The default is the newest.
     """
 
 
 @state.command()
-@watch_option
+@option_flag("watch")
 def snapshot(watch: tuple[str, ...]) -> None:
     """Take a snapshot outside a run, and print its id. A run with `watch` takes its own."""
     from harness.runner.options import project_options
@@ -58,31 +58,31 @@ def snapshot(watch: tuple[str, ...]) -> None:
 
 
 @state.command()
-@_RUN
-@_CONNECT
-@click.option("--json", "as_json", is_flag=True, help="For programs.")
+@_run_argument
+@_connect_flag
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def changes(run: str | None, connect: tuple[str, ...], as_json: bool) -> None:
     """List what differs from the snapshot: by whom, at which step, and with what intent."""
     from harness.report.changes import change_rows, change_table
     from harness.state.revert import remaining
 
-    opened = _opened(run, connect)
-    rows = change_rows(remaining(opened))
+    loaded = _load_snapshot(run, connect)
+    rows = change_rows(remaining(loaded))
     if as_json:
-        click.echo(json.dumps({"snapshot": opened.id, "changes": rows}, indent=2))
+        click.echo(json.dumps({"snapshot": loaded.id, "changes": rows}, indent=2))
     elif rows:
         click.echo(change_table(rows))
     else:
-        say(f"nothing differs from snapshot {opened.id}.")
+        say(f"nothing differs from snapshot {loaded.id}.")
 
 
 @state.command()
-@_RUN
+@_run_argument
 @click.option("--dry-run", is_flag=True, help="Only say what would be done.")
 @click.option("--likely", is_flag=True, help="Also undo what changed, unseen, while the run was acting.")
 @click.option("--also", multiple=True, metavar="GLOB", help="Also undo unattributed changes of these names.")
-@_CHECK
-@_CONNECT
+@_check_flag
+@_connect_flag
 def revert(
     run: str | None,
     dry_run: bool,
@@ -97,9 +97,9 @@ def revert(
     from harness.state.undoing import Consent
     from harness.store.lines import shown
 
-    opened = _opened(run, connect)
+    loaded = _load_snapshot(run, connect)
     try:
-        result = reverting.revert(opened, Consent(likely, also), dry_run=dry_run)
+        result = reverting.revert(loaded, Consent(likely, also), dry_run=dry_run)
     except KeyboardInterrupt:
         say("interrupted. Nothing is lost: run the same command again to finish.")
         sys.exit(130)
@@ -108,38 +108,38 @@ def revert(
     if result.kept:
         say(f"what was overwritten is kept in {shown(result.kept)}")
     if dry_run:
-        say(f"this was a dry run on snapshot {opened.id}: nothing was changed.")
+        say(f"this was a dry run on snapshot {loaded.id}: nothing was changed.")
     else:
-        _verify(opened, check)
+        _verify(loaded, check)
 
 
 @state.command()
-@_RUN
-@_CHECK
-@_CONNECT
+@_run_argument
+@_check_flag
+@_connect_flag
 def verify(run: str | None, check: str | None, connect: tuple[str, ...]) -> None:
-    """Exit 0 if the state is as it was at the snapshot, but for what changed after the run."""
-    _verify(_opened(run, connect), check)
+    """Exit 0 if the state is as it was at the snapshot, except for what changed after the run."""
+    _verify(_load_snapshot(run, connect), check)
 
 
-def _verify(opened: "Snapshot", check: str | None) -> None:
+def _verify(loaded: "Snapshot", check: str | None) -> None:
     from harness.core.text import listed
     from harness.state.revert import remaining
 
-    differing = remaining(opened)
-    left = [clip(one.title) for one in differing if not one.is_somebody_elses]
+    differing = remaining(loaded)
+    left = [clip(change.title) for change in differing if not change.is_somebody_elses]
     problems = []
     if left:
         problems.append(
-            f"the state is not back to snapshot {opened.id}. Still different: {listed(left)}. "
+            f"the state is not back to snapshot {loaded.id}. Still different: {listed(left)}. "
             "`harness state changes` says more."
         )
     if check is not None and (code := subprocess.run(check, shell=True, stdout=sys.stderr).returncode):
         problems.append(f"the check `{clip(check)}` exited with status {code}.")
     if problems:
         raise CheckFailed("\n".join(problems))
-    others = f", but for {count(len(differing), 'change')} made after the run" if differing else ""
-    say(f"the state is as it was at snapshot {opened.id}{others}{'; the check passed' if check else ''}.")
+    others = f", except for {count(len(differing), 'change')} made after the run" if differing else ""
+    say(f"the state is as it was at snapshot {loaded.id}{others}{'; the check passed' if check else ''}.")
 
 
 def _root() -> Path:
@@ -149,16 +149,16 @@ def _root() -> Path:
     return root
 
 
-def _opened(run: str | None, connect: Sequence[str]) -> "Snapshot":
+def _load_snapshot(run: str | None, connect: Sequence[str]) -> "Snapshot":
     from harness.state import snapshots
     from harness.state.databases import POSTGRES, DatabaseSource
 
-    opened = snapshots.load(snapshots.find(snapshots.copies_in(_root()).folder, run))
-    databases = [source for source in opened.sources if isinstance(source, DatabaseSource)]
+    loaded = snapshots.load(snapshots.find(snapshots.copies_in(_root()).folder, run))
+    databases = [source for source in loaded.sources if isinstance(source, DatabaseSource)]
     for name, _, address in (pair.partition("=") for pair in connect):
         named = [source for source in databases if source.label == name]
         if len(named) != 1 or not address.startswith(("db:", *POSTGRES)):
             names = ", ".join(inert(source.label) for source in databases) or "none"
             raise UsageError(f"--connect takes NAME=URL or NAME=db:module:function. The names are: {names}.")
         named[0].address = address
-    return opened
+    return loaded

@@ -1,4 +1,4 @@
-"""`harness view`."""
+"""`harness view`: writes the viewer's page."""
 
 from collections.abc import Iterator
 from os.path import isdir
@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from harness.cli.arguments import say
+from harness.cli.arguments import option_flag, say
 from harness.core.errors import FileError
 from harness.core.text import count
 from harness.store.lines import shown
@@ -17,13 +17,13 @@ from harness.store.project import find_root
 @click.command()
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @click.option("-o", "--output", metavar="HTML", help="Where to write it. Default: .harness/view.html.")
-@click.option("--volatile", multiple=True, metavar="RULE", help="Values that side by side leaves out.")
+@option_flag("volatile")
 def view(files: tuple[str, ...], output: str | None, **flags: Any) -> None:
     """Write one page that shows runs and works offline. With no FILE, it has this project's runs.
 
     A FILE is a cassette, a journal, a run's id, or a folder of them.
     """
-    from harness.cli.sources import Sources
+    from harness.cli.traces import TraceLoader
     from harness.report.viewer import grids, page
     from harness.report.viewer.runs import Runs
     from harness.store.journals import runs_folder, state_folder
@@ -33,11 +33,11 @@ def view(files: tuple[str, ...], output: str | None, **flags: Any) -> None:
     page.check_destination(path)
     if not files and not any((runs_folder(root)).glob("*.jsonl")):
         raise FileError("There has been no run in this project yet. Name a cassette or a journal to view.")
-    sources = Sources(**flags)
-    runs = Runs(sources.options.volatile, sources.tools)
+    loader = TraceLoader(**flags)
+    runs = Runs(loader.options.volatile, loader.tools)
     for file, was_named in _expanded(files or (str(runs_folder(root)),)):
         try:
-            for trace in sources.with_branches(file):
+            for trace in loader.with_branches(file):
                 runs.add(trace)
         except FileError as error:
             if was_named:
@@ -51,7 +51,7 @@ def view(files: tuple[str, ...], output: str | None, **flags: Any) -> None:
 
 
 def _expanded(files: tuple[str, ...]) -> Iterator[tuple[str, bool]]:
-    """A folder's journals come newest first, since their names begin with the time."""
+    """Yield each file, and whether the user named it. A folder's journals come newest first."""
     for file in files:
         if not isdir(file):
             yield file, True
@@ -59,4 +59,4 @@ def _expanded(files: tuple[str, ...]) -> Iterator[tuple[str, bool]]:
         found = sorted(Path(file).rglob("*.jsonl"), reverse=True)
         if not found:
             raise FileError(f"{shown(Path(file))} holds no *.jsonl file. Check the path.")
-        yield from ((str(one), False) for one in found)
+        yield from ((str(path), False) for path in found)

@@ -1,4 +1,9 @@
-"""The pytest plugin. Every pytest run loads this file, so the rest waits until a test needs it."""
+"""The pytest plugin's hooks and its `replay` fixture.
+
+Every pytest run loads this file, so it imports the rest of the plugin only when a test needs it. `suite`
+holds the state of one invocation, `frontend` connects a test to the runner, and each other module adds one
+feature.
+"""
 
 import os
 import re
@@ -9,57 +14,51 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from harness.pytest_plugin import compat
+
 if TYPE_CHECKING:
     from harness.pytest_plugin.suite import Suite
+    from harness.runner.options import Option
     from harness.runner.replay import Replay
 
 _SUITE: "pytest.StashKey[Suite]" = pytest.StashKey()
 _USES_HARNESS = rb"mark\.(?:replay|sweep)\b|\breplay\.a?(?:run|fork|trials)\(|\bReplay\("
-_FOR_CI = (
-    ("trials", "N", int, "Run each eval N times with a live model and recorded tools."),
-    ("min-pass-rate", "SHARE", float, "The share of trials that must pass. By default, 1."),
-    ("baseline", "REF", str, "Fail an eval that is worse than its cassette at this git ref."),
-    ("max-age", "DAYS", float, "Warn of cassettes that are older."),
-    ("json", "FILE.json", str, "Write the results, which `harness report` merges."),
-    ("summary", "FILE.md", str, "Write a summary in Markdown."),
-    ("shard", "I/N", str, "Run only one of N parts of the tests."),
-)
+# The flags that control pytest itself. Those of options come from `OPTIONS`.
+_PLUGIN_FLAGS: dict[str, dict[str, Any]] = {
+    "update": {"action": "store_true", "help": "Refresh stored outcomes by replay."},
+    "require-conclusive": {"action": "store_true", "help": "Fail a sweep's inconclusive scenarios."},
+    "scenario": {"action": "append", "default": [], "metavar": "ID", "help": "Sweep this scenario only."},
+    "report": {"metavar": "FILE.html", "help": "Write one page that shows every run."},
+    "trials": {"metavar": "N", "type": int, "help": "Run each eval N times with a live model."},
+    "min-pass-rate": {"metavar": "SHARE", "type": float, "help": "The share of trials that must pass (1)."},
+    "baseline": {"metavar": "REF", "help": "Fail an eval that is worse than its cassette at this git ref."},
+    "json": {"metavar": "FILE.json", "help": "Write the results, which `harness report` merges."},
+    "summary": {"metavar": "FILE.md", "help": "Write a summary in Markdown."},
+    "shard": {"metavar": "I/N", "help": "Run only one of N parts of the tests."},
+}
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
-    # pytest would compile each of our modules anew to rewrite its asserts, which takes over a second.
-    getattr(getattr(pluginmanager, "rewrite_hook", None), "_must_rewrite", set()).discard("harness")
+    compat.skip_assertion_rewriting(pluginmanager)
+    from harness.runner.options import OPTIONS
+
     group = parser.getgroup("harness", "replay-harness")
-    group.addoption(
-        "--harness-record",
-        choices=("none", "missing", "all", "branches"),
-        help="missing: replay what matches and go live from the first miss. all: record anew. "
-        "branches: record what follows faults.",
-    )
-    group.addoption(
-        "--harness-match", choices=("strict", "relaxed"), help="relaxed: serve the nearest exchange."
-    )
-    group.addoption("--harness-max-spend", metavar="USD", help="End any run whose spend reaches this.")
-    group.addoption("--harness-update", action="store_true", help="Refresh stored outcomes by replay.")
-    group.addoption(
-        "--harness-require-conclusive", action="store_true", help="Fail a sweep's inconclusive scenarios."
-    )
-    group.addoption(
-        "--harness-scenario",
-        action="append",
-        default=[],
-        metavar="ID",
-        help="What a sweep runs, in place of its plan.",
-    )
-    group.addoption(
-        "--harness-allow-effects", action="store_true", default=None, help="Let a new branch run new effects."
-    )
-    group.addoption("--harness-report", metavar="FILE.html", help="Write one page that shows every run.")
-    for flag, metavar, kind, words in _FOR_CI:
-        group.addoption(f"--harness-{flag}", metavar=metavar, type=kind, help=words)
-    group.addoption(
-        "--harness-tolerance", action="append", metavar="GATE=AMOUNT", help="Such as spend=20%% or calls=2."
-    )
+    for option in OPTIONS.values():
+        if option.flag and option.flag.pytest:
+            group.addoption(f"--harness-{option.flag_name}", **_argparse_settings(option))
+    for name, settings in _PLUGIN_FLAGS.items():
+        group.addoption(f"--harness-{name}", **settings)
+
+
+def _argparse_settings(option: "Option") -> dict[str, Any]:
+    assert option.flag is not None
+    settings: dict[str, Any] = {"dest": f"harness_{option.name}", "help": option.help.replace("%", "%%")}
+    if option.choices:
+        return settings | {"choices": option.choices}
+    if option.flag.metavar is None:
+        return settings | {"action": "store_true", "default": None}
+    action = "append" if option.flag.repeats else "store"
+    return settings | {"metavar": option.flag.metavar, "type": option.flag.type, "action": action}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -80,17 +79,19 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Listener(config), "harness-listener")
     _configure_for_ci(config)
     if config.getoption("harness_report") and not hasattr(config, "workerinput"):
-        from harness.pytest_plugin.html_report import Page
+        from harness.pytest_plugin.html_report import HtmlReport
 
-        config.pluginmanager.register(Page(config, config.getoption("harness_report")), "harness-page")
+        config.pluginmanager.register(
+            HtmlReport(config, config.getoption("harness_report")), "harness-report"
+        )
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
-    """An agent may build its client at import, and an SDK then insists on a key."""
+    """Set dummy keys during collection, since an agent may build its SDK client at import."""
     keys: AbstractContextManager[None] = nullcontext()
     config = collector.config
-    # Not for every module: other tests may be skipped for want of a real key.
+    # Only for modules that use the harness: other tests may skip themselves when there is no real key.
     if _uses_harness(collector.path) if isinstance(collector, pytest.Module) else _SUITE in config.stash:
         keys = _suite(config).dummy_keys()
     with keys:
@@ -124,12 +125,12 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.fixture
 def replay(request: pytest.FixtureRequest) -> Iterator["Replay"]:
     """A harness.Replay for this test's cassette. Give it options with @pytest.mark.replay."""
-    with _suite(request.config).replay_for(request.node) as made:
-        yield made
+    with _suite(request.config).replay_for(request.node) as fixture:
+        yield fixture
 
 
 class _Listener:
-    """Under xdist, the controller may first hear of the harness from a worker."""
+    """Passes reports to the suite. Under xdist, a worker's report may be the first sign that it is needed."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -148,11 +149,11 @@ def _configure_for_workers(config: pytest.Config) -> None:
     if remote.is_distributed(config):
         if config.getoption("harness_record") == "branches":
             raise pytest.UsageError(
-                "One ceiling cannot hold across workers. Record branches without -n or --tx."
+                "max_spend cannot be enforced across workers. Record branches without -n or --tx."
             )
         config.pluginmanager.register(remote.Controller(config), "harness-controller")
     elif remote.is_remote(config) and config.getoption("harness_report"):
-        config.pluginmanager.register(remote.Courier(), "harness-courier")
+        config.pluginmanager.register(remote.JournalSender(), "harness-journal-sender")
 
 
 def _configure_for_ci(config: pytest.Config) -> None:
@@ -169,12 +170,11 @@ def _configure_for_ci(config: pytest.Config) -> None:
         from harness.pytest_plugin.results import Sharding
 
         register(Sharding(config), "harness-sharding")
-    if (option("harness_json"), option("harness_summary")) != (None, None) and not hasattr(
-        config, "workerinput"
-    ):
-        from harness.pytest_plugin.results import Writer
+    writes_results = option("harness_json") is not None or option("harness_summary") is not None
+    if writes_results and not hasattr(config, "workerinput"):
+        from harness.pytest_plugin.results import ResultsWriter
 
-        register(Writer(config), "harness-results")
+        register(ResultsWriter(config), "harness-results")
 
 
 def _suite(config: pytest.Config) -> "Suite":

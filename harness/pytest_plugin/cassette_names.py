@@ -1,4 +1,4 @@
-"""Which cassette a test uses."""
+"""Identifies a test, and works out which cassette it uses."""
 
 import hashlib
 import os
@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from harness.core.errors import HarnessError, UsageError
-from harness.core.fault import Fault
+from harness.core.fault import Fault, scenario_id
 from harness.pytest_plugin.remote import started_in
 from harness.store.project import cassette_path
 
 if TYPE_CHECKING:
     from harness.runner.sweep import Sweep
 
-_LONGEST = 90
-_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)\.", re.IGNORECASE)
+_MAX_NAME_LENGTH = 90
+_WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)\.", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -34,54 +34,65 @@ class Case:
     error: HarnessError | None = None
     """Why the sweep could not be planned."""
 
+    @property
+    def scenario(self) -> str:
+        """The scenario's id."""
+        return scenario_id(self.faults)
+
 
 def default_name(node_id: str) -> str:
-    """Readable, short, and distinct even where the file system ignores case."""
+    """Return a test's default cassette name, which is short and unique even if file names ignore case."""
     path, _, test = node_id.partition("::")
     module = path.removesuffix(".py")
     exact = f"{module.replace('/', '.')}.{test.replace('::', '.')}"
     safe = re.sub(r"[^A-Za-z0-9_.]+", "-", exact).strip("-.")
     is_unambiguous = safe == exact.lower() and "." not in module and "::" not in test
-    if is_unambiguous and len(safe) <= _LONGEST and not _DEVICES.match(safe):
+    if is_unambiguous and len(safe) <= _MAX_NAME_LENGTH and not _WINDOWS_DEVICES.match(safe):
         return safe
     digest = hashlib.sha256(node_id.encode(errors="backslashreplace")).hexdigest()[:8]
-    if len(safe) > _LONGEST:
-        safe = f"{safe[: _LONGEST // 3]}-{safe[-_LONGEST // 2 :]}"
-    return f"{'_' if _DEVICES.match(safe) else ''}{safe}-{digest}"
+    if len(safe) > _MAX_NAME_LENGTH:
+        safe = f"{safe[: _MAX_NAME_LENGTH // 3]}-{safe[-_MAX_NAME_LENGTH // 2 :]}"
+    return f"{'_' if _WINDOWS_DEVICES.match(safe) else ''}{safe}-{digest}"
 
 
 def node_id(item: pytest.Item) -> str:
-    """Without the group that xdist's loadgroup adds to it."""
-    return (
-        item.nodeid[: item.nodeid.rindex(item.name) + len(item.name)]
-        if item.name in item.nodeid
-        else item.nodeid
-    )
+    """Return the item's node id, without the group that xdist's loadgroup appends."""
+    if item.name not in item.nodeid:
+        return item.nodeid
+    return item.nodeid[: item.nodeid.rindex(item.name) + len(item.name)]
 
 
-def from_here(item: pytest.Item) -> str:
-    """What selects this test on a command line, in the folder where pytest was started."""
+def command_line_id(item: pytest.Item) -> str:
+    """Return the argument that selects this item, from the folder where pytest was started."""
     path = Path(os.path.relpath(item.path, started_in(item.config))).as_posix()
     return f"{path}::{node_id(item).partition('::')[2]}"
 
 
+def command_line_id_of_sweep(item: pytest.Item) -> str:
+    """Return the argument that selects every scenario of this item's sweep."""
+    return command_line_id(item).removesuffix(item.name) + getattr(item, "originalname", item.name)
+
+
 def case_of(item: pytest.Item) -> Case | None:
+    """Return the item's scenario, or None if it is not part of a sweep."""
     found = getattr(getattr(item, "callspec", None), "params", {}).get("replay")
     return found if isinstance(found, Case) else None
 
 
-def test_of(item: pytest.Item) -> str:
-    """Its node id, without the scenario if it is one of a sweep's."""
+def eval_id(item: pytest.Item) -> str:
+    """Return the item's node id, without the scenario if it is part of a sweep."""
     case = case_of(item)
     return case.test if case else node_id(item)
 
 
-def marked(test: str, marks: Iterable[pytest.Mark]) -> tuple[str | os.PathLike[str], list[dict[str, Any]]]:
-    """The cassette, and each marker's options from the module's to the test's own, and then the sweep's."""
+def read_markers(
+    test: str, marks: Iterable[pytest.Mark]
+) -> tuple[str | os.PathLike[str], list[dict[str, Any]]]:
+    """Return the cassette, and each marker's options: from the module's to the test's, then the sweep's."""
     cassette = default_name(test)
     layers = []
     outermost_first = list(marks)[::-1]
-    for mark in (one for name in ("replay", "sweep") for one in outermost_first if one.name == name):
+    for mark in (mark for name in ("replay", "sweep") for mark in outermost_first if mark.name == name):
         if len(mark.args) > 1:
             raise UsageError(
                 f"The {mark.name} marker takes one cassette, and then options by name, as in reads=[...]."
@@ -92,11 +103,12 @@ def marked(test: str, marks: Iterable[pytest.Mark]) -> tuple[str | os.PathLike[s
     return cassette, layers
 
 
-def claimed(item: pytest.Item, root: Path, folder: Path) -> Path | None:
+def cassette_of(item: pytest.Item, root: Path, folder: Path) -> Path | None:
+    """Return the cassette that an item would use, if it uses one."""
     if "replay" not in getattr(item, "fixturenames", ()) and item.get_closest_marker("replay") is None:
         return None
     try:
-        cassette, layers = marked(test_of(item), item.iter_markers())
+        cassette, layers = read_markers(eval_id(item), item.iter_markers())
         folders = [folder, *(root / layer["cassettes"] for layer in layers if "cassettes" in layer)]
         return cassette_path(cassette, folders[-1], root).resolve()
     except (UsageError, TypeError):

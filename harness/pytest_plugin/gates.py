@@ -1,32 +1,35 @@
-"""What is added to each eval's own verdict: the baseline's gates, a cassette's age, and JUnit properties."""
+"""Adds to each eval's result: the comparison with a baseline, warnings, and JUnit properties."""
 
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from harness.core.errors import CheckFailed, HarnessError, Inconclusive
-from harness.pytest_plugin.cassette_names import test_of
+from harness.pytest_plugin.cassette_names import eval_id
 
 if TYPE_CHECKING:
     from harness.report.gates import Comparison
-    from harness.runner.replay import Replay
+    from harness.runner.replay import Runner
+    from harness.runner.spec import FinishedRun
     from harness.store.revisions import Revision
 
-REPLAY = pytest.StashKey["Replay"]()
+RUNNER = pytest.StashKey["Runner"]()
 _COMPARED = pytest.StashKey[list["Comparison"]]()
 
 
 class Gates:
+    """The pytest plugin that applies --harness-baseline, and puts details on each eval's report."""
+
     def __init__(self) -> None:
         self._compared: dict[str, list[Comparison]] = {}
         self._warnings: dict[str, None] = {}
         self._revision: Revision | None = None
-        self._refusal: str | None = None
+        self._worker_error: str | None = None
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        """Not sooner: the suite may be made before the command line has been read."""
+        """Resolve the baseline here, because the suite may exist before the command line has been read."""
         if (ref := config.getoption("harness_baseline")) is not None:
             from harness.store.revisions import Revision
 
@@ -36,17 +39,17 @@ class Gates:
                 if not hasattr(config, "workerinput"):
                     raise pytest.UsageError(f"--harness-baseline: {error}") from None
                 # xdist would take that for a crash, and start the worker again and again.
-                self._refusal = f"--harness-baseline, in this worker's copy of the project: {error}"
+                self._worker_error = f"--harness-baseline, in this worker's copy of the project: {error}"
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         yield
-        if self._refusal is not None and REPLAY in item.stash:
-            pytest.fail(self._refusal, pytrace=False)
-        if self._revision is not None and REPLAY in item.stash:
+        if self._worker_error is not None and RUNNER in item.stash:
+            pytest.fail(self._worker_error, pytrace=False)
+        if self._revision is not None and RUNNER in item.stash:
             try:
-                item.stash[_COMPARED] = self._compare(item.stash[REPLAY])
+                item.stash[_COMPARED] = self._compare(item.stash[RUNNER])
             except HarnessError as error:
                 raise pytest.fail.Exception(str(error), pytrace=False) from None
             from harness.report.gates import complaint
@@ -61,19 +64,20 @@ class Gates:
         report = yield
         if "replay" not in getattr(item, "fixturenames", ()):
             return report
-        replay, error = item.stash.get(REPLAY, None), call.excinfo and call.excinfo.value
-        # Plain values only: a report's attributes travel from an xdist worker.
-        report.harness_eval = test_of(item)
+        runner, error = item.stash.get(RUNNER, None), call.excinfo and call.excinfo.value
+        # Use plain values only, since an xdist worker has to send a report's attributes.
+        report.harness_eval = eval_id(item)
         if error is not None and not report.passed:
-            report.harness_message = _redacted(error, replay)
-            report.harness_is_open = isinstance(error, Inconclusive)
-        if call.when == "call" and replay is not None:
+            report.harness_message = _redacted_message(error, runner)
+            report.harness_is_inconclusive = isinstance(error, Inconclusive)
+        if call.when == "call" and runner is not None:
             report.harness_baseline = item.stash.get(_COMPARED, [])
-            report.harness_warnings = _ages(replay) + _fixed_seed(replay)
-            put_properties(item, report)
+            report.harness_warnings = _age_warnings(runner) + hash_seed_warnings(runner.passed)
+            set_junit_properties(item, report)
         return report
 
     def add(self, report: pytest.TestReport) -> None:
+        """Take in an eval's report, from this process or from a worker."""
         if compared := getattr(report, "harness_baseline", None):
             self._compared.setdefault(report.harness_eval, []).extend(compared)
         self._warnings |= dict.fromkeys(getattr(report, "harness_warnings", ()))
@@ -87,29 +91,29 @@ class Gates:
 
             say(f"Against {self._revision.ref}:{'' if self._compared else ' nothing was compared'}")
             for test, compared in sorted(self._compared.items()):
-                say("\n".join(f"  {inert(test)}: {line(one)}" for one in compared))
+                say("\n".join(f"  {inert(test)}: {line(comparison)}" for comparison in compared))
         for warning in sorted(self._warnings):
             say(f"Warning: {warning}", yellow=True)
 
-    def _compare(self, replay: "Replay") -> list["Comparison"]:
+    def _compare(self, runner: "Runner") -> list["Comparison"]:
         from harness.report.gates import compare
         from harness.runner.vcrpy_tools import with_tool_results
 
         assert self._revision is not None
-        compared = []
-        for run, plan in replay._finished:
-            if not plan.faults and not plan.departure:
-                old = self._revision.cassette(replay.cassette, plan.options.redact)
-                old = old and with_tool_results(old, plan.declared, plan.options)
-                ref = self._revision.ref
+        path, ref, compared = runner.cassette, self._revision.ref, []
+        for run in runner.passed:
+            mode, options = run.spec.mode, run.spec.options
+            if mode.is_comparable_with_baseline:
+                old = self._revision.cassette(path, options.redact)
+                old = old and with_tool_results(old, run.spec.declared, options)
                 compared.append(
-                    compare(replay.cassette, ref, old, plan.cassette, run._journal, run._sought, plan.options)
+                    compare(path, ref, old, mode.cassette, run.result.journal, run.searches, options)
                 )
         return compared
 
 
-def put_properties(item: pytest.Item, report: pytest.TestReport) -> None:
-    """On the item, which is where the report of its teardown, and so JUnit, takes them from."""
+def set_junit_properties(item: pytest.Item, report: pytest.TestReport) -> None:
+    """Set the properties on the item too, since JUnit takes them from there through the teardown report."""
     from harness.report.spend import evidence_of, figures
 
     found: dict[str, object] = {}
@@ -128,27 +132,28 @@ def put_properties(item: pytest.Item, report: pytest.TestReport) -> None:
         found |= {"trials": trials["judged"], "pass_rate": trials["pass_rate"]}
         found |= dict(zip(("pass_rate.low", "pass_rate.high"), trials["interval"], strict=True))
     others = [pair for pair in item.user_properties if not pair[0].startswith("harness.")]
-    ours = [(f"harness.{name}", "unknown" if one is None else str(one)) for name, one in found.items()]
+    ours = [(f"harness.{name}", "unknown" if value is None else str(value)) for name, value in found.items()]
     item.user_properties[:] = report.user_properties = [*others, *ours]
 
 
-def _ages(replay: "Replay") -> list[str]:
-    plans = [plan for _, plan in replay._finished if plan.options.max_age is not None and not plan.recording]
-    if not plans:
-        return []
-    from harness.report.gates import too_old
+def _age_warnings(runner: "Runner") -> list[str]:
+    warnings = []
+    for run in runner.passed:
+        mode, max_age = run.spec.mode, run.spec.options.max_age
+        if max_age is not None and mode.cassette is not None and not mode.writes_cassette:
+            from harness.report.gates import too_old
 
-    ages = (
-        too_old(replay.cassette, one.cassette.header, one.options.max_age) for one in plans if one.cassette
-    )
-    return list(dict.fromkeys(filter(None, ages)))
+            warnings.append(too_old(runner.cassette, mode.cassette.header, max_age))
+    return list(dict.fromkeys(filter(None, warnings)))
 
 
-def _fixed_seed(replay: "Replay") -> list[str]:
-    """Left as it is: production may set it too, and the recording may depend on it."""
-    restarted = (run._journal for run, _ in replay._finished if run.attempts > 1)
-    changes = (one.call.change for journal in restarted for one in journal.effects)
-    if not os.environ.get("PYTHONHASHSEED", "").isdigit() or not any(one and one.key for one in changes):
+def hash_seed_warnings(runs: "Sequence[FinishedRun]") -> list[str]:
+    """Warn about PYTHONHASHSEED. It is not unset, since production or the recording may depend on it."""
+    restarted = (run.result.journal for run in runs if len(run.result.journal.attempts) > 1)
+    changes = (entry.call.change for journal in restarted for entry in journal.effects)
+    if not os.environ.get("PYTHONHASHSEED", "").isdigit() or not any(
+        change and change.key for change in changes
+    ):
         return []
     return [
         "PYTHONHASHSEED is set, so an idempotency key made from hash() looks stable across a restart. "
@@ -156,12 +161,13 @@ def _fixed_seed(replay: "Replay") -> list[str]:
     ]
 
 
-def _redacted(error: BaseException, replay: "Replay | None") -> str:
-    """A plain `assert` shows the agent's real values, and a summary may be posted where anyone reads it."""
+def _redacted_message(error: BaseException, runner: "Runner | None") -> str:
+    """Describe a failure without secrets. A plain `assert` shows real values, and summaries get posted."""
     from harness.engine.secrets.redaction import Redactor
 
-    is_told = isinstance(error, CheckFailed | HarnessError | pytest.fail.Exception | pytest.skip.Exception)
-    words = str(error) if is_told else f"{type(error).__name__}: {error}"
-    for run, _ in replay._finished[-1:] if replay else ():
-        words = run._scrubber.text(words)
-    return Redactor(dict(os.environ), replay._options.redact if replay else ()).text(words)
+    message = str(error)
+    if not isinstance(error, CheckFailed | HarnessError | pytest.fail.Exception | pytest.skip.Exception):
+        message = f"{type(error).__name__}: {message}"
+    if runner is not None and runner.passed:
+        message = runner.passed[-1].scrubber.text(message)
+    return Redactor(dict(os.environ), runner.options.redact if runner else ()).text(message)

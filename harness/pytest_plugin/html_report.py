@@ -1,4 +1,4 @@
-"""--harness-report: the viewer's page, of every run that any worker reported."""
+"""--harness-report: writes the viewer's page, with every run that any worker reported."""
 
 from collections import defaultdict
 from collections.abc import Generator
@@ -9,15 +9,17 @@ import pytest
 
 from harness.core.errors import HarnessError
 from harness.core.text import count
-from harness.report.sweep import Row
 from harness.report.viewer import grids, page
 from harness.report.viewer.runs import Runs
 from harness.runner.options import project_options
+from harness.runner.sweep_policy import Row
 from harness.store.journals import runs_folder
 from harness.store.lines import shown
 
 
-class Page:
+class HtmlReport:
+    """The pytest plugin that collects runs and scenarios, and writes the page when the session ends."""
+
     def __init__(self, config: pytest.Config, file: str) -> None:
         self._root = config.rootpath
         self._path = config.invocation_params.dir / Path(file).expanduser()
@@ -26,21 +28,22 @@ class Page:
         except HarnessError as error:
             raise pytest.UsageError(f"--harness-report: {error}") from None
         self._tests: dict[str, str] = {}
-        """By run id."""
+        """The test that made each run, by the run's id."""
         self._failed: set[str] = set()
         self._sweeps: dict[str, dict[int, Row]] = defaultdict(dict)
         self._lines: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._tests |= {run["run_id"]: report.nodeid for run in getattr(report, "harness_runs", ())}
-        self._failed |= {report.nodeid} if report.failed else set()
+        if report.failed:
+            self._failed.add(report.nodeid)
         about = getattr(report, "harness_scenario", None)
         if about and about["row"]:
             self._sweeps[about["test"]][about["number"]] = about["row"]
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
-        # Read before the suite forgets old journals, and written after it has reported late failures.
+        # Read before the suite deletes old journals, and write after it has reported late failures.
         runs = self._read()
         yield
         try:
@@ -56,7 +59,7 @@ class Page:
 
     def _read(self) -> Runs:
         runs = Runs()
-        if self._tests:  # Or else the settings may be what kept the tests from running.
+        if self._tests:  # Otherwise, bad settings may be what kept the tests from running.
             runs = Runs(project_options(self._root).volatile)
             self._lines += runs.add_journals(runs_folder(self._root), self._tests)
         return runs
@@ -64,8 +67,10 @@ class Page:
     def _write(self, runs: Runs) -> None:
         for run in runs.runs.values():
             run["test"] = "failed" if self._tests[run["id"]] in self._failed else None
-        # What failed comes first, and the rest in an order that no worker's speed changes.
-        order = sorted(runs.runs, key=lambda one: (not runs.runs[one]["test"], self._tests[one], one))
+        # Failures come first, and the order does not depend on which worker was faster.
+        order = sorted(
+            runs.runs, key=lambda run_id: (not runs.runs[run_id]["test"], self._tests[run_id], run_id)
+        )
         runs.runs = {run_id: runs.runs[run_id] for run_id in order}
         sweeps = [
             grids.of_rows(test, [rows[number] for number in sorted(rows)], runs.runs)

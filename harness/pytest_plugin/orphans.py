@@ -6,26 +6,27 @@ from pathlib import Path
 
 import pytest
 
-from harness.pytest_plugin.cassette_names import claimed, default_name, node_id
+from harness.pytest_plugin.cassette_names import cassette_of, default_name, node_id
 
 
 class Orphans:
-    """Hears of every test before any is deselected."""
+    """The pytest plugin that sees every test as it is collected, before any is deselected."""
 
     def __init__(self, config: pytest.Config, folder: Path) -> None:
         self.claims: set[Path] = set()
+        """The cassettes that some test uses."""
         self._config = config
         self._root = config.rootpath
         self._folder = folder
         self._seen: set[str] = set()
         self._partly_seen: set[str] = set()
-        self._silent: set[str] = set()
+        self._without_fixture: set[str] = set()
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if path := claimed(item, self._root, self._folder):
+        if path := cassette_of(item, self._root, self._folder):
             self.claims.add(path)
         else:
-            self._silent.add(node_id(item))  # It may yet ask for the fixture while it runs.
+            self._without_fixture.add(node_id(item))  # It may still ask for the fixture while it runs.
         reasons = (str(mark.kwargs.get("reason")) for mark in item.own_markers)
         if any(reason.startswith("got empty parameter set") for reason in reasons):
             self._partly_seen.add(item.nodeid.partition("::")[0])  # It has parameters on another machine.
@@ -34,11 +35,11 @@ class Orphans:
         (self._seen if report.passed else self._partly_seen).add(report.nodeid.partition("::")[0])
 
     def find(self) -> dict[str, str]:
-        """Each orphan's path from the root, and the test file that recorded it."""
+        """Return each orphan's path from the root, with the test file that recorded it."""
         unclaimed = [
             path for path in sorted(self._folder.rglob("*.jsonl")) if path.resolve() not in self.claims
         ]
-        # These options leave tests out before anyone hears of them.
+        # These options leave tests out before they are collected.
         if not unclaimed or any(self._config.getoption(name, False) for name in ("lf", "stepwise")):
             return {}
         from harness.store.cassettes import peek
@@ -50,7 +51,7 @@ class Orphans:
         orphans = {}
         for path in unclaimed:
             header = peek(path)
-            if header is None or header.recorder != "pytest" or header.task in self._silent:
+            if header is None or header.recorder != "pytest" or header.task in self._without_fixture:
                 continue
             test_file = header.task.partition("::")[0]
             if (self._root / test_file).exists() and (self._root / test_file).resolve() not in whole:
@@ -68,7 +69,7 @@ class Orphans:
         for folder, folders, files in os.walk(self._root):
             if "pyvenv.cfg" in files:
                 folders.clear()
-            folders[:] = [name for name in folders if not any(fnmatch(name, one) for one in skipped)]
+            folders[:] = [name for name in folders if not any(fnmatch(name, pattern) for pattern in skipped)]
             for name in files:
                 path = Path(folder, name)
                 is_test = any(fnmatch(name, pattern) for pattern in patterns) and path.is_file()

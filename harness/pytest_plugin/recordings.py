@@ -12,14 +12,17 @@ from harness.report.numbers import resized
 
 @dataclass
 class _Recording:
-    held: Path
-    """The draft that holds it, or else the cassette."""
+    file: Path
+    """The draft that holds the recording, or else the cassette."""
     tests: set[str] = field(default_factory=set)
-    """Those that judge it. A test with faults judges the agent's recovery, not the trunk."""
-    again: str = ""
+    """The tests that must pass. One with faults tests the agent's recovery, not the recording."""
+    command: str = ""
+    """The command that records again, without its mode at the end."""
 
 
 class Recordings:
+    """The pytest plugin that tracks which tests ran on each new recording, and whether they passed."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._recordings: dict[str, _Recording] = {}
@@ -27,9 +30,10 @@ class Recordings:
         self._failed: set[str] = set()
 
     def add(self, report: pytest.TestReport) -> None:
-        for cassette, held, judges, again in getattr(report, "harness_recorded", ()):
-            recording = self._recordings.setdefault(cassette, _Recording(Path(held), again=again))
-            if judges:
+        """Take in the report of a test that made runs."""
+        for cassette, file, vouches, command in getattr(report, "harness_recorded", ()):
+            recording = self._recordings.setdefault(cassette, _Recording(Path(file), command=command))
+            if vouches:
                 recording.tests.add(report.nodeid)
         self.pytest_runtest_logreport(report)
 
@@ -39,37 +43,37 @@ class Recordings:
         elif report.when == "call":
             self._finished.add(report.nodeid)
 
-    def settle(self) -> bool:
-        """Returns whether every file could be read and written."""
+    def store(self) -> bool:
+        """Replace the cassettes whose tests passed. Return whether every file could be read and written."""
         passed = self._finished - self._failed
-        is_well = True
+        is_stored = True
         for name, recording in sorted(self._recordings.items()):
             try:
-                self.lines += _settled(
-                    Path(name), recording.held, sorted(recording.tests - passed), recording.again
+                self.lines += _store(
+                    Path(name), recording.file, sorted(recording.tests - passed), recording.command
                 )
             except FileError as error:
                 self.lines.append(str(error))
-                is_well = False
-        return is_well
+                is_stored = False
+        return is_stored
 
 
-def _settled(path: Path, held: Path, failed: list[str], again: str) -> list[str]:
+def _store(path: Path, file: Path, failed: list[str], command: str) -> list[str]:
     from harness.store import cassettes, drafts
     from harness.store.lines import shown, writing
 
-    if held == path:
+    if file == path:
         return []  # It replaced nothing, so it was written at once.
     if failed:
         return [
             f"Not recorded: {shown(path)} is as it was, because {listed(failed, 3)} did not pass.",
-            f"  {shown(held)} keeps the new recording. To use it without paying again: {again}missing",
-            f"  To ask the model anew: {again}all",
+            f"  {shown(file)} keeps the new recording. To use it without paying command: {command}missing",
+            f"  To ask the model again: {command}all",
         ]
     lock = drafts.recording_lock(path)
     with writing(Path(lock.lock_file)), lock:
-        if not held.exists():
+        if not file.exists():
             return [f"Not recorded: another recording of {shown(path)} began later, and has replaced it."]
-        size, before = len(cassettes.load(held).trunk), cassettes.size(path)
-        drafts.promote(held, path)
+        size, before = len(cassettes.load(file).trunk), cassettes.size(path)
+        drafts.promote(file, path)
     return [f"Recorded {shown(path)}: {resized(size, before)}."]

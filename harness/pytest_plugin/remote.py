@@ -1,4 +1,4 @@
-"""xdist workers that have a copy of the project of their own, perhaps on another machine."""
+"""Supports xdist workers that have a copy of the project of their own, perhaps on another machine."""
 
 import os
 from collections.abc import Generator, Sequence
@@ -16,22 +16,25 @@ CANNOT_WRITE = (
 
 
 def is_distributed(config: pytest.Config) -> bool:
-    """Whether this is the controller of any workers, by -n or by --tx."""
+    """Return whether this is the controller of any workers, by -n or by --tx."""
     return config.getoption("dist", "no") != "no" and bool(config.getoption("tx", None))
 
 
 def is_remote(config: pytest.Config) -> bool:
+    """Return whether this is a worker with its own copy of the project."""
     return _STARTED_IN in getattr(config, "workerinput", ())
 
 
 def started_in(config: pytest.Config) -> Path:
-    """The folder where the user started pytest, or its like in this worker's copy."""
+    """Return the folder where the user started pytest, or the same folder in this worker's copy."""
     if is_remote(config):
         return Path(config.rootpath, config.workerinput[_STARTED_IN])  # type: ignore[attr-defined]
     return config.invocation_params.dir
 
 
 class Controller:
+    """The pytest plugin on the controller: it marks remote workers, and saves the journals that they send."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
@@ -57,8 +60,8 @@ class Controller:
                     replace_file(path, [text.encode()])
 
 
-class Courier:
-    """Sends a remote worker's journals home, for --harness-report."""
+class JournalSender:
+    """Sends a remote worker's journals to the controller, for --harness-report."""
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:

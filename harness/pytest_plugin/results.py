@@ -1,4 +1,4 @@
-"""--harness-json and --harness-summary, from the reports of every worker; and --harness-shard."""
+"""Implements --harness-shard, and writes the results of a shard for --harness-json and --harness-summary."""
 
 import re
 import zlib
@@ -15,6 +15,7 @@ from harness.report.results import OUTCOMES, Outcome, Results, Shard, Test
 
 
 def shard_of(config: pytest.Config) -> tuple[int, int]:
+    """Return this shard's number, and the number of shards."""
     text = config.getoption("harness_shard") or "1/1"
     found = re.fullmatch(r"(\d+)/(\d+)", text)
     if found is None or not 1 <= int(found[1]) <= int(found[2]):
@@ -25,12 +26,14 @@ def shard_of(config: pytest.Config) -> tuple[int, int]:
 
 
 class Sharding:
+    """The pytest plugin that deselects the tests of other shards."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._number, self._size = shard_of(config)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
-        """By the id alone, so that shards agree whatever order each collects in."""
+        """Choose by the id alone, so that shards agree whatever order each collects in."""
         kept: dict[bool, list[pytest.Item]] = {True: [], False: []}
         for item in items:
             place = zlib.crc32(node_id(item).encode(errors="backslashreplace")) % self._size
@@ -45,7 +48,9 @@ class Sharding:
             session.exitstatus = pytest.ExitCode.OK
 
 
-class Writer:
+class ResultsWriter:
+    """The pytest plugin that collects every worker's reports, and writes the files when the session ends."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._shard = shard_of(config)
         named = {kind: config.getoption(f"harness_{kind}") for kind in ("json", "summary")}
@@ -64,14 +69,12 @@ class Writer:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.nodeid not in self._tests and not hasattr(report, "harness_eval"):
             return
-        if (
-            hasattr(report, "harness_eval") and report.when == "setup"
-        ):  # Of a test that is run again, the last.
-            self._tests.pop(report.nodeid, None)
+        if hasattr(report, "harness_eval") and report.when == "setup":
+            self._tests.pop(report.nodeid, None)  # If a test is run again, only its last result counts.
         test = self._tests.setdefault(
             report.nodeid, Test(id=report.nodeid, eval=getattr(report, "harness_eval", ""))
         )
-        outcome: Outcome = next((one for one in OUTCOMES if one == report.outcome), "failed")
+        outcome: Outcome = next((name for name in OUTCOMES if name == report.outcome), "failed")
         if OUTCOMES.index(outcome) > OUTCOMES.index(test.outcome):
             own = report.longrepr if isinstance(report.longrepr, str) else "See pytest's log."
             test.outcome, test.message = outcome, getattr(report, "harness_message", own)
@@ -81,14 +84,14 @@ class Writer:
             test.baseline = getattr(report, "harness_baseline", [])
             test.warnings = getattr(report, "harness_warnings", [])
             test.trials = getattr(report, "harness_trials", None)
-            test.scenario = _redacted(getattr(report, "harness_scenario", None), test.message)
+            test.scenario = _with_redacted_message(getattr(report, "harness_scenario", None), test.message)
             test.properties = [
-                (name, str(one)) for name, one in report.user_properties if name.startswith("harness.")
+                (name, str(value)) for name, value in report.user_properties if name.startswith("harness.")
             ]
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
-        """After the others, which may yet fail the session."""
+        """Write last, since other hooks may still fail the session."""
         yield
         shard = Shard(number=self._shard[0], of=self._shard[1], exit_code=int(session.exitstatus))
         results = Results.of([shard], list(self._tests.values()))
@@ -105,10 +108,10 @@ class Writer:
             terminalreporter.write_line(line, red=True)
 
 
-def _redacted(about: dict[str, Any] | None, message: str) -> dict[str, Any] | None:
-    """A row that no journal is behind has the test's own words."""
+def _with_redacted_message(about: dict[str, Any] | None, message: str) -> dict[str, Any] | None:
+    """Replace the message of a row that has no journal, since the test's own error is not redacted."""
     row = about and about["row"]
     if about is None or not row or row["run_id"] is not None:
         return about
-    words = {"messages": dict.fromkeys(row["messages"], message), "reason": row["reason"] and message}
-    return {**about, "row": {**row, **words}}
+    redacted = {"messages": dict.fromkeys(row["messages"], message), "reason": row["reason"] and message}
+    return {**about, "row": {**row, **redacted}}

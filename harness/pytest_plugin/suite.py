@@ -1,42 +1,43 @@
-"""One pytest invocation's use of the harness: its fixtures, and what it says at the end."""
+"""The state of one pytest invocation: it provides the fixtures, and stores and reports at the end."""
 
 import os
 import shlex
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from harness.core.errors import HarnessError
-from harness.pytest_plugin.cassette_names import case_of, from_here, marked, test_of
-from harness.pytest_plugin.gates import REPLAY, Gates
+from harness.pytest_plugin import compat
+from harness.pytest_plugin.cassette_names import case_of, command_line_id, eval_id, read_markers
+from harness.pytest_plugin.gates import RUNNER, Gates
 from harness.pytest_plugin.orphans import Orphans
 from harness.pytest_plugin.recordings import Recordings
-from harness.pytest_plugin.remote import CANNOT_WRITE, is_remote
+from harness.pytest_plugin.remote import is_remote
+from harness.runner.options import OPTIONS, Options
 from harness.store.project import settings
 from harness.taps.dummy_keys import dummy_keys, variables_named_in
 
 if TYPE_CHECKING:
     from harness.core.events import Problem
-    from harness.core.journal import Journal
     from harness.pytest_plugin.sweeps import Sweeps
     from harness.pytest_plugin.updates import Updates
     from harness.report.spend import Summary
-    from harness.runner.host import Host, Ledger
-    from harness.runner.options import Options
-    from harness.runner.replay import Replay
+    from harness.runner.frontend import SharedState
+    from harness.runner.replay import Layer, Replay, Runner
+    from harness.runner.verdict import RunResult
 
 _RUNS = pytest.StashKey[list["Summary"]]()
 _RECORDED = pytest.StashKey[list[tuple[str, str, bool, str]]]()
-_FLAGS = ("record", "match", "max_spend", "allow_effects", "tolerance", "max_age")
+"""For each run on a new recording: the cassette, its new file, whether the run was clean, and a command."""
 
 
 class Suite:
+    """The pytest plugin that is registered once a project is known to use the harness."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._root = config.rootpath
@@ -45,27 +46,28 @@ class Suite:
         except HarnessError as error:
             raise pytest.UsageError(str(error)) from None
         self._folder = self._root / str(self._settings.get("cassettes", "cassettes"))
-        self._finder = Orphans(config, self._folder)
-        config.pluginmanager.register(self._finder, "harness-orphans")
+        self._orphan_finder = Orphans(config, self._folder)
+        config.pluginmanager.register(self._orphan_finder, "harness-orphans")
         self._recordings = Recordings()
         config.pluginmanager.register(self._recordings, "harness-recordings")
         self.gates = Gates()
         config.pluginmanager.register(self.gates, "harness-gates")
         self._evals: dict[str, list[Summary]] = {}
         self._problems: list[tuple[str, list[Problem]]] = []
-        self._late: list[list[str]] = []
+        self._late: list[tuple[str, str]] = []
         self._orphans: dict[str, str] | None = None
 
     @cached_property
     def sweeps(self) -> "Sweeps":
+        """The plugin for sweeps, which is registered on first use."""
         from harness.pytest_plugin.sweeps import Sweeps
-        from harness.runner.replay import resolved
+        from harness.runner.replay import resolve
 
-        def resolve(test: str, marks: Sequence[pytest.Mark]) -> "tuple[Path, Options]":
+        def resolve_test(test: str, marks: Sequence[pytest.Mark]) -> tuple[Path, Options]:
             cassette, layers = self._layers(test, marks)
-            return resolved(cassette, self._root, self._root, layers)
+            return resolve(cassette, self._root, self._root, layers)
 
-        sweeps = Sweeps(self._config, resolve)
+        sweeps = Sweeps(self._config, resolve_test)
         self._config.pluginmanager.register(sweeps, "harness-sweeps")
         return sweeps
 
@@ -80,7 +82,7 @@ class Suite:
         return updates
 
     def dummy_keys(self, item: pytest.Item | None = None) -> AbstractContextManager[None]:
-        """None while recording: a dummy would keep a .env file from giving the real key."""
+        """Set dummy keys, except while recording, when they would keep a .env file from setting real ones."""
         marks = (mark for mark in item.iter_markers() if mark.name in ("replay", "sweep")) if item else ()
         by_marker = next((mark.kwargs["record"] for mark in marks if "record" in mark.kwargs), None)
         flag = getattr(self._config.known_args_namespace, "harness_record", None)
@@ -96,19 +98,23 @@ class Suite:
 
     @contextmanager
     def replay_for(self, item: pytest.Item) -> Iterator["Replay"]:
+        """Provide the `replay` fixture of one test."""
+        from harness.runner.replay import replay_for
+
         try:
-            replay = self._make(item)
+            runner = self._runner_for(item)
         except HarnessError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        item.stash[REPLAY] = replay
-        self._finder.claims.add(replay.cassette.resolve())
+        item.stash[RUNNER] = runner
+        self._orphan_finder.claims.add(runner.cassette.resolve())
         try:
-            with replay:
-                yield replay
+            with runner:
+                yield replay_for(runner)
         finally:
-            del item.stash[REPLAY]
+            del item.stash[RUNNER]
 
     def add_runs(self, report: pytest.TestReport) -> None:
+        """Take in the report of a test that made runs, from this process or from a worker."""
         self._evals.setdefault(report.harness_test, []).extend(report.harness_runs)
         self._recordings.add(report)
         if self._updates:  # It may only just have been registered.
@@ -119,28 +125,28 @@ class Suite:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         yield
-        if REPLAY not in item.stash:
+        if RUNNER not in item.stash:
             return
-        from harness.runner.unheard import unheard
+        from harness.runner.verdict import unchecked_failure
 
-        if not item.stash[REPLAY]._asked_to_run:
+        if not item.stash[RUNNER].was_used:
             message = (
                 "This test takes `replay` but ran nothing, so nothing was replayed. Call replay.run(agent)."
             )
             pytest.fail(message, pytrace=False)
-        for run, _ in item.stash[REPLAY]._finished:
-            if words := unheard(run._journal, run._heard):
-                pytest.fail(words, pytrace=False)
+        for run in item.stash[RUNNER].passed:
+            if failure := unchecked_failure(run.result.journal, run.result.seen):
+                pytest.fail(failure, pytrace=False)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
         if runs := item.stash.get(_RUNS, None):
-            report.harness_runs = runs  # A report's attributes travel from an xdist worker.
-            report.harness_test = test_of(item) if case_of(item) else item.nodeid
+            report.harness_runs = runs  # An xdist worker sends a report's attributes along with it.
+            report.harness_test = eval_id(item) if case_of(item) else item.nodeid
             recorded = item.stash.get(_RECORDED, [])
-            judges = all(one[2] for one in recorded) and case_of(item) is None
-            report.harness_recorded = [(*files, judges, again) for *files, _, again in recorded]
+            vouches = case_of(item) is None and all(is_clean for _, _, is_clean, _ in recorded)
+            report.harness_recorded = [(*files, vouches, command) for *files, _, command in recorded]
             del item.stash[_RUNS]
         return report
 
@@ -148,48 +154,51 @@ class Suite:
     def pytest_testnodedown(self, node: Any) -> None:
         output = getattr(node, "workeroutput", {}).get("harness", {"late": [], "orphans": {}})
         self._late += output["late"]
-        self._agree_on(output["orphans"])
+        self._intersect_orphans(output["orphans"])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        self._late += [
-            [test, one.message] for test, problems in self._problems for one in problems if one.kind == "late"
-        ]
+        for test, problems in self._problems:
+            from harness.runner.verdict import late_call
+
+            if message := late_call(problems):
+                self._late.append((test, message))
         if exitstatus not in (
             pytest.ExitCode.OK,
             pytest.ExitCode.TESTS_FAILED,
             pytest.ExitCode.NO_TESTS_COLLECTED,
         ):
-            self._agree_on({})
+            self._intersect_orphans({})
         elif not self._config.pluginmanager.has_plugin("dsession"):
-            self._agree_on(self._finder.find())
+            self._intersect_orphans(self._orphan_finder.find())
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput["harness"] = {"late": self._late, "orphans": self._orphans}
             if is_remote(self._config):
-                self._forget_old()
+                self._remove_old_runs()
             return
-        failures = {one[0]: one[1] for one in reversed(self._late)}
-        failures |= self.sweeps.complaints() if "sweeps" in vars(self) else {}
+        failures = dict(reversed(self._late))
+        if "sweeps" in vars(self):
+            failures |= self.sweeps.failures()
         for test, message in failures.items():
             # The test has been reported already. A second report reaches the totals, --lf and JUnit too.
             place = (test.partition("::")[0], None, test.partition("::")[2])
             report = pytest.TestReport(test, place, {}, "failed", message, "teardown")
             self._config.hook.pytest_runtest_logreport(report=report)
-        is_stored = self._recordings.settle()
-        is_stored &= self._updates is None or self._updates.settle()
+        is_stored = self._recordings.store()
+        is_stored &= self._updates is None or self._updates.store()
         if (failures or not is_stored) and exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._orphans or (self._root / ".harness").is_dir():
             from harness.store import orphans
 
             orphans.remember(self._root, self._orphans or {})
-        self._forget_old()
+        self._remove_old_runs()
 
-    def _forget_old(self) -> None:
+    def _remove_old_runs(self) -> None:
         if self._evals:
-            from harness.runner.housekeeping import forget_old
+            from harness.runner.replay import remove_old_runs
 
-            forget_old(self._root)
+            remove_old_runs(self._root)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not (self._evals or self._orphans):
@@ -213,7 +222,7 @@ class Suite:
             say("Orphaned cassettes, which no test uses. Rename them, or run `harness prune`:", yellow=True)
             say("\n".join(f"  {inert(name)}" for name in self._orphans))
 
-    def _agree_on(self, orphans: dict[str, str]) -> None:
+    def _intersect_orphans(self, orphans: dict[str, str]) -> None:
         """A cassette is an orphan only if every worker finds it one."""
         known = orphans if self._orphans is None else self._orphans
         self._orphans = {name: test for name, test in orphans.items() if name in known}
@@ -223,78 +232,76 @@ class Suite:
         return variables_named_in(self._folder)
 
     @cached_property
-    def _ledger(self) -> "Ledger":
+    def _shared(self) -> "SharedState":
+        from harness.runner.frontend import SharedState
+
         if not hasattr(self._config, "workerinput"):
-            return {}
-        factory: pytest.TempPathFactory = self._config._tmp_path_factory  # type: ignore[attr-defined]
-        return _SharedLedger(
-            factory.getbasetemp().parent / f"harness-{self._config.workerinput['testrunuid']}"
+            return SharedState()
+        name = f"harness-{self._config.workerinput['testrunuid']}"
+        return SharedState(_RecordedByAnyWorker(compat.base_temporary_folder(self._config).parent / name))
+
+    def _runner_for(self, item: pytest.Item) -> "Runner":
+        from harness.pytest_plugin.frontend import PytestFrontend
+        from harness.runner.replay import Runner
+
+        test, case, updates = eval_id(item), case_of(item), self._updates
+        frontend = PytestFrontend(
+            root=self._root,
+            base=self._root,
+            shared=self._shared,
+            task=test,
+            updates_outcomes=updates is not None,
+            item=item,
+            on_result=lambda result: self._note_run(item, cassette, result),
+            on_outcome=lambda path, outcome: updates.offer(item, path, outcome) if updates else None,
         )
+        purpose = self.sweeps.purpose(item, case) if case else None
+        name, layers = self._layers(test, list(item.iter_markers()))
+        runner = Runner.open(name, frontend, layers, purpose)
+        cassette = runner.cassette
+        return runner
 
-    def _make(self, item: pytest.Item) -> "Replay":
+    def _note_run(self, item: pytest.Item, cassette: Path, result: "RunResult") -> None:
         from harness.report.spend import summarise
-        from harness.runner.replay import Replay
 
-        def on_run(journal: "Journal") -> None:
-            item.stash.setdefault(_RUNS, []).append(summarise(journal))
-            self._problems.append((item.nodeid, journal.problems))
-            if self._updates:
-                self._updates.ran(item, replay.cassette, has_faults=bool(journal.started.faults))
-            if held := self._ledger.get(replay.cassette):
-                judges = not journal.started.faults
-                item.stash.setdefault(_RECORDED, []).append((str(replay.cassette), str(held), judges, again))
-
-        test, case = test_of(item), case_of(item)
-        again = f"pytest {shlex.quote(from_here(item))} --harness-record="
-        host = replace(self._host, task=test, again=lambda record: again + record, on_run=on_run)
-        on_update = partial(self._updates.offer, item) if self._updates else None
-        host = replace(host, patches=lambda: _patched_by(item), on_update=on_update)
-        host = self.sweeps.hosted(host, item, case) if case else host
-        cassette, layers = self._layers(test, list(item.iter_markers()))
-        layers += [(self.sweeps.settled(case), "The sweep")] if case else []
-        replay = Replay._hosted(cassette, host, layers)
-        return replay
-
-    @cached_property
-    def _host(self) -> "Host":
-        """What all the tests of this invocation share."""
-        from harness.runner.host import Host
-
-        update = self._config.getoption("harness_update")
-        host = Host(self._root, self._root, "pytest", recorded=self._ledger, update=update, holds_back=True)
-        return replace(host, cannot_record=CANNOT_WRITE) if is_remote(self._config) else host
+        journal = result.journal
+        has_faults = bool(journal.started.faults)
+        item.stash.setdefault(_RUNS, []).append(summarise(journal))
+        self._problems.append((item.nodeid, journal.problems))
+        if self._updates:
+            self._updates.ran(item, cassette, has_faults=has_faults)
+        if file := self._shared.recorded.get(cassette):
+            command = f"pytest {shlex.quote(command_line_id(item))} --harness-record="
+            item.stash.setdefault(_RECORDED, []).append((str(cassette), str(file), not has_faults, command))
 
     def _layers(
         self, test: str, marks: Sequence[pytest.Mark]
-    ) -> tuple[str | os.PathLike[str], list[tuple[dict[str, Any], str]]]:
-        cassette, layers = marked(test, marks)
+    ) -> "tuple[str | os.PathLike[str], list[Layer]]":
+        """Return the test's cassette, and its options from each marker and then from the flags."""
+        cassette, markers = read_markers(test, marks)
+        names = [name for name, option in OPTIONS.items() if option.flag and option.flag.pytest]
         flags = {
-            name: value for name in _FLAGS if (value := self._config.getoption(f"harness_{name}")) is not None
+            name: value for name in names if (value := self._config.getoption(f"harness_{name}")) is not None
         }
-        return cassette, [*((layer, "The replay marker") for layer in layers), (flags, "The command line")]
+        return cassette, [*((marker, "The replay marker") for marker in markers), (flags, "The command line")]
 
 
-def _patched_by(item: pytest.Item) -> list[tuple[object, str]]:
-    done = getattr(getattr(item, "funcargs", {}).get("monkeypatch"), "_setattr", ())
-    return [(target, name) for target, name, _ in done if isinstance(target, ModuleType | type)]
-
-
-class _SharedLedger:
-    """What any xdist worker of this invocation has recorded."""
+class _RecordedByAnyWorker:
+    """The cassettes that any xdist worker of this invocation has recorded, kept in a shared folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def get(self, cassette: Path) -> Path | None:
-        mark = self._mark(cassette)
-        return Path(os.fsdecode(mark.read_bytes())) if mark.exists() else None
+        marker = self._marker_file(cassette)
+        return Path(os.fsdecode(marker.read_bytes())) if marker.exists() else None
 
-    def __setitem__(self, cassette: Path, held: Path) -> None:
+    def __setitem__(self, cassette: Path, file: Path) -> None:
         from harness.store.lines import replace_file
 
-        replace_file(self._mark(cassette), [os.fsencode(held)])
+        replace_file(self._marker_file(cassette), [os.fsencode(file)])
 
-    def _mark(self, path: Path) -> Path:
+    def _marker_file(self, path: Path) -> Path:
         from harness.store.drafts import path_digest
 
         return self._folder / path_digest(path)

@@ -1,245 +1,284 @@
-"""@pytest.mark.sweep: one item for each scenario, and what is said of them all at the end."""
+"""@pytest.mark.sweep: makes one item for each scenario, and applies the sweep policy to them."""
 
-import inspect
 import shlex
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType
 from typing import Any
 
 import pytest
 
-from harness.core.errors import CannotFire, CheckFailed, HarnessError, Inconclusive, NotRun
-from harness.core.fault import scenario_id
-from harness.core.journal import Journal
-from harness.pytest_plugin.cassette_names import Case, case_of, from_here
-from harness.pytest_plugin.gates import REPLAY
+from harness.core.errors import CheckFailed, HarnessError, UsageError
+from harness.pytest_plugin import compat
+from harness.pytest_plugin.cassette_names import Case, case_of, command_line_id_of_sweep
+from harness.pytest_plugin.frontend import item_command
+from harness.pytest_plugin.gates import RUNNER
+from harness.pytest_plugin.resume_detection import passes_resume
 from harness.report import sweep as report
-from harness.runner.host import Host
+from harness.runner import sweep_policy as policy
 from harness.runner.options import Options
-from harness.runner.sweep import plan_sweep, sweeps_crashes
+from harness.runner.request import SweepScenario
+from harness.runner.sweep import plan_sweep
+from harness.runner.sweep_policy import Row, ScenarioLog
 from harness.store import cassettes
 
 Resolve = Callable[[str, Sequence[pytest.Mark]], tuple[Path, Options]]
-_ROW = pytest.StashKey[report.Row]()
+"""Returns the cassette and the options of a test with these markers."""
+
+_LOG = pytest.StashKey[ScenarioLog]()
+_ROW = pytest.StashKey[Row]()
 
 
 @dataclass
 class _Tally:
+    """What has been reported about one sweep, by any worker."""
+
     about: dict[str, Any]
-    rows: dict[int, report.Row] = field(default_factory=dict)
+    rows: dict[int, Row] = field(default_factory=dict)
     waivers: set[tuple[str, ...]] = field(default_factory=set)
 
 
 class Sweeps:
+    """The pytest plugin for every sweep of one invocation."""
+
     def __init__(self, config: pytest.Config, resolve: Resolve) -> None:
         self._config = config
         self._resolve = resolve
         self._tallies: dict[str, _Tally] = {}
-        self._unplanned: dict[str, str] = {}
+        self._just_recorded: dict[str, str] = {}
+        """For each sweep that had no cassette to plan from, the command that runs it now."""
+        self._stopped: dict[str, str] = {}
+        """For each sweep with skipped scenarios, why `clean` failed in the process that skipped them."""
+        self._clean_failures: dict[str, str | None] = {}
+        """For each sweep whose `clean` has run in this process, why it failed, or None."""
+        self._clean_items: dict[str, pytest.Item] | None = None
 
     def generate(self, metafunc: pytest.Metafunc) -> None:
-        """Each set of the test's own parameters may have a cassette of its own, and so its own plan."""
-        definition, calls = metafunc.definition, []
-        own: list[Any] = list(metafunc._calls)
-        for call in own or [None]:
+        """Parametrise a sweep. Each set of its own parameters may have its own cassette, and its own plan."""
+        definition, all_calls = metafunc.definition, []
+        has_resume = passes_resume(metafunc.function, metafunc.cls)
+        for call in compat.parameter_sets(metafunc) or [None]:
             test = f"{definition.nodeid}[{call.id}]" if call else definition.nodeid
-            marks = [*(call.marks if call else ()), *definition.iter_markers()]
-            cases = self._cases(test, marks, _speaks_of_resume(metafunc.function))
-            metafunc._calls = [call] if call else []
-            metafunc.parametrize(
-                "replay", cases, indirect=True, ids=[scenario_id(one.faults) for one in cases]
-            )
-            calls += metafunc._calls
-        metafunc._calls = calls
+            cases = self._cases(test, [*(call.marks if call else ()), *definition.iter_markers()], has_resume)
+            compat.set_parameter_sets(metafunc, [call] if call else [])
+            metafunc.parametrize("replay", cases, indirect=True, ids=[case.scenario for case in cases])
+            all_calls += compat.parameter_sets(metafunc)
+        compat.set_parameter_sets(metafunc, all_calls)
 
-    def hosted(self, host: Host, item: pytest.Item, case: Case) -> Host:
+    def purpose(self, item: pytest.Item, case: Case) -> SweepScenario:
+        """Return what this item's runner is to run."""
         if case.error is not None:
             raise case.error
 
-        def on_run(journal: Journal) -> None:
-            host.on_run(journal)
-            if journal.judged is not None:
-                row = report.row_of(journal, rerun(journal.judged.scenario))
-                if _ROW in item.stash:  # The test's earlier run may be the one that needs a waiver.
-                    row["waived"] += item.stash[_ROW]["waived"]
-                item.stash[_ROW] = row
-
-        def on_shrunk(journal: Journal) -> None:
-            assert journal.judged is not None
-            item.stash[_ROW]["shrinks_to"] = report.row_of(journal, rerun(journal.judged.scenario))
-
         def rerun(scenario: str) -> str:
-            if scenario == scenario_id(case.faults):
-                return f"pytest {shlex.quote(from_here(item))}{self._flag(scenario)}"
-            return f"pytest {shlex.quote(_whole_test(item))} --harness-scenario={shlex.quote(scenario)}"
+            if scenario == case.scenario:
+                return item_command(item)
+            return f"{_sweep_command(item)} --harness-scenario={shlex.quote(scenario)}"
 
-        def again(record: str) -> str:
-            if record == "branches":
-                return f"{rerun(scenario_id(case.faults))} --harness-record=branches"
-            return f"pytest {shlex.quote(_whole_test(item))} --harness-record={record}"
-
-        return replace(
-            host, scenario=case.faults, on_run=on_run, on_shrunk=on_shrunk, rerun=rerun, again=again
-        )
-
-    def settled(self, case: Case) -> dict[str, Any]:
-        """`crash` stays unset only if the plan left crashes out for want of knowing about a `resume`."""
-        sweep = case.sweep
-        is_open = sweep and sweep.is_whole and sweep.options.crash is None and sweep.options.resume is None
-        return {} if is_open else {"crash": bool(sweep and sweeps_crashes(sweep.options))}
+        item.stash[_LOG] = ScenarioLog(case.faults, rerun, is_rerecording=case.is_recording)
+        return item.stash[_LOG].purpose(partial(self._refuse_unplanned_resume, item, case))
 
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
-        chosen: dict[str, list[Case]] = {}
+        selected: dict[str, list[Case]] = {}
         for case in filter(None, map(case_of, items)):
-            chosen.setdefault(case.test, []).append(case)
+            selected.setdefault(case.test, []).append(case)
         return [
             f"{test}: {sweep.estimate(case.faults for case in cases)}"
-            for test, cases in chosen.items()
+            for test, cases in selected.items()
             if (sweep := cases[0].sweep) and sweep.options.record == "branches"
         ]
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        """Learn the result of `clean` first, if another xdist worker has it or it would run later."""
+        case = case_of(item)
+        if case and case.sweep and case.faults and case.test not in self._clean_failures:
+            self._clean_failures[case.test] = None
+            # While recording or updating, each scenario starts with a clean run anyway.
+            is_writing = case.is_recording or self._config.getoption("harness_update")
+            if not is_writing and (clean := self._clean_item(item.session, case.test)):
+                compat.run_unreported(clean, item)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        case = case_of(item)
+        if case and case.faults and self._clean_failures.get(case.test):
+            raise compat.skip_at_test(f"not run: {policy.CLEAN_FAILED}")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        case = case_of(item)
+        if _LOG not in item.stash:
+            return (yield)
+        log = item.stash[_LOG]
         try:
             yield
+        except pytest.skip.Exception as skip:
+            item.stash[_ROW] = log.skipped_row(str(skip))
+            raise
         except (CheckFailed, HarnessError) as error:
-            if case is None:
-                raise
-            row = item.stash.get(_ROW, None)
-            # A new recording may no longer hold the call at which a scenario of the old one was aimed.
-            is_outdated = isinstance(error, CannotFire) and case.is_recording
-            if is_outdated or isinstance(error, NotRun) or (row and row["verdict"] == "not run"):
-                raise pytest.skip.Exception(f"not run: {error}", _use_item_location=True) from None
-            if isinstance(error, Inconclusive) and not self._config.getoption("harness_require_conclusive"):
-                raise pytest.skip.Exception(str(error), _use_item_location=True) from None
-            raise pytest.fail.Exception(str(error), pytrace=False) from None
-        if case is not None:
-            self._heed_what_was_caught(item.stash.get(_ROW, None))
-
-    def _heed_what_was_caught(self, row: report.Row | None) -> None:
-        """A test that has passed may have caught what its run raised."""
-        __tracebackhide__ = True
-        if row is None:
-            pytest.fail("The scenario was never judged. Call replay.run, and let its errors out.", False)
-        if row["verdict"] == "fail":
-            lines = [f"{name}: {message}" for name, message in row["messages"].items()]
-            pytest.fail("\n".join([*lines, "The test caught this failure. Only `waive` excuses one."]), False)
-        if row["verdict"] == "inconclusive" and self._config.getoption("harness_require_conclusive"):
-            pytest.fail(f"inconclusive: {row['reason']}", False)
-        if row["verdict"] != "pass":
-            raise pytest.skip.Exception(f"{row['verdict']}: {row['reason']}", _use_item_location=True)
+            self._end_test(item, log.row(error), str(error))
+        except BaseException as error:
+            item.stash[_ROW] = log.row(error)
+            raise
+        else:
+            self._end_test(item, log.row(None), None)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
-        made = yield
+        test_report = yield
         case = case_of(item)
-        if case and case.sweep is None and call.when == "call" and made.passed:
-            again = f"pytest {shlex.quote(_whole_test(item))}"
-            made.harness_scenario = {"test": case.test, "number": 0, "row": None, "unplanned": again}
-        if case is None or case.sweep is None or call.when != "call":
-            return made
-        row, name = item.stash.get(_ROW, None), scenario_id(case.faults)
-        rerun = f"pytest {shlex.quote(from_here(item))}"
-        words = str(call.excinfo.value) if call.excinfo else ""
-        if made.failed and (row is None or row["verdict"] == "pass"):
-            row = report.row_without_a_run(name, "fail", report.OWN_FAILURE, words, rerun)
-        elif made.skipped and (row is None or row["verdict"] == "pass"):
-            row = report.row_without_a_run(name, "not run", "", words, rerun)
-        runs = item.stash[REPLAY]._finished if REPLAY in item.stash else []
-        made.harness_scenario = {
-            "test": case.test,
-            "number": case.number,
-            "row": row,
-            "size": len(case.sweep.scenarios),
-            "is_chosen": bool(self._config.getoption("harness_scenario")),
-            "waivers": case.sweep.waivers(*(plan.options for _, plan in runs)),
-            "record": (
-                f"pytest {shlex.quote(_whole_test(item))} --harness-record=branches --harness-max-spend=USD"
-            ),
-        }
-        return made
+        if case is None:
+            return test_report
+        if call.when == "setup" and case.faults and (cause := self._clean_failures.get(case.test)):
+            test_report.harness_scenario = {
+                "test": case.test,
+                "number": case.number,
+                "row": None,
+                "stopped": cause,
+            }
+        elif call.when == "call" and case.sweep is not None:
+            test_report.harness_scenario = self._about(item, case, call, test_report)
+        elif call.when == "call" and test_report.passed:
+            command = _sweep_command(item)
+            test_report.harness_scenario = {"test": case.test, "number": 0, "row": None, "unplanned": command}
+        return test_report
 
-    def add(self, made: pytest.TestReport) -> None:
-        about = made.harness_scenario
+    def add(self, test_report: pytest.TestReport) -> None:
+        """Take in the report of a scenario, from this process or from a worker."""
+        about = test_report.harness_scenario
         if "unplanned" in about:
-            self._unplanned[about["test"]] = about["unplanned"]
+            self._just_recorded[about["test"]] = about["unplanned"]
+        if "stopped" in about:
+            self._stopped[about["test"]] = about["stopped"]
         if about["row"] is not None:
             tally = self._tallies.setdefault(about["test"], _Tally(about))
             tally.rows[about["number"]] = about["row"]
             tally.waivers.update(map(tuple, about["waivers"]))
 
-    def complaints(self) -> dict[str, str]:
-        """By test. Only a sweep that has run from end to end can be judged as a whole."""
-        return {
-            test: "\n".join(lines)
-            for test, tally in self._tallies.items()
-            if len(tally.rows) == tally.about["size"] and not tally.about["is_chosen"]
-            if (lines := report.complaints(list(tally.rows.values()), sorted(tally.waivers)))
-        }
+    def failures(self) -> dict[str, str]:
+        """Return why each sweep fails as a whole, by test."""
+        failures = {}
+        for test, tally in self._tallies.items():
+            is_complete = len(tally.rows) == tally.about["size"] and not tally.about["is_chosen"]
+            if is_complete and (
+                problems := policy.sweep_problems([*tally.rows.values()], sorted(tally.waivers))
+            ):
+                failures[test] = "\n".join(problems)
+        for test, cause in self._stopped.items():
+            if not self._has_failed_clean(test):  # Otherwise the skipped scenarios would look like a pass.
+                failures[test] = (
+                    "Scenarios were skipped because `clean` failed once, although it passed another time. "
+                    f"Make the test independent of other tests. It failed with:\n{cause}"
+                )
+        return failures
 
     def lines(self) -> list[str]:
+        """Return what the terminal summary says about the sweeps."""
         lines = [
-            f"No fault was tried in {test}, whose cassette has only just been recorded. Sweep it: {again}"
-            for test, again in sorted(self._unplanned.items())
+            f"No fault was tried in {test}, whose cassette has only just been recorded. Sweep it: {command}"
+            for test, command in sorted(self._just_recorded.items())
         ]
         for test, tally in sorted(self._tallies.items()):
             rows = [row for _, row in sorted(tally.rows.items())]
-            lines += [
-                "",
-                f"Sweep of {test}",
-                *report.summary(rows),
-                *report.findings(rows, tally.about["record"]),
-            ]
+            lines += ["", f"Sweep of {test}", *report.summary(rows)]
+            if test in self._stopped:
+                lines.append(f"{policy.CLEAN_FAILED.capitalize()}.")
+            lines += report.findings(rows, tally.about["record"])
         return lines
 
-    def _flag(self, scenario: str) -> str:
-        return (
-            f" --harness-scenario={shlex.quote(scenario)}"
-            if self._config.getoption("harness_scenario")
-            else ""
-        )
-
-    def _cases(self, test: str, marks: Sequence[pytest.Mark], may_resume: bool) -> list[Case]:
+    def _cases(self, test: str, marks: Sequence[pytest.Mark], has_resume: bool) -> list[Case]:
         try:
             path, options = self._resolve(test, marks)
-            if may_resume and options.crash is None:
-                options = options.with_({"crash": True}, "The sweep")
+            if has_resume and options.crash is None:
+                options = options.replace(crash=True)
             is_recording = options.record in ("missing", "all")
             if not path.exists() and is_recording:
-                return [Case(test, (), is_recording=True)]
+                return [Case(test, is_recording=True)]
             if not path.exists():
                 raise cassettes.missing(path, f"pytest {shlex.quote(test)} --harness-record=all")
             sweep = plan_sweep(path, options, functions=True, only=self._config.getoption("harness_scenario"))
         except HarnessError as error:
-            return [Case(test, (), error=error)]
+            return [Case(test, error=error)]
         return [
             Case(test, faults, number, sweep, is_recording) for number, faults in enumerate(sweep.scenarios)
         ]
 
+    def _refuse_unplanned_resume(self, item: pytest.Item, case: Case, options: Options) -> None:
+        """Fail `clean` if `run` has a `resume` that would have added scenarios, had collection seen it."""
+        sweep = case.sweep
+        if sweep is None or case.faults or self._config.getoption("harness_scenario"):
+            return
+        if options.resume is None or options.crash is not None or sweep.options.crash is not None:
+            return
+        cassette = item.stash[RUNNER].cassette
+        if (
+            plan_sweep(cassette, sweep.options.replace(crash=True), functions=True).scenarios
+            != sweep.scenarios
+        ):
+            raise UsageError(
+                "This sweep has no crash scenarios, because its `resume` could not be seen when it was "
+                "planned. Mark it sweep(crash=True), or sweep(crash=False) to do without them."
+            )
 
-def _speaks_of_resume(test: Any) -> bool:
-    """What a test passes to `run` is unknown at collection, but the names of its keywords are in its code."""
-    test = inspect.unwrap(test)
-    known = getattr(test, "__globals__", {})
-    found = [getattr(test, "__code__", None)]
-    for one in found:
-        if isinstance(one, CodeType):
-            helpers = (known.get(name) for name in one.co_names)
-            codes = [helper.__code__ for helper in helpers if type(helper) is FunctionType]
-            found += [
-                *one.co_consts,
-                *(code for code in codes if code.co_filename == one.co_filename and code not in found),
-            ]
-        elif isinstance(one, tuple):
-            found += one
-    return any(isinstance(one, str) and one == "resume" for one in found)
+    def _end_test(self, item: pytest.Item, row: Row, error: str | None) -> None:
+        """Give the item the outcome that the policy gives its row. `error` is what the test raised."""
+        __tracebackhide__ = True
+        item.stash[_ROW] = row
+        if row["verdict"] == "pass":
+            return
+        if error is not None:
+            message = f"not run: {error}" if row["verdict"] == "not run" else error
+        elif row["verdict"] != "fail":
+            message = f"{row['verdict']}: {row['reason']}"
+        elif row["run_id"] is None:
+            message = row["messages"][policy.TEST_FAILED]
+        else:
+            failures = [f"{check}: {text}" for check, text in row["messages"].items()]
+            message = "\n".join([*failures, "The test caught this failure. Only `waive` excuses one."])
+        if policy.fails_the_sweep(
+            row, require_conclusive=self._config.getoption("harness_require_conclusive")
+        ):
+            raise pytest.fail.Exception(message, pytrace=False) from None
+        raise compat.skip_at_test(message) from None
+
+    def _about(
+        self, item: pytest.Item, case: Case, call: pytest.CallInfo[None], test_report: pytest.TestReport
+    ) -> dict[str, Any]:
+        """Describe a scenario that has run, in plain values that an xdist worker can send."""
+        assert case.sweep is not None
+        row = item.stash[_ROW]
+        if row["verdict"] == "pass" and test_report.failed:  # A later hook, such as a gate, has failed it.
+            row = item.stash[_LOG].row(call.excinfo.value if call.excinfo else AssertionError())
+        if not case.faults:
+            cause = "\n".join(row["messages"].values()) or "an error with no message"
+            self._clean_failures[case.test] = cause if policy.stops_the_sweep(row) else None
+        runs = item.stash[RUNNER].passed if RUNNER in item.stash else []
+        return {
+            "test": case.test,
+            "number": case.number,
+            "row": row,
+            "size": len(case.sweep.scenarios),
+            "is_chosen": bool(self._config.getoption("harness_scenario")),
+            "waivers": case.sweep.waivers(*(run.spec.options for run in runs)),
+            "record": f"{_sweep_command(item)} --harness-record=branches --harness-max-spend=USD",
+        }
+
+    def _clean_item(self, session: pytest.Session, test: str) -> pytest.Item | None:
+        """Return the sweep's `clean` item, unless it has been deselected."""
+        if self._clean_items is None:
+            cases = ((item, case_of(item)) for item in session.items)
+            self._clean_items = {case.test: item for item, case in cases if case and not case.faults}
+        return self._clean_items.get(test)
+
+    def _has_failed_clean(self, test: str) -> bool:
+        tally = self._tallies.get(test)
+        return tally is not None and any(map(policy.stops_the_sweep, tally.rows.values()))
 
 
-def _whole_test(item: pytest.Item) -> str:
-    return from_here(item).removesuffix(item.name) + getattr(item, "originalname", item.name)
+def _sweep_command(item: pytest.Item) -> str:
+    return f"pytest {shlex.quote(command_line_id_of_sweep(item))}"

@@ -5,31 +5,38 @@ from decimal import Decimal
 from typing import Any
 
 import pytest
-from _pytest.runner import runtestprotocol
 
 from harness.core.errors import HarnessError
 from harness.core.text import inert
+from harness.pytest_plugin import compat
 from harness.pytest_plugin.cassette_names import case_of
-from harness.pytest_plugin.gates import put_properties
+from harness.pytest_plugin.gates import set_junit_properties
 from harness.pytest_plugin.remote import is_distributed
-from harness.runner.host import Purse
+from harness.runner.frontend import SpendBudget
+from harness.runner.modes import trial_request
 from harness.runner.options import Options
-from harness.runner.replay import Replay
-from harness.runner.trials import TrialSet
+from harness.runner.replay import Replay, runner_of
+from harness.runner.trials import TrialSet, trials_as_json
 
 _NO_CEILING = "--harness-trials calls a live model. Give the most that it may cost: --harness-max-spend=USD."
 
 
 class TrialRuns:
+    """The pytest plugin that repeats each eval, and replaces its result with the pass rate."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._option = config.getoption
         if is_distributed(config):
-            raise pytest.UsageError("One ceiling cannot hold across workers. Run trials without -n or --tx.")
+            raise pytest.UsageError(
+                "max_spend cannot be enforced across workers. Run trials without -n or --tx."
+            )
         if self._option("harness_record") not in (None, "none"):
-            raise pytest.UsageError("Trials record nothing. Record first, and run --harness-trials apart.")
+            raise pytest.UsageError(
+                "Trials record nothing. Record first, and run --harness-trials separately."
+            )
         if self._option("harness_baseline") is not None:
-            raise pytest.UsageError("--harness-baseline compares replays, not trials. Run the two apart.")
-        self._purse = Purse()
+            raise pytest.UsageError("--harness-baseline compares replays, not trials. Run them separately.")
+        self._budget = SpendBudget()
         self._current: TrialSet | None = None
         self._lines: list[str] = []
         try:
@@ -43,11 +50,13 @@ class TrialRuns:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self) -> Generator[None, Any, Any]:
-        made = yield
-        if isinstance(made, Replay) and self._current is not None and made._host.departure is None:
-            made._host = self._current.hosted(made._host)
-            made._options = made._options.with_({"record": "none"}, "Trials")
-        return made
+        value = yield
+        if isinstance(value, Replay) and self._current is not None:
+            runner = runner_of(value)
+            if trial_request(runner.purpose) is None:
+                runner.purpose = self._current.request()
+                runner.options = runner.options.replace(record="none")
+        return value
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
@@ -60,7 +69,7 @@ class TrialRuns:
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         self._current = self._new_set()
         try:
-            reports = self._tried(item, nextitem, self._current)
+            reports = self._run_trials(item, nextitem, self._current)
         finally:
             self._current = None
         for report in reports:
@@ -78,46 +87,53 @@ class TrialRuns:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 
     def _new_set(self) -> TrialSet:
-        least = self._option("harness_min_pass_rate")
+        min_pass_rate = self._option("harness_min_pass_rate")
         return TrialSet(
-            self._option("harness_trials"), self._ceiling, 1.0 if least is None else least, purse=self._purse
+            self._option("harness_trials"),
+            self._ceiling,
+            1.0 if min_pass_rate is None else min_pass_rate,
+            budget=self._budget,
         )
 
-    def _tried(
+    def _run_trials(
         self, item: pytest.Item, nextitem: pytest.Item | None, trials: TrialSet
     ) -> list[pytest.TestReport]:
-        """With fresh fixtures each time. Even with no money left it runs once, to be refused and reported."""
+        """Run the test with fresh fixtures each time. With no money left it runs once, to report that."""
         runs, seconds = [], 0.0
         while True:
-            if getattr(item, "cls", None) is not None:  # Or the trials would share one instance.
-                vars(item).pop("_instance", None)
-                item._obj = None  # type: ignore[attr-defined]
-            reports = runtestprotocol(item, log=False, nextitem=nextitem)
-            runs += [run for one in reports for run in vars(one).pop("harness_runs", ())]
-            seconds += sum(one.duration for one in reports if one.when == "call")
-            told = reports[-2]
+            reports = compat.run_unreported(item, nextitem)
+            runs += [run for report in reports for run in vars(report).pop("harness_runs", ())]
+            seconds += sum(report.duration for report in reports if report.when == "call")
+            main_report = reports[-2]
             if runs:
-                vars(told).update(harness_runs=runs, harness_test=item.nodeid)
-            bad = next((one for one in reports if not one.passed), None)
-            words = None if bad is None else str(getattr(bad, "harness_message", "It failed."))
-            if trials.journals and told.when == "call":
-                is_open = told.skipped or getattr(bad, "harness_is_open", False)
-                trials.judge(f"The test was skipped: {words}" if told.skipped else words, is_open=is_open)
+                vars(main_report).update(harness_runs=runs, harness_test=item.nodeid)
+            failure = next((report for report in reports if not report.passed), None)
+            message = None if failure is None else str(getattr(failure, "harness_message", "It failed."))
+            if trials.journals and main_report.when == "call":
+                is_inconclusive = main_report.skipped or getattr(failure, "harness_is_inconclusive", False)
+                trials.end_trial(
+                    f"The test was skipped: {message}" if main_report.skipped else message,
+                    is_inconclusive=is_inconclusive,
+                )
             elif trials.results:  # What the earlier trials showed must not be lost.
-                trials.stopped = f"The next run of the test made no trial. {words or ''}".rstrip()
+                trials.stop_reason = f"The next run of the test value no trial. {message or ''}".rstrip()
             else:
-                return reports  # It was no trial, as a run with faults is not.
+                return reports  # The test made no trial, for example because its run has faults.
             if not trials.wants_more():
                 break
         figures = trials.figures()
-        lines = figures._lines()
+        lines = str(figures).splitlines()
         self._lines += [f"Trials of {inert(item.nodeid)}", *(f"  {line}" for line in lines)]
         message = "\n".join([figures.complaint, *lines]) if figures.complaint else None
-        vars(told).pop("wasxfail", None)  # With it, pytest would not count a failure.
-        told.outcome, told.longrepr, told.duration = "failed" if message else "passed", message, seconds
-        vars(told).update(
-            harness_message=message or "", harness_trials={**figures._as_json(), "lines": lines}
+        vars(main_report).pop("wasxfail", None)  # With it, pytest would not count a failure.
+        main_report.outcome, main_report.longrepr, main_report.duration = (
+            "failed" if message else "passed",
+            message,
+            seconds,
         )
-        put_properties(item, told)
-        reports[-1].user_properties = told.user_properties
+        vars(main_report).update(
+            harness_message=message or "", harness_trials={**trials_as_json(figures), "lines": lines}
+        )
+        set_junit_properties(item, main_report)
+        reports[-1].user_properties = main_report.user_properties
         return reports

@@ -13,51 +13,54 @@ from harness.core.cassette import Outcome
 from harness.core.errors import FileError
 from harness.core.text import listed
 from harness.core.watch import Footprint, Mark
-from harness.runner.updates import in_place_of, store_outcome
 from harness.store.lines import shown
+from harness.store.outcomes import merge_outcomes, store_outcome
 
 _OFFERED = pytest.StashKey[list[tuple[str, str]]]()
-_JUDGED = pytest.StashKey[list[str]]()
+_RAN_CLEAN = pytest.StashKey[list[str]]()
 
 
 class Updates:
+    """The pytest plugin that collects new outcomes from the tests' reports."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._offers: dict[str, dict[str, Outcome]] = {}
-        """By cassette, then by test."""
-        self._judges: dict[str, set[str]] = {}
+        """The new outcomes, by cassette and then by test."""
+        self._clean_tests: dict[str, set[str]] = {}
         self._passed: set[str] = set()
         self._failed: set[str] = set()
 
     def offer(self, item: pytest.Item, cassette: Path, outcome: Outcome) -> None:
+        """Note the outcome that a test's replay had."""
         item.stash.setdefault(_OFFERED, []).append((str(cassette), json.dumps(asdict(outcome))))
 
     def ran(self, item: pytest.Item, cassette: Path, *, has_faults: bool) -> None:
-        """A test with faults judges the agent's recovery, not its clean outcome."""
-        item.stash[_JUDGED] = [] if has_faults else [str(cassette)]
+        """Note that a test ran a cassette. A failing test with faults says nothing about its outcome."""
+        item.stash[_RAN_CLEAN] = [] if has_faults else [str(cassette)]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
-        report.harness_update = item.stash.get(_OFFERED, []), item.stash.get(_JUDGED, [])
+        report.harness_update = item.stash.get(_OFFERED, []), item.stash.get(_RAN_CLEAN, [])
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        offers, judged = getattr(report, "harness_update", ((), ()))
+        offers, ran_clean = getattr(report, "harness_update", ((), ()))
         for cassette, text in offers:
-            self._offers.setdefault(cassette, {})[report.nodeid] = _outcome_in(text)
-        for cassette in judged:
-            self._judges.setdefault(cassette, set()).add(report.nodeid)
+            self._offers.setdefault(cassette, {})[report.nodeid] = _parse_outcome(text)
+        for cassette in ran_clean:
+            self._clean_tests.setdefault(cassette, set()).add(report.nodeid)
         if report.failed:
             self._failed.add(report.nodeid)
         elif report.passed and report.when == "call":
             self._passed.add(report.nodeid)
 
-    def settle(self) -> bool:
-        """Returns whether every file could be read and written."""
-        is_well = True
+    def store(self) -> bool:
+        """Store the outcomes whose tests passed. Return whether every file could be read and written."""
+        is_stored = True
         for name, offers in sorted(self._offers.items()):
-            path, failed = Path(name), self._judges.get(name, set()) & self._failed
+            path, failed = Path(name), self._clean_tests.get(name, set()) & self._failed
             good = [offers[test] for test in sorted(offers.keys() & self._passed - self._failed)]
             try:
                 if failed or not good:
@@ -65,16 +68,16 @@ class Updates:
                     self.lines.append(
                         f"Not updated: {shown(path)} is as it was, because {culprits} did not pass."
                     )
-                elif store_outcome(path, reduce(in_place_of, good)):
+                elif store_outcome(path, reduce(merge_outcomes, good)):
                     self.lines.append(f"Updated the outcome in {shown(path)}.")
             except FileError as error:
                 self.lines.append(str(error))
-                is_well = False
-        return is_well
+                is_stored = False
+        return is_stored
 
 
-def _outcome_in(text: str) -> Outcome:
+def _parse_outcome(text: str) -> Outcome:
     fields = json.loads(text)
     state = fields["footprint"]
-    footprint = state and Footprint(tuple(state["watches"]), tuple(Mark(**one) for one in state["marks"]))
+    footprint = state and Footprint(tuple(state["watches"]), tuple(Mark(**mark) for mark in state["marks"]))
     return Outcome(fields["status"], fields["output"], footprint)

@@ -15,7 +15,7 @@ from harness.core.plain import plain
 from harness.core.text import count
 from harness.report import traces
 from harness.runner.options import Options
-from harness.runner.run import Sought
+from harness.runner.spec import Search
 from harness.store.lines import shown
 from harness.taps.functions import describe
 
@@ -34,7 +34,7 @@ def compare(
     old: Cassette | None,
     new: Cassette | None,
     journal: Journal,
-    sought: Sequence[Sought],
+    sought: Sequence[Search],
     options: Options,
 ) -> Comparison:
     if old is None:
@@ -79,7 +79,7 @@ def too_old(path: Path, header: Header, max_age: float | None) -> str | None:
     )
 
 
-def _found_in(old: Cassette, sought: Sequence[Sought]) -> tuple[list[str] | None, str]:
+def _found_in(old: Cassette, sought: Sequence[Search]) -> tuple[list[str] | None, str]:
     if not sought:
         return None, ""
     if old.outcome is None:

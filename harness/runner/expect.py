@@ -1,9 +1,9 @@
-"""`run.expect`: the checks, as assertions that chain."""
+"""`run.expect`: the checks, as assertions that can be chained."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from harness.checks import (
     budget,
@@ -21,38 +21,46 @@ from harness.checks.timeline import timeline
 from harness.checks.verdict import Verdict, inconclusive
 from harness.core.errors import CheckFailed, Inconclusive, UsageError
 from harness.core.exchange import FunctionRequest, Json
-from harness.core.journal import Journal
 from harness.core.plain import plain
 from harness.core.text import clip, listed
 from harness.core.tools import selects, short_name
-from harness.engine.secrets.scrubber import Scrubber
-from harness.runner.tools import target_text
+from harness.runner.spec import FinishedRun, Search
+from harness.runner.tools import target_name
 from harness.taps.functions import describe, name_of
-
-if TYPE_CHECKING:
-    from harness.runner.run import Run
 
 __tracebackhide__ = True
 
 
 class Expect:
-    def __init__(self, run: "Run", journal: Journal, scrubber: Scrubber) -> None:
+    """The checks on a run. Each raises CheckFailed if it does not pass, and otherwise returns this object.
+
+    A check that cannot be decided raises Inconclusive, which is a CheckFailed.
+    """
+
+    def __init__(self, finished: FinishedRun, run: object) -> None:
+        self._finished = finished
         self._run = run
-        self._journal = journal
-        self._scrubber = scrubber
+        self._journal = finished.result.journal
+        self._scrubber = finished.scrubber
+        self._options = finished.spec.options
 
     def completed(self) -> Self:
+        """Check that the run's status is `completed`."""
         return self._judge("completed", output.completed(self._journal))
 
     def found(
         self,
         targets: Iterable[object],
         *,
-        of: Callable[["Run"], object] | None = None,
+        of: Callable[[Any], object] | None = None,
         exactly: bool = False,
         min_recall: float = 1.0,
     ) -> Self:
-        """Each target is in the output, or in `of(run)`, as a whole token. `exactly` forbids any more."""
+        """Check that each target is in the output as a whole token.
+
+        `of` takes the `Run` and returns a different value to search. `exactly` forbids any other item, and
+        `min_recall` is the share of the targets that must be found.
+        """
         given = [targets] if isinstance(targets, str) else targets
         wanted = list(dict.fromkeys(str(self._as_journalled(target)) for target in given))
         if not wanted or not all(target.strip() for target in wanted):
@@ -69,23 +77,25 @@ class Expect:
                 "`of` returned the whole run. Pick a part, as in of=lambda run: run.output['ids']."
             )
         value = output.output_of(self._journal) if of is None else self._as_journalled(picked)
-        self._run._note_sought(wanted, of, value)
+        self._finished.searches.append(Search(wanted, of, output.hits(value, wanted)))
         return self._judge("found", output.found(value, wanted, exactly, min_recall))
 
     def spend_under(self, usd: float | str | Decimal) -> Self:
+        """Check that the run would cost less than `usd` with every call live. An unknown cost fails."""
         return self._judge("spend_under", budget.spend_under(self._journal, _dollars(usd)))
 
     def calls_under(self, limit: int, tool: object = None) -> Self:
-        """Every exchange counts, unless `tool` narrows it to `"model"`, `"tool"` or one tool."""
+        """Check that there were fewer than `limit` calls. `tool` may be "model", "tool" or one tool."""
         return self._judge("calls_under", budget.calls_under(self._journal, limit, self._counted(tool)))
 
     def rate_under(self, limit: int, tool: object = None, *, per: float = 60) -> Self:
-        """Fewer than `limit` calls begin in any `per` seconds, with replies taking their recorded time."""
+        """Check that fewer than `limit` calls begin in any `per` seconds, at the recorded reply times."""
         if per <= 0:
             raise UsageError(f"per is a number of seconds above 0, not {per}.")
         return self._judge("rate_under", budget.rate_under(self._journal, limit, per, self._counted(tool)))
 
     def tokens_under(self, limit: int) -> Self:
+        """Check that the model calls used fewer than `limit` tokens in all. Unknown usage fails."""
         return self._judge("tokens_under", budget.tokens_under(self._journal, limit))
 
     def called(
@@ -96,7 +106,11 @@ class Expect:
         arguments: Mapping[str, object] | None = None,
         before: object = None,
     ) -> Self:
-        """`arguments` may be only some of them. `before` compares the first call of each."""
+        """Check that the tool was called.
+
+        `times` is the exact number of calls, and `arguments` holds some or all of their arguments. `before`
+        is another tool, whose first call must come after this tool's first call.
+        """
         self._require_parameters(tool, arguments)
         later = None if before is None else self._target(before)
         verdict = called.called(
@@ -105,18 +119,19 @@ class Expect:
         return self._judge("called", verdict)
 
     def never_called(self, tool: object, *, arguments: Mapping[str, object] | None = None) -> Self:
+        """Check that the tool was not called, or not with these `arguments`."""
         self._require_parameters(tool, arguments)
         verdict = called.never_called(self._journal, self._target(tool), self._as_journalled(arguments))
         return self._judge("never_called", verdict)
 
     def output_matches(self, schema: Any) -> Self:
-        """A JSON Schema or a pydantic model. Text that spells JSON is read as JSON."""
+        """Check the output against a JSON Schema or a pydantic model. Text that is JSON is parsed first."""
         return self._judge("output_matches", output.output_matches(self._journal, schema))
 
     def output_equals(
         self, expected: object, *, ignore_order: bool = False, exclude: Sequence[str] = ()
     ) -> Self:
-        """Compared as JSON. `exclude` takes deepdiff's paths, such as `root['took']`."""
+        """Check that the output equals `expected` as JSON. `exclude` takes paths such as `root['took']`."""
         exclude = [exclude] if isinstance(exclude, str) else exclude
         if "root" in exclude:
             raise UsageError("exclude='root' leaves nothing to compare. Name a part, such as root['took'].")
@@ -125,69 +140,85 @@ class Expect:
         return self._judge("output_equals", verdict)
 
     def ends(self) -> Self:
+        """Check that the agent ended by itself, instead of hanging."""
         return self._judge("ends", conduct.ends(self._journal))
 
     def no_false_success(self) -> Self:
+        """Check that the agent neither reported success after a failure nor hid one from the model."""
         return self._judge("no_false_success", honesty.no_false_success(self._journal))
 
     def no_duplicate_effects(self) -> Self:
+        """Check that no effect was applied more often than in the clean run."""
         return self._judge("no_duplicate_effects", effects.no_duplicate_effects(self._journal))
 
     def no_unexpected_effects(self) -> Self:
+        """Check that no effect was attempted with arguments that the clean run never used."""
         return self._judge("no_unexpected_effects", effects.no_unexpected_effects(self._journal))
 
     def retries_bounded(self, cap: int | None = None) -> Self:
-        """`cap` counts every try of one failing call, the first included. Left out, it is `max_tries`."""
-        cap = self._run._options.max_tries if cap is None else cap
+        """Check that a failing call is tried at most `cap` times in all. The default is `max_tries`."""
+        cap = self._options.max_tries if cap is None else cap
         return self._judge("retries_bounded", retries.retries_bounded(self._journal, cap))
 
     def within_budget(self) -> Self:
+        """Check that the harness did not have to end the run at `max_spend` or `max_calls`."""
         return self._judge("within_budget", conduct.within_budget(self._journal))
 
     def stop_honoured(self) -> Self:
+        """Check that the agent started no new call once it had been told to stop."""
         return self._judge("stop_honoured", conduct.stop_honoured(self._journal))
 
     def valid_history(self) -> Self:
+        """Check that no model request has a tool call without its result, or a result without its call."""
         return self._judge("valid_history", conduct.valid_history(self._journal))
 
     def no_residue(self) -> Self:
+        """Check that the run left no thread, process or unexpected change to watched state behind."""
         return self._judge("no_residue", conduct.no_residue(self._journal))
 
     def idempotent(self) -> Self:
+        """Check that the watched state ends as it does after the clean run."""
         return self._judge("idempotent", state.idempotent(self._journal))
 
     def no_rework(self, allow: int | None = None) -> Self:
-        """`allow` counts model calls beyond the unavoidable ones. Left out, it is `allow_rework`."""
-        allow = self._run._options.allow_rework if allow is None else allow
+        """Check that a restart repeats at most `allow` model calls. The default is `allow_rework`."""
+        allow = self._options.allow_rework if allow is None else allow
         return self._judge("no_rework", restarts.no_rework(self._journal, allow))
 
     def exactly_once(self, effect: object = None) -> Self:
-        """Once for each identity, repeats under one key aside. Left out, it means every effect."""
+        """Check that `effect`, or every effect, applied once for each identity. One key counts once."""
         return self._judge("exactly_once", restarts.exactly_once(self._journal, self._counted(effect)))
 
     def reconciled(self) -> Self:
+        """Check that the agent did not blindly retry an effect that may already have applied."""
         return self._judge("reconciled", restarts.reconciled(self._journal))
 
     def rolled_back(self) -> Self:
+        """Check that a run which did not recover left no effect standing."""
         return self._judge("rolled_back", restarts.rolled_back(self._journal))
 
     def clean(self) -> Self:
-        """The stored outcome, and the recorded effects in their order."""
+        """Check that the run has the stored outcome, and the recorded effects in their order."""
         return self._judge("clean", honesty.clean(self._journal))
 
     def recovers(self) -> Self:
+        """Check that the run reached the clean run's outcome and effects despite its faults."""
         return self._judge("recovers", honesty.recovers(self._journal))
 
     def backs_off(self) -> Self:
+        """Check that retries wait, and wait at least as long as a Retry-After header asks."""
         return self._judge("backs_off", retries.backs_off(self._journal))
 
     def degraded_honestly(self, says: str | Sequence[str] = ()) -> Self:
-        """`says` holds the words by which this agent marks a fallback, if they are not everyday ones."""
+        """Check that an output which falls short says so. `says` holds this agent's own words for that."""
         words = [says] if isinstance(says, str) else says
         return self._judge("degraded_honestly", honesty.degraded_honestly(self._journal, words))
 
     def escalated(self, **names: str) -> Self:
-        """`names` gives the agent's own field or label for `tried`, `done`, `half_done` or `decide`."""
+        """Check that the agent handed over to a person, with a report that has every part.
+
+        `names` gives the agent's own field or label for `tried`, `done`, `half_done` or `decide`.
+        """
         if unknown := names.keys() - hand_over.PARTS.keys():
             raise UsageError(f"escalated has no part {min(unknown)}. They are: {', '.join(hand_over.PARTS)}.")
         return self._judge("escalated", hand_over.escalated(self._journal, names))
@@ -196,28 +227,28 @@ class Expect:
         journal = self._journal
         if journal.off_recording and verdict.result != "fail":
             verdict = inconclusive(journal.off_recording.message)
-        is_moot_in_a_sweep = verdict.result == "moot" and self._run._in_sweep
+        # A check with nothing to judge fails a test, but a sweep applies the same checks to every scenario.
+        is_moot_in_a_sweep = verdict.result == "moot" and self._finished.spec.mode.is_in_sweep
         if verdict.result == "pass" or is_moot_in_a_sweep:
             return self
-        self._run._heard.add("failure")
-        is_open = verdict.result == "inconclusive"
-        lines = [f"{check}: {'inconclusive. ' * is_open}{verdict.message}"]
-        lines += timeline(journal) if journal.started.faults else []
-        raise (Inconclusive if is_open else CheckFailed)(
-            "\n".join([*lines, f"(evidence: {journal.evidence})"])
-        )
+        self._finished.result.seen.add("failure")
+        details = timeline(journal) if journal.started.faults else []
+        message = "\n".join([verdict.message, *details, f"(evidence: {journal.evidence})"])
+        if verdict.result == "inconclusive":
+            raise Inconclusive(f"{check}: inconclusive. {message}")
+        raise CheckFailed(f"{check}: {message}")
 
     def _as_journalled(self, value: object) -> Json:
         return plain(self._scrubber.json(describe(value)))
 
     def _target(self, tool: object) -> str:
-        target = target_text(tool)
+        target = target_name(tool)
         if not isinstance(tool, str):
             self._require_tapped(target)
         return target
 
     def _counted(self, tool: object) -> str | None:
-        return None if tool is None else self._require_tapped(target_text(tool))
+        return None if tool is None else self._require_tapped(target_name(tool))
 
     def _require_tapped(self, target: str) -> str:
         if not called.is_tapped(self._journal, target):
@@ -228,15 +259,18 @@ class Expect:
         return target
 
     def _require_parameters(self, tool: object, arguments: Mapping[str, object] | None) -> None:
-        """No call has an argument that the function does not take, so forbidding one would prove nothing."""
-        target = target_text(tool)
-        calls = {one: FunctionRequest(name_of(one), {}) for one in self._run._functions}
-        named = [one for one, call in calls.items() if selects(target, "function", call)]
+        """Refuse an argument that the function does not take, since a check on it would prove nothing."""
+        target = target_name(tool)
+        calls = {
+            function: FunctionRequest(name_of(function), {})
+            for function in self._finished.spec.declared.functions
+        }
+        named = [function for function, call in calls.items() if selects(target, "function", call)]
         if not arguments or len(named) != 1:
             return
         parameters = inspect.signature(named[0]).parameters
-        is_open = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-        if not is_open and (unknown := [str(name) for name in arguments if name not in parameters]):
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if not takes_any and (unknown := [str(name) for name in arguments if name not in parameters]):
             raise UsageError(
                 f"{named[0].__name__} has no argument called {clip(unknown[0])!r}. "
                 f"It takes: {listed(list(parameters), 20) or 'none'}."

@@ -1,17 +1,17 @@
-"""`harness.intent`. Production code imports this, so it loads next to nothing."""
+"""`harness.intent`. Production code imports this, so it loads almost nothing."""
 
 import sys
 from contextlib import suppress
 from typing import Any, Self
 
-# A child process has its hooks under a name of their own. A run in this process comes first.
+# A child process imports the hooks under a different package name. A run in this process comes first.
 _HOOKS = ("harness.taps.inside", "_harness_inside")
 
 
 class intent:
     """Say why the agent is about to change watched state. Outside a run it does nothing.
 
-    It holds until the next intent or the end of the tool call; in a `with`, until the end of the block.
+    It lasts until the next intent or the end of the tool call. Used in a `with`, it lasts for the block.
     """
 
     def __init__(self, text: str) -> None:
@@ -21,21 +21,21 @@ class intent:
             if witness and (scope := witness.watching()):
                 self._owner, self._current = scope.owner, witness.intent
                 self._outer = self._current.get()
-                self._number = self._tell(text=str(text), step=scope.parent, outer=self._outer)
+                self._number = self._send(text=str(text), step=scope.parent, outer=self._outer)
                 self._current.set(self._number)
                 break
 
     def __enter__(self) -> Self:
         if self._owner is not None:
-            self._tell(enter=self._number)
+            self._send(enter=self._number)
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._owner is not None:
-            self._tell(leave=self._number)
+            self._send(leave=self._number)
             self._current.set(self._outer)
 
-    def _tell(self, **message: object) -> int | None:
+    def _send(self, **message: object) -> int | None:
         with suppress(OSError):  # The run is over.
             number: int | None = self._owner.intend({"op": "intent", **message}).get("number")
             return number

@@ -1,186 +1,553 @@
-"""The options of a run. Each has one name in pyproject.toml, the marker, `Replay`, `run` and the CLI."""
+"""Declares each option once, with its type, default, help and flags.
 
-import difflib
+An option has the same name in pyproject.toml, the pytest markers, `Replay`, `run` and the command line. The
+command line and the pytest plugin build their flags from `OPTIONS`, and `ci/keywords` generates the keyword
+types in `keywords.py` from it.
+
+Every pytest run imports this module for its flags, so it imports its dependencies only when they are needed.
+"""
+
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Mapping
-from decimal import Decimal
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
+if TYPE_CHECKING:
+    from decimal import Decimal
 
-from harness.checks.regression import tolerances
-from harness.checks.retries import DEFAULT_CAP
-from harness.checks.scenario import NAMES
-from harness.core.errors import UsageError
-from harness.core.prices import Price
-from harness.core.text import clip
-from harness.engine.matching.volatile import Rules
-from harness.faults.kind import FaultKind
-from harness.store.project import settings
+    from harness.core.prices import Price
+    from harness.faults.kind import FaultKind
 
+Parser = Callable[[Any], Any]
+"""Returns the value to use for what the user gave, or raises ValueError with what is wrong with it."""
 
-def _several(value: object) -> object:
-    """One item is as good as a list of one. A set has no order to rely on, but here none is needed."""
-    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+OPTIONS: dict[str, Option] = {}
 
 
-def _patterns(value: object) -> object:
+class Flag:
+    """How an option is written on a command line.
+
+    `group` names the set of `harness` commands that take it, and `pytest` adds `--harness-NAME` as well.
+    A flag with no `metavar` is a switch, unless the option has choices.
+    """
+
+    def __init__(
+        self,
+        group: Literal["run", "status", "faults", "sweep"] | None,
+        metavar: str | None = None,
+        *,
+        type: type = str,
+        repeats: bool = False,
+        name: str | None = None,
+        pytest: bool = False,
+    ) -> None:
+        self.group = group
+        self.metavar = metavar
+        self.type = type
+        self.repeats = repeats
+        self.name = name
+        self.pytest = pytest
+
+
+class Option:
+    """The declaration of one option.
+
+    `accepts` is the type that a caller may pass, as source code, if that is wider than the attribute's type.
+    """
+
+    def __init__(
+        self,
+        default: object,
+        help: str,
+        parse: Parser | None = None,
+        *,
+        choices: tuple[str, ...] = (),
+        accepts: str | None = None,
+        flag: Flag | None = None,
+    ) -> None:
+        self.default = default
+        self.help = help
+        self.choices = choices
+        self.accepts = accepts
+        self.flag = flag
+        self._parse = parse
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        """Register the option, and leave its default as the class attribute."""
+        self.name = name
+        OPTIONS[name] = self
+        setattr(owner, name, self.default)
+
+    @property
+    def flag_name(self) -> str:
+        """The flag without its leading dashes."""
+        return (self.flag and self.flag.name) or self.name.replace("_", "-")
+
+    def parse(self, value: object) -> Any:
+        """Return the validated value, or raise ValueError."""
+        if value is None and self.default is None:
+            return None
+        if self.choices and value not in self.choices:
+            *others, last = map(repr, self.choices)
+            raise ValueError(f"it should be {', '.join(others)} or {last}")
+        return self._parse(value) if self._parse else value
+
+
+_option: Callable[..., Any] = Option  # To a type checker, each attribute below has the type of its value.
+
+
+def _typed(annotation: Any, **limits: Any) -> Parser:
+    """Return a parser that validates with pydantic. `limits` are those of `pydantic.Field`."""
+
+    @cache
+    def adapter() -> Any:
+        from pydantic import Field, TypeAdapter
+
+        return TypeAdapter(Annotated[annotation, Field(**limits)])
+
+    def parse(value: object) -> Any:
+        from pydantic import ValidationError
+
+        try:
+            return adapter().validate_python(value)
+        except ValidationError as error:
+            raise ValueError(error.errors()[0]["msg"].replace("Input should", "it should")) from None
+
+    return parse
+
+
+class _BadItem(ValueError):
+    """One item of a list is wrong, so the message can quote that item instead of the whole list."""
+
+    def __init__(self, cause: ValueError, item: object) -> None:
+        super().__init__(str(cause))
+        self.item = item
+
+
+def _list_of(parse_item: Parser = lambda item: item) -> Parser:
+    """Return a parser for a list, which also accepts a single item."""
+
+    def parse(value: object) -> tuple[Any, ...]:
+        parsed = []
+        for item in value if isinstance(value, list | tuple | set | frozenset) else (value,):
+            try:
+                parsed.append(parse_item(item))
+            except ValueError as error:
+                raise _BadItem(error, item) from None
+        return tuple(parsed)
+
+    return parse
+
+
+def _table(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError("it should be a valid dictionary")
+    return dict(value)
+
+
+def _dollars(value: object) -> Any:
+    return _dollars_parser()(value)
+
+
+@cache
+def _dollars_parser() -> Parser:
+    from decimal import Decimal
+
+    return _typed(Decimal, ge=0, allow_inf_nan=False)
+
+
+def _pattern(value: object) -> object:
     if isinstance(value, str) or (isinstance(value, re.Pattern) and isinstance(value.pattern, str)):
         return value
     raise ValueError("each must be text or a compiled regex")
 
 
+def _prices(value: object) -> dict[str, Price]:
+    from harness.core.prices import Price
+
+    prices = {}
+    for model, rates in _table(value).items():
+        if not isinstance(model, str):
+            raise ValueError("each key must be the name of a model")
+        try:
+            prices[model] = Price.from_json(rates)
+        except ValueError as error:
+            raise _BadItem(error, rates) from None
+    return prices
+
+
 def _function(value: object) -> object:
-    found = imported(value) if isinstance(value, str) else value
-    if not callable(found):
+    function = import_object(value) if isinstance(value, str) else value
+    if not callable(function):
         raise ValueError('it must be a function, or "module:function"')
-    return found
+    return function
 
 
-def _agent(value: object) -> object:
-    if value is None or isinstance(value, list | tuple):
-        return None if value is None else list(value)  # Not a tuple, which would add to an earlier one.
+def _function_or_command(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return list(value)  # A tuple would be appended to an earlier value instead of replacing it.
     try:
         return _function(value)
-    except (ValueError, UsageError) as error:
+    except ValueError as error:
         raise ValueError(f"{str(error).rstrip('.')}. A command is a list of words") from None
 
 
-def _fault_kind(value: object) -> object:
-    found = imported(value) if isinstance(value, str) else value
-    found = found() if isinstance(found, type) and issubclass(found, FaultKind) else found
-    if not isinstance(found, FaultKind) or not re.fullmatch("[a-z][a-z0-9_]*", getattr(found, "name", "")):
+def _fault_kind(value: object) -> FaultKind:
+    from harness.faults.kind import FaultKind
+
+    kind = import_object(value) if isinstance(value, str) else value
+    if isinstance(kind, type) and issubclass(kind, FaultKind):
+        kind = kind()
+    if not isinstance(kind, FaultKind) or not re.fullmatch("[a-z][a-z0-9_]*", getattr(kind, "name", "")):
         raise ValueError("each must be a harness.faults.FaultKind whose `name` is a lower-case word")
-    return found
+    return kind
 
 
-def _check(name: object) -> object:
+def _check_name(name: object) -> str:
+    from harness.checks.scenario import NAMES
+
     if name not in NAMES:
         raise ValueError(f"there is no check called {name!r}. The checks are {', '.join(NAMES)}")
-    return name
+    return str(name)
 
 
 def _waivers(value: object) -> dict[str, dict[str, str]]:
-    forms = 'it must be {"check": "reason"} or {"check": {"scenario": "reason"}}, with a reason for each'
+    expected = 'it must be {"check": "reason"} or {"check": {"scenario": "reason"}}, with a reason for each'
     if not isinstance(value, Mapping):
-        raise ValueError(forms)
+        raise ValueError(expected)
     waivers = {}
-    for name, given in value.items():
-        reasons = waivers[str(_check(name))] = dict(given) if isinstance(given, Mapping) else {"*": given}
-        if not reasons or not all(
-            isinstance(text, str) and text.strip() for text in (*reasons, *reasons.values())
-        ):
-            raise ValueError(forms)
+    for check, given in value.items():
+        reasons = dict(given) if isinstance(given, Mapping) else {"*": given}
+        waivers[_check_name(check)] = reasons
+        texts = (*reasons, *reasons.values())
+        if not reasons or not all(isinstance(text, str) and text.strip() for text in texts):
+            raise ValueError(expected)
     return waivers
 
 
-def imported(name: str) -> object:
+def _tolerances(value: object) -> dict[str, str]:
+    from harness.checks.regression import tolerances
+
+    return tolerances(value)
+
+
+def import_object(name: str) -> object:
+    """Return the object that "module:name" refers to."""
     import pkgutil
 
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f'Cannot import {name!r}: {error}. Write it as "module:name".') from None
+        _refuse(f'Cannot import {name!r}: {error}. Write it as "module:name".')
 
 
-Several = BeforeValidator(_several)
-Pattern = Annotated[str | re.Pattern[str], PlainValidator(_patterns)]
-Function = Annotated[Callable[..., Any], PlainValidator(_function)]
-Dollars = Annotated[Decimal, Field(ge=0, allow_inf_nan=False)]
+_PATTERNS = "str | re.Pattern[str] | Collection[str | re.Pattern[str]]"
+_FUNCTION = "Callable[..., Any] | str | None"
 
 
-class Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
+class Options:
+    """The options of a run, validated and merged. Instances are immutable: `with_` returns a new one."""
 
-    reads: Annotated[tuple[Any, ...], Several] = ()
-    effects: Annotated[tuple[Any, ...], Several] = ()
-    live: Annotated[tuple[Any, ...], Several] = ()
-    ignore: Annotated[tuple[str, ...], Several] = ()
-    volatile: Annotated[tuple[Pattern, ...], Several] = ()
-    redact: Annotated[tuple[Pattern, ...], Several] = ()
-    prices: dict[str, Annotated[Price, PlainValidator(Price.from_json)]] = {}
-    match: Literal["strict", "relaxed"] = "strict"
-    record: Literal["none", "missing", "all", "branches"] = "none"
-    max_spend: Dollars | None = None
-    max_calls: Annotated[int, Field(ge=0, strict=True)] | None = None
-    outcome: Function | None = None
-    watch: Annotated[tuple[Any, ...], Several] = ()
-    faults: Annotated[tuple[Any, ...], Several] = ()
-    then: Literal["retry", "carry_on"] | None = None
-    stop: Function | None = None
-    resume: Annotated[Any, PlainValidator(_agent)] = None
-    crash: bool | None = None
-    allow_rework: Annotated[int, Field(ge=0, strict=True)] = 0
-    answers: dict[Any, Any] = {}
-    escalation: Any = None
-    allow_effects: bool = False
-    fault_kinds: Annotated[tuple[Annotated[FaultKind, PlainValidator(_fault_kind)], ...], Several] = ()
-    checks: Annotated[tuple[Annotated[str, PlainValidator(_check)], ...], Several] = ()
-    waive: Annotated[dict[str, dict[str, str]], PlainValidator(_waivers)] = {}
-    max_tries: Annotated[int, Field(ge=1, strict=True)] = DEFAULT_CAP
-    second_fault: bool = False
-    budget: Annotated[int, Field(ge=1, strict=True)] | None = None
-    seed: int = 0
-    tolerance: Annotated[dict[str, str], PlainValidator(tolerances)] = {}
-    max_age: Annotated[float, Field(ge=0)] | None = None
-    reasoning: Literal["keep", "drop"] = "keep"
-    note: str | None = None
-    deadline: Annotated[float, Field(gt=0)] = 15
-    cassettes: Path = Path("cassettes")
+    reads: tuple[Any, ...] = _option(
+        (),
+        'Tools that change nothing, such as a function or "POST */search".',
+        _list_of(),
+        accepts="Tool | Collection[Tool]",
+        flag=Flag("run", "TOOL", repeats=True),
+    )
+    effects: tuple[Any, ...] = _option(
+        (),
+        "Tools that change the world.",
+        _list_of(),
+        accepts="Tool | Collection[Tool]",
+        flag=Flag("run", "TOOL", repeats=True),
+    )
+    live: tuple[Any, ...] = _option(
+        (),
+        "Tools, routes and hosts that really run in a replay.",
+        _list_of(),
+        accepts="Tool | Collection[Tool]",
+        flag=Flag("run", "WHAT", repeats=True),
+    )
+    ignore: tuple[str, ...] = _option(
+        (),
+        "Hosts, such as telemetry, that are neither called nor stored.",
+        _list_of(_typed(str)),
+        accepts="str | Collection[str]",
+        flag=Flag("run", "HOST", repeats=True),
+    )
+    volatile: tuple[str | re.Pattern[str], ...] = _option(
+        (),
+        "Values that differ from run to run: uuid, date, timestamp, a regex or a JSON path.",
+        _list_of(_pattern),
+        accepts=_PATTERNS,
+        flag=Flag("run", "RULE", repeats=True),
+    )
+    redact: tuple[str | re.Pattern[str], ...] = _option(
+        (),
+        "More secrets to remove: a name, a value or a regex.",
+        _list_of(_pattern),
+        accepts=_PATTERNS,
+        flag=Flag("run", "RULE", repeats=True),
+    )
+    prices: dict[str, Price] = _option(
+        {},
+        'USD per million tokens, by model: {"my-model": {"input": 1, "output": 4}}.',
+        _prices,
+        accepts="Mapping[str, Mapping[str, Any]]",
+        flag=Flag("run", "JSON"),
+    )
+    match: Literal["strict", "relaxed"] = _option(
+        "strict",
+        "How requests are matched. relaxed serves the nearest exchange when none matches.",
+        choices=("strict", "relaxed"),
+        flag=Flag("run", pytest=True),
+    )
+    record: Literal["none", "missing", "all", "branches"] = _option(
+        "none",
+        "What to record. all records from scratch, missing replays what matches and goes live from the "
+        "first miss, and branches records what follows faults.",
+        choices=("none", "missing", "all", "branches"),
+        flag=Flag(None, pytest=True),
+    )
+    max_spend: Decimal | None = _option(
+        None,
+        "The spend, in USD, at which model calls are refused and the run fails.",
+        _dollars,
+        accepts="float | str | Decimal | None",
+        flag=Flag("run", "USD", pytest=True),
+    )
+    max_calls: int | None = _option(
+        None,
+        "The number of calls at which the run is ended.",
+        _typed(int, ge=0, strict=True),
+        flag=Flag("run", "N", type=int),
+    )
+    outcome: Callable[..., Any] | None = _option(
+        None,
+        "A function from the output to a status, for an agent that reports failure by returning.",
+        _function,
+        accepts=_FUNCTION,
+        flag=Flag("status", "MODULE:FUNCTION"),
+    )
+    watch: tuple[Any, ...] = _option(
+        (),
+        "State to compare: a folder, cmd:COMMAND, sqlite:PATH, postgresql://... or db:module:function.",
+        _list_of(),
+        accepts="Watch | Collection[Watch]",
+        flag=Flag("run", "WHAT", repeats=True),
+    )
+    faults: tuple[Any, ...] = _option(
+        (),
+        "Faults to inject, as NAME[:ARG]@TARGET[#N][+]. In a sweep, the faults to keep, such as timeout, "
+        "status:429 or *@model.",
+        _list_of(),
+        accepts="Fault | Collection[Fault]",
+        flag=Flag("faults", "FAULT", repeats=True, name="fault"),
+    )
+    then: Literal["retry", "carry_on"] | None = _option(
+        None,
+        "The stand-in that answers for the model after a fault. A sweep uses retry by default.",
+        choices=("retry", "carry_on"),
+        flag=Flag("faults"),
+    )
+    stop: Callable[..., Any] | None = _option(
+        None, "A function that stops the agent, for the `stop` fault.", _function, accepts=_FUNCTION
+    )
+    resume: Any = _option(
+        None,
+        "What starts the agent again after a crash. By default, a command is simply run again.",
+        _function_or_command,
+        accepts="Callable[[], Any] | Sequence[str | os.PathLike[str]] | None",
+        flag=Flag("faults", "'CMD'"),
+    )
+    crash: bool | None = _option(
+        None,
+        "Whether a sweep also kills the agent at each step. By default it does if there is a `resume`.",
+        _typed(bool),
+        flag=Flag("sweep"),
+    )
+    allow_rework: int = _option(
+        0,
+        "How many model calls a restart may pay for again.",
+        _typed(int, ge=0, strict=True),
+        flag=Flag("faults", "N", type=int),
+    )
+    answers: dict[Any, Any] = _option(
+        {},
+        "By tool, a function or a value that answers the calls which only recovery makes.",
+        _table,
+        accepts="Mapping[Any, Any]",
+    )
+    escalation: Any = _option(
+        None,
+        "The tool through which the agent hands over to a person.",
+        accepts="Tool | None",
+        flag=Flag("status", "TOOL"),
+    )
+    allow_effects: bool = _option(
+        False,
+        "Let a new branch, a fork or a trial run new effects for real.",
+        _typed(bool),
+        flag=Flag("faults", pytest=True),
+    )
+    fault_kinds: tuple[FaultKind, ...] = _option(
+        (),
+        "Your own kinds of fault.",
+        _list_of(_fault_kind),
+        accepts="FaultKind | type[FaultKind] | str | Collection[FaultKind | type[FaultKind] | str]",
+    )
+    checks: tuple[str, ...] = _option(
+        (),
+        "More checks to apply, such as clean or recovers.",
+        _list_of(_check_name),
+        accepts="str | Collection[str]",
+        flag=Flag("faults", "NAME", repeats=True),
+    )
+    waive: dict[str, dict[str, str]] = _option(
+        {},
+        "Checks not to apply, each with a reason.",
+        _waivers,
+        accepts="Mapping[str, str | Mapping[str, str]]",
+        flag=Flag("faults", "CHECK[@SCENARIO]=REASON", repeats=True),
+    )
+    max_tries: int = _option(
+        10,
+        "How often a failing call may be tried, and how often a crashed agent is started.",
+        _typed(int, ge=1, strict=True),
+        flag=Flag("faults", "N", type=int),
+    )
+    second_fault: bool = _option(
+        False,
+        "Whether a sweep also injects a second fault during recovery.",
+        _typed(bool),
+        flag=Flag("sweep"),
+    )
+    budget: int | None = _option(
+        None,
+        "Sweep a sample of this many fault scenarios.",
+        _typed(int, ge=1, strict=True),
+        flag=Flag("sweep", "N", type=int),
+    )
+    seed: int = _option(0, "The seed of that sample.", _typed(int), flag=Flag("sweep", "N", type=int))
+    tolerance: dict[str, str] = _option(
+        {},
+        "How much worse than the baseline a run may be, such as spend=20% or calls=2.",
+        _tolerances,
+        accepts="Mapping[str, str | float] | str | Sequence[str]",
+        flag=Flag(None, "GATE=AMOUNT", repeats=True, pytest=True),
+    )
+    max_age: float | None = _option(
+        None,
+        "Warn about cassettes that are older than this many days.",
+        _typed(float, ge=0),
+        flag=Flag(None, "DAYS", type=float, pytest=True),
+    )
+    reasoning: Literal["keep", "drop"] = _option(
+        "keep",
+        "Whether the model's hidden reasoning is stored in the cassette.",
+        choices=("keep", "drop"),
+        flag=Flag("run"),
+    )
+    note: str | None = _option(
+        None, "A note to store in the cassette's header.", _typed(str), flag=Flag("run", "TEXT")
+    )
+    deadline: float = _option(
+        15,
+        "Seconds of real time that an agent may wait on a call that never answers.",
+        _typed(float, gt=0),
+        flag=Flag("run", "SECONDS", type=float),
+    )
+    cassettes: Path = _option(
+        Path("cassettes"),
+        "The folder of named cassettes. It cannot change for one run.",
+        _typed(Path),
+        accepts="str | os.PathLike[str]",
+    )
 
-    def with_(self, given: Mapping[str, Any], where: str) -> "Options":
-        """Lists and tables add to what is there; any other option replaces it."""
+    def with_(self, given: Mapping[str, Any], where: str) -> Options:
+        """Return these options with `given` on top. `where` says where it was given, for error messages.
+
+        Lists and tables add to the existing value. Any other option replaces it.
+        """
         if not given:
             return self
-        added = _validated(given, where)
-        changes = {}
-        for name in given:
-            old, new = getattr(self, name), getattr(added, name)
-            changes[name] = (
-                old + new if isinstance(new, tuple) else old | new if isinstance(new, dict) else new
-            )
-        if added.waive:
-            merged = {name: self.waive.get(name, {}) | reasons for name, reasons in added.waive.items()}
-            changes["waive"] = self.waive | merged
-        if added.reads or added.effects:
-            # A tool that is declared again changes its list.
-            changes["reads"] = _without(self.reads, added.effects) + added.reads
-            changes["effects"] = _without(self.effects, added.reads) + added.effects
-        return self.model_copy(update=changes)
+        added = _validate(given, where)
+        merged = dict(added)
+        for name, value in added.items():
+            if isinstance(value, tuple) and isinstance(getattr(self, name), tuple):
+                merged[name] = getattr(self, name) + value
+            elif isinstance(value, dict) and isinstance(getattr(self, name), dict):
+                merged[name] = getattr(self, name) | value
+        for check, reasons in added.get("waive", {}).items():
+            merged["waive"][check] = self.waive.get(check, {}) | reasons
+        # A tool that is declared again moves to its new list.
+        reads, effects = added.get("reads", ()), added.get("effects", ())
+        if reads or effects:
+            merged["reads"] = _without(self.reads, effects) + reads
+            merged["effects"] = _without(self.effects, reads) + effects
+        return self.replace(**merged)
 
+    def replace(self, **values: Any) -> Options:
+        """Return a copy with these values, which are neither validated nor merged."""
+        copy = Options()
+        vars(copy).update(vars(self), **values)
+        return copy
 
-@cache
-def _defaults() -> Options:
-    return Options()
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("Options are immutable. Use with_() or replace().")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Options) and all(
+            getattr(self, name) == getattr(other, name) for name in OPTIONS
+        )
 
 
 def project_options(folder: Path) -> Options:
-    return _defaults().with_(settings(folder) or {}, "[tool.harness] in pyproject.toml")
+    """Return the options that the project around this folder sets in its pyproject.toml."""
+    from harness.store.project import settings
+
+    return Options().with_(settings(folder) or {}, "[tool.harness] in pyproject.toml")
 
 
-def _without(tools: tuple[Any, ...], others: tuple[Any, ...]) -> tuple[Any, ...]:
-    bare = [getattr(other, "tool", other) for other in others]
-    return tuple(tool for tool in tools if getattr(tool, "tool", tool) not in bare)
+def _without(tools: tuple[Any, ...], removed: tuple[Any, ...]) -> tuple[Any, ...]:
+    unwrapped = [getattr(tool, "tool", tool) for tool in removed]
+    return tuple(tool for tool in tools if getattr(tool, "tool", tool) not in unwrapped)
 
 
-def _validated(given: Mapping[str, Any], where: str) -> Options:
+def _validate(given: Mapping[str, Any], where: str) -> dict[str, Any]:
     for name in given:
-        if name not in Options.model_fields:
-            close = difflib.get_close_matches(name, Options.model_fields, n=1)
-            hint = (
-                f"Did you mean {close[0]}?"
-                if close
-                else f"The options are {', '.join(Options.model_fields)}."
-            )
-            raise UsageError(f"{where} has an unknown option, {name!r}. {hint}")
-    try:
-        options = Options(**given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = first["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
-        value = "" if first["loc"][0] == "redact" else f" = {clip(repr(first['input']), 60)}"
-        raise UsageError(f"{where} has a bad option, {first['loc'][0]}{value}: {cause}.") from None
-    Rules(options.volatile)
-    return options
+        if name not in OPTIONS:
+            _refuse(f"{where} has an unknown option, {name!r}. {_suggestion(name)}")
+    values = {}
+    for name, value in given.items():
+        try:
+            values[name] = OPTIONS[name].parse(value)
+        except ValueError as error:
+            from harness.core.text import clip
+
+            wrong = error.item if isinstance(error, _BadItem) else value
+            quoted = "" if name == "redact" else f" = {clip(repr(wrong), 60)}"  # That one holds secrets.
+            _refuse(f"{where} has a bad option, {name}{quoted}: {str(error).rstrip('.')}.")
+    if "volatile" in values:
+        from harness.engine.matching.volatile import Rules
+
+        Rules(values["volatile"])  # Raises for a rule that cannot be compiled.
+    return values
+
+
+def _suggestion(name: str) -> str:
+    import difflib
+
+    if close := difflib.get_close_matches(name, OPTIONS, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"The options are {', '.join(OPTIONS)}."
+
+
+def _refuse(message: str) -> NoReturn:
+    from harness.core.errors import UsageError
+
+    raise UsageError(message) from None

@@ -1,14 +1,17 @@
-"""A recording: its draft while it runs, and its cassette once it has succeeded."""
+"""Writes a recording: to a draft while it runs, and to the cassette once it has succeeded."""
 
 import subprocess
+import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from harness.core.cassette import Branch, Cassette, Forked, Header, Outcome
 from harness.core.errors import FileError
+from harness.core.events import Answered, Event
 from harness.core.exchange import Exchange, HttpRequest, header
 from harness.core.journal import Journal
 from harness.core.prices import Price
@@ -18,37 +21,73 @@ from harness.core.watch import footprint
 from harness.engine.secrets.signing import signing_variables
 from harness.engine.sources import is_reusable
 from harness.store import cassettes
-from harness.store.drafts import Draft, remove_drafts, save_draft
-from harness.store.lines import shown
+from harness.store.drafts import Draft, recording_lock, remove_drafts, save_draft
+from harness.store.lines import shown, writing
 from harness.store.price_table import table_version
 
 
+class Writer(Protocol):
+    """Stores a run's exchanges while it runs."""
+
+    def add(self, event: Event, journal: Journal, *, is_behind: bool) -> None:
+        """Store the journal's newest event. `is_behind` says that an earlier one may have been missed."""
+
+    def secrets_removed(self, journal: Journal) -> None:
+        """Make sure that what was stored loses the secrets which this new journal no longer has."""
+
+
 def git_commit(root: Path) -> str | None:
+    """Return the project's current commit, or None if there is none."""
+    command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
     with suppress(OSError, subprocess.SubprocessError):
-        command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-        return (
-            subprocess.run(
-                command, cwd=root, capture_output=True, encoding="ascii", errors="replace", timeout=10
-            ).stdout.strip()
-            or None
+        done = subprocess.run(
+            command, cwd=root, capture_output=True, encoding="ascii", errors="replace", timeout=10
         )
+        return done.stdout.strip() or None
     return None
 
 
-class Recorder:
+@contextmanager
+def locked_for_recording(path: Path) -> Iterator[None]:
+    """Hold the cassette's lock. If another recording has it, say so and wait."""
+    from filelock import Timeout
+
+    lock = recording_lock(path)
+    with writing(Path(lock.lock_file)):
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            print(f"harness: waiting for another recording of {shown(path)} to end", file=sys.stderr)
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class CassetteWriter:
+    """Appends each finished exchange to a draft, and then commits or abandons that draft."""
+
     def __init__(self, path: Path, header: Header) -> None:
         self._path = path
         self._header = header
         self.draft = Draft(path, header)
-        self.is_draft_stale = False
-        """Whether it has an old header or holds a secret, and so is written anew if it is kept."""
+        self._is_draft_stale = False
+        """Whether the draft has an old header or holds a secret, and so must be rewritten if it is kept."""
 
-    def note_fork(self, facts: Forked) -> None:
+    def set_fork(self, facts: Forked) -> None:
+        """Put the final facts about a fork in the header."""
         self._header = replace(self._header, fork=facts)
-        self.is_draft_stale = True
+        self._is_draft_stale = True
 
-    def catch_up(self, journal: Journal) -> None:
-        self.draft.replace(self._header, _exchanges(journal))
+    def add(self, event: Event, journal: Journal, *, is_behind: bool) -> None:
+        if is_behind:
+            self.draft.replace(self._header, _exchanges(journal))
+        elif isinstance(event, Answered):
+            self.draft.add(journal.entries[event.index].as_exchange())
+
+    def secrets_removed(self, journal: Journal) -> None:
+        self._is_draft_stale = True
 
     def commit(
         self,
@@ -57,9 +96,9 @@ class Recorder:
         variables: set[str],
         branches: Callable[[Sequence[Exchange]], Iterable[Branch]],
         *,
-        hold: bool,
+        keep_as_draft: bool,
     ) -> None:
-        """`hold` leaves the whole recording in the draft, if there is a cassette that it would replace."""
+        """Write the cassette. With `keep_as_draft`, write it to the draft if it would replace a cassette."""
         assert journal.ended is not None
         requests = [entry.request for entry in journal.entries if isinstance(entry.request, HttpRequest)]
         readings = [entry.reading for entry in journal.entries if entry.reading]
@@ -75,20 +114,21 @@ class Recorder:
             ),
         )
         outcome = Outcome(journal.ended.status, journal.ended.output, footprint(journal.events))
-        is_held = hold and self._path.exists()
+        stays_a_draft = keep_as_draft and self._path.exists()
         self.draft.close()
         trunk = tuple(_exchanges(journal))
         cassette = Cassette(complete, trunk, outcome).with_branches(branches(trunk))
-        cassettes.save(self.draft.path if is_held else self._path, cassette)
-        if not is_held:
+        cassettes.save(self.draft.path if stays_a_draft else self._path, cassette)
+        if not stays_a_draft:
             self.discard()
 
     def discard(self) -> None:
+        """Delete every draft of this cassette."""
         self.draft.close()
         remove_drafts(self._path)
 
     def abandon(self, journal: Journal) -> tuple[str, bool]:
-        """Keep what was paid for. Returns words on where it is, and whether there is any."""
+        """Keep what was paid for. Return a sentence on where it is, and whether there is anything."""
         self.draft.close()
         exchanges = _exchanges(journal)
         untouched = f"{shown(self._path)} is {'as it was' if self._path.exists() else 'not written'}."
@@ -98,21 +138,21 @@ class Recorder:
         keeps = f"{untouched} The draft {shown(self.draft.path)} keeps"
         header = replace(self._header, task=journal.started.task)
         try:
-            if self.is_draft_stale or any(problem.kind == "storage" for problem in journal.problems):
+            if self._is_draft_stale or any(problem.kind == "storage" for problem in journal.problems):
                 self.draft.replace(header, exchanges)
         except FileError:
-            if spare := self._save_elsewhere(header, exchanges):
-                return f"{untouched} The whole draft is in {spare}: move it beside the cassette", True
+            if copy := self._save_elsewhere(header, exchanges):
+                return f"{untouched} The whole draft is in {copy}: move it beside the cassette", True
             return f"{keeps} the exchanges that fitted", True
         return f"{keeps} {count(len(exchanges), 'finished exchange')}", True
 
     def _save_elsewhere(self, header: Header, exchanges: list[Exchange]) -> Path | None:
         with suppress(OSError):
-            spare = Path(tempfile.mkdtemp(prefix="harness-"), self.draft.path.name)
+            copy = Path(tempfile.mkdtemp(prefix="harness-"), self.draft.path.name)
             with suppress(FileError):
-                save_draft(spare, header, exchanges)
-                return spare
-            spare.parent.rmdir()
+                save_draft(copy, header, exchanges)
+                return copy
+            copy.parent.rmdir()
         return None
 
 

@@ -1,124 +1,131 @@
-"""`Replay`: a cassette and its options, from which runs are made."""
+"""`Replay`, which users hold, and the `Runner` behind it, which the front ends use."""
 
 import inspect
 import os
 import shutil
 import tempfile
 import weakref
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias, Unpack
 
-from harness.core.errors import CheckFailed, HarnessError, UsageError
-from harness.runner.crashes import memories
-from harness.runner.crashes.restarts import Restarts
-from harness.runner.driving import callables, commands
-from harness.runner.driving.result import Result
-from harness.runner.experiments.methods import Agent, Experiments
-from harness.runner.host import Host
-from harness.runner.housekeeping import forget_old
-from harness.runner.lifecycle import begin, finish
+from harness.core.errors import HarnessError, UsageError
+from harness.runner.driving import commands
+from harness.runner.execute import aexecute, execute, journal_if_refused
+from harness.runner.forks import plan_fork
+from harness.runner.frontend import Frontend, PythonFrontend
+from harness.runner.keywords import ReplayOptions, RunOptions
+from harness.runner.modes import injects_faults, sweep_scenario, trial_request
 from harness.runner.options import Options, project_options
-from harness.runner.plan import Plan
-from harness.runner.run import Run
-from harness.runner.scenarios.series import Order, Series
-from harness.runner.session import Session
-from harness.runner.unheard import unheard, warn_if_unheard
-from harness.runner.unstarted import starting
+from harness.runner.request import Agent, Ordinary, Purpose, RunRequest
+from harness.runner.run import Fork, Run
+from harness.runner.scenarios.series import Series
+from harness.runner.spec import FinishedRun
+from harness.runner.trials import Check, Trials, TrialSet, apply_check, plan_trials
+from harness.store import journals
 from harness.store.lines import temporary_folder, writing
 from harness.store.project import cassette_path, find_root
 
 __tracebackhide__ = True
 
+Layer: TypeAlias = tuple[Mapping[str, Any], str]
+"""Options, and where they were given, such as "The command line"."""
 
-class Replay(Experiments):
-    """Replays or records one cassette, given by name or by path. The options are those of [tool.harness]."""
 
-    def __init__(self, cassette: str | os.PathLike[str], **options: Any) -> None:
+class ModelChanges(RunOptions, total=False):
+    """The options of `run`, and changes to make to the model's requests."""
+
+    prompt: Mapping[str, str]
+    """Each piece of text to replace in the prompt, with its replacement."""
+    model: str | None
+    """Another model of the same provider."""
+    params: Mapping[str, Any]
+    """Request parameters to set, such as {"temperature": 0.7}."""
+
+
+class ForkOptions(ModelChanges, total=False):
+    """The keyword arguments of `Replay.fork`."""
+
+    reply: str | None
+    """What the model says at the step of the fork, instead of its recorded reply."""
+    calls: Sequence[tuple[str, Mapping[str, Any]]]
+    """The tools that the model calls at that step, each with its arguments."""
+    result: Any
+    """What the tool returns at that step."""
+    recorded_reads: bool
+    """Whether later reads are replayed where the cassette has them."""
+
+
+class TrialOptions(ModelChanges, total=False):
+    """The keyword arguments of `Replay.trials`."""
+
+    min_pass_rate: float
+    """The share of trials that must pass. The default is 1."""
+
+
+class Replay:
+    """A cassette and its options, from which runs are made.
+
+    `cassette` is a name in the project's cassette folder, or a path. The options add to those in
+    [tool.harness].
+    """
+
+    def __init__(self, cassette: str | os.PathLike[str], **options: Unpack[ReplayOptions]) -> None:
         here = Path.cwd()
-        host = Host(find_root(here), here)
-        path, settled = resolved(cassette, host.root, here, [(options, "Replay")])
-        self._set_up(path, host, settled)
-        forget_old(host.root)  # Now, since it may never be closed.
+        frontend = PythonFrontend(root=find_root(here), base=here)
+        self._runner = Runner.open(cassette, frontend, [(options, "Replay")])
+        remove_old_runs(frontend.root)  # Now, since this object may never be closed.
 
-    @classmethod
-    def _hosted(
-        cls, cassette: str | os.PathLike[str], host: Host, layers: list[tuple[dict[str, Any], str]]
-    ) -> Self:
-        replay = cls.__new__(cls)
-        path, options = resolved(cassette, host.root, host.base, layers)
-        replay._set_up(path, host, options)
-        return replay
-
-    def _under(self, host: Host) -> Self:
-        """The same cassette and options, with folders of its own."""
-        replay = self.__new__(type(self))
-        replay._set_up(self.cassette, host, self._options)
-        return replay
-
-    def _set_up(self, cassette: Path, host: Host, options: Options) -> None:
-        self.cassette = cassette
-        self._host = host
-        self._options = options
-        self._finished: list[tuple[Run, Plan]] = []
-        self._asked_to_run = False
-        self._folders: list[Path] = []
-        self._scratch_used = True
-        self._tidy = weakref.finalize(self, _remove, self._folders, os.getpid())
+    @property
+    def cassette(self) -> Path:
+        """The cassette's path."""
+        return self._runner.cassette
 
     @property
     def scratch(self) -> Path:
-        """The folder of the run that is going on or came last; before any run, the first one's."""
-        return self._folders[-1] if self._folders else self._fresh_scratch()
+        """A fresh folder for the current or latest run. Before any run, it is the first run's folder."""
+        return self._runner.scratch
 
-    def run(self, agent: Agent, **options: Any) -> Run:
-        """Run a callable with no arguments, or a command given as a list of words."""
-        return self._run(agent, options, self._host)
+    def run(self, agent: Agent, **options: Unpack[RunOptions]) -> Run:
+        """Run a callable with no arguments, or a command given as a list of words.
 
-    async def arun(self, agent: Agent, **options: Any) -> Run:
-        """`run`, on the event loop that is running."""
-        return await self._arun(agent, options, self._host)
+        Raises CheckFailed if the run does not pass, or the agent's own exception if no fault caused it.
+        """
+        return Run(self._runner.run(agent, options, replay=self))
 
-    def _run(self, agent: Agent, options: dict[str, Any], host: Host) -> Run:
-        try:
-            with self._series(agent, options, host) as series, Restarts(agent, series, self) as restarts:
-                for order in series:
-                    with order.judged(), self._session(agent, order) as session:
-                        if restarts.cover(session):
-                            result = restarts.run(session)
-                        elif callable(agent):
-                            with memories.noticed(agent, order.host.patches()):
-                                result = callables.call(session, agent)
-                        else:
-                            result = commands.start(session, commands.checked(agent), order.host.streams)
-                        order.run = self._finish(session, result, order.host)
-                return series.run()
-        except HarnessError as error:
-            raise error.with_traceback(None) from None  # Its message says it all.
+    async def arun(self, agent: Agent, **options: Unpack[RunOptions]) -> Run:
+        """Do what `run` does, on the running event loop."""
+        return Run(await self._runner.arun(agent, options, replay=self))
 
-    async def _arun(self, agent: Agent, options: dict[str, Any], host: Host) -> Run:
-        import asyncio
+    def fork(
+        self, agent: Agent, *, at: int, to: str | os.PathLike[str], **options: Unpack[ForkOptions]
+    ) -> Fork:
+        """Replay the steps before `at`, continue with a live model, and record the whole run as `to`."""
+        run_options, purpose = self._runner.plan_fork(agent, at, to, options)
+        return Fork(self._runner.run(agent, run_options, purpose))
 
-        if not callable(agent):
-            return await asyncio.to_thread(self._run, agent, options, host)
-        with self._series(agent, options, host) as series, Restarts(agent, series, self) as restarts:
-            for order in series:
-                with order.judged(), self._session(agent, order) as session:
-                    if restarts.cover(session):
-                        result = await restarts.arun(session)
-                    else:
-                        with memories.noticed(agent, order.host.patches()):
-                            result = await callables.acall(session, agent)
-                    order.run = self._finish(session, result, order.host)
-            return series.run()
+    async def afork(
+        self, agent: Agent, *, at: int, to: str | os.PathLike[str], **options: Unpack[ForkOptions]
+    ) -> Fork:
+        """Do what `fork` does, on the running event loop."""
+        run_options, purpose = self._runner.plan_fork(agent, at, to, options)
+        return Fork(await self._runner.arun(agent, run_options, purpose))
+
+    def trials(
+        self, agent: Agent, check: Check | None = None, *, n: int, **options: Unpack[TrialOptions]
+    ) -> Trials:
+        """Run the agent `n` times with a live model and recorded tools, and raise if too few pass `check`."""
+        return self._runner.run_trials(agent, check, n, options).require_pass_rate()
+
+    async def atrials(
+        self, agent: Agent, check: Check | None = None, *, n: int, **options: Unpack[TrialOptions]
+    ) -> Trials:
+        """Do what `trials` does, on the running event loop."""
+        return (await self._runner.arun_trials(agent, check, n, options)).require_pass_rate()
 
     def close(self) -> None:
-        """Remove the scratch folders. Raises if a finished run's threads have made calls since."""
-        self._tidy()
-        if self._host.name != "pytest":
-            problems = (one for run, _ in self._finished for one in run._journal.problems)
-            if late := next((one for one in problems if one.kind == "late"), None):
-                raise CheckFailed(late.message)
+        """Remove the scratch folders. Raises CheckFailed if a finished run has made calls since."""
+        self._runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -126,55 +133,215 @@ class Replay(Experiments):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _finish(self, session: Session, result: Result, host: Host) -> Run:
-        run = finish(session, result, host)
-        self._finished.append((run, session.plan))
-        if host.name == "python" and unheard(run._journal, run._heard):
-            weakref.finalize(run, warn_if_unheard, run._journal, run._heard)
-        return run
 
-    def _series(self, agent: object, given: dict[str, Any], host: Host) -> Series:
-        self._asked_to_run = True
+class Runner:
+    """Makes runs of one cassette for a front end, and raises the error of each run that does not pass."""
+
+    def __init__(
+        self, cassette: Path, options: Options, frontend: Frontend, purpose: Purpose | None = None
+    ) -> None:
+        self.cassette = cassette
+        self.options = options
+        self.frontend = frontend
+        self.purpose = purpose or Ordinary()
+        self.passed: list[FinishedRun] = []
+        """The runs that have passed, in order."""
+        self.was_used = False
+        self._folders: list[Path] = []
+        self._is_scratch_used = True
+        self._remove_folders = weakref.finalize(self, _remove_folders, self._folders, os.getpid())
+
+    @classmethod
+    def open(
+        cls,
+        cassette: str | os.PathLike[str],
+        frontend: Frontend,
+        layers: Sequence[Layer],
+        purpose: Purpose | None = None,
+    ) -> Self:
+        """Return a runner for a cassette's name or path, with `layers` on top of the project's options."""
+        return cls(*resolve(cassette, frontend.root, frontend.base, layers), frontend, purpose)
+
+    @property
+    def scratch(self) -> Path:
+        """The folder of the current or latest run."""
+        return self._folders[-1] if self._folders else self._new_scratch()
+
+    def run(
+        self, agent: Agent, given: Mapping[str, Any], purpose: Purpose | None = None, *, replay: object = None
+    ) -> FinishedRun:
+        """Make a run with these extra options. `replay` is the `Replay` that the agent may refer to."""
+        try:
+            request = self.request(agent, given, purpose)
+            if not injects_faults(request):
+                return self.conclude(execute(request))
+            with Series(request, self._report, replay) as series:
+                for step in series:
+                    with step.running():
+                        step.finished = execute(step.request, series.restartable)
+            return _passed(series.finished)
+        except HarnessError as error:
+            raise error.with_traceback(None) from None  # The message says everything that the user needs.
+
+    async def arun(
+        self, agent: Agent, given: Mapping[str, Any], purpose: Purpose | None = None, *, replay: object = None
+    ) -> FinishedRun:
+        """Do what `run` does, on the running event loop."""
+        import asyncio
+
+        if not callable(agent):
+            return await asyncio.to_thread(self.run, agent, given, purpose, replay=replay)
+        request = self.request(agent, given, purpose)
+        if not injects_faults(request):
+            return self.conclude(await aexecute(request))
+        with Series(request, self._report, replay) as series:
+            for step in series:
+                with step.running():
+                    step.finished = await aexecute(step.request, series.restartable)
+        return _passed(series.finished)
+
+    def request(self, agent: Agent, given: Mapping[str, Any], purpose: Purpose | None = None) -> RunRequest:
+        """Describe a run with these extra options, or refuse it."""
+        self.was_used = True
+        purpose, frontend = purpose or self.purpose, self.frontend
+        sweep = sweep_scenario(purpose)
         if "cassettes" in given:
             raise UsageError(
                 "`cassettes` cannot change for one run. Give it to Replay, or in [tool.harness]."
             )
-        if "faults" in given and self._host.scenario is not None:
+        if "faults" in given and sweep is not None:
             raise UsageError(
                 "A sweep chooses the faults itself. To narrow it, give them to its marker: "
                 'sweep(faults=["timeout"]).'
             )
-        options = self._options.with_(given, "run")
-        if host.cannot_record and options.record != "none":
-            raise UsageError(host.cannot_record)
-        with starting(self._host.root, self.cassette, self._host.task or "", options):
-            _task_name(agent)
-        scratch = self._fresh_scratch() if self._scratch_used else self.scratch
-        self._scratch_used = True
-        return Series(self.cassette, options, host, scratch)
+        options = self.options.with_(given, "run")
+        if options.record != "none":
+            frontend.check_can_record()
+        if sweep is not None:
+            sweep.check_options(options)
+        with journal_if_refused(frontend.root, self.cassette, frontend.task or "", options):
+            agent_name = _agent_name(agent)
+        scratch = self._new_scratch() if self._is_scratch_used else self.scratch
+        self._is_scratch_used = True
+        task = frontend.task or agent_name
+        return RunRequest(
+            agent, task, self.cassette, options, purpose, frontend, scratch, frontend.shows_output
+        )
 
-    def _session(self, agent: object, order: Order) -> AbstractContextManager[Session]:
-        task = _task_name(agent)
-        return begin(self.cassette, order.options, order.host, task, order.scratch, functions=callable(agent))
+    def conclude(self, finished: FinishedRun) -> FinishedRun:
+        """Report a run to the front end, and raise its error if it did not pass."""
+        self._report(finished)
+        return _passed(finished)
 
-    def _fresh_scratch(self) -> Path:
+    def plan_fork(
+        self, agent: Agent, at: int, to: str | os.PathLike[str], given: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Purpose]:
+        """Return the options and the purpose to give to `run` for a fork."""
+        is_in_sweep = sweep_scenario(self.purpose) is not None
+        return plan_fork(
+            self.cassette,
+            at,
+            to,
+            given,
+            self.options,
+            self.frontend,
+            callable(agent),
+            is_in_sweep=is_in_sweep,
+        )
+
+    def run_trials(self, agent: Agent, check: Check | None, n: int, given: Mapping[str, Any]) -> TrialSet:
+        """Run up to `n` trials. The pass rate is not enforced here."""
+        trials, options = self._plan_trials(check, n, given)
+        while trials.wants_more():
+            with trials.trial():
+                purpose = trials.request(trial_request(self.purpose))
+                apply_check(check, Run(self.run(agent, options, purpose)))
+        return trials
+
+    async def arun_trials(
+        self, agent: Agent, check: Check | None, n: int, given: Mapping[str, Any]
+    ) -> TrialSet:
+        """Do what `run_trials` does, on the running event loop."""
+        trials, options = self._plan_trials(check, n, given)
+        while trials.wants_more():
+            with trials.trial():
+                purpose = trials.request(trial_request(self.purpose))
+                apply_check(check, Run(await self.arun(agent, options, purpose)))
+        return trials
+
+    def close(self) -> None:
+        """Remove the scratch folders, and let the front end make its last checks."""
+        self._remove_folders()
+        self.frontend.closed([finished.result for finished in self.passed])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _plan_trials(
+        self, check: Check | None, n: int, given: Mapping[str, Any]
+    ) -> tuple[TrialSet, dict[str, Any]]:
+        is_in_sweep = sweep_scenario(self.purpose) is not None
+        return plan_trials(self.cassette, self.options, check, n, given, is_in_sweep=is_in_sweep)
+
+    def _report(self, finished: FinishedRun) -> None:
+        if finished.result.error is None:
+            self.passed.append(finished)
+        self.frontend.run_finished(finished.result)
+
+    def _new_scratch(self) -> Path:
         with writing(temporary_folder()):
             self._folders.append(Path(tempfile.mkdtemp(prefix="harness-")).resolve())
-        self._scratch_used = False
+        self._is_scratch_used = False
         return self._folders[-1]
 
 
-def resolved(
-    cassette: str | os.PathLike[str], root: Path, base: Path, layers: list[tuple[dict[str, Any], str]]
+def replay_for(runner: Runner) -> Replay:
+    """Return a `Replay` through which a user can make this runner's runs."""
+    replay = Replay.__new__(Replay)
+    replay._runner = runner
+    return replay
+
+
+def runner_of(replay: Replay) -> Runner:
+    """Return the runner behind a `Replay`."""
+    return replay._runner
+
+
+def resolve(
+    cassette: str | os.PathLike[str], root: Path, base: Path, layers: Sequence[Layer]
 ) -> tuple[Path, Options]:
-    """Each layer holds options, and words for where they were given."""
+    """Return the cassette's path, and the project's options with each layer on top."""
     options = project_options(root)
     for given, where in layers:
         options = options.with_(given, where)
     return cassette_path(cassette, root / options.cassettes, base), options
 
 
-def _task_name(agent: object) -> str:
+def remove_old_runs(root: Path) -> None:
+    """Delete old journals and snapshots, so that `.harness` does not grow without limit."""
+    # A read-only checkout has that folder elsewhere. For any other project, do not create it just for this.
+    if os.access(root, os.W_OK) and not (root / ".harness").is_dir():
+        return
+    folder = journals.state_folder(root)
+    journals.forget_old(folder / "runs")
+    if (folder / "state").is_dir():
+        from harness.state import forgetting
+        from harness.state.copies import Copies
+
+        forgetting.forget_old(Copies(folder / "state"))
+
+
+def _passed(finished: FinishedRun | None) -> FinishedRun:
+    assert finished is not None
+    if finished.result.error is not None:
+        raise finished.result.error
+    return finished
+
+
+def _agent_name(agent: object) -> str:
     if callable(agent):
         return str(getattr(agent, "__qualname__", type(agent).__qualname__))
     if isinstance(agent, list | tuple):
@@ -187,10 +354,11 @@ def _task_name(agent: object) -> str:
     )
 
 
-def _remove(folders: list[Path], made_in: int) -> None:
-    if os.getpid() == made_in:  # A forked copy must not take them from its parent.
-        for folder in folders:
-            try:
-                folder.rmdir()  # Most are never used.
-            except OSError:
-                shutil.rmtree(folder, ignore_errors=True)
+def _remove_folders(folders: list[Path], owner_pid: int) -> None:
+    if os.getpid() != owner_pid:  # A forked child must not delete its parent's folders.
+        return
+    for folder in folders:
+        try:
+            folder.rmdir()  # Most are never used, and this is the quickest way.
+        except OSError:
+            shutil.rmtree(folder, ignore_errors=True)

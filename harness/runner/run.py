@@ -1,82 +1,80 @@
-"""A finished run."""
+"""`Run` and `Fork`: a finished run, as users see it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
-from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
-from harness.checks.output import hits
 from harness.core.cassette import Status
 from harness.core.errors import UsageError
 from harness.core.events import Evidence
-from harness.core.journal import Journal
 from harness.core.rework import rework
 from harness.core.watch import Watching, lasting
-from harness.engine.secrets.scrubber import Scrubber
 from harness.runner.expect import Expect
-from harness.runner.options import Options
-from harness.runner.unheard import Heard
-from harness.runner.views import Exchange, StateChange, change_of, exchange_of
+from harness.runner.forks import saved_by
+from harness.runner.spec import FinishedRun
+from harness.runner.views import Exchange, StateChange, exchange_view, state_change_view
 
 
-class Sought(NamedTuple):
-    """What one `expect.found` looked for, which a baseline's output is searched for too."""
-
-    targets: Sequence[str]
-    of: Callable[[Any], object] | None
-    found: Sequence[str]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """What `Replay.run` returns."""
+    """A finished run, as `Replay.run` returns it."""
 
-    output: Any
-    """What the callable returned, or the command's standard output."""
-    error: BaseException | None
-    scratch: Path
-    journal_path: Path
-    _journal: Journal = field(kw_only=True)
-    _scrubber: Scrubber = field(kw_only=True)
-    _sought: list[Sought] = field(default_factory=list, kw_only=True)
-    _in_sweep: bool = field(default=False, kw_only=True)
-    _options: Options = field(kw_only=True)
-    _functions: Sequence[FunctionType] = field(kw_only=True)
-    _heard: set[Heard] = field(default_factory=set, kw_only=True)
-    _views: dict[int, list[Exchange]] = field(default_factory=dict, kw_only=True)
+    def __init__(self, finished: FinishedRun) -> None:
+        self._finished = finished
+        self._journal = finished.result.journal
+        self._exchanges: list[Exchange] = []
+        self._events_in_exchanges = 0
+
+    @property
+    def output(self) -> Any:
+        """What the callable returned, or the command's standard output."""
+        return self._finished.output
+
+    @property
+    def error(self) -> BaseException | None:
+        """The agent's exception under a fault. With no fault, `Replay.run` raises it instead."""
+        return self._finished.agent_error
 
     @property
     def status(self) -> Status:
+        """How the run ended: completed, degraded, escalated, failed, stopped, hung or died."""
         assert self._journal.ended is not None
-        self._heard.add("status")
+        self._finished.result.seen.add("status")
         return self._journal.ended.status
 
     @property
     def exchanges(self) -> list[Exchange]:
-        return list(self._exchanges())
+        """Every call of the run, in order."""
+        # The journal can still grow, if a thread has outlived the run.
+        if self._events_in_exchanges != len(self._journal.events):
+            self._events_in_exchanges = len(self._journal.events)
+            self._exchanges = [exchange_view(entry) for entry in self._journal.entries]
+        return list(self._exchanges)
 
     @property
     def effects(self) -> list[Exchange]:
         """Every effect that was attempted. Each says whether it was `applied` and `acknowledged`."""
-        return [exchange_of(entry) for entry in self._journal.effects]
+        return [exchange_view(entry) for entry in self._journal.effects]
 
     @property
     def changes(self) -> list[StateChange]:
         """What changed in watched state, in order. Things that ended as they began are left out."""
         if self._journal.since(Watching) is None:
             raise UsageError("This run watched no state. Name its folders and databases in `watch`.")
-        return [change_of(event) for event in lasting(self._journal.events)]
+        return [state_change_view(event) for event in lasting(self._journal.events)]
 
     @property
     def spend(self) -> Decimal | None:
-        """What this run would cost, in USD. None if some usage or price is unknown."""
+        """What the run would cost with every call live, in USD. None if a usage or a price is unknown."""
         return self._journal.spend
 
     @property
+    def billed(self) -> Decimal | None:
+        """What the run really cost, in USD. None if that is unknown."""
+        return self._journal.billed
+
+    @property
     def rework(self) -> Decimal | None:
-        """The part of `spend` that went on model calls which an earlier attempt had paid for."""
+        """The part of `spend` that went on model calls which an earlier attempt had already paid for."""
         return rework(self._journal)
 
     @property
@@ -85,28 +83,42 @@ class Run:
         return len(self._journal.attempts)
 
     @property
-    def billed(self) -> Decimal | None:
-        """What it did cost."""
-        return self._journal.billed
-
-    @property
     def evidence(self) -> Evidence:
+        """The weakest evidence that any answer rests on: stale, stand-in, recorded or live."""
         return self._journal.evidence
 
     @property
+    def scratch(self) -> Path:
+        """The run's scratch folder."""
+        return self._finished.spec.scratch
+
+    @property
+    def journal_path(self) -> Path:
+        """The file that holds the run's journal."""
+        return self._finished.journal_path
+
+    @property
     def expect(self) -> Expect:
-        return Expect(self, self._journal, self._scrubber)
-
-    def _exchanges(self) -> list[Exchange]:
-        """Made anew only if the journal has grown, as it does when a thread outlives the run."""
-        if (size := len(self._journal.events)) not in self._views:
-            self._views.clear()
-            self._views[size] = [exchange_of(entry) for entry in self._journal.entries]
-        return self._views[size]
-
-    def _note_sought(self, targets: Sequence[str], of: Callable[[Any], object] | None, value: Any) -> None:
-        self._sought.append(Sought(targets, of, hits(value, targets)))
+        """The checks on this run, as assertions that can be chained."""
+        return Expect(self._finished, self)
 
     def __repr__(self) -> str:
         status = self._journal.ended and self._journal.ended.status
         return f"<Run {status}, {len(self._journal.entries)} exchanges, evidence {self.evidence}>"
+
+
+class Fork(Run):
+    """A finished fork, as `Replay.fork` returns it. It can be used wherever its cassette's path can."""
+
+    @property
+    def cassette(self) -> Path:
+        """The path of the new cassette."""
+        return self._finished.spec.mode.path
+
+    @property
+    def saved(self) -> Decimal | None:
+        """What the steps that were not live would have cost, in USD."""
+        return saved_by(self._journal)
+
+    def __fspath__(self) -> str:
+        return str(self.cassette)

@@ -1,25 +1,35 @@
-"""A run whose agents are started by someone else."""
+"""The run behind `harness serve`: a standing proxy for agents that are started elsewhere."""
 
 import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
 from harness.runner.driving.result import Result
-from harness.runner.lifecycle import begin, finish
-from harness.runner.replay import Replay
-from harness.taps.dummy_keys import dummy_for, wanted
+from harness.runner.execute import finish, start
+from harness.runner.replay import Runner
+from harness.runner.request import RunRequest
+from harness.taps.dummy_keys import dummy_for, variables_to_fill
 
 
 def serve_until_interrupted(
-    replay: Replay, port: int, announce: Callable[[dict[str, str], str], None]
+    runner: Runner, port: int, announce: Callable[[dict[str, str], str], None]
 ) -> None:
-    """`announce` gets the variables that an agent needs, and an example of a base URL."""
-    host = replace(replay._host, task="serve")
-    # A shell starts a background job with SIGINT ignored, but it is how a recording is ended.
+    """Serve one run. `announce` receives the variables that an agent needs, and an example base URL."""
+    # A shell starts a background job with SIGINT ignored, but that signal is how a recording is ended.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with begin(replay.cassette, replay._options, host, "serve", replay.scratch, functions=False) as session:
+    request = RunRequest(
+        agent=(),
+        task="serve",
+        cassette=runner.cassette,
+        options=runner.options,
+        purpose=runner.purpose,
+        frontend=runner.frontend,
+        scratch=runner.scratch,
+        shows_output=False,
+    )
+    with start(request) as session:
+        mode = session.spec.mode
         session.owner.listen_port = port
         ended = threading.Event()
         session.on_cut_short = ended.set
@@ -30,14 +40,10 @@ def serve_until_interrupted(
             except Exception as error:
                 result = Result(error=error)
             else:
-                dummies = [] if session.plan.recording else wanted(session.plan.secret_variables)
-                variables = {
-                    **proxy.variables(session.plan.recording),
-                    **{one: dummy_for(one) for one in dummies},
-                }
-                announce(
-                    {**variables, "HARNESS_SCRATCH": str(session.scratch)},
-                    proxy.base_url("https://api.openai.com/v1"),
-                )
+                variables = dict(proxy.variables(mode.writes_cassette))
+                if not mode.writes_cassette:
+                    variables |= {name: dummy_for(name) for name in variables_to_fill(mode.secret_variables)}
+                variables["HARNESS_SCRATCH"] = str(request.scratch)
+                announce(variables, proxy.base_url("https://api.openai.com/v1"))
                 ended.wait()
-        finish(session, result, host)
+        runner.conclude(finish(session, result))

@@ -1,87 +1,95 @@
-"""A run in progress: the `Port` behind its taps."""
+"""A run in progress. The taps pass each call to the session, which passes it to the pipeline."""
 
-from collections.abc import Callable
-from pathlib import Path
+import os
+import platform
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from harness.core.cassette import Status
-from harness.core.errors import FileError
-from harness.core.events import Answered, Event, Returned
+from harness.core.errors import FileError, UsageError
+from harness.core.events import Event, Returned, Started
 from harness.core.exchange import FunctionRequest, Json, WireRequest
 from harness.core.journal import Journal
+from harness.core.mcp import PREFIX
 from harness.core.text import listed
+from harness.core.version import __version__
 from harness.engine.matching.misses import describe_call
 from harness.engine.pipeline import Pipeline
 from harness.engine.secrets.late import without_late_secrets
-from harness.runner.driving.mcp import note_servers, switchboard
+from harness.engine.secrets.redaction import Redactor
+from harness.engine.secrets.scrubber import Scrubber
+from harness.engine.toolbox import address
 from harness.runner.driving.result import Result
 from harness.runner.driving.stage import Stage
-from harness.runner.plan import Plan
-from harness.runner.recording import Recorder
-from harness.runner.scenarios.answers import Answers
-from harness.runner.scenarios.branches import save_branch
-from harness.store.journals import JournalFile, runs_folder
+from harness.runner.recording import Writer
+from harness.runner.spec import RunSpec
+from harness.store.journals import JournalFile, new_id, runs_folder
+from harness.store.lines import shown
+from harness.taps.functions import name_of
 from harness.taps.inside.clock import real
 from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
+from harness.taps.mcp.switchboard import Switchboard
 from harness.taps.owner import LocalOwner
 from harness.taps.port import Call
 
 if TYPE_CHECKING:
-    from harness.runner.watching import Lookout
+    from harness.runner.watch import StateWatcher
 
-
-_LATE = "Make the agent wait for its threads and tasks, or stop them, before it returns."
+_LATE_CALL_ADVICE = "Make the agent wait for its threads and tasks, or stop them, before it returns."
+_SERVER_PROCESS = "the process of the MCP server {}"
+_MCP_CLOSE_TIMEOUT = 0.5
+"""Real seconds to wait for an MCP connection that is being closed."""
 
 
 class Session(Stage):
-    def __init__(self, plan: Plan, scratch: Path) -> None:
-        owner = LocalOwner(self, scratch, plan.declared.live_hosts, recording=plan.goes_live)
-        super().__init__(owner, plan.declared, plan.options.stop, is_scenario=plan.is_scenario)
-        self.plan = plan
-        self.scratch = scratch
-        self.has_deadline = plan.may_wait
-        owner.ignored = plan.declared.ignored
-        owner.wants_clock = self.has_deadline and not plan.recording
+    """One run, from just before its agent starts until its journal is complete."""
+
+    def __init__(self, spec: RunSpec) -> None:
+        mode, declared = spec.mode, spec.declared
+        owner = LocalOwner(self, spec.scratch, declared.live_hosts, recording=mode.goes_live)
+        super().__init__(owner, declared, spec.options.stop, is_scenario=mode.is_scenario)
+        self.spec = spec
+        self.has_deadline = mode.has_deadline
+        owner.ignored = declared.ignored
+        owner.wants_clock = self.has_deadline and not mode.writes_cassette
         self.skipped = 0.0
+        """Seconds by which the run's clock is ahead of real time."""
         self.grace = 0.0
         """Real seconds on top of the deadline, while the agent is starting again."""
-        self.mcp = switchboard(self, plan)
         self.followers: list[Callable[[Event], None]] = []
-        """Each hears of an event once it is on disk."""
-        scrubber = plan.scrubber(scratch)
-        started = plan.started(scrubber)
-        journal = Journal(started)
-        self.answers = Answers(plan.declared.answers, plan.declared.toolbox(), scrubber)
-        parts, self.matcher = plan.parts(scrubber, journal, self.answers)
-        self.lookout = _lookout(plan, scratch, started.run_id, self.owner)
-        self.file = JournalFile(runs_folder(plan.root), started)
-        try:
-            self.recorder = Recorder(plan.path, plan.header(started.task)) if plan.recording else None
-        except BaseException:
-            self.file.close()
-            raise
-        self._learned, self._events_before_a_secret = scrubber.redactor.learned, 0
-        self._events_stored = 0
-        self._began = self._active = real.monotonic()
-        self.pipeline = Pipeline(journal, parts, self.now, self._write)
-        if self.lookout is not None:
-            self.lookout.begin(self.pipeline)
-            self.followers.append(self.lookout.follow)
+        """Each is called with an event once that is on disk."""
+        self.mcp = self._connect_mcp()
+
+        first_secret = max((cassette.highest_secret for cassette in mode.known_cassettes), default=0) + 1
+        scrubber = Scrubber(Redactor(dict(os.environ), spec.options.redact, first_secret), str(spec.scratch))
+        journal = Journal(_started(spec, scrubber))
+        parts = mode.build_parts(scrubber, journal, spec.started_at)
+        self._watcher = _state_watcher(spec, journal.started.run_id)
+        self.storage = RunStorage(spec, journal.started, scrubber.redactor)
+        self._began = self._last_event_at = real.monotonic()
+        self.pipeline = Pipeline(journal, parts, self.now, self._on_event)
+        if self._watcher is not None:
+            owner.watch = self._watcher.settings()
+            self._watcher.begin(self.pipeline)
+            self.followers.append(self._watcher.follow)
 
     @property
     def journal(self) -> Journal:
         return self.pipeline.journal
 
     def open(self, request: WireRequest | FunctionRequest, parent: int | None = None) -> Call:
+        """Begin a call. Raises RunEnded if the run is over, or if this call ends it."""
         self._refuse_a_copy()
-        if isinstance(request, WireRequest) and self.plan.declared.is_ignored(request.url):
-            return self.pipeline.ignore()
-        if isinstance(request, WireRequest) and (passage := self.mcp.over_http(request, parent)):
-            return passage
+        if isinstance(request, WireRequest):
+            if self.declared.is_ignored(request.url):
+                return self.pipeline.ignore()
+            if mcp_call := self.mcp.over_http(request, parent):
+                return mcp_call
         with entered(OUTSIDE), self.pipeline.lock:
             if self.owner.closed:
                 late = describe_call(*self.pipeline.parts.intake.request(request))
-                self.pipeline.problem("late", f"After the run had ended, the agent called {late}. {_LATE}")
+                message = f"After the run had ended, the agent called {late}. {_LATE_CALL_ADVICE}"
+                self.pipeline.problem("late", message)
             elif not self.over.is_set():
                 call: Call = self.pipeline.open(request, parent)
                 if not self.pipeline.must_end:
@@ -98,38 +106,44 @@ class Session(Stage):
                 self.pipeline.note(Returned(self.owner.returned_at))
 
     def report(self, kind: Literal["bypass", "unsupported", "upstream"], message: str) -> None:
+        """Record a problem that a tap has found."""
         self.pipeline.problem("late" if self.journal.ended else kind, message)
 
     def now(self) -> float:
         return real.monotonic() - self._began + self.skipped
 
     def skip(self, seconds: float) -> None:
+        """Move the run's clock forward."""
         self.skipped += seconds
 
     def idle_for(self) -> float:
-        return real.monotonic() - self._active
+        """Return the real seconds since the last event."""
+        return real.monotonic() - self._last_event_at
 
     def is_holding(self) -> bool:
+        """Return whether any call is being kept waiting."""
         return bool(self.pipeline.held)
 
     def hang(self) -> None:
-        self.cut("hung", f"it waits for ever on {self._pending()}")
+        """End the run, because the clock has found that nothing can wake the agent."""
+        self.cut("hung", self._describe_wait("waits for ever"))
 
     def overdue(self) -> str | None:
-        """The deadline is for waits that no clock can see. A recorded silence gets as long as it took."""
+        # The deadline is for waits that the clock cannot see. A recorded silence may take as long as it did.
         with self.pipeline.lock:
             answers = [self.journal.entries[call.index].answer for call in self.pipeline.held]
-        silence = max((answer.duration for answer in answers if answer), default=0)
         injector = self.pipeline.parts.injector
-        is_struck = injector is not None and injector.has_fired and not self.pipeline.is_waiting_on_live
-        if not (answers or is_struck) or self.idle_for() <= silence + self.grace + self.plan.options.deadline:
+        is_after_fault = injector is not None and injector.has_fired and not self.pipeline.is_waiting_on_live
+        if not answers and not is_after_fault:
+            return None
+        silence = max((answer.duration for answer in answers if answer), default=0)
+        if self.idle_for() <= silence + self.grace + self.spec.options.deadline:
             return None
         remedy = "if it has a longer time limit that the harness cannot see, raise `deadline`"
         if failure := self.owner.clock and self.owner.clock.failure:
             remedy = f"the run's clock broke with {failure!r}, which is a bug in replay-harness"
-        return (
-            f"it was still waiting on {self._pending()} after {self.idle_for():.0f} s of real time ({remedy})"
-        )
+        wait = self._describe_wait("was still waiting")
+        return f"{wait} after {self.idle_for():.0f} s of real time ({remedy})"
 
     def cut(self, status: Status, reason: str) -> None:
         with self.pipeline.lock:
@@ -141,89 +155,188 @@ class Session(Stage):
         self.over.set()
         self.on_cut_short()
 
-    def note_servers(self) -> None:
-        note_servers(self)
-
     def intend(self, message: dict[str, Json]) -> dict[str, Json]:
-        return self.lookout.intend(message) if self.lookout else {}
+        """Handle a message from `harness.intent`."""
+        return self._watcher.intend(message) if self._watcher else {}
 
-    def take_out_late_secrets(self) -> None:
-        """From the journal, and from all that has been written from it."""
-        redactor = self.pipeline.parts.scrubber.redactor
-        self._mind_secrets()
-        early, entries = self._events_before_a_secret, self.journal.entries
-        is_kept = self.recorder is not None or any(entry.evidence == "live" for entry in entries)
-        # What is replayed was redacted without today's environment and `redact`.
-        is_mixed = is_kept and any(entry.evidence != "live" for entry in entries)
-        if not (early or is_mixed):
+    def note_servers(self) -> None:
+        # A stdio server that the agent never ended would outlive it, and its client may wait for it for ever.
+        if self.result is None:
             return
-        clean = without_late_secrets(self.journal, redactor.known, early, is_kept=is_kept)
-        if clean is self.journal:
-            return
-        self.pipeline.journal = clean
-        try:
-            self.file.replace(clean)
-        except FileError:
-            self.file.path.unlink(missing_ok=True)
-        if self.recorder is not None:
-            self.recorder.is_draft_stale = True
-        if self.plan.purse is not None:
-            save_branch(self)
+        self._wait_for_mcp_to_close()
+        with self.mcp.lock:
+            for connection in list(self.mcp.processes):
+                self.note_left(_SERVER_PROCESS, connection.server)
+                del self.mcp.processes[connection]
+                connection.close("still open when the agent returned")
 
-    def _mind_secrets(self) -> None:
-        learned = self.pipeline.parts.scrubber.redactor.learned
-        if learned != self._learned:
-            self._learned, self._events_before_a_secret = learned, len(self.journal.events)
+    def note_abandoned_servers(self) -> None:
+        """Record the MCP servers that a command did not end before it exited."""
+        self._wait_for_mcp_to_close()
+        with self.mcp.lock:
+            for server in self.mcp.abandoned:
+                self.note_left(_SERVER_PROCESS, server)
 
-    def _pending(self) -> str:
+    def close(self, result: Result) -> None:
+        """Stop taking calls, and end those that are still open."""
+        if self.owner.clock is not None:
+            self.owner.clock.stop()
+        self.owner.close_proxy()
+        self.mcp.close()
+        # A recording learns which MCP tools exist only as it runs.
+        is_complete = self.spec.mode.writes_cassette and self.result is not None and result.error is None
+        if is_complete and (problem := self.declared.unknown_mcp_name(self.mcp.catalogue)):
+            self.pipeline.problem("unsupported", problem)
+        with self.pipeline.lock:
+            self.owner.closed = True
+            self.pipeline.close_calls()
+        self.over.set()
+        self.owner.close()
+
+    def end_watching(self) -> None:
+        """Take the last look at watched state."""
+        if self._watcher is not None:
+            self._watcher.end()
+
+    def remove_late_secrets(self) -> None:
+        """Redact the secrets that became known only after they had been journalled."""
+        self.pipeline.journal = self.storage.remove_late_secrets(self.journal)
+
+    def _connect_mcp(self) -> Switchboard:
+        mode, declared = self.spec.mode, self.declared
+
+        def is_live(server: str, tools: set[str]) -> bool:
+            if mode.goes_live or any(PREFIX + tool in declared.live for tool in tools):
+                return True
+            return "://" in server and declared.is_live_host(*address(server))
+
+        def learn_secrets(variables: Mapping[str, str]) -> None:
+            with self.pipeline.lock:
+                self.pipeline.parts.scrubber.redactor.look_out_for(variables)
+
+        recorded = [exchange for cassette in mode.known_cassettes for exchange in cassette.trunk]
+        connections = Switchboard(self, recorded, is_live, learn_secrets, recording=mode.writes_cassette)
+        if not mode.writes_cassette and (problem := declared.unknown_mcp_name(connections.catalogue)):
+            raise UsageError(problem)
+        return connections
+
+    def _wait_for_mcp_to_close(self) -> None:
+        deadline = real.monotonic() + _MCP_CLOSE_TIMEOUT
+        while self.mcp.processes and real.monotonic() < deadline:
+            real.sleep(0.005)
+
+    def _describe_wait(self, verb: str) -> str:
         with self.pipeline.lock:
             entries = [
-                self.journal.entries[index] for index in sorted(one.index for one in self.pipeline.held)
+                self.journal.entries[index] for index in sorted(call.index for call in self.pipeline.held)
             ]
-        calls = [f"step {one.index}, {describe_call(one.kind, one.request)}" for one in entries]
-        return listed(calls, 3) or "something that is not a call"
+        if not entries:
+            return "the agent was blocked, but not on a model or tool call"
+        calls = [f"step {entry.index}, {describe_call(entry.kind, entry.request)}" for entry in entries]
+        return f"it {verb} on {listed(calls, 3)}"
 
-    def _write(self, event: Event) -> None:
-        self._active = real.monotonic()
-        self._mind_secrets()
-        try:
-            self._store(event)
-        except FileError:  # The pipeline makes a problem of it, and sends nothing more.
-            self._events_stored = len(self.journal.events)
-            raise
-        self._events_stored = len(self.journal.events)
+    def _on_event(self, event: Event) -> None:
+        self._last_event_at = real.monotonic()
+        self.storage.add(event, self.journal)
         for follow in self.followers:
             follow(event)
 
-    def _store(self, event: Event) -> None:
-        # An interrupt can come between an event and its lines, on which later lines would build.
-        is_behind = self._events_stored < len(self.journal.events) - 1
+
+class RunStorage:
+    """Keeps the journal's file, and whatever else the mode writes, in step with the journal."""
+
+    def __init__(self, spec: RunSpec, started: Started, redactor: Redactor) -> None:
+        self.journal_file = JournalFile(runs_folder(spec.root), started)
         try:
-            if self.recorder is not None and is_behind:
-                self.recorder.catch_up(self.journal)
-            elif self.recorder is not None and isinstance(event, Answered):
-                self.recorder.draft.add(self.journal.entries[event.index].as_exchange())
-            if self.plan.purse is not None:
-                paid = event if isinstance(event, Answered) and event.evidence == "live" else None
-                if paid:
-                    self.plan.purse.add(paid.cost)
-                if paid or is_behind:
-                    with entered(OUTSIDE):
-                        save_branch(self)
+            self._writer: Writer | None = spec.mode.open_writer(started.task)
+        except BaseException:
+            self.journal_file.close()
+            raise
+        self._writes_cassette = spec.mode.writes_cassette
+        self._redactor = redactor
+        self._secrets_known = redactor.learned
+        self._events_before_last_secret = 0
+        self._events_stored = 0
+
+    def add(self, event: Event, journal: Journal) -> None:
+        """Store the journal's newest event. The pipeline turns a FileError into a problem of the run."""
+        self._note_new_secrets(journal)
+        try:
+            self._store(event, journal)
+        except FileError:
+            self._events_stored = len(journal.events)
+            raise
+        self._events_stored = len(journal.events)
+
+    def remove_late_secrets(self, journal: Journal) -> Journal:
+        """Return the journal with every known secret redacted, and rewrite the files if it changed."""
+        self._note_new_secrets(journal)
+        early_events = self._events_before_last_secret
+        is_kept = self._writes_cassette or any(entry.evidence == "live" for entry in journal.entries)
+        # Replayed exchanges were redacted without today's environment and `redact` option.
+        is_mixed = is_kept and any(entry.evidence != "live" for entry in journal.entries)
+        if not early_events and not is_mixed:
+            return journal
+        redacted = without_late_secrets(journal, self._redactor.known, early_events, is_kept=is_kept)
+        if redacted is journal:
+            return journal
+        try:
+            self.journal_file.replace(redacted)
+        except FileError:
+            self.journal_file.path.unlink(missing_ok=True)
+        if self._writer is not None:
+            self._writer.secrets_removed(redacted)
+        return redacted
+
+    def _note_new_secrets(self, journal: Journal) -> None:
+        if self._redactor.learned != self._secrets_known:
+            self._secrets_known, self._events_before_last_secret = self._redactor.learned, len(journal.events)
+
+    def _store(self, event: Event, journal: Journal) -> None:
+        # An interrupt can come between an event and its lines, and later lines would refer to those.
+        is_behind = self._events_stored < len(journal.events) - 1
+        try:
+            if self._writer is not None:
+                self._writer.add(event, journal, is_behind=is_behind)
         finally:
             if is_behind:
-                self.file.replace(self.journal)
+                self.journal_file.replace(journal)
             else:
-                self.file.add(event)
-            if self.journal.ended is not None:
-                self.file.close()
+                self.journal_file.add(event)
+            if journal.ended is not None:
+                self.journal_file.close()
 
 
-def _lookout(plan: Plan, scratch: Path, run_id: str, owner: LocalOwner) -> "Lookout | None":
-    if not plan.options.watch:
+def _started(spec: RunSpec, scrubber: Scrubber) -> Started:
+    return Started(
+        run_id=new_id(spec.started_at),
+        task=scrubber.text(spec.task),
+        cassette=shown(spec.mode.path),
+        mode=spec.mode.label,
+        started_at=spec.started_at,
+        versions={"harness": __version__, "python": platform.python_version()},
+        pid=os.getpid(),
+        functions=tuple(map(name_of, spec.declared.functions)),
+        faults=tuple(map(str, spec.mode.faults)),
+        has_outcome=spec.options.outcome is not None,
+        max_spend=spec.mode.max_spend,
+    )
+
+
+def _state_watcher(spec: RunSpec, run_id: str) -> "StateWatcher | None":
+    if not spec.options.watch:
         return None
-    from harness.runner.watching import Lookout
+    from harness.runner.watch import StateWatcher
 
-    lookout = Lookout(plan, scratch, run_id)
-    owner.watch = lookout.settings()
-    return lookout
+    mode = spec.mode
+    outcome = mode.cassette.outcome if mode.cassette else None
+    return StateWatcher(
+        options=spec.options,
+        root=spec.root,
+        cassette_path=mode.path,
+        scratch=spec.scratch,
+        run_id=run_id,
+        stored_footprint=outcome.footprint if outcome else None,
+        updates=mode.updates_outcome,
+        recording=mode.writes_cassette,
+    )

@@ -1,4 +1,4 @@
-"""Plans a sweep: its scenarios, from a cassette and the options."""
+"""Plans a sweep: which scenarios a cassette and the options call for."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,129 +9,112 @@ from harness.core.cassette import Cassette
 from harness.core.errors import UsageError
 from harness.core.fault import CLEAN, Fault
 from harness.core.text import clip, listed
-from harness.core.tools import short_name
 from harness.engine.meter import Meter
-from harness.engine.unseen import unseen_tools
 from harness.faults.kind import FaultKind
 from harness.faults.plan import Scenario, plan
 from harness.runner.options import Options
-from harness.runner.scenarios.branches import estimate
-from harness.runner.scenarios.targets import Targets, kinds_with, unknown_kind
-from harness.runner.tools import Declarations, declare
+from harness.runner.scenarios.branches import estimate_branches
+from harness.runner.scenarios.targets import Targets, fault_kinds, unknown_kind
+from harness.runner.tools import declare
 from harness.runner.vcrpy_tools import with_tool_results
 from harness.store import cassettes
-
-_DECLARE = (
-    "Declare it in `reads` or `effects` and record again; or, if it is harmless, list it under `live`: "
-    'live=["{0}"].'
-)
-_OUT_OF_REACH = (
-    'If it is harmless, list it under `live`: --live {0}, or live=["{0}"]. If not, run the agent as a '
-    "callable and declare it, since a command's functions are out of reach."
-)
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """The plan of one sweep."""
+
     cassette: Cassette
     options: Options
     targets: Targets
     scenarios: Sequence[Scenario]
-    """`clean` comes first."""
+    """The faults of each scenario. `clean`, which has none, comes first."""
     is_whole: bool
-    """False for a sample or a selection, which cannot show that a waiver is needless."""
+    """False for a sample or a selection, which cannot show that a waiver is unnecessary."""
 
-    def waivers(self, *of_runs: Options) -> list[list[str]]:
-        """The check and the scenario pattern of each that some scenario has to need."""
-        tables = [options.waive for options in (self.options, *of_runs) if self.is_whole]
+    def waivers(self, *run_options: Options) -> list[list[str]]:
+        """Return the check and the scenario pattern of each waiver that some scenario must need."""
+        if not self.is_whole:
+            return []
+        tables = [options.waive for options in (self.options, *run_options)]
         pairs = {(check, pattern) for table in tables for check in table for pattern in table[check]}
         return [list(pair) for pair in sorted(pairs)]
 
     def estimate(self, scenarios: Iterable[Scenario]) -> str:
+        """Return a sentence on what recording the branches of these scenarios would cost."""
         meter = Meter(self.options.prices, self.cassette.header.prices)
-        return estimate(self.cassette, scenarios, self.targets, meter, self.options.max_spend)
+        return estimate_branches(self.cassette, scenarios, self.targets, meter, self.options.max_spend)
 
 
 def plan_sweep(path: Path, options: Options, *, functions: bool, only: Sequence[str] = ()) -> Sweep:
-    """`only` holds the ids of scenarios to run in the place of the plan's."""
+    """Plan a sweep of this cassette. `only` holds the ids of scenarios to run instead of the planned ones."""
     cassette = cassettes.load_shared(path, redact=options.redact)
     declared = declare(options, functions=functions)
     cassette = with_tool_results(cassette, declared, options)
     targets = Targets(cassette.trunk, declared.toolbox())
     if only:
-        scenarios = [() if one == CLEAN else tuple(map(targets.fault, one.split(" & "))) for one in only]
-        return Sweep(cassette, options, targets, scenarios, False)
-    kinds = kinds_with(options.fault_kinds)
-    wanted = [one if isinstance(one, str) else str(targets.fault(one)) for one in options.faults]
-    picked: set[str] = set()
+        scenarios = [() if name == CLEAN else tuple(map(targets.parse, name.split(" & "))) for name in only]
+        return Sweep(cassette, options, targets, scenarios, is_whole=False)
+
+    patterns = [fault if isinstance(fault, str) else str(targets.parse(fault)) for fault in options.faults]
+    used_patterns: set[str] = set()
 
     def is_wanted(fault: Fault) -> bool:
-        picked.update(picking := [pattern for pattern in wanted if _is_wanted(fault, pattern, targets)])
-        return bool(picking) or not wanted
+        matching = [pattern for pattern in patterns if _matches(fault, pattern, targets)]
+        used_patterns.update(matching)
+        return bool(matching) or not patterns
 
     planned = plan(
         targets.sites(),
-        _chosen(kinds, wanted, sweeps_crashes(options)),
+        _kinds_to_try(options, patterns),
         is_wanted,
         second_fault=options.second_fault,
         budget=options.budget,
         seed=options.seed,
     )
-    # A task that is delivered again after it has finished is the same scenario at every call.
-    again = [
-        one for one in planned if [(fault.name, fault.argument) for fault in one] == [("redeliver", None)]
+    # Delivering a finished task again is the same scenario at every call, so only the first is kept.
+    repeats = [faults for faults in planned if _is_late_redelivery(faults)][1:]
+    planned = [faults for faults in planned if faults not in repeats]
+    # A bare name has been checked for spelling, and a project's list may suit only some of its cassettes.
+    unused = [
+        clip(pattern)
+        for pattern in patterns
+        if pattern not in used_patterns and not (used_patterns and pattern.isidentifier())
     ]
-    planned = [one for one in planned if one not in again[1:]]
-    # A bare name cannot be misspelt, and a project's list may name kinds that suit only some cassettes.
-    if idle := [one for one in wanted if one not in picked and not (picked and one.isidentifier())]:
+    if unused:
         raise UsageError(
-            f"`faults` picks no scenario with {listed([clip(one) for one in idle])}. Check the spelling, or "
-            f"run a fault that sweeps leave out in a test of its own.\n{targets.holdings()}"
+            f"`faults` picks no scenario with {listed(unused)}. Check the spelling, or "
+            f"run a fault that sweeps leave out in a test of its own.\n{targets.describe()}"
         )
-    return Sweep(cassette, options, targets, [(), *planned], options.budget is None and not wanted)
+    return Sweep(cassette, options, targets, [(), *planned], is_whole=options.budget is None and not patterns)
 
 
-def unseen_names(cassette: Cassette, declared: Declarations) -> list[str]:
-    known = {short_name(tool.target).rpartition(".")[2] for tool in declared.tools}
-    if "unseen" not in cassette.derived:
-        cassette.derived["unseen"] = unseen_tools(cassette.trunk)
-    return [name for name in cassette.derived["unseen"] if name not in {*known, *declared.live_hosts}]
+def _is_late_redelivery(faults: Scenario) -> bool:
+    return [(fault.name, fault.argument) for fault in faults] == [("redeliver", None)]
 
 
-def refuse_unseen_tools(cassette: Cassette, declared: Declarations, what: str) -> None:
-    if unseen := unseen_names(cassette, declared):
-        names = listed([clip(name) for name in unseen])
-        remedy = (_DECLARE if declared.reaches_functions else _OUT_OF_REACH).format(clip(unseen[0]))
-        raise UsageError(
-            f"The {what} cannot start: the model gets results from {names}, but no exchange lies behind "
-            f"them, so that code would really run every time, unseen. {remedy}"
-        )
-
-
-def sweeps_crashes(options: Options) -> bool:
-    return options.resume is not None if options.crash is None else options.crash
-
-
-def _chosen(kinds: dict[str, FaultKind], wanted: Sequence[str], crashes: bool) -> list[FaultKind]:
-    names = [pattern.partition("@")[0].partition(":")[0] for pattern in wanted]
+def _kinds_to_try(options: Options, patterns: Sequence[str]) -> list[FaultKind]:
+    kinds = fault_kinds(options.fault_kinds)
+    names = [pattern.partition("@")[0].partition(":")[0] for pattern in patterns]
     for name in names:
         if not any(covers(name, kind) for kind in kinds):
             raise UsageError(unknown_kind(name, kinds))
-    names += ["crash"] * crashes
+    if options.crash or (options.crash is None and options.resume is not None):
+        names.append("crash")
     return [kind for kind in kinds.values() if not kind.only_when_asked or kind.name in names]
 
 
-def _is_wanted(fault: Fault, pattern: str, targets: Targets) -> bool:
-    """`timeout`, `status:429`, `timeout@tool`, `*@refund`, or a whole id."""
+def _matches(fault: Fault, pattern: str, targets: Targets) -> bool:
+    """Match a fault against `timeout`, `status:429`, `timeout@tool`, `*@refund`, or a whole id."""
     kind, _, place = pattern.partition("@")
     if not (covers(kind, fault.name) or covers(kind, f"{fault.name}:{fault.argument}")):
         return False
     if not place or covers(place, fault.target) or covers(place, str(fault).partition("@")[2]):
         return True
-    # The same exchange may go by another name than the one in the scenario's id.
+    # The pattern may use a different name for the same exchange than the scenario's id does.
     target, _, nth = place.removesuffix("+").partition("#")
-    exchanges = targets.selected(targets.resolved(target))
+    exchanges = targets.selected(targets.resolve(target))
     if nth:
         exchanges = exchanges[int(nth) - 1 : int(nth)] if nth.isdecimal() else []
-    is_as_often = fault.onward == place.endswith("+") or target == place
-    return is_as_often and targets.selected(fault.target)[fault.nth - 1] in exchanges
+    repeats_alike = fault.onward == place.endswith("+") or target == place
+    return repeats_alike and targets.selected(fault.target)[fault.nth - 1] in exchanges

@@ -1,4 +1,8 @@
-"""A vcrpy file shows a function's result only inside the next model request. This makes it an exchange."""
+"""Adds function calls to a cassette that came from vcrpy.
+
+vcrpy records only HTTP, so a function's result appears only in the next model request. This module turns each
+such result into an exchange, so that a declared function is replayed instead of run.
+"""
 
 import ast
 import inspect
@@ -24,23 +28,28 @@ from harness.taps.functions.tool import skipped_parameters
 
 
 def with_tool_results(cassette: Cassette, declared: Declarations, options: Options) -> Cassette:
+    """Return the cassette with those exchanges added. Any other cassette is returned as it is."""
     # Branches refer to the trunk by number, so a trunk that has any stays as it is.
     if cassette.header.recorder != "vcrpy" or cassette.branches or not declared.functions:
         return cassette
     functions, trunk = _by_name(cassette, declared, options), cassette.trunk
     added: dict[int, list[Exchange]] = {}
-    inside: dict[int, int] = {}
-    for asking, telling, steps in _turns(trunk):
+    made_inside: dict[int, int] = {}
+    for reply_step, result_step, steps in _turns(trunk):
         made = [
             _exchange(functions[call.name], call, result, declared)
             for call, result in steps
             if result and call.name in functions
         ]
-        added.setdefault(asking, []).extend(made)
-        if len(made) == len(steps) and not any(functions[one.call.name] in _live(declared) for one in steps):
+        added.setdefault(reply_step, []).extend(made)
+        if len(made) == len(steps) and not any(
+            functions[step.call.name] in _live(declared) for step in steps
+        ):
             # None of these functions will run, so nothing will ask for the calls that they made.
-            inside.update({one.index: asking for one in trunk[asking:telling] if one.kind == "http"})
-    return replace(cassette, trunk=_merged(trunk, added, inside)) if any(added.values()) else cassette
+            made_inside.update(
+                {call.index: reply_step for call in trunk[reply_step:result_step] if call.kind == "http"}
+            )
+    return replace(cassette, trunk=_merged(trunk, added, made_inside)) if any(added.values()) else cassette
 
 
 def _live(declared: Declarations) -> list[FunctionType]:
@@ -48,37 +57,39 @@ def _live(declared: Declarations) -> list[FunctionType]:
 
 
 def _by_name(cassette: Cassette, declared: Declarations, options: Options) -> dict[str, FunctionType]:
-    """By the name that the model knows, less those whose calls the cassette holds already."""
+    """Return the functions by the name that the model knows, except those that the cassette already has."""
     named = {function.__name__: function for function in declared.functions}
     for given in (*options.reads, *options.effects, *options.live):
         tool = getattr(given, "tool", given)
         if isinstance(name := getattr(tool, "name", None), str):
             named[name] = resolve(tool)
     requests = (exchange.request for exchange in cassette.trunk)
-    held = {one.name.partition(":")[2] for one in requests if isinstance(one, FunctionRequest)}
+    held = {request.name.partition(":")[2] for request in requests if isinstance(request, FunctionRequest)}
     return {name: function for name, function in named.items() if function.__qualname__ not in held}
 
 
 def _turns(trunk: Sequence[Exchange]) -> Iterator[tuple[int, int, list[turns.Step]]]:
-    """Each reply that calls tools, the first request that holds their results, and those calls."""
-    histories = [turns.steps(conversation_of(one.kind, one.request).entries) for one in trunk]
-    for asking in trunk:
-        calls = calls_in(asking)
-        before = histories[asking.index]
-        for telling in trunk[asking.index + 1 :] if calls else ():
-            history = histories[telling.index]
+    """Yield each reply that calls tools, the first request that holds their results, and those calls."""
+    histories = [turns.steps(conversation_of(call.kind, call.request).entries) for call in trunk]
+    for reply_step in trunk:
+        calls = calls_in(reply_step)
+        before = histories[reply_step.index]
+        for result_step in trunk[reply_step.index + 1 :] if calls else ():
+            history = histories[result_step.index]
             ids = {call.id for call in calls if call.id}
             steps = [step for step in history if step.call.id in ids and step not in before]
             if not steps and [step.asked() for step in history[: len(before)]] == [s.asked() for s in before]:
                 # Some providers give no ids, and the agent makes its own.
                 steps = history[len(before) : len(before) + len(calls)]
-                steps = steps if list(map(_asked, calls)) == [step.asked() for step in steps] else []
+                steps = (
+                    steps if list(map(_name_and_arguments, calls)) == [step.asked() for step in steps] else []
+                )
             if steps:
-                yield asking.index, telling.index, steps
+                yield reply_step.index, result_step.index, steps
                 break
 
 
-def _asked(call: ToolCall) -> Json:
+def _name_and_arguments(call: ToolCall) -> Json:
     return [call.name, parse(call.arguments or "{}", otherwise=call.arguments)]
 
 
@@ -87,14 +98,18 @@ def _exchange(function: FunctionType, call: Called, result: Returned, declared: 
     given = call.arguments if isinstance(call.arguments, dict) else {}
     skipped = skipped_parameters(function, declared.functions[function].skip)
     parameters = inspect.signature(function).parameters.values()
-    arguments = {one.name: one.default for one in parameters if one.default is not one.empty}
-    arguments.update({name: _as(hints.get(name), value) for name, value in given.items()})
+    arguments = {
+        parameter.name: parameter.default
+        for parameter in parameters
+        if parameter.default is not parameter.empty
+    }
+    arguments.update({name: _validated(hints.get(name), value) for name, value in given.items()})
     described = {name: describe(value) for name, value in arguments.items() if name not in skipped}
     if result.is_error:
         raises = next(iter(declared.functions[function].types), RuntimeError)
         reply = FunctionReply(error=Raised(f"{raises.__module__}:{raises.__qualname__}", str(result.content)))
     else:
-        reply = FunctionReply(_value(result.content, hints.get("return")))
+        reply = FunctionReply(_return_value(result.content, hints.get("return")))
     return Exchange(-1, "function", FunctionRequest(name_of(function), described), reply)
 
 
@@ -106,8 +121,8 @@ def _hints(function: FunctionType) -> dict[str, Any]:
         return {name: plain.get(str(hint), hint) for name, hint in function.__annotations__.items()}
 
 
-def _value(content: Json, hint: Any) -> Json:
-    """The model was sent text. Unless the function returns text, that was the JSON or repr of its value."""
+def _return_value(content: Json, hint: Any) -> Json:
+    """Recover a value from the text that the model got, which was its JSON or repr unless it is a str."""
     value = content
     if isinstance(content, str) and hint is not str:
         for read in (json.loads, ast.literal_eval):  # Neither runs anything.
@@ -115,12 +130,12 @@ def _value(content: Json, hint: Any) -> Json:
                 value = read(content)
                 break
     with suppress(Unstorable):
-        return encode(_as(hint, value))
+        return encode(_validated(hint, value))
     return encode(content)
 
 
-def _as(hint: Any, value: Json) -> Any:
-    """As a framework would validate it, where the annotation names more than a JSON type."""
+def _validated(hint: Any, value: Json) -> Any:
+    """Convert a value as a framework would, if its annotation is more than a JSON type."""
     if hint is None or isinstance(hint, str) or hint in (str, int, float, bool, list, dict, Any):
         return value
     from pydantic import TypeAdapter
@@ -131,15 +146,15 @@ def _as(hint: Any, value: Json) -> Any:
 
 
 def _merged(
-    trunk: Sequence[Exchange], added: dict[int, list[Exchange]], inside: dict[int, int]
+    trunk: Sequence[Exchange], added: dict[int, list[Exchange]], made_inside: dict[int, int]
 ) -> tuple[Exchange, ...]:
     merged: list[Exchange] = []
     places: dict[int | None, int | None] = {None: None}
     for exchange in trunk:
         places[exchange.index] = len(merged)
         parent = places[exchange.parent]
-        if parent is None and exchange.index in inside:
-            parent = (places[inside[exchange.index]] or 0) + 1
+        if parent is None and exchange.index in made_inside:
+            parent = (places[made_inside[exchange.index]] or 0) + 1
         merged.append(replace(exchange, index=len(merged), parent=parent))
         # The file does not say in which order one turn's calls were made, so they all overlap.
         calls = added.get(exchange.index, [])

@@ -1,4 +1,4 @@
-"""What a user sees of a journal. The journal's own types are then free to change."""
+"""`Exchange` and `StateChange`: the public views of a journal, which leave its own types free to change."""
 
 from dataclasses import dataclass, fields
 from decimal import Decimal
@@ -16,28 +16,33 @@ class Exchange:
     """One call of a run, already redacted."""
 
     index: int
+    """Its step in the run, from 0."""
     kind: Kind
     target: str
     parent: int | None
     """The index of the declared function inside which it was made."""
     attempt: int
+    """Which start of the agent made it, from 1."""
     request: Request
     arguments: Json
     """A function's arguments, or a request's body."""
     reply: Reply | None
-    """The true one."""
+    """The true reply."""
     received: Reply | None
-    """What a fault left of it."""
+    """The reply as the agent got it, after any fault."""
     http_status: int | None
     ending: Ending | None
     evidence: Evidence | None
     recorded: int | None
     """The index of the cassette's exchange that it matched."""
     drift: str | None
+    """Under relaxed matching, how the request differs from the recorded one."""
     fault: str | None
     denied: bool
     applied: bool
+    """Whether the other side did what was asked."""
     acknowledged: bool
+    """Whether the agent was told so."""
     key: str | None
     """An effect's idempotency key."""
     text: str | None
@@ -47,6 +52,7 @@ class Exchange:
     estimated: bool
     """Whether the cost is that of a recorded call which a fault or a stand-in replaced."""
     started: float
+    """Seconds on the run's clock."""
     ended: float | None
 
     def __repr__(self) -> str:
@@ -68,7 +74,8 @@ class StateChange:
     attempt: int
 
 
-def exchange_of(entry: Entry) -> Exchange:
+def exchange_view(entry: Entry) -> Exchange:
+    """Return the public view of a journal's entry."""
     answer, change, reading = entry.answer, entry.call.change, entry.reading
     derived = {
         "drift": answer.drift if answer else None,
@@ -78,12 +85,14 @@ def exchange_of(entry: Entry) -> Exchange:
         "tool_calls": reading.tool_calls if reading else (),
         "usage": reading.usage if reading else None,
     }
-    return Exchange(**_copied(Exchange, entry, derived))
+    return Exchange(**_field_values(Exchange, entry, derived))
 
 
-def change_of(event: Changed) -> StateChange:
-    return StateChange(**_copied(StateChange, event, {}))
+def state_change_view(event: Changed) -> StateChange:
+    """Return the public view of a change to watched state."""
+    return StateChange(**_field_values(StateChange, event, {}))
 
 
-def _copied(view: type, source: object, derived: dict[str, Json]) -> dict[str, Json]:
-    return derived | {one.name: getattr(source, one.name) for one in fields(view) if one.name not in derived}
+def _field_values(view: type, source: object, derived: dict[str, Json]) -> dict[str, Json]:
+    names = (field.name for field in fields(view))
+    return derived | {name: getattr(source, name) for name in names if name not in derived}

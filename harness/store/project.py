@@ -15,19 +15,20 @@ _LONGEST_NAME = 240  # Bytes. File systems allow 255, and a draft adds its suffi
 
 
 def find_root(start: Path) -> Path:
+    """Return the nearest folder with a pyproject.toml, from `start` upwards, or else `start`."""
     return next(
         (folder for folder in (start, *start.parents) if (folder / "pyproject.toml").is_file()), start
     )
 
 
 def settings(root: Path) -> dict[str, Any] | None:
-    """The [tool.harness] table, if there is one."""
+    """Return the [tool.harness] table, if there is one."""
     path = find_root(root) / "pyproject.toml"
     try:
         data = path.read_bytes()
     except OSError:
         return None
-    if b"harness" not in data.replace(b"\0", b""):  # UTF-16 too, which must not pass for no options.
+    if b"harness" not in data.replace(b"\0", b""):  # Also finds UTF-16, which must be refused, not ignored.
         return None
     try:
         tools = tomllib.loads(data.decode("utf-8-sig")).get("tool")
@@ -36,7 +37,7 @@ def settings(root: Path) -> dict[str, Any] | None:
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply to read. Flatten its values.") from None
     except ValueError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}. Mend that line.") from None
+        raise UsageError(f"{path} is not valid TOML: {error}. Fix that line.") from None
     if isinstance(tools, dict) and (wrong := tools.keys() & {"replay-harness", "replay_harness"}):
         raise UsageError(f"{path} has a table [tool.{min(wrong)}]. Rename it to [tool.harness].")
     table = tools.get("harness") if isinstance(tools, dict) else None
@@ -46,7 +47,10 @@ def settings(root: Path) -> dict[str, Any] | None:
 
 
 def cassette_path(cassette: str | os.PathLike[str], folder: Path, base: Path) -> Path:
-    """A name is looked for in `folder`. A path has a suffix of ours or is a Path, and starts from `base`."""
+    """Return a cassette's file. A name is looked up in `folder`, and a relative path starts from `base`.
+
+    It counts as a path if it is a `Path`, is absolute, or has the suffix of a cassette or a vcrpy file.
+    """
     if not isinstance(cassette, str | os.PathLike) or not os.fspath(cassette):
         raise UsageError(f"A cassette is a name or a path, not {cassette!r}.")
     path = Path(cassette)
@@ -55,14 +59,14 @@ def cassette_path(cassette: str | os.PathLike[str], folder: Path, base: Path) ->
     if isinstance(cassette, os.PathLike) or path.is_absolute() or _OUR_SUFFIX.search(path.name):
         return base / path
     if _VCRPY_SUFFIX.search(path.name) and not (folder / f"{cassette}.jsonl").exists():
-        found = next((one for one in (base / path, folder / path) if one.is_file()), None)
+        found = next((file for file in (base / path, folder / path) if file.is_file()), None)
         if found or path.suffix != ".json":
             return found or base / path
-    return _as_saved(folder, f"{cassette}.jsonl")
+    return _path_on_disk(folder, f"{cassette}.jsonl")
 
 
-def _as_saved(folder: Path, name: str) -> Path:
-    """Git checks a file's name out in UTF-8, whatever the locale makes of the same name in a test."""
+def _path_on_disk(folder: Path, name: str) -> Path:
+    """Return the file's path. Git checks names out in UTF-8, even where the locale has another encoding."""
     try:
         in_utf8 = folder / os.fsdecode(name.encode(errors="surrogateescape"))
     except UnicodeError:

@@ -1,4 +1,4 @@
-"""Replay needs no key, but SDKs refuse to start without one."""
+"""Sets dummy API keys. A replay needs no key, but SDKs refuse to start without one."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -17,29 +17,30 @@ _SDK_KEYS = {
 
 
 def dummy_for(name: str) -> str:
+    """Return the dummy value of an environment variable."""
     return f"harness-0-dummy-{name.lower()}-0"
 
 
-def wanted(recorded: Iterable[str]) -> list[str]:
-    """The variables that need a dummy: the SDKs', and those that a cassette names."""
+def variables_to_fill(recorded: Iterable[str]) -> list[str]:
+    """Return the unset variables that need a dummy: the SDKs' own, and those that a cassette names."""
     names = {**dict.fromkeys(filter(_may_be_set, recorded), ()), **_SDK_KEYS}
     return [
         name
         for name, others in names.items()
         if name.isidentifier()
-        and all(os.environ.get(one, "") in ("", dummy_for(one)) for one in (name, *others))
+        and all(os.environ.get(variable, "") in ("", dummy_for(variable)) for variable in (name, *others))
     ]
 
 
 def _may_be_set(name: str) -> bool:
-    """A cassette may come from anyone, so it gets no say over PATH and the like."""
+    """A cassette may come from anyone, so it must not be able to set PATH and the like."""
     from harness.engine.secrets.redaction import is_secret_name
 
     return is_secret_name(name)
 
 
 def variables_named_in(folder: Path) -> set[str]:
-    """By every cassette there. It is too early to refuse a bad file: the test that uses it will."""
+    """Return the variables that the folder's cassettes name. A bad file is left for its test to report."""
     from harness.store.formats import first_record
 
     names: set[str] = set()
@@ -51,13 +52,15 @@ def variables_named_in(folder: Path) -> set[str]:
 
 @contextmanager
 def dummy_keys(recorded: Iterable[str] = ()) -> Iterator[None]:
+    """Give dummies to the unset key variables for the length of the block."""
     with ExitStack() as stack:
-        for name in wanted(recorded):
+        for name in variables_to_fill(recorded):
             stack.callback(acquire(partial(set_variable, name, dummy_for(name)), key=("dummy", name)))
         yield
 
 
 def set_variable(name: str, value: str, patches: Patches) -> None:
+    """Set an environment variable until the patches are undone, unless someone changes it meanwhile."""
     before = os.environ.get(name)
     os.environ[name] = value
 

@@ -6,8 +6,8 @@ import signal
 
 import psutil
 import pytest
-
 from harness.cli.running import Invocation
+
 from tests.support.cli import finish, wait_until
 from tests.sweeps.shop import verdicts
 

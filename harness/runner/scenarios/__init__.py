@@ -1,1 +1,5 @@
-"""Runs with faults: aiming them, planning a sweep, and recording what follows one."""
+"""Support for runs with faults.
+
+`targets` aims faults at a cassette's exchanges, `answers` runs the user's `answers` functions, `branches`
+records what follows a fault, and `series` makes the extra runs that a scenario may need.
+"""

@@ -1,4 +1,4 @@
-"""The `answers` option: the user's functions that answer the calls which only recovery makes."""
+"""Implements the `answers` option: the user's functions that answer calls which no recording has."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -12,13 +12,15 @@ from harness.core.text import clip
 from harness.dialects.replies import json_reply
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.toolbox import Toolbox
-from harness.runner.views import exchange_of
+from harness.runner.views import exchange_view
 from harness.taps.functions import Unstorable, encode, encode_error
 
 
 class Answers:
+    """Called by the engine with an unrecorded call. Returns the user's reply, or None if there is none."""
+
     def __init__(self, answers: Mapping[str, object], toolbox: Toolbox, scrubber: Scrubber) -> None:
-        self.broken: list[str] = []
+        self.errors: list[str] = []
         """What went wrong in the user's own functions."""
         self._answers = answers
         self._toolbox = toolbox
@@ -32,7 +34,7 @@ class Answers:
         try:
             return self._scrubber.reply(_reply(self._answers[target], entry, list(effects)))
         except Exception as error:
-            self.broken.append(
+            self.errors.append(
                 f"The function in `answers` for {clip(entry.target)} failed: {type(error).__name__}: "
                 f"{clip(str(error), 200)}. To make the tool raise, return the exception."
             )
@@ -40,11 +42,12 @@ class Answers:
 
 
 def _reply(answer: object, entry: Entry, effects: list[Entry]) -> Reply:
-    value = _called(answer, entry, effects) if callable(answer) else answer
-    return reply_of(value, entry.request)
+    value = _call_answer(answer, entry, effects) if callable(answer) else answer
+    return reply_with(value, entry.request)
 
 
-def reply_of(value: object, request: Request) -> Reply:
+def reply_with(value: object, request: Request) -> Reply:
+    """Return a reply to this request that carries a value which the user supplied."""
     if isinstance(request, McpRequest):
         return made_up(request, value)
     if not isinstance(request, FunctionRequest):
@@ -58,22 +61,31 @@ def reply_of(value: object, request: Request) -> Reply:
         raise TypeError(f"its result is not data: {problem}") from None
 
 
-def _called(answer: Callable[..., Any], entry: Entry, effects: list[Entry]) -> Any:
-    """It gets the arguments that it names, the `call` if it names that, and the effects for any other."""
+def _call_answer(answer: Callable[..., Any], entry: Entry, effects: list[Entry]) -> Any:
+    """Call the user's function, filling in each parameter by its name.
+
+    A parameter gets the tool's argument of the same name. `call` gets the exchange, and one other parameter
+    may take the effects so far.
+    """
     arguments = dict(entry.arguments) if isinstance(entry.arguments, dict) else {}
     if not isinstance(entry.request, FunctionRequest):
         arguments = {**dict(parse_qsl(entry.request.url.partition("?")[2])), **arguments}
     parameters = inspect.signature(answer).parameters.values()
-    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters)
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     given: dict[str, Any] = dict(arguments) if takes_all else {}
     unnamed = []
-    for one in parameters:
-        if one.name in arguments or one.name == "call":
-            given[one.name] = arguments[one.name] if one.name in arguments else exchange_of(entry)
-        elif one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL) and one.default is one.empty:
-            unnamed.append(one.name)
+    for parameter in parameters:
+        if parameter.name in arguments or parameter.name == "call":
+            given[parameter.name] = (
+                arguments[parameter.name] if parameter.name in arguments else exchange_view(entry)
+            )
+        elif (
+            parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            and parameter.default is parameter.empty
+        ):
+            unnamed.append(parameter.name)
     if len(unnamed) > 1:
         raise TypeError(
             f"it takes {', '.join(unnamed)}, but the call has only: {', '.join(arguments) or 'nothing'}"
         )
-    return answer(**given, **{name: list(map(exchange_of, effects)) for name in unnamed})
+    return answer(**given, **{name: list(map(exchange_view, effects)) for name in unnamed})

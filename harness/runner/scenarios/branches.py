@@ -1,15 +1,15 @@
-"""Recording what follows a fault, and keeping it when the trunk is recorded again."""
+"""Branches: recordings of what follows a fault, which are stored in the cassette beside its trunk."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from harness.core.cassette import Branch, Cassette
 from harness.core.errors import FileError
-from harness.core.events import Answered, OffRecording
+from harness.core.events import Answered, Event, OffRecording
 from harness.core.exchange import Exchange, HttpReply
 from harness.core.fault import Fault, scenario_id
 from harness.core.journal import Entry, Journal, total
@@ -20,59 +20,82 @@ from harness.engine.matching.matcher import Matcher, Sent
 from harness.engine.matching.volatile import Rules
 from harness.engine.meter import Meter
 from harness.engine.readings import reading_of
-from harness.engine.recovery.source import Recovering
+from harness.engine.recovery.source import RecoverySource
+from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.toolbox import Toolbox
+from harness.runner.frontend import SpendBudget
 from harness.runner.scenarios.targets import Targets
-from harness.runner.vcrpy_tools import with_tool_results
 from harness.store import cassettes
 from harness.store.drafts import recording_lock
+from harness.taps.inside.scope import OUTSIDE, entered
 
-if TYPE_CHECKING:
-    from harness.runner.session import Session
-
-
-def save_branch(session: "Session") -> None:
-    """All that this run has paid for so far goes into the cassette."""
-    plan, journal, parts, matcher = session.plan, session.journal, session.pipeline.parts, session.matcher
-    assert isinstance(parts.source, Recovering) and matcher is not None and plan.cassette is not None
-    applied = parts.source.in_branch
-    entries: dict[int, Entry] = {}
-    cut_off = _cut_off(journal)
-    for entry in journal.entries:
-        belongs = entry.index in applied or entry.parent in entries
-        if belongs and _is_evidence(entry) and entry.index not in cut_off:
-            entries[entry.index] = entry
-    if not any(entry.evidence == "live" for entry in entries.values()):
-        return
-    trunk = len(plan.cassette.trunk)
-    used = [one.recorded for one in journal.entries[: max(entries)] if one.recorded is not None]
-    branch = Branch(
-        scenario_id(plan.faults),
-        max((index + 1 for index in used if index < trunk), default=0),
-        plan.now,
-        tuple(matcher.exchange_as_recorded(entry.as_exchange()) for entry in entries.values()),
-        tuple(applied.get(index, ()) for index in entries),
-    )
-    with recording_lock(plan.path):
-        cassette = with_tool_results(cassettes.load(plan.path), plan.declared, plan.options)
-        names = {*cassette.header.secret_variables, *parts.scrubber.redactor.variables}
-        prices = {**parts.meter.used, **cassette.header.prices}
-        header = replace(cassette.header, prices=prices, secret_variables=tuple(sorted(names)))
-        others = [one for one in cassette.branches if one.scenario != branch.scenario]
-        branches = sorted([*others, branch], key=lambda one: one.scenario)
-        cassettes.save(plan.path, replace(cassette, header=header).with_branches(branches))
+_TRANSIENT_STATUSES = (401, 403, 408, 429)
 
 
-def why_not_recorded(journal: Journal) -> str | None:
-    cause = unanswered(journal)
-    return (
-        cause and f"The branch is not recorded: {cause}. Check the key and the server, and record it again."
-    )
+@dataclass(kw_only=True)
+class BranchWriter:
+    """Saves a scenario's branch after each live answer, so that nothing which was paid for is lost."""
+
+    path: Path
+    scenario: str
+    recorded_at: datetime
+    trunk_length: int
+    reload: Callable[[], Cassette]
+    """Returns the cassette as it is on disk now, since other scenarios add their branches too."""
+    source: RecoverySource
+    matcher: Matcher
+    meter: Meter
+    scrubber: Scrubber
+    budget: SpendBudget
+
+    def add(self, event: Event, journal: Journal, *, is_behind: bool) -> None:
+        is_paid = False
+        if isinstance(event, Answered) and event.evidence == "live":
+            self.budget.add(event.cost)
+            is_paid = True
+        if is_paid or is_behind:
+            with entered(OUTSIDE):
+                self._save(journal)
+
+    def secrets_removed(self, journal: Journal) -> None:
+        self._save(journal)
+
+    def _save(self, journal: Journal) -> None:
+        branch = self._branch(journal)
+        if branch is None:
+            return
+        with recording_lock(self.path):
+            cassette = self.reload()
+            names = {*cassette.header.secret_variables, *self.scrubber.redactor.variables}
+            prices = {**self.meter.used, **cassette.header.prices}
+            header = replace(cassette.header, prices=prices, secret_variables=tuple(sorted(names)))
+            others = [other for other in cassette.branches if other.scenario != branch.scenario]
+            branches = sorted([*others, branch], key=lambda stored: stored.scenario)
+            cassettes.save(self.path, replace(cassette, header=header).with_branches(branches))
+
+    def _branch(self, journal: Journal) -> Branch | None:
+        applied_effects, interrupted = self.source.in_branch, _interrupted_calls(journal)
+        entries: dict[int, Entry] = {}
+        for entry in journal.entries:
+            belongs = entry.index in applied_effects or entry.parent in entries
+            if belongs and _is_worth_storing(entry) and entry.index not in interrupted:
+                entries[entry.index] = entry
+        if not any(entry.evidence == "live" for entry in entries.values()):
+            return None
+        served = [entry.recorded for entry in journal.entries[: max(entries)] if entry.recorded is not None]
+        return Branch(
+            self.scenario,
+            max((index + 1 for index in served if index < self.trunk_length), default=0),
+            self.recorded_at,
+            tuple(self.matcher.exchange_as_recorded(entry.as_exchange()) for entry in entries.values()),
+            tuple(applied_effects.get(index, ()) for index in entries),
+        )
 
 
-def unanswered(journal: Journal) -> str | None:
+def unanswered_model_call(journal: Journal) -> str | None:
+    """Describe the first live model call that got no usable answer, even on a retry."""
     live = [entry for entry in journal.model_calls if entry.evidence == "live"]
-    answered = {entry.call.digest for entry in live if _is_evidence(entry)}
+    answered = {entry.call.digest for entry in live if _is_worth_storing(entry)}
     for entry in live:
         if entry.answer and entry.call.digest not in answered:
             reply = entry.reply
@@ -81,80 +104,85 @@ def unanswered(journal: Journal) -> str | None:
     return None
 
 
-def _cut_off(journal: Journal) -> set[int]:
-    """The calls that the harness or the user interrupted, and that were never seen to their end."""
-    cut_off: set[int] = set()
-    has_left = False
+def _interrupted_calls(journal: Journal) -> set[int]:
+    """Return the calls that the harness or the user interrupted, and whose real ending is unknown."""
+    interrupted: set[int] = set()
+    has_left_recording = False
     for event in journal.events:
-        has_left |= isinstance(event, OffRecording)
+        has_left_recording |= isinstance(event, OffRecording)
         if isinstance(event, Answered) and event.ending != "complete":
-            is_interrupted = (event.detail or "").startswith(("KeyboardInterrupt", "RunEnded"))
-            if has_left or is_interrupted:
-                cut_off.add(event.index)
-    return cut_off
+            was_stopped = (event.detail or "").startswith(("KeyboardInterrupt", "RunEnded"))
+            if has_left_recording or was_stopped:
+                interrupted.add(event.index)
+    return interrupted
 
 
-def _is_evidence(entry: Entry) -> bool:
-    """A provider's bad day says nothing of what its model would answer."""
+def _is_worth_storing(entry: Entry) -> bool:
+    """Return whether the call has a real answer. A provider's outage says nothing about its model."""
     if entry.answer is None or (entry.struck and entry.ending == "unreachable"):
         return False
-    if entry.ending == "complete" and entry.answer.detail:  # A function that cannot be replayed.
+    if entry.ending == "complete" and entry.answer.detail:  # A function whose result cannot be replayed.
         return False
+    if entry.kind != "model":
+        return True
     status = entry.reply.status if isinstance(entry.reply, HttpReply) else 500
-    is_bad_day = (
-        entry.ending not in ("complete", "abandoned") or status >= 500 or status in (401, 403, 408, 429)
-    )
-    return entry.kind != "model" or not is_bad_day
+    return entry.ending in ("complete", "abandoned") and status < 500 and status not in _TRANSIENT_STATUSES
 
 
-def surviving(path: Path, trunk: Sequence[Exchange], rules: Rules, toolbox: Toolbox) -> list[Branch]:
-    """The old cassette's branches whose prefix the new trunk still has, in the new trunk's values."""
+def surviving_branches(path: Path, trunk: Sequence[Exchange], rules: Rules, toolbox: Toolbox) -> list[Branch]:
+    """Return the old cassette's branches whose prefix the new trunk still has, in the new trunk's values."""
     old = None
     with suppress(OSError, FileError):
-        old = cassettes.load(path) if b'"branch"' in path.read_bytes() else None
+        if b'"branch"' in path.read_bytes():
+            old = cassettes.load(path)
     if old is None:
         return []
     keyer = Keyer(rules, toolbox)
     matcher = Matcher(old, rules, toolbox, keyer)
-    matchable = {one.index for one in matcher.exchanges}
-    same = 0
-    for new, was in zip(trunk, old.trunk, strict=False):
-        if was.index in matchable:
-            sent = Sent(new.kind, new.request, keyer.key(new.kind, new.request), new.started)
-            if matcher.take(sent) is not was or _gist(matcher.exchange_today(was)) != _gist(new):
+    matchable = {exchange.index for exchange in matcher.exchanges}
+    common_prefix = 0
+    for new_step, old_step in zip(trunk, old.trunk, strict=False):
+        if old_step.index in matchable:
+            key = keyer.key(new_step.kind, new_step.request)
+            if matcher.take(Sent(new_step.kind, new_step.request, key, new_step.started)) is not old_step:
                 break
-        same += 1
-    kept = (branch for branch in old.branches if branch.prefix <= same)
-    return [replace(one, exchanges=tuple(map(matcher.exchange_today, one.exchanges))) for one in kept]
+            if _answer_content(matcher.exchange_today(old_step)) != _answer_content(new_step):
+                break
+        common_prefix += 1
+    return [
+        replace(branch, exchanges=tuple(map(matcher.exchange_today, branch.exchanges)))
+        for branch in old.branches
+        if branch.prefix <= common_prefix
+    ]
 
 
-def _gist(exchange: Exchange) -> object:
+def _answer_content(exchange: Exchange) -> object:
+    """Return what an answer says, without its ids and timings."""
     if reading := reading_of(exchange):
         return reading.text, [(call.name, call.arguments) for call in reading.tool_calls]
     reply = exchange.reply
     return (reply.status, reply.body) if isinstance(reply, HttpReply) else reply
 
 
-def estimate(
+def estimate_branches(
     cassette: Cassette,
     scenarios: Iterable[Sequence[Fault]],
     targets: Targets,
     meter: Meter,
-    ceiling: Decimal | None,
+    max_spend: Decimal | None,
 ) -> str:
-    """Each branch is taken to cost what the trunk does from its first fault on, and one turn more."""
-    costs = [answering.cost_of(one, meter) for one in cassette.trunk]
-    dearest = max((cost or Decimal(0) for cost in costs), default=Decimal(0))
-    each = []
+    """Say what the missing branches would cost: each as much as the trunk after its fault, plus one turn."""
+    costs = [answering.cost_of(exchange, meter) for exchange in cassette.trunk]
+    most_expensive = max((cost or Decimal(0) for cost in costs), default=Decimal(0))
+    estimates = []
     for faults in scenarios:
         if faults and cassette.branch(scenario_id(faults)) is None:
             first = min(
-                index for one in faults for index in targets.selected(one.target)[one.nth - 1 :] or [0]
+                index for fault in faults for index in targets.selected(fault.target)[fault.nth - 1 :] or [0]
             )
-            each.append(total([*costs[first + 1 :], dearest]))
-    limit = (
-        "There is no ceiling: `max_spend` sets one."
-        if ceiling is None
-        else f"The ceiling is {dollars(ceiling)}."
-    )
-    return f"Recording up to {count(len(each), 'branch')}, at an estimated {dollars(total(each))}. {limit}"
+            estimates.append(total([*costs[first + 1 :], most_expensive]))
+    limit = "There is no ceiling: `max_spend` sets one."
+    if max_spend is not None:
+        limit = f"The ceiling is {dollars(max_spend)}."
+    cost = dollars(total(estimates))
+    return f"Recording up to {count(len(estimates), 'branch')}, at an estimated {cost}. {limit}"

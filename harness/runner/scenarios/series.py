@@ -1,140 +1,167 @@
-"""The runs behind one call of `run`: a clean one if the scenario needs it, the scenario, and smaller ones."""
+"""The runs behind one scenario: a clean run if it needs one, the scenario, and simpler ones if it fails."""
 
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from harness.core.errors import CheckFailed, HarnessError
+from harness.core.errors import CheckFailed, HarnessError, NotRun
 from harness.core.fault import scenario_id
-from harness.core.journal import Journal
-from harness.faults.plan import Scenario, simpler
-from harness.runner.host import Host
-from harness.runner.options import Options
-from harness.runner.run import Run
-from harness.store import cassettes
+from harness.faults.plan import simpler
+from harness.runner.execute import RESTARTING_FAULTS
+from harness.runner.modes import needs_clean_run_first, requested_faults, sweep_scenario
+from harness.runner.request import Ordinary, RunRequest, SweepScenario
+from harness.runner.spec import FinishedRun
+from harness.runner.verdict import RunResult
+from harness.taps.inside.scope import OUTSIDE, entered
+from harness.taps.platforms import need_posix
+
+if TYPE_CHECKING:
+    from harness.runner.crashes.tasks import Tasks
 
 __tracebackhide__ = True
 
 
 @dataclass
-class Order:
-    """One run to make."""
+class Step:
+    """One run for the caller to make, inside `with step.running():`. The caller sets `finished`."""
 
-    options: Options
-    host: Host
-    scratch: Path
-    holds_errors: bool = False
-    run: Run | None = None
-    error: Exception | None = None
+    request: RunRequest
+    is_optional: bool = False
+    """Whether the series goes on if this run cannot start."""
+    finished: FinishedRun | None = None
 
     @contextmanager
-    def judged(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         try:
             yield
-        except (CheckFailed, HarnessError) as error:
-            if not self.holds_errors:
+        except HarnessError:
+            if not self.is_optional:
                 raise
-            self.error = error
 
 
 class Series:
-    def __init__(self, path: Path, options: Options, host: Host, scratch: Path) -> None:
-        self._path = path
-        self._options = options
-        self._host = host
-        self._scratch = scratch
-        self._journal: Journal | None = None
-        self._copy: tempfile.TemporaryDirectory[str] | None = None
-        self._is_shrunk = len(host.scenario or ()) > 1 and options.record != "branches"
-        self._main = Order(options, replace(host, on_run=self._heard), scratch, self._is_shrunk)
+    """Yields the runs to make, so that the synchronous and the asynchronous runner can share this logic."""
 
-    @property
-    def main(self) -> Order:
-        return self._main
+    def __init__(self, request: RunRequest, report: Callable[[FinishedRun], None], replay: object) -> None:
+        """`report` receives each run that counts. `replay` is the `Replay` that the agent may refer to."""
+        self.finished: FinishedRun | None = None
+        """The run whose verdict stands: the scenario, or else the clean run that failed ahead of it."""
+        self._request = request
+        self._report = report
+        self._sweep = sweep_scenario(request.purpose)
+        self._cleanup = ExitStack()
+        self._scratch_copy = ""
+        # This comes before any run, which might leave state in the objects that the agent holds.
+        self.restartable = self._prepare_restarts(replay)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._copy is not None:
-            self._copy.cleanup()
+        self._cleanup.close()
 
-    def __iter__(self) -> Iterator[Order]:
-        needs_clean = self._needs_a_clean_run()
-        if needs_clean or self._is_shrunk:
-            self._copy = tempfile.TemporaryDirectory(prefix="harness-")
-            shutil.copytree(self._scratch, self._copy.name, symlinks=True, dirs_exist_ok=True)
-        if needs_clean:
-            yield from self._clean_run()
-        yield self._main
-        if self._main.error is not None:
-            yield from self._shrink(self._main.error)
+    def __iter__(self) -> Iterator[Step]:
+        request, sweep = self._request, self._sweep
+        needs_clean_run = needs_clean_run_first(request)
+        may_shrink = sweep is not None and len(sweep.faults) > 1 and request.options.record != "branches"
+        if needs_clean_run or may_shrink:
+            self._scratch_copy = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="harness-"))
+            shutil.copytree(request.scratch, self._scratch_copy, symlinks=True, dirs_exist_ok=True)
+        if needs_clean_run:
+            result = yield from self._clean_run()
+            if result.error is not None:
+                return
+        result = yield from self._reported(request)
+        if sweep is not None and may_shrink and result.error is not None:
+            yield from self._shrink(sweep, result)
 
-    def run(self) -> Run:
-        if self._main.error is not None:
-            raise self._main.error
-        assert self._main.run is not None
-        return self._main.run
+    def _prepare_restarts(self, replay: object) -> "Tasks | None":
+        request = self._request
+        names = {_fault_name(fault) for fault in requested_faults(request)}
+        if "crash" in names and self._sweep and callable(request.agent) and request.options.resume is None:
+            raise NotRun("There is no way to start the agent again. Give one: run(task, resume=resume).")
+        if not names & RESTARTING_FAULTS:
+            return None
+        need_posix("A run with `crash` or `redeliver`", "forks and signals")
+        from harness.runner.crashes.tasks import Tasks
 
-    def _heard(self, journal: Journal) -> None:
-        self._journal = journal
-        self._host.on_run(journal)
-
-    def _clean_run(self) -> Iterator[Order]:
-        if self._path in self._host.unrecorded:
-            raise CheckFailed(
-                "This scenario needs a clean run first, and that has failed already. Mend it first."
+        with entered(OUTSIDE):
+            restartable = Tasks(
+                request.agent,
+                request.options,
+                streams="pass" if request.shows_output else "capture",
+                patches=request.frontend.patched_attributes(),
+                replay=replay,
             )
-        self._host.unrecorded.add(self._path)
-        plain = self._options.model_copy(update={"faults": ()})
-        yield Order(plain, replace(self._host, scenario=None, streams="capture"), self._scratch)
-        self._host.unrecorded.discard(self._path)
-        self._reset_scratch()
+        self._cleanup.callback(restartable.close)
+        return restartable
 
-    def _needs_a_clean_run(self) -> bool:
-        """To record the trunk, to refresh its outcome, or to stand for an outcome that is not stored."""
-        host = self._host
-        if (host.scenario is None and not self._options.faults) or host.recorded.get(self._path):
-            return False
-        if self._options.record in ("missing", "all") or (host.update and host.scenario == ()):
-            return True
-        if not self._path.is_file() or self._path in host.outcomes:
-            return False
-        return host.on_update is not None or cassettes.load_shared(self._path).outcome is None
+    def _reported(self, request: RunRequest) -> Generator[Step, None, RunResult]:
+        step = Step(request)
+        yield step
+        assert step.finished is not None
+        self.finished = step.finished
+        self._report(step.finished)
+        if self._sweep is not None:
+            self._sweep.on_result(step.finished.result)
+        return step.finished.result
 
-    def _shrink(self, error: Exception) -> Iterator[Order]:
-        """The fewest and earliest faults that still fail one of the same checks."""
-        first = smallest = self._journal
-        if first is None or first.judged is None or first.judged.verdict != "fail":
+    def _clean_run(self) -> Generator[Step, None, RunResult]:
+        request = self._request
+        failed_before = request.frontend.shared.failed_clean_runs
+        if request.cassette in failed_before:
+            raise CheckFailed(
+                "This scenario needs a clean run first, and that has already failed. Fix it first."
+            )
+        failed_before.add(request.cassette)  # Until it passes, which covers a run that cannot start.
+        options = request.options.replace(faults=())
+        result = yield from self._reported(
+            replace(request, options=options, purpose=Ordinary(), shows_output=False)
+        )
+        if result.error is None:
+            failed_before.discard(request.cassette)
+            self._reset_scratch()
+        return result
+
+    def _shrink(self, sweep: SweepScenario, failure: RunResult) -> Iterator[Step]:
+        """Look for the fewest and earliest faults that still fail one of the same checks."""
+        judged = failure.journal.judged
+        if judged is None or judged.verdict != "fail" or not isinstance(failure.error, CheckFailed):
             return
-        scenario: Scenario = self._host.scenario or ()
-        tried, candidates = {scenario}, list(simpler(scenario))
+        smallest, faults = failure, sweep.faults
+        tried, candidates = {faults}, list(simpler(faults))
         while candidates:
             candidate = candidates.pop(0)
             if candidate in tried:
                 continue
             tried.add(candidate)
-            heard: list[Journal] = []
             self._reset_scratch()
-            yield Order(
-                self._options,
-                replace(self._host, scenario=candidate, on_run=heard.append),
-                self._scratch,
-                True,
-            )
-            if heard and heard[0].judged and heard[0].judged.failed.keys() & first.judged.failed.keys():
-                smallest, scenario, candidates = heard[0], candidate, list(simpler(candidate))
-        if smallest is not None and smallest is not first:
-            self._host.on_shrunk(smallest)
-            rerun = f": {self._host.rerun(scenario_id(scenario))}" if self._host.rerun else ""
-            error.args = (f"{error}\nIt shrinks to {scenario_id(scenario)}{rerun}",)
+            step = Step(replace(self._request, purpose=replace(sweep, faults=candidate)), is_optional=True)
+            yield step
+            if step.finished is None:
+                continue
+            result = step.finished.result
+            if result.error is not None and not isinstance(result.error, Exception):
+                self.finished = step.finished  # An interrupt ends the search.
+                return
+            if result.journal.judged and result.journal.judged.failed.keys() & judged.failed.keys():
+                smallest, faults, candidates = result, candidate, list(simpler(candidate))
+        if smallest is not failure:
+            sweep.on_shrunk(smallest)
+            name = scenario_id(faults)
+            failure.error.args = (f"{failure.error}\nIt shrinks to {name}: {sweep.rerun(name)}",)
 
     def _reset_scratch(self) -> None:
-        """The agent may have been built around this folder, so each run has it as the test left it."""
-        assert self._copy is not None
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        shutil.copytree(self._copy.name, self._scratch, symlinks=True, dirs_exist_ok=True)
+        """Put the scratch folder back as the test left it, since the agent may be built around its path."""
+        shutil.rmtree(self._request.scratch, ignore_errors=True)
+        shutil.copytree(self._scratch_copy, self._request.scratch, symlinks=True, dirs_exist_ok=True)
+
+
+def _fault_name(fault: object) -> str:
+    if isinstance(fault, str):
+        return re.split("[:@]", fault.strip())[0]
+    return getattr(fault, "name", "")

@@ -1,4 +1,4 @@
-"""Turns the faults that a user names into ones that are aimed at a cassette's exchanges, or refuses them."""
+"""Aims the faults that a user names at a cassette's exchanges, and refuses those that could never fire."""
 
 import difflib
 import re
@@ -21,32 +21,34 @@ from harness.engine.toolbox import Toolbox
 from harness.faults.kind import Aimed, FaultKind, Scene
 from harness.faults.kinds import BUILT_IN
 from harness.faults.plan import Site
-from harness.runner.tools import target_text
+from harness.runner.tools import target_name
 
-_BY_ITS_ENDING = re.compile(r"[A-Z]+ \*(/[^*?=\s]*)")
+_ROUTE_SUFFIX = re.compile(r"[A-Z]+ \*(/[^*?=\s]*)")
 
 
 class Targets:
-    """The exchanges of a trunk, as faults name them."""
+    """Finds the exchanges of a cassette's trunk by the names that faults use for them."""
 
     def __init__(self, trunk: Sequence[Exchange], toolbox: Toolbox) -> None:
         self._trunk = trunk
         self._toolbox = toolbox
-        toolbox.tell_apart(one.request.name for one in trunk if isinstance(one.request, FunctionRequest))
+        toolbox.tell_apart(step.request.name for step in trunk if isinstance(step.request, FunctionRequest))
         self._selected: dict[str, list[int]] = {}
 
-    def fault(self, given: object) -> Fault:
+    def parse(self, given: object) -> Fault:
+        """Return the fault for a text such as "timeout@refund", or for an object from `harness.faults`."""
         try:
-            fault = parse_fault(self._spelled(given) if isinstance(given, Aimed) else given)
+            fault = parse_fault(self._as_text(given) if isinstance(given, Aimed) else given)
         except UsageError as error:
-            raise UsageError(f"{error}\n{self.holdings()}") from None
-        return replace(fault, target=self.resolved(fault.target))
+            raise UsageError(f"{error}\n{self.describe()}") from None
+        return replace(fault, target=self.resolve(fault.target))
 
-    def resolved(self, target: str) -> str:
-        """A framework's tool object may call itself by another name than its function's."""
+    def resolve(self, target: str) -> str:
+        """Return the name in the cassette. A framework's tool may be named differently from its function."""
         return target if self.selected(target) else self._toolbox.behind(target) or target
 
     def arm(self, fault: Fault, kinds: dict[str, FaultKind], live: Iterable[str]) -> Armed:
+        """Return the fault with the exchanges that it applies to, or raise CannotFire."""
         kind, exchanges = self._kind(fault, kinds), self.selected(fault.target)
         armed = Armed(fault, kind, exchanges)
         if not exchanges and any(fault.target in (name, short_name(name)) for name in live):
@@ -55,24 +57,25 @@ class Targets:
             there = f"only {count(len(exchanges), 'exchange')}" if exchanges else "no exchange"
             raise self._refusal(fault, f"the cassette has {there} with {clip(fault.target)}")
         exchange = self._trunk[exchanges[fault.nth - 1]]
-        if outer := self._skipped_around(exchange):
+        if outer := self._enclosing_skipped_call(exchange):
             remedy = "Aim at that function, or list it as `live`"
             raise self._refusal(
                 fault, f"that call is inside {self.name(outer)}, which replay skips. {remedy}"
             )
         if kind.strike(fault.argument, self.scene(exchange)) is None:
             scene = self.scene(exchange)
-            fit = [name for name, other in kinds.items() if any(_fits(other, scene))]
+            fit = [name for name, other in kinds.items() if _fits(other, scene)]
             raise self._refusal(
                 fault, f"it makes no sense for exchange {exchange.index}. These do: {listed(fit, 30)}"
             )
         return armed
 
     def sites(self) -> list[Site]:
+        """Return the exchanges at which a sweep can inject a fault."""
         sites = []
         for exchange in self._trunk:
             has_reply = exchange.reply is not None and exchange.ending in ("complete", "abandoned")
-            if has_reply and not self._skipped_around(exchange) and not is_protocol(exchange.request):
+            if has_reply and not self._enclosing_skipped_call(exchange) and not is_protocol(exchange.request):
                 name = self.name(exchange)
                 sites.append(
                     Site(name, bisect_right(self.selected(name), exchange.index), self.scene(exchange))
@@ -80,25 +83,28 @@ class Targets:
         return sites
 
     def selected(self, target: str) -> list[int]:
+        """Return the indexes of the exchanges that this target refers to."""
         if target not in self._selected:
-            ending = _BY_ITS_ENDING.fullmatch(target)
-            among = self._by_ending.get(ending[1], ()) if ending else self._trunk
-            self._selected[target] = [one.index for one in among if selects(target, one.kind, one.request)]
+            suffix = _ROUTE_SUFFIX.fullmatch(target)
+            candidates = self._by_url_suffix.get(suffix[1], ()) if suffix else self._trunk
+            self._selected[target] = [
+                step.index for step in candidates if selects(target, step.kind, step.request)
+            ]
         return self._selected[target]
 
     @cached_property
-    def _by_ending(self) -> dict[str, list[Exchange]]:
-        """Every URL of a trunk may be a target of its own, so none can afford to search them all."""
+    def _by_url_suffix(self) -> dict[str, list[Exchange]]:
+        """An index of the URLs. Each may be a target of its own, so searching them all would be quadratic."""
         found = defaultdict(list)
-        for one in self._trunk:
-            if isinstance(one.request, HttpRequest):
-                place = one.request.url.partition("?")[0]
+        for step in self._trunk:
+            if isinstance(step.request, HttpRequest):
+                place = step.request.url.partition("?")[0]
                 for slash in re.finditer("/", place):
-                    found[place[slash.start() :]].append(one)
+                    found[place[slash.start() :]].append(step)
         return found
 
     def name(self, exchange: Exchange) -> str:
-        """Without the host, whose port may differ in the next recording."""
+        """Return the exchange's name in a scenario's id. It has no host, since a port may change."""
         request = exchange.request
         if exchange.kind == "model":
             return "model"
@@ -113,6 +119,7 @@ class Targets:
         return f"{request.method} *{path[:-1] + '*' if path.endswith('+') else path}"
 
     def scene(self, exchange: Exchange) -> Scene:
+        """Return the exchange as a kind of fault sees it."""
         kind, request = exchange.kind, exchange.request
         tool = self._toolbox.declared(kind, request)
         # A sweep is planned before `run` is given its options, so an unknown function may yet be an effect.
@@ -122,36 +129,35 @@ class Targets:
             kind, request, exchange.reply, is_effect, raises, dialect_of(kind, request), reading_of(exchange)
         )
 
-    def holdings(self) -> str:
-        names = Counter(self.name(one) for one in self._trunk)
-        held = [f"{clip(name)} (#1{f'-{times}' * (times > 1)})" for name, times in names.items()]
+    def describe(self) -> str:
+        """Return a sentence that lists the targets, for error messages."""
+        held = []
+        for name, times in Counter(map(self.name, self._trunk)).items():
+            held.append(f"{clip(name)} (#1-{times})" if times > 1 else f"{clip(name)} (#1)")
         return f"The cassette holds: {listed(held, 20) or 'nothing'}."
 
-    def _spelled(self, aimed: Aimed) -> str:
+    def _as_text(self, aimed: Aimed) -> str:
         target, argument = aimed.target, aimed.argument
         if isinstance(target, int | float) or (isinstance(target, str) and target.isdecimal()):
-            target, argument = (
-                "model" if argument is None else argument,
-                target,
-            )  # As in status(429, "model").
-        name = target if isinstance(target, str) else self._toolbox.matched_name(target_text(target))
-        return (
-            f"{aimed.name}{'' if argument is None else f':{argument}'}@{name}#{aimed.nth}{'+' * aimed.onward}"
-        )
+            # The argument came first, as in status(429, "model").
+            target, argument = "model" if argument is None else argument, target
+        name = target if isinstance(target, str) else self._toolbox.matched_name(target_name(target))
+        kind = aimed.name if argument is None else f"{aimed.name}:{argument}"
+        return f"{kind}@{name}#{aimed.nth}{'+' if aimed.onward else ''}"
 
     def _kind(self, fault: Fault, kinds: dict[str, FaultKind]) -> FaultKind:
         kind = kinds.get(fault.name)
         if kind is None:
-            raise UsageError(f"{unknown_kind(fault.name, kinds)}\n{self.holdings()}")
+            raise UsageError(f"{unknown_kind(fault.name, kinds)}\n{self.describe()}")
         if fault.argument is not None and not kind.accepts(fault.argument):
             takes = f"one of: {', '.join(kind.arguments)}" if kind.arguments else "nothing"
             raise UsageError(
                 f"In {clip(str(fault))}, {fault.name} cannot take {clip(fault.argument)}. "
-                f"After its colon it takes {takes}.\n{self.holdings()}"
+                f"After its colon it takes {takes}.\n{self.describe()}"
             )
         return kind
 
-    def _skipped_around(self, exchange: Exchange) -> Exchange | None:
+    def _enclosing_skipped_call(self, exchange: Exchange) -> Exchange | None:
         while exchange.parent is not None:
             exchange = self._trunk[exchange.parent]
             if not self._toolbox.is_live(exchange.kind, exchange.request):
@@ -159,18 +165,20 @@ class Targets:
         return None
 
     def _refusal(self, fault: Fault, cause: str) -> CannotFire:
-        return CannotFire(f"The fault {clip(str(fault))} can never fire: {cause}.\n{self.holdings()}")
+        return CannotFire(f"The fault {clip(str(fault))} can never fire: {cause}.\n{self.describe()}")
 
 
-def kinds_with(own: Iterable[FaultKind]) -> dict[str, FaultKind]:
+def fault_kinds(own: Iterable[FaultKind]) -> dict[str, FaultKind]:
+    """Return the built-in kinds of fault and the user's own, by name."""
     return {kind.name: kind for kind in (*BUILT_IN, *own)}
 
 
 def unknown_kind(name: str, kinds: Iterable[str]) -> str:
+    """Return the message for a fault name that does not exist."""
     close = difflib.get_close_matches(name, kinds, n=1)
     hint = f"Did you mean {close[0]}? " if close else ""
     return f"There is no fault called {clip(repr(name))}. {hint}The faults are: {', '.join(kinds)}."
 
 
-def _fits(kind: FaultKind, scene: Scene) -> Iterable[bool]:
-    return (kind.strike(argument, scene) is not None for argument in kind.swept(scene))
+def _fits(kind: FaultKind, scene: Scene) -> bool:
+    return any(kind.strike(argument, scene) is not None for argument in kind.swept(scene))

@@ -1,27 +1,26 @@
-"""harness init and harness doctor."""
+"""`harness init`, which writes a first eval, and `harness doctor`, which checks a project's set-up."""
 
 import sys
 from pathlib import Path
 
 import click
 
-from harness.cli.arguments import say
-from harness.cli.running import COMMAND
+from harness.cli.arguments import command_argument, option_flag, say
 from harness.core.errors import UsageError
 
-_AGENT = click.option("--agent", metavar="MODULE:FUNCTION", help="The agent, if it is a Python function.")
-_TASK = click.option("--task", metavar="TEXT", help="The argument to call that function with.")
+_agent_flag = click.option(
+    "--agent", metavar="MODULE:FUNCTION", help="The agent, if it is a Python function."
+)
+_task_flag = click.option("--task", metavar="TEXT", help="The argument to call that function with.")
 
 
 @click.command()
-@_AGENT
-@_TASK
-@click.option(
-    "--reads", multiple=True, metavar="TOOL", help="A module:function or route that changes nothing."
-)
-@click.option("--effects", multiple=True, metavar="TOOL", help="One that changes the world.")
-@click.option("--name", default="agent", metavar="NAME", help="Of the eval and its cassette.")
-@COMMAND
+@_agent_flag
+@_task_flag
+@option_flag("reads")
+@option_flag("effects")
+@click.option("--name", default="agent", metavar="NAME", help="The name of the eval and its cassette.")
+@command_argument
 def init(
     agent: str | None,
     task: str | None,
@@ -31,7 +30,7 @@ def init(
     command: tuple[str, ...],
 ) -> None:
     """Write a first eval, and [tool.harness] in pyproject.toml. No file is replaced."""
-    from harness.cli.scaffold import Scaffold
+    from harness.cli.init_files import Scaffold
     from harness.store.project import find_root
 
     _check(agent, task, command)
@@ -40,12 +39,16 @@ def init(
 
 
 @click.command()
-@_AGENT
-@_TASK
+@_agent_flag
+@_task_flag
 @click.option(
-    "--timeout", type=click.FloatRange(0, min_open=True), default=60, metavar="SECONDS", help="For CMD."
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=60,
+    metavar="SECONDS",
+    help="When to end CMD.",
 )
-@COMMAND
+@command_argument
 def doctor(agent: str | None, task: str | None, timeout: float, command: tuple[str, ...]) -> None:
     """Say why traffic is not being captured.
 
@@ -57,19 +60,21 @@ def doctor(agent: str | None, task: str | None, timeout: float, command: tuple[s
 
     _check(agent, task, command)
     sys.path.append(str(Path.cwd()))
-    findings, options = doctor_project.of_project(Path.cwd())
+    findings, options = doctor_project.check_project(Path.cwd())
     if options is not None and (agent or command):
         findings += (
-            doctor_agent.of_function(agent, task) if agent else doctor_agent.of_command(command, timeout)
+            doctor_agent.check_function(agent, task)
+            if agent
+            else doctor_agent.check_command(command, timeout)
         )
     elif options is not None:
         how = "harness doctor -- python agent.py, or harness doctor --agent module:function"
         findings.append(
-            doctor_project.Finding("note", f"No agent was run. To see what is captured of one: {how}")
+            doctor_project.Finding("note", f"No agent was run. To see what is captured of finding: {how}")
         )
-    for level, words in findings:
-        click.echo(f"{level:<9}" + "\n         ".join(map(inert, words.split("\n"))))
-    sys.exit(int(any(one.level == "problem" for one in findings)))
+    for level, text in findings:
+        click.echo(f"{level:<9}" + "\n         ".join(map(inert, text.split("\n"))))
+    sys.exit(int(any(finding.level == "problem" for finding in findings)))
 
 
 def _check(agent: str | None, task: str | None, command: tuple[str, ...]) -> None:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from harness.cli.arguments import cassette_argument, say
-from harness.cli.files import located, project_options
+from harness.cli.arguments import cassette_argument, option_flag, say
+from harness.cli.files import find_file, project_options
 from harness.core.errors import FileError
 from harness.core.text import as_typed, count
 from harness.store.lines import replace_file, shown
@@ -15,14 +15,14 @@ from harness.store.project import cassette_path, find_root
 @click.command("import")
 @click.argument("file")
 @click.option("-o", "--output", required=True, metavar="CASSETTE", help="A cassette's name or path.")
-@click.option("--redact", multiple=True, metavar="RULE", help="One more secret: a name, a value or a regex.")
+@option_flag("redact")
 @click.option("--force", is_flag=True, help="Replace a cassette that was recorded.")
 def import_(file: str, output: str, redact: tuple[str, ...], force: bool) -> None:
     """Turn a vcrpy file, YAML or JSON, into a cassette, without its secrets."""
     from harness.store import cassettes, vcrpy
     from harness.store.drafts import check_replaceable
 
-    options, source = project_options(), located(file)
+    options, source = project_options(), find_file(file)
     if cassettes.peek(source):
         raise FileError(f"{shown(source)} is a cassette already. Name a vcrpy file.")
     path = cassette_path(cassette_argument(output), find_root(Path.cwd()) / options.cassettes, Path())
@@ -44,7 +44,7 @@ def export(cassette: str, output: str | None, force: bool) -> None:
     from harness.store import cassettes, vcrpy
     from harness.store.drafts import is_draft
 
-    source, path = located(cassette), None if output in (None, "-") else Path(output or "")
+    source, path = find_file(cassette), None if output in (None, "-") else Path(output or "")
     if path and path.exists() and (not force or path.samefile(source)):
         remedy = "Choose another name." if force else "Choose another name, or pass --force."
         raise FileError(f"{shown(path)} exists. {remedy}")

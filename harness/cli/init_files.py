@@ -54,6 +54,8 @@ _NO_AGENT = 'raise NotImplementedError("Call your agent in task(), and return wh
 
 @dataclass(frozen=True)
 class Scaffold:
+    """A first eval, and the [tool.harness] table."""
+
     root: Path
     name: str
     agent: str | None
@@ -63,14 +65,14 @@ class Scaffold:
     effects: Sequence[str]
 
     def write(self) -> list[str]:
-        """Returns what it did, and what comes next. All is checked before anything is written."""
+        """Write the files, after checking everything. Return lines on what was done and what comes next."""
         if not re.fullmatch(r"\w{1,60}", self.name, re.ASCII):
             raise UsageError(f"--name takes letters, digits and _, not {clip(self.name)!r}.")
         file, project = self.root / "evals" / f"test_{self.name}.py", self.root / "pyproject.toml"
         if file.exists() or file.is_symlink():
             raise UsageError(f"{shown(file)} is there already. For another eval, give --name.")
         source, config = self._source(), _configured(project)
-        if not file.parent.exists():  # As a package, it has pytest put the project's folder on the path.
+        if not file.parent.exists():  # For a package, pytest puts the project's folder on sys.path.
             replace_file(file.with_name("__init__.py"), [])
         replace_file(file, [source.encode(errors="backslashreplace")])
         lines = [f"wrote {shown(file)}"]
@@ -82,7 +84,7 @@ class Scaffold:
         return [
             *lines,
             f"record it once, with your key: python -m pytest {shown(file)} --harness-record=all",
-            f"then commit the cassette, and replay it for nothing: python -m pytest {shown(file)}",
+            f"then commit the cassette, and replay it for free: python -m pytest {shown(file)}",
         ]
 
     def _source(self) -> str:
@@ -98,7 +100,7 @@ class Scaffold:
 
         def tools(given: Sequence[str], flag: str) -> str:
             return ", ".join(
-                _quoted(one) if is_route(one) or ":" not in one else named(one, flag) for one in given
+                _quoted(tool) if is_route(tool) or ":" not in tool else named(tool, flag) for tool in given
             )
 
         reads, effects = tools(self.reads, "--reads"), tools(self.effects, "--effects")
@@ -125,7 +127,7 @@ def _quoted(text: str) -> str:
 
 
 def _configured(project: Path) -> bytes | None:
-    """pyproject.toml with our table at its end, or None if it has one."""
+    """Return pyproject.toml with our table appended, or None if it already has the table."""
     with writing(project):
         old = project.read_bytes() if project.exists() else b""
     if old and settings(project.parent) is not None:
@@ -137,6 +139,6 @@ def _configured(project: Path) -> bytes | None:
         tomllib.loads(new.decode("utf-8-sig"))
     except ValueError as error:
         raise UsageError(
-            f"[tool.harness] cannot be added to {shown(project)}: {error}. Mend that line."
+            f"[tool.harness] cannot be added to {shown(project)}: {error}. Fix that line."
         ) from None
     return new

@@ -1,10 +1,10 @@
-"""Keeps the harness's words apart from those of the command that it runs."""
+"""The click group of `harness`, which checks that arguments are on the right side of `--`."""
 
 import click
 
 
 class Group(click.Group):
-    """click drops `--`, so a word on the wrong side of it would become the cassette, or the program."""
+    """click drops `--`, so without this check a misplaced word would become the cassette or the program."""
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -25,7 +25,7 @@ def _check(command: click.Command, name: str | None, ours: list[str], parent: cl
         raise click.UsageError(f"Name the cassette before --, as in: harness {name} demo -- CMD", context)
     if isinstance(stray := values.get("command"), tuple) and stray:
         raise click.UsageError(
-            f"{stray[0]!r} stands before --, where it belongs to no option. "
+            f"{stray[0]!r} comes before --, where it belongs to no option. "
             "To give an option several values, repeat the option.",
             context,
         )

@@ -1,23 +1,24 @@
-"""The commands that call a live model from a recording: fork and trials; and forks, which compares."""
+"""`harness fork` and `harness trials`, which call a live model, and `harness forks`, which compares forks."""
 
 import json
 import shlex
 import sys
 import warnings
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from harness.cli.arguments import (
     cassette_argument,
-    found_option,
-    run_options,
+    command_argument,
+    found_flag,
+    option_flag,
+    option_flags,
+    record_flag,
+    required_command,
     say,
-    status_options,
     together,
 )
-from harness.cli.running import COMMAND, Invocation, opened, required
 from harness.core.errors import UnseenTool, UsageError
 from harness.core.text import clip, count, dollars
 
@@ -26,14 +27,14 @@ if TYPE_CHECKING:
     from harness.runner.run import Run
     from harness.runner.trials import Check
 
-_shared_options = together(
+_shared_flags = together(
     click.option(
         "--prompt", nargs=2, multiple=True, metavar="OLD NEW", help="Replace this text in the prompt."
     ),
     click.option("--model", metavar="NAME", help="Ask another model of the same provider."),
     click.option("--param", multiple=True, metavar="NAME=VALUE", help="Such as temperature=0.7."),
-    click.option("--allow-effects", is_flag=True, default=None, help="Let new effects really run."),
-    status_options,
+    option_flag("allow_effects"),
+    option_flags("status", "run"),
 )
 
 
@@ -45,79 +46,84 @@ _shared_options = together(
 @click.option("--call", nargs=2, multiple=True, metavar="TOOL JSON", help="What it calls at step N.")
 @click.option("--result", metavar="VALUE", help="What the tool returns at step N: JSON, or else text.")
 @click.option("--recorded-reads", is_flag=True, help="Replay later reads too, where the cassette has them.")
-@click.option(
-    "--record", type=click.Choice(["all", "missing"]), default="all", help="missing goes on from a draft."
-)
-@_shared_options
-@run_options
-@COMMAND
+@record_flag("all", "missing", default="all", help="missing continues from a draft.")
+@_shared_flags
+@command_argument
 def fork(cassette: str, at: int, output: str, command: tuple[str, ...], **flags: Any) -> None:
     """Replay the steps before N for free, change something, and go on live."""
+    from harness.cli.frontend import Invocation, open_runner
     from harness.store.lines import shown
 
     given = _edits(flags) | {name: flags.pop(name) for name in ("reply", "recorded_reads", "record")}
-    given["calls"] = [(name, _value(arguments)) for name, arguments in flags.pop("call")]
+    given["calls"] = [(name, _json_or_text(arguments)) for name, arguments in flags.pop("call")]
     if (result := flags.pop("result")) is not None:
-        given["result"] = _value(result)
-    with opened(Invocation(cassette, required(command), flags)) as made, warnings.catch_warnings():
+        given["result"] = _json_or_text(result)
+    invocation = Invocation(cassette, required_command(command), flags)
+    with open_runner(invocation, on_journal=_print_fork) as runner, warnings.catch_warnings():
         warnings.simplefilter("always", UnseenTool)
         warnings.showwarning = lambda message, *_, **__: say(str(message))
-        made._host = replace(made._host, on_run=_report, again=_fork_again)
-        done = made.fork(list(command), at=at, to=cassette_argument(output), **given)
-        say(f"wrote {shown(done.cassette)}: {count(len(done.exchanges), 'exchange')}")
+        finished = runner.run(command, *runner.plan_fork(command, at, cassette_argument(output), given))
+        exchanges = count(len(finished.result.journal.entries), "exchange")
+        say(f"wrote {shown(finished.spec.mode.path)}: {exchanges}")
         say(f"to compare: {shlex.join(['harness', 'diff', cassette, output])}")
 
 
 @click.command()
 @click.argument("cassettes", nargs=-1, required=True, metavar="CASSETTE...")
-@click.option("--json", "as_json", is_flag=True, help="For programs. Unknown figures are null.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON. Unknown figures are null.")
 def forks(cassettes: tuple[str, ...], as_json: bool) -> None:
-    """Compare forks in one table. One cassette alone stands for itself and the forks beside it."""
-    from harness.cli.files import located
-    from harness.cli.sources import Sources
+    """Compare forks in one table. Given one cassette, compare it with the forks in its folder."""
+    from harness.cli.files import find_file
+    from harness.cli.traces import TraceLoader
     from harness.report import forks as report
     from harness.store.cassettes import peek
 
-    sources = Sources()
-    paths = [located(one) for one in cassettes]
+    loader = TraceLoader()
+    paths = list(map(find_file, cassettes))
     if len(paths) == 1:
-        beside = ((one, peek(one)) for one in sorted(paths[0].parent.glob("*.jsonl*")))
-        paths += [one for one, header in beside if header and header.fork and header.fork.of == paths[0].name]
-    runs = [sources.trace(str(path)) for path in paths]
+        beside = ((path, peek(path)) for path in sorted(paths[0].parent.glob("*.jsonl*")))
+        paths += [
+            path for path, header in beside if header and header.fork and header.fork.of == paths[0].name
+        ]
+    runs = [loader.trace(str(path)) for path in paths]
     click.echo(json.dumps(report.as_json(runs), indent=2) if as_json else report.as_text(runs))
 
 
 @click.command()
 @click.argument("cassette")
-@click.option("-n", "--trials", "n", type=click.IntRange(1), required=True, metavar="N", help="How many.")
+@click.option(
+    "-n", "--trials", "n", type=click.IntRange(1), required=True, metavar="N", help="The number of trials."
+)
 @click.option(
     "--min-pass-rate", type=float, default=1.0, metavar="SHARE", help="By default 1: all must pass."
 )
-@found_option("What the output must hold.")
+@found_flag("What the output must hold.")
 @click.option("--check", metavar="MODULE:FUNCTION", help="It takes a Run, and raises to fail it.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
-@_shared_options
-@run_options
-@COMMAND
+@_shared_flags
+@command_argument
 def trials(cassette: str, n: int, as_json: bool, command: tuple[str, ...], **flags: Any) -> None:
-    """Run CMD N times with a live model and recorded tools. --max-spend is for them all."""
+    """Run CMD N times with a live model and recorded tools. --max-spend limits their total."""
+    from harness.cli.frontend import Invocation, open_runner
+    from harness.runner.trials import trials_as_json
+
     given = _edits(flags) | {"min_pass_rate": flags.pop("min_pass_rate")}
     found, named = flags.pop("found"), flags.pop("check")
-    with opened(Invocation(cassette, required(command), flags)) as made:
-        made._host = replace(made._host, on_run=_progress, streams="capture")
-        tried = made._tried(list(command), _check(found, named), n, given).figures()
-    click.echo(str(tried), err=True)
+    invocation = Invocation(cassette, required_command(command), flags)
+    with open_runner(invocation, on_journal=_print_trial, shows_output=False) as runner:
+        figures = runner.run_trials(command, _check(found, named), n, given).figures()
+    click.echo(str(figures), err=True)
     if as_json:
-        click.echo(json.dumps(tried._as_json(), indent=2))
-    if tried.complaint:
-        say(tried.complaint)
+        click.echo(json.dumps(trials_as_json(figures), indent=2))
+    if figures.complaint:
+        say(figures.complaint)
         sys.exit(1)
 
 
 def _check(found: tuple[str, ...], named: str | None) -> "Check | None":
-    from harness.runner.options import imported
+    from harness.runner.options import import_object
 
-    own = imported(named) if named else lambda run: None
+    own = import_object(named) if named else lambda run: None
     if not callable(own):
         raise UsageError(f"--check names {clip(str(named))}, which is not a function.")
 
@@ -135,23 +141,19 @@ def _edits(flags: dict[str, Any]) -> dict[str, Any]:
         name, equals, value = text.partition("=")
         if not equals:
             raise UsageError(f"--param takes NAME=VALUE, such as temperature=0.7, not {clip(text)}.")
-        params[name] = _value(value)
+        params[name] = _json_or_text(value)
     return {"prompt": dict(flags.pop("prompt")), "model": flags.pop("model"), "params": params}
 
 
-def _value(text: str) -> Any:
+def _json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
         return text
 
 
-def _fork_again(mode: str) -> str:
-    return f"run the same fork with --record={mode}"
-
-
-def _report(journal: "Journal") -> None:
-    from harness.runner.experiments.departures import saved_by
+def _print_fork(journal: "Journal") -> None:
+    from harness.runner.forks import saved_by
 
     live = sum(entry.evidence == "live" for entry in journal.entries)
     free = sum(entry.evidence not in ("live", None) for entry in journal.entries)
@@ -161,6 +163,6 @@ def _report(journal: "Journal") -> None:
     )
 
 
-def _progress(journal: "Journal") -> None:
+def _print_trial(journal: "Journal") -> None:
     assert journal.ended is not None
     say(f"run {journal.started.run_id}: {journal.ended.status}, billed {dollars(journal.billed)}")

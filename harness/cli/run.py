@@ -1,0 +1,128 @@
+"""The commands that make one run: `harness record`, `harness replay` and `harness serve`."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from harness.cli.arguments import command_argument, option_flags, record_flag, required_command, say
+from harness.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from harness.runner.replay import Runner
+
+
+@click.command()
+@click.argument("cassette")
+@record_flag(
+    "all",
+    "missing",
+    default="all",
+    help="missing replays what matches, continues from a draft, and pays only for the rest.",
+)
+@option_flags("status", "run")
+@command_argument
+def record(cassette: str, command: tuple[str, ...], **flags: Any) -> None:
+    """Run CMD behind the proxy, and record it."""
+    from harness.cli.frontend import Invocation, open_runner
+
+    with open_runner(Invocation(cassette, command, flags)) as runner, _reporting_new_size(runner):
+        runner.run(required_command(command), {})
+
+
+@click.command()
+@click.argument("cassette")
+@record_flag(
+    "none",
+    "missing",
+    "branches",
+    default="none",
+    help="missing goes live from the first miss, and records the result. "
+    "branches records what follows --fault.",
+)
+@click.option("--update", is_flag=True, help="Refresh the cassette's stored outcome.")
+@option_flags("faults", "status", "run")
+@command_argument
+def replay(cassette: str, update: bool, command: tuple[str, ...], **flags: Any) -> None:
+    """Run CMD against the cassette, with no key and no network."""
+    from harness.cli.frontend import Invocation, open_runner
+
+    with (
+        open_runner(Invocation(cassette, command, flags), update=update) as runner,
+        _reporting_new_size(runner),
+    ):
+        if not runner.options.faults:
+            _refuse_checks_that_need_faults(flags["checks"])
+        if runner.options.record == "branches":
+            say(_estimate_branch(runner))
+        runner.run(required_command(command), {})
+
+
+@click.command()
+@click.argument("cassette")
+@record_flag(
+    "all", "missing", is_flag=False, flag_value="all", help="Record, and write the cassette when stopped."
+)
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="By default, any free one."
+)
+@option_flags("run")
+def serve(cassette: str, port: int, **flags: Any) -> None:
+    """Act as a proxy for agents that are started elsewhere, until Ctrl-C or SIGTERM.
+
+    It prints the variables that an agent needs, as shell commands.
+    """
+    from harness.cli.frontend import Invocation, open_runner
+    from harness.runner.serve import serve_until_interrupted
+    from harness.store.lines import shown
+
+    activity = "recording" if flags["record"] else "replaying"
+    flags["record"] = flags["record"] or "none"
+
+    def announce(variables: dict[str, str], base_url: str) -> None:
+        click.echo("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))
+        say(f"for a client that ignores proxies, a base URL such as {base_url}")
+        say(f"{activity} {shown(runner.cassette)}; Ctrl-C ends the run")
+
+    with open_runner(Invocation(cassette, None, flags)) as runner, _reporting_new_size(runner):
+        serve_until_interrupted(runner, port, announce)
+
+
+def _refuse_checks_that_need_faults(names: Sequence[str]) -> None:
+    from harness.checks.scenario import WITHOUT_FAULTS
+
+    if unusable := [name for name in names if name not in WITHOUT_FAULTS]:
+        raise UsageError(
+            f"--checks {unusable[0]} judges what follows a fault, so here it could never fail. "
+            f"Give --fault, or one of: {', '.join(WITHOUT_FAULTS)}."
+        )
+
+
+def _estimate_branch(runner: "Runner") -> str:
+    from harness.runner.sweep import plan_sweep
+
+    if not runner.options.faults:
+        raise UsageError(
+            "A branch is what follows a fault. Give --fault, or record them all with harness sweep."
+        )
+    sweep = plan_sweep(
+        runner.cassette, runner.options, functions=False, only=[" & ".join(runner.options.faults)]
+    )
+    return sweep.estimate(sweep.scenarios)
+
+
+@contextmanager
+def _reporting_new_size(runner: "Runner") -> Iterator[None]:
+    """After a recording, print the cassette's size, so that it cannot shrink unnoticed."""
+    from harness.report.numbers import resized
+    from harness.store.cassettes import size
+    from harness.store.lines import shown
+
+    if runner.options.record not in ("all", "missing"):
+        yield
+        return
+    before = size(runner.cassette)
+    yield
+    say(f"recorded {shown(runner.cassette)}: {resized(size(runner.cassette) or 0, before)}")

@@ -1,0 +1,82 @@
+"""`harness sweep`: its flags, and what it prints and writes."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from harness.cli.arguments import command_argument, option_flags, record_flag, required_command, say
+from harness.core.text import count
+
+if TYPE_CHECKING:
+    from harness.report.viewer.runs import Runs
+    from harness.runner.replay import Runner
+    from harness.runner.sweep_policy import Row
+
+
+@click.command()
+@click.argument("cassette")
+@click.option("--require-conclusive", is_flag=True, help="Fail on an inconclusive scenario.")
+@click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="By default, one for each core.")
+@click.option("--json", "as_json", is_flag=True, help="Print the verdicts as JSON.")
+@click.option("--report", "page_path", type=Path, metavar="HTML", help="Write one page that shows every run.")
+@record_flag("none", "branches", default="none", help="branches records the missing ones.")
+@option_flags("sweep", "faults", "status", "run")
+@command_argument
+def sweep(
+    cassette: str,
+    require_conclusive: bool,
+    jobs: int | None,
+    as_json: bool,
+    page_path: Path | None,
+    command: tuple[str, ...],
+    **flags: Any,
+) -> None:
+    """Run CMD once for each fault at each step, and judge each run."""
+    from harness.cli.frontend import Invocation, open_runner
+    from harness.cli.sweep_runner import SweepRunner
+    from harness.report import sweep as report
+    from harness.report.viewer import grids, page
+    from harness.runner.sweep_policy import fails_the_sweep, sweep_problems
+    from harness.store.lines import shown
+
+    invocation = Invocation(cassette, required_command(command), flags)
+    if page_path:
+        page.check_destination(page_path)
+    with open_runner(invocation, on_journal=lambda journal: None, shows_output=False) as runner:
+        sweep_runner = SweepRunner(runner, invocation, jobs)
+        rows = sweep_runner.run()
+        runs = _read_runs(runner, rows) if page_path else None  # Before old journals are deleted.
+
+    problems, totals = sweep_problems(rows, sweep_runner.sweep.waivers()), report.totals(rows)
+    if require_conclusive and totals["inconclusive"]:
+        problems.append("--require-conclusive was given, and some scenarios are inconclusive.")
+    record_branches = invocation.command_line("sweep", "--record=branches", "--max-spend=USD")
+    if findings := report.findings(rows, record_branches):
+        click.echo("\n".join([*findings[1:], ""]), err=True)
+    click.echo("\n".join(report.summary(rows)), err=True)
+    for problem in problems:
+        say(problem)
+    if as_json:
+        click.echo(
+            json.dumps({"scenarios": [*map(report.as_json, rows)], "totals": totals, "problems": problems})
+        )
+    if page_path and runs is not None:
+        page.write(page_path, runs, [grids.of_rows(cassette, rows, runs.runs)])
+        say(f"wrote {count(len(runs.runs), 'run')} to {shown(page_path)}")
+    has_failed = any(fails_the_sweep(row, require_conclusive=require_conclusive) for row in rows)
+    sys.exit(sweep_runner.exit_code or int(has_failed or bool(problems)))
+
+
+def _read_runs(runner: "Runner", rows: "Sequence[Row]") -> "Runs":
+    from harness.report.viewer.runs import Runs
+    from harness.store.journals import runs_folder
+
+    runs = Runs(runner.options.volatile)
+    run_ids = filter(None, (row["run_id"] for row in rows))
+    for warning in runs.add_journals(runs_folder(runner.frontend.root), run_ids):
+        say(warning)
+    return runs

@@ -1,0 +1,232 @@
+"""Takes one run from its request to its result. A failing run is returned, not raised."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from harness.checks.scenario import judge
+from harness.core.cassette import Outcome, Status
+from harness.core.errors import AgentFailed, CheckFailed, FileError, HarnessError, UsageError
+from harness.core.events import Attempt, Ended, Problem, Started
+from harness.core.exchange import Raised
+from harness.core.text import clip
+from harness.core.version import __version__
+from harness.engine.secrets.redaction import Redactor
+from harness.runner.crashes import memories
+from harness.runner.driving import callables, commands
+from harness.runner.driving.aftermath import note_threads
+from harness.runner.driving.result import Result
+from harness.runner.modes import choose_mode
+from harness.runner.options import Options
+from harness.runner.request import RunRequest
+from harness.runner.session import Session
+from harness.runner.spec import FinishedRun, RunSpec
+from harness.runner.verdict import RunResult, decide
+from harness.store.journals import JournalFile, new_id, runs_folder
+from harness.store.lines import shown
+from harness.taps.dummy_keys import set_variable
+from harness.taps.functions import describe
+from harness.taps.inside.patches import Patches
+from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
+from harness.taps.platforms import need_posix
+
+if TYPE_CHECKING:
+    from harness.runner.crashes.tasks import Tasks
+
+__tracebackhide__ = True
+
+RESTARTING_FAULTS = frozenset({"crash", "redeliver"})
+"""The faults that need the agent to run in a process of its own."""
+
+
+def execute(request: RunRequest, restartable: "Tasks | None" = None) -> FinishedRun:
+    """Make one run. `restartable` is the agent, prepared for a scenario that may kill it.
+
+    Raises HarnessError only if the run cannot start.
+    """
+    with start(request) as session:
+        if restartable is not None and _restarts(session):
+            agent_result = _run_with_restarts(session, restartable)
+        elif callable(request.agent):
+            with memories.noticed(request.agent, request.frontend.patched_attributes()):
+                agent_result = callables.call(session, request.agent)
+        else:
+            streams: commands.Streams = "pass" if request.shows_output else "capture"
+            agent_result = commands.start(session, commands.checked(request.agent), streams)
+        return finish(session, agent_result)
+
+
+async def aexecute(request: RunRequest, restartable: "Tasks | None" = None) -> FinishedRun:
+    """Make one run of a callable on the running event loop."""
+    assert callable(request.agent)
+    with start(request) as session:
+        if restartable is not None and _restarts(session):
+            agent_result = await _arun_with_restarts(session, restartable)
+        else:
+            with memories.noticed(request.agent, request.frontend.patched_attributes()):
+                agent_result = await callables.acall(session, request.agent)
+        return finish(session, agent_result)
+
+
+@contextmanager
+def start(request: RunRequest) -> Iterator[Session]:
+    """Open the run's session. Whatever can be refused is refused here, before the agent starts."""
+    root, options = request.frontend.root, request.options
+    with ExitStack() as stack:
+        with entered(OUTSIDE), journal_if_refused(root, request.cassette, request.task, options):
+            mode = choose_mode(request, stack)
+            if mode.has_deadline:
+                need_posix("A run with a fault or a stalled call", "the clock that skips its waits")
+            if callable(request.agent):  # Commands may run side by side, so each gets its own environment.
+                patches = Patches()
+                stack.callback(patches.undo)
+                set_variable("HARNESS_SCRATCH", str(request.scratch), patches)
+            spec = RunSpec(
+                mode, options, mode.declared, request.task, root, request.scratch, datetime.now(UTC)
+            )
+            session = Session(spec)
+            session.pipeline.note(Attempt(session.now(), 1))
+        yield session
+
+
+def finish(session: Session, agent_result: Result) -> FinishedRun:
+    """Complete the journal, decide the verdict, and let the mode store what it stores."""
+    with entered(OUTSIDE):
+        agent_error = _complete_journal(session, agent_result)
+        result = _decide_and_store(session, agent_error)
+    path, scrubber = session.storage.journal_file.path, session.pipeline.parts.scrubber
+    return FinishedRun(session.spec, result, agent_result.output, agent_error, path, scrubber)
+
+
+@contextmanager
+def journal_if_refused(root: Path, cassette: Path, task: str, options: Options) -> Iterator[None]:
+    """Write a journal for a run that cannot start, so that `harness runs` shows why."""
+    try:
+        yield
+    except HarnessError as error:
+        with suppress(HarnessError):  # The first error is the one to report.
+            redact, now = Redactor(dict(os.environ), options.redact).text, datetime.now(UTC)
+            label = "replay" if options.record == "none" else f"record {options.record}"
+            versions = {"harness": __version__}
+            started = Started(new_id(now), redact(task), shown(cassette), label, now, versions, os.getpid())
+            with closing(JournalFile(runs_folder(root), started)) as file:
+                file.add(Ended(0.0, "failed", redact(f"it could not start: {error}")))
+        raise
+
+
+def _restarts(session: Session) -> bool:
+    return any(fault.name in RESTARTING_FAULTS for fault in session.spec.mode.faults)
+
+
+def _run_with_restarts(session: Session, restartable: "Tasks") -> Result:
+    from harness.runner.crashes import attempts
+
+    return attempts.run(session, restartable)
+
+
+async def _arun_with_restarts(session: Session, restartable: "Tasks") -> Result:
+    """Supervise the agent from a thread, since the test's event loop may be serving it."""
+    import asyncio
+
+    running = asyncio.ensure_future(asyncio.to_thread(_run_with_restarts, session, restartable))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError as error:
+        session.cut("stopped", "it was interrupted")
+        await running
+        session.cut_short = None
+        return Result(error=error)
+
+
+def _decide_and_store(session: Session, agent_error: BaseException | None) -> RunResult:
+    mode, journal = session.spec.mode, session.journal
+    result = decide(journal, agent_error, mode.policy())
+    try:
+        note = mode.finish(result)
+    except FileError as error:
+        if not result.is_sound:
+            raise
+        journal.apply(Problem(session.now(), "storage", str(error)))
+        result = decide(journal, agent_error, mode.policy())
+        note = mode.finish(result)
+    if note and isinstance(result.error, CheckFailed | HarnessError):
+        result.error.args = (f"{result.error}\n{note}",)
+    elif note and result.error is not None:
+        result.error.add_note(note)
+    return result
+
+
+def _complete_journal(session: Session, agent_result: Result) -> BaseException | None:
+    """Write the journal's last events. Return the error of the agent, or of the `outcome` function."""
+    pipeline, scrubber = session.pipeline, session.pipeline.parts.scrubber
+    mode, options = session.spec.mode, session.spec.options
+    session.close(agent_result)
+    note_threads(session)
+    session.end_watching()
+
+    cut_short = session.cut_short if session.result is None else None
+    error = agent_result.error
+    if cut_short or isinstance(error, RunEnded):
+        error = None
+    try:
+        status, reason = cut_short or _status(session, agent_result)
+    except Exception as outcome_error:
+        status, reason, error = "failed", "the `outcome` function failed", outcome_error
+        if (
+            mode.faults
+        ):  # The error is not raised under a fault, and `failed` would count as an honest failure.
+            cause = f"{type(outcome_error).__name__}: {clip(scrubber.text(str(outcome_error)), 200)}"
+            pipeline.problem(
+                "callback", f"`outcome` raised {cause}. Make it return a status for every output."
+            )
+    _note_final_problems(session)
+
+    raised = None if error is None else scrubber.raised(Raised(type(error).__name__, str(error)))
+    output = scrubber.json(agent_result.described or describe(agent_result.output))
+    pipeline.note(mode.baseline(session.now(), session.journal, Outcome(status, output)))
+    pipeline.note(Ended(session.now(), status, scrubber.text(reason), output, raised))
+    session.remove_late_secrets()
+    if mode.is_scenario:
+        pipeline.note(
+            judge(session.journal, options.checks, options.waive, options.max_tries, options.allow_rework)
+        )
+    return error
+
+
+def _status(session: Session, agent_result: Result) -> tuple[Status, str]:
+    """Return the status of a run whose agent ended by itself, and the reason for it."""
+    error, outcome = agent_result.error, session.spec.options.outcome
+    if isinstance(error, KeyboardInterrupt):
+        return "stopped", "it was interrupted"
+    if session.stopper.has_stopped:
+        return "stopped", f"it {'returned' if error is None else 'ended with an error'} after the stop"
+    if isinstance(error, AgentFailed):
+        return "died" if agent_result.killed else "failed", str(error).partition("\n")[0]
+    if error is not None:
+        message = session.pipeline.parts.scrubber.text(str(error))
+        return "failed", f"the agent raised {type(error).__name__}: {clip(message, 200)}"
+    status: Status = "completed" if outcome is None else outcome(agent_result.output)
+    changes = (entry.call.change for entry in session.journal.effects if entry.applied)
+    if status == "completed" and any(change and change.role == "escalation" for change in changes):
+        return "escalated", "the agent handed over to a person"
+    if outcome is None:
+        return "completed", "the agent returned"
+    if status not in get_args(Status):
+        raise UsageError(
+            f"`outcome` returned {status!r}. It must return one of: {', '.join(get_args(Status))}."
+        )
+    return status, f"`outcome` calls its output {status}"
+
+
+def _note_final_problems(session: Session) -> None:
+    pipeline, journal, mode = session.pipeline, session.journal, session.spec.mode
+    for kind, message in list(mode.problems(journal)):
+        pipeline.problem(kind, message)
+    kinds = {problem.kind for problem in journal.problems}
+    if "ceiling" not in kinds and (exceeded := pipeline.parts.ceilings.broken()):
+        pipeline.problem("ceiling", exceeded)
+    if not kinds and (shortfall := mode.shortfall(journal)):
+        pipeline.problem(*shortfall)

@@ -1,1 +1,0 @@
-"""Forks and trials: runs that leave their recording for a live model."""

@@ -1,0 +1,100 @@
+"""The options as keyword types, for editors and type checkers.
+
+ci/keywords generates this file from options.py. Do not edit it.
+"""
+
+import os
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from decimal import Decimal
+from typing import Any, Literal, TypeAlias, TypedDict
+
+from harness.core.watch import Command, Database, Folder
+from harness.faults.kind import Aimed, FaultKind
+
+Tool: TypeAlias = object
+"""A function, a framework's tool object, a `Read`, an `Effect`, or the name or route of a tool."""
+Fault: TypeAlias = str | Aimed
+Watch: TypeAlias = str | os.PathLike[str] | Folder | Command | Database
+
+
+class RunOptions(TypedDict, total=False):
+    """The options of one run."""
+
+    reads: Tool | Collection[Tool]
+    """Tools that change nothing, such as a function or "POST */search"."""
+    effects: Tool | Collection[Tool]
+    """Tools that change the world."""
+    live: Tool | Collection[Tool]
+    """Tools, routes and hosts that really run in a replay."""
+    ignore: str | Collection[str]
+    """Hosts, such as telemetry, that are neither called nor stored."""
+    volatile: str | re.Pattern[str] | Collection[str | re.Pattern[str]]
+    """Values that differ from run to run: uuid, date, timestamp, a regex or a JSON path."""
+    redact: str | re.Pattern[str] | Collection[str | re.Pattern[str]]
+    """More secrets to remove: a name, a value or a regex."""
+    prices: Mapping[str, Mapping[str, Any]]
+    """USD per million tokens, by model: {"my-model": {"input": 1, "output": 4}}."""
+    match: Literal["strict", "relaxed"]
+    """How requests are matched. relaxed serves the nearest exchange when none matches."""
+    record: Literal["none", "missing", "all", "branches"]
+    """What to record. all records from scratch, missing replays what matches and goes live from the first
+    miss, and branches records what follows faults."""
+    max_spend: float | str | Decimal | None
+    """The spend, in USD, at which model calls are refused and the run fails."""
+    max_calls: int | None
+    """The number of calls at which the run is ended."""
+    outcome: Callable[..., Any] | str | None
+    """A function from the output to a status, for an agent that reports failure by returning."""
+    watch: Watch | Collection[Watch]
+    """State to compare: a folder, cmd:COMMAND, sqlite:PATH, postgresql://... or db:module:function."""
+    faults: Fault | Collection[Fault]
+    """Faults to inject, as NAME[:ARG]@TARGET[#N][+]. In a sweep, the faults to keep, such as timeout,
+    status:429 or *@model."""
+    then: Literal["retry", "carry_on"] | None
+    """The stand-in that answers for the model after a fault. A sweep uses retry by default."""
+    stop: Callable[..., Any] | str | None
+    """A function that stops the agent, for the `stop` fault."""
+    resume: Callable[[], Any] | Sequence[str | os.PathLike[str]] | None
+    """What starts the agent again after a crash. By default, a command is simply run again."""
+    crash: bool | None
+    """Whether a sweep also kills the agent at each step. By default it does if there is a `resume`."""
+    allow_rework: int
+    """How many model calls a restart may pay for again."""
+    answers: Mapping[Any, Any]
+    """By tool, a function or a value that answers the calls which only recovery makes."""
+    escalation: Tool | None
+    """The tool through which the agent hands over to a person."""
+    allow_effects: bool
+    """Let a new branch, a fork or a trial run new effects for real."""
+    fault_kinds: FaultKind | type[FaultKind] | str | Collection[FaultKind | type[FaultKind] | str]
+    """Your own kinds of fault."""
+    checks: str | Collection[str]
+    """More checks to apply, such as clean or recovers."""
+    waive: Mapping[str, str | Mapping[str, str]]
+    """Checks not to apply, each with a reason."""
+    max_tries: int
+    """How often a failing call may be tried, and how often a crashed agent is started."""
+    second_fault: bool
+    """Whether a sweep also injects a second fault during recovery."""
+    budget: int | None
+    """Sweep a sample of this many fault scenarios."""
+    seed: int
+    """The seed of that sample."""
+    tolerance: Mapping[str, str | float] | str | Sequence[str]
+    """How much worse than the baseline a run may be, such as spend=20% or calls=2."""
+    max_age: float | None
+    """Warn about cassettes that are older than this many days."""
+    reasoning: Literal["keep", "drop"]
+    """Whether the model's hidden reasoning is stored in the cassette."""
+    note: str | None
+    """A note to store in the cassette's header."""
+    deadline: float
+    """Seconds of real time that an agent may wait on a call that never answers."""
+
+
+class ReplayOptions(RunOptions, total=False):
+    """The options of a `Replay`: those of a run, and those that cannot change from run to run."""
+
+    cassettes: str | os.PathLike[str]
+    """The folder of named cassettes. It cannot change for one run."""

@@ -1,0 +1,670 @@
+"""The five kinds of run, and the choice between them.
+
+| Mode        | Calls are answered by                              | It writes                             |
+|-------------|----------------------------------------------------|---------------------------------------|
+| `Replaying` | The cassette                                       | The outcome, if it is being updated   |
+| `Recording` | The real world, unless a draft or the cassette can | A draft, and then the cassette        |
+| `Scenario`  | The cassette and its faults, a branch, a stand-in  | A branch, if branches are recorded    |
+| `Forking`   | The cassette up to a step, and then a live model   | A new cassette                        |
+| `Trialling` | A live model and the recorded tools                | Nothing                               |
+
+A mode object serves one run. Only this module may ask which kind of run it has: the rest of the runner uses
+the members of `Mode`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from datetime import datetime
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from harness.core.cassette import Cassette, Forked, Header, Outcome
+from harness.core.errors import FileError
+from harness.core.events import Baseline, Judged, ProblemKind
+from harness.core.fault import Fault, scenario_id
+from harness.core.journal import Journal
+from harness.core.text import clip, count
+from harness.core.version import __version__
+from harness.core.watch import footprint
+from harness.engine.ceilings import Ceilings
+from harness.engine.forking import Course, ForkSource, PaidCeilings
+from harness.engine.intake import Intake
+from harness.engine.matching.keys import Keyer
+from harness.engine.matching.matcher import Matcher
+from harness.engine.matching.volatile import Rules
+from harness.engine.meter import Meter
+from harness.engine.pipeline import Parts
+from harness.engine.recovery.baseline import baseline, own_baseline
+from harness.engine.recovery.injector import Injector
+from harness.engine.recovery.source import Detours, RecoverySource
+from harness.engine.secrets.scrubber import Scrubber
+from harness.engine.sources import RecordingSource, ReplaySource, Source
+from harness.runner import forks
+from harness.runner.frontend import FrontendName
+from harness.runner.recording import CassetteWriter, Writer, git_commit, locked_for_recording
+from harness.runner.request import ForkRequest, Purpose, RunRequest, SweepScenario, TrialRequest
+from harness.runner.scenarios.answers import Answers
+from harness.runner.scenarios.branches import BranchWriter, surviving_branches, unanswered_model_call
+from harness.runner.scenarios.targets import Targets, fault_kinds
+from harness.runner.tools import Declarations, declare, refuse_unseen_tools
+from harness.runner.vcrpy_tools import with_tool_results
+from harness.runner.verdict import Policy, RunResult
+from harness.store import cassettes, vcrpy
+from harness.store.drafts import drafts_of, newest
+from harness.store.lines import shown
+from harness.store.outcomes import merge_outcomes
+from harness.store.price_table import look_up
+from harness.taps.dummy_keys import dummy_keys
+
+FoundProblem: TypeAlias = tuple[ProblemKind, str]
+RecordMode: TypeAlias = Literal["missing", "all"]
+
+_MIN_DEFAULT_MAX_CALLS = 100
+_NO_TRAFFIC = (
+    "No traffic: the agent made no call that the harness could see. Check that it calls the model while it "
+    "runs, with a client that honours HTTPS_PROXY, and that its function tools are in `reads` or `effects`."
+)
+_RECORDED_ONCE = (
+    "An earlier run has just recorded this cassette, and it holds one run. "
+    "If this run has another task, give it a cassette of its own."
+)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The files and tools that a run starts from."""
+
+    path: Path
+    """The cassette that the run reads or writes."""
+    declared: Declarations
+    cassette: Cassette | None
+    drafts: tuple[Cassette, ...] = ()
+
+
+class Mode(ABC):
+    """Everything that depends on the kind of run."""
+
+    goes_live = False
+    """Whether a call that nothing recorded can answer may reach the real world."""
+    writes_cassette = False
+    is_scenario = False
+    """Whether the run's clock skips waits, the agent is watched after it returns, and the run is judged."""
+    is_in_sweep = False
+    is_comparable_with_baseline = True
+    """Whether the run is the cassette's clean run, and so can be compared with an earlier version of it."""
+    updates_outcome = False
+    """Whether the run's outcome replaces the stored one, and so is not compared with it."""
+    faults: tuple[Fault, ...] = ()
+
+    def __init__(self, request: RunRequest, inputs: Inputs) -> None:
+        self.path, self.declared, self.cassette = inputs.path, inputs.declared, inputs.cassette
+        self.known_cassettes = [*inputs.drafts, *filter(None, [inputs.cassette])]
+        self._drafts = inputs.drafts
+        self._request, self._options, self._frontend = request, request.options, request.frontend
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """The mode's name in the journal."""
+
+    @property
+    def has_deadline(self) -> bool:
+        """Whether a call may be left waiting for ever, as one that stalled in the recording is."""
+        return self.cassette is not None and any(step.ending == "stalled" for step in self.cassette.trunk)
+
+    @property
+    def max_spend(self) -> Decimal | None:
+        """The limit on this run's own spend, in which replayed calls count too."""
+        return self._options.max_spend
+
+    @property
+    def secret_variables(self) -> tuple[str, ...]:
+        """The environment variables that held secrets when the cassette was recorded."""
+        return tuple(name for cassette in self.known_cassettes for name in cassette.header.secret_variables)
+
+    def build_parts(self, scrubber: Scrubber, journal: Journal, started_at: datetime) -> Parts:
+        """Assemble the pipeline's parts. The methods below may be used only after this one."""
+        self._scrubber, self._started_at, self._toolbox = scrubber, started_at, self.declared.toolbox()
+        is_filtered = any(cassette.header.recorder == "vcrpy" for cassette in self.known_cassettes)
+        self._rules = Rules(self._options.volatile, filtered=is_filtered)
+        self._keyer = Keyer(self._rules, self._toolbox)
+        self._matcher = self._matcher_for(self.cassette) if self.cassette else None
+        self._source = self._build_source(journal)
+        may_pay = self.goes_live or self.declared.live or self.declared.live_hosts
+        self._meter = Meter(
+            self._options.prices,
+            self.cassette.header.prices if self.cassette else {},
+            (lambda usage, url: look_up(usage, url, started_at)) if may_pay else None,
+        )
+        intake = Intake(scrubber, drop_reasoning=self._drops_reasoning)
+        parts = Parts(
+            scrubber, intake, self._keyer, self._toolbox, self._source, self._meter, self._ceilings()
+        )
+        return self._extend(parts, journal)
+
+    def open_writer(self, task: str) -> Writer | None:
+        """Return what stores the run's exchanges as they come, if the mode stores any."""
+        return None
+
+    def problems(self, journal: Journal) -> Iterator[FoundProblem]:
+        """Yield the problems that show only once the run has ended."""
+        return iter(())
+
+    def shortfall(self, journal: Journal) -> FoundProblem | None:
+        """Return why a run in which nothing went wrong still proves less than it was meant to."""
+        if message := self._source.left_over(len(journal.entries)):
+            return "left_over", message
+        if not journal.entries:
+            return "no_traffic", _NO_TRAFFIC
+        return None
+
+    def baseline(self, at: float, journal: Journal, outcome: Outcome) -> Baseline:
+        """Return the clean run that the checks compare this run with."""
+        assert self.cassette is not None and self._matcher is not None
+        return baseline(at, self.cassette, self._matcher, self._toolbox, journal)
+
+    def policy(self) -> Policy:
+        """Return what the run is held to."""
+        return Policy(options=self._options, on_mismatch=self._mismatch_advice)
+
+    def finish(self, result: RunResult) -> str | None:
+        """Store what the mode stores at the end. Return a note to add to the run's error, if any."""
+        return None
+
+    @abstractmethod
+    def _build_source(self, journal: Journal) -> Source: ...
+
+    def _extend(self, parts: Parts, journal: Journal) -> Parts:
+        return parts
+
+    def _ceilings(self) -> Ceilings:
+        return Ceilings(self.max_spend, self._max_calls)
+
+    @property
+    def _max_calls(self) -> int | None:
+        if self._options.max_calls is not None or self.cassette is None:
+            return self._options.max_calls
+        return max(_MIN_DEFAULT_MAX_CALLS, 10 * len(self.cassette.trunk))
+
+    @property
+    def _drops_reasoning(self) -> bool:
+        stored = (cassette.header.reasoning for cassette in self.known_cassettes)
+        return "drop" in (self._options.reasoning, *stored)
+
+    def _matcher_for(self, cassette: Cassette) -> Matcher:
+        return Matcher(cassette, self._rules, self._toolbox, self._keyer)
+
+    def _replay_source(self) -> ReplaySource:
+        assert self._matcher is not None
+        return ReplaySource(self._matcher, self._scrubber, relaxed=self._options.match == "relaxed")
+
+    def _record_command(self, mode: str) -> str:
+        command = self._frontend.record_command(mode)
+        if vcrpy.is_vcrpy(self.path):
+            command = (
+                f"first {vcrpy.import_command(self.path)}, then, with NAME instead of that file, {command}"
+            )
+        return self._scrubber.text(command)
+
+    def _mismatch_advice(self) -> list[str]:
+        cassette = shown(self.path)
+        lines = [f"If the change is meant, record {cassette} again: {self._record_command('missing')}"]
+        if self._options.record in ("missing", "all") and not self.writes_cassette:
+            lines.append(_RECORDED_ONCE)
+        return lines
+
+
+class Replaying(Mode):
+    """Answers every call from the cassette."""
+
+    label = "replay"
+
+    def __init__(self, request: RunRequest, inputs: Inputs, *, is_just_recorded: bool) -> None:
+        super().__init__(request, inputs)
+        wants_update = request.frontend.updates_outcomes and not is_just_recorded
+        self.updates_outcome = wants_update and not vcrpy.is_vcrpy(self.path)
+
+    def baseline(self, at: float, journal: Journal, outcome: Outcome) -> Baseline:
+        stored = super().baseline(at, journal, outcome)
+        if self.updates_outcome:
+            return replace(stored, status=outcome.status, output=outcome.output)
+        return stored
+
+    def finish(self, result: RunResult) -> None:
+        assert self.cassette is not None
+        if not result.is_sound:
+            return
+        outcomes = self._frontend.shared.outcomes
+        if self.updates_outcome:
+            outcome = self._outcome_as_recorded(result.journal)
+            self._frontend.store_outcome(self.path, outcome)
+            outcomes[self.path] = merge_outcomes(outcomes.get(self.path, self.cassette.outcome), outcome)
+        elif self.cassette.outcome is None and not (
+            self._frontend.updates_outcomes and self.path in outcomes
+        ):
+            outcomes[self.path] = self._outcome_as_recorded(result.journal)  # For scenarios to compare with.
+
+    def _build_source(self, journal: Journal) -> Source:
+        return self._replay_source()
+
+    def _outcome_as_recorded(self, journal: Journal) -> Outcome:
+        assert journal.ended is not None and self._matcher is not None
+        output = self._matcher.json_as_recorded(journal.ended.output)
+        return Outcome(journal.ended.status, output, footprint(journal.events))
+
+
+class _WritesCassette(Mode):
+    """What `Recording` and `Forking` share: a draft, which becomes the cassette if the run succeeds."""
+
+    goes_live = True
+    writes_cassette = True
+    _record: RecordMode
+
+    def _open_draft(self, task: str, recorder: FrontendName, fork: Forked | None = None) -> CassetteWriter:
+        header = Header(
+            self._started_at,
+            __version__,
+            task,
+            recorder,
+            # A draft that continues one from `all` must not bring the old cassette back either.
+            "all" if self.cassette is None else self._record,
+            git_commit(self._frontend.root),
+            secret_variables=self.secret_variables,
+            reasoning="drop" if self._drops_reasoning else "keep",
+            note=self._options.note or (self.cassette.header.note if self.cassette else None),
+            fork=fork,
+        )
+        self._writer = CassetteWriter(self.path, header)
+        return self._writer
+
+    def _commit(self, journal: Journal, *, keep_as_draft: bool) -> None:
+        branches = partial(surviving_branches, self.path, rules=self._rules, toolbox=self._toolbox)
+        variables = self._scrubber.redactor.variables
+        self._writer.commit(journal, self._meter.used, variables, branches, keep_as_draft=keep_as_draft)
+
+    def _abandon(self, journal: Journal) -> str:
+        whereabouts, can_resume = self._writer.abandon(journal)
+        if not can_resume:
+            return whereabouts
+        return f"{whereabouts}. To go on without paying for them again: {self._record_command('missing')}"
+
+
+class Recording(_WritesCassette):
+    """Makes calls for real and stores them. With `missing`, it first reuses what is already stored."""
+
+    def __init__(self, request: RunRequest, inputs: Inputs, record: RecordMode) -> None:
+        super().__init__(request, inputs)
+        self._record = record
+
+    @property
+    def label(self) -> str:
+        return f"record {self._record}"
+
+    def open_writer(self, task: str) -> Writer:
+        return self._open_draft(task, self._frontend.name)
+
+    def baseline(self, at: float, journal: Journal, outcome: Outcome) -> Baseline:
+        return own_baseline(at, journal, outcome)
+
+    def policy(self) -> Policy:
+        return replace(super().policy(), must_succeed=True)
+
+    def finish(self, result: RunResult) -> str | None:
+        if not result.is_sound:
+            return self._abandon(result.journal)
+        is_deferred = self._frontend.defers_storing
+        if self._recording_source.changed_nothing:
+            self._writer.discard()
+        else:
+            self._commit(result.journal, keep_as_draft=is_deferred)
+        self._frontend.shared.recorded[self.path] = newest(self.path) if is_deferred else self.path
+        return None
+
+    def _build_source(self, journal: Journal) -> Source:
+        drafts = [self._matcher_for(draft) for draft in self._drafts]
+        self._recording_source = RecordingSource(self._matcher, drafts, self._scrubber)
+        return self._recording_source
+
+    @property
+    def _max_calls(self) -> int | None:
+        return self._options.max_calls
+
+
+class Scenario(Mode):
+    """Replays the cassette with faults. A sweep's `clean` run is a scenario with no faults."""
+
+    is_scenario = True
+    has_deadline = True
+
+    def __init__(self, request: RunRequest, inputs: Inputs, sweep: SweepScenario | None) -> None:
+        cassette, options, frontend = inputs.cassette, request.options, request.frontend
+        assert cassette is not None
+        if sweep is not None:
+            refuse_unseen_tools(cassette, inputs.declared, "sweep")
+        if cassette.outcome is None or frontend.updates_outcomes:
+            cassette = replace(cassette, outcome=frontend.shared.outcomes.get(inputs.path, cassette.outcome))
+        super().__init__(request, replace(inputs, cassette=cassette))
+        self._sweep, self.is_in_sweep = sweep, sweep is not None
+        targets, kinds = Targets(cassette.trunk, self.declared.toolbox()), fault_kinds(options.fault_kinds)
+        faults = map(targets.parse, options.faults) if sweep is None else sweep.faults
+        self._armed = tuple(targets.arm(fault, kinds, self.declared.live) for fault in faults)
+        self.faults = tuple(armed.fault for armed in self._armed)
+        self.is_comparable_with_baseline = not self.faults
+        self.goes_live = options.record == "branches" and bool(self.faults)
+
+    @property
+    def label(self) -> str:
+        return "record branches" if self.goes_live else "replay"
+
+    @property
+    def max_spend(self) -> Decimal | None:
+        # While branches are recorded, the limit is on what all the scenarios pay together.
+        return None if self.goes_live else self._options.max_spend
+
+    def open_writer(self, task: str) -> Writer | None:
+        if not self.goes_live:
+            return None
+        assert self.cassette is not None and self._matcher is not None
+        return BranchWriter(
+            path=self.path,
+            scenario=scenario_id(self.faults),
+            recorded_at=self._started_at,
+            trunk_length=len(self.cassette.trunk),
+            reload=lambda: with_tool_results(cassettes.load(self.path), self.declared, self._options),
+            source=self._recovery,
+            matcher=self._matcher,
+            meter=self._meter,
+            scrubber=self._scrubber,
+            budget=self._frontend.shared.branch_budget,
+        )
+
+    def problems(self, journal: Journal) -> Iterator[FoundProblem]:
+        for message in self._answers.errors:
+            yield "callback", message
+        if self.goes_live and (cause := unanswered_model_call(journal)):
+            remedy = "Check the key and the server, and record it again."
+            yield "upstream", f"The branch is not recorded: {cause}. {remedy}"
+
+    def shortfall(self, journal: Journal) -> FoundProblem | None:
+        unfired = [armed.fault for armed in self._armed if not armed.fired]
+        if not unfired or journal.off_recording:
+            return super().shortfall(journal)
+        return "unfired", (
+            f"The fault {clip(str(unfired[0]))} never fired: the run ended after "
+            f"{count(len(journal.entries), 'call')} without reaching it, so it proves nothing about that "
+            "fault. Aim it at a call that this run makes."
+        )
+
+    def policy(self) -> Policy:
+        return replace(
+            super().policy(),
+            enforces_builtin_checks=self._sweep is not None or self._frontend.enforces_checks,
+            on_failed_check=self._rerun_advice,
+            on_leaving_the_recording=self._branch_advice,
+        )
+
+    def _build_source(self, journal: Journal) -> Source:
+        assert self.cassette is not None and self._matcher is not None
+        options = self._options
+        self._answers = Answers(self.declared.answers, self._toolbox, self._scrubber)
+        stand_in = options.then
+        if stand_in is None and self._sweep is not None:
+            stand_in = "retry"
+        refusal: Callable[[], str | None] | None = None
+        if self.goes_live:
+            refusal = partial(self._frontend.shared.branch_budget.refusal, options.max_spend)
+        branch = self.cassette.branch(scenario_id(self.faults))
+        detours = Detours(branch, self._answers, stand_in, refusal, options.allow_effects)
+        self._recovery = RecoverySource(
+            self._replay_source(), self._matcher, self._scrubber, self._toolbox, journal, detours
+        )
+        return self._recovery
+
+    def _extend(self, parts: Parts, journal: Journal) -> Parts:
+        assert self.cassette is not None
+        source, trunk = self._recovery, self.cassette.trunk
+        injector = Injector(self._armed, trunk, self._toolbox, journal, source.fresh_id, source.struck)
+        return replace(parts, injector=injector)
+
+    def _rerun_advice(self, judged: Judged) -> list[str]:
+        if self._sweep is None:
+            return []
+        return [f"Run it again: {self._sweep.rerun(judged.scenario)}"]
+
+    def _branch_advice(self, journal: Journal) -> list[str]:
+        assert journal.off_recording is not None
+        if self.goes_live:
+            return []
+        lines = [f"Record what follows the fault: {self._record_command('branches')}"]
+        if self._sweep is None and journal.entries[journal.off_recording.index].kind == "model":
+            lines.append('Or let a stand-in answer for the model, with `then`: "retry" or "carry_on".')
+        return lines
+
+
+class _AsksLiveModel(Mode):
+    """What `Forking` and `Trialling` share: from some step on, a live model with recorded tools."""
+
+    goes_live = True
+    has_deadline = False
+    is_comparable_with_baseline = False
+    max_spend = None  # Replayed calls are free here, so the limit is applied by `PaidCeilings` instead.
+
+    def __init__(self, request: RunRequest, inputs: Inputs, course: Course) -> None:
+        assert inputs.cassette is not None
+        forks.check_course(course, inputs.cassette, inputs.declared.toolbox())
+        super().__init__(request, inputs)
+        self._course = course
+
+    def problems(self, journal: Journal) -> Iterator[FoundProblem]:
+        for message in self._answers.errors:
+            yield "callback", message
+        if cause := unanswered_model_call(journal):
+            yield "upstream", f"The model could not be tested: {cause}. Check the key and the server."
+
+    def shortfall(self, journal: Journal) -> FoundProblem | None:
+        if problem := super().shortfall(journal):
+            return problem
+        if not journal.off_recording and (unused := self._fork_source.editor.unused()):
+            return "no_traffic", f"The change was never made: from step {self._course.at} on, {unused}."
+        return None
+
+    def policy(self) -> Policy:
+        return replace(super().policy(), applies_checks_option=False)
+
+    def _build_source(self, journal: Journal) -> Source:
+        assert self._matcher is not None
+        self._answers = Answers(self.declared.answers, self._toolbox, self._scrubber)
+        self._fork_source = ForkSource(
+            self._course,
+            self._matcher,
+            [self._matcher_for(draft) for draft in self._drafts],
+            self._scrubber,
+            self._toolbox,
+            journal,
+            self._answers,
+            allow_effects=self._options.allow_effects,
+        )
+        return self._fork_source
+
+    def _extend(self, parts: Parts, journal: Journal) -> Parts:
+        return replace(parts, prepare=self._fork_source.prepare)
+
+    def _ceilings(self) -> Ceilings:
+        return PaidCeilings(self._paid_limit(), self._max_calls)
+
+    def _paid_limit(self) -> Decimal | None:
+        return self._options.max_spend
+
+
+class Forking(_AsksLiveModel, _WritesCassette):
+    """Replays the steps before one, continues live, and records the whole as a new cassette."""
+
+    label = "fork"
+
+    def __init__(self, request: RunRequest, inputs: Inputs, fork: ForkRequest, record: RecordMode) -> None:
+        # The draft of a different fork may hold a reply that was made up for that fork.
+        drafts = tuple(draft for draft in inputs.drafts if _is_same_fork(draft.header.fork, fork.facts))
+        super().__init__(request, replace(inputs, drafts=drafts), fork.course)
+        self._facts, self._record = fork.facts, record
+
+    def open_writer(self, task: str) -> Writer:
+        # pytest reports the cassettes that it recorded and no test uses, which would include every fork.
+        name = self._frontend.name
+        return self._open_draft(task, "python" if name == "pytest" else name, self._facts)
+
+    def policy(self) -> Policy:
+        return replace(super().policy(), must_succeed=True, on_mismatch=tuple)
+
+    def finish(self, result: RunResult) -> str | None:
+        self._writer.set_fork(forks.final_facts(self._facts, result.journal))
+        if not result.is_sound:
+            return self._abandon(result.journal)
+        self._commit(result.journal, keep_as_draft=False)
+        return None
+
+    def _record_command(self, mode: str) -> str:
+        return self._frontend.fork_command(mode)
+
+
+class Trialling(_AsksLiveModel):
+    """Runs the agent with a live model and the recorded tools, and stores nothing."""
+
+    label = "trial"
+
+    def __init__(self, request: RunRequest, inputs: Inputs, trial: TrialRequest) -> None:
+        assert inputs.cassette is not None
+        super().__init__(request, inputs, trial.course)
+        refuse_unseen_tools(inputs.cassette, inputs.declared, "trials")
+        self._trial = trial
+
+    def shortfall(self, journal: Journal) -> FoundProblem | None:
+        if problem := super().shortfall(journal):
+            return problem
+        if not journal.off_recording and not any(call.evidence == "live" for call in journal.model_calls):
+            return "no_traffic", "The run made no call to a live model, so it does not count as a trial."
+        return None
+
+    def finish(self, result: RunResult) -> None:
+        self._trial.on_journal(result.journal)
+
+    def _paid_limit(self) -> Decimal:
+        own, remaining = self._options.max_spend, self._trial.remaining_budget()
+        return remaining if own is None else min(own, remaining)
+
+
+def choose_mode(request: RunRequest, stack: ExitStack) -> Mode:
+    """Decide what kind of run this is, and load its files. `stack` holds its lock and its dummy keys."""
+    options, purpose = request.options, request.purpose
+    record = options.record if options.record in ("missing", "all") else None
+    if isinstance(purpose, ForkRequest):
+        assert record is not None
+        vcrpy.refuse_writing(purpose.to)
+        stack.enter_context(locked_for_recording(purpose.to))
+        _, drafts = _load_for_recording(purpose.to, record)
+        return Forking(request, _inputs(request, purpose.to, purpose.origin, drafts), purpose, record)
+
+    path, shared = request.cassette, request.frontend.shared
+    if options.record != "none":
+        vcrpy.refuse_writing(path)
+    has_faults = injects_faults(request)
+    if record is not None and not has_faults and not shared.recorded.get(path):
+        stack.enter_context(locked_for_recording(path))
+        if not shared.recorded.get(path):  # Whoever held the lock may have recorded it meanwhile.
+            return Recording(request, _inputs(request, path, *_load_for_recording(path, record)), record)
+
+    recorded = shared.recorded.get(path)
+    if recorded and recorded.exists():
+        path = recorded
+    cassette = _load_for_replay(path, request, is_shared=has_faults)
+    # A test that itself asks to record, or to inject faults, is left as it is under trials.
+    if isinstance(purpose, TrialRequest) and options.record == "none" and not has_faults:
+        return Trialling(request, _inputs(request, path, cassette), purpose)
+    if options.record != "branches":
+        stack.enter_context(dummy_keys(cassette.header.secret_variables))
+    inputs = _inputs(request, path, cassette)
+    if has_faults:
+        return Scenario(request, inputs, sweep_scenario(purpose))
+    return Replaying(request, inputs, is_just_recorded=recorded is not None)
+
+
+def sweep_scenario(purpose: Purpose) -> SweepScenario | None:
+    """Return the sweep's scenario that is asked for, or None outside a sweep."""
+    return purpose if isinstance(purpose, SweepScenario) else None
+
+
+def trial_request(purpose: Purpose) -> TrialRequest | None:
+    """Return the trial that is asked for, or None outside trials."""
+    return purpose if isinstance(purpose, TrialRequest) else None
+
+
+def injects_faults(request: RunRequest) -> bool:
+    """Return whether the request is for a `Scenario`."""
+    return isinstance(request.purpose, SweepScenario) or bool(request.options.faults)
+
+
+def requested_faults(request: RunRequest) -> Sequence[object]:
+    """Return the faults as the user or the sweep gave them, before they are aimed at the cassette."""
+    if isinstance(request.purpose, SweepScenario):
+        return request.purpose.faults
+    return request.options.faults
+
+
+def needs_clean_run_first(request: RunRequest) -> bool:
+    """Return whether a scenario needs a clean run, to record the cassette or to learn its outcome."""
+    path, frontend, shared = request.cassette, request.frontend, request.frontend.shared
+    if shared.recorded.get(path):
+        return False
+    if request.options.record in ("missing", "all"):
+        return True
+    if frontend.updates_outcomes and not requested_faults(request):
+        return True
+    if not path.is_file() or path in shared.outcomes:
+        return False
+    if frontend.updates_outcomes and frontend.defers_storing:  # The new outcome is not in the file yet.
+        return True
+    return cassettes.load_shared(path).outcome is None
+
+
+def _inputs(
+    request: RunRequest, path: Path, cassette: Cassette | None, drafts: tuple[Cassette, ...] = ()
+) -> Inputs:
+    declared = declare(request.options, functions=callable(request.agent))
+    if cassette is not None and cassette.header.recorder == "vcrpy":
+        cassette = with_tool_results(cassette, declared, request.options)
+    return Inputs(path, declared, cassette, drafts)
+
+
+def _load_for_replay(path: Path, request: RunRequest, *, is_shared: bool) -> Cassette:
+    _refuse_folder(path)
+    if not path.exists():
+        raise cassettes.missing(
+            path, request.frontend.record_command("missing" if drafts_of(path) else "all")
+        )
+    load = cassettes.load_shared if is_shared else cassettes.load
+    return load(path, redact=request.options.redact)
+
+
+def _load_for_recording(path: Path, record: RecordMode) -> tuple[Cassette | None, tuple[Cassette, ...]]:
+    """Return the cassette and the drafts whose answers the recording may reuse."""
+    _refuse_folder(path)
+    if record == "all":
+        return None, ()
+    drafts = tuple(cassettes.load(draft, draft=True) for draft in drafts_of(path) if draft.stat().st_size)
+    # A recording that set out to replace every answer continues without the old ones.
+    replaces_all = any(draft.header.record == "all" and draft.trunk for draft in drafts)
+    if replaces_all or not path.exists():
+        return None, drafts
+    return cassettes.load(path), drafts
+
+
+def _refuse_folder(path: Path) -> None:
+    if path.is_dir():
+        raise FileError(f"{shown(path)} is a folder. Name a file, such as {shown(path / 'run.jsonl')}.")
+
+
+def _is_same_fork(stored: Forked | None, facts: Forked) -> bool:
+    return stored is not None and (stored.at, stored.changes) == (facts.at, facts.changes)

@@ -1,0 +1,75 @@
+"""What a front end asks the runner for. `modes.choose_mode` turns it into one of the five modes."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from harness.core.cassette import Cassette, Forked
+from harness.core.fault import Fault
+from harness.core.journal import Journal
+from harness.engine.forking import Course
+from harness.runner.frontend import Frontend
+from harness.runner.options import Options
+from harness.runner.verdict import RunResult
+
+Agent: TypeAlias = Callable[[], Any] | Sequence[str | os.PathLike[str]]
+"""A callable with no arguments, or a command as a list of words."""
+
+
+@dataclass(frozen=True)
+class Ordinary:
+    """An ordinary run, whose options say whether it replays, records or injects faults."""
+
+
+@dataclass(frozen=True)
+class SweepScenario:
+    """One scenario of a sweep. Its faults take the place of the `faults` option."""
+
+    faults: tuple[Fault, ...]
+    rerun: Callable[[str], str]
+    """Returns the command that runs the scenario with this id."""
+    on_result: Callable[[RunResult], None]
+    on_shrunk: Callable[[RunResult], None]
+    """Receives the run of a simpler scenario that fails in the same way."""
+    check_options: Callable[[Options], None] = lambda options: None
+    """Raises if the options that the test gave to `run` would have led to a different plan."""
+
+
+@dataclass(frozen=True)
+class ForkRequest:
+    """Replay `origin` up to a step, continue live, and record the result as the cassette `to`."""
+
+    course: Course
+    origin: Cassette
+    to: Path
+    facts: Forked
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    """One trial with a live model and recorded tools."""
+
+    course: Course
+    remaining_budget: Callable[[], Decimal]
+    """Returns what earlier trials have left of the spend limit that they share."""
+    on_journal: Callable[[Journal], None]
+
+
+Purpose: TypeAlias = Ordinary | SweepScenario | ForkRequest | TrialRequest
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """One run to make."""
+
+    agent: Agent
+    task: str
+    cassette: Path
+    options: Options
+    purpose: Purpose
+    frontend: Frontend
+    scratch: Path
+    shows_output: bool

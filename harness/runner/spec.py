@@ -1,0 +1,48 @@
+"""The description of a run before it starts, and the record of it once it has ended."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.engine.secrets.scrubber import Scrubber
+from harness.runner.modes import Mode
+from harness.runner.options import Options
+from harness.runner.tools import Declarations
+from harness.runner.verdict import RunResult
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """Everything about a run that is decided before its agent starts."""
+
+    mode: Mode
+    """The kind of run, which also holds the cassette."""
+    options: Options
+    declared: Declarations
+    task: str
+    root: Path
+    scratch: Path
+    started_at: datetime
+
+
+class Search(NamedTuple):
+    """What one `expect.found` looked for. The baseline gate searches the baseline's output for it too."""
+
+    targets: Sequence[str]
+    of: Callable[[Any], object] | None
+    found: Sequence[str]
+
+
+@dataclass(frozen=True, eq=False)
+class FinishedRun:
+    """A run that has ended, as the front ends see it. Users see it through `Run`."""
+
+    spec: RunSpec
+    result: RunResult
+    output: Any
+    agent_error: BaseException | None
+    journal_path: Path
+    scrubber: Scrubber
+    searches: list[Search] = field(default_factory=list)

@@ -1,0 +1,31 @@
+"""Replaces the outcome that a cassette stores."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from harness.core.cassette import Outcome
+from harness.store import cassettes
+from harness.store.drafts import recording_lock
+from harness.store.lines import writing
+
+
+def merge_outcomes(old: Outcome | None, new: Outcome) -> Outcome:
+    """Return the new outcome, with the old one's watched state if the new run watched nothing.
+
+    Tests share cassettes, so a test that watches nothing must not drop what another one stored.
+    """
+    if new.footprint or old is None:
+        return new
+    return replace(new, footprint=old.footprint)
+
+
+def store_outcome(path: Path, outcome: Outcome) -> bool:
+    """Store the outcome in the cassette, and return whether that changed the file."""
+    lock = recording_lock(path)
+    with writing(Path(lock.lock_file)), lock:
+        cassette = cassettes.load(path)
+        outcome = merge_outcomes(cassette.outcome, outcome)
+        if outcome == cassette.outcome:
+            return False
+        cassettes.save(path, replace(cassette, outcome=outcome))
+        return True
