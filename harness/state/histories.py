@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from harness.core.watch import By
-from harness.state.sightings import Sightings
+from harness.state.write_log import Sightings
 from harness.state.snapshots import ChangeRecord, RevertRecord, Snapshot
 from harness.state.source import Source, Thing, Things, differences
 

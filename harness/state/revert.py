@@ -11,11 +11,11 @@ from harness.core.errors import UsageError
 from harness.state.databases import DatabaseSource
 from harness.state.folders import FolderSource
 from harness.state.histories import History, histories
-from harness.state.keeper import Keeper
+from harness.state.backup import Keeper
 from harness.state.revert_files import check_files, revert_files
 from harness.state.revert_rows import check_rows, revert_rows
 from harness.state.snapshots import Snapshot
-from harness.state.undoing import Consent, Undo, decide
+from harness.state.revert_plan import Consent, Undo, decide
 from harness.store.runs import is_writing
 
 

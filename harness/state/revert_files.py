@@ -9,9 +9,9 @@ from pathlib import Path
 from harness.core.errors import FileError
 from harness.state.copies import digest_of, pieces
 from harness.state.folders import READING, FolderSource, thing_of
-from harness.state.keeper import Keeper
+from harness.state.backup import Keeper
 from harness.state.source import Thing
-from harness.state.undoing import LeftAlone, Undo, is_folder
+from harness.state.revert_plan import LeftAlone, Undo, is_folder
 from harness.state.watches import SIDE_FILES
 from harness.taps.inside.witness import signature
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from harness.state.databases import DatabaseSource, cause, things_in
-from harness.state.keeper import Keeper
+from harness.state.backup import Keeper
 from harness.state.source import Things, Unreadable, differences
 from harness.state.sql import Sql, Table
-from harness.state.undoing import LeftAlone, Undo
+from harness.state.revert_plan import LeftAlone, Undo
 from harness.state.values import decode
 
 

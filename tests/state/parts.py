@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from harness.state import snapshots
 from harness.state.revert import remaining, revert
-from harness.state.undoing import Consent
-from harness.state.watcher import Moment, Watcher
+from harness.state.revert_plan import Consent
+from harness.state.tracker import Moment, Watcher
 from harness.state.watches import Where, sources_of
 from harness.taps.inside import witness
 from harness.taps.inside.scope import Owner, Scope, entered

@@ -8,7 +8,7 @@ from harness.core.errors import FileError, HarnessError
 from harness.core.watch import Folder
 from harness.state import snapshots
 from harness.state.revert import remaining, revert
-from harness.state.undoing import Consent
+from harness.state.revert_plan import Consent
 from tests.state.parts import take
 
 

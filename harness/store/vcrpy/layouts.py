@@ -11,7 +11,7 @@ from io import BytesIO
 from urllib.parse import urlencode, urlsplit, urlunsplit
 
 from harness.core.exchange import Headers, HttpReply, Json, WireRequest, header
-from harness.store.vcrpy.restoring import restored_reply, with_request_type
+from harness.store.vcrpy.repair import restored_reply, with_request_type
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 

@@ -24,7 +24,7 @@ from harness.store.lines import shown
 from harness.store.price_table import look_up, table_version
 from harness.store.vcrpy import layouts
 from harness.store.vcrpy.documents import RESTORE, read_document
-from harness.store.vcrpy.restoring import recognisable
+from harness.store.vcrpy.repair import recognisable
 
 STEP = 0.01
 """Seconds from one exchange to the next. vcrpy keeps their order and no times."""

@@ -5,7 +5,7 @@ import pytest
 
 import harness
 from harness.state import snapshots
-from harness.state.forgetting import KEPT_DAYS
+from harness.state.retention import KEPT_DAYS
 from harness.store import journals
 from tests.state.parts import Watched, take
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.core.exchange import Json
 from harness.state.copies import digest_of, pieces
 from harness.state.snapshots import RevertRecord, Snapshot
-from harness.state.undoing import Undo
+from harness.state.revert_plan import Undo
 from harness.store.lines import replace_file, to_line, writing
 
 

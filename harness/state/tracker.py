@@ -9,7 +9,7 @@ from harness.core.exchange import Json
 from harness.core.watch import By
 from harness.state.databases import DatabaseSource
 from harness.state.folders import FolderSource
-from harness.state.sightings import Sighting, Sightings
+from harness.state.write_log import Sighting, Sightings
 from harness.state.snapshots import ChangeRecord, EndedRecord, Snapshot
 from harness.state.source import differences
 from harness.store.lines import writing

@@ -11,8 +11,8 @@ from harness.engine.pipeline import Pipeline
 from harness.runner.changes import Teller
 from harness.runner.plan import Plan
 from harness.state import snapshots
-from harness.state.sightings import Sighting
-from harness.state.watcher import Moment, Watcher
+from harness.state.write_log import Sighting
+from harness.state.tracker import Moment, Watcher
 from harness.state.watches import Where, sources_of
 from harness.taps.inside.scope import OUTSIDE, entered
 
