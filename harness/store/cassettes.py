@@ -1,25 +1,26 @@
-"""Cassette files."""
+"""Loads and saves cassettes.
+
+A cassette is a JSON Lines file: a header, the exchanges of the trunk, each branch followed by its
+exchanges, and a closing outcome. A vcrpy file can be loaded wherever a cassette can.
+"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import astuple, fields
 from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
-
-from pydantic import ValidationError
 
 from harness.core.cassette import Branch, Cassette, Header, Outcome
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, Json, set_only
 from harness.core.mcp import annotated
 from harness.core.prices import Price
-from harness.core.text import brief, clip
+from harness.core.text import brief
 from harness.core.watch import Footprint, Mark
 from harness.engine.secrets.redaction import highest_number
 from harness.store import vcrpy
 from harness.store.formats import VERSIONS, current_lines, first_record, is_current
-from harness.store.lines import bad_line, read_text, replace_file, shown, to_line
+from harness.store.lines import display_path, line_error, read_text, replace_file, to_line
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, write_reply
 from harness.store.records import (
     BY_TYPE,
@@ -31,74 +32,91 @@ from harness.store.records import (
     McpRecord,
     OutcomeRecord,
     StateRecord,
+    validating_line,
 )
 from harness.store.vcrpy.reading import Secrets
 
 
 def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
-    """A draft may be cut off, and holds its exchanges in the order in which they finished.
+    """Load a cassette or a vcrpy file. Raise a FileError that names the line if it is damaged.
 
-    `redact` is for a vcrpy file, which is redacted as it is read.
+    With `draft`, the file may be cut off, and its exchanges may be in the order in which they finished.
+    `redact` lists extra secrets for a vcrpy file, which is redacted as it is read.
     """
     if vcrpy.is_vcrpy(path):
         return vcrpy.load(path, redact)
     text = read_text(path)
     lines = current_lines(path, "cassette", text, may_be_cut=draft)
     number, first = next(lines)
-    with blaming(path, number):
+    with validating_line(path, number):
         header = _read_header(HeaderRecord.model_validate(first))
     requests = RequestReader()
     exchanges: list[Exchange] = []
     applied: list[tuple[int, ...]] = []
-    starts: list[tuple[int, BranchRecord]] = []
-    end: OutcomeRecord | None = None
+    branch_starts: list[tuple[int, BranchRecord]] = []
+    outcome_record: OutcomeRecord | None = None
     for number, line in lines:
-        with blaming(path, number):
-            record, size = _validated(line), len(exchanges)
-            if end is not None or isinstance(record, HeaderRecord):
+        with validating_line(path, number):
+            record = _validate(line)
+            position = len(exchanges)
+            if outcome_record is not None or isinstance(record, HeaderRecord):
                 raise ValueError(f"a {record.type!r} line does not belong here")
             if isinstance(record, OutcomeRecord):
-                if record.exchanges != size:
-                    raise ValueError(f"it counts {record.exchanges} exchanges, but {size} come before it")
-                end = record
+                if record.exchanges != position:
+                    raise ValueError(f"it counts {record.exchanges} exchanges, but {position} come before it")
+                outcome_record = record
             elif isinstance(record, BranchRecord):
-                starts.append((size, record))
-                if record.prefix > (length := starts[0][0]):
-                    raise ValueError(f"it rests on {record.prefix} exchanges, but the trunk has {length}")
-            elif not draft and record.index != size:
-                raise ValueError(f"exchange {record.index} stands where exchange {size} should")
+                branch_starts.append((position, record))
+                trunk_length = branch_starts[0][0]
+                if record.prefix > trunk_length:
+                    raise ValueError(
+                        f"the branch starts after {record.prefix} exchanges, but the trunk has {trunk_length}"
+                    )
+            elif not draft and record.index != position:
+                raise ValueError(f"expected exchange {position}, but found exchange {record.index}")
             else:
                 exchanges.append(_read_exchange(record, requests))
                 applied.append(record.applied)
-    if end is None and not draft:
-        raise bad_line(path, number, "the file is cut off after this line: its closing outcome is missing")
-    with blaming(path, number):
-        outcome = Outcome(end.status, end.output, _read_state(end.state)) if end and end.status else None
+    if outcome_record is None and not draft:
+        raise line_error(path, number, "the file is cut off after this line: its closing outcome is missing")
+    outcome = None
+    if outcome_record is not None and outcome_record.status:
+        with validating_line(path, number):
+            outcome = Outcome(outcome_record.status, outcome_record.output, _read_state(outcome_record.state))
     exchanges = annotated(exchanges)
-    edges = [*(start for start, _ in starts), len(exchanges)]
+    boundaries = [*(start for start, _ in branch_starts), len(exchanges)]
     branches = tuple(
-        Branch(one.scenario, one.prefix, one.recorded_at, tuple(exchanges[a:b]), tuple(applied[a:b]))
-        for (a, one), b in zip(starts, edges[1:], strict=True)
+        Branch(
+            branch.scenario,
+            branch.prefix,
+            branch.recorded_at,
+            tuple(exchanges[start:stop]),
+            tuple(applied[start:stop]),
+        )
+        for (start, branch), stop in zip(branch_starts, boundaries[1:], strict=True)
     )
-    trunk = sorted(exchanges[: edges[0]], key=lambda exchange: exchange.index)
+    trunk = sorted(exchanges[: boundaries[0]], key=lambda exchange: exchange.index)
     return Cassette(header, tuple(trunk), outcome, highest_number(text), branches)
 
 
 def load_shared(path: Path, *, redact: Secrets = ()) -> Cassette:
-    """For a sweep's many runs. The file's bytes tell whether it has changed; its time might not."""
+    """Load a cassette through a cache, so that the many runs of a sweep parse it only once.
+
+    The cache is keyed on the file's bytes, because a file can change without its modification time changing.
+    """
     try:
-        return _parsed(path, path.read_bytes(), tuple(redact))
+        return _load_cached(path, path.read_bytes(), tuple(redact))
     except OSError:
         return load(path)
 
 
 @lru_cache(maxsize=2)
-def _parsed(path: Path, content: bytes, redact: Secrets) -> Cassette:
+def _load_cached(path: Path, content: bytes, redact: Secrets) -> Cassette:
     return load(path, redact=redact)
 
 
 def peek(path: Path) -> Header | None:
-    """Just the header, or None if the file does not begin as a cassette."""
+    """Return only the header, or None if the file does not begin like a cassette."""
     try:
         if (header := first_record(path)) is None:
             return None
@@ -110,7 +128,7 @@ def peek(path: Path) -> Header | None:
 
 
 def size(path: Path) -> int | None:
-    """How many exchanges its trunk has, or None if it is absent or damaged."""
+    """Return the number of exchanges in the trunk, or None if the cassette is missing or damaged."""
     try:
         return len(load(path).trunk)
     except FileError:
@@ -118,22 +136,27 @@ def size(path: Path) -> int | None:
 
 
 def save(path: Path, cassette: Cassette) -> None:
+    """Write a cassette atomically. A vcrpy file is never overwritten."""
     vcrpy.refuse_writing(path)
     replace_file(path, map(to_line, _records(cassette)))
 
 
 def header_record(header: Header) -> dict[str, Json]:
+    """Return the record that stores a cassette's header."""
     values = {field.name: getattr(header, field.name) for field in fields(header)}
     values["recorded_at"] = header.recorded_at.isoformat(timespec="seconds")
     values["prices"] = {model: price.to_json() for model, price in sorted(header.prices.items())}
     if header.fork:
-        facts = vars(header.fork).items()
-        values["fork"] = {name: f"{one:f}" if isinstance(one, Decimal) else one for name, one in facts}
+        values["fork"] = {
+            name: f"{value:f}" if isinstance(value, Decimal) else value
+            for name, value in vars(header.fork).items()
+        }
     return {"type": "cassette", "version": VERSIONS["cassette"], **set_only(**values)}
 
 
 def exchange_record(exchange: Exchange, requests: RequestWriter) -> dict[str, Json]:
-    # What a reviewer reads comes first, and the times, which differ in every recording, last.
+    """Return the record that stores an exchange. Its request may refer to earlier ones in `requests`."""
+    # The fields that a reviewer reads come first. The times differ in every recording, so they come last.
     return set_only(
         type=exchange.kind,
         index=exchange.index,
@@ -148,23 +171,9 @@ def exchange_record(exchange: Exchange, requests: RequestWriter) -> dict[str, Js
     )
 
 
-@contextmanager
-def blaming(path: Path, number: int) -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        first = error.errors(include_url=False)[0]
-        place = ".".join(map(str, first["loc"]))
-        if first["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-            cause = f"{clip(place, 160)}: this format has no such field"
-            raise bad_line(path, number, cause, "Take it out, or upgrade replay-harness.") from None
-        raise bad_line(path, number, clip(f"{place}: {first['msg']}", 200)) from None
-    except (ValueError, RecursionError) as error:
-        raise bad_line(path, number, clip(str(error), 200).rstrip(".")) from None
-
-
 def missing(path: Path, remedy: str) -> FileError:
-    return FileError(f"There is no cassette at {shown(path)}. Record it: {remedy}")
+    """Return the error for a cassette that does not exist. `remedy` is the command that records it."""
+    return FileError(f"There is no cassette at {display_path(path)}. Record it: {remedy}")
 
 
 def _records(cassette: Cassette) -> Iterator[Json]:
@@ -177,16 +186,24 @@ def _records(cassette: Cassette) -> Iterator[Json]:
         yield {"type": "branch", "scenario": branch.scenario, "prefix": branch.prefix, "recorded_at": when}
         for exchange, applied in zip(branch.exchanges, branch.applied, strict=True):
             yield {**exchange_record(exchange, requests), **set_only(applied=list(applied) or None)}
-    size = len(cassette.trunk) + sum(len(branch.exchanges) for branch in cassette.branches)
-    outcome = cassette.outcome
-    ending = {"status": outcome.status, "output": outcome.output} if outcome else {}
-    if outcome and (state := outcome.footprint):
-        ending["state"] = {"watches": state.watches, "changes": list(map(astuple, state.marks))}
-        ending["state"] |= set_only(own=state.own or None)
-    yield {"type": "outcome", "exchanges": size, **ending}
+    yield _outcome_record(cassette)
 
 
-def _validated(line: Json) -> AnyRecord:
+def _outcome_record(cassette: Cassette) -> dict[str, Json]:
+    total = len(cassette.trunk) + sum(len(branch.exchanges) for branch in cassette.branches)
+    record: dict[str, Json] = {"type": "outcome", "exchanges": total}
+    if outcome := cassette.outcome:
+        record |= {"status": outcome.status, "output": outcome.output}
+        if footprint := outcome.footprint:
+            record["state"] = {
+                "watches": footprint.watches,
+                "changes": list(map(astuple, footprint.marks)),
+                **set_only(own=footprint.own or None),
+            }
+    return record
+
+
+def _validate(line: Json) -> AnyRecord:
     kind = line.get("type") if isinstance(line, dict) else None
     if not isinstance(kind, str) or kind not in BY_TYPE:
         raise ValueError(f"a line's type is one of {', '.join(BY_TYPE)}, not {brief(kind, 40)}")
@@ -215,7 +232,7 @@ def _read_exchange(record: HttpRecord | FunctionRecord | McpRecord, requests: Re
     if record.parent is not None and record.parent >= record.index:
         raise ValueError(f"its parent, exchange {record.parent}, does not come before it")
     if record.reply is None and record.ending == "complete":
-        raise ValueError("it is complete, yet has no reply")
+        raise ValueError("it is marked complete, but has no reply")
     return Exchange(
         record.index,
         record.type,

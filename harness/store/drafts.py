@@ -1,4 +1,8 @@
-"""Drafts: what a recording has paid for so far, beside the cassette that it is to become."""
+"""Drafts, which save each exchange of a recording as soon as it finishes.
+
+A draft lies next to its cassette, as NAME.jsonl.draft, .draft2 and so on. If the recording fails or is
+killed, the calls that were paid for are still there. If it succeeds, the drafts are removed.
+"""
 
 import glob
 import hashlib
@@ -16,9 +20,9 @@ from harness.store.cassettes import exchange_record, header_record, peek
 from harness.store.lines import (
     Appender,
     LineTooLong,
+    display_path,
     remove_unfinished,
     replace_file,
-    shown,
     temporary_folder,
     to_line,
     writing,
@@ -29,122 +33,150 @@ from harness.store.vcrpy import refuse_writing
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-_HEADER = b'{"type":"cassette"'
-_OURS = re.compile(rb'"type": ?"cassette",\s*"version"|\Aversion https://git-lfs')
+_HEADER_START = b'{"type":"cassette"'
+_CASSETTE_OR_LFS_POINTER = re.compile(rb'"type": ?"cassette",\s*"version"|\Aversion https://git-lfs')
 
 
 def drafts_of(cassette: Path) -> list[Path]:
-    """Newest first. Each attempt has its own, so that a second kill cannot cost the first one's calls."""
+    """Return a cassette's drafts, newest first.
+
+    Each attempt has its own draft, so that killing a second attempt cannot lose the calls of the first.
+    """
     found = cassette.parent.glob(f"{glob.escape(cassette.name)}.draft*")
-    return sorted((path for path in found if _number(path) > 0), key=_number, reverse=True)
+    return sorted((path for path in found if _draft_number(path) > 0), key=_draft_number, reverse=True)
 
 
 def newest(cassette: Path) -> Path:
-    """Of a cassette that has just been recorded: the draft in which it is held back, or else itself."""
+    """Return the file that holds a recording just made: its draft if one remains, or else the cassette."""
     return next(iter(drafts_of(cassette)), cassette)
 
 
 def promote(draft: Path, cassette: Path) -> None:
-    """A newer draft is another recorder's, and stays."""
-    # By copy, so that a cassette that is a link, or has permissions of its own, stays so.
+    """Make a draft the cassette, and remove it and older drafts. A newer one belongs to another recorder."""
+    # Copy instead of renaming, so that the cassette keeps its permissions and, if it is a link, its target.
     with writing(cassette):
         replace_file(cassette, [draft.read_bytes()])
-    _remove(one for one in drafts_of(cassette) if _number(one) <= _number(draft))
+    _remove(path for path in drafts_of(cassette) if _draft_number(path) <= _draft_number(draft))
 
 
 def remove_drafts(cassette: Path) -> None:
+    """Remove all of a cassette's drafts."""
     _remove(drafts_of(cassette))
 
 
 def _remove(drafts: Iterable[Path]) -> None:
     for draft in drafts:
-        with suppress(OSError):  # The cassette is safe, so this is no reason to fail.
+        with suppress(OSError):  # The cassette is already saved, so a leftover draft is not an error.
             draft.unlink()
 
 
 def is_draft(path: Path) -> bool:
-    return _number(path) > 0
+    """Return whether a path is named like a draft."""
+    return _draft_number(path) > 0
 
 
-def _number(path: Path) -> int:
+def _draft_number(path: Path) -> int:
+    """Return 1 for `.draft`, 2 for `.draft2` and so on, or 0 if the path is not a draft."""
+    if path.suffix == ".draft":
+        return 1
     digits = path.suffix.removeprefix(".draft")
-    if digits == path.suffix:
-        return 0
-    return int(digits) if digits.isdecimal() else int(not digits)
+    return int(digits) if digits.isdecimal() else 0
 
 
 class Draft:
+    """A new draft file, to which a recording appends its exchanges."""
+
     def __init__(self, cassette: Path, header: Header) -> None:
         check_replaceable(cassette)
         older = drafts_of(cassette)
         for path in (cassette, *older):
             remove_unfinished(path)
-        self.path = cassette.with_name(f"{cassette.name}.draft{_number(older[0]) + 1 if older else ''}")
+        suffix = f".draft{_draft_number(older[0]) + 1}" if older else ".draft"
+        self.path = cassette.with_name(cassette.name + suffix)
         self._file = Appender(self.path)
         self._requests = RequestWriter()
         try:
-            self._file.append(header_record(header))  # A full disk shows now, before anything is paid.
+            # Writing the header now reveals a full disk before any call has been paid for.
+            self._file.append(header_record(header))
         except BaseException:
             self.discard()
             raise
 
     def add(self, exchange: Exchange) -> None:
+        """Append a finished exchange."""
         try:
             self._file.append(exchange_record(exchange, self._requests))
         except LineTooLong:
-            self._requests.start_afresh()
+            self._requests.forget_bases()
             raise
 
     def replace(self, header: Header, exchanges: Iterable[Exchange]) -> None:
+        """Rewrite the whole draft with this header and these exchanges."""
         self._file.stop()
         self._requests = RequestWriter()
         replace_file(self.path, _lines(header, exchanges, self._requests))
         self._file = Appender(self.path)
 
     def close(self) -> None:
+        """Close the file and keep it."""
         self._file.close()
 
     def discard(self) -> None:
+        """Close the file and delete it."""
         self.close()
         with suppress(OSError):
             self.path.unlink()
 
 
 def save_draft(path: Path, header: Header, exchanges: Iterable[Exchange]) -> None:
+    """Write a whole draft atomically."""
     replace_file(path, _lines(header, exchanges, RequestWriter()))
 
 
 def _lines(header: Header, exchanges: Iterable[Exchange], requests: RequestWriter) -> Iterator[bytes]:
-    """An exchange that no line can hold must not cost the others."""
+    """Yield a draft's lines. An exchange too long for a line is skipped, so that the others are saved."""
     yield to_line(header_record(header))
     for exchange in exchanges:
         try:
             yield to_line(exchange_record(exchange, requests))
         except LineTooLong:
-            requests.start_afresh()
+            requests.forget_bases()
 
 
 def check_replaceable(path: Path) -> None:
-    """A slip on the command line must not cost a script or a data set. A damaged cassette may go."""
+    """Raise a FileError unless a recording may overwrite `path`.
+
+    A mistyped command must not destroy a script or a data set. A damaged cassette may be overwritten.
+    """
     if is_draft(path):
-        raise FileError(f"{shown(path)} is a draft. Name its cassette, {shown(path.with_suffix(''))}.")
+        raise FileError(
+            f"{display_path(path)} is a draft. Name its cassette, {display_path(path.with_suffix(''))}."
+        )
     refuse_writing(path)
     with writing(path):
         if not path.exists():
             return
         if path.is_file():
             with path.open("rb") as file:
-                start = file.read(4096).replace(b"\0", b"")  # UTF-16 too.
-            if not start.strip() or _OURS.search(start) or _HEADER.startswith(start) or peek(path):
+                start = file.read(4096).replace(b"\0", b"")  # Without its NULs, UTF-16 matches too.
+            if (
+                not start.strip()
+                or _CASSETTE_OR_LFS_POINTER.search(start)
+                or _HEADER_START.startswith(start)
+                or peek(path)
+            ):
                 return
     raise FileError(
-        f"{shown(path)} is not a cassette, and a recording would replace it. "
+        f"{display_path(path)} is not a cassette, and a recording would replace it. "
         "Give the cassette another name, or delete that file first."
     )
 
 
 def recording_lock(cassette: Path) -> "BaseFileLock":
-    """Kept out of the project, and the same for every way of spelling the cassette's path."""
+    """Return the lock that lets only one process write a cassette at a time.
+
+    The lock file is outside the project, and is the same however the cassette's path is spelled.
+    """
     from filelock import FileLock
 
     user = os.getuid() if hasattr(os, "getuid") else ""
@@ -155,4 +187,5 @@ def recording_lock(cassette: Path) -> "BaseFileLock":
 
 
 def path_digest(path: Path) -> str:
+    """Return a short hash of a path that is the same however the path is spelled."""
     return hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:24]

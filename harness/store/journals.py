@@ -1,4 +1,4 @@
-"""Journal files: one line for each event of a run, written as it happens."""
+"""Writes and loads journal files, which have one line for each event of a run, written as it happens."""
 
 import os
 import re
@@ -19,7 +19,6 @@ from harness.core.exchange import HttpRequest, Json
 from harness.core.journal import Journal
 from harness.core.plain import PAST_LIMIT
 from harness.dialects.values import mapping
-from harness.store.cassettes import blaming
 from harness.store.formats import VERSIONS, current_lines
 from harness.store.lines import (
     Appender,
@@ -38,44 +37,57 @@ from harness.store.records import (
     HttpRequestRecord,
     McpReplyRecord,
     McpRequestRecord,
+    validating_line,
 )
 from harness.store.vcrpy import is_vcrpy
 
-KEPT = 1000
-# The names of the events' classes and fields are thus part of the format, and tests/formats holds them.
-_NAMES: dict[type, str] = {kind: kind.__name__.lower() for kind in get_args(Event)} | {Started: "journal"}
-_IS_OURS = re.compile(r"[0-9].*T.*-.*\.jsonl").fullmatch
-_BY_NAME = {name: kind for kind, name in _NAMES.items()}
+MAX_JOURNALS = 1000
+# The class and field names of the events are written to the file, so they are part of the format.
+# The fixtures in tests/formats fail if one is renamed.
+_TYPE_NAMES: dict[type, str] = {kind: kind.__name__.lower() for kind in get_args(Event)} | {
+    Started: "journal"
+}
+_is_journal_name = re.compile(r"[0-9].*T.*-.*\.jsonl").fullmatch
+_EVENT_CLASSES = {name: kind for kind, name in _TYPE_NAMES.items()}
 
 
 def state_folder(root: Path) -> Path:
-    """`.harness`, which keeps itself out of git. A read-only checkout gets one in the temporary folder."""
+    """Return the project's `.harness` folder, creating it with a .gitignore if needed.
+
+    A read-only checkout gets a folder under the system's temporary folder instead.
+    """
     folder = root / ".harness"
     with suppress(OSError, FileError):
         if not (folder / ".gitignore").exists():
             replace_file(folder / ".gitignore", [b"*\n"])
         if os.access(folder, os.W_OK):
             return folder
-    return temporary_folder() / f"harness-{os.getuid() if hasattr(os, 'getuid') else ''}"
+    user = os.getuid() if hasattr(os, "getuid") else ""
+    return temporary_folder() / f"harness-{user}"
 
 
 def runs_folder(root: Path) -> Path:
+    """Return the folder that holds the project's journals."""
     return state_folder(root) / "runs"
 
 
 def new_id(now: datetime) -> str:
+    """Return a unique run id. It begins with the time, so ids sort by age."""
     return f"{now:%Y%m%dT%H%M%S%f}-{secrets.token_hex(3)}"
 
 
-def forget_old(folder: Path) -> None:
-    """Run ids begin with the time, so the names sort by age."""
+def remove_old(folder: Path) -> None:
+    """Remove all but the newest MAX_JOURNALS journals from a folder."""
     with suppress(OSError):
         names = os.listdir(folder)
-        for name in sorted(filter(_IS_OURS, names))[:-KEPT] if len(names) > KEPT else ():
-            (folder / name).unlink(missing_ok=True)
+        if len(names) > MAX_JOURNALS:
+            for name in sorted(filter(_is_journal_name, names))[:-MAX_JOURNALS]:
+                (folder / name).unlink(missing_ok=True)
 
 
 class JournalFile:
+    """The journal file of a run in progress."""
+
     def __init__(self, folder: Path, started: Started) -> None:
         self.path = folder / f"{started.run_id}.jsonl"
         self._file = Appender(self.path)
@@ -83,45 +95,51 @@ class JournalFile:
         self.add(started)
 
     def add(self, event: Event) -> None:
+        """Append an event. If it is too long for a line, append a shortened version and then raise."""
         try:
             self._file.append(_record(event, self._requests))
         except LineTooLong:
-            if short := self._shortened(event):
-                self._file.append(short)
+            if shortened := self._shortened_record(event):
+                self._file.append(shortened)
             raise
-        if self._requests.chains.is_full:
+        if self._requests.budget.is_exhausted:
             raise FileError(
                 f"The requests of this run expand to more than {limits.in_mib(limits.EXPANDED)}, which is "
                 "the limit for one file. Split the task into several runs."
             )
 
     def replace(self, journal: Journal) -> None:
+        """Rewrite the whole file from `journal`."""
         self._file.stop()
         self._requests = RequestWriter()
         replace_file(self.path, map(self._line, (journal.started, *journal.events)))
         self._file = Appender(self.path)
 
     def close(self) -> None:
+        """Close the file. A later `add` opens it again."""
         self._file.close()
 
     def _line(self, event: Event) -> bytes:
         try:
             return to_line(_record(event, self._requests))
         except LineTooLong:
-            short = self._shortened(event)
-            return to_line(short) if short else b""
+            shortened = self._shortened_record(event)
+            return to_line(shortened) if shortened else b""
 
-    def _shortened(self, event: Event) -> dict[str, Json] | None:
-        """An event without what no line can hold. Later ones speak of its step, or it ends the run."""
-        self._requests.start_afresh()
-        lost = {"$type": PAST_LIMIT}
+    def _shortened_record(self, event: Event) -> dict[str, Json] | None:
+        """Return the record of an event without its large values, or None if the event can be left out.
+
+        These events must be stored, because later events refer to their step or because they end the run.
+        """
+        self._requests.forget_bases()
+        placeholder = {"$type": PAST_LIMIT}
         match event:
             case Attempted(request=request, change=change):
                 if isinstance(request, HttpRequest):
                     request = replace(request, form="none", body=None)
                 else:
                     request = replace(request, arguments={})
-                change = change and replace(change, arguments=lost, identity=lost)
+                change = change and replace(change, arguments=placeholder, identity=placeholder)
                 event = replace(event, request=request, change=change)
             case Answered():
                 detail = "its reply could not be stored"
@@ -129,17 +147,17 @@ class JournalFile:
             case Struck():
                 event = replace(event, reply=None, reading=None, ending="dropped")
             case Baseline():
-                event = replace(event, output=lost, effects=())
+                event = replace(event, output=placeholder, effects=())
             case Ended():
-                event = replace(event, output=lost, error=None)
+                event = replace(event, output=placeholder, error=None)
             case _:
                 return None
         return _record(event, self._requests)
 
 
 def _record(event: Event, requests: RequestWriter) -> dict[str, Json]:
-    """`to_line` does the rest. Whatever reads a line by its beginning finds the type there."""
-    record: dict[str, Json] = {"type": _NAMES[type(event)]}
+    """Return an event's record. `type` comes first, because some readers look only at how a line begins."""
+    record: dict[str, Json] = {"type": _TYPE_NAMES[type(event)]}
     for name in event.__slots__:
         record[name] = getattr(event, name)
     if isinstance(event, Started):
@@ -153,6 +171,7 @@ def _record(event: Event, requests: RequestWriter) -> dict[str, Json]:
 
 
 def is_journal(path: Path) -> bool:
+    """Return whether a file is a journal, as opposed to a cassette or a vcrpy file."""
     if is_vcrpy(path):
         return False
     first = next(parse_lines(path, read_text(path), may_be_cut=True))[1]
@@ -160,41 +179,57 @@ def is_journal(path: Path) -> bool:
 
 
 def load(path: Path) -> Journal:
-    """A run that was killed leaves a journal with no end, which still opens."""
+    """Load a journal. The journal of a killed run has no end, and loads all the same."""
     lines = current_lines(path, "journal", read_text(path), may_be_cut=True)
     number, first = next(lines)
-    with blaming(path, number):
+    with validating_line(path, number):
         journal = Journal(_adapter(Started).validate_python(first))
     requests = RequestReader()
     for number, line in lines:
-        with blaming(path, number):
+        with validating_line(path, number):
             event = _read_event(line, requests)
-            index, known = getattr(event, "index", None), len(journal.entries)
-            if index is not None and not (
-                index == known if isinstance(event, Attempted) else 0 <= index < known
-            ):
-                raise ValueError(f"it speaks of step {index}, but {known} come before it")
+            _check_step(event, len(journal.entries))
             journal.apply(event)
     return journal
 
 
+def _check_step(event: Event, steps: int) -> None:
+    """Check that a new call takes the next step number, and that any other event names an existing step."""
+    index = getattr(event, "index", None)
+    if index is None:
+        return
+    is_valid = index == steps if isinstance(event, Attempted) else 0 <= index < steps
+    if not is_valid:
+        raise ValueError(f"it refers to step {index}, but {steps} come before it")
+
+
 def _read_event(line: Json, requests: RequestReader) -> Event:
-    kind = _BY_NAME.get(str(line.get("type"))) if isinstance(line, dict) else None
+    kind = _EVENT_CLASSES.get(str(line.get("type"))) if isinstance(line, dict) else None
     if kind is None:
         raise ValueError("this is not an event of a run")
     if isinstance(request := line.get("request"), dict):
-        named = McpRequestRecord if "server" in request else FunctionRequestRecord
-        request_type = HttpRequestRecord if "url" in request else named
         index = _adapter(int).validate_python(line.get("index"))
-        line["request"] = requests.read(index, request_type.model_validate(request))
+        line["request"] = requests.read(index, _request_record(request))
     if isinstance(reply := line.get("reply"), dict):
-        is_mcp = "result" in reply or "messages" in reply or "code" in mapping(reply.get("error"))
-        reply_type = (
-            HttpReplyRecord if "status" in reply else McpReplyRecord if is_mcp else FunctionReplyRecord
-        )
-        line["reply"] = read_reply(reply_type.model_validate(reply), line.get("duration", 0))
+        line["reply"] = read_reply(_reply_record(reply), line.get("duration", 0))
     event: Event = _adapter(kind).validate_python(line)
     return event
+
+
+def _request_record(request: dict[str, Json]) -> HttpRequestRecord | McpRequestRecord | FunctionRequestRecord:
+    if "url" in request:
+        return HttpRequestRecord.model_validate(request)
+    if "server" in request:
+        return McpRequestRecord.model_validate(request)
+    return FunctionRequestRecord.model_validate(request)
+
+
+def _reply_record(reply: dict[str, Json]) -> HttpReplyRecord | McpReplyRecord | FunctionReplyRecord:
+    if "status" in reply:
+        return HttpReplyRecord.model_validate(reply)
+    if "result" in reply or "messages" in reply or "code" in mapping(reply.get("error")):
+        return McpReplyRecord.model_validate(reply)
+    return FunctionReplyRecord.model_validate(reply)
 
 
 @cache

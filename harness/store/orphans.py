@@ -1,4 +1,4 @@
-"""The list of orphaned cassettes, which a pytest run leaves for `harness prune`."""
+"""Keeps the list of cassettes that no test uses any more. Pytest writes it, and `harness prune` reads it."""
 
 import json
 import shutil
@@ -7,20 +7,20 @@ from pathlib import Path
 
 from harness.core.errors import FileError
 from harness.store.journals import state_folder
-from harness.store.lines import read_text, replace_file, shown, to_line, writing
+from harness.store.lines import display_path, read_text, replace_file, to_line, writing
 
 
 def _list_path(root: Path) -> Path:
     return root / ".harness" / "orphans.json"
 
 
-def remember(root: Path, orphans: dict[str, str]) -> None:
-    """`orphans` gives each cassette's path from `root`, and the test file that recorded it."""
+def save_list(root: Path, orphans: dict[str, str]) -> None:
+    """Save the list. `orphans` maps each cassette's path from `root` to the test file that recorded it."""
     stamps = {
-        name: [test_file, _stamp(root / name), _stamp(root / test_file)]
+        name: [test_file, _size_and_time(root / name), _size_and_time(root / test_file)]
         for name, test_file in orphans.items()
     }
-    with suppress(OSError, FileError):  # A test run does not fail for want of this list.
+    with suppress(OSError, FileError):  # Failing to save the list must not fail the test run.
         if stamps:
             state_folder(root)
             replace_file(_list_path(root), [to_line(stamps)])
@@ -28,37 +28,44 @@ def remember(root: Path, orphans: dict[str, str]) -> None:
             _list_path(root).unlink(missing_ok=True)
 
 
-def listed(root: Path) -> tuple[list[Path], list[Path]]:
-    """Those that are still as the pytest run saw them, and those that may be in use again."""
+def load_list(root: Path) -> tuple[list[Path], list[Path]]:
+    """Return the listed cassettes in two groups: unchanged since the pytest run, and changed.
+
+    If a cassette or its test file has changed, the cassette may be in use again.
+    """
     path = _list_path(root)
     if not path.exists():
         return [], []
-    same: list[Path] = []
+    unchanged: list[Path] = []
     changed: list[Path] = []
     try:
         for name, (test_file, *stamps) in json.loads(read_text(path)).items():
-            if (root / name).is_file():
-                is_same = stamps == [_stamp(root / name), _stamp(root / test_file)]
-                (same if is_same else changed).append(root / name)
+            cassette = root / name
+            if not cassette.is_file():
+                continue
+            if stamps == [_size_and_time(cassette), _size_and_time(root / test_file)]:
+                unchanged.append(cassette)
+            else:
+                changed.append(cassette)
     except (ValueError, TypeError, AttributeError):
-        raise FileError(f"{shown(path)} is damaged. Run pytest again, which writes it anew.") from None
-    return same, changed
+        raise FileError(f"{display_path(path)} is damaged. Run pytest again to rewrite it.") from None
+    return unchanged, changed
 
 
 def set_aside(root: Path, cassette: Path) -> Path:
-    """A cassette was paid for, so it is moved and not deleted."""
+    """Move a cassette to `.harness/pruned` and return its new path. It cost money, so it is not deleted."""
     folder = state_folder(root) / "pruned"
-    place, number = folder / cassette.name, 1
-    while place.exists():
+    destination, number = folder / cassette.name, 1
+    while destination.exists():
         number += 1
-        place = folder / f"{cassette.stem}.{number}{cassette.suffix}"
-    with writing(place):
+        destination = folder / f"{cassette.stem}.{number}{cassette.suffix}"
+    with writing(destination):
         folder.mkdir(parents=True, exist_ok=True)
-        shutil.move(cassette, place)
-    return place
+        shutil.move(cassette, destination)
+    return destination
 
 
-def _stamp(path: Path) -> list[int] | None:
+def _size_and_time(path: Path) -> list[int] | None:
     try:
         status = path.stat()
     except OSError:

@@ -1,4 +1,4 @@
-"""Requests and replies to and from their records, for cassettes and journals alike."""
+"""Converts requests and replies to and from the records that cassettes and journals store."""
 
 import base64
 import codecs
@@ -25,8 +25,7 @@ from harness.core.exchange import (
 )
 from harness.core.fast_json import loads
 from harness.core.mcp import PREFIX, McpReply, McpRequest, error_object, failure
-from harness.store.chains import Chains
-from harness.store.deltas import Deltas, expand, expand_grown
+from harness.store.deltas import DeltaBudget, Deltas, expand, expand_appended
 from harness.store.records import (
     FunctionReplyRecord,
     FunctionRequestRecord,
@@ -41,27 +40,30 @@ _LAYOUTS: dict[str, dict[str, Json]] = {
     "spaced": {},
     "indented": {"indent": 2},
 }
-_BODIES: dict[str, tuple[type, str]] = {
+_BODY_TYPES: dict[str, tuple[type, str]] = {
     "none": (type(None), "absent"),
     "text": (str, "a string"),
     "base64": (str, "a string"),
     "form": (dict, "an object"),
     "multipart": (list, "a list"),
 }
-_NOT_IN_A_NAME = re.compile(r"[:\s]|^$")
+_INVALID_IN_HEADER_NAME = re.compile(r"[:\s]|^$")
 
 
 class RequestWriter:
+    """Turns the requests of one file into records, each as a delta from an earlier request if possible."""
+
     def __init__(self) -> None:
-        self.chains = Chains()
-        self._deltas = Deltas(self.chains)
+        self.budget = DeltaBudget()
+        self._deltas = Deltas(self.budget)
         self._headers: dict[int, Headers] = {}
 
-    def start_afresh(self) -> None:
-        """After a record that was not written, so that no later one builds on it."""
-        self._deltas = Deltas(self.chains)
+    def forget_bases(self) -> None:
+        """Stop building on earlier requests. Call this when a record could not be written."""
+        self._deltas = Deltas(self.budget)
 
     def write(self, index: int, request: Request) -> dict[str, Json]:
+        """Return the record for the request of exchange `index`."""
         if isinstance(request, FunctionRequest):
             base, stored = self._deltas.shrink(request.name, index, request.arguments)
             if isinstance(request, McpRequest):
@@ -69,76 +71,91 @@ class RequestWriter:
                 call = set_only(server=request.server, method=request.method, name=name, base=base)
                 return {**call, "arguments": stored, **set_only(params=request.params or None)}
             return set_only(function=request.name, base=base, arguments=stored)
-        # By host, since some providers put the model or the conversation in the path.
+        # Group by host and not by URL, since some providers put the model or the conversation in the path.
         group = request.method, *request.url.split("/", 3)[:3]
         base, stored = self._deltas.shrink(group, index, request.body)
         self._headers[index] = request.headers
-        same = base is not None and self._headers[base] == request.headers
+        has_same_headers = base is not None and self._headers[base] == request.headers
         return set_only(
             method=request.method,
             url=request.url,
             form=None if request.form == "none" else request.form,
             base=base,
             body=stored,
-            headers={"$same": True} if same else _lines(request.headers),
+            headers={"$same": True} if has_same_headers else _header_lines(request.headers),
         )
 
 
 class RequestReader:
-    """Raises ValueError for a record that refers to something that is not there."""
+    """Turns the request records of one file back into requests. It must be given them in file order."""
 
     def __init__(self) -> None:
         self._requests: dict[int, Request] = {}
-        self._chains = Chains()
+        self._budget = DeltaBudget()
 
     def read(
         self, index: int, record: HttpRequestRecord | FunctionRequestRecord | McpRequestRecord
     ) -> Request:
-        base = None if record.base is None else self._requests.get(record.base)
-        if record.base is not None and base is None:
-            raise ValueError(f"it builds on exchange {record.base}, which does not come before it")
+        """Return the request of exchange `index`. Raise ValueError if it refers to something missing."""
+        base = None
+        if record.base is not None:
+            base = self._requests.get(record.base)
+            if base is None:
+                raise ValueError(f"it builds on exchange {record.base}, which does not come before it")
         request: Request
-        if not isinstance(record, HttpRequestRecord):
-            known = [base.arguments] if isinstance(base, FunctionRequest) else []
-            arguments = self._expand(index, record.base, record.arguments, *known)
-            if not isinstance(arguments, dict):
-                raise ValueError("its arguments are not an object")
-            if isinstance(record, McpRequestRecord):
-                name = PREFIX + (record.method if record.name is None else record.name)
-                request = McpRequest(name, arguments, record.server, record.method, record.params)
-            else:
-                request = FunctionRequest(record.function, arguments)
+        if isinstance(record, HttpRequestRecord):
+            request = self._read_http(index, record, base)
         else:
-            urlsplit(record.url)  # Refused here, where its line is known.
-            earlier = base if isinstance(base, HttpRequest) else None
-            if isinstance(record.headers, list):
-                headers = _pairs(record.headers)
-            elif earlier is None:
-                raise ValueError("its headers refer to an earlier request, but it names none")
-            else:
-                headers = earlier.headers
-            body = self._expand(index, record.base, record.body, *([earlier.body] if earlier else []))
-            if (wanted := _BODIES.get(record.form)) and not isinstance(body, wanted[0]):
-                raise ValueError(f"its request's form is {record.form!r}, so its body must be {wanted[1]}")
-            request = HttpRequest(record.method, record.url, headers, record.form, body)
+            request = self._read_call(index, record, base)
         self._requests[index] = request
         return request
 
-    def _expand(self, index: int, base: int | None, stored: Json, *earlier: Json) -> Json:
-        if base is None or not earlier:
-            return expand(stored)
-        grown = expand_grown(stored, *earlier)
-        chains = self._chains
-        if (
-            cause := chains.grow(index, base, grown[1])
-            if grown
-            else chains.link(index, base, stored, *earlier)
-        ):
-            raise ValueError(cause)
-        return grown[0] if grown else expand(stored, *earlier)
+    def _read_http(self, index: int, record: HttpRequestRecord, base: Request | None) -> HttpRequest:
+        urlsplit(record.url)  # Reject an invalid URL here, where the error can name its line.
+        if isinstance(record.headers, list):
+            headers = _parse_headers(record.headers)
+        elif isinstance(base, HttpRequest):
+            headers = base.headers
+        else:
+            raise ValueError("its headers refer to an earlier request, but it names none")
+        if record.base is not None and isinstance(base, HttpRequest):
+            body = self._expand(index, record.base, record.body, base.body)
+        else:
+            body = expand(record.body)
+        if record.form in _BODY_TYPES:
+            body_type, description = _BODY_TYPES[record.form]
+            if not isinstance(body, body_type):
+                raise ValueError(f"its request's form is {record.form!r}, so its body must be {description}")
+        return HttpRequest(record.method, record.url, headers, record.form, body)
+
+    def _read_call(
+        self, index: int, record: FunctionRequestRecord | McpRequestRecord, base: Request | None
+    ) -> FunctionRequest:
+        if record.base is not None and isinstance(base, FunctionRequest):
+            arguments = self._expand(index, record.base, record.arguments, base.arguments)
+        else:
+            arguments = expand(record.arguments)
+        if not isinstance(arguments, dict):
+            raise ValueError("its arguments are not an object")
+        if isinstance(record, McpRequestRecord):
+            name = PREFIX + (record.method if record.name is None else record.name)
+            return McpRequest(name, arguments, record.server, record.method, record.params)
+        return FunctionRequest(record.function, arguments)
+
+    def _expand(self, index: int, base_index: int, stored: Json, base: Json) -> Json:
+        """Expand a delta, unless that would exceed the file's limits."""
+        if appended := expand_appended(stored, base):
+            value, reused_items = appended
+            if refusal := self._budget.charge_appended(index, base_index, reused_items):
+                raise ValueError(refusal)
+            return value
+        if refusal := self._budget.charge(index, base_index, stored, base):
+            raise ValueError(refusal)
+        return expand(stored, base)
 
 
 def write_reply(reply: Reply | None, *, readable: bool = True) -> dict[str, Json] | None:
+    """Return the record for a reply. With `readable`, a JSON body is stored as JSON and not as a string."""
     if reply is None:
         return None
     if isinstance(reply, McpReply):
@@ -146,22 +163,21 @@ def write_reply(reply: Reply | None, *, readable: bool = True) -> dict[str, Json
             messages=reply.items, result=reply.value, error=reply.error and error_object(reply.error)
         )
     if isinstance(reply, FunctionReply):
-        error = reply.error and write_raised(reply.error)
+        error = reply.error and _write_raised(reply.error)
         return set_only(value=reply.value, error=error, items=reply.items)
     body = {"chunks": _write_chunks(reply.chunks)} if reply.streamed else _write_body(reply.body, readable)
-    return {"status": reply.status, **body, "headers": _lines(reply.headers)}
+    return {"status": reply.status, **body, "headers": _header_lines(reply.headers)}
 
 
 def read_reply(
     record: HttpReplyRecord | FunctionReplyRecord | McpReplyRecord | None, duration: float
 ) -> Reply | None:
+    """Return the reply that a record stores. `duration` is when a body that was not streamed arrived."""
     if record is None:
         return None
     if isinstance(record, McpReplyRecord):
-        error_given: Json = record.error  # It and the messages are plain JSON: see `Verbatim`.
-        return McpReply(
-            record.result, error_given and failure(error_given), tuple(record.messages or ()) or None
-        )
+        raw_error: Json = record.error  # `Verbatim` leaves the error and the messages as plain JSON.
+        return McpReply(record.result, raw_error and failure(raw_error), tuple(record.messages or ()) or None)
     if isinstance(record, FunctionReplyRecord):
         error = Raised(**dict(record.error)) if record.error else None
         return FunctionReply(record.value, error, None if record.items is None else tuple(record.items))
@@ -170,48 +186,48 @@ def read_reply(
     if record.chunks is not None:
         chunks = tuple(
             [
-                Chunk(at, data.encode() if isinstance(data, str) else _binary(data.base64))
+                Chunk(at, data.encode() if isinstance(data, str) else _from_base64(data.base64))
                 for at, data in record.chunks
             ]
         )
-        return HttpReply(record.status, _pairs(record.headers), chunks, streamed=True)
+        return HttpReply(record.status, _parse_headers(record.headers), chunks, streamed=True)
     if record.body is not None:
-        body = _laid_out(record.body, record.layout or "compact")
+        body = _format_json(record.body, record.layout or "compact")
     else:
-        body = _binary(record.base64) if record.base64 else (record.text or "").encode()
-    return HttpReply(record.status, _pairs(record.headers), (Chunk(duration, body),) if body else ())
+        body = _from_base64(record.base64) if record.base64 else (record.text or "").encode()
+    return HttpReply(record.status, _parse_headers(record.headers), (Chunk(duration, body),) if body else ())
 
 
-def write_raised(error: Raised) -> dict[str, Json]:
+def _write_raised(error: Raised) -> dict[str, Json]:
     return set_only(type=error.type, message=error.message, state=error.state)
 
 
-def _lines(headers: Headers) -> list[str]:
-    return list(starmap(_line, headers))
+def _header_lines(headers: Headers) -> list[str]:
+    return list(starmap(_header_line, headers))
 
 
 @lru_cache(maxsize=256)
-def _line(name: str, value: str) -> str:
-    """A client may hand over a header that HTTP forbids, and the file must open all the same."""
-    line = f"{_NOT_IN_A_NAME.sub('-', name)}: {value}"
+def _header_line(name: str, value: str) -> str:
+    """Format a header. A client may send one that HTTP forbids, so make it valid enough to load again."""
+    line = f"{_INVALID_IN_HEADER_NAME.sub('-', name)}: {value}"
     return line.replace("\r", " ").replace("\n", " ").encode(errors="backslashreplace").decode()
 
 
-def _pairs(lines: Sequence[str]) -> Headers:
-    return tuple(map(_pair, lines))
+def _parse_headers(lines: Sequence[str]) -> Headers:
+    return tuple(map(_parse_header, lines))
 
 
 @lru_cache(maxsize=256)
-def _pair(line: str) -> tuple[str, str]:
+def _parse_header(line: str) -> tuple[str, str]:
     name, _, value = line.partition(": ")
     return name.lower(), value
 
 
-def _binary(text: str) -> bytes:
+def _from_base64(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
-def _laid_out(value: Json, layout: str) -> bytes:
+def _format_json(value: Json, layout: str) -> bytes:
     return _encoder(layout).encode(value).encode() + (b"\n" if layout.endswith("-newline") else b"")
 
 
@@ -227,32 +243,44 @@ def _write_body(body: bytes, readable: bool) -> dict[str, Json]:
         text = body.decode()
     except UnicodeDecodeError:
         return {"base64": base64.b64encode(body).decode()}
-    if readable and text.startswith(("{", "[")):
-        # JSON reads far better than a string full of escapes, but only if the very bytes come back.
-        flags = "-ascii" * ("\\u" in text and text.isascii()) + "-newline" * text.endswith("\n")
-        try:
-            value = loads(body)
-            for layout in (
-                () if limits.is_deeper(value, limits.NESTING) else (one + flags for one in _LAYOUTS)
-            ):
-                if _laid_out(value, layout) == body:
-                    return {"body": value, "layout": layout}
-        except (ValueError, RecursionError):
-            pass
+    if readable and text.startswith(("{", "[")) and (record := _write_json_body(body, text)):
+        return record
     return {"text": text} if text else {}
+
+
+def _write_json_body(body: bytes, text: str) -> dict[str, Json] | None:
+    """Return a body as JSON with its layout, or None if no layout reproduces its exact bytes.
+
+    JSON is much easier to review than a string full of escapes.
+    """
+    flags = ""
+    if "\\u" in text and text.isascii():
+        flags += "-ascii"
+    if text.endswith("\n"):
+        flags += "-newline"
+    try:
+        value = loads(body)
+        if limits.is_deeper(value, limits.NESTING):
+            return None
+        for style in _LAYOUTS:
+            if _format_json(value, style + flags) == body:
+                return {"body": value, "layout": style + flags}
+    except (ValueError, RecursionError):
+        pass
+    return None
 
 
 def _write_chunks(chunks: Sequence[Chunk]) -> list[Json]:
     data: list[Json]
     try:
-        data = _decoded(chunks)
+        data = _decode_chunks(chunks)
     except UnicodeDecodeError:
         data = [{"base64": base64.b64encode(chunk.data).decode()} for chunk in chunks]
-    return [[round(chunk.at, 3), one] for chunk, one in zip(chunks, data, strict=True) if one]
+    return [[round(chunk.at, 3), content] for chunk, content in zip(chunks, data, strict=True) if content]
 
 
-def _decoded(chunks: Sequence[Chunk]) -> list[str]:
-    """A character that the network split goes whole into the later chunk, to keep the text readable."""
+def _decode_chunks(chunks: Sequence[Chunk]) -> list[str]:
+    """Decode each chunk. A character split across two chunks goes into the later one, to stay readable."""
     try:
         return [chunk.data.decode() for chunk in chunks]
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""Prices from the table that genai-prices ships with. Nothing here reaches the network."""
+"""Looks up model prices in the table that ships with genai-prices. It never uses the network."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -15,21 +15,23 @@ if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot
     from genai_prices.types import ModelInfo, ModelPrice, Provider
 
-# Cached audio is charged as fresh audio, which costs more, and a search of stored files is a sub-call.
-_SAFE_TO_LEAVE_OUT = ("cache_audio_read_mtok", "storage_searches_kcount")
+# These are safe to ignore. Cached audio is priced as uncached audio, which costs more, and a search of
+# stored files is counted as a sub-call.
+_IGNORED_RATES = ("cache_audio_read_mtok", "storage_searches_kcount")
 # The table's names for what `Usage` calls a service tier.
 _TIER_SELECTORS = ("service_tier", "speed", "processing")
 
 
 def table_version() -> str:
+    """Return the name and version of the price table, for a cassette's header."""
     from importlib.metadata import version
 
     return f"genai-prices {version('genai-prices')}"
 
 
 def look_up(usage: Usage, url: str, when: datetime) -> Price | None:
-    """The price of that model at that time, or None if the table cannot price the whole call."""
-    if not usage.model or (found := _find(usage.model, url)) is None:
+    """Return the model's price at that time, or None if the table cannot price the whole call."""
+    if not usage.model or (found := _find_model(usage.model, url)) is None:
         return None
     provider, model = found
     context = None
@@ -45,18 +47,18 @@ def _table() -> "DataSnapshot":
     from genai_prices.data import providers
     from genai_prices.data_snapshot import DataSnapshot
 
-    # Not the library's shared snapshot, which the agent under test may have replaced with a download.
+    # Build our own snapshot. The agent under test may have replaced the library's shared one with a download.
     return DataSnapshot(providers, from_auto_update=False)
 
 
-def _find(name: str, url: str) -> "tuple[Provider, ModelInfo] | None":
-    if (on_bedrock := bedrock_model(url)) is not None:
-        # Only the route tells a global profile from a regional one, and it does so behind any host.
-        for spelling in (on_bedrock, name):
+def _find_model(name: str, url: str) -> "tuple[Provider, ModelInfo] | None":
+    if (bedrock_name := bedrock_model(url)) is not None:
+        # Only the URL's path says whether the profile is global or regional, so use it whatever the host is.
+        for spelling in (bedrock_name, name):
             with suppress(LookupError):
                 return _table().find_provider_model(spelling, None, "aws", None)
     name = name.removeprefix("models/")
-    for api_url in (url, None):  # A gateway's URL says nothing, but the model's name may.
+    for api_url in (url, None):  # A gateway's URL does not identify the provider, but the model's name may.
         with suppress(LookupError):
             return _table().find_provider_model(name, None, None, api_url)
     return None
@@ -65,11 +67,12 @@ def _find(name: str, url: str) -> "tuple[Provider, ModelInfo] | None":
 def _tier_context(
     provider: "Provider", model: "ModelInfo", tier: str, when: datetime
 ) -> dict[str, str] | None:
-    if not any(model is own for own in provider.models):
+    """Return the context that selects a service tier's rates, or None if the table has none for it."""
+    if not any(model is candidate for candidate in provider.models):
         return None  # A reseller's entry borrows the maker's standard rates, but not its tiers.
     for variant in model.price_variants or ():
-        in_force = variant.constraint is None or variant.constraint.active(when)
-        if in_force and any(variant.when == {selector: tier} for selector in _TIER_SELECTORS):
+        is_active = variant.constraint is None or variant.constraint.active(when)
+        if is_active and any(variant.when == {selector: tier} for selector in _TIER_SELECTORS):
             return variant.when
     return None
 
@@ -80,7 +83,7 @@ def _price(model: "ModelInfo", entry: "ModelPrice") -> Price | None:
     rates: dict[str, Any] = {}
     tiers: defaultdict[int, dict[str, Any]] = defaultdict(dict)
     for spelling, rate in vars(entry).items():
-        if rate is None or spelling in _SAFE_TO_LEAVE_OUT:
+        if rate is None or spelling in _IGNORED_RATES:
             continue
         name = rate_named(spelling)
         if name is None:
@@ -99,7 +102,7 @@ def _price(model: "ModelInfo", entry: "ModelPrice") -> Price | None:
 
 
 def _is_free(model: "ModelInfo") -> bool:
-    """The table gives no rates both for free models and for those whose price it does not know."""
+    """Return whether a model is marked as free. Models with an unknown price have no rates either."""
     return (
         model.id.endswith(":free")
         or "(free)" in (model.name or "").lower()

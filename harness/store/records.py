@@ -1,8 +1,14 @@
-"""The lines of a cassette, format 1. The published JSON Schema is made from these."""
+"""Pydantic models that validate each line of a cassette, in format 1.
+
+The published JSON Schema is generated from these models, and their docstrings are its descriptions. So
+adding or changing a docstring on a record changes docs/cassette.schema.json. Other notes are comments.
+"""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -13,24 +19,27 @@ from pydantic import (
     StrictFloat,
     StrictInt,
     TypeAdapter,
+    ValidationError,
     WrapValidator,
 )
 
 from harness.core.cassette import Forked, Status
 from harness.core.exchange import BodyForm, Ending
+from harness.core.text import clip
 from harness.store.formats import VERSIONS
+from harness.store.lines import line_error
 
-_MOMENT = r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)$"
+_TIMESTAMP = r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)$"
 
 
-def _with_zone(value: object) -> object:
-    if not isinstance(value, str) or not re.match(_MOMENT, value):
+def _require_time_zone(value: object) -> object:
+    if not isinstance(value, str) or not re.match(_TIMESTAMP, value):
         raise ValueError("it must be a time with its zone, such as 2025-03-01T09:00:00Z")
     return value
 
 
-def _with_numbers(fork: object) -> object:
-    """Left to itself, pydantic would take "1" or true for a number in a dataclass."""
+def _require_integer_steps(fork: object) -> object:
+    """Check a fork's step numbers, since pydantic would accept "1" or true for an int in a dataclass."""
     if isinstance(fork, dict):
         made_up = fork.get("made_up")
         steps = [fork.get("at", 0), *(made_up if isinstance(made_up, list) else ())]
@@ -39,28 +48,37 @@ def _with_numbers(fork: object) -> object:
     return fork
 
 
-def _as_it_stands(given: object, validate: Callable[[object], object]) -> object:
-    """A server may add any field, and pydantic refuses a name that holds half of a surrogate pair."""
-    if isinstance(given, dict):
-        validate({name.encode(errors="replace").decode(): one for name, one in given.items()})
-        return given
-    return validate(given)
+def _validate_and_keep(value: object, validate: Callable[[object], object]) -> object:
+    """Validate an object, but return the original dict instead of a model.
+
+    A server may add any field, and pydantic rejects a field name that contains half of a surrogate pair.
+    """
+    if isinstance(value, dict):
+        validate({name.encode(errors="replace").decode(): field for name, field in value.items()})
+        return value
+    return validate(value)
 
 
-Verbatim = WrapValidator(_as_it_stands)
+Verbatim = WrapValidator(_validate_and_keep)
 Count = Annotated[int, Field(ge=0, strict=True)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
-Moment = Annotated[datetime, BeforeValidator(_with_zone), Field(json_schema_extra={"pattern": _MOMENT})]
+Timestamp = Annotated[
+    datetime, BeforeValidator(_require_time_zone), Field(json_schema_extra={"pattern": _TIMESTAMP})
+]
 Rate = str | StrictInt | StrictFloat | None
 Layout = Annotated[str, Field(pattern=r"^(compact|spaced|indented)(-ascii)?(-newline)?$")]
 HeaderLine = Annotated[str, Field(pattern=r"^[^:\s]+: [^\r\n]*$")]
 
 
 class Record(BaseModel):
+    """The base of all records. An unknown field is an error."""
+
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
 
 class RatesRecord(Record):
+    """The rates that a price and each of its tiers can have."""
+
     input: Rate = None
     output: Rate = None
     cache_read: Rate = None
@@ -89,7 +107,7 @@ class HeaderRecord(Record):
 
     type: Literal["cassette"]
     version: Literal[1]
-    recorded_at: Moment
+    recorded_at: Timestamp
     harness: str
     task: str
     """A pytest node id, a command, or a callable's name."""
@@ -108,7 +126,7 @@ class HeaderRecord(Record):
     """The names of the environment variables whose values were redacted."""
     reasoning: Literal["keep", "drop"] = "keep"
     note: str | None = None
-    fork: Annotated[Forked | None, BeforeValidator(_with_numbers)] = None
+    fork: Annotated[Forked | None, BeforeValidator(_require_integer_steps)] = None
 
 
 class HttpRequestRecord(Record):
@@ -208,6 +226,8 @@ class McpReplyRecord(Record):
 
 
 class ExchangeRecord(Record):
+    """The fields that every kind of exchange has."""
+
     index: Count
     parent: Count | None = None
     """The declared function inside which the call was made."""
@@ -252,7 +272,7 @@ class BranchRecord(Record):
     scenario: str
     prefix: Count
     """How many of the trunk's exchanges it rests on."""
-    recorded_at: Moment
+    recorded_at: Timestamp
 
 
 class StateRecord(Record):
@@ -291,8 +311,25 @@ BY_TYPE: dict[str, type[AnyRecord]] = {
 
 
 def json_schema() -> dict[str, Any]:
+    """Return the JSON Schema of one line of a cassette."""
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": f"One line of a replay-harness cassette, format {VERSIONS['cassette']}",
         **TypeAdapter(AnyRecord).json_schema(),
     }
+
+
+@contextmanager
+def validating_line(path: Path, number: int) -> Iterator[None]:
+    """Turn a validation error in the block into a FileError that names the file and the line."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors(include_url=False)[0]
+        location = ".".join(map(str, first["loc"]))
+        if first["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            cause = f"{clip(location, 160)}: this format has no such field"
+            raise line_error(path, number, cause, "Remove it, or upgrade replay-harness.") from None
+        raise line_error(path, number, clip(f"{location}: {first['msg']}", 200)) from None
+    except (ValueError, RecursionError) as error:
+        raise line_error(path, number, clip(str(error), 200).rstrip(".")) from None

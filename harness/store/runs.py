@@ -1,4 +1,4 @@
-"""The state of each run, from its journal and from whether the process that writes it lives."""
+"""Works out the status of a run from its journal and from whether its process is still alive."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,14 +12,16 @@ from harness.core.exchange import Json
 from harness.store.formats import current_lines, is_current
 from harness.store.lines import parse_json, read_text, to_line
 
-_SLACK = 2.0  # Seconds. The system gives a process's start only roughly.
+_START_TIME_TOLERANCE = 2.0  # Seconds. The system reports a process's start time only roughly.
 
 
 @dataclass(frozen=True)
 class RunState:
+    """The summary of one run that `harness runs` lists."""
+
     run_id: str
     status: str
-    """A run's status, or `running`, or `unreadable`."""
+    """The status that the run ended with, or `running`, `died` or `unreadable`."""
     reason: str
     task: str = ""
     mode: str = ""
@@ -29,11 +31,14 @@ class RunState:
 
 
 def is_writing(pid: int, path: Path) -> bool:
-    """A process that began after the file was last written has only inherited the number."""
+    """Return whether the process that wrote `path` is still alive.
+
+    A process that started after the file's last write is a different one that has reused the pid.
+    """
     try:
         process = psutil.Process(pid)
         is_dead = process.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
-        return not is_dead and process.create_time() <= path.stat().st_mtime + _SLACK
+        return not is_dead and process.create_time() <= path.stat().st_mtime + _START_TIME_TOLERANCE
     except psutil.AccessDenied:
         return True
     except (psutil.Error, OSError, ValueError):
@@ -41,39 +46,53 @@ def is_writing(pid: int, path: Path) -> bool:
 
 
 def state_of(path: Path) -> RunState:
+    """Return the state of the run whose journal is at `path`. A damaged journal is `unreadable`."""
     try:
-        return _read(path)
+        return _read_state(path)
     except (OSError, ValueError, LookupError, TypeError, HarnessError):
-        return RunState(path.stem, "unreadable", f"`harness verify` says what is wrong with {path.name}")
-
-
-def _read(path: Path) -> RunState:
-    with path.open("rb") as file:
-        lines: Iterator[bytes] = file
-        first = next(lines, b"")
-        # Lines are told apart by how they begin, unless someone has saved the file in another way.
-        started: Json = (
-            parse_json(first) if first.startswith(b'{"type":"journal"') and b"\r" not in first else None
+        return RunState(
+            path.stem, "unreadable", f"run `harness verify` to see what is wrong with {path.name}"
         )
-        if not is_current(started, "journal"):
-            records = current_lines(path, "journal", read_text(path), may_be_cut=True)
-            started, lines = (
-                next(records)[1],
-                (to_line({"type": record["type"], **record}) for _, record in records),
-            )
-        # Asked first: a run that ends while its journal is being read must not look as if it had died.
-        lives = is_writing(started["pid"], path)
+
+
+def _read_state(path: Path) -> RunState:
+    with path.open("rb") as file:
+        started, lines = _header_and_lines(path, file)
+        # Check the process before reading on, or a run that ends meanwhile would look as if it had died.
+        is_alive = is_writing(started["pid"], path)
         steps, ended = 0, None
         for line in lines:
-            steps += line.startswith(b'{"type":"attempted"')
-            if line.startswith(b'{"type":"ended"'):
-                with suppress(ValueError):  # A kill may have cut it off.
+            if line.startswith(b'{"type":"attempted"'):
+                steps += 1
+            elif line.startswith(b'{"type":"ended"'):
+                with suppress(ValueError):  # The line is cut off if the process was killed while writing it.
                     ended = parse_json(line)
     if ended is not None:
         status, reason = ended["status"], ended["reason"]
-    elif lives:
+    elif is_alive:
         status, reason = "running", f"in process {started['pid']}"
     else:
-        status, reason = "died", f"process {started['pid']} is gone, and never ended the run"
-    about = started["task"], started["mode"], tuple(started.get("faults", ())), started["started_at"]
-    return RunState(path.stem, status, reason, *about, steps)
+        status, reason = "died", f"process {started['pid']} exited without ending the run"
+    return RunState(
+        path.stem,
+        status,
+        reason,
+        task=started["task"],
+        mode=started["mode"],
+        faults=tuple(started.get("faults", ())),
+        started_at=started["started_at"],
+        steps=steps,
+    )
+
+
+def _header_and_lines(path: Path, file: Iterator[bytes]) -> tuple[Json, Iterator[bytes]]:
+    """Return a journal's parsed header and its other lines, each of which begins with its type."""
+    first = next(file, b"")
+    if first.startswith(b'{"type":"journal"') and b"\r" not in first:
+        header = parse_json(first)
+        if is_current(header, "journal"):
+            return header, file
+    # The file is in an older format, or another program has saved it, so every line has to be parsed.
+    records = current_lines(path, "journal", read_text(path), may_be_cut=True)
+    _, header = next(records)
+    return header, (to_line({"type": record["type"], **record}) for _, record in records)

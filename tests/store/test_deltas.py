@@ -119,5 +119,5 @@ def test_each_message_is_stored_about_once(shape):
     ],
 )
 def test_a_mark_that_does_not_fit_is_refused(stored, base):
-    with pytest.raises(ValueError, match="the earlier request does not hold"):
+    with pytest.raises(ValueError, match="the earlier request does not have"):
         expand(stored, base)

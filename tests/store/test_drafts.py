@@ -60,7 +60,7 @@ def test_a_write_that_fails_part_way_leaves_the_file_as_it_was(tmp_path):
     path.write_text("old\n")
     with pytest.raises(FileError, match=r"c\.jsonl: No space left on device\. Make room"):
         replace_file(path, failing())
-    assert [(one, one.read_text()) for one in tmp_path.iterdir()] == [(path, "old\n")]
+    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "old\n")]
 
 
 def test_the_next_recording_removes_what_a_kill_during_the_last_write_left(tmp_path):
@@ -96,7 +96,7 @@ def test_the_journal_on_disk_says_that_the_draft_failed(tape, tmp_path, monkeypa
     with pytest.raises(FileError, match="Cannot write the draft"):
         tape.record(lambda: look_up(), reads=[look_up])
     (journal,) = tmp_path.glob(".harness/runs/*")
-    assert [one.kind for one in journals.load(journal).problems] == ["storage"]
+    assert [problem.kind for problem in journals.load(journal).problems] == ["storage"]
 
 
 def test_a_cassette_keeps_its_link_and_its_permissions(tmp_path):
@@ -133,9 +133,9 @@ def test_an_interrupt_while_a_line_is_made_loses_no_exchange(tape, tmp_path, mon
     with pytest.raises(KeyboardInterrupt):
         tape.record(agent, reads=[step])
     [draft], [path] = drafts_of(tape.path), tmp_path.glob(".harness/runs/*")
-    assert [one.reply.value for one in cassettes.load(draft, draft=True).trunk] == [0, 1, 2]
+    assert [stored.reply.value for stored in cassettes.load(draft, draft=True).trunk] == [0, 1, 2]
     journal = journals.load(path)
-    assert ([one.reply.value for one in journal.entries], journal.ended.status) == ([0, 1, 2], "stopped")
+    assert ([entry.reply.value for entry in journal.entries], journal.ended.status) == ([0, 1, 2], "stopped")
 
 
 def test_half_a_line_that_an_interrupt_left_does_not_spoil_the_next(tmp_path, monkeypatch):

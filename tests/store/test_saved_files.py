@@ -63,7 +63,7 @@ def saved(source, way, folder):
 @pytest.mark.parametrize("way", AS_JSONL)
 def test_a_cassette(cassette, tmp_path, way):
     path = saved(cassette, AS_JSONL[way], tmp_path)
-    got, clean = (traces.load(one, {}) for one in (path, cassette))
+    got, clean = (traces.load(file, {}) for file in (path, cassette))
     assert got.listed.as_json() == clean.listed.as_json() and got.output == "CAFÉ ☕"
     assert got.cassette.trunk[0].request == clean.cassette.trunk[0].request
     assert cassettes.peek(path) == clean.cassette.header
@@ -96,7 +96,7 @@ def test_the_options(tmp_path, way):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
-def test_options_that_are_not_utf_8_are_refused_and_never_passed_over(tmp_path, encoding):
+def test_options_that_are_not_utf_8_are_refused_and_never_ignored(tmp_path, encoding):
     (tmp_path / "pyproject.toml").write_bytes(TOML.encode(encoding))
     with pytest.raises(UsageError, match="Save it as UTF-8"):
         settings(tmp_path)
@@ -126,7 +126,7 @@ def test_a_secret_that_an_ascii_locale_has_escaped_is_still_redacted():
     from harness.engine.secrets.redaction import Redactor
 
     flag, variable = "Grüße-2026-xyz", "Straße-2026-xyz"
-    escaped = [one.encode().decode("ascii", "surrogateescape") for one in (flag, variable)]
+    escaped = [secret.encode().decode("ascii", "surrogateescape") for secret in (flag, variable)]
     redactor = Redactor({"SHOP_PASSWORD": escaped[1]}, given({"redact": (escaped[0],)})["redact"])
     assert "2026" not in redactor.text(f"{flag} and {variable}")
 

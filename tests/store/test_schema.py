@@ -61,8 +61,8 @@ def edited(folder, name, kind, edit):
     """A fixture in which the first line of that kind is changed, and that line."""
     stored = (ROOT / f"tests/formats/1/cassettes/{name}.jsonl").read_bytes()
     lines = list(map(json.loads, stored.splitlines()))
-    edit(line := next(one for one in lines if one["type"] == kind))
-    (folder / "c.jsonl").write_text("".join(json.dumps(one) + "\n" for one in lines))
+    edit(line := next(record for record in lines if record["type"] == kind))
+    (folder / "c.jsonl").write_text("".join(json.dumps(record) + "\n" for record in lines))
     return folder / "c.jsonl", line
 
 
@@ -89,7 +89,7 @@ def test_the_reader_and_the_schema_refuse_alike(validator, tmp_path, cause):
 @pytest.mark.parametrize(
     ("kind", "edit", "cause"),
     [
-        ("branch", lambda line: line.update(prefix=999), "rests on 999 exchanges"),
+        ("branch", lambda line: line.update(prefix=999), "starts after 999 exchanges"),
         ("model", lambda line: line["request"].update(form="base64"), "must be a string"),
         ("model", lambda line: line["request"].pop("form"), "must be absent"),
     ],

@@ -1,6 +1,5 @@
-"""From a vcrpy file to plain data, without running anything that it names."""
+"""Recognises a vcrpy file and parses it into plain data, without running any code that it names."""
 
-import json
 import re
 import shlex
 from contextlib import suppress
@@ -11,18 +10,19 @@ from harness.core.errors import FileError
 from harness.core.exchange import Json
 from harness.core.text import clip
 from harness.engine.encodings import Undecodable, decode
-from harness.store.lines import bad_line, parse_json, shown
+from harness.store import text_files
+from harness.store.lines import display_path, line_error, parse_json
 
 GZIP = b"\x1f\x8b"
 SUFFIXES = (".yaml", ".yml", ".json", ".gz")
 RESTORE = "Restore it from git, or record it again with vcrpy."
 
-_START = re.compile(
+_VCRPY_START = re.compile(
     rb"""^(?:interactions|requests|responses):|^-\ request:
     | \A\W*(?:"version":\s*\d+,\s*)?"(?:interactions|requests?|responses)"\s*:""",
     re.MULTILINE | re.VERBOSE,
 )
-_OURS = re.compile(rb'\A\W*"type":\s*"(?:cassette|journal)"')
+_HARNESS_START = re.compile(rb'\A\W*"type":\s*"(?:cassette|journal)"')
 _MERGE_MARKER = re.compile(r"^(?:<{7}|>{7}) ", re.MULTILINE)
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _DATA_TAGS = {"str", "int", "float", "bool", "null", "binary", "timestamp", "map", "seq"} | {
@@ -37,125 +37,135 @@ _NODE_SIZE = 16
 
 
 def is_vcrpy(path: Path) -> bool:
-    """By its content, since vcrpy takes any name. A damaged file is known by its suffix."""
-    start = _start(path)
-    if start is None or _OURS.match(start):
+    """Return whether to read a file as vcrpy's.
+
+    vcrpy accepts any file name, so the content decides. A damaged file is recognised by its suffix.
+    """
+    start = _read_start(path)
+    if start is None or _HARNESS_START.match(start):
         return False
-    return bool(_START.search(start)) or path.suffix in SUFFIXES
+    return bool(_VCRPY_START.search(start)) or path.suffix in SUFFIXES
 
 
 def begins_like_vcrpy(path: Path) -> bool:
-    start = _start(path)
-    return bool(start and not _OURS.match(start) and _START.search(start))
+    """Return whether a file's content looks like vcrpy's, whatever its suffix is."""
+    start = _read_start(path)
+    return bool(start and not _HARNESS_START.match(start) and _VCRPY_START.search(start))
 
 
 def import_command(path: Path) -> str:
-    return f"harness import {shlex.quote(shown(path))} -o NAME"
+    """Return the command that converts this vcrpy file to a cassette."""
+    return f"harness import {shlex.quote(display_path(path))} -o NAME"
 
 
 def refuse_writing(path: Path) -> None:
+    """Raise a FileError if `path` is a vcrpy file, since the harness never overwrites one."""
     if begins_like_vcrpy(path):
         raise FileError(
-            f"{shown(path)} is a vcrpy file, which the harness never writes to. Make a cassette of it, and "
-            f"use that: {import_command(path)}"
+            f"{display_path(path)} is a vcrpy file, which the harness never writes to. "
+            f"Convert it to a cassette and use that: {import_command(path)}"
         )
 
 
-def _start(path: Path) -> bytes | None:
+def _read_start(path: Path) -> bytes | None:
+    """Return a file's first bytes, unzipped and without a BOM or UTF-16's NULs, or None if unreadable."""
     with suppress(OSError, ValueError):
-        if path.is_file():  # Opening a pipe could wait for ever.
+        if path.is_file():  # Opening a pipe could block forever.
             with path.open("rb") as file:
                 start = file.read(4096)
-            with suppress(Undecodable):
-                start = decode(start, "gzip")[:4096] if start.startswith(GZIP) else start
+            if start.startswith(GZIP):
+                with suppress(Undecodable):
+                    start = decode(start, "gzip")[:4096]
             return start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
     return None
 
 
 def read_document(path: Path) -> Json:
-    text = _text(path)
+    """Parse a vcrpy file, which is YAML or JSON and may be gzipped."""
+    text = _read_text(path)
     if not text.strip():
-        raise bad_line(path, 1, "the file is empty", RESTORE)
+        raise line_error(path, 1, "the file is empty", RESTORE)
     if text.startswith("version https://git-lfs"):
-        raise bad_line(path, 1, "this is a Git LFS pointer, not the file itself", "Run `git lfs pull`.")
+        raise line_error(path, 1, "this is a Git LFS pointer, not the file itself", "Run `git lfs pull`.")
     if marker := _MERGE_MARKER.search(text):
         line = text.count("\n", 0, marker.start()) + 1
-        raise bad_line(path, line, "it holds a merge conflict marker", "Take one side whole.")
-    return _json(path, text) if re.match(r'[\s\[]*\{\s*"', text) else _yaml(path, text)
+        raise line_error(path, line, "it holds a merge conflict marker", "Take one side whole.")
+    if re.match(r'[\s\[]*\{\s*"', text):
+        return _parse_json(path, text)
+    return _parse_yaml(path, text)
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        data = decode(data, "gzip", limits.UNPACKED) if data.startswith(GZIP) else data
+        if data.startswith(GZIP):
+            data = decode(data, "gzip", limits.UNPACKED)
     except OSError as error:
-        raise FileError(f"Cannot read {shown(path)}: {error.strerror}. Check the path.") from None
+        raise FileError(f"Cannot read {display_path(path)}: {error.strerror}. Check the path.") from None
     except Undecodable:
-        raise FileError(f"{shown(path)} is damaged gzip. {RESTORE}") from None
+        raise FileError(f"{display_path(path)} is damaged gzip. {RESTORE}") from None
     except limits.PastLimit as error:
-        raise FileError(f"{shown(path)}: {error}. Unpack it yourself, and name that file.") from None
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise bad_line(path, line, "this is not UTF-8 text", RESTORE) from None
+        raise FileError(f"{display_path(path)}: {error}. Unpack it yourself, and name that file.") from None
+    return text_files.decode(data, display_path(path), allow_utf16=True)
 
 
-def _json(path: Path, text: str) -> Json:
+def _parse_json(path: Path, text: str) -> Json:
     try:
         return parse_json(text)
     except limits.PastLimit as error:
-        raise bad_line(path, 1, str(error), RESTORE) from None
+        raise line_error(path, 1, str(error), RESTORE) from None
     except ValueError as error:
         cause = f"this is not valid JSON ({getattr(error, 'msg', 'a number is too long')})"
-        raise bad_line(path, getattr(error, "lineno", 1), cause, RESTORE) from None
+        raise line_error(path, getattr(error, "lineno", 1), cause, RESTORE) from None
 
 
-def _yaml(path: Path, text: str) -> Json:
+def _parse_yaml(path: Path, text: str) -> Json:
     import yaml
     from vcr.serializers import yamlserializer
 
     try:
-        _inspect(path, text)
+        _check_yaml(path, text)
         return yamlserializer.deserialize(text)
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
-        # Never the error's own text, which quotes the line, and the line may hold a key.
+        # Do not show str(error): it quotes the line, which may contain an API key.
         problem = getattr(error, "problem", None) or getattr(error, "reason", "a value does not fit its tag")
         mark = getattr(error, "problem_mark", None)
         cause = f"this is not valid YAML ({clip(str(problem), 100)})"
-        raise bad_line(path, mark.line + 1 if mark else 1, cause, RESTORE) from None
+        raise line_error(path, mark.line + 1 if mark else 1, cause, RESTORE) from None
 
 
-def _inspect(path: Path, text: str) -> None:
-    """Goes through the parser's events, which build nothing, and refuses what must not be built."""
+def _check_yaml(path: Path, text: str) -> None:
+    """Reject unsafe tags, deep nesting and alias bombs. It reads parser events, so it builds no objects."""
     import yaml
 
     size, limit = 0, limits.ALIAS_ALLOWANCE + limits.ALIAS_GROWTH * len(text)
-    anchors: dict[str | None, float] = {}
+    anchor_sizes: dict[str | None, float] = {}
     unclosed: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         line = event.start_mark.line + 1 if event.start_mark else 1
         if tag := getattr(event, "tag", None):
             _check_tag(path, line, tag)
         if isinstance(event, yaml.ScalarEvent):
-            anchors[event.anchor] = own = _NODE_SIZE + len(event.value)
-            size += own
+            scalar_size = _NODE_SIZE + len(event.value)
+            anchor_sizes[event.anchor] = scalar_size
+            size += scalar_size
         elif isinstance(event, yaml.CollectionStartEvent):
-            anchors[event.anchor] = float("inf")  # Until it closes: an alias inside it would never end.
+            # An alias to a collection from inside that collection would expand forever.
+            anchor_sizes[event.anchor] = float("inf")
             unclosed.append((event.anchor, size))
             size += _NODE_SIZE
             if len(unclosed) > limits.FILE_NESTING:
-                raise bad_line(path, line, str(limits.too_deep("it", limits.FILE_NESTING)), RESTORE)
+                raise line_error(path, line, str(limits.too_deep("it", limits.FILE_NESTING)), RESTORE)
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = unclosed.pop()
-            anchors[anchor] = size - before
+            anchor, size_before = unclosed.pop()
+            anchor_sizes[anchor] = size - size_before
         elif isinstance(event, yaml.AliasEvent):
-            if size + anchors.get(event.anchor, 0) > limit:
+            if size + anchor_sizes.get(event.anchor, 0) > limit:
                 cause = (
                     f"its YAML aliases expand to more than {limits.ALIAS_GROWTH} times the size of the file"
                 )
-                raise bad_line(path, line, cause, RESTORE)
-            size += int(anchors.get(event.anchor, 0))
+                raise line_error(path, line, cause, RESTORE)
+            size += int(anchor_sizes.get(event.anchor, 0))
 
 
 def _check_tag(path: Path, line: int, tag: str) -> None:
@@ -166,4 +176,4 @@ def _check_tag(path: Path, line: int, tag: str) -> None:
     if name == "python/object:vcr.request.Request":
         remedy = "vcrpy wrote this before its version 1.0: convert it with `python -m vcr.migration`."
     what = "Python object tag !!" if name.startswith("python/") else "unknown YAML tag "
-    raise bad_line(path, line, f"the {what}{clip(name, 80)} is refused", remedy)
+    raise line_error(path, line, f"the {what}{clip(name, 80)} is refused", remedy)

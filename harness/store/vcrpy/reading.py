@@ -1,4 +1,4 @@
-"""A vcrpy file as a cassette in memory: redacted, priced, and with no stored outcome."""
+"""Loads a vcrpy file as a cassette in memory. The cassette is redacted and priced, and has no outcome."""
 
 import os
 import re
@@ -20,14 +20,14 @@ from harness.engine.meter import Meter
 from harness.engine.secrets.redaction import PLACEHOLDER, Redactor, highest_number
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.secrets.signing import signing_variables
-from harness.store.lines import shown
+from harness.store.lines import display_path
 from harness.store.price_table import look_up, table_version
 from harness.store.vcrpy import layouts
 from harness.store.vcrpy.documents import RESTORE, read_document
-from harness.store.vcrpy.repair import recognisable
+from harness.store.vcrpy.repair import with_provider_header
 
-STEP = 0.01
-"""Seconds from one exchange to the next. vcrpy keeps their order and no times."""
+_SECONDS_PER_EXCHANGE = 0.01
+"""The gap given to consecutive exchanges. vcrpy stores their order, but not their times."""
 
 _NO_SCRATCH = "\0no scratch folder"
 _CREATED = re.compile(rb'"created(?:_at)?": ?([12]\d{9})\b')
@@ -38,50 +38,54 @@ Pair = tuple[WireRequest, HttpReply]
 
 
 def load(path: Path, redact: Secrets = ()) -> Cassette:
-    pairs = _pairs(path)
+    """Load a vcrpy file. `redact` lists secrets to remove in addition to those found automatically."""
+    pairs = _read_pairs(path)
     # A file that was exported from a cassette has placeholders already.
-    taken = max((highest_number(repr(pair)) for pair in pairs), default=0)
-    redactor = Redactor(dict(os.environ), redact, taken + 1)
-    trunk = _trunk(path, pairs, redactor)
-    if redactor.learned:  # A secret may stand in an earlier exchange than the one that gives it away.
-        trunk = _trunk(path, pairs, redactor)
-    dated = next((when for _, reply in pairs if (when := _date(reply))), None)
-    head = Header(
-        dated or datetime.now(UTC),
+    highest_used = max((highest_number(repr(pair)) for pair in pairs), default=0)
+    redactor = Redactor(dict(os.environ), redact, highest_used + 1)
+    trunk = _build_trunk(path, pairs, redactor)
+    if redactor.learned:
+        # A secret may appear in an exchange before the one that identifies it as a secret, so redact again.
+        trunk = _build_trunk(path, pairs, redactor)
+    recorded_at = next((when for _, reply in pairs if (when := _reply_date(reply))), None)
+    requests = [request for request, _ in _http_pairs(trunk)]
+    cassette_header = Header(
+        recorded_at or datetime.now(UTC),
         __version__,
         redactor.text(path.name),
         "vcrpy",
-        clients=_distinct(header(request.headers, "user-agent") for request, _ in _http(trunk)),
-        secret_variables=_distinct([*redactor.variables, *signing_variables(one for one, _ in _http(trunk))]),
-        note=None if dated else _UNDATED,
+        clients=_distinct(header(request.headers, "user-agent") for request in requests),
+        secret_variables=_distinct([*redactor.variables, *signing_variables(requests)]),
+        note=None if recorded_at else _UNDATED,
     )
-    return Cassette(_priced(head, trunk), trunk, None, highest_number(repr(trunk)))
+    return Cassette(_with_prices(cassette_header, trunk), trunk, None, highest_number(repr(trunk)))
 
 
-def _pairs(path: Path) -> list[Pair]:
+def _read_pairs(path: Path) -> list[Pair]:
     document = read_document(path)
     pairs: list[Pair] = []
-    where, size = "", 0
+    location, size = "", 0
     try:
         for interaction in layouts.interactions(document):
-            where = f", interaction {len(pairs)}"
-            request = layouts.request_of(interaction)
-            reply = layouts.reply_of(interaction, request.method)
-            pairs.append((recognisable(request, reply), reply))
-            if (size := size + len(reply.body)) > limits.EXPANDED:
+            location = f", interaction {len(pairs)}"
+            request = layouts.read_request(interaction)
+            reply = layouts.read_reply(interaction, request.method)
+            pairs.append((with_provider_header(request, reply), reply))
+            size += len(reply.body)
+            if size > limits.EXPANDED:
                 raise ValueError(
                     f"the replies up to here unpack to more than {limits.in_mib(limits.EXPANDED)}"
                 )
     except RecursionError:  # Aliases can nest deeper than the text does.
         raise FileError(
-            f"{shown(path)}{where}: {limits.too_deep('it', limits.FILE_NESTING)}. {RESTORE}"
+            f"{display_path(path)}{location}: {limits.too_deep('it', limits.FILE_NESTING)}. {RESTORE}"
         ) from None
     except (ValueError, limits.PastLimit) as error:
-        raise FileError(f"{shown(path)}{where}: {error}. {RESTORE}") from None
+        raise FileError(f"{display_path(path)}{location}: {error}. {RESTORE}") from None
     return pairs
 
 
-def _trunk(path: Path, pairs: list[Pair], redactor: Redactor) -> tuple[Exchange, ...]:
+def _build_trunk(path: Path, pairs: list[Pair], redactor: Redactor) -> tuple[Exchange, ...]:
     intake = Intake(Scrubber(redactor, _NO_SCRATCH), drop_reasoning=False)
     trunk = []
     for index, (wire, reply) in enumerate(pairs):
@@ -89,18 +93,21 @@ def _trunk(path: Path, pairs: list[Pair], redactor: Redactor) -> tuple[Exchange,
             kind, request = intake.request(wire)
         except limits.PastLimit as error:
             raise FileError(
-                f"{shown(path)}, the request of interaction {index}: {error}. Take that interaction out."
+                f"{display_path(path)}, the request of interaction {index}: {error}. Remove that interaction."
             ) from None
         redacted = intake.reply(reply, kind)
         assert isinstance(redacted, HttpReply) and isinstance(request, HttpRequest)
-        if kind == "model" and _hides_nothing(request, redacted, redactor):
+        if kind == "model" and _secrets_are_in_prompt(request, redacted, redactor):
             redacted = replace(redacted, chunks=reply.chunks)
-        trunk.append(Exchange(index, kind, request, redacted, started=index * STEP))
+        trunk.append(Exchange(index, kind, request, redacted, started=index * _SECONDS_PER_EXCHANGE))
     return tuple(trunk)
 
 
-def _hides_nothing(request: HttpRequest, redacted: HttpReply, redactor: Redactor) -> bool:
-    """A model may put a plain word of its prompt in a `password` argument, and its tool needs the word."""
+def _secrets_are_in_prompt(request: HttpRequest, redacted: HttpReply, redactor: Redactor) -> bool:
+    """Return whether everything redacted from a reply is a word that its prompt shows anyway.
+
+    A model may copy a plain word from its prompt into a `password` argument, and the tool needs that word.
+    """
     words = {word for _, _, word in redactor.restore(redacted.body.decode("latin-1"))}
     if not words or redacted.body.count(b"__SECRET_") != len(PLACEHOLDER.findall(repr(redacted.body))):
         return False
@@ -108,26 +115,26 @@ def _hides_nothing(request: HttpRequest, redacted: HttpReply, redactor: Redactor
     return words <= prompt
 
 
-def _http(trunk: Iterable[Exchange]) -> Iterator[tuple[HttpRequest, HttpReply]]:
+def _http_pairs(trunk: Iterable[Exchange]) -> Iterator[tuple[HttpRequest, HttpReply]]:
     for exchange in trunk:
         assert isinstance(exchange.request, HttpRequest) and isinstance(exchange.reply, HttpReply)
         yield exchange.request, exchange.reply
 
 
-def _priced(head: Header, trunk: Sequence[Exchange]) -> Header:
-    """vcrpy pins no prices, so they are the table's for the day of the recording."""
-    meter = Meter({}, {}, lambda usage, url: look_up(usage, url, head.recorded_at))
+def _with_prices(cassette_header: Header, trunk: Sequence[Exchange]) -> Header:
+    """Add models and prices to the header. vcrpy stores no prices, so use those of the recording's date."""
+    meter = Meter({}, {}, lambda usage, url: look_up(usage, url, cassette_header.recorded_at))
     models: list[str | None] = []
-    for request, reply in _http(trunk):
+    for request, reply in _http_pairs(trunk):
         if dialect := recognise(request):
             reading = dialect.read(request, reply)
             meter.cost(request, reply, "complete", reading)
             models += [usage.model for usage in usages(reading)]
     table = table_version() if models else None
-    return replace(head, models=_distinct(models), prices=meter.used, price_table=table)
+    return replace(cassette_header, models=_distinct(models), prices=meter.used, price_table=table)
 
 
-def _date(reply: HttpReply) -> datetime | None:
+def _reply_date(reply: HttpReply) -> datetime | None:
     from email.utils import parsedate_to_datetime
 
     with suppress(ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""A cassette as a vcrpy file."""
+"""Exports a cassette as a vcrpy file."""
 
 import base64
 import json
@@ -13,14 +13,18 @@ from harness.engine.multipart import boundary_in
 
 
 class Exported(NamedTuple):
+    """The text of an exported file, with counts of the exchanges that were written and left out."""
+
     text: str
     written: int
     not_http: int
+    """Function and MCP calls, which vcrpy cannot replay."""
     unfinished: int
-    """Left out too, since vcrpy would replay half a reply as a whole one."""
+    """Exchanges with an incomplete reply, which vcrpy would replay as if it were complete."""
 
 
 def export(cassette: Cassette, form: Literal["yaml", "json"]) -> Exported:
+    """Convert the complete HTTP exchanges of a cassette's trunk to vcrpy's YAML or JSON."""
     from vcr.request import Request
     from vcr.serialize import serialize
     from vcr.serializers import jsonserializer, yamlserializer
@@ -31,14 +35,17 @@ def export(cassette: Cassette, form: Literal["yaml", "json"]) -> Exported:
         if not isinstance(request, HttpRequest) or exchange.kind == "mcp":
             not_http += 1
         elif isinstance(reply, HttpReply) and exchange.ending == "complete":
-            requests.append(Request(request.method, request.url, _body(request), _by_name(request.headers)))
+            requests.append(
+                Request(request.method, request.url, _request_body(request), _group_headers(request.headers))
+            )
             replies.append(_response(reply))
     try:
         serializer = jsonserializer if form == "json" else yamlserializer
         text = serialize({"requests": requests, "responses": replies}, serializer)
     except UnicodeEncodeError:
         raise UsageError(
-            "A URL or a header holds half of a surrogate pair, which YAML cannot. Export to a .json file."
+            "A URL or a header contains half of a surrogate pair, which YAML cannot store. "
+            "Export to a .json file."
         ) from None
     except TypeError:
         raise UsageError("vcrpy's JSON files cannot hold a binary body. Export to a .yaml file.") from None
@@ -48,21 +55,21 @@ def export(cassette: Cassette, form: Literal["yaml", "json"]) -> Exported:
 def _response(reply: HttpReply) -> dict[str, Json]:
     from http.client import responses
 
-    headers = _by_name(reply.headers)
+    headers = _group_headers(reply.headers)
     if not reply.streamed:
         headers.setdefault("content-length", [str(len(reply.body))])
     status = {"code": reply.status, "message": responses.get(reply.status, "")}
     return {"status": status, "headers": headers, "body": {"string": reply.body}}
 
 
-def _by_name(headers: Headers) -> dict[str, list[str]]:
-    named = defaultdict(list)
+def _group_headers(headers: Headers) -> dict[str, list[str]]:
+    grouped = defaultdict(list)
     for name, value in headers:
-        named[name].append(value)
-    return dict(named)
+        grouped[name].append(value)
+    return dict(grouped)
 
 
-def _body(request: HttpRequest) -> bytes | None:
+def _request_body(request: HttpRequest) -> bytes | None:
     if request.form == "none":
         return None
     if request.form == "json":
@@ -70,11 +77,11 @@ def _body(request: HttpRequest) -> bytes | None:
     if request.form == "form":
         return urlencode(request.body, doseq=True).encode()
     if request.form != "multipart":
-        return _opaque({request.form: request.body})
+        return _raw_bytes({request.form: request.body})
     boundary = b"--" + (boundary_in(header(request.headers, "content-type") or "") or b"boundary")
-    parts = ("\r\n".join(["", *part["headers"], "", ""]).encode() + _opaque(part) for part in request.body)
+    parts = ("\r\n".join(["", *part["headers"], "", ""]).encode() + _raw_bytes(part) for part in request.body)
     return b"".join(boundary + part + b"\r\n" for part in parts) + boundary + b"--\r\n"
 
 
-def _opaque(part: dict[str, Json]) -> bytes:
+def _raw_bytes(part: dict[str, Json]) -> bytes:
     return base64.b64decode(part["base64"]) if "base64" in part else str(part["text"]).encode()

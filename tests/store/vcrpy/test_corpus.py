@@ -26,14 +26,18 @@ def run(*words):
 
 def digests(cassette, source):
     """Of what a client gets when it sends the file's own requests."""
-    requests = list(map(layouts.request_of, layouts.interactions(read_document(source))))
-    if not any(one.url.startswith("http") for one in requests):  # A filter took the URL, so nothing can ask.
-        return [hashlib.sha256(one.reply.body).hexdigest() for one in cassettes.load(cassette).trunk]
+    requests = list(map(layouts.read_request, layouts.interactions(read_document(source))))
+    if not any(
+        request.url.startswith("http") for request in requests
+    ):  # A filter took the URL, so nothing can ask.
+        return [
+            hashlib.sha256(exchange.reply.body).hexdigest() for exchange in cassettes.load(cassette).trunk
+        ]
 
     def agent():
-        for one in requests:
-            headers = [pair for pair in one.headers if pair[0] in ("content-type", "anthropic-version")]
-            sent = httpx.Request(one.method, one.url, headers=headers, content=one.content)
+        for request in requests:
+            headers = [pair for pair in request.headers if pair[0] in ("content-type", "anthropic-version")]
+            sent = httpx.Request(request.method, request.url, headers=headers, content=request.content)
             yield hashlib.sha256(TRANSPORT.handle_request(sent).read()).hexdigest()
 
     with harness.Replay(cassette) as replay:
@@ -53,8 +57,8 @@ def test_every_file_imports_verifies_shows_and_replays(tmp_path, monkeypatch):
         run("import", CORPUS / name, "-o", cassette)
         run("verify", cassette)
         shown, replayed = json.loads(run("show", cassette, "--json")), digests(cassette, CORPUS / name)
-        for row, one, digest in zip(rows, shown["exchanges"], replayed, strict=True):
-            found = {**one, "body_sha256": digest}
+        for row, exchange, digest in zip(rows, shown["exchanges"], replayed, strict=True):
+            found = {**exchange, "body_sha256": digest}
             fields = (*FIELDS, "body_sha256")
             wrong += [
                 (name, row["index"], field) for field in fields if row[field] not in (None, found[field])

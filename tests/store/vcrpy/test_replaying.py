@@ -144,7 +144,7 @@ def clerk(seen):
     if seen.path == "/refunds":
         return "done"
     results = tool_results(seen)
-    if any("failed" in one for one in results[-1:]):
+    if any("failed" in result for result in results[-1:]):
         return say(seen, "It failed.")
     turns = [[("get_order", {"name": "A1"}), ("get_order", {"name": "A3"})], [], [("refund", REFUND)]]
     return say(seen, calls=turns[len(results)]) if len(results) < 3 else say(seen, "Refunded A3.")
@@ -242,7 +242,7 @@ def test_the_commands_take_a_file_as_it_is(serve, taped, tmp_path):
     assert KEY in taped(work).read_text()
     assert project.replay("c.yaml", agent("hello")).exits(0).out == "HELLO\n"
     swept = project.harness("sweep", "c.yaml", "--json", "--fault", "status:500", "--", *agent("hello"))
-    verdicts = {one["id"]: one["verdict"] for one in json.loads(swept.out)["scenarios"]}
+    verdicts = {scenario["id"]: scenario["verdict"] for scenario in json.loads(swept.out)["scenarios"]}
     assert verdicts["clean"] == "pass"
     assert verdicts["status:500@model#1"] == "inconclusive"  # It prints "swallowed", and exits with 0.
     assert project.shown("c.yaml")["totals"]["cost_usd"] == 0.002
@@ -287,8 +287,11 @@ def test_vcrpy_replays_what_is_exported(serve, tape, tmp_path):
             {"data": data},
             {"files": {"f": data}},
         ]
-        replies = [requests.post(f"{server.url}/{at}", **one) for at, one in enumerate(sent)]
-        return [get_order("A1").name, *(one.content for one in (*replies, requests.get(server.url + "/s")))]
+        replies = [requests.post(f"{server.url}/{at}", **arguments) for at, arguments in enumerate(sent)]
+        return [
+            get_order("A1").name,
+            *(reply.content for reply in (*replies, requests.get(server.url + "/s"))),
+        ]
 
     recorded = tape.record(work, reads=[get_order]).output
     server.close()
