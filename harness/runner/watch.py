@@ -1,134 +1,291 @@
-"""Watched state in a run: when to look, and which step and intent each change belongs to."""
+"""Connects watched state to a run: decides when to scan, and writes each change to the journal.
+
+`harness.state` finds the changes and who made them. This module adds the step and the intent behind each
+change, redacts it, and gives it a fingerprint that can be compared with another run's.
+"""
 
 import itertools
+import json
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from harness.core.events import Answered, Attempt, Attempted, Delivered, Event, Problem
 from harness.core.exchange import Json
-from harness.core.watch import Watching
+from harness.core.text import clip
+from harness.core.watch import Changed, Footprint, Mark, Watching
+from harness.engine import rewrite
+from harness.engine.matching import volatile
 from harness.engine.pipeline import Pipeline
-from harness.runner.changes import Teller
-from harness.runner.plan import Plan
+from harness.engine.secrets.redaction import Redactor
+from harness.engine.secrets.scrubber import Scrubber
+from harness.runner.options import Options
 from harness.state import snapshots
-from harness.state.write_log import Sighting
-from harness.state.tracker import Moment, Watcher
-from harness.state.watches import Where, sources_of
+from harness.state.copies import digest_of
+from harness.state.snapshots import ChangeRecord, Snapshot
+from harness.state.source import Item, Source
+from harness.state.tracker import Activity, ChangeTracker
+from harness.state.watches import WatchPaths, make_sources
+from harness.state.write_log import LoggedWrite
 from harness.taps.inside.scope import OUTSIDE, entered
 
-_LONGEST_INTENT = 500
-_numbers = itertools.count()  # Unique in the process: a thread may still hold one of an earlier run.
+_MAX_INTENT_LENGTH = 500
+# Intent numbers are unique in the whole process, because a thread may still hold one from an earlier run.
+_intent_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
 class _Intent:
+    """An intent that the agent declared with `harness.intent`."""
+
     text: str
     step: int | None
+    """The tool call inside which it was declared."""
     outer: int | None
+    """The number of the intent that was in force at the time."""
 
 
-class Lookout:
-    """It looks as each call begins, as each live call ends, at each intent, and at the end."""
+class StateWatcher:
+    """Watches the sources in the option `watch` for the length of one run.
 
-    def __init__(self, plan: Plan, scratch: Path, run_id: str) -> None:
-        self._copies = copies = snapshots.copies_in(plan.root)
-        where = Where(plan.root, scratch, [plan.root / plan.options.cassettes, plan.path])
-        self._watcher = Watcher(snapshots.take(copies, sources_of(plan.options.watch, copies, where), run_id))
-        self._plan, self._scratch = plan, scratch
+    It takes a snapshot when it is created. It then scans when each call begins, when each live call ends,
+    at each intent and at the end of the run.
+
+    `stored_footprint` is what the cassette's clean run left changed, if the cassette has that. `updates`
+    says that this run's outcome will replace the stored one, and `recording` that the run is a recording.
+    """
+
+    def __init__(
+        self,
+        *,
+        options: Options,
+        root: Path,
+        cassette_path: Path,
+        scratch: Path,
+        run_id: str,
+        stored_footprint: Footprint | None,
+        updates: bool,
+        recording: bool,
+    ) -> None:
+        self._options = options
+        self._scratch = scratch
+        self._stored_footprint = stored_footprint
+        self._updates = updates
+        self._recording = recording
+        self._copies = snapshots.copies_in(root)
+        paths = WatchPaths(root, scratch, [root / options.cassettes, cassette_path])
+        sources = make_sources(options.watch, self._copies, paths)
+        self._tracker = ChangeTracker(snapshots.take(self._copies, sources, run_id))
         self._attempt = 1
-        self._open: set[int] = set()
-        """The tool calls that have not been answered."""
+        self._open_calls: set[int] = set()
+        """The tool calls that have not been answered yet."""
         self._last_step: int | None = None
-        self._last_turn: int | None = None
+        self._last_model_step: int | None = None
         self._intents: dict[int | None, _Intent] = {}
-        self._intent: int | None = None
-        self._blocks: set[int] = set()
-        self._is_over = False
+        self._current_intent: int | None = None
+        self._open_intent_blocks: set[int] = set()
+        self._has_ended = False
 
     def settings(self) -> dict[str, Json]:
-        return self._watcher.settings()
+        """Return the settings for the write hooks inside the agent."""
+        return self._tracker.settings()
 
     def begin(self, pipeline: Pipeline) -> None:
-        plan, snapshot = self._plan, self._watcher.snapshot
+        """Attach to the run's pipeline, and note in the journal that the snapshot has been taken."""
+        snapshot = self._tracker.snapshot
         self._pipeline = pipeline
-        self._teller = Teller(snapshot, plan.options, self._scratch, pipeline.parts.scrubber.redactor.known)
-        outcome = plan.cassette.outcome if plan.cassette else None
-        kinds = tuple(source.kind for source in snapshot.sources)
-        clean = outcome.footprint if outcome else None
-        due = () if plan.updates or plan.recording else self._teller.due(clean)
-        pipeline.note(Watching(pipeline.now(), kinds, clean, plan.updates, due))
+        known_secrets = pipeline.parts.scrubber.redactor.known
+        self._describer = _ChangeDescriber(snapshot, self._options, self._scratch, known_secrets)
+        due: tuple[Mark, ...] = ()
+        if not self._updates and not self._recording:
+            due = self._describer.expected_marks(self._stored_footprint)
+        kinds = _kinds(snapshot.sources)
+        pipeline.note(Watching(pipeline.now(), kinds, self._stored_footprint, self._updates, due))
 
     def follow(self, event: Event) -> None:
+        """Keep track of the run's calls, and scan if the event calls for it. Pass in every journal event."""
         match event:
             case Attempted():
-                self._look()
-                self._open |= set() if event.kind == "model" else {event.index}
+                self._scan()
+                if event.kind != "model":
+                    self._open_calls.add(event.index)
             case Answered():
                 if event.evidence == "live":
-                    self._look()
-                self._open.discard(event.index)
+                    self._scan()
+                self._open_calls.discard(event.index)
                 self._last_step = event.index
-                self._last_turn = event.index if event.reading else self._last_turn
+                if event.reading:
+                    self._last_model_step = event.index
             case Delivered() | Problem() if event.index is not None:
-                self._open.discard(event.index)
+                self._open_calls.discard(event.index)
             case Attempt() if event.number > 1:
-                self._look()
-                self._attempt, self._open, self._blocks = event.number, set(), set()
-                self._intent = self._last_step = self._last_turn = None
+                self._scan()
+                self._attempt = event.number
+                self._open_calls.clear()
+                self._open_intent_blocks.clear()
+                self._current_intent = self._last_step = self._last_model_step = None
 
     def intend(self, message: dict[str, Json]) -> dict[str, Json]:
+        """Handle a message from `harness.intent`, and return the reply.
+
+        A message with `enter` or `leave` marks the start or the end of a `with` block. Any other message
+        declares a new intent, and the reply holds its number.
+        """
         with self._pipeline.lock:
             if "enter" in message:
-                self._blocks.add(message["enter"])
+                self._open_intent_blocks.add(message["enter"])
                 return {}
-            self._look()
+            self._scan()
             if "leave" in message:
-                self._blocks.discard(message["leave"])
-                left = self._intents.get(message["leave"])
-                self._intent = left.outer if left else None
+                self._open_intent_blocks.discard(message["leave"])
+                finished = self._intents.get(message["leave"])
+                self._current_intent = finished.outer if finished else None
                 return {}
-            text = self._teller.scrubbed(str(message.get("text")))[:_LONGEST_INTENT]
-            self._intent = next(_numbers)
-            self._intents[self._intent] = _Intent(text, message.get("step"), message.get("outer"))
-            return {"number": self._intent}
+            text = self._describer.redacted(str(message.get("text")))[:_MAX_INTENT_LENGTH]
+            self._current_intent = next(_intent_numbers)
+            self._intents[self._current_intent] = _Intent(text, message.get("step"), message.get("outer"))
+            return {"number": self._current_intent}
 
     def end(self) -> None:
+        """Make the final scan, and stop watching."""
         with self._pipeline.lock:
-            self._look(last=True)
-            self._is_over = True
+            self._scan(last=True)
+            self._has_ended = True
         self._copies.release()
 
-    def _look(self, *, last: bool = False) -> None:
-        if self._is_over:
+    def _scan(self, *, last: bool = False) -> None:
+        if self._has_ended:
             return
         with entered(OUTSIDE):
-            records, error = self._watcher.look(self._moment, last=last)
+            records, error = self._tracker.scan(self._activity_for, last=last)
             for record in records:
-                self._pipeline.note(self._teller.event(self._pipeline.now(), record, self._attempt))
-            if error is not None:  # Or else what went unseen would pass every check.
+                self._pipeline.note(self._describer.event(self._pipeline.now(), record, self._attempt))
+            if error is not None:
+                # Fail the run. Otherwise the changes that could not be seen would pass every check.
                 self._pipeline.problem("storage", str(error))
 
-    def _moment(self, sighting: Sighting | None) -> Moment:
+    def _activity_for(self, write: LoggedWrite | None) -> Activity:
+        """Return the step and the intent behind a change. `write` is its entry in the write log, if any."""
         entries = self._pipeline.journal.entries
-        step = sighting.step if sighting else None
-        innermost = self._open - {entries[index].parent for index in self._open}
-        if step is None and len(innermost) == 1:
-            [step] = innermost
-        acting = bool(self._open or self._blocks)
-        moment = Moment(acting, self._last_step) if step is None else Moment(acting, step, during=True)
-        number = sighting.intent if sighting and sighting.intent in self._intents else self._intent
-        if said := self._said(number, step):
-            return replace(moment, intent=said, intent_from="agent")
-        heard = None if self._last_turn is None else entries[self._last_turn].heard
-        if heard and heard.text.strip():
-            return replace(moment, intent=heard.text.strip()[:_LONGEST_INTENT], intent_from="model")
-        return moment
+        step = write.step if write else None
+        innermost_calls = self._open_calls - {entries[index].parent for index in self._open_calls}
+        if step is None and len(innermost_calls) == 1:
+            [step] = innermost_calls
+        acting = bool(self._open_calls or self._open_intent_blocks)
+        activity = Activity(acting, self._last_step) if step is None else Activity(acting, step, during=True)
 
-    def _said(self, number: int | None, step: int | None) -> str | None:
-        """An intent that was declared inside a tool call ends with that call."""
-        steps = {None, step}
+        number = write.intent if write and write.intent in self._intents else self._current_intent
+        if declared := self._declared_intent(number, step):
+            return replace(activity, intent=declared, intent_from="agent")
+        if self._last_model_step is not None:
+            turn = entries[self._last_model_step].heard
+            if turn and turn.text.strip():
+                return replace(activity, intent=turn.text.strip()[:_MAX_INTENT_LENGTH], intent_from="model")
+        return activity
+
+    def _declared_intent(self, number: int | None, step: int | None) -> str | None:
+        """Return the text of the innermost intent that applies to `step`, starting from intent `number`.
+
+        An intent that was declared inside a tool call applies only to that call and the calls nested in it.
+        """
+        enclosing_steps = {None, step}
         while step is not None:
-            steps.add(step := self._pipeline.journal.entries[step].parent)
-        while (intent := self._intents.get(number)) and intent.step not in steps:
+            step = self._pipeline.journal.entries[step].parent
+            enclosing_steps.add(step)
+        while (intent := self._intents.get(number)) and intent.step not in enclosing_steps:
             number = intent.outer
         return intent.text if intent else None
+
+
+class _ChangeDescriber:
+    """Turns changes into journal events that are redacted and can be compared between runs."""
+
+    def __init__(
+        self, snapshot: Snapshot, options: Options, scratch: Path, known_secrets: rewrite.Finder
+    ) -> None:
+        self._snapshot = snapshot
+        self._known_secrets = known_secrets
+        """Finds the secrets that have appeared in the run's traffic."""
+        self._rules = volatile.Rules(options.volatile)
+        # This must not be the run's scrubber. A secret learned from a file would change how requests match.
+        self._scrubber = Scrubber(Redactor(dict(os.environ), options.redact), str(scratch))
+
+    def event(self, at: float, record: ChangeRecord, attempt: int) -> Changed:
+        """Return the journal event for a change."""
+        source = self._snapshot.sources[record.watch]
+        initial = self._snapshot.initial_items[record.watch].get(record.name)
+        before, after = self.redacted(record.before), self.redacted(record.after)
+        return Changed(
+            at=at,
+            watch=record.watch,
+            what=self.redacted(source.title(record.name)),
+            place=self._normalised(source.place(record.name, record.after or record.before or {})),
+            before=self._fingerprint(source, record.before),
+            after=self._fingerprint(source, record.after),
+            by=record.by,
+            detail=clip(source.detail(before, after), 300),
+            step=record.step,
+            during=record.during,
+            intent=record.intent,
+            intent_from=record.intent_from,
+            attempt=attempt,
+            is_back=_comparable(source, initial) == _comparable(source, record.after),
+        )
+
+    def expected_marks(self, clean: Footprint | None) -> tuple[Mark, ...]:
+        """Return the changes that the agent's own code made in the clean run and should make again.
+
+        A change is expected only if its item starts as it did in the clean run. If the state was not reset,
+        a correct agent may find that its work is already done.
+        """
+        sources = self._snapshot.sources
+        if clean is None or clean.watches != _kinds(sources):
+            return ()
+        initial_fingerprints = cache(self._initial_fingerprints)
+
+        def is_expected(mark: Mark) -> bool:
+            present = initial_fingerprints(mark.watch, mark.place)
+            if sources[mark.watch].kind == "folder":
+                return present == ({mark.before} if mark.before else set())
+            return mark.after not in present and (not mark.before or mark.before in present)
+
+        return tuple(filter(is_expected, (clean.marks[number] for number in clean.own)))
+
+    def redacted(self, value: Json) -> Json:
+        """Return a value with its secrets and the scratch folder's path replaced."""
+        return self._scrubber.json(rewrite.rewrite_json(value, self._known_secrets))
+
+    def _initial_fingerprints(self, watch: int, place: str) -> set[str | None]:
+        """Return the fingerprints of the items that were at `place` when the snapshot was taken."""
+        source, items = self._snapshot.sources[watch], self._snapshot.initial_items[watch]
+        if source.kind == "folder":
+            return {self._fingerprint(source, items.get(place))} - {None}
+        return {
+            self._fingerprint(source, item)
+            for name, item in items.items()
+            if source.place(name, item) == place
+        }
+
+    def _fingerprint(self, source: Source, item: Item | None) -> str | None:
+        if item is None:
+            return None
+        text = json.dumps(self._normalised(source.comparable(item)), sort_keys=True)
+        return digest_of([text.encode()])[:16]
+
+    def _normalised(self, value: Json) -> Json:
+        """Return a redacted value with its volatile parts, which differ from run to run, replaced."""
+        find = volatile.Finder(self._rules).find
+        return rewrite.rewrite_json(
+            self.redacted(value),
+            lambda text: [(start, end, f"<{slot.kind}>") for start, end, slot in find(text)],
+        )
+
+
+def _kinds(sources: Sequence[Source]) -> tuple[str, ...]:
+    return tuple(source.kind for source in sources)
+
+
+def _comparable(source: Source, item: Item | None) -> Json:
+    return item and source.comparable(item)

@@ -1,1 +1,20 @@
-"""Watched state: snapshots, who changed what, and revert."""
+"""Watches files, database rows and command output during a run, and reverts the run's changes.
+
+Each entry of the option `watch` becomes a *source*. Reading a source gives its *items*, which are files,
+rows or lines. A *snapshot* stores the items from before the run. The run then *scans* the sources from time
+to time, and appends each change to the snapshot file together with who made it.
+
+    watches       turns the option `watch` into sources
+    source        the base class, implemented in folders, commands and databases
+    sql           the differences between SQLite, PostgreSQL and other databases
+    copies        stores file contents by their hash
+    snapshots     the snapshot file
+    write_log     reads the writes that the run's own code has announced
+    tracker       scans during a run, and attributes each change
+    histories     collects the changes to each item after a run
+    revert        the entry point of revert, which uses revert_plan, revert_files, revert_rows and backup
+    retention     removes old snapshots
+
+Revert follows three rules. It undoes only changes that are known, or declared by the user, to be the run's.
+It touches an item only if the item is still exactly as the run left it. It backs up what it overwrites.
+"""

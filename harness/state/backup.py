@@ -1,4 +1,4 @@
-"""Keeps what revert is about to overwrite, and notes how far it has got."""
+"""Backs up whatever revert is about to overwrite, and records revert's progress in the snapshot."""
 
 import os
 import secrets
@@ -6,29 +6,32 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from harness.core.exchange import Json
-from harness.state.copies import digest_of, pieces
-from harness.state.snapshots import RevertRecord, Snapshot
+from harness.state.copies import digest_of, read_chunks
 from harness.state.revert_plan import Undo
+from harness.state.snapshots import RevertRecord, Snapshot
 from harness.store.lines import replace_file, to_line, writing
 
 
-class Keeper:
+class Backup:
+    """The backup made by one revert."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        self._begun: set[tuple[int, str]] = set()
-        # A folder for each go, so that no copy ever replaces another.
+        self._started: set[tuple[int, str]] = set()
+        # Each revert gets its own folder, so that one backup never overwrites another.
         self.folder = snapshot.path.parent / "kept" / snapshot.id / secrets.token_hex(4)
 
-    def list(self, undos: Iterable[Undo]) -> None:
-        """Rows, links and modes are kept here in full, and files by their digests."""
-        entries: Iterable[Json] = ({"what": undo.history.title, "was": undo.now} for undo in undos)
+    def save_manifest(self, undos: Iterable[Undo]) -> None:
+        """List the items to be overwritten. Rows, links and modes are stored in full, and files by digest."""
+        entries: Iterable[Json] = ({"what": undo.history.title, "was": undo.current} for undo in undos)
         replace_file(self.folder / "overwritten.jsonl", map(to_line, entries))
 
-    def keep_file(self, undo: Undo, data: Iterable[bytes]) -> str:
+    def save_file(self, undo: Undo, data: Iterable[bytes]) -> str:
+        """Save a file's contents, and return the digest of what was written."""
         name = undo.history.name
-        path = (
-            self.folder / str(undo.history.watch) / (Path(undo.history.title).name if name == "." else name)
-        )
+        if name == ".":  # The watch is a single file.
+            name = Path(undo.history.title).name
+        path = self.folder / str(undo.history.watch) / name
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("x+b") as file:
@@ -36,12 +39,15 @@ class Keeper:
                 file.flush()
                 os.fsync(file.fileno())
                 file.seek(0)
-                return digest_of(pieces(file))
+                return digest_of(read_chunks(file))
 
     def begin(self, undo: Undo) -> None:
-        if (thing := (undo.history.watch, undo.history.name)) not in self._begun:
-            self._begun.add(thing)
-            self._snapshot.add(RevertRecord(type="reverting", watch=thing[0], name=thing[1]))
+        """Record that revert has started on an item, so that an interrupted revert can be resumed."""
+        watch, name = undo.history.watch, undo.history.name
+        if (watch, name) not in self._started:
+            self._started.add((watch, name))
+            self._snapshot.add(RevertRecord(type="reverting", watch=watch, name=name))
 
     def finish(self, undo: Undo) -> None:
+        """Record that an item has been reverted."""
         self._snapshot.add(RevertRecord(type="reverted", watch=undo.history.watch, name=undo.history.name))

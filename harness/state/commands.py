@@ -1,4 +1,4 @@
-"""Looks at a command's output. Each line is a thing, so that part of a change can be told from all of it."""
+"""Watches a command's output. Each line is an item, so a partial change differs from a complete one."""
 
 import shlex
 import subprocess
@@ -7,40 +7,47 @@ from collections.abc import Sequence
 
 from harness.core.exchange import Json
 from harness.core.text import clip
-from harness.state.source import Source, Thing, Things, Unreadable
+from harness.state.source import Item, Items, Source, Unreadable
 
-_PATIENCE = 60
+_TIMEOUT_SECONDS = 60
 
 
 class CommandSource(Source):
+    """A command that is run in `folder` at every scan."""
+
     kind = "command"
 
     def __init__(self, words: Sequence[str], folder: str) -> None:
         self.words, self.folder = list(words), folder
         self.label = f"`{clip(shlex.join(words), 60)}`"
         self.failure: str | None = None
-        """What it said at the last look, if it failed with a complaint."""
+        """The command's error output, if it failed at the last scan and printed any."""
 
     def spec(self) -> dict[str, Json]:
         return {"words": self.words, "folder": self.folder}
 
-    def place(self, name: str, thing: Thing) -> str:
+    def place(self, name: str, item: Item) -> str:
         return "output"
 
-    def read(self, *, patient: bool = True) -> Things:
+    def read(self, *, can_wait: bool = True) -> Items:
         try:
-            done = subprocess.run(
-                self.words, cwd=self.folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE
+            process = subprocess.run(
+                self.words,
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_TIMEOUT_SECONDS,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
-            cause = getattr(error, "strerror", f"it took over {_PATIENCE} s")
+            cause = getattr(error, "strerror", f"it took over {_TIMEOUT_SECONDS} s")
             raise Unreadable(f"Cannot watch {self.label}: {cause}. Check the command.") from None
-        complaint = done.stderr.decode(errors="replace").strip()
-        self.failure = clip(complaint, 200) if done.returncode and complaint else None
-        lines = done.stdout.decode(errors="backslashreplace").splitlines()
-        lines += [f"(exit status {done.returncode})"] if done.returncode else []
+        stderr = process.stderr.decode(errors="replace").strip()
+        self.failure = clip(stderr, 200) if process.returncode and stderr else None
+        lines = process.stdout.decode(errors="backslashreplace").splitlines()
+        if process.returncode:
+            lines.append(f"(exit status {process.returncode})")
         return {
             f"{line} (#{number + 1})" if number else line: {"kind": "line", "text": line}
-            for line, times in Counter(filter(str.strip, lines)).items()
-            for number in range(times)
+            for line, occurrences in Counter(filter(str.strip, lines)).items()
+            for number in range(occurrences)
         }

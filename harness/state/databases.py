@@ -1,27 +1,47 @@
-"""Looks at the rows of a database, over a connection of its own."""
+"""Watches the tables and rows of a database, over a connection that is separate from the agent's."""
 
+import json
 import os
 import pkgutil
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from datetime import date, datetime, time
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+from uuid import UUID
 
 from harness.core.errors import HarnessError
 from harness.core.exchange import Json
 from harness.core.text import clip, listed
-from harness.state.source import Source, Thing, Things, Unreadable
-from harness.state.sql import Sql, Table, speak_to
-from harness.state.values import encode, row_name, spelled
+from harness.state.source import Item, Items, Source, Unreadable
+from harness.state.sql import Sql, Table, sql_for
 
 POSTGRES = ("postgresql://", "postgres://")
-_PATIENCE, _HASTE = 10.0, 0.05
+_TIMEOUT_SECONDS = 10.0
+_MID_RUN_TIMEOUT_SECONDS = 0.05  # The agent may hold the lock, and is itself waiting for the scan.
+_VALUE_PARSERS: dict[str, Callable[[str], object]] = {
+    "bytes": bytes.fromhex,
+    "float": float,
+    "Decimal": Decimal,
+    "UUID": UUID,
+    "datetime": datetime.fromisoformat,
+    "date": date.fromisoformat,
+    "time": time.fromisoformat,
+}
 
 
 class DatabaseSource(Source):
+    """A database, whose items are its tables and their rows.
+
+    `address` is `sqlite:PATH`, a PostgreSQL URL or `db:module:function`. It is None if `connect` is a
+    function that cannot be imported, such as a lambda. `tables` maps each table to watch to its key columns,
+    and is empty to watch them all.
+    """
+
     kind = "database"
 
     def __init__(
@@ -32,66 +52,75 @@ class DatabaseSource(Source):
         ignore: Sequence[str],
         connect: Callable[[], Any] | None = None,
     ) -> None:
-        """`address` is `sqlite:PATH`, a PostgreSQL URL or `db:module:function`. A lambda has none."""
         self.label, self.address, self.connect = label, address, connect
         self.tables, self.ignore = {name: list(key) for name, key in tables.items()}, list(ignore)
 
     @property
     def file(self) -> str | None:
-        is_file = self.address is not None and self.address.startswith("sqlite:")
-        return str(self.address).removeprefix("sqlite:") if is_file else None
+        """The path of the SQLite file, or None if the address is not a file."""
+        if self.address is not None and self.address.startswith("sqlite:"):
+            return self.address.removeprefix("sqlite:")
+        return None
 
     def spec(self) -> dict[str, Json]:
-        address = self.address and without_password(self.address)
+        address = self.address and _without_password(self.address)
         return {"label": self.label, "address": address, "tables": self.tables, "ignore": self.ignore}
 
-    def read(self, *, patient: bool = True) -> Things:
+    def read(self, *, can_wait: bool = True) -> Items:
         if self.file is not None and not os.path.exists(self.file):
             return {}
-        with self.opened(write=False, patient=patient) as sql:
-            tables = [one for one in self.tables_in(sql) if not self.tables or one.name in self.tables]
-            return things_in(sql, tables)
+        with self.transaction(write=False, can_wait=can_wait) as sql:
+            tables = [table for table in self.tables_in(sql) if not self.tables or table.name in self.tables]
+            return read_items(sql, tables)
 
     @contextmanager
-    def opened(self, *, write: bool, patient: bool = True) -> Iterator[Sql]:
-        """Whatever has not been committed by the end is rolled back."""
+    def transaction(self, *, write: bool, can_wait: bool = True) -> Iterator[Sql]:
+        """Connect and begin a transaction. Whatever the block does not commit is rolled back."""
         try:
             with closing(self._connection()) as connection:
-                sql = speak_to(connection)
-                sql.begin(write=write, patience=_PATIENCE if patient else _HASTE)
+                sql = sql_for(connection)
+                sql.begin(write=write, timeout=_TIMEOUT_SECONDS if can_wait else _MID_RUN_TIMEOUT_SECONDS)
                 try:
                     yield sql
                 finally:
                     connection.rollback()
         except HarnessError:
             raise
-        except Exception as error:  # Each driver has errors of its own.
+        except Exception as error:  # Drivers have no common exception class.
+            action = "write to" if write else "read"
             raise Unreadable(
-                f"Cannot {'write to' if write else 'read'} the database {self.label}: {cause(error)}. "
+                f"Cannot {action} the database {self.label}: {error_summary(error)}. "
                 "Check its address, and that nothing keeps it locked."
             ) from None
 
     def tables_in(self, sql: Sql) -> list[Table]:
-        return [replace(one, key=self.tables.get(one.name) or one.key) for one in sql.tables(self.tables)]
+        """Return every table that can be listed, watched or not, with any key that the user gave."""
+        return [
+            replace(table, key=self.tables.get(table.name) or table.key) for table in sql.tables(self.tables)
+        ]
 
-    def place(self, name: str, thing: Thing) -> str:
-        return str(thing["table"])
+    def place(self, name: str, item: Item) -> str:
+        return str(item["table"])
 
-    def meaning(self, thing: Thing) -> Json:
-        if thing["kind"] != "row":
-            return thing
+    def comparable(self, item: Item) -> Json:
+        if item["kind"] != "row":
+            return item
         return {
             column: value
-            for column, value in thing["row"].items()
-            if column != "_rowid_" and not {column, f"{thing['table']}.{column}"} & set(self.ignore)
+            for column, value in item["row"].items()
+            if column != "_rowid_" and not {column, f"{item['table']}.{column}"} & set(self.ignore)
         }
 
-    def detail(self, before: Thing | None, after: Thing | None) -> str:
+    def detail(self, before: Item | None, after: Item | None) -> str:
         old, new = (before or {}).get("row", {}), (after or {}).get("row", {})
         if old and new:
-            changed = [column for column in new if old.get(column) != new[column]]
-            return listed([f"{one}: {spelled(old.get(one))} -> {spelled(new[one])}" for one in changed], 4)
-        return listed([f"{column}={spelled(value)}" for column, value in (old or new).items()], 6)
+            changes = [
+                f"{column}: {_format_value(old.get(column))} -> {_format_value(value)}"
+                for column, value in new.items()
+                if old.get(column) != value
+            ]
+            return listed(changes, 4)
+        return listed([f"{column}={_format_value(value)}" for column, value in (old or new).items()], 6)
 
     def _connection(self) -> Any:
         if self.connect is not None:
@@ -99,7 +128,7 @@ class DatabaseSource(Source):
         if self.address is None:
             raise Unreadable(
                 f"The database {self.label} was opened by a function that cannot be imported. "
-                f"Say how to reach it: --connect '{self.label}=URL', or db:module:function for the URL."
+                f"Pass --connect '{self.label}=URL' or --connect '{self.label}=db:module:function'."
             )
         if self.file is not None:
             return sqlite3.connect(f"{Path(self.file).as_uri()}?mode=rw", uri=True, isolation_level=None)
@@ -109,25 +138,58 @@ class DatabaseSource(Source):
             import psycopg
         except ImportError:
             raise Unreadable("A PostgreSQL URL needs a driver: pip install 'psycopg[binary]'") from None
-        return psycopg.connect(self.address, connect_timeout=int(_PATIENCE))
+        return psycopg.connect(self.address, connect_timeout=int(_TIMEOUT_SECONDS))
 
 
-def things_in(sql: Sql, tables: Sequence[Table]) -> Things:
-    things: Things = {}
+def read_items(sql: Sql, tables: Sequence[Table]) -> Items:
+    """Return an item for each of these tables and for each of their rows. Duplicate rows are numbered."""
+    items: Items = {}
     for table in tables:
         shape = {"table": table.name, "columns": table.columns, "key": table.key}
-        things[f"table {table.name}"] = {"kind": "table", **shape}
-        repeats: dict[str, int] = {}
+        items[f"table {table.name}"] = {"kind": "table", **shape}
+        occurrences: dict[str, int] = {}
         for values in sql.rows(table):
-            row = dict(zip(table.columns, map(encode, values), strict=True))
+            row = dict(zip(table.columns, map(encode_value, values), strict=True))
             name = row_name(table.name, ((column, row[column]) for column in table.key or table.columns))
-            repeats[name] = number = repeats.get(name, 0) + 1
-            thing = {"kind": "row", "table": table.name, "row": row}
-            things[name if number == 1 else f"{name} #{number}"] = thing
-    return things
+            occurrences[name] = number = occurrences.get(name, 0) + 1
+            item = {"kind": "row", "table": table.name, "row": row}
+            items[name if number == 1 else f"{name} #{number}"] = item
+    return items
 
 
-def without_password(address: str) -> str:
+def row_name(table: str, key: Iterable[tuple[str, Json]]) -> str:
+    """Return the item name of a row, such as `orders(id=1)`, from its key columns and encoded values."""
+    columns = ", ".join(f"{column}={_format_value(value)}" for column, value in key)
+    return f"{table}({columns})"
+
+
+def encode_value(value: object) -> Json:
+    """Return a column's value as JSON without loss. Other types than str and int become {type: text}."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, bytes | bytearray | memoryview):
+        return {"bytes": value.hex()}
+    return {type(value).__name__: str(value)}
+
+
+def decode_value(value: Json) -> object:
+    """Reverse `encode_value`. Raise ValueError for a type that cannot be rebuilt from its text."""
+    if not isinstance(value, dict):
+        return value
+    [(kind, text)] = value.items()
+    if kind not in _VALUE_PARSERS:
+        raise ValueError(f"a value of type {kind} cannot be written back")
+    return _VALUE_PARSERS[kind](text)
+
+
+def _format_value(value: Json) -> str:
+    if isinstance(value, dict):
+        [(kind, text)] = value.items()
+        return f"x'{text}'" if kind == "bytes" else str(text)
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _without_password(address: str) -> str:
     if not address.startswith(POSTGRES):
         return address
     parts = urlsplit(address)
@@ -136,5 +198,6 @@ def without_password(address: str) -> str:
     return f"{parts.scheme}://{user.partition(':')[0]}{at}{host}{parts.path}{'?' if query else ''}{query}"
 
 
-def cause(error: BaseException) -> str:
+def error_summary(error: BaseException) -> str:
+    """Return the first line of a driver's error, for use inside a sentence."""
     return clip(str(error).strip().partition("\n")[0] or type(error).__name__, 200).rstrip(".")

@@ -1,4 +1,4 @@
-"""Looks at a folder. A file is read only if the system says that it may have changed."""
+"""Watches a folder or a single file. A file is read again only if its size, inode or times have changed."""
 
 import fnmatch
 import json
@@ -9,29 +9,36 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import IO
 
 from harness.core.errors import FileError
 from harness.core.exchange import Json
 from harness.core.text import count
-from harness.state.copies import Copies, digest_of, pieces
-from harness.state.source import Source, Thing, Things, Unreadable
+from harness.state.copies import Copies, digest_of, read_chunks
+from harness.state.source import Item, Items, Source, Unreadable
 from harness.store.lines import replace_file
 from harness.taps.inside.clock import real
 from harness.taps.inside.witness import signature
 from harness.taps.platforms import need_posix
 
-_NEVER = (".harness", ".harness-revert-*", ".git", "__pycache__", ".pytest_cache")
-_DRAFT = re.compile(r"(?<=\.jsonl)\.draft\d*$")
-_TICK = 20_000_000  # Nanoseconds. Two writes closer together than this may get one time.
+_ALWAYS_EXCLUDED = (".harness", ".harness-revert-*", ".git", "__pycache__", ".pytest_cache")
+_DRAFT_SUFFIX = re.compile(r"(?<=\.jsonl)\.draft\d*$")
+_TIMESTAMP_RESOLUTION = (
+    20_000_000  # Nanoseconds. Two writes closer together than this may get the same timestamp.
+)
 _SECOND = 1_000_000_000
-_SMALL = 1 << 20
-_CAT = "import shutil, sys; shutil.copyfileobj(open(sys.argv[1], 'rb'), sys.stdout.buffer)"
-READING = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+_SMALL_FILE_SIZE = 1 << 20
+_CAT_SCRIPT = "import shutil, sys; shutil.copyfileobj(open(sys.argv[1], 'rb'), sys.stdout.buffer)"
+READ_FLAGS = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 class FolderSource(Source):
+    """A folder, whose items are named by their paths within it. The item `.` is the watched path itself.
+
+    `path` must contain no symbolic link. `skip` lists absolute paths to leave out, namely watched databases
+    and the harness's own files.
+    """
+
     kind = "folder"
 
     def __init__(
@@ -43,66 +50,61 @@ class FolderSource(Source):
         max_copy: int,
         skip: Sequence[str] = (),
     ) -> None:
-        """`path` has no link in it. `skip` holds whole paths: watched databases, and our own files."""
         need_posix("Watching a folder or a file", "the times at which files change")
         self.label, self.path, self.copies = label, path, copies
         self.exclude, self.max_copy, self.skip = list(exclude), max_copy, list(skip)
         self.signatures: dict[str, list[int]] = {}
-        """Of each file at the last look."""
-        self._excluded = re.compile("|".join(map(fnmatch.translate, (*_NEVER, *exclude)))).match
-        self._index = copies.folder / "index" / f"{digest_of([os.fsencode(path)])}.json"
-        self._known: dict[str, list[Json]] | None = None
+        """The signature (size, inode and times) of each file at the last scan."""
+        self._excluded = re.compile("|".join(map(fnmatch.translate, (*_ALWAYS_EXCLUDED, *exclude)))).match
+        self._index_path = copies.folder / "index" / f"{digest_of([os.fsencode(path)])}.json"
+        self._index: dict[str, list[Json]] | None = None
+        """For each file that need not be read again, its signature followed by its digest."""
 
     def spec(self) -> dict[str, Json]:
         return {name: getattr(self, name) for name in ("label", "path", "exclude", "max_copy", "skip")}
 
     def title(self, name: str) -> str:
-        return self.label if name == "." else name if self.label == "." else f"{self.label}/{name}"
+        if name == ".":
+            return self.label
+        if self.label == ".":
+            return name
+        return f"{self.label}/{name}"
 
     def path_of(self, name: str) -> str:
+        """Return the absolute path of an item."""
         return self.path if name == "." else os.path.join(self.path, name)
 
     def name_of(self, path: str) -> str | None:
-        inside = self.path.rstrip(os.sep) + os.sep
-        return "." if path == self.path else path[len(inside) :] if path.startswith(inside) else None
+        """Return the item name for an absolute path, or None if the path is outside the folder."""
+        if path == self.path:
+            return "."
+        prefix = self.path.rstrip(os.sep) + os.sep
+        return path.removeprefix(prefix) if path.startswith(prefix) else None
 
-    def read(self, *, patient: bool = True) -> Things:
-        if self._known is None:
-            self._known = self._load_index()
-        found = dict(self._walk())
-        files = {name: status for name, status in found.items() if stat.S_ISREG(status.st_mode)}
+    def read(self, *, can_wait: bool = True) -> Items:
+        statuses = dict(self._walk())
+        files = {name: status for name, status in statuses.items() if stat.S_ISREG(status.st_mode)}
         self.signatures = {name: signature(status) for name, status in files.items()}
-        known = {name: old for name, old in self._known.items() if old[:-1] == self.signatures.get(name)}
-        digests: dict[str, str | None] = {name: old[-1] for name, old in known.items()}
-        if unread := {name: status for name, status in files.items() if name not in known}:
-            now = self.copies.now()
-            if patient and any(0 <= now - status.st_ctime_ns < _TICK for status in unread.values()):
-                real.sleep(2 * _TICK / _SECOND)
-                now = self.copies.now()
-            held = _held_open()
-            for name, status in unread.items():
-                digests[name] = self._digest(name, status, (status.st_dev, status.st_ino) in held)
-                if digests[name] and _is_settled(status, now):
-                    known[name] = [*self.signatures[name], digests[name]]
-        self._known = known
-        if patient and unread:
-            replace_file(self._index, [json.dumps(known).encode()])
-        things = {name: thing_of(one, self.path_of(name), digests.get(name)) for name, one in found.items()}
-        return {name: thing for name, thing in things.items() if thing is not None}
+        digests = self._digests(files, can_wait)
+        items = {
+            name: make_item(status, self.path_of(name), digests.get(name))
+            for name, status in statuses.items()
+        }
+        return {name: item for name, item in items.items() if item is not None}
 
-    def meaning(self, thing: Thing) -> Json:
-        """Without the owner and the group's right to write, in which machines commonly differ."""
-        mode = thing.get("mode", 0) & ~stat.S_IWGRP
-        if thing["kind"] != "file":
-            return [thing["kind"], mode, thing.get("to"), thing.get("signature")]
-        content = thing["sha256"]
-        if thing["size"] <= _SMALL:
+    def comparable(self, item: Item) -> Json:
+        """Return an item without its owner and its group write bit, which often differ between machines."""
+        mode = item.get("mode", 0) & ~stat.S_IWGRP
+        if item["kind"] != "file":
+            return [item["kind"], mode, item.get("to"), item.get("signature")]
+        content = item["sha256"]
+        if item["size"] <= _SMALL_FILE_SIZE:
             with suppress(FileError, UnicodeDecodeError):
                 content = b"".join(self.copies.read(content)).decode()
         return ["file", mode, content]
 
-    def detail(self, before: Thing | None, after: Thing | None) -> str:
-        old, new = _words(before), _words(after)
+    def detail(self, before: Item | None, after: Item | None) -> str:
+        old, new = _describe(before), _describe(after)
         if before and after and before.get("mode") != after.get("mode") and before["kind"] == after["kind"]:
             old, new = f"{old}, mode {before['mode']:o}", f"{new}, mode {after['mode']:o}"
         return f"{old} -> {new}" if old and new else old or new
@@ -114,93 +116,129 @@ class FolderSource(Source):
             path = self.path_of(name)
             try:
                 status = os.lstat(path)
-                inside = os.listdir(path) if stat.S_ISDIR(status.st_mode) else ()
+                entries = os.listdir(path) if stat.S_ISDIR(status.st_mode) else ()
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except OSError as error:
                 raise Unreadable(
-                    f"Cannot look into {self.title(name)}: {error.strerror}. "
-                    "Allow it, or leave it out with Folder(..., exclude=[...])."
+                    f"Cannot read {self.title(name)}: {error.strerror}. "
+                    "Check its permissions, or leave it out with Folder(..., exclude=[...])."
                 ) from None
             yield name, status
-            for entry in inside:
+            for entry in entries:
                 child = entry if name == "." else f"{name}/{entry}"
                 if not (
                     self._excluded(entry)
                     or self._excluded(child)
-                    or _DRAFT.sub("", f"{path}/{entry}") in skip
+                    or _DRAFT_SUFFIX.sub("", f"{path}/{entry}") in skip
                 ):
                     pending.append(child)
 
-    def _digest(self, name: str, status: os.stat_result, is_held: bool) -> str | None:
+    def _digests(self, files: dict[str, os.stat_result], can_wait: bool) -> dict[str, str | None]:
+        """Return the digest of each file, reading only those that the index does not cover."""
+        if self._index is None:
+            self._index = self._load_index()
+        index = {
+            name: entry for name, entry in self._index.items() if entry[:-1] == self.signatures.get(name)
+        }
+        digests: dict[str, str | None] = {name: entry[-1] for name, entry in index.items()}
+        if unread := {name: status for name, status in files.items() if name not in index}:
+            now = self.copies.now()
+            ages = (now - status.st_ctime_ns for status in unread.values())
+            if can_wait and any(0 <= age < _TIMESTAMP_RESOLUTION for age in ages):
+                # A file that was written just now cannot be indexed until its timestamp is in the past.
+                real.sleep(2 * _TIMESTAMP_RESOLUTION / _SECOND)
+                now = self.copies.now()
+            open_inodes = _open_inodes()
+            for name, status in unread.items():
+                digests[name] = self._digest(name, status, (status.st_dev, status.st_ino) in open_inodes)
+                if digests[name] and _is_settled(status, now):
+                    index[name] = [*self.signatures[name], digests[name]]
+        self._index = index
+        if can_wait and unread:
+            replace_file(self._index_path, [json.dumps(index).encode()])
+        return digests
+
+    def _digest(self, name: str, status: os.stat_result, is_open_here: bool) -> str | None:
+        """Hash a file, and copy it unless it is over `max_copy`. Return None if it cannot be read."""
         try:
-            with _opened(self.path_of(name), is_held) as file:
+            with _open_for_reading(self.path_of(name), is_open_here) as file:
                 if status.st_size > self.max_copy:
-                    return digest_of(pieces(file))
-                is_small = status.st_size <= _SMALL
-                return self.copies.add_small(file.read()) if is_small else self.copies.add(pieces(file))
+                    return digest_of(read_chunks(file))
+                if status.st_size <= _SMALL_FILE_SIZE:
+                    return self.copies.add_small(file.read())
+                return self.copies.add(read_chunks(file))
         except OSError:
             return None
 
     def _load_index(self) -> dict[str, list[Json]]:
-        """It only saves time, so a damaged one is as good as none."""
+        """Load the index that an earlier process saved. It is only a cache, so a damaged one is ignored."""
         try:
             return {
                 name: entry
-                for name, entry in json.loads(Path(self._index).read_bytes()).items()
+                for name, entry in json.loads(self._index_path.read_bytes()).items()
                 if entry[1] > self.max_copy or self.copies.has(entry[-1])
             }
         except (OSError, ValueError, TypeError, AttributeError, LookupError):
             return {}
 
 
-def thing_of(status: os.stat_result, path: str, digest: str | None, at: int | None = None) -> Thing | None:
-    rights = {"mode": stat.S_IMODE(status.st_mode), "owner": [status.st_uid, status.st_gid]}
+def make_item(
+    status: os.stat_result, path: str, digest: str | None, dir_fd: int | None = None
+) -> Item | None:
+    """Return the item for a directory entry, or None for a link that has just disappeared.
+
+    `digest` is the hash of a regular file's contents, or None if the file could not be read.
+    """
+    permissions = {"mode": stat.S_IMODE(status.st_mode), "owner": [status.st_uid, status.st_gid]}
     if stat.S_ISDIR(status.st_mode):
-        return {"kind": "folder", **rights}
+        return {"kind": "folder", **permissions}
     if stat.S_ISLNK(status.st_mode):
         try:
-            return {"kind": "link", "to": os.readlink(path, dir_fd=at)}
+            return {"kind": "link", "to": os.readlink(path, dir_fd=dir_fd)}
         except OSError:
             return None
     if not stat.S_ISREG(status.st_mode):
-        return {"kind": "special file", **rights}
+        return {"kind": "special file", **permissions}
     if digest is None:
-        return {"kind": "unreadable file", "signature": signature(status), **rights}
-    return {"kind": "file", "sha256": digest, "size": status.st_size, **rights}
+        return {"kind": "unreadable file", "signature": signature(status), **permissions}
+    return {"kind": "file", "sha256": digest, "size": status.st_size, **permissions}
 
 
-def _words(thing: Thing | None) -> str:
-    if thing is None:
+def _describe(item: Item | None) -> str:
+    if item is None:
         return ""
-    if thing["kind"] == "link":
-        return f"link to {thing['to']}"
-    return count(thing["size"], "byte") if thing["kind"] == "file" else str(thing["kind"])
+    if item["kind"] == "link":
+        return f"link to {item['to']}"
+    return count(item["size"], "byte") if item["kind"] == "file" else str(item["kind"])
 
 
 def _is_settled(status: os.stat_result, now: int) -> bool:
-    """Whether a further write would change the file's times. Some file systems count whole seconds."""
-    return now - status.st_ctime_ns >= (_TICK if status.st_ctime_ns % _SECOND else 2 * _SECOND)
+    """Return whether another write would change the file's times. Some file systems store whole seconds."""
+    return now - status.st_ctime_ns >= (
+        _TIMESTAMP_RESOLUTION if status.st_ctime_ns % _SECOND else 2 * _SECOND
+    )
 
 
-def _held_open() -> set[tuple[int, int]]:
-    held = set()
+def _open_inodes() -> set[tuple[int, int]]:
+    """Return the device and inode of every file that this process has open."""
+    inodes = set()
     with suppress(OSError):
         for number in os.listdir("/dev/fd"):
             with suppress(OSError):
                 status = os.fstat(int(number))
-                held.add((status.st_dev, status.st_ino))
-    return held
+                inodes.add((status.st_dev, status.st_ino))
+    return inodes
 
 
 @contextmanager
-def _opened(path: str, is_held: bool) -> Iterator[IO[bytes]]:
-    if not is_held:
-        with open(os.open(path, READING), "rb", buffering=0) as file:
+def _open_for_reading(path: str, is_open_here: bool) -> Iterator[IO[bytes]]:
+    if not is_open_here:
+        with open(os.open(path, READ_FLAGS), "rb", buffering=0) as file:
             yield file
         return
-    # Closing a file drops every POSIX lock that this process has on it, the agent's too.
-    command = [sys.executable, "-I", "-S", "-c", _CAT, path]
+    # Read it in a child process. Closing it here would drop the agent's POSIX locks on the file.
+    command = [sys.executable, "-I", "-S", "-c", _CAT_SCRIPT, path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as reader:
         assert reader.stdout is not None
         yield reader.stdout

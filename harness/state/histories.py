@@ -1,68 +1,86 @@
-"""What has happened to each thing since a snapshot: what the run saw, and what a look now adds."""
+"""Collects the changes to each item since a snapshot: those the run recorded, and those a new scan finds."""
 
 from dataclasses import dataclass, field
 
 from harness.core.watch import By
-from harness.state.write_log import Sightings
 from harness.state.snapshots import ChangeRecord, RevertRecord, Snapshot
-from harness.state.source import Source, Thing, Things, differences
+from harness.state.source import Item, Items, Source, differences
+from harness.state.write_log import WriteLog
 
 
 @dataclass
 class History:
+    """Everything that has happened to one item. `initial` and `current` are None where it is absent."""
+
     watch: int
     name: str
     source: Source
-    first: Thing | None
-    now: Thing | None = None
+    initial: Item | None
+    current: Item | None = None
     changes: list[ChangeRecord] = field(default_factory=list)
-    is_fresh: bool = False
-    """Whether the last change was found just now, and not by the run."""
+    has_new_change: bool = False
+    """Whether the last change was found by the scan just now, and not recorded by the run."""
     revert: str | None = None
-    """How far an earlier revert got with it: `reverting` or `reverted`."""
+    """How far an earlier revert got with this item: `reverting` or `reverted`."""
 
     @property
     def title(self) -> str:
+        """The item's name as it is shown to the user."""
         return self.source.title(self.name)
 
     @property
-    def is_back(self) -> bool:
-        return self.now == self.first
+    def matches_snapshot(self) -> bool:
+        """Whether the item is now as it was at the snapshot."""
+        return self.current == self.initial
 
     @property
-    def is_somebody_elses(self) -> bool:
+    def changed_only_after_run(self) -> bool:
+        """Whether every change to the item was made after the run had ended."""
         return all(change.by == "later" for change in self.changes)
 
 
 def histories(snapshot: Snapshot) -> list[History]:
-    """Of every thing that has changed at some time."""
+    """Scan the sources, and return the history of every item that has changed since the snapshot."""
     snapshot.copies.prepare()
-    return [one for watch in range(len(snapshot.sources)) for one in _of_source(snapshot, watch)]
+    return [
+        history for watch in range(len(snapshot.sources)) for history in _source_histories(snapshot, watch)
+    ]
 
 
-def _of_source(snapshot: Snapshot, watch: int) -> list[History]:
-    source, first = snapshot.sources[watch], snapshot.things[watch]
-    found: dict[str, History] = {}
-    last: Things = dict(first)
+def _source_histories(snapshot: Snapshot, watch: int) -> list[History]:
+    source, initial = snapshot.sources[watch], snapshot.initial_items[watch]
+    by_name: dict[str, History] = {}
+    last_recorded: Items = dict(initial)
 
-    def history(name: str) -> History:
-        return found.setdefault(name, History(watch, name, source, first.get(name)))
+    def history_for(name: str) -> History:
+        return by_name.setdefault(name, History(watch, name, source, initial.get(name)))
 
     for record in snapshot.records:
         if isinstance(record, ChangeRecord) and record.watch == watch:
-            history(record.name).changes.append(record)
-            last.pop(record.name, None)
-            last.update({record.name: record.after} if record.after else {})
+            history_for(record.name).changes.append(record)
+            if record.after:
+                last_recorded[record.name] = record.after
+            else:
+                last_recorded.pop(record.name, None)
         elif isinstance(record, RevertRecord) and record.watch == watch:
-            history(record.name).revert = record.type
-    now = source.read()
-    # A run that was killed took no last look, so its sightings are all there is to go by.
-    seen = Sightings(snapshot.sightings, source).take(last)
-    ended = snapshot.has_ended
-    for name, before, after in differences(last, now):
-        by: By = "later" if ended else "likely" if name in seen else "unknown"
-        history(name).is_fresh = True
-        history(name).changes.append(ChangeRecord(watch=watch, name=name, before=before, after=after, by=by))
-    for name, one in found.items():
-        one.now = now.get(name)
-    return sorted((one for one in found.values() if one.changes), key=lambda one: one.name)
+            history_for(record.name).revert = record.type
+
+    current = source.read()
+    # A run that was killed made no final scan, so its write log is the only evidence of its last changes.
+    logged = WriteLog(snapshot.write_log_path, source).new_writes(last_recorded)
+    has_ended = snapshot.has_ended
+    for name, before, after in differences(last_recorded, current):
+        by: By
+        if has_ended:
+            by = "later"
+        elif name in logged:
+            by = "likely"
+        else:
+            by = "unknown"
+        history = history_for(name)
+        history.has_new_change = True
+        history.changes.append(ChangeRecord(watch=watch, name=name, before=before, after=after, by=by))
+
+    for name, history in by_name.items():
+        history.current = current.get(name)
+    return [by_name[name] for name in sorted(by_name) if by_name[name].changes]

@@ -1,4 +1,4 @@
-"""Removes the snapshots of old runs, and the copies that only they needed. Copies are not redacted."""
+"""Removes the snapshots of old runs and the copies that only they use, since copies are not redacted."""
 
 import os
 import re
@@ -8,44 +8,55 @@ from pathlib import Path
 from harness.core.errors import FileError
 from harness.state.copies import Copies
 
-KEPT_DAYS = 30
-_DAY = 86_400 * 10**9
+RETENTION_DAYS = 30
+_DAY = 86_400 * 10**9  # Nanoseconds.
 _DIGEST = re.compile(rb"[0-9a-f]{64}")
-_BY_HAND = re.compile(rb'"pid":\s*null')
+_HAS_NO_RUN = re.compile(rb'"pid":\s*null')
 
 
-def forget_old(copies: Copies) -> None:
-    """By age and not by number: a long sweep must not take away the only copy of what an agent deleted."""
+def remove_old(copies: Copies) -> None:
+    """Remove the snapshots of runs older than RETENTION_DAYS, unless another process is using the copies.
+
+    The limit is an age and not a count, so a long sweep cannot push out the only copy of a deleted file.
+    """
     with suppress(OSError, FileError):
-        # In whole days, so that the copies are gone through once a day at most.
-        limit = (copies.now() // _DAY - KEPT_DAYS) * _DAY
-        if not _old_runs(copies.folder, limit):
+        # Round to whole days, so that the copies are searched at most once a day.
+        cutoff = (copies.now() // _DAY - RETENTION_DAYS) * _DAY
+        if not _old_snapshots(copies.folder, cutoff):
             return
-        with copies.alone() as is_alone:
-            if is_alone:
-                _forget(copies, limit)
+        with copies.try_exclusive_lock() as is_locked:
+            if is_locked:
+                _remove_older_than(copies, cutoff)
 
 
-def _forget(copies: Copies, limit: int) -> None:
-    old = set(_old_runs(copies.folder, limit))
-    needed = _needed(copies, [path for path in copies.folder.glob("*.jsonl") if path not in old])
+def _remove_older_than(copies: Copies, cutoff: int) -> None:
+    old = set(_old_snapshots(copies.folder, cutoff))
+    needed = _digests_in_use(copies, [path for path in copies.folder.glob("*.jsonl") if path not in old])
     for path in old:
         path.with_suffix(".seen").unlink(missing_ok=True)
         path.unlink()
     for path in (copies.folder / "index").glob("*.json"):
-        if path.stat().st_mtime_ns < limit:
+        if path.stat().st_mtime_ns < cutoff:
             path.unlink()
     copies.keep_only(needed)
 
 
-def _old_runs(folder: Path, limit: int) -> list[Path]:
+def _old_snapshots(folder: Path, cutoff: int) -> list[Path]:
+    """Return the snapshots last written before `cutoff`, except those taken by `harness state snapshot`."""
     with os.scandir(folder) as entries:
-        old = [Path(one) for one in entries if one.name.endswith(".jsonl") and one.stat().st_mtime_ns < limit]
-    return [path for path in old if not _BY_HAND.search(path.read_bytes().partition(b"\n")[0])]
+        old = [
+            Path(entry)
+            for entry in entries
+            if entry.name.endswith(".jsonl") and entry.stat().st_mtime_ns < cutoff
+        ]
+    return [path for path in old if not _HAS_NO_RUN.search(path.read_bytes().partition(b"\n")[0])]
 
 
-def _needed(copies: Copies, snapshots: list[Path]) -> set[str]:
-    """Whatever looks like a digest, so that a snapshot which cannot be loaded loses nothing either."""
+def _digests_in_use(copies: Copies, snapshots: list[Path]) -> set[str]:
+    """Return the digests that these snapshots refer to, directly or through their listings of items.
+
+    It takes anything that looks like a digest, so that even a damaged snapshot keeps its copies.
+    """
     listings: set[bytes] = set()
     needed: set[bytes] = set()
     for path in snapshots:

@@ -1,4 +1,4 @@
-"""Undoes what a run did to watched state, and says what still differs from its snapshot."""
+"""Undoes a run's changes to watched state, and reports what still differs from the snapshot."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,73 +8,77 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from harness.core.errors import UsageError
+from harness.state.backup import Backup
 from harness.state.databases import DatabaseSource
 from harness.state.folders import FolderSource
 from harness.state.histories import History, histories
-from harness.state.backup import Keeper
 from harness.state.revert_files import check_files, revert_files
+from harness.state.revert_plan import RevertScope, Undo, plan_undo
 from harness.state.revert_rows import check_rows, revert_rows
 from harness.state.snapshots import Snapshot
-from harness.state.revert_plan import Consent, Undo, decide
 from harness.store.runs import is_writing
 
 
 @dataclass(frozen=True)
-class Reverted:
+class RevertResult:
+    """What a revert did, or in a dry run would do, with each changed item."""
+
     undos: Sequence[Undo]
     kept: Path | None = None
-    """Where the copies are of all that was overwritten."""
+    """The folder with the backup of everything that was overwritten, or None if nothing was."""
 
 
-def revert(snapshot: Snapshot, consent: Consent, *, dry_run: bool = False) -> Reverted:
+def revert(snapshot: Snapshot, scope: RevertScope, *, dry_run: bool = False) -> RevertResult:
+    """Undo the changes that are in `scope`. It is safe to interrupt this and run it again."""
     pid = snapshot.header.pid
     if pid is not None and not snapshot.has_ended and is_writing(pid, snapshot.path):
         raise UsageError(f"Run {snapshot.id} is still going, in process {pid}. Wait for it, or stop it.")
-    with _alone(snapshot):
-        plans = _plan(snapshot, consent)
+    with _revert_lock(snapshot):
+        plans = _plan(snapshot, scope)
         undos = [undo for plan in plans for undo in plan]
-        if dry_run or all(undo.left for undo in undos):
-            return Reverted(undos)
-        keeper = Keeper(snapshot)
-        keeper.list(undo for undo in undos if not undo.left)
-        snapshot.mend()
+        if dry_run or all(undo.skip_reason for undo in undos):
+            return RevertResult(undos)
+        backup = Backup(snapshot)
+        backup.save_manifest(undo for undo in undos if not undo.skip_reason)
+        snapshot.prepare_to_append()
         try:
             for source, plan in zip(snapshot.sources, plans, strict=True):
                 if isinstance(source, FolderSource):
-                    revert_files(source, plan, keeper)
+                    revert_files(source, plan, backup)
                 elif isinstance(source, DatabaseSource):
-                    revert_rows(source, plan, keeper)
+                    revert_rows(source, plan, backup)
         finally:
             snapshot.close()
-        return Reverted(undos, keeper.folder)
+        return RevertResult(undos, backup.folder)
 
 
 def remaining(snapshot: Snapshot) -> list[History]:
-    """What is not as it was at the snapshot, by a fresh look."""
-    return [history for history in histories(snapshot) if not history.is_back]
+    """Scan the sources, and return the history of each item that differs from the snapshot."""
+    return [history for history in histories(snapshot) if not history.matches_snapshot]
 
 
-def _plan(snapshot: Snapshot, consent: Consent) -> list[list[Undo]]:
+def _plan(snapshot: Snapshot, scope: RevertScope) -> list[list[Undo]]:
+    """Return a list of undos for each source."""
     plans: list[list[Undo]] = [[] for _ in snapshot.sources]
     for history in histories(snapshot):
         # A command's output only reflects other state, so it is verified and never written.
-        if history.source.kind != "command" and (undo := decide(history, consent)):
+        if history.source.kind != "command" and (undo := plan_undo(history, scope)):
             plans[history.watch].append(undo)
-    for source, first, plan in zip(snapshot.sources, snapshot.things, plans, strict=True):
+    for source, initial, plan in zip(snapshot.sources, snapshot.initial_items, plans, strict=True):
         if isinstance(source, FolderSource):
             check_files(source, plan)
         else:
-            check_rows(plan, first)
+            check_rows(plan, initial)
     return plans
 
 
 @contextmanager
-def _alone(snapshot: Snapshot) -> Iterator[None]:
+def _revert_lock(snapshot: Snapshot) -> Iterator[None]:
     lock = FileLock(snapshot.path.with_name("revert.lock"))
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise UsageError("Another revert is at work in this project. Wait for it to end.") from None
+        raise UsageError("Another revert is running in this project. Wait for it to finish.") from None
     try:
         yield
     finally:

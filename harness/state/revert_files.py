@@ -1,4 +1,8 @@
-"""Puts files back. Every path is walked one folder at a time, so that no link is ever followed."""
+"""Reverts files, folders and links.
+
+Every path is opened one folder at a time, so that no symbolic link is ever followed. Each replacement is
+built under a temporary name and then renamed into place.
+"""
 
 import os
 import stat
@@ -7,74 +11,92 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness.core.errors import FileError
-from harness.state.copies import digest_of, pieces
-from harness.state.folders import READING, FolderSource, thing_of
-from harness.state.backup import Keeper
-from harness.state.source import Thing
-from harness.state.revert_plan import LeftAlone, Undo, is_folder
+from harness.state.backup import Backup
+from harness.state.copies import digest_of, read_chunks
+from harness.state.folders import READ_FLAGS, FolderSource, make_item
+from harness.state.revert_plan import CHANGED_DURING_REVERT, CannotRevert, Undo, is_folder
+from harness.state.source import Item
 from harness.state.watches import SIDE_FILES
 from harness.taps.inside.witness import signature
 
-_MOVED = "it changed while revert was at work"
-
 
 def check_files(source: FolderSource, undos: Sequence[Undo]) -> None:
-    """Rule out whatever can be known beforehand, so that a dry run tells the truth."""
+    """Set `skip_reason` on each undo that is known in advance to fail, so that a dry run is accurate."""
     by_name = {undo.history.name: undo for undo in undos}
     for undo in undos:
-        undo.left = undo.left or _obstacle(source, undo)
+        if not undo.skip_reason:
+            undo.skip_reason = _reason_to_skip(source, undo)
+
+    # An item cannot be restored unless its parent will be a folder.
     for undo in sorted(undos, key=_depth):
         parent = by_name.get(os.path.dirname(undo.history.name) or ".", undo)
-        if undo.target and parent is not undo and not is_folder(parent.now if parent.left else parent.target):
-            undo.left = undo.left or "the folder that held it is gone, and is not being brought back"
-    gone = [undo.history.first for undo in undos if undo.left and undo.now is None]
-    lost = {thing["sha256"] for thing in gone if thing and thing.get("size")}
+        if undo.skip_reason or not undo.target or parent is undo:
+            continue
+        if not is_folder(parent.current if parent.skip_reason else parent.target):
+            undo.skip_reason = "its parent folder is gone, and is not being restored"
+
+    # If the run moved a file and the original cannot be restored, the moved file is the only copy.
+    missing = [undo.history.initial for undo in undos if undo.skip_reason and undo.current is None]
+    missing_digests = {item["sha256"] for item in missing if item and item.get("size")}
     for undo in undos:
-        if undo.now and undo.now.get("sha256") in lost and not undo.left:
-            undo.left = "it holds the contents of a missing file that is not being brought back"
+        if not undo.skip_reason and undo.current and undo.current.get("sha256") in missing_digests:
+            undo.skip_reason = "it has the contents of a missing file that is not being restored"
+
+    # A folder cannot be removed unless everything in it is.
     for undo in sorted(undos, key=_depth, reverse=True):
-        if not undo.left and is_folder(undo.now) and not is_folder(undo.target):
-            undo.left = _occupant(source, undo.history.name, by_name)
+        if not undo.skip_reason and is_folder(undo.current) and not is_folder(undo.target):
+            undo.skip_reason = _reason_folder_must_stay(source, undo.history.name, by_name)
 
 
-def revert_files(source: FolderSource, undos: Sequence[Undo], keeper: Keeper) -> None:
-    inwards = sorted(undos, key=_depth)
-    # Folders are opened up first and closed last, in case their modes forbid writing.
-    stages: list[tuple[Callable[[_Spot, Undo], None], list[Undo]]] = [
-        (_open_up, [one for one in inwards if is_folder(one.now) and is_folder(one.target)]),
-        (_remove, [one for one in reversed(inwards) if _must_go(one)]),
-        (_put, [one for one in inwards if one.target and not (is_folder(one.now) and is_folder(one.target))]),
-        (_close_up, [one for one in reversed(inwards) if is_folder(one.target)]),
+def revert_files(source: FolderSource, undos: Sequence[Undo], backup: Backup) -> None:
+    """Carry out the undos for one folder. Each ends up either `done` or with a `skip_reason`."""
+    parents_first = sorted(undos, key=_depth)
+    children_first = parents_first[::-1]
+    # Folders are made writable first and get their real modes last, in case those modes forbid writing.
+    stages: list[tuple[Callable[[_Entry, Undo], None], list[Undo]]] = [
+        (_make_writable, [undo for undo in parents_first if _stays_a_folder(undo)]),
+        (_remove, [undo for undo in children_first if _must_be_removed(undo)]),
+        (_restore, [undo for undo in parents_first if undo.target and not _stays_a_folder(undo)]),
+        (_restore_folder_mode, [undo for undo in children_first if is_folder(undo.target)]),
     ]
-    for work, chosen in stages:
-        for undo in (one for one in chosen if not one.left):
+    for action, stage_undos in stages:
+        for undo in stage_undos:
+            if undo.skip_reason:
+                continue
             try:
-                with _spot(source, undo, keeper) as spot:
-                    keeper.begin(undo)
-                    work(spot, undo)
-            except (LeftAlone, FileError) as error:
-                undo.left = str(error).rstrip(".")
+                with _open_entry(source, undo, backup) as entry:
+                    backup.begin(undo)
+                    action(entry, undo)
+            except (CannotRevert, FileError) as error:
+                undo.skip_reason = str(error).rstrip(".")
             except OSError as error:
-                undo.left = f"the system refused: {error.strerror}"
+                undo.skip_reason = f"the system refused: {error.strerror}"
             if undo.done:
-                keeper.finish(undo)
+                backup.finish(undo)
+
+
+def _stays_a_folder(undo: Undo) -> bool:
+    return is_folder(undo.current) and is_folder(undo.target)
 
 
 def _depth(undo: Undo) -> int:
     return 0 if undo.history.name == "." else 1 + undo.history.name.count("/")
 
 
-def _must_go(undo: Undo) -> bool:
-    return undo.now is not None and (undo.target is None or is_folder(undo.now) != is_folder(undo.target))
+def _must_be_removed(undo: Undo) -> bool:
+    """Return whether the item has no target, or has one that a rename cannot put in its place."""
+    return undo.current is not None and (
+        undo.target is None or is_folder(undo.current) != is_folder(undo.target)
+    )
 
 
-def _obstacle(source: FolderSource, undo: Undo) -> str | None:
+def _reason_to_skip(source: FolderSource, undo: Undo) -> str | None:
     name = undo.history.name
     if name != "." and {"", ".", ".."} & set(name.split("/")):
-        return "its name leads out of the watched folder"
-    for thing in filter(None, (undo.now, undo.target)):
-        if thing["kind"] not in ("file", "folder", "link"):
-            return f"revert cannot copy or make this kind of thing ({thing['kind']})"
+        return "its path leads outside the watched folder"
+    for item in filter(None, (undo.current, undo.target)):
+        if item["kind"] not in ("file", "folder", "link"):
+            return f"revert cannot copy or create this kind of file ({item['kind']})"
     if undo.target and undo.target["kind"] == "file":
         if not source.copies.has(undo.target["sha256"]):
             return "there is no copy of it (a file over `max_copy` is not copied)"
@@ -83,61 +105,66 @@ def _obstacle(source: FolderSource, undo: Undo) -> str | None:
         except FileError:
             return "its copy is damaged"
     path = source.path_of(name)
-    is_side_file = any(path.endswith(end) and os.path.isfile(path.removesuffix(end)) for end in SIDE_FILES)
-    if is_side_file or any(os.path.lexists(path + end) for end in SIDE_FILES):
+    is_side_file = any(
+        path.endswith(suffix) and os.path.isfile(path.removesuffix(suffix)) for suffix in SIDE_FILES
+    )
+    if is_side_file or any(os.path.lexists(path + suffix) for suffix in SIDE_FILES):
         return 'it belongs to a SQLite database that is in use (watch it as "sqlite:PATH" instead)'
     return None
 
 
-def _occupant(source: FolderSource, name: str, by_name: dict[str, Undo]) -> str | None:
+def _reason_folder_must_stay(source: FolderSource, name: str, by_name: dict[str, Undo]) -> str | None:
     try:
         entries = sorted(os.listdir(source.path_of(name)))
     except OSError:
-        return _MOVED
+        return CHANGED_DURING_REVERT
     for entry in entries:
-        inner = by_name.get(entry if name == "." else f"{name}/{entry}")
-        if inner is None or inner.left or inner.target:
-            return f"it holds {entry}, which stays"
+        child = by_name.get(entry if name == "." else f"{name}/{entry}")
+        if child is None or child.skip_reason or child.target:
+            return f"it contains {entry}, which is not being removed"
     return None
 
 
-class _Spot:
-    """One name in a folder that is held open."""
+class _Entry:
+    """A name in a folder. All access goes through the folder's descriptor, so the path cannot be swapped."""
 
-    def __init__(self, source: FolderSource, keeper: Keeper, at: int, name: str) -> None:
-        self.source, self.keeper, self.at, self.name = source, keeper, at, name
-        self.spare = f".harness-revert-{digest_of([os.fsencode(name)])[:16]}"
+    def __init__(self, source: FolderSource, backup: Backup, dir_fd: int, name: str) -> None:
+        self.source, self.backup, self.dir_fd, self.name = source, backup, dir_fd, name
+        self.temporary_name = f".harness-revert-{digest_of([os.fsencode(name)])[:16]}"
         self._signature: list[int] | None = None
 
     def status(self) -> os.stat_result | None:
         try:
-            return os.lstat(self.name, dir_fd=self.at)
+            return os.lstat(self.name, dir_fd=self.dir_fd)
         except FileNotFoundError:
             return None
 
-    def secure(self, undo: Undo, expected: Thing | None) -> None:
-        """Keep a copy of what is here, which must be what was expected."""
+    def back_up(self, undo: Undo, expected: Item | None) -> None:
+        """Back up the entry if it is a file. Raise `CannotRevert` unless it is in the expected state."""
         status, digest = self.status(), None
         if status and stat.S_ISREG(status.st_mode):
-            with open(os.open(self.name, READING, dir_fd=self.at), "rb") as file:
-                digest = self.keeper.keep_file(undo, pieces(file))
-        if (status and thing_of(status, self.name, digest, self.at)) != expected:
-            raise LeftAlone(_MOVED)
+            with open(os.open(self.name, READ_FLAGS, dir_fd=self.dir_fd), "rb") as file:
+                digest = self.backup.save_file(undo, read_chunks(file))
+        if (status and make_item(status, self.name, digest, self.dir_fd)) != expected:
+            raise CannotRevert(CHANGED_DURING_REVERT)
         self._signature = signature(status) if status else None
 
-    def confirm(self) -> None:
+    def check_unchanged(self) -> None:
+        """Raise `CannotRevert` if the entry has changed since `back_up`."""
         status = self.status()
         if (signature(status) if status else None) != self._signature:
-            raise LeftAlone(_MOVED)
+            raise CannotRevert(CHANGED_DURING_REVERT)
 
-    def drop_spare(self) -> None:
+    def remove_temporary(self) -> None:
         with suppress(FileNotFoundError):
-            is_a_folder = stat.S_ISDIR(os.lstat(self.spare, dir_fd=self.at).st_mode)
-            (os.rmdir if is_a_folder else os.unlink)(self.spare, dir_fd=self.at)
+            if stat.S_ISDIR(os.lstat(self.temporary_name, dir_fd=self.dir_fd).st_mode):
+                os.rmdir(self.temporary_name, dir_fd=self.dir_fd)
+            else:
+                os.unlink(self.temporary_name, dir_fd=self.dir_fd)
 
     @contextmanager
-    def folder(self, name: str) -> Iterator[int]:
-        descriptor = os.open(name, READING | os.O_DIRECTORY, dir_fd=self.at)
+    def open_folder(self, name: str) -> Iterator[int]:
+        descriptor = os.open(name, READ_FLAGS | os.O_DIRECTORY, dir_fd=self.dir_fd)
         try:
             yield descriptor
         finally:
@@ -145,73 +172,76 @@ class _Spot:
 
 
 @contextmanager
-def _spot(source: FolderSource, undo: Undo, keeper: Keeper) -> Iterator[_Spot]:
-    top, *folders, name = Path(source.path_of(undo.history.name)).parts
+def _open_entry(source: FolderSource, undo: Undo, backup: Backup) -> Iterator[_Entry]:
+    """Open the folder that contains an item, without following any link on the way."""
+    root, *folders, name = Path(source.path_of(undo.history.name)).parts
     flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
-    at = os.open(top, flags)
+    dir_fd = os.open(root, flags)
     try:
         for folder in folders:
             try:
-                outer, at = at, os.open(folder, flags, dir_fd=at)
+                parent_fd, dir_fd = dir_fd, os.open(folder, flags, dir_fd=dir_fd)
             except OSError:
-                raise LeftAlone(f"the way to it leads through {folder}, which is a link or is gone") from None
-            os.close(outer)
-        spot = _Spot(source, keeper, at, name)
-        spot.drop_spare()
+                raise CannotRevert(f"its path goes through {folder}, which is a link or is gone") from None
+            os.close(parent_fd)
+        entry = _Entry(source, backup, dir_fd, name)
+        entry.remove_temporary()  # An interrupted revert may have left one.
         try:
-            yield spot
+            yield entry
         finally:
-            spot.drop_spare()
+            entry.remove_temporary()
     finally:
-        os.close(at)
+        os.close(dir_fd)
 
 
-def _open_up(spot: _Spot, undo: Undo) -> None:
+def _make_writable(entry: _Entry, undo: Undo) -> None:
     assert undo.target is not None
-    spot.secure(undo, undo.now)
-    with spot.folder(spot.name) as folder:
+    entry.back_up(undo, undo.current)
+    with entry.open_folder(entry.name) as folder:
         os.fchmod(folder, undo.target["mode"] | 0o700)
 
 
-def _close_up(spot: _Spot, undo: Undo) -> None:
+def _restore_folder_mode(entry: _Entry, undo: Undo) -> None:
     assert undo.target is not None
-    with spot.folder(spot.name) as folder:
-        _give_rights(folder, undo.target, undo.target["mode"])
+    with entry.open_folder(entry.name) as folder:
+        _set_owner_and_mode(folder, undo.target, undo.target["mode"])
     undo.done = True
 
 
-def _remove(spot: _Spot, undo: Undo) -> None:
-    spot.secure(undo, undo.now)
-    spot.confirm()
-    (os.rmdir if is_folder(undo.now) else os.unlink)(spot.name, dir_fd=spot.at)
+def _remove(entry: _Entry, undo: Undo) -> None:
+    entry.back_up(undo, undo.current)
+    entry.check_unchanged()
+    if is_folder(undo.current):
+        os.rmdir(entry.name, dir_fd=entry.dir_fd)
+    else:
+        os.unlink(entry.name, dir_fd=entry.dir_fd)
     undo.done = undo.target is None
 
 
-def _put(spot: _Spot, undo: Undo) -> None:
+def _restore(entry: _Entry, undo: Undo) -> None:
     target = undo.target
     assert target is not None
     if is_folder(target):
-        os.mkdir(spot.spare, 0o700, dir_fd=spot.at)
-        with spot.folder(spot.spare) as folder:
-            _give_rights(folder, target, target["mode"] | 0o700)
+        os.mkdir(entry.temporary_name, 0o700, dir_fd=entry.dir_fd)
+        with entry.open_folder(entry.temporary_name) as folder:
+            _set_owner_and_mode(folder, target, target["mode"] | 0o700)
     elif target["kind"] == "link":
-        os.symlink(target["to"], spot.spare, dir_fd=spot.at)
+        os.symlink(target["to"], entry.temporary_name, dir_fd=entry.dir_fd)
     else:
-        with open(
-            os.open(spot.spare, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=spot.at), "wb"
-        ) as file:
-            file.writelines(spot.source.copies.read(target["sha256"]))
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with open(os.open(entry.temporary_name, flags, 0o600, dir_fd=entry.dir_fd), "wb") as file:
+            file.writelines(entry.source.copies.read(target["sha256"]))
             file.flush()
-            _give_rights(file.fileno(), target, target["mode"])
+            _set_owner_and_mode(file.fileno(), target, target["mode"])
             os.fsync(file.fileno())
-    spot.secure(undo, None if _must_go(undo) else undo.now)
-    spot.confirm()
-    os.rename(spot.spare, spot.name, src_dir_fd=spot.at, dst_dir_fd=spot.at)
+    entry.back_up(undo, None if _must_be_removed(undo) else undo.current)
+    entry.check_unchanged()
+    os.rename(entry.temporary_name, entry.name, src_dir_fd=entry.dir_fd, dst_dir_fd=entry.dir_fd)
     undo.done = not is_folder(target)
 
 
-def _give_rights(descriptor: int, thing: Thing, mode: int) -> None:
+def _set_owner_and_mode(descriptor: int, item: Item, mode: int) -> None:
     status = os.fstat(descriptor)
-    if [status.st_uid, status.st_gid] != thing["owner"]:
-        os.fchown(descriptor, *thing["owner"])
+    if [status.st_uid, status.st_gid] != item["owner"]:
+        os.fchown(descriptor, *item["owner"])
     os.fchmod(descriptor, mode)

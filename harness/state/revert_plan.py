@@ -1,4 +1,4 @@
-"""Decides what revert may undo. When in doubt it leaves a thing alone, and says why."""
+"""Decides which changes revert may undo. When in doubt, it skips an item and gives the reason."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,90 +6,116 @@ from fnmatch import fnmatchcase
 
 from harness.state.histories import History
 from harness.state.snapshots import ChangeRecord
-from harness.state.source import Thing
+from harness.state.source import Item
 
-
-class LeftAlone(Exception):
-    """Its words are the reason."""
-
-
-@dataclass(frozen=True)
-class Consent:
-    """What the user says is the run's, beyond what it was seen to do."""
-
-    likely: bool = False
-    also: Sequence[str] = ()
-
-    def covers(self, change: ChangeRecord, title: str) -> bool:
-        if change.by == "later":
-            return False
-        named = any(glob == title or fnmatchcase(title, glob) for glob in self.also)
-        return change.by == "run" or named or (self.likely and change.by == "likely")
-
-
-@dataclass
-class Undo:
-    history: History
-    target: Thing | None = None
-    left: str | None = None
-    """Why it is left alone, if it is."""
-    done: bool = False
-
-    @property
-    def now(self) -> Thing | None:
-        return self.history.now
-
-
+CHANGED_DURING_REVERT = "it changed while revert was running"
 _CHANGED_AGAIN = "the run changed it, but it has changed again since"
-_DOUBTS = {
+_NOT_IN_SCOPE = {
     "later": "it changed after the run had ended",
-    "likely": "it changed while the run was acting, but the writer was not seen (--likely reverts it)",
+    "likely": "it changed during a live tool call or an intent block, but the writer was not seen "
+    "(--likely reverts it)",
     "unknown": "nothing shows that the run changed it (--also NAME reverts it)",
 }
 
 
-def decide(history: History, consent: Consent) -> Undo | None:
-    """None if there is nothing to do or to say."""
-    if history.is_back:
+class CannotRevert(Exception):
+    """An item has to be skipped. The message is the reason that is shown to the user."""
+
+
+@dataclass(frozen=True)
+class RevertScope:
+    """The changes that the user wants undone in addition to those that the run was seen to make."""
+
+    likely: bool = False
+    """Whether to undo changes that are attributed as `likely`."""
+    also: Sequence[str] = ()
+    """Names or globs of items whose changes during the run are undone, whoever made them."""
+
+    def covers(self, change: ChangeRecord, title: str) -> bool:
+        """Return whether this change to the item called `title` may be undone."""
+        if change.by == "later":
+            return False
+        is_named = any(glob == title or fnmatchcase(title, glob) for glob in self.also)
+        return change.by == "run" or is_named or (self.likely and change.by == "likely")
+
+
+@dataclass
+class Undo:
+    """What revert will do with one item, and whether it has done so."""
+
+    history: History
+    target: Item | None = None
+    """The state to restore, or None if the item is to be removed."""
+    skip_reason: str | None = None
+    """Why the item is left as it is, or None if it is to be reverted."""
+    done: bool = False
+
+    @property
+    def current(self) -> Item | None:
+        """The item's state when the plan was made, or None if it was absent."""
+        return self.history.current
+
+
+def plan_undo(history: History, scope: RevertScope) -> Undo | None:
+    """Decide what to do with one item. Return None if it already matches the snapshot."""
+    if history.matches_snapshot:
         return None
     changes = list(history.changes)
-    if history.revert and history.is_fresh:
-        changes = _without_own_work(history, changes, consent)
-    mine = _last_own(changes, history, consent)
-    if not mine:
-        earlier = any(consent.covers(change, history.title) for change in changes)
-        return Undo(history, left=_CHANGED_AGAIN if earlier else _DOUBTS[changes[-1].by])
-    if history.now == mine[0].before:
-        return Undo(history, left="the run's part is undone, but it had changed before the run came to it")
-    if history.revert == "reverted" and not (history.is_fresh and mine[-1].by == "unknown"):
-        return Undo(history, left="it has changed again since it was reverted")
-    return Undo(history, mine[0].before)
+    if history.revert and history.has_new_change:
+        changes = _without_earlier_revert(history, changes, scope)
+    undoable = _undoable_changes(changes, history, scope)
+    if not undoable:
+        if any(scope.covers(change, history.title) for change in changes):
+            return Undo(history, skip_reason=_CHANGED_AGAIN)
+        return Undo(history, skip_reason=_NOT_IN_SCOPE[changes[-1].by])
+    target = undoable[0].before
+    if history.current == target:
+        reason = "the run's change is already undone, but something else had changed it before the run did"
+        return Undo(history, skip_reason=reason)
+    if history.revert == "reverted" and not (history.has_new_change and undoable[-1].by == "unknown"):
+        return Undo(history, skip_reason="it has changed again since it was reverted")
+    return Undo(history, target)
 
 
-def _last_own(changes: Sequence[ChangeRecord], history: History, consent: Consent) -> list[ChangeRecord]:
-    """Only these can be undone: before them lies somebody else's version, which is what comes back."""
+def _undoable_changes(
+    changes: Sequence[ChangeRecord], history: History, scope: RevertScope
+) -> list[ChangeRecord]:
+    """Return the unbroken series of changes at the end that are all in scope.
+
+    If someone else changed the item before that series, their version is the one to restore.
+    """
     start = len(changes)
-    while start and consent.covers(changes[start - 1], history.title):
+    while start and scope.covers(changes[start - 1], history.title):
         start -= 1
     return list(changes[start:])
 
 
-def _without_own_work(history: History, changes: list[ChangeRecord], consent: Consent) -> list[ChangeRecord]:
-    """The last change may be an earlier revert's, finished or not."""
-    mine = _last_own(changes[:-1], history, consent)
-    if mine and (history.now == mine[0].before or _is_half_way(history, mine[0].before, mine[-1].after)):
-        return changes[:-1]
+def _without_earlier_revert(
+    history: History, changes: list[ChangeRecord], scope: RevertScope
+) -> list[ChangeRecord]:
+    """Drop the last change if it was made by an earlier revert, whether or not that revert finished."""
+    undoable = _undoable_changes(changes[:-1], history, scope)
+    if undoable:
+        target = undoable[0].before
+        if history.current == target or _is_partly_reverted(history, target, undoable[-1].after):
+            return changes[:-1]
     return changes
 
 
-def _is_half_way(history: History, target: Thing | None, left_by_run: Thing | None) -> bool:
-    """A folder and a file cannot replace one another in one move, and a folder gets its mode last."""
+def _is_partly_reverted(history: History, target: Item | None, left_by_run: Item | None) -> bool:
+    """Return whether the item is in a state that an interrupted revert can leave behind.
+
+    There are two such states, because a folder gets its final mode last, and because a folder and a file
+    cannot replace each other in one rename.
+    """
     if history.revert != "reverting" or target is None:
         return False
-    if history.now is not None:
-        return is_folder(history.now) and is_folder(target) and history.now["mode"] == target["mode"] | 0o700
+    current = history.current
+    if current is not None:
+        return is_folder(current) and is_folder(target) and current["mode"] == target["mode"] | 0o700
     return left_by_run is not None and is_folder(left_by_run) != is_folder(target)
 
 
-def is_folder(thing: Thing | None) -> bool:
-    return thing is not None and thing["kind"] == "folder"
+def is_folder(item: Item | None) -> bool:
+    """Return whether an item exists and is a folder."""
+    return item is not None and item["kind"] == "folder"

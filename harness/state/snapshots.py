@@ -1,4 +1,8 @@
-"""Snapshot files, format 1: a header that names the state, then a line for each thing that happened to it."""
+"""Writes and loads snapshot files, in format 1.
+
+The header describes each source and its items at the start. Each later line records a change, the end of
+the run, or the progress of a revert.
+"""
 
 import os
 from collections.abc import Sequence
@@ -14,44 +18,43 @@ from harness.core.watch import By
 from harness.state.commands import CommandSource
 from harness.state.copies import Copies
 from harness.state.databases import DatabaseSource
-from harness.state.source import Source, Things
-from harness.state.watches import source_from
-from harness.store.cassettes import blaming
+from harness.state.source import Items, Source
+from harness.state.watches import source_from_spec
 from harness.store.formats import current_lines
 from harness.store.journals import new_id, state_folder
-from harness.store.lines import (
-    RESTORE,
-    Appender,
-    read_text,
-    replace_file,
-    shown,
-    to_line,
-)
+from harness.store.lines import RESTORE, Appender, display_path, read_text, replace_file, to_line
+from harness.store.records import validating_line
 
 
 class _Strict(BaseModel):
-    """A revert must not act on a line of which it understands only a part."""
+    """Rejects unknown fields, since revert must not act on a line that it only partly understands."""
 
     model_config = ConfigDict(extra="forbid")
 
 
 class WatchRecord(_Strict):
+    """One source in the header."""
+
     kind: Literal["folder", "command", "database"]
     spec: dict[str, Any]
     things: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
-    """The digest of a JSON object among the copies: each thing, by its name."""
+    """The digest of the copy that holds the source's initial items, as a JSON object keyed by name."""
 
 
 class HeaderRecord(_Strict):
+    """The first line of a snapshot file."""
+
     type: Literal["snapshot"] = "snapshot"
     version: Literal[1] = 1
     taken_at: datetime
     pid: int | None = None
-    """Of the process that watches the run. None where there is no run."""
+    """The process that watches the run, or None if the snapshot was taken outside a run."""
     watches: list[WatchRecord]
 
 
 class ChangeRecord(_Strict):
+    """A change to one item between two scans. `before` or `after` is None where the item was absent."""
+
     type: Literal["change"] = "change"
     watch: Annotated[int, Field(ge=0)]
     name: str
@@ -65,12 +68,14 @@ class ChangeRecord(_Strict):
 
 
 class EndedRecord(_Strict):
-    """The run's last look has been taken."""
+    """Marks that the run has made its final scan."""
 
     type: Literal["ended"] = "ended"
 
 
 class RevertRecord(_Strict):
+    """Marks that a revert has started or finished with one item."""
+
     type: Literal["reverting", "reverted"]
     watch: int
     name: str
@@ -80,78 +85,93 @@ Record = ChangeRecord | EndedRecord | RevertRecord
 
 
 def copies_in(root: Path) -> Copies:
+    """Return a project's store of copies. Its folder also holds the snapshots."""
     return Copies(state_folder(root) / "state")
 
 
 class Snapshot:
+    """A snapshot file and its contents."""
+
     def __init__(
-        self, path: Path, header: HeaderRecord, sources: Sequence[Source], things: Sequence[Things]
+        self, path: Path, header: HeaderRecord, sources: Sequence[Source], initial_items: Sequence[Items]
     ) -> None:
         self.path, self.header = path, header
-        self.sources, self.things = list(sources), list(things)
+        self.sources = list(sources)
+        self.initial_items = list(initial_items)
+        """The items of each source when the snapshot was taken."""
         self.records: list[Record] = []
         self.copies = Copies(path.parent)
         self._file = Appender(path)
 
     @property
     def id(self) -> str:
+        """The snapshot's id, which is the run's id if it belongs to a run."""
         return self.path.stem
 
     @property
-    def sightings(self) -> Path:
-        """Where the run's own processes say what they are about to write."""
+    def write_log_path(self) -> Path:
+        """The file in which the run's processes log what they are about to write."""
         return self.path.with_suffix(".seen")
 
     @property
     def has_ended(self) -> bool:
+        """Whether the run has made its final scan."""
         return any(isinstance(record, EndedRecord) for record in self.records)
 
     def add(self, record: Record) -> None:
+        """Append a record to the file."""
         self.records.append(record)
         self._file.append(record.model_dump())
 
     def close(self) -> None:
+        """Close the file. A later `add` opens it again."""
         self._file.close()
 
-    def mend(self) -> None:
-        """So that more can follow: in today's format, and without the half line that a kill may have left."""
+    def prepare_to_append(self) -> None:
+        """Rewrite the file in the current format, without any partial last line that a kill has left."""
         self.close()
         lines = current_lines(self.path, "snapshot", read_text(self.path), may_be_cut=True)
         replace_file(self.path, [to_line(record) for _, record in lines])
 
 
 def take(copies: Copies, sources: Sequence[Source], run_id: str | None = None) -> Snapshot:
+    """Read the sources, and write a new snapshot of them. `run_id` is None outside a run."""
     copies.prepare()
-    things = [source.read() for source in sources]
-    for source, found in zip(sources, things, strict=True):
-        _refuse_blind(source, found)
+    initial_items = [source.read() for source in sources]
+    for source, items in zip(sources, initial_items, strict=True):
+        _check_watchable(source, items)
     now = datetime.now(UTC)
     watches = [
-        WatchRecord.model_validate({"kind": one.kind, "spec": one.spec(), "things": copies.add_json(found)})
-        for one, found in zip(sources, things, strict=True)
+        WatchRecord.model_validate(
+            {"kind": source.kind, "spec": source.spec(), "things": copies.add_json(items)}
+        )
+        for source, items in zip(sources, initial_items, strict=True)
     ]
     header = HeaderRecord(taken_at=now, pid=os.getpid() if run_id else None, watches=watches)
     name = run_id or new_id(now)
-    snapshot = Snapshot(copies.folder / f"{name}.jsonl", header, sources, things)
+    snapshot = Snapshot(copies.folder / f"{name}.jsonl", header, sources, initial_items)
     snapshot._file.append({**header.model_dump(), "taken_at": now.isoformat()})
     snapshot.close()
     return snapshot
 
 
-def _refuse_blind(source: Source, found: Things) -> None:
-    """A watch that can see nothing would pass every check."""
+def _check_watchable(source: Source, items: Items) -> None:
+    """Refuse a source that can see nothing, because it would pass every check."""
     if isinstance(source, CommandSource) and source.failure:
-        raise UsageError(f"Cannot watch {source.label}, which fails: {source.failure}")
+        cause = source.failure.rstrip(".")
+        raise UsageError(f"Cannot watch {source.label}, which fails: {cause}. Check the command.")
     if isinstance(source, DatabaseSource) and source.file is None:
-        missing = [name for name in source.tables if f"table {name}" not in found]
-        if missing or not found:
+        missing = [name for name in source.tables if f"table {name}" not in items]
+        if missing or not items:
             raise UsageError(
-                f"Cannot watch {source.label}: it shows no table {listed(missing) or 'at all'}. Make it "
-                'first, or name the tables and their keys: Database(..., tables={"orders": ["id"]}).'
+                f"Cannot watch {source.label}: it has no table {listed(missing) or 'at all'}. "
+                "Create it first, or name the tables and their keys: "
+                'Database(..., tables={"orders": ["id"]}).'
             )
 
 
 def load(path: Path) -> Snapshot:
+    """Load a snapshot file, or raise a FileError if it is damaged."""
     try:
         return _load(path)
     except FileError as error:
@@ -163,35 +183,36 @@ def _load(path: Path) -> Snapshot:
     lines = current_lines(path, "snapshot", read_text(path), may_be_cut=True)
     number, first = next(lines)
     copies = Copies(path.parent)
-    with blaming(path, number):
+    with validating_line(path, number):
         header = HeaderRecord.model_validate(first)
         try:
-            sources = [source_from(watch.kind, watch.spec, copies) for watch in header.watches]
+            sources = [source_from_spec(watch.kind, watch.spec, copies) for watch in header.watches]
         except (TypeError, LookupError, AttributeError):
             raise ValueError("a watch is not described in full") from None
     snapshot = Snapshot(path, header, sources, [copies.read_json(watch.things) for watch in header.watches])
     adapter: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="type")])
     for number, line in lines:
-        with blaming(path, number):
+        with validating_line(path, number):
             record = adapter.validate_python(line)
             if getattr(record, "watch", 0) >= len(sources):
-                raise ValueError("it speaks of a watch that the header does not have")
+                raise ValueError("it refers to a watch that the header does not have")
             snapshot.records.append(record)
     return snapshot
 
 
 def find(folder: Path, name: str | None) -> Path:
-    """By any part of its id that no other has. With no name, the newest."""
+    """Return the path of the only snapshot whose id contains `name`, or of the newest if `name` is None."""
     paths = sorted(folder.glob("*.jsonl"))
     if not paths:
         raise FileError(
-            f"There is no snapshot in {shown(folder)}. "
+            f"There is no snapshot in {display_path(folder)}. "
             "Run the agent with `watch`, or take one: harness state snapshot --watch FOLDER"
         )
-    found = paths[-1:] if name is None else [path for path in paths if name in path.stem]
-    if len(found) != 1:
-        raise UsageError(
-            f"{'Several snapshots have' if found else 'No snapshot has'} {clip(str(name))!r} in the id. "
-            f"The newest are {', '.join(path.stem for path in (found or paths)[:-4:-1])}."
-        )
-    return found[0]
+    if name is None:
+        return paths[-1]
+    matches = [path for path in paths if name in path.stem]
+    if len(matches) != 1:
+        subject = "Several snapshots have" if matches else "No snapshot has"
+        newest = ", ".join(path.stem for path in reversed((matches or paths)[-3:]))
+        raise UsageError(f"{subject} {clip(name)!r} in the id. The newest are {newest}.")
+    return matches[0]

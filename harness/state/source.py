@@ -1,4 +1,4 @@
-"""What folders, commands and databases have in common."""
+"""The base class of everything that can be watched: folders, commands and databases."""
 
 from collections.abc import Iterator
 from typing import ClassVar, TypeAlias
@@ -6,42 +6,52 @@ from typing import ClassVar, TypeAlias
 from harness.core.errors import FileError
 from harness.core.exchange import Json
 
-Thing: TypeAlias = dict[str, Json]
-"""A file, a row or a line. Its `kind` says which."""
-Things: TypeAlias = dict[str, Thing]
+Item: TypeAlias = dict[str, Json]
+"""The state of one file, table, row or line of output. Its `kind` key says which."""
+Items: TypeAlias = dict[str, Item]
+"""All the items of a source, by name."""
 
 
 class Unreadable(FileError):
-    """A watched thing cannot be looked at, for now or for good."""
+    """A watched source cannot be read. The cause may be temporary, such as a lock."""
 
 
 class Source:
+    """One entry of the option `watch`."""
+
     kind: ClassVar[str]
     label: str
 
     def spec(self) -> dict[str, Json]:
-        """What a later process needs in order to look at it again. It holds no password."""
+        """Return the arguments from which a later process can rebuild this source, without any password."""
         raise NotImplementedError
 
-    def read(self, *, patient: bool = True) -> Things:
-        """A look in the middle of a run is not `patient`: the agent is waiting, and may hold a lock."""
+    def read(self, *, can_wait: bool = True) -> Items:
+        """Return the current items.
+
+        `can_wait` is false in the middle of a run, when the agent is blocked on the scan and may hold a lock.
+        """
         raise NotImplementedError
 
     def title(self, name: str) -> str:
+        """Return the name of an item as it is shown to the user."""
         return f"{self.label}: {name}"
 
-    def place(self, name: str, thing: Thing) -> str:
+    def place(self, name: str, item: Item) -> str:
+        """Return where an item is, in a form that is the same in every run and on every machine."""
         return name
 
-    def meaning(self, thing: Thing) -> Json:
-        """What checks compare."""
-        return thing
+    def comparable(self, item: Item) -> Json:
+        """Return the part of an item that checks compare."""
+        return item
 
-    def detail(self, before: Thing | None, after: Thing | None) -> str:
+    def detail(self, before: Item | None, after: Item | None) -> str:
+        """Return a short description of a change to an item."""
         return ""
 
 
-def differences(old: Things, new: Things) -> Iterator[tuple[str, Thing | None, Thing | None]]:
+def differences(old: Items, new: Items) -> Iterator[tuple[str, Item | None, Item | None]]:
+    """Yield the name, old state and new state of each item that differs. None means that it is absent."""
     if old != new:
         for name in sorted(old.keys() | new.keys()):
             if old.get(name) != new.get(name):

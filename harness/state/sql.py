@@ -1,4 +1,4 @@
-"""One open DB-API connection, and what differs between databases."""
+"""Wraps a DB-API connection, and hides the differences between SQLite, PostgreSQL and other databases."""
 
 import sqlite3
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.taps.inside.witness_rows import quoted, sqlite_tables
 
-_MARKS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric": ":{}", "named": ":p{}"}
+_PLACEHOLDERS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric": ":{}", "named": ":p{}"}
 _POSTGRES_COLUMNS = """
 SELECT n.nspname::text, c.relname::text, a.attname::text,
     coalesce(a.attnum = ANY (i.indkey), false) AS is_key,
@@ -20,7 +20,7 @@ LEFT JOIN pg_index i ON i.indrelid = c.oid AND i.indisprimary
 WHERE c.relkind = 'r' AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'
 ORDER BY 1, 2, a.attnum
 """
-# All but integers travel as text, so whatever shapes that text is fixed.
+# Every value but an integer is read and written as text, so fix the settings that affect that text.
 _POSTGRES_SETTINGS = (
     "TimeZone = 'UTC'",
     "DateStyle = 'ISO, YMD'",
@@ -32,18 +32,24 @@ _POSTGRES_SETTINGS = (
 
 @dataclass(frozen=True)
 class Table:
+    """The shape of a table."""
+
     name: str
     sql: str
+    """The name as it is written in a statement."""
     columns: list[str]
     key: list[str]
     integers: list[str] = field(default_factory=list)
+    """On PostgreSQL, the columns that are read as integers instead of as text."""
 
 
 class Sql:
-    """Any DB-API database. The user names its tables and their keys."""
+    """A connection to any DB-API database. It cannot list tables, so the user names them and their keys."""
 
     only = ""
+    """What goes before a table's name to leave out the tables that inherit from it."""
     overriding = ""
+    """What goes before VALUES to allow writing to an identity column."""
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
@@ -52,82 +58,96 @@ class Sql:
         styles = (getattr(module, "paramstyle", None) for module in modules)
         self._style: str = next(filter(None, styles), "qmark")
 
-    def begin(self, *, write: bool, patience: float) -> None:
-        """DB-API opens a transaction by itself."""
+    def begin(self, *, write: bool, timeout: float) -> None:
+        """Begin a transaction that waits `timeout` seconds for locks. Plain DB-API begins one implicitly."""
 
-    def tables(self, named: Mapping[str, Sequence[str]]) -> list[Table]:
-        found = []
-        for name, key in named.items():
+    def tables(self, keys_by_table: Mapping[str, Sequence[str]]) -> list[Table]:
+        """Return the tables. `keys_by_table` lists them for a database that cannot do so itself."""
+        tables = []
+        for name, key in keys_by_table.items():
             self.run(f"SELECT * FROM {name} WHERE 1 = 0")
-            found.append(Table(name, name, [column[0] for column in self._cursor.description], list(key)))
-        return found
+            tables.append(Table(name, name, [column[0] for column in self._cursor.description], list(key)))
+        return tables
 
     def quote(self, column: str) -> str:
+        """Return a column's name as it is written in a statement."""
         return column if column.isidentifier() else quoted(column)
 
     def select(self, table: Table, column: str) -> str:
+        """Return the expression that reads a column's value without loss."""
         return self.quote(column)
 
     def rows(self, table: Table) -> list[Sequence[object]]:
+        """Return all the rows of a table."""
         columns = ", ".join(self.select(table, column) for column in table.columns)
         return self.run(f"SELECT {columns} FROM {self.only}{table.sql}")
 
     def run(self, statement: str) -> list[Sequence[Any]]:
+        """Execute a statement that has no parameters, and return its rows."""
         self._cursor.execute(statement)
         rows = self._cursor.fetchall() if self._cursor.description else []
         return [list(row.values()) if isinstance(row, Mapping) else row for row in rows]
 
     def write(self, statement: str, values: Sequence[object]) -> int:
-        """A NUL in the statement stands for the next value. Returns the number of rows."""
-        mark = _MARKS[self._style]
-        first, *rest = (statement.replace("%", "%%") if mark == "%s" else statement).split("\0")
-        statement = first + "".join(mark.format(number) + part for number, part in enumerate(rest, 1))
+        """Execute a statement in which each NUL stands for the next value. Return the row count."""
+        placeholder = _PLACEHOLDERS[self._style]
+        if placeholder == "%s":
+            statement = statement.replace("%", "%%")
+        first, *rest = statement.split("\0")
+        statement = first + "".join(placeholder.format(number) + part for number, part in enumerate(rest, 1))
         by_name = {f"p{number}": value for number, value in enumerate(values, 1)}
         self._cursor.execute(statement, by_name if self._style == "named" else tuple(values))
         return int(self._cursor.rowcount)
 
 
 class Sqlite(Sql):
-    def begin(self, *, write: bool, patience: float) -> None:
+    """A connection through sqlite3."""
+
+    def begin(self, *, write: bool, timeout: float) -> None:
         self.connection.text_factory = lambda data: data.decode(errors="surrogateescape")
         self.connection.row_factory = self._cursor.row_factory = None
         if self.connection.in_transaction:
             self.run("ROLLBACK")
-        self.run(f"PRAGMA busy_timeout = {int(patience * 1000)}")
+        self.run(f"PRAGMA busy_timeout = {int(timeout * 1000)}")
         self.run("PRAGMA foreign_keys = ON")
         self.run("BEGIN IMMEDIATE" if write else "BEGIN")
 
-    def tables(self, named: Mapping[str, Sequence[str]]) -> list[Table]:
+    def tables(self, keys_by_table: Mapping[str, Sequence[str]]) -> list[Table]:
         return [Table(name, quoted(name), *shape) for name, shape in sqlite_tables(self.connection).items()]
 
     def quote(self, column: str) -> str:
         return quoted(column)
 
     def select(self, table: Table, column: str) -> str:
-        return f"+{quoted(column)}"  # An expression has no declared type for a converter to act on.
+        # The plus makes it an expression, which has no declared type, so no registered converter changes it.
+        return f"+{quoted(column)}"
 
 
 class Postgres(Sql):
+    """A connection through psycopg or psycopg2."""
+
     only = "ONLY "
     overriding = "OVERRIDING SYSTEM VALUE "
 
-    def begin(self, *, write: bool, patience: float) -> None:
-        self.connection.commit()  # Keeps what the user's function has set, such as a role.
+    def begin(self, *, write: bool, timeout: float) -> None:
+        self.connection.commit()  # Keep whatever the user's connect function has set, such as a role.
         self.connection.autocommit = False
-        # One view throughout, and an error instead of a write over somebody's newer row.
+        # This level gives one consistent view, and fails instead of overwriting someone else's newer row.
         self.run(f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ {'WRITE' if write else 'ONLY'}")
-        for setting in (*_POSTGRES_SETTINGS, f"lock_timeout = {int(patience * 1000)}"):
+        for setting in (*_POSTGRES_SETTINGS, f"lock_timeout = {int(timeout * 1000)}"):
             self.run(f"SET LOCAL {setting}")
 
-    def tables(self, named: Mapping[str, Sequence[str]]) -> list[Table]:
-        found: dict[str, Table] = {}
+    def tables(self, keys_by_table: Mapping[str, Sequence[str]]) -> list[Table]:
+        tables: dict[str, Table] = {}
         for schema, name, column, is_key, is_integer in self.run(_POSTGRES_COLUMNS):
             title = name if schema == "public" else f"{schema}.{name}"
-            table = found.setdefault(title, Table(title, f"{quoted(schema)}.{quoted(name)}", [], []))
+            table = tables.setdefault(title, Table(title, f"{quoted(schema)}.{quoted(name)}", [], []))
             table.columns.append(column)
-            table.key.extend([column] * is_key)
-            table.integers.extend([column] * is_integer)
-        return list(found.values())
+            if is_key:
+                table.key.append(column)
+            if is_integer:
+                table.integers.append(column)
+        return list(tables.values())
 
     def quote(self, column: str) -> str:
         return quoted(column)
@@ -136,7 +156,8 @@ class Postgres(Sql):
         return quoted(column) + ("" if column in table.integers else "::text")
 
 
-def speak_to(connection: Any) -> Sql:
+def sql_for(connection: Any) -> Sql:
+    """Wrap a connection in the class that suits its driver."""
     if isinstance(connection, sqlite3.Connection):
         return Sqlite(connection)
     packages = {kind.__module__.partition(".")[0] for kind in type(connection).__mro__}

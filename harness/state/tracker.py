@@ -1,89 +1,118 @@
-"""Follows the watched state through one run, and says of each change who made it."""
+"""Scans watched state during a run, works out who made each change, and records it in the snapshot."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from harness.core.errors import FileError
 from harness.core.exchange import Json
 from harness.core.watch import By
 from harness.state.databases import DatabaseSource
 from harness.state.folders import FolderSource
-from harness.state.write_log import Sighting, Sightings
 from harness.state.snapshots import ChangeRecord, EndedRecord, Snapshot
 from harness.state.source import differences
+from harness.state.write_log import LoggedWrite, WriteLog
 from harness.store.lines import writing
 
 
 @dataclass(frozen=True)
-class Moment:
-    """What the run has been doing since the last look."""
+class Activity:
+    """What the run has been doing since the last scan."""
 
     acting: bool = False
     """Whether a live tool call or an `intent` block was open."""
     step: int | None = None
     during: bool = False
+    """Whether the change was made during `step`, as opposed to after it."""
     intent: str | None = None
     intent_from: Literal["agent", "model"] | None = None
 
 
-class Watcher:
+ActivityLookup: TypeAlias = Callable[[LoggedWrite | None], Activity]
+"""Returns the activity behind a change, given the change's entry in the write log if it has one."""
+
+
+class ChangeTracker:
+    """Follows the sources of one snapshot from scan to scan."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self._things = list(snapshot.things)
-        self._sightings = [Sightings(snapshot.sightings, source) for source in snapshot.sources]
-        self._idle_unseen: set[int] = set()
-        """The sources that missed a look that closed a time in which the run was not acting."""
-        with writing(snapshot.sightings):
-            snapshot.sightings.touch()
+        self._items = list(snapshot.initial_items)
+        self._write_logs = [WriteLog(snapshot.write_log_path, source) for source in snapshot.sources]
+        self._missed_idle_scan: set[int] = set()
+        """The sources that could not be read after a period in which the run was not acting.
+
+        Their next changes may date from that period, so those cannot be attributed as `likely`.
+        """
+        with writing(snapshot.write_log_path):
+            snapshot.write_log_path.touch()
 
     def settings(self) -> dict[str, Json]:
-        """What the hooks inside the agent need to know."""
+        """Return the settings for the write hooks inside the agent: where to log, and what is watched."""
         sources = self.snapshot.sources
         return {
-            "sightings": str(self.snapshot.sightings),
-            "folders": [one.path for one in sources if isinstance(one, FolderSource)],
-            "databases": [one.file for one in sources if isinstance(one, DatabaseSource) and one.file],
+            "sightings": str(self.snapshot.write_log_path),
+            "folders": [source.path for source in sources if isinstance(source, FolderSource)],
+            "databases": [
+                source.file for source in sources if isinstance(source, DatabaseSource) and source.file
+            ],
         }
 
-    def look(
-        self, moment: Callable[[Sighting | None], Moment], *, last: bool = False
+    def scan(
+        self, activity_for: ActivityLookup, *, last: bool = False
     ) -> tuple[list[ChangeRecord], FileError | None]:
-        """A source that cannot be read is tried again at the next look, and is an error at the last."""
+        """Record the changes since the previous scan, and return them together with any error.
+
+        A source that cannot be read is tried again at the next scan. It is an error only at the last.
+        """
         changes: list[ChangeRecord] = []
         failure: FileError | None = None
-        for watch in range(len(self._things)):
+        for watch in range(len(self._items)):
             try:
-                changes += self._look_at(watch, moment, patient=last)
+                changes += self._scan_source(watch, activity_for, can_wait=last)
             except FileError as error:
-                failure = error if last else None
-                self._idle_unseen |= set() if moment(None).acting else {watch}
+                if last:
+                    failure = error
+                if not activity_for(None).acting:
+                    self._missed_idle_scan.add(watch)
         try:
             for change in changes:
                 self.snapshot.add(change)
             if last and failure is None:
                 self.snapshot.add(EndedRecord())
-                self.snapshot.sightings.unlink(missing_ok=True)
+                self.snapshot.write_log_path.unlink(missing_ok=True)
         except FileError as error:
             failure = error
         self.snapshot.close()
         return changes, failure
 
-    def _look_at(
-        self, watch: int, moment: Callable[[Sighting | None], Moment], *, patient: bool
-    ) -> list[ChangeRecord]:
-        old, new = self._things[watch], self.snapshot.sources[watch].read(patient=patient)
-        seen, changes = self._sightings[watch].take(old), []
+    def _scan_source(self, watch: int, activity_for: ActivityLookup, *, can_wait: bool) -> list[ChangeRecord]:
+        old = self._items[watch]
+        new = self.snapshot.sources[watch].read(can_wait=can_wait)
+        writes = self._write_logs[watch].new_writes(old)
+        changes = []
         for name, before, after in differences(old, new):
-            about = asdict(moment(seen.get(name)))
-            by = _by(seen.get(name), about.pop("acting") and watch not in self._idle_unseen)
-            changes.append(ChangeRecord(watch=watch, name=name, before=before, after=after, by=by, **about))
-        self._things[watch] = new
-        self._idle_unseen.discard(watch)
+            write = writes.get(name)
+            activity = activity_for(write)
+            changes.append(
+                ChangeRecord(
+                    watch=watch,
+                    name=name,
+                    before=before,
+                    after=after,
+                    by=_attribute(write, activity.acting and watch not in self._missed_idle_scan),
+                    step=activity.step,
+                    during=activity.during,
+                    intent=activity.intent,
+                    intent_from=activity.intent_from,
+                )
+            )
+        self._items[watch] = new
+        self._missed_idle_scan.discard(watch)
         return changes
 
 
-def _by(sighting: Sighting | None, acting: bool) -> By:
-    if sighting is not None:
-        return "unknown" if sighting.shared else "run"
+def _attribute(write: LoggedWrite | None, acting: bool) -> By:
+    if write is not None:
+        return "unknown" if write.has_other_writer else "run"
     return "likely" if acting else "unknown"

@@ -22,7 +22,7 @@ def account_of(path):
         return plain([journal.started, *journal.events])
     snapshot = snapshots.load(path)
     lines = [record.model_dump(mode="json") for record in (snapshot.header, *snapshot.records)]
-    return {"lines": lines, "things": snapshot.things}
+    return {"lines": lines, "things": snapshot.initial_items}
 
 
 def plain(value):
@@ -34,7 +34,7 @@ def plain(value):
         chunks = [[chunk.at, len(chunk.data)] for chunk in value.chunks] if value.streamed else None
         return [value.status, digest(repr(value.headers).encode() + value.body), chunks]
     if is_dataclass(value):
-        return {one.name: plain(getattr(value, one.name)) for one in fields(value) if one.compare}
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value) if field.compare}
     if isinstance(value, Mapping):
         return {str(name): plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

@@ -92,7 +92,7 @@ def streams(url):
         deltas = (json.loads(line[6:])["choices"] for line in frames.splitlines() if line[6:7] == "{")
         with http.stream("GET", "/frames") as reply:
             binary = b"".join(reply.iter_bytes())
-    return ["".join(one[0]["delta"].get("content") or "" for one in deltas if one), binary.hex()]
+    return ["".join(choices[0]["delta"].get("content") or "" for choices in deltas if choices), binary.hex()]
 
 
 def bodies(url):

@@ -14,7 +14,7 @@ import pytest
 import harness
 from harness.core.events import Event
 from harness.state import snapshots
-from harness.state.revert import Consent, revert
+from harness.state.revert import RevertScope, revert
 from harness.store import cassettes, formats, records, runs
 from tests.cli.conftest import cli, model, project  # noqa: F401
 from tests.formats import agents
@@ -88,7 +88,7 @@ def test_every_kind_of_exchange_replays(stored):
     run = replayed(stored, "everything", lambda: agents.everything(NOWHERE))
     run.expect.clean()
     assert run.output == lines_of(stored / "cassettes/everything.jsonl")[-1]["output"]
-    assert {one.kind for one in run.exchanges} == {"model", "http", "function", "mcp"}
+    assert {exchange.kind for exchange in run.exchanges} == {"model", "http", "function", "mcp"}
 
 
 def test_the_stored_prices_and_state_still_judge_a_run(stored, tmp_path):
@@ -108,7 +108,7 @@ def test_python_values_come_back_as_their_own_types(stored):
     run.expect.clean()
     *others, values = run.output
     assert others == ["page 0", "declined with 51", 51, 201, {"ok": True}]
-    assert [(type(one), one) for one in values] == [(type(one), one) for one in agents.typed()]
+    assert [(type(value), value) for value in values] == [(type(value), value) for value in agents.typed()]
 
 
 def test_a_branch_replays(stored):
@@ -131,8 +131,8 @@ def test_the_commands_read_the_files(cli, stored):  # noqa: F811
     assert runs.state_of(stored / "journals/stop.jsonl").status == "stopped"
 
 
-def moved_here(path, folder):
-    """The snapshot as it was before its revert, of this folder and this user's files."""
+def relocate_snapshot(path, folder):
+    """Rewrite a snapshot to its state before the revert, with this folder and this user as the owner."""
 
     def here(text):
         owner = f'"owner":[{os.getuid()},{os.getgid()}]'
@@ -149,15 +149,17 @@ def moved_here(path, folder):
 
 
 def assert_reverts(path, folder):
-    assert [undo.left for undo in revert(snapshots.load(path), Consent()).undos if undo.left] == []
-    files = {one.name: one.read_text() for one in (folder / "out").iterdir()}
+    assert [
+        undo.skip_reason for undo in revert(snapshots.load(path), RevertScope()).undos if undo.skip_reason
+    ] == []
+    files = {file.name: file.read_text() for file in (folder / "out").iterdir()}
     assert files == {"report.txt": "draft\n", "stale.txt": "old\n"}
     with closing(sqlite3.connect(folder / "shop.db")) as db:
         assert db.execute("select * from orders").fetchall() == [(3, "open", agents.PNG)]
 
 
 def test_the_snapshot_reverts(stored, tmp_path):
-    moved_here(stored / "snapshots/reverted.jsonl", tmp_path)
+    relocate_snapshot(stored / "snapshots/reverted.jsonl", tmp_path)
     assert_reverts(stored / "snapshots/reverted.jsonl", tmp_path)
 
 
@@ -199,7 +201,7 @@ def test_those_that_read_a_part_of_a_file_migrate_it_too(stored, to_format_0):
 
 def test_a_revert_adds_no_new_lines_to_an_earlier_format(stored, to_format_0, tmp_path):
     path = stored / "snapshots/reverted.jsonl"
-    moved_here(path, tmp_path)
+    relocate_snapshot(path, tmp_path)
     assert_reverts(to_format_0(path), tmp_path)
     assert [record.type for record in snapshots.load(path).records].count("reverted") == 4
 
@@ -233,7 +235,7 @@ def test_an_import_does_not_replace_a_cassette_that_it_cannot_read(cli, stored):
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 @pytest.mark.parametrize("line", [0, 1])
-def test_an_unknown_field_is_passed_over_only_in_a_journal(stored, name, line):
+def test_an_unknown_field_is_ignored_only_in_a_journal(stored, name, line):
     lines = lines_of(stored / name)
     lines[line]["novel"] = 1
     write_lines(stored / name, lines)

@@ -18,7 +18,7 @@ def postgres_server():
 
 @pytest.fixture
 def postgres_url(postgres_server):
-    """Of an empty database."""
+    """The URL of an empty database."""
     import psycopg
 
     with psycopg.connect(postgres_server) as connection:

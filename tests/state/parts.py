@@ -1,4 +1,4 @@
-"""A run reduced to its watcher and its hooks, so that a test decides who writes when."""
+"""A run reduced to its tracker and its hooks, so that a test decides who writes when."""
 
 import os
 import stat
@@ -6,27 +6,27 @@ from contextlib import contextmanager
 
 from harness.state import snapshots
 from harness.state.revert import remaining, revert
-from harness.state.revert_plan import Consent
-from harness.state.tracker import Moment, Watcher
-from harness.state.watches import Where, sources_of
+from harness.state.revert_plan import RevertScope
+from harness.state.tracker import Activity, ChangeTracker
+from harness.state.watches import WatchPaths, make_sources
 from harness.taps.inside import witness
 from harness.taps.inside.scope import Owner, Scope, entered
 
 
 def take(root, *watches, run_id=None):
     copies = snapshots.copies_in(root)
-    return snapshots.take(copies, sources_of(watches, copies, Where(root)), run_id)
+    return snapshots.take(copies, make_sources(watches, copies, WatchPaths(root)), run_id)
 
 
 class Watched:
     def __init__(self, root, *watches):
-        self.watcher = Watcher(take(root, *watches, run_id="run"))
+        self.tracker = ChangeTracker(take(root, *watches, run_id="run"))
 
     @contextmanager
     def own(self):
-        """What is done in here is the run's own."""
+        """Attribute the writes made in this block to the run."""
         owner = Owner()
-        owner.watch = self.watcher.settings()
+        owner.watch = self.tracker.settings()
         owner.install(witness.install)
         try:
             with entered(Scope(owner)):
@@ -34,29 +34,29 @@ class Watched:
         finally:
             owner.close()
 
-    def look(self, acting=False, last=False):
-        changes, error = self.watcher.look(lambda _: Moment(acting), last=last)
+    def scan(self, acting=False, last=False):
+        changes, error = self.tracker.scan(lambda _: Activity(acting), last=last)
         assert error is None
         return {change.name: change.by for change in changes}
 
     def end(self, acting=False):
-        return self.look(acting, last=True)
+        return self.scan(acting, last=True)
 
     def load(self):
-        return snapshots.load(self.watcher.snapshot.path)
+        return snapshots.load(self.tracker.snapshot.path)
 
-    def revert(self, dry_run=False, **consent):
-        """Why each thing that was left alone was."""
-        self.reverted = revert(self.load(), Consent(**consent), dry_run=dry_run)
-        assert dry_run or all(undo.done != bool(undo.left) for undo in self.reverted.undos)
-        return {undo.history.name: undo.left for undo in self.reverted.undos if undo.left}
+    def revert(self, dry_run=False, **scope):
+        """Revert, and return the reason for each item that was skipped."""
+        self.reverted = revert(self.load(), RevertScope(**scope), dry_run=dry_run)
+        assert dry_run or all(undo.done != bool(undo.skip_reason) for undo in self.reverted.undos)
+        return {undo.history.name: undo.skip_reason for undo in self.reverted.undos if undo.skip_reason}
 
     def remaining(self):
         return [history.name for history in remaining(self.load())]
 
 
 def tree(folder):
-    """Read without the code under test."""
+    """Return the mode and contents of everything in a folder, without using the code under test."""
     found = {}
     for parent, folders, files in os.walk(folder):
         for path in (os.path.join(parent, name) for name in folders + files):

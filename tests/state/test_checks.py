@@ -180,7 +180,7 @@ def test_a_sweep_finds_the_residue_once_the_clean_run_is_stored(tmp_path, serve)
     flags = ["--json", "--watch", SCRATCH, "--fault", "status:500"]
     swept = json.loads(project.harness("sweep", "c", *flags, "--", *command).exits(1).out)["scenarios"]
     assert swept[0]["verdict"] == "pass"
-    assert {tuple(one["failed_checks"]) for one in swept[1:]} == {("no_residue",)}
+    assert {tuple(scenario["failed_checks"]) for scenario in swept[1:]} == {("no_residue",)}
 
 
 APPENDER = """

@@ -5,7 +5,7 @@ import pytest
 
 import harness
 from harness.state import snapshots
-from harness.state.retention import KEPT_DAYS
+from harness.state.retention import RETENTION_DAYS
 from harness.store import journals
 from tests.state.parts import Watched, take
 
@@ -31,26 +31,26 @@ def stored(project):
 
 def test_only_an_old_runs_snapshot_goes_and_only_the_copies_that_no_other_needs(project, work):
     (work / "shared").write_text("in all of them")
-    old = taken(project, work, "old", KEPT_DAYS + 2, "old")
+    old = taken(project, work, "old", RETENTION_DAYS + 2, "old")
     by_hand = taken(project, work, "by hand", 900, None)
-    recent = taken(project, work, "recent", KEPT_DAYS - 1, "recent")
+    recent = taken(project, work, "recent", RETENTION_DAYS - 1, "recent")
     run = Watched(project, work)
     with run.own():
         (work / "file").write_text("the run's")
     run.end()
-    run.watcher.snapshot.sources[0].copies.release()
+    run.tracker.snapshot.sources[0].copies.release()
 
     harness.Replay("any")
 
     assert not old.path.exists() and "old" not in stored(project)
     assert {"in all of them", "by hand", "recent", "the run's"} <= stored(project)
-    assert all(snapshots.load(one.path).things == one.things for one in (by_hand, recent))
+    assert all(snapshots.load(kept.path).initial_items == kept.initial_items for kept in (by_hand, recent))
     run.revert()
     assert (work / "file").read_text() == "recent"
 
 
-def test_nothing_goes_while_the_copies_are_in_use(project, work):
-    old = taken(project, work, "old", KEPT_DAYS + 2, "old")
+def test_nothing_is_removed_while_the_copies_are_in_use(project, work):
+    old = taken(project, work, "old", RETENTION_DAYS + 2, "old")
     copies = snapshots.copies_in(project)
     copies.prepare()
     copies.add_small(b"named by no snapshot yet")
@@ -61,8 +61,8 @@ def test_nothing_goes_while_the_copies_are_in_use(project, work):
     assert stored(project) == set()
 
 
-def test_journals_are_forgotten_though_no_replay_is_ever_closed(project, monkeypatch):
-    monkeypatch.setattr(journals, "KEPT", 1)
+def test_journals_are_removed_even_if_no_replay_is_ever_closed(project, monkeypatch):
+    monkeypatch.setattr(journals, "MAX_JOURNALS", 1)
     for _ in range(4):
         with pytest.raises(harness.FileError):
             harness.Replay("absent").run(lambda: None)

@@ -27,7 +27,7 @@ def test_a_file_that_somebody_changed_after_the_run_did_is_left_alone(tmp_path, 
     assert notes.read_text() == "theirs"
 
 
-def test_two_writers_between_two_looks_make_a_change_unknown(tmp_path, work, notes):
+def test_two_writers_between_two_scans_make_a_change_unknown(tmp_path, work, notes):
     run = Watched(tmp_path, work)
     notes.write_text("theirs")
     (work / "new").write_text("theirs too")
@@ -46,10 +46,10 @@ def test_a_thread_that_the_run_did_not_start_is_a_bystander(tmp_path, work, note
     assert run.end() == {"notes": "unknown"}
 
 
-def test_an_unseen_writer_needs_the_users_word(tmp_path, work):
+def test_an_unseen_writer_is_reverted_only_on_request(tmp_path, work):
     run = Watched(tmp_path, work)
     subprocess.run(["touch", work / "in a step"], check=True)
-    run.look(acting=True)
+    run.scan(acting=True)
     subprocess.run(["touch", work / "between[1]"], check=True)
     run.end()
     left = run.revert()
@@ -62,7 +62,7 @@ def test_a_file_that_stays_open_stays_the_runs(tmp_path, work):
     run = Watched(tmp_path, work)
     with run.own():
         log = (work / "log").open("w")
-    run.look()
+    run.scan()
     with log:
         log.write("more")
     assert run.end() == {"log": "run"}
@@ -75,7 +75,7 @@ def test_a_folder_of_the_runs_stays_if_somebody_put_a_file_in_it(tmp_path, work)
         (work / "out" / "mine").touch()
     run.end()
     (work / "out" / "theirs").touch()
-    assert run.revert()["out"] == "it holds theirs, which stays"
+    assert run.revert()["out"] == "it contains theirs, which is not being removed"
     assert set(tree(work)) == {"out", "out/theirs"}
 
 
@@ -114,14 +114,14 @@ def test_a_folder_swapped_for_a_link_is_not_followed(moment, tmp_path, work, mon
     assert os.listdir(tmp_path / "outside") == ["made"]
 
 
-def test_a_write_between_the_plan_and_the_deed_is_kept(tmp_path, work, notes, monkeypatch):
+def test_a_write_between_planning_and_reverting_is_kept(tmp_path, work, notes, monkeypatch):
     run = Watched(tmp_path, work)
     with run.own():
         notes.write_text("run")
     run.end()
     real = revert_files.revert_files
     monkeypatch.setattr("harness.state.revert.revert_files", lambda *a: (notes.write_text("new"), real(*a)))
-    assert "while revert was at work" in run.revert()["notes"]
+    assert "while revert was running" in run.revert()["notes"]
     assert notes.read_text() == "new" and os.listdir(work) == ["notes"]
 
 
@@ -132,7 +132,7 @@ def test_a_moved_file_is_not_removed_unless_it_can_be_brought_back(trouble, tmp_
         notes.rename(work / "moved")
     run.end()
     if trouble == "damaged":
-        digest = run.watcher.snapshot.things[0]["notes"]["sha256"]
+        digest = run.tracker.snapshot.initial_items[0]["notes"]["sha256"]
         (tmp_path / ".harness/state/contents" / digest).write_text("rot")
     assert set(run.revert()) == {"notes", "moved"}
     assert os.listdir(work) == ["moved"]
@@ -145,9 +145,9 @@ def test_nothing_is_overwritten_unless_its_copy_could_be_kept(tmp_path, work, no
     run.end()
     real = revert_files.revert_files
 
-    def with_no_room(source, undos, keeper):
-        (keeper.folder / "0").touch()
-        real(source, undos, keeper)
+    def with_no_room(source, undos, backup):
+        (backup.folder / "0").touch()
+        real(source, undos, backup)
 
     monkeypatch.setattr("harness.state.revert.revert_files", with_no_room)
     assert "Cannot write" in run.revert()["notes"]
@@ -179,7 +179,7 @@ def test_a_run_that_is_still_going_is_refused(tmp_path, work):
         Watched(tmp_path, work).revert()
 
 
-def test_a_look_keeps_the_locks_that_the_agent_holds(tmp_path, work, notes):
+def test_a_scan_keeps_the_locks_that_the_agent_holds(tmp_path, work, notes):
     import fcntl
 
     take_lock = f"import fcntl; fcntl.lockf(open({str(notes)!r}, 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
@@ -187,5 +187,5 @@ def test_a_look_keeps_the_locks_that_the_agent_holds(tmp_path, work, notes):
     with notes.open("a") as file:
         fcntl.lockf(file, fcntl.LOCK_EX)
         file.write("!"), file.flush()
-        assert list(run.look()) == ["notes"]
+        assert list(run.scan()) == ["notes"]
         assert subprocess.run([sys.executable, "-c", take_lock], capture_output=True).returncode == 1

@@ -8,7 +8,7 @@ from contextlib import closing, nullcontext, suppress
 
 import pytest
 
-from harness.state import keeper
+from harness.state import backup
 from tests.state.parts import Watched, tree
 
 NAMES = ("a", "b.txt", "ü n", "line\nbreak", os.fsdecode(b"\xff"), "-rf")
@@ -56,7 +56,7 @@ def random_run(rng, tmp_path, work):
         with run.own() if owner == "RUN" else nullcontext():
             change_a_file(rng, work, owner)
         if rng.random() < 0.2:
-            run.look(acting=rng.random() < 0.5)
+            run.scan(acting=rng.random() < 0.5)
     run.end()
     for _ in range(5):
         change_a_file(rng, work, "BY")
@@ -97,7 +97,7 @@ def test_files_when_revert_is_interrupted_again_and_again(seed, tmp_path, work, 
     with monkeypatch.context() as patch:
         for name in ("rename", "unlink", "rmdir", "fchmod", "symlink"):
             patch.setattr(os, name, flaky(getattr(os, name)))
-        patch.setattr(keeper.Keeper, "begin", flaky(keeper.Keeper.begin))
+        patch.setattr(backup.Backup, "begin", flaky(backup.Backup.begin))
         for _ in range(6):
             try:
                 run.revert()
@@ -109,7 +109,7 @@ def test_files_when_revert_is_interrupted_again_and_again(seed, tmp_path, work, 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_files_that_both_write(seed, tmp_path, work):
-    """Each file ends as the bystander last left it, unless the run wrote over that unnoticed by any look."""
+    """Each file ends as the bystander last left it, unless the run wrote over that unnoticed by any scan."""
     rng = random.Random(seed)
     expected = {work / str(number): rng.randbytes(6) for number in range(8)}
     for path, content in expected.items():
@@ -121,7 +121,7 @@ def test_files_that_both_write(seed, tmp_path, work):
             file.write(rng.randbytes(3))
         if not is_own:
             expected[path] = path.read_bytes()
-        run.look()
+        run.scan()
     run.end()
     run.revert()
     assert {path: path.read_bytes() for path in expected} == expected
@@ -129,17 +129,17 @@ def test_files_that_both_write(seed, tmp_path, work):
 
 def change_a_row(rng, connection, mark, first_id):
     """Each writer has ids of its own, in tables that both use."""
-    one, other = first_id + rng.randrange(8), first_id + rng.randrange(8)
+    order_id, other_id = first_id + rng.randrange(8), first_id + rng.randrange(8)
     text = rng.choice([None, "", "it's", "100%", "ü\n"])
     statement, values = rng.choice(
         [
-            ("INSERT INTO orders VALUES (?, ?, ?, ?)", (one, text, rng.randbytes(4), rng.random())),
-            ("INSERT INTO orders VALUES (?, ?, ?, ?)", (other, text, None, 1e300)),
-            ("INSERT INTO lines VALUES (?, ?, ?)", (one, rng.randrange(3), text)),
-            ("UPDATE orders SET note = ?, price = ? WHERE id = ?", (text, rng.random(), one)),
-            ("UPDATE orders SET id = ? WHERE id = ?", (other, one)),
-            ("DELETE FROM orders WHERE id = ?", (one,)),
-            ("DELETE FROM lines WHERE order_id = ?", (one,)),
+            ("INSERT INTO orders VALUES (?, ?, ?, ?)", (order_id, text, rng.randbytes(4), rng.random())),
+            ("INSERT INTO orders VALUES (?, ?, ?, ?)", (other_id, text, None, 1e300)),
+            ("INSERT INTO lines VALUES (?, ?, ?)", (order_id, rng.randrange(3), text)),
+            ("UPDATE orders SET note = ?, price = ? WHERE id = ?", (text, rng.random(), order_id)),
+            ("UPDATE orders SET id = ? WHERE id = ?", (other_id, order_id)),
+            ("DELETE FROM orders WHERE id = ?", (order_id,)),
+            ("DELETE FROM lines WHERE order_id = ?", (order_id,)),
         ]
     )
     with suppress(connection.IntegrityError):
@@ -172,9 +172,9 @@ def random_rows(rng, tmp_path, watch, connect, mark, *, seen):
         with run.own():
             change(0, 12)
         if not seen:
-            run.look(acting=True)
+            run.scan(acting=True)
         change(100, 6)
-        run.look(acting=seen)
+        run.scan(acting=seen)
     run.end()
     change(100, 4)
     theirs = rows(connect, ">= 100")

@@ -79,12 +79,12 @@ def test_tables_are_reported_and_never_altered(tmp_path, db):
     assert set(run.revert(likely=True)) == {"table orders", "table made", "orders(id=1)"}
 
 
-def test_a_locked_database_is_looked_at_later(tmp_path, db):
+def test_a_locked_database_is_scanned_later(tmp_path, db):
     run = Watched(tmp_path, db.watch)
     with closing(db.connect()) as connection:
         connection.execute("BEGIN EXCLUSIVE" if db.watch == "shop.db" else "LOCK TABLE orders")
         connection.execute("DELETE FROM orders")
-        assert run.look(acting=False) == {}
+        assert run.scan(acting=False) == {}
         connection.commit()
     assert run.end(acting=True) == {"orders(id=1)": "unknown"}
 

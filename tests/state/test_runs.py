@@ -29,7 +29,10 @@ def ask(serve):
 
 
 def told(run):
-    return [(one.what, one.how, one.by, one.step, one.during, one.intent) for one in run.changes]
+    return [
+        (change.what, change.how, change.by, change.step, change.during, change.intent)
+        for change in run.changes
+    ]
 
 
 def test_each_change_has_its_step_and_its_intent(tape, work, ask):
@@ -58,9 +61,9 @@ def test_each_change_has_its_step_and_its_intent(tape, work, ask):
         ("work/old", "deleted", "run", 3, False, "tidy up"),
         ("work/d", "created", "run", 3, False, "I WILL SAVE IT"),
     ]
-    assert [one.intent_from for one in run.changes[:2]] == ["model", "agent"]
-    stored = [one for one in journals.load(run.journal_path).events if isinstance(one, Changed)]
-    assert {one.what for one in stored} == {"work/temporary", *(one.what for one in run.changes)}
+    assert [change.intent_from for change in run.changes[:2]] == ["model", "agent"]
+    stored = [event for event in journals.load(run.journal_path).events if isinstance(event, Changed)]
+    assert {change.what for change in stored} == {"work/temporary", *(change.what for change in run.changes)}
 
 
 def test_tools_that_overlap_keep_their_own_steps_and_intents(tape, work):
@@ -77,7 +80,10 @@ def test_tools_that_overlap_keep_their_own_steps_and_intents(tape, work):
         [thread.start() for thread in threads], [thread.join() for thread in threads]
 
     run = tape.record(task, live=[save], watch=work)
-    found = {(one.what, run.exchanges[one.step].request.arguments["name"], one.intent) for one in run.changes}
+    found = {
+        (change.what, run.exchanges[change.step].request.arguments["name"], change.intent)
+        for change in run.changes
+    }
     assert found == {("work/a", "a", "save a"), ("work/b", "b", "save b")}
 
 
@@ -95,7 +101,10 @@ def test_a_bystander_and_a_shell_are_not_taken_for_the_run(tape, work, serve):
 
     server = serve(thinking)
     run = tape.record(task, live=[shell], watch=[work])
-    assert {one.what: one.by for one in run.changes} == {"work/theirs": "unknown", "work/by shell": "likely"}
+    assert {change.what: change.by for change in run.changes} == {
+        "work/theirs": "unknown",
+        "work/by shell": "likely",
+    }
 
 
 def test_postgres_rows_have_their_step_and_intent(tape, postgres_url):
@@ -128,7 +137,7 @@ def test_secrets_in_state_reach_neither_journal_nor_cassette(tape, tmp_path, ask
 
     execute("CREATE TABLE users (id PRIMARY KEY, password)")
     run = tape.record(task, watch="shop.db")
-    assert [one.by for one in run.changes] == ["run"]
+    assert [change.by for change in run.changes] == ["run"]
     for text in (run.journal_path.read_text(), tape.path.read_text()):
         assert KEY not in text and "correct-horse" not in text
 
@@ -174,7 +183,7 @@ def test_a_command_is_recorded_listed_and_reverted(tmp_path, serve):
     project.record("c", [sys.executable, "tidy.py"], "--watch", ".", "--watch", "shop.db").exits(0)
     project.write("out/theirs", "")
     changes = json.loads(project.harness("state", "changes", "--json").exits(0).out)["changes"]
-    assert [(one["what"], one["by"], one["step"], one["intent"]) for one in changes] == [
+    assert [(change["what"], change["by"], change["step"], change["intent"]) for change in changes] == [
         ("out/notes", "run", 0, "REWRITING THE NOTES"),
         ("out/theirs", "later", None, None),
         ("shop.db: orders(id=1)", "run", 0, "close the order"),
@@ -204,7 +213,7 @@ def test_a_crashed_callable_keeps_its_changes_and_intents(tape, work):
     tape.record(task, live=[save], watch=work)
     (work / "a").unlink(), (work / "b").unlink()
     run = tape.replay(task, live=[save], watch=work, resume=task, faults=["crash:before@save#2"])
-    assert [(one.what, one.by, one.intent, one.attempt) for one in run.changes] == [
+    assert [(change.what, change.by, change.intent, change.attempt) for change in run.changes] == [
         ("work/a", "run", "save a", 1),
         ("work/b", "run", "save b", 2),
     ]

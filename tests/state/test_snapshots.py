@@ -8,7 +8,7 @@ from harness.core.errors import FileError, HarnessError
 from harness.core.watch import Folder
 from harness.state import snapshots
 from harness.state.revert import remaining, revert
-from harness.state.revert_plan import Consent
+from harness.state.revert_plan import RevertScope
 from tests.state.parts import take
 
 
@@ -25,12 +25,12 @@ def test_a_second_snapshot_of_10000_unchanged_files_reads_none(tmp_path, work, m
     first = take(tmp_path, work)
     assert len(opened) == 10_000
     opened.clear()
-    assert take(tmp_path, work).things == first.things
+    assert take(tmp_path, work).initial_items == first.initial_items
     assert opened == []
     times = os.stat(work / "7")
     (work / "7").write_bytes(b"x")  # The same size, and then the same mtime.
     os.utime(work / "7", ns=(times.st_atime_ns, times.st_mtime_ns))
-    assert [one.name for one in remaining(first)] == ["7"] == opened
+    assert [history.name for history in remaining(first)] == ["7"] == opened
 
 
 def test_links_pipes_and_excluded_names_are_not_entered(tmp_path, work):
@@ -38,8 +38,8 @@ def test_links_pipes_and_excluded_names_are_not_entered(tmp_path, work):
     os.mkfifo(work / "pipe")
     for name in (".git", "build", "deep/cache", "deep/kept"):
         (work / name).mkdir(parents=True)
-    [things] = take(tmp_path, Folder(work, exclude=["build/", "deep/c*"])).things
-    assert set(things) == {".", "link", "pipe", "deep", "deep/kept"}
+    [items] = take(tmp_path, Folder(work, exclude=["build/", "deep/c*"])).initial_items
+    assert set(items) == {".", "link", "pipe", "deep", "deep/kept"}
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_links_pipes_and_excluded_names_are_not_entered(tmp_path, work):
         ("cmd:echo 'open", "quotation"),
         ("mysql://user:secret@host/db", "cannot open a mysql URL"),
         ("db:no_such_module:connect", "no_such_module"),
-        ("", "no path"),
+        ("", "not a path"),
         (7, "cannot watch"),
     ],
 )
@@ -101,7 +101,7 @@ def format_1(tmp_path, work):
 @pytest.mark.parametrize("tail", ["", '{"type":"rever'], ids=["whole", "cut off by a kill"])
 def test_format_1_opens_and_reverts(tail, format_1, work):
     format_1.write_text(format_1.read_text() + tail)
-    revert(snapshots.load(format_1), Consent())
+    revert(snapshots.load(format_1), RevertScope())
     assert (work / "notes").read_bytes() == b"first"
     assert remaining(snapshots.load(format_1)) == []
 
