@@ -18,7 +18,7 @@ class Dialect(ABC):
     name: str
     writable = True
     """False if the format is only recognised. Then its history is unknown, and only errors can be written."""
-    stream_type = "text/event-stream; charset=utf-8"
+    stream_type = f"{sse.CONTENT_TYPE}; charset=utf-8"
 
     @abstractmethod
     def claims(self, request: HttpRequest, path: str) -> bool:

@@ -36,7 +36,9 @@ def edit(reply: HttpReply, change: Callable[[Json], None]) -> HttpReply:
         except RecursionError:
             continue  # No client could read it either.
         if after != before:
-            splices.append(Splice(start, end, _with_data(body[start:end], after) if is_event else after))
+            if is_event:
+                after = sse.replace_data(body[start:end], after)
+            splices.append(Splice(start, end, after))
     return splice(reply, splices)
 
 
@@ -103,12 +105,3 @@ def _documents(body: bytes) -> Iterator[_Document]:
     else:
         for event in sse.events(body):
             yield _Document(parse(event.data), event.start, event.end, is_event=True)
-
-
-def _with_data(frame: bytes, data: bytes) -> bytes:
-    """The frame with other data, and with its name, id and line ends as they were."""
-    lines = frame.splitlines(keepends=True)
-    first = next(number for number, line in enumerate(lines) if line.startswith(b"data:"))
-    ending = lines[first][len(lines[first].rstrip(b"\r\n")) :]
-    rest = [line for line in lines[first + 1 :] if not line.startswith(b"data:")]
-    return b"".join([*lines[:first], b"data: ", data, ending, *rest])

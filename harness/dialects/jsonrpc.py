@@ -61,29 +61,17 @@ class LineReader:
 
 
 class EventReader:
-    """Takes a stream of server-sent events in pieces of any size, and gives the messages among them."""
+    """Reads JSON-RPC messages from a stream of server-sent events that arrives in pieces of any size."""
 
     def __init__(self) -> None:
-        self.is_resumable = False
-        """Whether an event had an id, with which the client can ask for the rest."""
-        self._unfinished = bytearray()
-        self._after_return = False
+        self._reader = sse.StreamReader()
+
+    @property
+    def is_resumable(self) -> bool:
+        """Whether an event had an id, which the client can use to ask for the rest of the stream."""
+        return self._reader.has_ids
 
     def feed(self, data: bytes) -> list[Message]:
-        if not data:
-            return []
-        # A CRLF may be split, and its second half must not count as a blank line.
-        text = data.removeprefix(b"\n") if self._after_return else data
-        self._after_return = data.endswith(b"\r")
-        looked_at = max(len(self._unfinished) - 1, 0)
-        self._unfinished += text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        if len(self._unfinished) > limits.BODY:
-            raise limits.too_large(_MESSAGE)
-        end = self._unfinished.rfind(b"\n\n", looked_at)
-        if end < 0:
-            return []
-        frames = bytes(self._unfinished[: end + 2])
-        del self._unfinished[: end + 2]
-        self.is_resumable |= b"\nid:" in b"\n" + frames
-        values = (decoded(event.data) for event in sse.events(frames) if event.name in (None, "message"))
+        """Return the messages that this piece completes."""
+        values = (decoded(event.data) for event in self._reader.feed(data) if event.name in (None, "message"))
         return [value for value in values if is_message(value)]

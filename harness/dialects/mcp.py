@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from harness.core.exchange import FunctionReply, Json, WireRequest, header
 from harness.core.limits import PastLimit
 from harness.core.mcp import ANSWER, OPENINGS, PREFIX, TOOL_CALL, McpRequest, error_object
+from harness.dialects import sse
 from harness.dialects.jsonrpc import Message, decoded, is_message
 
 SESSION = "mcp-session-id"
@@ -123,7 +124,7 @@ def response(request: Message, reply: FunctionReply) -> Message:
 
 
 def _takes_events(wire: WireRequest) -> bool:
-    return "text/event-stream" in (header(wire.headers, "accept") or "")
+    return sse.CONTENT_TYPE in (header(wire.headers, "accept") or "")
 
 
 def _has_headers(wire: WireRequest) -> bool:

@@ -8,6 +8,7 @@ Only the places where providers put reasoning are touched, never a field that ju
 import re
 
 from harness.core.exchange import HttpReply, Json
+from harness.dialects import sse
 from harness.dialects.editing import Splice, edit, splice, unfinished_from
 from harness.dialects.values import mapping, mappings, string
 
@@ -25,7 +26,7 @@ _WORDS = ("thinking", "text", "summary", "content", "reasoningContent", "reasoni
 _SEALED = ("signature", "data", "encrypted_content", "redactedContent")
 # Not empty, because clients take a block with no signature for another provider's. It is valid base64.
 _SEAL = "redacted"
-_BROKEN_DOCUMENT = re.compile(rb"\s*([{\[:]|data:|event:|id:)")
+_STARTS_JSON = re.compile(rb"\s*[{\[]")
 _SIGN_OF_REASONING = re.compile(
     rb'"(response\.)?(reasoning(?!_tokens)|(redacted_)?thinking(?!_tokens)|signature)'
 )
@@ -50,7 +51,8 @@ def without_reasoning_in_reply(reply: HttpReply) -> HttpReply:
     # A reply that broke off cannot be parsed to its end, so it is cut a little sooner instead.
     body = reply.body
     rest = unfinished_from(body)
-    if _BROKEN_DOCUMENT.match(body, rest) and (sign := _SIGN_OF_REASONING.search(body, rest)):
+    sign = _SIGN_OF_REASONING.search(body, rest)
+    if sign and (_STARTS_JSON.match(body, rest) or sse.may_be_stream(body[rest:].decode(errors="replace"))):
         return splice(reply, [Splice(sign.start(), len(body), b'"')])
     return reply
 

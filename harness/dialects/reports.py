@@ -5,6 +5,7 @@ from decimal import Decimal
 from urllib.parse import unquote
 
 from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.dialects import sse
 from harness.dialects.values import amount, as_text, count, mapping, mappings, parse, string
 
 _STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand")
@@ -39,7 +40,9 @@ def bedrock_model(url: str) -> str | None:
 
 def whole_object(body: bytes) -> dict[str, Json] | None:
     """The body, if it is one JSON object. Content-Type cannot tell: it is often wrong or missing."""
-    value = None if body.startswith((b"data:", b"event:")) else parse(body)
+    if sse.starts_with_event(body):
+        return None
+    value = parse(body)
     return value if isinstance(value, dict) else None
 
 

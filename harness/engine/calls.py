@@ -18,6 +18,7 @@ from harness.core.exchange import (
     header,
 )
 from harness.core.mcp import McpReply, McpRequest
+from harness.dialects import sse
 from harness.engine.intake import assemble
 
 
@@ -97,6 +98,6 @@ class Call:
         if self._head is None or not isinstance(reply, HttpReply):
             return False
         if reply.streamed:
-            return reply.body.rstrip().endswith((b"data: [DONE]", b"data:[DONE]"))
+            return sse.ends_with_done(reply.body)
         length = header(self._head[1], "content-length")
         return length is None or length.strip() == str(sum(len(chunk.data) for chunk in self._chunks))

@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
 from harness.core.exchange import Chunk, HttpReply, Json
-from harness.dialects import editing, eventstream
+from harness.dialects import editing, eventstream, sse
 
 Span: TypeAlias = tuple[int, int, str]
 """Start, end, replacement."""
@@ -40,8 +40,6 @@ _OPENS = re.compile(r'\ufeff?\s*+(?=[\[{"])').match
 _ESCAPE = re.compile(
     r'\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|["\\/bfnrt])'
 )
-_IS_SSE = re.compile(r"\ufeff?\s*+(?:data|event|id|retry|):").match
-_LINE = re.compile(r"\ufeff?(data: ?)?([^\r\n]*+)(?:\r\n?|\n|\Z)")
 _IS_DELTA = re.compile(
     r"(?:content|text|delta|arguments|json|thinking|reasoning|response|completion|refusal|transcript"
     r"|chunk|answer|generation|input|output|plan)$",
@@ -240,31 +238,33 @@ class _Piece(NamedTuple):
 
 
 def _pieces(text: str, streamed: bool) -> Iterator[_Piece]:
-    opening, sse = _OPENS(text), _IS_SSE(text)
+    opening, is_sse = _OPENS(text), sse.may_be_stream(text)
     if opening and _ONLY_JSON(text, opening.end()):
         yield from _scan(text, opening.end(), len(text), [], streamed)
-    elif sse or (opening and text.startswith('{"', opening.end())):
-        yield from _lines(text, bool(sse))
+    elif is_sse or (opening and text.startswith('{"', opening.end())):
+        yield from _lines(text, is_sse)
     elif text:
         yield _Piece(0, len(text), text)
 
 
-def _lines(text: str, sse: bool) -> Iterator[_Piece]:
+def _lines(text: str, is_sse: bool) -> Iterator[_Piece]:
+    """Yield the pieces of a stream of server-sent events, or of one JSON document on each line."""
     stack: list[_Container] = []
     done = 0
-    for line in _LINE.finditer(text):
-        start, end = line.span(2)
-        is_json = (line[1] or not sse) and (stack or _OPENS(text, start, end)) and _is_event(line[2], stack)
-        if not line[1] and not line[2]:
+    for is_data, line_start, start, end in sse.text_lines(text):
+        if start == end and not is_data:  # A blank line ends the event.
             stack.clear()
-        elif is_json or (line[1] and line[2] != "[DONE]"):
-            if between := text[done : line.start()].rstrip():
-                yield _Piece(done, line.start(), between)
+            continue
+        content = text[start:end]
+        is_json = (is_data or not is_sse) and (stack or _OPENS(content)) and _is_event(content, stack)
+        if is_json or (is_data and content != sse.DONE):
+            if between := text[done:line_start].rstrip():
+                yield _Piece(done, line_start, between)
             done = end
             if is_json:
                 yield from _scan(text, start, end, stack, False)
-            elif line[2]:
-                yield _Piece(start, end, line[2], "data")
+            elif content:
+                yield _Piece(start, end, content, "data")
     if rest := text[done:].rstrip():
         yield _Piece(done, len(text), rest)
 

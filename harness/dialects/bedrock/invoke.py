@@ -46,7 +46,7 @@ class Invoke(Service):
 
     def _frames(self, turn: Turn) -> list[bytes]:
         events = sse.events(b"".join(self._inner._frames(turn)))
-        return chunks([parse(event.data) for event in events if event.data != "[DONE]"], turn)
+        return chunks([parse(event.data) for event in events if event.data != sse.DONE], turn)
 
 
 class Other(Service, Unread):

@@ -38,7 +38,8 @@ def _pieces(body: bytes) -> Iterator[Json]:
         events = sse.events(body)
         yield from (parse(event.data) for event in events)
         # Google sends an error as bare JSON, and clients also take a last frame that was never closed.
-        yield parse(body[events[-1].end if events else 0 :].strip().removeprefix(b"data:"))
+        rest = body[events[-1].end :] if events else body
+        yield parse(sse.unclosed_data(rest))
         return
     decoder, at = json.JSONDecoder(), 0
     with suppress(ValueError, RecursionError):  # The list may have been cut off.

@@ -21,12 +21,12 @@ def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
         turn.terminated = turn.usage_is_final = True
     else:
         for data in sse.data(body):
-            if data.startswith("[DONE]"):
+            if data.startswith(sse.DONE):
                 turn.terminated = True
             else:
                 turn.add(mapping(parse(data)))
         # Some hosts close the connection without the blank line after the end mark.
-        turn.terminated |= body[-32:].rstrip().endswith((b"data: [DONE]", b"data:[DONE]"))
+        turn.terminated |= sse.ends_with_done(body[-32:])
         turn.usage_is_final |= turn.terminated and turn.error is None
     turn.error = turn.error or reports.status_error(reply)
     return turn.reading()

@@ -59,7 +59,7 @@ def frames(turn: Turn) -> list[bytes]:
 
 
 def closing_frames(head: dict[str, Json], turn: Turn) -> list[bytes]:
-    end = sse.frame("[DONE]")
+    end = sse.frame(sse.DONE)
     if mapping(turn.asked.get("stream_options")).get("include_usage") and (usage := usage_of(turn.usage)):
         return [sse.frame(dump(head | {"choices": [], "usage": usage})), end]
     return [end]

@@ -20,6 +20,7 @@ from harness.core.errors import UsageError
 from harness.core.exchange import Headers, HttpReply, Json
 from harness.core.fast_json import dumps
 from harness.core.text import as_typed
+from harness.dialects import sse
 from harness.engine.rewrite import (
     Path,
     Span,
@@ -164,10 +165,11 @@ class Redactor:
 
     def _plainly_clean(self, reply: HttpReply) -> bool:
         """Spares most replies that are one JSON document, or events of one each, from being taken apart."""
-        text = body_text(reply.body)[0].rstrip()
+        body = reply.body
+        text = body_text(body)[0].rstrip()
         if text.startswith("{"):
             return ("\n" not in text or text.startswith("{\n")) and self.is_plainly_clean(text)
-        if not text.startswith(("data:", "event:")) or not self.is_plainly_clean(text):
+        if not sse.starts_with_event(body) or not self.is_plainly_clean(text):
             return False
         whole = screening.joined(text)
         return whole is not None and self.is_plainly_clean(whole)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from harness.core.exchange import Json
 from harness.core.fast_json import dumps, loads
+from harness.dialects import sse
 from harness.engine.secrets.rules import key_shapes
 
 _ENDS_A_NAME = re.compile(
@@ -17,7 +18,6 @@ _ENDS_A_NAME = re.compile(
 ).match
 _PARAMETER = re.compile(r"""["?&#](?:amp;)?[\w.%\[\]-]{1,86}+=""").search
 _COUNTS = ('tokens"', "tokens_details")  # In every model's usage.
-_EVENT_NAME = re.compile(r"event: ?[\w.]*|data: ?\[DONE\]").fullmatch
 
 
 def may_hold_secret(text: str, stems: Sequence[str], *, own_names: bool) -> bool:
@@ -37,15 +37,15 @@ def may_hold_secret(text: str, stems: Sequence[str], *, own_names: bool) -> bool
 
 def joined(stream: str) -> str | None:
     """JSON of what a stream's events say at each place, put together. None unless each is a JSON object."""
+    documents = sse.json_data(stream)
+    if documents is None:
+        return None
     places: defaultdict[object, list[str]] = defaultdict(list)
-    for line in stream.split("\n"):
-        if line.startswith("data: {"):
-            try:
-                _gather(loads(line[6:]), (), places)
-            except (ValueError, RecursionError):
-                return None
-        elif line and not _EVENT_NAME(line):
-            return None
+    try:
+        for document in documents:
+            _gather(loads(document), (), places)
+    except (ValueError, RecursionError):
+        return None
     return dumps(["".join(texts) for texts in places.values() if len(texts) > 1]).decode()
 
 

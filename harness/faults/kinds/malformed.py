@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from harness.core.exchange import Chunk, Delivery, HttpReply, header
 from harness.core.mcp import McpReply
-from harness.dialects import eventstream
+from harness.dialects import eventstream, sse
 from harness.faults.kind import FaultKind, Scene
 
 _PAGE = b"<!DOCTYPE html>\n<html><head><title>Just a moment</title></head><body>Please wait.</body></html>\n"
@@ -35,7 +35,9 @@ class Malformed(FaultKind):
             broken = eventstream.with_data(reply.body, first, _broken(first.data))
             return _ok(eventstream.CONTENT_TYPE, b"" if argument == "empty" else broken, True)
         if "event-stream" in (header(reply.headers, "content-type") or ""):
-            return _ok("text/event-stream", b"" if argument == "empty" else _broken_frame(reply.body), True)
+            # The first event keeps its name, because an SDK skips events that it does not know.
+            broken = sse.end_after_first_data(reply.body, _broken)
+            return _ok(sse.CONTENT_TYPE, b"" if argument == "empty" else broken, True)
         if argument == "empty":
             return _ok("application/json", b"{}" if scene.kind == "model" else b"")
         return _ok("application/json", _broken(reply.body))
@@ -50,9 +52,3 @@ def _ok(content_type: str, body: bytes, streamed: bool = False) -> Delivery:
 def _broken(body: bytes) -> bytes:
     body = body.strip()
     return body[: max(len(body) // 2, 1)] if body.startswith((b"{", b"[")) else b'{"result": '
-
-
-def _broken_frame(body: bytes) -> bytes:
-    """The first event, under its own name, since an SDK skips the events that it does not know."""
-    before, _, rest = body.partition(b"data:")
-    return before + b"data: " + _broken(rest.partition(b"\n")[0]) + b"\n\n"

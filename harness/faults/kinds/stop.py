@@ -1,10 +1,10 @@
 """The agent is told to stop while this call is held."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.core.exchange import Chunk, Delivery, FunctionReply, HttpReply
+from harness.dialects import sse
 from harness.faults.kind import FaultKind, Scene
 
 
@@ -26,13 +26,13 @@ class Stop(FaultKind):
         if isinstance(reply, FunctionReply):
             pieces = len(reply.items or ())
         else:
-            reply = _in_pieces(reply)
+            reply = _split_single_chunk(reply)
             pieces = len(reply.chunks) * reply.streamed
         return Delivery(reply, stop_at=pieces // 2) if pieces > 1 else None
 
 
-def _in_pieces(reply: HttpReply) -> HttpReply:
-    """A quick server's whole stream may have been recorded as one chunk."""
-    frames = [frame for frame in re.split(rb"(?<=\n\n)", reply.body) if frame]
-    is_one = reply.streamed and len(reply.chunks) == 1
-    return replace(reply, chunks=tuple(Chunk(0, frame) for frame in frames)) if is_one else reply
+def _split_single_chunk(reply: HttpReply) -> HttpReply:
+    """Split a stream into its frames if it was recorded as one chunk, as happens with a fast server."""
+    if not reply.streamed or len(reply.chunks) != 1:
+        return reply
+    return replace(reply, chunks=tuple(Chunk(0, frame) for frame in sse.split_frames(reply.body)))
