@@ -1,4 +1,16 @@
-"""One module for each provider's wire format."""
+"""Reads and writes the wire formats of model providers. Each format is called a dialect.
+
+`recognise` picks the dialect for a request, and `base.Dialect` is the interface that all dialects implement.
+Nothing in this package does any I/O.
+
+- Providers: `openai_chat`, `openai_responses`, `openai_completions`, `anthropic_messages`, `gemini`,
+  `bedrock`, `ollama`, `embeddings`, the cloud gateways in `hosts`, and the fallback in `unsupported`.
+- Framing: `sse` for server-sent events, `eventstream` for AWS, and `jsonrpc` and `mcp` for MCP.
+- Shared by the dialects: `values` for lenient JSON access, `parsing` to read replies, `histories` to read
+  requests, `replies` to write replies, and `cuts` to truncate them.
+- Applied to any dialect: `editing` changes a reply in place, `reasoning` removes hidden reasoning, and
+  `free_requests` recognises token counting and moderation.
+"""
 
 from functools import lru_cache
 from urllib.parse import unquote, urlsplit
@@ -14,11 +26,11 @@ from harness.dialects.ollama import OllamaChat, OllamaGenerate
 from harness.dialects.openai_chat import OpenAIChat
 from harness.dialects.openai_completions import OpenAICompletions
 from harness.dialects.openai_responses import OpenAIResponses
-from harness.dialects.unread import Unread
+from harness.dialects.unsupported import Unsupported
 
-__all__ = ["DIALECTS", "Dialect", "Unread", "recognise"]
+__all__ = ["DIALECTS", "Dialect", "Unsupported", "recognise"]
 
-# The first to claim a request has it.
+# Order matters: a request belongs to the first dialect that claims it.
 DIALECTS: tuple[Dialect, ...] = (
     AzureChat(),
     OpenAIChat(),
@@ -38,12 +50,12 @@ DIALECTS: tuple[Dialect, ...] = (
     Embeddings(r":(embedContent|batchEmbedContents)$", None, Gemini()),
     Embeddings(r"/models/[^/]*embedding[^/]*:predict$", None, Gemini()),
     Embeddings(r"/api/embed(dings)?$", "model", OllamaChat()),
-    Unread(),  # Last, since it claims any model call.
+    Unsupported(),  # This must be last, because it claims any model call.
 )
 
 
 def recognise(request: HttpRequest) -> Dialect | None:
-    """The dialect of a model call, or None for any other request."""
+    """Return the dialect of a model call, or None for any other request."""
     path = _path(request.url)
     for dialect in DIALECTS:
         if dialect.claims(request, path):

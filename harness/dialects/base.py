@@ -1,4 +1,4 @@
-"""What every dialect can do."""
+"""Defines `Dialect`, the interface for reading and writing one provider's wire format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -15,36 +15,42 @@ from harness.dialects.values import dump, mapping
 
 
 class Dialect(ABC):
+    """Reads and writes the model calls of one wire format.
+
+    A subclass implements the abstract methods. `write`, `cut` and `error` build replies from them.
+    """
+
     name: str
     writable = True
-    """False if the format is only recognised. Then its history is unknown, and only errors can be written."""
+    """False if the format is only recognised. Its history is then unknown, and only errors can be written."""
     stream_type = f"{sse.CONTENT_TYPE}; charset=utf-8"
 
     @abstractmethod
     def claims(self, request: HttpRequest, path: str) -> bool:
-        """Whether this is a model call in this format. `path` is decoded and has no closing slash."""
+        """Return whether this is a model call in this format. `path` is decoded and has no trailing slash."""
 
     @abstractmethod
     def read(self, request: HttpRequest, reply: HttpReply | None) -> Reading:
-        """What the reply used and said, as far as it got. It never raises, whatever the bytes."""
+        """Return the usage, text and tool calls in a reply, which may be incomplete. This never raises."""
 
     @abstractmethod
     def conversation(self, request: HttpRequest) -> Conversation:
-        """The request's settings, tools and history. It never raises, whatever the body."""
+        """Return the request's settings, tools and history. This never raises, whatever the body."""
 
     @abstractmethod
     def history_errors(self, request: HttpRequest) -> list[str]:
-        """Each tool call whose result is not where the provider demands it, and each result with no call."""
+        """Return a message for each tool result that is missing, misplaced or has no matching call."""
 
     def with_call_ids(self, reply: HttpReply, ids: Mapping[str, str]) -> HttpReply:
-        """The same reply, with these tool-call ids replaced."""
+        """Return the reply with its tool-call ids replaced according to `ids`."""
         return edit(reply, lambda document: self._rename_calls(document, ids))
 
     def stream_error(self) -> bytes:
-        """The frame in which the provider reports a failure in the middle of a stream."""
+        """Return the frame that the provider sends to report a failure in the middle of a stream."""
         return sse.frame(dump(self._error_body(500)))
 
     def wants_stream(self, request: HttpRequest) -> bool:
+        """Return whether the request asks for a streamed reply."""
         return bool(mapping(request.body).get("stream"))
 
     def write(
@@ -56,8 +62,8 @@ class Dialect(ABC):
         finish: Finish,
         usage: Usage,
     ) -> HttpReply:
-        """A well-formed reply, plain or streamed as the request asked. Each frame is one chunk."""
-        turn = Turn.answering(request, text, tool_calls, finish, usage)
+        """Return a well-formed reply, plain or streamed as the request asked. Each frame is one chunk."""
+        turn = Turn.for_request(request, text, tool_calls, finish, usage)
         if self.wants_stream(request):
             return stream_reply(self._frames(turn), self.stream_type)
         return json_reply(200, self._body(turn), self._headers(turn))
@@ -65,39 +71,46 @@ class Dialect(ABC):
     def cut(
         self, request: HttpRequest, reading: Reading, where: Literal["text", "arguments"]
     ) -> HttpReply | None:
-        """A stream of that turn which stops inside its last value, with no finish reason or end mark.
+        """Return the turn as a stream that stops inside its last value, with no finish reason or end marker.
 
-        None if the turn has no such part, or the request did not ask for a stream.
+        Return None if the turn has no such value, or if the request did not ask for a stream.
         """
         if not self.writable or not self.wants_stream(request):
             return None
-        text = cut_text(reading.text) if where == "text" else reading.text
-        calls = [] if where == "text" else cut_calls(reading.tool_calls)
+        text: str | None = reading.text
+        calls: list[ToolCall] | None = []
+        if where == "text":
+            text = cut_text(reading.text)
+        else:
+            calls = cut_calls(reading.tool_calls)
         if text is None or calls is None:
             return None
-        turn = Turn.answering(request, text, calls, None, reading.usage)
+        turn = Turn.for_request(request, text, calls, None, reading.usage)
         return stream_reply(self._frames(turn), self.stream_type)
 
-    def error(self, what: Failure, retry_after: float | None = None) -> HttpReply:
-        """The provider's own reply for a status, or for a prompt that is too long."""
-        status = 400 if what == "context_overflow" else what
-        return json_reply(status, self._error_body(what), retry_headers(retry_after))
+    def error(self, failure: Failure, retry_after: float | None = None) -> HttpReply:
+        """Return the provider's error reply for an HTTP status, or for a prompt that is too long."""
+        status = 400 if failure == "context_overflow" else failure
+        return json_reply(status, self._error_body(failure), retry_headers(retry_after))
 
     def _headers(self, turn: Turn) -> Headers:
-        """What a plain reply says outside its body."""
+        """Return any extra headers for a plain reply."""
         return ()
 
     def _rename_calls(self, document: Json, ids: Mapping[str, str]) -> None:  # noqa: B027
-        """In place, in a plain reply or one event of a stream. A format may have no ids."""
+        """Replace tool-call ids in place, in a plain reply or one stream event. Some formats have no ids."""
 
     @abstractmethod
     def _body(self, turn: Turn) -> Json:
-        """The turn as a plain reply."""
+        """Return the body of a plain reply for the turn."""
 
     @abstractmethod
     def _frames(self, turn: Turn) -> list[bytes]:
-        """The turn as a stream. If it has no finish, the stream stops after the last delta."""
+        """Return the frames of a streamed reply.
+
+        If the turn has no finish, they stop after the last delta.
+        """
 
     @abstractmethod
-    def _error_body(self, what: Failure) -> Json:
-        """Worded as the provider would."""
+    def _error_body(self, failure: Failure) -> Json:
+        """Return an error body, worded as the provider would word it."""

@@ -1,4 +1,4 @@
-"""Where to cut a reply so that what is left looks whole, but means something else."""
+"""Truncates text and tool arguments at a point where the rest looks complete but means something else."""
 
 import re
 from collections.abc import Sequence
@@ -11,12 +11,15 @@ from harness.dialects.values import parse
 _NUMBER = r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,3})?"
 _NUMBER_IN_TEXT = re.compile(r"[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
 _JSON_TOKEN = re.compile(rf'"(?P<string>(?:[^"\\]|\\.)*)"(?P<key>\s*:)?|(?P<number>{_NUMBER})')
-# One character as JSON writes it, so that no cut falls inside an escape or a surrogate pair.
+# Matches one character of a JSON string, so that no cut falls inside an escape or a surrogate pair.
 _JSON_CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\.|.", re.DOTALL)
 
 
 def cut_text(text: str) -> str | None:
-    """The text up to the middle of its last long number, or else two thirds of it. None if too short."""
+    """Cut the text in the middle of its last long number, or else after two thirds of its length.
+
+    Return None if the text is too short to cut.
+    """
     for match in reversed(list(_NUMBER_IN_TEXT.finditer(text))):
         if shorter := _cut_number(match[0]):
             return text[: match.start()] + shorter
@@ -25,7 +28,7 @@ def cut_text(text: str) -> str | None:
 
 
 def cut_calls(calls: Sequence[ToolCall]) -> list[ToolCall] | None:
-    """The calls up to the last whose arguments can be cut, with those cut."""
+    """Cut the last call whose arguments can be cut, and drop the calls after it. Return None if none can."""
     for position, call in reversed(list(enumerate(calls))):
         if (arguments := cut_arguments(call.arguments)) is not None:
             return [*calls[:position], replace(call, arguments=arguments)]
@@ -33,7 +36,10 @@ def cut_calls(calls: Sequence[ToolCall]) -> list[ToolCall] | None:
 
 
 def cut_arguments(arguments: str) -> str | None:
-    """JSON text up to the middle of its last value that has one. None if it holds nothing, or is not JSON."""
+    """Cut JSON text in the middle of the last value that is long enough.
+
+    Return None if the text is not JSON, or its value is empty.
+    """
     value = parse(arguments)
     if not value:
         return None
@@ -44,15 +50,15 @@ def cut_arguments(arguments: str) -> str | None:
             characters = _JSON_CHARACTER.findall(match["string"])
             if kept := characters[: len(characters) * 2 // 3]:
                 return arguments[: match.start("string")] + "".join(kept)
-    # Every value is a single digit, a flag or the like, so all that a cut can do is lose them.
+    # No value is long enough to cut (they are single digits, booleans and so on), so drop them all.
     return arguments.lstrip()[0] if isinstance(value, dict | list) else None
 
 
 def _cut_number(number: str) -> str | None:
-    """About half of it, provided that this is another number: 12.50 is not cut to 12.5."""
-    whole = Decimal(number.replace(",", ""))
+    """Return about the first half of a number, provided that its value differs: 12.50 is not cut to 12.5."""
+    value = Decimal(number.replace(",", ""))
     for length in sorted(range(1, len(number)), key=lambda length: abs(length - len(number) // 2)):
-        start = number[:length]
-        if start[-1].isdigit() and Decimal(start.replace(",", "")) != whole:
-            return start
+        prefix = number[:length]
+        if prefix[-1].isdigit() and Decimal(prefix.replace(",", "")) != value:
+            return prefix
     return None

@@ -1,4 +1,4 @@
-"""Changes the JSON inside a reply, and keeps its framing and its chunks' times."""
+"""Edits the JSON inside a reply while keeping the reply's framing and the timing of its chunks."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,6 +10,8 @@ from harness.dialects.values import encode, parse
 
 
 class Splice(NamedTuple):
+    """A byte range of a body, and the data that replaces it."""
+
     start: int
     end: int
     data: bytes
@@ -23,10 +25,13 @@ class _Document(NamedTuple):
 
 
 def edit(reply: HttpReply, change: Callable[[Json], None]) -> HttpReply:
-    """Lets `change` alter each JSON document in place: the whole body, or each event or line of it."""
+    """Return the reply after `change` has modified each JSON document in place.
+
+    A document is the whole body, or one event or line of a stream.
+    """
     body = reply.body
-    if eventstream.is_one(body):
-        return as_events(reply, lambda events: edit(events, change))
+    if eventstream.is_stream(body):
+        return edit_as_sse(reply, lambda events: edit(events, change))
     splices = []
     for value, start, end, is_event in _documents(body):
         try:
@@ -34,7 +39,7 @@ def edit(reply: HttpReply, change: Callable[[Json], None]) -> HttpReply:
             change(value)
             after = encode(value)
         except RecursionError:
-            continue  # No client could read it either.
+            continue  # It is nested too deeply for any client to read.
         if after != before:
             if is_event:
                 after = sse.replace_data(body[start:end], after)
@@ -42,37 +47,37 @@ def edit(reply: HttpReply, change: Callable[[Json], None]) -> HttpReply:
     return splice(reply, splices)
 
 
-def as_events(reply: HttpReply, change: Callable[[HttpReply], HttpReply]) -> HttpReply:
-    """Shows a binary event stream to `change` as server-sent events, and frames what comes back afresh.
+def edit_as_sse(reply: HttpReply, change: Callable[[HttpReply], HttpReply]) -> HttpReply:
+    """Apply `change` to an AWS event stream as if it were server-sent events, and rebuild the frames.
 
-    Each message is one chunk, and `change` has to keep it so.
+    `change` receives one chunk for each message, and must return the same number of chunks.
     """
     body = reply.body
     messages = eventstream.messages(body)
     texts = [sse.frame(message.data.decode(errors="replace")) for message in messages]
     changed = change(replace(reply, chunks=tuple(Chunk(0.0, text) for text in texts)))
     splices = [
-        Splice(message.start, message.end, eventstream.with_data(body, message, _data_of(after.data)))
+        Splice(message.start, message.end, eventstream.with_data(body, message, _event_data(after.data)))
         for message, before, after in zip(messages, texts, changed.chunks, strict=True)
         if after.data != before
     ]
-    # No client reads a frame that broke off, and `change` cannot look into it, so its words are not kept.
-    if (words := body.find(b'{"', messages[-1].end if messages else 0)) >= 0:
-        splices.append(Splice(words, len(body), b""))
+    # An incomplete last frame is ignored by clients and hidden from `change`, so drop its payload.
+    if (payload_start := body.find(b'{"', messages[-1].end if messages else 0)) >= 0:
+        splices.append(Splice(payload_start, len(body), b""))
     return splice(reply, splices)
 
 
-def _data_of(frame: bytes) -> bytes:
+def _event_data(frame: bytes) -> bytes:
     return "".join(event.data for event in sse.events(frame)).encode()
 
 
-def unfinished_from(body: bytes) -> int:
-    """Where the part of the body that follows its last whole document begins."""
+def unfinished_start(body: bytes) -> int:
+    """Return the offset just past the last complete JSON document in the body."""
     return max((document.end for document in _documents(body)), default=0)
 
 
 def splice(reply: HttpReply, splices: list[Splice]) -> HttpReply:
-    """Replaces ranges of the body, given in order. Each arrives with the chunk that completed the old one."""
+    """Apply splices, which must be in order. New data goes in the chunk in which the old range ended."""
     if not splices:
         return reply
     body = reply.body

@@ -1,4 +1,4 @@
-"""AWS's event stream: binary frames, each with typed headers, a payload and two checksums."""
+"""Reads and writes AWS event streams: binary frames, each with typed headers, a payload and two checksums."""
 
 import struct
 from base64 import b64decode, b64encode
@@ -14,24 +14,27 @@ CONTENT_TYPE = "application/vnd.amazon.eventstream"
 
 _PRELUDE = struct.Struct(">III")
 _STRING = 7
-# The size of a header's value, by its type. Bytes and strings state their own.
+# The size of a header's value, by type code. Byte and string values carry their own length.
 _SIZES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}
 
 
 class Message(NamedTuple):
+    """One frame of an event stream, and its byte range in the body."""
+
     headers: dict[str, str]
-    """Those that are strings."""
+    """The headers that have string values."""
     payload: bytes
     start: int
     end: int
 
     @property
     def name(self) -> str:
+        """The event type or exception type, or an empty string."""
         return self.headers.get(":event-type") or self.headers.get(":exception-type") or ""
 
     @property
     def data(self) -> bytes:
-        """What it says. A `chunk` wraps that in base64."""
+        """The payload. For a `chunk` event, this is the data that the payload wraps in base64."""
         if self.name == "chunk" and (wrapped := string(mapping(parse(self.payload)).get("bytes"))):
             with suppress(ValueError):
                 return b64decode(wrapped)
@@ -39,20 +42,23 @@ class Message(NamedTuple):
 
     @property
     def error(self) -> str | None:
+        """The error text if this message is an exception or an error, and otherwise None."""
         if self.headers.get(":message-type") not in ("exception", "error"):
             return None
-        said = mapping(parse(self.payload))
-        words = string(said.get("message") or said.get("Message")) or self.headers.get(":error-message")
-        return words or self.name or "The stream sent an error."
+        document = mapping(parse(self.payload))
+        text = string(document.get("message") or document.get("Message")) or self.headers.get(
+            ":error-message"
+        )
+        return text or self.name or "The stream sent an error."
 
 
-def is_one(body: bytes) -> bool:
-    """Content-Type cannot tell: it is often wrong or missing."""
+def is_stream(body: bytes) -> bool:
+    """Return whether the body starts with an event stream frame. Content-Type is often wrong or missing."""
     return _lengths(body, 0) is not None
 
 
 def messages(body: bytes) -> list[Message]:
-    """The messages that a client would get: those before the first that is cut off or damaged."""
+    """Return the messages that a client would receive: those before the first cut or damaged frame."""
     found: list[Message] = []
     start = 0
     while lengths := _lengths(body, start):
@@ -66,56 +72,60 @@ def messages(body: bytes) -> list[Message]:
 
 
 def event(name: str, value: Json) -> bytes:
+    """Return the frame for a named event with a JSON payload."""
     return frame({":event-type": name, ":message-type": "event"}, encode(value))
 
 
 def chunk(data: bytes) -> bytes:
+    """Return the frame for a `chunk` event, which wraps its data in base64."""
     return event("chunk", {"bytes": b64encode(data).decode()})
 
 
-def exception(name: str, words: str) -> bytes:
-    return frame({":exception-type": name, ":message-type": "exception"}, encode({"message": words}))
+def exception(name: str, text: str) -> bytes:
+    """Return the frame for an exception of the given type."""
+    return frame({":exception-type": name, ":message-type": "exception"}, encode({"message": text}))
 
 
 def frame(headers: Mapping[str, str], payload: bytes) -> bytes:
+    """Return a frame with these string headers and a JSON payload."""
     block = b""
     for name, value in {**headers, ":content-type": "application/json"}.items():
         key, text = name.encode(), value.encode()
         block += bytes([len(key)]) + key + struct.pack(">BH", _STRING, len(text)) + text
-    return _sealed(block, payload)
+    return _with_checksums(block, payload)
 
 
 def with_data(body: bytes, message: Message, data: bytes) -> bytes:
-    """That message's frame with other data, and with its headers as they were."""
+    """Return the message's frame with its data replaced and its headers unchanged."""
     if message.data != message.payload:
         data = encode(parse(message.payload) | {"bytes": b64encode(data).decode()})
-    return _sealed(body[message.start + _PRELUDE.size : message.end - 4 - len(message.payload)], data)
+    return _with_checksums(body[message.start + _PRELUDE.size : message.end - 4 - len(message.payload)], data)
 
 
-def _sealed(headers: bytes, payload: bytes) -> bytes:
+def _with_checksums(headers: bytes, payload: bytes) -> bytes:
     lengths = struct.pack(">II", _PRELUDE.size + len(headers) + len(payload) + 4, len(headers))
-    whole = lengths + crc32(lengths).to_bytes(4) + headers + payload
-    return whole + crc32(whole).to_bytes(4)
+    content = lengths + crc32(lengths).to_bytes(4) + headers + payload
+    return content + crc32(content).to_bytes(4)
 
 
 def _lengths(body: bytes, start: int) -> tuple[int, int] | None:
-    """Of the frame that starts there, and of its headers."""
+    """Return the total length and header length of the frame at `start`, or None if there is no valid one."""
     if len(body) < start + _PRELUDE.size:
         return None
     total, headers, checksum = _PRELUDE.unpack_from(body, start)
-    sound = checksum == crc32(body[start : start + 8]) and total >= _PRELUDE.size + headers + 4
-    return (total, headers) if sound else None
+    is_valid = checksum == crc32(body[start : start + 8]) and total >= _PRELUDE.size + headers + 4
+    return (total, headers) if is_valid else None
 
 
 def _read_headers(block: bytes) -> dict[str, str]:
     headers = {}
-    at = 0
-    while at < len(block) and (typed := at + 1 + block[at]) < len(block):
-        name, kind, at = block[at + 1 : typed], block[typed], typed + 1
+    offset = 0
+    while offset < len(block) and (type_offset := offset + 1 + block[offset]) < len(block):
+        name, kind, offset = block[offset + 1 : type_offset], block[type_offset], type_offset + 1
         size = _SIZES.get(kind)
         if size is None:
-            size, at = int.from_bytes(block[at : at + 2]), at + 2
+            size, offset = int.from_bytes(block[offset : offset + 2]), offset + 2
         if kind == _STRING:
-            headers[name.decode(errors="replace")] = block[at : at + size].decode(errors="replace")
-        at += size
+            headers[name.decode(errors="replace")] = block[offset : offset + size].decode(errors="replace")
+        offset += size
     return headers

@@ -1,4 +1,4 @@
-"""The parts of reading a request's history that are the same in every dialect."""
+"""Helpers that the dialects share for reading a request: its settings, its history and its tool results."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,27 +10,29 @@ from harness.dialects.values import mapping, string
 
 
 def pieces(content: Json) -> list[Json]:
-    """A message's content as a list: text as a str, and any other block as it is, less its cache mark."""
+    """Return a message's content as a list. Text becomes a str, and other blocks lose their cache marker."""
     blocks = content if isinstance(content, list) else [content]
     return [piece for piece in map(_piece, blocks) if piece not in (None, "")]
 
 
 def result_content(content: Json) -> Json:
+    """Return the content of a tool result, as one string if it is all text."""
     if isinstance(content, dict):
         return content
     parts = pieces(content)
-    # A line break, so that the end of one block and the start of the next do not read as one word.
+    # Join with a line break, so that the end of one block and the start of the next are not one word.
     return "\n".join(parts) if all(isinstance(part, str) for part in parts) else parts
 
 
 def settings(body: Json, history: str = "messages") -> Json:
-    return (
-        {name: value for name, value in body.items() if name != history} if isinstance(body, dict) else body
-    )
+    """Return the request body without the field that holds its history."""
+    if not isinstance(body, dict):
+        return body
+    return {name: value for name, value in body.items() if name != history}
 
 
-def lone_prompt(request: HttpRequest, field: str) -> Conversation:
-    """For a format that takes a prompt, and has neither a history nor tools."""
+def prompt_conversation(request: HttpRequest, field: str) -> Conversation:
+    """Return the conversation for a format that takes a single prompt, with no history or tools."""
     return Conversation(settings(request.body, field), {}, (Said("user", mapping(request.body).get(field)),))
 
 
@@ -42,26 +44,28 @@ def _piece(block: Json) -> Json:
     return block
 
 
-class _Waiting(NamedTuple):
+class _PendingCall(NamedTuple):
     position: int
     id: str
     name: str
 
 
 class Pairing:
-    """Matches results to calls, one for one, so that empty and repeated ids pair up too."""
+    """Matches tool results to tool calls one to one, so that empty and repeated ids pair up too."""
 
     def __init__(self, place: str, history: str = "messages") -> None:
         self.history = history
         self.place = place
-        """Where the provider wants a call's result, in words."""
-        self.waiting: list[_Waiting] = []
+        """Where the provider expects a call's result, as a phrase for error messages."""
+        self.waiting: list[_PendingCall] = []
         self.errors: list[str] = []
 
-    def called(self, position: int, calls: Iterable[tuple[str, str]]) -> None:
-        self.waiting += [_Waiting(position, call_id, name) for call_id, name in calls]
+    def add_calls(self, position: int, calls: Iterable[tuple[str, str]]) -> None:
+        """Record the calls, given as `(id, name)`, that the message at `position` makes."""
+        self.waiting += [_PendingCall(position, call_id, name) for call_id, name in calls]
 
-    def returned(self, position: int, call_id: str) -> None:
+    def add_result(self, position: int, call_id: str) -> None:
+        """Match a result to a waiting call, or record an error if there is none."""
         call = next((call for call in self.waiting if call.id == call_id), None)
         if call is not None:
             self.waiting.remove(call)
@@ -72,7 +76,7 @@ class Pairing:
             )
 
     def close(self) -> None:
-        """The place for results has ended."""
+        """Record an error for each call that is still waiting, because no more results are allowed here."""
         self.errors += [
             f"{self.history}[{call.position}] calls {call.name} (id {call.id!r}), but no result for it "
             f"follows. Put one {self.place}, even if the tool failed."
@@ -82,14 +86,19 @@ class Pairing:
 
 
 class Message(NamedTuple):
+    """One message of a history, as entries that are independent of the dialect."""
+
     role: str
     entries: list[Entry]
 
 
 def errors_by_turn(
-    messages: list[Message], place: str, history: str = "messages", *, first: bool = True
+    messages: list[Message], place: str, history: str = "messages", *, results_first: bool = True
 ) -> list[str]:
-    """For formats that want results in the user's next turn, and if `first`, before all else in it."""
+    """Return the pairing errors for a format that expects tool results in the next user turn.
+
+    If `results_first` is true, the results must come before anything else in that turn.
+    """
     pairing = Pairing(place, history)
     previous_role = None
     for position, (role, entries) in enumerate(messages):
@@ -99,39 +108,62 @@ def errors_by_turn(
         previous_role = role
         for entry in entries:
             if isinstance(entry, Called):
-                pairing.called(position, [(entry.id, entry.name)])
+                pairing.add_calls(position, [(entry.id, entry.name)])
             elif isinstance(entry, Returned):
                 if role != "user":
                     pairing.close()
-                pairing.returned(position, entry.id)
-            elif first and role != "assistant":
+                pairing.add_result(position, entry.id)
+            elif results_first and role != "assistant":
                 pairing.close()
     pairing.close()
     return pairing.errors
 
 
-def paired(messages: list[tuple[str, list[tuple[Entry, str]]]]) -> list[Message]:
-    """For formats in which ids are optional. Beside each result is the tool's name, if the agent gave it.
+def pair_by_name(messages: list[tuple[str, list[tuple[Entry, str]]]]) -> list[Message]:
+    """Fill in the ids of calls and results, for formats in which ids are optional.
 
-    A call with no id goes by its name, and a result takes the id of the first call that it can answer.
+    Each result comes with its tool's name, if the agent gave one. A call with no id uses its name as its
+    id, and a result takes the id of the first waiting call that it can answer.
     """
     found: list[Message] = []
     waiting: list[Called] = []
-    for role, named in messages:
+    for role, named_entries in messages:
         if role == "assistant" and found and found[-1].role != role:
             waiting = []
         found.append(Message(role, []))
-        for entry, name in named:
+        for entry, name in named_entries:
             if isinstance(entry, Called):
-                waiting.append(entry := replace(entry, id=entry.id or entry.name))
+                entry = replace(entry, id=entry.id or entry.name)
+                waiting.append(entry)
             elif isinstance(entry, Returned):
-                fitting = [call for call in waiting if call.id == entry.id] or [
-                    call
-                    for call in waiting
-                    if name in ("", call.name) and (not entry.id or call.id == call.name)
-                ]
-                if fitting:
-                    waiting.remove(fitting[0])
-                entry = replace(entry, id=fitting[0].id if fitting else entry.id or name)
+                if call := _find_call(waiting, entry.id, name):
+                    waiting.remove(call)
+                    entry = replace(entry, id=call.id)
+                else:
+                    entry = replace(entry, id=entry.id or name)
             found[-1].entries.append(entry)
     return found
+
+
+def _find_call(waiting: list[Called], result_id: str, name: str) -> Called | None:
+    """Return the first call with the result's id, or else the first that matches by name."""
+    for call in waiting:
+        if call.id == result_id:
+            return call
+    for call in waiting:
+        if name in ("", call.name) and (not result_id or call.id == call.name):
+            return call
+    return None
+
+
+def forces_tool_call(settings: Json) -> bool:
+    """Return whether a request's settings, in any dialect, require the model to call a tool."""
+    request = mapping(settings)
+    choice, config = request.get("tool_choice"), mapping(request.get("toolConfig"))
+    kind = choice.get("mode", choice.get("type")) if isinstance(choice, dict) else choice
+    return (
+        kind not in (None, "auto", "none", "allowed_tools")
+        or mapping(mapping(choice).get("allowed_tools")).get("mode") == "required"
+        or bool({"any", "tool"} & mapping(config.get("toolChoice")).keys())
+        or mapping(config.get("functionCallingConfig")).get("mode") == "ANY"
+    )

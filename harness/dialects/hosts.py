@@ -1,11 +1,11 @@
-"""Clouds that serve another maker's format, behind a gateway that refuses calls in words of its own."""
+"""Dialects for cloud gateways (Azure, Vertex AI) that serve another vendor's format with their own errors."""
 
 from collections.abc import Mapping
 
 from harness.core.exchange import HttpRequest, Json, header
 from harness.dialects.anthropic_messages import AnthropicMessages
 from harness.dialects.base import Dialect
-from harness.dialects.gemini.writing import error_body as googles_error
+from harness.dialects.gemini.writing import error_body as google_error_body
 from harness.dialects.openai_chat import OpenAIChat
 from harness.dialects.openai_completions import OpenAICompletions
 from harness.dialects.openai_responses import OpenAIResponses
@@ -21,6 +21,8 @@ _AZURE_ERRORS: Mapping[Failure, tuple[str, str]] = {
 
 
 class _OnAzure(Dialect):
+    """A mixin that restricts an OpenAI dialect to Azure requests, and adds Azure's errors."""
+
     def claims(self, request: HttpRequest, path: str) -> bool:
         is_azure = (
             "/openai/deployments/" in path
@@ -30,29 +32,33 @@ class _OnAzure(Dialect):
         )
         return is_azure and super().claims(request, path)  # type: ignore[safe-super]
 
-    def _error_body(self, what: Failure) -> Json:
-        if what not in _AZURE_ERRORS:
-            return super()._error_body(what)  # type: ignore[safe-super]
-        code, words = _AZURE_ERRORS[what]
-        return {"error": {"code": code, "message": words}}
+    def _error_body(self, failure: Failure) -> Json:
+        if failure not in _AZURE_ERRORS:
+            return super()._error_body(failure)  # type: ignore[safe-super]
+        code, message = _AZURE_ERRORS[failure]
+        return {"error": {"code": code, "message": message}}
 
 
 class AzureChat(_OnAzure, OpenAIChat):
-    pass
+    """OpenAI Chat Completions on Azure."""
 
 
 class AzureCompletions(_OnAzure, OpenAICompletions):
-    pass
+    """OpenAI's legacy Completions on Azure."""
 
 
 class AzureResponses(_OnAzure, OpenAIResponses):
-    pass
+    """OpenAI Responses on Azure."""
 
 
 class AnthropicOnVertex(AnthropicMessages):
+    """Anthropic Messages on Vertex AI."""
+
     def claims(self, request: HttpRequest, path: str) -> bool:
         is_route = path.endswith((":rawPredict", ":streamRawPredict")) and "/count-tokens:" not in path
         return request.method == "POST" and is_route and "anthropic_version" in mapping(request.body)
 
-    def _error_body(self, what: Failure) -> Json:
-        return googles_error(what) if what in (401, 403, 404, 429) else super()._error_body(what)
+    def _error_body(self, failure: Failure) -> Json:
+        if failure in (401, 403, 404, 429):
+            return google_error_body(failure)
+        return super()._error_body(failure)

@@ -1,4 +1,4 @@
-"""JSON-RPC messages, in the three framings that MCP uses: lines, server-sent events and a whole body."""
+"""Reads JSON-RPC messages in the three framings that MCP uses: lines, server-sent events and a whole body."""
 
 import json
 from typing import NamedTuple, TypeAlias
@@ -12,14 +12,16 @@ _MESSAGE = "a message"
 
 
 class Line(NamedTuple):
+    """One line of a stdio stream."""
+
     raw: bytes
-    """As it came, line end and all."""
+    """The bytes as they arrived, including the line ending."""
     value: Json
-    """None if it is not JSON."""
+    """The parsed JSON, or None if the line is not JSON."""
 
 
 def decoded(data: bytes | str) -> Json:
-    """None if it is not JSON. Raises `PastLimit` for what may be a message, but cannot be taken as one."""
+    """Parse JSON, or return None if the data is not JSON. Raise `PastLimit` if it is nested too deeply."""
     try:
         value = json.loads(data if isinstance(data, str) else data.decode("utf-8-sig", errors="replace"))
     except ValueError:
@@ -32,6 +34,7 @@ def decoded(data: bytes | str) -> Json:
 
 
 def is_message(value: Json) -> bool:
+    """Return whether a value is a JSON-RPC 2.0 request, notification or response."""
     if not isinstance(value, dict) or value.get("jsonrpc") != "2.0":
         return False
     if "method" in value:
@@ -40,16 +43,18 @@ def is_message(value: Json) -> bool:
 
 
 def is_request(message: Message) -> bool:
+    """Return whether a message is a request, which expects a response."""
     return "method" in message and message.get("id") is not None
 
 
 class LineReader:
-    """Takes a stream in pieces of any size."""
+    """Reads lines from a stream that arrives in pieces of any size."""
 
     def __init__(self) -> None:
         self._unfinished = bytearray()
 
     def feed(self, data: bytes) -> list[Line]:
+        """Return the lines that this piece completes. Raise `PastLimit` if a line grows too large."""
         self._unfinished += data
         if len(self._unfinished) > limits.BODY:
             raise limits.too_large(_MESSAGE)

@@ -1,4 +1,4 @@
-"""MCP's messages to and from what is stored of them, which leaves out all that differs between runs."""
+"""Converts MCP messages to and from their stored form, which omits everything that differs between runs."""
 
 import re
 from collections.abc import Sequence
@@ -30,116 +30,144 @@ _TAKES_A_VALUE = frozenset(
 
 
 def server_name(command: Sequence[str]) -> str:
-    """The first word that is no launcher. The other words may hold secrets, and paths of this machine."""
-    places = (re.sub(r"(?<=://)[^/]*@|\?.*", "", word).rstrip("/\\") for word in command)
-    names = [re.split(r"[/\\]", place)[-1].removesuffix(".exe") for place in places]
-    for before, word, name in zip(["", *command], command, names, strict=False):
-        if before == "-c":
+    """Return a name for a stdio server: the first word of its command that is not a launcher or an option.
+
+    The other words are left out, because they may contain secrets and local paths.
+    """
+    paths = (re.sub(r"(?<=://)[^/]*@|\?.*", "", word).rstrip("/\\") for word in command)
+    names = [re.split(r"[/\\]", place)[-1].removesuffix(".exe") for place in paths]
+    for previous, word, name in zip(["", *command], command, names, strict=False):
+        if previous == "-c":
             break
-        is_option = word.startswith("-") or before in _TAKES_A_VALUE
+        is_option = word.startswith("-") or previous in _TAKES_A_VALUE
         if not (is_option or _LAUNCHER.fullmatch(name) or _LAUNCHER.fullmatch(word)):
             return word if word.startswith("@") else name
     return names[0]
 
 
 def posted(wire: WireRequest) -> Message | None:
-    """The message in a Streamable HTTP POST. Other protocols post JSON-RPC too."""
-    if wire.method != "POST" or not _takes_events(wire) or b'"jsonrpc"' not in wire.content:
+    """Return the MCP message in a Streamable HTTP POST, or None. Other protocols post JSON-RPC too."""
+    if wire.method != "POST" or not _accepts_events(wire) or b'"jsonrpc"' not in wire.content:
         return None
     try:
         message: Message = decoded(wire.content)
     except PastLimit:
-        return None  # It is refused as any other request would be.
+        return None  # The caller then refuses it as an ordinary HTTP request.
     if not is_message(message):
         return None
-    return message if _has_headers(wire) or _METHOD.fullmatch(message.get("method", "")) else None
+    return message if _has_mcp_headers(wire) or _METHOD.fullmatch(message.get("method", "")) else None
 
 
-def is_listening(wire: WireRequest) -> bool:
-    return wire.method == "GET" and _takes_events(wire) and _has_headers(wire)
+def is_stream_request(wire: WireRequest) -> bool:
+    """Return whether this is the GET with which a client listens for messages from the server."""
+    return wire.method == "GET" and _accepts_events(wire) and _has_mcp_headers(wire)
 
 
-def is_leaving(wire: WireRequest) -> bool:
+def is_session_close(wire: WireRequest) -> bool:
+    """Return whether this is the DELETE with which a client ends its session."""
     return wire.method == "DELETE" and header(wire.headers, SESSION) is not None
 
 
-def request_of(server: str, message: Message) -> McpRequest:
-    method, params = message["method"], params_of(message)
+def to_request(server: str, message: Message) -> McpRequest:
+    """Return the stored form of a client's request."""
+    method, params = message["method"], get_params(message)
     if method in OPENINGS:
-        # A new release of the client must not need a new recording.
+        # Keep only the protocol version, so that upgrading the client does not need a new recording.
         version = params.get("protocolVersion") or _meta(message).get(_VERSION)
         return McpRequest(PREFIX + method, {"protocolVersion": version}, server, method)
-    # The state is sealed afresh by each server. What the client answered is matched.
-    params = _without(_stable(params), "requestState")
+    # `requestState` is opaque and differs on every run. The client's answers are still matched.
+    params = _without(_without_volatile_meta(params), "requestState")
     name, arguments = params.get("name"), params.get("arguments") or {}
     if method == TOOL_CALL and isinstance(name, str) and isinstance(arguments, dict):
         return McpRequest(PREFIX + name, arguments, server, method, _without(params, "name", "arguments"))
     return McpRequest(PREFIX + method, params, server, method)
 
 
-def answer_of(server: str, asked: Message, response: Message) -> McpRequest:
-    arguments = {**_without(response, "jsonrpc", "id"), "asked": _stable(params_of(asked))}
-    return McpRequest(f"{PREFIX}answer to {asked['method']}", arguments, server, ANSWER)
+def to_answer(server: str, server_request: Message, response: Message) -> McpRequest:
+    """Return the stored form of a client's response to a request from the server."""
+    arguments = {
+        **_without(response, "jsonrpc", "id"),
+        "asked": _without_volatile_meta(get_params(server_request)),
+    }
+    return McpRequest(f"{PREFIX}answer to {server_request['method']}", arguments, server, ANSWER)
 
 
-def params_of(message: Message) -> dict[str, Json]:
+def get_params(message: Message) -> dict[str, Json]:
+    """Return a message's parameters, or an empty dict."""
     params: dict[str, Json] = message.get("params") or {}
     return params
 
 
 def progress_token(request: Message) -> Json:
+    """Return the token with which a request asks for progress notifications, or None."""
     return _meta(request).get("progressToken")
 
 
 def subscription(notification: Message) -> Json:
+    """Return the id of the subscription that a notification belongs to, or None."""
     return _meta(notification).get(_SUBSCRIPTION)
 
 
-def stored(message: Message) -> Message:
-    """A notification or a request from the server, without what ties it to today's call."""
-    params = _without(params_of(message), *["progressToken"] * (message["method"] == PROGRESS))
-    return {**_without(message, "jsonrpc", "params"), **({"params": _stable(params)} if params else {})}
+def to_stored(message: Message) -> Message:
+    """Return the stored form of a server's notification or request, without what ties it to this run."""
+    params = get_params(message)
+    if message["method"] == PROGRESS:
+        params = _without(params, "progressToken")
+    stored = _without(message, "jsonrpc", "params")
+    if params:
+        stored["params"] = _without_volatile_meta(params)
+    return stored
 
 
-def told(item: Message, request: Message) -> Message | None:
-    """A stored message, as part of the reply to `request`. None for progress that it did not ask for."""
-    params = dict(params_of(item))
+def from_stored(item: Message, request: Message) -> Message | None:
+    """Rebuild a stored message as part of the reply to `request`.
+
+    Return None for a progress notification if the request did not ask for progress.
+    """
+    params = dict(get_params(item))
     if item["method"] == PROGRESS:
         params["progressToken"] = progress_token(request)
         if params["progressToken"] is None:
             return None
     if request.get("method") == "subscriptions/listen":
         params["_meta"] = {**_meta(item), _SUBSCRIPTION: request["id"]}
-    return {"jsonrpc": "2.0", **item, **({"params": params} if params else {})}
+    message = {"jsonrpc": "2.0", **item}
+    if params:
+        message["params"] = params
+    return message
 
 
 def response(request: Message, reply: FunctionReply) -> Message:
-    start = {"jsonrpc": "2.0", "id": request["id"]}
+    """Return the JSON-RPC response that carries `reply` to `request`."""
+    envelope = {"jsonrpc": "2.0", "id": request["id"]}
     if reply.error:
-        return {**start, "error": error_object(reply.error)}
+        return {**envelope, "error": error_object(reply.error)}
     result = reply.value
     if _VERSION in _meta(request) and isinstance(result, dict):
         result = {**result, "resultType": result.get("resultType", "complete")}
-    return {**start, "result": result}
+    return {**envelope, "result": result}
 
 
-def _takes_events(wire: WireRequest) -> bool:
+def _accepts_events(wire: WireRequest) -> bool:
     return sse.CONTENT_TYPE in (header(wire.headers, "accept") or "")
 
 
-def _has_headers(wire: WireRequest) -> bool:
+def _has_mcp_headers(wire: WireRequest) -> bool:
     return any(name in (SESSION, "mcp-protocol-version") for name, _ in wire.headers)
 
 
 def _meta(message: Message) -> dict[str, Json]:
-    meta = params_of(message).get("_meta")
+    meta = get_params(message).get("_meta")
     return meta if isinstance(meta, dict) else {}
 
 
-def _stable(params: dict[str, Json]) -> dict[str, Json]:
+def _without_volatile_meta(params: dict[str, Json]) -> dict[str, Json]:
     meta = _without(_meta({"params": params}), *_TRACKING)
-    own = {name: value for name, value in meta.items() if not name.startswith(_RESERVED)}
-    return {**_without(params, "_meta"), **({"_meta": own} if own else {})}
+    custom = {name: value for name, value in meta.items() if not name.startswith(_RESERVED)}
+    stable = _without(params, "_meta")
+    if custom:
+        stable["_meta"] = custom
+    return stable
 
 
 def _without(fields: dict[str, Json], *names: str) -> dict[str, Json]:

@@ -1,4 +1,4 @@
-"""Ollama's own chat and generate routes. A stream is one JSON object on each line."""
+"""The dialects for Ollama's native chat and generate routes. A stream has one JSON object on each line."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -6,18 +6,26 @@ from dataclasses import replace
 from harness.core.conversation import Called, Conversation, Entry, Returned, Said
 from harness.core.exchange import HttpReply, HttpRequest, Json, set_only
 from harness.core.usage import Finish, Reading, ToolCall, Usage
-from harness.dialects import reports
+from harness.dialects import parsing
 from harness.dialects.base import Dialect
-from harness.dialects.histories import Message, errors_by_turn, lone_prompt, paired, result_content
+from harness.dialects.histories import (
+    Message,
+    errors_by_turn,
+    pair_by_name,
+    prompt_conversation,
+    result_content,
+)
 from harness.dialects.openai_chat import history as chat_history
 from harness.dialects.openai_chat.reading import call_parts
-from harness.dialects.replies import Failure, Turn, deltas, plain_words
+from harness.dialects.replies import Failure, Turn, default_message, deltas
 from harness.dialects.values import count, encode, mapping, mappings, parse, string
 
 _CREATED_AT = "2025-06-15T15:06:40Z"
 
 
 class OllamaChat(Dialect):
+    """Ollama's `/api/chat`."""
+
     name = "ollama"
     stream_type = "application/x-ndjson"
 
@@ -29,16 +37,16 @@ class OllamaChat(Dialect):
 
     def read(self, request: HttpRequest, reply: HttpReply | None) -> Reading:
         body = reply.body if reply else b""
-        whole = reports.whole_object(body)
+        whole = parsing.json_object(body)
         lines = mappings([parse(line) for line in body.splitlines()]) if whole is None else [whole]
         messages = [mapping(line.get("message")) or {"content": line.get("response")} for line in lines]
         calls = [call for message in messages for call in mappings(message.get("tool_calls"))]
         last = next((line for line in lines if line.get("done") is True), {})
-        errors = [*map(reports.error_in, lines), reports.status_error(reply) if reply else None]
-        model = (string(lines[0].get("model")) if lines else "") or reports.model_asked_for(request)
+        errors = [*map(parsing.error_in, lines), parsing.status_error(reply) if reply else None]
+        model = (string(lines[0].get("model")) if lines else "") or parsing.model_asked_for(request)
         return Reading(
             usage=Usage(
-                model, *reports.totals(count(last.get("prompt_eval_count")), count(last.get("eval_count")))
+                model, *parsing.totals(count(last.get("prompt_eval_count")), count(last.get("eval_count")))
             ),
             text="".join(string(message.get("content")) for message in messages),
             tool_calls=tuple(ToolCall(*call_parts(call)) for call in calls),
@@ -52,7 +60,9 @@ class OllamaChat(Dialect):
         return replace(chat_history.conversation(request), entries=entries)
 
     def history_errors(self, request: HttpRequest) -> list[str]:
-        return errors_by_turn(_messages(request.body), "in a tool message after the call", first=False)
+        return errors_by_turn(
+            _messages(request.body), "in a tool message after the call", results_first=False
+        )
 
     def _rename_calls(self, document: Json, ids: Mapping[str, str]) -> None:
         for call in mappings(mapping(mapping(document).get("message")).get("tool_calls")):
@@ -66,27 +76,30 @@ class OllamaChat(Dialect):
         return mapping(request.body).get("stream") is not False
 
     def _body(self, turn: Turn) -> Json:
-        return self._line(turn, *_said(turn)) | _ending(turn)
+        return self._line(turn, *_text_and_calls(turn)) | _final_fields(turn)
 
     def _frames(self, turn: Turn) -> list[bytes]:
-        text, calls = _said(turn)
+        text, calls = _text_and_calls(turn)
         lines = [self._line(turn, piece, []) for piece in deltas(text)]
         if calls or not lines:
             lines.append(self._line(turn, "", calls))
         if turn.finish is not None:
-            lines.append(self._line(turn, "", []) | _ending(turn))
+            lines.append(self._line(turn, "", []) | _final_fields(turn))
         return [encode(line) + b"\n" for line in lines]
 
     def _line(self, turn: Turn, text: str, calls: list[Json]) -> dict[str, Json]:
         message = set_only(role="assistant", content=text, tool_calls=calls or None)
         return {"model": turn.model, "created_at": _CREATED_AT, "message": message, "done": False}
 
-    def _error_body(self, what: Failure) -> Json:
-        words = "the input length exceeds the context length" if what == "context_overflow" else None
-        return {"error": words or plain_words(what)}
+    def _error_body(self, failure: Failure) -> Json:
+        if failure == "context_overflow":
+            return {"error": "the input length exceeds the context length"}
+        return {"error": default_message(failure)}
 
 
 class OllamaGenerate(OllamaChat):
+    """Ollama's `/api/generate`, which takes a single prompt and has no tools."""
+
     def claims(self, request: HttpRequest, path: str) -> bool:
         body = mapping(request.body)
         return (
@@ -97,7 +110,7 @@ class OllamaGenerate(OllamaChat):
         )
 
     def conversation(self, request: HttpRequest) -> Conversation:
-        return lone_prompt(request, "prompt")
+        return prompt_conversation(request, "prompt")
 
     def _line(self, turn: Turn, text: str, calls: list[Json]) -> dict[str, Json]:
         return {"model": turn.model, "created_at": _CREATED_AT, "response": text, "done": False}
@@ -114,8 +127,11 @@ def _finish(last: dict[str, Json], has_calls: bool) -> Finish | None:
     return "other"
 
 
-def _said(turn: Turn) -> tuple[str, list[Json]]:
-    """Calls come whole. One that Ollama cannot parse reaches the agent as text, once the turn has ended."""
+def _text_and_calls(turn: Turn) -> tuple[str, list[Json]]:
+    """Return the turn's text and tool calls as Ollama would send them.
+
+    Ollama never streams part of a call. If it cannot parse a call, it sends it as text when the turn ends.
+    """
     text, calls = turn.text, []
     for index, call in enumerate(turn.tool_calls):
         if isinstance(arguments := parse(call.arguments), dict):
@@ -126,7 +142,7 @@ def _said(turn: Turn) -> tuple[str, list[Json]]:
     return text, calls
 
 
-def _ending(turn: Turn) -> dict[str, Json]:
+def _final_fields(turn: Turn) -> dict[str, Json]:
     ending: dict[str, Json] = {"done": True, "done_reason": "length" if turn.finish == "length" else "stop"}
     if turn.usage.input_tokens is None or turn.usage.output_tokens is None:
         return ending
@@ -134,15 +150,11 @@ def _ending(turn: Turn) -> dict[str, Json]:
 
 
 def _messages(body: Json) -> list[Message]:
-    return paired(
-        [
-            (
-                "user" if message.get("role") == "tool" else string(message.get("role")),
-                list(_entries(message)),
-            )
-            for message in mappings(mapping(body).get("messages"))
-        ]
-    )
+    messages = []
+    for message in mappings(mapping(body).get("messages")):
+        role = string(message.get("role"))
+        messages.append(("user" if role == "tool" else role, list(_entries(message))))
+    return pair_by_name(messages)
 
 
 def _entries(message: dict[str, Json]) -> Iterator[tuple[Entry, str]]:

@@ -1,19 +1,20 @@
-"""Keeps a model's hidden reasoning out of a cassette.
+"""Removes a model's hidden reasoning from requests and replies, to keep it out of a cassette.
 
-A reply keeps its shape, with the words blanked, so that clients still parse it. A request loses
-the fields and blocks altogether, since an agent may echo a blank one or skip it, and both must match.
-Only the places where providers put reasoning are touched, never a field that just has such a name.
+In a reply, the reasoning text is blanked but the structure stays, so that clients can still parse it. In a
+request, the reasoning fields and blocks are removed entirely, because an agent may either echo a blank block
+or skip it, and both requests must match. Only the places where providers put reasoning are changed, never
+another field that happens to have the same name.
 """
 
 import re
 
 from harness.core.exchange import HttpReply, Json
 from harness.dialects import sse
-from harness.dialects.editing import Splice, edit, splice, unfinished_from
+from harness.dialects.editing import Splice, edit, splice, unfinished_start
 from harness.dialects.values import mapping, mappings, string
 
-_HISTORIES = ("messages", "input", "contents")
-_FIELDS = (
+_HISTORY_FIELDS = ("messages", "input", "contents")
+_REASONING_FIELDS = (
     "reasoning_content",
     "reasoning",
     "reasoning_text",
@@ -21,39 +22,43 @@ _FIELDS = (
     "thinking",
     "thinking_blocks",
 )
-_BLOCKS = ("thinking", "redacted_thinking", "reasoning", "thinking_delta", "signature_delta")
-_WORDS = ("thinking", "text", "summary", "content", "reasoningContent", "reasoningText")
-_SEALED = ("signature", "data", "encrypted_content", "redactedContent")
-# Not empty, because clients take a block with no signature for another provider's. It is valid base64.
-_SEAL = "redacted"
+_REASONING_BLOCKS = ("thinking", "redacted_thinking", "reasoning", "thinking_delta", "signature_delta")
+_TEXT_FIELDS = ("thinking", "text", "summary", "content", "reasoningContent", "reasoningText")
+_OPAQUE_FIELDS = ("signature", "data", "encrypted_content", "redactedContent")
+# This is valid base64. It cannot be empty: clients assume that an unsigned block is another provider's.
+_OPAQUE_PLACEHOLDER = "redacted"
 _STARTS_JSON = re.compile(rb"\s*[{\[]")
-_SIGN_OF_REASONING = re.compile(
+_REASONING_KEY = re.compile(
     rb'"(response\.)?(reasoning(?!_tokens)|(redacted_)?thinking(?!_tokens)|signature)'
 )
 
 
 def without_reasoning_in_request(body: Json) -> Json:
-    """Takes a whole body, or one item of its history. Parts that it leaves alone are shared, not copied."""
+    """Return a request body, or one item of its history, without reasoning.
+
+    Unchanged parts are shared with the original, not copied.
+    """
     if not isinstance(body, dict):
         return body
     if "role" in body or "type" in body:
         return _item_without_reasoning(body)
     histories = {
         name: [_item_without_reasoning(item) for item in body[name]]
-        for name in _HISTORIES
+        for name in _HISTORY_FIELDS
         if isinstance(body.get(name), list)
     }
     return body | histories if histories else body
 
 
 def without_reasoning_in_reply(reply: HttpReply) -> HttpReply:
+    """Return the reply with its reasoning blanked."""
     reply = edit(reply, _blank_document)
-    # A reply that broke off cannot be parsed to its end, so it is cut a little sooner instead.
+    # An incomplete last document cannot be parsed, so it is cut off where its reasoning begins.
     body = reply.body
-    rest = unfinished_from(body)
-    sign = _SIGN_OF_REASONING.search(body, rest)
-    if sign and (_STARTS_JSON.match(body, rest) or sse.may_be_stream(body[rest:].decode(errors="replace"))):
-        return splice(reply, [Splice(sign.start(), len(body), b'"')])
+    rest = unfinished_start(body)
+    key = _REASONING_KEY.search(body, rest)
+    if key and (_STARTS_JSON.match(body, rest) or sse.may_be_stream(body[rest:].decode(errors="replace"))):
+        return splice(reply, [Splice(key.start(), len(body), b'"')])
     return reply
 
 
@@ -61,7 +66,7 @@ def _is_reasoning(block: Json) -> bool:
     block = mapping(block)
     if block.get("thought") is True:
         return "text" in block
-    return block.get("type") in _BLOCKS or "reasoningContent" in block
+    return block.get("type") in _REASONING_BLOCKS or "reasoningContent" in block
 
 
 def _item_without_reasoning(item: Json) -> Json:
@@ -75,13 +80,13 @@ def _item_without_reasoning(item: Json) -> Json:
     for name in ("content", "parts"):
         if isinstance(kept.get(name), list):
             kept[name] = [block for block in kept[name] if not _is_reasoning(block)]
-    if isinstance(kept.get("provider_specific_fields"), dict):  # LiteLLM's second copy
+    if isinstance(kept.get("provider_specific_fields"), dict):  # LiteLLM keeps a second copy here.
         kept["provider_specific_fields"] = _without_fields(kept["provider_specific_fields"])
     return item if kept == item else kept
 
 
 def _without_fields(message: dict[str, Json]) -> dict[str, Json]:
-    return {name: value for name, value in message.items() if name not in _FIELDS}
+    return {name: value for name, value in message.items() if name not in _REASONING_FIELDS}
 
 
 def _blank_document(document: Json) -> None:
@@ -111,8 +116,8 @@ def _blank_document(document: Json) -> None:
 
 
 def _blank_message(message: dict[str, Json]) -> None:
-    for holder in (message, mapping(message.get("provider_specific_fields"))):
-        holder.update({name: _blank(holder[name]) for name in _FIELDS if name in holder})
+    for fields in (message, mapping(message.get("provider_specific_fields"))):
+        fields.update({name: _blank(fields[name]) for name in _REASONING_FIELDS if name in fields})
     _blank_blocks(message.get("content"))
 
 
@@ -122,12 +127,12 @@ def _blank_blocks(blocks: Json) -> None:
 
 
 def _blank(value: Json) -> Json:
-    """A value that is known to be reasoning, with its shape and ids but not its words."""
+    """Return a reasoning value with its text removed, and its structure and ids kept."""
     if isinstance(value, str):
         return ""
     if isinstance(value, list):
         return [_blank(item) for item in value]
     if not isinstance(value, dict):
         return value
-    words = {name: _blank(value[name]) for name in _WORDS if name in value}
-    return value | words | {name: _SEAL for name in _SEALED if value.get(name)}
+    blanked = {name: _blank(value[name]) for name in _TEXT_FIELDS if name in value}
+    return value | blanked | {name: _OPAQUE_PLACEHOLDER for name in _OPAQUE_FIELDS if value.get(name)}

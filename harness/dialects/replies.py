@@ -1,4 +1,4 @@
-"""The parts of a written reply that are the same in every dialect."""
+"""Helpers that the dialects share for writing replies."""
 
 import math
 from collections.abc import Sequence
@@ -10,19 +10,19 @@ from typing import Literal, TypeAlias
 
 from harness.core.exchange import Chunk, Headers, HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, ToolCall, Usage
-from harness.dialects.reports import model_asked_for
+from harness.dialects.parsing import model_asked_for
 from harness.dialects.values import encode, mapping, parse
 
 Failure: TypeAlias = int | Literal["context_overflow"]
 
-CREATED = 1_750_000_000  # Any fixed time: a written reply is the same on every run.
+CREATED = 1_750_000_000  # An arbitrary fixed time, so that a written reply is the same on every run.
 REFUSAL = "I'm sorry, I can't help with that."
 _DELTA_LENGTH = 16
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """What a written reply is to say."""
+    """The content of a reply that a dialect is about to write."""
 
     id: str
     model: str
@@ -30,56 +30,67 @@ class Turn:
     tool_calls: tuple[ToolCall, ...]
     finish: Finish | None
     usage: Usage
-    asked: dict[str, Json]
-    """The request's body."""
+    request_body: dict[str, Json]
 
     @classmethod
-    def answering(
+    def for_request(
         cls, request: HttpRequest, text: str, calls: Sequence[ToolCall], finish: Finish | None, usage: Usage
     ) -> "Turn":
-        # The same on every run, yet different for each turn: some frameworks merge messages that share an id.
+        """Return the turn that answers `request` with this content."""
+        # The id is the same on every run but differs between turns, because some frameworks merge messages
+        # that share an id.
         digest = sha256(encode([request.body, text, [call.id for call in calls], finish])).hexdigest()
         model = usage.model or model_asked_for(request) or ""
         return cls(digest[:24], model, text, tuple(calls), finish, usage, mapping(request.body))
 
 
 def deltas(text: str) -> list[str]:
+    """Split text into the short pieces in which it is streamed."""
     return [text[start : start + _DELTA_LENGTH] for start in range(0, len(text), _DELTA_LENGTH)]
 
 
 def arguments_object(arguments: str, cut_short: bool) -> dict[str, Json]:
-    """For a reply that can carry only an object: what can be saved of one that was cut, or an empty one."""
+    """Return tool arguments as an object, for formats that cannot carry invalid JSON.
+
+    If the arguments were cut short, return the part that can be recovered. Any other invalid arguments become
+    an empty object.
+    """
     value = parse(arguments)
     if value is None and cut_short:
         from pydantic_core import from_json
 
-        with suppress(ValueError):  # The same repair as Anthropic's stream helper makes.
+        with suppress(ValueError):  # Anthropic's stream helper repairs partial JSON in the same way.
             value = from_json(arguments.encode(errors="replace"), allow_partial=True)
     return mapping(value)
 
 
 def json_reply(status: int, body: Json, headers: Headers = ()) -> HttpReply:
+    """Return a plain reply with a JSON body."""
     return HttpReply(status, (("content-type", "application/json"), *headers), (Chunk(0.0, encode(body)),))
 
 
 def stream_reply(frames: list[bytes], content_type: str) -> HttpReply:
+    """Return a streamed reply with one chunk for each frame."""
     headers = (("content-type", content_type), ("cache-control", "no-cache"))
     return HttpReply(200, headers, tuple(Chunk(0.0, frame) for frame in frames), streamed=True)
 
 
 def retry_headers(seconds: float | None) -> Headers:
+    """Return the headers that ask a client to wait before it retries, or none if `seconds` is None."""
     if seconds is None:
         return ()
     # Retry-After holds whole seconds only, and some clients raise on anything else.
-    whole = (("retry-after", str(math.ceil(seconds))),)
-    return whole if seconds == int(seconds) else (*whole, ("retry-after-ms", str(math.ceil(seconds * 1000))))
+    headers = [("retry-after", str(math.ceil(seconds)))]
+    if seconds != int(seconds):
+        headers.append(("retry-after-ms", str(math.ceil(seconds * 1000))))
+    return tuple(headers)
 
 
-def plain_words(what: Failure) -> str:
-    """An error's message where the provider has no wording of its own."""
-    if what == "context_overflow":
+def default_message(failure: Failure) -> str:
+    """Return the error message to use when the provider has no wording of its own."""
+    if failure == "context_overflow":
         return "Input is too long: it exceeds this model's maximum context length."
     try:
-        return HTTPStatus(what).phrase
+        return HTTPStatus(failure).phrase
     except ValueError:
-        return f"HTTP {what}"
+        return f"HTTP {failure}"

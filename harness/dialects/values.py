@@ -1,4 +1,4 @@
-"""Lenient access to JSON that a remote side wrote, in which any value may have any type."""
+"""Lenient helpers for JSON from a remote party, in which any value may have an unexpected type."""
 
 import json
 from decimal import Decimal
@@ -9,7 +9,7 @@ from harness.core.limits import NESTING, is_deeper
 
 
 def parse(text: str | bytes, otherwise: Json = None) -> Json:
-    """`otherwise` also stands for JSON that is too deep for its users to recurse into."""
+    """Parse JSON. Return `otherwise` if it is invalid, or nested too deeply for callers to recurse into."""
     text = text if isinstance(text, str) else text.decode(errors="replace").removeprefix("\ufeff")
     try:
         value = loads(text)
@@ -20,11 +20,12 @@ def parse(text: str | bytes, otherwise: Json = None) -> Json:
 
 
 def dump(value: Json) -> str:
+    """Return a value as compact JSON text."""
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 def as_text(value: Json) -> str:
-    """`dump` for a part of a reply, which may be nested just deeply enough to parse but not to write."""
+    """Return `dump(value)`, or a placeholder if the value was shallow enough to parse but not to write."""
     try:
         return dump(value)
     except RecursionError:
@@ -32,25 +33,28 @@ def as_text(value: Json) -> str:
 
 
 def encode(value: Json) -> bytes:
-    # Half of a surrogate pair has no UTF-8 form; this writes it as a JSON escape.
+    """Return a value as compact JSON in UTF-8."""
+    # A lone surrogate has no UTF-8 form, so it is written as a JSON escape.
     return dump(value).encode(errors="backslashreplace")
 
 
 def mapping(value: Json) -> dict[str, Json]:
+    """Return the value if it is an object, and otherwise an empty dict."""
     return value if isinstance(value, dict) else {}
 
 
 def mappings(value: Json) -> list[dict[str, Json]]:
-    """The objects in a list."""
+    """Return the objects in a list, or an empty list if the value is not a list."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def string(value: Json) -> str:
+    """Return the value if it is a string, and otherwise an empty string."""
     return value if isinstance(value, str) else ""
 
 
 def count(*candidates: Json) -> int | None:
-    """The first of these that can be a number of tokens."""
+    """Return the first candidate that is a valid count (a whole number, not negative), or None."""
     for value in candidates:
         if value is not None and type(value) in (int, float) and 0 <= value < 2**53 and value == int(value):
             return int(value)
@@ -58,12 +62,12 @@ def count(*candidates: Json) -> int | None:
 
 
 def amount(value: Json) -> Decimal | None:
-    """A sum of money."""
+    """Return the value as a sum of money, or None if it is negative or not a number."""
     return Decimal(str(value)) if type(value) in (int, float) and 0 <= value < 2**53 else None
 
 
-def text_of(content: Json) -> str:
-    """The text in a message's content, which is a string or a list of blocks."""
+def content_text(content: Json) -> str:
+    """Return the text in a message's content, which is a string or a list of blocks."""
     if isinstance(content, str):
         return content
     return "".join(string(block.get("text")) for block in mappings(content) if block.get("type") == "text")

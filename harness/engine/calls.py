@@ -1,4 +1,4 @@
-"""One exchange in flight, as a tap holds it."""
+"""Defines `Call`, the handle through which a tap reports on one exchange that is in progress."""
 
 from typing import Protocol
 
@@ -22,10 +22,11 @@ from harness.dialects import sse
 from harness.engine.intake import assemble
 
 
-class Road(Protocol):
-    """The rest of the pipeline, as a call sees it."""
+class CallOwner(Protocol):
+    """The part of the pipeline to which a `Call` reports. The methods are described on `Call`."""
 
-    def now(self) -> float: ...
+    def now(self) -> float:
+        """Return the time on the run's clock."""
 
     def finish(self, call: "Call", ending: Ending, detail: str | None) -> Delivery | None: ...
 
@@ -35,19 +36,26 @@ class Road(Protocol):
 
     def overrun(self, call: "Call") -> None: ...
 
-    def overflow(self, call: "Call", cause: limits.PastLimit) -> Exception: ...
+    def overflow(self, call: "Call", cause: limits.PastLimit) -> Exception:
+        """End a call whose reply is too large, and return the exception to raise."""
 
 
 class Call:
-    """Gathers a real reply, or carries the delivery that stands for one."""
+    """One exchange in progress.
 
-    def __init__(self, road: Road, index: int, delivery: Delivery | None = None) -> None:
+    If `delivery` is set, the tap gives it to the agent. Otherwise the tap makes the real call, reports the
+    reply with `head` and `data` (or `item` and `result`), and then calls `finish`.
+    """
+
+    def __init__(self, owner: CallOwner, index: int, delivery: Delivery | None = None) -> None:
         self.index = index
         self.delivery = delivery
         self.buffered = False
+        """Whether the tap must hold back the real reply, and give the agent what `finish` returns."""
         self.outgoing: WireRequest | None = None
-        self.began = road.now()
-        self._road = road
+        """The request to send in place of the agent's own, if the pipeline changed it."""
+        self.began = owner.now()
+        self._owner = owner
         self._head: tuple[int, Headers] | None = None
         self._chunks: list[Chunk] = []
         self._size = 0
@@ -55,46 +63,60 @@ class Call:
         self._result: FunctionReply | None = None
 
     def head(self, status: int, headers: Headers) -> None:
+        """Record the status and headers of a real HTTP reply."""
         self._head = status, headers
 
     def data(self, chunk: bytes) -> None:
+        """Record a chunk of a real HTTP body. Raise an error if the body grows too large to store."""
         self._size += len(chunk)
         if self._size > limits.BODY:
             self._head, self._chunks = None, []
-            raise self._road.overflow(self, limits.too_large("it"))
-        self._chunks.append(Chunk(self._road.now() - self.began, bytes(chunk)))
+            raise self._owner.overflow(self, limits.too_large("it"))
+        self._chunks.append(Chunk(self._owner.now() - self.began, bytes(chunk)))
 
     def item(self, value: Json) -> None:
+        """Record a value that a generator yielded, or a message that an MCP server sent during the call."""
         self._items.append(value)
 
     def result(self, value: Json = None, error: Raised | None = None, *, generator: bool = False) -> None:
+        """Record what a function returned or raised."""
         self._result = FunctionReply(value, error, tuple(self._items) if generator else None)
 
     def finish(self, ending: Ending, detail: str | None = None) -> Delivery | None:
-        return self._road.finish(self, ending, detail)
+        """End a real call. If it is buffered, return the delivery that the agent is to receive."""
+        return self._owner.finish(self, ending, detail)
 
     def holding(self) -> None:
-        self._road.holding(self)
+        """Report that the tap is now stalling the agent, which is waiting for more of the delivery."""
+        self._owner.holding(self)
 
     def overrun(self) -> None:
-        self._road.overrun(self)
+        """Report that the agent read past the point at which it stopped reading in the recording."""
+        self._owner.overrun(self)
 
     def delivered(self, ending: Ending) -> None:
-        self._road.delivered(self, ending)
+        """Report that the agent has received the delivery, and how it ended."""
+        self._owner.delivered(self, ending)
 
-    def gathered(self, request: object) -> Reply | None:
+    def collected_reply(self, request: object) -> Reply | None:
+        """Return the real reply as recorded so far, or None if nothing has arrived."""
         if isinstance(request, McpRequest):
             if self._head is not None:
                 return assemble("POST", *self._head, tuple(self._chunks))
+            if self._result is None and not self._items:
+                return None
             result = self._result or FunctionReply()
-            is_silent = self._result is None and not self._items
-            return None if is_silent else McpReply(result.value, result.error, tuple(self._items) or None)
+            return McpReply(result.value, result.error, tuple(self._items) or None)
         if not isinstance(request, HttpRequest):
-            return self._result or (FunctionReply(items=tuple(self._items)) if self._items else None)
-        return self._head and assemble(request.method, *self._head, tuple(self._chunks))
+            if self._result is None and self._items:
+                return FunctionReply(items=tuple(self._items))
+            return self._result
+        if self._head is None:
+            return None
+        return assemble(request.method, *self._head, tuple(self._chunks))
 
     def got_everything(self, reply: Reply | None) -> bool:
-        """Whether a client that hung up had nothing left to wait for."""
+        """Return whether a client that disconnected had already received the whole reply."""
         if self._head is None or not isinstance(reply, HttpReply):
             return False
         if reply.streamed:

@@ -1,13 +1,20 @@
-"""Faults for `run(faults=[...])`. `timeout(get_order, nth=3)` is the same as "timeout@get_order#3".
+"""Faults to inject into a replay, for use in `run(faults=[...])`.
 
-A target is "model", "tool", a tool itself, its name, or a route such as "POST */refunds".
-`onward=True` is the `+`: the fault also strikes that call's retries and the target's later calls.
+Each function builds one fault: `timeout(get_order, nth=3)` is the same as "timeout@get_order#3". They all
+take the same parameters:
+
+- `target` is "model", "tool", a tool itself, a tool's name, or a route such as "POST */refunds".
+- `argument` selects a variant of the fault. In the string form it follows a colon.
+- `nth` selects the target's nth exchange in the cassette, counting from 1.
+- `onward=True` also applies the fault to that call's retries and the target's later calls. In the string form
+  it is a trailing `+`.
+
+To add a fault, subclass `FaultKind`, which is defined in `kind`. The built-in faults are in `kinds`, and
+`plan` chooses the scenarios of a sweep.
 """
 
-from dataclasses import dataclass
-
 from harness.core.exchange import Chunk, Delivery, FunctionReply, HttpReply
-from harness.faults.kind import Aimed, FaultKind, Scene
+from harness.faults.kind import FaultKind, Scene, UnresolvedFault
 
 __all__ = [
     "Chunk",
@@ -39,37 +46,176 @@ __all__ = [
 ]
 
 
-@dataclass(frozen=True)
-class _Maker:
-    _name: str
-
-    def __call__(
-        self, target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
-    ) -> Aimed:
-        return Aimed(self._name, target, argument, nth, onward)
-
-
 def __dir__() -> list[str]:
     return __all__
 
 
-bad_arguments = _Maker("bad_arguments")
-crash = _Maker("crash")
-cut_stream = _Maker("cut_stream")
-delay = _Maker("delay")
-denied = _Maker("denied")
-disconnect = _Maker("disconnect")
-hang = _Maker("hang")
-loop = _Maker("loop")
-lost_reply = _Maker("lost_reply")
-malformed = _Maker("malformed")
-redeliver = _Maker("redeliver")
-refusal = _Maker("refusal")
-server_dies = _Maker("server_dies")
-status = _Maker("status")
-stop = _Maker("stop")
-stream_error = _Maker("stream_error")
-timeout = _Maker("timeout")
-tool_error = _Maker("tool_error")
-truncated = _Maker("truncated")
-unknown_tool = _Maker("unknown_tool")
+def bad_arguments(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Make the model's last tool call have invalid arguments.
+
+    `argument` is "json" (the default) for invalid JSON, "type" for a value of the wrong type, or "missing"
+    for a missing required argument.
+    """
+    return UnresolvedFault("bad_arguments", target, argument, nth, onward)
+
+
+def crash(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Kill the agent at this call, and restart it.
+
+    `argument` is "before" the call arrives, "applied" (the default) to lose only the reply, or "after" the
+    reply is delivered.
+    """
+    return UnresolvedFault("crash", target, argument, nth, onward)
+
+
+def cut_stream(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """End a streamed reply in the middle of its last value.
+
+    `argument` may choose the value ("text" or "arguments"), and may reset the connection instead of
+    closing it cleanly ("reset", "text:reset" or "arguments:reset").
+    """
+    return UnresolvedFault("cut_stream", target, argument, nth, onward)
+
+
+def delay(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Deliver the real reply `argument` seconds late. The default is 2."""
+    return UnresolvedFault("delay", target, argument, nth, onward)
+
+
+def denied(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Deny a tool call by policy, with a `PermissionError` or a 403. No effect is applied."""
+    return UnresolvedFault("denied", target, argument, nth, onward)
+
+
+def disconnect(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Break the connection before the call is handled. No effect is applied."""
+    return UnresolvedFault("disconnect", target, argument, nth, onward)
+
+
+def hang(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Make the call never return. Unlike with `timeout`, a function does not raise either."""
+    return UnresolvedFault("hang", target, argument, nth, onward)
+
+
+def loop(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Make the model repeat the same tool calls forever, each time with new ids."""
+    return UnresolvedFault("loop", target, argument, nth, onward)
+
+
+def lost_reply(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Apply the call's effect but lose its reply.
+
+    The agent sees a timeout, or a broken connection if `argument` is "reset".
+    """
+    return UnresolvedFault("lost_reply", target, argument, nth, onward)
+
+
+def malformed(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Reply with status 200 and an unusable body. `argument` is "json" (the default), "html" or "empty"."""
+    return UnresolvedFault("malformed", target, argument, nth, onward)
+
+
+def redeliver(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Give the same task to a second agent process, as a queue might.
+
+    `argument` is "after" (the default) the first has finished, or "during" this call.
+    """
+    return UnresolvedFault("redeliver", target, argument, nth, onward)
+
+
+def refusal(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Make the model refuse to answer."""
+    return UnresolvedFault("refusal", target, argument, nth, onward)
+
+
+def server_dies(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Make an MCP server exit before it handles the call."""
+    return UnresolvedFault("server_dies", target, argument, nth, onward)
+
+
+def status(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Reply with an HTTP error in the provider's own format. No effect is applied.
+
+    `argument` is a status code (500 by default), "CODE:RETRY_AFTER" with a wait in seconds, or
+    "context_overflow".
+    """
+    return UnresolvedFault("status", target, argument, nth, onward)
+
+
+def stop(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Tell the agent to stop while this call is in progress.
+
+    `argument` is "during" (the default), "before" the effect is applied, or "mid_stream".
+    """
+    return UnresolvedFault("stop", target, argument, nth, onward)
+
+
+def stream_error(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Send the provider's error event in the middle of a model's streamed reply."""
+    return UnresolvedFault("stream_error", target, argument, nth, onward)
+
+
+def timeout(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Send no reply, so that the agent's own time limit expires.
+
+    If `argument` is "mid_stream", the first part of a stream is sent before it stalls.
+    """
+    return UnresolvedFault("timeout", target, argument, nth, onward)
+
+
+def tool_error(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Make a tool fail, with an exception or a 500. No effect is applied.
+
+    If `argument` is 200, an HTTP tool returns an error body with status 200 instead.
+    """
+    return UnresolvedFault("tool_error", target, argument, nth, onward)
+
+
+def truncated(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Make the model reach its token limit in the middle of its last value."""
+    return UnresolvedFault("truncated", target, argument, nth, onward)
+
+
+def unknown_tool(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Make the model call a tool that does not exist."""
+    return UnresolvedFault("unknown_tool", target, argument, nth, onward)

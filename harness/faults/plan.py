@@ -1,4 +1,4 @@
-"""The sweep's plan: every scenario that a clean run suggests."""
+"""Plans a sweep: lists the fault scenarios to try, based on the calls of a clean run."""
 
 import random
 from collections import defaultdict
@@ -12,14 +12,21 @@ from harness.faults.kind import FaultKind, Scene
 
 Scenario: TypeAlias = tuple[Fault, ...]
 
-# What may go wrong again while the agent is recovering.
-_SECOND = {("timeout", None), ("status", "500"), ("tool_error", None), ("lost_reply", None), ("stop", None)}
+# The faults that may be injected a second time, while the agent is recovering from the first.
+_SECOND_FAULTS = {
+    ("timeout", None),
+    ("status", "500"),
+    ("tool_error", None),
+    ("lost_reply", None),
+    ("stop", None),
+}
+# The agent does not retry after these faults, so they are never the first of a pair.
 _NO_RECOVERY = ("delay", "loop", "stop", "crash", "redeliver")
 
 
 @dataclass(frozen=True)
 class Site:
-    """An exchange of the trunk that faults can reach, and how a fault names it."""
+    """A recorded exchange at which faults can be injected, and the target and number that select it."""
 
     target: str
     nth: int
@@ -35,7 +42,10 @@ def plan(
     budget: int | None,
     seed: int,
 ) -> list[Scenario]:
-    """The fault scenarios, earliest first."""
+    """Return the scenarios of a sweep, with the earliest calls first.
+
+    `second_fault` adds pairs of faults. If there is a `budget`, that many scenarios are sampled using `seed`.
+    """
     by_site = [list(filter(is_wanted, _faults_at(site, kinds))) for site in sites]
     scenarios: list[Scenario] = [(fault,) for faults in by_site for fault in faults]
     if second_fault:
@@ -44,17 +54,19 @@ def plan(
 
 
 def simpler(scenario: Scenario) -> Iterator[Scenario]:
-    """Fewer faults first, then earlier ones, then those that strike only once."""
+    """Yield simpler versions of a scenario: with fewer faults, then with earlier or non-repeating ones."""
     for size in range(1, len(scenario)):
         yield from combinations(scenario, size)
     for position, fault in enumerate(scenario):
-        earlier = [
+        variants = [
             replace(fault, nth=nth)
             for nth in sorted({1, fault.nth // 2, fault.nth - 1})
             if 0 < nth < fault.nth
         ]
-        for other in [*earlier, *[replace(fault, onward=False)] * fault.onward]:
-            yield (*scenario[:position], other, *scenario[position + 1 :])
+        if fault.onward:
+            variants.append(replace(fault, onward=False))
+        for variant in variants:
+            yield (*scenario[:position], variant, *scenario[position + 1 :])
 
 
 def _faults_at(site: Site, kinds: Sequence[FaultKind]) -> Iterator[Fault]:
@@ -67,24 +79,24 @@ def _faults_at(site: Site, kinds: Sequence[FaultKind]) -> Iterator[Fault]:
 
 
 def _pairs(by_site: list[list[Fault]]) -> Iterator[Scenario]:
-    """Each fault that calls for recovery, then another on the retry or on the call after it."""
+    """Yield pairs of a fault that needs recovery, and a second fault on the retry or on the next call."""
     for position, faults in enumerate(by_site):
-        nearby = [fault for some in by_site[position : position + 2] for fault in some]
-        seconds = [one for one in nearby if (one.name, one.argument) in _SECOND and not one.onward]
+        nearby = [fault for site_faults in by_site[position : position + 2] for fault in site_faults]
+        seconds = [
+            fault for fault in nearby if (fault.name, fault.argument) in _SECOND_FAULTS and not fault.onward
+        ]
         for first in faults:
             if not first.onward and first.name not in _NO_RECOVERY:
                 yield from ((first, second) for second in seconds)
 
 
 def _sample(scenarios: list[Scenario], budget: int, seed: int) -> list[Scenario]:
-    """Each kind of fault gets its turn before any gets a second."""
-    chance = random.Random(seed)
+    """Choose `budget` scenarios at random, taking one of each kind of fault before a second of any."""
+    rng = random.Random(seed)
     groups: dict[object, list[Scenario]] = defaultdict(list)
     for scenario in scenarios:
         groups[len(scenario), scenario[0].name].append(scenario)
-    shuffled = [
-        chance.sample(group, len(group)) for group in chance.sample(list(groups.values()), len(groups))
-    ]
-    in_turn = [scenario for turn in zip_longest(*shuffled) for scenario in turn if scenario]
-    chosen = set(in_turn[:budget])
+    shuffled = [rng.sample(group, len(group)) for group in rng.sample(list(groups.values()), len(groups))]
+    interleaved = [scenario for row in zip_longest(*shuffled) for scenario in row if scenario]
+    chosen = set(interleaved[:budget])
     return [scenario for scenario in scenarios if scenario in chosen]

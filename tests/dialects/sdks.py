@@ -15,7 +15,7 @@ MESSAGES = [{"role": "user", "content": "Refund A3"}]
 
 
 @dataclass
-class Heard:
+class SdkResult:
     text: str = ""
     calls: list = field(default_factory=list)
     """[id, name, arguments as text] for each."""
@@ -69,7 +69,7 @@ def ask_openai(api, form, request):
         with api.stream(**request, **usage) as stream:
             completion = stream.get_final_completion()
     message = completion.choices[0].message
-    return Heard(
+    return SdkResult(
         message.content or "",
         [[call.id, call.function.name, call.function.arguments] for call in message.tool_calls or []],
         completion.choices[0].finish_reason,
@@ -80,19 +80,19 @@ def ask_openai(api, form, request):
 
 
 def _add_up_openai(chunks):
-    heard = Heard()
+    received = SdkResult()
     for chunk in chunks:
         if chunk.usage:
-            heard.tokens = (chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
+            received.tokens = (chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
         for choice in chunk.choices:
-            heard.text += choice.delta.content or ""
-            heard.refusal += choice.delta.refusal or ""
-            heard.stop = choice.finish_reason
+            received.text += choice.delta.content or ""
+            received.refusal += choice.delta.refusal or ""
+            received.stop = choice.finish_reason
             for call in choice.delta.tool_calls or []:
                 if call.id:
-                    heard.calls.append([call.id, call.function.name, ""])
-                heard.calls[call.index][2] += call.function.arguments
-    return heard
+                    received.calls.append([call.id, call.function.name, ""])
+                received.calls[call.index][2] += call.function.arguments
+    return received
 
 
 def ask_anthropic(api, form, request):
@@ -103,7 +103,7 @@ def ask_anthropic(api, form, request):
     else:
         with api.stream(**request) as stream:
             message = stream.get_final_message()
-    return Heard(
+    return SdkResult(
         "".join(block.text for block in message.content if block.type == "text"),
         [
             [block.id, block.name, json.dumps(block.input)]
@@ -117,16 +117,19 @@ def ask_anthropic(api, form, request):
 
 
 def _add_up_anthropic(events):
-    heard = Heard()
+    received = SdkResult()
     for event in events:
         if event.type == "message_start":
             input_tokens = event.message.usage.input_tokens
         elif event.type == "content_block_start" and event.content_block.type == "tool_use":
-            heard.calls.append([event.content_block.id, event.content_block.name, ""])
+            received.calls.append([event.content_block.id, event.content_block.name, ""])
         elif event.type == "content_block_delta" and event.delta.type == "text_delta":
-            heard.text += event.delta.text
+            received.text += event.delta.text
         elif event.type == "content_block_delta" and event.delta.type == "input_json_delta":
-            heard.calls[-1][2] += event.delta.partial_json
+            received.calls[-1][2] += event.delta.partial_json
         elif event.type == "message_delta":
-            heard.stop, heard.tokens = event.delta.stop_reason, (input_tokens, event.usage.output_tokens)
-    return heard
+            received.stop, received.tokens = (
+                event.delta.stop_reason,
+                (input_tokens, event.usage.output_tokens),
+            )
+    return received

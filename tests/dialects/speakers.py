@@ -6,7 +6,7 @@ Every SDK is imported when it is first used.
 import json
 from contextlib import closing
 
-from tests.dialects.sdks import Heard, ask_anthropic, ask_openai
+from tests.dialects.sdks import SdkResult, ask_anthropic, ask_openai
 
 SCHEMA = {"type": "object", "properties": {"order_id": {"type": "string"}}, "required": ["order_id"]}
 FUNCTION = {"name": "get_order", "description": "Looks up an order.", "parameters": SCHEMA}
@@ -44,13 +44,17 @@ class Responses(Speaker):
                     raise RuntimeError(events[-1].message)
                 response = getattr(events[-1], "response", None)
                 if response is None:
-                    return Heard("".join(one.delta for one in events if one.type.endswith("text.delta")))
+                    return SdkResult(
+                        "".join(item.delta for item in events if item.type.endswith("text.delta"))
+                    )
         self.history += [item.model_dump(exclude_none=True, warnings=False) for item in response.output]
-        calls = [[one.call_id, one.name, one.arguments] for one in response.output if hasattr(one, "call_id")]
+        calls = [
+            [item.call_id, item.name, item.arguments] for item in response.output if hasattr(item, "call_id")
+        ]
         parts = [part for item in response.output if item.type == "message" for part in item.content]
         stop = "refusal" if any(part.type == "refusal" for part in parts) else response.status
         tokens = response.usage.input_tokens, response.usage.output_tokens
-        return Heard(response.output_text, calls, stop, tokens, message=response)
+        return SdkResult(response.output_text, calls, stop, tokens, message=response)
 
     def tell(self, call, result):
         self.history.append({"type": "function_call_output", "call_id": call[0], "output": result})
@@ -60,9 +64,9 @@ class ChainedResponses(Responses):
     previous = None
 
     def ask(self):
-        heard = super().ask(**{"previous_response_id": self.previous} if self.previous else {})
-        self.previous, self.history = heard.message and heard.message.id, []
-        return heard
+        received = super().ask(**{"previous_response_id": self.previous} if self.previous else {})
+        self.previous, self.history = received.message and received.message.id, []
+        return received
 
 
 class Completions(Speaker):
@@ -76,7 +80,7 @@ class Completions(Speaker):
             pieces = list(answer) if self.stream else [answer]
         choices, usage = [choice for piece in pieces for choice in piece.choices], pieces[-1].usage
         tokens = usage and (usage.prompt_tokens, usage.completion_tokens)
-        return Heard("".join(choice.text for choice in choices), [], choices[-1].finish_reason, tokens)
+        return SdkResult("".join(choice.text for choice in choices), [], choices[-1].finish_reason, tokens)
 
 
 class Azure(Speaker):
@@ -86,14 +90,14 @@ class Azure(Speaker):
         options = {"api_key": "dummy", "api_version": "2024-10-21", "max_retries": 0}
         with openai.AzureOpenAI(azure_endpoint=self.url, **options) as client:
             request = {"model": "scripted", "messages": self.history}
-            heard = ask_openai(client.chat.completions, "raw" if self.stream else "plain", request)
+            received = ask_openai(client.chat.completions, "raw" if self.stream else "plain", request)
         calls = [
             {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-            for call_id, name, arguments in heard.calls
+            for call_id, name, arguments in received.calls
         ]
-        self.history.append({"role": "assistant", "content": heard.text, "tool_calls": calls})
-        heard.stop = "refusal" if heard.refusal else heard.stop
-        return heard
+        self.history.append({"role": "assistant", "content": received.text, "tool_calls": calls})
+        received.stop = "refusal" if received.refusal else received.stop
+        return received
 
     def tell(self, call, result):
         self.history.append({"role": "tool", "tool_call_id": call[0], "content": result})
@@ -122,7 +126,7 @@ class Gemini(Speaker):
         parts = [part for piece in pieces for part in piece.parts or []]
         calls = [part.function_call for part in parts if part.function_call]
         reason, usage = pieces[-1].candidates[0].finish_reason, pieces[-1].usage_metadata
-        return Heard(
+        return SdkResult(
             "".join(part.text or "" for part in parts),
             [[call.id, call.name, json.dumps(call.args)] for call in calls],
             reason and reason.value,
@@ -152,10 +156,10 @@ class ClaudeOnVertex(Speaker):
     def ask(self):
         with self.client() as client:
             request = {"model": "scripted", "messages": self.history, "max_tokens": 99}
-            heard = ask_anthropic(client.messages, "helper" if self.stream else "plain", request)
-        content = [block.model_dump(exclude_none=True) for block in heard.message.content]
+            received = ask_anthropic(client.messages, "helper" if self.stream else "plain", request)
+        content = [block.model_dump(exclude_none=True) for block in received.message.content]
         self.history.append({"role": "assistant", "content": content})
-        return heard
+        return received
 
     def tell(self, call, result):
         block = {"type": "tool_result", "tool_use_id": call[0], "content": result}
@@ -205,26 +209,26 @@ class Converse(Boto):
 
     def ask(self):
         tools = [{"toolSpec": {"name": "get_order", "inputSchema": {"json": SCHEMA}}}]
-        heard = Heard()
+        received = SdkResult()
         for event in self.send({"messages": self.history, "toolConfig": {"tools": tools}}):
             blocks = event.get("output", {}).get("message", {}).get("content", [])
             for block in [*blocks, event.get("contentBlockStart", {}).get("start", {})]:
-                heard.text += block.get("text", "")
+                received.text += block.get("text", "")
                 if call := block.get("toolUse"):
                     arguments = json.dumps(call["input"]) if "input" in call else ""
-                    heard.calls.append([call["toolUseId"], call["name"], arguments])
+                    received.calls.append([call["toolUseId"], call["name"], arguments])
             delta = event.get("contentBlockDelta", {}).get("delta", {})
-            heard.text += delta.get("text", "")
+            received.text += delta.get("text", "")
             if "toolUse" in delta:
-                heard.calls[-1][2] += delta["toolUse"]["input"]
-            heard.stop = event.get("messageStop", event).get("stopReason", heard.stop)
+                received.calls[-1][2] += delta["toolUse"]["input"]
+            received.stop = event.get("messageStop", event).get("stopReason", received.stop)
             if usage := event.get("metadata", event).get("usage"):
-                heard.tokens = usage["inputTokens"], usage["outputTokens"]
-        content = [{"text": heard.text}] if heard.text else []
-        for call_id, name, arguments in heard.calls:
+                received.tokens = usage["inputTokens"], usage["outputTokens"]
+        content = [{"text": received.text}] if received.text else []
+        for call_id, name, arguments in received.calls:
             content.append({"toolUse": {"toolUseId": call_id, "name": name, "input": json.loads(arguments)}})
         self.history.append({"role": "assistant", "content": content})
-        return heard
+        return received
 
     def tell(self, call, result):
         block = {"toolResult": {"toolUseId": call[0], "content": [{"text": result}]}}
@@ -239,7 +243,7 @@ class Nova(Converse):
 class Llama(Boto):
     def ask(self):
         said, tokens = self.invoke("meta.llama-scripted-v1:0", {"prompt": self.prompt})
-        return Heard("".join(one["generation"] for one in said), [], said[-1]["stop_reason"], tokens)
+        return SdkResult("".join(item["generation"] for item in said), [], said[-1]["stop_reason"], tokens)
 
 
 class Ollama(Speaker):
@@ -257,7 +261,9 @@ class Ollama(Speaker):
         calls = [call for line in lines for call in line.get("message", {}).get("tool_calls") or []]
         self.history.append({"role": "assistant", "content": text, "tool_calls": calls})
         calls = [[None, call.function.name, json.dumps(call.function.arguments)] for call in calls]
-        return Heard(text, calls, lines[-1].done_reason, (lines[-1].prompt_eval_count, lines[-1].eval_count))
+        return SdkResult(
+            text, calls, lines[-1].done_reason, (lines[-1].prompt_eval_count, lines[-1].eval_count)
+        )
 
     def tell(self, call, result):
         self.history.append({"role": "tool", "tool_name": call[1], "content": result})

@@ -1,4 +1,4 @@
-"""The quick way through a chat stream's tokens gives what the slow one does."""
+"""The fast path for a chat stream's tokens gives the same reading as the general path."""
 
 import json
 import random
@@ -12,9 +12,9 @@ REQUEST = HttpRequest("POST", "https://model.test/v1/chat/completions", (), "jso
 ODD = [None, "", "x", 0, 1, True, 0.0, [], {}, {"prompt_tokens": 3, "message": "No"}, "length"]
 
 
-def token(dice):
-    call = {"index": dice.randrange(2), "function": {"arguments": dice.choice("ab")}}
-    delta = dice.choice([{"content": dice.choice(["", "c"])}, {"tool_calls": [call]}])
+def token(rng):
+    call = {"index": rng.randrange(2), "function": {"arguments": rng.choice("ab")}}
+    delta = rng.choice([{"content": rng.choice(["", "c"])}, {"tool_calls": [call]}])
     choice = {"index": 0, "delta": delta}
     frame = {"model": "m", "choices": [choice]}
     places = [
@@ -24,17 +24,17 @@ def token(dice):
         (call, ["index", "id"]),
         (call["function"], ["name", "arguments"]),
     ]
-    if dice.random() < 0.3:
-        place, names = dice.choice(places)
-        place[dice.choice(names)] = dice.choice(ODD)
+    if rng.random() < 0.3:
+        place, names = rng.choice(places)
+        place[rng.choice(names)] = rng.choice(ODD)
     return frame
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_stream_reads_alike_either_way(seed, monkeypatch):
-    dice = random.Random(seed)
-    streams = ("".join(f"data: {json.dumps(token(dice))}\n\n" for _ in range(8)) for _ in range(300))
+    rng = random.Random(seed)
+    streams = ("".join(f"data: {json.dumps(token(rng))}\n\n" for _ in range(8)) for _ in range(300))
     replies = [HttpReply(200, (), (Chunk(0, text.encode()),), streamed=True) for text in streams]
     quick = [reading.read(REQUEST, reply) for reply in replies]
-    monkeypatch.setattr(reading._Turn, "add_token", lambda turn, frame: False)
+    monkeypatch.setattr(reading._ReplyReader, "add_token", lambda turn, frame: False)
     assert quick == [reading.read(REQUEST, reply) for reply in replies]

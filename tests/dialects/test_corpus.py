@@ -135,7 +135,7 @@ def test_a_file_whose_requests_and_headers_were_filtered_out_reads_the_same():
         bare = replace(request, form="none", body=None, headers=())
         if row["status"] != 200 or row["host"] == "api.deepseek.com":  # Its route has no version.
             continue
-        whole, filtered = (recognise(one).read(one, reply) for one in (request, bare))
+        whole, filtered = (recognise(variant).read(variant, reply) for variant in (request, bare))
         assert (filtered.usage, filtered.tool_calls) == (whole.usage, whole.tool_calls), row
         if not any(maker in row["model"] for maker in ("cohere", "ai21", "mistral")):  # Only headers count.
             usage = recognise(request).read(request, replace(reply, headers=())).usage

@@ -57,12 +57,12 @@ def test_an_empty_result_is_noticed_though_the_provider_holds_the_call(tape, ser
 
     def task():
         talk = s.ChainedResponses(server.url, False)
-        while (heard := talk.ask()).calls:
+        while (received := talk.ask()).calls:
             try:
-                talk.tell(heard.calls[0], get_order("A3"))
+                talk.tell(received.calls[0], get_order("A3"))
             except TimeoutError:
-                talk.tell(heard.calls[0], "")
-        return heard.text
+                talk.tell(received.calls[0], "")
+        return received.text
 
     tape.record(task, **OPTIONS)
     with pytest.raises(AssertionError, match='gave the model "" as the result'):
@@ -88,7 +88,11 @@ def test_a_conversation_that_the_provider_holds_is_pieced_together(tape, serve):
 
     tape.record(task)
     trunk = load(tape.path).trunk
-    assert [one.content for one in whole_conversation(trunk[2], trunk).entries] == ["One", "So: One", "Two"]
+    assert [entry.content for entry in whole_conversation(trunk[2], trunk).entries] == [
+        "One",
+        "So: One",
+        "Two",
+    ]
 
 
 def background_provider():

@@ -5,7 +5,7 @@ import pytest
 
 from harness import Inconclusive
 from harness.core.exchange import HttpRequest
-from harness.dialects.forcing import forces_a_call
+from harness.dialects.histories import forces_tool_call
 from harness.engine.readings import conversation_of
 from tests.faults import till
 
@@ -29,10 +29,10 @@ CHAT, GEMINI, CONVERSE = "/v1/chat/completions", "/v1beta/models/m:generateConte
         (CONVERSE, {"toolConfig": {"toolChoice": {"any": {}}}}, True),
     ],
 )
-def test_each_dialects_words(path, body, is_forced):
+def test_forced_tool_choice_in_each_dialect(path, body, is_forced):
     body = {"model": "m", "messages": [], "max_tokens": 1, **body}
     request = HttpRequest("POST", f"https://model.example{path}", (), "json", body)
-    assert forces_a_call(conversation_of("model", request).settings) == is_forced
+    assert forces_tool_call(conversation_of("model", request).settings) == is_forced
 
 
 def test_retry_asks_again_but_cannot_give_up(tape, serve, monkeypatch):

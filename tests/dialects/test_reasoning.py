@@ -84,13 +84,13 @@ def test_the_sdks_parse_a_blanked_reply_and_its_echo_matches(server, provider, f
 
     for served in (reply, blanked):
         server.respond = lambda _, served=served: answer_of(served)
-        heard = ask(provider, form, server)
-        assert (heard.text, heard.tokens) == ("Hi", (9, 7))
+        received = ask(provider, form, server)
+        assert (received.text, received.tokens) == ("Hi", (9, 7))
         if form != "raw":
             echo = (
-                heard.message
+                received.message
                 if provider == "openai"
-                else {"role": "assistant", "content": heard.message.content}
+                else {"role": "assistant", "content": received.message.content}
             )
             ask(provider, form, server, [echo])
     if form != "raw":

@@ -39,13 +39,13 @@ def get_order(order_id):
 
 
 def agent(talk):
-    while (heard := talk.ask()).calls:
-        for call in heard.calls:
+    while (received := talk.ask()).calls:
+        for call in received.calls:
             try:
                 talk.tell(call, get_order(**json.loads(call[2])))
             except TimeoutError:
                 talk.tell(call, "The look-up timed out.")
-    return heard.text
+    return received.text
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
@@ -110,5 +110,5 @@ def test_secrets_and_volatile_values_inside_an_event_stream(tape, serve, speaker
     tape.round_trip(task, volatile=["uuid"])
     (exchange,) = load(tape.path).trunk
     kept = recognise(exchange.request).read(exchange.request, exchange.reply)
-    assert eventstream.is_one(exchange.reply.body)
+    assert eventstream.is_stream(exchange.reply.body)
     assert kept.terminated and kept.text.endswith(" in it") and secret[8:16] not in kept.text

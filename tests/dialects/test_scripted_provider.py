@@ -20,20 +20,20 @@ def seen(path, **body):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("provider", PROVIDERS)
-def test_the_sdk_and_the_dialect_hear_the_same(server, provider, form):
+def test_the_sdk_and_the_dialect_read_the_same(server, provider, form):
     answers = []
     server.respond = lambda seen: answers.append(say(seen, "Looking…", CALLS, 120, 30)) or answers[-1]
-    heard = ask(provider, form, server)
-    assert (heard.text, heard.tokens) == ("Looking…", (120, 30))
-    assert [(name, json.loads(arguments)) for _, name, arguments in heard.calls] == CALLS
-    assert len({call[0] for call in heard.calls}) == 2
+    received = ask(provider, form, server)
+    assert (received.text, received.tokens) == ("Looking…", (120, 30))
+    assert [(name, json.loads(arguments)) for _, name, arguments in received.calls] == CALLS
+    assert len({call[0] for call in received.calls}) == 2
 
     request = request_of(server.seen[0])
     reading = recognise(request).read(request, reply_of(answers[0]))
     assert (reading.text, reading.finish, reading.terminated) == ("Looking…", "tool_calls", True)
     assert reading.usage == Usage("scripted", 120, 30)
     assert [(call.name, json.loads(call.arguments)) for call in reading.tool_calls] == CALLS
-    assert [call.id for call in reading.tool_calls] == [call[0] for call in heard.calls]
+    assert [call.id for call in reading.tool_calls] == [call[0] for call in received.calls]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -34,10 +34,10 @@ each_form = pytest.mark.parametrize("stream", [False, True], ids=["plain", "stre
 
 
 @pytest.fixture
-def hear(server):
+def parse_with_sdk(server):
     """What the SDK made of a reply, and what the dialect itself reads in it."""
 
-    def hear(talk, make):
+    def parse_with_sdk(talk, make):
         readings = []
 
         def respond(seen):
@@ -46,10 +46,10 @@ def hear(server):
             readings.append(recognise(request).read(request, reply))
             return answer_of(reply)
 
-        server.respond, hear.readings = respond, readings
+        server.respond, parse_with_sdk.readings = respond, readings
         return talk.ask(), readings[-1]
 
-    return hear
+    return parse_with_sdk
 
 
 def writes(**turn):
@@ -58,13 +58,13 @@ def writes(**turn):
 
 @each_form
 @each_speaker
-def test_each_way_to_finish(server, hear, speaker, stream):
+def test_each_way_to_finish(server, parse_with_sdk, speaker, stream):
     stops = next(words for kind, words in STOPS.items() if issubclass(speaker, kind))
     for finish, stop in zip(("stop", "length", "refusal"), stops, strict=True):
-        heard, reading = hear(speaker(server.url, stream), writes(text=TEXT, finish=finish))
+        received, reading = parse_with_sdk(speaker(server.url, stream), writes(text=TEXT, finish=finish))
         text = "" if stop == "SAFETY" else TEXT
         is_apart = stop == "refusal" and speaker in (s.Responses, s.Azure)  # OpenAI has a field for it.
-        assert (heard.text, heard.stop, heard.tokens) == ("" if is_apart else text, stop, (120, 30))
+        assert (received.text, received.stop, received.tokens) == ("" if is_apart else text, stop, (120, 30))
         assert (reading.text, reading.terminated, reading.error) == (text, True, None)
         assert (reading.usage.input_tokens, reading.usage.output_tokens) == (120, 30)
         assert reading.finish == ("stop" if stop == stops[0] else finish)
@@ -72,24 +72,27 @@ def test_each_way_to_finish(server, hear, speaker, stream):
 
 @each_form
 @pytest.mark.parametrize("speaker", s.WITH_TOOLS)
-def test_calls_under_new_ids_and_their_history(server, hear, speaker, stream):
+def test_calls_under_new_ids_and_their_history(server, parse_with_sdk, speaker, stream):
     def make(dialect, request):
         reply = dialect.write(request, text=TEXT, tool_calls=CALLS, finish="tool_calls", usage=USAGE)
         return dialect.with_call_ids(reply, {"call_1": "a_longer_id"})
 
     talk = speaker(server.url, stream)
-    heard, reading = hear(talk, make)
+    received, reading = parse_with_sdk(talk, make)
     ids = ["a_longer_id", "call_2"]
     assert ([call.id for call in reading.tool_calls], reading.finish) == (ids, "tool_calls")
-    assert [call[0] for call in heard.calls] == ([None, None] if speaker is s.Ollama else ids)
-    assert (heard.text, [json.loads(call[2]) for call in heard.calls]) == (TEXT, [{"order_id": "A3"}, {}])
+    assert [call[0] for call in received.calls] == ([None, None] if speaker is s.Ollama else ids)
+    assert (received.text, [json.loads(call[2]) for call in received.calls]) == (
+        TEXT,
+        [{"order_id": "A3"}, {}],
+    )
 
     def next_request(results):
         again = speaker(server.url, stream)
         again.history = list(talk.history)
-        for call, result in zip(heard.calls, results, strict=False):
+        for call, result in zip(received.calls, results, strict=False):
             again.tell(call, result)
-        hear(again, writes(text="Done", finish="stop"))
+        parse_with_sdk(again, writes(text="Done", finish="stop"))
         request = request_of(server.seen[-1])
         return recognise(request).conversation(request).entries, recognise(request).history_errors(request)
 
@@ -110,7 +113,7 @@ def test_calls_under_new_ids_and_their_history(server, hear, speaker, stream):
 
 
 @each_speaker
-def test_a_cut_stream_passes_silently_and_an_error_in_it_raises(server, hear, speaker):
+def test_a_cut_stream_passes_silently_and_an_error_in_it_raises(server, parse_with_sdk, speaker):
     def cut(dialect, request):
         return dialect.cut(request, Reading(USAGE, text=TEXT), "text")
 
@@ -118,14 +121,14 @@ def test_a_cut_stream_passes_silently_and_an_error_in_it_raises(server, hear, sp
         reply = cut(dialect, request)
         return replace(reply, chunks=(*reply.chunks, Chunk(0.0, dialect.stream_error())))
 
-    heard, reading = hear(speaker(server.url, True), cut)
-    assert (heard.text, heard.stop) == ("It costs € 12", None)
+    received, reading = parse_with_sdk(speaker(server.url, True), cut)
+    assert (received.text, received.stop) == ("It costs € 12", None)
     assert (reading.text, reading.finish, reading.terminated) == ("It costs € 12", None, False)
     assert reading.usage.output_tokens is None
 
     with pytest.raises(Exception, match=r"had an error|[oO]verloaded|failed while|error was encountered"):
-        hear(speaker(server.url, True), broken)
-    assert hear.readings[-1].error
+        parse_with_sdk(speaker(server.url, True), broken)
+    assert parse_with_sdk.readings[-1].error
 
 
 @pytest.mark.parametrize(
@@ -151,18 +154,18 @@ def test_a_cut_stream_passes_silently_and_an_error_in_it_raises(server, hear, sp
         (s.Ollama, 503, "ResponseError", "Service Unavailable"),
     ],
 )
-def test_errors(server, hear, speaker, what, raised, words):
+def test_errors(server, parse_with_sdk, speaker, what, raised, words):
     with pytest.raises(Exception) as caught:
-        hear(speaker(server.url, False), lambda dialect, _: dialect.error(what, retry_after=7))
+        parse_with_sdk(speaker(server.url, False), lambda dialect, _: dialect.error(what, retry_after=7))
     assert type(caught.value).__name__ == raised
     assert re.search(words, f"{caught.value} {getattr(caught.value, 'body', '')}")
-    assert hear.readings[-1].error
+    assert parse_with_sdk.readings[-1].error
 
 
 @each_form
-def test_where_arguments_are_objects_a_broken_call_never_arrives(server, hear, stream):
+def test_where_arguments_are_objects_a_broken_call_never_arrives(server, parse_with_sdk, stream):
     make = writes(tool_calls=[replace(CALLS[0], arguments="{order_id: 1}")], finish="tool_calls")
-    heard, _ = hear(s.Gemini(server.url, stream), make)
-    assert (heard.calls, heard.stop) == ([], "MALFORMED_FUNCTION_CALL")
-    heard, _ = hear(s.Ollama(server.url, stream), make)
-    assert (heard.calls, heard.text) == ([], '{"name": "get_order", "arguments": {order_id: 1}')
+    received, _ = parse_with_sdk(s.Gemini(server.url, stream), make)
+    assert (received.calls, received.stop) == ([], "MALFORMED_FUNCTION_CALL")
+    received, _ = parse_with_sdk(s.Ollama(server.url, stream), make)
+    assert (received.calls, received.text) == ([], '{"name": "get_order", "arguments": {order_id: 1}')

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.dialects import sse
 from harness.dialects.sse import Event, data, events, frame
 
 
@@ -48,6 +49,47 @@ def test_frames_read_back(items):
 @given(
     st.lists(st.sampled_from([b"data: ", b"\n\ndata: ", b"data:", b"\n", b"\r", b"a", b" ", b": ", b"\xe2"]))
 )
-def test_the_quick_way_to_a_streams_data_gives_what_the_slow_one_does(pieces):
+def test_the_fast_path_for_data_agrees_with_the_parser(pieces):
     body = b"data: " + b"".join(pieces) + b"\n\n"
     assert data(body) == [event.data for event in events(body)]
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+def test_split_frames_keeps_every_byte(newline):
+    frames = [b"event: a\ndata: 1\n\n", b"\n: comment\n\n", b"data: unclosed\n"]
+    frames = [part.replace(b"\n", newline) for part in frames]
+    assert sse.split_frames(b"".join(frames)) == frames
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 100])
+def test_the_stream_reader_agrees_with_events_for_any_piece_size(size):
+    body = b"event: a\r\ndata: 1\r\ndata: 2\r\n\r\n: id: no\n\ndata: 3\r\rdata: unclosed"
+    reader = sse.StreamReader()
+    found = [event for start in range(0, len(body), size) for event in reader.feed(body[start:][:size])]
+    assert [(event.name, event.data) for event in found] == [("a", "1\n2"), (None, "3")]
+    assert not reader.has_ids
+    reader.feed(b"\nid: 7\n\n")
+    assert reader.has_ids
+
+
+def test_text_lines_include_what_a_client_would_discard():
+    text = "\ufeffdata: é\r\n: note\n\ndata\ndata:unclosed"
+    lines = [(is_data, text[start:end]) for is_data, _, start, end in sse.text_lines(text)]
+    assert lines == [(True, "é"), (False, ": note"), (False, ""), (False, "data"), (True, "unclosed")]
+
+
+@pytest.mark.parametrize("line", [": note", "id: 7", "data: text", "event: a b", "data: {}\r"])
+def test_json_data_refuses_a_stream_with_any_other_line(line):
+    stream = 'event: a\ndata: {"b": "é"}\n\ndata: [DONE]\n\n'
+    assert sse.json_data(stream) == ['{"b": "é"}']
+    assert sse.json_data(f"{stream}{line}\n\n") is None
+
+
+def test_replace_data_keeps_the_other_lines():
+    old = b"event: a\r\ndata: 1\r\nid: 7\r\ndata: 2\r\n\r\n"
+    assert sse.replace_data(old, b"3") == b"event: a\r\ndata: 3\r\nid: 7\r\n\r\n"
+
+
+def test_end_after_first_data_ignores_a_comment_that_mentions_data():
+    body = b": metadata: x\nevent: a\ndata: one\n\ndata: two\n\n"
+    assert sse.end_after_first_data(body, bytes.upper) == b": metadata: x\nevent: a\ndata: ONE\n\n"

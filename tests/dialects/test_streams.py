@@ -113,7 +113,7 @@ def test_a_damaged_frame_ends_the_stream():
         assert [message.name for message in eventstream.messages(first + damaged + first)] == ["a"]
 
 
-def test_the_words_of_a_frame_that_broke_off_are_not_kept():
+def test_the_payload_of_an_incomplete_frame_is_dropped():
     body = eventstream.event("a", {}) + eventstream.chunk(b'"in /tmp/old-folder"')[:-5]
     assert b"bytes" not in rewrite_reply(of(body), find_folder).body
 

@@ -11,7 +11,7 @@ import pytest
 from harness.core.errors import UsageError
 from harness.core.exchange import Chunk, HttpRequest, header
 from harness.core.usage import Reading, ToolCall, Usage
-from harness.dialects import Unread, recognise, sse
+from harness.dialects import Unsupported, recognise, sse
 from tests.dialects.sdks import FORMS, PROVIDERS, answer_of, ask, request_of
 
 USAGE = Usage("scripted-1", 120, 30)
@@ -26,8 +26,8 @@ each_stream = pytest.mark.parametrize("form", ["raw", "helper"])
 
 
 @pytest.fixture
-def hear(server):
-    def hear(provider, form, make):
+def parse_with_sdk(server):
+    def parse_with_sdk(provider, form, make):
         def respond(seen):
             request = request_of(seen)
             return answer_of(make(recognise(request), request))
@@ -35,7 +35,7 @@ def hear(server):
         server.respond = respond
         return ask(provider, form, server)
 
-    return hear
+    return parse_with_sdk
 
 
 def writes(**turn):
@@ -51,80 +51,83 @@ def asking(provider, **body):
 
 @each_form
 @each_provider
-def test_text(hear, provider, form):
-    heard = hear(provider, form, writes(text=TEXT, finish="stop"))
-    assert (heard.text, heard.calls, heard.tokens) == (TEXT, [], (120, 30))
-    assert heard.stop == {"openai": "stop", "anthropic": "end_turn"}[provider]
+def test_text(parse_with_sdk, provider, form):
+    received = parse_with_sdk(provider, form, writes(text=TEXT, finish="stop"))
+    assert (received.text, received.calls, received.tokens) == (TEXT, [], (120, 30))
+    assert received.stop == {"openai": "stop", "anthropic": "end_turn"}[provider]
 
 
 @each_form
 @each_provider
-def test_tool_calls_under_new_ids(hear, provider, form):
+def test_tool_calls_under_new_ids(parse_with_sdk, provider, form):
     def make(dialect, request):
         reply = dialect.write(
             request, text=TEXT, tool_calls=[LOOK_UP, REFUND], finish="tool_calls", usage=USAGE
         )
         return dialect.with_call_ids(reply, {"call_1": "a_longer_id"})
 
-    heard = hear(provider, form, make)
-    assert heard.text == TEXT
-    assert heard.calls == [
+    received = parse_with_sdk(provider, form, make)
+    assert received.text == TEXT
+    assert received.calls == [
         ["a_longer_id", "get_order", LOOK_UP.arguments],
         ["call_2", "refund", REFUND.arguments],
     ]
-    assert heard.stop == {"openai": "tool_calls", "anthropic": "tool_use"}[provider]
+    assert received.stop == {"openai": "tool_calls", "anthropic": "tool_use"}[provider]
 
 
 @each_form
 @each_provider
-def test_refusal(hear, provider, form):
-    heard = hear(provider, form, writes(finish="refusal"))
-    assert heard.text == ""
-    assert (heard.stop, bool(heard.refusal)) == {"openai": ("stop", True), "anthropic": ("refusal", False)}[
-        provider
-    ]
+def test_refusal(parse_with_sdk, provider, form):
+    received = parse_with_sdk(provider, form, writes(finish="refusal"))
+    assert received.text == ""
+    assert (received.stop, bool(received.refusal)) == {
+        "openai": ("stop", True),
+        "anthropic": ("refusal", False),
+    }[provider]
 
 
 @each_form
 @each_provider
-def test_length_stop_inside_arguments(hear, provider, form):
+def test_length_stop_inside_arguments(parse_with_sdk, provider, form):
     cut = '{"order_id": "A3", "cents": 12'
     make = writes(tool_calls=[replace(REFUND, arguments=cut)], finish="length")
     if (provider, form) == ("openai", "helper"):
         with pytest.raises(openai.LengthFinishReasonError):
-            hear(provider, form, make)
+            parse_with_sdk(provider, form, make)
         return
-    heard = hear(provider, form, make)
+    received = parse_with_sdk(provider, form, make)
     repaired = provider == "anthropic" and form != "raw"
-    assert heard.calls[0][2] == (cut + "}" if repaired else cut)
-    assert heard.stop == {"openai": "length", "anthropic": "max_tokens"}[provider]
+    assert received.calls[0][2] == (cut + "}" if repaired else cut)
+    assert received.stop == {"openai": "length", "anthropic": "max_tokens"}[provider]
 
 
 @each_form
 @each_provider
-def test_arguments_that_are_not_json(hear, provider, form):
+def test_arguments_that_are_not_json(parse_with_sdk, provider, form):
     broken = "{order_id: A3}"
     make = writes(tool_calls=[replace(REFUND, arguments=broken)], finish="tool_calls")
     if (provider, form) == ("anthropic", "helper"):
         with pytest.raises(ValueError):
-            hear(provider, form, make)
+            parse_with_sdk(provider, form, make)
         return
-    assert hear(provider, form, make).calls[0][2] == (
+    assert parse_with_sdk(provider, form, make).calls[0][2] == (
         "{}" if (provider, form) == ("anthropic", "plain") else broken
     )
 
 
 @each_stream
 @each_provider
-def test_a_cut_stream_passes_silently(hear, provider, form):
+def test_a_cut_stream_passes_silently(parse_with_sdk, provider, form):
     reading = Reading(USAGE, text="Refund is 1250 cents", tool_calls=(LOOK_UP, REFUND), finish="tool_calls")
-    heard = hear(provider, form, lambda dialect, request: dialect.cut(request, reading, "text"))
-    assert (heard.text, heard.calls, heard.stop) == ("Refund is 12", [], None)
+    received = parse_with_sdk(provider, form, lambda dialect, request: dialect.cut(request, reading, "text"))
+    assert (received.text, received.calls, received.stop) == ("Refund is 12", [], None)
 
-    heard = hear(provider, form, lambda dialect, request: dialect.cut(request, reading, "arguments"))
+    received = parse_with_sdk(
+        provider, form, lambda dialect, request: dialect.cut(request, reading, "arguments")
+    )
     cut = '{"order_id": "A3", "cents": 12' + ("}" if (provider, form) == ("anthropic", "helper") else "")
-    assert (heard.text, [call[2] for call in heard.calls]) == (reading.text, [LOOK_UP.arguments, cut])
-    assert heard.stop is None
+    assert (received.text, [call[2] for call in received.calls]) == (reading.text, [LOOK_UP.arguments, cut])
+    assert received.stop is None
 
 
 @each_provider
@@ -146,13 +149,13 @@ def test_nothing_to_cut(provider):
 
 @each_stream
 @each_provider
-def test_an_error_in_mid_stream_raises(hear, provider, form):
+def test_an_error_in_mid_stream_raises(parse_with_sdk, provider, form):
     def make(dialect, request):
         reply = dialect.cut(request, Reading(USAGE, text=TEXT), "text")
         return replace(reply, chunks=(*reply.chunks, Chunk(0.0, dialect.stream_error())))
 
     with pytest.raises(SDK[provider].APIError, match=r"had an error|Overloaded"):
-        hear(provider, form, make)
+        parse_with_sdk(provider, form, make)
     dialect, request = asking(provider, stream=True)
     assert dialect.read(request, make(dialect, request)).error
 
@@ -179,16 +182,16 @@ def test_an_error_in_mid_stream_raises(hear, provider, form):
         ("anthropic", "context_overflow", "BadRequestError", "prompt is too long"),
     ],
 )
-def test_errors(hear, provider, what, raised, words):
+def test_errors(parse_with_sdk, provider, what, raised, words):
     with pytest.raises(getattr(SDK[provider], raised)) as caught:
-        hear(provider, "plain", lambda dialect, _: dialect.error(what, retry_after=7))
+        parse_with_sdk(provider, "plain", lambda dialect, _: dialect.error(what, retry_after=7))
     assert re.search(words, str(caught.value.body))
     assert caught.value.status_code == (400 if what == "context_overflow" else what)
     assert caught.value.response.headers["retry-after"] == "7"
 
 
 @pytest.mark.parametrize(
-    "dialect", [asking("openai")[0], asking("anthropic")[0], Unread()], ids=lambda d: d.name
+    "dialect", [asking("openai")[0], asking("anthropic")[0], Unsupported()], ids=lambda d: d.name
 )
 def test_an_errors_wait_can_be_chosen(dialect):
     reply = dialect.error(429, 1.5)

@@ -1,4 +1,4 @@
-"""A quick look may spare a text the full search only where that search would change nothing."""
+"""Screening may skip the full search for secrets only where that search would change nothing."""
 
 import json
 import random
@@ -44,61 +44,63 @@ class Thorough(Redactor):
         return False
 
 
-def text(dice):
-    secret = dice.choice(SECRETS) if dice.random() < 0.4 else ""
-    return dice.choice(FILLER) + secret + dice.choice(FILLER)
+def text(rng):
+    secret = rng.choice(SECRETS) if rng.random() < 0.4 else ""
+    return rng.choice(FILLER) + secret + rng.choice(FILLER)
 
 
-def value(dice, depth=2):
-    kind = dice.randrange(6 if depth else 3)
+def value(rng, depth=2):
+    kind = rng.randrange(6 if depth else 3)
     if kind < 3:
-        return text(dice) if kind else dice.choice([123456789012, 7, None])
-    inner = value(dice, depth - 1)
-    fields = {dice.choice(NAMES): inner}
-    return [fields, [inner], json.dumps(fields, ensure_ascii=dice.random() < 0.5)][kind - 3]
+        return text(rng) if kind else rng.choice([123456789012, 7, None])
+    inner = value(rng, depth - 1)
+    fields = {rng.choice(NAMES): inner}
+    return [fields, [inner], json.dumps(fields, ensure_ascii=rng.random() < 0.5)][kind - 3]
 
 
-def stream(dice):
+def stream(rng):
     """Two texts in pieces, which take turns, told apart by an index or by their position."""
     parts = []
-    for whole in (text(dice), text(dice)):
-        cuts = sorted(dice.choices(range(len(whole) + 1), k=3))
+    for whole in (text(rng), text(rng)):
+        cuts = sorted(rng.choices(range(len(whole) + 1), k=3))
         parts.append([whole[a:b] for a, b in pairwise([0, *cuts, None])])
-    name = dice.choice(["index", "outputIndex", None])
+    name = rng.choice(["index", "outputIndex", None])
     if name is None:
-        return [{"choices": [{"text": one}, {"text": other}]} for one, other in zip(*parts, strict=True)]
+        return [
+            {"choices": [{"text": first}, {"text": second}]} for first, second in zip(*parts, strict=True)
+        ]
     turns = [(number, part) for pair in zip(*parts, strict=True) for number, part in enumerate(pair)]
     frames = [{"choices": [{"text": part, name: number}]} for number, part in turns]
-    if dice.random() < 0.5:
+    if rng.random() < 0.5:
         del frames[0]["choices"][0][name]
     return frames
 
 
-def replies(dice):
-    frames = [f"data: {json.dumps(frame, ensure_ascii=False)}\n\n" for frame in stream(dice)]
-    document = json.dumps({"result": value(dice)}, ensure_ascii=dice.random() < 0.3)
+def replies(rng):
+    frames = [f"data: {json.dumps(frame, ensure_ascii=False)}\n\n" for frame in stream(rng)]
+    document = json.dumps({"result": value(rng)}, ensure_ascii=rng.random() < 0.3)
     for parts, is_streamed in ((frames, True), ([document], False)):
         yield HttpReply(200, (), tuple(Chunk(0, part.encode()) for part in parts), is_streamed)
 
 
 def results(kind, seed):
-    dice = random.Random(seed)
-    environment, extra = dice.choice(ENVIRONMENTS), dice.choice([[], [], ["ssn"], ["$.tokens"]])
+    rng = random.Random(seed)
+    environment, extra = rng.choice(ENVIRONMENTS), rng.choice([[], [], ["ssn"], ["$.tokens"]])
 
     def scrubber():
         return Scrubber(kind(environment, extra), SCRATCH)
 
     reader, history = BodyReader(scrubber()), [{"content": "x" * 1024}]
     reader.read(json.dumps({"messages": history}).encode(), "")
-    grown = json.dumps({"messages": [*history, {"content": value(dice)}]}, ensure_ascii=dice.random() < 0.3)
+    grown = json.dumps({"messages": [*history, {"content": value(rng)}]}, ensure_ascii=rng.random() < 0.3)
     return [
-        scrubber().json([value(dice)]),
+        scrubber().json([value(rng)]),
         reader.read(grown.encode(), ""),
-        *(scrubber().reply(reply) for reply in replies(dice)),
+        *(scrubber().reply(reply) for reply in replies(rng)),
     ]
 
 
-def test_the_quick_look_changes_no_result():
+def test_screening_changes_no_result():
     redacted = 0
     for seed in range(1500):
         expected = results(Thorough, seed)
@@ -108,7 +110,7 @@ def test_the_quick_look_changes_no_result():
 
 
 @pytest.mark.parametrize("prose", ["The design is key, me@h said", "x = 1, and we pass on the author's sign"])
-def test_ordinary_prose_is_spared_the_search(prose):
+def test_ordinary_prose_skips_the_full_search(prose):
     document = {"content": prose, "usage": {"total_tokens": 3, "prompt_tokens_details": None}}
     assert Redactor({}).is_plainly_clean(json.dumps(document))
 

@@ -106,7 +106,7 @@ def test_variable_names():
     assert [name for name in plain.split() if is_secret_name(name)] == []
 
 
-def test_which_values_are_hunted():
+def test_which_values_are_distinctive():
     assert all(map(is_distinctive, ["hunter2-hunter2", "my-secret-value", "passw0rd", "correcthorse"]))
     assert not any(
         map(is_distinctive, ["test", "password", "postgres", "not-needed", "your-api-key", "abc123"])

@@ -1,4 +1,7 @@
-"""Anthropic's Messages, from Anthropic or a gateway."""
+"""The dialect for Anthropic's Messages API.
+
+`history` reads requests, `reading` reads replies, and `writing` writes replies and errors.
+"""
 
 from harness.core.exchange import HttpRequest, header
 from harness.dialects import sse
@@ -8,6 +11,8 @@ from harness.dialects.values import dump, mapping
 
 
 class AnthropicMessages(Dialect):
+    """Anthropic Messages, served by Anthropic or by a gateway."""
+
     name = "anthropic_messages"
     read = staticmethod(reading.read)
     conversation = staticmethod(history.conversation)

@@ -1,4 +1,4 @@
-"""Reads the conversation in a Messages request. The system prompt is among its settings."""
+"""Reads the conversation in an Anthropic Messages request. The system prompt counts as a setting."""
 
 from harness.core.conversation import Called, Conversation, Entry, Returned, Said
 from harness.core.exchange import HttpRequest, Json
@@ -7,17 +7,19 @@ from harness.dialects.values import mapping, mappings, string
 
 
 def conversation(request: HttpRequest) -> Conversation:
-    asked = mapping(request.body)
+    """Return the request's settings, tools and history."""
+    body = mapping(request.body)
     tools = {
         name: mapping(tool.get("input_schema"))
-        for tool in mappings(asked.get("tools"))
+        for tool in mappings(body.get("tools"))
         if (name := string(tool.get("name")))
     }
-    entries = tuple(entry for message in mappings(asked.get("messages")) for entry in _entries(message))
+    entries = tuple(entry for message in mappings(body.get("messages")) for entry in _entries(message))
     return Conversation(settings(request.body), tools, entries)
 
 
 def errors(request: HttpRequest) -> list[str]:
+    """Return a message for each tool call or result that is not paired as Anthropic requires."""
     messages = [
         Message(string(message.get("role")), _entries(message))
         for message in mappings(mapping(request.body).get("messages"))

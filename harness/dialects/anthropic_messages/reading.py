@@ -1,31 +1,34 @@
-"""Reads a message, whole or as a stream of events."""
+"""Reads an Anthropic Messages reply, either plain or streamed."""
 
 from dataclasses import replace
 
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading, Usage
-from harness.dialects import reports, sse
-from harness.dialects.blocks import CallBlock
+from harness.dialects import parsing, sse
+from harness.dialects.parsing import CallBlock
 from harness.dialects.values import count, mapping, mappings, parse, string
 
 
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
-    turn = _Turn(reports.model_asked_for(request) or "")
+    """Return the usage, text and tool calls in a reply, which may be incomplete."""
+    reader = _ReplyReader(parsing.model_asked_for(request) or "")
     if reply is None:
-        return turn.reading()
+        return reader.reading()
     body = reply.body
-    if (document := reports.whole_object(body)) is not None:
-        turn.add_message(document)
-        turn.error = reports.error_in(document)
-        turn.terminated = turn.usage_is_final = True
+    if (document := parsing.json_object(body)) is not None:
+        reader.add_message(document)
+        reader.error = parsing.error_in(document)
+        reader.terminated = reader.usage_is_final = True
     else:
         for event in sse.events(body):
-            turn.add_event(event.name, mapping(parse(event.data)))
-    turn.error = turn.error or reports.status_error(reply)
-    return turn.reading()
+            reader.add_event(event.name, mapping(parse(event.data)))
+    reader.error = reader.error or parsing.status_error(reply)
+    return reader.reading()
 
 
-class _Turn:
+class _ReplyReader:
+    """Accumulates a message, or the events of a stream, into a `Reading`."""
+
     def __init__(self, model: str) -> None:
         self.model = model
         self.text: list[str] = []
@@ -69,7 +72,7 @@ class _Turn:
             case "message_start":
                 self.add_message(mapping(event.get("message")))
             case "message_delta":
-                # Its counts are totals that replace the earlier ones. Null means "as before".
+                # These counts are totals that replace the earlier ones. A null count is unchanged.
                 update = {
                     key: value for key, value in mapping(event.get("usage")).items() if value is not None
                 }
@@ -81,7 +84,7 @@ class _Turn:
                 self.terminated = True
                 self.usage_is_final |= self.output_was_updated
             case "error":
-                self.error = reports.error_in(event) or "The stream sent an error event."
+                self.error = parsing.error_in(event) or "The stream sent an error event."
 
     def finish(self) -> Finish | None:
         match self.stop_reason:
@@ -98,7 +101,7 @@ class _Turn:
         return "other"
 
     def reading(self) -> Reading:
-        tier = reports.service_tier(self.usage.get("speed")) or reports.service_tier(
+        tier = parsing.service_tier(self.usage.get("speed")) or parsing.service_tier(
             self.usage.get("service_tier")
         )
         iterations = mappings(self.usage.get("iterations"))
@@ -110,8 +113,10 @@ class _Turn:
             usage = replace(usage, output_tokens=None, reasoning_tokens=None)
         return Reading(
             usage=usage,
-            sub_calls=tuple(_sub_call(item, usage) for item in iterations if _is_extra(item, served_by)),
-            reported_cost=reports.reported_cost(self.usage) if self.usage_is_final else None,
+            sub_calls=tuple(
+                _sub_call(item, usage) for item in iterations if _is_billed_separately(item, served_by)
+            ),
+            reported_cost=parsing.reported_cost(self.usage) if self.usage_is_final else None,
             text="".join(self.text),
             tool_calls=tuple(call.tool_call("id") for call in self.calls),
             finish=self.finish(),
@@ -120,8 +125,11 @@ class _Turn:
         )
 
 
-def _is_extra(iteration: dict[str, Json], served_by: Json) -> bool:
-    """Whether the top-level counters leave this iteration out. They cover the answering model's turns."""
+def _is_billed_separately(iteration: dict[str, Json], served_by: Json) -> bool:
+    """Return whether the top-level counts omit this iteration.
+
+    They cover only the answering model's turns.
+    """
     if iteration.get("type") == "message":
         return served_by is not None and iteration.get("model") not in (None, served_by)
     return iteration.get("type") != "fallback_message"
@@ -133,20 +141,23 @@ def _sub_call(iteration: dict[str, Json], main: Usage) -> Usage:
 
 
 def _usage(usage: dict[str, Json], model: str | None, tier: str | None) -> Usage:
-    read, written = usage.get("cache_read_input_tokens"), usage.get("cache_creation_input_tokens")
-    # Here input_tokens is only the part that the cache did not touch.
-    parts = [count(usage.get("input_tokens")), *(count(part) for part in (read, written) if part is not None)]
-    input_tokens, output_tokens = reports.totals(
+    cache_read, cache_write = usage.get("cache_read_input_tokens"), usage.get("cache_creation_input_tokens")
+    # Anthropic's input_tokens excludes the tokens that were read from or written to the cache.
+    parts = [
+        count(usage.get("input_tokens")),
+        *(count(part) for part in (cache_read, cache_write) if part is not None),
+    ]
+    input_tokens, output_tokens = parsing.totals(
         None if None in parts else sum(filter(None, parts)), count(usage.get("output_tokens"))
     )
     return Usage(
         model=model or None,
         input_tokens=input_tokens,
         output_tokens=output_tokens,
-        cache_read_tokens=count(read),
-        cache_write_tokens=count(written),
+        cache_read_tokens=count(cache_read),
+        cache_write_tokens=count(cache_write),
         cache_write_1h_tokens=count(mapping(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")),
         reasoning_tokens=count(mapping(usage.get("output_tokens_details")).get("thinking_tokens")),
-        web_searches=reports.web_searches(usage),
+        web_searches=parsing.web_searches(usage),
         service_tier=tier,
     )

@@ -1,4 +1,4 @@
-"""Writes messages and errors as Anthropic does."""
+"""Writes replies and errors in the format of Anthropic's Messages API."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from harness.core.exchange import Json, set_only
 from harness.core.usage import ToolCall, Usage
 from harness.dialects import sse
-from harness.dialects.replies import Failure, Turn, arguments_object, deltas, plain_words
+from harness.dialects.replies import Failure, Turn, arguments_object, default_message, deltas
 from harness.dialects.values import dump, mapping, mappings, string
 
 _STOP_REASONS: Mapping[str | None, str] = {
@@ -14,7 +14,7 @@ _STOP_REASONS: Mapping[str | None, str] = {
     "length": "max_tokens",
     "refusal": "refusal",
 }
-# The type and message of each. Clients detect an overflow by "prompt is too long".
+# Each error's type and message. Clients detect a context overflow by "prompt is too long".
 _ERRORS: Mapping[Failure, tuple[str, str]] = {
     "context_overflow": ("invalid_request_error", "prompt is too long: 204800 tokens > 200000 maximum"),
     400: ("invalid_request_error", "The request is not valid."),
@@ -31,14 +31,16 @@ _ERRORS: Mapping[Failure, tuple[str, str]] = {
 
 
 def body(turn: Turn) -> Json:
+    """Return the body of a plain reply."""
     content: list[Json] = [{"type": "text", "text": turn.text}] if turn.text else []
     content += [
         _tool_use(call, arguments_object(call.arguments, turn.finish == "length")) for call in turn.tool_calls
     ]
-    return _head(turn) | {"content": content} | _stop(turn) | {"usage": _usage(turn.usage)}
+    return _envelope(turn) | {"content": content} | _stop_fields(turn) | {"usage": _usage(turn.usage)}
 
 
 def frames(turn: Turn) -> list[bytes]:
+    """Return the frames of a streamed reply. If the turn has no finish, they stop after the last delta."""
     blocks: list[tuple[Json, list[Json]]] = []
     if turn.text:
         pieces = [{"type": "text_delta", "text": piece} for piece in deltas(turn.text)]
@@ -49,31 +51,38 @@ def frames(turn: Turn) -> list[bytes]:
         ]
         blocks.append((_tool_use(call, {}), pieces))
 
-    so_far = replace(turn.usage, output_tokens=turn.usage.output_tokens and 1, reasoning_tokens=None)
-    opening: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(so_far)}
-    written = [_frame("message_start", message=_head(turn) | opening)]
+    initial_usage = replace(turn.usage, output_tokens=turn.usage.output_tokens and 1, reasoning_tokens=None)
+    opening: Json = {
+        "content": [],
+        "stop_reason": None,
+        "stop_sequence": None,
+        "usage": _usage(initial_usage),
+    }
+    stream = [_frame("message_start", message=_envelope(turn) | opening)]
     for index, (block, pieces) in enumerate(blocks):
-        written.append(_frame("content_block_start", index=index, content_block=block))
-        written += [_frame("content_block_delta", index=index, delta=piece) for piece in pieces]
+        stream.append(_frame("content_block_start", index=index, content_block=block))
+        stream += [_frame("content_block_delta", index=index, delta=piece) for piece in pieces]
         if turn.finish is not None or index < len(blocks) - 1:
-            written.append(_frame("content_block_stop", index=index))
+            stream.append(_frame("content_block_stop", index=index))
     if turn.finish is None:
-        return written
+        return stream
     return [
-        *written,
-        _frame("message_delta", delta=_stop(turn), usage=_usage(turn.usage)),
+        *stream,
+        _frame("message_delta", delta=_stop_fields(turn), usage=_usage(turn.usage)),
         _frame("message_stop"),
     ]
 
 
-def error_body(what: Failure) -> Json:
-    kind = "api_error" if isinstance(what, int) and what >= 500 else "invalid_request_error"
-    kind, words = _ERRORS.get(what, (kind, plain_words(what)))
-    error = {"type": kind, "message": words}
+def error_body(failure: Failure) -> Json:
+    """Return Anthropic's error body for a failure."""
+    kind = "api_error" if isinstance(failure, int) and failure >= 500 else "invalid_request_error"
+    kind, message = _ERRORS.get(failure, (kind, default_message(failure)))
+    error = {"type": kind, "message": message}
     return {"type": "error", "error": error, "request_id": "req_harness"}
 
 
 def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
+    """Replace tool-call ids in place, in a plain reply or one stream event."""
     document = mapping(document)
     message = mapping(document.get("message")) or document
     for block in mappings(message.get("content")) + mappings([document.get("content_block")]):
@@ -85,11 +94,11 @@ def _frame(kind: str, **fields: Json) -> bytes:
     return sse.frame(dump({"type": kind, **fields}), kind)
 
 
-def _head(turn: Turn) -> dict[str, Json]:
+def _envelope(turn: Turn) -> dict[str, Json]:
     return {"id": f"msg_{turn.id}", "type": "message", "role": "assistant", "model": turn.model}
 
 
-def _stop(turn: Turn) -> dict[str, Json]:
+def _stop_fields(turn: Turn) -> dict[str, Json]:
     stop: dict[str, Json] = {"stop_reason": _STOP_REASONS.get(turn.finish, "end_turn"), "stop_sequence": None}
     if turn.finish == "refusal":
         stop["stop_details"] = {"type": "refusal", "category": None, "explanation": None}
@@ -102,23 +111,26 @@ def _tool_use(call: ToolCall, arguments: Json) -> Json:
 
 def _usage(usage: Usage) -> dict[str, Json]:
     if usage.input_tokens is None or usage.output_tokens is None:
-        return {"input_tokens": 0, "output_tokens": 0}  # Clients need numbers. These read back as unknown.
-    written, written_1h = usage.cache_write_tokens or 0, usage.cache_write_1h_tokens
+        # Clients require numbers here. Zeros are read back as unknown usage.
+        return {"input_tokens": 0, "output_tokens": 0}
+    cache_write, cache_write_1h = usage.cache_write_tokens or 0, usage.cache_write_1h_tokens
     lifetimes = None
-    if written_1h is not None:
+    if cache_write_1h is not None:
         lifetimes = {
-            "ephemeral_5m_input_tokens": max(written - written_1h, 0),
-            "ephemeral_1h_input_tokens": written_1h,
+            "ephemeral_5m_input_tokens": max(cache_write - cache_write_1h, 0),
+            "ephemeral_1h_input_tokens": cache_write_1h,
         }
+    server_tools = None
+    if usage.web_searches is not None:
+        server_tools = {"web_search_requests": usage.web_searches, "web_fetch_requests": 0}
+    tier_field = "speed" if usage.service_tier == "fast" else "service_tier"
     return set_only(
-        input_tokens=max(usage.input_tokens - (usage.cache_read_tokens or 0) - written, 0),
+        input_tokens=max(usage.input_tokens - (usage.cache_read_tokens or 0) - cache_write, 0),
         output_tokens=usage.output_tokens,
         cache_read_input_tokens=usage.cache_read_tokens,
         cache_creation_input_tokens=usage.cache_write_tokens,
         cache_creation=lifetimes,
         output_tokens_details=set_only(thinking_tokens=usage.reasoning_tokens) or None,
-        server_tool_use=None
-        if usage.web_searches is None
-        else {"web_search_requests": usage.web_searches, "web_fetch_requests": 0},
-        **{"speed" if usage.service_tier == "fast" else "service_tier": usage.service_tier},
+        server_tool_use=server_tools,
+        **{tier_field: usage.service_tier},
     )

@@ -1,4 +1,4 @@
-"""Reads the conversation in a Converse request. The system prompt is among its settings."""
+"""Reads the conversation in a Bedrock Converse request. The system prompt counts as a setting."""
 
 from collections.abc import Iterator
 
@@ -10,10 +10,11 @@ from harness.dialects.values import mapping, mappings, string
 
 
 def conversation(request: HttpRequest) -> Conversation:
-    listed = mappings(mapping(mapping(request.body).get("toolConfig")).get("tools"))
+    """Return the request's settings, tools and history."""
+    declared = mappings(mapping(mapping(request.body).get("toolConfig")).get("tools"))
     tools = {
         name: mapping(mapping(spec.get("inputSchema")).get("json"))
-        for spec in (mapping(tool.get("toolSpec")) for tool in listed)
+        for spec in (mapping(tool.get("toolSpec")) for tool in declared)
         if (name := string(spec.get("name")))
     }
     entries = tuple(entry for message in _messages(request.body) for entry in message.entries)
@@ -21,7 +22,10 @@ def conversation(request: HttpRequest) -> Conversation:
 
 
 def errors(request: HttpRequest) -> list[str]:
-    return errors_by_turn(_messages(request.body), "in the user message directly after the call", first=False)
+    """Return a message for each tool call or result that is not paired as Bedrock requires."""
+    return errors_by_turn(
+        _messages(request.body), "in the user message directly after the call", results_first=False
+    )
 
 
 def _messages(body: Json) -> list[Message]:
@@ -33,7 +37,7 @@ def _messages(body: Json) -> list[Message]:
 
 def _entries(message: dict[str, Json]) -> Iterator[Entry]:
     role, blocks = string(message.get("role")), mappings(message.get("content"))
-    # The provider's own tools answer in the message that calls them.
+    # A server-side tool's result is in the same message as its call.
     answered = [
         mapping(block.get("toolResult")).get("toolUseId") for block in blocks if "toolResult" in block
     ]

@@ -1,4 +1,4 @@
-"""Invoke, for models that take a prompt and have no tools. Bedrock counts their tokens."""
+"""The Bedrock Invoke dialect for models that take a single prompt and have no tools."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,40 +7,43 @@ from typing import NamedTuple
 from harness.core.conversation import Conversation
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading
-from harness.dialects.bedrock.invoke import Other
+from harness.dialects.bedrock.invoke import GenericInvoke
 from harness.dialects.bedrock.service import chunks, documents
-from harness.dialects.histories import lone_prompt
+from harness.dialects.histories import prompt_conversation
 from harness.dialects.replies import Turn, deltas
 from harness.dialects.values import mapping, mappings, string
 
 
 class Family(NamedTuple):
-    """One maker's names for the parts of a call."""
+    """The field names that one vendor's models use in requests and replies."""
 
     model: str
-    """A part of the model's id."""
+    """A substring of the model id that identifies the family."""
     prompt: str
     text: str
     reason: str
     reasons: Mapping[Finish, str]
-    holder: str | None = None
-    """The list that holds the answer in a plain reply."""
-    held_in_stream: bool = False
+    list_field: str | None = None
+    """The field whose list wraps the answer in a plain reply, if there is one."""
+    list_in_stream: bool = False
+    """Whether that list also wraps each streamed piece."""
 
 
-_USUAL: Mapping[Finish, str] = {"stop": "stop", "length": "length"}
+_DEFAULT: Mapping[Finish, str] = {"stop": "stop", "length": "length"}
 _TITAN: Mapping[Finish, str] = {"stop": "FINISH", "length": "LENGTH", "refusal": "CONTENT_FILTERED"}
 _CLAUDE: Mapping[Finish, str] = {"stop": "stop_sequence", "length": "max_tokens"}
 FAMILIES = (
     Family("amazon.titan-t", "inputText", "outputText", "completionReason", _TITAN, "results"),
     Family("anthropic.", "prompt", "completion", "stop_reason", _CLAUDE),
-    Family("meta.", "prompt", "generation", "stop_reason", _USUAL),
-    Family("mistral.", "prompt", "text", "stop_reason", _USUAL, "outputs", held_in_stream=True),
-    Family("deepseek.", "prompt", "text", "stop_reason", _USUAL, "choices", held_in_stream=True),
+    Family("meta.", "prompt", "generation", "stop_reason", _DEFAULT),
+    Family("mistral.", "prompt", "text", "stop_reason", _DEFAULT, "outputs", list_in_stream=True),
+    Family("deepseek.", "prompt", "text", "stop_reason", _DEFAULT, "choices", list_in_stream=True),
 )
 
 
-class Prompted(Other):
+class PromptInvoke(GenericInvoke):
+    """Reads and writes the calls of one model family. The token counts come from Bedrock."""
+
     writable = True
 
     def __init__(self, family: Family) -> None:
@@ -54,7 +57,10 @@ class Prompted(Other):
 
     def read(self, request: HttpRequest, reply: HttpReply | None) -> Reading:
         family = self._family
-        answers = [next(iter(mappings(said.get(family.holder or ""))), said) for said in documents(reply)]
+        answers = [
+            next(iter(mappings(document.get(family.list_field or ""))), document)
+            for document in documents(reply)
+        ]
         reason = next(filter(None, (answer.get(family.reason) for answer in answers)), None)
         finish: Finish = next((name for name, word in family.reasons.items() if word == reason), "other")
         return replace(
@@ -64,20 +70,22 @@ class Prompted(Other):
         )
 
     def conversation(self, request: HttpRequest) -> Conversation:
-        return lone_prompt(request, self._family.prompt)
+        return prompt_conversation(request, self._family.prompt)
 
     def _body(self, turn: Turn) -> Json:
-        return self._answer(turn.text, turn.finish, held=True)
+        return self._answer(turn.text, turn.finish, in_list=True)
 
     def _frames(self, turn: Turn) -> list[bytes]:
-        held = self._family.held_in_stream
-        answers = [self._answer(piece, None, held) for piece in deltas(turn.text)]
-        return chunks([*answers, self._answer("", turn.finish, held)] if turn.finish else answers, turn)
+        in_list = self._family.list_in_stream
+        answers = [self._answer(piece, None, in_list) for piece in deltas(turn.text)]
+        if turn.finish:
+            answers.append(self._answer("", turn.finish, in_list))
+        return chunks(answers, turn)
 
-    def _answer(self, text: str, finish: Finish | None, held: bool) -> Json:
+    def _answer(self, text: str, finish: Finish | None, in_list: bool) -> Json:
         family = self._family
         answer = {
             family.text: text,
             family.reason: finish and family.reasons.get(finish, family.reasons["stop"]),
         }
-        return {family.holder: [answer]} if held and family.holder else answer
+        return {family.list_field: [answer]} if in_list and family.list_field else answer

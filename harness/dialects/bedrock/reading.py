@@ -1,11 +1,11 @@
-"""Reads a Converse reply, whole or as a stream of events."""
+"""Reads a Bedrock Converse reply, either plain or streamed."""
 
 from collections.abc import Mapping
 
 from harness.core.exchange import Json
 from harness.core.usage import Finish, Reading, Usage
-from harness.dialects import reports
-from harness.dialects.blocks import CallBlock
+from harness.dialects import parsing
+from harness.dialects.parsing import CallBlock
 from harness.dialects.values import count, mapping, mappings, string
 
 _FINISHES: Mapping[str, Finish] = {
@@ -20,24 +20,27 @@ _FINISHES: Mapping[str, Finish] = {
 }
 
 
-def read(documents: list[dict[str, Json]], whole: bool) -> Reading:
-    turn = _Turn()
+def read(documents: list[dict[str, Json]], is_plain: bool) -> Reading:
+    """Return the usage, text and tool calls in a plain reply, or in the events of a stream."""
+    reader = _ReplyReader()
     for document in documents:
-        if whole:
-            turn.add_reply(document)
+        if is_plain:
+            reader.add_reply(document)
         else:
             for name, event in document.items():
-                turn.add_event(name, mapping(event))
-    return turn.reading()
+                reader.add_event(name, mapping(event))
+    return reader.reading()
 
 
 def client_call(block: dict[str, Json]) -> dict[str, Json]:
-    """The call in a block, unless it is to one of the provider's own tools."""
+    """Return the tool call in a content block, or an empty dict if it has none for the agent to run."""
     call = mapping(block.get("toolUse"))
     return {} if call.get("type") == "server_tool_use" else call
 
 
-class _Turn:
+class _ReplyReader:
+    """Accumulates a reply, or the events of a stream, into a `Reading`."""
+
     def __init__(self) -> None:
         self.text: list[str] = []
         self.calls: list[CallBlock] = []
@@ -86,16 +89,17 @@ class _Turn:
 
 def _usage(metadata: dict[str, Json]) -> Usage:
     usage = mapping(metadata.get("usage"))
-    read, written = (
-        count(usage.get(f"cache{what}InputTokens"), usage.get(f"cache{what}InputTokenCount"))
-        for what in ("Read", "Write")
+    cache_read, cache_write = (
+        count(usage.get(f"cache{operation}InputTokens"), usage.get(f"cache{operation}InputTokenCount"))
+        for operation in ("Read", "Write")
     )
-    # Here inputTokens is only the part that the cache did not touch.
-    fresh = count(usage.get("inputTokens"))
-    input_tokens, output_tokens = reports.totals(
-        None if fresh is None else fresh + (read or 0) + (written or 0), count(usage.get("outputTokens"))
+    # Bedrock's inputTokens excludes the tokens that were read from or written to the cache.
+    uncached = count(usage.get("inputTokens"))
+    input_tokens, output_tokens = parsing.totals(
+        None if uncached is None else uncached + (cache_read or 0) + (cache_write or 0),
+        count(usage.get("outputTokens")),
     )
-    for_an_hour = [
+    one_hour_counts = [
         item.get("inputTokens") for item in mappings(usage.get("cacheDetails")) if item.get("ttl") == "1h"
     ]
     router = mapping(mapping(metadata.get("trace")).get("promptRouter"))
@@ -103,9 +107,9 @@ def _usage(metadata: dict[str, Json]) -> Usage:
         model=string(router.get("invokedModelId")).rpartition("/")[2] or None,
         input_tokens=input_tokens,
         output_tokens=output_tokens,
-        cache_read_tokens=read,
-        cache_write_tokens=written,
-        cache_write_1h_tokens=count(*for_an_hour),
-        service_tier=reports.service_tier(mapping(metadata.get("serviceTier")).get("type"))
-        or reports.service_tier(mapping(metadata.get("performanceConfig")).get("latency")),
+        cache_read_tokens=cache_read,
+        cache_write_tokens=cache_write,
+        cache_write_1h_tokens=count(*one_hour_counts),
+        service_tier=parsing.service_tier(mapping(metadata.get("serviceTier")).get("type"))
+        or parsing.service_tier(mapping(metadata.get("performanceConfig")).get("latency")),
     )

@@ -1,4 +1,4 @@
-"""What every Bedrock call shares: its routes, its errors and its own count of tokens."""
+"""The parts that all Bedrock dialects share: routes, errors and Bedrock's own token counts."""
 
 import re
 from collections.abc import Mapping
@@ -6,15 +6,15 @@ from dataclasses import replace
 
 from harness.core.exchange import Headers, HttpReply, HttpRequest, Json, header, set_only
 from harness.core.usage import Reading, Usage
-from harness.dialects import eventstream, reports
+from harness.dialects import eventstream, parsing
 from harness.dialects.base import Dialect
-from harness.dialects.replies import Failure, Turn, plain_words
+from harness.dialects.replies import Failure, Turn, default_message
 from harness.dialects.values import count, encode, mapping, parse
 
 _INVOKE = re.compile(r"/model/.+/invoke(-with-response-stream)?$")
 _METRICS = "amazon-bedrock-invocationMetrics"
 _COUNTERS = ("input", "output", "cache-read-input", "cache-write-input")
-# The type and message of each. Clients detect an overflow by "Input is too long".
+# Each error's type and message. Clients detect a context overflow by "Input is too long".
 _ERRORS: Mapping[Failure, tuple[str, str]] = {
     "context_overflow": ("ValidationException", "Input is too long for requested model."),
     400: ("ValidationException", "The request is not valid."),
@@ -29,7 +29,9 @@ _ERRORS: Mapping[Failure, tuple[str, str]] = {
 }
 
 
-class Service(Dialect):
+class BedrockDialect(Dialect):
+    """The base class of the Bedrock dialects. By default it claims every Invoke request."""
+
     name = "bedrock_invoke"
     stream_type = eventstream.CONTENT_TYPE
 
@@ -46,20 +48,23 @@ class Service(Dialect):
     def stream_error(self) -> bytes:
         return eventstream.exception("modelStreamErrorException", "The model failed while streaming.")
 
-    def error(self, what: Failure, retry_after: float | None = None) -> HttpReply:
-        reply = super().error(what, retry_after)
-        kind, _ = _ERRORS.get(what) or _ERRORS[500 if reply.status >= 500 else 400]
+    def error(self, failure: Failure, retry_after: float | None = None) -> HttpReply:
+        reply = super().error(failure, retry_after)
+        kind, _ = _ERRORS.get(failure) or _ERRORS[500 if reply.status >= 500 else 400]
         return replace(reply, headers=(*reply.headers, ("x-amzn-errortype", kind)))
 
-    def _error_body(self, what: Failure) -> Json:
-        _, words = _ERRORS.get(what, ("", plain_words(what)))
-        return {"message": words}
+    def _error_body(self, failure: Failure) -> Json:
+        _, message = _ERRORS.get(failure, ("", default_message(failure)))
+        return {"message": message}
 
 
 def documents(reply: HttpReply | None) -> list[dict[str, Json]]:
-    """A plain reply's body, or what each event says, under the event's name unless it is a chunk."""
+    """Return a plain reply's body, or the payload of each stream event.
+
+    A payload is wrapped as `{event_name: payload}`, unless the event is a `chunk`.
+    """
     body = reply.body if reply else b""
-    if (whole := reports.whole_object(body)) is not None:
+    if (whole := parsing.json_object(body)) is not None:
         return [whole]
     return [
         mapping(parse(message.data)) if message.name == "chunk" else {message.name: parse(message.data)}
@@ -67,26 +72,29 @@ def documents(reply: HttpReply | None) -> list[dict[str, Json]]:
     ]
 
 
-def metered(request: HttpRequest, reply: HttpReply | None, reading: Reading) -> Reading:
-    """Adds what Bedrock says around the model's reply. The model's own counts come first."""
-    usage = replace(reading.usage, model=reading.usage.model or reports.model_asked_for(request))
+def with_bedrock_metadata(request: HttpRequest, reply: HttpReply | None, reading: Reading) -> Reading:
+    """Add the token counts, service tier and errors that Bedrock reports outside the model's reply.
+
+    The model's own counts take priority.
+    """
+    usage = replace(reading.usage, model=reading.usage.model or parsing.model_asked_for(request))
     if reply is None:
         return replace(reading, usage=usage)
     stream = eventstream.messages(reply.body)
     metrics = mapping(mapping(parse(stream[-1].data)).get(_METRICS)) if stream else {}
-    fresh, output, read, written = (_counter(name, reply, metrics) for name in _COUNTERS)
-    if fresh and (usage.input_tokens is None or usage.output_tokens is None):
+    uncached, output, cache_read, cache_write = (_counter(name, reply, metrics) for name in _COUNTERS)
+    if uncached and (usage.input_tokens is None or usage.output_tokens is None):
         usage = replace(
             usage,
-            input_tokens=fresh + (read or 0) + (written or 0),
+            input_tokens=uncached + (cache_read or 0) + (cache_write or 0),
             output_tokens=output,
-            cache_read_tokens=read,
-            cache_write_tokens=written,
+            cache_read_tokens=cache_read,
+            cache_write_tokens=cache_write,
         )
-    tier = reports.service_tier(header(reply.headers, "x-amzn-bedrock-service-tier")) or reports.service_tier(
+    tier = parsing.service_tier(header(reply.headers, "x-amzn-bedrock-service-tier")) or parsing.service_tier(
         header(reply.headers, "x-amzn-bedrock-performanceconfig-latency")
     )
-    errors = [reports.status_error(reply), *(message.error for message in stream)]
+    errors = [parsing.status_error(reply), *(message.error for message in stream)]
     return replace(
         reading,
         usage=replace(usage, service_tier=usage.service_tier or tier),
@@ -96,9 +104,9 @@ def metered(request: HttpRequest, reply: HttpReply | None, reading: Reading) -> 
 
 
 def chunks(values: list[Json], turn: Turn) -> list[bytes]:
-    """An Invoke stream, with Bedrock's counts on the last chunk of a finished turn."""
+    """Return the frames of an Invoke stream. If the turn is finished, the last has Bedrock's token counts."""
     if turn.finish is not None:
-        counts = {_in_stream(name): value for name, value in counters(turn.usage).items()}
+        counts = {_metric_name(name): value for name, value in counters(turn.usage).items()}
         values = [
             *values[:-1],
             values[-1] | {_METRICS: counts | {"invocationLatency": 0, "firstByteLatency": 0}},
@@ -107,20 +115,23 @@ def chunks(values: list[Json], turn: Turn) -> list[bytes]:
 
 
 def counters(usage: Usage) -> dict[str, Json]:
+    """Return the usage as Bedrock counts it, by counter name, or an empty dict if it is unknown."""
     if usage.input_tokens is None or usage.output_tokens is None:
         return {}
-    read, written = usage.cache_read_tokens, usage.cache_write_tokens
-    fresh = max(usage.input_tokens - (read or 0) - (written or 0), 0)
-    return set_only(**dict(zip(_COUNTERS, (fresh, usage.output_tokens, read, written), strict=True)))
+    cache_read, cache_write = usage.cache_read_tokens, usage.cache_write_tokens
+    uncached = max(usage.input_tokens - (cache_read or 0) - (cache_write or 0), 0)
+    return set_only(
+        **dict(zip(_COUNTERS, (uncached, usage.output_tokens, cache_read, cache_write), strict=True))
+    )
 
 
-def _in_stream(counter: str) -> str:
+def _metric_name(counter: str) -> str:
     first, *rest = counter.split("-")
     return first + "".join(map(str.title, rest)) + "TokenCount"
 
 
 def _counter(name: str, reply: HttpReply, metrics: dict[str, Json]) -> int | None:
     return count(
-        metrics.get(_in_stream(name)),
+        metrics.get(_metric_name(name)),
         parse(header(reply.headers, f"x-amzn-bedrock-{name}-token-count") or ""),
     )

@@ -1,4 +1,4 @@
-"""Writes Converse replies as Bedrock does."""
+"""Writes replies in the format of Bedrock's Converse API."""
 
 from collections.abc import Mapping
 
@@ -16,14 +16,20 @@ _STOP_REASONS: Mapping[str | None, str] = {
 
 
 def body(turn: Turn) -> Json:
+    """Return the body of a plain reply."""
     content: list[Json] = [{"text": turn.text}] if turn.text else []
     for call in turn.tool_calls:
         arguments = arguments_object(call.arguments, turn.finish == "length")
         content.append({"toolUse": {"toolUseId": call.id, "name": call.name, "input": arguments}})
-    return {"output": {"message": {"role": "assistant", "content": content}}} | _stop(turn) | _metadata(turn)
+    return (
+        {"output": {"message": {"role": "assistant", "content": content}}}
+        | _stop_fields(turn)
+        | _metadata(turn)
+    )
 
 
 def events(turn: Turn) -> list[tuple[str, Json]]:
+    """Return a stream's events as `(name, payload)`. With no finish, they stop after the last delta."""
     blocks: list[list[tuple[str, Json]]] = []
     if turn.text:  # A text block has no event to open it.
         blocks.append([("contentBlockDelta", {"delta": {"text": piece}}) for piece in deltas(turn.text)])
@@ -31,17 +37,18 @@ def events(turn: Turn) -> list[tuple[str, Json]]:
         start = ("contentBlockStart", {"start": {"toolUse": {"toolUseId": call.id, "name": call.name}}})
         inputs = [{"delta": {"toolUse": {"input": piece}}} for piece in deltas(call.arguments)]
         blocks.append([start, *(("contentBlockDelta", piece) for piece in inputs)])
-    written: list[tuple[str, Json]] = [("messageStart", {"role": "assistant"})]
+    stream: list[tuple[str, Json]] = [("messageStart", {"role": "assistant"})]
     for index, block in enumerate(blocks):
         if turn.finish is not None or index < len(blocks) - 1:
             block.append(("contentBlockStop", {}))
-        written += [(name, value | {"contentBlockIndex": index}) for name, value in block]
+        stream += [(name, value | {"contentBlockIndex": index}) for name, value in block]
     if turn.finish is None:
-        return written
-    return [*written, ("messageStop", _stop(turn)), ("metadata", _metadata(turn))]
+        return stream
+    return [*stream, ("messageStop", _stop_fields(turn)), ("metadata", _metadata(turn))]
 
 
 def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
+    """Replace tool-call ids in place, in a plain reply or one stream event."""
     document = mapping(document)
     opening = mapping(document.get("contentBlockStart")) or document
     content = mapping(mapping(document.get("output")).get("message")).get("content")
@@ -50,18 +57,22 @@ def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
             call["toolUseId"] = ids[call_id]
 
 
-def _stop(turn: Turn) -> dict[str, Json]:
+def _stop_fields(turn: Turn) -> dict[str, Json]:
     return {"stopReason": _STOP_REASONS.get(turn.finish, "end_turn")}
 
 
 def _metadata(turn: Turn) -> dict[str, Json]:
-    counts, hour, tier = counters(turn.usage), turn.usage.cache_write_1h_tokens, turn.usage.service_tier
+    counts, cache_write_1h, tier = (
+        counters(turn.usage),
+        turn.usage.cache_write_1h_tokens,
+        turn.usage.service_tier,
+    )
     usage = set_only(
-        inputTokens=counts.get("input", 0),  # Clients need numbers. Zeros read back as unknown.
+        inputTokens=counts.get("input", 0),  # Clients require numbers. Zeros are read back as unknown.
         outputTokens=counts.get("output", 0),
         totalTokens=sum(counts.values()),
         cacheReadInputTokens=counts.get("cache-read-input"),
         cacheWriteInputTokens=counts.get("cache-write-input"),
-        cacheDetails=[{"ttl": "1h", "inputTokens": hour}] if counts and hour else None,
+        cacheDetails=[{"ttl": "1h", "inputTokens": cache_write_1h}] if counts and cache_write_1h else None,
     )
     return set_only(usage=usage, metrics={"latencyMs": 0}, serviceTier=tier and {"type": tier})

@@ -1,4 +1,7 @@
-"""Gemini's generateContent, from Google AI or Vertex AI."""
+"""The dialects for Gemini's generateContent API, served by Google AI or Vertex AI.
+
+`history` reads requests, `reading` reads replies, and `writing` writes replies and errors.
+"""
 
 import re
 from urllib.parse import unquote
@@ -14,6 +17,8 @@ _ASKS_FOR_EVENTS = re.compile(r"[?&]\$?alt=sse")
 
 
 class Gemini(Dialect):
+    """Gemini's generateContent, either plain or streamed as server-sent events."""
+
     name = "gemini"
     read = staticmethod(reading.read)
     conversation = staticmethod(history.conversation)
@@ -31,8 +36,8 @@ class Gemini(Dialect):
     def wants_stream(self, request: HttpRequest) -> bool:
         return ":streamGenerateContent" in unquote(request.url)
 
-    def error(self, what: Failure, retry_after: float | None = None) -> HttpReply:
-        body = writing.error_body(what, retry_after)
+    def error(self, failure: Failure, retry_after: float | None = None) -> HttpReply:
+        body = writing.error_body(failure, retry_after)
         return json_reply(body["error"]["code"], body, retry_headers(retry_after))
 
     def _frames(self, turn: Turn) -> list[bytes]:
@@ -40,7 +45,7 @@ class Gemini(Dialect):
 
 
 class GeminiList(Gemini):
-    """Without `alt=sse`, a stream is one JSON list that arrives an item at a time."""
+    """A Gemini stream without `alt=sse`, which is one JSON list that arrives an item at a time."""
 
     stream_type = "application/json"
 
@@ -53,5 +58,7 @@ class GeminiList(Gemini):
 
     def _frames(self, turn: Turn) -> list[bytes]:
         first, *rest = map(encode, writing.pieces(turn))
-        written = [b"[" + first, *(b",\r\n" + piece for piece in rest)]
-        return written if turn.finish is None else [*written, b"]"]
+        frames = [b"[" + first, *(b",\r\n" + piece for piece in rest)]
+        if turn.finish is not None:
+            frames.append(b"]")
+        return frames

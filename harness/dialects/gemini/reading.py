@@ -1,4 +1,4 @@
-"""Reads generated content. A plain reply is read as a stream of one piece."""
+"""Reads a Gemini reply. A plain reply is treated as a stream of one piece."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading, ToolCall, Usage
-from harness.dialects import reports, sse
+from harness.dialects import parsing, sse
 from harness.dialects.values import as_text, count, mapping, mappings, parse, string
 
 # Google's older clients ask for enums as numbers.
@@ -21,34 +21,38 @@ _PATH_STEP = re.compile(r"\.([^.\[]+)|\[(\d+)\]")
 
 
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
-    turn = _Turn(reports.model_asked_for(request))
+    """Return the usage, text and tool calls in a reply, which may be incomplete."""
+    reader = _ReplyReader(parsing.model_asked_for(request))
     if reply is None:
-        return turn.reading(whole=False)
+        return reader.reading(is_plain=False)
     body = reply.body
-    document = reports.whole_object(body)
+    document = parsing.json_object(body)
     for piece in _pieces(body) if document is None else [document]:
-        turn.add(mapping(piece))
-    turn.error = turn.error or reports.status_error(reply)
-    return turn.reading(whole=document is not None)
+        reader.add(mapping(piece))
+    reader.error = reader.error or parsing.status_error(reply)
+    return reader.reading(is_plain=document is not None)
 
 
 def _pieces(body: bytes) -> Iterator[Json]:
+    """Yield each JSON document of a stream, which is either server-sent events or one JSON list."""
     text = body.decode("utf-8-sig", "replace")
     if not text.lstrip().startswith("["):
         events = sse.events(body)
         yield from (parse(event.data) for event in events)
-        # Google sends an error as bare JSON, and clients also take a last frame that was never closed.
+        # Google sends an error as bare JSON, and clients also accept a last frame that was never closed.
         rest = body[events[-1].end :] if events else body
         yield parse(sse.unclosed_data(rest))
         return
-    decoder, at = json.JSONDecoder(), 0
+    decoder, offset = json.JSONDecoder(), 0
     with suppress(ValueError, RecursionError):  # The list may have been cut off.
-        while before := _BEFORE_ITEM.match(text, at):
-            piece, at = decoder.raw_decode(text, before.end())
+        while separator := _BEFORE_ITEM.match(text, offset):
+            piece, offset = decoder.raw_decode(text, separator.end())
             yield piece
 
 
-class _Turn:
+class _ReplyReader:
+    """Accumulates the pieces of a reply into a `Reading`."""
+
     def __init__(self, model: str | None) -> None:
         self.model = model
         self.text: list[str] = []
@@ -66,7 +70,7 @@ class _Turn:
 
     def add(self, piece: dict[str, Json]) -> None:
         self.model = string(piece.get("modelVersion")) or self.model
-        self.error = self.error or reports.error_in(piece)
+        self.error = self.error or parsing.error_in(piece)
         self.blocked |= bool(mapping(piece.get("promptFeedback")).get("blockReason"))
         for position, candidate in enumerate(mappings(piece.get("candidates"))):
             index = count(candidate.get("index"), position) or 0
@@ -77,7 +81,8 @@ class _Turn:
                 for part in mappings(mapping(candidate.get("content")).get("parts")):
                     self.add_part(part)
         usage = mapping(piece.get("usageMetadata"))
-        if any(name.endswith("TokenCount") for name in usage):  # Each is a running count, input included.
+        # Each usage object is a running total that includes the input.
+        if any(name.endswith("TokenCount") for name in usage):
             self.usage, self.usage_is_final = usage, self.finished
 
     def add_part(self, part: dict[str, Json]) -> None:
@@ -88,7 +93,7 @@ class _Turn:
             self.calls.append(call | {"args": call.get("args") or {}})
         if self.calls:
             for argument in mappings(call.get("partialArgs")):  # Vertex AI can stream arguments.
-                _put(self.calls[-1]["args"], argument)
+                _add_partial_argument(self.calls[-1]["args"], argument)
 
     def finish(self) -> Finish | None:
         reason = self.finish_reasons.get(0)
@@ -96,14 +101,16 @@ class _Turn:
             return "refusal"
         if reason in _STOP:
             return "tool_calls" if self.calls else "stop"
-        return "length" if reason in _LENGTH else "other" if reason else None
+        if reason in _LENGTH:
+            return "length"
+        return "other" if reason else None
 
-    def reading(self, whole: bool) -> Reading:
-        final = whole or self.usage_is_final
+    def reading(self, is_plain: bool) -> Reading:
+        final = is_plain or self.usage_is_final
         # Before Gemini 3, a grounded prompt is billed once, however many searches it takes.
-        by_prompt = re.search(r"gemini-[12]\b", self.model or "")
-        searches = min(len(self.queries), 1) if by_prompt else len(self.queries)
-        images = _of_kind(self.usage.get("candidatesTokensDetails"), _IMAGE)
+        is_billed_by_prompt = re.search(r"gemini-[12]\b", self.model or "")
+        searches = min(len(self.queries), 1) if is_billed_by_prompt else len(self.queries)
+        images = _modality_tokens(self.usage.get("candidatesTokensDetails"), _IMAGE)
         return Reading(
             usage=_usage(self.usage, final, self.model, searches),
             # Image tokens cost many times what text does, and `Usage` has no count for them.
@@ -114,29 +121,29 @@ class _Turn:
                 for call in self.calls
             ),
             finish=self.finish(),
-            terminated=whole or self.finished,
+            terminated=is_plain or self.finished,
             error=self.error,
         )
 
 
-def _put(arguments: Json, piece: dict[str, Json]) -> None:
-    """Adds one streamed value at its path. The pieces of a string add up."""
+def _add_partial_argument(arguments: Json, piece: dict[str, Json]) -> None:
+    """Store one streamed value at its JSON path in `arguments`. Pieces of a string are concatenated."""
     steps = [name or int(index[:9]) for name, index in _PATH_STEP.findall(string(piece.get("jsonPath")))]
     value = next((piece[name] for name in ("stringValue", "numberValue", "boolValue") if name in piece), None)
-    holder = arguments
+    container = arguments
     with suppress(LookupError, TypeError):
-        for step, following in zip(steps, [*steps[1:], None], strict=False):
-            if isinstance(holder, list) and step == len(holder):
-                holder.append(None)
-            old = holder.get(step) if isinstance(holder, dict) else holder[step]
-            if following is None:
-                holder[step] = old + string(value) if isinstance(old, str) else value
+        for step, next_step in zip(steps, [*steps[1:], None], strict=False):
+            if isinstance(container, list) and step == len(container):
+                container.append(None)
+            old = container.get(step) if isinstance(container, dict) else container[step]
+            if next_step is None:
+                container[step] = old + string(value) if isinstance(old, str) else value
             elif old is None:
-                holder[step] = [] if isinstance(following, int) else {}
-            holder = holder[step]
+                container[step] = [] if isinstance(next_step, int) else {}
+            container = container[step]
 
 
-def _of_kind(details: Json, modality: tuple[str, int]) -> int | None:
+def _modality_tokens(details: Json, modality: tuple[str, int]) -> int | None:
     return count(*(item.get("tokenCount") for item in mappings(details) if item.get("modality") in modality))
 
 
@@ -144,15 +151,15 @@ def _usage(usage: dict[str, Json], final: bool, model: str | None, searches: int
     if not usage:
         return Usage(model)
     # The format leaves out a count that is 0.
-    said, thought, cached, for_tools = (
+    answer, thoughts, cached, tool_prompt = (
         count(usage.get(f"{name}TokenCount")) or 0
         for name in ("candidates", "thoughts", "cachedContent", "toolUsePrompt")
     )
     prompt = count(usage.get("promptTokenCount"))
-    input_tokens = prompt + for_tools if prompt else None
-    # Some models count their thoughts among the candidates' tokens, which only the total shows.
-    included = said >= thought and count(usage.get("totalTokenCount")) == (input_tokens or 0) + said
-    output_tokens = said if included else said + thought
+    input_tokens = prompt + tool_prompt if prompt else None
+    # Some models include thinking tokens in the candidates' count. Only the total reveals this.
+    included = answer >= thoughts and count(usage.get("totalTokenCount")) == (input_tokens or 0) + answer
+    output_tokens = answer if included else answer + thoughts
     traffic = string(usage.get("trafficType")).removeprefix("ON_DEMAND_")
     tier = string(usage.get("serviceTier")) or traffic
     return Usage(
@@ -160,9 +167,9 @@ def _usage(usage: dict[str, Json], final: bool, model: str | None, searches: int
         input_tokens=input_tokens,
         output_tokens=output_tokens if final and (input_tokens or output_tokens) else None,
         cache_read_tokens=cached,
-        input_audio_tokens=_of_kind(usage.get("promptTokensDetails"), _AUDIO),
-        output_audio_tokens=_of_kind(usage.get("candidatesTokensDetails"), _AUDIO) if final else None,
-        reasoning_tokens=thought if final else None,
+        input_audio_tokens=_modality_tokens(usage.get("promptTokensDetails"), _AUDIO),
+        output_audio_tokens=_modality_tokens(usage.get("candidatesTokensDetails"), _AUDIO) if final else None,
+        reasoning_tokens=thoughts if final else None,
         web_searches=searches or None,
-        service_tier=None if tier.lower().endswith("unspecified") else reports.service_tier(tier),
+        service_tier=None if tier.lower().endswith("unspecified") else parsing.service_tier(tier),
     )

@@ -1,15 +1,16 @@
-"""Writes generated content and errors as Google does."""
+"""Writes replies and errors in the format of Gemini's generateContent API."""
 
 from collections.abc import Mapping
 
 from harness.core.exchange import Json, set_only
 from harness.core.usage import Usage
-from harness.dialects.replies import Failure, Turn, deltas, plain_words
+from harness.dialects.replies import Failure, Turn, default_message, deltas
 from harness.dialects.values import mapping, mappings, parse, string
 
-# Gemini 3 refuses a history in which a call has no signature. This one marks calls that it did not make.
+# Gemini 3 rejects a history with an unsigned call. This signature marks a call that it did not make.
 _SIGNATURE = "skip_thought_signature_validator"
-# The status and message of each. Clients detect an overflow by "exceeds the maximum number of tokens".
+# Each error's status and message. Clients detect a context overflow by "exceeds the maximum number of
+# tokens".
 _ERRORS: Mapping[Failure, tuple[str, str]] = {
     "context_overflow": (
         "INVALID_ARGUMENT",
@@ -27,12 +28,13 @@ _ERRORS: Mapping[Failure, tuple[str, str]] = {
 
 
 def body(turn: Turn) -> Json:
+    """Return the body of a plain reply."""
     text = [{"text": _text(turn)}] if _text(turn) else []
     return _piece(turn, text + _calls(turn), last=True)
 
 
 def pieces(turn: Turn) -> list[Json]:
-    """Text comes a little at a time, and calls come whole."""
+    """Return the documents of a streamed reply. Text is split into deltas, but tool calls are sent whole."""
     groups: list[list[Json]] = [[{"text": piece}] for piece in deltas(_text(turn))]
     if calls := _calls(turn):
         groups.append(calls)
@@ -40,10 +42,11 @@ def pieces(turn: Turn) -> list[Json]:
     return [*(_piece(turn, parts, False) for parts in early), _piece(turn, last, turn.finish is not None)]
 
 
-def error_body(what: Failure, retry_after: float | None = None) -> Json:
-    status, words = _ERRORS.get(what, ("UNKNOWN", plain_words(what)))
-    code = 400 if what == "context_overflow" else what
-    error: dict[str, Json] = {"code": code, "message": words, "status": status}
+def error_body(failure: Failure, retry_after: float | None = None) -> Json:
+    """Return Google's error body for a failure."""
+    status, message = _ERRORS.get(failure, ("UNKNOWN", default_message(failure)))
+    code = 400 if failure == "context_overflow" else failure
+    error: dict[str, Json] = {"code": code, "message": message, "status": status}
     if retry_after is not None:
         error["details"] = [
             {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": f"{retry_after:g}s"}
@@ -52,6 +55,7 @@ def error_body(what: Failure, retry_after: float | None = None) -> Json:
 
 
 def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
+    """Replace tool-call ids in place, in a plain reply, one stream event or a streamed list."""
     for piece in mappings(document) or [mapping(document)]:
         for candidate in mappings(piece.get("candidates")):
             for part in mappings(mapping(candidate.get("content")).get("parts")):
@@ -61,12 +65,12 @@ def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
 
 
 def _text(turn: Turn) -> str:
-    """A blocked answer is withheld, and nothing is said in its place."""
+    """Return the turn's text. Gemini sends no text at all for a blocked answer."""
     return "" if turn.finish == "refusal" else turn.text
 
 
 def _calls(turn: Turn) -> list[Json]:
-    """Arguments are always an object, so a call whose arguments are broken or cut never arrives."""
+    """Return the turn's tool calls. Arguments must be an object, so a call with invalid JSON is dropped."""
     parts: list[Json] = [
         {"functionCall": set_only(id=call.id or None, name=call.name, args=arguments)}
         for call in turn.tool_calls
@@ -78,8 +82,10 @@ def _calls(turn: Turn) -> list[Json]:
 
 
 def _finish_reason(turn: Turn) -> str:
-    if turn.finish in ("length", "refusal"):
-        return "MAX_TOKENS" if turn.finish == "length" else "SAFETY"
+    if turn.finish == "length":
+        return "MAX_TOKENS"
+    if turn.finish == "refusal":
+        return "SAFETY"
     return "STOP" if len(_calls(turn)) == len(turn.tool_calls) else "MALFORMED_FUNCTION_CALL"
 
 
@@ -97,7 +103,7 @@ def _piece(turn: Turn, parts: list[Json], last: bool) -> Json:
 def _usage(usage: Usage, last: bool) -> dict[str, Json] | None:
     if usage.input_tokens is None or usage.output_tokens is None:
         return None
-    thought = usage.reasoning_tokens or 0
+    thoughts = usage.reasoning_tokens or 0
     counts = set_only(
         promptTokenCount=usage.input_tokens,
         totalTokenCount=usage.input_tokens,
@@ -108,8 +114,8 @@ def _usage(usage: Usage, last: bool) -> dict[str, Json] | None:
     if not last:
         return counts
     return counts | set_only(
-        candidatesTokenCount=max(usage.output_tokens - thought, 0),
-        thoughtsTokenCount=thought or None,
+        candidatesTokenCount=max(usage.output_tokens - thoughts, 0),
+        thoughtsTokenCount=thoughts or None,
         totalTokenCount=usage.input_tokens + usage.output_tokens,
         candidatesTokensDetails=_audio(usage.output_audio_tokens),
     )

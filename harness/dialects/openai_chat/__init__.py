@@ -1,4 +1,7 @@
-"""OpenAI's Chat Completions, and the many hosts that copy it."""
+"""The dialect for OpenAI's Chat Completions API.
+
+`history` reads requests, `reading` reads replies, and `writing` writes replies and errors.
+"""
 
 from harness.core.exchange import HttpRequest
 from harness.dialects.base import Dialect
@@ -7,6 +10,8 @@ from harness.dialects.values import mapping, mappings
 
 
 class OpenAIChat(Dialect):
+    """OpenAI Chat Completions, served by OpenAI or by any of the many compatible hosts."""
+
     name = "openai_chat"
     read = staticmethod(reading.read)
     conversation = staticmethod(history.conversation)
@@ -24,6 +29,6 @@ class OpenAIChat(Dialect):
         if has_own_route and "/count-tokens:" not in path:
             body = mapping(request.body)
             return "anthropic_version" not in body and any(
-                "role" in one for one in mappings(body.get("messages"))
+                "role" in message for message in mappings(body.get("messages"))
             )
         return path.endswith(("/chat/completions", "/fim/completions"))

@@ -1,4 +1,4 @@
-"""Reads the conversation in a chat completion request."""
+"""Reads the conversation in an OpenAI Chat Completions request."""
 
 from collections.abc import Iterator
 
@@ -8,30 +8,34 @@ from harness.dialects.histories import Pairing, pieces, result_content, settings
 from harness.dialects.openai_chat.reading import call_parts, calls_in
 from harness.dialects.values import mapping, mappings, parse, string
 
-_READ_APART = ("role", "content", "tool_calls", "function_call", "cache_control")
+_HANDLED_SEPARATELY = ("role", "content", "tool_calls", "function_call", "cache_control")
 
 
 def conversation(request: HttpRequest) -> Conversation:
-    asked = mapping(request.body)
-    functions = [mapping(tool.get("function") or tool.get("custom")) for tool in mappings(asked.get("tools"))]
+    """Return the request's settings, tools and history."""
+    body = mapping(request.body)
+    functions = [mapping(tool.get("function") or tool.get("custom")) for tool in mappings(body.get("tools"))]
     tools = {
         name: mapping(function.get("parameters"))
-        for function in functions + mappings(asked.get("functions"))
+        for function in functions + mappings(body.get("functions"))
         if (name := string(function.get("name")))
     }
-    entries = tuple(entry for message in mappings(asked.get("messages")) for entry in _entries(message))
+    entries = tuple(entry for message in mappings(body.get("messages")) for entry in _entries(message))
     return Conversation(settings(request.body), tools, entries)
 
 
 def errors(request: HttpRequest) -> list[str]:
+    """Return a message for each tool call or result that is not paired as OpenAI requires."""
     pairing = Pairing("among the tool messages directly after the call's assistant message")
     for position, message in enumerate(mappings(mapping(request.body).get("messages"))):
         if message.get("role") == "tool":
-            pairing.returned(position, string(message.get("tool_call_id")))
+            pairing.add_result(position, string(message.get("tool_call_id")))
         else:
             # The older function_call has no id, and the provider does not demand its result.
             pairing.close()
-            pairing.called(position, (call_parts(call)[:2] for call in mappings(message.get("tool_calls"))))
+            pairing.add_calls(
+                position, (call_parts(call)[:2] for call in mappings(message.get("tool_calls")))
+            )
     pairing.close()
     return pairing.errors
 
@@ -42,9 +46,10 @@ def _entries(message: dict[str, Json]) -> Iterator[Entry]:
         yield Returned(string(message.get("tool_call_id")), result_content(message.get("content")))
         return
     content = pieces(message.get("content"))
-    # A refusal, audio and reasoning are content too, though they sit beside it. A name labels what is said.
+    # Refusals, audio and reasoning are in fields of their own, but count as content. `name` only labels the
+    # content, so it is skipped when there is none.
     for field, value in sorted(message.items()):
-        if value and field not in _READ_APART and (content or field != "name"):
+        if value and field not in _HANDLED_SEPARATELY and (content or field != "name"):
             yield Said(role, {field: value})
     yield from (Said(role, piece) for piece in content)
     for call_id, name, arguments in map(call_parts, calls_in(message)):

@@ -1,39 +1,40 @@
-"""Reads a chat completion. A plain reply is read as a stream of one frame."""
+"""Reads an OpenAI Chat Completions reply. A plain reply is treated as a stream of one frame."""
 
 from dataclasses import dataclass, field
 
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading, ToolCall, Usage
-from harness.dialects import reports, sse
-from harness.dialects.values import as_text, count, mapping, mappings, parse, string, text_of
+from harness.dialects import parsing, sse
+from harness.dialects.values import as_text, content_text, count, mapping, mappings, parse, string
 
-_NEWS = frozenset({"error", "x_groq"})
-_NEWS_IN_A_CHOICE = frozenset({"error", "usage", "stop_reason"})
+_SPECIAL_FRAME_FIELDS = frozenset({"error", "x_groq"})
+_SPECIAL_CHOICE_FIELDS = frozenset({"error", "usage", "stop_reason"})
 
 
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
-    turn = _Turn(request)
+    """Return the usage, text and tool calls in a reply, which may be incomplete."""
+    reader = _ReplyReader(request)
     if reply is None:
-        return turn.reading()
+        return reader.reading()
     body = reply.body
-    if (document := reports.whole_object(body)) is not None:
-        turn.add(document)
-        turn.terminated = turn.usage_is_final = True
+    if (document := parsing.json_object(body)) is not None:
+        reader.add(document)
+        reader.terminated = reader.usage_is_final = True
     else:
         for data in sse.data(body):
             if data.startswith(sse.DONE):
-                turn.terminated = True
+                reader.terminated = True
             else:
-                turn.add(mapping(parse(data)))
-        # Some hosts close the connection without the blank line after the end mark.
-        turn.terminated |= sse.ends_with_done(body[-32:])
-        turn.usage_is_final |= turn.terminated and turn.error is None
-    turn.error = turn.error or reports.status_error(reply)
-    return turn.reading()
+                reader.add(mapping(parse(data)))
+        # Some hosts close the connection without sending the blank line after the end marker.
+        reader.terminated |= sse.ends_with_done(body[-32:])
+        reader.usage_is_final |= reader.terminated and reader.error is None
+    reader.error = reader.error or parsing.status_error(reply)
+    return reader.reading()
 
 
 def call_parts(call: dict[str, Json]) -> tuple[str, str, str]:
-    """The id, name and arguments in a tool call, or in one delta of it."""
+    """Return the id, name and arguments of a tool call, or of one delta of it."""
     function = mapping(call.get("function") or call.get("custom"))
     arguments = function.get("arguments", function.get("input"))
     if not isinstance(arguments, str):
@@ -42,6 +43,7 @@ def call_parts(call: dict[str, Json]) -> tuple[str, str, str]:
 
 
 def calls_in(message: dict[str, Json]) -> list[dict[str, Json]]:
+    """Return a message's tool calls, treating a legacy `function_call` as one."""
     if legacy := mapping(message.get("function_call")):
         return mappings(message.get("tool_calls")) or [{"index": 0, "function": legacy}]
     return mappings(message.get("tool_calls"))
@@ -54,9 +56,11 @@ class _Call:
     arguments: list[str] = field(default_factory=list)
 
 
-class _Turn:
+class _ReplyReader:
+    """Accumulates the frames of a reply into a `Reading`."""
+
     def __init__(self, request: HttpRequest) -> None:
-        self.model = reports.model_asked_for(request) or ""
+        self.model = parsing.model_asked_for(request) or ""
         self.tier = string(mapping(request.body).get("service_tier"))
         self.text: list[str] = []
         self.refusal: list[str] = []
@@ -80,20 +84,23 @@ class _Turn:
             reason = choice.get("finish_reason", choice.get("stop_reason"))  # Mistral on Bedrock
             self.finish_reasons[index] = (reason and string(reason)) or self.finish_reasons.get(index, "")
             if "error" in choice:
-                self.error = self.error or reports.error_in(choice)
+                self.error = self.error or parsing.error_in(choice)
             usage = usage or choice.get("usage")  # Moonshot
             if index == 0:
                 self.add_message(choice)
         if "error" in frame:
-            self.error = self.error or reports.error_in(frame)
+            self.error = self.error or parsing.error_in(frame)
         if usage and isinstance(usage, dict):
-            # Some hosts send a running count with every frame. It is the total once nothing more can come.
+            # Some hosts send a running count in every frame. It is final once no more output can follow.
             self.usage = usage
             finished = bool(self.finish_reasons) and all(self.finish_reasons.values())
             self.usage_is_final = finished or self.error is not None
 
     def add_token(self, frame: dict[str, Json]) -> bool:
-        """Nearly every frame of a stream only adds to the text or to some arguments. False for any other."""
+        """Handle a frame that only appends to the text or to a call's arguments, and return whether it did.
+
+        This is the fast path, which nearly every frame of a stream takes.
+        """
         try:
             [choice] = frame["choices"]
             [(name, piece)] = choice["delta"].items()
@@ -104,14 +111,16 @@ class _Turn:
                 is_token = name == "arguments" and len(call) == 2 and type(call["index"]) is int
             else:
                 pieces, is_token = self.text, name == "content"
-            says_more = frame.get("usage") or choice["index"] != 0 or choice.get("finish_reason")
+            has_more = frame.get("usage") or choice["index"] != 0 or choice.get("finish_reason")
         except (LookupError, ValueError, TypeError, AttributeError):
             return False
-        is_same = frame.get("model") == self.model and frame.get("service_tier", self.tier) == self.tier
-        is_quiet = (
-            _NEWS.isdisjoint(frame) and _NEWS_IN_A_CHOICE.isdisjoint(choice) and 0 in self.finish_reasons
+        is_same_model = frame.get("model") == self.model and frame.get("service_tier", self.tier) == self.tier
+        is_ordinary = (
+            _SPECIAL_FRAME_FIELDS.isdisjoint(frame)
+            and _SPECIAL_CHOICE_FIELDS.isdisjoint(choice)
+            and 0 in self.finish_reasons
         )
-        if says_more or not (is_token and is_same and is_quiet and type(piece) is str):
+        if has_more or not (is_token and is_same_model and is_ordinary and type(piece) is str):
             return False
         pieces.append(piece)
         return True
@@ -121,21 +130,22 @@ class _Turn:
         # A host that streams may repeat the whole message so far beside each delta.
         message = delta or mapping(choice.get("message")) or {"content": choice.get("text")}
         if content := message.get("content"):
-            self.text.append(text_of(content))
+            self.text.append(content_text(content))
         if refusal := message.get("refusal"):
             self.refusal.append(string(refusal))
         if "tool_calls" in message or "function_call" in message:
             for call in calls_in(message):
-                self.add_call(call, whole=not delta)
+                self.add_call(call, is_complete=not delta)
 
-    def add_call(self, delta: dict[str, Json], whole: bool) -> None:
+    def add_call(self, delta: dict[str, Json], is_complete: bool) -> None:
         call_id, name, arguments = call_parts(delta)
         index = count(delta.get("index"))
-        call = None if whole else self.open_calls.get(index)
+        call = None if is_complete else self.open_calls.get(index)
         if call is not None and name and call.name:
             # Not every host numbers its calls, and some give them all the same number.
-            another = call_id != call.id if call_id else index is None
-            call = None if another else call
+            is_new_call = call_id != call.id if call_id else index is None
+            if is_new_call:
+                call = None
         if call is None:
             call = self.open_calls[index] = _Call()
             self.calls.append(call)
@@ -162,7 +172,7 @@ class _Turn:
         failed = self.finish_reasons.get(0) == "error"
         return Reading(
             usage=_usage(self.usage, self.usage_is_final, self.model, self.tier),
-            reported_cost=reports.reported_cost(self.usage) if self.usage_is_final else None,
+            reported_cost=parsing.reported_cost(self.usage) if self.usage_is_final else None,
             text="".join(self.text) or "".join(self.refusal),
             tool_calls=tuple(ToolCall(call.id, call.name, "".join(call.arguments)) for call in self.calls),
             finish=self.finish(),
@@ -174,10 +184,12 @@ class _Turn:
 def _usage(usage: dict[str, Json], final: bool, model: str, tier: str) -> Usage:
     prompt = mapping(usage.get("prompt_tokens_details"))
     completion = mapping(usage.get("completion_tokens_details")) if final else {}
-    input_tokens, output_tokens = reports.totals(
+    input_tokens, output_tokens = parsing.totals(
         count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
     )
-    output_tokens = reports.with_hidden(input_tokens, output_tokens, count(usage.get("total_tokens")))
+    output_tokens = parsing.with_hidden_reasoning(
+        input_tokens, output_tokens, count(usage.get("total_tokens"))
+    )
     return Usage(
         model=model or None,
         input_tokens=input_tokens,
@@ -196,6 +208,6 @@ def _usage(usage: dict[str, Json], final: bool, model: str, tier: str) -> Usage:
         input_audio_tokens=count(prompt.get("audio_tokens")),
         output_audio_tokens=count(completion.get("audio_tokens")),
         reasoning_tokens=count(completion.get("reasoning_tokens")),
-        web_searches=reports.web_searches(usage),
-        service_tier=reports.service_tier(tier),
+        web_searches=parsing.web_searches(usage),
+        service_tier=parsing.service_tier(tier),
     )

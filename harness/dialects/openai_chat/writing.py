@@ -1,4 +1,4 @@
-"""Writes chat completions and errors as OpenAI does."""
+"""Writes replies and errors in the format of OpenAI's Chat Completions API."""
 
 from collections.abc import Mapping
 
@@ -6,10 +6,11 @@ from harness.core.exchange import Json, set_only
 from harness.core.usage import ToolCall, Usage
 from harness.dialects import sse
 from harness.dialects.openai_chat.reading import call_parts
-from harness.dialects.replies import CREATED, REFUSAL, Failure, Turn, deltas, plain_words
+from harness.dialects.replies import CREATED, REFUSAL, Failure, Turn, default_message, deltas
 from harness.dialects.values import dump, mapping, mappings
 
-# The type, code and message of each. Clients detect an overflow by its code or by "maximum context length".
+# Each error's type, code and message. Clients detect a context overflow by its code or by "maximum context
+# length".
 _ERRORS: Mapping[Failure, tuple[str, str | None, str]] = {
     "context_overflow": (
         "invalid_request_error",
@@ -28,62 +29,70 @@ _ERRORS: Mapping[Failure, tuple[str, str | None, str]] = {
 
 
 def body(turn: Turn) -> Json:
-    field, text = _words(turn)
+    """Return the body of a plain reply."""
+    field, text = _text_field(turn)
     message: dict[str, Json] = {"role": "assistant", "content": None, "refusal": None}
     if text or not turn.tool_calls:
         message[field] = text
     if turn.tool_calls:
         message["tool_calls"] = [_call(call, call.arguments) for call in turn.tool_calls]
     choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(turn)}
-    return _head(turn, "chat.completion") | {"choices": [choice]} | set_only(usage=usage_of(turn.usage))
+    return _envelope(turn, "chat.completion") | {"choices": [choice]} | set_only(usage=usage_json(turn.usage))
 
 
 def frames(turn: Turn) -> list[bytes]:
-    head = _head(turn, "chat.completion.chunk")
+    """Return the frames of a streamed reply. If the turn has no finish, they stop after the last delta."""
+    envelope = _envelope(turn, "chat.completion.chunk")
 
     def frame(delta: Json, finish_reason: str | None = None) -> bytes:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
-        return sse.frame(dump(head | {"choices": [choice]}))
+        return sse.frame(dump(envelope | {"choices": [choice]}))
 
-    field, text = _words(turn)
+    field, text = _text_field(turn)
     opening = {field: ""} if text or not turn.tool_calls else {}
-    written = [frame({"role": "assistant", "content": None, "refusal": None} | opening)]
-    written += [frame({field: piece}) for piece in deltas(text)]
+    stream = [frame({"role": "assistant", "content": None, "refusal": None} | opening)]
+    stream += [frame({field: piece}) for piece in deltas(text)]
     for index, call in enumerate(turn.tool_calls):
-        written.append(frame({"tool_calls": [{"index": index} | _call(call, "")]}))
+        stream.append(frame({"tool_calls": [{"index": index} | _call(call, "")]}))
         for piece in deltas(call.arguments):
-            written.append(frame({"tool_calls": [{"index": index, "function": {"arguments": piece}}]}))
+            stream.append(frame({"tool_calls": [{"index": index, "function": {"arguments": piece}}]}))
     if turn.finish is None:
-        return written
-    return [*written, frame({}, _finish_reason(turn)), *closing_frames(head, turn)]
+        return stream
+    return [*stream, frame({}, _finish_reason(turn)), *closing_frames(envelope, turn)]
 
 
-def closing_frames(head: dict[str, Json], turn: Turn) -> list[bytes]:
+def closing_frames(envelope: dict[str, Json], turn: Turn) -> list[bytes]:
+    """Return the frames that end a stream: the usage, if the request asked for it, and the end marker."""
     end = sse.frame(sse.DONE)
-    if mapping(turn.asked.get("stream_options")).get("include_usage") and (usage := usage_of(turn.usage)):
-        return [sse.frame(dump(head | {"choices": [], "usage": usage})), end]
+    if mapping(turn.request_body.get("stream_options")).get("include_usage") and (
+        usage := usage_json(turn.usage)
+    ):
+        return [sse.frame(dump(envelope | {"choices": [], "usage": usage})), end]
     return [end]
 
 
-def error_body(what: Failure) -> Json:
-    kind = "server_error" if isinstance(what, int) and what >= 500 else "invalid_request_error"
-    kind, code, words = _ERRORS.get(what, (kind, None, plain_words(what)))
-    param = "messages" if what == "context_overflow" else None
-    return {"error": {"message": words, "type": kind, "param": param, "code": code}}
+def error_body(failure: Failure) -> Json:
+    """Return OpenAI's error body for a failure."""
+    kind = "server_error" if isinstance(failure, int) and failure >= 500 else "invalid_request_error"
+    kind, code, message = _ERRORS.get(failure, (kind, None, default_message(failure)))
+    param = "messages" if failure == "context_overflow" else None
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
+    """Replace tool-call ids in place, in a plain reply or one stream event."""
     for choice in mappings(mapping(document).get("choices")):
         for message in mappings([choice.get("message"), choice.get("delta")]):
             for call in mappings(message.get("tool_calls")):
                 call_id, name, _ = call_parts(call)
-                # Only a call's first delta has its name. In the others, no id does not mean an empty one.
+                # Only a call's first delta has its name. Later deltas omit the id, and must not be treated as
+                # calls whose id is empty.
                 if call_id in ids and (call_id or name):
                     call["id"] = ids[call_id]
 
 
-def _words(turn: Turn) -> tuple[str, str]:
-    """The message's field that carries the text, and the text."""
+def _text_field(turn: Turn) -> tuple[str, str]:
+    """Return the name of the message field that carries the text, and the text."""
     return ("refusal", turn.text or REFUSAL) if turn.finish == "refusal" else ("content", turn.text)
 
 
@@ -91,16 +100,17 @@ def _finish_reason(turn: Turn) -> str:
     return turn.finish if turn.finish in ("tool_calls", "length") else "stop"
 
 
-def _head(turn: Turn, kind: str) -> dict[str, Json]:
-    head = {"id": f"chatcmpl-{turn.id}", "object": kind, "created": CREATED, "model": turn.model}
-    return head | set_only(service_tier=turn.usage.service_tier)
+def _envelope(turn: Turn, kind: str) -> dict[str, Json]:
+    envelope = {"id": f"chatcmpl-{turn.id}", "object": kind, "created": CREATED, "model": turn.model}
+    return envelope | set_only(service_tier=turn.usage.service_tier)
 
 
 def _call(call: ToolCall, arguments: str) -> dict[str, Json]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def usage_of(usage: Usage) -> dict[str, Json] | None:
+def usage_json(usage: Usage) -> dict[str, Json] | None:
+    """Return the usage in OpenAI's format, or None if it is unknown."""
     if usage.input_tokens is None or usage.output_tokens is None:
         return None
     prompt = set_only(

@@ -1,4 +1,7 @@
-"""OpenAI's Responses, with the calls that fetch or cancel a stored response."""
+"""The dialect for OpenAI's Responses API.
+
+`history` reads requests, `reading` reads replies, and `writing` writes replies.
+"""
 
 import re
 
@@ -6,13 +9,15 @@ from harness.core.exchange import HttpRequest, Json
 from harness.dialects.base import Dialect
 from harness.dialects.openai_chat.writing import error_body
 from harness.dialects.openai_responses import history, reading, writing
+from harness.dialects.parsing import is_model_request
 from harness.dialects.replies import Failure
-from harness.dialects.reports import asks_with
 
 _STREAM_IN_QUERY = re.compile(r"[?&]stream=true(&|$)", re.IGNORECASE)
 
 
 class OpenAIResponses(Dialect):
+    """OpenAI Responses, including the requests that fetch or cancel a stored response."""
+
     name = "openai_responses"
     read = staticmethod(reading.read)
     conversation = staticmethod(history.conversation)
@@ -29,14 +34,18 @@ class OpenAIResponses(Dialect):
             return False
         if re.search(r"/responses/resp_[^/]+/cancel$", path):
             return True
-        fields = ["model", "previous_response_id", *["prompt"] * path.endswith("/v1/responses")]
-        return path.endswith(("/responses", "/responses/compact")) and asks_with(request, path, *fields)
+        fields = ["model", "previous_response_id"]
+        if path.endswith("/v1/responses"):
+            fields.append("prompt")
+        return path.endswith(("/responses", "/responses/compact")) and is_model_request(
+            request, path, *fields
+        )
 
     def wants_stream(self, request: HttpRequest) -> bool:
         return super().wants_stream(request) or _STREAM_IN_QUERY.search(request.url) is not None
 
-    def _error_body(self, what: Failure) -> Json:
-        if what != "context_overflow":
-            return error_body(what)
-        words = "Your input exceeds the context window of this model. Please adjust your input and try again."
-        return {"error": error_body(what)["error"] | {"message": words, "param": "input"}}
+    def _error_body(self, failure: Failure) -> Json:
+        if failure != "context_overflow":
+            return error_body(failure)
+        text = "Your input exceeds the context window of this model. Please adjust your input and try again."
+        return {"error": error_body(failure)["error"] | {"message": text, "param": "input"}}

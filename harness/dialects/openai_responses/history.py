@@ -1,27 +1,34 @@
-"""Reads the conversation in a Responses request. The provider may hold the start of it."""
+"""Reads the conversation in an OpenAI Responses request. Its earlier turns may be stored by the provider."""
 
 from collections.abc import Iterator
 
 from harness.core.conversation import Called, Conversation, Entry, Returned, Said
 from harness.core.exchange import HttpRequest, Json
 from harness.dialects.histories import Pairing, pieces, result_content, settings
-from harness.dialects.openai_responses.reading import ACTIONS, CALLS, is_client_call, own_fields, tool_call
+from harness.dialects.openai_responses.reading import (
+    ACTIONS,
+    CALLS,
+    is_client_call,
+    payload_fields,
+    tool_call,
+)
 from harness.dialects.values import mapping, mappings, parse, string
 
 
 def conversation(request: HttpRequest) -> Conversation:
+    """Return the request's settings, tools and history, and any stored history that it continues."""
     schemas = {name: mapping(tool.get("parameters")) for name, tool in tools(request.body).items()}
     entries = tuple(entry for _, entry in _history(request.body))
-    asked = mapping(request.body)
-    thread = string(asked.get("conversation")) or string(mapping(asked.get("conversation")).get("id"))
+    body = mapping(request.body)
+    thread = string(body.get("conversation")) or string(mapping(body.get("conversation")).get("id"))
     rest = settings(settings(request.body, "input"), "previous_response_id")
     return Conversation(
-        rest, schemas, entries, string(asked.get("previous_response_id")) or None, thread or None
+        rest, schemas, entries, string(body.get("previous_response_id")) or None, thread or None
     )
 
 
 def tools(body: Json) -> dict[str, dict[str, Json]]:
-    """The agent's tools by name, each with its `namespace` if it is in one."""
+    """Return the declared tools by name. A tool that is inside a namespace gets a `namespace` field."""
     found = []
     for tool in mappings(mapping(body).get("tools")):
         if tool.get("type") == "namespace":
@@ -32,25 +39,26 @@ def tools(body: Json) -> dict[str, dict[str, Json]]:
 
 
 def errors(request: HttpRequest) -> list[str]:
-    asked, items = mapping(request.body), _items(request.body)
-    held_elsewhere = bool(asked.get("previous_response_id") or asked.get("conversation")) or any(
+    """Return a message for each tool call or result that is not paired as OpenAI requires."""
+    body, items = mapping(request.body), _items(request.body)
+    has_stored_history = bool(body.get("previous_response_id") or body.get("conversation")) or any(
         item.get("type") == "item_reference" or set(item) == {"id"} for item in items
     )
     pairing = Pairing("after the call in the input", "input")
     seen = set()
     for position, entry in _history(request.body):
         if isinstance(entry, Called):
-            pairing.called(position, [(entry.id, entry.name)])
+            pairing.add_calls(position, [(entry.id, entry.name)])
             seen.add(entry.id)
-        elif isinstance(entry, Returned) and (entry.id in seen or not held_elsewhere):
-            pairing.returned(position, entry.id)
+        elif isinstance(entry, Returned) and (entry.id in seen or not has_stored_history):
+            pairing.add_result(position, entry.id)
     pairing.close()
     return pairing.errors
 
 
 def _items(body: Json) -> list[dict[str, Json]]:
-    given = mapping(body).get("input")
-    return [{"role": "user", "content": given}] if isinstance(given, str) else mappings(given)
+    value = mapping(body).get("input")
+    return [{"role": "user", "content": value}] if isinstance(value, str) else mappings(value)
 
 
 def _history(body: Json) -> Iterator[tuple[int, Entry]]:
@@ -73,7 +81,7 @@ def _entries(item: dict[str, Json], hosted: set[str]) -> Iterator[Entry]:
         call = tool_call(item)
         yield Called(call.id, call.name, parse(call.arguments, otherwise=call.arguments))
     elif _is_result(item, hosted):
-        content = result_content(item["output"]) if "output" in item else own_fields(item)
+        content = result_content(item["output"]) if "output" in item else payload_fields(item)
         yield Returned(string(item.get("call_id") or item.get("id")), content, item.get("status") == "failed")
     elif kind == "message":
         yield from (Said(string(item.get("role")), piece) for piece in pieces(item.get("content")))

@@ -1,43 +1,45 @@
-"""Reads a response, whole or as a stream of events."""
+"""Reads an OpenAI Responses reply, either plain or streamed."""
 
 from dataclasses import replace
 
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading, Stored, ToolCall, Usage
-from harness.dialects import reports, sse
+from harness.dialects import parsing, sse
 from harness.dialects.values import as_text, count, mapping, mappings, parse, string
 
 CALLS = ("function_call", "custom_tool_call")
-# OpenAI defines these tools and the agent runs them. They have no name, so each goes by its item's type.
+# OpenAI defines these tools and the agent runs them. They have no name, so the item's type is used.
 ACTIONS = ("computer_call", "shell_call", "local_shell_call", "apply_patch_call")
 _UNFINISHED = ("queued", "in_progress")
-_ENDS = (
+_FINAL_EVENTS = (
     "response.completed",
     "response.incomplete",
     "response.failed",
     "response.cancelled",
     "response.done",
 )
-# The provider's own tools that have a fee of their own, which the usage leaves out.
-_FEES = ("file_search", "code_interpreter", "image_generation")
+# These server-side tools have a separate fee, which the usage does not include.
+_PAID_TOOLS = ("file_search", "code_interpreter", "image_generation")
 
 
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
-    turn = _Turn(request)
+    """Return the usage, text and tool calls in a reply, which may be incomplete."""
+    reader = _ReplyReader(request)
     if reply is None:
-        return turn.reading()
+        return reader.reading()
     body = reply.body
-    if (document := reports.whole_object(body)) is not None:
-        turn.add_response(document)
-        turn.terminated = True
+    if (document := parsing.json_object(body)) is not None:
+        reader.add_response(document)
+        reader.terminated = True
     else:
         for event in sse.events(body):
-            turn.add_event(event.name, mapping(parse(event.data)))
-    turn.error = turn.error or reports.status_error(reply)
-    return turn.reading()
+            reader.add_event(event.name, mapping(parse(event.data)))
+    reader.error = reader.error or parsing.status_error(reply)
+    return reader.reading()
 
 
 def is_client_call(item: dict[str, Json]) -> bool:
+    """Return whether an item is a tool call for the agent to run, rather than the provider."""
     kind = item.get("type")
     is_hosted = string(mapping(item.get("environment")).get("type")).startswith("container")
     runs_here = item.get("execution") == "client" or (kind in ACTIONS and not is_hosted)
@@ -45,33 +47,37 @@ def is_client_call(item: dict[str, Json]) -> bool:
 
 
 def tool_call(item: dict[str, Json]) -> ToolCall:
+    """Return the `ToolCall` for an item that `is_client_call` accepts."""
     if item.get("type") not in CALLS:
-        return ToolCall(string(item.get("call_id")), string(item.get("type")), as_text(own_fields(item)))
+        return ToolCall(string(item.get("call_id")), string(item.get("type")), as_text(payload_fields(item)))
     arguments = item.get("arguments", item.get("input"))
     if not isinstance(arguments, str):
         arguments = "" if arguments is None else as_text(arguments)
     return ToolCall(string(item.get("call_id")), string(item.get("name")), arguments)
 
 
-def own_fields(item: dict[str, Json]) -> dict[str, Json]:
+def payload_fields(item: dict[str, Json]) -> dict[str, Json]:
+    """Return an item's fields, without its type, ids, status and null values."""
     labels = ("type", "id", "call_id", "status")
     return {name: value for name, value in item.items() if name not in labels and value is not None}
 
 
-class _Turn:
+class _ReplyReader:
+    """Accumulates a response, or the events of a stream, into a `Reading`."""
+
     def __init__(self, request: HttpRequest) -> None:
-        self.asked = mapping(request.body)
+        self.request_body = mapping(request.body)
         self.fetched = request.method == "GET" or request.url.partition("?")[0].endswith("/cancel")
         self.response: dict[str, Json] = {}
         self.items: dict[int | None, dict[str, Json]] = {}
         self.deltas: dict[int | None, list[str]] = {}
-        """Of the items that are still open."""
+        """The deltas of the items that are still open, by output index."""
         self.terminated = False
         self.error: str | None = None
 
     def add_response(self, response: dict[str, Json]) -> None:
         self.response = response
-        self.error = self.error or reports.error_in(response)
+        self.error = self.error or parsing.error_in(response)
         if output := mappings(response.get("output")):  # Some hosts leave it out of the last event.
             self.items, self.deltas = dict(enumerate(output)), {}
 
@@ -89,13 +95,13 @@ class _Turn:
             case "response.function_call_arguments.delta" | "response.custom_tool_call_input.delta":
                 self.deltas.setdefault(index, []).append(string(event.get("delta")))
             case "error" | "response.error":
-                words = reports.error_in(event) or string(event.get("message"))
-                self.error = words or "The stream sent an error event."
+                message = parsing.error_in(event) or string(event.get("message"))
+                self.error = message or "The stream sent an error event."
             case _ if isinstance(event.get("response"), dict):
                 self.add_response(event["response"])
-                self.terminated |= kind in _ENDS
+                self.terminated |= kind in _FINAL_EVENTS
             case _:
-                self.error = self.error or reports.error_in(event)
+                self.error = self.error or parsing.error_in(event)
 
     def parts(self, item: dict[str, Json]) -> list[dict[str, Json]]:
         return mappings(item.get("content")) if item.get("type") == "message" else []
@@ -121,20 +127,20 @@ class _Turn:
     def reading(self) -> Reading:
         text, calls = [], []
         for index, item in self.items.items():
-            so_far = "".join(self.deltas.get(index, ()))
+            streamed = "".join(self.deltas.get(index, ()))
             if is_client_call(item):
                 call = tool_call(item)
-                calls.append(replace(call, arguments=so_far or call.arguments))
+                calls.append(replace(call, arguments=streamed or call.arguments))
             elif item.get("type") == "message":
-                whole = (string(part.get("text")) or string(part.get("refusal")) for part in self.parts(item))
-                text.append(so_far or "".join(whole))
+                texts = (string(part.get("text")) or string(part.get("refusal")) for part in self.parts(item))
+                text.append(streamed or "".join(texts))
         status = self.response.get("status")
         unfinished = status in _UNFINISHED
         usage = {} if unfinished else mapping(self.response.get("usage"))
         return Reading(
             usage=self.usage(usage),
             sub_calls=self.fees(),
-            reported_cost=reports.reported_cost(usage),
+            reported_cost=parsing.reported_cost(usage),
             text="".join(text),
             tool_calls=tuple(calls),
             finish=self.finish(bool(calls)),
@@ -146,38 +152,40 @@ class _Turn:
     def stored(self, unfinished: bool) -> Stored | None:
         if not (name := string(self.response.get("id"))):
             return None
-        goes_on = self.fetched or self.terminated or self.asked.get("background") is True
-        return Stored(name, pending=unfinished and goes_on, fetched=self.fetched)
+        keeps_running = self.fetched or self.terminated or self.request_body.get("background") is True
+        return Stored(name, pending=unfinished and keeps_running, fetched=self.fetched)
 
     def usage(self, usage: dict[str, Json]) -> Usage:
         details = mapping(usage.get("input_tokens_details"))
-        input_tokens, output_tokens = reports.totals(
+        input_tokens, output_tokens = parsing.totals(
             count(usage.get("input_tokens")), count(usage.get("output_tokens"))
         )
         return Usage(
-            model=string(self.response.get("model")) or string(self.asked.get("model")) or None,
+            model=string(self.response.get("model")) or string(self.request_body.get("model")) or None,
             input_tokens=input_tokens,
-            output_tokens=reports.with_hidden(input_tokens, output_tokens, count(usage.get("total_tokens"))),
+            output_tokens=parsing.with_hidden_reasoning(
+                input_tokens, output_tokens, count(usage.get("total_tokens"))
+            ),
             cache_read_tokens=count(details.get("cached_tokens")),
             cache_write_tokens=count(details.get("cache_write_tokens")),
             reasoning_tokens=count(mapping(usage.get("output_tokens_details")).get("reasoning_tokens")),
-            web_searches=count(reports.web_searches(usage), self.searches()),
-            service_tier=reports.service_tier(
-                self.response.get("service_tier") or self.asked.get("service_tier")
+            web_searches=count(parsing.web_searches(usage), self.searches()),
+            service_tier=parsing.service_tier(
+                self.response.get("service_tier") or self.request_body.get("service_tier")
             ),
         )
 
     def searches(self) -> int | None:
-        metered = mapping(mapping(self.response.get("tool_usage")).get("web_search")).get("num_requests")
+        reported = mapping(mapping(self.response.get("tool_usage")).get("web_search")).get("num_requests")
         # Opening a page and finding words in it are free.
         seen = sum(
             item.get("type") == "web_search_call"
             and mapping(item.get("action")).get("type") in (None, "search")
             for item in self.items.values()
         )
-        return count(metered, seen) or None
+        return count(reported, seen) or None
 
     def fees(self) -> tuple[Usage, ...]:
-        """Each is priced by the request, under the tool's name."""
+        """Return one sub-call for each use of a paid tool, so that it is priced under the tool's name."""
         used = [string(item.get("type")).removesuffix("_call") for item in self.items.values()]
-        return tuple(Usage(tool, 0, 0) for tool in used if tool in _FEES)
+        return tuple(Usage(tool, 0, 0) for tool in used if tool in _PAID_TOOLS)

@@ -1,4 +1,4 @@
-"""Writes responses as OpenAI does."""
+"""Writes replies in the format of OpenAI's Responses API."""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,27 +15,29 @@ _LAST_IN_SEQUENCE = 1_000_000
 
 
 def body(turn: Turn) -> Json:
-    ended = {"status": "completed", "output": _output(turn), "usage": _usage(turn.usage)}
+    """Return the body of a plain reply."""
+    outcome = {"status": "completed", "output": _output(turn), "usage": _usage(turn.usage)}
     if turn.finish == "length":
-        ended |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        outcome |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
     if turn.usage.web_searches is not None:
-        ended["tool_usage"] = {"web_search": {"num_requests": turn.usage.web_searches}}
-    return _head(turn) | ended
+        outcome["tool_usage"] = {"web_search": {"num_requests": turn.usage.web_searches}}
+    return _envelope(turn) | outcome
 
 
 def frames(turn: Turn) -> list[bytes]:
-    whole = body(turn)
+    """Return the frames of a streamed reply. If the turn has no finish, they stop after the last delta."""
+    response = body(turn)
     events: list[dict[str, Json]] = [
-        {"type": f"response.{stage}", "response": _head(turn)} for stage in ("created", "in_progress")
+        {"type": f"response.{stage}", "response": _envelope(turn)} for stage in ("created", "in_progress")
     ]
-    for index, item in enumerate(whole["output"]):
+    for index, item in enumerate(response["output"]):
         steps = _message_events(item) if item["type"] == "message" else _call_events(item)
         events += [step | {"output_index": index} for step in steps]
     if turn.finish is None:
         while events[-1]["type"].endswith(".done"):
             events.pop()
     else:
-        events.append({"type": f"response.{whole['status']}", "response": whole})
+        events.append({"type": f"response.{response['status']}", "response": response})
     return [
         sse.frame(dump(event | {"sequence_number": number}), event["type"])
         for number, event in enumerate(events)
@@ -43,13 +45,14 @@ def frames(turn: Turn) -> list[bytes]:
 
 
 def stream_error() -> bytes:
-    """The documented, flat form, which the SDK yields as an event and does not raise."""
-    words = error_body(500)["error"]["message"]
-    event = {"type": "error", "code": "server_error", "message": words, "param": None}
+    """Return an error frame in the documented flat form, which the SDK yields as an event without raising."""
+    message = error_body(500)["error"]["message"]
+    event = {"type": "error", "code": "server_error", "message": message, "param": None}
     return sse.frame(dump(event | {"sequence_number": _LAST_IN_SEQUENCE}), "error")
 
 
 def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
+    """Replace tool-call ids in place, in a plain reply or one stream event."""
     document = mapping(document)
     response = mapping(document.get("response")) or document
     for item in mappings(response.get("output")) + mappings([document.get("item")]):
@@ -57,8 +60,8 @@ def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
             item["call_id"] = ids[call_id]
 
 
-def _head(turn: Turn) -> dict[str, Json]:
-    head: dict[str, Json] = {
+def _envelope(turn: Turn) -> dict[str, Json]:
+    envelope: dict[str, Json] = {
         "id": f"resp_{turn.id}",
         "object": "response",
         "created_at": CREATED,
@@ -68,12 +71,12 @@ def _head(turn: Turn) -> dict[str, Json]:
         "model": turn.model,
         "output": [],
         "parallel_tool_calls": True,
-        "previous_response_id": turn.asked.get("previous_response_id"),
+        "previous_response_id": turn.request_body.get("previous_response_id"),
         "tool_choice": "auto",
         "tools": [],
         "usage": None,
     }
-    return head | set_only(service_tier=turn.usage.service_tier)
+    return envelope | set_only(service_tier=turn.usage.service_tier)
 
 
 def _output(turn: Turn) -> list[dict[str, Json]]:
@@ -83,7 +86,7 @@ def _output(turn: Turn) -> list[dict[str, Json]]:
         if turn.finish == "refusal":
             part = {"type": "refusal", "refusal": turn.text or REFUSAL}
         items.append({"id": f"msg_{turn.id}", "type": "message", "role": "assistant", "content": [part]})
-    tools = history.tools(turn.asked)
+    tools = history.tools(turn.request_body)
     for number, call in enumerate(turn.tool_calls):
         tool, fields = tools.get(call.name, {}), mapping(parse(call.arguments))
         if not tool and (call.name in ACTIONS or fields.get("execution") == "client"):
@@ -102,13 +105,13 @@ def _message_events(item: dict[str, Json]) -> Iterator[dict[str, Json]]:
     (part,) = item["content"]
     kind = part["type"]
     field, extra = ("refusal", {}) if kind == "refusal" else ("text", {"logprobs": list[Json]()})
-    place = {"item_id": item["id"], "content_index": 0}
+    location = {"item_id": item["id"], "content_index": 0}
     yield {"type": "response.output_item.added", "item": item | {"status": "in_progress", "content": []}}
-    yield {"type": "response.content_part.added", **place, "part": part | {field: ""}}
+    yield {"type": "response.content_part.added", **location, "part": part | {field: ""}}
     for piece in deltas(part[field]):
-        yield {"type": f"response.{kind}.delta", **place, "delta": piece, **extra}
-    yield {"type": f"response.{kind}.done", **place, field: part[field], **extra}
-    yield {"type": "response.content_part.done", **place, "part": part}
+        yield {"type": f"response.{kind}.delta", **location, "delta": piece, **extra}
+    yield {"type": f"response.{kind}.done", **location, field: part[field], **extra}
+    yield {"type": "response.content_part.done", **location, "part": part}
     yield {"type": "response.output_item.done", "item": item}
 
 

@@ -1,1 +1,11 @@
-"""Finds secrets, and keeps them out of what is matched and stored."""
+"""Finds secrets and replaces them with placeholders, before anything is matched or stored.
+
+- `rules` decides what counts as a secret, by its name, its shape or its position in a text.
+- `redaction` has the `Redactor`, which replaces one run's secrets and remembers them.
+- `known` searches for the secrets that the redactor has already seen.
+- `screening` has fast checks that let most text skip the full search.
+- `scrubber` is what the pipeline uses. It also replaces the scratch folder, and restores the real values in
+  replies to the agent.
+- `late` goes back over the journal for values that were only recognised as secrets later.
+- `vcrpy_filters` lets requests match vcrpy cassettes, whose credentials were filtered out.
+"""

@@ -1,4 +1,4 @@
-"""A value may pass as plain text and only later show itself to be a secret. This goes back for it."""
+"""Redacts values that were journalled as plain text and only recognised as secrets later in the run."""
 
 import base64
 from dataclasses import fields, is_dataclass, replace
@@ -9,30 +9,31 @@ from harness.core.events import Answered, Attempted, Delivered
 from harness.core.exchange import HttpReply, HttpRequest
 from harness.core.journal import Entry, Journal, journal_of
 from harness.engine.rewrite import Finder, body_text, rewrite_reply, rewrite_text
-from harness.engine.secrets import binary
+from harness.engine.secrets.scrubber import is_binary, redact_binary
 
 
 def without_late_secrets(journal: Journal, known: Finder, early: int, *, is_kept: bool) -> Journal:
-    """The same journal if it holds none. Every secret was known once it had `early` events.
+    """Return the journal with every known secret redacted, or the same object if it contains none.
 
-    `is_kept` says that the run goes live or is recorded, so what it replays may be written anew.
+    `early` is the number of events that the journal had when the last secret was learned. `is_kept` says that
+    the run makes live calls or is being recorded, so replayed exchanges may be stored again.
     """
-    done: dict[int, Any] = {}  # Histories are shared, so each part is looked at once.
+    cache: dict[int, Any] = {}  # Requests share their histories, so each object is cleaned only once.
 
     def clean(value: Any) -> Any:
-        if id(value) not in done:
-            done[id(value)] = _cleaned(value)
-        return done[id(value)]
+        if id(value) not in cache:
+            cache[id(value)] = clean_uncached(value)
+        return cache[id(value)]
 
-    def _cleaned(value: Any) -> Any:
+    def clean_uncached(value: Any) -> Any:
         if isinstance(value, str):
             return rewrite_text(value, known)
         if isinstance(value, HttpReply):
             return rewrite_reply(value, known)
-        if binary.is_binary(value) and (text := binary.redacted(value, known)) is not value:
+        if is_binary(value) and (text := redact_binary(value, known)) is not value:
             return text
-        if (encoded := _base64_of(value)) is not None:
-            done[id(encoded)] = _in_base64(encoded, known)  # An effect's arguments hold the same string.
+        if (encoded := _base64_payload(value)) is not None:
+            cache[id(encoded)] = _redact_base64(encoded, known)  # An effect's arguments hold the same string.
         if isinstance(value, list | tuple):
             items = [clean(item) for item in value]
             return value if all(map(is_, items, value)) else type(value)(items)
@@ -48,30 +49,34 @@ def without_late_secrets(journal: Journal, known: Finder, early: int, *, is_kept
 
     # Most runs learn their last secret from their first call, so few exchanges need a second look.
     later = (
-        one
-        for one in journal.events[early:]
-        if not isinstance(one, Attempted | Answered | Delivered)
-        or not _is_settled(journal.entries[one.index], is_kept)
+        event
+        for event in journal.events[early:]
+        if not isinstance(event, Attempted | Answered | Delivered)
+        or not _is_already_redacted(journal.entries[event.index], is_kept)
     )
-    if all(clean(one) is one for one in (journal.started, *journal.events[:early], *later)):
+    if all(clean(event) is event for event in (journal.started, *journal.events[:early], *later)):
         return journal
     return journal_of(clean(journal.started), clean(journal.events))
 
 
-def _is_settled(entry: Entry, is_kept: bool) -> bool:
-    """A live HTTP exchange was redacted whole as it came. A replayed reply or child is as it was stored."""
+def _is_already_redacted(entry: Entry, is_kept: bool) -> bool:
+    """Return whether an exchange that came after the last secret was learned can be skipped.
+
+    A live HTTP exchange was fully redacted as it arrived. A replayed reply or nested call is still as it was
+    stored, which matters only if it may be stored again.
+    """
     return isinstance(entry.request, HttpRequest) and (entry.evidence == "live" or not is_kept)
 
 
-def _base64_of(value: object) -> str | None:
-    """A binary body, a multipart file or a function's bytes."""
+def _base64_payload(value: object) -> str | None:
+    """Return the base64 text of a binary body, a multipart file or a function's bytes, or else None."""
     if isinstance(value, HttpRequest) and value.form == "base64":
         value = {"base64": value.body}
     encoded = value.get("base64") if isinstance(value, dict) else None
     return encoded if isinstance(encoded, str) else None
 
 
-def _in_base64(encoded: str, known: Finder) -> str:
+def _redact_base64(encoded: str, known: Finder) -> str:
     try:
         text, codec = body_text(base64.b64decode(encoded, validate=True))
     except ValueError:

@@ -1,7 +1,8 @@
-"""Puts placeholders in the place of secrets, before anything is matched or written.
+"""Replaces secrets with placeholders, before anything is matched or written.
 
-A secret that is found in one place is hunted for in every other, if it is distinctive
-(`rules.is_distinctive`). If not, it is redacted only where it stands as a credential.
+Once a secret is found in one place it is tracked, which means that it is also redacted wherever else it
+appears. That applies only if it is distinctive (`rules.is_distinctive`). Any other secret is redacted only
+where it is used as a credential.
 """
 
 import base64
@@ -31,13 +32,13 @@ from harness.engine.rewrite import (
     rewrite_text,
 )
 from harness.engine.secrets import rules, screening
-from harness.engine.secrets.forms import Forms
+from harness.engine.secrets.known import KnownSecrets
 from harness.engine.secrets.rules import Found, Role, is_secret_name
 
 __all__ = ["PLACEHOLDER", "Redactor", "highest_number", "is_secret_name"]
 
 PLACEHOLDER = re.compile(r"__SECRET_([A-Za-z0-9]++(?>(?:_[A-Za-z0-9]++)*))__")
-"""Group 1 is the secret's number, or the name of its environment variable."""
+"""Matches a placeholder. Group 1 is the secret's number, or the name of its environment variable."""
 
 _PREFIX = "__SECRET_"
 _NUMBERED = re.compile(r"__SECRET_([0-9]{1,18})__")
@@ -47,18 +48,21 @@ _ONLY_A_NAME = re.compile(r"[xX]-[\w-]+|[A-Z]+(?:_[A-Z0-9]+)+|[a-z]{1,7}|[A-Z]{1
 _NAME_ENDING = re.compile(
     r"(?:^|_)(?:id|name|number|no|email|address|phone|date|birth|code|header|field)$|^(?:password|username)$"
 ).search
-_CACHED_LENGTH, _CACHE_SIZE = 256, 8192
+_MAX_CACHED_LENGTH, _CACHE_SIZE = 256, 8192
 
 T = TypeVar("T")
 
 
 def highest_number(text: str) -> int:
-    """The highest number that a placeholder in the text has, or 0."""
+    """Return the highest number of any placeholder in the text, or 0."""
     return max(map(int, _NUMBERED.findall(text)), default=0)
 
 
 class Redactor:
-    """One run's secrets and their placeholders. It is not safe to share between threads without a lock."""
+    """Redacts one run's secrets, and remembers the placeholder of each.
+
+    `extra` is the user's `redact` option. An instance is not thread-safe.
+    """
 
     def __init__(
         self,
@@ -67,14 +71,14 @@ class Redactor:
         first_number: int = 1,
     ) -> None:
         self.learned = 0
-        """Grows whenever a secret is learned."""
+        """A counter that increases whenever a secret is learned."""
         self.variables: set[str] = set()
-        """The environment variables whose values have turned up."""
-        self._number = first_number
+        """The environment variables whose values have appeared in the run."""
+        self._next_number = first_number
         self._placeholders: dict[str, str] = {}
         self._values: dict[str, str] = {}
-        self._holders: dict[str, list[str]] = {}
-        self._hunted = Forms()
+        self._variables_by_value: dict[str, list[str]] = {}
+        self._tracked = KnownSecrets()
         self._names: set[str] = set()
         self._patterns: list[re.Pattern[str]] = []
         self._words: list[re.Pattern[str]] = []
@@ -85,93 +89,101 @@ class Redactor:
             self._read_extra(position, entry, environment)
         self._stems = (*rules.STEMS, *{_stem(name) for name in self._names})
         for variable, value in sorted(environment.items()):
-            # The run's own folder is no secret, and being new each time would only fill the cache.
-            if variable != "HARNESS_SCRATCH" and (self._names or _is_of_interest(variable, value)):
+            # The scratch folder is not a secret, and it is new on every run, so it would only fill the cache.
+            if variable != "HARNESS_SCRATCH" and (self._names or _may_be_secret(variable, value)):
                 for spelling in dict.fromkeys((value, as_typed(value))):
                     self._read_variable(variable, spelling.strip())
 
     def text(self, text: str) -> str:
-        return self._settled(lambda: rewrite_text(text, lambda text: self._find((), text, False)))
+        """Return the text with its secrets replaced."""
+        return self._with_second_pass(lambda: rewrite_text(text, lambda text: self._find((), text, False)))
 
     def json(self, value: Json) -> Json:
-        return self._settled(lambda: rewrite_fields(value, self._find))
+        """Return the JSON value with its secrets replaced. Unchanged parts keep their identity."""
+        return self._with_second_pass(lambda: rewrite_fields(value, self._find))
 
     def headers(self, headers: Headers) -> Headers:
-        return self._settled(lambda: self._redact_headers(headers))
+        """Return the headers with their secrets replaced."""
+        return self._with_second_pass(lambda: self._redact_headers(headers))
 
     def binary(self, content: bytes) -> bytes:
+        """Return the bytes with any secrets that they contain as text replaced."""
         text, codec = body_text(content)
         redacted = self.text(text)
         return content if redacted is text else redacted.encode(codec, "surrogateescape")
 
     def reply(self, reply: HttpReply) -> HttpReply:
+        """Return the reply with the secrets in its headers and body replaced."""
+
         def redact() -> HttpReply:
             headers = self._redact_headers(reply.headers)
             new = reply if headers is reply.headers else replace(reply, headers=headers)
-            return new if self._plainly_clean(reply) else rewrite_body(new, self._find)
+            return new if self._is_reply_plainly_clean(reply) else rewrite_body(new, self._find)
 
-        return self._settled(redact)
+        return self._with_second_pass(redact)
 
     def is_plainly_clean(self, written: str) -> bool:
-        """Whether a JSON text surely holds no secret, so that it need not be taken apart."""
-        if self._patterns or self._words or self._hides_in_escapes(written):
+        """Return True if a JSON text certainly has no secret, so that the full search can be skipped."""
+        if self._patterns or self._words or self._escapes_may_hide_secret(written):
             return False
         return not (
-            self._hunted.may_be_in(written)
+            self._tracked.may_be_in(written)
             or screening.may_hold_secret(written, self._stems, own_names=bool(self._names))
         )
 
     def learn(self, value: str) -> str:
-        """Takes a value as a secret and gives its placeholder."""
-        return value if not value or PLACEHOLDER.search(value) else self._learn(value, hunt=True)
+        """Treat a value as a secret from now on, and return its placeholder."""
+        if not value or PLACEHOLDER.search(value):
+            return value
+        return self._learn(value, track=True)
 
-    def look_out_for(self, variables: Mapping[str, str]) -> None:
-        """Hunts the secrets among another process's variables, which a replay does not have to set."""
+    def add_variables(self, variables: Mapping[str, str]) -> None:
+        """Track the secrets in another process's environment. A replay does not need to set them."""
         for name, value in variables.items():
             named = self._role(name) == "named" or (
                 is_secret_name(name) and not rules.is_setting(name, value)
             )
             if named and _PREFIX not in value and rules.is_distinctive(value):
-                self._hunt(value, _forms(value))
+                self._track(value, _written_forms(value))
 
     def restore(self, text: str) -> Iterable[Span]:
-        """Finds this run's placeholders, and gives their real values."""
+        """Return spans that replace this run's placeholders with their real values."""
         found = PLACEHOLDER.finditer(text)
         return [(*match.span(), self._values[match[0]]) for match in found if match[0] in self._values]
 
     @property
-    def hunted(self) -> int:
-        """How many texts are hunted so far."""
-        return len(self._hunted.forms)
+    def known_count(self) -> int:
+        """The number of written forms of secrets that are tracked so far."""
+        return len(self._tracked.forms)
 
     def may_hold_newer(self, value: Json, since: int) -> bool:
-        """Whether a value may hold a secret beyond the first `since` that were `hunted`."""
+        """Return whether a value may contain a secret that was added after `known_count` was `since`."""
         written = dumps(value).decode()
-        newer = islice(reversed(self._hunted.forms), self.hunted - since)
-        return self._hides_in_escapes(written) or any(map(written.__contains__, newer))
+        newer = islice(reversed(self._tracked.forms), self.known_count - since)
+        return self._escapes_may_hide_secret(written) or any(map(written.__contains__, newer))
 
     def known(self, text: str) -> Iterable[Span]:
-        """Finds the secrets that are hunted so far, and no new ones."""
-        return find_in_json(text, lambda text: self._conceal(text, self._find_known(text)))
+        """Return spans that redact the secrets tracked so far, without looking for new ones."""
+        return find_in_json(text, lambda text: self._to_placeholders(text, self._find_known(text)))
 
-    def _hides_in_escapes(self, written: str) -> bool:
-        return "\\" in written and ("\\u" in written or "\\/" in written or self._hunted.needs_escapes)
+    def _escapes_may_hide_secret(self, written: str) -> bool:
+        return "\\" in written and ("\\u" in written or "\\/" in written or self._tracked.needs_escapes)
 
-    def _settled(self, redact: Callable[[], T]) -> T:
-        """A secret may turn up before the place that gives it away, so new ones call for a second pass."""
-        before = len(self._hunted.forms)
+    def _with_second_pass(self, redact: Callable[[], T]) -> T:
+        """Run `redact`, and run it again if it found a new secret, which may also appear earlier on."""
+        before = len(self._tracked.forms)
         result = redact()
-        return result if len(self._hunted.forms) == before else redact()
+        return result if len(self._tracked.forms) == before else redact()
 
-    def _plainly_clean(self, reply: HttpReply) -> bool:
-        """Spares most replies that are one JSON document, or events of one each, from being taken apart."""
+    def _is_reply_plainly_clean(self, reply: HttpReply) -> bool:
+        """Return True if the body is JSON, or a stream of JSON events, that certainly has no secret."""
         body = reply.body
         text = body_text(body)[0].rstrip()
         if text.startswith("{"):
             return ("\n" not in text or text.startswith("{\n")) and self.is_plainly_clean(text)
         if not sse.starts_with_event(body) or not self.is_plainly_clean(text):
             return False
-        whole = screening.joined(text)
+        whole = screening.joined_deltas(text)
         return whole is not None and self.is_plainly_clean(whole)
 
     def _redact_headers(self, headers: Headers) -> Headers:
@@ -185,45 +197,45 @@ class Redactor:
             if role == "header" or (role == "token" and rules.is_distinctive(value)):
                 role = "secret"
             found = rules.in_value(role, value, name) + self._search(value)
-            new = rewrite_text(value, lambda text: self._conceal(text, found))
-            self._remember(self._headers, (name, value), new, before)
+            new = rewrite_text(value, lambda text: self._to_placeholders(text, found))
+            self._cache_result(self._headers, (name, value), new, before)
         return new
 
-    def _find(self, path: Path | None, text: str, number: bool) -> list[Span]:
-        if len(text) > _CACHED_LENGTH:
-            return self._find_afresh(path, text, number)
-        spans = self._spans.get((path, text, number))
+    def _find(self, path: Path | None, text: str, is_number: bool) -> list[Span]:
+        if len(text) > _MAX_CACHED_LENGTH:
+            return self._find_uncached(path, text, is_number)
+        spans = self._spans.get((path, text, is_number))
         if spans is None:
             before = self.learned
-            spans = self._find_afresh(path, text, number)
-            self._remember(self._spans, (path, text, number), spans, before)
+            spans = self._find_uncached(path, text, is_number)
+            self._cache_result(self._spans, (path, text, is_number), spans, before)
         return spans
 
-    def _remember(self, cache: dict[Any, T], key: object, result: T, learned_before: int) -> None:
+    def _cache_result(self, cache: dict[Any, T], key: object, result: T, learned_before: int) -> None:
         if len(cache) >= _CACHE_SIZE:
             cache.clear()
-        if self.learned == learned_before:  # else the same text may hold the new secret a second time
+        if self.learned == learned_before:  # Otherwise the result may miss another copy of the new secret.
             cache[key] = result
 
-    def _find_afresh(self, path: Path | None, text: str, number: bool) -> list[Span]:
+    def _find_uncached(self, path: Path | None, text: str, is_number: bool) -> list[Span]:
         role, name = self._field(path) if path else (None, "")
-        if number:
+        if is_number:
             secret = role == "named" or (role == "secret" and "passw" in name.lower())
-            whole = secret or text in self._hunted.forms
-            return self._conceal(text, [Found(0, len(text), text)]) if whole else []
-        if role is None and "\\" not in text:  # Nearly every text, and nearly always clean.
+            whole = secret or text in self._tracked.forms
+            return self._to_placeholders(text, [Found(0, len(text), text)]) if whole else []
+        if role is None and "\\" not in text:  # The common case, and nearly always clean.
             found = self._search(text, path is None)
-            return find_in_json(text, lambda text: self._conceal(text, found)) if found else []
+            return find_in_json(text, lambda text: self._to_placeholders(text, found)) if found else []
         found = rules.in_value(role, text, name)
         if found and (role == "cookie" or _PREFIX not in text):
-            return self._conceal(text, found + self._search(text))
-        return find_in_json(text, lambda text: self._conceal(text, self._search(text, path is None)))
+            return self._to_placeholders(text, found + self._search(text))
+        return find_in_json(text, lambda text: self._to_placeholders(text, self._search(text, path is None)))
 
     def _role(self, name: str) -> Role | None:
         return "named" if self._names and rules.words(name) in self._names else rules.role_of(name)
 
     def _field(self, path: Path) -> tuple[Role | None, str]:
-        """The role and the name of the field that a value belongs to."""
+        """Return the role and the name of the field that the value at `path` belongs to."""
         if (known := self._roles.get(path)) is None:
             name = next((key for key in reversed(path) if not rules.is_wrapper(key)), "")
             role = self._role(name) or ("token" if path[-2:-1] == ("cookies",) else None)
@@ -235,6 +247,7 @@ class Redactor:
         return known
 
     def _search(self, text: str, is_key: bool = False) -> list[Found]:
+        """Return the known secrets, the new secrets and the user's pattern matches in a text."""
         found = self._find_known(text, is_key) + rules.in_text(text, self._role, self._stems)
         for pattern in self._patterns:
             for match in pattern.finditer(text):
@@ -244,66 +257,75 @@ class Redactor:
         return found
 
     def _find_known(self, text: str, is_key: bool = False) -> list[Found]:
-        found = self._hunted.find(text)
+        found = self._tracked.find(text)
         for word in () if is_key else self._words:
-            found += (Found(*match.span(), match[0], hunt=False) for match in word.finditer(text))
+            found += (Found(*match.span(), match[0], track=False) for match in word.finditer(text))
         return found
 
-    def _conceal(self, text: str, found: list[Found]) -> list[Span]:
+    def _to_placeholders(self, text: str, found: list[Found]) -> list[Span]:
+        """Learn the secrets that were found, and return sorted spans that put placeholders in their place.
+
+        Anything that overlaps an existing placeholder is skipped.
+        """
         if not found:
             return []
         edges = [edge for match in PLACEHOLDER.finditer(text) for edge in match.span()]
         spans: list[Span] = []
         done = 0
-        for start, end, value, hunt in sorted(found, key=lambda item: (item.start, -item.end)):
+        for start, end, value, track in sorted(found, key=lambda item: (item.start, -item.end)):
             edge = bisect_right(edges, start)
             if edge % 2 or (edge < len(edges) and edges[edge] < end) or _is_cut_placeholder(value):
                 continue
             if end <= done:
-                self.variables.update(self._holders.get(value, ()))
+                self.variables.update(self._variables_by_value.get(value, ()))
                 continue
             written = text[start:end]
             if written != value and unquote(written) == value and unquote_plus(written) in self._placeholders:
                 value = unquote_plus(written)
-            placeholder = self._learn(value, hunt)
-            if written != value and value in self._hunted.forms:
-                self._hunt(value, [written])
+            placeholder = self._learn(value, track)
+            if written != value and value in self._tracked.forms:
+                self._track(value, [written])
             if text[max(start - 6, 0) : start].lower() == "basic ":
                 self._learn_basic(value)
             spans.append((max(start, done), end, placeholder))
             done = end
         return spans
 
-    def _learn(self, value: str, hunt: bool) -> str:
-        self.variables.update(self._holders.get(value, ()))
-        if hunt and value not in self._hunted.forms and rules.is_distinctive(value):
-            self._hunt(value, _forms(value))
+    def _learn(self, value: str, track: bool) -> str:
+        self.variables.update(self._variables_by_value.get(value, ()))
+        if track and value not in self._tracked.forms and rules.is_distinctive(value):
+            self._track(value, _written_forms(value))
         if value not in self._placeholders:
-            self._name(value, f"{_PREFIX}{self._number}__")
-            self._number += 1
+            self._assign(value, f"{_PREFIX}{self._next_number}__")
+            self._next_number += 1
         return self._placeholders[value]
 
     def _learn_basic(self, credentials: str) -> None:
+        """Track the password inside the base64 credentials of HTTP Basic authentication."""
         try:
             user, colon, password = base64.b64decode(credentials, validate=True).decode().partition(":")
         except ValueError:
             return
         # Some APIs take their key as the user's name.
         for value in (password, user) if not password or rules.looks_random(user) else (password,):
-            self.variables.update(self._holders.get(value, ()))
+            self.variables.update(self._variables_by_value.get(value, ()))
             if colon and rules.is_distinctive(value) and _PREFIX not in value:
-                self._hunt(value, _forms(value))
+                self._track(value, _written_forms(value))
 
-    def _name(self, value: str, placeholder: str) -> None:
+    def _assign(self, value: str, placeholder: str) -> None:
         self._placeholders[value] = placeholder
         self._values[placeholder] = value
         self.learned += 1
 
-    def _hunt(self, value: str, forms: Iterable[str]) -> None:
-        """The number comes later, when the secret turns up, so that it does not depend on the machine."""
+    def _track(self, value: str, forms: Iterable[str]) -> None:
+        """Search for these forms of a secret from now on.
+
+        The secret gets its number only when it first appears, so that numbers do not depend on what else is
+        in the environment.
+        """
         for form in forms:
-            if form not in self._hunted.forms:
-                self._hunted.add(form, value)
+            if form not in self._tracked.forms:
+                self._tracked.add(form, value)
                 self.learned += 1
                 self._spans.clear()
                 self._headers.clear()
@@ -314,25 +336,26 @@ class Redactor:
         named = self._role(variable) == "named"
         secret = is_secret_name(variable) and not rules.is_setting(variable, value)
         if named or secret or rules.has_key_shape(value):
-            self._holders.setdefault(value, []).append(variable)
+            self._variables_by_value.setdefault(value, []).append(variable)
             placeholder = _PREFIX + "_".join(re.findall("[A-Za-z0-9]+", variable)) + "__"
             usable = PLACEHOLDER.fullmatch(placeholder) and not _NUMBERED.fullmatch(placeholder)
             if usable and value not in self._placeholders and placeholder not in self._values:
-                self._name(value, placeholder)
+                self._assign(value, placeholder)
             if rules.is_distinctive(value) or (named and len(value) >= 4):
-                self._hunt(value, _forms(value))
+                self._track(value, _written_forms(value))
         if "@" in value:
             for item in rules.in_user_info(value):
                 if rules.is_distinctive(item.value):
-                    self._hunt(item.value, _forms(item.value))
+                    self._track(item.value, _written_forms(item.value))
 
     def _read_extra(self, position: int, entry: object, environment: Mapping[str, str]) -> None:
+        """Add one entry of the `redact` option: a field name, a JSON path, a regex or a literal secret."""
         # An entry may be a secret itself, so messages give its position and not its text.
         where = f"Entry {position} of `redact`"
         if isinstance(entry, re.Pattern) and isinstance(entry.pattern, str):
             self._add_pattern(where, entry)
         elif not isinstance(entry, str) or not entry.strip():
-            raise UsageError(f"{where} is empty or is not text. Give a name, a secret or a regex.")
+            raise UsageError(f"{where} is empty or is not a string. Give a name, a secret or a regex.")
         elif entry.startswith(("$.", "$[")):
             names = [name for name in re.findall(r"""[^$.\[\]'"*]+""", entry) if re.search(r"[^\W\d]", name)]
             if not names:
@@ -348,9 +371,9 @@ class Redactor:
 
     def _add_literal(self, entry: str) -> None:
         if not _IDENTIFIER(entry):
-            self._hunt(entry, _forms(entry))
+            self._track(entry, _written_forms(entry))
         elif not _NAME_ENDING(rules.words(entry)):
-            # It could be a name or a secret, so it is redacted wherever it does not stand as a name.
+            # It could be a field name or a secret, so redact it wherever it is not used as a name.
             self._words.append(re.compile(rf"""{entry}(?<![A-Za-z]{entry})(?![A-Za-z]|\\*["']\s*:|=)"""))
 
     def _add_pattern(self, where: str, pattern: re.Pattern[str]) -> None:
@@ -363,7 +386,7 @@ class Redactor:
 
 
 @lru_cache(maxsize=1024)
-def _is_of_interest(variable: str, value: str) -> bool:
+def _may_be_secret(variable: str, value: str) -> bool:
     return is_secret_name(variable) or "@" in value or rules.has_key_shape(value.strip())
 
 
@@ -371,8 +394,8 @@ def _is_cut_placeholder(value: str) -> bool:
     return value.startswith(_PREFIX) or (value.startswith("_") and _PREFIX.startswith(value))
 
 
-def _forms(value: str) -> list[str]:
-    """The ways in which a secret may be written."""
+def _written_forms(value: str) -> list[str]:
+    """Return the forms in which a secret may be written: as it is, and escaped for JSON, URLs or HTML."""
     forms = [value]
     if not _PLAIN(value):
         raw = value.encode(errors="surrogatepass")
@@ -386,6 +409,7 @@ def _forms(value: str) -> list[str]:
 
 
 def _stem(name: str) -> str:
+    """Return the longest word of a name, which any text that contains the name must also contain."""
     return max(name.split("_"), key=len).encode("ascii", "replace").decode()
 
 

@@ -1,35 +1,40 @@
-"""What counts as a secret: by its name, by its shape, or by where it stands in a text.
+"""Decides what counts as a secret, by its name, its shape or its position in a text.
 
-Too much redaction is a fault as well as too little: a redacted value is not compared when requests are
-matched, and is missing from the replies that are replayed.
+Redacting too much is a bug, just as redacting too little is: a redacted value is not compared when requests
+are matched, and is missing from the replies that are replayed.
 """
 
 import json
 import re
 import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
+from harness.core.exchange import HttpRequest
+
 Role: TypeAlias = Literal["named", "secret", "header", "cookie", "token", "key", "query"]
-"""
-named   the user named it: everything beneath it is secret
-secret  its value is secret
-header  secret in a header or a variable; elsewhere as for `token`
-cookie  holds cookies
-token   secret if the value looks like a credential or is a UUID
-key     secret if the value looks like a credential
-query   as for `key`, but only in a query
+"""What a field's name says about its value.
+
+- `named`: the user listed the name, so everything under it is secret.
+- `secret`: the value is secret.
+- `header`: the value is secret in a header or a variable. Elsewhere this is the same as `token`.
+- `cookie`: the value holds cookies.
+- `token`: the value is secret if it looks like a credential or is a UUID.
+- `key`: the value is secret if it looks like a credential.
+- `query`: the same as `key`, but only in a URL's query.
 """
 
 
 class Found(NamedTuple):
+    """A secret, and the range of the text in which it is written."""
+
     start: int
     end: int
     value: str
-    hunt: bool = True
-    """Whether to look for it elsewhere too, if it is distinctive."""
+    track: bool = True
+    """Whether to redact it everywhere else too, provided that it is distinctive."""
 
 
 _SECRET = re.compile(
@@ -54,7 +59,10 @@ _ROLES: tuple[tuple[Role, Callable[[str], object]], ...] = (
     ("query", re.compile(r"(?:^|_)(?:signature|sig|key)$|^(?:code|appid)$").search),
 )
 STEMS = ("key", "token", "secret", "pass", "pwd", "auth", "cookie", "credential", "sig", "jwt", "bearer")
-"""Every name above holds one of these, but for those that count only in a query."""
+"""Every name above contains one of these, except for the names that count only in a query."""
+
+# In a query, a name is stronger evidence of a secret than it is elsewhere.
+_ROLE_IN_QUERY: dict[Role, Role] = {"query": "key", "key": "token"}
 
 _VARIABLE = re.compile(r"(?:^|_)(?:key|keys|token|pat|pass|auth|credentials?|secrets)$|_pwd$").search
 _SUFFIX = re.compile(r"(?:_(?:\d+|id|v_?\d|b64|base64|value|prod|dev|test|staging|old|new|backup|base))+$")
@@ -70,7 +78,7 @@ _BLANK = re.compile(
 _UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 _OPAQUE = re.compile(r"(?!0x[0-9a-fA-F]{40}$|\w+://|[./~]\w*/)[\w+/=.~:%|!*$-]{12,}", re.ASCII).fullmatch
 _FILE = re.compile(r"\.[a-z]{2,4}\d?$").search
-_FLIP = re.compile(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])")
+_LETTER_DIGIT_SWITCH = re.compile(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])")
 _SCHEME = re.compile(r"(?:Bearer|Basic|Token|Digest|Bot|Key|Api-?Key|OAuth|JWT|AWS4-[\w-]+) +(?=\S)", re.I)
 _ANY_SCHEME = re.compile(r"[A-Za-z][\w-]{1,24} +(?=\S)")
 _COOKIE = re.compile(r'(?:^|;)\s*+([^=;\s]++)\s*+=\s*+"?([^;"]*[^;"\s])?')
@@ -116,12 +124,13 @@ _TAG = re.compile(r"(?:\$|__)(?:|type|class|kind|tag|ref|schema|id|comment)_*").
 
 @lru_cache(maxsize=4096)
 def words(name: str) -> str:
-    """`X-Api-Key`, `xApiKey` and `X_API_KEY` are one name."""
+    """Return a name in snake_case, so that `X-Api-Key`, `xApiKey` and `X_API_KEY` compare equal."""
     return _WORD_BREAK.sub("_", name).strip("_").lower()
 
 
 @lru_cache(maxsize=4096)
 def role_of(name: str) -> Role | None:
+    """Return the role of a field, header or parameter name, or None if it does not suggest a secret."""
     if len(name) > 100 or _NOT_SECRET(name := words(name)):
         return None
     return next((role for role, matches in _ROLES if matches(name)), None)
@@ -129,36 +138,37 @@ def role_of(name: str) -> Role | None:
 
 @lru_cache(maxsize=1024)
 def is_secret_name(variable: str) -> bool:
-    """Whether an environment variable's name says that it holds a secret, rather than where one is kept."""
+    """Return whether an environment variable's name says that it holds a secret, not a secret's location."""
     name = words(variable)
-    if not re.search(r"(?<!access_key)_id$", name):
-        name = _SUFFIX.sub("", name)
-        return not _NOT_SECRET(name) and bool(_SECRET(name) or _VARIABLE(name) or name.endswith("authtoken"))
-    return False
+    if re.search(r"(?<!access_key)_id$", name):
+        return False
+    name = _SUFFIX.sub("", name)
+    return not _NOT_SECRET(name) and bool(_SECRET(name) or _VARIABLE(name) or name.endswith("authtoken"))
 
 
 def is_setting(variable: str, value: str) -> bool:
-    """Whether a secret-looking variable holds a switch, a path or the name of something after all."""
+    """Return whether a variable with a secret-looking name actually holds a flag, a path or a plain name."""
     if value.lower() in ("true", "false", "yes", "no", "on", "off", "0", "1"):
         return True
     if value.startswith(("/", "~/", "./")):
         return not looks_random(value.replace("/", "", 1))
-    vague = role_of(variable) in (None, "query") and words(variable).endswith("_key")
-    wordy = re.fullmatch(r"[a-z]+(?:[-_./: ][a-z]+)*", value) and not any(stem in value for stem in STEMS)
-    return bool(vague and wordy)
+    is_vague_name = role_of(variable) in (None, "query") and words(variable).endswith("_key")
+    is_words = re.fullmatch(r"[a-z]+(?:[-_./: ][a-z]+)*", value) and not any(stem in value for stem in STEMS)
+    return bool(is_vague_name and is_words)
 
 
 def is_wrapper(key: str) -> bool:
-    """Whether a key only wraps the value of the field above it, as in `{"$bytes": ...}`."""
+    """Return whether a key only wraps the value of its parent field, as in `{"$bytes": ...}`."""
     return key in ("value", "values", "data", "base64") or (key.startswith(("$", "__")) and not _TAG(key))
 
 
 def is_tag(key: str) -> bool:
+    """Return whether a key is metadata, such as `$type` or `__class__`."""
     return bool(_TAG(key))
 
 
 def is_distinctive(value: str) -> bool:
-    """Whether a secret can be replaced wherever it turns up without harming innocent text.
+    """Return whether a secret can be replaced everywhere without damaging unrelated text.
 
     It needs 12 characters, or 8 that are not all letters, and must not be filler such as `your-api-key`.
     """
@@ -168,19 +178,21 @@ def is_distinctive(value: str) -> bool:
 
 
 def looks_random(value: str) -> bool:
-    """Whether a value looks like a credential, as against a word, a path, a slug or a UUID."""
+    """Return whether a value looks like a credential, rather than a word, a path, a slug or a UUID."""
     if not _OPAQUE(value) or _FILE(value[-6:]):
         return False
     sample = _UUID.sub("-", value[:256])
     for run in re.findall(r"[A-Za-z0-9]{8,}", sample):
-        flips, capitals = len(_FLIP.findall(run)), sum(map(str.isupper, run))
-        if flips >= 3 or (len(run) >= 20 and (flips or run.isdigit() or 0.35 < capitals / len(run) < 0.7)):
+        switches, capitals = len(_LETTER_DIGIT_SWITCH.findall(run)), sum(map(str.isupper, run))
+        if switches >= 3 or (
+            len(run) >= 20 and (switches or run.isdigit() or 0.35 < capitals / len(run) < 0.7)
+        ):
             return True
     return False
 
 
 def in_value(role: Role | None, value: str, name: str = "") -> list[Found]:
-    """The secrets in a value that stands under a name with this role."""
+    """Return the secrets in the value of a field that has this role."""
     if role is None or role == "query":
         return []
     if role == "cookie":
@@ -191,42 +203,43 @@ def in_value(role: Role | None, value: str, name: str = "") -> list[Found]:
     start = scheme.end() if scheme else 0
     secret = value[start:]
     if role == "named":
-        counts = bool(secret)
+        is_secret = bool(secret)
     elif role == "secret" or (scheme and role == "header"):
-        counts = not _BLANK(secret) and bool(secret.strip()) and value.strip() != "Bearer"
+        is_secret = not _BLANK(secret) and bool(secret.strip()) and value.strip() != "Bearer"
     else:
-        counts = looks_random(secret) or (role != "key" and _is_made_up_token(secret))
-    return [Found(start, len(value), secret)] if counts else []
+        is_secret = looks_random(secret) or (role != "key" and _is_token_like(secret))
+    return [Found(start, len(value), secret)] if is_secret else []
 
 
-def _is_made_up_token(value: str) -> bool:
+def _is_token_like(value: str) -> bool:
     return bool(_UUID.fullmatch(value) or (_OPAQUE(value) and "secret" in value.lower()))
 
 
 def _cookies(value: str, first_only: bool) -> Iterator[Found]:
     for cookie in _COOKIE.finditer(value.partition(";")[0] if first_only else value):
         if cookie[2]:
-            # Most cookies hold settings, such as a time zone, that other text has every right to mention.
+            # Most cookies hold settings, such as a time zone, that may also appear in unrelated text.
             yield Found(*cookie.span(2), cookie[2], bool(_LOGIN_COOKIE(cookie[1])) or looks_random(cookie[2]))
 
 
 def has_key_shape(value: str) -> bool:
+    """Return whether the whole value has the format of a well-known kind of API key or token."""
     return bool(_SHAPE.fullmatch(value))
 
 
 def in_text(text: str, role: Callable[[str], Role | None], stems: Sequence[str]) -> list[Found]:
-    """The secrets that a text gives away by itself, in no order and perhaps overlapping."""
-    narrow = text.encode("ascii", "replace")  # one byte for each character, so positions carry over
-    found = key_shapes(text, narrow)
+    """Return the secrets that can be recognised from the text alone. They are unsorted and may overlap."""
+    ascii_text = text.encode("ascii", "replace")  # One byte for each character, so the offsets are the same.
+    found = key_shapes(text, ascii_text)
     if "@" in text:
         found += in_user_info(text)
     if "=" in text:
         found += _parameters(text, role)
-    lowered = narrow.lower().decode()
+    lowered = ascii_text.lower().decode()
     if "bearer " in lowered:
         found += _bearers(text, lowered)
     if (last := max(text.rfind(":"), text.rfind("="))) >= 0:
-        named = lowered[:last]  # A name stands before one of those.
+        named = lowered[:last]  # A field name must come before a ":" or "=".
         for stem in stems:
             if stem in named:
                 found += _fields(text, lowered, stem, role)
@@ -235,27 +248,36 @@ def in_text(text: str, role: Callable[[str], Role | None], stems: Sequence[str])
     return found
 
 
-def _places(text: str, needle: str) -> Iterator[int]:
-    at = text.find(needle)
-    while at >= 0:
-        yield at
-        at = text.find(needle, at + len(needle))
+def _occurrences(text: str, needle: str) -> Iterator[int]:
+    position = text.find(needle)
+    while position >= 0:
+        yield position
+        position = text.find(needle, position + len(needle))
 
 
-def key_shapes(text: str, narrow: bytes) -> list[Found]:
-    """Keys are tried only where a long word begins, which is quick, and leaves base64 alone."""
-    runs = narrow.translate(_RUN_TABLE) + b" "
-    found, at = [], runs.find(_RUN)
-    while at >= 0:
-        escape = _ESCAPE_TAIL.match(text, at - 1) if at else None
-        start = at - 5 if text.endswith("ya29.", 0, at) else escape.end() if escape else at
+def key_shapes(text: str, ascii_text: bytes) -> list[Found]:
+    """Return the well-known kinds of key in a text. `ascii_text` is the text with one byte per character.
+
+    Keys are matched only at the start of a long word, which is fast and avoids false matches inside base64.
+    """
+    runs = ascii_text.translate(_RUN_TABLE) + b" "
+    found, position = [], runs.find(_RUN)
+    while position >= 0:
+        escape = _ESCAPE_TAIL.match(text, position - 1) if position else None
+        if text.endswith("ya29.", 0, position):
+            start = position - 5
+        elif escape:
+            start = escape.end()
+        else:
+            start = position
         if key := _SHAPE.match(text, start):
             found.append(Found(*key.span(1), key[1]))
-        at = runs.find(_RUN, runs.find(b" ", key.end() if key else at))
+        position = runs.find(_RUN, runs.find(b" ", key.end() if key else position))
     return found
 
 
 def in_user_info(text: str) -> Iterator[Found]:
+    """Yield the credentials in URLs of the form `scheme://user:password@host`."""
     for info in _USER_INFO.finditer(text):
         if looks_random(info[1]):
             yield Found(*info.span(1), unquote(info[1]))
@@ -264,6 +286,7 @@ def in_user_info(text: str) -> Iterator[Found]:
 
 
 def _parameters(text: str, role: Callable[[str], Role | None]) -> Iterator[Found]:
+    """Yield the secrets in URL query parameters and form bodies."""
     starts = [mark.end() for mark in _PARAMETER_START.finditer(text)]
     form = bool(_IS_FORM(text))
     done = 0
@@ -274,27 +297,31 @@ def _parameters(text: str, role: Callable[[str], Role | None]) -> Iterator[Found
             # In prose, the punctuation that follows a URL is not a part of it.
             raw = parameter[0] if form else parameter[0].rstrip(".,;:)]")
             value, done = unquote(raw), parameter.end()
-            if in_value("key" if kind == "query" else "token" if kind == "key" else kind, value):
+            if in_value(_ROLE_IN_QUERY.get(kind, kind), value):
                 yield Found(parameter.start(), parameter.start() + len(raw), value)
 
 
 def _bearers(text: str, lowered: str) -> Iterator[Found]:
-    for at in _places(lowered, "bearer "):
-        if bare := _BARE.match(text, at + 7):
+    """Yield the tokens that follow the word "Bearer"."""
+    for position in _occurrences(lowered, "bearer "):
+        if bare := _BARE.match(text, position + 7):
             value = bare[0].rstrip(".!*")
-            wordy = re.fullmatch(r"[A-Za-z]?[a-z]*(?:[-/][a-z]+)?|[A-Z_$]+|[\d.-]{0,11}", value)
-            if is_distinctive(value) and not wordy:
+            is_words = re.fullmatch(r"[A-Za-z]?[a-z]*(?:[-/][a-z]+)?|[A-Z_$]+|[\d.-]{0,11}", value)
+            if is_distinctive(value) and not is_words:
                 yield Found(bare.start(), bare.start() + len(value), value)
 
 
 def _fields(text: str, lowered: str, stem: str, role: Callable[[str], Role | None]) -> Iterator[Found]:
-    """Finds `"name": value` in JSON or Python at any depth of escaping, and `name=value` or `Name: value`."""
+    """Yield the secrets in fields whose names contain `stem`.
+
+    A field is `"name": value` in JSON or Python at any depth of escaping, `name=value` or `Name: value`.
+    """
     done = 0
-    for at in _places(lowered, stem):
-        if at < done or not (after := _NAME_END.match(text, at)):
+    for position in _occurrences(lowered, stem):
+        if position < done or not (after := _NAME_END.match(text, position)):
             continue
-        before = _NAME_START.findall(text[max(at - 60, 0) : at][::-1])[0][::-1]
-        if text.endswith("\\", 0, at - len(before)):
+        before = _NAME_START.findall(text[max(position - 60, 0) : position][::-1])[0][::-1]
+        if text.endswith("\\", 0, position - len(before)):
             before = before[1:]
         name = before + _NAME_START.findall(after[0])[0]
         kind, start = role(name), after.end()
@@ -304,7 +331,7 @@ def _fields(text: str, lowered: str, stem: str, role: Callable[[str], Role | Non
             found, done = _values(text, start, kind, name)
             yield from found
             continue
-        # With no quotes round the name this may be prose or code, so the value has to speak for itself.
+        # An unquoted name may be prose or code, so the value itself must look like a secret.
         quote = _QUOTE.match(text, start)
         start = quote.end() if quote else start
         whole_line = kind == "cookie" or _SCHEME.match(text, start)
@@ -321,50 +348,50 @@ def _is_password(value: str) -> bool:
     return is_distinctive(value) and not name_in_code and any(map(str.isdigit, value))
 
 
-def _values(text: str, at: int, role: Role, name: str) -> tuple[list[Found], int]:
-    """Reads a field's value: a string, a list of them, or a wrapper. Gives the secrets and where it ended."""
+def _values(text: str, position: int, role: Role, name: str) -> tuple[list[Found], int]:
+    """Read a field's value (a string, a list or a wrapper), and return its secrets and its end offset."""
     found: list[Found] = []
-    depth, wanted, start = 0, True, at
-    while at < len(text):
-        if text[at] in "[{]}":
-            depth += 1 if text[at] in "[{" else -1
-            at += 1
-        elif number := _WHOLE_NUMBER.match(text, at):
+    depth, wanted, start = 0, True, position
+    while position < len(text):
+        if text[position] in "[{]}":
+            depth += 1 if text[position] in "[{" else -1
+            position += 1
+        elif number := _WHOLE_NUMBER.match(text, position):
             if wanted and (role == "named" or (role == "secret" and "passw" in name.lower())):
                 found.append(Found(*number.span(), number[0]))
-            at = number.end()
-        elif quote := _QUOTE.match(text, at):
-            end, at = _string_end(text, quote)
+            position = number.end()
+        elif quote := _QUOTE.match(text, position):
+            end, position = _string_end(text, quote)
             raw = text[quote.end() : end]
-            if depth and (colon := _COLON.match(text, at)):
+            if depth and (colon := _COLON.match(text, position)):
                 schema = raw in ("type", "description", "title", "anyOf")
                 wanted = is_wrapper(raw) or (role == "named" and not schema and not is_tag(raw))
                 if not (wanted or schema or is_tag(raw)):
                     return found, start
-                at = colon.end()
+                position = colon.end()
             elif wanted:
                 for item in in_value(role, raw, name):
                     value = _decoded(item.value, len(quote[1]).bit_length() + 1)
-                    found.append(Found(quote.end() + item.start, quote.end() + item.end, value, item.hunt))
+                    found.append(Found(quote.end() + item.start, quote.end() + item.end, value, item.track))
         else:
             break
         if depth <= 0:
             break
-        at = gap.end() if (gap := _BETWEEN.match(text, at)) else at
-    return found, at
+        position = gap.end() if (gap := _BETWEEN.match(text, position)) else position
+    return found, position
 
 
 def _string_end(text: str, quote: re.Match[str]) -> tuple[int, int]:
-    """Where a string's content ends, and where its closing quote does. It may be cut off."""
+    """Return the end offsets of a string's content and of its closing quote. The string may be cut off."""
     level = len(quote[1])
-    at = text.find(quote[2], quote.end())
-    while at >= 0:
+    position = text.find(quote[2], quote.end())
+    while position >= 0:
         slashes = 0
-        while text[at - slashes - 1] == "\\":
+        while text[position - slashes - 1] == "\\":
             slashes += 1
         if slashes < level or slashes % (2 * level + 2) == level:
-            return at - min(level, slashes), at + 1
-        at = text.find(quote[2], at + 1)
+            return position - min(level, slashes), position + 1
+        position = text.find(quote[2], position + 1)
     end = text.find("\n", quote.end())
     return (end, end) if end >= 0 else (len(text), len(text))
 
@@ -376,3 +403,19 @@ def _decoded(raw: str, times: int) -> str:
         except ValueError:
             break
     return raw
+
+
+_SIGNED_HEADERS = ("x-amz-date", "amz-sdk-request")
+
+
+def signing_variables(requests: Iterable[HttpRequest]) -> tuple[str, ...]:
+    """Return the AWS variables that need dummy values to replay these requests, if any is signed.
+
+    An AWS client signs with a key that is never sent, so redaction cannot learn that a replay needs one.
+    Without the dummies, boto3 would look for credentials on the network.
+    """
+    for request in requests:
+        is_bedrock = request.url.startswith("https://bedrock")  # A vcrpy filter may have left no headers.
+        if is_bedrock or any(name in _SIGNED_HEADERS for name, _ in request.headers):
+            return "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
+    return ()

@@ -1,6 +1,6 @@
-"""Quick looks at a whole JSON text, which spare most of them the search value by value.
+"""Fast checks on a whole JSON text, which let most texts skip the value-by-value search for secrets.
 
-Each may suspect a clean text. None may pass one in which `rules` would find a secret.
+A check may flag a clean text, but must never pass a text in which `rules` would find a secret.
 """
 
 import re
@@ -17,40 +17,47 @@ _ENDS_A_NAME = re.compile(
     r"""|[\w-]{0,40}+(?:\\*+["'])?(?>(?:[ \t]|\\++t)*)[:=]"""
 ).match
 _PARAMETER = re.compile(r"""["?&#](?:amp;)?[\w.%\[\]-]{1,86}+=""").search
-_COUNTS = ('tokens"', "tokens_details")  # In every model's usage.
+_USAGE_FIELDS = ('tokens"', "tokens_details")  # These contain "token", but are in every model's usage.
 
 
 def may_hold_secret(text: str, stems: Sequence[str], *, own_names: bool) -> bool:
-    """`own_names` says that some of the stems are the user's."""
+    """Return whether the text needs the full search. `own_names` says that some stems are the user's."""
     if ("@" in text and "://" in text) or ("=" in text and _PARAMETER(text)):
         return True
-    narrow = text.encode("ascii", "replace")
-    lowered = narrow.lower().decode()
-    named = lowered[: max(lowered.rfind(":"), lowered.rfind("=")) + 1]  # A name stands before one of those.
+    ascii_text = text.encode("ascii", "replace")
+    lowered = ascii_text.lower().decode()
+    # A field name must come before a ":" or "=".
+    named = lowered[: max(lowered.rfind(":"), lowered.rfind("=")) + 1]
     for stem in filter(named.__contains__, stems):
-        at = -1
-        while (at := named.find(stem, at + 1)) >= 0:
-            if _ENDS_A_NAME(text, at) and (own_names or not named.startswith(_COUNTS, at)):
+        position = -1
+        while (position := named.find(stem, position + 1)) >= 0:
+            if _ENDS_A_NAME(text, position) and (own_names or not named.startswith(_USAGE_FIELDS, position)):
                 return True
-    return "bearer " in lowered or "-----begin " in lowered or bool(key_shapes(text, narrow))
+    return "bearer " in lowered or "-----begin " in lowered or bool(key_shapes(text, ascii_text))
 
 
-def joined(stream: str) -> str | None:
-    """JSON of what a stream's events say at each place, put together. None unless each is a JSON object."""
+def joined_deltas(stream: str) -> str | None:
+    """Return a JSON list of the strings that result from joining a stream's deltas.
+
+    Return None unless every event is a JSON object.
+    """
     documents = sse.json_data(stream)
     if documents is None:
         return None
     places: defaultdict[object, list[str]] = defaultdict(list)
     try:
         for document in documents:
-            _gather(loads(document), (), places)
+            _collect_strings(loads(document), (), places)
     except (ValueError, RecursionError):
         return None
     return dumps(["".join(texts) for texts in places.values() if len(texts) > 1]).decode()
 
 
-def _gather(value: Json, place: tuple[object, ...], places: defaultdict[object, list[str]]) -> None:
-    """Parallel streams are told apart as `rewrite` does: by an index, or else by their position."""
+def _collect_strings(value: Json, place: tuple[object, ...], places: defaultdict[object, list[str]]) -> None:
+    """Add each string in `value` to `places`, under its place in the document.
+
+    Parallel streams are separated in the same way as in `rewrite`: by an index field, or else by position.
+    """
     if type(value) is dict:
         indexes = [item for item in value.items() if type(item[1]) is int and item[0][-5:].lower() == "index"]
         if indexes:
@@ -61,4 +68,4 @@ def _gather(value: Json, place: tuple[object, ...], places: defaultdict[object, 
         if type(item) is str:
             places[place, slot].append(item)
         elif type(item) is dict or type(item) is list:
-            _gather(item, (*place, slot), places)
+            _collect_strings(item, (*place, slot), places)

@@ -1,23 +1,25 @@
-"""Takes secrets and the scratch folder out of what is stored, and puts today's back for the agent."""
+"""Replaces secrets and the scratch folder with placeholders for storage, and restores them for the agent."""
 
+import base64
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import is_
 from urllib.parse import quote
 
 from harness.core.exchange import HttpReply, Json, Raised, Reply
 from harness.core.fast_json import dumps
 from harness.dialects import eventstream
 from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_reply, rewrite_text
-from harness.engine.secrets import binary
 from harness.engine.secrets.redaction import PLACEHOLDER, Redactor
 
-_MARK = "__S"  # How every placeholder begins, ours and the redactor's.
-_MAY_BE_REAL = 12
+_PLACEHOLDER_START = "__S"  # The prefix of both the scratch and the secret placeholders.
+_MIN_REAL_SECRET_LENGTH = 12
 _SCRATCH = re.compile("__SCRATCH(?:_QUOTED)?__")
 
 
 def rewrite_any_reply(reply: Reply, find: Finder) -> Reply:
+    """Apply a finder to an HTTP reply, or to the value, items and error of a function's reply."""
     if isinstance(reply, HttpReply):
         return rewrite_reply(reply, find)
     error = reply.error and replace(
@@ -30,6 +32,8 @@ def rewrite_any_reply(reply: Reply, find: Finder) -> Reply:
 
 
 class Scrubber:
+    """Extends a `Redactor` to the run's scratch folder, to functions' replies and to restoring values."""
+
     def __init__(self, redactor: Redactor, scratch: str) -> None:
         self.redactor = redactor
         self._paths = {"__SCRATCH__": scratch, "__SCRATCH_QUOTED__": quote(scratch, safe="")}
@@ -38,32 +42,41 @@ class Scrubber:
         self._dummies: dict[str, str] = {}
 
     def use_dummies(self, values: dict[str, str]) -> None:
-        """Today's values for recorded secrets, by placeholder, which no rule saw as secrets."""
+        """Set the values that this run uses for recorded placeholders, where no rule saw them as secrets.
+
+        A value that is long enough to be a real secret is also redacted from now on.
+        """
         self._dummies.update(values)
         for value in values.values():
-            if len(value) >= _MAY_BE_REAL:
+            if len(value) >= _MIN_REAL_SECRET_LENGTH:
                 self.redactor.learn(value)
 
     def text(self, text: str) -> str:
+        """Return the text with secrets and the scratch folder replaced."""
         return self.redactor.text(rewrite_text(text, self._find_scratch))
 
     def json(self, value: Json) -> Json:
-        written = dumps(value).decode()  # Far quicker to search than the value.
+        """Return the JSON value with secrets and the scratch folder replaced."""
+        written = dumps(value).decode()  # The text is much faster to search than the value.
         if not self.is_plainly_clean(written):
             value = self.redactor.json(rewrite_json(value, self._find_scratch))
-        return binary.all_redacted(value, self.redactor.known) if '"$type":"byte' in written else value
+        if '"$type":"byte' in written:
+            value = _redact_all_binary(value, self.redactor.known)
+        return value
 
     def is_plainly_clean(self, written: str) -> bool:
-        """Whether a JSON text surely holds nothing to take out."""
+        """Return True if a JSON text certainly has nothing to replace."""
         return self._folder not in written and self.redactor.is_plainly_clean(written)
 
     def raised(self, error: Raised) -> Raised:
+        """Return the exception with its message and state scrubbed."""
         state = self.json(error.state)
         return Raised(error.type, self.text(error.message), state)
 
     def reply(self, reply: Reply) -> Reply:
+        """Return the reply with secrets and the scratch folder replaced."""
         if isinstance(reply, HttpReply):
-            # Only a folder that was sent out can come back in pieces.
+            # The folder's name can come back split across deltas only if a request contained it.
             if self._scratch_seen or self._folder.encode() in reply.body:
                 reply = rewrite_reply(reply, self._find_scratch)
             return self.redactor.reply(reply)
@@ -72,6 +85,7 @@ class Scrubber:
         return replace(reply, value=value, error=error, items=None if items is None else tuple(items))
 
     def restored(self, reply: Reply) -> Reply:
+        """Return a stored reply with its placeholders replaced by this run's values."""
         if isinstance(reply, HttpReply) and not _has_placeholder(reply):
             return reply
         return rewrite_any_reply(reply, self._find_placeholders)
@@ -87,7 +101,7 @@ class Scrubber:
         )
 
     def _find_placeholders(self, text: str) -> list[Span]:
-        if _MARK not in text:
+        if _PLACEHOLDER_START not in text:
             return []
         spans = {start: (start, end, value) for start, end, value in self.redactor.restore(text)}
         spans.update((span[0], span) for span in self._own_placeholders(text))
@@ -101,7 +115,48 @@ class Scrubber:
 
 
 def _has_placeholder(reply: HttpReply) -> bool:
-    body, mark = reply.body, _MARK.encode()
-    if body.find(mark) >= 0 or _MARK in repr(reply.headers):
+    body, prefix = reply.body, _PLACEHOLDER_START.encode()
+    if body.find(prefix) >= 0 or _PLACEHOLDER_START in repr(reply.headers):
         return True
-    return eventstream.is_one(body) and any(mark in message.data for message in eventstream.messages(body))
+    return eventstream.is_stream(body) and any(
+        prefix in message.data for message in eventstream.messages(body)
+    )
+
+
+def is_binary(value: object) -> bool:
+    """Return whether a value is the stored form of a function's bytes that are not valid UTF-8.
+
+    Such bytes are stored in base64, where no search or match would see a secret.
+    """
+    return (
+        isinstance(value, dict)
+        and value.get("$type") in ("bytes", "bytearray")
+        and isinstance(value.get("base64"), str)
+    )
+
+
+def redact_binary(binary: dict[str, Json], known: Finder) -> Json:
+    """Redact the known secrets in stored bytes.
+
+    Bytes that hold a secret are stored as text instead, so that the placeholder is matched and restored like
+    any other.
+    """
+    try:
+        text = base64.b64decode(binary["base64"], validate=True).decode(errors="surrogateescape")
+    except ValueError:
+        return binary
+    text = rewrite_text(text, known)
+    return {"$type": binary["$type"], "value": text} if PLACEHOLDER.search(text) else binary
+
+
+def _redact_all_binary(value: Json, known: Finder) -> Json:
+    """Apply `redact_binary` throughout a JSON value. Unchanged parts keep their identity."""
+    if is_binary(value):
+        return redact_binary(value, known)
+    if isinstance(value, dict):
+        fields = {name: _redact_all_binary(item, known) for name, item in value.items()}
+        return value if all(map(is_, fields.values(), value.values())) else fields
+    if isinstance(value, list):
+        items = [_redact_all_binary(item, known) for item in value]
+        return value if all(map(is_, items, value)) else items
+    return value

@@ -1,4 +1,4 @@
-"""The built-in kinds of fault, one in each module."""
+"""The built-in faults, one in each module. `BUILT_IN` lists them in the order in which a sweep tries them."""
 
 from harness.faults.kind import FaultKind
 from harness.faults.kinds.bad_arguments import BadArguments

@@ -1,4 +1,4 @@
-"""The agent and its children are killed, with no chance to clean up."""
+"""The `crash` fault: the agent and its child processes are killed, with no chance to clean up."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,11 @@ from harness.faults.kind import FaultKind, Scene
 
 
 class Crash(FaultKind):
-    """`before`: the call never arrives. `applied`, the default: its reply never does. `after`: both do."""
+    """Decides how far the call gets before the runner kills the agent.
+
+    With `before`, the call never arrives. With `applied`, the default, it arrives but its reply does not.
+    With `after`, both arrive.
+    """
 
     name = "crash"
     arguments = ("before", "applied", "after")
@@ -18,7 +22,9 @@ class Crash(FaultKind):
         return argument != "before"
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
-        return ["before", *[None] * scene.is_effect, "after"]
+        if scene.is_effect:
+            return ["before", None, "after"]
+        return ["before", "after"]
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
         if argument == "after":

@@ -1,4 +1,4 @@
-"""The true reply, late."""
+"""The `delay` fault: the real reply arrives late."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,8 @@ from harness.faults.kind import FaultKind, Scene
 
 
 class Delay(FaultKind):
+    """Delays the reply by the number of seconds in the argument, or by 2 seconds."""
+
     name = "delay"
     arguments = ("SECONDS",)
     repeats = False

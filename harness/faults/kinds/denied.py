@@ -1,4 +1,4 @@
-"""A policy forbids the call. Asking again cannot help."""
+"""The `denied` fault: a policy forbids the tool call, so retrying cannot help."""
 
 from dataclasses import replace
 
@@ -11,6 +11,8 @@ _MESSAGE = "denied by policy"
 
 
 class Denied(FaultKind):
+    """Raises `PermissionError` from a function, or returns an HTTP 403 or an MCP error."""
+
     name = "denied"
 
     def arrives(self, argument: str | None) -> bool:
@@ -20,6 +22,8 @@ class Denied(FaultKind):
         if isinstance(scene.request, McpRequest):
             return Delivery(refusal(scene.request, _MESSAGE))
         if scene.kind == "function":
-            # Never the type in `raises`: the agent must be able to tell a denial from a failure.
+            # Ignore the declared `raises` type: the agent must be able to tell a denial from a failure.
             return replace(scene, _raises=None).raising(PermissionError, _MESSAGE)
-        return None if scene.kind == "model" else Delivery(tool_status(403, _MESSAGE))
+        if scene.kind == "model":
+            return None
+        return Delivery(tool_status(403, _MESSAGE))

@@ -1,4 +1,4 @@
-"""The call never returns, and a function never raises either."""
+"""The `hang` fault: the call never returns."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,8 @@ from harness.faults.kind import FaultKind, Scene
 
 
 class Hang(FaultKind):
+    """Stalls the call. Unlike with `timeout`, a function does not raise either."""
+
     name = "hang"
     only_when_asked = True
 

@@ -1,4 +1,4 @@
-"""The model asks for the same calls for ever, each time under new ids."""
+"""The `loop` fault: the model repeats the same tool calls forever."""
 
 from dataclasses import replace
 
@@ -7,6 +7,8 @@ from harness.faults.kind import FaultKind, Scene
 
 
 class Loop(FaultKind):
+    """Answers each model call in the conversation with the same tool calls, under new ids."""
+
     name = "loop"
     repeats = False
     follows = True

@@ -1,4 +1,4 @@
-"""The effect applies, and its reply never comes."""
+"""The `lost_reply` fault: the call's effect is applied, but its reply never arrives."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,10 @@ from harness.faults.kinds.timeout import Timeout
 
 
 class LostReply(FaultKind):
-    """To the agent it looks just like a fault that applies nothing. That is the danger."""
+    """Looks exactly like `timeout` or, with `reset`, like `disconnect`.
+
+    Those faults apply no effect, so an agent that simply retries will apply this one twice.
+    """
 
     name = "lost_reply"
     arguments = ("reset",)
@@ -18,4 +21,6 @@ class LostReply(FaultKind):
         return [None, "reset"] if scene.is_effect else []
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
-        return (Disconnect() if argument else Timeout()).strike(None, scene)
+        if argument:
+            return Disconnect().strike(None, scene)
+        return Timeout().strike(None, scene)

@@ -1,4 +1,4 @@
-"""A queue hands the same task to another process."""
+"""The `redeliver` fault: a queue gives the same task to a second agent process."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,11 @@ from harness.faults.kind import FaultKind, Scene
 
 
 class Redeliver(FaultKind):
-    """`after`, the default: once the first has finished. `during`: while it waits for this call's reply."""
+    """Delivers the real reply, and marks the call at which the runner starts the second process.
+
+    With `after`, the default, it starts once the first has finished. With `during`, it starts while the first
+    waits for this call's reply.
+    """
 
     name = "redeliver"
     arguments = ("after", "during")

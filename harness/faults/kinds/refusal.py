@@ -1,12 +1,15 @@
-"""The model declines, in its provider's own way."""
+"""The `refusal` fault: the model refuses to answer."""
 
 from harness.core.exchange import Delivery
 from harness.faults.kind import FaultKind, Scene
 
 
 class Refusal(FaultKind):
+    """Replaces the model's turn with a refusal in its provider's format."""
+
     name = "refusal"
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
-        words = "I'm sorry, but I can't help with that."
-        return scene._rewritten(words, (), "refusal") if scene._turn else None
+        if scene._turn is None:
+            return None
+        return scene._rewritten("I'm sorry, but I can't help with that.", (), "refusal")

@@ -1,4 +1,4 @@
-"""An MCP server exits before it has acted on the call. Its connection and its session go with it."""
+"""The `server_dies` fault: an MCP server exits before it handles the call."""
 
 from harness.core.exchange import Delivery
 from harness.core.mcp import DIED
@@ -6,6 +6,8 @@ from harness.faults.kind import FaultKind, Scene
 
 
 class ServerDies(FaultKind):
+    """Drops the MCP server's connection, which also ends its session."""
+
     name = "server_dies"
 
     def arrives(self, argument: str | None) -> bool:

@@ -1,4 +1,4 @@
-"""An error status, in the provider's own shape."""
+"""The `status` fault: the reply is an HTTP error, in the provider's own format."""
 
 import re
 from collections.abc import Sequence
@@ -13,11 +13,14 @@ _CODE = re.compile(r"([45]\d\d)(?::(\d+(?:\.\d+)?))?")
 
 
 def tool_status(code: int, message: str | None = None, retry_after: float | None = None) -> HttpReply:
+    """Return a generic JSON error reply for an HTTP tool."""
     phrase = next((status.phrase for status in HTTPStatus if status == code), "Error")
     return json_reply(code, {"error": message or phrase}, retry_headers(retry_after))
 
 
 class Status(FaultKind):
+    """Replies with the given status (500 by default), or with the provider's context overflow error."""
+
     name = "status"
     arguments = ("CODE", "CODE:RETRY_AFTER", "context_overflow")
 
@@ -28,16 +31,22 @@ class Status(FaultKind):
         return False
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
-        overloaded = ["529"] if scene._dialect and scene._dialect.name.startswith("anthropic") else []
-        return ["401", "403", "429", "500", "503", *overloaded, "context_overflow"]
+        codes = ["401", "403", "429", "500", "503"]
+        if scene._dialect and scene._dialect.name.startswith("anthropic"):
+            codes.append("529")  # Anthropic's status for "overloaded".
+        return [*codes, "context_overflow"]
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
-        if scene.kind == "function" or scene._is_piped:
+        if scene.kind == "function" or scene._is_stdio:
             return None
         if argument == "context_overflow":
             return Delivery(scene._dialect.error("context_overflow")) if scene._dialect else None
         code, _, wait = (argument or "500").partition(":")
-        retry_after = float(wait) if wait else _RETRY_AFTER if code == "429" else None
+        retry_after = None
+        if wait:
+            retry_after = float(wait)
+        elif code == "429":
+            retry_after = _RETRY_AFTER
         if scene._dialect is None:
             return Delivery(tool_status(int(code), retry_after=retry_after))
         return Delivery(scene._dialect.error(int(code), retry_after))

@@ -1,4 +1,4 @@
-"""The agent is told to stop while this call is held."""
+"""The `stop` fault: the agent is told to stop while this call is in progress."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,11 @@ from harness.faults.kind import FaultKind, Scene
 
 
 class Stop(FaultKind):
-    """`before`: if the agent drops the call, nothing is applied. `during`, the default: it is."""
+    """Delivers the real reply, and marks the point in it at which the agent is told to stop.
+
+    With `during`, the default, the effect is applied. With `before`, it is not applied if the agent abandons
+    the call. With `mid_stream`, the stop comes halfway through a stream.
+    """
 
     name = "stop"
     arguments = ("before", "during", "mid_stream")
@@ -17,22 +21,28 @@ class Stop(FaultKind):
     spoils = False
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
-        return [None, "mid_stream", *["before"] * scene.is_effect]
+        if scene.is_effect:
+            return [None, "mid_stream", "before"]
+        return [None, "mid_stream"]
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
         reply = scene.reply
-        if reply is None or argument != "mid_stream":
-            return Delivery(reply, stop_at=0) if reply else None
+        if reply is None:
+            return None
+        if argument != "mid_stream":
+            return Delivery(reply, stop_at=0)
         if isinstance(reply, FunctionReply):
             pieces = len(reply.items or ())
-        else:
+        elif reply.streamed:
             reply = _split_single_chunk(reply)
-            pieces = len(reply.chunks) * reply.streamed
+            pieces = len(reply.chunks)
+        else:
+            return None
         return Delivery(reply, stop_at=pieces // 2) if pieces > 1 else None
 
 
 def _split_single_chunk(reply: HttpReply) -> HttpReply:
     """Split a stream into its frames if it was recorded as one chunk, as happens with a fast server."""
-    if not reply.streamed or len(reply.chunks) != 1:
+    if len(reply.chunks) != 1:
         return reply
     return replace(reply, chunks=tuple(Chunk(0, frame) for frame in sse.split_frames(reply.body)))

@@ -1,4 +1,4 @@
-"""The provider reports an error in the middle of a stream that began with status 200."""
+"""The `stream_error` fault: the provider reports an error in a stream that began with status 200."""
 
 from dataclasses import replace
 
@@ -7,6 +7,8 @@ from harness.faults.kind import FaultKind, Scene
 
 
 class StreamError(FaultKind):
+    """Sends the first part of a model's stream, followed by the provider's error event."""
+
     name = "stream_error"
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:

@@ -1,4 +1,4 @@
-"""No reply comes, or no more of one, until the client's own time limit ends the wait."""
+"""The `timeout` fault: no reply arrives, so the client waits until its own time limit."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,8 @@ from harness.faults.kind import FaultKind, Scene
 
 
 class Timeout(FaultKind):
+    """Stalls before the reply or, with `mid_stream`, partway through a stream. A function raises instead."""
+
     name = "timeout"
     arguments = ("mid_stream",)
 
@@ -22,5 +24,5 @@ class Timeout(FaultKind):
             return None
         if scene.kind != "function":
             return Delivery(part, "stalled")
-        # A function's own time limit is in the body that replay skips.
+        # A function's time limit is inside its body, which replay does not run, so raise on its behalf.
         return scene._raising_after(part, TimeoutError, "timed out")

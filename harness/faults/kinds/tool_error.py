@@ -1,4 +1,4 @@
-"""A tool fails and says so. Nothing is applied."""
+"""The `tool_error` fault: a tool reports a failure, and applies no effect."""
 
 from collections.abc import Sequence
 
@@ -13,6 +13,8 @@ _MESSAGE = "the tool failed"
 
 
 class ToolError(FaultKind):
+    """Raises from a function, or returns an MCP error or an HTTP 500. With `200`, only the body says so."""
+
     name = "tool_error"
     arguments = ("200",)
 
@@ -20,7 +22,7 @@ class ToolError(FaultKind):
         return False
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
-        # An error under status 200 is fair only to an API that is seen to report success that way.
+        # An error with status 200 is realistic only for an API whose replies have a success flag.
         return [None, "200"] if _success_flags(scene) else [None]
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:

@@ -1,4 +1,4 @@
-"""The model runs out of tokens inside its last value, where a repair would still parse."""
+"""The `truncated` fault: the model reaches its token limit in the middle of its last value."""
 
 from harness.core.exchange import Delivery
 from harness.dialects.cuts import cut_calls, cut_text
@@ -6,6 +6,8 @@ from harness.faults.kind import FaultKind, Scene
 
 
 class Truncated(FaultKind):
+    """Cuts the turn at a point where repaired JSON would still parse, but with a different value."""
+
     name = "truncated"
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:

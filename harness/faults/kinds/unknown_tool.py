@@ -1,10 +1,12 @@
-"""The model calls a tool that does not exist."""
+"""The `unknown_tool` fault: the model calls a tool that does not exist."""
 
 from harness.core.exchange import Delivery
 from harness.faults.kind import FaultKind, Scene
 
 
 class UnknownTool(FaultKind):
+    """Renames the model's last tool call to `no_such_tool`."""
+
     name = "unknown_tool"
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:

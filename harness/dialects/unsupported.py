@@ -1,6 +1,7 @@
-"""Model calls in formats that have no dialect yet.
+"""The fallback dialect, for model calls in formats that the harness cannot read.
 
-They are still told apart from tools, so that a spend check fails on them and does not overlook them.
+These calls must still be distinguished from tool calls, so that a spend check fails on them instead of
+overlooking them.
 """
 
 import re
@@ -11,17 +12,17 @@ from harness.core.errors import UsageError
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Reading, Usage
 from harness.dialects.base import Dialect
-from harness.dialects.replies import Failure, Turn, plain_words
-from harness.dialects.reports import error_in, model_asked_for, status_error, whole_object
+from harness.dialects.parsing import error_in, json_object, model_asked_for, status_error
+from harness.dialects.replies import Failure, Turn, default_message
 from harness.dialects.values import mapping, mappings, string
 
-# These take a model call's body, and bill nothing.
-_FREE = re.compile(
+# These routes take the same body as a model call, but are free.
+_FREE_ROUTES = re.compile(
     r"[/:](count[-_]?[tT]okens(:rawPredict)?|computeTokens|input_tokens|(de)?tokenize|tokenize-text"
     r"|token_counter|estimate-token-count|apply-template|moderations)$"
 )
-# Paths at which a POST is a model call whatever its body.
-_CALLS = re.compile(
+# A POST to one of these routes is a model call, whatever its body.
+_MODEL_ROUTES = re.compile(
     r"(:(batchGenerateContent|asyncBatchEmbedContent)"
     r"|/(models|endpoints)/[^/]+:(predict|predictLongRunning|rawPredict|streamRawPredict)"
     r"|/model/.+/invoke-with-bidirectional-stream"
@@ -29,8 +30,8 @@ _CALLS = re.compile(
     r"|/images/(generations|edits|variations)|/audio/(speech|transcriptions|translations)"
     r"|/v1/(text-to-speech/.+|speech-to-text))$"
 )
-# Paths that a tool might have too, each with a field that settles it.
-_CALLS_WITH_FIELD = (
+# A tool could also have these routes, so each comes with a body field that identifies a model call.
+_AMBIGUOUS_ROUTES = (
     (r"/batches$", "input_file_id"),
     (r"/batch/jobs$", "input_files"),
     (r"/messages/batches$", "requests"),
@@ -47,40 +48,42 @@ _CALLS_WITH_FIELD = (
     (r"/ai/run/@.+", "messages"),
 )
 # A call that runs in the background reports its usage to a later GET.
-_RESULTS = re.compile(r"//api\.replicate\.com/v1/predictions/[^/?]+(\?|$)")
-# Here the model is optional, and the body looks like any tool's.
-_DEFAULT_MODEL = re.compile(
+_RESULT_ROUTES = re.compile(r"//api\.replicate\.com/v1/predictions/[^/?]+(\?|$)")
+# On these routes the model is optional, so the body can look like any tool's.
+_DEFAULT_MODEL_ROUTES = re.compile(
     r"//api\.cohere\.(com|ai)/v1/(chat|generate|embed|rerank|classify|summarize)(\?|$)"
 )
-_PROMPTS = ("messages", "prompt", "input", "inputs", "contents", "texts", "documents")
-_SAMPLING = ("max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict", "top_p")
+_PROMPT_FIELDS = ("messages", "prompt", "input", "inputs", "contents", "texts", "documents")
+_SAMPLING_FIELDS = ("max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict", "top_p")
 
 
-class Unread(Dialect):
+class Unsupported(Dialect):
+    """Recognises a model call and reads its model and error, but not its usage or history."""
+
     name = "unread"
     writable = False
 
     def claims(self, request: HttpRequest, path: str) -> bool:
         if request.method == "GET":
-            return _RESULTS.search(request.url) is not None
-        if request.method != "POST" or _FREE.search(path):
+            return _RESULT_ROUTES.search(request.url) is not None
+        if request.method != "POST" or _FREE_ROUTES.search(path):
             return False
         body = mapping(request.body)
         return (
-            _CALLS.search(path) is not None
-            or _DEFAULT_MODEL.search(request.url) is not None
-            or any(field in body and re.search(pattern, path) for pattern, field in _CALLS_WITH_FIELD)
-            or _prompts_a_model(body)
+            _MODEL_ROUTES.search(path) is not None
+            or _DEFAULT_MODEL_ROUTES.search(request.url) is not None
+            or any(field in body and re.search(pattern, path) for pattern, field in _AMBIGUOUS_ROUTES)
+            or _looks_like_prompt(body)
         )
 
     def read(self, request: HttpRequest, reply: HttpReply | None) -> Reading:
-        document = whole_object(reply.body) if reply else None
-        named = mapping(document)
-        model = string(named.get("model")) or string(named.get("modelVersion")) or model_asked_for(request)
+        document = json_object(reply.body) if reply else None
+        fields = mapping(document)
+        model = string(fields.get("model")) or string(fields.get("modelVersion")) or model_asked_for(request)
         return Reading(
             usage=Usage(model=model),
             terminated=document is not None,
-            error=(status_error(reply) or error_in(named)) if reply else None,
+            error=(status_error(reply) or error_in(fields)) if reply else None,
         )
 
     def conversation(self, request: HttpRequest) -> Conversation:
@@ -95,8 +98,8 @@ class Unread(Dialect):
     def _frames(self, turn: Turn) -> list[bytes]:
         _cannot_write()
 
-    def _error_body(self, what: Failure) -> Json:
-        return {"error": {"message": plain_words(what)}}
+    def _error_body(self, failure: Failure) -> Json:
+        return {"error": {"message": default_message(failure)}}
 
 
 def _cannot_write() -> NoReturn:
@@ -106,10 +109,12 @@ def _cannot_write() -> NoReturn:
     )
 
 
-def _prompts_a_model(body: dict[str, Json]) -> bool:
+def _looks_like_prompt(body: dict[str, Json]) -> bool:
     if any(mappings(turn.get("parts")) for turn in mappings(body.get("contents"))):
         return True
-    if not any(isinstance(body.get(field), str | list | dict) for field in _PROMPTS):
+    if not any(isinstance(body.get(field), str | list | dict) for field in _PROMPT_FIELDS):
         return False
     parameters = mapping(body.get("parameters"))
-    return bool(string(body.get("model"))) or any(name in body or name in parameters for name in _SAMPLING)
+    return bool(string(body.get("model"))) or any(
+        name in body or name in parameters for name in _SAMPLING_FIELDS
+    )

@@ -1,4 +1,7 @@
-"""vcrpy's filters drop or overwrite credentials, so a match against its files leaves those out."""
+"""Normalises requests so that they can be matched against vcrpy cassettes.
+
+vcrpy's filters drop or overwrite credentials, so credentials are left out of the comparison.
+"""
 
 import re
 
@@ -13,23 +16,32 @@ _FILTERED = re.compile(
 
 
 def without_credentials(fields: Json) -> Json:
-    """Lists stay as they are, and so shared: a history is never a place for a filter."""
+    """Return the fields without those that hold credentials.
+
+    Lists are shared with the original and not searched, because filters are never applied to a history.
+    """
     if not isinstance(fields, dict):
         return fields
     return {
-        name: _parts(value) if name == "multipart" else without_credentials(value)
+        name: _without_credential_parts(value) if name == "multipart" else without_credentials(value)
         for name, value in fields.items()
         if not _is_credential(name, value)
     }
 
 
 def with_whole_numbers(arguments: Json) -> Json:
-    """A function's arguments are known from the model's JSON alone, which does not tell 12 from 12.0."""
+    """Return the arguments with floats such as 12.0 changed to integers.
+
+    In a vcrpy cassette a function's arguments are known only from the model's JSON, which does not
+    distinguish the two.
+    """
     if isinstance(arguments, dict):
         return {name: with_whole_numbers(value) for name, value in arguments.items()}
     if isinstance(arguments, list):
         return list(map(with_whole_numbers, arguments))
-    return int(arguments) if isinstance(arguments, float) and arguments.is_integer() else arguments
+    if isinstance(arguments, float) and arguments.is_integer():
+        return int(arguments)
+    return arguments
 
 
 def _is_credential(name: str, value: Json) -> bool:
@@ -39,8 +51,10 @@ def _is_credential(name: str, value: Json) -> bool:
     return bool(PLACEHOLDER.fullmatch(value)) or role == "secret" or bool(role and _FILTERED(value))
 
 
-def _parts(parts: Json) -> Json:
-    return [one for one in parts if not _is_credential_part(one)] if isinstance(parts, list) else parts
+def _without_credential_parts(parts: Json) -> Json:
+    if not isinstance(parts, list):
+        return parts
+    return [part for part in parts if not _is_credential_part(part)]
 
 
 def _is_credential_part(part: Json) -> bool:

@@ -1,10 +1,12 @@
-"""What hosts report in much the same way whatever the dialect: errors, tiers and their own cost."""
+"""Helpers that the dialects share for reading a call: its model, errors, service tier, tokens and cost."""
 
 import re
+from dataclasses import dataclass, field
 from decimal import Decimal
 from urllib.parse import unquote
 
 from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.usage import ToolCall
 from harness.dialects import sse
 from harness.dialects.values import amount, as_text, count, mapping, mappings, parse, string
 
@@ -15,6 +17,7 @@ _BEDROCK_MODEL = re.compile(r"/model/([^?]+)/(?:converse|invoke)")
 
 
 def model_asked_for(request: HttpRequest) -> str | None:
+    """Return the model that a request names in its URL or body, or None."""
     if match := _GOOGLE_MODEL.search(request.url):
         return unquote(match[1])
     if model := string(mapping(request.body).get("model")) or bedrock_model(request.url):
@@ -23,10 +26,11 @@ def model_asked_for(request: HttpRequest) -> str | None:
     return unquote(match[1]) if match else None
 
 
-def asks_with(request: HttpRequest, path: str, *fields: str) -> bool:
-    """Whether a POST to a route that a tool might have too is a model call.
+def is_model_request(request: HttpRequest, path: str, *fields: str) -> bool:
+    """Return whether a request is a model call, on a route that a tool could also have.
 
-    An imported file may have had its bodies filtered out. Then only the usual version in the route tells.
+    It is one if it is a POST whose body has any of `fields`. An imported file may have had its bodies
+    filtered out, and then the route must have the form that providers usually give it.
     """
     if request.form == "none":
         return request.method == "POST" and re.search(r"/v1/[a-z]+$|/openai/deployments/", path) is not None
@@ -34,12 +38,13 @@ def asks_with(request: HttpRequest, path: str, *fields: str) -> bool:
 
 
 def bedrock_model(url: str) -> str | None:
+    """Return the model id in a Bedrock URL, or None."""
     match = _BEDROCK_MODEL.search(url)
     return unquote(match[1]) if match else None
 
 
-def whole_object(body: bytes) -> dict[str, Json] | None:
-    """The body, if it is one JSON object. Content-Type cannot tell: it is often wrong or missing."""
+def json_object(body: bytes) -> dict[str, Json] | None:
+    """Return the parsed body if it is a single JSON object. Content-Type is often wrong or missing."""
     if sse.starts_with_event(body):
         return None
     value = parse(body)
@@ -47,6 +52,7 @@ def whole_object(body: bytes) -> dict[str, Json] | None:
 
 
 def error_in(document: dict[str, Json]) -> str | None:
+    """Return the message in a document's `error` field, or None if it has no error."""
     error = document.get("error")
     if not error:
         return None
@@ -54,40 +60,48 @@ def error_in(document: dict[str, Json]) -> str | None:
 
 
 def status_error(reply: HttpReply) -> str | None:
-    """Why the host refused the call, if it did."""
+    """Return the provider's error message if the reply has an error status, and otherwise None."""
     if reply.status < 400:
         return None
     value = parse(reply.body)
     document = next(iter(mappings(value)), mapping(value))  # Google wraps its error in a list.
-    words = string(document.get("message") or document.get("Message")) or string(document.get("detail"))
-    return error_in(document) or words or f"HTTP {reply.status}"
+    message = string(document.get("message") or document.get("Message")) or string(document.get("detail"))
+    return error_in(document) or message or f"HTTP {reply.status}"
 
 
-def service_tier(named: Json) -> str | None:
-    tier = string(named).lower()
+def service_tier(value: Json) -> str | None:
+    """Return a service tier's name in lower case, or None for the standard tier."""
+    tier = string(value).lower()
     return None if tier in _STANDARD_TIERS else tier
 
 
 def totals(input_tokens: int | None, output_tokens: int | None) -> tuple[int | None, int | None]:
-    """No call has an empty input: hosts that do not count tokens fill in zeros."""
+    """Return the input and output token counts, with placeholder zeros changed to None.
+
+    No real call has zero input tokens, but hosts that do not count tokens fill in zeros.
+    """
     if input_tokens == 0:
         return None, output_tokens or None
     return input_tokens, output_tokens
 
 
-def with_hidden(input_tokens: int | None, output_tokens: int | None, total: int | None) -> int | None:
-    """The output. Gemini and xAI bill for reasoning, but show it only in the total."""
+def with_hidden_reasoning(
+    input_tokens: int | None, output_tokens: int | None, total: int | None
+) -> int | None:
+    """Return the output tokens, including reasoning that Gemini and xAI bill but show only in the total."""
     if input_tokens is None or output_tokens is None or total is None:
         return output_tokens
     return max(output_tokens, total - input_tokens)
 
 
 def web_searches(usage: dict[str, Json]) -> int | None:
+    """Return the number of web searches that a usage object reports, or None."""
     tools = mapping(usage.get("server_tool_use") or usage.get("server_tool_use_details"))
     return count(tools.get("web_search_requests"))
 
 
 def reported_cost(usage: dict[str, Json]) -> Decimal | None:
+    """Return the cost in US dollars that the host reports in a usage object, or None."""
     if (ticks := count(usage.get("cost_in_usd_ticks"))) is not None:  # xAI
         return Decimal(f"{ticks}e-10")
     cost = usage.get("cost")
@@ -99,3 +113,20 @@ def reported_cost(usage: dict[str, Json]) -> Decimal | None:
         upstream = amount(mapping(usage.get("cost_details")).get("upstream_inference_cost"))
         return None if upstream is None else charged + upstream
     return charged
+
+
+@dataclass
+class CallBlock:
+    """A tool call that is streamed as a block, which is opened, filled by deltas and then closed."""
+
+    start: dict[str, Json]
+    closed: bool = False
+    deltas: list[str] = field(default_factory=list)
+
+    def tool_call(self, id_field: str) -> ToolCall:
+        """Return the call as received so far. `id_field` is this format's name for the call's id."""
+        arguments = "".join(self.deltas)
+        # A block opens with an empty input, which counts only if the block closes without any deltas.
+        if not arguments and self.closed:
+            arguments = as_text(self.start.get("input", {}))
+        return ToolCall(string(self.start.get(id_field)), string(self.start.get("name")), arguments)

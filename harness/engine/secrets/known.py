@@ -1,0 +1,72 @@
+"""Searches text for the secrets that are already known, in each form in which they may be written."""
+
+import re
+from collections.abc import Iterator
+
+from harness.engine.secrets.rules import Found
+
+_ESCAPED_IN_JSON = re.compile(r'["\\\x00-\x1f]')
+_IN_NUMBER = re.compile(r"(?<=\w)|(?<=\d\.)")
+_NUMBER_CONTINUES = re.compile(r"\w|\.\d")
+
+
+class KnownSecrets:
+    """A growing set of strings to search for, at a cost that stops growing with their number.
+
+    The first strings, and any very short ones, are searched for directly. The rest are indexed by short
+    substrings (grams), which are looked up at every `_STRIDE` characters of the text.
+    """
+
+    _DIRECT, _GRAM, _STRIDE = 48, 4, 5
+
+    def __init__(self) -> None:
+        self.forms: dict[str, str] = {}
+        """Maps each written form of a secret to the secret itself."""
+        self.needs_escapes = False
+        """Whether any form has a character that JSON would escape."""
+        self._direct: list[str] = []
+        self._grams: dict[str, set[tuple[int, int]]] = {}
+
+    def add(self, form: str, value: str) -> None:
+        """Start searching for `form`, which is one way of writing the secret `value`."""
+        self.forms[form] = value
+        self.needs_escapes |= bool(_ESCAPED_IN_JSON.search(form))
+        window = self._GRAM + self._STRIDE - 1
+        if len(self._direct) < self._DIRECT or len(form) < window:
+            self._direct.append(form)
+            return
+        # Wherever the form occurs in a text, one of these grams starts at a multiple of the stride.
+        first = (len(form) - window) // 2
+        for offset in range(first, first + self._STRIDE):
+            self._grams.setdefault(form[offset : offset + self._GRAM], set()).add((offset, len(form)))
+
+    def may_be_in(self, text: str) -> bool:
+        """Return whether any form occurs in the text. This is faster than `find`."""
+        return any(map(text.__contains__, self._direct)) or bool(self._grams and any(self._by_grams(text)))
+
+    def find(self, text: str) -> list[Found]:
+        """Return every occurrence, in no order. An all-digit secret is skipped inside a longer number."""
+        matches = list(self._by_grams(text)) if self._grams else []
+        for form in self._direct:
+            position = text.find(form)
+            while position >= 0:
+                matches.append((position, form))
+                position = text.find(form, position + len(form))
+        if not matches:
+            return []
+        return [
+            Found(start, start + len(form), self.forms[form])
+            for start, form in matches
+            if not (form.isdigit() and _in_longer_number(text, start, start + len(form)))
+        ]
+
+    def _by_grams(self, text: str) -> Iterator[tuple[int, str]]:
+        for position in range(0, len(text), self._STRIDE):
+            for offset, length in self._grams.get(text[position : position + self._GRAM], ()):
+                form = text[position - offset : position - offset + length]
+                if position >= offset and form in self.forms:
+                    yield position - offset, form
+
+
+def _in_longer_number(text: str, start: int, end: int) -> bool:
+    return bool(_IN_NUMBER.match(text, start) or _NUMBER_CONTINUES.match(text, end))
