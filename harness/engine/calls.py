@@ -23,18 +23,22 @@ from harness.engine.intake import assemble
 
 
 class CallOwner(Protocol):
-    """The part of the pipeline to which a `Call` reports. The methods are described on `Call`."""
+    """The part of the pipeline to which a `Call` reports."""
 
     def now(self) -> float:
         """Return the time on the run's clock."""
 
-    def finish(self, call: "Call", ending: Ending, detail: str | None) -> Delivery | None: ...
+    def finish(self, call: "Call", ending: Ending, detail: str | None) -> Delivery | None:
+        """Journal the end of a real call. See `Call.finish`."""
 
-    def delivered(self, call: "Call", ending: Ending) -> None: ...
+    def delivered(self, call: "Call", ending: Ending) -> None:
+        """Journal the end of a delivery."""
 
-    def holding(self, call: "Call") -> None: ...
+    def holding(self, call: "Call") -> None:
+        """Note that the tap is stalling the agent."""
 
-    def overrun(self, call: "Call") -> None: ...
+    def overrun(self, call: "Call") -> None:
+        """Report a miss, because the agent read further than it did in the recording."""
 
     def overflow(self, call: "Call", cause: limits.PastLimit) -> Exception:
         """End a call whose reply is too large, and return the exception to raise."""

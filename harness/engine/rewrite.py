@@ -203,8 +203,8 @@ def _keep_json_valid(text: str, spans: list[Span]) -> list[Span]:
             scalar.start(scalar.lastindex or 0) <= start and end <= scalar.end(scalar.lastindex or 0)
             for scalar in touched
         )
-        # The replacement is meant to change the JSON structure.
         if not inside and ('"' in new or end - start == len(text)):
+            # The replacement is meant to change the JSON structure.
             adjusted.append((start, end, new))
             continue
         for scalar in touched:
@@ -396,15 +396,19 @@ def _find_in_group(pieces: list[_Piece], find: FieldFinder) -> list[list[Span]]:
     for first, last in pairwise([0, *breaks, len(pieces)]):
         if last - first > 1:
             for index, spans in enumerate(_find_joined(pieces[first:last], find), first):
-                rest = [
-                    span
-                    for span in found[index]
-                    if not any(span[0] < other[1] and other[0] < span[1] for other in spans)
-                ]
-                covered = any(span[:2] == (0, len(pieces[index].text)) for span in found[index])
-                if not covered:
-                    found[index] = sorted(spans + rest)
+                found[index] = _merge_spans(pieces[index], found[index], spans)
     return found
+
+
+def _merge_spans(piece: _Piece, separate: list[Span], joined: list[Span]) -> list[Span]:
+    """Combine both searches of a piece. Joined matches win, unless a separate one covers the whole piece."""
+    if any(span[:2] == (0, len(piece.text)) for span in separate):
+        return separate
+    merged = list(joined)
+    for start, end, new in separate:
+        if not any(start < other_end and other_start < end for other_start, other_end, _ in joined):
+            merged.append((start, end, new))
+    return sorted(merged)
 
 
 def _find_joined(pieces: list[_Piece], find: FieldFinder) -> list[list[Span]]:
