@@ -1,22 +1,24 @@
-"""Status 200, with a body that is not what was asked for."""
+"""The `malformed` fault: the reply has status 200, but its body is unusable."""
 
 from collections.abc import Sequence
 
 from harness.core.exchange import Chunk, Delivery, HttpReply, header
 from harness.core.mcp import McpReply
-from harness.dialects import eventstream
+from harness.dialects import eventstream, sse
 from harness.faults.kind import FaultKind, Scene
 
 _PAGE = b"<!DOCTYPE html>\n<html><head><title>Just a moment</title></head><body>Please wait.</body></html>\n"
 
 
 class Malformed(FaultKind):
+    """Replaces the body with broken JSON (`json`, the default), a web page (`html`) or nothing (`empty`)."""
+
     name = "malformed"
     arguments = ("json", "html", "empty")
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
         if scene.kind == "mcp":
-            return ("json", "empty") if scene._is_piped else self.arguments
+            return ("json", "empty") if scene._is_stdio else self.arguments
         # An agent that expects free text has no way to tell a wrong page from a right one.
         is_json = isinstance(scene.reply, HttpReply) and scene.reply.body.lstrip().startswith((b"{", b"["))
         return self.arguments if is_json or scene.kind == "model" else ()
@@ -32,13 +34,15 @@ class Malformed(FaultKind):
         if argument == "html":
             return _ok("text/html", _PAGE)
         if first := next(iter(eventstream.messages(reply.body)), None):
-            broken = eventstream.with_data(reply.body, first, _broken(first.data))
-            return _ok(eventstream.CONTENT_TYPE, b"" if argument == "empty" else broken, True)
+            broken = eventstream.with_data(reply.body, first, _broken_json(first.data))
+            return _ok(eventstream.CONTENT_TYPE, b"" if argument == "empty" else broken, streamed=True)
         if "event-stream" in (header(reply.headers, "content-type") or ""):
-            return _ok("text/event-stream", b"" if argument == "empty" else _broken_frame(reply.body), True)
+            # The first event keeps its name, because an SDK skips events that it does not know.
+            broken = sse.end_after_first_data(reply.body, _broken_json)
+            return _ok(sse.CONTENT_TYPE, b"" if argument == "empty" else broken, streamed=True)
         if argument == "empty":
             return _ok("application/json", b"{}" if scene.kind == "model" else b"")
-        return _ok("application/json", _broken(reply.body))
+        return _ok("application/json", _broken_json(reply.body))
 
 
 def _ok(content_type: str, body: bytes, streamed: bool = False) -> Delivery:
@@ -47,12 +51,7 @@ def _ok(content_type: str, body: bytes, streamed: bool = False) -> Delivery:
     )
 
 
-def _broken(body: bytes) -> bytes:
+def _broken_json(body: bytes) -> bytes:
+    """Return the first half of a JSON body, or an unfinished JSON object if the body is not JSON."""
     body = body.strip()
     return body[: max(len(body) // 2, 1)] if body.startswith((b"{", b"[")) else b'{"result": '
-
-
-def _broken_frame(body: bytes) -> bytes:
-    """The first event, under its own name, since an SDK skips the events that it does not know."""
-    before, _, rest = body.partition(b"data:")
-    return before + b"data: " + _broken(rest.partition(b"\n")[0]) + b"\n\n"
