@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 from harness.core.exchange import Delivery, Ending, HttpReply
 from harness.taps.port import Call, Port
 
-_CONNECTING = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "LocalProtocolError")
-_BREAKING = ("ReadError", "WriteError", "RemoteProtocolError")
+_CONNECT_ERRORS = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "LocalProtocolError")
+_TRANSFER_ERRORS = ("ReadError", "WriteError", "RemoteProtocolError")
 
 
-def ending_of(httpx: Any, error: BaseException) -> tuple[Ending, str]:
+def classify_error(httpx: Any, error: BaseException) -> tuple[Ending, str]:
     name = type(error).__name__
     detail = f"{name}: {error}"
-    if name in _CONNECTING:
+    if name in _CONNECT_ERRORS:
         return "unreachable", detail
     if isinstance(error, httpx.TransportError) and not isinstance(error, httpx.TimeoutException):
         return "dropped", detail
@@ -81,7 +81,7 @@ class Recorder:
         except GeneratorExit:
             raise  # Closing says how it ended; this may be the garbage collector, in any thread.
         except BaseException as error:
-            self._finish(*ending_of(self._httpx, error))
+            self._finish(*classify_error(self._httpx, error))
             raise
         self._finish("complete")
 
@@ -102,14 +102,16 @@ class Deliverer:
         self._sent = 0
         self._times_out = timeout is not None and delivery.delay >= timeout
         is_plain = delivery.ending == "complete" and delivery.stop_at is None and not delivery.gates
-        self._is_prompt = is_plain and delivery.reply is not None and not (delivery.delay or self._times_out)
+        self._is_immediate = (
+            is_plain and delivery.reply is not None and not (delivery.delay or self._times_out)
+        )
         """Whether there is nothing to do but hand the reply over."""
 
     def begin(self) -> None:
         """All that comes before the status line."""
-        if self._is_prompt:
+        if self._is_immediate:
             return
-        with self._giving_up():
+        with self._stalled_on_error():
             if self.delivery.delay:
                 self._port.wait(self._timeout if self._times_out else self.delivery.delay)
             if self._times_out:
@@ -120,7 +122,7 @@ class Deliverer:
                 self._end()
 
     async def abegin(self) -> None:
-        with self._giving_up():
+        with self._stalled_on_error():
             # Even with no delay: a real call lets the agent's other tasks run.
             await self._port.await_(self._timeout if self._times_out else self.delivery.delay)
             if self._times_out:
@@ -131,34 +133,34 @@ class Deliverer:
                 await self._aend()
 
     def chunks(self) -> Iterator[bytes]:
-        return self._at_once() if self._is_prompt else self._as_told()
+        return self._immediate_chunks() if self._is_immediate else self._paced_chunks()
 
-    def _at_once(self) -> Iterator[bytes]:
+    def _immediate_chunks(self) -> Iterator[bytes]:
         for chunk in self._chunks:
             self._sent += 1
             yield chunk.data
         self._call.delivered("complete")
 
-    def _as_told(self) -> Iterator[bytes]:
-        with self._giving_up():
-            self._pass_gates()
+    def _paced_chunks(self) -> Iterator[bytes]:
+        with self._stalled_on_error():
+            self._wait_for_gates()
             for chunk in self._chunks:
                 self._sent += 1
                 yield chunk.data
                 if self.delivery.stop_at == self._sent:
                     self._port.stop()
-                self._pass_gates()
+                self._wait_for_gates()
             self._end()
 
     async def achunks(self) -> AsyncIterator[bytes]:
-        with self._giving_up():
-            await self._apass_gates()
+        with self._stalled_on_error():
+            await self._await_gates()
             for chunk in self._chunks:
                 self._sent += 1
                 yield chunk.data
                 if self.delivery.stop_at == self._sent:
                     await self._port.astop()
-                await self._apass_gates()
+                await self._await_gates()
             await self._aend()
 
     def close(self) -> None:
@@ -169,7 +171,7 @@ class Deliverer:
         self.close()
 
     @contextmanager
-    def _giving_up(self) -> Iterator[None]:
+    def _stalled_on_error(self) -> Iterator[None]:
         try:
             yield
         except GeneratorExit:
@@ -178,12 +180,12 @@ class Deliverer:
             self._call.delivered("stalled")  # Unless the way it ended is known already.
             raise
 
-    def _pass_gates(self) -> None:
-        for gate in (gate for at, gate in self.delivery.gates if at == self._sent):
+    def _wait_for_gates(self) -> None:
+        for gate in (gate for position, gate in self.delivery.gates if position == self._sent):
             gate.result()
 
-    async def _apass_gates(self) -> None:
-        for gate in (gate for at, gate in self.delivery.gates if at == self._sent):
+    async def _await_gates(self) -> None:
+        for gate in (gate for position, gate in self.delivery.gates if position == self._sent):
             from harness.taps.inside.clock.loops import running_loop
 
             if running_loop() is not None:
@@ -195,15 +197,15 @@ class Deliverer:
         if self.delivery.ending == "stalled":
             self._call.holding()
             self._port.wait(self._timeout)
-        self._close_as_told()
+        self._apply_ending()
 
     async def _aend(self) -> None:
         if self.delivery.ending == "stalled":
             self._call.holding()
             await self._port.await_(self._timeout)
-        self._close_as_told()
+        self._apply_ending()
 
-    def _close_as_told(self) -> None:
+    def _apply_ending(self) -> None:
         ending = self.delivery.ending
         if ending == "stalled":
             self._time_out()
@@ -211,16 +213,16 @@ class Deliverer:
             self._call.overrun()
         self._call.delivered(ending)
         if ending != "complete":
-            raise self._error(ending)
+            raise self._build_error(ending)
 
     def _time_out(self) -> NoReturn:
         name, _, message = (self.delivery.detail or "").partition(": ")
         raise self._httpx.ReadTimeout(message if name == "ReadTimeout" else "timed out")
 
-    def _error(self, ending: Ending) -> Exception:
+    def _build_error(self, ending: Ending) -> Exception:
         """The very exception of the recording, since agents pass its words on to the model."""
         name, _, message = (self.delivery.detail or "").partition(": ")
-        if name not in _CONNECTING + _BREAKING:
+        if name not in _CONNECT_ERRORS + _TRANSFER_ERRORS:
             name = "ConnectError" if ending == "unreachable" else "ReadError"
             message = "Connection refused" if ending == "unreachable" else "Connection reset by peer"
         error: Exception = getattr(self._httpx, name)(message)
@@ -228,7 +230,7 @@ class Deliverer:
 
 
 @cache
-def streams_for(httpx: Any) -> tuple[type, type]:
+def stream_classes(httpx: Any) -> tuple[type, type]:
     """The sync and the async stream class: each library insists on subclasses of its own."""
 
     class Stream(httpx.SyncByteStream):  # type: ignore[misc]

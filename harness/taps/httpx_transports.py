@@ -7,13 +7,13 @@ from typing import Any, cast
 
 from harness.core import limits
 from harness.core.exchange import Headers, HttpReply, WireRequest
-from harness.taps.httpx_bodies import Deliverer, Recorder, ending_of, streams_for
+from harness.taps.httpx_bodies import Deliverer, Recorder, classify_error, stream_classes
 from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import OUTSIDE, Scope, current, entered
 from harness.taps.owner import LocalOwner
 from harness.taps.port import Call
 
-_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_REASON_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
 def install(patches: Patches) -> None:
@@ -30,22 +30,22 @@ def _patch(patches: Patches, httpx: Any) -> None:
         scope = current()
         if scope.owner is None:
             return real_sync(transport, request)
-        tap = _Tap(httpx, scope, request, _read(httpx, request))
-        if tap.call.delivery is None:
+        interception = _Interception(httpx, scope, request, _read_body(httpx, request))
+        if interception.call.delivery is None:
             try:
                 with entered(OUTSIDE):
-                    response = real_sync(transport, tap.outgoing())
+                    response = real_sync(transport, interception.outgoing())
             except BaseException as error:
-                if not tap.failed(error):
+                if not interception.failed(error):
                     raise
             else:
-                recorder = tap.record(response)
-                if not tap.call.buffered:
-                    return tap.passing(response, recorder, 0)
+                recorder = interception.record(response)
+                if not interception.call.buffered:
+                    return interception.pass_through(response, recorder, 0)
                 recorder.drain()
-        deliverer = tap.deliverer()
+        deliverer = interception.deliverer()
         deliverer.begin()
-        return tap.serving(deliverer, 0)
+        return interception.build_response(deliverer, 0)
 
     @wraps(real_async)
     async def handle_async_request(transport: Any, request: Any) -> Any:
@@ -55,28 +55,28 @@ def _patch(patches: Patches, httpx: Any) -> None:
         port = cast(LocalOwner, scope.owner).port
         if port.has_cancelled():
             await port.await_(0)  # A real call would be cancelled before it had sent anything.
-        tap = _Tap(httpx, scope, request, await _aread(httpx, request))
-        if tap.call.delivery is None:
+        interception = _Interception(httpx, scope, request, await _aread_body(httpx, request))
+        if interception.call.delivery is None:
             try:
                 with entered(OUTSIDE):
-                    response = await real_async(transport, tap.outgoing())
+                    response = await real_async(transport, interception.outgoing())
             except BaseException as error:
-                if not tap.failed(error):
+                if not interception.failed(error):
                     raise
             else:
-                recorder = tap.record(response)
-                if not tap.call.buffered:
-                    return tap.passing(response, recorder, 1)
+                recorder = interception.record(response)
+                if not interception.call.buffered:
+                    return interception.pass_through(response, recorder, 1)
                 await recorder.adrain()
-        deliverer = tap.deliverer()
+        deliverer = interception.deliverer()
         await deliverer.abegin()
-        return tap.serving(deliverer, 1)
+        return interception.build_response(deliverer, 1)
 
     patches.set(httpx.HTTPTransport, "handle_request", handle_request)
     patches.set(httpx.AsyncHTTPTransport, "handle_async_request", handle_async_request)
 
 
-def _read(httpx: Any, request: Any) -> bytes:
+def _read_body(httpx: Any, request: Any) -> bytes:
     """An upload that may be endless is read only until it is too large, which the run then refuses."""
     if not isinstance(request.stream, httpx.ByteStream):
         content = bytearray()
@@ -88,7 +88,7 @@ def _read(httpx: Any, request: Any) -> bytes:
     return cast(bytes, request.read())
 
 
-async def _aread(httpx: Any, request: Any) -> bytes:
+async def _aread_body(httpx: Any, request: Any) -> bytes:
     if not isinstance(request.stream, httpx.ByteStream):
         content = bytearray()
         async for piece in request.stream:
@@ -99,7 +99,7 @@ async def _aread(httpx: Any, request: Any) -> bytes:
     return cast(bytes, await request.aread())
 
 
-class _Tap:
+class _Interception:
     """What the sync and the async transport have in common."""
 
     def __init__(self, httpx: Any, scope: Scope, request: Any, content: bytes) -> None:
@@ -112,7 +112,7 @@ class _Tap:
                 f"Request URL is missing an 'http://' or 'https://' protocol: {url}"
             )
         address = b"%s://%s%s" % (url.raw_scheme, url.netloc, url.raw_path)
-        wire = WireRequest(request.method, address.decode(), _headers(request.headers.raw), content)
+        wire = WireRequest(request.method, address.decode(), _decode_headers(request.headers.raw), content)
         if ("upgrade", "websocket") in wire.headers:
             message = (
                 f"The agent asked {url.host} for a WebSocket, which cannot be recorded. Use HTTP instead."
@@ -133,16 +133,16 @@ class _Tap:
 
     def failed(self, error: BaseException) -> bool:
         """Report a real call that got no reply. True if there is a delivery to make in its place."""
-        self._delivery = self.call.finish(*ending_of(self._httpx, error))
+        self._delivery = self.call.finish(*classify_error(self._httpx, error))
         return self._delivery is not None and isinstance(error, Exception)
 
     def record(self, response: Any) -> Recorder:
-        self.call.head(response.status_code, _headers(response.headers.raw))
+        self.call.head(response.status_code, _decode_headers(response.headers.raw))
         self._recorder = Recorder(self._httpx, self.call, response.stream)
         return self._recorder
 
-    def passing(self, response: Any, recorder: Recorder, flavour: int) -> Any:
-        response.stream = streams_for(self._httpx)[flavour](recorder)
+    def pass_through(self, response: Any, recorder: Recorder, flavour: int) -> Any:
+        response.stream = stream_classes(self._httpx)[flavour](recorder)
         return response
 
     def deliverer(self) -> Deliverer:
@@ -151,7 +151,7 @@ class _Tap:
         timeout = self._request.extensions.get("timeout", {}).get("read")
         return Deliverer(self._httpx, self._port, self.call, delivery, timeout)
 
-    def serving(self, deliverer: Deliverer, flavour: int) -> Any:
+    def build_response(self, deliverer: Deliverer, flavour: int) -> Any:
         reply = deliverer.delivery.reply
         assert isinstance(reply, HttpReply)
         headers = [(name.encode(), value.encode("latin-1", "replace")) for name, value in reply.headers]
@@ -162,10 +162,10 @@ class _Tap:
         return self._httpx.Response(
             reply.status,
             headers=headers,
-            stream=streams_for(self._httpx)[flavour](deliverer),
-            extensions={"http_version": b"HTTP/1.1", "reason_phrase": _PHRASES.get(reply.status, b"")},
+            stream=stream_classes(self._httpx)[flavour](deliverer),
+            extensions={"http_version": b"HTTP/1.1", "reason_phrase": _REASON_PHRASES.get(reply.status, b"")},
         )
 
 
-def _headers(raw: Iterable[tuple[bytes, bytes]]) -> Headers:
+def _decode_headers(raw: Iterable[tuple[bytes, bytes]]) -> Headers:
     return tuple([(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in raw])

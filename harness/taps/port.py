@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 from harness.core.exchange import Delivery, Ending, FunctionRequest, Headers, Json, Raised, WireRequest
 
 if TYPE_CHECKING:
-    from harness.taps.mcp.switchboard import Switchboard
+    from harness.taps.mcp.connections import McpConnections
 
 
 class Call(Protocol):
@@ -60,7 +60,7 @@ class Port(Protocol):
     """One run."""
 
     @property
-    def mcp(self) -> "Switchboard": ...
+    def mcp(self) -> "McpConnections": ...
 
     def open(self, request: WireRequest | FunctionRequest, parent: int | None = None) -> Call:
         """Begin an exchange. Raises `RunEnded` once the harness has had to end the run."""

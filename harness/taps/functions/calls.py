@@ -14,12 +14,11 @@ from harness.taps.inside.scope import Owner
 from harness.taps.inside.swap import shape_of, swap
 from harness.taps.port import Port
 
-from .encoding import describe_whole
+from .encoding import describe_fully
+from .generators import AsyncStepper, Resumption
 from .playback import Playback
 from .recording import Recording
-from .relay import Relay
 from .resolve import clear_caches
-from .steps import Prompt
 from .tool import Tool
 
 _tools: dict[tuple[int, FunctionType], Tool] = {}
@@ -66,24 +65,24 @@ def _dispatch(
     function: FunctionType, original: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     __tracebackhide__ = True
-    here, shape = scope.current(), shape_of(original)
-    tool = _tools.get((id(here.owner), function))
+    current_scope, shape = scope.current(), shape_of(original)
+    tool = _tools.get((id(current_scope.owner), function))
     if tool is None:
         result = original(*args, **kwargs)
     else:
         body = functools.partial(original, *args, **kwargs)
         begin = functools.partial(
-            _Invocation, tool, tool.arguments(args, kwargs), here.parent, "generator" in shape
+            _Invocation, tool, tool.arguments(args, kwargs), current_scope.parent, "generator" in shape
         )
         if shape == "coroutine" and tool.port.has_cancelled():
-            return _unless_cancelled(tool.port, begin, body)
+            return _drive_unless_cancelled(tool.port, begin, body)
         result = _DRIVERS[shape](begin(), body)
-    return Relay(result) if shape == "async generator" else result
+    return AsyncStepper(result) if shape == "async generator" else result
 
 
-def _matched(tool: Tool, name: str, value: object) -> Json:
+def _describe_argument(tool: Tool, name: str, value: object) -> Json:
     try:
-        return describe_whole(value)
+        return describe_fully(value)
     except PastLimit as cause:
         message = (
             f"{tool.name} was not called, because its argument {name!r} cannot be matched: {cause}. "
@@ -98,20 +97,20 @@ class _Invocation:
 
     def __init__(self, tool: Tool, arguments: dict[str, Any], parent: int | None, generator: bool) -> None:
         __tracebackhide__ = True
-        described = {name: _matched(tool, name, value) for name, value in arguments.items()}
+        described = {name: _describe_argument(tool, name, value) for name, value in arguments.items()}
         self._tool = tool
         self._call = call = tool.port.open(FunctionRequest(tool.name, described), parent)
         self.recording = Recording(tool, call, arguments, generator=generator)
         self.playback = None if call.delivery is None else Playback(tool, call, call.delivery)
 
-    def then(self, delivery: Delivery | None) -> Playback | None:
+    def playback_for(self, delivery: Delivery | None) -> Playback | None:
         """What to perform in place of the real outcome, if anything."""
         if delivery is None:
             return None
         return Playback(self._tool, self._call, delivery, self.recording.originals)
 
 
-def _function(invocation: _Invocation, body: Callable[[], Any]) -> Any:
+def _drive_function(invocation: _Invocation, body: Callable[[], Any]) -> Any:
     __tracebackhide__ = True
     recording, playback = invocation.recording, invocation.playback
     if playback is None:
@@ -119,10 +118,10 @@ def _function(invocation: _Invocation, body: Callable[[], Any]) -> Any:
             with recording:
                 value = body()
         except BaseException as error:
-            if (playback := invocation.then(recording.raised(error))) is None:
+            if (playback := invocation.playback_for(recording.raised(error))) is None:
                 raise
         else:
-            if (playback := invocation.then(recording.returned(value))) is None:
+            if (playback := invocation.playback_for(recording.returned(value))) is None:
                 return value
     with playback:
         playback.check_shape(generator=False)
@@ -130,7 +129,7 @@ def _function(invocation: _Invocation, body: Callable[[], Any]) -> Any:
         return playback.result()
 
 
-async def _coroutine(invocation: _Invocation, body: Callable[[], Any]) -> Any:
+async def _drive_coroutine(invocation: _Invocation, body: Callable[[], Any]) -> Any:
     __tracebackhide__ = True
     recording, playback = invocation.recording, invocation.playback
     if playback is None:
@@ -138,10 +137,10 @@ async def _coroutine(invocation: _Invocation, body: Callable[[], Any]) -> Any:
             with recording:
                 value = await body()
         except BaseException as error:
-            if (playback := invocation.then(recording.raised(error))) is None:
+            if (playback := invocation.playback_for(recording.raised(error))) is None:
                 raise
         else:
-            if (playback := invocation.then(recording.returned(value))) is None:
+            if (playback := invocation.playback_for(recording.returned(value))) is None:
                 return value
     with playback:
         playback.check_shape(generator=False)
@@ -149,71 +148,75 @@ async def _coroutine(invocation: _Invocation, body: Callable[[], Any]) -> Any:
         return playback.result()
 
 
-async def _unless_cancelled(port: Port, begin: Callable[[], _Invocation], body: Callable[[], Any]) -> Any:
+async def _drive_unless_cancelled(
+    port: Port, begin: Callable[[], _Invocation], body: Callable[[], Any]
+) -> Any:
     """The real body would be cancelled at its first wait, before it had sent anything."""
     await port.await_(0)
-    return await _coroutine(begin(), body)
+    return await _drive_coroutine(begin(), body)
 
 
-def _generator(invocation: _Invocation, body: Callable[[], Any]) -> Generator[Any, Any, Any]:
+def _drive_generator(invocation: _Invocation, body: Callable[[], Any]) -> Generator[Any, Any, Any]:
     __tracebackhide__ = True
     recording, playback = invocation.recording, invocation.playback
     real: Any = body() if playback is None else None
     while playback is None:
-        sent, thrown = recording.prompt
+        sent, thrown = recording.resumption
         try:
             with recording:
                 item = real.send(sent) if thrown is None else real.throw(thrown)
         except StopIteration as stop:
-            if (playback := invocation.then(recording.returned(stop.value))) is None:
+            if (playback := invocation.playback_for(recording.returned(stop.value))) is None:
                 return stop.value
         except BaseException as error:
-            if (playback := invocation.then(recording.raised(error))) is None:
+            if (playback := invocation.playback_for(recording.raised(error))) is None:
                 raise
         else:
             recording.yielded(item)
             if not recording.buffered:
                 try:
-                    recording.prompt = Prompt(sent=(yield item))
+                    recording.resumption = Resumption(sent=(yield item))
                 except BaseException as error:
-                    recording.prompt = Prompt(thrown=error)
+                    recording.resumption = Resumption(thrown=error)
     with playback:
         playback.check_shape(generator=True)
         playback.wait()
         while playback.has_item:
             item = playback.item()
             try:
-                prompt = Prompt(sent=(yield item))
+                resumption = Resumption(sent=(yield item))
             except BaseException as error:
-                prompt = Prompt(thrown=error)
-            playback.resumed(prompt)
+                resumption = Resumption(thrown=error)
+            playback.resumed(resumption)
             playback.wait()
         return playback.result()
 
 
-async def _async_generator(invocation: _Invocation, body: Callable[[], Any]) -> AsyncGenerator[Any, Any]:
+async def _drive_async_generator(
+    invocation: _Invocation, body: Callable[[], Any]
+) -> AsyncGenerator[Any, Any]:
     __tracebackhide__ = True
     recording, playback = invocation.recording, invocation.playback
-    real: Any = Relay(body()) if playback is None else None
+    real: Any = AsyncStepper(body()) if playback is None else None
     while playback is None:
         try:
             with recording:
                 more = await real.advance()
         except BaseException as error:
-            if (playback := invocation.then(recording.raised(error))) is None:
+            if (playback := invocation.playback_for(recording.raised(error))) is None:
                 raise
             break
         if not more:
-            if (playback := invocation.then(recording.returned(None))) is None:
+            if (playback := invocation.playback_for(recording.returned(None))) is None:
                 return
             break
         recording.yielded(real.item)
         if not recording.buffered:
             try:
-                recording.prompt = Prompt(sent=(yield real.item))
+                recording.resumption = Resumption(sent=(yield real.item))
             except BaseException as error:
-                recording.prompt = Prompt(thrown=error)
-        sent, thrown = recording.prompt
+                recording.resumption = Resumption(thrown=error)
+        sent, thrown = recording.resumption
         real.send(sent) if thrown is None else real.throw(thrown)
     with playback:
         playback.check_shape(generator=True)
@@ -221,17 +224,17 @@ async def _async_generator(invocation: _Invocation, body: Callable[[], Any]) -> 
         while playback.has_item:
             item = playback.item()
             try:
-                prompt = Prompt(sent=(yield item))
+                resumption = Resumption(sent=(yield item))
             except BaseException as error:
-                prompt = Prompt(thrown=error)
-            playback.resumed(prompt)
+                resumption = Resumption(thrown=error)
+            playback.resumed(resumption)
             await playback.await_()
         playback.result()
 
 
 _DRIVERS: dict[str, Callable[[_Invocation, Callable[[], Any]], Any]] = {
-    "function": _function,
-    "coroutine": _coroutine,
-    "generator": _generator,
-    "async generator": _async_generator,
+    "function": _drive_function,
+    "coroutine": _drive_coroutine,
+    "generator": _drive_generator,
+    "async generator": _drive_async_generator,
 }

@@ -28,7 +28,7 @@ _IMPORTABLE = frozenset(
         "zipfile",
     }
 )
-DOUBLE = "_harness_double"
+STAND_IN_MARKER = "_harness_double"
 """Marks a subclass of our making, which bears its base's name."""
 
 
@@ -36,16 +36,16 @@ class Unstorable(ValueError):
     """A value cannot be written as JSON and built again, or what was written can no longer be built."""
 
 
-def name_of(thing: Any) -> str:
+def name_of(function_or_class: Any) -> str:
     """`module:qualified.name` of a function or a class."""
-    return f"{thing.__module__}:{thing.__qualname__}"
+    return f"{function_or_class.__module__}:{function_or_class.__qualname__}"
 
 
 def package_of(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
 
 
-def derives(cls: type, package: str, *names: str) -> bool:
+def derives_from(cls: type, package: str, *names: str) -> bool:
     """`issubclass` for a library that we must not import."""
     return any(base.__name__ in names and package_of(base) == package for base in cls.__mro__)
 
@@ -69,7 +69,7 @@ def find_class(name: str, known: Sequence[type] = ()) -> type:
         found = getattr(found, "__dict__", {}).get(part)
     if issubclass(type(found), type):
         return found  # type: ignore[no-any-return]
-    if (local := _newest_named(module, qualname)) is not None:
+    if (local := _find_local_class(module, qualname)) is not None:
         return local
     if found is not None:
         raise Unstorable(f"{name} is not a class, and nothing that a cassette names is ever called")
@@ -81,7 +81,7 @@ def find_class(name: str, known: Sequence[type] = ()) -> type:
     raise Unstorable(f"the class {name} does not exist (it was renamed, or only the tool's body defines it)")
 
 
-def _newest_named(module: str, qualname: str) -> type | None:
+def _find_local_class(module: str, qualname: str) -> type | None:
     """A class that was defined inside a function. Earlier calls may have left namesakes behind."""
     found: type | None = None
     seen: set[int] = set()
@@ -93,6 +93,6 @@ def _newest_named(module: str, qualname: str) -> type | None:
                 continue
             seen.add(id(cls))
             pending.append(cls)
-            if cls.__qualname__ == qualname and cls.__module__ == module and DOUBLE not in vars(cls):
+            if cls.__qualname__ == qualname and cls.__module__ == module and STAND_IN_MARKER not in vars(cls):
                 found = cls
     return found

@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.core.exchange import Json, Raised
 
-from . import exceptions, layout, models, scalars, web
+from . import exceptions, http_values, object_state, pydantic_values, scalars
 from .classes import Unstorable, find_class, name_of
 from .encoding import CONTAINERS, FACTORIES
 
@@ -19,17 +19,17 @@ _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 def decode(json: Json, types: Sequence[type] = ()) -> object:
     """A new value each time. Raises `Unstorable` rather than return one that is half-built."""
-    with _damage_reported():
+    with _errors_as_unstorable():
         return _Decoder(types).read(json)
 
 
 def decode_error(raised: Raised, types: Sequence[type] = ()) -> BaseException:
-    with _damage_reported():
+    with _errors_as_unstorable():
         return _Decoder(types).read_error(raised)
 
 
 @contextmanager
-def _damage_reported() -> Iterator[None]:
+def _errors_as_unstorable() -> Iterator[None]:
     try:
         yield
     except Unstorable:
@@ -41,7 +41,7 @@ def _damage_reported() -> Iterator[None]:
 class _Decoder:
     def __init__(self, types: Sequence[type]) -> None:
         self._types = types
-        self._found: dict[str, type] = {}
+        self._classes: dict[str, type] = {}
 
     def read(self, json: Json) -> Any:
         if isinstance(json, list):
@@ -49,83 +49,87 @@ class _Decoder:
         if not isinstance(json, dict):
             return json
         if "$type" not in json:
-            return self._fields(json)
+            return self._read_fields(json)
         tag = json["$type"]
         if ":" in tag:
-            return self._instance(self._class(tag), json)
+            return self._read_instance(self._find_class(tag), json)
         if tag in scalars.TAGS:
             return scalars.read(json)
         if tag in _COLLECTIONS:
             return _COLLECTIONS[tag](self.read(json["value"]))
         if tag == "dict":
             return (
-                self._fields(json["fields"]) if "fields" in json else dict(map(self._entry, json["entries"]))
+                self._read_fields(json["fields"])
+                if "fields" in json
+                else dict(map(self._read_entry, json["entries"]))
             )
         if tag == "deque":
             return deque(self.read(json["value"]), json.get("maxlen"))
         if tag == "range":
             return range(*json["value"])
         if tag == "numpy":
-            return self._array(json)
+            return self._read_array(json)
         raise Unstorable(f"a value tagged {tag!r} cannot be built")
 
     def read_error(self, raised: Raised) -> BaseException:
-        return exceptions.read(self._class(raised.type), raised, self.read)
+        return exceptions.read(self._find_class(raised.type), raised, self.read)
 
-    def _class(self, name: str) -> type:
-        if name not in self._found:
-            self._found[name] = find_class(name, self._types)
-        return self._found[name]
+    def _find_class(self, name: str) -> type:
+        if name not in self._classes:
+            self._classes[name] = find_class(name, self._types)
+        return self._classes[name]
 
-    def _fields(self, fields: dict[str, Json]) -> dict[str, Any]:
+    def _read_fields(self, fields: dict[str, Json]) -> dict[str, Any]:
         return {name: self.read(item) for name, item in fields.items()}
 
-    def _entry(self, entry: Json) -> tuple[Any, Any]:
+    def _read_entry(self, entry: Json) -> tuple[Any, Any]:
         key, item = next(iter(entry.items())) if isinstance(entry, dict) else entry
         return self.read(key), self.read(item)
 
-    def _array(self, tagged: dict[str, Json]) -> Any:
+    def _read_array(self, tagged: dict[str, Json]) -> Any:
         if "numpy" not in sys.modules:
             raise Unstorable("it holds an array and numpy is not imported (import numpy in the test)")
         array = sys.modules["numpy"].array(self.read(tagged["value"]), dtype=str(tagged["dtype"]))
         return array.reshape(tagged["shape"]) if "shape" in tagged else array[()]
 
-    def _instance(self, cls: type, tagged: dict[str, Json]) -> Any:
+    def _read_instance(self, cls: type, tagged: dict[str, Json]) -> Any:
         if issubclass(cls, BaseException):
             return self.read_error(Raised(tagged["$type"], tagged["message"], tagged.get("state")))
         if issubclass(cls, enum.Enum):
-            return _member(cls, tagged)
-        if models.handles(cls):
-            return models.read(cls, tagged, self._fields)
-        if web.handles(cls):
-            return web.read(cls, tagged)
-        layout.refuse_active(cls)
-        base = layout.native_base(cls)
-        is_data = base in (object, SimpleNamespace, *CONTAINERS) and not layout.is_machinery(cls)
+            return _find_enum_member(cls, tagged)
+        if pydantic_values.handles(cls):
+            return pydantic_values.read(cls, tagged, self._read_fields)
+        if http_values.handles(cls):
+            return http_values.read(cls, tagged)
+        object_state.reject_executable(cls)
+        base = object_state.native_base(cls)
+        is_data = base in (object, SimpleNamespace, *CONTAINERS) and not object_state.is_resource(cls)
         if not is_data or not tagged.keys() & {"fields", "value"}:
             raise Unstorable(f"a {name_of(cls)} is not data, so it is never built from a cassette")
-        return self._object(cls, base, tagged)
+        return self._read_object(cls, base, tagged)
 
-    def _object(self, cls: type, base: Any, tagged: dict[str, Json]) -> Any:
-        fields, declared = self._fields(tagged.get("fields", {})), layout.declared_fields(cls)
-        expected = layout.assigned_fields(cls) if declared is None else declared
-        layout.check_fields(cls, expected, [*fields, *tagged.get("missing", ())], exact=declared is not None)
+    def _read_object(self, cls: type, base: Any, tagged: dict[str, Json]) -> Any:
+        fields, declared = self._read_fields(tagged.get("fields", {})), object_state.declared_fields(cls)
+        expected = object_state.assigned_fields(cls) if declared is None else declared
+        object_state.check_fields(
+            cls, expected, [*fields, *tagged.get("missing", ())], exact=declared is not None
+        )
         value: Any
         if base is tuple and declared is not None:
             value = base.__new__(cls, [fields.pop(name) for name in declared])
         elif base in CONTAINERS:
-            value = _filled(cls, base, self.read(tagged["value"]))
+            value = _build_container(cls, base, self.read(tagged["value"]))
         elif "value" in tagged:
             raise Unstorable(f"{name_of(cls)} is no longer the kind of class that was recorded")
         else:
             value = base.__new__(cls)
         if issubclass(cls, defaultdict) and "factory" in tagged:
             fields["default_factory"] = FACTORIES[tagged["factory"]]
-        layout.set_state(value, {**fields, **self._fields(tagged.get("attributes", {}))})
+        object_state.set_state(value, {**fields, **self._read_fields(tagged.get("attributes", {}))})
         return value
 
 
-def _filled(cls: type, base: Any, content: Any) -> Any:
+def _build_container(cls: type, base: Any, content: Any) -> Any:
     if type(content) is not base:
         raise Unstorable(f"{name_of(cls)} is no longer the kind of class that was recorded")
     if base not in (list, set, dict):
@@ -139,7 +143,7 @@ def _filled(cls: type, base: Any, content: Any) -> Any:
     return value
 
 
-def _member(cls: type[enum.Enum], tagged: dict[str, Json]) -> enum.Enum:
+def _find_enum_member(cls: type[enum.Enum], tagged: dict[str, Json]) -> enum.Enum:
     if tagged["name"] in cls.__members__:
         return cls.__members__[tagged["name"]]
     if issubclass(cls, enum.Flag) and type(tagged["value"]) is int:

@@ -17,8 +17,8 @@ from harness.core import limits
 from harness.core.exchange import Json, Raised, set_only
 from harness.core.plain import PAST_LIMIT
 
-from . import exceptions, layout, models, scalars, web
-from .classes import Unstorable, derives, name_of
+from . import exceptions, http_values, object_state, pydantic_values, scalars
+from .classes import Unstorable, derives_from, name_of
 
 FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str, bool, tuple)}
 """The only `default_factory` values that a cassette can name."""
@@ -31,25 +31,25 @@ _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 def encode(value: object) -> Json:
     """JSON from which `decode` builds an equal value. Raises `Unstorable` if there is none."""
-    return _Encoder().stored(value)
+    return _Encoder().encode(value)
 
 
 def describe(value: object) -> Json:
     """JSON that tells values apart. It never fails: what is not data is reduced to its type's name."""
     try:
-        return _Clipper().write(value)
+        return _TruncatingDescriber().write(value)
     except limits.PastLimit:
         return {"$type": PAST_LIMIT}
 
 
-def describe_whole(value: object) -> Json:
+def describe_fully(value: object) -> Json:
     """For what is matched. Raises `PastLimit`, since a part of the value would match other values too."""
     return _Describer().write(value)
 
 
 def encode_error(exception: BaseException) -> Raised:
     encoder = _Encoder(in_error=True)
-    return exceptions.write(exception, encoder.stored)
+    return exceptions.write(exception, encoder.encode)
 
 
 class _Encoder:
@@ -58,7 +58,7 @@ class _Encoder:
         self._levels = self._values = 0
         self._in_error = in_error
 
-    def stored(self, value: Any) -> Json:
+    def encode(self, value: Any) -> Json:
         try:
             return self.write(value)
         except limits.PastLimit as cause:
@@ -72,16 +72,16 @@ class _Encoder:
             return value if value.bit_length() <= _MAX_INT_BITS else {"$type": "int", "value": hex(value)}
         if cls is float:
             return value if math.isfinite(value) else {"$type": "float", "value": repr(value)}
-        return self._guarded(value)
+        return self._write_nested(value)
 
-    def _guarded(self, value: Any) -> Json:
+    def _write_nested(self, value: Any) -> Json:
         if id(value) in self._enclosing:
             raise Unstorable(f"a {name_of(type(value))} contains itself")
-        levels = _levels(value)
-        self._make_room(levels)
+        levels = _json_levels(value)
+        self._count_against_limits(levels)
         self._enclosing.add(id(value))
         try:
-            return self._compound(value)
+            return self._write_by_type(value)
         except (Unstorable, limits.PastLimit):
             raise
         except RecursionError:
@@ -92,7 +92,7 @@ class _Encoder:
             self._enclosing.discard(id(value))
             self._levels -= levels
 
-    def _make_room(self, levels: int) -> None:
+    def _count_against_limits(self, levels: int) -> None:
         if len(self._enclosing) >= limits.NESTING:
             raise limits.too_deep("it", limits.NESTING)
         if self._levels + levels > limits.STORED_NESTING:
@@ -109,59 +109,59 @@ class _Encoder:
         finally:
             self._in_error = before
 
-    def _compound(self, value: Any) -> Json:
+    def _write_by_type(self, value: Any) -> Json:
         cls = type(value)
         if cls is list:
-            return self._items(value)
+            return self._write_items(value)
         if cls is dict:
-            return self._dict(value)
+            return self._write_dict(value)
         if cls is tuple:
-            return {"$type": "tuple", "value": self._items(value)}
+            return {"$type": "tuple", "value": self._write_items(value)}
         if cls is set or cls is frozenset:
-            return {"$type": cls.__name__, "value": sorted(self._items(value), key=_order)}
+            return {"$type": cls.__name__, "value": sorted(self._write_items(value), key=_sort_key)}
         if cls is range:
             return {"$type": "range", "value": [value.start, value.stop, value.step]}
         if cls is deque:
-            return {"$type": "deque", "value": self._items(value), **set_only(maxlen=value.maxlen)}
+            return {"$type": "deque", "value": self._write_items(value), **set_only(maxlen=value.maxlen)}
         if issubclass(cls, enum.Enum):
             return {"$type": name_of(cls), "name": value.name, "value": describe(value.value)}
         if issubclass(cls, BaseException):
             raised = self.write_error(value)
             return {"$type": raised.type, "message": raised.message, **set_only(state=raised.state)}
-        return self._scalar(value) or self._from_library(value) or self._object(value)
+        return self._write_scalar(value) or self._write_library_value(value) or self._write_object(value)
 
-    def _scalar(self, value: Any) -> Json:
+    def _write_scalar(self, value: Any) -> Json:
         return scalars.write(value, subclasses=False)
 
-    def _items(self, items: Iterable[Any]) -> list[Json]:
+    def _write_items(self, items: Iterable[Any]) -> list[Json]:
         return [self.write(item) for item in items]
 
-    def _fields(self, fields: Mapping[str, Any]) -> dict[str, Json]:
+    def _write_fields(self, fields: Mapping[str, Any]) -> dict[str, Json]:
         return {name: self.write(item) for name, item in fields.items()}
 
-    def _dict(self, value: dict[Any, Any]) -> Json:
+    def _write_dict(self, value: dict[Any, Any]) -> Json:
         if all(type(key) is str for key in value):
-            fields = self._fields(value)
+            fields = self._write_fields(value)
             return {"$type": "dict", "fields": fields} if "$type" in fields else fields
-        return {"$type": "dict", "entries": self._entries(value)}
+        return {"$type": "dict", "entries": self._write_entries(value)}
 
-    def _entries(self, value: dict[Any, Any]) -> list[Json]:
+    def _write_entries(self, value: dict[Any, Any]) -> list[Json]:
         # A text key stays a key, so that redaction knows "password" when it sees it.
         return [
             {key: self.write(item)} if type(key) is str else [self.write(key), self.write(item)]
             for key, item in value.items()
         ]
 
-    def _from_library(self, value: Any) -> Json:
+    def _write_library_value(self, value: Any) -> Json:
         cls = type(value)
-        if models.handles(cls):
-            self._check(cls)
-            return models.write(value, self._fields)
-        if web.handles(cls):
-            return web.write(value, whole=not self._in_error)
+        if pydantic_values.handles(cls):
+            self._check_buildable(cls)
+            return pydantic_values.write(value, self._write_fields)
+        if http_values.handles(cls):
+            return http_values.write(value, whole=not self._in_error)
         if (
             cls.__module__ == "numpy"
-            and derives(cls, "numpy", "ndarray", "generic")
+            and derives_from(cls, "numpy", "ndarray", "generic")
             and value.dtype.kind in "biufU"
         ):
             shape = list(value.shape) if cls.__name__ == "ndarray" else None
@@ -169,43 +169,49 @@ class _Encoder:
             return {"$type": "numpy", "value": self.write(value.tolist()), **details}
         return None
 
-    def _check(self, cls: type) -> None:
-        layout.refuse_active(cls)
+    def _check_buildable(self, cls: type) -> None:
+        object_state.reject_executable(cls)
 
-    def _object(self, value: Any) -> Json:
+    def _write_object(self, value: Any) -> Json:
         cls = type(value)
-        base = layout.native_base(cls)
-        if cls is object or base not in (object, SimpleNamespace, *CONTAINERS) or layout.is_machinery(cls):
+        base = object_state.native_base(cls)
+        if (
+            cls is object
+            or base not in (object, SimpleNamespace, *CONTAINERS)
+            or object_state.is_resource(cls)
+        ):
             raise Unstorable(f"a {name_of(cls)} is not data")
-        self._check(cls)
+        self._check_buildable(cls)
         try:
             base.__new__(cls)
         except TypeError:
             raise Unstorable(f"a {name_of(cls)} cannot be built from data") from None
-        return self._tagged(value, layout.state_of(value))
+        return self._write_state(value, object_state.get_state(value))
 
-    def _tagged(self, value: Any, state: dict[str, Any]) -> Json:
+    def _write_state(self, value: Any, state: dict[str, Any]) -> Json:
         cls = type(value)
-        base, declared = layout.native_base(cls), layout.declared_fields(cls)
+        base, declared = object_state.native_base(cls), object_state.declared_fields(cls)
         tagged: dict[str, Json] = {"$type": name_of(cls)}
         if issubclass(cls, tuple) and declared is not None:
             state = {**dict(zip(declared, value, strict=True)), **state}
         elif base in CONTAINERS:
-            tagged["value"] = self.write(_content(value, base))
+            tagged["value"] = self.write(_as_builtin(value, base))
         if issubclass(cls, defaultdict):
-            tagged |= self._factory(state.pop("default_factory", None))
+            tagged |= self._write_factory(state.pop("default_factory", None))
         state = {name: item for name, item in state.items() if not _is_cache(cls, name)}
         fields = state if declared is None else {name: state[name] for name in declared if name in state}
         if fields or "value" not in tagged:
-            tagged["fields"] = self._fields(fields)
-        others = self._fields({name: item for name, item in state.items() if name not in fields})
-        expected = layout.assigned_fields(cls) if declared is None else declared
-        return tagged | set_only(attributes=others or None, missing=self._missing(expected, fields) or None)
+            tagged["fields"] = self._write_fields(fields)
+        others = self._write_fields({name: item for name, item in state.items() if name not in fields})
+        expected = object_state.assigned_fields(cls) if declared is None else declared
+        return tagged | set_only(
+            attributes=others or None, missing=self._missing_fields(expected, fields) or None
+        )
 
-    def _missing(self, expected: list[str], fields: dict[str, Any]) -> list[str]:
+    def _missing_fields(self, expected: list[str], fields: dict[str, Any]) -> list[str]:
         return [name for name in expected if name not in fields]
 
-    def _factory(self, factory: Any) -> dict[str, Json]:
+    def _write_factory(self, factory: Any) -> dict[str, Json]:
         if factory is not None and factory not in FACTORIES.values():
             raise Unstorable("the default_factory of a defaultdict is a function (return dict(...) of it)")
         return set_only(factory=factory and factory.__name__)
@@ -217,14 +223,14 @@ class _Describer(_Encoder):
         self._cycles = 0
         self._visited: dict[int, tuple[int, Any]] = {}
 
-    def _guarded(self, value: Any) -> Json:
+    def _write_nested(self, value: Any) -> Json:
         if id(value) in self._visited:
             self._cycles += 1
             return {"$type": "cycle", "value": self._visited[id(value)][0]}
         before = self._cycles
         self._visited[id(value)] = (len(self._visited), value)
         try:
-            return super()._guarded(value)
+            return super()._write_nested(value)
         except Unstorable:
             return {"$type": name_of(type(value))}
         finally:
@@ -232,29 +238,29 @@ class _Describer(_Encoder):
             if self._cycles == before:
                 del self._visited[id(value)]
 
-    def _scalar(self, value: Any) -> Json:
+    def _write_scalar(self, value: Any) -> Json:
         return scalars.write(value, subclasses=True)
 
-    def _entries(self, value: dict[Any, Any]) -> list[Json]:
-        return sorted(super()._entries(value), key=_order)
+    def _write_entries(self, value: dict[Any, Any]) -> list[Json]:
+        return sorted(super()._write_entries(value), key=_sort_key)
 
-    def _check(self, cls: type) -> None:
+    def _check_buildable(self, cls: type) -> None:
         """Nothing is built from a description."""
 
-    def _missing(self, expected: list[str], fields: dict[str, Any]) -> list[str]:
+    def _missing_fields(self, expected: list[str], fields: dict[str, Any]) -> list[str]:
         return []
 
-    def _factory(self, factory: Any) -> dict[str, Json]:
+    def _write_factory(self, factory: Any) -> dict[str, Json]:
         return {}
 
-    def _object(self, value: Any) -> Json:
+    def _write_object(self, value: Any) -> Json:
         cls = type(value)
         if issubclass(cls, type) or inspect.isroutine(value):
             return {"$type": "callable", "value": name_of(value)}
-        state = layout.state_of(value)
-        if layout.declared_fields(cls) is not None or layout.native_base(cls) in CONTAINERS:
-            return self._tagged(value, state)
-        content = _exported(value)
+        state = object_state.get_state(value)
+        if object_state.declared_fields(cls) is not None or object_state.native_base(cls) in CONTAINERS:
+            return self._write_state(value, state)
+        content = _export_data(value)
         if content is not None:
             return {"$type": name_of(cls), "value": self.write(content)}
         if _is_client(cls, state):
@@ -262,37 +268,37 @@ class _Describer(_Encoder):
         if issubclass(cls, Mapping):
             return {"$type": name_of(cls), "value": self.write(dict(value))}
         if issubclass(cls, Sequence | MappingView | deque):
-            return {"$type": name_of(cls), "value": self._items(value)}
-        if layout.native_base(cls) not in (object, SimpleNamespace) and not (text := repr(value)).startswith(
-            "<"
-        ):
+            return {"$type": name_of(cls), "value": self._write_items(value)}
+        if object_state.native_base(cls) not in (object, SimpleNamespace) and not (
+            text := repr(value)
+        ).startswith("<"):
             return {"$type": name_of(cls), "value": _ADDRESS.sub("0x", text)}
-        return self._plain_object(value, state) if state else {"$type": name_of(cls)}
+        return self._write_plain_object(value, state) if state else {"$type": name_of(cls)}
 
-    def _plain_object(self, value: Any, state: dict[str, Any]) -> Json:
+    def _write_plain_object(self, value: Any, state: dict[str, Any]) -> Json:
         """Private attributes tell calls apart, but are no part of the fields that checks on outputs read."""
         cls = type(value)
         public = {name: item for name, item in state.items() if _is_public(cls, name)}
-        tagged = self._tagged(value, public or state)
+        tagged = self._write_state(value, public or state)
         assert isinstance(tagged, dict)
         private = (name for name in state if public and name not in public and not _is_cache(cls, name))
-        others = self._fields({name: state[name] for name in private if "cache" not in name.lower()})
+        others = self._write_fields({name: state[name] for name in private if "cache" not in name.lower()})
         return tagged | set_only(attributes=others or None)
 
 
-class _Clipper(_Describer):
+class _TruncatingDescriber(_Describer):
     """Marks each part that is too deep, and keeps the rest."""
 
-    def _guarded(self, value: Any) -> Json:
+    def _write_nested(self, value: Any) -> Json:
         try:
-            return super()._guarded(value)
+            return super()._write_nested(value)
         except limits.PastLimit:
             if self._values >= limits.VALUES:  # No one part is to blame for that.
                 raise
             return {"$type": PAST_LIMIT}
 
 
-def _levels(value: Any) -> int:
+def _json_levels(value: Any) -> int:
     """The most levels of JSON that lie between a value and those inside it."""
     cls = type(value)
     if cls is dict:
@@ -300,7 +306,7 @@ def _levels(value: Any) -> int:
     return 1 if cls is list else 4 if issubclass(cls, BaseException) else 2
 
 
-def _content(value: Any, base: Any) -> Any:
+def _as_builtin(value: Any, base: Any) -> Any:
     """An instance of a built-in type's subclass, as that type, whatever the subclass overrides."""
     if base is dict:
         return dict(OrderedDict.items(value) if isinstance(value, OrderedDict) else dict.items(value))
@@ -309,7 +315,7 @@ def _content(value: Any, base: Any) -> Any:
     return base(base.__iter__(value))
 
 
-def _exported(value: Any) -> Any:
+def _export_data(value: Any) -> Any:
     """The data of an array, a table, an image or a buffer, none of which keep it in attributes."""
     cls = type(value)
     if issubclass(cls, io.BytesIO | io.StringIO):
@@ -318,19 +324,19 @@ def _exported(value: Any) -> Any:
         return [value.func, value.args, value.keywords]
     if issubclass(cls, re.Pattern):
         return [value.pattern, value.flags]
-    if derives(cls, "pandas", "DataFrame"):
+    if derives_from(cls, "pandas", "DataFrame"):
         return value.to_dict("split")
-    if derives(cls, "pandas", "Series"):
+    if derives_from(cls, "pandas", "Series"):
         return [value.index.tolist(), value.tolist()]
-    if derives(cls, "PIL", "Image"):
+    if derives_from(cls, "PIL", "Image"):
         return [value.mode, value.size, hashlib.sha256(value.tobytes()).hexdigest()]
-    return value.tolist() if layout.defines(cls, "tolist") else None
+    return value.tolist() if object_state.defines(cls, "tolist") else None
 
 
 def _is_client(cls: type, state: dict[str, Any]) -> bool:
     """A library's machinery, or the user's own wrapper that opens and closes some."""
-    return layout.is_machinery(cls) or (
-        layout.is_closable(cls) and any(layout.is_machinery(type(item)) for item in state.values())
+    return object_state.is_resource(cls) or (
+        object_state.is_closable(cls) and any(object_state.is_resource(type(item)) for item in state.values())
     )
 
 
@@ -345,6 +351,6 @@ def _is_cache(cls: type, name: str) -> bool:
     return name == "_attrs_cached_hash" or isinstance(getattr(cls, name, None), functools.cached_property)
 
 
-def _order(item: Json) -> tuple[bool, Any]:
+def _sort_key(item: Json) -> tuple[bool, Any]:
     is_number = type(item) in (int, float)
     return not is_number, item if is_number else json.dumps(item, sort_keys=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 from harness.core.exchange import Json, Raised
 
-from . import models, web
-from .classes import DOUBLE, Unstorable, name_of
-from .layout import assigned_fields, check_fields, native_base, refuse_active, set_state, state_of
+from . import http_values, pydantic_values
+from .classes import STAND_IN_MARKER, Unstorable, name_of
+from .object_state import assigned_fields, check_fields, get_state, native_base, reject_executable, set_state
 
 Write = Callable[[Any], Json]
 Read = Callable[[Json], Any]
@@ -15,19 +15,19 @@ Read = Callable[[Json], Any]
 
 def write(error: BaseException, write_item: Write) -> Raised:
     """An attribute that `write_item` finds unstorable is left out, and such an argument becomes text."""
-    cls, message = type(error), _text(error) or ""
+    cls, message = type(error), _safe_str(error) or ""
 
     def item_or_text(item: Any) -> Json:
         try:
             return write_item(item)
         except Unstorable:
-            return _text(item)
+            return _safe_str(item)
 
-    if models.is_validation_error(cls):
-        return Raised(name_of(cls), message, models.write_validation_error(error, item_or_text))
+    if pydantic_values.is_validation_error(cls):
+        return Raised(name_of(cls), message, pydantic_values.write_validation_error(error, item_or_text))
     state: dict[str, Json] = {}
-    if web.is_urllib_error(cls):
-        state = web.write_urllib_error(error)
+    if http_values.is_urllib_error(cls):
+        state = http_values.write_urllib_error(error)
     else:
         if isinstance(error, BaseExceptionGroup):
             state["group"] = [error.message, [item_or_text(member) for member in error.exceptions]]
@@ -43,7 +43,7 @@ def _write_attributes(error: BaseException, write_item: Write) -> dict[str, Json
     cls, fields = type(error), {}
     # A built-in's own members read as None when unset, but setting them to None changes its text.
     native = {name for base in native_base(cls).__mro__ for name in vars(base)}
-    for name, item in state_of(error).items():
+    for name, item in get_state(error).items():
         is_group_part = isinstance(error, BaseExceptionGroup) and name in ("message", "exceptions")
         if is_group_part or (name in native and (item is None or name == "obj")):
             continue
@@ -58,17 +58,17 @@ def _write_attributes(error: BaseException, write_item: Write) -> dict[str, Json
 def read(cls: type, raised: Raised, read_item: Read) -> BaseException:
     if not issubclass(cls, BaseException):
         raise Unstorable(f"{raised.type} is not an exception class")
-    refuse_active(cls)
-    if models.is_validation_error(cls):
-        return models.read_validation_error(raised.message, raised.state, read_item)
+    reject_executable(cls)
+    if pydantic_values.is_validation_error(cls):
+        return pydantic_values.read_validation_error(raised.message, raised.state, read_item)
     error = _build(cls, raised, read_item)
-    text = _text(error)
+    text = _safe_str(error)
     # KeyError puts quotes round a lone message, as it would have done for the tool.
     if text == raised.message or (raised.state is None and text is not None and raised.message in text):
         return error
     if text is not None and raised.state is None and issubclass(cls, KeyError):
         return error
-    return _build(_double(cls, raised.message), raised, read_item)
+    return _build(_stand_in_class(cls, raised.message), raised, read_item)
 
 
 def _build(cls: type[BaseException], raised: Raised, read_item: Read) -> BaseException:
@@ -79,10 +79,10 @@ def _build(cls: type[BaseException], raised: Raised, read_item: Read) -> BaseExc
         error = BaseExceptionGroup.__new__(cls, title, members)
     else:
         error = native_base(cls).__new__(cls)
-        if not web.is_urllib_error(cls):
+        if not http_values.is_urllib_error(cls):
             vars(BaseException)["args"].__set__(error, read_item(state.get("args", [raised.message])))
-    if web.is_urllib_error(cls):
-        web.read_urllib_error(error, raised.message, raised.state)
+    if http_values.is_urllib_error(cls):
+        http_values.read_urllib_error(error, raised.message, raised.state)
     elif raised.state is None:
         set_state(error, _fault_attributes(cls, raised.message))
     else:
@@ -96,18 +96,18 @@ def _build(cls: type[BaseException], raised: Raised, read_item: Read) -> BaseExc
 
 def _fault_attributes(cls: type, message: str) -> dict[str, Any]:
     """A handler that reads an injected exception's attributes must not fail for want of them."""
-    known = {"message": message, "msg": message, "reason": message, **web.fault_attributes(cls)}
+    known = {"message": message, "msg": message, "reason": message, **http_values.fault_attributes(cls)}
     declared = getattr(cls, "__dataclass_fields__", ())
     return {name: known.get(name) for name in (*assigned_fields(cls), *declared)}
 
 
-def _double(cls: type[BaseException], message: str) -> type[BaseException]:
+def _stand_in_class(cls: type[BaseException], message: str) -> type[BaseException]:
     """A namesake subclass with the right text, for a class whose `__str__` needs what was not stored."""
     body = {"__str__": lambda _: message, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    return type(cls.__name__, (cls,), {**body, DOUBLE: True})
+    return type(cls.__name__, (cls,), {**body, STAND_IN_MARKER: True})
 
 
-def _text(value: object) -> str | None:
+def _safe_str(value: object) -> str | None:
     try:
         return str(value)
     except Exception:

@@ -7,11 +7,10 @@ from harness.core.errors import Mismatch
 from harness.core.exchange import Delivery, Ending, FunctionReply, Json, Raised
 from harness.taps.port import Call
 
-from . import steps
 from .classes import Unstorable
 from .decoding import decode, decode_error
+from .generators import Resumption, unwrap_step
 from .recording import ending_for
-from .steps import Prompt
 from .tool import Tool
 
 
@@ -33,7 +32,7 @@ class Playback:
         self._items = self._reply.items or ()
         self._sent = 0
         self._ending: Ending | None = None
-        self._prompt = Prompt()
+        self._resumption = Resumption()
 
     def __enter__(self) -> None:
         pass
@@ -71,18 +70,18 @@ class Playback:
             self._call.holding()
             yield None
 
-    def resumed(self, prompt: Prompt) -> None:
+    def resumed(self, resumption: Resumption) -> None:
         """Raises what the agent threw in, unless the real generator caught it too."""
         __tracebackhide__ = True
-        self._prompt = prompt
-        recorded, _ = steps.split(self._items[self._sent] if self.has_item else self._reply.value)
-        if prompt.thrown is not None and prompt.described() != recorded:
+        self._resumption = resumption
+        recorded, _ = unwrap_step(self._items[self._sent] if self.has_item else self._reply.value)
+        if resumption.thrown is not None and resumption.described() != recorded:
             self._ending = None
-            raise prompt.thrown
+            raise resumption.thrown
 
     def item(self) -> Any:
         __tracebackhide__ = True
-        item = self._built(self._answer(self._items[self._sent]), decode)
+        item = self._decode(self._check_resumption(self._items[self._sent]), decode)
         self._sent += 1
         return item
 
@@ -98,14 +97,14 @@ class Playback:
             )
         if error is not None:
             if self._reply.value is not None:  # An injected error answers whatever was sent.
-                self._answer(self._reply.value)
-            exception = self._built(error, decode_error)
+                self._check_resumption(self._reply.value)
+            exception = self._decode(error, decode_error)
             self._ending = ending
             raise exception
         if ending != "complete":
             self._ending = ending
             raise ConnectionError(self._delivery.detail or f"{self._tool.name}: {ending}")
-        value = self._built(self._answer(self._reply.value), decode)
+        value = self._decode(self._check_resumption(self._reply.value), decode)
         self._ending = ending
         return value
 
@@ -113,18 +112,18 @@ class Playback:
         __tracebackhide__ = True
         reply = self._reply
         if generator and reply.items is None and reply.value is not None:
-            self._refuse("it is a generator now, and was not when it was recorded")
+            self._fail("it is a generator now, and was not when it was recorded")
         if not generator and reply.items is not None:
-            self._refuse("it was a generator when it was recorded, and is not now")
+            self._fail("it was a generator when it was recorded, and is not now")
 
-    def _answer(self, step: Json) -> Json:
+    def _check_resumption(self, step: Json) -> Json:
         __tracebackhide__ = True
-        recorded, value = steps.split(step)
-        if (given := self._prompt.described()) != recorded:
-            self._refuse(f"after item {self._sent} it got {given or 'nothing'} for {recorded or 'nothing'}")
+        recorded, value = unwrap_step(step)
+        if (given := self._resumption.described()) != recorded:
+            self._fail(f"after item {self._sent} it got {given or 'nothing'} for {recorded or 'nothing'}")
         return value
 
-    def _built(self, stored: Any, build: Callable[[Any, Sequence[type]], Any]) -> Any:
+    def _decode(self, stored: Any, build: Callable[[Any, Sequence[type]], Any]) -> Any:
         __tracebackhide__ = True
         for original, real in self._originals[self._sent : self._sent + 1]:
             if original == stored:
@@ -132,9 +131,9 @@ class Playback:
         try:
             return build(stored, self._tool.types())
         except Unstorable as problem:
-            self._refuse(str(problem))
+            self._fail(str(problem))
 
-    def _refuse(self, cause: str) -> NoReturn:
+    def _fail(self, cause: str) -> NoReturn:
         __tracebackhide__ = True
         message = (
             f"{self._tool.name} cannot be replayed: {cause}. "

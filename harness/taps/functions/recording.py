@@ -8,10 +8,9 @@ from harness.core.exchange import Delivery, Ending, Json, Raised
 from harness.taps.inside.scope import Scope, entered
 from harness.taps.port import Call
 
-from . import steps
-from .classes import Unstorable, derives
+from .classes import Unstorable, derives_from
 from .encoding import describe, encode, encode_error
-from .steps import Prompt
+from .generators import Resumption, wrap_step
 from .tool import Tool
 
 _MAX_BUFFERED_ITEMS = 10_000
@@ -21,7 +20,7 @@ _MAX_BUFFERED_ITEMS = 10_000
 def ending_for(error: BaseException) -> Ending:
     """How an exchange ends when something other than the tool interrupts it."""
     cls = type(error)
-    cancelled = derives(cls, "asyncio", "CancelledError") or derives(cls, "trio", "Cancelled")
+    cancelled = derives_from(cls, "asyncio", "CancelledError") or derives_from(cls, "trio", "Cancelled")
     return "stalled" if cancelled else "abandoned"
 
 
@@ -30,22 +29,22 @@ class Recording:
 
     def __init__(self, tool: Tool, call: Call, arguments: dict[str, Any], *, generator: bool) -> None:
         self.buffered = call.buffered
-        self.prompt = Prompt()
+        self.resumption = Resumption()
         self.originals: list[tuple[Json | Raised, Any]] = []
         """If buffered: each item and then the result, as stored and as it really is."""
         self._tool = tool
         self._call = call
         self._generator = generator
         self._arguments = {} if tool.live else dict(arguments)
-        self._before: dict[str, Json] = {}
-        self._answering: Json = None
+        self._arguments_before: dict[str, Json] = {}
+        self._described_resumption: Json = None
         self._reported: set[str] = set()
         self._scope: AbstractContextManager[None]
 
     def __enter__(self) -> None:
         # Taken at each step, since the consumer of a generator may change an argument between steps.
-        self._before = {name: describe(value) for name, value in self._arguments.items()}
-        self._answering = self.prompt.described()
+        self._arguments_before = {name: describe(value) for name, value in self._arguments.items()}
+        self._described_resumption = self.resumption.described()
         self._scope = entered(Scope(self._tool.owner, parent=self._call.index, unguarded=True))
         self._scope.__enter__()
 
@@ -53,7 +52,7 @@ class Recording:
         # The garbage collector closes a forgotten coroutine in another context, with nothing to undo.
         with suppress(ValueError):
             self._scope.__exit__(None, None, None)
-        for name, before in self._before.items():
+        for name, before in self._arguments_before.items():
             if describe(self._arguments[name]) != before:
                 self._report(
                     f"{self._tool.name} changes its argument {name!r} in place, and replay would not. "
@@ -61,19 +60,19 @@ class Recording:
                 )
 
     def yielded(self, item: Any) -> None:
-        self._call.item(self._stored(item, "yields"))
+        self._call.item(self._encode(item, "yields"))
         if len(self.originals) >= _MAX_BUFFERED_ITEMS:
-            self.prompt = Prompt(thrown=GeneratorExit())
+            self.resumption = Resumption(thrown=GeneratorExit())
 
     def returned(self, value: Any) -> Delivery | None:
-        if isinstance(self.prompt.thrown, GeneratorExit):
+        if isinstance(self.resumption.thrown, GeneratorExit):
             return self._interrupted("abandoned")
-        self._call.result(self._stored(value, "returns"), generator=self._generator)
+        self._call.result(self._encode(value, "returns"), generator=self._generator)
         return self._finish("complete")
 
     def raised(self, error: BaseException) -> Delivery | None:
         """A delivery to perform in its place, or None if the exception is to pass on."""
-        if error is self.prompt.thrown:
+        if error is self.resumption.thrown:
             return self._interrupted("abandoned")
         if not isinstance(error, Exception | SystemExit):
             ending = ending_for(error)
@@ -83,7 +82,7 @@ class Recording:
         raised = encode_error(error)
         if self.buffered:
             self.originals.append((raised, error))
-        self._call.result(steps.join(self._answering, None), raised, generator=self._generator)
+        self._call.result(wrap_step(self._described_resumption, None), raised, generator=self._generator)
         return self._finish("complete")
 
     def _interrupted(self, ending: Ending, detail: str | None = None) -> Delivery | None:
@@ -96,16 +95,18 @@ class Recording:
         delivery = self._call.finish(ending, detail or ("it cannot be replayed" if self._reported else None))
         return delivery if self.buffered else None
 
-    def _stored(self, value: Any, verb: str) -> Json:
+    def _encode(self, value: Any, verb: str) -> Json:
         try:
             stored = encode(value)
         except Unstorable as problem:
             stored = describe(value)
             if not self._tool.live:
-                self._report(f"What {self._tool.name} {verb} cannot be stored: {problem}. {_remedy(value)}")
+                self._report(
+                    f"What {self._tool.name} {verb} cannot be stored: {problem}. {_advice_for(value)}"
+                )
         if self.buffered:
             self.originals.append((stored, value))
-        return steps.join(self._answering, stored)
+        return wrap_step(self._described_resumption, stored)
 
     def _report(self, message: str) -> None:
         if message not in self._reported:
@@ -113,7 +114,7 @@ class Recording:
             self._tool.port.report("unsupported", message)
 
 
-def _remedy(value: object) -> str:
+def _advice_for(value: object) -> str:
     if inspect.isawaitable(value):
         return "Declare the `async def` function that it calls instead, or make it one and await the result."
     if inspect.isgenerator(value) or inspect.isasyncgen(value):

@@ -8,9 +8,9 @@ from typing import Any
 
 from harness.core.errors import UsageError
 
-from .classes import derives
+from .classes import derives_from
 
-_HOLDERS = ("__wrapped__", "func", "coroutine", "function", "fn")
+_WRAPPER_ATTRIBUTES = ("__wrapped__", "func", "coroutine", "function", "fn")
 _WHAT_TO_PASS = (
     'Pass a function written in Python, a method, a framework\'s tool object or "module:function". '
     "For a built-in or a class, pass the function of yours that calls it."
@@ -20,12 +20,12 @@ _MAX_LAYERS = 100
 
 def resolve(tool: object) -> FunctionType:
     """The innermost function, so that the agent's own decorators, such as retries, still run in replay."""
-    layer = _imported(tool) if isinstance(tool, str) else tool
+    layer = _import_reference(tool) if isinstance(tool, str) else tool
     innermost = None
     for _ in range(_MAX_LAYERS):
         if type(layer) is FunctionType:  # Not isinstance: a proxy claims the class of what it wraps.
             innermost = layer
-        layer = _inside(layer)
+        layer = _unwrap(layer)
         if layer is None:
             break
     if innermost is None:
@@ -49,7 +49,7 @@ def clear_caches(function: FunctionType) -> None:
             return
 
 
-def _inside(layer: Any) -> Any:
+def _unwrap(layer: Any) -> Any:
     if type(layer) is FunctionType:
         # Behind a `singledispatch` function is only one of its implementations.
         return None if {"dispatch", "registry"} <= vars(layer).keys() else vars(layer).get("__wrapped__")
@@ -59,13 +59,13 @@ def _inside(layer: Any) -> Any:
         return layer.func
     if isinstance(layer, type):
         return None
-    if derives(type(layer), "langchain_core", "BaseTool"):
+    if derives_from(type(layer), "langchain_core", "BaseTool"):
         return _langchain_function(layer)
-    if derives(type(layer), "agents", "FunctionTool") and not hasattr(layer, "__wrapped__"):
+    if derives_from(type(layer), "agents", "FunctionTool") and not hasattr(layer, "__wrapped__"):
         return _agents_function(layer)
-    for name in _HOLDERS:
-        if callable(held := getattr(layer, name, None)):
-            return held
+    for name in _WRAPPER_ATTRIBUTES:
+        if callable(wrapped := getattr(layer, name, None)):
+            return wrapped
     call = inspect.getattr_static(type(layer), "__call__", None)
     return call if isinstance(call, FunctionType) else None
 
@@ -98,7 +98,7 @@ def _langchain_function(tool: Any) -> Any:
     return bodies[names[0]] if names else None
 
 
-def _imported(reference: str) -> object:
+def _import_reference(reference: str) -> object:
     module, _, qualname = reference.partition(":")
     if not module or not qualname or module.startswith("."):
         raise UsageError(f'{reference!r} does not name a function. Write it as "module:function".')

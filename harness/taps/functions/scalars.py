@@ -90,7 +90,7 @@ def write(value: Any, *, subclasses: bool) -> Json:
     subclasses = subclasses or cls.__module__ == "freezegun.api"
     for tag, scalar in _SCALARS.items():
         if cls is scalar.cls or (subclasses and issubclass(cls, scalar.cls)):
-            return {"$type": tag, "value": scalar.write(value), **_zone_of(value)}
+            return {"$type": tag, "value": scalar.write(value), **_zone_details(value)}
     return None
 
 
@@ -110,7 +110,7 @@ def read(tagged: dict[str, Json]) -> Any:
     return value.replace(fold=1) if tagged.get("fold") else value
 
 
-def _zone_of(value: Any) -> dict[str, Json]:
+def _zone_details(value: Any) -> dict[str, Json]:
     zone = getattr(value, "tzinfo", None)
     details = {"zone": getattr(zone, "key", None), "fold": getattr(value, "fold", 0)}
     return {name: detail for name, detail in details.items() if detail}

@@ -12,9 +12,9 @@ from harness.taps.inside.scope import Owner
 from harness.taps.inside.swap import Parameters
 from harness.taps.port import Port
 
-from .classes import derives, name_of
+from .classes import derives_from, name_of
 
-_CONTEXTS = {
+_CONTEXT_CLASSES = {
     "pydantic_ai": ("RunContext",),
     "agents": ("RunContextWrapper", "ToolContext"),
     "langgraph": ("ToolRuntime", "Runtime"),
@@ -83,11 +83,11 @@ def skipped_parameters(function: FunctionType, skip: Sequence[str]) -> set[str]:
     """Those that never count, whatever is passed for them."""
     first = Parameters.of(function.__code__)[0][:1]
     hints = function.__annotations__.items()
-    contexts = (name for name, hint in hints if _names_a_context(hint))
+    contexts = (name for name, hint in hints if _is_context_annotation(hint))
     return {*skip, *(name for name in first if name in ("self", "cls")), *contexts}
 
 
-def _names_a_context(hint: object) -> bool:
+def _is_context_annotation(hint: object) -> bool:
     """One field of a graph's state is an argument like any other, but messages get new ids in each run."""
     fields = [getattr(one, "field", None) for one in getattr(hint, "__metadata__", ())]
     fields += _STATE_FIELD.findall(str(hint))
@@ -97,7 +97,7 @@ def _names_a_context(hint: object) -> bool:
 def _is_context(value: object) -> bool:
     cls = type(value)
     return cls.__module__ != "builtins" and any(
-        derives(cls, package, *names) for package, names in _CONTEXTS.items()
+        derives_from(cls, package, *names) for package, names in _CONTEXT_CLASSES.items()
     )
 
 

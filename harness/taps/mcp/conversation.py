@@ -44,7 +44,7 @@ def release(gate: Gate) -> None:
 
 
 @dataclass(eq=False)
-class Pending:
+class PendingRequest:
     """A request that has not been answered yet."""
 
     message: Message
@@ -53,10 +53,10 @@ class Pending:
     parent: int | None
     opened_at: int
     """The conversation's moment at the time."""
-    marked: int = 0
+    last_marker: int = 0
     """The last moment, counted from then, that its stored messages name."""
-    has_spoken: bool = False
-    instead: Delivery | None = None
+    has_messages: bool = False
+    replacement: Delivery | None = None
     """What a fault has made of its real reply."""
 
     @property
@@ -69,11 +69,11 @@ class Pending:
 
 
 @dataclass(frozen=True)
-class _Question:
+class _ServerRequest:
     """A request from the server."""
 
     message: Message
-    during: Pending
+    during: PendingRequest
     answered: Gate | None
     """None if the real server is waiting."""
 
@@ -83,73 +83,79 @@ class Conversation:
         self.server = server
         self.number = number
         """Among the run's connections to that server, from 1."""
-        self.open: list[Pending] = []
+        self.open: list[PendingRequest] = []
         self.closed = gate()
         self._port = port
         self._catalogue = catalogue
-        self._moment = 0
+        self._position = 0
         """How often a call has begun or ended. It places what the server says between calls."""
-        self._moments: list[tuple[int, Gate]] = []
-        self._questions: dict[str, _Question] = {}
+        self._position_gates: list[tuple[int, Gate]] = []
+        self._server_requests: dict[str, _ServerRequest] = {}
         self._own_ids = count(_FIRST_OWN_ID)
 
     # What the client says.
 
-    def ask(self, message: Message, parent: int | None, *, must_arrive: bool = False) -> Pending:
+    def begin_request(
+        self, message: Message, parent: int | None, *, must_arrive: bool = False
+    ) -> PendingRequest:
         request = self._catalogue.annotated(mcp.request_of(self.server, message))
         # A list that one declared function fetched may be fetched by other code when that is skipped.
         parent = None if is_upkeep(request) else parent
-        return self._begin(message, replace(request, must_arrive=must_arrive), parent, self._moment)
+        return self._begin(message, replace(request, must_arrive=must_arrive), parent, self._position)
 
-    def listen(self, *, must_arrive: bool) -> Pending:
+    def begin_unprompted(self, *, must_arrive: bool) -> PendingRequest:
         arguments = {"connection": self.number}
         request = McpRequest(PREFIX + UNPROMPTED, arguments, self.server, UNPROMPTED, must_arrive=must_arrive)
         return self._begin({}, request, None, 0)
 
-    def answer(self, response: Message) -> bool:
+    def handle_client_response(self, response: Message) -> bool:
         """Take the client's answer to a request from the server. Says whether the real one is waiting."""
-        question = self._questions.pop(repr(response.get("id")), None)
-        if question is None:
+        server_request = self._server_requests.pop(repr(response.get("id")), None)
+        if server_request is None:
             return True
-        is_real = question.answered is None
-        if question.message["method"] not in _NOT_MATCHED:
-            request = replace(mcp.answer_of(self.server, question.message, response), must_arrive=is_real)
-            call = self._port.open(request, question.during.parent)
+        is_real = server_request.answered is None
+        if server_request.message["method"] not in _NOT_MATCHED:
+            request = replace(
+                mcp.answer_of(self.server, server_request.message, response), must_arrive=is_real
+            )
+            call = self._port.open(request, server_request.during.parent)
             call.result({})
             call.finish("complete")
             call.delivered("complete")
-        if question.answered is None:
-            question.during.call.item({"answered": question.message["id"]})
+        if server_request.answered is None:
+            server_request.during.call.item({"answered": server_request.message["id"]})
         else:
-            release(question.answered)
+            release(server_request.answered)
         return is_real
 
-    def cancel(self, notification: Message) -> Pending | None:
-        pending = self._with_id(mcp.params_of(notification).get("requestId"))
+    def cancel(self, notification: Message) -> PendingRequest | None:
+        pending = self._find_by_id(mcp.params_of(notification).get("requestId"))
         if pending is not None:
-            self.give_up(pending, "the client cancelled it")
+            self.abandon(pending, "the client cancelled it")
         return pending
 
-    def give_up(self, pending: Pending, why: str) -> None:
+    def abandon(self, pending: PendingRequest, reason: str) -> None:
         if pending.is_standing:  # That is how these end.
             pending.call.result()
         ending: Ending = "complete" if pending.is_standing else "stalled"
-        self.finish(pending, ending, None if pending.is_standing else why)
+        self.finish(pending, ending, None if pending.is_standing else reason)
         self.delivered(pending, ending)
 
-    def close(self, why: str) -> None:
+    def close(self, reason: str) -> None:
         for pending in list(self.open):
-            self.give_up(pending, why)
-        questions = [one.answered for one in self._questions.values() if one.answered]
-        for waiting in (self.closed, *questions, *(one for _, one in self._moments)):
+            self.abandon(pending, reason)
+        questions = [one.answered for one in self._server_requests.values() if one.answered]
+        for waiting in (self.closed, *questions, *(one for _, one in self._position_gates)):
             release(waiting)
 
     # What the real server says.
 
-    def hear(self, message: Message, via: Pending | None = None) -> Pending | None:
+    def handle_server_message(
+        self, message: Message, via: PendingRequest | None = None
+    ) -> PendingRequest | None:
         """`via` is the call on whose own stream it came. Returns the call that it answers, if any."""
         if "method" not in message:
-            pending = via or self._with_id(message.get("id"))
+            pending = via or self._find_by_id(message.get("id"))
             if pending is None or pending not in self.open or not pending.is_live:
                 return None
             error = message.get("error")
@@ -158,95 +164,101 @@ class Conversation:
             pending.call.result(reply.value, reply.error)
             self.finish(pending, "complete")
             return pending
-        if (pending := via or self._concerned(message)) is None:
+        if (pending := via or self._find_related_request(message)) is None:
             return None
-        passed = self._moment - pending.opened_at
+        elapsed = self._position - pending.opened_at
         # A subscription's acknowledgement waits for nothing.
-        if pending.is_standing and passed > pending.marked and (pending.has_spoken or not pending.message):
-            pending.marked = passed
-            pending.call.item({"after": passed})
-        pending.has_spoken = True
+        if (
+            pending.is_standing
+            and elapsed > pending.last_marker
+            and (pending.has_messages or not pending.message)
+        ):
+            pending.last_marker = elapsed
+            pending.call.item({"after": elapsed})
+        pending.has_messages = True
         pending.call.item(mcp.stored(message))
         if is_request(message):
-            self._questions[repr(message["id"])] = _Question(message, pending, None)
+            self._server_requests[repr(message["id"])] = _ServerRequest(message, pending, None)
         return None
 
-    def finish(self, pending: Pending, ending: Ending, detail: str | None = None) -> None:
+    def finish(self, pending: PendingRequest, ending: Ending, detail: str | None = None) -> None:
         if pending.is_live and pending in self.open:
-            pending.instead = pending.call.finish(ending, detail) or pending.instead
-            if pending.instead is None:
+            pending.replacement = pending.call.finish(ending, detail) or pending.replacement
+            if pending.replacement is None:
                 self._end(pending)
 
     # What the run says in the server's place.
 
-    def steps(self, pending: Pending, reply: FunctionReply | None, ending: Ending) -> list[Step]:
+    def steps(self, pending: PendingRequest, reply: FunctionReply | None, ending: Ending) -> list[Step]:
         self._catalogue.learn(pending.request, reply)
-        steps = list(self._preamble(pending, reply.items or ())) if reply else []
+        steps = list(self._steps_before_response(pending, reply.items or ())) if reply else []
         if reply and ending == "complete" and (reply.error or reply.value is not None):
             return [*steps, mcp.response(pending.message, reply)]
         return [*steps, self.closed] if pending.is_standing else steps
 
-    def delivered(self, pending: Pending, ending: Ending) -> None:
+    def delivered(self, pending: PendingRequest, ending: Ending) -> None:
         pending.call.delivered("complete" if pending.is_standing else ending)
         self._end(pending)
 
-    def _preamble(self, pending: Pending, items: tuple[Json, ...]) -> Iterator[Step]:
-        asked: dict[str, tuple[int, Gate]] = {}
+    def _steps_before_response(self, pending: PendingRequest, items: tuple[Json, ...]) -> Iterator[Step]:
+        sent_requests: dict[str, tuple[int, Gate]] = {}
         for item in items:
             if "after" in item:
-                yield self._reaching(pending.opened_at + item["after"])
+                yield self._gate_at(pending.opened_at + item["after"])
             elif "answered" in item:
-                yield from (one[1] for one in [asked.get(repr(item["answered"]))] if one)
+                yield from (one[1] for one in [sent_requests.get(repr(item["answered"]))] if one)
             elif message := mcp.told(item, pending.message):
                 params = mcp.params_of(message)
                 if is_request(message):
-                    message["id"], answered = asked[repr(item["id"])] = next(self._own_ids), gate()
-                    self._questions[repr(message["id"])] = _Question(message, pending, answered)
-                elif message["method"] == mcp.CANCELLED and repr(params.get("requestId")) in asked:
-                    params["requestId"] = asked[repr(params["requestId"])][0]
+                    message["id"], answered = sent_requests[repr(item["id"])] = next(self._own_ids), gate()
+                    self._server_requests[repr(message["id"])] = _ServerRequest(message, pending, answered)
+                elif message["method"] == mcp.CANCELLED and repr(params.get("requestId")) in sent_requests:
+                    params["requestId"] = sent_requests[repr(params["requestId"])][0]
                 yield message
 
-    def _reaching(self, moment: int) -> Gate:
-        self._moments.append((moment, waiting := gate()))
-        self._release_moments()
+    def _gate_at(self, position: int) -> Gate:
+        self._position_gates.append((position, waiting := gate()))
+        self._release_due_gates()
         return waiting
 
-    def _begin(self, message: Message, request: McpRequest, parent: int | None, moment: int) -> Pending:
-        pending = Pending(message, request, self._port.open(request, parent), parent, moment)
+    def _begin(
+        self, message: Message, request: McpRequest, parent: int | None, position: int
+    ) -> PendingRequest:
+        pending = PendingRequest(message, request, self._port.open(request, parent), parent, position)
         self.open.append(pending)
-        self._tick(pending)
+        self._advance_position(pending)
         return pending
 
-    def _end(self, pending: Pending) -> None:
+    def _end(self, pending: PendingRequest) -> None:
         if pending in self.open:
             self.open.remove(pending)
-            self._tick(pending)
+            self._advance_position(pending)
 
-    def _tick(self, pending: Pending) -> None:
-        self._moment += pending.request.method in OPENINGS or not is_upkeep(pending.request)
-        self._release_moments()
+    def _advance_position(self, pending: PendingRequest) -> None:
+        self._position += pending.request.method in OPENINGS or not is_upkeep(pending.request)
+        self._release_due_gates()
 
-    def _release_moments(self) -> None:
-        due = [waiting for moment, waiting in self._moments if moment <= self._moment]
-        self._moments = [one for one in self._moments if one[0] > self._moment]
+    def _release_due_gates(self) -> None:
+        due = [waiting for position, waiting in self._position_gates if position <= self._position]
+        self._position_gates = [one for one in self._position_gates if one[0] > self._position]
         for waiting in due:
             release(waiting)
 
-    def _with_id(self, id_: Json) -> Pending | None:
+    def _find_by_id(self, id_: Json) -> PendingRequest | None:
         return next((one for one in self.open if id_ is not None and one.message.get("id") == id_), None)
 
-    def _concerned(self, message: Message) -> Pending | None:
+    def _find_related_request(self, message: Message) -> PendingRequest | None:
         """On a shared stream only progress and subscriptions say which call they belong to."""
         live = [one for one in self.open if one.is_live]
         if message["method"] == mcp.PROGRESS:
             token = mcp.params_of(message).get("progressToken")
             return next((one for one in live if mcp.progress_token(one.message) == token), None)
         if (subscription := mcp.subscription(message)) is not None:
-            return self._with_id(subscription)
+            return self._find_by_id(subscription)
         # A list is served again and again, and what is said meanwhile must not be.
         calls = [one for one in live if not is_upkeep(one.request)]
         if calls:
             return calls[-1]
         if self.closed.done():
             return None
-        return next((one for one in live if not one.message), None) or self.listen(must_arrive=True)
+        return next((one for one in live if not one.message), None) or self.begin_unprompted(must_arrive=True)

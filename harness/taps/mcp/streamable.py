@@ -24,20 +24,20 @@ from harness.dialects import mcp, sse
 from harness.dialects.jsonrpc import EventReader, Message, decoded, is_message, is_request
 from harness.dialects.values import encode, parse
 from harness.engine.encodings import Undecodable, decode_chunks
-from harness.taps.mcp.conversation import Conversation, Gate, Pending, Step
+from harness.taps.mcp.conversation import Conversation, Gate, PendingRequest, Step
 from harness.taps.port import Call
 
 if TYPE_CHECKING:
-    from harness.taps.mcp.switchboard import Switchboard
+    from harness.taps.mcp.connections import McpConnections
 
-_JSON = (("content-type", "application/json"),)
-_EVENTS = (("content-type", "text/event-stream"), ("cache-control", "no-cache"))
-_OWN_SESSION = "replayed-"
+_JSON_HEADERS = (("content-type", "application/json"),)
+_STREAM_HEADERS = (("content-type", "text/event-stream"), ("cache-control", "no-cache"))
+_SESSION_PREFIX = "replayed-"
 
 
-class Streamable:
-    def __init__(self, board: "Switchboard") -> None:
-        self.board = board
+class StreamableHttp:
+    def __init__(self, connections: "McpConnections") -> None:
+        self.connections = connections
         self.sessions: dict[str, Conversation] = {}
         self._sessionless: dict[str, Conversation] = {}
 
@@ -45,54 +45,64 @@ class Streamable:
         message = mcp.posted(wire)
         if message is None and not (mcp.is_listening(wire) or mcp.is_leaving(wire)):
             return None
-        with self.board.lock:
+        with self.connections.lock:
             session = header(wire.headers, mcp.SESSION)
-            is_opening = message is not None and message.get("method") == "initialize"
-            conversation = self.board.connect(wire.url) if is_opening else self._find(wire.url, session)
-            is_real = self.board.may_reach(wire.url)
+            is_initialize = message is not None and message.get("method") == "initialize"
+            conversation = (
+                self.connections.connect(wire.url)
+                if is_initialize
+                else self._find_conversation(wire.url, session)
+            )
+            is_real = self.connections.may_reach(wire.url)
             if conversation.closed.done():
                 gone = FunctionReply(error=failure({"code": -32600, "message": "Session not found"}))
-                return _Passage(self, conversation, None, _whole(404, mcp.response({"id": None}, gone)))
+                return _HttpCall(
+                    self, conversation, None, _json_delivery(404, mcp.response({"id": None}, gone))
+                )
             if message is not None and is_request(message) and message["method"] != "ping":
                 # A call that really runs needs a session that the real server knows.
-                pending = conversation.ask(message, parent, must_arrive=is_opening and is_real)
-                return _Passage(self, conversation, pending)
-            return self._aside(wire, message, conversation, is_real)
+                pending = conversation.begin_request(message, parent, must_arrive=is_initialize and is_real)
+                return _HttpCall(self, conversation, pending)
+            return self._open_unrecorded(wire, message, conversation, is_real)
 
-    def _find(self, url: str, session: str | None) -> Conversation:
+    def _find_conversation(self, url: str, session: str | None) -> Conversation:
         known, name = (self.sessions, session) if session else (self._sessionless, url)
         if name not in known:
-            known[name] = self.board.connect(url, counted=False)
+            known[name] = self.connections.connect(url, counted=False)
         return known[name]
 
-    def _aside(self, wire: WireRequest, message: Message | None, talk: Conversation, is_real: bool) -> Call:
+    def _open_unrecorded(
+        self, wire: WireRequest, message: Message | None, conversation: Conversation, is_real: bool
+    ) -> Call:
         """What is no exchange of its own: it goes to the real server if there is one."""
-        own = Delivery(HttpReply(202))
+        stand_in = Delivery(HttpReply(202))
         if wire.method == "DELETE":
-            talk.close("the client ended the session")
-            own = Delivery(HttpReply(200))
+            conversation.close("the client ended the session")
+            stand_in = Delivery(HttpReply(200))
         elif message is None:
             resumes = header(wire.headers, "last-event-id") is not None
-            if not resumes and (pending := self.board.unprompted(talk)):
-                return _Passage(self, talk, pending, is_shared=True)
-            own = _stream([talk.closed], ())
+            if not resumes and (pending := self.connections.replay_unprompted(conversation)):
+                return _HttpCall(self, conversation, pending, is_shared=True)
+            stand_in = _stream_delivery([conversation.closed], ())
         elif "method" not in message:
-            is_real &= talk.answer(message)
+            is_real &= conversation.handle_client_response(message)
         elif is_request(message):
-            own = _whole(200, mcp.response(message, FunctionReply({})))
+            stand_in = _json_delivery(200, mcp.response(message, FunctionReply({})))
         elif message["method"] == mcp.CANCELLED:
-            talk.cancel(message)
-        return _Passage(self, talk, None, None if is_real else own, is_shared=wire.method == "GET")
+            conversation.cancel(message)
+        return _HttpCall(
+            self, conversation, None, None if is_real else stand_in, is_shared=wire.method == "GET"
+        )
 
 
-class _Passage:
+class _HttpCall:
     """The `Call` that an HTTP tap holds. `pending` is the exchange behind it, if it has one."""
 
     def __init__(
         self,
-        http: Streamable,
+        http: StreamableHttp,
         conversation: Conversation,
-        pending: Pending | None,
+        pending: PendingRequest | None,
         delivery: Delivery | None = None,
         *,
         is_shared: bool = False,
@@ -101,53 +111,53 @@ class _Passage:
         self.buffered = pending is not None and pending.call.buffered
         self.outgoing = None
         self._http = http
-        self._lock = http.board.lock
+        self._lock = http.connections.lock
         self._conversation = conversation
         self._pending = pending
         self._is_shared = is_shared
         self._events: EventReader | None = None
         self._head: tuple[int, Headers] | None = None
         self._chunks: list[Chunk] = []
-        self._read = self._kept = 0
+        self._decoded_size = self._buffered_size = 0
         self._is_finished = False
-        self.delivery = self._framed(pending, pending.call.delivery) if pending else delivery
+        self.delivery = self._to_http_delivery(pending, pending.call.delivery) if pending else delivery
 
     def head(self, status: int, headers: Headers) -> None:
         self._head = status, headers
         if status == 200 and "event-stream" in (header(headers, "content-type") or "").lower():
             self._events = EventReader()
-        if self._is_opening and (session := header(headers, mcp.SESSION)):
+        if self._is_initialize and (session := header(headers, mcp.SESSION)):
             with self._lock:
                 self._http.sessions[session] = self._conversation
 
     def data(self, chunk: bytes) -> None:
         if self._pending is not None or self._is_shared:
             with self._within_limits():
-                self._take_data(chunk)
+                self._read_chunk(chunk)
 
     @contextmanager
     def _within_limits(self) -> Iterator[None]:
         try:
-            with self._http.board.within_limits(self._conversation.server):
+            with self._http.connections.within_limits(self._conversation.server):
                 yield
         except limits.PastLimit:
             self._head, self._events, self._chunks = None, None, []
             raise
 
-    def _take_data(self, chunk: bytes) -> None:
+    def _read_chunk(self, chunk: bytes) -> None:
         if self._events is None or self._encoding:
-            self._kept += len(chunk)
-            if self._kept > limits.BODY:
+            self._buffered_size += len(chunk)
+            if self._buffered_size > limits.BODY:
                 raise limits.too_large("a reply")
             self._chunks.append(Chunk(0, bytes(chunk)))
         if self._events is None:
             return
         if self._encoding:
-            chunk = self._body()[self._read :]
-            self._read += len(chunk)
+            chunk = self._body()[self._decoded_size :]
+            self._decoded_size += len(chunk)
         with self._lock:
             for message in self._events.feed(chunk):
-                self._conversation.hear(message, None if self._is_shared else self._pending)
+                self._conversation.handle_server_message(message, None if self._is_shared else self._pending)
 
     def finish(self, ending: Ending, detail: str | None = None) -> Delivery | None:
         pending, conversation = self._pending, self._conversation
@@ -159,17 +169,17 @@ class _Passage:
             if self._events is None and self._head is not None:
                 try:
                     with self._within_limits():
-                        self._take_body(pending, self._head)
+                        self._read_whole_body(pending, self._head)
                 except limits.PastLimit:
                     ending, detail = "dropped", "its reply could not be stored"
             elif pending.is_standing:
-                conversation.give_up(pending, "")
+                conversation.abandon(pending, "")
             elif self._events is not None and not has_left:
                 if self._events.is_resumable and not self.buffered:
                     return None  # The rest comes on a GET.
                 ending, detail = "dropped", detail or "the stream ended without a response"
             conversation.finish(pending, "stalled" if has_left else ending, detail)
-            return self._framed(pending, pending.instead)
+            return self._to_http_delivery(pending, pending.replacement)
 
     def holding(self) -> None:
         if self._pending is not None:
@@ -190,7 +200,7 @@ class _Passage:
         raise TypeError("an HTTP call has no result")
 
     @property
-    def _is_opening(self) -> bool:
+    def _is_initialize(self) -> bool:
         return self._pending is not None and self._pending.request.method == "initialize"
 
     @property
@@ -202,37 +212,37 @@ class _Passage:
             return b"".join(chunk.data for chunk in decode_chunks(self._chunks, self._encoding))
         return b""
 
-    def _take_body(self, pending: Pending, head: tuple[int, Headers]) -> None:
+    def _read_whole_body(self, pending: PendingRequest, head: tuple[int, Headers]) -> None:
         message = decoded(self._body())
         if head[0] == 200 and is_message(message) and "method" not in message:
-            self._conversation.hear(message, pending)
+            self._conversation.handle_server_message(message, pending)
             return
         # A redirect, a call for credentials or a gateway's page is kept as the HTTP that it is.
         pending.call.head(head[0], tuple(pair for pair in head[1] if pair[0] != mcp.SESSION))
         for chunk in self._chunks:
             pending.call.data(chunk.data)
 
-    def _framed(self, pending: Pending, delivery: Delivery | None) -> Delivery | None:
+    def _to_http_delivery(self, pending: PendingRequest, delivery: Delivery | None) -> Delivery | None:
         if delivery is None:
             return None
         reply = delivery.reply
         if isinstance(reply, HttpReply):
-            return replace(delivery, reply=_readdressed(reply, pending.message))
+            return replace(delivery, reply=_with_request_id(reply, pending.message))
         if delivery.detail == DIED:
             self._forget_session()
         if reply is None and not pending.is_standing:
             return delivery
         steps = self._conversation.steps(pending, reply, delivery.ending)
-        headers = self._session_header() if self._is_opening and reply and not reply.error else ()
-        framed = _stream(steps, headers)
+        headers = self._session_header() if self._is_initialize and reply and not reply.error else ()
+        framed = _stream_delivery(steps, headers)
         if len(steps) == 1 and isinstance(steps[0], dict) and "method" not in steps[0]:
-            framed = _whole(200, steps[0], headers)
+            framed = _json_delivery(200, steps[0], headers)
         ending = "complete" if pending.is_standing else delivery.ending
         return replace(delivery, reply=framed.reply, gates=framed.gates, ending=ending)
 
     def _session_header(self) -> Headers:
         real = header(self._head[1], mcp.SESSION) if self._head else None
-        session = real or _OWN_SESSION + secrets.token_hex(8)
+        session = real or _SESSION_PREFIX + secrets.token_hex(8)
         self._http.sessions[session] = self._conversation
         return ((mcp.SESSION, session),)
 
@@ -240,15 +250,17 @@ class _Passage:
         """The server that takes a dead one's place does not know its sessions."""
         for session, conversation in self._http.sessions.items():
             if conversation is self._conversation:
-                self._http.sessions[session] = self._http.board.connect(conversation.server, counted=False)
+                self._http.sessions[session] = self._http.connections.connect(
+                    conversation.server, counted=False
+                )
                 self._http.sessions[session].close(DIED)
 
 
-def _whole(status: int, message: Message, headers: Headers = ()) -> Delivery:
-    return Delivery(HttpReply(status, (*_JSON, *headers), (Chunk(0, encode(message)),)))
+def _json_delivery(status: int, message: Message, headers: Headers = ()) -> Delivery:
+    return Delivery(HttpReply(status, (*_JSON_HEADERS, *headers), (Chunk(0, encode(message)),)))
 
 
-def _stream(steps: list[Step], headers: Headers) -> Delivery:
+def _stream_delivery(steps: list[Step], headers: Headers) -> Delivery:
     chunks: list[Chunk] = []
     gates: list[tuple[int, Gate]] = []
     for step in steps:
@@ -256,10 +268,12 @@ def _stream(steps: list[Step], headers: Headers) -> Delivery:
             chunks.append(Chunk(0, sse.frame(encode(step).decode(), "message")))
         else:
             gates.append((len(chunks), step))
-    return Delivery(HttpReply(200, (*_EVENTS, *headers), tuple(chunks), streamed=True), gates=tuple(gates))
+    return Delivery(
+        HttpReply(200, (*_STREAM_HEADERS, *headers), tuple(chunks), streamed=True), gates=tuple(gates)
+    )
 
 
-def _readdressed(reply: HttpReply, request: Message) -> HttpReply:
+def _with_request_id(reply: HttpReply, request: Message) -> HttpReply:
     """A JSON-RPC error under an error status names the request that it answers."""
     message = parse(reply.body)
     if not is_message(message) or message.get("id") is None:

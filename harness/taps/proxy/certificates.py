@@ -43,7 +43,7 @@ def _authority() -> "trustme.CA":
 
 
 @functools.lru_cache(maxsize=256)
-def context_posing_as(host: str) -> ssl.SSLContext:
+def server_context_for(host: str) -> ssl.SSLContext:
     """Raises ValueError for a name that no certificate can carry."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     _authority().issue_cert(host).configure_cert(context)
@@ -52,14 +52,14 @@ def context_posing_as(host: str) -> ssl.SSLContext:
     return context
 
 
-class Trust:
+class TrustStore:
     """What the user trusts, and the files that tell a child process what to trust."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
         self._lock = threading.Lock()
         self._folder: Path | None = None
-        self._remove: weakref.finalize[[Path, int], Trust] | None = None
+        self._remove: weakref.finalize[[Path, int], TrustStore] | None = None
         self._closed = False
         self.unreadable: list[str] = []
         """The user's roots that `context` could not load."""
@@ -86,7 +86,7 @@ class Trust:
             if self._closed:
                 return os.devnull
             try:
-                path = self._own_folder() / ("ca-and-roots.pem" if with_roots else "ca.pem")
+                path = self._ensure_folder() / ("ca-and-roots.pem" if with_roots else "ca.pem")
                 if not path.exists():
                     roots = self._root_certificates() if with_roots else []
                     draft = path.with_suffix(".draft")
@@ -105,7 +105,7 @@ class Trust:
             if self._remove is not None:
                 self._remove()
 
-    def _own_folder(self) -> Path:
+    def _ensure_folder(self) -> Path:
         if self._folder is None:
             self._folder = Path(tempfile.mkdtemp(prefix="harness-ca-"))
             self._remove = weakref.finalize(self, _remove_folder, self._folder, os.getpid())
@@ -146,6 +146,6 @@ def _default_roots() -> list[str]:
     return [name for name in names if os.path.exists(name)]
 
 
-def _remove_folder(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A fork that exits must leave its parent's files alone.
+def _remove_folder(folder: Path, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # A fork that exits must leave its parent's files alone.
         shutil.rmtree(folder, ignore_errors=True)

@@ -21,14 +21,14 @@ FIRST_REQUEST_WAIT = 0.25
 """A new connection's first request may sit in the client's kernel this long, for a delayed ACK."""
 LINGER = 1.0
 READ_BEFORE_RESET = 0.05
-SKIMMED = 4096
+MAX_SCANNED_LINE = 4096
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"}
 _REQUEST_LINE = re.compile(rb"\S+ \S+ HTTP/\d\.\d\r?\n|[A-Za-z_-]*( [ -~]*\r?)?\Z")
 """Matches a request's first line, or the beginning of one."""
 
 
-class Left(Exception):
+class ClientDisconnected(Exception):
     """The client has hung up."""
 
 
@@ -37,29 +37,29 @@ class Client:
         self.link = link
         self.due: float | None = None
         """When a delayed delivery is due, on the run's clock."""
-        self._http = _parser()
-        self._rests_from: float | None = None
-        self._settling = FIRST_REQUEST_WAIT
+        self._http = _new_parser()
+        self._idle_from: float | None = None
+        self._idle_delay = FIRST_REQUEST_WAIT
         self._method = b""
         self._length: int | None = None
         self._ends_by_closing = False
 
     @property
-    def is_resting(self) -> bool:
+    def is_idle(self) -> bool:
         """Whether nothing more will happen here until the client acts or the run's clock moves."""
         link = self.link
-        if self._rests_from is None or monotonic() < self._rests_from:
+        if self._idle_from is None or monotonic() < self._idle_from:
             return False
-        return link.is_parked and not (link.ended or link.has_unread or link.has_unsent)
+        return link.is_waiting and not (link.ended or link.has_unread or link.has_unsent)
 
     @property
-    def has_left(self) -> bool:
-        self.link.pump()
+    def has_disconnected(self) -> bool:
+        self.link.receive_pending()
         return self.link.ended or self.link.failure is not None
 
-    async def rest(self, seconds: float | None) -> None:
+    async def idle(self, seconds: float | None) -> None:
         """Keep the client waiting for at most that many real seconds."""
-        with self._resting():
+        with self._idling():
             await self.link.wait(seconds)
 
     async def peek(self) -> bytes:
@@ -87,25 +87,25 @@ class Client:
         self._length = None if b"transfer-encoding" in framing else int(framing.get(b"content-length", 0))
         return event
 
-    async def skim_head(self) -> AsyncIterator[str]:
+    async def scan_oversized_head(self) -> AsyncIterator[str]:
         """How each line begins, in a head that is past the limit. It gives up on an endless one."""
         data, line, size = self._http.trailing_data[0], b"", 0
         while (size := size + len(data)) <= limits.BODY:
-            *whole, line = (line + data).split(b"\n")
-            for one in whole:
-                if not one.strip():
+            *complete_lines, line = (line + data).split(b"\n")
+            for complete_line in complete_lines:
+                if not complete_line.strip():
                     return
-                yield one[:SKIMMED].decode("latin-1")
-            if len(line) > SKIMMED:
-                line = line[:SKIMMED]
+                yield complete_line[:MAX_SCANNED_LINE].decode("latin-1")
+            if len(line) > MAX_SCANNED_LINE:
+                line = line[:MAX_SCANNED_LINE]
                 yield line.decode("latin-1")
             data = await self._read()
 
     async def read_body(self) -> tuple[bytes, RawHeaders]:
         """The body and its trailers. Raises `PastLimit` without waiting for the end of too large a one."""
         if self._http.they_are_waiting_for_100_continue:
-            go_on = h11.InformationalResponse(status_code=100, headers=[], reason=b"Continue")
-            self.link.write(self._http.send(go_on))
+            continue_response = h11.InformationalResponse(status_code=100, headers=[], reason=b"Continue")
+            self.link.write(self._http.send(continue_response))
         if self._length and not self._http.trailing_data[0]:
             return await self._read_exactly(self._length), []
         pieces, size = [], 0
@@ -120,14 +120,14 @@ class Client:
 
     def open_tunnel(self) -> None:
         self.link.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-        self._start_afresh()
+        self._reset_parser()
 
     def next_request(self) -> bool:
         """Get ready for another request, if the connection can carry one."""
         if self._http.our_state is not h11.DONE:
             return False
-        self._settling = 0.0
-        self._start_afresh()
+        self._idle_delay = 0.0
+        self._reset_parser()
         return True
 
     def may_have_body(self, status: int) -> bool:
@@ -138,7 +138,7 @@ class Client:
         kept = [(name, value) for name, value in headers if name.lower() not in _HOP_BY_HOP]
         has_length = any(name.lower() == b"content-length" for name, _ in kept)
         self._ends_by_closing = not has_length and self._http.their_http_version == b"1.0"
-        return self._http.send(h11.Response(status_code=status, headers=kept, reason=_reason(status)))
+        return self._http.send(h11.Response(status_code=status, headers=kept, reason=_reason_phrase(status)))
 
     def frame_data(self, data: bytes) -> bytes:
         return self._http.send(h11.Data(data=data))
@@ -146,7 +146,7 @@ class Client:
     def frame_end(self) -> bytes:
         return self._http.send(h11.EndOfMessage())
 
-    async def break_off(self, *, begun: bool) -> None:
+    async def abort(self, *, begun: bool) -> None:
         """Leave the client with its own connection error, and with all of a reply that has `begun`."""
         await self.link.flush()
         if begun and self._ends_by_closing:
@@ -157,7 +157,7 @@ class Client:
     async def refuse(self, status: int, message: str) -> None:
         body = f"replay-harness: {message}\n".encode()
         head = [
-            f"HTTP/1.1 {status} {_reason(status)}",
+            f"HTTP/1.1 {status} {_reason_phrase(status)}",
             "Content-Type: text/plain; charset=utf-8",
             f"Content-Length: {len(body)}",
             "Connection: close",
@@ -183,49 +183,49 @@ class Client:
             length -= len(pieces[-1])
         return b"".join(pieces)
 
-    def _start_afresh(self) -> None:
+    def _reset_parser(self) -> None:
         self.link.put_back(self._http.trailing_data[0])
-        self._http, self._method = _parser(), b""
+        self._http, self._method = _new_parser(), b""
 
     async def _read(self) -> bytes:
         data = await self.link.read()
         if not data:
-            raise Left
+            raise ClientDisconnected
         return data
 
     async def _read_when_idle(self) -> bytes:
-        with self._resting(after=self._settling):
+        with self._idling(after=self._idle_delay):
             return await self._read()
 
     @contextmanager
-    def _resting(self, after: float = 0.0) -> Iterator[None]:
-        self._rests_from = monotonic() + after
+    def _idling(self, after: float = 0.0) -> Iterator[None]:
+        self._idle_from = monotonic() + after
         try:
             yield
         finally:
-            self._rests_from = None
+            self._idle_from = None
 
 
-def as_text(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+def decode_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     return tuple((name.decode("ascii").lower(), value.decode("latin-1")) for name, value in headers)
 
 
-def as_raw(headers: Headers) -> RawHeaders:
-    return [(name.encode(), _encode(value).strip()) for name, value in headers]
+def encode_headers(headers: Headers) -> RawHeaders:
+    return [(name.encode(), _encode_header_value(value).strip()) for name, value in headers]
 
 
-def _encode(value: str) -> bytes:
+def _encode_header_value(value: str) -> bytes:
     try:
         return value.encode("latin-1")
     except UnicodeEncodeError:
         return value.encode()
 
 
-def _parser() -> h11.Connection:
+def _new_parser() -> h11.Connection:
     return h11.Connection(h11.SERVER, max_incomplete_event_size=limits.HEAD)
 
 
-def _reason(status: int) -> str:
+def _reason_phrase(status: int) -> str:
     """A server's own phrase is not recorded. Agents quote it, so it must be the same in both modes."""
     try:
         return HTTPStatus(status).phrase

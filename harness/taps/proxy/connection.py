@@ -16,15 +16,14 @@ from harness.taps.inside.control import CONTROL_TARGET
 from harness.taps.inside.scope import RunEnded
 from harness.taps.port import Call, Port
 from harness.taps.proxy import control
-from harness.taps.proxy.certificates import context_posing_as
-from harness.taps.proxy.client import Client, Left, RawHeaders, as_text
-from harness.taps.proxy.delivery import Courier
-from harness.taps.proxy.link import Link
-from harness.taps.proxy.pipes import Bridges
-from harness.taps.proxy.relay import Outgoing, Relay, with_one_framing
-from harness.taps.proxy.routes import Gate, Origin, Target, parent_of
-from harness.taps.proxy.tls import Tls
-from harness.taps.proxy.upstream import Dialer, describe
+from harness.taps.proxy.certificates import server_context_for
+from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders, decode_headers
+from harness.taps.proxy.delivery import DeliverySender
+from harness.taps.proxy.link import Link, TlsSession
+from harness.taps.proxy.mcp_stdio import Bridges
+from harness.taps.proxy.relay import Outgoing, Relay, without_redundant_length
+from harness.taps.proxy.routes import Origin, Router, Target, parse_parent
+from harness.taps.proxy.upstream import Dialer, describe_error
 from harness.taps.proxy.workers import Workers
 
 TLS_HANDSHAKE = b"\x16"
@@ -37,7 +36,7 @@ class Services:
     """What the connections of one proxy share."""
 
     port: Port
-    gate: Gate
+    router: Router
     dialer: Dialer
     workers: Workers
     clock: control.Clock
@@ -55,13 +54,13 @@ class Connection:
         self._services = services
         self._port = services.port
         self._relay = Relay(self.client, services.port, services.dialer)
-        self._admitted = False
+        self._authorized = False
         self._tunnel: Origin | None = None
         self._parent: int | None = None
 
-    def pump(self) -> bool:
+    def receive_pending(self) -> bool:
         """Take in what the kernel holds on both sides, and say whether there was any news."""
-        return self.client.link.pump() | self._relay.pump()
+        return self.client.link.receive_pending() | self._relay.receive_pending()
 
     def close(self, *, reset: bool = False) -> None:
         self._relay.close()
@@ -70,7 +69,7 @@ class Connection:
     async def serve(self) -> None:
         try:
             await self._serve_or_refuse()
-        except Left:
+        except ClientDisconnected:
             pass
         except RunEnded:
             self.close(reset=True)
@@ -83,37 +82,37 @@ class Connection:
 
     async def _serve_or_refuse(self) -> None:
         try:
-            while await self._serve_one():
+            while await self._serve_request():
                 pass
             return await self.client.link.finish()
         except h11.RemoteProtocolError as error:
             # h11 goes on to quote the offending bytes, which may be another protocol's password.
             reason = str(error).partition(":")[0]
             where = f" to {self._tunnel.address}" if self._tunnel else ""
-            status, deed = error.error_status_hint, f"sent something{where} that is not HTTP ({reason})"
+            status, action = error.error_status_hint, f"sent something{where} that is not HTTP ({reason})"
         except Unsupported as error:
-            status, deed = 400, str(error)
-        message = f"The agent {deed}. {USE_HTTP}"
-        if self._admitted:
+            status, action = 400, str(error)
+        message = f"The agent {action}. {USE_HTTP}"
+        if self._authorized:
             self._port.report("unsupported", message)
         await self.client.refuse(status, message)
 
-    async def _serve_one(self) -> bool:
+    async def _serve_request(self) -> bool:
         """Serve a request, and say whether another may follow."""
-        gate = self._services.gate
-        self._admitted = self._tunnel is not None
+        router = self._services.router
+        self._authorized = self._tunnel is not None
         try:
             head = await self.client.read_head()
         except PastLimit as cause:
-            await self._refuse_head(cause)
+            await self._refuse_oversized_head(cause)
             return False
-        text, headers = head.target.decode("ascii"), as_text(head.headers)
-        user = gate.user(header(headers, "proxy-authorization"))
-        self._admitted = self._admitted or user is not None or gate.has_route(text)
-        if not self._admitted:
+        text, headers = head.target.decode("ascii"), decode_headers(head.headers)
+        user = router.user(header(headers, "proxy-authorization"))
+        self._authorized = self._authorized or user is not None or router.has_route(text)
+        if not self._authorized:
             await self.client.refuse(407, NEEDS_TOKEN)
             return False
-        parent = parent_of(user, header(headers, "harness-parent"))
+        parent = parse_parent(user, header(headers, "harness-parent"))
         parent = self._parent if parent is None else parent
         if head.method == b"CONNECT":
             if text == mcp_pipes.TARGET:
@@ -125,7 +124,7 @@ class Connection:
         if head.http_version >= b"2":
             raise Unsupported(f"spoke HTTP/2 or gRPC to {self._tunnel.address if self._tunnel else text}")
         try:
-            target = gate.target(text, self._tunnel)
+            target = router.target(text, self._tunnel)
         except ValueError as error:
             raise Unsupported(f"asked for an address that cannot be used: {error}") from error
         _check_protocol(headers, target)
@@ -136,26 +135,28 @@ class Connection:
             self._port.report("unsupported", message)
             await self.client.refuse(413, message)
             return False
-        request = Outgoing(head.method.decode("ascii"), target, _own_headers(head, target), body, trailers)
-        wire = WireRequest(request.method, target.url, as_text(request.headers), body)
+        request = Outgoing(
+            head.method.decode("ascii"), target, _upstream_headers(head, target), body, trailers
+        )
+        wire = WireRequest(request.method, target.url, decode_headers(request.headers), body)
         await self._answer(self._port.open(wire, parent), request)
         return self.client.next_request()
 
-    async def _refuse_head(self, cause: PastLimit) -> None:
+    async def _refuse_oversized_head(self, cause: PastLimit) -> None:
         where = f" to {self._tunnel.authority}" if self._tunnel else ""
         message = f"A request{where} was not sent: {cause}. {SEND_LESS}"
-        if self._admitted or await self._skim_for_token():
+        if self._authorized or await self._scan_for_token():
             self._port.report("unsupported", message)
         await self.client.refuse(431, message)
 
-    async def _skim_for_token(self) -> bool:
+    async def _scan_for_token(self) -> bool:
         """A stranger cannot fail the run, and the agent's token may stand after the longest header."""
-        gate = self._services.gate
-        async for line in self.client.skim_head():
+        router = self._services.router
+        async for line in self.client.scan_oversized_head():
             name, _, rest = line.partition(":")
-            if name.lower() == "proxy-authorization" and gate.user(rest.strip()) is not None:
+            if name.lower() == "proxy-authorization" and router.user(rest.strip()) is not None:
                 return True
-            if gate.has_route(line.partition(" ")[2]):
+            if router.has_route(line.partition(" ")[2]):
                 return True
         return False
 
@@ -168,8 +169,10 @@ class Connection:
             if delivery is None:
                 delivery = await self._relay.perform(call, request)
             if delivery is not None:
-                await Courier(self.client, self._port, self._services.workers, call, delivery).perform()
-        except Left:
+                await DeliverySender(
+                    self.client, self._port, self._services.workers, call, delivery
+                ).perform()
+        except ClientDisconnected:
             raise
         except (Exception, RunEnded):
             with suppress(Exception):  # The first failure is the one to report.
@@ -197,33 +200,35 @@ class Connection:
     async def _accept_tls(self, origin: Origin) -> None:
         link = self.client.link
         try:
-            tls = Tls(context_posing_as(origin.host))
+            tls = TlsSession(server_context_for(origin.host))
         except ValueError as error:
             raise Unsupported(f"asked for {origin.host}, which no certificate can name: {error}") from error
-        shown = False
+        certificate_sent = False
         try:
-            while not tls.shake_hands(data := await link.read()):
+            while not tls.handshake(data := await link.read()):
                 if not data:
                     # Node and asyncio reject a certificate by closing without a word. A client that
                     # leaves without having read it resets the connection instead.
-                    if shown and link.failure is None:
-                        self._report_distrust(origin, "it hung up on seeing it")
-                    raise Left
-                flight = tls.output()
-                shown = shown or (bool(flight) and not self.client.has_left)
-                link.write(flight)
+                    if certificate_sent and link.failure is None:
+                        self._report_rejected_certificate(origin, "it hung up on seeing it")
+                    raise ClientDisconnected
+                output = tls.output()
+                certificate_sent = certificate_sent or (bool(output) and not self.client.has_disconnected)
+                link.write(output)
         except ssl.SSLError as error:
             link.write(tls.output())
-            if not shown:
-                raise Unsupported(f"could not start TLS to {origin.address} ({describe(error)})") from error
-            self._report_distrust(origin, describe(error))
-            raise Left from error
+            if not certificate_sent:
+                raise Unsupported(
+                    f"could not start TLS to {origin.address} ({describe_error(error)})"
+                ) from error
+            self._report_rejected_certificate(origin, describe_error(error))
+            raise ClientDisconnected from error
         link.write(tls.output())
         link.add_layer(tls)
         if tls.protocol == "h2":
             raise Unsupported(f"insisted on HTTP/2 or gRPC with {origin.address}")
 
-    def _report_distrust(self, origin: Origin, reason: str) -> None:
+    def _report_rejected_certificate(self, origin: Origin, reason: str) -> None:
         self._port.report(
             "bypass",
             f"A client rejected the harness's certificate for {origin.authority} ({reason}), so its call "
@@ -258,12 +263,12 @@ def _check_protocol(headers: Headers, target: Target) -> None:
         raise Unsupported(f"spoke gRPC to {where}")
 
 
-def _own_headers(head: h11.Request, target: Target) -> RawHeaders:
+def _upstream_headers(head: h11.Request, target: Target) -> RawHeaders:
     """The headers that the agent would have sent with no proxy, less an offer of h2c."""
     host = target.origin.authority.encode()
     h2c = {"upgrade", "http2-settings"}
     kept = []
-    for name, value in with_one_framing(head.headers.raw_items()):
+    for name, value in without_redundant_length(head.headers.raw_items()):
         key = name.decode("ascii").lower()
         if key.startswith(("proxy-", "harness-")) or key in h2c:
             continue

@@ -5,17 +5,17 @@ from concurrent.futures import Future
 
 from harness.core.exchange import Delivery, Ending, HttpReply
 from harness.taps.port import Call, Port
-from harness.taps.proxy.client import Client, Left, RawHeaders, as_raw
+from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders, encode_headers
 from harness.taps.proxy.workers import Workers
 
 OVERRUN_AFTER = 5.0
-TICK = 0.05
+CLOCK_POLL_INTERVAL = 0.05
 """How often to look at the run's clock, which can jump without the proxy being told."""
 SMALL_REPLY = 1 << 18
 """Up to this size, a whole reply counts as delivered without waiting for the client to take it."""
 
 
-class Courier:
+class DeliverySender:
     """Hands one delivery to one client."""
 
     def __init__(self, client: Client, port: Port, workers: Workers, call: Call, delivery: Delivery) -> None:
@@ -28,8 +28,8 @@ class Courier:
 
     async def perform(self) -> None:
         try:
-            last = await self._send()
-        except (Left, asyncio.CancelledError):
+            final_bytes = await self._send()
+        except (ClientDisconnected, asyncio.CancelledError):
             self._call.delivered(self._ending_if_cut_short())
             raise
         ending = self._delivery.ending
@@ -37,30 +37,30 @@ class Courier:
             await self._hold()
             return
         self._call.delivered(ending)
-        self._client.link.write(last)
+        self._client.link.write(final_bytes)
         if ending != "complete":
-            await self._client.break_off(begun=self._begun)
+            await self._client.abort(begun=self._begun)
 
     async def _send(self) -> bytes:
         """Send all but what would show the client that a complete reply has ended, and return that."""
         stop_at = self._delivery.stop_at
         await self._delay()
         if stop_at == 0:
-            await self._stop()
+            await self._stop_agent()
         head, chunks, end = self._frame()
         complete = self._delivery.ending == "complete"
         wire = b"".join([head, *chunks, end])
-        last = len(wire) - 1 if complete else len(wire)
-        done = 0
+        held_from = len(wire) - 1 if complete else len(wire)
+        sent = 0
         pauses = [*([(stop_at, None)] if stop_at else []), *self._delivery.gates]
-        for at, gate in sorted(pauses, key=lambda pause: pause[0]):
-            before, done = done, min(len(head) + sum(map(len, chunks[:at])), last)
-            await self._write(wire[before:done])
-            await (self._stop() if gate is None else self._pass(gate))
+        for position, gate in sorted(pauses, key=lambda pause: pause[0]):
+            start, sent = sent, min(len(head) + sum(map(len, chunks[:position])), held_from)
+            await self._write(wire[start:sent])
+            await (self._stop_agent() if gate is None else self._wait_for_gate(gate))
         if not complete or len(wire) > SMALL_REPLY:
-            await self._write(wire[done:last])
-            done = last
-        return wire[done:]
+            await self._write(wire[sent:held_from])
+            sent = held_from
+        return wire[sent:]
 
     def _frame(self) -> tuple[bytes, list[bytes], bytes]:
         client, reply = self._client, self._delivery.reply
@@ -72,7 +72,7 @@ class Courier:
         if not client.may_have_body(reply.status):
             if not complete:
                 return b"", [], b""  # Its head alone would be a whole reply.
-            return client.frame_head(reply.status, as_raw(reply.headers)), [], client.frame_end()
+            return client.frame_head(reply.status, encode_headers(reply.headers)), [], client.frame_end()
         head = client.frame_head(reply.status, _framed_headers(reply, complete))
         chunks = [client.frame_data(chunk.data) for chunk in reply.chunks]
         return head, chunks, client.frame_end() if complete else b""
@@ -83,21 +83,21 @@ class Courier:
         link.write(data)
         await link.flush()
         if link.failure is not None:
-            raise Left
+            raise ClientDisconnected
 
-    async def _stop(self) -> None:
+    async def _stop_agent(self) -> None:
         await self._workers.run("stop", self._port.stop)
-        if self._client.has_left:
-            raise Left
+        if self._client.has_disconnected:
+            raise ClientDisconnected
 
-    async def _pass(self, gate: Future[None]) -> None:
+    async def _wait_for_gate(self, gate: Future[None]) -> None:
         opened = asyncio.wrap_future(gate)
         opened.add_done_callback(lambda _: self._client.link.wake())
         try:
             while not gate.done():
-                if self._client.has_left:
-                    raise Left
-                await self._client.rest(None)
+                if self._client.has_disconnected:
+                    raise ClientDisconnected
+                await self._client.idle(None)
         finally:
             opened.cancel()
 
@@ -106,11 +106,11 @@ class Courier:
             return
         self._client.due = due = self._port.now() + self._delivery.delay
         try:
-            while not self._client.has_left:
+            while not self._client.has_disconnected:
                 if (remaining := due - self._port.now()) <= 0:
                     return
-                await self._client.rest(min(remaining, TICK))
-            raise Left
+                await self._client.idle(min(remaining, CLOCK_POLL_INTERVAL))
+            raise ClientDisconnected
         finally:
             self._client.due = None
 
@@ -118,9 +118,13 @@ class Courier:
         client, ending = self._client, self._delivery.ending
         self._call.holding()
         try:
-            while not client.has_left:
-                await client.rest(TICK if ending == "abandoned" else None)
-                if ending == "abandoned" and self._port.idle_for() > OVERRUN_AFTER and not client.has_left:
+            while not client.has_disconnected:
+                await client.idle(CLOCK_POLL_INTERVAL if ending == "abandoned" else None)
+                if (
+                    ending == "abandoned"
+                    and self._port.idle_for() > OVERRUN_AFTER
+                    and not client.has_disconnected
+                ):
                     self._call.overrun()
                     break
         finally:
@@ -132,7 +136,7 @@ class Courier:
 
 
 def _framed_headers(reply: HttpReply, complete: bool) -> RawHeaders:
-    headers = [(name, value) for name, value in as_raw(reply.headers) if name != b"content-length"]
+    headers = [(name, value) for name, value in encode_headers(reply.headers) if name != b"content-length"]
     if not reply.streamed:
         # An unfinished body must look unfinished, so it is promised a byte that never comes.
         length = sum(len(chunk.data) for chunk in reply.chunks) + (0 if complete else 1)

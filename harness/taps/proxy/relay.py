@@ -11,10 +11,10 @@ import h11
 from harness.core import limits
 from harness.core.exchange import Delivery, Ending
 from harness.taps.port import Call, Port
-from harness.taps.proxy.client import Client, RawHeaders, as_text
+from harness.taps.proxy.client import Client, RawHeaders, decode_headers
 from harness.taps.proxy.link import Link
 from harness.taps.proxy.routes import Target
-from harness.taps.proxy.upstream import Dialer, Misconfigured, Unreachable, Upstream, describe
+from harness.taps.proxy.upstream import Dialer, Misconfigured, Unreachable, Upstream, describe_error
 
 STALL_AFTER = 0.5
 """An upstream that has been silent this long when the client leaves is the reason why it left."""
@@ -44,8 +44,8 @@ class Relay:
         self._dialer = dialer
         self._upstream: Upstream | None = None
 
-    def pump(self) -> bool:
-        return self._upstream is not None and self._upstream.link.pump()
+    def receive_pending(self) -> bool:
+        return self._upstream is not None and self._upstream.link.receive_pending()
 
     def close(self) -> None:
         if self._upstream is not None:
@@ -58,11 +58,11 @@ class Relay:
         ending: Ending = "complete"
         detail = None
         try:
-            with _cancelled_by_end(self._client.link, SEND_GRACE):
-                upstream = await self._reach(request.target)
+            with _cancel_on_disconnect(self._client.link, SEND_GRACE):
+                upstream = await self._connect(request.target)
                 reply.send_request(upstream, request)
-            with _cancelled_by_end(self._client.link, SEND_GRACE if upstream.link.has_unsent else 0.0):
-                await reply.pass_on(upstream)
+            with _cancel_on_disconnect(self._client.link, SEND_GRACE if upstream.link.has_unsent else 0.0):
+                await reply.forward(upstream)
         except Unreachable as error:
             ending, detail = "unreachable", str(error)
             if isinstance(error, Misconfigured):
@@ -70,7 +70,7 @@ class Relay:
         except Dropped as error:
             ending, detail = "dropped", str(error)
         except asyncio.CancelledError:
-            self._give_up(call, reply)
+            self._finish_cancelled(call, reply)
             raise
         if ending != "complete" or not reply.leaves_connection_usable:
             self.close()
@@ -79,22 +79,22 @@ class Relay:
             return delivery
         reply.release()
         if ending != "complete" or call.buffered:
-            await self._client.break_off(begun=reply.begun and not call.buffered)
+            await self._client.abort(begun=reply.begun and not call.buffered)
         return None
 
-    async def _reach(self, target: Target) -> Upstream:
-        if self._upstream is None or not self._upstream.can_carry(target.origin):
+    async def _connect(self, target: Target) -> Upstream:
+        if self._upstream is None or not self._upstream.is_reusable_for(target.origin):
             self.close()
             self._upstream = await self._dialer.dial(target.origin)
         return self._upstream
 
-    def _give_up(self, call: Call, reply: "_Reply") -> None:
-        left = self._client.link.ended
+    def _finish_cancelled(self, call: Call, reply: "_Reply") -> None:
+        disconnected = self._client.link.ended
         link = self._upstream.link if self._upstream else None
-        flowing = link is not None and (link.has_unread or monotonic() - link.heard_at < STALL_AFTER)
+        flowing = link is not None and (link.has_unread or monotonic() - link.last_received_at < STALL_AFTER)
         self.close()
-        ending: Ending = "abandoned" if left and reply.begun and flowing else "stalled"
-        if call.finish(ending, "the client hung up" if left else "the run ended first") is not None:
+        ending: Ending = "abandoned" if disconnected and reply.begun and flowing else "stalled"
+        if call.finish(ending, "the client hung up" if disconnected else "the run ended first") is not None:
             call.delivered("stalled")
 
 
@@ -123,16 +123,16 @@ class _Reply:
         pieces.append(self._http.send(h11.EndOfMessage(headers=request.trailers)))
         upstream.link.write(b"".join(pieces))
 
-    async def pass_on(self, upstream: Upstream) -> None:
+    async def forward(self, upstream: Upstream) -> None:
         """All but the bytes that came with the reply's end, which wait for `release`."""
         link = upstream.link
         while True:
             data = await link.read()
             if not data and link.failure is not None:
-                raise Dropped(describe(link.failure))
+                raise Dropped(describe_error(link.failure))
             self._http.receive_data(data)
             try:
-                if self._digest(upstream):
+                if self._process_events(upstream):
                     return
             except h11.RemoteProtocolError as error:
                 where = "in the middle of its reply" if self.begun else "without a reply"
@@ -145,30 +145,30 @@ class _Reply:
         self._client.link.write(b"".join(self._framed))
         self._framed.clear()
 
-    def _digest(self, upstream: Upstream) -> bool:
+    def _process_events(self, upstream: Upstream) -> bool:
         """Take in all that has been received, and say whether the reply is complete."""
-        passing = not self._call.buffered
+        forwarding = not self._call.buffered
         while (event := self._http.next_event()) is not h11.NEED_DATA:
             if isinstance(event, h11.Response):
                 if event.status_code == 407 and upstream.forwarder is not None:
-                    raise upstream.forwarder.refusal()
+                    raise upstream.forwarder.credentials_error()
                 self.begun = True
-                self._call.head(event.status_code, as_text(event.headers))
-                if passing:
-                    headers = with_one_framing(event.headers.raw_items())
+                self._call.head(event.status_code, decode_headers(event.headers))
+                if forwarding:
+                    headers = without_redundant_length(event.headers.raw_items())
                     self._framed.append(self._client.frame_head(event.status_code, headers))
             elif isinstance(event, h11.Data):
                 self._call.data(data := bytes(event.data))
-                if passing:
+                if forwarding:
                     self._framed.append(self._client.frame_data(data))
             elif isinstance(event, h11.EndOfMessage):
-                if passing:
+                if forwarding:
                     self._framed.append(self._client.frame_end())
                 return True
         return False
 
 
-def with_one_framing(headers: RawHeaders) -> RawHeaders:
+def without_redundant_length(headers: RawHeaders) -> RawHeaders:
     """Chunking overrides a Content-Length, which must then not be passed on."""
     if all(name.lower() != b"transfer-encoding" for name, _ in headers):
         return headers
@@ -176,7 +176,7 @@ def with_one_framing(headers: RawHeaders) -> RawHeaders:
 
 
 @contextmanager
-def _cancelled_by_end(link: Link, grace: float) -> Iterator[None]:
+def _cancel_on_disconnect(link: Link, grace: float) -> Iterator[None]:
     """Cancel this task `grace` seconds after the peer hangs up."""
     task = asyncio.current_task()
     assert task is not None

@@ -61,7 +61,7 @@ class Target:
 
 
 @dataclass(frozen=True, slots=True)
-class Gate:
+class Router:
     port: int
     token: str
 
@@ -104,7 +104,7 @@ class Gate:
         return hmac.compare_digest(text.encode(), self.token.encode())
 
 
-def parent_of(user: str | None, declared: str | None) -> int | None:
+def parse_parent(user: str | None, declared: str | None) -> int | None:
     """The exchange named by a `harness-parent` header, or else by a user name such as `harness-3`."""
     text = declared or (user or "").removeprefix("harness-")
     return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else None

@@ -12,12 +12,12 @@ from typing import Any, Self
 from harness.core.errors import UsageError
 from harness.taps.inside.scope import OUTSIDE, entered, start_own_thread
 from harness.taps.port import Port
-from harness.taps.proxy.certificates import Trust
+from harness.taps.proxy.certificates import TrustStore
 from harness.taps.proxy.connection import Connection, Services, report_failure
 from harness.taps.proxy.link import Link
-from harness.taps.proxy.pipes import Bridges
-from harness.taps.proxy.routes import Gate
-from harness.taps.proxy.upstream import Dialer, describe
+from harness.taps.proxy.mcp_stdio import Bridges
+from harness.taps.proxy.routes import Router
+from harness.taps.proxy.upstream import Dialer, describe_error
 from harness.taps.proxy.workers import Workers
 
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
@@ -29,7 +29,7 @@ CA_VARIABLES = (
     "NODE_EXTRA_CA_CERTS",
     "GIT_SSL_CAINFO",
 )
-CLOSING_TIME = 1.0
+CLOSE_TIMEOUT = 1.0
 """The most that closing waits for what has already happened to be accounted for."""
 
 NOT_QUIET = (False, None)
@@ -42,7 +42,7 @@ class Proxy:
         """`environment` is the user's own, from before the run: it names their proxy and their roots."""
         environment = dict(environment)
         self._run = port
-        self._trust = Trust(environment)
+        self._trust = TrustStore(environment)
         self._workers = Workers()
         self._connections: dict[Connection, asyncio.Task[None]] = {}
         self._lock = threading.Lock()
@@ -53,14 +53,14 @@ class Proxy:
             self._loop = asyncio.SelectorEventLoop()
         self.port: int = self._listener.getsockname()[1]
         self.token = secrets.token_hex(16)
-        self._gate = Gate(self.port, self.token)
-        self.url = self._gate.proxy_url()
+        self._router = Router(self.port, self.token)
+        self.url = self._router.proxy_url()
         dialer = Dialer(environment, self._trust, self._workers)
         replaced = {name.lower() for name in (*PROXY_VARIABLES, *CA_VARIABLES, "NO_PROXY", "NODE_OPTIONS")}
         originals = {name: value for name, value in environment.items() if name.lower() in replaced}
         bridges = Bridges(port, self._workers, originals)
-        self._services = Services(port, self._gate, dialer, self._workers, self, bridges)
-        self._thread = start_own_thread("proxy", self._work)
+        self._services = Services(port, self._router, dialer, self._workers, self, bridges)
+        self._thread = start_own_thread("proxy", self._run_loop)
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +70,7 @@ class Proxy:
 
     def variables(self, with_roots: bool, parent: int | None = None) -> dict[str, str]:
         """What sends a child's traffic here. `parent` is the declared function that starts the child."""
-        proxies = dict.fromkeys(PROXY_VARIABLES, self._gate.proxy_url(parent)) | {"NO_PROXY": ""}
+        proxies = dict.fromkeys(PROXY_VARIABLES, self._router.proxy_url(parent)) | {"NO_PROXY": ""}
         with entered(OUTSIDE):
             bundle = self._trust.bundle(with_roots)
         lower_case = {name.lower(): value for name, value in proxies.items()}
@@ -79,7 +79,7 @@ class Proxy:
     def base_url(self, url: str) -> str:
         """What to give a client that ignores proxies in place of `url`."""
         try:
-            return self._gate.base_url(url)
+            return self._router.base_url(url)
         except ValueError as error:
             raise UsageError(
                 f"{url!r} cannot be a base URL: {error}. Give one such as https://api.openai.com/v1."
@@ -88,23 +88,23 @@ class Proxy:
     def poll(self) -> tuple[bool, float | None]:
         """Whether only time can make anything happen, and the seconds until the next delivery is due."""
         if threading.current_thread() is self._thread:
-            return self._survey()
+            return self._poll_on_loop()
         answers: SimpleQueue[tuple[bool, float | None]] = SimpleQueue()
 
-        def survey() -> None:
+        def answer_poll() -> None:
             answer: tuple[bool, float | None] = NOT_QUIET
             try:
-                answer = self._survey()
+                answer = self._poll_on_loop()
             finally:
                 answers.put(answer)
 
         with entered(OUTSIDE):
-            return answers.get() if self._soon(survey) else NOT_QUIET
+            return answers.get() if self._call_soon(answer_poll) else NOT_QUIET
 
     def skip(self, seconds: float) -> None:
         """Move the run's clock ahead, and wake the deliveries that are now due."""
         self._run.skip(seconds)
-        self._soon(self._wake_delayed)
+        self._call_soon(self._wake_delayed)
 
     def close(self) -> None:
         with entered(OUTSIDE):
@@ -114,17 +114,17 @@ class Proxy:
                     self._loop.call_soon_threadsafe(self._closing.set)
             if threading.current_thread() is not self._thread:
                 self._thread.join()
-                self._workers.join(CLOSING_TIME)
+                self._workers.join(CLOSE_TIMEOUT)
             self._trust.close()
 
-    def _soon(self, callback: Callable[[], None]) -> bool:
+    def _call_soon(self, callback: Callable[[], None]) -> bool:
         # A callback runs in its caller's context, and must not carry the agent's scope onto the loop.
         with entered(OUTSIDE), self._lock:
             if not self._closed:
                 self._loop.call_soon_threadsafe(callback)
             return not self._closed
 
-    def _work(self) -> None:
+    def _run_loop(self) -> None:
         self._loop.set_exception_handler(self._on_loop_error)
         try:
             self._loop.run_until_complete(self._serve())
@@ -144,19 +144,22 @@ class Proxy:
         await self._closing.wait()
         self._accept()
         self._loop.remove_reader(self._listener.fileno())
-        await self._settle()
+        await self._drain()
         tasks = list(self._connections.values())
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _settle(self) -> None:
+    async def _drain(self) -> None:
         """Let the connections deal with what has already reached them."""
-        deadline = monotonic() + CLOSING_TIME
-        calm_turns = 0
-        while self._connections and calm_turns < 3 and monotonic() < deadline:
-            busy = [connection.pump() or connection.client.link.ended for connection in self._connections]
-            calm_turns = 0 if any(busy) else calm_turns + 1
+        deadline = monotonic() + CLOSE_TIMEOUT
+        quiet_turns = 0
+        while self._connections and quiet_turns < 3 and monotonic() < deadline:
+            busy = [
+                connection.receive_pending() or connection.client.link.ended
+                for connection in self._connections
+            ]
+            quiet_turns = 0 if any(busy) else quiet_turns + 1
             await asyncio.sleep(0.001 if any(busy) else 0)
 
     def _accept(self) -> None:
@@ -170,11 +173,11 @@ class Proxy:
             except OSError as error:
                 self._run.report(
                     "unsupported",
-                    f"The proxy cannot accept connections: {describe(error)}. "
+                    f"The proxy cannot accept connections: {describe_error(error)}. "
                     "Raise the limit on open files (ulimit -n), or make fewer calls at once.",
                 )
                 self._loop.remove_reader(self._listener.fileno())
-                self._loop.call_later(CLOSING_TIME, self._accept_again)
+                self._loop.call_later(CLOSE_TIMEOUT, self._accept_again)
                 return
             self._start(Connection(Link(sock), self._services))
 
@@ -192,19 +195,21 @@ class Proxy:
         self._connections[connection] = self._loop.create_task(connection.serve())
         self._connections[connection].add_done_callback(forget)
 
-    def _survey(self) -> tuple[bool, float | None]:
+    def _poll_on_loop(self) -> tuple[bool, float | None]:
         if self._closed:
             return NOT_QUIET
         # Whatever a client did before the question was asked is in the kernel by now: take it in first.
         self._accept()
         clients = [connection.client for connection in self._connections if not connection.is_control]
         for client in clients:
-            client.link.pump()
+            client.link.receive_pending()
         now = self._run.now()
-        next_due = min((max(0.0, c.due - now) for c in clients if c.due is not None), default=None)
+        next_due = min(
+            (max(0.0, client.due - now) for client in clients if client.due is not None), default=None
+        )
         if next_due == 0:
             self._wake_delayed()
-        return next_due != 0 and all(client.is_resting for client in clients), next_due
+        return next_due != 0 and all(client.is_idle for client in clients), next_due
 
     def _wake_delayed(self) -> None:
         now = self._run.now()
@@ -223,7 +228,7 @@ def _listen(port: int) -> socket.socket:
         listener = socket.create_server(("127.0.0.1", port), backlog=1024)
     except OSError as error:
         raise UsageError(
-            f"The proxy cannot listen on 127.0.0.1:{port}: {describe(error)}. "
+            f"The proxy cannot listen on 127.0.0.1:{port}: {describe_error(error)}. "
             "Choose another port, or 0 for any free one."
         ) from error
     listener.setblocking(False)

@@ -16,11 +16,10 @@ from urllib.parse import unquote, urlsplit
 import h11
 
 from harness.core import limits
-from harness.taps.proxy.certificates import Trust
+from harness.taps.proxy.certificates import TrustStore
 from harness.taps.proxy.client import RawHeaders
-from harness.taps.proxy.link import Link
+from harness.taps.proxy.link import Link, TlsSession
 from harness.taps.proxy.routes import Origin
-from harness.taps.proxy.tls import Tls
 from harness.taps.proxy.workers import Workers
 
 REUSE_WITHIN = 1.5
@@ -42,7 +41,7 @@ class UserProxy:
     origin: Origin
     credentials: RawHeaders
 
-    def refusal(self) -> Misconfigured:
+    def credentials_error(self) -> Misconfigured:
         return Misconfigured(
             f"Your proxy {self.origin.address} asks for credentials, or refuses those that it was given. "
             f"Put the right ones in {self.variable}, as in http://USER:PASSWORD@{self.origin.address}."
@@ -56,34 +55,34 @@ class Upstream:
     forwarder: UserProxy | None
     """The user's proxy, if requests are addressed to it and not sent through a tunnel."""
 
-    def can_carry(self, origin: Origin) -> bool:
+    def is_reusable_for(self, origin: Origin) -> bool:
         link = self.link
-        link.pump()
-        in_order = not (link.ended or link.has_unread or link.has_unsent)
-        return origin == self.origin and in_order and monotonic() - link.heard_at < REUSE_WITHIN
+        link.receive_pending()
+        is_clean = not (link.ended or link.has_unread or link.has_unsent)
+        return origin == self.origin and is_clean and monotonic() - link.last_received_at < REUSE_WITHIN
 
 
 class Dialer:
-    def __init__(self, environment: Mapping[str, str], trust: Trust, workers: Workers) -> None:
+    def __init__(self, environment: Mapping[str, str], trust: TrustStore, workers: Workers) -> None:
         self._environment = environment
         self._trust = trust
         self._workers = workers
 
     async def dial(self, origin: Origin) -> Upstream:
         proxy = user_proxy(self._environment, origin)
-        first = proxy.origin if proxy else origin
+        first_hop = proxy.origin if proxy else origin
         try:
-            link = Link(await self._connect(first))
+            link = Link(await self._connect(first_hop))
         except (OSError, UnicodeError) as error:
-            whom = f"your proxy {first.address}" if proxy else first.address
-            raise Unreachable(f"cannot connect to {whom}: {describe(error)}") from error
+            peer = f"your proxy {first_hop.address}" if proxy else first_hop.address
+            raise Unreachable(f"cannot connect to {peer}: {describe_error(error)}") from error
         try:
-            if first.scheme == "https":
-                await self._secure(link, first)
+            if first_hop.scheme == "https":
+                await self._start_tls(link, first_hop)
             if proxy is None or origin.scheme == "http":
                 return Upstream(origin, link, proxy)
-            await _tunnel(link, proxy, origin)
-            await self._secure(link, origin)
+            await _open_tunnel(link, proxy, origin)
+            await self._start_tls(link, origin)
             return Upstream(origin, link, None)
         except BaseException:
             link.close()
@@ -103,11 +102,11 @@ class Dialer:
                     return await _open_socket(family, address)
         return await _open_socket(last[0], last[-1])  # How long is too long is for the agent to say.
 
-    async def _secure(self, link: Link, origin: Origin) -> None:
-        tls = Tls(self._trust.context, origin.host)
+    async def _start_tls(self, link: Link, origin: Origin) -> None:
+        tls = TlsSession(self._trust.context, origin.host)
         data = b""
         try:
-            while not tls.shake_hands(data):
+            while not tls.handshake(data):
                 link.write(tls.output())
                 if not (data := await link.read()):
                     raise Unreachable(f"{origin.address} hung up during the TLS handshake")
@@ -119,7 +118,7 @@ class Dialer:
                 "file that holds that CA's certificate, and record again."
             ) from error
         except ssl.SSLError as error:
-            raise Unreachable(f"TLS with {origin.address} failed: {describe(error)}") from error
+            raise Unreachable(f"TLS with {origin.address} failed: {describe_error(error)}") from error
         link.write(tls.output())
         link.add_layer(tls)
 
@@ -132,22 +131,22 @@ def user_proxy(environment: Mapping[str, str], origin: Origin) -> UserProxy | No
         variable, url = _setting(environment, "all_proxy")
     if not url:
         return None
-    remedy = f"Set it to an http:// proxy, or add {origin.host} to NO_PROXY."
+    advice = f"Set it to an http:// proxy, or add {origin.host} to NO_PROXY."
     if url.lower().startswith("socks"):
-        raise Misconfigured(f"{variable} names a SOCKS proxy, which the harness cannot use. {remedy}")
+        raise Misconfigured(f"{variable} names a SOCKS proxy, which the harness cannot use. {advice}")
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         address = Origin.parse(parts.scheme, parts.netloc)
     except ValueError:
         # The reason is left out, since it may quote a piece of the password.
-        raise Misconfigured(f"{variable} is not the URL of an HTTP proxy. {remedy}") from None
+        raise Misconfigured(f"{variable} is not the URL of an HTTP proxy. {advice}") from None
     if parts.username is None:
         return UserProxy(variable, address, [])
     pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()
     return UserProxy(variable, address, [(b"Proxy-Authorization", b"Basic " + base64.b64encode(pair))])
 
 
-def describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """The system's words, without the addresses and line numbers that Python adds."""
     if isinstance(error, ssl.SSLError):
         return (error.reason or "TLS error").replace("_", " ").lower()
@@ -164,7 +163,9 @@ def _setting(environment: Mapping[str, str], name: str) -> tuple[str, str]:
 def _is_exempt(origin: Origin, no_proxy: str) -> bool:
     for entry in no_proxy.lower().replace(",", " ").split():
         name = entry.lstrip("*.")
-        if entry == "*" or any(f".{own}".endswith(f".{name}") for own in (origin.host, origin.address)):
+        if entry == "*" or any(
+            f".{candidate}".endswith(f".{name}") for candidate in (origin.host, origin.address)
+        ):
             return True
         with suppress(ValueError):
             if ipaddress.ip_address(origin.host) in ipaddress.ip_network(entry.strip("[]"), strict=False):
@@ -183,7 +184,7 @@ async def _open_socket(family: int, address: Any) -> socket.socket:
     return sock
 
 
-async def _tunnel(link: Link, proxy: UserProxy, origin: Origin) -> None:
+async def _open_tunnel(link: Link, proxy: UserProxy, origin: Origin) -> None:
     http = h11.Connection(h11.CLIENT, max_incomplete_event_size=limits.HEAD)
     headers = [(b"Host", origin.address.encode()), *proxy.credentials]
     link.write(http.send(h11.Request(method="CONNECT", target=origin.address, headers=headers)))
@@ -196,7 +197,7 @@ async def _tunnel(link: Link, proxy: UserProxy, origin: Origin) -> None:
     except h11.RemoteProtocolError as error:
         raise Unreachable(f"{failure}: it gave no HTTP reply") from error
     if event.status_code == 407:
-        raise proxy.refusal()
+        raise proxy.credentials_error()
     if event.status_code >= 300:
         raise Unreachable(f"{failure}: status {event.status_code}")
     link.put_back(http.trailing_data[0])

@@ -6,7 +6,7 @@ import typing
 
 import pytest
 
-from harness.taps.functions.relay import Relay
+from harness.taps.functions.generators import AsyncStepper
 from harness.taps.inside.swap import shape_of, swap
 
 
@@ -17,7 +17,7 @@ def watched(function):
     def hook(original, args, kwargs):
         calls.append((args, kwargs))
         result = original(*args, **kwargs)
-        return Relay(result) if shape_of(original) == "async generator" else result
+        return AsyncStepper(result) if shape_of(original) == "async generator" else result
 
     undo = swap(function, hook)
     try:

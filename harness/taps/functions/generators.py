@@ -1,11 +1,39 @@
-"""Steps through an async generator on behalf of another one."""
+"""What an agent sends or throws into a generator. It is input like any argument, so replay checks it."""
 
 import sys
 from collections.abc import AsyncGenerator, Awaitable
-from typing import Any
+from typing import Any, NamedTuple
+
+from harness.core.exchange import Json
+
+from .classes import name_of
+from .encoding import describe
 
 
-class Relay:
+class Resumption(NamedTuple):
+    """How the agent resumed a generator. The default is a plain `next`."""
+
+    sent: Any = None
+    thrown: BaseException | None = None
+
+    def described(self) -> Json:
+        if self.thrown is not None:
+            return {"thrown": name_of(type(self.thrown))}
+        return None if self.sent is None else {"sent": describe(self.sent)}
+
+
+def wrap_step(resumption: Json, value: Json) -> Json:
+    """An item or a result, with the described prompt that it answered."""
+    return value if resumption is None else {"$type": "answer", "to": resumption, "value": value}
+
+
+def unwrap_step(step: Json) -> tuple[Json, Json]:
+    if isinstance(step, dict) and step.get("$type") == "answer":
+        return step.get("to"), step.get("value")
+    return None, step
+
+
+class AsyncStepper:
     def __init__(self, inner: AsyncGenerator[Any, Any]) -> None:
         self.item: Any = None
         self._inner = inner

@@ -10,18 +10,18 @@ from harness.core.journal import took_effect
 from harness.core.limits import PastLimit
 from harness.core.mcp import OPENINGS, UNPROMPTED, Catalogue, McpRequest, place_of
 from harness.dialects.mcp import server_name
-from harness.taps.mcp.conversation import Conversation, Pending
-from harness.taps.mcp.streamable import Streamable
+from harness.taps.mcp.conversation import Conversation, PendingRequest
+from harness.taps.mcp.streamable import StreamableHttp
 from harness.taps.port import Call, Port
 
 
-class Switchboard:
+class McpConnections:
     def __init__(
         self,
         port: Port,
         recorded: Sequence[Exchange],
         is_live: Callable[[str, set[str]], bool],
-        look_out_for: Callable[[Mapping[str, str]], None],
+        redact_variables: Callable[[Mapping[str, str]], None],
         *,
         recording: bool,
     ) -> None:
@@ -32,15 +32,15 @@ class Switchboard:
         """The stdio servers that the agent has started and not ended, each with its command."""
         self.abandoned: list[str] = []
         """Those whose client went away and never ended them."""
-        self.look_out_for = look_out_for
+        self.redact_variables = redact_variables
         """Has the secrets among a stdio server's variables redacted from now on."""
         self._port = port
         self._is_live = is_live
         self._recording = recording
         self._conversations: list[Conversation] = []
-        self._numbers: Counter[str] = Counter()
+        self._connection_counts: Counter[str] = Counter()
         calls = [(one, one.request) for one in recorded if isinstance(one.request, McpRequest)]
-        self._talkative = [
+        self._with_unprompted_messages = [
             (place_of(request.server), request.arguments.get("connection"))
             for _, request in calls
             if request.method == UNPROMPTED
@@ -51,16 +51,16 @@ class Switchboard:
             if request.method in OPENINGS and one.reply and took_effect(one.reply, one.ending)
         )
         # A vcrpy file holds MCP as the plain HTTP that it saw.
-        is_plain = not recording and not calls and any(map(_is_json_rpc, recorded))
-        self._http = None if is_plain else Streamable(self)
+        is_plain_http = not recording and not calls and any(map(_is_json_rpc, recorded))
+        self._http = None if is_plain_http else StreamableHttp(self)
 
     def over_http(self, wire: WireRequest, parent: int | None) -> Call | None:
         """None for a request that is not MCP."""
         return self._http.open(wire, parent) if self._http else None
 
     def connect(self, server: str, *, counted: bool = True) -> Conversation:
-        self._numbers[server] += counted
-        number = self._numbers[server]
+        self._connection_counts[server] += counted
+        number = self._connection_counts[server]
         if not self._recording:  # One that is made after a fault stands for the last that was recorded.
             number = min(number, self._recorded_connections[place_of(server)])
         self._conversations.append(Conversation(self._port, self.catalogue, server, number))
@@ -90,10 +90,10 @@ class Switchboard:
     def may_reach(self, server: str) -> bool:
         return self._is_live(server, self.catalogue.names(server))
 
-    def unprompted(self, conversation: Conversation) -> Pending | None:
+    def replay_unprompted(self, conversation: Conversation) -> PendingRequest | None:
         """What the server said of its own accord on this connection, if the recording has any."""
-        has_any = (place_of(conversation.server), conversation.number) in self._talkative
-        return conversation.listen(must_arrive=False) if has_any else None
+        has_any = (place_of(conversation.server), conversation.number) in self._with_unprompted_messages
+        return conversation.begin_unprompted(must_arrive=False) if has_any else None
 
     def close(self) -> None:
         with self.lock:

@@ -14,22 +14,24 @@ from harness.dialects import mcp
 from harness.dialects.jsonrpc import Line, LineReader, Message, decoded, is_message, is_request
 from harness.dialects.values import encode, mapping, parse
 from harness.taps.inside.mcp_pipes import FAILED, HOLDS, PARENT, VARIABLES
-from harness.taps.mcp.conversation import Pending, Step
+from harness.taps.mcp.conversation import PendingRequest, Step
 from harness.taps.port import Port
 from harness.taps.proxy.client import Client
-from harness.taps.proxy.delivery import TICK
+from harness.taps.proxy.delivery import CLOCK_POLL_INTERVAL
 from harness.taps.proxy.workers import Workers
 
 _HANDSHAKE = ("initialize", "notifications/initialized")
-_OWN_ID = "harness-handshake"
+_HANDSHAKE_ID = "harness-handshake"
 # After a stop, a client's cancellation is on its way. The reply must not race with it.
 _TIME_TO_CANCEL = 0.05
-_BATCH = "An MCP client or server sent a JSON-RPC batch, which cannot be recorded. Send one message a line."
+_BATCH_UNSUPPORTED = (
+    "An MCP client or server sent a JSON-RPC batch, which cannot be recorded. Send one message a line."
+)
 
 
 @dataclass(eq=False)
 class _Playback:
-    pending: Pending
+    pending: PendingRequest
     delivery: Delivery
     steps: deque[Step | bytes]
     due: float
@@ -60,11 +62,11 @@ class Bridge:
     def __init__(self, bridges: Bridges, server: Client, command: list[str]) -> None:
         self._bridges = bridges
         self._port = bridges.port
-        self._board = bridges.port.mcp
+        self._connections = bridges.port.mcp
         self._server = server
         self._client: Client | None = None
-        with self._board.lock:
-            self._talk = self._board.start(command)
+        with self._connections.lock:
+            self._conversation = self._connections.start(command)
         self._playing: list[_Playback] = []
         self._parent: int | None = None
         self._handshake: list[Message] = []
@@ -72,35 +74,35 @@ class Bridge:
         self._queued: list[bytes] | None = None
         """What waits for the real server to answer that handshake."""
         self._pings: list[object] = []
-        self._is_started = self._has_died = self._has_exited = self._is_held = False
+        self._is_started = self._has_died = self._has_exited = self._is_left_open = False
 
     async def serve_server(self) -> None:
         link, reader = self._server.link, LineReader()
         try:
             while link.has_unread or not link.ended:
                 if not link.has_unread:
-                    await self._server.rest(None)
+                    await self._server.idle(None)
                     continue
-                for line in self._lines(reader, await link.read()):
-                    with self._board.lock:
+                for line in self._read_lines(reader, await link.read()):
+                    with self._connections.lock:
                         self._from_server(line)
                 self._wake()
         finally:
             self._has_exited = True
-            with self._board.lock:
+            with self._connections.lock:
                 if self._client is None:  # It never came.
-                    self._board.processes.pop(self._talk, None)
+                    self._connections.processes.pop(self._conversation, None)
             self._wake()
 
     async def serve_client(self, client: Client) -> None:
         self._client, link, reader = client, client.link, LineReader()
-        asyncio.wrap_future(self._talk.closed).add_done_callback(lambda _: link.wake())
+        asyncio.wrap_future(self._conversation.closed).add_done_callback(lambda _: link.wake())
         try:
-            with self._board.lock:
-                self._play(self._board.unprompted(self._talk))
+            with self._connections.lock:
+                self._start_playback(self._connections.replay_unprompted(self._conversation))
             while not self._has_died and (link.has_unread or not link.ended):
-                lines = self._lines(reader, await link.read()) if link.has_unread else []
-                with self._board.lock:
+                lines = self._read_lines(reader, await link.read()) if link.has_unread else []
+                with self._connections.lock:
                     for line in lines:
                         self._from_client(line)
                     self._advance()
@@ -108,27 +110,29 @@ class Bridge:
                     await self._pause(client)
         finally:
             client.due = None
-            with self._board.lock:
-                self._talk.close("the connection was closed")
-                if self._is_held and not self._has_died:
-                    self._board.abandoned.append(self._talk.server)
-                self._board.processes.pop(self._talk, None)
+            with self._connections.lock:
+                self._conversation.close("the connection was closed")
+                if self._is_left_open and not self._has_died:
+                    self._connections.abandoned.append(self._conversation.server)
+                self._connections.processes.pop(self._conversation, None)
         await self._server.link.finish()
         # A client takes the end of the output for the server's exit, so the real one goes first.
         while self._is_started and not self._has_exited:
             await link.wait()
 
-    def _lines(self, reader: LineReader, data: bytes) -> list[Line]:
-        with self._board.within_limits(self._talk.server):
+    def _read_lines(self, reader: LineReader, data: bytes) -> list[Line]:
+        with self._connections.within_limits(self._conversation.server):
             return reader.feed(data)
 
     async def _pause(self, client: Client) -> None:
         now = self._port.now()
         client.due = min((one.due for one in self._playing if one.due), default=None)
-        seconds = None if client.due is None else min(max(client.due - now, 0), TICK)
-        is_asking = any(one.is_live and not one.is_standing and not one.instead for one in self._talk.open)
-        is_busy = is_asking or self._pings or any(one.stopping for one in self._playing)
-        await (client.link.wait(seconds) if is_busy else client.rest(seconds))
+        seconds = None if client.due is None else min(max(client.due - now, 0), CLOCK_POLL_INTERVAL)
+        awaits_server = any(
+            one.is_live and not one.is_standing and not one.replacement for one in self._conversation.open
+        )
+        is_busy = awaits_server or self._pings or any(one.stopping for one in self._playing)
+        await (client.link.wait(seconds) if is_busy else client.idle(seconds))
 
     def _wake(self) -> None:
         if self._client is not None:
@@ -139,44 +143,44 @@ class Bridge:
             self._client.link.write(data if isinstance(data, bytes) else encode(data) + b"\n")
 
     def _from_client(self, line: Line) -> None:
-        message, talk = line.value, self._talk
-        if isinstance(message, dict) and self._takes_own(message):
+        message, conversation = line.value, self._conversation
+        if isinstance(message, dict) and self._handle_harness_line(message):
             return
-        passes = self._is_started
+        forward = self._is_started
         if not is_message(message):
-            self._check_batch(line)
+            self._reject_batch(line)
         elif "method" not in message:
-            passes &= talk.answer(message)
+            forward &= conversation.handle_client_response(message)
         elif is_request(message) and message["method"] == "ping":
-            self._ping(message)
+            self._handle_ping(message)
         elif is_request(message):
-            pending = talk.ask(message, self._parent)
-            passes = pending.is_live
-            self._play(pending)
-        elif message["method"] == mcp.CANCELLED and (cancelled := talk.cancel(message)):
-            passes = cancelled.is_live
-        if passes:
+            pending = conversation.begin_request(message, self._parent)
+            forward = pending.is_live
+            self._start_playback(pending)
+        elif message["method"] == mcp.CANCELLED and (cancelled := conversation.cancel(message)):
+            forward = cancelled.is_live
+        if forward:
             self._to_server(line.raw)
         elif is_message(message) and message.get("method") in _HANDSHAKE:
             self._handshake.append(message)
 
-    def _takes_own(self, line: Message) -> bool:
+    def _handle_harness_line(self, line: Message) -> bool:
         """Whether the line comes from our end of the tunnel, and not from the client."""
         self._parent = line.get(PARENT, self._parent)
-        self._is_held = line.get(HOLDS, self._is_held)
+        self._is_left_open = line.get(HOLDS, self._is_left_open)
         if VARIABLES in line:
-            self._board.look_out_for(line[VARIABLES])
+            self._connections.redact_variables(line[VARIABLES])
         return not line.keys().isdisjoint((PARENT, HOLDS, VARIABLES))
 
-    def _ping(self, message: Message) -> None:
+    def _handle_ping(self, message: Message) -> None:
         if self._is_started:
             self._pings.append(message["id"])
         else:
             self._to_client(mcp.response(message, FunctionReply({})))
 
-    def _check_batch(self, line: Line) -> None:
+    def _reject_batch(self, line: Line) -> None:
         if isinstance(line.value, list) and any(map(is_message, line.value)):
-            self._port.report("unsupported", _BATCH)
+            self._port.report("unsupported", _BATCH_UNSUPPORTED)
             self._has_died = True
 
     def _to_server(self, data: bytes) -> None:
@@ -185,7 +189,7 @@ class Bridge:
             self._is_started = True
             link.write(encode({"environment": dict(self._bridges.environment)}) + b"\n")
             if self._handshake:
-                link.write(encode({**self._handshake[0], "id": _OWN_ID}) + b"\n")
+                link.write(encode({**self._handshake[0], "id": _HANDSHAKE_ID}) + b"\n")
                 self._queued = [encode(one) + b"\n" for one in self._handshake if not is_request(one)]
         if self._queued is None:
             link.write(data)
@@ -196,23 +200,23 @@ class Bridge:
         message = line.value
         if isinstance(message, dict) and FAILED in message:
             self._port.report(
-                "upstream", f"Cannot start the MCP server {self._talk.server}: {message[FAILED]}"
+                "upstream", f"Cannot start the MCP server {self._conversation.server}: {message[FAILED]}"
             )
         elif not is_message(message):
-            self._check_batch(line)
+            self._reject_batch(line)
             self._to_client(line.raw)
-        elif message.get("id") == _OWN_ID and self._queued is not None:
+        elif message.get("id") == _HANDSHAKE_ID and self._queued is not None:
             self._server.link.write(b"".join(self._queued))
             self._queued = None
-        elif (pending := self._talk.hear(message)) and pending.instead:
-            self._play(pending)
+        elif (pending := self._conversation.handle_server_message(message)) and pending.replacement:
+            self._start_playback(pending)
         else:
             if "method" not in message and message.get("id") in self._pings:
                 self._pings.remove(message["id"])
             self._to_client(line.raw)
 
-    def _play(self, pending: Pending | None) -> None:
-        delivery = (pending.instead or pending.call.delivery) if pending else None
+    def _start_playback(self, pending: PendingRequest | None) -> None:
+        delivery = (pending.replacement or pending.call.delivery) if pending else None
         if pending is None or delivery is None:
             return
         reply, steps = delivery.reply, deque[Step | bytes]()
@@ -223,9 +227,9 @@ class Bridge:
         elif isinstance(reply, HttpReply):
             error = mapping(parse(reply.body)).get("error")
             reply = FunctionReply(error=failure({"message": mapping(error).get("message", error)}))
-        elif reply is not None and pending.instead:
+        elif reply is not None and pending.replacement:
             reply = replace(reply, items=None)  # They were passed on as they came.
-        steps.extend(self._talk.steps(pending, reply, delivery.ending))
+        steps.extend(self._conversation.steps(pending, reply, delivery.ending))
         due = self._port.now() + delivery.delay if delivery.delay else 0
         self._playing.append(_Playback(pending, delivery, steps, due, delivery.stop_at))
 
@@ -234,20 +238,22 @@ class Bridge:
         before = -1
         while before != len(self._playing) and not self._has_died:
             before = len(self._playing)
-            self._playing = [one for one in self._playing if not self._has_died and self._goes_on(one)]
-        self._has_died |= self._has_exited or self._talk.closed.done()
+            self._playing = [
+                one for one in self._playing if not self._has_died and self._advance_playback(one)
+            ]
+        self._has_died |= self._has_exited or self._conversation.closed.done()
         if self._has_died:
-            for pending in [one for one in self._talk.open if not one.is_standing]:
-                self._talk.finish(pending, "dropped", "the server exited")
-                self._talk.delivered(pending, "dropped")
+            for pending in [one for one in self._conversation.open if not one.is_standing]:
+                self._conversation.finish(pending, "dropped", "the server exited")
+                self._conversation.delivered(pending, "dropped")
 
-    def _goes_on(self, playback: _Playback) -> bool:
+    def _advance_playback(self, playback: _Playback) -> bool:
         if playback.stopping is not None:
             if not playback.stopping.done():
                 return True
             playback.stopping.result()
             playback.stopping, playback.due = None, self._port.now() + _TIME_TO_CANCEL
-        if playback.pending not in self._talk.open:
+        if playback.pending not in self._conversation.open:
             return False
         if playback.due > self._port.now():
             return True
@@ -261,7 +267,7 @@ class Bridge:
             step = playback.steps[0]
             if isinstance(step, dict | bytes):
                 if len(playback.steps) == 1 and playback.delivery.ending == "complete":
-                    self._talk.delivered(playback.pending, "complete")  # Before the agent can know.
+                    self._conversation.delivered(playback.pending, "complete")  # Before the agent can know.
                 self._to_client(step)
                 playback.stop_in = playback.stop_in and playback.stop_in - 1
             elif not step.done():
@@ -269,6 +275,6 @@ class Bridge:
             playback.steps.popleft()
         if playback.delivery.ending in ("dropped", "unreachable"):
             self._has_died = True
-        elif playback.pending in self._talk.open:
+        elif playback.pending in self._conversation.open:
             playback.pending.call.holding()
         return False

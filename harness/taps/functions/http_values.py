@@ -7,12 +7,12 @@ from typing import Any
 
 from harness.core.exchange import Json
 
-from .classes import Unstorable, derives, name_of, package_of
+from .classes import Unstorable, derives_from, name_of, package_of
 from .scalars import read_bytes, write_bytes
 
 _HTTPX = ("httpx", "httpx2")
 # The body is stored decoded, and a cookie is a credential.
-_LEFT_OUT = frozenset({"content-encoding", "content-length", "transfer-encoding", "set-cookie"})
+_OMITTED_HEADERS = frozenset({"content-encoding", "content-length", "transfer-encoding", "set-cookie"})
 
 
 def handles(cls: type) -> bool:
@@ -21,8 +21,8 @@ def handles(cls: type) -> bool:
     return package_of(cls) == "requests" and cls.__name__ in ("PreparedRequest", "Response")
 
 
-def write(value: Any, *, whole: bool) -> Json:
-    """With `whole`, a response whose body has not been read is refused instead of stored without it."""
+def write(value: Any, *, require_body: bool) -> Json:
+    """With `require_body`, a response whose body has not been read is refused instead of stored without it."""
     cls = type(value)
     if cls.__name__ == "URL":
         return {"$type": name_of(cls), "value": str(value)}
@@ -32,33 +32,33 @@ def write(value: Any, *, whole: bool) -> Json:
         content = (
             write_bytes(body) if isinstance(body, bytes) else {"value": body if type(body) is str else ""}
         )
-        return {"$type": name_of(cls), "fields": {**_request_line(value), "body": _bytes(content)}}
+        return {"$type": name_of(cls), "fields": {**_write_request_line(value), "body": _tag_bytes(content)}}
     content = held.get("_content")
-    if whole and not isinstance(content, bytes):
+    if require_body and not isinstance(content, bytes):
         raise Unstorable(f"the body of a {name_of(cls)} has not been read")
     request = held.get("_request") or held.get("request")
     fields = {
         "status_code": value.status_code,
         "reason": held.get("reason") or getattr(value, "reason_phrase", None),
-        "request": request and _request_line(request),
-        "headers": _headers(value.headers.items()),
+        "request": request and _write_request_line(request),
+        "headers": _write_headers(value.headers.items()),
         "encoding": held.get("encoding") or held.get("_encoding"),
-        "body": _bytes(write_bytes(content or b"")),
+        "body": _tag_bytes(write_bytes(content or b"")),
     }
     return {"$type": name_of(cls), "fields": fields}
 
 
-def _bytes(content: dict[str, Json]) -> Json:
+def _tag_bytes(content: dict[str, Json]) -> Json:
     return {"$type": "bytes", **content}
 
 
-def _request_line(request: Any) -> dict[str, Json]:
+def _write_request_line(request: Any) -> dict[str, Json]:
     """Its headers are left out, because that is where the credentials are."""
     return {"method": request.method, "url": str(request.url)}
 
 
-def _headers(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
-    return {name: value for name, value in headers if name.lower() not in _LEFT_OUT}
+def _write_headers(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
+    return {name: value for name, value in headers if name.lower() not in _OMITTED_HEADERS}
 
 
 def read(cls: type, tagged: dict[str, Json]) -> Any:
@@ -67,11 +67,11 @@ def read(cls: type, tagged: dict[str, Json]) -> Any:
         return library.URL(tagged["value"])
     fields = tagged["fields"]
     if cls.__name__ == "Response":
-        return _response(library, fields, read_bytes(fields["body"]))
-    return _request(library, fields, read_bytes(fields["body"]))
+        return _build_response(library, fields, read_bytes(fields["body"]))
+    return _build_request(library, fields, read_bytes(fields["body"]))
 
 
-def _request(library: Any, line: dict[str, Json], body: bytes = b"") -> Any:
+def _build_request(library: Any, line: dict[str, Json], body: bytes = b"") -> Any:
     if library.__name__ in _HTTPX:
         return library.Request(line["method"], line["url"], content=body)
     request = library.PreparedRequest()
@@ -80,8 +80,8 @@ def _request(library: Any, line: dict[str, Json], body: bytes = b"") -> Any:
     return request
 
 
-def _response(library: Any, fields: dict[str, Json], body: bytes) -> Any:
-    request = fields["request"] and _request(library, fields["request"])
+def _build_response(library: Any, fields: dict[str, Json], body: bytes) -> Any:
+    request = fields["request"] and _build_request(library, fields["request"])
     if library.__name__ in _HTTPX:
         response = library.Response(
             fields["status_code"],
@@ -110,16 +110,16 @@ def fault_attributes(cls: type) -> dict[str, Any]:
     if not names:
         return {}
     library, line = sys.modules[names[0]], {"method": "GET", "url": "https://fault.invalid/"}
-    attributes = {"request": _request(library, line), "_request": _request(library, line)}
-    if names[0] != "requests" or derives(cls, "requests", "HTTPError"):
+    attributes = {"request": _build_request(library, line), "_request": _build_request(library, line)}
+    if names[0] != "requests" or derives_from(cls, "requests", "HTTPError"):
         status = code if isinstance(code := getattr(cls, "status_code", None), int) else 500
         fields = {"status_code": status, "reason": None, "request": line, "headers": {}, "encoding": None}
-        attributes |= {"response": _response(library, fields, b""), "status_code": status}
+        attributes |= {"response": _build_response(library, fields, b""), "status_code": status}
     return attributes
 
 
 def is_urllib_error(cls: type) -> bool:
-    return derives(cls, "urllib", "HTTPError")
+    return derives_from(cls, "urllib", "HTTPError")
 
 
 def write_urllib_error(error: Any) -> Json:
@@ -138,8 +138,8 @@ def write_urllib_error(error: Any) -> Json:
         "url": error.filename,
         "code": error.code,
         "reason": str(error.msg),
-        "headers": _headers(error.hdrs.items() if error.hdrs else ()),
-        "body": _bytes(write_bytes(body.encode() if isinstance(body, str) else body)),
+        "headers": _write_headers(error.hdrs.items() if error.hdrs else ()),
+        "body": _tag_bytes(write_bytes(body.encode() if isinstance(body, str) else body)),
     }
 
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 from types import BuiltinFunctionType, CodeType, MemberDescriptorType
 from typing import Any
 
-from .classes import Unstorable, derives, is_from_library, name_of
+from .classes import Unstorable, derives_from, is_from_library, name_of
 
-_CLOSERS = ("close", "aclose", "__exit__", "__aexit__")
-_BOOKKEEPING = frozenset({"__dict__", "__weakref__", "__orig_class__", "__suppress_context__"})
-_MACHINERY = {
+_CLOSING_METHODS = ("close", "aclose", "__exit__", "__aexit__")
+_INTERPRETER_ATTRIBUTES = frozenset({"__dict__", "__weakref__", "__orig_class__", "__suppress_context__"})
+_RESOURCE_CLASSES = {
     "asyncio": ("AbstractEventLoop", "Event", "Queue"),
     "builtins": ("module",),
     "concurrent": ("Future",),
@@ -36,19 +36,21 @@ def defines(cls: type, *names: str) -> bool:
 
 
 def is_closable(cls: type) -> bool:
-    return defines(cls, *_CLOSERS)
+    return defines(cls, *_CLOSING_METHODS)
 
 
-def is_machinery(cls: type) -> bool:
+def is_resource(cls: type) -> bool:
     """Whether it is a client, a connection, a lock or the like. The user's `Ticket.close` does not count."""
     return (
         defines(cls, "__next__", "__anext__", "__await__")
-        or any(derives(cls, package, *names) for package, names in _MACHINERY.items())
-        or any(name in vars(base) and is_from_library(base) for base in cls.__mro__ for name in _CLOSERS)
+        or any(derives_from(cls, package, *names) for package, names in _RESOURCE_CLASSES.items())
+        or any(
+            name in vars(base) and is_from_library(base) for base in cls.__mro__ for name in _CLOSING_METHODS
+        )
     )
 
 
-def refuse_active(cls: type) -> None:
+def reject_executable(cls: type) -> None:
     """An object that acts by itself, or can be called, would let a cassette's data run as code."""
     if defines(cls, "__del__"):
         raise Unstorable(f"a {name_of(cls)} is not data: it has a __del__ method")
@@ -61,35 +63,35 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
         name: member
         for base in reversed(cls.__mro__)
         for name, member in vars(base).items()
-        if isinstance(member, MemberDescriptorType) and name not in _BOOKKEEPING
+        if isinstance(member, MemberDescriptorType) and name not in _INTERPRETER_ATTRIBUTES
     }
 
 
-def _own_dict(value: object) -> dict[str, Any] | None:
+def _instance_dict(value: object) -> dict[str, Any] | None:
     try:
         return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
         return None
 
 
-def state_of(value: object) -> dict[str, Any]:
+def get_state(value: object) -> dict[str, Any]:
     state = {}
     for name, slot in _slots(type(value)).items():
         with suppress(AttributeError):
             state[name] = slot.__get__(value)
-    state.update(_own_dict(value) or {})
-    return {name: item for name, item in state.items() if name not in _BOOKKEEPING}
+    state.update(_instance_dict(value) or {})
+    return {name: item for name, item in state.items() if name not in _INTERPRETER_ATTRIBUTES}
 
 
 def set_state(value: object, state: Mapping[str, Any]) -> None:
-    slots, own = _slots(type(value)), _own_dict(value)
+    slots, instance_dict = _slots(type(value)), _instance_dict(value)
     for name, item in state.items():
         if name in slots:
             slots[name].__set__(value, item)
-        elif own is not None:
-            own[name] = item
+        elif instance_dict is not None:
+            instance_dict[name] = item
         else:
-            raise changed(type(value), gone=[name])
+            raise _fields_changed(type(value), gone=[name])
 
 
 def declared_fields(cls: Any) -> list[str] | None:
@@ -109,28 +111,36 @@ def assigned_fields(cls: type) -> list[str]:
     """What `__init__` assigns to `self`: the nearest thing to fields that a plain class has."""
     slots = _slots(cls)
     codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in cls.__mro__)
-    names = dict.fromkeys(name for code in codes if code is not None for name in _assigned_by(code))
+    names = dict.fromkeys(
+        name for code in codes if code is not None for name in _attributes_assigned_by(code)
+    )
     return [name for name in names if name in slots or not defines(cls, name)]
 
 
 @functools.lru_cache(maxsize=512)
-def _assigned_by(code: CodeType) -> tuple[str, ...]:
-    def loads_self(step: dis.Instruction) -> bool:
+def _attributes_assigned_by(code: CodeType) -> tuple[str, ...]:
+    def loads_self(instruction: dis.Instruction) -> bool:
         # From Python 3.13 one instruction may load two variables.
-        last = step.argval[-1:] if isinstance(step.argval, tuple) else (step.argval,)
-        return ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and last == code.co_varnames[:1]
+        last = instruction.argval[-1:] if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        return (
+            "LOAD_FAST" in instruction.opname or instruction.opname == "LOAD_DEREF"
+        ) and last == code.co_varnames[:1]
 
     pairs = itertools.pairwise(dis.get_instructions(code))
-    return tuple(step.argval for before, step in pairs if step.opname == "STORE_ATTR" and loads_self(before))
+    return tuple(
+        instruction.argval
+        for before, instruction in pairs
+        if instruction.opname == "STORE_ATTR" and loads_self(before)
+    )
 
 
 def check_fields(cls: type, expected: Collection[str], recorded: Collection[str], *, exact: bool) -> None:
     new = [name for name in expected if name not in recorded]
     gone = [name for name in recorded if name not in expected] if exact else []
     if new or gone:
-        raise changed(cls, new, gone)
+        raise _fields_changed(cls, new, gone)
 
 
-def changed(cls: type, new: Collection[str] = (), gone: Collection[str] = ()) -> Unstorable:
+def _fields_changed(cls: type, new: Collection[str] = (), gone: Collection[str] = ()) -> Unstorable:
     changes = [f"{word}: {', '.join(names)}" for word, names in (("new", new), ("gone", gone)) if names]
     return Unstorable(f"the fields of {name_of(cls)} have changed since the recording ({'; '.join(changes)})")

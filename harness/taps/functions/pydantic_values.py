@@ -9,23 +9,23 @@ from harness.core.exchange import Json
 from harness.core.plain import MASK
 from harness.engine.secrets.redaction import PLACEHOLDER
 
-from .classes import derives, name_of
-from .layout import check_fields, refuse_active, set_state
+from .classes import derives_from, name_of
+from .object_state import check_fields, reject_executable, set_state
 
 Write = Callable[[Any], Json]
 Read = Callable[[Json], Any]
 
 
 def _is_model(cls: type) -> bool:
-    return derives(cls, "pydantic", "BaseModel") and hasattr(cls, "__pydantic_generic_metadata__")
+    return derives_from(cls, "pydantic", "BaseModel") and hasattr(cls, "__pydantic_generic_metadata__")
 
 
 def _is_secret(cls: type) -> bool:
-    return derives(cls, "pydantic", "_SecretBase", "SecretField")
+    return derives_from(cls, "pydantic", "_SecretBase", "SecretField")
 
 
 def _is_url(cls: type) -> bool:
-    return derives(cls, "pydantic", "_BaseUrl", "_BaseMultiHostUrl") or derives(
+    return derives_from(cls, "pydantic", "_BaseUrl", "_BaseMultiHostUrl") or derives_from(
         cls, "pydantic_core", "Url", "MultiHostUrl"
     )
 
@@ -61,10 +61,10 @@ def write(value: Any, write_fields: Callable[[dict[str, Any]], Json]) -> Json:
 def read(cls: Any, tagged: dict[str, Json], read_fields: Callable[[Json], dict[str, Any]]) -> Any:
     if _is_url(cls):
         return _read_url(cls, tagged["value"])
-    refuse_active(cls)
+    reject_executable(cls)
     if _is_secret(cls):
         secret = object.__new__(cls)
-        is_bytes = derives(cls, "pydantic", "SecretBytes")
+        is_bytes = derives_from(cls, "pydantic", "SecretBytes")
         set_state(secret, {"_secret_value": MASK.encode() if is_bytes else MASK})
         return secret
     # A `Page[Order]` that only the tool's body names does not exist in replay. Its origin compares equal.
@@ -88,19 +88,19 @@ def read(cls: Any, tagged: dict[str, Json], read_fields: Callable[[Json], dict[s
 
 def _read_url(cls: Any, text: str) -> Any:
     core = sys.modules["pydantic_core"]
-    many = derives(cls, "pydantic", "_BaseMultiHostUrl") or issubclass(cls, core.MultiHostUrl)
+    many = derives_from(cls, "pydantic", "_BaseMultiHostUrl") or issubclass(cls, core.MultiHostUrl)
     kind = core.MultiHostUrl if many else core.Url
     url = kind(f"https://redacted.invalid/{text.strip('_')}" if PLACEHOLDER.fullmatch(text) else text)
     if issubclass(cls, kind):
         return url
-    refuse_active(cls)
+    reject_executable(cls)
     wrapper = object.__new__(cls)
     set_state(wrapper, {"_url": url})
     return wrapper
 
 
 def is_validation_error(cls: type) -> bool:
-    return derives(cls, "pydantic_core", "ValidationError")
+    return derives_from(cls, "pydantic_core", "ValidationError")
 
 
 def write_validation_error(error: Any, write_item: Write) -> Json:
