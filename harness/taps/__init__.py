@@ -1,1 +1,24 @@
-"""The ways in which traffic comes in. Taps only translate; the pipeline decides."""
+"""The taps: the places where the harness intercepts an agent's calls.
+
+A tap only translates. It turns a call into a request, opens it on the run's `Port`, and gets a `Call` back.
+The pipeline behind the port decides what happens, and the tap then does one of two things:
+
+- If the call has a *delivery* (a recorded reply or an injected fault), the tap hands that to the agent, in
+  the form that the agent's client would have produced, and reports how the delivery ended.
+- Otherwise the tap makes the real call and reports what comes back. If the call is *buffered*, the tap keeps
+  the real reply from the agent and performs the delivery that the pipeline returns for it.
+
+The taps:
+    functions         Calls of Python functions that are declared as tools.
+    httpx_transports  HTTP through httpx and httpx2 in this process, with no socket. Uses `httpx_bodies`.
+    proxy             HTTP from every other client and from child processes, and MCP over stdio.
+    mcp               MCP at the level of messages, on top of the two HTTP taps.
+
+The shared parts:
+    port, call        The interfaces between a tap and the run.
+    inside            Hooks in the agent's process. They send traffic to the proxy, block what would bypass
+                      it, and run the virtual clock. They also run in children, on the standard library alone.
+    owner             The run as those hooks see it, when the agent is in this process.
+    compat            Every use of another library's private names outside `inside`.
+    platforms         The check for features that need a POSIX system.
+"""

@@ -1,10 +1,13 @@
-"""The body of an httpx response: a real one on its way to the agent, or a delivery."""
+"""Response bodies for the httpx tap: `Recorder` passes on a real one, and `Deliverer` plays a delivery.
+
+The `httpx` parameter is the module in use, which may be httpx or httpx2.
+"""
 
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from harness.core.exchange import Delivery, Ending, HttpReply
 from harness.taps.port import Call, Port
@@ -14,26 +17,29 @@ _TRANSFER_ERRORS = ("ReadError", "WriteError", "RemoteProtocolError")
 
 
 def classify_error(httpx: Any, error: BaseException) -> tuple[Ending, str]:
+    """Return the ending and the detail to store for a real call that raised `error`."""
     name = type(error).__name__
     detail = f"{name}: {error}"
     if name in _CONNECT_ERRORS:
         return "unreachable", detail
     if isinstance(error, httpx.TransportError) and not isinstance(error, httpx.TimeoutException):
         return "dropped", detail
-    return "stalled", detail  # Its own timeout, a cancellation or a signal: the agent gave up waiting.
+    return "stalled", detail  # The agent gave up waiting: a timeout, a cancellation or a signal.
 
 
 class Recorder:
-    """Passes each real chunk on as it arrives."""
+    """Reads a real response body, reporting each chunk to the call as it arrives."""
 
     def __init__(self, httpx: Any, call: Call, stream: Any) -> None:
         self.delivery: Delivery | None = None
+        """What to give the agent instead, once a buffered call has finished."""
         self._httpx = httpx
         self._call = call
         self._stream = stream
         self._waiting = False
 
     def chunks(self) -> Iterator[bytes]:
+        """Yield the body's chunks, and finish the call when they end."""
         with self._reading():
             for chunk in self._stream:
                 self._call.data(chunk)
@@ -42,6 +48,7 @@ class Recorder:
                 self._waiting = True
 
     async def achunks(self) -> AsyncIterator[bytes]:
+        """Do the same as `chunks`, for an async client."""
         with self._reading():
             async for chunk in self._stream:
                 self._call.data(chunk)
@@ -50,6 +57,7 @@ class Recorder:
                 self._waiting = True
 
     def drain(self) -> None:
+        """Read and close the body of a buffered call, without passing any of it to the agent."""
         try:
             with suppress(self._httpx.TransportError):
                 for _ in self.chunks():
@@ -58,6 +66,7 @@ class Recorder:
             self.close()
 
     async def adrain(self) -> None:
+        """Do the same as `drain`, for an async client."""
         try:
             with suppress(self._httpx.TransportError):
                 async for _ in self.achunks():
@@ -66,10 +75,12 @@ class Recorder:
             await self.aclose()
 
     def close(self) -> None:
+        """Close the real stream, and finish the call if the agent left before the end."""
         self._finish("stalled" if self._waiting else "abandoned")
         self._stream.close()
 
     async def aclose(self) -> None:
+        """Do the same as `close`, for an async client."""
         self._finish("stalled" if self._waiting else "abandoned")
         await self._stream.aclose()
 
@@ -79,7 +90,7 @@ class Recorder:
         try:
             yield
         except GeneratorExit:
-            raise  # Closing says how it ended; this may be the garbage collector, in any thread.
+            raise  # This may be the garbage collector, in any thread, so `close` reports the ending.
         except BaseException as error:
             self._finish(*classify_error(self._httpx, error))
             raise
@@ -90,7 +101,7 @@ class Recorder:
 
 
 class Deliverer:
-    """Performs a delivery, and ends it with the client's own exceptions."""
+    """Performs a delivery as a response body, raising the client's own exceptions for failures."""
 
     def __init__(self, httpx: Any, port: Port, call: Call, delivery: Delivery, timeout: float | None) -> None:
         self.delivery = delivery
@@ -105,10 +116,10 @@ class Deliverer:
         self._is_immediate = (
             is_plain and delivery.reply is not None and not (delivery.delay or self._times_out)
         )
-        """Whether there is nothing to do but hand the reply over."""
+        """Whether the reply can be handed over at once, with no delay, stop, gate or failure."""
 
     def begin(self) -> None:
-        """All that comes before the status line."""
+        """Perform whatever comes before the status line: a delay, a timeout, a stop or a failure."""
         if self._is_immediate:
             return
         with self._stalled_on_error():
@@ -122,8 +133,9 @@ class Deliverer:
                 self._end()
 
     async def abegin(self) -> None:
+        """Do the same as `begin`, for an async client."""
         with self._stalled_on_error():
-            # Even with no delay: a real call lets the agent's other tasks run.
+            # This awaits even with no delay, because a real call lets the agent's other tasks run.
             await self._port.await_(self._timeout if self._times_out else self.delivery.delay)
             if self._times_out:
                 self._time_out()
@@ -133,7 +145,10 @@ class Deliverer:
                 await self._aend()
 
     def chunks(self) -> Iterator[bytes]:
-        return self._immediate_chunks() if self._is_immediate else self._paced_chunks()
+        """Return an iterator over the body, which pauses and ends as the delivery specifies."""
+        if self._is_immediate:
+            return self._immediate_chunks()
+        return self._paced_chunks()
 
     def _immediate_chunks(self) -> Iterator[bytes]:
         for chunk in self._chunks:
@@ -153,6 +168,7 @@ class Deliverer:
             self._end()
 
     async def achunks(self) -> AsyncIterator[bytes]:
+        """Do the same as `chunks`, for an async client."""
         with self._stalled_on_error():
             await self._await_gates()
             for chunk in self._chunks:
@@ -164,10 +180,12 @@ class Deliverer:
             await self._aend()
 
     def close(self) -> None:
+        """Report whether the agent had read the whole body when it closed the response."""
         got_all = self._sent == len(self._chunks) and self.delivery.ending == "complete"
         self._call.delivered("complete" if got_all else "abandoned")
 
     async def aclose(self) -> None:
+        """Do the same as `close`, for an async client."""
         self.close()
 
     @contextmanager
@@ -177,7 +195,7 @@ class Deliverer:
         except GeneratorExit:
             raise
         except BaseException:
-            self._call.delivered("stalled")  # Unless the way it ended is known already.
+            self._call.delivered("stalled")  # This is ignored if an ending has been reported already.
             raise
 
     def _wait_for_gates(self) -> None:
@@ -190,7 +208,7 @@ class Deliverer:
 
             if running_loop() is not None:
                 await sys.modules["asyncio"].wrap_future(gate)
-            while not gate.done():  # Under trio.
+            while not gate.done():  # Trio cannot await the future, so it has to poll.
                 await self._port.await_(0.02)
 
     def _end(self) -> None:
@@ -220,18 +238,27 @@ class Deliverer:
         raise self._httpx.ReadTimeout(message if name == "ReadTimeout" else "timed out")
 
     def _build_error(self, ending: Ending) -> Exception:
-        """The very exception of the recording, since agents pass its words on to the model."""
+        """Return an exception with the recorded class and message, since agents quote it to the model."""
         name, _, message = (self.delivery.detail or "").partition(": ")
         if name not in _CONNECT_ERRORS + _TRANSFER_ERRORS:
-            name = "ConnectError" if ending == "unreachable" else "ReadError"
-            message = "Connection refused" if ending == "unreachable" else "Connection reset by peer"
+            if ending == "unreachable":
+                name, message = "ConnectError", "Connection refused"
+            else:
+                name, message = "ReadError", "Connection reset by peer"
         error: Exception = getattr(self._httpx, name)(message)
         return error
 
 
+class StreamClasses(NamedTuple):
+    """The classes that wrap a `Recorder` or a `Deliverer` as the stream of a response."""
+
+    sync: type
+    asynchronous: type
+
+
 @cache
-def stream_classes(httpx: Any) -> tuple[type, type]:
-    """The sync and the async stream class: each library insists on subclasses of its own."""
+def stream_classes(httpx: Any) -> StreamClasses:
+    """Return the stream classes for httpx or httpx2. Each accepts only subclasses of its own base classes."""
 
     class Stream(httpx.SyncByteStream):  # type: ignore[misc]
         def __init__(self, body: Recorder | Deliverer) -> None:
@@ -253,4 +280,4 @@ def stream_classes(httpx: Any) -> tuple[type, type]:
         async def aclose(self) -> None:
             await self._body.aclose()
 
-    return Stream, AsyncStream
+    return StreamClasses(Stream, AsyncStream)

@@ -1,4 +1,7 @@
-"""Taps httpx and httpx2 at their transports, which also catches clients that were built at import."""
+"""Intercepts httpx and httpx2 in this process, with no proxy and no socket.
+
+It patches the transport classes, so it also catches clients that were created before the run began.
+"""
 
 from collections.abc import Iterable
 from functools import partial, wraps
@@ -17,11 +20,13 @@ _REASON_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus
 
 
 def install(patches: Patches) -> None:
+    """Patch httpx and httpx2, each as soon as it has been imported."""
     for name in ("httpx", "httpx2"):
         patches.when_imported(name, partial(_patch, patches))
 
 
 def _patch(patches: Patches, httpx: Any) -> None:
+    streams = stream_classes(httpx)
     real_sync = httpx.HTTPTransport.handle_request
     real_async = httpx.AsyncHTTPTransport.handle_async_request
 
@@ -41,11 +46,11 @@ def _patch(patches: Patches, httpx: Any) -> None:
             else:
                 recorder = interception.record(response)
                 if not interception.call.buffered:
-                    return interception.pass_through(response, recorder, 0)
+                    return interception.pass_through(response, recorder, streams.sync)
                 recorder.drain()
         deliverer = interception.deliverer()
         deliverer.begin()
-        return interception.build_response(deliverer, 0)
+        return interception.build_response(deliverer, streams.sync)
 
     @wraps(real_async)
     async def handle_async_request(transport: Any, request: Any) -> Any:
@@ -66,18 +71,21 @@ def _patch(patches: Patches, httpx: Any) -> None:
             else:
                 recorder = interception.record(response)
                 if not interception.call.buffered:
-                    return interception.pass_through(response, recorder, 1)
+                    return interception.pass_through(response, recorder, streams.asynchronous)
                 await recorder.adrain()
         deliverer = interception.deliverer()
         await deliverer.abegin()
-        return interception.build_response(deliverer, 1)
+        return interception.build_response(deliverer, streams.asynchronous)
 
     patches.set(httpx.HTTPTransport, "handle_request", handle_request)
     patches.set(httpx.AsyncHTTPTransport, "handle_async_request", handle_async_request)
 
 
 def _read_body(httpx: Any, request: Any) -> bytes:
-    """An upload that may be endless is read only until it is too large, which the run then refuses."""
+    """Return a request's body, and leave the request ready to be sent.
+
+    An upload may be endless, so reading stops once it is past the size limit. The run then refuses it.
+    """
     if not isinstance(request.stream, httpx.ByteStream):
         content = bytearray()
         for piece in request.stream:
@@ -100,7 +108,7 @@ async def _aread_body(httpx: Any, request: Any) -> bytes:
 
 
 class _Interception:
-    """What the sync and the async transport have in common."""
+    """One intercepted request. It holds the steps that the sync and async transports share."""
 
     def __init__(self, httpx: Any, scope: Scope, request: Any, content: bytes) -> None:
         self._httpx = httpx
@@ -124,6 +132,7 @@ class _Interception:
         self._delivery = self.call.delivery
 
     def outgoing(self) -> Any:
+        """Return the request to send upstream: the agent's own, unless a fork has changed it."""
         if (wire := self.call.outgoing) is None:
             return self._request
         headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in wire.headers]
@@ -132,26 +141,30 @@ class _Interception:
         )
 
     def failed(self, error: BaseException) -> bool:
-        """Report a real call that got no reply. True if there is a delivery to make in its place."""
+        """Report a real call that got no reply. Return whether a delivery replaces the error."""
         self._delivery = self.call.finish(*classify_error(self._httpx, error))
         return self._delivery is not None and isinstance(error, Exception)
 
     def record(self, response: Any) -> Recorder:
+        """Report a real response's status and headers, and return the recorder for its body."""
         self.call.head(response.status_code, _decode_headers(response.headers.raw))
         self._recorder = Recorder(self._httpx, self.call, response.stream)
         return self._recorder
 
-    def pass_through(self, response: Any, recorder: Recorder, flavour: int) -> Any:
-        response.stream = stream_classes(self._httpx)[flavour](recorder)
+    def pass_through(self, response: Any, recorder: Recorder, stream_class: type) -> Any:
+        """Return the real response, with a body that is recorded as the agent reads it."""
+        response.stream = stream_class(recorder)
         return response
 
     def deliverer(self) -> Deliverer:
+        """Return the deliverer for a replayed reply, or for what replaces a buffered one."""
         delivery = self._recorder.delivery if self._recorder else self._delivery
         assert delivery is not None
         timeout = self._request.extensions.get("timeout", {}).get("read")
         return Deliverer(self._httpx, self._port, self.call, delivery, timeout)
 
-    def build_response(self, deliverer: Deliverer, flavour: int) -> Any:
+    def build_response(self, deliverer: Deliverer, stream_class: type) -> Any:
+        """Return the response that carries a delivery to the agent."""
         reply = deliverer.delivery.reply
         assert isinstance(reply, HttpReply)
         headers = [(name.encode(), value.encode("latin-1", "replace")) for name, value in reply.headers]
@@ -162,7 +175,7 @@ class _Interception:
         return self._httpx.Response(
             reply.status,
             headers=headers,
-            stream=stream_classes(self._httpx)[flavour](deliverer),
+            stream=stream_class(deliverer),
             extensions={"http_version": b"HTTP/1.1", "reason_phrase": _REASON_PHRASES.get(reply.status, b"")},
         )
 

@@ -1,4 +1,4 @@
-"""A run in this process, as its hooks see it: which hosts are live, and the way to its proxy."""
+"""Connects the hooks in this process to a run: it tells them which hosts are live and starts the proxy."""
 
 import os
 import threading
@@ -22,22 +22,29 @@ FORKED = (
 
 
 class LocalOwner(Owner):
+    """The `Owner` of a run whose port is in this process."""
+
     def __init__(self, port: Port, scratch: Path, live_hosts: Sequence[str], *, recording: bool) -> None:
         super().__init__()
         self.port = port
+        """The run that this owner belongs to."""
         self.listen_port = 0
+        """The TCP port for the proxy, or 0 for any free one. Set it before the proxy starts."""
         self.ignored: Sequence[str] = ()
+        """Patterns of the hosts whose traffic is dropped without failing the run."""
         self.wants_clock = False
+        """Whether the agent and its child processes should run on the virtual clock."""
         self.stopping = False
-        """Whether a stop is on its way to the agent, so that time must not be skipped."""
+        """Whether a stop is on its way to the agent. The clock must not skip ahead meanwhile."""
         self.ended_at: dict[Job, float] = {}
-        """When each job ended, from the agent's return on."""
+        """When each job that outlived the agent ended, on the run's clock."""
         self.returned_at: float | None = None
+        """When the agent returned, on the run's clock, or None if it has not."""
         self.older_processes: set[int] = set()
-        """Those from before the run's first child, among which there is no need to look for its own."""
+        """The ids of the processes that predate the run's first child. Leak detection skips them."""
         self._scratch = scratch
         self._live_hosts = list(live_hosts)
-        # A client that goes round the proxy to a live host needs the real roots too.
+        # A client that bypasses the proxy to reach a live host needs the real root certificates too.
         self._real_roots = recording or bool(live_hosts)
         self._environment = dict(os.environ)
         self._proxy: Proxy | None = None
@@ -45,27 +52,34 @@ class LocalOwner(Owner):
         self._fork_mark = scratch.with_name(f"{scratch.name}.forked")
 
     def is_live(self, host: str, port: int | None) -> bool:
+        """Return whether the user allows traffic to reach this host."""
         return any(host_matches(pattern, host, port) for pattern in self._live_hosts)
 
     def end(self, job: Job | None) -> None:
+        """Mark a job as ended, and note the time if the agent has already returned."""
         if job is not None and self.returned_at is not None:
             self.ended_at.setdefault(job, self.port.now())
         super().end(job)
 
     def is_ignored(self, host: str, port: int | None) -> bool:
+        """Return whether traffic to this host is dropped without failing the run."""
         return any(host_matches(pattern, host, port) for pattern in self.ignored)
 
     def refuse(self, message: str) -> None:
+        """Fail the run for traffic that the taps could not intercept."""
         if forked(self):
-            self._fork_mark.touch()  # The only way to tell the parent.
+            self._fork_mark.touch()  # A forked copy has no other way to tell the parent process.
         else:
             self.port.report("bypass", message)
 
     def intend(self, message: dict[str, Any]) -> dict[str, Any]:
-        return {} if forked(self) else self.port.intend(message)
+        """Pass an intent to the run and return its answer. A forked copy cannot reach the run."""
+        if forked(self):
+            return {}
+        return self.port.intend(message)
 
     def proxy(self) -> "Proxy":
-        """Started on first use: an agent on httpx never needs it."""
+        """Return the run's proxy. It starts on first use, since an agent that uses httpx never needs it."""
         if forked(self):
             self.refuse(FORKED)
             raise OSError(FORKED)
@@ -77,13 +91,16 @@ class LocalOwner(Owner):
             return self._proxy
 
     def proxy_address(self) -> tuple[int, str]:
+        """Return the proxy's port on 127.0.0.1 and its token, starting the proxy if necessary."""
         proxy = self.proxy()
         return proxy.port, proxy.token
 
     def is_proxy(self, port: int) -> bool:
+        """Return whether this port on 127.0.0.1 is the run's proxy, without starting it."""
         return self._proxy is not None and self._proxy.port == port
 
     def child_environment(self, base: Mapping[str, str], scope: Scope) -> dict[str, str]:
+        """Return `base` with the variables that send a child process's traffic to this run."""
         proxy = self.proxy()
         if not self.older_processes:
             import psutil
@@ -105,10 +122,11 @@ class LocalOwner(Owner):
 
     @property
     def token(self) -> str | None:
-        """What marks the environment of every process that the run has started."""
+        """The proxy's token, if it has started. It is in the environment of every process of the run."""
         return self._proxy.token if self._proxy else None
 
     def close_proxy(self) -> None:
+        """Close the proxy, and fail the run if a forked copy of this process tried to make a call."""
         if self._proxy is not None:
             self._proxy.close()
         if self._fork_mark.exists():
@@ -116,14 +134,16 @@ class LocalOwner(Owner):
             self.refuse(FORKED)
 
     def poll(self) -> "Quiet":
-        """With `skip` and `hang`, this is what the run's clock asks of the world outside the agent."""
+        """Tell the run's clock whether everything outside the agent is idle, and when a reply is due."""
         from harness.taps.inside.clock import Quiet
 
         quiet, due = self._proxy.poll() if self._proxy else (True, None)
         return Quiet(quiet and not self.stopping, due, self.port.is_holding())
 
     def skip(self, seconds: float) -> None:
+        """Move the run's clock ahead, and wake the proxy's deliveries that are now due."""
         (self._proxy or self.port).skip(seconds)
 
     def hang(self) -> None:
+        """End the run as `hung`. The clock calls this when nothing can wake the agent."""
         self.port.hang()

@@ -1,4 +1,4 @@
-"""Refuses what the operating system cannot do, before it can go wrong inside the agent."""
+"""Rejects features that the operating system cannot support, before they fail inside the agent."""
 
 import os
 
@@ -6,5 +6,6 @@ from harness.core.errors import UsageError
 
 
 def need_posix(what: str, why: str) -> None:
+    """Raise `UsageError` unless this is a POSIX system. `what` is the feature and `why` is what it uses."""
     if not hasattr(os, "fork"):
         raise UsageError(f"{what} needs a POSIX system, for {why}. Run this on Linux, macOS or WSL.")

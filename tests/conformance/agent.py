@@ -28,11 +28,15 @@ def piece(line):
     """The text in one line of a chat stream, or in a whole reply."""
     line = (line.decode() if isinstance(line, bytes) else line).removeprefix("data: ")
     choices = json.loads(line)["choices"] if line.startswith("{") else []
-    return "".join((one.get("delta") or one.get("message") or {}).get("content") or "" for one in choices)
+    return "".join(
+        (choice.get("delta") or choice.get("message") or {}).get("content") or "" for choice in choices
+    )
 
 
 def sdk_piece(chunk):
-    return "".join((getattr(one, "delta", None) or one.message).content or "" for one in chunk.choices)
+    return "".join(
+        (getattr(choice, "delta", None) or choice.message).content or "" for choice in chunk.choices
+    )
 
 
 @contextmanager
@@ -180,7 +184,9 @@ def _genai(url):
 def genai(url):
     def ask(text, stream):
         if stream:
-            yield from (one.text for one in models.generate_content_stream(model="scripted", contents=text))
+            yield from (
+                chunk.text for chunk in models.generate_content_stream(model="scripted", contents=text)
+            )
         else:
             yield models.generate_content(model="scripted", contents=text).text
 
@@ -193,8 +199,10 @@ def genai(url):
 async def genai_async(url):
     async def ask(text, stream):
         if stream:
-            async for one in await client.aio.models.generate_content_stream(model="scripted", contents=text):
-                yield one.text
+            async for chunk in await client.aio.models.generate_content_stream(
+                model="scripted", contents=text
+            ):
+                yield chunk.text
         else:
             yield (await client.aio.models.generate_content(model="scripted", contents=text)).text
 
@@ -246,7 +254,7 @@ def work(name, url, job):
 def perform(step, ask, upload, job):
     if isinstance(step, list):
         with ThreadPoolExecutor(len(step)) as pool:
-            return list(pool.map(lambda one: perform(one, ask, upload, job), step))
+            return list(pool.map(lambda prompt: perform(prompt, ask, upload, job), step))
     try:
         if step == "upload":
             return upload()

@@ -49,7 +49,7 @@ class Trial:
 
 def record(trial):
     assert trial.results == [
-        [one.upper() for one in step] if step is AT_ONCE else step.upper() for step in trial.steps
+        [prompt.upper() for prompt in step] if step is AT_ONCE else step.upper() for step in trial.steps
     ]
     assert sorted(trial.asked) == sorted([*AT_ONCE, *(step for step in trial.steps if step is not AT_ONCE)])
     assert trial.recorded.evidence == "live"

@@ -74,7 +74,7 @@ def _gemini(seen, text):
     if ":streamGenerateContent" not in seen.path:
         return Answer(reply(text, finishReason="STOP"))
     replies = [*map(reply, text[:-1]), reply(text[-1], finishReason="STOP")]
-    return Answer(stream=[f"data: {json.dumps(one)}\r\n\r\n".encode() for one in replies])
+    return Answer(stream=[f"data: {json.dumps(reply)}\r\n\r\n".encode() for reply in replies])
 
 
 def _converse(seen, text):
@@ -87,7 +87,7 @@ def _converse(seen, text):
         return Answer({"output": {"message": message}, "stopReason": "end_turn", **used})
     events = [
         _event("messageStart", {"role": "assistant"}),
-        *(_event("contentBlockDelta", {"contentBlockIndex": 0, "delta": {"text": one}}) for one in text),
+        *(_event("contentBlockDelta", {"contentBlockIndex": 0, "delta": {"text": piece}}) for piece in text),
         _event("contentBlockStop", {"contentBlockIndex": 0}),
         _event("messageStop", {"stopReason": "end_turn"}),
         _event("metadata", used),

@@ -15,7 +15,7 @@ def table():
     rows.append(["---"] * len(rows[0]))
     for client in dict.fromkeys(tap.client for tap in TAPS):
         taps = [tap for tap in TAPS if tap.client == client]
-        cells = ["yes" if all(one in features_of(tap) for tap in taps) else "-" for one in FEATURES]
+        cells = ["yes" if all(feature in features_of(tap) for tap in taps) else "-" for feature in FEATURES]
         rows.append([client, ", ".join(tap.where for tap in taps), *cells])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 

@@ -152,7 +152,10 @@ def _errors(status, disconnect, timeout):
 
 def _python(client, driver, *errors, uploads=False, places=(IN_PROCESS, CHILD)):
     is_sdk = driver.partition("_")[0] in ("openai", "boto3", "genai", "litellm")
-    return [Python(client, one, driver, _errors(*errors), uploads, is_sdk and one == CHILD) for one in places]
+    return [
+        Python(client, place, driver, _errors(*errors), uploads, is_sdk and place == CHILD)
+        for place in places
+    ]
 
 
 def _node(client, driver, *errors, uploads=False):

@@ -1,4 +1,30 @@
-"""The tap for Python functions, and the JSON in which their arguments, results and exceptions are kept."""
+"""The tap for Python functions, and the JSON in which their arguments, results and exceptions are stored.
+
+Intercepting a call:
+    resolve          Finds the plain function behind a decorator, a method or a framework's tool object.
+    tool             Holds a declared function and decides which of its arguments identify a call.
+    calls            Swaps the function's code, so that every reference to it is intercepted, and drives
+                     each call of a function, coroutine, generator or async generator.
+    recording        Reports what the real body does.
+    playback         Performs a recorded reply or a fault in place of the body.
+    generators       Tracks what the agent sends or throws into a generator.
+
+Storing values:
+    encoding         Turns values into JSON. `encode` is for results, which must be rebuilt. `describe` is for
+                     arguments and outputs, which only need to be compared.
+    decoding         Rebuilds values from that JSON.
+    classes          Names classes and finds them again.
+    object_state     Reads and writes an object's attributes without running its class's code.
+    scalars, exceptions, pydantic_values, http_values
+                     Each handles one family of types, in both directions.
+
+Two rules hold throughout:
+
+- A cassette is untrusted data. Decoding calls no function or constructor that it names, and imports nothing
+  beyond a fixed list of standard modules.
+- A call that cannot be replayed faithfully fails the run. The tap reports the problem to the port and does
+  not rely on an exception, which the agent might catch.
+"""
 
 from .calls import tap
 from .classes import Unstorable, name_of

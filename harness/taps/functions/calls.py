@@ -1,4 +1,9 @@
-"""Turns each call of a declared function into an exchange, for each of the four shapes of function."""
+"""Turns each call of a declared function into an exchange.
+
+There is one driver for each shape of function: plain, coroutine, generator and async generator. Each driver
+runs the real body under a `Recording` if the pipeline has no reply for the call, and then performs a
+`Playback` if there is one.
+"""
 
 import functools
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
@@ -22,6 +27,7 @@ from .resolve import clear_caches
 from .tool import Tool
 
 _tools: dict[tuple[int, FunctionType], Tool] = {}
+"""The tapped functions, by the id of their run's owner and the function. Runs may overlap."""
 
 
 def tap(
@@ -37,7 +43,8 @@ def tap(
 
     A `live` tool is never replayed, so it may return what cannot be stored and change its arguments.
     """
-    tool, key = Tool(owner, port, function, skip, types, live), (id(owner), function)
+    tool = Tool(owner, port, function, skip, types, live)
+    key = (id(owner), function)
     for other in list(_tools.values()):
         if other.owner is owner and other.name == tool.name and other.function is not function:
             raise UsageError(
@@ -64,6 +71,7 @@ def tap(
 def _dispatch(
     function: FunctionType, original: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    """Handle a call of a tapped function. A call from outside the runs that declared it runs as usual."""
     __tracebackhide__ = True
     current_scope, shape = scope.current(), shape_of(original)
     tool = _tools.get((id(current_scope.owner), function))
@@ -77,10 +85,13 @@ def _dispatch(
         if shape == "coroutine" and tool.port.has_cancelled():
             return _drive_unless_cancelled(tool.port, begin, body)
         result = _DRIVERS[shape](begin(), body)
-    return AsyncStepper(result) if shape == "async generator" else result
+    if shape == "async generator":
+        return AsyncStepper(result)
+    return result
 
 
 def _describe_argument(tool: Tool, name: str, value: object) -> Json:
+    """Return the JSON on which an argument is matched. Fail the run if the argument is too large."""
     try:
         return describe_fully(value)
     except PastLimit as cause:
@@ -93,7 +104,7 @@ def _describe_argument(tool: Tool, name: str, value: object) -> Json:
 
 
 class _Invocation:
-    """One call. `playback` is set if there is something to perform, and otherwise the body has to run."""
+    """One call of a tool. If `playback` is None, the real body has to run."""
 
     def __init__(self, tool: Tool, arguments: dict[str, Any], parent: int | None, generator: bool) -> None:
         __tracebackhide__ = True
@@ -101,10 +112,12 @@ class _Invocation:
         self._tool = tool
         self._call = call = tool.port.open(FunctionRequest(tool.name, described), parent)
         self.recording = Recording(tool, call, arguments, generator=generator)
-        self.playback = None if call.delivery is None else Playback(tool, call, call.delivery)
+        self.playback: Playback | None = None
+        if call.delivery is not None:
+            self.playback = Playback(tool, call, call.delivery)
 
     def playback_for(self, delivery: Delivery | None) -> Playback | None:
-        """What to perform in place of the real outcome, if anything."""
+        """Return the playback that replaces the real outcome, or None if the real outcome stands."""
         if delivery is None:
             return None
         return Playback(self._tool, self._call, delivery, self.recording.originals)
@@ -151,7 +164,10 @@ async def _drive_coroutine(invocation: _Invocation, body: Callable[[], Any]) -> 
 async def _drive_unless_cancelled(
     port: Port, begin: Callable[[], _Invocation], body: Callable[[], Any]
 ) -> Any:
-    """The real body would be cancelled at its first wait, before it had sent anything."""
+    """Yield to the event loop before opening the call, so that a pending cancellation arrives first.
+
+    The real body would be cancelled at its first `await`, before it had sent anything.
+    """
     await port.await_(0)
     return await _drive_coroutine(begin(), body)
 
@@ -217,7 +233,10 @@ async def _drive_async_generator(
             except BaseException as error:
                 recording.resumption = Resumption(thrown=error)
         sent, thrown = recording.resumption
-        real.send(sent) if thrown is None else real.throw(thrown)
+        if thrown is None:
+            real.send(sent)
+        else:
+            real.throw(thrown)
     with playback:
         playback.check_shape(generator=True)
         await playback.await_()

@@ -1,4 +1,4 @@
-"""Names classes, and finds them again without running anything that a cassette names."""
+"""Gives classes the names that cassettes store, and finds them again without running any code."""
 
 import importlib
 import sys
@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-# A tool may import these inside the body that replay skips. Importing them has no side effects.
+from harness.taps.compat import FUTURES_ERRORS_MODULE, package_of
+
+# The only modules that a cassette can cause to be imported. A tool may import one inside its body, which a
+# replay skips, and importing them has no side effects.
 _IMPORTABLE = frozenset(
     {
         "asyncio.exceptions",
-        "concurrent.futures._base",
+        FUTURES_ERRORS_MODULE,
         "csv",
         "decimal",
         "http",
@@ -28,34 +31,30 @@ _IMPORTABLE = frozenset(
         "zipfile",
     }
 )
-STAND_IN_MARKER = "_harness_double"
-"""Marks a subclass of our making, which bears its base's name."""
+STAND_IN_MARKER = "__harness_stand_in__"
+"""The class attribute that marks a subclass which the harness created under the name of its base."""
 
 
 class Unstorable(ValueError):
-    """A value cannot be written as JSON and built again, or what was written can no longer be built."""
+    """A value cannot be stored as JSON, or its stored form can no longer be rebuilt."""
 
 
 def name_of(function_or_class: Any) -> str:
-    """`module:qualified.name` of a function or a class."""
+    """Return the `module:qualified.name` of a function or a class."""
     return f"{function_or_class.__module__}:{function_or_class.__qualname__}"
 
 
-def package_of(cls: type) -> str:
-    return str(cls.__module__).partition(".")[0]
-
-
-def derives_from(cls: type, package: str, *names: str) -> bool:
-    """`issubclass` for a library that we must not import."""
-    return any(base.__name__ in names and package_of(base) == package for base in cls.__mro__)
-
-
 def is_from_library(cls: type) -> bool:
+    """Return whether a class comes from the standard library or from an installed package."""
     path = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
     return package_of(cls) in sys.stdlib_module_names or "site-packages" in path or "dist-packages" in path
 
 
 def find_class(name: str, known: Sequence[type] = ()) -> type:
+    """Return the class with this stored name, looking in `known` first.
+
+    Raises `Unstorable` if the class does not exist or its module has not been imported.
+    """
     for cls in known:
         if name_of(cls) == name:
             return cls
@@ -65,7 +64,7 @@ def find_class(name: str, known: Sequence[type] = ()) -> type:
             importlib.import_module(module)
     found: Any = sys.modules.get(module)
     for part in qualname.split("."):
-        # Not getattr: a module's __getattr__ may import.
+        # getattr is avoided because a module's __getattr__ may import something.
         found = getattr(found, "__dict__", {}).get(part)
     if issubclass(type(found), type):
         return found  # type: ignore[no-any-return]
@@ -82,7 +81,10 @@ def find_class(name: str, known: Sequence[type] = ()) -> type:
 
 
 def _find_local_class(module: str, qualname: str) -> type | None:
-    """A class that was defined inside a function. Earlier calls may have left namesakes behind."""
+    """Return a class that was defined inside a function, or None.
+
+    Each call of that function defines another class with the same name, so the newest one is chosen.
+    """
     found: type | None = None
     seen: set[int] = set()
     pending: list[type] = [object]

@@ -1,4 +1,7 @@
-"""Builds values from a cassette's JSON. It imports no module and calls no constructor that the JSON names."""
+"""Rebuilds Python values from the JSON that `encoding` wrote.
+
+A cassette is untrusted, so decoding never calls a constructor or a function that the JSON names.
+"""
 
 import enum
 import sys
@@ -9,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from harness.core.exchange import Json, Raised
+from harness.taps.compat import IncompatibleLibrary
 
 from . import exceptions, http_values, object_state, pydantic_values, scalars
 from .classes import Unstorable, find_class, name_of
@@ -18,27 +22,34 @@ _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
 def decode(json: Json, types: Sequence[type] = ()) -> object:
-    """A new value each time. Raises `Unstorable` rather than return one that is half-built."""
+    """Build a new value from its JSON. Raises `Unstorable` rather than return one that is half-built.
+
+    `types` holds classes that cannot be found by name, such as those defined inside a test.
+    """
     with _errors_as_unstorable():
         return _Decoder(types).read(json)
 
 
 def decode_error(raised: Raised, types: Sequence[type] = ()) -> BaseException:
+    """Build a new exception from its stored form. Raises `Unstorable` if that is not possible."""
     with _errors_as_unstorable():
         return _Decoder(types).read_error(raised)
 
 
 @contextmanager
 def _errors_as_unstorable() -> Iterator[None]:
+    """Turn the errors that damaged or outdated JSON causes into `Unstorable`."""
     try:
         yield
-    except Unstorable:
+    except (Unstorable, IncompatibleLibrary):
         raise
     except Exception as error:
         raise Unstorable(f"the stored value does not fit its type ({error!r})") from error
 
 
 class _Decoder:
+    """Decodes one value, and looks up each class in it only once."""
+
     def __init__(self, types: Sequence[type]) -> None:
         self._types = types
         self._classes: dict[str, type] = {}
@@ -58,11 +69,9 @@ class _Decoder:
         if tag in _COLLECTIONS:
             return _COLLECTIONS[tag](self.read(json["value"]))
         if tag == "dict":
-            return (
-                self._read_fields(json["fields"])
-                if "fields" in json
-                else dict(map(self._read_entry, json["entries"]))
-            )
+            if "fields" in json:
+                return self._read_fields(json["fields"])
+            return dict(map(self._read_entry, json["entries"]))
         if tag == "deque":
             return deque(self.read(json["value"]), json.get("maxlen"))
         if tag == "range":
@@ -90,7 +99,9 @@ class _Decoder:
         if "numpy" not in sys.modules:
             raise Unstorable("it holds an array and numpy is not imported (import numpy in the test)")
         array = sys.modules["numpy"].array(self.read(tagged["value"]), dtype=str(tagged["dtype"]))
-        return array.reshape(tagged["shape"]) if "shape" in tagged else array[()]
+        if "shape" in tagged:
+            return array.reshape(tagged["shape"])
+        return array[()]  # A numpy scalar is stored without a shape.
 
     def _read_instance(self, cls: type, tagged: dict[str, Json]) -> Any:
         if issubclass(cls, BaseException):
@@ -130,6 +141,7 @@ class _Decoder:
 
 
 def _build_container(cls: type, base: Any, content: Any) -> Any:
+    """Create an instance of a subclass of a built-in type, bypassing the subclass's own methods."""
     if type(content) is not base:
         raise Unstorable(f"{name_of(cls)} is no longer the kind of class that was recorded")
     if base not in (list, set, dict):

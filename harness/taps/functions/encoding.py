@@ -1,4 +1,8 @@
-"""Python values as JSON. What is JSON already stays as it is; the rest gets a `$type` tag."""
+"""Turns Python values into JSON, adding a `$type` tag to those that JSON cannot hold as they are.
+
+An *encoding* holds enough to rebuild the value, and is used for a tool's results. A *description* only has to
+tell values apart, so it accepts anything, and is used for arguments and outputs.
+"""
 
 import enum
 import functools
@@ -16,9 +20,11 @@ from typing import Any
 from harness.core import limits
 from harness.core.exchange import Json, Raised, set_only
 from harness.core.plain import PAST_LIMIT
+from harness.taps import compat
+from harness.taps.compat import derives_from
 
 from . import exceptions, http_values, object_state, pydantic_values, scalars
-from .classes import Unstorable, derives_from, name_of
+from .classes import Unstorable, name_of
 
 FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str, bool, tuple)}
 """The only `default_factory` values that a cassette can name."""
@@ -30,12 +36,16 @@ _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
 def encode(value: object) -> Json:
-    """JSON from which `decode` builds an equal value. Raises `Unstorable` if there is none."""
+    """Return JSON from which `decode` builds an equal value. Raises `Unstorable` if there is none."""
     return _Encoder().encode(value)
 
 
 def describe(value: object) -> Json:
-    """JSON that tells values apart. It never fails: what is not data is reduced to its type's name."""
+    """Return JSON that tells this value from others.
+
+    An object that is not data is reduced to its type's name, and a part that is too deep or too large is
+    replaced by a marker.
+    """
     try:
         return _TruncatingDescriber().write(value)
     except limits.PastLimit:
@@ -43,20 +53,29 @@ def describe(value: object) -> Json:
 
 
 def describe_fully(value: object) -> Json:
-    """For what is matched. Raises `PastLimit`, since a part of the value would match other values too."""
+    """Return a description with nothing cut off, for matching calls.
+
+    Raises `PastLimit` if the value is too deep or too large, since a partial description would match other
+    values too.
+    """
     return _Describer().write(value)
 
 
 def encode_error(exception: BaseException) -> Raised:
+    """Return the stored form of an exception, leaving out the attributes that cannot be stored."""
     encoder = _Encoder(in_error=True)
     return exceptions.write(exception, encoder.encode)
 
 
 class _Encoder:
+    """Encodes one value, and keeps count of its depth and size."""
+
     def __init__(self, *, in_error: bool = False) -> None:
         self._enclosing: set[int] = set()
+        """The ids of the values that contain the one being written."""
         self._levels = self._values = 0
         self._in_error = in_error
+        """Inside an exception, an HTTP response may be stored even if its body has not been read."""
 
     def encode(self, value: Any) -> Json:
         try:
@@ -69,12 +88,17 @@ class _Encoder:
         if value is None or cls is str or cls is bool:
             return value
         if cls is int:
-            return value if value.bit_length() <= _MAX_INT_BITS else {"$type": "int", "value": hex(value)}
+            if value.bit_length() > _MAX_INT_BITS:
+                return {"$type": "int", "value": hex(value)}
+            return value
         if cls is float:
-            return value if math.isfinite(value) else {"$type": "float", "value": repr(value)}
+            if not math.isfinite(value):
+                return {"$type": "float", "value": repr(value)}
+            return value
         return self._write_nested(value)
 
     def _write_nested(self, value: Any) -> Json:
+        """Write a value that may contain others, checking for cycles and for the size limits."""
         if id(value) in self._enclosing:
             raise Unstorable(f"a {name_of(type(value))} contains itself")
         levels = _json_levels(value)
@@ -82,7 +106,7 @@ class _Encoder:
         self._enclosing.add(id(value))
         try:
             return self._write_by_type(value)
-        except (Unstorable, limits.PastLimit):
+        except (Unstorable, limits.PastLimit, compat.IncompatibleLibrary):
             raise
         except RecursionError:
             raise limits.PastLimit("it is nested more deeply than Python's stack allows") from None
@@ -142,23 +166,26 @@ class _Encoder:
     def _write_dict(self, value: dict[Any, Any]) -> Json:
         if all(type(key) is str for key in value):
             fields = self._write_fields(value)
-            return {"$type": "dict", "fields": fields} if "$type" in fields else fields
+            if "$type" in fields:  # The user's own key must not be mistaken for a tag.
+                return {"$type": "dict", "fields": fields}
+            return fields
         return {"$type": "dict", "entries": self._write_entries(value)}
 
     def _write_entries(self, value: dict[Any, Any]) -> list[Json]:
-        # A text key stays a key, so that redaction knows "password" when it sees it.
+        # A string key stays a JSON key, so that redaction can recognise names such as "password".
         return [
             {key: self.write(item)} if type(key) is str else [self.write(key), self.write(item)]
             for key, item in value.items()
         ]
 
     def _write_library_value(self, value: Any) -> Json:
+        """Write a value from pydantic, an HTTP client or numpy. Return None for any other value."""
         cls = type(value)
         if pydantic_values.handles(cls):
             self._check_buildable(cls)
             return pydantic_values.write(value, self._write_fields)
         if http_values.handles(cls):
-            return http_values.write(value, whole=not self._in_error)
+            return http_values.write(value, require_body=not self._in_error)
         if (
             cls.__module__ == "numpy"
             and derives_from(cls, "numpy", "ndarray", "generic")
@@ -189,6 +216,7 @@ class _Encoder:
         return self._write_state(value, object_state.get_state(value))
 
     def _write_state(self, value: Any, state: dict[str, Any]) -> Json:
+        """Write an object as its class name, its built-in content if it has any, and its attributes."""
         cls = type(value)
         base, declared = object_state.native_base(cls), object_state.declared_fields(cls)
         tagged: dict[str, Json] = {"$type": name_of(cls)}
@@ -218,6 +246,8 @@ class _Encoder:
 
 
 class _Describer(_Encoder):
+    """Describes one value. Unlike the encoder, it accepts cycles and objects that cannot be rebuilt."""
+
     def __init__(self) -> None:
         super().__init__(in_error=True)
         self._cycles = 0
@@ -234,7 +264,8 @@ class _Describer(_Encoder):
         except Unstorable:
             return {"$type": name_of(type(value))}
         finally:
-            # Part of a cycle is written once only, or a dense graph would take for ever.
+            # A value that is part of a cycle is written only once. Otherwise a densely connected graph
+            # would take exponential time.
             if self._cycles == before:
                 del self._visited[id(value)]
 
@@ -245,7 +276,7 @@ class _Describer(_Encoder):
         return sorted(super()._write_entries(value), key=_sort_key)
 
     def _check_buildable(self, cls: type) -> None:
-        """Nothing is built from a description."""
+        """Accept every class, because nothing is ever built from a description."""
 
     def _missing_fields(self, expected: list[str], fields: dict[str, Any]) -> list[str]:
         return []
@@ -269,14 +300,20 @@ class _Describer(_Encoder):
             return {"$type": name_of(cls), "value": self.write(dict(value))}
         if issubclass(cls, Sequence | MappingView | deque):
             return {"$type": name_of(cls), "value": self._write_items(value)}
-        if object_state.native_base(cls) not in (object, SimpleNamespace) and not (
-            text := repr(value)
-        ).startswith("<"):
-            return {"$type": name_of(cls), "value": _ADDRESS.sub("0x", text)}
-        return self._write_plain_object(value, state) if state else {"$type": name_of(cls)}
+        if object_state.native_base(cls) not in (object, SimpleNamespace):
+            # A type written in C has no attributes to read, but its repr may show its data.
+            text = repr(value)
+            if not text.startswith("<"):
+                return {"$type": name_of(cls), "value": _ADDRESS.sub("0x", text)}
+        if state:
+            return self._write_plain_object(value, state)
+        return {"$type": name_of(cls)}
 
     def _write_plain_object(self, value: Any, state: dict[str, Any]) -> Json:
-        """Private attributes tell calls apart, but are no part of the fields that checks on outputs read."""
+        """Write public attributes under `fields` and private ones under `attributes`.
+
+        Private attributes tell calls apart, but checks on an output read only the fields.
+        """
         cls = type(value)
         public = {name: item for name, item in state.items() if _is_public(cls, name)}
         tagged = self._write_state(value, public or state)
@@ -287,27 +324,32 @@ class _Describer(_Encoder):
 
 
 class _TruncatingDescriber(_Describer):
-    """Marks each part that is too deep, and keeps the rest."""
+    """A describer that replaces each part that is too deep with a marker, and keeps the rest."""
 
     def _write_nested(self, value: Any) -> Json:
         try:
             return super()._write_nested(value)
         except limits.PastLimit:
-            if self._values >= limits.VALUES:  # No one part is to blame for that.
+            if self._values >= limits.VALUES:  # This limit applies to the whole value, not to one part.
                 raise
             return {"$type": PAST_LIMIT}
 
 
 def _json_levels(value: Any) -> int:
-    """The most levels of JSON that lie between a value and those inside it."""
+    """Return the most levels of JSON nesting that can lie between a value and the values inside it."""
     cls = type(value)
+    if cls is list:
+        return 1
     if cls is dict:
-        return 1 if "$type" not in value and all(type(key) is str for key in value) else 3
-    return 1 if cls is list else 4 if issubclass(cls, BaseException) else 2
+        is_untagged = "$type" not in value and all(type(key) is str for key in value)
+        return 1 if is_untagged else 3
+    if issubclass(cls, BaseException):
+        return 4
+    return 2
 
 
 def _as_builtin(value: Any, base: Any) -> Any:
-    """An instance of a built-in type's subclass, as that type, whatever the subclass overrides."""
+    """Convert an instance of a built-in type's subclass to that type, ignoring the subclass's overrides."""
     if base is dict:
         return dict(OrderedDict.items(value) if isinstance(value, OrderedDict) else dict.items(value))
     if base in (str, int, float, bytes):
@@ -316,7 +358,10 @@ def _as_builtin(value: Any, base: Any) -> Any:
 
 
 def _export_data(value: Any) -> Any:
-    """The data of an array, a table, an image or a buffer, none of which keep it in attributes."""
+    """Return the data of a value that does not keep it in attributes, such as an array or a buffer.
+
+    The result is None for any other value.
+    """
     cls = type(value)
     if issubclass(cls, io.BytesIO | io.StringIO):
         return None if value.closed else value.getvalue()
@@ -330,27 +375,33 @@ def _export_data(value: Any) -> Any:
         return [value.index.tolist(), value.tolist()]
     if derives_from(cls, "PIL", "Image"):
         return [value.mode, value.size, hashlib.sha256(value.tobytes()).hexdigest()]
-    return value.tolist() if object_state.defines(cls, "tolist") else None
+    if object_state.defines(cls, "tolist"):
+        return value.tolist()
+    return None
 
 
 def _is_client(cls: type, state: dict[str, Any]) -> bool:
-    """A library's machinery, or the user's own wrapper that opens and closes some."""
+    """Return whether an object is a resource, or the user's own wrapper that opens and closes one."""
     return object_state.is_resource(cls) or (
         object_state.is_closable(cls) and any(object_state.is_resource(type(item)) for item in state.values())
     )
 
 
 def _is_public(cls: type, name: str) -> bool:
-    """`_cents` counts if `cents` is a property."""
+    """Return whether an attribute is public. `_cents` counts as public if `cents` is a property."""
     if not name.startswith("_"):
         return not _is_cache(cls, name)
     return isinstance(getattr(cls, name.rpartition("__")[2].lstrip("_"), None), property)
 
 
 def _is_cache(cls: type, name: str) -> bool:
-    return name == "_attrs_cached_hash" or isinstance(getattr(cls, name, None), functools.cached_property)
+    if name == compat.ATTRS_HASH_CACHE:
+        return True
+    return isinstance(getattr(cls, name, None), functools.cached_property)
 
 
 def _sort_key(item: Json) -> tuple[bool, Any]:
-    is_number = type(item) in (int, float)
-    return not is_number, item if is_number else json.dumps(item, sort_keys=True)
+    """Sort numbers first, by value, and everything else by its JSON text."""
+    if type(item) in (int, float):
+        return False, item
+    return True, json.dumps(item, sort_keys=True)

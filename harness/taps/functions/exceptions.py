@@ -1,4 +1,4 @@
-"""Exceptions as data, and built again without calling their constructors."""
+"""Stores exceptions as data, and rebuilds them without calling their constructors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,10 @@ Read = Callable[[Json], Any]
 
 
 def write(error: BaseException, write_item: Write) -> Raised:
-    """An attribute that `write_item` finds unstorable is left out, and such an argument becomes text."""
+    """Return the stored form of an exception, using `write_item` for the values inside it.
+
+    An attribute that cannot be stored is left out. An argument that cannot be stored is replaced by its text.
+    """
     cls, message = type(error), _safe_str(error) or ""
 
     def item_or_text(item: Any) -> Json:
@@ -41,7 +44,8 @@ def write(error: BaseException, write_item: Write) -> Raised:
 
 def _write_attributes(error: BaseException, write_item: Write) -> dict[str, Json]:
     cls, fields = type(error), {}
-    # A built-in's own members read as None when unset, but setting them to None changes its text.
+    # A built-in exception's own attributes read as None when unset, but setting them to None changes its
+    # message, so they are left out.
     native = {name for base in native_base(cls).__mro__ for name in vars(base)}
     for name, item in get_state(error).items():
         is_group_part = isinstance(error, BaseExceptionGroup) and name in ("message", "exceptions")
@@ -56,6 +60,7 @@ def _write_attributes(error: BaseException, write_item: Write) -> dict[str, Json
 
 
 def read(cls: type, raised: Raised, read_item: Read) -> BaseException:
+    """Rebuild an exception of class `cls`, with the message that it had when it was recorded."""
     if not issubclass(cls, BaseException):
         raise Unstorable(f"{raised.type} is not an exception class")
     reject_executable(cls)
@@ -63,7 +68,8 @@ def read(cls: type, raised: Raised, read_item: Read) -> BaseException:
         return pydantic_values.read_validation_error(raised.message, raised.state, read_item)
     error = _build(cls, raised, read_item)
     text = _safe_str(error)
-    # KeyError puts quotes round a lone message, as it would have done for the tool.
+    # An exception with no stored state may decorate its message, as it would have done in the real tool.
+    # KeyError, for example, puts quotes around it.
     if text == raised.message or (raised.state is None and text is not None and raised.message in text):
         return error
     if text is not None and raised.state is None and issubclass(cls, KeyError):
@@ -75,7 +81,10 @@ def _build(cls: type[BaseException], raised: Raised, read_item: Read) -> BaseExc
     state = raised.state or {}
     error: BaseException
     if issubclass(cls, BaseExceptionGroup):
-        title, members = read_item(state["group"]) if state else (raised.message, [Exception(raised.message)])
+        if state:
+            title, members = read_item(state["group"])
+        else:
+            title, members = raised.message, [Exception(raised.message)]
         error = BaseExceptionGroup.__new__(cls, title, members)
     else:
         error = native_base(cls).__new__(cls)
@@ -95,14 +104,17 @@ def _build(cls: type[BaseException], raised: Raised, read_item: Read) -> BaseExc
 
 
 def _fault_attributes(cls: type, message: str) -> dict[str, Any]:
-    """A handler that reads an injected exception's attributes must not fail for want of them."""
+    """Return default attributes for an injected exception, so that a handler which reads them works."""
     known = {"message": message, "msg": message, "reason": message, **http_values.fault_attributes(cls)}
     declared = getattr(cls, "__dataclass_fields__", ())
     return {name: known.get(name) for name in (*assigned_fields(cls), *declared)}
 
 
 def _stand_in_class(cls: type[BaseException], message: str) -> type[BaseException]:
-    """A namesake subclass with the right text, for a class whose `__str__` needs what was not stored."""
+    """Return a subclass with the same name whose `__str__` gives `message`.
+
+    It is used when the real `__str__` needs an attribute that could not be stored.
+    """
     body = {"__str__": lambda _: message, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
     return type(cls.__name__, (cls,), {**body, STAND_IN_MARKER: True})
 

@@ -1,4 +1,7 @@
-"""The HTTP clients' requests and responses, which tools return and which their exceptions carry."""
+"""Stores and rebuilds the requests, responses and errors of httpx, requests and urllib.
+
+Tools return these objects, and the exceptions that tools raise carry them.
+"""
 
 import io
 import sys
@@ -6,46 +9,60 @@ from collections.abc import Iterable
 from typing import Any
 
 from harness.core.exchange import Json
+from harness.taps import compat
+from harness.taps.compat import derives_from, package_of
 
-from .classes import Unstorable, derives_from, name_of, package_of
+from .classes import Unstorable, name_of
 from .scalars import read_bytes, write_bytes
 
 _HTTPX = ("httpx", "httpx2")
-# The body is stored decoded, and a cookie is a credential.
+# The body is stored decoded, so its framing headers no longer apply. A cookie is a credential.
 _OMITTED_HEADERS = frozenset({"content-encoding", "content-length", "transfer-encoding", "set-cookie"})
 
 
 def handles(cls: type) -> bool:
+    """Return whether a class is a URL, request or response class of httpx, httpx2 or requests."""
     if package_of(cls) in _HTTPX:
         return cls.__name__ in ("Request", "Response", "URL")
     return package_of(cls) == "requests" and cls.__name__ in ("PreparedRequest", "Response")
 
 
 def write(value: Any, *, require_body: bool) -> Json:
-    """With `require_body`, a response whose body has not been read is refused instead of stored without it."""
+    """Return the stored form of a URL, a request or a response.
+
+    A response whose body has not been read is stored without it, or raises `Unstorable` if `require_body`.
+    """
     cls = type(value)
     if cls.__name__ == "URL":
         return {"$type": name_of(cls), "value": str(value)}
-    held = vars(value)
-    if cls.__name__ != "Response":
-        body = held.get("_content") or held.get("body") or b""
-        content = (
-            write_bytes(body) if isinstance(body, bytes) else {"value": body if type(body) is str else ""}
-        )
-        return {"$type": name_of(cls), "fields": {**_write_request_line(value), "body": _tag_bytes(content)}}
-    content = held.get("_content")
-    if require_body and not isinstance(content, bytes):
-        raise Unstorable(f"the body of a {name_of(cls)} has not been read")
-    request = held.get("_request") or held.get("request")
-    fields = {
-        "status_code": value.status_code,
-        "reason": held.get("reason") or getattr(value, "reason_phrase", None),
+    if cls.__name__ == "Response":
+        return {"$type": name_of(cls), "fields": _write_response(value, require_body)}
+    return {"$type": name_of(cls), "fields": _write_request(value)}
+
+
+def _write_request(request: Any) -> dict[str, Json]:
+    body = compat.http_internals(request).body or vars(request).get("body") or b""
+    if isinstance(body, bytes):
+        content = write_bytes(body)
+    elif type(body) is str:
+        content = {"value": body}
+    else:  # Reading a file or an iterator would consume it.
+        content = {"value": ""}
+    return {**_write_request_line(request), "body": _tag_bytes(content)}
+
+
+def _write_response(response: Any, require_body: bool) -> dict[str, Json]:
+    body, request, encoding = compat.http_internals(response)
+    if require_body and not isinstance(body, bytes):
+        raise Unstorable(f"the body of a {name_of(type(response))} has not been read")
+    return {
+        "status_code": response.status_code,
+        "reason": vars(response).get("reason") or getattr(response, "reason_phrase", None),
         "request": request and _write_request_line(request),
-        "headers": _write_headers(value.headers.items()),
-        "encoding": held.get("encoding") or held.get("_encoding"),
-        "body": _tag_bytes(write_bytes(content or b"")),
+        "headers": _write_headers(response.headers.items()),
+        "encoding": encoding,
+        "body": _tag_bytes(write_bytes(body or b"")),
     }
-    return {"$type": name_of(cls), "fields": fields}
 
 
 def _tag_bytes(content: dict[str, Json]) -> Json:
@@ -53,7 +70,7 @@ def _tag_bytes(content: dict[str, Json]) -> Json:
 
 
 def _write_request_line(request: Any) -> dict[str, Json]:
-    """Its headers are left out, because that is where the credentials are."""
+    """Return a request's method and URL. Its headers are left out because they hold the credentials."""
     return {"method": request.method, "url": str(request.url)}
 
 
@@ -62,6 +79,7 @@ def _write_headers(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 
 def read(cls: type, tagged: dict[str, Json]) -> Any:
+    """Rebuild a URL, a request or a response from its stored form."""
     library = sys.modules[package_of(cls)]
     if cls.__name__ == "URL":
         return library.URL(tagged["value"])
@@ -102,7 +120,7 @@ def _build_response(library: Any, fields: dict[str, Json], body: bytes) -> Any:
 
 
 def fault_attributes(cls: type) -> dict[str, Any]:
-    """A request and a response for an injected exception, whose handlers will expect them."""
+    """Return the request and the response that a handler expects to find on an injected exception."""
     packages = {package_of(base) for base in cls.__mro__}
     names = [name for name in (*_HTTPX, "requests") if name in packages]
     if packages & {"openai", "anthropic"}:
@@ -110,28 +128,32 @@ def fault_attributes(cls: type) -> dict[str, Any]:
     if not names:
         return {}
     library, line = sys.modules[names[0]], {"method": "GET", "url": "https://fault.invalid/"}
-    attributes = {"request": _build_request(library, line), "_request": _build_request(library, line)}
+    attributes = compat.request_attributes(names[0], _build_request(library, line))
     if names[0] != "requests" or derives_from(cls, "requests", "HTTPError"):
-        status = code if isinstance(code := getattr(cls, "status_code", None), int) else 500
+        status = getattr(cls, "status_code", None)
+        if not isinstance(status, int):
+            status = 500
         fields = {"status_code": status, "reason": None, "request": line, "headers": {}, "encoding": None}
         attributes |= {"response": _build_response(library, fields, b""), "status_code": status}
     return attributes
 
 
 def is_urllib_error(cls: type) -> bool:
+    """Return whether a class is urllib's `HTTPError`, which is both an exception and a response."""
     return derives_from(cls, "urllib", "HTTPError")
 
 
 def write_urllib_error(error: Any) -> Json:
+    """Return the stored state of an `HTTPError`, leaving its body readable for the agent."""
     try:
         body = error.fp.read()
     except Exception:  # It has no body, or the tool has closed it, or the connection broke.
         body = b""
     else:
-        # The agent has yet to read it. The error caches the methods of the file that it wraps.
-        for name in [
-            name for name, item in vars(error).items() if callable(item) and hasattr(error.fp, name)
-        ]:
+        # The agent has yet to read the body, so give the error a fresh file. The error caches the methods
+        # of the file that it wraps, and those must go first.
+        cached = [name for name, item in vars(error).items() if callable(item) and hasattr(error.fp, name)]
+        for name in cached:
             delattr(error, name)
         _set_up_urllib_error(error, error.filename, error.code, error.msg, error.hdrs, body)
     return {
@@ -144,6 +166,7 @@ def write_urllib_error(error: Any) -> Json:
 
 
 def read_urllib_error(error: BaseException, message: str, state: Json) -> None:
+    """Fill in a new `HTTPError` from its stored state. An injected one has no state, and gets status 500."""
     from http.client import HTTPMessage
 
     if state is None:

@@ -1,4 +1,4 @@
-"""Reads and writes an object's state directly, so that none of its class's code runs."""
+"""Reads and writes an object's attributes directly, so that none of its class's code runs."""
 
 import dis
 import functools
@@ -8,7 +8,10 @@ from contextlib import suppress
 from types import BuiltinFunctionType, CodeType, MemberDescriptorType
 from typing import Any
 
-from .classes import Unstorable, derives_from, is_from_library, name_of
+from harness.taps import compat
+from harness.taps.compat import derives_from
+
+from .classes import Unstorable, is_from_library, name_of
 
 _CLOSING_METHODS = ("close", "aclose", "__exit__", "__aexit__")
 _INTERPRETER_ATTRIBUTES = frozenset({"__dict__", "__weakref__", "__orig_class__", "__suppress_context__"})
@@ -17,7 +20,6 @@ _RESOURCE_CLASSES = {
     "builtins": ("module",),
     "concurrent": ("Future",),
     "logging": ("Logger", "LoggerAdapter"),
-    "os": ("_Environ",),
     "queue": ("Queue",),
     "sqlalchemy": ("Engine", "InstanceState"),
     "threading": ("Thread", "Event", "Barrier"),
@@ -26,23 +28,29 @@ _RESOURCE_CLASSES = {
 
 
 def native_base(cls: type) -> Any:
-    """The built-in type that allocates this class's instances."""
+    """Return the built-in type that allocates this class's instances."""
     return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), BuiltinFunctionType))
 
 
 def defines(cls: type, *names: str) -> bool:
-    """Unlike `hasattr`, this does not see what the metaclass has."""
+    """Return whether a class or a base defines any of these names. The metaclass is not searched."""
     return any(name in vars(base) for base in cls.__mro__ for name in names)
 
 
 def is_closable(cls: type) -> bool:
+    """Return whether a class has a `close` method or is a context manager."""
     return defines(cls, *_CLOSING_METHODS)
 
 
 def is_resource(cls: type) -> bool:
-    """Whether it is a client, a connection, a lock or the like. The user's `Ticket.close` does not count."""
+    """Return whether a class is a client, a connection, a lock, an iterator or the like, and not data.
+
+    A `close` method counts only if a library defines it, because the user's `Ticket.close` says nothing about
+    resources.
+    """
     return (
         defines(cls, "__next__", "__anext__", "__await__")
+        or compat.is_environ(cls)
         or any(derives_from(cls, package, *names) for package, names in _RESOURCE_CLASSES.items())
         or any(
             name in vars(base) and is_from_library(base) for base in cls.__mro__ for name in _CLOSING_METHODS
@@ -51,7 +59,10 @@ def is_resource(cls: type) -> bool:
 
 
 def reject_executable(cls: type) -> None:
-    """An object that acts by itself, or can be called, would let a cassette's data run as code."""
+    """Raise `Unstorable` for a class whose instances can be called or have a finalizer.
+
+    Building such an object would let a cassette's data run as code.
+    """
     if defines(cls, "__del__"):
         raise Unstorable(f"a {name_of(cls)} is not data: it has a __del__ method")
     if defines(cls, "__call__"):
@@ -75,6 +86,7 @@ def _instance_dict(value: object) -> dict[str, Any] | None:
 
 
 def get_state(value: object) -> dict[str, Any]:
+    """Return an object's attributes, from both its slots and its `__dict__`."""
     state = {}
     for name, slot in _slots(type(value)).items():
         with suppress(AttributeError):
@@ -84,6 +96,7 @@ def get_state(value: object) -> dict[str, Any]:
 
 
 def set_state(value: object, state: Mapping[str, Any]) -> None:
+    """Set an object's attributes, bypassing `__setattr__` and properties."""
     slots, instance_dict = _slots(type(value)), _instance_dict(value)
     for name, item in state.items():
         if name in slots:
@@ -95,20 +108,20 @@ def set_state(value: object, state: Mapping[str, Any]) -> None:
 
 
 def declared_fields(cls: Any) -> list[str] | None:
-    """The fields of a dataclass, an attrs class or a named tuple."""
+    """Return the fields of a dataclass, an attrs class or a named tuple, or None for any other class."""
     if defines(cls, "__dataclass_fields__"):
         import dataclasses
 
         return [field.name for field in dataclasses.fields(cls)]
-    if defines(cls, "__attrs_attrs__"):
-        return [field.name for field in cls.__attrs_attrs__]
+    if (names := compat.attrs_fields(cls)) is not None:
+        return names
     if issubclass(cls, tuple) and defines(cls, "_fields"):
         return list(cls._fields)
     return None
 
 
 def assigned_fields(cls: type) -> list[str]:
-    """What `__init__` assigns to `self`: the nearest thing to fields that a plain class has."""
+    """Return the attributes that `__init__` assigns to `self`, which serve as a plain class's fields."""
     slots = _slots(cls)
     codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in cls.__mro__)
     names = dict.fromkeys(
@@ -135,6 +148,7 @@ def _attributes_assigned_by(code: CodeType) -> tuple[str, ...]:
 
 
 def check_fields(cls: type, expected: Collection[str], recorded: Collection[str], *, exact: bool) -> None:
+    """Raise `Unstorable` if a class has gained fields since the recording, or if `exact`, has lost some."""
     new = [name for name in expected if name not in recorded]
     gone = [name for name in recorded if name not in expected] if exact else []
     if new or gone:

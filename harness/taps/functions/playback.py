@@ -1,4 +1,4 @@
-"""Hands the agent what the pipeline has decided on, in place of a function's body."""
+"""Gives the agent a recorded result or an injected fault in place of running a tool's body."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NoReturn
@@ -15,7 +15,11 @@ from .tool import Tool
 
 
 class Playback:
-    """One delivery. It is performed inside `with playback:`, which reports how it ended."""
+    """Performs one delivery. Use it as a context manager, which reports how the delivery ended.
+
+    `originals` pairs stored values with the real objects of a buffered call. The agent gets the real object
+    wherever the delivery has left the value unchanged.
+    """
 
     def __init__(
         self,
@@ -38,24 +42,38 @@ class Playback:
         pass
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        self._call.delivered(self._ending or (ending_for(error) if error is not None else "abandoned"))
+        if self._ending is not None:
+            self._call.delivered(self._ending)
+        elif error is not None:
+            self._call.delivered(ending_for(error))
+        else:
+            self._call.delivered("abandoned")
 
     @property
     def has_item(self) -> bool:
+        """Whether the generator has more items to yield."""
         return self._sent < len(self._items)
 
     def wait(self) -> None:
-        """Do what comes before the next item, or before the end."""
+        """Perform the delay, stop or stall that comes before the next item or before the end."""
         __tracebackhide__ = True
         for pause in self._pauses():
-            self._tool.port.stop() if pause == "stop" else self._tool.port.wait(pause)
+            if pause == "stop":
+                self._tool.port.stop()
+            else:
+                self._tool.port.wait(pause)
 
     async def await_(self) -> None:
+        """Do the same as `wait`, on the agent's event loop."""
         __tracebackhide__ = True
         for pause in self._pauses():
-            await (self._tool.port.astop() if pause == "stop" else self._tool.port.await_(pause))
+            if pause == "stop":
+                await self._tool.port.astop()
+            else:
+                await self._tool.port.await_(pause)
 
     def _pauses(self) -> Iterator[Literal["stop"] | float | None]:
+        """Yield each pause that is due: "stop", a delay in seconds, or None for an endless wait."""
         stop_at = self._delivery.stop_at
         if self._sent == 0 and self._delivery.delay > 0:
             yield self._delivery.delay
@@ -71,7 +89,10 @@ class Playback:
             yield None
 
     def resumed(self, resumption: Resumption) -> None:
-        """Raises what the agent threw in, unless the real generator caught it too."""
+        """Note how the agent resumed the generator.
+
+        An exception that the agent threw in is raised again, unless the recorded generator caught it too.
+        """
         __tracebackhide__ = True
         self._resumption = resumption
         recorded, _ = unwrap_step(self._items[self._sent] if self.has_item else self._reply.value)
@@ -80,23 +101,24 @@ class Playback:
             raise resumption.thrown
 
     def item(self) -> Any:
+        """Return the generator's next item."""
         __tracebackhide__ = True
         item = self._decode(self._check_resumption(self._items[self._sent]), decode)
         self._sent += 1
         return item
 
     def result(self) -> Any:
-        """Return or raise, as the function did."""
+        """Return the function's result, or raise its exception."""
         __tracebackhide__ = True
         ending, error = self._delivery.ending, self._reply.error
         if ending == "abandoned":
             self._call.overrun()
             raise Mismatch(
-                f"The agent wants more of {self._tool.name} than the recording holds: there it was left "
-                f"after {self._sent} item(s). Record again with record='all'."
+                f"The agent wants more of {self._tool.name} than the recording holds. The recorded run "
+                f"stopped reading after {self._sent} item(s). Record again with record='all'."
             )
         if error is not None:
-            if self._reply.value is not None:  # An injected error answers whatever was sent.
+            if self._reply.value is not None:  # An injected error has no recorded resumption to check.
                 self._check_resumption(self._reply.value)
             exception = self._decode(error, decode_error)
             self._ending = ending
@@ -109,6 +131,7 @@ class Playback:
         return value
 
     def check_shape(self, *, generator: bool) -> None:
+        """Fail the run if the tool has become a generator since the recording, or has stopped being one."""
         __tracebackhide__ = True
         reply = self._reply
         if generator and reply.items is None and reply.value is not None:
@@ -117,10 +140,14 @@ class Playback:
             self._fail("it was a generator when it was recorded, and is not now")
 
     def _check_resumption(self, step: Json) -> Json:
+        """Return a step's value, after checking that the agent resumed the generator as it did before."""
         __tracebackhide__ = True
         recorded, value = unwrap_step(step)
         if (given := self._resumption.described()) != recorded:
-            self._fail(f"after item {self._sent} it got {given or 'nothing'} for {recorded or 'nothing'}")
+            self._fail(
+                f"after item {self._sent} the agent resumed it with {given or 'nothing'}, "
+                f"but the recording has {recorded or 'nothing'}"
+            )
         return value
 
     def _decode(self, stored: Any, build: Callable[[Any, Sequence[type]], Any]) -> Any:

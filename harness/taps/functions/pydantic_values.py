@@ -1,4 +1,4 @@
-"""pydantic's models, URLs, secrets and ValidationError. pydantic is never imported for their sake."""
+"""Stores and rebuilds pydantic's models, URLs, secrets and `ValidationError`, without importing pydantic."""
 
 import itertools
 import sys
@@ -8,102 +8,98 @@ from typing import Any
 from harness.core.exchange import Json
 from harness.core.plain import MASK
 from harness.engine.secrets.redaction import PLACEHOLDER
+from harness.taps import compat
+from harness.taps.compat import derives_from
 
-from .classes import derives_from, name_of
+from .classes import name_of
 from .object_state import check_fields, reject_executable, set_state
 
 Write = Callable[[Any], Json]
 Read = Callable[[Json], Any]
 
 
-def _is_model(cls: type) -> bool:
-    return derives_from(cls, "pydantic", "BaseModel") and hasattr(cls, "__pydantic_generic_metadata__")
-
-
-def _is_secret(cls: type) -> bool:
-    return derives_from(cls, "pydantic", "_SecretBase", "SecretField")
-
-
-def _is_url(cls: type) -> bool:
-    return derives_from(cls, "pydantic", "_BaseUrl", "_BaseMultiHostUrl") or derives_from(
-        cls, "pydantic_core", "Url", "MultiHostUrl"
-    )
-
-
 def handles(cls: type) -> bool:
-    return _is_model(cls) or _is_secret(cls) or _is_url(cls)
+    """Return whether a class is a pydantic model, secret or URL."""
+    return compat.is_pydantic_model(cls) or compat.is_pydantic_secret(cls) or compat.is_pydantic_url(cls)
 
 
 def write(value: Any, write_fields: Callable[[dict[str, Any]], Json]) -> Json:
+    """Return the stored form of a model, a secret or a URL. A secret is stored as a mask."""
     cls = type(value)
-    if _is_secret(cls):
+    if compat.is_pydantic_secret(cls):
         return {"$type": name_of(cls), "value": MASK}
-    if _is_url(cls):
+    if compat.is_pydantic_url(cls):
         return {"$type": name_of(cls), "value": str(value)}
-    held, declared = vars(value), cls.model_fields
-    origin = cls.__pydantic_generic_metadata__["origin"]
-    fields = write_fields({name: held[name] for name in declared if name in held})
-    details = {
-        "generic": origin and cls.__name__,
-        "extra": write_fields(getattr(value, "__pydantic_extra__", None) or {}),
-        "private": write_fields(getattr(value, "__pydantic_private__", None) or {}),
-        # The SDKs keep `_request_id` beside the fields. The rest there is what cached properties left.
-        "attributes": write_fields(
-            {name: item for name, item in held.items() if name not in declared and not hasattr(cls, name)}
-        ),
-        "defaults": [name for name in declared if name not in value.model_fields_set],
-        "missing": [name for name in declared if name not in held],
+    return _write_model(value, write_fields)
+
+
+def _write_model(model: Any, write_fields: Callable[[dict[str, Any]], Json]) -> Json:
+    cls = type(model)
+    internals = compat.model_internals(model)
+    state, declared = vars(model), cls.model_fields
+    fields = write_fields({name: state[name] for name in declared if name in state})
+    # SDKs keep attributes such as a request id beside the fields. Those that the class also defines are
+    # the values of cached properties, and are left out.
+    attributes = {
+        name: item for name, item in state.items() if name not in declared and not hasattr(cls, name)
     }
-    body = fields if cls.__pydantic_root_model__ else {"fields": fields}
-    return {"$type": name_of(origin or cls), **body, **{key: item for key, item in details.items() if item}}
+    details = {
+        "generic": internals.generic_origin and cls.__name__,
+        "extra": write_fields(internals.extra),
+        "private": write_fields(internals.private),
+        "attributes": write_fields(attributes),
+        "defaults": [name for name in declared if name not in model.model_fields_set],
+        "missing": [name for name in declared if name not in state],
+    }
+    body = fields if internals.is_root else {"fields": fields}
+    tag = name_of(internals.generic_origin or cls)
+    return {"$type": tag, **body, **{key: item for key, item in details.items() if item}}
 
 
 def read(cls: Any, tagged: dict[str, Json], read_fields: Callable[[Json], dict[str, Any]]) -> Any:
-    if _is_url(cls):
+    """Rebuild a model, a secret or a URL without validating it again. A secret holds the mask."""
+    if compat.is_pydantic_url(cls):
         return _read_url(cls, tagged["value"])
     reject_executable(cls)
-    if _is_secret(cls):
-        secret = object.__new__(cls)
+    if compat.is_pydantic_secret(cls):
         is_bytes = derives_from(cls, "pydantic", "SecretBytes")
-        set_state(secret, {"_secret_value": MASK.encode() if is_bytes else MASK})
-        return secret
-    # A `Page[Order]` that only the tool's body names does not exist in replay. Its origin compares equal.
+        return compat.build_pydantic_secret(cls, MASK.encode() if is_bytes else MASK)
+    return _read_model(cls, tagged, read_fields)
+
+
+def _read_model(cls: Any, tagged: dict[str, Json], read_fields: Callable[[Json], dict[str, Any]]) -> Any:
+    # If only the tool's body mentions `Page[Order]`, that class does not exist in a replay. Plain `Page` is
+    # used then, and its instances compare equal.
     cls = next((sub for sub in reversed(cls.__subclasses__()) if sub.__name__ == tagged.get("generic")), cls)
     fields = read_fields({"root": tagged["root"]} if "root" in tagged else tagged["fields"])
     check_fields(cls, cls.model_fields, [*fields, *tagged.get("missing", ())], exact=True)
     extra, private = read_fields(tagged.get("extra", {})), read_fields(tagged.get("private", {}))
     model = object.__new__(cls)
-    state = {"__pydantic_fields_set__": {*fields, *extra} - set(tagged.get("defaults", ()))}
-    set_state(model, {**fields, **read_fields(tagged.get("attributes", {})), **state})
-    if not cls.__pydantic_root_model__ or private:
-        has_extra = extra or cls.model_config.get("extra") == "allow"
-        object.__setattr__(model, "__pydantic_private__", private if cls.__private_attributes__ else None)
-        if not cls.__pydantic_root_model__:
-            object.__setattr__(model, "__pydantic_extra__", extra if has_extra else None)
-    if not cls.__pydantic_complete__:
-        # Validation would have built the serializer of a model that defers it.
-        cls.model_rebuild(raise_errors=False)
+    set_state(model, {**fields, **read_fields(tagged.get("attributes", {}))})
+    fields_set = {*fields, *extra} - set(tagged.get("defaults", ()))
+    compat.restore_model_internals(model, fields_set, extra, private)
     return model
 
 
 def _read_url(cls: Any, text: str) -> Any:
     core = sys.modules["pydantic_core"]
-    many = derives_from(cls, "pydantic", "_BaseMultiHostUrl") or issubclass(cls, core.MultiHostUrl)
-    kind = core.MultiHostUrl if many else core.Url
-    url = kind(f"https://redacted.invalid/{text.strip('_')}" if PLACEHOLDER.fullmatch(text) else text)
-    if issubclass(cls, kind):
+    core_class = core.MultiHostUrl if compat.is_multi_host_url(cls) else core.Url
+    if PLACEHOLDER.fullmatch(text):  # The whole URL was redacted, and a placeholder is not a valid URL.
+        text = f"https://redacted.invalid/{text.strip('_')}"
+    url = core_class(text)
+    if issubclass(cls, core_class):
         return url
     reject_executable(cls)
-    wrapper = object.__new__(cls)
-    set_state(wrapper, {"_url": url})
-    return wrapper
+    return compat.build_pydantic_url(cls, url)
 
 
 def is_validation_error(cls: type) -> bool:
+    """Return whether a class is pydantic's `ValidationError`."""
     return derives_from(cls, "pydantic_core", "ValidationError")
 
 
 def write_validation_error(error: Any, write_item: Write) -> Json:
+    """Return the stored state of a `ValidationError`: its title and its list of errors."""
     problems = error.errors(include_url=False)
     return {
         "title": error.title,
@@ -112,6 +108,7 @@ def write_validation_error(error: Any, write_item: Write) -> Json:
 
 
 def read_validation_error(message: str, state: Json, read_item: Read) -> BaseException:
+    """Rebuild a `ValidationError`. An injected one has no state, and gets one error with `message`."""
     core = sys.modules["pydantic_core"]
     if state is None:
         state = {"title": "the tool", "errors": [{"type": "fault", "loc": [], "msg": message, "input": None}]}
@@ -122,11 +119,12 @@ def read_validation_error(message: str, state: Json, read_item: Read) -> BaseExc
         )
         for mode, hidden in itertools.product(("python", "json"), (False, True))
     ]
-    # The error does not tell which settings it was made with, but its text does.
+    # The input mode and `hide_input` are not exposed by the error, so pick those that reproduce its message.
     return next((error for error in candidates if str(error) == message), candidates[0])
 
 
 def _line_error(core: Any, problem: dict[str, Any], mode: str) -> dict[str, Any]:
+    """Return one entry for `from_exception_data`. A non-standard message makes it a custom error."""
     line = {**problem, "loc": tuple(problem["loc"])}
     try:
         standard = core.ValidationError.from_exception_data("", [line], mode).errors()[0]["msg"]

@@ -1,37 +1,42 @@
-"""Reports what a function's real body does."""
+"""Reports to the run what a tool's real body yields, returns and raises."""
 
 import inspect
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from harness.core.exchange import Delivery, Ending, Json, Raised
+from harness.taps.compat import derives_from
 from harness.taps.inside.scope import Scope, entered
 from harness.taps.port import Call
 
-from .classes import Unstorable, derives_from
+from .classes import Unstorable
 from .encoding import describe, encode, encode_error
 from .generators import Resumption, wrap_step
 from .tool import Tool
 
 _MAX_BUFFERED_ITEMS = 10_000
-"""A generator whose items are kept back from the agent may be endless."""
+"""A buffered generator is closed after this many items, since it may be endless."""
 
 
 def ending_for(error: BaseException) -> Ending:
-    """How an exchange ends when something other than the tool interrupts it."""
+    """Return how an exchange ends when something other than the tool interrupts it."""
     cls = type(error)
     cancelled = derives_from(cls, "asyncio", "CancelledError") or derives_from(cls, "trio", "Cancelled")
     return "stalled" if cancelled else "abandoned"
 
 
 class Recording:
-    """One real call. Each stretch of the body runs inside `with recording:`."""
+    """Records one real call.
+
+    The body runs inside `with recording:`, once for a function and once per step for a generator. The block
+    makes nested calls children of this one, and detects arguments that the body changes in place.
+    """
 
     def __init__(self, tool: Tool, call: Call, arguments: dict[str, Any], *, generator: bool) -> None:
         self.buffered = call.buffered
         self.resumption = Resumption()
         self.originals: list[tuple[Json | Raised, Any]] = []
-        """If buffered: each item and then the result, as stored and as it really is."""
+        """For a buffered call: each item and then the result, as a pair of stored form and real object."""
         self._tool = tool
         self._call = call
         self._generator = generator
@@ -42,14 +47,15 @@ class Recording:
         self._scope: AbstractContextManager[None]
 
     def __enter__(self) -> None:
-        # Taken at each step, since the consumer of a generator may change an argument between steps.
+        # The arguments are described at each step, since the agent may change one between steps.
         self._arguments_before = {name: describe(value) for name, value in self._arguments.items()}
         self._described_resumption = self.resumption.described()
         self._scope = entered(Scope(self._tool.owner, parent=self._call.index, unguarded=True))
         self._scope.__enter__()
 
     def __exit__(self, *_: object) -> None:
-        # The garbage collector closes a forgotten coroutine in another context, with nothing to undo.
+        # The garbage collector closes a forgotten coroutine in another context, where there is no scope to
+        # leave and resetting it raises ValueError.
         with suppress(ValueError):
             self._scope.__exit__(None, None, None)
         for name, before in self._arguments_before.items():
@@ -60,18 +66,20 @@ class Recording:
                 )
 
     def yielded(self, item: Any) -> None:
+        """Record an item that the generator yielded."""
         self._call.item(self._encode(item, "yields"))
         if len(self.originals) >= _MAX_BUFFERED_ITEMS:
             self.resumption = Resumption(thrown=GeneratorExit())
 
     def returned(self, value: Any) -> Delivery | None:
+        """Record the result. Return the delivery that replaces it, or None if the agent gets the result."""
         if isinstance(self.resumption.thrown, GeneratorExit):
             return self._interrupted("abandoned")
         self._call.result(self._encode(value, "returns"), generator=self._generator)
         return self._finish("complete")
 
     def raised(self, error: BaseException) -> Delivery | None:
-        """A delivery to perform in its place, or None if the exception is to pass on."""
+        """Record an exception. Return the delivery that replaces it, or None if it should propagate."""
         if error is self.resumption.thrown:
             return self._interrupted("abandoned")
         if not isinstance(error, Exception | SystemExit):
@@ -91,8 +99,11 @@ class Recording:
         return self._finish(ending, detail)
 
     def _finish(self, ending: Ending, detail: str | None = None) -> Delivery | None:
-        # With a detail it is never answered from a draft or a branch, which would hide what was reported.
-        delivery = self._call.finish(ending, detail or ("it cannot be replayed" if self._reported else None))
+        if self._reported and not detail:
+            # An exchange with a detail is never reused from a draft or a branch. Reusing this one would hide
+            # the problem that was reported.
+            detail = "it cannot be replayed"
+        delivery = self._call.finish(ending, detail or None)
         return delivery if self.buffered else None
 
     def _encode(self, value: Any, verb: str) -> Json:

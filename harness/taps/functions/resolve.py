@@ -7,8 +7,8 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from harness.core.errors import UsageError
-
-from .classes import derives_from
+from harness.taps import compat
+from harness.taps.compat import derives_from
 
 _WRAPPER_ATTRIBUTES = ("__wrapped__", "func", "coroutine", "function", "fn")
 _WHAT_TO_PASS = (
@@ -19,11 +19,15 @@ _MAX_LAYERS = 100
 
 
 def resolve(tool: object) -> FunctionType:
-    """The innermost function, so that the agent's own decorators, such as retries, still run in replay."""
+    """Return the innermost Python function behind a tool. Raises `UsageError` if there is none.
+
+    Tapping the innermost function means that the agent's own decorators, such as retries, still run in a
+    replay.
+    """
     layer = _import_reference(tool) if isinstance(tool, str) else tool
     innermost = None
     for _ in range(_MAX_LAYERS):
-        if type(layer) is FunctionType:  # Not isinstance: a proxy claims the class of what it wraps.
+        if type(layer) is FunctionType:  # isinstance would accept a proxy that imitates a function.
             innermost = layer
         layer = _unwrap(layer)
         if layer is None:
@@ -41,7 +45,7 @@ def clear_caches(function: FunctionType) -> None:
         layer = getattr(layer, "__dict__", {}).get(name)
     caches = []
     for _ in range(_MAX_LAYERS):
-        if isinstance(layer, functools._lru_cache_wrapper):
+        if compat.is_functools_cache(layer):
             caches.append(layer)
         if (layer := getattr(layer, "__wrapped__", None)) is function:
             for cache in caches:
@@ -50,9 +54,11 @@ def clear_caches(function: FunctionType) -> None:
 
 
 def _unwrap(layer: Any) -> Any:
+    """Return what a decorator, a method or a tool object wraps, or None if it wraps nothing."""
     if type(layer) is FunctionType:
-        # Behind a `singledispatch` function is only one of its implementations.
-        return None if {"dispatch", "registry"} <= vars(layer).keys() else vars(layer).get("__wrapped__")
+        if {"dispatch", "registry"} <= vars(layer).keys():
+            return None  # A `singledispatch` function wraps only one of its implementations.
+        return vars(layer).get("__wrapped__")
     if type(layer) in (MethodType, classmethod, staticmethod):
         return layer.__func__
     if isinstance(layer, functools.partial | functools.partialmethod):
@@ -71,7 +77,10 @@ def _unwrap(layer: Any) -> Any:
 
 
 def _agents_function(tool: Any) -> Any:
-    """One that was built by hand. The SDK's own invokers are shared among tools, so they are not tapped."""
+    """Return the function of an OpenAI Agents tool that was constructed without the decorator.
+
+    The SDK's own invokers are shared among tools, so they cannot be tapped.
+    """
     body = tool.on_invoke_tool
     if (getattr(body, "__module__", None) or "").partition(".")[0] == "agents":
         raise UsageError(
@@ -82,15 +91,13 @@ def _agents_function(tool: Any) -> Any:
 
 
 def _langchain_function(tool: Any) -> Any:
+    """Return the one function that implements a LangChain tool, or None if it has none."""
     bodies = {name: getattr(tool, name, None) for name in ("func", "coroutine")}
     if not any(bodies.values()):
-        methods = {name: getattr(tool, name) for name in ("_run", "_arun")}
-        bodies = {
-            name: body for name, body in methods.items() if not body.__module__.startswith("langchain_core")
-        }
+        bodies = compat.langchain_tool_methods(tool)
     names = [name for name, body in bodies.items() if body is not None]
     if len(names) > 1:
-        # With only one of them tapped, the other would really run in replay.
+        # If only one of them were tapped, the other would really run in a replay.
         raise UsageError(
             f"The tool {tool.name!r} has both a synchronous and an asynchronous body. "
             f"Pass the one that the agent uses, or both: tool.{names[0]} and tool.{names[1]}."

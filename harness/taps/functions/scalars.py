@@ -1,4 +1,4 @@
-"""The standard library's single values, each written as readable text."""
+"""Stores the standard library's scalar types, such as dates, decimals, paths and bytes, as readable text."""
 
 import base64
 import datetime as dt
@@ -39,11 +39,11 @@ def _read_duration(text: str) -> dt.timedelta:
 
 
 def _read_fraction(text: str) -> Fraction:
-    """Not `Fraction(text)`, which would work out every digit of 1e999999999."""
+    """Parse a fraction. `Fraction(text)` is avoided because it would compute every digit of 1e999999999."""
     return Fraction(*map(int, text.split("/")))
 
 
-# A subclass comes before its base.
+# The first match wins, so a subclass must come before its base.
 _SCALARS = {
     "datetime": _Scalar(dt.datetime, lambda value: value.isoformat(), dt.datetime.fromisoformat),
     "date": _Scalar(dt.date, lambda value: value.isoformat(), dt.date.fromisoformat),
@@ -68,7 +68,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "int": lambda text: int(text, 16),
     **{tag: scalar.read for tag, scalar in _SCALARS.items()},
 }
-# A placeholder does not parse as any of these, so a redacted one comes back as a dummy of its type.
+# A redaction placeholder cannot be parsed as these types, so a redacted value is replayed as a dummy.
 _DUMMIES: dict[str, Callable[[int], Any]] = {
     "datetime": lambda number: dt.datetime(2000, 1, 1) + dt.timedelta(seconds=number),
     "date": lambda number: dt.date(2000, 1, 1) + dt.timedelta(number % 1_000_000),
@@ -82,7 +82,10 @@ TAGS = frozenset({*_READERS, "bytes", "bytearray"})
 
 
 def write(value: Any, *, subclasses: bool) -> Json:
-    """None if it is not one of these values."""
+    """Return the stored form of a scalar, or None for any other value.
+
+    With `subclasses`, an instance of a subclass is stored as its base type.
+    """
     cls = type(value)
     if cls in (bytes, bytearray):
         return {"$type": cls.__name__, **write_bytes(value)}
@@ -95,9 +98,12 @@ def write(value: Any, *, subclasses: bool) -> Json:
 
 
 def read(tagged: dict[str, Json]) -> Any:
+    """Rebuild a scalar whose tag is one of `TAGS`."""
     tag = tagged["$type"]
-    if tag in ("bytes", "bytearray"):
-        return read_bytes(tagged) if tag == "bytes" else bytearray(read_bytes(tagged))
+    if tag == "bytes":
+        return read_bytes(tagged)
+    if tag == "bytearray":
+        return bytearray(read_bytes(tagged))
     text = tagged["value"]
     if PLACEHOLDER.search(text) and not tag.endswith("path"):
         value = (_DUMMIES.get(tag) or _SCALARS[tag].cls)(zlib.crc32(text.encode()))
@@ -107,7 +113,9 @@ def read(tagged: dict[str, Json]) -> Any:
         from zoneinfo import ZoneInfo
 
         value = value.replace(tzinfo=ZoneInfo(tagged["zone"]))
-    return value.replace(fold=1) if tagged.get("fold") else value
+    if tagged.get("fold"):
+        value = value.replace(fold=1)
+    return value
 
 
 def _zone_details(value: Any) -> dict[str, Json]:
@@ -117,7 +125,7 @@ def _zone_details(value: Any) -> dict[str, Json]:
 
 
 def write_bytes(value: bytes | bytearray) -> dict[str, Json]:
-    """Text where possible, so that redaction sees into it."""
+    """Return bytes as text where possible, so that redaction can search them, and otherwise as base64."""
     try:
         return {"value": value.decode()}
     except UnicodeDecodeError:
@@ -125,8 +133,10 @@ def write_bytes(value: bytes | bytearray) -> dict[str, Json]:
 
 
 def read_bytes(tagged: dict[str, Json]) -> bytes:
+    """Return the bytes that `write_bytes` stored."""
     if PLACEHOLDER.search(tagged.get("base64", "")):
-        # Still not text, and with no placeholder in it, so it is described as it was.
+        # The value was redacted. The dummy is invalid UTF-8, like the original, and holds no placeholder,
+        # so it is described in the same way as the original was.
         return b"\xff" + str.encode(tagged["base64"]).lower()
     if "base64" in tagged:
         return base64.b64decode(tagged["base64"], validate=True)

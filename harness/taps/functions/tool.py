@@ -1,4 +1,4 @@
-"""A function that one run has declared: which of its arguments count, and which classes it may return."""
+"""Describes a declared function: which arguments identify a call, and which classes it may return."""
 
 import re
 import typing
@@ -8,12 +8,14 @@ from types import FunctionType
 from typing import Any
 
 from harness.core.errors import UsageError
+from harness.taps.compat import derives_from
 from harness.taps.inside.scope import Owner
 from harness.taps.inside.swap import Parameters
 from harness.taps.port import Port
 
-from .classes import derives_from, name_of
+from .classes import name_of
 
+# Frameworks pass these objects to a tool. They differ in every run, so they do not identify a call.
 _CONTEXT_CLASSES = {
     "pydantic_ai": ("RunContext",),
     "agents": ("RunContextWrapper", "ToolContext"),
@@ -23,7 +25,8 @@ _CONTEXT_CLASSES = {
     "mcp": ("Context",),
     "fastmcp": ("Context",),
 }
-# A RunnableConfig is a plain dict at run time and a callback manager may be None, so annotations tell.
+# A RunnableConfig is a plain dict at run time and a callback manager may be None, so these are recognised
+# by their annotations.
 _CONTEXT_ANNOTATION = re.compile(
     r"\b(RunnableConfig|(Async)?CallbackManagerForToolRun|Injected(State|Store|ToolCallId))\b"
 )
@@ -31,6 +34,8 @@ _STATE_FIELD = re.compile(r"""InjectedState\((?:field=)?['"](\w+)""")
 
 
 class Tool:
+    """A function that one run has declared as a tool."""
+
     def __init__(
         self,
         owner: Owner,
@@ -57,7 +62,7 @@ class Tool:
         self._skip = skipped_parameters(function, skip)
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that identify a call, by name. Those in `**kwargs` go by their own names."""
+        """Return the arguments that identify a call, by name. Those in `**kwargs` keep their own names."""
         positional, star, _, double_star = self._parameters
         named = dict(zip(positional, args, strict=False))
         if star:
@@ -70,7 +75,7 @@ class Tool:
         }
 
     def types(self) -> list[type]:
-        """Classes that may have no name in any module, such as those defined inside a test."""
+        """Return the classes that decoding may not find by name, such as those defined inside a test."""
         hints = list(self.function.__annotations__.values())
         for cell in self.function.__closure__ or ():
             with suppress(ValueError):  # The variable has no value yet.
@@ -80,7 +85,7 @@ class Tool:
 
 
 def skipped_parameters(function: FunctionType, skip: Sequence[str]) -> set[str]:
-    """Those that never count, whatever is passed for them."""
+    """Return the parameters that never identify a call: `skip`, `self`, `cls` and framework contexts."""
     first = Parameters.of(function.__code__)[0][:1]
     hints = function.__annotations__.items()
     contexts = (name for name, hint in hints if _is_context_annotation(hint))
@@ -88,10 +93,16 @@ def skipped_parameters(function: FunctionType, skip: Sequence[str]) -> set[str]:
 
 
 def _is_context_annotation(hint: object) -> bool:
-    """One field of a graph's state is an argument like any other, but messages get new ids in each run."""
-    fields = [getattr(one, "field", None) for one in getattr(hint, "__metadata__", ())]
+    """Return whether an annotation marks a parameter that a framework fills with its own context.
+
+    A single field of a graph's state is an ordinary argument. The exception is `messages`, whose ids are new
+    in each run.
+    """
+    fields = [getattr(metadata, "field", None) for metadata in getattr(hint, "__metadata__", ())]
     fields += _STATE_FIELD.findall(str(hint))
-    return bool(_CONTEXT_ANNOTATION.search(str(hint))) and all(one in (None, "messages") for one in fields)
+    return bool(_CONTEXT_ANNOTATION.search(str(hint))) and all(
+        field in (None, "messages") for field in fields
+    )
 
 
 def _is_context(value: object) -> bool:

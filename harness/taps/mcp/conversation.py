@@ -1,4 +1,10 @@
-"""One connection between a client and a server, whatever carries it. Hold the switchboard's lock."""
+"""Tracks one MCP connection between a client and a server, on any transport.
+
+Each request from the client becomes one call on the run. The notifications and requests that the server sends
+before its response are stored as that call's items. A *standing* request, such as a subscription, has no
+response and lasts until the connection closes. Its items include `after` markers, which let a replay send
+each message at the same point between the client's other calls.
+"""
 
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -20,96 +26,110 @@ from harness.core.mcp import (
 )
 from harness.dialects import mcp
 from harness.dialects.jsonrpc import Message, is_request
-from harness.taps.port import Call, Port
+from harness.taps.call import Call, CallPort
 
 Gate: TypeAlias = Future[None]
+"""A point at which a replay pauses until the client has done something."""
 Step: TypeAlias = Message | Gate
-"""Something to send, or something that the client has to do first."""
+"""One step of a replayed reply: a message to send, or a gate to wait for."""
 
-# Clear of the ids that a real server uses on the same connection.
+# Replayed server requests get ids far above those that a real server uses on the same connection.
 _FIRST_OWN_ID = 1_000_001
-# Their answers hold nothing, or the folders of one machine.
+# The client's responses to these are not matched: they are empty, or list one machine's folders.
 _NOT_MATCHED = ("ping", "roots/list")
 
 
 def gate() -> Gate:
+    """Return a new gate, which stays shut until it is released."""
     future: Gate = Future()
-    future.set_running_or_notify_cancel()  # So that a waiter who gives up does not cancel it for the rest.
+    future.set_running_or_notify_cancel()  # A waiter that gives up must not cancel it for the others.
     return future
 
 
 def release(gate: Gate) -> None:
+    """Open a gate. Releasing it again has no effect."""
     if not gate.done():
         gate.set_result(None)
 
 
 @dataclass(eq=False)
 class PendingRequest:
-    """A request that has not been answered yet."""
+    """A request from the client that has not been answered yet."""
 
     message: Message
     request: McpRequest
     call: Call
     parent: int | None
     opened_at: int
-    """The conversation's moment at the time."""
+    """The conversation's position when the request began."""
     last_marker: int = 0
-    """The last moment, counted from then, that its stored messages name."""
+    """The value of the last `after` marker stored with it, which counts from `opened_at`."""
     has_messages: bool = False
+    """Whether the server has sent any message for it yet."""
     replacement: Delivery | None = None
-    """What a fault has made of its real reply."""
+    """The delivery that a fault has put in place of the real reply."""
 
     @property
     def is_live(self) -> bool:
+        """Whether the request goes to the real server."""
         return self.call.delivery is None
 
     @property
     def is_standing(self) -> bool:
+        """Whether the request stays open for as long as the connection does."""
         return self.request.method in STANDING
 
 
 @dataclass(frozen=True)
 class _ServerRequest:
-    """A request from the server."""
+    """A request from the server that the client has not answered yet."""
 
     message: Message
     during: PendingRequest
     answered: Gate | None
-    """None if the real server is waiting."""
+    """Released when the client responds. It is None if the request came from the real server."""
 
 
 class Conversation:
-    def __init__(self, port: Port, catalogue: Catalogue, server: str, number: int) -> None:
+    """The state of one connection. The caller must hold the lock of the run's `McpConnections`."""
+
+    def __init__(self, port: CallPort, catalogue: Catalogue, server: str, number: int) -> None:
         self.server = server
         self.number = number
-        """Among the run's connections to that server, from 1."""
+        """Which of the run's connections to that server this is, counting from 1."""
         self.open: list[PendingRequest] = []
         self.closed = gate()
         self._port = port
         self._catalogue = catalogue
         self._position = 0
-        """How often a call has begun or ended. It places what the server says between calls."""
+        """How many times a call has begun or ended. It orders the messages sent between calls."""
         self._position_gates: list[tuple[int, Gate]] = []
         self._server_requests: dict[str, _ServerRequest] = {}
         self._own_ids = count(_FIRST_OWN_ID)
 
-    # What the client says.
+    # Messages from the client.
 
     def begin_request(
         self, message: Message, parent: int | None, *, must_arrive: bool = False
     ) -> PendingRequest:
+        """Open a call for a request from the client.
+
+        With `must_arrive`, the request goes to the real server even if the recording has a reply.
+        """
         request = self._catalogue.annotated(mcp.request_of(self.server, message))
-        # A list that one declared function fetched may be fetched by other code when that is skipped.
-        parent = None if is_upkeep(request) else parent
+        if is_upkeep(request):
+            # A replay skips the declared function that fetched a list, and other code may fetch it instead.
+            parent = None
         return self._begin(message, replace(request, must_arrive=must_arrive), parent, self._position)
 
     def begin_unprompted(self, *, must_arrive: bool) -> PendingRequest:
+        """Open the standing call that holds what the server sends while no request is open."""
         arguments = {"connection": self.number}
         request = McpRequest(PREFIX + UNPROMPTED, arguments, self.server, UNPROMPTED, must_arrive=must_arrive)
         return self._begin({}, request, None, 0)
 
     def handle_client_response(self, response: Message) -> bool:
-        """Take the client's answer to a request from the server. Says whether the real one is waiting."""
+        """Take the client's response to a server request. Return whether the real server needs it."""
         server_request = self._server_requests.pop(repr(response.get("id")), None)
         if server_request is None:
             return True
@@ -129,31 +149,40 @@ class Conversation:
         return is_real
 
     def cancel(self, notification: Message) -> PendingRequest | None:
+        """Abandon the request that a cancellation names. Return that request if it was still open."""
         pending = self._find_by_id(mcp.params_of(notification).get("requestId"))
         if pending is not None:
             self.abandon(pending, "the client cancelled it")
         return pending
 
     def abandon(self, pending: PendingRequest, reason: str) -> None:
-        if pending.is_standing:  # That is how these end.
+        """End a request that will get no response. For a standing request, this is the normal ending."""
+        if pending.is_standing:
             pending.call.result()
-        ending: Ending = "complete" if pending.is_standing else "stalled"
-        self.finish(pending, ending, None if pending.is_standing else reason)
-        self.delivered(pending, ending)
+            self.finish(pending, "complete")
+            self.delivered(pending, "complete")
+        else:
+            self.finish(pending, "stalled", reason)
+            self.delivered(pending, "stalled")
 
     def close(self, reason: str) -> None:
+        """Abandon every open request, and release everything that is waiting on this connection."""
         for pending in list(self.open):
             self.abandon(pending, reason)
-        questions = [one.answered for one in self._server_requests.values() if one.answered]
-        for waiting in (self.closed, *questions, *(one for _, one in self._position_gates)):
+        response_gates = [request.answered for request in self._server_requests.values() if request.answered]
+        position_gates = [waiting for _, waiting in self._position_gates]
+        for waiting in (self.closed, *response_gates, *position_gates):
             release(waiting)
 
-    # What the real server says.
+    # Messages from the real server.
 
     def handle_server_message(
         self, message: Message, via: PendingRequest | None = None
     ) -> PendingRequest | None:
-        """`via` is the call on whose own stream it came. Returns the call that it answers, if any."""
+        """Record a message from the real server. If it is a response, return the request that it answers.
+
+        `via` is the request on whose own HTTP stream the message arrived, if any.
+        """
         if "method" not in message:
             pending = via or self._find_by_id(message.get("id"))
             if pending is None or pending not in self.open or not pending.is_live:
@@ -167,7 +196,7 @@ class Conversation:
         if (pending := via or self._find_related_request(message)) is None:
             return None
         elapsed = self._position - pending.opened_at
-        # A subscription's acknowledgement waits for nothing.
+        # A subscription's first message is its acknowledgement, which is never held back by a marker.
         if (
             pending.is_standing
             and elapsed > pending.last_marker
@@ -182,21 +211,26 @@ class Conversation:
         return None
 
     def finish(self, pending: PendingRequest, ending: Ending, detail: str | None = None) -> None:
+        """End a request's real call. The request stays open if a fault has replaced its reply."""
         if pending.is_live and pending in self.open:
             pending.replacement = pending.call.finish(ending, detail) or pending.replacement
             if pending.replacement is None:
                 self._end(pending)
 
-    # What the run says in the server's place.
+    # Messages that the run sends in place of the server.
 
     def steps(self, pending: PendingRequest, reply: FunctionReply | None, ending: Ending) -> list[Step]:
+        """Return the messages to send and the gates to wait for in order to replay a reply."""
         self._catalogue.learn(pending.request, reply)
         steps = list(self._steps_before_response(pending, reply.items or ())) if reply else []
         if reply and ending == "complete" and (reply.error or reply.value is not None):
             return [*steps, mcp.response(pending.message, reply)]
-        return [*steps, self.closed] if pending.is_standing else steps
+        if pending.is_standing:
+            return [*steps, self.closed]
+        return steps
 
     def delivered(self, pending: PendingRequest, ending: Ending) -> None:
+        """Report how a request's delivery ended, and close the request."""
         pending.call.delivered("complete" if pending.is_standing else ending)
         self._end(pending)
 
@@ -206,17 +240,22 @@ class Conversation:
             if "after" in item:
                 yield self._gate_at(pending.opened_at + item["after"])
             elif "answered" in item:
-                yield from (one[1] for one in [sent_requests.get(repr(item["answered"]))] if one)
+                if sent := sent_requests.get(repr(item["answered"])):
+                    _, answered = sent
+                    yield answered
             elif message := mcp.told(item, pending.message):
                 params = mcp.params_of(message)
                 if is_request(message):
-                    message["id"], answered = sent_requests[repr(item["id"])] = next(self._own_ids), gate()
+                    own_id, answered = next(self._own_ids), gate()
+                    sent_requests[repr(item["id"])] = own_id, answered
+                    message["id"] = own_id
                     self._server_requests[repr(message["id"])] = _ServerRequest(message, pending, answered)
                 elif message["method"] == mcp.CANCELLED and repr(params.get("requestId")) in sent_requests:
                     params["requestId"] = sent_requests[repr(params["requestId"])][0]
                 yield message
 
     def _gate_at(self, position: int) -> Gate:
+        """Return a gate that opens when the conversation reaches this position."""
         self._position_gates.append((position, waiting := gate()))
         self._release_due_gates()
         return waiting
@@ -235,30 +274,40 @@ class Conversation:
             self._advance_position(pending)
 
     def _advance_position(self, pending: PendingRequest) -> None:
-        self._position += pending.request.method in OPENINGS or not is_upkeep(pending.request)
+        if pending.request.method in OPENINGS or not is_upkeep(pending.request):
+            self._position += 1
         self._release_due_gates()
 
     def _release_due_gates(self) -> None:
-        due = [waiting for position, waiting in self._position_gates if position <= self._position]
-        self._position_gates = [one for one in self._position_gates if one[0] > self._position]
-        for waiting in due:
-            release(waiting)
+        gates, now = self._position_gates, self._position
+        self._position_gates = [(position, waiting) for position, waiting in gates if position > now]
+        for position, waiting in gates:
+            if position <= now:
+                release(waiting)
 
-    def _find_by_id(self, id_: Json) -> PendingRequest | None:
-        return next((one for one in self.open if id_ is not None and one.message.get("id") == id_), None)
+    def _find_by_id(self, request_id: Json) -> PendingRequest | None:
+        if request_id is None:
+            return None
+        return next((pending for pending in self.open if pending.message.get("id") == request_id), None)
 
     def _find_related_request(self, message: Message) -> PendingRequest | None:
-        """On a shared stream only progress and subscriptions say which call they belong to."""
-        live = [one for one in self.open if one.is_live]
+        """Return the request with which to store a message that arrived on a shared stream.
+
+        Only progress and subscription messages name their request. Any other message goes with the newest
+        live call, or else with the standing call for unprompted messages.
+        """
+        live = [pending for pending in self.open if pending.is_live]
         if message["method"] == mcp.PROGRESS:
             token = mcp.params_of(message).get("progressToken")
-            return next((one for one in live if mcp.progress_token(one.message) == token), None)
+            return next((pending for pending in live if mcp.progress_token(pending.message) == token), None)
         if (subscription := mcp.subscription(message)) is not None:
             return self._find_by_id(subscription)
-        # A list is served again and again, and what is said meanwhile must not be.
-        calls = [one for one in live if not is_upkeep(one.request)]
+        # A recorded list is replayed any number of times, so other messages must not be stored with it.
+        calls = [pending for pending in live if not is_upkeep(pending.request)]
         if calls:
             return calls[-1]
         if self.closed.done():
             return None
-        return next((one for one in live if not one.message), None) or self.begin_unprompted(must_arrive=True)
+        return next((pending for pending in live if not pending.message), None) or self.begin_unprompted(
+            must_arrive=True
+        )

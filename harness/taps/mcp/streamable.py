@@ -1,10 +1,15 @@
-"""MCP over Streamable HTTP. To an HTTP tap each request is a call like any other; the run sees messages."""
+"""MCP over Streamable HTTP.
+
+An HTTP tap handles each request as an ordinary call. This module sits between that tap and the run, and
+translates the HTTP bodies to and from MCP messages.
+"""
 
 import secrets
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from harness.core import limits
 from harness.core.exchange import (
@@ -24,35 +29,48 @@ from harness.dialects import mcp, sse
 from harness.dialects.jsonrpc import EventReader, Message, decoded, is_message, is_request
 from harness.dialects.values import encode, parse
 from harness.engine.encodings import Undecodable, decode_chunks
+from harness.taps.call import Call
 from harness.taps.mcp.conversation import Conversation, Gate, PendingRequest, Step
-from harness.taps.port import Call
-
-if TYPE_CHECKING:
-    from harness.taps.mcp.connections import McpConnections
 
 _JSON_HEADERS = (("content-type", "application/json"),)
 _STREAM_HEADERS = (("content-type", "text/event-stream"), ("cache-control", "no-cache"))
 _SESSION_PREFIX = "replayed-"
 
 
+class Connections(Protocol):
+    """The part of `McpConnections` that this transport uses. The methods are documented there."""
+
+    lock: threading.RLock
+
+    def connect(self, server: str, *, counted: bool = True) -> Conversation: ...
+
+    def may_reach(self, server: str) -> bool: ...
+
+    def replay_unprompted(self, conversation: Conversation) -> PendingRequest | None: ...
+
+    def within_limits(self, server: str) -> AbstractContextManager[None]: ...
+
+
 class StreamableHttp:
-    def __init__(self, connections: "McpConnections") -> None:
+    """Finds the conversation that each MCP request over HTTP belongs to, and opens a call for it."""
+
+    def __init__(self, connections: Connections) -> None:
         self.connections = connections
         self.sessions: dict[str, Conversation] = {}
         self._sessionless: dict[str, Conversation] = {}
 
     def open(self, wire: WireRequest, parent: int | None) -> Call | None:
+        """Return the call for an HTTP request, or None if the request is not MCP."""
         message = mcp.posted(wire)
         if message is None and not (mcp.is_listening(wire) or mcp.is_leaving(wire)):
             return None
         with self.connections.lock:
             session = header(wire.headers, mcp.SESSION)
             is_initialize = message is not None and message.get("method") == "initialize"
-            conversation = (
-                self.connections.connect(wire.url)
-                if is_initialize
-                else self._find_conversation(wire.url, session)
-            )
+            if is_initialize:
+                conversation = self.connections.connect(wire.url)
+            else:
+                conversation = self._find_conversation(wire.url, session)
             is_real = self.connections.may_reach(wire.url)
             if conversation.closed.done():
                 gone = FunctionReply(error=failure({"code": -32600, "message": "Session not found"}))
@@ -66,7 +84,10 @@ class StreamableHttp:
             return self._open_unrecorded(wire, message, conversation, is_real)
 
     def _find_conversation(self, url: str, session: str | None) -> Conversation:
-        known, name = (self.sessions, session) if session else (self._sessionless, url)
+        if session:
+            known, name = self.sessions, session
+        else:
+            known, name = self._sessionless, url
         if name not in known:
             known[name] = self.connections.connect(url, counted=False)
         return known[name]
@@ -74,7 +95,11 @@ class StreamableHttp:
     def _open_unrecorded(
         self, wire: WireRequest, message: Message | None, conversation: Conversation, is_real: bool
     ) -> Call:
-        """What is no exchange of its own: it goes to the real server if there is one."""
+        """Handle a ping, a notification, a response, a GET stream or the end of a session.
+
+        These are not recorded as HTTP exchanges. They go to the real server if it is in use, and otherwise
+        get a stand-in reply.
+        """
         stand_in = Delivery(HttpReply(202))
         if wire.method == "DELETE":
             conversation.close("the client ended the session")
@@ -96,7 +121,11 @@ class StreamableHttp:
 
 
 class _HttpCall:
-    """The `Call` that an HTTP tap holds. `pending` is the exchange behind it, if it has one."""
+    """The `Call` that an HTTP tap holds for an MCP request. See `Call` for its methods.
+
+    `pending` is the MCP request behind it, if there is one. `is_shared` marks a GET stream, which carries
+    messages for any request.
+    """
 
     def __init__(
         self,
@@ -176,7 +205,7 @@ class _HttpCall:
                 conversation.abandon(pending, "")
             elif self._events is not None and not has_left:
                 if self._events.is_resumable and not self.buffered:
-                    return None  # The rest comes on a GET.
+                    return None  # The client will resume the stream with a GET.
                 ending, detail = "dropped", detail or "the stream ended without a response"
             conversation.finish(pending, "stalled" if has_left else ending, detail)
             return self._to_http_delivery(pending, pending.replacement)
@@ -191,7 +220,7 @@ class _HttpCall:
                 self._conversation.delivered(self._pending, "stalled" if ending == "abandoned" else ending)
 
     def overrun(self) -> None:
-        """No delivery of ours is `abandoned`."""
+        """Do nothing, because an MCP delivery is never `abandoned`."""
 
     def item(self, value: Json) -> None:
         raise TypeError("an HTTP call has no items")
@@ -217,12 +246,13 @@ class _HttpCall:
         if head[0] == 200 and is_message(message) and "method" not in message:
             self._conversation.handle_server_message(message, pending)
             return
-        # A redirect, a call for credentials or a gateway's page is kept as the HTTP that it is.
+        # A redirect, an authentication challenge or a gateway's error page is stored as plain HTTP.
         pending.call.head(head[0], tuple(pair for pair in head[1] if pair[0] != mcp.SESSION))
         for chunk in self._chunks:
             pending.call.data(chunk.data)
 
     def _to_http_delivery(self, pending: PendingRequest, delivery: Delivery | None) -> Delivery | None:
+        """Turn the delivery of an MCP reply into an HTTP one: a JSON body or a stream of events."""
         if delivery is None:
             return None
         reply = delivery.reply
@@ -234,9 +264,10 @@ class _HttpCall:
             return delivery
         steps = self._conversation.steps(pending, reply, delivery.ending)
         headers = self._session_header() if self._is_initialize and reply and not reply.error else ()
-        framed = _stream_delivery(steps, headers)
         if len(steps) == 1 and isinstance(steps[0], dict) and "method" not in steps[0]:
             framed = _json_delivery(200, steps[0], headers)
+        else:
+            framed = _stream_delivery(steps, headers)
         ending = "complete" if pending.is_standing else delivery.ending
         return replace(delivery, reply=framed.reply, gates=framed.gates, ending=ending)
 
@@ -247,7 +278,7 @@ class _HttpCall:
         return ((mcp.SESSION, session),)
 
     def _forget_session(self) -> None:
-        """The server that takes a dead one's place does not know its sessions."""
+        """Make this session's later requests fail, since a restarted server would not know the session."""
         for session, conversation in self._http.sessions.items():
             if conversation is self._conversation:
                 self._http.sessions[session] = self._http.connections.connect(
@@ -274,7 +305,7 @@ def _stream_delivery(steps: list[Step], headers: Headers) -> Delivery:
 
 
 def _with_request_id(reply: HttpReply, request: Message) -> HttpReply:
-    """A JSON-RPC error under an error status names the request that it answers."""
+    """Put the current request's id into a recorded JSON-RPC error that came with an HTTP error status."""
     message = parse(reply.body)
     if not is_message(message) or message.get("id") is None:
         return reply

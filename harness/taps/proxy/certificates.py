@@ -1,4 +1,4 @@
-"""The throwaway CA that agents are told to trust, and the roots that the user trusts."""
+"""Manages the temporary CA that agents are told to trust, and the root certificates that the user trusts."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ REPLACING_VARIABLES = (
     "CURL_CA_BUNDLE",
     "AWS_CA_BUNDLE",
 )
-"""These take the place of the system's roots, whereas NODE_EXTRA_CA_CERTS adds to them."""
+"""These variables replace the system's root certificates, whereas NODE_EXTRA_CA_CERTS adds to them."""
 
 _CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[^-]+-----END \1-----")
 _HASHED_NAME = re.compile(r"[0-9a-f]{8}\.\d+")
@@ -33,7 +33,7 @@ _authorities: dict[str, "trustme.CA"] = {}
 
 
 def _authority() -> "trustme.CA":
-    """One for each process, since keys are slow to make. Its key never leaves memory."""
+    """Return this process's CA. It is made once, since keys are slow to make, and its key stays in memory."""
     if not _authorities:
         import trustme
 
@@ -44,16 +44,20 @@ def _authority() -> "trustme.CA":
 
 @functools.lru_cache(maxsize=256)
 def server_context_for(host: str) -> ssl.SSLContext:
-    """Raises ValueError for a name that no certificate can carry."""
+    """Return a TLS context that presents a certificate for `host`, signed by the temporary CA.
+
+    Raises ValueError if a certificate cannot hold that name.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     _authority().issue_cert(host).configure_cert(context)
-    # h2 is chosen only by a client that speaks nothing else, which can then be told why it is refused.
+    # h2 is offered last, so only a client that speaks nothing else gets it. The proxy can then explain why
+    # that client is refused.
     context.set_alpn_protocols(["http/1.1", "h2"])
     return context
 
 
 class TrustStore:
-    """What the user trusts, and the files that tell a child process what to trust."""
+    """The user's root certificates, and the bundle files that tell a child process what to trust."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
@@ -62,13 +66,13 @@ class TrustStore:
         self._remove: weakref.finalize[[Path, int], TrustStore] | None = None
         self._closed = False
         self.unreadable: list[str] = []
-        """The user's roots that `context` could not load."""
+        """The paths of the user's root certificates that `context` could not load."""
 
     @functools.cached_property
     def context(self) -> ssl.SSLContext:
-        """For verifying real servers."""
+        """The TLS context that verifies real servers against the user's root certificates."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As curl and newer Pythons do.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # curl and newer Pythons do the same.
         context.set_alpn_protocols(["http/1.1"])
         for path in self._roots():
             try:
@@ -81,7 +85,7 @@ class TrustStore:
         return context
 
     def bundle(self, with_roots: bool) -> str:
-        """The path of a file that holds our CA's certificate, and perhaps the user's roots."""
+        """Return the path of a file with the temporary CA's certificate, and the user's roots if asked."""
         with self._lock:
             if self._closed:
                 return os.devnull
@@ -100,6 +104,7 @@ class TrustStore:
             return str(path)
 
     def close(self) -> None:
+        """Delete the bundle files."""
         with self._lock:
             self._closed = True
             if self._remove is not None:
@@ -115,14 +120,17 @@ class TrustStore:
         names = []
         for variable in REPLACING_VARIABLES:
             value = self._environment.get(variable, "")
-            names += value.split(os.pathsep) if variable == "SSL_CERT_DIR" else [value]
+            if variable == "SSL_CERT_DIR":
+                names += value.split(os.pathsep)
+            else:
+                names.append(value)
         if not any(names):
             names = _default_roots()
         names.append(self._environment.get("NODE_EXTRA_CA_CERTS", ""))
         return list(dict.fromkeys(Path(os.path.realpath(name)) for name in names if name))
 
     def _root_certificates(self) -> list[bytes]:
-        """Certificates alone: a user's PEM file may hold a private key too."""
+        """Return only the certificates in the user's files, since a PEM file may hold a private key too."""
         found: dict[bytes, bytes] = {}
         for root in self._roots():
             files = [root]
@@ -136,7 +144,7 @@ class TrustStore:
 
 
 def _default_roots() -> list[str]:
-    # Not `cafile` and `capath`, which follow this process's variables: the run may have changed those.
+    # `cafile` and `capath` are avoided: they follow environment variables that the run may have changed.
     system = ssl.get_default_verify_paths()
     names = [system.openssl_cafile, system.openssl_capath]
     with suppress(ImportError):

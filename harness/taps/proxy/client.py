@@ -1,4 +1,4 @@
-"""HTTP with the agent."""
+"""The proxy's HTTP/1.1 conversation with the agent: reading its requests and framing the replies."""
 
 import asyncio
 import re
@@ -15,13 +15,16 @@ from harness.core.exchange import Headers
 from harness.taps.proxy.link import Link
 
 RawHeaders: TypeAlias = list[tuple[bytes, bytes]]
-"""Spelled as they were sent."""
+"""Headers as bytes, with their names in the case in which they were sent."""
 
 FIRST_REQUEST_WAIT = 0.25
-"""A new connection's first request may sit in the client's kernel this long, for a delayed ACK."""
+"""Seconds before a new connection counts as idle. A delayed ACK can hold up its first request this long."""
 LINGER = 1.0
+"""Seconds to keep reading from a refused client before closing."""
 READ_BEFORE_RESET = 0.05
+"""Seconds that a client gets to read a partial reply before its connection is reset."""
 MAX_SCANNED_LINE = 4096
+"""How many bytes of each line `scan_oversized_head` keeps."""
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"}
 _REQUEST_LINE = re.compile(rb"\S+ \S+ HTTP/\d\.\d\r?\n|[A-Za-z_-]*( [ -~]*\r?)?\Z")
@@ -29,10 +32,12 @@ _REQUEST_LINE = re.compile(rb"\S+ \S+ HTTP/\d\.\d\r?\n|[A-Za-z_-]*( [ -~]*\r?)?\
 
 
 class ClientDisconnected(Exception):
-    """The client has hung up."""
+    """The client has closed the connection."""
 
 
 class Client:
+    """The agent's side of one connection to the proxy."""
+
     def __init__(self, link: Link) -> None:
         self.link = link
         self.due: float | None = None
@@ -54,21 +59,27 @@ class Client:
 
     @property
     def has_disconnected(self) -> bool:
+        """Whether the client has closed the connection. This first reads whatever has arrived."""
         self.link.receive_pending()
         return self.link.ended or self.link.failure is not None
 
     async def idle(self, seconds: float | None) -> None:
-        """Keep the client waiting for at most that many real seconds."""
+        """Wait for activity for at most that many real seconds, and count as idle meanwhile."""
         with self._idling():
             await self.link.wait(seconds)
 
     async def peek(self) -> bytes:
+        """Wait for bytes from the client, and return them without consuming them."""
         data = await self._read_when_idle()
         self.link.put_back(data)
         return data
 
     async def read_head(self) -> h11.Request:
-        """Raises `h11.RemoteProtocolError` as soon as it is clear that this is not HTTP, or `PastLimit`."""
+        """Read a request's first line and headers.
+
+        Raises `h11.RemoteProtocolError` as soon as it is clear that the bytes are not HTTP, and `PastLimit`
+        if the head is too large.
+        """
         while not isinstance(event := self._http.next_event(), h11.Request):
             begun = self._http.trailing_data[0]
             if not _REQUEST_LINE.match(begun):
@@ -77,18 +88,21 @@ class Client:
                 limit = limits.in_mib(limits.HEAD)
                 raise limits.PastLimit(f"its first line and headers are longer than the limit of {limit}")
             data = await (self._read() if begun else self._read_when_idle())
-            # A body stays out of h11 where it can, since h11 would copy it three times.
+            # Give h11 only the head where possible, since it would copy the body three times.
             found = data.find(b"\r\n\r\n", 0, room)
             end = room if found < 0 else found + 4
             self._http.receive_data(data[:end])
             self.link.put_back(data[end:])
         self._method = event.method
         framing = dict(event.headers)
-        self._length = None if b"transfer-encoding" in framing else int(framing.get(b"content-length", 0))
+        if b"transfer-encoding" in framing:
+            self._length = None
+        else:
+            self._length = int(framing.get(b"content-length", 0))
         return event
 
     async def scan_oversized_head(self) -> AsyncIterator[str]:
-        """How each line begins, in a head that is past the limit. It gives up on an endless one."""
+        """Yield the start of each line in a head that is past the limit. Give up if it seems endless."""
         data, line, size = self._http.trailing_data[0], b"", 0
         while (size := size + len(data)) <= limits.BODY:
             *complete_lines, line = (line + data).split(b"\n")
@@ -102,7 +116,7 @@ class Client:
             data = await self._read()
 
     async def read_body(self) -> tuple[bytes, RawHeaders]:
-        """The body and its trailers. Raises `PastLimit` without waiting for the end of too large a one."""
+        """Return a request's body and trailers. Raises `PastLimit` as soon as the body is too large."""
         if self._http.they_are_waiting_for_100_continue:
             continue_response = h11.InformationalResponse(status_code=100, headers=[], reason=b"Continue")
             self.link.write(self._http.send(continue_response))
@@ -119,11 +133,12 @@ class Client:
         return b"".join(pieces), event.headers.raw_items()
 
     def open_tunnel(self) -> None:
+        """Accept a CONNECT request, and get ready for what the client sends through the tunnel."""
         self.link.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
         self._reset_parser()
 
     def next_request(self) -> bool:
-        """Get ready for another request, if the connection can carry one."""
+        """Get ready for another request. Return False if the connection cannot carry one."""
         if self._http.our_state is not h11.DONE:
             return False
         self._idle_delay = 0.0
@@ -131,30 +146,40 @@ class Client:
         return True
 
     def may_have_body(self, status: int) -> bool:
+        """Return whether HTTP allows a body in a reply to the current request with this status."""
         return self._method != b"HEAD" and status not in (204, 304)
 
     def frame_head(self, status: int, headers: RawHeaders) -> bytes:
-        """Without a Content-Length, the body will be chunked, or for HTTP/1.0 ended by closing."""
+        """Return the bytes of a reply's status line and headers.
+
+        Without a Content-Length the body will be chunked or, for HTTP/1.0, ended by closing the connection.
+        """
         kept = [(name, value) for name, value in headers if name.lower() not in _HOP_BY_HOP]
         has_length = any(name.lower() == b"content-length" for name, _ in kept)
         self._ends_by_closing = not has_length and self._http.their_http_version == b"1.0"
         return self._http.send(h11.Response(status_code=status, headers=kept, reason=_reason_phrase(status)))
 
     def frame_data(self, data: bytes) -> bytes:
+        """Return the bytes that carry one piece of the reply's body."""
         return self._http.send(h11.Data(data=data))
 
     def frame_end(self) -> bytes:
+        """Return the bytes that end the reply's body."""
         return self._http.send(h11.EndOfMessage())
 
     async def abort(self, *, begun: bool) -> None:
-        """Leave the client with its own connection error, and with all of a reply that has `begun`."""
+        """Close the connection so that the client raises its own connection error.
+
+        If a reply has `begun`, the client still receives all that was sent of it.
+        """
         await self.link.flush()
         if begun and self._ends_by_closing:
             await asyncio.sleep(READ_BEFORE_RESET)
-        # A reset can discard what is still unread, so it is used only where a close would not show.
+        # A reset can discard unread data, so it is used only where a plain close would not be an error.
         self.link.close(reset=not begun or self._ends_by_closing)
 
     async def refuse(self, status: int, message: str) -> None:
+        """Send a plain-text error reply and end the connection."""
         body = f"replay-harness: {message}\n".encode()
         head = [
             f"HTTP/1.1 {status} {_reason_phrase(status)}",
@@ -164,7 +189,9 @@ class Client:
         ]
         if status == 407:
             head.append('Proxy-Authenticate: Basic realm="replay-harness"')
-        self.link.write("\r\n".join([*head, "", ""]).encode() + (b"" if self._method == b"HEAD" else body))
+        if self._method == b"HEAD":
+            body = b""
+        self.link.write("\r\n".join([*head, "", ""]).encode() + body)
         await self.link.finish()
         # Closing on an upload that is still arriving would reset the connection and lose the message.
         with suppress(TimeoutError):
@@ -207,10 +234,12 @@ class Client:
 
 
 def decode_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    """Return raw headers as text, with their names in lower case."""
     return tuple((name.decode("ascii").lower(), value.decode("latin-1")) for name, value in headers)
 
 
 def encode_headers(headers: Headers) -> RawHeaders:
+    """Return stored headers as the bytes to send."""
     return [(name.encode(), _encode_header_value(value).strip()) for name, value in headers]
 
 
@@ -226,7 +255,11 @@ def _new_parser() -> h11.Connection:
 
 
 def _reason_phrase(status: int) -> str:
-    """A server's own phrase is not recorded. Agents quote it, so it must be the same in both modes."""
+    """Return the standard phrase for a status.
+
+    The server's own phrase is not recorded. Agents quote the phrase, so it must be the same in a recording
+    and a replay.
+    """
     try:
         return HTTPStatus(status).phrase
     except ValueError:

@@ -1,4 +1,4 @@
-"""One client's connection: the ways in, and what is refused."""
+"""Serves one connection to the proxy: checks its token, opens tunnels, and answers or refuses requests."""
 
 import ssl
 import traceback
@@ -33,7 +33,7 @@ USE_HTTP = "Only HTTP/1.1 can be recorded: have the client use it, or declare th
 
 @dataclass(frozen=True, slots=True)
 class Services:
-    """What the connections of one proxy share."""
+    """The objects that all the connections of one proxy share."""
 
     port: Port
     router: Router
@@ -44,13 +44,16 @@ class Services:
 
 
 class Unsupported(Exception):
-    """Traffic that cannot be recorded. The text says what the agent did."""
+    """The traffic cannot be recorded. The message completes the sentence "The agent ..."."""
 
 
 class Connection:
+    """One client's connection, with the upstream connection that its real calls use."""
+
     def __init__(self, link: Link, services: Services) -> None:
         self.client = Client(link)
         self.is_control = False
+        """Whether this is a control channel, which never keeps the clock from skipping ahead."""
         self._services = services
         self._port = services.port
         self._relay = Relay(self.client, services.port, services.dialer)
@@ -59,14 +62,16 @@ class Connection:
         self._parent: int | None = None
 
     def receive_pending(self) -> bool:
-        """Take in what the kernel holds on both sides, and say whether there was any news."""
+        """Read what has arrived from the client and the upstream. Return whether there was anything."""
         return self.client.link.receive_pending() | self._relay.receive_pending()
 
     def close(self, *, reset: bool = False) -> None:
+        """Close both sides. With `reset`, the client gets a TCP reset."""
         self._relay.close()
         self.client.link.close(reset=reset)
 
     async def serve(self) -> None:
+        """Serve requests until the connection ends. An unexpected error fails the run."""
         try:
             await self._serve_or_refuse()
         except ClientDisconnected:
@@ -98,7 +103,7 @@ class Connection:
         await self.client.refuse(status, message)
 
     async def _serve_request(self) -> bool:
-        """Serve a request, and say whether another may follow."""
+        """Serve one request, and return whether another may follow."""
         router = self._services.router
         self._authorized = self._tunnel is not None
         try:
@@ -113,7 +118,8 @@ class Connection:
             await self.client.refuse(407, NEEDS_TOKEN)
             return False
         parent = parse_parent(user, header(headers, "harness-parent"))
-        parent = self._parent if parent is None else parent
+        if parent is None:
+            parent = self._parent
         if head.method == b"CONNECT":
             if text == mcp_pipes.TARGET:
                 self.client.open_tunnel()
@@ -150,7 +156,11 @@ class Connection:
         await self.client.refuse(431, message)
 
     async def _scan_for_token(self) -> bool:
-        """A stranger cannot fail the run, and the agent's token may stand after the longest header."""
+        """Return whether an oversized head holds the run's token.
+
+        Only a client with the token may fail the run, and the token may come after the header that is too
+        long.
+        """
         router = self._services.router
         async for line in self.client.scan_oversized_head():
             name, _, rest = line.partition(":")
@@ -161,6 +171,7 @@ class Connection:
         return False
 
     async def _answer(self, call: Call, request: Outgoing) -> None:
+        """Make the real call, send the delivery, or do both for a buffered call."""
         delivery = call.delivery
         if wire := call.outgoing:
             headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in wire.headers]
@@ -181,6 +192,7 @@ class Connection:
             raise
 
     async def _open_tunnel(self, address: str, scheme: str | None) -> bool:
+        """Handle a CONNECT request, and return whether HTTP requests may follow inside the tunnel."""
         client = self.client
         if address == CONTROL_TARGET:
             self.is_control = True
@@ -198,6 +210,7 @@ class Connection:
         return True
 
     async def _accept_tls(self, origin: Origin) -> None:
+        """Complete the client's TLS handshake, presenting a certificate for the host that it asked for."""
         link = self.client.link
         try:
             tls = TlsSession(server_context_for(origin.host))
@@ -207,10 +220,12 @@ class Connection:
         try:
             while not tls.handshake(data := await link.read()):
                 if not data:
-                    # Node and asyncio reject a certificate by closing without a word. A client that
-                    # leaves without having read it resets the connection instead.
+                    # Node and asyncio reject a certificate by closing with no TLS alert. A client that
+                    # leaves without having read the certificate resets the connection instead.
                     if certificate_sent and link.failure is None:
-                        self._report_rejected_certificate(origin, "it hung up on seeing it")
+                        self._report_rejected_certificate(
+                            origin, "the client closed the connection on receiving it"
+                        )
                     raise ClientDisconnected
                 output = tls.output()
                 certificate_sent = certificate_sent or (bool(output) and not self.client.has_disconnected)
@@ -252,6 +267,7 @@ def report_failure(port: Port, error: BaseException) -> None:
 
 
 def _check_protocol(headers: Headers, target: Target) -> None:
+    """Raise `Unsupported` if a request is for a WebSocket, gRPC or another protocol than plain HTTP."""
     where = target.origin.authority
     upgrades = {token for name, value in headers if name == "upgrade" for token in _tokens(value)} - {"h2c"}
     if "websocket" in upgrades:
@@ -264,7 +280,7 @@ def _check_protocol(headers: Headers, target: Target) -> None:
 
 
 def _upstream_headers(head: h11.Request, target: Target) -> RawHeaders:
-    """The headers that the agent would have sent with no proxy, less an offer of h2c."""
+    """Return the headers that the agent would have sent with no proxy, without any offer of h2c."""
     host = target.origin.authority.encode()
     h2c = {"upgrade", "http2-settings"}
     kept = []

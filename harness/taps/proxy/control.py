@@ -1,4 +1,7 @@
-"""The channel through which the clock inside an agent talks to the run: one JSON object a line."""
+"""The control channel, through which the hooks and the clock in a child process talk to the run.
+
+Each request and each answer is one line holding a JSON object. A request's `op` says what to do.
+"""
 
 import json
 from typing import Any, Protocol, TypeAlias
@@ -12,12 +15,15 @@ Message: TypeAlias = dict[str, Any]
 class Clock(Protocol):
     """The part of the proxy that the channel drives."""
 
-    def poll(self) -> tuple[bool, float | None]: ...
+    def poll(self) -> tuple[bool, float | None]:
+        """Return whether the proxy is idle, and the seconds until the next delivery is due, if any."""
 
-    def skip(self, seconds: float) -> None: ...
+    def skip(self, seconds: float) -> None:
+        """Move the run's clock ahead."""
 
 
 async def serve(link: Link, port: Port, clock: Clock) -> None:
+    """Answer requests on a control channel until the child closes it."""
     unfinished = b""
     while data := await link.read():
         *lines, unfinished = (unfinished + data).split(b"\n")

@@ -1,4 +1,4 @@
-"""Performs a `Delivery`: a reply, or the lack of one, that the run dictates."""
+"""Sends a `Delivery` to a client of the proxy: a recorded reply, a delay, a stall or a broken connection."""
 
 import asyncio
 from concurrent.futures import Future
@@ -9,14 +9,15 @@ from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders, en
 from harness.taps.proxy.workers import Workers
 
 OVERRUN_AFTER = 5.0
+"""Real seconds of silence after which a client still waiting on an `abandoned` reply wants more of it."""
 CLOCK_POLL_INTERVAL = 0.05
-"""How often to look at the run's clock, which can jump without the proxy being told."""
+"""Real seconds between checks of the run's clock, which can jump without notifying the proxy."""
 SMALL_REPLY = 1 << 18
 """Up to this size, a whole reply counts as delivered without waiting for the client to take it."""
 
 
 class DeliverySender:
-    """Hands one delivery to one client."""
+    """Sends one delivery to one client."""
 
     def __init__(self, client: Client, port: Port, workers: Workers, call: Call, delivery: Delivery) -> None:
         self._client = client
@@ -27,6 +28,7 @@ class DeliverySender:
         self._begun = False
 
     async def perform(self) -> None:
+        """Send the delivery, and report to the call how it ended."""
         try:
             final_bytes = await self._send()
         except (ClientDisconnected, asyncio.CancelledError):
@@ -42,7 +44,10 @@ class DeliverySender:
             await self._client.abort(begun=self._begun)
 
     async def _send(self) -> bytes:
-        """Send all but what would show the client that a complete reply has ended, and return that."""
+        """Send the reply, but hold back and return the end of a complete one.
+
+        The caller reports the delivery first, so that the client cannot see the end before the run does.
+        """
         stop_at = self._delivery.stop_at
         await self._delay()
         if stop_at == 0:
@@ -52,17 +57,23 @@ class DeliverySender:
         wire = b"".join([head, *chunks, end])
         held_from = len(wire) - 1 if complete else len(wire)
         sent = 0
-        pauses = [*([(stop_at, None)] if stop_at else []), *self._delivery.gates]
+        pauses: list[tuple[int, Future[None] | None]] = list(self._delivery.gates)
+        if stop_at:
+            pauses.insert(0, (stop_at, None))  # A pause with no gate is the stop.
         for position, gate in sorted(pauses, key=lambda pause: pause[0]):
             start, sent = sent, min(len(head) + sum(map(len, chunks[:position])), held_from)
             await self._write(wire[start:sent])
-            await (self._stop_agent() if gate is None else self._wait_for_gate(gate))
+            if gate is None:
+                await self._stop_agent()
+            else:
+                await self._wait_for_gate(gate)
         if not complete or len(wire) > SMALL_REPLY:
             await self._write(wire[sent:held_from])
             sent = held_from
         return wire[sent:]
 
     def _frame(self) -> tuple[bytes, list[bytes], bytes]:
+        """Return the bytes of the reply's head, of each of its chunks, and of its end."""
         client, reply = self._client, self._delivery.reply
         complete = self._delivery.ending == "complete"
         if not isinstance(reply, HttpReply):
@@ -71,7 +82,7 @@ class DeliverySender:
             return b"", [], b""
         if not client.may_have_body(reply.status):
             if not complete:
-                return b"", [], b""  # Its head alone would be a whole reply.
+                return b"", [], b""  # Sending just the head would make the reply complete.
             return client.frame_head(reply.status, encode_headers(reply.headers)), [], client.frame_end()
         head = client.frame_head(reply.status, _framed_headers(reply, complete))
         chunks = [client.frame_data(chunk.data) for chunk in reply.chunks]
@@ -115,6 +126,7 @@ class DeliverySender:
             self._client.due = None
 
     async def _hold(self) -> None:
+        """Keep the client of an unfinished reply waiting until it disconnects or the recording runs out."""
         client, ending = self._client, self._delivery.ending
         self._call.holding()
         try:
@@ -138,7 +150,8 @@ class DeliverySender:
 def _framed_headers(reply: HttpReply, complete: bool) -> RawHeaders:
     headers = [(name, value) for name, value in encode_headers(reply.headers) if name != b"content-length"]
     if not reply.streamed:
-        # An unfinished body must look unfinished, so it is promised a byte that never comes.
-        length = sum(len(chunk.data) for chunk in reply.chunks) + (0 if complete else 1)
+        length = sum(len(chunk.data) for chunk in reply.chunks)
+        if not complete:
+            length += 1  # Announce a byte that never comes, so that the client sees an unfinished body.
         headers.append((b"content-length", b"%d" % length))
     return headers

@@ -1,7 +1,7 @@
-"""Bytes on one socket.
+"""Non-blocking reads and writes on one socket, with or without TLS.
 
-asyncio's own streams will not do: they hide what the kernel and TLS still hold, which the clock must
-know, and they cannot start TLS on bytes that have already been looked at.
+asyncio's streams are not used, for two reasons. They hide what the kernel and TLS have buffered, which the
+clock must know before it skips ahead. They also cannot start TLS on bytes that have already been read.
 """
 
 import asyncio
@@ -19,8 +19,12 @@ RECORD_HEADER_SIZE = 5
 
 
 class TlsSession:
+    """One side of a TLS session, working on bytes and not on a socket.
+
+    It is the client side if there is a `hostname` to verify, and otherwise the server side.
+    """
+
     def __init__(self, context: ssl.SSLContext, hostname: str | None = None) -> None:
-        """The client's side if there is a `hostname` to verify, else the server's."""
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._session = context.wrap_bio(self._incoming, self._outgoing, hostname is None, hostname)
         self._partial_record = bytearray()
@@ -29,14 +33,16 @@ class TlsSession:
 
     @property
     def protocol(self) -> str | None:
+        """The application protocol that the handshake agreed on, if any."""
         return self._session.selected_alpn_protocol()
 
     @property
     def is_mid_record(self) -> bool:
+        """Whether only part of a TLS record has arrived."""
         return bool(self._partial_record)
 
     def handshake(self, data: bytes) -> bool:
-        """Take the handshake as far as `data` allows, and say whether it is done."""
+        """Take the handshake as far as `data` allows, and return whether it is done."""
         self._feed(data)
         try:
             self._session.do_handshake()
@@ -45,6 +51,7 @@ class TlsSession:
         return True
 
     def decrypt(self, data: bytes) -> bytes:
+        """Take bytes from the peer, and return the plaintext that is now available."""
         self._feed(data)
         pieces = []
         try:
@@ -60,20 +67,23 @@ class TlsSession:
         return b"".join(pieces)
 
     def encrypt(self, data: bytes) -> bytes:
+        """Return the bytes to send to the peer for this plaintext."""
         if data:
             self._session.write(data)
         return self.output()
 
     def output(self) -> bytes:
+        """Return the bytes that are waiting to be sent to the peer."""
         return self._outgoing.read()
 
     def send_close_notify(self) -> None:
-        with suppress(ssl.SSLError):  # It would go on to wait for the peer's goodbye.
+        """Queue the alert that ends the session, without waiting for the peer's."""
+        with suppress(ssl.SSLError):  # `unwrap` raises because the peer has not replied yet.
             self._session.unwrap()
 
     def _feed(self, data: bytes) -> None:
         self._incoming.write(data)
-        # OpenSSL does not tell when it holds half a record, so follow the records' lengths here.
+        # OpenSSL does not reveal when it holds part of a record, so track the record lengths here.
         self._partial_record += data
         while len(self._partial_record) >= RECORD_HEADER_SIZE:
             size = RECORD_HEADER_SIZE + int.from_bytes(self._partial_record[3:RECORD_HEADER_SIZE])
@@ -83,7 +93,10 @@ class TlsSession:
 
 
 class Link:
-    """It reads ahead, so that it learns of a hang-up at once. One task at a time may wait on it."""
+    """A socket with buffers in both directions, and any number of TLS layers.
+
+    It reads ahead, so that it notices a disconnection at once. Only one task at a time may wait on it.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
@@ -98,28 +111,31 @@ class Link:
         self._waiter: asyncio.Future[None] | None = None
         self._reading = self._writing = False
         self.ended = False
-        """Whether the peer will say no more. What it said before may still be unread."""
+        """Whether the peer has stopped sending. Its earlier bytes may still be unread."""
         self.failure: OSError | None = None
-        """Why, unless it closed in good order."""
+        """The error that ended the connection, or None if it is open or was closed cleanly."""
         self.on_end: Callable[[], object] | None = None
+        """Called once when the peer stops sending."""
         self.last_received_at = monotonic()
         self._update_watchers()
 
     @property
     def has_unread(self) -> bool:
+        """Whether any received bytes, or part of a TLS record, have not been read yet."""
         return bool(self._unread) or any(layer.is_mid_record for layer in self._layers)
 
     @property
     def has_unsent(self) -> bool:
+        """Whether any written bytes have not been handed to the kernel yet."""
         return bool(self._unsent)
 
     @property
     def is_waiting(self) -> bool:
-        """Whether its task is in `wait`, with nothing to wake it so far."""
+        """Whether a task is in `wait` and has not been woken."""
         return self._waiter is not None and not self._waiter.done()
 
     def receive_pending(self) -> bool:
-        """Take in what the kernel holds, and say whether there was any news."""
+        """Buffer what the kernel has received. Return whether any bytes, or the end, arrived."""
         changed = False
         while self._reading:
             try:
@@ -139,7 +155,7 @@ class Link:
         return changed
 
     async def wait(self, seconds: float | None = None) -> None:
-        """Until something happens on the socket, or `wake` is called, or the time is up."""
+        """Wait until something happens on the socket, `wake` is called, or the time is up."""
         self._waiter = self._loop.create_future()
         timer = None if seconds is None else self._loop.call_later(seconds, self.wake)
         try:
@@ -150,11 +166,12 @@ class Link:
                 timer.cancel()
 
     def wake(self) -> None:
+        """Wake the task that is in `wait`, if there is one."""
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
     async def read(self) -> bytes:
-        """All that has arrived. Empty means the end."""
+        """Wait for bytes, and return all that have arrived. An empty result means the end."""
         while not self._unread and not self.ended:
             await self.wait()
         data = self._take_unread()
@@ -162,12 +179,13 @@ class Link:
         return data
 
     def put_back(self, data: bytes) -> None:
+        """Put bytes back, so that the next `read` returns them first."""
         if data:
             self._unread.insert(0, data)
             self._unread_size += len(data)
 
     def write(self, data: bytes) -> None:
-        """Send it now, or as soon as the peer takes it. Bytes for a peer that has gone are dropped."""
+        """Send bytes now, or as soon as the peer takes them. They are dropped if the peer has gone."""
         try:
             for layer in reversed(self._layers):
                 data = layer.encrypt(data)
@@ -178,16 +196,17 @@ class Link:
             self._send()
 
     async def flush(self) -> None:
+        """Wait until all written bytes have been handed to the kernel."""
         while self._unsent:
             await self.wait()
 
     def add_layer(self, tls: TlsSession) -> None:
-        """Speak through this session from now on. Its handshake is done."""
+        """Encrypt and decrypt with this session from now on. Its handshake must be done."""
         self._layers.append(tls)
         self._buffer(self._take_unread(), [tls])
 
     async def finish(self) -> None:
-        """Tell the peer, in good order, that there is no more to come."""
+        """Send what remains, and then tell the peer cleanly that nothing more will come."""
         if self._layers:
             self._layers[-1].send_close_notify()
             self.write(b"")
@@ -196,6 +215,7 @@ class Link:
             self._socket.shutdown(socket.SHUT_WR)
 
     def close(self, *, reset: bool = False) -> None:
+        """Close the socket and drop unsent bytes. With `reset`, the peer gets a TCP reset."""
         self.on_end = None
         self._unsent.clear()
         self._end()
@@ -234,7 +254,7 @@ class Link:
             except BlockingIOError:
                 break
             except OSError as error:
-                self.failure = error  # Reading finds the end, after whatever the peer said first.
+                self.failure = error  # Reading will find the end, after the peer's remaining bytes.
                 self._unsent.clear()
                 break
             if rest := self._unsent.popleft()[count:]:
@@ -244,7 +264,7 @@ class Link:
             self.wake()
 
     def _update_watchers(self) -> None:
-        """Have the loop watch for just the events that matter now."""
+        """Make the event loop watch the socket for exactly the events that matter now."""
         reading, writing = not self.ended and self._unread_size < READ_AHEAD, bool(self._unsent)
         if reading and not self._reading:
             self._loop.add_reader(self._socket.fileno(), self.receive_pending)

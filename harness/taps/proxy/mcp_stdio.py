@@ -1,6 +1,8 @@
-"""MCP over stdio, on the proxy's loop. Two tunnels stand for the pipes of the client and of the server.
+"""Records and replays MCP over stdio, on the proxy's event loop.
 
-The far ends are in inside/mcp_pipes.py, which starts the real server only when it is told to.
+A hook in the agent's process replaces the server's pipes with two tunnels to the proxy: one for the client
+and one for the server. A `Bridge` joins them. The hook starts the real server only when the bridge first has
+something to send to it, so a pure replay starts no process.
 """
 
 import asyncio
@@ -22,7 +24,7 @@ from harness.taps.proxy.workers import Workers
 
 _HANDSHAKE = ("initialize", "notifications/initialized")
 _HANDSHAKE_ID = "harness-handshake"
-# After a stop, a client's cancellation is on its way. The reply must not race with it.
+# After a stop, the reply waits this many seconds so that it does not race with the client's cancellation.
 _TIME_TO_CANCEL = 0.05
 _BATCH_UNSUPPORTED = (
     "An MCP client or server sent a JSON-RPC batch, which cannot be recorded. Send one message a line."
@@ -31,6 +33,8 @@ _BATCH_UNSUPPORTED = (
 
 @dataclass(eq=False)
 class _Playback:
+    """The progress of one delivery that is being sent to the client."""
+
     pending: PendingRequest
     delivery: Delivery
     steps: deque[Step | bytes]
@@ -41,7 +45,7 @@ class _Playback:
 
 
 class Bridges:
-    """Pairs the tunnels. The server's comes first."""
+    """Pairs each server's tunnel with its client's. The server's tunnel always opens first."""
 
     def __init__(self, port: Port, workers: Workers, environment: Mapping[str, str]) -> None:
         self.port = port
@@ -50,6 +54,7 @@ class Bridges:
         self._waiting: dict[str, Bridge] = {}
 
     async def serve(self, client: Client, headers: Mapping[str, str]) -> None:
+        """Serve a new tunnel until it closes, as the server's or the client's side of a bridge."""
         name = headers.get("harness-mcp", "")
         if bridge := self._waiting.pop(name, None):
             await bridge.serve_client(client)
@@ -59,6 +64,8 @@ class Bridges:
 
 
 class Bridge:
+    """Carries the lines between one MCP client and its server, and records or replays the messages."""
+
     def __init__(self, bridges: Bridges, server: Client, command: list[str]) -> None:
         self._bridges = bridges
         self._port = bridges.port
@@ -70,13 +77,21 @@ class Bridge:
         self._playing: list[_Playback] = []
         self._parent: int | None = None
         self._handshake: list[Message] = []
-        """What the real server must hear first, if it starts only after those were replayed."""
+        """The replayed handshake messages. A real server that starts later must receive them first."""
         self._queued: list[bytes] | None = None
-        """What waits for the real server to answer that handshake."""
+        """The lines that are held back until the real server has answered that handshake."""
         self._pings: list[object] = []
-        self._is_started = self._has_died = self._has_exited = self._is_left_open = False
+        """The ids of the pings that the real server has not answered yet."""
+        self._is_started = False
+        self._has_exited = False
+        """Whether the server's tunnel has closed."""
+        self._has_died = False
+        """Whether the client should see the server as dead, which a fault can also cause."""
+        self._is_left_open = False
+        """Whether the client has yet to end its server."""
 
     async def serve_server(self) -> None:
+        """Handle the real server's output until its tunnel closes."""
         link, reader = self._server.link, LineReader()
         try:
             while link.has_unread or not link.ended:
@@ -90,11 +105,12 @@ class Bridge:
         finally:
             self._has_exited = True
             with self._connections.lock:
-                if self._client is None:  # It never came.
+                if self._client is None:  # The client's tunnel never opened.
                     self._connections.processes.pop(self._conversation, None)
             self._wake()
 
     async def serve_client(self, client: Client) -> None:
+        """Handle the client's messages and send replies, until it disconnects or the server dies."""
         self._client, link, reader = client, client.link, LineReader()
         asyncio.wrap_future(self._conversation.closed).add_done_callback(lambda _: link.wake())
         try:
@@ -116,7 +132,7 @@ class Bridge:
                     self._connections.abandoned.append(self._conversation.server)
                 self._connections.processes.pop(self._conversation, None)
         await self._server.link.finish()
-        # A client takes the end of the output for the server's exit, so the real one goes first.
+        # A client treats the end of the output as the server's exit, so wait for the real server to exit.
         while self._is_started and not self._has_exited:
             await link.wait()
 
@@ -125,14 +141,21 @@ class Bridge:
             return reader.feed(data)
 
     async def _pause(self, client: Client) -> None:
+        """Wait for something to do. The wait counts as idle unless a real reply or a stop is on its way."""
         now = self._port.now()
-        client.due = min((one.due for one in self._playing if one.due), default=None)
-        seconds = None if client.due is None else min(max(client.due - now, 0), CLOCK_POLL_INTERVAL)
+        client.due = min((playback.due for playback in self._playing if playback.due), default=None)
+        seconds = None
+        if client.due is not None:
+            seconds = min(max(client.due - now, 0), CLOCK_POLL_INTERVAL)
         awaits_server = any(
-            one.is_live and not one.is_standing and not one.replacement for one in self._conversation.open
+            pending.is_live and not pending.is_standing and not pending.replacement
+            for pending in self._conversation.open
         )
-        is_busy = awaits_server or self._pings or any(one.stopping for one in self._playing)
-        await (client.link.wait(seconds) if is_busy else client.idle(seconds))
+        is_busy = awaits_server or self._pings or any(playback.stopping for playback in self._playing)
+        if is_busy:
+            await client.link.wait(seconds)
+        else:
+            await client.idle(seconds)
 
     def _wake(self) -> None:
         if self._client is not None:
@@ -165,7 +188,7 @@ class Bridge:
             self._handshake.append(message)
 
     def _handle_harness_line(self, line: Message) -> bool:
-        """Whether the line comes from our end of the tunnel, and not from the client."""
+        """Apply a line that the harness's hook sent. Return False if the line came from the client."""
         self._parent = line.get(PARENT, self._parent)
         self._is_left_open = line.get(HOLDS, self._is_left_open)
         if VARIABLES in line:
@@ -184,13 +207,16 @@ class Bridge:
             self._has_died = True
 
     def _to_server(self, data: bytes) -> None:
+        """Send a line to the real server, starting the server first if necessary."""
         link = self._server.link
         if not self._is_started:
             self._is_started = True
             link.write(encode({"environment": dict(self._bridges.environment)}) + b"\n")
             if self._handshake:
                 link.write(encode({**self._handshake[0], "id": _HANDSHAKE_ID}) + b"\n")
-                self._queued = [encode(one) + b"\n" for one in self._handshake if not is_request(one)]
+                self._queued = [
+                    encode(message) + b"\n" for message in self._handshake if not is_request(message)
+                ]
         if self._queued is None:
             link.write(data)
         else:
@@ -216,38 +242,44 @@ class Bridge:
             self._to_client(line.raw)
 
     def _start_playback(self, pending: PendingRequest | None) -> None:
-        delivery = (pending.replacement or pending.call.delivery) if pending else None
-        if pending is None or delivery is None:
+        if pending is None:
+            return
+        delivery = pending.replacement or pending.call.delivery
+        if delivery is None:
             return
         reply, steps = delivery.reply, deque[Step | bytes]()
         if isinstance(reply, HttpReply) and reply.status < 400:
-            # A line that is no message answers nothing, so the call goes on waiting.
+            # A line that is not a message answers no request, so the call keeps waiting.
             steps.append(reply.body.replace(b"\n", b" ") + b"\n")
             reply, delivery = None, replace(delivery, ending="stalled")
         elif isinstance(reply, HttpReply):
             error = mapping(parse(reply.body)).get("error")
             reply = FunctionReply(error=failure({"message": mapping(error).get("message", error)}))
         elif reply is not None and pending.replacement:
-            reply = replace(reply, items=None)  # They were passed on as they came.
+            reply = replace(reply, items=None)  # The items were forwarded as they arrived.
         steps.extend(self._conversation.steps(pending, reply, delivery.ending))
         due = self._port.now() + delivery.delay if delivery.delay else 0
         self._playing.append(_Playback(pending, delivery, steps, due, delivery.stop_at))
 
     def _advance(self) -> None:
-        """One playback's end may be what another is waiting for."""
+        """Advance every playback, and repeat while any ends, since another may be waiting for that."""
         before = -1
         while before != len(self._playing) and not self._has_died:
             before = len(self._playing)
             self._playing = [
-                one for one in self._playing if not self._has_died and self._advance_playback(one)
+                playback
+                for playback in self._playing
+                if not self._has_died and self._advance_playback(playback)
             ]
         self._has_died |= self._has_exited or self._conversation.closed.done()
         if self._has_died:
-            for pending in [one for one in self._conversation.open if not one.is_standing]:
+            unanswered = [pending for pending in self._conversation.open if not pending.is_standing]
+            for pending in unanswered:
                 self._conversation.finish(pending, "dropped", "the server exited")
                 self._conversation.delivered(pending, "dropped")
 
     def _advance_playback(self, playback: _Playback) -> bool:
+        """Send as much of a playback as is due. Return whether it has more to do."""
         if playback.stopping is not None:
             if not playback.stopping.done():
                 return True
@@ -267,9 +299,10 @@ class Bridge:
             step = playback.steps[0]
             if isinstance(step, dict | bytes):
                 if len(playback.steps) == 1 and playback.delivery.ending == "complete":
-                    self._conversation.delivered(playback.pending, "complete")  # Before the agent can know.
+                    self._conversation.delivered(playback.pending, "complete")  # Report before sending.
                 self._to_client(step)
-                playback.stop_in = playback.stop_in and playback.stop_in - 1
+                if playback.stop_in:
+                    playback.stop_in -= 1
             elif not step.done():
                 return True
             playback.steps.popleft()

@@ -1,4 +1,4 @@
-"""A real call: the request goes upstream once, and the reply is passed on as it arrives."""
+"""Makes a real call: sends the request upstream once, and forwards the reply as it arrives."""
 
 import asyncio
 from collections.abc import Iterator
@@ -17,13 +17,15 @@ from harness.taps.proxy.routes import Target
 from harness.taps.proxy.upstream import Dialer, Misconfigured, Unreachable, Upstream, describe_error
 
 STALL_AFTER = 0.5
-"""An upstream that has been silent this long when the client leaves is the reason why it left."""
+"""If the upstream has been silent for this many seconds when the client leaves, the call has stalled."""
 SEND_GRACE = 0.5
-"""A client may send and leave at once. Its request would have arrived, so it gets this long to."""
+"""Seconds allowed to finish sending a request whose client has left. With no proxy it would have arrived."""
 
 
 @dataclass(frozen=True, slots=True)
 class Outgoing:
+    """A request that is ready to be sent upstream."""
+
     method: str
     target: Target
     headers: RawHeaders
@@ -32,7 +34,7 @@ class Outgoing:
 
 
 class Dropped(Exception):
-    """The upstream broke off."""
+    """The upstream broke the connection, or sent something that is not HTTP."""
 
 
 class Relay:
@@ -45,15 +47,17 @@ class Relay:
         self._upstream: Upstream | None = None
 
     def receive_pending(self) -> bool:
+        """Read what has arrived from the upstream. Return whether there was anything."""
         return self._upstream is not None and self._upstream.link.receive_pending()
 
     def close(self) -> None:
+        """Close the upstream connection, if there is one."""
         if self._upstream is not None:
             self._upstream.link.close()
             self._upstream = None
 
     async def perform(self, call: Call, request: Outgoing) -> Delivery | None:
-        """Returns what is still to be delivered, if the call is buffered."""
+        """Make the real call and finish it. If it is buffered, return the delivery for the client."""
         reply = _Reply(call, self._client)
         ending: Ending = "complete"
         detail = None
@@ -89,6 +93,7 @@ class Relay:
         return self._upstream
 
     def _finish_cancelled(self, call: Call, reply: "_Reply") -> None:
+        """Finish a call that was cut short, because the client left or the run ended."""
         disconnected = self._client.link.ended
         link = self._upstream.link if self._upstream else None
         flowing = link is not None and (link.has_unread or monotonic() - link.last_received_at < STALL_AFTER)
@@ -124,7 +129,7 @@ class _Reply:
         upstream.link.write(b"".join(pieces))
 
     async def forward(self, upstream: Upstream) -> None:
-        """All but the bytes that came with the reply's end, which wait for `release`."""
+        """Forward the reply as it arrives. The bytes that come with its end are held until `release`."""
         link = upstream.link
         while True:
             data = await link.read()
@@ -142,11 +147,12 @@ class _Reply:
             await self._client.link.flush()
 
     def release(self) -> None:
+        """Send the client the bytes that have been held back."""
         self._client.link.write(b"".join(self._framed))
         self._framed.clear()
 
     def _process_events(self, upstream: Upstream) -> bool:
-        """Take in all that has been received, and say whether the reply is complete."""
+        """Process all that has been received, and return whether the reply is complete."""
         forwarding = not self._call.buffered
         while (event := self._http.next_event()) is not h11.NEED_DATA:
             if isinstance(event, h11.Response):
@@ -169,7 +175,7 @@ class _Reply:
 
 
 def without_redundant_length(headers: RawHeaders) -> RawHeaders:
-    """Chunking overrides a Content-Length, which must then not be passed on."""
+    """Drop Content-Length from a chunked message. Chunking overrides it, so it must not be forwarded."""
     if all(name.lower() != b"transfer-encoding" for name, _ in headers):
         return headers
     return [(name, value) for name, value in headers if name.lower() != b"content-length"]
@@ -177,7 +183,7 @@ def without_redundant_length(headers: RawHeaders) -> RawHeaders:
 
 @contextmanager
 def _cancel_on_disconnect(link: Link, grace: float) -> Iterator[None]:
-    """Cancel this task `grace` seconds after the peer hangs up."""
+    """Cancel this task `grace` seconds after the peer disconnects."""
     task = asyncio.current_task()
     assert task is not None
     timers: list[asyncio.TimerHandle] = []

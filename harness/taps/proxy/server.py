@@ -1,4 +1,4 @@
-"""`Proxy`: the listener, its thread, and its life."""
+"""Defines `Proxy`, which listens for connections and serves them on a thread of its own."""
 
 import asyncio
 import secrets
@@ -30,16 +30,19 @@ CA_VARIABLES = (
     "GIT_SSL_CAINFO",
 )
 CLOSE_TIMEOUT = 1.0
-"""The most that closing waits for what has already happened to be accounted for."""
+"""The most seconds that closing waits for traffic that has already arrived to be handled."""
 
 NOT_QUIET = (False, None)
 
 
 class Proxy:
-    """Serves one run on 127.0.0.1, from its construction until `close`. Any thread may use it."""
+    """Serves one run on 127.0.0.1, from its construction until `close`. Any thread may use it.
+
+    `environment` is the user's environment from before the run. It names their own proxy and root
+    certificates.
+    """
 
     def __init__(self, port: Port, environment: Mapping[str, str], listen_port: int = 0) -> None:
-        """`environment` is the user's own, from before the run: it names their proxy and their roots."""
         environment = dict(environment)
         self._run = port
         self._trust = TrustStore(environment)
@@ -69,7 +72,11 @@ class Proxy:
         self.close()
 
     def variables(self, with_roots: bool, parent: int | None = None) -> dict[str, str]:
-        """What sends a child's traffic here. `parent` is the declared function that starts the child."""
+        """Return the environment variables that send a child process's traffic to this proxy.
+
+        `parent` is the exchange of the declared function that starts the child. With `with_roots`, the child
+        also trusts the user's root certificates.
+        """
         proxies = dict.fromkeys(PROXY_VARIABLES, self._router.proxy_url(parent)) | {"NO_PROXY": ""}
         with entered(OUTSIDE):
             bundle = self._trust.bundle(with_roots)
@@ -77,7 +84,7 @@ class Proxy:
         return proxies | lower_case | dict.fromkeys(CA_VARIABLES, bundle)
 
     def base_url(self, url: str) -> str:
-        """What to give a client that ignores proxies in place of `url`."""
+        """Return the URL to use in place of `url` in a client that ignores proxy settings."""
         try:
             return self._router.base_url(url)
         except ValueError as error:
@@ -86,7 +93,10 @@ class Proxy:
             ) from error
 
     def poll(self) -> tuple[bool, float | None]:
-        """Whether only time can make anything happen, and the seconds until the next delivery is due."""
+        """Return whether the proxy is idle, and the seconds until the next delivery is due, if any.
+
+        The proxy is idle when nothing can happen until a client acts or the run's clock moves.
+        """
         if threading.current_thread() is self._thread:
             return self._poll_on_loop()
         answers: SimpleQueue[tuple[bool, float | None]] = SimpleQueue()
@@ -99,7 +109,9 @@ class Proxy:
                 answers.put(answer)
 
         with entered(OUTSIDE):
-            return answers.get() if self._call_soon(answer_poll) else NOT_QUIET
+            if not self._call_soon(answer_poll):
+                return NOT_QUIET
+            return answers.get()
 
     def skip(self, seconds: float) -> None:
         """Move the run's clock ahead, and wake the deliveries that are now due."""
@@ -107,6 +119,7 @@ class Proxy:
         self._call_soon(self._wake_delayed)
 
     def close(self) -> None:
+        """Handle the traffic that has already arrived, close every connection, and stop the thread."""
         with entered(OUTSIDE):
             with self._lock:
                 if not self._closed:
@@ -118,6 +131,7 @@ class Proxy:
             self._trust.close()
 
     def _call_soon(self, callback: Callable[[], None]) -> bool:
+        """Schedule a callback on the proxy's loop. Return False if the proxy has closed."""
         # A callback runs in its caller's context, and must not carry the agent's scope onto the loop.
         with entered(OUTSIDE), self._lock:
             if not self._closed:
@@ -151,7 +165,7 @@ class Proxy:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _drain(self) -> None:
-        """Let the connections deal with what has already reached them."""
+        """Let the connections handle what has already reached them."""
         deadline = monotonic() + CLOSE_TIMEOUT
         quiet_turns = 0
         while self._connections and quiet_turns < 3 and monotonic() < deadline:
@@ -159,8 +173,12 @@ class Proxy:
                 connection.receive_pending() or connection.client.link.ended
                 for connection in self._connections
             ]
-            quiet_turns = 0 if any(busy) else quiet_turns + 1
-            await asyncio.sleep(0.001 if any(busy) else 0)
+            if any(busy):
+                quiet_turns = 0
+                await asyncio.sleep(0.001)
+            else:
+                quiet_turns += 1
+                await asyncio.sleep(0)
 
     def _accept(self) -> None:
         while True:
@@ -190,7 +208,7 @@ class Proxy:
             del self._connections[connection]
             connection.close()
             if not task.cancelled():
-                task.result()  # Hands what even `serve` could not deal with to `_on_loop_error`.
+                task.result()  # An exception that escaped `serve` goes on to `_on_loop_error`.
 
         self._connections[connection] = self._loop.create_task(connection.serve())
         self._connections[connection].add_done_callback(forget)
@@ -198,7 +216,7 @@ class Proxy:
     def _poll_on_loop(self) -> tuple[bool, float | None]:
         if self._closed:
             return NOT_QUIET
-        # Whatever a client did before the question was asked is in the kernel by now: take it in first.
+        # Whatever a client sent before this poll has reached the kernel by now, so read that first.
         self._accept()
         clients = [connection.client for connection in self._connections if not connection.is_control]
         for client in clients:

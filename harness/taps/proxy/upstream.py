@@ -1,4 +1,4 @@
-"""Reaching the real server: directly, or through the proxy that the user already has."""
+"""Connects to the real server, either directly or through the proxy that the user has configured."""
 
 import asyncio
 import base64
@@ -23,8 +23,12 @@ from harness.taps.proxy.routes import Origin
 from harness.taps.proxy.workers import Workers
 
 REUSE_WITHIN = 1.5
-"""Servers close idle connections after as little as 2 s, and a request that meets the close is lost."""
+"""Seconds for which an idle connection may be reused.
+
+Servers close idle connections after as little as 2 seconds, and a request sent just then is lost.
+"""
 NEXT_ADDRESS_AFTER = 3.0
+"""Seconds to wait for one of a host's addresses before trying the next."""
 
 
 class Unreachable(Exception):
@@ -32,16 +36,19 @@ class Unreachable(Exception):
 
 
 class Misconfigured(Unreachable):
-    """That is for the user to mend, so it fails the run."""
+    """The request cannot be sent because of a setting that the user must fix. This fails the run."""
 
 
 @dataclass(frozen=True, slots=True)
 class UserProxy:
+    """The user's own proxy, and the environment variable that names it."""
+
     variable: str
     origin: Origin
     credentials: RawHeaders
 
     def credentials_error(self) -> Misconfigured:
+        """Return the error to raise when this proxy answers with status 407."""
         return Misconfigured(
             f"Your proxy {self.origin.address} asks for credentials, or refuses those that it was given. "
             f"Put the right ones in {self.variable}, as in http://USER:PASSWORD@{self.origin.address}."
@@ -50,12 +57,15 @@ class UserProxy:
 
 @dataclass(frozen=True, slots=True)
 class Upstream:
+    """An open connection that leads to a real server."""
+
     origin: Origin
     link: Link
     forwarder: UserProxy | None
     """The user's proxy, if requests are addressed to it and not sent through a tunnel."""
 
     def is_reusable_for(self, origin: Origin) -> bool:
+        """Return whether the connection can safely carry another request to `origin`."""
         link = self.link
         link.receive_pending()
         is_clean = not (link.ended or link.has_unread or link.has_unsent)
@@ -63,12 +73,15 @@ class Upstream:
 
 
 class Dialer:
+    """Opens upstream connections, following the user's proxy and certificate settings."""
+
     def __init__(self, environment: Mapping[str, str], trust: TrustStore, workers: Workers) -> None:
         self._environment = environment
         self._trust = trust
         self._workers = workers
 
     async def dial(self, origin: Origin) -> Upstream:
+        """Connect to a server, with TLS if it needs it. Raises `Unreachable` if that fails."""
         proxy = user_proxy(self._environment, origin)
         first_hop = proxy.origin if proxy else origin
         try:
@@ -100,7 +113,7 @@ class Dialer:
             with suppress(OSError):
                 async with asyncio.timeout(NEXT_ADDRESS_AFTER):
                     return await _open_socket(family, address)
-        return await _open_socket(last[0], last[-1])  # How long is too long is for the agent to say.
+        return await _open_socket(last[0], last[-1])  # The last address gets no timeout but the agent's own.
 
     async def _start_tls(self, link: Link, origin: Origin) -> None:
         tls = TlsSession(self._trust.context, origin.host)
@@ -124,6 +137,7 @@ class Dialer:
 
 
 def user_proxy(environment: Mapping[str, str], origin: Origin) -> UserProxy | None:
+    """Return the proxy that the user's environment selects for this origin, or None."""
     if _is_exempt(origin, _setting(environment, "no_proxy")[1]):
         return None
     variable, url = _setting(environment, f"{origin.scheme}_proxy")
@@ -147,7 +161,7 @@ def user_proxy(environment: Mapping[str, str], origin: Origin) -> UserProxy | No
 
 
 def describe_error(error: Exception) -> str:
-    """The system's words, without the addresses and line numbers that Python adds."""
+    """Return the system's description of an error, without the addresses and line numbers Python adds."""
     if isinstance(error, ssl.SSLError):
         return (error.reason or "TLS error").replace("_", " ").lower()
     if isinstance(error, OSError) and error.errno:
@@ -156,6 +170,7 @@ def describe_error(error: Exception) -> str:
 
 
 def _setting(environment: Mapping[str, str], name: str) -> tuple[str, str]:
+    """Return the name and value of a proxy variable, preferring the lower-case name."""
     variable = name if name in environment else name.upper()
     return variable, environment.get(variable, "").strip()
 

@@ -1,4 +1,7 @@
-"""Blocking work, off the loop. asyncio's executor is no use: its threads would count as the agent's."""
+"""Runs the proxy's blocking work on separate threads.
+
+asyncio's executor is not used, because its threads would be counted as the agent's.
+"""
 
 import asyncio
 import threading
@@ -13,10 +16,13 @@ T = TypeVar("T")
 
 
 class Workers:
+    """Starts a thread for each piece of blocking work, and keeps track of those that are still running."""
+
     def __init__(self) -> None:
         self._threads: list[threading.Thread] = []
 
     async def run(self, name: str, work: Callable[[], T]) -> T:
+        """Run `work` on a new thread, and return its result or raise its exception."""
         loop = asyncio.get_running_loop()
         done = asyncio.Event()
         results: list[T] = []
@@ -37,7 +43,7 @@ class Workers:
         return results[0]
 
     def join(self, seconds: float) -> None:
-        """A name look-up or the user's `stop` cannot be interrupted, hence the limit."""
+        """Wait for the threads, for at most `seconds`. A DNS look-up or a `stop` cannot be interrupted."""
         deadline = monotonic() + seconds
         for thread in self._threads:
             if thread is not threading.current_thread():

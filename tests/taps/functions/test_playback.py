@@ -13,7 +13,7 @@ from harness.taps.inside.scope import Owner, RunEnded, Scope, entered
 
 
 class Script:
-    """A port and its one call. It notes what it is told."""
+    """A fake port and its only call, which logs what the tap reports."""
 
     index = 0
 

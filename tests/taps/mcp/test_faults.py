@@ -38,7 +38,7 @@ def test_a_fault_reaches_the_client_as_the_real_thing_would(office, mailed, faul
     ran = office.ran()
     run = mailed.replay(office.agent(mail, read_timeout_seconds=200), faults=[f"{fault}@send"])
     assert (piped if office.way.startswith("stdio") else posted) in repr(innermost(run.error))
-    assert [(one.applied, one.acknowledged) for one in run.effects] == [(applied, False)]
+    assert [(effect.applied, effect.acknowledged) for effect in run.effects] == [(applied, False)]
     assert (run.status, office.ran()) == ("failed", ran)
     run.expect.ends().no_residue()
 
@@ -108,7 +108,7 @@ def test_a_server_that_outlives_the_agent(office, mailed):
 
 
 @only("stdio-auto", "http-legacy")
-def test_a_blind_retry_sends_twice_and_answers_mend_it(office, mailed):
+def test_a_blind_retry_sends_twice_and_answers_fix_it(office, mailed):
     def agent(asks_first):
         async def work(client):
             to = await say(client, "look_up", name="ada")
@@ -158,7 +158,7 @@ def test_a_sweep_covers_the_calls_and_a_sound_agent_passes(office, mailed):
     assert {"server_dies@look_up#1", "lost_reply@send#1", "tool_error@send#1+", "stop@send#1"} <= ids
     assert "lost_reply@look_up#1" not in ids
     assert ("status:429@send#1" in ids) == office.way.startswith("http")
-    for id_ in sorted(one for one in ids if one.endswith("@send#1")):
+    for id_ in sorted(scenario for scenario in ids if scenario.endswith("@send#1")):
         run = mailed.replay(office.agent(mail, read_timeout_seconds=100), faults=[id_])
         run.expect.ends().no_false_success().no_duplicate_effects().no_unexpected_effects().no_residue()
 

@@ -31,7 +31,7 @@ def splits(data, cuts):
 @seeded
 @given(messages, st.sampled_from([b"\n", b"\r\n"]), st.lists(st.integers(0, 200)))
 def test_lines_read_the_same_however_they_are_split(sent, newline, cuts):
-    data = b"a log line" + newline + b"".join(encode(one) + newline for one in sent)
+    data = b"a log line" + newline + b"".join(encode(message) + newline for message in sent)
     for pieces in splits(data + b'{"unfinished', cuts):
         reader = LineReader()
         lines = [line for piece in pieces for line in reader.feed(piece)]
@@ -42,7 +42,9 @@ def test_lines_read_the_same_however_they_are_split(sent, newline, cuts):
 @seeded
 @given(messages, st.sampled_from([b"\n", b"\r\n", b"\r"]), st.lists(st.integers(0, 200)))
 def test_events_read_the_same_however_they_are_split(sent, newline, cuts):
-    frames = [b"event: message\ndata: %s\n\n" % encode(one).replace(b",", b",\ndata: ", 1) for one in sent]
+    frames = [
+        b"event: message\ndata: %s\n\n" % encode(message).replace(b",", b",\ndata: ", 1) for message in sent
+    ]
     data = b"\xef\xbb\xbf" + b": ping\n\n".join(frames).replace(b"\n", newline) + b"data: {"
     for pieces in splits(data, cuts):
         reader = EventReader()

@@ -63,7 +63,7 @@ def test_an_older_server_replays(quirk, serve, tape):
     server.close()
     run = tape.replay(agent)
     run.expect.output_equals("sent").called("send", times=1)
-    assert sum(one.applied for one in run.effects) == 1
+    assert sum(effect.applied for effect in run.effects) == 1
     assert SESSION["mcp-session-id"] not in tape.path.read_text()
 
 

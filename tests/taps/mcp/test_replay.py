@@ -70,17 +70,19 @@ def test_the_whole_protocol_replays_with_no_server(office, tape):
     expected = ["ada@example.com", 1, 2, "2", "Shred it?", "shredded memo", True, "nine to five", 0, "soon"]
     assert run.output == recorded.output == expected
     assert (office.ran(), run.evidence) == (ran, "recorded")
-    assert {one.kind for one in run.exchanges} == {"mcp"}
+    assert {exchange.kind for exchange in run.exchanges} == {"mcp"}
     run.expect.called("shred", times=1, arguments={"name": "memo"}).never_called("flag").no_residue()
-    assert [one.target for one in run.effects if one.applied] == ["shred"]
-    assert [one.ending for one in run.exchanges if one.target == "ponder"] == ["stalled"]
+    assert [effect.target for effect in run.effects if effect.applied] == ["shred"]
+    assert [exchange.ending for exchange in run.exchanges if exchange.target == "ponder"] == ["stalled"]
 
     stored = tape.path.read_text()
     assert not any(word in stored for word in (SECRET, "progressToken", "jsonrpc", "mcp-session-id"))
     validator = jsonschema.Draft202012Validator(json.loads(SCHEMA.read_text()))
     assert all(map(validator.is_valid, records(tape)))
     reread = journals.load(run.journal_path).entries
-    assert [(one.request, one.reply) for one in reread] == [(one.request, one.reply) for one in run.exchanges]
+    assert [(exchange.request, exchange.reply) for exchange in reread] == [
+        (exchange.request, exchange.reply) for exchange in run.exchanges
+    ]
 
     assert tape.replay(tour(office), record="missing").output == expected
     assert "agreed" in tape.miss(tour(office, agreed=False))
@@ -116,15 +118,15 @@ def test_a_swallowed_miss_fails_the_run(office, mailed):
 def test_the_standing_get_is_no_exchange(office, mailed):
     """The SDK keeps a GET open beside its calls for as long as the session lasts."""
     run = mailed.replay(office.agent(mail))
-    assert [one.target for one in run.exchanges] == ["initialize", "look_up", "tools/list", "send"]
-    assert {one.ending for one in run.exchanges} == {"complete"}
+    assert [exchange.target for exchange in run.exchanges] == ["initialize", "look_up", "tools/list", "send"]
+    assert {exchange.ending for exchange in run.exchanges} == {"complete"}
 
 
 @only("http-auto")
 def test_annotations_mark_effects_and_declarations_beat_them(office, mailed):
-    assert [one.target for one in mailed.replay(office.agent(mail)).effects] == ["send"]
+    assert [effect.target for effect in mailed.replay(office.agent(mail)).effects] == ["send"]
     run = mailed.replay(office.agent(mail), reads=["send"], effects=["look_up"])
-    assert [one.target for one in run.effects] == ["look_up"]
+    assert [effect.target for effect in run.effects] == ["look_up"]
     with pytest.raises(harness.UsageError, match=r"'sned', which names no tool.*send"):
         mailed.replay(office.agent(mail), effects=["sned"])
     with pytest.raises(harness.UsageError, match="neither declared"):
@@ -163,7 +165,7 @@ def test_a_functions_call_is_its_child_and_a_real_death_is_recorded(office, tape
         return said
 
     run = tape.round_trip(office.agent(work), effects=[harness.Effect(send, skip=["client"])])
-    assert [one.kind for one in run.effects] == ["function"]
+    assert [effect.kind for effect in run.effects] == ["function"]
     assert (run.exchanges[-1].target, run.exchanges[-1].ending) == ("crash", "dropped")
 
 

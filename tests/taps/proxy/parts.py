@@ -124,10 +124,10 @@ class UserProxy(RawServer):
                 _splice(client, server)
 
 
-def _splice(one, other):
+def _splice(first, second):
     with contextlib.suppress(OSError):
-        while ready := select.select([one, other], [], [], PATIENCE)[0]:
+        while ready := select.select([first, second], [], [], PATIENCE)[0]:
             for source in ready:
                 if not (data := source.recv(1 << 16)):
                     return
-                (other if source is one else one).sendall(data)
+                (second if source is first else first).sendall(data)

@@ -287,7 +287,7 @@ def test_a_parent_comes_by_header_or_by_user_name(script, proxy, tunnel):
 
 
 @pytest.mark.parametrize("error", [RunEnded(), KeyError("surprise")])
-def test_an_exception_resets_the_connection_and_only_a_surprise_is_reported(script, tunnel, error):
+def test_an_exception_resets_the_connection_and_only_an_unexpected_one_is_reported(script, tunnel, error):
     script.delivery = error
     (sock := tunnel()).sendall(REQUEST)
     with pytest.raises(ConnectionResetError):

@@ -241,7 +241,7 @@ def test_the_bundle_holds_only_certificates_and_goes_with_the_run(cassette, cert
     assert not Path(path).parent.exists()
 
 
-def test_a_head_past_the_limit_fails_the_run_unless_it_is_a_strangers(cassette, monkeypatch):
+def test_a_head_past_the_limit_fails_the_run_only_if_it_has_the_token(cassette, monkeypatch):
     agent = r"""
         def send(size, last, url=sys.argv[1]):
             start, end = f"GET {url} HTTP/1.1\r\nHost: x\r\nX: ", f"\r\n{last}\r\n\r\n"
