@@ -57,7 +57,7 @@ class _Probe:
     def _run_check(self) -> bool:
         try:
             with entered(OUTSIDE):
-                return self._check(importlib.import_module(self._module))
+                return bool(self._check(importlib.import_module(self._module)))
         except RecursionError:
             raise  # The caller's stack is nearly full, which says nothing about the library.
         except Exception as error:

@@ -1,7 +1,7 @@
 """Tracks one MCP connection between a client and a server, on any transport.
 
 Each request from the client becomes one call on the run. The notifications and requests that the server sends
-before its response are stored as that call's items. A *standing* request, such as a subscription, has no
+before its response are stored as that call's items. A *long-lived* request, such as a subscription, has no
 response and lasts until the connection closes. Its items include `after` markers, which let a replay send
 each message at the same point between the client's other calls.
 """
@@ -75,7 +75,7 @@ class PendingRequest:
         return self.call.delivery is None
 
     @property
-    def is_standing(self) -> bool:
+    def is_long_lived(self) -> bool:
         """Whether the request stays open for as long as the connection does."""
         return self.request.method in STANDING
 
@@ -123,7 +123,7 @@ class Conversation:
         return self._begin(message, replace(request, must_arrive=must_arrive), parent, self._position)
 
     def begin_unprompted(self, *, must_arrive: bool) -> PendingRequest:
-        """Open the standing call that holds what the server sends while no request is open."""
+        """Open the long-lived call that holds what the server sends while no request is open."""
         arguments = {"connection": self.number}
         request = McpRequest(PREFIX + UNPROMPTED, arguments, self.server, UNPROMPTED, must_arrive=must_arrive)
         return self._begin({}, request, None, 0)
@@ -156,8 +156,8 @@ class Conversation:
         return pending
 
     def abandon(self, pending: PendingRequest, reason: str) -> None:
-        """End a request that will get no response. For a standing request, this is the normal ending."""
-        if pending.is_standing:
+        """End a request that will get no response. For a long-lived request, this is the normal ending."""
+        if pending.is_long_lived:
             pending.call.result()
             self.finish(pending, "complete")
             self.delivered(pending, "complete")
@@ -198,7 +198,7 @@ class Conversation:
         elapsed = self._position - pending.opened_at
         # A subscription's first message is its acknowledgement, which is never held back by a marker.
         if (
-            pending.is_standing
+            pending.is_long_lived
             and elapsed > pending.last_marker
             and (pending.has_messages or not pending.message)
         ):
@@ -225,13 +225,13 @@ class Conversation:
         steps = list(self._steps_before_response(pending, reply.items or ())) if reply else []
         if reply and ending == "complete" and (reply.error or reply.value is not None):
             return [*steps, mcp.response(pending.message, reply)]
-        if pending.is_standing:
+        if pending.is_long_lived:
             return [*steps, self.closed]
         return steps
 
     def delivered(self, pending: PendingRequest, ending: Ending) -> None:
         """Report how a request's delivery ended, and close the request."""
-        pending.call.delivered("complete" if pending.is_standing else ending)
+        pending.call.delivered("complete" if pending.is_long_lived else ending)
         self._end(pending)
 
     def _steps_before_response(self, pending: PendingRequest, items: tuple[Json, ...]) -> Iterator[Step]:
@@ -294,7 +294,7 @@ class Conversation:
         """Return the request with which to store a message that arrived on a shared stream.
 
         Only progress and subscription messages name their request. Any other message goes with the newest
-        live call, or else with the standing call for unprompted messages.
+        live call, or else with the long-lived call for unprompted messages.
         """
         live = [pending for pending in self.open if pending.is_live]
         if message["method"] == mcp.PROGRESS:
@@ -308,6 +308,5 @@ class Conversation:
             return calls[-1]
         if self.closed.done():
             return None
-        return next((pending for pending in live if not pending.message), None) or self.begin_unprompted(
-            must_arrive=True
-        )
+        unprompted = next((pending for pending in live if not pending.message), None)
+        return unprompted or self.begin_unprompted(must_arrive=True)

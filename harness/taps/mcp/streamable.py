@@ -38,17 +38,21 @@ _SESSION_PREFIX = "replayed-"
 
 
 class Connections(Protocol):
-    """The part of `McpConnections` that this transport uses. The methods are documented there."""
+    """The part of `McpConnections` that this transport uses."""
 
     lock: threading.RLock
 
-    def connect(self, server: str, *, counted: bool = True) -> Conversation: ...
+    def connect(self, server: str, *, counted: bool = True) -> Conversation:
+        """Begin a conversation with a server."""
 
-    def may_reach(self, server: str) -> bool: ...
+    def may_reach(self, server: str) -> bool:
+        """Return whether any call in this run may reach the real server."""
 
-    def replay_unprompted(self, conversation: Conversation) -> PendingRequest | None: ...
+    def replay_unprompted(self, conversation: Conversation) -> PendingRequest | None:
+        """Open the call that replays a connection's unprompted messages, if there are any."""
 
-    def within_limits(self, server: str) -> AbstractContextManager[None]: ...
+    def within_limits(self, server: str) -> AbstractContextManager[None]:
+        """Fail the run if the block passes a size limit."""
 
 
 class StreamableHttp:
@@ -201,7 +205,7 @@ class _HttpCall:
                         self._read_whole_body(pending, self._head)
                 except limits.PastLimit:
                     ending, detail = "dropped", "its reply could not be stored"
-            elif pending.is_standing:
+            elif pending.is_long_lived:
                 conversation.abandon(pending, "")
             elif self._events is not None and not has_left:
                 if self._events.is_resumable and not self.buffered:
@@ -260,7 +264,7 @@ class _HttpCall:
             return replace(delivery, reply=_with_request_id(reply, pending.message))
         if delivery.detail == DIED:
             self._forget_session()
-        if reply is None and not pending.is_standing:
+        if reply is None and not pending.is_long_lived:
             return delivery
         steps = self._conversation.steps(pending, reply, delivery.ending)
         headers = self._session_header() if self._is_initialize and reply and not reply.error else ()
@@ -268,7 +272,7 @@ class _HttpCall:
             framed = _json_delivery(200, steps[0], headers)
         else:
             framed = _stream_delivery(steps, headers)
-        ending = "complete" if pending.is_standing else delivery.ending
+        ending = "complete" if pending.is_long_lived else delivery.ending
         return replace(delivery, reply=framed.reply, gates=framed.gates, ending=ending)
 
     def _session_header(self) -> Headers:

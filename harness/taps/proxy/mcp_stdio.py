@@ -148,7 +148,7 @@ class Bridge:
         if client.due is not None:
             seconds = min(max(client.due - now, 0), CLOCK_POLL_INTERVAL)
         awaits_server = any(
-            pending.is_live and not pending.is_standing and not pending.replacement
+            pending.is_live and not pending.is_long_lived and not pending.replacement
             for pending in self._conversation.open
         )
         is_busy = awaits_server or self._pings or any(playback.stopping for playback in self._playing)
@@ -273,7 +273,7 @@ class Bridge:
             ]
         self._has_died |= self._has_exited or self._conversation.closed.done()
         if self._has_died:
-            unanswered = [pending for pending in self._conversation.open if not pending.is_standing]
+            unanswered = [pending for pending in self._conversation.open if not pending.is_long_lived]
             for pending in unanswered:
                 self._conversation.finish(pending, "dropped", "the server exited")
                 self._conversation.delivered(pending, "dropped")

@@ -140,7 +140,7 @@ def user_proxy(environment: Mapping[str, str], origin: Origin) -> UserProxy | No
     """Return the proxy that the user's environment selects for this origin, or None."""
     if _is_exempt(origin, _setting(environment, "no_proxy")[1]):
         return None
-    variable, url = _setting(environment, f"{origin.scheme}_proxy")
+    variable, url = _setting(environment, "https_proxy" if origin.scheme == "https" else "http_proxy")
     if not url:
         variable, url = _setting(environment, "all_proxy")
     if not url:
