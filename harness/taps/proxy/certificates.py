@@ -1,4 +1,4 @@
-"""The throwaway CA that agents are told to trust, and the roots that the user trusts."""
+"""Manages the temporary CA that agents are told to trust, and the root certificates that the user trusts."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ REPLACING_VARIABLES = (
     "CURL_CA_BUNDLE",
     "AWS_CA_BUNDLE",
 )
-"""These take the place of the system's roots, whereas NODE_EXTRA_CA_CERTS adds to them."""
+"""These variables replace the system's root certificates, whereas NODE_EXTRA_CA_CERTS adds to them."""
 
 _CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[^-]+-----END \1-----")
 _HASHED_NAME = re.compile(r"[0-9a-f]{8}\.\d+")
@@ -33,7 +33,7 @@ _authorities: dict[str, "trustme.CA"] = {}
 
 
 def _authority() -> "trustme.CA":
-    """One for each process, since keys are slow to make. Its key never leaves memory."""
+    """Return this process's CA. It is made once, since keys are slow to make, and its key stays in memory."""
     if not _authorities:
         import trustme
 
@@ -43,32 +43,36 @@ def _authority() -> "trustme.CA":
 
 
 @functools.lru_cache(maxsize=256)
-def context_posing_as(host: str) -> ssl.SSLContext:
-    """Raises ValueError for a name that no certificate can carry."""
+def server_context_for(host: str) -> ssl.SSLContext:
+    """Return a TLS context that presents a certificate for `host`, signed by the temporary CA.
+
+    Raises ValueError if a certificate cannot hold that name.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     _authority().issue_cert(host).configure_cert(context)
-    # h2 is chosen only by a client that speaks nothing else, which can then be told why it is refused.
+    # h2 is offered last, so only a client that speaks nothing else gets it. The proxy can then explain why
+    # that client is refused.
     context.set_alpn_protocols(["http/1.1", "h2"])
     return context
 
 
-class Trust:
-    """What the user trusts, and the files that tell a child process what to trust."""
+class TrustStore:
+    """The user's root certificates, and the bundle files that tell a child process what to trust."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
         self._lock = threading.Lock()
         self._folder: Path | None = None
-        self._remove: weakref.finalize[[Path, int], Trust] | None = None
+        self._remove: weakref.finalize[[Path, int], TrustStore] | None = None
         self._closed = False
         self.unreadable: list[str] = []
-        """The user's roots that `context` could not load."""
+        """The paths of the user's root certificates that `context` could not load."""
 
     @functools.cached_property
     def context(self) -> ssl.SSLContext:
-        """For verifying real servers."""
+        """The TLS context that verifies real servers against the user's root certificates."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As curl and newer Pythons do.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # curl and newer Pythons do the same.
         context.set_alpn_protocols(["http/1.1"])
         for path in self._roots():
             try:
@@ -81,12 +85,12 @@ class Trust:
         return context
 
     def bundle(self, with_roots: bool) -> str:
-        """The path of a file that holds our CA's certificate, and perhaps the user's roots."""
+        """Return the path of a file with the temporary CA's certificate, and the user's roots if asked."""
         with self._lock:
             if self._closed:
                 return os.devnull
             try:
-                path = self._own_folder() / ("ca-and-roots.pem" if with_roots else "ca.pem")
+                path = self._ensure_folder() / ("ca-and-roots.pem" if with_roots else "ca.pem")
                 if not path.exists():
                     roots = self._root_certificates() if with_roots else []
                     draft = path.with_suffix(".draft")
@@ -100,12 +104,13 @@ class Trust:
             return str(path)
 
     def close(self) -> None:
+        """Delete the bundle files."""
         with self._lock:
             self._closed = True
             if self._remove is not None:
                 self._remove()
 
-    def _own_folder(self) -> Path:
+    def _ensure_folder(self) -> Path:
         if self._folder is None:
             self._folder = Path(tempfile.mkdtemp(prefix="harness-ca-"))
             self._remove = weakref.finalize(self, _remove_folder, self._folder, os.getpid())
@@ -115,14 +120,17 @@ class Trust:
         names = []
         for variable in REPLACING_VARIABLES:
             value = self._environment.get(variable, "")
-            names += value.split(os.pathsep) if variable == "SSL_CERT_DIR" else [value]
+            if variable == "SSL_CERT_DIR":
+                names += value.split(os.pathsep)
+            else:
+                names.append(value)
         if not any(names):
             names = _default_roots()
         names.append(self._environment.get("NODE_EXTRA_CA_CERTS", ""))
         return list(dict.fromkeys(Path(os.path.realpath(name)) for name in names if name))
 
     def _root_certificates(self) -> list[bytes]:
-        """Certificates alone: a user's PEM file may hold a private key too."""
+        """Return only the certificates in the user's files, since a PEM file may hold a private key too."""
         found: dict[bytes, bytes] = {}
         for root in self._roots():
             files = [root]
@@ -136,7 +144,7 @@ class Trust:
 
 
 def _default_roots() -> list[str]:
-    # Not `cafile` and `capath`, which follow this process's variables: the run may have changed those.
+    # `cafile` and `capath` are avoided: they follow environment variables that the run may have changed.
     system = ssl.get_default_verify_paths()
     names = [system.openssl_cafile, system.openssl_capath]
     with suppress(ImportError):
@@ -146,6 +154,6 @@ def _default_roots() -> list[str]:
     return [name for name in names if os.path.exists(name)]
 
 
-def _remove_folder(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A fork that exits must leave its parent's files alone.
+def _remove_folder(folder: Path, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # A fork that exits must leave its parent's files alone.
         shutil.rmtree(folder, ignore_errors=True)

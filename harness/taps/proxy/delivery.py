@@ -1,22 +1,23 @@
-"""Performs a `Delivery`: a reply, or the lack of one, that the run dictates."""
+"""Sends a `Delivery` to a client of the proxy: a recorded reply, a delay, a stall or a broken connection."""
 
 import asyncio
 from concurrent.futures import Future
 
 from harness.core.exchange import Delivery, Ending, HttpReply
 from harness.taps.port import Call, Port
-from harness.taps.proxy.client import Client, Left, RawHeaders, as_raw
+from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders, encode_headers
 from harness.taps.proxy.workers import Workers
 
 OVERRUN_AFTER = 5.0
-TICK = 0.05
-"""How often to look at the run's clock, which can jump without the proxy being told."""
+"""Real seconds of silence after which a client still waiting on an `abandoned` reply wants more of it."""
+CLOCK_POLL_INTERVAL = 0.05
+"""Real seconds between checks of the run's clock, which can jump without notifying the proxy."""
 SMALL_REPLY = 1 << 18
 """Up to this size, a whole reply counts as delivered without waiting for the client to take it."""
 
 
-class Courier:
-    """Hands one delivery to one client."""
+class DeliverySender:
+    """Sends one delivery to one client."""
 
     def __init__(self, client: Client, port: Port, workers: Workers, call: Call, delivery: Delivery) -> None:
         self._client = client
@@ -27,9 +28,10 @@ class Courier:
         self._begun = False
 
     async def perform(self) -> None:
+        """Send the delivery, and report to the call how it ended."""
         try:
-            last = await self._send()
-        except (Left, asyncio.CancelledError):
+            final_bytes = await self._send()
+        except (ClientDisconnected, asyncio.CancelledError):
             self._call.delivered(self._ending_if_cut_short())
             raise
         ending = self._delivery.ending
@@ -37,32 +39,41 @@ class Courier:
             await self._hold()
             return
         self._call.delivered(ending)
-        self._client.link.write(last)
+        self._client.link.write(final_bytes)
         if ending != "complete":
-            await self._client.break_off(begun=self._begun)
+            await self._client.abort(begun=self._begun)
 
     async def _send(self) -> bytes:
-        """Send all but what would show the client that a complete reply has ended, and return that."""
+        """Send the reply, but hold back and return the end of a complete one.
+
+        The caller reports the delivery first, so that the client cannot see the end before the run does.
+        """
         stop_at = self._delivery.stop_at
         await self._delay()
         if stop_at == 0:
-            await self._stop()
+            await self._stop_agent()
         head, chunks, end = self._frame()
         complete = self._delivery.ending == "complete"
         wire = b"".join([head, *chunks, end])
-        last = len(wire) - 1 if complete else len(wire)
-        done = 0
-        pauses = [*([(stop_at, None)] if stop_at else []), *self._delivery.gates]
-        for at, gate in sorted(pauses, key=lambda pause: pause[0]):
-            before, done = done, min(len(head) + sum(map(len, chunks[:at])), last)
-            await self._write(wire[before:done])
-            await (self._stop() if gate is None else self._pass(gate))
+        held_from = len(wire) - 1 if complete else len(wire)
+        sent = 0
+        pauses: list[tuple[int, Future[None] | None]] = list(self._delivery.gates)
+        if stop_at:
+            pauses.insert(0, (stop_at, None))  # A pause with no gate is the stop.
+        for position, gate in sorted(pauses, key=lambda pause: pause[0]):
+            start, sent = sent, min(len(head) + sum(map(len, chunks[:position])), held_from)
+            await self._write(wire[start:sent])
+            if gate is None:
+                await self._stop_agent()
+            else:
+                await self._wait_for_gate(gate)
         if not complete or len(wire) > SMALL_REPLY:
-            await self._write(wire[done:last])
-            done = last
-        return wire[done:]
+            await self._write(wire[sent:held_from])
+            sent = held_from
+        return wire[sent:]
 
     def _frame(self) -> tuple[bytes, list[bytes], bytes]:
+        """Return the bytes of the reply's head, of each of its chunks, and of its end."""
         client, reply = self._client, self._delivery.reply
         complete = self._delivery.ending == "complete"
         if not isinstance(reply, HttpReply):
@@ -71,8 +82,8 @@ class Courier:
             return b"", [], b""
         if not client.may_have_body(reply.status):
             if not complete:
-                return b"", [], b""  # Its head alone would be a whole reply.
-            return client.frame_head(reply.status, as_raw(reply.headers)), [], client.frame_end()
+                return b"", [], b""  # Sending just the head would make the reply complete.
+            return client.frame_head(reply.status, encode_headers(reply.headers)), [], client.frame_end()
         head = client.frame_head(reply.status, _framed_headers(reply, complete))
         chunks = [client.frame_data(chunk.data) for chunk in reply.chunks]
         return head, chunks, client.frame_end() if complete else b""
@@ -83,21 +94,21 @@ class Courier:
         link.write(data)
         await link.flush()
         if link.failure is not None:
-            raise Left
+            raise ClientDisconnected
 
-    async def _stop(self) -> None:
+    async def _stop_agent(self) -> None:
         await self._workers.run("stop", self._port.stop)
-        if self._client.has_left:
-            raise Left
+        if self._client.has_disconnected:
+            raise ClientDisconnected
 
-    async def _pass(self, gate: Future[None]) -> None:
+    async def _wait_for_gate(self, gate: Future[None]) -> None:
         opened = asyncio.wrap_future(gate)
         opened.add_done_callback(lambda _: self._client.link.wake())
         try:
             while not gate.done():
-                if self._client.has_left:
-                    raise Left
-                await self._client.rest(None)
+                if self._client.has_disconnected:
+                    raise ClientDisconnected
+                await self._client.idle(None)
         finally:
             opened.cancel()
 
@@ -106,21 +117,26 @@ class Courier:
             return
         self._client.due = due = self._port.now() + self._delivery.delay
         try:
-            while not self._client.has_left:
+            while not self._client.has_disconnected:
                 if (remaining := due - self._port.now()) <= 0:
                     return
-                await self._client.rest(min(remaining, TICK))
-            raise Left
+                await self._client.idle(min(remaining, CLOCK_POLL_INTERVAL))
+            raise ClientDisconnected
         finally:
             self._client.due = None
 
     async def _hold(self) -> None:
+        """Keep the client of an unfinished reply waiting until it disconnects or the recording runs out."""
         client, ending = self._client, self._delivery.ending
         self._call.holding()
         try:
-            while not client.has_left:
-                await client.rest(TICK if ending == "abandoned" else None)
-                if ending == "abandoned" and self._port.idle_for() > OVERRUN_AFTER and not client.has_left:
+            while not client.has_disconnected:
+                await client.idle(CLOCK_POLL_INTERVAL if ending == "abandoned" else None)
+                if (
+                    ending == "abandoned"
+                    and self._port.idle_for() > OVERRUN_AFTER
+                    and not client.has_disconnected
+                ):
                     self._call.overrun()
                     break
         finally:
@@ -132,9 +148,10 @@ class Courier:
 
 
 def _framed_headers(reply: HttpReply, complete: bool) -> RawHeaders:
-    headers = [(name, value) for name, value in as_raw(reply.headers) if name != b"content-length"]
+    headers = [(name, value) for name, value in encode_headers(reply.headers) if name != b"content-length"]
     if not reply.streamed:
-        # An unfinished body must look unfinished, so it is promised a byte that never comes.
-        length = sum(len(chunk.data) for chunk in reply.chunks) + (0 if complete else 1)
+        length = sum(len(chunk.data) for chunk in reply.chunks)
+        if not complete:
+            length += 1  # Announce a byte that never comes, so that the client sees an unfinished body.
         headers.append((b"content-length", b"%d" % length))
     return headers
