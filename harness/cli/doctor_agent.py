@@ -136,8 +136,8 @@ def _findings(journal: Journal, hints: list[str]) -> list[Finding]:
     assert journal.ended is not None
     if journal.ended.status == "completed":
         cause = (
-            "The agent ended normally, so either it made no call (a cache, a mock transport, a generator that "
-            "nobody read, a model in its own process) or its client bypasses the proxy.\n"
+            "The agent ended normally, so either it made no call (a cache, a mock transport, a generator "
+            "that nobody read, a model in its own process) or its client bypasses the proxy.\n"
             f"If it has a client, make that honour HTTPS_PROXY and no list of exceptions, or {_BASE_URL}."
         )
     else:
