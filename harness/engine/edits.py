@@ -10,7 +10,7 @@ from harness.core.text import brief, clip
 from harness.dialects.reports import model_asked_for
 from harness.dialects.values import parse
 from harness.engine.encodings import Undecodable, decode
-from harness.engine.readings import dialect_of
+from harness.engine.model_calls import dialect_of
 
 _NOT_PROSE = {"model", "role", "type", "id", "name", "required", "enum", "data", "url"}
 _NOT_THE_PROMPT = {"assistant", "model", "tool", "function", "reasoning", "tool_result"}

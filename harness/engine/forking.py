@@ -12,10 +12,10 @@ from harness.engine.edits import Editor, Edits
 from harness.engine.matching.matcher import Matcher, Sent
 from harness.engine.matching.misses import describe_call, explain_left_over
 from harness.engine.recovery.freshness import Freshness
-from harness.engine.recovery.unrecorded import Answerer, handed_over, users_answer, would_change
+from harness.engine.recovery.unrecorded_calls import Answerer, handed_over, users_answer, would_change
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import Answer, Found, Live, Miss, Off, Recording, found, is_owed, missed, take
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import Toolbox
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from harness.core.exchange import (
 )
 from harness.core.journal import Entry, Journal
 from harness.core.limits import SEND_LESS, PastLimit
-from harness.engine import answering
+from harness.engine import answer_events
 from harness.engine.calls import Call
 from harness.engine.ceilings import Ceilings
 from harness.engine.encodings import Undecodable
@@ -28,11 +28,11 @@ from harness.engine.matching.keys import Keyer
 from harness.engine.matching.matcher import Sent
 from harness.engine.matching.misses import describe_call
 from harness.engine.meter import Meter
-from harness.engine.readings import read
+from harness.engine.model_calls import read
 from harness.engine.recovery.injector import Armed, Injector, Strike, time_of
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import Found, Live, Miss, Off, Source
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import Toolbox
 
 _JSON = (("content-type", "application/json"),)
 _IGNORED = Delivery(HttpReply(200, _JSON, (Chunk(0, b"{}"),)))
@@ -128,7 +128,7 @@ class Pipeline:
             duration, overlaps = self.now() - call.began, len(self.journal.entries) - call.index - 1
             real = Exchange(-1, entry.kind, entry.request, reply, ending, 0, duration, None, detail, overlaps)
             self._note(
-                answering.answered(self.now(), entry, real, "live", recorded, self.parts.meter, reading)
+                answer_events.answered(self.now(), entry, real, "live", recorded, self.parts.meter, reading)
             )
             if not call.buffered:
                 self.note(Delivered(self.now(), call.index, ending))
@@ -237,7 +237,7 @@ class Pipeline:
         if isinstance(answer, Found):
             return self._serve(entry, answer, aimed)
         if aimed and not aimed[0].arrives and (strike := self._strike(aimed[:1], entry, None)):
-            self._note(answering.turned_away(self.now(), entry, recorded, strike, self.parts.meter))
+            self._note(answer_events.turned_away(self.now(), entry, recorded, strike, self.parts.meter))
             return self._hand_over(entry, self._delivery(entry, recorded, strike, None))
         if isinstance(answer, Live):
             call = Call(self, entry.index)
@@ -256,9 +256,9 @@ class Pipeline:
             places[child.index] = place = len(self.journal.entries)
             self.note(Attempted(self.now(), place, child.kind, child.request, places[child.parent or 0]))
             inner = self.journal.entries[place]
-            self._note(answering.answered(self.now(), inner, child, found.evidence, child, self.parts.meter))
+            self._note(answer_events.answered(self.now(), inner, child, found.evidence, child, self.parts.meter))
             self.note(Delivered(self.now(), place, child.ending))
-        self._note(answering.served(self.now(), entry, found, strike, self.parts.meter))
+        self._note(answer_events.served(self.now(), entry, found, strike, self.parts.meter))
         takes = time_of(found.exchange) if arrives else None
         return self._hand_over(entry, self._delivery(entry, found.recorded, strike, takes))
 
@@ -273,7 +273,7 @@ class Pipeline:
         assert answer is not None
         delivery = Delivery(answer.reply, answer.ending, answer.detail)
         if injector and strike:
-            self.note(answering.struck(self.now(), entry, strike))
+            self.note(answer_events.struck(self.now(), entry, strike))
             injector.fired(strike.armed, entry, recorded)
             true_ending = replace(strike.delivery, ending=answer.ending, detail=answer.detail)
             delivery = strike.delivery if entry.spoiled else true_ending

@@ -9,7 +9,7 @@ from harness.core.exchange import Exchange
 from harness.core.journal import Entry
 from harness.core.usage import Reading
 from harness.dialects.values import parse
-from harness.engine.readings import conversation_of, reading_of
+from harness.engine.model_calls import conversation_of, reading_of
 
 
 def whole_conversation(call: Entry | Exchange, among: Sequence[Entry | Exchange]) -> Conversation:

@@ -18,7 +18,7 @@ from harness.engine.bodies import grouped
 from harness.engine.matching.volatile import Finder, Path, Rules, Slot
 from harness.engine.rewrite import as_searched
 from harness.engine.secrets.filtered import with_whole_numbers, without_credentials
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import Toolbox
 
 _canonical = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _CALL_ID_FIELDS = frozenset({"tool_call_id", "tool_use_id", "call_id", "toolUseId"})

@@ -18,7 +18,7 @@ from harness.engine.matching.volatile import Path, Rules, Slot
 from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_text
 from harness.engine.secrets.redaction import PLACEHOLDER
 from harness.engine.secrets.scrubber import rewrite_any_reply
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import Toolbox
 
 _CANDIDATES = 25
 _DIFFERENCES = 20

@@ -11,7 +11,7 @@ from harness.engine.matching.differences import Difference
 from harness.engine.matching.keys import Keyer, Shape
 from harness.engine.matching.matcher import Nearest, Sent
 from harness.engine.matching.volatile import Rules
-from harness.engine.toolbox import Toolbox, address
+from harness.engine.tool_registry import Toolbox, address
 
 _DOWNLOAD = re.compile(r"\.tiktoken|tokenizer|/encodings/|/resolve/|vocab\.|model_prices|nltk_data")
 _SHOWN = 3

@@ -8,9 +8,9 @@ from harness.core.exchange import Exchange
 from harness.core.journal import Journal, took_effect
 from harness.engine import turns
 from harness.engine.matching.matcher import Matcher
-from harness.engine.readings import reading_of
+from harness.engine.model_calls import reading_of
 from harness.engine.threads import whole_conversation
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import Toolbox
 
 
 def baseline(at: float, cassette: Cassette, matcher: Matcher, toolbox: Toolbox, journal: Journal) -> Baseline:

@@ -9,7 +9,7 @@ from harness.core.exchange import Exchange, FunctionReply, Json
 from harness.core.journal import Entry
 from harness.core.usage import ToolCall
 from harness.dialects.values import parse
-from harness.engine.readings import calls_in
+from harness.engine.model_calls import calls_in
 
 
 def with_todays_ids(exchange: Exchange, turns: Sequence[Exchange], entries: Sequence[Entry]) -> Exchange:

@@ -8,9 +8,9 @@ from harness.core.exchange import Exchange
 from harness.core.journal import Entry, Journal, took_effect
 from harness.core.mcp import asks_for_input, is_protocol
 from harness.engine.matching.matcher import Matcher
-from harness.engine.readings import reading_of
-from harness.engine.recovery.neighbours import overlap
-from harness.engine.toolbox import Toolbox
+from harness.engine.model_calls import reading_of
+from harness.engine.recovery.concurrent_calls import overlap
+from harness.engine.tool_registry import Toolbox
 
 FOREIGN = -1
 """Stands for any effect that the trunk does not hold."""

@@ -12,11 +12,11 @@ from harness.core.journal import Entry, Journal
 from harness.core.mcp import is_upkeep
 from harness.core.tools import selects
 from harness.engine import turns
-from harness.engine.readings import dialect_of, read
-from harness.engine.recovery.neighbours import effects_beside
+from harness.engine.model_calls import dialect_of, read
+from harness.engine.recovery.concurrent_calls import effects_beside
 from harness.engine.sources import Found
 from harness.engine.threads import whole_conversation
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import Toolbox
 from harness.faults.kind import FaultKind, Scene
 
 # A real effect is never instant, and an agent that does not wait for one must be seen not to.

@@ -9,14 +9,14 @@ from harness.core.exchange import Exchange, HttpReply
 from harness.core.journal import Entry, Journal
 from harness.engine.matching.matcher import Matcher, Sent
 from harness.engine.matching.misses import describe_call, drift
-from harness.engine.readings import dialect_of, reading_of
+from harness.engine.model_calls import dialect_of, reading_of
 from harness.engine.recovery.call_ids import with_todays_ids
 from harness.engine.recovery.freshness import Freshness
 from harness.engine.recovery.stand_ins import StandIn, Then
-from harness.engine.recovery.unrecorded import Answerer, handed_over, users_answer, would_change
+from harness.engine.recovery.unrecorded_calls import Answerer, handed_over, users_answer, would_change
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import Answer, Found, Live, Off, Replaying, found, take
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import Toolbox
 
 
 @dataclass(frozen=True)

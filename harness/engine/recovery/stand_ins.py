@@ -18,7 +18,7 @@ from harness.dialects.forcing import forces_a_call
 from harness.dialects.values import mapping, parse
 from harness.engine import turns
 from harness.engine.matching.matcher import Matcher, Sent
-from harness.engine.readings import calls_in, dialect_of, reading_of
+from harness.engine.model_calls import calls_in, dialect_of, reading_of
 from harness.engine.sources import Found, found
 from harness.engine.threads import whole_conversation
 

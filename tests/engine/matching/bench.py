@@ -10,7 +10,7 @@ from harness.core.tools import Tool
 from harness.engine.matching.keys import Keyer
 from harness.engine.matching.matcher import Matcher, Sent
 from harness.engine.matching.volatile import Rules
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import Toolbox
 
 RECORDED_AT = 1_750_000_000
 U1, U2, U3, U4, U5 = (f"{digit * 8}-aaaa-4aaa-8aaa-{digit * 12}" for digit in "abcde")

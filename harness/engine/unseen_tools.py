@@ -9,7 +9,7 @@ from harness.core.mcp import is_protocol
 from harness.core.usage import ToolCall
 from harness.dialects.values import parse
 from harness.engine import turns
-from harness.engine.readings import calls_in
+from harness.engine.model_calls import calls_in
 from harness.engine.threads import whole_conversation
 
 

@@ -8,7 +8,7 @@ from harness.core.exchange import Exchange, HttpReply, HttpRequest
 from harness.core.journal import Entry
 from harness.core.usage import Reading
 from harness.engine.meter import Meter
-from harness.engine.readings import read, reading_of
+from harness.engine.model_calls import read, reading_of
 from harness.engine.recovery.injector import Strike
 from harness.engine.sources import Found
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from harness.core.exchange import Exchange
-from harness.engine.readings import calls_in
-from harness.engine.toolbox import Toolbox
+from harness.engine.model_calls import calls_in
+from harness.engine.tool_registry import Toolbox
 
 
 def overlap(one: Exchange, other: Exchange) -> bool:

@@ -9,7 +9,7 @@ from harness.core.journal import Entry, Journal
 from harness.core.mcp import McpRequest, made_up
 from harness.dialects.replies import json_reply
 from harness.engine.sources import Found
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import Toolbox
 
 Answerer = Callable[[Entry, Sequence[Entry]], Reply | None]
 """The `answers` option: from a call and the effects that stand, to its reply."""
