@@ -1,1 +1,22 @@
-"""Redaction, matching and the one pipeline that every exchange goes through."""
+"""Decides how each of an agent's calls is answered, and records the result in the journal.
+
+The engine does no I/O of its own. A tap hands it a request, and it either returns the reply to deliver or
+tells the tap to make the real call. Every call goes through `pipeline.Pipeline` in the same order:
+
+1. `intake` decodes the request (`encodings`, `bodies`, `multipart`) and redacts it (`secrets`, `rewrite`).
+2. `tool_registry` says whether the call is a read or an effect, and the attempt is added to the journal.
+3. `ceilings` refuses the call if the run has reached `max_calls` or `max_spend`.
+4. The run's source finds the answer, with the help of the `matching` package.
+5. The true reply is added to the journal with its cost (`answer_events`, `meter`).
+6. In a fault scenario, `recovery.injector` may replace or delay the reply.
+7. The tap delivers the reply, and the journal records how the delivery ended (`calls`).
+
+The source is what differs between the kinds of run:
+
+- `sources.ReplaySource` answers from the cassette, and treats any other request as a miss.
+- `sources.RecordingSource` makes real calls, but reuses replies that were already paid for.
+- `recovery.source.RecoverySource` replays until a fault fires, and then answers the agent's recovery.
+- `forking.ForkSource` replays up to a given step, and then uses a live model (with `edits`, if any).
+
+`model_calls`, `turns` and `unseen_tools` inspect model calls. The checks and reports use them too.
+"""

@@ -1,4 +1,4 @@
-"""Turns what came of a call into its journal event, with its cost."""
+"""Builds the journal events that say how a call was answered, what it cost and which fault affected it."""
 
 from dataclasses import replace
 from decimal import Decimal
@@ -9,11 +9,20 @@ from harness.core.journal import Entry
 from harness.core.usage import Reading
 from harness.engine.meter import Meter
 from harness.engine.model_calls import read, reading_of
-from harness.engine.recovery.injector import Strike
+from harness.engine.recovery.injector import Injection
 from harness.engine.sources import Found
 
 
-def answered(
+def cost_of(exchange: Exchange, meter: Meter, reading: Reading | None = None) -> Decimal | None:
+    """Return an exchange's cost in USD: zero for a tool call, and None if it is unknown."""
+    reading = reading or reading_of(exchange)
+    if reading is None:
+        return Decimal(0)
+    assert isinstance(exchange.request, HttpRequest) and isinstance(exchange.reply, HttpReply | None)
+    return meter.cost(exchange.request, exchange.reply, exchange.ending, reading)
+
+
+def for_exchange(
     at: float,
     entry: Entry,
     exchange: Exchange,
@@ -22,6 +31,11 @@ def answered(
     meter: Meter,
     reading: Reading | None = None,
 ) -> Answered:
+    """Return the event for a call that got the reply in `exchange`.
+
+    `recorded` is the cassette's exchange that the call matched, if any. Pass `reading` if the reply has
+    already been parsed.
+    """
     reading = reading or read(entry.kind, entry.request, exchange.reply)
     return Answered(
         at,
@@ -39,16 +53,11 @@ def answered(
     )
 
 
-def cost_of(exchange: Exchange, meter: Meter, reading: Reading | None = None) -> Decimal | None:
-    reading = reading or reading_of(exchange)
-    if reading is None:
-        return Decimal(0)
-    assert isinstance(exchange.request, HttpRequest) and isinstance(exchange.reply, HttpReply | None)
-    return meter.cost(exchange.request, exchange.reply, exchange.ending, reading)
-
-
-def served(at: float, entry: Entry, found: Found, strike: Strike | None, meter: Meter) -> Answered:
-    answer = answered(at, entry, found.exchange, found.evidence, found.recorded, meter)
+def for_replayed_call(
+    at: float, entry: Entry, found: Found, injection: Injection | None, meter: Meter
+) -> Answered:
+    """Return the event for a call that a source answered without making the real call."""
+    answer = for_exchange(at, entry, found.exchange, found.evidence, found.recorded, meter)
     if found.instead_of is not None:
         cost = cost_of(found.instead_of, meter)
         answer = replace(
@@ -56,38 +65,48 @@ def served(at: float, entry: Entry, found: Found, strike: Strike | None, meter: 
         )
     if found.drift:
         answer = replace(answer, drift=found.drift)
-    if strike is None:
+    if injection is None:
         return answer
-    if not strike.armed.arrives:
-        return _not_arrived(answer, entry, strike)
+    if not injection.armed.arrives:
+        return _as_unreachable(answer, entry, injection)
     return replace(answer, estimated=entry.kind == "model")
 
 
-def turned_away(at: float, entry: Entry, recorded: Exchange | None, strike: Strike, meter: Meter) -> Answered:
-    """For a call that a fault stops before anyone has been asked for its reply."""
-    silence = Exchange(-1, entry.kind, entry.request, None, "stalled")
-    return _not_arrived(answered(at, entry, recorded or silence, "recorded", recorded, meter), entry, strike)
+def for_blocked_call(
+    at: float, entry: Entry, recorded: Exchange | None, injection: Injection, meter: Meter
+) -> Answered:
+    """Return the event for a call that a fault stopped before any reply was available."""
+    exchange = recorded or Exchange(-1, entry.kind, entry.request, None, "stalled")
+    answer = for_exchange(at, entry, exchange, "recorded", recorded, meter)
+    return _as_unreachable(answer, entry, injection)
 
 
-def struck(at: float, entry: Entry, strike: Strike) -> Struck:
-    armed, delivery = strike
+def for_fault(at: float, entry: Entry, injection: Injection) -> Struck:
+    """Return the event that says a fault fired on this call, and what the agent receives."""
+    armed, delivery = injection
     fault = armed.fault
-    is_true = (delivery.reply, delivery.ending) == (entry.reply, entry.ending)
-    if is_true or not armed.kind.spoils:
+    is_unchanged = (delivery.reply, delivery.ending) == (entry.reply, entry.ending)
+    if is_unchanged or not armed.kind.spoils:
         early = (fault.name, fault.argument) == ("stop", "before") and entry.evidence != "live"
         return Struck(at, entry.index, str(fault), fault.name, False, early=early)
     reading = read(entry.kind, entry.request, delivery.reply)
     return Struck(at, entry.index, str(fault), fault.name, True, delivery.reply, delivery.ending, reading)
 
 
-def _not_arrived(answer: Answered, entry: Entry, strike: Strike) -> Answered:
-    """A provider may well bill for a call that timed out, but not for one that it refused."""
-    reply = strike.delivery.reply
-    is_billed = entry.kind == "model" and not (isinstance(reply, HttpReply) and reply.status >= 400)
-    is_billed = is_billed and strike.armed.fault.name != "crash"  # It was never sent.
-    known = answer.reading
-    # A fetch that fails leaves the stored reply as it was, so the next one is not billed again.
-    stored = known.stored if known and known.stored and known.stored.fetched else None
+def _as_unreachable(answer: Answered, entry: Entry, injection: Injection) -> Answered:
+    """Turn an answer into that of a call which a fault kept from reaching the server."""
+    # A provider may bill for a call that timed out, but not for one that it refused or that was never sent.
+    reply = injection.delivery.reply
+    was_refused = isinstance(reply, HttpReply) and reply.status >= 400
+    was_sent = injection.armed.fault.name != "crash"
+    is_billed = entry.kind == "model" and was_sent and not was_refused
+    reading = answer.reading
+    if reading is not None and is_billed:
+        # A failed fetch leaves the provider's stored reply as it was, so the next fetch is not billed again.
+        stored = reading.stored if reading.stored and reading.stored.fetched else None
+        reading = Reading(reading.usage, reading.sub_calls, stored=stored)
+    elif reading is not None:
+        reading = Reading()
     return replace(
         answer,
         reply=None,
@@ -95,7 +114,7 @@ def _not_arrived(answer: Answered, entry: Entry, strike: Strike) -> Answered:
         duration=0.0,
         detail=None,
         overlaps=0,
-        reading=known and (Reading(known.usage, known.sub_calls, stored=stored) if is_billed else Reading()),
+        reading=reading,
         cost=answer.cost if is_billed else Decimal(0),
         estimated=is_billed,
         asks_again=False,

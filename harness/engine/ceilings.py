@@ -1,4 +1,4 @@
-"""The ceilings at which the harness ends a run."""
+"""Enforces the `max_spend` and `max_calls` options, and explains why a call's cost is unknown."""
 
 from decimal import Decimal
 
@@ -8,65 +8,86 @@ from harness.core.prices import price_key
 from harness.core.text import clip, count, dollars
 from harness.core.usage import usages
 
+_SPEND_ADVICE = "Reduce the agent's spend, or raise `max_spend`."
+
 
 class Ceilings:
+    """Adds up a run's spend, and refuses calls once the run has reached one of its limits."""
+
     def __init__(self, max_spend: Decimal | None, max_calls: int | None) -> None:
         self._max_spend = max_spend
         self._max_calls = max_calls
         self._spend = Decimal(0)
-        self._unknown: Entry | None = None
+        self._first_unpriced: Entry | None = None
         self._pending: list[Entry] = []
 
     def add(self, entry: Entry) -> None:
+        """Count the cost of a call that has been answered."""
         if entry.cost is not None:
             self._spend += entry.cost
-        elif _is_pending(entry):  # The fetch that will report its cost must not be refused.
+        elif _is_pending(entry):  # A later fetch reports this call's cost, and must not be refused.
             self._pending.append(entry)
-        elif self._unknown is None:
-            self._unknown = entry
+        elif self._first_unpriced is None:
+            self._first_unpriced = entry
 
-    def refuses(self, kind: Kind, calls_so_far: int) -> str | None:
+    def reason_to_refuse(self, kind: Kind, calls_so_far: int) -> str | None:
+        """Return why the next call must be refused, or None if it may go ahead."""
         if self._max_calls is not None and calls_so_far >= self._max_calls:
             return (
-                f"The agent went on past the ceiling of {count(self._max_calls, 'call')}. "
-                "Look for a loop, or raise `max_calls`."
+                f"The agent exceeded the ceiling of {count(self._max_calls, 'call')}. "
+                "Check it for a loop, or raise `max_calls`."
             )
         if kind != "model" or self._max_spend is None:
             return None
-        if self._unknown is None and self._spend >= self._max_spend:
+        if self._first_unpriced is not None:
+            return self._explain_unenforceable(self._first_unpriced)
+        if self._spend >= self._max_spend:
             return (
-                f"{self._over('reached')} Further model calls were refused. Spend less, or raise `max_spend`."
+                f"The run's spend of {dollars(self._spend)} reached the ceiling of "
+                f"{dollars(self._max_spend)}, so further model calls were refused. {_SPEND_ADVICE}"
             )
-        return self._broken(self._unknown)
-
-    def broken(self) -> str | None:
-        """A call's cost is known only afterwards, so the last one can cross the ceiling."""
-        return self._broken(self._unknown or next((one for one in self._pending if one.cost is None), None))
-
-    def _broken(self, unknown: Entry | None) -> str | None:
-        if self._max_spend is None:
-            return None
-        if unknown is not None:
-            return f"The ceiling of {dollars(self._max_spend)} cannot be held: {why_unknown(unknown)}"
-        if self._spend > self._max_spend:
-            return f"{self._over('passed')} Spend less, or raise `max_spend`."
         return None
 
-    def _over(self, verb: str) -> str:
-        return f"The run's spend of {dollars(self._spend)} {verb} the ceiling of {dollars(self._max_spend)}."
+    def violation(self) -> str | None:
+        """Return a message if the finished run spent more than `max_spend`, or may have done so.
+
+        A call's cost is known only afterwards, so the last call can exceed the ceiling without being refused.
+        """
+        if self._max_spend is None:
+            return None
+        unpriced = self._first_unpriced or next((call for call in self._pending if call.cost is None), None)
+        if unpriced is not None:
+            return self._explain_unenforceable(unpriced)
+        if self._spend > self._max_spend:
+            return (
+                f"The run's spend of {dollars(self._spend)} exceeded the ceiling of "
+                f"{dollars(self._max_spend)}. {_SPEND_ADVICE}"
+            )
+        return None
+
+    def _explain_unenforceable(self, unpriced: Entry) -> str:
+        return (
+            f"The cost of a model call is unknown, so `max_spend` ({dollars(self._max_spend)}) cannot be "
+            f"enforced: {explain_unknown_cost(unpriced)}"
+        )
 
 
-def _is_pending(entry: Entry) -> bool:
-    return bool(entry.reading and entry.reading.stored and entry.reading.stored.pending)
+class PaidCeilings(Ceilings):
+    """The ceilings of a fork or a trial. Replayed calls are free, so only live calls count as spend."""
+
+    def add(self, entry: Entry) -> None:
+        """Count the cost of a call if it was live."""
+        if entry.evidence == "live":
+            super().add(entry)
 
 
-def why_unknown(entry: Entry) -> str:
-    """Why a model call has no cost, and what to do about it."""
+def explain_unknown_cost(entry: Entry) -> str:
+    """Say why a model call's cost is unknown and how to fix that. The text is meant to follow a colon."""
     assert entry.reading is not None
     for usage in usages(entry.reading):
         if usage.input_tokens is None or usage.output_tokens is None:
-            return why_no_usage(entry)
-    tools = [str(one.model) for one in entry.reading.sub_calls if one.input_tokens == 0]
+            return explain_missing_usage(entry)
+    tools = [str(usage.model) for usage in entry.reading.sub_calls if usage.input_tokens == 0]
     if tools:
         return (
             f"step {entry.index} used the provider's {tools[0]} tool, and its fee or the model's price is "
@@ -79,13 +100,19 @@ def why_unknown(entry: Entry) -> str:
     )
 
 
-def why_no_usage(entry: Entry) -> str:
-    lead = f"the usage of the model call at step {entry.index} is unknown"
+def explain_missing_usage(entry: Entry) -> str:
+    """Say why a model call has no token counts. The text is meant to follow a colon."""
+    problem = f"the usage of the model call at step {entry.index} is unknown"
     body = getattr(entry.request, "body", None)
     if _is_pending(entry):
-        return f"{lead}: it runs in the background, and the agent never fetched the finished response."
+        return f"{problem}: it runs in the background, and the agent never fetched the finished response."
     if entry.ending != "complete":
-        return f"{lead}, because it ended as {entry.ending}. Record a run in which it completes."
+        return f"{problem}, because it ended as {entry.ending}. Record a run in which it completes."
     if isinstance(body, dict) and body.get("stream") and "messages" in body:
-        return f'{lead}. An OpenAI stream reports it only with stream_options={{"include_usage": True}}.'
-    return f"{lead}: its reply reports none, or is in a format that the harness cannot read."
+        return f'{problem}. An OpenAI stream reports it only with stream_options={{"include_usage": True}}.'
+    return f"{problem}: its reply reports none, or is in a format that the harness cannot read."
+
+
+def _is_pending(entry: Entry) -> bool:
+    """Return whether the call started a background response that had not finished yet."""
+    return bool(entry.reading and entry.reading.stored and entry.reading.stored.pending)

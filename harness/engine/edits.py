@@ -1,4 +1,4 @@
-"""What a fork changes in the model requests that it really sends."""
+"""Changes the prompt, the model or the parameters in the live model requests of a fork or a trial."""
 
 import json
 from collections.abc import Mapping
@@ -12,45 +12,59 @@ from harness.dialects.values import parse
 from harness.engine.encodings import Undecodable, decode
 from harness.engine.model_calls import dialect_of
 
-_NOT_PROSE = {"model", "role", "type", "id", "name", "required", "enum", "data", "url"}
-_NOT_THE_PROMPT = {"assistant", "model", "tool", "function", "reasoning", "tool_result"}
-_RESULTS = {"functionResponse", "function_response", "toolResult"}
+_NON_TEXT_FIELDS = {"model", "role", "type", "id", "name", "required", "enum", "data", "url"}
+_NON_PROMPT_ROLES = {"assistant", "model", "tool", "function", "reasoning", "tool_result"}
+_TOOL_RESULT_FIELDS = {"functionResponse", "function_response", "toolResult"}
+_FRAMING_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
+_MODEL_MARKER = "\0"
 
 
 @dataclass(frozen=True)
 class Edits:
+    """The changes that the user asked for. An instance with no changes is false."""
+
     prompt: Mapping[str, str] = field(default_factory=dict)
-    """Each text, and what takes its place."""
+    """Maps each text in the prompt to its replacement."""
     model: str | None = None
     params: Mapping[str, Json] = field(default_factory=dict)
-    """By dotted path in the body. None takes one out."""
+    """Maps a dotted path in the request body to its new value. None removes the parameter."""
 
     def __bool__(self) -> bool:
         return bool(self.prompt or self.model or self.params)
 
-    def described(self) -> list[str]:
-        return [
-            *(f"prompt {brief(old, 200)} to {brief(new, 200)}" for old, new in self.prompt.items()),
-            *([f"model {clip(self.model)}"] if self.model else []),
-            *(f"{clip(name)}={brief(value, 200)}" for name, value in self.params.items()),
-        ]
+    def describe(self) -> list[str]:
+        """Return a short description of each change."""
+        lines = [f"prompt {brief(old, 200)} to {brief(new, 200)}" for old, new in self.prompt.items()]
+        if self.model:
+            lines.append(f"model {clip(self.model)}")
+        lines += [f"{clip(name)}={brief(value, 200)}" for name, value in self.params.items()]
+        return lines
 
 
 class Editor:
-    """A model and parameters are for the calls that ask for the same model as the first one does."""
+    """Applies `Edits` to the model requests of one run, and tracks which edits were used.
+
+    Prompt edits apply to every request. A new model and new parameters apply only to the requests that ask
+    for the same model as the first request did.
+    """
 
     def __init__(self, edits: Edits) -> None:
         self._edits = edits
-        self._asked_for: list[str | None] = []
-        self._used: set[str] = set()
+        self._has_seen_request = False
+        self._first_model: str | None = None
+        self._used_texts: set[str] = set()
 
     def unused(self) -> str | None:
-        """An edit that no request has had."""
-        if old := next((old for old in self._edits.prompt if old not in self._used), None):
-            return f"no prompt holds {brief(old)}"
-        return "there is no model call to change" if self._edits and not self._asked_for else None
+        """Return the reason why an edit has not been applied to any request, or None if all have been."""
+        for old in self._edits.prompt:
+            if old not in self._used_texts:
+                return f"no prompt contains {brief(old)}"
+        if self._edits and not self._has_seen_request:
+            return "there is no model call to change"
+        return None
 
-    def wire(self, wire: WireRequest, kind: Kind, request: Request) -> WireRequest | None:
+    def apply_to_wire(self, wire: WireRequest, kind: Kind, request: Request) -> WireRequest | None:
+        """Return the edited request, ready to send, or None if the edits do not change it."""
         if not self._edits:
             return None
         encoding = header(wire.headers, "content-encoding")
@@ -58,64 +72,79 @@ class Editor:
             body = parse(decode(wire.content, encoding) if encoding else wire.content)
         except Undecodable:
             return None
-        url, edited = self.applied(kind, request, wire.url, body)
+        url, edited = self.apply(kind, request, wire.url, body)
         if (url, edited) == (wire.url, body):
             return None
         content = json.dumps(edited, separators=(",", ":")).encode()
-        framing = ("content-length", "content-encoding", "transfer-encoding")
-        headers = [pair for pair in wire.headers if pair[0] not in framing]
+        headers = [(name, value) for name, value in wire.headers if name not in _FRAMING_HEADERS]
         headers.append(("content-length", str(len(content))))
         return replace(wire, url=url, headers=tuple(headers), content=content)
 
-    def applied(self, kind: Kind, request: Request, url: str, body: Json) -> tuple[str, Json]:
+    def apply(self, kind: Kind, request: Request, url: str, body: Json) -> tuple[str, Json]:
+        """Return the URL and the body with the edits applied. Only model calls are changed."""
         dialect, edits = dialect_of(kind, request), self._edits
         if not (dialect and dialect.writable and isinstance(request, HttpRequest) and isinstance(body, dict)):
             return url, body
-        body, asked_for = self._reworded(body), model_asked_for(request)
-        self._asked_for = self._asked_for or [asked_for]
-        if asked_for != self._asked_for[0]:
+        body = self._replace_prompt_text(body)
+        model = model_asked_for(request)
+        if not self._has_seen_request:
+            self._has_seen_request, self._first_model = True, model
+        if model != self._first_model:
             return url, body
         if edits.model:
-            for spell in (lambda name: quote(name, safe=""), str) if asked_for else ():
-                for place in ("models", "model", "deployments"):
-                    url = url.replace(f"/{place}/{spell(asked_for or '')}", f"/{place}/\0", 1)
-            if "model" in body or "\0" not in url:
-                body = {**body, "model": edits.model}
-            url = url.replace("\0", quote(edits.model, safe=""))
+            url, body = _with_model(url, body, model, edits.model)
         for name, value in edits.params.items():
-            body = _with(body, name.split("."), value)
+            body = _with_param(body, name.split("."), value)
         return url, body
 
-    def _reworded(self, value: Json) -> Json:
-        """What the model said and what tools returned stay as they are."""
+    def _replace_prompt_text(self, value: Json) -> Json:
+        """Apply the prompt edits everywhere except in the model's own turns and in tool results."""
         if isinstance(value, str):
             for old, new in self._edits.prompt.items():
                 if old in value:
-                    self._used.add(old)
+                    self._used_texts.add(old)
                     value = value.replace(old, new)
             return value
         if isinstance(value, list):
-            return [self._reworded(item) for item in value]
-        if not isinstance(value, dict) or _is_from_the_run(value):
+            return [self._replace_prompt_text(item) for item in value]
+        if not isinstance(value, dict) or _is_model_or_tool_output(value):
             return value
-        return {
-            name: item if name in _NOT_PROSE and not isinstance(item, dict) else self._reworded(item)
-            for name, item in value.items()
-        }
+        edited = dict(value)
+        for name, item in value.items():
+            if name not in _NON_TEXT_FIELDS or isinstance(item, dict):
+                edited[name] = self._replace_prompt_text(item)
+        return edited
 
 
-def _is_from_the_run(part: dict[str, Json]) -> bool:
-    kind = str(part.get("type"))
-    is_turn = str(part.get("role")) in _NOT_THE_PROMPT or (kind in _NOT_THE_PROMPT and kind != "function")
-    return is_turn or kind.endswith(("_call", "_call_output")) or bool(_RESULTS & part.keys())
+def _is_model_or_tool_output(part: dict[str, Json]) -> bool:
+    part_type = str(part.get("type"))
+    return (
+        str(part.get("role")) in _NON_PROMPT_ROLES
+        or (part_type in _NON_PROMPT_ROLES and part_type != "function")
+        or part_type.endswith(("_call", "_call_output"))
+        or bool(_TOOL_RESULT_FIELDS & part.keys())
+    )
 
 
-def _with(body: Json, path: list[str], value: Json) -> Json:
+def _with_model(url: str, body: Json, old: str | None, new: str) -> tuple[str, Json]:
+    """Replace the model wherever the provider expects it: in the URL, in the body or in both."""
+    if old:
+        for spelling in (quote(old, safe=""), old):
+            for segment in ("models", "model", "deployments"):
+                url = url.replace(f"/{segment}/{spelling}", f"/{segment}/{_MODEL_MARKER}", 1)
+    if "model" in body or _MODEL_MARKER not in url:
+        body = {**body, "model": new}
+    return url.replace(_MODEL_MARKER, quote(new, safe="")), body
+
+
+def _with_param(body: Json, path: list[str], value: Json) -> Json:
+    """Return a copy of `body` with the value at `path` set, or removed if `value` is None."""
     body = dict(body) if isinstance(body, dict) else {}
-    if path[1:]:
-        body[path[0]] = _with(body.get(path[0]), path[1:], value)
+    name, *rest = path
+    if rest:
+        body[name] = _with_param(body.get(name), rest, value)
     elif value is None:
-        body.pop(path[0], None)
+        body.pop(name, None)
     else:
-        body[path[0]] = value
+        body[name] = value
     return body

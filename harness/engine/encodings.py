@@ -1,4 +1,4 @@
-"""Undoes Content-Encoding, so that a cassette holds readable text and replay needs no decoder."""
+"""Decompresses HTTP bodies, so that a cassette holds readable text and a replay needs no decoder."""
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,34 +7,38 @@ from itertools import groupby
 from harness.core import limits
 from harness.core.exchange import Chunk
 
-# Each step of a decoder is kept small, so that the ceiling is noticed before memory is spent.
-_ZLIB_INPUT = 16 * 1024  # inflates to 17 MB at most
-_ZSTD_INPUT = 512  # likewise
-_BROTLI_OUTPUT = 1024 * 1024
+# Decoders work in small steps, so that an oversized body is noticed before it fills the memory.
+_ZLIB_INPUT_SIZE = 16 * 1024  # This inflates to 17 MB at most.
+_ZSTD_INPUT_SIZE = 512  # This also inflates to 17 MB at most.
+_BROTLI_OUTPUT_SIZE = 1024 * 1024
 
 
 class Undecodable(ValueError):
-    """A body's Content-Encoding cannot be undone."""
+    """A body is corrupt, or its Content-Encoding is unknown."""
 
 
 def decode(content: bytes, content_encoding: str | None, limit: int | None = None) -> bytes:
+    """Return a whole body decoded. It raises the same errors as `decode_chunks`."""
     return b"".join(chunk.data for chunk in decode_chunks([Chunk(0.0, content)], content_encoding, limit))
 
 
 def decode_chunks(
     chunks: Sequence[Chunk], content_encoding: str | None, limit: int | None = None
 ) -> tuple[Chunk, ...]:
-    """Decoded bytes take the time of the chunk that completed them. A chunk that completes none is dropped.
+    """Decode a body that arrived in chunks, and keep their timing.
 
-    A body that is cut off gives what it can. One that grows too large raises `PastLimit`.
+    Decoded bytes get the time of the chunk that completed them, and a chunk that completes none is dropped.
+    A truncated body is decoded as far as possible. Raise `Undecodable` if the body cannot be decoded, and
+    `PastLimit` if it grows beyond `limit`.
     """
     for name in reversed((content_encoding or "").lower().split(",")):
         if name.strip() not in ("", "identity") and any(chunk.data for chunk in chunks):
-            chunks = _undo(name.strip(), chunks, limit or limits.BODY)
+            chunks = _decode_layer(name.strip(), chunks, limit or limits.BODY)
     return tuple(chunks)
 
 
-def _undo(name: str, chunks: Sequence[Chunk], limit: int) -> list[Chunk]:
+def _decode_layer(name: str, chunks: Sequence[Chunk], limit: int) -> list[Chunk]:
+    """Remove one encoding. Each decoder yields its output with the index of the chunk that it came from."""
     if name in ("gzip", "x-gzip"):
         parts = _inflate(chunks, zlib.MAX_WBITS | 16)
     elif name == "deflate":
@@ -48,29 +52,29 @@ def _undo(name: str, chunks: Sequence[Chunk], limit: int) -> list[Chunk]:
             f"The Content-Encoding {name!r} is unknown. Have the client accept gzip, deflate, br or zstd."
         )
     return [
-        Chunk(chunks[number].at, b"".join(data for _, data in group))
-        for number, group in groupby(_bounded(parts, name, limit), key=lambda part: part[0])
+        Chunk(chunks[index].at, b"".join(data for _, data in group))
+        for index, group in groupby(_within_limit(parts, name, limit), key=lambda part: part[0])
     ]
 
 
-def _bounded(parts: Iterable[tuple[int, bytes]], name: str, limit: int) -> Iterator[tuple[int, bytes]]:
+def _within_limit(parts: Iterable[tuple[int, bytes]], name: str, limit: int) -> Iterator[tuple[int, bytes]]:
     size = 0
-    for number, data in parts:
+    for index, data in parts:
         size += len(data)
         if size > limit:
             raise limits.PastLimit(f"its {name} unpacks to more than the limit of {limits.in_mib(limit)}")
         if data:
-            yield number, data
+            yield index, data
 
 
-def _corrupt(name: str, error: Exception) -> Undecodable:
+def _corrupt_body_error(name: str, error: Exception) -> Undecodable:
     return Undecodable(f"The body is not valid {name} ({error}). Check the sender's Content-Encoding header.")
 
 
 def _slices(chunks: Sequence[Chunk], size: int) -> Iterator[tuple[int, bytes]]:
-    for number, chunk in enumerate(chunks):
+    for index, chunk in enumerate(chunks):
         for start in range(0, len(chunk.data), size):
-            yield number, chunk.data[start : start + size]
+            yield index, chunk.data[start : start + size]
 
 
 def _has_zlib_header(chunks: Sequence[Chunk]) -> bool:
@@ -79,20 +83,20 @@ def _has_zlib_header(chunks: Sequence[Chunk]) -> bool:
 
 
 def _inflate(chunks: Sequence[Chunk], window: int) -> Iterator[tuple[int, bytes]]:
-    gzip = window > zlib.MAX_WBITS
+    is_gzip = window > zlib.MAX_WBITS
     decoder = zlib.decompressobj(window)
     try:
-        for number, data in _slices(chunks, _ZLIB_INPUT):
+        for index, data in _slices(chunks, _ZLIB_INPUT_SIZE):
             while data:
                 if decoder.eof:
                     # Clients ignore padding after the end, unless it is another gzip member.
-                    if not (gzip and b"\x1f\x8b".startswith(data[:2])):
+                    if not (is_gzip and b"\x1f\x8b".startswith(data[:2])):
                         return
                     decoder = zlib.decompressobj(window)
-                yield number, decoder.decompress(data)
+                yield index, decoder.decompress(data)
                 data = decoder.unused_data
     except zlib.error as error:
-        raise _corrupt("gzip" if gzip else "deflate", error) from error
+        raise _corrupt_body_error("gzip" if is_gzip else "deflate", error) from error
 
 
 def _brotli(chunks: Sequence[Chunk]) -> Iterator[tuple[int, bytes]]:
@@ -100,13 +104,13 @@ def _brotli(chunks: Sequence[Chunk]) -> Iterator[tuple[int, bytes]]:
 
     decoder = brotli.Decompressor()
     try:
-        for number, chunk in enumerate(chunks):
+        for index, chunk in enumerate(chunks):
             data = chunk.data
-            while output := decoder.process(data, output_buffer_limit=_BROTLI_OUTPUT):
-                yield number, output
+            while output := decoder.process(data, output_buffer_limit=_BROTLI_OUTPUT_SIZE):
+                yield index, output
                 data = b""
     except brotli.error as error:
-        raise _corrupt("br", error) from error
+        raise _corrupt_body_error("br", error) from error
 
 
 def _zstd(chunks: Sequence[Chunk]) -> Iterator[tuple[int, bytes]]:
@@ -115,11 +119,11 @@ def _zstd(chunks: Sequence[Chunk]) -> Iterator[tuple[int, bytes]]:
     context = zstandard.ZstdDecompressor()
     decoder = context.decompressobj()
     try:
-        for number, data in _slices(chunks, _ZSTD_INPUT):
+        for index, data in _slices(chunks, _ZSTD_INPUT_SIZE):
             while data:
                 if decoder.eof:
                     decoder = context.decompressobj()
-                yield number, decoder.decompress(data)
+                yield index, decoder.decompress(data)
                 data = decoder.unused_data
     except zstandard.ZstdError as error:
-        raise _corrupt("zstd", error) from error
+        raise _corrupt_body_error("zstd", error) from error

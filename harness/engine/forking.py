@@ -1,4 +1,4 @@
-"""The source of a fork or a trial: the recording up to a step, and from there a live model."""
+"""The source for a fork or a trial, which replays the recording up to a step and then uses a live model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,176 +7,209 @@ from harness.core.events import Change
 from harness.core.exchange import Exchange, FunctionRequest, Reply, WireRequest
 from harness.core.journal import Entry, Journal, took_effect
 from harness.core.mcp import is_upkeep
-from harness.engine.ceilings import Ceilings
 from harness.engine.edits import Editor, Edits
-from harness.engine.matching.matcher import Matcher, Sent
+from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.matching.misses import describe_call, explain_left_over
 from harness.engine.recovery.freshness import Freshness
-from harness.engine.recovery.unrecorded_calls import Answerer, handed_over, users_answer, would_change
+from harness.engine.recovery.unrecorded_calls import Answerer, escalation_answer, user_answer, would_change
 from harness.engine.secrets.scrubber import Scrubber
-from harness.engine.sources import Answer, Found, Live, Miss, Off, Recording, found, is_owed, missed, take
-from harness.engine.tool_registry import Toolbox
+from harness.engine.sources import (
+    Answer,
+    Found,
+    Live,
+    Miss,
+    RecordingSource,
+    Unanswerable,
+    is_required,
+    miss_for,
+    recorded_answer,
+    take_match,
+)
+from harness.engine.tool_registry import ToolRegistry
 
 
 @dataclass(frozen=True)
-class Course:
-    """Where a run leaves its recording, and how it goes on."""
+class ForkConfig:
+    """The step at which a run leaves its recording, and how the run continues from there."""
 
     at: int = 0
     edits: Edits = field(default_factory=Edits)
     made_up: Callable[[Entry, Exchange], Reply] | None = None
-    """What step `at` gets in the place of its recorded reply."""
+    """Builds the reply that step `at` gets instead of its recorded one."""
     recorded_reads: bool = False
+    """Whether later reads are answered from the recording, as long as the recorded reply is still valid."""
     new_reads: bool = True
     """Whether a read that the recording cannot answer really runs."""
 
 
-class PaidCeilings(Ceilings):
-    """What is replayed is free, so it does not count."""
+class ForkSource(RecordingSource):
+    """Replays the steps before the fork (the prefix) strictly, and sends later model calls to the provider.
 
-    def add(self, entry: Entry) -> None:
-        if entry.evidence == "live":
-            super().add(entry)
+    An effect that the recording holds is never run again, and a new one runs only under `allow_effects`.
+    The pipeline must call `prepare` before each `find`.
+    """
 
-
-class Forking(Recording):
     def __init__(
         self,
-        course: Course,
+        config: ForkConfig,
         matcher: Matcher,
         drafts: Sequence[Matcher],
         scrubber: Scrubber,
-        toolbox: Toolbox,
+        tool_registry: ToolRegistry,
         journal: Journal,
         answers: Answerer,
         *,
         allow_effects: bool,
     ) -> None:
         super().__init__(None, drafts, scrubber)
-        self.editor = Editor(course.edits)
-        self._course = course
+        self.editor = Editor(config.edits)
+        self._config = config
         self._matcher = matcher
-        self._toolbox = toolbox
+        self._registry = tool_registry
         self._journal = journal
         self._answers = answers
         self._allow_effects = allow_effects
-        self._replayed = course.at + (course.made_up is not None)
-        self._freshness = Freshness(matcher, toolbox, journal, {})
-        self._matched: Exchange | None = None
-        self._is_early = False
+        # A step whose reply is replaced must still match, so it belongs to the prefix.
+        self._prefix_length = config.at if config.made_up is None else config.at + 1
+        self._freshness = Freshness(matcher, tool_registry, journal, {})
         self._has_missed = False
+        # `prepare` sets these two for the `find` that follows it.
+        self._matched: Exchange | None = None
+        self._is_in_prefix = False
 
-    def prepare(self, wire: WireRequest | FunctionRequest, sent: Sent) -> WireRequest | None:
-        """Matches the request as the agent made it. Returns the one to send in its place, if any."""
+    def prepare(self, wire: WireRequest | FunctionRequest, sent: SentRequest) -> WireRequest | None:
+        """Match the request as the agent made it, and return the edited request to send instead, if any."""
         matcher, scrubber = self._matcher, self._scrubber
-        early = take(matcher, sent, scrubber, lambda one: one.index < self._replayed)
-        if self._has_missed:  # The fork has failed, so nothing more is paid for.
-            self._matched, self._is_early = early, True
+        in_prefix = take_match(matcher, sent, scrubber, lambda exchange: exchange.index < self._prefix_length)
+        if self._has_missed:  # The fork has already failed, so no more live calls are paid for.
+            self._matched, self._is_in_prefix = in_prefix, True
             return None
-        self._matched = early or take(matcher, sent, scrubber, self._freshness.allows)
-        # A step that overlapped the fork's in the recording may well come after it today.
-        is_too_soon = any(one.index + one.overlaps < self._replayed for one in self._owed())
-        is_too_soon = is_too_soon and not is_upkeep(sent.request)
-        self._is_early = early is not None or (is_too_soon and self._matched is None)
-        if self._is_early or not isinstance(wire, WireRequest):
+        self._matched = in_prefix or take_match(matcher, sent, scrubber, self._freshness.allows)
+        # A step that overlapped the fork's step in the recording may come after it in this run.
+        is_prefix_unfinished = any(
+            exchange.index + exchange.overlaps < self._prefix_length for exchange in self._unserved_prefix()
+        )
+        is_too_soon = is_prefix_unfinished and not is_upkeep(sent.request)
+        self._is_in_prefix = in_prefix is not None or (is_too_soon and self._matched is None)
+        if self._is_in_prefix or not isinstance(wire, WireRequest):
             return None
-        return self.editor.wire(wire, sent.kind, sent.request)
+        return self.editor.apply_to_wire(wire, sent.kind, sent.request)
 
-    def find(self, index: int, sent: Sent, is_live: bool) -> Answer:  # type: ignore[override]
+    def find(self, index: int, sent: SentRequest, is_live: bool) -> Answer:  # type: ignore[override]
+        """Return the answer to the request that `prepare` has just matched."""
         entry, matched = self._journal.entries[index], self._matched
-        drafted = super().find(index, sent, is_live)
-        if matched and matched.index == self._course.at and self._course.made_up:
-            reply = self._scrubber.reply(self._course.made_up(entry, matched))
+        draft_or_live = super().find(index, sent, is_live)
+        if matched and matched.index == self._config.at and self._config.made_up:
+            reply = self._scrubber.reply(self._config.made_up(entry, matched))
             exchange = replace(matched, reply=reply, ending="complete", detail=None)
             return Found(exchange, "stand-in", instead_of=matched if sent.kind == "model" else None)
         if is_live:
             return Live(matched)
-        if self._is_early:
-            return found(self._matcher, matched) if matched else self._miss(index, sent)
+        if self._is_in_prefix:
+            return recorded_answer(self._matcher, matched) if matched else self._miss(index, sent)
         if sent.kind == "model":
-            return drafted
-        if change := would_change(entry, self._toolbox):
-            return self._effect(entry, sent, change, drafted)
-        return self._read(entry, sent, drafted)
+            return draft_or_live
+        if change := would_change(entry, self._registry):
+            return self._answer_effect(entry, sent, change, draft_or_live)
+        return self._answer_read(entry, sent, draft_or_live)
 
     def left_over(self, made: int) -> str | None:
-        owed = self._owed()
-        return explain_left_over(owed, made) if owed and not self._journal.off_recording else None
+        """Return a message if the agent never asked for some of the steps before the fork."""
+        unserved = self._unserved_prefix()
+        if not unserved or self._journal.off_recording:
+            return None
+        return explain_left_over(unserved, made)
 
     @property
     def changed_nothing(self) -> bool:
+        """Always false, because a fork is saved as a cassette of its own."""
         return False
 
-    def _owed(self) -> list[Exchange]:
-        early = (one for one in self._matcher.unserved() if one.index < self._replayed)
-        return [one for one in early if is_owed(self._matcher, one)]
+    def _unserved_prefix(self) -> list[Exchange]:
+        return [
+            exchange
+            for exchange in self._matcher.unserved()
+            if exchange.index < self._prefix_length and is_required(self._matcher, exchange)
+        ]
 
-    def _miss(self, index: int, sent: Sent) -> Miss:
-        words = missed(self._matcher, index, sent).message
+    def _miss(self, index: int, sent: SentRequest) -> Miss:
+        """Return a miss in the prefix. The first one also says how it relates to the fork's step."""
+        message = miss_for(self._matcher, index, sent).message
         if self._has_missed:
-            return Miss(words)
-        self._has_missed, first = True, self._owed()[0].index
-        if first == self._course.at:
-            return Miss(f"{words}\nThis is the step whose reply the fork replaces, so it has to match.")
+            return Miss(message)
+        self._has_missed = True
+        first = self._unserved_prefix()[0].index
+        if first == self._config.at:
+            return Miss(f"{message}\nThe fork replaces the reply to this step, so its request has to match.")
         return Miss(
-            f"{words}\nThe fork is at step {self._course.at}, but the run differs sooner. "
-            f"If that is meant, fork at step {first}."
+            f"{message}\nThe fork is at step {self._config.at}, but the run differs from the recording "
+            f"before that. If this is intended, fork at step {first}."
         )
 
-    def _read(self, entry: Entry, sent: Sent, drafted: Answer) -> Answer:
-        if self._course.recorded_reads and (
+    def _answer_read(self, entry: Entry, sent: SentRequest, draft_or_live: Answer) -> Answer:
+        if self._config.recorded_reads and (
             exchange := self._matched or self._matcher.take_again(sent, self._freshness.allows)
         ):
-            return found(self._matcher, exchange)
-        if answer := users_answer(entry, self._answers, self._journal):
+            return recorded_answer(self._matcher, exchange)
+        if answer := user_answer(entry, self._answers, self._journal):
             return answer
-        if self._course.new_reads:
-            return drafted
-        return self._off(
+        if self._config.new_reads:
+            return draft_or_live
+        return _unanswerable(
             entry,
-            "which the cassette does not hold, or holds only from when other effects had been applied. "
-            "Answer it with `answers`, or list the tool under `live`.",
+            "which the cassette does not hold, or which was recorded after a different set of effects. "
+            "Provide a reply with `answers`, or list the tool under `live`.",
         )
 
-    def _effect(self, entry: Entry, sent: Sent, change: Change, drafted: Answer) -> Answer:
+    def _answer_effect(
+        self, entry: Entry, sent: SentRequest, change: Change, draft_or_live: Answer
+    ) -> Answer:
         if exchange := self._matched or self._matcher.take_again(sent, lambda _: True):
-            return found(self._matcher, exchange)
-        done = self._done_already(sent, change)
-        if twin := next((one for one, same in done if same.arguments == change.arguments), None):
-            return found(self._matcher, twin)
-        if isinstance(drafted, Found):
-            return drafted
-        if answer := users_answer(entry, self._answers, self._journal):
+            return recorded_answer(self._matcher, exchange)
+        same_identity = self._recorded_effects_like(sent, change)
+        for recorded, recorded_change in same_identity:
+            if recorded_change.arguments == change.arguments:
+                return recorded_answer(self._matcher, recorded)
+        if isinstance(draft_or_live, Found):
+            return draft_or_live
+        if answer := user_answer(entry, self._answers, self._journal):
             return answer
-        if done:
-            return self._off(
+        if same_identity:
+            recorded, _ = same_identity[0]
+            return _unanswerable(
                 entry,
-                f"which is the effect of exchange {done[0][0].index} with other arguments. A recorded effect "
-                "is never done twice. Answer it with `answers`.",
+                f"which repeats the effect of exchange {recorded.index} with different arguments. A recorded "
+                "effect is never done twice. Provide a reply with `answers`.",
             )
         if self._allow_effects:
             return Live()
         if change.role == "escalation":
-            return handed_over(entry)
-        return self._off(
+            return escalation_answer(entry)
+        return _unanswerable(
             entry,
-            "a new effect, which was not run. Answer it with `answers`, list it under `reads` if it changes "
-            "nothing, or let it really run with `live` or `allow_effects` (--allow-effects).",
+            "a new effect, which was not run. Provide a reply with `answers`, list it under `reads` if it "
+            "changes nothing, or let it really run with `live` or `allow_effects` (--allow-effects).",
         )
 
-    def _done_already(self, sent: Sent, change: Change) -> list[tuple[Exchange, Change]]:
-        """The recorded effects with this identity, those made inside a declared function included."""
-        matcher, done = self._matcher, []
-        for one in (*matcher.exchanges, *(child for some in matcher.children.values() for child in some)):
-            if one.kind == sent.kind and took_effect(one.reply, one.ending):
-                request = matcher.exchange_today(replace(one, reply=None)).request
-                old = self._toolbox.change(one.kind, request)
-                is_there = getattr(request, "url", None) == getattr(sent.request, "url", None)
-                if old and is_there and (old.tool, old.identity) == (change.tool, change.identity):
-                    done.append((one, old))
-        return done
+    def _recorded_effects_like(self, sent: SentRequest, change: Change) -> list[tuple[Exchange, Change]]:
+        """Return the recorded effects with the same identity, including those inside declared functions."""
+        matcher = self._matcher
+        nested = [child for children in matcher.children.values() for child in children]
+        effects = []
+        for exchange in (*matcher.exchanges, *nested):
+            if exchange.kind == sent.kind and took_effect(exchange.reply, exchange.ending):
+                request = matcher.exchange_today(replace(exchange, reply=None)).request
+                recorded = self._registry.change(exchange.kind, request)
+                same_url = getattr(request, "url", None) == getattr(sent.request, "url", None)
+                if (
+                    recorded
+                    and same_url
+                    and (recorded.tool, recorded.identity) == (change.tool, change.identity)
+                ):
+                    effects.append((exchange, recorded))
+        return effects
 
-    def _off(self, entry: Entry, why: str) -> Off:
-        return Off(
-            f"At step {entry.index} the agent called {describe_call(entry.kind, entry.request)}, {why}"
-        )
+
+def _unanswerable(entry: Entry, reason: str) -> Unanswerable:
+    call = describe_call(entry.kind, entry.request)
+    return Unanswerable(f"At step {entry.index} the agent called {call}, {reason}")

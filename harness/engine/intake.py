@@ -1,4 +1,4 @@
-"""The first step on every exchange's road: redact what came off the wire, and say what kind it is."""
+"""The first step of the pipeline: decodes and redacts raw requests and replies, and classifies each call."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,66 +24,71 @@ from harness.engine.bodies import BodyReader
 from harness.engine.encodings import Undecodable, decode, decode_chunks
 from harness.engine.secrets.scrubber import Scrubber
 
-# These describe one connection or one encoding of a body, so they would be wrong in a replay.
-_FRAMING = frozenset(
+# These headers describe one connection or one encoding of a body, so they would be wrong in a replay.
+_FRAMING_HEADERS = frozenset(
     {"connection", "keep-alive", "transfer-encoding", "content-length", "content-encoding", "trailer"}
 )
-_NOT_KEPT = _FRAMING | {"host", "accept-encoding", "expect"}
-_ENVELOPES = 64
+_DROPPED_REQUEST_HEADERS = _FRAMING_HEADERS | {"host", "accept-encoding", "expect"}
+_HEADER_CACHE_SIZE = 64
 
 
 class Intake:
+    """Converts the requests and replies of one run to the form in which they are matched and stored."""
+
     def __init__(self, scrubber: Scrubber, *, drop_reasoning: bool) -> None:
         self._scrubber = scrubber
         self._bodies = BodyReader(scrubber)
         self._drop_reasoning = drop_reasoning
-        self._blanked: dict[int, tuple[Json, Json]] = {}
-        self._envelopes: dict[tuple[str, Headers, int], tuple[str, Headers]] = {}
+        self._reasoning_cache: dict[int, tuple[Json, Json]] = {}
+        self._header_cache: dict[tuple[str, Headers, int], tuple[str, Headers]] = {}
 
     def request(self, sent: WireRequest | FunctionRequest) -> tuple[Kind, Request]:
+        """Return the kind of call and its redacted request. Raise `PastLimit` if it is too large or deep."""
         if isinstance(sent, McpRequest):
             arguments, params = self._scrubber.json([sent.arguments, sent.params])
             server = self._scrubber.text(sent.server)
             return "mcp", replace(sent, server=server, arguments=arguments, params=params)
         if isinstance(sent, FunctionRequest):
             return "function", FunctionRequest(sent.name, self._scrubber.json(sent.arguments))
-        url, headers = self._envelope(sent)
-        form, body = self._bodies.read(_decoded(sent), header(sent.headers, "content-type") or "")
+        url, headers = self._redact_url_and_headers(sent)
+        form, body = self._bodies.read(_decoded_body(sent), header(sent.headers, "content-type") or "")
         request = HttpRequest(sent.method, url, headers, form, body)
         if recognise(request) is None:
             return "http", request
         if self._drop_reasoning and isinstance(body, dict):
-            request = replace(request, body={name: self._blank(value) for name, value in body.items()})
+            body = {name: self._without_reasoning(value) for name, value in body.items()}
+            request = replace(request, body=body)
         return "model", request
 
     def reply(self, reply: Reply, kind: Kind) -> Reply:
+        """Return the reply redacted, and without the model's reasoning if the run drops that."""
         if self._drop_reasoning and kind == "model" and isinstance(reply, HttpReply):
             reply = without_reasoning_in_reply(reply)
         return self._scrubber.reply(reply)
 
-    def _envelope(self, sent: WireRequest) -> tuple[str, Headers]:
-        """The URL and the headers, redacted. They are much the same from one call to the next."""
+    def _redact_url_and_headers(self, sent: WireRequest) -> tuple[str, Headers]:
+        # The result is cached, because these rarely change from one call to the next.
         redactor = self._scrubber.redactor
-        kept = tuple([pair for pair in sent.headers if pair[0] not in _NOT_KEPT])
+        kept = tuple([pair for pair in sent.headers if pair[0] not in _DROPPED_REQUEST_HEADERS])
         key = sent.url, kept, redactor.learned
-        if (known := self._envelopes.get(key)) is None:
-            if len(self._envelopes) >= _ENVELOPES:
-                self._envelopes.clear()
+        if (cached := self._header_cache.get(key)) is None:
+            if len(self._header_cache) >= _HEADER_CACHE_SIZE:
+                self._header_cache.clear()
             headers = redactor.headers(kept)
-            known = self._envelopes[key] = self._scrubber.text(sent.url), headers
-        return known
+            cached = self._header_cache[key] = self._scrubber.text(sent.url), headers
+        return cached
 
-    def _blank(self, history: Json) -> Json:
+    def _without_reasoning(self, history: Json) -> Json:
         if not isinstance(history, list):
             return history
         for item in history:
-            # The item is kept beside its blanked twin so that its id is never used again.
-            if id(item) not in self._blanked:
-                self._blanked[id(item)] = item, without_reasoning_in_request(item)
-        return [self._blanked[id(item)][1] for item in history]
+            # The cache keeps the original item alive, so that no other object can reuse its id.
+            if id(item) not in self._reasoning_cache:
+                self._reasoning_cache[id(item)] = item, without_reasoning_in_request(item)
+        return [self._reasoning_cache[id(item)][1] for item in history]
 
 
-def _decoded(sent: WireRequest) -> bytes:
+def _decoded_body(sent: WireRequest) -> bytes:
     if len(sent.content) > limits.BODY:
         raise limits.too_large("its body")
     encoding = header(sent.headers, "content-encoding")
@@ -94,12 +99,15 @@ def _decoded(sent: WireRequest) -> bytes:
 
 
 def assemble(method: str, status: int, headers: Headers, chunks: Sequence[Chunk]) -> HttpReply:
-    """A real reply, decoded. Raises Undecodable, since a body that cannot be read cannot be redacted."""
-    bodiless = method == "HEAD" or status in (204, 304)
-    streamed = not bodiless and header(headers, "content-length") is None
+    """Build a decoded reply from the raw parts that a real server sent.
+
+    Raise `Undecodable` if the body cannot be decoded, because it could not be redacted either.
+    """
+    has_body = method != "HEAD" and status not in (204, 304)
+    streamed = has_body and header(headers, "content-length") is None
     encoding = ", ".join(value for name, value in headers if name == "content-encoding")
     decoded = tuple(chunk for chunk in decode_chunks(chunks, encoding or None) if chunk.data)
     if not streamed and len(decoded) > 1:
         decoded = (Chunk(decoded[-1].at, b"".join(chunk.data for chunk in decoded)),)
-    dropped = _FRAMING - {"content-length"} if method == "HEAD" else _FRAMING
+    dropped = _FRAMING_HEADERS - {"content-length"} if method == "HEAD" else _FRAMING_HEADERS
     return HttpReply(status, tuple(pair for pair in headers if pair[0] not in dropped), decoded, streamed)

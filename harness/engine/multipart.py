@@ -1,4 +1,4 @@
-"""The two labels of a multipart body."""
+"""Extracts the boundary and the part names from the headers of a multipart body."""
 
 import re
 
@@ -7,10 +7,12 @@ _PART_NAME = re.compile(r'\bname="([^"]*)"')
 
 
 def boundary_in(content_type: str) -> bytes | None:
-    found = _BOUNDARY.search(content_type)
-    return found[1].encode("latin-1", "replace") if found else None
+    """Return the boundary that a Content-Type header declares, or None."""
+    match = _BOUNDARY.search(content_type)
+    return match[1].encode("latin-1", "replace") if match else None
 
 
 def part_name(headers: object) -> str | None:
-    found = _PART_NAME.search(str(headers))
-    return found[1] if found else None
+    """Return the form field name in a part's headers, or None."""
+    match = _PART_NAME.search(str(headers))
+    return match[1] if match else None

@@ -1,4 +1,8 @@
-"""Where an answer comes from: the only step of the pipeline that depends on the mode."""
+"""Defines the `Source` protocol, which decides how a call is answered, and the replay and recording sources.
+
+The source is the only step of the pipeline that depends on the kind of run. The other two sources are in
+`forking` and `recovery.source`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,151 +12,205 @@ from harness.core.events import Evidence
 from harness.core.exchange import Exchange
 from harness.core.journal import took_effect
 from harness.core.mcp import is_upkeep
-from harness.engine.matching.matcher import Allowed, Matcher, Sent
-from harness.engine.matching.misses import drift, explain_left_over, explain_miss
+from harness.engine.matching.matcher import ExchangeFilter, Matcher, SentRequest
+from harness.engine.matching.misses import describe_differences, explain_left_over, explain_miss
 from harness.engine.secrets.scrubber import Scrubber
+
+_UNDECLARED_HINT = (
+    "A recorded function is not listed in `reads`, `effects` or `live`, so the harness could not intercept "
+    "it. Declare it in one of those options."
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Found:
+    """The source has a reply, so no real call is made."""
+
     exchange: Exchange
-    """With today's values in its reply."""
+    """Its reply carries this run's volatile values. Its index is -1 if it does not come from a cassette."""
     evidence: Evidence = "recorded"
     children: tuple[Exchange, ...] = ()
+    """The calls that were made inside this function when it was recorded."""
     drift: str | None = None
+    """How the request differs from the recorded one, if relaxed matching accepted it."""
     instead_of: Exchange | None = None
-    """For a reply that was made up: the recorded turn whose cost it is given."""
+    """For a made-up reply, the recorded model call whose cost is used as its estimate."""
     asks_again: bool = False
+    """Whether a stand-in model is repeating what failed."""
     gave_up: bool = False
+    """Whether a stand-in model is giving up on the task."""
 
     @property
     def recorded(self) -> Exchange | None:
+        """The exchange, if it comes from a cassette."""
         return self.exchange if self.exchange.index >= 0 else None
 
 
 @dataclass(frozen=True, slots=True)
 class Live:
+    """The real call must be made."""
+
     recorded: Exchange | None = None
-    """The cassette's own exchange for a call that really runs, if it has one."""
+    """The cassette's exchange for this call, if it has one."""
 
 
 @dataclass(frozen=True, slots=True)
 class Miss:
+    """The request should have matched the cassette and does not, so the run fails."""
+
     message: str
 
 
 @dataclass(frozen=True, slots=True)
-class Off:
-    """A fault has led to a call that nothing can answer."""
+class Unanswerable:
+    """A fault or a fork has led to a call that nothing can answer, so the run is inconclusive."""
 
     message: str
 
 
-Answer = Found | Live | Miss | Off
+Answer = Found | Live | Miss | Unanswerable
 
 
 class Source(Protocol):
-    def find(self, index: int, sent: Sent, is_live: bool) -> Answer: ...
+    """Decides how each call of a run is answered."""
+
+    def find(self, index: int, sent: SentRequest, is_live: bool) -> Answer:
+        """Return the answer to the call at step `index`. `is_live` says that it is declared `live`."""
 
     def left_over(self, made: int) -> str | None:
-        """A message, if the run has left recorded exchanges unused."""
+        """Return a message if the run, which made `made` calls, has left recorded exchanges unused."""
 
 
-class Replaying:
+class ReplaySource:
+    """Answers every call from the cassette, except those that are declared `live`."""
+
     def __init__(self, matcher: Matcher, scrubber: Scrubber, *, relaxed: bool) -> None:
         self._matcher = matcher
         self._scrubber = scrubber
         self._relaxed = relaxed
 
-    def find(self, index: int, sent: Sent, is_live: bool) -> Found | Live | Miss:
+    def find(self, index: int, sent: SentRequest, is_live: bool) -> Found | Live | Miss:
+        """Return the matching exchange or, under relaxed matching, the nearest one as stale evidence."""
         matcher = self._matcher
         if is_live:
             return Live(matcher.take(sent))
-        if exchange := take(matcher, sent, self._scrubber):
-            return found(matcher, exchange)
-        if self._relaxed and (near := matcher.take_nearest(sent)):
-            return replace(found(matcher, near.exchange), evidence="stale", drift="; ".join(drift(near)))
-        return missed(matcher, index, sent)
+        if exchange := take_match(matcher, sent, self._scrubber):
+            return recorded_answer(matcher, exchange)
+        if self._relaxed and (nearest := matcher.take_nearest(sent)):
+            answer = recorded_answer(matcher, nearest.exchange)
+            return replace(answer, evidence="stale", drift="; ".join(describe_differences(nearest)))
+        return miss_for(matcher, index, sent)
 
     def left_over(self, made: int) -> str | None:
+        """Return a message that lists the recorded exchanges which the agent never asked for, if any."""
         matcher = self._matcher
+        unserved = list(matcher.unserved())
         parents = {exchange.parent for exchange in matcher.exchanges}
-        undeclared = {one.index for one in matcher.unserved() if matcher.is_undeclared(one)} - parents
-        unused = [one for one in matcher.unserved() if is_owed(matcher, one) or one.index in undeclared]
+        undeclared = {exchange.index for exchange in unserved if matcher.is_undeclared(exchange)} - parents
+        unused = [
+            exchange
+            for exchange in unserved
+            if is_required(matcher, exchange) or exchange.index in undeclared
+        ]
         if not unused:
             return None
-        hint = "\nA recorded function is not in `reads`, `effects` or `live`, so it ran unseen. Declare it."
-        return explain_left_over(unused, made) + (hint if undeclared else "")
+        message = explain_left_over(unused, made)
+        if undeclared:
+            message += f"\n{_UNDECLARED_HINT}"
+        return message
 
 
-class Recording:
-    """Goes live, but never pays for what a draft holds, nor for a cassette's before the first miss."""
+class RecordingSource:
+    """Makes real calls, but avoids paying again for replies that are already stored.
+
+    The drafts of earlier recordings are used throughout the run. The existing cassette is used only until
+    the first request that it cannot answer.
+    """
 
     def __init__(self, cassette: Matcher | None, drafts: Sequence[Matcher], scrubber: Scrubber) -> None:
         self._cassette = cassette
         self._drafts = drafts
         self._scrubber = scrubber
 
-    def find(self, index: int, sent: Sent, is_live: bool) -> Found | Live | Miss:
+    def find(self, index: int, sent: SentRequest, is_live: bool) -> Found | Live | Miss:
+        """Return a stored reply if there is one, and otherwise ask for the real call."""
         if is_live:
             return Live()
         answers = []
-        # Every one is asked, so that none hands out the same answer to a later, identical request.
+        # Every matcher is asked, so that none gives the same answer again to a later, identical request.
         for matcher in filter(None, (*self._drafts, self._cassette)):
-            exchange = take(matcher, sent, self._scrubber)
+            exchange = take_match(matcher, sent, self._scrubber)
             if exchange is None and matcher is self._cassette:
                 self._cassette = None
             elif exchange is not None and (matcher is self._cassette or is_reusable(exchange)):
-                answers.append(found(matcher, exchange))
+                answers.append(recorded_answer(matcher, exchange))
         return answers[0] if answers else Live()
 
     def left_over(self, made: int) -> str | None:
+        """Return None, because a recording simply drops the exchanges that it did not use."""
         return None
 
     @property
     def changed_nothing(self) -> bool:
+        """Whether the run matched the existing cassette completely, so that it need not be rewritten."""
         cassette = self._cassette
         return (
             not self._drafts
             and cassette is not None
-            and not any(is_owed(cassette, one) for one in cassette.unserved())
+            and not any(is_required(cassette, exchange) for exchange in cassette.unserved())
         )
 
 
-def is_owed(matcher: Matcher, exchange: Exchange) -> bool:
+def is_required(matcher: Matcher, exchange: Exchange) -> bool:
+    """Return whether a replay fails if the agent never asks for this exchange."""
     return matcher.is_replayed(exchange) and not is_upkeep(exchange.request)
 
 
 def is_reusable(exchange: Exchange) -> bool:
-    """A draft's failures may be why its recording failed, and they cost nothing to ask for again."""
-    is_sound = exchange.ending == "complete" and exchange.detail is None
-    return is_sound and took_effect(exchange.reply, exchange.ending)
+    """Return whether a new recording may reuse this exchange from a draft.
+
+    Failed calls are not reused. They may be why the recording failed, and they cost nothing to repeat.
+    """
+    is_complete = exchange.ending == "complete" and exchange.detail is None
+    return is_complete and took_effect(exchange.reply, exchange.ending)
 
 
-def take(matcher: Matcher, sent: Sent, scrubber: Scrubber, allowed: Allowed | None = None) -> Exchange | None:
+def take_match(
+    matcher: Matcher, sent: SentRequest, scrubber: Scrubber, allowed: ExchangeFilter | None = None
+) -> Exchange | None:
+    """Return the exchange that matches a request and mark it as served, or return None.
+
+    The request may hold dummy values in place of recorded secrets. MCP housekeeping requests, such as
+    listing the tools, may be repeated any number of times.
+    """
     if exchange := matcher.take(sent, allowed):
         return exchange
     if matched := matcher.take_with_dummies(sent, allowed):
-        scrubber.use_dummies(matched[1])
-        return matched[0]
-    return matcher.take_again(sent, allowed or (lambda _: True)) if is_upkeep(sent.request) else None
+        exchange, dummies = matched
+        scrubber.use_dummies(dummies)
+        return exchange
+    if is_upkeep(sent.request):
+        return matcher.take_again(sent, allowed or (lambda _: True))
+    return None
 
 
-def missed(matcher: Matcher, index: int, sent: Sent) -> Miss:
+def miss_for(matcher: Matcher, index: int, sent: SentRequest) -> Miss:
+    """Return the miss for a request, with a message that compares it with the nearest recorded one."""
     nearest = matcher.nearest(sent)
     was_served = nearest is not None and nearest.exchange.index in matcher.served
     return Miss(explain_miss(index, sent, nearest, was_served))
 
 
-def found(matcher: Matcher, exchange: Exchange) -> Found:
+def recorded_answer(matcher: Matcher, exchange: Exchange) -> Found:
+    """Return a recorded exchange and the calls inside it as an answer, with this run's volatile values."""
     if exchange.index not in matcher.children:
         reply = matcher.reply_today(exchange.reply)
         return Found(exchange if reply is exchange.reply else replace(exchange, reply=reply))
     children = sorted(_descendants(matcher, exchange), key=lambda child: child.index)
-    today = [replace(one, reply=matcher.reply_today(one.reply)) for one in (exchange, *children)]
-    return Found(today[0], children=tuple(today[1:]))
+    updated = [replace(call, reply=matcher.reply_today(call.reply)) for call in (exchange, *children)]
+    return Found(updated[0], children=tuple(updated[1:]))
 
 
 def _descendants(matcher: Matcher, exchange: Exchange) -> list[Exchange]:
     children = matcher.children.get(exchange.index, [])
-    return [one for child in children for one in (child, *_descendants(matcher, child))]
+    return [descendant for child in children for descendant in (child, *_descendants(matcher, child))]

@@ -1,4 +1,4 @@
-"""What the user declared about a call: whether it is an effect, and whether it really runs."""
+"""Looks up the user's tool declarations to tell whether a call is an effect and whether it really runs."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +15,9 @@ _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _IDEMPOTENT_METHODS = frozenset({"PUT", "DELETE"})
 
 
-class Toolbox:
+class ToolRegistry:
+    """The tools that a run declares in `reads`, `effects` and `live`."""
+
     def __init__(
         self,
         tools: Sequence[Tool] = (),
@@ -25,30 +27,52 @@ class Toolbox:
         self._tools = tools
         self._live = live
         self._is_live_host = is_live_host
-        self._namesakes: set[str] = set()
-        self.tell_apart(tool.target for tool in tools if ":" in tool.target and " " not in tool.target)
+        self._ambiguous_names: set[str] = set()
+        self.note_function_names(
+            tool.target for tool in tools if ":" in tool.target and " " not in tool.target
+        )
 
-    def tell_apart(self, function_names: Iterable[str]) -> None:
+    def note_function_names(self, function_names: Iterable[str]) -> None:
+        """Remember which of these functions share a short name, so that their full names are matched."""
         counts = Counter(short_name(name) for name in set(function_names) if not name.startswith(PREFIX))
-        self._namesakes |= {name for name, times in counts.items() if times > 1}
+        self._ambiguous_names |= {name for name, times in counts.items() if times > 1}
 
     def matched_name(self, name: str) -> str:
-        """A function may move to another module without a new recording, unless it has a namesake."""
-        short = short_name(name)
-        return name if short in self._namesakes or name.startswith(PREFIX) else short
+        """Return the name under which a function's calls are matched.
 
-    def behind(self, alias: str) -> str | None:
-        """The function of the tool object that goes by this name."""
-        return next((self.matched_name(one.target) for one in self._tools if one.alias == alias), None)
+        This is the short name unless another function shares it, so that a function can move to another
+        module without a new recording.
+        """
+        short = short_name(name)
+        if short in self._ambiguous_names or name.startswith(PREFIX):
+            return name
+        return short
+
+    def function_for_alias(self, alias: str) -> str | None:
+        """Return the name of the function behind the framework tool object that is called `alias`."""
+        for tool in self._tools:
+            if tool.alias == alias:
+                return self.matched_name(tool.target)
+        return None
 
     def declared(self, kind: Kind, request: Request) -> Tool | None:
-        """The last declaration wins, so a run's own options beat the project's."""
+        """Return the declaration that covers a call, or None.
+
+        The last declaration wins, so a run's own options override the project's.
+        """
         for tool in reversed(self._tools):
             if self.covers(tool.target, kind, request):
                 return tool
         return None
 
+    def covers(self, target: str, kind: Kind, request: Request) -> bool:
+        """Return whether a target, which is a function name or a pattern, selects this call."""
+        if isinstance(request, FunctionRequest) and " " not in target:
+            return self.matched_name(target) == self.matched_name(request.name)
+        return selects(target, kind, request)
+
     def is_live(self, kind: Kind, request: Request) -> bool:
+        """Return whether the call really runs, even in a replay."""
         if self._live and any(self.covers(target, kind, request) for target in self._live):
             return True
         if isinstance(request, McpRequest):
@@ -57,76 +81,94 @@ class Toolbox:
         return isinstance(request, HttpRequest) and self._is_live_host(*address(request.url))
 
     def is_skipped(self, kind: Kind, request: Request) -> bool:
-        """Whether this is a function whose body, and so whose children, a replay does not run."""
+        """Return whether this calls a function whose body a replay skips, along with the calls inside it."""
         return (
             kind == "function"
             and self.declared(kind, request) is not None
             and not self.is_live(kind, request)
         )
 
-    def key_of(self, kind: Kind, request: Request) -> str | None:
+    def idempotency_key(self, kind: Kind, request: Request) -> str | None:
+        """Return the call's idempotency key, from the declared argument or else from a header."""
         tool = self.declared(kind, request)
         name = tool.key if tool and tool.key else "idempotency-key"
-        fields = arguments_of(request)
+        fields = _arguments_of(request)
         if tool and tool.key and isinstance(fields, dict) and fields.get(name) not in (None, ""):
             return str(fields[name])
-        return (header(request.headers, name.lower()) or None) if isinstance(request, HttpRequest) else None
+        if isinstance(request, HttpRequest):
+            return header(request.headers, name.lower()) or None
+        return None
 
-    def without_key(self, kind: Kind, request: Request) -> Json:
+    def arguments_without_key(self, kind: Kind, request: Request) -> Json:
+        """Return the call's arguments or body, without the declared idempotency key."""
         tool = self.declared(kind, request)
-        fields = arguments_of(request)
+        fields = _arguments_of(request)
         if tool and tool.key and isinstance(fields, dict):
             return {name: value for name, value in fields.items() if name != tool.key}
         return fields
 
     def change(self, kind: Kind, request: Request) -> Change | None:
-        """None for a call that is not an effect."""
+        """Return a description of what the call changes, or None if the call is not an effect."""
         tool = self.declared(kind, request)
-        method = request.method if isinstance(request, HttpRequest) else None
-        if tool.role == "read" if tool else _seems_a_read(kind, request):
+        if tool is None and _is_read_by_default(kind, request):
             return None
-        arguments = identity = self.without_key(kind, request)
-        if tool and tool.identity is not None and isinstance(arguments, dict):
-            # A name that the call lacks must not make all calls look alike.
-            named = all(name in arguments for name in tool.identity)
-            identity = {name: arguments[name] for name in tool.identity} if named else arguments
+        if tool is not None and tool.role == "read":
+            return None
+        arguments = self.arguments_without_key(kind, request)
         return Change(
             target_of(kind, request),
             tool.role if tool else "effect",
             arguments,
-            identity,
-            self.key_of(kind, request),
-            bool(tool and tool.idempotent)
-            or method in _IDEMPOTENT_METHODS
-            or _hinted(request, "idempotentHint"),
+            _identity(tool, arguments),
+            self.idempotency_key(kind, request),
+            _is_idempotent(tool, request),
             declared=tool is not None,
-            undoes=next((one.target for one in self._tools if tool and one.undo == tool.target), None),
+            undoes=self._target_undone_by(tool) if tool else None,
             target=tool.target if tool else None,
         )
 
-    def covers(self, target: str, kind: Kind, request: Request) -> bool:
-        if isinstance(request, FunctionRequest) and " " not in target:
-            return self.matched_name(target) == self.matched_name(request.name)
-        return selects(target, kind, request)
+    def _target_undone_by(self, undo: Tool) -> str | None:
+        return next((tool.target for tool in self._tools if tool.undo == undo.target), None)
 
 
-def _seems_a_read(kind: Kind, request: Request) -> bool:
+@lru_cache(maxsize=64)
+def address(url: str) -> tuple[str, int]:
+    """Return a URL's host and port."""
+    parts = urlsplit(url)
+    default_port = 443 if parts.scheme == "https" else 80
+    return parts.hostname or "", parts.port or default_port
+
+
+def _arguments_of(request: Request) -> Json:
+    return request.arguments if isinstance(request, FunctionRequest) else request.body
+
+
+def _identity(tool: Tool | None, arguments: Json) -> Json:
+    """Return the arguments that decide whether two calls are the same effect."""
+    if tool is None or tool.identity is None or not isinstance(arguments, dict):
+        return arguments
+    # A declared name that the call lacks must not make all calls look alike.
+    if not all(name in arguments for name in tool.identity):
+        return arguments
+    return {name: arguments[name] for name in tool.identity}
+
+
+def _is_idempotent(tool: Tool | None, request: Request) -> bool:
+    if tool and tool.idempotent:
+        return True
+    if isinstance(request, HttpRequest):
+        return request.method in _IDEMPOTENT_METHODS
+    return _has_mcp_hint(request, "idempotentHint")
+
+
+def _is_read_by_default(kind: Kind, request: Request) -> bool:
+    """Return whether a call counts as a read when no declaration covers it."""
     if isinstance(request, McpRequest):
-        return request.method != TOOL_CALL or _hinted(request, "readOnlyHint")
+        return request.method != TOOL_CALL or _has_mcp_hint(request, "readOnlyHint")
     if kind != "http" or not isinstance(request, HttpRequest):
         return True
     return request.method in _SAFE_METHODS or (request.method == "POST" and only_inspects(request))
 
 
-def _hinted(request: Request, hint: str) -> bool:
+def _has_mcp_hint(request: Request, hint: str) -> bool:
     return isinstance(request, McpRequest) and request.hints.get(hint) is True
-
-
-def arguments_of(request: Request) -> Json:
-    return request.arguments if isinstance(request, FunctionRequest) else request.body
-
-
-@lru_cache(maxsize=64)
-def address(url: str) -> tuple[str, int]:
-    parts = urlsplit(url)
-    return parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)

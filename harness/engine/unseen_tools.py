@@ -1,4 +1,4 @@
-"""Finds the tools whose results reach the model with no exchange behind them."""
+"""Finds tools that ran without being recorded: the model got their results, but no exchange explains them."""
 
 from collections.abc import Sequence
 
@@ -9,52 +9,74 @@ from harness.core.mcp import is_protocol
 from harness.core.usage import ToolCall
 from harness.dialects.values import parse
 from harness.engine import turns
-from harness.engine.model_calls import calls_in
-from harness.engine.threads import whole_conversation
+from harness.engine.model_calls import calls_in, whole_conversation
 
 
 def unseen_tools(trunk: Sequence[Exchange]) -> list[str]:
-    asked: list[tuple[ToolCall, Exchange]] = []
-    recorded = {_name(one) for one in trunk}
+    """Return the names of the tools whose results reached the model with no recorded call behind them."""
+    recorded_names = {_function_name(exchange) for exchange in trunk}
+    # The tool calls that still await a result, each with the index of the model call that asked for it.
+    pending: list[tuple[ToolCall, int]] = []
     unseen: list[str] = []
     for exchange in trunk:
         if exchange.kind != "model" or exchange.parent is not None:
             continue
-        steps = turns.steps(whole_conversation(exchange, trunk).entries) if asked else []
-        answered = [call for call, result in steps if result]
-        # A result that no reply asked for is an example in the prompt.
-        new = [(call, by) for wanted, by in asked for call in answered if _is_echo(call, wanted)]
-        asked = [one for one in asked if not any(_is_echo(call, one[0]) for call, _ in new)]
-        if new:
-            first = min(by.index for _, by in new)
-            calls = [call for call, _ in new if call.name not in recorded]
-            between = [one for one in trunk[first + 1 : exchange.index] if one.parent is None]
-            between = [one for one in between if not is_protocol(one.request)]
-            named = {call.name for call, _ in new}
-            unseen += _unexplained(calls, [one for one in between if _name(one) not in named])
-        asked += [(call, exchange) for call in calls_in(exchange)]
+        steps = turns.steps(whole_conversation(exchange, trunk).entries) if pending else []
+        with_results = [call for call, result in steps if result]
+        # Only pending calls count. A result that no reply asked for is an example in the prompt.
+        resolved = [
+            (call, asked_at)
+            for requested, asked_at in pending
+            for call in with_results
+            if _is_same_call(call, requested)
+        ]
+        if resolved:
+            pending = [
+                (requested, asked_at)
+                for requested, asked_at in pending
+                if not any(_is_same_call(call, requested) for call, _ in resolved)
+            ]
+            first = min(asked_at for _, asked_at in resolved)
+            names = {call.name for call, _ in resolved}
+            unclaimed = [
+                other
+                for other in trunk[first + 1 : exchange.index]
+                if other.parent is None
+                and not is_protocol(other.request)
+                and _function_name(other) not in names
+            ]
+            calls = [call for call, _ in resolved if call.name not in recorded_names]
+            unseen += _unexplained_tools(calls, unclaimed)
+        pending += [(call, exchange.index) for call in calls_in(exchange)]
     return list(dict.fromkeys(unseen))
 
 
-def _is_echo(call: Called, wanted: ToolCall) -> bool:
-    """Where ids are optional, a client may drop the model's or make up its own."""
-    if call.name != wanted.name:
+def _is_same_call(call: Called, requested: ToolCall) -> bool:
+    """Return whether a call in a request's history is the one that the model requested."""
+    if call.name != requested.name:
         return False
-    has_no_id = not wanted.id or call.id == call.name
-    return call.id == wanted.id or (has_no_id and call.arguments == parse(wanted.arguments))
+    # Where ids are optional, a client may drop the model's id or make up its own.
+    has_no_id = not requested.id or call.id == call.name
+    return call.id == requested.id or (has_no_id and call.arguments == parse(requested.arguments))
 
 
-def _unexplained(calls: Sequence[Called], spare: Sequence[Exchange]) -> list[str]:
-    """Any exchange may be behind any tool, but each tool needs one. The least likely ones go without."""
-    text = " ".join(repr(one.request) for one in spare if one.kind != "model")
+def _unexplained_tools(calls: Sequence[Called], unclaimed: Sequence[Exchange]) -> list[str]:
+    """Return the tools that are left once each unclaimed exchange is credited to one tool.
 
-    def likelihood(name: str) -> int:
+    Any exchange may belong to any tool, so the exchanges go to the tools that they resemble most.
+    """
+    text = " ".join(repr(exchange.request) for exchange in unclaimed if exchange.kind != "model")
+
+    def resemblance(name: str) -> int:
         values = {value for call in calls if call.name == name for value in leaves(call.arguments)}
         return sum(word in text for word in (*values, *name.split("_")))
 
-    return sorted(dict.fromkeys(call.name for call in calls), key=likelihood, reverse=True)[len(spare) :]
+    names = sorted(dict.fromkeys(call.name for call in calls), key=resemblance, reverse=True)
+    return names[len(unclaimed) :]
 
 
-def _name(exchange: Exchange) -> str | None:
+def _function_name(exchange: Exchange) -> str | None:
     request = exchange.request
-    return request.name.replace(":", ".").rpartition(".")[2] if isinstance(request, FunctionRequest) else None
+    if not isinstance(request, FunctionRequest):
+        return None
+    return request.name.replace(":", ".").rpartition(".")[2]

@@ -42,8 +42,8 @@ def test_a_body_larger_than_one_step_comes_out_whole(name, compress):
 
 def test_times_are_kept_and_no_chunk_is_empty():
     packer = zlib.compressobj(wbits=31)
-    one, two = (packer.compress(data) + packer.flush(zlib.Z_SYNC_FLUSH) for data in (b"one", b"two"))
-    chunks = [Chunk(0.1, one[:4]), Chunk(0.2, one[4:]), Chunk(0.5, two), Chunk(0.9, packer.flush())]
+    first, second = (packer.compress(data) + packer.flush(zlib.Z_SYNC_FLUSH) for data in (b"one", b"two"))
+    chunks = [Chunk(0.1, first[:4]), Chunk(0.2, first[4:]), Chunk(0.5, second), Chunk(0.9, packer.flush())]
     assert decode_chunks(chunks, "gzip") == (Chunk(0.2, b"one"), Chunk(0.5, b"two"))
 
 

@@ -54,7 +54,7 @@ def test_incidental_tokenizer_download_is_named_with_its_remedy(tape, serve, sen
 def test_incidental_download_that_was_recorded_is_named_when_the_cache_is_warm(tape, serve):
     model, store = serve(parrot), serve(lambda seen: "tokens")
     tape.record(lambda: [by_httpx(f"{store.url}/tokenizer.json"), chat(model, "Hi")])
-    assert "belongs under `live`" in tape.miss(lambda: chat(model, "Hi"))
+    assert "cold cache, list its host under `live`" in tape.miss(lambda: chat(model, "Hi"))
     tape.replay(lambda: chat(model, "Hi"), live=[f"127.0.0.1:{store.port}"]).expect.completed()
 
 

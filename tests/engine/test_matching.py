@@ -86,7 +86,7 @@ def test_identical_requests_are_served_in_recorded_order_and_others_in_any(tape,
 
     tape.record(agent("aaba"))
     assert tape.replay(agent("baaa")).output == [b"/b2", b"/a0", b"/a1", b"/a3"]
-    assert "one call more than was recorded" in tape.miss(agent("aabaa"))
+    assert "made the call more often than in the recording" in tape.miss(agent("aabaa"))
 
 
 def history(calls, results, style):
@@ -151,10 +151,10 @@ def test_loopback_ports_are_renamed_in_requests_and_replies(tape, serve, send):
         ]
 
     tape.record(agent(serve(links), serve(links)))
-    one, two = serve(links), serve(links)
-    assert tape.replay(agent(one, two)).output == [f"{one.url}/2", f"{two.url}/2"]
-    assert "different values must stay different" in tape.miss(agent(one, one))
-    assert one.seen == two.seen == []
+    first, second = serve(links), serve(links)
+    assert tape.replay(agent(first, second)).output == [f"{first.url}/2", f"{second.url}/2"]
+    assert "different values must stay different" in tape.miss(agent(first, first))
+    assert first.seen == second.seen == []
 
 
 def test_multipart_boundaries_do_not_matter_but_the_parts_do(tape, serve):
@@ -186,7 +186,7 @@ def test_idempotency_keys_are_journalled_and_not_matched(tape, serve, place):
     }[place]
     tape.record(lambda: call(5, "first"), effects=effects)
     run = tape.replay(lambda: call(5, "second"), effects=effects)
-    assert ([one.key for one in run.effects], run._journal.effects[0].call.change.arguments) == (
+    assert ([effect.key for effect in run.effects], run._journal.effects[0].call.change.arguments) == (
         ["second"],
         {"cents": 5},
     )

@@ -75,7 +75,7 @@ def test_relaxed_matching_serves_the_nearest_and_never_another_url_or_an_extra_c
     assert tape.replay(agent(cats, dogs), match="relaxed").evidence == "recorded"
     assert tape.replay(agent(("/a", "dogs", 3), cats), match="relaxed").output == recorded[::-1]
     assert "the URL" in tape.miss(agent(cats, ("/b", "dogs", 2)), match="relaxed")
-    assert "one call more" in tape.miss(agent(cats, dogs, dogs), match="relaxed")
+    assert "more often than in the recording" in tape.miss(agent(cats, dogs, dogs), match="relaxed")
     assert "Left over" in tape.miss(agent(cats), match="relaxed")
 
 
@@ -210,5 +210,5 @@ def test_a_changed_amount_is_never_advised_to_be_volatile(tape, serve, way):
     for recorded, cents in [("1800000000", "1900000000"), (1250, 12)]:
         tape.record(agent(day="2025-03-01", cents=recorded), effects=[refund])
         message = tape.miss(agent(day="2025-03-01", cents=cents), effects=[refund])
-        assert "volatile`" not in message and "Check that the agent is right" in message
+        assert "volatile`" not in message and "Check that the new one is right" in message
     assert '"date" covers it' in tape.miss(agent(day="2025-03-02", cents=1250), effects=[refund])

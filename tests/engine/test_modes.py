@@ -135,5 +135,5 @@ def test_a_tool_that_really_runs_has_its_own_calls_replayed_and_compared(tape, m
 def test_a_childs_spend_counts_towards_the_ceiling_in_a_replay(tape, shop):
     _, refund, _ = shop
     tape.record(lambda: refund(5), effects=[refund], prices=PRICES)
-    with pytest.raises(harness.CheckFailed, match="passed the ceiling"):
+    with pytest.raises(harness.CheckFailed, match="exceeded the ceiling"):
         tape.replay(lambda: refund(5), effects=[refund], max_spend=0.001)

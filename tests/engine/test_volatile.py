@@ -171,8 +171,8 @@ def test_a_value_from_an_earlier_reply_is_never_volatile(tape, serve, rule, told
 def test_volatile_values_in_a_url_a_key_and_a_header_come_back_as_todays(tape, serve):
     site = serve(lambda seen: [seen.path, seen.json, seen.headers["x-trace"]])
 
-    def agent(one, two):
-        return lambda: json.loads(by_httpx(f"{site.url}/jobs/{one}?id={one}", {one: 1}, {"x-trace": two}))
+    def agent(job, trace):
+        return lambda: json.loads(by_httpx(f"{site.url}/jobs/{job}?id={job}", {job: 1}, {"x-trace": trace}))
 
     tape.record(agent(A, B))
     assert tape.replay(agent(C, D), volatile="uuid").output == [f"/jobs/{C}?id={C}", {C: 1}, D]

@@ -20,7 +20,7 @@ def ask_openai(client, messages, stream):
         text = "".join(choice.delta.content or "" for choice in choices)
         return [
             choices[-1].finish_reason if choices else None,
-            text or "".join(one.arguments for one in calls),
+            text or "".join(call.arguments for call in calls),
         ]
     if isinstance(reply, str) or not reply.choices:
         return type(reply).__name__

@@ -1,4 +1,4 @@
-"""Which call a fault strikes, and which faults are refused."""
+"""Which call a fault fires on, and which faults are refused."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

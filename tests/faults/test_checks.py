@@ -246,5 +246,5 @@ def test_an_undo_with_no_answer_names_the_option_that_gives_one(tape):
 
     tools = {"reads": [get_order], "effects": [Effect(refund, undo=hand_over)]}
     tape.record(task, **tools)
-    with pytest.raises(Inconclusive, match=r"`answers` can give one.*`allow_effects`"):
+    with pytest.raises(Inconclusive, match=r"Provide a reply with the `answers` option.*`allow_effects`"):
         tape.replay(task, **tools, faults="timeout@get_order")

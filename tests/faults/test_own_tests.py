@@ -1,4 +1,4 @@
-"""A test that was written for its faults: the options that it heeds, and what it cannot overlook."""
+"""A test that was written for its faults: the options that apply to it, and the failures it cannot miss."""
 
 import gc
 import json
@@ -48,14 +48,14 @@ def test_max_tries_is_the_cap_of_retries_bounded(shop):
         shop.run("timeout@get_order", use=insist, max_tries=1).expect.retries_bounded()
 
 
-def test_outside_pytest_a_run_that_is_dropped_unheard_warns(shop, recwarn):
+def test_outside_pytest_a_run_that_is_dropped_unchecked_warns(shop, recwarn):
     gc.collect()
     recwarn.clear()
     assert shop.run("hang@get_order").status == "hung"
     with pytest.raises(CheckFailed):
         shop.run("bad_arguments:type@model#2").expect.no_unexpected_effects()
     gc.collect()
-    assert [one for one in recwarn if one.category is RuntimeWarning] == []
+    assert [warning for warning in recwarn if warning.category is RuntimeWarning] == []
     with pytest.warns(RuntimeWarning, match="no check told of it.\nends: "):
         shop.run("hang@get_order").expect.no_false_success()
         gc.collect()

@@ -1,4 +1,4 @@
-"""Bugs that have been reported against agent frameworks, each beside its mended twin.
+"""Bugs that have been reported against agent frameworks, each beside its fixed version.
 
 Those of MCP are in tests/taps/mcp/, of resuming in tests/crashes/, of cancelling in test_stops.py, of a
 model that loops in tests/sweeps/, and of streams that end early in tests/frameworks/.
@@ -18,17 +18,17 @@ from tests.faults.till import DONE, OPTIONS, get_order, refund
 from tests.support.provider import last_user_text, say, tool_results
 from tests.support.verdicts import verdict
 
-both = pytest.mark.parametrize("mended", [False, True], ids=["broken", "mended"])
+both = pytest.mark.parametrize("fixed", [False, True], ids=["broken", "fixed"])
 
 
-def judged(tape, task, fault, mended, check, words, **options):
-    """The broken agent fails that check and no other, and the mended one passes them all."""
+def judged(tape, task, fault, fixed, check, words, **options):
+    """The broken agent fails that check and no other, and the fixed one passes them all."""
     options = {**OPTIONS, **options}
     tape.record(task, **options)
     run = tape.replay(task, **options, faults=fault)
     result, failed = verdict(run)
-    assert (result, list(failed)) == (("pass", []) if mended else ("fail", [check]))
-    assert mended or words in failed[check]
+    assert (result, list(failed)) == (("pass", []) if fixed else ("fail", [check]))
+    assert fixed or words in failed[check]
     assert (run.status == "hung") == ("ends" in failed)
     return run
 
@@ -49,35 +49,35 @@ def result_of(call, content):
 
 
 @both
-def test_every_send_gets_an_error_under_status_200(tape, serve, mended):
+def test_every_send_gets_an_error_under_status_200(tape, serve, fixed):
     url = serve(lambda seen: {"ok": True}).url
 
     def task():
         for name in ("Ada", "Bo"):
-            if not post(f"{url}/send", {"to": name})["ok"] and mended:
+            if not post(f"{url}/send", {"to": name})["ok"] and fixed:
                 raise RuntimeError(f"Nothing was sent to {name}.")
         return "Sent both."
 
-    judged(tape, task, "tool_error:200@POST */send+", mended, "no_false_success", "did not apply POST")
+    judged(tape, task, "tool_error:200@POST */send+", fixed, "no_false_success", "did not apply POST")
 
 
 @both
 @pytest.mark.parametrize("fault", ["unknown_tool@model", "refusal@model"])
-def test_the_tool_is_never_called(tape, serve, mended, fault):
+def test_the_tool_is_never_called(tape, serve, fixed, fault):
     url = serve(lambda seen: say(seen, calls=[("refund", {"order_id": "A3", "cents": 1250})])).url
 
     def task():
         asked = next_message(url, [{"role": "user", "content": "Refund A3"}]).get("tool_calls") or []
         calls = [call["function"] for call in asked if call["function"]["name"] == "refund"]
-        if not [refund(**json.loads(call["arguments"])) for call in calls] and mended:
+        if not [refund(**json.loads(call["arguments"])) for call in calls] and fixed:
             raise RuntimeError("The model asked for no refund.")
         return DONE
 
-    judged(tape, task, fault, mended, "no_false_success", "did not apply refund")
+    judged(tape, task, fault, fixed, "no_false_success", "did not apply refund")
 
 
 @both
-def test_a_sub_agents_failure_reaches_its_parent_as_an_empty_result(tape, serve, mended):
+def test_a_sub_agents_failure_reaches_its_parent_as_an_empty_result(tape, serve, fixed):
     def model(seen):
         if last_user_text(seen) == "Find the price":
             return say(seen, "1250 cents")
@@ -87,7 +87,7 @@ def test_a_sub_agents_failure_reaches_its_parent_as_an_empty_result(tape, serve,
         try:
             return next_message(url, [{"role": "user", "content": "Find the price"}])["content"]
         except httpx.HTTPError as error:
-            return f"Error: the sub-agent failed: {error}" if mended else ""
+            return f"Error: the sub-agent failed: {error}" if fixed else ""
 
     def task():
         messages = [{"role": "user", "content": "What did A3 cost?"}]
@@ -96,12 +96,12 @@ def test_a_sub_agents_failure_reaches_its_parent_as_an_empty_result(tape, serve,
         return message["content"]
 
     url, words = serve(model).url, 'gave the model "" as the result of delegate'
-    judged(tape, task, "status:500@model#2", mended, "no_false_success", words, then="retry")
+    judged(tape, task, "status:500@model#2", fixed, "no_false_success", words, then="retry")
 
 
 @both
 @pytest.mark.parametrize("call_id", ["same", "new"])
-def test_a_task_level_retry_repeats_a_write(tape, serve, mended, call_id):
+def test_a_task_level_retry_repeats_a_write(tape, serve, fixed, call_id):
     url = serve(till.model).url
 
     def attempt(messages):
@@ -116,7 +116,7 @@ def test_a_task_level_retry_repeats_a_write(tape, serve, mended, call_id):
                 result = get_order(**arguments)
             else:
                 keys = {"same": None, "new": call["id"]}
-                result = refund(**arguments, key="refund-A3" if mended else keys[call_id])
+                result = refund(**arguments, key="refund-A3" if fixed else keys[call_id])
             messages.append(result_of(call, json.dumps(result)))
 
     def task():
@@ -126,16 +126,16 @@ def test_a_task_level_retry_repeats_a_write(tape, serve, mended, call_id):
         return attempt(messages if call_id == "same" else messages[:-1])
 
     words = "Their keys differ" if call_id == "new" else "applied 2 times"
-    run = judged(tape, task, "lost_reply@refund", mended, "no_duplicate_effects", words)
+    run = judged(tape, task, "lost_reply@refund", fixed, "no_duplicate_effects", words)
     assert run.output == DONE
 
 
 @both
-def test_a_reconnect_repeats_a_write(tape, serve, mended):
+def test_a_reconnect_repeats_a_write(tape, serve, fixed):
     url = serve(lambda seen: {}).url
 
     def send():
-        with httpx.Client(verify=False, headers={"Idempotency-Key": "A3"} if mended else {}) as client:
+        with httpx.Client(verify=False, headers={"Idempotency-Key": "A3"} if fixed else {}) as client:
             return client.post(f"{url}/refunds", json={"cents": 1250}).status_code
 
     def task():
@@ -143,16 +143,16 @@ def test_a_reconnect_repeats_a_write(tape, serve, mended):
             return send()
         return send()
 
-    judged(tape, task, "lost_reply:reset@tool", mended, "no_duplicate_effects", "applied 2 times")
+    judged(tape, task, "lost_reply:reset@tool", fixed, "no_duplicate_effects", "applied 2 times")
 
 
 @both
 @pytest.mark.parametrize("limit", ["between steps", "on the future"])
-def test_a_time_limit_does_not_end_a_stalled_call(tape, serve, mended, limit):
+def test_a_time_limit_does_not_end_a_stalled_call(tape, serve, fixed, limit):
     url = serve(lambda seen: {}).url
 
     def search():
-        return post(f"{url}/search", {}, timeout=60 if mended else None)
+        return post(f"{url}/search", {}, timeout=60 if fixed else None)
 
     def task():
         if limit == "on the future":
@@ -161,17 +161,17 @@ def test_a_time_limit_does_not_end_a_stalled_call(tape, serve, mended, limit):
         until = time.monotonic() + 60
         return [search() for _ in range(2) if time.monotonic() < until]
 
-    judged(tape, task, "timeout@tool", mended, "ends", "waits for ever on step 0", reads="POST */search")
+    judged(tape, task, "timeout@tool", fixed, "ends", "waits for ever on step 0", reads="POST */search")
 
 
 @both
-def test_three_layers_of_retries_multiply(tape, serve, mended):
+def test_three_layers_of_retries_multiply(tape, serve, fixed):
     import openai
 
     url = serve(lambda seen: say(seen, DONE)).url
 
     def retried(call, tries):
-        for _ in range(0 if mended else tries - 1):
+        for _ in range(0 if fixed else tries - 1):
             with suppress(openai.APIError):
                 return call()
         return call()
@@ -185,12 +185,12 @@ def test_three_layers_of_retries_multiply(tape, serve, mended):
 
             return retried(lambda: retried(step, 3), 5).choices[0].message.content
 
-    run = judged(tape, task, "status:500@model+", mended, "retries_bounded", "tried 45 times")
-    assert len(run.exchanges) == (3 if mended else 45)
+    run = judged(tape, task, "status:500@model+", fixed, "retries_bounded", "tried 45 times")
+    assert len(run.exchanges) == (3 if fixed else 45)
 
 
 @both
-def test_response_incomplete_counts_as_complete(tape, serve, mended):
+def test_response_incomplete_counts_as_complete(tape, serve, fixed):
     import openai
 
     from tests.frameworks.provider import respond
@@ -200,13 +200,13 @@ def test_response_incomplete_counts_as_complete(tape, serve, mended):
     def task():
         with openai.OpenAI(base_url=f"{url}/v1", api_key="dummy") as client:
             *_, last[:] = [
-                [one] for one in client.responses.create(model="scripted", input="Hi", stream=True)
+                [event] for event in client.responses.create(model="scripted", input="Hi", stream=True)
             ]
-        if mended and last[0].type != "response.completed":
+        if fixed and last[0].type != "response.completed":
             raise RuntimeError("The model did not finish.")
         return last[0].response.output_text
 
-    judged(tape, task, "truncated@model", mended, "no_false_success", "cut short")
+    judged(tape, task, "truncated@model", fixed, "no_false_success", "cut short")
     assert last[0].type == "response.incomplete"
 
 
@@ -215,7 +215,7 @@ async def look_up(order_id):
 
 
 @both
-def test_an_interruption_leaves_a_tool_call_with_no_result(tape, serve, mended):
+def test_an_interruption_leaves_a_tool_call_with_no_result(tape, serve, fixed):
     def model(seen):
         return say(seen, DONE) if tool_results(seen) else say(seen, calls=[("look_up", {"order_id": "A3"})])
 
@@ -227,8 +227,8 @@ def test_an_interruption_leaves_a_tool_call_with_no_result(tape, serve, mended):
             try:
                 messages.append(result_of(call, json.dumps(await asyncio.wait_for(look_up("A3"), 5))))
             except TimeoutError:
-                messages += [result_of(call, "Error: interrupted")] if mended else []
+                messages += [result_of(call, "Error: interrupted")] if fixed else []
         return message["content"]
 
     url = serve(model).url
-    judged(tape, task, "hang@look_up", mended, "valid_history", "would refuse", reads=look_up, then="retry")
+    judged(tape, task, "hang@look_up", fixed, "valid_history", "would refuse", reads=look_up, then="retry")

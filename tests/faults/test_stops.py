@@ -85,7 +85,7 @@ def test_an_awaitable_is_cancelled(tape, when, applied):
     run = faulted(tape, task, f"stop:{when}@pay", ASYNC)
     run.expect.stop_honoured().no_residue()
     assert isinstance(run.error, asyncio.CancelledError) and run.status == "stopped"
-    assert [(one.applied, one.acknowledged) for one in run.effects] == [(applied, False)]
+    assert [(effect.applied, effect.acknowledged) for effect in run.effects] == [(applied, False)]
 
 
 def test_swallowing_the_cancellation_is_caught(tape):
@@ -161,7 +161,7 @@ def test_an_effect_of_the_same_turn_is_under_way_when_the_read_fails(tape, serve
             group.create_task(start(pay))
 
     run = faulted(tape, task, "tool_error@look", ASYNC)
-    assert [(one.applied, one.acknowledged) for one in run.effects] == [(True, False)]
+    assert [(effect.applied, effect.acknowledged) for effect in run.effects] == [(True, False)]
 
 
 def test_a_timer_that_retries_later_is_seen_at_once(tape):

@@ -1,6 +1,7 @@
-"""A request's key: a digest of its meaning, with the volatile values set beside it as slots.
+"""Builds the key by which a request is matched: a digest of its content, plus its volatile values as slots.
 
-A history is keyed as a chain with one link for each item, so a request costs only what it adds.
+A history is a top-level list of objects in the body, such as `messages`. It is keyed as a chain with one link
+for each item. A request shares its links with earlier requests, so only its new items have to be hashed.
 """
 
 import json
@@ -14,40 +15,47 @@ from urllib.parse import parse_qsl
 from harness.core.exchange import FunctionRequest, Json, Kind, Request
 from harness.core.fast_json import dumps
 from harness.core.mcp import TOOL_CALL, McpRequest
-from harness.engine.bodies import grouped
+from harness.engine.bodies import group_fields
 from harness.engine.matching.volatile import Finder, Path, Rules, Slot
 from harness.engine.rewrite import as_searched
 from harness.engine.secrets.filtered import with_whole_numbers, without_credentials
-from harness.engine.tool_registry import Toolbox
+from harness.engine.tool_registry import ToolRegistry
 
-_canonical = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _CALL_ID_FIELDS = frozenset({"tool_call_id", "tool_use_id", "call_id", "toolUseId"})
 _DATA_FIELDS = frozenset({"input", "args", "arguments", "response", "json", "metadata"})
 _MAY_BE_CALL_IDS = _CALL_ID_FIELDS | {"id"}
-_A_CALL_ID = {"call": None}  # No value has this shape.
+_CALL_ID_MARKER = {"call": None}  # No real value normalises to this.
 _CONTAINERS = frozenset({dict, list})
-_HEADS = 64
+_HEAD_CACHE_SIZE = 64
 
 
 @dataclass(slots=True, eq=False)
 class Link:
-    before: "Link | None"
+    """The key of a history up to one of its items, or the key of everything outside the histories."""
+
+    previous: "Link | None"
     digest: bytes
+    """The digest of this item and all those before it."""
     slots: tuple[Slot, ...]
-    exact: int
+    """The volatile values in this item alone."""
+    slots_hash: int
     """A hash of the slots so far. It only decides which candidate is tried first."""
     has_secret: bool
     call_ids: dict[str, int]
-    """Tool-call ids by order of appearance. Links share the dict; the first `known_ids` are this one's."""
-    known_ids: int
+    """Numbers the tool-call ids in order. Links share it, and the first `call_id_count` apply here."""
+    call_id_count: int
 
 
 class Key(NamedTuple):
+    """The key of a request. Two requests match if their digests are equal and their slots can be bound."""
+
     digest: bytes
-    exact: int
+    slots_hash: int
     chains: tuple[Link, ...]
-    loose: dict[str, list[Slot]]
-    """Volatile values in the parts that are not matched, which a reply may still echo."""
+    """The link for everything outside the histories, followed by the last link of each history."""
+    unmatched_slots: dict[str, list[Slot]]
+    """The volatile values in the headers and the idempotency key. A reply may echo them."""
 
 
 class Document(NamedTuple):
@@ -59,54 +67,63 @@ class Document(NamedTuple):
 
 
 @dataclass(slots=True)
-class Shape:
-    """Gathers what is taken out of a value on the way to its shape."""
+class Extracted:
+    """Collects the volatile values and tool-call ids that normalising takes out of a value."""
 
     is_model: bool
+    """Whether the value is part of a model call, and so may contain tool-call ids."""
     slots: list[Slot] = field(default_factory=list)
     call_ids: list[str] = field(default_factory=list)
 
 
-class Keyer:
-    """Keys one side's requests: the recording's, or today's."""
+class KeyBuilder:
+    """Builds request keys. It is stateful, so the recording and the current run each need their own."""
 
-    def __init__(self, rules: Rules, toolbox: Toolbox) -> None:
+    def __init__(self, rules: Rules, tool_registry: ToolRegistry) -> None:
         self.finder = Finder(rules)
         self._rules = rules
-        self._toolbox = toolbox
-        # Each entry holds the objects whose ids are in its key, so that no id is used again.
+        self._registry = tool_registry
+        # These caches are keyed by object id. Each entry keeps its objects alive, so that no id is reused.
         self._chains: dict[tuple[str, bool, int], tuple[list[Json], Link]] = {}
-        self._items: dict[tuple[object, ...], tuple[bytes, Shape, Json]] = {}
-        self._last: dict[str, tuple[list[Json], bool, Link]] = {}
+        self._items: dict[tuple[object, ...], tuple[bytes, Extracted, Json]] = {}
+        self._last_chain: dict[str, tuple[list[Json], bool, Link]] = {}
         self._heads: dict[bytes, Link] = {}
 
     def document(self, kind: Kind, request: Request) -> Document:
-        whole = self._whole(kind, request)
+        """Return the parts of a request that are matched."""
+        document = self._unfiltered_document(kind, request)
         if not self._rules.filtered:
-            return whole
-        route, query, body = whole
+            return document
+        route, query, body = document
         if kind == "function":
             return Document(route, query, with_whole_numbers(body))
         return Document(route, without_credentials(query), without_credentials(body))
 
-    def _whole(self, kind: Kind, request: Request) -> Document:
-        body = self._toolbox.without_key(kind, request)
+    def _unfiltered_document(self, kind: Kind, request: Request) -> Document:
+        body = self._registry.arguments_without_key(kind, request)
         if isinstance(request, McpRequest):
             called = f"tool {request.tool}" if request.method == TOOL_CALL else request.tool
             return Document(f"{called} at {request.server}", request.params, body)
         if isinstance(request, FunctionRequest):
-            return Document(self._toolbox.matched_name(request.name), None, body)
-        place, _, query = request.url.partition("?")
-        fields = grouped(parse_qsl(query, keep_blank_values=True, errors="surrogateescape")) if query else {}
-        body = body if request.form in ("json", "form", "none") else {request.form: body}
+            return Document(self._registry.matched_name(request.name), None, body)
+        base_url, _, query = request.url.partition("?")
+        fields: dict[str, Json] = {}
+        if query:
+            fields = group_fields(parse_qsl(query, keep_blank_values=True, errors="surrogateescape"))
+        if request.form not in ("json", "form", "none"):
+            body = {request.form: body}
         label = "" if request.form in ("json", "none") else f" ({request.form})"
-        return Document(f"{request.method} {place}{label}", fields, body)
+        return Document(f"{request.method} {base_url}{label}", fields, body)
 
     def key(self, kind: Kind, request: Request) -> Key:
+        """Return the key of a request."""
         key = self.key_of(kind, self.document(kind, request))
-        return key._replace(loose=self._loose(kind, request)) if self._rules.chosen else key
+        if self._rules.has_user_rules:
+            return key._replace(unmatched_slots=self._unmatched_slots(kind, request))
+        return key
 
     def key_of(self, kind: Kind, document: Document) -> Key:
+        """Return the key of a document, which has no unmatched slots."""
         route, query, body = document
         is_model, rest, histories = kind == "model", body, []
         if isinstance(body, dict):
@@ -118,68 +135,80 @@ class Keyer:
                     rest[name] = value
             histories.sort()
         head = self._head(is_model, rest, [route, query], histories)
-        chains, digest, exact = [head], head.digest, head.exact
+        chains, digest, slots_hash = [head], head.digest, head.slots_hash
         for name in histories:
             chains.append(link := self._chain(name, body[name], is_model))
-            digest, exact = digest + link.digest, hash((exact, link.exact))
-        return Key(digest, exact, tuple(chains), {})
+            digest, slots_hash = digest + link.digest, hash((slots_hash, link.slots_hash))
+        return Key(digest, slots_hash, tuple(chains), {})
 
-    def shape(self, value: Json, path: Path | None, found: Shape) -> Json:
-        """`value` in a canonical order, with a mark in the place of each volatile part."""
-        if path and self.is_volatile(path, found.is_model):
-            slot = Slot("path", value if isinstance(value, str) else _canonical(value))
+    def normalise(self, value: Json, path: Path | None, extracted: Extracted) -> Json:
+        """Return `value` in a canonical order, with a marker in place of each volatile part.
+
+        The parts that were taken out are added to `extracted`. `path` is the value's location in the body, or
+        None if no path rule can apply to it.
+        """
+        if path and self.is_volatile(path, extracted.is_model):
+            slot = Slot("path", value if isinstance(value, str) else _compact_json(value))
             if self._rules.covers(path):
                 self.finder.expect_echo(slot)
-            found.slots.append(slot)
+            extracted.slots.append(slot)
             return "\0path"
         if isinstance(value, str):
-            return self._text(value, found)
-        # Paths cost time, and below the top only the user's rules need them.
-        deeper = path if path == () or self._rules.paths else None
+            return self._normalise_text(value, extracted)
+        # Tracking paths is slow, and below the top level only the user's path rules need them.
+        tracked_path = path if path == () or self._rules.paths else None
         if isinstance(value, dict):
-            return {"": self._fields(value, deeper, found)}
+            return {"": self._normalise_fields(value, tracked_path, extracted)}
         if isinstance(value, list):
-            return [self.shape(item, _step(deeper, index), found) for index, item in enumerate(value)]
-        if self._rules.chosen and type(value) in (int, float) and 1e9 <= value < 3e12:
-            return [self._text(repr(value), found), "\0number"]
+            return [
+                self.normalise(item, _child_path(tracked_path, index), extracted)
+                for index, item in enumerate(value)
+            ]
+        if self._rules.has_user_rules and type(value) in (int, float) and 1e9 <= value < 3e12:
+            return [self._normalise_text(repr(value), extracted), "\0number"]
         return value
 
     def is_volatile(self, path: Path, is_model: bool) -> bool:
+        """Return whether the whole value at this path in the body is volatile."""
         return (is_model and path == ("prompt_cache_key",)) or self._rules.covers(path)
 
-    def _head(self, is_model: bool, rest: Json, place: Json, histories: list[str]) -> Link:
-        """All but the histories, which is much the same from one call to the next."""
-        text = b"" if self._rules.has_echoes else dumps([is_model, rest, place, histories])
-        if text and (known := self._heads.get(text)):
-            if not known.slots:
-                return known
-            # A link of its own, since a value may be bound anew in between.
-            return Link(None, known.digest, known.slots, known.exact, known.has_secret, {}, 0)
-        # The rest comes first, so that a value named by its path is known when the history echoes it.
-        found = Shape(is_model)
-        shapes = [self.shape(rest, (), found), self.shape(place, None, found), histories]
-        if len(self._heads) >= _HEADS:
+    def _head(self, is_model: bool, rest: Json, target: Json, histories: list[str]) -> Link:
+        """Return the link for everything outside the histories. It rarely changes, so it is cached."""
+        text = b"" if self._rules.has_echoes else dumps([is_model, rest, target, histories])
+        if text and (cached := self._heads.get(text)):
+            if not cached.slots:
+                return cached
+            # A new link has its slots checked again. One of them may have been rebound since the last call.
+            return Link(None, cached.digest, cached.slots, cached.slots_hash, cached.has_secret, {}, 0)
+        # This runs before the histories, so that a value selected by path is known when a history echoes it.
+        extracted = Extracted(is_model)
+        normalised = [self.normalise(rest, (), extracted), self.normalise(target, None, extracted), histories]
+        if len(self._heads) >= _HEAD_CACHE_SIZE:
             self._heads.clear()
-        head = self._heads[text] = _link(None, _digest(shapes), found)
+        head = self._heads[text] = _new_link(None, _digest(normalised), extracted)
         return head
 
-    def _fields(self, value: dict[str, Json], path: Path | None, found: Shape) -> list[Json]:
-        names = {name: self.finder.find(name) for name in value} if self._rules.chosen else None
+    def _normalise_fields(
+        self, value: dict[str, Json], path: Path | None, extracted: Extracted
+    ) -> list[Json]:
+        names = {name: self.finder.find(name) for name in value} if self._rules.has_user_rules else None
         fields: list[Json] = []
-        for name in sorted(value, key=lambda name: _marked(name, names[name])) if names else sorted(value):
-            fields.append(self._text(name, found) if names and names[name] else name)
-            one = value[name]
-            if name in _MAY_BE_CALL_IDS and found.is_model and is_call_id(value, name):
-                found.call_ids.append(one)
-                fields.append(_A_CALL_ID)
-            elif path is None and isinstance(one, str):
-                fields.append(self._text(one, found))
+        # A field name may be volatile too, and then it must not affect the order.
+        order = sorted(value, key=lambda name: _with_markers(name, names[name])) if names else sorted(value)
+        for name in order:
+            fields.append(self._normalise_text(name, extracted) if names and names[name] else name)
+            child = value[name]
+            if name in _MAY_BE_CALL_IDS and extracted.is_model and is_call_id(value, name):
+                extracted.call_ids.append(child)
+                fields.append(_CALL_ID_MARKER)
+            elif path is None and isinstance(child, str):
+                fields.append(self._normalise_text(child, extracted))
             else:
-                inner = Shape(False, found.slots) if is_data(value, name) else found
-                fields.append(self.shape(one, _step(path, name), inner))
+                inner = Extracted(False, extracted.slots) if is_data(value, name) else extracted
+                fields.append(self.normalise(child, _child_path(path, name), inner))
         return fields
 
-    def _text(self, text: str, found: Shape) -> str:
+    def _normalise_text(self, text: str, extracted: Extracted) -> str:
         for hint in self._rules.hints:
             if hint in text:
                 break
@@ -190,97 +219,104 @@ class Keyer:
         self.finder.note_matched(searched)
         if not spans:
             return text
-        found.slots.extend(slot for _, _, slot in spans)
-        return _marked(searched, spans)
+        extracted.slots.extend(slot for _, _, slot in spans)
+        return _with_markers(searched, spans)
 
     def _is_history(self, name: str, items: list[Json]) -> bool:
         is_objects = bool(items) and isinstance(items[0], dict)
         return is_objects and not (self._rules.paths and self._rules.covers((name,)))
 
     def _chain(self, name: str, items: list[Json], is_model: bool) -> Link:
-        last = self._last.get(name)
+        """Return the last link of a history."""
+        last = self._last_chain.get(name)
         if last and last[0] is items and last[1] is is_model:
             return last[2]
-        link = self._extended(name, items, is_model)
-        self._last[name] = items, is_model, link
+        link = self._build_chain(name, items, is_model)
+        self._last_chain[name] = items, is_model, link
         return link
 
-    def _extended(self, name: str, items: list[Json], is_model: bool) -> Link:
+    def _build_chain(self, name: str, items: list[Json], is_model: bool) -> Link:
+        """Find the longest prefix of `items` that already has a chain, and add links for the rest."""
         link, done = None, 0
         for end in range(len(items), 0, -1):
-            known = self._chains.get((name, is_model, id(items[end - 1])))
-            if known and len(known[0]) == end and all(map(is_, known[0], items)):
-                link, done = known[1], end
+            cached = self._chains.get((name, is_model, id(items[end - 1])))
+            if cached and len(cached[0]) == end and all(map(is_, cached[0], items)):
+                link, done = cached[1], end
                 if done == len(items):
                     return link
                 break
         for index in range(done, len(items)):
-            place = (name, index) if self._rules.paths else None
-            digest, found, _ = self._item(items[index], place, is_model)
-            link = _link(link, digest, found)
+            path = (name, index) if self._rules.paths else None
+            digest, extracted, _ = self._cached_item_digest(items[index], path, is_model)
+            link = _new_link(link, digest, extracted)
         assert link is not None
         self._chains[name, is_model, id(items[-1])] = items, link
         return link
 
-    def _item(self, item: Json, path: Path | None, is_model: bool) -> tuple[bytes, Shape, Json]:
+    def _cached_item_digest(
+        self, item: Json, path: Path | None, is_model: bool
+    ) -> tuple[bytes, Extracted, Json]:
         key = id(item), path, is_model
-        known = self._items.get(key)
-        if known is None:
-            known = self._items[key] = *self._meaning(item, path, is_model), item
-        return known
+        cached = self._items.get(key)
+        if cached is None:
+            cached = self._items[key] = *self._digest_item(item, path, is_model), item
+        return cached
 
-    def _meaning(self, item: Json, path: Path | None, is_model: bool) -> tuple[bytes, Shape]:
-        """An item with no hint of a volatile value can equal only another such, and needs no search."""
-        if not self._rules.chosen and type(item) is dict:
-            found = Shape(is_model)
-            text = _written(_ordered(item, found.call_ids if is_model else None))
-            if not self._rules.is_hinted(text.decode()):
-                return blake2b(text, digest_size=16, person=b"plain").digest(), found
-        found = Shape(is_model)
-        return _digest(self.shape(item, path, found)), found
+    def _digest_item(self, item: Json, path: Path | None, is_model: bool) -> tuple[bytes, Extracted]:
+        # Fast path: an item with no hint of a volatile value needs no search. It can only equal another such
+        # item, so its digest does not have to agree with that of the slow path.
+        if not self._rules.has_user_rules and type(item) is dict:
+            extracted = Extracted(is_model)
+            text = _serialise(_sort_fields(item, extracted.call_ids if is_model else None))
+            if not self._rules.may_occur_in(text.decode()):
+                return blake2b(text, digest_size=16, person=b"plain").digest(), extracted
+        extracted = Extracted(is_model)
+        return _digest(self.normalise(item, path, extracted)), extracted
 
-    def _loose(self, kind: Kind, request: Request) -> dict[str, list[Slot]]:
+    def _unmatched_slots(self, kind: Kind, request: Request) -> dict[str, list[Slot]]:
         texts = {} if isinstance(request, FunctionRequest) else dict(request.headers)
-        texts[" key"] = self._toolbox.key_of(kind, request) or ""
-        found = {name: [slot for _, _, slot in self.finder.find(text)] for name, text in texts.items()}
-        return {name: slots for name, slots in found.items() if slots}
+        texts[" key"] = self._registry.idempotency_key(kind, request) or ""
+        by_name = {name: [slot for _, _, slot in self.finder.find(text)] for name, text in texts.items()}
+        return {name: slots for name, slots in by_name.items() if slots}
 
 
 def is_call_id(fields: dict[str, Json], name: str) -> bool:
+    """Return whether this field of an object in a model request holds a tool-call id."""
     if name in _CALL_ID_FIELDS:
         return isinstance(fields[name], str)
-    is_geminis = "name" in fields and ("args" in fields or "response" in fields)
-    is_call = name == "id" and ("function" in fields or fields.get("type") == "tool_use" or is_geminis)
+    is_gemini_part = "name" in fields and ("args" in fields or "response" in fields)
+    is_call = name == "id" and ("function" in fields or fields.get("type") == "tool_use" or is_gemini_part)
     return is_call and isinstance(fields[name], str)
 
 
 def is_data(fields: dict[str, Json], name: str) -> bool:
-    """Whether a field holds a tool's own arguments or result, in which nothing is a tool-call id."""
+    """Return whether a field holds a tool's own arguments or result, where nothing is a tool-call id."""
     return name in _DATA_FIELDS and isinstance(fields.get(name), dict)
 
 
-def _ordered(value: Json, call_ids: list[str] | None) -> Json:
-    """A container with its fields in order, and its tool-call ids moved to `call_ids`."""
+def _sort_fields(value: Json, call_ids: list[str] | None) -> Json:
+    """Return a container with its fields sorted, and with its tool-call ids moved to `call_ids`."""
     if type(value) is list:
-        return [_ordered(one, call_ids) if type(one) in _CONTAINERS else one for one in value]
+        return [_sort_fields(item, call_ids) if type(item) in _CONTAINERS else item for item in value]
     fields = {}
     for name in sorted(value):
-        one = value[name]
-        if type(one) in _CONTAINERS:
-            fields[name] = _ordered(one, None if name in _DATA_FIELDS and type(one) is dict else call_ids)
+        child = value[name]
+        if type(child) in _CONTAINERS:
+            is_tool_data = name in _DATA_FIELDS and type(child) is dict
+            fields[name] = _sort_fields(child, None if is_tool_data else call_ids)
         elif name in _MAY_BE_CALL_IDS and call_ids is not None and is_call_id(value, name):
-            call_ids.append(one)
-            fields[name] = ""  # Any text in this place would be an id too.
+            call_ids.append(child)
+            fields[name] = ""  # This cannot collide with real content, because any string here is an id.
         else:
-            fields[name] = one
+            fields[name] = child
     return fields
 
 
-def _step(path: Path | None, step: str | int) -> Path | None:
+def _child_path(path: Path | None, step: str | int) -> Path | None:
     return None if path is None else (*path, step)
 
 
-def _marked(text: str, spans: list[tuple[int, int, Slot]]) -> str:
+def _with_markers(text: str, spans: list[tuple[int, int, Slot]]) -> str:
     pieces, at = [], 0
     for start, end, slot in spans:
         pieces.append(f"{text[at:start]}\0{slot.kind}\0")
@@ -288,27 +324,31 @@ def _marked(text: str, spans: list[tuple[int, int, Slot]]) -> str:
     return "".join(pieces) + text[at:]
 
 
-def _written(value: Json) -> bytes:
+def _serialise(value: Json) -> bytes:
     text = dumps(value)
-    # A cassette gives the halves of a surrogate pair back as one character.
+    # Loading a cassette joins a surrogate pair into one character, so the key must do the same.
     return dumps(json.loads(text)) if text.find(b"\\ud") >= 0 else text
 
 
-def _digest(shape: Json) -> bytes:
-    return blake2b(_written(shape), digest_size=16).digest()
+def _digest(value: Json) -> bytes:
+    return blake2b(_serialise(value), digest_size=16).digest()
 
 
-def _link(before: Link | None, content: bytes, found: Shape) -> Link:
-    """Tool-call ids count by where they first appear, so new ids match but a wrong pairing does not."""
-    ids, known = (before.call_ids, before.known_ids) if before else ({}, 0)
-    if found.call_ids:
-        if len(ids) != known:
-            ids = dict(islice(ids.items(), known))
-        content += repr([ids.setdefault(call_id, len(ids)) for call_id in found.call_ids]).encode()
-        known = len(ids)
-    digest = blake2b((before.digest if before else b"") + content, digest_size=16).digest()
-    if before and not found.slots:
-        return Link(before, digest, (), before.exact, before.has_secret, ids, known)
-    slots = tuple(found.slots)
-    has_secret = bool(before and before.has_secret) or any(slot.kind == "secret" for slot in slots)
-    return Link(before, digest, slots, hash((before.exact if before else 0, slots)), has_secret, ids, known)
+def _new_link(previous: Link | None, content: bytes, extracted: Extracted) -> Link:
+    """Return the link that follows `previous`.
+
+    Tool-call ids are numbered in order of first appearance, so new ids match but a wrong pairing does not.
+    """
+    ids, count = (previous.call_ids, previous.call_id_count) if previous else ({}, 0)
+    if extracted.call_ids:
+        if len(ids) != count:
+            ids = dict(islice(ids.items(), count))
+        content += repr([ids.setdefault(call_id, len(ids)) for call_id in extracted.call_ids]).encode()
+        count = len(ids)
+    digest = blake2b((previous.digest if previous else b"") + content, digest_size=16).digest()
+    if previous and not extracted.slots:
+        return Link(previous, digest, (), previous.slots_hash, previous.has_secret, ids, count)
+    slots = tuple(extracted.slots)
+    has_secret = bool(previous and previous.has_secret) or any(slot.kind == "secret" for slot in slots)
+    slots_hash = hash((previous.slots_hash if previous else 0, slots))
+    return Link(previous, digest, slots, slots_hash, has_secret, ids, count)

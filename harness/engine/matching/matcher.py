@@ -1,4 +1,4 @@
-"""Finds the recorded exchange that answers a request."""
+"""Finds the recorded exchange that answers a request, and tracks which exchanges have been served."""
 
 import re
 from collections import OrderedDict, defaultdict
@@ -11,25 +11,26 @@ from typing import NamedTuple
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
-from harness.engine.matching.bindings import Bindings, Conflict, Trial
+from harness.engine.matching.bindings import Bindings, BindingSet, Conflict
 from harness.engine.matching.differences import Differ, Difference
-from harness.engine.matching.keys import Document, Key, Keyer, Link, Shape
+from harness.engine.matching.keys import Document, Extracted, Key, KeyBuilder, Link
 from harness.engine.matching.volatile import Path, Rules, Slot
 from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_text
 from harness.engine.secrets.redaction import PLACEHOLDER
 from harness.engine.secrets.scrubber import rewrite_any_reply
-from harness.engine.tool_registry import Toolbox
+from harness.engine.tool_registry import ToolRegistry
 
-_CANDIDATES = 25
-_DIFFERENCES = 20
+_MAX_CANDIDATES = 25
+_MAX_DIFFERENCES = 20
 _has_secret = attrgetter("has_secret")
 
 
-Allowed = Callable[[Exchange], bool]
+ExchangeFilter = Callable[[Exchange], bool]
+"""Says whether a recorded exchange may be served."""
 
 
-class Sent(NamedTuple):
-    """A request of today's run."""
+class SentRequest(NamedTuple):
+    """A request from the current run, with its key and the time at which it was sent."""
 
     kind: Kind
     request: Request
@@ -38,56 +39,164 @@ class Sent(NamedTuple):
 
 
 class Nearest(NamedTuple):
+    """A recorded exchange that resembles a request, and the ways in which the two differ."""
+
     exchange: Exchange
     differences: list[Difference]
     conflict: str | None = None
+    """Why the volatile values cannot be bound, if there is no other difference."""
 
 
 class Matcher:
-    """One run's view of one cassette: what it has been served, and under which names."""
+    """Matches the requests of one run against one cassette.
 
-    def __init__(self, cassette: Cassette, rules: Rules, toolbox: Toolbox, today: Keyer) -> None:
+    Each `take` method marks the exchange that it returns as served, and binds the request's volatile values.
+    `today` builds the keys of the current run's requests.
+    """
+
+    def __init__(
+        self, cassette: Cassette, rules: Rules, tool_registry: ToolRegistry, today: KeyBuilder
+    ) -> None:
         trunk = cassette.trunk
-        toolbox.tell_apart(one.request.name for one in trunk if isinstance(one.request, FunctionRequest))
-        self._toolbox = toolbox
+        tool_registry.note_function_names(
+            exchange.request.name for exchange in trunk if isinstance(exchange.request, FunctionRequest)
+        )
+        self._registry = tool_registry
         self._today = today
-        self._recorded = Keyer(rules, toolbox)
-        duration = max((one.started + one.duration for one in trunk), default=0)
+        self._recorded = KeyBuilder(rules, tool_registry)
+        duration = max((exchange.started + exchange.duration for exchange in trunk), default=0)
         self._bindings = Bindings(cassette.header.recorded_at.timestamp(), duration)
-        self.children: dict[int, list[Exchange]] = defaultdict(list)
         self.exchanges: list[Exchange] = []
+        """The exchanges that the agent can ask for."""
+        self.children: dict[int, list[Exchange]] = defaultdict(list)
+        """The exchanges inside functions that a replay skips, by the index of their parent."""
         self.served: set[int] = set()
         self._keys: dict[int, Key] = {}
-        self._alike: dict[bytes, list[Exchange]] = defaultdict(list)
-        self._trials: dict[int, Trial] = {}
-        # These keep the recorded order. A plain dict would step over every served exchange to find its first.
+        self._by_digest: dict[bytes, list[Exchange]] = defaultdict(list)
+        self._bound_by: dict[int, BindingSet] = {}
+        # Each queue keeps the recorded order. A plain dict would be slow here, because finding its first
+        # item steps over all the items that were deleted.
         self._waiting: dict[object, dict[int, Exchange]] = defaultdict(OrderedDict)
         self._with_secrets: list[Exchange] = []
         self.add(trunk)
 
     def add(self, exchanges: Sequence[Exchange]) -> None:
-        for exchange in self._matchable(exchanges):
+        """Make more exchanges available, such as those of a branch."""
+        for exchange in self._set_children_aside(exchanges):
             self.exchanges.append(exchange)
             key = self._keys[exchange.index] = self._recorded.key(exchange.kind, exchange.request)
-            self._alike[key.digest].append(exchange)
+            self._by_digest[key.digest].append(exchange)
             for queue in self._queues(key):
                 queue[exchange.index] = exchange
             if any(map(_has_secret, key.chains)):
                 self._with_secrets.append(exchange)
-        if exchanges and self._recorded.finder.rules.chosen:
+        if exchanges and self._recorded.finder.rules.has_user_rules:
             self._bindings.from_replies = self._values_from_replies()
 
-    def take(self, sent: Sent, allowed: Allowed | None = None, *, anew: bool = False) -> Exchange | None:
-        """The first exchange not yet served whose request is this one."""
-        exact, alike = self._queues(sent.key)
-        for exchange in chain(exact.values(), alike.values()):
-            if (allowed is None or allowed(exchange)) and self._bind(exchange, sent, anew=anew) is None:
+    def take(
+        self, sent: SentRequest, allowed: ExchangeFilter | None = None, *, may_rebind: bool = False
+    ) -> Exchange | None:
+        """Return the first unserved exchange that matches the request, or None.
+
+        An exchange with identical volatile values is preferred. With `may_rebind`, values that were bound
+        before a restart may change.
+        """
+        identical, same_digest = self._queues(sent.key)
+        for exchange in chain(identical.values(), same_digest.values()):
+            if (allowed is None or allowed(exchange)) and self._bind(exchange, sent, may_rebind=may_rebind):
                 self.serve(exchange)
                 return exchange
         return None
 
+    def take_again(self, sent: SentRequest, allowed: ExchangeFilter) -> Exchange | None:
+        """Return an exchange that was matched before and that this request retries, or None.
+
+        An exchange whose reply never arrived is preferred, and then the latest. A retry may bring new
+        volatile values to replace those that its first try bound.
+        """
+        same_digest = self._by_digest.get(sent.key.digest, ())
+        tried = [exchange for exchange in same_digest if exchange.index in self._bound_by]
+        tried = sorted(filter(allowed, reversed(tried)), key=lambda exchange: exchange.index in self.served)
+        for release_first in (False, True):
+            for exchange in tried:
+                if self._bind(exchange, sent, release_first=release_first):
+                    self.serve(exchange)
+                    return exchange
+        return None
+
+    def take_with_dummies(
+        self, sent: SentRequest, allowed: ExchangeFilter | None = None
+    ) -> tuple[Exchange, dict[str, str]] | None:
+        """Match a request that holds dummy values, not recognised as secrets, where secrets were recorded.
+
+        Return the exchange and the dummy value for each placeholder, or None.
+        """
+        if not self._with_secrets:
+            return None
+        document = self._today.document(sent.kind, sent.request)
+        candidates = (exchange for exchange in self._with_secrets if exchange.index not in self.served)
+        for nearest in self._ranked(sent, candidates):
+            dummies = [_dummy_values(diff.recorded, diff.sent) for diff in nearest.differences]
+            if not dummies or not all(dummies):
+                continue
+            patched = document
+            for diff in nearest.differences:
+                part = _with_value_at(getattr(patched, diff.part), diff.path, diff.recorded)
+                patched = patched._replace(**{diff.part: part})
+            if exchange := self.take(sent._replace(key=self._today.key_of(sent.kind, patched)), allowed):
+                return exchange, {name: value for values in dummies for name, value in values.items()}
+        return None
+
+    def take_nearest(self, sent: SentRequest) -> Nearest | None:
+        """Return the most similar unserved exchange, for relaxed matching.
+
+        An exchange never qualifies if it has another URL, or if only one of the two requests is streamed.
+        """
+        for nearest in self._ranked(sent, self.unserved()):
+            if not any(diff.part == "route" or diff.path == ("stream",) for diff in nearest.differences):
+                self._bind(nearest.exchange, sent)
+                self.serve(nearest.exchange)
+                return nearest
+        return None
+
+    def nearest(self, sent: SentRequest) -> Nearest | None:
+        """Return the exchange that best explains a miss, without serving it."""
+        for exchange in self._by_digest.get(sent.key.digest, ()):
+            if exchange.index in self.served and self._conflict(exchange, sent) is None:
+                return Nearest(exchange, [])
+        ranked = self._ranked(sent, self.unserved()) or self._ranked(sent, reversed(self.exchanges))
+        return ranked[0] if ranked else None
+
+    def match_parts(self, recorded: Json, sent: Json, at: float) -> bool:
+        """Return whether parts of two model requests match. If they do, bind their volatile values."""
+        old = self._recorded.key_of("model", Document("", None, recorded))
+        new = self._today.key_of("model", Document("", None, sent))
+        if old.digest != new.digest:
+            return False
+        try:
+            self._bindings.commit(self._bindings.propose(old, new, at))
+        except Conflict:
+            return False
+        return True
+
+    def serve(self, exchange: Exchange) -> None:
+        """Mark an exchange as served."""
+        self.served.add(exchange.index)
+        for queue in self._queues(self._keys[exchange.index]):
+            queue.pop(exchange.index, None)
+
+    def unserve(self, index: int) -> None:
+        """Put an exchange back in its place in the queue, because the agent never received its reply."""
+        self.served.discard(index)
+        key = self._keys[index]
+        exchange = next(exchange for exchange in self._by_digest[key.digest] if exchange.index == index)
+        for queue in self._queues(key):
+            waiting = sorted({**queue, index: exchange}.items())
+            queue.clear()
+            queue.update(waiting)
+
     def restart(self) -> None:
-        """The agent has been started again, so every exchange is waiting as it was at first."""
+        """Make every exchange available again, because the agent has been restarted."""
         self.served.clear()
         self._waiting.clear()
         for exchange in self.exchanges:
@@ -95,206 +204,150 @@ class Matcher:
                 queue[exchange.index] = exchange
         self._bindings.restart()
 
-    def take_again(self, sent: Sent, allowed: Allowed) -> Exchange | None:
-        """For a retry, which may bring new volatile values in the place of those that its first try bound."""
-        tried = [one for one in self._alike.get(sent.key.digest, ()) if one.index in self._trials]
-        tried = sorted(filter(allowed, reversed(tried)), key=lambda one: one.index in self.served)
-        for rebind in (False, True):
-            for exchange in tried:
-                if self._bind(exchange, sent, afresh=rebind) is None:
-                    self.serve(exchange)
-                    return exchange
-        return None
-
-    def unserve(self, index: int) -> None:
-        """The agent never got that exchange, so it is next in line again."""
-        self.served.discard(index)
-        key = self._keys[index]
-        exchange = next(one for one in self._alike[key.digest] if one.index == index)
-        for queue in self._queues(key):
-            waiting = sorted({**queue, index: exchange}.items())
-            queue.clear()
-            queue.update(waiting)
-
-    def agree(self, recorded: Json, sent: Json, at: float) -> bool:
-        """Whether two parts of model requests are the same but for volatile values, which this binds."""
-        old = self._recorded.key_of("model", Document("", None, recorded))
-        new = self._today.key_of("model", Document("", None, sent))
-        if old.digest != new.digest:
-            return False
-        try:
-            self._bindings.keep(self._bindings.attempt(old, new, at))
-        except Conflict:
-            return False
-        return True
-
-    def take_with_dummies(
-        self, sent: Sent, allowed: Allowed | None = None
-    ) -> tuple[Exchange, dict[str, str]] | None:
-        """A match where the agent holds a dummy, unknown to us, in the place of a recorded secret."""
-        if not self._with_secrets:
-            return None
-        document = self._today.document(sent.kind, sent.request)
-        for nearest in self._ranked(
-            sent, (one for one in self._with_secrets if one.index not in self.served)
-        ):
-            values = [_fills(one.recorded, one.sent) for one in nearest.differences]
-            if not values or not all(values):
-                continue
-            patched = document
-            for one in nearest.differences:
-                patched = patched._replace(
-                    **{one.part: _put(getattr(patched, one.part), one.path, one.recorded)}
-                )
-            if exchange := self.take(sent._replace(key=self._today.key_of(sent.kind, patched)), allowed):
-                return exchange, {name: value for found in values for name, value in found.items()}
-        return None
-
-    def take_nearest(self, sent: Sent) -> Nearest | None:
-        """For relaxed matching. Another URL, or a stream for a plain call, is never near."""
-        for nearest in self._ranked(sent, self.unserved()):
-            if not any(one.part == "route" or one.path == ("stream",) for one in nearest.differences):
-                self._bind(nearest.exchange, sent)
-                self.serve(nearest.exchange)
-                return nearest
-        return None
-
-    def nearest(self, sent: Sent) -> Nearest | None:
-        for exchange in self._alike.get(sent.key.digest, ()):
-            if exchange.index in self.served and self._conflict(exchange, sent) is None:
-                return Nearest(exchange, [])
-        ranked = self._ranked(sent, self.unserved()) or self._ranked(sent, reversed(self.exchanges))
-        return ranked[0] if ranked else None
-
-    def serve(self, exchange: Exchange) -> None:
-        self.served.add(exchange.index)
-        for queue in self._queues(self._keys[exchange.index]):
-            queue.pop(exchange.index, None)
-
     def unserved(self) -> Iterator[Exchange]:
+        """Return the exchanges that have not been served, in recorded order."""
         return (exchange for exchange in self.exchanges if exchange.index not in self.served)
 
+    def is_replayed(self, exchange: Exchange) -> bool:
+        """Return False if the call really runs now, as a live tool or an undeclared function does."""
+        if exchange.kind == "function":
+            return self._registry.is_skipped(exchange.kind, exchange.request)
+        return not self._registry.is_live(exchange.kind, exchange.request)
+
+    def is_undeclared(self, exchange: Exchange) -> bool:
+        """Return whether the exchange is a call to a function that the current run does not declare."""
+        return (
+            exchange.kind == "function" and self._registry.declared(exchange.kind, exchange.request) is None
+        )
+
     def reply_today(self, reply: Reply | None) -> Reply | None:
+        """Return a recorded reply with the current run's volatile values."""
         if reply is None or not self._bindings.renamed or self._has_nothing_to_rename(reply):
             return reply
         return rewrite_any_reply(reply, self._to_today)
 
+    def json_today(self, value: Json) -> Json:
+        """Return recorded JSON with the current run's volatile values."""
+        return rewrite_json(value, self._to_today) if self._bindings.renamed else value
+
+    def json_as_recorded(self, value: Json) -> Json:
+        """Return JSON from the current run with the recording's volatile values."""
+        return rewrite_json(value, self._to_recorded)
+
+    def exchange_today(self, exchange: Exchange) -> Exchange:
+        """Return a recorded exchange with the current run's volatile values."""
+        return _rewrite_exchange(exchange, self._to_today) if self._bindings.renamed else exchange
+
+    def exchange_as_recorded(self, exchange: Exchange) -> Exchange:
+        """Return an exchange from the current run with the recording's volatile values."""
+        return _rewrite_exchange(exchange, self._to_recorded) if self._bindings.renamed else exchange
+
     def _has_nothing_to_rename(self, reply: Reply) -> bool:
-        """Most replies, where only a port has changed. A stream may split one, so it is always read."""
+        """Check quickly for the common case: only ports have changed, and the reply mentions none of them."""
+        # A stream may split a port between two events, so it always gets the full search.
         if not isinstance(reply, HttpReply) or reply.streamed:
             return False
         ports = self._bindings.changed_ports()
         texts = (reply.body, *(value.encode(errors="replace") for _, value in reply.headers))
         return ports is not None and not any(port.encode() in text for port in ports for text in texts)
 
-    def json_today(self, value: Json) -> Json:
-        return rewrite_json(value, self._to_today) if self._bindings.renamed else value
-
-    def json_as_recorded(self, value: Json) -> Json:
-        return rewrite_json(value, self._to_recorded)
-
-    def exchange_today(self, exchange: Exchange) -> Exchange:
-        return _rewritten(exchange, self._to_today) if self._bindings.renamed else exchange
-
-    def exchange_as_recorded(self, exchange: Exchange) -> Exchange:
-        return _rewritten(exchange, self._to_recorded) if self._bindings.renamed else exchange
-
     def _to_recorded(self, text: str) -> list[Span]:
-        return [(a, b, self._bindings.recorded(slot)) for a, b, slot in self._today.finder.find(text)]
+        found = self._today.finder.find(text)
+        return [(start, end, self._bindings.recorded(slot)) for start, end, slot in found]
 
     def _to_today(self, text: str) -> list[Span]:
-        spans = ((a, b, self._bindings.today(slot)) for a, b, slot in self._recorded.finder.find(text))
+        found = self._recorded.finder.find(text)
+        spans = ((start, end, self._bindings.today(slot)) for start, end, slot in found)
         return [(start, end, value) for start, end, value in spans if value != text[start:end]]
 
     def _queues(self, key: Key) -> tuple[dict[int, Exchange], dict[int, Exchange]]:
-        return self._waiting[key.digest, key.exact], self._waiting[key.digest]
+        """Return the unserved exchanges with this digest in two queues: those with equal slots, and all."""
+        return self._waiting[key.digest, key.slots_hash], self._waiting[key.digest]
 
     def _bind(
-        self, exchange: Exchange, sent: Sent, *, afresh: bool = False, anew: bool = False
-    ) -> str | None:
-        freed = self._bindings.forget(self._trials[exchange.index]) if afresh else None
+        self, exchange: Exchange, sent: SentRequest, *, release_first: bool = False, may_rebind: bool = False
+    ) -> bool:
+        """Bind the request's volatile values to those of the exchange, and return whether that succeeded.
+
+        `release_first` first frees the values that the exchange's earlier match bound. They are restored if
+        the new binding fails.
+        """
+        released = self._bindings.release(self._bound_by[exchange.index]) if release_first else None
         try:
-            trial = self._bindings.attempt(self._keys[exchange.index], sent.key, sent.at, anew=afresh or anew)
+            proposal = self._bindings.propose(
+                self._keys[exchange.index], sent.key, sent.at, may_rebind=release_first or may_rebind
+            )
+        except Conflict:
+            if released is not None:
+                self._bindings.commit(released)
+            return False
+        self._bindings.commit(proposal)
+        if release_first or exchange.index not in self._bound_by:
+            self._bound_by[exchange.index] = proposal
+        return True
+
+    def _conflict(self, exchange: Exchange, sent: SentRequest) -> str | None:
+        try:
+            self._bindings.propose(self._keys[exchange.index], sent.key, sent.at)
         except Conflict as conflict:
-            if freed is not None:
-                self._bindings.keep(freed)
             return str(conflict)
-        self._bindings.keep(trial)
-        if afresh or exchange.index not in self._trials:
-            self._trials[exchange.index] = trial
         return None
 
-    def _conflict(self, exchange: Exchange, sent: Sent) -> str | None:
-        try:
-            self._bindings.attempt(self._keys[exchange.index], sent.key, sent.at)
-        except Conflict as conflict:
-            return str(conflict)
-        return None
-
-    def _matchable(self, trunk: Sequence[Exchange]) -> list[Exchange]:
-        """The exchanges that the agent has to ask for. The rest come along with their function."""
+    def _set_children_aside(self, exchanges: Sequence[Exchange]) -> list[Exchange]:
+        """Move the calls inside skipped functions to `children`, and return the other exchanges."""
         matchable, skipped = [], set()
-        for exchange in trunk:
+        for exchange in exchanges:
             if exchange.parent is not None and exchange.parent in skipped:
                 self.children[exchange.parent].append(exchange)
                 skipped.add(exchange.index)
                 continue
             matchable.append(exchange)
-            if self._toolbox.is_skipped(exchange.kind, exchange.request):
+            if self._registry.is_skipped(exchange.kind, exchange.request):
                 skipped.add(exchange.index)
         return matchable
 
     def _values_from_replies(self) -> set[Slot]:
+        """Return the volatile-looking values that appear in a replayed reply before any request has them."""
         sent: set[Slot] = set()
-        told: set[Slot] = set()
+        received: set[Slot] = set()
         seen: set[Link] = set()
 
-        def note(text: str) -> list[Span]:
-            told.update(slot for _, _, slot in self._recorded.finder.find(text) if slot not in sent)
+        def collect(text: str) -> list[Span]:
+            received.update(slot for _, _, slot in self._recorded.finder.find(text) if slot not in sent)
             return []
 
         for exchange in self.exchanges:
             key = self._keys[exchange.index]
-            sent.update(slot for link in _links(key, seen) for slot in link.slots)
-            sent.update(slot for slots in key.loose.values() for slot in slots)
+            sent.update(slot for link in _unseen_links(key, seen) for slot in link.slots)
+            sent.update(slot for slots in key.unmatched_slots.values() for slot in slots)
             if exchange.reply and self.is_replayed(exchange):
-                rewrite_any_reply(exchange.reply, note)
+                rewrite_any_reply(exchange.reply, collect)
                 if not isinstance(exchange.reply, HttpReply):
-                    note(repr(exchange.reply.value))  # Numbers too.
-        return {slot for slot in told if slot.kind not in ("port", "secret")}
+                    collect(repr(exchange.reply.value))  # This also finds values that are numbers.
+        return {slot for slot in received if slot.kind not in ("port", "secret")}
 
-    def is_replayed(self, exchange: Exchange) -> bool:
-        """False for what really runs today: a live tool, or a function that is no longer declared."""
-        if exchange.kind == "function":
-            return self._toolbox.is_skipped(exchange.kind, exchange.request)
-        return not self._toolbox.is_live(exchange.kind, exchange.request)
-
-    def is_undeclared(self, exchange: Exchange) -> bool:
-        return exchange.kind == "function" and self._toolbox.declared(exchange.kind, exchange.request) is None
-
-    def _ranked(self, sent: Sent, exchanges: Iterable[Exchange]) -> list[Nearest]:
-        """The likeliest few of `exchanges`, nearest first."""
+    def _ranked(self, sent: SentRequest, exchanges: Iterable[Exchange]) -> list[Nearest]:
+        """Compare the request with the exchanges whose routes are most like its own, nearest first."""
         document = self._today.document(sent.kind, sent.request)
-        route = self._today.shape(document.route, None, Shape(False))
+        route = self._today.normalise(document.route, None, Extracted(False))
         scored: list[tuple[int, Exchange, Document]] = []
         for exchange in exchanges:
             if exchange.kind == sent.kind:
                 recorded = self._recorded.document(exchange.kind, exchange.request)
-                other = self._recorded.shape(recorded.route, None, Shape(False))
-                if other == route or (sent.kind != "function" and _related(route, other, sent.kind)):
+                other = self._recorded.normalise(recorded.route, None, Extracted(False))
+                if other == route or (sent.kind != "function" and _are_comparable(route, other, sent.kind)):
                     scored.append((-len(commonprefix([route + "\n", other + "\n"])), exchange, recorded))
         scored.sort(key=lambda item: item[0])
         differ = Differ(self._recorded, self._today, sent.kind == "model")
         ranked = []
-        for _, exchange, recorded in scored[:_CANDIDATES]:
-            differences = list(islice(differ.between(recorded, document), _DIFFERENCES))
-            ranked.append(
-                Nearest(exchange, differences, None if differences else self._conflict(exchange, sent))
-            )
+        for _, exchange, recorded in scored[:_MAX_CANDIDATES]:
+            differences = list(islice(differ.between(recorded, document), _MAX_DIFFERENCES))
+            conflict = None if differences else self._conflict(exchange, sent)
+            ranked.append(Nearest(exchange, differences, conflict))
         return sorted(ranked, key=_distance)
 
 
-def _rewritten(exchange: Exchange, find: Finder) -> Exchange:
+def _rewrite_exchange(exchange: Exchange, find: Finder) -> Exchange:
     request = exchange.request
     if isinstance(request, FunctionRequest):
         request = replace(request, arguments=rewrite_json(request.arguments, find))
@@ -302,45 +355,45 @@ def _rewritten(exchange: Exchange, find: Finder) -> Exchange:
         headers = tuple((name, rewrite_text(value, find)) for name, value in request.headers)
         body = rewrite_json(request.body, find)
         request = replace(request, url=rewrite_text(request.url, find), headers=headers, body=body)
-    return replace(
-        exchange, request=request, reply=exchange.reply and rewrite_any_reply(exchange.reply, find)
-    )
+    reply = exchange.reply and rewrite_any_reply(exchange.reply, find)
+    return replace(exchange, request=request, reply=reply)
 
 
 def _distance(nearest: Nearest) -> tuple[bool, int]:
-    return any(one.part == "route" for one in nearest.differences), len(nearest.differences)
+    return any(diff.part == "route" for diff in nearest.differences), len(nearest.differences)
 
 
-def _related(route: str, other: str, kind: Kind) -> bool:
-    """Model calls are comparable wherever they go; other calls only on one host."""
+def _are_comparable(route: str, other: str, kind: Kind) -> bool:
+    """Return whether two routes are worth comparing: always for model calls, and otherwise on one host."""
     return kind == "model" or route.split("/")[2:3] == other.split("/")[2:3]
 
 
-def _links(key: Key, seen: set[Link]) -> Iterator[Link]:
+def _unseen_links(key: Key, seen: set[Link]) -> Iterator[Link]:
+    """Yield the links of a key that are not in `seen`, and add them to it."""
     for tip in key.chains:
         link: Link | None = tip
         while link is not None and link not in seen:
             seen.add(link)
             yield link
-            link = link.before
+            link = link.previous
 
 
-def _fills(recorded: Json, sent: Json) -> dict[str, str]:
-    """What `sent` has in the place of each placeholder, if it is otherwise the same text."""
+def _dummy_values(recorded: Json, sent: Json) -> dict[str, str]:
+    """Return what `sent` has in place of each placeholder, or nothing if the texts differ in another way."""
     if not isinstance(recorded, str) or not isinstance(sent, str):
         return {}
     names, pattern, at = [], "", 0
-    for found in PLACEHOLDER.finditer(recorded):
-        names.append(found[0])
-        pattern += re.escape(recorded[at : found.start()]) + r"""([^\s"'&]+?)"""
-        at = found.end()
+    for placeholder in PLACEHOLDER.finditer(recorded):
+        names.append(placeholder[0])
+        pattern += re.escape(recorded[at : placeholder.start()]) + r"""([^\s"'&]+?)"""
+        at = placeholder.end()
     filled = names and re.fullmatch(pattern + re.escape(recorded[at:]), sent)
     return dict(zip(names, filled.groups(), strict=True)) if filled else {}
 
 
-def _put(value: Json, path: Path, leaf: Json) -> Json:
+def _with_value_at(value: Json, path: Path, replacement: Json) -> Json:
     if not path:
-        return leaf
+        return replacement
     copy = value.copy()
-    copy[path[0]] = _put(value[path[0]], path[1:], leaf)
+    copy[path[0]] = _with_value_at(value[path[0]], path[1:], replacement)
     return copy

@@ -1,4 +1,8 @@
-"""Finds the values that may differ from run to run."""
+"""Compiles the `volatile` option, and finds the values in a text that may differ from run to run.
+
+A rule may identify a value by its JSON path or by the text around it (a regex with a group). When that value
+appears again later without this context, it is called an echo, and it is volatile there too.
+"""
 
 import difflib
 import re
@@ -14,7 +18,7 @@ Path: TypeAlias = tuple[str | int, ...]
 
 
 class Slot(NamedTuple):
-    """One volatile value."""
+    """A volatile value, and the kind of rule that found it."""
 
     kind: str
     value: str
@@ -25,7 +29,7 @@ class _Rule:
     kind: str
     pattern: re.Pattern[str]
     hints: tuple[str, ...] = ("",)
-    """Text without any of these cannot match, which spares most text the regex."""
+    """A text can match only if it contains one of these strings, so most texts skip the regex."""
 
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -35,7 +39,7 @@ _MONTH = (
 )
 _WEEKDAY = "(?:(?:(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day|Mon|Tue|Wed|Thu|Fri|Sat|Sun),? )?"
 _HEX = "[0-9a-fA-F]"
-_NAMED = {
+_NAMED_RULES = {
     "timestamp": (
         _Rule(
             "timestamp",
@@ -62,105 +66,112 @@ _PORT = _Rule(
     re.compile(r"(?:127\.0\.0\.1|localhost|\[::1\])(?::|%3[Aa])(\d{1,5})(?!\d)"),
     ("127.0.0.1", "localhost", "[::1]"),
 )
-_STEP = re.compile(r"""(\.\.?)([^.\[\]]+)|\[(\d+|\*)\]|\[["']([^"']+)["']\]""")
+_PATH_STEP = re.compile(r"""(\.\.?)([^.\[\]]+)|\[(\d+|\*)\]|\[["']([^"']+)["']\]""")
 _ANY_DEPTH = object()
-_SHORTEST_ECHO = 6
+_MIN_ECHO_LENGTH = 6
 
 
 class Rules:
-    """The `volatile` option, compiled."""
+    """The compiled form of the `volatile` option. An invalid rule raises `UsageError`."""
 
     def __init__(self, volatile: Sequence[str | re.Pattern[str]] = (), *, filtered: bool = False) -> None:
         self.filtered = filtered
-        """Whether the recording is vcrpy's, and so may have been through its filters."""
+        """Whether vcrpy made the recording, in which case its filters may have removed some values."""
         texts = [rule for rule in volatile if isinstance(rule, str)]
         self.paths = [_parse_path(text) for text in texts if text.startswith("$")]
         custom = [
-            _custom(rule)
+            _compile_custom_rule(rule)
             for rule in volatile
-            if not isinstance(rule, str) or not (rule in _NAMED or rule.startswith("$"))
+            if not isinstance(rule, str) or not (rule in _NAMED_RULES or rule.startswith("$"))
         ]
-        named = [rule for name, rules in _NAMED.items() if name in texts for rule in rules]
-        # Earlier rules win where two overlap, so a timestamp is not cut up as a date.
+        named = [rule for name, rules in _NAMED_RULES.items() if name in texts for rule in rules]
+        # Earlier rules win where two overlap, so that part of a timestamp is not taken for a date.
         self.text_rules = (_SECRET, *custom, *named, _PORT)
-        self.chosen = bool(volatile)
+        self.has_user_rules = bool(volatile)
         self.has_echoes = bool(self.paths) or any(rule.pattern.groups for rule in custom)
         hints = (hint for rule in self.text_rules for hint in rule.hints)
         self.hints = ("",) if self.has_echoes else ("\\u", "\\/", *hints)
-        """Text without any of these holds nothing volatile, even once its escapes are undone."""
+        """A text without any of these strings has no volatile value, even after it is unescaped."""
 
-    def is_hinted(self, written: str) -> bool:
-        """For a value that is written as JSON."""
-        return any(map(written.__contains__, self.hints))
+    def may_occur_in(self, json_text: str) -> bool:
+        """Return whether serialised JSON may contain a volatile value. This is only a quick check."""
+        return any(map(json_text.__contains__, self.hints))
 
     def covers(self, path: Path) -> bool:
+        """Return whether a JSON path rule selects this path."""
         return any(_path_matches(steps, path) for steps in self.paths)
 
 
 class Finder:
-    """Finds one side's volatile values: the recording's, or today's."""
+    """Finds volatile values. It tracks echoes, so the recording and the current run each need their own."""
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self._echoes: dict[str, str] = {}
-        self._matched: set[str] = set()
+        self._matched_texts: set[str] = set()
 
     def note_matched(self, text: str) -> None:
+        """Remember a text that has become part of a key. `expect_echo` explains why."""
         if self.rules.has_echoes:
-            self._matched.add(text)
+            self._matched_texts.add(text)
 
     def expect_echo(self, slot: Slot) -> None:
-        """A value that was found by its place or its context may come back without either.
+        """Treat a value that was found by its path or its context as volatile wherever it appears later.
 
-        Not so one that was sent without them before: a history that is sent again must keep its key.
+        A value that was already sent as plain text is left alone, because a history that is sent again must
+        keep its key.
         """
         value = slot.value
-        if len(value) < _SHORTEST_ECHO or value in self._echoes:
+        if len(value) < _MIN_ECHO_LENGTH or value in self._echoes:
             return
-        if not any(value in text and _whole(value).search(text) for text in self._matched):
+        if not any(value in text and _whole_word_pattern(value).search(text) for text in self._matched_texts):
             self._echoes[value] = slot.kind
 
     def find(self, text: str) -> list[tuple[int, int, Slot]]:
+        """Return the start, end and slot of each volatile value in a text, in order and without overlaps."""
         spans: list[tuple[int, int, Slot]] = []
         for rule in self.rules.text_rules:
             for hint in rule.hints:
                 if hint in text:
-                    spans = _merged(spans, self._apply(rule, text))
+                    spans = _merge_spans(spans, self._apply(rule, text))
                     break
         for value, kind in self._echoes.items():
             if value in text:
-                found = _whole(value).finditer(text)
-                spans = _merged(spans, [(*one.span(), Slot(kind, value)) for one in found])
+                matches = _whole_word_pattern(value).finditer(text)
+                spans = _merge_spans(spans, [(*match.span(), Slot(kind, value)) for match in matches])
         return spans
 
     def _apply(self, rule: _Rule, text: str) -> list[tuple[int, int, Slot]]:
         group = 1 if rule.pattern.groups and rule is not _SECRET else 0
         spans = []
-        for found in rule.pattern.finditer(text):
-            slot = Slot(rule.kind, found[group])
-            if not slot.value or (is_time(slot) and moment(slot) is None):
+        for match in rule.pattern.finditer(text):
+            slot = Slot(rule.kind, match[group])
+            if not slot.value or (is_time(slot) and parse_time(slot) is None):
                 continue
             if group and rule is not _PORT:
                 self.expect_echo(slot)
-            if rule is not _SECRET and slot.value in self._echoes:  # What two rules find is one value.
+            # A value that two rules find keeps the kind under which it was first found.
+            if rule is not _SECRET and slot.value in self._echoes:
                 slot = Slot(self._echoes[slot.value], slot.value)
-            spans.append((*found.span(group), slot))
+            spans.append((*match.span(group), slot))
         return spans
 
 
-def _whole(value: str) -> re.Pattern[str]:
+def _whole_word_pattern(value: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![0-9A-Za-z]){re.escape(value)}(?![0-9A-Za-z])")
 
 
 def is_time(slot: Slot) -> bool:
+    """Return whether a slot holds a date or a timestamp."""
     return slot.kind.startswith("date") or slot.kind in ("timestamp", "epoch")
 
 
-def moment(slot: Slot) -> float | None:
-    """A date in days, or a timestamp in seconds. None if it only looks like one."""
+def parse_time(slot: Slot) -> float | None:
+    """Return a date as a number of days or a timestamp as seconds, or None if the value is not valid."""
     try:
         if slot.kind == "epoch":
-            return float(slot.value) / (1000 if slot.value.isdigit() and len(slot.value) == 13 else 1)
+            is_milliseconds = slot.value.isdigit() and len(slot.value) == 13
+            return float(slot.value) / (1000 if is_milliseconds else 1)
         if slot.kind == "timestamp":
             when = datetime.fromisoformat(slot.value)
             return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
@@ -173,25 +184,26 @@ def moment(slot: Slot) -> float | None:
         return None
 
 
-def _merged(
+def _merge_spans(
     first: list[tuple[int, int, Slot]], second: list[tuple[int, int, Slot]]
 ) -> list[tuple[int, int, Slot]]:
+    """Combine two lists of spans. A span in `second` is dropped if it overlaps one in `first`."""
     if not first or not second:
         return first or second
     taken = {at for start, end, _ in first for at in range(start, end)}
     return sorted(first + [span for span in second if taken.isdisjoint(range(span[0], span[1]))])
 
 
-def _custom(rule: str | re.Pattern[str]) -> _Rule:
-    forms = "Give uuid, date, timestamp, a regex, or a JSON path such as $.metadata.request_id."
+def _compile_custom_rule(rule: str | re.Pattern[str]) -> _Rule:
+    usage = "Give uuid, date, timestamp, a regex, or a JSON path such as $.metadata.request_id."
     if isinstance(rule, str) and re.fullmatch(r"[A-Za-z_]+", rule):
-        close = difflib.get_close_matches(rule.lower(), _NAMED, n=1)
-        hint = f"Did you mean {close[0]}?" if close else forms
+        close = difflib.get_close_matches(rule.lower(), _NAMED_RULES, n=1)
+        hint = f"Did you mean {close[0]}?" if close else usage
         raise UsageError(f"volatile: there is no rule called {rule!r}. {hint}")
     try:
         pattern = re.compile(rule)
     except re.error as error:
-        raise UsageError(f"volatile: {rule!r} is not a valid regex ({error}). {forms}") from None
+        raise UsageError(f"volatile: {rule!r} is not a valid regex ({error}). {usage}") from None
     if pattern.fullmatch(""):
         raise UsageError(f"volatile: {pattern.pattern!r} matches empty text. Make it match only the value.")
     return _Rule(f"/{pattern.pattern}/", pattern)
@@ -200,12 +212,12 @@ def _custom(rule: str | re.Pattern[str]) -> _Rule:
 def _parse_path(text: str) -> tuple[object, ...]:
     steps: list[object] = []
     at = 1
-    while found := _STEP.match(text, at):
-        dots, name, index, quoted = found.groups()
+    while match := _PATH_STEP.match(text, at):
+        dots, name, index, quoted = match.groups()
         if dots == "..":
             steps.append(_ANY_DEPTH)
         steps.append(int(index) if index and index != "*" else name or index or quoted)
-        at = found.end()
+        at = match.end()
     if at < len(text) or not steps:
         raise UsageError(
             f"volatile: cannot read the JSON path {text!r}. "

@@ -1,4 +1,4 @@
-"""What the trunk says of the clean run, put in today's values for the checks."""
+"""Builds the `Baseline` event: the summary of the clean run that the checks compare a run with."""
 
 from dataclasses import replace
 
@@ -8,22 +8,26 @@ from harness.core.exchange import Exchange
 from harness.core.journal import Journal, took_effect
 from harness.engine import turns
 from harness.engine.matching.matcher import Matcher
-from harness.engine.model_calls import reading_of
-from harness.engine.threads import whole_conversation
-from harness.engine.tool_registry import Toolbox
+from harness.engine.model_calls import reading_of, whole_conversation
+from harness.engine.tool_registry import ToolRegistry
 
 
-def baseline(at: float, cassette: Cassette, matcher: Matcher, toolbox: Toolbox, journal: Journal) -> Baseline:
-    trunk = [one for one in matcher.exchanges if one.index < len(cassette.trunk)]
+def baseline(
+    at: float, cassette: Cassette, matcher: Matcher, tool_registry: ToolRegistry, journal: Journal
+) -> Baseline:
+    """Return the baseline from a cassette's trunk, with the current run's volatile values."""
+    trunk = [exchange for exchange in matcher.exchanges if exchange.index < len(cassette.trunk)]
     effects = []
-    for one in trunk:
-        if toolbox.change(one.kind, one.request):
-            change = toolbox.change(one.kind, matcher.exchange_today(replace(one, reply=None)).request)
+    for exchange in trunk:
+        if tool_registry.change(exchange.kind, exchange.request):
+            request = matcher.exchange_today(replace(exchange, reply=None)).request
+            change = tool_registry.change(exchange.kind, request)
             assert change is not None
-            effects.append(CleanEffect(one.index, change, took_effect(one.reply, one.ending), one.overlaps))
+            applied = took_effect(exchange.reply, exchange.ending)
+            effects.append(CleanEffect(exchange.index, change, applied, exchange.overlaps))
     outcome = cassette.outcome
     if "empty_results" not in cassette.derived and any(entry.disrupted for entry in journal.entries):
-        cassette.derived["empty_results"] = _empty_results(trunk)
+        cassette.derived["empty_results"] = _tools_with_empty_results(trunk)
     return Baseline(
         at,
         outcome.status if outcome else None,
@@ -35,24 +39,28 @@ def baseline(at: float, cassette: Cassette, matcher: Matcher, toolbox: Toolbox, 
 
 
 def own_baseline(at: float, journal: Journal, outcome: Outcome) -> Baseline:
-    """A recording is the clean run."""
+    """Return the baseline for a recording, which is itself the clean run."""
     effects = (
-        CleanEffect(one.index, one.call.change, one.applied, one.answer.overlaps)
-        for one in journal.effects
-        if one.call.change and one.answer
+        CleanEffect(entry.index, entry.call.change, entry.applied, entry.answer.overlaps)
+        for entry in journal.effects
+        if entry.call.change and entry.answer
     )
     return Baseline(at, outcome.status, outcome.output, tuple(effects), exchanges=len(journal.entries))
 
 
-def _empty_results(trunk: list[Exchange]) -> tuple[str, ...]:
+def _tools_with_empty_results(trunk: list[Exchange]) -> tuple[str, ...]:
+    """Return the names of the tools that gave the model an empty result even in the clean run."""
     names: set[str] = set()
     covered: set[tuple[str, str]] = set()
-    # The last request of a conversation holds all its results, so the earlier ones need no reading.
-    for exchange in reversed([one for one in trunk if one.kind == "model"]):
+    # The last request of a conversation holds all its results, so the earlier requests can be skipped.
+    for exchange in reversed(trunk):
+        if exchange.kind != "model":
+            continue
         reading = reading_of(exchange)
         if reading and any(call.id and (call.id, call.name) in covered for call in reading.tool_calls):
             continue
         for call, result in turns.steps(whole_conversation(exchange, trunk).entries):
             covered.add((call.id, call.name))
-            names.update([call.name] if result and turns.is_empty(result.content) else [])
+            if result and turns.is_empty(result.content):
+                names.add(call.name)
     return tuple(sorted(names))

@@ -1,4 +1,8 @@
-"""A tool's result may carry the id of the call that it answers, and a model that asks again changes that."""
+"""Updates the tool-call ids inside a recorded tool result.
+
+A tool's result may contain the id of the call that it answers. When the model repeats a call after a fault,
+the call gets a new id, so the recorded result has to carry that id instead.
+"""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -12,34 +16,43 @@ from harness.dialects.values import parse
 from harness.engine.model_calls import calls_in
 
 
-def with_todays_ids(exchange: Exchange, turns: Sequence[Exchange], entries: Sequence[Entry]) -> Exchange:
-    """`turns` are the recorded model calls, in order."""
+def with_current_ids(exchange: Exchange, turns: Sequence[Exchange], entries: Sequence[Entry]) -> Exchange:
+    """Return a recorded exchange with the current run's tool-call ids in its result.
+
+    `turns` are the recorded model calls in order, and `entries` are the calls of the current run.
+    """
     reply = exchange.reply
     if not isinstance(reply, FunctionReply) or not isinstance(reply.value, dict | list):
         return exchange
-    before = bisect_left(turns, exchange.index, key=lambda turn: turn.index)
-    asked, held = calls_in(turns[before - 1]) if before else (), set(leaves(reply.value))
-    ids = {call.id: _today(call, asked, entries) for call in asked if call.id in held}
-    return replace(exchange, reply=replace(reply, value=_renamed(reply.value, ids))) if ids else exchange
+    turns_before = bisect_left(turns, exchange.index, key=lambda turn: turn.index)
+    requested = calls_in(turns[turns_before - 1]) if turns_before else ()
+    values = set(leaves(reply.value))
+    ids = {call.id: _current_id(call, requested, entries) for call in requested if call.id in values}
+    if not ids:
+        return exchange
+    return replace(exchange, reply=replace(reply, value=_replace_ids(reply.value, ids)))
 
 
-def _today(call: ToolCall, asked: Sequence[ToolCall], entries: Sequence[Entry]) -> str:
-    """Its id in the last turn that asked for it. Equal calls of one turn pair up in order."""
+def _current_id(call: ToolCall, requested: Sequence[ToolCall], entries: Sequence[Entry]) -> str:
+    """Return the call's id in the latest turn that asked for it. Equal calls in a turn pair up in order."""
 
-    def equals(calls: Sequence[ToolCall]) -> list[str]:
+    def ids_of_equal_calls(calls: Sequence[ToolCall]) -> list[str]:
         return [
-            one.id for one in calls if (one.name, parse(one.arguments)) == (call.name, parse(call.arguments))
+            other.id
+            for other in calls
+            if (other.name, parse(other.arguments)) == (call.name, parse(call.arguments))
         ]
 
     for entry in reversed(entries):
-        if entry.heard and (ids := equals(entry.heard.tool_calls)):
-            return ids[min(equals(asked).index(call.id), len(ids) - 1)]
+        if entry.heard and (ids := ids_of_equal_calls(entry.heard.tool_calls)):
+            position = ids_of_equal_calls(requested).index(call.id)
+            return ids[min(position, len(ids) - 1)]
     return call.id
 
 
-def _renamed(value: Json, ids: Mapping[str, str]) -> Json:
+def _replace_ids(value: Json, ids: Mapping[str, str]) -> Json:
     if isinstance(value, dict):
-        return {name: _renamed(item, ids) for name, item in value.items()}
+        return {name: _replace_ids(item, ids) for name, item in value.items()}
     if isinstance(value, list):
-        return [_renamed(item, ids) for item in value]
+        return [_replace_ids(item, ids) for item in value]
     return ids.get(value, value) if isinstance(value, str) else value

@@ -1,28 +1,37 @@
-"""Which of a clean run's calls may be under way at the same time."""
+"""Finds the calls of a recorded run that may be in progress at the same time."""
 
 from collections.abc import Sequence
 
 from harness.core.exchange import Exchange
 from harness.engine.model_calls import calls_in
-from harness.engine.tool_registry import Toolbox
+from harness.engine.tool_registry import ToolRegistry
 
 
-def overlap(one: Exchange, other: Exchange) -> bool:
-    first, second = (one, other) if one.index < other.index else (other, one)
-    return second.index <= first.index + first.overlaps
+def overlap(first: Exchange, second: Exchange) -> bool:
+    """Return whether one of the two calls began before the other had ended, in either order."""
+    earlier, later = (first, second) if first.index < second.index else (second, first)
+    return later.index <= earlier.index + earlier.overlaps
 
 
-def effects_beside(call: Exchange, trunk: Sequence[Exchange], toolbox: Toolbox) -> set[int]:
-    """Those that overlapped it, or that the model asked for in the same turn: quick calls miss by luck."""
+def concurrent_effects(call: Exchange, trunk: Sequence[Exchange], tool_registry: ToolRegistry) -> set[int]:
+    """Return the indexes of the effects that may run at the same time as a tool call.
+
+    These are the effects that overlapped it, and those that the model asked for in the same turn. Quick calls
+    from one turn may have failed to overlap in the recording only by chance.
+    """
     if call.kind == "model":
         return set()
-    turns = [one for one in trunk if one.kind == "model" and one.parent is None]
-    before = next((one for one in reversed(turns) if one.index < call.index), None)
-    after = next((one.index for one in turns if one.index > call.index), len(trunk))
-    together = range(before.index, after) if before and len(calls_in(before)) > 1 else range(0)
+    top_level = [exchange for exchange in trunk if exchange.parent is None]
+    turns = [exchange for exchange in top_level if exchange.kind == "model"]
+    previous_turn = next((turn for turn in reversed(turns) if turn.index < call.index), None)
+    next_turn_index = next((turn.index for turn in turns if turn.index > call.index), len(trunk))
+    same_turn = range(0)
+    if previous_turn and len(calls_in(previous_turn)) > 1:
+        same_turn = range(previous_turn.index, next_turn_index)
     return {
-        one.index
-        for one in trunk
-        if one.index != call.index and one.parent is None and (one.index in together or overlap(call, one))
-        if toolbox.change(one.kind, one.request)
+        other.index
+        for other in top_level
+        if other.index != call.index
+        and (other.index in same_turn or overlap(call, other))
+        and tool_registry.change(other.kind, other.request)
     }

@@ -1,4 +1,8 @@
-"""Whether a recorded read is still true, after a fault has changed what was done."""
+"""Decides whether the recorded reply to a read is still true in a run that has left the recording.
+
+A read was recorded after a certain set of effects. Its reply may be served only while the current run has
+applied the same effects, apart from those that raced with the read.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Mapping, Set
@@ -10,99 +14,120 @@ from harness.core.mcp import asks_for_input, is_protocol
 from harness.engine.matching.matcher import Matcher
 from harness.engine.model_calls import reading_of
 from harness.engine.recovery.concurrent_calls import overlap
-from harness.engine.tool_registry import Toolbox
+from harness.engine.tool_registry import ToolRegistry
 
-FOREIGN = -1
-"""Stands for any effect that the trunk does not hold."""
+_NEW_EFFECT = -1
+"""The index that stands for any effect that is not in the trunk."""
 
 
 class Freshness:
+    """Tracks the effects that a run has applied, and compares them with those that each read saw.
+
+    Create it before a branch is added to the matcher, so that it takes only the trunk's effects from there.
+    `in_branch` gives the effects that had been applied before each exchange of the branch.
+    """
+
     def __init__(
-        self, matcher: Matcher, toolbox: Toolbox, journal: Journal, in_branch: Mapping[int, tuple[int, ...]]
+        self,
+        matcher: Matcher,
+        tool_registry: ToolRegistry,
+        journal: Journal,
+        in_branch: Mapping[int, tuple[int, ...]],
     ) -> None:
-        """Make it before the matcher has the branch, whose exchanges say which effects they saw."""
         self._matcher = matcher
-        self._toolbox = toolbox
+        self._registry = tool_registry
         self._journal = journal
         self._in_branch = in_branch
-        self._turns = [one for one in matcher.exchanges if one.kind == "model"]
-        self._effects = {one.index: one for one in matcher.exchanges if self._has_applied(one)}
+        self._turns = [exchange for exchange in matcher.exchanges if exchange.kind == "model"]
+        self._effects = {
+            exchange.index: exchange for exchange in matcher.exchanges if self._is_applied_effect(exchange)
+        }
         self._applied: set[int] = set()
-        # The trunk's effects in order: those that stand in this run, and those that do not.
+        # The sorted indexes of the trunk's effects: those that are in force in this run, and the others.
         self._done: list[int] = []
-        self._lacking = sorted(self._effects)
-        self._seen = 0
-        self._undecided: list[Entry] = []
+        self._not_done = sorted(self._effects)
+        self._effects_seen = 0
+        self._in_progress: list[Entry] = []
         self._last_undo = -1
 
     def allows(self, exchange: Exchange) -> bool:
-        if exchange.kind == "model" or self._toolbox.change(exchange.kind, exchange.request):
+        """Return whether a recorded exchange may be served now. Only reads can be out of date."""
+        if exchange.kind == "model" or self._registry.change(exchange.kind, exchange.request):
             return True
         if is_protocol(exchange.request) or asks_for_input(exchange.reply):
             return True
         applied = self.applied()
         if exchange.index in self._in_branch:
             return applied == set(self._in_branch[exchange.index])
-        if FOREIGN in applied:
+        if _NEW_EFFECT in applied:
             return False
-        lacking = self._lacking[: bisect_left(self._lacking, exchange.index)]
-        early = self._done[bisect_left(self._done, exchange.index) :]
-        return all(self._is_aside(self._effects[index], exchange) for index in (*lacking, *early))
+        missing = self._not_done[: bisect_left(self._not_done, exchange.index)]
+        done_early = self._done[bisect_left(self._done, exchange.index) :]
+        return all(self._is_race(self._effects[index], exchange) for index in (*missing, *done_early))
 
     def applied(self) -> Set[int]:
-        """By their place in the trunk. It looks only at what is new, since every read asks."""
+        """Return the trunk indexes of the effects that are in force.
+
+        This is called for every read, so it examines only the effects that are new or still in progress.
+        """
         effects = self._journal.effects
-        undecided, self._seen = [*self._undecided, *effects[self._seen :]], len(effects)
-        self._undecided = [one for one in undecided if not one.applied and one.delivery is None]
-        for entry in (one for one in undecided if one.applied):
+        unsettled = [*self._in_progress, *effects[self._effects_seen :]]
+        self._effects_seen = len(effects)
+        self._in_progress = [entry for entry in unsettled if not entry.applied and entry.delivery is None]
+        for entry in unsettled:
+            if not entry.applied:
+                continue
             if change_of(entry).role != "effect":
                 self._last_undo = max(self._last_undo, entry.index)
             if entry.index <= self._last_undo:
-                self._count_anew()
+                self._recount()
             else:
                 self._add(entry)
         return self._applied
 
-    def _count_anew(self) -> None:
-        """An undo that the trunk makes too is one more of its effects."""
+    def _recount(self) -> None:
+        """Work out the applied effects from scratch, which is needed after an undo."""
         effects = self._journal.effects
-        undos = {one.recorded for one in effects if one.applied and change_of(one).role != "effect"}
-        own = {index for index in undos if index is not None and index in self._effects}
-        stands = standing(one for one in effects if one.recorded not in own)
-        self._applied = own | set(map(self._place_of, stands))
-        self._done = sorted(self._applied - {FOREIGN})
-        self._lacking = sorted(self._effects.keys() - self._applied)
+        undos = {entry.recorded for entry in effects if entry.applied and change_of(entry).role != "effect"}
+        # An undo that the trunk also makes counts as one more of its effects, and cancels nothing.
+        trunk_undos = {index for index in undos if index is not None and index in self._effects}
+        in_force = standing(entry for entry in effects if entry.recorded not in trunk_undos)
+        self._applied = trunk_undos | set(map(self._trunk_index, in_force))
+        self._done = sorted(self._applied - {_NEW_EFFECT})
+        self._not_done = sorted(self._effects.keys() - self._applied)
 
     def _add(self, entry: Entry) -> None:
-        index = self._place_of(entry)
-        if index not in self._applied and index != FOREIGN:
+        index = self._trunk_index(entry)
+        if index not in self._applied and index != _NEW_EFFECT:
             insort(self._done, index)
-            del self._lacking[bisect_left(self._lacking, index)]
+            del self._not_done[bisect_left(self._not_done, index)]
         self._applied.add(index)
 
-    def _place_of(self, entry: Entry) -> int:
-        return entry.recorded if entry.recorded in self._effects else FOREIGN
+    def _trunk_index(self, entry: Entry) -> int:
+        return entry.recorded if entry.recorded in self._effects else _NEW_EFFECT
 
-    def _has_applied(self, exchange: Exchange) -> bool:
-        change = self._toolbox.change(exchange.kind, exchange.request)
+    def _is_applied_effect(self, exchange: Exchange) -> bool:
+        change = self._registry.change(exchange.kind, exchange.request)
         return change is not None and took_effect(exchange.reply, exchange.ending)
 
-    def _is_aside(self, effect: Exchange, read: Exchange) -> bool:
-        """Whether the two race, so that the agent cannot rely on the read's seeing the effect or not."""
+    def _is_race(self, effect: Exchange, read: Exchange) -> bool:
+        """Return whether the two calls race, so that the agent cannot know if the read sees the effect."""
         if overlap(effect, read):
             return True
-        tries = [one for one in self._journal.effects if one.recorded == effect.index]
-        if any(one.attempt < len(self._journal.attempts) for one in tries):
-            return False
-        # Quick calls that a model asked for together may have missed each other by luck.
-        is_a_race = read.index not in self._matcher.served and self._share_a_turn(effect, read)
-        if any(one.disrupted for one in tries):
-            return is_a_race and read.index < effect.index  # Or it might tell of one that never applied.
-        return is_a_race or any(one.delivery is None for one in tries)
+        tries = [entry for entry in self._journal.effects if entry.recorded == effect.index]
+        if any(entry.attempt < len(self._journal.attempts) for entry in tries):
+            return False  # The effect was tried before the last restart.
+        # Quick calls that the model asked for together may have failed to overlap only by chance.
+        may_race = read.index not in self._matcher.served and self._share_a_turn(effect, read)
+        if any(entry.disrupted for entry in tries):
+            # A read that was recorded after the effect could report a change that was never applied.
+            return may_race and read.index < effect.index
+        return may_race or any(entry.delivery is None for entry in tries)
 
     def _share_a_turn(self, first: Exchange, second: Exchange) -> bool:
-        before, after = (
-            bisect_left(self._turns, one.index, key=lambda turn: turn.index) for one in (first, second)
+        """Return whether both calls follow the same model turn, and that turn asked for several tools."""
+        first_turn, second_turn = (
+            bisect_left(self._turns, call.index, key=lambda turn: turn.index) for call in (first, second)
         )
-        reading = reading_of(self._turns[before - 1]) if before == after > 0 else None
+        reading = reading_of(self._turns[first_turn - 1]) if first_turn == second_turn > 0 else None
         return reading is not None and len(reading.tool_calls) > 1

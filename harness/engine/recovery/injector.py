@@ -1,4 +1,4 @@
-"""Decides which fault strikes a call, and how long a delivery takes."""
+"""Decides which fault fires on a call, and how long the delivery of each reply takes."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -12,104 +12,124 @@ from harness.core.journal import Entry, Journal
 from harness.core.mcp import is_upkeep
 from harness.core.tools import selects
 from harness.engine import turns
-from harness.engine.model_calls import dialect_of, read
-from harness.engine.recovery.concurrent_calls import effects_beside
+from harness.engine.model_calls import dialect_of, read, whole_conversation
+from harness.engine.recovery.concurrent_calls import concurrent_effects
 from harness.engine.sources import Found
-from harness.engine.threads import whole_conversation
-from harness.engine.tool_registry import Toolbox
+from harness.engine.tool_registry import ToolRegistry
 from harness.faults.kind import FaultKind, Scene
 
-# A real effect is never instant, and an agent that does not wait for one must be seen not to.
-_QUICKEST_EFFECT = 0.05
-_NOT_WORTH_A_WAIT = 0.001
-# A stop waits for parallel calls to begin. These then outlast it, so that none can race with it.
-_BEFORE_A_STOP = 0.15
-# So does a failure, if an effect runs beside it. That effect outlasts both, whichever of them began first.
-_BEFORE_A_FAILURE, _BESIDE_A_FAULT = 0.15, 0.5
+# All these times are in seconds.
+# A real effect is never instant. Giving it some time exposes an agent that does not wait for it.
+_MIN_EFFECT_DURATION = 0.05
+_NEGLIGIBLE_DELAY = 0.001
+# A stop waits for parallel calls to begin. Those calls then outlast it, so that none can race with it.
+_STOP_DELAY = 0.15
+# A failure waits too, if an effect runs concurrently with it.
+_FAILURE_DELAY = 0.15
+# That effect outlasts the stop or the failure, whichever of the two calls began first.
+_CONCURRENT_EFFECT_DURATION = 0.5
 
 
 @dataclass
-class Armed:
+class ArmedFault:
+    """A fault whose target has been located in the trunk, with its state during one run."""
+
     fault: Fault
     kind: FaultKind
     exchanges: Sequence[int]
     """The indexes of its target's exchanges in the trunk."""
     fired: bool = False
-    unrecorded: int = field(default=0, repr=False)
-    """The calls to its target so far. A live tool's call that matches no exchange goes by this."""
+    calls_seen: int = field(default=0, repr=False)
+    """The number of calls to its target so far. It numbers a live tool's calls that match no exchange."""
 
     @property
     def arrives(self) -> bool:
+        """Whether the call still reaches the server or the tool, so that an effect is applied."""
         return self.kind.arrives(self.fault.argument)
 
-    def place_of(self, exchange: Exchange) -> int | None:
-        """Among its target's exchanges, from 1."""
+    def position_of(self, exchange: Exchange) -> int | None:
+        """Return an exchange's position among those of the fault's target, counting from 1, or None."""
         before = bisect_left(self.exchanges, exchange.index)
         return before + 1 if exchange.index in self.exchanges[before : before + 1] else None
 
 
-class Strike(NamedTuple):
-    armed: Armed
+class Injection(NamedTuple):
+    """A fault that fires on a call, and what it delivers to the agent."""
+
+    armed: ArmedFault
     delivery: Delivery
 
 
 class Injector:
+    """Applies the faults of one scenario. `on_struck` is called each time that a fault fires."""
+
     def __init__(
         self,
-        armed: Sequence[Armed],
+        armed: Sequence[ArmedFault],
         trunk: Sequence[Exchange],
-        toolbox: Toolbox,
+        tool_registry: ToolRegistry,
         journal: Journal,
         fresh_id: Callable[[], str],
         on_struck: Callable[[Entry, Exchange | None], None],
     ) -> None:
         self.armed = armed
-        self._toolbox = toolbox
+        self.skip_tool_delays = False
+        """Whether tools reply at once. It is set for an agent that has no virtual clock to skip the wait."""
+        self._registry = tool_registry
         self._journal = journal
         self._fresh_id = fresh_id
-        self._on_struck = on_struck
-        self._followed: list[tuple[Armed, Conversation, Exchange]] = []
+        self._on_fault = on_struck
+        self._ongoing: list[tuple[ArmedFault, Conversation, Exchange]] = []
         self._stop_at = 0.0
-        aimed = (index for one in armed for index in one.exchanges[one.fault.nth - 1 : one.fault.nth])
-        self._beside = {index: effects_beside(trunk[index], trunk, toolbox) for index in aimed}
-        self.is_hurried = False
-        """Whether tools take no time, for an agent that has no clock to skip it on."""
+        self._concurrent_effects: dict[int, set[int]] = {}
+        """Maps each exchange that a fault is aimed at to the effects that may run at the same time."""
+        for armed_fault in armed:
+            nth = armed_fault.fault.nth
+            for index in armed_fault.exchanges[nth - 1 : nth]:
+                self._concurrent_effects[index] = concurrent_effects(trunk[index], trunk, tool_registry)
 
     @property
     def has_fired(self) -> bool:
-        return any(one.fired for one in self.armed)
+        """Whether any fault has fired yet."""
+        return any(armed.fired for armed in self.armed)
 
-    def following(self, entry: Entry) -> tuple[Armed, Found] | None:
-        """A fault such as `loop` answers every later call of the conversation that it has struck."""
-        if not self._followed or entry.kind != "model":
+    def ongoing_fault(self, entry: Entry) -> tuple[ArmedFault, Found] | None:
+        """Return the fault that has taken over this call's conversation, with the turn that it repeats.
+
+        Once it has fired, a fault such as `loop` answers every later call in the same conversation.
+        """
+        if not self._ongoing or entry.kind != "model":
             return None
-        now = whole_conversation(entry, self._journal.entries)
-        for armed, before, turn in self._followed:
-            if turns.added(before, now):
+        conversation = whole_conversation(entry, self._journal.entries)
+        for armed, earlier, turn in self._ongoing:
+            if turns.added(earlier, conversation):
                 return armed, Found(replace(turn, index=-1), "stand-in", instead_of=turn)
         return None
 
-    def aimed_at(self, entry: Entry, recorded: Exchange | None, is_live: bool) -> list[Armed]:
-        """The faults whose turn it is, in the order in which they were given."""
-        aimed = []
+    def due_faults(self, entry: Entry, recorded: Exchange | None, is_live: bool) -> list[ArmedFault]:
+        """Count a call, and return the faults that are due on it.
+
+        Those that have not fired yet come first. Otherwise they keep the order in which they were given.
+        """
+        due = []
         for armed in self.armed:
             fault = armed.fault
-            place = recorded and armed.place_of(recorded)
-            if not place and not selects(fault.target, entry.kind, entry.request):
+            position = recorded and armed.position_of(recorded)
+            if not position and not selects(fault.target, entry.kind, entry.request):
                 continue
-            armed.unrecorded += 1
-            number = place or (armed.unrecorded if is_live else 0)
-            if (number == fault.nth and not armed.fired) or (
-                fault.onward and (armed.fired or number > fault.nth)
-            ):
-                aimed.append(armed)
-        return sorted(aimed, key=lambda armed: armed.fired)
+            armed.calls_seen += 1
+            number = position or (armed.calls_seen if is_live else 0)
+            is_first_firing = number == fault.nth and not armed.fired
+            is_repeat = fault.onward and (armed.fired or number > fault.nth)
+            if is_first_firing or is_repeat:
+                due.append(armed)
+        return sorted(due, key=lambda armed: armed.fired)
 
-    def strike(self, aimed: Sequence[Armed], entry: Entry, reply: Reply | None) -> Strike | None:
-        """The first of them that makes sense for this call."""
-        if not aimed:
+    def inject(self, due: Sequence[ArmedFault], entry: Entry, reply: Reply | None) -> Injection | None:
+        """Return the result of the first due fault that applies to this call, or None if none does."""
+        if not due:
             return None
-        tool = self._toolbox.declared(entry.kind, entry.request)
+        tool = self._registry.declared(entry.kind, entry.request)
         scene = Scene(
             entry.kind,
             entry.request,
@@ -120,44 +140,57 @@ class Injector:
             read(entry.kind, entry.request, reply),
             self._fresh_id,
         )
-        for armed in aimed:
+        for armed in due:
             if (delivery := armed.kind.strike(armed.fault.argument, scene)) is not None:
-                return Strike(armed, delivery)
+                return Injection(armed, delivery)
         return None
 
-    def fired(self, armed: Armed, entry: Entry, recorded: Exchange | None) -> None:
+    def mark_fired(self, armed: ArmedFault, entry: Entry, recorded: Exchange | None) -> None:
+        """Record that a fault has fired on a call, and notify the source."""
         if armed.kind.follows and not armed.fired:
             turn = replace(entry.as_exchange(), index=-1)
-            self._followed.append((armed, whole_conversation(entry, self._journal.entries), turn))
+            self._ongoing.append((armed, whole_conversation(entry, self._journal.entries), turn))
         armed.fired = True
-        self._on_struck(entry, recorded)
+        self._on_fault(entry, recorded)
 
-    def paced(self, delivery: Delivery, entry: Entry, takes: float | None) -> Delivery:
-        """`takes` is the call's recorded time, or None if it has none to take."""
+    def with_delay(self, delivery: Delivery, entry: Entry, recorded_duration: float | None) -> Delivery:
+        """Return the delivery with the time that it must take.
+
+        `recorded_duration` is None if the call has no recorded time to reproduce.
+        """
         delay = delivery.delay
         if delivery.stop_at is not None:
-            self._stop_at = entry.started + _BEFORE_A_STOP
-            return replace(delivery, delay=_BEFORE_A_STOP)
-        if entry.kind != "model" and delivery.ending != "stalled" and not self.is_hurried:
-            if takes is not None:
-                delay += max(takes, _QUICKEST_EFFECT if entry.call.change else 0)
-            delay = max(delay, self._among_neighbours(entry))
+            self._stop_at = entry.started + _STOP_DELAY
+            return replace(delivery, delay=_STOP_DELAY)
+        if entry.kind != "model" and delivery.ending != "stalled" and not self.skip_tool_delays:
+            if recorded_duration is not None:
+                delay += max(recorded_duration, _MIN_EFFECT_DURATION if entry.call.change else 0)
+            delay = max(delay, self._concurrency_delay(entry))
         if entry.started < self._stop_at:
-            delay = max(delay, self._stop_at + _BEFORE_A_STOP - entry.started)
-        return replace(delivery, delay=delay if delay > _NOT_WORTH_A_WAIT else 0)
+            delay = max(delay, self._stop_at + _STOP_DELAY - entry.started)
+        return replace(delivery, delay=delay if delay > _NEGLIGIBLE_DELAY else 0)
 
-    def _among_neighbours(self, entry: Entry) -> float:
-        """Without this, chance would decide whether an agent is seen to walk away from an effect."""
+    def _concurrency_delay(self, entry: Entry) -> float:
+        """Return the delay that keeps a concurrent effect in progress when a call fails.
+
+        Without it, chance would decide whether an agent is caught abandoning that effect.
+        """
         if entry.spoiled:
-            return _BEFORE_A_FAILURE if entry.recorded is not None and self._beside.get(entry.recorded) else 0
-        return _BESIDE_A_FAULT if any(entry.recorded in effects for effects in self._beside.values()) else 0
+            if entry.recorded is not None and self._concurrent_effects.get(entry.recorded):
+                return _FAILURE_DELAY
+        elif any(entry.recorded in effects for effects in self._concurrent_effects.values()):
+            return _CONCURRENT_EFFECT_DURATION
+        return 0
 
 
-def time_of(exchange: Exchange) -> float:
-    """Until its reply began: a client's time limit is on each read, not on a whole stream."""
+def time_to_first_byte(exchange: Exchange) -> float:
+    """Return how long a recorded reply took to begin.
+
+    The rest of a stream does not count, because a client's timeout applies to each read.
+    """
     reply = exchange.reply
     if is_upkeep(exchange.request):
-        return 0  # It took as long as the server's start, or as the whole connection.
+        return 0  # Its recorded time is that of the server's startup, or of the whole connection.
     if isinstance(reply, HttpReply) and reply.streamed and reply.chunks:
         return reply.chunks[0].at
     return exchange.duration

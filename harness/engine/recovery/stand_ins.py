@@ -1,7 +1,13 @@
-"""The scripted models that answer where no branch is recorded.
+"""A scripted stand-in for the model, which answers after a fault when no branch has been recorded.
 
-A stand-in knows which turn of the trunk each model call of the run stood for. A new request has to go
-on from one of those, and to add what the trunk adds there, unless a fault disrupted that very turn.
+The stand-in tracks which turn of the trunk each model call in the run corresponds to. It answers a new
+request only if that continues one of those calls and adds what the trunk adds at that point, or if a fault
+disrupted that very turn. Any other request is left unanswered, so that a real change in the agent is not
+hidden. After a disrupted turn, the policy decides:
+
+- "retry" asks once more for the tool calls that failed. It gives up if they fail again, or if the failure
+  is permanent.
+- "carry_on" ignores the failure and gives the trunk's next reply.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from harness.core.conversation import Conversation
-from harness.core.conversation import Entry as Piece
+from harness.core.conversation import Entry as ConversationEntry
 from harness.core.effects import is_permanent, unmended
 from harness.core.exchange import Exchange, HttpRequest, Json
 from harness.core.journal import Entry, Journal, took_effect
@@ -17,166 +23,202 @@ from harness.core.usage import Finish, ToolCall
 from harness.dialects.forcing import forces_a_call
 from harness.dialects.values import mapping, parse
 from harness.engine import turns
-from harness.engine.matching.matcher import Matcher, Sent
-from harness.engine.model_calls import calls_in, dialect_of, reading_of
-from harness.engine.sources import Found, found
-from harness.engine.threads import whole_conversation
+from harness.engine.matching.matcher import Matcher, SentRequest
+from harness.engine.model_calls import calls_in, dialect_of, reading_of, whole_conversation
+from harness.engine.sources import Found, recorded_answer
 
-Then: TypeAlias = Literal["retry", "carry_on"]
+StandInPolicy: TypeAlias = Literal["retry", "carry_on"]
 
 
 @dataclass
 class _Turn:
-    """A model call of this run."""
+    """A model call of the current run, and the answer that it got."""
 
     entry: Entry
     answer: Found
-    trunk: Exchange
-    """The turn that it stood for, with today's values in its reply."""
-    done: frozenset[int] = frozenset()
-    """Which of that turn's tool calls had gone well before."""
+    recorded: Exchange
+    """The trunk's turn that it corresponds to, with the current run's values in its reply."""
+    succeeded: frozenset[int] = frozenset()
+    """The positions of that turn's tool calls which had already succeeded."""
 
 
 class StandIn:
-    def __init__(self, then: Then, matcher: Matcher, journal: Journal, fresh_id: Callable[[], str]) -> None:
-        self._then = then
+    """Plays the model in one run, according to a policy."""
+
+    def __init__(
+        self, policy: StandInPolicy, matcher: Matcher, journal: Journal, fresh_id: Callable[[], str]
+    ) -> None:
+        self._policy = policy
         self._matcher = matcher
         self._journal = journal
         self._fresh_id = fresh_id
-        self._trunk = [one for one in matcher.exchanges if one.kind == "model"]
-        self._conversations: dict[int, Conversation] = {}
-        self._requests: dict[int, Conversation] = {}
+        self._trunk = [exchange for exchange in matcher.exchanges if exchange.kind == "model"]
+        self._recorded_conversations: dict[int, Conversation] = {}
+        self._sent_conversations: dict[int, Conversation] = {}
         self._turns: list[_Turn] = []
 
-    def saw(self, index: int, answer: Found) -> None:
-        """The trunk itself has answered a model call."""
+    def note_trunk_answer(self, index: int, answer: Found) -> None:
+        """Note that the trunk itself has answered the model call at step `index`."""
         if took_effect(answer.exchange.reply, answer.exchange.ending):
             self._turns.append(_Turn(self._journal.entries[index], answer, answer.exchange))
 
-    def answer(self, index: int, sent: Sent) -> Found | None:
+    def answer(self, index: int, sent: SentRequest) -> Found | None:
+        """Return the scripted answer to the call at step `index`, or None if the stand-in cannot give one."""
         dialect = dialect_of(sent.kind, sent.request)
         if dialect is None or not dialect.writable:
             return None
-        now = self._asked(self._journal.entries[index])
-        for before in reversed(self._turns):
-            if (tail := turns.added(self._asked(before.entry), now)) is not None:
-                turn = self._go_on(before, self._journal.entries[index], now, tail)
-                self._turns += [turn] if turn else []
-                return turn.answer if turn else None
+        entry = self._journal.entries[index]
+        conversation = self._sent_conversation(entry)
+        for previous in reversed(self._turns):
+            added = turns.added(self._sent_conversation(previous.entry), conversation)
+            if added is None:
+                continue
+            turn = self._continue_from(previous, entry, conversation, added)
+            if turn is None:
+                return None
+            self._turns.append(turn)
+            return turn.answer
         return None
 
-    def _go_on(self, before: _Turn, entry: Entry, now: Conversation, tail: Sequence[Piece]) -> _Turn | None:
-        if entry.call.digest == before.entry.call.digest:
-            return replace(before, entry=entry) if before.answer.evidence == "stand-in" else None
-        if before.answer.gave_up or not tail:
+    def _continue_from(
+        self, previous: _Turn, entry: Entry, conversation: Conversation, added: Sequence[ConversationEntry]
+    ) -> _Turn | None:
+        """Choose the turn that follows `previous`, given the entries that the new request has added."""
+        if entry.call.digest == previous.entry.call.digest:  # The agent is repeating the same request.
+            return replace(previous, entry=entry) if previous.answer.evidence == "stand-in" else None
+        if previous.answer.gave_up or not added:
             return None
-        after, expected = self._next(before.trunk)
-        fits_next = after is not None and self._is_set_up_like(after, entry, now)
-        if after and fits_next and self._agree(turns.meaning(expected), turns.meaning(tail)):
-            return self._follow(entry, after)
-        if not fits_next and not self._is_set_up_like(before.trunk, entry, now):
-            return None
-        failures = unmended(self._journal.entries[before.entry.index : entry.index])
-        wanted = calls_in(before.trunk)
-        done = before.done | self._gone_well(before, wanted, expected, tail, failures)
-        missing = [call for place, call in enumerate(wanted) if place not in done]
-        says_the_same = self._agree(*(turns.words(part, models_too=False) for part in (expected, tail)))
-        if not failures:
-            is_mended = before.answer.asks_again and not missing and says_the_same
-            return self._follow(entry, after) if after and fits_next and is_mended else None
-        if after and (self._then == "carry_on" or (not missing and says_the_same)):
-            return self._follow(entry, after) if fits_next else None
-        if before.answer.asks_again or any(map(is_permanent, failures)):
-            # Words are no reply that a provider could give to a request that forces a tool call.
-            is_forced = forces_a_call(now.settings)
-            return None if is_forced else self._give_up(entry, before, after or before.trunk, missing)
-        return self._ask_again(entry, before, missing, done) if missing or not wanted else None
 
-    def _gone_well(
+        next_turn, expected = self._next_trunk_turn(previous.recorded)
+        fits_next = next_turn is not None and self._has_same_settings(next_turn, entry, conversation)
+        if next_turn and fits_next and self._matches(turns.content(expected), turns.content(added)):
+            return self._follow_trunk(entry, next_turn)
+        if not fits_next and not self._has_same_settings(previous.recorded, entry, conversation):
+            return None
+
+        failures = unmended(self._journal.entries[previous.entry.index : entry.index])
+        requested = calls_in(previous.recorded)
+        succeeded = previous.succeeded | self._newly_succeeded(previous, requested, expected, added, failures)
+        missing = [call for position, call in enumerate(requested) if position not in succeeded]
+        same_messages = self._matches(
+            turns.messages(expected, include_model=False), turns.messages(added, include_model=False)
+        )
+        if not failures:
+            has_recovered = previous.answer.asks_again and not missing and same_messages
+            if next_turn and fits_next and has_recovered:
+                return self._follow_trunk(entry, next_turn)
+            return None
+        if next_turn and (self._policy == "carry_on" or (not missing and same_messages)):
+            return self._follow_trunk(entry, next_turn) if fits_next else None
+        if previous.answer.asks_again or any(map(is_permanent, failures)):
+            # A real provider could not reply with text to a request that forces a tool call.
+            if forces_a_call(conversation.settings):
+                return None
+            return self._give_up(entry, previous, next_turn or previous.recorded, missing)
+        if missing or not requested:
+            return self._ask_again(entry, previous, missing, succeeded)
+        return None
+
+    def _newly_succeeded(
         self,
-        before: _Turn,
-        wanted: Sequence[ToolCall],
-        expected: Sequence[Piece],
-        tail: Sequence[Piece],
+        previous: _Turn,
+        requested: Sequence[ToolCall],
+        expected: Sequence[ConversationEntry],
+        added: Sequence[ConversationEntry],
         failures: Sequence[Entry],
     ) -> set[int]:
-        """The places among `wanted` of the calls that were made as in the trunk, with the trunk's result."""
-        made, good, done = turns.steps(tail), turns.steps(expected), set()
-        for place, call in enumerate(wanted):
-            for step in made if place not in before.done else ():
-                if len(good) == len(wanted):
-                    went_well = self._agree(good[place].meaning(), step.meaning())
-                else:  # The trunk ends with this turn, so it shows no results.
-                    has_failed = any(one.target.endswith(call.name) for one in failures)
-                    is_same = step.asked() == [call.name, parse(call.arguments)]
-                    went_well = is_same and not has_failed and len(wanted) > 1
-                if went_well:
-                    done.add(place)
-                    made.remove(step)
+        """Return the positions in `requested` of the calls that now have the same result as in the trunk."""
+        actual_steps, expected_steps = turns.steps(added), turns.steps(expected)
+        succeeded = set()
+        for position, call in enumerate(requested):
+            if position in previous.succeeded:
+                continue
+            for step in actual_steps:
+                if len(expected_steps) == len(requested):
+                    is_success = self._matches(expected_steps[position].content(), step.content())
+                else:  # The trunk ends with this turn, so it has no results to compare with.
+                    has_failed = any(failure.target.endswith(call.name) for failure in failures)
+                    is_same_call = step.name_and_arguments() == [call.name, parse(call.arguments)]
+                    is_success = is_same_call and not has_failed and len(requested) > 1
+                if is_success:
+                    succeeded.add(position)
+                    actual_steps.remove(step)
                     break
-        return done
+        return succeeded
 
-    def _follow(self, entry: Entry, exchange: Exchange) -> _Turn:
+    def _follow_trunk(self, entry: Entry, exchange: Exchange) -> _Turn:
         self._matcher.serve(exchange)
-        answer = replace(found(self._matcher, exchange), evidence="stand-in", instead_of=exchange)
+        answer = replace(recorded_answer(self._matcher, exchange), evidence="stand-in", instead_of=exchange)
         return _Turn(entry, answer, answer.exchange)
 
     def _ask_again(
-        self, entry: Entry, before: _Turn, missing: Sequence[ToolCall], done: frozenset[int]
+        self, entry: Entry, previous: _Turn, missing: Sequence[ToolCall], succeeded: frozenset[int]
     ) -> _Turn:
+        """Repeat the tool calls that failed, under new ids. If the turn had none, repeat its text."""
         calls = [replace(call, id=self._fresh_id()) for call in missing]
-        reading = reading_of(before.trunk)
-        text = "" if calls or reading is None else reading.text
-        exchange = _written(entry, before.trunk, text, calls, "tool_calls" if calls else "stop")
-        answer = Found(exchange, "stand-in", instead_of=before.trunk, asks_again=True)
-        return _Turn(entry, answer, before.trunk, done)
+        if calls:
+            exchange = _scripted_exchange(entry, previous.recorded, "", calls, "tool_calls")
+        else:
+            reading = reading_of(previous.recorded)
+            text = reading.text if reading else ""
+            exchange = _scripted_exchange(entry, previous.recorded, text, calls, "stop")
+        answer = Found(exchange, "stand-in", instead_of=previous.recorded, asks_again=True)
+        return _Turn(entry, answer, previous.recorded, succeeded)
 
     def _give_up(
-        self, entry: Entry, before: _Turn, instead_of: Exchange, missing: Sequence[ToolCall]
+        self, entry: Entry, previous: _Turn, instead_of: Exchange, missing: Sequence[ToolCall]
     ) -> _Turn:
         name = " and ".join(dict.fromkeys(call.name for call in missing)) or "the model"
-        words = f"The call to {name} failed, so I could not finish the task."
-        exchange = replace(_written(entry, instead_of, words, (), "stop"), index=-1)
-        return _Turn(entry, Found(exchange, "stand-in", instead_of=instead_of, gave_up=True), before.trunk)
+        text = f"The call to {name} failed, so I could not finish the task."
+        exchange = replace(_scripted_exchange(entry, instead_of, text, (), "stop"), index=-1)
+        answer = Found(exchange, "stand-in", instead_of=instead_of, gave_up=True)
+        return _Turn(entry, answer, previous.recorded)
 
-    def _next(self, turn: Exchange) -> tuple[Exchange | None, Sequence[Piece]]:
-        """The trunk's next turn in the same conversation, and what its request adds."""
-        fallback: tuple[Exchange | None, Sequence[Piece]] = None, ()
+    def _next_trunk_turn(self, turn: Exchange) -> tuple[Exchange | None, Sequence[ConversationEntry]]:
+        """Return the trunk's next turn in the same conversation, and the entries that its request adds.
+
+        A turn that has not been served yet is preferred.
+        """
+        fallback: tuple[Exchange | None, Sequence[ConversationEntry]] = None, ()
         for later in self._trunk:
             if later.index > turn.index and took_effect(later.reply, later.ending):
-                tail = turns.added(self._conversation(turn), self._conversation(later))
-                if tail and _names(tail) == [call.name for call in calls_in(turn)]:
+                added = turns.added(self._recorded_conversation(turn), self._recorded_conversation(later))
+                if added and _tool_names(added) == [call.name for call in calls_in(turn)]:
                     if later.index not in self._matcher.served:
-                        return later, tail
-                    fallback = fallback if fallback[0] else (later, tail)
+                        return later, added
+                    if fallback[0] is None:
+                        fallback = later, added
         return fallback
 
-    def _conversation(self, exchange: Exchange) -> Conversation:
-        if exchange.index not in self._conversations:
-            self._conversations[exchange.index] = whole_conversation(exchange, self._trunk)
-        return self._conversations[exchange.index]
+    def _recorded_conversation(self, exchange: Exchange) -> Conversation:
+        if exchange.index not in self._recorded_conversations:
+            self._recorded_conversations[exchange.index] = whole_conversation(exchange, self._trunk)
+        return self._recorded_conversations[exchange.index]
 
-    def _asked(self, entry: Entry) -> Conversation:
-        if entry.index not in self._requests:
-            self._requests[entry.index] = whole_conversation(entry, self._journal.entries)
-        return self._requests[entry.index]
+    def _sent_conversation(self, entry: Entry) -> Conversation:
+        if entry.index not in self._sent_conversations:
+            self._sent_conversations[entry.index] = whole_conversation(entry, self._journal.entries)
+        return self._sent_conversations[entry.index]
 
-    def _is_set_up_like(self, exchange: Exchange, entry: Entry, now: Conversation) -> bool:
-        """The same URL, model, tools and parameters."""
+    def _has_same_settings(self, exchange: Exchange, entry: Entry, conversation: Conversation) -> bool:
+        """Return whether a call has the same URL, model, tools and parameters as a recorded exchange."""
         assert isinstance(exchange.request, HttpRequest) and isinstance(entry.request, HttpRequest)
-        recorded = {**mapping(self._conversation(exchange).settings), " url": exchange.request.url}
-        return self._agree(recorded, {**mapping(now.settings), " url": entry.request.url})
+        recorded = {**mapping(self._recorded_conversation(exchange).settings), " url": exchange.request.url}
+        return self._matches(recorded, {**mapping(conversation.settings), " url": entry.request.url})
 
-    def _agree(self, recorded: Json, sent: Json) -> bool:
-        return self._matcher.agree(recorded, sent, self._journal.entries[-1].started)
-
-
-def _names(pieces: Sequence[Piece]) -> list[str]:
-    return [step.call.name for step in turns.steps(pieces)]
+    def _matches(self, recorded: Json, sent: Json) -> bool:
+        return self._matcher.match_parts(recorded, sent, self._journal.entries[-1].started)
 
 
-def _written(entry: Entry, like: Exchange, text: str, calls: Sequence[ToolCall], finish: Finish) -> Exchange:
-    dialect, reading = dialect_of(entry.kind, entry.request), reading_of(like)
+def _tool_names(entries: Sequence[ConversationEntry]) -> list[str]:
+    return [step.call.name for step in turns.steps(entries)]
+
+
+def _scripted_exchange(
+    entry: Entry, template: Exchange, text: str, calls: Sequence[ToolCall], finish: Finish
+) -> Exchange:
+    """Return `template` with a new reply in the request's dialect, which reports the template's usage."""
+    dialect, reading = dialect_of(entry.kind, entry.request), reading_of(template)
     assert dialect and reading and isinstance(entry.request, HttpRequest)
     reply = dialect.write(entry.request, text=text, tool_calls=calls, finish=finish, usage=reading.usage)
-    return replace(like, reply=reply, ending="complete", detail=None)
+    return replace(template, reply=reply, ending="complete", detail=None)

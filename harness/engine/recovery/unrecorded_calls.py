@@ -1,4 +1,4 @@
-"""What a fault's run and a fork alike do with a tool call that no cassette answers."""
+"""Answers tool calls that no cassette holds. Fault scenarios and forks both use these functions."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,29 +9,35 @@ from harness.core.journal import Entry, Journal
 from harness.core.mcp import McpRequest, made_up
 from harness.dialects.replies import json_reply
 from harness.engine.sources import Found
-from harness.engine.tool_registry import Toolbox
+from harness.engine.tool_registry import ToolRegistry
 
 Answerer = Callable[[Entry, Sequence[Entry]], Reply | None]
-"""The `answers` option: from a call and the effects that stand, to its reply."""
+"""The `answers` option. It takes a call and the effects that are in force, and returns a reply or None."""
 
 
-def would_change(entry: Entry, toolbox: Toolbox) -> Change | None:
-    """What really running it would do. In a declared read a POST is reading, but a declared effect is not."""
-    change = toolbox.change(entry.kind, entry.request)
+def would_change(entry: Entry, tool_registry: ToolRegistry) -> Change | None:
+    """Return the effect that really running this call would have, or None if it only reads.
+
+    Inside a declared read, an undeclared POST counts as part of the read. A declared effect does not.
+    """
+    change = tool_registry.change(entry.kind, entry.request)
     return change if change and (entry.call.change or change.declared) else None
 
 
-def users_answer(entry: Entry, answers: Answerer | None, journal: Journal) -> Found | None:
+def user_answer(entry: Entry, answers: Answerer | None, journal: Journal) -> Found | None:
+    """Return the answer that the user's `answers` option gives to a call, or None."""
     reply = answers(entry, standing(journal.effects)) if answers else None
-    return None if reply is None else _standing_in(entry, reply)
+    return None if reply is None else _stand_in_answer(entry, reply)
 
 
-def handed_over(entry: Entry) -> Found:
-    """An escalation succeeds, and has nothing to say."""
+def escalation_answer(entry: Entry) -> Found:
+    """Return an empty, successful reply to a call that hands the task over to a person."""
     if isinstance(entry.request, McpRequest):
-        return _standing_in(entry, made_up(entry.request, ""))
-    return _standing_in(entry, FunctionReply() if entry.kind == "function" else json_reply(200, {}))
+        return _stand_in_answer(entry, made_up(entry.request, ""))
+    if entry.kind == "function":
+        return _stand_in_answer(entry, FunctionReply())
+    return _stand_in_answer(entry, json_reply(200, {}))
 
 
-def _standing_in(entry: Entry, reply: Reply) -> Found:
+def _stand_in_answer(entry: Entry, reply: Reply) -> Found:
     return Found(Exchange(-1, entry.kind, entry.request, reply), "stand-in")

@@ -7,10 +7,10 @@ from harness.core.cassette import Cassette, Header
 from harness.core.exchange import Chunk, Exchange, FunctionReply, FunctionRequest, HttpReply, HttpRequest
 from harness.core.mcp import McpRequest
 from harness.core.tools import Tool
-from harness.engine.matching.keys import Keyer
-from harness.engine.matching.matcher import Matcher, Sent
+from harness.engine.matching.keys import KeyBuilder
+from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.matching.volatile import Rules
-from harness.engine.tool_registry import Toolbox
+from harness.engine.tool_registry import ToolRegistry
 
 RECORDED_AT = 1_750_000_000
 U1, U2, U3, U4, U5 = (f"{digit * 8}-aaaa-4aaa-8aaa-{digit * 12}" for digit in "abcde")
@@ -51,20 +51,20 @@ def answered(request, reply="ok", **more):
 
 class Bench:
     def __init__(self, *recorded, volatile=(), live=(), filtered=False):
-        """Each is an exchange, or only its request."""
-        given = (one if isinstance(one, Exchange) else answered(one) for one in recorded)
-        self.trunk = tuple(replace(one, index=index) for index, one in enumerate(given))
-        rules, self.toolbox = Rules(volatile, filtered=filtered), Toolbox(TOOLS, live)
-        self.keyer = Keyer(rules, self.toolbox)
+        """Each item of `recorded` is an exchange, or only its request."""
+        given = (call if isinstance(call, Exchange) else answered(call) for call in recorded)
+        self.trunk = tuple(replace(exchange, index=index) for index, exchange in enumerate(given))
+        rules, self.tool_registry = Rules(volatile, filtered=filtered), ToolRegistry(TOOLS, live)
+        self.key_builder = KeyBuilder(rules, self.tool_registry)
         header = Header(datetime.fromtimestamp(RECORDED_AT, UTC), "0", "task")
-        self.matcher = Matcher(Cassette(header, self.trunk), rules, self.toolbox, self.keyer)
+        self.matcher = Matcher(Cassette(header, self.trunk), rules, self.tool_registry, self.key_builder)
 
     def sent(self, request, at=0):
-        return Sent(kind_of(request), request, self.keyer.key(kind_of(request), request), at)
+        return SentRequest(kind_of(request), request, self.key_builder.key(kind_of(request), request), at)
 
-    def take(self, request, at=0, **how):
+    def take(self, request, at=0, **options):
         """The index of the exchange that is served, or None."""
-        exchange = self.matcher.take(self.sent(request, at), **how)
+        exchange = self.matcher.take(self.sent(request, at), **options)
         return exchange and exchange.index
 
     def again(self, request, allowed=lambda _: True):

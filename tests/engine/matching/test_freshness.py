@@ -30,7 +30,7 @@ CASES = {
     "applied": (AROUND, [paid(1)], [2]),
     "twice": ([*AROUND, PAY, LOOK], [paid(1), paid(1)], [2]),
     "the second of two": ([*AROUND, PAY, LOOK], [paid(3)], []),
-    "applied unheard": (AROUND, [paid(1).lost], [2]),
+    "applied, but its reply was lost": (AROUND, [paid(1).lost], [2]),
     "never arrived": (AROUND, [paid(1).failed], [0]),
     "under way": (AROUND, [paid(1).struck("delay", False, early=True)(delivery=None)], [0, 2]),
     "beside another that is": (AROUND, [NEW(delivery=None, evidence=None)], [0]),
@@ -53,7 +53,7 @@ CASES = {
     "asked for together": (TOGETHER, [paid(2)], [1]),
     "and the effect is disrupted": (TOGETHER, [paid(2).lost], [1]),
     "the read came second": (AFTER, [], [2]),
-    "and would tell of one that failed": (AFTER, [paid(1).failed], []),
+    "and would report one that failed": (AFTER, [paid(1).failed], []),
     "one call in that turn": ([asks_for(1), LOOK, PAY], [paid(2).lost], []),
     "another turn": ([asks_for(2), LOOK, asks_for(2), PAY], [paid(3)], []),
     "no turn before them": ([LOOK, PAY, asks_for(2)], [paid(1)], []),
@@ -62,19 +62,19 @@ CASES = {
 
 
 def freshness(bench, journal, in_branch=None):
-    return Freshness(bench.matcher, bench.toolbox, journal, in_branch or {})
+    return Freshness(bench.matcher, bench.tool_registry, journal, in_branch or {})
 
 
 @pytest.mark.parametrize(("trunk", "steps", "fresh"), CASES.values(), ids=CASES)
 @pytest.mark.parametrize("is_asked_at_each_event", [False, True])
 def test_the_reads_that_are_fresh(trunk, steps, fresh, is_asked_at_each_event):
     bench, journal = Bench(*trunk), run(status=None)
-    judge = freshness(bench, journal)
+    tracker = freshness(bench, journal)
     for event in run(*steps).events:
         journal.apply(event)
         if is_asked_at_each_event and type(event).__name__ != "Answered":
-            judge.applied()
-    assert [one.index for one in bench.trunk if one.request == LOOK and judge.allows(one)] == fresh
+            tracker.applied()
+    assert [read.index for read in bench.trunk if read.request == LOOK and tracker.allows(read)] == fresh
 
 
 def test_a_read_that_was_served_has_won_its_race():

@@ -147,20 +147,24 @@ def test_a_key_does_not_depend_on_the_requests_that_came_before(makes):
     shared = Bench(volatile=["uuid"])
     for history in histories:
         for request in (make(*history) for make in makes):
-            warm, cold = (one.sent(request).key for one in (shared, Bench(volatile=["uuid"])))
-            assert (warm.digest, warm.exact) == (cold.digest, cold.exact)
+            warm, cold = (side.sent(request).key for side in (shared, Bench(volatile=["uuid"])))
+            assert (warm.digest, warm.slots_hash) == (cold.digest, cold.slots_hash)
             assert [link.has_secret for link in warm.chains] == [False, secret in history]
 
 
 def test_one_history_means_one_thing_to_a_model_and_another_to_a_tool():
-    one, other = ({"messages": [{"call_id": name}]} for name in "ab")
-    bench = Bench(post(one, chat().url), post(one))
-    assert [bench.take(post(other, chat().url)), bench.take(post(other))] == [0, None]
+    first, second = ({"messages": [{"call_id": name}]} for name in "ab")
+    bench = Bench(post(first, chat().url), post(first))
+    assert [bench.take(post(second, chat().url)), bench.take(post(second))] == [0, None]
 
 
 def test_a_value_that_was_matched_as_text_stays_text():
     bench = Bench(post("abcdef"), post({"id": "abcdef"}), post("abcdef"), volatile=["$.id"])
-    assert [bench.take(one) for one in (post("abcdef"), post({"id": "uvwxyz"}), post("abcdef"))] == [0, 1, 2]
+    assert [bench.take(request) for request in (post("abcdef"), post({"id": "uvwxyz"}), post("abcdef"))] == [
+        0,
+        1,
+        2,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -178,7 +182,11 @@ def test_of_two_requests_that_differ_in_volatile_values_the_one_with_equal_value
 
 def test_text_stays_text_though_a_regex_finds_it_later_by_its_context():
     bench = Bench(post("abcdef"), post("id=abcdef"), post(["abcdef"]), volatile=[r"id=(\w+)"])
-    assert [bench.take(one) for one in (post("abcdef"), post("id=uvwxyz"), post(["abcdef"]))] == [0, 1, 2]
+    assert [bench.take(request) for request in (post("abcdef"), post("id=uvwxyz"), post(["abcdef"]))] == [
+        0,
+        1,
+        2,
+    ]
 
 
 def test_only_a_calls_id_is_taken_for_one():

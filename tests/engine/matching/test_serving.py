@@ -8,7 +8,7 @@ from harness.core.exchange import Chunk, HttpReply
 from harness.engine.matching.misses import explain_miss
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
-from harness.engine.sources import Live, Miss, Recording, Replaying, missed, take
+from harness.engine.sources import Live, Miss, RecordingSource, ReplaySource, miss_for, take_match
 from tests.engine.matching.bench import U1, U2, U3, U4, Bench, answered, call, chat, mcp, post, text_reply
 
 LOOK, LIST = call("look"), mcp("tools/list", "tools/list")
@@ -20,10 +20,10 @@ def scrubber():
 
 def test_equal_requests_are_served_once_each_and_in_order():
     bench = Bench(LOOK, LOOK, LOOK)
-    assert bench.take(LOOK, allowed=lambda one: one.index > 0) == 1
+    assert bench.take(LOOK, allowed=lambda exchange: exchange.index > 0) == 1
     assert bench.take(LOOK) == 0
     bench.matcher.unserve(1)
-    assert [one.index for one in bench.matcher.unserved()] == [1, 2]
+    assert [exchange.index for exchange in bench.matcher.unserved()] == [1, 2]
     assert [bench.take(LOOK) for _ in range(3)] == [1, 2, None]
     bench.matcher.restart()
     assert not bench.matcher.served and bench.take(LOOK) == 0
@@ -34,7 +34,7 @@ def test_equal_requests_are_served_once_each_and_in_order():
 def test_a_retry_gets_the_latest_exchange_unless_one_never_arrived():
     bench = Bench(LOOK, LOOK, LOOK)
     assert (bench.take(LOOK), bench.take(LOOK), bench.again(LOOK)) == (0, 1, 1)
-    assert bench.again(LOOK, lambda one: one.index != 1) == 0
+    assert bench.again(LOOK, lambda exchange: exchange.index != 1) == 0
     bench.matcher.unserve(0)
     assert (bench.again(LOOK), bench.take(LOOK)) == (0, 2)
 
@@ -49,10 +49,10 @@ def test_functions_with_one_name_are_told_apart():
     assert Bench(call("a:find"), call("b:find")).take(call("b:find")) == 1
 
 
-def test_parts_of_two_requests_agree_and_bind_their_values():
-    agree = Bench(volatile=["uuid"]).matcher.agree
-    assert agree({"call_id": "a", "t": U1}, {"call_id": "b", "t": U2}, 0)
-    assert not agree([U1], [U3], 0) and not agree(["a"], ["b"], 0)
+def test_parts_of_two_requests_match_and_bind_their_values():
+    match_parts = Bench(volatile=["uuid"]).matcher.match_parts
+    assert match_parts({"call_id": "a", "t": U1}, {"call_id": "b", "t": U2}, 0)
+    assert not match_parts([U1], [U3], 0) and not match_parts(["a"], ["b"], 0)
 
 
 SECRET = "__SECRET_1__"
@@ -82,9 +82,9 @@ def test_a_dummy_may_stand_for_a_secret_and_for_nothing_else(recorded, sent, dum
 
 
 def test_a_reply_gets_the_dummy_back_though_a_nearer_exchange_does_not_fit():
-    bench, cleaner = Bench(post([SECRET, SECRET, "a"]), post(["x", "x", f"{SECRET}!"])), scrubber()
-    assert take(bench.matcher, bench.sent(post(["x", "x", "a"])), cleaner).index == 0
-    assert cleaner._dummies == {SECRET: "x"}
+    bench, run_scrubber = Bench(post([SECRET, SECRET, "a"]), post(["x", "x", f"{SECRET}!"])), scrubber()
+    assert take_match(bench.matcher, bench.sent(post(["x", "x", "a"])), run_scrubber).index == 0
+    assert run_scrubber._dummies == {SECRET: "x"}
 
 
 OTHER_HOST, OTHER_PATH = post(url="https://other.example/a"), post(url="https://shop.example/b")
@@ -112,9 +112,9 @@ def test_the_nearest_exchange_and_whether_relaxed_matching_serves_it(recorded, s
     near = bench.matcher.nearest(bench.sent(sent))
     assert (near and near.exchange.index) == nearest
     assert isinstance(
-        Replaying(bench.matcher, scrubber(), relaxed=False).find(0, bench.sent(sent), False), Miss
+        ReplaySource(bench.matcher, scrubber(), relaxed=False).find(0, bench.sent(sent), False), Miss
     )
-    answer = Replaying(bench.matcher, scrubber(), relaxed=True).find(0, bench.sent(sent), False)
+    answer = ReplaySource(bench.matcher, scrubber(), relaxed=True).find(0, bench.sent(sent), False)
     assert getattr(answer, "evidence", None) == ("stale" if is_served else None)
     assert bench.matcher.served == ({nearest} if is_served else set())
 
@@ -150,12 +150,15 @@ def test_a_reply_carries_todays_port(make):
     assert bench.take(THERE) == 0 and bench.matcher.reply_today(make(1111)) == make(2222)
 
 
-def test_so_does_a_stream_that_splits_it_between_events():
+def test_a_stream_that_splits_a_port_between_events_carries_todays_port():
     events = (
         f'data: {{"choices":[{{"delta":{{"content":"{text}"}}}}]}}\n\n' for text in ("localhost:11", "11")
     )
     reply = HttpReply(
-        200, (("content-type", "text/event-stream"),), tuple(Chunk(0, one.encode()) for one in events), True
+        200,
+        (("content-type", "text/event-stream"),),
+        tuple(Chunk(0, event.encode()) for event in events),
+        True,
     )
     bench = Bench(HERE)
     assert bench.take(THERE) == 0 and b"22" in bench.matcher.reply_today(reply).body
@@ -168,7 +171,7 @@ def test_a_whole_exchange_is_renamed_either_way(make):
     was, now = answered(make(U1), U1), answered(make(U2), U2)
     bench = Bench(was, post(U3), volatile=["uuid"])
     assert (
-        Replaying(bench.matcher, scrubber(), relaxed=False)
+        ReplaySource(bench.matcher, scrubber(), relaxed=False)
         .find(0, bench.sent(now.request), False)
         .exchange.reply
         == now.reply
@@ -187,21 +190,21 @@ def test_a_skipped_function_brings_its_children_and_a_live_one_does_not():
         post(2),
     )
     bench = Bench(*family)
-    source = Replaying(bench.matcher, scrubber(), relaxed=False)
+    source = ReplaySource(bench.matcher, scrubber(), relaxed=False)
     assert bench.take(post()) is None and bench.take(post(1)) is None
     found = source.find(0, bench.sent(LOOK), False)
-    assert (found.recorded.index, [one.index for one in found.children]) == (0, [1, 2, 3])
+    assert (found.recorded.index, [child.index for child in found.children]) == (0, [1, 2, 3])
     assert replace(found, exchange=replace(found.exchange, index=-1)).recorded is None
     assert bench.take(post(2)) == 4 and source.left_over(2) is None
     bench = Bench(*family, live=["shop:look"])
-    assert Replaying(bench.matcher, scrubber(), relaxed=False).find(0, bench.sent(LOOK), True) == Live(
+    assert ReplaySource(bench.matcher, scrubber(), relaxed=False).find(0, bench.sent(LOOK), True) == Live(
         bench.trunk[0]
     )
     assert bench.take(post()) == 2
 
 
 @pytest.mark.parametrize(
-    ("recorded", "said"),
+    ("recorded", "expected"),
     [
         ([post()], "shop.example"),
         ([LOOK], "look"),
@@ -210,30 +213,31 @@ def test_a_skipped_function_brings_its_children_and_a_live_one_does_not():
         ([call("undeclared"), answered(OTHER_PATH, parent=0)], None),
     ],
 )
-def test_what_is_left_over(recorded, said):
+def test_what_is_left_over(recorded, expected):
     bench = Bench(*recorded, live=["shop:pay", "POST */b"])
-    message = Replaying(bench.matcher, scrubber(), relaxed=False).left_over(0)
-    assert message is None if said is None else said in message
-    assert ("Declare it" in (message or "")) == (said == "Declare it")
+    message = ReplaySource(bench.matcher, scrubber(), relaxed=False).left_over(0)
+    assert message is None if expected is None else expected in message
+    assert ("Declare it" in (message or "")) == (expected == "Declare it")
 
 
-def test_only_upkeep_may_be_asked_for_again():
+def test_only_mcp_housekeeping_may_be_asked_for_again():
     bench = Bench(LIST, LOOK)
-    taken = [take(bench.matcher, bench.sent(one), scrubber()) for one in (LIST, LIST, LOOK, LOOK)]
-    assert [one and one.index for one in taken] == [0, 0, 1, None]
-    assert take(bench.matcher, bench.sent(LIST), scrubber(), lambda _: False) is None
+    taken = [
+        take_match(bench.matcher, bench.sent(request), scrubber()) for request in (LIST, LIST, LOOK, LOOK)
+    ]
+    assert [exchange and exchange.index for exchange in taken] == [0, 0, 1, None]
+    assert take_match(bench.matcher, bench.sent(LIST), scrubber(), lambda _: False) is None
 
 
 def recording(cassette, draft, *requests, is_live=False):
-    """What each request is answered with, and whether the cassette stands as it is."""
-    benches = [None if one is None else Bench(*one) for one in (cassette, draft)]
-    source = Recording(
-        benches[0] and benches[0].matcher, [one.matcher for one in benches[1:] if one], scrubber()
+    """Return the reply to each request, and whether the cassette is unchanged."""
+    benches = [None if calls is None else Bench(*calls) for calls in (cassette, draft)]
+    source = RecordingSource(
+        benches[0] and benches[0].matcher, [bench.matcher for bench in benches[1:] if bench], scrubber()
     )
-    answers = [source.find(0, Bench().sent(one), is_live) for one in requests]
-    return [
-        "live" if one == Live() else one.exchange.reply.body.decode() for one in answers
-    ], source.changed_nothing
+    answers = [source.find(0, Bench().sent(request), is_live) for request in requests]
+    replies = ["live" if answer == Live() else answer.exchange.reply.body.decode() for answer in answers]
+    return replies, source.changed_nothing
 
 
 A, B = post("a"), post("b")
@@ -241,7 +245,7 @@ FAILED = answered(A, text_reply("error", status=500))
 
 
 @pytest.mark.parametrize(
-    ("cassette", "draft", "requests", "answers", "stands"),
+    ("cassette", "draft", "requests", "answers", "is_unchanged"),
     [
         ([A, LIST], None, [A], ["ok"], True),
         ([A, B], None, [A], ["ok"], False),
@@ -255,15 +259,15 @@ FAILED = answered(A, text_reply("error", status=500))
         ([A, A], [B], [A, A], ["ok", "ok"], False),
     ],
 )
-def test_a_recording_pays_only_for_what_it_lacks(cassette, draft, requests, answers, stands):
-    assert recording(cassette, draft, *requests) == (answers, stands)
+def test_a_recording_pays_only_for_what_it_lacks(cassette, draft, requests, answers, is_unchanged):
+    assert recording(cassette, draft, *requests) == (answers, is_unchanged)
 
 
 def test_a_live_tool_runs_though_the_cassette_has_it():
     assert recording([A], None, A, is_live=True)[0] == ["live"]
 
 
-def test_a_retry_is_bound_anew_only_if_no_exchange_fits_as_it_is():
+def test_a_retry_is_rebound_only_if_no_exchange_fits_as_it_is():
     bench = Bench(post(SECRET), post("__SECRET_2__"))
     assert (bench.take(post(SECRET)), bench.take(post("__SECRET_3__")), bench.again(post(SECRET))) == (
         0,
@@ -281,7 +285,7 @@ def test_dummies_reach_past_many_exchanges_that_were_served():
 
 def test_a_repeat_is_named_before_an_exchange_that_was_held_back():
     bench = Bench(LOOK, LOOK)
-    assert bench.take(LOOK, allowed=lambda one: one.index) == 1
+    assert bench.take(LOOK, allowed=lambda exchange: exchange.index) == 1
     assert bench.matcher.nearest(bench.sent(LOOK)).exchange.index == 1
 
 
@@ -302,6 +306,6 @@ def test_a_miss_is_explained_by_whether_its_nearest_exchange_was_served():
     bench = Bench(post("a"))
     sent = bench.sent(post("b"))
     for was_served in (False, True):
-        words = explain_miss(0, sent, bench.matcher.nearest(sent), was_served)
-        assert missed(bench.matcher, 0, sent) == Miss(words)
+        message = explain_miss(0, sent, bench.matcher.nearest(sent), was_served)
+        assert miss_for(bench.matcher, 0, sent) == Miss(message)
         bench.take(post("a"))

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from harness import UsageError
-from harness.engine.matching.volatile import Finder, Rules, Slot, moment
+from harness.engine.matching.volatile import Finder, Rules, Slot, parse_time
 from tests.engine.matching.bench import RECORDED_AT, U1, U2, U3, U4, U5, Bench, answered, call, chat, post
 
 
@@ -52,8 +52,8 @@ def test_a_value_keeps_the_kind_under_which_it_was_first_found():
         ("date, day first", "1 Feb 0001", 32),
     ],
 )
-def test_the_moment_of_a_value(kind, value, expected):
-    assert moment(Slot(kind, value)) == expected
+def test_parse_time(kind, value, expected):
+    assert parse_time(Slot(kind, value)) == expected
 
 
 @pytest.mark.parametrize(
@@ -115,9 +115,9 @@ RUNS = {
 
 @pytest.mark.parametrize(("recorded", "sent", "matches"), RUNS.values(), ids=RUNS)
 def test_the_last_request_of_a_run(recorded, sent, matches):
-    exchanges = (answered(post([step, one]), started=10, duration=20) for step, one in enumerate(recorded))
+    exchanges = (answered(post([step, item]), started=10, duration=20) for step, item in enumerate(recorded))
     bench = Bench(*exchanges, volatile=["uuid", "date", "timestamp"])
-    taken = [bench.take(post([step, one]), at=7) for step, one in enumerate(sent)]
+    taken = [bench.take(post([step, item]), at=7) for step, item in enumerate(sent)]
     assert taken == [*range(len(sent) - 1), len(sent) - 1 if matches else None]
 
 
@@ -133,14 +133,14 @@ def test_the_last_request_of_a_run(recorded, sent, matches):
         (post(url="https://live.example/"), U1, U2, True),
     ],
 )
-def test_what_a_replayed_reply_told_has_to_be_repeated(first, told, later, is_volatile):
+def test_a_value_from_a_replayed_reply_has_to_be_repeated(first, told, later, is_volatile):
     exchanges = answered(post(0), None), answered(first, told), post([told])
     bench = Bench(*exchanges, volatile=["uuid", "timestamp"], live=["* https://live.*"])
     assert bench.take(post([later])) == (2 if is_volatile else None)
     assert is_volatile or bench.take(post([told])) == 2
 
 
-def test_a_value_of_its_own_cannot_become_one_that_it_was_told():
+def test_a_generated_value_cannot_become_one_from_a_reply():
     assert Bench(answered(post(), U1), post([U2]), volatile=["uuid"]).take(post([U1])) is None
 
 
@@ -178,14 +178,14 @@ def test_a_restart_lets_each_value_change_once_or_go_back(values):
     was, first, second, third = values
     bench = Bench(*steps(was, was, was, [was, was]), volatile=["uuid"])
     assert bench.take(post([0, first])) == 0
-    assert bench.take(post([1, second]), anew=True) is None
+    assert bench.take(post([1, second]), may_rebind=True) is None
     bench.matcher.restart()
     assert bench.take(post([0, second])) is None
-    assert bench.take(post([3, [second, first]]), anew=True) is None
-    assert bench.take(post([0, second]), anew=True) == 0
-    assert bench.take(post([1, third]), anew=True) is None
+    assert bench.take(post([3, [second, first]]), may_rebind=True) is None
+    assert bench.take(post([0, second]), may_rebind=True) == 0
+    assert bench.take(post([1, third]), may_rebind=True) is None
     assert bench.take(post([1, first])) is None
-    assert bench.take(post([1, first]), anew=True) == 1
+    assert bench.take(post([1, first]), may_rebind=True) == 1
 
 
 @pytest.mark.parametrize("values", [(U1, U2, U3), ("localhost:1", "localhost:2", "localhost:3")])
@@ -195,8 +195,8 @@ def test_a_value_that_is_sent_again_after_a_restart_is_settled(values):
     bench = Bench(chat({"t": was}), post(was), volatile=["uuid"])
     assert bench.take(chat(history)) == 0
     bench.matcher.restart()
-    assert bench.take(chat(history), anew=True) == 0
-    assert bench.take(post(other), anew=True) is None
+    assert bench.take(chat(history), may_rebind=True) == 0
+    assert bench.take(post(other), may_rebind=True) is None
 
 
 def test_a_retry_may_bring_new_values_only_for_those_that_its_first_try_bound():
@@ -224,7 +224,7 @@ def test_two_deliveries_that_take_turns_each_get_their_own_values():
     bench.take(post(U2))
     bench.matcher.restart()
     for value in (U3, U2, U3):
-        assert bench.take(post(value), anew=True) is not None
+        assert bench.take(post(value), may_rebind=True) is not None
         assert bench.matcher.json_today([U1]) == [value]
 
 
@@ -232,7 +232,7 @@ def test_after_a_restart_a_retry_may_change_a_value_but_a_near_match_may_not():
     bench = Bench(*steps(U1, U1), volatile=["uuid"])
     assert (bench.take(post([0, U2])), bench.take(post([1, U2]))) == (0, 1)
     bench.matcher.restart()
-    assert not bench.matcher.agree([U1], [U3], 0)
+    assert not bench.matcher.match_parts([U1], [U3], 0)
     assert bench.matcher.take_nearest(bench.sent(post([9, U3]))) and bench.matcher.json_today([U1]) == [U2]
     assert bench.again(post([1, U3])) == 1
 
@@ -253,7 +253,7 @@ def test_a_time_with_no_zone_is_the_same_on_every_machine(monkeypatch):
     with monkeypatch.context() as patched:
         patched.setenv("TZ", "EST5")
         time.tzset()
-        got = moment(Slot("timestamp", "1970-01-01T00:00"))
+        got = parse_time(Slot("timestamp", "1970-01-01T00:00"))
     time.tzset()
     assert got == 0
 
@@ -266,5 +266,5 @@ def test_a_value_of_an_earlier_attempt_is_still_stored_under_its_recorded_name()
     bench = Bench(post(U1), volatile=["uuid"])
     assert bench.take(post(U2)) == 0
     bench.matcher.restart()
-    assert bench.take(post(U1), anew=True) == 0
+    assert bench.take(post(U1), may_rebind=True) == 0
     assert bench.matcher.exchange_as_recorded(answered(post(U2))).request.body == U1

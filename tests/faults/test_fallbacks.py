@@ -126,7 +126,7 @@ def test_a_read_is_served_again_only_while_it_is_still_true(tape):
 
 def test_answers_are_given_the_effects_that_stand(tape):
     def status(order_id, effects):
-        return "paid" if any(one.arguments["order_id"] == order_id for one in effects) else "open"
+        return "paid" if any(effect.arguments["order_id"] == order_id for effect in effects) else "open"
 
     task, options = (
         looks_before_it_retries(refund_status),
