@@ -264,11 +264,7 @@ class Pipeline:
         self, wire: WireRequest | FunctionRequest, parent: int | None, cause: PastLimit
     ) -> Call:
         """Refuse a request that is too large or too deep to read, and journal it without its body."""
-        if isinstance(wire, WireRequest):
-            wire = replace(wire, content=b"")
-        else:
-            wire = replace(wire, arguments={})
-        kind, request = self.parts.intake.request(wire)
+        kind, request = self.parts.intake.request(_without_body(wire))
         index = len(self.journal.entries)
         self.note(Attempted(self.now(), index, kind, request, parent))
         message = f"Step {index}, {describe_call(kind, request)}, was not sent: {cause}. {SEND_LESS}"
@@ -376,3 +372,9 @@ class Pipeline:
             )
             self.problem("unsupported", message)
         return message
+
+
+def _without_body(wire: WireRequest | FunctionRequest) -> WireRequest | FunctionRequest:
+    if isinstance(wire, WireRequest):
+        return replace(wire, content=b"")
+    return replace(wire, arguments={})
