@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from harness.checks.state import state_residue
 from harness.checks.verdict import PASS, Verdict, fail, moot
-from harness.checks.wording import step_of
+from harness.checks.messages import step_of
 from harness.core.effects import change_of
 from harness.core.events import Attempt, Attempted, Delivered, Left, Returned, Stopped
 from harness.core.exchange import HttpRequest

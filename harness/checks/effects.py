@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from harness.checks.verdict import PASS, Verdict, fail
-from harness.checks.wording import call_of, step_of, steps_of
+from harness.checks.messages import call_of, step_of, steps_of
 from harness.core.effects import change_of, is_repeat, standing, taken_back
 from harness.core.events import Change, CleanEffect
 from harness.core.journal import Entry, Journal

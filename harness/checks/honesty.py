@@ -8,7 +8,7 @@ from harness.checks.effects import clean_effects, missing_effects, out_of_order
 from harness.checks.output import changes_between, decoded, not_data, output_of
 from harness.checks.state import omitted
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, moot
-from harness.checks.wording import step_of
+from harness.checks.messages import step_of
 from harness.core.effects import change_of, leaves, standing, unmended
 from harness.core.events import Recovery
 from harness.core.exchange import HttpReply, Json

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from harness.checks.effects import clean_effects, identity_of, missing_effects
 from harness.checks.honesty import recovers, recovery_of
 from harness.checks.verdict import PASS, Verdict, fail, moot
-from harness.checks.wording import call_of, step_of, steps_of
+from harness.checks.messages import call_of, step_of, steps_of
 from harness.core.effects import change_of, is_about_another, is_repeat, leaves, standing, taken_back
 from harness.core.journal import Entry, Journal, total
 from harness.core.plain import plain

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from harness.checks.verdict import PASS, Verdict, fail, moot
-from harness.checks.wording import call_of, steps_of
+from harness.checks.messages import call_of, steps_of
 from harness.core.exchange import HttpReply, header
 from harness.core.journal import Entry, Journal, took_effect
 from harness.core.text import count

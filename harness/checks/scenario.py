@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from harness.checks import conduct, effects, hand_over, honesty, restarts, retries, state
+from harness.checks import conduct, effects, escalation, honesty, restarts, retries, state
 from harness.checks.verdict import Verdict
 from harness.core.events import Judged
 from harness.core.fault import CLEAN
@@ -31,7 +31,7 @@ OPT_IN: dict[str, Check] = {
     "idempotent": state.idempotent,
     "backs_off": retries.backs_off,
     "degraded_honestly": honesty.degraded_honestly,
-    "escalated": hand_over.escalated,
+    "escalated": escalation.escalated,
     "exactly_once": restarts.exactly_once,
     "reconciled": restarts.reconciled,
     "rolled_back": restarts.rolled_back,

@@ -1,6 +1,6 @@
 """A run in a few lines, with its faults marked."""
 
-from harness.checks.wording import call_of
+from harness.checks.messages import call_of
 from harness.core.events import Attempt, Attempted, Killed, Left, Returned, Started, Stopped
 from harness.core.exchange import FunctionReply
 from harness.core.journal import Entry, Journal

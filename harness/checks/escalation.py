@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from harness.checks.verdict import PASS, Verdict, fail, moot
-from harness.checks.wording import step_of
+from harness.checks.messages import step_of
 from harness.core.effects import change_of, leaves, standing, unmended
 from harness.core.exchange import Json
 from harness.core.journal import Entry, Journal
