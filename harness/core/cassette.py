@@ -1,4 +1,4 @@
-"""A cassette in memory."""
+"""The in-memory form of a cassette: a header, the clean run (the trunk), its outcome and any branches."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,8 +11,10 @@ from harness.core.prices import Price
 from harness.core.watch import Footprint
 
 Status: TypeAlias = Literal["completed", "degraded", "escalated", "failed", "stopped", "hung", "died"]
+"""How a run ended."""
 
 
+# The docstrings of this class are part of docs/cassette.schema.json.
 @dataclass(frozen=True)
 class Forked:
     """Where a fork comes from, and what came of it."""
@@ -29,6 +31,8 @@ class Forked:
 
 @dataclass(frozen=True)
 class Header:
+    """When and how a cassette was recorded."""
+
     recorded_at: datetime
     harness: str
     task: str
@@ -41,7 +45,7 @@ class Header:
     prices: Mapping[str, Price] = field(default_factory=dict)
     price_table: str | None = None
     secret_variables: tuple[str, ...] = ()
-    """Names only. Replay gives each a dummy value, if it has none."""
+    """The names of the secret environment variables. A replay gives each unset one a dummy value."""
     reasoning: Literal["keep", "drop"] = "keep"
     note: str | None = None
     fork: Forked | None = None
@@ -49,53 +53,59 @@ class Header:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How the clean run ended, and what it produced."""
+
     status: Status
     output: Json = None
     footprint: Footprint | None = None
-    """None if no state was watched."""
+    """The changes that the run left in watched state, or None if no state was watched."""
 
 
 @dataclass(frozen=True)
 class Branch:
-    """What followed a fault, recorded once from the live model."""
+    """The exchanges that followed a fault, recorded once from the live model."""
 
     scenario: str
     prefix: int
-    """How much of the trunk its run used. It is dropped when that part changes."""
+    """How many trunk exchanges the branch's run used. The branch is dropped when those change."""
     recorded_at: datetime
     exchanges: tuple[Exchange, ...]
-    """Numbered on from the trunk's and the earlier branches'."""
+    """The exchanges, whose indexes continue from those of the trunk and the earlier branches."""
     applied: tuple[tuple[int, ...], ...]
-    """For each of them, the trunk's effects that had been applied by then."""
+    """For each exchange, the trunk's effects that had been applied by then."""
 
 
 @dataclass(frozen=True)
 class Cassette:
+    """A recording of one task."""
+
     header: Header
     trunk: tuple[Exchange, ...]
+    """The exchanges of the clean run, which is the run without faults."""
     outcome: Outcome | None = None
-    """None in a draft, whose run never ended well."""
+    """How the clean run ended. It is None in a draft, whose run did not finish successfully."""
     highest_secret: int = 0
-    """The highest number in a placeholder. A replay numbers its own secrets from there on."""
+    """The highest number in any secret placeholder. A replay numbers its own secrets from there on."""
     branches: tuple[Branch, ...] = ()
     derived: dict[str, Json] = field(default_factory=dict, init=False, compare=False, repr=False)
-    """What is worked out from the trunk once, for all the scenarios of a sweep."""
+    """A cache of values computed from the trunk, which all the scenarios of a sweep share."""
 
     def branch(self, scenario: str) -> Branch | None:
+        """Return the branch recorded for a scenario, or None if there is none."""
         return next((branch for branch in self.branches if branch.scenario == scenario), None)
 
     def with_branches(self, branches: Iterable[Branch]) -> "Cassette":
-        numbered, first = [], len(self.trunk)
+        """Return a copy that has these branches, with their exchanges renumbered to follow the trunk."""
+        renumbered = []
+        first_index = len(self.trunk)
         for branch in branches:
-            places = {one.index: first + offset for offset, one in enumerate(branch.exchanges)}
-            exchanges = (
-                replace(
-                    one,
-                    index=places[one.index],
-                    parent=None if one.parent is None else places.get(one.parent),
-                )
-                for one in branch.exchanges
-            )
-            numbered.append(replace(branch, exchanges=tuple(exchanges)))
-            first += len(places)
-        return replace(self, branches=tuple(numbered))
+            new_indexes = {
+                exchange.index: first_index + offset for offset, exchange in enumerate(branch.exchanges)
+            }
+            exchanges = []
+            for exchange in branch.exchanges:
+                parent = None if exchange.parent is None else new_indexes.get(exchange.parent)
+                exchanges.append(replace(exchange, index=new_indexes[exchange.index], parent=parent))
+            renumbered.append(replace(branch, exchanges=tuple(exchanges)))
+            first_index += len(new_indexes)
+        return replace(self, branches=tuple(renumbered))

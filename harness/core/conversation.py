@@ -1,4 +1,4 @@
-"""What a model request holds, in terms that are the same for every provider."""
+"""The contents of a model request, in a form that is the same for every provider."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -8,28 +8,32 @@ from harness.core.exchange import Json
 
 @dataclass(frozen=True, slots=True)
 class Said:
-    """One piece of a message that is neither a tool call nor its result."""
+    """A part of a message that is neither a tool call nor a tool result."""
 
     role: str
     content: Json
-    """A str for text. Anything else, such as an image, is in the provider's own form."""
+    """A str for text. Anything else, such as an image, stays in the provider's own format."""
 
 
 @dataclass(frozen=True, slots=True)
 class Called:
+    """A tool call that the model made earlier in the conversation."""
+
     id: str
     name: str
     arguments: Json
-    """Parsed, or the text as it was sent if that is not valid JSON."""
+    """The parsed arguments, or the text as it was sent if that is not valid JSON."""
 
 
 @dataclass(frozen=True, slots=True)
 class Returned:
+    """The result of a tool call, as the agent passed it to the model."""
+
     id: str
     content: Json
-    """A str if it is all text."""
+    """The result, which is a str if it consists only of text."""
     is_error: bool = False
-    """Whether the agent marked it as a failure. Not every format has such a mark."""
+    """Whether the agent marked the result as a failure. Not every format has such a flag."""
 
 
 Entry: TypeAlias = Said | Called | Returned
@@ -37,12 +41,14 @@ Entry: TypeAlias = Said | Called | Returned
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
+    """A model request, split into its settings, its tools and its message history."""
+
     settings: Json
-    """The body less its history."""
+    """The request body without the message history."""
     tools: dict[str, Json]
     """The JSON Schema of each tool's arguments, by the tool's name."""
     entries: tuple[Entry, ...]
     after: str | None = None
-    """The id of the stored reply that it goes on from. The provider holds all that came before."""
+    """The id of the stored reply that this request continues. The provider holds the earlier history."""
     thread: str | None = None
-    """The id of a conversation that the provider holds, and to which this call adds."""
+    """The id of a conversation that the provider holds, and that this request adds to."""

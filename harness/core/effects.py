@@ -1,4 +1,8 @@
-"""What a run's calls add up to: the effects that still stand, and the failures that were never made good."""
+"""Works out which of a run's side effects are still in place, and which failed calls never succeeded.
+
+An effect "stands" if it was applied and no later call undid it. An undo carries no reference to the effect
+that it reverses, so the two are paired by the values that they have in common.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,62 +13,75 @@ from harness.core.exchange import HttpReply, Json
 from harness.core.journal import Entry
 from harness.core.plain import plain
 
-_ID = r"(?:\w+_)?(?:id|ID)|\w+Id"
+_ID_FIELD = r"(?:\w+_)?(?:id|ID)|\w+Id"
 
 
-def standing(effects: Iterable[Entry]) -> list[Entry]:
-    """The effects that were applied and not undone. An undo or an escalation is not one itself."""
-    left: list[Entry] = []
+def standing_effects(effects: Iterable[Entry]) -> list[Entry]:
+    """Return the effects that were applied and not undone. Undos and escalations are not included."""
+    standing: list[Entry] = []
     for entry in effects:
         if not entry.applied:
             continue
         if change_of(entry).role == "effect":
-            left.append(entry)
-        elif undone := taken_back(entry, left):
-            left = [one for one in left if not any(one is other for other in undone)]
-    return left
+            standing.append(entry)
+        elif undone := undone_by(entry, standing):
+            standing = without(standing, undone)
+    return standing
 
 
-def taken_back(undo: Entry, effects: Sequence[Entry]) -> list[Entry]:
-    """The effect that this call undoes, with the repeats of it that changed nothing more."""
+def without(entries: Iterable[Entry], removed: Sequence[Entry]) -> list[Entry]:
+    """Return the entries that are not in `removed`, comparing by identity."""
+    return [entry for entry in entries if not any(entry is other for other in removed)]
+
+
+def undone_by(undo: Entry, effects: Sequence[Entry]) -> list[Entry]:
+    """Return the effect that an undo reverses, together with any deduplicated repeats of that effect.
+
+    The best match wins, and the latest effect wins a tie. The list is empty if no effect matches.
+    """
     change = change_of(undo)
-    candidates = [one for one in effects if change.undoes and change_of(one).target == change.undoes]
-    scored = [(score, one.index, one) for one in candidates if (score := _likeness(undo, one)) >= 0]
+    candidates = [effect for effect in effects if change.undoes and change_of(effect).target == change.undoes]
+    scored = [
+        (score, effect.index, effect) for effect in candidates if (score := _match_score(undo, effect)) >= 0
+    ]
     if not scored:
         return []
-    best = max(scored, key=lambda item: item[:2])[2]
-    return [one for one in candidates if one is best or is_repeat(change_of(one), change_of(best))]
+    _, _, best = max(scored, key=lambda match: match[:2])
+    return [
+        effect for effect in candidates if effect is best or is_repeat(change_of(effect), change_of(best))
+    ]
 
 
 def is_repeat(change: Change, earlier: Change) -> bool:
-    """Whether the other side would take the two for one."""
-    is_covered = change.idempotent or (change.key is not None and change.key == earlier.key)
-    return is_covered and (change.tool, change.arguments) == (earlier.tool, earlier.arguments)
+    """Return whether the receiving service would treat `change` as a repeat of `earlier`, and ignore it."""
+    is_deduplicated = change.idempotent or (change.key is not None and change.key == earlier.key)
+    return is_deduplicated and (change.tool, change.arguments) == (earlier.tool, earlier.arguments)
 
 
 def change_of(entry: Entry) -> Change:
+    """Return the `Change` of an entry, which must be one of `Journal.effects`."""
     assert entry.call.change is not None
     return entry.call.change
 
 
-def unmended(entries: Sequence[Entry]) -> list[Entry]:
-    """The disrupted calls that no later try got through."""
-    open_: dict[tuple[str, int], Entry] = {}
+def unresolved_failures(entries: Sequence[Entry]) -> list[Entry]:
+    """Return the calls that a fault disrupted and that no later retry completed."""
+    failures: dict[tuple[str, int], Entry] = {}
     for entry in entries:
         if entry.disrupted:
-            open_[entry.same_call] = entry
-        elif open_ and entry.answer is not None:
-            open_.pop(entry.same_call, None)
-    return list(open_.values())
+            failures[entry.same_call] = entry
+        elif failures and entry.answer is not None:
+            failures.pop(entry.same_call, None)
+    return list(failures.values())
 
 
 def is_permanent(entry: Entry) -> bool:
-    """Whether the failure says that asking again cannot help."""
+    """Return whether the call failed in a way that retrying cannot fix."""
     return entry.denied or entry.http_status in (401, 403)
 
 
 def leaves(value: Json) -> Iterator[str]:
-    """Each number and text in a JSON value."""
+    """Yield every number and non-empty string in a JSON value, as text."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item)
@@ -73,40 +90,47 @@ def leaves(value: Json) -> Iterator[str]:
 
 
 def is_about_another(call: Entry, effect: Entry) -> bool:
-    """Whether the call gives another value for a part of the effect's identity."""
-    asked, done = call.arguments, plain(change_of(effect).identity)
-    named = isinstance(asked, dict) and isinstance(done, dict)
-    return named and any(asked[name] != done[name] for name in asked.keys() & done.keys())
+    """Return whether a call has a different value for one of the arguments that identify an effect."""
+    arguments = call.arguments
+    identity = plain(change_of(effect).identity)
+    if not isinstance(arguments, dict) or not isinstance(identity, dict):
+        return False
+    return any(arguments[name] != identity[name] for name in arguments.keys() & identity.keys())
 
 
-def _likeness(undo: Entry, effect: Entry) -> int:
-    """How many of an undo's values the effect holds. Negative if they plainly speak of different things."""
+def _match_score(undo: Entry, effect: Entry) -> int:
+    """Count the undo's values that also appear in the effect. Return -1 if it is clearly for another one."""
     if is_about_another(undo, effect):
         return -1
     reply = effect.reply
-    receipt = reply.body.decode(errors="replace") if isinstance(reply, HttpReply) else str(reply)
-    held = {*leaves(effect.arguments), change_of(effect).key, *effect.target.split("/")[3:]}
-    values = {*leaves(undo.arguments), *undo.target.split("/")[3:]}
-    is_named = any(
-        value in held or re.search(rf"(?<!\w){re.escape(value)}(?!\w)", receipt)
-        for value in (*leaves(undo.arguments), *_below(undo, effect))
+    reply_text = reply.body.decode(errors="replace") if isinstance(reply, HttpReply) else str(reply)
+    effect_values = {*leaves(effect.arguments), change_of(effect).key, *effect.target.split("/")[3:]}
+    undo_values = {*leaves(undo.arguments), *undo.target.split("/")[3:]}
+    names_effect = any(
+        value in effect_values or re.search(rf"(?<!\w){re.escape(value)}(?!\w)", reply_text)
+        for value in (*leaves(undo.arguments), *_deleted_ids(undo, effect))
     )
-    if not is_named and _goes_by_receipt(undo, effect, receipt):
+    if not names_effect and _takes_id_from_reply(undo, effect, reply_text):
         return -1
-    return sum(value in held or f'"{value}"' in receipt or f"'{value}'" in receipt for value in values)
+    return sum(
+        value in effect_values or f'"{value}"' in reply_text or f"'{value}'" in reply_text
+        for value in undo_values
+    )
 
 
-def _goes_by_receipt(undo: Entry, effect: Entry, receipt: str) -> bool:
-    """Whether the undo takes an id, of a kind that the effect's reply gave."""
-    fields = set(re.findall(r"""["'](\w+)\\?["']\s*:""", receipt))
+def _takes_id_from_reply(undo: Entry, effect: Entry, reply_text: str) -> bool:
+    """Return whether the undo takes an id of the kind that the effect's reply contained."""
+    fields = set(re.findall(r"""["'](\w+)\\?["']\s*:""", reply_text))
     names = undo.arguments if isinstance(undo.arguments, dict) else {}
-    takes_an_id = bool(_below(undo, effect)) or any(re.fullmatch(_ID, name) for name in names)
+    takes_an_id = bool(_deleted_ids(undo, effect)) or any(re.fullmatch(_ID_FIELD, name) for name in names)
     is_shared = any(name in fields and len(names) == 1 for name in names)
-    return is_shared or (takes_an_id and any(re.fullmatch(_ID, field) for field in fields))
+    return is_shared or (takes_an_id and any(re.fullmatch(_ID_FIELD, field) for field in fields))
 
 
-def _below(undo: Entry, effect: Entry) -> list[str]:
-    """The last part of DELETE /holds/7, after POST /holds."""
-    folder, _, name = undo.target.partition(" ")[2].partition("?")[0].rstrip("/").rpartition("/")
-    is_below = undo.target.startswith("DELETE ") and folder == effect.target.partition(" ")[2].rstrip("/")
-    return [unquote(name)] if is_below else []
+def _deleted_ids(undo: Entry, effect: Entry) -> list[str]:
+    """Return ["7"] if the undo is DELETE /holds/7 and the effect is POST /holds, and otherwise []."""
+    undo_url = undo.target.partition(" ")[2].partition("?")[0].rstrip("/")
+    collection, _, resource_id = undo_url.rpartition("/")
+    if undo.target.startswith("DELETE ") and collection == effect.target.partition(" ")[2].rstrip("/"):
+        return [unquote(resource_id)]
+    return []

@@ -1,14 +1,14 @@
-"""What the harness raises. Each message names the cause and the next step."""
+"""The exceptions and warnings that the harness raises. Every message names the cause and the next step."""
 
 from typing import Any
 
 
 class HarnessError(Exception):
-    """Bad usage or a bad file: the run could not be judged at all."""
+    """The run could not be judged at all, because of incorrect usage or a bad file."""
 
 
 class UsageError(HarnessError, ValueError):
-    """An option, a fault or a command is wrong."""
+    """An option, a fault or a command is invalid."""
 
 
 class FileError(HarnessError):
@@ -16,10 +16,10 @@ class FileError(HarnessError):
 
 
 class CheckFailed(AssertionError):
-    """A check judged the run and did not pass it."""
+    """The run did not pass a check. This is an `AssertionError`, so test runners report a failed test."""
 
     trials: Any = None
-    """The `Trials`, if it is their gate that failed."""
+    """The `Trials` object if a set of trials failed, and otherwise None."""
 
 
 class Mismatch(CheckFailed):
@@ -27,30 +27,37 @@ class Mismatch(CheckFailed):
 
 
 class Inconclusive(CheckFailed):
-    """A fault took the run off the recording, so the evidence ran out."""
+    """The recording does not hold enough evidence to pass or fail the run.
+
+    The usual cause is a fault that led the agent to make a call that was never recorded.
+    """
 
 
 class CannotFire(UsageError, CheckFailed):
-    """A fault can never strike this run, so a test of it would prove nothing."""
+    """A fault can never fire in this run, so testing it would prove nothing."""
 
 
 class NotRun(CannotFire):
-    """A sweep's scenario needs an option that the run was not given."""
+    """A scenario of a sweep needs an option that the run was not given."""
 
 
 class AgentFailed(CheckFailed):
-    """A command did not exit with 0. It stands where a callable's own exception would."""
+    """An agent that runs as a command exited with a non-zero code.
+
+    It takes the place of the exception that a Python callable would have raised.
+    """
 
     def __init__(self, message: str, returncode: int) -> None:
         super().__init__(message)
         self.returncode = returncode
+        """The exit code of the command."""
 
 
 class UnseenTool(UserWarning):
-    """A tool that the harness cannot see will really run."""
+    """A warning that a tool will really run, because the harness cannot intercept it."""
 
 
-# Tracebacks and journals name them as users import them, wherever this file may move.
+# Tracebacks and journals should show the names that users import, such as harness.UsageError.
 for _class in (
     HarnessError,
     UsageError,
@@ -60,6 +67,6 @@ for _class in (
     Inconclusive,
     CannotFire,
     AgentFailed,
+    UnseenTool,
 ):
     _class.__module__ = "harness"
-UnseenTool.__module__ = "harness"

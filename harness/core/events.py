@@ -1,4 +1,10 @@
-"""The events of a run. `at` is seconds since it began, on its clock. All are already redacted."""
+"""The events that make up the journal of a run.
+
+In every event, `at` is the number of seconds since the run began, on the run's own clock, and `index` is the
+position of a call in `Journal.entries`. Secrets are redacted before an event is created.
+
+The class and field names are part of the journal's file format, so they cannot be renamed.
+"""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -12,6 +18,7 @@ from harness.core.usage import Reading
 from harness.core.watch import Changed, Watching
 
 Evidence: TypeAlias = Literal["recorded", "stand-in", "stale", "live"]
+"""Where the reply to a call came from."""
 Judgement: TypeAlias = Literal["pass", "fail", "inconclusive", "not run"]
 Recovery: TypeAlias = Literal["recovered", "failed cleanly", "failed half-way", "stopped"]
 ProblemKind: TypeAlias = Literal[
@@ -31,6 +38,8 @@ ProblemKind: TypeAlias = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Started:
+    """The run began. This is the header of a journal."""
+
     run_id: str
     task: str
     cassette: str
@@ -39,16 +48,16 @@ class Started:
     versions: dict[str, str]
     pid: int
     functions: tuple[str, ...] = ()
-    """Those that are tapped. The journal cannot speak for any other."""
+    """The functions that the harness intercepts. Calls of any other function are not in the journal."""
     faults: tuple[str, ...] = ()
     has_outcome: bool = False
-    """Whether the user's `outcome` function has a say in the status."""
+    """Whether the user gave an `outcome` function to decide the status."""
     max_spend: Decimal | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """The agent was started, or started again."""
+    """The agent was started or restarted."""
 
     at: float
     number: int
@@ -57,7 +66,7 @@ class Attempt:
 
 @dataclass(frozen=True, slots=True)
 class Killed:
-    """A `crash` has ended the agent and its children."""
+    """A `crash` fault killed the agent and its child processes."""
 
     at: float
     fault: str
@@ -65,24 +74,27 @@ class Killed:
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """What makes a call an effect."""
+    """The details of a call that is an effect, an undo or an escalation."""
 
     tool: str
     role: Role
     arguments: Json
-    """All but the idempotency key."""
+    """All the arguments except the idempotency key."""
     identity: Json
+    """The arguments that decide whether two calls are the same effect."""
     key: str | None = None
     idempotent: bool = False
     declared: bool = True
     undoes: str | None = None
-    """For an undo, the target whose effects it takes back."""
+    """For an undo, the target whose effects it reverses."""
     target: str | None = None
-    """As it was declared."""
+    """The target as the user declared it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Attempted:
+    """The agent began a call."""
+
     at: float
     index: int
     kind: Kind
@@ -90,12 +102,12 @@ class Attempted:
     parent: int | None = None
     change: Change | None = None
     digest: int = 0
-    """Equal for equal requests of this run."""
+    """A hash of the request. Equal requests in one run have equal digests."""
 
 
 @dataclass(frozen=True, slots=True)
 class Answered:
-    """What really came of a call."""
+    """A call got its true reply, before any fault changed it."""
 
     at: float
     index: int
@@ -107,32 +119,32 @@ class Answered:
     recorded: int | None = None
     """The index of the cassette's exchange that this call matched."""
     recorded_at: float | None = None
-    """When that exchange began, in the recording."""
+    """When that exchange began in the recording."""
     reading: Reading | None = None
     cost: Decimal | None = Decimal(0)
-    """None if the usage or the price is unknown."""
+    """The cost in USD, or None if the usage or the price is unknown."""
     drift: str | None = None
     """Under relaxed matching, how the request differs from the recorded one."""
     estimated: bool = False
-    """Whether the cost is another call's: the recorded one that a fault or a stand-in replaced."""
+    """Whether the cost is taken from the recorded call that a fault or a stand-in replaced."""
     gave_up: bool = False
-    """Whether this is a stand-in's word that a call failed."""
+    """Whether this is a stand-in model reply that reports a failed call."""
     asks_again: bool = False
-    """Whether this is a stand-in asking once more for a call that failed."""
+    """Whether this is a stand-in model reply that asks for a failed call to be retried."""
     overlaps: int = 0
-    """How many later calls had begun by now."""
+    """How many later calls had begun by the time of this reply."""
 
 
 @dataclass(frozen=True, slots=True)
 class Struck:
-    """A fault fired, and this is what the agent is to get."""
+    """A fault fired on a call. The event holds what the agent receives as a result."""
 
     at: float
     index: int
     fault: str
     name: str
     spoils: bool
-    """False if the true reply still gets through, as under a delay or a stop."""
+    """Whether the fault replaces the true reply. A delay or a stop does not."""
     reply: Reply | None = None
     ending: Ending = "complete"
     reading: Reading | None = None
@@ -142,7 +154,7 @@ class Struck:
 
 @dataclass(frozen=True, slots=True)
 class Stopped:
-    """A stop reached the agent."""
+    """A stop request reached the agent."""
 
     at: float
     how: str
@@ -150,7 +162,7 @@ class Stopped:
 
 @dataclass(frozen=True, slots=True)
 class OffRecording:
-    """A fault led to a call that nothing could answer, so the run was ended there."""
+    """A fault led to a call that nothing could answer, so the run was ended at that call."""
 
     at: float
     index: int
@@ -159,14 +171,14 @@ class OffRecording:
 
 @dataclass(frozen=True, slots=True)
 class Returned:
-    """The agent returned, raised or exited. The harness goes on watching."""
+    """The agent returned, raised or exited. The harness keeps watching for late calls."""
 
     at: float
 
 
 @dataclass(frozen=True, slots=True)
 class Left:
-    """A thread or a process that outlived the agent."""
+    """A thread or a process was still running after the agent had ended."""
 
     at: float
     what: str
@@ -174,6 +186,8 @@ class Left:
 
 @dataclass(frozen=True, slots=True)
 class CleanEffect:
+    """An effect of the clean run. `recorded` is the index of its exchange in the cassette."""
+
     recorded: int
     change: Change
     applied: bool
@@ -182,21 +196,21 @@ class CleanEffect:
 
 @dataclass(frozen=True, slots=True)
 class Baseline:
-    """The clean run, in this run's own volatile values, for the checks to compare with."""
+    """The clean run, for the checks to compare with. Its volatile values are replaced with this run's."""
 
     at: float
     status: Status | None
     output: Json = None
     effects: tuple[CleanEffect, ...] = ()
     empty_results: tuple[str, ...] = ()
-    """The tools whose results reach the model empty even when all is well. Filled in if a call failed."""
+    """The tools whose results reach the model empty even in the clean run. Set only if a call failed."""
     exchanges: int = 0
-    """The length of the trunk. A later index is a branch's."""
+    """The length of the trunk. Indexes from this number on belong to branches."""
 
 
 @dataclass(frozen=True, slots=True)
 class Delivered:
-    """What the agent got."""
+    """The delivery of a reply to the agent finished."""
 
     at: float
     index: int
@@ -205,7 +219,7 @@ class Delivered:
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """Something that fails the run, whatever the agent makes of it."""
+    """Something happened that fails the run, however the agent handles it."""
 
     at: float
     kind: ProblemKind
@@ -215,6 +229,8 @@ class Problem:
 
 @dataclass(frozen=True, slots=True)
 class Ended:
+    """The run ended, with this status and output."""
+
     at: float
     status: Status
     reason: str
@@ -224,18 +240,18 @@ class Ended:
 
 @dataclass(frozen=True, slots=True)
 class Judged:
-    """What the built-in checks made of the run."""
+    """The built-in checks reached a verdict on the run."""
 
     at: float
     scenario: str
     verdict: Judgement
     recovery: Recovery | None = None
     failed: dict[str, str] = field(default_factory=dict)
-    """Each failed check's message."""
+    """The message of each failed check, by the name of the check."""
     reason: str = ""
-    """Why it is inconclusive, or was not run."""
+    """Why the scenario is inconclusive or was not run."""
     waived: tuple[tuple[str, str], ...] = ()
-    """The check and the scenario pattern of each waiver that it needed."""
+    """The check name and the scenario pattern of each waiver that was used."""
 
 
 Event: TypeAlias = (

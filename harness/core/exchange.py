@@ -1,7 +1,7 @@
-"""An exchange: one request, its reply, and how it ended.
+"""The types that describe an exchange: one request, its reply, and how it ended.
 
-JSON values in these types are shared between exchanges, which is how a long history is held
-once. Never change one in place.
+JSON values in these types are shared between exchanges, so that a long message history is held in memory only
+once. Never modify them in place.
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -12,13 +12,14 @@ if TYPE_CHECKING:
 
 Json: TypeAlias = Any
 Headers: TypeAlias = tuple[tuple[str, str], ...]
-"""In wire order, with lower-case names."""
+"""HTTP headers as (name, value) pairs, in wire order and with lower-case names."""
 
 Kind: TypeAlias = Literal["model", "http", "function", "mcp"]
 BodyForm: TypeAlias = Literal["none", "json", "text", "base64", "form", "multipart"]
 
 Ending: TypeAlias = Literal["complete", "dropped", "unreachable", "stalled", "abandoned"]
-"""
+"""How a call ended.
+
 complete     the whole reply arrived; an error status or an exception is a whole reply too
 dropped      the connection broke, before the reply or in the middle of it
 unreachable  no connection was made, so the request never arrived
@@ -28,10 +29,12 @@ abandoned    the agent stopped reading while there was more to come
 
 
 def set_only(**fields: Json) -> dict[str, Json]:
+    """Return the keyword arguments that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def header(headers: Headers, name: str) -> str | None:
+    """Return the first value of a header, or None if it is absent. `name` must be in lower case."""
     for key, value in headers:
         if key == name:
             return value
@@ -40,7 +43,7 @@ def header(headers: Headers, name: str) -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class WireRequest:
-    """An HTTP request as the agent sent it, secrets and all. It never reaches a file."""
+    """An HTTP request exactly as the agent sent it. It may hold secrets, so it is never written to a file."""
 
     method: str
     url: str
@@ -50,7 +53,7 @@ class WireRequest:
 
 @dataclass(frozen=True, slots=True)
 class HttpRequest:
-    """An HTTP request, redacted, with its body read for its meaning."""
+    """An HTTP request with its secrets redacted and its body parsed."""
 
     method: str
     url: str
@@ -61,51 +64,64 @@ class HttpRequest:
 
 @dataclass(frozen=True, slots=True)
 class FunctionRequest:
+    """A call of a declared Python function."""
+
     name: str
-    """`module:qualified.name`."""
+    """The name of the function, as `module:qualified.name`."""
     arguments: dict[str, Json]
-    """By parameter name, with defaults applied."""
+    """The arguments by parameter name, with defaults applied."""
 
 
 class Chunk(NamedTuple):
+    """One piece of the body of an HTTP reply."""
+
     at: float
-    """Seconds since the request was made."""
+    """When the piece arrived, in seconds since the request was made."""
     data: bytes
+    """The bytes of the piece."""
 
 
 @dataclass(frozen=True, slots=True)
 class HttpReply:
-    """A reply with its Content-Encoding undone, and without the headers that frame its body."""
+    """An HTTP reply, with its Content-Encoding decoded and without the headers that frame its body."""
 
     status: int
+    """The HTTP status code."""
     headers: Headers = ()
+    """The headers as (name, value) pairs, in wire order and with lower-case names."""
     chunks: tuple[Chunk, ...] = ()
+    """The pieces of the body, in the order in which they arrived."""
     streamed: bool = False
-    """Whether its length was unknown at the start. If not, a whole body is one chunk."""
+    """Whether the length of the body was unknown at the start. If it was known, the body is one chunk."""
 
     @property
     def body(self) -> bytes:
+        """The whole body, with its chunks joined."""
         chunks = self.chunks
         return chunks[0].data if len(chunks) == 1 else b"".join([chunk.data for chunk in chunks])
 
 
 @dataclass(frozen=True, slots=True)
 class Raised:
-    """An exception, as data."""
+    """An exception, stored as data."""
 
     type: str
-    """`module:qualified.name`."""
+    """The class of the exception, as `module:qualified.name`."""
     message: str
     state: Json = None
-    """What else is needed to build it again. None means that the message is its only argument."""
+    """Any other data needed to rebuild the exception. None means that the message is its only argument."""
 
 
 @dataclass(frozen=True, slots=True)
 class FunctionReply:
+    """The result of a call of a declared Python function."""
+
     value: Json = None
+    """The return value, encoded as JSON."""
     error: Raised | None = None
+    """The exception that the function raised, or None if it returned."""
     items: tuple[Json, ...] | None = None
-    """What a generator yielded before it returned or raised."""
+    """The items that a generator yielded before it returned or raised. None for an ordinary function."""
 
 
 Request: TypeAlias = HttpRequest | FunctionRequest
@@ -114,34 +130,46 @@ Reply: TypeAlias = HttpReply | FunctionReply
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
+    """One recorded call: its request, its reply and its timing."""
+
     index: int
-    """Its place among the cassette's exchanges, from 0, in the order in which they began."""
+    """The position in the cassette, counted from 0 in the order in which the exchanges began."""
     kind: Kind
     request: Request
     reply: Reply | None
     ending: Ending = "complete"
     started: float = 0.0
-    """Seconds since the run began."""
+    """When the call began, in seconds since the start of the run."""
     duration: float = 0.0
     parent: int | None = None
-    """The index of the declared function inside which it was made."""
+    """The index of the declared function call inside which this call was made."""
     detail: str | None = None
-    """Why it did not complete, in the client's or the system's words. In a draft, why it is of no use."""
+    """The client's or the system's reason why the call did not complete. In a draft, why it is unusable."""
     overlaps: int = 0
-    """How many of the later exchanges began before it had ended."""
+    """How many later exchanges began before this one ended."""
 
 
 @dataclass(frozen=True, slots=True)
 class Delivery:
-    """What a tap is to hand the agent: wait, send what there is of the reply, then end that way."""
+    """What the agent receives for a call.
+
+    The harness waits for `delay`, sends as much of `reply` as there is, and then ends the call as `ending`
+    says.
+    """
 
     reply: Reply | None
+    """The reply to send, or None to send nothing."""
     ending: Ending = "complete"
+    """How the call ends: "complete", "dropped", "unreachable", "stalled" or "abandoned"."""
     detail: str | None = None
+    """The reason why the call did not complete, if there is one."""
     _: KW_ONLY
     delay: float = 0.0
-    """Seconds on the run's clock before anything is sent."""
+    """How many seconds pass on the run's clock before anything is sent."""
     stop_at: int | None = None
-    """Stop the agent once this many chunks or items are sent. 0 is after the delay, before the status."""
+    """Stop the agent after this many chunks or items. 0 means after the delay but before the status."""
     gates: "tuple[tuple[int, Future[None]], ...]" = ()
-    """Once that many chunks are sent, wait for that: an MCP server goes on when its client has answered."""
+    """Pairs of a chunk count and a future. After that many chunks, sending pauses until the future is done.
+
+    An MCP server pauses like this until its client has answered a request.
+    """

@@ -1,7 +1,7 @@
-"""JSON for the road that every exchange takes.
+"""Fast JSON encoding and decoding, for the code that runs on every exchange.
 
-pydantic's codec is several times quicker than the standard library's. It refuses lone surrogates and deep
-nesting, so the standard library has the last word on whatever it refuses.
+pydantic's codec is several times faster than the standard library's, but it rejects lone surrogates and deep
+nesting. Whatever it rejects is passed to the standard library.
 """
 
 import json
@@ -13,27 +13,28 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 from harness.core.exchange import Json
 
 
-def _not_json(constant: str) -> NoReturn:
+def _reject_constant(constant: str) -> NoReturn:
     raise ValueError(constant)
 
 
-def _plain(value: Json) -> Json:
-    return (
-        {one.name: getattr(value, one.name) for one in fields(value)}
-        if is_dataclass(value)
-        else to_jsonable_python(value)
-    )
+def _to_jsonable(value: Json) -> Json:
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return to_jsonable_python(value)
 
 
 _encode = json.JSONEncoder(
-    ensure_ascii=False, separators=(",", ":"), check_circular=False, default=_plain
+    ensure_ascii=False, separators=(",", ":"), check_circular=False, default=_to_jsonable
 ).encode
-strict_decoder = json.JSONDecoder(parse_constant=_not_json)
-"""It refuses NaN and Infinity, as JSON does."""
+strict_decoder = json.JSONDecoder(parse_constant=_reject_constant)
+"""A decoder that rejects NaN and Infinity, which are not valid JSON."""
 
 
 def loads(text: str | bytes, *, strict: bool = False) -> Json:
-    """Bytes are UTF-8. Raises ValueError or RecursionError."""
+    """Parse JSON text or UTF-8 bytes. Raise ValueError or RecursionError if that is not possible.
+
+    With `strict`, NaN and Infinity are rejected.
+    """
     try:
         return from_json(text, allow_inf_nan=not strict)
     except (ValueError, TypeError):
@@ -42,9 +43,9 @@ def loads(text: str | bytes, *, strict: bool = False) -> Json:
 
 
 def dumps(value: Json) -> bytes:
-    """On one line, with no spaces. Dataclasses become objects, and decimals and times text."""
+    """Encode a value as compact JSON. Dataclasses become objects, and decimals and times become strings."""
     try:
         return to_json(value)
     except ValueError:
-        # A lone surrogate has no UTF-8, but its backslash form is the JSON escape for it.
+        # A lone surrogate cannot be encoded as UTF-8, but its backslash form is a valid JSON escape.
         return _encode(value).encode(errors="backslashreplace")

@@ -1,8 +1,12 @@
-"""The journal: the events of one run, in order, and the entries that they add up to."""
+"""The journal of a run: its events in order, and one entry for each call, built from those events.
 
-from collections.abc import Iterable
+The journal is the only evidence that checks and reports read.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
+from typing import NamedTuple
 
 from harness.core.events import (
     Answered,
@@ -28,7 +32,7 @@ from harness.core.usage import Reading, counted_elsewhere
 
 @dataclass(slots=True)
 class Entry:
-    """One exchange, as the journal has it. A call that the harness refused has no answer."""
+    """Everything that the journal knows about one call. A call that the harness refused has no answer."""
 
     call: Attempted
     attempt: int = 1
@@ -36,68 +40,79 @@ class Entry:
     struck: Struck | None = None
     delivery: Delivered | None = None
     counted_elsewhere: bool = False
-    """Whether another call reports this one's usage, as a fetch does for a call in the background."""
+    """Whether another call reports this call's usage, as a later fetch does for a background call."""
 
     @property
     def index(self) -> int:
+        """The position of the call in the run, from 0. Messages call this the step."""
         return self.call.index
 
     @property
     def kind(self) -> Kind:
+        """Whether this is a model, HTTP, function or MCP call."""
         return self.call.kind
 
     @property
     def target(self) -> str:
+        """What was called: "model", a tool's name, or an HTTP method and URL."""
         return target_of(self.call.kind, self.call.request)
 
     @property
     def request(self) -> Request:
+        """The request, with its secrets redacted."""
         return self.call.request
 
     @property
     def arguments(self) -> Json:
-        """A function's arguments, or a request's body."""
+        """The arguments of a function call, or the body of an HTTP request."""
         request = self.call.request
         return plain(request.arguments) if isinstance(request, FunctionRequest) else request.body
 
     @property
     def parent(self) -> int | None:
+        """The index of the declared function call inside which this call was made."""
         return self.call.parent
 
     @property
     def reply(self) -> Reply | None:
+        """The true reply, before any fault changed it."""
         return self.answer.reply if self.answer else None
 
     @property
     def ending(self) -> Ending | None:
+        """How the call really ended, before any fault changed that."""
         return self.answer.ending if self.answer else None
 
     @property
     def evidence(self) -> Evidence | None:
+        """Where the reply came from."""
         return self.answer.evidence if self.answer else None
 
     @property
     def reading(self) -> Reading | None:
+        """The parsed form of the model's true reply."""
         return self.answer.reading if self.answer else None
 
     @property
     def cost(self) -> Decimal | None:
+        """The cost in USD, or None if it is unknown."""
         return self.answer.cost if self.answer and not self.counted_elsewhere else Decimal(0)
 
     @property
     def applied(self) -> bool:
-        """Whether the other side did what was asked. A reply that never came leaves that possible."""
-        if self.struck and self.struck.early and not self._got_through:
+        """Whether the other side carried out the call. That is assumed if it arrived but got no reply."""
+        if self.struck and self.struck.early and not self._fully_delivered:
             return False
         return self.answer is not None and took_effect(self.answer.reply, self.answer.ending)
 
     @property
     def acknowledged(self) -> bool:
-        """Whether the agent was told so."""
-        return self.applied and self._got_through and not self.spoiled
+        """Whether the call was applied and the agent received its true reply."""
+        return self.applied and self._fully_delivered and not self.spoiled
 
     @property
     def fault(self) -> str | None:
+        """The text form of the fault that fired on this call, if any did."""
         return self.struck.fault if self.struck else None
 
     @property
@@ -107,51 +122,56 @@ class Entry:
 
     @property
     def disrupted(self) -> bool:
-        """Spoiled, or so late that the agent gave up on it."""
+        """Whether a fault replaced the reply, or delayed it until the agent gave up."""
         gave_up = self.delivery is not None and self.delivery.ending == "stalled"
         return self.struck is not None and (self.struck.spoils or gave_up)
 
     @property
     def denied(self) -> bool:
-        """Whether a policy refused the call, which is not the same as its failing."""
+        """Whether a policy refused the call. That is different from a failure."""
         return self.struck is not None and self.struck.name == "denied"
 
     @property
     def received(self) -> Reply | None:
-        """The reply as the agent got it. `reply` is the true one."""
+        """The reply as the agent received it, after any fault. `reply` is the true one."""
         return self.struck.reply if self.struck and self.struck.spoils else self.reply
 
     @property
-    def heard(self) -> Reading | None:
-        """What the agent got of the model's turn. `reading` is the true one."""
+    def received_reading(self) -> Reading | None:
+        """The parsed form of the model reply that the agent received. `reading` is the true one."""
         return self.struck.reading if self.struck and self.struck.spoils else self.reading
 
     @property
     def http_status(self) -> int | None:
+        """The HTTP status that the agent received, if there was one."""
         return self.received.status if isinstance(self.received, HttpReply) else None
 
     @property
     def started(self) -> float:
+        """When the call began, in seconds since the start of the run."""
         return self.call.at
 
     @property
     def ended(self) -> float | None:
+        """When the delivery of the reply finished, or None if it never did."""
         return self.delivery.at if self.delivery else None
 
     @property
     def recorded(self) -> int | None:
+        """The index of the cassette's exchange that this call matched, if it matched one."""
         return self.answer.recorded if self.answer else None
 
     @property
     def same_call(self) -> tuple[str, int]:
-        """Equal for a call and its retries."""
+        """A key that is equal for a call and its retries."""
         return ("digest", self.call.digest) if self.recorded is None else ("exchange", self.recorded)
 
     @property
-    def _got_through(self) -> bool:
+    def _fully_delivered(self) -> bool:
         return self.delivery is not None and self.delivery.ending == "complete"
 
     def as_exchange(self) -> Exchange:
+        """Return the call as an exchange for a cassette. The call must have been answered."""
         call, answer = self.call, self.answer
         assert answer is not None
         return Exchange(
@@ -169,15 +189,17 @@ class Entry:
 
 
 def took_effect(reply: Reply | None, ending: Ending) -> bool:
+    """Return whether a call with this reply and ending may have been carried out by the other side."""
     if reply is None:
         return ending != "unreachable"
     if isinstance(reply, HttpReply):
-        return reply.status < 400 and reply.status not in (307, 308)  # Those ask for the call again.
+        # 307 and 308 ask the client to repeat the call at another URL.
+        return reply.status < 400 and reply.status not in (307, 308)
     return reply.error is None and not is_error(reply) and not asks_for_input(reply)
 
 
 def total(costs: Iterable[Decimal | None]) -> Decimal | None:
-    """One unknown cost makes the sum unknown."""
+    """Add up costs. Return None if any of them is unknown."""
     known = Decimal(0)
     for cost in costs:
         if cost is None:
@@ -188,23 +210,30 @@ def total(costs: Iterable[Decimal | None]) -> Decimal | None:
 
 @dataclass
 class Journal:
+    """The record of one run. `apply` adds an event, and keeps the other fields up to date."""
+
     started: Started
     events: list[Event] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
+    """One entry for each call, in the order in which the calls began."""
     attempts: list[Attempt] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     effects: list[Entry] = field(default_factory=list)
+    """The entries that are effects, undos or escalations."""
     off_recording: OffRecording | None = None
     baseline: Baseline | None = None
     ended: Ended | None = None
     judged: Judged | None = None
 
     def apply(self, event: Event) -> None:
+        """Add an event to the journal."""
         self.events.append(event)
         match event:
             case Attempted():
-                self.entries.append(Entry(event, max(len(self.attempts), 1)))
-                self.effects += self.entries[-1:] if event.change else []
+                entry = Entry(event, attempt=max(len(self.attempts), 1))
+                self.entries.append(entry)
+                if event.change:
+                    self.effects.append(entry)
             case Struck():
                 self.entries[event.index].struck = event
             case OffRecording():
@@ -214,9 +243,7 @@ class Journal:
             case Answered():
                 self.entries[event.index].answer = event
                 if event.reading and event.reading.stored and event.reading.stored.fetched:
-                    free = counted_elsewhere([entry.reading for entry in self.entries])
-                    for place, entry in enumerate(self.entries):
-                        entry.counted_elsewhere = place in free
+                    self._mark_usage_counted_elsewhere()
             case Delivered():
                 self.entries[event.index].delivery = event
             case Attempt():
@@ -228,34 +255,70 @@ class Journal:
             case Judged():
                 self.judged = event
 
+    def _mark_usage_counted_elsewhere(self) -> None:
+        indexes = counted_elsewhere([entry.reading for entry in self.entries])
+        for index, entry in enumerate(self.entries):
+            entry.counted_elsewhere = index in indexes
+
     @property
     def model_calls(self) -> list[Entry]:
+        """The entries that are calls to a model."""
         return [entry for entry in self.entries if entry.kind == "model"]
 
     def since(self, kind: type) -> list[Event] | None:
-        """The events after the first of this kind, or None if there is none."""
-        first = next((at for at, event in enumerate(self.events) if isinstance(event, kind)), None)
-        return None if first is None else self.events[first + 1 :]
+        """Return the events after the first event of this type, or None if there is no such event."""
+        for position, event in enumerate(self.events):
+            if isinstance(event, kind):
+                return self.events[position + 1 :]
+        return None
 
     @property
     def spend(self) -> Decimal | None:
-        """What the run would cost with every call live."""
+        """What the run would cost if every call were live, or None if that is unknown."""
         return total(entry.cost for entry in self.entries)
 
     @property
     def billed(self) -> Decimal | None:
+        """What the live calls cost, or None if that is unknown."""
         return total(entry.cost for entry in self.entries if entry.evidence == "live")
 
     @property
     def evidence(self) -> Evidence:
-        """The weakest evidence that any exchange rests on."""
+        """The weakest kind of evidence that any call in the run relies on."""
         seen = {entry.evidence for entry in self.entries}
-        weakest: tuple[Evidence, ...] = ("stale", "stand-in", "recorded", "live")
-        return next((evidence for evidence in weakest if evidence in seen), "recorded")
+        weakest_first: tuple[Evidence, ...] = ("stale", "stand-in", "recorded", "live")
+        return next((evidence for evidence in weakest_first if evidence in seen), "recorded")
 
 
 def journal_of(started: Started, events: Iterable[Event]) -> Journal:
+    """Build a journal from its header and its events."""
     journal = Journal(started)
     for event in events:
         journal.apply(event)
     return journal
+
+
+class Repeat(NamedTuple):
+    """A model call from an earlier attempt, and the same call made again after a restart."""
+
+    earlier: Entry
+    again: Entry
+
+
+def repeated_model_calls(journal: Journal) -> Iterator[Repeat]:
+    """Yield the model calls that the run paid for again because the agent was restarted."""
+    if len(journal.attempts) <= 1:
+        return
+    latest: dict[tuple[str, int], Entry] = {}
+    for entry in journal.model_calls:
+        if not entry.applied:
+            continue  # A call that never arrived, or was refused, produced nothing to reuse.
+        earlier = latest.get(entry.same_call)
+        if earlier is not None and earlier.attempt < entry.attempt:
+            yield Repeat(earlier, entry)
+        latest[entry.same_call] = entry
+
+
+def rework(journal: Journal) -> Decimal | None:
+    """Return the cost of the model calls that were repeated after a restart, or None if it is unknown."""
+    return total(repeat.again.cost for repeat in repeated_model_calls(journal))

@@ -1,4 +1,7 @@
-"""An MCP exchange: a call by name, like a function's, with no trace of the transport or its ids."""
+"""The request and reply types for MCP (Model Context Protocol), and helpers that inspect them.
+
+An MCP exchange is stored as a call by name, like a function call, without its transport or JSON-RPC ids.
+"""
 
 import json
 import re
@@ -8,72 +11,83 @@ from dataclasses import dataclass, field, replace
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json, Raised
 
 PREFIX = "mcp:"
-"""Keeps a tool's name apart from that of a Python function which wraps it."""
+"""The prefix that distinguishes an MCP tool from a Python function of the same name that wraps it."""
 TOOL_CALL = "tools/call"
 ANSWER = "answer"
-"""Stands as the method of the client's response to a request from the server."""
+"""The pseudo-method for the client's response to a request from the server."""
 UNPROMPTED = "unprompted"
-"""Stands as the method of all that a server says on one connection while no call is open."""
+"""The pseudo-method for everything that a server sends on one connection while no call is open."""
 DIED = "the server died"
 
-OPENINGS = frozenset({"initialize", "server/discover"})
-STANDING = frozenset({UNPROMPTED, "subscriptions/listen"})
-_LISTS = frozenset({"tools/list", "prompts/list", "resources/list", "resources/templates/list"})
-_UPKEEP = OPENINGS | STANDING | _LISTS | {"logging/setLevel"}
+HANDSHAKE_METHODS = frozenset({"initialize", "server/discover"})
+LONG_LIVED_METHODS = frozenset({UNPROMPTED, "subscriptions/listen"})
+_LIST_METHODS = frozenset({"tools/list", "prompts/list", "resources/list", "resources/templates/list"})
+_HOUSEKEEPING_METHODS = HANDSHAKE_METHODS | LONG_LIVED_METHODS | _LIST_METHODS | {"logging/setLevel"}
+_INTERNAL_ERROR = -32603  # The JSON-RPC error code.
 _PORT_AND_QUERY = re.compile(r":\d+(?=/|$)|\?.*")
 
 
 @dataclass(frozen=True, slots=True)
 class McpRequest(FunctionRequest):
-    """`name` is the prefix and the tool. For another method it holds that, and `arguments` its params."""
+    """A request to an MCP server.
+
+    For a tool call, `name` is the prefix and the tool's name. For any other method, `name` holds the method
+    and `arguments` holds its params.
+    """
 
     server: str
-    """A URL, or the word of a command that tells the server from others."""
+    """The server's URL, or the word of its command line that distinguishes it from other servers."""
     method: str
     params: dict[str, Json] = field(default_factory=dict)
-    """What a tool call carries beside its name and its arguments."""
+    """The params of a tool call other than its name and its arguments."""
     hints: Mapping[str, Json] = field(default_factory=dict, compare=False)
-    """The tool's annotations. They are derived from the server's list, and not stored twice."""
+    """The tool's annotations. They come from the server's tool list, so they are not stored again here."""
     must_arrive: bool = field(default=False, compare=False)
-    """Whether the real server needs it, for the sake of another call that really runs."""
+    """Whether the real server must receive this request, because another live call depends on it."""
 
     @property
     def tool(self) -> str:
+        """The name without its prefix."""
         return self.name.removeprefix(PREFIX)
 
 
 @dataclass(frozen=True, slots=True)
 class McpReply(FunctionReply):
-    """`value` is the result, and `items` are what the server said before it."""
+    """A reply from an MCP server. `value` is the result, and `items` are the messages sent before it."""
 
 
 def failure(error: Mapping[str, Json]) -> Raised:
-    """A JSON-RPC error."""
+    """Convert a JSON-RPC error object to a `Raised`."""
     rest = {name: value for name, value in error.items() if name != "message"}
-    return Raised(f"{PREFIX}error", str(error.get("message", "")), {"code": -32603, **rest})
+    return Raised(f"{PREFIX}error", str(error.get("message", "")), {"code": _INTERNAL_ERROR, **rest})
 
 
 def error_object(error: Raised) -> dict[str, Json]:
+    """Convert a `Raised` to a JSON-RPC error object."""
     return {
-        "code": -32603,
+        "code": _INTERNAL_ERROR,
         **(error.state if isinstance(error.state, dict) else {}),
         "message": error.message,
     }
 
 
 def tool_result(text: str, **more: Json) -> McpReply:
+    """Build a tool result that holds this text and any extra fields."""
     return McpReply({"content": [{"type": "text", "text": text}], **more})
 
 
 def refusal(request: McpRequest, message: str) -> McpReply:
-    """A tool's failure is a result. Only the other methods fail with a JSON-RPC error."""
+    """Build a failed reply: an `isError` result for a tool call, and a JSON-RPC error for other methods."""
     if request.method == TOOL_CALL:
         return tool_result(message, isError=True)
     return McpReply(error=failure({"message": message}))
 
 
-def made_up(request: McpRequest, value: Json) -> McpReply:
-    """A user's value as the reply. A tool's is wrapped as a server would, unless it is a whole result."""
+def reply_from_value(request: McpRequest, value: Json) -> McpReply:
+    """Build a reply from a value that the user gave.
+
+    The value of a tool call is wrapped as a server would wrap it, unless it is already a complete result.
+    """
     if isinstance(value, BaseException):
         return refusal(request, str(value))
     text = value if isinstance(value, str) else json.dumps(value)
@@ -82,35 +96,39 @@ def made_up(request: McpRequest, value: Json) -> McpReply:
     return tool_result(text, structuredContent=value if isinstance(value, dict) else {"result": value})
 
 
-def is_upkeep(request: object) -> bool:
-    """Whether a client makes this call when it sees fit, so that its number and its place mean nothing."""
-    return isinstance(request, McpRequest) and request.method in _UPKEEP
+def is_housekeeping(request: object) -> bool:
+    """Return whether clients send this request whenever they like, so its count and order do not matter."""
+    return isinstance(request, McpRequest) and request.method in _HOUSEKEEPING_METHODS
 
 
 def is_protocol(request: object) -> bool:
-    """Whether it is no call of the agent's own: upkeep, or an answer to the server."""
-    return is_upkeep(request) or (isinstance(request, McpRequest) and request.method == ANSWER)
+    """Return whether this is housekeeping or an answer to the server, rather than the agent's own call."""
+    return is_housekeeping(request) or (isinstance(request, McpRequest) and request.method == ANSWER)
 
 
 def is_error(reply: object) -> bool:
+    """Return whether this is an MCP tool result that reports a failure."""
     return _result(reply).get("isError") is True
 
 
 def asks_for_input(reply: object) -> bool:
-    """Then nothing has been done yet, and the client goes on by repeating the call."""
+    """Return whether the server needs more input. It has then done nothing, and the client calls again."""
     return _result(reply).get("resultType") == "input_required"
 
 
 def summary(reply: McpReply) -> str:
-    """How the call went, and the text of its result."""
+    """Describe a reply briefly: whether it failed, and the text of its result."""
     if reply.error:
         return f"error: {reply.error.message}"
-    content = _result(reply).get("content")
-    parts = [one.get("text") for one in content if isinstance(one, dict)] if isinstance(content, list) else []
-    text = " ".join(part for part in parts if isinstance(part, str))
     if asks_for_input(reply):
         return "asks for input"
-    return f"isError: {text}" if is_error(reply) else text or "answered"
+    content = _result(reply).get("content")
+    blocks = content if isinstance(content, list) else []
+    texts = [block.get("text") for block in blocks if isinstance(block, dict)]
+    text = " ".join(text for text in texts if isinstance(text, str))
+    if is_error(reply):
+        return f"isError: {text}"
+    return text or "answered"
 
 
 def _result(reply: object) -> dict[str, Json]:
@@ -118,7 +136,7 @@ def _result(reply: object) -> dict[str, Json]:
 
 
 class Catalogue:
-    """The tools that servers have listed."""
+    """The tools that MCP servers have listed or that the agent has called, with their annotations."""
 
     def __init__(self, exchanges: Iterable[Exchange] = ()) -> None:
         self._hints: dict[str, dict[str, Mapping[str, Json]]] = {}
@@ -127,37 +145,41 @@ class Catalogue:
             self.learn(exchange.request, exchange.reply)
 
     def learn(self, request: object, reply: object) -> None:
+        """Add the tools that one exchange calls or lists. Exchanges that are not MCP are ignored."""
         if not isinstance(request, McpRequest):
             return
-        self._called.add((place_of(request.server), request.tool))
+        self._called.add((server_key(request.server), request.tool))
         tools = _result(reply).get("tools") if request.method == "tools/list" else None
         for tool in tools if isinstance(tools, list) else ():
             if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
                 hints = tool.get("annotations")
                 servers = self._hints.setdefault(name, {})
-                servers[place_of(request.server)] = hints if isinstance(hints, dict) else {}
+                servers[server_key(request.server)] = hints if isinstance(hints, dict) else {}
 
     def names(self, server: str | None = None) -> set[str]:
-        """All that was listed or called."""
-        listed = {(place, name) for name, servers in self._hints.items() for place in servers}
-        return {name for place, name in listed | self._called if server is None or place == place_of(server)}
+        """Return every name that was listed or called, on one server or on all of them."""
+        listed = {(key, name) for name, servers in self._hints.items() for key in servers}
+        return {name for key, name in listed | self._called if server is None or key == server_key(server)}
 
     def annotated(self, request: McpRequest) -> McpRequest:
+        """Return the request with its tool's annotations filled in."""
         servers = self._hints.get(request.tool, {}) if request.method == TOOL_CALL else {}
-        # A URL with a secret in it is stored under another spelling.
-        only = next(iter(servers.values())) if len(servers) == 1 and "://" in request.server else {}
-        return replace(request, hints=servers.get(place_of(request.server), only))
+        # A URL that holds a secret is stored redacted, so fall back on the only server with this tool.
+        fallback = next(iter(servers.values())) if len(servers) == 1 and "://" in request.server else {}
+        return replace(request, hints=servers.get(server_key(request.server), fallback))
 
 
 def annotated(exchanges: Sequence[Exchange]) -> list[Exchange]:
-    """A client may well call a tool first and list it afterwards."""
+    """Fill in the annotations of every MCP request, even if a tool is listed only after it is called."""
     catalogue = Catalogue(exchanges)
-    return [
-        replace(one, request=catalogue.annotated(one.request)) if isinstance(one.request, McpRequest) else one
-        for one in exchanges
-    ]
+    result = []
+    for exchange in exchanges:
+        if isinstance(exchange.request, McpRequest):
+            exchange = replace(exchange, request=catalogue.annotated(exchange.request))
+        result.append(exchange)
+    return result
 
 
-def place_of(server: str) -> str:
-    """A server, less what differs from one run to the next."""
+def server_key(server: str) -> str:
+    """Return a server's address without the port and the query, which differ from run to run."""
     return _PORT_AND_QUERY.sub("", server)

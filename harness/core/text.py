@@ -1,4 +1,4 @@
-"""Putting recorded text and figures into messages."""
+"""Helpers that format recorded text and numbers for messages."""
 
 import json
 import re
@@ -6,17 +6,17 @@ from decimal import Decimal
 
 from harness.core.exchange import Json
 
-# Controls, line separators, direction overrides and lone surrogates: all that a terminal would act on.
+# What a terminal would act on: control characters, line separators, direction overrides, lone surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def inert(text: str) -> str:
-    """One line that a terminal shows and does not obey."""
-    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """Escape control characters, so that the text is a single line that is safe to print in a terminal."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def as_typed(text: str) -> str:
-    """An argument or a variable as the UTF-8 that it was, where an ASCII locale has escaped its bytes."""
+    """Recover the UTF-8 text of an argument or a variable whose bytes an ASCII locale has escaped."""
     try:
         return text.encode(errors="surrogateescape").decode()
     except UnicodeError:
@@ -24,15 +24,17 @@ def as_typed(text: str) -> str:
 
 
 def clip(text: str, width: int = 100) -> str:
+    """Shorten text to `width` characters, and make it safe to print."""
     return inert(text if len(text) <= width else text[: width - 3] + "...")
 
 
 def brief(value: Json, width: int = 100) -> str:
+    """Format a value as JSON, shortened to `width` characters."""
     return clip(json.dumps(value, ensure_ascii=False, default=str), width)
 
 
 def dollars(amount: Decimal | None) -> str:
-    """Cents, or as many more places as it takes to show four significant digits of a small sum."""
+    """Format an amount in USD. It shows cents, or up to four significant digits of a small amount."""
     if amount is None:
         return "unknown"
     places = max(4, 3 - amount.adjusted()) if amount else 2
@@ -41,9 +43,14 @@ def dollars(amount: Decimal | None) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("ch", "ss")) else "s")
+    """Format a number with a noun in the singular or plural, as in "1 call" and "2 branches"."""
+    if number == 1:
+        return f"{number:,} {noun}"
+    suffix = "es" if noun.endswith(("ch", "ss")) else "s"
+    return f"{number:,} {noun}{suffix}"
 
 
 def listed(items: list[str], most: int = 8) -> str:
+    """Join items with commas. Those after the first `most` are summarised as "and N more"."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more

@@ -1,4 +1,7 @@
-"""Tools as users declare them, and the text that picks out a target's exchanges."""
+"""Tool declarations (`Read` and `Effect`), and the matching of a target against a call.
+
+A target is the text that selects calls: "model", "tool", a tool's name, or a route like "POST */refunds".
+"""
 
 import re
 from collections.abc import Sequence
@@ -17,42 +20,45 @@ _ROUTE = re.compile(r"(\*|[A-Z]+) +(\S+)")
 
 @dataclass(frozen=True)
 class Read:
-    """A tool that only looks at the world, for when naming it in `reads` does not say enough."""
+    """Declares a tool that has no side effects. Use it in `reads` when the tool needs extra settings."""
 
     tool: object
+    """The tool: a function, a framework's tool object, a name, or a route such as "POST */search"."""
     _: KW_ONLY
     raises: type[BaseException] | None = None
-    """What the function raises when it times out or fails."""
+    """The exception that the function raises when it times out or fails."""
     skip: Sequence[str] = ()
     """Arguments that are neither stored nor matched, such as a client or a logger."""
 
 
 @dataclass(frozen=True)
 class Effect:
-    """A tool that changes the world, for when naming it in `effects` does not say enough."""
+    """Declares a tool that has side effects. Use it in `effects` when the tool needs extra settings."""
 
     tool: object
+    """The tool: a function, a framework's tool object, a name, or a route such as "POST */refunds"."""
     _: KW_ONLY
     identity: Sequence[str] | None = None
-    """The arguments that make two calls the same effect. By default, all but the key."""
+    """The arguments that make two calls the same effect. The default is every argument except the key."""
     key: str | None = None
     """The argument, body field or header that carries the idempotency key."""
     undo: object = None
-    """The tool that takes the effect back."""
+    """The tool that reverses the effect."""
     raises: type[BaseException] | None = None
-    """What the function raises when it times out or fails."""
+    """The exception that the function raises when it times out or fails."""
     idempotent: bool = False
-    """Whether a repeat with equal arguments changes nothing more."""
+    """Whether repeating the call with the same arguments has no further effect."""
     skip: Sequence[str] = ()
     """Arguments that are neither stored nor matched, such as a client or a logger."""
 
 
 def short_name(name: str) -> str:
-    """`shop:make.<locals>.Till.refund` is `Till.refund`."""
+    """Drop the module and any enclosing function, so `shop:make.<locals>.Till.refund` is `Till.refund`."""
     return name.rpartition(":")[2].rpartition("<locals>.")[2]
 
 
 def target_of(kind: Kind, request: Request) -> str:
+    """Return the target that names a call: "model", a tool's name, or an HTTP method and URL."""
     if isinstance(request, McpRequest):
         return request.tool
     if isinstance(request, FunctionRequest):
@@ -61,11 +67,12 @@ def target_of(kind: Kind, request: Request) -> str:
 
 
 def is_route(text: str) -> bool:
+    """Return whether a target has the form `METHOD url-glob`."""
     return _ROUTE.fullmatch(text) is not None
 
 
 def selects(target: str, kind: Kind, request: Request) -> bool:
-    """Whether `target` (`model`, `tool`, a function's name or `METHOD url-glob`) covers this call."""
+    """Return whether a target (`model`, `tool`, a tool's name or `METHOD url-glob`) matches a call."""
     if target in ("model", "tool"):
         return (kind == "model") == (target == "model") and not is_protocol(request)
     if isinstance(request, McpRequest):
@@ -79,21 +86,25 @@ def selects(target: str, kind: Kind, request: Request) -> bool:
     url = request.url
     if route[2].startswith("/"):
         url = urlsplit(url)._replace(scheme="", netloc="").geturl()
-    # Apart, or `POST */search`, a read, would cover the effect at /orders?next=/search.
-    (place, _, query), (where, _, asked) = url.partition("?"), route[2].partition("?")
-    if not _fits(place, where):
-        return "=" in where and not asked and _fits(url, where)
-    return not asked or (bool(query) and (_fits(query, asked) or _fits(unquote(query), asked)))
+    # The path and the query are matched separately. Otherwise the read `POST */search` would also match
+    # the effect at /orders?next=/search.
+    path, _, query = url.partition("?")
+    path_glob, _, query_glob = route[2].partition("?")
+    if not _matches_glob(path, path_glob):
+        return "=" in path_glob and not query_glob and _matches_glob(url, path_glob)
+    if not query_glob:
+        return True
+    return bool(query) and (_matches_glob(query, query_glob) or _matches_glob(unquote(query), query_glob))
 
 
-def _fits(text: str, glob: str) -> bool:
-    """In a URL, ? and [ stand for themselves."""
+def _matches_glob(text: str, glob: str) -> bool:
+    """Match text against a glob in which only * is special, because URLs contain ? and [."""
     return fnmatchcase(text, glob.replace("[", "[[]").replace("?", "[?]"))
 
 
 @dataclass(frozen=True, slots=True)
 class Tool:
-    """A declaration, with the user's objects resolved to names."""
+    """A tool declaration, with the user's objects resolved to names."""
 
     target: str
     role: Role = "read"
@@ -103,4 +114,4 @@ class Tool:
     undo: str | None = None
     raises: str | None = None
     alias: str | None = None
-    """What a framework's tool object calls itself, which need not be its function's name."""
+    """The name of a framework's tool object, which may differ from the name of its function."""

@@ -1,4 +1,4 @@
-"""What a model call used and said, in terms that are the same for every provider."""
+"""The token usage and the content of a model reply, in a form that is the same for every provider."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,13 +10,13 @@ Finish: TypeAlias = Literal["stop", "tool_calls", "length", "refusal", "other"]
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Token counts. None is "not reported", which is never the same as 0."""
+    """The token counts of one call. None means that the provider did not report a count, which is not 0."""
 
     model: str | None = None
     input_tokens: int | None = None
-    """Includes cache reads and writes."""
+    """All input tokens, including cache reads and writes."""
     output_tokens: int | None = None
-    """Includes reasoning."""
+    """All output tokens, including reasoning."""
     cache_read_tokens: int | None = None
     cache_write_tokens: int | None = None
     cache_write_1h_tokens: int | None = None
@@ -26,70 +26,78 @@ class Usage:
     reasoning_tokens: int | None = None
     web_searches: int | None = None
     service_tier: str | None = None
-    """Set only when it is not the provider's standard one."""
+    """The service tier, or None for the provider's standard tier."""
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A tool call that the model asks the agent to make."""
+
     id: str
     name: str
     arguments: str
-    """JSON text as the model wrote it, which need not be valid."""
+    """The JSON text as the model wrote it, which may be invalid."""
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """A reply that the provider keeps, so that later calls can fetch it or go on from it."""
+    """A reply that the provider keeps, so that later calls can fetch it or continue from it."""
 
     id: str
     pending: bool = False
-    """Whether the model is still at work, so that only a later fetch can report the usage."""
+    """Whether the model is still working, in which case only a later fetch can report the usage."""
     fetched: bool = False
-    """Whether this call only asked after a reply that another call began."""
+    """Whether this call only fetched a reply that another call started."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """The meaning of one model reply. It is derived on read, so a better dialect needs no new recording."""
+    """The parsed form of one model reply.
+
+    It is derived whenever a cassette is read, so an improved dialect needs no new recording.
+    """
 
     usage: Usage = Usage()
     sub_calls: tuple[Usage, ...] = ()
-    """Work that is billed on top of `usage`."""
+    """Work that is billed in addition to `usage`."""
     reported_cost: Decimal | None = None
-    """The host's own figure in USD, which beats any price table."""
+    """The cost in USD as the provider reported it. It takes precedence over any price table."""
     text: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
-    """Calls for the agent to make; the provider's own tools are not among them."""
+    """The calls that the agent should make. Tools that the provider runs itself are not included."""
     finish: Finish | None = None
     terminated: bool = False
-    """Whether the reply reached its format's own end mark."""
+    """Whether the reply reached the end marker of its format."""
     error: str | None = None
-    """An error that the reply reports, under any status."""
+    """An error that the reply reports, whatever its HTTP status."""
     stored: Stored | None = None
 
 
 def usages(reading: Reading) -> list[Usage]:
-    """All that a call is billed for. A sub-call that names no model ran on the call's own."""
+    """Return every usage that a call is billed for. A sub-call without a model uses the main call's model."""
     model = reading.usage.model
-    return [reading.usage, *(one if one.model else replace(one, model=model) for one in reading.sub_calls)]
+    return [
+        reading.usage,
+        *(usage if usage.model else replace(usage, model=model) for usage in reading.sub_calls),
+    ]
 
 
 def counted_elsewhere(readings: Sequence[Reading | None]) -> set[int]:
-    """The places of the calls whose usage another of them reports: a stored reply is billed only once."""
-    found: set[int] = set()
+    """Return the indexes of the calls whose usage another call reports. A stored reply is billed once."""
+    indexes: set[int] = set()
     waiting: dict[str, list[int]] = {}
     reported: set[str] = set()
-    for place, reading in enumerate(readings):
+    for index, reading in enumerate(readings):
         if reading is None or (stored := reading.stored) is None:
             continue
-        if not stored.fetched:  # The same call made again is billed again.
+        if not stored.fetched:  # Making the call again, unlike fetching it, is billed again.
             waiting[stored.id] = []
             reported.discard(stored.id)
         if stored.id in reported:
-            found.add(place)
+            indexes.add(index)
         elif stored.pending or reading.usage.output_tokens is None:
-            waiting.setdefault(stored.id, []).append(place)
+            waiting.setdefault(stored.id, []).append(index)
         else:
-            found.update(waiting.pop(stored.id, ()))
+            indexes.update(waiting.pop(stored.id, ()))
             reported.add(stored.id)
-    return found
+    return indexes
