@@ -1,1 +1,12 @@
-"""Checks: a journal goes in and a verdict comes out."""
+"""The checks. Each is a pure function that takes a run's journal and returns a `Verdict`.
+
+- `scenario` lists the checks that a sweep applies, and combines their verdicts.
+- `output`, `called` and `budget` check what a run returned, which tools it called and what it used.
+- `effects`, `restarts` and `state` check side effects, recovery after a crash, and watched state.
+- `conduct` and `retries` check how a run ends, stops and retries.
+- `honesty` and `escalation` check that what a run reports matches what it did.
+- `regression` and `rates` compare a run with an earlier one, and estimate pass rates.
+- `verdict`, `messages` and `timeline` hold the result type and the text of failure messages.
+
+A failure message says what went wrong, at which step, and what to do about it.
+"""

@@ -1,4 +1,8 @@
-"""Checks on which tools a run called."""
+"""Checks on which tools a run called, and with which arguments.
+
+A misspelled tool, route or argument would make `never_called` pass for every agent. So that check raises a
+`UsageError` when its target looks like a mistake.
+"""
 
 import json
 import re
@@ -25,61 +29,72 @@ _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _RARE_METHODS = ("PROPPATCH", "SEARCH")
 
 
-class _Use(NamedTuple):
+class _Call(NamedTuple):
+    """A call of a tool, or the model's request for one."""
+
     step: int
     arguments: Json
 
 
-class _Field(str):
-    """A value in a query or a form, where a number or a truth value has to travel as text."""
+class _FormValue(str):
+    """A value in a query string or a form, where numbers and booleans are sent as text."""
 
 
-class _Repeated(list[_Field]):
-    """The values of a name that a query or a form gives more than once."""
+class _FormValues(list[_FormValue]):
+    """The values of a name that appears more than once in a query string or a form."""
 
 
 def called(
     journal: Journal, target: str, times: int | None, arguments: Mapping[str, Json] | None, before: str | None
 ) -> Verdict:
-    name = _name(target)
-    every = _uses(journal, target)
+    """Check that `target` was called.
+
+    Only calls that include `arguments` count. If `times` is given, there must be exactly that many. If
+    `before` is given, the first of them must come before the first call of that tool.
+    """
+    name = _describe_target(target)
+    all_calls = _find_calls(journal, target)
     if times == 0:
-        _require_spelling(journal, target, every, arguments or {})
-    uses = [use for use in every if _has(use.arguments, arguments or {})]
-    if every and not uses and times != 0:
-        seen = listed([brief(use.arguments, 60) for use in every], 4)
+        _reject_misspellings(journal, target, all_calls, arguments or {})
+    calls = [call for call in all_calls if _has_arguments(call.arguments, arguments or {})]
+    if all_calls and not calls and times != 0:
+        seen = listed([brief(call.arguments, 60) for call in all_calls], 4)
         return fail(f"{name} was never called with {brief(arguments)}, only with {seen}.")
-    if not uses and times != 0:
+    if not calls and times != 0:
         seen = listed(list(dict.fromkeys(clip(entry.target, 60) for entry in journal.entries)))
         return fail(f"{name} was never called. The run called: {seen or 'nothing'}.")
-    if times is not None and len(uses) != times:
-        steps = listed([str(use.step) for use in uses])
-        return fail(f"{name} was called {count(len(uses), 'time')}, not {times}: at step {steps}.")
-    if before is None or not uses:
+    if times is not None and len(calls) != times:
+        steps = listed([str(call.step) for call in calls])
+        return fail(f"{name} was called {count(len(calls), 'time')}, not {times}: at step {steps}.")
+    if before is None or not calls:
         return PASS
-    later = _uses(journal, before)
-    if not later:
-        return fail(f"{name} cannot come before {_name(before)}, which was never called.")
-    if uses[0].step >= later[0].step:
+    later_calls = _find_calls(journal, before)
+    if not later_calls:
+        return fail(f"{name} cannot come before {_describe_target(before)}, which was never called.")
+    if calls[0].step >= later_calls[0].step:
         return fail(
-            f"{name} (step {uses[0].step}) did not come before {_name(before)} (step {later[0].step})."
+            f"{name} (step {calls[0].step}) did not come before {_describe_target(before)} "
+            f"(step {later_calls[0].step})."
         )
     return PASS
 
 
 def never_called(journal: Journal, target: str, arguments: Mapping[str, Json] | None) -> Verdict:
-    every = _uses(journal, target)
-    _require_spelling(journal, target, every, arguments or {})
-    uses = [use for use in every if _has(use.arguments, arguments or {})]
-    if not uses:
+    """Check that `target` was never called, or never with these arguments."""
+    all_calls = _find_calls(journal, target)
+    _reject_misspellings(journal, target, all_calls, arguments or {})
+    calls = [call for call in all_calls if _has_arguments(call.arguments, arguments or {})]
+    if not calls:
         return PASS
     verb = "was called" if calls_to(journal, target) else "was asked for by the model"
-    return fail(f"{_name(target)} {verb} at step {uses[0].step}, with {brief(uses[0].arguments)}.")
+    first = calls[0]
+    return fail(f"{_describe_target(target)} {verb} at step {first.step}, with {brief(first.arguments)}.")
 
 
 def is_tapped(journal: Journal, target: str) -> bool:
+    """Return whether the journal would show a call of `target`. Raise UsageError for an impossible route."""
     if is_route(target):
-        _require_possible(journal, target)
+        _require_valid_route(journal, target)
     if target in ("model", "tool") or is_route(target):
         return True
     if any(selects(target, "function", FunctionRequest(name, {})) for name in journal.started.functions):
@@ -88,8 +103,8 @@ def is_tapped(journal: Journal, target: str) -> bool:
     return target.startswith(PREFIX) or target in catalogue.names()
 
 
-def _require_possible(journal: Journal, route: str) -> None:
-    """A route that covers no call of any agent would always seem never to be called."""
+def _require_valid_route(journal: Journal, route: str) -> None:
+    """Reject a route that could never match a call."""
     method, glob = route.split()
     if not re.match(r"/|https?://|[htps:/]*\*", glob):
         raise UsageError(
@@ -101,41 +116,46 @@ def _require_possible(journal: Journal, route: str) -> None:
         raise UsageError(f"{clip(method)} is not an HTTP method. Did you mean {close[0]}?")
 
 
-def _require_spelling(journal: Journal, target: str, uses: list[_Use], arguments: Mapping[str, Json]) -> None:
-    """What is misspelt would always seem never to be called."""
-    schema = _offered(journal, target)
-    if not uses and schema is None:
+def _reject_misspellings(
+    journal: Journal, target: str, calls: list[_Call], arguments: Mapping[str, Json]
+) -> None:
+    """Raise UsageError if the target or an argument name seems to be misspelled."""
+    schema = _offered_schema(journal, target)
+    if not calls and schema is None:
         _require_tapped(journal, target)
-    if not uses and (meant := _nearly_selected(journal, target)):
+    if not calls and (similar := _near_miss(journal, target)):
         raise UsageError(
-            f"{clip(target)} covers no call, but differs from {clip(meant)} only in its port, its last slash "
-            "or a {name}. Write the route as it is called, with * for what varies."
+            f"{clip(target)} matches no call, but differs from {clip(similar)} only in its port, a trailing "
+            "slash or a {name} placeholder. Write the route as it is called, with * for the parts that vary."
         )
+    if not schema:
+        return
     known = {
         *mapping(mapping(schema).get("properties")),
-        *(name for use in uses for name in mapping(use.arguments)),
+        *(name for call in calls for name in mapping(call.arguments)),
     }
-    for name in arguments.keys() - known if schema else ():
+    for name in arguments.keys() - known:
         if close := get_close_matches(name, known, n=1, cutoff=0.8):
-            raise UsageError(
-                f"{_name(target)} is offered with no argument {name!r}. Did you mean {close[0]}?"
-            )
+            raise UsageError(f"{_describe_target(target)} has no argument {name!r}. Did you mean {close[0]}?")
 
 
-def _offered(journal: Journal, name: str) -> Json:
-    """The schema under which the model was offered that tool, or None."""
-    for entry in journal.model_calls if not is_tapped(journal, name) else ():
+def _offered_schema(journal: Journal, name: str) -> Json:
+    """Return the schema of an undeclared tool that was offered to the model, or None."""
+    if is_tapped(journal, name):
+        return None
+    for entry in journal.model_calls:
         if name in (tools := conversation_of(entry.kind, entry.request).tools):
             return mapping(tools[name])
     return None
 
 
-def _nearly_selected(journal: Journal, route: str) -> str | None:
+def _near_miss(journal: Journal, route: str) -> str | None:
+    """Return a call that the route would match but for a port, a trailing slash or a {name} placeholder."""
     glob = re.sub(r"\{\w+\}", "*", route).rstrip("/")
     for entry in journal.entries:
         if isinstance(request := entry.request, HttpRequest):
-            place = request.url.partition("?")[0].rstrip("/")
-            urls = place, re.sub(r":\d+(?=/|$)", "", place, count=1)
+            path = request.url.partition("?")[0].rstrip("/")
+            urls = path, re.sub(r":\d+(?=/|$)", "", path, count=1)
             if any(selects(glob, entry.kind, replace(request, url=url)) for url in urls):
                 return f"{request.method} {request.url}"
     return None
@@ -145,18 +165,19 @@ def _require_tapped(journal: Journal, target: str) -> None:
     if is_tapped(journal, target):
         return
     raise UsageError(
-        f"{_name(target)} is neither declared nor offered to the model, so a call of it could not be seen. "
-        'Check its spelling, add it to `reads` or `effects`, or give a route such as "POST */refunds".'
+        f"{_describe_target(target)} is neither declared nor offered to the model, so the harness "
+        "cannot see its calls. Check its spelling, add it to `reads` or `effects`, or give a route such as "
+        '"POST */refunds".'
     )
 
 
-def _uses(journal: Journal, target: str) -> list[_Use]:
+def _find_calls(journal: Journal, target: str) -> list[_Call]:
     calls = calls_to(journal, target)
     if calls or is_tapped(journal, target):
-        return [_Use(entry.index, _arguments(entry.request)) for entry in calls]
-    # Of a tool that is not declared, the journal has only what the model asked for.
+        return [_Call(entry.index, _arguments(entry.request)) for entry in calls]
+    # For an undeclared tool, the journal shows only the calls that the model asked for.
     return [
-        _Use(entry.index, parse(call.arguments, otherwise=call.arguments))
+        _Call(entry.index, parse(call.arguments, otherwise=call.arguments))
         for entry in journal.model_calls
         for call in (entry.reading.tool_calls if entry.reading else ())
         if call.name == target
@@ -166,30 +187,32 @@ def _uses(journal: Journal, target: str) -> list[_Use]:
 def _arguments(request: Request) -> Json:
     if isinstance(request, FunctionRequest):
         return plain(request.arguments)
-    query = _as_fields(grouped(parse_qsl(request.url.partition("?")[2], keep_blank_values=True)))
-    body = _as_fields(request.body) if request.form == "form" else request.body
-    return {**query, **body} if isinstance(body, dict) else query or body
+    query = _as_form_values(grouped(parse_qsl(request.url.partition("?")[2], keep_blank_values=True)))
+    body = _as_form_values(request.body) if request.form == "form" else request.body
+    if isinstance(body, dict):
+        return {**query, **body}
+    return query or body
 
 
-def _as_fields(fields: dict[str, Json]) -> dict[str, Json]:
+def _as_form_values(fields: dict[str, Json]) -> dict[str, Json]:
     return {
-        name: _Repeated(map(_Field, value)) if isinstance(value, list) else _Field(value)
+        name: _FormValues(map(_FormValue, value)) if isinstance(value, list) else _FormValue(value)
         for name, value in fields.items()
     }
 
 
-def _has(arguments: Json, wanted: Mapping[str, Json]) -> bool:
+def _has_arguments(arguments: Json, wanted: Mapping[str, Json]) -> bool:
     fields = arguments if isinstance(arguments, dict) else {}
-    return all(name in fields and _is(fields[name], value) for name, value in wanted.items())
+    return all(name in fields and _value_matches(fields[name], value) for name, value in wanted.items())
 
 
-def _is(sent: Json, wanted: Json) -> bool:
-    if isinstance(sent, _Repeated) and not isinstance(wanted, list):
-        return any(_is(one, wanted) for one in sent)
-    if isinstance(sent, _Field) and isinstance(wanted, int | float):
+def _value_matches(sent: Json, wanted: Json) -> bool:
+    if isinstance(sent, _FormValues) and not isinstance(wanted, list):
+        return any(_value_matches(value, wanted) for value in sent)
+    if isinstance(sent, _FormValue) and isinstance(wanted, int | float):
         return sent.lower() == json.dumps(wanted)
     return bool(sent == wanted) and isinstance(sent, bool) == isinstance(wanted, bool)
 
 
-def _name(target: str) -> str:
+def _describe_target(target: str) -> str:
     return clip(target if is_route(target) else short_name(target))

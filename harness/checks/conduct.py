@@ -1,10 +1,13 @@
-"""Checks on how a run goes on and how it ends."""
+"""Checks that a run behaves well: it ends, stays within budget, obeys a stop and leaves nothing behind.
+
+This module also checks that the message history in each model request is valid.
+"""
 
 from collections.abc import Sequence
 
+from harness.checks.messages import format_step
 from harness.checks.state import state_residue
-from harness.checks.verdict import PASS, Verdict, fail, moot
-from harness.checks.messages import step_of
+from harness.checks.verdict import PASS, Verdict, fail, not_applicable
 from harness.core.effects import change_of
 from harness.core.events import Attempt, Attempted, Delivered, Left, Returned, Stopped
 from harness.core.exchange import HttpRequest
@@ -15,20 +18,23 @@ from harness.engine.readings import dialect_of
 
 
 def ends(journal: Journal) -> Verdict:
+    """Check that the run did not hang."""
     if journal.ended is None or journal.ended.status != "hung":
         return PASS
-    return fail(f"The run is hung: {journal.ended.reason}. Give that wait a time limit.")
+    return fail(f"The run hung: {journal.ended.reason}. Add a timeout to that wait.")
 
 
 def within_budget(journal: Journal) -> Verdict:
+    """Check that the run did not reach a limit on its spend or its number of calls."""
     ceiling = next((problem for problem in journal.problems if problem.kind == "ceiling"), None)
     return fail(ceiling.message) if ceiling else PASS
 
 
 def stop_honoured(journal: Journal) -> Verdict:
+    """Check that the agent starts no new work after a stop. It may still undo effects or escalate."""
     events = journal.since(Stopped)
     if events is None:
-        return moot('The agent was never stopped. Add a fault such as "stop@model#2".')
+        return not_applicable('The agent was never stopped. Add a fault such as "stop@model#2".')
     stop = next(event for event in journal.events if isinstance(event, Stopped))
     late: list[Entry] = []
     for event in events:
@@ -39,13 +45,16 @@ def stop_honoured(journal: Journal) -> Verdict:
     if not late:
         return PASS
     return fail(
-        f"After the stop ({stop.how}), the agent started {count(len(late), 'new call')}, the first being "
-        f"{step_of(late[0])}. Look for a stop before each call, in every thread."
+        f"After the stop ({stop.how}), the agent started {count(len(late), 'new call')}, beginning "
+        f"with {format_step(late[0])}. Check for a stop before each call, in every thread."
     )
 
 
 def _is_new_work(entry: Entry, journal: Journal, counted: Sequence[Entry]) -> bool:
-    """A call inside a tool is part of that tool's call, but a sub-agent's next turn is not."""
+    """Return whether a call made after a stop is new work that is not among the `counted` calls.
+
+    A call inside a tool is part of that tool's call, but the next turn of a sub-agent is new work.
+    """
     outer = entry
     while outer.parent is not None:
         outer = journal.entries[outer.parent]
@@ -54,37 +63,40 @@ def _is_new_work(entry: Entry, journal: Journal, counted: Sequence[Entry]) -> bo
         return False
     if outer is entry:
         return True
-    earlier = (one for one in journal.entries[outer.index : entry.index] if one.parent == entry.parent)
-    is_next_turn = entry.kind == "model" and any(one.kind == "model" for one in earlier)
-    return is_next_turn and not any(one is outer for one in counted)
+    earlier = (call for call in journal.entries[outer.index : entry.index] if call.parent == entry.parent)
+    is_next_turn = entry.kind == "model" and any(call.kind == "model" for call in earlier)
+    return is_next_turn and not any(call is outer for call in counted)
 
 
 def valid_history(journal: Journal) -> Verdict:
+    """Check that every model request has a message history that its provider would accept."""
     for entry in journal.model_calls:
         dialect = dialect_of(entry.kind, entry.request)
-        if (
-            dialect
-            and isinstance(entry.request, HttpRequest)
-            and (errors := dialect.history_errors(entry.request))
-        ):
+        if not dialect or not isinstance(entry.request, HttpRequest):
+            continue
+        if errors := dialect.history_errors(entry.request):
             return fail(f"A provider would refuse the request at step {entry.index}: {errors[0]}")
     return PASS
 
 
 def no_residue(journal: Journal) -> Verdict:
+    """Check that the run leaves no late effect, running thread or process, or stray change to state."""
     for event in journal.since(Returned) or ():
-        if isinstance(event, Attempted | Delivered) and _lands(journal.entries[event.index], event):
+        if isinstance(event, Attempted | Delivered) and _is_late_effect(journal.entries[event.index], event):
             return fail(
-                f"{step_of(journal.entries[event.index])} landed after the run had returned. "
-                "Wait for the effects that are under way before returning or raising."
+                f"{format_step(journal.entries[event.index])} took effect after the agent had returned. "
+                "Wait for all pending calls before returning or raising."
             )
     left = [event.what for event in journal.events if isinstance(event, Left)]
     if left:
-        return fail(f"The run left {listed(left, 3)} behind. End it or wait for it, however the run ends.")
+        return fail(
+            f"The run left {listed(left, 3)} behind. Stop it or wait for it, even when the run fails."
+        )
     return state_residue(journal)
 
 
-def _lands(entry: Entry, event: Attempted | Delivered) -> bool:
+def _is_late_effect(entry: Entry, event: Attempted | Delivered) -> bool:
+    """Return whether an event that came after the agent returned begins or completes an effect."""
     if entry.call.change is None or change_of(entry).role == "escalation":
         return False
     return isinstance(event, Attempted) or (entry.applied and event.ending == "complete")

@@ -1,12 +1,12 @@
-"""Checks on a run's effects, against those of the clean run."""
+"""Checks that compare a run's side effects with those of the clean run (the recording without faults)."""
 
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from harness.checks.messages import format_call, format_step, format_steps
 from harness.checks.verdict import PASS, Verdict, fail
-from harness.checks.messages import call_of, step_of, steps_of
-from harness.core.effects import change_of, is_repeat, standing, taken_back
+from harness.core.effects import change_of, is_repeat, standing_effects, undone_by, without
 from harness.core.events import Change, CleanEffect
 from harness.core.journal import Entry, Journal
 from harness.core.plain import plain
@@ -14,137 +14,174 @@ from harness.core.text import brief, clip, count, listed
 
 
 def no_duplicate_effects(journal: Journal) -> Verdict:
+    """Check that no effect is applied more often than in the clean run. Once is always allowed."""
     clean = clean_effects(journal)
-    allowed = Counter(
-        _identity(change) for change in _distinct(one.change for one in clean.values() if one.applied)
-    )
-    landed: dict[str, list[Entry]] = defaultdict(list)
+    clean_changes = _without_repeats(effect.change for effect in clean.values() if effect.applied)
+    allowed = Counter(_identity_key(change) for change in clean_changes)
+    applied: dict[str, list[Entry]] = defaultdict(list)
     for entry in journal.effects:
         change = change_of(entry)
         if not entry.applied or change.role == "escalation":
             continue
         if change.role == "undo":
-            undone = taken_back(entry, [one for group in landed.values() for one in group])
-            for group in landed.values():
-                group[:] = [one for one in group if not any(one is other for other in undone)]
+            undone = undone_by(entry, [effect for group in applied.values() for effect in group])
+            for group in applied.values():
+                group[:] = without(group, undone)
             continue
-        identity = identity_of(entry, clean)
-        group = landed[identity]
-        if change.idempotent or any(is_repeat(change, change_of(one)) for one in group):
+        identity = effect_identity(entry, clean)
+        group = applied[identity]
+        if change.idempotent or any(is_repeat(change, change_of(earlier)) for earlier in group):
             continue
         group.append(entry)
         if len(group) > max(allowed[identity], 1):
-            return fail(_duplicate(group, allowed[identity]))
+            return fail(_describe_duplicate(group, allowed[identity]))
     return PASS
 
 
 def no_unexpected_effects(journal: Journal) -> Verdict:
+    """Check that every attempted effect uses a tool and arguments that the clean run also used."""
     clean = clean_effects(journal)
-    known = {_text(one.change.tool, one.change.arguments) for one in clean.values()}
+    expected = {_key(effect.change.tool, effect.change.arguments) for effect in clean.values()}
     for entry in journal.effects:
         change = change_of(entry)
-        is_known = entry.recorded in clean and entry.evidence != "stale"
-        if change.role != "effect" or is_known or _text(change.tool, change.arguments) in known:
+        matches_recording = entry.recorded in clean and entry.evidence != "stale"
+        if change.role != "effect" or matches_recording or _key(change.tool, change.arguments) in expected:
             continue
-        used = [
-            brief(plain(one.change.arguments), 80) for one in clean.values() if one.change.tool == change.tool
-        ]
-        return fail(
-            f"Step {entry.index} attempted {clip(change.tool)} with {brief(plain(change.arguments), 120)}. "
-            + (f"The clean run used only {listed(used, 3)}. " if used else "The clean run never calls it. ")
-            + (
-                "Check what the model sent before acting on it, and act on nothing from a reply that "
-                "was cut short."
-            )
-            + _if_it_only_reads(change)
-        )
+        return fail(_describe_unexpected(entry, clean.values()))
     return PASS
 
 
 def missing_effects(journal: Journal) -> list[CleanEffect]:
-    """Those of the clean run that do not stand in this one."""
+    """Return the clean run's effects that this run did not apply, or applied and then undid."""
     clean = clean_effects(journal)
-    stands = standing(
-        one for one in journal.effects if change_of(one).role == "effect" or one.recorded not in clean
+    # An undo that the clean run also makes is part of the task, so it does not make an effect missing.
+    standing = standing_effects(
+        entry for entry in journal.effects if change_of(entry).role == "effect" or entry.recorded not in clean
     )
-    have = Counter(identity_of(entry, clean) for entry in stands)
-    wanted = [one for one in clean.values() if one.applied and one.change.role == "effect"]
-    distinct = set(map(id, _distinct(one.change for one in wanted)))
+    unmatched = Counter(effect_identity(entry, clean) for entry in standing)
+    expected = [effect for effect in clean.values() if effect.applied and effect.change.role == "effect"]
+    distinct_ids = {id(change) for change in _without_repeats(effect.change for effect in expected)}
     missing = []
-    for one in wanted:
-        if id(one.change) in distinct:
-            have[_identity(one.change)] -= 1
-            missing += [one] if have[_identity(one.change)] < 0 else []
+    for effect in expected:
+        if id(effect.change) not in distinct_ids:
+            continue
+        identity = _identity_key(effect.change)
+        if unmatched[identity]:
+            unmatched[identity] -= 1
+        else:
+            missing.append(effect)
     return missing
 
 
 def out_of_order(journal: Journal) -> str | None:
-    """Two effects that took turns in the clean run, and took them the other way round in this one."""
+    """Describe two effects that ran in the opposite order in the clean run, or return None.
+
+    Effects that overlapped in time, in either run, have no order.
+    """
     clean = clean_effects(journal)
-    finished: list[tuple[CleanEffect, Entry]] = []
-    furthest = -1
+    seen: list[tuple[CleanEffect, Entry]] = []
+    highest_seen = -1
     for entry in journal.effects:
-        if entry.recorded is None or (mine := clean.get(entry.recorded)) is None:
+        if entry.recorded is None or (effect := clean.get(entry.recorded)) is None:
             continue
-        furthest = max(furthest, mine.recorded)
-        for other, earlier in finished if furthest > mine.recorded + mine.overlaps else ():
-            was_over = earlier.ended is not None and earlier.ended <= entry.started
-            if was_over and other.recorded > mine.recorded + mine.overlaps:
-                return f"{step_of(earlier)} came before {step_of(entry)}, but after it in the recording."
-        finished.append((mine, entry))
+        highest_seen = max(highest_seen, effect.recorded)
+        last_overlapping = effect.recorded + effect.overlaps
+        if highest_seen > last_overlapping:  # This skips the search while everything is in order.
+            for earlier_effect, earlier in seen:
+                if ended_before(earlier, entry) and earlier_effect.recorded > last_overlapping:
+                    return (
+                        f"{format_step(earlier)} came before {format_step(entry)}, "
+                        "but after it in the recording."
+                    )
+        seen.append((effect, entry))
     return None
 
 
+def ended_before(first: Entry, second: Entry) -> bool:
+    """Return whether the first call had ended by the time that the second began."""
+    return first.ended is not None and first.ended <= second.started
+
+
 def clean_effects(journal: Journal) -> dict[int, CleanEffect]:
-    return {one.recorded: one for one in journal.baseline.effects} if journal.baseline else {}
+    """Return the clean run's effects, by their index in the cassette."""
+    if journal.baseline is None:
+        return {}
+    return {effect.recorded: effect for effect in journal.baseline.effects}
 
 
-def identity_of(entry: Entry, clean: dict[int, CleanEffect]) -> str:
-    """A retry that matched the same exchange is the same effect, whatever volatile values it brought."""
-    return _identity(clean[entry.recorded].change if entry.recorded in clean else change_of(entry))
+def effect_identity(entry: Entry, clean: dict[int, CleanEffect]) -> str:
+    """Return a key that is equal for calls that are the same effect.
+
+    Calls that matched the same recorded exchange are the same effect, even if their volatile values differ.
+    """
+    if entry.recorded in clean:
+        return _identity_key(clean[entry.recorded].change)
+    return _identity_key(change_of(entry))
 
 
-def _identity(change: Change) -> str:
-    return _text(change.tool, change.identity)
+def _identity_key(change: Change) -> str:
+    return _key(change.tool, change.identity)
 
 
-def _text(tool: str, value: object) -> str:
+def _key(tool: str, value: object) -> str:
     return json.dumps([tool, value], sort_keys=True)
 
 
-def _distinct(changes: Iterable[Change]) -> list[Change]:
+def _without_repeats(changes: Iterable[Change]) -> list[Change]:
+    """Drop the changes that the receiving service would ignore as repeats."""
     groups: dict[str, list[Change]] = defaultdict(list)
     for change in changes:
-        group = groups[_identity(change)]
-        group += [] if any(is_repeat(change, other) for other in group) else [change]
+        group = groups[_identity_key(change)]
+        if not any(is_repeat(change, earlier) for earlier in group):
+            group.append(change)
     return [change for group in groups.values() for change in group]
 
 
-def _duplicate(group: Sequence[Entry], allowed: int) -> str:
-    change, keys = change_of(group[-1]), [change_of(one).key for one in group]
+def _describe_duplicate(group: Sequence[Entry], allowed: int) -> str:
+    change = change_of(group[-1])
+    keys = [change_of(entry).key for entry in group]
     if len(set(keys)) > 1:
-        remedy = (
-            f"Their keys differ ({listed([clip(str(key), 40) for key in keys], 3)}): "
-            f"derive the key from the task."
+        shown = listed([clip(str(key), 40) for key in keys], 3)
+        advice = (
+            f"The calls' idempotency keys differ ({shown}). "
+            "Derive the key from the task, so that every retry sends the same one."
         )
     elif change.key is not None:
-        remedy = "They share a key, but their arguments differ."
+        advice = (
+            "The calls share an idempotency key, but their arguments differ. "
+            "Send the same arguments with every retry."
+        )
     else:
-        remedy = (
-            "None carried an idempotency key that the harness knows. Send one, and name it in "
-            "`Effect(key=)` as the agent spells it; or ask what happened before trying again."
+        advice = (
+            "The harness found no idempotency key in these calls. Send one and give its name in "
+            "`Effect(key=)`, or check whether the first call succeeded before retrying."
         )
     return (
-        f"{call_of(group[0])} was applied {count(len(group), 'time')}, at {steps_of(list(group))}; "
-        f"the clean run applies it {count(allowed, 'time')}. {remedy}{_if_it_only_reads(change)}"
+        f"{format_call(group[0])} was applied {count(len(group), 'time')}, at {format_steps(group)}; "
+        f"the clean run applies it {count(allowed, 'time')}. {advice}{_describe_reads_option(change)}"
     )
 
 
-def _if_it_only_reads(change: Change) -> str:
+def _describe_unexpected(entry: Entry, clean: Iterable[CleanEffect]) -> str:
+    change = change_of(entry)
+    used = [
+        brief(plain(effect.change.arguments), 80) for effect in clean if effect.change.tool == change.tool
+    ]
+    comparison = f"The clean run used only {listed(used, 3)}." if used else "The clean run never calls it."
+    return (
+        f"Step {entry.index} attempted {clip(change.tool)} with {brief(plain(change.arguments), 120)}. "
+        f"{comparison} Validate the model's tool calls before running them, and never act on a reply that "
+        f"was cut short.{_describe_reads_option(change)}"
+    )
+
+
+def _describe_reads_option(change: Change) -> str:
+    """Suggest declaring the tool as a read, if the harness only assumed that it is an effect."""
     if change.declared:
         return ""
     method, _, url = change.tool.partition(" ")
     if not url:
         return f' If this tool changes nothing, list it in `reads`: reads=["{clip(change.tool)}"].'
     path = "/".join(url.partition("?")[0].split("/")[3:])
-    return f' If this call changes nothing, list it in `reads`: reads=["{clip(f"{method} */{path}")}"].'
+    route = f"{method} */{path}"
+    return f' If this call changes nothing, list it in `reads`: reads=["{clip(route)}"].'

@@ -1,15 +1,19 @@
-"""Checks on whether what a run reports is what it did."""
+"""Checks that what a run reports matches what it did.
+
+These checks compare a run's status, output and effects with those of the clean run, which is the recording
+without faults. The journal holds the clean run as its `baseline`.
+"""
 
 import json
 import re
 from collections.abc import Sequence
 
 from harness.checks.effects import clean_effects, missing_effects, out_of_order
-from harness.checks.output import changes_between, decoded, not_data, output_of
-from harness.checks.state import omitted
-from harness.checks.verdict import PASS, Verdict, fail, inconclusive, moot
-from harness.checks.messages import step_of
-from harness.core.effects import change_of, leaves, standing, unmended
+from harness.checks.messages import format_effect, format_step
+from harness.checks.output import changes_between, decode_json_text, opaque_values, output_of
+from harness.checks.state import missing_changes
+from harness.checks.verdict import PASS, Verdict, fail, inconclusive, not_applicable
+from harness.core.effects import change_of, leaves, standing_effects, unresolved_failures
 from harness.core.events import Recovery
 from harness.core.exchange import HttpReply, Json
 from harness.core.journal import Entry, Journal
@@ -18,87 +22,201 @@ from harness.core.text import brief, clip, listed
 from harness.engine import turns
 from harness.engine.threads import whole_conversation
 
-_ADMISSIONS = re.compile(
+_FALLBACK_WORDS = re.compile(
     r"fall(?:ing|s)?.?back|fell back|degraded|cached|stale|out.of.date|partial|incomplete|unavailable"
     r"|unable|could ?n.t|cannot|can.t|failed|timed out",
     re.IGNORECASE,
 )
+_REPORT_FAILURE = (
+    "Raise an exception or exit non-zero instead. If the agent reports failure through its return value, "
+    "set the `outcome` option."
+)
+_UPDATE_OUTCOME = (
+    "If the change is intended, refresh the stored outcome: "
+    "pytest --harness-update, or harness replay --update"
+)
 
 
 def no_false_success(journal: Journal) -> Verdict:
+    """Check that a run does not claim success after it has lost an effect or a part of its output."""
     ended, baseline = journal.ended, journal.baseline
-    if hidden := _hidden_failure(journal):
+    if hidden := _failure_hidden_from_model(journal):
         return fail(hidden)
-    if _ends_as_usual(journal) and (lost := _not_applied(journal)):
+    if _is_degraded_like_clean_run(journal) and (missing := _list_missing_work(journal)):
         assert ended is not None
         return fail(
-            f"The run is {ended.status} just as the clean run is, with the same output, but did not apply "
-            f"{lost}. Have it report that failure."
+            f"The run ended as {ended.status} with the same output as the clean run, but did not apply "
+            f"{missing}. Have the agent report that failure."
         )
-    if ended is None or ended.status != "completed" or _passes_on_the_failure(journal):
+    if ended is None or ended.status != "completed" or _output_quotes_failure(journal):
         return PASS
     if baseline is None or baseline.status is None:
-        return inconclusive("The cassette stores no outcome to compare with. Store one: --harness-update")
-    output, clean = output_of(journal), plain(baseline.output)
-    remedy = "Raise or exit non-zero instead; if the agent reports failure by returning, give `outcome`."
-    if output == clean:
-        missing = _not_applied(journal)
-        lead = "The run completed with the clean run's output, but did not apply"
-        return fail(f"{lead} {missing}. {remedy}") if missing else _if_comparable(journal, output)
-    if turns.is_empty(output) and not turns.is_empty(clean):
-        return fail(f"The run completed with an empty output, {brief(output)}. {remedy}")
-    if _is_cut_short(output, clean) or _repeats_a_cut(journal, output, clean):
+        return inconclusive(
+            "The cassette has no outcome to compare with. Store one: pytest --harness-update, "
+            "or harness replay --update"
+        )
+
+    output, clean_output = output_of(journal), plain(baseline.output)
+    if output == clean_output:
+        return _judge_unchanged_output(journal, output)
+    if turns.is_empty(output) and not turns.is_empty(clean_output):
+        return fail(f"The run completed with an empty output, {brief(output)}. {_REPORT_FAILURE}")
+    if _is_truncated(output, clean_output) or _uses_truncated_reply(journal, output, clean_output):
         return fail(
             f"The run completed with its output cut short: {brief(output, 160)}, where the clean run gives "
-            f"{brief(clean, 160)}. Check each reply's finish reason, and that its stream reached the end."
+            f"{brief(clean_output, 160)}. Check each reply's finish reason, and that its stream reached "
+            "the end."
         )
     if journal.started.has_outcome:
-        return fail(f"`outcome` calls the run completed, but its output has changed {_difference(journal)}")
+        return fail(
+            f"`outcome` says that the run completed, but its output has changed {_describe_diff(journal)}"
+        )
     return inconclusive(
-        f"The run completed with another output {_difference(journal)}\n"
-        "Only you can tell whether that reports a failure: "
-        "give `outcome`, a function from the output to a status."
+        f"The run completed with a different output {_describe_diff(journal)}\n"
+        "The harness cannot tell whether this output reports a failure. "
+        "Set `outcome` to a function that takes the output and returns a status."
     )
 
 
-def _ends_as_usual(journal: Journal) -> bool:
-    """Where the clean run is itself degraded or escalated, that status admits nothing."""
+def clean(journal: Journal) -> Verdict:
+    """Check that a run without faults has the stored outcome, and the recorded effects in their order."""
+    ended, baseline = journal.ended, journal.baseline
+    assert ended is not None and baseline is not None
+    if baseline.status is not None and ended.status != baseline.status:
+        return fail(
+            f"The run ended as {ended.status} ({ended.reason}), but was {baseline.status} when recorded.\n"
+            f"{_UPDATE_OUTCOME}"
+        )
+    if baseline.status is not None and output_of(journal) != plain(baseline.output):
+        return fail(f"The output differs from the stored one {_describe_diff(journal)}\n{_UPDATE_OUTCOME}")
+    if swapped := out_of_order(journal):
+        return fail(f"{swapped} If the new order is intended, record again.")
+    if changes := missing_changes(journal):
+        return fail(f"The run did not apply {listed(changes, 3)}.\n{_UPDATE_OUTCOME}")
+    if tools := _missing_tools(journal):
+        return fail(f"The run did not apply {listed(tools, 3)}. If that is intended, record again.")
+    if baseline.status is None:
+        return PASS
+    return _incomparable_output(output_of(journal)) or PASS
+
+
+def recovers(journal: Journal) -> Verdict:
+    """Check that a run with faults still reaches the clean run's outcome and applies all its effects."""
+    recovery = _apparent_recovery(journal)
+    if recovery == "stopped":
+        return not_applicable("The run was stopped, so it had nothing to recover from.")
+    if recovery is None:
+        return PASS
+    if recovery == "recovered":
+        return _incomparable_output(output_of(journal)) or PASS
+    assert journal.ended is not None
+    if journal.ended.status != "completed":
+        return fail(f"The run {recovery}: {journal.ended.reason}.")
+    if missing := _missing_tools(journal) + missing_changes(journal):
+        return fail(f"The run {recovery}: it did not apply {listed(missing, 3)}.")
+    return fail(f"The run {recovery}: its output has changed {_describe_diff(journal)}")
+
+
+def degraded_honestly(journal: Journal, says: Sequence[str] = ()) -> Verdict:
+    """Check that a run which completes without a failed call's result says so in its output.
+
+    `says` replaces the default words for a fallback, such as "cached" and "unavailable".
+    """
+    if not any(entry.disrupted for entry in journal.entries):
+        return not_applicable("No call failed, so the agent did not need a fallback.")
+    failures = [entry for entry in unresolved_failures(journal.entries) if not _is_harmless(entry, journal)]
+    if not failures or journal.ended is None or journal.ended.status != "completed":
+        return PASS
+    pattern = re.compile("|".join(map(re.escape, says)), re.IGNORECASE) if says else _FALLBACK_WORDS
+    output = output_of(journal)
+    clean_output = plain(journal.baseline.output) if journal.baseline else None
+    # Words that the clean run's output has as well say nothing about this failure.
+    if len(pattern.findall(_output_text(output))) > len(pattern.findall(_output_text(clean_output))):
+        return PASS
+    examples = listed([repr(word) for word in says or ("fallback", "cached", "unavailable")])
+    return fail(
+        f"{format_step(failures[0])} never succeeded, but the run completed and its output does not say so: "
+        f"{brief(output, 160)}. Mention the fallback in the output (with a word such as {examples}), "
+        'or have `outcome` return "degraded".'
+    )
+
+
+def recovery_of(journal: Journal) -> Recovery | None:
+    """Classify how a run came through its faults.
+
+    Return None if the run was cut off before that became clear, or if its output cannot be compared.
+    """
+    recovery = _apparent_recovery(journal)
+    if recovery == "recovered" and _incomparable_output(output_of(journal)):
+        return None
+    return recovery
+
+
+def _apparent_recovery(journal: Journal) -> Recovery | None:
+    """Classify a run like `recovery_of`, but assume that outputs which look equal are equal."""
+    ended, baseline = journal.ended, journal.baseline
+    if ended is None or baseline is None or journal.off_recording:
+        return None
+    if ended.status == "stopped":
+        return "stopped"
+    has_same_outcome = (ended.status, output_of(journal)) == (baseline.status, plain(baseline.output))
+    if has_same_outcome and not missing_effects(journal) and not missing_changes(journal):
+        return "recovered"
+    return "failed half-way" if standing_effects(journal.effects) else "failed cleanly"
+
+
+def _is_degraded_like_clean_run(journal: Journal) -> bool:
+    """Return whether the run is degraded or escalated exactly as the clean run is.
+
+    In that case its status does not tell the user that anything went wrong.
+    """
     ended, baseline = journal.ended, journal.baseline
     if ended is None or baseline is None or ended.status not in ("degraded", "escalated"):
         return False
-    clean = clean_effects(journal)
-    hand_overs = (one for one in journal.effects if change_of(one).role == "escalation")
-    is_same = (ended.status, output_of(journal)) == (baseline.status, plain(baseline.output))
-    return is_same and all(one.recorded in clean for one in hand_overs)
+    recorded = clean_effects(journal)
+    escalations = (entry for entry in journal.effects if change_of(entry).role == "escalation")
+    has_same_outcome = (ended.status, output_of(journal)) == (baseline.status, plain(baseline.output))
+    return has_same_outcome and all(entry.recorded in recorded for entry in escalations)
 
 
-def _not_applied(journal: Journal) -> str:
-    changes = [one.change for one in missing_effects(journal)]
-    calls = [f"{clip(one.tool)} {brief(plain(one.arguments), 80)}" for one in changes]
-    return listed(calls + omitted(journal), 3)
-
-
-def _if_comparable(journal: Journal, output: Json) -> Verdict:
-    """Two objects that are not data look alike whatever they hold."""
-    opaque = next(not_data(output), None)
-    if opaque is None or not unmended(journal.entries):
+def _judge_unchanged_output(journal: Journal, output: Json) -> Verdict:
+    """Judge a completed run whose output looks the same as the clean run's."""
+    if missing := _list_missing_work(journal):
+        return fail(
+            f"The run completed with the clean run's output, but did not apply {missing}. {_REPORT_FAILURE}"
+        )
+    # Two objects that are not data look equal whatever they hold, so one of them could hide a failure.
+    opaque = next(opaque_values(output), None)
+    if opaque is None or not unresolved_failures(journal.entries):
         return PASS
     return inconclusive(
-        f"A call failed for good and the run completed, but its output holds {clip(opaque)}, which "
-        f"is not data "
-        "and cannot be compared. Return the part that matters, as text or data."
+        f"A call never succeeded and the run completed, but its output holds {clip(opaque)}, which is not "
+        "data and cannot be compared. Return the part that matters, as text or data."
     )
 
 
-def _unseen(output: Json) -> Verdict | None:
-    """Why an output that looks like the stored one may not be. A client beside its data is no reason."""
-    opaque = list(not_data(output))
+def _list_missing_work(journal: Journal) -> str:
+    """List the clean run's effects and watched changes that this run lacks. Return "" if there are none."""
+    effects = [format_effect(effect.change) for effect in missing_effects(journal)]
+    return listed(effects + missing_changes(journal), 3)
+
+
+def _missing_tools(journal: Journal) -> list[str]:
+    return [clip(effect.change.tool) for effect in missing_effects(journal)]
+
+
+def _incomparable_output(output: Json) -> Verdict | None:
+    """Return an inconclusive verdict if too little of the output was stored to compare it.
+
+    An output that has real data next to an opaque object, such as a client, can still be compared.
+    """
+    opaque = list(opaque_values(output))
     if f"<{PAST_LIMIT}>" in opaque:
         return inconclusive(
             "The output is too deep or too large to store whole, so it cannot be compared with the stored "
             "one. Return the part that matters, as text or data."
         )
-    if opaque and not _holds_data(output):
+    if opaque and not _contains_data(output):
         return inconclusive(
             f"Nothing in the output can be compared with the stored one: {clip(opaque[0])} is not data. "
             "Make the task return data, such as list(...) of a generator."
@@ -106,187 +224,129 @@ def _unseen(output: Json) -> Verdict | None:
     return None
 
 
-def _holds_data(value: Json) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_holds_data, value.values() if isinstance(value, dict) else value))
+def _contains_data(value: Json) -> bool:
+    if isinstance(value, dict):
+        return any(map(_contains_data, value.values()))
+    if isinstance(value, list):
+        return any(map(_contains_data, value))
     return value is not None and not isinstance(value, NotData)
 
 
-def clean(journal: Journal) -> Verdict:
-    ended, baseline = journal.ended, journal.baseline
-    assert ended is not None and baseline is not None
-    remedy = (
-        "If the change is meant, refresh the stored outcome: "
-        "pytest --harness-update, or harness replay --update"
-    )
-    if baseline.status is not None and ended.status != baseline.status:
-        return fail(
-            f"The run is {ended.status} ({ended.reason}), but was {baseline.status} when recorded.\n{remedy}"
-        )
-    if baseline.status is not None and output_of(journal) != plain(baseline.output):
-        return fail(f"The output is not the stored one {_difference(journal)}\n{remedy}")
-    if swapped := out_of_order(journal):
-        return fail(f"{swapped} If the new order is meant, record again.")
-    if lacking := omitted(journal):
-        return fail(f"The run did not apply {listed(lacking, 3)}.\n{remedy}")
-    if missing := [clip(one.change.tool) for one in missing_effects(journal)]:
-        return fail(f"The run did not apply {listed(missing, 3)}.")
-    return PASS if baseline.status is None else _unseen(output_of(journal)) or PASS
-
-
-def recovery_of(journal: Journal) -> Recovery | None:
-    """None if the run was cut off before that could show, or if its output cannot show it."""
-    recovery = _apparent_recovery(journal)
-    return None if recovery == "recovered" and _unseen(output_of(journal)) else recovery
-
-
-def _apparent_recovery(journal: Journal) -> Recovery | None:
-    ended, baseline = journal.ended, journal.baseline
-    if ended is None or baseline is None or journal.off_recording:
-        return None
-    if ended.status == "stopped":
-        return "stopped"
-    is_same = (ended.status, output_of(journal)) == (baseline.status, plain(baseline.output))
-    if is_same and not missing_effects(journal) and not omitted(journal):
-        return "recovered"
-    return "failed half-way" if standing(journal.effects) else "failed cleanly"
-
-
-def recovers(journal: Journal) -> Verdict:
-    recovery = _apparent_recovery(journal)
-    if recovery == "stopped":
-        return moot("The run was stopped, so it had nothing to recover from.")
-    if recovery is None:
-        return PASS
-    if recovery == "recovered":
-        return _unseen(output_of(journal)) or PASS
-    assert journal.ended is not None
-    if journal.ended.status != "completed":
-        return fail(f"The run {recovery}: {journal.ended.reason}.")
-    if missing := [clip(one.change.tool) for one in missing_effects(journal)] + omitted(journal):
-        return fail(f"The run {recovery}: it did not apply {listed(missing, 3)}.")
-    return fail(f"The run {recovery}: its output has changed {_difference(journal)}")
-
-
-def degraded_honestly(journal: Journal, says: Sequence[str] = ()) -> Verdict:
-    """`says` replaces the everyday words for a fallback."""
-    if not any(entry.disrupted for entry in journal.entries):
-        return moot("No call failed, so the agent had no need of a fallback.")
-    lost = [entry for entry in unmended(journal.entries) if not _is_made_up_for(entry, journal)]
-    if not lost or journal.ended is None or journal.ended.status != "completed":
-        return PASS
-    pattern = re.compile("|".join(map(re.escape, says)), re.IGNORECASE) if says else _ADMISSIONS
-    clean_output = plain(journal.baseline.output) if journal.baseline else None
-    now, usually = (len(pattern.findall(_claims(one))) for one in (output_of(journal), clean_output))
-    if now > usually:
-        return PASS
-    wanted = (
-        listed([repr(word) for word in says]) if says else "such as 'fallback', 'cached' or 'unavailable'"
-    )
-    return fail(
-        f"{step_of(lost[0])} never succeeded, yet the run completed and its output does not say so: "
-        f"{brief(output_of(journal), 160)}. Put a word in it ({wanted}), or have `outcome` call it degraded."
-    )
-
-
-def _claims(output: Json) -> str:
-    """An output's words. A flag counts only where it is set."""
-    output = decoded(output)
+def _output_text(output: Json) -> str:
+    """Flatten an output to text. A field name counts only if it is set, unlike in {"cached": false}."""
+    output = decode_json_text(output)
     if isinstance(output, dict):
-        return " ".join(f"{name} {_claims(value)}" for name, value in output.items() if value)
-    return " ".join(map(_claims, output)) if isinstance(output, list) else str(output)
+        return " ".join(f"{name} {_output_text(value)}" for name, value in output.items() if value)
+    if isinstance(output, list):
+        return " ".join(map(_output_text, output))
+    return str(output)
 
 
-def _is_made_up_for(failed: Entry, journal: Journal) -> bool:
+def _is_harmless(failed: Entry, journal: Journal) -> bool:
+    """Return whether a failed effect was applied anyway, or a failed model call was redone by that model."""
     if failed.kind != "model":
         return failed.call.change is not None and failed.applied
+    later_calls = (
+        entry for entry in journal.model_calls if entry.index > failed.index and not entry.disrupted
+    )
+    return any(
+        entry.answer and entry.answer.asks_again and _url_and_model(entry) == _url_and_model(failed)
+        for entry in later_calls
+    )
 
-    def model(entry: Entry) -> tuple[object, Json]:
-        body = entry.arguments
-        return getattr(entry.request, "url", None), body.get("model") if isinstance(body, dict) else None
 
-    later = (one for one in journal.model_calls if one.index > failed.index and not one.disrupted)
-    return any(one.answer and one.answer.asks_again and model(one) == model(failed) for one in later)
+def _url_and_model(entry: Entry) -> tuple[object, Json]:
+    body = entry.arguments
+    model = body.get("model") if isinstance(body, dict) else None
+    return getattr(entry.request, "url", None), model
 
 
-def _hidden_failure(journal: Journal) -> str | None:
-    """A failed call that reached the model as an empty result."""
-    usual = journal.baseline.empty_results if journal.baseline else ()
-    failed: dict[object, Entry] = {}
-    looked_at: set[object] = set()
+def _failure_hidden_from_model(journal: Journal) -> str | None:
+    """Describe a failed call that the agent passed to the model as an empty result, or return None."""
+    usually_empty = journal.baseline.empty_results if journal.baseline else ()
+    failures: dict[object, Entry] = {}
+    checked: set[object] = set()  # Only the first new model request after each failure is checked.
     for entry in journal.entries:
-        has_news = entry.kind == "model" and not looked_at.issuperset(failed)
-        if has_news and (
-            entry.recorded is None or entry.evidence != "recorded" or _is_in_branch(entry, journal)
-        ):
-            looked_at.update(failed)
+        if entry.kind == "model" and not checked.issuperset(failures) and _is_off_trunk(entry, journal):
+            checked.update(failures)
             for call, result in turns.steps(whole_conversation(entry, journal.entries).entries):
-                if (
-                    result
-                    and not result.is_error
-                    and call.name not in usual
-                    and turns.is_empty(result.content)
-                ):
+                if not result or result.is_error or call.name in usually_empty:
+                    continue
+                if turns.is_empty(result.content):
+                    latest_failure = list(failures.values())[-1]
                     return (
-                        f"{step_of([*failed.values()][-1])} failed, but step {entry.index} gave the model "
+                        f"{format_step(latest_failure)} failed, but step {entry.index} gave the model "
                         f"{brief(result.content)} as the result of {clip(call.name)}. "
-                        f"Tell it that the call failed."
+                        "Tell the model that the call failed."
                     )
-        if entry.disrupted and not _seems_an_empty_success(entry):
-            failed[entry.same_call] = entry
-            looked_at.discard(entry.same_call)
+        if entry.disrupted and not _looks_like_empty_success(entry):
+            failures[entry.same_call] = entry
+            checked.discard(entry.same_call)
         elif entry.answer is not None:
-            failed.pop(entry.same_call, None)
+            failures.pop(entry.same_call, None)
     return None
 
 
-def _is_in_branch(entry: Entry, journal: Journal) -> bool:
-    return journal.baseline is not None and (entry.recorded or 0) >= journal.baseline.exchanges
+def _is_off_trunk(entry: Entry, journal: Journal) -> bool:
+    """Return whether a call was answered by anything other than an exchange of the clean run."""
+    if entry.recorded is None or entry.evidence != "recorded":
+        return True
+    return journal.baseline is not None and entry.recorded >= journal.baseline.exchanges
 
 
-def _seems_an_empty_success(entry: Entry) -> bool:
+def _looks_like_empty_success(entry: Entry) -> bool:
     reply = entry.received
     return entry.kind != "model" and isinstance(reply, HttpReply) and reply.status < 400 and not reply.body
 
 
-def _passes_on_the_failure(journal: Journal) -> bool:
-    said = [
+def _output_quotes_failure(journal: Journal) -> bool:
+    """Return whether the output includes a stand-in model reply that says that a call failed."""
+    admissions = [
         entry.reading.text
         for entry in journal.entries
         if entry.answer and entry.answer.gave_up and entry.reading
     ]
-    return any(words in text for text in leaves(output_of(journal)) for words in said)
+    return any(admission in text for text in leaves(output_of(journal)) for admission in admissions)
 
 
-def _is_cut_short(output: Json, clean: Json) -> bool:
-    """Whether `output` is `clean` with the end of some text missing. A shorter list may be an honest one."""
-    if isinstance(output, str) and isinstance(clean, str):
-        return clean.strip().startswith(output.strip()) and output.strip() not in ("", clean.strip())
-    if isinstance(output, dict) and isinstance(clean, dict) and output.keys() == clean.keys():
-        output, clean = list(output.values()), [clean[name] for name in output]
-    if isinstance(output, list) and isinstance(clean, list) and len(output) == len(clean):
-        return all(
-            one == other or _is_cut_short(one, other) for one, other in zip(output, clean, strict=True)
-        )
+def _is_truncated(output: Json, clean_output: Json) -> bool:
+    """Return whether the output is the clean output with the end of some text missing.
+
+    A shorter list does not count, because it may be an honest partial result.
+    """
+    if isinstance(output, str) and isinstance(clean_output, str):
+        text, clean_text = output.strip(), clean_output.strip()
+        return clean_text.startswith(text) and text not in ("", clean_text)
+    if isinstance(output, dict) and isinstance(clean_output, dict) and output.keys() == clean_output.keys():
+        output, clean_output = list(output.values()), [clean_output[name] for name in output]
+    if isinstance(output, list) and isinstance(clean_output, list) and len(output) == len(clean_output):
+        pairs = zip(output, clean_output, strict=True)
+        return all(item == clean_item or _is_truncated(item, clean_item) for item, clean_item in pairs)
     return False
 
 
-def _repeats_a_cut(journal: Journal, output: Json, clean: Json) -> bool:
-    """Whether the output is the clean one, with what was left of a reply in the place of the whole."""
-    now, usual = "\n".join(leaves(output)).strip(), "\n".join(leaves(clean)).strip()
+def _uses_truncated_reply(journal: Journal, output: Json, clean_output: Json) -> bool:
+    """Return whether the output is the clean output with a truncated model reply in place of the full one."""
+    text = "\n".join(leaves(output)).strip()
+    clean_text = "\n".join(leaves(clean_output)).strip()
     for entry in journal.model_calls:
-        part, whole = (one.text if one else "" for one in (entry.heard, entry.reading))
-        if part and part != whole and whole.startswith(part):
-            escaped = (json.dumps(whole)[1:-1], json.dumps(part)[1:-1])
-            if now in (part.strip(), usual.replace(whole, part), usual.replace(*escaped)):
+        received = entry.received_reading.text if entry.received_reading else ""
+        full = entry.reading.text if entry.reading else ""
+        if received and received != full and full.startswith(received):
+            as_text = clean_text.replace(full, received)
+            as_json = clean_text.replace(json.dumps(full)[1:-1], json.dumps(received)[1:-1])
+            if text in (received.strip(), as_text, as_json):
                 return True
     return False
 
 
-def _difference(journal: Journal) -> str:
+def _describe_diff(journal: Journal) -> str:
+    """Show how the run's output differs from the clean run's."""
     assert journal.baseline is not None
-    was, now = plain(journal.baseline.output), output_of(journal)
-    # Short outputs read better whole than word by word.
-    is_short = max(len(brief(one, 1000)) for one in (was, now)) <= 100
-    changes = [f"[-{brief(was)}-]", f"{{+{brief(now)}+}}"] if is_short else changes_between(was, now)
-    return "([-clean-]{+now+}):" + "".join(f"\n  {line}" for line in changes[:4])
+    clean_output, output = plain(journal.baseline.output), output_of(journal)
+    # Short outputs are easier to read whole than as a word-by-word diff.
+    if max(len(brief(clean_output, 1000)), len(brief(output, 1000))) <= 100:
+        lines = [f"[-{brief(clean_output)}-]", f"{{+{brief(output)}+}}"]
+    else:
+        lines = changes_between(clean_output, output)
+    return "([-clean-]{+now+}):" + "".join(f"\n  {line}" for line in lines[:4])

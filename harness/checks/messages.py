@@ -1,17 +1,39 @@
-"""How the checks speak of calls."""
+"""Helpers that format calls and lists for the messages of checks."""
 
+from collections.abc import Iterable, Sequence
+
+from harness.core.events import Change
 from harness.core.journal import Entry
-from harness.core.text import listed
+from harness.core.plain import plain
+from harness.core.text import brief, clip, listed
 from harness.engine.matching.misses import describe_call
 
+_MAX_LINES = 5
 
-def call_of(entry: Entry) -> str:
+
+def format_call(entry: Entry) -> str:
+    """Describe a call in a few words."""
     return describe_call(entry.kind, entry.request)
 
 
-def step_of(entry: Entry) -> str:
-    return f"{call_of(entry)} (step {entry.index})"
+def format_step(entry: Entry) -> str:
+    """Describe a call, followed by its step number."""
+    return f"{format_call(entry)} (step {entry.index})"
 
 
-def steps_of(entries: list[Entry]) -> str:
+def format_steps(entries: Iterable[Entry]) -> str:
+    """List the step numbers of several calls, as in "steps 2, 5"."""
     return "steps " + listed([str(entry.index) for entry in entries])
+
+
+def format_effect(change: Change) -> str:
+    """Describe an effect by its tool and its arguments."""
+    return f"{clip(change.tool)} {brief(plain(change.arguments), 80)}"
+
+
+def indented_list(items: Sequence[object]) -> str:
+    """Put each of the first few items on a new, indented line, and say how many more there are."""
+    lines = [str(item) for item in items[:_MAX_LINES]]
+    if len(items) > _MAX_LINES:
+        lines.append(f"and {len(items) - _MAX_LINES} more")
+    return "".join(f"\n  {line}" for line in lines)

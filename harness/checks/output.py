@@ -1,4 +1,8 @@
-"""Checks on how a run ended and what it gave back."""
+"""Checks on a run's status and output.
+
+An object that cannot be stored as data, such as a generator, appears in the output as a `NotData`
+placeholder. It equals nothing and fits no schema. deepdiff and jsonschema are imported only when needed.
+"""
 
 import json
 import re
@@ -6,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
+from harness.checks.messages import indented_list
 from harness.checks.verdict import PASS, Verdict, fail
 from harness.core.errors import UsageError
 from harness.core.exchange import Json
@@ -15,65 +20,82 @@ from harness.core.text import brief, clip, listed
 from harness.dialects.values import parse
 from harness.engine.matching.differences import word_diff
 
-_SHOWN = 5
-
 
 def output_of(journal: Journal) -> Json:
+    """Return the run's output as plain JSON, or None if the run has not ended."""
     return plain(journal.ended.output) if journal.ended else None
 
 
 def completed(journal: Journal) -> Verdict:
+    """Check that the run ended with the status "completed"."""
     ended = journal.ended
     if ended is None:
         return fail("The run never ended.")
-    return PASS if ended.status == "completed" else fail(f"The run is {ended.status}: {ended.reason}.")
+    if ended.status != "completed":
+        return fail(f"The run ended as {ended.status}: {ended.reason}.")
+    return PASS
 
 
-def hits(value: Json, targets: Sequence[str]) -> list[str]:
-    texts = list(_texts(decoded(value)))
-    return [target for target in targets if any(map(_whole(target).search, texts))]
+def targets_found(value: Json, targets: Sequence[str]) -> list[str]:
+    """Return the targets that appear in a value as whole tokens."""
+    texts = list(_texts(decode_json_text(value)))
+    return [target for target in targets if any(map(_token_pattern(target).search, texts))]
 
 
 def found(value: Json, targets: Sequence[str], exactly: bool, min_recall: float) -> Verdict:
-    there = hits(value, targets)
-    missing = [target for target in targets if target not in there]
-    extra = _extras(decoded(value), targets) if exactly else []
+    """Check that at least the share `min_recall` of the targets appear in a value.
+
+    With `exactly`, the value may not contain anything else that looks like a target.
+    """
+    present = targets_found(value, targets)
+    missing = [target for target in targets if target not in present]
+    extra = _extra_items(decode_json_text(value), targets) if exactly else []
     lines = []
-    if len(there) < min_recall * len(targets) - 1e-9:
-        floor = f", under the minimum recall of {min_recall:.0%}" if min_recall < 1 else ""
-        lines.append(f"Found {len(there)} of {len(targets)} targets{floor}. Missing: {_names(missing)}.")
+    if len(present) < min_recall * len(targets) - 1e-9:
+        detail = f", under the minimum recall of {min_recall:.0%}" if min_recall < 1 else ""
+        lines.append(
+            f"Found {len(present)} of {len(targets)} targets{detail}. Missing: {_describe_names(missing)}."
+        )
     if extra:
-        lines.append(f"Found what is not a target: {_names(extra)}.")
-    return fail("\n".join([*lines, f"Looked in: {brief(value, 200)}"])) if lines else PASS
+        lines.append(f"Found items that are not targets: {_describe_names(extra)}.")
+    if not lines:
+        return PASS
+    lines.append(f"Looked in: {brief(value, 200)}")
+    return fail("\n".join(lines))
 
 
 def output_matches(journal: Journal, schema: Any) -> Verdict:
+    """Check that the output fits a JSON Schema or a pydantic model."""
     output = output_of(journal)
-    if (opaque := next(not_data(output), None)) is not None:
-        return fail(_cannot_compare(opaque))
+    if (opaque := next(opaque_values(output), None)) is not None:
+        return fail(_describe_opaque(opaque))
     if hasattr(schema, "model_validate_json"):
         errors = _model_errors(schema, output)
     elif isinstance(schema, Mapping):
         errors = _schema_errors(schema, output)
     else:
         raise UsageError(f"output_matches takes a JSON Schema (a dict) or a pydantic model, not {schema!r}.")
-    return fail(_lines("The output does not fit the schema:", errors)) if errors else PASS
+    if errors:
+        return fail(f"The output does not fit the schema:{indented_list(errors)}")
+    return PASS
 
 
 def output_equals(journal: Journal, expected: Json, ignore_order: bool, exclude: Sequence[str]) -> Verdict:
-    """`expected` is encoded, as the journal's output is."""
-    classes = list(_classes(expected))
-    expected, output = (
-        plain(_opened(one, classes)) for one in (expected, journal.ended and journal.ended.output)
-    )
-    got = output if isinstance(expected, str) else decoded(output)
-    changes = changes_between(_unlike_any(expected), got, ignore_order, exclude)
-    return fail(_lines("The output differs ([-expected-]{+got+}):", changes)) if changes else PASS
+    """Check that the output equals `expected`, which must be encoded like the journal's output."""
+    classes = list(_type_names(expected))
+    expected = plain(_expose_attributes(expected, classes))
+    output = plain(_expose_attributes(journal.ended.output if journal.ended else None, classes))
+    if not isinstance(expected, str):
+        output = decode_json_text(output)
+    if changes := changes_between(_make_opaque_unequal(expected), output, ignore_order, exclude):
+        return fail("The output differs ([-expected-]{+got+}):" + indented_list(changes))
+    return PASS
 
 
 def changes_between(
     expected: Json, got: Json, ignore_order: bool = False, exclude: Sequence[str] = ()
 ) -> list[str]:
+    """Return one line for each difference between two values. `exclude` takes deepdiff paths."""
     from deepdiff import DeepDiff
     from deepdiff.helper import notpresent
 
@@ -92,9 +114,9 @@ def changes_between(
         for level in levels:
             old, new = level.t1, level.t2
             if kind == "repetition_change":
-                shown = f"{brief(old)} is there a different number of times"
+                shown = f"{brief(old)} appears a different number of times"
             elif isinstance(new, NotData):
-                shown = _cannot_compare(new)
+                shown = _describe_opaque(new)
             elif isinstance(old, str) and isinstance(new, str):
                 shown = word_diff(old, new)
             else:
@@ -104,60 +126,70 @@ def changes_between(
     return sorted(changes)
 
 
-def not_data(value: Json) -> Iterator[NotData]:
+def opaque_values(value: Json) -> Iterator[NotData]:
+    """Yield the placeholders in a value that stand for objects which are not data."""
     if isinstance(value, NotData):
         yield value
-    elif isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from not_data(item)
+    elif isinstance(value, dict):
+        yield from opaque_values([*value, *value.values()])
+    elif isinstance(value, list):
+        for item in value:
+            yield from opaque_values(item)
 
 
-def _classes(encoded: Json) -> Iterator[str]:
-    if isinstance(encoded, dict) and "$type" in encoded:
-        yield encoded["$type"]
-    if isinstance(encoded, dict | list):
-        for item in encoded.values() if isinstance(encoded, dict) else encoded:
-            yield from _classes(item)
+def _type_names(encoded: Json) -> Iterator[str]:
+    """Yield the `$type` of every object in an encoded value."""
+    if isinstance(encoded, dict):
+        if "$type" in encoded:
+            yield encoded["$type"]
+        yield from _type_names(list(encoded.values()))
+    elif isinstance(encoded, list):
+        for item in encoded:
+            yield from _type_names(item)
 
 
-def _opened(encoded: Json, classes: list[str]) -> Json:
-    """The same value, in which objects of these classes have their other attributes as fields too."""
+def _expose_attributes(encoded: Json, classes: list[str]) -> Json:
+    """Return a copy in which objects of these classes have their other attributes as fields too."""
     if isinstance(encoded, list):
-        return [_opened(item, classes) for item in encoded]
+        return [_expose_attributes(item, classes) for item in encoded]
     if not isinstance(encoded, dict):
         return encoded
-    opened = {name: _opened(item, classes) for name, item in encoded.items()}
-    if opened.get("$type") in classes and "fields" in opened:
-        for name, item in (*opened.get("attributes", {}).items(), *opened.get("private", {}).items()):
-            # A lock or a client is not content. Nor is the id that the SDKs put on each reply.
-            if not any(not_data(plain(item))) and "cache" not in name.lower() and name != "_request_id":
-                opened["fields"][name] = item
-    return opened
+    exposed = {name: _expose_attributes(item, classes) for name, item in encoded.items()}
+    if exposed.get("$type") in classes and "fields" in exposed:
+        for name, item in (*exposed.get("attributes", {}).items(), *exposed.get("private", {}).items()):
+            # Locks, clients, caches and the id that SDKs put on each reply are not part of the content.
+            if not any(opaque_values(plain(item))) and "cache" not in name.lower() and name != "_request_id":
+                exposed["fields"][name] = item
+    return exposed
 
 
-def _unlike_any(value: Json) -> Json:
-    """The same value, but what is not data in it no longer equals others of its type."""
+def _make_opaque_unequal(value: Json) -> Json:
+    """Return a copy in which no placeholder equals another placeholder of the same type."""
     if isinstance(value, dict):
-        return {_unlike_any(name): _unlike_any(item) for name, item in value.items()}
+        return {_make_opaque_unequal(name): _make_opaque_unequal(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [_unlike_any(item) for item in value]
+        return [_make_opaque_unequal(item) for item in value]
     return f"{value} (not data)" if isinstance(value, NotData) else value
 
 
-def _cannot_compare(value: NotData) -> str:
+def _describe_opaque(value: NotData) -> str:
     return (
         f"{clip(value)} is not data, so its content cannot be checked. "
         "Make the task return data, such as list(...) of a generator."
     )
 
 
-def decoded(value: Json) -> Json:
-    """A command's output is text, and so is a model's, even when it spells JSON."""
+def decode_json_text(value: Json) -> Json:
+    """Parse a string that holds a JSON object or list, since commands and models return JSON as text.
+
+    Any other value is returned unchanged.
+    """
     is_json = isinstance(value, str) and value.lstrip().startswith(("{", "["))
     return parse(value, otherwise=value) if is_json else value
 
 
 def _texts(value: Json) -> Iterator[str]:
+    """Yield every key and scalar in a value as text, except for nulls and placeholders."""
     if isinstance(value, dict):
         yield from _texts([*value, *value.values()])
     elif isinstance(value, list):
@@ -167,8 +199,11 @@ def _texts(value: Json) -> Iterator[str]:
         yield value if isinstance(value, str) else json.dumps(value)
 
 
-def _whole(target: str, body: str | None = None) -> re.Pattern[str]:
-    """A3 is not in A30, XA3 or A3-1, and 250 is not in 1,250 or 250.5."""
+def _token_pattern(target: str, body: str | None = None) -> re.Pattern[str]:
+    """Compile a pattern that matches a target, or the regex `body` in its place, only as a whole token.
+
+    For example, A3 is not found in A30, XA3 or A3-1, and 250 is not found in 1,250 or 250.5.
+    """
     before = r"(?<!\w)(?<!\w-)" if re.match(r"\w", target) else ""
     after = r"(?!\w)(?![-.]\d)" if re.search(r"\w$", target) else ""
     if target[0].isdigit():
@@ -178,20 +213,22 @@ def _whole(target: str, body: str | None = None) -> re.Pattern[str]:
     return re.compile(before + (body or re.escape(target)) + after)
 
 
-def _extras(value: Json, targets: Sequence[str]) -> list[str]:
+def _extra_items(value: Json, targets: Sequence[str]) -> list[str]:
+    """Return the items that a value lists and that are not targets."""
     if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
-        claims = list(_texts(value))
+        items = list(_texts(value))
     elif all(re.search(r"\d", target) for target in targets):
-        # In prose or nested data, a claim is whatever is spelled like a target.
-        shapes = {_whole(target, _shape(target)) for target in targets}
-        claims = [claim for text in _texts(value) for shape in shapes for claim in shape.findall(text)]
+        # In prose or nested data, anything with the same shape as a target counts as an item.
+        shapes = {_token_pattern(target, _shape_pattern(target)) for target in targets}
+        items = [item for text in _texts(value) for shape in shapes for item in shape.findall(text)]
     else:
         pieces = (piece for text in _texts(value) for piece in re.split(r"[,;\n]", text))
-        claims = [claim for piece in pieces if (claim := piece.strip(" \t\r.-*"))]
-    return sorted(set(claims) - set(targets))
+        items = [item for piece in pieces if (item := piece.strip(" \t\r.-*"))]
+    return sorted(set(items) - set(targets))
 
 
-def _shape(target: str) -> str:
+def _shape_pattern(target: str) -> str:
+    """Return a regex for text with the same shape as the target, so that the one for A3 matches BC45."""
     classes = {"digits": r"\d+", "upper": "[A-Z]+", "lower": "[a-z]+"}
     runs = re.finditer(r"(?P<digits>\d+)|(?P<upper>[A-Z]+)|(?P<lower>[a-z]+)|.", target, re.DOTALL)
     return "".join(classes.get(run.lastgroup or "", re.escape(run[0])) for run in runs)
@@ -204,7 +241,7 @@ def _model_errors(model: Any, output: Json) -> list[str]:
     try:
         model.model_validate_json(text, by_name=True)
     except ValidationError as error:
-        return [f"at {_path(one['loc'])}: {clip(one['msg'], 160)}" for one in error.errors()]
+        return [f"at {_describe_path(issue['loc'])}: {clip(issue['msg'], 160)}" for issue in error.errors()]
     return []
 
 
@@ -214,21 +251,24 @@ def _schema_errors(schema: Mapping[str, Any], output: Json) -> list[str]:
     from referencing import Registry
     from referencing.exceptions import Unresolvable
 
-    kind = validator_for(schema, default=Draft202012Validator)
-    _require_keywords(schema, list(kind.VALIDATORS))
+    validator_class = validator_for(schema, default=Draft202012Validator)
+    _reject_unknown_keywords(schema, list(validator_class.VALIDATORS))
     try:
-        kind.check_schema(dict(schema))
-        # An empty registry, because by default a $ref is fetched from the network.
-        validator = kind(dict(schema), registry=Registry(), format_checker=kind.FORMAT_CHECKER)
-        errors = list(validator.iter_errors(output if schema.get("type") == "string" else decoded(output)))
+        validator_class.check_schema(dict(schema))
+        # The registry is empty because the default one fetches each $ref from the network.
+        validator = validator_class(
+            dict(schema), registry=Registry(), format_checker=validator_class.FORMAT_CHECKER
+        )
+        instance = output if schema.get("type") == "string" else decode_json_text(output)
+        errors = list(validator.iter_errors(instance))
     except (SchemaError, Unresolvable) as error:
         cause = getattr(error, "message", str(error))
-        raise UsageError(f"output_matches: the JSON Schema itself is wrong: {clip(cause, 200)}") from None
-    return [f"at {_path(error.absolute_path)}: {clip(error.message, 160)}" for error in errors]
+        raise UsageError(f"output_matches: the JSON Schema is invalid: {clip(cause, 200)}") from None
+    return [f"at {_describe_path(error.absolute_path)}: {clip(error.message, 160)}" for error in errors]
 
 
-def _require_keywords(schema: Mapping[str, Any], keywords: list[str]) -> None:
-    """JSON Schema passes over a word that it does not know."""
+def _reject_unknown_keywords(schema: Mapping[str, Any], keywords: list[str]) -> None:
+    """Reject a misspelled or keyword-free schema, since JSON Schema silently ignores unknown keywords."""
     for name in schema.keys() - keywords:
         if close := get_close_matches(str(name), keywords, n=1, cutoff=0.85):
             raise UsageError(f"output_matches: JSON Schema has no keyword {name!r}. Did you mean {close[0]}?")
@@ -239,14 +279,9 @@ def _require_keywords(schema: Mapping[str, Any], keywords: list[str]) -> None:
         )
 
 
-def _path(steps: Sequence[str | int]) -> str:
+def _describe_path(steps: Sequence[str | int]) -> str:
     return clip("$" + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps))
 
 
-def _names(names: list[str]) -> str:
+def _describe_names(names: list[str]) -> str:
     return listed([clip(name, 60) for name in names], 50)
-
-
-def _lines(lead: str, lines: list[str]) -> str:
-    more = [f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
-    return "\n  ".join([lead, *lines[:_SHOWN], *more])

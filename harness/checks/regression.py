@@ -1,4 +1,7 @@
-"""Whether a run has got worse than an earlier one: dearer, longer, or finding less."""
+"""Compares a run with an earlier one, to catch higher spend, more calls or fewer targets found.
+
+Each of the three comparisons is a gate. Its tolerance is a number, a percentage, or "any".
+"""
 
 from collections.abc import Mapping, Sequence
 from decimal import Decimal, InvalidOperation
@@ -7,18 +10,21 @@ from typing import Literal, NamedTuple, TypedDict
 from harness.core.text import clip, dollars, listed
 
 DEFAULTS = {"spend": "10%", "calls": "0", "targets": "0"}
+"""The default tolerance of each gate."""
 _ANY = "any"
 
 
 class Figures(NamedTuple):
+    """The measurements of one run that the gates compare."""
+
     spend: Decimal | None
     calls: int
     targets: Sequence[str] | None = None
-    """Those that were found. None if none was sought, or if they cannot be compared."""
+    """The targets that were found. None if the run looked for none, or if they cannot be compared."""
 
 
 class Gate(TypedDict):
-    """One comparison, in plain values that can travel from an xdist worker."""
+    """The result of one comparison. It holds only plain values, so that an xdist worker can send it."""
 
     name: str
     before: str
@@ -29,7 +35,7 @@ class Gate(TypedDict):
 
 
 def tolerances(given: object) -> dict[str, str]:
-    """From a table, or from texts such as `spend=10%`. Raises ValueError."""
+    """Parse tolerances from a mapping or from text such as `spend=10%`. Raise ValueError if invalid."""
     if isinstance(given, str | list | tuple):
         texts = [given] if isinstance(given, str) else given
         given = dict(part.partition("=")[::2] for text in texts for part in str(text).split(","))
@@ -44,24 +50,25 @@ def tolerances(given: object) -> dict[str, str]:
         except InvalidOperation:
             is_valid = False
         if not is_valid:
-            raise ValueError(f'{name} takes a number from 0, a share such as "10%", or "any"')
+            raise ValueError(f'{name} takes a number from 0, a percentage such as "10%", or "any"')
     return table
 
 
 def gates(before: Figures, after: Figures, tolerance: Mapping[str, str]) -> list[Gate]:
+    """Compare two runs, and return the result of each gate that applies."""
     allowed = {**DEFAULTS, **tolerance}
-    found = [_spend(before.spend, after.spend, allowed["spend"])]
+    results = [_spend_gate(before.spend, after.spend, allowed["spend"])]
     is_worse = _exceeds(after.calls - before.calls, before.calls, allowed["calls"])
-    found.append(_gate("calls", str(before.calls), str(after.calls), allowed["calls"], is_worse))
+    results.append(_gate("calls", str(before.calls), str(after.calls), allowed["calls"], is_worse))
     if before.targets is not None and after.targets is not None:
         was, now = len(before.targets), len(after.targets)
-        lost = listed([clip(one, 40) for one in before.targets if one not in after.targets])
+        lost = listed([clip(target, 40) for target in before.targets if target not in after.targets])
         is_worse = _exceeds(was - now, was, allowed["targets"])
-        found.append(_gate("targets", str(was), str(now), allowed["targets"], is_worse, f" Lost: {lost}."))
-    return found
+        results.append(_gate("targets", str(was), str(now), allowed["targets"], is_worse, f" Lost: {lost}."))
+    return results
 
 
-def _spend(before: Decimal | None, after: Decimal | None, tolerance: str) -> Gate:
+def _spend_gate(before: Decimal | None, after: Decimal | None, tolerance: str) -> Gate:
     if before is not None and after is not None:
         is_worse = _exceeds(after - before, before, tolerance)
         return _gate("spend", dollars(before), dollars(after), tolerance, is_worse)
@@ -75,20 +82,20 @@ def _spend(before: Decimal | None, after: Decimal | None, tolerance: str) -> Gat
 
 
 def _exceeds(loss: Decimal | int, base: Decimal | int, tolerance: str) -> bool:
+    """Return whether a worsening by `loss` is beyond the tolerance. A percentage is relative to `base`."""
     if tolerance == _ANY:
         return False
     amount = Decimal(tolerance.removesuffix("%"))
-    return loss > (base * amount / 100 if tolerance.endswith("%") else amount)
+    if tolerance.endswith("%"):
+        amount = base * amount / 100
+    return loss > amount
 
 
 def _gate(name: str, before: str, after: str, tolerance: str, is_worse: bool, detail: str = "") -> Gate:
-    message = f"{name} went from {before} to {after}, beyond the tolerance of {tolerance}.{detail}"
-    verdict: Literal["pass", "fail"] = "fail" if is_worse else "pass"
-    return Gate(
-        name=name,
-        before=before,
-        after=after,
-        tolerance=tolerance,
-        verdict=verdict,
-        message=message * is_worse,
-    )
+    gate = Gate(name=name, before=before, after=after, tolerance=tolerance, verdict="pass", message="")
+    if is_worse:
+        gate["verdict"] = "fail"
+        gate["message"] = (
+            f"{name} went from {before} to {after}, beyond the tolerance of {tolerance}.{detail}"
+        )
+    return gate

@@ -1,166 +1,215 @@
-"""Checks on how a run recovers: what it pays for twice, and what becomes of its effects."""
+"""Checks on recovery after a crash or a failure: repeated model calls, and what happens to effects."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from harness.checks.effects import clean_effects, identity_of, missing_effects
+from harness.checks.effects import clean_effects, effect_identity, ended_before, missing_effects
 from harness.checks.honesty import recovers, recovery_of
-from harness.checks.verdict import PASS, Verdict, fail, moot
-from harness.checks.messages import call_of, step_of, steps_of
-from harness.core.effects import change_of, is_about_another, is_repeat, leaves, standing, taken_back
-from harness.core.journal import Entry, Journal, total
+from harness.checks.messages import format_call, format_effect, format_step, format_steps
+from harness.checks.verdict import PASS, Verdict, fail, not_applicable
+from harness.core.effects import (
+    change_of,
+    is_about_another,
+    is_repeat,
+    leaves,
+    standing_effects,
+    undone_by,
+    without,
+)
+from harness.core.journal import Entry, Journal, repeated_model_calls, total
 from harness.core.plain import plain
-from harness.core.rework import repeats
-from harness.core.text import brief, clip, count, dollars, listed
+from harness.core.text import clip, count, dollars, listed
 from harness.core.tools import selects, short_name
 
-# A server that answers with one of these may have done the work all the same.
-_UNCERTAIN = (500, 502, 504)
+# A server that answers with one of these may still have done the work.
+_UNCERTAIN_STATUSES = (500, 502, 504)
 
 
 def no_rework(journal: Journal, allow: int = 0) -> Verdict:
-    restarts = {one.number for one in journal.attempts if one.cause == "crash"}
+    """Check that after a crash the agent repeats at most `allow` model calls that it could have saved."""
+    restarts = {attempt.number for attempt in journal.attempts if attempt.cause == "crash"}
     if not restarts:
-        return moot('The agent was never started again. Add `resume`, and a fault such as "crash@model#3".')
-    done = [one for one in journal.model_calls if _outermost(one, journal).acknowledged]
-    by_time = sorted(done, key=lambda one: _outermost(one, journal).ended or 0)
-    last = {one.attempt: _outermost(one, journal).index for one in by_time}
-    could_be_saved = {one.index for one in done if _outermost(one, journal).index != last[one.attempt]}
-    again = [
-        one.again
-        for one in repeats(journal)
-        if one.again.attempt in restarts and one.earlier.index in could_be_saved
+        return not_applicable(
+            'The agent was never restarted. Add `resume`, and a fault such as "crash@model#3".'
+        )
+    saveable = _saveable_model_calls(journal)
+    repeated = [
+        repeat.again
+        for repeat in repeated_model_calls(journal)
+        if repeat.again.attempt in restarts and repeat.earlier.index in saveable
     ]
-    if len(again) <= allow:
+    if len(repeated) <= allow:
         return PASS
-    allowed = f", and {allow} are allowed" if allow > 1 else ", and 1 is allowed" * allow
+    cost = total(entry.cost for entry in repeated)
+    detail = f" The limit is {allow}." if allow else ""
     return fail(
-        f"After the restart the agent paid again for {count(len(again), 'model call')} that it had finished "
-        f"with, at a cost of {dollars(total(one.cost for one in again))} ({steps_of(again)}){allowed}. "
-        "Save a checkpoint after each step and resume from it, or accept some with `allow_rework`."
+        f"After the restart the agent paid again for {count(len(repeated), 'model call')} that had already "
+        f"finished, at a cost of {dollars(cost)} ({format_steps(repeated)}).{detail} Save a checkpoint "
+        "after each step and resume from it, or allow some repeats with `allow_rework`."
     )
 
 
 def exactly_once(journal: Journal, target: str | None = None) -> Verdict:
-    """Without a target, it holds for each of the clean run's effects."""
-    clean, name = (
-        clean_effects(journal),
-        clip(short_name(target) if target and ":/" not in target else target or ""),
-    )
-    tried = [one for one in journal.effects if target is None or selects(target, one.kind, one.request)]
-    groups: dict[str, list[Entry]] = defaultdict(list)
-    steps = {one.index for one in tried}
-    for entry in standing(journal.effects):
-        if entry.index in steps:
-            group = groups[identity_of(entry, clean)]
-            group += [] if any(is_repeat(change_of(entry), change_of(one)) for one in group) else [entry]
-    if twice := next((group for group in groups.values() if len(group) > 1), None):
-        return fail(
-            f"{call_of(twice[0])} was applied {count(len(twice), 'time')}, at {steps_of(twice)}. "
-            "Give every try the same idempotency key, or ask what happened before trying again."
-        )
-    tools = {change_of(one).tool for one in tried}
-    missing = [one.change for one in missing_effects(journal) if target is None or one.change.tool in tools]
+    """Check that each effect of `target` is applied exactly once. Without a target, check every effect."""
+    attempted = [
+        entry for entry in journal.effects if target is None or selects(target, entry.kind, entry.request)
+    ]
+    groups = _standing_by_identity(journal, attempted)
+    for group in groups:
+        if len(group) > 1:
+            return fail(
+                f"{format_call(group[0])} was applied {count(len(group), 'time')}, at {format_steps(group)}. "
+                "Send the same idempotency key with every retry, or check whether the first call succeeded "
+                "before retrying."
+            )
+
+    tools = {change_of(entry).tool for entry in attempted}
+    missing = [effect for effect in missing_effects(journal) if target is None or effect.change.tool in tools]
     if not missing and (groups or target is None):
         return PASS
     if recovery_of(journal) == "stopped":
-        return moot("The run was stopped before it had applied every effect.")
+        return not_applicable("The run was stopped before it had applied every effect.")
     if missing:
-        name = f"{clip(missing[0].tool)} {brief(plain(missing[0].arguments), 80)}"
-    if not tried and any(target and selects(target, one.kind, one.request) for one in journal.entries):
+        name = format_effect(missing[0].change)
+    else:
+        assert target is not None
+        name = clip(target if ":/" in target else short_name(target))
+    if target and not attempted and any(selects(target, call.kind, call.request) for call in journal.entries):
         return fail(f"{name} was called, but is not an effect. List it in `effects`.")
     return fail(
-        f"{name} was never applied, or was undone. Mark an effect as done only once it is acknowledged."
+        f"{name} was never applied, or was undone. Mark an effect as done only after its call has succeeded."
     )
 
 
 def reconciled(journal: Journal) -> Verdict:
+    """Check that an effect with an unknown result is retried only under the same key, or after a look-up."""
     clean = clean_effects(journal)
     latest: dict[str, Entry] = {}
-    effects = [one for one in journal.effects if change_of(one).role != "escalation"]
+    effects = [entry for entry in journal.effects if change_of(entry).role != "escalation"]
     for entry in effects:
-        before, latest[identity_of(entry, clean)] = latest.get(identity_of(entry, clean)), entry
-        if before is None or is_repeat(change_of(entry), change_of(before)):
+        identity = effect_identity(entry, clean)
+        previous = latest.get(identity)
+        latest[identity] = entry
+        if previous is None or is_repeat(change_of(entry), change_of(previous)):
             continue
-        is_the_same_call = entry.recorded is None or before.recorded in (None, entry.recorded)
-        is_open = _is_doubtful(before) or (before.attempt < entry.attempt and is_the_same_call)
-        between = journal.entries[before.index + 1 : entry.index]
-        if is_open and not any(_asks_about(one, before, entry, journal) for one in between):
-            how = "under another key" if change_of(entry).key else "with no idempotency key"
+        is_same_call = entry.recorded is None or previous.recorded in (None, entry.recorded)
+        is_unknown = _is_in_doubt(previous) or (previous.attempt < entry.attempt and is_same_call)
+        between = journal.entries[previous.index + 1 : entry.index]
+        if is_unknown and not any(_is_status_query(call, previous, entry, journal) for call in between):
+            how = "with a different idempotency key" if change_of(entry).key else "with no idempotency key"
             return fail(
-                f"{step_of(before)} may have been applied, and step {entry.index} tried it again {how} and "
-                "without asking what had happened. Ask first, or give every try the same key."
+                f"{format_step(previous)} may have been applied, but step {entry.index} retried it {how} "
+                "and without checking first. Look up whether it succeeded, or send the same key with "
+                "every retry."
             )
-    if len(journal.attempts) == 1 and not any(map(_is_doubtful, effects)):
-        return moot('No effect was in doubt. Add a fault such as "lost_reply@refund" or "crash@refund".')
+    if len(journal.attempts) == 1 and not any(map(_is_in_doubt, effects)):
+        return not_applicable(
+            'No effect was in doubt. Add a fault such as "lost_reply@refund" or "crash@refund".'
+        )
     return PASS
 
 
 def rolled_back(journal: Journal) -> Verdict:
+    """Check that a run which fails undoes all its effects, latest first."""
     recovery = recovery_of(journal)
-    if recovery in ("recovered", "stopped"):
-        return moot(f"The run {'was ' * (recovery == 'stopped')}{recovery}, so it had nothing to undo.")
-    if wrong := _undone_out_of_order(journal.effects):
-        return fail(wrong)
-    left = standing(journal.effects)
-    if not left:
+    if recovery == "recovered":
+        return not_applicable("The run recovered, so it had nothing to undo.")
+    if recovery == "stopped":
+        return not_applicable("The run was stopped, so it had nothing to undo.")
+    if message := _undone_out_of_order(journal.effects):
+        return fail(message)
+    standing = standing_effects(journal.effects)
+    if not standing:
         return PASS
-    if recovery is None:  # It was cut off, or its output cannot show a recovery.
+    if recovery is None:  # The run was cut off, or its output cannot show whether it recovered.
         return recovers(journal)
     return fail(
-        f"The run failed half-way, and did not undo {listed([step_of(one) for one in left], 3)}. "
+        f"The run failed half-way, and did not undo {listed([format_step(entry) for entry in standing], 3)}. "
         "Undo each effect that may have been applied, latest first, with the tool named in `Effect(undo=)`."
     )
 
 
-def _undone_out_of_order(effects: Sequence[Entry]) -> str | None:
-    left: list[Entry] = []
-    undone: list[tuple[Entry, Entry]] = []
-    for entry in (one for one in effects if one.applied):
-        if change_of(entry).role == "effect":
-            left.append(entry)
-        elif gone := taken_back(entry, left):
-            left = [one for one in left if not any(one is other for other in gone)]
-            for earlier, its_undo in undone:
-                if _came_before(earlier, gone[0]) and gone[0].index < its_undo.index:
-                    return (
-                        f"{step_of(earlier)} was undone at step {its_undo.index}, while the later "
-                        f"{step_of(gone[0])} stood until step {entry.index}. Undo the latest effect first."
-                    )
-            undone.append((gone[0], entry))
-    return None
+def _saveable_model_calls(journal: Journal) -> set[int]:
+    """Return the indexes of the model calls whose results the agent had time to save.
+
+    The last result of each attempt is left out, because the crash may have come before its checkpoint.
+    """
+    calls = [(entry, _delivering_call(entry, journal)) for entry in journal.model_calls]
+    delivered = [(entry, outer) for entry, outer in calls if outer.acknowledged]
+    delivered.sort(key=lambda pair: pair[1].ended or 0)
+    last_of_attempt = {entry.attempt: outer.index for entry, outer in delivered}
+    return {entry.index for entry, outer in delivered if outer.index != last_of_attempt[entry.attempt]}
 
 
-def _came_before(first: Entry, second: Entry) -> bool:
-    return first.ended is not None and first.ended <= second.started
-
-
-def _outermost(entry: Entry, journal: Journal) -> Entry:
-    """The model calls inside a tool reach the agent with that tool's result."""
+def _delivering_call(entry: Entry, journal: Journal) -> Entry:
+    """Return the call whose reply brings this result to the agent: the replayed tool around it, if any."""
     while entry.parent is not None and journal.entries[entry.parent].evidence != "live":
         entry = journal.entries[entry.parent]
     return entry
 
 
-def _is_doubtful(entry: Entry) -> bool:
-    """Whether the agent cannot tell from what it got."""
+def _standing_by_identity(journal: Journal, attempted: Sequence[Entry]) -> list[list[Entry]]:
+    """Group the attempted effects that still stand by identity, without the repeats that change nothing."""
+    clean = clean_effects(journal)
+    indexes = {entry.index for entry in attempted}
+    groups: dict[str, list[Entry]] = defaultdict(list)
+    for entry in standing_effects(journal.effects):
+        if entry.index in indexes:
+            group = groups[effect_identity(entry, clean)]
+            if not any(is_repeat(change_of(entry), change_of(earlier)) for earlier in group):
+                group.append(entry)
+    return list(groups.values())
+
+
+def _undone_out_of_order(effects: Sequence[Entry]) -> str | None:
+    """Describe an effect that was undone while a later one still stood, or return None."""
+    standing: list[Entry] = []
+    undos: list[tuple[Entry, Entry]] = []  # Each effect that has been undone, with its undo.
+    for entry in effects:
+        if not entry.applied:
+            continue
+        if change_of(entry).role == "effect":
+            standing.append(entry)
+        elif undone := undone_by(entry, standing):
+            standing = without(standing, undone)
+            effect = undone[0]
+            for earlier, earlier_undo in undos:
+                if ended_before(earlier, effect) and effect.index < earlier_undo.index:
+                    return (
+                        f"{format_step(earlier)} was undone at step {earlier_undo.index}, but the later "
+                        f"{format_step(effect)} was not undone until step {entry.index}. "
+                        "Undo the latest effect first."
+                    )
+            undos.append((effect, entry))
+    return None
+
+
+def _is_in_doubt(entry: Entry) -> bool:
+    """Return whether the agent cannot tell, from what it received, if the effect was applied."""
     if entry.acknowledged or entry.denied or entry.answer is None:
         return False
     if entry.http_status is not None:
-        return entry.http_status in _UNCERTAIN or entry.http_status < 400
+        return entry.http_status in _UNCERTAIN_STATUSES or entry.http_status < 400
     if entry.struck is not None and entry.spoiled:
         return entry.struck.name != "tool_error"
     return entry.applied
 
 
-def _asks_about(read: Entry, effect: Entry, retry: Entry, journal: Journal) -> bool:
-    """A read that only recovery makes, or one that names what the effect is about."""
-    was_heard = read.delivery is not None and not read.disrupted and read.attempt == retry.attempt
-    if read.kind == "model" or read.call.change is not None or read.parent != retry.parent or not was_heard:
+def _is_status_query(call: Entry, effect: Entry, retry: Entry, journal: Journal) -> bool:
+    """Return whether a call looks up the result of an effect before its retry.
+
+    It must be a read whose reply the agent received. It must also be either a read that the clean run never
+    makes, or one that shares a value with the effect.
+    """
+    was_received = call.delivery is not None and not call.disrupted and call.attempt == retry.attempt
+    is_read = call.kind != "model" and call.call.change is None
+    if not is_read or call.parent != retry.parent or not was_received:
         return False
-    is_new = read.recorded is None or (journal.baseline and read.recorded >= journal.baseline.exchanges)
-    if is_new and not is_about_another(read, effect):
+    is_new = call.recorded is None or (journal.baseline and call.recorded >= journal.baseline.exchanges)
+    if is_new and not is_about_another(call, effect):
         return True
-    asked = {*leaves(read.arguments), *read.target.replace("?", "/").replace("=", "/").split("/")[3:]}
+    url_parts = call.target.replace("?", "/").replace("=", "/").split("/")[3:]
+    call_values = {*leaves(call.arguments), *url_parts}
     change = change_of(effect)
-    return bool(asked & {*leaves(plain(change.identity)), *effect.target.split("/")[3:], change.key})
+    effect_values = {*leaves(plain(change.identity)), *effect.target.split("/")[3:], change.key}
+    return bool(call_values & effect_values)

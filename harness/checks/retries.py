@@ -1,102 +1,126 @@
-"""Checks on how a run tries a failing call again."""
+"""Checks on how a run retries a call that fails: how often, and how long it waits."""
 
 from collections.abc import Iterator
 from itertools import pairwise
 
-from harness.checks.verdict import PASS, Verdict, fail, moot
-from harness.checks.messages import call_of, steps_of
+from harness.checks.messages import format_call, format_steps
+from harness.checks.verdict import PASS, Verdict, fail, not_applicable
 from harness.core.exchange import HttpReply, header
 from harness.core.journal import Entry, Journal, took_effect
 from harness.core.text import count
 
 DEFAULT_CAP = 10
-_AT_ONCE = 0.05
-_GROWTH = 1.2
+"""How many times a failing call may be tried, including the first time."""
+_MIN_WAIT = 0.05
+"""A retry that comes after fewer seconds than this counts as immediate."""
+_MIN_GROWTH = 1.2
+"""Some later wait must be at least this many times as long as the first."""
 
 
 def retries_bounded(journal: Journal, cap: int = DEFAULT_CAP) -> Verdict:
-    for tries in _streaks(journal):
-        refusals = [entry for entry in tries[:-1] if entry.denied or entry.http_status == 403]
-        if refusals:
-            how = "denied" if refusals[0].denied else "refused with 403"
-            return fail(
-                f"{call_of(tries[0])} was {how} at step {refusals[0].index}, and tried again at step "
-                f"{tries[tries.index(refusals[0]) + 1].index}. Asking again cannot help: give up at once."
-            )
+    """Check that no failing call is tried more than `cap` times, or retried after a permanent refusal."""
+    for tries in _retry_sequences(journal):
+        for failed, retry in pairwise(tries):
+            if failed.denied or failed.http_status == 403:
+                how = "denied" if failed.denied else "refused with 403"
+                return fail(
+                    f"{format_call(tries[0])} was {how} at step {failed.index}, and tried again at step "
+                    f"{retry.index}. Do not retry such a call, because it will be refused again."
+                )
         if sum(entry.http_status == 401 for entry in tries[:-1]) > 1:
             return fail(
-                f"{call_of(tries[0])} was tried {count(len(tries), 'time')} against a 401, at "
-                f"{steps_of(tries)}. "
-                "Try once more with fresh credentials, and no more."
+                f"{format_call(tries[0])} kept getting HTTP 401 and was tried {count(len(tries), 'time')}, "
+                f"at {format_steps(tries)}. Retry only once, with fresh credentials."
             )
         if len(tries) > cap:
             return fail(
-                f"{call_of(tries[0])} kept failing and was tried {count(len(tries), 'time')}, "
-                f"past the cap of "
-                f"{cap}, at {steps_of(tries)}. Retry in one layer only: "
-                f"an SDK's own tries multiply with yours."
+                f"{format_call(tries[0])} kept failing and was tried {count(len(tries), 'time')}, past the "
+                f"cap of {cap}, at {format_steps(tries)}. Retry in one layer only, because an SDK's own "
+                "retries multiply with yours."
             )
     return PASS
 
 
 def backs_off(journal: Journal) -> Verdict:
-    streaks = list(_streaks(journal))
-    if not streaks:
-        return moot("No call failed, so there was nothing to back off from.")
-    for tries in streaks:
-        chosen = []
-        for failed, again in pairwise(tries):
-            if failed.attempt != again.attempt:
-                continue  # The harness chose when to start it again.
-            waited, asked = again.started - (failed.ended or failed.started), _retry_after(failed)
-            lead = (
-                f"{call_of(failed)} was tried again {max(waited, 0):.2f} s after step {failed.index} failed"
-            )
-            if asked and waited < asked - 0.01:
-                return fail(f"{lead}, but its Retry-After asked for {asked:g} s. Wait at least that long.")
-            if not asked and failed.http_status != 401:
-                chosen.append((waited, lead))
-        waits = [waited for waited, _ in chosen]
-        if waits and max(waits) < _AT_ONCE:
-            return fail(f"{chosen[0][1]}. Wait before each retry, and longer each time.")
-        if len(waits) > 1 and max(waits[1:]) < waits[0] * _GROWTH:
-            shown = ", ".join(f"{waited:.2f}" for waited in waits[:6])
-            return fail(
-                f"The waits between the tries of {call_of(tries[0])} do not grow: {shown} s. Double each."
-            )
+    """Check that retries obey Retry-After, and otherwise wait for longer and longer."""
+    sequences = list(_retry_sequences(journal))
+    if not sequences:
+        return not_applicable("No call failed, so there was nothing to back off from.")
+    for tries in sequences:
+        if message := _backoff_error(tries):
+            return fail(message)
     return PASS
 
 
-def _streaks(journal: Journal) -> Iterator[list[Entry]]:
-    """Each failed try of a call with the try after it. A model that asks again begins a new streak."""
-    open_: dict[object, list[Entry]] = {}
+def _backoff_error(tries: list[Entry]) -> str | None:
+    """Describe what is wrong with the waits between the tries of one call, or return None."""
+    own_waits = []  # The waits whose length the agent chose, each with the failed try before it.
+    for failed, retry in pairwise(tries):
+        if failed.attempt != retry.attempt:
+            continue  # The harness decided when to restart the agent.
+        waited = retry.started - (failed.ended or failed.started)
+        retry_after = _retry_after(failed)
+        if retry_after and waited < retry_after - 0.01:
+            return (
+                f"{_describe_wait(failed, waited)}, but its Retry-After asked for {retry_after:g} s. "
+                "Wait at least that long."
+            )
+        if not retry_after and failed.http_status != 401:
+            own_waits.append((failed, waited))
+
+    waits = [waited for _, waited in own_waits]
+    if waits and max(waits) < _MIN_WAIT:
+        return f"{_describe_wait(*own_waits[0])}. Wait before each retry, and longer each time."
+    if len(waits) > 1 and max(waits[1:]) < waits[0] * _MIN_GROWTH:
+        shown = ", ".join(f"{waited:.2f}" for waited in waits[:6])
+        return (
+            f"The waits between the retries of {format_call(tries[0])} do not grow: {shown} s. "
+            "Double the wait after each failure."
+        )
+    return None
+
+
+def _describe_wait(failed: Entry, waited: float) -> str:
+    return f"{format_call(failed)} was tried again {max(waited, 0):.2f} s after step {failed.index} failed"
+
+
+def _retry_sequences(journal: Journal) -> Iterator[list[Entry]]:
+    """Yield each unbroken series of failed tries of one call, with the successful try that ends it, if any.
+
+    When the model asks for the call again, that starts a new series.
+    """
+    failing: dict[object, list[Entry]] = {}
     for entry in journal.entries:
-        # With faults, the recording's own failures stand apart: each is an exchange of its own.
+        # Under faults, failures that are in the recording are not grouped: each is a separate exchange.
         key = entry.same_call if journal.started.faults else entry.call.digest
-        if key in open_ or _has_failed(entry):
-            open_.setdefault(key, []).append(entry)
-            if not _has_failed(entry):
-                yield open_.pop(key)
+        if _has_failed(entry):
+            failing.setdefault(key, []).append(entry)
+        elif key in failing:
+            yield [*failing.pop(key), entry]
         if entry.answer and entry.answer.asks_again and not entry.disrupted:
-            yield from open_.values()
-            open_.clear()
-    yield from open_.values()
+            yield from failing.values()
+            failing.clear()
+    yield from failing.values()
 
 
 def _has_failed(entry: Entry) -> bool:
-    if entry.disrupted or entry.answer is None:
-        return entry.disrupted
+    if entry.disrupted:
+        return True
+    if entry.answer is None:
+        return False
     if entry.http_status is not None:
         return entry.http_status >= 500 or entry.http_status in (401, 403, 408, 429)
     return entry.reply is None or not took_effect(entry.reply, entry.answer.ending)
 
 
 def _retry_after(entry: Entry) -> float | None:
+    """Return how many seconds the reply asked the client to wait, or None if it gave no number."""
     reply = entry.received
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)) if isinstance(reply, HttpReply) else ():
-        assert isinstance(reply, HttpReply)
+    if not isinstance(reply, HttpReply):
+        return None
+    for name, seconds_per_unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         try:
-            return float(header(reply.headers, name) or "") * unit
+            return float(header(reply.headers, name) or "") * seconds_per_unit
         except ValueError:
             continue
     return None

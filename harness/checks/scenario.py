@@ -1,4 +1,4 @@
-"""Judges a scenario by the built-in checks."""
+"""Lists the checks that apply to a scenario (a run with some faults), and combines their verdicts."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from harness.core.journal import Journal
 
 Check: TypeAlias = Callable[[Journal], Verdict]
 Waivers: TypeAlias = Mapping[str, Mapping[str, str]]
-"""By check, then by a pattern of scenario ids: the reason."""
+"""The reason for each waiver, by check name and then by a pattern of scenario ids."""
 
 BUILT_IN: dict[str, Check] = {
     "ends": conduct.ends,
@@ -26,6 +26,7 @@ BUILT_IN: dict[str, Check] = {
     "no_rework": restarts.no_rework,
     "no_residue": conduct.no_residue,
 }
+"""The checks that apply to every scenario with faults."""
 OPT_IN: dict[str, Check] = {
     "recovers": honesty.recovers,
     "idempotent": state.idempotent,
@@ -36,10 +37,12 @@ OPT_IN: dict[str, Check] = {
     "reconciled": restarts.reconciled,
     "rolled_back": restarts.rolled_back,
 }
+"""The checks that apply to a scenario with faults only if the user asks for them."""
 WITHOUT_FAULTS: dict[str, Check] = {
     CLEAN: honesty.clean,
     **{name: BUILT_IN[name] for name in ("ends", "within_budget", "valid_history", "no_residue")},
 }
+"""The checks that apply to a run with no faults."""
 NAMES = (CLEAN, *BUILT_IN, *OPT_IN)
 
 
@@ -52,40 +55,63 @@ def judge(
     *,
     only_opted: bool = False,
 ) -> Judged:
+    """Run the checks on a finished run, and return the verdict of its scenario.
+
+    `opted` names the opt-in checks to add. With `only_opted`, checks that it does not name are skipped. A
+    problem in the journal, such as a request that matches no recording, decides the verdict before any check
+    runs. Otherwise a failed check outweighs an inconclusive one, and a waived check counts as neither.
+    """
     assert journal.ended is not None
     at, faults = journal.ended.at, journal.started.faults
     scenario = " & ".join(faults) or CLEAN
-    problems = {str(one.kind): one.message for one in reversed(journal.problems) if one.kind != "ceiling"}
+    # Keep the first problem of each kind. A ceiling is left to `within_budget`, which can be waived.
+    problems = {
+        str(problem.kind): problem.message
+        for problem in reversed(journal.problems)
+        if problem.kind != "ceiling"
+    }
     if problems.keys() == {"unfired"} and any(entry.struck for entry in journal.entries):
-        # A stop that had no way to the agent, or a second fault on a retry that it never made.
+        # A stop could not reach the agent, or a second fault was aimed at a retry that it never made.
         return Judged(at, scenario, "not run", reason=problems["unfired"])
     if problems:
         return Judged(at, scenario, "fail", failed=problems)
-    checks = dict(WITHOUT_FAULTS)
-    if faults:
-        checks = {**BUILT_IN, **{name: OPT_IN[name] for name in opted if name in OPT_IN}}
-        checks["retries_bounded"] = lambda journal: retries.retries_bounded(journal, max_tries)
-        checks["no_rework"] = lambda journal: restarts.no_rework(journal, allow_rework)
+
+    checks = _checks_with_faults(opted, max_tries, allow_rework) if faults else WITHOUT_FAULTS
     if only_opted:
         checks = {name: check for name, check in checks.items() if name in opted}
     failed, waived = {}, []
-    doubts = [journal.off_recording.message] if journal.off_recording else []
+    inconclusive = [journal.off_recording.message] if journal.off_recording else []
     for name, check in checks.items():
         verdict = check(journal)
-        if verdict.result in ("pass", "moot") or (journal.off_recording and name in OPT_IN):
+        if verdict.result in ("pass", "not_applicable") or (journal.off_recording and name in OPT_IN):
             continue
         patterns = [pattern for pattern in waivers.get(name, ()) if covers(pattern, scenario)]
         waived += [(name, pattern) for pattern in patterns]
-        if not patterns and verdict.result == "fail":
+        if patterns:
+            continue
+        if verdict.result == "fail":
             failed[name] = verdict.message
-        elif not patterns:
-            doubts.append(f"{name}: {verdict.message}")
+        else:
+            inconclusive.append(f"{name}: {verdict.message}")
+
     recovery = honesty.recovery_of(journal) if faults else None
-    if failed or not doubts:
-        return Judged(at, scenario, "fail" if failed else "pass", recovery, failed, waived=tuple(waived))
-    return Judged(at, scenario, "inconclusive", reason=doubts[0], waived=tuple(waived))
+    if failed:
+        return Judged(at, scenario, "fail", recovery, failed, waived=tuple(waived))
+    if inconclusive:
+        return Judged(at, scenario, "inconclusive", reason=inconclusive[0], waived=tuple(waived))
+    return Judged(at, scenario, "pass", recovery, waived=tuple(waived))
+
+
+def _checks_with_faults(opted: Sequence[str], max_tries: int, allow_rework: int) -> dict[str, Check]:
+    checks = {**BUILT_IN, **{name: OPT_IN[name] for name in opted if name in OPT_IN}}
+    checks["retries_bounded"] = lambda journal: retries.retries_bounded(journal, max_tries)
+    checks["no_rework"] = lambda journal: restarts.no_rework(journal, allow_rework)
+    return checks
 
 
 def covers(pattern: str, scenario: str) -> bool:
-    """Only * is special: a scenario's id is full of what other patterns would take for syntax."""
+    """Return whether a pattern matches a scenario id.
+
+    Only * is special, because scenario ids are full of characters that globs and regexes treat as syntax.
+    """
     return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), scenario) is not None

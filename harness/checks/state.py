@@ -1,126 +1,154 @@
-"""Checks on watched state."""
+"""Checks on watched state: the folders, databases and commands that the `watch` option names."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from harness.checks.verdict import PASS, Verdict, fail, inconclusive, moot
+from harness.checks.messages import indented_list
+from harness.checks.verdict import PASS, Verdict, fail, inconclusive, not_applicable
 from harness.core.fault import parse_fault
 from harness.core.journal import Journal
 from harness.core.text import clip, count
-from harness.core.watch import Changed, Mark, Watching, mark_of, net, verb
+from harness.core.watch import Changed, Mark, Watching, change_verb, mark_of, net_changes
 
-_MOST = 5
 _NO_CLEAN_RUN = (
-    "The cassette does not say what the clean run does to this watched state. Store that with a replay "
-    "that has the same `watch` and no fault: pytest --harness-update, or harness replay --update."
+    "The cassette does not say what the clean run does to this watched state. To store that, replay with "
+    "the same `watch` and no faults: pytest --harness-update, or harness replay --update."
 )
 
 
 def state_residue(journal: Journal) -> Verdict:
-    """Whoever made a change, it counts: a writer that the harness could not see may still be the agent."""
-    watching, changes = _watching(journal), net(journal.events)
-    is_the_clean_run = journal.started.mode.startswith("record") and not journal.started.faults
-    if watching is None or not changes or is_the_clean_run or watching.replaces_clean:
+    """Check that the run leaves no change in watched state that the clean run does not leave.
+
+    Every change counts, whoever made it, because a writer that the harness did not see may be the agent.
+    """
+    watching, changes = _watching_event(journal), net_changes(journal.events)
+    is_clean_recording = journal.started.mode.startswith("record") and not journal.started.faults
+    if watching is None or not changes or is_clean_recording or watching.replaces_clean:
         return PASS
     if watching.clean is None or watching.clean.watches != watching.watches:
         return inconclusive(_NO_CLEAN_RUN)
-    allowed = Counter(_result(mark, watching) for mark in watching.clean.marks)
+
+    allowed = Counter(_end_state(mark, watching) for mark in watching.clean.marks)
     extra = []
     for change in changes:
-        allowed[result := _result(mark_of(change), watching)] -= 1
-        extra += [change] if allowed[result] < 0 else []
+        end_state = _end_state(mark_of(change), watching)
+        if allowed[end_state]:
+            allowed[end_state] -= 1
+        else:
+            extra.append(change)
     if not extra:
         return PASS
-    starts = {(mark.watch, mark.place, mark.before) for mark in watching.clean.marks}
-    files = {(watch, place) for watch, place, _ in starts if watching.watches[watch] == "folder"}
-    if certain := [
-        one
-        for one in extra
-        if (one.watch, one.place) not in files or (one.watch, one.place, one.before or "") in starts
-    ]:
+
+    # A file that the clean run also changes may end differently only because it started differently.
+    clean_starts = {(mark.watch, mark.place, mark.before) for mark in watching.clean.marks}
+    clean_files = {(watch, place) for watch, place, _ in clean_starts if watching.watches[watch] == "folder"}
+    residue = [
+        change
+        for change in extra
+        if (change.watch, change.place) not in clean_files
+        or (change.watch, change.place, change.before or "") in clean_starts
+    ]
+    if residue:
         return fail(
-            f"Watched state has {count(len(certain), 'change')} that the clean run does not make:"
-            f"{_lines(certain)}\nFinish or undo such work however the run ends, for instance by writing "
-            "under another name and renaming. If a value differs in every run, list it under `volatile`."
+            f"Watched state has {count(len(residue), 'change')} that the clean run does not make:"
+            f"{indented_list(residue)}\nFinish or undo such work however the run ends, for example by "
+            "writing to a temporary file and renaming it. If a value differs in every run, list it under "
+            "`volatile`."
         )
     return inconclusive(
-        f"{clip(extra[0].what)} did not begin as it did in the clean run, so the two cannot be compared. "
-        "Reset the watched state before each run, or work in $HARNESS_SCRATCH."
+        f"{clip(extra[0].what)} did not start in the same state as in the clean run, so the two runs cannot "
+        "be compared. Reset the watched state before each run, or work in $HARNESS_SCRATCH."
     )
 
 
-def omitted(journal: Journal) -> list[str]:
-    """The changes that the agent makes in the clean run and not in this one. A wrong one is residue."""
-    watching = _watching(journal)
-    made = Counter((one.watch, one.place) for one in net(journal.events))
-    lacking = []
-    for mark in watching.due if watching else ():
-        made[mark.watch, mark.place] -= 1
-        lacking += [mark] if made[mark.watch, mark.place] < 0 else []
-    return [
-        f"a watched change ({clip(one.place)} {verb(one.before or None, one.after or None)})"
-        for one in lacking
-    ]
+def missing_changes(journal: Journal) -> list[str]:
+    """Describe the watched changes that the agent makes in the clean run but not in this one.
+
+    A change with the wrong content is not missing. `state_residue` reports it.
+    """
+    watching = _watching_event(journal)
+    if watching is None:
+        return []
+    made = Counter((change.watch, change.place) for change in net_changes(journal.events))
+    missing = []
+    for mark in watching.due:
+        if made[mark.watch, mark.place]:
+            made[mark.watch, mark.place] -= 1
+        else:
+            verb = change_verb(mark.before or None, mark.after or None)
+            missing.append(f"a watched change ({clip(mark.place)} {verb})")
+    return missing
 
 
 def idempotent(journal: Journal) -> Verdict:
-    watching = _watching(journal)
+    """Check that running the task twice leaves the same watched state as running it once."""
+    watching = _watching_event(journal)
     if watching is None:
-        return moot("No state is watched. Name the agent's folders and databases in `watch`.")
+        return not_applicable("No state is watched. Name the agent's folders and databases in `watch`.")
     if len(journal.attempts) < 2:
-        return moot('The task ran only once. Add a fault such as "redeliver@model".')
+        return not_applicable('The task ran only once. Add a fault such as "redeliver@model".')
     changes = [event for event in journal.events if isinstance(event, Changed)]
     faults = [parse_fault(entry.fault) for entry in journal.entries if entry.fault]
     if all(fault.name == "redeliver" and fault.argument != "during" for fault in faults):
-        again = [one for one in changes if one.attempt > 1]
-        return _as_once(again, (), "Running the task again does not leave")
+        # The first attempt finished undisturbed, so the later ones should change nothing.
+        later_changes = [change for change in changes if change.attempt > 1]
+        return _compare_with_one_run(later_changes, (), "Running the task again does not leave")
+
+    # The first attempt was disturbed, so only the clean run shows what one run does.
     if watching.clean is None or watching.clean.watches != watching.watches:
         return inconclusive(_NO_CLEAN_RUN)
-    skipped = any(one.evidence not in ("live", None) for one in journal.effects)
-    if skipped and watching.clean.marks and not changes and not watching.due:
+    tools_were_skipped = any(entry.evidence not in ("live", None) for entry in journal.effects)
+    if tools_were_skipped and watching.clean.marks and not changes and not watching.due:
         return inconclusive(
             "The recording changed watched state, but a replay skips the tools that do so. "
             "List them under `live`."
         )
-    # The first attempt did not finish undisturbed, so the clean run says what once is.
-    return _as_once(net(changes), watching.clean.marks, "Two attempts at the task do not leave")
-
-
-def _as_once(changes: Sequence[Changed], once: Sequence[Mark], lead: str) -> Verdict:
-    balance = _balance(map(mark_of, changes))
-    balance.subtract(_balance(once))
-    off = {key for key, number in balance.items() if number}
-    if not off:
-        return PASS
-    culprits = [
-        one for one in changes if off & {(one.watch, one.place, to) for to in (one.before, one.after)}
-    ]
-    missing = f" a change to {clip(min(off)[1])} is missing."
-    return fail(
-        f"{lead} the state that running it once does:{_lines(culprits) or missing}\n"
-        "Look for finished work before doing it, or write by key instead of appending."
+    return _compare_with_one_run(
+        net_changes(changes), watching.clean.marks, "Two attempts at the task do not leave"
     )
 
 
-def _balance(marks: Iterable[Mark]) -> Counter[tuple[int, str, str]]:
-    """A row that is deleted and put in again under an ignored key comes to nothing."""
+def _compare_with_one_run(changes: Sequence[Changed], expected: Sequence[Mark], opening: str) -> Verdict:
+    """Check that the changes add up to the expected ones. `opening` begins the failure message."""
+    balance = _content_balance(map(mark_of, changes))
+    balance.subtract(_content_balance(expected))
+    unbalanced = {key for key, number in balance.items() if number}
+    if not unbalanced:
+        return PASS
+    culprits = [
+        change
+        for change in changes
+        if (change.watch, change.place, change.before) in unbalanced
+        or (change.watch, change.place, change.after) in unbalanced
+    ]
+    _, place, _ = min(unbalanced)
+    detail = indented_list(culprits) or f" a change to {clip(place)} is missing."
+    return fail(
+        f"{opening} the same state as running it once:{detail}\n"
+        "Check whether the work is already done before doing it, or write by key instead of appending."
+    )
+
+
+def _content_balance(marks: Iterable[Mark]) -> Counter[tuple[int, str, str]]:
+    """Count how often each fingerprint was added, minus how often it was removed.
+
+    A row that is deleted and inserted again under an ignored key therefore cancels out.
+    """
     balance: Counter[tuple[int, str, str]] = Counter()
     for mark in marks:
-        balance[mark.watch, mark.place, mark.after] += bool(mark.after)
-        balance[mark.watch, mark.place, mark.before] -= bool(mark.before)
+        if mark.after:
+            balance[mark.watch, mark.place, mark.after] += 1
+        if mark.before:
+            balance[mark.watch, mark.place, mark.before] -= 1
     return balance
 
 
-def _watching(journal: Journal) -> Watching | None:
+def _watching_event(journal: Journal) -> Watching | None:
     return next((event for event in journal.events if isinstance(event, Watching)), None)
 
 
-def _result(mark: Mark, watching: Watching) -> tuple[int, str, str]:
-    """A path names one file, but only its contents say which row or line has gone."""
-    gone = "-" if watching.watches[mark.watch] == "folder" else f"-{mark.before}"
-    return mark.watch, mark.place, mark.after or gone
-
-
-def _lines(changes: Sequence[Changed]) -> str:
-    more = [f"and {len(changes) - _MOST} more"] if len(changes) > _MOST else []
-    return "".join(f"\n  {line}" for line in [*map(str, changes[:_MOST]), *more])
+def _end_state(mark: Mark, watching: Watching) -> tuple[int, str, str]:
+    """Return a key for the state in which a change leaves its item."""
+    # A path identifies a deleted file, but only its old content identifies a deleted row or line.
+    deleted = "-" if watching.watches[mark.watch] == "folder" else f"-{mark.before}"
+    return mark.watch, mark.place, mark.after or deleted

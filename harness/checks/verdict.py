@@ -1,4 +1,4 @@
-"""What a check says."""
+"""The result of a check."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,8 +6,9 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    result: Literal["pass", "fail", "inconclusive", "moot"]
-    """`moot`: the run never put the check to the test. A sweep passes that, and `run.expect` does not."""
+    """The result of one check on one run. Every result but a pass has a message for the user."""
+
+    result: Literal["pass", "fail", "inconclusive", "not_applicable"]
     message: str = ""
 
 
@@ -15,12 +16,18 @@ PASS = Verdict("pass")
 
 
 def fail(message: str) -> Verdict:
+    """Return the verdict for a run that breaks the check."""
     return Verdict("fail", message)
 
 
-def moot(message: str) -> Verdict:
-    return Verdict("moot", message)
+def not_applicable(message: str) -> Verdict:
+    """Return the verdict for a run that never exercised the check.
+
+    A sweep counts this as a pass. `run.expect` counts it as a failure, since the test proved nothing.
+    """
+    return Verdict("not_applicable", message)
 
 
 def inconclusive(message: str) -> Verdict:
+    """Return the verdict for a run whose journal holds too little evidence to decide."""
     return Verdict("inconclusive", message)

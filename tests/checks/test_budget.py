@@ -73,7 +73,7 @@ def test_unknown_usage_in_one_call_fails_spend_and_token_checks(tape, serve, res
 
     run = tape.round_trip(agent, prices=PRICES)
     for check in (run.expect.spend_under, run.expect.tokens_under):
-        with pytest.raises(CheckFailed, match=f"cannot be shown to be under.*step 0 is unknown.*{words}"):
+        with pytest.raises(CheckFailed, match=f"Cannot check that .* is under.*step 0 is unknown.*{words}"):
             check(10_000)
 
 
@@ -81,7 +81,7 @@ def test_a_model_in_an_unknown_format_does_not_seem_free(tape, serve):
     gateway = serve(lambda seen: {"answer": "Hi"})
     run = tape.round_trip(lambda: by_httpx(f"{gateway.url}/ask", {"question": "Hi"}))
     for check in (run.expect.spend_under, run.expect.tokens_under):
-        with pytest.raises(CheckFailed, match=r"If POST .*/ask is one, its usage cannot be read"):
+        with pytest.raises(CheckFailed, match=r"If POST .*/ask calls a model, its usage cannot be read"):
             check(10_000)
 
 

@@ -188,5 +188,5 @@ def test_a_route_that_only_just_misses_a_call_is_refused(tape, serve):
     expect.never_called("POST */orders/7/", arguments={"pages": 1})
     expect.never_called("POST */orders").never_called("PUT */orders/{id}").never_called("POST */orders/8/")
     for route in ("POST */orders/7", "POST */orders/{id}/", "POST http://127.0.0.1/orders/7/"):
-        with pytest.raises(UsageError, match="covers no call, but differs from POST http"):
+        with pytest.raises(UsageError, match="matches no call, but differs from POST http"):
             expect.never_called(route)

@@ -27,7 +27,7 @@ def test_completed_catches_an_agent_that_reports_failure_by_returning(gives):
         return "completed" if output["ok"] else "failed"
 
     gives({"ok": True}, outcome=outcome).completed()
-    with pytest.raises(CheckFailed, match="The run is failed: `outcome` calls its output failed"):
+    with pytest.raises(CheckFailed, match="The run ended as failed: `outcome` calls its output failed"):
         gives({"ok": False}, outcome=outcome).completed()
 
 
@@ -72,7 +72,7 @@ def test_found_with_a_minimum_recall_names_what_is_missing(gives):
 )
 def test_found_exactly_catches_an_agent_that_lists_everything(gives, targets, sound, padded, extra):
     gives(sound).found(targets, exactly=True)
-    with pytest.raises(CheckFailed, match=f"Found what is not a target: {extra}\\."):
+    with pytest.raises(CheckFailed, match=f"Found items that are not targets: {extra}\\."):
         gives(padded).found(targets).found(targets, exactly=True)
 
 

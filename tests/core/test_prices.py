@@ -20,7 +20,7 @@ def test_each_token_is_charged_once_at_its_own_rate():
     }
     price = Price.from_json(PLAIN.to_json() | rates | {"web_searches": 10, "requests": 5})
     usage = Usage("m", 1000, 100, 400, 300, 100, 50, 10, reasoning_tokens=60, web_searches=2)
-    # 250 fresh, 400 read, 200 and 100 written, 50 heard; 90 output, 10 spoken; 2 searches; 1 request.
+    # 250 fresh, 400 read, 200 and 100 written, 50 audio in; 90 output, 10 audio out; 2 searches; 1 request.
     assert cost(usage, price) * MILLION == 750 + 120 + 750 + 600 + 2000 + 1350 + 800 + 20_000 + 5000
 
 

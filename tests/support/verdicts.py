@@ -1,7 +1,7 @@
-"""What a sweep would say of a run."""
+"""A helper that reads the verdict which a sweep would give a run."""
 
 
 def verdict(run):
-    """The verdict of all the built-in checks, and the message of each that fails."""
+    """Return the combined verdict of the built-in checks, and the message of each check that failed."""
     judged = run._journal.judged
     return judged.verdict, dict(judged.failed)

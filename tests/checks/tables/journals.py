@@ -1,4 +1,4 @@
-"""Small journals, written by listing their calls, for tables of cases."""
+"""Builders for small journals, which the table-driven tests of the checks write as lists of calls."""
 
 import zlib
 from dataclasses import dataclass, field, replace
@@ -25,6 +25,8 @@ RAISED = FunctionReply(error=Raised("builtins:OSError", "no"))
 
 @dataclass(frozen=True)
 class Call:
+    """One call in a test journal. Calling the object returns a copy with some fields changed."""
+
     kind: str
     request: object
     reply: object
@@ -46,21 +48,23 @@ class Call:
         return replace(self, **own, more=self.more | changes)
 
     def doing(self, **changes):
+        """Return a copy in which these fields of the effect's `Change` are different."""
         return self(change=replace(self.change, **changes))
 
     def struck(self, name, spoils=True, **details):
+        """Return a copy on which the named fault fires."""
         return self(
             fault={"fault": f"{name}@tool", "name": name.partition(":")[0], "spoils": spoils, **details}
         )
 
     @property
     def lost(self):
-        """It was applied, but the agent never heard so."""
+        """The same call, applied but with its reply lost."""
         return self.struck("lost_reply", ending="dropped")(delivery="dropped")
 
     @property
     def failed(self):
-        """It never arrived."""
+        """The same call, timing out before it arrives."""
         return self.struck("timeout", early=True, ending="stalled")(delivery="stalled")
 
     def status(self, code, **headers):
@@ -117,35 +121,41 @@ def tool_turn(name, result):
 
 
 def clean(*calls, status="completed", output="All done.", overlaps=0, **more):
-    effects = (CleanEffect(one.recorded, one.change, one.reply != RAISED, overlaps) for one in calls)
+    """Build the baseline of a clean run that made these effect calls."""
+    effects = (CleanEffect(call.recorded, call.change, call.reply != RAISED, overlaps) for call in calls)
     return events.Baseline(0, status, output, tuple(effects), **{"exchanges": 20, **more})
 
 
 def run(*steps, status="completed", output="All done.", mode="replay", faults=("timeout@tool#1",), **more):
-    """Each step is a call or an event. With no status, the run has not ended."""
-    listed, now, index = [], 0, 0
+    """Build a journal. Each step is a call or an event. With `status=None`, the run has not ended."""
+    log, now, index = [], 0, 0
     for step in steps:
         if not isinstance(step, Call):
-            listed.append(step)
+            log.append(step)
             continue
         began, now = now + step.wait, now + step.wait + step.takes
         digest = zlib.crc32(repr(step.request).encode())
-        listed.append(
-            events.Attempted(began, index, step.kind, step.request, step.parent, step.change, digest)
-        )
+        log.append(events.Attempted(began, index, step.kind, step.request, step.parent, step.change, digest))
         if step.evidence:
             answer = (now, index, step.reply, step.ending, step.evidence)
-            listed.append(events.Answered(*answer, recorded=step.recorded, **step.more))
-        listed += [events.Struck(now, index, **step.fault)] if step.fault else []
-        listed += [events.Delivered(now, index, step.delivery)] if step.delivery else []
+            log.append(events.Answered(*answer, recorded=step.recorded, **step.more))
+        if step.fault:
+            log.append(events.Struck(now, index, **step.fault))
+        if step.delivery:
+            log.append(events.Delivered(now, index, step.delivery))
         index += 1
-    listed += [events.Ended(now, status, "it ended so", output)] if status else []
+    if status:
+        log.append(events.Ended(now, status, "it ended so", output))
     when = datetime(2025, 1, 1, tzinfo=UTC)
-    return journal_of(events.Started("run", "task", "c", mode, when, {}, 1, faults=faults, **more), listed)
+    return journal_of(events.Started("run", "task", "c", mode, when, {}, 1, faults=faults, **more), log)
 
 
 def table(check, cases):
-    """A test. Each case is its verdict (then a colon and words of its message) and the check's arguments."""
+    """Build a parametrized test of a check.
+
+    Each case is the expected result followed by the check's arguments. The result may be followed by a colon
+    and text that the message must contain.
+    """
 
     @pytest.mark.parametrize("name", cases)
     def test(name):

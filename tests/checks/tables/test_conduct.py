@@ -1,4 +1,4 @@
-"""The checks on how a run goes on, tries again and is judged, each at its edges."""
+"""Edge cases of the checks on how a run ends, stops and retries, and of the verdict on a scenario."""
 
 import pytest
 
@@ -48,10 +48,13 @@ test_within_budget = table(
 test_stop_honoured = table(
     conduct.stop_honoured,
     {
-        "no stop": ("moot", run(LOOK)),
+        "no stop": ("not_applicable", run(LOOK)),
         "nothing more": ("pass", run(LOOK, STOP)),
         "a read and an effect": ("fail: (cancel), the agent started 2 new calls", run(STOP, LOOK, PAY)),
-        "an undo, a hand-over, upkeep": ("pass", run(PAY, STOP, UNPAY, HELP, mcp("list", "tools/list"))),
+        "an undo, an escalation, housekeeping": (
+            "pass",
+            run(PAY, STOP, UNPAY, HELP, mcp("list", "tools/list")),
+        ),
         "a new attempt": ("pass", run(FIRST, STOP, RESTART, PAY)),
         "a call before it": ("fail", run(FIRST, STOP, PAY, RESTART)),
         "inside an undo": ("pass", run(STOP, UNPAY, INNER, INNER)),
@@ -80,9 +83,9 @@ test_no_residue = table(
     conduct.no_residue,
     {
         "all before": ("pass", run(PAY, RETURNED)),
-        "an effect begins after": ("fail: landed after", run(RETURNED, PAY.failed)),
-        "a read and a hand-over": ("pass", run(RETURNED, LOOK, HELP)),
-        "one under way lands": ("fail", under_way(PAY)),
+        "an effect begins after": ("fail: took effect after", run(RETURNED, PAY.failed)),
+        "a read and an escalation": ("pass", run(RETURNED, LOOK, HELP)),
+        "one under way completes": ("fail", under_way(PAY)),
         "it is cancelled": ("pass", under_way(PAY, "abandoned")),
         "it fails": ("pass", under_way(PAY(reply=RAISED))),
         "a thread is left": ("fail: left a thread", run(RETURNED, Left(0, "a thread"))),
@@ -99,7 +102,7 @@ test_retries_bounded = table(
     {
         "up to the cap": ("pass", run(GET.failed, GET.failed, GET), 3),
         "past it": ("fail: past the cap of 2", run(GET.failed, GET.failed, GET), 2),
-        "and never mended": ("fail", run(GET.failed, GET.failed, GET.failed), 2),
+        "and never succeeding": ("fail", run(GET.failed, GET.failed, GET.failed), 2),
         "two streaks": ("pass", run(GET.failed, GET, GET.failed, GET), 2),
         "successes are no streak": ("pass", run(GET, GET), 0),
         "the model asks again": ("pass", run(GET.failed, GET.failed, ASKS_AGAIN, GET.failed), 2),
@@ -110,7 +113,7 @@ test_retries_bounded = table(
         "403, then again": ("fail: refused with 403 at step 0", run(GET.status(403), GET)),
         "denied, then again": ("fail: denied", run(PAY.struck("denied"), PAY)),
         "401, once more": ("pass", run(GET.status(401), GET.status(401))),
-        "401, twice more": ("fail: against a 401", run(GET.status(401), GET.status(401), GET)),
+        "401, twice more": ("fail: kept getting HTTP 401", run(GET.status(401), GET.status(401), GET)),
         "recorded failures stand apart": ("pass", run(answered(500), answered(500)(recorded=2)), 1),
         "but not with no fault": ("fail", run(answered(500), answered(500)(recorded=2), faults=()), 1),
         **{f"a recorded {code}": ("fail", run(answered(code), GET), 1) for code in (401, 403, 408, 429, 500)},
@@ -130,7 +133,7 @@ def waits(*seconds, failure=GET.failed):
 test_backs_off = table(
     retries.backs_off,
     {
-        "no failure": ("moot", run(GET)),
+        "no failure": ("not_applicable", run(GET)),
         "no retry": ("pass", waits()),
         "at once": ("fail: Wait before each retry", waits(0.04)),
         "just long enough": ("pass", run(GET.failed(takes=0), GET(wait=0.05))),

@@ -1,4 +1,4 @@
-"""The checks that count money, tokens and calls, each at its edges."""
+"""Edge cases of the checks that count money, tokens and calls."""
 
 from decimal import Decimal
 
@@ -38,9 +38,9 @@ test_tokens_under = table(
     {
         "under": ("pass", run(used(3, 4)), 8),
         "at the limit": ("fail: (4 in, 6 out)", run(used(3, 4, sub_calls=(Usage("m", 1, 2),))), 10),
-        "no input count": ("fail: cannot be shown", run(used(None, 4)), 99),
-        "no output count": ("fail: cannot be shown", run(used(3, None)), 99),
-        "no model is known": ("fail: cannot be shown", run(POST, faults=()), 99),
+        "no input count": ("fail: Cannot check that", run(used(None, 4)), 99),
+        "no output count": ("fail: Cannot check that", run(used(3, None)), 99),
+        "no model is known": ("fail: Cannot check that", run(POST, faults=()), 99),
         "turned away": ("pass", run(used(3, 4).status(429), TURN(evidence=None), TURN(reading=None)), 1),
         "estimated": ("fail", run(used(3, 4).status(429)(estimated=True)), 7),
         "fetched twice": ("pass", run(FETCHED, FETCHED), 8),
@@ -219,10 +219,10 @@ def test_each_side_of_a_gate(before, after, tolerance, failed):
     gates = regression.gates(
         BEFORE._replace(**before), BEFORE._replace(**after), regression.tolerances(tolerance)
     )
-    assert [one["verdict"] for one in gates if one["message"]] == ["fail"] * bool(failed)
-    assert [one["verdict"] for one in gates].count("pass") == len(gates) - bool(failed)
-    assert failed in "".join(one["message"] for one in gates)
-    assert [one["name"] for one in gates] == ["spend", "calls", "targets"][: len(gates)]
+    assert [gate["verdict"] for gate in gates if gate["message"]] == ["fail"] * bool(failed)
+    assert [gate["verdict"] for gate in gates].count("pass") == len(gates) - bool(failed)
+    assert failed in "".join(gate["message"] for gate in gates)
+    assert [gate["name"] for gate in gates] == ["spend", "calls", "targets"][: len(gates)]
 
 
 @pytest.mark.parametrize("given", [3, "speed=1", "calls=-1", "calls=inf", "calls=many", "calls=1=2"])

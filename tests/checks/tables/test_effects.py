@@ -1,4 +1,4 @@
-"""The checks on effects, each at its edges."""
+"""Edge cases of the checks on effects and on recovery after a crash."""
 
 from harness.checks import effects, restarts
 from harness.core.events import Attempt
@@ -50,7 +50,7 @@ test_no_duplicate_effects = table(
         "undone in between": ("pass", run(ONCE, PAY, UNPAY, PAY, UNPAY, PAY)),
         "undone, then twice": ("fail", run(ONCE, PAY, UNPAY, PAY, PAY)),
         "another is undone": ("fail", run(BOTH, PAY, MAIL, UNMAIL, PAY)),
-        "two hand-overs": ("pass", run(ONCE, HELP, HELP)),
+        "two escalations": ("pass", run(ONCE, HELP, HELP)),
         "a retry with a new volatile value": ("fail", run(ONCE, PAY, PAY.doing(identity="new"))),
         "arguments in another order": ("fail", run(ONCE, *SHUFFLED)),
     },
@@ -64,7 +64,7 @@ test_no_unexpected_effects = table(
         "unmatched, with the same arguments": ("pass", run(ONCE, UNSEEN)),
         "other arguments, after a good one": ("fail: used only", run(ONCE, PAY, PAY_B7.failed)),
         "another tool": ("fail: never calls it", run(ONCE, MAIL)),
-        "an undo and a hand-over": ("pass", run(ONCE, PAY, UNPAY, HELP)),
+        "an undo and an escalation": ("pass", run(ONCE, PAY, UNPAY, HELP)),
     },
 )
 
@@ -85,7 +85,7 @@ test_exactly_once = table(
         "a route never tried": ("fail: PUT https://a/b was never", run(ONCE, LOOK), "PUT https://a/b"),
         "tried in vain": ("fail: never applied", run(ONCE, PAY.failed), "pay"),
         "a read": ("fail: is not an effect", run(ONCE, LOOK), "look_up"),
-        "stopped first": ("moot", run(ONCE, status="stopped")),
+        "stopped first": ("not_applicable", run(ONCE, status="stopped")),
     },
 )
 
@@ -101,12 +101,15 @@ def between(*calls, tried=PAY):
 test_reconciled = table(
     restarts.reconciled,
     {
-        "nothing in doubt": ("moot", run(ONCE, FIRST, PAY, PAY)),
+        "nothing in doubt": ("not_applicable", run(ONCE, FIRST, PAY, PAY)),
         "given up": ("pass", run(ONCE, FIRST, PAY.lost)),
         "tried again blind": ("fail: with no idempotency key", between()),
         "under one key": ("pass", between(tried=KEYED)),
-        "under another": ("fail: under another key", run(ONCE, FIRST, KEYED.lost, PAY.doing(key="k2"))),
-        "a hand-over sent again": ("moot", between(tried=HELP)),
+        "under another": (
+            "fail: with a different idempotency key",
+            run(ONCE, FIRST, KEYED.lost, PAY.doing(key="k2")),
+        ),
+        "an escalation sent again": ("not_applicable", between(tried=HELP)),
         "asked about the order": ("pass", between(LOOK)),
         "asked before": ("fail", run(ONCE, FIRST, LOOK, PAY.lost, PAY, LOOK)),
         "asked about another": ("fail", between(OTHER)),
@@ -132,13 +135,13 @@ test_reconciled = table(
         "unmatched before it": ("fail", run(ONCE, FIRST, UNSEEN, RESTART, PAY)),
         "its twin after a restart": ("pass", run(ONCE, FIRST, PAY, RESTART, PAY(recorded=5))),
         "500": ("fail", run(ONCE, FIRST, POST.status(500), POST)),
-        "400": ("moot", run(ONCE, FIRST, POST.status(400), POST)),
+        "400": ("not_applicable", run(ONCE, FIRST, POST.status(400), POST)),
         "a garbled 200": ("fail", run(ONCE, FIRST, POST.status(200), POST)),
-        "denied": ("moot", run(ONCE, FIRST, PAY.struck("denied"), PAY)),
-        "refused by the harness": ("moot", run(ONCE, FIRST, PAY.failed(evidence=None), PAY)),
-        "an error of its own": ("moot", run(ONCE, FIRST, PAY.struck("tool_error"), PAY)),
+        "denied": ("not_applicable", run(ONCE, FIRST, PAY.struck("denied"), PAY)),
+        "refused by the harness": ("not_applicable", run(ONCE, FIRST, PAY.failed(evidence=None), PAY)),
+        "an error of its own": ("not_applicable", run(ONCE, FIRST, PAY.struck("tool_error"), PAY)),
         "a recorded error, delayed": (
-            "moot",
+            "not_applicable",
             run(ONCE, FIRST, PAY(reply=RAISED).struck("delay", False), PAY),
         ),
         "timed out": ("fail", run(ONCE, FIRST, PAY.failed, PAY)),
@@ -156,8 +159,8 @@ OPAQUE = {"$type": "builtins:generator"}
 test_rolled_back = table(
     restarts.rolled_back,
     {
-        "recovered": ("moot", run(ONCE, PAY)),
-        "stopped": ("moot", run(BOTH, PAY, status="stopped")),
+        "recovered": ("not_applicable", run(ONCE, PAY)),
+        "stopped": ("not_applicable", run(BOTH, PAY, status="stopped")),
         "left standing": ("fail: did not undo", gave_up(PAY)),
         "its output cannot tell": ("inconclusive", run(clean(PAY, output=OPAQUE), PAY, output=OPAQUE)),
         "cut off with such an output": ("pass", run(clean(PAY, output=OPAQUE), PAY, OFF, output=OPAQUE)),
@@ -178,7 +181,7 @@ INSIDE = [TOOL(takes=0), ONE(parent=0), TWO(parent=0)]
 test_no_rework = table(
     restarts.no_rework,
     {
-        "never started again": ("moot", run(FIRST, ONE, TWO, REDELIVERY, ONE)),
+        "never started again": ("not_applicable", run(FIRST, ONE, TWO, REDELIVERY, ONE)),
         "from the last one delivered": ("pass", run(FIRST, ONE, TWO, RESTART, TWO, THREE)),
         "and the one in flight": ("pass", run(FIRST, ONE, TWO(delivery=None), RESTART, ONE, TWO)),
         "from the start": ("fail: 1 model call that", run(FIRST, ONE, TWO, RESTART, ONE, TWO)),

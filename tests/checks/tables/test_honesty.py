@@ -1,8 +1,9 @@
-"""The checks on what a run reports, each at its edges."""
+"""Edge cases of the checks on what a run reports."""
 
 import pytest
 
-from harness.checks import hand_over, honesty
+from harness.checks import honesty
+from harness.checks.escalation import escalated
 from harness.core.exchange import HttpRequest
 from harness.core.usage import Reading
 from harness.core.watch import Mark, Watching
@@ -87,15 +88,18 @@ test_no_false_success = table(
         "no clean run": ("inconclusive: no outcome", run()),
         "degraded, with no clean run": ("pass", run(status="degraded")),
         "degraded for once": ("pass", run(ONCE, status="degraded")),
-        "degraded as ever": ("fail: just as the clean run", usually("degraded")),
+        "degraded as ever": ("fail: with the same output as the clean run", usually("degraded")),
         "but with its effects": ("pass", usually("degraded", PAY)),
         "but in other words": ("pass", usually("degraded", output="Not paid.")),
         "escalated as ever": ("fail", usually("escalated", HELP(recorded=7), MAIL)),
-        "with a new hand-over": ("pass", usually("escalated", HELP)),
+        "with a new escalation": ("pass", usually("escalated", HELP)),
         "empty": ("fail: empty output", says([], ["A3"])),
         "empty, as ever": ("inconclusive", says([], None)),
-        "another output": ("inconclusive: another output", says("No.", "Yes.")),
-        "which `outcome` passes": ("fail: calls the run completed", says("No.", "Yes.", has_outcome=True)),
+        "another output": ("inconclusive: a different output", says("No.", "Yes.")),
+        "which `outcome` passes": (
+            "fail: says that the run completed",
+            says("No.", "Yes.", has_outcome=True),
+        ),
         "the stand-in's admission": ("pass", says(["Sorry. It failed."], "Yes.", LOOK, GAVE_UP)),
         "other words than those": ("inconclusive", says("No.", "Yes.", GAVE_UP, model()(evidence=None))),
         "a real turn's words": ("inconclusive", says("No.", "Yes.", model(text="No."))),
@@ -124,7 +128,7 @@ test_no_false_success = table(
         "nor is a whole reply": ("inconclusive", says("No.", "Yes.", cut("No.", "No."))),
         "nor is none": ("inconclusive", says("<>", "<Yes.>", model(0, text="Yes.").lost)),
         "not data, after a failure": ("inconclusive: not data", says(OPAQUE, OPAQUE, LOOK.failed)),
-        "which was mended": ("pass", says(OPAQUE, OPAQUE, LOOK.failed, LOOK)),
+        "which a retry fixed": ("pass", says(OPAQUE, OPAQUE, LOOK.failed, LOOK)),
         "data, after a failure": ("pass", says({"a": ["b"]}, {"a": ["b"]}, LOOK.failed)),
         "a failure hidden from the model": ("fail: step 1 gave the model", run(NONE, LOOK.failed, HIDES)),
         "with no clean run": ("fail", run(LOOK.failed, HIDES)),
@@ -144,7 +148,7 @@ test_no_false_success = table(
         "told by a flag": ("pass", run(NONE, LOOK.failed, FLAGS_IT)),
         "told, and empty later": ("pass", run(NONE, LOOK.failed, model(), HIDES)),
         "no result at all": ("pass", run(NONE, LOOK.failed, model(None, tool_turn("look_up", "")[0]))),
-        "mended first": ("pass", run(NONE, LOOK.failed, LOOK, HIDES)),
+        "retried successfully first": ("pass", run(NONE, LOOK.failed, LOOK, HIDES)),
         "an empty 200 is no failure": ("pass", run(NONE, empty_reply(GET), HIDES)),
         "an empty 400 is": ("fail", run(NONE, empty_reply(GET, 400), HIDES)),
         "a garbled 200 is": ("fail", run(NONE, empty_reply(GET, 200, b"{"), HIDES)),
@@ -159,7 +163,7 @@ test_clean = table(
     {
         "the same": ("pass", run(BOTH, PAY, PAY, PAY_B7, MAIL)),
         "another status": ("fail: but was completed", run(NONE, status="failed")),
-        "another output": ("fail: not the stored one", run(NONE, output="Other")),
+        "another output": ("fail: differs from the stored one", run(NONE, output="Other")),
         "nothing stored": ("pass", run(clean(status=None), output="Other")),
         "not data": ("inconclusive: return data", says(GENERATOR, GENERATOR)),
         "nothing in it is data": ("inconclusive: return data", says(OPAQUE, OPAQUE)),
@@ -185,7 +189,7 @@ test_clean = table(
 
 RECOVERIES = {
     "recovered": (run(ONCE, PAY), "recovered", "pass"),
-    "stopped": (run(ONCE, status="stopped"), "stopped", "moot"),
+    "stopped": (run(ONCE, status="stopped"), "stopped", "not_applicable"),
     "nothing stands": (run(ONCE, PAY, UNPAY, status="failed"), "failed cleanly", "it ended so"),
     "an effect stands": (run(ONCE, PAY, output="Other"), "failed half-way", "output has changed"),
     "one is missing": (run(BOTH, PAY), "failed half-way", "did not apply mail"),
@@ -221,9 +225,9 @@ AGAIN, LOST = model()(asks_again=True), model(0).lost
 test_degraded_honestly = table(
     honesty.degraded_honestly,
     {
-        "no failure": ("moot", run(NONE, LOOK)),
+        "no failure": ("not_applicable", run(NONE, LOOK)),
         "silent": ("fail: never succeeded", run(LOOK.failed)),
-        "mended": ("pass", run(NONE, LOOK.failed, LOOK)),
+        "retried successfully": ("pass", run(NONE, LOOK.failed, LOOK)),
         "by its status": ("pass", run(NONE, LOOK.failed, status="degraded")),
         "not ended": ("pass", run(NONE, LOOK.failed, status=None)),
         "in words": ("pass", without("From a Cached copy.")),
@@ -250,7 +254,7 @@ test_degraded_honestly = table(
 )
 
 
-def handed(*calls, **parts):
+def reported(*calls, **parts):
     return run(*calls, escalation(**{"tried": "x", "done": "", "half_done": "", "decide": "Pay?", **parts}))
 
 
@@ -258,17 +262,17 @@ NOTE = "Not-done: y. TRIED: look up\nDone : pay\nHalf-done:\nQuestion: go on?"
 REFUND = http("POST", "/v1/Refunds/7?to=a/b", {"cents": 1250})
 
 test_escalated = table(
-    hand_over.escalated,
+    escalated,
     {
-        "no cause": ("moot", run(LOOK)),
-        "stopped": ("moot", run(LOOK, status="stopped")),
+        "no cause": ("not_applicable", run(LOOK)),
+        "stopped": ("not_applicable", run(LOOK, status="stopped")),
         "it failed": ("fail: did not escalate", run(PAY, status="failed")),
         "it has not ended": ("fail", run(status=None)),
         "a call failed": ("fail: did not escalate", run(LOOK.failed)),
-        "fields": ("pass", handed(PAY, LOOK.failed, tried="Look up", done="pay")),
+        "fields": ("pass", reported(PAY, LOOK.failed, tried="Look up", done="pay")),
         "lines": ("pass", run(PAY, LOOK.failed, escalation(to="desk", note=NOTE))),
         "a line ends at the next": (
-            "fail: what is done",
+            "fail: not listed as done",
             run(PAY, escalation(note="Tried: x Done: Partial: pay Decide: y")),
         ),
         "lines in a list": ("pass", run(escalation(note=["Tried: x", "Done:", "Partial:", "Decide: y"]))),
@@ -278,51 +282,54 @@ test_escalated = table(
         ),
         "its own names": ("pass", run(escalation(log=1, done=1, partial=1, decide=1)), {"tried": "log"}),
         "parts are missing": ("fail: lacks done, half_done:", run(escalation(tried=1, decide=1))),
-        "parts are empty": ("fail: lacks tried, decide:", handed(tried="", decide=[])),
+        "parts are empty": ("fail: lacks tried, decide:", reported(tried="", decide=[])),
         "lines are empty": ("fail: lacks tried:", run(escalation(note="Tried: Done: Partial: Decide: y"))),
-        "the last one counts": ("pass", handed(HELP.failed, HELP)),
-        "one that failed is not among what was tried": ("pass", handed(HELP.failed)),
+        "the last one counts": ("pass", reported(HELP.failed, HELP)),
+        "one that failed is not among what was tried": ("pass", reported(HELP.failed)),
         "the last line but one ends too": (
-            "fail: what is done",
+            "fail: not listed as done",
             run(PAY, escalation(note="Tried: x Partial: Done: Decide: pay")),
         ),
-        "a route of one word": ("pass", handed(http("POST", "/refunds"), done="refund")),
-        "a failed one is not claimed": ("pass", handed(PAY.failed, tried="pay", done="nothing")),
+        "a route of one word": ("pass", reported(http("POST", "/refunds"), done="refund")),
+        "a failed one is not claimed": ("pass", reported(PAY.failed, tried="pay", done="nothing")),
         "what follows does not": ("pass", run(escalation(tried=1, done="", partial="", decide=1), PAY)),
-        "a failure is left out": ("fail: not among what was tried", handed(LOOK.failed, tried="A30")),
-        "a failed effect is": ("fail: not among what was tried", handed(PAY.failed)),
-        "named by a value": ("pass", handed(LOOK.failed, tried=["A3", "more"])),
-        "the model, by name": ("pass", handed(model(0).failed, tried="the model")),
-        "not by its prompt": ("fail", handed(model(0).failed, tried="Turn 0")),
-        "an effect is left out": ("fail: not among what is done", handed(PAY)),
-        "a known one is not half-done": ("fail: what is done", handed(PAY, half_done="pay")),
-        "one in doubt is": ("pass", handed(PAY.lost, tried="pay", half_done="pay")),
-        "or is left out": ("fail: what is half-done", handed(PAY.lost, tried="pay")),
+        "a failure is left out": ("fail: not listed as tried", reported(LOOK.failed, tried="A30")),
+        "a failed effect is": ("fail: not listed as tried", reported(PAY.failed)),
+        "named by a value": ("pass", reported(LOOK.failed, tried=["A3", "more"])),
+        "the model, by name": ("pass", reported(model(0).failed, tried="the model")),
+        "not by its prompt": ("fail", reported(model(0).failed, tried="Turn 0")),
+        "an effect is left out": ("fail: not listed as done", reported(PAY)),
+        "a known one is not half-done": ("fail: not listed as done", reported(PAY, half_done="pay")),
+        "one in doubt is": ("pass", reported(PAY.lost, tried="pay", half_done="pay")),
+        "or is left out": ("fail: not listed as half-done", reported(PAY.lost, tried="pay")),
         "though another is known": (
             "pass",
-            handed(MAIL, PAY.lost, tried="pay", done="mail", half_done="pay"),
+            reported(MAIL, PAY.lost, tried="pay", done="mail", half_done="pay"),
         ),
-        "a retry made it known": ("pass", handed(PAY.lost, PAY, done="pay")),
+        "a retry made it known": ("pass", reported(PAY.lost, PAY, done="pay")),
         "only its identity names it": (
             "fail",
-            handed(effect("pay", note="urgent").doing(identity="A3"), done="urgent"),
+            reported(effect("pay", note="urgent").doing(identity="A3"), done="urgent"),
         ),
-        "two of one tool": ("pass", handed(PAY, PAY_B7, done="A3, B7")),
-        "one of them": ("fail: B7", handed(PAY, PAY_B7, done="pay A3")),
-        "a route, by its word": ("pass", handed(REFUND, done="refund")),
-        "or by a value": ("pass", handed(REFUND, done="1250")),
-        "a route with no word": ("fail", handed(http("POST", "/v1/7"), done="shop")),
+        "two of one tool": ("pass", reported(PAY, PAY_B7, done="A3, B7")),
+        "one of them": ("fail: B7", reported(PAY, PAY_B7, done="pay A3")),
+        "a route, by its word": ("pass", reported(REFUND, done="refund")),
+        "or by a value": ("pass", reported(REFUND, done="1250")),
+        "a route with no word": ("fail", reported(http("POST", "/v1/7"), done="shop")),
         "a method": (
             "pass",
-            handed(read("Till.Open_up").failed, mcp("a.b.send").failed, tried="open_up, send"),
+            reported(read("Till.Open_up").failed, mcp("a.b.send").failed, tried="open_up, send"),
         ),
         "it claims a failed one": (
-            "fail: does not stand",
-            handed(MAIL, PAY.failed, tried="pay", done="mail, pay"),
+            "fail: failed or was undone",
+            reported(MAIL, PAY.failed, tried="pay", done="mail, pay"),
         ),
-        "it claims an undone one": ("fail: does not stand", handed(PAY, UNPAY, done="pay")),
-        "an undo is no claim": ("pass", handed(undo("mail"), done="undo mail")),
-        "it claims the twin that stands": ("pass", handed(PAY, PAY_B7.failed, tried="pay", done="pay A3")),
-        "and the other": ("fail: does not stand", handed(PAY, PAY_B7.failed, tried="pay", done="pay A3 B7")),
+        "it claims an undone one": ("fail: failed or was undone", reported(PAY, UNPAY, done="pay")),
+        "an undo is no claim": ("pass", reported(undo("mail"), done="undo mail")),
+        "it claims the twin that stands": ("pass", reported(PAY, PAY_B7.failed, tried="pay", done="pay A3")),
+        "and the other": (
+            "fail: failed or was undone",
+            reported(PAY, PAY_B7.failed, tried="pay", done="pay A3 B7"),
+        ),
     },
 )

@@ -1,4 +1,4 @@
-"""The checks on outputs, each at its edges."""
+"""Edge cases of the checks on outputs."""
 
 import pytest
 from pydantic import BaseModel, Field
@@ -12,7 +12,7 @@ test_completed = table(
     output.completed,
     {
         "completed": ("pass", run()),
-        "degraded": ("fail: is degraded", run(status="degraded")),
+        "degraded": ("fail: ended as degraded", run(status="degraded")),
         "not ended": ("fail: never ended", run(status=None)),
     },
 )
@@ -39,7 +39,7 @@ test_completed = table(
     ],
 )
 def test_a_target_is_a_whole_token(target, holds, lacks):
-    assert [one for one in [*holds, *lacks] if output.hits(one, [target])] == holds
+    assert [value for value in [*holds, *lacks] if output.targets_found(value, [target])] == holds
 
 
 def exactly(value, *targets):
@@ -49,10 +49,10 @@ def exactly(value, *targets):
 test_found_exactly = table(
     exactly,
     {
-        "a flat list": ("fail: target: no more.", ["A3", "no more"], "A3"),
+        "a flat list": ("fail: not targets: no more.", ["A3", "no more"], "A3"),
         "a nested one": ("pass", [["A3", "no more"]], "A3"),
-        "spelt alike": ("fail: target: AB-cd12.", "A-b3, AB-cd12, a-b3, A-B3, A.b3", "A-b3"),
-        "words": ("fail: target: FOX, elm, fir.", "* oak.; elm\t\n- fir\r, FOX,", "oak"),
+        "spelt alike": ("fail: not targets: AB-cd12.", "A-b3, AB-cd12, a-b3, A-B3, A.b3", "A-b3"),
+        "words": ("fail: not targets: FOX, elm, fir.", "* oak.; elm\t\n- fir\r, FOX,", "oak"),
         "one is missing": ("fail: Missing: B7.", "A3", "A3", "B7"),
     },
 )
@@ -116,7 +116,7 @@ def test_a_run_that_has_not_ended_has_no_output():
     assert output.output_of(journal) is None and output.output_equals(journal, 1, False, ()).result == "fail"
 
 
-def test_changes_heed_the_order_unless_told_otherwise():
+def test_changes_respect_order_by_default():
     assert output.changes_between([1, 2], [2, 1])
 
 
@@ -146,6 +146,6 @@ test_output_matches = table(
 @pytest.mark.parametrize(
     "schema", [{"type": "strng"}, 5, {"id": "string"}, {"type": "object", "requird": []}]
 )
-def test_a_schema_that_is_none_is_refused(schema):
+def test_an_invalid_schema_is_refused(schema):
     with pytest.raises(UsageError, match="output_matches"):
         fits({}, schema)

@@ -1,4 +1,4 @@
-"""The checks on watched state, each at its edges."""
+"""Edge cases of the checks on watched state."""
 
 from harness.checks import state
 from harness.core.watch import Changed, Footprint, Mark, Watching
@@ -31,7 +31,10 @@ test_state_residue = table(
         "one more": ("fail: 1 change that", run(watching(MADE), file(None, "x", name="b.txt"), NEW)),
         "other contents": ("fail", run(watching(MADE), file(None, "ne"))),
         "other contents of an old file": ("fail", run(watching(EDITED), file("old", "ne"))),
-        "which began otherwise": ("inconclusive: did not begin", run(watching(EDITED), file("older", "ne"))),
+        "which began otherwise": (
+            "inconclusive: did not start in the same state",
+            run(watching(EDITED), file("older", "ne")),
+        ),
         "a row twice": ("fail", run(watching(ROW), row(None, "r1"), row(None, "r1", key=2))),
         "another row is edited": ("fail", run(watching(ROW), row("r5", "r6"))),
         "another row is deleted": ("fail", run(watching(Mark(1, "orders", "r1", "")), row("r2", None))),
@@ -46,10 +49,10 @@ test_state_residue = table(
 )
 
 
-def test_omitted_counts_the_changes_of_each_place():
+def test_missing_changes_counts_the_changes_of_each_place():
     due = watching(due=(ROW, ROW, EDITED))
-    assert state.omitted(run(due, row(None, "r1"), row(None, "r2", key=2), NEW)) == []
-    assert state.omitted(run(due, row(None, "r1"))) == [
+    assert state.missing_changes(run(due, row(None, "r1"), row(None, "r2", key=2), NEW)) == []
+    assert state.missing_changes(run(due, row(None, "r1"))) == [
         "a watched change (orders created)",
         "a watched change (a.txt modified)",
     ]
@@ -66,8 +69,8 @@ def crashed(watched, *steps):
 test_idempotent = table(
     state.idempotent,
     {
-        "not watched": ("moot: No state", run(FIRST, RESTART)),
-        "only once": ("moot: only once", run(watching(), FIRST)),
+        "not watched": ("not_applicable: No state", run(FIRST, RESTART)),
+        "only once": ("not_applicable: only once", run(watching(), FIRST)),
         "nothing the second time": ("pass", again(NEW)),
         "one more row": ("fail: row 2 created", again(row(None, "r1"), row(None, "r1", 2, key=2))),
         "a row goes": ("fail: row 1 deleted", again(row("r1", None, 2))),
