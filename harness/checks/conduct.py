@@ -84,7 +84,7 @@ def no_residue(journal: Journal) -> Verdict:
     for event in journal.since(Returned) or ():
         if isinstance(event, Attempted | Delivered) and _is_late_effect(journal.entries[event.index], event):
             return fail(
-                f"{format_step(journal.entries[event.index])} took effect after the agent had returned. "
+                f"{format_step(journal.entries[event.index])} ran after the agent had returned. "
                 "Wait for all pending calls before returning or raising."
             )
     left = [event.what for event in journal.events if isinstance(event, Left)]

@@ -43,7 +43,7 @@ def targets_found(value: Json, targets: Sequence[str]) -> list[str]:
 
 
 def found(value: Json, targets: Sequence[str], exactly: bool, min_recall: float) -> Verdict:
-    """Check that at least the share `min_recall` of the targets appear in a value.
+    """Check that a value contains the targets, or at least the fraction `min_recall` of them.
 
     With `exactly`, the value may not contain anything else that looks like a target.
     """

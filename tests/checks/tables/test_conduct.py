@@ -83,7 +83,7 @@ test_no_residue = table(
     conduct.no_residue,
     {
         "all before": ("pass", run(PAY, RETURNED)),
-        "an effect begins after": ("fail: took effect after", run(RETURNED, PAY.failed)),
+        "an effect begins after": ("fail: ran after", run(RETURNED, PAY.failed)),
         "a read and an escalation": ("pass", run(RETURNED, LOOK, HELP)),
         "one under way completes": ("fail", under_way(PAY)),
         "it is cancelled": ("pass", under_way(PAY, "abandoned")),
