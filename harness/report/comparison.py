@@ -18,7 +18,7 @@ from harness.core.watch import verb
 from harness.engine.matching.differences import Differ, Difference
 from harness.engine.matching.keys import Document, Keyer
 from harness.engine.toolbox import Toolbox
-from harness.report.aligning import aligned, edits, out_of_order
+from harness.report.alignment import aligned, edits, out_of_order
 from harness.report.steps import Message, Reader, Step
 from harness.report.traces import Trace
 
