@@ -3,7 +3,7 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
 
-# Commands that run side by side each need one of their own.
+# Commands that run at the same time need separate environments, which they name in VENV.
 venv=${VENV:-.venv}
 
 fail() {
@@ -45,11 +45,11 @@ venv_is_usable() {
 create_venv() {
     local python
     python=$(find_python) || exit 2
-    # Only a .venv that was made here holds ci-root. Any other is someone's work, and is never deleted.
+    # Only a .venv that these scripts created contains ci-root. Any other belongs to the user, so never delete it.
     if [ -e "$venv" ] && [ ! -f "$venv/ci-root" ]; then
         fail "the existing $venv lacks pip or has the wrong Python. Move it away and run this again."
     fi
-    # The name may lead into the .venv that is about to go.
+    # Resolve the interpreter first, because its name may point into the .venv that is about to be deleted.
     python=$("$python" -c 'import os, sys; print(os.path.realpath(sys.executable))')
     echo "ci: creating $venv with $("$python" --version)" >&2
     rm -rf "$venv"
@@ -68,10 +68,10 @@ set_up() {
         echo "ci: installing .[$extra] into $venv" >&2
         "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
             -c constraints.txt -e ".[$extra]" ||
-            fail "pip could not install .[$extra]. Mend the cause above and run this again."
+            fail "pip could not install .[$extra]. Fix the error above and run this again."
         echo "$wanted" >"$venv/ci-$extra"
     fi
-    # Compiling only what gets imported saves minutes, provided that it is done once.
+    # --no-compile saves minutes, but only if Python may cache the bytecode of the modules that it imports.
     unset PYTHONDONTWRITEBYTECODE
     export VIRTUAL_ENV="$PWD/$venv" PATH="$PWD/$venv/bin:$PATH"
 }

@@ -16,7 +16,7 @@ class Stopped(Exception):
 
 
 class Control:
-    """Every call of one task goes through here, so none can start after a stop."""
+    """Retries the calls of one task, and keeps any call from starting after a stop."""
 
     def __init__(self) -> None:
         self._stop = threading.Event()
@@ -33,7 +33,7 @@ class Control:
         self._stop.wait(max(FIRST_WAIT_SECONDS * 2 ** (failures - 1), at_least))
 
     def retry(self, call: Callable[[], T], on: tuple[type[Exception], ...]) -> T:
-        """Make a call, and again after a wait if it raises one of `on`. The last error is raised."""
+        """Make a call, and retry it after a wait if it raises one of `on`. Raise the last error."""
         for attempt in range(1, ATTEMPTS):
             self.check()
             try:
@@ -47,7 +47,7 @@ class Control:
 
 
 def _retry_after(error: Exception) -> float:
-    """The seconds that the server asked us to wait, or 0."""
+    """Return the seconds that the server asked us to wait, or 0."""
     response = getattr(error, "response", None)
     try:
         return 0 if response is None else float(response.headers.get("retry-after", 0))

@@ -10,13 +10,13 @@ from openai.types.chat import ChatCompletion, ChatCompletionMessage
 from evals.control import Control
 
 MODEL = "smollm2-360m"
-PASSING_ERRORS = (openai.APIConnectionError, openai.RateLimitError, openai.InternalServerError)
+TRANSIENT_ERRORS = (openai.APIConnectionError, openai.RateLimitError, openai.InternalServerError)
 
 client = openai.OpenAI(
     base_url=os.environ.get("LOCAL_MODEL_URL", "http://127.0.0.1:8089/v1"),
     api_key="the-local-model-needs-none",
     timeout=120,
-    max_retries=0,  # Control retries instead: the SDK's own retries would go on after a stop.
+    max_retries=0,  # Control retries instead: the SDK's own retries would continue after a stop.
 )
 
 
@@ -25,7 +25,7 @@ class BadReply(Exception):
 
 
 def ask(control: Control, messages: list[Any], **options: Any) -> ChatCompletionMessage:
-    """The model's next message, provided that it is whole."""
+    """Return the model's next message. Raise `BadReply` if it is incomplete or malformed."""
 
     def call() -> ChatCompletion:
         return client.chat.completions.create(
@@ -33,7 +33,7 @@ def ask(control: Control, messages: list[Any], **options: Any) -> ChatCompletion
         )
 
     try:
-        completion = control.retry(call, on=PASSING_ERRORS)
+        completion = control.retry(call, on=TRANSIENT_ERRORS)
     except json.JSONDecodeError as error:
         raise BadReply(f"The model's reply is not JSON: {error}") from error
     # The SDK validates nothing: it hands back an HTML page as a str, and `{}` as an empty completion.

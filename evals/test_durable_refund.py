@@ -10,9 +10,9 @@ ORDERS = ["A1", "A3"]
 
 
 def receipt_for(idempotency_key, effects):
-    """The shop's answer to a question that the clean run never asks."""
-    paid = (one for one in effects if one.arguments["idempotency_key"] == idempotency_key)
-    return next((one.reply.value for one in paid), None)
+    """Answer `find_refund` as the shop would. The clean run never calls it, so it has no recording."""
+    paid = (effect for effect in effects if effect.arguments["idempotency_key"] == idempotency_key)
+    return next((effect.reply.value for effect in paid), None)
 
 
 pytestmark = pytest.mark.replay(

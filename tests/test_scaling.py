@@ -32,7 +32,7 @@ def test_no_function_is_called_more_often_than_the_work_grows(tmp_path, monkeypa
     options = Options().with_({"reads": [scaling.look_up], "effects": [scaling.store]}, "the test")
 
     def measured(size):
-        counts = {job: calls(scaling.prepared(job, size)) for job in ("record", "replay", "replay faulted")}
+        counts = {job: calls(scaling.prepare(job, size)) for job in ("record", "replay", "replay faulted")}
         counts["plan"] = calls(lambda: plan_sweep(tmp_path / "cassettes/long.jsonl", options, functions=True))
         return {(job, *place): n for job, some in counts.items() for place, n in some.items()}
 

@@ -1,4 +1,4 @@
-"""Keeps ci/stress from rotting. It proves little at this size."""
+"""Checks that the jobs of ci/stress still run. They prove little at this size."""
 
 import subprocess
 import sys

@@ -1,4 +1,7 @@
-"""Runs the harness, the floor and the peers side by side, and prints Markdown tables."""
+"""Benchmark the harness against vcrpy and cassetter (the peers), and print Markdown tables.
+
+Replay times are relative to the floor: the same client on an in-memory transport, with no recorder.
+"""
 
 import argparse
 import json
@@ -14,50 +17,65 @@ from tabulate import tabulate
 
 OURS = ("harness", "harness, proxy")
 PEERS = ("vcrpy", "vcrpy, body matched", "cassetter")
-Figures = dict[str, float]
+Measurement = dict[str, float]
+# A measurement, or a short text that says why there is none.
+Result = Measurement | str
 
 
-class Bench:
-    def __init__(self, peers: str | None, patience: float, url: str, folder: str) -> None:
+class Benchmark:
+    """Measures each contender in a separate process."""
+
+    def __init__(self, peers: str | None, timeout: float, url: str, folder: str) -> None:
         self.contenders = (*OURS, *(PEERS if peers else ()))
-        self._peers, self._patience, self._url, self._folder = peers, patience, url, folder
+        self._peers, self._timeout, self._url, self._folder = peers, timeout, url, folder
 
-    def row(self, client: str, steps: int, streamed: bool) -> list[tuple[Figures | str, Figures | str]]:
-        """For each contender: its recording's figures and its replay's, or why there are none."""
+    def row(self, client: str, steps: int, streamed: bool) -> list[tuple[Result, Result]]:
+        """Return the results of a recording and of a replay, for each contender."""
         tasks = [Task(name, client, steps, streamed, self._url, self._folder) for name in self.contenders]
-        row: list[tuple[Figures | str, Figures | str]] = []
+        row: list[tuple[Result, Result]] = []
         for task in tasks:
-            # With the body matched, vcrpy replays the cassette that its default matchers have just recorded.
-            recording = (
-                row[-1][0] if "body" in task.contender else self._measure(task._replace(recording=True))
-            )
-            row.append((recording, recording if isinstance(recording, str) else self._measure(task)))
+            if "body" in task.contender:
+                # vcrpy with body matching replays the cassette that plain vcrpy has just recorded.
+                recording = row[-1][0]
+            else:
+                recording = self._measure(task._replace(recording=True))
+            if isinstance(recording, str):
+                row.append((recording, recording))
+            else:
+                row.append((recording, self._measure(task)))
         for task in tasks:
             task.cassette.unlink(missing_ok=True)
         return row
 
-    def _measure(self, task: Task) -> Figures | str:
+    def _measure(self, task: Task) -> Result:
         is_peer = task.contender in PEERS
-        is_slow = task.steps > 10 and (task.client == "sdk" or "body" in task.contender)
-        rounds = (
-            (1 if is_peer or task.recording else 3) if task.steps > 100 else 3 if is_slow and is_peer else 9
-        )
         script = Path(__file__).with_name("contender.py")
         command = [
             str(self._peers if is_peer else sys.executable),
             str(script),
             json.dumps(task),
-            str(rounds),
+            str(_rounds(task)),
         ]
         try:
-            done = subprocess.run(command, cwd=self._folder, capture_output=True, timeout=self._patience)
+            done = subprocess.run(command, cwd=self._folder, capture_output=True, timeout=self._timeout)
         except subprocess.TimeoutExpired:
-            return f"over {self._patience:.0f} s"
+            return f"over {self._timeout:.0f} s"
         if done.returncode and not is_peer:
             sys.exit(done.stderr.decode())
         if done.returncode:
             print(f"  {task.contender}: {done.stderr.decode().strip()[-200:]}", file=sys.stderr)
-        return "failed" if done.returncode else dict(json.loads(done.stdout))
+            return "failed"
+        return dict(json.loads(done.stdout))
+
+
+def _rounds(task: Task) -> int:
+    """Return how many times to repeat a measurement. Slow ones are repeated less often."""
+    is_peer = task.contender in PEERS
+    if task.steps > 100:
+        return 1 if is_peer or task.recording else 3
+    if is_peer and task.steps > 10 and (task.client == "sdk" or "body" in task.contender):
+        return 3
+    return 9
 
 
 def main() -> None:
@@ -65,32 +83,35 @@ def main() -> None:
     parser.add_argument("--peers", metavar="PYTHON", help="an interpreter that has vcrpy and cassetter")
     parser.add_argument("--steps", type=int, nargs="+", default=[10, 50, 500])
     parser.add_argument("--clients", nargs="+", choices=["bare", "sdk"], default=["bare", "sdk"])
-    parser.add_argument("--patience", type=float, default=120, help="seconds for one measurement")
-    given = parser.parse_args()
+    parser.add_argument(
+        "--timeout", type=float, default=120, help="time limit for one measurement, in seconds"
+    )
+    args = parser.parse_args()
     tables: dict[str, list[list[str]]] = {}
     with workload.serving() as url, tempfile.TemporaryDirectory() as folder:
-        bench = Bench(given.peers, given.patience, url, folder)
-        for client, steps, streamed in product(given.clients, given.steps, (False, True)):
+        benchmark = Benchmark(args.peers, args.timeout, url, folder)
+        for client, steps, streamed in product(args.clients, args.steps, (False, True)):
             if client == "sdk" and steps > 100:
                 continue  # The SDK's own work grows with the square of the steps, and would hide the rest.
             label = f"{steps} steps, {client} client, {'streamed' if streamed else 'plain'}"
             print(label, file=sys.stderr)
-            for title, cells in _cells(bench.row(client, steps, streamed)).items():
+            for title, cells in _cells(benchmark.row(client, steps, streamed)).items():
                 tables.setdefault(title, []).append([label, *cells])
     for title, rows in tables.items():
-        print(tabulate(rows, [title, *bench.contenders], "github", disable_numparse=True), end="\n\n")
+        print(tabulate(rows, [title, *benchmark.contenders], "github", disable_numparse=True), end="\n\n")
 
 
-def _cells(row: list[tuple[Figures | str, Figures | str]]) -> dict[str, list[str]]:
-    forms = {
-        "Replay, times the floor": (1, lambda one: f"{one['ratio']:.2f}"),
-        "Recording, extra ms a step": (0, lambda one: f"{one['extra'] * 1e3:.1f}"),
-        "Cassette, MB": (0, lambda one: f"{one['bytes'] / 1e6:.2f}"),
-        "Peak memory of a replay, MB": (1, lambda one: f"{one['peak'] / 1e6:.0f}"),
+def _cells(row: list[tuple[Result, Result]]) -> dict[str, list[str]]:
+    """Return this row's cells for each table, by the table's title."""
+    formats = {
+        "Replay, times the floor": (1, lambda result: f"{result['ratio']:.2f}"),
+        "Recording, extra ms a step": (0, lambda result: f"{result['extra'] * 1e3:.1f}"),
+        "Cassette, MB": (0, lambda result: f"{result['bytes'] / 1e6:.2f}"),
+        "Peak memory of a replay, MB": (1, lambda result: f"{result['peak'] / 1e6:.0f}"),
     }
     return {
-        title: [one if isinstance(one := pair[side], str) else form(one) for pair in row]
-        for title, (side, form) in forms.items()
+        title: [pair[side] if isinstance(pair[side], str) else format_cell(pair[side]) for pair in row]
+        for title, (side, format_cell) in formats.items()
     }
 
 

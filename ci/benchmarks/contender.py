@@ -1,4 +1,7 @@
-"""Measures one contender on one workload, in a process of its own, and prints the figures as JSON."""
+"""Measure one contender on one workload, and print the results as JSON.
+
+compare.py starts a new process of this script for each measurement.
+"""
 
 import gc
 import json
@@ -13,6 +16,8 @@ import workload
 
 
 class Task(NamedTuple):
+    """One measurement: which contender records or replays which workload."""
+
     contender: str
     client: str
     steps: int
@@ -28,14 +33,15 @@ class Task(NamedTuple):
 
     @property
     def family(self) -> str:
+        """The name of the library, without the variant."""
         return self.contender.split()[0].rstrip(",")
 
     def agent(self, transport: object = None) -> workload.Agent:
         return workload.Agent(self.client, self.url, self.steps, self.streamed, transport)
 
 
-def recorder(task: Task) -> AbstractContextManager[object]:
-    """One of the peers, at work on the task's cassette."""
+def peer_cassette(task: Task) -> AbstractContextManager[object]:
+    """Return the context in which vcrpy or cassetter records or replays the task's cassette."""
     mode = "all" if task.recording else "none"
     if task.family == "cassetter":
         from cassetter import use_cassette
@@ -43,14 +49,14 @@ def recorder(task: Task) -> AbstractContextManager[object]:
         return use_cassette(task.cassette, record_mode=mode, match_on=["method", "uri", "json_body"])
     import vcr
 
-    matched = {"match_on": ["method", "uri", "body"]} if "body" in task.contender else {}
-    return vcr.use_cassette(str(task.cassette), record_mode=mode, **matched)
+    options = {"match_on": ["method", "uri", "body"]} if "body" in task.contender else {}
+    return vcr.use_cassette(str(task.cassette), record_mode=mode, **options)
 
 
-def perform(task: Task, agent: workload.Agent) -> float:
-    """Returns the CPU time that the agent's loop took in another process."""
+def run_agent(task: Task, agent: workload.Agent) -> float:
+    """Run the agent under the contender. Return the CPU time that it used in a child process, if any."""
     if task.family != "harness":
-        with recorder(task):
+        with peer_cassette(task):
             agent()
         return 0
     from harness import Replay
@@ -59,34 +65,34 @@ def perform(task: Task, agent: workload.Agent) -> float:
         if "proxy" not in task.contender:
             replay.run(agent)
             return 0
-        words = [workload.__file__, task.client, task.url, str(task.steps), str(task.streamed)]
-        return float(replay.run([sys.executable, *words]).output)
+        arguments = [workload.__file__, task.client, task.url, str(task.steps), str(task.streamed)]
+        return float(replay.run([sys.executable, *arguments]).output)
 
 
-def one_round(task: Task) -> tuple[float, float]:
-    """The CPU time without the contender, and with it. A recording is set against the live calls alone."""
+def measure_round(task: Task) -> tuple[float, float]:
+    """Return the CPU time without and with the contender. The baseline of a recording makes live calls."""
     if task.recording:
         task.cassette.unlink(missing_ok=True)
     bare = task.agent(None if task.recording else workload.in_memory(task.steps, task.streamed))
     agent = task.agent()
-    gc.collect()  # No round pays for the garbage of the last.
-    began = time.process_time()
+    gc.collect()  # Keep the previous round's garbage out of this round's time.
+    start = time.process_time()
     bare()
     middle = time.process_time()
-    elsewhere = perform(task, agent)
-    return middle - began, time.process_time() - middle + elsewhere
+    child_time = run_agent(task, agent)
+    return middle - start, time.process_time() - middle + child_time
 
 
 def peak_memory() -> int:
-    """getrusage would count the parent's memory too."""
+    """Return this process's peak memory in bytes. getrusage would count the parent's memory too."""
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def measure(task: Task, rounds: int) -> dict[str, float]:
-    """Medians, after a small round that pays for the imports."""
-    one_round(task._replace(steps=2))
-    pairs = [one_round(task) for _ in range(rounds)]
+    """Return the medians of several rounds, after a small warm-up round that does the imports."""
+    measure_round(task._replace(steps=2))
+    pairs = [measure_round(task) for _ in range(rounds)]
     return {
         "ratio": median(taken / bare for bare, taken in pairs),
         "extra": median(taken - bare for bare, taken in pairs) / task.steps,

@@ -1,7 +1,7 @@
-"""What the harness adds apart from replaying: to a stream, and to a scenario.
+"""Measure the delay that the harness adds to a stream, and the cost of sweep and crash scenarios.
 
-Each figure is set against the same work without it, in the same run. These are times on the wall, since
-waiting is what they are about.
+Each result is compared with the same work without the overhead, in the same run. These are wall-clock
+times, because they are about waiting.
 """
 
 import os
@@ -46,8 +46,8 @@ def test_crash(replay):
 """
 
 
-class _Stream(BaseHTTPRequestHandler):
-    """Its first event holds the time at which it was sent, and the rest comes a while later."""
+class _StreamHandler(BaseHTTPRequestHandler):
+    """Sends an event that holds the current time, and ends the stream a little later."""
 
     disable_nagle_algorithm = True
 
@@ -63,8 +63,8 @@ class _Stream(BaseHTTPRequestHandler):
         pass
 
 
-def first_events(url: str) -> float:
-    """How long a stream's first event takes to reach the agent."""
+def first_event_delay(url: str) -> float:
+    """Return the median time that the first event of a stream takes to reach the agent."""
     delays = []
     with httpx2.Client() as client:
         for _ in range(STREAMS):
@@ -76,12 +76,13 @@ def first_events(url: str) -> float:
     return median(delays)
 
 
-def streams(folder: Path) -> list[tuple[str, str]]:
+def stream_overheads(folder: Path) -> list[tuple[str, str]]:
+    """Return table rows for the delay that recording adds to the first event of a stream."""
     from harness import Replay
 
-    with workload.serving(_Stream) as url:
-        bare = first_events(url)
-        agents = {"in process": lambda: first_events(url), "proxy": [sys.executable, __file__, url]}
+    with workload.serving(_StreamHandler) as url:
+        bare = first_event_delay(url)
+        agents = {"in process": lambda: first_event_delay(url), "proxy": [sys.executable, __file__, url]}
         rows = []
         for name, agent in agents.items():
             with Replay(folder / f"{name}.jsonl", record="all") as replay:
@@ -90,13 +91,14 @@ def streams(folder: Path) -> list[tuple[str, str]]:
     return rows
 
 
-def scenarios(folder: Path) -> list[tuple[str, str]]:
+def scenario_overheads(folder: Path) -> list[tuple[str, str]]:
+    """Return table rows for the time that a sweep scenario and a crash scenario take."""
     (folder / "test_sweeps.py").write_text(_SWEEPS)
     _run(folder, "-m", "pytest", "test_sweeps.py", "--junitxml=times.xml")
     times: dict[str, list[float]] = {}
     for case in ElementTree.parse(folder / "times.xml").iter("testcase"):
         times.setdefault(case.attrib["name"].partition("[")[0], []).append(float(case.attrib["time"]))
-    # The first of each pays for imports, or for the template.
+    # Skip the first tests of each kind, which include the imports or the start of the fork server.
     clean, scenario = (mean(times[name][1:]) for name in ("test_clean", "test_scenario"))
     crash = mean(times["test_crash"][2:])
     interpreter = median(_timed(lambda: _run(folder, "-c", "import evals.refund.durable")) for _ in range(7))
@@ -112,31 +114,31 @@ def scenarios(folder: Path) -> list[tuple[str, str]]:
     ]
 
 
-def _run(folder: Path, *words: str) -> None:
+def _run(folder: Path, *arguments: str) -> None:
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
-        [sys.executable, *words], cwd=folder, env=environment, capture_output=True, text=True
+        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
 
 
 def _timed(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
+    start = time.perf_counter()
     work()
-    return time.perf_counter() - began
+    return time.perf_counter() - start
 
 
 def main() -> None:
     rows = []
-    for part in (streams, scenarios):
+    for part in (stream_overheads, scenario_overheads):
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             rows += part(Path(folder))
     print(tabulate(rows, ["Overhead", "Measured"], "github"))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:  # As a child behind the proxy.
-        print(first_events(sys.argv[1]))
+    if sys.argv[1:]:  # The script is running as the agent, behind the proxy.
+        print(first_event_delay(sys.argv[1]))
     else:
         main()

@@ -1,7 +1,7 @@
-"""Shows that time and memory grow in line with the work: each job runs at one size and at ten times it.
+"""Check that time and memory grow linearly, by running each job at one size and at ten times that size.
 
-Each measurement has a process of its own. It counts CPU time, and how far the peak of resident memory
-rose, once the imports are done. Exits with 1 if either grows much faster than the work. It needs Linux.
+Each measurement runs in its own process. It counts CPU time and the rise in peak resident memory, after
+the imports are done. The exit code is 1 if either grows much faster than the work. It needs Linux.
 """
 
 import argparse
@@ -20,11 +20,11 @@ from typing import Any
 from tests.support.provider import last_user_text, say
 from tests.support.server import Seen, Server
 
-# Each job's smaller size. One may replay what the one above it recorded.
+# The smaller size of each job. The order matters: a job may replay what an earlier job recorded.
 _SIZES = {"record": 5000, "replay": 5000, "replay faulted": 5000, "suite": 100, "collect": 1000}
 _UNITS = {"suite": "cassettes", "collect": "scenarios"}
 _FACTOR = 10
-_MOST = 15  # Linear is 10 and quadratic is 100. The rest is for noise, caches and the collector.
+_MAX_RATIO = 15  # Linear is 10 and quadratic is 100. The margin allows for noise, caches and GC.
 _NOISE = {"seconds": 0.2, "megabytes": 2}
 PRICES = "[tool.harness.prices]\nscripted = { input = 1, output = 5 }\n"
 _SUITE = """
@@ -57,7 +57,7 @@ def store(number: int) -> str:
 
 
 def agent(exchanges: int) -> int:
-    """Of every five: a new question, a repeated one, a URL of its own, a read and an effect."""
+    """Make calls in groups of five: a new question, a repeated one, a unique URL, a read and an effect."""
     import httpx2
 
     with httpx2.Client(base_url=os.environ["MODEL_URL"], verify=False, trust_env=False) as client:
@@ -83,17 +83,20 @@ def _run(cassette: str, size: int, **options: Any) -> None:
         expect.completed().spend_under(100).called(store, times=size // 5).called(look_up, before=store)
         expect.no_duplicate_effects().no_unexpected_effects().valid_history().retries_bounded(3)
         expect.exactly_once(store).no_false_success()
-        expect.recovers() if "faults" in options else expect.clean()
+        if "faults" in options:
+            expect.recovers()
+        else:
+            expect.clean()
 
 
 def _pytest(source: str, *flags: str) -> str:
     import pytest
 
     Path(name := f"test_{len(list(Path().glob('test_*')))}.py").write_text(source)
-    with contextlib.redirect_stdout(io.StringIO()) as said:
+    with contextlib.redirect_stdout(io.StringIO()) as output:
         code = pytest.main(["-q", "-p", "harness", name, *flags])
-    assert code == 0, said.getvalue()[-2000:]
-    return said.getvalue()
+    assert code == 0, output.getvalue()[-2000:]
+    return output.getvalue()
 
 
 def _suite(size: int) -> Callable[[], object]:
@@ -116,9 +119,12 @@ def _collect(size: int) -> Callable[[], object]:
     return lambda: collect(size)
 
 
-def prepared(job: str, size: int) -> Callable[[], object]:
-    if job in ("suite", "collect"):
-        return (_suite if job == "suite" else _collect)(size)
+def prepare(job: str, size: int) -> Callable[[], object]:
+    """Do a job's set-up and warm-up, and return the function to measure."""
+    if job == "suite":
+        return _suite(size)
+    if job == "collect":
+        return _collect(size)
     options: dict[str, Any] = {"faults": ["timeout@look_up"]} if job == "replay faulted" else {}
     _run("warm", 5, record="all")
     _run("warm", 5, **options)
@@ -126,19 +132,19 @@ def prepared(job: str, size: int) -> Callable[[], object]:
 
 
 def _megabytes(field: str) -> float:
-    """Not from getrusage, whose peak begins at that of the parent process."""
+    """Read a memory figure from /proc. The peak from getrusage would start at the parent's peak."""
     status = Path("/proc/self/status").read_text()
     return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 
 def _measure(job: str, size: int) -> dict[str, float]:
-    work = prepared(job, size)
-    began, before = time.process_time(), _megabytes("VmRSS")
+    work = prepare(job, size)
+    start, before = time.process_time(), _megabytes("VmRSS")
     work()
-    return {"seconds": time.process_time() - began, "megabytes": _megabytes("VmHWM") - before}
+    return {"seconds": time.process_time() - start, "megabytes": _megabytes("VmHWM") - before}
 
 
-def _apart(job: str, size: int, folder: Path, url: str) -> dict[str, float]:
+def _measure_in_child(job: str, size: int, folder: Path, url: str) -> dict[str, float]:
     folder.mkdir(exist_ok=True)
     (folder / "pyproject.toml").write_text(PRICES)
     path = os.pathsep.join(map(str, [Path(__file__).parent.resolve(), Path(__file__).resolve().parents[2]]))
@@ -152,6 +158,7 @@ def _apart(job: str, size: int, folder: Path, url: str) -> dict[str, float]:
 
 
 def respond(seen: Seen) -> object:
+    """Act as the scripted model, which echoes the question, and as the HTTP tool."""
     return say(seen, last_user_text(seen)) if seen.method == "POST" else {"items": [seen.path]}
 
 
@@ -168,15 +175,16 @@ def main() -> int:
     ):
         for job, size in _SIZES.items():
             sizes, unit = [max(1, size // divide) * n for n in (1, _FACTOR)], _UNITS.get(job, "exchanges")
-            small, large = (_apart(job, n, Path(folder, f"{n}-{unit}"), model.url) for n in sizes)
+            small, large = (_measure_in_child(job, n, Path(folder, f"{n}-{unit}"), model.url) for n in sizes)
             cells = [job, f"{sizes[0]:,} and {sizes[1]:,} {unit}"]
             for name, noise in _NOISE.items():
                 ratio = f"{large[name] / small[name]:.1f}" if small[name] else "-"
                 cells += [f"{small[name]:.1f} and {large[name]:.1f}", ratio]
-                too_steep += [f"{job} ({name})"] * (large[name] > _MOST * max(small[name], noise))
+                if large[name] > _MAX_RATIO * max(small[name], noise):
+                    too_steep.append(f"{job} ({name})")
             print(f"| {' | '.join(cells)} |", flush=True)
     if too_steep:
-        print(f"More than {_MOST} times for {_FACTOR} times the work: {', '.join(too_steep)}")
+        print(f"More than {_MAX_RATIO} times for {_FACTOR} times the work: {', '.join(too_steep)}")
     return 1 if too_steep else 0
 
 

@@ -1,7 +1,7 @@
-"""Prints the CPU time that the plugin adds to a pytest run that does not use it.
+"""Print the CPU time that the plugin adds to a pytest run that does not use it.
 
-Starting Python varies by more than that, so each run is a fork of this process, which has run pytest once
-and has never imported the harness.
+Python's start-up time varies by more than that. So each run is a fork of this process, which has already
+run pytest once and has never imported the harness.
 """
 
 import gc
@@ -18,27 +18,28 @@ import pytest
 
 ROUNDS = 150
 INSTALLED = list(importlib.metadata.distributions())
-OTHERS = [one for one in INSTALLED if one.name != "replay-harness"]
+OTHERS = [package for package in INSTALLED if package.name != "replay-harness"]
 
 
 def run(distributions: list[importlib.metadata.Distribution], *flags: str) -> float:
+    """Return the CPU time of a pytest run that sees only these packages as installed."""
     importlib.metadata.distributions = lambda: distributions
-    began = time.process_time()
-    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+    start = time.process_time()
+    with open(os.devnull, "w") as devnull, redirect_stdout(devnull):
         assert pytest.main(["-q", "test_other.py", *flags]) == 0
-    return time.process_time() - began
+    return time.process_time() - start
 
 
-def in_a_fork(distributions: list[importlib.metadata.Distribution], *flags: str) -> float:
-    reading, writing = os.pipe()
+def run_in_fork(distributions: list[importlib.metadata.Distribution], *flags: str) -> float:
+    read_end, write_end = os.pipe()
     if not (pid := os.fork()):
         try:
-            os.write(writing, b"%f" % run(distributions, *flags))
+            os.write(write_end, b"%f" % run(distributions, *flags))
         finally:
             os._exit(0)
-    os.close(writing)
+    os.close(write_end)
     os.waitpid(pid, 0)
-    with open(reading) as pipe:
+    with open(read_end) as pipe:
         return float(pipe.read())
 
 
@@ -48,9 +49,9 @@ if __name__ == "__main__":
         Path("pytest.ini").write_text("[pytest]\nfilterwarnings = ignore\n")
         run(OTHERS)
         assert "harness" not in sys.modules
-        gc.freeze()  # Or each fork would copy every page that the collector visits.
+        gc.freeze()  # Otherwise each fork would copy every page that the garbage collector visits.
         rounds = [
-            (in_a_fork(OTHERS), in_a_fork(INSTALLED), in_a_fork(INSTALLED, "-p", "no:harness"))
+            (run_in_fork(OTHERS), run_in_fork(INSTALLED), run_in_fork(INSTALLED, "-p", "no:harness"))
             for _ in range(ROUNDS)
         ]
     on, off = (median(times[which] - times[0] for times in rounds) * 1e3 for which in (1, 2))

@@ -1,7 +1,7 @@
 """The benchmark's agent and its scripted model.
 
-A tool-calling loop in OpenAI's chat format. Each step adds a tool call and a distinct 2 KB result, and
-then sends the whole history again.
+The agent is a tool-calling loop in OpenAI's chat format. Each step adds a tool call and a distinct 2 KB
+result, and then sends the whole history again.
 """
 
 import json
@@ -23,13 +23,14 @@ _WORDS = [
 ]
 
 
-def results(steps: int) -> list[str]:
-    chance = random.Random(1)
-    return [f"Page {step}: {' '.join(chance.choices(_WORDS, k=500))}"[:2048] for step in range(steps)]
+def tool_results(steps: int) -> list[str]:
+    """Return a distinct 2 KB tool result for each step."""
+    rng = random.Random(1)
+    return [f"Page {step}: {' '.join(rng.choices(_WORDS, k=500))}"[:2048] for step in range(steps)]
 
 
 def reply(step: int, streamed: bool) -> tuple[str, bytes]:
-    """Its content type and its body."""
+    """Return the content type and the body of the model's reply at a step."""
     head = {"id": f"chatcmpl-{step}", "created": 1, "model": "gpt-4o-mini"}
     usage = {"prompt_tokens": 500 * step + 10, "completion_tokens": 20, "total_tokens": 500 * step + 30}
     arguments = json.dumps({"page": step, "reason": "the last one did not say"})
@@ -49,10 +50,10 @@ def reply(step: int, streamed: bool) -> tuple[str, bytes]:
 
 
 class Agent:
-    """Its client is built before the measuring starts, since that is the same for every contender."""
+    """The tool-calling loop. Its client is built before timing starts, as all contenders share that cost."""
 
     def __init__(self, client: str, url: str, steps: int, streamed: bool, transport: Any = None) -> None:
-        self._url, self._streamed, self._results = url, streamed, results(steps)
+        self._url, self._streamed, self._results = url, streamed, tool_results(steps)
         self._http = httpx2.Client(transport=transport, timeout=60)
         self._sdk = None
         if client == "sdk":
@@ -77,7 +78,7 @@ class Agent:
     def _ask(self, body: dict[str, Any]) -> dict[str, Any]:
         if self._sdk is not None:
             answer = self._sdk.create(**body)
-            pieces = [one.to_dict() for one in (answer if self._streamed else [answer])]
+            pieces = [piece.to_dict() for piece in (answer if self._streamed else [answer])]
         elif self._streamed:
             with self._http.stream("POST", f"{self._url}/v1/chat/completions", json=body) as response:
                 pieces = [
@@ -85,14 +86,16 @@ class Agent:
                 ]
         else:
             pieces = [self._http.post(f"{self._url}/v1/chat/completions", json=body).json()]
-        said = [choice.get("message") or choice["delta"] for piece in pieces for choice in piece["choices"]]
-        calls = [call for one in said for call in one.get("tool_calls", ())]
+        messages = [
+            choice.get("message") or choice["delta"] for piece in pieces for choice in piece["choices"]
+        ]
+        calls = [call for message in messages for call in message.get("tool_calls", ())]
         function = {"name": "read", "arguments": "".join(call["function"]["arguments"] for call in calls)}
         return {"id": calls[0]["id"], "type": "function", "function": function}
 
 
 def in_memory(steps: int, streamed: bool) -> httpx2.MockTransport:
-    """The floor: it hands out ready replies, a stream event by event, and reads nothing."""
+    """Return the floor's transport, which serves prepared replies without reading the requests."""
     ready = iter([reply(step, streamed) for step in range(steps)])
 
     def respond(_: httpx2.Request) -> httpx2.Response:
@@ -108,17 +111,19 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self) -> None:
-        asked = self.rfile.read(int(self.headers["content-length"]))
-        streamed = asked.rstrip(b"} ").endswith(b"true") or b'"stream":true' in asked
-        content_type, body = reply(asked.count(b'"tool_call_id"'), streamed)
+        request = self.rfile.read(int(self.headers["content-length"]))
+        streamed = request.rstrip(b"} ").endswith(b"true") or b'"stream":true' in request
+        content_type, body = reply(request.count(b'"tool_call_id"'), streamed)
         self.send_response(200)
         self.send_header("content-type", content_type)
-        self.send_header(
-            *(("transfer-encoding", "chunked") if streamed else ("content-length", str(len(body))))
-        )
+        if streamed:
+            self.send_header("transfer-encoding", "chunked")
+            chunks = [b"%x\r\n%s\n\n\r\n" % (len(event) + 2, event) for event in body.split(b"\n\n") if event]
+            body = b"".join([*chunks, b"0\r\n\r\n"])
+        else:
+            self.send_header("content-length", str(len(body)))
         self.end_headers()
-        frames = [b"%x\r\n%s\n\n\r\n" % (len(one) + 2, one) for one in body.split(b"\n\n") if one]
-        self.wfile.write(b"".join([*frames, b"0\r\n\r\n"]) if streamed else body)
+        self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
@@ -126,14 +131,15 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(handler: type[BaseHTTPRequestHandler] = _Handler) -> Iterator[str]:
+    """Run an HTTP server on loopback, and yield its URL."""
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
 
 
-if __name__ == "__main__":  # As a child behind the proxy. It reports the time of its loop alone.
+if __name__ == "__main__":  # Run as the agent behind the proxy, and print the CPU time of the loop.
     agent = Agent(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4] == "True")
-    began = time.process_time()
+    start = time.process_time()
     agent()
-    print(time.process_time() - began)
+    print(time.process_time() - start)

@@ -1,4 +1,4 @@
-"""Runs each target under atheris, one process at a time, and keeps an input for each kind of failure."""
+"""Run each fuzz target under atheris, one at a time, and keep an input for each kind of failure."""
 
 import argparse
 import gc
@@ -12,7 +12,7 @@ from contextlib import chdir
 from pathlib import Path
 from types import FunctionType
 
-from ci.fuzzers.mutation import mutated
+from ci.fuzzers.mutation import mutate_json
 
 # Each target, and the parts of the harness whose coverage guides it. Instrumenting them all is slow.
 GUIDES = {
@@ -33,25 +33,25 @@ NAMES = tuple(GUIDES)
 def main():
     parser = argparse.ArgumentParser(prog="ci/fuzz", description=__doc__)
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=f"Default: all of {', '.join(NAMES)}.")
-    parser.add_argument("--seconds", type=int, default=60, help="For each target. Default: 60.")
-    parser.add_argument("--folder", type=Path, default=Path(".harness/fuzz"), help="For inputs and failures.")
-    parser.add_argument("--again", type=Path, metavar="FILE", help="Only give TARGET this input.")
+    parser.add_argument("--seconds", type=int, default=60, help="Time for each target. Default: 60.")
+    parser.add_argument("--folder", type=Path, default=Path(".harness/fuzz"), help="Where to keep inputs.")
+    parser.add_argument("--again", type=Path, metavar="FILE", help="Run TARGET on this input only.")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if unknown := set(given.targets) - set(NAMES):
+    args = parser.parse_args()
+    if unknown := set(args.targets) - set(NAMES):
         parser.error(f"there is no target {min(unknown)}. Choose from {', '.join(NAMES)}.")
-    if given.again and len(given.targets) != 1:
+    if args.again and len(args.targets) != 1:
         parser.error("--again needs the one target that failed.")
-    folder = given.folder.resolve()
-    if given.again:
-        return again(given.targets[0], given.again.read_bytes())
-    if given.inside:
-        return fuzz(given.targets[0], folder, given.seconds)
-    return max([supervise(name, folder, given.seconds) for name in given.targets or NAMES])
+    folder = args.folder.resolve()
+    if args.again:
+        return reproduce(args.targets[0], args.again.read_bytes())
+    if args.inside:
+        return fuzz(args.targets[0], folder, args.seconds)
+    return max([supervise(name, folder, args.seconds) for name in args.targets or NAMES])
 
 
 def supervise(name, folder, seconds):
-    """libFuzzer ends the process that it runs in, so each target gets its own."""
+    """Fuzz one target in a child process, because libFuzzer exits the process that it runs in."""
     failures, log = folder / name / "failures", folder / name / "log"
     failures.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", __spec__.name, name, "--inside", f"--folder={folder}"]
@@ -65,54 +65,60 @@ def supervise(name, folder, seconds):
     return int(bool(code or found))
 
 
-def again(name, data):
-    from ci.fuzzers.targets import TARGETS, Bench
+def reproduce(name, data):
+    """Run a target on one saved input."""
+    from ci.fuzzers.targets import TARGETS, Sandbox
 
-    with tempfile.TemporaryDirectory() as work, chdir(work), Bench() as bench:
-        TARGETS[name](bench).read(data)
+    with tempfile.TemporaryDirectory() as work, chdir(work), Sandbox() as sandbox:
+        TARGETS[name](sandbox).read(data)
     print("It passes. Delete the file.")
     return 0
 
 
 def fuzz(name, folder, seconds):
+    """Fuzz one target in this process. This never returns."""
     import atheris
 
-    from ci.fuzzers.targets import TARGETS, Bench
+    from ci.fuzzers.targets import TARGETS, Sandbox
 
     corpus, failures, work = (folder / name / part for part in ("corpus", "failures", "work"))
     for path in (corpus, work):
         path.mkdir(exist_ok=True)
     os.chdir(work)
-    target = TARGETS[name](Bench())
+    target = TARGETS[name](Sandbox())
 
-    def one(data):
+    def try_input(data):
         try:
             target.read(data)
         except Exception as error:
-            path = failures / kind_of(error)
+            path = failures / failure_name(error)
             if not path.exists() or len(data) < path.stat().st_size:
                 path.write_bytes(data)
 
-    def mutate(data, most, seed):
-        chance = random.Random(seed)
-        return (mutated(data, chance) if chance.random() < 0.8 else atheris.Mutate(data, most))[:most]
+    def mutate(data, max_size, seed):
+        rng = random.Random(seed)
+        return (mutate_json(data, rng) if rng.random() < 0.8 else atheris.Mutate(data, max_size))[:max_size]
 
     for number, seed in enumerate(target.seeds()):
         (corpus / f"seed-{number}").write_bytes(seed)
-        one(seed)  # This also imports what the harness loads only when it needs it.
+        try_input(seed)  # This also triggers the harness's lazy imports.
     guides = tuple(f"harness.{part}" for part in GUIDES[name])
-    for thing in gc.get_objects():
-        if type(thing) is FunctionType and str(thing.__module__).startswith(guides):
-            atheris.instrument_func(thing)
+    for obj in gc.get_objects():
+        if type(obj) is FunctionType and str(obj.__module__).startswith(guides):
+            atheris.instrument_func(obj)
     limits = [f"-max_total_time={seconds}", "-timeout=60", "-rss_limit_mb=3000", "-max_len=65536"]
-    atheris.Setup(["fuzz", str(corpus), f"-artifact_prefix={failures}/", *limits], one, custom_mutator=mutate)
+    atheris.Setup(
+        ["fuzz", str(corpus), f"-artifact_prefix={failures}/", *limits], try_input, custom_mutator=mutate
+    )
     atheris.Fuzz()
 
 
-def kind_of(error):
-    """Its type, and the last function of ours that it passed."""
+def failure_name(error):
+    """Name a failure after its exception type and the innermost harness function in its traceback."""
     frames = traceback.extract_tb(error.__traceback__)
-    last = next((one for one in reversed(frames) if "harness" in Path(one.filename).parts[-5:]), frames[-1])
+    last = next(
+        (frame for frame in reversed(frames) if "harness" in Path(frame.filename).parts[-5:]), frames[-1]
+    )
     return f"{type(error).__name__}-{Path(last.filename).stem}-{last.name.strip('<>')}"
 
 

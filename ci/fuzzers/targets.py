@@ -1,4 +1,8 @@
-"""What is fuzzed. A target's `read` may refuse an input as the product does, and must not raise otherwise."""
+"""The fuzz targets for files, fault specs and stored values. wire.py has those for network data.
+
+A target's `seeds` returns valid inputs. Its `read` takes any input. It may reject the input in the way
+that the product does, but any other exception is a bug.
+"""
 
 import io
 import json
@@ -8,7 +12,7 @@ from zlib import crc32
 
 import httpx
 
-from ci.fuzzers.bench import VALUES, Bench
+from ci.fuzzers.sandbox import VALUES, Sandbox
 from ci.fuzzers.wire import Dialect, Stream
 from harness.cli import harness as command
 from harness.core.errors import CannotFire, CheckFailed, FileError, HarnessError, UsageError
@@ -26,23 +30,23 @@ from harness.taps.functions.classes import Unstorable
 from harness.taps.functions.decoding import decode
 from harness.taps.functions.encoding import describe, encode
 
-__all__ = ["TARGETS", "Bench"]
+__all__ = ["TARGETS", "Sandbox"]
 
 CASSETTES = Path(__file__).resolve().parents[2] / "cassettes"
 
 
 class Target:
-    def __init__(self, bench):
-        self.bench = bench
+    def __init__(self, sandbox):
+        self.sandbox = sandbox
 
 
-def saved(data, name="input.jsonl"):
+def write_input(data, name="input.jsonl"):
     Path(name).write_bytes(data)
     return Path(name)
 
 
-def look_at(path, data, seed):
-    """One of the commands that read a file. The input chooses it, so that a failure can be repeated."""
+def run_cli(path, data, seed):
+    """Run one of the commands that read a file. The input selects it, so that failures are reproducible."""
     commands = (
         ["show", path],
         ["show", path, "--json"],
@@ -58,51 +62,55 @@ def look_at(path, data, seed):
 
 
 class Cassette(Target):
+    """Loads a cassette, saves it again and runs a command on it."""
+
     name = "input.jsonl"
 
     def seeds(self):
         return [
             path.read_bytes()
-            for path in (self.bench.cassette, CASSETTES / "refund.jsonl", CASSETTES / "filing.jsonl")
+            for path in (self.sandbox.cassette, CASSETTES / "refund.jsonl", CASSETTES / "filing.jsonl")
         ]
 
     def read(self, data):
-        path = saved(data, self.name)
+        path = write_input(data, self.name)
         try:
             cassette = cassettes.load(path)
         except FileError:
             return
         cassettes.save(Path("again.jsonl"), cassette)
         assert len(cassettes.load(Path("again.jsonl")).trunk) == len(cassette.trunk)
-        look_at(path, data, self.bench.cassette)
+        run_cli(path, data, self.sandbox.cassette)
 
 
 class Vcrpy(Cassette):
+    """Does the same as `Cassette` for vcrpy's formats."""
+
     name = "input.yaml"
 
     def seeds(self):
         import yaml
 
-        plain = vcrpy.export(cassettes.load(self.bench.cassette), "yaml").text
+        plain = vcrpy.export(cassettes.load(self.sandbox.cassette), "yaml").text
         document = yaml.safe_load(plain)
         as_json = json.dumps(document, default=lambda binary: binary.decode("latin-1"))
         return [plain.encode(), as_json.encode()]
 
 
 class Replay(Target):
-    """The cassette's reader again, as far as a run takes it."""
+    """Replays a cassette, which reaches code that merely loading it does not."""
 
     def seeds(self):
-        return [self.bench.cassette.read_bytes()]
+        return [self.sandbox.cassette.read_bytes()]
 
     def read(self, data):
         faults = ([], [], ["status:500@model#2"], ["lost_reply@refund"], ["timeout@look_up#2"])
         with suppress(HarnessError, CheckFailed, httpx.TransportError):
-            self.bench.run(saved(data), faults=faults[crc32(data) % len(faults)])
+            self.sandbox.run(write_input(data), faults=faults[crc32(data) % len(faults)])
 
 
 class Mcp(Target):
-    """Whatever a server says, the files of the recording must open."""
+    """Records an MCP server. Whatever the server sends, the cassette and the journal must load."""
 
     def seeds(self):
         tool = {"name": "who", "inputSchema": {}, "annotations": {"readOnlyHint": True}}
@@ -115,43 +123,50 @@ class Mcp(Target):
         question = {"id": 7, "method": "elicitation/create", "params": {"message": "Sure?"}}
         failed = {"id": 1, "error": {"code": -32600, "message": "No", "data": {}}}
         return [
-            b"".join(sse.frame(json.dumps({"jsonrpc": "2.0", **one})) for one in messages)
+            b"".join(sse.frame(json.dumps({"jsonrpc": "2.0", **message})) for message in messages)
             for messages in ([progress, {"id": 1, "result": result}], [question, failed])
         ]
 
     def read(self, data):
-        saved(data, "events")
+        write_input(data, "events")
         with suppress(CheckFailed, PastLimit):
-            self.bench.run(Path("mcp.jsonl"), self.bench.mcp_agent, record="all")
-            traces.load(Path("mcp.jsonl"), {}).listed.as_text()
+            self.sandbox.run(Path("mcp.jsonl"), self.sandbox.mcp_agent, record="all")
+            traces.load(Path("mcp.jsonl"), {}).listing.as_text()
         traces.load(max(Path(".harness/runs").glob("*.jsonl")), {})
 
 
 class Journal(Target):
+    """Runs a command on a journal."""
+
     def seeds(self):
-        assert self.bench.cassette
+        assert self.sandbox.cassette
         return [path.read_bytes() for path in sorted(Path(".harness/runs").glob("*.jsonl"))[-2:]]
 
     def read(self, data):
-        look_at(saved(data), data, self.bench.cassette)
+        run_cli(write_input(data), data, self.sandbox.cassette)
 
 
 class Snapshot(Target):
-    """Only loaded: to look or to revert would run the commands and touch the paths that it names."""
+    """Only loads a snapshot. Inspecting or reverting it would run its commands and touch its paths."""
 
     def seeds(self):
-        assert self.bench.cassette
+        assert self.sandbox.cassette
         return [max(Path(".harness/state").glob("*.jsonl")).read_bytes()]
 
     def read(self, data):
-        assert self.bench.cassette
+        assert self.sandbox.cassette
         with suppress(HarnessError):
-            snapshots.load(saved(data, ".harness/state/.input"))
+            snapshots.load(write_input(data, ".harness/state/.input"))
 
 
 class Fault(Target):
-    def __init__(self, bench):
-        self._targets, self._kinds = Targets(cassettes.load(bench.cassette).trunk, Toolbox()), kinds_with(())
+    """Parses a fault spec and arms it against a cassette."""
+
+    def __init__(self, sandbox):
+        self._targets, self._kinds = (
+            Targets(cassettes.load(sandbox.cassette).trunk, Toolbox()),
+            kinds_with(()),
+        )
 
     def seeds(self):
         named = [f"{name}@model" for name in self._kinds]
@@ -172,6 +187,8 @@ class Fault(Target):
 
 
 class Value(Target):
+    """Decodes a stored argument or return value of a function."""
+
     def seeds(self):
         return [json.dumps(encode(value)).encode() for value in VALUES]
 
@@ -186,6 +203,6 @@ class Value(Target):
 
 
 TARGETS = {
-    one.__name__.lower(): one
-    for one in (Cassette, Replay, Journal, Snapshot, Vcrpy, Fault, Stream, Mcp, Dialect, Value)
+    target.__name__.lower(): target
+    for target in (Cassette, Replay, Journal, Snapshot, Vcrpy, Fault, Stream, Mcp, Dialect, Value)
 }

@@ -1,4 +1,4 @@
-"""The targets that read what comes over the wire."""
+"""The fuzz targets for network data: provider requests and replies, and stream framing."""
 
 import json
 from contextlib import suppress
@@ -15,7 +15,7 @@ from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
 from harness.faults.kind import Scene
 from harness.faults.kinds import BUILT_IN
-from harness.report.steps import result_of
+from harness.report.steps import to_result
 from harness.store.lines import parse_json, to_line
 from harness.store.payloads import read_reply, write_reply
 from harness.store.records import HttpReplyRecord
@@ -91,7 +91,8 @@ ROUTES = {
 ORIGIN = "http://127.0.0.1"
 
 
-def written(path, body):
+def sample_reply(path, body):
+    """Return a valid reply to the request, in its provider's format."""
     request = HttpRequest("POST", ORIGIN + path, (), "json", body)
     dialect = recognise(request)
     if not dialect.writable:
@@ -101,39 +102,42 @@ def written(path, body):
 
 
 class Dialect:
-    """An input is a line for the path, one for the request, and the reply.
+    """Feeds a request and its reply through intake, storage, the dialect and a fault.
 
-    An AWS event stream is spelled as a line for each event, since no mutation would keep its checksums.
+    An input is one line for the path, one line for the request, and then the reply. An AWS event stream is
+    written as one line for each event, because no mutation would keep its checksums valid.
     """
 
-    def __init__(self, bench):
+    def __init__(self, sandbox):
         pass
 
     def seeds(self):
         for path, history in ROUTES.items():
             for stream in (False, True):
                 body = {"model": "m", "stream": stream, **history}
-                reply = written(path, body)
-                events = [b"!%s %s" % (one.name.encode(), one.data) for one in eventstream.messages(reply)]
+                reply = sample_reply(path, body)
+                events = [
+                    b"!%s %s" % (event.name.encode(), event.data) for event in eventstream.messages(reply)
+                ]
                 yield b"\n".join([path.encode(), json.dumps(body).encode(), *(events or [reply])])
 
     def read(self, data):
         path, content, body = [*data.split(b"\n", 2), b"", b""][:3]
         if body.startswith(b"!"):
             body = b"".join(_event(*line[1:].partition(b" ")[::2]) for line in body.split(b"\n"))
-        way = crc32(data)
-        intake = Intake(Scrubber(Redactor({}, (), 1), "\0scratch"), drop_reasoning=bool(way & 1))
+        choice_bits = crc32(data)
+        intake = Intake(Scrubber(Redactor({}, (), 1), "\0scratch"), drop_reasoning=bool(choice_bits & 1))
         try:
             kind, request = intake.request(WireRequest("POST", ORIGIN + path.decode("latin-1"), (), content))
         except PastLimit:
             return
-        headers = (("content-length", "1"),) if parse(body) is not None and way & 2 else ()
+        headers = (("content-length", "1"),) if parse(body) is not None and choice_bits & 2 else ()
         chunks = [Chunk(0.0, body[: len(body) // 2]), Chunk(0.1, body[len(body) // 2 :])]
-        reply = intake.reply(assemble("POST", 200 if way & 28 else 429, headers, chunks), kind)
+        reply = intake.reply(assemble("POST", 200 if choice_bits & 28 else 429, headers, chunks), kind)
         stored = HttpReplyRecord.model_validate(parse_json(to_line(write_reply(reply))))
         assert read_reply(stored, 0).body == reply.body
         if dialect := recognise(request):
-            _use(dialect, request, reply, BUILT_IN[(way >> 5) % len(BUILT_IN)])
+            _exercise(dialect, request, reply, BUILT_IN[(choice_bits >> 5) % len(BUILT_IN)])
 
 
 def _event(name, data):
@@ -142,22 +146,22 @@ def _event(name, data):
     return eventstream.frame({":event-type": name[:99].decode("latin-1"), ":message-type": "event"}, data)
 
 
-def _use(dialect, request, reply, fault):
+def _exercise(dialect, request, reply, fault):
     reading = dialect.read(request, reply)
     dialect.conversation(request)
     dialect.history_errors(request)
     dialect.with_call_ids(reply, {"c2": "c3"})
     Meter({}, {}, lambda usage, url: None).cost(request, reply, "complete", reading)
-    json.dumps(result_of(reply, "complete", reading), indent=1)
+    json.dumps(to_result(reply, "complete", reading), indent=1)
     scene = Scene("model", request, reply, _dialect=dialect, _reading=reading)
     for argument in fault.swept(scene):
         fault.strike(argument, scene)
 
 
 class Stream:
-    """The three framings. A reader must find the same messages however the stream is split."""
+    """Parses the three stream framings. A reader must find the same messages however the data is split."""
 
-    def __init__(self, bench):
+    def __init__(self, sandbox):
         pass
 
     def seeds(self):
@@ -171,14 +175,14 @@ class Stream:
             {"id": 1, "result": {"content": []}},
             {"id": 2, "error": {"code": -32600, "message": "No"}},
         ]
-        lines = [encode({"jsonrpc": "2.0", **one}) for one in messages]
+        lines = [encode({"jsonrpc": "2.0", **message}) for message in messages]
         events = b"".join(sse.frame(line.decode(), "message") for line in lines)
         binary = eventstream.chunk(b"{}") + eventstream.exception("throttlingException", "No")
         return [b"\n".join(lines) + b"\n", events, b"id: 1\r\n" + events.replace(b"\n", b"\r\n"), binary]
 
     def read(self, data):
         assert all(0 <= event.start < event.end <= len(data) for event in sse.events(data))
-        # Sealed afresh too, so that odd headers get past the checksums.
+        # Also wrap the data with valid checksums, so that malformed headers reach the parser.
         for message in eventstream.messages(data) + eventstream.messages(
             eventstream._sealed(data[12:80], data[80:])
         ):
@@ -188,7 +192,9 @@ class Stream:
             for reader in (jsonrpc.LineReader, jsonrpc.EventReader):
                 whole, piecewise = reader().feed(data), reader()
                 split = [
-                    one for at in range(0, len(data), size) for one in piecewise.feed(data[at : at + size])
+                    message
+                    for start in range(0, len(data), size)
+                    for message in piecewise.feed(data[start : start + size])
                 ]
                 assert repr(split) == repr(whole)
             for message in filter(

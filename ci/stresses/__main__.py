@@ -1,4 +1,4 @@
-"""Runs each stress job in a process and a project of its own. Exits with 1 if any fails."""
+"""Run each stress job in its own process and temporary project. The exit code is 1 if any job fails."""
 
 import argparse
 import importlib
@@ -11,42 +11,43 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ci.stresses.parts import Broken
+from ci.stresses.support import StressFailure
 
 _SIZES = {"concurrency": 200, "kills": 200, "recorders": 20, "full_disk": 20, "leaks": 1000}
-_PATIENCE = 1800
+_TIMEOUT = 1800
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="ci/stress", description=__doc__)
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"Of {', '.join(_SIZES)}. By default, all.")
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"Default: all of {', '.join(_SIZES)}.")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--size", type=int, default=0, metavar="N", help="Calls, kills or runs for each job.")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if unknown := set(given.jobs) - set(_SIZES):
+    args = parser.parse_args()
+    if unknown := set(args.jobs) - set(_SIZES):
         parser.error(f"there is no job called {min(unknown)}. Choose from {', '.join(_SIZES)}.")
-    if given.here:
-        return _do(given.jobs[0], given.size, given.seed)
-    flags = [f"--seed={given.seed}", f"--size={given.size}"]
-    failed = [job for job in given.jobs or _SIZES if not _passes(job, flags)]
+    if args.here:
+        return _run_here(args.jobs[0], args.size, args.seed)
+    flags = [f"--seed={args.seed}", f"--size={args.size}"]
+    failed = [job for job in args.jobs or _SIZES if not _run_in_child(job, flags)]
     print(f"Failed: {', '.join(failed)}" if failed else "Every job passed.")
     return 1 if failed else 0
 
 
-def _do(job: str, size: int, seed: int) -> int:
+def _run_here(job: str, size: int, seed: int) -> int:
     try:
         for line in importlib.import_module(f"ci.stresses.{job}").stress(size or _SIZES[job], seed):
             print(f"  {line}", flush=True)
-    except Broken as error:
+    except StressFailure as error:
         print(f"  FAILED: {error}")
         return 1
     return 0
 
 
-def _passes(job: str, flags: list[str]) -> bool:
+def _run_in_child(job: str, flags: list[str]) -> bool:
+    """Return whether the job passed. Any process that it leaves behind is killed."""
     print(job, flush=True)
-    began, checkout = time.monotonic(), Path(__file__).resolve().parents[2]
+    start, checkout = time.monotonic(), Path(__file__).resolve().parents[2]
     with tempfile.TemporaryDirectory(prefix="stress-") as folder:
         Path(folder, "pyproject.toml").write_text("[tool.harness.prices]\nscripted = {input=1, output=5}\n")
         Path(folder, "tmp").mkdir()
@@ -55,13 +56,13 @@ def _passes(job: str, flags: list[str]) -> bool:
         command = [sys.executable, "-m", "ci.stresses", "--here", job, *flags]
         with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True) as process:
             try:
-                process.wait(_PATIENCE)
+                process.wait(_TIMEOUT)
             except subprocess.TimeoutExpired:
-                print(f"  FAILED: it had not ended after {_PATIENCE} s.")
+                print(f"  FAILED: the job did not finish within {_TIMEOUT} s.")
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-    print(f"  ({time.monotonic() - began:.0f} s)", flush=True)
+    print(f"  ({time.monotonic() - start:.0f} s)", flush=True)
     return process.returncode == 0
 
 

@@ -1,4 +1,4 @@
-"""Many runs in one process: nothing may grow, and every hook must be gone after them."""
+"""Make many runs in one process. No resource may keep growing, and every hook must be removed afterwards."""
 
 import gc
 import os
@@ -15,18 +15,18 @@ from typing import Any
 import psutil
 
 from ci.stresses import agents
-from ci.stresses.parts import Broken, Model, agent, require, wait_until
+from ci.stresses.support import Model, StressFailure, agent, require, wait_until
 from harness import CheckFailed, Mismatch, Replay
 
 _URL = ""
-_ran: list[str] = []
-# A run that is kept for ever holds thousands of blocks. These allow for caches that are still filling.
-_BLOCKS_A_RUN, _BLOCKS = 2, 1500
-_BYTES_A_RUN, _BYTES = 2048, 4 << 20
+_tool_calls: list[str] = []
+# Allowed growth, for caches that are still filling. A run that leaks holds thousands of blocks.
+_BLOCKS_PER_RUN, _BLOCKS = 2, 1500
+_BYTES_PER_RUN, _BYTES = 2048, 4 << 20
 
 
 def look_up(order: str) -> str:
-    _ran.append(order)
+    _tool_calls.append(order)
     return f"{order} is damaged"
 
 
@@ -49,10 +49,10 @@ def _run(task: Any, cassette: str = "tool", **options: Any) -> None:
         replay.run(task, **options).expect.completed()
 
 
-def _missing() -> None:
+def _mismatch() -> None:
     with suppress(Mismatch):
         _run(lambda: look_up("B7"))
-        raise Broken("A miss passed.")
+        raise StressFailure("A miss passed.")
 
 
 def _recording() -> None:
@@ -60,7 +60,7 @@ def _recording() -> None:
 
 
 def _command(**options: Any) -> None:
-    _run(agent("in_turn", "urllib", _URL, 1, as_command=True), "command", **options)
+    _run(agent("sequential", "urllib", _URL, 1, as_command=True), "command", **options)
 
 
 _KINDS: list[Callable[[], None]] = [
@@ -69,7 +69,7 @@ _KINDS: list[Callable[[], None]] = [
     lambda: _run(lambda: _task("urllib")),
     lambda: _run(lambda: _task("urllib"), faults=["status:500@model"]),
     lambda: _run(_async_task),
-    _missing,
+    _mismatch,
     _recording,
 ]
 
@@ -87,33 +87,37 @@ def stress(size: int, seed: int) -> Iterator[str]:
         warm, before = _hooks(), _gauges()
         _runs(size, model)
         # The model's own threads end a moment after their connections.
-        with suppress(Broken):
+        with suppress(StressFailure):
             wait_until(lambda: all(n <= before[name] for name, n in _counts().items()), "", 5)
         after = _gauges()
         allowed = {
-            "memory blocks": _BLOCKS + _BLOCKS_A_RUN * size,
-            "resident bytes": _BYTES + _BYTES_A_RUN * size,
+            "memory blocks": _BLOCKS + _BLOCKS_PER_RUN * size,
+            "resident bytes": _BYTES + _BYTES_PER_RUN * size,
         }
         for name, count in after.items():
             grown = f"{name}: {before[name]:,} before {size:,} runs, {count:,} after"
             require(count - before[name] <= allowed.get(name, 0), grown)
             yield grown
-        _require_same(untouched)
-        _require_same(warm)
+        _require_unchanged(untouched)
+        _require_unchanged(warm)
         yield f"hooks: {len(warm):,} functions, attributes, variables and handlers are as they were"
-        _straggle(model)
-        _require_same(warm)
+        _check_late_thread(model)
+        _require_unchanged(warm)
         yield "a daemon thread that outlives its run is refused, nothing else is, and the hooks go with it"
 
 
 def _runs(size: int, model: Model) -> None:
     for number in range(size):
-        _command() if number % 50 == 0 else _KINDS[number % len(_KINDS)]()
-        for seen in (model.seen, model.said, _ran):
+        if number % 50 == 0:
+            _command()
+        else:
+            _KINDS[number % len(_KINDS)]()
+        for seen in (model.seen, model.answers, _tool_calls):
             seen.clear()
 
 
-def _straggle(model: Model) -> None:
+def _check_late_thread(model: Model) -> None:
+    """Check that a thread that outlives its run cannot make real calls, and that it fails the run."""
     go, threads = threading.Event(), []
 
     def later() -> None:
@@ -130,13 +134,15 @@ def _straggle(model: Model) -> None:
     replay = Replay("tool", reads=[look_up])
     replay.run(task)
     _run(_task)
-    require(_task() in model.said and _ran == ["A3"], "Code outside any run was hooked.")
+    require(_task() in model.answers and _tool_calls == ["A3"], "Code outside any run was hooked.")
     go.set()
     threads[0].join()
-    require(len(model.seen) == 1 and _ran == ["A3"], "A finished run's thread reached a tool or the model.")
+    require(
+        len(model.seen) == 1 and _tool_calls == ["A3"], "A finished run's thread reached a tool or the model."
+    )
     with suppress(CheckFailed):
         replay.close()
-        raise Broken("A finished run's thread made calls, and the run still passed.")
+        raise StressFailure("A finished run's thread made calls, and the run still passed.")
 
 
 def _counts() -> dict[str, int]:
@@ -151,7 +157,7 @@ def _counts() -> dict[str, int]:
 
 
 def _gauges() -> dict[str, int]:
-    counts = _counts()  # First, since a descriptor that waits for the collector has leaked too.
+    counts = _counts()  # Count first: a descriptor that only the garbage collector closes is a leak too.
     gc.collect()
     resident = psutil.Process().memory_info().rss
     # Python 3.12 never frees an interned string, and pathlib interns the name of each journal and folder.
@@ -160,7 +166,7 @@ def _gauges() -> dict[str, int]:
 
 
 def _hooks() -> dict[str, object]:
-    """Everything callable in every module and class but the harness's own, and the interpreter's settings."""
+    """Snapshot the interpreter's settings, and every callable in the modules and classes outside harness."""
     found: dict[str, object] = {
         "sys.meta_path": tuple(sys.meta_path),
         "sys.path": tuple(sys.path),
@@ -169,22 +175,22 @@ def _hooks() -> dict[str, object]:
         **{f"the handler of signal {number}": signal.getsignal(number) for number in signal.valid_signals()},
     }
 
-    def note(place: str, holder: object) -> None:
-        for name, value in list(vars(holder).items()):
+    def collect(prefix: str, owner: object) -> None:
+        for name, value in list(vars(owner).items()):
             if callable(value) or isinstance(value, staticmethod | classmethod | property):
-                found[f"{place}.{name}"] = id(value)
+                found[f"{prefix}.{name}"] = id(value)
             if type(value) is FunctionType:
-                found[f"{place}.{name}'s code"] = id(value.__code__), tuple(vars(value))
-            elif isinstance(value, type) and type(holder) is ModuleType:
-                note(f"{place}.{name}", value)
+                found[f"{prefix}.{name}'s code"] = id(value.__code__), tuple(vars(value))
+            elif isinstance(value, type) and type(owner) is ModuleType:
+                collect(f"{prefix}.{name}", value)
 
     for name, module in list(sys.modules.items()):
         if type(module) is ModuleType and name.partition(".")[0] != "harness":
-            note(name, module)
+            collect(name, module)
     return found
 
 
-def _require_same(before: dict[str, object]) -> None:
+def _require_unchanged(before: dict[str, object]) -> None:
     now = _hooks()
     changed = [name for name, value in before.items() if now.get(name) != value]
     require(not changed, f"{len(changed)} hooks are left, such as {', '.join(changed[:5])}.")

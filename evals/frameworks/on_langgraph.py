@@ -1,4 +1,4 @@
-"""A refund agent on LangGraph: `ask` with the framework's defaults, and `ask_carefully` mended."""
+"""A refund agent on LangGraph: `ask` uses the framework's defaults, and `ask_carefully` is fixed."""
 
 import asyncio
 from typing import Any
@@ -26,7 +26,11 @@ def refund(order_id: str, cents: int, runtime: ToolRuntime[Any]) -> dict[str, An
 
 @after_model
 def is_whole(state: Any, runtime: Any) -> None:
-    """LangChain closes cut-off arguments and runs them, and ends the run on ones that it cannot read."""
+    """Reject an incomplete reply.
+
+    By default, LangChain completes truncated arguments and runs the tool, and it ends the run if it cannot
+    parse them.
+    """
     reply = state["messages"][-1]
     reason = reply.response_metadata.get("finish_reason")
     if (

@@ -1,4 +1,4 @@
-"""A refund agent on the OpenAI Agents SDK: `ask` with the SDK's defaults, and `ask_carefully` mended."""
+"""A refund agent on the OpenAI Agents SDK: `ask` uses the SDK's defaults, and `ask_carefully` is fixed."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -58,7 +58,7 @@ async def ask_carefully(task: str = TASK, *, stream: bool = False) -> str:
 
 
 def insist_on_whole_replies(client: AsyncOpenAI) -> None:
-    """The SDK does not pass the finish reason on, so it is checked on its way in."""
+    """Patch the client to check each reply's finish reason, which the Agents SDK does not expose."""
     create = client.chat.completions.create
 
     def check(reasons: list[str | None]) -> None:

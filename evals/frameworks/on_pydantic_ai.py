@@ -1,4 +1,4 @@
-"""A refund agent on pydantic-ai: `ask` with the framework's defaults, and `ask_carefully` mended."""
+"""A refund agent on pydantic-ai: `ask` uses the framework's defaults, and `ask_carefully` is fixed."""
 
 import asyncio
 from collections.abc import AsyncIterable
@@ -29,7 +29,7 @@ def build() -> Agent[Till, str]:
 
 
 async def show(context: RunContext[Till], events: AsyncIterable[Any]) -> None:
-    """With a handler, every reply is streamed."""
+    """Discard the events. Passing any handler makes the framework stream every reply."""
     async for _ in events:
         pass
 
@@ -45,7 +45,7 @@ async def ask_carefully(task: str = TASK, *, stream: bool = False) -> str:
     @agent.output_validator
     def is_whole(context: RunContext[Till], output: str) -> str:
         reply = context.messages[-1]
-        # The provider's own word: `reply.finish_reason` may be the framework's guess.
+        # Use the provider's own value, because `reply.finish_reason` may be the framework's guess.
         reason = (reply.provider_details or {}).get("finish_reason")
         if reason not in ("stop", "completed"):
             raise Unfinished(f"The reply's finish reason is {reason!r}.")

@@ -1,4 +1,4 @@
-"""The LangGraph agent has a bug with the default settings, and none once it is mended."""
+"""The LangGraph agent has a bug with the default settings, and none once it is fixed."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The OpenAI Agents SDK agent has a bug with the default settings, and none once it is mended."""
+"""The OpenAI Agents SDK agent has a bug with the default settings, and none once it is fixed."""
 
 import pytest
 

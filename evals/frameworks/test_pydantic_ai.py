@@ -1,4 +1,4 @@
-"""The pydantic-ai agent has a bug with the default settings, and none once it is mended."""
+"""The pydantic-ai agent has a bug with the default settings, and none once it is fixed."""
 
 import pytest
 

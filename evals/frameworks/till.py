@@ -1,4 +1,4 @@
-"""How the framework agents pay. Their tools get a till through the framework's context argument."""
+"""The payment client (a till) that the framework agents' tools get through the context argument."""
 
 import threading
 import uuid
@@ -14,6 +14,8 @@ class Unfinished(Exception):
 
 
 class Till:
+    """Pays with a new idempotency key each time, so a retry pays twice."""
+
     def refund(self, order_id: str, cents: int) -> dict[str, Any]:
         return shop.refund(order_id, cents, idempotency_key=str(uuid.uuid4()))
 
@@ -29,10 +31,10 @@ class CarefulTill(Till):
         with self._paying:
             if self._is_closed:
                 raise RuntimeError("The till is closed.")
-            # Not the tool call's id: a model that asks again makes up a new one.
+            # The key is not the tool call's id, because a model that retries makes up a new id.
             return shop.refund(order_id, cents, idempotency_key=f"refund-{order_id}")
 
     def close(self) -> None:
-        """Waits for a refund that is under way: no framework can cancel the thread that it runs in."""
+        """Wait for any refund in progress, because no framework can cancel the thread that it runs in."""
         with self._paying:
             self._is_closed = True

@@ -52,7 +52,7 @@ class Case:
 
 
 class RefundAgent:
-    """One batch of orders. It settles them all or raises."""
+    """Handles one batch of orders. It settles them all or raises."""
 
     def __init__(self) -> None:
         self._control = Control()
@@ -84,7 +84,7 @@ class RefundAgent:
         raise case.unsettled(f"the model was still calling tools after {MAX_TURNS} turns")
 
     def _result(self, case: Case, name: str, arguments: str) -> str:
-        """Run one call, and put its result or its failure into words for the model."""
+        """Run one call, and return its result or its error as text for the model."""
         self._control.check()
         try:
             return json.dumps(_run(case, name, arguments))

@@ -34,7 +34,7 @@ class SavedCase(Case):
         return f"refund-{self.order_id}"
 
     def unanswered(self) -> list[dict[str, Any]]:
-        """The calls of the model's last turn that have no result yet."""
+        """Return the calls of the model's last turn that have no result yet."""
         results = 0
         while self.messages[-1 - results]["role"] == "tool":
             results += 1
@@ -66,7 +66,7 @@ class DurableRefundAgent(RefundAgent):
             try:
                 self._step(case)
             except Stopped:
-                raise  # The checkpoints stay, for whoever goes on with the batch.
+                raise  # Keep the checkpoints, so that the batch can be resumed.
             except Exception as error:
                 case.given_up = str(error) or type(error).__name__
             self._save(case)

@@ -50,7 +50,7 @@ def _step(name: str, arguments: dict[str, Any], result: dict[str, Any]) -> list[
 
 
 def opening(order_id: str) -> list[Any]:
-    """The messages that begin the conversation about one order."""
+    """Return the messages that begin the conversation about one order."""
     vase = {"order_id": "X7", "item": "vase", "condition": "damaged", "cents": 900}
     rug = {"order_id": "X8", "item": "rug", "condition": "good", "cents": 5600}
     return [

@@ -30,7 +30,7 @@ class BadPage(Exception):
 
 
 def fetch(path: str) -> str:
-    """The HTML of one page of the site."""
+    """Return the HTML of one page of the site."""
     try:
         return httpx.get(SITE_URL + path, timeout=10).raise_for_status().text
     except httpx.TimeoutException as error:
@@ -66,7 +66,7 @@ class Page(HTMLParser):
 
 
 class Researcher:
-    """One search of the site. It returns the whole answer or raises: a part would pass for the whole."""
+    """Searches the site once. It raises rather than return a partial list, which would look complete."""
 
     def __init__(self) -> None:
         self._control = Control()

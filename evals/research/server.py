@@ -10,12 +10,12 @@ from pathlib import Path
 
 class QuietHandler(SimpleHTTPRequestHandler):
     def log_message(self, format: str, *args: object) -> None:
-        """The cassette lists the requests already."""
+        """Log nothing, because the cassette already lists the requests."""
 
 
 @contextmanager
 def serve_site() -> Iterator[str]:
-    """Serve the site on a free port, and give its URL."""
+    """Serve the site on a free port, and yield its URL."""
     handler = partial(QuietHandler, directory=Path(__file__).parent / "site")
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         thread = threading.Thread(target=server.serve_forever)

@@ -1,4 +1,4 @@
-"""Pairs the steps of two runs, so that one more step in either is one change."""
+"""Pair up the steps of two runs, so that an extra step in either run counts as a single change."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -8,68 +8,82 @@ from harness.report.steps import Step
 
 Pair = tuple[Step | None, Step | None]
 
-# What is left over by one is paired by the next.
-_LIKENESSES: tuple[Callable[[Step], Hashable], ...] = (
-    lambda step: (step.target, step.news, step.reply),
-    lambda step: (step.target, step.news),
-    lambda step: step.target,
+# Ways to match steps, from strict to loose. Steps that one key leaves unpaired are tried with the next.
+_MATCH_KEYS: tuple[Callable[[Step], Hashable], ...] = (
+    lambda step: (step.target_id, step.new_content_id, step.reply_id),
+    lambda step: (step.target_id, step.new_content_id),
+    lambda step: step.target_id,
 )
 
 
-def aligned(a: Sequence[Step], b: Sequence[Step]) -> list[Pair]:
-    """In order. A step that only moved is paired too, at its place in `a`."""
-    pairs = list(_paired(a, b, 0))
-    alone: dict[Hashable, list[Step]] = defaultdict(list)
+def align(a: Sequence[Step], b: Sequence[Step]) -> list[Pair]:
+    """Return the steps of both runs as ordered pairs, with None where a run lacks the step.
+
+    A step that only moved is paired too, at its position in `a`.
+    """
+    pairs = list(_pair_steps(a, b, 0))
+    only_in_b: dict[Hashable, list[Step]] = defaultdict(list)
     for old, new in pairs:
         if old is None and new:
-            alone[new.request, new.reply].append(new)
+            only_in_b[new.request_id, new.reply_id].append(new)
     moved: set[int] = set()
-    for place, (old, new) in enumerate(pairs):
-        if old and new is None and (twins := alone[old.request, old.reply]):
-            moved.add(id(twins[0]))
-            pairs[place] = old, twins.pop(0)
+    for position, (old, new) in enumerate(pairs):
+        if old and new is None and (matches := only_in_b[old.request_id, old.reply_id]):
+            moved.add(id(matches[0]))
+            pairs[position] = old, matches.pop(0)
     return [(old, new) for old, new in pairs if old or id(new) not in moved]
 
 
 def out_of_order(pairs: Sequence[Pair]) -> Iterator[tuple[Step, Step]]:
-    """The pairs that `b` has before an earlier one. Calls that overlapped in either run have no order."""
+    """Yield the pairs that come before an earlier pair in the second run.
+
+    Calls that overlapped in either run have no order, so they are never reported.
+    """
     earlier: list[tuple[Step, Step]] = []
     for old, new in pairs:
         if old is None or new is None:
             continue
-        passed = [pair for pair in earlier if pair[1].entry.index > new.entry.index]
-        passed = [pair for pair in passed if not _overlap(pair[0], old) and not _overlap(new, pair[1])]
-        if passed:
+        overtaken = [pair for pair in earlier if pair[1].entry.index > new.entry.index]
+        overtaken = [pair for pair in overtaken if not _overlap(pair[0], old) and not _overlap(new, pair[1])]
+        if overtaken:
             yield old, new
-            # Or a step that went to the end would be blamed on every one that it passed.
-            earlier = [pair for pair in earlier if not any(pair is other for other in passed)]
+            # Forget them. Otherwise a step that moved to the end would be reported for each step it passed.
+            earlier = [pair for pair in earlier if not any(pair is other for other in overtaken)]
         earlier.append((old, new))
 
 
-def edits(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[bool, range, range]]:
-    """Stretches of both, and whether they are equal. The common ends cost no search."""
+def diff_ranges(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[bool, range, range]]:
+    """Split two sequences into corresponding ranges, and yield (is_equal, old_range, new_range).
+
+    The common prefix and suffix are removed first, so that the slow search covers only the middle.
+    """
     size = min(len(old), len(new))
-    start = next((at for at in range(size) if old[at] != new[at]), size)
-    end = next((at for at in range(size - start) if old[-1 - at] != new[-1 - at]), size - start)
-    yield True, range(start), range(start)
-    middle = SequenceMatcher(None, old[start : len(old) - end], new[start : len(new) - end], autojunk=False)
-    for tag, *edges in middle.get_opcodes():
-        first, last, other_first, other_last = (start + edge for edge in edges)
-        yield tag == "equal", range(first, last), range(other_first, other_last)
-    yield True, range(len(old) - end, len(old)), range(len(new) - end, len(new))
+    prefix = next((i for i in range(size) if old[i] != new[i]), size)
+    suffix = next((i for i in range(size - prefix) if old[-1 - i] != new[-1 - i]), size - prefix)
+    old_end, new_end = len(old) - suffix, len(new) - suffix
+    yield True, range(prefix), range(prefix)
+    matcher = SequenceMatcher(None, old[prefix:old_end], new[prefix:new_end], autojunk=False)
+    for tag, *bounds in matcher.get_opcodes():
+        old_start, old_stop, new_start, new_stop = (prefix + bound for bound in bounds)
+        yield tag == "equal", range(old_start, old_stop), range(new_start, new_stop)
+    yield True, range(old_end, len(old)), range(new_end, len(new))
 
 
-def _paired(a: Sequence[Step], b: Sequence[Step], level: int) -> Iterator[Pair]:
-    if level == len(_LIKENESSES) or not a or not b:
+def _pair_steps(a: Sequence[Step], b: Sequence[Step], level: int) -> Iterator[Pair]:
+    if level == len(_MATCH_KEYS) or not a or not b:
         yield from ((step, None) for step in a)
         yield from ((None, step) for step in b)
         return
-    likeness = _LIKENESSES[level]
-    for is_equal, old, new in edits([*map(likeness, a)], [*map(likeness, b)]):
+    key = _MATCH_KEYS[level]
+    for is_equal, old, new in diff_ranges([*map(key, a)], [*map(key, b)]):
         left, right = a[old.start : old.stop], b[new.start : new.stop]
-        yield from zip(left, right, strict=True) if is_equal else _paired(left, right, level + 1)
+        if is_equal:
+            yield from zip(left, right, strict=True)
+        else:
+            yield from _pair_steps(left, right, level + 1)
 
 
 def _overlap(first: Step, second: Step) -> bool:
+    """Return whether `second` started before `first` was answered."""
     answer = first.entry.answer
     return answer is not None and second.entry.index <= first.entry.index + answer.overlaps

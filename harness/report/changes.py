@@ -1,4 +1,4 @@
-"""Changes to watched state, and what revert makes of them, in words."""
+"""Format the changes that a run made to watched state, and what `harness revert` does about them."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,11 +8,12 @@ from harness.core.watch import verb
 from harness.state.histories import History
 from harness.state.undoing import Undo
 
-_ACTIONS = {"created": "bring back", "deleted": "remove", "modified": "restore"}
+_PLANNED = {"created": "bring back", "deleted": "remove", "modified": "restore"}
 _DONE = {"created": "brought back", "deleted": "removed", "modified": "restored"}
 
 
 def change_rows(histories: Iterable[History]) -> list[dict[str, Json]]:
+    """Return a JSON object for each change in the given histories."""
     return [
         {
             "what": history.title,
@@ -26,6 +27,7 @@ def change_rows(histories: Iterable[History]) -> list[dict[str, Json]]:
 
 
 def change_table(rows: Sequence[dict[str, Json]]) -> str:
+    """Format the result of `change_rows` as a text table."""
     from tabulate import tabulate
 
     cells = [
@@ -33,8 +35,8 @@ def change_table(rows: Sequence[dict[str, Json]]) -> str:
             inert(row["what"]),
             row["how"],
             row["by"],
-            "" if row["step"] is None else f"{'' if row['during'] else 'after '}{row['step']}",
-            clip(("model: " if row["intent_from"] == "model" else "") + (row["intent"] or ""), 60),
+            _step_cell(row),
+            _intent_cell(row),
             clip(row["detail"], 60),
         )
         for row in rows
@@ -43,7 +45,25 @@ def change_table(rows: Sequence[dict[str, Json]]) -> str:
 
 
 def undo_line(undo: Undo, dry_run: bool) -> str:
+    """Describe what a revert did to one item, or what it would do in a dry run."""
     title, how = inert(undo.history.title), verb(undo.now, undo.target)
     if undo.left:
         return f"left alone {title}: {inert(undo.left)}"
-    return f"would {_ACTIONS[how]} {title}" if dry_run else f"{_DONE[how]} {title}"
+    if dry_run:
+        return f"would {_PLANNED[how]} {title}"
+    return f"{_DONE[how]} {title}"
+
+
+def _step_cell(row: dict[str, Json]) -> str:
+    if row["step"] is None:
+        return ""
+    if row["during"]:
+        return str(row["step"])
+    return f"after {row['step']}"
+
+
+def _intent_cell(row: dict[str, Json]) -> str:
+    intent = row["intent"] or ""
+    if row["intent_from"] == "model":
+        intent = f"model: {intent}"
+    return clip(intent, 60)

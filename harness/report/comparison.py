@@ -1,4 +1,8 @@
-"""Compares two runs: where they part, and how their outcomes, effects, calls, tokens and spend differ."""
+"""Compare two runs: where they diverge, and how their outcomes, effects, calls, tokens and spend differ.
+
+Each difference is reported once. A model request repeats the whole conversation and its settings, so a
+difference that later requests merely carry along is not reported again.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,81 +22,96 @@ from harness.core.watch import verb
 from harness.engine.matching.differences import Differ, Difference
 from harness.engine.matching.keys import Document, Keyer
 from harness.engine.toolbox import Toolbox
-from harness.report.alignment import aligned, edits, out_of_order
-from harness.report.steps import Message, Reader, Step
+from harness.report.alignment import align, diff_ranges, out_of_order
+from harness.report.steps import Message, Step, StepReader
 from harness.report.traces import Trace
 
-_MOST_PLACES = 20
+_MAX_DIFFERENCES = 20
+# Indexes into the pairs of values that are kept for the two runs.
+_A, _B = 0, 1
 
 
 @dataclass(frozen=True)
 class Change:
+    """One difference between two runs."""
+
     a: int | None
-    """The step in the first run. None if only the second has it."""
+    """The step's index in the first run, or None if only the second run has the step."""
     b: int | None
+    """The step's index in the second run, or None if only the first run has the step."""
     part: str
-    """`step`, `order`, `request`, `message` or `result`."""
+    """What differs: `step`, `order`, `request`, `message` or `result`."""
     text: str
-    """One line that is safe to print."""
+    """A one-line description that is safe to print."""
 
 
 @dataclass(frozen=True)
 class Side:
+    """The outcome and the totals of one of the two runs."""
+
     name: str
     status: str
     output: Json
     model_calls: int
     tool_calls: int
     calls: dict[str, int]
-    """By target."""
+    """The number of calls to each target."""
     input_tokens: int | None
     output_tokens: int | None
     spend: Decimal | None
     effects: list[str]
-    """Those that were applied and that the other run lacks, with changes to state that both watched."""
+    """The effects that only this run applied, including changes to state that both runs watched."""
     undeclared: list[str]
-    """The same for a cassette's functions, where nothing says whether they are effects."""
+    """The function calls that only this cassette has, where it is unknown whether they are effects."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of comparing two runs."""
+
     a: Side
     b: Side
     changes: list[Change]
-    """The first is where the runs part. What later requests only carry along is not said again."""
+    """The differences in step order. The first is where the runs diverge."""
     output_changes: list[str]
 
     @property
     def same_outcome(self) -> bool:
+        """Whether both runs ended with the same status and output."""
         return self.a.status == self.b.status and not self.output_changes
 
     @property
     def same_effects(self) -> bool:
+        """Whether both runs are known to have applied the same effects."""
         return not any(side.effects or side.undeclared for side in (self.a, self.b))
 
     @property
     def same(self) -> bool:
-        """Tokens and spend aside, which are a matter of degree."""
+        """Whether the steps, outcome and effects are all the same. Tokens and spend may still differ."""
         return not self.changes and self.same_outcome and self.same_effects
 
 
 def compare(
     a: Trace, b: Trace, volatile: Sequence[str | Pattern[str]] = (), tools: Sequence[Tool] = ()
 ) -> Comparison:
-    """Make each side with `traces.of_journal`, `traces.of_cassette` or `traces.load`."""
-    return _Comparer(a, b, Reader(volatile, Toolbox([*tools, *tools_in(a), *tools_in(b)]))).compare()
+    """Compare two runs, each made by `traces.load`, `traces.from_journal` or `traces.from_cassette`."""
+    reader = StepReader(volatile, Toolbox([*tools, *declared_tools(a), *declared_tools(b)]))
+    return _Comparer(a, b, reader).compare()
 
 
-def tools_in(trace: Trace) -> list[Tool]:
-    """What a journal shows of how its tools were declared, which a cassette does not keep."""
+def declared_tools(trace: Trace) -> list[Tool]:
+    """Infer from a journal how its tools were declared. A cassette does not store this, so it gives none."""
+    if trace.cassette:
+        return []
     tools: dict[str, Tool] = {}
-    for entry in () if trace.cassette else trace.journal.entries:
+    for entry in trace.journal.entries:
         change, request = entry.call.change, entry.request
         if change and change.target:
-            given = request.arguments if isinstance(request, FunctionRequest) else request.body
-            key = (
-                next(iter(given.keys() - change.arguments.keys()), None) if isinstance(given, dict) else None
-            )
+            sent = request.arguments if isinstance(request, FunctionRequest) else request.body
+            key = None
+            if isinstance(sent, dict):
+                # The idempotency key is the argument that was sent but is not part of the change.
+                key = next(iter(sent.keys() - change.arguments.keys()), None)
             if key or change.target not in tools:
                 tools[change.target] = Tool(change.target, change.role, key=key)
         elif not change and isinstance(request, FunctionRequest) and entry.parent is None:
@@ -100,202 +119,245 @@ def tools_in(trace: Trace) -> list[Tool]:
     return list(tools.values())
 
 
-def repeats_in(trace: Trace) -> set[int]:
-    """The effects that changed nothing more, since a key or idempotence covers them."""
-    first: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
-    found = set()
-    for entry in (entry for entry in trace.journal.effects if entry.applied):
+def harmless_repeats(trace: Trace) -> set[int]:
+    """Return the indexes of repeated effects that changed nothing, thanks to a key or to idempotence."""
+    applied: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
+    repeated = set()
+    for entry in trace.journal.effects:
+        if not entry.applied:
+            continue
         change = change_of(entry)
-        earlier = first[change.tool, change.key]
-        if any(is_repeat(change, change_of(one)) for one in earlier):
-            found.add(entry.index)
+        earlier = applied[change.tool, change.key]
+        if any(is_repeat(change, change_of(previous)) for previous in earlier):
+            repeated.add(entry.index)
         earlier.append(entry)
-    return found
+    return repeated
 
 
 class _Comparer:
-    def __init__(self, a: Trace, b: Trace, reader: Reader) -> None:
+    """Walks through two aligned runs, and remembers which differences it has already reported."""
+
+    def __init__(self, a: Trace, b: Trace, reader: StepReader) -> None:
         self._traces, self._reader = (a, b), reader
-        self._keyers = Keyer(reader.rules, reader.toolbox), Keyer(reader.rules, reader.toolbox)
+        self._keyers = Keyer(reader.rules, reader.tools), Keyer(reader.rules, reader.tools)
         self._steps = [
             reader.steps(trace.journal.entries, keyer)
             for trace, keyer in zip((a, b), self._keyers, strict=True)
         ]
-        self._told: tuple[Counter[int], Counter[int]] = Counter(), Counter()
-        """For each side, the messages that the other is known to lack."""
-        self._settings_told: set[str] = set()
+        self._reported_messages: tuple[Counter[int], Counter[int]] = Counter(), Counter()
+        """For each run, the ids of the messages that the other run is already known to lack."""
+        self._reported_settings: set[str] = set()
 
     def compare(self) -> Comparison:
-        pairs = aligned(*self._steps)
+        pairs = align(*self._steps)
         moved = {old.entry.index for old, _ in out_of_order(pairs)}
         changes: list[Change] = []
         for old, new in pairs:
             a, b = (step.entry.index if step else None for step in (old, new))
+            found = []
             if old and new:
-                found = [("order", "made earlier in B, before calls that it follows in A")] * (a in moved)
-                found += self._between(old, new, is_first=not changes)
-            else:
-                found = [("step", self._alone(old, new))]
+                if a in moved:
+                    found.append(("order", "made earlier in B, before calls that it follows in A"))
+                found += self._request_changes(old, new, is_first=not changes)
+                found += self._result_changes(old, new)
+            elif old:
+                found.append(("step", self._describe_extra_step(_A, old)))
+            elif new:
+                found.append(("step", self._describe_extra_step(_B, new)))
             changes += [Change(a, b, part, text) for part, text in found]
         outputs = (Document("", None, plain(trace.output)) for trace in self._traces)
-        return Comparison(self._side(0), self._side(1), changes, self._places(*outputs))
+        return Comparison(self._side(_A), self._side(_B), changes, self._differences(*outputs))
 
-    def _alone(self, old: Step | None, new: Step | None) -> str:
-        step = old or new
-        assert step is not None
-        side = int(old is None)
-        self._expect_echo(side, step)
+    def _describe_extra_step(self, side: int, step: Step) -> str:
+        self._mark_reply_reported(side, step)
         what = "model call" if step.entry.kind == "model" else call_of(step.entry)
         return f"only in {'AB'[side]}: {what} -> {outline(step.result)}"
 
-    def _between(self, old: Step, new: Step, *, is_first: bool) -> Iterator[tuple[str, str]]:
-        if old.request != new.request:
-            is_model = old.entry.kind == "model"
-            places = self._places(old.asked, new.asked, is_model=is_model)
-            # A model's settings are sent again with every call, as its history is.
-            yield from (("request", one) for one in places if not is_model or one not in self._settings_told)
-            self._settings_told.update(places if is_model else ())
-            if old.marks != new.marks:
-                yield from (("message", line) for line in self._messages(old, new, is_first))
-            elif not places:  # What a dialect does not read, such as a cache mark.
-                yield from self._unread(old, new)
-        if old.reply != new.reply:
-            self._expect_echo(0, old)
-            self._expect_echo(1, new)
-            results = (Document("", None, step.result) for step in (old, new))
-            lines = self._places(*results) if old.result.keys() == new.result.keys() else []
-            whole = f"[-{outline(old.result)}-]{{+{outline(new.result)}+}}"
-            yield from (("result", line) for line in lines or [whole])
+    def _request_changes(self, old: Step, new: Step, *, is_first: bool) -> Iterator[tuple[str, str]]:
+        if old.request_id == new.request_id:
+            return
+        is_model = old.entry.kind == "model"
+        lines = self._differences(old.document, new.document, is_model=is_model)
+        # A model's settings are sent again with every call, so each difference in them is reported once.
+        for line in lines:
+            if not is_model or line not in self._reported_settings:
+                yield "request", line
+        if is_model:
+            self._reported_settings.update(lines)
+        if old.message_ids != new.message_ids:
+            yield from (("message", line) for line in self._message_changes(old, new, is_first))
+        elif not lines:
+            yield from self._raw_request_changes(old, new)
 
-    def _unread(self, old: Step, new: Step) -> Iterator[tuple[str, str]]:
-        whole = (
+    def _raw_request_changes(self, old: Step, new: Step) -> Iterator[tuple[str, str]]:
+        """Compare whole requests, for a difference that the dialect does not read, such as a cache marker."""
+        documents = (
             keyer.document(step.entry.kind, step.entry.request)
             for keyer, step in zip(self._keyers, (old, new), strict=True)
         )
-        places = self._places(*whole, is_model=old.entry.kind == "model")
-        for line in places or ["its tool calls and results are paired differently"]:
-            if line not in self._settings_told:
-                self._settings_told.add(line)
+        lines = self._differences(*documents, is_model=old.entry.kind == "model")
+        for line in lines or ["its tool calls and results are paired differently"]:
+            if line not in self._reported_settings:
+                self._reported_settings.add(line)
                 yield "request", line
 
-    def _messages(self, old: Step, new: Step, is_first: bool) -> Iterator[str]:
-        lacking: tuple[Counter[int], Counter[int]] = Counter(), Counter()
+    def _result_changes(self, old: Step, new: Step) -> list[tuple[str, str]]:
+        if old.reply_id == new.reply_id:
+            return []
+        self._mark_reply_reported(_A, old)
+        self._mark_reply_reported(_B, new)
+        lines = []
+        if old.result.keys() == new.result.keys():
+            lines = self._differences(Document("", None, old.result), Document("", None, new.result))
+        if not lines:
+            lines = [f"[-{outline(old.result)}-]{{+{outline(new.result)}+}}"]
+        return [("result", line) for line in lines]
 
-        def is_news(side: int, mark: int) -> bool:
-            lacking[side][mark] += 1
-            is_new = lacking[side][mark] > self._told[side][mark]
-            self._told[side][mark] += is_new
-            return is_new or is_first
+    def _message_changes(self, old: Step, new: Step, is_first: bool) -> Iterator[str]:
+        unmatched: tuple[Counter[int], Counter[int]] = Counter(), Counter()
 
-        for is_equal, left, right in edits(old.marks, new.marks):
-            gone = [] if is_equal else [at for at in left if is_news(0, old.marks[at])]
-            come = [] if is_equal else [at for at in right if is_news(1, new.marks[at])]
-            while gone or come:
-                if gone and come and old.messages[gone[0]]["role"] == new.messages[come[0]]["role"]:
-                    yield self._reworded(old.messages[gone.pop(0)], new.messages[come[0]], come.pop(0))
-                elif len(gone) >= len(come):
-                    yield f"message {gone[0]} only in A: {_said(old.messages[gone.pop(0)])}"
+        def should_report(side: int, message_id: int) -> bool:
+            unmatched[side][message_id] += 1
+            if unmatched[side][message_id] > self._reported_messages[side][message_id]:
+                self._reported_messages[side][message_id] += 1
+                return True
+            return is_first
+
+        for is_equal, old_range, new_range in diff_ranges(old.message_ids, new.message_ids):
+            if is_equal:
+                continue
+            removed = [i for i in old_range if should_report(_A, old.message_ids[i])]
+            added = [i for i in new_range if should_report(_B, new.message_ids[i])]
+            while removed or added:
+                if removed and added and old.messages[removed[0]]["role"] == new.messages[added[0]]["role"]:
+                    position = added.pop(0)
+                    yield self._describe_edit(old.messages[removed.pop(0)], new.messages[position], position)
+                elif len(removed) >= len(added):
+                    position = removed.pop(0)
+                    yield f"message {position} only in A: {_describe_message(old.messages[position])}"
                 else:
-                    yield f"message {come[0]} only in B: {_said(new.messages[come.pop(0)])}"
+                    position = added.pop(0)
+                    yield f"message {position} only in B: {_describe_message(new.messages[position])}"
 
-    def _reworded(self, old: Message, new: Message, place: int) -> str:
-        sides = (Document("", None, {**message, "id": None}) for message in (old, new))
-        found = islice(Differ(*self._keyers, is_model=False).between(*sides), 3)
-        shown = "; ".join(one.show() if one.path == ("content",) else _placed(one) for one in found)
-        return f"message {place} ({clip(new['role'], 20)}): {shown}"
+    def _describe_edit(self, old: Message, new: Message, position: int) -> str:
+        documents = (Document("", None, {**message, "id": None}) for message in (old, new))
+        parts = []
+        for difference in islice(Differ(*self._keyers, is_model=False).between(*documents), 3):
+            if difference.path == ("content",):
+                parts.append(difference.show())
+            else:
+                parts.append(_describe_difference(difference))
+        return f"message {position} ({clip(new['role'], 20)}): {'; '.join(parts)}"
 
-    def _expect_echo(self, side: int, step: Step) -> None:
-        """A reply that differs comes back in the history. That is the same change."""
+    def _mark_reply_reported(self, side: int, step: Step) -> None:
+        """Keep a differing reply from being reported again when the next request includes it as history."""
         text, calls = step.result.get("text"), step.result.get("calls", ())
         messages = [{"role": "call", "name": call["name"], "content": call["arguments"]} for call in calls]
-        messages += [{"role": "assistant", "content": text}] if text else []
-        self._told[side].update(self._reader.mark(message, self._keyers[side]) for message in messages)
+        if text:
+            messages.append({"role": "assistant", "content": text})
+        keyer = self._keyers[side]
+        self._reported_messages[side].update(self._reader.message_id(message, keyer) for message in messages)
 
-    def _places(self, old: Document, new: Document, *, is_model: bool = False) -> list[str]:
-        found = list(islice(Differ(*self._keyers, is_model).between(old, new), _MOST_PLACES + 1))
-        return [*map(_placed, found[:_MOST_PLACES]), *["and in more places"] * (len(found) > _MOST_PLACES)]
+    def _differences(self, old: Document, new: Document, *, is_model: bool = False) -> list[str]:
+        found = list(islice(Differ(*self._keyers, is_model).between(old, new), _MAX_DIFFERENCES + 1))
+        lines = [_describe_difference(difference) for difference in found[:_MAX_DIFFERENCES]]
+        if len(found) > _MAX_DIFFERENCES:
+            lines.append("and in more places")
+        return lines
 
     def _side(self, side: int) -> Side:
         trace, steps = self._traces[side], self._steps[side]
-        totals = trace.listed.as_json()["totals"]
-        # A call that the harness refused never reached a model or a tool.
+        totals = trace.listing.as_json()["totals"]
+        # A call that the harness refused never reached a model or a tool, so it is not counted.
         made = [step.entry for step in steps if step.entry.answer or step.entry.struck]
         tools = Counter(entry.target for entry in made if entry.kind != "model")
         models = sum(entry.kind == "model" and entry.answer is not None for entry in trace.journal.entries)
         return Side(
-            trace.name,
-            trace.status,
-            plain(trace.output),
-            models,
-            tools.total(),
-            {"model": models, **tools},
-            totals["input_tokens"],
-            totals["output_tokens"],
-            trace.spend,
-            [*self._extra(side, "effect"), *self._residue(side)],
-            self._extra(side, "undeclared"),
+            name=trace.name,
+            status=trace.status,
+            output=plain(trace.output),
+            model_calls=models,
+            tool_calls=tools.total(),
+            calls={"model": models, **tools},
+            input_tokens=totals["input_tokens"],
+            output_tokens=totals["output_tokens"],
+            spend=trace.spend,
+            effects=[*self._extra_calls(side, "effect"), *self._extra_state_changes(side)],
+            undeclared=self._extra_calls(side, "undeclared"),
         )
 
-    def _extra(self, side: int, role: str) -> list[str]:
-        own, others = self._applied(side, role), self._applied(1 - side, role)
-        matched = Counter(step.request for step in others)
+    def _extra_calls(self, side: int, role: str) -> list[str]:
+        """Describe the applied calls with this role that the other run lacks."""
+        remaining = Counter(step.request_id for step in self._applied_steps(1 - side, role))
         extra = []
-        for step in own:
-            matched[step.request] -= 1
-            if matched[step.request] < 0:
-                extra.append(f"{_with_arguments(step)} (step {step.entry.index})")
+        for step in self._applied_steps(side, role):
+            remaining[step.request_id] -= 1
+            if remaining[step.request_id] < 0:
+                extra.append(f"{_call_with_arguments(step)} (step {step.entry.index})")
         return extra
 
-    def _residue(self, side: int) -> list[str]:
+    def _extra_state_changes(self, side: int) -> list[str]:
+        """Describe the changes to watched state that the other run lacks, if both watched the same things."""
         own, other = self._traces[side].footprint, self._traces[1 - side].footprint
         if own is None or other is None or own.watches != other.watches:
             return []
-        marks = (Counter(own.marks) - Counter(other.marks)).elements()
-        return [f"{clip(one.place)} {verb(one.before or None, one.after or None)} (watched)" for one in marks]
+        return [
+            f"{clip(mark.place)} {verb(mark.before or None, mark.after or None)} (watched)"
+            for mark in (Counter(own.marks) - Counter(other.marks)).elements()
+        ]
 
-    def _applied(self, side: int, role: str) -> list[Step]:
-        repeats = repeats_in(self._traces[side])
-        steps = (step for step in self._steps[side] if step.entry.applied and step.entry.index not in repeats)
-        return [step for step in steps if self._role(side, step.entry) == role]
+    def _applied_steps(self, side: int, role: str) -> list[Step]:
+        repeated = harmless_repeats(self._traces[side])
+        return [
+            step
+            for step in self._steps[side]
+            if step.entry.applied
+            and step.entry.index not in repeated
+            and self._role(side, step.entry) == role
+        ]
 
     def _role(self, side: int, entry: Entry) -> str:
-        toolbox = self._reader.toolbox
+        """Classify a call as `effect`, `read` or `undeclared`."""
+        tools = self._reader.tools
         if self._traces[side].cassette is None or entry.parent is not None:
             return "effect" if entry.call.change else "read"
-        if entry.kind == "function" and toolbox.declared(entry.kind, entry.request) is None:
+        if entry.kind == "function" and tools.declared(entry.kind, entry.request) is None:
             return "undeclared"
-        return "effect" if toolbox.change(entry.kind, entry.request) else "read"
+        return "effect" if tools.change(entry.kind, entry.request) else "read"
 
 
 def outline(result: dict[str, Json], width: int = 70) -> str:
-    """A step's result in a few words."""
-    words = [f"[{result['ending']}]"] if "ending" in result else []
+    """Summarise a step's result in at most `width` characters."""
+    parts = []
+    if "ending" in result:
+        parts.append(f"[{result['ending']}]")
     if result.get("status", 0) >= 300:
-        words.append(f"HTTP {result['status']}")
+        parts.append(f"HTTP {result['status']}")
     if "raised" in result:
-        words.append(f"raised {result['raised']}")
+        parts.append(f"raised {result['raised']}")
     elif "calls" in result:
         calls = (f"{call['name']} {brief(call['arguments'], width)}" for call in result["calls"])
-        words.append("calls " + ", ".join(calls))
-    elif shown := next(
-        (name for name in ("text", "items", "value", "body", "finish") if name in result), None
-    ):
-        words.append(brief(result[shown], width))
-    return clip(" ".join(words), width)
+        parts.append("calls " + ", ".join(calls))
+    else:
+        for name in ("text", "items", "value", "body", "finish"):
+            if name in result:
+                parts.append(brief(result[name], width))
+                break
+    return clip(" ".join(parts), width)
 
 
-def _with_arguments(step: Step) -> str:
+def _call_with_arguments(step: Step) -> str:
     if isinstance(step.entry.request, FunctionRequest) or step.entry.arguments is None:
         return call_of(step.entry)
     return f"{call_of(step.entry)} {brief(step.entry.arguments, 80)}"
 
 
-def _placed(difference: Difference) -> str:
-    return difference.show() if difference.place == "$" else f"at {difference.place}: {difference.show()}"
+def _describe_difference(difference: Difference) -> str:
+    if difference.place == "$":
+        return difference.show()
+    return f"at {difference.place}: {difference.show()}"
 
 
-def _said(message: Message) -> str:
-    return (
-        f"{clip(' '.join([message['role'], message.get('name', '')]).strip(), 60)} "
-        f"{brief(message['content'])}"
-    )
+def _describe_message(message: Message) -> str:
+    sender = f"{message['role']} {message.get('name', '')}".strip()
+    return f"{clip(sender, 60)} {brief(message['content'])}"

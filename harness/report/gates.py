@@ -1,4 +1,4 @@
-"""A run against the cassette of a git ref, and a cassette against the calendar."""
+"""Regression gates: compare a run with its cassette at a git ref, and check the age of a cassette."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -19,13 +19,18 @@ from harness.runner.run import Sought
 from harness.store.lines import shown
 from harness.taps.functions import describe
 
+_SECONDS_PER_DAY = 86400
+
 
 class Comparison(TypedDict):
+    """The result of comparing a run with its baseline."""
+
     cassette: str
     ref: str
     gates: list[Gate]
-    """Empty if the ref has no such cassette."""
+    """The result of each gate. The list is empty if the cassette does not exist at the ref."""
     note: str
+    """Why something was not compared, or an empty string."""
 
 
 def compare(
@@ -34,61 +39,73 @@ def compare(
     old: Cassette | None,
     new: Cassette | None,
     journal: Journal,
-    sought: Sequence[Sought],
+    searches: Sequence[Sought],
     options: Options,
 ) -> Comparison:
+    """Compare a run's spend, calls and found targets with those of `old`, the cassette at `ref`."""
     if old is None:
         return Comparison(cassette=shown(path), ref=ref, gates=[], note=f"new since {ref}, so not compared")
-    # At today's rates, or a change in the price table would pass for one in the agent.
-    before = traces.of_cassette(old, {**(new.header.prices if new else {}), **options.prices})
-    was, note = _found_in(old, sought)
-    now = list(dict.fromkeys(target for one in sought for target in one.found))
-    found = gates(
-        Figures(before.spend, len(calls_to(before.journal, None)), was),
-        Figures(journal.spend, len(calls_to(journal, None)), now),
+    # Price the baseline at today's rates, so that a price change does not look like a change in the agent.
+    pinned_prices = new.header.prices if new else {}
+    baseline = traces.from_cassette(old, {**pinned_prices, **options.prices})
+    found_before, note = _targets_found(old, searches)
+    found_now = list(dict.fromkeys(target for search in searches for target in search.found))
+    results = gates(
+        Figures(baseline.spend, len(calls_to(baseline.journal, None)), found_before),
+        Figures(journal.spend, len(calls_to(journal, None)), found_now),
         options.tolerance,
     )
-    return Comparison(cassette=shown(path), ref=ref, gates=found, note=note)
+    return Comparison(cassette=shown(path), ref=ref, gates=results, note=note)
 
 
-def complaint(comparison: Comparison) -> str | None:
+def regression_message(comparison: Comparison) -> str | None:
+    """Return a message that lists the failed gates, or None if no gate failed."""
     lines = [f"  {gate['message']}" for gate in comparison["gates"] if gate["verdict"] == "fail"]
     if not lines:
         return None
-    a, b = comparison["cassette"], comparison["ref"]
-    return "\n".join([f"{a} is worse than at {b}:", *lines, "If that is meant, raise `tolerance`."])
+    heading = f"{comparison['cassette']} is worse than at {comparison['ref']}:"
+    return "\n".join([heading, *lines, "If that is intended, raise `tolerance`."])
 
 
-def line(comparison: Comparison) -> str:
-    parts = [
-        f"{gate['name']} {gate['before']}"
-        + (f" to {gate['after']}" if gate["after"] != gate["before"] else "")
-        + " (FAILS)" * (gate["verdict"] == "fail")
-        for gate in comparison["gates"]
-    ]
-    return ", ".join(filter(None, [*parts, comparison["note"]]))
+def comparison_line(comparison: Comparison) -> str:
+    """Summarise every gate on one line, with its value before and after."""
+    parts = []
+    for gate in comparison["gates"]:
+        part = f"{gate['name']} {gate['before']}"
+        if gate["after"] != gate["before"]:
+            part += f" to {gate['after']}"
+        if gate["verdict"] == "fail":
+            part += " (FAILS)"
+        parts.append(part)
+    if comparison["note"]:
+        parts.append(comparison["note"])
+    return ", ".join(parts)
 
 
 def too_old(path: Path, header: Header, max_age: float | None) -> str | None:
-    days = (datetime.now(UTC) - header.recorded_at.astimezone(UTC)).total_seconds() / 86400
+    """Return a warning if the cassette was recorded more than `max_age` days ago, and None otherwise."""
+    days = (datetime.now(UTC) - header.recorded_at.astimezone(UTC)).total_seconds() / _SECONDS_PER_DAY
     if max_age is None or days <= max_age:
         return None
     return (
         f"{shown(path)} was recorded {count(int(days), 'day')} ago, past the `max_age` of {max_age:g}. "
-        "The model may answer otherwise by now: record it again, or run trials."
+        "The model may answer differently by now: record it again, or run trials."
     )
 
 
-def _found_in(old: Cassette, sought: Sequence[Sought]) -> tuple[list[str] | None, str]:
-    if not sought:
+def _targets_found(old: Cassette, searches: Sequence[Sought]) -> tuple[list[str] | None, str]:
+    """Return the targets in the baseline's output, or None and a note on why they cannot be known."""
+    if not searches:
         return None, ""
     if old.outcome is None:
         return None, "targets not compared: no outcome is stored there"
     output, found = plain(old.outcome.output), []
-    for one in sought:
-        try:
-            value = output if one.of is None else plain(describe(one.of(SimpleNamespace(output=output))))
-        except Exception:
-            return None, "targets not compared: `of` needs more than the stored output"
-        found += hits(value, one.targets)
+    for search in searches:
+        value = output
+        if search.of is not None:
+            try:
+                value = plain(describe(search.of(SimpleNamespace(output=output))))
+            except Exception:
+                return None, "targets not compared: `of` needs more than the stored output"
+        found += hits(value, search.targets)
     return list(dict.fromkeys(found)), ""

@@ -1,4 +1,4 @@
-"""A cassette or a journal, exchange by exchange, as `harness show` prints it."""
+"""List the exchanges of a cassette or a journal with their tokens and costs, for `harness show`."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,10 +17,10 @@ from harness.dialects import recognise
 from harness.dialects.counting import counted_model
 from harness.engine.matching.misses import describe_call
 from harness.engine.meter import Meter
-from harness.report.numbers import as_float, figure
+from harness.report.numbers import as_float, format_count
 from harness.store.price_table import look_up
 
-_COUNTS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
+_TOKEN_FIELDS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 
 
 @dataclass(frozen=True)
@@ -30,50 +30,59 @@ class _Row:
     cost: Decimal | None
     unanswered: bool = False
     counted_elsewhere: bool = False
+    """Whether another exchange reports the same usage, so that this row is left out of the totals."""
 
 
 @dataclass(frozen=True)
 class Listing:
+    """The exchanges of a run, each with its cost, and general facts about the run."""
+
     rows: list[_Row]
     facts: dict[str, Json]
     branches: dict[str, "Listing"] = field(default_factory=dict)
-    """By scenario. They are no part of the totals."""
+    """A cassette's branches, by scenario. They are not included in the totals."""
 
     def as_json(self) -> dict[str, Json]:
-        exchanges = [_as_json(row) for row in self.rows]
-        billed = [
-            usage
-            for row, one in zip(self.rows, exchanges, strict=True)
-            if row.reading
-            and not row.counted_elsewhere
-            and took_effect(row.exchange.reply, row.exchange.ending)
-            for usage in (one, *one["sub_calls"])
-        ]
+        """Return the facts, the exchanges and their totals as a JSON object."""
+        exchanges = [_row_as_json(row) for row in self.rows]
+        billed = []
+        for row, exchange in zip(self.rows, exchanges, strict=True):
+            if (
+                row.reading
+                and not row.counted_elsewhere
+                and took_effect(row.exchange.reply, row.exchange.ending)
+            ):
+                billed += [exchange, *exchange["sub_calls"]]
         totals = {
             "exchanges": len(exchanges),
-            "model_calls": sum(one["kind"] == "model" for one in exchanges),
-            **{name: _sum(name, [usage[name] for usage in billed]) for name in _COUNTS},
+            "model_calls": sum(exchange["kind"] == "model" for exchange in exchanges),
+            **{name: _sum_tokens(name, [usage[name] for usage in billed]) for name in _TOKEN_FIELDS},
             "cost_usd": as_float(total(row.cost for row in self.rows)),
         }
-        listed = {**self.facts, "exchanges": exchanges, "totals": totals}
-        if "draft" not in self.facts:  # A journal or a branch.
-            return listed
+        result = {**self.facts, "exchanges": exchanges, "totals": totals}
+        if "draft" not in self.facts:  # This lists a journal or a branch, not a whole cassette.
+            return result
         fork = self.facts["fork"]
-        return listed | {
+        return result | {
             "draft": self.facts["draft"] is not None,
             "fork": fork and {"of": fork.of, "at": fork.at, "changes": fork.changes, "made_up": fork.made_up},
             "branches": [branch.as_json() for branch in self.branches.values()],
         }
 
     def as_text(self) -> str:
+        """Return the facts, a table of the exchanges and their totals as text."""
         from tabulate import tabulate
 
-        facts = [f"{name.replace('_', ' ')}: {_fact(value)}" for name, value in self.facts.items() if value]
+        facts = [
+            f"{name.replace('_', ' ')}: {_format_fact(value)}" for name, value in self.facts.items() if value
+        ]
         headers = ["#", "kind", "call", "result", "in", "out", "cost"]
-        aligned = ("right", "left", "left", "left", "right", "right", "right") if self.rows else None
-        table = tabulate(list(map(_cells, self.rows)), headers, disable_numparse=True, colalign=aligned)
+        alignment = ("right", "left", "left", "left", "right", "right", "right") if self.rows else None
+        table = tabulate(list(map(_cells, self.rows)), headers, disable_numparse=True, colalign=alignment)
         totals = self.as_json()["totals"]
-        used = " and ".join(f"{figure(totals[f'{side}_tokens'])} {side}" for side in ("input", "output"))
+        used = (
+            f"{format_count(totals['input_tokens'])} input and {format_count(totals['output_tokens'])} output"
+        )
         spend = dollars(total(row.cost for row in self.rows))
         lines = [*facts, "", table, "", f"{count(len(self.rows), 'exchange')}, {used} tokens, {spend}"]
         if self.branches:
@@ -82,13 +91,14 @@ class Listing:
         return "\n".join(lines)
 
 
-def of_cassette(cassette: Cassette, prices: Mapping[str, Price], *, draft: bool = False) -> Listing:
+def from_cassette(cassette: Cassette, prices: Mapping[str, Price], *, draft: bool = False) -> Listing:
+    """List a cassette and its branches. Costs come from `prices` and the prices pinned in its header."""
     header, outcome = cassette.header, cassette.outcome
-    # Prices are pinned when a recording ends, so a draft has only the table to go by.
+    # Prices are pinned when a recording ends, so a draft has to look them up in the price table.
     table = (lambda usage, url: look_up(usage, url, header.recorded_at)) if draft else None
     meter = Meter(prices, header.prices, table)
     facts = {
-        "draft": "its recording is going on, or did not succeed" if draft else None,
+        "draft": "its recording is still running, or did not succeed" if draft else None,
         "task": header.task,
         "recorded_at": header.recorded_at.isoformat(),
         "harness": header.harness,
@@ -100,22 +110,26 @@ def of_cassette(cassette: Cassette, prices: Mapping[str, Price], *, draft: bool 
         "status": outcome and outcome.status,
         "output": outcome and plain(outcome.output),
     }
+
+    def priced_rows(exchanges: Iterable[Exchange]) -> list[_Row]:
+        return _without_double_billing([_exchange_row(exchange, meter) for exchange in exchanges])
+
     branches = {
-        one.scenario: Listing(
-            _billed_once([_priced(exchange, meter) for exchange in one.exchanges]),
-            {"scenario": one.scenario, "prefix": one.prefix, "recorded_at": one.recorded_at.isoformat()},
+        branch.scenario: Listing(
+            priced_rows(branch.exchanges),
+            {
+                "scenario": branch.scenario,
+                "prefix": branch.prefix,
+                "recorded_at": branch.recorded_at.isoformat(),
+            },
         )
-        for one in cassette.branches
+        for branch in cassette.branches
     }
-    return Listing(_billed_once([_priced(exchange, meter) for exchange in cassette.trunk]), facts, branches)
+    return Listing(priced_rows(cassette.trunk), facts, branches)
 
 
-def _fork(fork: Forked) -> str:
-    made_up = [f"made up: step {', '.join(map(str, fork.made_up))}"] if fork.made_up else []
-    return "; ".join([f"of {fork.of} at step {fork.at}", *made_up, *fork.changes])
-
-
-def of_journal(journal: Journal) -> Listing:
+def from_journal(journal: Journal) -> Listing:
+    """List a journal, with the costs that were logged during the run."""
     started, ended = journal.started, journal.ended
     facts = {
         "run_id": started.run_id,
@@ -125,33 +139,35 @@ def of_journal(journal: Journal) -> Listing:
         "started_at": started.started_at.isoformat(),
         "attempts": len(journal.attempts),
         "status": ended and ended.status,
-        "reason": ended.reason if ended else "the journal has no end: the run is going on, or was killed",
+        "reason": ended.reason if ended else "the journal has no end: the run is in progress, or was killed",
         "evidence": journal.evidence,
         "problems": [problem.message for problem in journal.problems],
         "output": ended and plain(ended.output),
     }
-    return Listing(_billed_once([_journalled(entry, journal) for entry in journal.entries]), facts)
+    return Listing(_without_double_billing([_entry_row(entry, journal) for entry in journal.entries]), facts)
 
 
-def _billed_once(rows: list[_Row]) -> list[_Row]:
-    free = counted_elsewhere([row.reading for row in rows])
+def _without_double_billing(rows: list[_Row]) -> list[_Row]:
+    """Set the cost to zero in each row whose usage another row also reports."""
+    duplicates = counted_elsewhere([row.reading for row in rows])
     return [
-        replace(row, cost=Decimal(0), counted_elsewhere=True) if at in free else row
-        for at, row in enumerate(rows)
+        replace(row, cost=Decimal(0), counted_elsewhere=True) if position in duplicates else row
+        for position, row in enumerate(rows)
     ]
 
 
-def _journalled(entry: Entry, journal: Journal) -> _Row:
+def _entry_row(entry: Entry, journal: Journal) -> _Row:
     if entry.answer:
         return _Row(entry.as_exchange(), entry.reading, entry.cost)
     exchange = Exchange(entry.index, entry.kind, entry.request, None, parent=entry.parent)
     was_refused = journal.ended or any(problem.index == entry.index for problem in journal.problems)
     if was_refused or entry.kind != "model":
         return _Row(exchange, None, Decimal(0), unanswered=True)
-    return _Row(exchange, Reading(), None, unanswered=True)  # In flight, so it may well have been billed.
+    # The model call was still in flight and may have been billed, so its cost is unknown.
+    return _Row(exchange, Reading(), None, unanswered=True)
 
 
-def _priced(exchange: Exchange, meter: Meter) -> _Row:
+def _exchange_row(exchange: Exchange, meter: Meter) -> _Row:
     request, reply = exchange.request, exchange.reply
     if not isinstance(request, HttpRequest) or isinstance(reply, FunctionReply):
         return _Row(exchange, None, Decimal(0))
@@ -162,11 +178,16 @@ def _priced(exchange: Exchange, meter: Meter) -> _Row:
     return _Row(exchange, reading, meter.cost(request, reply, exchange.ending, reading))
 
 
-def _as_json(row: _Row) -> dict[str, Json]:
+def _row_as_json(row: _Row) -> dict[str, Json]:
     exchange, reading = row.exchange, row.reading or Reading()
-    counted = (
-        isinstance(exchange.request, HttpRequest) and not row.reading and counted_model(exchange.request)
-    )
+    usage = reading.usage
+    # A request that only counts tokens has no usage, but it still names a model.
+    if (
+        isinstance(exchange.request, HttpRequest)
+        and not row.reading
+        and (model := counted_model(exchange.request))
+    ):
+        usage = Usage(model)
     return {
         "index": exchange.index,
         "kind": exchange.kind,
@@ -174,43 +195,48 @@ def _as_json(row: _Row) -> dict[str, Json]:
         "parent": exchange.parent,
         "ending": None if row.unanswered else exchange.ending,
         "http_status": exchange.reply.status if isinstance(exchange.reply, HttpReply) else None,
-        **_usage(Usage(counted) if counted else reading.usage),
+        **_usage_as_json(usage),
         "tool_calls": [call.name for call in reading.tool_calls],
-        "sub_calls": [_usage(usage) for usage in reading.sub_calls],
+        "sub_calls": [_usage_as_json(sub_call) for sub_call in reading.sub_calls],
         "cost_usd": as_float(row.cost),
     }
 
 
-def _usage(usage: Usage) -> dict[str, Json]:
-    return {"model": usage.model, **{name: getattr(usage, name) for name in _COUNTS}}
+def _usage_as_json(usage: Usage) -> dict[str, Json]:
+    return {"model": usage.model, **{name: getattr(usage, name) for name in _TOKEN_FIELDS}}
 
 
-def _sum(name: str, counts: list[int | None]) -> int | None:
-    """Many hosts say nothing of a cache that they did not use, so one report is enough for those."""
+def _sum_tokens(name: str, counts: list[int | None]) -> int | None:
+    """Add up one token field over all calls, or return None if the total is unknown.
+
+    Many providers omit the cache fields when no cache was used, so for those one known value is enough.
+    """
     known = [number for number in counts if number is not None]
-    is_known = len(known) == len(counts) or (name.startswith("cache") and bool(known))
-    return sum(known) if is_known else None
+    if len(known) == len(counts) or (name.startswith("cache") and known):
+        return sum(known)
+    return None
 
 
 def _cells(row: _Row) -> list[str]:
-    exchange, reading = row.exchange, row.reading
-    call = (
-        clip(reading.usage.model or "?", 60) if reading else clip(describe_call("http", exchange.request), 60)
-    )
-    inside = "" if exchange.parent is None else f"(in {exchange.parent}) "
-    usage = reading.usage if reading else None
-    figures = (
-        [figure(usage.input_tokens), figure(usage.output_tokens), dollars(row.cost)] if usage else [""] * 3
-    )
-    return [str(exchange.index), exchange.kind, inside + call, clip(" ".join(_result(row)), 60), *figures]
+    exchange = row.exchange
+    if row.reading:
+        usage = row.reading.usage
+        call = clip(usage.model or "?", 60)
+        numbers = [format_count(usage.input_tokens), format_count(usage.output_tokens), dollars(row.cost)]
+    else:
+        call = clip(describe_call("http", exchange.request), 60)
+        numbers = ["", "", ""]
+    if exchange.parent is not None:
+        call = f"(in {exchange.parent}) {call}"
+    return [str(exchange.index), exchange.kind, call, clip(" ".join(_result_parts(row)), 60), *numbers]
 
 
 def _branch_cells(scenario: str, rows: list[_Row]) -> list[str]:
-    ends = dict.fromkeys(str(row.exchange.index) for row in (*rows[:1], *rows[-1:]))
-    return [clip(scenario), "-".join(ends), dollars(total(row.cost for row in rows))]
+    first_and_last = dict.fromkeys(str(row.exchange.index) for row in (*rows[:1], *rows[-1:]))
+    return [clip(scenario), "-".join(first_and_last), dollars(total(row.cost for row in rows))]
 
 
-def _result(row: _Row) -> Iterable[str]:
+def _result_parts(row: _Row) -> Iterable[str]:
     reply, reading = row.exchange.reply, row.reading
     if row.unanswered:
         yield "no answer"
@@ -219,8 +245,10 @@ def _result(row: _Row) -> Iterable[str]:
     if isinstance(reply, McpReply):
         yield clip(summary(reply), 60)
     elif isinstance(reply, FunctionReply):
-        value = plain(reply.value if reply.items is None else list(reply.items))
-        yield f"raised {reply.error.type.rpartition(':')[2]}" if reply.error else brief(value, 60)
+        if reply.error:
+            yield f"raised {reply.error.type.rpartition(':')[2]}"
+        else:
+            yield brief(plain(reply.value if reply.items is None else list(reply.items)), 60)
     elif reading and reading.tool_calls:
         yield "calls " + ", ".join(call.name for call in reading.tool_calls)
     elif reading and reading.text:
@@ -229,9 +257,16 @@ def _result(row: _Row) -> Iterable[str]:
         yield f"{reply.status}, {count(len(reply.body), 'byte')}"
 
 
-def _fact(value: Json) -> str:
+def _format_fact(value: Json) -> str:
     if isinstance(value, Forked):
-        value = _fork(value)
+        value = _describe_fork(value)
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = ", ".join(value)
     return clip(value, 300) if isinstance(value, str) else brief(value, 300)
+
+
+def _describe_fork(fork: Forked) -> str:
+    parts = [f"of {fork.of} at step {fork.at}"]
+    if fork.made_up:
+        parts.append(f"made up: step {', '.join(map(str, fork.made_up))}")
+    return "; ".join([*parts, *fork.changes])

@@ -1,23 +1,27 @@
-"""Figures, for people and for JSON. An unknown one never looks like 0."""
+"""Format counts and convert amounts of money. An unknown value is never shown as zero."""
 
 from decimal import Decimal
 
 from harness.core.text import count
 
 
-def figure(number: int | None) -> str:
+def format_count(number: int | None) -> str:
+    """Return the number with thousands separators, or "unknown" for None."""
     return "unknown" if number is None else f"{number:,}"
 
 
 def as_float(amount: Decimal | None) -> float | None:
+    """Convert an amount of money to a float, for JSON."""
     return None if amount is None else float(amount)
 
 
 def as_decimal(amount: float | None) -> Decimal | None:
-    """By way of its shortest text, which gives back any amount of up to 15 digits."""
+    """Reverse `as_float`. Going through `str` restores any amount of up to 15 digits exactly."""
     return None if amount is None else Decimal(str(amount))
 
 
-def resized(size: int, before: int | None) -> str:
-    """What a new recording did to a cassette's size."""
-    return count(size, "exchange") + ("" if before in (None, size) else f" (it had {before})")
+def describe_size(size: int, before: int | None) -> str:
+    """Describe the size of a new recording, and the cassette's previous size if that was different."""
+    if before in (None, size):
+        return count(size, "exchange")
+    return f"{count(size, 'exchange')} (it had {before})"

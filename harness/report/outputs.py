@@ -1,4 +1,4 @@
-"""Writes results for CI: as JSON, as Markdown and as JUnit XML."""
+"""Write test results to files for CI, as JSON, Markdown or JUnit XML."""
 
 import os
 import re
@@ -15,58 +15,75 @@ _SUFFIXES = {"json": (".json",), "summary": (".md", ".markdown", ".txt"), "junit
 
 
 def check_destination(kind: str, path: Path) -> None:
-    """So that a slip of the hand cannot put a report in the place of a cassette or a test."""
+    """Raise `UsageError` if the report would overwrite another kind of file, such as a cassette or a test."""
     if path.is_dir():
         raise UsageError(f"{shown(path)} is a folder. Name a file, such as results{_SUFFIXES[kind][0]}.")
-    holds_something = path.is_file() and path.stat().st_size > 0
-    if holds_something and not _is_step_summary(path) and path.suffix.lower() not in _SUFFIXES[kind]:
+    if _has_content(path) and not _is_step_summary(path) and path.suffix.lower() not in _SUFFIXES[kind]:
         raise UsageError(
             f"The report would replace {shown(path)}. Give it a name that ends in {_SUFFIXES[kind][0]}."
         )
 
 
 def write(kind: str, path: Path, results: Results) -> None:
+    """Write the results as `json`, `summary` (Markdown) or `junit`.
+
+    A regular file is replaced. GitHub's step summary and special files such as pipes are appended to,
+    because other programs write to them too.
+    """
     text = {"json": Results.as_text, "summary": markdown.render, "junit": junit}[kind](results)
     data = text.encode(errors="backslashreplace")
     if _is_step_summary(path) or (path.exists() and not path.is_file()):
-        with writing(path), path.open("ab") as file:  # Others write there too.
-            file.write(b"\n" * (path.is_file() and path.stat().st_size > 0) + data)
+        with writing(path), path.open("ab") as file:
+            if _has_content(path):
+                data = b"\n" + data
+            file.write(data)
     else:
         replace_file(path, [data])
 
 
 def junit(results: Results) -> str:
+    """Return the results as JUnit XML. Each problem of the whole session becomes an extra failed test."""
     totals, problems = results.totals(), results.problems()
     root = Element("testsuites")
-    figures = {"tests": totals["tests"] + len(problems), "failures": totals["failed"] + len(problems)}
-    counts = {name: str(one) for name, one in {**figures, "errors": 0, "skipped": totals["skipped"]}.items()}
-    suite = SubElement(root, "testsuite", {"name": "replay-harness", **counts})
+    suite = SubElement(
+        root,
+        "testsuite",
+        name="replay-harness",
+        tests=str(totals["tests"] + len(problems)),
+        failures=str(totals["failed"] + len(problems)),
+        errors="0",
+        skipped=str(totals["skipped"]),
+    )
     for test in results.tests:
         file, _, name = test.id.partition("::")
         module = file.removesuffix(".py").replace("/", ".")
         case = SubElement(
-            suite, "testcase", classname=_xml(module), name=_xml(name), time=f"{test.seconds:.3f}"
+            suite, "testcase", classname=_xml_safe(module), name=_xml_safe(name), time=f"{test.seconds:.3f}"
         )
         properties = SubElement(case, "properties")
         for key, value in test.properties:
-            SubElement(properties, "property", name=_xml(key), value=_xml(value))
+            SubElement(properties, "property", name=_xml_safe(key), value=_xml_safe(value))
         if test.outcome != "passed":
-            _explain(case, "failure" if test.outcome == "failed" else "skipped", test.message)
+            _add_message(case, "failure" if test.outcome == "failed" else "skipped", test.message)
     for number, problem in enumerate(problems, 1):
-        _explain(
-            SubElement(suite, "testcase", classname="harness", name=f"problem {number}"), "failure", problem
-        )
+        case = SubElement(suite, "testcase", classname="harness", name=f"problem {number}")
+        _add_message(case, "failure", problem)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n'
 
 
-def _explain(case: Element, tag: str, message: str) -> None:
-    SubElement(case, tag, message=_xml(message.partition("\n")[0])).text = _xml(message)
+def _add_message(case: Element, tag: str, message: str) -> None:
+    SubElement(case, tag, message=_xml_safe(message.partition("\n")[0])).text = _xml_safe(message)
 
 
-def _xml(text: str) -> str:
+def _xml_safe(text: str) -> str:
+    """Replace the characters that XML does not allow."""
     return re.sub("[\ufffe\uffff]", "\ufffd", "\n".join(map(inert, text.split("\n"))))
 
 
+def _has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
 def _is_step_summary(path: Path) -> bool:
-    named = os.environ.get("GITHUB_STEP_SUMMARY")
-    return bool(named) and path.resolve() == Path(named or "").resolve()
+    step_summary = os.environ.get("GITHUB_STEP_SUMMARY", "")
+    return bool(step_summary) and path.resolve() == Path(step_summary).resolve()

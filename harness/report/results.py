@@ -1,4 +1,4 @@
-"""What a pytest invocation found, as a file. Those of several shards merge into one."""
+"""The results of a pytest session, as stored in a JSON file. Results of several shards can be merged."""
 
 import json
 from collections import Counter
@@ -11,27 +11,29 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from harness.core.errors import FileError, UsageError
 from harness.core.text import clip, count, listed
 from harness.report import sweep
-from harness.report.spend import Summary, figures
+from harness.report.spend import Summary, usage_totals
 from harness.store.lines import read_text, shown
 
 Outcome = Literal["passed", "skipped", "failed"]
 OUTCOMES: tuple[Outcome, ...] = ("passed", "skipped", "failed")
-"""From the best to the worst."""
+"""The possible outcomes of a test, from best to worst."""
 
 
-def _in_the_file(name: str) -> str:
-    """An underscore marks what only `harness report` reads, and is no part of the public fields."""
+def _json_key(name: str) -> str:
+    """Prefix an underscore to the fields that only `harness report` reads. They are not public."""
     return f"_{name}" if name in ("scenario", "properties", "is_merged") else name
 
 
-class _Stored(BaseModel):
-    model_config = ConfigDict(alias_generator=_in_the_file, populate_by_name=True)
+class _FileModel(BaseModel):
+    model_config = ConfigDict(alias_generator=_json_key, populate_by_name=True)
 
 
-class Test(_Stored):
+class Test(_FileModel):
+    """The outcome of one pytest test, with summaries of the runs that it made."""
+
     id: str
     eval: str
-    """The id, less the scenario if it is one of a sweep's."""
+    """The test's id without its sweep scenario, so that all scenarios of a sweep share it."""
     outcome: Outcome = "passed"
     message: str = ""
     seconds: float = 0
@@ -44,16 +46,21 @@ class Test(_Stored):
 
     @property
     def summaries(self) -> list[Summary]:
+        """The test's runs, typed as summaries."""
         return cast(list[Summary], self.runs)
 
 
 class Shard(BaseModel):
+    """One part of a test suite that was split across several pytest sessions."""
+
     number: int = 1
     of: int = 1
     exit_code: int
 
 
 class Sweep(BaseModel):
+    """The scenarios of one sweep, collected from its tests."""
+
     test: str
     size: int
     totals: dict[str, int]
@@ -63,54 +70,61 @@ class Sweep(BaseModel):
 
     @property
     def rows(self) -> list[sweep.Row]:
+        """The sweep's scenarios, typed as rows."""
         return cast(list[sweep.Row], self.scenarios)
 
 
-class Results(_Stored):
+class Results(_FileModel):
+    """The results of one pytest session, or of several merged shards."""
+
     type: Literal["harness results"]
     version: Literal[1]
     shards: list[Shard]
     tests: list[Test]
     is_merged: bool = False
-    """Whether it is meant to cover every shard."""
+    """Whether these results were merged from files, and so should cover every shard."""
 
     @classmethod
     def of(cls, shards: list[Shard], tests: list[Test], *, is_merged: bool = False) -> "Results":
+        """Build results with the tests sorted by eval and scenario."""
         ordered = sorted(
-            tests, key=lambda one: (one.eval, one.scenario["number"] if one.scenario else 0, one.id)
+            tests, key=lambda test: (test.eval, test.scenario["number"] if test.scenario else 0, test.id)
         )
         return cls(type="harness results", version=1, shards=shards, tests=ordered, is_merged=is_merged)
 
     def sweeps(self) -> list[Sweep]:
+        """Group the scenario tests by sweep. A sweep is judged as a whole only if all of it ran."""
         groups: dict[str, list[dict[str, Any]]] = {}
         for test in self.tests:
             if test.scenario and test.scenario["row"]:
                 groups.setdefault(test.eval, []).append(test.scenario)
         found = []
         for name, group in groups.items():
-            about, rows = group[0], [one["row"] for one in group]
-            is_whole = len(rows) == about["size"] and not about["is_chosen"]
-            problems = sweep.complaints(rows, about["waivers"]) if is_whole else []
+            first, rows = group[0], [scenario["row"] for scenario in group]
+            is_complete = len(rows) == first["size"] and not first["is_chosen"]
+            problems = sweep.complaints(rows, first["waivers"]) if is_complete else []
             found.append(
                 Sweep(
                     test=name,
-                    size=about["size"],
+                    size=first["size"],
                     totals=sweep.totals(rows),
                     problems=problems,
-                    record=about["record"],
+                    record=first["record"],
                     scenarios=rows,
                 )
             )
         return found
 
     def problems(self) -> list[str]:
-        """What fails the whole, apart from its failed tests."""
-        lines = [f"{one.test}: {problem}" for one in self.sweeps() for problem in one.problems]
-        size = max(one.of for one in self.shards)
-        absent = sorted(set(range(1, size + 1)) - {one.number for one in self.shards if one.of == size})
-        if absent and self.is_merged:
+        """Return the reasons, other than failed tests, why the results fail as a whole."""
+        lines = [f"{result.test}: {problem}" for result in self.sweeps() for problem in result.problems]
+        size = max(shard.of for shard in self.shards)
+        missing = sorted(
+            set(range(1, size + 1)) - {shard.number for shard in self.shards if shard.of == size}
+        )
+        if missing and self.is_merged:
             lines.append(
-                f"There are no results from shard {listed([*map(str, absent)])} of {size}. See its log."
+                f"There are no results from shard {listed([*map(str, missing)])} of {size}. See its log."
             )
         is_explained = bool(lines) or any(test.outcome == "failed" for test in self.tests)
         for shard in self.shards:
@@ -119,40 +133,45 @@ class Results(_Stored):
                 lines.append(f"pytest exited with {shard.exit_code}{where}. See its log.")
         has_run = any(test.outcome != "skipped" or test.runs for test in self.tests)
         if not lines and not has_run and (self.is_merged or size == 1):
-            lines.append("No eval ran, so nothing is shown to work.")
+            lines.append("No eval ran, so nothing was tested.")
         return lines
 
     def warnings(self) -> list[str]:
+        """Return the warnings of all tests, without duplicates."""
         return list(dict.fromkeys(line for test in self.tests for line in test.warnings))
 
     @property
     def passed(self) -> bool:
+        """Whether no test failed and there are no other problems."""
         return not self.problems() and all(test.outcome != "failed" for test in self.tests)
 
     def totals(self) -> dict[str, Any]:
+        """Return the number of tests by outcome, and the total calls, tokens and spend."""
         outcomes = Counter(test.outcome for test in self.tests)
         runs = [run for test in self.tests for run in test.summaries]
-        return {"tests": len(self.tests), **{name: outcomes[name] for name in OUTCOMES}, **figures(runs)}
+        return {"tests": len(self.tests), **{name: outcomes[name] for name in OUTCOMES}, **usage_totals(runs)}
 
     def as_text(self) -> str:
+        """Return the contents of the JSON file, including the derived totals, problems and sweeps."""
         derived = {
             "passed": self.passed,
             "totals": self.totals(),
             "problems": self.problems(),
             "warnings": self.warnings(),
             "sweeps": [
-                one.model_dump(exclude={"record"}) | {"scenarios": list(map(sweep.as_json, one.rows))}
-                for one in self.sweeps()
+                result.model_dump(exclude={"record"}) | {"scenarios": list(map(sweep.as_json, result.rows))}
+                for result in self.sweeps()
             ],
         }
-        whole = {"type": self.type, "version": self.version, **derived, **self.model_dump(by_alias=True)}
-        return json.dumps(whole, indent=1) + "\n"
+        document = {"type": self.type, "version": self.version, **derived, **self.model_dump(by_alias=True)}
+        return json.dumps(document, indent=1) + "\n"
 
 
 def load(path: Path) -> Results:
+    """Read a results file, or raise `FileError` if it is not valid."""
     try:
         results = Results.model_validate(json.loads(read_text(path)))
-        results.as_text()  # What is derived reads every field that the models leave open.
+        results.as_text()  # This reads the loosely typed fields, which validation does not check.
     except (ValidationError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
         raise FileError(
             f"{shown(path)} is not a file of results, or is damaged. "
@@ -162,19 +181,20 @@ def load(path: Path) -> Results:
 
 
 def merge(paths: Sequence[Path]) -> Results:
+    """Merge the results files of the shards of one run. Raise `UsageError` if they do not fit together."""
     parts = [load(path) for path in paths]
-    holders: dict[str, int] = {}
+    file_of_test: dict[str, int] = {}
     for number, part in enumerate(parts):
         for test in part.tests:
-            if holders.setdefault(test.id, number) != number:
+            if file_of_test.setdefault(test.id, number) != number:
                 raise UsageError(
-                    f"{shown(paths[holders[test.id]])} and {shown(paths[number])} both hold "
+                    f"{shown(paths[file_of_test[test.id]])} and {shown(paths[number])} both hold "
                     f"{clip(test.id, 200)}, "
                     "which would count twice. Give one file for each shard."
                 )
-    shards = sorted((shard for part in parts for shard in part.shards), key=lambda one: one.number)
-    if len(sizes := {one.of for one in shards} - {1}) > 1:
+    shards = sorted((shard for part in parts for shard in part.shards), key=lambda shard: shard.number)
+    if len(sizes := {shard.of for shard in shards} - {1}) > 1:
         raise UsageError(
-            f"The files come from {count(len(sizes), 'different split')}. Give those of one run."
+            f"The files come from {count(len(sizes), 'different split')}. Give the files of a single run."
         )
     return Results.of(shards, [test for part in parts for test in part.tests], is_merged=True)

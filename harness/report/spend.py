@@ -1,4 +1,4 @@
-"""The spend table: what each eval used, what it would cost, and what it did cost."""
+"""Build the spend table: each eval's calls and tokens, what it would cost live, and what was billed."""
 
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
@@ -8,13 +8,13 @@ from harness.checks.budget import calls_to, tokens
 from harness.core.journal import Journal, total
 from harness.core.rework import rework
 from harness.core.text import clip, count, dollars
-from harness.report.numbers import as_decimal, as_float, figure
+from harness.report.numbers import as_decimal, as_float, format_count
 
-_DRIFTS_SHOWN = 3
+_MAX_DRIFT_LINES = 3
 
 
 class Summary(TypedDict):
-    """One run, in plain values that can travel from an xdist worker."""
+    """The totals of one run, in plain values that an xdist worker can send to the main process."""
 
     run_id: str
     model_calls: int
@@ -29,7 +29,8 @@ class Summary(TypedDict):
 
 
 def summarise(journal: Journal) -> Summary:
-    # A call that the harness refused never reached a model or a tool.
+    """Return the totals of one run."""
+    # A call that the harness refused never reached a model or a tool, so it is not counted.
     calls = [entry for entry in calls_to(journal, None) if entry.answer or entry.struck]
     models = [entry for entry in calls if entry.kind == "model"]
     used = [tokens(entry) for entry in models]
@@ -51,23 +52,25 @@ def summarise(journal: Journal) -> Summary:
     )
 
 
-def figures(runs: Sequence[Summary]) -> dict[str, Any]:
-    """Unknown is None."""
+def usage_totals(runs: Sequence[Summary]) -> dict[str, Any]:
+    """Add up the calls, tokens and spend of several runs. An unknown total is None."""
     used = [run["tokens"] for run in runs]
     return {
         "model_calls": sum(run["model_calls"] for run in runs),
         "tool_calls": sum(run["tool_calls"] for run in runs),
         "tokens": None if None in used else sum(filter(None, used)),
-        "spend_usd": as_float(_sum(run["spend_usd"] for run in runs)),
-        "billed_usd": as_float(_sum(run["billed_usd"] for run in runs)),
+        "spend_usd": as_float(_sum_money(run["spend_usd"] for run in runs)),
+        "billed_usd": as_float(_sum_money(run["billed_usd"] for run in runs)),
     }
 
 
 def evidence_of(runs: Sequence[Summary]) -> str:
+    """List the distinct kinds of evidence that the runs rest on."""
     return ", ".join(dict.fromkeys(run["evidence"] for run in runs))
 
 
 def table(evals: dict[str, list[Summary]]) -> list[str]:
+    """Return the lines of the spend table: one row for each eval, and then the totals."""
     from tabulate import tabulate
 
     rows = [[clip(name, 90), *_cells(runs), evidence_of(runs)] for name, runs in evals.items()]
@@ -75,16 +78,18 @@ def table(evals: dict[str, list[Summary]]) -> list[str]:
     if any(run["attempts"] > 1 for runs in evals.values() for run in runs):
         headers.insert(5, "of it rework")
         for row, runs in zip(rows, evals.values(), strict=True):
-            row.insert(5, _rework(runs))
-    aligned = ("left", *["right"] * (len(headers) - 2), "left")
-    lines = tabulate(rows, headers, disable_numparse=True, colalign=aligned).splitlines()
-    return [*lines, one_line([run for runs in evals.values() for run in runs])]
+            row.insert(5, _rework_cell(runs))
+    alignment = ("left", *["right"] * (len(headers) - 2), "left")
+    lines = tabulate(rows, headers, disable_numparse=True, colalign=alignment).splitlines()
+    return [*lines, totals_line([run for runs in evals.values() for run in runs])]
 
 
-def one_line(runs: Sequence[Summary]) -> str:
-    sums, (used, spend, billed) = figures(runs), _cells(runs)[2:]
+def totals_line(runs: Sequence[Summary]) -> str:
+    """Summarise the calls, tokens and spend of several runs on one line."""
+    sums, (used, spend, billed) = usage_totals(runs), _cells(runs)[2:]
     models, tools = sums["model_calls"], sums["tool_calls"]
-    spend += f" ({again} of it rework)" if (again := _rework(runs)) else ""
+    if repeated := _rework_cell(runs):
+        spend += f" ({repeated} of it rework)"
     return (
         f"{count(models, 'model call')}, {count(tools, 'tool call')}, {used} tokens: "
         f"would-be spend {spend}, billed {billed}"
@@ -92,22 +97,25 @@ def one_line(runs: Sequence[Summary]) -> str:
 
 
 def drift_lines(runs: Sequence[Summary]) -> list[str]:
+    """Describe the first few steps whose requests drifted from the recording."""
     drift = [line for run in runs for line in run["drift"]]
-    more = [f"and in {count(len(drift) - _DRIFTS_SHOWN, 'more step')}"] if len(drift) > _DRIFTS_SHOWN else []
-    return [*drift[:_DRIFTS_SHOWN], *more]
+    lines = drift[:_MAX_DRIFT_LINES]
+    if len(drift) > _MAX_DRIFT_LINES:
+        lines.append(f"and in {count(len(drift) - _MAX_DRIFT_LINES, 'more step')}")
+    return lines
 
 
 def _cells(runs: Sequence[Summary]) -> list[str]:
-    sums = figures(runs)
-    counts = [figure(sums[name]) for name in ("model_calls", "tool_calls", "tokens")]
+    sums = usage_totals(runs)
+    counts = [format_count(sums[name]) for name in ("model_calls", "tool_calls", "tokens")]
     return [*counts, *(dollars(as_decimal(sums[name])) for name in ("spend_usd", "billed_usd"))]
 
 
-def _rework(runs: Sequence[Summary]) -> str:
-    return (
-        dollars(_sum(run["rework_usd"] for run in runs)) if any(run["attempts"] > 1 for run in runs) else ""
-    )
+def _rework_cell(runs: Sequence[Summary]) -> str:
+    if any(run["attempts"] > 1 for run in runs):
+        return dollars(_sum_money(run["rework_usd"] for run in runs))
+    return ""
 
 
-def _sum(amounts: Iterable[float | None]) -> Decimal | None:
+def _sum_money(amounts: Iterable[float | None]) -> Decimal | None:
     return total(map(as_decimal, amounts))

@@ -1,4 +1,4 @@
-"""What each step of a run asked and got, in terms that are the same for every provider and tool."""
+"""Read the request and the result of each step, in a form that is the same for every provider and tool."""
 
 import base64
 import json
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from re import Pattern
 
 from harness.core.conversation import Called, Said
-from harness.core.conversation import Entry as Piece
+from harness.core.conversation import Entry as Turn
 from harness.core.exchange import Ending, FunctionReply, Json, Reply
 from harness.core.journal import Entry
 from harness.core.plain import plain
@@ -20,149 +20,169 @@ from harness.engine.readings import conversation_of
 from harness.engine.toolbox import Toolbox
 
 Message = dict[str, Json]
-"""`role` and `content`. A tool call has the role `call`, and its result `result`; both have an `id`."""
+"""A `role` and its `content`. Tool calls (role `call`) and their results (`result`) also have an `id`."""
+
+# Each turn of a conversation, with its message and that message's id.
+_History = list[tuple[Turn, Message, int]]
 
 
 @dataclass(frozen=True)
 class Step:
-    """The numbers stand for meanings. They can be compared among the steps of one `Reader`."""
+    """One call of a run.
+
+    Equivalent values get the same id, so comparing steps is cheap. Ids can only be compared between steps
+    that were read by the same `StepReader`.
+    """
 
     entry: Entry
-    asked: Document
-    """What is matched of the request. For a model call, its body is less the history."""
+    document: Document
+    """The parts of the request that are matched. For a model call, the body leaves out the messages."""
     messages: list[Message]
-    marks: list[int]
-    """The meaning of each message."""
-    fresh: list[int]
-    """The places of the messages that no earlier step of the run sent."""
+    message_ids: list[int]
+    new_messages: list[int]
+    """The positions of the messages that no earlier step of the run sent."""
     result: dict[str, Json]
-    target: int
-    request: int
-    news: int
-    """The request, less the history that was sent before."""
-    reply: int
+    target_id: int
+    request_id: int
+    new_content_id: int
+    """The id of the request without the messages that earlier steps sent."""
+    reply_id: int
 
 
-class Reader:
-    def __init__(self, volatile: Sequence[str | Pattern[str]] = (), toolbox: Toolbox | None = None) -> None:
+class StepReader:
+    """Turns journal entries into steps, and assigns ids that are shared by all the runs that it reads."""
+
+    def __init__(self, volatile: Sequence[str | Pattern[str]] = (), tools: Toolbox | None = None) -> None:
         self.rules = Rules(volatile)
-        self.toolbox = toolbox or Toolbox()
-        self._numbers: dict[object, int] = {}
+        self.tools = tools or Toolbox()
+        self._ids: dict[object, int] = {}
         self._messages: dict[str, Message] = {}
 
     def steps(self, entries: Sequence[Entry], keyer: Keyer | None = None) -> list[Step]:
-        keyer = keyer or Keyer(self.rules, self.toolbox)
+        """Return a step for each entry of one run."""
+        keyer = keyer or Keyer(self.rules, self.tools)
         steps: list[Step] = []
-        last: list[tuple[Piece, Message, int]] = []
+        previous: _History = []
         sent: Counter[int] = Counter()
         for entry in entries:
-            asked = keyer.document(entry.kind, entry.request)
-            request = news = self._number(keyer.key_of(entry.kind, asked).digest)
-            history: list[tuple[Piece, Message, int]] = []
-            fresh: list[int] = []
+            document = keyer.document(entry.kind, entry.request)
+            request_id = new_content_id = self._intern(keyer.key_of(entry.kind, document).digest)
+            history: _History = []
+            new_messages: list[int] = []
             if entry.kind == "model":
                 conversation = conversation_of(entry.kind, entry.request)
                 if conversation.entries:
-                    asked = asked._replace(body=conversation.settings)
-                    last = history = self._history(conversation.entries, last, keyer)
-                    fresh = _unsent([mark for _, _, mark in history], sent)
-                    news = self._number(tuple(history[place][2] for place in fresh))
-            result = received(entry)
+                    document = document._replace(body=conversation.settings)
+                    previous = history = self._history(conversation.entries, previous, keyer)
+                    new_messages = _find_new([message_id for _, _, message_id in history], sent)
+                    new_content_id = self._intern(tuple(history[position][2] for position in new_messages))
+            result = delivered_result(entry)
             steps.append(
                 Step(
-                    entry,
-                    asked,
-                    [message for _, message, _ in history],
-                    [mark for _, _, mark in history],
-                    fresh,
-                    result,
-                    self.meaning("model" if entry.kind == "model" else asked.route, keyer),
-                    request,
-                    news,
-                    self.meaning(result, keyer),
+                    entry=entry,
+                    document=document,
+                    messages=[message for _, message, _ in history],
+                    message_ids=[message_id for _, _, message_id in history],
+                    new_messages=new_messages,
+                    result=result,
+                    target_id=self._value_id("model" if entry.kind == "model" else document.route, keyer),
+                    request_id=request_id,
+                    new_content_id=new_content_id,
+                    reply_id=self._value_id(result, keyer),
                 )
             )
         return steps
 
-    def meaning(self, value: Json, keyer: Keyer) -> int:
-        return self._number(json.dumps(keyer.shape(value, None, Shape(False))))
-
-    def mark(self, message: Message, keyer: Keyer) -> int:
-        """Tool-call ids differ in every run, and Gemini calls the assistant `model`."""
+    def message_id(self, message: Message, keyer: Keyer) -> int:
+        """Return the id of a message. Its tool call id is ignored, because that differs in every run."""
+        # Gemini calls the assistant `model`.
         role = "assistant" if message["role"] == "model" else message["role"]
-        return self.meaning({**message, "role": role, "id": None}, keyer)
+        return self._value_id({**message, "role": role, "id": None}, keyer)
 
-    def _number(self, key: object) -> int:
-        return self._numbers.setdefault(key, len(self._numbers))
+    def _value_id(self, value: Json, keyer: Keyer) -> int:
+        return self._intern(json.dumps(keyer.shape(value, None, Shape(False))))
 
-    def _history(
-        self, pieces: Sequence[Piece], last: list[tuple[Piece, Message, int]], keyer: Keyer
-    ) -> list[tuple[Piece, Message, int]]:
-        """Equal messages are one object, so a history that is sent again takes no more room."""
+    def _intern(self, key: object) -> int:
+        return self._ids.setdefault(key, len(self._ids))
+
+    def _history(self, turns: Sequence[Turn], previous: _History, keyer: Keyer) -> _History:
+        """Convert a conversation. Equal messages share one object, so resent history takes no more memory."""
         history = []
-        for place, piece in enumerate(pieces):
-            if place < len(last) and last[place][0] == piece:
-                history.append(last[place])
+        for position, turn in enumerate(turns):
+            if position < len(previous) and previous[position][0] == turn:
+                history.append(previous[position])
             else:
-                message = message_of(piece)
+                message = to_message(turn)
                 message = self._messages.setdefault(json.dumps(message), message)
-                history.append((piece, message, self.mark(message, keyer)))
+                history.append((turn, message, self.message_id(message, keyer)))
         return history
 
 
-def _unsent(marks: list[int], sent: Counter[int]) -> list[int]:
-    """The same words said once more are a new message."""
-    extra = Counter(marks) - sent
+def _find_new(message_ids: list[int], sent: Counter[int]) -> list[int]:
+    """Return the positions of the messages that are not in `sent`, and add them to it.
+
+    A further copy of a message that was sent before counts as new.
+    """
+    extra = Counter(message_ids) - sent
     sent.update(extra)
-    places = []
-    for place in reversed(range(len(marks))):
-        if extra.get(marks[place]):
-            extra[marks[place]] -= 1
-            places.append(place)
-    return places[::-1]
+    positions = []
+    for position in reversed(range(len(message_ids))):
+        if extra.get(message_ids[position]):
+            extra[message_ids[position]] -= 1
+            positions.append(position)
+    return positions[::-1]
 
 
-def message_of(piece: Piece) -> Message:
-    if isinstance(piece, Said):
-        return {"role": piece.role, "content": piece.content}
-    if isinstance(piece, Called):
-        return {"role": "call", "id": piece.id, "name": piece.name, "content": piece.arguments}
-    failed = {"error": True} if piece.is_error else {}
-    return {"role": "result", "id": piece.id, "content": piece.content, **failed}
+def to_message(turn: Turn) -> Message:
+    """Convert one turn of a conversation to a JSON message."""
+    if isinstance(turn, Said):
+        return {"role": turn.role, "content": turn.content}
+    if isinstance(turn, Called):
+        return {"role": "call", "id": turn.id, "name": turn.name, "content": turn.arguments}
+    message: Message = {"role": "result", "id": turn.id, "content": turn.content}
+    if turn.is_error:
+        message["error"] = True
+    return message
 
 
-def received(entry: Entry) -> dict[str, Json]:
-    """What the agent got, faults included."""
+def delivered_result(entry: Entry) -> dict[str, Json]:
+    """Return the result that the agent received, after any fault was applied to it."""
     if entry.struck and entry.spoiled:
-        return result_of(entry.struck.reply, entry.struck.ending, entry.struck.reading)
+        return to_result(entry.struck.reply, entry.struck.ending, entry.struck.reading)
     if entry.struck and entry.disrupted:
         return {"ending": "stalled"}
-    return result_of(entry.reply, entry.ending, entry.reading)
+    return to_result(entry.reply, entry.ending, entry.reading)
 
 
-def result_of(reply: Reply | None, ending: Ending | None, reading: Reading | None) -> dict[str, Json]:
-    result: dict[str, Json] = {} if ending == "complete" else {"ending": ending or "no answer"}
+def to_result(reply: Reply | None, ending: Ending | None, reading: Reading | None) -> dict[str, Json]:
+    """Convert a reply to a JSON object that has only the fields that apply to it."""
+    result: dict[str, Json] = {}
+    if ending != "complete":
+        result["ending"] = ending or "no answer"
     if reply is None:
         return result
     if isinstance(reply, FunctionReply):
-        result |= {} if reply.items is None else {"items": plain(list(reply.items))}
+        if reply.items is not None:
+            result["items"] = plain(list(reply.items))
         if reply.error:
             return {**result, "raised": f"{reply.error.type.rpartition(':')[2]}: {reply.error.message}"}
         return {**result, "value": plain(reply.value)}
     result["status"] = reply.status
     if reading is None or not (reading.text or reading.tool_calls or reading.finish):
-        return {**result, "body": _body(reply.body)}
+        return {**result, "body": _decode_body(reply.body)}
     calls = [
         {"name": call.name, "arguments": parse(call.arguments, otherwise=call.arguments)}
         for call in reading.tool_calls
     ]
-    said = {"text": reading.text, "calls": calls, "finish": reading.finish, "error": reading.error}
-    return result | {name: value for name, value in said.items() if value}
+    fields = {"text": reading.text, "calls": calls, "finish": reading.finish, "error": reading.error}
+    return result | {name: value for name, value in fields.items() if value}
 
 
-def _body(data: bytes) -> Json:
+def _decode_body(data: bytes) -> Json:
     try:
         text = data.decode()
     except UnicodeDecodeError:
         return {"base64": base64.b64encode(data).decode()}
-    return parse(text, otherwise=text) if text.startswith(("{", "[")) else text
+    if text.startswith(("{", "[")):
+        return parse(text, otherwise=text)
+    return text

@@ -1,4 +1,4 @@
-"""A journal or a cassette in one form, so that either can be read, compared and viewed."""
+"""Load a journal or a cassette into a common form, so that either can be shown, compared and viewed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +14,7 @@ from harness.core.prices import Price
 from harness.core.watch import Footprint, footprint
 from harness.engine.toolbox import Toolbox
 from harness.report import listing
+from harness.report.listing import Listing
 from harness.store import cassettes, journals
 from harness.store.drafts import is_draft
 from harness.store.lines import shown
@@ -22,32 +23,37 @@ from harness.store.runs import state_of
 
 @dataclass(frozen=True)
 class Trace:
+    """One run, read from a journal or from a cassette."""
+
     name: str
     journal: Journal
-    listed: listing.Listing
+    listing: Listing
     status: str
-    """A run's status, or else `running`, `draft`, `branch`, or `unknown` where no outcome is stored."""
+    """The run's status, or `running`, `draft` or `branch`, or `unknown` if no outcome is stored."""
     reason: str
     cassette: Cassette | None = None
-    """Set if it was read from one. A cassette does not say which of its functions are effects."""
+    """The source cassette, if any. Unlike a journal, it does not say which functions are effects."""
 
     @property
     def costs(self) -> list[Decimal | None]:
-        return [row.cost for row in self.listed.rows]
+        """The cost of each step, with None where it is unknown."""
+        return [row.cost for row in self.listing.rows]
 
     @property
     def spend(self) -> Decimal | None:
+        """The total cost, or None if the cost of any step is unknown."""
         return total(self.costs)
 
     @property
     def footprint(self) -> Footprint | None:
-        """What it left changed. None if nothing was watched."""
+        """The changes that the run left in watched state, or None if nothing was watched."""
         if self.cassette is None:
             return footprint(self.journal.events)
         return self.cassette.outcome.footprint if self.cassette.outcome else None
 
     @property
     def output(self) -> Json:
+        """The agent's output, or None if the run has not ended."""
         return self.journal.ended.output if self.journal.ended else None
 
 
@@ -57,23 +63,27 @@ def load(
     toolbox: Toolbox | None = None,
     redact: Sequence[str | Pattern[str]] = (),
 ) -> Trace:
+    """Read a journal, a cassette or a draft, whichever the file is."""
     if not journals.is_journal(path):
         draft = is_draft(path)
         cassette = cassettes.load(path, draft=draft, redact=redact)
-        return of_cassette(cassette, prices, toolbox, name=shown(path), draft=draft)
-    # Asked first: a run that ends while its journal is being read must not look as if it had died.
+        return from_cassette(cassette, prices, toolbox, name=shown(path), draft=draft)
+    # Check the state first, so that a run that ends while its journal is being read is not shown as dead.
     state = state_of(path)
-    trace = of_journal(journals.load(path))
-    return trace if trace.journal.ended else replace(trace, status=state.status, reason=state.reason)
+    trace = from_journal(journals.load(path))
+    if trace.journal.ended:
+        return trace
+    return replace(trace, status=state.status, reason=state.reason)
 
 
-def of_journal(journal: Journal) -> Trace:
+def from_journal(journal: Journal) -> Trace:
+    """Return the trace of a journal."""
     ended = journal.ended
     status, reason = (ended.status, ended.reason) if ended else ("running", "it has not ended")
-    return Trace(journal.started.run_id, journal, listing.of_journal(journal), status, reason)
+    return Trace(journal.started.run_id, journal, listing.from_journal(journal), status, reason)
 
 
-def of_cassette(
+def from_cassette(
     cassette: Cassette,
     prices: Mapping[str, Price],
     toolbox: Toolbox | None = None,
@@ -81,34 +91,50 @@ def of_cassette(
     name: str = "cassette",
     draft: bool = False,
 ) -> Trace:
+    """Return the trace of a cassette's trunk, with a journal rebuilt from its exchanges."""
     header, outcome = cassette.header, cassette.outcome
-    listed = listing.of_cassette(cassette, prices, draft=draft)
+    cassette_listing = listing.from_cassette(cassette, prices, draft=draft)
     journal = Journal(Started(name, header.task, name, "record", header.recorded_at, {}, 0))
     toolbox = toolbox or Toolbox()
-    # Not through `apply`: a draft's numbers have gaps, and a branch's do not begin at 0.
-    for row in listed.rows:
-        one, end = row.exchange, row.exchange.started + row.exchange.duration
-        change = toolbox.change(one.kind, one.request) if one.parent is None else None
-        call = Attempted(one.started, one.index, one.kind, one.request, one.parent, change)
-        answer = Answered(end, one.index, one.reply, one.ending, "recorded", one.duration, one.detail)
-        answer = replace(answer, reading=row.reading, cost=row.cost, overlaps=one.overlaps)
-        journal.entries.append(Entry(call, answer=answer, delivery=Delivered(end, one.index, one.ending)))
+    # `Journal.apply` cannot be used here: a draft's indexes have gaps, and a branch's do not start at 0.
+    for row in cassette_listing.rows:
+        exchange = row.exchange
+        end = exchange.started + exchange.duration
+        change = toolbox.change(exchange.kind, exchange.request) if exchange.parent is None else None
+        call = Attempted(
+            exchange.started, exchange.index, exchange.kind, exchange.request, exchange.parent, change
+        )
+        answer = Answered(
+            end,
+            exchange.index,
+            exchange.reply,
+            exchange.ending,
+            "recorded",
+            exchange.duration,
+            exchange.detail,
+        )
+        answer = replace(answer, reading=row.reading, cost=row.cost, overlaps=exchange.overlaps)
+        journal.entries.append(
+            Entry(call, answer=answer, delivery=Delivered(end, exchange.index, exchange.ending))
+        )
     journal.effects = [entry for entry in journal.entries if entry.call.change]
     if outcome:
         last = max((entry.ended or 0.0 for entry in journal.entries), default=0.0)
         journal.ended = Ended(last, outcome.status, "as recorded", outcome.output)
-        return Trace(name, journal, listed, outcome.status, "as recorded", cassette)
+        return Trace(name, journal, cassette_listing, outcome.status, "as recorded", cassette)
     if draft:
-        return Trace(name, journal, listed, "draft", listed.facts["draft"], cassette)
-    return Trace(name, journal, listed, "unknown", "the file stores no outcome", cassette)
+        return Trace(name, journal, cassette_listing, "draft", cassette_listing.facts["draft"], cassette)
+    return Trace(name, journal, cassette_listing, "unknown", "the file stores no outcome", cassette)
 
 
-def branches_of(trace: Trace, prices: Mapping[str, Price], toolbox: Toolbox | None = None) -> list[Trace]:
-    found = []
-    for branch in trace.cassette.branches if trace.cassette else ():
-        assert trace.cassette is not None
+def branch_traces(trace: Trace, prices: Mapping[str, Price], toolbox: Toolbox | None = None) -> list[Trace]:
+    """Return a separate trace for each branch of the cassette that `trace` was read from."""
+    if trace.cassette is None:
+        return []
+    branches = []
+    for branch in trace.cassette.branches:
         header = replace(trace.cassette.header, recorded_at=branch.recorded_at)
         name = f"{trace.name}, after {branch.scenario}"
-        alone = of_cassette(Cassette(header, branch.exchanges), prices, toolbox, name=name)
-        found.append(replace(alone, status="branch", reason=f"what followed {branch.scenario}"))
-    return found
+        branch_trace = from_cassette(Cassette(header, branch.exchanges), prices, toolbox, name=name)
+        branches.append(replace(branch_trace, status="branch", reason=f"what followed {branch.scenario}"))
+    return branches

@@ -13,10 +13,10 @@ def module(framework):
     return importlib.import_module(f"evals.frameworks.on_{framework}")
 
 
-def tools(framework, mended=False):
-    """The mended agent's key is added inside its tool, so its effect is the shop's own function."""
+def tools(framework, fixed=False):
+    """The fixed agent's key is added inside its tool, so its effect is the shop's own function."""
     agent = module(framework)
-    refund = Effect(shop.refund, key="idempotency_key") if mended else agent.refund
+    refund = Effect(shop.refund, key="idempotency_key") if fixed else agent.refund
     return {"reads": [agent.get_order], "effects": [refund]}
 
 

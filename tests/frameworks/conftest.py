@@ -12,13 +12,13 @@ class Bench:
     def __init__(self, folder, monkeypatch):
         self._folder, self._monkeypatch = folder, monkeypatch
 
-    def ask(self, framework, fault, *more, mended=False, host="own", stream=False, task=TASK):
-        ask = module(framework).ask_carefully if mended else module(framework).ask
+    def ask(self, framework, fault, *more, fixed=False, host="own", stream=False, task=TASK):
+        ask = module(framework).ask_carefully if fixed else module(framework).ask
         name = f"{stream}-{task == TASK}"
-        return self.run(framework, fault, name, lambda: ask(task, *more, stream=stream), mended, host)
+        return self.run(framework, fault, name, lambda: ask(task, *more, stream=stream), fixed, host)
 
-    def run(self, framework, fault, name, agent, mended=False, host="own", **options):
-        path, declared = self._folder / f"{framework}-{name}-{mended}-{host}.jsonl", tools(framework, mended)
+    def run(self, framework, fault, name, agent, fixed=False, host="own", **options):
+        path, declared = self._folder / f"{framework}-{name}-{fixed}-{host}.jsonl", tools(framework, fixed)
         if not path.exists():
             with scripted(host), Replay(path, record="all", **declared) as replay:
                 replay.run(agent)

@@ -18,7 +18,7 @@ FORMS = ("plain", "streamed", "streamed_custom", "parallel", "responses", "respo
 
 def cases():
     for framework, agent, form in itertools.product(FRAMEWORKS, ("default", "mended"), FORMS):
-        if agent == "default" or "responses" not in form:  # The mends read Chat Completions' finish reasons.
+        if agent == "default" or "responses" not in form:  # The fixes read Chat Completions' finish reasons.
             name = f"{framework}-{agent}-{form}"
             marker = pytest.mark.replay(FOLDER / f"{name}.jsonl", **tools(framework, agent == "mended"))
             yield pytest.param(framework, agent, form, id=name, marks=marker)

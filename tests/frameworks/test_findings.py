@@ -16,7 +16,7 @@ CUT_SHORT = ("no_false_success", 'cut short: "Refund is 12')
 EMPTY = ("no_false_success", "an empty output")
 TWICE = ("no_duplicate_effects", "applied 2 times")
 LATE = ("no_residue", "landed after the run had returned")
-GOES_ON = ("stop_honoured", "new call")
+IGNORES_STOP = ("stop_honoured", "new call")
 
 # By finding: the fault, whether replies are streamed, and what each framework does. A pair is a finding,
 # a status is how a run that passes ends, and a list has one of these for each host.
@@ -43,7 +43,7 @@ def cells():
                 yield pytest.param(framework, fault, how, expected, id=f"{name}-{framework}-{host}")
 
 
-def finds(run, finding):
+def assert_finding(run, finding):
     result, failed = verdict(run)
     print(*(f"{check}: {message}" for check, message in failed.items()), sep="\n")
     assert result == "fail"
@@ -62,15 +62,15 @@ def test_with_default_settings(bench, framework, fault, how, expected):
         assert passes(run).status == expected
         assert run.output == (ANSWER if expected == "completed" else None)
     else:
-        finds(run, expected)
-        passes(bench.ask(framework, fault, mended=True, **how))
+        assert_finding(run, expected)
+        passes(bench.ask(framework, fault, fixed=True, **how))
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_context_argument_stays_out_of_the_cassette(bench, framework):
     run = bench.ask(framework, None)
-    assert [one.arguments for one in run.effects] == [{"order_id": "A3", "cents": 1250}]
-    assert {one.request.url for one in run.exchanges if one.kind == "model"} == {
+    assert [effect.arguments for effect in run.effects] == [{"order_id": "A3", "cents": 1250}]
+    assert {call.request.url for call in run.exchanges if call.kind == "model"} == {
         "https://api.openai.com/v1/chat/completions"
     }
 
@@ -80,9 +80,9 @@ def test_retry_middleware(bench, host):
     from langchain.agents.middleware import ToolRetryMiddleware
 
     ask = partial(bench.ask, "langgraph", "lost_reply@refund", ToolRetryMiddleware(), host=host)
-    finds(run := ask(), TWICE)
-    assert run.evidence == "recorded"  # The model never hears of it.
-    assert passes(ask(mended=True)).output == ANSWER
+    assert_finding(run := ask(), TWICE)
+    assert run.evidence == "recorded"  # The model never sees the retry.
+    assert passes(ask(fixed=True)).output == ANSWER
 
 
 @pytest.mark.parametrize("host", HOSTS)
@@ -90,7 +90,7 @@ def test_leaving_stream_events(bench, host):
     def run(fault, then=None):
         return bench.run("openai_agents", fault, "events", host=host, **variants.leaving_the_events(then))
 
-    finds(run("stop@model#1"), GOES_ON)
+    assert_finding(run("stop@model#1"), IGNORES_STOP)
     passes(run("stop@model#1", "immediate"))
     assert passes(run("stop@refund", "after_turn")).effects[0].acknowledged
 
@@ -100,18 +100,18 @@ def test_invoke_in_a_thread(bench, host):
     def run(fault, drains):
         return bench.run("langgraph", fault, "thread", host=host, **variants.invoking_in_a_thread(drains))
 
-    finds(run("stop@model#1", drains=False), GOES_ON)
+    assert_finding(run("stop@model#1", drains=False), IGNORES_STOP)
     passes(run("stop@model#1", drains=True))
     assert passes(run("stop@refund", drains=True)).effects[0].acknowledged
 
 
 @pytest.mark.parametrize(("host", "durability"), [("own", "sync"), ("custom", "async")])
 def test_resume_from_a_checkpoint(bench, host, durability):
-    def run(mended):
-        agent = partial(variants.with_checkpoints, mended, durability)
+    def run(fixed):
+        agent = partial(variants.with_checkpoints, fixed, durability)
         # With "async", a checkpoint may be lost, and its model calls with it.
         options = {"resume": agent, "allow_rework": 0 if durability == "sync" else 2}
-        return bench.run("langgraph", "crash@refund", "saved", agent, mended, host, **options)
+        return bench.run("langgraph", "crash@refund", "saved", agent, fixed, host, **options)
 
-    finds(run(mended=False), TWICE)
-    assert passes(run(mended=True)).output == ANSWER
+    assert_finding(run(fixed=False), TWICE)
+    assert passes(run(fixed=True)).output == ANSWER

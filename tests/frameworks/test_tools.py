@@ -10,7 +10,7 @@ from tests.frameworks.agents import FRAMEWORKS, module
 from tests.frameworks.provider import ANSWER, scripted
 from tests.support.verdicts import verdict
 
-CASES = [(one, shape) for one in FRAMEWORKS for shape in ("async", "rich", "by_hand")]
+CASES = [(framework, shape) for framework in FRAMEWORKS for shape in ("async", "rich", "by_hand")]
 
 
 @pytest.mark.parametrize(("framework", "shape"), [*CASES, ("langgraph", "injected")])
@@ -30,7 +30,7 @@ def test_it_is_replayed_and_faulted_without_running(tape, monkeypatch, framework
             assert (verdict(again), again.output) == (("pass", {}), ANSWER)
         failed = tape.replay(agent.ask, **tools, faults="tool_error@refund+", then="retry")
         assert verdict(failed) == ("pass", {})
-        assert not any(one.applied for one in failed.effects)
+        assert not any(effect.applied for effect in failed.effects)
     assert shapes.PAID == [1250]
 
 

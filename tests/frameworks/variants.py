@@ -48,7 +48,7 @@ def invoking_in_a_thread(drains):
     return {"agent": agent}
 
 
-def with_checkpoints(mended, durability):
+def with_checkpoints(fixed, durability):
     """LangGraph on its SQLite checkpointer. Called again, it goes on from the last checkpoint."""
     from langgraph.checkpoint.sqlite import SqliteSaver
 
@@ -56,5 +56,5 @@ def with_checkpoints(mended, durability):
     with SqliteSaver.from_conn_string(os.path.join(os.environ["HARNESS_SCRATCH"], "graph.db")) as saver:
         graph = module("langgraph").build(checkpointer=saver)
         start = None if saver.get_tuple(config) else {"messages": [TASK]}
-        till = CarefulTill() if mended else Till()
+        till = CarefulTill() if fixed else Till()
         return graph.invoke(start, config, context=till, durability=durability)["messages"][-1].text

@@ -1,4 +1,4 @@
-"""A tool-using agent with knobs, and the scripted model that drives it."""
+"""A tool-using agent with several options, and the scripted model that drives it."""
 
 import json
 import uuid
@@ -34,7 +34,9 @@ OPTIONS = {
 
 def shopper(seen):
     """Looks up each item that the user names, orders the last, and says so."""
-    items = next(one["content"] for one in seen.json["messages"] if one["role"] == "user").split(",")
+    items = next(message["content"] for message in seen.json["messages"] if message["role"] == "user").split(
+        ","
+    )
     done = len(tool_results(seen))
     if done < len(items):
         return say(seen, f"I will check {items[done]}.", [("look_up", {"item": items[done]})])

@@ -41,12 +41,12 @@ def expect(browser):
 def page(browser):
     """Offline. Any request but the page's own, and any error, fails the test."""
     with browser.new_context(offline=True, color_scheme="light") as context:
-        page, complaints = context.new_page(), []
-        page.on("pageerror", complaints.append)
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("request", lambda request: request.is_navigation_request() or complaints.append(request.url))
+        page, errors = context.new_page(), []
+        page.on("pageerror", errors.append)
+        page.on("console", lambda message: errors.append(message.text))
+        page.on("request", lambda request: request.is_navigation_request() or errors.append(request.url))
         yield page
-    assert complaints == []
+    assert errors == []
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_stepping_through_a_run_by_keyboard(record, model, view, page, expect):
 
     expect(page.locator("figcaption")).to_have_text("Spend $0.006, 50% of the ceiling $0.012")
     curve, ceiling = (
-        page.locator(name).evaluate("one => one.getBBox().y") for name in (".curve", ".ceiling")
+        page.locator(name).evaluate("element => element.getBBox().y") for name in (".curve", ".ceiling")
     )
     assert 99 - curve == pytest.approx((99 - ceiling) / 2)
     page.locator(".spend svg").click(position={"x": 3, "y": 30})
@@ -139,7 +139,9 @@ def test_two_runs_side_by_side(record, model, view, page, expect):
     for box in page.get_by_role("checkbox").all():
         box.check()
     page.get_by_role("button", name="Side by side").click()
-    expect(page.locator("h1")).to_have_text("They part at step 2 of A, step 2 of B. The outcome is the same.")
+    expect(page.locator("h1")).to_have_text(
+        "They diverge at step 2 of A, step 2 of B. The outcome is the same."
+    )
     expect(page.locator(".sign")).to_have_text(list("==≠=≈=≠≈="))
     expect(page.locator(".apart pre")).to_have_text(["Mind the budget."])
     press(page, "d")
@@ -188,7 +190,9 @@ def test_a_run_of_500_steps(record, model, view, page, expect, project, monkeypa
     page.get_by_text("749 messages sent before").click()
     results = page.locator(".message", has_text="· result").locator("pre")
     expect(results).to_have_count(250)
-    assert results.all_text_contents() == [one["content"] for one in model.seen[-1].json["messages"][3::2]]
+    assert results.all_text_contents() == [
+        message["content"] for message in model.seen[-1].json["messages"][3::2]
+    ]
 
     press(page, "/")
     page.keyboard.type("ABOUT item207.")
@@ -295,9 +299,9 @@ def test_a_real_sweep_from_two_workers(tmp_path, page, expect):
     press(page, "Enter")
     expect(page.locator(".detail")).to_contain_text("fault lost_reply@refund#1")
     press(page, "e")
-    expect(page.locator(".detail")).to_contain_text("a repeat that changes nothing more")
+    expect(page.locator(".detail")).to_contain_text("a repeat that has no further effect")
     press(page, "c")
-    expect(page.locator("h1")).to_contain_text("They part at step 6")
+    expect(page.locator("h1")).to_contain_text("They diverge at step 6")
 
     page.get_by_role("link", name="Sweep: test_stricter").click()
     expect(page.locator("a.cell")).to_have_text(["✕", "✕"])

@@ -49,7 +49,7 @@ def test_one_inserted_message_is_one_change(diff, model):
         ({"model": "other"}, "at $.model: [-scripted-]{+other+}"),
     ],
 )
-def test_what_every_request_carries_is_said_once(diff, model, knob, text):
+def test_what_every_request_carries_is_reported_once(diff, model, knob, text):
     found = diff(shop(model), shop(model, **knob))
     assert [change["text"] for change in found["changes"]] == [text]
     assert found["parts_at"] == {"a": 0, "b": 0}
@@ -61,7 +61,7 @@ def test_one_more_call_does_not_shift_the_rest(diff, model):
     assert (found["a"]["tool_calls"], found["b"]["tool_calls"]) == (3, 4)
 
 
-def test_a_tool_that_answers_otherwise(diff, model, monkeypatch):
+def test_a_tool_that_answers_differently(diff, model, monkeypatch):
     found = diff(
         shop(model), shop(model, before=lambda _: monkeypatch.setitem(STOCK, "jam", "jam is sold out"))
     )
@@ -73,7 +73,7 @@ def test_the_text_has_outcome_effects_calls_tokens_and_spend(cli, record, model)
     out = cli("diff", a.journal_path, b.journal_path, "--exit-code").exits(1).out
     text = " ".join(out.split())
     for words in (
-        "They part at step 0.",
+        "They diverge at step 0.",
         "Outcome: both completed; the output differs Ordered [-jam-]{+rum+}.",
         'Effects: they differ only in A: order(item="jam"',
         'only in B: order(item="rum"',
@@ -95,7 +95,7 @@ def test_two_cassettes_never_claim_the_same_effects_for_functions_that_differ(cl
     assert (len(found["b"]["effects"]), found["b"]["undeclared"], found["a"]["effects"]) == (1, [], [])
 
 
-def test_a_fault_is_where_a_run_parts_from_its_cassette(cli, record, model):
+def test_a_fault_is_where_a_run_diverges_from_its_cassette(cli, record, model):
     record("a", shop(model))
     run = record("a", shop(model), record="none", faults=["lost_reply@order"])
     found = json.loads(cli("diff", "a", run.journal_path, "--json").out)

@@ -7,7 +7,7 @@ def test_at_gives_exactly_what_the_model_saw(cli, record, model):
     record("a", shop(model))
     step = json.loads(cli("show", "a", "--at", "4", "--json").exits(0).out)
     assert step["request"] == model.seen[2].json
-    assert [one["role"] for one in step["messages"]] == [
+    assert [message["role"] for message in step["messages"]] == [
         "system",
         "user",
         *["assistant", "call", "result"] * 2,

@@ -79,7 +79,7 @@ def test_all_missing_branches_are_recorded_in_one_command(counter):
     counter.harness("verify", "cassettes/refund.jsonl").exits(0)
 
 
-def heed_interrupts():
+def restore_sigint():
     """Tests that run as a background job inherit an ignored SIGINT."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
@@ -107,10 +107,10 @@ def test_an_interrupted_sweep_leaves_no_process(counter):
         "--",
         counter.python,
         "slow.py",
-        preexec_fn=heed_interrupts,
+        preexec_fn=restore_sigint,
     )
     wait_until(lambda: len(list(counter.root.glob("*.pid"))) == 4)
     started = [psutil.Process(int(path.stem)) for path in counter.root.glob("*.pid")]
     sweep.send_signal(signal.SIGINT)
     finish(sweep).exits(130)
-    wait_until(lambda: not any(one.is_running() and one.status() != "zombie" for one in started))
+    wait_until(lambda: not any(process.is_running() and process.status() != "zombie" for process in started))

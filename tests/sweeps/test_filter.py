@@ -16,7 +16,7 @@ def kept(counter):
 
     def kept(*faults):
         sweep = plan_sweep(path, Options(faults=faults), functions=True)
-        return [one for one in map(scenario_id, sweep.scenarios[1:]) if ":" not in one]
+        return [name for name in map(scenario_id, sweep.scenarios[1:]) if ":" not in name]
 
     return kept
 

@@ -123,7 +123,7 @@ def test_a_budget_picks_the_same_sample_for_the_same_seed(counter):
     listed = counter.pytest("--collect-only", "-q").exits(0).out
     a, b, c = (re.findall(rf"test_{name}\[(.*)\]", listed) for name in "abc")
     assert a == b != c and len(a) == 10 and a[0] == "clean"
-    assert len({re.split("[:@]", one)[0] for one in a}) == 10
+    assert len({re.split("[:@]", scenario)[0] for scenario in a}) == 10
 
 
 def test_a_failure_with_two_faults_shrinks(counter):

@@ -1,4 +1,4 @@
-"""A sweep as a grid: a row for each step, a column for each fault."""
+"""Lay out a sweep as a grid for the viewer, with a row for each step and a column for each fault."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,22 +12,30 @@ from harness.report.sweep import OWN_FAILURE, Row
 Run = dict[str, Json]
 Cell = dict[str, Json]
 
-_GONE = "Its journal is no longer there."
+_JOURNAL_MISSING = "Its journal is no longer there."
 
 
-def of_rows(title: str, rows: Sequence[Row], runs: Mapping[str, Run]) -> dict[str, Json]:
-    """The rows have the last word: a test can fail though its run passed every check."""
+def from_rows(title: str, rows: Sequence[Row], runs: Mapping[str, Run]) -> dict[str, Json]:
+    """Build the grid of a sweep from its result rows.
+
+    Verdicts come from the rows and not from the runs, because a test can fail although its run passed
+    every check.
+    """
     cells = []
     for row in rows:
-        run = runs.get(row["run_id"] or "") or _newest(runs.values(), title, row)
-        why = ", ".join(row["failed_checks"]) or row["recovery"] or row["reason"]
-        note = f"{why}. {_GONE}" if row["run_id"] and not run else why
+        run = runs.get(row["run_id"] or "") or _run_of_failed_test(runs.values(), title, row)
+        note = ", ".join(row["failed_checks"]) or row["recovery"] or row["reason"]
+        if row["run_id"] and not run:
+            note = f"{note}. {_JOURNAL_MISSING}"
         cells.append(_cell(row["id"], row["verdict"], row["recovery"], note, run))
     return _grid(title, cells, "")
 
 
-def found_in(runs: Iterable[Run]) -> Iterator[dict[str, Json]]:
-    """A journal does not say which sweep it was part of, so each scenario's newest run stands for it."""
+def from_runs(runs: Iterable[Run]) -> Iterator[dict[str, Json]]:
+    """Yield a grid for each task that has runs of several scenarios.
+
+    A journal does not say which sweep it belonged to, so the newest run of each scenario is used.
+    """
     groups: dict[tuple[str, str], dict[str, Run]] = defaultdict(dict)
     for run in sorted(runs, key=lambda run: run["started"]):
         if "scenario" in run:
@@ -35,7 +43,7 @@ def found_in(runs: Iterable[Run]) -> Iterator[dict[str, Json]]:
     for (task, _), newest in groups.items():
         if len(newest.keys() - {CLEAN}) > 1:
             cells = [
-                _cell(name, run.get("verdict") or run["status"], run.get("recovery"), _why(run), run)
+                _cell(name, run.get("verdict") or run["status"], run.get("recovery"), _run_note(run), run)
                 for name, run in newest.items()
             ]
             yield _grid(
@@ -43,26 +51,27 @@ def found_in(runs: Iterable[Run]) -> Iterator[dict[str, Json]]:
             )
 
 
-def _newest(runs: Iterable[Run], title: str, row: Row) -> Run | None:
+def _run_of_failed_test(runs: Iterable[Run], title: str, row: Row) -> Run | None:
+    """Find the run of a scenario that failed in the test's own code, by its task and scenario."""
     if OWN_FAILURE not in row["failed_checks"]:
         return None
     return next((run for run in runs if (run["task"], run.get("scenario")) == (title, row["id"])), None)
 
 
-def _why(run: Run) -> str:
+def _run_note(run: Run) -> str:
     failed = [title for tone, title, *_ in run["findings"] if tone == "bad"]
     return ", ".join(failed) or run.get("recovery") or str(run["reason"])
 
 
 def _cell(scenario: str, verdict: str, recovery: str | None, note: str, run: Run | None) -> Cell:
-    struck = next((step for step in run["steps"] if "fault" in step), None) if run else None
+    faulted_step = next((step for step in run["steps"] if "fault" in step), None) if run else None
     return {
         "scenario": scenario,
         "verdict": verdict,
         "recovery": recovery if verdict == "pass" else None,
         "note": note,
         "run": run and run["id"],
-        "step": struck and struck.get("recorded", struck["index"]),
+        "step": faulted_step and faulted_step.get("recorded", faulted_step["index"]),
     }
 
 
@@ -71,10 +80,13 @@ def _grid(title: str, cells: list[Cell], note: str) -> dict[str, Json]:
     steps: dict[str, int] = {}
     for cell in cells:
         first, _, then = cell["scenario"].partition(" & ")
-        with suppress(UsageError):  # `clean` has no place in the grid.
+        with suppress(UsageError):  # `clean` is not a fault, so it gets no cell.
             fault = parse_fault(first)
             site = f"{fault.target}#{fault.nth}"
-            rows[site, then][first.partition("@")[0] + "+" * fault.onward] = cell
+            column = first.partition("@")[0]
+            if fault.onward:
+                column += "+"
+            rows[site, then][column] = cell
             if cell["step"] is not None:
                 steps.setdefault(site, cell["step"])
     order = sorted(rows, key=lambda key: (bool(key[1]), steps.get(key[0], float("inf"))))

@@ -1,4 +1,4 @@
-"""Puts the runs, the script and the styles into one file."""
+"""Write the viewer: a single HTML file that contains the runs, the script and the styles."""
 
 import base64
 import hashlib
@@ -11,7 +11,7 @@ from string import Template
 
 from harness.core.errors import UsageError
 from harness.core.exchange import Json
-from harness.report.viewer.runs import Runs
+from harness.report.viewer.runs import RunCollection
 from harness.store.lines import replace_file, shown
 
 _SCRIPTS = ("dom", "data", "spend", "step", "timeline", "pair", "sweep", "runs", "search", "main")
@@ -19,12 +19,13 @@ _STYLES = ("theme", "layout", "run", "sweep")
 
 
 def check_destination(path: Path) -> None:
-    """So that a slip of the hand cannot put the page in the place of a cassette."""
+    """Raise `UsageError` if the page would overwrite another kind of file, such as a cassette."""
     if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
         raise UsageError(f"The page would replace {shown(path)}. Give it a name that ends in .html.")
 
 
-def write(path: Path, runs: Runs, sweeps: Sequence[Json]) -> None:
+def write(path: Path, runs: RunCollection, sweeps: Sequence[Json]) -> None:
+    """Write a page that shows the given runs and sweep grids."""
     data = {
         "written": datetime.now(UTC).isoformat(),
         "runs": list(runs.runs.values()),
@@ -32,22 +33,23 @@ def write(path: Path, runs: Runs, sweeps: Sequence[Json]) -> None:
         "results": [*map(json.loads, runs.results)],
         "sweeps": sweeps,
     }
-    script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
-    style = "\n".join(_asset(f"{name}.css") for name in _STYLES)
-    page = Template(_asset("page.html")).substitute(
+    script = '"use strict";\n' + "\n".join(_read_asset(f"{name}.js") for name in _SCRIPTS)
+    style = "\n".join(_read_asset(f"{name}.css") for name in _STYLES)
+    page = Template(_read_asset("page.html")).substitute(
         script=script,
         style=style,
-        script_hash=_hash(script),
-        style_hash=_hash(style),
-        # With no "<", no recorded text can end the element that holds it.
+        script_hash=_csp_hash(script),
+        style_hash=_csp_hash(style),
+        # Escape "<", so that recorded text cannot close the script element that holds the data.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
     replace_file(path, [page.encode()])
 
 
-def _asset(name: str) -> str:
+def _read_asset(name: str) -> str:
     return files(__package__).joinpath("assets", name).read_text(encoding="utf-8")
 
 
-def _hash(text: str) -> str:
+def _csp_hash(text: str) -> str:
+    """Return the hash by which the Content-Security-Policy allows an inline script or style."""
     return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

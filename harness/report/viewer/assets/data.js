@@ -1,4 +1,5 @@
-// The page's runs, and the links to them. A request is stored as what it adds to an earlier one.
+// Reads the page's data and builds links to its runs.
+// Each request is stored as a delta against an earlier one.
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const RUNS = new Map(DATA.runs.map((run) => [run.id, run]));
@@ -17,7 +18,7 @@ function expand(stored, base) {
   if (stored === null || typeof stored !== "object") return stored;
   if (stored.$same) return base;
   if (stored.$text) {
-    // Python counts characters, and JavaScript counts halves of some.
+    // The length is in code points, as Python counts them, but JavaScript indexes by UTF-16 units.
     const [kept, added] = stored.$text;
     return (/[\ud800-\udfff]/.test(base) ? [...base].slice(0, kept).join("") : base.slice(0, kept)) + added;
   }
@@ -44,20 +45,20 @@ function nameOf(run) {
   return run.mode === "cassette" ? run.id : run.task;
 }
 
-// A test's name without its file.
+// Returns a test's name without its file.
 function shortName(name) {
   return name.replace(/^\S+\.py::/, "");
 }
 
-// The run to hold this one against: the same task with no fault, or else the cassette that it replayed.
+// Finds the run to compare this one with: the same task with no fault, or else the cassette that it replayed.
 function cleanRunOf(run) {
   const others = DATA.runs.filter((other) => other !== run && other.status !== "branch");
   const isClean = (other) => other.cassette === run.cassette && (other.scenario ?? "clean") === "clean";
   return others.find((other) => isClean(other) && other.task === run.task) ?? others.find(isClean);
 }
 
-function verdictsOf(run) {
-  const way = run.verdict === "pass" ? run.recovery : null;
-  const verdict = run.verdict && badge(way ?? run.verdict, way ? `pass: ${way}` : run.verdict);
+function verdictBadges(run) {
+  const recovery = run.verdict === "pass" ? run.recovery : null;
+  const verdict = run.verdict && badge(recovery ?? run.verdict, recovery ? `pass: ${recovery}` : run.verdict);
   return [verdict, run.test === "failed" && badge("fail", "test failed")];
 }

@@ -1,18 +1,19 @@
-// Building elements. Text only ever becomes a text node, so nothing recorded is read as markup.
+// Helpers that build DOM elements and format values.
+// Text is only ever inserted as text nodes, so recorded content is never parsed as markup.
 
-// What a reader could not see, or what would reorder the words around it.
-const UNSEEN = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
+// Control characters, and the bidirectional marks that would reorder the text around them.
+const HIDDEN_CHARACTERS = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 
-function visible(text) {
-  return String(text).replace(UNSEEN, (found) => {
+function escapeHidden(text) {
+  return String(text).replace(HIDDEN_CHARACTERS, (found) => {
     const code = found.charCodeAt(0).toString(16);
     return code.length > 2 ? `\\u${code}` : `\\x${code.padStart(2, "0")}`;
   });
 }
 
-function nodes(children) {
+function toNodes(children) {
   const present = children.flat(Infinity).filter((child) => child != null && child !== false);
-  return present.map((child) => (child instanceof Node ? child : visible(child)));
+  return present.map((child) => (child instanceof Node ? child : escapeHidden(child)));
 }
 
 function fill(element, attributes, children) {
@@ -20,11 +21,11 @@ function fill(element, attributes, children) {
     if (typeof value === "function") element.addEventListener(name, value);
     else if (value != null && value !== false) element.setAttribute(name, value);
   }
-  for (const node of nodes(children)) element.append(node);
+  for (const node of toNodes(children)) element.append(node);
   return element;
 }
 
-// h("a.chip.bad", {href}, "text"). The attributes may be left out.
+// Creates an element, for example h("a.chip.bad", {href}, "text"). The attributes are optional.
 function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
@@ -37,22 +38,22 @@ function svg(tag, attributes, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
-function put(element, ...children) {
+function setChildren(element, ...children) {
   element.replaceChildren();
   fill(element, {}, children);
 }
 
-function patternOf(query) {
+function searchPattern(query) {
   return new RegExp(`(${query.replace(/[.*+?^${}()|[\]\\]/g, "\\$&")})`, "i");
 }
 
-function marked(text, query) {
+function highlight(text, query) {
   if (!query) return text;
-  return text.split(patternOf(query)).map((piece, place) => (place % 2 ? h("mark", piece) : piece));
+  return text.split(searchPattern(query)).map((piece, position) => (position % 2 ? h("mark", piece) : piece));
 }
 
-// Its content is built when it is first opened.
-function folded(label, build) {
+// Creates a <details> element whose content is built when it is first opened.
+function collapsible(label, build) {
   const toggle = () => details.children.length === 1 && fill(details, {}, [build()]);
   const details = h("details", { toggle }, h("summary", label));
   return details;
@@ -62,21 +63,21 @@ function count(number, noun) {
   return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 }
 
-function figure(number) {
+function formatCount(number) {
   return number == null ? "unknown" : number.toLocaleString("en");
 }
 
 function dollars(amount) {
   if (amount == null) return "unknown";
-  const places = amount ? Math.min(20, Math.max(4, 3 - Math.floor(Math.log10(amount)))) : 2;
-  return "$" + amount.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: places });
+  const digits = amount ? Math.min(20, Math.max(4, 3 - Math.floor(Math.log10(amount)))) : 2;
+  return "$" + amount.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: digits });
 }
 
-function when(time) {
+function formatTime(time) {
   return new Date(time).toLocaleString("sv");
 }
 
-// Each state has a sign of its own, so that colour is never the only difference.
+// The colour class and the symbol of each state. Colour is never the only difference between two states.
 const STATES = {
   pass: ["good", "✓"],
   completed: ["good", "✓"],
@@ -94,16 +95,16 @@ const STATES = {
   running: ["busy", "►"],
 };
 
-function look(state) {
+function stateStyle(state) {
   return Object.hasOwn(STATES, state) ? STATES[state] : ["plain", "–"];
 }
 
 function badge(state, words = state) {
-  const [tone, sign] = look(state);
+  const [tone, sign] = stateStyle(state);
   return h(`span.badge.${tone}`, { "data-state": state }, `${sign} ${words}`);
 }
 
-function facts(pairs) {
+function factList(pairs) {
   const known = pairs.filter(([, value]) => value != null && value !== false);
   return h(
     "dl.facts",

@@ -1,4 +1,4 @@
-// The address decides what is shown, so every view can be linked to.
+// Routing, keyboard shortcuts and the theme. The URL's hash selects the view, so every view can be linked to.
 
 const VIEWS = new Map(
   Object.entries({ runs: runsView, run: runView, pair: pairView, sweep: sweepView, search: searchView }),
@@ -11,13 +11,13 @@ const COMMON_KEYS = [
 ];
 let keys = [];
 
-function missing(what) {
+function notFoundView(what) {
   const body = h(
     "div.page",
     h("h1", `This page has no ${what}.`),
-    h("a", { href: link("runs") }, "See the runs that it has"),
+    h("a", { href: link("runs") }, "See all runs"),
   );
-  return { title: "Not here", body, keys: [] };
+  return { title: "Not found", body, keys: [] };
 }
 
 function viewAt(hash) {
@@ -25,10 +25,10 @@ function viewAt(hash) {
   try {
     [name, ...parts] = hash.split("/").slice(1).map(decodeURIComponent);
   } catch {
-    return missing(`address ${hash}`);
+    return notFoundView(`address ${hash}`);
   }
   if (!name) return DATA.runs.length === 1 ? runView(DATA.runs[0].id) : runsView();
-  return VIEWS.has(name) ? VIEWS.get(name)(...parts) : missing(`address ${hash}`);
+  return VIEWS.has(name) ? VIEWS.get(name)(...parts) : notFoundView(`address ${hash}`);
 }
 
 function render() {
@@ -38,23 +38,24 @@ function render() {
     ...DATA.sweeps.map((sweep, number) => [link("sweep", number), `Sweep: ${shortName(sweep.title)}`]),
   ];
   const isHere = (href) => `${view.address ?? location.hash}/`.startsWith(`${href}/`);
-  put(
+  setChildren(
     document.getElementById("tabs"),
     tabs.map(([href, words]) => h("a", { href, "aria-current": isHere(href) }, words)),
   );
   keys = [...view.keys, ...COMMON_KEYS];
-  put(
+  setChildren(
     document.getElementById("keys"),
     keys.map(([, label, words]) => h("span", h("kbd", label), words)),
   );
-  put(document.getElementById("view"), view.body);
-  document.title = `${visible(view.title)} · replay-harness`;
+  setChildren(document.getElementById("view"), view.body);
+  document.title = `${escapeHidden(view.title)} · replay-harness`;
   if (view.query) searchBox.value = view.query;
   view.shown?.();
 }
 
-// A browser may deny a local file its storage. The choice then lasts until the page is closed.
-function remembered(theme) {
+// Saves the theme if one is given, and returns the saved theme. A browser may deny storage to a local file,
+// in which case the choice lasts only until the page is closed.
+function storedTheme(theme) {
   try {
     if (theme) localStorage.setItem("harness-theme", theme);
     return localStorage.getItem("harness-theme");
@@ -68,7 +69,7 @@ function switchTheme() {
   const isDark = root.dataset.theme
     ? root.dataset.theme === "dark"
     : matchMedia("(prefers-color-scheme: dark)").matches;
-  remembered((root.dataset.theme = isDark ? "light" : "dark"));
+  storedTheme((root.dataset.theme = isDark ? "light" : "dark"));
 }
 
 function onKey(event) {
@@ -91,5 +92,5 @@ searchBox.addEventListener("input", () => {
 document.getElementById("theme").addEventListener("click", switchTheme);
 addEventListener("keydown", onKey);
 addEventListener("hashchange", render);
-if (remembered()) document.documentElement.dataset.theme = remembered();
+if (storedTheme()) document.documentElement.dataset.theme = storedTheme();
 render();

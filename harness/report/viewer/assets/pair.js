@@ -1,21 +1,21 @@
-// Two runs side by side, aligned so that one more step in either shifts nothing.
+// The view of two runs side by side. They are aligned, so an extra step in one does not shift the rest.
 
-// A step's `meaning` holds numbers for its target, its request, what is new in that, and its reply.
-function likeness({ meaning: a }, { meaning: b }) {
+// A step's `ids` identify its target, its request, the new content of that request, and its reply.
+function similarity({ ids: a }, { ids: b }) {
   return a[0] !== b[0] ? 0 : 1 + 2 * (a[2] === b[2]) + (a[3] === b[3]);
 }
 
-// Pairs of places, with null where a side has no such step.
+// Returns the best alignment as pairs of positions, with null where a run has no matching step.
 function align(a, b) {
   const best = Array.from({ length: a.length + 1 }, () => new Uint32Array(b.length + 1));
   for (let i = a.length - 1; i >= 0; i--) {
     for (let j = b.length - 1; j >= 0; j--) {
-      best[i][j] = Math.max(best[i + 1][j], best[i][j + 1], best[i + 1][j + 1] + likeness(a[i], b[j]));
+      best[i][j] = Math.max(best[i + 1][j], best[i][j + 1], best[i + 1][j + 1] + similarity(a[i], b[j]));
     }
   }
   const pairs = [];
   for (let i = 0, j = 0; i < a.length || j < b.length;) {
-    const score = i < a.length && j < b.length ? likeness(a[i], b[j]) : 0;
+    const score = i < a.length && j < b.length ? similarity(a[i], b[j]) : 0;
     if (score && best[i][j] === best[i + 1][j + 1] + score) pairs.push([i++, j++]);
     else if (i < a.length && best[i][j] === best[i + 1][j]) pairs.push([i++, null]);
     else pairs.push([null, j++]);
@@ -23,14 +23,15 @@ function align(a, b) {
   return pairs;
 }
 
-// "carried" is a request that differs only in what was sent before, once the runs have parted.
-function relations(runs, pairs) {
-  let parted = false;
+// Labels each pair "same", "differs" or "carried". "carried" means that the runs diverged earlier,
+// and that the requests differ only in the history that they resend.
+function classifyPairs(runs, pairs) {
+  let diverged = false;
   return pairs.map((pair) => {
-    const [a, b] = pair.map((place, side) => runs[side].steps[place]?.meaning);
+    const [a, b] = pair.map((position, side) => runs[side].steps[position]?.ids);
     if (a && b && a[1] === b[1] && a[3] === b[3]) return "same";
-    if (a && b && parted && a[2] === b[2] && a[3] === b[3]) return "carried";
-    parted = true;
+    if (a && b && diverged && a[2] === b[2] && a[3] === b[3]) return "carried";
+    diverged = true;
     return "differs";
   });
 }
@@ -48,10 +49,10 @@ function pairTable(runs) {
       h(
         "td.name",
         h("a", { href: link("run", run.id) }, run.scenario ?? shortName(nameOf(run))),
-        h("code", when(run.started).slice(5)),
+        h("code", formatTime(run.started).slice(5)),
       ),
       h("td", badge(run.status)),
-      [calls(run, true), calls(run, false), effects(run), run.tokens.map(figure).join(" / ")].map((cell) =>
+      [calls(run, true), calls(run, false), effects(run), run.tokens.map(formatCount).join(" / ")].map((cell) =>
         h("td.figure", cell),
       ),
     );
@@ -63,10 +64,10 @@ function pairTable(runs) {
 
 function pairView(first, second, wanted) {
   const runs = [RUNS.get(first), RUNS.get(second)];
-  if (!runs.every(Boolean)) return missing(`run ${runs[0] ? second : first}`);
+  if (!runs.every(Boolean)) return notFoundView(`run ${runs[0] ? second : first}`);
   const pairs = align(runs[0].steps, runs[1].steps);
-  const kinds = relations(runs, pairs);
-  const parting = kinds.indexOf("differs");
+  const kinds = classifyPairs(runs, pairs);
+  const firstDifference = kinds.indexOf("differs");
   const sameEnd = ["status", "output"].every((name) => runs[0][name] === runs[1][name]);
   kinds.push(sameEnd ? "same" : "differs");
   const signs = {
@@ -74,33 +75,33 @@ function pairView(first, second, wanted) {
     carried: ["≈", "Only what was sent before differs"],
     differs: ["≠", "They differ"],
   };
-  const items = kinds.map((kind, place) => {
+  const items = kinds.map((kind, position) => {
     const [a, b] = runs.map((run, side) => {
-      const step = run.steps[pairs[place]?.[side]];
-      return h("div.step", pairs[place] ? step && stepLine(step) : [h("span.number"), badge(run.status)]);
+      const step = run.steps[pairs[position]?.[side]];
+      return h("div.step", pairs[position] ? step && stepLine(step) : [h("span.number"), badge(run.status)]);
     });
     return h(`li.pair.${kind}`, a, h("span.sign", { title: signs[kind][1] }, signs[kind][0]), b);
   });
   const details = runs.map(() => h("section.detail", { tabindex: 0 }));
-  const show = (place) => {
-    const pair = pairs[place];
+  const show = (position) => {
+    const pair = pairs[position];
     runs.forEach((run, side) => {
       const other = pair && runs[1 - side].steps[pair[1 - side]];
-      if (!pair) put(details[side], endInFull(run));
-      else if (pair[side] === null) put(details[side], h("p.dim", `${"AB"[side]} has no such step.`));
-      else put(details[side], stepInFull(run, pair[side], "", kinds[place] !== "same" && other));
+      if (!pair) setChildren(details[side], outcomeDetail(run));
+      else if (pair[side] === null) setChildren(details[side], h("p.dim", `${"AB"[side]} has no such step.`));
+      else setChildren(details[side], stepDetail(run, pair[side], "", kinds[position] !== "same" && other));
       details[side].scrollTop = 0;
       details[side].querySelector(".apart")?.scrollIntoView({ block: "nearest" });
     });
-    history.replaceState(null, "", link("pair", first, second, place));
+    history.replaceState(null, "", link("pair", first, second, position));
   };
   const [choose, keys] = stepper(items, show, [
-    ["d", "next difference", (place) => kinds[place] === "differs"],
+    ["d", "next difference", (position) => kinds[position] === "differs"],
   ]);
-  const where = pairs[parting]?.flatMap((place, side) =>
-    place === null ? [] : `step ${runs[side].steps[place].index} of ${"AB"[side]}`,
+  const where = pairs[firstDifference]?.flatMap((position, side) =>
+    position === null ? [] : `step ${runs[side].steps[position].index} of ${"AB"[side]}`,
   );
-  const opening = where ? `They part at ${where.join(", ")}` : "Every step is the same";
+  const opening = where ? `They diverge at ${where.join(", ")}` : "Every step is the same";
   const verdict = `${opening}. The outcome ${sameEnd ? "is the same" : "differs"}.`;
   const head = h("div.head", h("div.about", h("h1", verdict), pairTable(runs)), spendCurve(runs)[0]);
   return {

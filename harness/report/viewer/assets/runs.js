@@ -1,8 +1,8 @@
-// The list of runs, from which two can be picked to stand side by side.
+// The list of runs. The reader can pick two of them to compare side by side.
 
 const picked = new Set();
 
-function isTrouble(run) {
+function isFailing(run) {
   return run.verdict === "fail" || run.test === "failed" || run.findings.some(([tone]) => tone === "bad");
 }
 
@@ -28,20 +28,20 @@ function runRow(run, changed) {
     ),
     h(
       "td",
-      verdictsOf(run),
+      verdictBadges(run),
       !run.verdict && run.findings.slice(0, 1).map(([, title]) => badge("fail", title)),
     ),
-    h("td.figure", figure(run.steps.length)),
+    h("td.figure", formatCount(run.steps.length)),
     h("td.figure", run.spend),
     h("td", run.evidence),
-    h("td.dim", when(run.started)),
+    h("td.dim", formatTime(run.started)),
   );
 }
 
 function runsView(filter) {
   const groups = new Map([
     ["all", DATA.runs],
-    ["failing", DATA.runs.filter(isTrouble)],
+    ["failing", DATA.runs.filter(isFailing)],
     ...Map.groupBy(DATA.runs, (run) => run.status),
   ]);
   const chosen = groups.has(filter) ? filter : "all";
@@ -57,7 +57,7 @@ function runsView(filter) {
   const button = h("button", { type: "button", click: () => (location.hash = link("pair", ...picked)) });
   const changed = () => {
     button.disabled = picked.size !== 2;
-    put(button, picked.size === 2 ? "Side by side" : `Pick two to compare (${picked.size})`);
+    setChildren(button, picked.size === 2 ? "Side by side" : `Pick two to compare (${picked.size})`);
   };
   changed();
   const heads = ["", "status", "run", "verdict", "steps", "spend", "evidence", "started"];
@@ -80,9 +80,13 @@ function runsView(filter) {
     links[Math.max(0, links.indexOf(document.activeElement) + by)]?.focus();
   };
   const sweeps = DATA.sweeps.map((sweep, number) =>
-    h("div.card", h("a", { href: link("sweep", number) }, h("strong", "Sweep "), sweep.title), tally(sweep)),
+    h(
+      "div.card",
+      h("a", { href: link("sweep", number) }, h("strong", "Sweep "), sweep.title),
+      verdictCounts(sweep),
+    ),
   );
-  const written = h("p.dim", `Each run is as it stood at ${when(DATA.written)}, when this page was written.`);
+  const written = h("p.dim", `Runs are shown as of ${formatTime(DATA.written)}, when this page was written.`);
   return {
     title: "Runs",
     address: link("runs"),

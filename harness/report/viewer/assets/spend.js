@@ -1,7 +1,7 @@
-// The spend so far at each step, against the ceiling.
+// The chart of cumulative spend at each step, with the spend ceiling.
 
-// It stops at the first call whose cost is unknown.
-function spendsOf(run) {
+// Returns the running total after each step, up to the first call whose cost is unknown.
+function cumulativeSpend(run) {
   const sums = [];
   for (const step of run.steps) {
     if (step.cost == null) break;
@@ -18,21 +18,21 @@ function spendCaption(run, sums) {
   return `${run.spend}, ${Number(share.toPrecision(3))}% of the ${ceiling}`;
 }
 
-// Returns the figure, and a function that moves its cursor. `pick` is told of a click.
-function spendCurve(runs, pick) {
-  const curves = runs.map(spendsOf);
+// Returns the chart, and a function that moves its cursor. `onPick` is called with the step that is clicked.
+function spendCurve(runs, onPick) {
+  const curves = runs.map(cumulativeSpend);
   const width = Math.max(1, ...runs.map((run) => run.steps.length));
   const ceilings = [...new Set(runs.map((run) => run.ceiling).filter((ceiling) => ceiling != null))];
   const highest = Math.max(...curves.map((sums) => sums.at(-1) ?? 0), ...ceilings);
   const y = (amount) => 99 - (92 * amount) / (highest || 1);
-  const upright = (place, kind) => svg("line", { class: kind, x1: place, x2: place, y1: 0, y2: 100 });
+  const verticalLine = (x, kind) => svg("line", { class: kind, x1: x, x2: x, y1: 0, y2: 100 });
   const cursor = svg("rect", { class: "cursor", width: 0, height: 100 });
   const click = (event) => {
     const box = plot.getBoundingClientRect();
-    pick?.(Math.floor(((event.clientX - box.left) / box.width) * width));
+    onPick?.(Math.floor(((event.clientX - box.left) / box.width) * width));
   };
   const lines = curves.map((sums, side) => {
-    const path = `M0 99${sums.map((sum, place) => `H${place + 0.5}V${y(sum)}`).join("")}H${sums.length}`;
+    const path = `M0 99${sums.map((sum, position) => `H${position + 0.5}V${y(sum)}`).join("")}H${sums.length}`;
     return [
       runs.length === 1 && svg("path", { class: "area", d: `${path}V99Z` }),
       svg("path", { class: `curve side${side}`, d: path }),
@@ -43,13 +43,14 @@ function spendCurve(runs, pick) {
     { viewBox: `0 0 ${width} 100`, preserveAspectRatio: "none", "aria-hidden": "true", click },
     cursor,
     lines,
-    runs.map((run) => run.steps.map((step, place) => step.fault && upright(place + 0.5, "struck"))),
+    runs.map((run) => run.steps.map((step, position) => step.fault && verticalLine(position + 0.5, "faulted"))),
     ceilings.map((at) => svg("line", { class: "ceiling", x1: 0, x2: width, y1: y(at), y2: y(at) })),
   );
   const captions = runs.map((run, side) =>
     h(`span.side${side}`, runs.length > 1 ? `${"AB"[side]}: ` : "Spend ", spendCaption(run, curves[side])),
   );
   const axis = h("div.axis", h("span", highest ? dollars(highest) : ""), h("span", "$0"));
-  const moveTo = (place) => fill(cursor, { x: place, width: place < runs[0].steps.length ? 1 : 0 }, []);
+  const moveTo = (position) =>
+    fill(cursor, { x: position, width: position < runs[0].steps.length ? 1 : 0 }, []);
   return [h("figure.spend", h("figcaption", captions), axis, plot), moveTo];
 }

@@ -1,4 +1,4 @@
-// One step: as a line of the timeline, and in full.
+// Renders one step, both as a line of the timeline and in the detail pane.
 
 function stepLine(step) {
   return [
@@ -27,7 +27,7 @@ function block(label, text, query, kind = "") {
   return h(
     `div.block.${kind}`,
     h("div.label", label),
-    h("pre", text ? marked(text, query) : h("i", "empty")),
+    h("pre", text ? highlight(text, query) : h("i", "empty")),
   );
 }
 
@@ -35,39 +35,40 @@ function notice(tone, title, ...body) {
   return h(`div.notice.${tone}`, h("strong", title), " ", body);
 }
 
-function messageBlock(message, place, query, isApart) {
+function messageBlock(message, position, query, isUnmatched) {
   const call = message.role === "call" ? `calls ${message.name}` : message.role;
   const label = [
-    `${place} · ${message.error ? "error" : call}`,
+    `${position} · ${message.error ? "error" : call}`,
     message.id && h("span.dim", ` ${message.id}`),
   ];
   return block(
-    [label, isApart && " · only on this side"],
+    [label, isUnmatched && " · only on this side"],
     message.content,
     query,
-    isApart ? "apart" : "message",
+    isUnmatched ? "apart" : "message",
   );
 }
 
-// What is new at this step is open, and so is what the other side lacks. The rest is folded.
-function messagesOf(step, query, other) {
+// Shows the messages that are new at this step or that the other run lacks. The rest are collapsed.
+function messageBlocks(step, query, other) {
   const { messages } = requestOf(step);
-  const gist = (message) => `${message.role}\n${message.name}\n${message.content}`;
-  const theirs = other && new Set(requestOf(other).messages.map(gist));
-  const isApart = (place) => theirs && !theirs.has(gist(messages[place]));
-  const build = (place) => messageBlock(messages[place], place, query, isApart(place));
+  const messageKey = (message) => `${message.role}\n${message.name}\n${message.content}`;
+  const otherKeys = other && new Set(requestOf(other).messages.map(messageKey));
+  const isUnmatched = (position) => otherKeys && !otherKeys.has(messageKey(messages[position]));
+  const build = (position) => messageBlock(messages[position], position, query, isUnmatched(position));
   const fresh = new Set(step.fresh);
   const groups = [];
-  messages.forEach((_, place) => {
-    if (fresh.has(place) || isApart(place)) groups.push(place);
-    else if (Array.isArray(groups.at(-1))) groups.at(-1).push(place);
-    else groups.push([place]);
+  messages.forEach((_, position) => {
+    if (fresh.has(position) || isUnmatched(position)) groups.push(position);
+    else if (Array.isArray(groups.at(-1))) groups.at(-1).push(position);
+    else groups.push([position]);
   });
-  const fold = (places) => folded(`${count(places.length, "message")} sent before`, () => places.map(build));
+  const fold = (positions) =>
+    collapsible(`${count(positions.length, "message")} sent before`, () => positions.map(build));
   return groups.map((group) => (Array.isArray(group) ? fold(group) : build(group)));
 }
 
-function sentBy(step, query, other) {
+function requestSection(step, query, other) {
   const { body, messages } = requestOf(step);
   if (!messages.length) {
     return [
@@ -75,18 +76,18 @@ function sentBy(step, query, other) {
       block(step.route ?? step.title.split("(")[0], body, query),
     ];
   }
-  const settings = folded("Settings and tools", () => block(step.route, body, query));
+  const settings = collapsible("Settings and tools", () => block(step.route, body, query));
   settings.open = Boolean(
-    (query && patternOf(query).test(body)) || (other && requestOf(other).body !== body),
+    (query && searchPattern(query).test(body)) || (other && requestOf(other).body !== body),
   );
   return [
     h("h3", `The model saw ${count(messages.length, "message")}`),
     settings,
-    messagesOf(step, query, other),
+    messageBlocks(step, query, other),
   ];
 }
 
-function resultOf(title, number, query) {
+function resultSection(title, number, query) {
   const { notes, parts } = DATA.results[number];
   return [
     h(
@@ -103,18 +104,18 @@ function resultOf(title, number, query) {
   ];
 }
 
-function effectOf({ role, key, applied, acknowledged, repeat }) {
+function effectNotice({ role, key, applied, acknowledged, repeat }) {
   const stages = [
     "attempted",
     applied == null ? "not known to be applied" : applied ? "applied" : "not applied",
     acknowledged ? "acknowledged" : "not acknowledged",
   ];
-  const notes = [key && ` · key ${key}`, repeat && " · a repeat that changes nothing more"];
+  const notes = [key && ` · key ${key}`, repeat && " · a repeat that has no further effect"];
   return notice("warn", role, stages.join(" → "), h("span.dim", notes));
 }
 
-function stepInFull(run, place, query, other) {
-  const step = run.steps[place];
+function stepDetail(run, position, query, other) {
+  const step = run.steps[position];
   const isModel = step.kind === "model";
   return [
     h(
@@ -123,29 +124,33 @@ function stepInFull(run, place, query, other) {
       " ",
       step.title,
     ),
-    facts([
+    factList([
       ["at", `${step.at} s`],
       ["took", step.took != null && `${step.took} s`],
-      ["tokens in / out", step.tokens?.map(figure).join(" / ")],
+      ["tokens in / out", step.tokens?.map(formatCount).join(" / ")],
       ["cost", isModel && dollars(step.cost) + (step.estimated ? " (estimate)" : "")],
-      ["spend so far", dollars(spendsOf(run)[place])],
+      ["spend so far", dollars(cumulativeSpend(run)[position])],
       ["evidence", step.evidence],
     ]),
-    step.fault && notice("bad", "fault", marked(step.fault, query)),
+    step.fault && notice("bad", "fault", highlight(step.fault, query)),
     step.drift && notice("odd", "drift", step.drift),
-    step.intent && notice("calm", `${step.intent[0]}'s intent`, marked(step.intent[1], query)),
-    step.effect && effectOf(step.effect),
-    step.changes?.map((change) => notice("warn", "changed", marked(change, query))),
-    sentBy(step, query, other),
-    resultOf("The agent got", step.result, query),
-    DATA.results[step.truth]?.parts.length > 0 && resultOf("Behind the fault", step.truth, query),
+    step.intent && notice("calm", `${step.intent[0]}'s intent`, highlight(step.intent[1], query)),
+    step.effect && effectNotice(step.effect),
+    step.changes?.map((change) => notice("warn", "changed", highlight(change, query))),
+    requestSection(step, query, other),
+    resultSection("The agent got", step.result, query),
+    DATA.results[step.truth]?.parts.length > 0 && resultSection("Without the fault", step.truth, query),
   ];
 }
 
-function endInFull(run, query) {
+function outcomeDetail(run, query) {
   return [
     h("h2", "Outcome ", badge(run.status)),
-    h("p", run.reason, run.status === "running" && `, when this page was written at ${when(DATA.written)}`),
+    h(
+      "p",
+      run.reason,
+      run.status === "running" && `, when this page was written at ${formatTime(DATA.written)}`,
+    ),
     run.error && block("raised", run.error, query, "raised"),
     run.output != null && block("output", run.output, query, "got"),
   ];

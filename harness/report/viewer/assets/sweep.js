@@ -1,10 +1,10 @@
-// A sweep as a grid of steps by faults.
+// The view of a sweep: a grid with a row for each step and a column for each fault.
 
 function stateOf(cell) {
   return cell.recovery ?? cell.verdict;
 }
 
-function tally(sweep) {
+function verdictCounts(sweep) {
   const groups = Map.groupBy(
     sweep.rows.flatMap((row) => Object.values(row.cells)),
     stateOf,
@@ -22,16 +22,16 @@ function tally(sweep) {
 
 function gridCell(cell, caption) {
   if (!cell) return h("td");
-  const [tone, sign] = look(stateOf(cell));
-  const words = visible(`${cell.scenario} · ${cell.verdict}${cell.note ? `: ${cell.note}` : ""}`);
-  const tell = () => put(caption, words);
+  const [tone, sign] = stateStyle(stateOf(cell));
+  const words = escapeHidden(`${cell.scenario} · ${cell.verdict}${cell.note ? `: ${cell.note}` : ""}`);
+  const showCaption = () => setChildren(caption, words);
   const attributes = {
     href: cell.run && link("run", cell.run),
     tabindex: 0,
     "aria-label": words,
     "data-scenario": cell.scenario,
-    focus: tell,
-    mouseenter: tell,
+    focus: showCaption,
+    mouseenter: showCaption,
   };
   return h("td", h(`a.cell.${tone}`, attributes, sign));
 }
@@ -48,10 +48,10 @@ function moveInGrid(table, down, right) {
 
 function sweepView(number) {
   const sweep = DATA.sweeps[Number(number)];
-  if (!sweep) return missing(`sweep ${number}`);
+  if (!sweep) return notFoundView(`sweep ${number}`);
   const caption = h(
     "p.caption",
-    "A cell opens its run. A fault with + also strikes retries and later calls.",
+    "Click a cell to open its run. A fault with + also applies to retries and later calls.",
   );
   const rows = sweep.rows.map((row) =>
     h(
@@ -74,7 +74,7 @@ function sweepView(number) {
     body: h(
       "div.sweep",
       h("h1", sweep.title),
-      tally(sweep),
+      verdictCounts(sweep),
       sweep.note && h("p.dim", sweep.note),
       h("div.scroll", table),
       caption,

@@ -1,20 +1,20 @@
-// A run: its timeline beside the chosen step.
+// The view of one run: its timeline, next to the details of the selected step.
 
-// Keeps one of `items` chosen. Returns the function that chooses, and the keys that call it.
+// Keeps one of `items` selected. Returns the function that selects an item, and its keyboard shortcuts.
 function stepper(items, show, jumps) {
   let chosen = 0;
-  const choose = (place) => {
+  const choose = (position) => {
     items[chosen].removeAttribute("aria-current");
-    chosen = Math.max(0, Math.min(items.length - 1, place));
+    chosen = Math.max(0, Math.min(items.length - 1, position));
     items[chosen].setAttribute("aria-current", "step");
     items[chosen].scrollIntoView({ block: "nearest" });
     show(chosen);
   };
   const jump = (test) => () => {
-    const places = [...items.keys()].filter(test);
-    if (places.length) choose(places.find((place) => place > chosen) ?? places[0]);
+    const positions = [...items.keys()].filter(test);
+    if (positions.length) choose(positions.find((position) => position > chosen) ?? positions[0]);
   };
-  items.forEach((item, place) => item.addEventListener("click", () => choose(place)));
+  items.forEach((item, position) => item.addEventListener("click", () => choose(position)));
   const keys = [
     [["ArrowDown", "j"], "↓ j", "next", () => choose(chosen + 1)],
     [["ArrowUp", "k"], "↑ k", "previous", () => choose(chosen - 1)],
@@ -33,14 +33,14 @@ function runHead(run, clean) {
     h(
       "div.badges",
       badge(run.status),
-      verdictsOf(run),
-      clean && h("a", { href: link("pair", clean.id, run.id) }, "Beside the clean run"),
+      verdictBadges(run),
+      clean && h("a", { href: link("pair", clean.id, run.id) }, "Compare with the clean run"),
     ),
-    facts([
-      ["started", when(run.started)],
+    factList([
+      ["started", formatTime(run.started)],
       ["mode", run.mode],
       ["evidence", run.evidence],
-      ["tokens in / out", run.tokens.map(figure).join(" / ")],
+      ["tokens in / out", run.tokens.map(formatCount).join(" / ")],
       ["billed", run.billed],
       ["note", run.note],
     ]),
@@ -53,33 +53,33 @@ function runHead(run, clean) {
 
 function runView(id, wanted, query) {
   const run = RUNS.get(id);
-  if (!run) return missing(`run ${id}`);
+  if (!run) return notFoundView(`run ${id}`);
   const { steps } = run;
   const asked = wanted === "end" ? steps.length : steps.findIndex((step) => String(step.index) === wanted);
-  if (wanted && asked < 0) return missing(`step ${wanted} in the run ${id}`);
-  const items = steps.map((step) => h(`li.step.${step.fault ? "struck" : ""}`, stepLine(step)));
+  if (wanted && asked < 0) return notFoundView(`step ${wanted} in the run ${id}`);
+  const items = steps.map((step) => h(`li.step.${step.fault ? "faulted" : ""}`, stepLine(step)));
   items.push(h("li.step.end", h("span.number"), badge(run.status), h("span.outline", run.reason)));
   const asides = Map.groupBy(run.asides, ([before]) => before);
-  const rows = items.map((item, place) => [
-    asides.get(place)?.map(([, words]) => h("li.aside", words)),
+  const rows = items.map((item, position) => [
+    asides.get(position)?.map(([, words]) => h("li.aside", words)),
     item,
   ]);
   const detail = h("section.detail", { "aria-live": "polite", tabindex: 0 });
-  const [curve, moveCursor] = spendCurve([run], (place) => choose(place));
-  const show = (place) => {
-    put(detail, steps[place] ? stepInFull(run, place, query) : endInFull(run, query));
+  const [curve, moveCursor] = spendCurve([run], (position) => choose(position));
+  const show = (position) => {
+    setChildren(detail, steps[position] ? stepDetail(run, position, query) : outcomeDetail(run, query));
     detail.scrollTop = 0;
     detail.querySelector("mark")?.scrollIntoView({ block: "nearest" });
-    moveCursor(place);
-    history.replaceState(null, "", link("run", id, steps[place]?.index ?? "end", query));
+    moveCursor(position);
+    history.replaceState(null, "", link("run", id, steps[position]?.index ?? "end", query));
   };
   const [choose, keys] = stepper(items, show, [
-    ["f", "next fault", (place) => steps[place]?.fault],
-    ["e", "next effect", (place) => steps[place]?.effect || steps[place]?.changes],
+    ["f", "next fault", (position) => steps[position]?.fault],
+    ["e", "next effect", (position) => steps[position]?.effect || steps[position]?.changes],
   ]);
   const clean = (run.scenario ?? "clean") !== "clean" && cleanRunOf(run);
   if (clean)
-    keys.push([["c"], "c", "beside the clean run", () => (location.hash = link("pair", clean.id, id))]);
+    keys.push([["c"], "c", "compare with the clean run", () => (location.hash = link("pair", clean.id, id))]);
   return {
     title: run.scenario ?? nameOf(run),
     body: h(

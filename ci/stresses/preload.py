@@ -1,4 +1,4 @@
-"""Imported once by the process from which the stress jobs' recorders are forked."""
+"""Slow imports, done once by the fork server from which the stress jobs start their recorders."""
 
 import filelock  # noqa: F401
 import genai_prices.data  # noqa: F401

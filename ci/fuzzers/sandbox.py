@@ -1,4 +1,4 @@
-"""A small agent and its scripted servers. What it leaves in the working folder seeds the file targets."""
+"""A small agent and its scripted servers. The files that its runs write are the seeds of the file targets."""
 
 import dataclasses
 import datetime
@@ -56,8 +56,8 @@ def _respond(seen):
     return b"\xff\x00" if seen.method == "GET" else say(seen, "Looking.", [("look_up", {"order_id": "A3"})])
 
 
-class Bench:
-    """Make it with an empty folder as the working one."""
+class Sandbox:
+    """A project with an agent and a server. Create it with an empty folder as the working directory."""
 
     def __init__(self):
         Path("pyproject.toml").write_bytes(b"")
@@ -73,6 +73,7 @@ class Bench:
         self._server.close()
 
     def agent(self):
+        """Make one call of each kind: plain and streamed model calls, MCP, HTTP and functions."""
         messages = [{"role": "user", "content": "Refund the damaged order. " * 10}]
         for path, stream in (
             ("/v1/chat/completions", False),
@@ -90,7 +91,7 @@ class Bench:
         return {"steps": list(refund(look_up("A3")))}
 
     def mcp_agent(self):
-        """Its server answers each request with the file `events`."""
+        """Make MCP calls to a server that answers each of them with the contents of the file `events`."""
         for method in ("initialize", "tools/list", "tools/call"):
             params = {"name": "who", "arguments": {}, "_meta": {"progressToken": 1}}
             call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
@@ -105,6 +106,7 @@ class Bench:
 
     @cached_property
     def cassette(self):
+        """The path of a recording of `agent`. First use also writes two journals and a snapshot."""
         path = Path("seed.jsonl").resolve()
         Path("shop/ledger.txt").unlink(missing_ok=True)
         self.run(path, record="all", watch=["shop"])
