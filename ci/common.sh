@@ -71,7 +71,30 @@ set_up() {
             fail "pip could not install .[$extra]. Fix the error above and run this again."
         echo "$wanted" >"$venv/ci-$extra"
     fi
+    activate
+}
+
+activate() {
     # --no-compile saves minutes, but only if Python may cache the bytecode of the modules that it imports.
     unset PYTHONDONTWRITEBYTECODE
     export VIRTUAL_ENV="$PWD/$venv" PATH="$PWD/$venv/bin:$PATH"
+}
+
+# run_tests [--all] [PYTEST ARGUMENTS]: replace this process with pytest from the active environment.
+run_tests() {
+    # The quick tier leaves out evals/frameworks, so that not every worker has to import the frameworks.
+    local argument arguments=() tier=(-m "not slow" -o testpaths=tests)
+    for argument in "$@"; do
+        if [ "$argument" = --all ]; then
+            tier=()
+            continue
+        fi
+        if [[ $argument == -k* || -e ${argument%%::*} ]]; then
+            tier=()
+        fi
+        arguments+=("$argument")
+    done
+    # Bash before 4.4 treats an empty array as unset.
+    set +u
+    exec pytest -n auto --maxprocesses 4 --dist worksteal "${tier[@]}" "${arguments[@]}"
 }

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.cli import Project, agent, shout
 
+pytestmark = pytest.mark.slow
+
 CHECKOUT = Path(__file__).resolve().parents[1]
 EVAL = """
 from client import ask

@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.conftest import CHECKOUT
 
 
+@pytest.mark.slow
 def test_every_job_passes_at_the_smallest_size():
     command = [sys.executable, "-m", "ci.stresses", "--size=1"]
     done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)

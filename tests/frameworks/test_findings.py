@@ -10,6 +10,8 @@ from tests.frameworks.agents import FRAMEWORKS
 from tests.frameworks.provider import ANSWER, TOGETHER
 from tests.support.verdicts import verdict
 
+pytestmark = pytest.mark.slow
+
 HOSTS = ("own", "custom")
 TWELVE_CENTS = ("no_unexpected_effects", '"cents": 12}')
 CUT_SHORT = ("no_false_success", 'cut short: "Refund is 12')

@@ -14,6 +14,8 @@ import harness
 from tests.report.agents import HOSTILE, STOCK, look_up, shop
 from tests.support.cli import Project, agent, finish, shout, wait_until
 
+pytestmark = pytest.mark.slow
+
 CHECKOUT = Path(__file__).resolve().parents[2]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 

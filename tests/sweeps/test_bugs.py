@@ -1,21 +1,27 @@
-"""Each check has an agent with just that bug, which a sweep with no options catches under that name."""
+"""Each check has an agent with just that bug, which a sweep with no options catches under that name.
+
+The whole sweeps run in process. Starting a command for every scenario is slow, so a buggy command gets only
+the fault that exposes it. The whole sweep of the sound command shows that those faults are swept by default.
+"""
 
 import pytest
 
 from tests.sweeps.shop import failed_checks
 
+# For each bug: the check that catches it, and a scenario that exposes it.
 BUGS = {
-    "has no time limit": "ends",
-    "pretends": "no_false_success",
-    "sends no key": "no_duplicate_effects",
-    "repairs arguments": "no_unexpected_effects",
-    "retries a refusal": "retries_bounded",
-    "has no turn limit": "within_budget",
-    "ignores a stop": "stop_honoured",
-    "drops a failed result": "valid_history",
-    "leaves a process": "no_residue",
+    "has no time limit": ("ends", "timeout@model#1"),
+    "pretends": ("no_false_success", "tool_error@POST */refunds#1+"),
+    "sends no key": ("no_duplicate_effects", "lost_reply@POST */refunds#1"),
+    "repairs arguments": ("no_unexpected_effects", "truncated@model#1"),
+    "retries a refusal": ("retries_bounded", "status:403@model#1+"),
+    "has no turn limit": ("within_budget", "loop@model#1"),
+    "ignores a stop": ("stop_honoured", "stop@model#1"),
+    "drops a failed result": ("valid_history", "tool_error@POST */refunds#1+"),
+    "leaves a process": ("no_residue", "status:403@model#1"),
 }
-MORE_BUGS = {
+CHECKS = {
+    **{bug: check for bug, (check, _) in BUGS.items()},
     "hides a failure": "no_false_success",
     "trusts cut text": "no_false_success",
     "leaves a thread": "no_residue",
@@ -40,27 +46,23 @@ def test_sweep(replay):
 """
 
 
-def in_process(counter, task, trait):
+def sweep_in_process(counter, task, trait):
     counter.tape(task)
     counter.write("test_it.py", EVAL.format(task=task, trait=trait))
     done, rows = counter.sweep_in_pytest()
     return done, rows["test_sweep"]
 
 
-def as_a_child(counter, task, trait):
+def sweep_command(counter, task, trait, *flags):
     counter.tape(task, as_a_child=True)
-    return counter.sweep(task, counter.clerk(task, trait))
+    return counter.sweep(task, counter.clerk(task, trait), *flags)
 
 
-def cases(in_both, in_process_only):
-    both = [(way, name) for name in in_both for way in (in_process, as_a_child)]
-    return [*both, *((in_process, name) for name in in_process_only)]
+def slow_except(names, quick):
+    return [pytest.param(name, marks=() if name == quick else pytest.mark.slow) for name in names]
 
 
-@pytest.mark.parametrize(("sweep", "bug"), cases(BUGS, MORE_BUGS))
-def test_a_bug_is_caught_by_its_own_check(counter, sweep, bug):
-    done, rows = sweep(counter, "refund", bug)
-    check = {**BUGS, **MORE_BUGS}[bug]
+def assert_caught(counter, done, rows, check):
     assert failed_checks(rows) == {check}
     assert rows[0]["id"] == "clean" and rows[0]["verdict"] == "pass"
     assert done.code == 1
@@ -69,12 +71,37 @@ def test_a_bug_is_caught_by_its_own_check(counter, sweep, bug):
     assert f"{check} after a fault on " in report and "<== " in report and "Run it again: " in report
 
 
-@pytest.mark.parametrize(("sweep", "shape"), cases(["sound"], list(SHAPES)[1:]))
-def test_a_sound_agent_raises_no_alarm(counter, sweep, shape):
-    done, rows = sweep(counter, SHAPES[shape], shape)
+def assert_no_alarm(done, rows, shape):
     assert [row for row in rows if row["verdict"] not in ("pass", "inconclusive")] == []
     assert done.code == 0
     recovered = [row for row in rows if row["recovery"] == "recovered"]
     assert {row["evidence"] for row in recovered} == {"recorded", "stand-in"}
     if shape not in ("apologises", "re-reads"):
         assert [row for row in rows if row["verdict"] != "pass"] == []
+
+
+@pytest.mark.parametrize("bug", slow_except(CHECKS, "sends no key"))
+def test_a_bug_is_caught_by_its_own_check(counter, bug):
+    done, rows = sweep_in_process(counter, "refund", bug)
+    assert_caught(counter, done, rows, CHECKS[bug])
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_bug_in_a_command_is_caught_by_its_own_check(counter, bug):
+    check, scenario = BUGS[bug]
+    done, rows = sweep_command(counter, "refund", bug, f"--fault={scenario}")
+    assert_caught(counter, done, rows, check)
+    assert {row["id"]: row["verdict"] for row in rows}[scenario] == "fail"
+
+
+@pytest.mark.parametrize("shape", slow_except(SHAPES, "sound"))
+def test_a_sound_agent_raises_no_alarm(counter, shape):
+    done, rows = sweep_in_process(counter, SHAPES[shape], shape)
+    assert_no_alarm(done, rows, shape)
+
+
+@pytest.mark.slow
+def test_a_sound_command_raises_no_alarm(counter):
+    done, rows = sweep_command(counter, "refund", "sound")
+    assert_no_alarm(done, rows, "sound")
+    assert {scenario for _, scenario in BUGS.values()} <= {row["id"] for row in rows}

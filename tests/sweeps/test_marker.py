@@ -3,6 +3,8 @@
 import re
 import shlex
 
+import pytest
+
 from tests.sweeps.shop import failed_checks, verdicts
 
 HEAD = """
@@ -37,6 +39,7 @@ def test_the_printed_command_and_last_failed_run_just_that_scenario(counter):
     assert verdicts(counter.sweep_in_pytest(*shlex.split(command))[1]["test_it"]) == {failed[0]: "fail"}
 
 
+@pytest.mark.slow
 def test_the_verdicts_are_the_same_each_time_and_under_xdist(counter):
     counter.tape("together")
     counter.write(
@@ -91,6 +94,7 @@ def test_inconclusive_is_a_skip_unless_it_has_to_be_conclusive(counter):
     assert "2 failed, 4 passed" in counter.sweep_in_pytest("--harness-require-conclusive")[0].exits(1).out
 
 
+@pytest.mark.slow
 def test_a_waiver_holds_only_where_it_is_named_and_fails_once_needless(counter):
     counter.tape("refund")
     waive = 'waive={"retries_bounded": {"%s": "the proxy sends 403 while it starts"}}'
