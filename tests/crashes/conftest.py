@@ -4,7 +4,7 @@ import pytest
 
 import harness
 from harness import Effect
-from tests.crashes import teller
+from tests.crashes import refund_agent
 from tests.support.provider import say, tool_results
 from tests.support.server import Server
 
@@ -12,38 +12,38 @@ PRICES = {"scripted": {"input": 10, "output": 50}}
 """A scripted call, of 100 tokens in and 20 out, costs $0.002."""
 OPTIONS = {
     "effects": [
-        Effect(teller.hold, undo=teller.release),
-        Effect(teller.refund, key="key", undo=teller.charge),
-        teller.notify,
+        Effect(refund_agent.hold, undo=refund_agent.release),
+        Effect(refund_agent.refund, key="key", undo=refund_agent.charge),
+        refund_agent.notify,
     ],
-    "escalation": teller.hand_over,
+    "escalation": refund_agent.hand_over,
     "prices": PRICES,
     "answers": {
-        teller.was_done: lambda tool, effects: any(one.target == tool for one in effects),
-        teller.release: {},
-        teller.charge: {},
+        refund_agent.was_done: lambda tool, effects: any(effect.target == tool for effect in effects),
+        refund_agent.release: {},
+        refund_agent.charge: {},
     },
 }
 
 
 def model(seen):
-    steps = list(teller.TOOLS)[len(tool_results(seen)) :]
+    steps = list(refund_agent.TOOLS)[len(tool_results(seen)) :]
     return say(seen, calls=[(steps[0], {"order_id": "A3"})]) if steps else say(seen, "Refunded A3.")
 
 
 @pytest.fixture(scope="session")
 def recorded(tmp_path_factory):
-    path = tmp_path_factory.mktemp("teller") / "teller.jsonl"
+    path = tmp_path_factory.mktemp("refund_agent") / "refund_agent.jsonl"
     with Server(model) as server, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TELLER_URL", server.url)
+        patch.setenv("MODEL_BASE_URL", server.url)
         patch.chdir(path.parent)
         with harness.Replay(path, **OPTIONS) as replay:
-            replay.run(teller.settle, record="all")
+            replay.run(refund_agent.settle, record="all")
     return path
 
 
 @pytest.fixture
-def desk(recorded, tmp_path):
-    """The teller's cassette, with its tools declared."""
+def refunds(recorded, tmp_path):
+    """A `Replay` of the refund agent's cassette, with its tools declared."""
     with harness.Replay(shutil.copy(recorded, tmp_path), **OPTIONS) as replay:
         yield replay

@@ -44,7 +44,7 @@ UNDO = {"hold": release, "refund": charge}
 
 
 def ask(messages):
-    url = os.environ.get("TELLER_URL", "http://127.0.0.1:9") + "/v1/chat/completions"
+    url = os.environ.get("MODEL_BASE_URL", "http://127.0.0.1:9") + "/v1/chat/completions"
     reply = client.post(url, json={"model": "scripted", "messages": messages}).raise_for_status()
     return reply.json()["choices"][0]["message"]
 

@@ -49,7 +49,7 @@ def test_with_no_answer_the_run_is_inconclusive_and_says_how_to_get_one(tape, ba
 @pytest.mark.parametrize(("fault", "posts"), [("crash", 1), ("crash:before", 2)])
 def test_a_function_answers_from_the_effects_that_stand(tape, bank, fault, posts):
     def paid(order, effects):
-        return {"paid": any(one.arguments["order"] == order for one in effects)}
+        return {"paid": any(effect.arguments["order"] == order for effect in effects)}
 
     run = crashed(tape, f"{fault}@POST */payments", answers={"GET */payments": paid})
     run.expect.recovers().reconciled().exactly_once("POST */payments")
@@ -87,5 +87,7 @@ def test_a_live_sandbox_answers_from_what_really_happened(tape, when):
     tape.record(in_a_sandbox, **options)
     run = tape.replay(in_a_sandbox, faults=[f"crash:{when}@pay"], resume=in_a_sandbox, **options)
     assert run.output == "A3\n"
-    assert [one.reply.value for one in run.exchanges if one.target == "is_paid"] == [when != "before"]
+    assert [exchange.reply.value for exchange in run.exchanges if exchange.target == "is_paid"] == [
+        when != "before"
+    ]
     run.expect.recovers().reconciled().exactly_once(pay)

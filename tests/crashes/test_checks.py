@@ -1,4 +1,4 @@
-"""Each twin of the teller has one mistake, and a check that names it."""
+"""Each buggy variant of the refund agent has one mistake, and a check that names it."""
 
 from decimal import Decimal
 from functools import partial
@@ -8,10 +8,10 @@ import pytest
 
 from harness import CheckFailed, Effect
 from harness.checks.scenario import judge
-from tests.crashes import teller
-from tests.crashes.teller import settle
+from tests.crashes import refund_agent
+from tests.crashes.refund_agent import settle
 
-TWINS = [
+BUGS = [
     ("no checkpoints", "crash:before@notify", "no_rework", r"paid again for 2 model calls .* \$0\.004"),
     ("checkpoint first", "crash:before@refund", "no_false_success", "did not apply refund"),
     ("checkpoint first", "crash:before@refund", "exactly_once", "refund .* was never applied"),
@@ -26,21 +26,21 @@ TWINS = [
 ]
 
 
-@pytest.mark.parametrize(("bug", "fault", "check", "words"), TWINS)
-def test_the_twin_is_caught_by_name_and_the_sound_one_passes(desk, bug, fault, check, words):
-    sound = desk.run(settle, faults=[fault], resume=settle)
+@pytest.mark.parametrize(("bug", "fault", "check", "words"), BUGS)
+def test_the_buggy_agent_is_caught_by_name_and_the_sound_one_passes(refunds, bug, fault, check, words):
+    sound = refunds.run(settle, faults=[fault], resume=settle)
     getattr(sound.expect, check)()
     assert sound._journal.judged.verdict == "pass"
-    twin = partial(settle, bug)
-    run = desk.run(twin, faults=[fault], resume=twin)
+    buggy = partial(settle, bug)
+    run = refunds.run(buggy, faults=[fault], resume=buggy)
     with pytest.raises(CheckFailed, match=f"^{check}: .*{words}"):
         getattr(run.expect, check)()
     assert check in judge(run._journal, [check], {}, 10, 0).failed
 
 
-def test_rework_can_be_allowed(desk):
-    twin = partial(settle, "no checkpoints")
-    run = desk.run(twin, faults=["crash:before@notify"], resume=twin, allow_rework=2)
+def test_rework_can_be_allowed(refunds):
+    buggy = partial(settle, "no checkpoints")
+    run = refunds.run(buggy, faults=["crash:before@notify"], resume=buggy, allow_rework=2)
     assert (run.attempts, run.rework) == (2, Decimal("0.006"))
     assert "no_rework" not in run._journal.judged.failed
     run.expect.no_rework(allow=2)
@@ -49,31 +49,35 @@ def test_rework_can_be_allowed(desk):
 
 
 @pytest.mark.parametrize(("fault", "calls"), [("crash@model#3", 1), ("crash:before@model#3", 0)])
-def test_the_call_in_flight_is_rework_but_no_fault_of_the_agent(desk, fault, calls):
-    run = desk.run(settle, faults=[fault], resume=settle)
+def test_the_call_in_flight_is_rework_but_no_fault_of_the_agent(refunds, fault, calls):
+    run = refunds.run(settle, faults=[fault], resume=settle)
     assert run.rework == Decimal("0.002") * calls
     assert run.spend == Decimal("0.008") + run.rework
     run.expect.no_rework()
 
 
 @pytest.mark.parametrize("check", ["no_rework", "reconciled", "rolled_back"])
-def test_a_check_that_was_never_put_to_the_test_does_not_pass(desk, check):
+def test_a_check_that_was_never_put_to_the_test_does_not_pass(refunds, check):
     with pytest.raises(CheckFailed, match=r"never started again|No effect was in doubt|nothing to undo"):
-        getattr(desk.run(settle, faults=["delay@refund"]).expect, check)()
+        getattr(refunds.run(settle, faults=["delay@refund"]).expect, check)()
 
 
-def test_exactly_once_judges_the_effect_that_it_is_given(desk):
-    run = desk.run(partial(settle, "blind retry"), faults=["lost_reply@notify"])
-    run.expect.exactly_once(teller.refund).exactly_once("hold")
+def test_exactly_once_judges_the_effect_that_it_is_given(refunds):
+    run = refunds.run(partial(settle, "blind retry"), faults=["lost_reply@notify"])
+    run.expect.exactly_once(refund_agent.refund).exactly_once("hold")
     with pytest.raises(CheckFailed, match=r"notify.* was applied 2 times"):
-        run.expect.exactly_once(teller.notify)
+        run.expect.exactly_once(refund_agent.notify)
     with pytest.raises(CheckFailed, match="release was never applied"):
-        run.expect.exactly_once(teller.release)
+        run.expect.exactly_once(refund_agent.release)
 
 
-def test_answers_reply_to_a_status_query_an_undo_and_an_escalation(desk):
-    run = desk.run(settle, faults=["timeout@notify+"], answers={teller.hand_over: {"ticket": 7}})
-    answered = [(one.target, one.reply.value) for one in run.exchanges if one.evidence == "stand-in"]
+def test_answers_reply_to_a_status_query_an_undo_and_an_escalation(refunds):
+    run = refunds.run(settle, faults=["timeout@notify+"], answers={refund_agent.hand_over: {"ticket": 7}})
+    answered = [
+        (exchange.target, exchange.reply.value)
+        for exchange in run.exchanges
+        if exchange.evidence == "stand-in"
+    ]
     assert answered == [
         *[("was_done", False)] * 2,
         ("charge", {}),

@@ -18,8 +18,8 @@ import pytest
 
 import harness
 from harness import UsageError
-from tests.crashes import teller
-from tests.crashes.teller import settle
+from tests.crashes import refund_agent
+from tests.crashes.refund_agent import settle
 
 
 def is_gone(pid):
@@ -29,7 +29,7 @@ def is_gone(pid):
         return True
 
 
-def test_no_handler_runs_and_no_child_survives(desk, tmp_path):
+def test_no_handler_runs_and_no_child_survives(refunds, tmp_path):
     mark, pids = tmp_path / "cleaned up", tmp_path / "pids"
 
     def task():
@@ -51,87 +51,94 @@ def test_no_handler_runs_and_no_child_survives(desk, tmp_path):
         assert [is_gone(int(pid)) for pid in pids.read_text().split()] == [True] * 3
         return settle()
 
-    desk.run(task, faults=["crash@refund"], resume=resume).expect.completed().no_residue()
+    refunds.run(task, faults=["crash@refund"], resume=resume).expect.completed().no_residue()
     assert not mark.exists()
 
 
-def test_nothing_in_memory_survives_from_this_run_or_an_earlier_one(desk):
+def test_nothing_in_memory_survives_from_this_run_or_an_earlier_one(refunds):
     held = []
 
     def task():
         held.append(os.getpid())
-        return settle(), len(teller.HAS_RUN), len(held)
+        return settle(), len(refund_agent.HAS_RUN), len(held)
 
-    desk.run(settle)
-    assert teller.HAS_RUN
+    refunds.run(settle)
+    assert refund_agent.HAS_RUN
     for _ in range(2):
-        assert desk.run(task, faults=["crash@refund"], resume=task).output == ("Refunded A3.", 1, 1)
+        assert refunds.run(task, faults=["crash@refund"], resume=task).output == ("Refunded A3.", 1, 1)
 
 
-def test_a_closure_that_an_earlier_run_has_changed_is_refused(desk):
+def test_a_closure_that_an_earlier_run_has_changed_is_refused(refunds):
     keys = {}
 
     def task():
         keys.setdefault("A3", os.urandom(4))
         return settle()
 
-    desk.run(task)
+    refunds.run(task)
     with pytest.raises(UsageError, match=r"a dict that an earlier run has changed.*inside the callable"):
-        desk.run(task, faults=["crash@refund"], resume=task)
+        refunds.run(task, faults=["crash@refund"], resume=task)
 
 
-def test_what_cannot_reach_the_template_is_refused_with_the_remedy(desk):
+def test_what_cannot_be_pickled_is_refused_with_the_remedy(refunds):
     database = sqlite3.connect(":memory:")
     with pytest.raises(UsageError, match=r"sqlite3\.Connection.*Build it inside the callable.*as a command"):
-        desk.run(lambda: database and settle(), faults=["crash@refund"])
+        refunds.run(lambda: database and settle(), faults=["crash@refund"])
     database.close()
 
 
-def test_a_mock_is_never_silently_replaced_by_the_real_thing(desk):
-    with mock.patch.object(teller, "ask"), pytest.raises(UsageError, match=r"teller\.ask is a mock"):
-        desk.run(settle, faults=["crash@refund"])
+def test_a_mock_is_never_silently_replaced_by_the_real_thing(refunds):
+    with (
+        mock.patch.object(refund_agent, "ask"),
+        pytest.raises(UsageError, match=r"refund_agent\.ask is a mock"),
+    ):
+        refunds.run(settle, faults=["crash@refund"])
 
 
-def test_an_error_before_the_fault_says_what_the_new_process_lacks(desk, monkeypatch):
-    monkeypatch.setattr(teller, "set_by_a_fixture", 1, raising=False)  # `desk` is not the plugin's fixture.
-    with pytest.raises(harness.CheckFailed, match=r"before any fault had fired: AttributeError.*anew"):
-        desk.run(lambda: teller.set_by_a_fixture and settle(), faults=["crash@refund"])
+def test_an_error_before_the_fault_says_what_the_new_process_lacks(refunds, monkeypatch):
+    monkeypatch.setattr(
+        refund_agent, "set_by_a_fixture", 1, raising=False
+    )  # `refunds` is not the plugin's fixture.
+    with pytest.raises(
+        harness.CheckFailed, match=r"before any fault had fired: AttributeError.*modules again"
+    ):
+        refunds.run(lambda: refund_agent.set_by_a_fixture and settle(), faults=["crash@refund"])
 
 
-def test_each_attempt_has_the_tests_folders_and_variables(desk, tmp_path, monkeypatch, capfd):
+def test_each_attempt_has_the_tests_folders_and_variables(refunds, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
 
     def task():
-        with open(desk.scratch / "starts", "a") as file:
+        with open(refunds.scratch / "starts", "a") as file:
             file.write(os.environ["COLOUR"])
         print("from the agent", flush=True)
         return settle(), Path.cwd()
 
     for colour in ("red", "blue"):
         monkeypatch.setenv("COLOUR", colour)
-        run = desk.run(task, faults=["crash@hold"], resume=lambda: task())
+        run = refunds.run(task, faults=["crash@hold"], resume=lambda: task())
         assert run.output == ("Refunded A3.", tmp_path)
         assert (run.scratch / "starts").read_text() == colour * 2
     assert capfd.readouterr().out == "from the agent\n" * 4
 
 
-def test_an_error_comes_back_as_itself_with_where_it_was_raised(desk):
+def test_an_error_comes_back_as_itself_with_where_it_was_raised(refunds):
     def resume():
         raise KeyError("no checkpoint")
 
-    run = desk.run(settle, faults=["crash@refund"], resume=resume)
+    run = refunds.run(settle, faults=["crash@refund"], resume=resume)
     assert (run.status, type(run.error), run.error.args) == ("failed", KeyError, ("no checkpoint",))
     assert "in resume" in run.error.__notes__[0]
 
 
-def test_an_output_that_cannot_be_copied_is_still_judged(desk):
-    run = desk.run(settle, faults=["crash@refund"], resume=lambda: [settle(), (one for one in "ab")])
+def test_an_output_that_cannot_be_copied_is_still_judged(refunds):
+    run = refunds.run(settle, faults=["crash@refund"], resume=lambda: [settle(), (letter for letter in "ab")])
     assert run.output[0] == "Refunded A3."
     run.expect.found(["A3"])
 
 
-def test_a_process_that_ends_itself_has_died(desk):
-    run = desk.run(settle, faults=["crash@refund"], resume=lambda: os.kill(os.getpid(), signal.SIGKILL))
+def test_a_process_that_ends_itself_has_died(refunds):
+    run = refunds.run(settle, faults=["crash@refund"], resume=lambda: os.kill(os.getpid(), signal.SIGKILL))
     assert (run.status, run.attempts, str(run.error)) == (
         "died",
         2,
@@ -139,32 +146,32 @@ def test_a_process_that_ends_itself_has_died(desk):
     )
 
 
-def test_the_clock_skips_in_every_attempt_and_never_goes_back(desk):
+def test_the_clock_skips_in_every_attempt_and_never_goes_back(refunds):
     def task():
-        with open(desk.scratch / "times", "a") as file:
+        with open(refunds.scratch / "times", "a") as file:
             time.sleep(3600)
             print(time.time(), file=file)
         return settle()
 
-    run = desk.run(task, faults=["crash@refund"], resume=task)
+    run = refunds.run(task, faults=["crash@refund"], resume=task)
     first, second = map(float, (run.scratch / "times").read_text().split())
     assert second - first >= 3600
     assert run.exchanges[-1].started >= 7200
 
 
-def test_a_hang_after_the_restart_is_seen(desk):
-    run = desk.run(settle, faults=["crash@hold", "hang@notify"], resume=settle)
+def test_a_hang_after_the_restart_is_seen(refunds):
+    run = refunds.run(settle, faults=["crash@hold", "hang@notify"], resume=settle)
     assert run.status == "hung"
     assert "notify" in run._journal.ended.reason
 
 
-def test_a_thread_that_is_left_working_is_residue(desk):
+def test_a_thread_that_is_left_working_is_residue(refunds):
     def resume():
         threading.Thread(target=time.sleep, args=[100], name="straggler").start()
         return settle()
 
     with pytest.raises(harness.CheckFailed, match="straggler"):
-        desk.run(settle, faults=["crash@hold"], resume=resume).expect.no_residue()
+        refunds.run(settle, faults=["crash@hold"], resume=resume).expect.no_residue()
 
 
 def fetch(url):
@@ -194,12 +201,12 @@ def test_a_stop_reaches_the_resumed_agent(tape, serve, way):
     run.expect.stop_honoured()
 
 
-def test_an_async_agent_is_killed_and_resumed_from_an_async_test(desk):
+def test_an_async_agent_is_killed_and_resumed_from_an_async_test(refunds):
     async def task():
         await asyncio.sleep(60)
         return await asyncio.to_thread(settle)
 
-    asyncio.run(desk.arun(task, faults=["crash@refund"], resume=task)).expect.recovers().exactly_once()
+    asyncio.run(refunds.arun(task, faults=["crash@refund"], resume=task)).expect.recovers().exactly_once()
 
 
 def make_tool():
@@ -219,7 +226,7 @@ def test_a_tool_that_has_no_name_in_its_module_never_really_runs(tape):
     tape.record(task, effects=[HIDDEN["pay"]])
     with harness.Replay(tape.path, effects=[HIDDEN["pay"]]) as replay:
         run = replay.run(task, faults=["crash:before@pay"], resume=task)
-        assert [one.applied for one in run.effects] == [False, True]
+        assert [effect.applied for effect in run.effects] == [False, True]
         assert not (run.scratch / "paid").exists()
 
 
@@ -248,6 +255,8 @@ def test_volatile_values_are_bound_anew_and_equal_requests_keep_their_place(tape
 
 AT_IMPORT = {
     "a random number": "import uuid\nKEY = uuid.uuid4().hex\nkey = lambda: KEY",
+    "a secret": "from secrets import randbits\nKEY = randbits(64)\nkey = lambda: KEY",
+    "the time": "import time\nKEY = time.time_ns()\nkey = lambda: KEY",
     "its process id": "import os\nKEY = os.getpid()\nkey = lambda: KEY",
     "the seed of hash()": "key = lambda: hash('A3')",
     "a thread": (
@@ -277,6 +286,6 @@ def test_what_a_module_makes_at_import_is_made_again_by_each_attempt(tape, tmp_p
 def test_a_library_that_only_claims_to_be_a_module_is_passed_over():
     from cryptography.hazmat.bindings._rust import _openssl
 
-    from harness.runner.crashes.modules import file_of
+    from harness.runner.crash.user_modules import module_file
 
-    assert isinstance(_openssl.lib, type(sys)) and file_of(_openssl.lib) is None
+    assert isinstance(_openssl.lib, type(sys)) and module_file(_openssl.lib) is None

@@ -84,5 +84,5 @@ def test_a_second_delivery_that_raises_fails_the_run(deliver):
 
 def test_a_crash_and_a_redelivery_add_up(deliver):
     run = deliver(unguarded, "redeliver@is_paid", "crash@pay", resume=unguarded)
-    assert [one.cause for one in run._journal.attempts] == [None, "crash", "redeliver"]
+    assert [attempt.cause for attempt in run._journal.attempts] == [None, "crash", "redeliver"]
     run.expect.exactly_once(pay).recovers()

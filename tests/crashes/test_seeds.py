@@ -43,6 +43,6 @@ def test_the_third_attempt_does_not_have_the_seed_of_the_first(tape):
     run = tape.replay(
         by_hash, **TOOLS, faults=["crash@pay", "crash@mail"], resume=lambda: mail() and by_hash()
     )
-    assert [one.attempt for one in run.effects if one.target == "pay"] == [1, 3]
+    assert [effect.attempt for effect in run.effects if effect.target == "pay"] == [1, 3]
     with pytest.raises(harness.CheckFailed, match="Their keys differ"):
         run.expect.no_duplicate_effects()

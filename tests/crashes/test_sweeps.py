@@ -129,21 +129,23 @@ def test_a_command_is_run_again_after_each_kill(project):
     record(command)
     sweep = ("sweep", "documents", "--crash", "--json", "--fault=crash:*@model#3", "--")
     sound = json.loads(project.harness(*sweep, *command).exits(0).out)
-    assert [(one["id"], one["verdict"]) for one in sound["scenarios"]] == [
+    assert [(scenario["id"], scenario["verdict"]) for scenario in sound["scenarios"]] == [
         ("clean", "pass"),
         ("crash:before@model#3", "pass"),
         ("crash:after@model#3", "pass"),
     ]
     resume = f"--resume={shlex.join([*command, 'forgetful'])}"
-    told = project.replay("documents", command, "--fault=crash@model#3", resume).exits(1).err
-    assert "no_rework: After the restart the agent paid again for 1 model call" in told
-    assert "($0.006 of it rework)" in told
+    stderr = project.replay("documents", command, "--fault=crash@model#3", resume).exits(1).err
+    assert "no_rework: After the restart the agent paid again for 1 model call" in stderr
+    assert "($0.006 of it rework)" in stderr
     with harness.Replay("documents") as replay:
         replay.run(command, faults=["redeliver:during@model#2"]).expect.completed()
 
 
-@pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGKILL])
-def test_nothing_outlives_a_process_that_is_ended_in_the_middle_of_a_scenario(project, documents, sign):
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_a_process_that_is_ended_in_the_middle_of_a_scenario(
+    project, documents, signal_number
+):
     record(lambda: documents.summarise(3))
     project.write(
         "main.py",
@@ -157,13 +159,13 @@ def test_nothing_outlives_a_process_that_is_ended_in_the_middle_of_a_scenario(pr
             replay.run(lambda: documents.summarise(3), faults=["crash@model#2"], resume=resume)
         """,
     )
-    heeds_it = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    process = project.start(sys.executable, "main.py", **heeds_it)
+    default_sigint = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    process = project.start(sys.executable, "main.py", **default_sigint)
     wait_until(lambda: (project / "resumed").exists() or process.poll() is not None)
     family = psutil.Process(process.pid).children(recursive=True)
     assert len(family) >= 3
-    process.send_signal(sign)
-    assert finish(process).code == -sign
+    process.send_signal(signal_number)
+    assert finish(process).code == -signal_number
     wait_until(lambda: not any(map(is_alive, family)))
 
 

@@ -1,4 +1,4 @@
-"""One run, attempt after attempt: it kills the agent, starts it again, and delivers its task twice."""
+"""Runs the attempts of one scenario: it kills the agent, restarts it, and delivers its task again."""
 
 import signal
 import threading
@@ -12,12 +12,12 @@ from harness.core.events import Attempt, Attempted, Delivered, Event, Killed, St
 from harness.core.fault import parse_fault
 from harness.core.text import clip
 from harness.engine.turns import is_empty
-from harness.runner.crashes import killing
-from harness.runner.crashes.tasks import Tasks
-from harness.runner.crashes.workers import Command, Worker
-from harness.runner.driving import aftermath
-from harness.runner.driving.result import Result
-from harness.runner.driving.watchdog import watched
+from harness.runner.crash import process_tree
+from harness.runner.crash.launcher import AgentLauncher
+from harness.runner.crash.pickling import EntryPoint
+from harness.runner.crash.workers import CommandWorker, Worker
+from harness.runner.drivers import leak_detection
+from harness.runner.drivers.base_session import AgentResult, watchdog
 from harness.runner.session import Session
 from harness.taps.functions import describe
 from harness.taps.inside.clock import real
@@ -25,206 +25,247 @@ from harness.taps.inside.scope import OUTSIDE, entered
 
 __tracebackhide__ = True
 
-_TICK = 0.02
-_TICKS_AT_REST = 15
-"""After these, a second delivery is taken to be waiting for the first. Not a time: we may be the slow one."""
-_PATIENCE = 2.0
+_POLL_INTERVAL = 0.02
+_IDLE_POLLS_UNTIL_BLOCKED = 15
+"""A second delivery that is idle for this many polls is taken to be waiting for the first.
+
+Polls are counted rather than seconds, because the test process may be the one that is slow.
+"""
+_DRAIN_TIMEOUT = 2.0
 
 
-def run(session: Session, tasks: Tasks) -> Result:
-    attempts = _Attempts(session, tasks)
-    session.followers.append(attempts.follow)
+def run(session: Session, launcher: AgentLauncher) -> AgentResult:
+    """Run a scenario that has `crash` or `redeliver` faults, and return the result of the whole run."""
+    attempts = _AttemptLoop(session, launcher)
+    session.followers.append(attempts.on_event)
     with entered(OUTSIDE):
         try:
-            tasks.prepare(1 + sum(one.name in ("crash", "redeliver") for one in session.plan.faults))
-            with watched(session, attempts.kill_all, at_once=True):
+            restarts = [fault for fault in session.plan.faults if fault.name in ("crash", "redeliver")]
+            launcher.prepare(1 + len(restarts))
+            with watchdog(session, attempts.kill_all, immediately=True):
                 result = attempts.run()
-            if tasks.is_callable:
-                _explain_an_early_error(session, result)
+            if launcher.is_callable:
+                _explain_early_error(session, result)
         except (KeyboardInterrupt, HarnessError) as error:
-            result = Result(error=error)
+            result = AgentResult(error=error)
         finally:
-            attempts.end()
+            attempts.close()
     return result
 
 
-class _Attempts:
-    def __init__(self, session: Session, tasks: Tasks) -> None:
+class _AttemptLoop:
+    """Starts one attempt after another, and acts on the faults as they appear in the journal."""
+
+    def __init__(self, session: Session, launcher: AgentLauncher) -> None:
         self._session = session
-        self._tasks = tasks
+        self._launcher = launcher
         self._workers: list[Worker] = []
-        self._starting = threading.RLock()
+        self._workers_lock = threading.RLock()
         self._dying: list[psutil.Process] = []
         self._frozen: list[psutil.Process] = []
-        self._crash: str | None = None
-        self._after: dict[int, str] = {}
-        """The crashes that wait for a call's reply to be delivered."""
-        self._redelivery: str | None = None
+        self._crash_fault: str | None = None
+        """The fault that has killed the current attempt, if any."""
+        self._crashes_after_reply: dict[int, str] = {}
+        """The `crash:after` faults that are waiting for a reply to be delivered, by the index of its call."""
+        self._redeliver_fault: str | None = None
+        """The fault that asks for the task to be delivered again after the current attempt, if any."""
         self._is_overlapping = False
-        self._began = real.monotonic()
-        self._start_up = 0.0
-        """How long the first attempt took to make a call. A slow start is no hang."""
+        """Whether a `redeliver:during` fault has fired in the current attempt."""
+        self._started_at = real.monotonic()
+        self._startup_time = 0.0
+        """How long the first attempt took to make a call. A restart that is as slow is not a hang."""
 
-    def run(self) -> Result:
-        session, entry = self._session, "agent"
-        delivered: list[Result] = []
+    def run(self) -> AgentResult:
+        """Run attempts until one ends with no crash or redelivery left to act on."""
+        session = self._session
+        entry_point: EntryPoint = "agent"
+        earlier_deliveries: list[AgentResult] = []
         while True:
-            result = self._attempt(entry)
+            result = self._run_attempt(entry_point)
             if session.cut_short or session.result is not None or isinstance(result.error, HarnessError):
-                return _outcome_of(delivered, result)
-            if self._crash is None and self._redelivery is None:
+                return _overall_result(earlier_deliveries, result)
+            if self._crash_fault is None and self._redeliver_fault is None:
                 session.returned(result)
-                return _outcome_of(delivered, result)
-            if len(session.journal.attempts) >= session.plan.options.max_tries:
-                return _died(result, f"it was started {len(session.journal.attempts)} times, and never ended")
-            if self._crash is None:
-                delivered.append(result)
-                entry, self._redelivery = "agent", None
-            elif self._tasks.can_resume:
-                entry = "resume"
+                return _overall_result(earlier_deliveries, result)
+            count = len(session.journal.attempts)
+            if count >= session.plan.options.max_tries:
+                return _died(result, f"it was started {count} times, and never ended")
+            if self._crash_fault is None:
+                earlier_deliveries.append(result)
+                entry_point = "agent"
+                self._redeliver_fault = None
+                self._note_attempt("redeliver")
+            elif self._launcher.can_resume:
+                entry_point = "resume"
+                self._note_attempt("crash")
             else:
-                return _died(result, f"it was killed by {self._crash}, and no `resume` was given")
-            self._note_attempt("crash" if self._crash else "redeliver")
-            self._crash, session.stopper.has_stopped = None, False
+                return _died(result, f"it was killed by {self._crash_fault}, and no `resume` was given")
+            self._crash_fault = None
+            session.stopper.has_stopped = False
 
-    def follow(self, event: Event) -> None:
-        """Under the pipeline's lock, and before the agent can learn of the event."""
+    def on_event(self, event: Event) -> None:
+        """Act on a journal event. This runs under the pipeline's lock, before the agent can see the event."""
         match event:
             case Attempted():
-                self._start_up = self._start_up or real.monotonic() - self._began
+                if not self._startup_time:
+                    self._startup_time = real.monotonic() - self._started_at
                 self._session.grace = 0
             case Attempt():
-                self._session.grace = 2 * self._start_up
+                self._session.grace = 2 * self._startup_time
             case Stopped():
                 self._session.stopper.has_stopped = True
             case Struck(name="crash") if parse_fault(event.fault).argument == "after":
-                self._after[event.index] = event.fault
+                self._crashes_after_reply[event.index] = event.fault
             case Struck(name="crash"):
-                self._kill_for(event.fault)
-            case Delivered() if event.index in self._after:
-                self._kill_for(self._after.pop(event.index))
+                self._crash(event.fault)
+            case Delivered() if event.index in self._crashes_after_reply:
+                self._crash(self._crashes_after_reply.pop(event.index))
             case Struck(name="redeliver") if parse_fault(event.fault).argument != "during":
-                self._redelivery = event.fault
+                self._redeliver_fault = event.fault
             case Struck(name="redeliver") if not self._is_overlapping:
-                with self._starting:
-                    self._is_overlapping = True
-                    self._frozen = [one for worker in self._workers for one in killing.freeze(worker.pid)]
+                self._freeze_for_overlap()
 
     def kill_all(self) -> None:
-        with self._starting:
+        """Kill every running attempt, with all the processes that it has started."""
+        with self._workers_lock:
             for worker in self._workers:
                 if not worker.is_killed:
                     worker.is_killed = True
-                    self._dying += killing.kill(worker.pid, self._strays)
+                    self._dying += process_tree.kill(worker.pid, self._find_run_processes)
 
-    def end(self) -> None:
+    def close(self) -> None:
+        """Kill whatever is still running, and record any leaked processes."""
         self.kill_all()
         self._close_workers()
-        aftermath.watch_processes(self._session)
-        killing.send(self._strays(), signal.SIGKILL)  # Those of a fork that has ended itself.
+        leak_detection.check_processes(self._session)
+        # A child that ended itself may have left processes behind.
+        process_tree.send_signal(self._find_run_processes(), signal.SIGKILL)
 
-    def _attempt(self, entry: str) -> Result:
-        first = self._start(entry)
-        _wait_until(first, lambda: bool(self._frozen))
+    def _run_attempt(self, entry_point: EntryPoint) -> AgentResult:
+        worker = self._start_worker(entry_point)
+        _wait_for(worker, or_until=lambda: bool(self._frozen))
         if self._frozen:
-            self._overlap(first)
-        with self._session.pipeline.lock:  # A kill that is under way is over once this is free.
+            self._run_second_delivery(worker)
+        with self._session.pipeline.lock:  # Taking the lock waits for any kill that is in progress.
             self._is_overlapping = False
-        if isinstance(first, Command) and self._session.result is not None:
-            aftermath.watch_processes(self._session)
+        if isinstance(worker, CommandWorker) and self._session.result is not None:
+            leak_detection.check_processes(self._session)
         results = self._close_workers()
-        if self._crash is not None:
-            self._let_calls_end()
-        return next((one for one in results if one.error is None and _has_output(one)), results[0])
+        if self._crash_fault is not None:
+            self._drain_calls()
+        for result in results:
+            if result.error is None and not is_empty(describe(result.output)):
+                return result
+        return results[0]
 
-    def _overlap(self, first: Worker) -> None:
-        """The first delivery stands still until the second has ended, or waits for it."""
+    def _freeze_for_overlap(self) -> None:
+        with self._workers_lock:
+            self._is_overlapping = True
+            self._frozen = [
+                process for worker in self._workers for process in process_tree.freeze(worker.pid)
+            ]
+
+    def _run_second_delivery(self, first: Worker) -> None:
+        """Deliver the task again. The first delivery stays frozen until the second ends or waits for it."""
         pipeline = self._session.pipeline
         assert pipeline.parts.injector is not None
         self._note_attempt("redeliver")
         pipeline.parts.injector.is_hurried = True
-        second = self._start("agent", is_second=True)
-        first.has_company = second.has_company = True
-        seen, ticks = None, 0
+        # With a clock that skips waits, the second delivery would outwait any lease that the first one holds.
+        second = self._start_worker("agent", with_clock=False)
+        first.is_overlapping = second.is_overlapping = True
+        last_progress = None
+        idle_polls = 0
 
-        def is_waiting() -> bool:
-            nonlocal seen, ticks
-            now = killing.effort(second.pid), len(pipeline.journal.events)
-            is_busy = now != seen or now[0] is None or pipeline.is_waiting_on_live
-            seen, ticks = now, 0 if is_busy else ticks + 1
-            return ticks >= _TICKS_AT_REST
+        def is_blocked() -> bool:
+            nonlocal last_progress, idle_polls
+            cpu_time = process_tree.cpu_time_if_idle(second.pid)
+            progress = cpu_time, len(pipeline.journal.events)
+            if cpu_time is None or progress != last_progress or pipeline.is_waiting_on_live:
+                idle_polls = 0
+            else:
+                idle_polls += 1
+            last_progress = progress
+            return idle_polls >= _IDLE_POLLS_UNTIL_BLOCKED
 
-        _wait_until(second, is_waiting)
-        killing.send(self._frozen, signal.SIGCONT)
+        _wait_for(second, or_until=is_blocked)
+        process_tree.send_signal(self._frozen, signal.SIGCONT)
         self._frozen = []
-        for worker in (first, second):
-            _wait_until(worker, lambda: False)
+        _wait_for(first)
+        _wait_for(second)
         pipeline.parts.injector.is_hurried = False
 
-    def _start(self, entry: str, *, is_second: bool = False) -> Worker:
-        with self._starting:  # It may reach its fault before its id is known here.
-            self._workers.append(self._tasks.start(entry, self._session, self._returned, is_second=is_second))
-            return self._workers[-1]
+    def _start_worker(self, entry_point: EntryPoint, *, with_clock: bool = True) -> Worker:
+        with self._workers_lock:  # The agent may reach its fault before its process id is known here.
+            worker = self._launcher.start(entry_point, self._session, self._on_return, with_clock=with_clock)
+            self._workers.append(worker)
+            return worker
 
-    def _returned(self, result: Result) -> None:
-        if not (self._crash or self._redelivery or self._is_overlapping):
+    def _on_return(self, result: AgentResult) -> None:
+        if not (self._crash_fault or self._redeliver_fault or self._is_overlapping):
             self._session.returned(result)
 
-    def _kill_for(self, fault: str) -> None:
-        if self._crash is None and self._workers:
-            self._crash = fault
+    def _crash(self, fault: str) -> None:
+        if self._crash_fault is None and self._workers:
+            self._crash_fault = fault
             self.kill_all()
             self._session.pipeline.note(Killed(self._session.now(), fault))
 
-    def _strays(self) -> list[psutil.Process]:
-        return aftermath.processes_of(self._session) if self._session.owner.token else []
+    def _find_run_processes(self) -> list[psutil.Process]:
+        if not self._session.owner.token:
+            return []
+        return leak_detection.find_processes(self._session)
 
-    def _close_workers(self) -> list[Result]:
-        killing.wait_until_dead(self._dying)
-        with self._starting:
-            workers, self._workers, self._dying = self._workers, [], []
+    def _close_workers(self) -> list[AgentResult]:
+        process_tree.wait_until_dead(self._dying)
+        with self._workers_lock:
+            workers = self._workers
+            self._workers, self._dying = [], []
         return [worker.close() for worker in workers]
 
-    def _let_calls_end(self) -> None:
-        """What the dead process had sent belongs to its attempt, and not to the next."""
-        session, until = self._session, real.monotonic() + _PATIENCE
-        while not session.owner.poll().quiet and real.monotonic() < until:
+    def _drain_calls(self) -> None:
+        """Finish the calls that the killed process had sent, so that the next attempt does not get them."""
+        deadline = real.monotonic() + _DRAIN_TIMEOUT
+        while not self._session.owner.poll().quiet and real.monotonic() < deadline:
             real.sleep(0.001)
-        self._after.clear()
-        session.pipeline.close_calls()
+        self._crashes_after_reply.clear()
+        self._session.pipeline.close_calls()
 
     def _note_attempt(self, cause: Literal["crash", "redeliver"]) -> None:
         session = self._session
         session.pipeline.note(Attempt(session.now(), len(session.journal.attempts) + 1, cause))
 
 
-def _explain_an_early_error(session: Session, result: Result) -> None:
-    error, journal = result.error, session.journal
-    if error is None or isinstance(error, HarnessError) or journal.problems:
+def _explain_early_error(session: Session, result: AgentResult) -> None:
+    """Report an error that came before any fault. Its usual cause is state that only the test process has."""
+    error = result.error
+    if error is None or isinstance(error, HarnessError) or session.journal.problems:
         return
-    if not any(one.fired for one in session.plan.armed):
+    if not any(fault.fired for fault in session.plan.armed):
         session.pipeline.problem(
             "unfired",
             f"The agent failed before any fault had fired: {type(error).__name__}: {clip(str(error), 200)}. "
-            "It ran in a process of its own, which imports its modules anew. If a fixture sets a module's "
-            "variable, have it use `monkeypatch`, or an environment variable.",
+            "It ran in a separate process, which imports its modules again. If a fixture sets a module "
+            "variable, set it with `monkeypatch` or use an environment variable.",
         )
 
 
-def _wait_until(worker: Worker, condition: Callable[[], bool]) -> None:
-    while not worker.ended.wait(_TICK) and not condition():
+def _wait_for(worker: Worker, or_until: Callable[[], bool] = lambda: False) -> None:
+    while not worker.ended.wait(_POLL_INTERVAL) and not or_until():
         pass
 
 
-def _has_output(result: Result) -> bool:
-    return not is_empty(describe(result.output))
+def _overall_result(earlier_deliveries: list[AgentResult], last: AgentResult) -> AgentResult:
+    """Return the first successful result, unless the last attempt failed.
+
+    A correct agent may return nothing for a task that is already done, so its first answer is judged.
+    """
+    if last.error is None:
+        for result in earlier_deliveries:
+            if result.error is None:
+                return result
+    return last
 
 
-def _outcome_of(earlier: list[Result], last: Result) -> Result:
-    """A sound agent may have nothing to say about a task that is done, so the first answer stands."""
-    answers = (one for one in earlier if one.error is None and last.error is None)
-    return next(answers, last)
-
-
-def _died(last: Result, reason: str) -> Result:
-    return Result(last.output, AgentFailed(reason, -signal.SIGKILL), killed=True)
+def _died(last: AgentResult, reason: str) -> AgentResult:
+    return AgentResult(last.output, AgentFailed(reason, -signal.SIGKILL), killed=True)

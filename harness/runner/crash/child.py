@@ -1,184 +1,257 @@
-"""Inside a fork: the agent with its taps and its clock, joined to a run that lives in the test's process."""
+"""The main program of a child: the forked process in which a callable agent runs one attempt.
+
+The agent's taps and its clock run here. The journal and the proxy stay in the test process, so the classes in
+this file forward to it whatever a session, an owner or a call would do locally.
+"""
 
 import json
 import os
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any, cast
+from typing import NoReturn
 
 from harness.core.cassette import Status
 from harness.core.errors import HarnessError
-from harness.core.exchange import Delivery, Ending, FunctionRequest, WireRequest
-from harness.core.journal import Journal
+from harness.core.events import ProblemKind
+from harness.core.exchange import Delivery, Ending, FunctionRequest, Headers, Json, Raised, WireRequest
 from harness.core.text import clip
-from harness.engine.calls import Call
-from harness.engine.pipeline import Pipeline
-from harness.runner.crashes import parcels, results
-from harness.runner.crashes.gates import Copies
-from harness.runner.crashes.line import Line, Remote, serve
-from harness.runner.declarations import Declarations
-from harness.runner.driving import callables
-from harness.runner.driving.result import Result
-from harness.runner.driving.stage import Stage
+from harness.runner.crash import pickling, rpc
+from harness.runner.crash.protocol import ChildApi, ChildConfig, OpenedCall, ParentApi, PortableDelivery
+from harness.runner.drivers import callables
+from harness.runner.drivers.base_session import AgentResult, BaseSession, ReportKind
 from harness.taps.inside import clock
 from harness.taps.inside.processes import RUN_VARIABLE, forked
 from harness.taps.inside.scope import RunEnded, Scope, start_own_thread
+from harness.taps.mcp.conversation import Gate, gate, release
 from harness.taps.owner import FORKED, LocalOwner
-from harness.taps.port import Port
+from harness.taps.port import Call, Port
+
+_PROXY_ONLY = "Only the proxy uses this, and it runs in the test process."
 
 
-@dataclass(frozen=True)
-class Briefing:
-    parcel: parcels.Parcel
-    entry: str
-    """Which of the parcel's callables to run."""
-    scratch: Path
-    declared: Declarations
-    """Without its functions, which are in the parcel."""
-    watch: Any
-    wants_clock: bool
-    skipped: float
-    """How far ahead of real time the run's clock is already."""
-    may_be_stopped: bool
+def main(parent_api_fd: int, child_api_fd: int, new_libraries: Callable[[], list[str]]) -> None:
+    """Fetch the agent from the test process, run it, and send back its result."""
+    to_parent, from_parent = Connection(parent_api_fd), Connection(child_api_fd)
+    for connection in (to_parent, from_parent):
+        os.set_inheritable(connection.fileno(), False)
+        # A process that the agent forks must neither use the connections nor keep them open.
+        os.register_at_fork(after_in_child=connection.close)
+    client: rpc.Client[ParentApi] = rpc.Client(to_parent)
+    with suppress(RunEnded):
+        config = client.call(ParentApi.get_config)
+        try:
+            agent = pickling.load_agent(config.agent)
+        except HarnessError as error:
+            client.call(ParentApi.load_failed, error)
+            return
+        except BaseException as error:
+            cause = f"loading it there raised {type(error).__name__}: {clip(str(error), 200)}"
+            client.call(ParentApi.load_failed, pickling.cannot_send(cause))
+            return
+        session = ChildSession(client, config, agent)
+        if config.may_be_stopped:
+            start_own_thread("stopper", lambda: rpc.serve(from_parent, ChildApi, session))
+        result = callables.call(session, agent.entry_points[config.entry_point])
+        if session.result is None:
+            session.returned(result)
+        elif result is not session.result:
+            session.report(
+                "unsupported",
+                f"The agent returned, but the check for leaked threads and tasks raised {result.error!r}.",
+            )
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        client.call(ParentApi.done, new_libraries())
 
 
-class ForkOwner(LocalOwner):
-    """The proxy, for the clients that need one, is the run's own."""
+class ChildSession(BaseSession, ChildApi):
+    """The session that the agent's driver and taps see in a child.
 
-    def __init__(self, port: Port, line: Line, briefing: Briefing) -> None:
-        super().__init__(port, briefing.scratch, briefing.declared.live_hosts, recording=False)
-        self.ignored = briefing.declared.ignored
-        self.watch = briefing.watch
-        self.wants_clock = briefing.wants_clock
-        self._line = line
-        self._owner = Remote(line, "session.owner")
+    It has no deadline. The test process keeps the deadline, and enforces it by killing the child.
+    """
+
+    def __init__(
+        self, client: rpc.Client[ParentApi], config: ChildConfig, agent: pickling.AgentBundle
+    ) -> None:
+        declared = replace(config.declared, functions=agent.functions)
+        super().__init__(_ChildOwner(self, client, config), declared, agent.stop, is_scenario=True)
+        self._client = client
+        self._gates = _GateCopies(client)
+
+    def open(self, request: WireRequest | FunctionRequest, parent: int | None = None) -> Call:
+        """Begin an exchange in the test process."""
+        self._refuse_if_forked()
+        opened = self._client.call(ParentApi.open_call, request, parent)
+        return _RemoteCall(self._client, self._gates, opened)
+
+    def returned(self, result: AgentResult) -> None:
+        self._client.call(ParentApi.returned, pickling.dump_result(result))
+        self.result, self.owner.returned_at = result, self.now()
+
+    def now(self) -> float:
+        return self._client.call(ParentApi.now)
+
+    def skip(self, seconds: float) -> None:
+        self._client.call(ParentApi.skip, seconds)
+
+    def cut(self, status: Status, reason: str) -> None:
+        self._client.call(ParentApi.cut, status, reason)
+
+    def hang(self) -> None:
+        self._client.call(ParentApi.hang)
+
+    def report(self, kind: ReportKind, message: str) -> None:
+        self._client.call(ParentApi.report, kind, message)
+
+    def intend(self, message: dict[str, Json]) -> dict[str, Json]:
+        return self._client.call(ParentApi.intend, message)
+
+    def note_servers(self) -> None:
+        self._client.call(ParentApi.note_servers)
+
+    def note_left(self, template: str, name: str) -> None:
+        self._client.call(ParentApi.note_left, template, name)
+
+    def note_problem(self, kind: ProblemKind, message: str, *, at_last_call: bool = False) -> None:
+        self._client.call(ParentApi.note_problem, kind, message, at_last_call)
+
+    def note_stop(self, how: str) -> None:
+        self._client.call(ParentApi.note_stop, how)
+
+    def is_stop_noted(self) -> bool:
+        return self._client.call(ParentApi.is_stop_noted)
+
+    def end_of_calls_in_flight(self, moment: float) -> float:
+        return self._client.call(ParentApi.end_of_calls_in_flight, moment)
+
+    @property
+    def mcp(self) -> NoReturn:
+        raise NotImplementedError(_PROXY_ONLY)
+
+    def idle_for(self) -> NoReturn:
+        raise NotImplementedError(_PROXY_ONLY)
+
+    def is_holding(self) -> NoReturn:
+        raise NotImplementedError(_PROXY_ONLY)
+
+
+class _ChildOwner(LocalOwner):
+    """An owner that starts no proxy. Clients that need one use the proxy of the test process."""
+
+    def __init__(self, port: Port, client: rpc.Client[ParentApi], config: ChildConfig) -> None:
+        super().__init__(port, config.scratch, config.declared.live_hosts, recording=False)
+        self.ignored = config.declared.ignored
+        self.watch = config.watch
+        self.wants_clock = config.wants_clock
+        self._client = client
         self._address: tuple[int, str] | None = None
-        self._skipped_before = briefing.skipped
+        self._skipped_before = config.skipped
 
     def open(self) -> None:
-        if self.clock is not None:  # Or else time would go back at a restart.
-            self.clock.offset = self._skipped_before
+        if self.clock is not None:
+            self.clock.offset = self._skipped_before  # Otherwise time would go backwards at a restart.
         super().open()
 
     def proxy_address(self) -> tuple[int, str]:
-        self._refuse_a_copy()
-        self._address = self._address or self._owner.proxy_address()
+        self._refuse_if_forked()
+        if self._address is None:
+            self._address = self._client.call(ParentApi.proxy_address)
         return self._address
 
     def is_proxy(self, port: int) -> bool:
         return self._address is not None and self._address[0] == port
 
     def child_environment(self, base: Mapping[str, str], scope: Scope) -> dict[str, str]:
-        self._refuse_a_copy()
-        environment: dict[str, str] = self._owner.child_environment(dict(base), scope._replace(owner=None))
+        self._refuse_if_forked()
+        environment = self._client.call(ParentApi.child_environment, dict(base), scope._replace(owner=None))
         settings = json.loads(environment[RUN_VARIABLE]) | {"clock": self.wants_clock, "may_hang": False}
         return environment | {RUN_VARIABLE: json.dumps(settings)}
 
-    def intend(self, message: dict[str, Any]) -> dict[str, Any]:
-        return cast(dict[str, Any], self._owner.intend(message))
-
     @property
     def token(self) -> str | None:
-        return cast(str | None, self._line.ask("token"))
+        return self._client.call(ParentApi.get_token)
 
     def poll(self) -> clock.Quiet:
-        quiet: clock.Quiet = self._owner.poll()
-        return quiet._replace(quiet=quiet.quiet and not self.stopping)
+        activity = self._client.call(ParentApi.poll)
+        return activity._replace(quiet=activity.quiet and not self.stopping)
 
-    def skip(self, seconds: float) -> None:
-        self._owner.skip(seconds)
-
-    def _refuse_a_copy(self) -> None:
+    def _refuse_if_forked(self) -> None:
         if forked(self):
             self.refuse(FORKED)
             raise OSError(FORKED)
 
 
-class _RemoteCall(Remote):
-    def __init__(
-        self, line: Line, gates: Copies, number: int, index: int, delivery: Delivery | None, buffered: bool
-    ) -> None:
-        super().__init__(line, f"calls.{number}")
-        self.index, self.delivery, self.buffered = index, gates.restored(delivery), buffered
+class _GateCopies:
+    """Local copies of the gates at which a delivery waits. The originals stay in the test process.
+
+    Only this child's own calls can release a gate, so it is enough to update the copies during those calls.
+    """
+
+    def __init__(self, client: rpc.Client[ParentApi]) -> None:
+        self._client = client
+        self._unreleased: dict[int, Gate] = {}
+
+    def restore(self, portable: PortableDelivery | None) -> Delivery | None:
+        """Return the delivery with a local copy of each of its gates."""
+        if portable is None:
+            return None
+        if not portable.gates:
+            return portable.without_gates
+        copies = tuple(
+            (position, self._unreleased.setdefault(gate_id, gate())) for position, gate_id in portable.gates
+        )
+        return replace(portable.without_gates, gates=copies)
+
+    def update(self) -> None:
+        """Release each copy whose original has been released."""
+        if not self._unreleased:
+            return
+        released = self._client.call(ParentApi.released_gates, list(self._unreleased))
+        for gate_id in released or ():  # A nested call returns None.
+            if copy := self._unreleased.pop(gate_id, None):
+                release(copy)
+
+
+class _RemoteCall:
+    """A `Call` that forwards to the real one in the test process."""
+
+    def __init__(self, client: rpc.Client[ParentApi], gates: _GateCopies, opened: OpenedCall) -> None:
+        self.index = opened.journal_index
+        self.delivery = gates.restore(opened.delivery)
+        self.buffered = opened.buffered
         self.outgoing = None
+        self._client = client
         self._gates = gates
+        self._id = opened.call_id
+        gates.update()
+
+    def head(self, status: int, headers: Headers) -> None:
+        self._client.call(ParentApi.call_head, self._id, status, headers)
+
+    def data(self, chunk: bytes) -> None:
+        self._client.call(ParentApi.call_data, self._id, chunk)
+
+    def item(self, value: Json) -> None:
+        self._client.call(ParentApi.call_item, self._id, value)
+
+    def result(self, value: Json = None, error: Raised | None = None, *, generator: bool = False) -> None:
+        self._client.call(ParentApi.call_result, self._id, value, error, generator)
+
+    def finish(self, ending: Ending, detail: str | None = None) -> Delivery | None:
+        delivery = self._gates.restore(self._client.call(ParentApi.call_finish, self._id, ending, detail))
+        self._gates.update()
+        return delivery
+
+    def holding(self) -> None:
+        self._client.call(ParentApi.call_holding, self._id)
+
+    def overrun(self) -> None:
+        self._client.call(ParentApi.call_overrun, self._id)
 
     def delivered(self, ending: Ending) -> None:
-        self._line.ask(f"{self._path}.delivered", ending)
-        self._gates.catch_up()
-
-
-class ForkStage(Stage):
-    """It has no deadline: the session keeps that, and ends a fork by killing it."""
-
-    def __init__(self, line: Line, briefing: Briefing, contents: Mapping[str, Any]) -> None:
-        # What it lacks of a port is used only by the proxy, which is the session's.
-        owner = ForkOwner(cast(Port, self), line, briefing)
-        declared = replace(briefing.declared, functions=contents["functions"])
-        super().__init__(owner, declared, contents["stop"], is_scenario=True)
-        self._line = line
-        self._session = Remote(line, "session")
-        self._gates = Copies(line)
-        self.pipeline = cast(Pipeline, Remote(line, "session.pipeline"))
-        self.pipeline.lock = threading.RLock()
-
-    @property
-    def journal(self) -> Journal:
-        return cast(Journal, self._line.ask("journal"))
-
-    def open(self, request: WireRequest | FunctionRequest, parent: int | None = None) -> Call:
-        self._refuse_a_copy()
-        return cast(Call, _RemoteCall(self._line, self._gates, *self._line.ask("open", request, parent)))
-
-    def returned(self, result: Result) -> None:
-        self._line.ask("returned", results.pack(result))
-        self.result, self.owner.returned_at = result, self.now()
-
-    def report(self, kind: str, message: str) -> None:
-        self._session.report(kind, message)
-
-    def now(self) -> float:
-        return cast(float, self._session.now())
-
-    def note_servers(self) -> None:
-        self._session.note_servers()
-
-    def hang(self) -> None:
-        self._session.hang()
-
-    def cut(self, status: Status, reason: str) -> None:
-        self._session.cut(status, reason)
-
-
-def main(asking: int, answering: int, new_libraries: Callable[[], list[str]]) -> None:
-    connections = Connection(asking), Connection(answering)
-    for connection in connections:
-        os.set_inheritable(connection.fileno(), False)
-        # A copy that the agent forks must neither talk on them nor keep them open.
-        os.register_at_fork(after_in_child=connection.close)
-    line = Line(connections[0])
-    with suppress(RunEnded):
-        briefing: Briefing = line.ask("briefing")
-        try:
-            contents = parcels.unpack(briefing.parcel)
-        except BaseException as error:
-            cause = f"loading it there raised {type(error).__name__}: {clip(str(error), 200)}"
-            line.ask("refuse", error if isinstance(error, HarnessError) else parcels.unreachable(cause))
-            return
-        stage = ForkStage(line, briefing, contents)
-        if briefing.may_be_stopped:
-            start_own_thread("stopper", lambda: serve(connections[1], stage))
-        result = callables.call(stage, contents[briefing.entry])
-        if stage.result is None:
-            stage.returned(result)
-        elif result is not stage.result:
-            stage.report("unsupported", f"Watching the agent after its return failed: {result.error!r}")
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-        line.ask("done", new_libraries())
+        self._client.call(ParentApi.call_delivered, self._id, ending)
+        self._gates.update()

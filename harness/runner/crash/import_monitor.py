@@ -1,6 +1,9 @@
-"""Watches the template's imports for whatever a fork would inherit and a new process would not."""
+"""Watches a fork server's imports for state that its children would share, but new processes would not.
 
-import dis
+For example, a module that draws a random key at import gets a new key after a real crash. Children of a
+server that had imported that module would all have the same key, which would hide the bug.
+"""
+
 import functools
 import importlib
 import os
@@ -8,55 +11,64 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
 import psutil
 
-from harness.runner.crashes.modules import is_library
+from harness.runner.crash import compat
+from harness.runner.crash.user_modules import is_library
 from harness.taps.inside.patches import Patches
 
-# These go through every variable, whatever they are looking for.
-_WHOLESALE = ("__iter__", "copy")
-_OPENS_FOR_OTHERS = ("pathlib", "shelve", "dbm", "configparser")
-# These cannot be wrapped, since the run's clock looks for the real ones. A module's code shows them.
-_NEVER_THE_SAME = ("time", "time_ns", "monotonic", "now", "utcnow", "getpid", "uuid1", "exists")
+_BULK_ENVIRON_READERS = ("__iter__", "copy")
+"""These read every environment variable, so they do not show which ones an import depends on."""
+_FILE_HELPER_MODULES = ("pathlib", "shelve", "dbm", "configparser")
+"""These open files on behalf of their caller."""
+_VOLATILE_FUNCTIONS = ("time", "time_ns", "monotonic", "utcnow", "getpid", "uuid1", "exists")
+"""These cannot be wrapped, because the run's clock looks for the originals. Bytecode is searched instead."""
 
 
-class Imports:
+class ImportMonitor:
+    """Imports modules, and records what they depended on and whether they left state behind."""
+
     def __init__(self) -> None:
         self.variables: dict[str, str | None] = {}
-        """Those that were read, with the values that they had."""
-        self.is_unfit = False
-        """Whether a thread, an open file, a random number or a file's contents would be in every fork."""
+        """The environment variables that the imports read, with the values that they had."""
+        self.is_tainted = False
+        """Whether every child would inherit a thread, an open file, a random number or a file's contents."""
         self._is_watching = False
         sys.addaudithook(self._audit)
 
-    def load(self, needed: Iterable[str], optional: Iterable[str]) -> None:
-        files = psutil.Process().num_fds()
-        with self._watched():
-            for name in needed:
+    def import_modules(self, required: Iterable[str], optional: Iterable[str]) -> None:
+        """Import the modules. A failure to import an optional module is ignored."""
+        process = psutil.Process()
+        open_files = process.num_fds()
+        with self._watching():
+            for name in required:
                 importlib.import_module(name)
             for name in optional:
                 with suppress(Exception):
                     importlib.import_module(name)
-        me = psutil.Process()
-        self.is_unfit |= len(sys._current_frames()) > 1 or me.num_fds() > files or bool(me.children())
+        has_other_threads = len(sys._current_frames()) > 1
+        if has_other_threads or process.num_fds() > open_files or process.children():
+            self.is_tainted = True
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
-        before, real_get, patches = dict(os.environ), type(os.environ).__getitem__, Patches()
+    def _watching(self) -> Iterator[None]:
+        initial_environment = dict(os.environ)
+        original_getitem = type(os.environ).__getitem__
 
-        def get(environment: Any, name: Any) -> Any:
-            if isinstance(name, str) and sys._getframe(1).f_code.co_name not in _WHOLESALE:
-                self.variables.setdefault(name, before.get(name))
-            return real_get(environment, name)
+        def getitem(environment: Any, name: Any) -> Any:
+            if isinstance(name, str) and sys._getframe(1).f_code.co_name not in _BULK_ENVIRON_READERS:
+                self.variables.setdefault(name, initial_environment.get(name))
+            return original_getitem(environment, name)
 
-        patches.set(type(os.environ), "__getitem__", get)
-        patches.set(os, "urandom", self._suspicious(os.urandom))
-        for name in ("_urandom", *filter(str.islower, random.__all__)):
-            patches.set(random, name, self._suspicious(getattr(random, name)))
+        patches = Patches()
+        patches.set(type(os.environ), "__getitem__", getitem)
+        patches.set(os, "urandom", self._wrap_random(os.urandom))
+        compat.wrap_system_random(patches, self._wrap_random)
+        for name in filter(str.islower, random.__all__):  # The functions, and not the classes.
+            patches.set(random, name, self._wrap_random(getattr(random, name)))
         self._is_watching = True
         try:
             yield
@@ -64,46 +76,48 @@ class Imports:
             self._is_watching = False
             patches.undo()
 
-    def _suspicious(self, real: Callable[..., Any]) -> Callable[..., Any]:
-        # A partial, because a class that keeps it must not turn it into a method.
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self._suspect(sys._getframe())
-            return real(*args, **kwargs)
+    def _wrap_random(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            self._taint_if_user_import(sys._getframe())
+            return original(*args, **kwargs)
 
-        return functools.partial(call)
+        # Unlike a plain function, a partial does not become a method if a class stores it.
+        return functools.partial(wrapper)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if not self._is_watching:
             return
         if event == "exec" and isinstance(code := arguments[0], CodeType):
-            self.is_unfit |= _is_the_users(code) and _asks_what_changes(code)
+            if _is_user_code(code) and _reads_volatile_value(code):
+                self.is_tainted = True
         elif event == "sqlite3.connect":
-            self._suspect(sys._getframe())
+            self._taint_if_user_import(sys._getframe())
         elif event == "open":
             frame = sys._getframe(1)
-            while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OPENS_FOR_OTHERS):
+            while frame.f_back and frame.f_globals.get("__name__", "").startswith(_FILE_HELPER_MODULES):
                 frame = frame.f_back
-            # A library reads its own data. What the agent reads may be a checkpoint.
-            if _is_the_users(frame.f_code):
-                self._suspect(frame)
+            # A library only reads its own data, but a file that the agent reads may be a checkpoint.
+            if _is_user_code(frame.f_code):
+                self._taint_if_user_import(frame)
 
-    def _suspect(self, frame: FrameType | None) -> None:
+    def _taint_if_user_import(self, frame: FrameType | None) -> None:
+        """Set `is_tainted` if the innermost module that is being imported is one of the user's."""
         while self._is_watching and frame is not None:
             if frame.f_code.co_name == "<module>":
-                self.is_unfit |= _is_the_users(frame.f_code)
+                if _is_user_code(frame.f_code):
+                    self.is_tainted = True
                 return
             frame = frame.f_back
 
 
-def _is_the_users(code: CodeType) -> bool:
+def _is_user_code(code: CodeType) -> bool:
     return not code.co_filename.startswith("<") and not is_library(code.co_filename)
 
 
-def _asks_what_changes(module: CodeType) -> bool:
+def _reads_volatile_value(module_code: CodeType) -> bool:
+    """Return whether a module's top level reads a value that differs between processes, like the time."""
+    # `now` often takes a time zone, so any use of that name counts.
     return any(
-        one.opname.startswith("LOAD_")
-        and one.opname != "LOAD_CONST"
-        and one.argval in _NEVER_THE_SAME
-        and (one.argval == "now" or following.opname in ("PRECALL", "CALL", "PUSH_NULL"))
-        for one, following in pairwise(dis.get_instructions(module))
+        name == "now" or (is_called and name in _VOLATILE_FUNCTIONS)
+        for name, is_called in compat.loaded_names(module_code)
     )

@@ -1,77 +1,102 @@
-"""The agent and its `resume`, made ready to start in processes of their own."""
+"""Prepares an agent and its `resume` to run in processes of their own, and starts each attempt."""
 
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from harness.runner.crashes import parcels, templates
-from harness.runner.crashes.fork import Briefing
-from harness.runner.crashes.template import Surroundings
-from harness.runner.crashes.workers import Command, Fork, Worker
+from harness.runner.crash import fork_server_pool, pickling
+from harness.runner.crash.pickling import EntryPoint
+from harness.runner.crash.protocol import ChildConfig, ProcessState
+from harness.runner.crash.workers import CommandWorker, ForkWorker, Worker
 from harness.runner.declarations import declare
-from harness.runner.driving import commands
-from harness.runner.driving.result import Result
-from harness.runner.host import Host
+from harness.runner.drivers import commands
+from harness.runner.drivers.base_session import AgentResult
 from harness.runner.options import Options
 from harness.runner.session import Session
 
 
-class Tasks:
-    """Make it before any run of the agent, which might leave something in the objects that it holds."""
+class AgentLauncher:
+    """Starts the attempts of an agent, which is a callable or a command. Call `close` after the last run.
 
-    def __init__(self, agent: Any, options: Options, host: Host, replay: object) -> None:
-        resume = agent if options.resume is None and not callable(agent) else options.resume
+    A callable is pickled when the launcher is created. Create it before the agent first runs, because a run
+    may change the objects that the callable holds.
+
+    `patches` lists the attributes that the test has replaced, which are copied to the agent's process.
+    `replay` is the `Replay` that runs the agent, in case the callable holds it.
+    """
+
+    def __init__(
+        self,
+        agent: Any,
+        options: Options,
+        *,
+        streams: commands.Streams,
+        patches: Sequence[pickling.Patch],
+        replay: object,
+    ) -> None:
+        resume = options.resume
+        if resume is None and not callable(agent):
+            resume = agent  # By default a command resumes by running again.
         self.is_callable = callable(agent)
         self.can_resume = resume is not None
-        self._agents = {"agent": agent, "resume": resume}
-        self._streams = host.streams
-        self._templates: list[templates.Template] = []
-        """Used in turn: the forks of one share its addresses and its seed of `hash()`."""
-        self._turn = 0
-        self._surroundings: Surroundings | None = None
-        self._parcel: parcels.Parcel | None = None
+        self._entry_points: dict[EntryPoint, Any] = {"agent": agent, "resume": resume}
+        self._streams = streams
+        self._servers: list[fork_server_pool.ForkServerHandle] = []
+        """Used in rotation, because the children of one server share memory addresses and a `hash()` seed."""
+        self._forks_started = 0
+        self._state: ProcessState | None = None
+        self._pickled: pickling.PickledAgent | None = None
         functions = declare(options, functions=callable(agent)).functions
         if self.can_resume and not callable(resume):
-            declare(options, functions=False)  # It refuses the functions that a command would really run.
-            self._agents["resume"] = commands.checked(resume)
-        if callables := {name: one for name, one in self._agents.items() if callable(one)}:
-            contents = {**callables, "functions": functions, "stop": options.stop}
-            self._parcel = parcels.pack(contents, functions, host.patches(), replay)
+            # This refuses declared functions, which a command would run for real.
+            declare(options, functions=False)
+            self._entry_points["resume"] = commands.validate(resume)
+        callables = {name: target for name, target in self._entry_points.items() if callable(target)}
+        if callables:
+            bundle = pickling.AgentBundle(callables, functions, options.stop)
+            self._pickled = pickling.dump_agent(bundle, patches, replay)
 
     def prepare(self, attempts: int) -> None:
-        """Once the run has set its variables, which the agent's modules may read."""
-        while self._parcel is not None and len(self._templates) < attempts:
-            template, self._surroundings = templates.borrow(self._parcel.modules, *self._templates[-1:])
-            self._templates.append(template)
+        """Get a fork server for each attempt.
+
+        Call this after the run has set its environment variables, which the agent's modules may read.
+        """
+        while self._pickled is not None and len(self._servers) < attempts:
+            previous = self._servers[-1] if self._servers else None
+            server, self._state = fork_server_pool.borrow(self._pickled.modules, previous)
+            self._servers.append(server)
 
     def close(self) -> None:
-        while self._templates:
-            self._templates.pop().release()
+        """Return the fork servers to the pool."""
+        while self._servers:
+            self._servers.pop().release()
 
     def start(
-        self, entry: str, session: Session, on_return: Callable[[Result], None], *, is_second: bool = False
+        self,
+        entry_point: EntryPoint,
+        session: Session,
+        on_return: Callable[[AgentResult], None],
+        *,
+        with_clock: bool = True,
     ) -> Worker:
-        """A second delivery has no clock, or it would wait out any lease that the first one holds."""
-        agent = self._agents[entry]
-        session.owner.wants_clock = not is_second
-        if not callable(agent):
-            words: Sequence[str] = commands.checked(agent)
-            return Command(session, on_return, words, self._streams)
-        assert self._parcel and self._surroundings
-        self._turn += 1
-        briefing = Briefing(
-            self._parcel,
-            entry,
-            session.scratch,
-            replace(session.plan.declared, functions={}, answers={}),
-            session.owner.watch,
-            session.owner.wants_clock,
-            session.skipped,
-            any(fault.name == "stop" for fault in session.plan.faults),
+        """Start an attempt. Unless `with_clock` is set, its waits take real time."""
+        target = self._entry_points[entry_point]
+        session.owner.wants_clock = with_clock
+        if not callable(target):
+            return CommandWorker(session, on_return, commands.validate(target), self._streams)
+        assert self._pickled and self._state
+        config = ChildConfig(
+            agent=self._pickled,
+            entry_point=entry_point,
+            scratch=session.scratch,
+            declared=replace(session.plan.declared, functions={}, answers={}),
+            watch=session.owner.watch,
+            wants_clock=with_clock,
+            skipped=session.skipped,
+            may_be_stopped=any(fault.name == "stop" for fault in session.plan.faults),
         )
-        environment = {**os.environ, "HARNESS_SCRATCH": str(session.scratch)}
-        surroundings = replace(self._surroundings, environment=environment)
-        return Fork(
-            session, on_return, self._templates[self._turn % len(self._templates)], surroundings, briefing
-        )
+        state = replace(self._state, environment={**os.environ, "HARNESS_SCRATCH": str(session.scratch)})
+        self._forks_started += 1
+        server = self._servers[self._forks_started % len(self._servers)]
+        return ForkWorker(session, on_return, server, state, config)

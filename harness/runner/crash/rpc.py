@@ -1,73 +1,91 @@
-"""Calls between our own processes. They go over a socket pair, which nobody else can reach."""
+"""Typed remote calls between the harness's own processes.
 
-import functools
+An API is an abstract class. One process passes an implementation of it to `serve`, and another calls its
+methods through a `Client`:
+
+    pid = client.call(ForkServerApi.fork, state)
+
+The type checker verifies the arguments and the result on both sides against the abstract method. Messages are
+pickled, which is safe because they travel over a socket pair that no other process can reach.
+"""
+
 import pickle
 import threading
+from abc import ABC, ABCMeta
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Concatenate, Generic, ParamSpec, TypeVar, cast
 
 from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
 
+Api = TypeVar("Api", bound=ABC)
+Arguments = ParamSpec("Arguments")
+Reply = TypeVar("Reply")
 
-class Line:
-    """The calling end. Any thread may use it."""
+
+class Client(Generic[Api]):
+    """The calling end of a connection. Any thread may use it."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._lock = threading.RLock()
-        self._number = 0
-        self._is_asking = False
+        self._request_id = 0
+        self._is_calling = False
 
-    def ask(self, path: str, *args: Any, **kwargs: Any) -> Any:
-        """Call what the other end has under this dotted path. Raises `RunEnded` if it has gone."""
+    def call(
+        self,
+        method: Callable[Concatenate[Api, Arguments], Reply],
+        /,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Reply:
+        """Run a method of the API in the other process, and return its result or raise its error.
+
+        Raise `RunEnded` if that process has gone.
+
+        A finalizer or a signal handler may make a call while its thread is already waiting for a reply. Such
+        a nested call is sent, but it gets no reply and returns None.
+        """
+        reply: Reply
         with entered(OUTSIDE), self._lock:
-            # The garbage collector or a signal's handler may report something in the middle of a question.
-            is_nested, self._is_asking = self._is_asking, True
+            is_nested, self._is_calling = self._is_calling, True
             try:
-                self._number += not is_nested
-                self._connection.send((None if is_nested else self._number, path, args, kwargs))
                 if is_nested:
-                    return None
-                while (answer := self._connection.recv())[0] != self._number:
-                    pass  # It answers a question that an exception cut short.
+                    self._connection.send((None, method.__name__, args, kwargs))
+                    return cast(Reply, None)
+                self._request_id += 1
+                self._connection.send((self._request_id, method.__name__, args, kwargs))
+                reply_id = None
+                while reply_id != self._request_id:  # Skip replies to calls that an exception interrupted.
+                    reply_id, reply, error = self._connection.recv()
             except (EOFError, ConnectionError):
                 raise RunEnded from None
             finally:
-                self._is_asking = is_nested
-        _, value, error = answer
+                self._is_calling = is_nested
         if error is not None:
             raise error
-        return value
+        return reply
 
 
-class Remote:
-    """Stands for an object at the other end, whose methods can be called."""
+def serve(
+    connection: Connection, api: ABCMeta, handler: ABC, should_answer: Callable[[], bool] = lambda: True
+) -> None:
+    """Answer a client's requests with `handler` until the client's process has gone.
 
-    def __init__(self, line: Line, path: str) -> None:
-        self._line = line
-        self._path = path
-
-    def __getattr__(self, name: str) -> "Remote":
-        return Remote(self._line, f"{self._path}.{name}")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._line.ask(self._path, *args, **kwargs)
-
-
-def serve(connection: Connection, root: object, is_wanted: Callable[[], bool] = lambda: True) -> None:
-    """Answer a `Line` until its process has gone."""
+    Only the abstract methods of `api` can be called. A request is dropped if `should_answer` returns False.
+    """
+    assert isinstance(handler, api)
+    methods = {name: getattr(handler, name) for name in api.__abstractmethods__}
     with connection, suppress(EOFError, OSError, pickle.UnpicklingError):
         while True:
-            number, path, args, kwargs = connection.recv()
-            if not is_wanted():
+            request_id, name, args, kwargs = connection.recv()
+            if not should_answer():
                 continue
-            value = error = None
+            reply = error = None
             try:
-                method: Any = functools.reduce(getattr, path.split("."), root)
-                value = method(*args, **kwargs)
+                reply = methods[name](*args, **kwargs)
             except (Exception, RunEnded) as raised:
                 error = raised
-            if number is not None:
-                connection.send((number, value, error))
+            if request_id is not None:
+                connection.send((request_id, reply, error))

@@ -1,4 +1,4 @@
-"""Tells the user's modules from libraries, and lets another interpreter import them as this one did."""
+"""Tells the user's modules from libraries, and lets another interpreter import them from the same files."""
 
 import importlib.util
 import os
@@ -10,84 +10,96 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import NamedTuple
 
+_HARNESS_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
-class Place(NamedTuple):
+
+class ModuleLocation(NamedTuple):
+    """Where a module was imported from."""
+
     file: str | None
-    folders: list[str] | None
-    """Set for a package."""
+    package_path: list[str] | None
+    """The folders of its submodules, or None if it is not a package."""
 
 
-@cache
-def is_library(file: str) -> bool:
-    ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    is_installed = bool({"site-packages", "dist-packages"} & {*file.split(os.sep)})
-    return is_installed or file.startswith((sysconfig.get_path("stdlib") + os.sep, ours + os.sep))
+class LocationFinder:
+    """An import finder for modules at known locations.
 
-
-def file_of(module: object) -> str | None:
-    """Not by `getattr`, which would load a lazy module."""
-    file = (
-        object.__getattribute__(module, "__dict__").get("__file__")
-        if issubclass(type(module), ModuleType)  # cffi's libraries only claim to be modules.
-        else None
-    )
-    return file if isinstance(file, str) else None
-
-
-def users_modules() -> dict[str, ModuleType]:
-    return _users_among(
-        tuple((name, one) for name, one in sys.modules.copy().items() if type(one) is ModuleType)
-    )
-
-
-@lru_cache(1)
-def _users_among(modules: tuple[tuple[str, ModuleType], ...]) -> dict[str, ModuleType]:
-    return {
-        name: module
-        for name, module in modules
-        if vars(module).get("__name__") == name != "__main__"
-        and not ((file := file_of(module)) and is_library(file))
-    }
-
-
-def places(modules: dict[str, ModuleType]) -> dict[str, Place]:
-    found = {}
-    parents = {name[:at] for name, one in modules.items() if file_of(one) for at in _dots(name)}
-    for name, module in modules.items():
-        file, folders = file_of(module), vars(module).get("__path__")
-        # pytest makes up empty parents for a test module that is not in a package.
-        if file or name in parents:
-            is_package = folders is not None or file is None
-            found[name] = Place(file, _listed(folders) if is_package else None)
-    return found
-
-
-class Finder:
-    """A test module may have a name under which no ordinary import would find it."""
+    pytest may import a test module under a name by which an ordinary import would not find it.
+    """
 
     def __init__(self) -> None:
-        self.places: dict[str, Place] = {}
+        self.locations: dict[str, ModuleLocation] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if (place := self.places.get(name)) is None:
+        """Return the spec of a known module, or None to leave the module to the other finders."""
+        location = self.locations.get(name)
+        if location is None:
             return None
-        if place.file is not None:
+        if location.file is not None:
             return importlib.util.spec_from_file_location(
-                name, place.file, submodule_search_locations=place.folders
+                name, location.file, submodule_search_locations=location.package_path
             )
         spec = ModuleSpec(name, None, is_package=True)
-        spec.submodule_search_locations = place.folders
+        spec.submodule_search_locations = location.package_path
         return spec
 
 
-def _dots(name: str) -> list[int]:
-    return [at for at, letter in enumerate(name) if letter == "."]
+@cache
+def is_library(file: str) -> bool:
+    """Return whether a file belongs to an installed package, the standard library or the harness."""
+    if {"site-packages", "dist-packages"}.intersection(file.split(os.sep)):
+        return True
+    return file.startswith((sysconfig.get_path("stdlib") + os.sep, _HARNESS_FOLDER + os.sep))
 
 
-def _listed(folders: Sequence[str] | None) -> list[str]:
+def module_file(module: object) -> str | None:
+    """Return a module's `__file__`, if it has one. This avoids `getattr`, which would load a lazy module."""
+    if not issubclass(type(module), ModuleType):  # cffi's libraries pass `isinstance`, but are not modules.
+        return None
+    file = object.__getattribute__(module, "__dict__").get("__file__")
+    return file if isinstance(file, str) else None
+
+
+def find_user_modules() -> dict[str, ModuleType]:
+    """Return the imported modules that are not libraries, by name. `__main__` and aliases are left out."""
+    return _select_user_modules(
+        tuple((name, module) for name, module in sys.modules.copy().items() if type(module) is ModuleType)
+    )
+
+
+def locate_modules(modules: dict[str, ModuleType]) -> dict[str, ModuleLocation]:
+    """Return the location of each module that has a file, and of its parent packages."""
+    parents = {parent for name in modules if module_file(modules[name]) for parent in _parent_names(name)}
+    locations = {}
+    for name, module in modules.items():
+        file = module_file(module)
+        # pytest makes up empty parent packages for a test module that is not in a package.
+        if file or name in parents:
+            is_package = vars(module).get("__path__") is not None or file is None
+            locations[name] = ModuleLocation(file, _package_path(module) if is_package else None)
+    return locations
+
+
+@lru_cache(1)
+def _select_user_modules(modules: tuple[tuple[str, ModuleType], ...]) -> dict[str, ModuleType]:
+    selected = {}
+    for name, module in modules:
+        if name == "__main__" or vars(module).get("__name__") != name:
+            continue
+        file = module_file(module)
+        if not (file and is_library(file)):
+            selected[name] = module
+    return selected
+
+
+def _parent_names(name: str) -> list[str]:
+    return [name[:position] for position, character in enumerate(name) if character == "."]
+
+
+def _package_path(package: ModuleType) -> list[str]:
     try:
-        return list(folders or ())
-    except KeyError:  # A namespace package whose parent has been unloaded.
+        return list(vars(package).get("__path__") or ())
+    except KeyError:  # This is a namespace package whose parent has been unloaded.
         return []

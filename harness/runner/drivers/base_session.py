@@ -1,121 +1,322 @@
-"""Delivers a stop: calls the user's `stop=`, cancels the agent's task, or signals its process."""
+"""The part of a session that supervises a running agent.
 
+`BaseSession` is what a driver needs from a session, and `AgentResult` is what a driver returns. `Stopper`
+delivers the `stop` fault. `watchdog` enforces the real-time deadline, and interrupts an agent that has not
+noticed the end of its run.
+"""
+
+import ctypes
 import inspect
 import signal
 import subprocess
+import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from harness.core.events import Stopped
+from harness.core.cassette import Status
+from harness.core.errors import CheckFailed
+from harness.core.events import Left, ProblemKind, Stopped
 from harness.core.text import clip
+from harness.engine.pipeline import Pipeline
+from harness.runner.declarations import Declarations
 from harness.taps.inside.clock import real
-from harness.taps.inside.scope import OUTSIDE, RunEnded, Scope, entered, inherited
+from harness.taps.inside.processes import forked
+from harness.taps.inside.scope import OUTSIDE, Job, RunEnded, Scope, entered, inherited, start_own_thread
+from harness.taps.owner import FORKED, LocalOwner
 
 if TYPE_CHECKING:
     import asyncio
 
-    from harness.runner.driving.stage import Stage
+ReportKind: TypeAlias = Literal["bypass", "unsupported", "upstream"]
 
-# The held call goes on for this long, so that an agent which does not wait for it has returned by then.
-_AFTERWARDS = 0.1
-_PATIENCE = 2.0
-_NO_WAY = (
+_HOLD_AFTER_STOP = 0.1
+"""Seconds for which a call stays open after a stop. An agent that does not wait for it returns by then."""
+_STOP_TIMEOUT = 2.0
+"""Real seconds to wait for a stop to reach the agent."""
+_WATCHDOG_TICK = 0.05
+_TICKS_BETWEEN_INTERRUPTS = 6
+"""This gives the agent time to unwind before it is interrupted, or interrupted again."""
+_STOP_WAS_CALLED = "`stop` was called"
+_CANNOT_STOP = (
     "The fault `stop` cannot fire: a synchronous callable can be neither cancelled nor signalled. "
     "Pass the function that stops the agent, as in run(task, stop=agent.stop)."
 )
 
 
-class Stopper:
-    def __init__(self, stage: "Stage", function: Callable[[], Any] | None) -> None:
-        self.task: asyncio.Task[Any] | None = None
-        self.process: subprocess.Popen[bytes] | None = None
-        self.has_cancelled = False
-        self.has_stopped = False
-        self._stage = stage
-        self._function = function
-        self._unused = [True]
-        self._loop_thread = 0
-        self._tasks: list[asyncio.Future[Any]] = []
+@dataclass(frozen=True)
+class AgentResult:
+    """What an agent returned or raised."""
 
-    def follow(self, task: "asyncio.Task[Any]") -> None:
-        self.task, self._loop_thread = task, threading.get_ident()
+    output: Any = None
+    error: BaseException | None = None
+    killed: bool = False
+    """Whether a signal ended the agent's process."""
+    described: Any = None
+    """The output as JSON, if it comes from another process. `output` may then be only an approximation."""
+
+    @classmethod
+    def from_error(cls, error: BaseException) -> Self:
+        """Return the result of an agent that raised `error`. `sys.exit(0)` counts as a normal return."""
+        if isinstance(error, SystemExit) and not error.code:
+            return cls()
+        return cls(error=error)
+
+
+class BaseSession(ABC):
+    """A run as its agent's process sees it: where the agent's threads wait, and how they are stopped.
+
+    The journal may be in another process, as it is in a crash scenario. Drivers therefore reach it only
+    through the abstract methods.
+    """
+
+    has_deadline = False
+    """Whether the watchdog should keep checking `overdue`."""
+
+    def __init__(
+        self, owner: LocalOwner, declared: Declarations, stop: Callable[[], Any] | None, *, is_scenario: bool
+    ) -> None:
+        self.owner = owner
+        self.declared = declared
+        self.is_scenario = is_scenario
+        self.stopper = Stopper(self, stop)
+        self.job = Job("the agent")
+        self.result: AgentResult | None = None
+        """Set once the agent has ended by itself. Whatever the harness ends after that is a leak."""
+        self.jobs_at_return: list[Job] = []
+        """The agent's other threads that were still working when it returned."""
+        self.cut_short: tuple[Status, str] | None = None
+        """The status and the reason, if the harness had to end the run."""
+        self.on_cut_short: Callable[[], None] = lambda: None
+        self.over = threading.Event()
+        """Set when the run ends, which wakes every thread in `wait`."""
+
+    @abstractmethod
+    def now(self) -> float:
+        """Return the seconds since the run began, on the run's clock."""
+
+    @abstractmethod
+    def returned(self, result: AgentResult) -> None:
+        """Record that the agent has ended by itself."""
+
+    @abstractmethod
+    def cut(self, status: Status, reason: str) -> None:
+        """End the run although the agent has not returned."""
+
+    @abstractmethod
+    def report(self, kind: ReportKind, message: str) -> None:
+        """Fail the run for traffic that cannot be recorded or replayed."""
+
+    @abstractmethod
+    def note_servers(self) -> None:
+        """Record the MCP servers that are still open as leaks."""
+
+    @abstractmethod
+    def note_left(self, template: str, name: str) -> None:
+        """Record a leak. The name is redacted and shortened, and then replaces the {} in `template`."""
+
+    @abstractmethod
+    def note_problem(self, kind: ProblemKind, message: str, *, at_last_call: bool = False) -> None:
+        """Record a problem that fails the run, and optionally attach it to the latest call."""
+
+    @abstractmethod
+    def note_stop(self, how: str) -> None:
+        """Record how the agent was stopped, unless a stop is already in the journal."""
+
+    @abstractmethod
+    def is_stop_noted(self) -> bool:
+        """Return whether a stop is in the journal."""
+
+    @abstractmethod
+    def end_of_calls_in_flight(self, moment: float) -> float:
+        """Return when the calls that were in flight at `moment` had ended, or `moment` if none has."""
+
+    def overdue(self) -> str | None:
+        """Return why the run counts as hung if its deadline has passed, and otherwise None."""
+        return None
+
+    def wait(self, seconds: float | None) -> None:
+        """Block on the run's clock, for ever if `seconds` is None. Raise `RunEnded` if the run ends first."""
+        if self.over.wait(seconds):
+            raise RunEnded
+
+    async def await_(self, seconds: float | None) -> None:
+        """Sleep on the agent's event loop, for ever if `seconds` is None."""
+        if "trio" in sys.modules and "anyio" in sys.modules:
+            await sys.modules["anyio"].sleep(float("inf") if seconds is None else seconds)
+            return
+        import asyncio
+
+        if seconds is None:
+            await asyncio.get_running_loop().create_future()
+        else:
+            await asyncio.sleep(seconds)
+
+    def has_cancelled(self) -> bool:
+        """Return whether a stop has cancelled the agent's task."""
+        return self.stopper.has_cancelled
 
     def stop(self) -> None:
-        """From the thread of the held call, or from one of the proxy's."""
-        if self.task is not None and not self.task.done():
-            self._through_the_loop(self.task)
-        elif self._function is not None:
-            self._in_a_thread()
-        elif self.process is not None:
-            self._signal(self.process)
-        elif self.task is None:
-            self._refuse()
-        with suppress(*[RunEnded] if inherited() is OUTSIDE else []):
-            self._stage.wait(_AFTERWARDS if self.process is None else _AFTERWARDS / 2)
+        """Stop the agent, and block until the stop has been delivered."""
+        self.stopper.stop()
 
     async def astop(self) -> None:
-        if self._function is None and self.task is None:
-            self._refuse()
+        """Stop the agent from its own event loop."""
+        await self.stopper.astop()
+
+    def _refuse_if_forked(self) -> None:
+        """Fail the run if this process is a copy that the agent forked, whose calls cannot be journalled."""
+        if forked(self.owner):
+            self.owner.refuse(FORKED)
+            raise CheckFailed(FORKED)
+
+
+class PipelineSession(BaseSession):
+    """A session that has the run's pipeline in its own process, and so writes to the journal directly."""
+
+    pipeline: Pipeline
+
+    @abstractmethod
+    def note_abandoned_servers(self) -> None:
+        """Record as leaks the MCP servers that a command did not shut down before it exited."""
+
+    def note_left(self, template: str, name: str) -> None:
+        name = clip(self.pipeline.parts.scrubber.text(name), 80)
+        self.pipeline.note(Left(self.now(), template.format(name)))
+
+    def note_problem(self, kind: ProblemKind, message: str, *, at_last_call: bool = False) -> None:
+        index = len(self.pipeline.journal.entries) - 1 if at_last_call else None
+        self.pipeline.problem(kind, message, index)
+
+    def note_stop(self, how: str) -> None:
+        with self.pipeline.lock:
+            if not self.is_stop_noted():
+                self.pipeline.note(Stopped(self.now(), how))
+
+    def is_stop_noted(self) -> bool:
+        return any(isinstance(event, Stopped) for event in reversed(self.pipeline.journal.events))
+
+    def end_of_calls_in_flight(self, moment: float) -> float:
+        with self.pipeline.lock:
+            ends = [entry.ended or 0 for entry in self.pipeline.journal.entries if entry.started <= moment]
+        return max([moment, *ends])
+
+
+class Stopper:
+    """Delivers a stop: it calls the user's `stop` function, cancels the agent's task, or sends SIGTERM.
+
+    A stop fires in the middle of a call, and that call is held open until the stop has reached the agent.
+    """
+
+    def __init__(self, session: BaseSession, stop_function: Callable[[], Any] | None) -> None:
+        self.task: asyncio.Task[Any] | None = None
+        """The agent's task, if the agent is async."""
+        self.process: subprocess.Popen[bytes] | None = None
+        """The agent's process, if the agent is a command."""
+        self.has_cancelled = False
+        self.has_stopped = False
+        self._session = session
+        self._stop_function = stop_function
+        self._undelivered = [True]
+        """Emptied by the first delivery. `list.pop` is atomic, so only one thread can be the first."""
+        self._loop_thread_id = 0
+        self._stop_tasks: list[asyncio.Future[Any]] = []
+        """An event loop keeps only weak references to its tasks."""
+
+    def set_task(self, task: "asyncio.Task[Any]") -> None:
+        """Remember the agent's task. Call this on the thread that runs its event loop."""
+        self.task = task
+        self._loop_thread_id = threading.get_ident()
+
+    def stop(self) -> None:
+        """Stop the agent from the thread of the held call, or from one of the proxy's threads."""
+        if self.task is not None and not self.task.done():
+            self._deliver_on_loop(self.task)
+        elif self._stop_function is not None:
+            self._deliver_in_thread()
+        elif self.process is not None:
+            self._send_sigterm(self.process)
+        elif self.task is None:
+            self._fail_as_unstoppable()
+        try:
+            self._session.wait(_HOLD_AFTER_STOP if self.process is None else _HOLD_AFTER_STOP / 2)
+        except RunEnded:
+            if inherited() is not OUTSIDE:  # Only the agent's threads need to unwind.
+                raise
+
+    async def astop(self) -> None:
+        """Stop the agent from an async call."""
+        if self._stop_function is None and self.task is None:
+            self._fail_as_unstoppable()
             raise RunEnded
-        if self._function is None and threading.get_ident() != self._loop_thread:
-            self.stop()  # The call is on another loop than the agent's own.
+        if self._stop_function is None and threading.get_ident() != self._loop_thread_id:
+            self.stop()  # The call runs on a different event loop from the agent's task.
             return
         self._deliver()
-        await self._stage.await_(_AFTERWARDS)
+        await self._session.await_(_HOLD_AFTER_STOP)
+
+    def _claim_delivery(self) -> bool:
+        """Return True to the first caller only, since an agent is stopped once."""
+        try:
+            self._undelivered.pop()
+        except IndexError:
+            return False
+        self.has_stopped = True
+        return True
 
     def _deliver(self) -> None:
-        """Only the first try counts."""
-        try:
-            self._unused.pop()
-        except IndexError:
+        if not self._claim_delivery():
             return
-        self.has_stopped = True
-        if self._function is None:
+        if self._stop_function is None:
             assert self.task is not None
             self.has_cancelled = True
             self.task.cancel()
-            return self._note("its task was cancelled")
+            self._session.note_stop("its task was cancelled")
+            return
         try:
-            if inspect.isawaitable(result := self._function()):
-                return self._await(result)
+            returned = self._stop_function()
+            if inspect.isawaitable(returned):
+                self._run_async_stop(returned)
+                return
         except Exception as error:
-            self._broke(error)
-        self._note("`stop` was called")
+            self._note_stop_error(error)
+        self._session.note_stop(_STOP_WAS_CALLED)
 
-    def _await(self, awaitable: Any) -> None:
+    def _run_async_stop(self, awaitable: Awaitable[Any]) -> None:
         import asyncio
 
-        async def finish() -> None:
-            # Noted once it has run up to its first wait, since it may wait for the agent to end.
-            asyncio.get_running_loop().call_soon(self._note, "`stop` was called")
+        async def run() -> None:
+            # Record the stop at the function's first wait, because it may be waiting for the agent to end.
+            asyncio.get_running_loop().call_soon(self._session.note_stop, _STOP_WAS_CALLED)
             try:
                 await awaitable
             except Exception as error:
-                self._broke(error)
+                self._note_stop_error(error)
 
         try:
             asyncio.get_running_loop()
         except RuntimeError:
-            asyncio.run(finish())
+            asyncio.run(run())
         else:
-            self._tasks.append(asyncio.ensure_future(finish()))
+            self._stop_tasks.append(asyncio.ensure_future(run()))
 
-    def _through_the_loop(self, task: "asyncio.Task[Any]") -> None:
-        if threading.get_ident() != self._loop_thread:
+    def _deliver_on_loop(self, task: "asyncio.Task[Any]") -> None:
+        if threading.get_ident() != self._loop_thread_id:
             task.get_loop().call_soon_threadsafe(self._deliver)
-            self._hold_until(lambda: not self._unused, _PATIENCE / 4)
-        # The loop may be blocked in this very call.
-        if self._unused:
-            self._deliver()
+            self._hold_call_until(lambda: not self._undelivered, _STOP_TIMEOUT / 4)
+        if self._undelivered:
+            self._deliver()  # The loop may be blocked in the very call that is being held.
         else:
-            self._hold_until(self._is_noted, _PATIENCE)
+            self._hold_call_until(self._session.is_stop_noted, _STOP_TIMEOUT)
 
-    def _in_a_thread(self) -> None:
-        """A thread of the agent's own, since `stop` may wait for the call that is being held."""
-        owner = self._stage.owner
+    def _deliver_in_thread(self) -> None:
+        """Call the `stop` function in a new thread, because it may wait for the call that is being held."""
+        owner = self._session.owner
         thread = threading.Thread(target=self._deliver, name="stop", daemon=True)
+        # If the agent is a callable, the thread counts as one of the agent's own.
         with entered(OUTSIDE if self.process else Scope(owner)):
             thread.start()
 
@@ -123,43 +324,112 @@ class Stopper:
             jobs = (job for job in owner.working() if job.thread is thread)
             return owner.clock is not None and any(owner.clock.is_waiting(job) for job in jobs)
 
-        self._hold_until(lambda: not thread.is_alive() or is_waiting(), _PATIENCE)
-        self._note("`stop` was called")
+        self._hold_call_until(lambda: not thread.is_alive() or is_waiting(), _STOP_TIMEOUT)
+        self._session.note_stop(_STOP_WAS_CALLED)
 
-    def _signal(self, process: "subprocess.Popen[bytes]") -> None:
+    def _send_sigterm(self, process: "subprocess.Popen[bytes]") -> None:
         import psutil
 
-        if not self._unused:
+        if not self._claim_delivery():
             return
-        self._unused.clear()
-        self.has_stopped = True
-        self._note("SIGTERM")
+        self._session.note_stop("SIGTERM")
         process.send_signal(signal.SIGTERM)
         with suppress(psutil.Error):
-            seen = psutil.Process(process.pid)
-            self._hold_until(lambda: seen.status() != psutil.STATUS_RUNNING, _PATIENCE)
+            target = psutil.Process(process.pid)
+            self._hold_call_until(lambda: target.status() != psutil.STATUS_RUNNING, _STOP_TIMEOUT)
 
-    def _hold_until(self, condition: Callable[[], bool], real_seconds: float) -> None:
-        owner, until = self._stage.owner, real.monotonic() + real_seconds
+    def _hold_call_until(self, condition: Callable[[], bool], real_seconds: float) -> None:
+        """Wait in real time, and keep the run's clock from skipping meanwhile."""
+        owner = self._session.owner
+        deadline = real.monotonic() + real_seconds
         owner.stopping = True
         try:
-            while not condition() and real.monotonic() < until:
+            while not condition() and real.monotonic() < deadline:
                 real.sleep(0.0005)
         finally:
             owner.stopping = False
 
-    def _is_noted(self) -> bool:
-        return any(isinstance(event, Stopped) for event in reversed(self._stage.journal.events))
-
-    def _note(self, how: str) -> None:
-        with self._stage.pipeline.lock:
-            if not self._is_noted():
-                self._stage.pipeline.note(Stopped(self._stage.now(), how))
-
-    def _broke(self, error: Exception) -> None:
+    def _note_stop_error(self, error: Exception) -> None:
         cause = f"{type(error).__name__}: {clip(str(error), 200)}"
-        self._stage.pipeline.problem("callback", f"`stop` raised {cause}. It must take no arguments.")
+        self._session.note_problem("callback", f"`stop` raised {cause}. It must take no arguments.")
 
-    def _refuse(self) -> None:
-        self._stage.pipeline.problem("unfired", _NO_WAY, len(self._stage.journal.entries) - 1)
-        self._stage.cut("failed", "it could not be stopped")
+    def _fail_as_unstoppable(self) -> None:
+        self._session.note_problem("unfired", _CANNOT_STOP, at_last_call=True)
+        self._session.cut("failed", "it could not be stopped")
+
+
+@contextmanager
+def watchdog(
+    session: BaseSession, interrupt: Callable[[], None], *, immediately: bool = False
+) -> Iterator[None]:
+    """Enforce the session's deadline inside the block, and interrupt the agent if the run is cut short.
+
+    `interrupt` is called repeatedly until the block exits. The agent first gets a moment to unwind by itself,
+    unless `immediately` is set. The watchdog's thread starts only when it is needed.
+    """
+    done = threading.Event()
+    threads: list[threading.Thread] = []
+
+    def watch() -> None:
+        ticks = 0
+        while not done.wait(_WATCHDOG_TICK):
+            if session.cut_short is not None:
+                ticks += 1
+                if ticks % _TICKS_BETWEEN_INTERRUPTS == 0:
+                    interrupt()
+            elif reason := session.overdue():
+                session.cut("hung", reason)
+
+    def start() -> None:
+        if not threads and not done.is_set():
+            threads.append(start_own_thread("watchdog", watch))
+
+    def on_cut_short() -> None:
+        if immediately and not done.is_set():
+            interrupt()
+        start()
+
+    session.on_cut_short = on_cut_short
+    if session.has_deadline:
+        start()
+    try:
+        yield
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()
+
+
+@contextmanager
+def interruptible() -> Iterator[Callable[[], None]]:
+    """Yield a function that another thread can call to raise `RunEnded` in this one.
+
+    The main thread is sent a signal, because nothing else can end a blocking call. Any other thread gets an
+    asynchronous exception.
+    """
+    thread_id = threading.get_ident()
+    uses_signal = hasattr(signal, "SIGURG") and threading.current_thread() is threading.main_thread()
+    is_active = True
+    is_requested = False
+
+    def on_signal(*_: object) -> None:
+        if is_active and is_requested:
+            raise RunEnded
+
+    def interrupt() -> None:
+        nonlocal is_requested
+        is_requested = True
+        if not is_active:
+            return
+        if uses_signal:
+            signal.pthread_kill(thread_id, signal.SIGURG)
+        else:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), ctypes.py_object(RunEnded))
+
+    previous_handler = signal.signal(signal.SIGURG, on_signal) if uses_signal else None
+    try:
+        yield interrupt
+    finally:
+        is_active = False
+        if uses_signal:
+            signal.signal(signal.SIGURG, signal.SIG_DFL if previous_handler is None else previous_handler)

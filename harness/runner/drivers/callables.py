@@ -1,104 +1,116 @@
-"""Runs an agent in this process, with the taps in place."""
+"""Runs an agent that is a Python callable in this process, with the taps installed."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import UsageError
-from harness.runner.driving import aftermath
-from harness.runner.driving.result import Result
-from harness.runner.driving.stage import Stage
-from harness.runner.driving.watchdog import interruptible, watched
+from harness.runner.drivers import leak_detection
+from harness.runner.drivers.base_session import AgentResult, BaseSession, interruptible, watchdog
 from harness.taps import functions, httpx_transports
 from harness.taps.inside import guard, mcp_sdk, processes, reroute, threads, witness
 from harness.taps.inside.scope import Job, RunEnded, Scope, doing
 
+if TYPE_CHECKING:
+    import asyncio
+
 Agent = Callable[[], Any]
 
 
-def call(stage: Stage, agent: Agent) -> Result:
+def call(session: BaseSession, agent: Agent) -> AgentResult:
+    """Run the agent on this thread and check for leaks. An async agent gets a new event loop."""
     __tracebackhide__ = True
     try:
-        with interruptible() as interrupt, watched(stage, interrupt), _tapped(stage):
+        with interruptible() as interrupt, watchdog(session, interrupt), _taps_installed(session):
             try:
                 output = agent()
             except BaseException as error:
-                result = _returned(stage, Result.of_error(error))
+                result = _note_return(session, AgentResult.from_error(error))
             else:
-                is_async = inspect.isawaitable(output)
-                result = _run_loop(stage, output) if is_async else _returned(stage, Result(output))
-            aftermath.watch_threads(stage)
-            stage.note_servers()
+                if inspect.isawaitable(output):
+                    result = _run_on_new_loop(session, output)
+                else:
+                    result = _note_return(session, AgentResult(output))
+            leak_detection.check_threads(session)
+            session.note_servers()
     except RunEnded as error:
-        result = stage.result or Result(error=error)
+        result = session.result or AgentResult(error=error)
     except BaseException as error:
-        result = Result.of_error(error)
-    aftermath.watch_processes(stage)
+        result = AgentResult.from_error(error)
+    leak_detection.check_processes(session)
     return result
 
 
-async def acall(stage: Stage, agent: Agent) -> Result:
+async def acall(session: BaseSession, agent: Agent) -> AgentResult:
+    """Run the agent on the running event loop and check for leaks."""
     __tracebackhide__ = True
     import asyncio
 
     def interrupt() -> None:
-        if stage.stopper.task is not None:
-            loop.call_soon_threadsafe(stage.stopper.task.cancel)
+        if session.stopper.task is not None:
+            loop.call_soon_threadsafe(session.stopper.task.cancel)
 
     loop = asyncio.get_running_loop()
-    before = asyncio.all_tasks()
-    with watched(stage, interrupt, at_once=True), _tapped(stage), suppress(RunEnded):
+    earlier_tasks = asyncio.all_tasks()
+    with watchdog(session, interrupt, immediately=True), _taps_installed(session), suppress(RunEnded):
         try:
-            result = await _in_a_task(stage, agent)
+            result = await _run_in_task(session, agent)
         except (asyncio.CancelledError, RunEnded) as error:
-            result = stage.result or Result(error=error)
-        for left in asyncio.all_tasks() - before:
-            _hold_hooks_for(stage, left)
-        aftermath.watch_threads(stage)
-    aftermath.watch_processes(stage)
+            result = session.result or AgentResult(error=error)
+        for task in asyncio.all_tasks() - earlier_tasks:
+            _keep_taps_until_done(session, task)
+        leak_detection.check_threads(session)
+    leak_detection.check_processes(session)
     return result
 
 
-def _returned(stage: Stage, result: Result) -> Result:
-    stage.left_running = aftermath.working_threads(stage)
-    stage.returned(result)
+def _note_return(session: BaseSession, result: AgentResult) -> AgentResult:
+    session.jobs_at_return = leak_detection.background_jobs(session)
+    session.returned(result)
     return result
 
 
-async def _in_a_task(stage: Stage, agent: Agent) -> Result:
-    """A task of its own, so that cancelling the agent does not cancel the test."""
+async def _run_in_task(session: BaseSession, agent: Agent) -> AgentResult:
+    """Run the agent in a task of its own, so that cancelling the agent does not cancel the test."""
     __tracebackhide__ = True
     import asyncio
 
-    async def main() -> Result:
+    async def main() -> AgentResult:
         __tracebackhide__ = True
         try:
             output = agent()
-            return _returned(stage, Result(await output if inspect.isawaitable(output) else output))
+            if inspect.isawaitable(output):
+                output = await output
+            return _note_return(session, AgentResult(output))
         except BaseException as error:
-            return _returned(stage, Result.of_error(error))
+            return _note_return(session, AgentResult.from_error(error))
 
-    before, outer = asyncio.all_tasks(), asyncio.current_task()
-    cancelled = outer.cancelling() if outer else 0
-    stage.stopper.follow(task := asyncio.create_task(main()))
+    earlier_tasks = asyncio.all_tasks()
+    caller = asyncio.current_task()
+    earlier_cancellations = caller.cancelling() if caller else 0
+    task = asyncio.create_task(main())
+    session.stopper.set_task(task)
     result = await task
-    if outer and outer.cancelling() > cancelled and stage.cut_short is None:
-        stage.result = None
-        raise asyncio.CancelledError  # By Ctrl-C or by the test itself, which is no stop of ours.
-    if stage.is_scenario:
-        await aftermath.let_tasks_run_on(stage, asyncio.all_tasks() - before)
-    stage.note_servers()  # Closing the loop would end them, but a service's loop goes on.
+    if caller and caller.cancelling() > earlier_cancellations and session.cut_short is None:
+        # Ctrl-C or the test itself cancelled the caller. That is not a `stop` fault, so pass it on.
+        session.result = None
+        raise asyncio.CancelledError
+    if session.is_scenario:
+        await leak_detection.wait_for_tasks(session, asyncio.all_tasks() - earlier_tasks)
+    # Closing the loop would end any open MCP servers, but a real service's loop keeps running.
+    session.note_servers()
     return result
 
 
-def _hold_hooks_for(stage: Stage, task: Any) -> None:
+def _keep_taps_until_done(session: BaseSession, task: "asyncio.Task[Any]") -> None:
+    """Keep the taps installed for a task that outlives the run, so that its calls cannot go out for real."""
     job = Job(task.get_name())
-    stage.owner.begin(job)
-    task.add_done_callback(lambda _: stage.owner.end(job))
+    session.owner.begin(job)
+    task.add_done_callback(lambda _: session.owner.end(job))
 
 
-def _run_loop(stage: Stage, awaitable: Awaitable[Any]) -> Result:
+def _run_on_new_loop(session: BaseSession, awaitable: Awaitable[Any]) -> AgentResult:
     __tracebackhide__ = True
     import asyncio
 
@@ -107,24 +119,26 @@ def _run_loop(stage: Stage, awaitable: Awaitable[Any]) -> Result:
     except RuntimeError:
         pass
     else:
-        getattr(awaitable, "close", lambda: None)()
+        if hasattr(awaitable, "close"):
+            awaitable.close()  # This avoids the warning about a coroutine that was never awaited.
         raise UsageError(
-            "An event loop is running already. In an async test, use `await replay.arun(agent)`."
+            "An event loop is already running. In an async test, use `await replay.arun(agent)`."
         )
-    # With a factory, the thread's current loop is left as the test had it.
+    # Given a loop factory, the runner leaves the thread's current loop as the test had it.
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        return runner.run(_in_a_task(stage, lambda: awaitable))
+        return runner.run(_run_in_task(session, lambda: awaitable))
 
 
 @contextmanager
-def _tapped(stage: Stage) -> Iterator[None]:
-    owner = stage.owner
+def _taps_installed(session: BaseSession) -> Iterator[None]:
+    """Install the taps and run the block as the agent's job. The owner removes them when it is closed."""
+    owner = session.owner
     for hooks in (threads, guard, reroute, processes, httpx_transports, mcp_sdk):
         owner.install(hooks.install)
     if owner.watch:
         owner.install(witness.install)
-    for function, tapped in stage.declared.functions.items():
-        live = functions.name_of(function) in stage.declared.live
+    for function, tapped in session.declared.functions.items():
+        live = functions.name_of(function) in session.declared.live
         functions.tap(owner, owner.port, function, skip=tapped.skip, types=tapped.types, live=live)
         owner.functions.add(function.__name__)
     if owner.wants_clock:
@@ -132,7 +146,7 @@ def _tapped(stage: Stage) -> Iterator[None]:
 
         owner.install(clock.install)
         owner.clock = clock.Clock(owner, owner)
-    owner.begin(stage.job)
+    owner.begin(session.job)
     owner.open()
-    with doing(Scope(owner), stage.job):
+    with doing(Scope(owner), session.job):
         yield

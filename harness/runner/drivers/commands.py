@@ -1,4 +1,4 @@
-"""Runs an agent as a process, behind the run's proxy."""
+"""Runs an agent that is a command as a subprocess, behind the run's proxy."""
 
 import locale
 import os
@@ -17,24 +17,23 @@ from weakref import WeakSet
 from harness.core import limits
 from harness.core.errors import AgentFailed, HarnessError, UsageError
 from harness.core.text import clip
-from harness.runner.driving import aftermath
-from harness.runner.driving.guardian import Guardian
-from harness.runner.driving.mcp import note_abandoned_servers
-from harness.runner.driving.result import Result
-from harness.runner.driving.watchdog import watched
-from harness.runner.session import Session
+from harness.runner.drivers import leak_detection
+from harness.runner.drivers.base_session import AgentResult, PipelineSession, watchdog
+from harness.runner.drivers.reaper import Reaper
 from harness.taps.inside.processes import RUN_VARIABLE
 from harness.taps.inside.scope import OUTSIDE, Scope, entered, start_own_thread
 
 Streams: TypeAlias = Literal["capture", "pass"]
-"""`pass` shows the command's output as it comes, and gives it our standard input."""
+"""With `pass`, the command's output is shown as it arrives, and the command reads our standard input."""
 
-_LINES_OF_STDERR = 8
-_PATIENCE = 2.0
+_STDERR_LINES_SHOWN = 8
+_SECONDS_BEFORE_SIGTERM = 0.25
+_SECONDS_BEFORE_SIGKILL = 2.0
 _running: WeakSet[subprocess.Popen[bytes]] = WeakSet()
 
 
-def checked(command: Sequence[object]) -> list[str]:
+def validate(command: Sequence[object]) -> list[str]:
+    """Return the command as a list of strings. Raise `UsageError` if it is malformed or cannot be found."""
     if not command or not all(isinstance(word, str | os.PathLike) for word in command):
         raise UsageError(f"A command is a list of words, such as ['python', 'agent.py'], not {command!r}.")
     words = [os.fspath(word) for word in command]  # type: ignore[call-overload]
@@ -47,121 +46,141 @@ def checked(command: Sequence[object]) -> list[str]:
 
 
 def task_name(command: Sequence[str]) -> str:
-    """The program and its script. The other arguments may hold secrets, and paths of this machine."""
+    """Return the names of the program and its script. Other arguments may hold secrets or local paths."""
     script = [word for word in command[1:2] if PurePath(word).suffix and os.path.isfile(word)]
     return " ".join(PurePath(word).name for word in (command[0], *script))
 
 
-class Launched:
-    """A command that has been started."""
+def describe_exit(code: int | None) -> str:
+    """Describe how a process ended, as in "exited with status 1". A negative code stands for a signal."""
+    if code is not None and code < 0:
+        return f"was killed by signal {-code}"
+    return f"exited with status {code}"
 
-    def __init__(self, session: Session, command: Sequence[str], streams: Streams) -> None:
-        passing = streams == "pass"
+
+def run(session: PipelineSession, command: Sequence[str], streams: Streams) -> AgentResult:
+    """Run the command until it exits, and check for leaks."""
+    try:
+        running = RunningCommand(session, command, streams)
+    except HarnessError as error:  # The proxy or the command could not start.
+        return AgentResult(error=error)
+    try:
+        with watchdog(session, running.process.kill, immediately=True), _terminated_on_exit(running.process):
+            running.process.wait()
+            session.returned(AgentResult())
+    except KeyboardInterrupt as error:
+        leak_detection.check_processes(session)
+        return AgentResult(running.stdout.text(), error)
+    finally:
+        running.close()
+    leak_detection.check_processes(session)
+    if running.process.returncode >= 0 and not session.cut_short:
+        session.note_abandoned_servers()
+    return running.result()
+
+
+def end_all() -> None:
+    """Kill the commands that other threads are running, and give those threads a moment to notice."""
+    with suppress(RuntimeError):  # Another thread has just started a command. The caller tries again.
+        for process in list(_running):
+            process.kill()
+    time.sleep(0.01)
+
+
+class RunningCommand:
+    """A command's process and its output. Creating one starts the process."""
+
+    def __init__(self, session: PipelineSession, command: Sequence[str], streams: Streams) -> None:
+        passes_through = streams == "pass"
         environment = session.owner.child_environment(os.environ, Scope(session.owner))
         with entered(OUTSIDE):
-            self._guardian = Guardian(RUN_VARIABLE, session.owner.token or "")
+            self._reaper = Reaper(RUN_VARIABLE, session.owner.token or "")
         try:
             with entered(OUTSIDE):
-                self.process = process = subprocess.Popen(
+                self.process = subprocess.Popen(
                     command,
                     env=environment,
-                    stdin=None if passing else subprocess.DEVNULL,
+                    stdin=None if passes_through else subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
-                    stderr=None if passing else subprocess.PIPE,
+                    stderr=None if passes_through else subprocess.PIPE,
                 )
         except OSError as error:
             self.close()
             raise UsageError(
                 f"Cannot start {clip(command[0])}: {error.strerror}. Check the command."
             ) from None
-        self.stdout, self._stderr = _Pipe(process.stdout, echo=passing), _Pipe(process.stderr, is_log=True)
-        self._session, self._command = session, command
-        session.stopper.process = process
-        session.owner.children.append(process)
-        _running.add(process)
+        self.stdout = _PipeReader(self.process.stdout, echo=passes_through)
+        self._stderr = _PipeReader(self.process.stderr, keep_tail=True)
+        self._session = session
+        self._command = command
+        session.stopper.process = self.process
+        session.owner.children.append(self.process)
+        _running.add(self.process)
 
     def close(self) -> None:
+        """Cancel the reaper, which is needed only while the command runs."""
         with entered(OUTSIDE):
-            self._guardian.dismiss()
+            self._reaper.cancel()
 
-    def result(self) -> Result:
-        code, output = self.process.wait(), self.stdout.text()
+    def result(self) -> AgentResult:
+        """Wait for the process to exit, and return its output and any failure."""
+        code = self.process.wait()
+        output = self.stdout.text()
         self.close()
-        last_words = self._session.pipeline.parts.scrubber.text(self._stderr.text())
+        stderr = self._session.pipeline.parts.scrubber.text(self._stderr.text())
         if self.stdout.is_too_large:
             cause = limits.too_large(f"The output of {task_name(self._command)}")
             self._session.report("unsupported", f"{cause}. Have it write to a file, and print less.")
         if code == 0:
-            return Result(output)
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        tail = [f"  {clip(line, 200)}" for line in last_words.splitlines()[-_LINES_OF_STDERR:]]
-        message = "\n".join([f"{task_name(self._command)} {how}", *tail])
-        return Result(output, AgentFailed(message, code), killed=code < 0)
-
-
-def start(session: Session, command: Sequence[str], streams: Streams) -> Result:
-    try:
-        launched = Launched(session, command, streams)
-    except HarnessError as error:  # The proxy or the command could not start.
-        return Result(error=error)
-    try:
-        with watched(session, launched.process.kill, at_once=True), _ending(launched.process):
-            launched.process.wait()
-            session.returned(Result())
-    except KeyboardInterrupt as error:
-        aftermath.watch_processes(session)
-        return Result(launched.stdout.text(), error)
-    finally:
-        launched.close()
-    aftermath.watch_processes(session)
-    if launched.process.returncode >= 0 and not session.cut_short:
-        note_abandoned_servers(session)
-    return launched.result()
-
-
-def end_all() -> None:
-    """Kill the commands that other threads are running, and give those a moment to notice."""
-    with suppress(RuntimeError):  # Another thread has just started one. The caller tries again.
-        for process in list(_running):
-            process.kill()
-    time.sleep(0.01)
+            return AgentResult(output)
+        tail = [f"  {clip(line, 200)}" for line in stderr.splitlines()[-_STDERR_LINES_SHOWN:]]
+        message = "\n".join([f"{task_name(self._command)} {describe_exit(code)}", *tail])
+        return AgentResult(output, AgentFailed(message, code), killed=code < 0)
 
 
 @contextmanager
-def _ending(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    """However the wait is left, the process does not outlive it."""
+def _terminated_on_exit(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Make sure that the process does not outlive the block, however the block exits."""
     try:
         yield
     finally:
-        # A terminal's Ctrl-C reaches it too, so it first gets a moment to end by itself.
-        for patience, sign in (
-            (0.25, signal.SIGTERM),
-            (_PATIENCE, getattr(signal, "SIGKILL", signal.SIGTERM)),
+        # A terminal's Ctrl-C reaches the process too, so it first gets a moment to exit by itself.
+        for timeout, signal_number in (
+            (_SECONDS_BEFORE_SIGTERM, signal.SIGTERM),
+            (_SECONDS_BEFORE_SIGKILL, getattr(signal, "SIGKILL", signal.SIGTERM)),
         ):
             try:
-                process.wait(patience)
+                process.wait(timeout)
             except (subprocess.TimeoutExpired, KeyboardInterrupt):
-                process.send_signal(sign)
+                process.send_signal(signal_number)
         process.wait()
 
 
-class _Pipe:
-    def __init__(self, pipe: object, *, echo: bool = False, is_log: bool = False) -> None:
-        """Of a log only the end matters. Any other pipe is closed once too much has come."""
+class _PipeReader:
+    """Collects a pipe's output in a background thread.
+
+    If the output passes the size limit, the reader closes the pipe and sets `is_too_large`. With `keep_tail`
+    it drops the older output instead, which suits a log.
+    """
+
+    def __init__(self, pipe: object, *, echo: bool = False, keep_tail: bool = False) -> None:
         self.is_too_large = False
-        self._is_log = is_log
+        self._keep_tail = keep_tail
         self._chunks: list[bytes] = []
         self._echo = echo
-        self._echoing = False
+        self._is_echoing = False
         self._thread = None
         if isinstance(pipe, BufferedReader):
             self._thread = start_own_thread("pipe", lambda: self._read(pipe))
 
     def text(self) -> str:
-        # A grandchild may hold the pipe open for ever, so wait only as long as more is coming.
-        seen = -1
-        while self._thread and self._thread.is_alive() and (seen != len(self._chunks) or self._echoing):
-            seen = len(self._chunks)
+        """Wait for the rest of the output, and return all of it."""
+        # A grandchild may hold the pipe open for ever, so wait only while more output keeps arriving.
+        chunks_seen = -1
+        while self._thread and self._thread.is_alive():
+            if chunks_seen == len(self._chunks) and not self._is_echoing:
+                break
+            chunks_seen = len(self._chunks)
             self._thread.join(1)
         data = b"".join(self._chunks)
         try:
@@ -173,15 +192,19 @@ class _Pipe:
         size = 0
         with pipe:
             while chunk := os.read(pipe.fileno(), 1 << 16):
-                if (size := size + len(chunk)) > limits.BODY:
-                    self._chunks, size = self._chunks[-1:], 0
-                    if not self._is_log:
+                size += len(chunk)
+                if size > limits.BODY:
+                    if not self._keep_tail:
                         self._chunks, self.is_too_large = [], True
                         return
+                    self._chunks, size = self._chunks[-1:], 0
                 self._chunks.append(chunk)
                 if self._echo:
-                    self._echoing = True
-                    with suppress(OSError, ValueError):  # Whoever reads our output may have left.
-                        sys.stdout.buffer.write(chunk)
-                        sys.stdout.buffer.flush()
-                    self._echoing = False
+                    self._write_to_stdout(chunk)
+
+    def _write_to_stdout(self, chunk: bytes) -> None:
+        self._is_echoing = True
+        with suppress(OSError, ValueError):  # The reader of our output may have closed it.
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.buffer.flush()
+        self._is_echoing = False

@@ -1,4 +1,4 @@
-"""Watches what goes on after the agent has returned: its tasks, threads and processes."""
+"""Finds the tasks, threads and processes that an agent leaves running after it has returned."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from harness.runner.driving.stage import Stage
+from harness.runner.drivers.base_session import BaseSession
 from harness.taps.inside.clock import real
 from harness.taps.inside.processes import RUN_VARIABLE
 from harness.taps.inside.scope import OUTSIDE, Job, entered
@@ -17,91 +17,115 @@ if TYPE_CHECKING:
 
     import psutil
 
-_TASKS_RUN_ON = 300.0
-"""Seconds on the run's clock. The other limits are in real time."""
-_TASK_PATIENCE, _THREAD_PATIENCE, _PROCESS_PATIENCE = 0.5, 2.0, 0.5
-_TIME_TO_WIND_UP = 1.0
-_THREAD = "the working thread {}"
-_POOL_WORKERS = ("multiprocessing", "loky")
+# These are seconds on the run's clock.
+_LONGEST_TASK_WAIT = 300.0
+_THREAD_CLEANUP_TIME = 1.0
+
+# These are real seconds.
+_TASK_TIMEOUT = 0.5
+_THREAD_TIMEOUT = 2.0
+_PROCESS_TIMEOUT = 0.5
+
+_LEAKED_THREAD = "the working thread {}"
+_LEAKED_PROCESS = "the process `{}`"
+_POOL_PACKAGES = ("multiprocessing.", "loky.")
 
 
-async def let_tasks_run_on(stage: Stage, tasks: "Collection[asyncio.Task[Any]]") -> None:
-    """As they would in a server, whose loop outlives each piece of work."""
+async def wait_for_tasks(session: BaseSession, tasks: "Collection[asyncio.Task[Any]]") -> None:
+    """Let the agent's leftover tasks keep running, as they would in a server whose loop outlives each job."""
     import asyncio
 
-    step, until, left = 0.05, real.monotonic() + _TASK_PATIENCE, set(tasks)
-    while left and step < _TASKS_RUN_ON and real.monotonic() < until and not stage.over.is_set():
-        _, left = await asyncio.wait(left, timeout=step)
-        step *= 2
+    pending = set(tasks)
+    timeout = 0.05
+    deadline = real.monotonic() + _TASK_TIMEOUT
+    while pending and timeout < _LONGEST_TASK_WAIT:
+        if real.monotonic() >= deadline or session.over.is_set():
+            return
+        _, pending = await asyncio.wait(pending, timeout=timeout)
+        timeout *= 2
 
 
-def working_threads(stage: Stage) -> list[Job]:
-    return [job for job in stage.owner.working() if job is not stage.job and not _is_a_librarys(job)]
+def background_jobs(session: BaseSession) -> list[Job]:
+    """Return the threads and pool tasks that the agent has started and that are still working."""
+    return [job for job in session.owner.working() if job is not session.job and not _is_library_daemon(job)]
 
 
-def watch_threads(stage: Stage) -> None:
-    """Let them go on, so that a late effect shows. Those that do more than wind up are left behind."""
-    clock, returned = stage.owner.clock, stage.owner.returned_at
-    jobs = {*stage.left_running, *working_threads(stage)}
-    if not jobs or clock is None or returned is None:
+def check_threads(session: BaseSession) -> None:
+    """Record the leaked threads of a run that has a clock.
+
+    The threads keep running first, so that a late effect shows up in the journal. A thread that only needs
+    a moment to clean up is not a leak.
+    """
+    clock, returned_at = session.owner.clock, session.owner.returned_at
+    jobs = {*session.jobs_at_return, *background_jobs(session)}
+    if not jobs or clock is None or returned_at is None:
         return
-    if working_threads(stage):
-        clock.settle(_THREAD_PATIENCE)
-    with stage.pipeline.lock:
-        in_flight = [one.ended or 0 for one in stage.journal.entries if one.started <= returned]
-    limit = max([returned, *in_flight]) + _TIME_TO_WIND_UP
-    ended_at = stage.owner.ended_at
-    left = [job for job in jobs if (ended_at[job] > limit if job in ended_at else not clock.is_parked(job))]
-    for name in sorted(job.name for job in left):
-        stage.note_left(_THREAD, name)
-    if any(job not in ended_at for job in left):
-        clock.end()  # Or a sweep would pile them up, and the interpreter might never exit.
+    if background_jobs(session):
+        clock.settle(_THREAD_TIMEOUT)
+    deadline = session.end_of_calls_in_flight(returned_at) + _THREAD_CLEANUP_TIME
+    ended_at = session.owner.ended_at
+
+    def is_leaked(job: Job) -> bool:
+        if job in ended_at:
+            return ended_at[job] > deadline
+        return not clock.is_parked(job)
+
+    leaked = [job for job in jobs if is_leaked(job)]
+    for name in sorted(job.name for job in leaked):
+        session.note_left(_LEAKED_THREAD, name)
+    if any(job not in ended_at for job in leaked):
+        clock.end()  # Otherwise a sweep would pile up threads, and the interpreter might never exit.
 
 
-def note_threads(stage: Stage) -> None:
-    """For a run without a clock, once it is closed."""
-    if stage.is_scenario:
+def check_threads_after_close(session: BaseSession) -> None:
+    """Record the leaked threads of a run that is not a scenario. Call this once its owner is closed."""
+    if session.is_scenario:
         return
     from harness.taps.inside.clock.stacks import is_in, tops
 
-    for job in working_threads(stage):
+    for job in background_jobs(session):
         if job.thread is not None:
             with entered(OUTSIDE):
                 job.thread.join(0.02)
-        top = tops().get(job.thread.ident or 0) if job.thread else None
-        is_idle = top is not None and top.f_back is not None and is_in(top.f_back, "queue", "get")
-        if job in stage.owner.working() and not is_idle:
-            stage.note_left(_THREAD, job.name)
+        frame = tops().get(job.thread.ident or 0) if job.thread else None
+        is_idle = frame is not None and frame.f_back is not None and is_in(frame.f_back, "queue", "get")
+        if job in session.owner.working() and not is_idle:
+            session.note_left(_LEAKED_THREAD, job.name)
 
 
-def watch_processes(stage: Stage) -> None:
-    """A scenario ends those that it finds, since a sweep would leave hundreds."""
-    if stage.owner.token is None or not stage.owner.children:
+def check_processes(session: BaseSession) -> None:
+    """Record the run's leaked processes. A scenario also kills them, since a sweep would leave hundreds."""
+    if session.owner.token is None or not session.owner.children:
         return
     with entered(OUTSIDE):
-        left = [one for one in processes_of(stage) if not _is_idle_worker(one)]
-        until = real.monotonic() + _PROCESS_PATIENCE
-        while (left := list(filter(_is_running, left))) and real.monotonic() < until and not stage.cut_short:
+        candidates = [process for process in find_processes(session) if not _is_idle_pool_worker(process)]
+        deadline = real.monotonic() + _PROCESS_TIMEOUT
+        leaked = list(filter(_is_running, candidates))
+        while leaked and real.monotonic() < deadline and not session.cut_short:
             real.sleep(0.01)
-        for process in left:
-            if stage.result is not None:
-                stage.note_left("the process `{}`", _command_of(process))
-            if stage.is_scenario:
+            leaked = list(filter(_is_running, leaked))
+        for process in leaked:
+            if session.result is not None:
+                session.note_left(_LEAKED_PROCESS, _command_line(process))
+            if session.is_scenario:
                 _kill(process)
 
 
-def processes_of(stage: Stage) -> "list[psutil.Process]":
-    """Every process that the run has started has its token in its environment, whoever its parent is now."""
+def find_processes(session: BaseSession) -> "list[psutil.Process]":
+    """Return every process that the run has started, including those whose parent has exited."""
     import psutil
 
-    token, found = stage.owner.token or "", []
-    for pid in set(psutil.pids()) - stage.owner.older_processes - {os.getpid()}:
+    # A process of the run inherits the run's token in its environment.
+    token = session.owner.token or ""
+    found = []
+    for pid in set(psutil.pids()) - session.owner.older_processes - {os.getpid()}:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             if token and token in process.environ().get(RUN_VARIABLE, ""):
                 found.append(process)
-    # But a child may have dropped it, as `env -i` does, and macOS hides that of the system's own programs.
-    for child in list(stage.owner.children):
+    # A child may have dropped the token, as `env -i` does, and macOS hides the environment of its own
+    # programs. So the known children count too.
+    for child in list(session.owner.children):
         with suppress(psutil.Error):
             if child.returncode is None and (process := psutil.Process(child.pid)).ppid() == os.getpid():
                 found += [process, *process.children(recursive=True)]
@@ -116,7 +140,7 @@ def _is_running(process: "psutil.Process") -> bool:
     return False
 
 
-def _command_of(process: "psutil.Process") -> str:
+def _command_line(process: "psutil.Process") -> str:
     import psutil
 
     with suppress(psutil.Error):
@@ -124,12 +148,21 @@ def _command_of(process: "psutil.Process") -> str:
     return "?"
 
 
-def _is_idle_worker(process: "psutil.Process") -> bool:
+def _is_idle_pool_worker(process: "psutil.Process") -> bool:
+    """Return whether this is a sleeping worker of one of this process's pools, which is not a leak."""
     import psutil
 
     with suppress(psutil.Error):
-        is_worker = any(f"{name}." in word for word in process.cmdline() for name in _POOL_WORKERS)
-        return is_worker and process.ppid() == os.getpid() and process.status() != psutil.STATUS_RUNNING
+        command_line = " ".join(process.cmdline())
+        if not any(package in command_line for package in _POOL_PACKAGES):
+            return False
+        parent_pid = process.ppid()
+        if parent_pid != os.getpid() and "multiprocessing.forkserver" in command_line:
+            # With the "forkserver" start method, the default since Python 3.14, workers are grandchildren.
+            parent = psutil.Process(parent_pid)
+            if parent.cmdline() == process.cmdline():
+                parent_pid = parent.ppid()
+        return parent_pid == os.getpid() and process.status() != psutil.STATUS_RUNNING
     return False
 
 
@@ -140,11 +173,12 @@ def _kill(process: "psutil.Process") -> None:
         process.kill()
 
 
-def _is_a_librarys(job: Job) -> bool:
-    """A library's own daemon, such as an exporter or a progress bar's monitor, is not the agent's work."""
+def _is_library_daemon(job: Job) -> bool:
+    """Return whether this is a library's own daemon thread, such as an exporter or a progress monitor."""
     thread = job.thread
     if thread is None or job.pool is not None or not thread.daemon:
         return False
     source = getattr(thread, "_target", None) or type(thread)
-    path = getattr(sys.modules.get(getattr(source, "__module__", None) or ""), "__file__", None) or ""
+    module = sys.modules.get(getattr(source, "__module__", None) or "")
+    path = getattr(module, "__file__", None) or ""
     return path.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))
