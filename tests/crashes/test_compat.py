@@ -18,17 +18,23 @@ from tests.crashes.refund_agent import settle
 @pytest.mark.parametrize(
     ("break_it", "cause"),
     [
-        (lambda patch: patch.delattr(random, "_urandom"), "random._urandom"),
         (lambda patch: patch.setattr(random.SystemRandom, "getrandbits", lambda *_: 0), "random._urandom"),
         (lambda patch: patch.setattr(compat, "_CALL_OPCODES", ()), "bytecode"),
     ],
-    ids=["renamed", "unused", "opcodes"],
+    ids=["random", "opcodes"],
 )
 def test_a_crash_is_refused_if_the_interpreters_internals_have_changed(refunds, monkeypatch, break_it, cause):
     compat.check_interpreter.cache_clear()
     break_it(monkeypatch)
     with pytest.raises(UsageError, match=f"{cause}.*run the agent as a command"):
         refunds.run(settle, faults=["crash@refund"], resume=settle)
+
+
+def test_a_missing_private_name_is_reported(monkeypatch):
+    compat.check_interpreter.cache_clear()
+    with monkeypatch.context() as patch, pytest.raises(UsageError, match=r"random\._urandom"):
+        patch.delattr(random, "_urandom")
+        compat.check_interpreter()
 
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are evaluated lazily since Python 3.14.")

@@ -112,8 +112,8 @@ def load_agent(pickled: PickledAgent) -> AgentBundle:
     for name in pickled.modules:
         importlib.import_module(name)
     index_new_functions()
-    bundle: AgentBundle
     bundle, patched_values, mocks = _AgentUnpickler(io.BytesIO(pickled.data)).load()
+    assert isinstance(bundle, AgentBundle)
     for target, name, value in patched_values:
         setattr(target, name, value)
     for module, name in mocks:

@@ -95,7 +95,10 @@ class ForkServerApi(ABC):
 
     @abstractmethod
     def reap(self, pid: int) -> int:
-        """Wait for a child and return its exit code. Its id is not reused before this, so signals are safe."""
+        """Wait for a child and return its exit code.
+
+        The child's process id cannot be reused before this call, so until then it is safe to signal.
+        """
 
 
 class ChildApi(ABC):
