@@ -1,1 +1,0 @@
-"""Runs that the harness kills and starts again, or hands the same task twice."""

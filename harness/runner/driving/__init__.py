@@ -1,1 +1,0 @@
-"""Drives an agent, in this process or as a command, and sees that it ends."""
