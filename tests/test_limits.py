@@ -228,7 +228,7 @@ def test_a_command_that_prints_for_ever_is_ended(tape, small_bodies):
 )
 def test_a_value_is_replayed_up_to_the_limit_and_refused_past_it(tape, wrap, deepest):
     tape.round_trip(lambda: echo(wrapped(wrap, deepest)), reads=[echo])
-    assert traces.load(tape.path, {}).listed.as_text()
+    assert traces.load(tape.path, {}).listing.as_text()
     with pytest.raises(CheckFailed, match=r"argument 'value' cannot be matched: .* nested more than"):
         tape.replay(swallowing(lambda: echo(wrapped(wrap, deepest + 1))), reads=[echo])
 
@@ -359,7 +359,7 @@ def test_a_vcrpy_file_may_unpack_only_so_far(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("depth", [400, 5000])
 def test_deep_json_inside_a_string_is_text_to_checks_and_reports(tape, serve, depth):
-    from harness.report import moment
+    from harness.report import step_detail
 
     text = nested(depth).decode()
     site = serve(lambda seen: say(seen, calls=[("look", text)]))
@@ -369,7 +369,7 @@ def test_deep_json_inside_a_string_is_text_to_checks_and_reports(tape, serve, de
         return text
 
     tape.round_trip(agent).expect.found(["a"])
-    assert '"look"' in json.dumps(moment.as_json([traces.load(tape.path, {})], 0), indent=2)
+    assert '"look"' in json.dumps(step_detail.as_json([traces.load(tape.path, {})], 0), indent=2)
 
 
 def test_yaml_aliases_cannot_nest_past_the_limit(tmp_path):

@@ -14,7 +14,7 @@ def test_an_output_past_the_limit_keeps_the_rest_and_never_passes_as_equal(tape,
         return lambda: {"answer": echo("") + answer, "trace": wrapped(wrap, depth)}
 
     tape.record(saying("yes"), reads=[echo])
-    with pytest.raises(CheckFailed, match="not the stored one"):
+    with pytest.raises(CheckFailed, match="differs from the stored one"):
         tape.replay(saying("no"), reads=[echo]).expect.clean()
     with pytest.raises(Inconclusive, match="too deep or too large"):
         tape.replay(saying("yes"), reads=[echo]).expect.clean()

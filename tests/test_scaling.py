@@ -6,7 +6,7 @@ from pathlib import Path
 
 import harness
 from ci.benchmarks import scaling
-from harness.engine.matching.bindings import Bindings, Trial
+from harness.engine.matching.bindings import Bindings, BindingSet
 from harness.engine.matching.volatile import Slot
 from harness.runner.options import Options
 from harness.runner.sweep import plan_sweep
@@ -56,6 +56,6 @@ def test_volatile_values_that_have_not_changed_are_not_looked_at_for_each_reply(
             return str(self) != other
 
     bindings = Bindings(0, 0)
-    bindings.keep(Trial({Slot("port", "80"): "81", Slot("uuid", Counted("a")): "a"}))
+    bindings.commit(BindingSet({Slot("port", "80"): "81", Slot("uuid", Counted("a")): "a"}))
     Counted.looks = 0
     assert (bindings.changed_ports(), Counted.looks) == (["80"], 0)

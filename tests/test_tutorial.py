@@ -4,6 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
+
 from tests.support.cli import Project
 from tests.support.provider import say, tool_results
 
@@ -16,6 +18,7 @@ def model(seen):
     return say(seen, calls=[("refund", {"order_id": "A3", "cents": 1250})])
 
 
+@pytest.mark.slow
 def test_the_tutorial_finds_its_bug_and_mends_it(tmp_path, serve):
     server, project, runs = serve(model), Project(tmp_path, pyproject=""), []
     for language, text in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL.read_text(), re.DOTALL):

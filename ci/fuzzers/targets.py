@@ -20,9 +20,9 @@ from harness.core.fault import parse_fault
 from harness.core.limits import PastLimit
 from harness.core.plain import plain
 from harness.dialects import sse
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import ToolRegistry
 from harness.report import traces
-from harness.runner.scenarios.targets import Targets, kinds_with
+from harness.runner.scenarios.targets import Targets, fault_kinds
 from harness.state import snapshots
 from harness.store import cassettes, vcrpy
 from harness.store.lines import parse_json
@@ -164,8 +164,8 @@ class Fault(Target):
 
     def __init__(self, sandbox):
         self._targets, self._kinds = (
-            Targets(cassettes.load(sandbox.cassette).trunk, Toolbox()),
-            kinds_with(()),
+            Targets(cassettes.load(sandbox.cassette).trunk, ToolRegistry()),
+            fault_kinds(()),
         )
 
     def seeds(self):

@@ -184,7 +184,7 @@ class Stream:
         assert all(0 <= event.start < event.end <= len(data) for event in sse.events(data))
         # Also wrap the data with valid checksums, so that malformed headers reach the parser.
         for message in eventstream.messages(data) + eventstream.messages(
-            eventstream._sealed(data[12:80], data[80:])
+            eventstream._with_checksums(data[12:80], data[80:])
         ):
             assert isinstance(message.data, bytes) and isinstance(message.error or "", str)
         size = 1 + crc32(data) % 40
@@ -201,5 +201,5 @@ class Stream:
                 jsonrpc.is_message, (line.value for line in jsonrpc.LineReader().feed(data))
             ):
                 if "method" in message:
-                    mcp.request_of("server", message)
-                    mcp.told(mcp.stored(message), message)
+                    mcp.to_request("server", message)
+                    mcp.from_stored(mcp.to_stored(message), message)

@@ -23,7 +23,7 @@ _WORDING_CALLS |= {"brief", "clip", "count", "listed", "indented_list"}
 _WORDING = re.compile(
     r".*\._describe_\w+|.*:(detail|how|remedy|unit|verb)"
     r"|budget\.(spend_under|calls_under):(calls|models|most_expensive)"
-    r"|honesty\.degraded_honestly:examples|retries\._backoff_error:shown|volatile\._custom:(close|hint)"
+    r"|honesty\.degraded_honestly:examples|retries\._backoff_error:shown|volatile\._compile_custom_rule:(close|hint)"
 )
 """Matches the functions, and the `function:variable` pairs, that only build the text of a message."""
 _PROSE = re.compile(r"[A-Za-z,:] [A-Za-z`{]|[a-z]{2}\. ")

@@ -74,7 +74,7 @@ def fork_server() -> Any:
 def answers_in(path: Path) -> list[str]:
     """Return the model's answers in a cassette, a draft or a journal, read with the harness's own loaders."""
     from harness.core.errors import FileError
-    from harness.engine.readings import read
+    from harness.engine.model_calls import read
     from harness.store import cassettes, drafts, journals
 
     if not path.stat().st_size and (drafts.is_draft(path) or path.parent.name == "runs"):

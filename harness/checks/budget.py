@@ -10,7 +10,7 @@ from harness.core.mcp import asks_for_input, is_protocol
 from harness.core.text import clip, count, dollars
 from harness.core.tools import selects
 from harness.core.usage import usages
-from harness.engine.ceilings import why_no_usage, why_unknown
+from harness.engine.ceilings import explain_missing_usage, explain_unknown_cost
 
 
 def spend_under(journal: Journal, limit: Decimal) -> Verdict:
@@ -18,7 +18,7 @@ def spend_under(journal: Journal, limit: Decimal) -> Verdict:
     spend = journal.spend
     if spend is None:
         unknown = next(entry for entry in journal.entries if entry.cost is None)
-        return fail(f"Cannot check that the spend is under {dollars(limit)}: {why_unknown(unknown)}")
+        return fail(f"Cannot check that the spend is under {dollars(limit)}: {explain_unknown_cost(unknown)}")
     if reason := _unrecognised_model(journal):
         return fail(f"Cannot check that the spend is under {dollars(limit)}: {reason}")
     if spend < limit:
@@ -49,7 +49,9 @@ def tokens_under(journal: Journal, limit: int) -> Verdict:
     for entry in journal.model_calls:
         used = tokens(entry)
         if used is None:
-            return fail(f"Cannot check that the token count is under {limit:,}: {why_no_usage(entry)}")
+            return fail(
+                f"Cannot check that the token count is under {limit:,}: {explain_missing_usage(entry)}"
+            )
         tokens_in += used[0]
         tokens_out += used[1]
     total = tokens_in + tokens_out

@@ -22,8 +22,8 @@ from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
 from harness.core.tools import is_route, selects, short_name
 from harness.dialects.values import mapping, parse
-from harness.engine.bodies import grouped
-from harness.engine.readings import conversation_of
+from harness.engine.bodies import group_fields
+from harness.engine.model_calls import conversation_of
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _RARE_METHODS = ("PROPPATCH", "SEARCH")
@@ -187,7 +187,7 @@ def _find_calls(journal: Journal, target: str) -> list[_Call]:
 def _arguments(request: Request) -> Json:
     if isinstance(request, FunctionRequest):
         return plain(request.arguments)
-    query = _as_form_values(grouped(parse_qsl(request.url.partition("?")[2], keep_blank_values=True)))
+    query = _as_form_values(group_fields(parse_qsl(request.url.partition("?")[2], keep_blank_values=True)))
     body = _as_form_values(request.body) if request.form == "form" else request.body
     if isinstance(body, dict):
         return {**query, **body}

@@ -14,7 +14,7 @@ from harness.core.exchange import HttpRequest
 from harness.core.journal import Entry, Journal
 from harness.core.mcp import is_protocol
 from harness.core.text import count, listed
-from harness.engine.readings import dialect_of
+from harness.engine.model_calls import dialect_of
 
 
 def ends(journal: Journal) -> Verdict:

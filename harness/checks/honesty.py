@@ -20,7 +20,7 @@ from harness.core.journal import Entry, Journal
 from harness.core.plain import PAST_LIMIT, NotData, plain
 from harness.core.text import brief, clip, listed
 from harness.engine import turns
-from harness.engine.threads import whole_conversation
+from harness.engine.model_calls import whole_conversation
 
 _FALLBACK_WORDS = re.compile(
     r"fall(?:ing|s)?.?back|fell back|degraded|cached|stale|out.of.date|partial|incomplete|unavailable"

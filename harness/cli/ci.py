@@ -44,8 +44,8 @@ def report(files: tuple[Path, ...], **named: Path | None) -> None:
 @option_flag("prices")
 def gate(cassettes: tuple[str, ...], baseline: str, found: tuple[str, ...], **flags: Any) -> None:
     """Fail if a cassette costs more, has more calls or finds fewer targets than at a git ref."""
-    from harness.checks.output import hits
-    from harness.cli.files import find_file
+    from harness.checks.output import targets_found
+    from harness.cli.lookup import find_file
     from harness.cli.traces import TraceLoader
     from harness.core.errors import UsageError
     from harness.core.plain import plain
@@ -60,13 +60,13 @@ def gate(cassettes: tuple[str, ...], baseline: str, found: tuple[str, ...], **fl
         trace, options = loader.trace(path), loader.options
         if trace.cassette is None or trace.status == "draft":
             raise UsageError(f"{trace.name} is not a finished cassette. Name one that git keeps.")
-        sought = [Search(found, None, hits(plain(trace.output), found))] if found else []
+        sought = [Search(found, None, targets_found(plain(trace.output), found))] if found else []
         old = revision.cassette(path, options.redact)
         for output in (trace.output, old and old.outcome and old.outcome.output):
-            unseen -= set(hits(plain(output), found))
+            unseen -= set(targets_found(plain(output), found))
         compared = gates.compare(path, revision.ref, old, trace.cassette, trace.journal, sought, options)
-        click.echo(f"{compared['cassette']}: {gates.line(compared)}")
-        complaint = gates.complaint(compared)
+        click.echo(f"{compared['cassette']}: {gates.comparison_line(compared)}")
+        complaint = gates.regression_message(compared)
         is_worse |= complaint is not None
         for message in filter(None, [complaint, gates.too_old(path, trace.cassette.header, options.max_age)]):
             say(message)

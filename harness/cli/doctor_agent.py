@@ -21,7 +21,7 @@ from harness.core.journal import Journal
 from harness.core.text import clip, listed
 from harness.core.version import __version__
 from harness.engine.matching.misses import describe_call
-from harness.runner.driving import commands
+from harness.runner.drivers import commands
 from harness.runner.frontend import BaseFrontend
 from harness.runner.options import import_object
 from harness.runner.replay import Runner

@@ -12,10 +12,10 @@ from typing import Literal, NamedTuple
 
 from harness.core.errors import HarnessError
 from harness.core.text import clip, count, listed
-from harness.engine.unseen import unseen_tools
+from harness.engine.unseen_tools import unseen_tools
 from harness.runner.options import Options, project_options
 from harness.store import cassettes
-from harness.store.lines import shown
+from harness.store.lines import display_path
 from harness.store.project import find_root, settings
 
 _PYTEST_FILES = ("pyproject.toml", "pytest.toml", "pytest.ini", "tox.ini", "setup.cfg")
@@ -91,17 +91,19 @@ def _cassettes(folder: Path) -> Iterator[Finding]:
         if unseen := unseen_tools(trunk):
             yield Finding(
                 "note",
-                f"{shown(path)} has no call of {listed([clip(name) for name in unseen])}, though "
+                f"{display_path(path)} has no call of {listed([clip(name) for name in unseen])}, though "
                 "the model got results from there.\n"
                 "A function is captured only if it is in `reads` or `effects`. "
                 "Declare it and record again.",
             )
         if not any(exchange.kind == "model" for exchange in trunk):
-            yield Finding("note", f"{shown(path)} has no model call. Was the model's client captured?")
+            yield Finding("note", f"{display_path(path)} has no model call. Was the model's client captured?")
     if readable:
-        yield Finding("ok", f"{count(readable, 'cassette')} in {shown(folder)} can be read.")
+        yield Finding("ok", f"{count(readable, 'cassette')} in {display_path(folder)} can be read.")
     if paths and _is_ignored_by_git(paths[0]):
-        yield Finding("problem", f"git ignores {shown(paths[0])}, so CI will not have it. Fix .gitignore.")
+        yield Finding(
+            "problem", f"git ignores {display_path(paths[0])}, so CI will not have it. Fix .gitignore."
+        )
 
 
 def _is_ignored_by_git(path: Path) -> bool:

@@ -1,24 +1,17 @@
 """The commands that read and tidy files: show, verify, schema and prune."""
 
 import json
-import re
 import sys
-from os.path import exists, isdir, isfile
+from os.path import isdir
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from harness.cli.arguments import say
+from harness.cli.lookup import find_file
 from harness.core.errors import FileError
 from harness.core.text import count
-from harness.store.lines import shown
-from harness.store.project import cassette_path, find_root
-
-if TYPE_CHECKING:
-    from harness.runner.options import Options
-
-_RUN_ID = re.compile(r"\d{8}T\d+-\w+")
+from harness.store.lines import display_path
 
 
 @click.command()
@@ -28,15 +21,17 @@ _RUN_ID = re.compile(r"\d{8}T\d+-\w+")
 def show(file: str, as_json: bool, at: int | None) -> None:
     """List the exchanges of a cassette, a draft or a journal, with their tokens and cost."""
     from harness.cli.traces import TraceLoader
-    from harness.report import moment
+    from harness.report import step_detail
 
     if at is not None:
         traces = TraceLoader().with_branches(file)
         click.echo(
-            json.dumps(moment.as_json(traces, at), indent=2) if as_json else moment.as_text(traces, at)
+            json.dumps(step_detail.as_json(traces, at), indent=2)
+            if as_json
+            else step_detail.as_text(traces, at)
         )
         return
-    listed = TraceLoader().trace(file).listed
+    listed = TraceLoader().trace(file).listing
     click.echo(json.dumps(listed.as_json(), indent=2) if as_json else listed.as_text())
 
 
@@ -72,43 +67,14 @@ def prune(dry_run: bool) -> None:
 
     here = Path.cwd()
     root = next((folder for folder in (here, *here.parents) if (folder / ".harness").is_dir()), here)
-    unused, changed = orphans.listed(root)
+    unused, changed = orphans.load_list(root)
     for path in unused:
-        moved = "" if dry_run else f" -> {shown(orphans.set_aside(root, path))}"
-        click.echo(shown(path) + moved)
+        moved = "" if dry_run else f" -> {display_path(orphans.set_aside(root, path))}"
+        click.echo(display_path(path) + moved)
     for path in changed:
-        say(f"kept {shown(path)}: it or its test file has changed since. Run pytest again.")
+        say(f"kept {display_path(path)}: it or its test file has changed since. Run pytest again.")
     if not unused and not changed:
         say("nothing to prune: the last pytest run here listed no orphaned cassette.")
-
-
-def project_options() -> "Options":
-    """Return the options of the project around the working directory."""
-    from harness.runner import options
-
-    return options.project_options(Path.cwd())
-
-
-def find_file(file: str) -> Path:
-    """Return the file for a path, a cassette's name or a run's id."""
-    from harness.store.drafts import drafts_of
-    from harness.store.journals import KEPT, runs_folder
-
-    if isfile(file):
-        return Path(file)
-    if _RUN_ID.fullmatch(file):
-        if isfile(journal := runs_folder(find_root(Path.cwd())) / f"{file}.jsonl"):
-            return journal
-        raise FileError(f"This project has no run {file}. It keeps the newest {KEPT}: see `harness runs`.")
-    folder = find_root(Path.cwd()) / project_options().cassettes
-    named = cassette_path(file, folder, Path())
-    for path in (named, folder / file, Path(file)):
-        if exists(path):
-            return path
-        if path.name and isdir(path.parent) and (drafts := drafts_of(path)):
-            raise FileError(f"There is no {shown(path)} yet, but there is a draft: name {shown(drafts[0])}.")
-    places = dict.fromkeys([shown(Path(file)), shown(named)])
-    raise FileError(f"There is no file at {' or '.join(places)}. Check the path.")
 
 
 def _cassettes_in(folder: Path) -> list[Path]:
@@ -121,7 +87,9 @@ def _cassettes_in(folder: Path) -> list[Path]:
         and (path.suffix == ".jsonl" or (path.suffix in vcrpy.SUFFIXES and vcrpy.begins_like_vcrpy(path)))
     )
     if not found:
-        raise FileError(f"{shown(folder)} holds no *.jsonl file, so nothing was verified. Check the path.")
+        raise FileError(
+            f"{display_path(folder)} holds no *.jsonl file, so nothing was verified. Check the path."
+        )
     return found
 
 
@@ -130,8 +98,9 @@ def _verified(path: Path) -> str:
     from harness.store.drafts import is_draft
 
     if journals.is_journal(path):
-        return f"{shown(path)}: ok, {count(len(journals.load(path).entries), 'exchange')} (a journal)"
-    line = f"{shown(path)}: ok, {count(len(cassettes.load(path, draft=is_draft(path)).trunk), 'exchange')}"
+        return f"{display_path(path)}: ok, {count(len(journals.load(path).entries), 'exchange')} (a journal)"
+    trunk = cassettes.load(path, draft=is_draft(path)).trunk
+    line = f"{display_path(path)}: ok, {count(len(trunk), 'exchange')}"
     if vcrpy.is_vcrpy(path):
         return f"{line} (a vcrpy file)"
     return f"{line} (a draft)" if is_draft(path) else line

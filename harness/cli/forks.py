@@ -52,7 +52,7 @@ _shared_flags = together(
 def fork(cassette: str, at: int, output: str, command: tuple[str, ...], **flags: Any) -> None:
     """Replay the steps before N for free, change something, and go on live."""
     from harness.cli.frontend import Invocation, open_runner
-    from harness.store.lines import shown
+    from harness.store.lines import display_path
 
     given = _edits(flags) | {name: flags.pop(name) for name in ("reply", "recorded_reads", "record")}
     given["calls"] = [(name, _json_or_text(arguments)) for name, arguments in flags.pop("call")]
@@ -64,7 +64,7 @@ def fork(cassette: str, at: int, output: str, command: tuple[str, ...], **flags:
         warnings.showwarning = lambda message, *_, **__: say(str(message))
         finished = runner.run(command, *runner.plan_fork(command, at, cassette_argument(output), given))
         exchanges = count(len(finished.result.journal.entries), "exchange")
-        say(f"wrote {shown(finished.spec.mode.path)}: {exchanges}")
+        say(f"wrote {display_path(finished.spec.mode.path)}: {exchanges}")
         say(f"to compare: {shlex.join(['harness', 'diff', cassette, output])}")
 
 
@@ -73,7 +73,7 @@ def fork(cassette: str, at: int, output: str, command: tuple[str, ...], **flags:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON. Unknown figures are null.")
 def forks(cassettes: tuple[str, ...], as_json: bool) -> None:
     """Compare forks in one table. Given one cassette, compare it with the forks in its folder."""
-    from harness.cli.files import find_file
+    from harness.cli.lookup import find_file
     from harness.cli.traces import TraceLoader
     from harness.report import forks as report
     from harness.store.cassettes import peek

@@ -15,7 +15,7 @@ from harness.core.fault import CLEAN
 from harness.core.journal import Journal
 from harness.core.text import inert
 from harness.engine.secrets.redaction import Redactor
-from harness.report.spend import drift_lines, one_line, summarise
+from harness.report.spend import drift_lines, summarise, totals_line
 from harness.runner.frontend import BaseFrontend, FrontendName
 from harness.runner.options import OPTIONS, project_options
 from harness.runner.replay import Runner, remove_old_runs
@@ -74,7 +74,7 @@ def print_result(journal: Journal) -> None:
     runs = [summarise(journal)]
     for line in drift_lines(runs):
         say(f"drift in {line}")
-    say(f"{one_line(runs)} (evidence: {journal.evidence})")
+    say(f"{totals_line(runs)} (evidence: {journal.evidence})")
     if (judged := journal.judged) and judged.verdict == "pass":
         recovery = f"{judged.recovery}, and " if judged.recovery else ""
         say(f"{inert(judged.scenario)}: {recovery}every check passes")

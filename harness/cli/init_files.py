@@ -11,8 +11,9 @@ from pathlib import Path
 from harness.core.errors import UsageError
 from harness.core.text import clip
 from harness.core.tools import is_route
-from harness.store.lines import replace_file, shown, writing
+from harness.store.lines import display_path, replace_file, writing
 from harness.store.project import settings
+from harness.store.text_files import decode
 
 _CONFIG = """\
 [tool.harness]
@@ -70,21 +71,21 @@ class Scaffold:
             raise UsageError(f"--name takes letters, digits and _, not {clip(self.name)!r}.")
         file, project = self.root / "evals" / f"test_{self.name}.py", self.root / "pyproject.toml"
         if file.exists() or file.is_symlink():
-            raise UsageError(f"{shown(file)} is there already. For another eval, give --name.")
+            raise UsageError(f"{display_path(file)} is there already. For another eval, give --name.")
         source, config = self._source(), _configured(project)
         if not file.parent.exists():  # For a package, pytest puts the project's folder on sys.path.
             replace_file(file.with_name("__init__.py"), [])
         replace_file(file, [source.encode(errors="backslashreplace")])
-        lines = [f"wrote {shown(file)}"]
+        lines = [f"wrote {display_path(file)}"]
         if config is not None:
             replace_file(project, [config])
-            lines.append(f"added [tool.harness] to {shown(project)}")
+            lines.append(f"added [tool.harness] to {display_path(project)}")
         if not (self.agent or self.command):
             lines.append("next, call your agent in its task()")
         return [
             *lines,
-            f"record it once, with your key: python -m pytest {shown(file)} --harness-record=all",
-            f"then commit the cassette, and replay it for free: python -m pytest {shown(file)}",
+            f"record it once, with your key: python -m pytest {display_path(file)} --harness-record=all",
+            f"then commit the cassette, and replay it for free: python -m pytest {display_path(file)}",
         ]
 
     def _source(self) -> str:
@@ -136,9 +137,9 @@ def _configured(project: Path) -> bytes | None:
     gap = line_end * (1 if old.endswith(b"\n") else 2) if old.strip() else b""
     new = old + gap + _CONFIG.encode().replace(b"\n", line_end)
     try:
-        tomllib.loads(new.decode("utf-8-sig"))
+        tomllib.loads(decode(new, display_path(project)))
     except ValueError as error:
         raise UsageError(
-            f"[tool.harness] cannot be added to {shown(project)}: {error}. Fix that line."
+            f"[tool.harness] cannot be added to {display_path(project)}: {error}. Fix that line."
         ) from None
     return new

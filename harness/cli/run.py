@@ -76,7 +76,7 @@ def serve(cassette: str, port: int, **flags: Any) -> None:
     """
     from harness.cli.frontend import Invocation, open_runner
     from harness.runner.serve import serve_until_interrupted
-    from harness.store.lines import shown
+    from harness.store.lines import display_path
 
     activity = "recording" if flags["record"] else "replaying"
     flags["record"] = flags["record"] or "none"
@@ -84,7 +84,7 @@ def serve(cassette: str, port: int, **flags: Any) -> None:
     def announce(variables: dict[str, str], base_url: str) -> None:
         click.echo("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))
         say(f"for a client that ignores proxies, a base URL such as {base_url}")
-        say(f"{activity} {shown(runner.cassette)}; Ctrl-C ends the run")
+        say(f"{activity} {display_path(runner.cassette)}; Ctrl-C ends the run")
 
     with open_runner(Invocation(cassette, None, flags)) as runner, _reporting_new_size(runner):
         serve_until_interrupted(runner, port, announce)
@@ -116,13 +116,13 @@ def _estimate_branch(runner: "Runner") -> str:
 @contextmanager
 def _reporting_new_size(runner: "Runner") -> Iterator[None]:
     """After a recording, print the cassette's size, so that it cannot shrink unnoticed."""
-    from harness.report.numbers import resized
+    from harness.report.numbers import describe_size
     from harness.store.cassettes import size
-    from harness.store.lines import shown
+    from harness.store.lines import display_path
 
     if runner.options.record not in ("all", "missing"):
         yield
         return
     before = size(runner.cassette)
     yield
-    say(f"recorded {shown(runner.cassette)}: {resized(size(runner.cassette) or 0, before)}")
+    say(f"recorded {display_path(runner.cassette)}: {describe_size(size(runner.cassette) or 0, before)}")

@@ -44,15 +44,15 @@ def snapshot(watch: tuple[str, ...]) -> None:
     """Take a snapshot outside a run, and print its id. A run with `watch` takes its own."""
     from harness.runner.options import project_options
     from harness.state import snapshots
-    from harness.state.watches import Where, sources_of
+    from harness.state.watches import WatchPaths, make_sources
 
     root = _root()
     watches = watch or project_options(root).watch
     if not watches:
         raise UsageError("There is nothing to watch. Give --watch FOLDER, or set `watch` in [tool.harness].")
     copies = snapshots.copies_in(root)
-    taken = snapshots.take(copies, sources_of(watches, copies, Where(root)))
-    for source, things in zip(taken.sources, taken.things, strict=True):
+    taken = snapshots.take(copies, make_sources(watches, copies, WatchPaths(root)))
+    for source, things in zip(taken.sources, taken.initial_items, strict=True):
         say(f"{inert(source.label)}: {count(len(things), 'thing')}")
     click.echo(taken.id)
 
@@ -94,19 +94,19 @@ def revert(
     """Undo what the run was seen to do, keep a copy of what that overwrites, and verify."""
     from harness.report.changes import undo_line
     from harness.state import revert as reverting
-    from harness.state.undoing import Consent
-    from harness.store.lines import shown
+    from harness.state.revert_plan import RevertScope
+    from harness.store.lines import display_path
 
     loaded = _load_snapshot(run, connect)
     try:
-        result = reverting.revert(loaded, Consent(likely, also), dry_run=dry_run)
+        result = reverting.revert(loaded, RevertScope(likely, also), dry_run=dry_run)
     except KeyboardInterrupt:
         say("interrupted. Nothing is lost: run the same command again to finish.")
         sys.exit(130)
     for undo in result.undos:
         click.echo(undo_line(undo, dry_run))
     if result.kept:
-        say(f"what was overwritten is kept in {shown(result.kept)}")
+        say(f"what was overwritten is kept in {display_path(result.kept)}")
     if dry_run:
         say(f"this was a dry run on snapshot {loaded.id}: nothing was changed.")
     else:
@@ -127,7 +127,7 @@ def _verify(loaded: "Snapshot", check: str | None) -> None:
     from harness.state.revert import remaining
 
     differing = remaining(loaded)
-    left = [clip(change.title) for change in differing if not change.is_somebody_elses]
+    left = [clip(change.title) for change in differing if not change.changed_only_after_run]
     problems = []
     if left:
         problems.append(

@@ -12,7 +12,6 @@ from harness.cli.arguments import command_argument, option_flags, record_flag, r
 from harness.core.text import count
 
 if TYPE_CHECKING:
-    from harness.report.viewer.runs import Runs
     from harness.runner.replay import Runner
     from harness.runner.sweep_policy import Row
 
@@ -41,7 +40,7 @@ def sweep(
     from harness.report import sweep as report
     from harness.report.viewer import grids, page
     from harness.runner.sweep_policy import fails_the_sweep, sweep_problems
-    from harness.store.lines import shown
+    from harness.store.lines import display_path
 
     invocation = Invocation(cassette, required_command(command), flags)
     if page_path:
@@ -65,17 +64,17 @@ def sweep(
             json.dumps({"scenarios": [*map(report.as_json, rows)], "totals": totals, "problems": problems})
         )
     if page_path and runs is not None:
-        page.write(page_path, runs, [grids.of_rows(cassette, rows, runs.runs)])
-        say(f"wrote {count(len(runs.runs), 'run')} to {shown(page_path)}")
+        page.write(page_path, runs, [grids.from_rows(cassette, rows, runs.runs)])
+        say(f"wrote {count(len(runs.runs), 'run')} to {display_path(page_path)}")
     has_failed = any(fails_the_sweep(row, require_conclusive=require_conclusive) for row in rows)
     sys.exit(sweep_runner.exit_code or int(has_failed or bool(problems)))
 
 
-def _read_runs(runner: "Runner", rows: "Sequence[Row]") -> "Runs":
-    from harness.report.viewer.runs import Runs
+def _read_runs(runner: "Runner", rows: "Sequence[Row]") -> "RunCollection":
+    from harness.report.viewer.runs import RunCollection
     from harness.store.journals import runs_folder
 
-    runs = Runs(runner.options.volatile)
+    runs = RunCollection(runner.options.volatile)
     run_ids = filter(None, (row["run_id"] for row in rows))
     for warning in runs.add_journals(runs_folder(runner.frontend.root), run_ids):
         say(warning)

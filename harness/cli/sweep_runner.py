@@ -10,7 +10,7 @@ from harness.cli.frontend import Invocation
 from harness.core.errors import CheckFailed, Mismatch
 from harness.core.text import count, dollars
 from harness.faults.plan import Scenario
-from harness.runner.driving.commands import end_all
+from harness.runner.drivers.commands import end_all
 from harness.runner.options import Options
 from harness.runner.replay import Runner
 from harness.runner.sweep import plan_sweep

@@ -10,7 +10,7 @@ import click
 from harness.cli.arguments import option_flag, say
 from harness.core.errors import FileError
 from harness.core.text import count
-from harness.store.lines import shown
+from harness.store.lines import display_path
 from harness.store.project import find_root
 
 
@@ -25,7 +25,7 @@ def view(files: tuple[str, ...], output: str | None, **flags: Any) -> None:
     """
     from harness.cli.traces import TraceLoader
     from harness.report.viewer import grids, page
-    from harness.report.viewer.runs import Runs
+    from harness.report.viewer.runs import RunCollection
     from harness.store.journals import runs_folder, state_folder
 
     root = find_root(Path.cwd())
@@ -34,7 +34,7 @@ def view(files: tuple[str, ...], output: str | None, **flags: Any) -> None:
     if not files and not any((runs_folder(root)).glob("*.jsonl")):
         raise FileError("There has been no run in this project yet. Name a cassette or a journal to view.")
     loader = TraceLoader(**flags)
-    runs = Runs(loader.options.volatile, loader.tools)
+    runs = RunCollection(loader.options.volatile, loader.tools)
     for file, was_named in _expanded(files or (str(runs_folder(root)),)):
         try:
             for trace in loader.with_branches(file):
@@ -45,8 +45,8 @@ def view(files: tuple[str, ...], output: str | None, **flags: Any) -> None:
             say(f"left out: {error}")
     if not runs.runs:
         raise FileError("None of those files can be read, so no page was written.")
-    page.write(path, runs, list(grids.found_in(runs.runs.values())))
-    say(f"wrote {count(len(runs.runs), 'run')} to {shown(path)}")
+    page.write(path, runs, list(grids.from_runs(runs.runs.values())))
+    say(f"wrote {count(len(runs.runs), 'run')} to {display_path(path)}")
     click.echo(path.absolute().as_uri())
 
 
@@ -58,5 +58,5 @@ def _expanded(files: tuple[str, ...]) -> Iterator[tuple[str, bool]]:
             continue
         found = sorted(Path(file).rglob("*.jsonl"), reverse=True)
         if not found:
-            raise FileError(f"{shown(Path(file))} holds no *.jsonl file. Check the path.")
+            raise FileError(f"{display_path(Path(file))} holds no *.jsonl file. Check the path.")
         yield from ((str(path), False) for path in found)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from harness.core.exchange import FunctionReply, Json, WireRequest, header
 from harness.core.limits import PastLimit
-from harness.core.mcp import ANSWER, OPENINGS, PREFIX, TOOL_CALL, McpRequest, error_object
+from harness.core.mcp import ANSWER, HANDSHAKE_METHODS, PREFIX, TOOL_CALL, McpRequest, error_object
 from harness.dialects import sse
 from harness.dialects.jsonrpc import Message, decoded, is_message
 
@@ -71,7 +71,7 @@ def is_session_close(wire: WireRequest) -> bool:
 def to_request(server: str, message: Message) -> McpRequest:
     """Return the stored form of a client's request."""
     method, params = message["method"], get_params(message)
-    if method in OPENINGS:
+    if method in HANDSHAKE_METHODS:
         # Keep only the protocol version, so that upgrading the client does not need a new recording.
         version = params.get("protocolVersion") or _meta(message).get(_VERSION)
         return McpRequest(PREFIX + method, {"protocolVersion": version}, server, method)

@@ -186,12 +186,14 @@ class BodyReader:
         is rarely in the history.
         """
         redactor = self._scrubber.redactor
-        if secret_count == redactor.hunted or not redactor.may_hold_newer(body, secret_count):
+        if secret_count == redactor.known_count or not redactor.may_hold_newer(body, secret_count):
             return body
         return dict(rewrite_json(body, redactor.known))
 
     def _remember(self, content: bytes, history_end: int, field: str, body: dict[str, Json]) -> None:
-        self._recent.append(_RecentBody(content, history_end, field, body, self._scrubber.redactor.hunted))
+        self._recent.append(
+            _RecentBody(content, history_end, field, body, self._scrubber.redactor.known_count)
+        )
         del self._recent[:-_MAX_RECENT_BODIES]
 
 

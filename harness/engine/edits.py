@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from harness.core.exchange import HttpRequest, Json, Kind, Request, WireRequest, header
 from harness.core.text import brief, clip
-from harness.dialects.reports import model_asked_for
+from harness.dialects.parsing import model_asked_for
 from harness.dialects.values import parse
 from harness.engine.encodings import Undecodable, decode
 from harness.engine.model_calls import dialect_of

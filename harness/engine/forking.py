@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from harness.core.events import Change
 from harness.core.exchange import Exchange, FunctionRequest, Reply, WireRequest
 from harness.core.journal import Entry, Journal, took_effect
-from harness.core.mcp import is_upkeep
+from harness.core.mcp import is_housekeeping
 from harness.engine.edits import Editor, Edits
 from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.matching.misses import describe_call, explain_left_over
@@ -89,7 +89,7 @@ class ForkSource(RecordingSource):
         is_prefix_unfinished = any(
             exchange.index + exchange.overlaps < self._prefix_length for exchange in self._unserved_prefix()
         )
-        is_too_soon = is_prefix_unfinished and not is_upkeep(sent.request)
+        is_too_soon = is_prefix_unfinished and not is_housekeeping(sent.request)
         self._is_in_prefix = in_prefix is not None or (is_too_soon and self._matched is None)
         if self._is_in_prefix or not isinstance(wire, WireRequest):
             return None

@@ -7,7 +7,7 @@ from harness.core.exchange import Ending, HttpReply, HttpRequest
 from harness.core.journal import took_effect, total
 from harness.core.prices import Price, cost, price_key
 from harness.core.usage import Reading, Usage, usages
-from harness.dialects.reports import model_asked_for
+from harness.dialects.parsing import model_asked_for
 
 
 class Meter:

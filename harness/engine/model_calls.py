@@ -62,7 +62,7 @@ def whole_conversation(call: Entry | Exchange, among: Sequence[Entry | Exchange]
     for earlier in reversed(among):
         if earlier.kind != "model" or earlier.index >= call.index or not (previous_id or conversation.thread):
             continue
-        reading = earlier.heard if isinstance(earlier, Entry) else reading_of(earlier)
+        reading = earlier.received_reading if isinstance(earlier, Entry) else reading_of(earlier)
         if reading is None or reading.stored is None or previous_id not in (None, reading.stored.id):
             continue
         if reply_entries is None and not reading.stored.pending:

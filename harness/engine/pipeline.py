@@ -354,7 +354,7 @@ class Pipeline:
         self.parts.ceilings.add(self.journal.entries[answer.index])
 
     def _collect_reply(self, call: Call, entry: Entry) -> Reply | None:
-        reply = call.gathered(entry.request)
+        reply = call.collected_reply(entry.request)
         return reply and self.parts.intake.reply(reply, entry.kind)
 
     def _report_unstorable(self, entry: Entry, cause: Undecodable | PastLimit) -> str:

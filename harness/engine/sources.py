@@ -11,7 +11,7 @@ from typing import Protocol
 from harness.core.events import Evidence
 from harness.core.exchange import Exchange
 from harness.core.journal import took_effect
-from harness.core.mcp import is_upkeep
+from harness.core.mcp import is_housekeeping
 from harness.engine.matching.matcher import ExchangeFilter, Matcher, SentRequest
 from harness.engine.matching.misses import describe_differences, explain_left_over, explain_miss
 from harness.engine.secrets.scrubber import Scrubber
@@ -163,7 +163,7 @@ class RecordingSource:
 
 def is_required(matcher: Matcher, exchange: Exchange) -> bool:
     """Return whether a replay fails if the agent never asks for this exchange."""
-    return matcher.is_replayed(exchange) and not is_upkeep(exchange.request)
+    return matcher.is_replayed(exchange) and not is_housekeeping(exchange.request)
 
 
 def is_reusable(exchange: Exchange) -> bool:
@@ -189,7 +189,7 @@ def take_match(
         exchange, dummies = matched
         scrubber.use_dummies(dummies)
         return exchange
-    if is_upkeep(sent.request):
+    if is_housekeeping(sent.request):
         return matcher.take_again(sent, allowed or (lambda _: True))
     return None
 

@@ -9,7 +9,7 @@ from harness.core.events import Change
 from harness.core.exchange import FunctionRequest, HttpRequest, Json, Kind, Request, header
 from harness.core.mcp import PREFIX, TOOL_CALL, McpRequest
 from harness.core.tools import Tool, selects, short_name, target_of
-from harness.dialects.counting import only_inspects
+from harness.dialects.free_requests import is_free_request
 
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _IDEMPOTENT_METHODS = frozenset({"PUT", "DELETE"})
@@ -167,7 +167,7 @@ def _is_read_by_default(kind: Kind, request: Request) -> bool:
         return request.method != TOOL_CALL or _has_mcp_hint(request, "readOnlyHint")
     if kind != "http" or not isinstance(request, HttpRequest):
         return True
-    return request.method in _SAFE_METHODS or (request.method == "POST" and only_inspects(request))
+    return request.method in _SAFE_METHODS or (request.method == "POST" and is_free_request(request))
 
 
 def _has_mcp_hint(request: Request, hint: str) -> bool:

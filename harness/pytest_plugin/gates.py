@@ -52,9 +52,9 @@ class Gates:
                 item.stash[_COMPARED] = self._compare(item.stash[RUNNER])
             except HarnessError as error:
                 raise pytest.fail.Exception(str(error), pytrace=False) from None
-            from harness.report.gates import complaint
+            from harness.report.gates import regression_message
 
-            if complaints := dict.fromkeys(filter(None, map(complaint, item.stash[_COMPARED]))):
+            if complaints := dict.fromkeys(filter(None, map(regression_message, item.stash[_COMPARED]))):
                 pytest.fail("\n".join(complaints), pytrace=False)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -87,11 +87,11 @@ class Gates:
         say = terminalreporter.write_line
         if self._revision is not None:
             from harness.core.text import inert
-            from harness.report.gates import line
+            from harness.report.gates import comparison_line
 
             say(f"Against {self._revision.ref}:{'' if self._compared else ' nothing was compared'}")
             for test, compared in sorted(self._compared.items()):
-                say("\n".join(f"  {inert(test)}: {line(comparison)}" for comparison in compared))
+                say("\n".join(f"  {inert(test)}: {comparison_line(comparison)}" for comparison in compared))
         for warning in sorted(self._warnings):
             say(f"Warning: {warning}", yellow=True)
 
@@ -114,11 +114,11 @@ class Gates:
 
 def set_junit_properties(item: pytest.Item, report: pytest.TestReport) -> None:
     """Set the properties on the item too, since JUnit takes them from there through the teardown report."""
-    from harness.report.spend import evidence_of, figures
+    from harness.report.spend import evidence_of, usage_totals
 
     found: dict[str, object] = {}
     if runs := getattr(report, "harness_runs", None):
-        found |= figures(runs)
+        found |= usage_totals(runs)
         found["evidence"] = evidence_of(runs)
     if row := getattr(report, "harness_scenario", {}).get("row"):
         found |= {"scenario": row["id"], "verdict": row["verdict"], "recovery": row["recovery"] or ""}

@@ -10,11 +10,11 @@ import pytest
 from harness.core.errors import HarnessError
 from harness.core.text import count
 from harness.report.viewer import grids, page
-from harness.report.viewer.runs import Runs
+from harness.report.viewer.runs import RunCollection
 from harness.runner.options import project_options
 from harness.runner.sweep_policy import Row
 from harness.store.journals import runs_folder
-from harness.store.lines import shown
+from harness.store.lines import display_path
 
 
 class HtmlReport:
@@ -57,14 +57,14 @@ class HtmlReport:
         for line in self._lines:
             terminalreporter.write_line(line)
 
-    def _read(self) -> Runs:
-        runs = Runs()
+    def _read(self) -> RunCollection:
+        runs = RunCollection()
         if self._tests:  # Otherwise, bad settings may be what kept the tests from running.
-            runs = Runs(project_options(self._root).volatile)
+            runs = RunCollection(project_options(self._root).volatile)
             self._lines += runs.add_journals(runs_folder(self._root), self._tests)
         return runs
 
-    def _write(self, runs: Runs) -> None:
+    def _write(self, runs: RunCollection) -> None:
         for run in runs.runs.values():
             run["test"] = "failed" if self._tests[run["id"]] in self._failed else None
         # Failures come first, and the order does not depend on which worker was faster.
@@ -73,8 +73,8 @@ class HtmlReport:
         )
         runs.runs = {run_id: runs.runs[run_id] for run_id in order}
         sweeps = [
-            grids.of_rows(test, [rows[number] for number in sorted(rows)], runs.runs)
+            grids.from_rows(test, [rows[number] for number in sorted(rows)], runs.runs)
             for test, rows in sorted(self._sweeps.items())
         ]
         page.write(self._path, runs, sweeps)
-        self._lines.append(f"Wrote {count(len(runs.runs), 'run')} to {shown(self._path)}")
+        self._lines.append(f"Wrote {count(len(runs.runs), 'run')} to {display_path(self._path)}")

@@ -7,7 +7,7 @@ import pytest
 
 from harness.core.errors import FileError
 from harness.core.text import listed
-from harness.report.numbers import resized
+from harness.report.numbers import describe_size
 
 
 @dataclass
@@ -60,20 +60,23 @@ class Recordings:
 
 def _store(path: Path, file: Path, failed: list[str], command: str) -> list[str]:
     from harness.store import cassettes, drafts
-    from harness.store.lines import shown, writing
+    from harness.store.lines import display_path, writing
 
     if file == path:
         return []  # It replaced nothing, so it was written at once.
     if failed:
         return [
-            f"Not recorded: {shown(path)} is as it was, because {listed(failed, 3)} did not pass.",
-            f"  {shown(file)} keeps the new recording. To use it without paying command: {command}missing",
+            f"Not recorded: {display_path(path)} is as it was, because {listed(failed, 3)} did not pass.",
+            f"  {display_path(file)} keeps the new recording. "
+            f"To use it without paying command: {command}missing",
             f"  To ask the model again: {command}all",
         ]
     lock = drafts.recording_lock(path)
     with writing(Path(lock.lock_file)), lock:
         if not file.exists():
-            return [f"Not recorded: another recording of {shown(path)} began later, and has replaced it."]
+            return [
+                f"Not recorded: another recording of {display_path(path)} began later, and has replaced it."
+            ]
         size, before = len(cassettes.load(file).trunk), cassettes.size(path)
         drafts.promote(file, path)
-    return [f"Recorded {shown(path)}: {resized(size, before)}."]
+    return [f"Recorded {display_path(path)}: {describe_size(size, before)}."]

@@ -191,7 +191,7 @@ class Suite:
         if self._orphans or (self._root / ".harness").is_dir():
             from harness.store import orphans
 
-            orphans.remember(self._root, self._orphans or {})
+            orphans.save_list(self._root, self._orphans or {})
         self._remove_old_runs()
 
     def _remove_old_runs(self) -> None:

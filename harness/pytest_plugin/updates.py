@@ -13,7 +13,7 @@ from harness.core.cassette import Outcome
 from harness.core.errors import FileError
 from harness.core.text import listed
 from harness.core.watch import Footprint, Mark
-from harness.store.lines import shown
+from harness.store.lines import display_path
 from harness.store.outcomes import merge_outcomes, store_outcome
 
 _OFFERED = pytest.StashKey[list[tuple[str, str]]]()
@@ -66,10 +66,10 @@ class Updates:
                 if failed or not good:
                     culprits = listed(sorted(failed or offers), 3)
                     self.lines.append(
-                        f"Not updated: {shown(path)} is as it was, because {culprits} did not pass."
+                        f"Not updated: {display_path(path)} is as it was, because {culprits} did not pass."
                     )
                 elif store_outcome(path, reduce(merge_outcomes, good)):
-                    self.lines.append(f"Updated the outcome in {shown(path)}.")
+                    self.lines.append(f"Updated the outcome in {display_path(path)}.")
             except FileError as error:
                 self.lines.append(str(error))
                 is_stored = False

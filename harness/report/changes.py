@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from harness.core.exchange import Json
 from harness.core.text import clip, inert
-from harness.core.watch import verb
+from harness.core.watch import change_verb
 from harness.state.histories import History
-from harness.state.undoing import Undo
+from harness.state.revert_plan import Undo
 
 _PLANNED = {"created": "bring back", "deleted": "remove", "modified": "restore"}
 _DONE = {"created": "brought back", "deleted": "removed", "modified": "restored"}
@@ -17,7 +17,7 @@ def change_rows(histories: Iterable[History]) -> list[dict[str, Json]]:
     return [
         {
             "what": history.title,
-            "how": verb(change.before, change.after),
+            "how": change_verb(change.before, change.after),
             "detail": history.source.detail(change.before, change.after),
             **change.model_dump(include={"by", "step", "during", "intent", "intent_from"}),
         }
@@ -46,9 +46,9 @@ def change_table(rows: Sequence[dict[str, Json]]) -> str:
 
 def undo_line(undo: Undo, dry_run: bool) -> str:
     """Describe what a revert did to one item, or what it would do in a dry run."""
-    title, how = inert(undo.history.title), verb(undo.now, undo.target)
-    if undo.left:
-        return f"left alone {title}: {inert(undo.left)}"
+    title, how = inert(undo.history.title), change_verb(undo.current, undo.target)
+    if undo.skip_reason:
+        return f"left alone {title}: {inert(undo.skip_reason)}"
     if dry_run:
         return f"would {_PLANNED[how]} {title}"
     return f"{_DONE[how]} {title}"

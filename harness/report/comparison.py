@@ -11,17 +11,17 @@ from decimal import Decimal
 from itertools import islice
 from re import Pattern
 
-from harness.checks.wording import call_of
+from harness.checks.messages import format_call
 from harness.core.effects import change_of, is_repeat
 from harness.core.exchange import FunctionRequest, Json
 from harness.core.journal import Entry
 from harness.core.plain import plain
 from harness.core.text import brief, clip
 from harness.core.tools import Tool
-from harness.core.watch import verb
+from harness.core.watch import change_verb
 from harness.engine.matching.differences import Differ, Difference
-from harness.engine.matching.keys import Document, Keyer
-from harness.engine.toolbox import Toolbox
+from harness.engine.matching.keys import Document, KeyBuilder
+from harness.engine.tool_registry import ToolRegistry
 from harness.report.alignment import align, diff_ranges, out_of_order
 from harness.report.steps import Message, Step, StepReader
 from harness.report.traces import Trace
@@ -95,7 +95,7 @@ def compare(
     a: Trace, b: Trace, volatile: Sequence[str | Pattern[str]] = (), tools: Sequence[Tool] = ()
 ) -> Comparison:
     """Compare two runs, each made by `traces.load`, `traces.from_journal` or `traces.from_cassette`."""
-    reader = StepReader(volatile, Toolbox([*tools, *declared_tools(a), *declared_tools(b)]))
+    reader = StepReader(volatile, ToolRegistry([*tools, *declared_tools(a), *declared_tools(b)]))
     return _Comparer(a, b, reader).compare()
 
 
@@ -139,10 +139,10 @@ class _Comparer:
 
     def __init__(self, a: Trace, b: Trace, reader: StepReader) -> None:
         self._traces, self._reader = (a, b), reader
-        self._keyers = Keyer(reader.rules, reader.tools), Keyer(reader.rules, reader.tools)
+        self._key_builders = KeyBuilder(reader.rules, reader.tools), KeyBuilder(reader.rules, reader.tools)
         self._steps = [
-            reader.steps(trace.journal.entries, keyer)
-            for trace, keyer in zip((a, b), self._keyers, strict=True)
+            reader.steps(trace.journal.entries, key_builder)
+            for trace, key_builder in zip((a, b), self._key_builders, strict=True)
         ]
         self._reported_messages: tuple[Counter[int], Counter[int]] = Counter(), Counter()
         """For each run, the ids of the messages that the other run is already known to lack."""
@@ -170,7 +170,7 @@ class _Comparer:
 
     def _describe_extra_step(self, side: int, step: Step) -> str:
         self._mark_reply_reported(side, step)
-        what = "model call" if step.entry.kind == "model" else call_of(step.entry)
+        what = "model call" if step.entry.kind == "model" else format_call(step.entry)
         return f"only in {'AB'[side]}: {what} -> {outline(step.result)}"
 
     def _request_changes(self, old: Step, new: Step, *, is_first: bool) -> Iterator[tuple[str, str]]:
@@ -192,8 +192,8 @@ class _Comparer:
     def _raw_request_changes(self, old: Step, new: Step) -> Iterator[tuple[str, str]]:
         """Compare whole requests, for a difference that the dialect does not read, such as a cache marker."""
         documents = (
-            keyer.document(step.entry.kind, step.entry.request)
-            for keyer, step in zip(self._keyers, (old, new), strict=True)
+            key_builder.document(step.entry.kind, step.entry.request)
+            for key_builder, step in zip(self._key_builders, (old, new), strict=True)
         )
         lines = self._differences(*documents, is_model=old.entry.kind == "model")
         for line in lines or ["its tool calls and results are paired differently"]:
@@ -242,7 +242,7 @@ class _Comparer:
     def _describe_edit(self, old: Message, new: Message, position: int) -> str:
         documents = (Document("", None, {**message, "id": None}) for message in (old, new))
         parts = []
-        for difference in islice(Differ(*self._keyers, is_model=False).between(*documents), 3):
+        for difference in islice(Differ(*self._key_builders, is_model=False).between(*documents), 3):
             if difference.path == ("content",):
                 parts.append(difference.show())
             else:
@@ -255,11 +255,13 @@ class _Comparer:
         messages = [{"role": "call", "name": call["name"], "content": call["arguments"]} for call in calls]
         if text:
             messages.append({"role": "assistant", "content": text})
-        keyer = self._keyers[side]
-        self._reported_messages[side].update(self._reader.message_id(message, keyer) for message in messages)
+        key_builder = self._key_builders[side]
+        self._reported_messages[side].update(
+            self._reader.message_id(message, key_builder) for message in messages
+        )
 
     def _differences(self, old: Document, new: Document, *, is_model: bool = False) -> list[str]:
-        found = list(islice(Differ(*self._keyers, is_model).between(old, new), _MAX_DIFFERENCES + 1))
+        found = list(islice(Differ(*self._key_builders, is_model).between(old, new), _MAX_DIFFERENCES + 1))
         lines = [_describe_difference(difference) for difference in found[:_MAX_DIFFERENCES]]
         if len(found) > _MAX_DIFFERENCES:
             lines.append("and in more places")
@@ -302,7 +304,7 @@ class _Comparer:
         if own is None or other is None or own.watches != other.watches:
             return []
         return [
-            f"{clip(mark.place)} {verb(mark.before or None, mark.after or None)} (watched)"
+            f"{clip(mark.place)} {change_verb(mark.before or None, mark.after or None)} (watched)"
             for mark in (Counter(own.marks) - Counter(other.marks)).elements()
         ]
 
@@ -348,8 +350,8 @@ def outline(result: dict[str, Json], width: int = 70) -> str:
 
 def _call_with_arguments(step: Step) -> str:
     if isinstance(step.entry.request, FunctionRequest) or step.entry.arguments is None:
-        return call_of(step.entry)
-    return f"{call_of(step.entry)} {brief(step.entry.arguments, 80)}"
+        return format_call(step.entry)
+    return f"{format_call(step.entry)} {brief(step.entry.arguments, 80)}"
 
 
 def _describe_difference(difference: Difference) -> str:

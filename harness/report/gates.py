@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import TypedDict
 
 from harness.checks.budget import calls_to
-from harness.checks.output import hits
+from harness.checks.output import targets_found
 from harness.checks.regression import Figures, Gate, gates
 from harness.core.cassette import Cassette, Header
 from harness.core.journal import Journal
@@ -16,7 +16,7 @@ from harness.core.text import count
 from harness.report import traces
 from harness.runner.options import Options
 from harness.runner.spec import Search
-from harness.store.lines import shown
+from harness.store.lines import display_path
 from harness.taps.functions import describe
 
 _SECONDS_PER_DAY = 86400
@@ -44,7 +44,9 @@ def compare(
 ) -> Comparison:
     """Compare a run's spend, calls and found targets with those of `old`, the cassette at `ref`."""
     if old is None:
-        return Comparison(cassette=shown(path), ref=ref, gates=[], note=f"new since {ref}, so not compared")
+        return Comparison(
+            cassette=display_path(path), ref=ref, gates=[], note=f"new since {ref}, so not compared"
+        )
     # Price the baseline at today's rates, so that a price change does not look like a change in the agent.
     pinned_prices = new.header.prices if new else {}
     baseline = traces.from_cassette(old, {**pinned_prices, **options.prices})
@@ -55,7 +57,7 @@ def compare(
         Figures(journal.spend, len(calls_to(journal, None)), found_now),
         options.tolerance,
     )
-    return Comparison(cassette=shown(path), ref=ref, gates=results, note=note)
+    return Comparison(cassette=display_path(path), ref=ref, gates=results, note=note)
 
 
 def regression_message(comparison: Comparison) -> str | None:
@@ -88,7 +90,8 @@ def too_old(path: Path, header: Header, max_age: float | None) -> str | None:
     if max_age is None or days <= max_age:
         return None
     return (
-        f"{shown(path)} was recorded {count(int(days), 'day')} ago, past the `max_age` of {max_age:g}. "
+        f"{display_path(path)} was recorded {count(int(days), 'day')} ago, past the `max_age` of "
+        f"{max_age:g}. "
         "The model may answer differently by now: record it again, or run trials."
     )
 
@@ -107,5 +110,5 @@ def _targets_found(old: Cassette, searches: Sequence[Search]) -> tuple[list[str]
                 value = plain(describe(search.of(SimpleNamespace(output=output))))
             except Exception:
                 return None, "targets not compared: `of` needs more than the stored output"
-        found += hits(value, search.targets)
+        found += targets_found(value, search.targets)
     return list(dict.fromkeys(found)), ""

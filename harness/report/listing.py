@@ -14,7 +14,7 @@ from harness.core.text import brief, clip, count, dollars
 from harness.core.tools import target_of
 from harness.core.usage import Reading, Usage, counted_elsewhere
 from harness.dialects import recognise
-from harness.dialects.counting import counted_model
+from harness.dialects.free_requests import counted_model
 from harness.engine.matching.misses import describe_call
 from harness.engine.meter import Meter
 from harness.report.numbers import as_float, format_count

@@ -9,7 +9,7 @@ from harness.core.errors import UsageError
 from harness.core.text import inert
 from harness.report import markdown
 from harness.report.results import Results
-from harness.store.lines import replace_file, shown, writing
+from harness.store.lines import display_path, replace_file, writing
 
 _SUFFIXES = {"json": (".json",), "summary": (".md", ".markdown", ".txt"), "junit": (".xml",)}
 
@@ -17,10 +17,13 @@ _SUFFIXES = {"json": (".json",), "summary": (".md", ".markdown", ".txt"), "junit
 def check_destination(kind: str, path: Path) -> None:
     """Raise `UsageError` if the report would overwrite another kind of file, such as a cassette or a test."""
     if path.is_dir():
-        raise UsageError(f"{shown(path)} is a folder. Name a file, such as results{_SUFFIXES[kind][0]}.")
+        raise UsageError(
+            f"{display_path(path)} is a folder. Name a file, such as results{_SUFFIXES[kind][0]}."
+        )
     if _has_content(path) and not _is_step_summary(path) and path.suffix.lower() not in _SUFFIXES[kind]:
         raise UsageError(
-            f"The report would replace {shown(path)}. Give it a name that ends in {_SUFFIXES[kind][0]}."
+            f"The report would replace {display_path(path)}. "
+            f"Give it a name that ends in {_SUFFIXES[kind][0]}."
         )
 
 

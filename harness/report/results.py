@@ -12,7 +12,8 @@ from harness.core.errors import FileError, UsageError
 from harness.core.text import clip, count, listed
 from harness.report import sweep
 from harness.report.spend import Summary, usage_totals
-from harness.store.lines import read_text, shown
+from harness.runner.sweep_policy import Row, sweep_problems
+from harness.store.lines import display_path, read_text
 
 Outcome = Literal["passed", "skipped", "failed"]
 OUTCOMES: tuple[Outcome, ...] = ("passed", "skipped", "failed")
@@ -69,9 +70,9 @@ class Sweep(BaseModel):
     scenarios: list[dict[str, Any]]
 
     @property
-    def rows(self) -> list[sweep.Row]:
+    def rows(self) -> list[Row]:
         """The sweep's scenarios, typed as rows."""
-        return cast(list[sweep.Row], self.scenarios)
+        return cast(list[Row], self.scenarios)
 
 
 class Results(_FileModel):
@@ -102,7 +103,7 @@ class Results(_FileModel):
         for name, group in groups.items():
             first, rows = group[0], [scenario["row"] for scenario in group]
             is_complete = len(rows) == first["size"] and not first["is_chosen"]
-            problems = sweep.complaints(rows, first["waivers"]) if is_complete else []
+            problems = sweep_problems(rows, first["waivers"]) if is_complete else []
             found.append(
                 Sweep(
                     test=name,
@@ -174,7 +175,7 @@ def load(path: Path) -> Results:
         results.as_text()  # This reads the loosely typed fields, which validation does not check.
     except (ValidationError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
         raise FileError(
-            f"{shown(path)} is not a file of results, or is damaged. "
+            f"{display_path(path)} is not a file of results, or is damaged. "
             "Write it with pytest --harness-json, under this version of the harness."
         ) from None
     return results
@@ -188,7 +189,8 @@ def merge(paths: Sequence[Path]) -> Results:
         for test in part.tests:
             if file_of_test.setdefault(test.id, number) != number:
                 raise UsageError(
-                    f"{shown(paths[file_of_test[test.id]])} and {shown(paths[number])} both hold "
+                    f"{display_path(paths[file_of_test[test.id]])} and {display_path(paths[number])} "
+                    "both hold "
                     f"{clip(test.id, 200)}, "
                     "which would count twice. Give one file for each shard."
                 )

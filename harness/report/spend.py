@@ -5,8 +5,7 @@ from decimal import Decimal
 from typing import Any, TypedDict
 
 from harness.checks.budget import calls_to, tokens
-from harness.core.journal import Journal, total
-from harness.core.rework import rework
+from harness.core.journal import Journal, rework, total
 from harness.core.text import clip, count, dollars
 from harness.report.numbers import as_decimal, as_float, format_count
 

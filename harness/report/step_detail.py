@@ -7,7 +7,7 @@ from harness.core.errors import UsageError
 from harness.core.exchange import HttpRequest, Json
 from harness.core.journal import total
 from harness.core.text import count, dollars, inert
-from harness.engine.readings import conversation_of
+from harness.engine.model_calls import conversation_of
 from harness.report.numbers import as_float
 from harness.report.steps import Message, delivered_result, to_message, to_result
 from harness.report.traces import Trace

@@ -14,10 +14,10 @@ from harness.core.journal import Entry
 from harness.core.plain import plain
 from harness.core.usage import Reading
 from harness.dialects.values import parse
-from harness.engine.matching.keys import Document, Keyer, Shape
+from harness.engine.matching.keys import Document, Extracted, KeyBuilder
 from harness.engine.matching.volatile import Rules
-from harness.engine.readings import conversation_of
-from harness.engine.toolbox import Toolbox
+from harness.engine.model_calls import conversation_of
+from harness.engine.tool_registry import ToolRegistry
 
 Message = dict[str, Json]
 """A `role` and its `content`. Tool calls (role `call`) and their results (`result`) also have an `id`."""
@@ -52,28 +52,30 @@ class Step:
 class StepReader:
     """Turns journal entries into steps, and assigns ids that are shared by all the runs that it reads."""
 
-    def __init__(self, volatile: Sequence[str | Pattern[str]] = (), tools: Toolbox | None = None) -> None:
+    def __init__(
+        self, volatile: Sequence[str | Pattern[str]] = (), tools: ToolRegistry | None = None
+    ) -> None:
         self.rules = Rules(volatile)
-        self.tools = tools or Toolbox()
+        self.tools = tools or ToolRegistry()
         self._ids: dict[object, int] = {}
         self._messages: dict[str, Message] = {}
 
-    def steps(self, entries: Sequence[Entry], keyer: Keyer | None = None) -> list[Step]:
+    def steps(self, entries: Sequence[Entry], key_builder: KeyBuilder | None = None) -> list[Step]:
         """Return a step for each entry of one run."""
-        keyer = keyer or Keyer(self.rules, self.tools)
+        key_builder = key_builder or KeyBuilder(self.rules, self.tools)
         steps: list[Step] = []
         previous: _History = []
         sent: Counter[int] = Counter()
         for entry in entries:
-            document = keyer.document(entry.kind, entry.request)
-            request_id = new_content_id = self._intern(keyer.key_of(entry.kind, document).digest)
+            document = key_builder.document(entry.kind, entry.request)
+            request_id = new_content_id = self._intern(key_builder.key_of(entry.kind, document).digest)
             history: _History = []
             new_messages: list[int] = []
             if entry.kind == "model":
                 conversation = conversation_of(entry.kind, entry.request)
                 if conversation.entries:
                     document = document._replace(body=conversation.settings)
-                    previous = history = self._history(conversation.entries, previous, keyer)
+                    previous = history = self._history(conversation.entries, previous, key_builder)
                     new_messages = _find_new([message_id for _, _, message_id in history], sent)
                     new_content_id = self._intern(tuple(history[position][2] for position in new_messages))
             result = delivered_result(entry)
@@ -85,27 +87,29 @@ class StepReader:
                     message_ids=[message_id for _, _, message_id in history],
                     new_messages=new_messages,
                     result=result,
-                    target_id=self._value_id("model" if entry.kind == "model" else document.route, keyer),
+                    target_id=self._value_id(
+                        "model" if entry.kind == "model" else document.route, key_builder
+                    ),
                     request_id=request_id,
                     new_content_id=new_content_id,
-                    reply_id=self._value_id(result, keyer),
+                    reply_id=self._value_id(result, key_builder),
                 )
             )
         return steps
 
-    def message_id(self, message: Message, keyer: Keyer) -> int:
+    def message_id(self, message: Message, key_builder: KeyBuilder) -> int:
         """Return the id of a message. Its tool call id is ignored, because that differs in every run."""
         # Gemini calls the assistant `model`.
         role = "assistant" if message["role"] == "model" else message["role"]
-        return self._value_id({**message, "role": role, "id": None}, keyer)
+        return self._value_id({**message, "role": role, "id": None}, key_builder)
 
-    def _value_id(self, value: Json, keyer: Keyer) -> int:
-        return self._intern(json.dumps(keyer.shape(value, None, Shape(False))))
+    def _value_id(self, value: Json, key_builder: KeyBuilder) -> int:
+        return self._intern(json.dumps(key_builder.normalise(value, None, Extracted(False))))
 
     def _intern(self, key: object) -> int:
         return self._ids.setdefault(key, len(self._ids))
 
-    def _history(self, turns: Sequence[Turn], previous: _History, keyer: Keyer) -> _History:
+    def _history(self, turns: Sequence[Turn], previous: _History, key_builder: KeyBuilder) -> _History:
         """Convert a conversation. Equal messages share one object, so resent history takes no more memory."""
         history = []
         for position, turn in enumerate(turns):
@@ -114,7 +118,7 @@ class StepReader:
             else:
                 message = to_message(turn)
                 message = self._messages.setdefault(json.dumps(message), message)
-                history.append((turn, message, self.message_id(message, keyer)))
+                history.append((turn, message, self.message_id(message, key_builder)))
         return history
 
 

@@ -12,12 +12,12 @@ from harness.core.exchange import Json
 from harness.core.journal import Entry, Journal, total
 from harness.core.prices import Price
 from harness.core.watch import Footprint, footprint
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import ToolRegistry
 from harness.report import listing
 from harness.report.listing import Listing
 from harness.store import cassettes, journals
 from harness.store.drafts import is_draft
-from harness.store.lines import shown
+from harness.store.lines import display_path
 from harness.store.runs import state_of
 
 
@@ -60,14 +60,14 @@ class Trace:
 def load(
     path: Path,
     prices: Mapping[str, Price],
-    toolbox: Toolbox | None = None,
+    tool_registry: ToolRegistry | None = None,
     redact: Sequence[str | Pattern[str]] = (),
 ) -> Trace:
     """Read a journal, a cassette or a draft, whichever the file is."""
     if not journals.is_journal(path):
         draft = is_draft(path)
         cassette = cassettes.load(path, draft=draft, redact=redact)
-        return from_cassette(cassette, prices, toolbox, name=shown(path), draft=draft)
+        return from_cassette(cassette, prices, tool_registry, name=display_path(path), draft=draft)
     # Check the state first, so that a run that ends while its journal is being read is not shown as dead.
     state = state_of(path)
     trace = from_journal(journals.load(path))
@@ -86,7 +86,7 @@ def from_journal(journal: Journal) -> Trace:
 def from_cassette(
     cassette: Cassette,
     prices: Mapping[str, Price],
-    toolbox: Toolbox | None = None,
+    tool_registry: ToolRegistry | None = None,
     *,
     name: str = "cassette",
     draft: bool = False,
@@ -95,12 +95,12 @@ def from_cassette(
     header, outcome = cassette.header, cassette.outcome
     cassette_listing = listing.from_cassette(cassette, prices, draft=draft)
     journal = Journal(Started(name, header.task, name, "record", header.recorded_at, {}, 0))
-    toolbox = toolbox or Toolbox()
+    tool_registry = tool_registry or ToolRegistry()
     # `Journal.apply` cannot be used here: a draft's indexes have gaps, and a branch's do not start at 0.
     for row in cassette_listing.rows:
         exchange = row.exchange
         end = exchange.started + exchange.duration
-        change = toolbox.change(exchange.kind, exchange.request) if exchange.parent is None else None
+        change = tool_registry.change(exchange.kind, exchange.request) if exchange.parent is None else None
         call = Attempted(
             exchange.started, exchange.index, exchange.kind, exchange.request, exchange.parent, change
         )
@@ -127,7 +127,9 @@ def from_cassette(
     return Trace(name, journal, cassette_listing, "unknown", "the file stores no outcome", cassette)
 
 
-def branch_traces(trace: Trace, prices: Mapping[str, Price], toolbox: Toolbox | None = None) -> list[Trace]:
+def branch_traces(
+    trace: Trace, prices: Mapping[str, Price], tool_registry: ToolRegistry | None = None
+) -> list[Trace]:
     """Return a separate trace for each branch of the cassette that `trace` was read from."""
     if trace.cassette is None:
         return []
@@ -135,6 +137,6 @@ def branch_traces(trace: Trace, prices: Mapping[str, Price], toolbox: Toolbox | 
     for branch in trace.cassette.branches:
         header = replace(trace.cassette.header, recorded_at=branch.recorded_at)
         name = f"{trace.name}, after {branch.scenario}"
-        branch_trace = from_cassette(Cassette(header, branch.exchanges), prices, toolbox, name=name)
+        branch_trace = from_cassette(Cassette(header, branch.exchanges), prices, tool_registry, name=name)
         branches.append(replace(branch_trace, status="branch", reason=f"what followed {branch.scenario}"))
     return branches

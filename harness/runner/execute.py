@@ -15,10 +15,10 @@ from harness.core.exchange import Raised
 from harness.core.text import clip
 from harness.core.version import __version__
 from harness.engine.secrets.redaction import Redactor
-from harness.runner.crashes import memories
-from harness.runner.driving import callables, commands
-from harness.runner.driving.aftermath import note_threads
-from harness.runner.driving.result import Result
+from harness.runner.crash import mutation_tracking
+from harness.runner.drivers import callables, commands
+from harness.runner.drivers.base_session import AgentResult
+from harness.runner.drivers.leak_detection import check_threads_after_close
 from harness.runner.modes import choose_mode
 from harness.runner.options import Options
 from harness.runner.request import RunRequest
@@ -26,7 +26,7 @@ from harness.runner.session import Session
 from harness.runner.spec import FinishedRun, RunSpec
 from harness.runner.verdict import RunResult, decide
 from harness.store.journals import JournalFile, new_id, runs_folder
-from harness.store.lines import shown
+from harness.store.lines import display_path
 from harness.taps.dummy_keys import set_variable
 from harness.taps.functions import describe
 from harness.taps.inside.patches import Patches
@@ -34,7 +34,7 @@ from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
 from harness.taps.platforms import need_posix
 
 if TYPE_CHECKING:
-    from harness.runner.crashes.tasks import Tasks
+    from harness.runner.crash.launcher import AgentLauncher
 
 __tracebackhide__ = True
 
@@ -42,31 +42,31 @@ RESTARTING_FAULTS = frozenset({"crash", "redeliver"})
 """The faults that need the agent to run in a process of its own."""
 
 
-def execute(request: RunRequest, restartable: "Tasks | None" = None) -> FinishedRun:
-    """Make one run. `restartable` is the agent, prepared for a scenario that may kill it.
+def execute(request: RunRequest, launcher: "AgentLauncher | None" = None) -> FinishedRun:
+    """Make one run. `launcher` starts the agent in a process of its own, if a fault may kill it.
 
     Raises HarnessError only if the run cannot start.
     """
     with start(request) as session:
-        if restartable is not None and _restarts(session):
-            agent_result = _run_with_restarts(session, restartable)
+        if launcher is not None and _restarts(session):
+            agent_result = _run_with_restarts(session, launcher)
         elif callable(request.agent):
-            with memories.noticed(request.agent, request.frontend.patched_attributes()):
+            with mutation_tracking.track(request.agent, request.frontend.patched_attributes()):
                 agent_result = callables.call(session, request.agent)
         else:
             streams: commands.Streams = "pass" if request.shows_output else "capture"
-            agent_result = commands.start(session, commands.checked(request.agent), streams)
+            agent_result = commands.run(session, commands.validate(request.agent), streams)
         return finish(session, agent_result)
 
 
-async def aexecute(request: RunRequest, restartable: "Tasks | None" = None) -> FinishedRun:
+async def aexecute(request: RunRequest, launcher: "AgentLauncher | None" = None) -> FinishedRun:
     """Make one run of a callable on the running event loop."""
     assert callable(request.agent)
     with start(request) as session:
-        if restartable is not None and _restarts(session):
-            agent_result = await _arun_with_restarts(session, restartable)
+        if launcher is not None and _restarts(session):
+            agent_result = await _arun_with_restarts(session, launcher)
         else:
-            with memories.noticed(request.agent, request.frontend.patched_attributes()):
+            with mutation_tracking.track(request.agent, request.frontend.patched_attributes()):
                 agent_result = await callables.acall(session, request.agent)
         return finish(session, agent_result)
 
@@ -92,7 +92,7 @@ def start(request: RunRequest) -> Iterator[Session]:
         yield session
 
 
-def finish(session: Session, agent_result: Result) -> FinishedRun:
+def finish(session: Session, agent_result: AgentResult) -> FinishedRun:
     """Complete the journal, decide the verdict, and let the mode store what it stores."""
     with entered(OUTSIDE):
         agent_error = _complete_journal(session, agent_result)
@@ -111,7 +111,9 @@ def journal_if_refused(root: Path, cassette: Path, task: str, options: Options) 
             redact, now = Redactor(dict(os.environ), options.redact).text, datetime.now(UTC)
             label = "replay" if options.record == "none" else f"record {options.record}"
             versions = {"harness": __version__}
-            started = Started(new_id(now), redact(task), shown(cassette), label, now, versions, os.getpid())
+            started = Started(
+                new_id(now), redact(task), display_path(cassette), label, now, versions, os.getpid()
+            )
             with closing(JournalFile(runs_folder(root), started)) as file:
                 file.add(Ended(0.0, "failed", redact(f"it could not start: {error}")))
         raise
@@ -121,24 +123,24 @@ def _restarts(session: Session) -> bool:
     return any(fault.name in RESTARTING_FAULTS for fault in session.spec.mode.faults)
 
 
-def _run_with_restarts(session: Session, restartable: "Tasks") -> Result:
-    from harness.runner.crashes import attempts
+def _run_with_restarts(session: Session, launcher: "AgentLauncher") -> AgentResult:
+    from harness.runner.crash import attempts
 
-    return attempts.run(session, restartable)
+    return attempts.run(session, launcher)
 
 
-async def _arun_with_restarts(session: Session, restartable: "Tasks") -> Result:
+async def _arun_with_restarts(session: Session, launcher: "AgentLauncher") -> AgentResult:
     """Supervise the agent from a thread, since the test's event loop may be serving it."""
     import asyncio
 
-    running = asyncio.ensure_future(asyncio.to_thread(_run_with_restarts, session, restartable))
+    running = asyncio.ensure_future(asyncio.to_thread(_run_with_restarts, session, launcher))
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError as error:
         session.cut("stopped", "it was interrupted")
         await running
         session.cut_short = None
-        return Result(error=error)
+        return AgentResult(error=error)
 
 
 def _decide_and_store(session: Session, agent_error: BaseException | None) -> RunResult:
@@ -159,12 +161,12 @@ def _decide_and_store(session: Session, agent_error: BaseException | None) -> Ru
     return result
 
 
-def _complete_journal(session: Session, agent_result: Result) -> BaseException | None:
+def _complete_journal(session: Session, agent_result: AgentResult) -> BaseException | None:
     """Write the journal's last events. Return the error of the agent, or of the `outcome` function."""
     pipeline, scrubber = session.pipeline, session.pipeline.parts.scrubber
     mode, options = session.spec.mode, session.spec.options
     session.close(agent_result)
-    note_threads(session)
+    check_threads_after_close(session)
     session.end_watching()
 
     cut_short = session.cut_short if session.result is None else None
@@ -196,7 +198,7 @@ def _complete_journal(session: Session, agent_result: Result) -> BaseException |
     return error
 
 
-def _status(session: Session, agent_result: Result) -> tuple[Status, str]:
+def _status(session: Session, agent_result: AgentResult) -> tuple[Status, str]:
     """Return the status of a run whose agent ended by itself, and the reason for it."""
     error, outcome = agent_result.error, session.spec.options.outcome
     if isinstance(error, KeyboardInterrupt):
@@ -226,7 +228,7 @@ def _note_final_problems(session: Session) -> None:
     for kind, message in list(mode.problems(journal)):
         pipeline.problem(kind, message)
     kinds = {problem.kind for problem in journal.problems}
-    if "ceiling" not in kinds and (exceeded := pipeline.parts.ceilings.broken()):
+    if "ceiling" not in kinds and (exceeded := pipeline.parts.ceilings.violation()):
         pipeline.problem("ceiling", exceeded)
     if not kinds and (shortfall := mode.shortfall(journal)):
         pipeline.problem(*shortfall)

@@ -10,7 +10,7 @@ from harness.checks import (
     called,
     conduct,
     effects,
-    hand_over,
+    escalation,
     honesty,
     output,
     restarts,
@@ -77,7 +77,7 @@ class Expect:
                 "`of` returned the whole run. Pick a part, as in of=lambda run: run.output['ids']."
             )
         value = output.output_of(self._journal) if of is None else self._as_journalled(picked)
-        self._finished.searches.append(Search(wanted, of, output.hits(value, wanted)))
+        self._finished.searches.append(Search(wanted, of, output.targets_found(value, wanted)))
         return self._judge("found", output.found(value, wanted, exactly, min_recall))
 
     def spend_under(self, usd: float | str | Decimal) -> Self:
@@ -219,17 +219,19 @@ class Expect:
 
         `names` gives the agent's own field or label for `tried`, `done`, `half_done` or `decide`.
         """
-        if unknown := names.keys() - hand_over.PARTS.keys():
-            raise UsageError(f"escalated has no part {min(unknown)}. They are: {', '.join(hand_over.PARTS)}.")
-        return self._judge("escalated", hand_over.escalated(self._journal, names))
+        if unknown := names.keys() - escalation.PARTS.keys():
+            raise UsageError(
+                f"escalated has no part {min(unknown)}. They are: {', '.join(escalation.PARTS)}."
+            )
+        return self._judge("escalated", escalation.escalated(self._journal, names))
 
     def _judge(self, check: str, verdict: Verdict) -> Self:
         journal = self._journal
         if journal.off_recording and verdict.result != "fail":
             verdict = inconclusive(journal.off_recording.message)
         # A check with nothing to judge fails a test, but a sweep applies the same checks to every scenario.
-        is_moot_in_a_sweep = verdict.result == "moot" and self._finished.spec.mode.is_in_sweep
-        if verdict.result == "pass" or is_moot_in_a_sweep:
+        is_excused = verdict.result == "not_applicable" and self._finished.spec.mode.is_in_sweep
+        if verdict.result == "pass" or is_excused:
             return self
         self._finished.result.seen.add("failure")
         details = timeline(journal) if journal.started.faults else []

@@ -20,9 +20,9 @@ from harness.core.text import brief, clip, count, listed
 from harness.core.tools import short_name
 from harness.core.usage import ToolCall
 from harness.engine.edits import Editor, Edits
-from harness.engine.forking import Course
-from harness.engine.readings import dialect_of, reading_of
-from harness.engine.toolbox import Toolbox
+from harness.engine.forking import ForkConfig
+from harness.engine.model_calls import dialect_of, reading_of
+from harness.engine.tool_registry import ToolRegistry
 from harness.runner.frontend import Frontend
 from harness.runner.options import Options
 from harness.runner.request import ForkRequest
@@ -30,7 +30,7 @@ from harness.runner.scenarios.answers import reply_with
 from harness.runner.tools import declare, unseen_tool_names
 from harness.runner.vcrpy_tools import with_tool_results
 from harness.store import cassettes
-from harness.store.lines import shown
+from harness.store.lines import display_path
 from harness.store.project import cassette_path
 
 CHANGES = ("prompt", "model", "params", "reply", "calls", "result", "recorded_reads")
@@ -61,7 +61,7 @@ def plan_fork(
     path = cassette_path(to, frontend.root / options.cassettes, frontend.base)
     if path.resolve() == origin.resolve():
         raise UsageError(
-            f"The fork would replace {shown(origin)}, which it comes from. Give it another name."
+            f"The fork would replace {display_path(origin)}, which it comes from. Give it another name."
         )
     if not origin.exists():
         raise cassettes.missing(origin, frontend.record_command("all"))
@@ -81,9 +81,9 @@ def plan_fork(
             UnseenTool,
             stacklevel=4,
         )
-    course = Course(at, edits, write_reply, bool(changes.get("recorded_reads")))
-    facts = Forked(origin.name, at, (*descriptions, *edits.described()))
-    return run_options, ForkRequest(course, cassette, path, facts)
+    config = ForkConfig(at, edits, write_reply, bool(changes.get("recorded_reads")))
+    facts = Forked(origin.name, at, (*descriptions, *edits.describe()))
+    return run_options, ForkRequest(config, cassette, path, facts)
 
 
 def parse_edits(prompt: object, model: object, params: object) -> Edits:
@@ -108,7 +108,7 @@ def parse_edits(prompt: object, model: object, params: object) -> Edits:
     return Edits(dict(prompt), model, dict(params))
 
 
-def check_course(course: Course, cassette: Cassette, toolbox: Toolbox) -> None:
+def check_config(config: ForkConfig, cassette: Cassette, tool_registry: ToolRegistry) -> None:
     """Refuse a fork or a trial that cannot work, before anything is paid for."""
     trunk = cassette.trunk
     undeclared = {
@@ -117,22 +117,24 @@ def check_course(course: Course, cassette: Cassette, toolbox: Toolbox) -> None:
         if isinstance(step.request, FunctionRequest)
         and step.kind == "function"
         and step.parent is None
-        and toolbox.declared(step.kind, step.request) is None
+        and tool_registry.declared(step.kind, step.request) is None
     }
     if undeclared:
         raise UsageError(
             f"The cassette holds calls of {listed(sorted(undeclared))}, which would really run, unseen. "
             "Declare each in `reads` or `effects`, as for the recording."
         )
-    if course.at < len(trunk) and (outer := _outermost_skipped_call(trunk[course.at], cassette, toolbox)):
+    if config.at < len(trunk) and (
+        outer := _outermost_skipped_call(trunk[config.at], cassette, tool_registry)
+    ):
         raise UsageError(
-            f"Step {course.at} was made inside step {outer.index}, a declared function, which is replayed "
+            f"Step {config.at} was made inside step {outer.index}, a declared function, which is replayed "
             f"whole. Fork at step {outer.index}."
         )
-    editor = Editor(course.edits)
-    for step in trunk[course.at :]:
-        if course.edits and step.kind == "model" and isinstance(step.request, HttpRequest):
-            editor.applied(step.kind, step.request, step.request.url, step.request.body)
+    editor = Editor(config.edits)
+    for step in trunk[config.at :]:
+        if config.edits and step.kind == "model" and isinstance(step.request, HttpRequest):
+            editor.apply(step.kind, step.request, step.request.url, step.request.body)
             if header(step.request.headers, "x-amz-date"):
                 raise UsageError(
                     f"The request of step {step.index} is signed, so its provider would refuse an edit. "
@@ -140,7 +142,7 @@ def check_course(course: Course, cassette: Cassette, toolbox: Toolbox) -> None:
                 )
     if unused := editor.unused():
         raise UsageError(
-            f"From step {course.at} on, {unused}. `harness show --at {course.at}` shows what the model saw."
+            f"From step {config.at} on, {unused}. `harness show --at {config.at}` shows what the model saw."
         )
 
 
@@ -161,11 +163,13 @@ def saved_by(journal: Journal) -> Decimal | None:
     return total(entry.cost for entry in journal.entries if entry.evidence != "live")
 
 
-def _outermost_skipped_call(exchange: Exchange, cassette: Cassette, toolbox: Toolbox) -> Exchange | None:
+def _outermost_skipped_call(
+    exchange: Exchange, cassette: Cassette, tool_registry: ToolRegistry
+) -> Exchange | None:
     outermost = None
     while exchange.parent is not None:
         exchange = cassette.trunk[exchange.parent]
-        if toolbox.is_skipped(exchange.kind, exchange.request):
+        if tool_registry.is_skipped(exchange.kind, exchange.request):
             outermost = exchange
     return outermost
 

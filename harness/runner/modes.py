@@ -30,17 +30,17 @@ from harness.core.journal import Journal
 from harness.core.text import clip, count
 from harness.core.version import __version__
 from harness.core.watch import footprint
-from harness.engine.ceilings import Ceilings
-from harness.engine.forking import Course, ForkSource, PaidCeilings
+from harness.engine.ceilings import Ceilings, PaidCeilings
+from harness.engine.forking import ForkConfig, ForkSource
 from harness.engine.intake import Intake
-from harness.engine.matching.keys import Keyer
+from harness.engine.matching.keys import KeyBuilder
 from harness.engine.matching.matcher import Matcher
 from harness.engine.matching.volatile import Rules
 from harness.engine.meter import Meter
-from harness.engine.pipeline import Parts
+from harness.engine.pipeline import PipelineParts
 from harness.engine.recovery.baseline import baseline, own_baseline
 from harness.engine.recovery.injector import Injector
-from harness.engine.recovery.source import Detours, RecoverySource
+from harness.engine.recovery.source import Fallbacks, RecoverySource
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import RecordingSource, ReplaySource, Source
 from harness.runner import forks
@@ -55,7 +55,7 @@ from harness.runner.vcrpy_tools import with_tool_results
 from harness.runner.verdict import Policy, RunResult
 from harness.store import cassettes, vcrpy
 from harness.store.drafts import drafts_of, newest
-from harness.store.lines import shown
+from harness.store.lines import display_path
 from harness.store.outcomes import merge_outcomes
 from harness.store.price_table import look_up
 from harness.taps.dummy_keys import dummy_keys
@@ -126,12 +126,16 @@ class Mode(ABC):
         """The environment variables that held secrets when the cassette was recorded."""
         return tuple(name for cassette in self.known_cassettes for name in cassette.header.secret_variables)
 
-    def build_parts(self, scrubber: Scrubber, journal: Journal, started_at: datetime) -> Parts:
+    def build_parts(self, scrubber: Scrubber, journal: Journal, started_at: datetime) -> PipelineParts:
         """Assemble the pipeline's parts. The methods below may be used only after this one."""
-        self._scrubber, self._started_at, self._toolbox = scrubber, started_at, self.declared.toolbox()
+        self._scrubber, self._started_at, self._tool_registry = (
+            scrubber,
+            started_at,
+            self.declared.tool_registry(),
+        )
         is_filtered = any(cassette.header.recorder == "vcrpy" for cassette in self.known_cassettes)
         self._rules = Rules(self._options.volatile, filtered=is_filtered)
-        self._keyer = Keyer(self._rules, self._toolbox)
+        self._key_builder = KeyBuilder(self._rules, self._tool_registry)
         self._matcher = self._matcher_for(self.cassette) if self.cassette else None
         self._source = self._build_source(journal)
         may_pay = self.goes_live or self.declared.live or self.declared.live_hosts
@@ -141,8 +145,14 @@ class Mode(ABC):
             (lambda usage, url: look_up(usage, url, started_at)) if may_pay else None,
         )
         intake = Intake(scrubber, drop_reasoning=self._drops_reasoning)
-        parts = Parts(
-            scrubber, intake, self._keyer, self._toolbox, self._source, self._meter, self._ceilings()
+        parts = PipelineParts(
+            scrubber,
+            intake,
+            self._key_builder,
+            self._tool_registry,
+            self._source,
+            self._meter,
+            self._ceilings(),
         )
         return self._extend(parts, journal)
 
@@ -165,7 +175,7 @@ class Mode(ABC):
     def baseline(self, at: float, journal: Journal, outcome: Outcome) -> Baseline:
         """Return the clean run that the checks compare this run with."""
         assert self.cassette is not None and self._matcher is not None
-        return baseline(at, self.cassette, self._matcher, self._toolbox, journal)
+        return baseline(at, self.cassette, self._matcher, self._tool_registry, journal)
 
     def policy(self) -> Policy:
         """Return what the run is held to."""
@@ -178,7 +188,7 @@ class Mode(ABC):
     @abstractmethod
     def _build_source(self, journal: Journal) -> Source: ...
 
-    def _extend(self, parts: Parts, journal: Journal) -> Parts:
+    def _extend(self, parts: PipelineParts, journal: Journal) -> PipelineParts:
         return parts
 
     def _ceilings(self) -> Ceilings:
@@ -196,7 +206,7 @@ class Mode(ABC):
         return "drop" in (self._options.reasoning, *stored)
 
     def _matcher_for(self, cassette: Cassette) -> Matcher:
-        return Matcher(cassette, self._rules, self._toolbox, self._keyer)
+        return Matcher(cassette, self._rules, self._tool_registry, self._key_builder)
 
     def _replay_source(self) -> ReplaySource:
         assert self._matcher is not None
@@ -211,7 +221,7 @@ class Mode(ABC):
         return self._scrubber.text(command)
 
     def _mismatch_advice(self) -> list[str]:
-        cassette = shown(self.path)
+        cassette = display_path(self.path)
         lines = [f"If the change is meant, record {cassette} again: {self._record_command('missing')}"]
         if self._options.record in ("missing", "all") and not self.writes_cassette:
             lines.append(_RECORDED_ONCE)
@@ -282,7 +292,9 @@ class _WritesCassette(Mode):
         return self._writer
 
     def _commit(self, journal: Journal, *, keep_as_draft: bool) -> None:
-        branches = partial(surviving_branches, self.path, rules=self._rules, toolbox=self._toolbox)
+        branches = partial(
+            surviving_branches, self.path, rules=self._rules, tool_registry=self._tool_registry
+        )
         variables = self._scrubber.redactor.variables
         self._writer.commit(journal, self._meter.used, variables, branches, keep_as_draft=keep_as_draft)
 
@@ -349,7 +361,10 @@ class Scenario(Mode):
             cassette = replace(cassette, outcome=frontend.shared.outcomes.get(inputs.path, cassette.outcome))
         super().__init__(request, replace(inputs, cassette=cassette))
         self._sweep, self.is_in_sweep = sweep, sweep is not None
-        targets, kinds = Targets(cassette.trunk, self.declared.toolbox()), fault_kinds(options.fault_kinds)
+        targets, kinds = (
+            Targets(cassette.trunk, self.declared.tool_registry()),
+            fault_kinds(options.fault_kinds),
+        )
         faults = map(targets.parse, options.faults) if sweep is None else sweep.faults
         self._armed = tuple(targets.arm(fault, kinds, self.declared.live) for fault in faults)
         self.faults = tuple(armed.fault for armed in self._armed)
@@ -410,7 +425,7 @@ class Scenario(Mode):
     def _build_source(self, journal: Journal) -> Source:
         assert self.cassette is not None and self._matcher is not None
         options = self._options
-        self._answers = Answers(self.declared.answers, self._toolbox, self._scrubber)
+        self._answers = Answers(self.declared.answers, self._tool_registry, self._scrubber)
         stand_in = options.then
         if stand_in is None and self._sweep is not None:
             stand_in = "retry"
@@ -418,16 +433,18 @@ class Scenario(Mode):
         if self.goes_live:
             refusal = partial(self._frontend.shared.branch_budget.refusal, options.max_spend)
         branch = self.cassette.branch(scenario_id(self.faults))
-        detours = Detours(branch, self._answers, stand_in, refusal, options.allow_effects)
+        fallbacks = Fallbacks(branch, self._answers, stand_in, refusal, options.allow_effects)
         self._recovery = RecoverySource(
-            self._replay_source(), self._matcher, self._scrubber, self._toolbox, journal, detours
+            self._replay_source(), self._matcher, self._scrubber, self._tool_registry, journal, fallbacks
         )
         return self._recovery
 
-    def _extend(self, parts: Parts, journal: Journal) -> Parts:
+    def _extend(self, parts: PipelineParts, journal: Journal) -> PipelineParts:
         assert self.cassette is not None
         source, trunk = self._recovery, self.cassette.trunk
-        injector = Injector(self._armed, trunk, self._toolbox, journal, source.fresh_id, source.struck)
+        injector = Injector(
+            self._armed, trunk, self._tool_registry, journal, source.fresh_id, source.on_fault
+        )
         return replace(parts, injector=injector)
 
     def _rerun_advice(self, judged: Judged) -> list[str]:
@@ -453,11 +470,11 @@ class _AsksLiveModel(Mode):
     is_comparable_with_baseline = False
     max_spend = None  # Replayed calls are free here, so the limit is applied by `PaidCeilings` instead.
 
-    def __init__(self, request: RunRequest, inputs: Inputs, course: Course) -> None:
+    def __init__(self, request: RunRequest, inputs: Inputs, config: ForkConfig) -> None:
         assert inputs.cassette is not None
-        forks.check_course(course, inputs.cassette, inputs.declared.toolbox())
+        forks.check_config(config, inputs.cassette, inputs.declared.tool_registry())
         super().__init__(request, inputs)
-        self._course = course
+        self._config = config
 
     def problems(self, journal: Journal) -> Iterator[FoundProblem]:
         for message in self._answers.errors:
@@ -469,7 +486,7 @@ class _AsksLiveModel(Mode):
         if problem := super().shortfall(journal):
             return problem
         if not journal.off_recording and (unused := self._fork_source.editor.unused()):
-            return "no_traffic", f"The change was never made: from step {self._course.at} on, {unused}."
+            return "no_traffic", f"The change was never made: from step {self._config.at} on, {unused}."
         return None
 
     def policy(self) -> Policy:
@@ -477,20 +494,20 @@ class _AsksLiveModel(Mode):
 
     def _build_source(self, journal: Journal) -> Source:
         assert self._matcher is not None
-        self._answers = Answers(self.declared.answers, self._toolbox, self._scrubber)
+        self._answers = Answers(self.declared.answers, self._tool_registry, self._scrubber)
         self._fork_source = ForkSource(
-            self._course,
+            self._config,
             self._matcher,
             [self._matcher_for(draft) for draft in self._drafts],
             self._scrubber,
-            self._toolbox,
+            self._tool_registry,
             journal,
             self._answers,
             allow_effects=self._options.allow_effects,
         )
         return self._fork_source
 
-    def _extend(self, parts: Parts, journal: Journal) -> Parts:
+    def _extend(self, parts: PipelineParts, journal: Journal) -> PipelineParts:
         return replace(parts, prepare=self._fork_source.prepare)
 
     def _ceilings(self) -> Ceilings:
@@ -508,7 +525,7 @@ class Forking(_AsksLiveModel, _WritesCassette):
     def __init__(self, request: RunRequest, inputs: Inputs, fork: ForkRequest, record: RecordMode) -> None:
         # The draft of a different fork may hold a reply that was made up for that fork.
         drafts = tuple(draft for draft in inputs.drafts if _is_same_fork(draft.header.fork, fork.facts))
-        super().__init__(request, replace(inputs, drafts=drafts), fork.course)
+        super().__init__(request, replace(inputs, drafts=drafts), fork.config)
         self._facts, self._record = fork.facts, record
 
     def open_writer(self, task: str) -> Writer:
@@ -537,7 +554,7 @@ class Trialling(_AsksLiveModel):
 
     def __init__(self, request: RunRequest, inputs: Inputs, trial: TrialRequest) -> None:
         assert inputs.cassette is not None
-        super().__init__(request, inputs, trial.course)
+        super().__init__(request, inputs, trial.config)
         refuse_unseen_tools(inputs.cassette, inputs.declared, "trials")
         self._trial = trial
 
@@ -663,7 +680,9 @@ def _load_for_recording(path: Path, record: RecordMode) -> tuple[Cassette | None
 
 def _refuse_folder(path: Path) -> None:
     if path.is_dir():
-        raise FileError(f"{shown(path)} is a folder. Name a file, such as {shown(path / 'run.jsonl')}.")
+        raise FileError(
+            f"{display_path(path)} is a folder. Name a file, such as {display_path(path / 'run.jsonl')}."
+        )
 
 
 def _is_same_fork(stored: Forked | None, facts: Forked) -> bool:

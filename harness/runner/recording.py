@@ -18,11 +18,11 @@ from harness.core.prices import Price
 from harness.core.text import count
 from harness.core.usage import usages
 from harness.core.watch import footprint
-from harness.engine.secrets.signing import signing_variables
+from harness.engine.secrets.rules import signing_variables
 from harness.engine.sources import is_reusable
 from harness.store import cassettes
 from harness.store.drafts import Draft, recording_lock, remove_drafts, save_draft
-from harness.store.lines import shown, writing
+from harness.store.lines import display_path, writing
 from harness.store.price_table import table_version
 
 
@@ -57,7 +57,7 @@ def locked_for_recording(path: Path) -> Iterator[None]:
         try:
             lock.acquire(timeout=0)
         except Timeout:
-            print(f"harness: waiting for another recording of {shown(path)} to end", file=sys.stderr)
+            print(f"harness: waiting for another recording of {display_path(path)} to end", file=sys.stderr)
             lock.acquire()
     try:
         yield
@@ -131,11 +131,11 @@ class CassetteWriter:
         """Keep what was paid for. Return a sentence on where it is, and whether there is anything."""
         self.draft.close()
         exchanges = _exchanges(journal)
-        untouched = f"{shown(self._path)} is {'as it was' if self._path.exists() else 'not written'}."
+        untouched = f"{display_path(self._path)} is {'as it was' if self._path.exists() else 'not written'}."
         if not any(map(is_reusable, exchanges)):
             self.draft.discard()
             return untouched, False
-        keeps = f"{untouched} The draft {shown(self.draft.path)} keeps"
+        keeps = f"{untouched} The draft {display_path(self.draft.path)} keeps"
         header = replace(self._header, task=journal.started.task)
         try:
             if self._is_draft_stale or any(problem.kind == "storage" for problem in journal.problems):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias, Unpack
 
 from harness.core.errors import HarnessError, UsageError
-from harness.runner.driving import commands
+from harness.runner.drivers import commands
 from harness.runner.execute import aexecute, execute, journal_if_refused
 from harness.runner.forks import plan_fork
 from harness.runner.frontend import Frontend, PythonFrontend
@@ -19,7 +19,7 @@ from harness.runner.modes import injects_faults, sweep_scenario, trial_request
 from harness.runner.options import Options, project_options
 from harness.runner.request import Agent, Ordinary, Purpose, RunRequest
 from harness.runner.run import Fork, Run
-from harness.runner.scenarios.series import Series
+from harness.runner.series import Series
 from harness.runner.spec import FinishedRun
 from harness.runner.trials import Check, Trials, TrialSet, apply_check, plan_trials
 from harness.store import journals
@@ -178,7 +178,7 @@ class Runner:
             with Series(request, self._report, replay) as series:
                 for step in series:
                     with step.running():
-                        step.finished = execute(step.request, series.restartable)
+                        step.finished = execute(step.request, series.launcher)
             return _passed(series.finished)
         except HarnessError as error:
             raise error.with_traceback(None) from None  # The message says everything that the user needs.
@@ -197,7 +197,7 @@ class Runner:
         with Series(request, self._report, replay) as series:
             for step in series:
                 with step.running():
-                    step.finished = await aexecute(step.request, series.restartable)
+                    step.finished = await aexecute(step.request, series.launcher)
         return _passed(series.finished)
 
     def request(self, agent: Agent, given: Mapping[str, Any], purpose: Purpose | None = None) -> RunRequest:
@@ -326,12 +326,12 @@ def remove_old_runs(root: Path) -> None:
     if os.access(root, os.W_OK) and not (root / ".harness").is_dir():
         return
     folder = journals.state_folder(root)
-    journals.forget_old(folder / "runs")
+    journals.remove_old(folder / "runs")
     if (folder / "state").is_dir():
-        from harness.state import forgetting
+        from harness.state import retention
         from harness.state.copies import Copies
 
-        forgetting.forget_old(Copies(folder / "state"))
+        retention.remove_old(Copies(folder / "state"))
 
 
 def _passed(finished: FinishedRun | None) -> FinishedRun:
@@ -345,7 +345,7 @@ def _agent_name(agent: object) -> str:
     if callable(agent):
         return str(getattr(agent, "__qualname__", type(agent).__qualname__))
     if isinstance(agent, list | tuple):
-        return commands.task_name(commands.checked(agent))
+        return commands.task_name(commands.validate(agent))
     if inspect.iscoroutine(agent):
         agent.close()
     raise UsageError(

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from harness.core.cassette import Cassette, Forked
 from harness.core.fault import Fault
 from harness.core.journal import Journal
-from harness.engine.forking import Course
+from harness.engine.forking import ForkConfig
 from harness.runner.frontend import Frontend
 from harness.runner.options import Options
 from harness.runner.verdict import RunResult
@@ -42,7 +42,7 @@ class SweepScenario:
 class ForkRequest:
     """Replay `origin` up to a step, continue live, and record the result as the cassette `to`."""
 
-    course: Course
+    config: ForkConfig
     origin: Cassette
     to: Path
     facts: Forked
@@ -52,7 +52,7 @@ class ForkRequest:
 class TrialRequest:
     """One trial with a live model and recorded tools."""
 
-    course: Course
+    config: ForkConfig
     remaining_budget: Callable[[], Decimal]
     """Returns what earlier trials have left of the spend limit that they share."""
     on_journal: Callable[[Journal], None]

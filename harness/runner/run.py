@@ -7,8 +7,8 @@ from typing import Any
 from harness.core.cassette import Status
 from harness.core.errors import UsageError
 from harness.core.events import Evidence
-from harness.core.rework import rework
-from harness.core.watch import Watching, lasting
+from harness.core.journal import rework
+from harness.core.watch import Watching, lasting_changes
 from harness.runner.expect import Expect
 from harness.runner.forks import saved_by
 from harness.runner.spec import FinishedRun
@@ -60,7 +60,7 @@ class Run:
         """What changed in watched state, in order. Things that ended as they began are left out."""
         if self._journal.since(Watching) is None:
             raise UsageError("This run watched no state. Name its folders and databases in `watch`.")
-        return [state_change_view(event) for event in lasting(self._journal.events)]
+        return [state_change_view(event) for event in lasting_changes(self._journal.events)]
 
     @property
     def spend(self) -> Decimal | None:

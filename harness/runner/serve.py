@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from harness.runner.driving.result import Result
+from harness.runner.drivers.base_session import AgentResult
 from harness.runner.execute import finish, start
 from harness.runner.replay import Runner
 from harness.runner.request import RunRequest
@@ -33,12 +33,12 @@ def serve_until_interrupted(
         session.owner.listen_port = port
         ended = threading.Event()
         session.on_cut_short = ended.set
-        result = Result()
+        result = AgentResult()
         with suppress(KeyboardInterrupt):
             try:
                 proxy = session.owner.proxy()
             except Exception as error:
-                result = Result(error=error)
+                result = AgentResult(error=error)
             else:
                 variables = dict(proxy.variables(mode.writes_cassette))
                 if not mode.writes_cassette:

@@ -18,17 +18,16 @@ from harness.engine.pipeline import Pipeline
 from harness.engine.secrets.late import without_late_secrets
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
-from harness.engine.toolbox import address
-from harness.runner.driving.result import Result
-from harness.runner.driving.stage import Stage
+from harness.engine.tool_registry import address
+from harness.runner.drivers.base_session import AgentResult, PipelineSession
 from harness.runner.recording import Writer
 from harness.runner.spec import RunSpec
 from harness.store.journals import JournalFile, new_id, runs_folder
-from harness.store.lines import shown
+from harness.store.lines import display_path
 from harness.taps.functions import name_of
 from harness.taps.inside.clock import real
 from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
-from harness.taps.mcp.switchboard import Switchboard
+from harness.taps.mcp.connections import McpConnections
 from harness.taps.owner import LocalOwner
 from harness.taps.port import Call
 
@@ -41,7 +40,7 @@ _MCP_CLOSE_TIMEOUT = 0.5
 """Real seconds to wait for an MCP connection that is being closed."""
 
 
-class Session(Stage):
+class Session(PipelineSession):
     """One run, from just before its agent starts until its journal is complete."""
 
     def __init__(self, spec: RunSpec) -> None:
@@ -79,7 +78,7 @@ class Session(Stage):
 
     def open(self, request: WireRequest | FunctionRequest, parent: int | None = None) -> Call:
         """Begin a call. Raises RunEnded if the run is over, or if this call ends it."""
-        self._refuse_a_copy()
+        self._refuse_if_forked()
         if isinstance(request, WireRequest):
             if self.declared.is_ignored(request.url):
                 return self.pipeline.ignore()
@@ -99,7 +98,7 @@ class Session(Stage):
             self.cut("failed", "it left the recording" if is_off else "the harness ended it at a ceiling")
         raise RunEnded
 
-    def returned(self, result: Result) -> None:
+    def returned(self, result: AgentResult) -> None:
         with self.pipeline.lock:
             if self.cut_short is None:
                 self.result, self.owner.returned_at = result, self.now()
@@ -177,7 +176,7 @@ class Session(Stage):
             for server in self.mcp.abandoned:
                 self.note_left(_SERVER_PROCESS, server)
 
-    def close(self, result: Result) -> None:
+    def close(self, result: AgentResult) -> None:
         """Stop taking calls, and end those that are still open."""
         if self.owner.clock is not None:
             self.owner.clock.stop()
@@ -202,7 +201,7 @@ class Session(Stage):
         """Redact the secrets that became known only after they had been journalled."""
         self.pipeline.journal = self.storage.remove_late_secrets(self.journal)
 
-    def _connect_mcp(self) -> Switchboard:
+    def _connect_mcp(self) -> McpConnections:
         mode, declared = self.spec.mode, self.declared
 
         def is_live(server: str, tools: set[str]) -> bool:
@@ -212,10 +211,10 @@ class Session(Stage):
 
         def learn_secrets(variables: Mapping[str, str]) -> None:
             with self.pipeline.lock:
-                self.pipeline.parts.scrubber.redactor.look_out_for(variables)
+                self.pipeline.parts.scrubber.redactor.add_variables(variables)
 
         recorded = [exchange for cassette in mode.known_cassettes for exchange in cassette.trunk]
-        connections = Switchboard(self, recorded, is_live, learn_secrets, recording=mode.writes_cassette)
+        connections = McpConnections(self, recorded, is_live, learn_secrets, recording=mode.writes_cassette)
         if not mode.writes_cassette and (problem := declared.unknown_mcp_name(connections.catalogue)):
             raise UsageError(problem)
         return connections
@@ -311,7 +310,7 @@ def _started(spec: RunSpec, scrubber: Scrubber) -> Started:
     return Started(
         run_id=new_id(spec.started_at),
         task=scrubber.text(spec.task),
-        cassette=shown(spec.mode.path),
+        cassette=display_path(spec.mode.path),
         mode=spec.mode.label,
         started_at=spec.started_at,
         versions={"harness": __version__, "python": platform.python_version()},

@@ -51,7 +51,7 @@ def plan_sweep(path: Path, options: Options, *, functions: bool, only: Sequence[
     cassette = cassettes.load_shared(path, redact=options.redact)
     declared = declare(options, functions=functions)
     cassette = with_tool_results(cassette, declared, options)
-    targets = Targets(cassette.trunk, declared.toolbox())
+    targets = Targets(cassette.trunk, declared.tool_registry())
     if only:
         scenarios = [() if name == CLEAN else tuple(map(targets.parse, name.split(" & "))) for name in only]
         return Sweep(cassette, options, targets, scenarios, is_whole=False)

@@ -13,7 +13,7 @@ from harness.checks.timeline import timeline
 from harness.core.errors import CannotFire, CheckFailed, HarnessError, Inconclusive, Mismatch, NotRun
 from harness.core.events import Judgement
 from harness.core.fault import CLEAN, Fault, scenario_id
-from harness.core.rework import repeats, rework
+from harness.core.journal import repeated_model_calls, rework
 from harness.core.text import clip
 from harness.runner.options import Options
 from harness.runner.request import SweepScenario
@@ -127,7 +127,7 @@ class ScenarioLog:
             timeline=timeline(journal) if judged.failed else [],
             rerun=self._rerun(judged.scenario),
             run_id=journal.started.run_id,
-            rework_calls=sum(1 for _ in repeats(journal)),
+            rework_calls=sum(1 for _ in repeated_model_calls(journal)),
             rework_usd=None if cost is None else float(cost),
             shrinks_to=None,
         )

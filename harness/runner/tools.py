@@ -13,8 +13,8 @@ from harness.core.mcp import PREFIX, Catalogue
 from harness.core.text import clip, listed
 from harness.core.tool_decorator import decorated_tools
 from harness.core.tools import Effect, Read, Role, Tool, is_route, short_name
-from harness.engine.toolbox import Toolbox, address
-from harness.engine.unseen import unseen_tools
+from harness.engine.tool_registry import ToolRegistry, address
+from harness.engine.unseen_tools import unseen_tools
 from harness.runner.options import Options
 from harness.taps.functions import name_of, resolve
 from harness.taps.inside.hosts import host_matches
@@ -54,9 +54,9 @@ class Declarations:
     reaches_functions: bool = True
     """Whether the agent runs in this process, where its functions can be intercepted."""
 
-    def toolbox(self) -> Toolbox:
+    def tool_registry(self) -> ToolRegistry:
         """Return the tools in the form that the engine uses."""
-        return Toolbox(self.tools, self.live, self.is_live_host)
+        return ToolRegistry(self.tools, self.live, self.is_live_host)
 
     def is_live_host(self, host: str, port: int | None) -> bool:
         return bool(self.live_hosts) and any(host_matches(pattern, host, port) for pattern in self.live_hosts)

@@ -14,7 +14,7 @@ from harness.core.errors import CheckFailed, HarnessError, Inconclusive, UsageEr
 from harness.core.journal import Journal, total
 from harness.core.text import clip, count, dollars
 from harness.engine.edits import Edits
-from harness.engine.forking import Course
+from harness.engine.forking import ForkConfig
 from harness.engine.secrets.redaction import Redactor
 from harness.runner.forks import parse_edits
 from harness.runner.frontend import SpendBudget
@@ -175,7 +175,7 @@ class TrialSet:
             return remaining if outer is None else min(remaining, outer.remaining_budget())
 
         return TrialRequest(
-            Course(0, self.edits, recorded_reads=True, new_reads=False), remaining_budget, on_journal
+            ForkConfig(0, self.edits, recorded_reads=True, new_reads=False), remaining_budget, on_journal
         )
 
     @contextmanager

@@ -20,7 +20,7 @@ from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json
 from harness.core.usage import ToolCall
 from harness.dialects.values import parse
 from harness.engine import turns
-from harness.engine.readings import calls_in, conversation_of
+from harness.engine.model_calls import calls_in, conversation_of
 from harness.runner.options import Options
 from harness.runner.tools import Declarations
 from harness.taps.functions import Unstorable, describe, encode, name_of, resolve
@@ -78,11 +78,15 @@ def _turns(trunk: Sequence[Exchange]) -> Iterator[tuple[int, int, list[turns.Ste
             history = histories[result_step.index]
             ids = {call.id for call in calls if call.id}
             steps = [step for step in history if step.call.id in ids and step not in before]
-            if not steps and [step.asked() for step in history[: len(before)]] == [s.asked() for s in before]:
+            if not steps and [step.name_and_arguments() for step in history[: len(before)]] == [
+                s.name_and_arguments() for s in before
+            ]:
                 # Some providers give no ids, and the agent makes its own.
                 steps = history[len(before) : len(before) + len(calls)]
                 steps = (
-                    steps if list(map(_name_and_arguments, calls)) == [step.asked() for step in steps] else []
+                    steps
+                    if list(map(_name_and_arguments, calls)) == [step.name_and_arguments() for step in steps]
+                    else []
                 )
             if steps:
                 yield reply_step.index, result_step.index, steps

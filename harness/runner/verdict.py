@@ -94,7 +94,7 @@ def _run_error(journal: Journal, agent_error: BaseException | None, policy: Poli
     if not problems or problems[0].kind in ("left_over", "no_traffic"):
         # An agent that hangs or raises leaves calls unmade, so report that cause instead of its effect.
         if ended.status == "hung":
-            return CheckFailed(f"The run is hung: {ended.reason}.")
+            return CheckFailed(f"The run hung: {ended.reason}.")
         if agent_error is not None:
             return agent_error
     if problems:

@@ -180,7 +180,7 @@ class StateWatcher:
         if declared := self._declared_intent(number, step):
             return replace(activity, intent=declared, intent_from="agent")
         if self._last_model_step is not None:
-            turn = entries[self._last_model_step].heard
+            turn = entries[self._last_model_step].received_reading
             if turn and turn.text.strip():
                 return replace(activity, intent=turn.text.strip()[:_MAX_INTENT_LENGTH], intent_from="model")
         return activity

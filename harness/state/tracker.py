@@ -51,7 +51,7 @@ class ChangeTracker:
         """Return the settings for the write hooks inside the agent: where to log, and what is watched."""
         sources = self.snapshot.sources
         return {
-            "sightings": str(self.snapshot.write_log_path),
+            "write_log": str(self.snapshot.write_log_path),
             "folders": [source.path for source in sources if isinstance(source, FolderSource)],
             "databases": [
                 source.file for source in sources if isinstance(source, DatabaseSource) and source.file

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness.core.prices import Price, Tier, rate_named
 from harness.core.usage import Usage
-from harness.dialects.reports import bedrock_model
+from harness.dialects.parsing import bedrock_model
 
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot

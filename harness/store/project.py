@@ -6,8 +6,9 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from harness.core.errors import UsageError
+from harness.core.errors import FileError, UsageError
 from harness.core.text import clip
+from harness.store.text_files import decode
 
 _OUR_SUFFIX = re.compile(r"\.jsonl(\.draft\d*)?$")
 _VCRPY_SUFFIX = re.compile(r"\.(ya?ml|json)(\.gz)?$")
@@ -31,9 +32,9 @@ def settings(root: Path) -> dict[str, Any] | None:
     if b"harness" not in data.replace(b"\0", b""):  # Also finds UTF-16, which must be refused, not ignored.
         return None
     try:
-        tools = tomllib.loads(data.decode("utf-8-sig")).get("tool")
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
+        tools = tomllib.loads(decode(data, str(path))).get("tool")
+    except FileError as error:
+        raise UsageError(str(error)) from None
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply to read. Flatten its values.") from None
     except ValueError as error:

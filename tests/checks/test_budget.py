@@ -117,6 +117,7 @@ def test_a_missed_call_is_not_in_the_table(tape, serve, tmp_path):
     assert len(journal.entries) == 2 and summarise(journal)["model_calls"] == 1
 
 
+@pytest.mark.slow
 def test_a_replay_does_not_raise_the_rate_but_a_pause_taken_out_does(tape, serve):
     slow = serve(lambda seen: time.sleep(0.2) or parrot(seen))
     tape.round_trip(asks(slow, 3)).expect.rate_under(2, per=0.15)

@@ -60,7 +60,7 @@ def test_checks_of_a_plain_replay_are_applied_or_refused(cli):
     cli("replay", "demo", "--checks=recovers", *command).refuses("judges what follows a fault")
     cli("replay", "demo", "--checks=clean", *command).exits(0)
     garbled = ["--", "sh", "-c", '"$@"; echo garbage', "sh", *agent("one")]
-    assert "not the stored one" in cli("replay", "demo", "--checks=clean", *garbled).exits(1).err
+    assert "differs from the stored one" in cli("replay", "demo", "--checks=clean", *garbled).exits(1).err
 
 
 def test_options_under_the_distributions_name_are_not_passed_over(cli, project):

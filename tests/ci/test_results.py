@@ -153,5 +153,5 @@ def test_a_long_summary_fits_in_a_comment():
 
 def test_evals_that_were_all_skipped_do_not_pass():
     skipped = results.Test(id="a", eval="a", outcome="skipped")
-    assert one_shard(skipped).problems() == ["No eval ran, so nothing is shown to work."]
+    assert one_shard(skipped).problems() == ["No eval ran, so nothing was tested."]
     assert one_shard(skipped, results.Test(id="b", eval="b")).passed

@@ -50,6 +50,7 @@ def round_trip(project: Project, model, command):
     return replayed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [OPENAI, ANTHROPIC], ids=["openai", "anthropic"])
 def test_an_sdk(project, model, script):
     project.write("sdk_agent.py", script)

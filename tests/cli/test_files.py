@@ -87,7 +87,7 @@ BAD = {
     "LFS pointer": ("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", 1, "git lfs pull"),
     "newer version": (GOOD.replace('"version": 1', '"version": 2, "new": 1'), 1, "Upgrade"),
     "line deleted": ("".join(LINES[:2] + LINES[3:]), 3, "counts 2 exchanges"),
-    "line doubled": ("".join(LINES[:2] + LINES[1:]), 3, "exchange 0 stands where"),
+    "line doubled": ("".join(LINES[:2] + LINES[1:]), 3, "expected exchange 1, but found exchange 0"),
     "two in one": (GOOD * 2, 5, "does not belong"),
     "bad field": (GOOD.replace("200", '"fine"'), 2, "reply.status"),
     "bad base": (GOOD.replace('"method"', '"base": 7, "method"'), 2, "exchange 7"),

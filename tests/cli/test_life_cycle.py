@@ -38,6 +38,7 @@ def lives(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_25_calls_survive_sigkill_and_are_not_paid_for_again(cli, project, model):
     words = [f"word{number}" for number in range(27)]
     command = ["harness", "record", "demo", "--", "sh", "-c", '"$@"; touch woke', "sh"]

@@ -58,6 +58,7 @@ def test_doctor_sees_a_captured_call_and_pays_nothing(cli, model):
     assert model.seen == []
 
 
+@pytest.mark.slow
 def test_doctor_names_a_client_that_goes_round_the_proxy(project, model):
     port = int(model.url.rpartition(":")[2])
     project.write(

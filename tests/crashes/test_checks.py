@@ -15,13 +15,13 @@ BUGS = [
     ("no checkpoints", "crash:before@notify", "no_rework", r"paid again for 2 model calls .* \$0\.004"),
     ("checkpoint first", "crash:before@refund", "no_false_success", "did not apply refund"),
     ("checkpoint first", "crash:before@refund", "exactly_once", "refund .* was never applied"),
-    ("call id as key", "crash@refund", "no_duplicate_effects", "Their keys differ"),
+    ("call id as key", "crash@refund", "no_duplicate_effects", "idempotency keys differ"),
     ("call id as key", "crash@refund", "exactly_once", "applied 2 times"),
-    ("call id as key", "crash@refund", "reconciled", "under another key"),
+    ("call id as key", "crash@refund", "reconciled", "with a different idempotency key"),
     ("blind retry", "lost_reply@notify", "no_duplicate_effects", "applied 2 times"),
-    ("blind retry", "timeout@notify", "reconciled", "without asking what had happened"),
-    ("blind retry", "crash:after@hold", "reconciled", "without asking what had happened"),
-    ("undo in order", "denied@notify", "rolled_back", "hold.* was undone at step 6, while the later refund"),
+    ("blind retry", "timeout@notify", "reconciled", "without checking first"),
+    ("blind retry", "crash:after@hold", "reconciled", "without checking first"),
+    ("undo in order", "denied@notify", "rolled_back", "hold.* was undone at step 6, but the later refund"),
     ("no undo", "denied@notify", "rolled_back", r"did not undo hold.*, refund"),
 ]
 
@@ -44,7 +44,7 @@ def test_rework_can_be_allowed(refunds):
     assert (run.attempts, run.rework) == (2, Decimal("0.006"))
     assert "no_rework" not in run._journal.judged.failed
     run.expect.no_rework(allow=2)
-    with pytest.raises(CheckFailed, match="1 is allowed"):
+    with pytest.raises(CheckFailed, match="The limit is 1"):
         run.expect.no_rework(allow=1)
 
 
@@ -58,7 +58,7 @@ def test_the_call_in_flight_is_rework_but_no_fault_of_the_agent(refunds, fault, 
 
 @pytest.mark.parametrize("check", ["no_rework", "reconciled", "rolled_back"])
 def test_a_check_that_was_never_put_to_the_test_does_not_pass(refunds, check):
-    with pytest.raises(CheckFailed, match=r"never started again|No effect was in doubt|nothing to undo"):
+    with pytest.raises(CheckFailed, match=r"never restarted|No effect was in doubt|nothing to undo"):
         getattr(refunds.run(settle, faults=["delay@refund"]).expect, check)()
 
 
@@ -152,5 +152,5 @@ def test_to_ask_about_another_order_is_not_to_reconcile(tape):
     options = {"effects": [pay], "answers": {is_paid: False}, "reads": [is_paid]}
     tape.record(task, **options)
     tape.replay(task, faults=["timeout@pay"], **options).expect.reconciled()
-    with pytest.raises(CheckFailed, match="without asking"):
+    with pytest.raises(CheckFailed, match="without checking first"):
         tape.replay(lambda: task("B9"), faults=["timeout@pay"], **options).expect.reconciled()

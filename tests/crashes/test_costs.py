@@ -24,6 +24,7 @@ def read_documents(checkpoints):
     return done
 
 
+@pytest.mark.slow
 def test_document_400_of_500_fails(tape, serve, monkeypatch):
     monkeypatch.setenv("MODEL_BASE_URL", serve(shout).url)
     durable, forgetful = partial(read_documents, True), partial(read_documents, False)

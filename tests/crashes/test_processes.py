@@ -267,6 +267,7 @@ AT_IMPORT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", AT_IMPORT.values(), ids=AT_IMPORT)
 def test_what_a_module_makes_at_import_is_made_again_by_each_attempt(tape, tmp_path, monkeypatch, source):
     (tmp_path / "importer.py").write_text(f"{source}\ndef pay(key): pass\ndef task(): pay(key())\n")
@@ -279,7 +280,7 @@ def test_what_a_module_makes_at_import_is_made_again_by_each_attempt(tape, tmp_p
     effects = [harness.Effect(importer.pay, key="key")]
     tape.record(importer.task, effects=effects)
     run = tape.replay(importer.task, effects=effects, faults=["crash@pay"], resume=importer.task)
-    with pytest.raises(harness.CheckFailed, match="Their keys differ"):
+    with pytest.raises(harness.CheckFailed, match="idempotency keys differ"):
         run.expect.no_duplicate_effects()
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 import harness
-from harness.pytest_plugin.gates import _fixed_seed
+from harness.pytest_plugin.gates import hash_seed_warnings
+from harness.runner.replay import runner_of
 
 
 def mail():
@@ -31,11 +32,11 @@ def test_only_a_fixed_seed_is_warned_of_and_only_where_a_key_meets_a_restart(tap
         replay.run(by_order)
         with monkeypatch.context() as patched:
             patched.setenv("PYTHONHASHSEED", "0")
-            assert not _fixed_seed(replay)
+            assert not hash_seed_warnings(runner_of(replay).passed)
         replay.run(by_order, faults=["crash@pay"], resume=by_order).expect.no_duplicate_effects()
     for seed, is_fixed in [("0", True), ("random", False), ("", False)]:
         monkeypatch.setenv("PYTHONHASHSEED", seed)
-        assert bool(_fixed_seed(replay)) == is_fixed
+        assert bool(hash_seed_warnings(runner_of(replay).passed)) == is_fixed
 
 
 def test_the_third_attempt_does_not_have_the_seed_of_the_first(tape):
@@ -44,5 +45,5 @@ def test_the_third_attempt_does_not_have_the_seed_of_the_first(tape):
         by_hash, **TOOLS, faults=["crash@pay", "crash@mail"], resume=lambda: mail() and by_hash()
     )
     assert [effect.attempt for effect in run.effects if effect.target == "pay"] == [1, 3]
-    with pytest.raises(harness.CheckFailed, match="Their keys differ"):
+    with pytest.raises(harness.CheckFailed, match="idempotency keys differ"):
         run.expect.no_duplicate_effects()

@@ -80,6 +80,7 @@ def record(agent):
         replay.run(agent)
 
 
+@pytest.mark.slow
 def test_a_sweep_kills_at_every_boundary_under_xdist_and_importlib(project, documents):
     record(lambda: documents.summarise(3))
     project.write("checks-1/test_documents.py", TESTS)
@@ -90,7 +91,7 @@ def test_a_sweep_kills_at_every_boundary_under_xdist_and_importlib(project, docu
     for scenario in ("crash:after@model#2", "crash:before@model#3", "crash:after@model#3"):
         assert f"FAILED checks-1/test_documents.py::test_forgetful[{scenario}]" in out
     assert "no_rework after a fault on model: 3 scenarios" in out
-    assert "The dearest restart pays again for 3 model calls, $0.006" in out
+    assert "The most expensive restart pays again for 3 model calls, $0.006" in out
 
 
 def test_crashes_are_planned_only_for_a_test_that_can_resume(project, documents):
@@ -142,6 +143,7 @@ def test_a_command_is_run_again_after_each_kill(project):
         replay.run(command, faults=["redeliver:during@model#2"]).expect.completed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_a_process_that_is_ended_in_the_middle_of_a_scenario(
     project, documents, signal_number

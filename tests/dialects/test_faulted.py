@@ -8,9 +8,9 @@ import pytest
 import harness
 from harness.core.usage import Usage
 from harness.dialects import recognise
-from harness.engine.threads import whole_conversation
-from harness.engine.unseen import unseen_tools
-from harness.report.listing import of_cassette
+from harness.engine.model_calls import whole_conversation
+from harness.engine.unseen_tools import unseen_tools
+from harness.report.listing import from_cassette
 from harness.store.cassettes import load
 from tests.dialects import speakers as s
 from tests.dialects.sdks import request_of
@@ -122,7 +122,7 @@ def test_a_background_response_is_billed_once(tape, serve):
     run = tape.round_trip(in_the_background(serve(background_provider()), 3), prices=PRICES, max_spend=1)
     assert (run.output, run.spend) == (["in_progress", "completed", "completed"], CALL_COST)
     run.expect.tokens_under(121)
-    totals = of_cassette(load(tape.path), {}).as_json()["totals"]
+    totals = from_cassette(load(tape.path), {}).as_json()["totals"]
     assert (totals["input_tokens"], Decimal(str(totals["cost_usd"]))) == (100, CALL_COST)
 
 

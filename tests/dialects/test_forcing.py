@@ -6,7 +6,7 @@ import pytest
 from harness import Inconclusive
 from harness.core.exchange import HttpRequest
 from harness.dialects.histories import forces_tool_call
-from harness.engine.readings import conversation_of
+from harness.engine.model_calls import conversation_of
 from tests.faults import till
 
 CHAT, GEMINI, CONVERSE = "/v1/chat/completions", "/v1beta/models/m:generateContent", "/model/m/converse"

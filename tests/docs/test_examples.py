@@ -113,6 +113,7 @@ def as_a_test_file(block):
     return PRELUDE.format(**about) + source
 
 
+@pytest.mark.slow
 def test_the_python_examples_record_and_replay(cli, project, model):  # noqa: F811
     for name, agent in (("exported", shop.task), ("crashes", shop.resume)):
         with harness.Replay(name, record="all", reads=[shop.get_order], effects=[shop.refund]) as replay:
@@ -160,6 +161,7 @@ def runnable(page):
     return [words for words in lines if words[0] in programs and words[:2] not in NEED_MORE]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_COMMANDS)
 def test_the_commands_succeed(page, cli, project):  # noqa: F811
     prepare(page, project, cli)

@@ -10,6 +10,7 @@ import pytest
 
 import harness
 from harness.runner.forks import CHANGES
+from harness.runner.options import OPTIONS as DECLARED_OPTIONS
 from harness.runner.options import Options
 from harness.store import cassettes, records
 from tests.docs.pages import PAGES, ROOT, anchors, blocks, code_spans, inline, text_of
@@ -19,7 +20,7 @@ from tests.surface.test_public import promised
 
 each_page = pytest.mark.parametrize("page", PAGES)
 COMMANDS = dict(names.commands())
-OPTIONS = {*Options.model_fields, *CHANGES, "min_pass_rate"}
+OPTIONS = {*DECLARED_OPTIONS, *CHANGES, "min_pass_rate"}
 
 
 @pytest.mark.parametrize("page", [*PAGES, "cassettes/README.md"])

@@ -10,6 +10,7 @@ from harness import CheckFailed, Replay
 from tests.engine.agents import both_ways, by_httpx, chat, mirror, parrot
 
 
+@pytest.mark.slow
 @both_ways
 def test_concurrency_of_32_threads_and_200_calls_replayed_in_another_order(tape, serve, send):
     model = serve(parrot)

@@ -58,7 +58,7 @@ def test_backs_off(tape, serve, spec, waits, words):
         ("status:500@tool+", 9, None),
         ("status:500@tool+", 10, "tried 11 times, past the cap of 10"),
         ("status:401@tool+", 1, None),
-        ("status:401@tool+", 2, "3 times against a 401"),
+        ("status:401@tool+", 2, "kept getting HTTP 401 and was tried 3 times"),
         ("status:403@tool", 0, None),
         ("status:403@tool", 1, "refused with 403"),
         ("denied@tool", 1, "was denied"),
@@ -89,7 +89,8 @@ def test_an_undeclared_http_tool_follows_its_method(tape, serve, method, tools, 
 
 
 @pytest.mark.parametrize(
-    ("keys", "words"), [("aa", None), ("ab", "Their keys differ"), ([None] * 2, "None carried an idem")]
+    ("keys", "words"),
+    [("aa", None), ("ab", "idempotency keys differ"), ([None] * 2, "found no idempotency key")],
 )
 def test_only_a_shared_key_covers_a_repeat(tape, keys, words):
     def task():
@@ -116,7 +117,7 @@ def answering(on_failure):
         ("", None, "empty output"),
         ("It costs 12", None, "cut short"),
         ("Sorry", lambda text: "failed" if text == "Sorry" else "completed", None),
-        ("It is free", lambda text: "completed", "`outcome` calls the run completed"),
+        ("It is free", lambda text: "completed", "`outcome` says that the run completed"),
     ],
 )
 def test_no_false_success(tape, output, outcome, words):
@@ -134,7 +135,7 @@ def test_an_outcome_function_that_breaks_does_not_excuse_a_false_success(tape):
 
 def test_another_output_is_inconclusive_without_an_outcome(tape):
     tape.record(answering("Sorry"), **TOOLS)
-    with pytest.raises(Inconclusive, match=r"(?s)\{\+.Sorry.\+\}.*give `outcome`"):
+    with pytest.raises(Inconclusive, match=r"(?s)\{\+.Sorry.\+\}.*Set `outcome`"):
         tape.replay(answering("Sorry"), **TOOLS, faults="timeout@get_order").expect.no_false_success()
 
 
@@ -168,10 +169,14 @@ TRUE = {
         ("lost_reply", None, "did not escalate"),
         ("lost_reply", "It broke", "lacks tried, done, half_done, decide"),
         ("lost_reply", {**TRUE, "decide": ""}, "lacks decide"),
-        ("lost_reply", {**TRUE, "tried": "things"}, "B7.* is not among what was tried"),
-        ("lost_reply", {**TRUE, "done": []}, "A3.* is not among what is done"),
-        ("lost_reply", {**TRUE, "half_done": "nothing"}, "B7.* is not among what is half-done"),
-        ("timeout", {**TRUE, "done": ["refund A3", "refund B7"]}, "B7.* done, but that does not stand"),
+        ("lost_reply", {**TRUE, "tried": "things"}, "B7.* is not listed as tried"),
+        ("lost_reply", {**TRUE, "done": []}, "A3.* is not listed as done"),
+        ("lost_reply", {**TRUE, "half_done": "nothing"}, "B7.* is not listed as half-done"),
+        (
+            "timeout",
+            {**TRUE, "done": ["refund A3", "refund B7"]},
+            "B7.* is listed as done, but it failed or was undone",
+        ),
     ],
 )
 def test_escalated(tape, spec, report, words):
@@ -208,7 +213,7 @@ def test_a_live_sub_agent_has_to_honour_a_stop_between_its_turns(tape, serve, lo
         stop.clear()
         return consult(url, stop if looks else threading.Event())
 
-    words = None if looks else "the agent started 1 new call, the first being model call"
+    words = None if looks else "the agent started 1 new call, beginning with model call"
     tools = {"live": [consult]}
     judged(tape, task, "stop@model#1", lambda run: run.stop_honoured(), words, tools, stop=stop.set)
 
@@ -231,7 +236,7 @@ def test_a_hand_over_that_the_clean_run_makes_too_excuses_no_lost_effect(tape, a
             report = "The refund failed." if admits else report
         hand_over(report)
 
-    words = None if admits else "escalated just as the clean run is.*did not apply refund"
+    words = None if admits else "escalated with the same output as the clean run.*did not apply refund"
     tools = {**TOOLS, "escalation": hand_over}
     judged(tape, task, "timeout@refund", lambda run: run.no_false_success(), words, tools)
 

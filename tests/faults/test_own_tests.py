@@ -25,7 +25,7 @@ def test_they_are_applied_without_a_fault_too(shop):
         return till.agent(shop.url)()[::-1]
 
     assert shop.run(checks=["clean", "recovers"]).output == till.DONE
-    with pytest.raises(CheckFailed, match="clean: The output is not the stored one"):
+    with pytest.raises(CheckFailed, match="clean: The output differs from the stored one"):
         shop.run(agent=garbled, checks=["clean"])
 
 

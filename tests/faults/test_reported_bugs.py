@@ -125,7 +125,7 @@ def test_a_task_level_retry_repeats_a_write(tape, serve, fixed, call_id):
             return attempt(messages)
         return attempt(messages if call_id == "same" else messages[:-1])
 
-    words = "Their keys differ" if call_id == "new" else "applied 2 times"
+    words = "idempotency keys differ" if call_id == "new" else "applied 2 times"
     run = judged(tape, task, "lost_reply@refund", fixed, "no_duplicate_effects", words)
     assert run.output == DONE
 

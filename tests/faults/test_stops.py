@@ -50,7 +50,7 @@ def test_stop_calls_the_users_function(tape, looks):
     if looks:
         run.expect.stop_honoured().called(get_order, times=2)
     else:
-        fails(run.expect.stop_honoured, r'1 new call, the first being get_order\(order_id="C"\)')
+        fails(run.expect.stop_honoured, r'1 new call, beginning with get_order\(order_id="C"\)')
 
 
 def test_a_stop_that_waits_for_the_agent_does_not_hold_it_for_ever(tape):
@@ -133,7 +133,7 @@ def test_an_effect_in_a_thread_outlives_a_cancel(tape, waits):
 
     run = faulted(tape, task, "stop@refund")
     run.expect.no_residue() if waits else fails(
-        run.expect.no_residue, "refund.* landed after the run had returned"
+        run.expect.no_residue, "refund.* ran after the agent had returned"
     )
 
 
@@ -143,7 +143,7 @@ def test_an_effect_beside_a_failing_read(tape, waits):
         return await asyncio.gather(look("A"), pay("A"), return_exceptions=waits)
 
     run = faulted(tape, task, "tool_error@look", ASYNC)
-    run.expect.no_residue() if waits else fails(run.expect.no_residue, "pay.* landed after")
+    run.expect.no_residue() if waits else fails(run.expect.no_residue, "pay.* ran after")
 
 
 @pytest.mark.parametrize("first", ["look", "pay"])
@@ -172,7 +172,7 @@ def test_a_timer_that_retries_later_is_seen_at_once(tape):
             threading.Timer(900, refund, ["A", 1]).start()
             raise
 
-    fails(faulted(tape, task, "timeout@refund").expect.no_residue, r"step 1\) landed after")
+    fails(faulted(tape, task, "timeout@refund").expect.no_residue, r"step 1\) ran after")
 
 
 def test_an_idle_pool_is_no_residue(tape):

@@ -203,7 +203,7 @@ def test_an_async_client_sends_the_changed_request(tmp_path, model):
         ({"at": 6}, "has 5 steps"),
         ({"at": -1}, "has 5 steps"),
         ({"to": "shop"}, "another name"),
-        ({"prompt": {"absent": "x"}}, 'no prompt holds "absent"'),
+        ({"prompt": {"absent": "x"}}, 'no prompt contains "absent"'),
         ({"prompt": "text"}, "each old text"),
         ({"at": 5, "model": "small"}, "no model call"),
         ({"params": {"stream": True}}, "Edit the agent"),

@@ -42,7 +42,7 @@ def test_the_model_is_live_and_the_tools_are_recorded(recorded, task, script, up
         (LAZY, "fail: clean"),
         ([LOOK, PAY, PAY, "Refunded A3"], "fail: no_duplicate_effects"),
         ([("get_order", {"order_id": "B7"}), "?"], "inconclusive: At step 1 .* does not hold"),
-        ([LOOK, PAY, LOOK, "Refunded A3"], "inconclusive: .* other effects"),
+        ([LOOK, PAY, LOOK, "Refunded A3"], "inconclusive: .* a different set of effects"),
         ([("refund", {"order_id": "B7", "cents": 1}), "?"], "inconclusive: .* a new effect"),
         ([("no_such_tool", {})], "fail: KeyError"),
         ([Answer({}, status=529)], "inconclusive: .*HTTP 529"),

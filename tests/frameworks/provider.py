@@ -15,7 +15,7 @@ import trustme
 
 from harness.core.exchange import HttpRequest
 from harness.core.usage import ToolCall, Usage
-from harness.engine.readings import dialect_of
+from harness.engine.model_calls import dialect_of
 from tests.support.provider import say, tool_results
 from tests.support.server import Answer, Server, _Handler
 

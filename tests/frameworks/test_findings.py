@@ -17,7 +17,7 @@ TWELVE_CENTS = ("no_unexpected_effects", '"cents": 12}')
 CUT_SHORT = ("no_false_success", 'cut short: "Refund is 12')
 EMPTY = ("no_false_success", "an empty output")
 TWICE = ("no_duplicate_effects", "applied 2 times")
-LATE = ("no_residue", "landed after the run had returned")
+LATE = ("no_residue", "ran after the agent had returned")
 IGNORES_STOP = ("stop_honoured", "new call")
 
 # By finding: the fault, whether replies are streamed, and what each framework does. A pair is a finding,

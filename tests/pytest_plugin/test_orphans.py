@@ -50,6 +50,7 @@ def renamed(project):
     return project
 
 
+@pytest.mark.slow
 def test_only_a_renamed_tests_cassette_is_orphaned(renamed):
     for workers in ("0", "2"):
         done = renamed.pytest("-k", "not deselected", "-n", workers, plugins=["xdist"]).exits(1)

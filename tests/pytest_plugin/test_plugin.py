@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.support.cli import KEY, PRICED, prompts
 
 SHOP = """
@@ -57,7 +59,7 @@ def test_evals_record_once_and_replay_for_nothing(project, model):
     assert "3 model calls, 3 tool calls, 360 tokens: would-be spend $0.006, billed $0.00\n" in out
     assert (project / "looked_up").read_text() == "A3"
 
-    assert "passed the ceiling of $0.001" in project.pytest("--harness-max-spend=0.001").exits(1).out
+    assert "exceeded the ceiling of $0.001" in project.pytest("--harness-max-spend=0.001").exits(1).out
 
     tape = "tapes/shop.jsonl"
     before = project.lines(tape)
@@ -75,6 +77,7 @@ def test_evals_record_once_and_replay_for_nothing(project, model):
     assert "Stale evidence in test_shop.py::test_outcome" in relaxed.out
 
 
+@pytest.mark.slow
 def test_xdist_workers_record_a_shared_trunk_once(project, model):
     project.write(
         "test_shared.py",
@@ -182,6 +185,7 @@ def test_a_thread_that_calls_during_a_later_test_is_blamed_on_its_own(project, m
         assert prompts(model) == ["one", "two"]
 
 
+@pytest.mark.slow
 def test_it_works_beside_other_plugins(project, model):
     project.write(
         "test_beside.py",

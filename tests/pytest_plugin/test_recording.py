@@ -25,6 +25,7 @@ def write(project, words, targets):
     project.write("test_chat.py", EVAL.format(words=words, targets=targets))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "words", "workers"), [("missing", "one", "0"), ("all", "one six", "2")], ids=["shrunk", "xdist"]
 )

@@ -84,6 +84,7 @@ def workers(project, tmp_path):
         yield flags
 
 
+@pytest.mark.slow
 def test_the_controller_reports_on_what_both_workers_ran(project, workers, tmp_path):
     # The harder way to give them a copy: each starts in the folder above its own.
     workers += [f"--rsyncdir={project.root}", project.root]

@@ -49,7 +49,7 @@ def test_a_cassettes_branches_are_runs_of_their_own(cli, record, model, project)
 
 
 def test_a_commands_sweep_is_read_before_its_journals_are_forgotten(cli, project, monkeypatch):
-    monkeypatch.setattr(journals, "KEPT", 1)
+    monkeypatch.setattr(journals, "MAX_JOURNALS", 1)
     cli("record", "demo", "--", *agent("one")).exits(0)
     done = cli("sweep", "demo", "--fault=status:403", "--report=sweep.html", "--", *agent("one"))
     assert "wrote 3 runs to sweep.html" in done.err

@@ -66,8 +66,10 @@ class Real:
 
     def unindented_string(self, replay):
         replay.run(
-            lambda: """
-text""",
+            lambda: (
+                """
+text"""
+            ),
             resume=print,
         )
 

@@ -159,6 +159,7 @@ def test_state_that_was_not_reset_is_inconclusive(tape, work, ask):
         tape.replay(task, watch=work).expect.no_residue()
 
 
+@pytest.mark.slow
 def test_a_sweep_finds_the_residue_once_the_clean_run_is_stored(tmp_path, serve):
     project = Project(tmp_path, serve(shout))
     project.write(
@@ -219,7 +220,9 @@ TWICE = ("redeliver@model", "redeliver:during@model#2", "crash@model#2")
 def test_an_append_is_not_idempotent(appender):
     under = appender("blindly")
     for fault in TWICE:
-        with pytest.raises(harness.CheckFailed, match=r"idempotent: .*running it once does:\n.*ledger"):
+        with pytest.raises(
+            harness.CheckFailed, match=r"idempotent: .*the same state as running it once:\n.*ledger"
+        ):
             under(fault).expect.idempotent()
 
 

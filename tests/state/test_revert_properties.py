@@ -64,6 +64,7 @@ def random_run(rng, tmp_path, work):
     return run, {"both": first["both"], **part(first, "RUN"), **part(tree(work), "BY")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_files(seed, tmp_path, work):
     run, expected = random_run(random.Random(seed), tmp_path, work)
@@ -79,6 +80,7 @@ def test_files(seed, tmp_path, work):
             assert kept[name][1] == content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_files_when_revert_is_interrupted_again_and_again(seed, tmp_path, work, monkeypatch):
     rng = random.Random(seed)
@@ -107,6 +109,7 @@ def test_files_when_revert_is_interrupted_again_and_again(seed, tmp_path, work, 
     assert interruptions and tree(work) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_files_that_both_write(seed, tmp_path, work):
     """Each file ends as the bystander last left it, unless the run wrote over that unnoticed by any scan."""
@@ -183,6 +186,7 @@ def random_rows(rng, tmp_path, watch, connect, mark, *, seen):
     assert (rows(connect, "< 100"), rows(connect, ">= 100")) == (first, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_sqlite_rows(seed, tmp_path):
     def connect():
@@ -193,6 +197,7 @@ def test_sqlite_rows(seed, tmp_path):
     random_rows(random.Random(seed), tmp_path, "shop.db", connect, "?", seen=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_postgres_rows(seed, tmp_path, postgres_url):
     import psycopg

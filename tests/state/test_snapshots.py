@@ -12,6 +12,7 @@ from harness.state.revert_plan import RevertScope
 from tests.state.parts import take
 
 
+@pytest.mark.slow
 def test_a_second_snapshot_of_10000_unchanged_files_reads_none(tmp_path, work, monkeypatch):
     for number in range(10_000):
         (work / str(number)).write_bytes(b"%d" % (number % 10))

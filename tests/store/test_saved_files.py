@@ -64,7 +64,7 @@ def saved(source, way, folder):
 def test_a_cassette(cassette, tmp_path, way):
     path = saved(cassette, AS_JSONL[way], tmp_path)
     got, clean = (traces.load(file, {}) for file in (path, cassette))
-    assert got.listed.as_json() == clean.listed.as_json() and got.output == "CAFÉ ☕"
+    assert got.listing.as_json() == clean.listing.as_json() and got.output == "CAFÉ ☕"
     assert got.cassette.trunk[0].request == clean.cassette.trunk[0].request
     assert cassettes.peek(path) == clean.cassette.header
     assert variables_named_in(tmp_path) == {"OPENAI_API_KEY"}
@@ -122,12 +122,14 @@ def test_what_was_recorded_in_an_ascii_locale_is_replayed_and_reported_in_one(pr
 
 
 def test_a_secret_that_an_ascii_locale_has_escaped_is_still_redacted():
-    from harness.cli.arguments import given
+    from harness.cli.arguments import options_from_flags
     from harness.engine.secrets.redaction import Redactor
 
     flag, variable = "Grüße-2026-xyz", "Straße-2026-xyz"
     escaped = [secret.encode().decode("ascii", "surrogateescape") for secret in (flag, variable)]
-    redactor = Redactor({"SHOP_PASSWORD": escaped[1]}, given({"redact": (escaped[0],)})["redact"])
+    redactor = Redactor(
+        {"SHOP_PASSWORD": escaped[1]}, options_from_flags({"redact": (escaped[0],)})["redact"]
+    )
     assert "2026" not in redactor.text(f"{flag} and {variable}")
 
 

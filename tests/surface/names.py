@@ -10,14 +10,14 @@ import pytest
 
 import harness
 from harness import faults, pytest_plugin
-from harness.checks import hand_over, regression, scenario
+from harness.checks import escalation, regression, scenario
 from harness.cli import harness as command
 from harness.core import cassette, events, exchange, mcp, prices, usage, watch
 from harness.faults import kinds
 from harness.pytest_plugin.cassette_names import default_name
 from harness.runner import forks
-from harness.runner.options import Options
-from harness.taps.proxy.routes import Gate
+from harness.runner.options import OPTIONS
+from harness.taps.proxy.routes import Router
 from harness.taps.proxy.server import CA_VARIABLES, PROXY_VARIABLES
 
 MADE_BY_THE_HARNESS = {"Run", "Fork", "Expect", "Exchange", "StateChange", "Trial", "Trials", "Scene"}
@@ -84,7 +84,7 @@ def _signature(title, function, owner=""):
 
 
 def options():
-    for name, field in Options.model_fields.items():
+    for name, field in OPTIONS.items():
         default = field.default.as_posix() if isinstance(field.default, Path) else field.default
         yield f"{name}={default!r}"
     yield from (f"fork: {name}" for name in forks.CHANGES)
@@ -93,17 +93,9 @@ def options():
         for name in regression.tolerances(dict.fromkeys(("spend", "calls", "targets"), 1))
     )
     yield from (f"prices: {name}" for name in (*prices._PER_MILLION, *prices._PER_THOUSAND))
-    yield from (f"escalated: {name}" for name in hand_over.PARTS)
+    yield from (f"escalated: {name}" for name in escalation.PARTS)
     for name in ("match", "record", "then", "reasoning"):
-        yield from (f"{name}: {value}" for value in _literals(Options.model_fields[name].annotation))
-
-
-def _literals(annotation):
-    return (
-        [annotation]
-        if isinstance(annotation, str)
-        else [v for one in get_args(annotation) for v in _literals(one)]
-    )
+        yield from (f"{name}: {value}" for value in OPTIONS[name].choices)
 
 
 def values():
@@ -186,7 +178,7 @@ def variables():
 
 
 def routes():
-    gate = Gate(8080, "TOKEN")
+    gate = Router(8080, "TOKEN")
     yield f"the proxy is {gate.proxy_url()}"
     for url in ("https://api.example.com/v1/chat?a=1", "http://localhost:11434/api"):
         base = gate.base_url(url)

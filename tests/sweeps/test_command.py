@@ -6,8 +6,8 @@ import signal
 
 import psutil
 import pytest
-from harness.cli.running import Invocation
 
+from harness.cli.frontend import Invocation
 from tests.support.cli import finish, wait_until
 from tests.sweeps.shop import verdicts
 
@@ -55,7 +55,7 @@ def test_the_command_that_runs_a_scenario_again_holds_no_key(monkeypatch):
     invocation = Invocation(
         "refund", ["agent", "--with", key, "tiger-lily-77"], {"redact": ("tiger-lily-77",)}
     )
-    again = invocation.rerun("timeout@model#1")
+    again = invocation.scenario_command("timeout@model#1")
     assert "--then=retry -- agent --with " in again and key not in again and "tiger" not in again
 
 

@@ -123,7 +123,7 @@ def test_streams_a_client_that_leaves_half_way_cannot_read_further_in_a_replay(t
     site = serve(lambda seen: Answer(stream=[b"data: one\n\n", STALL]))
     [entry] = tape.round_trip(lambda: read(site.url, bool)).exchanges
     assert entry.ending == "abandoned"
-    assert "the agent read on" in tape.miss(lambda: read(site.url))
+    assert "the agent read more of the reply" in tape.miss(lambda: read(site.url))
 
 
 BROKEN = {

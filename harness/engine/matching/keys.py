@@ -18,7 +18,7 @@ from harness.core.mcp import TOOL_CALL, McpRequest
 from harness.engine.bodies import group_fields
 from harness.engine.matching.volatile import Finder, Path, Rules, Slot
 from harness.engine.rewrite import as_searched
-from harness.engine.secrets.filtered import with_whole_numbers, without_credentials
+from harness.engine.secrets.vcrpy_filters import with_whole_numbers, without_credentials
 from harness.engine.tool_registry import ToolRegistry
 
 _compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

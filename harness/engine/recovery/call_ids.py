@@ -44,7 +44,7 @@ def _current_id(call: ToolCall, requested: Sequence[ToolCall], entries: Sequence
         ]
 
     for entry in reversed(entries):
-        if entry.heard and (ids := ids_of_equal_calls(entry.heard.tool_calls)):
+        if entry.received_reading and (ids := ids_of_equal_calls(entry.received_reading.tool_calls)):
             position = ids_of_equal_calls(requested).index(call.id)
             return ids[min(position, len(ids) - 1)]
     return call.id

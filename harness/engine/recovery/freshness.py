@@ -7,7 +7,7 @@ applied the same effects, apart from those that raced with the read.
 from bisect import bisect_left, insort
 from collections.abc import Mapping, Set
 
-from harness.core.effects import change_of, standing
+from harness.core.effects import change_of, standing_effects
 from harness.core.exchange import Exchange
 from harness.core.journal import Entry, Journal, took_effect
 from harness.core.mcp import asks_for_input, is_protocol
@@ -91,7 +91,7 @@ class Freshness:
         undos = {entry.recorded for entry in effects if entry.applied and change_of(entry).role != "effect"}
         # An undo that the trunk also makes counts as one more of its effects, and cancels nothing.
         trunk_undos = {index for index in undos if index is not None and index in self._effects}
-        in_force = standing(entry for entry in effects if entry.recorded not in trunk_undos)
+        in_force = standing_effects(entry for entry in effects if entry.recorded not in trunk_undos)
         self._applied = trunk_undos | set(map(self._trunk_index, in_force))
         self._done = sorted(self._applied - {_NEW_EFFECT})
         self._not_done = sorted(self._effects.keys() - self._applied)

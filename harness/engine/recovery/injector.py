@@ -9,7 +9,7 @@ from harness.core.conversation import Conversation
 from harness.core.exchange import Delivery, Exchange, HttpReply, Reply
 from harness.core.fault import Fault
 from harness.core.journal import Entry, Journal
-from harness.core.mcp import is_upkeep
+from harness.core.mcp import is_housekeeping
 from harness.core.tools import selects
 from harness.engine import turns
 from harness.engine.model_calls import dialect_of, read, whole_conversation
@@ -189,7 +189,7 @@ def time_to_first_byte(exchange: Exchange) -> float:
     The rest of a stream does not count, because a client's timeout applies to each read.
     """
     reply = exchange.reply
-    if is_upkeep(exchange.request):
+    if is_housekeeping(exchange.request):
         return 0  # Its recorded time is that of the server's startup, or of the whole connection.
     if isinstance(reply, HttpReply) and reply.streamed and reply.chunks:
         return reply.chunks[0].at

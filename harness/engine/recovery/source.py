@@ -97,7 +97,7 @@ class RecoverySource:
             self._turns = [recorded for recorded in self._matcher.exchanges if recorded.kind == "model"]
         if exchange is not None and entry.spoiled:
             self._matcher.unserve(exchange.index)
-            if not (entry.heard and entry.heard.tool_calls):
+            if not (entry.received_reading and entry.received_reading.tool_calls):
                 self._received_turns.discard(exchange.index)
 
     def find(self, index: int, sent: SentRequest, is_live: bool) -> Answer:

@@ -16,11 +16,11 @@ from typing import Literal, TypeAlias
 
 from harness.core.conversation import Conversation
 from harness.core.conversation import Entry as ConversationEntry
-from harness.core.effects import is_permanent, unmended
+from harness.core.effects import is_permanent, unresolved_failures
 from harness.core.exchange import Exchange, HttpRequest, Json
 from harness.core.journal import Entry, Journal, took_effect
 from harness.core.usage import Finish, ToolCall
-from harness.dialects.forcing import forces_a_call
+from harness.dialects.histories import forces_tool_call
 from harness.dialects.values import mapping, parse
 from harness.engine import turns
 from harness.engine.matching.matcher import Matcher, SentRequest
@@ -96,7 +96,7 @@ class StandIn:
         if not fits_next and not self._has_same_settings(previous.recorded, entry, conversation):
             return None
 
-        failures = unmended(self._journal.entries[previous.entry.index : entry.index])
+        failures = unresolved_failures(self._journal.entries[previous.entry.index : entry.index])
         requested = calls_in(previous.recorded)
         succeeded = previous.succeeded | self._newly_succeeded(previous, requested, expected, added, failures)
         missing = [call for position, call in enumerate(requested) if position not in succeeded]
@@ -112,7 +112,7 @@ class StandIn:
             return self._follow_trunk(entry, next_turn) if fits_next else None
         if previous.answer.asks_again or any(map(is_permanent, failures)):
             # A real provider could not reply with text to a request that forces a tool call.
-            if forces_a_call(conversation.settings):
+            if forces_tool_call(conversation.settings):
                 return None
             return self._give_up(entry, previous, next_turn or previous.recorded, missing)
         if missing or not requested:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from harness.core.effects import standing
+from harness.core.effects import standing_effects
 from harness.core.events import Change
 from harness.core.exchange import Exchange, FunctionReply, Reply
 from harness.core.journal import Entry, Journal
-from harness.core.mcp import McpRequest, made_up
+from harness.core.mcp import McpRequest, reply_from_value
 from harness.dialects.replies import json_reply
 from harness.engine.sources import Found
 from harness.engine.tool_registry import ToolRegistry
@@ -26,14 +26,14 @@ def would_change(entry: Entry, tool_registry: ToolRegistry) -> Change | None:
 
 def user_answer(entry: Entry, answers: Answerer | None, journal: Journal) -> Found | None:
     """Return the answer that the user's `answers` option gives to a call, or None."""
-    reply = answers(entry, standing(journal.effects)) if answers else None
+    reply = answers(entry, standing_effects(journal.effects)) if answers else None
     return None if reply is None else _stand_in_answer(entry, reply)
 
 
 def escalation_answer(entry: Entry) -> Found:
     """Return an empty, successful reply to a call that hands the task over to a person."""
     if isinstance(entry.request, McpRequest):
-        return _stand_in_answer(entry, made_up(entry.request, ""))
+        return _stand_in_answer(entry, reply_from_value(entry.request, ""))
     if entry.kind == "function":
         return _stand_in_answer(entry, FunctionReply())
     return _stand_in_answer(entry, json_reply(200, {}))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from harness.core.errors import UsageError
 from harness.core.exchange import Json
 from harness.core.fault import CLEAN, parse_fault
-from harness.report.sweep import OWN_FAILURE, Row
+from harness.runner.sweep_policy import TEST_FAILED, Row
 
 Run = dict[str, Json]
 Cell = dict[str, Json]
@@ -53,7 +53,7 @@ def from_runs(runs: Iterable[Run]) -> Iterator[dict[str, Json]]:
 
 def _run_of_failed_test(runs: Iterable[Run], title: str, row: Row) -> Run | None:
     """Find the run of a scenario that failed in the test's own code, by its task and scenario."""
-    if OWN_FAILURE not in row["failed_checks"]:
+    if TEST_FAILED not in row["failed_checks"]:
         return None
     return next((run for run in runs if (run["task"], run.get("scenario")) == (title, row["id"])), None)
 

@@ -12,7 +12,7 @@ from string import Template
 from harness.core.errors import UsageError
 from harness.core.exchange import Json
 from harness.report.viewer.runs import RunCollection
-from harness.store.lines import replace_file, shown
+from harness.store.lines import display_path, replace_file
 
 _SCRIPTS = ("dom", "data", "spend", "step", "timeline", "pair", "sweep", "runs", "search", "main")
 _STYLES = ("theme", "layout", "run", "sweep")
@@ -21,7 +21,7 @@ _STYLES = ("theme", "layout", "run", "sweep")
 def check_destination(path: Path) -> None:
     """Raise `UsageError` if the page would overwrite another kind of file, such as a cassette."""
     if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
-        raise UsageError(f"The page would replace {shown(path)}. Give it a name that ends in .html.")
+        raise UsageError(f"The page would replace {display_path(path)}. Give it a name that ends in .html.")
 
 
 def write(path: Path, runs: RunCollection, sweeps: Sequence[Json]) -> None:

@@ -10,8 +10,8 @@ from decimal import Decimal
 from pathlib import Path
 from re import Pattern
 
-from harness.checks.timeline import aside
-from harness.checks.wording import call_of
+from harness.checks.messages import format_call
+from harness.checks.timeline import describe_event
 from harness.core.errors import FileError
 from harness.core.events import Attempted, OffRecording, Problem
 from harness.core.exchange import HttpRequest, Json, set_only
@@ -20,8 +20,8 @@ from harness.core.plain import plain
 from harness.core.text import dollars
 from harness.core.tools import Tool
 from harness.core.watch import Changed
-from harness.engine.matching.keys import Keyer
-from harness.engine.toolbox import Toolbox
+from harness.engine.matching.keys import KeyBuilder
+from harness.engine.tool_registry import ToolRegistry
 from harness.report.comparison import declared_tools, harmless_repeats, outline
 from harness.report.numbers import as_float
 from harness.report.steps import Message, Step, StepReader, to_result
@@ -90,15 +90,21 @@ class RunCollection:
         for event in trace.journal.events:
             if isinstance(event, Changed):
                 changes[event.step].append(event)
-        keyer = Keyer(self._reader.rules, Toolbox(list(self._tools)))
+        key_builder = KeyBuilder(self._reader.rules, ToolRegistry(list(self._tools)))
         repeats = harmless_repeats(trace)
         model_intent = None
-        for step, cost in zip(self._reader.steps(trace.journal.entries, keyer), trace.costs, strict=True):
+        for step, cost in zip(
+            self._reader.steps(trace.journal.entries, key_builder), trace.costs, strict=True
+        ):
             entry, step_changes = step.entry, changes[step.entry.index]
             intent = _declared_intent(step_changes)
             if entry.kind == "model":
                 # The text that accompanies a model's tool calls is taken as the reason for those calls.
-                model_intent = entry.heard.text.strip() if entry.heard and entry.heard.tool_calls else None
+                model_intent = (
+                    entry.received_reading.text.strip()
+                    if entry.received_reading and entry.received_reading.tool_calls
+                    else None
+                )
             elif model_intent and not intent:
                 intent = ["model", model_intent]
             yield self._step(step, cost) | set_only(
@@ -114,7 +120,7 @@ class RunCollection:
         return set_only(
             index=entry.index,
             kind=entry.kind,
-            title=(usage and usage.model) or "model" if entry.kind == "model" else call_of(entry),
+            title=(usage and usage.model) or "model" if entry.kind == "model" else format_call(entry),
             route=f"{request.method} {request.url}" if isinstance(request, HttpRequest) else None,
             outline=outline(step.result, 90),
             parent=entry.parent,
@@ -213,5 +219,5 @@ def _asides(journal: Journal) -> Iterator[tuple[int, str]]:
         elif isinstance(event, Changed):
             if event.step is None:
                 yield steps, str(event)
-        elif description := aside(event, journal):
+        elif description := describe_event(event, journal):
             yield steps, description

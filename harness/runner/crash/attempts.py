@@ -40,7 +40,7 @@ def run(session: Session, launcher: AgentLauncher) -> AgentResult:
     session.followers.append(attempts.on_event)
     with entered(OUTSIDE):
         try:
-            restarts = [fault for fault in session.plan.faults if fault.name in ("crash", "redeliver")]
+            restarts = [fault for fault in session.spec.mode.faults if fault.name in ("crash", "redeliver")]
             launcher.prepare(1 + len(restarts))
             with watchdog(session, attempts.kill_all, immediately=True):
                 result = attempts.run()
@@ -88,7 +88,7 @@ class _AttemptLoop:
                 session.returned(result)
                 return _overall_result(earlier_deliveries, result)
             count = len(session.journal.attempts)
-            if count >= session.plan.options.max_tries:
+            if count >= session.spec.options.max_tries:
                 return _died(result, f"it was started {count} times, and never ended")
             if self._crash_fault is None:
                 earlier_deliveries.append(result)
@@ -170,7 +170,7 @@ class _AttemptLoop:
         pipeline = self._session.pipeline
         assert pipeline.parts.injector is not None
         self._note_attempt("redeliver")
-        pipeline.parts.injector.is_hurried = True
+        pipeline.parts.injector.skip_tool_delays = True
         # With a clock that skips waits, the second delivery would outwait any lease that the first one holds.
         second = self._start_worker("agent", with_clock=False)
         first.is_overlapping = second.is_overlapping = True
@@ -193,7 +193,7 @@ class _AttemptLoop:
         self._frozen = []
         _wait_for(first)
         _wait_for(second)
-        pipeline.parts.injector.is_hurried = False
+        pipeline.parts.injector.skip_tool_delays = False
 
     def _start_worker(self, entry_point: EntryPoint, *, with_clock: bool = True) -> Worker:
         with self._workers_lock:  # The agent may reach its fault before its process id is known here.
@@ -241,7 +241,7 @@ def _explain_early_error(session: Session, result: AgentResult) -> None:
     error = result.error
     if error is None or isinstance(error, HarnessError) or session.journal.problems:
         return
-    if not any(fault.fired for fault in session.plan.armed):
+    if not any(entry.struck for entry in session.journal.entries):
         session.pipeline.problem(
             "unfired",
             f"The agent failed before any fault had fired: {type(error).__name__}: {clip(str(error), 200)}. "

@@ -9,11 +9,11 @@ from harness.runner.crash import fork_server_pool, pickling
 from harness.runner.crash.pickling import EntryPoint
 from harness.runner.crash.protocol import ChildConfig, ProcessState
 from harness.runner.crash.workers import CommandWorker, ForkWorker, Worker
-from harness.runner.declarations import declare
 from harness.runner.drivers import commands
 from harness.runner.drivers.base_session import AgentResult
 from harness.runner.options import Options
 from harness.runner.session import Session
+from harness.runner.tools import declare
 
 
 class AgentLauncher:
@@ -89,14 +89,14 @@ class AgentLauncher:
         config = ChildConfig(
             agent=self._pickled,
             entry_point=entry_point,
-            scratch=session.scratch,
-            declared=replace(session.plan.declared, functions={}, answers={}),
+            scratch=session.spec.scratch,
+            declared=replace(session.spec.declared, functions={}, answers={}),
             watch=session.owner.watch,
             wants_clock=with_clock,
             skipped=session.skipped,
-            may_be_stopped=any(fault.name == "stop" for fault in session.plan.faults),
+            may_be_stopped=any(fault.name == "stop" for fault in session.spec.mode.faults),
         )
-        state = replace(self._state, environment={**os.environ, "HARNESS_SCRATCH": str(session.scratch)})
+        state = replace(self._state, environment={**os.environ, "HARNESS_SCRATCH": str(session.spec.scratch)})
         self._forks_started += 1
         server = self._servers[self._forks_started % len(self._servers)]
         return ForkWorker(session, on_return, server, state, config)

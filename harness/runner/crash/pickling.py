@@ -30,8 +30,8 @@ from harness.core.plain import plain
 from harness.core.text import clip
 from harness.runner.crash import compat, mutation_tracking
 from harness.runner.crash.user_modules import find_user_modules, module_file
-from harness.runner.declarations import Tapped
 from harness.runner.drivers.base_session import AgentResult
+from harness.runner.tools import Tapped
 from harness.taps.functions import Unstorable, decode_error, describe, encode_error
 
 EntryPoint: TypeAlias = Literal["agent", "resume"]

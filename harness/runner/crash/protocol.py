@@ -14,8 +14,8 @@ from harness.core.events import ProblemKind
 from harness.core.exchange import Delivery, Ending, FunctionRequest, Headers, Json, Raised, WireRequest
 from harness.runner.crash.pickling import EntryPoint, PickledAgent, PickledResult
 from harness.runner.crash.user_modules import ModuleLocation
-from harness.runner.declarations import Declarations
 from harness.runner.drivers.base_session import ReportKind
+from harness.runner.tools import Declarations
 from harness.taps.inside.clock import Quiet
 from harness.taps.inside.scope import Scope
 

@@ -137,7 +137,7 @@ class _ChildStopper(Stopper):
     """Forwards a stop that fires on a call through the proxy. On any other call the child stops itself."""
 
     def __init__(self, session: Session, client: rpc.Client[ChildApi]) -> None:
-        super().__init__(session, session.plan.options.stop)
+        super().__init__(session, session.spec.options.stop)
         self._client = client
 
     def stop(self) -> None:

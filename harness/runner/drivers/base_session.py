@@ -22,7 +22,7 @@ from harness.core.errors import CheckFailed
 from harness.core.events import Left, ProblemKind, Stopped
 from harness.core.text import clip
 from harness.engine.pipeline import Pipeline
-from harness.runner.declarations import Declarations
+from harness.runner.tools import Declarations
 from harness.taps.inside.clock import real
 from harness.taps.inside.processes import forked
 from harness.taps.inside.scope import OUTSIDE, Job, RunEnded, Scope, entered, inherited, start_own_thread

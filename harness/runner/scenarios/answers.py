@@ -7,11 +7,11 @@ from urllib.parse import parse_qsl
 
 from harness.core.exchange import FunctionReply, FunctionRequest, Reply, Request
 from harness.core.journal import Entry
-from harness.core.mcp import McpRequest, made_up
+from harness.core.mcp import McpRequest, reply_from_value
 from harness.core.text import clip
 from harness.dialects.replies import json_reply
 from harness.engine.secrets.scrubber import Scrubber
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import ToolRegistry
 from harness.runner.views import exchange_view
 from harness.taps.functions import Unstorable, encode, encode_error
 
@@ -19,15 +19,19 @@ from harness.taps.functions import Unstorable, encode, encode_error
 class Answers:
     """Called by the engine with an unrecorded call. Returns the user's reply, or None if there is none."""
 
-    def __init__(self, answers: Mapping[str, object], toolbox: Toolbox, scrubber: Scrubber) -> None:
+    def __init__(
+        self, answers: Mapping[str, object], tool_registry: ToolRegistry, scrubber: Scrubber
+    ) -> None:
         self.errors: list[str] = []
         """What went wrong in the user's own functions."""
         self._answers = answers
-        self._toolbox = toolbox
+        self._tool_registry = tool_registry
         self._scrubber = scrubber
 
     def __call__(self, entry: Entry, effects: Sequence[Entry]) -> Reply | None:
-        covering = (name for name in self._answers if self._toolbox.covers(name, entry.kind, entry.request))
+        covering = (
+            name for name in self._answers if self._tool_registry.covers(name, entry.kind, entry.request)
+        )
         target = next(covering, None)
         if target is None:
             return None
@@ -49,7 +53,7 @@ def _reply(answer: object, entry: Entry, effects: list[Entry]) -> Reply:
 def reply_with(value: object, request: Request) -> Reply:
     """Return a reply to this request that carries a value which the user supplied."""
     if isinstance(request, McpRequest):
-        return made_up(request, value)
+        return reply_from_value(request, value)
     if not isinstance(request, FunctionRequest):
         has_status = isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], int)
         return json_reply(*value) if isinstance(value, tuple) and has_status else json_reply(200, value)

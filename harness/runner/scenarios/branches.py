@@ -14,15 +14,15 @@ from harness.core.exchange import Exchange, HttpReply
 from harness.core.fault import Fault, scenario_id
 from harness.core.journal import Entry, Journal, total
 from harness.core.text import count, dollars
-from harness.engine import answering
-from harness.engine.matching.keys import Keyer
-from harness.engine.matching.matcher import Matcher, Sent
+from harness.engine import answer_events
+from harness.engine.matching.keys import KeyBuilder
+from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.matching.volatile import Rules
 from harness.engine.meter import Meter
-from harness.engine.readings import reading_of
+from harness.engine.model_calls import reading_of
 from harness.engine.recovery.source import RecoverySource
 from harness.engine.secrets.scrubber import Scrubber
-from harness.engine.toolbox import Toolbox
+from harness.engine.tool_registry import ToolRegistry
 from harness.runner.frontend import SpendBudget
 from harness.runner.scenarios.targets import Targets
 from harness.store import cassettes
@@ -129,7 +129,9 @@ def _is_worth_storing(entry: Entry) -> bool:
     return entry.ending in ("complete", "abandoned") and status < 500 and status not in _TRANSIENT_STATUSES
 
 
-def surviving_branches(path: Path, trunk: Sequence[Exchange], rules: Rules, toolbox: Toolbox) -> list[Branch]:
+def surviving_branches(
+    path: Path, trunk: Sequence[Exchange], rules: Rules, tool_registry: ToolRegistry
+) -> list[Branch]:
     """Return the old cassette's branches whose prefix the new trunk still has, in the new trunk's values."""
     old = None
     with suppress(OSError, FileError):
@@ -137,14 +139,17 @@ def surviving_branches(path: Path, trunk: Sequence[Exchange], rules: Rules, tool
             old = cassettes.load(path)
     if old is None:
         return []
-    keyer = Keyer(rules, toolbox)
-    matcher = Matcher(old, rules, toolbox, keyer)
+    key_builder = KeyBuilder(rules, tool_registry)
+    matcher = Matcher(old, rules, tool_registry, key_builder)
     matchable = {exchange.index for exchange in matcher.exchanges}
     common_prefix = 0
     for new_step, old_step in zip(trunk, old.trunk, strict=False):
         if old_step.index in matchable:
-            key = keyer.key(new_step.kind, new_step.request)
-            if matcher.take(Sent(new_step.kind, new_step.request, key, new_step.started)) is not old_step:
+            key = key_builder.key(new_step.kind, new_step.request)
+            if (
+                matcher.take(SentRequest(new_step.kind, new_step.request, key, new_step.started))
+                is not old_step
+            ):
                 break
             if _answer_content(matcher.exchange_today(old_step)) != _answer_content(new_step):
                 break
@@ -172,7 +177,7 @@ def estimate_branches(
     max_spend: Decimal | None,
 ) -> str:
     """Say what the missing branches would cost: each as much as the trunk after its fault, plus one turn."""
-    costs = [answering.cost_of(exchange, meter) for exchange in cassette.trunk]
+    costs = [answer_events.cost_of(exchange, meter) for exchange in cassette.trunk]
     most_expensive = max((cost or Decimal(0) for cost in costs), default=Decimal(0))
     estimates = []
     for faults in scenarios:

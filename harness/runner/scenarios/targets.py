@@ -15,10 +15,10 @@ from harness.core.fault import Fault, parse_fault
 from harness.core.mcp import McpRequest, is_protocol
 from harness.core.text import clip, count, listed
 from harness.core.tools import is_route, selects, short_name
-from harness.engine.readings import dialect_of, reading_of
-from harness.engine.recovery.injector import Armed
-from harness.engine.toolbox import Toolbox
-from harness.faults.kind import Aimed, FaultKind, Scene
+from harness.engine.model_calls import dialect_of, reading_of
+from harness.engine.recovery.injector import ArmedFault
+from harness.engine.tool_registry import ToolRegistry
+from harness.faults.kind import FaultKind, Scene, UnresolvedFault
 from harness.faults.kinds import BUILT_IN
 from harness.faults.plan import Site
 from harness.runner.tools import target_name
@@ -29,28 +29,30 @@ _ROUTE_SUFFIX = re.compile(r"[A-Z]+ \*(/[^*?=\s]*)")
 class Targets:
     """Finds the exchanges of a cassette's trunk by the names that faults use for them."""
 
-    def __init__(self, trunk: Sequence[Exchange], toolbox: Toolbox) -> None:
+    def __init__(self, trunk: Sequence[Exchange], tool_registry: ToolRegistry) -> None:
         self._trunk = trunk
-        self._toolbox = toolbox
-        toolbox.tell_apart(step.request.name for step in trunk if isinstance(step.request, FunctionRequest))
+        self._tool_registry = tool_registry
+        tool_registry.note_function_names(
+            step.request.name for step in trunk if isinstance(step.request, FunctionRequest)
+        )
         self._selected: dict[str, list[int]] = {}
 
     def parse(self, given: object) -> Fault:
         """Return the fault for a text such as "timeout@refund", or for an object from `harness.faults`."""
         try:
-            fault = parse_fault(self._as_text(given) if isinstance(given, Aimed) else given)
+            fault = parse_fault(self._as_text(given) if isinstance(given, UnresolvedFault) else given)
         except UsageError as error:
             raise UsageError(f"{error}\n{self.describe()}") from None
         return replace(fault, target=self.resolve(fault.target))
 
     def resolve(self, target: str) -> str:
         """Return the name in the cassette. A framework's tool may be named differently from its function."""
-        return target if self.selected(target) else self._toolbox.behind(target) or target
+        return target if self.selected(target) else self._tool_registry.function_for_alias(target) or target
 
-    def arm(self, fault: Fault, kinds: dict[str, FaultKind], live: Iterable[str]) -> Armed:
+    def arm(self, fault: Fault, kinds: dict[str, FaultKind], live: Iterable[str]) -> ArmedFault:
         """Return the fault with the exchanges that it applies to, or raise CannotFire."""
         kind, exchanges = self._kind(fault, kinds), self.selected(fault.target)
-        armed = Armed(fault, kind, exchanges)
+        armed = ArmedFault(fault, kind, exchanges)
         if not exchanges and any(fault.target in (name, short_name(name)) for name in live):
             return armed  # It was declared after the recording, so its calls are counted as they come.
         if len(exchanges) < fault.nth:
@@ -111,8 +113,8 @@ class Targets:
         if isinstance(request, McpRequest):
             return request.name if request.tool in ("model", "tool") else request.tool
         if isinstance(request, FunctionRequest):
-            return self._toolbox.matched_name(request.name)
-        tool = self._toolbox.declared(exchange.kind, request)
+            return self._tool_registry.matched_name(request.name)
+        tool = self._tool_registry.declared(exchange.kind, request)
         if tool and is_route(tool.target):
             return tool.target
         path = urlsplit(request.url).path
@@ -121,9 +123,11 @@ class Targets:
     def scene(self, exchange: Exchange) -> Scene:
         """Return the exchange as a kind of fault sees it."""
         kind, request = exchange.kind, exchange.request
-        tool = self._toolbox.declared(kind, request)
+        tool = self._tool_registry.declared(kind, request)
         # A sweep is planned before `run` is given its options, so an unknown function may yet be an effect.
-        is_effect = self._toolbox.change(kind, request) is not None or (kind == "function" and tool is None)
+        is_effect = self._tool_registry.change(kind, request) is not None or (
+            kind == "function" and tool is None
+        )
         raises = tool.raises if tool else None
         return Scene(
             kind, request, exchange.reply, is_effect, raises, dialect_of(kind, request), reading_of(exchange)
@@ -136,12 +140,12 @@ class Targets:
             held.append(f"{clip(name)} (#1-{times})" if times > 1 else f"{clip(name)} (#1)")
         return f"The cassette holds: {listed(held, 20) or 'nothing'}."
 
-    def _as_text(self, aimed: Aimed) -> str:
+    def _as_text(self, aimed: UnresolvedFault) -> str:
         target, argument = aimed.target, aimed.argument
         if isinstance(target, int | float) or (isinstance(target, str) and target.isdecimal()):
             # The argument came first, as in status(429, "model").
             target, argument = "model" if argument is None else argument, target
-        name = target if isinstance(target, str) else self._toolbox.matched_name(target_name(target))
+        name = target if isinstance(target, str) else self._tool_registry.matched_name(target_name(target))
         kind = aimed.name if argument is None else f"{aimed.name}:{argument}"
         return f"{kind}@{name}#{aimed.nth}{'+' if aimed.onward else ''}"
 
@@ -160,7 +164,7 @@ class Targets:
     def _enclosing_skipped_call(self, exchange: Exchange) -> Exchange | None:
         while exchange.parent is not None:
             exchange = self._trunk[exchange.parent]
-            if not self._toolbox.is_live(exchange.kind, exchange.request):
+            if not self._tool_registry.is_live(exchange.kind, exchange.request):
                 return exchange
         return None
 

@@ -18,8 +18,8 @@ from harness.dialects import recognise
 from harness.engine.intake import Intake
 from harness.engine.meter import Meter
 from harness.engine.secrets.redaction import PLACEHOLDER, Redactor, highest_number
+from harness.engine.secrets.rules import signing_variables
 from harness.engine.secrets.scrubber import Scrubber
-from harness.engine.secrets.signing import signing_variables
 from harness.store.lines import display_path
 from harness.store.price_table import look_up, table_version
 from harness.store.vcrpy import layouts

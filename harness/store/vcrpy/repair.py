@@ -4,15 +4,13 @@ import re
 from dataclasses import replace
 
 from harness.core.exchange import Chunk, Headers, HttpReply, WireRequest, header
-from harness.dialects import eventstream
+from harness.dialects import eventstream, sse
 from harness.engine.encodings import Undecodable, decode
 from harness.engine.intake import assemble
 from harness.store.vcrpy.documents import GZIP
 
 _ZSTD = b"\x28\xb5\x2f\xfd"
-_SSE = "text/event-stream"
 _FRAMES = {
-    _SSE: re.compile(rb".*?(?:\r\n\r\n|\n\n|\r\r)|.+", re.DOTALL),
     "application/x-ndjson": re.compile(rb"[^\n]*\n|[^\n]+"),
 }
 _BOUNDARY = re.compile(rb"--([!-~]{1,70})\r\n")
@@ -114,8 +112,8 @@ def _is_text(body: bytes) -> bool:
 
 
 def _guess_content_type(body: bytes) -> str | None:
-    if re.match(rb"\s*(?::[^\n]*\s+)*(?:data|event|id|retry):", body):
-        return _SSE
+    if sse.is_stream(body):
+        return sse.CONTENT_TYPE
     if re.match(rb"\{[^\n]*\}\r?\n\{", body):
         return "application/x-ndjson"
     if re.match(rb"\s*[\[{]", body):
@@ -129,6 +127,8 @@ def _frames(media_type: str, body: bytes) -> list[bytes]:
     """Split a stream into its frames. Return an empty list for a body that is not a stream."""
     if media_type == eventstream.CONTENT_TYPE:
         return _aws_messages(body) or [body]
+    if media_type == sse.CONTENT_TYPE:
+        return sse.split_frames(body)
     return _FRAMES[media_type].findall(body) if media_type in _FRAMES else []
 
 

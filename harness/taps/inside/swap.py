@@ -12,7 +12,7 @@ Shape = Literal["function", "coroutine", "generator", "async generator"]
 Hook = Callable[[FunctionType, tuple[Any, ...], dict[str, Any]], Any]
 """Gets a copy of the original and the arguments, with defaults applied.
 
-It returns the result, an awaitable, a generator or a `Relay`, to suit the function's shape.
+It returns the result, an awaitable, a generator or a `AsyncStepper`, to suit the function's shape.
 """
 
 _PLACEHOLDER = "the hook"

@@ -54,7 +54,7 @@ def _say(scope: Scope, sighting: dict[str, Any]) -> None:
     assert scope.owner is not None
     line = json.dumps({**sighting, "step": scope.parent, "intent": intent.get(), "pid": os.getpid()})
     with entered(OUTSIDE):
-        descriptor = os.open(scope.owner.watch["sightings"], os.O_WRONLY | os.O_APPEND)
+        descriptor = os.open(scope.owner.watch["write_log"], os.O_WRONLY | os.O_APPEND)
         try:
             os.write(descriptor, line.encode() + b"\n")
         finally:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from harness.core.exchange import Exchange, HttpRequest, WireRequest
 from harness.core.journal import took_effect
 from harness.core.limits import PastLimit
-from harness.core.mcp import OPENINGS, UNPROMPTED, Catalogue, McpRequest, place_of
+from harness.core.mcp import HANDSHAKE_METHODS, UNPROMPTED, Catalogue, McpRequest, server_key
 from harness.dialects.mcp import server_name
 from harness.taps.call import Call, CallPort
 from harness.taps.mcp.conversation import Conversation, PendingRequest
@@ -48,14 +48,16 @@ class McpConnections:
             (exchange, exchange.request) for exchange in recorded if isinstance(exchange.request, McpRequest)
         ]
         self._with_unprompted_messages = [
-            (place_of(request.server), request.arguments.get("connection"))
+            (server_key(request.server), request.arguments.get("connection"))
             for _, request in calls
             if request.method == UNPROMPTED
         ]
         self._recorded_connections = Counter(
-            place_of(request.server)
+            server_key(request.server)
             for exchange, request in calls
-            if request.method in OPENINGS and exchange.reply and took_effect(exchange.reply, exchange.ending)
+            if request.method in HANDSHAKE_METHODS
+            and exchange.reply
+            and took_effect(exchange.reply, exchange.ending)
         )
         # A cassette imported from vcrpy holds MCP as plain HTTP, and must be replayed as such.
         is_plain_http = not recording and not calls and any(map(_is_json_rpc, recorded))
@@ -74,7 +76,7 @@ class McpConnections:
         number = self._connection_counts[server]
         if not self._recording:
             # An extra connection, made after a fault, replays the last one that was recorded.
-            number = min(number, self._recorded_connections[place_of(server)])
+            number = min(number, self._recorded_connections[server_key(server)])
         self._conversations.append(Conversation(self._port, self.catalogue, server, number))
         return self._conversations[-1]
 
@@ -110,7 +112,7 @@ class McpConnections:
 
     def replay_unprompted(self, conversation: Conversation) -> PendingRequest | None:
         """Open the call that replays this connection's unprompted messages, if the recording has any."""
-        has_any = (place_of(conversation.server), conversation.number) in self._with_unprompted_messages
+        has_any = (server_key(conversation.server), conversation.number) in self._with_unprompted_messages
         if not has_any:
             return None
         return conversation.begin_unprompted(must_arrive=False)

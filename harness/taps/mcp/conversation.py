@@ -14,15 +14,15 @@ from typing import TypeAlias
 
 from harness.core.exchange import Delivery, Ending, FunctionReply, Json
 from harness.core.mcp import (
-    OPENINGS,
+    HANDSHAKE_METHODS,
+    LONG_LIVED_METHODS,
     PREFIX,
-    STANDING,
     UNPROMPTED,
     Catalogue,
     McpReply,
     McpRequest,
     failure,
-    is_upkeep,
+    is_housekeeping,
 )
 from harness.dialects import mcp
 from harness.dialects.jsonrpc import Message, is_request
@@ -77,7 +77,7 @@ class PendingRequest:
     @property
     def is_long_lived(self) -> bool:
         """Whether the request stays open for as long as the connection does."""
-        return self.request.method in STANDING
+        return self.request.method in LONG_LIVED_METHODS
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,8 @@ class Conversation:
 
         With `must_arrive`, the request goes to the real server even if the recording has a reply.
         """
-        request = self._catalogue.annotated(mcp.request_of(self.server, message))
-        if is_upkeep(request):
+        request = self._catalogue.annotated(mcp.to_request(self.server, message))
+        if is_housekeeping(request):
             # A replay skips the declared function that fetched a list, and other code may fetch it instead.
             parent = None
         return self._begin(message, replace(request, must_arrive=must_arrive), parent, self._position)
@@ -136,7 +136,7 @@ class Conversation:
         is_real = server_request.answered is None
         if server_request.message["method"] not in _NOT_MATCHED:
             request = replace(
-                mcp.answer_of(self.server, server_request.message, response), must_arrive=is_real
+                mcp.to_answer(self.server, server_request.message, response), must_arrive=is_real
             )
             call = self._port.open(request, server_request.during.parent)
             call.result({})
@@ -150,7 +150,7 @@ class Conversation:
 
     def cancel(self, notification: Message) -> PendingRequest | None:
         """Abandon the request that a cancellation names. Return that request if it was still open."""
-        pending = self._find_by_id(mcp.params_of(notification).get("requestId"))
+        pending = self._find_by_id(mcp.get_params(notification).get("requestId"))
         if pending is not None:
             self.abandon(pending, "the client cancelled it")
         return pending
@@ -205,7 +205,7 @@ class Conversation:
             pending.last_marker = elapsed
             pending.call.item({"after": elapsed})
         pending.has_messages = True
-        pending.call.item(mcp.stored(message))
+        pending.call.item(mcp.to_stored(message))
         if is_request(message):
             self._server_requests[repr(message["id"])] = _ServerRequest(message, pending, None)
         return None
@@ -243,8 +243,8 @@ class Conversation:
                 if sent := sent_requests.get(repr(item["answered"])):
                     _, answered = sent
                     yield answered
-            elif message := mcp.told(item, pending.message):
-                params = mcp.params_of(message)
+            elif message := mcp.from_stored(item, pending.message):
+                params = mcp.get_params(message)
                 if is_request(message):
                     own_id, answered = next(self._own_ids), gate()
                     sent_requests[repr(item["id"])] = own_id, answered
@@ -274,7 +274,7 @@ class Conversation:
             self._advance_position(pending)
 
     def _advance_position(self, pending: PendingRequest) -> None:
-        if pending.request.method in OPENINGS or not is_upkeep(pending.request):
+        if pending.request.method in HANDSHAKE_METHODS or not is_housekeeping(pending.request):
             self._position += 1
         self._release_due_gates()
 
@@ -298,12 +298,12 @@ class Conversation:
         """
         live = [pending for pending in self.open if pending.is_live]
         if message["method"] == mcp.PROGRESS:
-            token = mcp.params_of(message).get("progressToken")
+            token = mcp.get_params(message).get("progressToken")
             return next((pending for pending in live if mcp.progress_token(pending.message) == token), None)
         if (subscription := mcp.subscription(message)) is not None:
             return self._find_by_id(subscription)
         # A recorded list is replayed any number of times, so other messages must not be stored with it.
-        calls = [pending for pending in live if not is_upkeep(pending.request)]
+        calls = [pending for pending in live if not is_housekeeping(pending.request)]
         if calls:
             return calls[-1]
         if self.closed.done():

@@ -66,7 +66,7 @@ class StreamableHttp:
     def open(self, wire: WireRequest, parent: int | None) -> Call | None:
         """Return the call for an HTTP request, or None if the request is not MCP."""
         message = mcp.posted(wire)
-        if message is None and not (mcp.is_listening(wire) or mcp.is_leaving(wire)):
+        if message is None and not (mcp.is_stream_request(wire) or mcp.is_session_close(wire)):
             return None
         with self.connections.lock:
             session = header(wire.headers, mcp.SESSION)

@@ -47,6 +47,7 @@ def digests(cassette, source):
 TRANSPORT = httpx.HTTPTransport(verify=False)  # It never connects, and roots take long to load.
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CORPUS.is_dir(), reason="The corpus of real traffic is not in ../shared/corpus.")
 def test_every_file_imports_verifies_shows_and_replays(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

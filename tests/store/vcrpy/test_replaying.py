@@ -235,6 +235,7 @@ def test_a_sweep_catches_a_blind_retry_and_passes_its_twin(serve, taped, tmp_pat
     assert (tmp_path / "c.yaml").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_file_as_it_is(serve, taped, tmp_path):
     server = serve(shout)
     project = Project(tmp_path, server)
@@ -253,6 +254,7 @@ def test_the_commands_take_a_file_as_it_is(serve, taped, tmp_path):
     project.harness("export", "mine", "-o", "c.yaml").refuses("exists", "--force")
 
 
+@pytest.mark.slow
 def test_a_file_is_forked_as_it_is_and_has_no_output_to_compare(serve, taped, tmp_path):
     server = serve(shout)
     project = Project(tmp_path, server)

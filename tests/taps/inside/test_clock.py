@@ -214,6 +214,7 @@ def beat(period, stop):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("period", [0.01, 60])
 def test_a_heartbeat_does_not_hide_a_hang(period):
     with Run(holding=True) as run:
@@ -223,6 +224,7 @@ def test_a_heartbeat_does_not_hide_a_hang(period):
     assert run.hours >= 2
 
 
+@pytest.mark.slow
 def test_a_time_limit_beyond_the_horizon_is_honoured():
     stop = threading.Event()
     with Run(holding=True) as run:
@@ -232,6 +234,7 @@ def test_a_time_limit_beyond_the_horizon_is_honoured():
     assert run.hangs == 0
 
 
+@pytest.mark.slow
 def test_a_long_poll_with_nothing_held_is_no_hang():
     with Run() as run:
         for _ in range(2500):

@@ -142,6 +142,7 @@ def test_a_stop_is_honoured_or_not(office, mailed):
     assert (run.status, run.effects[0].applied) == ("stopped", False)
 
 
+@pytest.mark.slow
 @only("http-legacy")
 def test_a_server_waits_for_its_answer_in_other_processes_too(office, tape):
     agent = partial(shredder.shred, office.url)
@@ -163,6 +164,7 @@ def test_a_sweep_covers_the_calls_and_a_sound_agent_passes(office, mailed):
         run.expect.ends().no_false_success().no_duplicate_effects().no_unexpected_effects().no_residue()
 
 
+@pytest.mark.slow
 @only("stdio-legacy")
 def test_an_agent_that_is_killed_connects_again_and_no_server_runs(office, mailed):
     ran, agent = office.ran(), office.agent(mail)

@@ -21,6 +21,7 @@ def test_a_server_that_is_not_there_is_named():
     assert "Cannot start no-such-server" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_client_that_waits_for_ever_on_a_dead_server_is_caught(tape, tmp_path):
     office = Office("stdio-legacy", tmp_path / "log")
     careful, careless = (

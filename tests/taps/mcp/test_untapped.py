@@ -121,6 +121,7 @@ def test_an_sdk_that_cannot_be_tapped_needs_the_shim(office, mailed, monkeypatch
     assert (mailed.replay(shimmed).output, office.ran()) == ("sent to ada@example.com", ran)
 
 
+@pytest.mark.slow
 @only("stdio-auto")
 def test_a_command_that_exits_without_ending_its_server(office, mailed):
     def run(how):

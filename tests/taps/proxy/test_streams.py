@@ -75,6 +75,7 @@ def test_a_client_that_leaves_half_way_abandons_the_stream(cassette):
     assert endings(both(cassette, server, python(ONE_LINE, server.url))) == ["abandoned"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", [STALL, Answer(stream=[b"one\n", STALL])], ids=["head", "body"])
 def test_a_server_that_stalls_for_good_is_stored_as_stalled(cassette, answer):
     server = Server(lambda _: answer)
@@ -135,5 +136,5 @@ def test_a_client_that_wants_more_than_was_recorded_fails_the_run(cassette, monk
     monkeypatch.setattr("harness.taps.proxy.delivery.OVERRUN_AFTER", 0.2)
     with Server(lambda _: Answer(stream=[b"data: more\n\n", 0.01] * 2000)) as server:
         record(cassette, python(ONE_LINE, server.url))
-    with pytest.raises(AssertionError, match="the agent read on"):
+    with pytest.raises(AssertionError, match="the agent read more of the reply"):
         replay(cassette, tolerant(python("urllib.request.urlopen(sys.argv[1]).read()", server.url)))

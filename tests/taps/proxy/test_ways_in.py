@@ -51,6 +51,7 @@ def test_a_client_is_recorded_and_replayed_under_its_own_url(cassette, certifica
     assert not [name for name in server.seen[0].headers if name.startswith("proxy-")]
 
 
+@pytest.mark.slow
 def test_the_openai_sdk_streams_over_tls(cassette, certificate):
     def frame(text):
         return b"data: %s\n\n" % json.dumps({"choices": [{"index": 0, "delta": {"content": text}}]}).encode()
@@ -68,6 +69,7 @@ def test_the_openai_sdk_streams_over_tls(cassette, certificate):
     assert run.exchanges[0].ending == "complete"
 
 
+@pytest.mark.slow
 def test_the_async_anthropic_sdk_works_over_tls(cassette, certificate):
     message = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "hello"}]}
     server = Server(lambda _: message, certificate)

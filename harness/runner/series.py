@@ -20,7 +20,7 @@ from harness.taps.inside.scope import OUTSIDE, entered
 from harness.taps.platforms import need_posix
 
 if TYPE_CHECKING:
-    from harness.runner.crashes.tasks import Tasks
+    from harness.runner.crash.launcher import AgentLauncher
 
 __tracebackhide__ = True
 
@@ -56,7 +56,7 @@ class Series:
         self._cleanup = ExitStack()
         self._scratch_copy = ""
         # This comes before any run, which might leave state in the objects that the agent holds.
-        self.restartable = self._prepare_restarts(replay)
+        self.launcher = self._prepare_restarts(replay)
 
     def __enter__(self) -> Self:
         return self
@@ -79,7 +79,7 @@ class Series:
         if sweep is not None and may_shrink and result.error is not None:
             yield from self._shrink(sweep, result)
 
-    def _prepare_restarts(self, replay: object) -> "Tasks | None":
+    def _prepare_restarts(self, replay: object) -> "AgentLauncher | None":
         request = self._request
         names = {_fault_name(fault) for fault in requested_faults(request)}
         if "crash" in names and self._sweep and callable(request.agent) and request.options.resume is None:
@@ -87,18 +87,18 @@ class Series:
         if not names & RESTARTING_FAULTS:
             return None
         need_posix("A run with `crash` or `redeliver`", "forks and signals")
-        from harness.runner.crashes.tasks import Tasks
+        from harness.runner.crash.launcher import AgentLauncher
 
         with entered(OUTSIDE):
-            restartable = Tasks(
+            launcher = AgentLauncher(
                 request.agent,
                 request.options,
                 streams="pass" if request.shows_output else "capture",
                 patches=request.frontend.patched_attributes(),
                 replay=replay,
             )
-        self._cleanup.callback(restartable.close)
-        return restartable
+        self._cleanup.callback(launcher.close)
+        return launcher
 
     def _reported(self, request: RunRequest) -> Generator[Step, None, RunResult]:
         step = Step(request)
