@@ -1,3 +1,5 @@
+"""Runs the `harness` command for `python -m harness`."""
+
 from harness.cli import main
 
 main()

@@ -51,7 +51,9 @@ def test_every_module_has_a_docstring():
 def has_docstring(value):
     if inspect.isclass(value):
         # The source is checked, because dataclasses and named tuples generate a `__doc__`.
-        tree = modules()[Path(inspect.getfile(value)).relative_to(PACKAGE)]
+        # The errors give `harness` as their module.
+        module = harness.core.errors if value.__module__ == "harness" else inspect.getmodule(value)
+        tree = modules()[Path(module.__file__).relative_to(PACKAGE)]
         classes = (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
         return any(node.name == value.__name__ and ast.get_docstring(node) for node in classes)
     if not (inspect.isroutine(value) or inspect.ismodule(value)):

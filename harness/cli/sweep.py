@@ -12,6 +12,7 @@ from harness.cli.arguments import command_argument, option_flags, record_flag, r
 from harness.core.text import count
 
 if TYPE_CHECKING:
+    from harness.report.viewer.runs import RunCollection
     from harness.runner.replay import Runner
     from harness.runner.sweep_policy import Row
 

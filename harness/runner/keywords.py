@@ -10,11 +10,11 @@ from decimal import Decimal
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from harness.core.watch import Command, Database, Folder
-from harness.faults.kind import Aimed, FaultKind
+from harness.faults.kind import FaultKind, UnresolvedFault
 
 Tool: TypeAlias = object
 """A function, a framework's tool object, a `Read`, an `Effect`, or the name or route of a tool."""
-Fault: TypeAlias = str | Aimed
+Fault: TypeAlias = str | UnresolvedFault
 Watch: TypeAlias = str | os.PathLike[str] | Folder | Command | Database
 
 

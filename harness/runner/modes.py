@@ -378,7 +378,7 @@ class Scenario(Mode):
     @property
     def max_spend(self) -> Decimal | None:
         # While branches are recorded, the limit is on what all the scenarios pay together.
-        return None if self.goes_live else self._options.max_spend
+        return None if self._options.record == "branches" else self._options.max_spend
 
     def open_writer(self, task: str) -> Writer | None:
         if not self.goes_live:

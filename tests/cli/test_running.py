@@ -107,7 +107,7 @@ def test_a_recording_with_no_traffic_fails(cli, project):
         ("record demo -- pythn agent.py", "Cannot start pythn: there is no such command"),
         ("record demo -- ./agent.py", "it is not executable"),
         ("record -- env true", "Name the cassette before --"),
-        ("record demo --volatile uuid date -- true", "'date' stands before --"),
+        ("record demo --volatile uuid date -- true", "'date' comes before --"),
         ("record demo --note -- true", "'--note' requires an argument"),
         ("record demo --max-spnd 1 -- true", "--max-spend"),
         ("record demo --max-spend=-1 -- true", "max_spend"),

@@ -110,7 +110,7 @@ def test_the_controller_reports_on_what_both_workers_ran(project, workers, tmp_p
     assert "leaves out" not in done.out
     ran = [len(list((tmp_path / name).rglob("runs/*.jsonl"))) for name in ("north", "south")]
     assert all(ran)
-    assert sum(ran) == 9
+    assert sum(ran) - 9 in (0, 1)  # A worker that has only fault scenarios first runs `clean`, unreported.
 
     assert "Orphaned cassettes" in done.out
     assert list(json.loads((project / ".harness/orphans.json").read_text())) == [
@@ -130,8 +130,8 @@ def test_a_worker_without_the_baseline_says_so(project, tmp_path):
     ("flags", "words"),
     [
         (["--tx=popen//chdir=copy", "--harness-update"], "Record and update without --tx"),
-        (["--tx=2*popen", "--harness-record=branches"], "One ceiling cannot hold"),
-        (["--tx=2*popen", "--harness-trials=2", "--harness-max-spend=1"], "One ceiling cannot hold"),
+        (["--tx=2*popen", "--harness-record=branches"], "max_spend cannot be enforced"),
+        (["--tx=2*popen", "--harness-trials=2", "--harness-max-spend=1"], "max_spend cannot be enforced"),
     ],
 )
 def test_what_workers_cannot_do_is_refused(project, flags, words):

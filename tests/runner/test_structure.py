@@ -24,7 +24,7 @@ def lookup(order):
 def test_only_the_modes_module_asks_which_kind_of_run_it_has():
     kinds = "Replaying|Recording|Scenario|Forking|Trialling|Ordinary|SweepScenario|ForkRequest|TrialRequest"
     asking = re.compile(
-        rf"(isinstance\([^()]*|case |is )\b({kinds})\b[)(:]|(started\.mode|\.label) (==|!=|in)"
+        rf"(isinstance\([^()]*|case |is )\b({kinds})\b[)(:]|(started\.mode|mode\.label) (==|!=|in)"
     )
     files = [
         path for folder in ("runner", "cli", "pytest_plugin") for path in (PACKAGE / folder).rglob("*.py")
@@ -56,7 +56,10 @@ def test_an_editor_can_see_every_option(method):
 
 def test_the_flags_of_an_option_have_its_help():
     flags = [
-        flag for _, subcommand in commands(command) for flag in subcommand.params if flag.name in OPTIONS
+        flag
+        for _, subcommand in commands(command)
+        for flag in subcommand.params
+        if flag.name in OPTIONS and flag.param_type_name == "option"
     ]
     assert [
         flag.name for flag in flags if flag.name != "record" and flag.help != OPTIONS[flag.name].help

@@ -27,7 +27,7 @@ import json, pathlib
 ROWS = {}
 
 def pytest_runtest_logreport(report):
-    if about := getattr(report, "harness_scenario", None):
+    if (about := getattr(report, "harness_scenario", None)) and about["row"]:
         ROWS.setdefault(about["test"].partition("::")[2], []).append(about["row"])
 
 def pytest_terminal_summary():

@@ -15,7 +15,7 @@ def kept(counter):
     path = counter.tape("look first")
 
     def kept(*faults):
-        sweep = plan_sweep(path, Options(faults=faults), functions=True)
+        sweep = plan_sweep(path, Options().with_({"faults": faults}, "The test"), functions=True)
         return [name for name in map(scenario_id, sweep.scenarios[1:]) if ":" not in name]
 
     return kept

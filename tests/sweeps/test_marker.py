@@ -165,7 +165,7 @@ def test_it(replay, _):
     done, rows = counter.sweep_in_pytest("--tb=short")
     assert set(verdicts(rows["test_it[live]"]).values()) == {"pass"}
     assert set(verdicts(rows["test_it[unseen]"]).values()) == {"fail"}
-    assert "gets results from refund, but no exchange lies behind them" in done.out
+    assert "gets results from refund, but the cassette has no such call" in done.out
 
 
 def test_branches_are_recorded_after_an_estimate_and_under_a_ceiling(counter):

@@ -24,7 +24,7 @@ _BULK_ENVIRON_READERS = ("__iter__", "copy")
 """These read every environment variable, so they do not show which ones an import depends on."""
 _FILE_HELPER_MODULES = ("pathlib", "shelve", "dbm", "configparser")
 """These open files on behalf of their caller."""
-_VOLATILE_FUNCTIONS = ("time", "time_ns", "monotonic", "utcnow", "getpid", "uuid1", "exists")
+_VOLATILE_FUNCTIONS = ("time", "time_ns", "monotonic", "utcnow", "getpid", "uuid1")
 """These cannot be wrapped, because the run's clock looks for the originals. Bytecode is searched instead."""
 
 
@@ -116,8 +116,8 @@ def _is_user_code(code: CodeType) -> bool:
 
 def _reads_volatile_value(module_code: CodeType) -> bool:
     """Return whether a module's top level reads a value that differs between processes, like the time."""
-    # `now` often takes a time zone, so any use of that name counts.
+    # `now` and `os.path.exists` take arguments, which hides the call, so any use of those names counts.
     return any(
-        name == "now" or (is_called and name in _VOLATILE_FUNCTIONS)
+        name in ("now", "exists") or (is_called and name in _VOLATILE_FUNCTIONS)
         for name, is_called in compat.loaded_names(module_code)
     )

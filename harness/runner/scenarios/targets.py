@@ -140,14 +140,14 @@ class Targets:
             held.append(f"{clip(name)} (#1-{times})" if times > 1 else f"{clip(name)} (#1)")
         return f"The cassette holds: {listed(held, 20) or 'nothing'}."
 
-    def _as_text(self, aimed: UnresolvedFault) -> str:
-        target, argument = aimed.target, aimed.argument
+    def _as_text(self, given: UnresolvedFault) -> str:
+        target, argument = given.target, given.argument
         if isinstance(target, int | float) or (isinstance(target, str) and target.isdecimal()):
             # The argument came first, as in status(429, "model").
             target, argument = "model" if argument is None else argument, target
         name = target if isinstance(target, str) else self._tool_registry.matched_name(target_name(target))
-        kind = aimed.name if argument is None else f"{aimed.name}:{argument}"
-        return f"{kind}@{name}#{aimed.nth}{'+' if aimed.onward else ''}"
+        kind = given.name if argument is None else f"{given.name}:{argument}"
+        return f"{kind}@{name}#{given.nth}{'+' if given.onward else ''}"
 
     def _kind(self, fault: Fault, kinds: dict[str, FaultKind]) -> FaultKind:
         kind = kinds.get(fault.name)
