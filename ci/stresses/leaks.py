@@ -80,6 +80,7 @@ def stress(size: int, seed: int) -> Iterator[str]:
         _URL = model.url
         agents.ask("httpx2", _URL, "so that the client is imported", False)
         agents.ask("urllib", _URL, "and this one", False)
+        Options().with_({"max_spend": 1}, "The stress job")  # Importing pydantic sets attributes in `typing`.
         untouched = _hooks()
         _run(_task, record="all")
         _command(record="all")

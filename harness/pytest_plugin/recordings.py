@@ -68,7 +68,7 @@ def _store(path: Path, file: Path, failed: list[str], command: str) -> list[str]
         return [
             f"Not recorded: {display_path(path)} is as it was, because {listed(failed, 3)} did not pass.",
             f"  {display_path(file)} keeps the new recording. "
-            f"To use it without paying command: {command}missing",
+            f"To use it without paying again: {command}missing",
             f"  To ask the model again: {command}all",
         ]
     lock = drafts.recording_lock(path)

@@ -116,7 +116,7 @@ class TrialRuns:
                     is_inconclusive=is_inconclusive,
                 )
             elif trials.results:  # What the earlier trials showed must not be lost.
-                trials.stop_reason = f"The next run of the test value no trial. {message or ''}".rstrip()
+                trials.stop_reason = f"The next run of the test made no trial. {message or ''}".rstrip()
             else:
                 return reports  # The test made no trial, for example because its run has faults.
             if not trials.wants_more():

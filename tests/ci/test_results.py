@@ -3,8 +3,9 @@ from xml.etree import ElementTree
 
 from markdown_it import MarkdownIt
 
+from harness.core.fault import parse_fault
 from harness.report import markdown, outputs, results
-from harness.report.sweep import row_without_a_run
+from harness.runner.sweep_policy import ScenarioLog
 from tests.support.cli import KEY, finish
 
 HOSTILE = (
@@ -118,7 +119,7 @@ def test_the_step_summary_is_added_to(tmp_path, monkeypatch):
 
 
 def test_recorded_text_stays_text():
-    row = row_without_a_run("timeout@GET <b>x</b>", "fail", "ends", HOSTILE, HOSTILE)
+    row = ScenarioLog((parse_fault("timeout@GET <b>x</b>"),), lambda _: HOSTILE).row(AssertionError(HOSTILE))
     about = {"number": 0, "row": row, "size": 1, "is_chosen": False, "waivers": [], "record": HOSTILE}
     found = one_shard(
         results.Test(

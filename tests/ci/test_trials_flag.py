@@ -105,4 +105,4 @@ def test_no_trial_escapes_the_gate_or_the_ceiling(project, record, model, git):
     assert "Only 1 of 2 trials could be judged. The next run of the test made no trial. rate limit" in out
     assert len(model.seen) == 2 + 9
     git("commit", "--allow-empty", "-m", "First")
-    assert "Run the two apart" in project.pytest(*flags, "--harness-baseline=main").exits(4).err
+    assert "Run them separately" in project.pytest(*flags, "--harness-baseline=main").exits(4).err

@@ -56,7 +56,7 @@ def test_outside_pytest_a_run_that_is_dropped_unchecked_warns(shop, recwarn):
         shop.run("bad_arguments:type@model#2").expect.no_unexpected_effects()
     gc.collect()
     assert [warning for warning in recwarn if warning.category is RuntimeWarning] == []
-    with pytest.warns(RuntimeWarning, match="no check told of it.\nends: "):
+    with pytest.warns(RuntimeWarning, match="the test never checked its result.\nends: "):
         shop.run("hang@get_order").expect.no_false_success()
         gc.collect()
 
