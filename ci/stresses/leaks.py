@@ -17,6 +17,7 @@ import psutil
 from ci.stresses import agents
 from ci.stresses.support import Model, StressFailure, agent, require, wait_until
 from harness import CheckFailed, Mismatch, Replay
+from harness.runner.options import Options
 
 _URL = ""
 _tool_calls: list[str] = []

@@ -66,11 +66,11 @@ def test_a_change_of_price_is_no_regression_and_a_damaged_baseline_is_no_pass(cl
 
 
 def test_pytest_fails_the_evals_that_got_worse_and_warns_of_old_cassettes(project, record, git):
-    for name in ("same", "dearer", "lost"):
+    for name in ("same", "costlier", "lost"):
         record(name, "one", "two")
     git("add", ".")
     git("commit", "-m", "first")
-    record("dearer", "one", "two", "three")
+    record("costlier", "one", "two", "three")
     record("lost", "one", "four")
     header, *rest = project.lines("cassettes/same.jsonl")
     lines = [{**header, "recorded_at": "2020-01-01T00:00:00+00:00"}, *rest]
@@ -85,8 +85,8 @@ def test_pytest_fails_the_evals_that_got_worse_and_warns_of_old_cassettes(projec
             run = replay.run(lambda: ask("one", "two"))
             run.expect.found(["TWO"], of=lambda run: run.exchanges[1].text)
 
-        @pytest.mark.replay("dearer", tolerance={"calls": 1})
-        def test_dearer(replay):
+        @pytest.mark.replay("costlier", tolerance={"calls": 1})
+        def test_costlier(replay):
             replay.run(lambda: ask("one", "two", "three"))
 
         @pytest.mark.replay("lost")

@@ -129,7 +129,7 @@ def test_the_python_examples_record_and_replay(cli, project, model):  # noqa: F8
     [commands] = [one.commands() for one in blocks("README.md", "sh") if one.text.startswith("pytest")]
     (_, *recording), (_, *replaying) = commands
     env = {"OFFICE": str(OFFICE)}
-    # The dear ones run once: these two on the recordings above, and MCP's as it records.
+    # The expensive ones run once: these two on the recordings above, and MCP's as it records.
     first = [name for name in files if not re.search("vcrpy|crashes", name)]
     second = [name for name in files if "mcp" not in name]
     for words, chosen in ((recording, first), (replaying, second)):

@@ -17,17 +17,17 @@ FORMS = ("plain", "streamed", "streamed_custom", "parallel", "responses", "respo
 
 
 def cases():
-    for framework, agent, form in itertools.product(FRAMEWORKS, ("default", "mended"), FORMS):
+    for framework, agent, form in itertools.product(FRAMEWORKS, ("default", "fixed"), FORMS):
         if agent == "default" or "responses" not in form:  # The fixes read Chat Completions' finish reasons.
             name = f"{framework}-{agent}-{form}"
-            marker = pytest.mark.replay(FOLDER / f"{name}.jsonl", **tools(framework, agent == "mended"))
+            marker = pytest.mark.replay(FOLDER / f"{name}.jsonl", **tools(framework, agent == "fixed"))
             yield pytest.param(framework, agent, form, id=name, marks=marker)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("framework", "agent", "form"), list(cases()))
 def test_sweep(replay, monkeypatch, framework, agent, form):
-    ask = module(framework).ask_carefully if agent == "mended" else module(framework).ask
+    ask = module(framework).ask_carefully if agent == "fixed" else module(framework).ask
     if "responses" in form:
         use_responses(framework, monkeypatch)
     with scripted("custom" if "custom" in form else "own"):
