@@ -75,10 +75,10 @@ def start() -> ChildOwner:
 
         owner.install(functools.partial(function_guard.install, owner, owner.settings["replayed"]))
     if owner.settings.get("watch"):
-        from . import witness
+        from . import write_hooks
 
         owner.watch = owner.settings["watch"]
-        owner.install(witness.install)
+        owner.install(write_hooks.install)
     if owner.settings.get("clock"):
         from . import clock
 

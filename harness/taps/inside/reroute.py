@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from . import aiohttp_reroute, native
+from . import aiohttp_reroute, native_clients
 from .control import open_tunnel
 from .guard import culprit, refuse
 from .hosts import authority, canonical
@@ -52,7 +52,7 @@ def install(patches: Patches) -> None:
     patches.when_imported("http.client", lambda module: _patch_http_client(patches, module))
     patches.when_imported("urllib3.connection", lambda module: _patch_urllib3(patches, module))
     patches.when_imported("aiohttp.connector", lambda module: _patch_aiohttp(patches, module))
-    native.install(patches)
+    native_clients.install(patches)
 
 
 def route_to(scope: Scope, scheme: str, host: str, port: int) -> Route | None:

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from harness.taps.inside.clock import kernel, strangers
+from harness.taps.inside.clock import foreign_threads, kernel
 from harness.taps.inside.scope import OUTSIDE, entered
 from tests.support.server import Answer, Server
 from tests.taps.inside.test_clock_rig import GUARD, HOUR, Run, compute, pause, spawn
@@ -181,8 +181,8 @@ def test_a_worker_that_an_earlier_run_started(server):
 
 @pytest.mark.parametrize("has_home", [True, False])
 def test_a_poller_gets_its_turn_before_every_timeout(has_home, monkeypatch):
-    monkeypatch.setattr(strangers, "POLLING", 0)
-    monkeypatch.setattr(strangers, "PATIENCE", 0)
+    monkeypatch.setattr(foreign_threads, "POLLING", 0)
+    monkeypatch.setattr(foreign_threads, "PATIENCE", 0)
     with ExitStack() as stack:
         submit = has_home and stack.enter_context(old_poller())
         with Run(holding=True) as run:
@@ -223,7 +223,7 @@ def test_an_old_workers_long_wait_does_not_delay_an_earlier_timeout():
 
 
 def test_a_thread_that_has_only_moved_house_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(strangers, "PATIENCE", 0.05)
+    monkeypatch.setattr(foreign_threads, "PATIENCE", 0.05)
     first, second = queue.SimpleQueue(), queue.SimpleQueue()
 
     def move():

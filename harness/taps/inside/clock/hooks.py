@@ -10,17 +10,17 @@ from contextlib import suppress
 from typing import Any
 
 from ..patches import Patches
-from . import loops, references, sockets
+from . import event_loops, time_functions, sockets
 from .lookup import waiting_clock
 from .stacks import is_in, is_test_tool, module_of
 from .waits import Join, Notification
 
 
 def install(patches: Patches) -> None:
-    references.swap(patches)
+    time_functions.swap(patches)
     _hook_conditions(patches)
     _hook_joins(patches)
-    loops.install(patches)
+    event_loops.install(patches)
     if hasattr(select, "poll"):
         sockets.install(patches)
 

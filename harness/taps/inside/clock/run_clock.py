@@ -13,11 +13,11 @@ from contextlib import contextmanager, suppress
 from ..scope import OUTSIDE, Job, Owner, RunEnded, entered
 from . import real
 from .horizon import Settling, Streak
-from .loops import Loops
+from .event_loops import Loops
 from .outside import Outside, Quiet
 from .processes import Alarm
-from .standstill import Roll, Standstill, clock_threads
-from .strangers import Jump
+from .idle_detection import Roll, Standstill, clock_threads
+from .foreign_threads import Jump
 from .waits import FOR_EVER, Wait
 
 # Pauses between looks, in real seconds. They only set the pace: no decision rests on them.

@@ -12,7 +12,7 @@ from ..scope import Job, Owner
 from . import kernel, locks
 from .processes import Children
 from .stacks import is_clocks, is_in, module_of, outwards, tops
-from .strangers import Jump, Strangers, find_dozing, is_harness, postures_of_all_but, threads_by_ident
+from .foreign_threads import Jump, Strangers, find_dozing, is_harness, postures_of_all_but, threads_by_ident
 from .waits import Wait
 
 clock_threads: dict[int, int] = {}

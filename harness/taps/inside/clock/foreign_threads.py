@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from ..scope import Owner, Scope
 from . import kernel, real
-from .loops import timers_of
-from .postures import Posture, posture_of
+from .event_loops import timers_of
+from .thread_state import Posture, posture_of
 from .stacks import tops
 from .waits import any_readable
 
