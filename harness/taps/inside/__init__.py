@@ -1,5 +1,23 @@
-"""Hooks that live inside the agent's interpreter: the test's own, or a Python child's.
+"""Hooks that live inside the agent's interpreter, which is the test's own or a child's.
 
-A child may run in another environment, so this package uses only the standard library of
-Python 3.9 and relative imports within itself.
+The base:
+- `scope` tracks which run the executing code belongs to, and `threads` carries that into new threads.
+- `patches` changes other modules for as long as a run needs it, and `swap` replaces a function's code.
+- `compat` holds every use of another project's private names.
+
+Taps, which send traffic to the run:
+- `reroute` tunnels HTTP clients to the run's proxy, and `control` opens the tunnels.
+- `mcp_sdk` and `mcp_pipes` do the same for stdio MCP servers.
+- `processes` gives child processes the environment that makes them join the run. They do so through
+  boot/sitecustomize.py and `child` in Python, and through node/preload.cjs in Node.
+
+Guards, which fail the run when the agent does something that no tap would see:
+- `guard` covers sockets, and `hosts` matches the host patterns that exempt them.
+- `native_clients` covers gRPC and litellm, `mcp_guard` MCP sessions, and `function_guard` declared
+  functions that are called in a child.
+
+`clock` skips the agent's waits, and `write_hooks` logs its writes to watched files and databases.
+
+A child may run in another environment, so this package uses only the standard library of Python 3.9, and
+only relative imports within itself.
 """

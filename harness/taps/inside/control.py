@@ -1,4 +1,4 @@
-"""How code inside the agent reaches the run's proxy: tunnels, and the control channel."""
+"""Connects code inside the agent to the run's proxy, through tunnels and a control channel."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ CONTROL_TARGET = "harness.control:0"
 
 
 def open_tunnel(port: int, token: str, target: str, headers: Mapping[str, str]) -> socket.socket:
-    """A blocking socket on which the proxy has accepted `CONNECT target`. Raises OSError otherwise."""
+    """Return a blocking socket on which the proxy has accepted `CONNECT target`, or raise `OSError`."""
     import socket
 
     with entered(OUTSIDE):
@@ -36,6 +36,7 @@ def open_tunnel(port: int, token: str, target: str, headers: Mapping[str, str]) 
 
 
 def tunnel_request(token: str, target: str, headers: Mapping[str, str]) -> bytes:
+    """Return the CONNECT request that asks the proxy for a tunnel to `target`."""
     credentials = binascii.b2a_base64(f"harness:{token}".encode(), newline=False).decode()
     fields = {"Host": target, "Proxy-Authorization": f"Basic {credentials}", **headers}
     lines = [f"CONNECT {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
@@ -43,6 +44,7 @@ def tunnel_request(token: str, target: str, headers: Mapping[str, str]) -> bytes
 
 
 def check_tunnel_reply(reply: bytes, target: str) -> None:
+    """Raise `ConnectionRefusedError` unless the proxy's reply accepts the tunnel."""
     status = reply.split(b"\r\n", 1)[0].decode("latin-1")
     if status.split()[1:2] != ["200"]:
         raise ConnectionRefusedError(
@@ -52,32 +54,32 @@ def check_tunnel_reply(reply: bytes, target: str) -> None:
 
 
 def _read_until(source: socket.socket, end: bytes) -> bytes:
-    """The proxy speaks only when asked, so nothing follows `end` that this could swallow."""
+    """Read up to `end`. The proxy sends nothing unless asked, so this cannot read too far."""
     data = b""
     while end not in data:
-        piece = source.recv(65536)
-        if not piece:
+        chunk = source.recv(65536)
+        if not chunk:
             raise ConnectionResetError(
                 "The harness's proxy closed the connection. "
                 "If this process has outlived its run, end it before the agent returns."
             )
-        data += piece
+        data += chunk
     return data
 
 
 class Control:
-    """A child's line to its run: one JSON object per line, each way."""
+    """A child's control channel to its run. Each request and each answer is one line of JSON."""
 
     def __init__(self, port: int, token: str) -> None:
         self._port = port
         self._token = token
         self._idle: dict[int, list[socket.socket]] = {}
-        """By process id, so that a forked copy never talks on its parent's channels."""
+        """Unused channels by process id, so that a forked child never uses its parent's."""
 
     def ask(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Send a message and wait for its answer. Raises OSError if the run has gone."""
-        # Each question has a channel to itself. With no lock, neither a slow answer,
-        # a signal handler that asks, nor a fork can block another question.
+        """Send a message and return the answer. Raise `OSError` if the run has ended."""
+        # Each request has a channel to itself and takes no lock, so it cannot be blocked by a slow answer
+        # to another request, by a request from a signal handler, or by a fork.
         idle = self._idle.setdefault(os.getpid(), [])
         with entered(OUTSIDE):
             try:
@@ -88,13 +90,13 @@ class Control:
                 channel.sendall(json.dumps(message).encode() + b"\n")
                 answer: dict[str, Any] = json.loads(_read_until(channel, b"\n"))
             except BaseException:
-                channel.close()  # Its answer may still come, and would be taken for the next one's.
+                channel.close()  # A late answer would be mistaken for the answer to the next request.
                 raise
         idle.append(channel)
         return answer
 
     def close(self) -> None:
-        """Close the channels that are not in use. A later question opens a new one."""
+        """Close the channels that are not in use. A later request opens a new one."""
         channels, self._idle = self._idle, {}
         for idle in channels.values():
             for channel in idle:

@@ -14,20 +14,21 @@ from .scope import Owner
 
 
 def install(owner: Owner, names: Collection[str], patches: Patches) -> None:
-    """`names` are `module:qualified.name`."""
+    """Make these functions fail the run when they are called. `names` are `module:qualified.name`."""
 
-    def guard(module: str, name_here: str, *_: Any) -> None:
+    def guard(module: str, loaded_as: str, *_: Any) -> None:
         from .swap import swap
 
-        # By search, since a decorator may have put a framework's object in the function's place.
+        # Search all objects, since a decorator may have replaced the function with a framework's object.
         for function in gc.get_objects():
-            if type(function) is FunctionType and function.__module__ == name_here:
+            if type(function) is FunctionType and function.__module__ == loaded_as:
                 name = f"{module}:{function.__qualname__}"
-                if name in names and not name.endswith("<lambda>"):  # All of a module's have one name.
+                # All the lambdas of a module have the same name, so they cannot be told apart.
+                if name in names and not name.endswith("<lambda>"):
                     patches.on_undo(swap(function, functools.partial(_refuse, owner, name)))
 
     def guard_main(spawn: Any) -> None:
-        """A worker of `multiprocessing` runs its parent's script again, under another name."""
+        """Guard the parent's script, which a `multiprocessing` worker runs again as `__mp_main__`."""
         real_prepare = spawn.prepare
 
         def prepare(data: Any) -> None:

@@ -1,4 +1,4 @@
-"""The host patterns of the `live` and `ignore` options."""
+"""Matches hosts against the patterns of the `live` and `ignore` options."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ _THIS_MACHINE = "localhost"
 
 
 def host_matches(pattern: str, host: str, port: int | None) -> bool:
-    """Match "host", "host:port", "*.example.com" or "[::1]:5432". A name look-up has no port."""
+    """Return whether a host matches a pattern. `port` is None for a name look-up.
+
+    A pattern looks like "host", "host:port", "*.example.com" or "[::1]:5432".
+    """
     wanted_host, wanted_port = _split(pattern.strip())
     if wanted_port is not None and port is not None and wanted_port.lstrip("0") != str(port):
         return False
@@ -19,17 +22,18 @@ def host_matches(pattern: str, host: str, port: int | None) -> bool:
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether a host is "localhost" or a loopback address."""
     host = canonical(host)
     return host == _THIS_MACHINE or (host.startswith("127.") and _is_ipv4(host))
 
 
 def is_address(host: str) -> bool:
-    """Whether this is an IP address, which needs no look-up."""
+    """Return whether a host is an IP address, which needs no look-up."""
     return ":" in host or _is_ipv4(host)
 
 
 def canonical(host: str) -> str:
-    """One spelling for each host."""
+    """Return a normalised spelling of a host, for comparisons."""
     host = host.lower().strip("[]").rstrip(".")
     if ":" in host:
         host = _canonical_ipv6(host)
@@ -37,7 +41,7 @@ def canonical(host: str) -> str:
 
 
 def authority(host: str, port: int | None) -> str:
-    """The host and port as a URL or a pattern has them."""
+    """Return a host and port as they are written in a URL or a pattern."""
     if ":" in host and not host.startswith("["):
         host = f"[{host}]"
     return host if port is None else f"{host}:{port}"

@@ -1,60 +1,63 @@
-"""Refuses the MCP SDK's calls to a server that no tap stands before, which would really run in a replay."""
+"""Refuses the MCP SDK's calls to servers that are not tapped, since they would really run in a replay."""
 
 from __future__ import annotations
 
 import functools
-import gc
 import os
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from types import AsyncGeneratorType, FrameType
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from .compat import libraries
+from .compat.libraries import MCP_MEMORY, MCP_SSE, MCP_STDIO
 from .guard import refuse
 from .hosts import authority
 from .mcp_pipes import without_shim
 from .patches import Patches
 from .scope import Owner, current
 
-_STDIO, _MEMORY, _SSE = "mcp.client.stdio", "mcp.shared.memory", "mcp.client.sse"
-_TRANSPORTS = (_STDIO, _MEMORY, _SSE, "mcp.client.streamable_http")
-_CALL = "tools/call"
-_WORK = (_CALL, "resources/read", "prompts/get", "completion/complete")
+_TOOL_CALL = "tools/call"
+_GUARDED_METHODS = (_TOOL_CALL, "resources/read", "prompts/get", "completion/complete")
 
-_transports: WeakKeyDictionary[Any, tuple[str, str]] = WeakKeyDictionary()
-"""The SDK's module that carries each session's messages, if one does, and its URL."""
+_transports: WeakKeyDictionary[Any, tuple[str | None, str]] = WeakKeyDictionary()
+"""The module and the URL of each session's transport."""
 
 
 def install(patches: Patches) -> None:
+    """Guard the MCP SDK's client sessions and its stdio client."""
     patches.when_imported("mcp.client.session", lambda module: _guard_calls(patches, module.ClientSession))
-    patches.when_imported(_STDIO, lambda _: _guard_starts(patches, sys.modules["anyio"]))
+    patches.when_imported(MCP_STDIO, lambda module: _guard_server_starts(patches, module))
 
 
-def claimed(connection: Any, owner: Owner | None) -> Any:
-    """Mark a session or a server's process with the run in which it began."""
-    connection._harness_owner = owner
+def mark_owner(connection: Any, owner: Owner | None) -> Any:
+    """Mark a session or a server's process with the run in which it was opened, and return it."""
+    connection.harness_owner = owner
     return connection
 
 
-def _guard_starts(patches: Patches, anyio: Any) -> None:
-    """The stdio client gets this far only if its version has no place for the tap."""
+def _owner_of(connection: Any) -> Owner | None:
+    return getattr(connection, "harness_owner", None)
+
+
+def _guard_server_starts(patches: Patches, stdio: Any) -> None:
+    """Refuse to start a real server. The stdio client only tries to if its version cannot be tapped."""
+    anyio = sys.modules["anyio"]
     real_open = anyio.open_process
 
     @functools.wraps(real_open)
     async def open_process(command: Any, *args: Any, **kwargs: Any) -> Any:
         scope = current()
-        if scope.owner is not None and not scope.unguarded and _is_called_from(_STDIO):
-            words = [os.fsdecode(word) for word in command]
-            if without_shim(words) == words:
-                refuse(
-                    scope.owner,
+        if scope.owner is not None and not scope.unguarded and _is_called_from(MCP_STDIO):
+            argv = [os.fsdecode(arg) for arg in command]
+            if without_shim(argv) == argv:
+                message = (
                     "The harness cannot tap the stdio client of this version of the MCP SDK, so the server "
-                    "would really run. Put `harness mcp --` before the server's command.",
+                    "would really run. Put `harness mcp --` before the server's command."
                 )
+                refuse(scope.owner, f"{message} {libraries.explain_untapped_mcp_stdio(stdio)}")
         process = await real_open(command, *args, **kwargs)
-        return claimed(process, scope.owner) if _is_called_from(_STDIO) else process
+        return mark_owner(process, scope.owner) if _is_called_from(MCP_STDIO) else process
 
     patches.set(anyio, "open_process", open_process)
 
@@ -72,46 +75,58 @@ def _guard_calls(patches: Patches, session_class: Any) -> None:
     @functools.wraps(real_init)
     def init(session: Any, *args: Any, **kwargs: Any) -> None:
         real_init(session, *args, **kwargs)
-        claimed(session, current().owner)
+        mark_owner(session, current().owner)
 
     @functools.wraps(real_send)
     async def send_request(session: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         scope, message = current(), getattr(request, "root", request)
-        if scope.owner is not None and not scope.unguarded and getattr(message, "method", None) in _WORK:
-            _check(scope.owner, session, str(message.params.name) if message.method == _CALL else None)
+        method = getattr(message, "method", None)
+        if scope.owner is not None and not scope.unguarded and method in _GUARDED_METHODS:
+            tool = str(message.params.name) if method == _TOOL_CALL else None
+            _check_request(scope.owner, session, tool)
         return await real_send(session, request, *args, **kwargs)
 
     patches.set(session_class, "__init__", init)
     patches.set(session_class, "send_request", send_request)
 
 
-def _check(owner: Owner, session: Any, tool: str | None) -> None:
-    if session not in _transports:
-        _transports[session] = _transport_of(session)
-    (transport, url), let_it = _transports[session], f'If it is harmless, let it run: live=["{tool}"].'
-    if transport == _SSE:
+def _check_request(owner: Owner, session: Any, tool: str | None) -> None:
+    """Refuse a request that no tap would see. `tool` is None unless the request calls a tool."""
+    transport, url = _transport_of(session)
+    if transport == MCP_SSE:
         _check_sse(owner, url)
     if tool is not None and owner.is_live(tool, None):  # A bare name under `live` may be a host or a tool.
         return
-    if transport == _MEMORY and tool is not None and tool not in owner.functions:
+    live_advice = f'If it is harmless, let it run: live=["{tool}"].'
+    if transport == MCP_MEMORY and tool is not None and tool not in owner.functions:
         refuse(
             owner,
             f"The MCP tool {tool} belongs to a server in the agent's own process, so it would really run in "
             "a replay. Pass its function, not its name, in `reads` or `effects`, or reach the server over "
-            f"stdio or HTTP. {let_it}",
+            f"stdio or HTTP. {live_advice}",
         )
-    if transport in (_STDIO, "") and getattr(session, "_harness_owner", None) is not owner:
-        what = "An MCP server was called" if tool is None else f"The MCP tool {tool} was called"
-        refuse(
-            owner,
-            f"{what} on a connection that is older than the run, so it would really run in a replay. "
+    if transport in (MCP_STDIO, None) and _owner_of(session) is not owner:
+        problem = (
+            "was called on a connection that is older than the run, so it would really run in a replay. "
             "Connect inside the agent that `run` is given, or declare the function that makes the call in "
-            f"`reads` or `effects`.{'' if tool is None else ' ' + let_it}",
+            "`reads` or `effects`."
         )
+        if tool is None:
+            refuse(owner, f"An MCP server {problem}")
+        refuse(owner, f"The MCP tool {tool} {problem} {live_advice}")
+
+
+def _transport_of(session: Any) -> tuple[str | None, str]:
+    if session not in _transports:
+        transport = libraries.mcp_transport(session)
+        if transport.process is not None:  # The server's process may be older than the session.
+            mark_owner(session, _owner_of(transport.process))
+        _transports[session] = transport.module, transport.url
+    return _transports[session]
 
 
 def _check_sse(owner: Owner, url: str) -> None:
-    """Its answers come on one long GET, which a replay would send before the questions."""
+    """Refuse HTTP+SSE. Its responses all come on one GET, which a replay would send before the requests."""
     from urllib.parse import urlsplit
 
     parts = urlsplit(url)
@@ -124,31 +139,3 @@ def _check_sse(owner: Owner, url: str) -> None:
             f'replayed. Use Streamable HTTP, list "{where}" under `live`, or declare the function that '
             "connects and calls in `reads` or `effects`.",
         )
-
-
-def _transport_of(session: Any) -> tuple[str, str]:
-    """A transport is a generator, suspended for as long as it is open, that holds the session's stream."""
-    holder = getattr(session, "_dispatcher", session)
-    if type(holder).__name__ == "DirectDispatcher":
-        return _MEMORY, ""
-    stream = getattr(holder, "_write_stream", None)
-    for generator in _generators() if stream is not None else ():
-        frame = generator.ag_frame if type(generator) is AsyncGeneratorType else None
-        if frame and frame.f_globals.get("__name__") in _TRANSPORTS and _holds(frame.f_locals, stream):
-            if "process" in frame.f_locals:  # It may be older than the session.
-                claimed(session, getattr(frame.f_locals["process"], "_harness_owner", None))
-            carrier = getattr(frame.f_locals.get("client"), "_transport", None)
-            is_in_process = type(carrier).__name__.endswith("ASGITransport")
-            return _MEMORY if is_in_process else frame.f_globals["__name__"], str(frame.f_locals.get("url"))
-    return "", ""
-
-
-def _holds(variables: Mapping[str, Any], stream: Any) -> bool:
-    return any(value is stream for value in variables.values())
-
-
-def _generators() -> Iterable[Any]:
-    """asyncio's own loop keeps a list. Under any other, all objects have to be searched."""
-    with suppress(KeyError, RuntimeError, AttributeError):
-        return list(sys.modules["asyncio"].get_running_loop()._asyncgens)
-    return gc.get_objects()

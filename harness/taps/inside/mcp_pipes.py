@@ -1,4 +1,8 @@
-"""The agent's end of a stdio MCP server: a socket in place of its pipes, and the real one on demand."""
+"""Connects a stdio MCP client to the run's proxy, and starts the real server if the proxy asks for it.
+
+Each server gets two tunnels. The client uses one in place of the server's pipes. The other waits on a thread
+until the proxy needs the real server, and then relays that server's input and output.
+"""
 
 from __future__ import annotations
 
@@ -21,80 +25,93 @@ TARGET = "harness.mcp:0"
 PARENT = "harness-parent"
 """The key of a line that names the declared function from which the next requests come."""
 HOLDS = "harness-holds"
-"""The key of a line that says whether the client has still to end its server."""
+"""The key of a line that says whether the client still has its server open."""
 VARIABLES = "harness-variables"
 """The key of a line with the server's environment, whose secrets may come back in a result."""
 FAILED = "harness-failed"
 """The key of a line that says why the server could not start."""
-PIECE = 1 << 16
+CHUNK_SIZE = 1 << 16
 
-# What the protocol's own clients allow a server, before each signal.
-_TIME_TO_EXIT = 2.0
-_WORDS, _LETTERS = 40, 300
+_EXIT_TIMEOUT = 2.0
+"""The seconds that a server gets to exit before each signal, as in the protocol's own clients."""
+
+# The command is sent in a header, so it is truncated.
+_MAX_ARGUMENTS = 40
+_MAX_ARGUMENT_LENGTH = 300
 
 
 def connect(
-    address: tuple[int, str], command: Sequence[str], environment: Mapping[str, str], **popen: Any
+    address: tuple[int, str], command: Sequence[str], environment: Mapping[str, str], **popen_options: Any
 ) -> socket.socket:
-    """What is sent on it goes to the server, and what comes back is the server's output."""
-    pair = {"Harness-Mcp": os.urandom(8).hex()}
-    words = json.dumps([word[-_LETTERS:] for word in command[:_WORDS]])
-    server = open_tunnel(*address, TARGET, {**pair, "Harness-Command": words})
-    start_own_thread("mcp-server", lambda: _stand_by(server, command, environment, popen))
-    client = open_tunnel(*address, TARGET, pair)
+    """Return a socket that acts as the stdin and stdout of the server that `command` starts."""
+    pair_id = {"Harness-Mcp": os.urandom(8).hex()}
+    short_command = json.dumps([arg[-_MAX_ARGUMENT_LENGTH:] for arg in command[:_MAX_ARGUMENTS]])
+    server = open_tunnel(*address, TARGET, {**pair_id, "Harness-Command": short_command})
+    start_own_thread(
+        "mcp-server", lambda: _start_server_on_request(server, command, environment, popen_options)
+    )
+    client = open_tunnel(*address, TARGET, pair_id)
     client.sendall(json.dumps({VARIABLES: dict(environment)}).encode() + b"\n")
     return client
 
 
 def parent_line(parent: int | None) -> bytes:
+    """Return the line that names the declared function from which the next requests come."""
     return json.dumps({PARENT: parent}).encode() + b"\n"
 
 
 def holding_line(holds: bool) -> bytes:
+    """Return the line that says whether the client still has its server open."""
     return json.dumps({HOLDS: holds}).encode() + b"\n"
 
 
 def without_shim(command: Sequence[str]) -> Sequence[str]:
-    """`harness mcp -- SERVER` is SERVER, to a client that is tapped already."""
-    names = [os.path.splitext(os.path.basename(word))[0] for word in command]
-    for at in range(len(command) - 2):
-        if (names[at], command[at + 1]) == ("harness", "mcp"):
-            return command[at + 2 + (command[at + 2] == "--") :] or command
+    """Strip `harness mcp --` from a command, since a client that is already tapped does not need it."""
+    names = [os.path.splitext(os.path.basename(arg))[0] for arg in command]
+    for index in range(len(command) - 2):
+        if (names[index], command[index + 1]) == ("harness", "mcp"):
+            server = command[index + 2 :]
+            if server[0] == "--":
+                server = server[1:]
+            return server or command
     return command
 
 
 def copy(read: Callable[[], bytes], write: Callable[[bytes], object]) -> None:
-    """Until either side ends."""
+    """Copy bytes from `read` to `write` until either side is closed."""
     with suppress(OSError, ValueError):
         while data := read():
             write(data)
 
 
-def _stand_by(
-    tunnel: socket.socket, command: Sequence[str], environment: Mapping[str, str], popen: dict[str, Any]
+def _start_server_on_request(
+    tunnel: socket.socket,
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    popen_options: dict[str, Any],
 ) -> None:
     import subprocess
 
-    with suppress(OSError), tunnel, tunnel.makefile("rb") as orders:
-        order = orders.readline()
-        if not order:
+    with suppress(OSError), tunnel, tunnel.makefile("rb") as incoming:
+        start_request = incoming.readline()
+        if not start_request:
             return
         try:
             process = subprocess.Popen(
                 command,
-                env=_unhooked(environment, json.loads(order)["environment"]),
+                env=_without_hooks(environment, json.loads(start_request)["environment"]),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 start_new_session=True,
-                **popen,
+                **popen_options,
             )
         except (OSError, ValueError) as error:
             tunnel.sendall(json.dumps({FAILED: f"{error}. Check its command."}).encode() + b"\n")
             return
-        _relay(process, tunnel, orders)
+        _relay(process, tunnel, incoming)
 
 
-def _relay(process: subprocess.Popen[bytes], tunnel: socket.socket, orders: Any) -> None:
+def _relay(process: subprocess.Popen[bytes], tunnel: socket.socket, incoming: Any) -> None:
     import socket
 
     stdin, stdout = process.stdin, process.stdout
@@ -102,7 +119,7 @@ def _relay(process: subprocess.Popen[bytes], tunnel: socket.socket, orders: Any)
 
     def pass_output() -> None:
         with stdout:
-            copy(lambda: os.read(stdout.fileno(), PIECE), tunnel.sendall)
+            copy(lambda: os.read(stdout.fileno(), CHUNK_SIZE), tunnel.sendall)
         with suppress(OSError):
             tunnel.shutdown(socket.SHUT_WR)
 
@@ -112,32 +129,37 @@ def _relay(process: subprocess.Popen[bytes], tunnel: socket.socket, orders: Any)
 
     output = start_own_thread("mcp-output", pass_output)
     with suppress(OSError), stdin:
-        copy(lambda: orders.read1(PIECE), pass_input)
-    _end(process)
-    output.join(_TIME_TO_EXIT)
+        copy(lambda: incoming.read1(CHUNK_SIZE), pass_input)
+    _stop_server(process)
+    output.join(_EXIT_TIMEOUT)
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _stop_server(process: subprocess.Popen[bytes]) -> None:
     import subprocess
 
-    for sign in (signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM)):
+    kill = getattr(os, "killpg", os.kill)
+    for signal_number in (signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM)):
         try:
-            process.wait(_TIME_TO_EXIT)
+            process.wait(_EXIT_TIMEOUT)
             return
         except subprocess.TimeoutExpired:
             with suppress(OSError):
-                (os.killpg if hasattr(os, "killpg") else os.kill)(process.pid, sign)
+                kill(process.pid, signal_number)
     process.wait()
 
 
-def _unhooked(environment: Mapping[str, str], originals: Mapping[str, str]) -> dict[str, str]:
-    """A server's own calls are not the agent's, so it gets the variables that it would have had."""
+def _without_hooks(environment: Mapping[str, str], originals: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment that the server would have had without a run. Its calls are not the agent's."""
     hooked = {*environment.get(PASS_ON_VARIABLE, "").split(","), PASS_ON_VARIABLE, RUN_VARIABLE}
     result = {name: value for name, value in environment.items() if name not in hooked}
     result.update((name, originals[name]) for name in hooked & environment.keys() & originals.keys())
     if RUN_VARIABLE in environment:
-        entries = [one for one in result.pop("PYTHONPATH", "").split(os.pathsep) if one not in ("", BOOT)]
-        result.update({"PYTHONPATH": os.pathsep.join(entries)} if entries else {})
+        entries = [
+            entry for entry in result.pop("PYTHONPATH", "").split(os.pathsep) if entry not in ("", BOOT)
+        ]
+        if entries:
+            result["PYTHONPATH"] = os.pathsep.join(entries)
         result.pop("NODE_OPTIONS", None)
-        result.update({name: originals[name] for name in ["NODE_OPTIONS"] if name in originals})
+        if "NODE_OPTIONS" in originals:
+            result["NODE_OPTIONS"] = originals["NODE_OPTIONS"]
     return result

@@ -1,4 +1,4 @@
-"""Changes to other modules that are shared by overlapping runs and undone after the last one."""
+"""Patches other modules. Overlapping runs share a patch, and it is undone when the last one ends."""
 
 from __future__ import annotations
 
@@ -16,8 +16,12 @@ _lock = threading.RLock()
 _installed: dict[Hashable, Patches] = {}
 
 
+class PatchError(RuntimeError):
+    """A patch that the run needs cannot be applied to this version of Python or of a library."""
+
+
 class Patches:
-    """What one installer changed."""
+    """The changes that one installer made, and how to undo them."""
 
     def __init__(self) -> None:
         self.users = 0
@@ -25,11 +29,12 @@ class Patches:
         self._watcher: _ImportWatcher | None = None
 
     def set(self, target: Any, name: str, value: Any) -> None:
+        """Set an attribute of a module or class until `undo`."""
         before = vars(target).get(name, _ABSENT)
         setattr(target, name, value)
 
         def restore() -> None:
-            # Someone who patched on top still calls our hook, which passes through outside a run.
+            # If someone has patched over our hook, leave both. Ours does nothing outside a run.
             if vars(target).get(name) is not value:
                 return
             if before is _ABSENT:
@@ -40,10 +45,11 @@ class Patches:
         self.on_undo(restore)
 
     def on_undo(self, action: Callable[[], object]) -> None:
+        """Register an action for `undo` to run."""
         self._undo.append(action)
 
     def when_imported(self, name: str, patch: Callable[[Any], None]) -> None:
-        """Call `patch(module)` now, or as soon as the agent imports it. We never import it ourselves."""
+        """Call `patch(module)` now, or as soon as the agent imports the module. This never imports it."""
         if sys.modules.get(name) is not None:
             patch(sys.modules[name])
             return
@@ -54,6 +60,7 @@ class Patches:
         self._watcher.wanted.append((name, patch))
 
     def undo(self) -> None:
+        """Undo every change, latest first."""
         while self._undo:
             self._undo.pop()()
 
@@ -61,12 +68,12 @@ class Patches:
         watcher, self._watcher = self._watcher, None
         if watcher is not None:
             watcher.wanted.clear()
-            # A new list, because another thread may be half-way through the old one.
+            # Make a new list, because another thread may be iterating over the old one.
             sys.meta_path = [finder for finder in sys.meta_path if finder is not watcher]
 
 
 def acquire(install: Callable[[Patches], None], key: Hashable = None) -> Callable[[], None]:
-    """Run `install` unless it is in force already. Returns what gives this claim on it up."""
+    """Run `install` unless its patches are already in place. Return a function that releases them."""
     key = install if key is None else key
     with _lock:
         patches = _installed.get(key)
@@ -90,7 +97,7 @@ def acquire(install: Callable[[Patches], None], key: Hashable = None) -> Callabl
 
 
 def _renew_lock() -> None:
-    """A thread that held the lock at the moment of a fork is not there to release it in the copy."""
+    """Replace the lock after a fork, since the thread that held it does not exist in the child."""
     global _lock
     _lock = threading.RLock()
 
@@ -100,6 +107,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class _ImportWatcher:
+    """An import finder that patches the wanted modules as soon as they have been executed."""
+
     def __init__(self) -> None:
         self.wanted: list[tuple[str, Callable[[Any], None]]] = []
         self._searching: set[str] = set()
@@ -122,15 +131,18 @@ class _ImportWatcher:
     def _loaded(self, fullname: str, module: ModuleType) -> None:
         with _lock:
             due = [patch for name, patch in self.wanted if name == fullname]
-            self.wanted = [one for one in self.wanted if one[0] != fullname]
             for patch in due:
                 patch(module)
+            # If a patch raises, the import fails and the module stays wanted, so a retry is patched too.
+            self.wanted = [(name, patch) for name, patch in self.wanted if name != fullname]
 
 
 class _Loader:
-    def __init__(self, loader: Any, loaded: Callable[[ModuleType], None]) -> None:
+    """Wraps a module's real loader, and calls `on_loaded` after the module has been executed."""
+
+    def __init__(self, loader: Any, on_loaded: Callable[[ModuleType], None]) -> None:
         self._loader = loader
-        self._loaded = loaded
+        self._on_loaded = on_loaded
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -139,4 +151,4 @@ class _Loader:
         if module.__spec__ is not None and module.__spec__.loader is self:  # type: ignore[comparison-overlap]
             module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        self._loaded(module)
+        self._on_loaded(module)

@@ -1,29 +1,34 @@
-"""Gives the processes that a run's agent starts the environment that leads to the run."""
+"""Makes the processes that the agent starts join its run, and refuses those that cannot."""
 
 from __future__ import annotations
 
 import functools
 import json
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .guard import audit, culprit, refuse
+from .compat import cpython
+from .guard import audit, describe_caller, guard_calls, guarded, refuse
 from .patches import Patches
-from .scope import OUTSIDE, Owner, Scope, current, entered
+from .scope import OUTSIDE, Owner, Scope, current, entered, inherited
 
 RUN_VARIABLE = "HARNESS_RUN"
-"""The run's settings, as JSON."""
+"""The variable that holds the run's settings, as JSON."""
 PASS_ON_VARIABLE = "HARNESS_PASS_ON"
-"""The names of the proxy's variables, which a Python child gives to its own children."""
+"""The variable that lists the proxy variables, which a child passes on to its own children."""
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _NODE_PRELOAD = os.path.join(os.path.dirname(BOOT), "node", "preload.cjs")
 
 _ENV_POSITION = 10
-"""Of `env` among the arguments of `subprocess.Popen`."""
+"""The position of `env` among the arguments of `subprocess.Popen`."""
+_POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
+"""The methods that give a `multiprocessing.Pool` work. `apply` calls `apply_async`."""
 
 
 def install(patches: Patches) -> None:
+    """Patch every way of starting a process, so that the child gets the run's environment."""
     _patch_system(patches)
     _patch_exec(patches)
     for name in ("posix_spawn", "posix_spawnp"):
@@ -31,24 +36,32 @@ def install(patches: Patches) -> None:
             _patch_posix_spawn(patches, name)
     patches.when_imported("subprocess", lambda module: _patch_popen(patches, module.Popen))
     patches.when_imported("multiprocessing.util", lambda module: _patch_spawn(patches, module))
-    patches.when_imported(
-        "multiprocessing.popen_forkserver", lambda module: _patch_forkserver(patches, module.Popen)
-    )
+    patches.when_imported("multiprocessing.popen_spawn_posix", cpython.probe_spawn)
+    for name, patch in (
+        ("multiprocessing.context", _patch_start_methods),
+        ("multiprocessing.forkserver", _guard_fork_server),
+        ("multiprocessing.pool", _guard_process_pools),
+        ("concurrent.futures.process", _guard_process_executors),
+        ("concurrent.interpreters", _guard_interpreters),
+        ("concurrent.futures.interpreter", _guard_interpreter_pools),
+    ):
+        patches.when_imported(name, functools.partial(patch, patches))
     for name in ("subprocess_exec", "subprocess_shell"):
         patches.when_imported("uvloop", functools.partial(_patch_uvloop, patches, name))
-    # The patches make their real calls outside the run, so these fire only for what slipped past.
-    audit({event: functools.partial(_on_slip, event) for event in ("os.system", "os.posix_spawn", "os.exec")})
+    # The patches make their real calls outside the run, so these events mean that a patch was bypassed.
+    events = ("os.system", "os.posix_spawn", "os.exec")
+    audit({event: functools.partial(_refuse_unpatched_call, event) for event in events})
 
 
 def forked(owner: Owner) -> bool:
-    """Whether this process is a forked copy of the one in which the run began."""
-    return owner.made_in != os.getpid()
+    """Return whether this process is a forked copy of the one in which the run began."""
+    return owner.pid != os.getpid()
 
 
 def hooked_environment(
     base: Mapping[str, str], proxy_variables: Mapping[str, str], settings: Mapping[str, Any]
 ) -> dict[str, str]:
-    """`base`, with the proxy's variables and what makes a Python or Node child load its hooks.
+    """Return `base` plus the proxy variables and those that make a Python or Node child load the hooks.
 
     Whatever an outer run left in `base` is replaced, so the inner run wins.
     """
@@ -68,10 +81,10 @@ def _environment(owner: Owner, scope: Scope, given: Mapping[Any, Any] | None) ->
     if owner.closed:
         refuse(
             owner,
-            f"{culprit()} tried to start a process after its run had ended. "
+            f"{describe_caller()} tried to start a process after its run had ended. "
             "Make the agent wait for its threads and tasks, or stop them, before it returns.",
         )
-    source = os.environ if given is None else given  # An empty one is meant to be empty.
+    source = os.environ if given is None else given  # An empty mapping does not mean "inherit".
     base = {os.fsdecode(name): os.fsdecode(value) for name, value in source.items()}
     with entered(OUTSIDE):
         environment = owner.child_environment(base, scope)
@@ -81,12 +94,12 @@ def _environment(owner: Owner, scope: Scope, given: Mapping[Any, Any] | None) ->
     return environment
 
 
-def _on_slip(event: str, owner: Owner, *_: Any) -> None:
+def _refuse_unpatched_call(event: str, owner: Owner, *_: Any) -> None:
     refuse(
         owner,
-        f"{culprit()} tried to start a process with a reference to {event} that is older than the run, "
-        "so the harness could not follow it. Use `subprocess`, call the function through `os`, "
-        "or declare the function that starts the process in `reads` or `effects`.",
+        f"{describe_caller()} tried to start a process with a reference to {event} that was taken before "
+        "the run, so the harness could not follow it. Use `subprocess`, call the function "
+        "through `os`, or declare the function that starts the process in `reads` or `effects`.",
     )
 
 
@@ -112,7 +125,7 @@ def _patch_popen(patches: Patches, popen_class: Any) -> None:
 
 
 def _patch_uvloop(patches: Patches, name: str, module: Any) -> None:
-    """It starts processes in C, with no `Popen` and no audit event."""
+    """Patch uvloop, which starts processes in C, with no `Popen` and no audit event."""
     real_start = getattr(module.Loop, name)
 
     @functools.wraps(real_start)
@@ -134,11 +147,11 @@ def _patch_system(patches: Patches) -> None:
             return real_system(command)
         import subprocess
 
-        # The real one takes no environment, and changing this process's would reach other threads.
+        # `os.system` takes no environment, and changing `os.environ` would affect other threads.
         code = subprocess.call(os.fsdecode(command), shell=True, close_fds=False, restore_signals=False)
         if os.name == "nt":
             return code
-        return code << 8 if code >= 0 else -code  # A wait status.
+        return code << 8 if code >= 0 else -code  # Convert the return code to a wait status.
 
     patches.set(os, "system", system)
 
@@ -159,7 +172,7 @@ def _patch_posix_spawn(patches: Patches, name: str) -> None:
 
 
 def _patch_exec(patches: Patches) -> None:
-    """The rest of the exec family, `os.spawn*` and `pty.spawn` all end in these two."""
+    """Patch `execv` and `execve`. The other exec functions, `os.spawn*` and `pty.spawn` all call these."""
     real_execv, real_execve = os.execv, os.execve
 
     @functools.wraps(real_execve)
@@ -185,8 +198,8 @@ def _patch_spawn(patches: Patches, module: Any) -> None:
     @functools.wraps(real_spawn)
     def spawnv_passfds(path: Any, args: Any, passfds: Any) -> Any:
         scope = current()
-        # The other process that is started here, the resource tracker, serves the whole interpreter.
-        if scope.owner is None or "--multiprocessing-fork" not in args:
+        # The resource tracker and the fork server start here too, but they serve the whole interpreter.
+        if scope.owner is None or cpython.SPAWN_WORKER_FLAG not in args:
             return real_spawn(path, args, passfds)
         import subprocess
 
@@ -195,27 +208,92 @@ def _patch_spawn(patches: Patches, module: Any) -> None:
             worker = subprocess.Popen(
                 args, executable=path, env=environment, pass_fds=passfds, restore_signals=False
             )
-        worker.returncode = 0  # multiprocessing collects the exit status, so this object must never.
+        worker.returncode = 0  # multiprocessing collects the exit status, so this object must not.
         return worker.pid
 
     patches.set(module, "spawnv_passfds", spawnv_passfds)
 
 
-def _patch_forkserver(patches: Patches, popen_class: Any) -> None:
-    real_launch = popen_class._launch
+def _patch_start_methods(patches: Patches, context: Any) -> None:
+    """Inside a run, start "forkserver" workers (the default from Python 3.14 on) as "spawn" does.
 
-    @functools.wraps(real_launch)
-    def launch(popen: Any, process: Any) -> Any:
-        scope = current()
-        if scope.owner is None or scope.unguarded:
-            return real_launch(popen, process)
-        # A fork server has this process's own environment, which leads to the run only in a child.
-        if _environment(scope.owner, scope, None).get(RUN_VARIABLE) != os.environ.get(RUN_VARIABLE):
-            refuse(
-                scope.owner,
-                f"{culprit()} tried to start a worker from a fork server, which outlives the run, so the "
-                'harness could not follow it. Use the "spawn" start method, or run the agent as a command.',
-            )
-        return real_launch(popen, process)
+    A fork server serves the whole interpreter and keeps the environment with which it started, so its
+    children could not join the current run. To the worker, the two methods differ only in that the modules
+    given to `set_forkserver_preload` are not imported in advance.
+    """
+    cpython.spawn_instead_of_fork_server(patches, context, lambda: current().owner is not None)
 
-    patches.set(popen_class, "_launch", launch)
+
+def _guard_fork_server(patches: Patches, module: Any) -> None:
+    """Refuse any request that still reaches the fork server."""
+
+    def check(owner: Owner, *_: Any) -> None:
+        cpython.probe_fork_server_hook()
+        refuse(
+            owner,
+            f"{describe_caller()} tried to get a process directly from a fork server, so the harness could "
+            'not follow it. Use `multiprocessing.Process` or the "spawn" start method.',
+        )
+
+    guard_calls(patches, module, "connect_to_new_process", check)
+
+
+def _guard_process_executors(patches: Patches, module: Any) -> None:
+    def check(owner: Owner, args: tuple[Any, ...], _: object) -> None:
+        _refuse_fork_server_workers(owner, cpython.executor_workers(args[0]))
+
+    guard_calls(patches, module.ProcessPoolExecutor, "submit", check)
+
+
+def _guard_process_pools(patches: Patches, module: Any) -> None:
+    def check(owner: Owner, args: tuple[Any, ...], _: object) -> None:
+        pool = args[0]
+        if not isinstance(pool, module.ThreadPool):
+            _refuse_fork_server_workers(owner, cpython.pool_workers(pool))
+
+    for method in _POOL_METHODS:
+        guard_calls(patches, module.Pool, method, check)
+
+
+def _refuse_fork_server_workers(owner: Owner, workers: Iterable[Any]) -> None:
+    """A worker that really came from the fork server was started outside any run, so it has no hooks."""
+    if any(cpython.is_from_fork_server(cpython.popen_of(worker)) for worker in workers):
+        refuse(
+            owner,
+            f"{describe_caller()} tried to use a process pool whose workers were started by a fork server "
+            "before the run, so the harness could not see what they do. Create the pool inside the agent, "
+            "or declare the function that uses it in `reads` or `effects`.",
+        )
+
+
+def _guard_interpreters(patches: Patches, module: Any) -> None:
+    """Refuse Python 3.14's subinterpreters, which share neither patches nor audit hooks with this one."""
+
+    def check(owner: Owner, *_: Any) -> None:
+        # The tasks of an InterpreterPoolExecutor were checked when they were submitted.
+        if inherited() is not None or not cpython.is_pool_worker(threading.current_thread()):
+            _refuse_interpreter(owner)
+
+    for method in ("exec", "call", "call_in_thread"):
+        guard_calls(patches, module.Interpreter, method, check)
+
+
+def _guard_interpreter_pools(patches: Patches, module: Any) -> None:
+    real_submit = vars(module.InterpreterPoolExecutor).get("submit")
+
+    def submit(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        guarded(_refuse_interpreter)
+        if real_submit is not None:
+            return real_submit(pool, *args, **kwargs)
+        # The inherited method is looked up each time, since `threads` patches and restores it.
+        return super(module.InterpreterPoolExecutor, pool).submit(*args, **kwargs)
+
+    patches.set(module.InterpreterPoolExecutor, "submit", submit)
+
+
+def _refuse_interpreter(owner: Owner) -> None:
+    refuse(
+        owner,
+        f"{describe_caller()} tried to run code in a subinterpreter, where the harness could not see what it "
+        "does. Use a thread or a process, or declare the function that does this in `reads` or `effects`.",
+    )

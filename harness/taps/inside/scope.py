@@ -1,4 +1,8 @@
-"""Which run the code that is executing belongs to."""
+"""Tracks which run the executing code belongs to.
+
+An `Owner` is a run as the hooks see it, a `Job` is one thread or pool task of its agent, and a `Scope` ties
+the executing code to an owner. Every hook starts by asking for the `current` or `inherited` scope.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +15,11 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from .patches import Patches, acquire
+from .patches import PatchError, Patches, acquire
 
 
 class RunEnded(BaseException):
-    """Unwinds an agent whose run is over. Not an Exception, so that no retry loop swallows it."""
+    """Unwinds an agent whose run is over. It is not an `Exception`, so no retry loop swallows it."""
 
 
 class Job:
@@ -24,7 +28,7 @@ class Job:
     def __init__(self, name: str, thread: threading.Thread | None = None, pool: Any = None) -> None:
         self.name = name
         self.thread = thread
-        """None while a pool's task is still queued."""
+        """The thread that does the job. It is None while a pool's task is still queued."""
         self.pool = pool
 
 
@@ -39,60 +43,70 @@ class Owner:
         self.functions: set[str] = set()
         """The bare names of the declared functions."""
         self.replayed: set[str] = set()
-        """Those that are not `live`, as `module:qualified.name`."""
+        """The declared functions that are not `live`, as `module:qualified.name`."""
         self.clock: Any = None
         self.watch: Any = None
-        """What `witness` needs to know, if the run watches any state."""
+        """The settings for `write_hooks`, if the run watches any state."""
         self._releases: list[Callable[[], None]] = []
         self._lock = threading.RLock()
-        self.made_in = os.getpid()
+        self.pid = os.getpid()
+        """The process in which this object was made."""
         _owners.add(self)
 
     def is_live(self, host: str, port: int | None) -> bool:
-        """Whether the user lets any protocol reach this host. A name look-up has no port."""
+        """Return whether the user lets any protocol reach this host. A name look-up has no port."""
         raise NotImplementedError
 
     def is_ignored(self, host: str, port: int | None) -> bool:
-        """Whether traffic to this host is to be dropped without failing the run."""
+        """Return whether traffic to this host is to be dropped without failing the run."""
         return False
 
     def refuse(self, message: str) -> None:
-        """Fail the run for traffic that tried to get round the taps."""
+        """Fail the run because the agent tried to do something that no tap would see."""
         raise NotImplementedError
 
     def proxy_address(self) -> tuple[int, str]:
-        """The port on 127.0.0.1 of the run's proxy, and its token. This starts it if need be."""
+        """Return the port (on 127.0.0.1) and the token of the run's proxy, starting it if necessary."""
         raise NotImplementedError
 
     def is_proxy(self, port: int) -> bool:
-        """Whether this port on 127.0.0.1 is the run's proxy. This never starts it."""
+        """Return whether this port on 127.0.0.1 is the run's proxy. This never starts the proxy."""
         raise NotImplementedError
 
     def child_environment(self, base: Mapping[str, str], scope: Scope) -> dict[str, str]:
-        """`base`, with what sends a child process's traffic to the run."""
+        """Return `base` plus the variables that send a child process's traffic to the run."""
         raise NotImplementedError
 
     def intend(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Tell the run of an intent, and wait until it has looked at the watched state."""
+        """Report a `harness.intent` to the run, and wait until it has read the watched state."""
         raise NotImplementedError
 
     def install(self, installer: Callable[[Patches], None], key: Hashable = None) -> None:
-        self._releases.append(acquire(installer, key))
+        """Keep an installer's patches in place for this run. Fail the run if they cannot be applied."""
+        try:
+            self._releases.append(acquire(installer, key))
+        except PatchError as error:
+            self.refuse(str(error))  # The exception alone could be mistaken for one of the agent's.
+            raise
 
     def open(self) -> None:
-        _open.append(self)
+        """Make this the run that owns code with no inherited scope."""
+        _open_owners.append(self)
 
     def close(self) -> None:
-        if self in _open:
-            _open.remove(self)
+        """End the run. Its hooks are removed when its last job has ended."""
+        if self in _open_owners:
+            _open_owners.remove(self)
         self.closed = True
         self.end(None)
 
     def begin(self, job: Job) -> None:
+        """Register a job that is about to start."""
         with self._lock:
             self.jobs.add(job)
 
     def end(self, job: Job | None) -> None:
+        """Unregister a job, and remove the hooks if the run is closed and no job is left."""
         with self._lock:
             if job is not None:
                 self.jobs.discard(job)
@@ -103,37 +117,44 @@ class Owner:
             release()
 
     def working(self) -> list[Job]:
+        """Return the jobs that have begun and not ended."""
         with self._lock:
             return list(self.jobs)
 
+    def renew_lock(self) -> None:
+        """Replace the lock after a fork, since the thread that held it does not exist in the child."""
+        self._lock = threading.RLock()
+
 
 class Scope(NamedTuple):
+    """The run that some code belongs to, and what that code may do."""
+
     owner: Owner | None
     parent: int | None = None
-    """The declared function's exchange inside which this code runs."""
+    """The exchange of the declared function that this code is running in, if any."""
     unguarded: bool = False
-    """Whether connections that no tap sees are allowed: inside a tool that really runs, they are."""
+    """Whether untapped connections are allowed, as they are inside a tool that really runs."""
 
 
 OUTSIDE = Scope(None, unguarded=True)
-"""The harness's own work, which no hook touches."""
+"""The scope of the harness's own work, which no hook touches."""
 
-_open: list[Owner] = []
+_open_owners: list[Owner] = []
 _owners: WeakSet[Owner] = WeakSet()
 _INSTALLED_NAME = "harness.taps.inside.scope"
 _context: ContextVar[Scope | None] = ContextVar("harness_scope", default=None)
-_thread = threading.local()
+_local = threading.local()
 
 
 def inherited() -> Scope | None:
-    """The scope that this task or thread was given by the code that started it."""
-    if __name__ != _INSTALLED_NAME and _inner_harness_is_at_work():
+    """Return the scope that this task or thread was given by the code that started it."""
+    if __name__ != _INSTALLED_NAME and _inner_harness_is_active():
         return OUTSIDE
-    return _context.get() or getattr(_thread, "scope", None)
+    return _context.get() or getattr(_local, "scope", None)
 
 
-def _inner_harness_is_at_work() -> bool:
-    """A child that starts runs of its own holds a second copy of this package, and that one wins."""
+def _inner_harness_is_active() -> bool:
+    """A child that starts runs of its own has a second copy of this package, which takes precedence."""
     inner_current = getattr(sys.modules.get(_INSTALLED_NAME), "current", None)
     if inner_current is None:
         return False
@@ -141,23 +162,26 @@ def _inner_harness_is_at_work() -> bool:
 
 
 def current() -> Scope:
-    """The inherited scope, else the newest open run: the agent's worker may be older than its run."""
+    """Return the inherited scope, or else the newest open run's, since a thread may predate its run."""
     scope = inherited()
     if scope is not None:
         return scope
-    newest = _open[-1:]
+    newest = _open_owners[-1:]  # A slice cannot fail if another thread closes the run meanwhile.
     return Scope(newest[0]) if newest else OUTSIDE
 
 
 def current_job() -> tuple[Owner, Job] | None:
-    """The job that this thread is doing, if it is one of a run's own."""
-    return getattr(_thread, "job", None)
+    """Return the run and the job that this thread is working on, if there is one."""
+    return getattr(_local, "job", None)
 
 
 class entered:
-    """A class, since every call passes through one and a generator costs three times as much."""
+    """Sets the scope for a `with` block.
 
-    def __init__(self, scope: Scope) -> None:
+    This is a class because every call passes through it, and a generator costs three times as much.
+    """
+
+    def __init__(self, scope: Scope | None) -> None:
         self._scope = scope
 
     def __enter__(self) -> None:
@@ -169,25 +193,29 @@ class entered:
 
 @contextmanager
 def doing(scope: Scope, job: Job) -> Iterator[None]:
-    """Make this thread do a job that `begin` has announced, and end the job afterwards."""
-    before = getattr(_thread, "scope", None), current_job()
-    job.thread = threading.current_thread()
-    _thread.scope, _thread.job = scope, (scope.owner, job) if scope.owner else None
+    """Assign this thread to a job that was registered with `begin`, and end the job afterwards."""
+    before = getattr(_local, "scope", None), current_job()
+    _assign_thread(scope, job)
     try:
         with entered(scope):
             yield
     finally:
-        _thread.scope, _thread.job = before
+        _local.scope, _local.job = before
         if scope.owner is not None:
             scope.owner.end(job)
 
 
-def settle(scope: Scope, job: Job) -> None:
-    """Make this thread do a job for the rest of its life."""
-    job.thread = threading.current_thread()
-    _thread.scope, _thread.job = scope, (scope.owner, job) if scope.owner else None
+def adopt_job(scope: Scope, job: Job) -> None:
+    """Assign this thread to a job for the rest of the thread's life."""
+    _assign_thread(scope, job)
     if scope.owner is not None:
         scope.owner.begin(job)
+
+
+def _assign_thread(scope: Scope, job: Job) -> None:
+    job.thread = threading.current_thread()
+    _local.scope = scope
+    _local.job = (scope.owner, job) if scope.owner else None
 
 
 def start_own_thread(name: str, work: Callable[[], object]) -> threading.Thread:
@@ -204,9 +232,8 @@ def start_own_thread(name: str, work: Callable[[], object]) -> threading.Thread:
 
 
 def _renew_locks() -> None:
-    """A thread that held a lock at the moment of a fork is not there to release it in the copy."""
     for owner in _owners:
-        owner._lock = threading.RLock()
+        owner.renew_lock()
 
 
 if hasattr(os, "register_at_fork"):

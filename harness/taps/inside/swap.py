@@ -1,4 +1,4 @@
-"""Sends a function's calls to a hook by swapping its code, which reaches every reference to it."""
+"""Redirects a function's calls to a hook by replacing its code, which affects every reference to it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 Shape = Literal["function", "coroutine", "generator", "async generator"]
 Hook = Callable[[FunctionType, tuple[Any, ...], dict[str, Any]], Any]
-"""Gets a copy of the original and the arguments, with defaults applied.
+"""A hook receives a copy of the original function and the call's arguments, with defaults applied.
 
-It returns the result, an awaitable, a generator or a `Relay`, to suit the function's shape.
+It returns the result, an awaitable, a generator or a `Relay`, to match the function's shape.
 """
 
 _PLACEHOLDER = "the hook"
@@ -20,7 +20,7 @@ _BODIES: dict[Shape, str] = {
     "function": "return {call}",
     "coroutine": "return await {call}",
     "generator": "return (yield from {call})",
-    # There is no `yield from` for these.
+    # An async generator cannot use `yield from`.
     "async generator": """_harness_relay = {call}
         while await _harness_relay.advance():
             try:
@@ -39,7 +39,7 @@ def enclosing({free}):
 
 
 class Parameters(NamedTuple):
-    """Read from the code, since `__signature__` and `__wrapped__` may tell another story."""
+    """A function's parameter names, read from its code, as `__signature__` and `__wrapped__` may differ."""
 
     positional: tuple[str, ...]
     star: str | None
@@ -48,6 +48,7 @@ class Parameters(NamedTuple):
 
     @classmethod
     def of(cls, code: CodeType) -> Parameters:
+        """Read the parameter names from a code object."""
         named = code.co_argcount + code.co_kwonlyargcount
         rest = iter(code.co_varnames[named:])
         star = next(rest) if code.co_flags & inspect.CO_VARARGS else None
@@ -57,6 +58,7 @@ class Parameters(NamedTuple):
 
 
 def shape_of(function: FunctionType) -> Shape:
+    """Return whether a function is plain, a coroutine, a generator or an async generator."""
     flags = function.__code__.co_flags
     if flags & inspect.CO_ASYNC_GENERATOR:
         return "async generator"
@@ -66,7 +68,7 @@ def shape_of(function: FunctionType) -> Shape:
 
 
 class _Constant:
-    """Rides among the new code's constants, so that nothing has to be put in the user's globals."""
+    """Holds the hook among the new code's constants, so that nothing is added to the user's globals."""
 
     def __init__(self, hook: Hook, original: FunctionType) -> None:
         self.hook = hook
@@ -74,7 +76,7 @@ class _Constant:
 
 
 def swap(function: FunctionType, hook: Hook) -> Callable[[], None]:
-    """Returns what undoes it."""
+    """Make every call of `function` go to `hook`. Return a function that undoes this."""
     before = function.__code__
     original = FunctionType(before, function.__globals__, function.__name__, None, function.__closure__)
     original.__qualname__ = function.__qualname__
@@ -84,7 +86,7 @@ def swap(function: FunctionType, hook: Hook) -> Callable[[], None]:
     function.__code__ = swapped = code.replace(
         co_consts=tuple(constant if item == _PLACEHOLDER else item for item in code.co_consts),
         co_flags=code.co_flags | (before.co_flags & inspect.CO_ITERABLE_COROUTINE),
-        # With these, `inspect.getsource` and tracebacks still find the user's function.
+        # With these fields, `inspect.getsource` and tracebacks still find the user's function.
         co_name=before.co_name,
         co_filename=before.co_filename,
         co_firstlineno=before.co_firstlineno,
@@ -98,18 +100,21 @@ def swap(function: FunctionType, hook: Hook) -> Callable[[], None]:
     return undo
 
 
-def _compile(like: CodeType, shape: Shape) -> CodeType:
-    """Code with the same parameters, so that Python itself binds arguments and rejects a wrong call."""
-    positional, star, keyword, double_star = Parameters.of(like)
+def _compile(original: CodeType, shape: Shape) -> CodeType:
+    """Compile code with the same parameters, so that Python binds the arguments and rejects a bad call."""
+    positional, star, keyword, double_star = Parameters.of(original)
     stars = [f"*{star}"] if star else []
     double_stars = [f"**{double_star}"] if double_star else []
-    parameters = [*positional, *(stars or (["*"] if keyword else [])), *keyword, *double_stars]
-    if like.co_posonlyargcount:
-        parameters.insert(like.co_posonlyargcount, "/")
+    parameters = [*positional, *stars]
+    if keyword and not star:
+        parameters.append("*")
+    parameters += [*keyword, *double_stars]
+    if original.co_posonlyargcount:
+        parameters.insert(original.co_posonlyargcount, "/")
     args = "".join(f"{name}, " for name in (*positional, *stars))
     kwargs = ", ".join([*(f"{name!r}: {name}" for name in keyword), *double_stars])
     call = f"{_PLACEHOLDER!r}.hook({_PLACEHOLDER!r}.original, ({args}), {{{kwargs}}})"
-    free = ", ".join(like.co_freevars)
+    free = ", ".join(original.co_freevars)
     tree = ast.parse(
         _SOURCE.format(
             free=free,
@@ -122,8 +127,8 @@ def _compile(like: CodeType, shape: Shape) -> CodeType:
     for node in ast.walk(tree):
         # Every instruction points at the function's first line, and at no column.
         vars(node).update(lineno=1, end_lineno=1, col_offset=-1, end_col_offset=-1)
-    return _nested(_nested(compile(tree, like.co_filename, "exec", dont_inherit=True)))
+    return _inner_code(_inner_code(compile(tree, original.co_filename, "exec", dont_inherit=True)))
 
 
-def _nested(code: CodeType) -> CodeType:
+def _inner_code(code: CodeType) -> CodeType:
     return next(item for item in code.co_consts if isinstance(item, CodeType))

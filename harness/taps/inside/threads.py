@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from .compat import cpython
 from .patches import Patches
-from .scope import Job, RunEnded, doing, inherited
+from .scope import Job, RunEnded, doing, entered, inherited
+
+_THREADS_INHERIT_CONTEXT = bool(getattr(sys.flags, "thread_inherit_context", False))
+"""From Python 3.14 on, a new thread can start with a copy of its starter's context variables."""
 
 
 def install(patches: Patches) -> None:
+    """Make each thread and pool task that the agent starts a job of its run."""
+    cpython.probe_threads()
     _follow_threads(patches)
     patches.when_imported("concurrent.futures.thread", lambda module: _follow_pools(patches, module))
 
@@ -22,8 +30,11 @@ def _follow_threads(patches: Patches) -> None:
     @functools.wraps(real_start)
     def start(thread: threading.Thread) -> None:
         scope = inherited()
-        if scope is None or scope.owner is None or thread.ident is not None or _is_shared_worker(thread):
+        if scope is None or thread.ident is not None:
             return real_start(thread)
+        # A pool's worker outlives the run that happened to start it, so its tasks are followed instead.
+        if scope.owner is None or cpython.is_pool_worker(thread):
+            return _start_unfollowed(real_start, thread)
         job = Job(thread.name, thread)
         real_run = thread.run
 
@@ -43,18 +54,23 @@ def _follow_threads(patches: Patches) -> None:
     patches.set(threading.Thread, "start", start)
 
 
-def _is_shared_worker(thread: threading.Thread) -> bool:
-    """A pool's worker outlives the run that happened to start it, so its tasks are followed instead."""
-    return getattr(getattr(thread, "_target", None), "__module__", None) == "concurrent.futures.thread"
+def _start_unfollowed(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+    """Start a thread that must not keep its starter's scope."""
+    if not _THREADS_INHERIT_CONTEXT:
+        return start(thread)
+    with entered(None):
+        start(thread)
 
 
 def _follow_pools(patches: Patches, module: Any) -> None:
+    cpython.probe_thread_pools(module)
     real_submit = module.ThreadPoolExecutor.submit
 
     @functools.wraps(real_submit)
     def submit(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         scope = inherited()
-        if scope is None:
+        # A wrapped task could not be sent to a subinterpreter. `processes` guards those pools.
+        if scope is None or cpython.is_interpreter_pool(pool):
             return real_submit(pool, function, *args, **kwargs)
         owner = scope.owner
         job = Job(getattr(function, "__qualname__", "a pool task"), pool=pool)

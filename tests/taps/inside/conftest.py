@@ -81,13 +81,13 @@ def run_once(tmp_path):
 
 @pytest.fixture
 def round_trip(run_once):
-    """Record, then replay and check that no server heard of it. Returns the replayed run."""
+    """Record, then replay and check that no server got a request. Returns the replayed run."""
 
     def run(agent, *servers, **options):
         recorded = run_once(agent, record="all", **options)
-        heard = [len(server.seen) for server in servers]
+        counts = [len(server.seen) for server in servers]
         replayed = run_once(agent, **options)
-        assert [len(server.seen) for server in servers] == heard
+        assert [len(server.seen) for server in servers] == counts
         assert replayed.output == recorded.output
         return replayed
 

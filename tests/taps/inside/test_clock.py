@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness.taps.inside.clock import RemoteOutside, kernel, stacks
+from harness.taps.inside.clock import RemoteRunControl, kernel, stacks
 from harness.taps.inside.scope import OUTSIDE, RunEnded, entered, start_own_thread
 from tests.taps.inside.test_clock_rig import GUARD, HOUR, Run, compute, pause, spawn
 
@@ -367,22 +367,22 @@ def test_no_finaliser_runs_while_the_list_of_threads_is_locked():
     gc.callbacks.append(note)
     gc.set_threshold(1)
     try:
-        frames = stacks.tops()
+        frames = stacks.top_frames()
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(note)
         stop.set()
     assert len(frames) > 20
-    assert callers.count("tops") < 10  # Unguarded, making the frames collects again and again.
+    assert callers.count("top_frames") < 10  # Unguarded, making the frames collects again and again.
     assert gc.isenabled()
 
 
-def test_a_remote_outside_sends_messages():
+def test_a_remote_run_control_sends_messages():
     sent = []
-    outside = RemoteOutside(
+    control = RemoteRunControl(
         lambda message: sent.append(message) or {"quiet": True, "next": 2, "holding": False}
     )
-    assert outside.poll() == (True, 2, False)
-    outside.skip(1.5)
-    outside.hang()
+    assert control.poll() == (True, 2, False)
+    control.skip(1.5)
+    control.hang()
     assert sent == [{"op": "poll"}, {"op": "skip", "seconds": 1.5}, {"op": "hang"}]

@@ -24,8 +24,8 @@ def ask(message):
 owner = scope.Owner()
 owner.install(threads.install)
 owner.install(clock.install)
-owner.clock = clock.Clock(owner, clock.RemoteOutside(ask))
-scope.settle(scope.Scope(owner), scope.Job("main"))
+owner.clock = clock.Clock(owner, clock.RemoteRunControl(ask))
+scope.adopt_job(scope.Scope(owner), scope.Job("main"))
 
 def late():
     time.sleep(3600)

@@ -142,7 +142,7 @@ def test_work_on_another_thread(worker, work, server):
 @pytest.mark.parametrize("worker", [old_simple_queue_worker, old_loop])
 def test_work_on_an_old_thread_where_there_is_no_proc(worker, server, monkeypatch):
     monkeypatch.setattr(kernel, "AVAILABLE", False)
-    monkeypatch.setattr(kernel, "_FUTEX", None)
+    monkeypatch.setattr(kernel, "_FUTEX_SYSCALL", None)
     test_work_on_another_thread(worker, "sleep", server)
 
 
@@ -179,12 +179,12 @@ def test_a_worker_that_an_earlier_run_started(server):
     assert run.hours == 1
 
 
-@pytest.mark.parametrize("has_home", [True, False])
-def test_a_poller_gets_its_turn_before_every_timeout(has_home, monkeypatch):
-    monkeypatch.setattr(foreign_threads, "POLLING", 0)
-    monkeypatch.setattr(foreign_threads, "PATIENCE", 0)
+@pytest.mark.parametrize("has_baseline", [True, False])
+def test_a_poller_gets_its_turn_before_every_timeout(has_baseline, monkeypatch):
+    monkeypatch.setattr(foreign_threads, "POLL_BUDGET", 0)
+    monkeypatch.setattr(foreign_threads, "WORK_TIMEOUT", 0)
     with ExitStack() as stack:
-        submit = has_home and stack.enter_context(old_poller())
+        submit = has_baseline and stack.enter_context(old_poller())
         with Run(holding=True) as run:
             with entered(OUTSIDE):
                 submit = submit or stack.enter_context(old_poller())
@@ -222,8 +222,8 @@ def test_an_old_workers_long_wait_does_not_delay_an_earlier_timeout():
     assert run.hours == 1
 
 
-def test_a_thread_that_has_only_moved_house_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(foreign_threads, "PATIENCE", 0.05)
+def test_a_thread_that_has_only_changed_where_it_waits_stops_counting_as_working(monkeypatch):
+    monkeypatch.setattr(foreign_threads, "WORK_TIMEOUT", 0.05)
     first, second = queue.SimpleQueue(), queue.SimpleQueue()
 
     def move():

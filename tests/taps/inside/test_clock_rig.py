@@ -15,7 +15,7 @@ GUARD = 60
 
 
 class Run(Owner):
-    """The owner and the outside in one. `with Run() as run:` makes the block the agent."""
+    """Both the owner and the run control. `with Run() as run:` makes the block the agent."""
 
     def __init__(self, holding=False, may_hang=True, proxy=None):
         super().__init__()
@@ -31,7 +31,9 @@ class Run(Owner):
 
     def poll(self):
         quiet = self.quiet and (self.proxy is None or self.proxy.is_quiet())
-        return clock.Quiet(quiet, None if self.due is None else self.due - self.clock.now(), self.holding)
+        return clock.PollResult(
+            quiet, None if self.due is None else self.due - self.clock.now(), self.holding
+        )
 
     def skip(self, seconds):
         self.skips.append(seconds)
@@ -101,9 +103,9 @@ class Proxy:
         while not self._closed:
             for ready in select.select(self._sockets, [], [], 0.02)[0]:
                 with self._busy:
-                    self._attend(ready)
+                    self._handle(ready)
 
-    def _attend(self, ready):
+    def _handle(self, ready):
         if ready is self._listener:
             client = ready.accept()[0]
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,12 +1,15 @@
 import asyncio
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, suppress
 from os import system as early_system
 from urllib.request import urlopen, urlretrieve
 
@@ -16,6 +19,7 @@ import uvloop
 from harness.taps.inside import patches
 from harness.taps.inside.processes import forked
 from harness.taps.inside.scope import Job, Owner
+from tests.conftest import CHECKOUT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -59,6 +63,7 @@ STARTERS = {
     "system": lambda argv: os.system(shlex.join(argv)),
     "posix_spawn": lambda argv: os.waitpid(os.posix_spawn(argv[0], argv, {}), 0),
     "multiprocessing": with_multiprocessing,
+    "fork server": lambda argv: with_multiprocessing(argv, "forkserver"),
 }
 
 
@@ -107,10 +112,101 @@ def test_reference_to_system_from_before_the_run_is_refused(run_once, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_fork_server_is_refused(site, run_once, tmp_path):
-    with pytest.raises(AssertionError, match=r'fork server.*"spawn"'):
-        run_once(lambda: with_multiprocessing([site.url, str(tmp_path / "page")], "forkserver"), record="all")
-    assert site.seen == []
+@pytest.fixture
+def fork_server():
+    """The "forkserver" context, with a server that is already running."""
+    multiprocessing.forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
+
+
+def test_worker_is_tapped_by_each_run_despite_an_older_fork_server(site, round_trip, tmp_path, fork_server):
+    page = tmp_path / "page"
+
+    def agent():
+        page.unlink(missing_ok=True)
+        with ProcessPoolExecutor(1, fork_server) as pool:
+            pool.submit(exec, f"import sys; sys.argv[1:] = {[site.url, str(page)]}\n{FETCH}", {}).result()
+        return page.read_text()
+
+    assert round_trip(agent, site).output == "saw /"
+    assert len(site.seen) == 1
+
+
+def test_fork_server_worker_is_guarded(database, run_once, fork_server):
+    def agent():
+        with fork_server.Pool(1) as pool, suppress(OSError):
+            pool.apply(socket.create_connection, [database.address])
+
+    with pytest.raises(AssertionError, match=f"connect to 127.0.0.1:{database.port}"):
+        run_once(agent, record="all")
+    assert not database.was_reached()
+
+
+@pytest.mark.parametrize("kind", ["executor", "pool"])
+def test_fork_server_workers_from_before_the_run_are_refused(site, run_once, tmp_path, fork_server, kind):
+    with ProcessPoolExecutor(1, fork_server) if kind == "executor" else fork_server.Pool(1) as pool:
+
+        def call(function, *args):
+            if kind == "executor":
+                return pool.submit(function, *args).result()
+            return pool.apply(function, args)
+
+        def agent():
+            with suppress(OSError):
+                call(urlretrieve, site.url, str(tmp_path / "page"))
+
+        assert call(os.getppid) != os.getpid()  # Outside a run, the fork server is really used.
+        with pytest.raises(AssertionError, match=r"fork server before the run.*Create the pool inside"):
+            run_once(agent, record="all")
+        assert site.seen == []
+        run_once(agent, record="all", effects=[agent])
+        assert len(site.seen) == 1
+
+
+def test_fork_server_worker_of_a_command_is_tapped(site, round_trip, tmp_path):
+    code = f"""
+import multiprocessing, urllib.request
+with multiprocessing.get_context("forkserver").Pool(1) as pool:
+    pool.apply(urllib.request.urlretrieve, [{site.url!r}, {str(tmp_path / "page")!r}])
+"""
+    assert len(round_trip([sys.executable, "-c", code], site).exchanges) == 1
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs concurrent.interpreters")
+@pytest.mark.parametrize("kind", ["interpreter", "pool"])
+def test_subinterpreter_runs_only_in_a_declared_function(database, run_once, kind):
+    from concurrent import futures, interpreters
+
+    code = f"import socket; socket.create_connection({database.address}).close()"
+
+    def agent():
+        with suppress(OSError):
+            if kind == "pool":
+                with futures.InterpreterPoolExecutor(1) as pool:
+                    pool.submit(exec, code, {}).result()
+            else:
+                with closing(interpreters.create()) as interpreter:
+                    interpreter.exec(code)
+
+    with pytest.raises(AssertionError, match="subinterpreter"):
+        run_once(agent, record="all")
+    assert not database.was_reached()
+    run_once(agent, record="all", effects=[agent])
+    assert database.was_reached()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="threads inherit no context before 3.14")
+def test_pool_worker_does_not_inherit_the_run_that_started_it():
+    code = """
+from concurrent.futures import ThreadPoolExecutor
+from harness.taps.inside import scope, threads
+owner, pool = scope.Owner(), ThreadPoolExecutor(1)
+owner.install(threads.install)
+with scope.entered(scope.Scope(owner)):
+    assert pool.submit(scope.inherited).result().owner is owner
+assert pool.submit(scope.inherited).result() is None
+"""
+    subprocess.run([sys.executable, "-X", "thread_inherit_context=1", "-c", code], check=True, cwd=CHECKOUT)
 
 
 def test_call_from_a_forked_copy_fails_the_run(site, run_once):

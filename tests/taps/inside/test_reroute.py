@@ -1,7 +1,8 @@
 import _socket
 import asyncio
 import http.client
-import multiprocessing.popen_forkserver
+import multiprocessing.forkserver
+import multiprocessing.pool
 import multiprocessing.util
 import os
 import socket
@@ -195,7 +196,8 @@ def test_thread_left_over_from_a_run_never_connects(get, any_site, run_once):
 def test_every_patch_is_gone_after_the_run(site, run_once):
     targets = [
         *(os, socket, _socket, socket.socket, ssl.SSLSocket, asyncio.BaseEventLoop, subprocess.Popen),
-        *(multiprocessing.util, multiprocessing.popen_forkserver.Popen, threading.Thread),
+        *(multiprocessing.util, multiprocessing.forkserver, multiprocessing.pool.Pool, threading.Thread),
+        multiprocessing.context.ForkServerProcess,
         *(http.client.HTTPConnection, http.client.HTTPSConnection),
         *(urllib3.connection.HTTPConnection, urllib3.connection.HTTPSConnection),
     ]

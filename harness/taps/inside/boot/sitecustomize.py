@@ -1,12 +1,13 @@
-"""Joins a Python child to its run. Python imports this at start-up, because PYTHONPATH leads here.
+"""Joins a Python child to its run. Python imports this at start-up, as its folder is on PYTHONPATH.
 
-Every interpreter that the agent starts reads this file, so it keeps to syntax that Python 2 knows.
+Every interpreter that the agent starts reads this file, so it uses only syntax that is valid in Python 2.
 """
 
 import os
 import sys
 
-# The harness may not be installed here, or be another version, or be about to start runs of its own.
+# The hooks are loaded under a name of their own, because the harness may not be installed in this
+# environment, may be another version, or may be about to start runs of its own.
 _PACKAGE = "_harness_inside"
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _CAN_JOIN = tuple(sys.version_info) >= (3, 9)
@@ -27,7 +28,7 @@ if _CAN_JOIN and os.environ.get("HARNESS_RUN") and _PACKAGE not in sys.modules:
         sys.stderr.flush()
         os._exit(2)
 
-# Run the sitecustomize that this one hides. Its errors are Python's to report, as they would have been.
+# Run the sitecustomize that this file shadows, and let Python report its errors as usual.
 _this_module = sys.modules.pop(__name__)
 try:
     __import__(__name__)

@@ -1,7 +1,12 @@
-"""Judges whether threads that are not the run's own, such as a module's worker, are working for it.
+"""Judges whether foreign threads are working for the agent.
 
-One that is runnable always may be. For one that sleeps, the evidence is its *home*: where it was resting
-when the run began, before the agent could have asked anything of it.
+A foreign thread is one that the run did not start, such as a module's background worker. If it is runnable,
+it may always be working for the agent. If it is asleep, the evidence is its *baseline*: where it was waiting
+when the run began, before the agent could have given it anything to do.
+
+- A thread that is away from its baseline counts as working, for a limited time.
+- A poller, which sleeps and checks for work in a loop, gets to check once before time is skipped.
+- A thread that only another thread or a client can wake is not working.
 """
 
 from __future__ import annotations
@@ -11,184 +16,223 @@ import threading
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
+from ..compat import cpython
 from ..scope import Owner, Scope
 from . import kernel, real
 from .event_loops import timers_of
-from .thread_state import Posture, posture_of
-from .stacks import tops
+from .stacks import top_frames
+from .thread_state import ThreadState, state_of
 from .waits import any_readable
 
-PATIENCE = 5.0
-"""Real seconds for which a thread that is away from home counts as working, with no other sign of it."""
-SLOWEST_POLLER = 1.0
-"""A thread that polls this often gets a turn before the agent gives up with no call being held."""
-QUICK_POLLER = 0.1
-"""One that polls this often gets a turn before other skips too."""
-POLLING = 0.25
-"""But once its turns have taken this long, it gets them only before the agent gives up."""
+WORK_TIMEOUT = 5.0
+"""Real seconds for which a thread away from its baseline counts as working, with no other evidence."""
+SLOW_POLL_INTERVAL = 1.0
+"""A thread that polls at least this often gets a turn before the agent times out, if no call is held."""
+FAST_POLL_INTERVAL = 0.1
+"""A thread that polls at least this often gets a turn before other skips too."""
+POLL_BUDGET = 0.25
+"""Once a poller's turns have taken this many seconds, it gets a turn only before a timeout or a hang."""
 
-_homes: dict[int, frozenset[Hashable] | None] = {}
+_NEW_THREAD_GRACE = 0.25
+"""Real seconds that a new thread gets to reach its baseline."""
+
+_baselines: dict[int, frozenset[Hashable] | None] = {}
+"""The baselines that the previous run found, for threads that are busy when the next run begins."""
 
 
-class Jump(NamedTuple):
+class ProposedSkip(NamedTuple):
+    """A skip that the clock will make if the run turns out to be idle."""
+
     target: float
     epoch: int
-    """Changes whenever the agent has run."""
+    """A counter that changes whenever the agent has run."""
     gives_up: bool
-    """Whether it ends in a timeout or a hang, and not merely at the end of a sleep."""
+    """Whether the skip ends in a timeout or a hang, rather than at the end of a sleep."""
     holding: bool
+    """Whether the run is holding a call that will never be answered."""
 
 
-class _Stranger:
-    def __init__(self, home: frozenset[Hashable] | None = None, *, is_worker: bool = False) -> None:
-        self.home = home
+class _Turn(NamedTuple):
+    """A poller's chance to wake up and check for work."""
+
+    epoch: int
+    progress: object
+    """A value that changes when the poller has woken, or None if there is no such value."""
+    deadline: float
+    """The real time by which it will certainly have woken."""
+
+
+class _History:
+    """What has been seen of one foreign thread during this run."""
+
+    def __init__(self, baseline: frozenset[Hashable] | None = None, *, is_worker: bool = False) -> None:
+        self.baseline = baseline
         self.is_worker = is_worker
         self.away_since: dict[Hashable, float] = {}
-        self.polled = 0.0
-        self.turn: tuple[int, object, float] | None = None
+        self.seconds_polled = 0.0
+        self.turn: _Turn | None = None
 
 
-def threads_by_ident() -> dict[int, threading.Thread]:
-    # Not `threading.enumerate()`, whose lock the agent's thread may be holding.
-    return dict(vars(threading)["_active"])
+def states_of_all_but(idents: Collection[int | None]) -> dict[int, ThreadState]:
+    """Return the state of every thread except these, by ident."""
+    return {ident: state_of(top) for ident, top in top_frames().items() if ident not in idents}
 
 
-def is_harness(thread: threading.Thread) -> bool:
-    return thread.name.startswith("harness-")
+def find_undisturbed(excluded: Collection[int | None]) -> dict[int, ThreadState]:
+    """Return the pollers and servers whose stacks alone show that nobody has woken them.
+
+    They wake by themselves so often that, on a busy machine, the kernel might never find them all asleep.
+    """
+    states = states_of_all_but(excluded)
+    without_clients = {ident for ident, state in states.items() if _is_server_without_client(state)}
+    if without_clients:  # Look again, since a server may have had no client because it had just accepted one.
+        states = states_of_all_but(excluded)
+    return {
+        ident: state
+        for ident, state in states.items()
+        if state.sleep_frame or (state.server_selector and ident in without_clients)
+    }
 
 
-def _task_of(thread: threading.Thread | None) -> int | None:
+def _is_server_without_client(state: ThreadState) -> bool:
+    if not state.server_selector or not hasattr(select, "poll"):
+        return False
+    return not any_readable(cpython.registered_descriptors(state.server_selector))
+
+
+def _native_id(thread: threading.Thread | None) -> int | None:
     return getattr(thread, "native_id", None)
 
 
-def postures_of_all_but(idents: Collection[int | None]) -> dict[int, Posture]:
-    return {ident: posture_of(top) for ident, top in tops().items() if ident not in idents}
+class ForeignThreads:
+    """Tracks the foreign threads during one run. Create it before the agent starts."""
 
-
-def find_dozing(excluded: Collection[int | None]) -> dict[int, Posture]:
-    """The pollers and servers whose stacks alone show that nobody has woken them.
-
-    They wake by themselves so often that, on a busy machine, the kernel might never find all at rest.
-    """
-    postures = postures_of_all_but(excluded)
-    listening = {
-        ident
-        for ident, posture in postures.items()
-        if posture.listens_to and hasattr(select, "poll") and not any_readable(_watched(posture.listens_to))
-    }
-    if listening:  # Again, since a server may have had no client only because it has just accepted one.
-        postures = postures_of_all_but(excluded)
-    return {i: p for i, p in postures.items() if p.doze or (p.listens_to and i in listening)}
-
-
-def _watched(selector: Any) -> list[int]:
-    return list(getattr(selector, "_fd_to_key", ()))
-
-
-class Strangers:
     def __init__(self, owner: Owner, ignored: Collection[threading.Thread]) -> None:
         self._owner = owner
-        self._known: dict[int, _Stranger] = {}
-        self._find_homes(ignored)
+        self._histories: dict[int, _History] = {}
+        """Keyed by native id, or by ident for a thread that has no native id."""
+        self._find_baselines(ignored)
         self._began = real.monotonic()
 
-    def _find_homes(self, ignored: Collection[threading.Thread]) -> None:
-        global _homes
-        threads = threads_by_ident()
-        tasks = {
-            ident: _task_of(threads.get(ident))
-            for ident in tops()
+    def _find_baselines(self, ignored: Collection[threading.Thread]) -> None:
+        global _baselines
+        threads = cpython.threads_by_ident()
+        pending = {
+            ident: _native_id(threads.get(ident))
+            for ident in top_frames()
             if ident != threading.get_ident() and threads.get(ident) not in ignored
         }
-        homes = {task or ident: _homes.get(task or ident) for ident, task in tasks.items()}
-        # A thread that was started a moment ago is still on its way home.
-        until = real.monotonic() + (0.25 if homes.keys() - _homes.keys() else 0)
-        while tasks:
-            moving = kernel.Look([_task_of(thread) for thread in ignored]).moving
-            frames = tops()
-            for ident, task in list(tasks.items()):
+        keys = [native_id or ident for ident, native_id in pending.items()]
+        baselines = {key: _baselines.get(key) for key in keys}
+        deadline = real.monotonic()
+        if baselines.keys() - _baselines.keys():
+            deadline += _NEW_THREAD_GRACE
+        while pending:
+            active = kernel.Sample([_native_id(thread) for thread in ignored]).active
+            frames = top_frames()
+            for ident, native_id in list(pending.items()):
                 if ident not in frames:
-                    del tasks[ident]
+                    del pending[ident]
                     continue
-                posture = posture_of(frames[ident])
-                at_rest = task not in moving and not posture.moved and not kernel.has_run(task)
-                if at_rest or posture.doze or posture.at_queue or posture.listens_to:
-                    homes[task or ident] = posture.places
-                    self._known[task or ident] = _Stranger(posture.places, is_worker=posture.at_queue)
-                    del tasks[ident]
-            if not tasks or real.monotonic() > until:
+                state = state_of(frames[ident])
+                is_asleep = native_id not in active and not state.moved and not kernel.has_run(native_id)
+                if is_asleep or state.sleep_frame or state.at_queue or state.server_selector:
+                    baselines[native_id or ident] = state.places
+                    self._histories[native_id or ident] = _History(state.places, is_worker=state.at_queue)
+                    del pending[ident]
+            if not pending or real.monotonic() > deadline:
                 break
             real.sleep(0.0005)
-        for key, home in homes.items():
-            self._known.setdefault(key, _Stranger(home))
-        _homes = homes
+        for key, baseline in baselines.items():
+            self._histories.setdefault(key, _History(baseline))
+        _baselines = baselines
 
-    def any_working(self, postures: dict[int, Posture], jump: Jump) -> bool:
-        """`postures` are by ident, and of strangers that are dozing or at rest."""
-        threads = threads_by_ident()
-        # No short cut: all pollers take their turns at the same time.
-        verdicts = [self._is_working(threads.get(i), i, posture, jump) for i, posture in postures.items()]
-        return any(verdicts)
+    def any_working(self, states: dict[int, ThreadState], skip: ProposedSkip) -> bool:
+        """Return whether any of these sleeping threads may be working for the agent. Keys are idents."""
+        threads = cpython.threads_by_ident()
+        # Do not stop at the first result, so that all pollers take their turns at the same time.
+        results = [
+            self._is_working(threads.get(ident), ident, state, skip) for ident, state in states.items()
+        ]
+        return any(results)
 
-    def _is_working(self, thread: threading.Thread | None, ident: int, posture: Posture, jump: Jump) -> bool:
-        if posture.moved or getattr(
-            thread, "pending_work_items", None
-        ):  # A process pool's manager has these.
+    def _is_working(
+        self, thread: threading.Thread | None, ident: int, state: ThreadState, skip: ProposedSkip
+    ) -> bool:
+        if state.moved or cpython.has_pending_process_work(thread):
             return True
-        task = _task_of(thread)
-        stranger = self._known.setdefault(task or ident, _Stranger())
-        stranger.is_worker |= posture.at_queue
-        away = not posture.on_call and (stranger.home is None or not posture.places <= stranger.home)
-        if not away:
-            stranger.away_since.clear()
-        if posture.on_call:
+        native_id = _native_id(thread)
+        history = self._histories.setdefault(native_id or ident, _History())
+        history.is_worker |= state.at_queue
+        is_away = not state.needs_waking and (
+            history.baseline is None or not state.places <= history.baseline
+        )
+        if not is_away:
+            history.away_since.clear()
+        if state.needs_waking:
             return False
-        if posture.loop is not None:
-            return self._is_loop_working(stranger, task, posture, away, jump)
-        if not away:
-            return self._awaits_turn(stranger, task, posture, jump)
-        if posture.nap is not None and self._began + posture.nap > jump.target:
+        if state.loop is not None:
+            return self._is_loop_working(history, native_id, state, is_away, skip)
+        if not is_away:
+            return self._needs_turn(history, native_id, state, skip)
+        if state.sleep_seconds is not None and self._began + state.sleep_seconds > skip.target:
             return False
-        if stranger.is_worker or ((posture.nap or 0) <= PATIENCE and _is_trusted(stranger, task, posture)):
+        if history.is_worker:
             return True
-        return self._awaits_turn(stranger, task, posture, jump)
+        if (state.sleep_seconds or 0) <= WORK_TIMEOUT and _is_within_work_timeout(history, native_id, state):
+            return True
+        return self._needs_turn(history, native_id, state, skip)
 
     def _is_loop_working(
-        self, stranger: _Stranger, task: int | None, posture: Posture, away: bool, jump: Jump
+        self, history: _History, native_id: int | None, state: ThreadState, is_away: bool, skip: ProposedSkip
     ) -> bool:
         now = real.monotonic()
-        due = [timer for timer in timers_of(posture.loop) if timer.when() < jump.target]
-        soon = [timer for timer in due if timer.when() - now <= PATIENCE]
-        if getattr(posture.loop, "_ready", None) or any(map(self._is_agents, due if away else soon)):
+        due = [timer for timer in timers_of(state.loop) if timer.when() < skip.target]
+        soon = [timer for timer in due if timer.when() - now <= WORK_TIMEOUT]
+        if cpython.has_ready_callbacks(state.loop) or any(
+            map(self._was_set_by_agent, due if is_away else soon)
+        ):
             return True
-        has_sockets = len(_watched(getattr(posture.loop, "_selector", None))) > 1
-        if away and (soon or has_sockets) and _is_trusted(stranger, task, posture):
+        # Every loop has one descriptor of its own, on which other threads wake it.
+        has_sockets = len(cpython.registered_descriptors(cpython.selector_of(state.loop))) > 1
+        if is_away and (soon or has_sockets) and _is_within_work_timeout(history, native_id, state):
             return True
-        nap = min((timer.when() - now for timer in soon), default=None)
-        return self._awaits_turn(stranger, task, posture._replace(nap=nap), jump)
+        until_next_timer = min((timer.when() - now for timer in soon), default=None)
+        return self._needs_turn(history, native_id, state._replace(sleep_seconds=until_next_timer), skip)
 
-    def _is_agents(self, timer: Any) -> bool:
-        return any(type(value) is Scope and value.owner is self._owner for value in timer._context.values())
+    def _was_set_by_agent(self, timer: Any) -> bool:
+        values = cpython.timer_context_values(timer)
+        return any(type(value) is Scope and value.owner is self._owner for value in values)
 
-    def _awaits_turn(self, stranger: _Stranger, task: int | None, posture: Posture, jump: Jump) -> bool:
-        """Whether it is a poller that has not yet woken and looked since the agent last ran."""
-        now, mark = real.monotonic(), posture.doze or kernel.cpu_of(task)
-        longest = SLOWEST_POLLER if jump.gives_up and not jump.holding else QUICK_POLLER
-        if posture.nap is None:
-            return posture.may_nap and max(kernel.still_for(task) or 0, now - self._began) < longest
-        if stranger.turn is None or stranger.turn[0] != jump.epoch:
-            if posture.nap > longest or (stranger.polled >= POLLING and not jump.gives_up):
+    def _needs_turn(
+        self, history: _History, native_id: int | None, state: ThreadState, skip: ProposedSkip
+    ) -> bool:
+        """Return whether this is a poller that has not checked for work since the agent last ran."""
+        now = real.monotonic()
+        progress = state.sleep_frame or kernel.cpu_time(native_id)
+        max_interval = SLOW_POLL_INTERVAL if skip.gives_up and not skip.holding else FAST_POLL_INTERVAL
+        if state.sleep_seconds is None:
+            idle_seconds = max(kernel.seconds_idle(native_id) or 0, now - self._began)
+            return state.may_be_sleeping and idle_seconds < max_interval
+        if history.turn is None or history.turn.epoch != skip.epoch:
+            is_over_budget = history.seconds_polled >= POLL_BUDGET and not skip.gives_up
+            if state.sleep_seconds > max_interval or is_over_budget:
                 return False
-            stranger.turn = jump.epoch, mark, now + 2 * posture.nap
-            stranger.polled += max(posture.nap, 0.005)
-        _, mark_then, surely_awake = stranger.turn
-        return now < surely_awake if mark is None else mark == mark_then
+            history.turn = _Turn(skip.epoch, progress, now + 2 * state.sleep_seconds)
+            history.seconds_polled += max(state.sleep_seconds, 0.005)
+        if progress is None:
+            return now < history.turn.deadline
+        return progress == history.turn.progress
 
 
-def _is_trusted(stranger: _Stranger, task: int | None, posture: Posture) -> bool:
-    """Whether a thread that is away from home has not yet outlasted our patience."""
-    if posture.places not in stranger.away_since:
-        stranger.away_since[posture.places], stranger.polled = real.monotonic(), 0.0
-    # One with a home may be on its hundredth errand. One without may be a poller, which is never still.
-    still = None if stranger.home is None else kernel.still_for(task)
-    return (real.monotonic() - stranger.away_since[posture.places] if still is None else still) < PATIENCE
+def _is_within_work_timeout(history: _History, native_id: int | None, state: ThreadState) -> bool:
+    """Return whether a thread that is away from its baseline still counts as working."""
+    if state.places not in history.away_since:
+        history.away_since[state.places] = real.monotonic()
+        history.seconds_polled = 0.0
+    # A thread with a baseline may be handling many short jobs, so measure from its last CPU use. A thread
+    # without one may be a poller, which always uses some CPU, so measure from when it was first seen here.
+    elapsed = None if history.baseline is None else kernel.seconds_idle(native_id)
+    if elapsed is None:
+        elapsed = real.monotonic() - history.away_since[state.places]
+    return elapsed < WORK_TIMEOUT

@@ -1,112 +1,178 @@
-"""Shows that none of a run's work can go on until time passes."""
+"""Decides whether a run is idle, meaning that none of its work can continue until time passes.
+
+There are two steps. `IdleDetector.snapshot` is cheap, and uses what the hooks have registered.
+`IdleDetector.confirm` then reads stacks and asks the kernel about the threads that the hooks cannot see.
+"""
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections import Counter
+from contextlib import suppress
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..compat import cpython
 from ..scope import Job, Owner
-from . import kernel, locks
-from .processes import Children
-from .stacks import is_clocks, is_in, module_of, outwards, tops
-from .foreign_threads import Jump, Strangers, find_dozing, is_harness, postures_of_all_but, threads_by_ident
+from . import kernel
+from .foreign_threads import ForeignThreads, ProposedSkip, find_undisturbed, states_of_all_but
+from .stacks import is_clock_frame, is_in, is_test_tool, locals_of, module_of, stack_from, top_frames
 from .waits import Wait
 
 clock_threads: dict[int, int] = {}
 """The native id of each clock's own thread, by its ident."""
-_runs: weakref.WeakValueDictionary[int, Standstill] = weakref.WeakValueDictionary()
+_detectors: weakref.WeakValueDictionary[int, IdleDetector] = weakref.WeakValueDictionary()
 
 
-class Roll(NamedTuple):
-    """What each of the run's jobs was found to be doing."""
+class Snapshot(NamedTuple):
+    """What a run's jobs were doing at a moment when all of them were waiting."""
 
     jobs: set[Job]
     waits: dict[int, Wait]
     unhooked: list[threading.Thread]
-    """Threads that wait for ever where no hook sees it. Only the kernel knows when they are woken."""
+    """Threads in an untimed wait that no hook sees. Only the kernel knows when they are woken."""
 
 
-class Standstill:
+class IdleDetector:
+    """Checks whether one run is idle."""
+
     def __init__(self, owner: Owner) -> None:
-        self._owner = owner
-        self._children = Children(owner)
-        self._strangers = Strangers(owner, self._bystanders())
-        _runs[id(self)] = self
+        self.owner = owner
+        self._older_children = cpython.multiprocessing_children()
+        self._foreign_threads = ForeignThreads(owner, self._unrelated_threads())
+        _detectors[id(self)] = self
 
     def retire(self) -> None:
-        """The threads that this run leaves behind may work for a later one."""
-        _runs.pop(id(self), None)
+        """Stop counting this run's threads as its own, since those that remain may work for a later run."""
+        _detectors.pop(id(self), None)
 
-    def call_roll(self, waits: dict[int, Wait]) -> Roll | None:
-        """None unless every job is waiting and no child process is running."""
-        jobs = set(self._owner.working())
+    def snapshot(self, waits: dict[int, Wait]) -> Snapshot | None:
+        """Return a snapshot if every job is waiting and no child process is running, and None otherwise."""
+        jobs = set(self.owner.working())
         started = [(job, job.thread) for job in jobs if job.thread is not None]
         unhooked = [thread for _, thread in started if thread.ident not in waits]
         if not all(self.is_blocked(thread) for thread in unhooked):
             return None
+        # A queued task is about to start, unless all of its pool's workers are busy.
         busy = Counter(id(job.pool) for job, _ in started)
         queued = jobs.difference(job for job, _ in started)
-        if any(job.pool is None or busy[id(job.pool)] < job.pool._max_workers for job in queued):
+        if any(job.pool is None or busy[id(job.pool)] < cpython.pool_size(job.pool) for job in queued):
             return None
-        if self._children.any_running() or any(wait.is_woken() for wait in waits.values()):
+        if self._has_running_child() or any(wait.is_woken() for wait in waits.values()):
             return None
-        return Roll(jobs, waits, unhooked)
+        return Snapshot(jobs, waits, unhooked)
 
     def is_blocked(self, thread: threading.Thread) -> bool:
-        """Whether a job's thread waits for ever where no hook sees it."""
-        top = tops().get(thread.ident or 0)
+        """Return whether a job's thread is in an untimed wait that no hook sees."""
+        top = top_frames().get(thread.ident or 0)
         if top is None:
             return False
-        if is_in(top, "threading", "_shutdown"):
-            others = (job.thread for job in self._owner.working())
+        if is_in(top, *cpython.INTERPRETER_SHUTDOWN):
+            others = (job.thread for job in self.owner.working())
             return any(other is not None and other is not thread and not other.daemon for other in others)
-        # With another run about, the lock's holder may be asleep on a clock that is not ours.
-        return not self._other_runs() and locks.is_blocked(top, thread.native_id)
+        # If another run is open, the lock's holder may be sleeping on that run's clock.
+        return not self._other_runs() and _is_blocked_on_lock(top, thread.native_id)
 
-    def confirm(self, roll: Roll, jump: Jump) -> bool:
-        """Whether the threads that bookkeeping cannot vouch for are at rest too, and the roll still holds."""
+    def confirm(self, snapshot: Snapshot, skip: ProposedSkip) -> bool:
+        """Return whether the threads that the hooks cannot see are idle too, and the snapshot still holds."""
         main = threading.main_thread()
-        own = {wait.thread for wait in roll.waits.values()}
-        others = self._bystanders()
-        if any(wait.joined() in others for wait in roll.waits.values()):
+        waiting = {wait.thread for wait in snapshot.waits.values()}
+        unrelated = self._unrelated_threads()
+        if any(wait.joined() in unrelated for wait in snapshot.waits.values()):
             return False
-        familiar = {*(thread.ident for thread in [*own, *others, *roll.unhooked]), *clock_threads.copy()}
-        dozing = find_dozing(familiar)
-        if self._strangers.any_working(dozing, jump):
+        known = {thread.ident for thread in [*waiting, *unrelated, *snapshot.unhooked]}
+        known.update(clock_threads.copy())
+        undisturbed = find_undisturbed(known)
+        if self._foreign_threads.any_working(undisturbed, skip):
             return False
-        # A signal wakes the main thread behind our back, and anyone may hold a lock that is wanted.
-        vouched = own - {main}
-        if not roll.unhooked:
-            vouched.update(others, (thread for i, thread in threads_by_ident().items() if i in dozing))
-        look = kernel.Look({*(thread.native_id for thread in vouched), *clock_threads.copy().values()})
-        if look.moving or (main in own and not _is_inside_wait(tops().get(main.ident or 0))):
+
+        # The kernel is always asked about the main thread, which a signal can wake at any time. If a job is
+        # blocked on a lock, it is asked about the other threads too, since any of them may hold the lock.
+        exempt = waiting - {main}
+        if not snapshot.unhooked:
+            exempt.update(unrelated)
+            exempt.update(
+                thread for ident, thread in cpython.threads_by_ident().items() if ident in undisturbed
+            )
+        sample = kernel.Sample({*(thread.native_id for thread in exempt), *clock_threads.copy().values()})
+        if sample.active or (main in waiting and not _is_inside_wait(top_frames().get(main.ident or 0))):
             return False
-        resting = postures_of_all_but(familiar.union(dozing))
-        if resting and not kernel.AVAILABLE:
-            if kernel.others_use_cpu(patient=jump.gives_up):
+
+        sleeping = states_of_all_but(known.union(undisturbed))
+        if sleeping and not kernel.AVAILABLE:
+            if kernel.others_use_cpu(wait_longer=skip.gives_up):
                 return False
-            resting = postures_of_all_but(familiar.union(dozing))  # One may have moved on to a new wait.
-        if self._strangers.any_working(resting, jump):
+            sleeping = states_of_all_but(known.union(undisturbed))  # A thread may be in a new wait by now.
+        if self._foreign_threads.any_working(sleeping, skip):
             return False
-        return self.call_roll(roll.waits) == roll and look.still_holds()
+        return self.snapshot(snapshot.waits) == snapshot and sample.still_holds()
+
+    def _has_running_child(self) -> bool:
+        workers = map(cpython.popen_of, cpython.multiprocessing_children() - self._older_children)
+        return any(child is not None and _is_running(child) for child in [*self.owner.children, *workers])
 
     def _other_runs(self) -> list[Owner]:
-        runs = (reference() for reference in _runs.valuerefs())  # A copy: other threads change the original.
-        return [run._owner for run in runs if run and run is not self and not run._owner.closed]
+        # `valuerefs` returns a copy, which matters because other threads change the dictionary.
+        detectors = (reference() for reference in _detectors.valuerefs())
+        return [other.owner for other in detectors if other and other is not self and not other.owner.closed]
 
-    def _bystanders(self) -> set[threading.Thread]:
-        """The harness's own threads, and those of other runs."""
+    def _unrelated_threads(self) -> set[threading.Thread]:
+        """Return the harness's own threads and those of other runs."""
         threads = {
             job.thread for run in self._other_runs() for job in run.working() if job.thread is not None
         }
-        threads.update(filter(is_harness, threads_by_ident().values()))
-        return threads.difference(job.thread for job in self._owner.working())
+        threads.update(
+            thread for thread in cpython.threads_by_ident().values() if thread.name.startswith("harness-")
+        )
+        return threads.difference(job.thread for job in self.owner.working())
 
 
 def _is_inside_wait(top: FrameType | None) -> bool:
-    """False while a signal's handler is running on top of the wait."""
-    caller = next((f for f in outwards(top) if module_of(f) not in ("threading", "selectors")), None)
-    return caller is not None and is_clocks(caller)
+    """Return False while a signal handler is running on top of the wait."""
+    for frame in stack_from(top):
+        if module_of(frame) not in ("threading", "selectors"):
+            return is_clock_frame(frame)
+    return False
+
+
+def _is_running(child: Any) -> bool:
+    if getattr(child, "returncode", None) is not None:
+        return False
+    if not hasattr(os, "waitid") or getattr(child, "pid", None) is None:
+        return True
+    try:
+        # `poll()` would collect the exit status, which asyncio's child watcher needs.
+        return os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    except ChildProcessError:
+        return cpython.is_from_fork_server(child)  # Such a worker is the fork server's child, not ours.
+
+
+def _is_blocked_on_lock(frame: FrameType, native_id: int | None) -> bool:
+    """Return whether a thread is waiting, with no timeout, on a lock or a `SimpleQueue`.
+
+    The kernel shows that the thread is blocked, and the bytecode shows that the lock is Python's. Both are
+    needed: to the kernel, an extension that waits for the network on its own thread looks the same.
+    """
+    if is_test_tool(module_of(frame)) or not kernel.waits_for_a_lock(native_id):
+        return False
+    line = cpython.current_line(frame)
+    if line.enters_with_block or "acquire" in line.names:
+        return True
+    return "get" in line.names and _gets_from_simple_queue(frame, line.names)
+
+
+def _gets_from_simple_queue(frame: FrameType, names: tuple[str, ...]) -> bool:
+    """Return whether the names before the last `get` are a variable or attribute that is a `SimpleQueue`."""
+    last_get = len(names) - 1 - names[::-1].index("get")
+    chain = names[:last_get]
+    variables = {**frame.f_globals, **locals_of(frame)}
+    for start in range(len(chain)):
+        with suppress(KeyError, TypeError):
+            value = variables[chain[start]]
+            for name in chain[start + 1 :]:
+                value = vars(value)[name]
+            if cpython.is_simple_queue(value):
+                return True
+    return False

@@ -1,11 +1,12 @@
-"""Asks the kernel which of this process's threads are at rest.
+"""Asks the Linux kernel which of this process's threads are idle.
 
-A thread that has been woken is runnable from that instant, however long it has to wait for a core. The
-one disguise is a thread that wants the GIL, which sleeps like an idle one. Two things unmask it:
+A thread that has been woken is runnable from that instant, however long it has to wait for a core. The one
+exception is a thread that is waiting for the GIL, which sleeps like an idle thread. Two tests rule that out:
 
-- Each time that we let go of the GIL, as reading from /proc does, one of those who want it is woken. So if
-  no thread at all is runnable or uses any CPU meanwhile, then nobody wants it.
-- It wakes once in every switch interval to ask again. So one that uses no CPU for longer does not want it.
+- Whenever we release the GIL, as reading from /proc does, one of the threads that want it is woken. So if no
+  thread at all is runnable or uses any CPU meanwhile, then no thread wants it.
+- A thread that wants the GIL wakes once in every switch interval to ask again. So a thread that uses no CPU
+  for longer than that does not want it.
 """
 
 from __future__ import annotations
@@ -19,53 +20,56 @@ from typing import NamedTuple
 
 from . import real
 
-_TASKS = "/proc/self/task"
-AVAILABLE = sys.platform == "linux" and os.path.isdir(_TASKS)
-_FUTEX = {"x86_64": b"202", "aarch64": b"98"}.get(os.uname().machine) if AVAILABLE else None
+_THREADS_FOLDER = "/proc/self/task"
+AVAILABLE = sys.platform == "linux" and os.path.isdir(_THREADS_FOLDER)
+_FUTEX_SYSCALL = {"x86_64": b"202", "aarch64": b"98"}.get(os.uname().machine) if AVAILABLE else None
 
 
 class _Record(NamedTuple):
+    """What the latest sample found out about one thread."""
+
     cpu: int
     since: float
-    rested: bool
-    """Whether it has been shown to be at rest since it last ran."""
+    """The real time at which its CPU time was first seen to have this value."""
+    proven_idle: bool
+    """Whether the thread has been shown to be idle since it last ran."""
 
 
 _records: dict[int, _Record] = {}
 
 
-def cpu_of(task: int | None) -> int | None:
-    """The nanoseconds for which a thread has run, if that can be known."""
-    if task is None or not AVAILABLE:
+def cpu_time(native_id: int | None) -> int | None:
+    """Return the nanoseconds for which a thread has run, or None if that is unknown."""
+    if native_id is None or not AVAILABLE:
         return None
     try:
-        # The id that `pthread_getcpuclockid` would give. That call can crash if the thread has just ended.
-        return time.clock_gettime_ns((~task << 3) | 6)
+        # Compute the clock id as `pthread_getcpuclockid` would, since that can crash if the thread has ended.
+        return time.clock_gettime_ns((~native_id << 3) | 6)
     except OSError:
         return None
 
 
-def still_for(task: int | None) -> float | None:
-    """For how many real seconds, at least, a thread has not run."""
-    record = None if task is None else _records.get(task)
+def seconds_idle(native_id: int | None) -> float | None:
+    """Return a lower bound on the real seconds since a thread last ran, or None if it was never sampled."""
+    record = None if native_id is None else _records.get(native_id)
     return None if record is None else real.monotonic() - record.since
 
 
-def has_run(task: int | None) -> bool:
-    """Whether a thread is known to have run since the last look."""
-    record = None if task is None else _records.get(task)
-    return record is not None and record.cpu != cpu_of(task)
+def has_run(native_id: int | None) -> bool:
+    """Return whether a thread is known to have run since the last sample."""
+    record = None if native_id is None else _records.get(native_id)
+    return record is not None and record.cpu != cpu_time(native_id)
 
 
-def waits_for_a_lock(task: int | None) -> bool:
-    """Whether a thread is blocked on a lock with no timeout."""
-    call = _read(task, "syscall").split() if task is not None and _FUTEX else []
-    return len(call) > 4 and call[0] == _FUTEX and call[4] == b"0x0"
+def waits_for_a_lock(native_id: int | None) -> bool:
+    """Return whether a thread is blocked on a lock with no timeout."""
+    call = _read(native_id, "syscall").split() if native_id is not None and _FUTEX_SYSCALL else []
+    return len(call) > 4 and call[0] == _FUTEX_SYSCALL and call[4] == b"0x0"
 
 
-def _read(task: int, name: str) -> bytes:
+def _read(native_id: int, name: str) -> bytes:
     try:
-        fd = os.open(f"{_TASKS}/{task}/{name}", os.O_RDONLY)
+        fd = os.open(f"{_THREADS_FOLDER}/{native_id}/{name}", os.O_RDONLY)
         try:
             return os.read(fd, 256)
         finally:
@@ -74,51 +78,59 @@ def _read(task: int, name: str) -> bytes:
         return b""
 
 
-def _is_asleep(task: int) -> bool:
-    return _read(task, "stat").rpartition(b") ")[2][:1] == b"S"
+def _is_asleep(native_id: int) -> bool:
+    return _read(native_id, "stat").rpartition(b") ")[2][:1] == b"S"
 
 
-class Look:
-    """One look at every thread but the caller's and the `ignored`. Ids are native ones."""
+class Sample:
+    """One observation of every thread except the caller and the `ignored`. All ids are native ids."""
 
     def __init__(self, ignored: Collection[int | None]) -> None:
-        tasks = self._tasks()
-        self._cpu = {task: cpu_of(task) for task in tasks}
-        self._watched = [task for task in tasks if task not in ignored]
-        self.moving = self._find_moving()
-        if self._tasks() - tasks:  # Started by a thread that has since come to rest.
-            self.moving.add(0)
+        threads = self._other_threads()
+        self._cpu = {native_id: cpu_time(native_id) for native_id in threads}
+        self._watched = [native_id for native_id in threads if native_id not in ignored]
+        self.active = self._find_active()
+        """The threads that are not known to be idle."""
+        if self._other_threads() - threads:  # A thread has started another one and then gone to sleep.
+            self.active.add(0)
 
     def still_holds(self) -> bool:
-        return all(cpu_of(task) == self._cpu[task] for task in self._watched)
+        """Return whether none of the observed threads has run since the sample was taken."""
+        return all(cpu_time(native_id) == self._cpu[native_id] for native_id in self._watched)
 
-    def _tasks(self) -> set[int]:
-        return set(map(int, os.listdir(_TASKS))) - {threading.get_native_id()} if AVAILABLE else set()
+    def _other_threads(self) -> set[int]:
+        return (
+            set(map(int, os.listdir(_THREADS_FOLDER))) - {threading.get_native_id()} if AVAILABLE else set()
+        )
 
-    def _find_moving(self) -> set[int]:
+    def _find_active(self) -> set[int]:
         global _records
         now, earlier = real.monotonic(), _records
         records = {
-            task: earlier[task] if task in earlier and earlier[task].cpu == cpu else _Record(cpu, now, False)
-            for task, cpu in self._cpu.items()
+            native_id: earlier[native_id]
+            if native_id in earlier and earlier[native_id].cpu == cpu
+            else _Record(cpu, now, False)
+            for native_id, cpu in self._cpu.items()
             if cpu is not None
         }
-        unproven = {task for task, record in records.items() if not record.rested}
-        asked = unproven.union(self._watched) if unproven.intersection(self._watched) else set(self._watched)
-        asleep = {task for task in asked if task in records and _is_asleep(task)}
-        ran = {task for task, cpu in self._cpu.items() if cpu_of(task) != cpu}
-        all_still = asleep == asked >= unproven and not ran
-        for task in (asleep & unproven) - ran:
-            if all_still or now - records[task].since > 1.5 * sys.getswitchinterval():
-                records[task] = records[task]._replace(rested=True)
+        unproven = {native_id for native_id, record in records.items() if not record.proven_idle}
+        asked = set(self._watched)
+        if unproven & asked:  # The first test in the module's docstring needs the ignored threads too.
+            asked |= unproven
+        asleep = {native_id for native_id in asked if native_id in records and _is_asleep(native_id)}
+        ran = {native_id for native_id, cpu in self._cpu.items() if cpu_time(native_id) != cpu}
+        all_idle = asleep == asked >= unproven and not ran
+        for native_id in (asleep & unproven) - ran:
+            if all_idle or now - records[native_id].since > 1.5 * sys.getswitchinterval():
+                records[native_id] = records[native_id]._replace(proven_idle=True)
         _records = records
-        resting = {task for task in asleep - ran if records[task].rested}
-        return set(self._watched) - resting
+        idle = {native_id for native_id in asleep - ran if records[native_id].proven_idle}
+        return set(self._watched) - idle
 
 
-def others_use_cpu(*, patient: bool) -> bool:
-    """Where there is no /proc: whether other threads run when they are given the chance."""
-    if patient:  # On a busy machine, one that has been woken may wait a while for a core.
+def others_use_cpu(*, wait_longer: bool) -> bool:
+    """Return whether other threads run when given the chance. This is the fallback without /proc."""
+    if wait_longer:  # On a busy machine, a thread that has been woken may wait a while for a core.
         real.sleep(0.05)
     before = time.process_time() - time.thread_time()
     real.sleep(0.002)

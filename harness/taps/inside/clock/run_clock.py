@@ -1,83 +1,137 @@
-"""One run's clock."""
+"""The `Clock` of one run, which decides when to skip ahead and when the agent is hung."""
 
 from __future__ import annotations
 
-import _thread
 import math
 import os
+import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, Protocol
 
-from ..scope import OUTSIDE, Job, Owner, RunEnded, entered
+from ..compat import cpython
+from ..scope import OUTSIDE, Job, Owner, RunEnded, current_job, entered, inherited
 from . import real
-from .horizon import Settling, Streak
-from .event_loops import Loops
-from .outside import Outside, Quiet
-from .processes import Alarm
-from .idle_detection import Roll, Standstill, clock_threads
-from .foreign_threads import Jump
+from .event_loops import EventLoops
+from .foreign_threads import ProposedSkip
+from .idle_detection import IdleDetector, Snapshot, clock_threads
+from .stacks import is_test_tool
 from .waits import FOR_EVER, Wait
 
-# Pauses between looks, in real seconds. They only set the pace: no decision rests on them.
-_SHORTEST_PAUSE, _LONGEST_PAUSE, _IDLE_PAUSE = 0.00005, 0.05, 1.0
+# The pauses between checks, in real seconds. They only set the pace, and no decision depends on them.
+_SHORTEST_PAUSE = 0.00005
+_LONGEST_PAUSE = 0.05
+_PAUSE_WITHOUT_WAITS = 1.0
+
+_HORIZON = 2 * 3600.0
+"""The seconds of skipped time after which more skipping is unlikely to change anything."""
+
+
+class PollResult(NamedTuple):
+    """The run's answer when the clock asks what it is doing."""
+
+    quiet: bool
+    """Whether the run has no unread request, unsent reply, real call or pending stop."""
+    next: float | None
+    """Seconds until the earliest delayed delivery is due."""
+    holding: bool
+    """Whether some call is being kept waiting for a reply that will never come."""
+
+
+class RunControl(Protocol):
+    """What the clock needs from its run.
+
+    The methods are called on the clock's own thread, one at a time, and never after the clock has ended.
+    """
+
+    def poll(self) -> PollResult:
+        """Return what the run is doing."""
+
+    def skip(self, seconds: float) -> None:
+        """Move the journal's time ahead and wake the deliveries that are due. The agent waits meanwhile."""
+
+    def hang(self) -> None:
+        """Report that the agent would wait for ever."""
+
+
+class RemoteRunControl:
+    """A `RunControl` for a child process, which reaches its run over the control channel."""
+
+    def __init__(self, ask: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        self._ask = ask
+
+    def poll(self) -> PollResult:
+        answer = self._ask({"op": "poll"})
+        return PollResult(answer["quiet"], answer["next"], answer["holding"])
+
+    def skip(self, seconds: float) -> None:
+        self._ask({"op": "skip", "seconds": seconds})
+
+    def hang(self) -> None:
+        self._ask({"op": "hang"})
 
 
 class Clock:
-    """Real time plus all that has been skipped. Make it on the run's own thread, before the agent starts."""
+    """Real time plus all skipped time. Create it on the run's own thread, before the agent starts."""
 
-    def __init__(self, owner: Owner, outside: Outside, may_hang: bool = True) -> None:
+    def __init__(self, owner: Owner, run: RunControl, may_hang: bool = True) -> None:
         self.owner = owner
         self.offset = 0.0
-        self.endings = 0
-        """How often loops have been told to unwind: again each time that their clean-up is stuck."""
+        """The seconds that have been skipped."""
+        self.end_count = 0
+        """How often loops have been told to unwind. They are told again if their clean-up gets stuck."""
         self.failure: Exception | None = None
-        """What broke the clock, after which waits take their real time."""
-        self.loops = Loops()
-        self._outside = outside
+        """The error that stopped the clock's thread. After that, waits take their real time."""
+        self.loops = EventLoops()
+        self._run = run
         self._may_hang = may_hang
-        self._standstill = Standstill(owner)
-        self._alarm = Alarm()
+        self._idle_detector = IdleDetector(owner)
+        self._alarm = _Alarm()
         self._waits: dict[int, Wait] = {}
         self._epoch = 0
-        self._streak: Streak | None = None
-        self._settling: Settling | None = None
-        self._jumping = threading.RLock()
-        self._nudge = Wait("the next look")
+        """Counts the waits that have ended, so it changes whenever the agent has run."""
+        self._streak: _SkipStreak | None = None
+        self._settling: _Settling | None = None
+        self._skip_lock = threading.RLock()
+        self._next_check = Wait("the next check")
         self._unstarted = [True]
+        """A list, because `pop` lets exactly one thread start the clock without taking a lock."""
         self._stopped = False
         self._pid = os.getpid()
-        self._first_thread = threading.get_ident()
-        self._first_thread_left = False
+        self._run_thread = threading.get_ident()
+        self._run_thread_released = False
 
     @property
     def ended(self) -> bool:
-        return self.endings > 0
+        """Whether `end` has been called."""
+        return self.end_count > 0
 
     def now(self) -> float:
+        """Return the agent's monotonic time."""
         return real.monotonic() + self.offset
 
     def end(self) -> None:
         """Make every known wait, present or future, raise `RunEnded`. Any thread may call this."""
-        self.endings = self.endings or 1
-        self._poke_all()
+        self.end_count = self.end_count or 1
+        self._interrupt_all()
 
     def stop(self) -> None:
-        """Skip no more. Threads that outlive the run keep its time; the run's own thread goes back."""
-        self._give_up()
-        if threading.get_ident() == self._first_thread and not self._first_thread_left:
-            with self._jumping:
-                self._first_thread_left = True
+        """Stop skipping. The run's own thread returns to real time, and the others keep the offset."""
+        self._stop_skipping()
+        if threading.get_ident() == self._run_thread and not self._run_thread_released:
+            with self._skip_lock:
+                self._run_thread_released = True
                 self.loops.return_to_real_time(self.offset)
 
     def settle(self, real_seconds: float) -> list[Job]:
-        """Let the jobs that the agent left behind go on, and return those that do not end."""
+        """Let the jobs that the agent left behind continue, and return those that do not finish."""
         until = real.monotonic() + real_seconds
         wait = Wait("the threads that were left behind")
         if not self._left_behind():
             return []
-        self._settling = settling = Settling(self.now())
+        self._settling = settling = _Settling(self.now())
         try:
             with self.waiting_in(wait, math.inf):
                 pause = 0.0005
@@ -89,20 +143,20 @@ class Clock:
         return self._left_behind()
 
     def is_parked(self, job: Job) -> bool:
-        """Whether a job is merely waiting, with no deadline, as an idle worker does."""
+        """Return whether a job is waiting with no deadline, as an idle worker does."""
         if job.thread is None:
             return False
         wait = self._waits.get(job.thread.ident or 0)
         if wait is None:
-            return self._standstill.is_blocked(job.thread)
+            return self._idle_detector.is_blocked(job.thread)
         return wait.deadline == math.inf and not wait.is_woken()
 
     def is_waiting(self, job: Job) -> bool:
-        """Whether a job is in a wait, with a deadline or without."""
+        """Return whether a job is waiting, with or without a deadline."""
         return job.thread is not None and (job.thread.ident in self._waits or self.is_parked(job))
 
     def waiting(self) -> list[str]:
-        """The current waits, in words. Ask before `end`, which ends them."""
+        """Return a description of each current wait. Call this before `end`, which ends them."""
         lines = []
         for wait in self._waits.copy().values():
             left = max(wait.deadline - self.now(), 0)
@@ -110,41 +164,47 @@ class Clock:
             lines.append(f"{wait.thread.name} waits for {wait.what}, {limit}")
         return sorted(lines)
 
-    # For the hooks.
+    # Methods for the hooks
 
     def covers_this_thread(self) -> bool:
-        return not self._first_thread_left or threading.get_ident() != self._first_thread
+        """Return False on the run's own thread once `stop` has returned it to real time."""
+        return not self._run_thread_released or threading.get_ident() != self._run_thread
 
     def takes_waits(self) -> bool:
-        # A fork has none of the other threads, and a dying interpreter kills ours wherever it is.
+        """Return whether new waits should be registered with this clock."""
+        # The clock's thread does not exist in a forked child, and can be killed at interpreter shutdown.
         return (self.ended or not self._stopped) and self._pid == os.getpid() and not sys.is_finalizing()
 
     def start(self) -> None:
-        """Start the clock's thread if need be. `threading` is not told, as agents count and join its list."""
-        # Python 3.12 starts no thread once the main one has returned: that wait then takes its real time.
+        """Start the clock's thread if necessary.
+
+        It is hidden from `threading`, because some agents count or join all the threads that it lists.
+        """
+        # Python 3.12 starts no thread once the main one has returned. The wait then takes real time.
         with suppress(IndexError, RuntimeError):
             self._unstarted.pop()
-            _thread.start_new_thread(self._drive, ())
+            cpython.start_unlisted_thread(self._main_loop, ())
 
     def wait(self, wait: Wait, seconds: float | None) -> bool:
-        """Block on this clock. True if what was waited for came in time."""
+        """Block for up to `seconds` of this clock's time. Return whether the awaited event happened."""
         with self.waiting_in(wait, math.inf if seconds is None else self.now() + seconds):
             while not self.ended:
                 left = max(wait.deadline - self.now(), 0)
-                came = wait.block(None if left == math.inf else left)
-                if (came or not left) and not self.ended:
-                    return came
+                happened = wait.block(None if left == math.inf else left)
+                if (happened or not left) and not self.ended:
+                    return happened
         raise RunEnded
 
     @contextmanager
     def waiting_in(self, wait: Wait, deadline: float) -> Iterator[None]:
+        """Register a wait of this thread for the duration of a `with` block."""
         wait.deadline = deadline if deadline - self.now() < FOR_EVER else math.inf
         ident = threading.get_ident()
-        outer = self._waits.get(ident)  # A signal's handler may wait in the middle of a wait.
+        outer = self._waits.get(ident)  # A signal handler may wait in the middle of a wait.
         try:
             self._waits[ident] = wait
             self.start()
-            self._nudge.poke()
+            self._next_check.interrupt()
             yield
         finally:
             self._epoch += 1
@@ -152,13 +212,13 @@ class Clock:
                 self._waits.pop(ident, None)
             else:
                 self._waits[ident] = outer
-                outer.poke()
-            with self._jumping:  # A jump that is under way must be over before the agent reads the time.
+                outer.interrupt()
+            with self._skip_lock:  # Let a skip in progress finish before the agent reads the time.
                 pass
 
-    # The clock's own thread.
+    # The clock's own thread
 
-    def _drive(self) -> None:
+    def _main_loop(self) -> None:
         clock_threads[threading.get_ident()] = threading.get_native_id()
         try:
             with entered(OUTSIDE):
@@ -166,97 +226,216 @@ class Clock:
                 while not self._stopped and (not self.owner.closed or self.owner.working()):
                     epoch, waits = self._epoch, self._waits.copy()
                     try:
-                        self._look(waits, epoch)
+                        self._skip_if_idle(waits, epoch)
                     except RunEnded:
                         self.end()
-                    self._nudge.block(self._poke_due(pause))
+                    self._next_check.block(self._interrupt_due(pause))
                     changed = epoch != self._epoch or waits != self._waits
                     pause = _SHORTEST_PAUSE if changed else min(pause * 1.5, _LONGEST_PAUSE)
         except Exception as error:
             self.failure = error
         finally:
-            self._give_up()
+            self._stop_skipping()
             del clock_threads[threading.get_ident()]
 
-    def _look(self, waits: dict[int, Wait], epoch: int) -> None:
-        """Jump, or call the run hung, if nothing can happen before the earliest deadline."""
+    def _skip_if_idle(self, waits: dict[int, Wait], epoch: int) -> None:
+        """Skip ahead, or declare the run hung, if nothing can happen before the earliest deadline."""
         now = self.now()
         first = min(waits.values(), key=lambda wait: wait.deadline, default=None)
         if first is not None and first.deadline <= now:
             return
-        roll = self._standstill.call_roll(waits)
-        if roll is None or not (waits or roll.unhooked):
+        snapshot = self._idle_detector.snapshot(waits)
+        if snapshot is None or not (waits or snapshot.unhooked):
             return
-        # Once the run has ended only loops that are cleaning up still wait, and nothing will come for them.
+
         ended, settling = self.ended, self._settling
-        quiet = Quiet(True, None, True) if ended else self._outside.poll()
-        held = quiet.quiet and quiet.holding and quiet.next is None and (self._may_hang or ended)
-        streak = self._streak = (self._streak or Streak(now, waits.values())) if held else None
-        if not quiet.quiet or (settling is not None and settling.is_over):
+        if ended:  # Only loops that are cleaning up still wait, and nothing will arrive for them.
+            status = PollResult(quiet=True, next=None, holding=True)
+        else:
+            status = self._run.poll()
+        if status.quiet and status.holding and status.next is None and (self._may_hang or ended):
+            self._streak = self._streak or _SkipStreak(now, waits.values())
+        else:
+            self._streak = None
+        streak = self._streak
+        if not status.quiet or (settling is not None and settling.is_over):
             return
+
         deadline = math.inf if first is None else first.deadline
-        target = min(deadline, now + self._alarm.left(), math.inf if quiet.next is None else now + quiet.next)
+        next_delivery = math.inf if status.next is None else now + status.next
+        target = min(deadline, now + self._alarm.seconds_left(), next_delivery)
         times_out = first is not None and first.is_timeout and target == deadline
         limit = settling or streak
-        stuck = target == math.inf or (limit is not None and limit.is_hopeless(now))
+        stuck = target == math.inf or (limit is not None and limit.is_exhausted(now))
         if stuck and limit is None:
             return
         if streak is not None and not stuck:
-            target = streak.stretch(now, target)
-        gives_up = settling is None and (stuck or (times_out and not (streak and streak.is_routine())))
-        if not self._standstill.confirm(roll, Jump(target, epoch, gives_up, quiet.holding)):
+            target = streak.extend_skip(now, target)
+        is_heartbeat = streak is not None and streak.is_heartbeat()
+        gives_up = settling is None and (stuck or (times_out and not is_heartbeat))
+
+        if not self._idle_detector.confirm(snapshot, ProposedSkip(target, epoch, gives_up, status.holding)):
             return
         if stuck:
-            if self._is_unchanged(roll, epoch) and settling is self._settling and ended == self.ended:
-                self._call_stuck(settling)
-        elif self._jump(roll, epoch, target) and limit is not None:
+            if self._is_unchanged(snapshot, epoch) and settling is self._settling and ended == self.ended:
+                self._handle_stuck(settling)
+        elif self._skip_to(snapshot, epoch, target) and limit is not None:
             limit.skips += 1
 
-    def _is_unchanged(self, roll: Roll, epoch: int) -> bool:
-        return not self._stopped and self._waits == roll.waits and self._epoch == epoch
+    def _is_unchanged(self, snapshot: Snapshot, epoch: int) -> bool:
+        return not self._stopped and self._waits == snapshot.waits and self._epoch == epoch
 
-    def _jump(self, roll: Roll, epoch: int, target: float) -> bool:
-        with self._jumping:
+    def _skip_to(self, snapshot: Snapshot, epoch: int, target: float) -> bool:
+        with self._skip_lock:
             seconds = target - self.now()
-            if seconds <= 0 or not self._is_unchanged(roll, epoch):
+            if seconds <= 0 or not self._is_unchanged(snapshot, epoch):
                 return False
             if not self.ended:
-                self._outside.skip(seconds)
+                self._run.skip(seconds)
             self.offset += seconds
             self._alarm.skip(seconds)
             return True
 
-    def _call_stuck(self, settling: Settling | None) -> None:
+    def _handle_stuck(self, settling: _Settling | None) -> None:
         self._streak = None
         if settling is not None:
             settling.is_over = True
         elif self.ended:
-            self.endings += 1
+            self.end_count += 1
         else:
-            self._outside.hang()
+            self._run.hang()
             self.end()
-        self._poke_all()
+        self._interrupt_all()
 
-    def _poke_due(self, pause: float) -> float:
-        """Wake the waits that a skip has made due, since their real timers are late. Returns the pause."""
+    def _interrupt_due(self, pause: float) -> float:
+        """Wake the waits that a skip has made due, as their real timers are late. Return the next pause."""
         waits, now = self._waits.copy(), self.now()
         for wait in waits.values():
             if wait.deadline <= now:
-                wait.poke()
+                wait.interrupt()
             else:
                 pause = min(pause, wait.deadline - now)
-        return pause if waits else _IDLE_PAUSE
+        return pause if waits else _PAUSE_WITHOUT_WAITS
 
-    def _poke_all(self) -> None:
+    def _interrupt_all(self) -> None:
         for wait in self._waits.copy().values():
-            wait.poke()
-        self._nudge.poke()
+            wait.interrupt()
+        self._next_check.interrupt()
 
-    def _give_up(self) -> None:
+    def _stop_skipping(self) -> None:
         self._stopped = True
         self._unstarted.clear()
-        self._standstill.retire()
-        self._poke_all()
+        self._idle_detector.retire()
+        self._interrupt_all()
 
     def _left_behind(self) -> list[Job]:
         return [job for job in self.owner.working() if job.thread is not threading.current_thread()]
+
+
+def clock_for_thread() -> Clock | None:
+    """Return the clock whose time this thread uses, or None if it uses real time.
+
+    The thread decides, not the context. A coroutine that is sent to an older loop takes the run's context
+    with it, and would otherwise set its timers by one clock on a loop that reads another.
+    """
+    job = current_job()
+    clock: Clock | None = job[0].clock if job else None
+    return clock if clock is not None and clock.covers_this_thread() else None
+
+
+def clock_for_code() -> Clock | None:
+    """Return the thread's clock, unless the harness is doing its own work on the agent's thread."""
+    clock = clock_for_thread()
+    scope = clock and inherited()
+    return clock if scope and scope.owner is not None else None
+
+
+def clock_for_waits() -> Clock | None:
+    """Return the clock with which this code should register its waits, if there is one."""
+    clock = clock_for_code()
+    return clock if clock is not None and clock.takes_waits() else None
+
+
+class _SkipStreak:
+    """Counts consecutive skips during which a call was held and the run had nothing else to do.
+
+    An agent with a heartbeat always has a next deadline, so a long streak is the only sign that it is hung.
+    """
+
+    _HEARTBEAT_SKIPS = 100
+    _HUNG_SKIPS = 2_000
+    _EXACT_SKIPS = 5_000
+
+    def __init__(self, now: float, waits: Collection[Wait]) -> None:
+        self.skips = 0
+        self._began = now
+        # A timeout that is already set gets to expire, however far off it is.
+        deadlines = (wait.last_deadline() for wait in waits)
+        self._horizon = max([now + _HORIZON, *(due for due in deadlines if due - now < FOR_EVER)])
+
+    def is_heartbeat(self) -> bool:
+        """Return whether so many timeouts have expired that they must be a heartbeat."""
+        return self.skips > self._HEARTBEAT_SKIPS
+
+    def is_exhausted(self, now: float) -> bool:
+        """Return whether the agent should be declared hung."""
+        return self.skips > self._HUNG_SKIPS and now > self._horizon + 60
+
+    def extend_skip(self, now: float, target: float) -> float:
+        """Let a fast heartbeat oversleep. At 10 ms a beat, the horizon would be 720,000 skips away."""
+        if self.skips < self._EXACT_SKIPS:
+            return target
+        return max(target, now + (now - self._began) / 200)
+
+
+class _Settling:
+    """Counts the skips after the agent has returned, while the threads that it left behind continue."""
+
+    _MAX_SKIPS = 1_000
+    _MAX_SKIPS_PAST_HORIZON = 100
+
+    def __init__(self, now: float) -> None:
+        self.skips = 0
+        self.is_over = False
+        self._began = now
+
+    def is_exhausted(self, now: float) -> bool:
+        """Return whether the threads have had enough time to finish."""
+        if now - self._began > _HORIZON:
+            return self.skips >= self._MAX_SKIPS_PAST_HORIZON
+        return self.skips >= self._MAX_SKIPS
+
+
+class _Alarm:
+    """Treats the agent's `signal.alarm` as a deadline, since an agent that has set one is not hung."""
+
+    def __init__(self) -> None:
+        self._usable = hasattr(signal, "getitimer") and threading.current_thread() is threading.main_thread()
+        # An alarm that was set before the run is the test's, and must stay on real time.
+        self._older_handler: object = None
+        self._older_deadline = 0.0
+        if left := self._read_timer():
+            self._older_handler = signal.getsignal(signal.SIGALRM)
+            self._older_deadline = real.monotonic() + left
+
+    def seconds_left(self) -> float:
+        """Return the seconds until the agent's alarm, or infinity if it has none."""
+        left = self._read_timer()
+        if not left:
+            return math.inf
+        handler = signal.getsignal(signal.SIGALRM)
+        if not callable(handler) or is_test_tool(getattr(handler, "__module__", None) or ""):
+            return math.inf
+        if handler is self._older_handler and abs(real.monotonic() + left - self._older_deadline) < 1:
+            return math.inf
+        return left
+
+    def skip(self, seconds: float) -> None:
+        """Bring the agent's alarm forward."""
+        if self.seconds_left() < math.inf:
+            left, interval = signal.getitimer(signal.ITIMER_REAL)
+            if left:
+                signal.setitimer(signal.ITIMER_REAL, max(left - seconds, 1e-6), interval)
+
+    def _read_timer(self) -> float:
+        return signal.getitimer(signal.ITIMER_REAL)[0] if self._usable else 0.0

@@ -1,4 +1,4 @@
-"""Reads where other threads are."""
+"""Reads other threads' stacks safely."""
 
 from __future__ import annotations
 
@@ -11,38 +11,43 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from ..compat.libraries import TEST_RUNNER_PACKAGES
+
 _PACKAGE = __name__.rpartition(".")[0] + "."
-_TEST_TOOLS = {"harness", __name__.partition(".")[0], "pytest", "_pytest", "pytest_timeout", "pluggy"}
-_TEST_TOOLS |= {"xdist", "execnet"}
-_collector_lock = threading.RLock()
+_TEST_TOOLS = TEST_RUNNER_PACKAGES | {"harness", __name__.partition(".")[0]}
+_gc_lock = threading.RLock()
 
 
 def is_test_tool(module: str) -> bool:
-    """Whether a module belongs to what runs the test, as opposed to what is tested."""
+    """Return whether a module belongs to the harness or the test runner, rather than to the agent."""
     return module.partition(".")[0] in _TEST_TOOLS or module.endswith(".clock.real")
 
 
 def module_of(frame: FrameType) -> str:
+    """Return the name of the module whose code a frame is running."""
     return str(frame.f_globals.get("__name__"))
 
 
-def is_clocks(frame: FrameType) -> bool:
+def is_clock_frame(frame: FrameType) -> bool:
+    """Return whether a frame is running this package's code."""
     return module_of(frame).startswith(_PACKAGE)
 
 
 def is_in(frame: FrameType, module: str, function: str) -> bool:
+    """Return whether a frame is running this function of this module."""
     return frame.f_code.co_name == function and module_of(frame) == module
 
 
-def tops() -> dict[int, FrameType]:
-    """Each thread's innermost frame, by its ident."""
-    with no_collection():
+def top_frames() -> dict[int, FrameType]:
+    """Return each thread's innermost frame, by its ident."""
+    with gc_paused():
         return sys._current_frames()
 
 
-def outwards(frame: FrameType | None) -> list[FrameType]:
+def stack_from(frame: FrameType | None) -> list[FrameType]:
+    """Return a frame and its callers, innermost first."""
     frames = []
-    with no_collection():
+    with gc_paused():
         while frame is not None:
             frames.append(frame)
             frame = frame.f_back
@@ -50,16 +55,19 @@ def outwards(frame: FrameType | None) -> list[FrameType]:
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
-    with no_collection():
+    """Return a copy of a frame's local variables."""
+    with gc_paused():
         return dict(frame.f_locals)
 
 
 @contextmanager
-def no_collection() -> Iterator[None]:
-    """Before Python 3.12, making a frame object can start a collection, whose finalisers let other
-    threads run. The interpreter then deadlocks on its list of threads, or reads a frame that has gone.
+def gc_paused() -> Iterator[None]:
+    """Pause garbage collection while frames are being read.
+
+    Before Python 3.12, creating a frame object can start a collection, whose finalisers let other threads
+    run. The interpreter then deadlocks on its list of threads, or reads a frame that has gone.
     """
-    with _collector_lock:
+    with _gc_lock:
         paused = sys.version_info < (3, 12) and gc.isenabled()
         try:
             if paused:
@@ -71,14 +79,14 @@ def no_collection() -> Iterator[None]:
 
 
 def _renew_lock() -> None:
-    global _collector_lock
-    _collector_lock = threading.RLock()
+    global _gc_lock
+    _gc_lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    # A fork waits for the lock, so that the copy never starts with its collector paused.
+    # A fork waits for the lock, so that the child never starts with garbage collection paused.
     os.register_at_fork(
-        before=lambda: _collector_lock.acquire(),
-        after_in_parent=lambda: _collector_lock.release(),
+        before=lambda: _gc_lock.acquire(),
+        after_in_parent=lambda: _gc_lock.release(),
         after_in_child=_renew_lock,
     )

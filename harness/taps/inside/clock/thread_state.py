@@ -1,85 +1,100 @@
-"""Tells from its stack what a sleeping thread that is not the run's own is waiting for."""
+"""Works out from its stack what a sleeping foreign thread is waiting for."""
 
 from __future__ import annotations
 
 import sys
 import threading
 from collections.abc import Hashable
-from itertools import takewhile
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .stacks import is_clocks, is_in, locals_of, module_of, no_collection, outwards
-from .times import Sleep
+from ..compat import cpython
+from .stacks import gc_paused, is_clock_frame, is_in, locals_of, module_of, stack_from
+from .waits import sleep_in_real_time
 
-_POOLS = "concurrent.futures.thread"
 
+class ThreadState(NamedTuple):
+    """What a thread's stack says about its current wait."""
 
-class Posture(NamedTuple):
     places: frozenset[Hashable]
-    """Where it is: its stack or, for an event loop, where each task is."""
-    on_call: bool = False
-    """Whether nothing but another thread or a client will make it go on."""
+    """Where the thread is: its stack or, for an event loop, the stack of each task."""
+    needs_waking: bool = False
+    """Whether only another thread or a client can make it continue."""
     at_queue: bool = False
-    """Whether it is a worker that is waiting for its next piece of work."""
-    nap: float | None = None
-    """The length of the sleep that it is in."""
-    may_nap: bool = False
-    """Whether it could be in a sleep that began before the hooks were there."""
+    """Whether it is a worker that is waiting for its next task."""
+    sleep_seconds: float | None = None
+    """The length of the sleep or timed wait that it is in."""
+    may_be_sleeping: bool = False
+    """Whether it could be in a sleep that began before the hooks were installed."""
     loop: Any = None
-    doze: FrameType | None = None
-    """The frame of a nap that nobody has cut short. Each nap has a new one."""
-    listens_to: Any = None
+    """The event loop that it is running."""
+    sleep_frame: FrameType | None = None
+    """The frame of a sleep that nobody has interrupted. Each sleep has a new frame."""
+    server_selector: Any = None
     """The selector of a server that is waiting for a client."""
     moved: bool = False
-    """Whether it went on while it was being read, so that nothing is known."""
+    """Whether it moved on while its stack was being read, so that nothing is known."""
 
 
-def posture_of(top: FrameType) -> Posture:
+def state_of(top: FrameType) -> ThreadState:
+    """Return the state of the thread whose innermost frame is `top`."""
     try:
-        return _read(top)
+        return _read_state(top)
     except (AttributeError, LookupError, RuntimeError):  # A frame, a task or a variable has gone.
-        return Posture(frozenset(), moved=True)
+        return ThreadState(frozenset(), moved=True)
 
 
-def _read(top: FrameType) -> Posture:
+def _read_state(top: FrameType) -> ThreadState:
     # A wait must look the same whether or not it goes through a hook, which may replace `Condition.wait`.
-    frames = [frame for frame in outwards(top) if not is_clocks(frame)]
-    if len(frames) > 1 and all(is_in(frame, "threading", "wait") for frame in frames[:2]):
+    frames = [frame for frame in stack_from(top) if not is_clock_frame(frame)]
+    if len(frames) > 1 and all(is_in(frame, *cpython.CONDITION_OR_EVENT_WAIT) for frame in frames[:2]):
         del frames[0]
-    here: frozenset[Hashable] = frozenset([tuple((frame.f_code, frame.f_lineno) for frame in frames)])
+    places: frozenset[Hashable] = frozenset([tuple((frame.f_code, frame.f_lineno) for frame in frames)])
     if not frames:
-        return Posture(here, on_call=True)
-    if top.f_code is Sleep.__call__.__code__:
-        return Posture(here, nap=_seconds(top, "seconds"), doze=top)
+        return ThreadState(places, needs_waking=True)
+    if top.f_code is sleep_in_real_time.__code__:
+        return ThreadState(places, sleep_seconds=_number_in(top, "seconds"), sleep_frame=top)
+    if is_in(frames[0], *cpython.POOL_WORKER) or any(
+        is_in(frame, *cpython.QUEUE_GET) for frame in frames[:2]
+    ):
+        return ThreadState(places, needs_waking=True, at_queue=True)
+
     module = module_of(frames[0])
-    if is_in(frames[0], _POOLS, "_worker") or any(is_in(frame, "queue", "get") for frame in frames[:2]):
-        return Posture(here, on_call=True, at_queue=True)
     if module == "threading":
-        return _in_threading(frames, here)
-    running = next((f for f in frames[:4] if is_in(f, "asyncio.base_events", "run_forever")), None)
-    if running is not None and module in ("selectors", "asyncio.base_events"):
-        loop = locals_of(running)["self"]
-        with no_collection():
-            return Posture(frozenset(map(_place_of_task, sys.modules["asyncio"].all_tasks(loop))), loop=loop)
-    serving = module in ("selectors", "socket", "ssl") and "socketserver" in map(module_of, frames)
-    if serving and module == "selectors" and is_in(frames[1], "socketserver", "serve_forever"):
-        return Posture(here, on_call=True, listens_to=locals_of(frames[1]).get("selector"))
-    on_call = serving or module.startswith(("execnet.", "concurrent.futures._base"))
-    return Posture(here, on_call=on_call, may_nap="sleep" in frames[0].f_code.co_names)
+        return _state_in_threading(frames, places)
+    loop_frame = next((frame for frame in frames[:4] if is_in(frame, *cpython.LOOP_RUN_FOREVER)), None)
+    if loop_frame is not None and module in ("selectors", "asyncio.base_events"):
+        loop = locals_of(loop_frame)["self"]
+        with gc_paused():
+            tasks = sys.modules["asyncio"].all_tasks(loop)
+            return ThreadState(frozenset(map(_place_of_task, tasks)), loop=loop)
+
+    is_serving = module in ("selectors", "socket", "ssl") and "socketserver" in map(module_of, frames)
+    if is_serving and module == "selectors" and is_in(frames[1], *cpython.SERVE_FOREVER):
+        selector = locals_of(frames[1]).get(cpython.SERVER_SELECTOR_VARIABLE)
+        return ThreadState(places, needs_waking=True, server_selector=selector)
+    needs_waking = is_serving or module.startswith(("execnet.", cpython.FUTURES_MODULE))
+    return ThreadState(places, needs_waking, may_be_sleeping="sleep" in frames[0].f_code.co_names)
 
 
-def _in_threading(frames: list[FrameType], here: frozenset[Hashable]) -> Posture:
-    inside = list(takewhile(lambda frame: module_of(frame) == "threading", frames))
-    for_a_future = any(module_of(f).startswith("concurrent.") for f in frames[len(inside) : len(inside) + 1])
-    nap = _seconds(frames[0], "timeout") if frames[0].f_code.co_name == "wait" and not for_a_future else None
-    event = None if nap is None else locals_of(frames[0]).get("self")
-    unset = type(event) is threading.Event and not event.is_set() and vars(event)["_cond"]._waiters
-    return Posture(here, on_call=nap is None, nap=nap, doze=frames[0] if unset else None)
+def _state_in_threading(frames: list[FrameType], places: frozenset[Hashable]) -> ThreadState:
+    """Return the state of a thread that is in `threading`. Only a timed wait can be a poller's sleep."""
+    top = frames[0]
+    caller = next((module for module in map(module_of, frames) if module != "threading"), "")
+    waits_for_future = caller.startswith("concurrent.")
+    timeout = None
+    if is_in(top, *cpython.CONDITION_OR_EVENT_WAIT) and not waits_for_future:
+        timeout = _number_in(top, cpython.WAIT_TIMEOUT_VARIABLE)
+    if timeout is None:
+        return ThreadState(places, needs_waking=True)
+    event = locals_of(top).get("self")
+    if type(event) is threading.Event and not event.is_set() and cpython.event_has_waiters(event):
+        return ThreadState(places, sleep_seconds=timeout, sleep_frame=top)
+    return ThreadState(places, sleep_seconds=timeout)
 
 
-def _seconds(frame: FrameType, name: str) -> float | None:
-    value = locals_of(frame).get(name)
+def _number_in(frame: FrameType, variable: str) -> float | None:
+    value = locals_of(frame).get(variable)
     return value if isinstance(value, (int, float)) else None
 
 

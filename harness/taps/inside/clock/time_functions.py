@@ -1,18 +1,73 @@
-"""Finds the references to time functions that modules took before the run, and swaps them."""
+"""Replaces the functions of the `time` module with ones that follow the run's clock.
+
+Patching `time` is not enough, because modules keep references from before the run, as in `from time import
+sleep` or a default argument. Those are found and replaced too. A replacement also works outside a run, so
+it does no harm if the agent keeps a reference to one.
+"""
 
 from __future__ import annotations
 
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ..patches import Patches
+from . import real
+from .run_clock import clock_for_code, clock_for_waits
 from .stacks import is_test_tool
-from .times import REPLACEMENTS
+from .waits import FOR_EVER, Wait, sleep_in_real_time
+
+
+class _Replacement:
+    """A callable object. Like a builtin, and unlike a function, it does not bind when stored on a class."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._real = real.builtin(name)
+        functools.update_wrapper(self, self._real)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import pkgutil
+
+        return pkgutil.resolve_name, (f"time:{self._name}",)
+
+    def __repr__(self) -> str:
+        return repr(self._real)
+
+
+class _Seconds(_Replacement):
+    def __call__(self) -> Any:
+        clock = clock_for_code()
+        return self._real() if clock is None else self._real() + clock.offset
+
+
+class _Nanoseconds(_Replacement):
+    def __call__(self) -> Any:
+        clock = clock_for_code()
+        return self._real() if clock is None else self._real() + round(clock.offset * 1e9)
+
+
+class _Sleep(_Replacement):
+    def __call__(self, seconds: float, /) -> None:
+        clock = clock_for_waits()
+        if clock is None or not isinstance(seconds, (int, float)) or not 0 < seconds < 25 * FOR_EVER:
+            sleep_in_real_time(seconds)  # This also raises the usual errors for bad arguments.
+        else:
+            clock.wait(Wait("the end of a sleep", is_timeout=False), seconds)
+
+
+_REPLACEMENTS: dict[str, object] = {
+    "sleep": _Sleep("sleep"),
+    **{name: _Seconds(name) for name in ("time", "monotonic", "perf_counter")},
+    **{name: _Nanoseconds(name) for name in ("time_ns", "monotonic_ns", "perf_counter_ns")},
+}
+
+
+# Finding and replacing references
 
 
 class _Site(NamedTuple):
@@ -22,22 +77,27 @@ class _Site(NamedTuple):
     set: Callable[[Any], object]
 
 
-# In a child that starts runs of its own, another copy of this package has been here first.
-_OUTER = {id(value) for value in vars(time).values() if type(value).__module__.endswith(".clock.times")}
-_seen: list[object] = []
-_sites: dict[str, tuple[object, list[_Site]]] = {}
-_all: list[_Site] = []
+# In a child that starts runs of its own, another copy of this package has already put its replacements in.
+_OUTER_REPLACEMENTS = {
+    id(value) for value in vars(time).values() if type(value).__module__.endswith(".clock.time_functions")
+}
+
+# The sites are cached, since searching every module for each run would be slow.
+_searched_modules: list[object] = []
+_sites_by_module: dict[str, tuple[object, list[_Site]]] = {}
+_all_sites: list[_Site] = []
 
 
-def swap(patches: Patches) -> None:
-    # A script goes on defining names after its first run, and a test may have had a mock in `time`.
-    changing = [*_in_module(time), *_in_module(sys.modules.get("__main__"))]
-    for site in changing + _known_sites():
+def install(patches: Patches) -> None:
+    """Replace the time functions in `time`, and wherever a loaded module refers to them."""
+    # These two are never cached: a script defines more names after its first run, and `time` may be mocked.
+    uncached = [*_sites_in_module(time), *_sites_in_module(sys.modules.get("__main__"))]
+    for site in uncached + _known_sites():
         before = site.get()
-        after = _swapped(before)
+        after = _replaced(before)
         if after is not before:
             site.set(after)
-            patches.on_undo(partial(_restore, site, before, after))
+            patches.on_undo(functools.partial(_restore, site, before, after))
 
 
 def _restore(site: _Site, before: object, after: object) -> None:
@@ -46,35 +106,37 @@ def _restore(site: _Site, before: object, after: object) -> None:
 
 
 def _known_sites() -> list[_Site]:
-    global _seen, _sites, _all
-    if list(sys.modules.values()) != _seen:
-        modules, earlier = sys.modules.copy(), _sites
-        _sites = {}
+    global _searched_modules, _sites_by_module, _all_sites
+    if list(sys.modules.values()) != _searched_modules:
+        modules, earlier = sys.modules.copy(), _sites_by_module
+        _sites_by_module = {}
         for name, module in modules.items():
             if name in earlier and earlier[name][0] is module:
-                _sites[name] = earlier[name]
+                _sites_by_module[name] = earlier[name]
             elif name not in ("time", "__main__"):
-                _sites[name] = module, [] if is_test_tool(name) else list(_in_module(module))
-        _seen, _all = list(modules.values()), [site for _, sites in _sites.values() for site in sites]
-    return _all
+                sites = [] if is_test_tool(name) else list(_sites_in_module(module))
+                _sites_by_module[name] = module, sites
+        _searched_modules = list(modules.values())
+        _all_sites = [site for _, sites in _sites_by_module.values() for site in sites]
+    return _all_sites
 
 
-# Only `type()` is used on what modules hold: `isinstance` and `getattr` would wake lazy objects.
+# The functions below use only `type()` on a module's values, as `isinstance` and `getattr` load lazy objects.
 
 
 def _is_time_function(value: Any) -> bool:
     if type(value) is not BuiltinFunctionType:
-        return id(value) in _OUTER
-    return value.__self__ is time and value.__name__ in REPLACEMENTS
+        return id(value) in _OUTER_REPLACEMENTS
+    return value.__self__ is time and value.__name__ in _REPLACEMENTS
 
 
-def _swapped(value: Any) -> Any:
+def _replaced(value: Any) -> Any:
     if type(value) is tuple and any(map(_is_time_function, value)):
-        return tuple(map(_swapped, value))
-    return REPLACEMENTS[value.__name__] if _is_time_function(value) else value
+        return tuple(map(_replaced, value))
+    return _REPLACEMENTS[value.__name__] if _is_time_function(value) else value
 
 
-def _in_module(module: object) -> Iterator[_Site]:
+def _sites_in_module(module: object) -> Iterator[_Site]:
     if not issubclass(type(module), ModuleType):
         return
     names = object.__getattribute__(module, "__dict__")
@@ -83,24 +145,26 @@ def _in_module(module: object) -> Iterator[_Site]:
     for name, value in items:
         if value is time:
             uses_time = True
-        elif name in REPLACEMENTS or _is_time_function(value):  # By name too, as it may be mocked just now.
+        elif name in _REPLACEMENTS or _is_time_function(value):  # Match by name too, in case of a mock.
             uses_time = True
-            yield _in_dict(names, name)
-    for _, value in items if uses_time else ():
+            yield _dict_site(names, name)
+    if not uses_time:
+        return
+    for _, value in items:
         if type(value) is FunctionType:
-            yield from _in_function(value)
+            yield from _sites_in_function(value)
         elif issubclass(type(value), type):
-            yield from _in_class(value)
+            yield from _sites_in_class(value)
 
 
-def _in_class(cls: type) -> Iterator[_Site]:
+def _sites_in_class(cls: type) -> Iterator[_Site]:
     for name, value in list(type.__getattribute__(cls, "__dict__").items()):
         if _is_time_function(value):
-            yield _Site(partial(vars(cls).get, name), partial(_set_on_class, cls, name))
+            yield _Site(functools.partial(vars(cls).get, name), functools.partial(_set_on_class, cls, name))
         elif type(value) is FunctionType:
-            yield from _in_function(value)
+            yield from _sites_in_function(value)
         elif type(value) in (staticmethod, classmethod) and type(value.__func__) is FunctionType:
-            yield from _in_function(value.__func__)
+            yield from _sites_in_function(value.__func__)
 
 
 def _set_on_class(cls: type, name: str, value: object) -> None:
@@ -108,20 +172,20 @@ def _set_on_class(cls: type, name: str, value: object) -> None:
         type.__setattr__(cls, name, value)
 
 
-def _in_function(function: FunctionType) -> Iterator[_Site]:
+def _sites_in_function(function: FunctionType) -> Iterator[_Site]:
     if any(map(_is_time_function, function.__defaults__ or ())):
-        yield _in_attribute(function, "__defaults__")
+        yield _attribute_site(function, "__defaults__")
     keywords = function.__kwdefaults__ or {}
-    yield from (_in_dict(keywords, name) for name, value in keywords.items() if _is_time_function(value))
-    for cell in function.__closure__ or ():  # Where a dataclass keeps `default_factory=time.monotonic`.
+    yield from (_dict_site(keywords, name) for name, value in keywords.items() if _is_time_function(value))
+    for cell in function.__closure__ or ():  # A dataclass keeps `default_factory=time.monotonic` here.
         with suppress(ValueError):
             if _is_time_function(cell.cell_contents):
-                yield _in_attribute(cell, "cell_contents")
+                yield _attribute_site(cell, "cell_contents")
 
 
-def _in_dict(names: dict[str, Any], name: str) -> _Site:
-    return _Site(partial(names.get, name), partial(names.__setitem__, name))
+def _dict_site(names: dict[str, Any], name: str) -> _Site:
+    return _Site(functools.partial(names.get, name), functools.partial(names.__setitem__, name))
 
 
-def _in_attribute(holder: object, name: str) -> _Site:
-    return _Site(partial(getattr, holder, name), partial(setattr, holder, name))
+def _attribute_site(holder: object, name: str) -> _Site:
+    return _Site(functools.partial(getattr, holder, name), functools.partial(setattr, holder, name))

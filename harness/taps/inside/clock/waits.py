@@ -1,8 +1,7 @@
-"""The waits that the clock knows."""
+"""The kinds of wait that the clock can see and skip."""
 
 from __future__ import annotations
 
-import _thread
 import math
 import os
 import select
@@ -11,59 +10,66 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-# Some code spells "for ever" as a huge number, and a jump that far would overflow dates.
+from ..compat import cpython
+from ..scope import Owner
+from . import real
+
+# Some code uses a huge timeout to mean "for ever", and skipping that far would overflow dates.
 FOR_EVER = 10 * 365 * 86400.0
 
 
 class Wait:
-    """One thread's wait. This kind is ended only by its deadline."""
+    """One thread's wait. This base class is a plain sleep, which ends only at its deadline."""
 
     def __init__(self, what: str, *, is_timeout: bool = True) -> None:
         self.what = what
+        """What the thread is waiting for, in words."""
         self.is_timeout = is_timeout
-        """Whether reaching the deadline means giving up on something, which a sleep does not."""
+        """Whether reaching the deadline is a timeout, rather than the normal end of a sleep."""
         self.deadline = math.inf
         self.thread = threading.current_thread()
-        self._bell = _thread.allocate_lock()
-        self._bell.acquire()
+        self._wakeup = cpython.allocate_lock()
+        self._wakeup.acquire()
 
     def block(self, seconds: float | None) -> bool:
-        """Wait for real, until poked at the latest. True if what was waited for has come."""
-        self._bell.acquire(True, -1 if seconds is None else seconds)
+        """Block in real time, until interrupted at the latest. Return whether the awaited event happened."""
+        self._wakeup.acquire(True, -1 if seconds is None else seconds)
         return self.is_woken()
 
-    def poke(self) -> None:
-        """From any thread, at any time: make `block` return."""
+    def interrupt(self) -> None:
+        """Make `block` return. Any thread may call this at any time."""
         with suppress(RuntimeError):
-            self._bell.release()
+            self._wakeup.release()
 
     def is_woken(self) -> bool:
-        """From any thread, consuming nothing: whether the thread may be about to go on."""
+        """Return whether the thread may be about to continue. Any thread may ask, and nothing is consumed."""
         return False
 
     def last_deadline(self) -> float:
-        """The latest deadline behind this wait. Only an event loop has more than one."""
+        """Return the latest deadline behind this wait. Only an event loop has more than one."""
         return self.deadline
 
     def joined(self) -> threading.Thread | None:
+        """Return the thread whose end is being waited for, if any."""
         return None
 
 
-class Notification(Wait):
-    """Stands in a condition's list of waiters, where `notify` takes it for a lock."""
+class ConditionWait(Wait):
+    """A wait on a `threading.Condition`. It takes the place of a lock in the condition's list of waiters."""
 
     notified = False
 
     def release(self) -> None:
+        """Wake the thread. `Condition.notify` calls this."""
         self.notified = True
-        self.poke()
+        self.interrupt()
 
     def is_woken(self) -> bool:
         return self.notified
 
 
-class Join(Wait):
-    """Nothing can interrupt a real join, so it is made in slices. The thread's end is seen at once."""
+class JoinWait(Wait):
+    """A wait for a thread to end. A real join cannot be interrupted, so this makes many short ones."""
 
     def __init__(self, target: threading.Thread, join: Callable[[threading.Thread, float], None]) -> None:
         super().__init__(f"the end of thread {target.name!r}")
@@ -77,23 +83,21 @@ class Join(Wait):
         return not self._target.is_alive()
 
     def is_woken(self) -> bool:
-        if self._target is threading.main_thread():
-            return bool(vars(threading).get("_SHUTTING_DOWN"))
-        return vars(threading)["_active"].get(self._target.ident) is not self._target
+        return cpython.has_finished(self._target)
 
     def joined(self) -> threading.Thread | None:
         return self._target
 
 
-class Readable(Wait):
-    """A wait for bytes on a socket. Close it afterwards."""
+class SocketWait(Wait):
+    """A wait for bytes on a socket. It must be closed afterwards."""
 
     def __init__(self, sock: Any) -> None:
         super().__init__("a reply")
         self._socket = sock
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
-        self._closing = threading.RLock()
+        self._pipe_lock = threading.RLock()
         self._pipe: tuple[int, ...] = os.pipe()
         os.set_blocking(self._pipe[1], False)
         self._poll.register(self._pipe[0], select.POLLIN)
@@ -104,8 +108,8 @@ class Readable(Wait):
             os.read(self._pipe[0], 4096)
         return bool(ready - {self._pipe[0]})
 
-    def poke(self) -> None:
-        with self._closing, suppress(BlockingIOError):
+    def interrupt(self) -> None:
+        with self._pipe_lock, suppress(BlockingIOError):
             if self._pipe:
                 os.write(self._pipe[1], b"!")
 
@@ -114,13 +118,29 @@ class Readable(Wait):
         return fd >= 0 and any_readable([fd])  # Closing a socket does not wake its reader.
 
     def close(self) -> None:
-        with self._closing:
+        """Close the pipe that `interrupt` uses."""
+        with self._pipe_lock:
             pipe, self._pipe = self._pipe, ()
         for fd in pipe:
             os.close(fd)
 
 
+def leads_to_proxy(sock: Any, owner: Owner) -> bool:
+    """Return whether a socket is connected to the run's proxy."""
+    try:
+        peer = cpython.raw_socket.getpeername(sock)
+    except OSError:
+        return False
+    return isinstance(peer, tuple) and peer[0] == "127.0.0.1" and owner.is_proxy(peer[1])
+
+
+def sleep_in_real_time(seconds: float) -> None:
+    """Sleep without the clock. `thread_state` recognises this function's frame and reads `seconds`."""
+    real.sleep(seconds)
+
+
 def any_readable(descriptors: Iterable[int]) -> bool:
+    """Return whether any of these descriptors can be read without blocking."""
     poll = select.poll()
     for fd in descriptors:
         poll.register(fd, select.POLLIN)

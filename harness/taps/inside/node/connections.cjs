@@ -1,10 +1,11 @@
 // Sends HTTP to the run's proxy, and refuses other connections. Node 20's fetch ignores proxy variables.
 //
-// Only the socket changes, so a client keeps its URLs, its time limits and its own errors.
+// Only the socket changes, so a client keeps its URLs, its timeouts and its own errors.
 "use strict";
 
 const net = require("node:net");
 const tls = require("node:tls");
+const compat = require("./compat.cjs");
 
 const UNDICI_BUFFER = 64 * 1024;
 
@@ -12,60 +13,60 @@ module.exports = (settings, proxy) => {
   const direct = new Set();
   const realTlsConnect = tls.connect;
 
-  // "tunnel", "refuse", or "direct" for what goes as the client would send it.
-  function wayOf(options) {
+  // Returns "tunnel", "refuse", "proxy" for a connection to the proxy itself, or "direct" to leave it unchanged.
+  function routeOf(options) {
     const { host, port } = addressOf(options);
     if (options.path || options.socket || !port) return "direct"; // A Unix socket, or one that is open.
     if (canonical(host) === "localhost" && port === settings.port) return "proxy";
     if (isHttp(options)) return "tunnel";
-    return settings.unguarded || settings.live.some((one) => matches(one, host, port)) ? "direct" : "refuse";
+    return settings.unguarded || settings.live.some((pattern) => matches(pattern, host, port)) ? "direct" : "refuse";
   }
 
-  function divert(socket, way, options, scheme) {
+  function divert(socket, route, options, scheme) {
     const { host, port } = addressOf(options);
     const target = `${host.includes(":") ? `[${host}]` : host}:${port}`;
-    if (way === "tunnel") return proxy.tunnel(socket, target, scheme);
+    if (route === "tunnel") return proxy.tunnel(socket, target, scheme);
     const what = /http2/.test(new Error().stack) ? "speak HTTP/2 or gRPC to" : "open a connection that is not HTTP to";
     const message =
       `Node tried to ${what} ${target}, which the harness can neither record nor replay. ` +
       `Have the client use HTTP/1.1, or list "${target}" under \`live\`.`;
     socket.connecting = true; // Writes wait, as they would for a real connection.
-    const down = (words) => socket.destroy(Object.assign(new Error(words), { code: "ECONNREFUSED" }));
-    if (settings.ignore?.some((one) => matches(one, host, port))) {
-      process.nextTick(down, `${target} is listed under \`ignore\`, so nothing is sent.`);
+    const fail = (text) => socket.destroy(Object.assign(new Error(text), { code: "ECONNREFUSED" }));
+    if (settings.ignore?.some((pattern) => matches(pattern, host, port))) {
+      process.nextTick(fail, `${target} is listed under \`ignore\`, so nothing is sent.`);
     } else {
-      proxy.ask({ op: "refuse", message }, { keepAlive: true }).then(() => down(message));
+      proxy.ask({ op: "refuse", message }, { keepAlive: true }).then(() => fail(message));
     }
     return socket;
   }
 
   net.Socket.prototype.connect = function connect(...args) {
-    const [options, callback] = Array.isArray(args[0]) ? args[0] : net._normalizeArgs(args);
-    const way = wayOf(options);
-    if (way === "direct" && !direct.has(this)) direct.add(this.once("close", () => direct.delete(this)));
-    if (way === "direct" || way === "proxy") return proxy.realConnect.apply(this, args);
+    const [options, callback] = Array.isArray(args[0]) ? args[0] : normalizeArgs(args);
+    const route = routeOf(options);
+    if (route === "direct" && !direct.has(this)) direct.add(this.once("close", () => direct.delete(this)));
+    if (route === "direct" || route === "proxy") return proxy.realConnect.apply(this, args);
     if (callback) this.once("connect", callback);
-    // A socket that was made for TLS cannot carry the tunnel's plain opening.
-    return divert(this, this instanceof tls.TLSSocket ? "refuse" : way, options);
+    // A socket that was made for TLS cannot send the tunnel's plain-text CONNECT request.
+    return divert(this, this instanceof tls.TLSSocket ? "refuse" : route, options);
   };
 
   tls.connect = function connect(...args) {
-    const [first, callback] = net._normalizeArgs(args);
-    const options = Object.assign({}, first, ...args.slice(1, 3).filter((one) => typeof one === "object"));
-    const way = wayOf(options);
-    if (way === "direct" || way === "proxy") return realTlsConnect.apply(this, args);
-    const socket = secured(new net.Socket({ signal: options.signal }), options);
+    const [first, callback] = normalizeArgs(args);
+    const options = Object.assign({}, first, ...args.slice(1, 3).filter((arg) => typeof arg === "object"));
+    const route = routeOf(options);
+    if (route === "direct" || route === "proxy") return realTlsConnect.apply(this, args);
+    const socket = poseAsTls(new net.Socket({ signal: options.signal }), options);
     if (callback) socket.once("secureConnect", callback);
     if (options.timeout) socket.setTimeout(options.timeout);
-    return divert(socket, way, options, "https");
+    return divert(socket, route, options, "https");
   };
 
   require("node:module").syncBuiltinESMExports();
   return { direct };
 };
 
-// The proxy verifies the real server's certificate, so the tunnel passes for a verified TLS socket.
-function secured(socket, options) {
+// The proxy verifies the real server's certificate, so the tunnel can pose as a verified TLS socket.
+function poseAsTls(socket, options) {
   socket.once("connect", () => socket.emit("secureConnect"));
   return Object.assign(socket, {
     encrypted: true,
@@ -79,15 +80,23 @@ function secured(socket, options) {
   });
 }
 
-// Node's own agents pass the request's options on. undici may be bundled, so its options tell too.
+// undici may be bundled and so missing from the stack, which is why its options are recognised too.
 function isHttp(options) {
   return (
-    "_agentKey" in options ||
-    "_defaultAgent" in options ||
+    compat.isFromHttpAgent(options) ||
     options.highWaterMark === UNDICI_BUFFER ||
     (Array.isArray(options.ALPNProtocols) && options.ALPNProtocols.includes("http/1.1")) ||
-    /undici|node:_http_/.test(new Error().stack)
+    /undici/.test(new Error().stack)
   );
+}
+
+// Returns [options, callback] for any of the argument lists that `connect` accepts.
+function normalizeArgs(args) {
+  const [first, second] = args;
+  const callback = typeof args.at(-1) === "function" ? args.at(-1) : null;
+  if (typeof first === "object" && first !== null) return [first, callback];
+  if (typeof first === "string" && !(Number(first) >= 0)) return [{ path: first }, callback];
+  return [typeof second === "string" ? { port: first, host: second } : { port: first }, callback];
 }
 
 function addressOf(options) {
@@ -99,7 +108,7 @@ function canonical(host) {
   return name === "127.0.0.1" || name === "::1" ? "localhost" : name;
 }
 
-// As hosts.py has it: "host", "host:port", "*.example.com" or "[::1]:5432".
+// Takes the same patterns as hosts.py: "host", "host:port", "*.example.com" or "[::1]:5432".
 function matches(pattern, host, port) {
   const [, name, wantedPort] = /^([^:]*|\[.*\]):(\d+)$/.exec(pattern) ?? [null, pattern];
   if (wantedPort && Number(wantedPort) !== port) return false;

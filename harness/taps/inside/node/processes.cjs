@@ -9,34 +9,34 @@ const PRELOAD = `--require ${JSON.stringify(path.join(__dirname, "preload.cjs"))
 
 module.exports = (settings) => {
   const names = (process.env.HARNESS_PASS_ON ?? "").split(",");
-  const own = Object.entries(process.env).filter(([name]) => name.startsWith("HARNESS_") || names.includes(name));
+  const runVariables = Object.entries(process.env).filter(([name]) => name.startsWith("HARNESS_") || names.includes(name));
 
-  function joined(given) {
+  function hookedEnvironment(given) {
     if (given.HARNESS_RUN && !given.HARNESS_RUN.includes(settings.token)) return given; // An inner run wins.
     const { NODE_OPTIONS: options = "", PYTHONPATH: entries = "" } = given;
     return {
       ...given,
-      ...Object.fromEntries(own),
-      // Only the first process can tell that it is hung: a parent may have a time limit on its child.
+      ...Object.fromEntries(runVariables),
+      // Only the top process may be declared hung, since a parent may have a timeout on its child.
       HARNESS_RUN: JSON.stringify({ ...settings, may_hang: false }),
       NODE_OPTIONS: options.includes(PRELOAD) ? options : `${PRELOAD} ${options}`,
-      PYTHONPATH: [BOOT, ...entries.split(path.delimiter).filter((one) => one && one !== BOOT)].join(path.delimiter),
+      PYTHONPATH: [BOOT, ...entries.split(path.delimiter).filter((entry) => entry && entry !== BOOT)].join(path.delimiter),
     };
   }
 
   const realSpawn = childProcess.ChildProcess.prototype.spawn;
   childProcess.ChildProcess.prototype.spawn = function spawn(options) {
     const given = Object.fromEntries((options.envPairs ?? []).map((pair) => pair.split(/=(.*)/s, 2)));
-    options.envPairs = Object.entries(joined(given)).map(([name, value]) => `${name}=${value}`);
+    options.envPairs = Object.entries(hookedEnvironment(given)).map(([name, value]) => `${name}=${value}`);
     return realSpawn.call(this, options);
   };
 
   for (const name of ["spawnSync", "execSync", "execFileSync"]) {
     const real = childProcess[name];
     childProcess[name] = (command, ...rest) => {
-      const words = rest.filter(Array.isArray);
-      const options = rest.find((one) => one && !Array.isArray(one)) ?? {};
-      return real(command, ...words, { ...options, env: joined(options.env ?? process.env) });
+      const argLists = rest.filter(Array.isArray);
+      const options = rest.find((arg) => arg && !Array.isArray(arg)) ?? {};
+      return real(command, ...argLists, { ...options, env: hookedEnvironment(options.env ?? process.env) });
     };
   }
   require("node:module").syncBuiltinESMExports();

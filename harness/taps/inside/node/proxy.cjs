@@ -1,4 +1,4 @@
-// How a Node process reaches the run's proxy: tunnels, and the control channel.
+// Connects a Node process to the run's proxy, through tunnels and a control channel.
 "use strict";
 
 const net = require("node:net");
@@ -16,14 +16,14 @@ module.exports = (settings) => {
     realConnect.call(socket, { host: "127.0.0.1", port: settings.port });
     socket.setNoDelay(true);
     socket.write([...lines, "", ""].join("\r\n"));
-    swallowReply(socket, target);
+    consumeConnectReply(socket, target);
     return socket;
   }
 
   let channel = null;
   const waiting = [];
 
-  // Sends a message to the run. The answer is null if the run has gone.
+  // Sends a message to the run. The answer is null if the run has ended.
   function ask(message, { keepAlive = false } = {}) {
     channel ??= openChannel();
     if (keepAlive) channel.ref();
@@ -51,7 +51,8 @@ module.exports = (settings) => {
   return { tunnel, ask, realConnect };
 };
 
-function swallowReply(socket, target) {
+// Consumes the proxy's reply to CONNECT, so that the client never sees it.
+function consumeConnectReply(socket, target) {
   let reply = Buffer.alloc(0);
   socket.push = (data) => {
     if (data !== null) reply = Buffer.concat([reply, data]);
@@ -61,8 +62,8 @@ function swallowReply(socket, target) {
     if (reply.toString("latin1").startsWith("HTTP/1.1 200")) {
       return end + 4 === reply.length || socket.push(reply.subarray(end + 4));
     }
-    const words = `The harness's proxy refused a tunnel to ${target}. This process may have outlived its run.`;
-    socket.destroy(Object.assign(new Error(words), { code: "ECONNREFUSED" }));
+    const message = `The harness's proxy refused a tunnel to ${target}. This process may have outlived its run.`;
+    socket.destroy(Object.assign(new Error(message), { code: "ECONNREFUSED" }));
     return false;
   };
 }
