@@ -34,6 +34,10 @@ _names_by_address: dict[str, frozenset[str]] = {}
 class Refused(ConnectionRefusedError):
     """Raised in place of an action that the guard blocked. The run fails even if the agent catches it."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker process loads this package under another name, so its parent could not unpickle this class.
+        return ConnectionRefusedError, self.args
+
 
 def install(patches: Patches) -> None:
     """Guard Python's sockets, asyncio's name look-ups and uvloop's connections."""

@@ -19,6 +19,10 @@ _installed: dict[Hashable, Patches] = {}
 class PatchError(RuntimeError):
     """A patch that the run needs cannot be applied to this version of Python or of a library."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker process loads this package under another name, so its parent could not unpickle this class.
+        return RuntimeError, self.args
+
 
 class Patches:
     """The changes that one installer made, and how to undo them."""

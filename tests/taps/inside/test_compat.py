@@ -65,7 +65,7 @@ def run(work, attempts=1):
 
 @pytest.fixture
 def script(tmp_path, site, database):
-    """Return a function that runs `setup` and then `code` in a new interpreter, and returns its lines."""
+    """Return a function that runs `setup` and then `code` in a new interpreter, and returns its outcomes."""
 
     def run(setup, code):
         addresses = f"URL, ADDRESS = {site.url!r}, '127.0.0.1:{database.port}'\n"
@@ -75,7 +75,7 @@ def script(tmp_path, site, database):
             [sys.executable, "-c", source], cwd=tmp_path, env=environment, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stderr
-        return done.stdout.splitlines()
+        return [line for line in done.stdout.splitlines() if line.startswith(("passed", "failed:"))]
 
     return run
 
@@ -269,7 +269,7 @@ def test_only_a_run_with_a_clock_needs_asyncios_internals(script):
     code = """
     run(int)
     try:
-        with harness.Replay("./c.jsonl", faults=["timeout@#1"]) as replay:
+        with harness.Replay("./c.jsonl", faults=["timeout@GET */tapped"]) as replay:
             replay.run(lambda: call(lambda: urllib.request.urlopen(URL + "/tapped", timeout=5)))
     except harness.CheckFailed as error:
         print("failed:", " ".join(str(error).split()))

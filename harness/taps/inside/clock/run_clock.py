@@ -249,10 +249,8 @@ class Clock:
             return
 
         ended, settling = self.ended, self._settling
-        if ended:  # Only loops that are cleaning up still wait, and nothing will arrive for them.
-            status = PollResult(quiet=True, next=None, holding=True)
-        else:
-            status = self._run.poll()
+        # After the end, only loops that are cleaning up still wait, and nothing will arrive for them.
+        status = PollResult(quiet=True, next=None, holding=True) if ended else self._run.poll()
         if status.quiet and status.holding and status.next is None and (self._may_hang or ended):
             self._streak = self._streak or _SkipStreak(now, waits.values())
         else:
