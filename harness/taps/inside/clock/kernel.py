@@ -63,7 +63,10 @@ def has_run(native_id: int | None) -> bool:
 
 def waits_for_a_lock(native_id: int | None) -> bool:
     """Return whether a thread is blocked on a lock with no timeout."""
-    call = _read(native_id, "syscall").split() if native_id is not None and _FUTEX_SYSCALL else []
+    if native_id is None or _FUTEX_SYSCALL is None:
+        return False
+    # The file holds the system call's number and then its arguments, of which the fourth is the timeout.
+    call = _read(native_id, "syscall").split()
     return len(call) > 4 and call[0] == _FUTEX_SYSCALL and call[4] == b"0x0"
 
 
@@ -99,20 +102,19 @@ class Sample:
         return all(cpu_time(native_id) == self._cpu[native_id] for native_id in self._watched)
 
     def _other_threads(self) -> set[int]:
-        return (
-            set(map(int, os.listdir(_THREADS_FOLDER))) - {threading.get_native_id()} if AVAILABLE else set()
-        )
+        if not AVAILABLE:
+            return set()
+        return set(map(int, os.listdir(_THREADS_FOLDER))) - {threading.get_native_id()}
 
     def _find_active(self) -> set[int]:
         global _records
         now, earlier = real.monotonic(), _records
-        records = {
-            native_id: earlier[native_id]
-            if native_id in earlier and earlier[native_id].cpu == cpu
-            else _Record(cpu, now, False)
-            for native_id, cpu in self._cpu.items()
-            if cpu is not None
-        }
+        records: dict[int, _Record] = {}
+        for native_id, cpu in self._cpu.items():
+            if native_id in earlier and earlier[native_id].cpu == cpu:
+                records[native_id] = earlier[native_id]
+            elif cpu is not None:
+                records[native_id] = _Record(cpu, now, proven_idle=False)
         unproven = {native_id for native_id, record in records.items() if not record.proven_idle}
         asked = set(self._watched)
         if unproven & asked:  # The first test in the module's docstring needs the ignored threads too.

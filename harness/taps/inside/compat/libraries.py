@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Awaitable, Callable
 from importlib.machinery import EXTENSION_SUFFIXES
-from types import AsyncGeneratorType, FrameType
+from types import AsyncGeneratorType, FrameType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 from ..patches import Patches
@@ -158,6 +158,8 @@ def grpc_call_methods(module: Any) -> list[tuple[type, str]]:
 
     The classes are found by their public base classes, so their own names do not matter.
     """
+    if not isinstance(module, ModuleType):  # A test has put a mock in its place.
+        return []
     classes = [
         cls
         for cls in list(vars(module).values())

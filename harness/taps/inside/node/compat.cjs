@@ -29,7 +29,7 @@ function rescheduleTimer(timer, milliseconds) {
   timer._idleTimeout = duration;
 }
 
-// Returns whether a connection's options come from one of Node's own HTTP agents, or the stack shows that they do.
+// Returns whether a connection is being opened by one of Node's own HTTP agents.
 // If these names change, the connection is taken for another protocol and refused, so they need no probe.
 function isFromHttpAgent(options) {
   return "_agentKey" in options || "_defaultAgent" in options || /node:_http_/.test(new Error().stack);
