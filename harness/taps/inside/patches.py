@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import threading
@@ -29,6 +30,8 @@ class Patches:
 
     def __init__(self) -> None:
         self.users = 0
+        self.module_in_progress: str | None = None
+        """The module that `when_imported` is patching. It stays set if the patch raises."""
         self._undo: list[Callable[[], object]] = []
         self._watcher: _ImportWatcher | None = None
 
@@ -55,7 +58,9 @@ class Patches:
     def when_imported(self, name: str, patch: Callable[[Any], None]) -> None:
         """Call `patch(module)` now, or as soon as the agent imports the module. This never imports it."""
         if sys.modules.get(name) is not None:
+            self.module_in_progress = name
             patch(sys.modules[name])
+            self.module_in_progress = None
             return
         if self._watcher is None:
             self._watcher = _ImportWatcher()
@@ -79,17 +84,16 @@ class Patches:
 def acquire(install: Callable[[Patches], None], key: Hashable = None) -> Callable[[], None]:
     """Run `install` unless its patches are already in place. Return a function that releases them."""
     key = install if key is None else key
-    with _lock:
-        patches = _installed.get(key)
-        if patches is None:
-            patches = Patches()
-            try:
-                install(patches)
-            except BaseException:
-                patches.undo()
-                raise
-            _installed[key] = patches
-        patches.users += 1
+    patches = Patches()
+    try:
+        _add_user(install, key, patches)
+    except (AttributeError, PatchError):
+        if patches.module_in_progress is None:
+            raise
+        # Another thread may have been half-way through importing that module. Importing it waits for that
+        # thread, which may need our lock, so this cannot be done any earlier.
+        importlib.import_module(patches.module_in_progress)
+        _add_user(install, key, Patches())
 
     def release() -> None:
         with _lock:
@@ -98,6 +102,18 @@ def acquire(install: Callable[[Patches], None], key: Hashable = None) -> Callabl
                 _installed.pop(key).undo()
 
     return release
+
+
+def _add_user(install: Callable[[Patches], None], key: Hashable, patches: Patches) -> None:
+    with _lock:
+        if key not in _installed:
+            try:
+                install(patches)
+            except BaseException:
+                patches.undo()
+                raise
+            _installed[key] = patches
+        _installed[key].users += 1
 
 
 def _renew_lock() -> None:

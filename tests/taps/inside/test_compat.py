@@ -12,13 +12,14 @@ import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 
 from harness import CheckFailed
 from harness.taps.inside import compat
 from harness.taps.inside.compat import cpython
-from harness.taps.inside.patches import PatchError
+from harness.taps.inside.patches import PatchError, acquire
 from tests.conformance.taps import node
 from tests.conftest import CHECKOUT
 
@@ -314,3 +315,24 @@ def test_pool_workers_and_thread_targets():
     thread = threading.Thread(target=print)
     assert compat.thread_target(thread) is print
     assert not compat.is_pool_worker(thread)
+
+
+def test_a_module_that_another_thread_is_importing_is_waited_for(tmp_path, monkeypatch):
+    (tmp_path / "slow_library.py").write_text("import gates; gates.started.set(); gates.go.wait(); name = 1")
+    gates = SimpleNamespace(started=threading.Event(), go=threading.Event())
+    monkeypatch.setitem(sys.modules, "gates", gates)
+    monkeypatch.syspath_prepend(tmp_path)
+    found = []
+
+    def patch(module):
+        try:
+            found.append(module.name)
+        finally:
+            gates.go.set()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(__import__, "slow_library")
+        gates.started.wait()
+        acquire(lambda patches: patches.when_imported("slow_library", patch))()
+    del sys.modules["slow_library"]
+    assert found == [1]
