@@ -65,7 +65,7 @@ def _connect_to_run(settings: dict[str, object], server: tuple[str, ...]) -> Non
         ) from None
 
     def pass_input() -> None:
-        mcp_pipes.copy(lambda: os.read(0, mcp_pipes.PIECE), tunnel.sendall)
+        mcp_pipes.copy(lambda: os.read(0, mcp_pipes.CHUNK_SIZE), tunnel.sendall)
         with suppress(OSError):
             tunnel.shutdown(socket.SHUT_WR)
 
@@ -75,4 +75,4 @@ def _connect_to_run(settings: dict[str, object], server: tuple[str, ...]) -> Non
 
     start_own_thread("mcp-input", pass_input)
     with tunnel:
-        mcp_pipes.copy(lambda: tunnel.recv(mcp_pipes.PIECE), pass_output)
+        mcp_pipes.copy(lambda: tunnel.recv(mcp_pipes.CHUNK_SIZE), pass_output)

@@ -17,9 +17,9 @@ class intent:
     def __init__(self, text: str) -> None:
         self._owner: Any = None
         for package in _HOOKS:
-            witness = sys.modules.get(f"{package}.witness")
-            if witness and (scope := witness.watching()):
-                self._owner, self._current = scope.owner, witness.intent
+            write_hooks = sys.modules.get(f"{package}.write_hooks")
+            if write_hooks and (scope := write_hooks.watching()):
+                self._owner, self._current = scope.owner, write_hooks.intent
                 self._outer = self._current.get()
                 self._number = self._send(text=str(text), step=scope.parent, outer=self._outer)
                 self._current.set(self._number)

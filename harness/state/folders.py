@@ -18,7 +18,7 @@ from harness.state.copies import Copies, digest_of, read_chunks
 from harness.state.source import Item, Items, Source, Unreadable
 from harness.store.lines import replace_file
 from harness.taps.inside.clock import real
-from harness.taps.inside.witness import signature
+from harness.taps.inside.write_hooks import signature
 from harness.taps.platforms import need_posix
 
 _ALWAYS_EXCLUDED = (".harness", ".harness-revert-*", ".git", "__pycache__", ".pytest_cache")

@@ -17,7 +17,7 @@ from harness.state.folders import READ_FLAGS, FolderSource, make_item
 from harness.state.revert_plan import CHANGED_DURING_REVERT, CannotRevert, Undo, is_folder
 from harness.state.source import Item
 from harness.state.watches import SIDE_FILES
-from harness.taps.inside.witness import signature
+from harness.taps.inside.write_hooks import signature
 
 
 def check_files(source: FolderSource, undos: Sequence[Undo]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.taps.inside.witness_rows import quoted, sqlite_tables
+from harness.taps.inside.write_hooks import quoted, sqlite_tables
 
 _PLACEHOLDERS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric": ":{}", "named": ":p{}"}
 _POSTGRES_COLUMNS = """

@@ -204,7 +204,7 @@ class Deliverer:
 
     async def _await_gates(self) -> None:
         for gate in (gate for position, gate in self.delivery.gates if position == self._sent):
-            from harness.taps.inside.clock.loops import running_loop
+            from harness.taps.inside.compat import running_loop
 
             if running_loop() is not None:
                 await sys.modules["asyncio"].wrap_future(gate)

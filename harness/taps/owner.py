@@ -12,7 +12,7 @@ from harness.taps.inside.scope import OUTSIDE, Job, Owner, Scope, entered
 from harness.taps.port import Port
 
 if TYPE_CHECKING:
-    from harness.taps.inside.clock import Quiet
+    from harness.taps.inside.clock import PollResult
     from harness.taps.proxy import Proxy
 
 FORKED = (
@@ -133,12 +133,12 @@ class LocalOwner(Owner):
             self._fork_mark.unlink()
             self.refuse(FORKED)
 
-    def poll(self) -> "Quiet":
+    def poll(self) -> "PollResult":
         """Tell the run's clock whether everything outside the agent is idle, and when a reply is due."""
-        from harness.taps.inside.clock import Quiet
+        from harness.taps.inside.clock import PollResult
 
         quiet, due = self._proxy.poll() if self._proxy else (True, None)
-        return Quiet(quiet and not self.stopping, due, self.port.is_holding())
+        return PollResult(quiet and not self.stopping, due, self.port.is_holding())
 
     def skip(self, seconds: float) -> None:
         """Move the run's clock ahead, and wake the proxy's deliveries that are now due."""

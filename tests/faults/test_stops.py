@@ -219,7 +219,7 @@ def test_a_broken_clock_is_blamed_for_the_wait_that_it_did_not_skip(tape, monkey
         except TimeoutError:
             time.sleep(60)
 
-    monkeypatch.setattr("harness.taps.inside.clock.Clock._look", lambda *_: 1 / 0)
+    monkeypatch.setattr("harness.taps.inside.clock.Clock._skip_if_idle", lambda *_: 1 / 0)
     run = faulted(tape, task, "timeout@get_order", deadline=0.2)
     fails(run.expect.ends, "clock broke with ZeroDivisionError")
 

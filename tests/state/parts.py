@@ -9,7 +9,7 @@ from harness.state.revert import remaining, revert
 from harness.state.revert_plan import RevertScope
 from harness.state.tracker import Activity, ChangeTracker
 from harness.state.watches import WatchPaths, make_sources
-from harness.taps.inside import witness
+from harness.taps.inside import write_hooks
 from harness.taps.inside.scope import Owner, Scope, entered
 
 
@@ -27,7 +27,7 @@ class Watched:
         """Attribute the writes made in this block to the run."""
         owner = Owner()
         owner.watch = self.tracker.settings()
-        owner.install(witness.install)
+        owner.install(write_hooks.install)
         try:
             with entered(Scope(owner)):
                 yield

@@ -175,7 +175,7 @@ class _ChildOwner(LocalOwner):
     def token(self) -> str | None:
         return self._client.call(ParentApi.get_token)
 
-    def poll(self) -> clock.Quiet:
+    def poll(self) -> clock.PollResult:
         activity = self._client.call(ParentApi.poll)
         return activity._replace(quiet=activity.quiet and not self.stopping)
 

@@ -16,7 +16,7 @@ from harness.runner.crash.pickling import EntryPoint, PickledAgent, PickledResul
 from harness.runner.crash.user_modules import ModuleLocation
 from harness.runner.drivers.base_session import ReportKind
 from harness.runner.tools import Declarations
-from harness.taps.inside.clock import Quiet
+from harness.taps.inside.clock import PollResult
 from harness.taps.inside.scope import Scope
 
 
@@ -208,7 +208,7 @@ class ParentApi(ABC):
     def intend(self, message: dict[str, Json]) -> dict[str, Json]: ...
 
     @abstractmethod
-    def poll(self) -> Quiet: ...
+    def poll(self) -> PollResult: ...
 
     @abstractmethod
     def skip(self, seconds: float) -> None: ...

@@ -25,7 +25,7 @@ from harness.runner.crash.protocol import (
 from harness.runner.drivers import commands
 from harness.runner.drivers.base_session import AgentResult, ReportKind, Stopper
 from harness.runner.session import Session
-from harness.taps.inside.clock import Quiet
+from harness.taps.inside.clock import PollResult
 from harness.taps.inside.scope import RunEnded, Scope, start_own_thread
 from harness.taps.mcp.conversation import Gate
 from harness.taps.port import Call
@@ -242,7 +242,7 @@ class _RequestHandler(ParentApi):
     def intend(self, message: dict[str, Json]) -> dict[str, Json]:
         return self._session.owner.intend(message)
 
-    def poll(self) -> Quiet:
+    def poll(self) -> PollResult:
         return self._session.owner.poll()
 
     def skip(self, seconds: float) -> None:

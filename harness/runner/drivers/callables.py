@@ -9,7 +9,7 @@ from harness.core.errors import UsageError
 from harness.runner.drivers import leak_detection
 from harness.runner.drivers.base_session import AgentResult, BaseSession, interruptible, watchdog
 from harness.taps import functions, httpx_transports
-from harness.taps.inside import guard, mcp_sdk, processes, reroute, threads, witness
+from harness.taps.inside import guard, mcp_sdk, processes, reroute, threads, write_hooks
 from harness.taps.inside.scope import Job, RunEnded, Scope, doing
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ def _taps_installed(session: BaseSession) -> Iterator[None]:
     for hooks in (threads, guard, reroute, processes, httpx_transports, mcp_sdk):
         owner.install(hooks.install)
     if owner.watch:
-        owner.install(witness.install)
+        owner.install(write_hooks.install)
     for function, tapped in session.declared.functions.items():
         live = functions.name_of(function) in session.declared.live
         functions.tap(owner, owner.port, function, skip=tapped.skip, types=tapped.types, live=live)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness.runner.drivers.base_session import BaseSession
 from harness.taps.inside.clock import real
+from harness.taps.inside.compat import thread_target
 from harness.taps.inside.processes import RUN_VARIABLE
 from harness.taps.inside.scope import OUTSIDE, Job, entered
 
@@ -81,13 +82,13 @@ def check_threads_after_close(session: BaseSession) -> None:
     """Record the leaked threads of a run that is not a scenario. Call this once its owner is closed."""
     if session.is_scenario:
         return
-    from harness.taps.inside.clock.stacks import is_in, tops
+    from harness.taps.inside.clock.stacks import is_in, top_frames
 
     for job in background_jobs(session):
         if job.thread is not None:
             with entered(OUTSIDE):
                 job.thread.join(0.02)
-        frame = tops().get(job.thread.ident or 0) if job.thread else None
+        frame = top_frames().get(job.thread.ident or 0) if job.thread else None
         is_idle = frame is not None and frame.f_back is not None and is_in(frame.f_back, "queue", "get")
         if job in session.owner.working() and not is_idle:
             session.note_left(_LEAKED_THREAD, job.name)
@@ -178,7 +179,7 @@ def _is_library_daemon(job: Job) -> bool:
     thread = job.thread
     if thread is None or job.pool is not None or not thread.daemon:
         return False
-    source = getattr(thread, "_target", None) or type(thread)
+    source = thread_target(thread) or type(thread)
     module = sys.modules.get(getattr(source, "__module__", None) or "")
     path = getattr(module, "__file__", None) or ""
     return path.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))
