@@ -97,7 +97,9 @@ def is_tapped(journal: Journal, target: str) -> bool:
         _require_valid_route(journal, target)
     if target in ("model", "tool") or is_route(target):
         return True
-    if any(selects(target, "function", FunctionRequest(name, {})) for name in journal.started.functions):
+    discovered = [tool.function for tool in journal.tools_found.tools] if journal.tools_found else []
+    functions = (*journal.started.functions, *discovered)
+    if any(selects(target, "function", FunctionRequest(name, {})) for name in functions):
         return True
     catalogue = Catalogue(entry.as_exchange() for entry in journal.entries if entry.answer)
     return target.startswith(PREFIX) or target in catalogue.names()

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from harness.core.exchange import Exchange, Json
 from harness.core.prices import Price
+from harness.core.tools import DiscoveredTool
 from harness.core.watch import Footprint
 
 Status: TypeAlias = Literal["completed", "degraded", "escalated", "failed", "stopped", "hung", "died"]
@@ -49,6 +50,8 @@ class Header:
     reasoning: Literal["keep", "drop"] = "keep"
     note: str | None = None
     fork: Forked | None = None
+    tools: tuple[DiscoveredTool, ...] | None = None
+    """The discovered tools that were called. None if the recorder did not look for any."""
 
 
 @dataclass(frozen=True)

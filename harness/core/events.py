@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 
 from harness.core.cassette import Status
 from harness.core.exchange import Ending, Json, Kind, Raised, Reply, Request
-from harness.core.tools import Role
+from harness.core.tools import DiscoveredTool, Role
 from harness.core.usage import Reading
 from harness.core.watch import Changed, Watching
 
@@ -254,6 +254,18 @@ class Judged:
     """The check name and the scenario pattern of each waiver that was used."""
 
 
+@dataclass(frozen=True, slots=True)
+class ToolsFound:
+    """The tools that the run discovered, whether or not they were called."""
+
+    at: float
+    tools: tuple[DiscoveredTool, ...]
+    not_effects: tuple[int, ...] = ()
+    """Steps that were journalled as effects, but whose parent or children are the real ones."""
+    unseen: tuple[str, ...] = ()
+    """The tools that ran in a recording with nothing intercepting them."""
+
+
 Event: TypeAlias = (
     Started
     | Attempt
@@ -268,6 +280,7 @@ Event: TypeAlias = (
     | Left
     | Watching
     | Changed
+    | ToolsFound
     | Baseline
     | Problem
     | Ended

@@ -4,7 +4,7 @@ The journal is the only evidence that checks and reports read.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from harness.core.events import (
     Problem,
     Started,
     Struck,
+    ToolsFound,
 )
 from harness.core.exchange import Ending, Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
 from harness.core.mcp import asks_for_input, is_error
@@ -221,6 +222,7 @@ class Journal:
     effects: list[Entry] = field(default_factory=list)
     """The entries that are effects, undos or escalations."""
     off_recording: OffRecording | None = None
+    tools_found: ToolsFound | None = None
     baseline: Baseline | None = None
     ended: Ended | None = None
     judged: Judged | None = None
@@ -246,6 +248,11 @@ class Journal:
                     self._mark_usage_counted_elsewhere()
             case Delivered():
                 self.entries[event.index].delivery = event
+            case ToolsFound():
+                self.tools_found = event
+                for step in event.not_effects:
+                    self.entries[step].call = replace(self.entries[step].call, change=None)
+                self.effects = [entry for entry in self.effects if entry.call.change]
             case Attempt():
                 self.attempts.append(event)
             case Problem():
@@ -284,7 +291,9 @@ class Journal:
 
     @property
     def evidence(self) -> Evidence:
-        """The weakest kind of evidence that any call in the run relies on."""
+        """`live` if a model really answered, and otherwise the weakest evidence that any call relies on."""
+        if any(entry.kind == "model" and entry.evidence == "live" for entry in self.entries):
+            return "live"
         seen = {entry.evidence for entry in self.entries}
         weakest_first: tuple[Evidence, ...] = ("stale", "stand-in", "recorded", "live")
         return next((evidence for evidence in weakest_first if evidence in seen), "recorded")

@@ -115,3 +115,64 @@ class Tool:
     raises: str | None = None
     alias: str | None = None
     """The name of a framework's tool object, which may differ from the name of its function."""
+    skip: tuple[str, ...] = ()
+    is_function: bool = False
+    """Whether the user gave the function itself, so that it is intercepted without being discovered."""
+
+
+@dataclass(frozen=True, slots=True)
+class WantedTool:
+    """A tool that a model request offers, and whose function is to be found."""
+
+    name: str
+    parameters: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    """Arguments that the user has asked neither to store nor to match."""
+
+
+@dataclass(frozen=True, slots=True)
+class FoundTool:
+    """What a finder has found for a tool. There may be several for one name."""
+
+    name: str
+    """The name that the model sees."""
+    function: str
+    """The name under which its calls are journalled.
+
+    For the kind `name` it is `module:NAME`, with the model's name. Otherwise it is the function's own name.
+    """
+    kind: Literal["name", "signature", "declared", "schema"] = "name"
+    """How it was found.
+
+    name       a function or a tool object has that name
+    signature  none does, but this function of the user's has the same parameters
+    declared   it is a function that the user has declared, and so was intercepted already
+    schema     it only describes the model's output, as a pydantic class does, and runs nothing
+    """
+
+
+Handling: TypeAlias = Literal["ignore", "guard", "observe", "block", "allow"]
+"""What a tap does with one call of a discovered tool.
+
+ignore   Run it as ordinary code of the agent.
+guard    Run it with no exchange, and block it if it reaches outside its process.
+observe  Open an exchange. If the body runs, let it reach outside, and report that it did.
+block    Open an exchange. If the body runs, block it if it reaches outside.
+allow    Open an exchange. The tool is `live`, so its body may do anything.
+"""
+
+
+# The docstrings of this class are part of docs/cassette.schema.json.
+@dataclass(frozen=True, slots=True)
+class DiscoveredTool:
+    """A tool that was found without being declared, and what it did while it was recorded."""
+
+    name: str
+    """The name that the model sees."""
+    function: str
+    """The name under which its calls are stored."""
+    touches: str | None = None
+    """How it reached outside its process. If it did not, it runs in a replay."""
+    makes_calls: bool = False
+    """Whether it made calls that were recorded."""

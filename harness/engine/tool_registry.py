@@ -6,9 +6,9 @@ from functools import lru_cache
 from urllib.parse import urlsplit
 
 from harness.core.events import Change
-from harness.core.exchange import FunctionRequest, HttpRequest, Json, Kind, Request, header
+from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, Json, Kind, Request, header
 from harness.core.mcp import PREFIX, TOOL_CALL, McpRequest
-from harness.core.tools import Tool, selects, short_name, target_of
+from harness.core.tools import DiscoveredTool, Tool, selects, short_name, target_of
 from harness.dialects.free_requests import is_free_request
 
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
@@ -16,7 +16,7 @@ _IDEMPOTENT_METHODS = frozenset({"PUT", "DELETE"})
 
 
 class ToolRegistry:
-    """The tools that a run declares in `reads`, `effects` and `live`."""
+    """The tools that a run declares in `reads`, `effects` and `live`, and those that it discovers."""
 
     def __init__(
         self,
@@ -28,6 +28,17 @@ class ToolRegistry:
         self._live = live
         self._is_live_host = is_live_host
         self._ambiguous_names: set[str] = set()
+        self._aliases = {tool.alias: tool.target for tool in tools if tool.alias}
+        self._function_names = {
+            name
+            for tool in tools
+            if tool.is_function
+            for name in (short_name(tool.target), short_name(tool.target).rpartition(".")[2], tool.alias)
+        }
+        self._discovered: dict[str, DiscoveredTool] = {}
+        """By the short name of the function."""
+        self._rerun: set[str] = set()
+        self._read_routes: set[tuple[str, str]] = set()
         self.note_function_names(
             tool.target for tool in tools if ":" in tool.target and " " not in tool.target
         )
@@ -50,31 +61,104 @@ class ToolRegistry:
 
     def function_for_alias(self, alias: str) -> str | None:
         """Return the name of the function behind the framework tool object that is called `alias`."""
-        for tool in self._tools:
-            if tool.alias == alias:
-                return self.matched_name(tool.target)
-        return None
+        function = self._aliases.get(alias)
+        return function and self.matched_name(function)
+
+    def add_alias(self, alias: str, function: str) -> None:
+        """Note the name by which the model knows a declared function."""
+        self._aliases.setdefault(alias, function)
+        self._function_names.add(alias)
+
+    def has_declared_function(self, name: str) -> bool:
+        """Return whether the user has passed a function that has this name, or that the model calls so."""
+        return name in self._function_names
+
+    def skipped_arguments(self, name: str) -> tuple[str, ...]:
+        """Return the `skip` of a tool that the user has listed by this name."""
+        return next((tool.skip for tool in reversed(self._tools) if tool.target == name), ())
+
+    def add_discovered(self, tool: DiscoveredTool, *, reruns: bool) -> None:
+        """Register a discovered tool. `reruns` says that its body runs, instead of being answered."""
+        name = short_name(tool.function)
+        self._discovered[name] = tool
+        self._aliases.setdefault(tool.name, tool.function)
+        if reruns:
+            self._rerun.add(name)
+
+    def note_calls_inside_reads(self, trunk: Sequence[Exchange]) -> None:
+        """Treat a route as a read if it is only called inside discovered tools listed under `reads`."""
+        inside: set[int] = set()
+        routes: dict[bool, set[tuple[str, str]]] = {True: set(), False: set()}
+        for exchange in trunk if self._rerun else ():
+            request = exchange.request
+            if isinstance(request, HttpRequest):
+                routes[exchange.parent in inside].add(_route(request))
+            elif self.reruns(request.name):
+                tool = self.declared(exchange.kind, request)
+                if tool is not None and tool.role == "read":
+                    inside.add(exchange.index)
+        self._read_routes = routes[True] - routes[False]
+
+    def reruns(self, function: str) -> bool:
+        """Return whether this is a discovered tool whose body runs, because it stayed inside its process."""
+        return short_name(function) in self._rerun
+
+    def is_listed_live(self, name: str) -> bool:
+        """Return whether `live` lists this function, or the tool that the model knows by this name."""
+        names = {short_name(name), short_name(self._aliases.get(name, name))}
+        return any(
+            not names.isdisjoint({short_name(target), target.rpartition(".")[2]}) for target in self._live
+        )
+
+    def is_represented_by_its_calls(self, tool: DiscoveredTool) -> bool:
+        """Return whether the calls that a discovered tool makes are its effects, instead of the tool itself.
+
+        They show exactly what it changed, and with which idempotency key. The tool is an effect as well only
+        if the user has described it further.
+        """
+        listed = self._listed("function", FunctionRequest(tool.function, {}))
+        is_plain = listed is None or listed == Tool(
+            listed.target, "effect", raises=listed.raises, skip=listed.skip
+        )
+        return tool.touches is None and tool.makes_calls and is_plain
 
     def declared(self, kind: Kind, request: Request) -> Tool | None:
         """Return the declaration that covers a call, or None.
 
-        The last declaration wins, so a run's own options override the project's.
+        A discovered tool that the user has not listed counts as an effect.
         """
+        tool = self._listed(kind, request)
+        if tool is None and (discovered := self._discovered_tool(kind, request)):
+            return Tool(discovered.function, "effect")
+        return tool
+
+    def _listed(self, kind: Kind, request: Request) -> Tool | None:
+        """Return the user's declaration. The last one wins, so a run's own options override the project's."""
         for tool in reversed(self._tools):
             if self.covers(tool.target, kind, request):
                 return tool
         return None
 
+    def _discovered_tool(self, kind: Kind, request: Request) -> DiscoveredTool | None:
+        if kind != "function" or not self._discovered or not isinstance(request, FunctionRequest):
+            return None
+        return self._discovered.get(short_name(request.name))
+
     def covers(self, target: str, kind: Kind, request: Request) -> bool:
         """Return whether a target, which is a function name or a pattern, selects this call."""
+        if isinstance(request, McpRequest) and target == request.tool:
+            return True
         if isinstance(request, FunctionRequest) and " " not in target:
-            return self.matched_name(target) == self.matched_name(request.name)
+            name = self.matched_name(request.name)
+            return self.matched_name(target) == name or self.function_for_alias(target) == name
         return selects(target, kind, request)
 
     def is_live(self, kind: Kind, request: Request) -> bool:
         """Return whether the call really runs, even in a replay."""
         if self._live and any(self.covers(target, kind, request) for target in self._live):
             return True
+        if kind == "function" and isinstance(request, FunctionRequest):
+            return self.reruns(request.name)
         if isinstance(request, McpRequest):
             is_remote = "://" in request.server
             return request.must_arrive or (is_remote and self._is_live_host(*address(request.server)))
@@ -112,7 +196,12 @@ class ToolRegistry:
         tool = self.declared(kind, request)
         if tool is None and _is_read_by_default(kind, request):
             return None
+        if tool is None and isinstance(request, HttpRequest) and _route(request) in self._read_routes:
+            return None
         if tool is not None and tool.role == "read":
+            return None
+        discovered = self._discovered_tool(kind, request)
+        if discovered is not None and self.is_represented_by_its_calls(discovered):
             return None
         arguments = self.arguments_without_key(kind, request)
         return Change(
@@ -122,7 +211,7 @@ class ToolRegistry:
             _identity(tool, arguments),
             self.idempotency_key(kind, request),
             _is_idempotent(tool, request),
-            declared=tool is not None,
+            declared=self._listed(kind, request) is not None,
             undoes=self._target_undone_by(tool) if tool else None,
             target=tool.target if tool else None,
         )
@@ -137,6 +226,10 @@ def address(url: str) -> tuple[str, int]:
     parts = urlsplit(url)
     default_port = 443 if parts.scheme == "https" else 80
     return parts.hostname or "", parts.port or default_port
+
+
+def _route(request: HttpRequest) -> tuple[str, str]:
+    return request.method, urlsplit(request.url).path
 
 
 def _arguments_of(request: Request) -> Json:

@@ -184,6 +184,8 @@ def _complete_journal(session: Session, agent_result: AgentResult) -> BaseExcept
             pipeline.problem(
                 "callback", f"`outcome` raised {cause}. Make it return a status for every output."
             )
+    if tools_found := session.tools.summary(session.now(), session.journal):
+        pipeline.note(tools_found)
     _note_final_problems(session)
 
     raised = None if error is None else scrubber.raised(Raised(type(error).__name__, str(error)))

@@ -5,7 +5,6 @@ Trials use the same edits to the model's requests, and the same checks before an
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from harness.core.cassette import Cassette, Forked
-from harness.core.errors import UnseenTool, UsageError
+from harness.core.errors import UsageError
 from harness.core.exchange import Chunk, Exchange, FunctionRequest, HttpReply, HttpRequest, Reply, header
 from harness.core.journal import Entry, Journal, total
 from harness.core.text import brief, clip, count, listed
@@ -27,7 +26,7 @@ from harness.runner.frontend import Frontend
 from harness.runner.options import Options
 from harness.runner.request import ForkRequest
 from harness.runner.scenarios.answers import reply_with
-from harness.runner.tools import declare, unseen_tool_names
+from harness.runner.tools import declare
 from harness.runner.vcrpy_tools import with_tool_results
 from harness.store import cassettes
 from harness.store.lines import display_path
@@ -74,13 +73,6 @@ def plan_fork(
         )
     edits = parse_edits(changes.get("prompt"), changes.get("model"), changes.get("params"))
     write_reply, descriptions = _replacement_reply(changes, cassette, at)
-    if unseen := unseen_tool_names(cassette, declared):
-        warnings.warn(
-            f"The cassette has no call of {listed([clip(name) for name in unseen])}, so that code really "
-            "runs. If it changes anything, declare it in `effects` and record again.",
-            UnseenTool,
-            stacklevel=4,
-        )
     config = ForkConfig(at, edits, write_reply, bool(changes.get("recorded_reads")))
     facts = Forked(origin.name, at, (*descriptions, *edits.describe()))
     return run_options, ForkRequest(config, cassette, path, facts)

@@ -45,12 +45,12 @@ from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import RecordingSource, ReplaySource, Source
 from harness.runner import forks
 from harness.runner.frontend import FrontendName
-from harness.runner.recording import CassetteWriter, Writer, git_commit, locked_for_recording
+from harness.runner.recording import CassetteWriter, Writer, called_tools, git_commit, locked_for_recording
 from harness.runner.request import ForkRequest, Purpose, RunRequest, SweepScenario, TrialRequest
 from harness.runner.scenarios.answers import Answers
 from harness.runner.scenarios.branches import BranchWriter, surviving_branches, unanswered_model_call
 from harness.runner.scenarios.targets import Targets, fault_kinds
-from harness.runner.tools import Declarations, declare, refuse_unseen_tools
+from harness.runner.tools import Declarations, declare, refuse_undeclared_functions
 from harness.runner.vcrpy_tools import with_tool_results
 from harness.runner.verdict import Policy, RunResult
 from harness.store import cassettes, vcrpy
@@ -93,6 +93,8 @@ class Mode(ABC):
     writes_cassette = False
     is_scenario = False
     """Whether the run's clock skips waits, the agent is watched after it returns, and the run is judged."""
+    observes_tools = False
+    """Whether discovered tools may do anything, so that the run can learn what they do."""
     is_in_sweep = False
     is_comparable_with_baseline = True
     """Whether the run is the cassette's clean run, and so can be compared with an earlier version of it."""
@@ -134,6 +136,8 @@ class Mode(ABC):
             self.declared.tool_registry(),
         )
         is_filtered = any(cassette.header.recorder == "vcrpy" for cassette in self.known_cassettes)
+        if self.cassette is not None:
+            self._tool_registry.note_calls_inside_reads(self.cassette.trunk)
         self._rules = Rules(self._options.volatile, filtered=is_filtered)
         self._key_builder = KeyBuilder(self._rules, self._tool_registry)
         self._matcher = self._matcher_for(self.cassette) if self.cassette else None
@@ -274,6 +278,11 @@ class _WritesCassette(Mode):
     writes_cassette = True
     _record: RecordMode
 
+    @property
+    def _keeps_old_format(self) -> bool:
+        """Whether this is a fork of a cassette that has no exchanges for discovered tools."""
+        return not self.observes_tools and self.cassette is not None and self.cassette.header.tools is None
+
     def _open_draft(self, task: str, recorder: FrontendName, fork: Forked | None = None) -> CassetteWriter:
         header = Header(
             self._started_at,
@@ -287,6 +296,7 @@ class _WritesCassette(Mode):
             reasoning="drop" if self._drops_reasoning else "keep",
             note=self._options.note or (self.cassette.header.note if self.cassette else None),
             fork=fork,
+            tools=None if self._keeps_old_format else (),
         )
         self._writer = CassetteWriter(self.path, header)
         return self._writer
@@ -307,6 +317,8 @@ class _WritesCassette(Mode):
 
 class Recording(_WritesCassette):
     """Makes calls for real and stores them. With `missing`, it first reuses what is already stored."""
+
+    observes_tools = True
 
     def __init__(self, request: RunRequest, inputs: Inputs, record: RecordMode) -> None:
         super().__init__(request, inputs)
@@ -329,7 +341,12 @@ class Recording(_WritesCassette):
         if not result.is_sound:
             return self._abandon(result.journal)
         is_deferred = self._frontend.defers_storing
-        if self._recording_source.changed_nothing:
+        found = called_tools(result.journal)
+        if (
+            self._recording_source.changed_nothing
+            and self.cassette
+            and found == (self.cassette.header.tools or ())
+        ):
             self._writer.discard()
         else:
             self._commit(result.journal, keep_as_draft=is_deferred)
@@ -355,8 +372,6 @@ class Scenario(Mode):
     def __init__(self, request: RunRequest, inputs: Inputs, sweep: SweepScenario | None) -> None:
         cassette, options, frontend = inputs.cassette, request.options, request.frontend
         assert cassette is not None
-        if sweep is not None:
-            refuse_unseen_tools(cassette, inputs.declared, "sweep")
         if cassette.outcome is None or frontend.updates_outcomes:
             cassette = replace(cassette, outcome=frontend.shared.outcomes.get(inputs.path, cassette.outcome))
         super().__init__(request, replace(inputs, cassette=cassette))
@@ -555,7 +570,6 @@ class Trialling(_AsksLiveModel):
     def __init__(self, request: RunRequest, inputs: Inputs, trial: TrialRequest) -> None:
         assert inputs.cassette is not None
         super().__init__(request, inputs, trial.config)
-        refuse_unseen_tools(inputs.cassette, inputs.declared, "trials")
         self._trial = trial
 
     def shortfall(self, journal: Journal) -> FoundProblem | None:
@@ -603,6 +617,8 @@ def choose_mode(request: RunRequest, stack: ExitStack) -> Mode:
     if options.record != "branches":
         stack.enter_context(dummy_keys(cassette.header.secret_variables))
     inputs = _inputs(request, path, cassette)
+    assert inputs.cassette is not None
+    refuse_undeclared_functions(inputs.cassette, inputs.declared)
     if has_faults:
         return Scenario(request, inputs, sweep_scenario(purpose))
     return Replaying(request, inputs, is_just_recorded=recorded is not None)
@@ -652,6 +668,7 @@ def _inputs(
     declared = declare(request.options, functions=callable(request.agent))
     if cassette is not None and cassette.header.recorder == "vcrpy":
         cassette = with_tool_results(cassette, declared, request.options)
+    declared.add_stored_tools([*filter(None, [cassette]), *drafts])
     return Inputs(path, declared, cassette, drafts)
 
 

@@ -12,10 +12,11 @@ from typing import Protocol
 from harness.core.cassette import Branch, Cassette, Forked, Header, Outcome
 from harness.core.errors import FileError
 from harness.core.events import Answered, Event
-from harness.core.exchange import Exchange, HttpRequest, header
+from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, header
 from harness.core.journal import Journal
 from harness.core.prices import Price
 from harness.core.text import count
+from harness.core.tools import DiscoveredTool
 from harness.core.usage import usages
 from harness.core.watch import footprint
 from harness.engine.secrets.rules import signing_variables
@@ -103,7 +104,7 @@ class CassetteWriter:
         requests = [entry.request for entry in journal.entries if isinstance(entry.request, HttpRequest)]
         readings = [entry.reading for entry in journal.entries if entry.reading]
         complete = replace(
-            self._header,
+            self._with_tools(journal),
             task=journal.started.task,
             clients=_distinct(header(request.headers, "user-agent") for request in requests),
             models=_distinct(usage.model for reading in readings for usage in usages(reading)),
@@ -136,15 +137,21 @@ class CassetteWriter:
             self.draft.discard()
             return untouched, False
         keeps = f"{untouched} The draft {display_path(self.draft.path)} keeps"
-        header = replace(self._header, task=journal.started.task)
+        header = replace(self._with_tools(journal), task=journal.started.task)
         try:
-            if self._is_draft_stale or any(problem.kind == "storage" for problem in journal.problems):
+            is_stale = self._is_draft_stale or header.tools != self._header.tools
+            if is_stale or any(problem.kind == "storage" for problem in journal.problems):
                 self.draft.replace(header, exchanges)
         except FileError:
             if copy := self._save_elsewhere(header, exchanges):
                 return f"{untouched} The whole draft is in {copy}: move it beside the cassette", True
             return f"{keeps} the exchanges that fitted", True
         return f"{keeps} {count(len(exchanges), 'finished exchange')}", True
+
+    def _with_tools(self, journal: Journal) -> Header:
+        if self._header.tools is None:
+            return self._header
+        return replace(self._header, tools=called_tools(journal))
 
     def _save_elsewhere(self, header: Header, exchanges: list[Exchange]) -> Path | None:
         with suppress(OSError):
@@ -154,6 +161,15 @@ class CassetteWriter:
                 return copy
             copy.parent.rmdir()
         return None
+
+
+def called_tools(journal: Journal) -> tuple[DiscoveredTool, ...]:
+    """Return the discovered tools that the run called, which are those that its cassette lists."""
+    if journal.tools_found is None:
+        return ()
+    called = {entry.request.name for entry in journal.entries if isinstance(entry.request, FunctionRequest)}
+    tools = (tool for tool in journal.tools_found.tools if tool.function in called)
+    return tuple(sorted(tools, key=lambda tool: tool.function))
 
 
 def _exchanges(journal: Journal) -> list[Exchange]:

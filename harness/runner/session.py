@@ -12,8 +12,11 @@ from harness.core.exchange import FunctionRequest, Json, WireRequest
 from harness.core.journal import Journal
 from harness.core.mcp import PREFIX
 from harness.core.text import listed
+from harness.core.tools import short_name
 from harness.core.version import __version__
+from harness.engine.discovery import ToolDiscovery
 from harness.engine.matching.misses import describe_call
+from harness.engine.model_calls import conversation_of
 from harness.engine.pipeline import Pipeline
 from harness.engine.secrets.late import without_late_secrets
 from harness.engine.secrets.redaction import Redactor
@@ -63,6 +66,14 @@ class Session(PipelineSession):
         scrubber = Scrubber(Redactor(dict(os.environ), spec.options.redact, first_secret), str(spec.scratch))
         journal = Journal(_started(spec, scrubber))
         parts = mode.build_parts(scrubber, journal, spec.started_at)
+        self.tools = ToolDiscovery(
+            parts.tool_registry,
+            declared.stored,
+            mode.cassette,
+            self.mcp.catalogue.names,
+            is_recording=mode.observes_tools,
+        )
+        self.followers.append(self.tools.follow)
         self._watcher = _state_watcher(spec, journal.started.run_id)
         self.storage = RunStorage(spec, journal.started, scrubber.redactor)
         self._began = self._last_event_at = real.monotonic()
@@ -84,6 +95,7 @@ class Session(PipelineSession):
                 return self.pipeline.ignore()
             if mcp_call := self.mcp.over_http(request, parent):
                 return mcp_call
+        opened: Call | None = None
         with entered(OUTSIDE), self.pipeline.lock:
             if self.owner.closed:
                 late = describe_call(*self.pipeline.parts.intake.request(request))
@@ -92,7 +104,10 @@ class Session(PipelineSession):
             elif not self.over.is_set():
                 call: Call = self.pipeline.open(request, parent)
                 if not self.pipeline.must_end:
-                    return call
+                    opened = call
+        if opened is not None:
+            self._reconcile_tools(opened)
+            return opened
         if not self.owner.closed:
             is_off = self.journal.off_recording is not None
             self.cut("failed", "it left the recording" if is_off else "the harness ended it at a ceiling")
@@ -182,9 +197,9 @@ class Session(PipelineSession):
             self.owner.clock.stop()
         self.owner.close_proxy()
         self.mcp.close()
-        # A recording learns which MCP tools exist only as it runs.
+        # A recording learns which tools exist only as it runs.
         is_complete = self.spec.mode.writes_cassette and self.result is not None and result.error is None
-        if is_complete and (problem := self.declared.unknown_mcp_name(self.mcp.catalogue)):
+        if is_complete and (problem := self.declared.unknown_name(self.mcp.catalogue, self.tools.knows)):
             self.pipeline.problem("unsupported", problem)
         with self.pipeline.lock:
             self.owner.closed = True
@@ -201,6 +216,18 @@ class Session(PipelineSession):
         """Redact the secrets that became known only after they had been journalled."""
         self.pipeline.journal = self.storage.remove_late_secrets(self.journal)
 
+    def _reconcile_tools(self, call: Call) -> None:
+        """Discover a model call's tools, and end the run if its reply would make one run unseen."""
+        entry = self.journal.entries[call.index]
+        if entry.kind != "model":
+            return
+        with entered(OUTSIDE):  # Without the pipeline's lock, since a finder may wait for another process.
+            problem = self.tools.before_reply(entry)
+        if problem is not None:
+            self.pipeline.problem("bypass", problem, call.index)
+            self.cut("failed", "a tool would have run unseen")
+            raise RunEnded
+
     def _connect_mcp(self) -> McpConnections:
         mode, declared = self.spec.mode, self.declared
 
@@ -213,9 +240,17 @@ class Session(PipelineSession):
             with self.pipeline.lock:
                 self.pipeline.parts.scrubber.redactor.add_variables(variables)
 
+        def is_recorded(name: str) -> bool:
+            if any(name in (tool.name, short_name(tool.function)) for tool in declared.stored):
+                return True
+            model_calls = (exchange for exchange in recorded if exchange.kind == "model")
+            return any(name in conversation_of(call.kind, call.request).tools for call in model_calls)
+
         recorded = [exchange for cassette in mode.known_cassettes for exchange in cassette.trunk]
         connections = McpConnections(self, recorded, is_live, learn_secrets, recording=mode.writes_cassette)
-        if not mode.writes_cassette and (problem := declared.unknown_mcp_name(connections.catalogue)):
+        if not mode.writes_cassette and (
+            problem := declared.unknown_name(connections.catalogue, is_recorded)
+        ):
             raise UsageError(problem)
         return connections
 

@@ -51,6 +51,7 @@ def plan_sweep(path: Path, options: Options, *, functions: bool, only: Sequence[
     cassette = cassettes.load_shared(path, redact=options.redact)
     declared = declare(options, functions=functions)
     cassette = with_tool_results(cassette, declared, options)
+    declared.add_stored_tools([cassette])
     targets = Targets(cassette.trunk, declared.tool_registry())
     if only:
         scenarios = [() if name == CLEAN else tuple(map(targets.parse, name.split(" & "))) for name in only]

@@ -2,30 +2,31 @@
 
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from types import FunctionType
 from urllib.parse import urlsplit
 
 from harness.core.cassette import Cassette
-from harness.core.errors import UsageError
+from harness.core.errors import Mismatch, UsageError
+from harness.core.exchange import FunctionRequest
 from harness.core.mcp import PREFIX, Catalogue
 from harness.core.text import clip, listed
 from harness.core.tool_decorator import decorated_tools
-from harness.core.tools import Effect, Read, Role, Tool, is_route, short_name
+from harness.core.tools import DiscoveredTool, Effect, Read, Role, Tool, is_route, short_name
+from harness.engine.discovery import stored_tools
 from harness.engine.tool_registry import ToolRegistry, address
-from harness.engine.unseen_tools import unseen_tools
 from harness.runner.options import Options
 from harness.taps.functions import name_of, resolve
 from harness.taps.inside.hosts import host_matches
 
 _FUNCTION_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
-_MCP_NAME = re.compile(r"[\w.-]+")
+_BARE_NAME = re.compile(r"[\w.-]+")
 _HOST = re.compile(r"(\*\.)?[\w.-]+(:\d+)?|\[[0-9a-fA-F:.]+\](:\d+)?|::1")
 _MCP_PROTOCOL_NAMES = ("initialize", "unprompted")
 _WAYS_TO_NAME_A_TOOL = (
-    'Pass the function itself, "module:function", a route such as "POST */refunds", '
-    "or the name of an MCP tool."
+    'Give the name that the model sees, the function itself, "module:function", '
+    'or a route such as "POST */refunds".'
 )
 
 
@@ -50,13 +51,20 @@ class Declarations:
     ignored: list[str] = field(default_factory=list)
     answers: dict[str, object] = field(default_factory=dict)
     bare_names: dict[str, str] = field(default_factory=dict)
-    """Names that must turn out to belong to MCP tools, each with the option that holds it."""
-    reaches_functions: bool = True
-    """Whether the agent runs in this process, where its functions can be intercepted."""
+    """Names that must turn out to belong to MCP tools or discovered ones, each with its option."""
+    stored: list[DiscoveredTool] = field(default_factory=list)
+    """The discovered tools that the cassette has exchanges for."""
 
     def tool_registry(self) -> ToolRegistry:
         """Return the tools in the form that the engine uses."""
-        return ToolRegistry(self.tools, self.live, self.is_live_host)
+        registry = ToolRegistry(self.tools, self.live, self.is_live_host)
+        for tool in self.stored:
+            registry.add_discovered(tool, reruns=tool.touches is None)
+        return registry
+
+    def add_stored_tools(self, cassettes: Sequence[Cassette]) -> None:
+        """Take in the tools that were discovered when these cassettes were recorded."""
+        self.stored = stored_tools(cassettes, self.tool_registry())
 
     def is_live_host(self, host: str, port: int | None) -> bool:
         return bool(self.live_hosts) and any(host_matches(pattern, host, port) for pattern in self.live_hosts)
@@ -70,24 +78,30 @@ class Declarations:
             given = Read(given) if role == "read" else Effect(given)
         target = self.target(given.tool, option)
         raises = f"{given.raises.__module__}:{given.raises.__qualname__}" if given.raises else None
-        if not is_route(target) and not target.startswith(PREFIX):
+        is_function = not is_route(target) and not target.startswith(PREFIX) and target not in self.bare_names
+        if is_function:
             function = resolve(given.tool)
             _check_arguments(function, given)
             self.functions[function] = Tapped(_as_tuple(given.skip), (given.raises,) if given.raises else ())
         alias = getattr(given.tool, "name", None)
         if not isinstance(alias, str):
             alias = None
+        tool = Tool(
+            target, "read", raises=raises, alias=alias, skip=_as_tuple(given.skip), is_function=is_function
+        )
         if isinstance(given, Read):
-            self.tools.append(Tool(target, "read", raises=raises, alias=alias))
+            self.tools.append(tool)
             return
         if role == "read":
             raise UsageError(f"`reads` holds an Effect, {short_name(target)}. Move it to `effects`.")
         undo = None if given.undo is None else self.target(given.undo, "undo")
         identity = None if given.identity is None else _as_tuple(given.identity)
-        self.tools.append(Tool(target, role, identity, given.key, given.idempotent, undo, raises, alias))
+        self.tools.append(
+            replace(tool, role=role, identity=identity, key=given.key, idempotent=given.idempotent, undo=undo)
+        )
 
     def add_live(self, given: object) -> None:
-        """Declare one entry of `live`, where a bare word may be a function, an MCP tool or a host."""
+        """Declare one entry of `live`, where a bare word may be any tool's name or a host."""
         if isinstance(given, str) and given.startswith(PREFIX):
             self.live.append(given)
         elif not isinstance(given, str) or is_route(given) or _FUNCTION_NAME.fullmatch(given):
@@ -95,8 +109,8 @@ class Declarations:
         elif functions := self._functions_called(given):
             self.live += functions
         else:
-            if _MCP_NAME.fullmatch(given):
-                self.live.append(PREFIX + given)
+            if _BARE_NAME.fullmatch(given):
+                self.live += [given, PREFIX + given]
             self.live_hosts.append(_host(given, "live"))
 
     def set_role(self, target: str, role: Role) -> None:
@@ -108,9 +122,9 @@ class Declarations:
         """Return the tool's name in the journal. A function is also marked to be intercepted."""
         if isinstance(tool, str) and (is_route(tool) or tool.startswith(PREFIX)):
             return tool
-        if isinstance(tool, str) and _MCP_NAME.fullmatch(tool):
+        if isinstance(tool, str) and _BARE_NAME.fullmatch(tool):
             self.bare_names.setdefault(tool, option)
-            return PREFIX + tool
+            return tool
         if isinstance(tool, str) and not _FUNCTION_NAME.fullmatch(tool):
             raise UsageError(f"`{option}` holds {tool!r}, which names no tool. {_WAYS_TO_NAME_A_TOOL}")
         function = resolve(tool)
@@ -123,18 +137,17 @@ class Declarations:
             return functions[0]
         return self.target(_unwrapped(tool), option)
 
-    def unknown_mcp_name(self, catalogue: Catalogue) -> str | None:
-        """Return a message if a bare name belongs to no MCP tool.
-
-        Otherwise a Python function that is given by its bare name would go undeclared, and really run.
-        """
-        known = catalogue.names()
+    def unknown_name(self, catalogue: Catalogue, is_known: Callable[[str], bool]) -> str | None:
+        """Return a message if a bare name belongs to no tool. `is_known` covers those that are not MCP's."""
+        mcp_names = catalogue.names()
         for name, option in self.bare_names.items():
-            if name in known:
+            if name in mcp_names or self._functions_called(name) or is_known(name):
                 continue
             message = f"`{option}` holds {clip(repr(name))}, which names no tool. {_WAYS_TO_NAME_A_TOOL}"
-            if known:
-                tools = sorted(tool for tool in known if "/" not in tool and tool not in _MCP_PROTOCOL_NAMES)
+            if mcp_names:
+                tools = sorted(
+                    tool for tool in mcp_names if "/" not in tool and tool not in _MCP_PROTOCOL_NAMES
+                )
                 message += (
                     f" The MCP servers have: {listed(tools, 20)}. "
                     f'Write "mcp:{clip(name)}" for one that they do not list.'
@@ -148,9 +161,7 @@ class Declarations:
 
 def declare(options: Options, *, functions: bool) -> Declarations:
     """Resolve the tools in the options. `functions` says whether the agent runs in this process."""
-    declared = Declarations(
-        ignored=[_host(host, "ignore") for host in options.ignore], reaches_functions=functions
-    )
+    declared = Declarations(ignored=[_host(host, "ignore") for host in options.ignore])
     if functions:
         for given in decorated_tools():
             declared.add(given, "read" if isinstance(given, Read) else "effect", "tool")
@@ -166,13 +177,14 @@ def declare(options: Options, *, functions: bool) -> Declarations:
         declared.answers[declared.target_or_known(tool, "answers")] = answer
     for tool in options.live:
         declared.add_live(tool)
-    known = {tool.target for tool in declared.tools}
-    declared.tools[:0] = [Tool(name) for name in map(name_of, declared.functions) if name not in known]
+    known = {tool.target for tool in declared.tools if tool.is_function}
+    names = (name for name in map(name_of, declared.functions) if name not in known)
+    declared.tools[:0] = [Tool(name, is_function=True) for name in names]
     if declared.functions and not functions:
-        names = ", ".join(short_name(name_of(function)) for function in declared.functions)
+        name = next(iter(declared.functions)).__name__
         raise UsageError(
-            f"A command's functions are out of reach, so {names} would really run. "
-            'Run the agent as a callable, or declare its HTTP calls instead, as in "POST */refunds".'
+            f"A command runs in a process of its own, so the function {name} cannot be passed to it. "
+            f'Give the name that the model sees instead, as in "{name}".'
         )
     return declared
 
@@ -183,33 +195,22 @@ def target_name(tool: object) -> str:
     return tool if isinstance(tool, str) else name_of(resolve(tool))
 
 
-def unseen_tool_names(cassette: Cassette, declared: Declarations) -> list[str]:
-    """Return the undeclared tools whose results reached the model with no recorded call behind them."""
-    known = {short_name(tool.target).rpartition(".")[2] for tool in declared.tools} | {*declared.live_hosts}
-    if "unseen" not in cassette.derived:
-        cassette.derived["unseen"] = unseen_tools(cassette.trunk)
-    return [name for name in cassette.derived["unseen"] if name not in known]
-
-
-def refuse_unseen_tools(cassette: Cassette, declared: Declarations, activity: str) -> None:
-    """Raise if a sweep or trials would run such a tool for real, again and again."""
-    unseen = [clip(name) for name in unseen_tool_names(cassette, declared)]
-    if not unseen:
-        return
-    if declared.reaches_functions:
-        remedy = (
-            "Declare it in `reads` or `effects` and record again; or, if it is harmless, list it under "
-            f'`live`: live=["{unseen[0]}"].'
+def refuse_undeclared_functions(cassette: Cassette, declared: Declarations) -> None:
+    """Raise if the cassette has calls of a function that was declared then, and would really run now."""
+    registry, parents = declared.tool_registry(), {step.parent for step in cassette.trunk}
+    names = {
+        clip(short_name(step.request.name))
+        for step in cassette.trunk
+        if step.kind == "function" and isinstance(step.request, FunctionRequest)
+        if step.parent is None and step.index not in parents
+        if registry.declared(step.kind, step.request) is None
+        and not registry.is_live(step.kind, step.request)
+    }
+    if names:
+        raise Mismatch(
+            f"The cassette holds calls of {listed(sorted(names))}, which is no longer declared and would "
+            "really run. Declare it in `reads` or `effects`. If it is gone, record again."
         )
-    else:
-        remedy = (
-            f'If it is harmless, list it under `live`: --live {unseen[0]}, or live=["{unseen[0]}"]. If not, '
-            "run the agent as a callable and declare it, since a command's functions are out of reach."
-        )
-    raise UsageError(
-        f"The {activity} cannot start: the model gets results from {listed(unseen)}, but the cassette has no "
-        f"such call, so that code would really run every time, unseen. {remedy}"
-    )
 
 
 def _unwrapped(tool: object) -> object:

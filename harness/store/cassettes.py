@@ -5,7 +5,7 @@ exchanges, and a closing outcome. A vcrpy file can be loaded wherever a cassette
 """
 
 from collections.abc import Iterator
-from dataclasses import astuple, fields
+from dataclasses import asdict, astuple, fields
 from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
@@ -151,6 +151,8 @@ def header_record(header: Header) -> dict[str, Json]:
             name: f"{value:f}" if isinstance(value, Decimal) else value
             for name, value in vars(header.fork).items()
         }
+    if header.tools:
+        values["tools"] = [set_only(**asdict(tool)) for tool in header.tools]
     return {"type": "cassette", "version": VERSIONS["cassette"], **set_only(**values)}
 
 

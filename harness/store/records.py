@@ -1,4 +1,4 @@
-"""Pydantic models that validate each line of a cassette, in format 1.
+"""Pydantic models that validate each line of a cassette, in the current format.
 
 The published JSON Schema is generated from these models, and their docstrings are its descriptions. So
 adding or changing a docstring on a record changes docs/cassette.schema.json. Other notes are comments.
@@ -26,6 +26,7 @@ from pydantic import (
 from harness.core.cassette import Forked, Status
 from harness.core.exchange import BodyForm, Ending
 from harness.core.text import clip
+from harness.core.tools import DiscoveredTool
 from harness.store.formats import VERSIONS
 from harness.store.lines import line_error
 
@@ -106,7 +107,7 @@ class HeaderRecord(Record):
     """The first line."""
 
     type: Literal["cassette"]
-    version: Literal[1]
+    version: Literal[2]
     recorded_at: Timestamp
     harness: str
     task: str
@@ -127,6 +128,8 @@ class HeaderRecord(Record):
     reasoning: Literal["keep", "drop"] = "keep"
     note: str | None = None
     fork: Annotated[Forked | None, BeforeValidator(_require_integer_steps)] = None
+    tools: tuple[DiscoveredTool, ...] | None = None
+    """The discovered tools that were called. Absent if the recorder did not look for any."""
 
 
 class HttpRequestRecord(Record):

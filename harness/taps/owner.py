@@ -78,6 +78,10 @@ class LocalOwner(Owner):
             return {}
         return self.port.intend(message)
 
+    def unresolved_request(self) -> str | None:
+        """Return a tool that the model has just asked for in a replay, and that nothing intercepts."""
+        return self.port.tools.unresolved_request()
+
     def proxy(self) -> "Proxy":
         """Return the run's proxy. It starts on first use, since an agent that uses httpx never needs it."""
         if forked(self):

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from harness.core.exchange import Json
 from harness.taps.call import Call, CallPort
+from harness.taps.tool_port import ToolPort
 
 if TYPE_CHECKING:
     from harness.taps.mcp.connections import McpConnections
@@ -18,6 +19,10 @@ class Port(CallPort, Protocol):
     @property
     def mcp(self) -> "McpConnections":
         """The run's MCP connections."""
+
+    @property
+    def tools(self) -> ToolPort:
+        """The run's discovered tools."""
 
     def now(self) -> float:
         """Return the seconds since the run began, on the run's clock."""

@@ -132,6 +132,10 @@ class ChildSession(BaseSession, ChildApi):
     def mcp(self) -> NoReturn:
         raise NotImplementedError(_PROXY_ONLY)
 
+    @property
+    def tools(self) -> NoReturn:
+        raise NotImplementedError
+
     def idle_for(self) -> NoReturn:
         raise NotImplementedError(_PROXY_ONLY)
 

@@ -9,7 +9,8 @@ from harness.core.errors import UsageError
 from harness.runner.drivers import leak_detection
 from harness.runner.drivers.base_session import AgentResult, BaseSession, interruptible, watchdog
 from harness.taps import functions, httpx_transports
-from harness.taps.inside import guard, mcp_sdk, processes, reroute, threads, write_hooks
+from harness.taps.functions import discovery
+from harness.taps.inside import guard, mcp_sdk, processes, reroute, threads, touches, write_hooks
 from harness.taps.inside.scope import Job, RunEnded, Scope, doing
 
 if TYPE_CHECKING:
@@ -133,7 +134,7 @@ def _run_on_new_loop(session: BaseSession, awaitable: Awaitable[Any]) -> AgentRe
 def _taps_installed(session: BaseSession) -> Iterator[None]:
     """Install the taps and run the block as the agent's job. The owner removes them when it is closed."""
     owner = session.owner
-    for hooks in (threads, guard, reroute, processes, httpx_transports, mcp_sdk):
+    for hooks in (threads, guard, touches, reroute, processes, httpx_transports, mcp_sdk):
         owner.install(hooks.install)
     if owner.watch:
         owner.install(write_hooks.install)
@@ -141,6 +142,7 @@ def _taps_installed(session: BaseSession) -> Iterator[None]:
         live = functions.name_of(function) in session.declared.live
         functions.tap(owner, owner.port, function, skip=tapped.skip, types=tapped.types, live=live)
         owner.functions.add(function.__name__)
+    discovery.install(owner, owner.port)
     if owner.wants_clock:
         from harness.taps.inside import clock
 

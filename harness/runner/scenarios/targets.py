@@ -35,6 +35,7 @@ class Targets:
         tool_registry.note_function_names(
             step.request.name for step in trunk if isinstance(step.request, FunctionRequest)
         )
+        tool_registry.note_calls_inside_reads(trunk)
         self._selected: dict[str, list[int]] = {}
 
     def parse(self, given: object) -> Fault:
@@ -75,7 +76,17 @@ class Targets:
     def sites(self) -> list[Site]:
         """Return the exchanges at which a sweep can inject a fault."""
         sites = []
+        parents = {exchange.parent for exchange in self._trunk}
         for exchange in self._trunk:
+            request = exchange.request
+            # A discovered tool that runs fails through the calls that it makes, and those are sites
+            # themselves.
+            if (
+                exchange.index in parents
+                and isinstance(request, FunctionRequest)
+                and self._tool_registry.reruns(request.name)
+            ):
+                continue
             has_reply = exchange.reply is not None and exchange.ending in ("complete", "abandoned")
             if has_reply and not self._enclosing_skipped_call(exchange) and not is_protocol(exchange.request):
                 name = self.name(exchange)

@@ -81,6 +81,10 @@ class Owner:
         """Report a `harness.intent` to the run, and wait until it has read the watched state."""
         raise NotImplementedError
 
+    def unresolved_request(self) -> str | None:
+        """Return a tool that the model has just asked for in a replay, and that nothing intercepts."""
+        return None
+
     def install(self, installer: Callable[[Patches], None], key: Hashable = None) -> None:
         """Keep an installer's patches in place for this run. Fail the run if they cannot be applied."""
         try:
@@ -134,6 +138,8 @@ class Scope(NamedTuple):
     """The exchange of the declared function that this code is running in, if any."""
     unguarded: bool = False
     """Whether untapped connections are allowed, as they are inside a tool that really runs."""
+    monitor: Any = None
+    """The `touches.Monitor` of the discovered tool that this code is running in, if any."""
 
 
 OUTSIDE = Scope(None, unguarded=True)

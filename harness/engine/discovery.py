@@ -1,0 +1,356 @@
+"""Keeps track of the tools that a run discovers, and reconciles them with those that the model asks for.
+
+A tool that the user did not declare as a function is *discovered*: a finder in the agent's process intercepts
+the function behind it. A recording watches what each call does, and stores a `DiscoveredTool` in the
+cassette's header.
+
+- A tool that reached outside its process is answered from the cassette in a replay.
+- Any other tool runs in a replay, and is blocked if it then reaches outside.
+- A tool that ran with nothing intercepting it fails the replay, before the agent gets the reply that asks for
+  it.
+
+A cassette of format 1, or from vcrpy, has no exchanges for undeclared tools. Its replay runs them with the
+same block, and does not journal them.
+"""
+
+import threading
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+
+from harness.core.cassette import Cassette
+from harness.core.events import Answered, Attempted, Event, Struck, ToolsFound
+from harness.core.exchange import FunctionRequest, HttpRequest, Json
+from harness.core.journal import Entry, Journal
+from harness.core.plain import plain
+from harness.core.text import clip
+from harness.core.tools import DiscoveredTool, FoundTool, Handling, WantedTool, short_name
+from harness.core.usage import ToolCall
+from harness.dialects.values import mapping, parse
+from harness.engine.model_calls import calls_in, conversation_of
+from harness.engine.tool_registry import ToolRegistry
+from harness.engine.unseen_tools import unseen_tools
+
+_Finder = Callable[[Sequence[WantedTool]], Sequence[FoundTool]]
+
+_TOOL_FIELDS = ("tools", "toolConfig", "functions")
+"""The fields in which a request's body can offer tools."""
+_RECORDED_EARLIER = "was answered from an earlier recording"
+_NOT_REPEATABLE = "read the clock or a random number"
+
+
+class ToolDiscovery:
+    """The `ToolPort` of one run. Any thread may use it."""
+
+    def __init__(
+        self,
+        registry: ToolRegistry,
+        stored: Sequence[DiscoveredTool],
+        cassette: Cassette | None,
+        mcp_names: Callable[[], Collection[str]],
+        *,
+        is_recording: bool,
+    ) -> None:
+        """`stored` holds the tools that the cassette and its drafts know, as `stored_tools` returns them."""
+        self._registry = registry
+        self._cassette = cassette
+        self._mcp_names = mcp_names
+        self._is_recording = is_recording
+        self.journals_calls = is_recording or cassette is None or cassette.header.tools is not None
+        """False if the cassette has no exchanges for discovered tools."""
+        self._lock = threading.RLock()
+        self._finders: list[_Finder] = []
+        self._stored = {short_name(tool.function): tool for tool in stored}
+        self._wanted: dict[str, WantedTool] = {}
+        self._has_searched = False
+        self._offer: Json = None
+        self._offered: dict[str, Json] = {}
+        """The schema of each tool that any request has offered."""
+        self._found: dict[str, list[FoundTool]] = {}
+        """By the name that the model sees."""
+        self._tools: dict[str, DiscoveredTool] = {}
+        """The discovered tools whose calls are journalled, by function."""
+        self._unrepeatable: set[str] = set()
+        self._requested: list[ToolCall] = []
+        self._awaited: list[str] = []
+        """The tools that the model has asked for since the last request."""
+
+    def add_finder(self, finder: _Finder) -> None:
+        with self._lock:
+            self._finders.append(finder)
+            wanted, has_searched = list(self._wanted.values()), self._has_searched
+        if has_searched:
+            self.add_found(finder(wanted))
+
+    def remove_finder(self, finder: _Finder) -> None:
+        with self._lock:
+            if finder in self._finders:
+                self._finders.remove(finder)
+
+    def add_found(self, tools: Sequence[FoundTool]) -> None:
+        with self._lock:
+            for tool in tools:
+                if tool not in self._found.setdefault(tool.name, []):
+                    self._found[tool.name].append(tool)
+                    if tool.kind == "declared":
+                        self._registry.add_alias(tool.name, tool.function)
+                    elif tool.kind == "name" or (tool.kind == "signature" and self._is_stored(tool)):
+                        self._register(tool)
+
+    def handling(self, function: str, arguments: dict[str, Json]) -> Handling:
+        with self._lock:
+            found = [tool for tools in self._found.values() for tool in tools if tool.function == function]
+            if function not in self._tools:
+                # A function that merely has the right parameters is the tool once it gets the model's
+                # arguments.
+                found = [
+                    tool for tool in found if tool.kind == "name" or self._was_requested(tool, arguments)
+                ]
+                if not found:
+                    return "ignore"
+                self._register(found[0])
+            is_live = any(self._registry.is_listed_live(name) for name in (function, found[0].name))
+            if not self.journals_calls and short_name(function) not in self._stored:
+                return "ignore" if is_live else "guard"
+            if is_live:
+                return "allow"
+            return "block" if self._registry.reruns(function) and not self._is_recording else "observe"
+
+    def touched(self, function: str, what: str) -> None:
+        with self._lock:
+            tool = self._tools.get(function)
+            if tool is not None and tool.touches is None:
+                self._tools[function] = replace(tool, touches=what)
+
+    def used_clock_or_random(self, function: str) -> None:
+        self._unrepeatable.add(function)
+
+    def unresolved_request(self) -> str | None:
+        if self._is_recording:
+            return None
+        with self._lock:
+            unresolved = (name for name in self._awaited if name in self._offered)
+            return next((name for name in unresolved if not self._is_accounted_for(name)), None)
+
+    def follow(self, event: Event) -> None:
+        """Note which tools the model asks for. The session calls this with every event."""
+        if isinstance(event, Attempted) and event.kind == "model":
+            self._awaited = []
+        elif isinstance(event, Answered | Struck) and event.reading and event.reading.tool_calls:
+            self._requested += event.reading.tool_calls
+            self._awaited += [call.name for call in event.reading.tool_calls]
+
+    def before_reply(self, entry: Entry) -> str | None:
+        """Find the tools of a model call that was just opened. Return why the run must end, if it must."""
+        self._search(entry)
+        if self._is_recording:
+            return None
+        # A live reply is streamed to the agent as it comes, so it may ask for any tool.
+        names: Iterable[str] = self._offered
+        if entry.answer is not None:
+            names = (call.name for call in entry.reading.tool_calls) if entry.reading else ()
+        return next(filter(None, map(self._why_unseen, list(names))), None)
+
+    def summary(self, at: float, journal: Journal) -> ToolsFound | None:
+        """Return the event that says what the run discovered, or None if there is nothing to say."""
+        with self._lock:
+            entries = journal.entries
+            parents = {entry.parent for entry in entries}
+            calls: dict[str, list[Entry]] = {function: [] for function in self._tools}
+            for entry in entries if calls else ():
+                if isinstance(entry.request, FunctionRequest) and entry.request.name in calls:
+                    calls[entry.request.name].append(entry)
+            tools = []
+            for function, tool in self._tools.items():
+                makes_calls = tool.makes_calls or any(entry.index in parents for entry in calls[function])
+                # A tool that makes calls reads the clock for its timeouts, and random numbers for its
+                # retries.
+                if tool.touches is None and function in self._unrepeatable and not makes_calls:
+                    tool = replace(tool, touches=_NOT_REPEATABLE)
+                if self.journals_calls or short_name(function) in self._stored:
+                    tools.append(replace(tool, makes_calls=makes_calls))
+            unseen = self._unseen_in(journal) if self._is_recording else ()
+            if not tools and not unseen:
+                return None
+            not_effects = self._not_effects(journal, tools) if self._is_recording else ()
+            return ToolsFound(at, tuple(tools), not_effects, unseen)
+
+    def knows(self, name: str) -> bool:
+        """Return whether a request has offered a tool of this name, or one has been discovered."""
+        with self._lock:
+            return name in self._offered or name in self._found or name in map(short_name, self._tools)
+
+    def _search(self, entry: Entry) -> None:
+        """Ask the finders for the tools that this request offers for the first time."""
+        assert isinstance(entry.request, HttpRequest)
+        body = mapping(entry.request.body)
+        offer = [body[field] for field in _TOOL_FIELDS if body.get(field)]
+        with self._lock:
+            if offer and offer == self._offer:
+                return
+            self._offer = offer
+            schemas = conversation_of(entry.kind, entry.request).tools if offer else {}
+            self._offered |= schemas
+            wanted = [
+                self._describe(name, schema) for name, schema in schemas.items() if self._needs_search(name)
+            ]
+            if schemas and not wanted:
+                return
+            self._wanted |= {tool.name: tool for tool in wanted}
+            self._has_searched = True
+            finders = list(self._finders)
+        for finder in finders:
+            self.add_found(finder(wanted))
+
+    def _needs_search(self, name: str) -> bool:
+        if self._is_mcp(name):
+            return False
+        # The agent may run a different function from the declared one, but only a recording can find that
+        # out.
+        is_stored = any(tool.name == name for tool in self._stored.values())
+        return self._is_recording or is_stored or not self._registry.has_declared_function(name)
+
+    def _describe(self, name: str, schema: Json) -> WantedTool:
+        required = mapping(schema).get("required")
+        return WantedTool(
+            name,
+            tuple(mapping(mapping(schema).get("properties"))),
+            tuple(map(str, required)) if isinstance(required, list) else (),
+            self._registry.skipped_arguments(name),
+        )
+
+    def _register(self, found: FoundTool) -> None:
+        if found.function in self._tools:
+            return
+        stored = self._stored.get(short_name(found.function))
+        tool = DiscoveredTool(found.name, found.function)
+        if stored is not None:
+            tool = replace(stored, name=found.name, function=found.function)
+        self._tools[found.function] = tool
+        if stored is None:
+            # With no recording of it, a replay cannot know that it is harmless, so a call of it is a miss.
+            self._registry.add_discovered(tool, reruns=self._is_recording)
+
+    def _is_stored(self, tool: FoundTool) -> bool:
+        return short_name(tool.function) in self._stored
+
+    def _was_requested(self, tool: FoundTool, arguments: dict[str, Json]) -> bool:
+        given = plain(arguments)
+        for call in self._requested:
+            requested = mapping(parse(call.arguments)) if call.name == tool.name else {}
+            if requested and all(name in given and given[name] == value for name, value in requested.items()):
+                return True
+        return False
+
+    def _is_mcp(self, name: str) -> bool:
+        """Clients often put the server's name in front of a tool's."""
+        return any(name == tool or name.endswith((f"_{tool}", f"-{tool}")) for tool in self._mcp_names())
+
+    def _is_accounted_for(self, name: str) -> bool:
+        found = self._found.get(name, ())
+        return (
+            any(tool.kind != "signature" or tool.function in self._tools for tool in found)
+            or self._registry.has_declared_function(name)
+            or self._registry.is_listed_live(name)
+            or self._is_mcp(name)
+        )
+
+    def _why_unseen(self, name: str) -> str | None:
+        cassette = self._cassette
+        if cassette is None or self._registry.is_listed_live(name):
+            return None
+        found = [tool for tool in self._found.get(name, ()) if tool.kind in ("name", "signature")]
+        if any(tool.name == name for tool in self._stored.values()):
+            if found or self._registry.has_declared_function(name):
+                return None
+            cause = "the function that it was recorded from cannot be found"
+        elif name in _recorded_functions(cassette) or (found and not self.journals_calls):
+            return None
+        elif name not in unseen_names(cassette):
+            return None  # It only describes the output, or the calls that it made were recorded.
+        elif found or self._registry.has_declared_function(name):
+            cause = "its calls were not intercepted when the cassette was recorded"
+        else:
+            cause = "the harness cannot find a function behind it"
+        return (
+            f"The model asks for the tool {clip(name)}, but {cause}, so it would really run. The run was "
+            f"ended before the agent got that reply. {unseen_advice(name)}"
+        )
+
+    def _unseen_in(self, journal: Journal) -> tuple[str, ...]:
+        intercepted = {entry.target.rpartition(".")[2] for entry in journal.entries if entry.kind != "model"}
+        candidates = {call.name for call in self._requested} - intercepted
+        if not candidates or any(entry.answer is None for entry in journal.entries):
+            return ()
+        names = unseen_tools([entry.as_exchange() for entry in journal.entries])
+        return tuple(name for name in names if not self._registry.is_listed_live(name))
+
+    def _not_effects(self, journal: Journal, tools: Sequence[DiscoveredTool]) -> tuple[int, ...]:
+        """Return the steps that a recording counted as effects before it knew what their tools do."""
+        by_function = {tool.function: tool for tool in tools}
+        covered: set[int] = set()
+        steps = []
+        for entry in journal.entries:
+            request = entry.request
+            tool = by_function.get(request.name) if isinstance(request, FunctionRequest) else None
+            if entry.parent in covered:
+                covered.add(entry.index)
+                steps.append(entry.index)
+            elif tool is not None and not self._registry.is_listed_live(tool.name):
+                if tool.touches is not None or entry.call.change is None:
+                    covered.add(entry.index)
+                elif self._registry.is_represented_by_its_calls(tool):
+                    steps.append(entry.index)
+        return tuple(step for step in steps if journal.entries[step].call.change)
+
+
+def unseen_advice(name: str) -> str:
+    """Return what a user can do about a tool that nothing intercepts."""
+    return (
+        "Put its code in a function with the same name or the same parameters, or pass that function in "
+        f"`reads` or `effects`, and record again. If it is harmless, list it under `live`: "
+        f'live=["{clip(name)}"].'
+    )
+
+
+def stored_tools(cassettes: Iterable[Cassette], registry: ToolRegistry) -> list[DiscoveredTool]:
+    """Return the discovered tools that these cassettes have exchanges for. Earlier cassettes take precedence.
+
+    That includes a tool which was declared when it was recorded and is not now, and those of an interrupted
+    draft.
+    """
+    tools: dict[str, DiscoveredTool] = {}
+    for cassette in cassettes:
+        for tool in cassette.header.tools or ():
+            tools.setdefault(short_name(tool.function), tool)
+        exchanges = [*cassette.trunk, *(step for branch in cassette.branches for step in branch.exchanges)]
+        undeclared = {
+            short_name(step.request.name): step.request.name
+            for step in exchanges
+            if step.kind == "function" and isinstance(step.request, FunctionRequest)
+        }
+        undeclared = {
+            name: function
+            for name, function in undeclared.items()
+            if name not in tools and not registry.has_declared_function(name)
+        }
+        requested = {call.name for step in exchanges for call in calls_in(step)} if undeclared else set()
+        for name in undeclared.keys() & requested:
+            tools[name] = DiscoveredTool(name, undeclared[name], _RECORDED_EARLIER)
+    return [tool for name, tool in tools.items() if not registry.has_declared_function(name)]
+
+
+def unseen_names(cassette: Cassette) -> list[str]:
+    """Return the tools whose results reached the model with no recorded call behind them."""
+    if "unseen" not in cassette.derived:
+        cassette.derived["unseen"] = unseen_tools(cassette.trunk)
+    names: list[str] = cassette.derived["unseen"]
+    return names
+
+
+def _recorded_functions(cassette: Cassette) -> set[str]:
+    if "functions" not in cassette.derived:
+        requests = (step.request for step in cassette.trunk)
+        names = {request.name for request in requests if isinstance(request, FunctionRequest)}
+        cassette.derived["functions"] = {short_name(name).rpartition(".")[2] for name in names}
+    functions: set[str] = cassette.derived["functions"]
+    return functions
