@@ -54,7 +54,7 @@ class _DoctorFrontend(BaseFrontend):
 
 
 def check_function(name: str, task: str | None) -> list[Finding]:
-    """Run a "module:function", with `task` as its argument if there is connection."""
+    """Run a "module:function", with `task` as its argument if there is one."""
     with dummy_keys():
         try:
             function = import_object(name)
@@ -129,7 +129,7 @@ def _findings(journal: Journal, hints: list[str]) -> list[Finding]:
         if problem.kind in ("bypass", "unsupported", "late")
     ]
     if calls and not journal.model_calls:
-        text = "None is a call to a known model API. The agent may have stopped at the refusal."
+        text = "None of these calls goes to a known model API. The agent may have stopped at the refusal."
         findings.append(Finding("note", text))
     if calls or refused:
         return [*findings, *refused]

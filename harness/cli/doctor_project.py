@@ -92,7 +92,7 @@ def _cassettes(folder: Path) -> Iterator[Finding]:
             yield Finding(
                 "note",
                 f"{display_path(path)} has no call of {listed([clip(name) for name in unseen])}, though "
-                "the model got results from there.\n"
+                "the model was given such results.\n"
                 "A function is captured only if it is in `reads` or `effects`. "
                 "Declare it and record again.",
             )

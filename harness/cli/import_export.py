@@ -28,7 +28,8 @@ def import_(file: str, output: str, redact: tuple[str, ...], force: bool) -> Non
         raise FileError(f"{display_path(source)} is a cassette already. Name a vcrpy file.")
     path = cassette_path(cassette_argument(output), find_root(Path.cwd()) / options.cassettes, Path())
     check_replaceable(path)
-    old = cassettes.peek(path)  # None also for one of a newer format, which must not be lost.
+    # The header is also None for a cassette in a newer format, which must not be overwritten.
+    old = cassettes.peek(path)
     if not force and path.exists() and path.stat().st_size and (old is None or old.recorder != "vcrpy"):
         raise FileError(f"{display_path(path)} holds a recording. Choose another name, or pass --force.")
     cassette = vcrpy.load(source, [*options.redact, *map(as_typed, redact)])

@@ -70,7 +70,7 @@ def doctor(agent: str | None, task: str | None, timeout: float, command: tuple[s
     elif options is not None:
         how = "harness doctor -- python agent.py, or harness doctor --agent module:function"
         findings.append(
-            doctor_project.Finding("note", f"No agent was run. To see what is captured of finding: {how}")
+            doctor_project.Finding("note", f"No agent was run. To see which calls are captured: {how}")
         )
     for level, text in findings:
         click.echo(f"{level:<9}" + "\n         ".join(map(inert, text.split("\n"))))

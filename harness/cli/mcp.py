@@ -44,7 +44,7 @@ def _run_settings() -> str | None:
 
 def _exec_server(server: tuple[str, ...]) -> None:
     try:
-        if os.name == "nt":  # There, exec returns to the client at once.
+        if os.name == "nt":  # On Windows, exec returns to the client at once.
             import subprocess
 
             sys.exit(subprocess.call(server))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="By default, one for each core.")
 @click.option("--json", "as_json", is_flag=True, help="Print the verdicts as JSON.")
 @click.option("--report", "page_path", type=Path, metavar="HTML", help="Write one page that shows every run.")
-@record_flag("none", "branches", default="none", help="branches records the missing ones.")
+@record_flag("none", "branches", default="none", help="With branches, record what follows each fault.")
 @option_flags("sweep", "faults", "status", "run")
 @command_argument
 def sweep(

@@ -29,7 +29,8 @@ class Orphans:
             self._without_fixture.add(node_id(item))  # It may still ask for the fixture while it runs.
         reasons = (str(mark.kwargs.get("reason")) for mark in item.own_markers)
         if any(reason.startswith("got empty parameter set") for reason in reasons):
-            self._partly_seen.add(item.nodeid.partition("::")[0])  # It has parameters on another machine.
+            # Another machine may give the test parameters, so its file's cassettes are not called orphans.
+            self._partly_seen.add(item.nodeid.partition("::")[0])
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         (self._seen if report.passed else self._partly_seen).add(report.nodeid.partition("::")[0])

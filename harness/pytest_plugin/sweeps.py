@@ -28,6 +28,7 @@ Resolve = Callable[[str, Sequence[pytest.Mark]], tuple[Path, Options]]
 
 _LOG = pytest.StashKey[ScenarioLog]()
 _ROW = pytest.StashKey[Row]()
+_LAST_FAILED = "cache/lastfailed"
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Sweeps:
         """For each sweep that had no cassette to plan from, the command that runs it now."""
         self._stopped: dict[str, str] = {}
         """For each sweep with skipped scenarios, why `clean` failed in the process that skipped them."""
+        self._stopped_items: list[str] = []
         self._clean_failures: dict[str, str | None] = {}
         """For each sweep whose `clean` has run in this process, why it failed, or None."""
         self._clean_items: dict[str, pytest.Item] | None = None
@@ -148,6 +150,13 @@ class Sweeps:
             test_report.harness_scenario = {"test": case.test, "number": 0, "row": None, "unplanned": command}
         return test_report
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        """Make `--lf` run the skipped scenarios. pytest forgets that a test has failed once it is skipped."""
+        cache = getattr(self._config, "cache", None)
+        if cache is not None and self._stopped_items and not hasattr(self._config, "workerinput"):
+            cache.set(_LAST_FAILED, cache.get(_LAST_FAILED, {}) | dict.fromkeys(self._stopped_items, True))
+
     def add(self, test_report: pytest.TestReport) -> None:
         """Take in the report of a scenario, from this process or from a worker."""
         about = test_report.harness_scenario
@@ -155,6 +164,7 @@ class Sweeps:
             self._just_recorded[about["test"]] = about["unplanned"]
         if "stopped" in about:
             self._stopped[about["test"]] = about["stopped"]
+            self._stopped_items.append(test_report.nodeid)
         if about["row"] is not None:
             tally = self._tallies.setdefault(about["test"], _Tally(about))
             tally.rows[about["number"]] = about["row"]
@@ -213,7 +223,7 @@ class Sweeps:
         sweep = case.sweep
         if sweep is None or case.faults or self._config.getoption("harness_scenario"):
             return
-        if options.resume is None or options.crash is not None or sweep.options.crash is not None:
+        if options.resume is None or options.crash is False or sweep.options.crash is not None:
             return
         cassette = item.stash[RUNNER].cassette
         if (
@@ -254,9 +264,15 @@ class Sweeps:
         row = item.stash[_ROW]
         if row["verdict"] == "pass" and test_report.failed:  # A later hook, such as a gate, has failed it.
             row = item.stash[_LOG].row(call.excinfo.value if call.excinfo else AssertionError())
-        if not case.faults:
-            cause = "\n".join(row["messages"].values()) or "an error with no message"
-            self._clean_failures[case.test] = cause if policy.stops_the_sweep(row) else None
+        if hasattr(test_report, "wasxfail") and call.excinfo and row["run_id"] is None:
+            row = item.stash[_LOG].skipped_row(str(call.excinfo.value))
+        # An expected failure stops nothing, or pytest would report a sweep with no failure in it.
+        if not case.faults and test_report.failed and policy.stops_the_sweep(row):
+            self._clean_failures[case.test] = (
+                "\n".join(row["messages"].values()) or "an error with no message"
+            )
+        elif not case.faults:
+            self._clean_failures[case.test] = None
         runs = item.stash[RUNNER].passed if RUNNER in item.stash else []
         return {
             "test": case.test,

@@ -1,4 +1,4 @@
-"""Format the changes that a run made to watched state, and what `harness revert` does about them."""
+"""Format the changes that a run made to watched state, and what `harness state revert` does about them."""
 
 from collections.abc import Iterable, Sequence
 

@@ -13,6 +13,7 @@ from harness.report import gates, sweep
 from harness.report.numbers import as_decimal
 from harness.report.results import Results, Sweep, Test
 from harness.report.spend import evidence_of, usage_totals
+from harness.runner.sweep_policy import CLEAN_FAILED, stops_the_sweep
 
 LIMIT = 60_000
 """The maximum length of a report. GitHub refuses a comment of more than 65,536 characters."""
@@ -163,7 +164,9 @@ def _trials_block(test: Test) -> str:
 
 def _sweep_block(result: Sweep) -> str:
     lines = []
-    if len(result.rows) < result.size:
+    if any(map(stops_the_sweep, result.rows)) and len(result.rows) == 1:
+        lines.append(f"{CLEAN_FAILED.capitalize()}.")
+    elif len(result.rows) < result.size:
         lines.append(f"Only {len(result.rows)} of its {result.size} scenarios are here.")
     lines += sweep.summary(result.rows)
     lines += map(inert, sweep.findings(result.rows, result.record))

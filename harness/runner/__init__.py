@@ -12,7 +12,7 @@ One run goes through these steps:
 5. `verdict.decide`, a pure function, turns the journal into a `RunResult`. `execute` returns it, and the
    runner raises its error.
 
-`series` makes the extra runs that a scenario may need. `sweep` plans a sweep, and `sweep_policy` judges it
-for both pytest and the command line. `options` declares every option once.
-`replay.Replay`, `run`, `expect` and `views` are what users see.
+`scenario_runs` makes the extra runs that a scenario may need. `sweep` plans a sweep, and `sweep_policy`
+judges it for both pytest and the command line. `options` declares every option once. `replay.Replay`, `run`,
+`expect` and `views` are what users see.
 """

@@ -186,7 +186,10 @@ class Expect:
         return self._judge("no_rework", restarts.no_rework(self._journal, allow))
 
     def exactly_once(self, effect: object = None) -> Self:
-        """Check that `effect`, or every effect, applied once for each identity. One key counts once."""
+        """Check that `effect`, or every effect, was applied exactly once for each identity.
+
+        Retries with the same idempotency key count as one.
+        """
         return self._judge("exactly_once", restarts.exactly_once(self._journal, self._counted(effect)))
 
     def reconciled(self) -> Self:

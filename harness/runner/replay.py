@@ -19,7 +19,7 @@ from harness.runner.modes import injects_faults, sweep_scenario, trial_request
 from harness.runner.options import Options, project_options
 from harness.runner.request import Agent, Ordinary, Purpose, RunRequest
 from harness.runner.run import Fork, Run
-from harness.runner.series import Series
+from harness.runner.scenario_runs import Series
 from harness.runner.spec import FinishedRun
 from harness.runner.trials import Check, Trials, TrialSet, apply_check, plan_trials
 from harness.store import journals

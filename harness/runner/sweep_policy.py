@@ -3,7 +3,8 @@
 1. Each scenario gets one `Row`, from its run and from whatever error the front end saw.
 2. If `clean` fails, no fault is tried, since every scenario would be compared with the wrong outcome.
 3. A scenario fails the sweep if it fails, or if it is inconclusive and conclusive results are required.
-4. A sweep that has run from end to end also fails if it decided nothing, or has an unnecessary waiver.
+4. A sweep that has run from end to end also fails if `clean` is inconclusive, if it decided nothing, or if
+   it has an unnecessary waiver.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -22,6 +23,7 @@ from harness.runner.verdict import RunResult
 TEST_FAILED = "the test itself"
 """Takes the place of a check's name when a scenario fails although its run did not."""
 COULD_NOT_RUN = "the run could not start"
+CLEAN_RUN = "the clean run"
 CLEAN_FAILED = "the clean run fails, so no fault was tried"
 
 
@@ -81,9 +83,10 @@ class ScenarioLog:
             if row is not None and row["verdict"] == "inconclusive":
                 return row
             return self._without_a_run("inconclusive", str(error))
-        return self._without_a_run(
-            "fail", str(error), COULD_NOT_RUN if row is None and is_ours else TEST_FAILED
-        )
+        if row is not None or not is_ours:
+            return self._without_a_run("fail", str(error))
+        cause = CLEAN_RUN if isinstance(error, CheckFailed) else COULD_NOT_RUN
+        return self._without_a_run("fail", str(error), cause)
 
     def skipped_row(self, reason: str) -> Row:
         """Return the row of a scenario whose test skipped itself."""
@@ -170,6 +173,11 @@ def sweep_problems(rows: Sequence[Row], waivers: Iterable[Sequence[str]]) -> lis
     if any(map(stops_the_sweep, rows)):
         return []
     problems = []
+    if any(row["id"] == CLEAN and row["verdict"] == "inconclusive" for row in rows):
+        problems.append(
+            "The clean run is inconclusive, so the faults were compared with an outcome that nothing has "
+            "verified. Do what the clean run's message says, and sweep again."
+        )
     if not any(row["verdict"] in ("pass", "fail") and row["id"] != CLEAN for row in rows):
         problems.append(
             "The sweep decided no fault scenario, so it proves nothing. Record branches, or give `outcome`."

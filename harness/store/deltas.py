@@ -346,7 +346,7 @@ def _similarity(old: Json, new: Json) -> float:
     shared = _shared_items(old, new)
     if shared == min(len(old), len(new)):
         return shared
-    # An item that is partial shared counts for less than a whole one.
+    # An item that is partly shared counts for less than a whole one.
     partial = _similarity(old[shared], new[shared])
     return max(shared + partial / (partial + 1), _window_overlap(old, new))
 

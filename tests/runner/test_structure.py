@@ -66,3 +66,10 @@ def test_the_flags_of_an_option_have_its_help():
     ] == []
     in_pytest = {flag.dest: flag.attrs()["help"] for flag in pytest_parser().getgroup("harness").options}
     assert in_pytest["harness_max_spend"] == OPTIONS["max_spend"].help
+
+
+def test_the_option_and_the_check_allow_the_same_number_of_tries():
+    from harness.checks.retries import DEFAULT_CAP
+    from harness.runner.options import Options
+
+    assert Options().max_tries == DEFAULT_CAP

@@ -25,6 +25,11 @@ import sys, pytest
 def test_sweep(replay):
     replay.run([sys.executable, "agent.py"])
 """
+XFAIL_IN_CLEAN = """
+    if "clean" in request.node.name:
+        pytest.xfail("known")
+    assert False
+"""
 COMMAND = [sys.executable, "agent.py"]
 COMPARED = ("id", "verdict", "failed_checks", "status", "recovery", "evidence", "shrinks_to")
 
@@ -107,3 +112,39 @@ def test_a_later_run_of_a_scenario_does_not_hide_an_earlier_failure(project):
         """,
     )
     assert "The test caught this failure" in project.pytest().exits(1).out
+
+
+def test_an_expected_failure_of_clean_does_not_skip_the_faults(project):
+    project.write("test_it.py", TEST.replace("(replay)", "(replay, request)") + XFAIL_IN_CLEAN)
+    assert "2 failed, 1 skipped, 1 xfailed" in project.pytest().exits(1).out
+
+
+def test_last_failed_runs_the_scenarios_that_a_failing_clean_skipped(project):
+    flags = ["-p", "cacheprovider"]
+    project.pytest(*flags, env={"WORD": "changed"}).exits(1)
+    assert "1 failed, 2 passed, 1 skipped" in project.pytest(*flags, "--lf").exits(1).out
+
+
+def test_a_sweep_fails_if_clean_is_inconclusive(project):
+    (project / "state").mkdir()
+    writer = [sys.executable, "-c", "open('state/note', 'w').write('x'); import agent"]
+    done = project.harness("sweep", "demo", "--watch=state", f"--fault={FAULTS[0]}", "--", *writer)
+    assert "The clean run is inconclusive" in done.exits(1).out + done.err
+
+
+def test_a_resume_that_planning_missed_fails_clean_even_with_crash_given_to_run(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest
+        from client import ask
+
+        @pytest.mark.replay("demo")
+        @pytest.mark.sweep
+        def test_sweep(replay):
+            keywords = {"crash": True}
+            keywords["resume"] = lambda: ask("one")
+            replay.run(lambda: ask("one"), **keywords)
+        """,
+    )
+    assert "This sweep has no crash scenarios" in project.pytest().exits(1).out

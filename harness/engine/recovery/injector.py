@@ -61,7 +61,7 @@ class Injection(NamedTuple):
 
 
 class Injector:
-    """Applies the faults of one scenario. `on_struck` is called each time that a fault fires."""
+    """Applies the faults of one scenario. `on_fault` is called each time that a fault fires."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Injector:
         tool_registry: ToolRegistry,
         journal: Journal,
         fresh_id: Callable[[], str],
-        on_struck: Callable[[Entry, Exchange | None], None],
+        on_fault: Callable[[Entry, Exchange | None], None],
     ) -> None:
         self.armed = armed
         self.skip_tool_delays = False
@@ -78,7 +78,7 @@ class Injector:
         self._registry = tool_registry
         self._journal = journal
         self._fresh_id = fresh_id
-        self._on_fault = on_struck
+        self._on_fault = on_fault
         self._ongoing: list[tuple[ArmedFault, Conversation, Exchange]] = []
         self._stop_at = 0.0
         self._concurrent_effects: dict[int, set[int]] = {}
