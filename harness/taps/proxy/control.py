@@ -1,15 +1,90 @@
-"""The control channel, through which the hooks and the clock in a child process talk to the run.
+"""The control channel, through which the hooks in a child process talk to the run, in any language.
 
-Each request and each answer is one line holding a JSON object. A request's `op` says what to do.
+A channel is a tunnel to `harness.control:0`. Each request and each answer is one line holding a JSON object.
+A request's `op` says what to do. A channel answers its requests in order, so a client may send several
+without waiting. A process may open any number of channels, and a call is not tied to one of them.
+
+Every request can get one of two other answers: `{"ended": true}` if the run is over and the agent must
+unwind, and `{"error": TEXT}` if the request is invalid. Below, `?` marks an optional field, and a request
+with no arrow is answered with `{}`.
+
+The clock and the guards:
+
+    poll                                -> {quiet, next, holding}
+    skip {seconds}                      Move the run's clock ahead.
+    hang                                End the run, because nothing can wake the agent.
+    intent {...}                        -> the answer to `harness.intent`
+    refuse {message, kind?}             Fail the run. The kind is "bypass" (the default) or "unsupported".
+
+Discovered tools (see `ToolPort` and harness.core.tools):
+
+    found {tools: [FOUND]}              Report tools that this process intercepts.
+    handling {function, arguments}      -> {handling: "ignore" | "guard" | "observe" | "block" | "allow"}
+    touched {function, what}            An observed call reached outside. `what` is like "wrote a file".
+    clock_or_random {function}          An observed call read the clock or a random number.
+    unresolved                          -> {tool: NAME | null}
+    listen {pid, optional?}             -> SEARCH. From then on the run asks and the client answers.
+
+    FOUND   {name, function, kind?}     `name` is the model's name, and `function` is "module:name".
+    SEARCH  {find: [{name, parameters, required, skip}] | null, functions: [FUNCTION]}
+
+`listen` needs a channel of its own. Its answer needs no reply, and has `find: null` until a model has been
+called. Before the agent gets a model's reply, the run sends a SEARCH to every listening process and waits for
+`{"found": [FOUND]}`. `find` holds all the tools that are wanted so far, and `functions` holds those that any
+process has found. The run goes on serving other requests while it waits. It fails if a living process does
+not reply. A client that intercepts tools as they are created can set `optional`, and is then waited for only
+briefly, which suits a process with one thread that may be blocked.
+
+One call of a tool (see `Call`), unless its handling is "ignore" or "guard":
+
+    open {function, arguments, parent?} -> {call, delivery: DELIVERY | null, buffered}
+    item {call, value}                  The real generator yielded a value.
+    finish {call, ending?, detail?, result?: {value?, error?: ERROR, generator?}}
+                                        -> {delivery: DELIVERY | null}
+    stop                                Stop the agent. The answer comes once the stop has been delivered.
+    holding {call}                      The agent is now waiting for a reply that will never come.
+    overrun {call}                      The agent wants more of an "abandoned" delivery than there is.
+    delivered {call, ending?}           The delivery has ended. `ending` defaults to "complete".
+
+    DELIVERY  {delay, stop_at, ending, detail, reply: {value, error: ERROR | null, items} | null}
+    ERROR     {type: "module:Class", message, state?}
+
+If `open` gives no delivery, run the body and send `finish` before the agent sees the outcome. The real
+outcome stands unless `finish` gives a delivery, which it does only for a `buffered` call. To perform a
+delivery, which is how both recorded results and faults arrive:
+
+1. Sleep for `delay` seconds with an ordinary timer, which the run's clock skips.
+2. Yield the `items`, if any. Send `stop` after `stop_at` of them, unless that is null.
+3. If the ending is "stalled", send `holding` and wait for ever. If the agent gives up, send `delivered`
+   with "stalled". If the ending is "abandoned", send `overrun` and raise an error.
+4. Send `delivered` with the ending. Then raise `reply.error` if there is one, raise a connection error with
+   `detail` if the ending is not "complete", and otherwise return `reply.value`.
+
+While a body runs, `call` is the `parent` of whatever it does. Give it in a nested `open`, and in a
+`harness-parent` header on each HTTP request or on the CONNECT of its tunnel. A request's header overrides its
+tunnel's, and neither is recorded or sent on. A process that the body starts gets it as `parent` in
+HARNESS_RUN, and in the proxy URL's user name, as in `harness-3`.
 """
 
 import json
-from typing import Any, Protocol, TypeAlias
+from collections.abc import AsyncIterator
+from typing import Any, Protocol, TypeAlias, get_args
 
-from harness.taps.port import Port
+from harness.core.exchange import Delivery, Ending, FunctionReply, FunctionRequest, Raised, WireRequest
+from harness.taps.inside.scope import RunEnded
+from harness.taps.port import Call, Port
+from harness.taps.proxy.finders import RemoteFinders, parse_found
 from harness.taps.proxy.link import Link
+from harness.taps.proxy.workers import Workers
 
 Message: TypeAlias = dict[str, Any]
+
+_CALL_OPS = ("item", "finish", "holding", "overrun", "delivered")
+_OPS = (
+    *("poll", "skip", "hang", "intent", "refuse"),
+    *("found", "handling", "touched", "clock_or_random", "unresolved", "listen"),
+    *("open", "stop", *_CALL_OPS),
+)
 
 
 class Clock(Protocol):
@@ -22,36 +97,154 @@ class Clock(Protocol):
         """Move the run's clock ahead."""
 
 
+class ControlServer:
+    """Serves all the control channels of one proxy, on its event loop."""
+
+    def __init__(self, port: Port, clock: Clock, workers: Workers) -> None:
+        self._port = port
+        self._clock = clock
+        self._workers = workers
+        self._finders = RemoteFinders(port)
+        self._calls: dict[int, Call] = {}
+
+    async def open(self, request: WireRequest, parent: int | None) -> Call:
+        """Begin an HTTP exchange. A model call may wait for listening processes, which need the loop."""
+        if not self._finders.has_listeners:
+            return self._port.open(request, parent)
+        return await self._workers.run("open", lambda: self._port.open(request, parent))
+
+    async def serve(self, link: Link) -> None:
+        """Answer requests on a control channel until the child closes it."""
+        messages = _messages(link)
+        async for message in messages:
+            match message:
+                case {"op": "listen", "pid": int(pid)}:
+                    await self._finders.serve(link, messages, pid, is_optional=bool(message.get("optional")))
+                    return
+            try:
+                answer = await self._answer(message)
+            except RunEnded:
+                answer = {"ended": True}
+            link.write(json.dumps(answer).encode() + b"\n")
+
+    async def _answer(self, message: Any) -> Message:
+        port = self._port
+        match message:
+            case {"op": "poll"}:
+                quiet, next_due = self._clock.poll()
+                return {"quiet": quiet, "next": next_due, "holding": port.is_holding()}
+            case {"op": "skip", "seconds": int(seconds) | float(seconds)} if 0 <= seconds < float("inf"):
+                self._clock.skip(seconds)
+            case {"op": "intent"}:
+                return port.intend(message)
+            case {"op": "hang"}:
+                port.hang()
+            case {"op": "refuse", "message": str(text)}:
+                port.report("unsupported" if message.get("kind") == "unsupported" else "bypass", text)
+            case {"op": "found", "tools": tools} if (found := parse_found(tools)) is not None:
+                port.tools.add_found(found)
+            case {"op": "handling", "function": str(function), "arguments": dict(arguments)}:
+                return {"handling": port.tools.handling(function, arguments)}
+            case {"op": "touched", "function": str(function), "what": str(what)}:
+                port.tools.touched(function, what)
+            case {"op": "clock_or_random", "function": str(function)}:
+                port.tools.used_clock_or_random(function)
+            case {"op": "unresolved"}:
+                return {"tool": port.tools.unresolved_request()}
+            case {"op": "open", "function": str(function), "arguments": dict(arguments)} if isinstance(
+                message.get("parent"), int | None
+            ):
+                call = port.open(FunctionRequest(function, arguments), message.get("parent"))
+                self._calls[call.index] = call
+                return {"call": call.index, "delivery": _describe(call.delivery), "buffered": call.buffered}
+            case {"op": "stop"}:
+                await self._workers.run("stop", port.stop)
+            case {"op": op, "call": int(index)} if op in _CALL_OPS and index in self._calls:
+                return _answer_for_call(self._calls[index], message)
+            case _:
+                return _error_for(message)
+        return {}
+
+
 async def serve(link: Link, port: Port, clock: Clock) -> None:
     """Answer requests on a control channel until the child closes it."""
-    unfinished = b""
+    await ControlServer(port, clock, Workers()).serve(link)
+
+
+async def _messages(link: Link) -> AsyncIterator[Any]:
+    """Yield the JSON value on each line, or None for a line that is not JSON."""
+    unfinished = bytearray()
     while data := await link.read():
-        *lines, unfinished = (unfinished + data).split(b"\n")
-        for line in filter(bytes.strip, lines):
-            link.write(json.dumps(_answer(line, port, clock)).encode() + b"\n")
+        unfinished += data
+        if b"\n" not in data:
+            continue
+        *lines, unfinished = unfinished.split(b"\n")
+        for line in filter(bytearray.strip, lines):
+            try:
+                message = json.loads(line)
+            except ValueError:
+                message = None
+            yield message
 
 
-def _answer(line: bytes, port: Port, clock: Clock) -> Message:
-    try:
-        message = json.loads(line)
-    except ValueError:
-        message = None
+def _answer_for_call(call: Call, message: Message) -> Message:
+    ending = message.get("ending", "complete")
+    if ending not in get_args(Ending):
+        return _error_for(message)
     match message:
-        case {"op": "poll"}:
-            quiet, next_due = clock.poll()
-            return {"quiet": quiet, "next": next_due, "holding": port.is_holding()}
-        case {"op": "skip", "seconds": int(seconds) | float(seconds)} if 0 <= seconds < float("inf"):
-            clock.skip(seconds)
-        case {"op": "intent"}:
-            return port.intend(message)
-        case {"op": "hang"}:
-            port.hang()
-        case {"op": "refuse", "message": str(text)}:
-            port.report("bypass", text)
+        case {"op": "item"}:
+            call.item(message.get("value"))
+        case {"op": "finish"} if isinstance(message.get("detail"), str | None):
+            if message.get("result") is not None and not _report_result(call, message["result"]):
+                return _error_for(message)
+            return {"delivery": _describe(call.finish(ending, message.get("detail")))}
+        case {"op": "holding"}:
+            call.holding()
+        case {"op": "overrun"}:
+            call.overrun()
+        case {"op": "delivered"}:
+            call.delivered(ending)
+        case _:
+            return _error_for(message)
+    return {}
+
+
+def _report_result(call: Call, result: Any) -> bool:
+    """Report what the real function returned or raised. Return False if `result` is malformed."""
+    match result:
+        case {"error": {"type": str(name), "message": str(text)} as error}:
+            raised = Raised(name, text, error.get("state"))
+        case dict() if result.get("error") is None:
+            raised = None
+        case _:
+            return False
+    call.result(result.get("value"), raised, generator=bool(result.get("generator")))
+    return True
+
+
+def _describe(delivery: Delivery | None) -> Message | None:
+    if delivery is None:
+        return None
+    reply = None
+    if isinstance(delivery.reply, FunctionReply):
+        reply = {"value": delivery.reply.value, "error": None, "items": delivery.reply.items}
+        if error := delivery.reply.error:
+            reply["error"] = {"type": error.type, "message": error.message, "state": error.state}
+    return {
+        "delay": delivery.delay,
+        "stop_at": delivery.stop_at,
+        "ending": delivery.ending,
+        "detail": delivery.detail,
+        "reply": reply,
+    }
+
+
+def _error_for(message: Any) -> Message:
+    match message:
         case {"op": "skip" | "refuse"}:
             return {"error": "skip needs `seconds`, a number from 0 up, and refuse needs a `message`."}
+        case {"op": op} if op in _OPS:
+            return {"error": f"A field of this {op!r} request is missing or invalid. See {__name__}."}
         case {"op": op}:
-            return {"error": f"There is no op {op!r}. Use poll, skip, intent, hang or refuse."}
-        case _:
-            return {"error": 'Send one JSON object a line, such as {"op": "poll"}.'}
-    return {}
+            return {"error": f"There is no op {op!r}. Use one of: {', '.join(_OPS)}."}
+    return {"error": 'Send one JSON object a line, such as {"op": "poll"}.'}
