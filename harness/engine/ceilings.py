@@ -9,6 +9,11 @@ from harness.core.text import clip, count, dollars
 from harness.core.usage import usages
 
 _SPEND_ADVICE = "Reduce the agent's spend, or raise `max_spend`."
+# The usual ports of databases, caches, brokers, SSH and mail. Their traffic may be encrypted, but is free.
+_NON_MODEL_PORTS = frozenset(
+    {22, 25, 465, 587, 636, 993, 1433, 1521, 2484, 3306, 4222, 5432, 5671, 5672, 6333, 6334, 6379, 6380, 6432}
+    | {7687, 8883, 9042, 9092, 9093, 9142, 9440, 11211, 19530, 26257, 27017}
+)
 
 
 class Ceilings:
@@ -20,6 +25,7 @@ class Ceilings:
         self._spend = Decimal(0)
         self._first_unpriced: Entry | None = None
         self._pending: list[Entry] = []
+        self._unread_host: str | None = None
 
     def add(self, entry: Entry) -> None:
         """Count the cost of a call that has been answered."""
@@ -30,6 +36,10 @@ class Ceilings:
         elif self._first_unpriced is None:
             self._first_unpriced = entry
 
+    def add_unread_traffic(self, host: str) -> None:
+        """Count traffic that no tap could read, whose cost is therefore unknown."""
+        self._unread_host = self._unread_host or host
+
     def reason_to_refuse(self, kind: Kind, calls_so_far: int) -> str | None:
         """Return why the next call must be refused, or None if it may go ahead."""
         if self._max_calls is not None and calls_so_far >= self._max_calls:
@@ -39,8 +49,10 @@ class Ceilings:
             )
         if kind != "model" or self._max_spend is None:
             return None
+        if self._unread_host is not None:
+            return self._explain_unenforceable(explain_unread_traffic(self._unread_host))
         if self._first_unpriced is not None:
-            return self._explain_unenforceable(self._first_unpriced)
+            return self._explain_unenforceable(explain_unknown_cost(self._first_unpriced))
         if self._spend >= self._max_spend:
             return (
                 f"The run's spend of {dollars(self._spend)} reached the ceiling of "
@@ -55,9 +67,11 @@ class Ceilings:
         """
         if self._max_spend is None:
             return None
+        if self._unread_host is not None:
+            return self._explain_unenforceable(explain_unread_traffic(self._unread_host))
         unpriced = self._first_unpriced or next((call for call in self._pending if call.cost is None), None)
         if unpriced is not None:
-            return self._explain_unenforceable(unpriced)
+            return self._explain_unenforceable(explain_unknown_cost(unpriced))
         if self._spend > self._max_spend:
             return (
                 f"The run's spend of {dollars(self._spend)} exceeded the ceiling of "
@@ -65,10 +79,10 @@ class Ceilings:
             )
         return None
 
-    def _explain_unenforceable(self, unpriced: Entry) -> str:
+    def _explain_unenforceable(self, cause: str) -> str:
         return (
             f"The cost of a model call is unknown, so `max_spend` ({dollars(self._max_spend)}) cannot be "
-            f"enforced: {explain_unknown_cost(unpriced)}"
+            f"enforced: {cause}"
         )
 
 
@@ -79,6 +93,20 @@ class PaidCeilings(Ceilings):
         """Count the cost of a call if it was live."""
         if entry.evidence == "live":
             super().add(entry)
+
+
+def may_be_a_model(target: str) -> bool:
+    """Return whether a model could be served at "host:port", to judge by the port."""
+    port = target.rpartition(":")[2]
+    return not (port.isdecimal() and int(port) in _NON_MODEL_PORTS)
+
+
+def explain_unread_traffic(host: str) -> str:
+    """Say why traffic to a host makes the cost unknown. The text is meant to follow a colon."""
+    return (
+        f"the harness could not read the traffic to {clip(host)}, which may have been model calls. "
+        "Reach that host over HTTP/1.1 with a client that the harness taps, or remove the limit."
+    )
 
 
 def explain_unknown_cost(entry: Entry) -> str:

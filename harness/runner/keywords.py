@@ -29,6 +29,8 @@ class RunOptions(TypedDict, total=False):
     """Tools, routes and hosts that really run in a replay."""
     ignore: str | Collection[str]
     """Hosts, such as telemetry, that are neither called nor stored."""
+    allow_no_model: bool
+    """Let a run call a local web app although no model call is seen."""
     volatile: str | re.Pattern[str] | Collection[str | re.Pattern[str]]
     """Values that differ from run to run: uuid, date, timestamp, a regex or a JSON path."""
     redact: str | re.Pattern[str] | Collection[str | re.Pattern[str]]

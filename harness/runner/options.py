@@ -279,6 +279,12 @@ class Options:
         accepts="str | Collection[str]",
         flag=Flag("run", "HOST", repeats=True),
     )
+    allow_no_model: bool = _option(
+        False,
+        "Let a run call a local web app although no model call is seen.",
+        _typed(bool),
+        flag=Flag("run"),
+    )
     volatile: tuple[str | re.Pattern[str], ...] = _option(
         (),
         "Values that differ from run to run: uuid, date, timestamp, a regex or a JSON path.",

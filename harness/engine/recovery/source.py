@@ -107,6 +107,10 @@ class RecoverySource:
         if entry.attempt > self._attempt:
             self._attempt, self._last_served = entry.attempt, -1
             self._matcher.restart()
+        records = self._fallbacks.records
+        if is_live and sent.kind == "model" and records and (reason := records()):
+            # While branches are recorded, this is the only limit on what a `live` model host costs.
+            return Unanswerable(f"The live model call at step {index} was not sent. {reason}")
         if self._freshness is None:
             answer = self._replay_source.find(index, sent, is_live)
         elif is_live:

@@ -1,0 +1,134 @@
+"""Notices a run that only calls the user's own web app, whose model calls the harness cannot see.
+
+The app's replies would be recorded like any other HTTP reply. A replay would then never run the agent, and
+would pass however broken the agent became.
+"""
+
+import ipaddress
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from harness.core.exchange import HttpReply, HttpRequest, header
+from harness.core.journal import Entry, Journal
+from harness.core.text import clip
+from harness.engine.tool_registry import ToolRegistry, address
+from harness.taps.inside.hosts import authority, is_loopback
+
+if TYPE_CHECKING:
+    import psutil
+
+# What servers of web apps call themselves in the `server` or `x-powered-by` header of a reply.
+_APP_SERVER_NAMES = re.compile(
+    r"uvicorn|hypercorn|daphne|granian|gunicorn|waitress|werkzeug|wsgiserver|cheroot|tornadoserver|aiohttp"
+    r"|express|next\.js|hono",
+    re.IGNORECASE,
+)
+_LOCAL_SUFFIXES = (".localhost", ".local", ".internal", ".test")
+
+
+def explain_unseen_model(journal: Journal, registry: ToolRegistry) -> str | None:
+    """Return a failure message if the run called a local web app, and made no model call of its own."""
+    calls = [entry for entry in journal.entries if entry.parent is None and _is_local_http(entry)]
+    if not calls:
+        return None
+    if journal.model_calls:
+        app_call = _app_that_made_every_model_call(calls, journal.model_calls, registry)
+    else:
+        app_call = next(_calls_to_apps(calls, registry), None)
+    if app_call is None:
+        return None
+    return (
+        f"The run called a web app ({clip(app_call.target)}), but no model call was seen outside that app. "
+        "A replay would not test the agent in it.\n"
+        "Call the app with its in-process client, such as Starlette's TestClient or httpx.ASGITransport. Or "
+        f'start the server inside the run, and list its address ("{authority(*_address(app_call))}") under '
+        "`live`. If this run is meant to use no model, set `allow_no_model` (--allow-no-model)."
+    )
+
+
+def _calls_to_apps(calls: Sequence[Entry], registry: ToolRegistry) -> Iterator[Entry]:
+    """Yield the calls that an app server answered, or that went undeclared to a process of the test."""
+    yield from (call for call in calls if _APP_SERVER_NAMES.search(_server_name(call)))
+    undeclared = [call for call in calls if registry.declared(call.kind, call.request) is None]
+    if not undeclared:
+        return
+    import psutil
+
+    this_process = psutil.Process()
+    ports = _listening_ports(this_process.children(recursive=True))
+    yield from (call for call in undeclared if _loopback_port(call) in ports)
+    # uvicorn can be told not to name itself, whereas the standard library's test servers always do.
+    unnamed = [call for call in undeclared if call.reply is not None and not _server_name(call)]
+    if unnamed and "uvicorn" in sys.modules:
+        ports = _listening_ports([this_process])
+        yield from (call for call in unnamed if _loopback_port(call) in ports)
+
+
+def _app_that_made_every_model_call(
+    calls: Sequence[Entry], model_calls: Sequence[Entry], registry: ToolRegistry
+) -> Entry | None:
+    """Return a call to a server in this process, if the model was only ever called during such calls.
+
+    A recording sees the model calls of a server that runs in a thread. A replay would not, because it
+    answers the call to the server from the cassette.
+    """
+    recorded = [
+        call for call in calls if call.evidence == "live" and not registry.is_live(call.kind, call.request)
+    ]
+    enclosing = [[call for call in recorded if _encloses(call, model_call)] for model_call in model_calls]
+    if not all(enclosing):
+        return None
+    import psutil
+
+    ports = _listening_ports([psutil.Process()])
+    return next((call for call in enclosing[0] if _loopback_port(call) in ports), None)
+
+
+def _encloses(outer: Entry, inner: Entry) -> bool:
+    if outer.ended is None or inner.ended is None:
+        return False
+    return outer.index < inner.index and inner.ended <= outer.ended
+
+
+def _is_local_http(entry: Entry) -> bool:
+    """Return whether this is a plain HTTP call to this machine or to a private network."""
+    if entry.kind != "http":
+        return False
+    host = _address(entry)[0]
+    try:
+        return ipaddress.ip_address(host).is_private
+    except ValueError:
+        return "." not in host or host.endswith(_LOCAL_SUFFIXES)
+
+
+def _address(entry: Entry) -> tuple[str, int]:
+    assert isinstance(entry.request, HttpRequest)
+    try:
+        return address(entry.request.url)
+    except ValueError:  # A redacted URL may no longer have a valid host or port.
+        return "unknown.invalid", 0
+
+
+def _loopback_port(entry: Entry) -> int | None:
+    host, port = _address(entry)
+    return port if is_loopback(host) or host == "0.0.0.0" else None
+
+
+def _server_name(entry: Entry) -> str:
+    if not isinstance(entry.reply, HttpReply):
+        return ""
+    return " ".join(filter(None, (header(entry.reply.headers, name) for name in ("server", "x-powered-by"))))
+
+
+def _listening_ports(processes: "Sequence[psutil.Process]") -> set[int]:
+    import psutil
+
+    ports: set[int] = set()
+    for process in processes:
+        with suppress(psutil.Error):
+            listeners = (sock for sock in process.net_connections("tcp") if sock.status == psutil.CONN_LISTEN)
+            ports.update(sock.laddr.port for sock in listeners)
+    return ports
