@@ -1,6 +1,7 @@
 """Checks that compare a run's side effects with those of the clean run (the recording without faults)."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +12,9 @@ from harness.core.events import Change, CleanEffect
 from harness.core.journal import Entry, Journal
 from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
+
+_DEPEND_ON_EFFECTS = ("clean", "recovers", "exactly_once", "reconciled", "rolled_back", "escalated")
+"""The checks of other modules that would ignore a read."""
 
 
 def no_duplicate_effects(journal: Journal) -> Verdict:
@@ -181,7 +185,26 @@ def _describe_reads_option(change: Change) -> str:
         return ""
     method, _, url = change.tool.partition(" ")
     if not url:
-        return f' If this tool changes nothing, list it in `reads`: reads=["{clip(change.tool)}"].'
+        return _describe_assumed_effect(change.tool)
     path = "/".join(url.partition("?")[0].split("/")[3:])
     route = f"{method} */{path}"
     return f' If this call changes nothing, list it in `reads`: reads=["{clip(route)}"].'
+
+
+def note_assumed_effects(check: str, verdict: Verdict, journal: Journal) -> Verdict:
+    """Say in a finding that it names a tool which is an effect only because nobody has listed it."""
+    if verdict.result != "fail" or check not in _DEPEND_ON_EFFECTS:
+        return verdict
+    changes = [
+        *map(change_of, journal.effects),
+        *(effect.change for effect in clean_effects(journal).values()),
+    ]
+    assumed = {change.tool for change in changes if not change.declared and " " not in change.tool}
+    named = sorted(assumed.intersection(re.findall(r"[\w-]+(?:\.[\w-]+)*", verdict.message)))
+    return fail(verdict.message + _describe_assumed_effect(named[0])) if named else verdict
+
+
+def _describe_assumed_effect(tool: str) -> str:
+    name = clip(tool)
+    remedy = f'If it changes nothing, list it in `reads`: reads=["{name}"].'
+    return f" {name} counts as an effect by default. {remedy}"

@@ -82,7 +82,7 @@ def judge(
     failed, waived = {}, []
     inconclusive = [journal.off_recording.message] if journal.off_recording else []
     for name, check in checks.items():
-        verdict = check(journal)
+        verdict = effects.note_assumed_effects(name, check(journal), journal)
         if verdict.result in ("pass", "not_applicable") or (journal.off_recording and name in OPT_IN):
             continue
         patterns = [pattern for pattern in waivers.get(name, ()) if covers(pattern, scenario)]

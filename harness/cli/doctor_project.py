@@ -93,8 +93,8 @@ def _cassettes(folder: Path) -> Iterator[Finding]:
                 "note",
                 f"{display_path(path)} has no call of {listed([clip(name) for name in unseen])}, though "
                 "the model was given such results.\n"
-                "A function is captured only if it is in `reads` or `effects`. "
-                "Declare it and record again.",
+                "Unless the agent refused those calls, record again, which finds the tools. If one is still "
+                "missing, the recording says what to do.",
             )
         if not any(exchange.kind == "model" for exchange in trunk):
             yield Finding("note", f"{display_path(path)} has no model call. Was the model's client captured?")

@@ -3,7 +3,6 @@
 import json
 import shlex
 import sys
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -19,7 +18,7 @@ from harness.cli.arguments import (
     say,
     together,
 )
-from harness.core.errors import UnseenTool, UsageError
+from harness.core.errors import UsageError
 from harness.core.text import clip, count, dollars
 
 if TYPE_CHECKING:
@@ -59,9 +58,7 @@ def fork(cassette: str, at: int, output: str, command: tuple[str, ...], **flags:
     if (result := flags.pop("result")) is not None:
         given["result"] = _json_or_text(result)
     invocation = Invocation(cassette, required_command(command), flags)
-    with open_runner(invocation, on_journal=_print_fork) as runner, warnings.catch_warnings():
-        warnings.simplefilter("always", UnseenTool)
-        warnings.showwarning = lambda message, *_, **__: say(str(message))
+    with open_runner(invocation, on_journal=_print_fork) as runner:
         finished = runner.run(command, *runner.plan_fork(command, at, cassette_argument(output), given))
         exchanges = count(len(finished.result.journal.entries), "exchange")
         say(f"wrote {display_path(finished.spec.mode.path)}: {exchanges}")

@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli.arguments import cassette_argument, options_from_flags, say
+from harness.core.errors import UnseenTool
 from harness.core.fault import CLEAN
 from harness.core.journal import Journal
 from harness.core.text import inert
 from harness.engine.secrets.redaction import Redactor
 from harness.report.spend import drift_lines, summarise, totals_line
+from harness.runner.found_tools import found_tool_lines
 from harness.runner.frontend import BaseFrontend, FrontendName
 from harness.runner.options import OPTIONS, project_options
 from harness.runner.replay import Runner, remove_old_runs
@@ -74,6 +77,8 @@ def print_result(journal: Journal) -> None:
     runs = [summarise(journal)]
     for line in drift_lines(runs):
         say(f"drift in {line}")
+    for line in found_tool_lines(journal, as_flags=True):
+        say(inert(line))
     say(f"{totals_line(runs)} (evidence: {journal.evidence})")
     if (judged := journal.judged) and judged.verdict == "pass":
         recovery = f"{judged.recovery}, and " if judged.recovery else ""
@@ -122,7 +127,10 @@ def open_runner(
     # Treat SIGTERM like Ctrl-C, so that the agent is ended and the draft is saved.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with Runner.open(cassette_argument(invocation.cassette), frontend, layers) as runner:
+        runner = Runner.open(cassette_argument(invocation.cassette), frontend, layers)
+        with runner, warnings.catch_warnings():
+            warnings.simplefilter("always", UnseenTool)
+            warnings.showwarning = lambda message, *_, **__: say(str(message))
             yield runner
     except KeyboardInterrupt as interrupt:
         say("\n".join(["interrupted", *getattr(interrupt, "__notes__", ())]))

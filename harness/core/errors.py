@@ -54,7 +54,7 @@ class AgentFailed(CheckFailed):
 
 
 class UnseenTool(UserWarning):
-    """A warning that a tool will really run, because the harness cannot intercept it."""
+    """A warning that a tool ran in a recording with nothing intercepting it, so that a replay will fail."""
 
 
 # Tracebacks and journals should show the names that users import, such as harness.UsageError.

@@ -264,6 +264,8 @@ class ToolsFound:
     """Steps that were journalled as effects, but whose parent or children are the real ones."""
     unseen: tuple[str, ...] = ()
     """The tools that ran in a recording with nothing intercepting them."""
+    unlisted: tuple[str, ...] = ()
+    """The tools that a recording found, and that are in none of `reads`, `effects` and `live`."""
 
 
 Event: TypeAlias = (

@@ -171,8 +171,10 @@ class ToolDiscovery:
             unseen = self._unseen_in(journal) if self._is_recording else ()
             if not tools and not unseen:
                 return None
-            not_effects = self._not_effects(journal, tools) if self._is_recording else ()
-            return ToolsFound(at, tuple(tools), not_effects, unseen)
+            if not self._is_recording:
+                return ToolsFound(at, tuple(tools))
+            unlisted = tuple(tool.name for tool in tools if not self._registry.is_listed(tool))
+            return ToolsFound(at, tuple(tools), self._not_effects(journal, tools), unseen, unlisted)
 
     def knows(self, name: str) -> bool:
         """Return whether a request has offered a tool of this name, or one has been discovered."""
@@ -204,10 +206,23 @@ class ToolDiscovery:
     def _needs_search(self, name: str) -> bool:
         if self._is_mcp(name):
             return False
-        # The agent may run a different function from the declared one, but only a recording can find that
-        # out.
-        is_stored = any(tool.name == name for tool in self._stored.values())
-        return self._is_recording or is_stored or not self._registry.has_declared_function(name)
+        if self._is_recording or not self._registry.has_declared_function(name):
+            return True
+        # The agent may run a different function from the declared one, and then the recording shows it.
+        return any(tool.name == name for tool in self._stored.values()) or self._was_unseen(name)
+
+    def _was_unseen(self, name: str) -> bool:
+        """Return whether the recording has a result of this tool, but no call behind that result."""
+        cassette = self._cassette
+        return (
+            cassette is not None
+            and name not in _recorded_functions(cassette)
+            and name in unseen_names(cassette)
+        )
+
+    def _is_intercepted(self, name: str) -> bool:
+        is_found = any(tool.kind == "name" for tool in self._found.get(name, ()))
+        return is_found or self._registry.has_declared_function(name)
 
     def _describe(self, name: str, schema: Json) -> WantedTool:
         required = mapping(schema).get("required")
@@ -247,8 +262,16 @@ class ToolDiscovery:
 
     def _is_accounted_for(self, name: str) -> bool:
         found = self._found.get(name, ())
+        # If the recording never reached the function that was found, the agent probably refused the call. But
+        # it may have run other code instead.
+        is_doubtful = (
+            self.journals_calls and any(tool.kind == "name" for tool in found) and self._was_unseen(name)
+        )
         return (
-            any(tool.kind != "signature" or tool.function in self._tools for tool in found)
+            (
+                not is_doubtful
+                and any(tool.kind != "signature" or tool.function in self._tools for tool in found)
+            )
             or self._registry.has_declared_function(name)
             or self._registry.is_listed_live(name)
             or self._is_mcp(name)
@@ -263,12 +286,12 @@ class ToolDiscovery:
             if found or self._registry.has_declared_function(name):
                 return None
             cause = "the function that it was recorded from cannot be found"
-        elif name in _recorded_functions(cassette) or (found and not self.journals_calls):
+        elif self._is_intercepted(name) or (found and not self.journals_calls):
             return None
-        elif name not in unseen_names(cassette):
+        elif not self._was_unseen(name) or any(tool.kind == "schema" for tool in self._found.get(name, ())):
             return None  # It only describes the output, or the calls that it made were recorded.
-        elif found or self._registry.has_declared_function(name):
-            cause = "its calls were not intercepted when the cassette was recorded"
+        elif found:
+            cause = "no function with its parameters was given the model's arguments in the recording"
         else:
             cause = "the harness cannot find a function behind it"
         return (
@@ -282,7 +305,9 @@ class ToolDiscovery:
         if not candidates or any(entry.answer is None for entry in journal.entries):
             return ()
         names = unseen_tools([entry.as_exchange() for entry in journal.entries])
-        return tuple(name for name in names if not self._registry.is_listed_live(name))
+        return tuple(
+            name for name in names if not self._is_accounted_for(name) and not self._is_intercepted(name)
+        )
 
     def _not_effects(self, journal: Journal, tools: Sequence[DiscoveredTool]) -> tuple[int, ...]:
         """Return the steps that a recording counted as effects before it knew what their tools do."""

@@ -85,6 +85,18 @@ class ToolRegistry:
         if reruns:
             self._rerun.add(name)
 
+    def with_discovered(self, tools: Iterable[DiscoveredTool]) -> "ToolRegistry":
+        """Return a registry with the same declarations, and the discovered tools of a cassette."""
+        registry = ToolRegistry(self._tools, self._live, self._is_live_host)
+        for tool in tools:
+            registry.add_discovered(tool, reruns=tool.touches is None)
+        return registry
+
+    def is_listed(self, tool: DiscoveredTool) -> bool:
+        """Return whether the user has named this discovered tool in `reads`, `effects` or `live`."""
+        is_declared = self._listed("function", FunctionRequest(tool.function, {})) is not None
+        return is_declared or self.is_listed_live(tool.name)
+
     def note_calls_inside_reads(self, trunk: Sequence[Exchange]) -> None:
         """Treat a route as a read if it is only called inside discovered tools listed under `reads`."""
         inside: set[int] = set()

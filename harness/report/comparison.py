@@ -17,7 +17,7 @@ from harness.core.exchange import FunctionRequest, Json
 from harness.core.journal import Entry
 from harness.core.plain import plain
 from harness.core.text import brief, clip
-from harness.core.tools import Tool
+from harness.core.tools import Tool, short_name
 from harness.core.watch import change_verb
 from harness.engine.matching.differences import Differ, Difference
 from harness.engine.matching.keys import Document, KeyBuilder
@@ -321,10 +321,13 @@ class _Comparer:
     def _role(self, side: int, entry: Entry) -> str:
         """Classify a call as `effect`, `read` or `undeclared`."""
         tools = self._reader.tools
-        if self._traces[side].cassette is None or entry.parent is not None:
+        cassette = self._traces[side].cassette
+        if cassette is None or entry.parent is not None:
             return "effect" if entry.call.change else "read"
         if entry.kind == "function" and tools.declared(entry.kind, entry.request) is None:
-            return "undeclared"
+            if all(short_name(tool.function) != entry.target for tool in cassette.header.tools or ()):
+                return "undeclared"
+            return "effect" if entry.call.change else "read"
         return "effect" if tools.change(entry.kind, entry.request) else "read"
 
 

@@ -8,7 +8,7 @@ from re import Pattern
 
 from harness.core.cassette import Cassette
 from harness.core.events import Answered, Attempted, Delivered, Ended, Started
-from harness.core.exchange import Json
+from harness.core.exchange import FunctionRequest, Json
 from harness.core.journal import Entry, Journal, total
 from harness.core.prices import Price
 from harness.core.watch import Footprint, footprint
@@ -95,12 +95,21 @@ def from_cassette(
     header, outcome = cassette.header, cassette.outcome
     cassette_listing = listing.from_cassette(cassette, prices, draft=draft)
     journal = Journal(Started(name, header.task, name, "record", header.recorded_at, {}, 0))
-    tool_registry = tool_registry or ToolRegistry()
+    tool_registry = (tool_registry or ToolRegistry()).with_discovered(header.tools or ())
+    tool_registry.note_calls_inside_reads(cassette.trunk)
+    running: set[int | None] = {None}  # The parents whose calls are made in a replay too.
     # `Journal.apply` cannot be used here: a draft's indexes have gaps, and a branch's do not start at 0.
     for row in cassette_listing.rows:
         exchange = row.exchange
         end = exchange.started + exchange.duration
-        change = tool_registry.change(exchange.kind, exchange.request) if exchange.parent is None else None
+        request = exchange.request
+        change = tool_registry.change(exchange.kind, request) if exchange.parent in running else None
+        if (
+            exchange.parent in running
+            and isinstance(request, FunctionRequest)
+            and tool_registry.reruns(request.name)
+        ):
+            running.add(exchange.index)
         call = Attempted(
             exchange.started, exchange.index, exchange.kind, exchange.request, exchange.parent, change
         )

@@ -97,8 +97,10 @@ def finish(session: Session, agent_result: AgentResult) -> FinishedRun:
     with entered(OUTSIDE):
         agent_error = _complete_journal(session, agent_result)
         result = _decide_and_store(session, agent_error)
-    path, scrubber = session.storage.journal_file.path, session.pipeline.parts.scrubber
-    return FinishedRun(session.spec, result, agent_result.output, agent_error, path, scrubber)
+    path, parts = session.storage.journal_file.path, session.pipeline.parts
+    return FinishedRun(
+        session.spec, result, agent_result.output, agent_error, path, parts.scrubber, parts.tool_registry
+    )
 
 
 @contextmanager

@@ -230,6 +230,7 @@ class Expect:
 
     def _judge(self, check: str, verdict: Verdict) -> Self:
         journal = self._journal
+        verdict = effects.note_assumed_effects(check, verdict, journal)
         if journal.off_recording and verdict.result != "fail":
             verdict = inconclusive(journal.off_recording.message)
         # A check with nothing to judge fails a test, but a sweep applies the same checks to every scenario.
@@ -247,25 +248,39 @@ class Expect:
         return plain(self._scrubber.json(describe(value)))
 
     def _target(self, tool: object) -> str:
-        target = target_name(tool)
+        target = self._journal_name(tool)
         if not isinstance(tool, str):
             self._require_tapped(target)
         return target
 
+    def _journal_name(self, tool: object) -> str:
+        """Return the tool's name in the journal, which may not be the name that the model sees."""
+        target = target_name(tool)
+        if called.is_tapped(self._journal, target):
+            return target
+        if not isinstance(tool, str):
+            name = getattr(getattr(tool, "tool", tool), "name", None)
+            name = name if isinstance(name, str) else short_name(target).rpartition(".")[2]
+            found = self._journal.tools_found.tools if self._journal.tools_found else ()
+            same = f"{target.partition(':')[0]}:{name}"
+            return same if any(discovered.function == same for discovered in found) else target
+        function = self._finished.tool_registry.function_for_alias(target)
+        return function if function and called.is_tapped(self._journal, function) else target
+
     def _counted(self, tool: object) -> str | None:
-        return None if tool is None else self._require_tapped(target_name(tool))
+        return None if tool is None else self._require_tapped(self._journal_name(tool))
 
     def _require_tapped(self, target: str) -> str:
         if not called.is_tapped(self._journal, target):
             raise UsageError(
-                f"{short_name(target)} is not declared, so its calls cannot be seen. "
+                f"{short_name(target)} was neither declared nor discovered, so its calls cannot be seen. "
                 "Add it to `reads` or `effects`."
             )
         return target
 
     def _require_parameters(self, tool: object, arguments: Mapping[str, object] | None) -> None:
         """Refuse an argument that the function does not take, since a check on it would prove nothing."""
-        target = target_name(tool)
+        target = self._journal_name(tool)
         calls = {
             function: FunctionRequest(name_of(function), {})
             for function in self._finished.spec.declared.functions

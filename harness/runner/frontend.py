@@ -1,5 +1,6 @@
 """The front ends from which a run can start: pytest, the command line and plain Python."""
 
+import sys
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Literal, Protocol, TypeAlias
 
 from harness.core.cassette import Outcome
 from harness.core.journal import Journal, total
-from harness.core.text import dollars
+from harness.core.text import dollars, inert
 from harness.runner.verdict import RunResult, Seen, raise_for_late_calls, unchecked_failure
 
 FrontendName: TypeAlias = Literal["pytest", "cli", "python"]
@@ -158,6 +159,10 @@ class PythonFrontend(BaseFrontend):
     """The front end of a `harness.Replay` that the user made."""
 
     def run_finished(self, result: RunResult) -> None:
+        if (found := result.journal.tools_found) and found.unlisted:
+            from harness.runner.found_tools import found_tool_lines
+
+            print(*map(inert, found_tool_lines(result.journal)), sep="\n", file=sys.stderr)
         # Checks may follow at any time, so they are only known to be over when the run is garbage collected.
         if result.error is None and unchecked_failure(result.journal, result.seen):
             weakref.finalize(result, _warn_if_unchecked, result.journal, result.seen)

@@ -4,12 +4,15 @@ import inspect
 import os
 import shutil
 import tempfile
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias, Unpack
 
-from harness.core.errors import HarnessError, UsageError
+from harness.core.errors import HarnessError, UnseenTool, UsageError
+from harness.core.text import clip
+from harness.engine.discovery import unseen_advice
 from harness.runner.drivers import commands
 from harness.runner.execute import aexecute, execute, journal_if_refused
 from harness.runner.forks import plan_fork
@@ -290,6 +293,10 @@ class Runner:
         if finished.result.error is None:
             self.passed.append(finished)
         self.frontend.run_finished(finished.result)
+        found = finished.result.journal.tools_found
+        for name in found.unseen if found else ():
+            cause = f"The tool {clip(name)} ran with nothing intercepting it, so a replay will fail."
+            warnings.warn(f"{cause} {unseen_advice(name)}", UnseenTool, stacklevel=1)
 
     def _new_scratch(self) -> Path:
         with writing(temporary_folder()):

@@ -26,7 +26,7 @@ class Run:
 
     @property
     def output(self) -> Any:
-        """What the callable returned, or the command's standard output."""
+        """What the callable returned, or the command's standard output. An iterator is read into a list."""
         return self._finished.output
 
     @property

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.engine.secrets.scrubber import Scrubber
+from harness.engine.tool_registry import ToolRegistry
 from harness.runner.modes import Mode
 from harness.runner.options import Options
 from harness.runner.tools import Declarations
@@ -45,4 +46,5 @@ class FinishedRun:
     agent_error: BaseException | None
     journal_path: Path
     scrubber: Scrubber
+    tool_registry: ToolRegistry
     searches: list[Search] = field(default_factory=list)

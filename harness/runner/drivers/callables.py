@@ -1,8 +1,10 @@
 """Runs an agent that is a Python callable in this process, with the taps installed."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterator
+import io
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import UsageError
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 Agent = Callable[[], Any]
 
+_MAX_ITEMS = 1_000_000
+
 
 def call(session: BaseSession, agent: Agent) -> AgentResult:
     """Run the agent on this thread and check for leaks. An async agent gets a new event loop."""
@@ -25,11 +29,11 @@ def call(session: BaseSession, agent: Agent) -> AgentResult:
     try:
         with interruptible() as interrupt, watchdog(session, interrupt), _taps_installed(session):
             try:
-                output = agent()
+                output = _drained(agent())
             except BaseException as error:
                 result = _note_return(session, AgentResult.from_error(error))
             else:
-                if inspect.isawaitable(output):
+                if inspect.isawaitable(output) or isinstance(output, AsyncIterator):
                     result = _run_on_new_loop(session, output)
                 else:
                     result = _note_return(session, AgentResult(output))
@@ -66,6 +70,32 @@ async def acall(session: BaseSession, agent: Agent) -> AgentResult:
     return result
 
 
+def _drained(output: object) -> object:
+    """Read a generator or a stream to its end. Its calls would otherwise be made after the run."""
+    if not isinstance(output, Iterator) or isinstance(output, io.IOBase):
+        return output
+    return _within_limit(list(islice(output, _MAX_ITEMS + 1)))
+
+
+async def _adrained(output: object) -> object:
+    if not isinstance(output, AsyncIterator):
+        return _drained(output)
+    items = []
+    async for item in output:
+        items.append(item)
+        _within_limit(items)
+    return items
+
+
+def _within_limit(items: list[object]) -> list[object]:
+    if len(items) > _MAX_ITEMS:
+        raise UsageError(
+            f"The agent returned an iterator with more than {_MAX_ITEMS:,} items, which may never end. Read "
+            "as much of it as the test needs inside the run, and return that."
+        )
+    return items
+
+
 def _note_return(session: BaseSession, result: AgentResult) -> AgentResult:
     session.jobs_at_return = leak_detection.background_jobs(session)
     session.returned(result)
@@ -83,7 +113,7 @@ async def _run_in_task(session: BaseSession, agent: Agent) -> AgentResult:
             output = agent()
             if inspect.isawaitable(output):
                 output = await output
-            return _note_return(session, AgentResult(output))
+            return _note_return(session, AgentResult(await _adrained(output)))
         except BaseException as error:
             return _note_return(session, AgentResult.from_error(error))
 
@@ -111,7 +141,7 @@ def _keep_taps_until_done(session: BaseSession, task: "asyncio.Task[Any]") -> No
     task.add_done_callback(lambda _: session.owner.end(job))
 
 
-def _run_on_new_loop(session: BaseSession, awaitable: Awaitable[Any]) -> AgentResult:
+def _run_on_new_loop(session: BaseSession, awaitable: Awaitable[Any] | AsyncIterator[Any]) -> AgentResult:
     __tracebackhide__ = True
     import asyncio
 
