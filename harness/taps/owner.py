@@ -2,10 +2,12 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
+from harness.taps.functions import name_of
 from harness.taps.inside.hosts import host_matches
 from harness.taps.inside.processes import forked, hooked_environment
 from harness.taps.inside.scope import OUTSIDE, Job, Owner, Scope, entered
@@ -43,6 +45,7 @@ class LocalOwner(Owner):
         self.older_processes: set[int] = set()
         """The ids of the processes that predate the run's first child. Leak detection skips them."""
         self._scratch = scratch
+        self._declared: dict[str, dict[str, Any]] = {}
         self._live_hosts = list(live_hosts)
         # A client that bypasses the proxy to reach a live host needs the real root certificates too.
         self._real_roots = recording or bool(live_hosts)
@@ -50,6 +53,13 @@ class LocalOwner(Owner):
         self._proxy: Proxy | None = None
         self._proxy_lock = threading.Lock()
         self._fork_mark = scratch.with_name(f"{scratch.name}.forked")
+
+    def declare(
+        self, function: FunctionType, skip: Sequence[str], types: Sequence[type], live: Collection[str]
+    ) -> None:
+        """Have child processes intercept a declared function too. `live` holds the names of live tools."""
+        name = name_of(function)
+        self._declared[name] = {"skip": list(skip), "types": list(map(name_of, types)), "live": name in live}
 
     def is_live(self, host: str, port: int | None) -> bool:
         """Return whether the user allows traffic to reach this host."""
@@ -71,6 +81,11 @@ class LocalOwner(Owner):
             self._fork_mark.touch()  # A forked copy has no other way to tell the parent process.
         else:
             self.port.report("bypass", message)
+
+    def note_unread_traffic(self, target: str) -> None:
+        """Make the run's cost unknown, because no tap reads the traffic to this "host:port"."""
+        if not forked(self):
+            self.port.report("unread", target)
 
     def intend(self, message: dict[str, Any]) -> dict[str, Any]:
         """Pass an intent to the run and return its answer. A forked copy cannot reach the run."""
@@ -117,6 +132,7 @@ class LocalOwner(Owner):
             "ignore": list(self.ignored),
             "parent": scope.parent,
             "unguarded": scope.unguarded,
+            "declared": self._declared,
             "watch": self.watch,
             "clock": self.wants_clock,
             "may_hang": self.clock is None,
