@@ -10,17 +10,17 @@ from harness.core.mcp import asks_for_input, is_protocol
 from harness.core.text import clip, count, dollars
 from harness.core.tools import selects
 from harness.core.usage import usages
-from harness.engine.ceilings import explain_missing_usage, explain_unknown_cost
+from harness.engine.ceilings import explain_missing_usage, explain_unknown_cost, explain_unread_traffic
 
 
 def spend_under(journal: Journal, limit: Decimal) -> Verdict:
     """Check that the run would cost less than `limit` USD if every call were live."""
     spend = journal.spend
+    if reason := _unrecognised_model(journal):
+        return fail(f"Cannot check that the spend is under {dollars(limit)}: {reason}")
     if spend is None:
         unknown = next(entry for entry in journal.entries if entry.cost is None)
         return fail(f"Cannot check that the spend is under {dollars(limit)}: {explain_unknown_cost(unknown)}")
-    if reason := _unrecognised_model(journal):
-        return fail(f"Cannot check that the spend is under {dollars(limit)}: {reason}")
     if spend < limit:
         return PASS
     calls = journal.model_calls
@@ -99,6 +99,8 @@ def _unrecognised_model(journal: Journal) -> str | None:
 
     Return None if there is no sign of that.
     """
+    if journal.unread_hosts:
+        return explain_unread_traffic(journal.unread_hosts[0])
     if journal.model_calls or journal.started.faults:
         return None
     post = next((entry for entry in journal.entries if entry.target.startswith("POST ")), None)

@@ -3,13 +3,14 @@
 import json
 import sys
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from harness.cli.arguments import command_argument, option_flags, record_flag, required_command, say
-from harness.core.text import count
+from harness.core.text import count, dollars
 
 if TYPE_CHECKING:
     from harness.report.viewer.runs import RunCollection
@@ -38,6 +39,7 @@ def sweep(
     """Run CMD once for each fault at each step, and judge each run."""
     from harness.cli.frontend import Invocation, open_runner
     from harness.cli.sweep_runner import SweepRunner
+    from harness.core.journal import total
     from harness.report import sweep as report
     from harness.report.viewer import grids, page
     from harness.runner.sweep_policy import fails_the_sweep, sweep_problems
@@ -46,7 +48,10 @@ def sweep(
     invocation = Invocation(cassette, required_command(command), flags)
     if page_path:
         page.check_destination(page_path)
-    with open_runner(invocation, on_journal=lambda journal: None, shows_output=False) as runner:
+    bills: list[Decimal | None] = []
+    with open_runner(
+        invocation, on_journal=lambda journal: bills.append(journal.billed), shows_output=False
+    ) as runner:
         sweep_runner = SweepRunner(runner, invocation, jobs)
         rows = sweep_runner.run()
         runs = _read_runs(runner, rows) if page_path else None  # Before old journals are deleted.
@@ -58,6 +63,8 @@ def sweep(
     if findings := report.findings(rows, record_branches):
         click.echo("\n".join([*findings[1:], ""]), err=True)
     click.echo("\n".join(report.summary(rows)), err=True)
+    if (billed := total(bills)) != 0:
+        say(f"billed {dollars(billed)} for the live model calls of the whole sweep")
     for problem in problems:
         say(problem)
     if as_json:

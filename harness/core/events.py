@@ -268,6 +268,14 @@ class ToolsFound:
     """The tools that a recording found, and that are in none of `reads`, `effects` and `live`."""
 
 
+@dataclass(frozen=True, slots=True)
+class UnreadTraffic:
+    """The agent exchanged bytes that no tap could read with a host that may be a model provider."""
+
+    at: float
+    host: str
+
+
 Event: TypeAlias = (
     Started
     | Attempt
@@ -283,6 +291,7 @@ Event: TypeAlias = (
     | Watching
     | Changed
     | ToolsFound
+    | UnreadTraffic
     | Baseline
     | Problem
     | Ended

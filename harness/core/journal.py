@@ -23,6 +23,7 @@ from harness.core.events import (
     Started,
     Struck,
     ToolsFound,
+    UnreadTraffic,
 )
 from harness.core.exchange import Ending, Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
 from harness.core.mcp import asks_for_input, is_error
@@ -221,6 +222,8 @@ class Journal:
     problems: list[Problem] = field(default_factory=list)
     effects: list[Entry] = field(default_factory=list)
     """The entries that are effects, undos or escalations."""
+    unread_hosts: list[str] = field(default_factory=list)
+    """The hosts that got traffic which may have been model calls, so that the run's cost is unknown."""
     off_recording: OffRecording | None = None
     tools_found: ToolsFound | None = None
     baseline: Baseline | None = None
@@ -253,6 +256,8 @@ class Journal:
                 for step in event.not_effects:
                     self.entries[step].call = replace(self.entries[step].call, change=None)
                 self.effects = [entry for entry in self.effects if entry.call.change]
+            case UnreadTraffic():
+                self.unread_hosts.append(event.host)
             case Attempt():
                 self.attempts.append(event)
             case Problem():
@@ -282,16 +287,22 @@ class Journal:
     @property
     def spend(self) -> Decimal | None:
         """What the run would cost if every call were live, or None if that is unknown."""
+        if self.unread_hosts:
+            return None
         return total(entry.cost for entry in self.entries)
 
     @property
     def billed(self) -> Decimal | None:
         """What the live calls cost, or None if that is unknown."""
+        if self.unread_hosts:
+            return None
         return total(entry.cost for entry in self.entries if entry.evidence == "live")
 
     @property
     def evidence(self) -> Evidence:
-        """`live` if a model really answered, and otherwise the weakest evidence that any call relies on."""
+        """`live` if a model answered or may have, and otherwise the weakest evidence of any call."""
+        if self.unread_hosts:
+            return "live"
         if any(entry.kind == "model" and entry.evidence == "live" for entry in self.entries):
             return "live"
         seen = {entry.evidence for entry in self.entries}

@@ -9,7 +9,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from harness.core.errors import CheckFailed, FileError, Mismatch
-from harness.core.events import Answered, Attempted, Delivered, Event, OffRecording, Problem, ProblemKind
+from harness.core.events import (
+    Answered,
+    Attempted,
+    Delivered,
+    Event,
+    OffRecording,
+    Problem,
+    ProblemKind,
+    UnreadTraffic,
+)
 from harness.core.exchange import (
     Chunk,
     Delivery,
@@ -24,7 +33,7 @@ from harness.core.journal import Entry, Journal
 from harness.core.limits import SEND_LESS, PastLimit
 from harness.engine import answer_events
 from harness.engine.calls import Call
-from harness.engine.ceilings import Ceilings
+from harness.engine.ceilings import Ceilings, may_be_a_model
 from harness.engine.encodings import Undecodable
 from harness.engine.intake import Intake
 from harness.engine.matching.keys import KeyBuilder
@@ -216,6 +225,14 @@ class Pipeline:
             message = self.parts.scrubber.text(message)
             if not any((old.kind, old.message) == (kind, message) for old in self.journal.problems):
                 self.note(Problem(self.now(), kind, message, index))
+
+    def note_unread_traffic(self, target: str) -> None:
+        """Journal that no tap reads the traffic to "host:port", which makes the run's cost unknown."""
+        with self.lock:
+            host = self.parts.scrubber.text(target)
+            if may_be_a_model(target) and host not in self.journal.unread_hosts:
+                self.note(UnreadTraffic(self.now(), host))
+                self.parts.ceilings.add_unread_traffic(host)
 
     def note(self, event: Event) -> None:
         """Add an event to the journal and write it out. If writing fails, later calls are refused."""

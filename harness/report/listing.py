@@ -41,6 +41,13 @@ class Listing:
     facts: dict[str, Json]
     branches: dict[str, "Listing"] = field(default_factory=dict)
     """A cassette's branches, by scenario. They are not included in the totals."""
+    has_unread_traffic: bool = False
+    """Whether the run may have made model calls that are not among the rows."""
+
+    @property
+    def spend(self) -> Decimal | None:
+        """The total cost, or None if any part of it is unknown."""
+        return None if self.has_unread_traffic else total(row.cost for row in self.rows)
 
     def as_json(self) -> dict[str, Json]:
         """Return the facts, the exchanges and their totals as a JSON object."""
@@ -57,7 +64,7 @@ class Listing:
             "exchanges": len(exchanges),
             "model_calls": sum(exchange["kind"] == "model" for exchange in exchanges),
             **{name: _sum_tokens(name, [usage[name] for usage in billed]) for name in _TOKEN_FIELDS},
-            "cost_usd": as_float(total(row.cost for row in self.rows)),
+            "cost_usd": as_float(self.spend),
         }
         result = {**self.facts, "exchanges": exchanges, "totals": totals}
         if "draft" not in self.facts:  # This lists a journal or a branch, not a whole cassette.
@@ -83,7 +90,7 @@ class Listing:
         used = (
             f"{format_count(totals['input_tokens'])} input and {format_count(totals['output_tokens'])} output"
         )
-        spend = dollars(total(row.cost for row in self.rows))
+        spend = dollars(self.spend)
         lines = [*facts, "", table, "", f"{count(len(self.rows), 'exchange')}, {used} tokens, {spend}"]
         if self.branches:
             rows = [_branch_cells(scenario, branch.rows) for scenario, branch in self.branches.items()]
@@ -144,7 +151,8 @@ def from_journal(journal: Journal) -> Listing:
         "problems": [problem.message for problem in journal.problems],
         "output": ended and plain(ended.output),
     }
-    return Listing(_without_double_billing([_entry_row(entry, journal) for entry in journal.entries]), facts)
+    rows = _without_double_billing([_entry_row(entry, journal) for entry in journal.entries])
+    return Listing(rows, facts, has_unread_traffic=bool(journal.unread_hosts))
 
 
 def _without_double_billing(rows: list[_Row]) -> list[_Row]:

@@ -37,7 +37,7 @@ def summarise(journal: Journal) -> Summary:
         run_id=journal.started.run_id,
         model_calls=len(models),
         tool_calls=len(calls) - len(models),
-        tokens=None if None in used else sum(sum(pair) for pair in used if pair),
+        tokens=None if None in used or journal.unread_hosts else sum(sum(pair) for pair in used if pair),
         spend_usd=as_float(journal.spend),
         billed_usd=as_float(journal.billed),
         attempts=len(journal.attempts),

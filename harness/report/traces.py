@@ -9,7 +9,7 @@ from re import Pattern
 from harness.core.cassette import Cassette
 from harness.core.events import Answered, Attempted, Delivered, Ended, Started
 from harness.core.exchange import FunctionRequest, Json
-from harness.core.journal import Entry, Journal, total
+from harness.core.journal import Entry, Journal
 from harness.core.prices import Price
 from harness.core.watch import Footprint, footprint
 from harness.engine.tool_registry import ToolRegistry
@@ -42,7 +42,7 @@ class Trace:
     @property
     def spend(self) -> Decimal | None:
         """The total cost, or None if the cost of any step is unknown."""
-        return total(self.costs)
+        return self.listing.spend
 
     @property
     def footprint(self) -> Footprint | None:

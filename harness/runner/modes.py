@@ -51,6 +51,7 @@ from harness.runner.scenarios.answers import Answers
 from harness.runner.scenarios.branches import BranchWriter, surviving_branches, unanswered_model_call
 from harness.runner.scenarios.targets import Targets, fault_kinds
 from harness.runner.tools import Declarations, declare, refuse_undeclared_functions
+from harness.runner.unseen_model import explain_unseen_model
 from harness.runner.vcrpy_tools import with_tool_results
 from harness.runner.verdict import Policy, RunResult
 from harness.store import cassettes, vcrpy
@@ -170,6 +171,9 @@ class Mode(ABC):
 
     def shortfall(self, journal: Journal) -> FoundProblem | None:
         """Return why a run in which nothing went wrong still proves less than it was meant to."""
+        expects_model = not (self._options.allow_no_model or self.faults or journal.off_recording)
+        if expects_model and (message := explain_unseen_model(journal, self._tool_registry)):
+            return "no_traffic", message
         if message := self._source.left_over(len(journal.entries)):
             return "left_over", message
         if not journal.entries:

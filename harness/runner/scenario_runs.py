@@ -76,7 +76,8 @@ class Series:
             if result.error is not None:
                 return
         result = yield from self._reported(request)
-        if sweep is not None and may_shrink and result.error is not None:
+        # The runs of a search are not reported, so they must be free.
+        if sweep is not None and may_shrink and result.error is not None and result.journal.billed == 0:
             yield from self._shrink(sweep, result)
 
     def _prepare_restarts(self, replay: object) -> "AgentLauncher | None":

@@ -3,7 +3,7 @@
 import os
 import platform
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from harness.core.cassette import Status
 from harness.core.errors import FileError, UsageError
@@ -22,7 +22,7 @@ from harness.engine.secrets.late import without_late_secrets
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.tool_registry import address
-from harness.runner.drivers.base_session import AgentResult, PipelineSession
+from harness.runner.drivers.base_session import AgentResult, PipelineSession, ReportKind
 from harness.runner.recording import Writer
 from harness.runner.spec import RunSpec
 from harness.store.journals import JournalFile, new_id, runs_folder
@@ -119,9 +119,12 @@ class Session(PipelineSession):
                 self.result, self.owner.returned_at = result, self.now()
                 self.pipeline.note(Returned(self.owner.returned_at))
 
-    def report(self, kind: Literal["bypass", "unsupported", "upstream"], message: str) -> None:
-        """Record a problem that a tap has found."""
-        self.pipeline.problem("late" if self.journal.ended else kind, message)
+    def report(self, kind: ReportKind, message: str) -> None:
+        """Record a problem that a tap has found, or traffic that it could not read."""
+        if kind == "unread":
+            self.pipeline.note_unread_traffic(message)
+        else:
+            self.pipeline.problem("late" if self.journal.ended else kind, message)
 
     def now(self) -> float:
         return real.monotonic() - self._began + self.skipped

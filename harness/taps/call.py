@@ -62,5 +62,8 @@ class CallPort(Protocol):
     def open(self, request: WireRequest | FunctionRequest, parent: int | None = None) -> Call:
         """Begin an exchange. Raises `RunEnded` once the harness has had to end the run."""
 
-    def report(self, kind: Literal["bypass", "unsupported", "upstream"], message: str) -> None:
-        """Fail the run for traffic that cannot be recorded or replayed. The run redacts the message."""
+    def report(self, kind: Literal["bypass", "unsupported", "upstream", "unread"], message: str) -> None:
+        """Fail the run for traffic that cannot be recorded or replayed. The run redacts the message.
+
+        `unread` does not fail the run. Its message is the "host:port" of traffic whose cost is unknown.
+        """

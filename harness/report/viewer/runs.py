@@ -178,6 +178,8 @@ def _declared_intent(changes: Iterable[Changed]) -> list[Json] | None:
 
 def _billed(trace: Trace) -> Decimal | None:
     """Return the cost of the live calls. Outside a replay, an unanswered call may have been live too."""
+    if trace.journal.unread_hosts:
+        return None
     pairs = zip(trace.journal.entries, trace.costs, strict=True)
     is_replay = trace.journal.started.mode == "replay"
     return total(cost for entry, cost in pairs if entry.evidence == "live" or not (entry.answer or is_replay))

@@ -31,7 +31,7 @@ from harness.taps.owner import FORKED, LocalOwner
 if TYPE_CHECKING:
     import asyncio
 
-ReportKind: TypeAlias = Literal["bypass", "unsupported", "upstream"]
+ReportKind: TypeAlias = Literal["bypass", "unsupported", "upstream", "unread"]
 
 _HOLD_AFTER_STOP = 0.1
 """Seconds for which a call stays open after a stop. An agent that does not wait for it returns by then."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness.core.cassette import Branch, Cassette
 from harness.core.errors import FileError
-from harness.core.events import Answered, Event, OffRecording
+from harness.core.events import Answered, Event, OffRecording, UnreadTraffic
 from harness.core.exchange import Exchange, HttpReply
 from harness.core.fault import Fault, scenario_id
 from harness.core.journal import Entry, Journal, total
@@ -50,6 +50,8 @@ class BranchWriter:
 
     def add(self, event: Event, journal: Journal, *, is_behind: bool) -> None:
         is_paid = False
+        if isinstance(event, UnreadTraffic):
+            self.budget.add(None)
         if isinstance(event, Answered) and event.evidence == "live":
             self.budget.add(event.cost)
             is_paid = True
