@@ -49,16 +49,20 @@ class ToolDiscovery:
         mcp_names: Callable[[], Collection[str]],
         *,
         is_recording: bool,
+        live_hosts: Collection[str],
     ) -> None:
         """`stored` holds the tools that the cassette and its drafts know, as `stored_tools` returns them."""
         self._registry = registry
         self._cassette = cassette
         self._mcp_names = mcp_names
         self._is_recording = is_recording
+        self._live_hosts = live_hosts
         self.journals_calls = is_recording or cassette is None or cassette.header.tools is not None
         """False if the cassette has no exchanges for discovered tools."""
         self._lock = threading.RLock()
         self._finders: list[_Finder] = []
+        self._constant_finders: list[_Finder] = []
+        """Those of the finders that are called at every model call."""
         self._stored = {short_name(tool.function): tool for tool in stored}
         self._wanted: dict[str, WantedTool] = {}
         self._has_searched = False
@@ -74,17 +78,27 @@ class ToolDiscovery:
         self._awaited: list[str] = []
         """The tools that the model has asked for since the last request."""
 
-    def add_finder(self, finder: _Finder) -> None:
+    def add_finder(self, finder: _Finder, *, at_every_call: bool = False) -> None:
         with self._lock:
             self._finders.append(finder)
+            if at_every_call:
+                self._constant_finders.append(finder)
             wanted, has_searched = list(self._wanted.values()), self._has_searched
         if has_searched:
             self.add_found(finder(wanted))
 
     def remove_finder(self, finder: _Finder) -> None:
         with self._lock:
-            if finder in self._finders:
-                self._finders.remove(finder)
+            for finders in (self._finders, self._constant_finders):
+                if finder in finders:
+                    finders.remove(finder)
+
+    def known_functions(self) -> dict[str, list[str]]:
+        with self._lock:
+            known = {name: [tool.function for tool in tools] for name, tools in self._found.items()}
+            for stored in self._stored.values():
+                known.setdefault(stored.name, []).append(stored.function)
+            return known
 
     def add_found(self, tools: Sequence[FoundTool]) -> None:
         with self._lock:
@@ -141,7 +155,9 @@ class ToolDiscovery:
 
     def before_reply(self, entry: Entry) -> str | None:
         """Find the tools of a model call that was just opened. Return why the run must end, if it must."""
-        self._search(entry)
+        wanted = self._newly_wanted(entry)
+        for finder in list(self._constant_finders if wanted is None else self._finders):
+            self.add_found(finder(wanted or ()))
         if self._is_recording:
             return None
         # A live reply is streamed to the agent as it comes, so it may ask for any tool.
@@ -181,14 +197,14 @@ class ToolDiscovery:
         with self._lock:
             return name in self._offered or name in self._found or name in map(short_name, self._tools)
 
-    def _search(self, entry: Entry) -> None:
-        """Ask the finders for the tools that this request offers for the first time."""
+    def _newly_wanted(self, entry: Entry) -> list[WantedTool] | None:
+        """Return the tools to look for in a request with a new offer, or None if no search is needed."""
         assert isinstance(entry.request, HttpRequest)
         body = mapping(entry.request.body)
         offer = [body[field] for field in _TOOL_FIELDS if body.get(field)]
         with self._lock:
             if offer and offer == self._offer:
-                return
+                return None
             self._offer = offer
             schemas = conversation_of(entry.kind, entry.request).tools if offer else {}
             self._offered |= schemas
@@ -196,12 +212,10 @@ class ToolDiscovery:
                 self._describe(name, schema) for name, schema in schemas.items() if self._needs_search(name)
             ]
             if schemas and not wanted:
-                return
+                return None
             self._wanted |= {tool.name: tool for tool in wanted}
             self._has_searched = True
-            finders = list(self._finders)
-        for finder in finders:
-            self.add_found(finder(wanted))
+            return wanted
 
     def _needs_search(self, name: str) -> bool:
         if self._is_mcp(name):
@@ -260,18 +274,18 @@ class ToolDiscovery:
         """Clients often put the server's name in front of a tool's."""
         return any(name == tool or name.endswith((f"_{tool}", f"-{tool}")) for tool in self._mcp_names())
 
+    def _is_doubtful(self, name: str) -> bool:
+        """Return whether the recording has a result of this tool, but never reached the function behind it.
+
+        The agent probably refused the call, but it may have run other code instead.
+        """
+        is_found = any(tool.kind == "name" for tool in self._found.get(name, ()))
+        return is_found and self.journals_calls and self._was_unseen(name)
+
     def _is_accounted_for(self, name: str) -> bool:
-        found = self._found.get(name, ())
-        # If the recording never reached the function that was found, the agent probably refused the call. But
-        # it may have run other code instead.
-        is_doubtful = (
-            self.journals_calls and any(tool.kind == "name" for tool in found) and self._was_unseen(name)
-        )
+        found = () if self._is_doubtful(name) else self._found.get(name, ())
         return (
-            (
-                not is_doubtful
-                and any(tool.kind != "signature" or tool.function in self._tools for tool in found)
-            )
+            any(tool.kind != "signature" or tool.function in self._tools for tool in found)
             or self._registry.has_declared_function(name)
             or self._registry.is_listed_live(name)
             or self._is_mcp(name)
@@ -286,6 +300,9 @@ class ToolDiscovery:
             if found or self._registry.has_declared_function(name):
                 return None
             cause = "the function that it was recorded from cannot be found"
+        elif self._is_doubtful(name) and any(host not in self._offered for host in self._live_hosts):
+            # The agent may have handed the call to a worker, through a queue that is `live`.
+            cause = "the function that was found for it was never called in the recording"
         elif self._is_intercepted(name) or (found and not self.journals_calls):
             return None
         elif not self._was_unseen(name) or any(tool.kind == "schema" for tool in self._found.get(name, ())):

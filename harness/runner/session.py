@@ -72,6 +72,7 @@ class Session(PipelineSession):
             mode.cassette,
             self.mcp.catalogue.names,
             is_recording=mode.observes_tools,
+            live_hosts=declared.live_hosts,
         )
         self.followers.append(self.tools.follow)
         self._watcher = _state_watcher(spec, journal.started.run_id)

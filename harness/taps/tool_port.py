@@ -24,8 +24,15 @@ It is called on whichever thread opened the model call, which may be the thread 
 class ToolPort(Protocol):
     """The part of a run that keeps track of discovered tools."""
 
-    def add_finder(self, finder: Finder) -> None:
-        """Register a process's finder. If any tools are wanted already, it is called with them at once."""
+    def add_finder(self, finder: Finder, *, at_every_call: bool = False) -> None:
+        """Register a process's finder. If any tools are wanted already, it is called with them at once.
+
+        With `at_every_call`, it is called at each model call, even if no new tool is wanted. That suits a
+        finder for processes that come and go.
+        """
+
+    def known_functions(self) -> dict[str, list[str]]:
+        """Return the functions that have been found or recorded so far, by the name that the model sees."""
 
     def remove_finder(self, finder: Finder) -> None:
         """Unregister the finder of a process that has ended."""

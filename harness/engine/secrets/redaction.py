@@ -20,6 +20,7 @@ from urllib.parse import quote, quote_plus, unquote, unquote_plus
 from harness.core.errors import UsageError
 from harness.core.exchange import Headers, HttpReply, Json
 from harness.core.fast_json import dumps
+from harness.core.placeholders import PLACEHOLDER
 from harness.core.text import as_typed
 from harness.dialects import sse
 from harness.engine.rewrite import (
@@ -36,9 +37,6 @@ from harness.engine.secrets.known import KnownSecrets
 from harness.engine.secrets.rules import Found, Role, is_secret_name
 
 __all__ = ["PLACEHOLDER", "Redactor", "highest_number", "is_secret_name"]
-
-PLACEHOLDER = re.compile(r"__SECRET_([A-Za-z0-9]++(?>(?:_[A-Za-z0-9]++)*))__")
-"""Matches a placeholder. Group 1 is the secret's number, or the name of its environment variable."""
 
 _PREFIX = "__SECRET_"
 _NUMBERED = re.compile(r"__SECRET_([0-9]{1,18})__")

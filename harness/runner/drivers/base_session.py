@@ -81,6 +81,8 @@ class BaseSession(ABC):
     ) -> None:
         self.owner = owner
         self.declared = declared
+        for function, tapped in declared.functions.items():
+            owner.declare(function, tapped.skip, tapped.types, declared.live)
         self.is_scenario = is_scenario
         self.stopper = Stopper(self, stop)
         self.job = Job("the agent")
