@@ -15,9 +15,9 @@ from harness.taps.inside import mcp_pipes
 from harness.taps.inside.control import CONTROL_TARGET
 from harness.taps.inside.scope import RunEnded
 from harness.taps.port import Call, Port
-from harness.taps.proxy import control
 from harness.taps.proxy.certificates import server_context_for
 from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders, decode_headers
+from harness.taps.proxy.control import ControlServer
 from harness.taps.proxy.delivery import DeliverySender
 from harness.taps.proxy.link import Link, TlsSession
 from harness.taps.proxy.mcp_stdio import Bridges
@@ -39,7 +39,7 @@ class Services:
     router: Router
     dialer: Dialer
     workers: Workers
-    clock: control.Clock
+    control: ControlServer
     bridges: Bridges
 
 
@@ -145,7 +145,7 @@ class Connection:
             head.method.decode("ascii"), target, _upstream_headers(head, target), body, trailers
         )
         wire = WireRequest(request.method, target.url, decode_headers(request.headers), body)
-        await self._answer(self._port.open(wire, parent), request)
+        await self._answer(await self._services.control.open(wire, parent), request)
         return self.client.next_request()
 
     async def _refuse_oversized_head(self, cause: PastLimit) -> None:
@@ -197,7 +197,7 @@ class Connection:
         if address == CONTROL_TARGET:
             self.is_control = True
             client.open_tunnel()
-            await control.serve(client.link, self._port, self._services.clock)
+            await self._services.control.serve(client.link)
             return False
         try:
             self._tunnel = Origin.parse(scheme or "http", address)

@@ -14,6 +14,7 @@ from harness.taps.inside.scope import OUTSIDE, entered, start_own_thread
 from harness.taps.port import Port
 from harness.taps.proxy.certificates import TrustStore
 from harness.taps.proxy.connection import Connection, Services, report_failure
+from harness.taps.proxy.control import ControlServer
 from harness.taps.proxy.link import Link
 from harness.taps.proxy.mcp_stdio import Bridges
 from harness.taps.proxy.routes import Router
@@ -62,7 +63,8 @@ class Proxy:
         replaced = {name.lower() for name in (*PROXY_VARIABLES, *CA_VARIABLES, "NO_PROXY", "NODE_OPTIONS")}
         originals = {name: value for name, value in environment.items() if name.lower() in replaced}
         bridges = Bridges(port, self._workers, originals)
-        self._services = Services(port, self._router, dialer, self._workers, self, bridges)
+        control = ControlServer(port, self, self._workers)
+        self._services = Services(port, self._router, dialer, self._workers, control, bridges)
         self._thread = start_own_thread("proxy", self._run_loop)
 
     def __enter__(self) -> Self:
