@@ -3,7 +3,7 @@
 The base:
 - `scope` tracks which run the executing code belongs to, and `threads` carries that into new threads.
 - `patches` changes other modules for as long as a run needs it, and `swap` replaces a function's code.
-- `compat` holds every use of another project's private names.
+- `audit` shares one audit hook, and `compat` holds every use of another project's private names.
 
 Taps, which send traffic to the run:
 - `reroute` tunnels HTTP clients to the run's proxy, and `control` opens the tunnels.
@@ -15,6 +15,7 @@ Guards, which fail the run when the agent does something that no tap would see:
 - `guard` covers sockets, and `hosts` matches the host patterns that exempt them.
 - `native_clients` covers gRPC and litellm, `mcp_guard` MCP sessions, and `function_guard` declared
   functions that are called in a child.
+- `touches` covers discovered tools that reach outside their process, which `touch_detection` notices.
 
 `clock` skips the agent's waits, and `write_hooks` logs its writes to watched files and databases.
 

@@ -10,8 +10,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import contextmanager, nullcontext
+from contextvars import Context, ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -64,6 +64,9 @@ class Owner:
     def refuse(self, message: str) -> None:
         """Fail the run because the agent tried to do something that no tap would see."""
         raise NotImplementedError
+
+    def note_unread_traffic(self, target: str) -> None:
+        """Make the run's cost unknown: "host:port" gets traffic that no tap reads, and may be a model."""
 
     def proxy_address(self) -> tuple[int, str]:
         """Return the port (on 127.0.0.1) and the token of the run's proxy, starting it if necessary."""
@@ -159,6 +162,11 @@ def inherited() -> Scope | None:
     return _context.get() or getattr(_local, "scope", None)
 
 
+def scope_in(context: Context) -> Scope | None:
+    """Return the scope that a task's context carries."""
+    return context.get(_context)
+
+
 def _inner_harness_is_active() -> bool:
     """A child that starts runs of its own has a second copy of this package, which takes precedence."""
     inner_current = getattr(sys.modules.get(_INSTALLED_NAME), "current", None)
@@ -203,7 +211,7 @@ def doing(scope: Scope, job: Job) -> Iterator[None]:
     before = getattr(_local, "scope", None), current_job()
     _assign_thread(scope, job)
     try:
-        with entered(scope):
+        with entered(scope), scope.monitor.watching_thread() if scope.monitor else nullcontext():
             yield
     finally:
         _local.scope, _local.job = before

@@ -17,11 +17,12 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
+from . import audit
 from .patches import Patches
 from .scope import OUTSIDE, Owner, Scope, entered, inherited
 
-_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_has_audit_hook = False
+WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+"""The flags with which opening a file can change it."""
 
 intent: ContextVar[int | None] = ContextVar("harness_intent", default=None)
 """The number that the run gave to the intent that this thread or task last declared."""
@@ -29,10 +30,7 @@ intent: ContextVar[int | None] = ContextVar("harness_intent", default=None)
 
 def install(patches: Patches) -> None:
     """Start logging the writes of runs that watch files or databases."""
-    global _has_audit_hook
-    if not _has_audit_hook:  # Python has no way to remove one.
-        _has_audit_hook = True
-        sys.addaudithook(_audit_hook)
+    audit.listen(_EVENTS, _on_audit_event)
     patches.when_imported("sqlite3", functools.partial(_patch_sqlite, patches))
 
 
@@ -47,8 +45,8 @@ def watching() -> Scope | None:
     return scope if scope is not None and scope.owner is not None and scope.owner.watch else None
 
 
-def _audit_hook(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS and (event != "open" or arguments[2] & _WRITE_FLAGS) and (scope := watching()):
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if (event != "open" or arguments[2] & WRITE_FLAGS) and (scope := watching()):
         # A write that is not logged is only left unattributed, so an error here must not fail the write.
         with suppress(Exception), entered(OUTSIDE):
             _EVENTS[event](scope, *arguments)
@@ -76,12 +74,13 @@ def _path_of(descriptor: int) -> str:
     return os.readlink(f"/proc/self/fd/{descriptor}")
 
 
-def _resolved(path: Any, dir_fd: int | None = None, *, follow: bool = False) -> str:
+def resolved(path: Any, dir_fd: int | None = None, *, follow: bool = False) -> str:
+    """Return the real path behind an audit event's path or descriptor. `follow` resolves a final link."""
     if isinstance(path, int):
         return _path_of(path)
     text = os.fsdecode(path)
     if dir_fd is not None and dir_fd >= 0:
-        text = os.path.join(_resolved(dir_fd), text)
+        text = os.path.join(resolved(dir_fd), text)
     folder, name = os.path.split(text.rstrip(os.sep))
     return os.path.realpath(text) if follow else os.path.join(os.path.realpath(folder), name)
 
@@ -102,12 +101,12 @@ def _log_file(scope: Scope, path: str, origin: str | None = None) -> None:
 
 def _on_open(scope: Scope, path: Any, *_: Any) -> None:
     if not isinstance(path, int) and not os.path.isdir(path):
-        _log_file(scope, _resolved(path, follow=True))
+        _log_file(scope, resolved(path, follow=True))
 
 
 def _on_create(scope: Scope, path: Any, dir_fd: int | None) -> None:
     if not os.path.lexists(
-        path := _resolved(path, dir_fd)
+        path := resolved(path, dir_fd)
     ):  # If it exists, the call fails and changes nothing.
         _log_file(scope, path)
 
@@ -115,7 +114,7 @@ def _on_create(scope: Scope, path: Any, dir_fd: int | None) -> None:
 def _on_rename(
     scope: Scope, source: Any, target: Any, source_dir: int | None, target_dir: int | None
 ) -> None:
-    source, target = _resolved(source, source_dir), _resolved(target, target_dir)
+    source, target = resolved(source, source_dir), resolved(target, target_dir)
     if _is_watched(scope.owner, source) or _is_watched(scope.owner, target):
         paths = [source] if os.path.lexists(source) else []
         if not os.path.islink(source):
@@ -129,13 +128,13 @@ def _on_rename(
 _EVENTS: dict[str, Callable[..., None]] = {
     "open": _on_open,
     "os.rename": _on_rename,
-    "os.remove": lambda scope, path, dir_fd: _log_file(scope, _resolved(path, dir_fd)),
-    "os.rmdir": lambda scope, path, dir_fd: _log_file(scope, _resolved(path, dir_fd)),
+    "os.remove": lambda scope, path, dir_fd: _log_file(scope, resolved(path, dir_fd)),
+    "os.rmdir": lambda scope, path, dir_fd: _log_file(scope, resolved(path, dir_fd)),
     "os.mkdir": lambda scope, path, mode, dir_fd: _on_create(scope, path, dir_fd),
     "os.symlink": lambda scope, source, path, dir_fd: _on_create(scope, path, dir_fd),
     "os.link": lambda scope, source, path, source_dir, dir_fd: _on_create(scope, path, dir_fd),
-    "os.truncate": lambda scope, path, size: _log_file(scope, _resolved(path, follow=True)),
-    "os.chmod": lambda scope, path, mode, dir_fd: _log_file(scope, _resolved(path, dir_fd, follow=True)),
+    "os.truncate": lambda scope, path, size: _log_file(scope, resolved(path, follow=True)),
+    "os.chmod": lambda scope, path, mode, dir_fd: _log_file(scope, resolved(path, dir_fd, follow=True)),
 }
 
 

@@ -20,6 +20,7 @@ from .probing import PYTHON, fail, require, require_used
 
 _FOR_CLOCK = "skip the agent's waits"
 _FOR_THREADS = "follow the agent's threads"
+_FOR_TOOLS = "see what a tool does"
 _FOR_PROCESSES = "follow the agent's worker processes"
 
 # Functions that the clock recognises in a stack, as (module, function).
@@ -286,6 +287,34 @@ def _probe_asyncio(asyncio: Any) -> None:
         require(PYTHON, asyncio.Timeout, "_on_timeout", _FOR_CLOCK)
     if sys.version_info < (3, 12):  # Later, `wait_for` uses `asyncio.timeout`.
         require(PYTHON, asyncio.tasks, "_release_waiter", _FOR_CLOCK)
+
+
+def context_of(handle: Any) -> Any:
+    """Return the `Context` in which an event loop's callback runs."""
+    return handle._context
+
+
+def wrap_callbacks(patches: Patches, events: Any, run: Callable[[Callable[[Any], None], Any], None]) -> None:
+    """Make asyncio's loops call `run(real_run, handle)` to run each callback."""
+    require(PYTHON, events.Handle, "_context", _FOR_TOOLS)
+    real_run = require(PYTHON, events.Handle, "_run", _FOR_TOOLS)
+    patches.set(events.Handle, "_run", lambda handle: run(real_run, handle))
+
+
+# Imports and C extensions
+
+IMPORT_SYSTEM = ("importlib._bootstrap", "_frozen_importlib")
+"""The beginnings of the names of the modules that carry out an import."""
+SQLITE_MODULE = "_sqlite3"
+
+
+def foreign_function_classes() -> list[type]:
+    """Return the classes of the C functions that ctypes can call. This never imports ctypes."""
+    module = sys.modules.get("_ctypes")
+    if module is None:
+        return []
+    classes: list[type] = require(PYTHON, module, "CFuncPtr", _FOR_TOOLS).__subclasses__()
+    return classes
 
 
 # Sockets and http.client

@@ -1,0 +1,15 @@
+"""Finds a tool's *touches*: its attempts to reach outside its process. `touches.Monitor` acts on them.
+
+No one source sees them all, so there are four:
+
+- `events`: audit events, for whatever is opened, listed, removed, started or signalled.
+- `calls`: a profile function, for C functions that raise no audit event, such as a write to an open file.
+  It also sees the clock and random numbers. It is set on a thread only while a monitored tool is running.
+- `wrappers`: patches, for the few calls that neither of those shows in enough detail.
+- `io_counters`: on Linux, the thread's count of reads and writes, for C libraries that do their own I/O.
+  It is the only source that reports a touch afterwards, and so cannot prevent it.
+
+`origins` decides which of them do not count, such as imports, logging and the harness's own work. When in
+doubt, it counts: a false touch means that a replay answers the tool from the cassette, whereas a missed one
+is a real side effect.
+"""
