@@ -17,6 +17,7 @@ from harness.runner.options import Options, project_options
 from harness.store import cassettes
 from harness.store.lines import display_path
 from harness.store.project import find_root, settings
+from harness.taps.kernel import why_unavailable
 
 _PYTEST_FILES = ("pyproject.toml", "pytest.toml", "pytest.ini", "tox.ini", "setup.cfg")
 
@@ -31,7 +32,7 @@ class Finding(NamedTuple):
 def check_project(here: Path) -> tuple[list[Finding], Options | None]:
     """Return the findings, and the project's options if they are valid."""
     root = find_root(here)
-    findings = [_plugin(root), *_environment()]
+    findings = [_plugin(root), _guard(), *_environment()]
     try:
         table, options = settings(root), project_options(root)
     except HarnessError as error:
@@ -63,6 +64,18 @@ def _plugin(root: Path) -> Finding:
     if is_off and not re.search(r"""-p[\s"',]*harness""", given):
         return Finding("problem", "pytest is told to load no plugins by itself. Give it `-p harness`.")
     return Finding("ok", "pytest loads the plugin. It captures only what happens inside replay.run().")
+
+
+def _guard() -> Finding:
+    reason = why_unavailable()
+    if reason is None:
+        return Finding("ok", "The kernel keeps child processes in any language from bypassing the proxy.")
+    return Finding(
+        "note",
+        f"There is no kernel guard, since {reason}.\n"
+        "Only the hooks in Python and Node guard the network. Any other program that ignores the proxy "
+        "variables really connects, in a replay and under the doctor.",
+    )
 
 
 def _environment() -> Iterator[Finding]:

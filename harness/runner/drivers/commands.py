@@ -20,7 +20,7 @@ from harness.core.text import clip
 from harness.runner.drivers import leak_detection
 from harness.runner.drivers.base_session import AgentResult, PipelineSession, watchdog
 from harness.runner.drivers.reaper import Reaper
-from harness.taps.inside.processes import RUN_VARIABLE
+from harness.taps.inside.processes import RUN_VARIABLE, launch
 from harness.taps.inside.scope import OUTSIDE, Scope, entered, start_own_thread
 
 Streams: TypeAlias = Literal["capture", "pass"]
@@ -96,14 +96,16 @@ class RunningCommand:
         with entered(OUTSIDE):
             self._reaper = Reaper(RUN_VARIABLE, session.owner.token or "")
         try:
-            with entered(OUTSIDE):
-                self.process = subprocess.Popen(
+            self.process: subprocess.Popen[bytes] = launch(
+                Scope(session.owner),
+                lambda: subprocess.Popen(
                     command,
                     env=environment,
                     stdin=None if passes_through else subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=None if passes_through else subprocess.PIPE,
-                )
+                ),
+            )
         except OSError as error:
             self.close()
             raise UsageError(

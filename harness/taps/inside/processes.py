@@ -6,8 +6,8 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 from .compat import cpython
 from .guard import audit, describe_caller, guard_calls, guarded, refuse
@@ -18,8 +18,12 @@ RUN_VARIABLE = "HARNESS_RUN"
 """The variable that holds the run's settings, as JSON."""
 PASS_ON_VARIABLE = "HARNESS_PASS_ON"
 """The variable that lists the proxy variables, which a child passes on to its own children."""
+UNGUARDED_VARIABLE = "HARNESS_UNGUARDED"
+"""The variable that exempts a real MCP server, and whatever it starts, from the kernel guard."""
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _NODE_PRELOAD = os.path.join(os.path.dirname(BOOT), "node", "preload.cjs")
+
+_T = TypeVar("_T")
 
 _ENV_POSITION = 10
 """The position of `env` among the arguments of `subprocess.Popen`."""
@@ -35,6 +39,7 @@ def install(patches: Patches) -> None:
         if hasattr(os, name):
             _patch_posix_spawn(patches, name)
     patches.when_imported("subprocess", lambda module: _patch_popen(patches, module.Popen))
+    patches.when_imported("socket", lambda module: guard_calls(patches, module.socket, "bind", _note_bind))
     patches.when_imported("multiprocessing.util", lambda module: _patch_spawn(patches, module))
     patches.when_imported("multiprocessing.popen_spawn_posix", cpython.probe_spawn)
     for name, patch in (
@@ -66,6 +71,7 @@ def hooked_environment(
     Whatever an outer run left in `base` is replaced, so the inner run wins.
     """
     environment = {**base, **proxy_variables}
+    environment.pop(UNGUARDED_VARIABLE, None)
     path = environment.get("PYTHONPATH")
     entries = [entry for entry in path.split(os.pathsep) if entry != BOOT] if path else []
     environment["PYTHONPATH"] = os.pathsep.join([BOOT, *entries])
@@ -77,6 +83,32 @@ def hooked_environment(
     return environment
 
 
+def kernel_guard(scope: Scope) -> Any:
+    """Return the `KernelGuard` for the processes that code in this scope starts, or None.
+
+    A process that a really running tool starts is that tool's business, so it has none.
+    """
+    if scope.unguarded or (scope.monitor is not None and not scope.monitor.blocks):
+        return None
+    return getattr(scope.owner, "kernel_guard", None)
+
+
+def launch(scope: Scope, start: Callable[[], _T]) -> _T:
+    """Call `start`, which starts a process, under the run's kernel guard."""
+    guard = kernel_guard(scope)
+    with entered(OUTSIDE):
+        if guard is None:
+            return start()
+        result: _T = guard.launch(start)
+        return result
+
+
+def _note_bind(owner: Owner, args: tuple[Any, ...], _: object) -> None:
+    guard = getattr(owner, "kernel_guard", None)
+    if guard is not None and len(args) == 2:
+        guard.note_bind(*args)
+
+
 def _environment(owner: Owner, scope: Scope, given: Mapping[Any, Any] | None) -> dict[str, str]:
     if owner.closed:
         refuse(
@@ -84,6 +116,9 @@ def _environment(owner: Owner, scope: Scope, given: Mapping[Any, Any] | None) ->
             f"{describe_caller()} tried to start a process after its run had ended. "
             "Make the agent wait for its threads and tasks, or stop them, before it returns.",
         )
+    if scope.monitor is not None and not scope.unguarded:
+        scope.monitor.touch("started a process")
+        scope = scope._replace(unguarded=True, monitor=None)
     source = os.environ if given is None else given  # An empty mapping does not mean "inherit".
     base = {os.fsdecode(name): os.fsdecode(value) for name, value in source.items()}
     with entered(OUTSIDE):
@@ -117,9 +152,13 @@ def _patch_popen(patches: Patches, popen_class: Any) -> None:
             args = (*args[:_ENV_POSITION], environment, *args[_ENV_POSITION + 1 :])
         else:
             kwargs["env"] = _environment(scope.owner, scope, kwargs.get("env"))
-        with entered(OUTSIDE):
+        children = scope.owner.children
+
+        def start() -> None:
             real_init(process, *args, **kwargs)
-        scope.owner.children.append(process)
+            children.append(process)  # Here, because the calling thread may be interrupted while it waits.
+
+        launch(scope, start)
 
     patches.set(popen_class, "__init__", init)
 
@@ -133,6 +172,8 @@ def _patch_uvloop(patches: Patches, name: str, module: Any) -> None:
         scope = current()
         if scope.owner is not None:
             kwargs["env"] = _environment(scope.owner, scope, kwargs.get("env"))
+            if kernel_guard(scope) is not None and kwargs.get("preexec_fn") is None:
+                kwargs["preexec_fn"] = lambda: None  # This makes uvloop fork, which the kernel guard follows.
         return await real_start(loop, *args, **kwargs)
 
     patches.set(module.Loop, name, start)
@@ -165,8 +206,7 @@ def _patch_posix_spawn(patches: Patches, name: str) -> None:
         if scope.owner is None:
             return real_spawn(path, argv, env, **kwargs)
         environment = _environment(scope.owner, scope, env)
-        with entered(OUTSIDE):
-            return real_spawn(path, argv, environment, **kwargs)
+        return launch(scope, lambda: real_spawn(path, argv, environment, **kwargs))
 
     patches.set(os, name, spawn)
 
@@ -204,10 +244,12 @@ def _patch_spawn(patches: Patches, module: Any) -> None:
         import subprocess
 
         environment = _environment(scope.owner, scope, None)
-        with entered(OUTSIDE):
-            worker = subprocess.Popen(
+        worker = launch(
+            scope,
+            lambda: subprocess.Popen(
                 args, executable=path, env=environment, pass_fds=passfds, restore_signals=False
-            )
+            ),
+        )
         worker.returncode = 0  # multiprocessing collects the exit status, so this object must not.
         return worker.pid
 
