@@ -30,6 +30,7 @@ from harness.runner.verdict import RunResult
 from harness.store import cassettes
 from harness.store.project import find_root
 from harness.taps.dummy_keys import dummy_keys
+from harness.taps.kernel import why_unavailable
 
 _BASE_URL = "give it the base URL that `harness serve` prints"
 _NATIVE = ("pycurl", "curl_cffi", "primp", "rnet")
@@ -131,6 +132,8 @@ def _findings(journal: Journal, hints: list[str]) -> list[Finding]:
     if calls and not journal.model_calls:
         text = "None of these calls goes to a known model API. The agent may have stopped at the refusal."
         findings.append(Finding("note", text))
+    if refused and hints:
+        refused.append(Finding("note", "\n".join(hints)))
     if calls or refused:
         return [*findings, *refused]
     assert journal.ended is not None
@@ -169,7 +172,11 @@ def _hints(command: Sequence[str]) -> Iterator[str]:
 
 @contextmanager
 def _watching(timeout: float) -> Iterator[tuple[set[tuple[str, str]], threading.Event]]:
-    """Poll the command's sockets, so a very short connection may go unnoticed."""
+    """End the command when its time is up. With no kernel guard, also look for its direct connections.
+
+    That is done by polling, so a very short connection may go unnoticed.
+    """
+    is_unguarded = why_unavailable() is not None
     direct: set[tuple[str, str]] = set()
     over, overran, me = threading.Event(), threading.Event(), psutil.Process()
     before, until = set(me.children(recursive=True)), time.monotonic() + timeout
@@ -179,8 +186,9 @@ def _watching(timeout: float) -> Iterator[tuple[set[tuple[str, str]], threading.
             if time.monotonic() > until:
                 overran.set()
                 commands.end_all()
-            with suppress(psutil.Error):
-                direct.update(_direct_connections(me, set(me.children(recursive=True)) - before))
+            if is_unguarded:
+                with suppress(psutil.Error):
+                    direct.update(_direct_connections(me, set(me.children(recursive=True)) - before))
 
     thread = threading.Thread(target=watch, daemon=True)
     thread.start()

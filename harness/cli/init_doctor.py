@@ -53,7 +53,7 @@ def doctor(agent: str | None, task: str | None, timeout: float, command: tuple[s
     """Say why traffic is not being captured.
 
     Given an agent, it runs it against an empty cassette: each call that is captured is refused, and costs
-    nothing. A call that is not captured really goes out.
+    nothing. On Linux the kernel blocks any other call of a command. Elsewhere such a call may really go out.
     """
     from harness.cli import doctor_agent, doctor_project
     from harness.core.text import inert

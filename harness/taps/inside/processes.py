@@ -13,6 +13,7 @@ from .compat import cpython
 from .guard import audit, describe_caller, guard_calls, guarded, refuse
 from .patches import Patches
 from .scope import OUTSIDE, Owner, Scope, current, entered, inherited
+from .touches import before_process
 
 RUN_VARIABLE = "HARNESS_RUN"
 """The variable that holds the run's settings, as JSON."""
@@ -116,8 +117,8 @@ def _environment(owner: Owner, scope: Scope, given: Mapping[Any, Any] | None) ->
             f"{describe_caller()} tried to start a process after its run had ended. "
             "Make the agent wait for its threads and tasks, or stop them, before it returns.",
         )
-    if scope.monitor is not None and not scope.unguarded:
-        scope.monitor.touch("started a process")
+    before_process(scope)
+    if scope.monitor is not None and not scope.monitor.blocks:
         scope = scope._replace(unguarded=True, monitor=None)
     source = os.environ if given is None else given  # An empty mapping does not mean "inherit".
     base = {os.fsdecode(name): os.fsdecode(value) for name, value in source.items()}
