@@ -53,6 +53,8 @@ class Started:
     has_outcome: bool = False
     """Whether the user gave an `outcome` function to decide the status."""
     max_spend: Decimal | None = None
+    guard: Literal["kernel", "hooks"] = "hooks"
+    """What kept child processes off the network. The hooks cover only Python and Node."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -135,6 +135,17 @@ class ToolDiscovery:
             if tool is not None and tool.touches is None:
                 self._tools[function] = replace(tool, touches=what)
 
+    def excuse(self, running: Iterable[str], what: str | None) -> bool:
+        """Return whether one of these running functions may reach outside, and note that it did `what`.
+
+        The kernel sees which process makes a call but not which tool, so all of them count as having done it.
+        """
+        allowed = [name for name in running if self._is_recording or self._registry.is_listed_live(name)]
+        if what is not None:
+            for function in allowed:
+                self.touched(function, what)
+        return bool(allowed)
+
     def used_clock_or_random(self, function: str) -> None:
         self._unrepeatable.add(function)
 

@@ -30,6 +30,7 @@ from harness.store.lines import display_path
 from harness.taps.functions import name_of
 from harness.taps.inside.clock import real
 from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
+from harness.taps.kernel import KernelGuard, why_unavailable
 from harness.taps.mcp.connections import McpConnections
 from harness.taps.owner import LocalOwner
 from harness.taps.port import Call
@@ -53,6 +54,7 @@ class Session(PipelineSession):
         self.spec = spec
         self.has_deadline = mode.has_deadline
         owner.ignored = declared.ignored
+        owner.kernel_guard = KernelGuard(owner, declared.live_hosts, self._excuse_child)
         owner.wants_clock = self.has_deadline and not mode.writes_cassette
         self.skipped = 0.0
         """Seconds by which the run's clock is ahead of real time."""
@@ -199,6 +201,7 @@ class Session(PipelineSession):
         """Stop taking calls, and end those that are still open."""
         if self.owner.clock is not None:
             self.owner.clock.stop()
+        self.owner.kernel_guard.close()
         self.owner.close_proxy()
         self.mcp.close()
         # A recording learns which tools exist only as it runs.
@@ -231,6 +234,16 @@ class Session(PipelineSession):
             self.pipeline.problem("bypass", problem, call.index)
             self.cut("failed", "a tool would have run unseen")
             raise RunEnded
+
+    def _excuse_child(self, what: str | None) -> bool:
+        """Return whether a tool that may reach outside is running, so that a child's call is its business."""
+        with self.pipeline.lock:
+            running = [
+                entry.request.name
+                for entry in self.journal.entries
+                if isinstance(entry.request, FunctionRequest) and not (entry.answer or entry.delivery)
+            ]
+        return self.tools.excuse(running, what)
 
     def _connect_mcp(self) -> McpConnections:
         mode, declared = self.spec.mode, self.declared
@@ -358,6 +371,7 @@ def _started(spec: RunSpec, scrubber: Scrubber) -> Started:
         faults=tuple(map(str, spec.mode.faults)),
         has_outcome=spec.options.outcome is not None,
         max_spend=spec.mode.max_spend,
+        guard="hooks" if why_unavailable() else "kernel",
     )
 
 
