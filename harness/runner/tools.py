@@ -18,6 +18,7 @@ from harness.engine.discovery import stored_tools
 from harness.engine.tool_registry import ToolRegistry, address
 from harness.runner.options import Options
 from harness.taps.functions import name_of, resolve
+from harness.taps.functions.tool_objects import tool_name
 from harness.taps.inside.hosts import host_matches
 
 _FUNCTION_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
@@ -54,6 +55,8 @@ class Declarations:
     """Names that must turn out to belong to MCP tools or discovered ones, each with its option."""
     stored: list[DiscoveredTool] = field(default_factory=list)
     """The discovered tools that the cassette has exchanges for."""
+    _given: dict[FunctionType, object] = field(default_factory=dict)
+    """What the user passed for each function in `reads` and `effects`."""
 
     def tool_registry(self) -> ToolRegistry:
         """Return the tools in the form that the engine uses."""
@@ -82,10 +85,10 @@ class Declarations:
         if is_function:
             function = resolve(given.tool)
             _check_arguments(function, given)
+            if option != "tool":
+                self._refuse_second_declaration(function, given.tool)
             self.functions[function] = Tapped(_as_tuple(given.skip), (given.raises,) if given.raises else ())
-        alias = getattr(given.tool, "name", None)
-        if not isinstance(alias, str):
-            alias = None
+        alias = tool_name(given.tool)
         tool = Tool(
             target, "read", raises=raises, alias=alias, skip=_as_tuple(given.skip), is_function=is_function
         )
@@ -154,6 +157,21 @@ class Declarations:
                 )
             return message
         return None
+
+    def _refuse_second_declaration(self, function: FunctionType, given: object) -> None:
+        """Raise if a different tool has the same function behind it. Declaring one tool again is allowed."""
+        if isinstance(given, str):
+            return
+        earlier = self._given.setdefault(function, given)
+        first, second = (tool_name(tool) or getattr(tool, "__name__", None) for tool in (earlier, given))
+        is_same_object = getattr(earlier, "__self__", None) is getattr(given, "__self__", None)
+        if earlier is given or (first is not None and first == second and is_same_object):
+            return
+        raise UsageError(
+            f"Two declared tools, {clip(first or repr(earlier))} and {clip(second or repr(given))}, are both "
+            f"the function {short_name(name_of(function))}, so their calls could not be told apart. Declare "
+            "that function once, or give the names that the model sees instead."
+        )
 
     def _functions_called(self, name: str) -> list[str]:
         return [full_name for full_name in map(name_of, self.functions) if short_name(full_name) == name]

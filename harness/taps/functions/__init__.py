@@ -1,10 +1,20 @@
 """The tap for Python functions, and the JSON in which their arguments, results and exceptions are stored.
 
+Finding a tool:
+    resolve          Finds the plain function behind what the user has declared.
+    discovery        The run's `Finder`, which intercepts the tools that a model request names.
+    search           Looks through the heap for the functions behind those names.
+    tool_objects     Recognises any framework's tool object, and finds the functions behind it.
+    signatures       Compares a function's parameters with a tool's schema.
+    frameworks       A table of what cannot be inferred about particular frameworks.
+    heap             Lists and reads objects without running their code.
+
 Intercepting a call:
-    resolve          Finds the plain function behind a decorator, a method or a framework's tool object.
+    redirect         Replaces a code object wherever it is used, so every reference to it is intercepted.
+    routing          Decides which tool, if any, a call of that code belongs to.
     tool             Holds a declared function and decides which of its arguments identify a call.
-    calls            Swaps the function's code, so that every reference to it is intercepted, and drives
-                     each call of a function, coroutine, generator or async generator.
+    discovered       Does the same for a discovered function, and runs its body under a monitor.
+    calls            Drives each call of a function, coroutine, generator or async generator.
     recording        Reports what the real body does.
     playback         Performs a recorded reply or a fault in place of the body.
     generators       Tracks what the agent sends or throws into a generator.
@@ -26,11 +36,11 @@ Two rules hold throughout:
   not rely on an exception, which the agent might catch.
 """
 
-from .calls import tap
 from .classes import Unstorable, name_of
 from .decoding import decode, decode_error
 from .encoding import describe, encode, encode_error
 from .resolve import resolve
+from .routing import tap
 
 __all__ = [
     "Unstorable",

@@ -1,4 +1,4 @@
-"""Turns each call of a declared function into an exchange.
+"""Turns each call of a tool into an exchange.
 
 There is one driver for each shape of function: plain, coroutine, generator and async generator. Each driver
 runs the real body under a `Recording` if the pipeline has no reply for the call, and then performs a
@@ -6,112 +6,40 @@ runs the real body under a `Recording` if the pipeline has no reply for the call
 """
 
 import functools
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator
 from types import FunctionType
 from typing import Any
 
-from harness.core.errors import CheckFailed, UsageError
-from harness.core.exchange import Delivery, FunctionRequest, Json
-from harness.core.limits import PastLimit
-from harness.taps.inside import scope
-from harness.taps.inside.patches import Patches
-from harness.taps.inside.scope import Owner
-from harness.taps.inside.swap import shape_of, swap
+from harness.core.exchange import Delivery
+from harness.taps.inside.swap import shape_of
 from harness.taps.port import Port
 
-from .encoding import describe_fully
 from .generators import AsyncStepper, Resumption
 from .playback import Playback
 from .recording import Recording
-from .resolve import clear_caches
-from .tool import Tool
-
-_tools: dict[tuple[int, FunctionType], Tool] = {}
-"""The tapped functions, by the id of their run's owner and the function. Runs may overlap."""
+from .tool import Tool, ToolCall
 
 
-def tap(
-    owner: Owner,
-    port: Port,
-    function: FunctionType,
-    *,
-    skip: Sequence[str] = (),
-    types: Sequence[type] = (),
-    live: bool = False,
-) -> None:
-    """Send this run's calls of `function` to `port`, until the run's hooks are released.
-
-    A `live` tool is never replayed, so it may return what cannot be stored and change its arguments.
-    """
-    tool = Tool(owner, port, function, skip, types, live)
-    key = (id(owner), function)
-    for other in list(_tools.values()):
-        if other.owner is owner and other.name == tool.name and other.function is not function:
-            raise UsageError(
-                f"Two different tools are both named {tool.name}, so a cassette could not tell them apart. "
-                "Use functools.wraps in their decorator, or give each its own __qualname__."
-            )
-
-    def swap_code(patches: Patches) -> None:
-        # A warm cache would hide calls from this run, and carry replayed values out of it.
-        clear_caches(function)
-        patches.on_undo(lambda: clear_caches(function))
-        patches.on_undo(swap(function, functools.partial(_dispatch, function)))
-
-    def register(patches: Patches) -> None:
-        patches.on_undo(lambda: _tools.pop(key))
-
-    owner.install(swap_code, key=(swap, function))
-    owner.install(register, key=key)
-    _tools[key] = tool
-    if not live:
-        owner.replayed.add(tool.name)
-
-
-def _dispatch(
-    function: FunctionType, original: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Handle a call of a tapped function. A call from outside the runs that declared it runs as usual."""
+def drive(tool_call: ToolCall, original: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make one call of a tool, and return what the function would: a result, a coroutine or a generator."""
     __tracebackhide__ = True
-    current_scope, shape = scope.current(), shape_of(original)
-    tool = _tools.get((id(current_scope.owner), function))
-    if tool is None:
-        result = original(*args, **kwargs)
-    else:
-        body = functools.partial(original, *args, **kwargs)
-        begin = functools.partial(
-            _Invocation, tool, tool.arguments(args, kwargs), current_scope.parent, "generator" in shape
-        )
-        if shape == "coroutine" and tool.port.has_cancelled():
-            return _drive_unless_cancelled(tool.port, begin, body)
-        result = _DRIVERS[shape](begin(), body)
-    if shape == "async generator":
-        return AsyncStepper(result)
-    return result
-
-
-def _describe_argument(tool: Tool, name: str, value: object) -> Json:
-    """Return the JSON on which an argument is matched. Fail the run if the argument is too large."""
-    try:
-        return describe_fully(value)
-    except PastLimit as cause:
-        message = (
-            f"{tool.name} was not called, because its argument {name!r} cannot be matched: {cause}. "
-            f"Pass less, or add skip=[{name!r}]."
-        )
-    tool.port.report("unsupported", message)
-    raise CheckFailed(message)
+    tool, shape = tool_call.tool, shape_of(original)
+    body = functools.partial(original, *args, **kwargs)
+    begin = functools.partial(_Invocation, tool, tool_call, "generator" in shape)
+    if shape == "coroutine" and tool.port.has_cancelled():
+        return _drive_unless_cancelled(tool.port, begin, body)
+    result = _DRIVERS[shape](begin(), body)
+    return tool_call.supervise(result) if shape == "function" else result
 
 
 class _Invocation:
     """One call of a tool. If `playback` is None, the real body has to run."""
 
-    def __init__(self, tool: Tool, arguments: dict[str, Any], parent: int | None, generator: bool) -> None:
+    def __init__(self, tool: Tool, tool_call: ToolCall, generator: bool) -> None:
         __tracebackhide__ = True
-        described = {name: _describe_argument(tool, name, value) for name, value in arguments.items()}
         self._tool = tool
-        self._call = call = tool.port.open(FunctionRequest(tool.name, described), parent)
-        self.recording = Recording(tool, call, arguments, generator=generator)
+        self._call = call = tool_call.open()
+        self.recording = Recording(tool_call, call, generator=generator)
         self.playback: Playback | None = None
         if call.delivery is not None:
             self.playback = Playback(tool, call, call.delivery)

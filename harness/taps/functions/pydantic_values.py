@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.core.exchange import Json
 from harness.core.plain import MASK
-from harness.engine.secrets.redaction import PLACEHOLDER
+from harness.core.placeholders import PLACEHOLDER
 from harness.taps import compat
 from harness.taps.compat import derives_from
 

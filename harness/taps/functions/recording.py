@@ -6,13 +6,12 @@ from typing import Any
 
 from harness.core.exchange import Delivery, Ending, Json, Raised
 from harness.taps.compat import derives_from
-from harness.taps.inside.scope import Scope, entered
 from harness.taps.port import Call
 
 from .classes import Unstorable
 from .encoding import describe, encode, encode_error
 from .generators import Resumption, wrap_step
-from .tool import Tool
+from .tool import ToolCall
 
 _MAX_BUFFERED_ITEMS = 10_000
 """A buffered generator is closed after this many items, since it may be endless."""
@@ -32,15 +31,16 @@ class Recording:
     makes nested calls children of this one, and detects arguments that the body changes in place.
     """
 
-    def __init__(self, tool: Tool, call: Call, arguments: dict[str, Any], *, generator: bool) -> None:
+    def __init__(self, tool_call: ToolCall, call: Call, *, generator: bool) -> None:
         self.buffered = call.buffered
         self.resumption = Resumption()
         self.originals: list[tuple[Json | Raised, Any]] = []
         """For a buffered call: each item and then the result, as a pair of stored form and real object."""
-        self._tool = tool
+        self._tool = tool_call.tool
+        self._tool_call = tool_call
         self._call = call
         self._generator = generator
-        self._arguments = {} if tool.live else dict(arguments)
+        self._arguments = dict(tool_call.arguments) if tool_call.may_be_replayed else {}
         self._arguments_before: dict[str, Json] = {}
         self._described_resumption: Json = None
         self._reported: set[str] = set()
@@ -50,7 +50,7 @@ class Recording:
         # The arguments are described at each step, since the agent may change one between steps.
         self._arguments_before = {name: describe(value) for name, value in self._arguments.items()}
         self._described_resumption = self.resumption.described()
-        self._scope = entered(Scope(self._tool.owner, parent=self._call.index, unguarded=True))
+        self._scope = self._tool_call.body_scope()
         self._scope.__enter__()
 
     def __exit__(self, *_: object) -> None:
@@ -99,7 +99,7 @@ class Recording:
         return self._finish(ending, detail)
 
     def _finish(self, ending: Ending, detail: str | None = None) -> Delivery | None:
-        if self._reported and not detail:
+        if not self._tool_call.finish() and not detail:
             # An exchange with a detail is never reused from a draft or a branch. Reusing this one would hide
             # the problem that was reported.
             detail = "it cannot be replayed"
@@ -111,7 +111,7 @@ class Recording:
             stored = encode(value)
         except Unstorable as problem:
             stored = describe(value)
-            if not self._tool.live:
+            if self._tool_call.may_be_replayed:
                 self._report(
                     f"What {self._tool.name} {verb} cannot be stored: {problem}. {_advice_for(value)}"
                 )
@@ -122,7 +122,7 @@ class Recording:
     def _report(self, message: str) -> None:
         if message not in self._reported:
             self._reported.add(message)
-            self._tool.port.report("unsupported", message)
+            self._tool_call.cannot_replay(message)
 
 
 def _advice_for(value: object) -> str:

@@ -3,12 +3,15 @@
 import functools
 import importlib
 import inspect
+from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
 from harness.core.errors import UsageError
 from harness.taps import compat
 from harness.taps.compat import derives_from
+
+from . import tool_objects
 
 _WRAPPER_ATTRIBUTES = ("__wrapped__", "func", "coroutine", "function", "fn")
 _WHAT_TO_PASS = (
@@ -64,16 +67,33 @@ def _unwrap(layer: Any) -> Any:
     if isinstance(layer, functools.partial | functools.partialmethod):
         return layer.func
     if isinstance(layer, type):
-        return None
+        return _only_function(layer, tool_objects.methods_of_class(layer))
     if derives_from(type(layer), "langchain_core", "BaseTool"):
         return _langchain_function(layer)
     if derives_from(type(layer), "agents", "FunctionTool") and not hasattr(layer, "__wrapped__"):
         return _agents_function(layer)
+    if (tool_name := tool_objects.tool_name(layer)) is not None:
+        bodies = tool_objects.bodies_of(layer, tool_name, None)
+        if bodies:
+            return _only_function(layer, bodies)
     for name in _WRAPPER_ATTRIBUTES:
         if callable(wrapped := getattr(layer, name, None)):
             return wrapped
     call = inspect.getattr_static(type(layer), "__call__", None)
     return call if isinstance(call, FunctionType) else None
+
+
+def _only_function(tool: object, bodies: Sequence[tool_objects.Body]) -> FunctionType | None:
+    """Return the one function that implements a tool object or a tool class, or None if it has none."""
+    functions = list(dict.fromkeys(body.function for body in bodies))
+    if len(functions) > 1:
+        # If only one of them were tapped, the other would really run in a replay.
+        names = " and ".join(function.__qualname__ for function in functions)
+        raise UsageError(
+            f"The tool {tool_objects.tool_name(tool) or tool!r} has several bodies: {names}. "
+            "Give the name that the model sees instead, or pass each of these functions."
+        )
+    return functions[0] if functions else None
 
 
 def _agents_function(tool: Any) -> Any:

@@ -13,7 +13,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from harness.core.exchange import Json
-from harness.engine.secrets.redaction import PLACEHOLDER
+from harness.core.placeholders import PLACEHOLDER
 
 _DURATION = re.compile(r"(-?)P(\d+)DT(\d+)(?:\.(\d{6}))?S")
 

@@ -1,19 +1,23 @@
-"""Describes a declared function: which arguments identify a call, and which classes it may return."""
+"""Describes a tool: which arguments identify a call, which classes it may return, and how its body runs."""
 
+import inspect
 import re
+import sys
 import typing
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from types import FunctionType
 from typing import Any
 
-from harness.core.errors import UsageError
+from harness.core.errors import CheckFailed
+from harness.core.exchange import FunctionRequest, Json
+from harness.core.limits import PastLimit
 from harness.taps.compat import derives_from
-from harness.taps.inside.scope import Owner
+from harness.taps.inside.scope import Owner, Scope, entered
 from harness.taps.inside.swap import Parameters
-from harness.taps.port import Port
+from harness.taps.port import Call, Port
 
-from .classes import name_of
+from .encoding import describe_fully
 
 # Frameworks pass these objects to a tool. They differ in every run, so they do not identify a call.
 _CONTEXT_CLASSES = {
@@ -22,6 +26,8 @@ _CONTEXT_CLASSES = {
     "langgraph": ("ToolRuntime", "Runtime"),
     "langchain": ("ToolRuntime",),
     "langchain_core": ("BaseCallbackManager", "BaseRunManager"),
+    "google": ("ReadonlyContext", "ToolContext"),
+    "workflows": ("Context",),
     "mcp": ("Context",),
     "fastmcp": ("Context",),
 }
@@ -34,32 +40,36 @@ _STATE_FIELD = re.compile(r"""InjectedState\((?:field=)?['"](\w+)""")
 
 
 class Tool:
-    """A function that one run has declared as a tool."""
+    """A function that one run treats as a tool. This class is for those that the user has declared."""
 
     def __init__(
         self,
         owner: Owner,
         port: Port,
         function: FunctionType,
-        skip: Sequence[str],
-        types: Sequence[type],
-        live: bool,
+        name: str,
+        skip: Sequence[str] = (),
+        types: Sequence[type] = (),
+        live: bool = False,
     ) -> None:
         self.owner = owner
         self.port = port
         self.function = function
-        self.name = name_of(function)
+        self.name = name
+        """The name under which its calls are journalled. Several functions may share it."""
         self.live = live
         self._types = tuple(types)
-        self._parameters = positional, star, keyword, double_star = Parameters.of(function.__code__)
-        names = [name for name in (*positional, star, *keyword) if name]
-        unknown = [name for name in skip if name not in names]
-        if unknown and not double_star:
-            raise UsageError(
-                f"{self.name} has no parameter {unknown[0]!r} to skip. "
-                f"Its parameters are: {', '.join(names) or 'none'}."
-            )
+        self._parameters = Parameters.of(function.__code__)
+        self._given_skip = skip
         self._skip = skipped_parameters(function, skip)
+
+    def overridden_by(self, function: FunctionType) -> "Tool":
+        """Return the same tool, as a subclass implements it."""
+        return Tool(self.owner, self.port, function, self.name, self._given_skip, self._types, self.live)
+
+    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any], parent: int | None) -> "ToolCall | None":
+        """Return the call that these arguments make, or None if the function is to run as ordinary code."""
+        return ToolCall(self, self.arguments(args, kwargs), parent)
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments that identify a call, by name. Those in `**kwargs` keep their own names."""
@@ -76,7 +86,7 @@ class Tool:
 
     def types(self) -> list[type]:
         """Return the classes that decoding may not find by name, such as those defined inside a test."""
-        hints = list(self.function.__annotations__.values())
+        hints = list(_annotations(self.function).values())
         for cell in self.function.__closure__ or ():
             with suppress(ValueError):  # The variable has no value yet.
                 if issubclass(type(cell.cell_contents), type):
@@ -84,12 +94,83 @@ class Tool:
         return [*self._types, *_classes_in(hints)]
 
 
+class ToolCall:
+    """One call of a tool. It decides what the real body may do, and what happens if it cannot be stored."""
+
+    def __init__(self, tool: Tool, arguments: dict[str, Any], parent: int | None) -> None:
+        self.tool = tool
+        self.arguments = arguments
+        self.parent = parent
+        self.index = parent
+        """The step that the calls inside this one belong to."""
+        self.may_be_replayed = not tool.live
+        self.is_running = False
+        self.on_open: Callable[[ToolCall], None] | None = None
+        self._is_replayable = True
+
+    def open(self) -> Call:
+        """Begin the exchange."""
+        __tracebackhide__ = True
+        call = self.tool.port.open(FunctionRequest(self.tool.name, self.described_arguments()), self.parent)
+        self.index, self.is_running = call.index, call.delivery is None
+        if self.on_open is not None and self.is_running:
+            self.on_open(self)
+        return call
+
+    def described_arguments(self) -> dict[str, Json]:
+        """Return the JSON on which the call is matched."""
+        __tracebackhide__ = True
+        described = {}
+        for name, value in self.arguments.items():
+            try:
+                described[name] = describe_fully(value)
+            except PastLimit as cause:
+                problem = (
+                    f"its argument {name!r} cannot be matched: {cause}. Pass less, or add skip=[{name!r}]."
+                )
+                described[name] = self._describe_oversized(value, problem)
+        return described
+
+    def body_scope(self) -> AbstractContextManager[None]:
+        """Return the context in which the real body runs, or one step of it."""
+        return entered(Scope(self.tool.owner, parent=self.index, unguarded=True))
+
+    def cannot_replay(self, message: str) -> None:
+        """Fail the run, because a replay could not reproduce what the body did."""
+        self._is_replayable = False
+        self.tool.port.report("unsupported", message)
+
+    def finish(self) -> bool:
+        """Note that the real body has ended. Return False if the run was failed on its account."""
+        self.is_running = False
+        return self._is_replayable
+
+    def supervise(self, result: Any) -> Any:
+        """Return what the agent gets for the result of a plain function."""
+        return result
+
+    def _describe_oversized(self, value: object, problem: str) -> Json:
+        __tracebackhide__ = True
+        message = f"{self.tool.name} was not called, because {problem}"
+        self.tool.port.report("unsupported", message)
+        raise CheckFailed(message) from None
+
+
 def skipped_parameters(function: FunctionType, skip: Sequence[str]) -> set[str]:
     """Return the parameters that never identify a call: `skip`, `self`, `cls` and framework contexts."""
     first = Parameters.of(function.__code__)[0][:1]
-    hints = function.__annotations__.items()
+    hints = _annotations(function).items()
     contexts = (name for name, hint in hints if _is_context_annotation(hint))
     return {*skip, *(name for name in first if name in ("self", "cls")), *contexts}
+
+
+def _annotations(function: FunctionType) -> dict[str, Any]:
+    """Return a function's annotations, even if they use names that only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.get_annotations(function, format=annotationlib.Format.FORWARDREF)
+    return inspect.get_annotations(function)
 
 
 def _is_context_annotation(hint: object) -> bool:

@@ -59,7 +59,11 @@ class Parameters(NamedTuple):
 
 def shape_of(function: FunctionType) -> Shape:
     """Return whether a function is plain, a coroutine, a generator or an async generator."""
-    flags = function.__code__.co_flags
+    return _shape_of_code(function.__code__)
+
+
+def _shape_of_code(code: CodeType) -> Shape:
+    flags = code.co_flags
     if flags & inspect.CO_ASYNC_GENERATOR:
         return "async generator"
     if flags & inspect.CO_COROUTINE:
@@ -70,34 +74,45 @@ def shape_of(function: FunctionType) -> Shape:
 class _Constant:
     """Holds the hook among the new code's constants, so that nothing is added to the user's globals."""
 
-    def __init__(self, hook: Hook, original: FunctionType) -> None:
+    def __init__(self, hook: Hook, code: CodeType) -> None:
         self.hook = hook
-        self.original = original
+        self.code = code
+
+    def original(self, witness: FunctionType) -> FunctionType:
+        """Rebuild the function that was called. `witness` is a lambda that shares its globals and cells."""
+        cells = dict(zip(witness.__code__.co_freevars, witness.__closure__ or ()))
+        closure = tuple(cells[name] for name in self.code.co_freevars)
+        return FunctionType(self.code, witness.__globals__, None, None, closure)
 
 
 def swap(function: FunctionType, hook: Hook) -> Callable[[], None]:
     """Make every call of `function` go to `hook`. Return a function that undoes this."""
     before = function.__code__
-    original = FunctionType(before, function.__globals__, function.__name__, None, function.__closure__)
-    original.__qualname__ = function.__qualname__
-    code = _compile(before, shape_of(function))
-    constant = _Constant(hook, original)
-    qualified: dict[str, Any] = {"co_qualname": before.co_qualname} if hasattr(before, "co_qualname") else {}
-    function.__code__ = swapped = code.replace(
-        co_consts=tuple(constant if item == _PLACEHOLDER else item for item in code.co_consts),
-        co_flags=code.co_flags | (before.co_flags & inspect.CO_ITERABLE_COROUTINE),
-        # With these fields, `inspect.getsource` and tracebacks still find the user's function.
-        co_name=before.co_name,
-        co_filename=before.co_filename,
-        co_firstlineno=before.co_firstlineno,
-        **qualified,
-    )
+    function.__code__ = swapped = hooked_code(before, hook)
 
     def undo() -> None:
         if function.__code__ is swapped:
             function.__code__ = before
 
     return undo
+
+
+def hooked_code(original: CodeType, hook: Hook) -> CodeType:
+    """Return code that can replace `original` in any function, and that passes each call to `hook`."""
+    code = _compile(original, _shape_of_code(original))
+    constant = _Constant(hook, original)
+    qualified: dict[str, Any] = {}
+    if hasattr(original, "co_qualname"):
+        qualified["co_qualname"] = original.co_qualname
+    return code.replace(
+        co_consts=tuple(constant if item == _PLACEHOLDER else item for item in code.co_consts),
+        co_flags=code.co_flags | (original.co_flags & inspect.CO_ITERABLE_COROUTINE),
+        # With these fields, `inspect.getsource` and tracebacks still find the user's function.
+        co_name=original.co_name,
+        co_filename=original.co_filename,
+        co_firstlineno=original.co_firstlineno,
+        **qualified,
+    )
 
 
 def _compile(original: CodeType, shape: Shape) -> CodeType:
@@ -113,8 +128,8 @@ def _compile(original: CodeType, shape: Shape) -> CodeType:
         parameters.insert(original.co_posonlyargcount, "/")
     args = "".join(f"{name}, " for name in (*positional, *stars))
     kwargs = ", ".join([*(f"{name!r}: {name}" for name in keyword), *double_stars])
-    call = f"{_PLACEHOLDER!r}.hook({_PLACEHOLDER!r}.original, ({args}), {{{kwargs}}})"
     free = ", ".join(original.co_freevars)
+    call = f"{_PLACEHOLDER!r}.hook({_PLACEHOLDER!r}.original(lambda: [{free}]), ({args}), {{{kwargs}}})"
     tree = ast.parse(
         _SOURCE.format(
             free=free,

@@ -1,0 +1,227 @@
+"""A tool that was found without being declared. The run decides how each of its calls is handled."""
+
+import inspect
+import json
+from collections.abc import AsyncGenerator, Awaitable, Generator
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, cast
+
+from harness.core.exchange import Delivery, Json
+from harness.core.tools import FoundTool, Handling, WantedTool
+from harness.taps.inside.scope import Owner
+from harness.taps.inside.touches import Monitor
+from harness.taps.port import Call, Port
+
+from . import heap, scalars
+from .encoding import describe
+from .signatures import Signature
+from .tool import Tool, ToolCall
+
+_DATA_TYPES = (str, int, float, bool, bytes, type(None), list, tuple, dict, set, frozenset)
+
+
+@dataclass
+class Findings:
+    """What a run has learnt about one tool. All the functions that implement the tool share it."""
+
+    found: FoundTool
+    is_reported: bool = False
+    has_touched: bool = False
+    problems: list[str] = field(default_factory=list)
+    """Why its calls could not be answered from a cassette. That only matters once it has reached outside."""
+
+
+class DiscoveredFunction(Tool):
+    """One function behind a discovered tool."""
+
+    def __init__(
+        self, owner: Owner, port: Port, function: FunctionType, wanted: WantedTool, findings: Findings
+    ) -> None:
+        super().__init__(owner, port, function, findings.found.function, wanted.skip)
+        self.wanted = wanted
+        self.findings = findings
+        self._takes_one_object = bool(wanted.parameters) and Signature(function).names.isdisjoint(
+            wanted.parameters
+        )
+
+    def overridden_by(self, function: FunctionType) -> Tool:
+        """Return the same tool, as a subclass implements it."""
+        return DiscoveredFunction(self.owner, self.port, function, self.wanted, self.findings)
+
+    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any], parent: int | None) -> ToolCall | None:
+        """Ask the run how to handle this call. Return None if it is to run as ordinary code."""
+        if not self.findings.is_reported:
+            self.port.tools.add_found([self.findings.found])
+            self.findings.is_reported = True
+        arguments = self.arguments(args, kwargs)
+        tool_call = _DiscoveredCall(self, arguments, parent)
+        values = [*args, *kwargs.values()]
+        # A library's tool that gets the framework's context works on the agent's state, so it has to run.
+        tool_call.must_run = heap.origin_of(self.function) == "library" and any(map(_is_context, values[1:]))
+        handling = self.port.tools.handling(self.name, tool_call.described_arguments())
+        if handling == "ignore":
+            return None
+        tool_call.set_handling(handling)
+        return tool_call
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return the model's arguments, and any others that are plain data.
+
+        Any other object is taken to be a context or a client, which differs from run to run.
+        """
+        given = super().arguments(args, kwargs)
+        parameters = self.wanted.parameters
+        if self._takes_one_object and given.keys().isdisjoint(parameters):
+            for name, value in [*given.items(), *zip(["self"], args, strict=False)]:
+                if (fields := _as_fields(value, parameters)) is not None:
+                    given.pop(name, None)
+                    given |= {key: item for key, item in fields.items() if key not in self.wanted.skip}
+                    break
+        if not parameters:  # The schema may be unknown, and then the user's own classes may be the arguments.
+            return {name: value for name, value in given.items() if not _is_context(value)}
+        return {name: value for name, value in given.items() if name in parameters or _is_data(value)}
+
+
+class _DiscoveredCall(ToolCall):
+    """One call of a discovered tool. Its body runs under a monitor."""
+
+    def __init__(self, tool: DiscoveredFunction, arguments: dict[str, Any], parent: int | None) -> None:
+        super().__init__(tool, arguments, parent)
+        self.must_run = False
+        self._findings = tool.findings
+        self._handling: Handling = "ignore"
+        self._described: dict[str, Json] | None = None
+        self._oversized: list[str] = []
+        self._monitor: Monitor | None = None
+        self._used_clock_or_random = False
+
+    def set_handling(self, handling: Handling) -> None:
+        self._handling = handling
+        self.may_be_replayed = handling == "observe"
+        for problem in self._oversized if self.may_be_replayed else ():
+            self.cannot_replay(problem)
+
+    def open(self) -> Call:
+        __tracebackhide__ = True
+        return cast(Call, _NoExchange()) if self._handling == "guard" else super().open()
+
+    def described_arguments(self) -> dict[str, Json]:
+        if self._described is None:
+            self._described = super().described_arguments()
+        return self._described
+
+    def body_scope(self) -> AbstractContextManager[None]:
+        if self._handling == "allow":
+            return super().body_scope()
+        if self._monitor is None:
+            self._monitor = Monitor(
+                self.tool.owner,
+                self.index,
+                self._findings.found.name,
+                blocks=self._handling != "observe",
+                on_touch=self._on_touch,
+                on_clock_or_random=self._on_clock_or_random,
+            )
+        return self._monitor
+
+    def cannot_replay(self, message: str) -> None:
+        self._findings.problems.append(message)
+        if self._findings.has_touched:
+            super().cannot_replay(message)
+
+    def finish(self) -> bool:
+        can_be_answered = self.may_be_replayed and not self.must_run and not self._findings.problems
+        if self._used_clock_or_random and can_be_answered:
+            self.tool.port.tools.used_clock_or_random(self.tool.name)
+        return super().finish()
+
+    def supervise(self, result: Any) -> Any:
+        """Keep watching the work that a plain function puts off by returning a coroutine or a generator."""
+        if inspect.iscoroutine(result):
+            return self._await(result)
+        if inspect.isgenerator(result):
+            return self._iterate(result)
+        return self._iterate_async(result) if inspect.isasyncgen(result) else result
+
+    async def _await(self, awaitable: Awaitable[Any]) -> Any:
+        with self.body_scope():
+            return await awaitable
+
+    def _iterate(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        sent = None
+        try:
+            while True:
+                with self.body_scope():
+                    item = generator.send(sent)
+                sent = yield item
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            with self.body_scope():
+                generator.close()
+
+    async def _iterate_async(self, generator: AsyncGenerator[Any, Any]) -> AsyncGenerator[Any, Any]:
+        sent = None
+        try:
+            while True:
+                with self.body_scope():
+                    item = await generator.asend(sent)
+                sent = yield item
+        except StopAsyncIteration:
+            return
+        finally:
+            with self.body_scope():
+                await generator.aclose()
+
+    def _describe_oversized(self, value: object, problem: str) -> Json:
+        self._oversized.append(f"{self.tool.name} cannot be replayed, because {problem}")
+        return describe(value)
+
+    def _on_touch(self, what: str) -> None:
+        if self._handling != "observe":
+            return
+        self.tool.port.tools.touched(self.tool.name, what)
+        if not self._findings.has_touched:
+            self._findings.has_touched = True
+            for problem in self._findings.problems:
+                super().cannot_replay(problem)
+
+    def _on_clock_or_random(self) -> None:
+        self._used_clock_or_random = True
+
+
+class _NoExchange:
+    """Takes the place of the `Call` when a call is guarded but not journalled."""
+
+    delivery = None
+    buffered = False
+
+    def item(self, value: Json) -> None:
+        pass
+
+    def result(self, *_: object, generator: bool = False) -> None:
+        pass
+
+    def finish(self, *_: object) -> Delivery | None:
+        return None
+
+
+def _is_data(value: object) -> bool:
+    return type(value) in _DATA_TYPES or scalars.write(value, subclasses=True) is not None
+
+
+def _is_context(value: object) -> bool:
+    return not _is_data(value) and heap.origin_of_class(type(value)) != "user"
+
+
+def _as_fields(value: object, parameters: tuple[str, ...]) -> dict[str, Any] | None:
+    """Return the model's arguments if this value holds them all, as a dict, as JSON text or as an object."""
+    if type(value) is str:
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    fields = heap.attributes_of(value)
+    if type(value) is dict:
+        return dict(fields) if not fields or not fields.keys().isdisjoint(parameters) else None
+    return {name: fields[name] for name in parameters} if fields.keys() >= set(parameters) else None

@@ -1,0 +1,330 @@
+"""Looks through the heap for the functions behind the tools that a model request names.
+
+The evidence for a function is, from strongest to weakest:
+
+1. A tool object with that name holds it, a dict maps that name to it, or it is the user's function of that
+   name and takes the tool's parameters.
+2. It is the user's function of that name or of a similar one, and could take the arguments in another form.
+3. It has exactly the tool's parameters. The run treats it as the tool once it gets the model's arguments.
+
+Every function of the strongest kind is kept, since the heap may also hold the tools of other tests.
+"""
+
+import functools
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+from harness.core.tools import WantedTool, short_name
+
+from . import frameworks, heap, tool_objects
+from .redirect import original_code
+from .tool_objects import METADATA_ATTRIBUTES, NAME_ATTRIBUTES, Body, bodies_of, tool_name, unwrap
+
+_NAMING_KEYS = frozenset((*NAME_ATTRIBUTES, *METADATA_ATTRIBUTES))
+_NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
+_MAX_NAME_LENGTH = 128
+
+
+@dataclass
+class Match:
+    """What the heap holds for one tool."""
+
+    tool: WantedTool
+    bodies: list[Body] = field(default_factory=list)
+    """The functions that are the tool."""
+    lookalikes: list[Body] = field(default_factory=list)
+    """The functions that only have its parameters."""
+    is_description: bool = False
+    """Whether it describes an output or a handoff."""
+    is_reported_late: bool = False
+    """Whether the run is told of it only when it is called."""
+
+
+class Search:
+    """One look at the heap."""
+
+    def __init__(self) -> None:
+        self._functions: list[FunctionType] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._classes: list[type] = []
+        self._instances: list[tuple[type, list[Any]]] = []
+        for cls, group in heap.objects_by_type():
+            if cls is FunctionType:
+                self._functions = group
+            elif issubclass(cls, type):
+                self._classes += group
+            elif issubclass(cls, dict):
+                self._dicts += group
+            elif cls is not ModuleType:
+                self._instances.append((cls, group))
+
+    def functions_beside(self, function: FunctionType) -> list[FunctionType]:
+        """Return the functions of the module that defines this one."""
+        namespace = function.__globals__
+        return [other for other in self._functions if other.__globals__ is namespace]
+
+    def find(self, tools: Sequence[WantedTool], recorded: Mapping[str, Sequence[str]]) -> list[Match]:
+        """Return what there is for each tool. `recorded` holds the cassette's functions for each name."""
+        names = {tool.name for tool in tools}
+        holders = self._named_objects({_normalised(name) for name in names})
+        functions: defaultdict[str, list[FunctionType]] = defaultdict(list)
+        for function in self._functions:
+            if function.__name__ in names:
+                functions[function.__name__].append(function)
+        keys = dict.keys
+        registries = [mapping for mapping in self._dicts if not keys(mapping).isdisjoint(names)]
+        executors = list(self._executors())
+        matches = []
+        for tool in tools:
+            match = Match(tool, [body for name, body in executors if name == tool.name])
+            for holder in holders[_normalised(tool.name)]:
+                _add_holder(match, holder, tool)
+            self._add_functions(match, functions[tool.name], registries, recorded.get(tool.name, ()))
+            matches.append(match)
+        return matches
+
+    def find_unnamed(self) -> list[Match]:
+        """Return the tools of the frameworks that describe them in the prompt."""
+        matches: dict[str, Match] = {}
+        for entry in frameworks.TOOL_CLASSES:
+            for holder in self._instances_of(entry.module, entry.name):
+                if (name := tool_name(holder)) is not None:
+                    new = Match(WantedTool(name), is_reported_late=entry.is_usually_offered)
+                    _add_holder(matches.setdefault(name, new), holder, None)
+        for name, body in self._executors():
+            matches.setdefault(name, Match(WantedTool(name))).bodies.append(body)
+        return list(matches.values())
+
+    def _instances_of(self, module: str, name: str) -> list[Any]:
+        base = _loaded_class(module, name)
+        if base is None:
+            return []
+        return [item for cls, group in self._instances if _is_subclass(cls, base) for item in group]
+
+    def _executors(self) -> Iterator[tuple[str, Body]]:
+        for entry in frameworks.EXECUTORS:
+            for agent in self._instances_of(entry.module, entry.name):
+                executor = heap.attributes_of(agent).get(entry.attribute)
+                if (body := unwrap(heap.class_attribute(type(executor), entry.method))) is not None:
+                    yield entry.tool, body
+
+    def _named_objects(self, names: set[str]) -> defaultdict[str, list[Any]]:
+        """Return the objects and dicts that have one of these normalised names."""
+        candidates: list[Any] = [item for item in self._dicts if type(item) is dict and "name" in item]
+        for cls, group in self._instances:
+            candidates += _possibly_named(cls, group, names)
+        found: defaultdict[str, list[Any]] = defaultdict(list)
+        for item in candidates:
+            name = item.get("name") if type(item) is dict else tool_name(item)
+            if _is_among(name, names):
+                found[_normalised(name)].append(item)
+        return found
+
+    def _add_functions(
+        self, match: Match, functions: list[FunctionType], registries: list[dict[Any, Any]], recorded: Sequence[str]
+    ) -> None:
+        tool = match.tool
+        named = [body for body in map(unwrap, functions) if body is not None]
+        own = [body for body in named if body.is_users]
+        match.bodies += [body for body in own if body.signature.accepts(tool)]
+        registered = [body for registry in registries for body in _registered(registry, tool)]
+        # A lambda that passes the call on to the function of that name adds nothing.
+        registered = [body for body in registered if not (own and _is_adapter(body, tool.name))]
+        match.bodies += [body for body in registered if body.signature.accepts(tool)]
+        # Beside the tool itself, such a dict holds something else, such as a formatter for each tool.
+        modules = {id(body.function.__globals__) for body in match.bodies}
+        match.bodies += [body for body in registered if id(body.function.__globals__) not in modules]
+        self._add_class(match)
+        # Another test's function of that name must not hide the one that the cassette was recorded from.
+        recorded_modules = {function.partition(":")[0] for function in recorded}
+        weak = [body for body in own if body.signature.could_accept(tool)]
+        if match.bodies:
+            weak = [body for body in weak if _is_only_candidate_in(recorded_modules, body, match.bodies)]
+        match.bodies += weak
+        if not match.bodies and not match.is_description:
+            match.bodies += self._similarly_named(tool)
+        if not match.bodies or any(short_name(function) != tool.name for function in recorded):
+            libraries = [body for body in named if heap.origin_of(body.function) == "library"]
+            candidates = [*self._users_bodies, *libraries]
+            match.lookalikes = [body for body in candidates if body.signature.equals(tool)]
+
+    def _add_class(self, match: Match) -> None:
+        """Add the class that the tool's schema was made from. It may have a method that runs the tool."""
+        for cls in self._classes_by_name.get(match.tool.name, ()):
+            if heap.origin_of_class(cls) == "user":
+                methods = [body for body in tool_objects.methods_of_class(cls) if _is_own_method(cls, body)]
+                match.bodies += methods
+                match.is_description |= not methods
+
+    def _similarly_named(self, tool: WantedTool) -> list[Body]:
+        """Match `getOrder` and `shop-get_order` with `get_order`."""
+        parts = re.split(r"([-_.])", tool.name)
+        names = {_normalised("".join(parts[start:])) for start in (0, 2)}
+        return [
+            body
+            for body in self._users_bodies
+            if _normalised(body.function.__name__) in names
+            and (body.signature.equals(tool) or not (tool.parameters or body.signature.required))
+        ]
+
+    @functools.cached_property
+    def _classes_by_name(self) -> dict[str, list[type]]:
+        classes: defaultdict[str, list[type]] = defaultdict(list)
+        for cls in self._classes:
+            classes[heap.class_name(cls)].append(cls)
+        return classes
+
+    @functools.cached_property
+    def _users_bodies(self) -> list[Body]:
+        """The user's functions, apart from tests, lambdas and special methods."""
+        origin = heap.origin_of_path
+        return [
+            Body(function, {})
+            for function in self._functions
+            if origin(function.__code__.co_filename) == "user"
+            and not function.__code__.co_name.startswith(("test_", "__", "<"))
+            and heap.origin_of(function) == "user"
+            and "__wrapped__" not in vars(function)
+        ]
+
+
+def unnamed_tools_fingerprint() -> list[int]:
+    """Return a value that changes when an instance of a class in `frameworks` is made, without a search.
+
+    Each instance holds a reference to its class. The list is empty if no such framework is loaded.
+    """
+    entries = (*frameworks.TOOL_CLASSES, *frameworks.EXECUTORS)
+    bases = [base for entry in entries if (base := _loaded_class(entry.module, entry.name)) is not None]
+    return [sys.getrefcount(cls) for base in bases for cls in (base, *heap.subclasses(base))]
+
+
+def _loaded_class(module: str, name: str) -> Any:
+    cls = heap.attributes_of(sys.modules[module]).get(name) if module in sys.modules else None
+    return cls if heap.is_class(cls) else None
+
+
+def _is_subclass(cls: type, base: type) -> bool:
+    return type.__subclasscheck__(base, cls)
+
+
+def _possibly_named(cls: type, instances: list[Any], names: set[str]) -> list[Any]:
+    """Return the instances that may have one of these names. This sees most of the heap, so it is quick."""
+    if _is_among(tool_objects.name_in_class(cls), names):
+        return instances
+    descriptor = heap.dict_descriptor(cls)
+    for base in heap.bases_of(cls):
+        attributes = heap.class_vars(base)
+        if "__slots__" in attributes:
+            keys = _NAMING_KEYS.intersection(attributes)
+            if issubclass(cls, tuple) and keys:
+                return instances
+            slots = [attributes[key] for key in keys if type(attributes[key]) is MemberDescriptorType]
+            if slots:
+                return [
+                    item for item in instances if any(_slot_may_name(slot, item, names) for slot in slots)
+                ]
+    if descriptor is None:
+        return []
+    found = []
+    read = descriptor.__get__
+    for item in instances:
+        try:
+            attributes = read(item)
+            for key in dict.keys(attributes) & _NAMING_KEYS:
+                if _may_name(attributes[key], names):
+                    found.append(item)
+                    break
+        except (AttributeError, KeyError, TypeError, RuntimeError):  # Another thread may be changing it.
+            continue
+    return found
+
+
+def _slot_may_name(slot: Any, item: object, names: set[str]) -> bool:
+    with suppress(AttributeError, TypeError):
+        return _may_name(slot.__get__(item), names)
+    return False
+
+
+def _may_name(value: Any, names: set[str]) -> bool:
+    """Return whether a value is one of these names, or could be metadata that holds one."""
+    cls = type(value)
+    if cls is str:
+        return _is_among(value, names)
+    if cls is dict:
+        return _is_among(value.get("name"), names)
+    return value is not None and cls not in (list, tuple, int, bool, FunctionType, MethodType)
+
+
+def _is_among(name: object, names: set[str]) -> bool:
+    return type(name) is str and len(name) <= _MAX_NAME_LENGTH and _normalised(name) in names
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _normalised(name: str) -> str:
+    """Frameworks turn a name such as "Get Order" into one that the provider accepts."""
+    return _NOT_ALPHANUMERIC.sub("", name).lower()
+
+
+def _add_holder(match: Match, holder: object, schema: WantedTool | None) -> None:
+    name = match.tool.name
+    classes = {
+        (heap.module_of(base).partition(".")[0], heap.class_name(base))
+        for base in heap.bases_of(type(holder))
+    }
+    for entry in frameworks.DESCRIPTIONS:
+        if (entry.package, entry.name) in classes:
+            condition = entry.condition
+            match.is_description |= (
+                not condition or heap.attributes_of(holder).get(condition[0]) == condition[1]
+            )
+            return
+    bodies = bodies_of(holder, name, schema)
+    is_control = any(name in frameworks.CONTROL_TOOLS.get(package, ()) for package, _ in classes)
+    if is_control and not any(body.is_users for body in bodies):
+        match.is_description = True
+        return
+    match.bodies += [body for body in bodies if schema is None or body.signature.could_accept(schema)]
+
+
+def _registered(registry: dict[Any, Any], tool: WantedTool) -> list[Body]:
+    """Return the functions that a dict holds under the tool's name. It may be a module's or a class's."""
+    value = dict.get(registry, tool.name)
+    if value is None or (type(value) is not FunctionType and tool_name(value) is not None):
+        return []
+    is_namespace = dict.__contains__(registry, "__doc__") or dict.__contains__(registry, "__module__")
+    path = dict.get(registry, "__file__")
+    if type(value) in (tuple, list):
+        bodies = [body for item in value[:4] for body in tool_objects.bodies_of_callable(item)][:1]
+    elif callable(value):
+        bodies = tool_objects.bodies_of_callable(value)
+    else:
+        bodies = [] if is_namespace else bodies_of(value, tool.name, tool)
+    if is_namespace and not (type(path) is str and heap.origin_of_path(path) == "user"):
+        return [body for body in bodies if body.is_users and body.signature.accepts(tool)]
+    return [body for body in bodies if _is_plausible_entry(body, tool, is_namespace)]
+
+
+def _is_plausible_entry(body: Body, tool: WantedTool, is_namespace: bool) -> bool:
+    if not body.is_users:
+        return body.signature.equals(tool)
+    return body.signature.accepts(tool) if is_namespace else body.signature.could_accept(tool)
+
+
+def _is_adapter(body: Body, name: str) -> bool:
+    code = original_code(body.function)
+    return code.co_name == "<lambda>" and name in (*code.co_names, *code.co_freevars)
+
+
+def _is_own_method(cls: type, body: Body) -> bool:
+    return body.function.__name__ in heap.class_vars(cls)
+
+
+def _is_only_candidate_in(modules: set[str], body: Body, stronger: Sequence[Body]) -> bool:
+    module = body.function.__module__
+    return module in modules and all(other.function.__module__ != module for other in stronger)
