@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.core.exchange import Json
-from harness.core.plain import MASK
 from harness.core.placeholders import PLACEHOLDER
+from harness.core.plain import MASK
 from harness.taps import compat
 from harness.taps.compat import derives_from
 

@@ -127,7 +127,11 @@ class Search:
         return found
 
     def _add_functions(
-        self, match: Match, functions: list[FunctionType], registries: list[dict[Any, Any]], recorded: Sequence[str]
+        self,
+        match: Match,
+        functions: list[FunctionType],
+        registries: list[dict[Any, Any]],
+        recorded: Sequence[str],
     ) -> None:
         tool = match.tool
         named = [body for body in map(unwrap, functions) if body is not None]

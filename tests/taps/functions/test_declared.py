@@ -65,11 +65,11 @@ def test_overrides_and_closures_from_the_same_factory_are_the_tool(tape, declare
 
 def test_everything_is_restored_and_a_closure_from_a_run_works_in_the_next(tape):
     before, made = build.__code__, []
-    tape.record(lambda: made.append(build("kept")), effects=[EARLIER])
+    tape.record(lambda: (made.append(build("kept")), EARLIER("A3")), effects=[EARLIER])
     assert build.__code__ is before and "__init_subclass__" not in vars(Gateway)
     made[0]("outside")
     tape.round_trip(lambda: made[0]("inside"), effects=[EARLIER])
-    assert PAID == [("kept", "outside"), ("kept", "inside")]
+    assert PAID[1:] == [("kept", "outside"), ("kept", "inside")]
 
 
 def test_other_wrappers_of_one_decorator_are_not_the_tool(tape):

@@ -47,8 +47,13 @@ class Bench:
 
     def agent(self, dispatch):
         """Return an agent that runs each call with `dispatch(name, arguments)`, and returns the results."""
-        schemas = {name: {"properties": dict.fromkeys(given, {}), "required": [*given]} for name, given in self.calls}
-        tools = [{"type": "function", "function": {"name": name, "parameters": schemas[name]}} for name in schemas]
+        schemas = {
+            name: {"properties": {key: {} for key in given}, "required": [*given]}
+            for name, given in self.calls
+        }
+        tools = [
+            {"type": "function", "function": {"name": name, "parameters": schemas[name]}} for name in schemas
+        ]
 
         def loop():
             messages, results = [{"role": "user", "content": "Go."}], []
@@ -60,7 +65,10 @@ class Bench:
                 [call] = message["tool_calls"]
                 result = dispatch(call["function"]["name"], json.loads(call["function"]["arguments"]))
                 results.append(result if isinstance(result, str | list) else "something else")
-                messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": str(results[-1])}]
+                messages += [
+                    message,
+                    {"role": "tool", "tool_call_id": call["id"], "content": str(results[-1])},
+                ]
 
         return loop
 
@@ -73,7 +81,11 @@ class Bench:
         replayed = self._tape.replay(agent, **options)
         assert (self.lines, replayed.output) == (lines, recorded.output)
         self.run = replayed
-        return [(entry.target, entry.request.arguments) for entry in replayed.journal.entries if entry.kind == "function"]
+        return [
+            (entry.target, entry.request.arguments)
+            for entry in replayed.exchanges
+            if entry.kind == "function"
+        ]
 
 
 @pytest.fixture
@@ -410,7 +422,7 @@ def test_a_tool_that_reaches_outside_must_return_data(bench, labels):
             bench.write(label)
         return threading.Lock() if label == labels[0] else "data"
 
-    with pytest.raises(harness.HarnessError, match="open_till returns cannot be stored"):
+    with pytest.raises(harness.CheckFailed, match="open_till returns cannot be stored"):
         calls = [("open_till", {"label": label}) for label in labels]
         bench.round_trip(lambda name, arguments: open_till(**arguments), *calls)
 
@@ -422,8 +434,10 @@ def test_work_that_a_plain_function_puts_off_is_watched(bench):
     def postpone(label):
         return later(label)
 
-    with pytest.raises(harness.HarnessError, match="Declare the `async def` function"):
-        bench.round_trip(lambda name, arguments: asyncio.run(postpone(**arguments)), ("postpone", {"label": "a"}))
+    with pytest.raises(harness.CheckFailed, match="Declare the `async def` function"):
+        bench.round_trip(
+            lambda name, arguments: asyncio.run(postpone(**arguments)), ("postpone", {"label": "a"})
+        )
 
 
 def test_a_declared_function_is_not_discovered_again(bench):
@@ -431,5 +445,7 @@ def test_a_declared_function_is_not_discovered_again(bench):
         return bench.write(order_id)
 
     tools = {"pay_back": settle}
-    calls = bench.round_trip(lambda name, arguments: tools[name](**arguments), ("pay_back", ORDER), effects=[settle])
+    calls = bench.round_trip(
+        lambda name, arguments: tools[name](**arguments), ("pay_back", ORDER), effects=[settle]
+    )
     assert calls == [("settle", ORDER)]
