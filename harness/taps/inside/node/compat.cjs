@@ -35,7 +35,40 @@ function isFromHttpAgent(options) {
   return "_agentKey" in options || "_defaultAgent" in options || /node:_http_/.test(new Error().stack);
 }
 
+// Returns whether this is the thread on which Node runs the hooks of `module.register`. It gets the preload too.
+function isLoaderThread() {
+  const { isInternalThread, isMainThread, parentPort } = require("node:worker_threads");
+  return isInternalThread ?? (!isMainThread && parentPort === null);
+}
+
+// Returns whether to use `module.registerHooks`. In earlier versions it breaks loaders such as tsx.
+function hasSoundSynchronousHooks() {
+  const [major, minor] = process.versions.node.split(".").map(Number);
+  return major > 25 || (major === 25 && minor >= 2) || (major === 24 && minor >= 12);
+}
+
+// Passes the source of each file that `require` loads through `edit(file, source)`.
+// If this name changes, tools go undiscovered and their replay fails, so it needs no probe.
+function editCommonJs(edit) {
+  const { prototype } = require("node:module");
+  const compile = prototype._compile;
+  prototype._compile = function _compile(source, file, ...rest) {
+    return compile.call(this, edit(file, source), file, ...rest);
+  };
+}
+
+// Returns whether a stack frame is Node's own code for importing a module.
+const isModuleLoader = (frame) => / node:internal\/(modules|source_map)\//.test(frame);
+
+// Returns whether node:sqlite, which uses files from C++, is in use. If Node no longer says, it is assumed to be.
+const hasLoadedSqlite = () => process.moduleLoadList?.includes("NativeModule sqlite") ?? true;
+
 module.exports = {
+  editCommonJs,
+  hasLoadedSqlite,
+  hasSoundSynchronousHooks,
+  isLoaderThread,
+  isModuleLoader,
   timerProblem,
   timerStart,
   timerDuration,

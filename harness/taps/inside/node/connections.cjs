@@ -3,65 +3,120 @@
 // Only the socket changes, so a client keeps its URLs, its timeouts and its own errors.
 "use strict";
 
+const diagnostics = require("node:diagnostics_channel");
+const fs = require("node:fs");
+const http = require("node:http");
 const net = require("node:net");
+const path = require("node:path");
 const tls = require("node:tls");
 const compat = require("./compat.cjs");
+const hosts = require("./hosts.cjs");
+const { intercept } = require("./scope.cjs");
 
 const UNDICI_BUFFER = 64 * 1024;
+// A connection to the proxy itself, to another process of the run, and to a host that may be reached.
+const UNCHANGED = ["proxy", "inside", "direct"];
+const PARENT_HEADER = "harness-parent";
+const { appendFileSync, existsSync, readFileSync } = fs;
 
-module.exports = (settings, proxy) => {
-  const direct = new Set();
+module.exports = (settings, proxy, scope) => {
+  // The open connections that no tap records, each with its address.
+  const direct = new Map();
   const realTlsConnect = tls.connect;
+  const ownSockets = path.join(process.env.HARNESS_SCRATCH ?? require("node:os").tmpdir(), `node-sockets-${settings.port}`);
 
-  // Returns "tunnel", "refuse", "proxy" for a connection to the proxy itself, or "direct" to leave it unchanged.
-  function routeOf(options) {
+  // Returns "tunnel", the error with which to refuse the connection, or one of `UNCHANGED`.
+  function routeOf(options, canTunnel) {
     const { host, port } = addressOf(options);
-    if (options.path || options.socket || !port) return "direct"; // A Unix socket, or one that is open.
-    if (canonical(host) === "localhost" && port === settings.port) return "proxy";
-    if (isHttp(options)) return "tunnel";
-    return settings.unguarded || settings.live.some((pattern) => matches(pattern, host, port)) ? "direct" : "refuse";
+    if (options.socket || port === undefined) return "direct"; // It is open already, or Node will reject it.
+    if (port === null && !leadsOutside(host)) return "inside";
+    if (hosts.canonical(host) === "localhost" && port === settings.port) return "proxy";
+    if (port !== null && canTunnel && isHttp(options)) return "tunnel";
+    const decide = (...words) => hosts.decide(settings, scope, host, port, ...words) ?? "direct";
+    if (port === null) return decide("connect to the Unix socket");
+    const action = /http2/.test(new Error().stack) ? "speak HTTP/2 or gRPC to" : "open a connection that is not HTTP to";
+    return decide(action, "Have the client use HTTP/1.1, connect inside a tool");
   }
 
-  function divert(socket, route, options, scheme) {
-    const { host, port } = addressOf(options);
-    const target = `${host.includes(":") ? `[${host}]` : host}:${port}`;
-    if (route === "tunnel") return proxy.tunnel(socket, target, scheme);
-    const what = /http2/.test(new Error().stack) ? "speak HTTP/2 or gRPC to" : "open a connection that is not HTTP to";
-    const message =
-      `Node tried to ${what} ${target}, which the harness can neither record nor replay. ` +
-      `Have the client use HTTP/1.1, or list "${target}" under \`live\`.`;
-    socket.connecting = true; // Writes wait, as they would for a real connection.
-    const fail = (text) => socket.destroy(Object.assign(new Error(text), { code: "ECONNREFUSED" }));
-    if (settings.ignore?.some((pattern) => matches(pattern, host, port))) {
-      process.nextTick(fail, `${target} is listed under \`ignore\`, so nothing is sent.`);
-    } else {
-      proxy.ask({ op: "refuse", message }, { keepAlive: true }).then(() => fail(message));
+  // A runner such as tsx talks to its own child over a Unix socket, and tries to even if it has no parent.
+  function leadsOutside(socketPath) {
+    return scope.runOwn(() => {
+      if (existsSync(ownSockets) && readFileSync(ownSockets, "utf8").split("\n").includes(socketPath)) return false;
+      return socketPath.startsWith("\0") || process.platform === "win32" || existsSync(socketPath);
+    });
+  }
+
+  intercept(net.Server.prototype, "listen", (listen, args, server) => {
+    const error = scope.touch("listen on a socket", "used a socket");
+    if (error) throw error;
+    const { host, port } = addressOf(normalizeArgs(args)[0]);
+    if (port === null && existsSync(path.dirname(ownSockets))) {
+      server.prependOnceListener("listening", () => scope.runOwn(() => appendFileSync(ownSockets, `${host}\n`)));
     }
+    return listen();
+  });
+
+  function divert(socket, route, options, headers) {
+    const { host, port } = addressOf(options);
+    if (route === "tunnel") return proxy.tunnel(socket, hosts.authority(host, port), headers);
+    socket.connecting = true; // Writes wait, as they would for a real connection.
+    setImmediate(() => socket.destroy(route));
     return socket;
   }
 
   net.Socket.prototype.connect = function connect(...args) {
     const [options, callback] = Array.isArray(args[0]) ? args[0] : normalizeArgs(args);
-    const route = routeOf(options);
-    if (route === "direct" && !direct.has(this)) direct.add(this.once("close", () => direct.delete(this)));
-    if (route === "direct" || route === "proxy") return proxy.realConnect.apply(this, args);
-    if (callback) this.once("connect", callback);
     // A socket that was made for TLS cannot send the tunnel's plain-text CONNECT request.
-    return divert(this, this instanceof tls.TLSSocket ? "refuse" : route, options);
+    const route = routeOf(options, !(this instanceof tls.TLSSocket));
+    proxy.hasSentHttp ||= route === "tunnel" || route === "proxy";
+    if (route === "direct") track(this, addressOf(options));
+    if (UNCHANGED.includes(route)) return proxy.realConnect.apply(this, args);
+    if (callback) this.once("connect", callback);
+    return divert(this, route, options);
   };
 
   tls.connect = function connect(...args) {
     const [first, callback] = normalizeArgs(args);
     const options = Object.assign({}, first, ...args.slice(1, 3).filter((arg) => typeof arg === "object"));
-    const route = routeOf(options);
-    if (route === "direct" || route === "proxy") return realTlsConnect.apply(this, args);
+    const route = routeOf(options, true);
+    proxy.hasSentHttp ||= route === "tunnel";
+    if (UNCHANGED.includes(route)) {
+      const secure = realTlsConnect.apply(this, args);
+      if (direct.has(options.socket)) track(secure, direct.get(options.socket));
+      return secure;
+    }
     const socket = poseAsTls(new net.Socket({ signal: options.signal }), options);
     if (callback) socket.once("secureConnect", callback);
     if (options.timeout) socket.setTimeout(options.timeout);
-    return divert(socket, route, options, "https");
+    return divert(socket, route, options, { "harness-scheme": "https" });
   };
 
-  require("node:module").syncBuiltinESMExports();
+  // A connection may stay in a pool, from which another tool takes it, so each use is checked too.
+  function track(socket, address) {
+    if (!direct.has(socket)) socket.once("close", () => direct.delete(socket));
+    direct.set(socket, address);
+  }
+
+  for (const method of ["write", "end"]) {
+    intercept(net.Socket.prototype, method, (write, [data], socket) => {
+      const address = direct.get(socket);
+      if (address?.port === undefined || !data || scope.current() === undefined) return write();
+      const error = hosts.decide(settings, scope, address.host, address.port, "use a connection to");
+      if (error) throw error;
+      return write();
+    });
+  }
+
+  // Connections are shared between tools, so each request names the tool call that it is made in.
+  const parentOfRequest = () => (scope.current() === undefined ? null : scope.parent());
+  diagnostics.subscribe("undici:request:create", ({ request }) => {
+    if (parentOfRequest() !== null) request.addHeader(PARENT_HEADER, String(parentOfRequest()));
+  });
+  intercept(http.Agent.prototype, "addRequest", (add, [request, options]) => {
+    if (parentOfRequest() !== null && !request.headersSent && !options.socketPath) request.setHeader(PARENT_HEADER, parentOfRequest());
+    return add();
+  });
+
   return { direct };
 };
 
@@ -99,19 +154,8 @@ function normalizeArgs(args) {
   return [typeof second === "string" ? { port: first, host: second } : { port: first }, callback];
 }
 
+// A Unix socket has its path as `host`, and null as `port`.
 function addressOf(options) {
-  return { host: String(options.host || "localhost").replace(/^\[|\]$/g, ""), port: Number(options.port) };
-}
-
-function canonical(host) {
-  const name = host.toLowerCase().replace(/^\[|\]$|\.$/g, "");
-  return name === "127.0.0.1" || name === "::1" ? "localhost" : name;
-}
-
-// Takes the same patterns as hosts.py: "host", "host:port", "*.example.com" or "[::1]:5432".
-function matches(pattern, host, port) {
-  const [, name, wantedPort] = /^([^:]*|\[.*\]):(\d+)$/.exec(pattern) ?? [null, pattern];
-  if (wantedPort && Number(wantedPort) !== port) return false;
-  const wanted = canonical(name);
-  return wanted.startsWith("*.") ? canonical(host).endsWith(wanted.slice(1)) : canonical(host) === wanted;
+  if (options.path) return { host: options.path.startsWith("\0") ? options.path : path.resolve(options.path), port: null };
+  return { host: String(options.host || "localhost").replace(/^\[|\]$/g, ""), port: Number(options.port) || undefined };
 }
