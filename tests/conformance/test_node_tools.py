@@ -1,7 +1,9 @@
 """The tools and MCP servers of Node agents, on the real npm packages."""
 
 import json
+import os
 import socket
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -61,8 +63,12 @@ def tools_of(bodies):
     return "{" + ", ".join(f"{name}: {body}" for name, body in bodies.items()) + "}"
 
 
+def lines_of(tape, kind):
+    return [line for line in map(json.loads, tape.path.read_text().splitlines()) if line["type"] == kind]
+
+
 def touches_in(tape):
-    header = json.loads(tape.path.read_text().splitlines()[0])
+    (header,) = lines_of(tape, "cassette")
     return {tool["name"]: tool.get("touches") for tool in header["tools"]}
 
 
@@ -107,7 +113,7 @@ WAYS_OUT = {
     "shell": """() => void require('child_process').execSync('echo shell >> "$EFFECTS"')""",
     "spawn": """() => require('util').promisify(require('child_process').exec)('echo spawn >> "$EFFECTS"')""",
     "worker": """() => require('events').once(new (require('worker_threads').Worker)(
-        "fs.appendFileSync(process.env.EFFECTS, 'worker ')", { eval: true }), 'exit')""",
+        "require('fs').appendFileSync(process.env.EFFECTS, 'worker ')", { eval: true }), 'exit')""",
 }
 
 
@@ -116,15 +122,18 @@ def test_each_way_out_is_noticed_and_parallel_calls_keep_their_order(tape, shop)
     tape.round_trip(shop.agent(tools_of(WAYS_OUT)))
     assert sorted(shop.effects) == sorted(WAYS_OUT)
     assert all(touches_in(tape).values())
-    steps = [json.loads(line) for line in tape.path.read_text().splitlines()]
-    called = [step["request"]["name"] for step in steps if step.get("kind") == "function"]
+    called = [step["request"]["function"] for step in lines_of(tape, "function")]
     assert called == [f"node:{name}" for name in WAYS_OUT]
 
 
 def test_each_way_out_is_blocked_if_it_is_new(tape, shop):
     shop.script = [list(WAYS_OUT)]
     tape.record(shop.agent(tools_of(dict.fromkeys(WAYS_OUT, "() => 1"))))
-    assert "That was blocked" in failure_of(lambda: tape.replay(shop.agent(tools_of(WAYS_OUT))))
+    swallowing = {
+        name: f"async () => {{ try {{ for await (const _ of await ({body})()); }} catch {{}} return 1 }}"
+        for name, body in WAYS_OUT.items()
+    }
+    assert "That was blocked" in failure_of(lambda: tape.replay(shop.agent(tools_of(swallowing))))
     assert shop.effects == []
 
 
@@ -158,9 +167,8 @@ def test_http_calls_are_the_children_of_their_tool_on_a_shared_connection(tape, 
     }
     shop.script = [[name] for name in tools]
     tape.round_trip(shop.agent(tools_of(tools)))
-    steps = [json.loads(line) for line in tape.path.read_text().splitlines()]
-    assert [step["parent"] for step in steps if step.get("kind") == "http"] == [1, 4, 7]
-    assert all(step.get("parent") is None for step in steps if step.get("kind") == "model")
+    assert [step["parent"] for step in lines_of(tape, "http")] == [1, 4, 7]
+    assert all(step.get("parent") is None for step in lines_of(tape, "model"))
     assert touches_in(tape) == {"fetches": None, "gets": None, "both": "wrote a file"}
     assert (len(shop.payments), shop.effects) == (3, ["both"])
     assert not any("harness-parent" in map(str.lower, seen.headers) for seen in shop.payments)
@@ -203,8 +211,6 @@ def test_values_and_errors_survive_being_stored():
         value.push(value);
         assert.throws(() => values.encode(value), /contains itself/);
     """
-    import subprocess
-
     subprocess.run([node(), "-e", code], check=True)
 
 
@@ -224,7 +230,9 @@ def test_a_tool_that_nothing_intercepts_ends_the_replay_before_it_runs(tape, sho
 
 
 def test_a_tool_that_nothing_intercepts_cannot_hide_behind_its_http_call(tape, shop):
-    tools = "{ async refund() { await fetch('SHOP/refund', { method: 'POST' }); effect('refund'); return 1 } }"
+    tools = (
+        "{ async refund() { await fetch('SHOP/refund', { method: 'POST' }); effect('refund'); return 1 } }"
+    )
     agent = shop.agent(tools, "handWritten")
     tape.record(agent)
     assert "nothing intercepts" in failure_of(lambda: tape.replay(agent))
@@ -233,19 +241,26 @@ def test_a_tool_that_nothing_intercepts_cannot_hide_behind_its_http_call(tape, s
 
 @pytest.mark.parametrize(
     ("framework", "style"),
-    [("mcpSdk", "require"), ("mcpAi", "import"), ("mcpOpenaiAgents", "import"), ("mcpHandWritten", "require")],
+    [
+        ("mcpSdk", "require"),
+        ("mcpAi", "import"),
+        ("mcpOpenaiAgents", "import"),
+        ("mcpHandWritten", "require"),
+    ],
 )
 def test_a_stdio_mcp_server_is_replayed_and_not_started(tape, shop, framework, style):
-    run = tape.round_trip(shop.agent("{}", framework, style))
+    agent = shop.agent("{}", framework, style)
+    tape.record(agent)
+    recorded = shop.effects  # A client may start its server twice, to learn its version first.
+    assert recorded[-2:] == ["start", "refund"]
+    run = tape.replay(agent)
     assert "refunded A3" in run.output
-    assert shop.effects == ["start", "refund"]
+    assert shop.effects == recorded
     run.expect.called("refund", times=1)
-    assert '"function"' not in [json.dumps(json.loads(line).get("kind")) for line in tape.path.open()]
+    assert lines_of(tape, "function") == []
 
 
 def test_a_whole_sweep_runs_no_tool(tmp_path, shop):
-    import os
-
     project = Project(tmp_path / "project")
     agent = shop.agent()
     project.env |= {name: os.environ[name] for name in ("OPENAI_BASE_URL", "EFFECTS", "TOOLS")}
@@ -270,7 +285,7 @@ def test_udp_is_refused_and_a_tool_may_record_it(tape, shop):
             statsd.recv(99)
 
 
-def test_a_unix_socket_is_refused_unless_it_belongs_to_the_run(tape):
+def test_a_unix_socket_is_refused_unless_it_belongs_to_the_run(tape, shop):
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as database:
         outside, own = (json.dumps(str(Path(folder, name))) for name in ("outside", "own"))
         database.bind(json.loads(outside))
@@ -282,6 +297,7 @@ def test_a_unix_socket_is_refused_unless_it_belongs_to_the_run(tape):
             database.accept()
         child = json.dumps(f"net.connect({own}).pipe(process.stdout)")
         code = f"""
+            fetch('{shop.server.url}');
             const server = net.createServer((peer) => (peer.end('hello'), server.close())).listen({own}, () =>
                 child_process.spawn(process.execPath, ['-e', {child}], {{ stdio: 'inherit' }}));
         """

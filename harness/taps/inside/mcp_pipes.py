@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .control import open_tunnel
-from .processes import BOOT, PASS_ON_VARIABLE, RUN_VARIABLE
+from .processes import BOOT, PASS_ON_VARIABLE, RUN_VARIABLE, UNGUARDED_VARIABLE
 from .scope import start_own_thread
 
 if TYPE_CHECKING:
@@ -162,4 +162,5 @@ def _without_hooks(environment: Mapping[str, str], originals: Mapping[str, str])
         result.pop("NODE_OPTIONS", None)
         if "NODE_OPTIONS" in originals:
             result["NODE_OPTIONS"] = originals["NODE_OPTIONS"]
+    result[UNGUARDED_VARIABLE] = "1"
     return result

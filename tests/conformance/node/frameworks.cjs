@@ -17,7 +17,8 @@ async function openaiAgents(load, tools, extend = () => ({})) {
   const sdk = await load("@openai/agents");
   sdk.setTracingDisabled(true);
   sdk.setOpenAIAPI("chat_completions");
-  const defined = Object.entries(tools).map(([name, execute]) => sdk.tool({ name, description: name, parameters: parameters(), execute }));
+  const common = { description: "A tool", parameters: parameters(), errorFunction: (_, error) => String(error) };
+  const defined = Object.entries(tools).map(([name, execute]) => sdk.tool({ ...common, name, execute }));
   const agent = new sdk.Agent({ name: "clerk", model: "scripted", tools: defined, ...(await extend(sdk, defined)) });
   return (await sdk.run(agent, PROMPT)).finalOutput;
 }
