@@ -2,6 +2,7 @@
 
 The base:
 - `scope` tracks which run the executing code belongs to, and `threads` carries that into new threads.
+  `handovers` carries it along with the work that is given to a shared thread.
 - `patches` changes other modules for as long as a run needs it, and `swap` replaces a function's code.
 - `audit` shares one audit hook, and `compat` holds every use of another project's private names.
 

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import Context, ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -48,6 +48,7 @@ class Owner:
         self.watch: Any = None
         """The settings for `write_hooks`, if the run watches any state."""
         self._releases: list[Callable[[], None]] = []
+        self._holds: set[object] = set()
         self._lock = threading.RLock()
         self.pid = os.getpid()
         """The process in which this object was made."""
@@ -117,11 +118,23 @@ class Owner:
         with self._lock:
             if job is not None:
                 self.jobs.discard(job)
-            if not self.closed or self.jobs:
+            if not self.closed or self.jobs or self._holds:
                 return
             releases, self._releases = self._releases, []
         for release in reversed(releases):
             release()
+
+    def hold(self) -> Callable[[], None]:
+        """Keep the hooks for work on a thread that is not the run's. Return a function that lets them go."""
+        token = object()
+        with self._lock:
+            self._holds.add(token)
+
+        def release() -> None:
+            self._holds.discard(token)
+            self.end(None)
+
+        return release
 
     def working(self) -> list[Job]:
         """Return the jobs that have begun and not ended."""
@@ -148,6 +161,9 @@ class Scope(NamedTuple):
 OUTSIDE = Scope(None, unguarded=True)
 """The scope of the harness's own work, which no hook touches."""
 
+_NO_RUN = Scope(None)
+"""Marks the context of work that came from code with no scope. See `disown`."""
+
 _open_owners: list[Owner] = []
 _owners: WeakSet[Owner] = WeakSet()
 _INSTALLED_NAME = "harness.taps.inside.scope"
@@ -159,7 +175,20 @@ def inherited() -> Scope | None:
     """Return the scope that this task or thread was given by the code that started it."""
     if __name__ != _INSTALLED_NAME and _inner_harness_is_active():
         return OUTSIDE
-    return _context.get() or getattr(_local, "scope", None)
+    scope = _context.get()
+    if scope is not None and scope is not _NO_RUN:
+        return scope
+    own: Scope | None = getattr(_local, "scope", None)
+    if scope is _NO_RUN and own is not None and own.owner is not None and own.owner.closed:
+        return None
+    return own
+
+
+def disown(context: Context) -> None:
+    """Mark work as coming from outside any run, so that it is not a late call of its thread's run."""
+    if context.get(_context) is None:
+        with suppress(RuntimeError):  # The context is in use.
+            context.run(_context.set, _NO_RUN)
 
 
 def scope_in(context: Context) -> Scope | None:
@@ -211,12 +240,38 @@ def doing(scope: Scope, job: Job) -> Iterator[None]:
     before = getattr(_local, "scope", None), current_job()
     _assign_thread(scope, job)
     try:
-        with entered(scope), scope.monitor.watching_thread() if scope.monitor else nullcontext():
+        with entered(scope), _watched(scope):
             yield
     finally:
         _local.scope, _local.job = before
         if scope.owner is not None:
             scope.owner.end(job)
+
+
+@contextmanager
+def borrowed(scope: Scope | None) -> Iterator[None]:
+    """Lend this thread to a scope, or to none, whichever run started it. It does not become a job."""
+    before = getattr(_local, "scope", None), current_job()
+    ident = threading.get_ident()
+    _local.scope = scope
+    if scope is None or before[1] is None or before[1][0] is not scope.owner:
+        _local.job = None
+    context_before = _context.get()
+    _context.set(scope)
+    try:
+        with _watched(scope):
+            yield
+    finally:
+        if threading.get_ident() == ident:  # If the thread exits in the block, another may finalize it.
+            _context.set(context_before)
+            _local.scope, _local.job = before
+
+
+def _watched(scope: Scope | None) -> AbstractContextManager[None]:
+    if scope is None or scope.monitor is None:
+        return nullcontext()
+    watching: AbstractContextManager[None] = scope.monitor.watching_thread()
+    return watching
 
 
 def adopt_job(scope: Scope, job: Job) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from . import handovers
 from .compat import cpython
 from .patches import Patches
 from .scope import Job, RunEnded, doing, entered, inherited
@@ -21,6 +22,7 @@ def install(patches: Patches) -> None:
     """Make each thread and pool task that the agent starts a job of its run."""
     cpython.probe_threads()
     _follow_threads(patches)
+    handovers.install(patches)
     patches.when_imported("concurrent.futures.thread", lambda module: _follow_pools(patches, module))
 
 
@@ -33,7 +35,7 @@ def _follow_threads(patches: Patches) -> None:
         if scope is None or thread.ident is not None:
             return real_start(thread)
         # A pool's worker outlives the run that happened to start it, so its tasks are followed instead.
-        if scope.owner is None or cpython.is_pool_worker(thread):
+        if scope.owner is None or cpython.is_pool_worker(thread) or handovers.is_anyio_worker(thread):
             return _start_unfollowed(real_start, thread)
         job = Job(thread.name, thread)
         real_run = thread.run
@@ -90,4 +92,13 @@ def _follow_pools(patches: Patches, module: Any) -> None:
         future.add_done_callback(lambda _: owner.end(job))  # A cancelled task never runs.
         return future
 
+    def follow_missed(pool: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Follow a task that came through a reference to `submit` which was taken before the run."""
+        scope = inherited()
+        is_followed = getattr(function, "__module__", None) == __name__
+        if scope is None or is_followed or cpython.is_interpreter_pool(pool):
+            return function
+        return handovers.bound_to(scope, function)
+
     patches.set(module.ThreadPoolExecutor, "submit", submit)
+    cpython.wrap_pool_tasks(patches, module, follow_missed)

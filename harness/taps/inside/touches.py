@@ -90,7 +90,8 @@ class Monitor:
         try:
             yield
         finally:
-            profiler.settle(self)
+            if profiler is profiling.current_profiler():
+                profiler.settle(self)
             profiling.stop(profiler)
 
     def __enter__(self) -> None:

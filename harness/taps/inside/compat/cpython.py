@@ -111,6 +111,53 @@ def probe_threads() -> None:
     require_used(PYTHON, threading.Thread, ("_target",), _FOR_THREADS)
 
 
+def wrap_queue(
+    patches: Patches,
+    queue_class: Any,
+    before_put: Callable[[Any, Any], Any],
+    before_get: Callable[[Any, FrameType | None], None],
+    after_get: Callable[[Any, Any, FrameType | None], None],
+) -> None:
+    """Hook a queue's storage methods, which run under its lock. The frames are those that call `get`.
+
+    Unlike a patch of `get`, this reaches a thread that is waiting in it already.
+    """
+    real_put, real_get, real_size = (
+        require(PYTHON, queue_class, name, _FOR_THREADS) for name in ("_put", "_get", "_qsize")
+    )
+
+    def get(queue: Any) -> Any:
+        value = real_get(queue)
+        after_get(queue, value, sys._getframe(1).f_back)
+        return value
+
+    def size(queue: Any) -> Any:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == QUEUE_GET[1]:
+            before_get(queue, caller.f_back)
+        return real_size(queue)
+
+    patches.set(queue_class, "_put", lambda queue, value: real_put(queue, before_put(queue, value)))
+    patches.set(queue_class, "_get", get)
+    patches.set(queue_class, "_qsize", size)
+
+
+def wrap_pool_tasks(patches: Patches, module: Any, wrap: Callable[[Any, Any], Any]) -> None:
+    """Make every thread pool run `wrap(pool, function)` in place of a function that is submitted to it."""
+    item_class = require(PYTHON, module, "_WorkItem", _FOR_THREADS)
+    real_init = item_class.__init__
+
+    def init(item: Any, future: Any, task: Any, *rest: Any) -> None:
+        pool = sys._getframe(1).f_locals.get("self")
+        if callable(task):
+            task = wrap(pool, task)
+        elif type(task) is tuple:  # From Python 3.14 on, the function and its arguments come together.
+            task = (wrap(pool, task[0]), *task[1:])
+        real_init(item, future, task, *rest)
+
+    patches.set(item_class, "__init__", init)
+
+
 def probe_thread_pools(module: Any) -> None:
     """Check what `is_pool_worker` needs of `concurrent.futures.thread`."""
     require(PYTHON, module, POOL_WORKER[1], _FOR_THREADS)
@@ -201,6 +248,11 @@ def running_loop() -> Any:
         return events.get_running_loop()  # The public function is slower, as it raises if there is no loop.
     except (AttributeError, RuntimeError):
         return None
+
+
+def loop_thread_ident(loop: Any) -> int | None:
+    """Return the ident of the thread that is running a loop, or None if it is not known."""
+    return getattr(loop, "_thread_id", None)
 
 
 def timer_heap(loop: Any) -> list[Any]:

@@ -49,3 +49,5 @@ class IoCounters:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)
+
+    __del__ = close  # A worker thread may exit in the middle of a tool's work.

@@ -14,7 +14,8 @@ from .calls import judge_file
 from .events import CALLED_C
 from .origins import active_monitor, report
 
-_POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
+POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
+"""The methods that give a `multiprocessing` pool work."""
 _TO_PROCESS = "handed work to another process"
 
 
@@ -32,7 +33,7 @@ def install_while_monitoring(patches: Patches) -> None:
         for name in ("Queue", "JoinableQueue"):
             _check_before(patches, getattr(module, name, None), "put", _on_other_process)
     if module := sys.modules.get("multiprocessing.pool"):
-        for name in _POOL_METHODS:
+        for name in POOL_METHODS:
             _check_before(patches, getattr(module, "Pool", None), name, _on_pool)
 
 
