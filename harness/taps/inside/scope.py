@@ -45,6 +45,8 @@ class Owner:
         self.replayed: set[str] = set()
         """The declared functions that are not `live`, as `module:qualified.name`."""
         self.clock: Any = None
+        self.kernel_guard: Any = None
+        """The `KernelGuard` that starts the run's child processes. A child inherits it, and so has none."""
         self.watch: Any = None
         """The settings for `write_hooks`, if the run watches any state."""
         self._releases: list[Callable[[], None]] = []
