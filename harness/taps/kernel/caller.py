@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import stat
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -66,6 +67,17 @@ class Caller:
         """Return the number that identifies the call's socket."""
         return os.stat(self._socket_path).st_ino
 
+    def has_socket(self) -> bool:
+        """Return whether the call's descriptor is a socket."""
+        try:
+            return stat.S_ISSOCK(os.stat(self._socket_path).st_mode)
+        except OSError:
+            return False
+
+    def require_access(self) -> None:
+        """Raise `PermissionError` if the system does not let this process read the caller's memory."""
+        self._read(0, 0)
+
     def protocol(self) -> str:
         """Return the kernel's name for the protocol of the call's socket, such as "TCP" or "UDPv6"."""
         return os.getxattr(self._socket_path, "system.sockprotoname").rstrip(b"\0").decode()
@@ -74,11 +86,13 @@ class Caller:
         """Return the socket's flags, such as O_NONBLOCK and O_CLOEXEC."""
         return int(_field(f"{self.folder}/fdinfo/{self.descriptor}", "flags"), 8)
 
+    def is_fast_open(self) -> bool:
+        """Return whether this is a send that also makes a TCP connection."""
+        return bool(self.call.arguments[_FLAGS_POSITION[self.call.name]] & _MSG_FASTOPEN)
+
     def sends_on_connected_stream(self) -> bool:
         """Return whether this is a send whose address, if it has one, the kernel does not use."""
-        if self.call.arguments[_FLAGS_POSITION[self.call.name]] & _MSG_FASTOPEN:
-            return False
-        return self.protocol() in ("TCP", "TCPv6", "UNIX-STREAM")
+        return not self.is_fast_open() and self.protocol() in ("TCP", "TCPv6", "UNIX-STREAM")
 
     def peer(self) -> Peer:
         """Return the address that was given to `connect` or `bind`."""

@@ -6,7 +6,7 @@ The kernel sees only addresses, while `live` lists names. So the harness resolve
 import functools
 import socket
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -91,19 +91,21 @@ class LiveNames:
         """Note a `live` name that a child has looked up. That is how the names behind a "*" become known."""
         self._addresses.setdefault(name, set())
 
-    def names_of(self, address: str) -> Iterator[str]:
-        """Yield the names that have this address. They are resolved again only if the caller keeps asking."""
+    def name_of(self, address: str, is_wanted: Callable[[str], bool]) -> str | None:
+        """Return a wanted name that has this address. If none is known to, they are resolved again."""
         address = canonical(address)
-        yield from (name for name, addresses in self._addresses.items() if address in addresses)
-        for name, addresses in self._addresses.items():
+        wanted = {name: addresses for name, addresses in self._addresses.items() if is_wanted(name)}
+        for name, addresses in wanted.items():
+            if address in addresses:
+                return name
+        for name, addresses in wanted.items():
             with suppress(OSError, UnicodeError):
                 for _ in range(_LOOK_UPS_PER_MISS):
-                    if address in addresses:
-                        break
                     found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
                     addresses.update(canonical(str(entry[4][0])) for entry in found)
-            if address in addresses:
-                yield name
+                    if address in addresses:
+                        return name
+        return None
 
 
 @functools.cache

@@ -12,12 +12,12 @@ from harness.taps.kernel import dns
 from harness.taps.kernel.caller import Caller, Message, Peer, is_localhost
 from harness.taps.kernel.datagrams import Sink
 from harness.taps.kernel.own_servers import OwnServers
-from harness.taps.kernel.seccomp import FOREIGN_CALL, PausedCall
+from harness.taps.kernel.seccomp import AF_NETLINK, FOREIGN_CALL, PausedCall
 
 SWITCH_VARIABLE = "HARNESS_KERNEL_GUARD"
 """The environment variable that turns the guard off, if its value is "off"."""
 
-_AF_NETLINK, _AF_PACKET = 16, 17
+_AF_PACKET = 17
 _WEB_PORTS = (80, 443, 8443)
 _HARMLESS_SOCKETS = (
     # The system's log.
@@ -94,6 +94,9 @@ class Policy:
                 f"Use a 64-bit build, or {_SWITCH_OFF}."
             )
             return errno.EACCES
+        if name == "socket":  # Only for datagrams, and only a process whose sends can be read may have one.
+            caller.require_access()
+            return None
         if name == "connect":
             return self._on_connect(caller)
         if name == "bind":
@@ -101,7 +104,8 @@ class Policy:
         if name == "listen":
             self.own_servers.add(caller.inode())
             return None
-        if caller.sends_on_connected_stream():
+        is_plain_send = name == "sendto" and not caller.call.arguments[4]
+        if (is_plain_send and not self._resolvers) or caller.sends_on_connected_stream():
             return None
         for message in caller.messages(with_payload=caller.protocol().startswith("UDP")):
             if error := self._on_send(caller, message):
@@ -161,7 +165,7 @@ class Policy:
         if self._is_listed(peer):
             self._note_unread_traffic(peer)
             return None
-        if peer.family == _AF_NETLINK or _matches(peer, _HARMLESS_SOCKETS):
+        if peer.family == AF_NETLINK or _matches(peer, _HARMLESS_SOCKETS):
             return None
         if _matches(peer, _RESOLVER_SOCKETS):
             return None if self._is_excused(caller, None) else errno.ENOENT
@@ -193,17 +197,21 @@ class Policy:
     def _after_failure(self, caller: Caller, cause: Exception) -> int | None:
         if not caller.call.is_waiting():
             return errno.EINTR
-        code = cause.errno if isinstance(cause, OSError) else None
-        if code in (errno.ENOENT, errno.ENODATA, errno.EOPNOTSUPP, errno.EIO):
-            # The program passed a bad descriptor or pointer, so the kernel would have refused the call too.
-            return errno.EFAULT if code == errno.EIO else errno.EBADF
-        if caller.call.name in ("bind", "listen") or self._is_excused(caller, "opened a socket"):
-            return None
-        reason = f"of {cause!r}, which is a bug in replay-harness"
+        name = caller.call.name
         if isinstance(cause, PermissionError):
+            if name in ("bind", "listen") or (name.startswith("send") and not _may_name_a_host(caller)):
+                return None  # A sandboxed helper, such as a browser's, talks to its parent with `sendmsg`.
             reason = "the system does not let the harness inspect that process, as with some daemons"
+        elif isinstance(cause, OSError) and cause.errno == errno.EIO:
+            return errno.EFAULT  # The program passed a bad pointer, which the kernel would refuse too.
+        elif name != "socket" and not caller.has_socket():
+            return errno.EBADF
+        else:
+            reason = f"of {cause!r}, which is a bug in replay-harness"
+        if self._is_excused(caller, "opened a socket"):
+            return None
         self._report(
-            f"{clip(caller.program())} made a `{caller.call.name}` call that was blocked unchecked, because "
+            f"{clip(caller.program())} made a `{name}` call that was blocked unchecked, because "
             f"{reason}. Keep the program in the foreground, start it in a tool, or {_SWITCH_OFF}."
         )
         return errno.EACCES
@@ -214,8 +222,9 @@ class Policy:
         return bool(peer.host) and self._owner.is_live(peer.host, peer.port)
 
     def _live_name(self, peer: Peer) -> str | None:
-        names = self.live_names.names_of(peer.host) if peer.is_ip else ()
-        return next((name for name in names if self._owner.is_live(name, peer.port)), None)
+        if not peer.is_ip:
+            return None
+        return self.live_names.name_of(peer.host, lambda name: self._owner.is_live(name, peer.port))
 
     def _note_unread_traffic(self, peer: Peer) -> None:
         """A `live` web server that is reached past the proxy may be a model, whose bill is then unknown."""
@@ -242,6 +251,16 @@ class Policy:
         if not self._is_over and message not in self._reported:
             self._reported.add(message)
             self._owner.refuse(message)
+
+
+def _may_name_a_host(caller: Caller) -> bool:
+    """Return whether a send whose memory cannot be read may go to a peer that has not been checked."""
+    if caller.is_fast_open() or (caller.call.name == "sendto" and caller.call.arguments[4]):
+        return True
+    try:
+        return not caller.protocol().startswith(("UNIX", "TCP", "NETLINK"))
+    except OSError:
+        return False  # It would have been refused a datagram socket.
 
 
 def _matches(peer: Peer, patterns: Sequence[str]) -> bool:

@@ -8,6 +8,7 @@ import ctypes
 import errno
 import functools
 import os
+import socket
 import struct
 from contextlib import suppress
 from typing import NamedTuple
@@ -17,29 +18,22 @@ HANDOVER_FLAGS = 0x4 | 0x80 | 0x800 | 0x4000
 
 They are MSG_DONTROUTE, MSG_EOR, MSG_CONFIRM and MSG_NOSIGNAL, a combination that has no other use.
 """
+AF_NETLINK = 16
 FOREIGN_CALL = "a 32-bit socket call"
 
 
 class _Architecture(NamedTuple):
     audit_id: int
     seccomp: int
-    calls: dict[str, int]
+    numbers: tuple[int, ...]
+    """The number of each of `_CALLS`."""
     socket_calls_32_bit: tuple[int, ...]
 
 
+_CALLS = ("socket", "connect", "bind", "listen", "sendto", "sendmsg", "sendmmsg")
 _ARCHITECTURES = {
-    "x86_64": _Architecture(
-        0xC000003E,
-        317,
-        {"connect": 42, "sendto": 44, "sendmsg": 46, "bind": 49, "listen": 50, "sendmmsg": 307},
-        (102, 359),
-    ),
-    "aarch64": _Architecture(
-        0xC00000B7,
-        277,
-        {"connect": 203, "sendto": 206, "sendmsg": 211, "bind": 200, "listen": 201, "sendmmsg": 269},
-        (281,),
-    ),
+    "x86_64": _Architecture(0xC000003E, 317, (41, 42, 49, 50, 44, 46, 307), (102, 359)),
+    "aarch64": _Architecture(0xC00000B7, 277, (198, 203, 200, 201, 206, 211, 269), (281,)),
 }
 _IO_URING_SETUP = 425
 _X32_BIT = 0x40000000
@@ -49,7 +43,7 @@ _SET_MODE_FILTER = 1
 _SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE_RECV = 4, 8, 32
 _RETURNS = {"allow": 0x7FFF0000, "pause": 0x7FC00000, "missing": 0x00050000 | errno.ENOSYS}
 
-_LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 _NUMBER_OFFSET, _ARCHITECTURE_OFFSET, _ARGUMENTS_OFFSET = 0, 4, 16
 
 _RECEIVE, _SEND, _IS_VALID, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
@@ -128,7 +122,7 @@ def receive(listener: int) -> PausedCall | None:
     call_id, thread, _, number, audit_id, _, *arguments = _NOTIFICATION.unpack(data)
     name = FOREIGN_CALL
     if audit_id == _architecture().audit_id:
-        name = next(name for name, known in _architecture().calls.items() if known == number)
+        name = _CALLS[_architecture().numbers.index(number)]
     return PausedCall(listener, call_id, thread, name, tuple(arguments))
 
 
@@ -136,7 +130,7 @@ def receive(listener: int) -> PausedCall | None:
 def _program(every_send: bool) -> bytes:
     """Return the filter as classic BPF. A string in the listing is a label, and None means "go on"."""
     architecture = _architecture()
-    calls = architecture.calls
+    calls = dict(zip(_CALLS, architecture.numbers, strict=True))
     always_paused = ["connect", "bind", "listen", "sendmmsg"]
     if every_send:
         always_paused.append("sendto")
@@ -149,6 +143,7 @@ def _program(every_send: bool) -> bytes:
         (_LOAD, _NUMBER_OFFSET, None, None),
         (_IF_AT_LEAST, _X32_BIT, "missing", None),
         *((_IF_EQUAL, calls[name], "pause", None) for name in always_paused),
+        (_IF_EQUAL, calls["socket"], "socket", None),
         (_IF_EQUAL, calls["sendmsg"], "sendmsg", None),
         (_IF_EQUAL, calls["sendto"], None, "allow"),
         (_LOAD, _ARGUMENTS_OFFSET + 8 * 5, None, None),  # The length of the address.
@@ -156,6 +151,12 @@ def _program(every_send: bool) -> bytes:
         "sendmsg",
         (_LOAD, _ARGUMENTS_OFFSET + 8 * 2, None, None),
         (_IF_EQUAL, HANDOVER_FLAGS, "allow", "pause"),
+        "socket",
+        (_LOAD, _ARGUMENTS_OFFSET, None, None),
+        (_IF_EQUAL, socket.AF_UNIX, "allow", None),
+        (_IF_EQUAL, AF_NETLINK, "allow", None),
+        (_LOAD, _ARGUMENTS_OFFSET + 8, None, None),
+        (_IF_ANY_BIT, socket.SOCK_DGRAM, "pause", "allow"),  # SOCK_RAW has this bit too.
         "32-bit",
         (_LOAD, _NUMBER_OFFSET, None, None),
         *((_IF_EQUAL, number, "pause", None) for number in architecture.socket_calls_32_bit),

@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias, TypeVar
@@ -156,7 +156,13 @@ class _Supervisor:
         poller.register(inbox, select.POLLIN)
         poller.register(sink, select.POLLIN)
         sources = {inbox}
-        with self._inbox, self.policy.sink.socket:
+
+        def close_listeners() -> None:
+            for listener in sources - {inbox}:  # If this thread fails, calls then fail instead of hanging.
+                os.close(listener)
+
+        with self._inbox, self.policy.sink.socket, ExitStack() as cleanup:
+            cleanup.callback(close_listeners)
             while sources:
                 for descriptor, events in poller.poll():
                     if descriptor == sink:
