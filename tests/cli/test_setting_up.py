@@ -59,15 +59,15 @@ def test_doctor_sees_a_captured_call_and_pays_nothing(cli, model):
 
 
 @pytest.mark.slow
-def test_doctor_names_a_client_that_goes_round_the_proxy(project, model, monkeypatch):
-    monkeypatch.setenv("HARNESS_KERNEL_GUARD", "off")
+def test_doctor_names_a_client_that_goes_round_the_proxy(project, model):
     port = int(model.url.rpartition(":")[2])
     project.write(
         "round.py",
         f"import socket, time\nkept = socket.create_connection(('127.0.0.1', {port}))\ntime.sleep(99)",
     )
     # In a process of its own, since the doctor takes any port of its own process for the proxy's.
-    done = finish(project.start("harness", "doctor", "--timeout", 2, "--", sys.executable, "-IS", "round.py"))
+    command = ("harness", "doctor", "--timeout", 2, "--", sys.executable, "-IS", "round.py")
+    done = finish(project.start(*command, env={"HARNESS_KERNEL_GUARD": "off"}))
     assert f"127.0.0.1:{port} directly" in done.exits(1).out
     assert "There is no kernel guard" in done.out
     assert "With -I, -S, Python does not load" in done.out and "ended after 2 s" in done.out

@@ -89,9 +89,9 @@ def kernel_guard(scope: Scope) -> Any:
 
     A process that a really running tool starts is that tool's business, so it has none.
     """
-    if scope.unguarded or (scope.monitor is not None and not scope.monitor.blocks):
+    if scope.owner is None or scope.unguarded or (scope.monitor is not None and not scope.monitor.blocks):
         return None
-    return getattr(scope.owner, "kernel_guard", None)
+    return scope.owner.kernel_guard
 
 
 def launch(scope: Scope, start: Callable[[], _T]) -> _T:
@@ -105,9 +105,8 @@ def launch(scope: Scope, start: Callable[[], _T]) -> _T:
 
 
 def _note_bind(owner: Owner, args: tuple[Any, ...], _: object) -> None:
-    guard = getattr(owner, "kernel_guard", None)
-    if guard is not None and len(args) == 2:
-        guard.note_bind(*args)
+    if owner.kernel_guard is not None and len(args) == 2:
+        owner.kernel_guard.note_bind(*args)
 
 
 def _environment(owner: Owner, scope: Scope, given: Mapping[Any, Any] | None) -> dict[str, str]:

@@ -440,6 +440,17 @@ def test_a_tool_may_use_a_child_that_the_agent_started(tape, tcp):
     assert not tcp.was_reached()
 
 
+@pytest.mark.parametrize("setting", ["HARNESS_UNGUARDED=1", 'HARNESS_RUN={"unguarded": true}'])
+def test_a_process_that_a_hook_has_exempted_passes_that_on(tape, tcp, setting):
+    tape.record(["env", setting, "sh", "-c", 'env -i "$@"; true', "sh", *bash(tcp.port)])
+    assert tcp.was_reached()
+
+
+def test_the_users_environment_cannot_exempt_a_command(refusal, tcp, monkeypatch):
+    monkeypatch.setenv("HARNESS_UNGUARDED", "1")
+    assert "bash tried to connect" in refusal(bash(tcp.port))
+
+
 def test_nothing_is_left_in_this_process(tape, tcp):
     def filters():
         lines = Path("/proc/thread-self/status").read_text().splitlines()
