@@ -80,6 +80,11 @@ activate() {
     export VIRTUAL_ENV="$PWD/$venv" PATH="$PWD/$venv/bin:$PATH"
 }
 
+install_node_packages() {
+    npm install --prefix tests/conformance/node --no-package-lock --ignore-scripts --no-audit --no-fund ||
+        fail "npm could not install the packages of tests/conformance/node. Install Node.js, or fix the error above."
+}
+
 # run_tests [--all] [PYTEST ARGUMENTS]: replace this process with pytest from the active environment.
 run_tests() {
     # The quick tier leaves out evals/frameworks, so that not every worker has to import the frameworks.

@@ -41,7 +41,7 @@ def model(seen):
 
 
 def respond(seen, text, calls):
-    """In the Responses API, as the harness writes it. Its own tests hold that to the SDK's types."""
+    """In the Responses or Gemini API, as the harness writes it. Its own tests hold that to the SDKs."""
     request = HttpRequest("POST", f"https://{OWN_HOST}{seen.path}", (), "json", seen.json)
     calls = [ToolCall(f"call_{secrets.token_hex(12)}", name, json.dumps(given)) for name, given in calls]
     finish, usage = "tool_calls" if calls else "stop", Usage(input_tokens=100, output_tokens=20)
