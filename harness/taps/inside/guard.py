@@ -1,7 +1,11 @@
 """The network guard: refuses the traffic of a run that no tap would see.
 
-An audit hook sees every connection that Python's sockets make. Patches cover what it sees too late
-or not at all: a name given straight to `connect`, a send on a connected UDP socket, and uvloop.
+This module decides what may be reached (`admit`), and checks name look-ups, datagrams, and the connections
+that only an audit hook sees. `raw_sockets`, `native_clients` and `native_sockets` bring it the rest.
+
+A peer may be reached if it is listed under `live`, if the run itself serves it, or from a tool that really
+runs. In a discovered tool that is being recorded, reaching it marks the tool as one to answer from the
+cassette.
 """
 
 from __future__ import annotations
@@ -12,11 +16,12 @@ import sys
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 from .compat import cpython
-from .hosts import authority, canonical, is_address, is_loopback
+from .hosts import authority, canonical, is_address, is_loopback, is_path, is_system_socket, socket_path
 from .patches import Patches
-from .scope import Owner, current
+from .scope import Owner, Scope, current
 
 # These packages carry other libraries' traffic, so naming them would not tell the user where to look.
 _LOW_LEVEL_PACKAGES = frozenset(
@@ -25,10 +30,42 @@ _LOW_LEVEL_PACKAGES = frozenset(
     | {"harness", __name__.partition(".")[0]}
 )
 _UNSPECIFIED_HOSTS = ("", "0.0.0.0", "::")
+_PLACEHOLDER_PREFIX = "239.254."
+"""Placeholders are multicast addresses, to which the kernel never opens a TCP connection."""
+
+_EXEMPT_SENDERS = frozenset(
+    {"logging.handlers", "execnet", "pytest_rerunfailures", "debugpy", "_pydevd_bundle", "pydevd"}
+    | {"ipykernel", "jupyter_client"}
+)
+"""Modules and packages whose own sockets carry logs, or serve the test runner, a debugger or a notebook."""
+_HOUSEKEEPING = frozenset(
+    {("asyncio", "_write_to_self"), ("psycopg_pool", "worker"), ("pymongo", "_check_server")}
+)
+"""Functions that wake an event loop, fill a pool or send a heartbeat, as (package, function)."""
 
 _checks: dict[str, Callable[..., None]] = {}
 _names_by_address: dict[str, frozenset[str]] = {}
 """The host names that have resolved to each address. They outlast the run, as clients' DNS caches do."""
+_placeholders: dict[str, str] = {}
+"""The host name for which each placeholder address stands."""
+
+
+class RunState:
+    """What the guard knows about one run."""
+
+    def __init__(self) -> None:
+        self.servers: set[int | str] = set()
+        """The ports and paths on which the run's own code has listened."""
+        self.unused_look_ups: dict[str, str] = {}
+        """The failure for each name that got a placeholder, until a connection to that name is tried."""
+
+
+_states: WeakKeyDictionary[Owner, RunState] = WeakKeyDictionary()
+
+
+def state_of(owner: Owner) -> RunState:
+    """Return what the guard knows about a run."""
+    return _states.get(owner) or _states.setdefault(owner, RunState())
 
 
 class Refused(ConnectionRefusedError):
@@ -40,7 +77,7 @@ class Refused(ConnectionRefusedError):
 
 
 def install(patches: Patches) -> None:
-    """Guard Python's sockets, asyncio's name look-ups and uvloop's connections."""
+    """Guard name look-ups, datagrams, and connections that `raw_sockets` does not take over."""
     audit(
         {
             "socket.connect": _on_connect,
@@ -52,9 +89,9 @@ def install(patches: Patches) -> None:
             "socket.getnameinfo": lambda owner, address: _on_reverse_look_up(owner, address[0]),
         }
     )
-    patches.when_imported("socket", lambda module: _patch_sockets(patches, module))
+    patches.when_imported("socket", lambda module: _patch_look_ups(patches, module))
     patches.when_imported("asyncio.base_events", lambda module: _patch_loop(patches, module.BaseEventLoop))
-    patches.when_imported("uvloop", lambda module: _patch_uvloop(patches, module.Loop))
+    patches.when_imported("uvloop", lambda module: _patch_loop(patches, module.Loop))
 
 
 def audit(checks: Mapping[str, Callable[..., None]]) -> None:
@@ -123,78 +160,203 @@ def guard_calls(patches: Patches, holder: Any, name: str, check: Callable[..., N
     patches.set(holder, name, checked)
 
 
+def is_permitted(scope: Scope, host: str, port: int | None) -> bool:
+    """Return whether code in this scope may really reach a host, or the Unix socket at a path."""
+    owner = scope.owner
+    if owner is None or scope.unguarded or is_live(owner, host, port):
+        return True
+    return scope.monitor is not None and not scope.monitor.blocks and not owner.is_ignored(host, port)
+
+
+def is_internal(owner: Owner, host: str, port: int | None) -> bool:
+    """Return whether a peer is the run's proxy, a server that the run started, or a system service."""
+    servers = state_of(owner).servers
+    if is_path(host):
+        return host in servers or is_system_socket(host)
+    if port is None or not (host in _UNSPECIFIED_HOSTS or is_loopback(host)):
+        return False
+    return port in servers or (canonical(host) == "localhost" and owner.is_proxy(port))
+
+
+def admit(scope: Scope, action: str, host: str, port: int | None, message: str | None = None) -> None:
+    """Return if code in this scope may reach a peer with traffic that no tap records, and otherwise raise.
+
+    `action` completes "tried to", as "connect to" does. `message` replaces the usual one.
+    """
+    owner, monitor = scope.owner, scope.monitor
+    if owner is None or scope.unguarded or is_internal(owner, host, port):
+        return
+    permitted = is_permitted(scope, host, port)
+    if (permitted and (monitor is None or monitor.blocks)) or is_exempt_caller():
+        return
+    if not permitted:
+        drop_if_ignored(owner, host, port)
+    if monitor is not None:
+        monitor.touch(f"connected to {authority(host, port)}")  # This raises if the monitor blocks.
+    else:
+        refuse(owner, message or explain(action, host, port))
+
+
+def explain(action: str, host: str, port: int | None, caller: str | None = None) -> str:
+    """Return the failure for traffic to a peer, with the line that would allow it."""
+    target = authority(host, port)
+    caller = caller or describe_caller()
+    if caller.startswith("websocket"):
+        action = "open a WebSocket to"
+    return (
+        f"{caller} tried to {action} {target}, which the harness can neither record nor replay. "
+        f"{allow_advice(target)} Or declare the function that makes the call in `reads` or `effects`."
+    )
+
+
+def allow_advice(target: str) -> str:
+    """Return the sentence that says how to list a peer under `live`."""
+    return (
+        f'To really reach it in every run, replays included, add live=["{target}"] to the `live` option '
+        "(or list it under `ignore`, if it is telemetry)."
+    )
+
+
+def is_exempt_caller() -> bool:
+    """Return whether the traffic is a log's, a debugger's or a pool's own, and not the agent's work."""
+    frame: FrameType | None = sys._getframe()
+    sender = None
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        package = module.partition(".")[0]
+        if (package, frame.f_code.co_name) in _HOUSEKEEPING:
+            return True
+        if sender is None and package not in _LOW_LEVEL_PACKAGES and package != "zmq":
+            sender = module
+            if module in _EXEMPT_SENDERS or package in _EXEMPT_SENDERS:
+                return True
+        frame = frame.f_back
+    return False
+
+
+def is_live(owner: Owner, host: str, port: int | None) -> bool:
+    """Return whether a host, or a name that has resolved to it, is listed under `live`."""
+    return any(owner.is_live(name, port) for name in (host, *names_of(host)))
+
+
+def names_of(address: str) -> frozenset[str]:
+    """Return the host names that have resolved to an address."""
+    return _names_by_address.get(canonical(address), frozenset())
+
+
+def peer_of(sock: Any, address: Any) -> tuple[str, int | None] | None:
+    """Return the host and port, or the path, that an address names. Return None if it names no peer."""
+    import socket
+
+    if sock.family in (socket.AF_INET, socket.AF_INET6):
+        if isinstance(address, tuple) and len(address) > 1 and isinstance(address[1], int):
+            return name_behind(address[0]), address[1]
+    elif sock.family == getattr(socket, "AF_UNIX", None) and isinstance(address, (str, bytes)) and address:
+        return socket_path(address), None
+    return None
+
+
+def name_behind(host: Any) -> str:
+    """Return the host to which a connection is being made, given a name, an address or a placeholder."""
+    text = _host_text(host)
+    name = _placeholders.get(text)
+    if name is None:
+        return text
+    owner = current().owner
+    if owner is not None:
+        state_of(owner).unused_look_ups.pop(name, None)
+    return name
+
+
+def port_number(port: Any) -> int:
+    """Return 0 for a port that is missing or is given as a service name."""
+    return int(port) if str(port).isdigit() else 0
+
+
 def _on_connect(owner: Owner, sock: Any, address: Any) -> None:
     import socket
 
-    if not _is_ip(sock):
-        return
     # Connecting a UDP socket sends nothing; programs do it to learn their own address.
     # Its sends are checked instead, which is possible only on the class that we patch.
     if sock.type == socket.SOCK_DGRAM and isinstance(sock, socket.socket):
         return
-    if not _is_making_socket_pair():
-        _check_peer(owner, "connect to", address[0], address[1])
+    peer = peer_of(sock, address)
+    if peer is not None and not _is_talking_to_itself(peer[0]):
+        admit(current(), "connect to", *peer)
 
 
 def _on_send(owner: Owner, sock: Any, address: Any = None) -> None:
     import socket
 
-    if not _is_ip(sock) or (address is None and sock.type == socket.SOCK_STREAM):
-        return
+    if address is None and isinstance(sock, socket.socket):
+        return  # `raw_sockets` has checked it.
     try:
-        address = address or sock.getpeername()
+        peer = peer_of(sock, address or sock.getpeername())
     except OSError:
         return  # It is not connected, so the send fails by itself.
-    _check_peer(owner, "send a datagram to", address[0], address[1])
+    if peer is not None:
+        admit(current(), "send a datagram to", *peer)
 
 
-def _on_address(owner: Owner, sock: Any, address: Any) -> None:
+def check_name(host: str, port: int | None) -> None:
     """Check a host name early. A socket resolves it before the audit event, and raises none on failure."""
-    if _is_ip(sock) and isinstance(address, tuple) and len(address) > 1 and isinstance(address[1], int):
-        _on_look_up(owner, address[0], address[1])
+    if port is not None:
+        guarded(_on_look_up, host, port)
 
 
-def _on_look_up(owner: Owner, host: Any, port: Any = None, *_: Any) -> None:
+def _on_look_up(owner: Owner, host: Any, port: Any = None, family: int = 0, kind: int = 0, *_: Any) -> None:
     name = _host_text(host)
-    if not (is_address(name) or _is_this_machine(name) or owner.is_live(name, None)):
-        _refuse_host(owner, "look up", name, _port_number(port) or None)
+    if _needs_no_resolver(name) or owner.is_live(name, None):
+        return
+    scope = current()
+    # The connection that follows decides whether a tool has reached outside, since a tap may record it.
+    if not (_is_for_a_connection(port, family, kind) and is_permitted(scope, name, port_number(port))):
+        admit(scope, "look up", name, port_number(port) or None)
 
 
 def _on_reverse_look_up(owner: Owner, host: Any) -> None:
     name = _host_text(host)
-    if not (_is_this_machine(name) or _is_live(owner, name, None)):
-        _refuse_host(owner, "look up", name, None)
+    if not _is_this_machine(name):
+        admit(current(), "look up", name, None)
 
 
-def _check_peer(owner: Owner, action: str, host: Any, port: int) -> None:
-    name = _host_text(host)
-    if not ((canonical(name) == "localhost" and owner.is_proxy(port)) or _is_live(owner, name, port)):
-        _refuse_host(owner, action, name, port)
+def _needs_no_resolver(name: str) -> bool:
+    return is_address(name) or _is_this_machine(name)
 
 
-def _refuse_host(owner: Owner, action: str, host: str, port: int | None) -> NoReturn:
-    target = authority(host, port)
-    drop_if_ignored(owner, host, port)
-    caller = describe_caller()
-    if caller.startswith("websocket"):
-        action = "open a WebSocket to"
-    refuse(
-        owner,
-        f"{caller} tried to {action} {target}, which the harness can neither record nor replay. "
-        f'List "{target}" under `live` (or `ignore`, if it is telemetry), '
-        "declare the function that makes the call in `reads` or `effects`, "
-        "or use a client that the harness taps (httpx, httpx2, aiohttp, requests, urllib3 or urllib).",
-    )
-
-
-def _is_live(owner: Owner, host: str, port: int | None) -> bool:
-    return any(owner.is_live(name, port) for name in (host, *_names_by_address.get(canonical(host), ())))
-
-
-def _is_ip(sock: Any) -> bool:
+def _is_for_a_connection(port: Any, family: int, kind: int) -> bool:
     import socket
 
-    return sock.family in (socket.AF_INET, socket.AF_INET6)
+    return bool(port_number(port)) and kind == socket.SOCK_STREAM and family in (0, socket.AF_INET)
+
+
+def _placeholder(host: Any, port: Any = None, family: int = 0, kind: int = 0, *_: Any) -> list[Any] | None:
+    """Return a made-up result for a look-up that may not be made, but may lead to an HTTP request.
+
+    A connection to the placeholder becomes a tunnel to the proxy. If none follows, the run fails.
+    """
+    import socket
+
+    scope, name = current(), _host_text(host)
+    owner, number = scope.owner, port_number(port)
+    if owner is None or owner.closed or not _is_for_a_connection(port, family, kind):
+        return None
+    if _needs_no_resolver(name) or is_permitted(scope, name, number) or owner.is_ignored(name, number):
+        return None
+    if is_exempt_caller():
+        return None
+    address = _placeholder_address(name)
+    state_of(owner).unused_look_ups[name] = explain("look up", name, number)
+    return [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", (address, number))]
+
+
+def _placeholder_address(name: str) -> str:
+    index = 0
+    while True:
+        index += 1
+        address = f"{_PLACEHOLDER_PREFIX}{index // 256}.{index % 256}"
+        if _placeholders.setdefault(address, name) == name:
+            return address
 
 
 def _is_this_machine(host: str) -> bool:
@@ -203,20 +365,19 @@ def _is_this_machine(host: str) -> bool:
     if host in _UNSPECIFIED_HOSTS or is_loopback(host):
         return True
     own_name = canonical(socket.gethostname())
-    return canonical(host) == own_name or own_name in _names_by_address.get(canonical(host), ())
+    return canonical(host) == own_name or own_name in names_of(host)
 
 
-def _is_making_socket_pair() -> bool:
-    """Where the system has no socket pairs, Python makes one by connecting to itself."""
+def _is_talking_to_itself(host: str) -> bool:
+    """Return whether a connection makes a socket pair, or leads to a helper process of `multiprocessing`."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
-    return frame is not None and cpython.is_socketpair_fallback(frame)
-
-
-def _port_number(port: Any) -> int:
-    """Return 0 for a port that is missing or is given as a service name."""
-    return int(port) if str(port).isdigit() else 0
+    if frame is None:
+        return False
+    if is_path(host):
+        return frame.f_globals.get("__package__") == "multiprocessing"
+    return cpython.is_socketpair_fallback(frame)
 
 
 def _host_text(host: Any) -> str:
@@ -227,44 +388,47 @@ def _remember_addresses(host: Any, addresses: list[Any]) -> None:
     name = canonical(_host_text(host))
     if name and not is_address(name):
         for address in (canonical(_host_text(address)) for address in addresses):
-            _names_by_address[address] = _names_by_address.get(address, frozenset()) | {name}
+            _names_by_address[address] = names_of(address) | {name}
 
 
-def _patch_sockets(patches: Patches, module: Any) -> None:
-    def check_before(method: str, check: Callable[[Owner, Any, tuple[Any, ...]], None]) -> None:
-        real = getattr(module.socket, method, None)
-        if real is None:
-            return
+def _note_failed_look_up(host: Any, port: Any = None, *_: Any) -> None:
+    """Tell a tool's monitor, since no connection will follow."""
+    scope, name = current(), _host_text(host)
+    if scope.monitor is not None and not scope.monitor.blocks and not _needs_no_resolver(name):
+        admit(scope, "look up", name, port_number(port) or None)
 
-        @functools.wraps(real)
-        def checked(sock: Any, *args: Any, **kwargs: Any) -> Any:
-            if args:
-                guarded(check, sock, args)
-            return real(sock, *args, **kwargs)
 
-        patches.set(module.socket, method, checked)
-
-    def remember_results(target: Any, function: str, addresses: Callable[[Any], list[Any]]) -> None:
-        real = getattr(target, function)
+def _patch_look_ups(patches: Patches, module: Any) -> None:
+    def remember_results(function: str, addresses: Callable[[Any], list[Any]]) -> None:
+        real = getattr(module, function)
 
         @functools.wraps(real)
-        def look_up(host: Any, *args: Any, **kwargs: Any) -> Any:
-            found = real(host, *args, **kwargs)
+        def look_up(host: Any) -> Any:
+            found = real(host)
             _remember_addresses(host, addresses(found))
             return found
 
-        patches.set(target, function, look_up)
+        patches.set(module, function, look_up)
 
-    for method in ("connect", "connect_ex", "sendto", "sendmsg"):
-        check_before(method, lambda owner, sock, args: _on_address(owner, sock, args[-1]))
-    for method in ("send", "sendall"):
-        check_before(method, lambda owner, sock, args: _on_send(owner, sock))
     # Patching the C function also covers `from socket import getaddrinfo`.
-    remember_results(
-        cpython.resolver_module(module), "getaddrinfo", lambda found: [entry[4][0] for entry in found]
-    )
-    remember_results(module, "gethostbyname", lambda found: [found])
-    remember_results(module, "gethostbyname_ex", lambda found: list(found[2]))
+    resolver = cpython.resolver_module(module)
+    real_getaddrinfo = resolver.getaddrinfo
+
+    @functools.wraps(real_getaddrinfo)
+    def getaddrinfo(host: Any, *args: Any, **kwargs: Any) -> Any:
+        found = _placeholder(host, *args)
+        if found is None:
+            try:
+                found = real_getaddrinfo(host, *args, **kwargs)
+            except module.gaierror:
+                _note_failed_look_up(host, *args)
+                raise
+            _remember_addresses(host, [entry[4][0] for entry in found])
+        return found
+
+    patches.set(resolver, "getaddrinfo", getaddrinfo)
+    remember_results("gethostbyname", lambda found: [found])
+    remember_results("gethostbyname_ex", lambda found: list(found[2]))
 
 
 def _patch_loop(patches: Patches, loop_class: Any) -> None:
@@ -273,25 +437,12 @@ def _patch_loop(patches: Patches, loop_class: Any) -> None:
 
     @functools.wraps(real)
     async def getaddrinfo(loop: Any, host: Any, port: Any, **kwargs: Any) -> Any:
-        guarded(_on_look_up, host, port)
-        found = await real(loop, host, port, **kwargs)
-        _remember_addresses(host, [entry[4][0] for entry in found])
+        query = host, port, kwargs.get("family", 0), kwargs.get("type", 0)
+        found = _placeholder(*query)
+        if found is None:
+            guarded(_on_look_up, *query)
+            found = await real(loop, host, port, **kwargs)
+            _remember_addresses(host, [entry[4][0] for entry in found])
         return found
 
     patches.set(loop_class, "getaddrinfo", getaddrinfo)
-
-
-def _patch_uvloop(patches: Patches, loop_class: Any) -> None:
-    """Check uvloop's connections, which are made in C and raise no audit event."""
-    _patch_loop(patches, loop_class)
-    real = loop_class.create_connection
-
-    @functools.wraps(real)
-    async def create_connection(
-        loop: Any, protocol_factory: Any, host: Any = None, port: Any = None, **kwargs: Any
-    ) -> Any:
-        if host is not None:
-            guarded(_check_peer, "connect to", host, _port_number(port))
-        return await real(loop, protocol_factory, host, port, **kwargs)
-
-    patches.set(loop_class, "create_connection", create_connection)

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import os
+
 _THIS_MACHINE = "localhost"
+_SYSTEM_SOCKETS = (
+    "/dev/log",
+    "/run/syslog",
+    "/run/systemd/",
+    "/run/nscd/",
+    "/var/lib/sss/",
+    "/run/avahi-daemon/",
+)
 
 
 def host_matches(pattern: str, host: str, port: int | None) -> bool:
     """Return whether a host matches a pattern. `port` is None for a name look-up.
 
-    A pattern looks like "host", "host:port", "*.example.com" or "[::1]:5432".
+    A pattern looks like "host", "host:port", "*.example.com" or "[::1]:5432". A Unix socket is named by
+    its path, which may hold wildcards, or by "@name" if it is in Linux's abstract namespace.
     """
+    if is_path(pattern) or is_path(host):
+        return is_path(pattern) and is_path(host) and _path_matches(pattern, host)
     wanted_host, wanted_port = _split(pattern.strip())
     if wanted_port is not None and port is not None and wanted_port.lstrip("0") != str(port):
         return False
@@ -19,6 +32,22 @@ def host_matches(pattern: str, host: str, port: int | None) -> bool:
     if wanted_host.startswith("*."):
         return host.endswith(wanted_host[1:])
     return bool(host) and host == wanted_host
+
+
+def is_path(host: str) -> bool:
+    """Return whether a host or a pattern names a Unix socket."""
+    return host.startswith(("/", "./", "../", "@"))
+
+
+def socket_path(address: str | bytes) -> str:
+    """Return a Unix socket's address as a pattern would give it."""
+    path = os.fsdecode(address if isinstance(address, str) else bytes(address))
+    return "@" + path[1:].rstrip("\0") if path.startswith("\0") else os.path.abspath(path)
+
+
+def is_system_socket(path: str) -> bool:
+    """Return whether a Unix socket belongs to the system's log or its name services."""
+    return path.replace("/var/run/", "/run/", 1).startswith(_SYSTEM_SOCKETS)
 
 
 def is_loopback(host: str) -> bool:
@@ -42,9 +71,16 @@ def canonical(host: str) -> str:
 
 def authority(host: str, port: int | None) -> str:
     """Return a host and port as they are written in a URL or a pattern."""
-    if ":" in host and not host.startswith("["):
+    if ":" in host and not host.startswith("[") and not is_path(host):
         host = f"[{host}]"
     return host if port is None else f"{host}:{port}"
+
+
+def _path_matches(pattern: str, path: str) -> bool:
+    from fnmatch import fnmatchcase
+
+    pattern, path = (name if name.startswith("@") else os.path.realpath(name) for name in (pattern, path))
+    return path == pattern or fnmatchcase(path, pattern)
 
 
 def _split(pattern: str) -> tuple[str, str | None]:

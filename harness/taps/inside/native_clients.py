@@ -1,4 +1,4 @@
-"""Refuses gRPC and litellm calls made from native code, which neither a tap nor the socket guard can see."""
+"""Guards gRPC, litellm and the `drivers`, whose native code neither a tap nor the socket guard can see."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import re
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from . import drivers, native_sockets
 from .compat import libraries
-from .guard import describe_caller, drop_if_ignored, guard_calls, refuse
+from .guard import describe_caller, guard_calls, refuse
+from .hosts import authority, socket_path
 from .patches import Patches
-from .scope import Owner
+from .scope import Owner, current
 
 _GRPC_TARGET = re.compile(r"(?:(?:dns|ipv4|ipv6):(?://[^/]*/)?)?(.*?)(?::(\d+))?")
 _DECLARE_IT = "declare the function that makes the call in `reads` or `effects`"
@@ -20,7 +22,9 @@ _async_targets: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def install(patches: Patches) -> None:
-    """Guard gRPC and litellm, now or when the agent imports them."""
+    """Guard each library, now or when the agent imports it."""
+    native_sockets.install(patches)
+    drivers.install(patches)
     patches.when_imported("grpc", libraries.probe_grpc)
     patches.when_imported(libraries.GRPC_CHANNEL_MODULE, functools.partial(_patch_grpc, patches))
     patches.when_imported(libraries.GRPC_ASYNC_CHANNEL_MODULE, functools.partial(_patch_async_grpc, patches))
@@ -29,13 +33,13 @@ def install(patches: Patches) -> None:
 
 
 def _patch_grpc(patches: Patches, module: Any) -> None:
-    def check(owner: Owner, args: tuple[Any, ...], _: object) -> None:
-        _check_grpc(owner, libraries.grpc_target(args[0]))
+    def check(args: tuple[Any, ...], _: object) -> None:
+        _check_grpc(libraries.grpc_target(args[0]))
 
     # Every call is checked, not just the opening of a channel, since a channel may be older than the run.
     for cls, method in libraries.grpc_call_methods(module):
-        guard_calls(patches, cls, method, check)
-    guard_calls(patches, libraries.grpc_channel_class(module), "subscribe", check)
+        drivers.check_calls(patches, "grpc", cls, method, check)
+    drivers.check_calls(patches, "grpc", libraries.grpc_channel_class(module), "subscribe", check)
 
 
 def _patch_async_grpc(patches: Patches, module: Any) -> None:
@@ -47,36 +51,42 @@ def _patch_async_grpc(patches: Patches, module: Any) -> None:
         _async_targets[channel] = target
         real_init(channel, target, *args, **kwargs)
 
-    def check_call(owner: Owner, args: tuple[Any, ...], _: object) -> None:
-        _check_grpc(owner, _async_targets.get(libraries.grpc_async_channel(args[0])))
+    def check_call(args: tuple[Any, ...], _: object) -> None:
+        _check_grpc(_async_targets.get(libraries.grpc_async_channel(args[0])))
 
-    def check_channel(owner: Owner, args: tuple[Any, ...], _: object) -> None:
-        _check_grpc(owner, _async_targets.get(args[0]))
+    def check_channel(args: tuple[Any, ...], _: object) -> None:
+        _check_grpc(_async_targets.get(args[0]))
 
     patches.set(channel_class, "__init__", init)
     for cls, method in libraries.grpc_call_methods(module):
-        guard_calls(patches, cls, method, check_call)
-    guard_calls(patches, channel_class, "channel_ready", check_channel)
+        drivers.check_calls(patches, "grpc", cls, method, check_call)
+    drivers.check_calls(patches, "grpc", channel_class, "channel_ready", check_channel)
 
 
-def _check_grpc(owner: Owner, target: str | None) -> None:
-    match = _GRPC_TARGET.fullmatch(target or "")
-    if target is None or match is None:
-        where = "on a channel that was opened before the run"
-        make_live = "open the channel in the run and list its host"
-    else:
-        host, port = match[1], int(match[2] or 443)
-        if target.startswith("unix") or owner.is_live(host, port):
-            return
-        drop_if_ignored(owner, host, port)
-        where = f"to {host}:{port}"
-        make_live = f'list "{host}:{port}"'
-    refuse(
-        owner,
-        f"{describe_caller()} tried to make a gRPC call {where}, which the harness can neither record nor "
-        f'replay. Use the client\'s HTTP transport (often transport="rest"), {make_live} under `live`, '
-        f"or {_DECLARE_IT}.",
-    )
+def _check_grpc(target: str | None) -> None:
+    peer = _grpc_peer(target)
+    where = "on a channel that was opened before the run" if peer is None else f"to {authority(*peer)}"
+
+    def explain(listed: str) -> str:
+        return (
+            f"{describe_caller()} tried to make a gRPC call {where}, which the harness can neither record "
+            f'nor replay. Use the client\'s HTTP transport (often transport="rest"), add live=["{listed}"] to '
+            f"the `live` option, or {_DECLARE_IT}."
+        )
+
+    drivers.check("grpc", [] if peer is None else [peer], may_be_a_model=True, explain=explain)
+
+
+def _grpc_peer(target: str | None) -> drivers.Peer | None:
+    if target is None:
+        return None
+    scheme, _, path = target.partition(":")
+    if scheme == "unix-abstract":
+        return f"@{path}", None
+    if scheme == "unix":
+        return socket_path(path.removeprefix("//")), None
+    match = _GRPC_TARGET.fullmatch(target)
+    return None if match is None else (match[1], int(match[2] or 443))
 
 
 def _patch_litellm(patches: Patches, module: Any) -> None:
@@ -96,4 +106,8 @@ def _check_litellm(
     )
     if hook.problem is not None:
         message += f" {hook.problem}"
-    refuse(owner, message)
+    monitor = current().monitor
+    if monitor is None:
+        refuse(owner, message)
+    monitor.touch(f"connected to a model from litellm's {route!r} route")
+    owner.note_unread_traffic("litellm")

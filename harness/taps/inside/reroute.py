@@ -1,7 +1,7 @@
 """Sends HTTP clients to the run's proxy.
 
 This covers http.client and urllib3 (and so urllib, requests and botocore), aiohttp (and so async litellm
-and google-genai), and httpcore in a child process.
+and google-genai), and httpcore in a child process. `raw_sockets` covers every other client.
 
 Only the socket changes: it becomes a tunnel that carries plain HTTP whatever the scheme. The client still
 builds its own requests, keeps its own timeouts and raises its own exceptions.
@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from . import native_clients
+from . import model_caches, native_clients, raw_sockets
 from .compat import cpython, libraries
 from .control import PROXY_HOST, check_tunnel_reply, open_tunnel, tunnel_request
 from .guard import describe_caller, refuse
@@ -56,12 +56,14 @@ _urls: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def install(patches: Patches) -> None:
-    """Reroute http.client, urllib3 and aiohttp, and guard the clients that cannot be rerouted."""
+    """Reroute http.client, urllib3, aiohttp and raw sockets, and guard the other clients."""
     patches.on_undo(_drop_tunnels)
     patches.when_imported("http.client", lambda module: _patch_http_client(patches, module))
     patches.when_imported("urllib3.connection", lambda module: _patch_urllib3(patches, module))
     patches.when_imported("aiohttp.connector", lambda module: _patch_aiohttp(patches, module))
+    raw_sockets.install(patches)
     native_clients.install(patches)
+    model_caches.install(patches)
 
 
 def install_for_httpcore(patches: Patches) -> None:

@@ -29,6 +29,7 @@ REPLACING_VARIABLES = (
 
 _CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[^-]+-----END \1-----")
 _HASHED_NAME = re.compile(r"[0-9a-f]{8}\.\d+")
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 _authorities: dict[str, "trustme.CA"] = {}
 
 
@@ -42,6 +43,11 @@ def _authority() -> "trustme.CA":
     return _authorities["ours"]
 
 
+def authority_certificate() -> bytes:
+    """Return the temporary CA's certificate, as PEM."""
+    return _authority().cert_pem.bytes()
+
+
 @functools.lru_cache(maxsize=256)
 def server_context_for(host: str) -> ssl.SSLContext:
     """Return a TLS context that presents a certificate for `host`, signed by the temporary CA.
@@ -49,7 +55,9 @@ def server_context_for(host: str) -> ssl.SSLContext:
     Raises ValueError if a certificate cannot hold that name.
     """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    _authority().issue_cert(host).configure_cert(context)
+    # A client on a raw socket may have looked up one of these names and connected to another.
+    names = _LOOPBACK_NAMES if host in _LOOPBACK_NAMES else (host,)
+    _authority().issue_cert(*names).configure_cert(context)
     # h2 is offered last, so only a client that speaks nothing else gets it. The proxy can then explain why
     # that client is refused.
     context.set_alpn_protocols(["http/1.1", "h2"])

@@ -1,10 +1,12 @@
 """Serves one connection to the proxy: checks its token, opens tunnels, and answers or refuses requests."""
 
+import asyncio
 import ssl
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import unquote
 
 import h11
 
@@ -13,9 +15,11 @@ from harness.core.exchange import Headers, WireRequest, header
 from harness.core.limits import SEND_LESS, PastLimit
 from harness.taps.inside import mcp_pipes
 from harness.taps.inside.control import CONTROL_TARGET
+from harness.taps.inside.hosts import canonical
+from harness.taps.inside.raw_tunnels import AUTHORITY_TARGET, REFUSAL_HEADER
 from harness.taps.inside.scope import RunEnded
 from harness.taps.port import Call, Port
-from harness.taps.proxy.certificates import server_context_for
+from harness.taps.proxy.certificates import authority_certificate, server_context_for
 from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders, decode_headers
 from harness.taps.proxy.control import ControlServer
 from harness.taps.proxy.delivery import DeliverySender
@@ -27,6 +31,8 @@ from harness.taps.proxy.upstream import Dialer, describe_error
 from harness.taps.proxy.workers import Workers
 
 TLS_HANDSHAKE = b"\x16"
+SILENCE_LIMIT = 5.0
+"""Seconds that a raw socket may stay silent. Its client is then taken to be waiting for a greeting."""
 NEEDS_TOKEN = "this proxy needs its run's token. Use the whole proxy URL, with its user name and password."
 USE_HTTP = "Only HTTP/1.1 can be recorded: have the client use it, or declare the calling function as a tool."
 
@@ -60,6 +66,10 @@ class Connection:
         self._authorized = False
         self._tunnel: Origin | None = None
         self._parent: int | None = None
+        self._is_raw = False
+        """Whether the tunnel replaces a raw socket's connection, whose protocol was not known."""
+        self._refusal: str | None = None
+        """The failure to report if that connection ends without having carried an HTTP request."""
 
     def receive_pending(self) -> bool:
         """Read what has arrived from the client and the upstream. Return whether there was anything."""
@@ -84,6 +94,9 @@ class Connection:
         except BaseException:
             self.close(reset=True)
             raise
+        finally:
+            if self._refusal is not None:
+                self._port.report("bypass", self._refusal)
 
     async def _serve_or_refuse(self) -> None:
         try:
@@ -98,7 +111,9 @@ class Connection:
         except Unsupported as error:
             status, action = 400, str(error)
         message = f"The agent {action}. {USE_HTTP}"
-        if self._authorized:
+        if self._refusal is not None:
+            self._port.report("bypass", self._refusal)  # Before the client can see that it was refused.
+        elif self._authorized:
             self._port.report("unsupported", message)
         await self.client.refuse(status, message)
 
@@ -126,11 +141,14 @@ class Connection:
                 await self._services.bridges.serve(self.client, dict(headers))
                 return False
             self._parent = parent
+            if refusal := header(headers, REFUSAL_HEADER):
+                self._is_raw, self._refusal = True, unquote(refusal)
             return await self._open_tunnel(text, header(headers, "harness-scheme"))
         if head.http_version >= b"2":
             raise Unsupported(f"spoke HTTP/2 or gRPC to {self._tunnel.address if self._tunnel else text}")
+        self._refusal = None
         try:
-            target = router.target(text, self._tunnel)
+            target = router.target(text, self._origin_for(headers))
         except ValueError as error:
             raise Unsupported(f"asked for an address that cannot be used: {error}") from error
         _check_protocol(headers, target)
@@ -147,6 +165,16 @@ class Connection:
         wire = WireRequest(request.method, target.url, decode_headers(request.headers), body)
         await self._answer(await self._services.control.open(wire, parent), request)
         return self.client.next_request()
+
+    def _origin_for(self, headers: Headers) -> Origin | None:
+        """Return the tunnel's origin. A raw socket knows only an address, so use the request's name."""
+        if self._tunnel is None or not self._is_raw:
+            return self._tunnel
+        with suppress(ValueError):
+            named = Origin.parse(self._tunnel.scheme, header(headers, "host") or "")
+            if canonical(named.host) == canonical(self._tunnel.host):
+                return replace(self._tunnel, host=named.host)
+        return self._tunnel
 
     async def _refuse_oversized_head(self, cause: PastLimit) -> None:
         where = f" to {self._tunnel.authority}" if self._tunnel else ""
@@ -199,15 +227,30 @@ class Connection:
             client.open_tunnel()
             await self._services.control.serve(client.link)
             return False
+        if address == AUTHORITY_TARGET:
+            client.open_tunnel()
+            await client.peek()  # The client asks once it has read the reply to CONNECT.
+            client.link.write(authority_certificate())
+            return False
         try:
             self._tunnel = Origin.parse(scheme or "http", address)
         except ValueError as error:
             raise Unsupported(f"asked for a tunnel that cannot be opened: {error}") from error
         client.open_tunnel()
-        if scheme is None and (await client.peek()).startswith(TLS_HANDSHAKE):
+        if scheme is None and (await self._first_bytes()).startswith(TLS_HANDSHAKE):
             self._tunnel = replace(self._tunnel, scheme="https")
             await self._accept_tls(self._tunnel)
+            if self._is_raw:
+                await self._first_bytes()
         return True
+
+    async def _first_bytes(self) -> bytes:
+        """Wait for the client to speak. On a raw socket it may itself be waiting for the server to."""
+        try:
+            async with asyncio.timeout(SILENCE_LIMIT if self._is_raw else None):
+                return await self.client.peek()
+        except TimeoutError:
+            raise Unsupported("sent nothing") from None
 
     async def _accept_tls(self, origin: Origin) -> None:
         """Complete the client's TLS handshake, presenting a certificate for the host that it asked for."""

@@ -97,8 +97,9 @@ def test_replay_is_guarded_too(attempt, database):
 def test_message_names_the_library_the_line_and_the_remedies(attempt, database):
     with pytest.raises(AssertionError) as failure:
         attempt(swallowed(lambda: ftplib.FTP(timeout=1).connect(*database.address)))
-    for part in ("ftplib (called from ", "test_guard.py:", "`live`", "`reads` or `effects`", "httpx"):
+    for part in ("ftplib (called from ", "test_guard.py:", "`live`", "`reads` or `effects`"):
         assert part in str(failure.value)
+    assert f'live=["127.0.0.1:{database.port}"]' in str(failure.value)
 
 
 def test_declared_function_may_connect_while_it_really_runs(attempt, database):
@@ -188,7 +189,7 @@ def test_look_up_that_stays_on_the_machine_is_fine(attempt, host):
 def test_name_given_straight_to_connect_is_refused_before_its_look_up(attempt, monkeypatch):
     reached = []
     monkeypatch.setattr(socket.socket, "connect_ex", lambda sock, address: reached.append(address))
-    with pytest.raises(AssertionError, match=r"look up db\.invalid:5432"):
+    with pytest.raises(AssertionError, match=r"connect to db\.invalid:5432"):
         attempt(swallowed(connect_ex, ("db.invalid", 5432)))
     assert reached == []
 

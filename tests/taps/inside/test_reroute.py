@@ -155,7 +155,7 @@ def test_connection_over_a_unix_socket_is_left_alone(site, run_once):
     assert run_once(agent, record="all").output == "GET /version"
 
 
-def test_connection_that_makes_its_own_socket_is_left_to_the_guard(site, run_once):
+def test_connection_that_makes_its_own_socket_is_tapped_there(site, round_trip):
     class Pinned(urllib3.connection.HTTPConnection):
         def _new_conn(self):
             return socket.create_connection(("127.0.0.1", site.port))
@@ -163,9 +163,8 @@ def test_connection_that_makes_its_own_socket_is_left_to_the_guard(site, run_onc
     with urllib3.HTTPConnectionPool("label", retries=False) as pool:
         pool.ConnectionCls = Pinned
         pool.request("GET", "/before")
-        with pytest.raises(AssertionError, match=f"connect to 127.0.0.1:{site.port}"):
-            run_once(lambda: pool.request("GET", "/during"), record="all")
-    assert [seen.path for seen in site.seen] == ["/before"]
+        round_trip(lambda: pool.request("GET", "/during").data, site)
+    assert [seen.path for seen in site.seen] == ["/before", "/during"]
 
 
 def test_thread_left_over_from_a_run_never_connects(get, any_site, run_once):

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ..patches import Patches
 from . import cpython
-from .probing import describe, explain, fail, require
+from .probing import PYTHON, describe, explain, fail, require
 
 TEST_RUNNER_PACKAGES = frozenset({"pytest", "_pytest", "pytest_timeout", "pluggy", "xdist", "execnet"})
 
@@ -45,6 +45,23 @@ def is_cancel_scope_timer(timer: Any) -> bool:
     callback = cpython.timer_callback(timer)
     is_method_of_scope = type(getattr(callback, "__self__", None)).__name__ == "CancelScope"
     return is_method_of_scope or getattr(callback, "__name__", "") == "_timeout"
+
+
+# ssl
+
+
+def has_tls(sock: Any) -> bool:
+    """Return whether an `SSLSocket` encrypts what it sends."""
+    return require(PYTHON, sock, "_sslobj", _FOR_HTTP) is not None
+
+
+def drop_tls(sock: Any) -> None:
+    """Make an `SSLSocket` send and receive plain bytes from now on."""
+    sock._sslobj = None
+    sock.write = sock.send
+    sock.read = lambda size=1024, buffer=None: (
+        sock.recv(size) if buffer is None else sock.recv_into(buffer, size)
+    )
 
 
 # urllib3
@@ -124,6 +141,64 @@ def is_http1_over_tcp(library: str, connection: Any) -> bool:
         and require(library, connection, "_http1", _FOR_HTTP)
         and type(httpcore_backend(library, connection)).__name__ in _HTTPCORE_SOCKET_BACKENDS
     )
+
+
+# Caches of model replies
+
+
+def cache_part(module: Any, holder: Any, name: str) -> Any:
+    """Return a class or a method of a framework's cache. Fail the run if it is gone."""
+    return require(module.__name__.partition(".")[0], holder, name, "keep its cache from answering a run")
+
+
+# Drivers with C cores
+
+_FOR_DRIVERS = "keep it from reaching a real server"
+
+
+def driver_function(library: str, holder: Any, name: str) -> Any:
+    """Return a driver's function or method as its class or module stores it. Fail the run if it is gone."""
+    require(library, holder, name, _FOR_DRIVERS)
+    namespaces = map(vars, getattr(holder, "__mro__", [holder]))
+    return next(namespace[name] for namespace in namespaces if name in namespace)
+
+
+PSYCOPG_BEFORE_CONNECT = "_get_connection_params"
+"""The class method that `connect` calls first. `psycopg.connect` itself is bound when psycopg is imported."""
+PYCURL_CORE_MODULE = "pycurl._pycurl"
+"""The module with pycurl's real classes. pytest-recording replaces `pycurl` itself with a wrapper."""
+PSYCOPG2_CONNECT = "_connect"
+"""The function that `psycopg2.connect` calls, whatever name that was imported under."""
+
+
+def asyncpg_address(connection: Any) -> Any:
+    """Return the (host, port) or the path to which an asyncpg connection leads, or None if it is unknown."""
+    return getattr(connection, "_addr", None)
+
+
+def set_on_extension_type(patches: Patches, cls: type, name: str, value: Any) -> None:
+    """Replace a method of a class until `undo`, even if the class is written in C and is immutable."""
+    try:
+        patches.set(cls, name, value)
+        return
+    except TypeError:
+        pass
+    import ctypes
+
+    namespace = gc.get_referents(vars(cls))[0]  # The real dictionary behind the read-only view.
+    before = namespace.get(name)
+
+    def store(method: Any) -> None:
+        replaced = namespace.get(name)  # The interpreter's caches borrow it until they are cleared.
+        if method is None:
+            del namespace[name]
+        else:
+            namespace[name] = method
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+        del replaced
+
+    store(value)
+    patches.on_undo(lambda: store(before))
 
 
 # gRPC

@@ -14,6 +14,7 @@ _DISTRIBUTIONS = {"grpc": "grpcio"}
 _KNOWN_VERSIONS = {
     PYTHON: "3.14",
     "aiohttp": "3.14",
+    "dspy": "3.5",
     "grpc": "1.86",
     "httpcore": "1.0",
     "httpcore2": "2.18",
@@ -21,6 +22,8 @@ _KNOWN_VERSIONS = {
     "httpx2": "2.18",
     "litellm": "1.114",
     "mcp": "2.4",
+    "psycopg": "3.3",
+    "psycopg2": "2.9",
     "urllib3": "2.8",
 }
 """A version of each project that has all the names that this package uses."""
