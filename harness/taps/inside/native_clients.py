@@ -70,8 +70,8 @@ def _check_grpc(target: str | None) -> None:
     def explain(listed: str) -> str:
         return (
             f"{describe_caller()} tried to make a gRPC call {where}, which the harness can neither record "
-            f'nor replay. Use the client\'s HTTP transport (often transport="rest"), add live=["{listed}"] to '
-            f"the `live` option, or {_DECLARE_IT}."
+            f'nor replay. Use the client\'s HTTP transport (often transport="rest"), add live=["{listed}"] '
+            f"to the `live` option, or {_DECLARE_IT}."
         )
 
     drivers.check("grpc", [] if peer is None else [peer], may_be_a_model=True, explain=explain)
