@@ -23,7 +23,7 @@ from harness.taps.inside.hosts import host_matches
 
 _FUNCTION_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 _BARE_NAME = re.compile(r"[\w.-]+")
-_HOST = re.compile(r"(\*\.)?[\w.-]+(:\d+)?|\[[0-9a-fA-F:.]+\](:\d+)?|::1")
+_HOST = re.compile(r"(\*\.)?[\w.-]+(:\d+)?|\[[0-9a-fA-F:.]+\](:\d+)?|::1|(\.{0,2}/|@).+")
 _MCP_PROTOCOL_NAMES = ("initialize", "unprompted")
 _WAYS_TO_NAME_A_TOOL = (
     'Give the name that the model sees, the function itself, "module:function", '
@@ -240,7 +240,7 @@ def _host(text: str, option: str) -> str:
     if not _HOST.fullmatch(host):
         raise UsageError(
             f"`{option}` holds {text!r}, which is not a host. "
-            'Write "example.com", "*.example.com" or "localhost:5432".'
+            'Write "example.com", "*.example.com", "localhost:5432" or the path of a Unix socket.'
         )
     return host
 

@@ -4,6 +4,7 @@ Finding a tool:
     resolve          Finds the plain function behind what the user has declared.
     discovery        The run's `Finder`, which intercepts the tools that a model request names.
     search           Looks through the heap for the functions behind those names.
+    search_cache     Shares the result of a search among the scenarios of a sweep.
     tool_objects     Recognises any framework's tool object, and finds the functions behind it.
     signatures       Compares a function's parameters with a tool's schema.
     frameworks       A table of what cannot be inferred about particular frameworks.

@@ -1,18 +1,26 @@
 """Finds and intercepts the functions behind the tools that a model request names."""
 
+import functools
+import inspect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from types import FunctionType
+from typing import Any
 
 from harness.core.tools import FoundTool, WantedTool
+from harness.taps.inside import scope
+from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import OUTSIDE, Owner, entered
 from harness.taps.port import Port
 
+from . import frameworks
 from .classes import name_of
 from .discovered import DiscoveredFunction, Findings
 from .locks import ForkSafeLock
 from .redirect import original_code
 from .routing import Route, Router
-from .search import Match, Search, unnamed_tools_fingerprint
+from .search import Match, Search, match_for, unnamed_tools_fingerprint
+from .search_cache import SearchCache
 from .tool import Tool
 from .tool_objects import Body, tool_name
 
@@ -20,18 +28,34 @@ from .tool_objects import Body, tool_name
 _NAMED_RANK = 10
 _LOOKALIKE_RANK = 20
 
+_finders: dict[int, "_Finder"] = {}
+"""By the id of their run's owner."""
 
-def install(owner: Owner, port: Port) -> None:
-    """Register this process's `Finder` with the run."""
-    port.tools.add_finder(_Finder(owner, port))
+
+def install(owner: Owner, port: Port, series: Hashable = None) -> None:
+    """Register this process's `Finder` with the run.
+
+    Runs that give the same `series` have the same agent, as the scenarios of one sweep do. They share what
+    the first one finds, because a search of the heap takes longer than a small replay.
+    """
+    finder = _Finder(owner, port, SearchCache.of(series))
+
+    def register(patches: Patches) -> None:
+        _finders[id(owner)] = finder
+        patches.on_undo(lambda: _finders.pop(id(owner)))
+
+    owner.install(register, key=finder)
+    owner.install(_watch_tool_calls)
+    port.tools.add_finder(finder)
 
 
 class _Finder:
     """The `Finder` of one run in this process."""
 
-    def __init__(self, owner: Owner, port: Port) -> None:
+    def __init__(self, owner: Owner, port: Port, cache: SearchCache) -> None:
         self._owner = owner
         self._port = port
+        self._cache = cache
         self._router = Router.of(owner)
         self._router.search_again = self._search_again
         self._lock = ForkSafeLock()
@@ -40,51 +64,81 @@ class _Finder:
         self._offered: dict[str, WantedTool] = {}
         self._fingerprint: list[int] = []
         self._recorded = port.tools.known_functions()
+        self._is_catching_up = False
 
     def __call__(self, wanted: Sequence[WantedTool]) -> list[FoundTool]:
         with self._lock, entered(OUTSIDE):
             if self._owner.closed:
                 return []
-            self._router.catch_up()
-            if not wanted:
-                return self._find_unnamed()
-            self._offered |= {tool.name: tool for tool in wanted}
-            # A declared function with the tool's name is the tool, whatever else wraps it or shares the name.
-            declared = {tool.function.__name__: tool.name for tool in self._router.declared}
-            found = [
-                FoundTool(tool.name, declared[tool.name], "declared")
-                for tool in wanted
-                if tool.name in declared
-            ]
-            if undeclared := [tool for tool in wanted if tool.name not in declared]:
-                search = Search()
-                found += self._intercept(search, search.find(undeclared, self._recorded))
+            found = self._find_offered(wanted) if wanted else self._find_unnamed()
+            must_catch_up = self._router.has_closures and not self._is_catching_up
+            self._is_catching_up |= must_catch_up
+        if must_catch_up:
+            self._port.tools.add_finder(self._catch_up, at_every_call=True)
+        return found
+
+    def add_tool_object(self, holder: object) -> None:
+        """Intercept a framework's tool that is about to be called, unless it is known already."""
+        with self._lock, entered(OUTSIDE):
+            name = tool_name(holder)
+            if self._owner.closed or name in self._findings or (match := match_for(holder)) is None:
+                return
+            found = self._intercept_unnamed([match], None)
+        self._port.tools.add_found(found)
+
+    def _catch_up(self, _wanted: Sequence[WantedTool]) -> list[FoundTool]:
+        with self._lock, entered(OUTSIDE):
+            if not self._owner.closed:
+                self._router.catch_up()
+        return []
+
+    def _find_offered(self, wanted: Sequence[WantedTool]) -> list[FoundTool]:
+        self._offered |= {tool.name: tool for tool in wanted}
+        # A declared function with the tool's name is the tool, whatever else wraps it or shares the name.
+        declared = {tool.function.__name__: tool.name for tool in self._router.declared}
+        found = [
+            FoundTool(tool.name, declared[tool.name], "declared") for tool in wanted if tool.name in declared
+        ]
+        undeclared = tuple(tool for tool in wanted if tool.name not in declared)
+        if not undeclared:
             return found
+        search, matches = None, self._cache.get(undeclared)
+        if matches is None:
+            search = Search()
+            matches = search.find(undeclared, self._recorded)
+            self._cache.put(undeclared, matches)
+        return found + self._intercept(matches, search)
 
     def _find_unnamed(self) -> list[FoundTool]:
         if unnamed_tools_fingerprint() == self._fingerprint:
             return []
-        found = self._intercept_unnamed(Search())
+        is_first = not self._fingerprint
+        search, matches = None, self._cache.get(()) if is_first else None
+        if matches is None:
+            search = Search()
+            matches = search.find_unnamed()
+            if is_first:
+                self._cache.put((), matches)
+        found = self._intercept_unnamed(matches, search)
+        del search  # It holds references to the classes, which the fingerprint counts.
         self._fingerprint = unnamed_tools_fingerprint()
         return found
 
-    def _intercept_unnamed(self, search: Search) -> list[FoundTool]:
+    def _intercept_unnamed(self, matches: Sequence[Match], search: Search | None) -> list[FoundTool]:
         known = {*self._offered, *(tool.function.__name__ for tool in self._router.declared)}
-        return self._intercept(
-            search, [match for match in search.find_unnamed() if match.tool.name not in known]
-        )
+        return self._intercept([match for match in matches if match.tool.name not in known], search)
 
     def _search_again(self, tools: Sequence[Tool]) -> None:
         names = {tool.wanted.name for tool in tools if isinstance(tool, DiscoveredFunction)}
         with self._lock, entered(OUTSIDE):
             search = Search()
             offered = [tool for name, tool in self._offered.items() if name in names]
-            found = self._intercept(search, search.find(offered, self._recorded)) if offered else []
+            found = self._intercept(search.find(offered, self._recorded), search) if offered else []
             if len(offered) < len(names):
-                found += self._intercept_unnamed(search)
+                found += self._intercept_unnamed(search.find_unnamed(), search)
         self._port.tools.add_found(found)
 
-    def _intercept(self, search: Search, matches: Sequence[Match]) -> list[FoundTool]:
+    def _intercept(self, matches: Sequence[Match], search: Search | None) -> list[FoundTool]:
         """Add routes for what a search has found, and return the tools to report."""
         sharers = Counter(
             code for match in matches for code in {id(original_code(body.function)) for body in match.bodies}
@@ -116,7 +170,7 @@ class _Finder:
                 return route.tool
         return None
 
-    def _intercept_named(self, search: Search, match: Match) -> list[FoundTool]:
+    def _intercept_named(self, search: Search | None, match: Match) -> list[FoundTool]:
         name = match.tool.name
         if name not in self._findings:
             module = min(
@@ -129,7 +183,7 @@ class _Finder:
         findings.is_reported |= not match.is_reported_late
         return [findings.found] if findings.is_reported else []
 
-    def _intercept_lookalike(self, search: Search, match: Match, body: Body) -> FoundTool | None:
+    def _intercept_lookalike(self, search: Search | None, match: Match, body: Body) -> FoundTool | None:
         if any(route.rank < _LOOKALIKE_RANK for route in self._router.routes_for(body.function)):
             return None
         found = FoundTool(match.tool.name, name_of(body.function), "signature")
@@ -138,7 +192,7 @@ class _Finder:
         return found
 
     def _add_route(
-        self, search: Search, body: Body, wanted: WantedTool, findings: Findings, rank: int
+        self, search: Search | None, body: Body, wanted: WantedTool, findings: Findings, rank: int
     ) -> None:
         function = body.function
         is_general = rank == _LOOKALIKE_RANK or _is_general(body, wanted.name)
@@ -149,7 +203,7 @@ class _Finder:
                 return
         tool = DiscoveredFunction(self._owner, self._port, function, wanted, findings)
         is_local = "<locals>" in function.__code__.co_qualname
-        neighbours = search.functions_beside(function) if is_local else None
+        neighbours = search.functions_beside(function) if search and is_local else None
         self._router.add(Route(tool, body.bound, is_general, rank), neighbours)
 
 
@@ -159,3 +213,37 @@ def _is_general(body: Body, name: str) -> bool:
         return True
     is_method = len(body.bound) == 1 and "self" in body.bound
     return is_method and body.is_users and tool_name(body.bound["self"]) is None
+
+
+def _watch_tool_calls(patches: Patches) -> None:
+    """Notice the tools of frameworks that can call one without having sent a request."""
+
+    def watch(entry: frameworks.ToolClass, module: Any) -> None:
+        cls = getattr(module, entry.name, None)
+        for name in entry.call_methods:
+            if isinstance(method := getattr(cls, name, None), FunctionType):
+                patches.set(cls, name, _announcing(method))
+
+    for entry in frameworks.TOOL_CLASSES:
+        if entry.call_methods:
+            patches.when_imported(entry.module, functools.partial(watch, entry))
+
+
+def _announcing(method: FunctionType) -> Any:
+    """Wrap a tool object's method, so that the run's finder sees the object first."""
+
+    def announce(holder: object) -> None:
+        if (finder := _finders.get(id(scope.current().owner))) is not None:
+            finder.add_tool_object(holder)
+
+    @functools.wraps(method)
+    def call(holder: object, /, *args: Any, **kwargs: Any) -> Any:
+        announce(holder)
+        return method(holder, *args, **kwargs)
+
+    @functools.wraps(method)
+    async def acall(holder: object, /, *args: Any, **kwargs: Any) -> Any:
+        announce(holder)
+        return await method(holder, *args, **kwargs)
+
+    return acall if inspect.iscoroutinefunction(method) else call

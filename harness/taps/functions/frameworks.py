@@ -10,11 +10,13 @@ class ToolClass(NamedTuple):
     name: str
     is_usually_offered: bool = False
     """Whether requests normally do name these tools. One that none names is reported once it is called."""
+    call_methods: tuple[str, ...] = ()
+    """The methods that call the tool, if a cached reply can ask for it before any request is sent."""
 
 
 TOOL_CLASSES = (
     ToolClass("smolagents.tools", "Tool"),
-    ToolClass("dspy", "Tool"),
+    ToolClass("dspy", "Tool", call_methods=("__call__", "acall")),
     ToolClass("crewai.tools", "BaseTool", is_usually_offered=True),
     ToolClass("langchain_core.tools.base", "BaseTool", is_usually_offered=True),
     ToolClass("llama_index.core.tools.types", "BaseTool", is_usually_offered=True),

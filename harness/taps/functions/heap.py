@@ -9,10 +9,10 @@ import gc
 import os
 import sys
 import sysconfig
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, Literal
 
 Origin = Literal["user", "library", "python"]
@@ -21,6 +21,7 @@ Origin = Literal["user", "library", "python"]
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD_FOLDER = os.path.dirname(sysconfig.__file__).removesuffix(os.sep + "sysconfig") + os.sep
 _TYPE_ATTRIBUTES = vars(type)
+_module_vars = vars(ModuleType)["__dict__"].__get__
 
 class_vars = _TYPE_ATTRIBUTES["__dict__"].__get__
 """Returns a class's own attributes, whatever its metaclass does."""
@@ -31,10 +32,13 @@ bases_of = _TYPE_ATTRIBUTES["__mro__"].__get__
 def objects_by_type() -> list[tuple[type, list[Any]]]:
     """Return every object that the garbage collector knows, grouped by its type."""
     gc.unfreeze()  # A fork server freezes what it has imported, which hides it.
-    # A metaclass may define __hash__, so the key is the id.
+    # A metaclass may define __hash__, and each call of `id` would run the audit hooks.
     groups: defaultdict[int, list[Any]] = defaultdict(list)
-    for value in gc.get_objects():
-        groups[id(type(value))].append(value)
+    objects = gc.get_objects()
+    # This is a loop that appends each object to its group, written so that it runs in C.
+    deque(
+        map(list.append, map(groups.__getitem__, map(object.__hash__, map(type, objects))), objects), maxlen=0
+    )
     return [(type(group[0]), group) for group in groups.values()]
 
 
@@ -128,10 +132,18 @@ def origin_of(function: FunctionType) -> Origin:
 def origin_of_class(cls: type) -> Origin:
     """Return whether a class is the user's, an installed package's or Python's."""
     module = module_of(cls)
-    if module.partition(".")[0] in sys.stdlib_module_names:
-        return "python"
-    path = attributes_of(sys.modules.get(module)).get("__file__")
-    return origin_of_path(path) if type(path) is str else "user"
+    path = namespace_of(module).get("__file__")
+    if type(path) is str:
+        return origin_of_path(path)
+    # A class that was made by `exec` or `type` may have "builtins" as its module.
+    is_dynamic = module == "builtins" and "__module__" in class_vars(cls)
+    return "python" if module.partition(".")[0] in sys.stdlib_module_names and not is_dynamic else "user"
+
+
+def namespace_of(module: str) -> dict[str, Any]:
+    """Return the globals of a module, which are empty if it is not loaded."""
+    loaded = sys.modules.get(module)
+    return _module_vars(loaded) if issubclass(type(loaded), ModuleType) else {}
 
 
 def module_of(cls: type) -> str:

@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from harness.taps.inside.patches import Patches
-from harness.taps.inside.swap import Hook, hooked_code
+from harness.taps.inside.swap import Hook, hooked_code, is_copy
 
 from . import heap
 from .locks import ForkSafeLock
@@ -30,7 +30,7 @@ def original_code(function: FunctionType) -> CodeType:
 
 def runnable(function: FunctionType) -> FunctionType:
     """Prepare the copy of a function that a hook receives, so that the closures it makes are redirected."""
-    function.__code__ = _with_inner_redirects(function.__code__)
+    function.__code__ = _with_inner_redirects(original_code(function))
     return function
 
 
@@ -71,7 +71,11 @@ class Redirect:
         if "<locals>" in self.code.co_qualname:
             if module_functions is None:
                 module_functions = heap.functions_of_module(function.__globals__)
-            related += [other for other in module_functions if _contains(original_code(other), self.code)]
+            related += [
+                other
+                for other in module_functions
+                if _contains(original_code(other), self.code) and not is_copy(other)
+            ]
         with _lock:
             self._changed += related
             _refresh(related)

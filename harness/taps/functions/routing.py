@@ -14,7 +14,7 @@ from harness.core.errors import UsageError
 from harness.taps.inside import scope
 from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import Owner, Scope
-from harness.taps.inside.swap import Parameters, shape_of
+from harness.taps.inside.swap import Parameters, is_copy, shape_of
 from harness.taps.port import Port
 
 from . import heap, tool_objects
@@ -134,6 +134,11 @@ class Router:
         """Return the routes of a function's code."""
         return self._routes.get(id(original_code(function)), [])
 
+    @property
+    def has_closures(self) -> bool:
+        """Whether any tool is a local function, of which its factory can make more."""
+        return any("<locals>" in redirect.code.co_qualname for redirect in self._redirects)
+
     def catch_up(self) -> None:
         """Intercept the closures that have been made without the redirection."""
         for redirect in list(self._redirects):
@@ -184,10 +189,12 @@ class Router:
             return routes[0]
         arguments = {**kwargs, **dict(zip(Parameters.of(function.__code__).positional, args, strict=False))}
         fitting = [route for route in routes if route.is_exact(function, arguments)]
-        if not fitting and not all(route.is_general for route in routes):
-            routes = self._search_for_stranger(function, arguments)
-            fitting = [route for route in routes if route.is_exact(function, arguments)]
-        fitting = fitting or [route for route in routes if route.resembles(function, arguments)]
+        if not fitting:
+            fitting = [route for route in routes if route.resembles(function, arguments)]
+            is_clear = len({route.tool.name for route in fitting}) == 1
+            if not is_clear and not all(route.is_general for route in routes):
+                routes = self._search_for_stranger(function, arguments)
+                fitting = [route for route in routes if route.is_exact(function, arguments)] or fitting
         fitting = fitting or [route for route in routes if route.covers(function)]
         return min(fitting, key=lambda route: route.fit(arguments), default=None)
 
@@ -313,7 +320,7 @@ def _real_function(copy: FunctionType) -> FunctionType:
     """Return the function that a hook has received a copy of."""
     for other in heap.functions_of_module(copy.__globals__):
         is_same = original_code(other) is original_code(copy) and _cell_ids(other) == _cell_ids(copy)
-        if is_same and other.__code__ is not copy.__code__:
+        if is_same and not is_copy(other):
             return other
     return copy
 

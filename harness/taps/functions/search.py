@@ -17,10 +17,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 from harness.core.tools import WantedTool, short_name
+from harness.taps.inside.swap import is_copy
 
 from . import frameworks, heap, tool_objects
 from .redirect import original_code
@@ -54,6 +55,7 @@ class Search:
         self._dicts: list[dict[Any, Any]] = []
         self._classes: list[type] = []
         self._instances: list[tuple[type, list[Any]]] = []
+        self._modules: dict[int, list[FunctionType]] = {}
         for cls, group in heap.objects_by_type():
             if cls is FunctionType:
                 self._functions = group
@@ -61,13 +63,17 @@ class Search:
                 self._classes += group
             elif issubclass(cls, dict):
                 self._dicts += group
-            elif cls is not ModuleType:
+            elif cls is SimpleNamespace or _may_be_a_tool_class(cls):
                 self._instances.append((cls, group))
 
     def functions_beside(self, function: FunctionType) -> list[FunctionType]:
         """Return the functions of the module that defines this one."""
         namespace = function.__globals__
-        return [other for other in self._functions if other.__globals__ is namespace]
+        if id(namespace) not in self._modules:
+            self._modules[id(namespace)] = [
+                other for other in self._functions if other.__globals__ is namespace
+            ]
+        return self._modules[id(namespace)]
 
     def find(self, tools: Sequence[WantedTool], recorded: Mapping[str, Sequence[str]]) -> list[Match]:
         """Return what there is for each tool. `recorded` holds the cassette's functions for each name."""
@@ -75,7 +81,7 @@ class Search:
         holders = self._named_objects({_normalised(name) for name in names})
         functions: defaultdict[str, list[FunctionType]] = defaultdict(list)
         for function in self._functions:
-            if function.__name__ in names:
+            if function.__name__ in names and not is_copy(function):
                 functions[function.__name__].append(function)
         keys = dict.keys
         registries = [mapping for mapping in self._dicts if not keys(mapping).isdisjoint(names)]
@@ -86,6 +92,7 @@ class Search:
             for holder in holders[_normalised(tool.name)]:
                 _add_holder(match, holder, tool)
             self._add_functions(match, functions[tool.name], registries, recorded.get(tool.name, ()))
+            match.bodies = _without_repeats(match.bodies)
             matches.append(match)
         return matches
 
@@ -116,14 +123,18 @@ class Search:
 
     def _named_objects(self, names: set[str]) -> defaultdict[str, list[Any]]:
         """Return the objects and dicts that have one of these normalised names."""
-        candidates: list[Any] = [item for item in self._dicts if type(item) is dict and "name" in item]
-        for cls, group in self._instances:
-            candidates += _possibly_named(cls, group, names)
         found: defaultdict[str, list[Any]] = defaultdict(list)
-        for item in candidates:
-            name = item.get("name") if type(item) is dict else tool_name(item)
-            if _is_among(name, names):
-                found[_normalised(name)].append(item)
+        instance_dicts = set()
+        for cls, group in self._instances:
+            for item in _possibly_named(cls, group, names):
+                if (name := tool_name(item)) is not None and _is_among(name, names):
+                    found[_normalised(name)].append(item)
+                    if (descriptor := heap.dict_descriptor(cls)) is not None:
+                        instance_dicts.add(id(descriptor.__get__(item)))
+        for item in self._dicts:
+            is_named = type(item) is dict and "name" in item and _is_among(item.get("name"), names)
+            if is_named and id(item) not in instance_dicts and not _is_namespace(item):
+                found[_normalised(item["name"])].append(item)
         return found
 
     def _add_functions(
@@ -188,14 +199,25 @@ class Search:
     def _users_bodies(self) -> list[Body]:
         """The user's functions, apart from tests, lambdas and special methods."""
         origin = heap.origin_of_path
+        # Reading `__code__` runs the audit hooks, so most functions are ruled out by their module first.
         return [
             Body(function, {})
             for function in self._functions
-            if origin(function.__code__.co_filename) == "user"
+            if (type(path := function.__globals__.get("__file__")) is not str or origin(path) == "user")
             and not function.__code__.co_name.startswith(("test_", "__", "<"))
             and heap.origin_of(function) == "user"
             and "__wrapped__" not in vars(function)
+            and not is_copy(function)
         ]
+
+
+def match_for(holder: object) -> Match | None:
+    """Return what is behind one tool object whose schema is not known, or None if it has no name."""
+    if (name := tool_name(holder)) is None:
+        return None
+    match = Match(WantedTool(name))
+    _add_holder(match, holder, None)
+    return match
 
 
 def unnamed_tools_fingerprint() -> list[int]:
@@ -208,8 +230,13 @@ def unnamed_tools_fingerprint() -> list[int]:
     return [sys.getrefcount(cls) for base in bases for cls in (base, *heap.subclasses(base))]
 
 
+def _may_be_a_tool_class(cls: type) -> bool:
+    """A class that is built at run time gives the module that built it as its own."""
+    return heap.origin_of_class(cls) != "python" or heap.module_of(cls) in ("abc", "types")
+
+
 def _loaded_class(module: str, name: str) -> Any:
-    cls = heap.attributes_of(sys.modules[module]).get(name) if module in sys.modules else None
+    cls = heap.namespace_of(module).get(name)
     return cls if heap.is_class(cls) else None
 
 
@@ -301,7 +328,7 @@ def _registered(registry: dict[Any, Any], tool: WantedTool) -> list[Body]:
     value = dict.get(registry, tool.name)
     if value is None or (type(value) is not FunctionType and tool_name(value) is not None):
         return []
-    is_namespace = dict.__contains__(registry, "__doc__") or dict.__contains__(registry, "__module__")
+    is_namespace = _is_namespace(registry)
     path = dict.get(registry, "__file__")
     if type(value) in (tuple, list):
         bodies = [body for item in value[:4] for body in tool_objects.bodies_of_callable(item)][:1]
@@ -312,6 +339,14 @@ def _registered(registry: dict[Any, Any], tool: WantedTool) -> list[Body]:
     if is_namespace and not (type(path) is str and heap.origin_of_path(path) == "user"):
         return [body for body in bodies if body.is_users and body.signature.accepts(tool)]
     return [body for body in bodies if _is_plausible_entry(body, tool, is_namespace)]
+
+
+def _is_namespace(mapping: dict[Any, Any]) -> bool:
+    return dict.__contains__(mapping, "__doc__") or dict.__contains__(mapping, "__module__")
+
+
+def _without_repeats(bodies: list[Body]) -> list[Body]:
+    return list({(id(body.function), *map(id, body.bound.values())): body for body in bodies}.values())
 
 
 def _is_plausible_entry(body: Body, tool: WantedTool, is_namespace: bool) -> bool:

@@ -16,6 +16,7 @@ It returns the result, an awaitable, a generator or an `AsyncStepper`, to match 
 """
 
 _PLACEHOLDER = "the hook"
+_COPY = "A copy of a function whose calls go to a hook."
 _BODIES: dict[Shape, str] = {
     "function": "return {call}",
     "coroutine": "return await {call}",
@@ -82,7 +83,14 @@ class _Constant:
         """Rebuild the function that was called. `witness` is a lambda that shares its globals and cells."""
         cells = dict(zip(witness.__code__.co_freevars, witness.__closure__ or ()))
         closure = tuple(cells[name] for name in self.code.co_freevars)
-        return FunctionType(self.code, witness.__globals__, None, None, closure)
+        copy = FunctionType(self.code, witness.__globals__, None, None, closure)
+        copy.__doc__ = _COPY
+        return copy
+
+
+def is_copy(function: FunctionType) -> bool:
+    """Return whether a function is the copy that a hook has received. Its code must never be replaced."""
+    return function.__doc__ is _COPY
 
 
 def swap(function: FunctionType, hook: Hook) -> Callable[[], None]:
