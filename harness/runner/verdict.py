@@ -83,6 +83,9 @@ def _run_error(journal: Journal, agent_error: BaseException | None, policy: Poli
     if agent_error is not None and _overrides_the_journal(agent_error, journal):
         return agent_error
     problems = sorted(journal.problems, key=lambda problem: _PROBLEM_ORDER.index(problem.kind))
+    if problems and problems[0].kind == "miss" and journal.problems[0].kind == "bypass":
+        # An agent tells its model about what was blocked, and that request is then a miss.
+        problems.sort(key=lambda problem: problem is not journal.problems[0])
     if journal.started.faults:
         # Under a fault, the checks judge a hang and the agent's own error. They judge a ceiling too,
         # unless the ceiling kept the fault from firing.
