@@ -102,7 +102,8 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
     if "replay" not in getattr(item, "fixturenames", ()):
         return (yield)
-    with _suite(item.config).dummy_keys(item):
+    suite = _suite(item.config)
+    with suite.dummy_keys(item), suite.outside_calls.refused():
         return (yield)
 
 

@@ -15,6 +15,7 @@ from harness.pytest_plugin import compat
 from harness.pytest_plugin.cassette_names import case_of, command_line_id, eval_id, read_markers
 from harness.pytest_plugin.gates import RUNNER, Gates
 from harness.pytest_plugin.orphans import Orphans
+from harness.pytest_plugin.outside_calls import OutsideCalls
 from harness.pytest_plugin.recordings import Recordings
 from harness.pytest_plugin.remote import is_remote
 from harness.runner.options import OPTIONS, Options
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from harness.runner.verdict import RunResult
 
 _RUNS = pytest.StashKey[list["Summary"]]()
+_FOUND_TOOLS = pytest.StashKey[list[str]]()
 _RECORDED = pytest.StashKey[list[tuple[str, str, bool, str]]]()
 """For each run on a new recording: the cassette, its new file, whether the run was clean, and a command."""
 
@@ -52,7 +54,10 @@ class Suite:
         config.pluginmanager.register(self._recordings, "harness-recordings")
         self.gates = Gates()
         config.pluginmanager.register(self.gates, "harness-gates")
+        self.outside_calls = OutsideCalls()
+        config.pluginmanager.register(self.outside_calls, "harness-outside-calls")
         self._evals: dict[str, list[Summary]] = {}
+        self._found_tools: dict[str, list[str]] = {}
         self._problems: list[tuple[str, list[Problem]]] = []
         self._late: list[tuple[str, str]] = []
         self._orphans: dict[str, str] | None = None
@@ -116,6 +121,8 @@ class Suite:
     def add_runs(self, report: pytest.TestReport) -> None:
         """Take in the report of a test that made runs, from this process or from a worker."""
         self._evals.setdefault(report.harness_test, []).extend(report.harness_runs)
+        if found_tools := getattr(report, "harness_found_tools", None):
+            self._found_tools[report.harness_test] = found_tools
         self._recordings.add(report)
         if self._updates:  # It may only just have been registered.
             self._updates.pytest_runtest_logreport(report)
@@ -144,6 +151,7 @@ class Suite:
         if runs := item.stash.get(_RUNS, None):
             report.harness_runs = runs  # An xdist worker sends a report's attributes along with it.
             report.harness_test = eval_id(item) if case_of(item) else item.nodeid
+            report.harness_found_tools = item.stash.get(_FOUND_TOOLS, [])
             recorded = item.stash.get(_RECORDED, [])
             vouches = case_of(item) is None and all(is_clean for _, _, is_clean, _ in recorded)
             report.harness_recorded = [(*files, vouches, command) for *files, _, command in recorded]
@@ -214,6 +222,9 @@ class Suite:
             if drift := drift_lines(runs):
                 say(f"Stale evidence in {test}, whose requests have drifted from the cassette:", yellow=True)
                 say("\n".join(f"  {line}" for line in drift))
+        for test, lines in sorted(self._found_tools.items()):
+            say(f"{inert(test)}:")
+            say("\n".join(f"  {inert(line)}" for line in lines))
         for line in self.sweeps.lines() if "sweeps" in vars(self) else ():
             say(line)
         for line in [*self._recordings.lines, *(self._updates.lines if self._updates else ())]:
@@ -263,10 +274,13 @@ class Suite:
 
     def _note_run(self, item: pytest.Item, cassette: Path, result: "RunResult") -> None:
         from harness.report.spend import summarise
+        from harness.runner.found_tools import found_tool_lines
 
         journal = result.journal
         has_faults = bool(journal.started.faults)
         item.stash.setdefault(_RUNS, []).append(summarise(journal))
+        if found_tools := found_tool_lines(journal):
+            item.stash[_FOUND_TOOLS] = found_tools
         self._problems.append((item.nodeid, journal.problems))
         if self._updates:
             self._updates.ran(item, cassette, has_faults=has_faults)
