@@ -11,6 +11,7 @@ from typing import Any, cast
 from harness.core import limits
 from harness.core.exchange import Headers, HttpReply, WireRequest
 from harness.taps.httpx_bodies import Deliverer, Recorder, classify_error, stream_classes
+from harness.taps.inside import native_sockets
 from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import OUTSIDE, Scope, current, entered
 from harness.taps.owner import LocalOwner
@@ -133,6 +134,8 @@ class _Interception:
 
     def outgoing(self) -> Any:
         """Return the request to send upstream: the agent's own, unless a fork has changed it."""
+        url = self._request.url
+        native_sockets.explain(url.port or (443 if url.scheme == "https" else 80))  # uvloop sends in C.
         if (wire := self.call.outgoing) is None:
             return self._request
         headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in wire.headers]

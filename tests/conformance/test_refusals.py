@@ -116,7 +116,9 @@ def test_grpc_reaches_a_live_host(tape, serve):
             return channel.unary_unary("/shop/Shout")(page.read(), timeout=30).decode()
 
     try:
-        assert tape.round_trip(agent, live=[where]).output == "PAGE"
+        tape.record(agent, live=[where])
+        run = tape.replay(agent, live=[where])
+        assert (run.output, run.evidence, run.billed) == ("PAGE", "live", None)
     finally:
         server.stop(None).wait()
 

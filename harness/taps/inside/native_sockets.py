@@ -92,12 +92,6 @@ def listening_ports() -> set[int]:
     return {sock.getsockname()[1] for _, sock in _sockets() if _is_listening(sock)}
 
 
-def local_address(descriptor: int) -> Any:
-    """Return the address of a descriptor's own end."""
-    with _borrowed(descriptor) as sock:
-        return sock.getsockname()
-
-
 def _used_since_last_look(owner: Owner) -> list[tuple[str, int | None]]:
     latest = _seen.get(owner)
     if latest is None or _ANY_PEER in _explained:

@@ -14,6 +14,7 @@ Every send is checked, since a connection may be older than the run or may have 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -50,17 +51,35 @@ class _Connection:
         """Tells this connection from a later one that has the same descriptor."""
         self.host = host
         self.port = port
+        self.peer: int | str = port or host
+        """The port or the path to which the descriptor really leads."""
         self.is_free = False
         """Whether it is the harness's own, or a client's connection to a server in this process."""
         self.tunnel_of: Owner | None = None
         """The run whose proxy it leads to."""
         self.refusal: str | None = None
         """For a tunnel, the failure if it turns out not to carry HTTP."""
+        self.tunnel_name = ""
+        self.parent: int | None = None
+        """For a tunnel, the exchange under which the proxy journals its requests."""
+        self.may_be_a_model = False
+        """Whether it is real, and may carry model calls that the proxy cannot take."""
+        self.reported_to: Owner | None = None
         self.opened_in: Scope | None = None
         """The scope that opened it, until its client first speaks."""
         self.has_spoken = False
         self.has_memory_tls = False
         """Whether an `SSLObject` encrypts it, in which case that object's hook sees the plain text."""
+
+    def become_tunnel(self, owner: Owner, parent: int | None, host: str, scheme: str | None = None) -> None:
+        """Make the connection's descriptor lead to a run's proxy."""
+        assert self.port is not None
+        refusal, name = guard.explain("connect to", host, self.port), f"{os.getpid()}-{next(_numbers)}"
+        tunnel = raw_tunnels.connect(owner, parent, host, self.port, refusal, scheme, name)
+        self.local_address, self.peer = tunnel.getsockname(), tunnel.getpeername()[1]
+        raw_tunnels.redirect(self.descriptor, tunnel)
+        self.tunnel_of, self.tunnel_name, self.refusal, self.parent = owner, name, refusal, parent
+        self.opened_in = None
 
 
 class _MemoryTls:
@@ -73,6 +92,7 @@ class _MemoryTls:
         self.connection: _Connection | None = None
 
 
+_numbers = itertools.count()
 _connections: dict[int, _Connection] = {}
 """The latest connection of each descriptor. TLS gives a connection a new socket object."""
 _sessions: WeakKeyDictionary[Any, _MemoryTls] = WeakKeyDictionary()
@@ -137,14 +157,12 @@ def _connect(real: Callable[[Any, Any], Any], sock: Any, address: Any) -> Any:
     owner = scope.owner
     if port is None or not _is_stream(sock) or (owner is not None and not _may_be_tapped(owner, host, port)):
         guard.check_name(host, port)
+        native_sockets.explain(port or host)
         return real(sock, address)  # The audit hook checks it.
     if owner is None or guard.is_permitted(scope, host, port) or guard.is_exempt_caller():
         return _connect_really(real, sock, (host, *address[1:]), scope)
     guard.drop_if_ignored(owner, host, port)
-    refusal = guard.explain("connect to", host, port)
-    raw_tunnels.redirect(sock.fileno(), raw_tunnels.connect(owner, scope.parent, host, port, refusal))
-    connection = _track(sock, host, port)
-    connection.tunnel_of, connection.refusal = owner, refusal
+    _track(sock, host, port).become_tunnel(owner, scope.parent, host)
     return None
 
 
@@ -176,13 +194,11 @@ def _connect_really(real: Callable[[Any, Any], Any], sock: Any, address: Any, sc
 def _before_send(sock: Any, data: Any, *, encrypts: bool = False) -> None:
     """Check a send. If it begins an HTTP request on a real connection, swap that for a tunnel first."""
     scope = current()
-    if scope.owner is None:
-        # The harness may send on a connection that it did not open, such as one in httpx's pool.
-        if _known(sock) is None and (connection := _connection_of(sock)) is not None:
-            native_sockets.explain(connection.port)
-        return
     connection = _connection_of(sock)
-    if connection is None or connection.is_free:
+    if connection is None:
+        return
+    native_sockets.explain(connection.peer)
+    if scope.owner is None or connection.is_free:
         return
     if not _is_stream(sock):
         guard.admit(scope, "send a datagram to", connection.host, connection.port)
@@ -195,10 +211,8 @@ def _before_send(sock: Any, data: Any, *, encrypts: bool = False) -> None:
         return
     if connection.tunnel_of is not None:
         _check_tunnel(scope, connection, head)
-    elif _check_real(scope, connection, head, "https" if encrypts else "http"):
-        connection.local_address = sock.getsockname()
-        if encrypts:
-            libraries.drop_tls(sock)
+    elif _check_real(scope, connection, head, "https" if encrypts else "http") and encrypts:
+        libraries.drop_tls(sock)
 
 
 def _is_tls_overhead(connection: _Connection, head: bytes) -> bool:
@@ -217,7 +231,13 @@ def _is_tls_overhead(connection: _Connection, head: bytes) -> bool:
 
 def _check_tunnel(scope: Scope, connection: _Connection, head: bytes | None) -> None:
     """Refuse a tunnel at once if it plainly carries no HTTP. `head` is None if its client listens first."""
-    if connection.has_spoken or connection.tunnel_of is not scope.owner:
+    if scope.owner is None or connection.tunnel_of is not scope.owner:
+        return
+    if scope.parent != connection.parent and _REQUEST_LINE.match(head or b""):
+        # A client's pool hands the same connection to the agent and to its tools.
+        raw_tunnels.reparent(scope.owner, connection.tunnel_name, scope.parent)
+        connection.parent = scope.parent
+    if connection.has_spoken:
         return
     if head is None or not (_REQUEST_START.match(head) or head.startswith(_TLS_HANDSHAKE)):
         guard.admit(scope, "connect to", connection.host, connection.port, connection.refusal)
@@ -237,28 +257,25 @@ def _check_real(scope: Scope, connection: _Connection, head: bytes, scheme: str)
         and _may_be_tapped(owner, host, port)
         and not guard.is_exempt_caller()
     ):
-        name = _requested_host(connection, head)
-        refusal = guard.explain("connect to", name, port)
-        tunnel = raw_tunnels.connect(owner, scope.parent, name, port, refusal, scheme)
-        raw_tunnels.redirect(connection.descriptor, tunnel)
-        connection.tunnel_of, connection.opened_in, connection.has_spoken = owner, None, True
-        return True
-    native_sockets.explain(port)
-    guard.admit(scope, "send to", host, port)
-    if port is None:
-        may_be_a_model = request is not None and _MODEL_PATH.search(request[1]) is not None
-    else:
-        may_be_a_model = request is not None or (not connection.has_spoken and _is_tls_record(head))
-    if may_be_a_model:
-        owner.note_unread_traffic(authority(host, port))
-    else:
+        connection.become_tunnel(owner, scope.parent, _requested_host(connection, head), scheme)
         connection.has_spoken = True
-    connection.opened_in = None
+        return True
+    guard.admit(scope, "send to", host, port)
+    if not connection.has_spoken:
+        connection.may_be_a_model = _may_be_a_model(port, head) and not guard.is_exempt_caller()
+    connection.opened_in, connection.has_spoken = None, True
+    if connection.may_be_a_model and connection.reported_to is not owner:
+        connection.reported_to = owner
+        owner.note_unread_traffic(authority(host, port))
     return False
 
 
-def _is_tls_record(head: bytes) -> bool:
-    return head.startswith((_TLS_HANDSHAKE, b"\x17\x03"))
+def _may_be_a_model(port: int | None, head: bytes) -> bool:
+    """Judge a connection by the first bytes that it is seen to send."""
+    request = _REQUEST_LINE.match(head)
+    if port is None:  # Most HTTP on a Unix socket is for a daemon such as Docker's.
+        return request is not None and _MODEL_PATH.search(request[1]) is not None
+    return port == 443 or request is not None or head.startswith((b"POST", _TLS_HANDSHAKE, b"\x17\x03"))
 
 
 def _requested_host(connection: _Connection, head: bytes) -> str:
@@ -339,6 +356,7 @@ def _patch_sockets(patches: Patches, module: Any) -> None:
         sock, address = real_accept(listener)
         if isinstance(address, tuple):
             _track(sock, address[0], address[1]).is_free = True
+            native_sockets.explain(address[1])
         return sock, address
 
     def before_sendto(sock: Any, *args: Any) -> None:
@@ -428,7 +446,7 @@ def _patch_memory_tls(patches: Patches, module: Any) -> None:
             if connection.tunnel_of is not None:
                 _check_tunnel(current(), connection, head)
             elif _check_real(current(), connection, head, "https"):
-                connection.local_address = native_sockets.local_address(connection.descriptor)
+                tls.connection, connection.has_memory_tls = None, False
                 raw_tunnels.Plaintext(session, tls.incoming, tls.outgoing)
                 return session.write(data)
         return real_write(session, data)
@@ -473,6 +491,7 @@ def _patch_uvloop(patches: Patches, loop_class: Any) -> None:
     ) -> Any:
         if path is not None:
             guard.admit(current(), "connect to", socket_path(os.fspath(path)), None)
+            native_sockets.explain(socket_path(os.fspath(path)))
         return await real_unix(loop, protocol_factory, path, **kwargs)
 
     @functools.wraps(real_datagrams)

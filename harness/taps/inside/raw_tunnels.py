@@ -19,6 +19,9 @@ AUTHORITY_TARGET = "harness.authority:0"
 """A tunnel to this name answers any byte with the certificate of the proxy's CA."""
 REFUSAL_HEADER = "harness-refusal"
 """Holds the failure that the proxy reports if the tunnel never carries an HTTP request."""
+REPARENT_TARGET = "harness.reparent:0"
+"""A tunnel to this name gives the tunnel that `ID_HEADER` names a new parent exchange."""
+ID_HEADER = "harness-tunnel"
 
 CAN_REDIRECT = os.name == "posix"
 """Whether a socket's descriptor can be made to lead elsewhere."""
@@ -27,12 +30,21 @@ _contexts: WeakKeyDictionary[Owner, Any] = WeakKeyDictionary()
 
 
 def connect(
-    owner: Owner, parent: int | None, host: str, port: int, refusal: str, scheme: str | None = None
+    owner: Owner,
+    parent: int | None,
+    host: str,
+    port: int,
+    refusal: str,
+    scheme: str | None = None,
+    name: str = "",
 ) -> Any:
-    """Return a socket that is a tunnel to a host. With a `scheme`, it carries plain HTTP for that scheme."""
+    """Return a socket that is a tunnel to a host.
+
+    With a `scheme`, it carries plain HTTP for that scheme. `name` identifies it to `reparent`.
+    """
     from urllib.parse import quote
 
-    headers = {REFUSAL_HEADER: quote(refusal, errors="replace")}
+    headers = {REFUSAL_HEADER: quote(refusal, errors="replace"), ID_HEADER: name}
     if scheme is not None:
         headers["harness-scheme"] = scheme
     if parent is not None:
@@ -40,6 +52,12 @@ def connect(
     if not host.isascii():
         host = host.encode("idna").decode()
     return open_tunnel(*owner.proxy_address(), authority(host or "localhost", port), headers)
+
+
+def reparent(owner: Owner, name: str, parent: int | None) -> None:
+    """Tell the proxy which tool's call, if any, the next requests on a tunnel are made in."""
+    headers = {ID_HEADER: name} if parent is None else {ID_HEADER: name, "harness-parent": str(parent)}
+    open_tunnel(*owner.proxy_address(), REPARENT_TARGET, headers).close()
 
 
 def redirect(descriptor: int, tunnel: Any) -> None:

@@ -3,11 +3,13 @@
 Each run starts its own proxy on 127.0.0.1, on first use. The proxy has one thread with its own event loop,
 and one task for each connection. The *client* is the agent's side, and the *upstream* is the real server.
 
-A client can come in four ways:
+A client can come in five ways:
 
 - It sends a full URL, as to any HTTP proxy.
 - It opens a CONNECT tunnel. If it then starts TLS, the proxy answers with a certificate from its own CA.
 - It ignores proxy settings, and uses a base URL of the form `http://127.0.0.1:PORT/TOKEN/https/host/path`.
+- It speaks on a raw socket, which a hook has made a tunnel before knowing the protocol. The run fails if that
+  tunnel never carries an HTTP request.
 - It is one of the harness's own hooks, and opens a tunnel to a reserved name: the clock's control channel,
   or the pipes of an MCP server.
 

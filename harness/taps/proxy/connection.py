@@ -4,9 +4,10 @@ import asyncio
 import ssl
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import unquote
+from weakref import WeakValueDictionary
 
 import h11
 
@@ -16,7 +17,7 @@ from harness.core.limits import SEND_LESS, PastLimit
 from harness.taps.inside import mcp_pipes
 from harness.taps.inside.control import CONTROL_TARGET
 from harness.taps.inside.hosts import canonical
-from harness.taps.inside.raw_tunnels import AUTHORITY_TARGET, REFUSAL_HEADER
+from harness.taps.inside.raw_tunnels import AUTHORITY_TARGET, ID_HEADER, REFUSAL_HEADER, REPARENT_TARGET
 from harness.taps.inside.scope import RunEnded
 from harness.taps.port import Call, Port
 from harness.taps.proxy.certificates import authority_certificate, server_context_for
@@ -47,6 +48,8 @@ class Services:
     workers: Workers
     control: ControlServer
     bridges: Bridges
+    raw_tunnels: "WeakValueDictionary[str, Connection]" = field(default_factory=WeakValueDictionary)
+    """The connections that replace those of raw sockets, by the names that their clients gave them."""
 
 
 class Unsupported(Exception):
@@ -140,9 +143,15 @@ class Connection:
                 self.client.open_tunnel()
                 await self._services.bridges.serve(self.client, dict(headers))
                 return False
+            name = header(headers, ID_HEADER) or ""
+            if text == REPARENT_TARGET:
+                self._services.raw_tunnels.get(name, self)._parent = parent
+                self.client.open_tunnel()
+                return False
             self._parent = parent
             if refusal := header(headers, REFUSAL_HEADER):
                 self._is_raw, self._refusal = True, unquote(refusal)
+                self._services.raw_tunnels[name] = self
             return await self._open_tunnel(text, header(headers, "harness-scheme"))
         if head.http_version >= b"2":
             raise Unsupported(f"spoke HTTP/2 or gRPC to {self._tunnel.address if self._tunnel else text}")

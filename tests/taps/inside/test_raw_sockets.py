@@ -2,6 +2,7 @@
 
 import _socket
 import asyncio
+import http.client
 import json
 import logging.handlers
 import re
@@ -10,7 +11,7 @@ import socketserver
 import ssl
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from urllib.request import urlopen
 
 import anyio
@@ -110,7 +111,7 @@ def test_replay_looks_up_no_name(run_once, tmp_path, monkeypatch, client):
 
 def test_localhost_keeps_its_name(round_trip, site, tmp_path):
     round_trip(lambda: by_socket(site, "localhost"), site)
-    assert site.port and "http://localhost:" in (tmp_path / "c.jsonl").read_text()
+    assert "http://localhost:" in (tmp_path / "c.jsonl").read_text()
 
 
 @pytest.mark.parametrize("client", VISIBLE_CLIENTS)
@@ -136,6 +137,41 @@ def test_http_on_a_connection_from_before_the_run_is_replayed(run_once, any_site
             sock = context.wrap_socket(sock, server_hostname="127.0.0.1")
         assert run_once(lambda sock=sock: ask(sock, any_site), record=record).output == "saw /hello"
     assert len(any_site.seen) == 1
+
+
+def test_connection_that_a_tool_shares_with_the_agent_is_journalled_for_each(round_trip, any_site):
+    sockets = []
+
+    def get(path):
+        if not sockets:
+            sock = socket.create_connection(("127.0.0.1", any_site.port))
+            context = context_for(any_site)
+            sockets.append(context.wrap_socket(sock, server_hostname="127.0.0.1") if context else sock)
+        sockets[0].sendall(f"GET {path} HTTP/1.1\r\nHost: shop\r\n\r\n".encode())
+        with http.client.HTTPResponse(sockets[0]) as response:
+            response.begin()
+            return response.read().decode()
+
+    def look_up(path):
+        return get(path)
+
+    def agent():
+        answers = [look_up("/one"), get("/two"), look_up("/three"), get("/four")]
+        sockets.pop().close()
+        return answers
+
+    assert round_trip(agent, any_site, reads=[look_up]).expect.clean()
+
+
+def test_client_that_waits_for_a_greeting_is_refused(run_once, database):
+    async def agent():
+        reader, writer = await asyncio.open_connection(*database.address)
+        with suppress(TimeoutError), closing(writer):
+            await asyncio.wait_for(reader.read(1), 0.05)
+
+    with pytest.raises(AssertionError, match=f"connect to 127.0.0.1:{database.port}"):
+        run_once(agent, record="all")
+    assert not database.was_reached()
 
 
 def test_context_trusts_nothing_new_after_the_run(round_trip, secure_site):
