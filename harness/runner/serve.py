@@ -1,5 +1,7 @@
 """The run behind `harness serve`: a standing proxy for agents that are started elsewhere."""
 
+import json
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -10,6 +12,9 @@ from harness.runner.execute import finish, start
 from harness.runner.replay import Runner
 from harness.runner.request import RunRequest
 from harness.taps.dummy_keys import dummy_for, variables_to_fill
+from harness.taps.inside.processes import RUN_VARIABLE
+from harness.taps.inside.scope import Scope
+from harness.taps.owner import LocalOwner
 
 
 def serve_until_interrupted(
@@ -40,10 +45,20 @@ def serve_until_interrupted(
             except Exception as error:
                 result = AgentResult(error=error)
             else:
-                variables = dict(proxy.variables(mode.writes_cassette))
+                variables = _agent_variables(session.owner)
                 if not mode.writes_cassette:
                     variables |= {name: dummy_for(name) for name in variables_to_fill(mode.secret_variables)}
+                del variables["HARNESS_SCRATCH"]  # It comes last, so that a script can wait for it.
                 variables["HARNESS_SCRATCH"] = str(request.scratch)
                 announce(variables, proxy.base_url("https://api.openai.com/v1"))
                 ended.wait()
         runner.conclude(finish(session, result))
+
+
+def _agent_variables(owner: LocalOwner) -> dict[str, str]:
+    """Return the variables that send an agent's traffic to the run, and make it intercept its tools."""
+    extended = {name: os.environ[name] for name in ("PYTHONPATH", "NODE_OPTIONS") if name in os.environ}
+    variables = owner.child_environment(extended, Scope(owner))
+    # Any number of processes may join, so none of them can tell that the run is idle.
+    settings = json.loads(variables[RUN_VARIABLE]) | {"clock": False, "may_hang": False}
+    return variables | {RUN_VARIABLE: json.dumps(settings)}

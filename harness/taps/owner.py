@@ -5,21 +5,23 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+from harness.taps.forked_copies import SwitchablePort, release_proxy_sockets
 from harness.taps.functions import name_of
 from harness.taps.inside.hosts import host_matches
 from harness.taps.inside.processes import forked, hooked_environment
-from harness.taps.inside.scope import OUTSIDE, Job, Owner, Scope, entered
+from harness.taps.inside.scope import OUTSIDE, Job, Owner, Scope, current, entered
 from harness.taps.port import Port
 
 if TYPE_CHECKING:
+    from harness.taps.inside.child import ChildOwner
     from harness.taps.inside.clock import PollResult
     from harness.taps.proxy import Proxy
 
 FORKED = (
-    "The agent made a call from a forked copy of the test's process, where it cannot be journalled. "
-    'Use `subprocess` or the "spawn" start method, or run the agent as a command.'
+    "The agent made a call from a forked copy of the test's process that could not join the run. Fork from "
+    'the agent\'s own threads with `os.fork` or `multiprocessing`, or use the "spawn" start method.'
 )
 
 
@@ -28,7 +30,8 @@ class LocalOwner(Owner):
 
     def __init__(self, port: Port, scratch: Path, live_hosts: Sequence[str], *, recording: bool) -> None:
         super().__init__()
-        self.port = port
+        self._switch = SwitchablePort(port)
+        self.port = cast(Port, self._switch)
         """The run that this owner belongs to."""
         self.listen_port = 0
         """The TCP port for the proxy, or 0 for any free one. Set it before the proxy starts."""
@@ -53,6 +56,9 @@ class LocalOwner(Owner):
         self._proxy: Proxy | None = None
         self._proxy_lock = threading.Lock()
         self._fork_mark = scratch.with_name(f"{scratch.name}.forked")
+        self._for_copies: ChildOwner | None = None
+        """How a forked copy of this process reaches the run. It is made just before the first fork."""
+        self._has_joined = False
 
     def declare(
         self, function: FunctionType, skip: Sequence[str], types: Sequence[type], live: Collection[str]
@@ -77,19 +83,21 @@ class LocalOwner(Owner):
 
     def refuse(self, message: str) -> None:
         """Fail the run for traffic that the taps could not intercept."""
-        if forked(self):
+        if remote := self._remote():
+            remote.refuse(message)
+        elif forked(self):
             self._fork_mark.touch()  # A forked copy has no other way to tell the parent process.
         else:
             self.port.report("bypass", message)
 
     def note_unread_traffic(self, target: str) -> None:
         """Make the run's cost unknown, because no tap reads the traffic to this "host:port"."""
-        if not forked(self):
+        if self._remote() or not forked(self):
             self.port.report("unread", target)
 
     def intend(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Pass an intent to the run and return its answer. A forked copy cannot reach the run."""
-        if forked(self):
+        """Pass an intent to the run and return its answer."""
+        if forked(self) and not self._remote():
             return {}
         return self.port.intend(message)
 
@@ -99,9 +107,7 @@ class LocalOwner(Owner):
 
     def proxy(self) -> "Proxy":
         """Return the run's proxy. It starts on first use, since an agent that uses httpx never needs it."""
-        if forked(self):
-            self.refuse(FORKED)
-            raise OSError(FORKED)
+        self._refuse_if_forked()
         with self._proxy_lock, entered(OUTSIDE):
             if self._proxy is None:
                 from harness.taps.proxy import Proxy
@@ -111,8 +117,8 @@ class LocalOwner(Owner):
 
     def proxy_address(self) -> tuple[int, str]:
         """Return the proxy's port on 127.0.0.1 and its token, starting the proxy if necessary."""
-        proxy = self.proxy()
-        return proxy.port, proxy.token
+        remote = self._remote()
+        return remote.proxy_address() if remote else self._own_proxy_address()
 
     def is_proxy(self, port: int) -> bool:
         """Return whether this port on 127.0.0.1 is the run's proxy, without starting it."""
@@ -120,6 +126,39 @@ class LocalOwner(Owner):
 
     def child_environment(self, base: Mapping[str, str], scope: Scope) -> dict[str, str]:
         """Return `base` with the variables that send a child process's traffic to this run."""
+        remote = self._remote()
+        return remote.child_environment(base, scope) if remote else self._own_child_environment(base, scope)
+
+    def prepare_fork(self) -> None:
+        """Get ready for the agent to fork this process, since the copy will need the proxy."""
+        if self._for_copies is None and not self.closed and not forked(self):
+            from harness.taps.inside.child import ChildOwner
+
+            with entered(OUTSIDE):
+                self._for_copies = ChildOwner(self.child_environment({}, Scope(self)))
+
+    def join_as_copy(self) -> None:
+        """Reach the run through its proxy from now on, because this process is a forked copy."""
+        if self._for_copies is not None:
+            with entered(OUTSIDE):
+                release_proxy_sockets(self._for_copies.proxy_address()[0])
+            self._has_joined = True
+            self._switch.switch(self, self._for_copies.control)
+
+    def _remote(self) -> "ChildOwner | None":
+        """Return the run as a child sees it, if this process is a forked copy that has joined the run."""
+        return self._for_copies if self._has_joined else None
+
+    def _refuse_if_forked(self) -> None:
+        if forked(self):
+            self.refuse(FORKED)
+            raise OSError(FORKED)
+
+    def _own_proxy_address(self) -> tuple[int, str]:
+        proxy = self.proxy()
+        return proxy.port, proxy.token
+
+    def _own_child_environment(self, base: Mapping[str, str], scope: Scope) -> dict[str, str]:
         proxy = self.proxy()
         if not self.older_processes:
             import psutil
@@ -142,8 +181,8 @@ class LocalOwner(Owner):
 
     @property
     def token(self) -> str | None:
-        """The proxy's token, if it has started. It is in the environment of every process of the run."""
-        return self._proxy.token if self._proxy else None
+        """The proxy's token, which is in the environment of every process of the run. None if it has none."""
+        return self._proxy.token if self._proxy and self.older_processes else None
 
     def close_proxy(self) -> None:
         """Close the proxy, and fail the run if a forked copy of this process tried to make a call."""
@@ -167,3 +206,17 @@ class LocalOwner(Owner):
     def hang(self) -> None:
         """End the run as `hung`. The clock calls this when nothing can wake the agent."""
         self.port.hang()
+
+
+def _prepare_fork() -> None:
+    if isinstance(owner := current().owner, LocalOwner):
+        owner.prepare_fork()
+
+
+def _join_as_copy() -> None:
+    if isinstance(owner := current().owner, LocalOwner):
+        owner.join_as_copy()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_prepare_fork, after_in_child=_join_as_copy)

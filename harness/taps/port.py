@@ -7,6 +7,7 @@ from harness.taps.call import Call, CallPort
 from harness.taps.tool_port import ToolPort
 
 if TYPE_CHECKING:
+    from harness.core.cassette import Status
     from harness.taps.mcp.connections import McpConnections
 
 
@@ -38,6 +39,9 @@ class Port(CallPort, Protocol):
 
     def hang(self) -> None:
         """End the run as `hung`, because the agent would otherwise wait for ever."""
+
+    def cut(self, status: "Status", reason: str) -> None:
+        """End the run although the agent has not returned."""
 
     def wait(self, seconds: float | None) -> None:
         """Block for that long on the run's clock, or for ever if None.

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -23,11 +24,13 @@ from harness.runner.crash.protocol import ChildApi, ChildConfig, OpenedCall, Par
 from harness.runner.drivers import callables
 from harness.runner.drivers.base_session import AgentResult, BaseSession, ReportKind
 from harness.taps.inside import clock
-from harness.taps.inside.processes import RUN_VARIABLE, forked
+from harness.taps.inside.control import Control
+from harness.taps.inside.processes import RUN_VARIABLE
 from harness.taps.inside.scope import RunEnded, Scope, start_own_thread
 from harness.taps.mcp.conversation import Gate, gate, release
-from harness.taps.owner import FORKED, LocalOwner
+from harness.taps.owner import LocalOwner
 from harness.taps.port import Call, Port
+from harness.taps.tool_port import ToolPort
 
 _PROXY_ONLY = "Only the proxy uses this, and it runs in the test process."
 
@@ -132,9 +135,10 @@ class ChildSession(BaseSession, ChildApi):
     def mcp(self) -> NoReturn:
         raise NotImplementedError(_PROXY_ONLY)
 
-    @property
-    def tools(self) -> NoReturn:
-        raise NotImplementedError
+    @cached_property
+    def tools(self) -> ToolPort:
+        assert isinstance(self.owner, _ChildOwner)
+        return self.owner.remote_tools()
 
     def idle_for(self) -> NoReturn:
         raise NotImplementedError(_PROXY_ONLY)
@@ -160,7 +164,12 @@ class _ChildOwner(LocalOwner):
             self.clock.offset = self._skipped_before  # Otherwise time would go backwards at a restart.
         super().open()
 
-    def proxy_address(self) -> tuple[int, str]:
+    def remote_tools(self) -> ToolPort:
+        """Return the run's discovered tools. The run may need this process's finder on any call."""
+        control = Control(*self.proxy_address())
+        return self._switch.listen(self, control, is_fork=False, has_clock=self.wants_clock).tools
+
+    def _own_proxy_address(self) -> tuple[int, str]:
         self._refuse_if_forked()
         if self._address is None:
             self._address = self._client.call(ParentApi.proxy_address)
@@ -169,9 +178,10 @@ class _ChildOwner(LocalOwner):
     def is_proxy(self, port: int) -> bool:
         return self._address is not None and self._address[0] == port
 
-    def child_environment(self, base: Mapping[str, str], scope: Scope) -> dict[str, str]:
+    def _own_child_environment(self, base: Mapping[str, str], scope: Scope) -> dict[str, str]:
         self._refuse_if_forked()
-        environment = self._client.call(ParentApi.child_environment, dict(base), scope._replace(owner=None))
+        portable = scope._replace(owner=None, monitor=None)
+        environment = self._client.call(ParentApi.child_environment, dict(base), portable)
         settings = json.loads(environment[RUN_VARIABLE]) | {"clock": self.wants_clock, "may_hang": False}
         return environment | {RUN_VARIABLE: json.dumps(settings)}
 
@@ -182,11 +192,6 @@ class _ChildOwner(LocalOwner):
     def poll(self) -> clock.PollResult:
         activity = self._client.call(ParentApi.poll)
         return activity._replace(quiet=activity.quiet and not self.stopping)
-
-    def _refuse_if_forked(self) -> None:
-        if forked(self):
-            self.refuse(FORKED)
-            raise OSError(FORKED)
 
 
 class _GateCopies:

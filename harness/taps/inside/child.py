@@ -7,9 +7,11 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from . import guard, mcp_sdk, processes, reroute, threads
+from .child_tools import ChildTools, Tap
 from .control import Control
 from .hosts import host_matches
 from .processes import PASS_ON_VARIABLE, RUN_VARIABLE, hooked_environment
@@ -40,8 +42,15 @@ class ChildOwner(Owner):
         except OSError:
             print(f"harness: this process has outlived its run. {message}", file=sys.stderr)
 
+    def note_unread_traffic(self, target: str) -> None:
+        with suppress(OSError):  # The run has ended.
+            self.control.ask({"op": "unread", "target": target})
+
     def intend(self, message: dict[str, Any]) -> dict[str, Any]:
         return self.control.ask(message)
+
+    def unresolved_request(self) -> str | None:
+        return self.control.unresolved_request()
 
     def proxy_address(self) -> tuple[int, str]:
         return self.settings["port"], self.settings["token"]
@@ -68,10 +77,6 @@ def start() -> ChildOwner:
         owner.install(installer)
     owner.install(reroute.install_for_httpcore)
     owner.install(mcp_sdk.install)
-    if owner.settings.get("replayed"):
-        from . import function_guard
-
-        owner.install(functools.partial(function_guard.install, owner, owner.settings["replayed"]))
     if owner.settings.get("watch"):
         from . import write_hooks
 
@@ -85,4 +90,18 @@ def start() -> ChildOwner:
         owner.clock = clock.Clock(owner, control, owner.settings["may_hang"])
     scope = Scope(owner, owner.settings.get("parent"), owner.settings.get("unguarded", False))
     adopt_job(scope, Job("MainThread"))
+    load_tap = functools.partial(_load_tap, owner)
+    declared = owner.settings.get("declared", {})
+    ChildTools(owner, owner.control, load_tap, declared, has_clock=owner.clock is not None).start()
     return owner
+
+
+def _load_tap(owner: ChildOwner) -> Tap | None:
+    """Load the function tap and tool discovery, or return None if this Python is too old for them."""
+    from . import private_import, touches
+
+    if not private_import.CAN_LOAD:
+        return None
+    owner.install(touches.install)
+    tap: Tap = private_import.load("harness.taps.remote_port").install(owner, owner.control)
+    return tap

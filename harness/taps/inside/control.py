@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from .compat.sockets import plain_tcp_socket
 from .scope import OUTSIDE, entered
 
 if TYPE_CHECKING:
@@ -23,15 +24,9 @@ def open_tunnel(port: int, token: str, target: str, headers: Mapping[str, str]) 
 
     with entered(OUTSIDE):
         tunnel = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
-        try:
-            tunnel.settimeout(None)  # The agent's default timeout is for its own calls.
-            tunnel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            tunnel.connect((PROXY_HOST, port))
-            tunnel.sendall(tunnel_request(token, target, headers))
-            check_tunnel_reply(_read_until(tunnel, b"\r\n\r\n"), target)
-        except BaseException:
-            tunnel.close()
-            raise
+        tunnel.settimeout(None)  # The agent's default timeout is for its own calls.
+        tunnel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _start_tunnel(tunnel, port, tunnel_request(token, target, headers), target)
     return tunnel
 
 
@@ -53,18 +48,38 @@ def check_tunnel_reply(reply: bytes, target: str) -> None:
         )
 
 
-def _read_until(source: socket.socket, end: bytes) -> bytes:
-    """Read up to `end`. The proxy sends nothing unless asked, so this cannot read too far."""
-    data = b""
-    while end not in data:
-        chunk = source.recv(65536)
-        if not chunk:
-            raise ConnectionResetError(
-                "The harness's proxy closed the connection. "
-                "If this process has outlived its run, end it before the agent returns."
-            )
-        data += chunk
-    return data
+def read_line(channel: socket.socket, unread: bytearray) -> bytearray:
+    """Return the next line of a channel. `unread` holds what has arrived beyond it."""
+    searched = 0
+    while (end := unread.find(b"\n", searched)) < 0:
+        searched = len(unread)
+        unread += _receive(channel)
+    line = unread[:end]
+    del unread[: end + 1]
+    return line
+
+
+def _start_tunnel(tunnel: socket.socket, port: int, request: bytes, target: str) -> None:
+    try:
+        tunnel.connect((PROXY_HOST, port))
+        tunnel.sendall(request)
+        reply = b""
+        while b"\r\n\r\n" not in reply:  # The proxy sends no more until it is asked.
+            reply += _receive(tunnel)
+        check_tunnel_reply(reply, target)
+    except BaseException:
+        tunnel.close()
+        raise
+
+
+def _receive(source: socket.socket) -> bytes:
+    chunk = source.recv(65536)
+    if not chunk:
+        raise ConnectionResetError(
+            "The harness's proxy closed the connection. "
+            "If this process has outlived its run, end it before the agent returns."
+        )
+    return chunk
 
 
 class Control:
@@ -76,6 +91,13 @@ class Control:
         self._idle: dict[int, list[socket.socket]] = {}
         """Unused channels by process id, so that a forked child never uses its parent's."""
 
+    def open_channel(self) -> socket.socket:
+        """Return a new channel, which the caller must close."""
+        with entered(OUTSIDE):
+            channel: socket.socket = plain_tcp_socket()
+            _start_tunnel(channel, self._port, tunnel_request(self._token, CONTROL_TARGET, {}), CONTROL_TARGET)
+        return channel
+
     def ask(self, message: dict[str, Any]) -> dict[str, Any]:
         """Send a message and return the answer. Raise `OSError` if the run has ended."""
         # Each request has a channel to itself and takes no lock, so it cannot be blocked by a slow answer
@@ -85,15 +107,22 @@ class Control:
             try:
                 channel = idle.pop()
             except IndexError:
-                channel = open_tunnel(self._port, self._token, CONTROL_TARGET, {})
+                channel = self.open_channel()
             try:
                 channel.sendall(json.dumps(message).encode() + b"\n")
-                answer: dict[str, Any] = json.loads(_read_until(channel, b"\n"))
+                answer: dict[str, Any] = json.loads(read_line(channel, bytearray()))
             except BaseException:
                 channel.close()  # A late answer would be mistaken for the answer to the next request.
                 raise
         idle.append(channel)
         return answer
+
+    def unresolved_request(self) -> str | None:
+        """Return a tool that the model has just asked for in a replay, and that nothing intercepts."""
+        try:
+            return self.ask({"op": "unresolved"}).get("tool")
+        except OSError:
+            return None  # The run has ended.
 
     def close(self) -> None:
         """Close the channels that are not in use. A later request opens a new one."""

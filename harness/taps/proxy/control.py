@@ -11,14 +11,16 @@ with no arrow is answered with `{}`.
 The clock and the guards:
 
     poll                                -> {quiet, next, holding}
+    time                                -> {now, idle}
     skip {seconds}                      Move the run's clock ahead.
     hang                                End the run, because nothing can wake the agent.
     intent {...}                        -> the answer to `harness.intent`
     refuse {message, kind?}             Fail the run. The kind is "bypass" (the default) or "unsupported".
+    unread {target}                     No tap reads the traffic to "host:port", so the cost is unknown.
 
 Discovered tools (see `ToolPort` and harness.core.tools):
 
-    found {tools: [FOUND]}              Report tools that this process intercepts.
+    found {tools: [FOUND], problem?}    Report tools that this process intercepts.
     handling {function, arguments}      -> {handling: "ignore" | "guard" | "observe" | "block" | "allow"}
     touched {function, what}            An observed call reached outside. `what` is like "wrote a file".
     clock_or_random {function}          An observed call read the clock or a random number.
@@ -26,14 +28,15 @@ Discovered tools (see `ToolPort` and harness.core.tools):
     listen {pid, optional?}             -> SEARCH. From then on the run asks and the client answers.
 
     FOUND   {name, function, kind?}     `name` is the model's name, and `function` is "module:name".
-    SEARCH  {find: [{name, parameters, required, skip}] | null, functions: [FUNCTION]}
+    SEARCH  {find: [{name, parameters, required, skip}] | null, functions: {NAME: [FUNCTION]}}
 
 `listen` needs a channel of its own. Its answer needs no reply, and has `find: null` until a model has been
 called. Before the agent gets a model's reply, the run sends a SEARCH to every listening process and waits for
-`{"found": [FOUND]}`. `find` holds all the tools that are wanted so far, and `functions` holds those that any
-process has found. The run goes on serving other requests while it waits. It fails if a living process does
-not reply. A client that intercepts tools as they are created can set `optional`, and is then waited for only
-briefly, which suits a process with one thread that may be blocked.
+`{found: [FOUND], problem?}`. `find` holds all the tools that are wanted so far, and `functions` holds those
+that any process has found or the cassette has. The run goes on serving other requests while it waits. It ends
+as failed if a living process does not reply, or reports a `problem` as the reason why it could not search. A
+client that intercepts tools as they are created need not listen at all. If it does, it can set `optional`,
+and is then waited for only briefly, which suits a process with one thread that may be blocked.
 
 One call of a tool (see `Call`), unless its handling is "ignore" or "guard":
 
@@ -64,24 +67,33 @@ While a body runs, `call` is the `parent` of whatever it does. Give it in a nest
 `harness-parent` header on each HTTP request or on the CONNECT of its tunnel. A request's header overrides its
 tunnel's, and neither is recorded or sent on. A process that the body starts gets it as `parent` in
 HARNESS_RUN, and in the proxy URL's user name, as in `harness-3`.
+
+A forked copy of the test's process taps httpx itself, so it opens HTTP calls here too. It gives `open` a
+`request`, and reports the real reply with `head {call, status, headers}` and `data {call, chunk}`. The forms
+are in harness.taps.messages.
 """
 
+import base64
 import json
 from collections.abc import AsyncIterator
-from typing import Any, Protocol, TypeAlias, get_args
+from typing import Any, Protocol, get_args
 
-from harness.core.exchange import Delivery, Ending, FunctionReply, FunctionRequest, Raised, WireRequest
+from harness.core.errors import HarnessError
+from harness.core.exchange import Delivery, Ending, FunctionRequest, WireRequest
+from harness.taps import messages
 from harness.taps.inside.scope import RunEnded
+from harness.taps.messages import Message
 from harness.taps.port import Call, Port
 from harness.taps.proxy.finders import RemoteFinders, parse_found
 from harness.taps.proxy.link import Link
 from harness.taps.proxy.workers import Workers
 
-Message: TypeAlias = dict[str, Any]
-
-_CALL_OPS = ("item", "finish", "holding", "overrun", "delivered")
+_BAD_MESSAGE = (
+    "A request on the control channel failed with {}. This is a bug in replay-harness; please report it."
+)
+_CALL_OPS = ("head", "data", "item", "finish", "holding", "overrun", "delivered")
 _OPS = (
-    *("poll", "skip", "hang", "intent", "refuse"),
+    *("poll", "time", "skip", "hang", "intent", "refuse", "unread"),
     *("found", "handling", "touched", "clock_or_random", "unresolved", "listen"),
     *("open", "stop", *_CALL_OPS),
 )
@@ -115,16 +127,22 @@ class ControlServer:
 
     async def serve(self, link: Link) -> None:
         """Answer requests on a control channel until the child closes it."""
-        messages = _messages(link)
-        async for message in messages:
+        requests = _read_lines(link)
+        async for message in requests:
             match message:
                 case {"op": "listen", "pid": int(pid)}:
-                    await self._finders.serve(link, messages, pid, is_optional=bool(message.get("optional")))
+                    await self._finders.serve(link, requests, pid, is_optional=bool(message.get("optional")))
                     return
             try:
                 answer = await self._answer(message)
             except RunEnded:
                 answer = {"ended": True}
+            except HarnessError as error:
+                self._port.report("unsupported", str(error))
+                answer = {"error": str(error)}
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                self._port.report("unsupported", _BAD_MESSAGE.format(type(error).__name__))
+                answer = _error_for(message)
             link.write(json.dumps(answer).encode() + b"\n")
 
     async def _answer(self, message: Any) -> Message:
@@ -135,14 +153,18 @@ class ControlServer:
                 return {"quiet": quiet, "next": next_due, "holding": port.is_holding()}
             case {"op": "skip", "seconds": int(seconds) | float(seconds)} if 0 <= seconds < float("inf"):
                 self._clock.skip(seconds)
+            case {"op": "time"}:
+                return {"now": port.now(), "idle": port.idle_for()}
             case {"op": "intent"}:
                 return port.intend(message)
             case {"op": "hang"}:
                 port.hang()
             case {"op": "refuse", "message": str(text)}:
                 port.report("unsupported" if message.get("kind") == "unsupported" else "bypass", text)
+            case {"op": "unread", "target": str(target)}:
+                port.report("unread", target)
             case {"op": "found", "tools": tools} if (found := parse_found(tools)) is not None:
-                port.tools.add_found(found)
+                self._finders.add_found(found, message.get("problem"))
             case {"op": "handling", "function": str(function), "arguments": dict(arguments)}:
                 return {"handling": port.tools.handling(function, arguments)}
             case {"op": "touched", "function": str(function), "what": str(what)}:
@@ -151,27 +173,68 @@ class ControlServer:
                 port.tools.used_clock_or_random(function)
             case {"op": "unresolved"}:
                 return {"tool": port.tools.unresolved_request()}
-            case {"op": "open", "function": str(function), "arguments": dict(arguments)} if isinstance(
-                message.get("parent"), int | None
-            ):
-                call = port.open(FunctionRequest(function, arguments), message.get("parent"))
-                self._calls[call.index] = call
-                return {"call": call.index, "delivery": _describe(call.delivery), "buffered": call.buffered}
+            case {"op": "open"} if isinstance(message.get("parent"), int | None):
+                return await self._open_call(message)
             case {"op": "stop"}:
                 await self._workers.run("stop", port.stop)
             case {"op": op, "call": int(index)} if op in _CALL_OPS and index in self._calls:
-                return _answer_for_call(self._calls[index], message)
+                return self._answer_for_call(self._calls[index], message)
             case _:
                 return _error_for(message)
         return {}
 
+    async def _open_call(self, message: Message) -> Message:
+        match message:
+            case {"function": str(function), "arguments": dict(arguments)}:
+                call = self._port.open(FunctionRequest(function, arguments), message.get("parent"))
+                number = call.index
+            case {"request": dict(request)}:
+                call = await self.open(messages.read_request(request), message.get("parent"))
+                number = -1 - len(self._calls)  # An ignored request has no index of its own.
+            case _:
+                return _error_for(message)
+        self._calls[number] = call
+        answer = {"call": number, "delivery": self._describe(call.delivery), "buffered": call.buffered}
+        if call.outgoing is not None:
+            answer["outgoing"] = messages.write_request(call.outgoing)
+        return answer
 
-async def serve(link: Link, port: Port, clock: Clock) -> None:
-    """Answer requests on a control channel until the child closes it."""
-    await ControlServer(port, clock, Workers()).serve(link)
+    def _answer_for_call(self, call: Call, message: Message) -> Message:
+        ending = message.get("ending", "complete")
+        if ending not in get_args(Ending):
+            return _error_for(message)
+        match message:
+            case {"op": "head", "status": int(status), "headers": list(headers)}:
+                call.head(status, messages.read_headers(headers))
+            case {"op": "data", "chunk": str(chunk)}:
+                call.data(base64.b64decode(chunk))
+            case {"op": "item"}:
+                call.item(message.get("value"))
+            case {"op": "finish"} if isinstance(message.get("detail"), str | None):
+                if message.get("result") is not None:
+                    _report_result(call, message["result"])
+                return {"delivery": self._describe(call.finish(ending, message.get("detail")))}
+            case {"op": "holding"}:
+                call.holding()
+            case {"op": "overrun"}:
+                call.overrun()
+            case {"op": "delivered"}:
+                call.delivered(ending)
+            case _:
+                return _error_for(message)
+        return {}
+
+    def _describe(self, delivery: Delivery | None) -> Message | None:
+        if delivery is not None and delivery.gates:
+            self._port.report(
+                "unsupported",
+                "An MCP server sent a request to its client, which cannot be replayed in a forked copy of the "
+                'test\'s process. Use the "spawn" start method, or run the agent as a command.',
+            )
+        return messages.write_delivery(delivery)
 
 
-async def _messages(link: Link) -> AsyncIterator[Any]:
+async def _read_lines(link: Link) -> AsyncIterator[Any]:
     """Yield the JSON value on each line, or None for a line that is not JSON."""
     unfinished = bytearray()
     while data := await link.read():
@@ -187,56 +250,9 @@ async def _messages(link: Link) -> AsyncIterator[Any]:
             yield message
 
 
-def _answer_for_call(call: Call, message: Message) -> Message:
-    ending = message.get("ending", "complete")
-    if ending not in get_args(Ending):
-        return _error_for(message)
-    match message:
-        case {"op": "item"}:
-            call.item(message.get("value"))
-        case {"op": "finish"} if isinstance(message.get("detail"), str | None):
-            if message.get("result") is not None and not _report_result(call, message["result"]):
-                return _error_for(message)
-            return {"delivery": _describe(call.finish(ending, message.get("detail")))}
-        case {"op": "holding"}:
-            call.holding()
-        case {"op": "overrun"}:
-            call.overrun()
-        case {"op": "delivered"}:
-            call.delivered(ending)
-        case _:
-            return _error_for(message)
-    return {}
-
-
-def _report_result(call: Call, result: Any) -> bool:
-    """Report what the real function returned or raised. Return False if `result` is malformed."""
-    match result:
-        case {"error": {"type": str(name), "message": str(text)} as error}:
-            raised = Raised(name, text, error.get("state"))
-        case dict() if result.get("error") is None:
-            raised = None
-        case _:
-            return False
-    call.result(result.get("value"), raised, generator=bool(result.get("generator")))
-    return True
-
-
-def _describe(delivery: Delivery | None) -> Message | None:
-    if delivery is None:
-        return None
-    reply = None
-    if isinstance(delivery.reply, FunctionReply):
-        reply = {"value": delivery.reply.value, "error": None, "items": delivery.reply.items}
-        if error := delivery.reply.error:
-            reply["error"] = {"type": error.type, "message": error.message, "state": error.state}
-    return {
-        "delay": delivery.delay,
-        "stop_at": delivery.stop_at,
-        "ending": delivery.ending,
-        "detail": delivery.detail,
-        "reply": reply,
-    }
+def _report_result(call: Call, result: Message) -> None:
+    error = messages.read_error(result.get("error"))
+    call.result(result.get("value"), error, generator=bool(result.get("generator")))
 
 
 def _error_for(message: Any) -> Message:

@@ -14,6 +14,7 @@ from typing import Any
 
 from harness.core.tools import FoundTool, WantedTool
 from harness.taps.inside.clock import real
+from harness.taps.inside.scope import RunEnded
 from harness.taps.port import Port
 from harness.taps.proxy.link import Link
 
@@ -31,6 +32,7 @@ class _Listener:
     """A process that has asked to be sent searches."""
 
     link: Link
+    loop: asyncio.AbstractEventLoop
     pid: int
     is_optional: bool
     asked: int = 0
@@ -50,8 +52,8 @@ class RemoteFinders:
         self._changed = threading.Condition()
         self._listeners: list[_Listener] = []
         self._wanted: dict[str, WantedTool] | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._loop_thread_id = 0
+        self._is_registered = False
+        self._has_failed = False
 
     @property
     def has_listeners(self) -> bool:
@@ -60,10 +62,10 @@ class RemoteFinders:
 
     async def serve(self, link: Link, replies: AsyncIterator[Any], pid: int, *, is_optional: bool) -> None:
         """Take the replies of a listening process until it closes its channel."""
-        if self._loop is None:
-            self._loop, self._loop_thread_id = asyncio.get_running_loop(), threading.get_ident()
-            self._port.tools.add_finder(self._find)
-        listener = _Listener(link, pid, is_optional)
+        if not self._is_registered:
+            self._is_registered = True
+            self._port.tools.add_finder(self._find, at_every_call=True)
+        listener = _Listener(link, asyncio.get_running_loop(), pid, is_optional)
         with self._changed:
             self._listeners.append(listener)
             link.write(self._search_message())
@@ -76,16 +78,26 @@ class RemoteFinders:
                 self._listeners.remove(listener)
                 self._changed.notify_all()
 
+    def add_found(self, tools: Sequence[FoundTool], problem: object) -> None:
+        """Take the outcome of a process's search. A problem means that a tool could run there unseen."""
+        self._port.tools.add_found(tools)
+        if problem is not None:
+            self._fail(str(problem))
+
+    def _fail(self, message: str) -> None:
+        self._has_failed = True
+        self._port.report("bypass", message)
+        self._port.cut("failed", "a tool would have run unseen")
+
     def _take_reply(self, listener: _Listener, reply: Any) -> None:
         found = parse_found(reply.get("found")) if isinstance(reply, dict) else None
         if found is None:
-            self._port.report(
-                "unsupported",
+            self._fail(
                 f"Process {listener.pid} sent an invalid list of its tools. "
-                "This is a bug in replay-harness; please report it.",
+                "This is a bug in replay-harness; please report it."
             )
         else:
-            self._port.tools.add_found(found)
+            self.add_found(found, reply.get("problem"))
         with self._changed:
             listener.answered += 1
             if listener.answered >= listener.asked:
@@ -94,11 +106,10 @@ class RemoteFinders:
 
     def _find(self, wanted: Sequence[WantedTool]) -> Sequence[FoundTool]:
         """Have every process search. What they find reaches the run through `add_found`."""
-        assert self._loop is not None
         with self._changed:
             before = self._wanted
             self._wanted = {**(before or {}), **{tool.name: tool for tool in wanted}}
-            message = self._search_message()
+            message = self._search_message() if self._listeners else b""
             awaited = []
             for listener in self._listeners:
                 listener.asked += 1
@@ -106,18 +117,19 @@ class RemoteFinders:
                     listener.needed = listener.asked
                 awaited.append((listener, listener.asked))
                 with suppress(RuntimeError):  # The proxy has closed.
-                    self._loop.call_soon_threadsafe(listener.link.write, message)
-        if threading.get_ident() != self._loop_thread_id:
-            began = real.monotonic()
-            for listener, count in awaited:
-                self._wait_for(listener, count, began)
+                    listener.loop.call_soon_threadsafe(listener.link.write, message)
+        began = real.monotonic()
+        for listener, count in awaited:
+            self._wait_for(listener, count, began)
+        if self._has_failed:
+            raise RunEnded
         return ()
 
     def _wait_for(self, listener: _Listener, count: int, began: float) -> None:
         deadline = began + (OPTIONAL_TIMEOUT if listener.is_optional else REPLY_TIMEOUT)
 
         def is_done() -> bool:
-            return listener.answered >= count or listener.has_gone or listener.is_unresponsive
+            return listener.answered >= count or listener.has_gone or listener.is_unresponsive or self._has_failed
 
         while True:
             with self._changed:
@@ -131,17 +143,15 @@ class RemoteFinders:
                 break
         listener.is_unresponsive = True
         if not listener.is_optional:
-            self._port.report(
-                "bypass",
+            self._fail(
                 f"Process {listener.pid} did not look for the model's tools within {REPLY_TIMEOUT:.0f} s, so "
                 "they could run there unseen. It is stopped, or busy in native code that blocks its other "
-                "threads. Let it finish or end it before the model is called.",
+                "threads. Let it finish or end it before the model is called."
             )
-            self._port.hang()
 
     def _search_message(self) -> bytes:
         wanted = None if self._wanted is None else [asdict(tool) for tool in self._wanted.values()]
-        return json.dumps({"find": wanted, "functions": []}).encode() + b"\n"
+        return json.dumps({"find": wanted, "functions": self._port.tools.known_functions()}).encode() + b"\n"
 
 
 def parse_found(tools: Any) -> list[FoundTool] | None:

@@ -1,0 +1,240 @@
+"""The `Port` of a run that lives in another process, reached over the control channel.
+
+A child loads this module under a private name (see `inside.private_import`), so it and all that it imports
+use only the standard library.
+"""
+
+import base64
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from types import FunctionType
+from typing import Any, NoReturn
+
+from harness.core.errors import CheckFailed
+from harness.core.exchange import Delivery, Ending, FunctionRequest, Headers, Json, Raised, WireRequest
+from harness.core.tools import FoundTool, Handling
+from harness.taps import functions, messages
+from harness.taps.call import Call
+from harness.taps.functions.classes import Unstorable, find_class
+from harness.taps.inside.control import Control
+from harness.taps.inside.scope import Owner, RunEnded
+from harness.taps.messages import Message
+from harness.taps.tool_port import Finder
+
+_HOLD_AFTER_STOP = 0.1
+"""Seconds for which an async call stays open after a stop, so that the loop can run its signal handlers."""
+_PROXY_ONLY = "Only the process that has the run's journal uses this."
+
+
+class RemoteTools:
+    """A `ToolPort` that forwards to the run. The run's searches reach its finders through `find`."""
+
+    def __init__(self, control: Control, finders: Sequence[Finder] = ()) -> None:
+        self._control = control
+        self._finders = list(finders)
+
+    def add_finder(self, finder: Finder, *, at_every_call: bool = False) -> None:
+        self._finders.append(finder)
+
+    def remove_finder(self, finder: Finder) -> None:
+        self._finders = [other for other in self._finders if other != finder]
+
+    def known_functions(self) -> NoReturn:
+        raise NotImplementedError(_PROXY_ONLY)
+
+    def find(self, wanted: list[Message]) -> list[Message]:
+        """Pass one of the run's searches to the finders of this process."""
+        tools = [messages.read_wanted(tool) for tool in wanted]
+        return [_describe(found) for finder in self._finders for found in finder(tools)]
+
+    def add_found(self, tools: Sequence[FoundTool]) -> None:
+        with suppress(OSError):  # The run has ended.
+            _ask(self._control, "found", tools=list(map(_describe, tools)))
+
+    def handling(self, function: str, arguments: dict[str, Json]) -> Handling:
+        answer = _ask(self._control, "handling", function=_journal_name(function), arguments=arguments)
+        handling: Handling = answer["handling"]
+        return handling
+
+    def touched(self, function: str, what: str) -> None:
+        _ask(self._control, "touched", function=_journal_name(function), what=what)
+
+    def used_clock_or_random(self, function: str) -> None:
+        _ask(self._control, "clock_or_random", function=_journal_name(function))
+
+    def unresolved_request(self) -> str | None:
+        return self._control.unresolved_request()
+
+
+class RemotePort:
+    """A `Port` that forwards to the run. It is also the `Tap` that `inside.child_tools` drives."""
+
+    def __init__(self, owner: Owner, control: Control, finders: Sequence[Finder] = ()) -> None:
+        self.tools = RemoteTools(control, finders)
+        self._owner = owner
+        self._control = control
+        self._over = threading.Event()
+
+    def find(self, wanted: list[Message]) -> list[Message]:
+        """Intercept the functions behind these tools, and return them."""
+        return self.tools.find(wanted)
+
+    def declare(self, function: FunctionType, settings: Message) -> None:
+        """Intercept a function that the user has declared in the process that started the run."""
+        types = []
+        for name in settings["types"]:
+            with suppress(Unstorable):  # Decoding says so if the class is ever needed.
+                types.append(find_class(name))
+        functions.tap(self._owner, self, function, skip=settings["skip"], types=types, live=settings["live"])
+
+    def end(self) -> None:
+        """Wake the calls that are waiting, because the run has ended."""
+        self._over.set()
+
+    def open(self, request: WireRequest | FunctionRequest, parent: int | None = None) -> Call:
+        fields: Message
+        if isinstance(request, FunctionRequest):
+            fields = {"function": _journal_name(request.name), "arguments": request.arguments}
+        else:
+            fields = {"request": messages.write_request(request)}
+        return _RemoteCall(self._control, _ask(self._control, "open", parent=parent, **fields))
+
+    def report(self, kind: str, message: str) -> None:
+        with suppress(OSError):  # The run has ended.
+            if kind == "unread":
+                _ask(self._control, "unread", target=message)
+            else:
+                _ask(self._control, "refuse", kind=kind, message=message)
+
+    def now(self) -> float:
+        seconds: float = _ask(self._control, "time")["now"]
+        return seconds
+
+    def skip(self, seconds: float) -> None:
+        _ask(self._control, "skip", seconds=seconds)
+
+    def idle_for(self) -> float:
+        seconds: float = _ask(self._control, "time")["idle"]
+        return seconds
+
+    def is_holding(self) -> bool:
+        return bool(_ask(self._control, "poll")["holding"])
+
+    def hang(self) -> None:
+        _ask(self._control, "hang")
+
+    def wait(self, seconds: float | None) -> None:
+        if self._over.wait(seconds):
+            raise RunEnded
+
+    async def await_(self, seconds: float | None) -> None:
+        await sleep_on_running_loop(seconds)
+
+    def has_cancelled(self) -> bool:
+        return False
+
+    def intend(self, message: dict[str, Json]) -> dict[str, Json]:
+        return self._control.ask(message)
+
+    def stop(self) -> None:
+        _ask(self._control, "stop")
+
+    async def astop(self) -> None:
+        self.stop()
+        await self.await_(_HOLD_AFTER_STOP)
+
+    def cut(self, status: str, reason: str) -> NoReturn:
+        raise NotImplementedError(_PROXY_ONLY)
+
+    @property
+    def mcp(self) -> NoReturn:
+        raise NotImplementedError(_PROXY_ONLY)
+
+
+def install(owner: Owner, control: Control) -> RemotePort:
+    """Install tool discovery in a child process, and return its port."""
+    from harness.taps.functions import discovery
+
+    port = RemotePort(owner, control)
+    discovery.install(owner, port)
+    return port
+
+
+async def sleep_on_running_loop(seconds: float | None) -> None:
+    """Sleep on asyncio's or trio's event loop, for ever if `seconds` is None."""
+    if "trio" in sys.modules and "anyio" in sys.modules:
+        await sys.modules["anyio"].sleep(float("inf") if seconds is None else seconds)
+        return
+    import asyncio
+
+    if seconds is None:
+        await asyncio.get_running_loop().create_future()
+    else:
+        await asyncio.sleep(seconds)
+
+
+class _RemoteCall:
+    """A `Call` that forwards to the real one in the run's process."""
+
+    def __init__(self, control: Control, opened: Message) -> None:
+        self.index: int = opened["call"]
+        self.delivery = messages.read_delivery(opened["delivery"])
+        self.buffered: bool = opened["buffered"]
+        self.outgoing = messages.read_request(opened["outgoing"]) if opened.get("outgoing") else None
+        self._control = control
+        self._pid = os.getpid()
+        self._result: Message | None = None
+
+    def head(self, status: int, headers: Headers) -> None:
+        self._send("head", status=status, headers=headers)
+
+    def data(self, chunk: bytes) -> None:
+        self._send("data", chunk=base64.b64encode(chunk).decode())
+
+    def item(self, value: Json) -> None:
+        self._send("item", value=value)
+
+    def result(self, value: Json = None, error: Raised | None = None, *, generator: bool = False) -> None:
+        self._result = {"value": value, "error": messages.write_error(error), "generator": generator}
+
+    def finish(self, ending: Ending, detail: str | None = None) -> Delivery | None:
+        answer = self._send("finish", ending=ending, detail=detail, result=self._result)
+        return messages.read_delivery(answer.get("delivery"))
+
+    def holding(self) -> None:
+        self._send("holding")
+
+    def overrun(self) -> None:
+        self._send("overrun")
+
+    def delivered(self, ending: Ending) -> None:
+        self._send("delivered", ending=ending)
+
+    def _send(self, op: str, **fields: Any) -> Message:
+        """Send a report, unless the run has ended or this is a copy that the tool's body forked."""
+        if os.getpid() == self._pid:
+            with suppress(OSError):
+                return _ask(self._control, op, call=self.index, **fields)
+        return {}
+
+
+def _ask(control: Control, op: str, **fields: Any) -> Message:
+    answer = control.ask({"op": op, **fields})
+    if answer.get("ended"):
+        raise RunEnded
+    if "error" in answer:
+        raise CheckFailed(answer["error"])
+    return answer
+
+
+def _journal_name(function: str) -> str:
+    """A `multiprocessing` worker runs its parent's script under another name."""
+    return function.replace("__mp_main__:", "__main__:", 1)
+
+
+def _describe(tool: FoundTool) -> Message:
+    return {**asdict(tool), "function": _journal_name(tool.function)}
