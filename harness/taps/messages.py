@@ -3,7 +3,16 @@
 import base64
 from typing import Any, TypeAlias
 
-from harness.core.exchange import Chunk, Delivery, FunctionReply, Headers, HttpReply, Raised, Reply, WireRequest
+from harness.core.exchange import (
+    Chunk,
+    Delivery,
+    FunctionReply,
+    Headers,
+    HttpReply,
+    Raised,
+    Reply,
+    WireRequest,
+)
 from harness.core.tools import WantedTool
 
 Message: TypeAlias = dict[str, Any]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from harness.taps.forked_copies import SwitchablePort, release_proxy_sockets
 from harness.taps.functions import name_of
+from harness.taps.inside import audit
 from harness.taps.inside.hosts import host_matches
 from harness.taps.inside.processes import forked, hooked_environment
 from harness.taps.inside.scope import OUTSIDE, Job, Owner, Scope, current, entered
@@ -59,6 +60,11 @@ class LocalOwner(Owner):
         self._for_copies: ChildOwner | None = None
         """How a forked copy of this process reaches the run. It is made just before the first fork."""
         self._has_joined = False
+
+    def open(self) -> None:
+        """Make this the run that owns code with no inherited scope, and follow its agent's forks."""
+        audit.listen(("os.fork", "os.forkpty"), _prepare_fork)
+        super().open()
 
     def declare(
         self, function: FunctionType, skip: Sequence[str], types: Sequence[type], live: Collection[str]
@@ -208,15 +214,29 @@ class LocalOwner(Owner):
         self.port.hang()
 
 
-def _prepare_fork() -> None:
+_forking = threading.local()
+"""Holds the owner for which this thread is calling `os.fork`.
+
+The at-fork hooks alone cannot tell a copy that will go on running from one that is about to exec. uvloop's
+parent holds the interpreter's lock until then, so that kind of copy would wait for the proxy for ever.
+"""
+
+
+def _prepare_fork(*_: object) -> None:
     if isinstance(owner := current().owner, LocalOwner):
         owner.prepare_fork()
+        _forking.owner = owner
+
+
+def _forget_fork() -> None:
+    _forking.owner = None
 
 
 def _join_as_copy() -> None:
-    if isinstance(owner := current().owner, LocalOwner):
+    owner, _forking.owner = getattr(_forking, "owner", None), None
+    if owner is not None and owner is current().owner:
         owner.join_as_copy()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_prepare_fork, after_in_child=_join_as_copy)
+    os.register_at_fork(after_in_parent=_forget_fork, after_in_child=_join_as_copy)

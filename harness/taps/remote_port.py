@@ -43,8 +43,11 @@ class RemoteTools:
     def remove_finder(self, finder: Finder) -> None:
         self._finders = [other for other in self._finders if other != finder]
 
-    def known_functions(self) -> NoReturn:
-        raise NotImplementedError(_PROXY_ONLY)
+    def known_functions(self) -> dict[str, list[str]]:
+        known: dict[str, list[str]] = _ask(self._control, "known")["functions"]
+        if sys.modules["__main__"].__name__ != "__mp_main__":
+            return known
+        return {tool: [_worker_name(name) for name in names] for tool, names in known.items()}
 
     def find(self, wanted: list[Message]) -> list[Message]:
         """Pass one of the run's searches to the finders of this process."""
@@ -234,6 +237,10 @@ def _ask(control: Control, op: str, **fields: Any) -> Message:
 def _journal_name(function: str) -> str:
     """A `multiprocessing` worker runs its parent's script under another name."""
     return function.replace("__mp_main__:", "__main__:", 1)
+
+
+def _worker_name(function: str) -> str:
+    return "__mp_main__" + function.removeprefix("__main__") if function.startswith("__main__:") else function
 
 
 def _describe(tool: FoundTool) -> Message:

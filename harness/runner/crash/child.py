@@ -27,6 +27,7 @@ from harness.taps.inside import clock
 from harness.taps.inside.control import Control
 from harness.taps.inside.processes import RUN_VARIABLE
 from harness.taps.inside.scope import RunEnded, Scope, start_own_thread
+from harness.taps.kernel import KernelGuard
 from harness.taps.mcp.conversation import Gate, gate, release
 from harness.taps.owner import LocalOwner
 from harness.taps.port import Call, Port
@@ -58,6 +59,7 @@ def main(parent_api_fd: int, child_api_fd: int, new_libraries: Callable[[], list
         if config.may_be_stopped:
             start_own_thread("stopper", lambda: rpc.serve(from_parent, ChildApi, session))
         result = callables.call(session, agent.entry_points[config.entry_point])
+        session.owner.kernel_guard.close()
         if session.result is None:
             session.returned(result)
         elif result is not session.result:
@@ -153,6 +155,7 @@ class _ChildOwner(LocalOwner):
     def __init__(self, port: Port, client: rpc.Client[ParentApi], config: ChildConfig) -> None:
         super().__init__(port, config.scratch, config.declared.live_hosts, recording=False)
         self.ignored = config.declared.ignored
+        self.kernel_guard = KernelGuard(self, config.declared.live_hosts)
         self.watch = config.watch
         self.wants_clock = config.wants_clock
         self._client = client

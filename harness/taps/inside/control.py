@@ -95,7 +95,9 @@ class Control:
         """Return a new channel, which the caller must close."""
         with entered(OUTSIDE):
             channel: socket.socket = plain_tcp_socket()
-            _start_tunnel(channel, self._port, tunnel_request(self._token, CONTROL_TARGET, {}), CONTROL_TARGET)
+            _start_tunnel(
+                channel, self._port, tunnel_request(self._token, CONTROL_TARGET, {}), CONTROL_TARGET
+            )
         return channel
 
     def ask(self, message: dict[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ Discovered tools (see `ToolPort` and harness.core.tools):
     handling {function, arguments}      -> {handling: "ignore" | "guard" | "observe" | "block" | "allow"}
     touched {function, what}            An observed call reached outside. `what` is like "wrote a file".
     clock_or_random {function}          An observed call read the clock or a random number.
+    known                               -> {functions}, as in a SEARCH
     unresolved                          -> {tool: NAME | null}
     listen {pid, optional?}             -> SEARCH. From then on the run asks and the client answers.
 
@@ -94,7 +95,7 @@ _BAD_MESSAGE = (
 _CALL_OPS = ("head", "data", "item", "finish", "holding", "overrun", "delivered")
 _OPS = (
     *("poll", "time", "skip", "hang", "intent", "refuse", "unread"),
-    *("found", "handling", "touched", "clock_or_random", "unresolved", "listen"),
+    *("found", "handling", "touched", "clock_or_random", "known", "unresolved", "listen"),
     *("open", "stop", *_CALL_OPS),
 )
 
@@ -171,6 +172,8 @@ class ControlServer:
                 port.tools.touched(function, what)
             case {"op": "clock_or_random", "function": str(function)}:
                 port.tools.used_clock_or_random(function)
+            case {"op": "known"}:
+                return {"functions": port.tools.known_functions()}
             case {"op": "unresolved"}:
                 return {"tool": port.tools.unresolved_request()}
             case {"op": "open"} if isinstance(message.get("parent"), int | None):

@@ -129,7 +129,12 @@ class RemoteFinders:
         deadline = began + (OPTIONAL_TIMEOUT if listener.is_optional else REPLY_TIMEOUT)
 
         def is_done() -> bool:
-            return listener.answered >= count or listener.has_gone or listener.is_unresponsive or self._has_failed
+            return (
+                listener.answered >= count
+                or listener.has_gone
+                or listener.is_unresponsive
+                or self._has_failed
+            )
 
         while True:
             with self._changed:

@@ -1,4 +1,4 @@
-"""A declared function is tapped in the test's process alone."""
+"""A declared function is intercepted in the agent's child processes too."""
 
 import multiprocessing
 import subprocess
@@ -7,7 +7,6 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from harness import CheckFailed
 from tests.conftest import CHECKOUT
 
 TOOLS = """
@@ -31,8 +30,8 @@ def task():
     worker.join()
 
 if __name__ == "__main__":
-    with harness.Replay("./c.jsonl", reads=[look], effects=[refund], record="all") as replay:
-        replay.run(task)
+    with harness.Replay("./c.jsonl", reads=[look], effects=[refund], record=sys.argv[1]) as replay:
+        replay.run(task).expect.called(refund, times=1)
 """
 
 
@@ -44,24 +43,32 @@ def tools(tmp_path, monkeypatch):
     del sys.modules["worker_tools"]
 
 
-@pytest.fixture
-def in_a_worker(tools, tmp_path):
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def in_a_worker(request, tools, tmp_path):
     def refund_in_a_worker():
         tools.look()
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(1, multiprocessing.get_context(request.param)) as pool:
             pool.submit(tools.refund, str(tmp_path / "refunded")).exception()
 
     return refund_in_a_worker
 
 
-def test_in_a_worker_it_is_refused_even_if_the_agent_swallows_that(tape, tools, in_a_worker, tmp_path):
-    with pytest.raises(CheckFailed, match="worker_tools:refund was called in a child process"):
-        tape.record(in_a_worker, reads=[tools.look], effects=[tools.refund])
+def test_in_a_worker_it_is_recorded_and_replayed(tape, tools, in_a_worker, tmp_path):
+    options = {"reads": [tools.look], "effects": [tools.refund]}
+    tape.record(in_a_worker, **options)
+    (tmp_path / "refunded").unlink()
+    tape.replay(in_a_worker, **options).expect.called(tools.refund, times=1)
     assert not (tmp_path / "refunded").exists()
 
 
 def test_it_runs_there_if_it_is_live(tape, tools, in_a_worker, tmp_path):
-    tape.record(in_a_worker, reads=[tools.look], effects=[tools.refund], live=[tools.refund])
+    options = {"reads": [tools.look], "effects": [tools.refund], "live": [tools.refund]}
+    tape.record(in_a_worker, **options)
+    (tmp_path / "refunded").unlink()
+    tape.replay(in_a_worker, **options)
     assert (tmp_path / "refunded").exists()
 
 
@@ -72,9 +79,10 @@ def test_it_runs_there_as_part_of_a_declared_function(tape, tools, in_a_worker, 
     assert not (tmp_path / "refunded").exists()
 
 
-def test_a_scripts_own_function_is_refused_too(tmp_path, monkeypatch):
+def test_a_scripts_own_function_is_intercepted_too(tmp_path, monkeypatch):
     (tmp_path / "agent.py").write_text(TOOLS + SCRIPT)
     monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
-    done = subprocess.run([sys.executable, "agent.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1 and "CheckFailed: __main__:refund was called in a child" in done.stderr
+    subprocess.run([sys.executable, "agent.py", "all"], cwd=tmp_path, check=True)
+    (tmp_path / "refunded").unlink()
+    subprocess.run([sys.executable, "agent.py", "none"], cwd=tmp_path, check=True)
     assert not (tmp_path / "refunded").exists()
