@@ -40,7 +40,6 @@ def install(patches: Patches) -> None:
         if hasattr(os, name):
             _patch_posix_spawn(patches, name)
     patches.when_imported("subprocess", lambda module: _patch_popen(patches, module.Popen))
-    patches.when_imported("socket", lambda module: guard_calls(patches, module.socket, "bind", _note_bind))
     patches.when_imported("multiprocessing.util", lambda module: _patch_spawn(patches, module))
     patches.when_imported("multiprocessing.popen_spawn_posix", cpython.probe_spawn)
     for name, patch in (
@@ -102,11 +101,6 @@ def launch(scope: Scope, start: Callable[[], _T]) -> _T:
             return start()
         result: _T = guard.launch(start)
         return result
-
-
-def _note_bind(owner: Owner, args: tuple[Any, ...], _: object) -> None:
-    if owner.kernel_guard is not None and len(args) == 2:
-        owner.kernel_guard.note_bind(*args)
 
 
 def _environment(owner: Owner, scope: Scope, given: Mapping[Any, Any] | None) -> dict[str, str]:

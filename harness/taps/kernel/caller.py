@@ -163,7 +163,7 @@ class Caller:
         if family == socket.AF_INET6:
             return Peer(family, ip_text(padded[8:24]), port)
         if family == socket.AF_UNIX:
-            return Peer(family, unix_name(data[2:], self.folder))
+            return Peer(family, _unix_name(data[2:], self.folder))
         return Peer(family)
 
 
@@ -174,7 +174,7 @@ def ip_text(packed: bytes) -> str:
     return socket.inet_ntop(socket.AF_INET6, packed)
 
 
-def unix_name(raw: bytes, process_folder: str) -> str:
+def _unix_name(raw: bytes, process_folder: str) -> str:
     """Return the `Peer.host` of a Unix socket's address, as the process with this /proc folder means it."""
     if raw[:1] in (b"", b"\0"):
         return os.fsdecode(raw.rstrip(b"\0").replace(b"\0", b"@"))

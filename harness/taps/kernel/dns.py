@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.taps.inside.hosts import canonical, is_address, is_loopback
+from harness.taps.inside.hosts import canonical, is_address, is_loopback, is_path
 
 PORT = 53
 
@@ -81,7 +81,7 @@ class LiveNames:
     """The host names under `live`, and the addresses that they have had."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
-        hosts = {canonical(pattern.strip().partition(":")[0]) for pattern in patterns if "/" not in pattern}
+        hosts = {canonical(pattern.strip().partition(":")[0]) for pattern in patterns if not is_path(pattern)}
         names = {host for host in hosts if host and not (is_address(host) or is_loopback(host))}
         self.need_look_ups = bool(names)
         """Whether a child has to use DNS to reach a `live` host."""

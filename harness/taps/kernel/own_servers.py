@@ -18,7 +18,9 @@ _LISTENING = "0A"
 class OwnServers:
     """The sockets that the run's processes have been seen to use."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_this_process: set[int | str]) -> None:
+        """`in_this_process` is kept up to date with the ports and paths that the agent listens on here."""
+        self._in_this_process = in_this_process
         self._inodes: set[int] = set()
         self._paths: dict[int, str] = {}
         """The absolute path of each Unix socket. The kernel lists only the path as it was given."""
@@ -35,7 +37,7 @@ class OwnServers:
 
     def has_had(self, peer: Peer) -> bool:
         """Return whether one of the run's processes has bound this local address, earlier or later."""
-        return (peer.port or peer.host) in self._addresses
+        return (peer.port or peer.host) in self._addresses or self._is_in_this_process(peer)
 
     def owner_of(self, peer: Peer, caller: Caller) -> Literal["run", "other", "nobody"]:
         """Return who would receive what the caller sends to this peer."""
@@ -47,10 +49,16 @@ class OwnServers:
             return "other"
         if not inodes:
             return "nobody"
-        if not inodes <= self._inodes:
+        if not (inodes <= self._inodes or self._is_in_this_process(peer)):
             return "other"
         self._addresses.add(peer.port or peer.host)
         return "run"
+
+    def _is_in_this_process(self, peer: Peer) -> bool:
+        if peer.is_ip:
+            return peer.port in self._in_this_process
+        paths = [name for name in list(self._in_this_process) if isinstance(name, str)]
+        return peer.host in paths or peer.host in map(os.path.realpath, paths)
 
     def _unix_listeners(self, peer: Peer, caller: Caller) -> Iterator[int]:
         for line in os.fsdecode(Path(caller.folder, "net", "unix").read_bytes()).split("\n")[1:]:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 
 from harness.core.text import clip
+from harness.taps.inside.guard import allow_advice, state_of
+from harness.taps.inside.hosts import is_system_socket
 from harness.taps.inside.scope import Owner
 from harness.taps.kernel import dns
 from harness.taps.kernel.caller import Caller, Message, Peer, is_localhost
@@ -19,19 +21,8 @@ SWITCH_VARIABLE = "HARNESS_KERNEL_GUARD"
 
 _AF_PACKET = 17
 _WEB_PORTS = (80, 443, 8443)
-_HARMLESS_SOCKETS = (
-    # The system's log.
-    "/dev/log",
-    "/run/systemd/journal/*",
-    # Look-ups of users and groups.
-    "/run/systemd/userdb/*",
-    "/var/lib/sss/pipes/nss",
-    "/run/nslcd/socket",
-    "*/winbindd/pipe",
-    # multiprocessing's helpers serve the whole interpreter, so they may be older than the run.
-    "*/pymp-*/listener-*",
-    "*/pymp-*/sock-*",
-)
+_MULTIPROCESSING_SOCKETS = ("*/pymp-*/listener-*", "*/pymp-*/sock-*")
+"""Its helpers serve the whole interpreter, so they may be older than the run."""
 _RESOLVER_SOCKETS = ("*/run/nscd/socket", "/run/systemd/resolve/*", "*/run/avahi-daemon/socket")
 """Daemons that would look up host names unseen. The C library does without them if they are missing."""
 _DESKTOP_SOCKETS = ("*/dbus/system_bus_socket", "/run/user/*/bus", "*/tmp/.X11-unix/*", "/run/user/*/pulse/*")
@@ -43,7 +34,7 @@ class Policy:
     """The rules for one run. Only one thread may use it at a time."""
 
     def __init__(self, owner: Owner, live_hosts: Sequence[str], excuse: Callable[[str | None], bool]) -> None:
-        self.own_servers = OwnServers()
+        self.own_servers = OwnServers(state_of(owner).servers)
         self.live_names = dns.LiveNames(live_hosts)
         self.sink = Sink()
         self._owner = owner
@@ -165,10 +156,14 @@ class Policy:
         if self._is_listed(peer):
             self._note_unread_traffic(peer)
             return None
-        if peer.family == AF_NETLINK or _matches(peer, _HARMLESS_SOCKETS):
-            return None
         if _matches(peer, _RESOLVER_SOCKETS):
             return None if self._is_excused(caller, None) else errno.ENOENT
+        if (
+            peer.family == AF_NETLINK
+            or is_system_socket(peer.host)
+            or _matches(peer, _MULTIPROCESSING_SOCKETS)
+        ):
+            return None
         receiver = self.own_servers.owner_of(peer, caller)
         if receiver == "run" or self._is_needed_name_server(peer):
             return None
@@ -271,10 +266,9 @@ def _blocked(program: str, action: str, peer: Peer) -> str:
     start = f"{clip(program)} tried to {action} {peer}, which the harness can neither record nor replay."
     if not peer.host:
         return f"{start} Start the program in a tool, or {_SWITCH_OFF}."
-    remedy = f'let it through for real with live=["{peer}"], or list it under `ignore` if it is telemetry.'
     if peer.is_ip and action in ("connect to", "look up"):
         return (
             f"{start} If this is HTTP, the program ignores the proxy variables or has lost them: make it "
-            f"honour HTTP_PROXY and HTTPS_PROXY. Otherwise, {remedy}"
+            f"honour HTTP_PROXY and HTTPS_PROXY. {allow_advice(str(peer))}"
         )
-    return f"{start} You can {remedy}"
+    return f"{start} {allow_advice(str(peer))}"

@@ -18,7 +18,6 @@ from typing import Any, TypeAlias, TypeVar
 from harness.taps.inside.processes import kernel_guard
 from harness.taps.inside.scope import OUTSIDE, Owner, current, entered, start_own_thread
 from harness.taps.kernel import seccomp
-from harness.taps.kernel.caller import Peer, unix_name
 from harness.taps.kernel.policy import SWITCH_VARIABLE, Policy
 
 _T = TypeVar("_T")
@@ -54,7 +53,6 @@ class KernelGuard:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._is_closed = False
-        self._bound: list[tuple[int, Peer]] = []
         self._supervisor: _Supervisor | None = None
         self._launcher: _Launcher | None = None
 
@@ -67,21 +65,6 @@ class KernelGuard:
                 if self._launcher is None:
                     self._launcher = _Launcher(self._supervise())
             return self._launcher.call(start)
-
-    def note_bind(self, sock: socket.socket, address: Any) -> None:
-        """Let the run's children reach a socket that the agent is about to bind in this process."""
-        if sys.platform != "linux" or os.getpid() != self._pid:
-            return
-        with suppress(OSError, TypeError, ValueError, IndexError):  # `bind` itself rejects a bad address.
-            if sock.family == socket.AF_UNIX:
-                peer = Peer(sock.family, unix_name(os.fsencode(address), f"/proc/{self._pid}"))
-            else:
-                peer = Peer(socket.AF_INET, "", int(address[1]))
-            entry = os.fstat(sock.fileno()).st_ino, peer
-            with self._lock:
-                self._bound.append(entry)
-                if self._supervisor is not None:
-                    self._supervisor.policy.own_servers.add(*entry)
 
     def prepare_fork(self) -> Callable[[], None] | None:
         """Return the function with which a forked copy of this process puts itself under the guard."""
@@ -109,8 +92,6 @@ class KernelGuard:
         with self._lock:
             if self._supervisor is None:
                 self._supervisor = _Supervisor(self._new_policy())
-                for entry in self._bound:
-                    self._supervisor.policy.own_servers.add(*entry)
             return self._supervisor
 
 

@@ -199,6 +199,13 @@ def test_unix_sockets_are_blocked(refusal, target, tmp_path, monkeypatch, name):
     assert not server.was_reached()
 
 
+def test_a_live_unix_socket_is_reached(tape, target, tmp_path):
+    path = str(tmp_path / "db.sock")
+    server = target(address=path, family=socket.AF_UNIX)
+    tape.record(unhooked(f"socket.socket(socket.AF_UNIX).connect({path!r})"), live=[path])
+    assert server.was_reached()
+
+
 def test_a_server_that_is_down_still_fails_the_run(refusal):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
