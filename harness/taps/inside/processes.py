@@ -6,9 +6,10 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from . import pools
 from .compat import cpython
 from .guard import audit, describe_caller, guard_calls, guarded, refuse
 from .patches import Patches
@@ -28,12 +29,11 @@ _T = TypeVar("_T")
 
 _ENV_POSITION = 10
 """The position of `env` among the arguments of `subprocess.Popen`."""
-_POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
-"""The methods that give a `multiprocessing.Pool` work. `apply` calls `apply_async`."""
 
 
 def install(patches: Patches) -> None:
     """Patch every way of starting a process, so that the child gets the run's environment."""
+    pools.install(patches)
     _patch_system(patches)
     _patch_exec(patches)
     for name in ("posix_spawn", "posix_spawnp"):
@@ -45,8 +45,6 @@ def install(patches: Patches) -> None:
     for name, patch in (
         ("multiprocessing.context", _patch_start_methods),
         ("multiprocessing.forkserver", _guard_fork_server),
-        ("multiprocessing.pool", _guard_process_pools),
-        ("concurrent.futures.process", _guard_process_executors),
         ("concurrent.interpreters", _guard_interpreters),
         ("concurrent.futures.interpreter", _guard_interpreter_pools),
     ):
@@ -116,11 +114,7 @@ def _environment(owner: Owner, scope: Scope, given: Mapping[Any, Any] | None) ->
     source = os.environ if given is None else given  # An empty mapping does not mean "inherit".
     base = {os.fsdecode(name): os.fsdecode(value) for name, value in source.items()}
     with entered(OUTSIDE):
-        environment = owner.child_environment(base, scope)
-    if owner.replayed and not scope.unguarded:
-        settings = {**json.loads(environment[RUN_VARIABLE]), "replayed": sorted(owner.replayed)}
-        environment[RUN_VARIABLE] = json.dumps(settings)
-    return environment
+        return owner.child_environment(base, scope)
 
 
 def _refuse_unpatched_call(event: str, owner: Owner, *_: Any) -> None:
@@ -272,34 +266,6 @@ def _guard_fork_server(patches: Patches, module: Any) -> None:
         )
 
     guard_calls(patches, module, "connect_to_new_process", check)
-
-
-def _guard_process_executors(patches: Patches, module: Any) -> None:
-    def check(owner: Owner, args: tuple[Any, ...], _: object) -> None:
-        _refuse_fork_server_workers(owner, cpython.executor_workers(args[0]))
-
-    guard_calls(patches, module.ProcessPoolExecutor, "submit", check)
-
-
-def _guard_process_pools(patches: Patches, module: Any) -> None:
-    def check(owner: Owner, args: tuple[Any, ...], _: object) -> None:
-        pool = args[0]
-        if not isinstance(pool, module.ThreadPool):
-            _refuse_fork_server_workers(owner, cpython.pool_workers(pool))
-
-    for method in _POOL_METHODS:
-        guard_calls(patches, module.Pool, method, check)
-
-
-def _refuse_fork_server_workers(owner: Owner, workers: Iterable[Any]) -> None:
-    """A worker that really came from the fork server was started outside any run, so it has no hooks."""
-    if any(cpython.is_from_fork_server(cpython.popen_of(worker)) for worker in workers):
-        refuse(
-            owner,
-            f"{describe_caller()} tried to use a process pool whose workers were started by a fork server "
-            "before the run, so the harness could not see what they do. Create the pool inside the agent, "
-            "or declare the function that uses it in `reads` or `effects`.",
-        )
 
 
 def _guard_interpreters(patches: Patches, module: Any) -> None:

@@ -156,7 +156,7 @@ def test_fork_server_workers_from_before_the_run_are_refused(site, run_once, tmp
                 call(urlretrieve, site.url, str(tmp_path / "page"))
 
         assert call(os.getppid) != os.getpid()  # Outside a run, the fork server is really used.
-        with pytest.raises(AssertionError, match=r"fork server before the run.*Create the pool inside"):
+        with pytest.raises(AssertionError, match=r"started before the run.*Create the pool inside"):
             run_once(agent, record="all")
         assert site.seen == []
         run_once(agent, record="all", effects=[agent])
@@ -209,23 +209,20 @@ assert pool.submit(scope.inherited).result() is None
     subprocess.run([sys.executable, "-X", "thread_inherit_context=1", "-c", code], check=True, cwd=CHECKOUT)
 
 
-def test_call_from_a_forked_copy_fails_the_run(site, run_once):
+def test_call_from_a_forked_copy_is_recorded(site, round_trip):
     def agent():
         urlopen(site.url + "/parent").close()
         worker = multiprocessing.get_context("fork").Process(target=urlopen, args=[site.url + "/copy"])
         worker.start()
         worker.join()
 
-    with pytest.raises(AssertionError, match="fork"):
-        run_once(agent, record="all")
-    assert [seen.path for seen in site.seen] == ["/parent"]
+    assert len(round_trip(agent, site).exchanges) == 2
+    assert [seen.path for seen in site.seen] == ["/parent", "/copy"]
 
 
-def test_program_started_from_a_forked_copy_fails_the_run(site, run_once, tmp_path):
+def test_program_started_from_a_forked_copy_is_recorded(site, round_trip, tmp_path):
     argv = [sys.executable, "-c", FETCH, site.url, str(tmp_path / "page")]
-    with pytest.raises(AssertionError, match="fork"):
-        run_once(lambda: os.spawnv(os.P_WAIT, argv[0], argv), record="all")
-    assert site.seen == []
+    assert len(round_trip(lambda: os.spawnv(os.P_WAIT, argv[0], argv), site).exchanges) == 1
 
 
 def test_locks_held_at_a_fork_are_free_in_the_copy():
