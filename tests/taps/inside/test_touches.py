@@ -278,6 +278,22 @@ def test_an_older_aiosqlite_connection_is_blocked(world, run_once):
     assert world.database.execute("SELECT * FROM refunds").fetchall() == []
 
 
+def test_a_pipe_to_an_older_asyncio_process_is_blocked(run_once):
+    received = []
+
+    async def agent():
+        process = await asyncio.create_subprocess_exec("cat", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        with monitor([], blocks=True):
+            process.stdin.write(b"x")
+        process.stdin.close()
+        received.append(await process.stdout.read())
+        await process.wait()
+
+    with pytest.raises(CheckFailed, match="The tool refund reached outside"):
+        run_once(agent, record="all")
+    assert received == [b""]
+
+
 def test_a_task_is_still_watched_after_its_tool_has_returned(world, run_once):
     async def later():
         with suppress(OSError):

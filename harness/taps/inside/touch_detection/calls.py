@@ -25,8 +25,6 @@ _WRITES = ("write", "writelines", "truncate")
 _READS = ("read", "read1", "readall", "readinto", "readinto1", "readline", "readlines")
 _SQL = ("execute", "executemany", "executescript", "commit", "backup", "blobopen")
 _CLOCKS = ("time", "monotonic", "perf_counter", "clock_gettime")
-_USERS_OF_PIPES = ("asyncio", "trio", "selectors")
-"""These use descriptors to wake their own event loops."""
 
 
 def kind_of(holder: object) -> str:
@@ -74,14 +72,6 @@ def _on_file_writer(monitor: Any, _: FrameType, writer: Any) -> None:
     for part in gc.get_referents(writer):
         if type(part) is BuiltinFunctionType and isinstance(part.__self__, io.IOBase):
             judge_file(monitor, part.__self__, "write")
-
-
-def _on_descriptor(what: str, access: Access) -> Judge:
-    def judge(monitor: Any, frame: FrameType, _: object) -> None:
-        if _package_of(frame) not in _USERS_OF_PIPES:
-            report(monitor, what, access)
-
-    return judge
 
 
 def _on_status(monitor: Any, frame: FrameType, _: object) -> None:
@@ -163,11 +153,11 @@ _RULES: list[tuple[str, tuple[str, ...], Judge]] = [
     ("_ssl", ("write",), lambda monitor, frame, tls: _on_send(monitor, frame, getattr(tls, "owner", None))),
     ("_queue", ("put", "put_nowait"), _on_simple_queue),
     (_SYSTEM, ("stat", "lstat", "access", "readlink", "statvfs"), _on_status),
-    (_SYSTEM, ("read", "readv", "pread", "preadv"), _on_descriptor("read from an open file", "read")),
+    (_SYSTEM, ("read", "readv", "pread", "preadv"), _always("read from an open file", "read")),
     (
         _SYSTEM,
         ("write", "writev", "pwrite", "pwritev", "sendfile", "splice", "copy_file_range", "posix_fallocate"),
-        _on_descriptor("wrote to an open file", "write"),
+        _always("wrote to an open file", "write"),
     ),
     (_SYSTEM, ("mkfifo", "mknod"), _always("wrote a file", "write")),
     ("_dbm", ("open",), _always("used a dbm file", "write")),

@@ -80,6 +80,8 @@ def is_exempt_path(path: object, access: Access) -> bool:
         return False
     if _is_installed(text + os.sep) or (text + os.sep).startswith(_SYSTEM_DATA):
         return True
+    if text.startswith(getattr(sys.modules.get("zoneinfo"), "TZPATH", ())):
+        return True
     return any(text == os.environ.get(name) for name in _CA_VARIABLES)
 
 

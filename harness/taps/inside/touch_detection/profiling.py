@@ -12,6 +12,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from ..compat import cpython
 from ..patches import acquire
 from . import calls, wrappers
 from .io_counters import IoCounters
@@ -46,7 +47,9 @@ class ThreadProfiler:
     def settle(self, monitor: Any) -> None:
         """Report to a monitor any I/O since the last call that no known function explains."""
         has_read, has_written = self.counters.take()
-        if monitor is None or self._explained_depth or _is_debugging():
+        if monitor is None or not (has_read or has_written) or self._explained_depth or _is_debugging():
+            return
+        if has_written and monitor.blocks and _is_on_native_loop():
             return
         has_read = has_read and not (monitor.blocks or self.is_reading_exempt_file)
         if has_written and not is_exempt_caller("write", monitor.callers):
@@ -122,6 +125,12 @@ def stop(profiler: ThreadProfiler) -> None:
         _local.profiler = None
         with suppress(OSError):
             profiler.stop()
+
+
+def _is_on_native_loop() -> bool:
+    """uvloop writes to every task's sockets from C, which must not fail a replay."""
+    loop = cpython.running_loop()
+    return loop is not None and not isinstance(loop, sys.modules["asyncio"].BaseEventLoop)
 
 
 def _is_debugging() -> bool:
