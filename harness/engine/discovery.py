@@ -360,8 +360,8 @@ def unseen_advice(name: str) -> str:
     """Return what a user can do about a tool that nothing intercepts."""
     return (
         "Put its code in a function with the same name or the same parameters, or pass that function in "
-        f"`reads` or `effects`, and record again. If it is harmless, list it under `live`: "
-        f'live=["{clip(name)}"].'
+        "`reads` or `effects`. In Node, define it with the Vercel AI SDK or @openai/agents, or serve it over "
+        f'MCP. Then record again. If it is harmless, list it under `live`: live=["{clip(name)}"].'
     )
 
 

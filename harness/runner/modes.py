@@ -67,7 +67,7 @@ RecordMode: TypeAlias = Literal["missing", "all"]
 _MIN_DEFAULT_MAX_CALLS = 100
 _NO_TRAFFIC = (
     "No traffic: the agent made no call that the harness could see. Check that it calls the model while it "
-    "runs, with a client that honours HTTPS_PROXY, and that its function tools are in `reads` or `effects`."
+    "runs, with a client that honours HTTPS_PROXY, and that it calls a model."
 )
 _RECORDED_ONCE = (
     "An earlier run has just recorded this cassette, and it holds one run. "
@@ -191,7 +191,7 @@ class Mode(ABC):
 
     def finish(self, result: RunResult) -> str | None:
         """Store what the mode stores at the end. Return a note to add to the run's error, if any."""
-        return None
+        return self._upgrade_advice(result.journal)
 
     @abstractmethod
     def _build_source(self, journal: Journal) -> Source: ...
@@ -228,6 +228,18 @@ class Mode(ABC):
             )
         return self._scrubber.text(command)
 
+    def _upgrade_advice(self, journal: Journal) -> str | None:
+        """Return how to add the calls of undeclared tools to an old cassette, if one was just blocked."""
+        cassette = self.cassette
+        if cassette is None or cassette.header.tools is not None:
+            return None
+        if all(problem.kind != "bypass" for problem in journal.problems):
+            return None
+        return (
+            "This cassette was made before undeclared tools were recorded. To add them, which runs them once "
+            f"and reuses the model's replies: {self._record_command('missing')}"
+        )
+
     def _mismatch_advice(self) -> list[str]:
         cassette = display_path(self.path)
         lines = [f"If the change is meant, record {cassette} again: {self._record_command('missing')}"]
@@ -252,10 +264,10 @@ class Replaying(Mode):
             return replace(stored, status=outcome.status, output=outcome.output)
         return stored
 
-    def finish(self, result: RunResult) -> None:
+    def finish(self, result: RunResult) -> str | None:
         assert self.cassette is not None
         if not result.is_sound:
-            return
+            return super().finish(result)
         outcomes = self._frontend.shared.outcomes
         if self.updates_outcome:
             outcome = self._outcome_as_recorded(result.journal)
@@ -265,6 +277,7 @@ class Replaying(Mode):
             self._frontend.updates_outcomes and self.path in outcomes
         ):
             outcomes[self.path] = self._outcome_as_recorded(result.journal)  # For scenarios to compare with.
+        return None
 
     def _build_source(self, journal: Journal) -> Source:
         return self._replay_source()
