@@ -1,6 +1,7 @@
 """Make many runs in one process. No resource may keep growing, and every hook must be removed afterwards."""
 
 import gc
+import importlib
 import os
 import signal
 import sys
@@ -17,7 +18,6 @@ import psutil
 from ci.stresses import agents
 from ci.stresses.support import Model, StressFailure, agent, require, wait_until
 from harness import CheckFailed, Mismatch, Replay
-from harness.runner.options import Options
 
 _URL = ""
 _tool_calls: list[str] = []
@@ -81,7 +81,7 @@ def stress(size: int, seed: int) -> Iterator[str]:
         _URL = model.url
         agents.ask("httpx2", _URL, "so that the client is imported", False)
         agents.ask("urllib", _URL, "and this one", False)
-        Options().with_({"max_spend": 1}, "The stress job")  # Importing pydantic sets attributes in `typing`.
+        importlib.import_module("genai_prices")  # It imports pydantic, which sets attributes in `typing`.
         untouched = _hooks()
         _run(_task, record="all")
         _command(record="all")

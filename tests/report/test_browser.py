@@ -274,7 +274,7 @@ def test_a_real_sweep_from_two_workers(tmp_path, page, expect):
     for folder in ("evals", "cassettes"):
         shutil.copytree(CHECKOUT / folder, project / folder, ignore=shutil.ignore_patterns("__pycache__"))
     project.write("evals/test_stricter.py", STRICTER)
-    project.write("conftest.py", "from harness.store import journals\njournals.KEPT = 2")
+    project.write("conftest.py", "from harness.store import journals\njournals.MAX_JOURNALS = 2")
     chosen = "(stricter and not before) or (every_fault and (clean or lost_reply or denied))"
     done = project.pytest(
         "evals/test_refund.py",
