@@ -67,7 +67,7 @@ RecordMode: TypeAlias = Literal["missing", "all"]
 _MIN_DEFAULT_MAX_CALLS = 100
 _NO_TRAFFIC = (
     "No traffic: the agent made no call that the harness could see. Check that it calls the model while it "
-    "runs, with a client that honours HTTPS_PROXY, and that it calls a model."
+    "runs, with a client that honours HTTPS_PROXY."
 )
 _RECORDED_ONCE = (
     "An earlier run has just recorded this cassette, and it holds one run. "

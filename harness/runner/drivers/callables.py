@@ -12,7 +12,16 @@ from harness.runner.drivers import leak_detection
 from harness.runner.drivers.base_session import AgentResult, BaseSession, interruptible, watchdog
 from harness.taps import functions, httpx_transports
 from harness.taps.functions import discovery
-from harness.taps.inside import guard, mcp_sdk, processes, reroute, threads, touches, write_hooks
+from harness.taps.inside import (
+    guard,
+    mcp_sdk,
+    native_sockets,
+    processes,
+    reroute,
+    threads,
+    touches,
+    write_hooks,
+)
 from harness.taps.inside.scope import Job, RunEnded, Scope, doing
 
 if TYPE_CHECKING:
@@ -180,5 +189,5 @@ def _taps_installed(session: BaseSession) -> Iterator[None]:
         owner.clock = clock.Clock(owner, owner)
     owner.begin(session.job)
     owner.open()
-    with doing(Scope(owner), session.job):
+    with doing(Scope(owner), session.job), native_sockets.watching(owner):
         yield
