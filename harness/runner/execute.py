@@ -19,7 +19,7 @@ from harness.runner.crash import mutation_tracking
 from harness.runner.drivers import callables, commands
 from harness.runner.drivers.base_session import AgentResult
 from harness.runner.drivers.leak_detection import check_threads_after_close
-from harness.runner.modes import choose_mode
+from harness.runner.modes import choose_mode, sweep_scenario
 from harness.runner.options import Options
 from harness.runner.request import RunRequest
 from harness.runner.session import Session
@@ -84,8 +84,9 @@ def start(request: RunRequest) -> Iterator[Session]:
                 patches = Patches()
                 stack.callback(patches.undo)
                 set_variable("HARNESS_SCRATCH", str(request.scratch), patches)
+            series = (request.cassette, request.task) if sweep_scenario(request.purpose) else None
             spec = RunSpec(
-                mode, options, mode.declared, request.task, root, request.scratch, datetime.now(UTC)
+                mode, options, mode.declared, request.task, root, request.scratch, datetime.now(UTC), series
             )
             session = Session(spec)
             session.pipeline.note(Attempt(session.now(), 1))

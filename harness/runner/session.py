@@ -52,6 +52,7 @@ class Session(PipelineSession):
         owner = LocalOwner(self, spec.scratch, declared.live_hosts, recording=mode.goes_live)
         super().__init__(owner, declared, spec.options.stop, is_scenario=mode.is_scenario)
         self.spec = spec
+        self.series = spec.series
         self.has_deadline = mode.has_deadline
         owner.ignored = declared.ignored
         owner.kernel_guard = KernelGuard(owner, declared.live_hosts, self._excuse_child)

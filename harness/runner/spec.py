@@ -1,6 +1,6 @@
 """The description of a run before it starts, and the record of it once it has ended."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -26,6 +26,8 @@ class RunSpec:
     root: Path
     scratch: Path
     started_at: datetime
+    series: Hashable = None
+    """What the scenarios of one sweep have in common, or None for any other run."""
 
 
 class Search(NamedTuple):

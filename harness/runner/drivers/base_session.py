@@ -75,6 +75,8 @@ class BaseSession(ABC):
 
     has_deadline = False
     """Whether the watchdog should keep checking `overdue`."""
+    series: object = None
+    """Runs with the same value have the same agent, and so share one search for its tools."""
 
     def __init__(
         self, owner: LocalOwner, declared: Declarations, stop: Callable[[], Any] | None, *, is_scenario: bool

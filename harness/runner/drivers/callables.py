@@ -181,7 +181,7 @@ def _taps_installed(session: BaseSession) -> Iterator[None]:
         live = functions.name_of(function) in session.declared.live
         functions.tap(owner, owner.port, function, skip=tapped.skip, types=tapped.types, live=live)
         owner.functions.add(function.__name__)
-    discovery.install(owner, owner.port)
+    discovery.install(owner, owner.port, session.series)
     if owner.wants_clock:
         from harness.taps.inside import clock
 
