@@ -131,9 +131,10 @@ class ToolDiscovery:
 
     def touched(self, function: str, what: str) -> None:
         with self._lock:
-            tool = self._tools.get(function)
-            if tool is not None and tool.touches is None:
-                self._tools[function] = replace(tool, touches=what)
+            # Two processes may know one tool by different modules, and a replay matches on the short name.
+            for name, tool in self._tools.items():
+                if short_name(name) == short_name(function) and tool.touches is None:
+                    self._tools[name] = replace(tool, touches=what)
 
     def excuse(self, running: Iterable[str], what: str | None) -> bool:
         """Return whether one of these running functions may reach outside, and note that it did `what`.
@@ -262,7 +263,10 @@ class ToolDiscovery:
         if found.function in self._tools:
             return
         stored = self._stored.get(short_name(found.function))
-        tool = DiscoveredTool(found.name, found.function)
+        namesakes = (
+            tool for name, tool in self._tools.items() if short_name(name) == short_name(found.function)
+        )
+        tool = DiscoveredTool(found.name, found.function, next((tool.touches for tool in namesakes), None))
         if stored is not None:
             tool = replace(stored, name=found.name, function=found.function)
         self._tools[found.function] = tool
@@ -297,7 +301,7 @@ class ToolDiscovery:
         found = () if self._is_doubtful(name) else self._found.get(name, ())
         return (
             any(tool.kind != "signature" or tool.function in self._tools for tool in found)
-            or self._registry.has_declared_function(name)
+            or (self._registry.has_declared_function(name) and not self._was_unseen(name))
             or self._registry.is_listed_live(name)
             or self._is_mcp(name)
         )
