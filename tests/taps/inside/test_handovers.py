@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.pool import ThreadPool
@@ -12,7 +13,7 @@ import anyio.to_thread
 import httpx
 import pytest
 
-from harness import CheckFailed, Replay
+from harness import CheckFailed, Replay, faults
 from harness.taps.inside.scope import current
 from harness.taps.inside.touches import Monitor
 
@@ -222,3 +223,27 @@ def test_a_test_client_keeps_working_after_a_run(package, site, pytester):
     assert len(site.seen) == 18
     pytester.runpytest_subprocess().assert_outcomes(passed=9)
     assert len(site.seen) == 18 + 6
+
+
+def test_an_anyio_worker_follows_a_scenarios_clock_and_outlives_it(site, tmp_path):
+    def get_with_retry():
+        try:
+            return httpx.get(f"{site.url}/a", timeout=600).text
+        except httpx.TimeoutException:
+            time.sleep(600)
+            return httpx.get(f"{site.url}/a").text
+
+    with ExitStack() as stack:
+        worker = Worker(anyio_worker, stack)
+
+        def agent():
+            return worker.submit(get_with_retry).result()
+
+        options = {"reads": ["GET */a"]}
+        with Replay(tmp_path / "c.jsonl", record="all", **options) as replay:
+            replay.run(agent)
+        with Replay(tmp_path / "c.jsonl", **options) as replay:
+            assert replay.run(agent, faults=[faults.timeout("GET */a")]).output == "saw /a"
+        assert len(site.seen) == 1
+        assert agent() == "saw /a"
+        assert len(site.seen) == 2
