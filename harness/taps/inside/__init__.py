@@ -11,11 +11,14 @@ Taps, which send traffic to the run:
 - `mcp_sdk` and `mcp_pipes` do the same for stdio MCP servers.
 - `processes` gives child processes the environment that makes them join the run. They do so through
   boot/sitecustomize.py and `child` in Python, and through node/preload.cjs in Node.
+- `child_tools` decides when a child looks for tools, with the help of `listener` and `user_imports`.
+  `private_import` loads the function tap there.
 
 Guards, which fail the run when the agent does something that no tap would see:
 - `guard` covers sockets, and `hosts` matches the host patterns that exempt them.
-- `native_clients` covers gRPC and litellm, `mcp_guard` MCP sessions, and `function_guard` declared
-  functions that are called in a child.
+- `native_clients` covers gRPC and litellm, `mcp_guard` MCP sessions, and `pools` the workers that do not
+  belong to the run.
+- `drivers` covers database drivers with a C core, and `native_sockets` any other native code's sockets.
 - `touches` covers discovered tools that reach outside their process, which `touch_detection` notices.
 
 `clock` skips the agent's waits, and `write_hooks` logs its writes to watched files and databases.

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from . import audit, write_hooks
+from . import audit, native_sockets, write_hooks
 from .compat import cpython
 from .guard import Refused, describe_caller
 from .patches import Patches
@@ -111,6 +111,9 @@ class Monitor:
             # The garbage collector closes a forgotten coroutine in another context, with no scope to leave.
             with suppress(ValueError):
                 self._entered.__exit__()
+        if not self.blocks:
+            for peer in native_sockets.claim_for_tool(self.owner):
+                self.touch_was_made(f"connected to {peer}")
 
     def _note(self, what: str, detail: str | None, outcome: str) -> str | None:
         """Pass a touch on. If this monitor blocks, fail the run and return the message."""

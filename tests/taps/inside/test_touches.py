@@ -263,6 +263,8 @@ def test_a_signal_and_a_pipe_to_an_older_process_are_blocked(block):
 def test_an_older_socket_is_blocked(database, block):
     with socket.create_connection(database.address) as client, database.sock.accept()[0] as server:
         assert "The tool refund reached outside" in block(lambda: client.sendall(b"x"))
+        send = client.sendall
+        assert "The tool refund reached outside" in block(lambda: send(b"x"))
         client.close()
         assert server.recv(10) == b""
 

@@ -11,7 +11,9 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
+from .. import guard
 from ..compat import cpython
+from ..scope import current
 from .events import STARTED_PROCESS, USED_SQLITE
 from .origins import Access, is_exempt_caller, is_own_code, report
 
@@ -104,16 +106,13 @@ def _on_sql(monitor: Any, _: FrameType, holder: Any) -> None:
 
 
 def _on_send(monitor: Any, _: FrameType, sock: Any) -> None:
+    """Cover the sends that bypass the network guard's patches, as a method that was bound earlier does."""
     try:
-        peer = sock.getpeername()
+        peer = guard.peer_of(sock, sock.getpeername())
     except (AttributeError, OSError):
         return  # A send with an address raises an audit event, which the network guard judges.
-    if not peer:
-        return  # It is half of a socket pair, as an event loop uses.
-    if isinstance(peer, tuple) and str(peer[0]).endswith("127.0.0.1") and monitor.owner.is_proxy(peer[1]):
-        return
-    if not is_exempt_caller("write", monitor.callers):
-        monitor.touch("wrote to a socket", ":".join(map(str, peer[:2])) if isinstance(peer, tuple) else None)
+    if peer is not None and not is_exempt_caller("write", monitor.callers):
+        guard.admit(current(), "send to", *peer)
 
 
 def _on_simple_queue(monitor: Any, frame: FrameType, _: object) -> None:
