@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import re
+import traceback
 from collections.abc import AsyncGenerator, Awaitable, Generator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
@@ -10,6 +12,7 @@ from typing import Any, cast
 
 from harness.core.exchange import Delivery, Json
 from harness.core.tools import FoundTool, Handling, WantedTool
+from harness.taps.inside import scope
 from harness.taps.inside.scope import Owner
 from harness.taps.inside.touches import Monitor
 from harness.taps.port import Call, Port
@@ -19,6 +22,7 @@ from .encoding import describe
 from .signatures import Signature
 from .tool import Tool, ToolCall
 
+_TEST_FILE = re.compile(r"(^|[/\\])(test_\w*|\w*_test|conftest)\.py$")
 _DATA_TYPES = (str, int, float, bool, bytes, type(None), list, tuple, dict, set, frozenset)
 
 
@@ -52,14 +56,16 @@ class DiscoveredFunction(Tool):
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any], parent: int | None) -> ToolCall | None:
         """Ask the run how to handle this call. Return None if it is to run as ordinary code."""
+        if scope.inherited() is None and _is_helper_of_a_mock_server(self.function):
+            return None
         if not self.findings.is_reported:
             self.port.tools.add_found([self.findings.found])
             self.findings.is_reported = True
-        arguments = self.arguments(args, kwargs)
-        tool_call = _DiscoveredCall(self, arguments, parent)
-        values = [*args, *kwargs.values()]
+        tool_call = _DiscoveredCall(self, self.arguments(args, kwargs), parent)
+        is_method = self._parameters.positional[:1] == ("self",)
+        values = [*(args[1:] if is_method else args), *kwargs.values()]
         # A library's tool that gets the framework's context works on the agent's state, so it has to run.
-        tool_call.must_run = heap.origin_of(self.function) == "library" and any(map(_is_context, values[1:]))
+        tool_call.must_run = heap.origin_of(self.function) == "library" and any(map(_is_context, values))
         handling = self.port.tools.handling(self.name, tool_call.described_arguments())
         if handling == "ignore":
             return None
@@ -125,6 +131,12 @@ class _DiscoveredCall(ToolCall):
                 on_clock_or_random=self._on_clock_or_random,
             )
         return self._monitor
+
+    def claim_native_traffic(self) -> list[str]:
+        peers = super().claim_native_traffic()
+        if peers and self._monitor is not None:
+            self._monitor.touch_was_made(f"connected to {peers[0]}")
+        return peers
 
     def cannot_replay(self, message: str) -> None:
         self._findings.problems.append(message)
@@ -206,6 +218,13 @@ class _NoExchange:
 
     def finish(self, *_: object) -> Delivery | None:
         return None
+
+
+def _is_helper_of_a_mock_server(function: FunctionType) -> bool:
+    """Return whether a function of a test file is being called by a server's request handler."""
+    return bool(_TEST_FILE.search(function.__code__.co_filename)) and any(
+        frame.f_globals.get("__name__") == "socketserver" for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def _is_data(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from types import FunctionType
@@ -62,6 +63,7 @@ class _Finder:
         self._findings: dict[str, Findings] = {}
         """By the name that the model sees, or for a lookalike by the function's own."""
         self._offered: dict[str, WantedTool] = {}
+        self._settled: set[Hashable] = set()
         self._fingerprint: list[int] = []
         self._recorded = port.tools.known_functions()
         self._is_catching_up = False
@@ -100,13 +102,17 @@ class _Finder:
             FoundTool(tool.name, declared[tool.name], "declared") for tool in wanted if tool.name in declared
         ]
         undeclared = tuple(tool for tool in wanted if tool.name not in declared)
-        if not undeclared:
+        # Agents that take turns offer the same tools again and again.
+        circumstances = (undeclared, len(sys.modules))
+        if not undeclared or circumstances in self._settled:
             return found
         search, matches = None, self._cache.get(undeclared)
         if matches is None:
             search = Search()
             matches = search.find(undeclared, self._recorded)
             self._cache.put(undeclared, matches)
+        if all(match.bodies or match.is_description for match in matches):
+            self._settled.add(circumstances)
         return found + self._intercept(matches, search)
 
     def _find_unnamed(self) -> list[FoundTool]:

@@ -58,6 +58,7 @@ class Recording:
         # leave and resetting it raises ValueError.
         with suppress(ValueError):
             self._scope.__exit__(None, None, None)
+        self._tool_call.claim_native_traffic()
         for name, before in self._arguments_before.items():
             if describe(self._arguments[name]) != before:
                 self._report(

@@ -6,6 +6,7 @@ one class. A `Route` holds what tells one of them from the others, and a run's `
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any
@@ -262,8 +263,6 @@ def tap(
         )
     router.declared.append(tool)
     router.add(Route(tool))
-    if not live:
-        owner.replayed.add(tool.name)
 
 
 def _dispatch(original: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -289,7 +288,8 @@ def _watch_subclasses(cls: type, patches: Patches) -> None:
         for router in list(_routers.values()):
             router.add_subclass(subclass)
 
-    patches.set(cls, "__init_subclass__", classmethod(init_subclass))
+    with suppress(AttributeError, TypeError):  # A metaclass may forbid it.
+        patches.set(cls, "__init_subclass__", classmethod(init_subclass))
 
 
 def _defining_class(function: FunctionType) -> type | None:

@@ -13,6 +13,7 @@ from harness.core.errors import CheckFailed
 from harness.core.exchange import FunctionRequest, Json
 from harness.core.limits import PastLimit
 from harness.taps.compat import derives_from
+from harness.taps.inside import native_sockets
 from harness.taps.inside.scope import Owner, Scope, entered
 from harness.taps.inside.swap import Parameters
 from harness.taps.port import Call, Port
@@ -134,6 +135,10 @@ class ToolCall:
     def body_scope(self) -> AbstractContextManager[None]:
         """Return the context in which the real body runs, or one step of it."""
         return entered(Scope(self.tool.owner, parent=self.index, unguarded=True))
+
+    def claim_native_traffic(self) -> list[str]:
+        """Take the connections that native code has just used to be the body's, and return their peers."""
+        return native_sockets.claim_for_tool(self.tool.owner)
 
     def cannot_replay(self, message: str) -> None:
         """Fail the run, because a replay could not reproduce what the body did."""

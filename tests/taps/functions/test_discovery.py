@@ -12,6 +12,10 @@ import pydantic
 import pytest
 
 import harness
+from harness.core.tools import WantedTool
+from harness.taps.functions.search import Match
+from harness.taps.functions.search_cache import SearchCache
+from harness.taps.functions.tool_objects import Body
 from tests.support.provider import say, tool_results
 from tests.support.server import Answer
 
@@ -449,3 +453,40 @@ def test_a_declared_function_is_not_discovered_again(bench):
         lambda name, arguments: tools[name](**arguments), ("pay_back", ORDER), effects=[settle]
     )
     assert calls == [("settle", ORDER)]
+
+
+def test_a_helper_that_the_scripted_model_calls_is_not_the_tool(bench, monkeypatch):
+    def pay_back(order_id, cents):
+        return "a helper"
+
+    real_say = say
+    monkeypatch.setitem(globals(), "say", lambda *given: pay_back("A3", 1) and real_say(*given))
+    assert bench.round_trip(registry(bench.write), ("pay_back", ORDER)) == [("pay_back", ORDER)]
+
+
+def test_a_closure_that_the_running_agent_defines_again_is_intercepted(bench, tape):
+    bench.calls = [("pay_back", ORDER)]
+    tools = {}
+    ask = bench.agent(lambda name, arguments: tools["current"](**arguments))
+
+    def agent():
+        for _ in range(2):
+
+            def pay_back(order_id, cents):
+                return bench.write(order_id)
+
+            tools["current"] = pay_back
+            ask()
+
+    tape.round_trip(agent).expect.called("pay_back", times=2)
+    assert len(bench.lines) == 2
+
+
+def test_a_series_of_runs_shares_a_search_until_the_code_is_loaded_again(monkeypatch):
+    match = Match(WantedTool("instances"), [Body(instances, {})])
+    SearchCache.of("sweep").put((), [match])
+    assert SearchCache.of("sweep").get(()) == [match]
+    monkeypatch.setitem(globals(), "instances", lambda: None)
+    assert SearchCache.of("sweep").get(()) is None
+    SearchCache.of(None).put((), [match])
+    assert SearchCache.of(None).get(()) is None
