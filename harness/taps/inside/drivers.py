@@ -39,7 +39,7 @@ class Calls(NamedTuple):
     names: str
     """The names, separated by spaces. Those that the installed version lacks are passed over."""
     peers: Callable[[_Args, _Kwargs], Sequence[Peer] | None] = lambda args, kwargs: ()
-    """Returns where a call goes: no peers if that is unknown, or None if it stays in the process."""
+    """Returns where a call goes: no peers if that is unknown, or None if it needs no check."""
     is_required: bool = False
     """Whether the run must fail if a name is missing."""
 
@@ -81,7 +81,7 @@ def _psycopg2_connect(args: _Args, kwargs: _Kwargs) -> Sequence[Peer]:
 
 
 def _psycopg_use(args: _Args, kwargs: _Kwargs) -> Sequence[Peer] | None:
-    connection = getattr(args[0], "connection", args[0])
+    connection: Any = getattr(args[0], "connection", args[0])
     return None if connection.closed else [_postgres_peer(connection.info.host, connection.info.port)]
 
 
@@ -96,6 +96,10 @@ def _mysql_connect(args: _Args, kwargs: _Kwargs) -> Sequence[Peer]:
         peers = [(socket_path(kwargs["unix_socket"]), None)] if kwargs.get("unix_socket") else []
         return _remember(args[0], peers)
     return _remember(args[0], [(host, int(kwargs.get("port") or 3306))])
+
+
+def _oracle_call(args: _Args, kwargs: _Kwargs) -> Sequence[Peer] | None:
+    return None if sys.modules["oracledb"].is_thin_mode() else ()  # Thin mode uses Python's sockets.
 
 
 def _zmq_connect(args: _Args, kwargs: _Kwargs) -> Sequence[Peer] | None:
@@ -239,11 +243,11 @@ DRIVERS = (
     Driver(
         "oracledb",
         [
-            Calls("Connection", "__init__ commit"),
-            Calls("AsyncConnection", "__init__ commit"),
-            Calls("ConnectionPool", "__init__"),
-            Calls("Cursor", _ORACLE_EXECUTE),
-            Calls("AsyncCursor", _ORACLE_EXECUTE),
+            Calls("Connection", "__init__ commit", _oracle_call),
+            Calls("AsyncConnection", "__init__ commit", _oracle_call),
+            Calls("ConnectionPool", "__init__", _oracle_call),
+            Calls("Cursor", _ORACLE_EXECUTE, _oracle_call),
+            Calls("AsyncCursor", _ORACLE_EXECUTE, _oracle_call),
         ],
     ),
     Driver(
@@ -364,5 +368,13 @@ def _before_call(library: str, driver: Driver, calls: Calls, args: _Args, kwargs
     peers: Sequence[Peer] | None = ()
     with suppress(Exception):  # The arguments are wrong or of a new form, so the peer is unknown.
         peers = calls.peers(args, kwargs)
-    if peers is not None:
+    if peers is not None and not (driver.speaks_http and _has_proxy_variables()):
         check(library, peers, may_be_a_model=driver.speaks_http)
+
+
+def _has_proxy_variables() -> bool:
+    """Return whether the environment sends native HTTP clients to the run's proxy, as a child's does."""
+    owner = current().owner
+    ports = [os.environ.get(name, "").rpartition("@127.0.0.1:")[2] for name in ("http_proxy", "https_proxy")]
+    is_proxied = owner is not None and all(owner.is_proxy(guard.port_number(port)) for port in ports)
+    return is_proxied and not os.environ.get("no_proxy")

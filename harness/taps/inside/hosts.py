@@ -8,9 +8,12 @@ _THIS_MACHINE = "localhost"
 _SYSTEM_SOCKETS = (
     "/dev/log",
     "/run/syslog",
-    "/run/systemd/",
+    "/run/systemd/journal/",
+    "/run/systemd/userdb/",
+    "/run/systemd/resolve/",
     "/run/nscd/",
-    "/var/lib/sss/",
+    "/var/lib/sss/pipes/nss",
+    "/run/nslcd/",
     "/run/avahi-daemon/",
 )
 

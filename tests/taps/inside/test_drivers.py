@@ -181,6 +181,22 @@ def test_native_http_client_makes_the_run_live(replay_with, site):
     assert run.evidence == "live" and len(site.seen) == 2
 
 
+@pytest.mark.slow
+def test_native_http_client_in_a_child_is_recorded(round_trip, site):
+    pytest.importorskip("pycurl")
+    script = f"import pycurl; c = pycurl.Curl(); c.setopt(pycurl.URL, '{site.url}/a'); print(c.perform_rs())"
+    assert round_trip([sys.executable, "-c", script], site).output.strip() == "saw /a"
+
+
+def test_zmq_socket_from_before_the_run_is_refused(replay_with, database):
+    zmq = pytest.importorskip("zmq")
+    with zmq.Context() as context, context.socket(zmq.PUSH) as sock:
+        sock.linger = 0
+        sock.connect(f"tcp://127.0.0.1:{database.port}")
+        with pytest.raises(AssertionError, match=f"tried to connect to 127.0.0.1:{database.port}"):
+            replay_with(lambda: sock.send_json("A3"))
+
+
 def test_zmq_within_the_run_keeps_working(round_trip, site):
     zmq = pytest.importorskip("zmq")
 

@@ -43,3 +43,18 @@ def test_does_not_match(pattern, host, port):
 def test_loopback():
     assert all(map(is_loopback, ["LOCALHOST", "127.0.0.1", "127.8.9.1", "::1", "[0:0:0:0:0:0:0:1]"]))
     assert not any(map(is_loopback, ["127.example.com", "127.0.0.1.example.com", "128.0.0.1", "::2", ""]))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "host", "expected"),
+    [
+        ("/srv/db/.s.PGSQL.5432", "/srv/db/.s.PGSQL.5432", True),
+        ("/srv/db/.s.PGSQL.5432", "/srv/db/.s.PGSQL.5433", False),
+        ("/srv/db-*/socket", "/srv/db-41/socket", True),
+        ("@queue", "@queue", True),
+        ("/srv/*", "localhost", False),
+        ("*.sock", "/srv/db.sock", False),
+    ],
+)
+def test_unix_socket_is_matched_by_its_path(pattern, host, expected):
+    assert host_matches(pattern, host, None) is expected
