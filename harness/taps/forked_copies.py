@@ -5,11 +5,10 @@ in the copy is pointed at the control channel.
 """
 
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from harness.core.tools import FoundTool, WantedTool
 from harness.taps.inside.scope import Owner
+from harness.taps.late_imports import LateFinder
 from harness.taps.port import Port
 from harness.taps.tool_port import Finder, ToolPort
 
@@ -21,7 +20,8 @@ if TYPE_CHECKING:
 class SwitchablePort:
     """Forwards everything to `target`."""
 
-    def __init__(self, target: Port) -> None:
+    def __init__(self, owner: Owner, target: Port) -> None:
+        self.owner = owner
         self.target = target
         self.tools = _SwitchableTools(self)
         self._remote: RemotePort | None = None
@@ -29,22 +29,22 @@ class SwitchablePort:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.target, name)
 
-    def listen(self, owner: Owner, control: "Control", *, is_fork: bool, has_clock: bool) -> "RemotePort":
+    def listen(self, control: "Control", *, is_fork: bool, has_clock: bool) -> "RemotePort":
         """Return a port on the control channel, whose finders answer the run's searches in this process."""
         from harness.taps.inside.child_tools import ChildTools
         from harness.taps.remote_port import RemotePort
 
         if self._remote is None:  # Otherwise its `ChildTools` follows this process into the fork.
-            self._remote = remote = RemotePort(owner, control, list(self.tools.finders.values()))
+            self._remote = remote = RemotePort(self.owner, control, list(self.tools.finders.values()))
             if is_fork:
                 self.target = remote
-            tools = ChildTools(owner, control, lambda: remote, {}, has_clock=has_clock)
-            tools.start(self.tools.searched if is_fork else None)
+            tools = ChildTools(self.owner, control, lambda: remote, {}, has_clock=has_clock)
+            tools.start(self.tools.searched() if is_fork else None)
         return self._remote
 
-    def switch(self, owner: Owner, control: "Control") -> None:
+    def switch(self, control: "Control") -> None:
         """Forward to the control channel from now on. Call this in the copy."""
-        self.target = self.listen(owner, control, is_fork=True, has_clock=False)
+        self.target = self.listen(control, is_fork=True, has_clock=False)
 
 
 class _SwitchableTools:
@@ -53,20 +53,20 @@ class _SwitchableTools:
     def __init__(self, port: SwitchablePort) -> None:
         self.finders: dict[Finder, Finder] = {}
         """Each finder, with the wrapper under which it is registered."""
-        self.searched: set[str] = set()
         self._port = port
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._target, name)
 
-    def add_finder(self, finder: Finder, *, at_every_call: bool = False) -> None:
-        def find(wanted: Sequence[WantedTool]) -> Sequence[FoundTool]:
-            found = finder(wanted)
-            self.searched.update(tool.name for tool in wanted)
-            return found
+    def searched(self) -> set[str]:
+        """Return the names that this process has looked for."""
+        finders = (finder for finder in self.finders.values() if isinstance(finder, LateFinder))
+        return {name for finder in finders for name in finder.searched}
 
-        self.finders[finder] = find
-        self._target.add_finder(find, at_every_call=at_every_call)
+    def add_finder(self, finder: Finder, *, at_every_call: bool = False) -> None:
+        late = finder if at_every_call else LateFinder(self._port.owner, cast("ToolPort", self), finder)
+        self.finders[finder] = late
+        self._target.add_finder(late, at_every_call=at_every_call)
 
     def remove_finder(self, finder: Finder) -> None:
         self._target.remove_finder(self.finders.pop(finder, finder))

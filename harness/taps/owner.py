@@ -31,7 +31,7 @@ class LocalOwner(Owner):
 
     def __init__(self, port: Port, scratch: Path, live_hosts: Sequence[str], *, recording: bool) -> None:
         super().__init__()
-        self._switch = SwitchablePort(port)
+        self._switch = SwitchablePort(self, port)
         self.port = cast(Port, self._switch)
         """The run that this owner belongs to."""
         self.listen_port = 0
@@ -149,7 +149,7 @@ class LocalOwner(Owner):
             with entered(OUTSIDE):
                 release_proxy_sockets(self._for_copies.proxy_address()[0])
             self._has_joined = True
-            self._switch.switch(self, self._for_copies.control)
+            self._switch.switch(self._for_copies.control)
 
     def _remote(self) -> "ChildOwner | None":
         """Return the run as a child sees it, if this process is a forked copy that has joined the run."""

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from harness.core.errors import CheckFailed
 from harness.core.exchange import Delivery, Ending, FunctionRequest, Headers, Json, Raised, WireRequest
 from harness.core.tools import FoundTool, Handling
-from harness.taps import functions, messages
+from harness.taps import functions, late_imports, messages
 from harness.taps.call import Call
 from harness.taps.functions.classes import Unstorable, find_class
 from harness.taps.inside.control import Control
@@ -52,7 +52,10 @@ class RemoteTools:
     def find(self, wanted: list[Message]) -> list[Message]:
         """Pass one of the run's searches to the finders of this process."""
         tools = [messages.read_wanted(tool) for tool in wanted]
-        return [_describe(found) for finder in self._finders for found in finder(tools)]
+        found = [tool for finder in self._finders for tool in finder(tools)]
+        if missing := late_imports.not_found(tools, found):
+            found += late_imports.expected(missing, self.known_functions())
+        return list(map(_describe, found))
 
     def add_found(self, tools: Sequence[FoundTool]) -> None:
         with suppress(OSError):  # The run has ended.

@@ -37,8 +37,15 @@ def test_a_tool_in_the_script_itself(shop):
     shop.round_trip(shop.command(SHOP + "import loop\nprint(loop.converse(refund))"))
 
 
-def test_a_tool_that_is_imported_only_when_it_is_needed(shop):
-    shop.round_trip(shop.command("import loop\nprint(loop.converse(lambda x: __import__('shop').refund(x)))"))
+@pytest.mark.parametrize("kind", ["command", "callable"])
+def test_a_tool_that_is_imported_only_when_it_is_needed(shop, kind):
+    def agent():
+        if "shop" in sys.modules:
+            vars(sys.modules.pop("shop")).clear()
+        return __import__("loop").converse(lambda order: __import__("shop").refund(order))
+
+    command = shop.command("import loop\nprint(loop.converse(lambda x: __import__('shop').refund(x)))")
+    shop.round_trip(command if kind == "command" else agent)
 
 
 def test_a_live_tool_runs(shop):
@@ -69,8 +76,7 @@ def test_a_fault_reaches_the_tool(shop, fault, output):
 def test_a_tool_that_hangs_ends_the_run(shop):
     command = shop.command(PLAIN)
     shop.tape.record(command)
-    with pytest.raises(CheckFailed, match="for ever"):
-        shop.tape.replay(command, faults=["hang@refund"])
+    assert shop.tape.replay(command, faults=["hang@refund"]).status == "hung"
     assert shop.refunds == 1
 
 
@@ -79,13 +85,17 @@ def test_a_restarted_agent_has_its_tools_intercepted_again(shop, kind):
     shop.write("task.py", "import loop, shop\ndef run():\n    return loop.converse(shop.refund)")
     agent = shop.command(PLAIN) if kind == "command" else __import__("task").run
     shop.tape.record(agent)
-    with pytest.raises(CheckFailed, match="refund"):
-        shop.tape.replay(agent, faults=["crash:after@refund"], resume=agent)
+    run = shop.tape.replay(agent, faults=["crash:after@refund"], resume=agent, checks=["ends"])
+    assert [exchange.kind for exchange in run.exchanges].count("function") == 2
     assert shop.refunds == 1
 
 
-def test_a_child_that_never_meets_a_model_does_not_load_the_tap(shop):
-    source = "import sys\nprint([name for name in sys.modules if name.endswith('taps.functions')])"
+def test_a_child_that_never_meets_a_model_does_not_load_the_tap(shop, serve):
+    source = f"""
+import sys, urllib.request
+urllib.request.urlopen({serve(lambda seen: "page").url!r}).close()
+print([name for name in sys.modules if name.endswith("taps.functions")])
+"""
     assert shop.tape.record(shop.command(source)).output == "[]\n"
 
 

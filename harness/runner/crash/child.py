@@ -170,7 +170,7 @@ class _ChildOwner(LocalOwner):
     def remote_tools(self) -> ToolPort:
         """Return the run's discovered tools. The run may need this process's finder on any call."""
         control = Control(*self.proxy_address())
-        return self._switch.listen(self, control, is_fork=False, has_clock=self.wants_clock).tools
+        return self._switch.listen(control, is_fork=False, has_clock=self.wants_clock).tools
 
     def _own_proxy_address(self) -> tuple[int, str]:
         self._refuse_if_forked()

@@ -1,7 +1,7 @@
 """Decides when a child process looks for tools, and loads the function tap once it has to.
 
 A process searches at three moments: when the run asks, which is before any process gets a model's reply;
-when it has imported a module that may hold a tool; and when it has been forked from a process that had not
+when it has loaded code that may hold a tool; and when it has been forked from a process that had not
 yet been asked. So a worker intercepts a tool whether it starts before or after the model asks for it.
 """
 
@@ -22,6 +22,7 @@ from .control import Control
 from .guard import Refused
 from .listener import Listener, Message
 from .scope import OUTSIDE, Owner, current, entered
+from .script_watch import ScriptWatch
 
 _FORK_TIMEOUT = 5.0
 """The most real seconds for which a fork waits for a search to end."""
@@ -69,6 +70,7 @@ class ChildTools:
         """The names that this process has looked for at a model call, when its agent is sure to be built."""
         self._found: set[str] = set()
         self._module_count = 0
+        self._script = ScriptWatch(lambda: self._wanted, self._search_or_raise)
 
     def start(self, inherited: Collection[str] | None = None) -> None:
         """Join the run's searches. A forked process gives the names that its parent had looked for."""
@@ -96,8 +98,9 @@ class ChildTools:
 
     def _answer(self, search: Message) -> Message:
         """Return the reply to one of the run's searches."""
+        self._take(search)
+        self._script.wait()
         with self._lock, _without_garbage_collection():
-            self._take(search)
             has_imported = len(sys.modules) != self._module_count
             names = [
                 name
@@ -129,6 +132,11 @@ class ChildTools:
             self._control.ask({"op": "found", "tools": reply["found"], "problem": reply.get("problem")})
         return reply.get("problem")
 
+    def _search_or_raise(self, names: list[str]) -> None:
+        """Search on one of the agent's threads, which must not go on if that fails."""
+        if (problem := self._search_and_report(names)) is not None:
+            raise Refused(problem)
+
     def _loaded_tap(self) -> Tap | None:
         if self._tap is None:
             self._tap = self._load_tap()
@@ -152,19 +160,16 @@ class ChildTools:
         with entered(OUTSIDE):
             self._tap_declared(module)
             names = self._names_in(module)
-            problem = self._search_and_report(names) if names else None
-        if problem is not None:
-            raise Refused(problem)
+        if names:
+            self._search_or_raise(names)
 
     def _names_in(self, module: ModuleType) -> list[str]:
         """Return the wanted tools that may be in a module. A search is too slow to follow every import."""
         wanted, prefix = self._wanted, f"{_name_of_module(module)}:"
         if not wanted:
             return []
-        try:
-            with open(vars(module).get("__file__") or "", encoding="utf-8", errors="replace") as file:
-                source = file.read()
-        except OSError:
+        source = user_imports.source_of(module)
+        if source is None:
             return list(wanted)
         return [
             name

@@ -21,6 +21,32 @@ def is_users_file(path: str) -> bool:
     return not is_installed and not path.startswith((_STANDARD_LIBRARY, _HARNESS, "<frozen"))
 
 
+def source_of(module: ModuleType) -> str | None:
+    """Return a module's source, or None if it has no file."""
+    return _read(vars(module).get("__file__") or "")
+
+
+def will_define(module: str, function: str) -> bool:
+    """Return whether a module has yet to be imported, and defines this function. This imports nothing."""
+    if module in sys.modules:
+        return False
+    folders = [*sys.path, ""]  # Workers usually add the current folder to their path.
+    stems = [os.path.join(folder, *module.split(".")) for folder in folders]
+    paths = (path for stem in stems for path in (os.path.join(stem, "__init__.py"), f"{stem}.py"))
+    source = next((text for text in map(_read, paths) if text is not None), "")
+    return any(
+        line.startswith((f"def {function}(", f"async def {function}(")) for line in source.splitlines()
+    )
+
+
+def _read(path: str) -> str | None:
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return None
+
+
 def install(
     is_wanted: Callable[[str], bool], on_import: Callable[[ModuleType], None], patches: Patches
 ) -> None:

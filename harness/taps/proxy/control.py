@@ -231,8 +231,8 @@ class ControlServer:
         if delivery is not None and delivery.gates:
             self._port.report(
                 "unsupported",
-                "An MCP server sent a request to its client, which cannot be replayed in a forked copy of the "
-                'test\'s process. Use the "spawn" start method, or run the agent as a command.',
+                "An MCP server sent a request to its client, which cannot be replayed in a forked copy of "
+                'the test\'s process. Use the "spawn" start method, or run the agent as a command.',
             )
         return messages.write_delivery(delivery)
 
