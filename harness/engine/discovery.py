@@ -300,11 +300,16 @@ class ToolDiscovery:
     def _is_accounted_for(self, name: str) -> bool:
         found = () if self._is_doubtful(name) else self._found.get(name, ())
         return (
-            any(tool.kind != "signature" or tool.function in self._tools for tool in found)
+            any(tool.kind != "signature" or self._did_the_work(tool) for tool in found)
             or (self._registry.has_declared_function(name) and not self._was_unseen(name))
             or self._registry.is_listed_live(name)
             or self._is_mcp(name)
         )
+
+    def _did_the_work(self, lookalike: FoundTool) -> bool:
+        """A function that gets the model's arguments and only computes may be a validator, not the tool."""
+        tool = self._tools.get(lookalike.function)
+        return tool is not None and (tool.touches is not None or tool.makes_calls)
 
     def _why_unseen(self, name: str) -> str | None:
         cassette = self._cassette
