@@ -32,35 +32,36 @@ def expected(missing: Sequence[WantedTool], known: Mapping[str, Sequence[str]]) 
 
 
 class LateFinder:
-    """Wraps the finder of the agent's own process, and calls it again when a missing tool is imported."""
+    """Wraps the finder of the agent's own process, and calls it again when a tool may have been imported."""
 
     def __init__(self, owner: Owner, tools: ToolPort, finder: Finder) -> None:
-        self.searched: set[str] = set()
-        """The names that it has been asked for."""
         self._owner = owner
         self._tools = tools
         self._finder = finder
-        self._missing: dict[str, WantedTool] = {}
+        self._wanted: dict[str, WantedTool] = {}
         self._modules: set[str] = set()
+
+    @property
+    def searched(self) -> list[str]:
+        """The names that it has been asked for."""
+        return list(self._wanted)
 
     def __call__(self, wanted: Sequence[WantedTool]) -> Sequence[FoundTool]:
         found = self._finder(wanted)
-        self.searched.update(tool.name for tool in wanted)
-        missing = not_found(wanted, found)
-        if not missing or self._owner.closed:
+        if not wanted or self._owner.closed:
             return found
-        if not self._missing:
-            self._owner.install(
-                functools.partial(user_imports.install, self._modules.__contains__, self._on_import)
-            )
-        self._missing |= {tool.name: tool for tool in missing}
-        later = expected(missing, self._tools.known_functions())
+        if not self._wanted:
+            watch = functools.partial(user_imports.install, self._modules.__contains__, self._on_import)
+            self._owner.install(watch)
+        self._wanted |= {tool.name: tool for tool in wanted}
+        missing = not_found(wanted, found)
+        later = expected(missing, self._tools.known_functions()) if missing else []
         self._modules.update(tool.function.partition(":")[0] for tool in later)
         return [*found, *later]
 
     def _on_import(self, module: ModuleType) -> None:
         with entered(OUTSIDE):
             source = user_imports.source_of(module) or ""
-            wanted = [tool for name, tool in self._missing.copy().items() if name in source]
+            wanted = [tool for name, tool in self._wanted.copy().items() if name in source]
             if wanted and not self._owner.closed:
                 self._tools.add_found(self._finder(wanted))

@@ -87,13 +87,18 @@ def whole_agent():
 RQ = """
 import os, subprocess, sys, loop, redis, rq
 
+class Worker(rq.Worker):
+    # The thread that listens for commands can take a minute to stop.
+    subscribe = unsubscribe = lambda self: None
+
 def work(function, *args, in_process=True):
     queue = rq.Queue(connection=redis.Redis.from_url(os.environ["REDIS_URL"]))
     job = queue.enqueue(function, *args)
     if in_process:
-        rq.Worker([queue], connection=queue.connection).work(burst=True, logging_level="ERROR")
+        Worker([queue], connection=queue.connection).work(burst=True, logging_level="ERROR")
     else:
         command = ["-m", "rq.cli", "worker", "--burst", "--quiet", "--url", os.environ["REDIS_URL"]]
+        command += ["--worker-class", "rq_agent.Worker"]
         subprocess.run([sys.executable, *command], check=True, stdout=subprocess.DEVNULL)
     return job.return_value()
 """

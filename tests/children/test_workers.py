@@ -73,19 +73,23 @@ SCRIPT_WORKER = """
 import loop, subprocess, sys
 
 def start():
-    return subprocess.Popen([sys.executable, "worker.py"], stdin=-1, stdout=-1, text=True)
+    worker = subprocess.Popen([sys.executable, "worker.py"], stdin=-1, stdout=-1, text=True)
+    worker.stdout.readline()
+    return worker
 
 early = start() if sys.argv[1] == "early" else None
 print(loop.converse(lambda x: (early or start()).communicate(x)[0]))
 """
 
 
-@pytest.mark.parametrize(("recorded", "replayed"), [("early", "late"), ("late", "early")])
-def test_a_worker_script_that_is_still_starting(shop, recorded, replayed):
-    shop.write("worker.py", "import time\ntime.sleep(0.3)\n" + SHOP + "print(refund(input()), end='')")
+def test_a_worker_script_that_has_yet_to_define_its_tool(shop):
+    start = "import time\nprint(flush=True)\ntime.sleep(0.3)\n"
+    shop.write("worker.py", start + SHOP + "print(refund(input()), end='')")
     command = shop.command(SCRIPT_WORKER)
-    shop.tape.record([*command, recorded])
-    shop.tape.replay([*command, replayed]).expect.called("refund", times=1)
+    shop.tape.record([*command, "late"])
+    shop.tape.replay([*command, "early"]).expect.called("refund", times=1)
+    with pytest.raises(CheckFailed, match="it would really run"):
+        shop.tape.replay([*command, "late"])
     assert shop.refunds == 1
 
 
