@@ -25,6 +25,10 @@ class Port(CallPort, Protocol):
     def tools(self) -> ToolPort:
         """The run's discovered tools."""
 
+    @property
+    def direct_calls(self) -> set[int]:
+        """The real HTTP calls for which a forked copy is connecting by itself, as the guard must allow."""
+
     def now(self) -> float:
         """Return the seconds since the run began, on the run's clock."""
 

@@ -157,6 +157,10 @@ class RemotePort:
         raise NotImplementedError(_PROXY_ONLY)
 
     @property
+    def direct_calls(self) -> NoReturn:
+        raise NotImplementedError(_PROXY_ONLY)
+
+    @property
     def mcp(self) -> NoReturn:
         raise NotImplementedError(_PROXY_ONLY)
 

@@ -181,6 +181,8 @@ class ControlServer:
             case {"op": "stop"}:
                 await self._workers.run("stop", port.stop)
             case {"op": op, "call": int(index)} if op in _CALL_OPS and index in self._calls:
+                if index < 0:
+                    port.direct_calls.discard(index)
                 return self._answer_for_call(self._calls[index], message)
             case _:
                 return _error_for(message)
@@ -194,6 +196,8 @@ class ControlServer:
             case {"request": dict(request)}:
                 call = await self.open(messages.read_request(request), message.get("parent"))
                 number = -1 - len(self._calls)  # An ignored request has no index of its own.
+                if call.delivery is None:
+                    self._port.direct_calls.add(number)
             case _:
                 return _error_for(message)
         self._calls[number] = call
