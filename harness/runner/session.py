@@ -238,6 +238,8 @@ class Session(PipelineSession):
 
     def _excuse_child(self, what: str | None) -> bool:
         """Return whether a tool that may reach outside is running, so that a child's call is its business."""
+        if self.direct_calls:
+            return True
         with self.pipeline.lock:
             running = [
                 entry.request.name

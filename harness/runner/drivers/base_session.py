@@ -90,6 +90,8 @@ class BaseSession(ABC):
         self.job = Job("the agent")
         self.result: AgentResult | None = None
         """Set once the agent has ended by itself. Whatever the harness ends after that is a leak."""
+        self.direct_calls: set[int] = set()
+        """The real HTTP calls for which a forked copy of the agent's process is connecting by itself."""
         self.jobs_at_return: list[Job] = []
         """The agent's other threads that were still working when it returned."""
         self.cut_short: tuple[Status, str] | None = None
