@@ -139,6 +139,8 @@ def _frames(callers: Collection[FrameType]) -> Iterator[tuple[FrameType, str]]:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame not in callers:
         module = f"{frame.f_globals.get('__name__')}."
+        if module.startswith(f"{_INSIDE}harness."):  # A child loads the function tap below this package.
+            module = module[len(_INSIDE) :]
         if module.startswith(_CALLERS_OF_AGENT):
             return
         yield frame, module
