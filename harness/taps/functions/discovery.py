@@ -163,9 +163,9 @@ class _Finder:
             if match.is_description:
                 found.append(FoundTool(name, name, "schema"))
         for match in matches:
-            found += [
-                tool for body in match.lookalikes if (tool := self._intercept_lookalike(search, match, body))
-            ]
+            found += filter(
+                None, (self._intercept_lookalike(search, match, body) for body in match.lookalikes)
+            )
         return found
 
     def _declared_tool(self, body: Body, is_shared: bool) -> Tool | None:

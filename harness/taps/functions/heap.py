@@ -89,11 +89,11 @@ def dict_descriptor(cls: type) -> Any:
     return descriptor
 
 
-def attributes_of(value: object) -> Mapping[str, Any]:
+def attributes_of(value: Any) -> Mapping[str, Any]:
     """Return an object's own attributes, or the items of a dict."""
     cls = type(value)
     if cls is dict:
-        return {key: item for key, item in dict.copy(value).items() if type(key) is str}  # type: ignore[arg-type]
+        return {key: item for key, item in dict.copy(value).items() if type(key) is str}
     if is_class(value):
         return {}
     attributes: dict[str, Any] = {}
@@ -104,7 +104,7 @@ def attributes_of(value: object) -> Mapping[str, Any]:
                     with suppress(AttributeError, TypeError):
                         attributes[name] = member.__get__(value)
     if issubclass(cls, tuple) and type(fields := class_attribute(cls, "_fields")) is tuple:
-        attributes.update(zip(fields, tuple.__iter__(value), strict=False))  # type: ignore[arg-type]
+        attributes.update(zip(fields, tuple.__iter__(value), strict=False))
     if (descriptor := dict_descriptor(cls)) is not None:
         with suppress(AttributeError, TypeError):
             attributes.update(dict.copy(descriptor.__get__(value)))

@@ -110,7 +110,7 @@ class Router:
             patches.on_undo(lambda: _routers.pop(id(owner)))
 
         if id(owner) not in _routers:
-            owner.install(register, key=(cls, id(owner)))
+            owner.install(register, key=(_dispatch, id(owner)))
         return _routers[id(owner)]
 
     def add(self, route: Route, module_functions: list[FunctionType] | None = None) -> None:

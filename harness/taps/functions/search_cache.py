@@ -1,9 +1,10 @@
 """Shares the result of a search of the heap among runs of one agent, such as the scenarios of a sweep.
 
 A later run may rebuild its tools. They are still intercepted, because interception is keyed on their code.
-Only code that has been loaded again is new, so the cache checks for that.
+Only code that has been loaded since is new, so the cache checks for that.
 """
 
+import sys
 from collections.abc import Hashable, Sequence
 from types import FunctionType
 from typing import ClassVar
@@ -24,7 +25,7 @@ class SearchCache:
 
     def __init__(self, *, is_shared: bool) -> None:
         self._is_shared = is_shared
-        self._entries: dict[_Key, tuple[list[Match], list[object]]] = {}
+        self._entries: dict[_Key, tuple[list[Match], int, list[object]]] = {}
 
     @classmethod
     def of(cls, series: Hashable) -> "SearchCache":
@@ -34,17 +35,17 @@ class SearchCache:
         return cache
 
     def get(self, wanted: _Key) -> list[Match] | None:
-        """Return what an earlier run found for these tools, unless their code has been replaced since."""
+        """Return what an earlier run found for these tools, unless code has been loaded since."""
         if wanted not in self._entries:
             return None
-        matches, before = self._entries[wanted]
+        matches, modules, before = self._entries[wanted]
         is_unchanged = all(old is new for old, new in zip(before, _definitions(matches), strict=True))
-        return matches if is_unchanged else None
+        return matches if is_unchanged and modules == len(sys.modules) else None
 
     def put(self, wanted: _Key, matches: list[Match]) -> None:
         """Keep the result of a search."""
         if self._is_shared:
-            self._entries[wanted] = matches, _definitions(matches)
+            self._entries[wanted] = matches, len(sys.modules), _definitions(matches)
 
 
 def _definitions(matches: Sequence[Match]) -> list[object]:

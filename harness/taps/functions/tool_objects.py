@@ -9,7 +9,7 @@ import gc
 import re
 from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from harness.core.tools import WantedTool
 from harness.taps.inside.swap import Parameters, shape_of
@@ -42,12 +42,13 @@ _MAX_DEPTH = 8
 _MAX_OBJECTS = 300
 
 
-class Body(NamedTuple):
+class Body:
     """A function that implements a tool."""
 
-    function: FunctionType
-    bound: Mapping[str, Any]
-    """The arguments that a bound method or a partial supplies."""
+    def __init__(self, function: FunctionType, bound: Mapping[str, Any]) -> None:
+        self.function = function
+        self.bound = bound
+        """The arguments that a bound method or a partial supplies."""
 
     @property
     def signature(self) -> Signature:
