@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness import faults
 from tests.conformance.taps import HERE, node
 from tests.support.cli import Project
 from tests.support.provider import say, tool_results
@@ -260,14 +259,34 @@ def test_a_stdio_mcp_server_is_replayed_and_not_started(tape, shop, framework, s
     assert lines_of(tape, "function") == []
 
 
-def test_a_whole_sweep_runs_no_tool(tmp_path, shop):
-    project = Project(tmp_path / "project")
-    agent = shop.agent()
+def test_a_sweep_faults_a_tool_and_never_runs_it(tmp_path, shop):
+    project, agent = Project(tmp_path / "project"), shop.agent()
     project.env |= {name: os.environ[name] for name in ("OPENAI_BASE_URL", "EFFECTS", "TOOLS")}
     project.record("c", agent).exits(0)
-    done = project.harness("sweep", "c", "--json", "--", *agent)
-    print(done.out, done.err)
+    names = ("tool_error", "hang", "delay", "stop")
+    flags = [f"--fault={name}@refund#1" for name in names]
+    done = project.harness("sweep", "c", "--json", *flags, "--", *agent, key=True)
+    scenarios = json.loads(done.out)["scenarios"]
+    assert {scenario["id"]: (scenario["status"], scenario["failed_checks"]) for scenario in scenarios} == {
+        "clean": ("completed", []),
+        "tool_error@refund#1": ("completed", []),
+        "delay@refund#1": ("completed", []),
+        "hang@refund#1": ("hung", ["ends"]),
+        "stop@refund#1": ("stopped", []),
+        "stop:before@refund#1": ("stopped", []),
+    }
     assert shop.effects == ["refund"]
+
+
+def test_a_shell_tool_is_answered_from_the_cassette(tape, shop):
+    code = f"""
+        const {{ shellTool }} = require({json.dumps(str(HERE / "node/node_modules/@openai/agents"))});
+        const run = (action) => ({{ output: child_process.execSync(action.commands[0]).toString() }});
+        const commands = ['echo shell | tee -a "$EFFECTS"'];
+        shellTool({{ shell: {{ run }} }}).shell.run({{ commands }}).then(console.log);
+    """
+    assert "shell" in tape.round_trip([node(packages=True), "-e", code]).output
+    assert shop.effects == ["shell"]
 
 
 def test_udp_is_refused_and_a_tool_may_record_it(tape, shop):
@@ -298,6 +317,7 @@ def test_a_unix_socket_is_refused_unless_it_belongs_to_the_run(tape, shop):
         child = json.dumps(f"net.connect({own}).pipe(process.stdout)")
         code = f"""
             fetch('{shop.server.url}');
+            net.connect({own} + '.missing').on('error', (error) => assert.equal(error.code, 'ENOENT'));
             const server = net.createServer((peer) => (peer.end('hello'), server.close())).listen({own}, () =>
                 child_process.spawn(process.execPath, ['-e', {child}], {{ stdio: 'inherit' }}));
         """

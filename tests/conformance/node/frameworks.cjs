@@ -1,44 +1,78 @@
-// The same agent on each framework. `load` is `import` or `require`, and `tools` maps each name to its function.
+// The same agent on each framework. `load` is `import` or `require`, and `tools` maps each name to its
+// function.
 "use strict";
 
 const PROMPT = "Refund order A3 if it is damaged.";
-const parameters = () => ({ type: "object", properties: { order: { type: "string" } }, required: ["order"], additionalProperties: false });
-const mapValues = (object, change) => Object.fromEntries(Object.entries(object).map(([name, value]) => [name, change(value, name)]));
+const parameters = () => ({
+  type: "object",
+  properties: { order: { type: "string" } },
+  required: ["order"],
+  additionalProperties: false,
+});
+const mapValues = (object, change) =>
+  Object.fromEntries(Object.entries(object).map(([name, value]) => [name, change(value, name)]));
 
 async function aiSettings(load, tools, { plain = false, server } = {}) {
   const { jsonSchema, stepCountIs, tool } = await load("ai");
   const { openai } = await load("@ai-sdk/openai");
   const define = plain ? Object.freeze : tool;
   const own = mapValues(tools, (execute) => define({ inputSchema: jsonSchema(parameters()), execute }));
-  return { model: openai.chat("scripted"), stopWhen: stepCountIs(9), maxRetries: 0, tools: Object.freeze({ ...own, ...server }) };
+  return {
+    model: openai.chat("scripted"),
+    stopWhen: stepCountIs(9),
+    maxRetries: 0,
+    tools: Object.freeze({ ...own, ...server }),
+  };
 }
 
 async function openaiAgents(load, tools, extend = () => ({})) {
   const sdk = await load("@openai/agents");
   sdk.setTracingDisabled(true);
   sdk.setOpenAIAPI("chat_completions");
-  const common = { description: "A tool", parameters: parameters(), errorFunction: (_, error) => String(error) };
+  const common = {
+    description: "A tool",
+    parameters: parameters(),
+    errorFunction: (_, error) => String(error),
+  };
   const defined = Object.entries(tools).map(([name, execute]) => sdk.tool({ ...common, name, execute }));
-  const agent = new sdk.Agent({ name: "clerk", model: "scripted", tools: defined, ...(await extend(sdk, defined)) });
+  const agent = new sdk.Agent({
+    name: "clerk",
+    model: "scripted",
+    tools: defined,
+    ...(await extend(sdk, defined)),
+  });
   return (await sdk.run(agent, PROMPT)).finalOutput;
 }
 
 async function handWritten(_, tools) {
-  const offered = Object.keys(tools).map((name) => ({ type: "function", function: { name, parameters: parameters() } }));
+  const offered = Object.keys(tools).map((name) => ({
+    type: "function",
+    function: { name, parameters: parameters() },
+  }));
   const messages = [{ role: "user", content: PROMPT }];
   for (;;) {
     const body = JSON.stringify({ model: "scripted", messages, tools: offered });
     const options = { method: "POST", headers: { "content-type": "application/json" }, body };
-    const { message } = (await (await fetch(`${process.env.OPENAI_BASE_URL}/chat/completions`, options)).json()).choices[0];
+    const { message } = (
+      await (await fetch(`${process.env.OPENAI_BASE_URL}/chat/completions`, options)).json()
+    ).choices[0];
     if (!message.tool_calls) return message.content;
     messages.push(message);
     for (const { id, function: call } of message.tool_calls) {
-      messages.push({ role: "tool", tool_call_id: id, content: JSON.stringify(await tools[call.name](JSON.parse(call.arguments))) });
+      messages.push({
+        role: "tool",
+        tool_call_id: id,
+        content: JSON.stringify(await tools[call.name](JSON.parse(call.arguments))),
+      });
     }
   }
 }
 
-const server = { command: process.execPath, args: [`${__dirname}/mcp_server.mjs`], env: { EFFECTS: process.env.EFFECTS } };
+const server = {
+  command: process.execPath,
+  args: [`${__dirname}/mcp_server.mjs`],
+  env: { EFFECTS: process.env.EFFECTS },
+};
 
 module.exports = {
   async generateText(load, tools) {
@@ -91,8 +125,14 @@ module.exports = {
         child.stdout.once("data", (data) => resolve(JSON.parse(data).result));
         child.stdin.write(`${JSON.stringify({ jsonrpc: "2.0", id, method, params })}\n`);
       });
-    await request(1, "initialize", { protocolVersion: "2025-06-18", capabilities: {}, clientInfo: { name: "clerk", version: "1" } });
-    const answer = await handWritten(load, { refund: (input) => request(2, "tools/call", { name: "refund", arguments: input }) });
+    await request(1, "initialize", {
+      protocolVersion: "2025-06-18",
+      capabilities: {},
+      clientInfo: { name: "clerk", version: "1" },
+    });
+    const answer = await handWritten(load, {
+      refund: (input) => request(2, "tools/call", { name: "refund", arguments: input }),
+    });
     child.stdin.end();
     await new Promise((resolve) => child.once("close", resolve));
     return answer;

@@ -1,4 +1,5 @@
-// Runs an agent with tools: node tool_agent.cjs FRAMEWORK import|require. TOOLS holds the source of the tools.
+// Runs an agent with tools: node tool_agent.cjs FRAMEWORK import|require. TOOLS holds the source of the
+// tools.
 "use strict";
 
 const [framework, style] = process.argv.slice(2);

@@ -1,4 +1,5 @@
-// Turns each call of a discovered tool into an exchange. harness/taps/proxy/control.py describes the messages.
+// Turns each call of a discovered tool into an exchange. harness/taps/proxy/control.py describes the
+// messages.
 "use strict";
 
 const { setTimeout: sleep } = require("node:timers/promises");
@@ -13,16 +14,18 @@ module.exports = (proxy, scope, touches) => {
 
   function ask(message) {
     const answer = proxy.askNow(message);
-    if (answer === null || answer.ended) throw new Error("The harness has ended this run, so its tools no longer run.");
-    if (answer.error) throw scope.refuse(`${answer.error} This is a bug in replay-harness; please report it.`);
+    if (answer === null || answer.ended)
+      throw new Error("The harness has ended this run, so its tools no longer run.");
+    if (answer.error)
+      throw scope.refuse(`${answer.error} This is a bug in replay-harness; please report it.`);
     return answer;
   }
 
-  // Tells the run that calls of the tool which the model knows by this name are intercepted.
-  function announce(name) {
-    if (announced.has(name)) return;
-    announced.add(name);
-    proxy.askNow({ op: "found", tools: [{ name, function: idOf(name) }] });
+  // Tells the run about the tool that the model knows by this name. `kind` is as in `FoundTool`.
+  function announce(name, kind = "name") {
+    if (announced.has(`${kind} ${name}`)) return;
+    announced.add(`${kind} ${name}`);
+    proxy.askNow({ op: "found", tools: [{ name, function: idOf(name), kind }] });
   }
 
   // Makes one call of a tool. `body` runs the real tool, and `signal` is how the agent gives up on it.
@@ -38,7 +41,12 @@ module.exports = (proxy, scope, touches) => {
       return isStream(result) ? scoped(state, result) : result;
     }
     const opened = ask({ op: "open", ...request, parent: state.parent });
-    const exchange = { state: { ...state, parent: opened.call }, call: opened.call, buffered: opened.buffered, signal };
+    const exchange = {
+      state: { ...state, parent: opened.call },
+      call: opened.call,
+      buffered: opened.buffered,
+      signal,
+    };
     if (opened.delivery) return (opened.delivery.reply?.items ? playStream : play)(exchange, opened.delivery);
     let result;
     try {
@@ -54,7 +62,9 @@ module.exports = (proxy, scope, touches) => {
       const stored = encode(input ?? {});
       return stored.constructor === Object && !("$type" in stored) ? stored : { input: stored };
     } catch (error) {
-      throw unsupported(`${name} was not called, because its input cannot be matched: ${error.message}. Give it plain data.`);
+      throw unsupported(
+        `${name} was not called, because its input cannot be matched: ${error.message}. Give it plain data.`,
+      );
     }
   }
 
@@ -70,7 +80,9 @@ module.exports = (proxy, scope, touches) => {
       if (error) throw error;
       const result = body();
       // A lazy query, as Prisma and Knex return, only starts when its `then` is called.
-      return typeof result?.then === "function" && !isStream(result) ? new Promise((resolve) => resolve(result)) : result;
+      return typeof result?.then === "function" && !isStream(result)
+        ? new Promise((resolve) => resolve(result))
+        : result;
     });
   }
 
@@ -88,7 +100,9 @@ module.exports = (proxy, scope, touches) => {
       const { name, handling } = exchange.state;
       if (handling !== "allow") {
         exchange.detail = "it cannot be replayed";
-        unsupported(`What ${name} returns cannot be stored: ${error.message}. Return plain data, or list the tool as \`live\`.`);
+        unsupported(
+          `What ${name} returns cannot be stored: ${error.message}. Return plain data, or list the tool as \`live\`.`,
+        );
       }
       return null;
     }
@@ -97,7 +111,13 @@ module.exports = (proxy, scope, touches) => {
   // Ends the real call. Returns the delivery that replaces its outcome, or null if that outcome stands.
   function finish(exchange, result, ending = "complete") {
     scope.run(exchange.state, touches.checkNativeCode);
-    const answer = proxy.askNow({ op: "finish", call: exchange.call, ending, detail: exchange.detail, result });
+    const answer = proxy.askNow({
+      op: "finish",
+      call: exchange.call,
+      ending,
+      detail: exchange.detail,
+      result,
+    });
     return exchange.buffered ? (answer?.delivery ?? null) : null;
   }
 
@@ -178,7 +198,8 @@ module.exports = (proxy, scope, touches) => {
       delivered(exchange, outcome);
     }
     if (reply?.error) throw decodeError(reply.error);
-    if (ending !== "complete") throw Object.assign(new Error(detail ?? `${state.name}: ${ending}`), { code: "ECONNRESET" });
+    if (ending !== "complete")
+      throw Object.assign(new Error(detail ?? `${state.name}: ${ending}`), { code: "ECONNRESET" });
     return decode(reply?.value ?? null);
   }
 
@@ -187,7 +208,9 @@ module.exports = (proxy, scope, touches) => {
     signal?.throwIfAborted();
     proxy.askNow({ op: "holding", call });
     const socket = proxy.openControlTunnel().resume();
-    return new Promise((_, reject) => signal?.addEventListener("abort", () => reject(signal.reason))).finally(() => socket.destroy());
+    return new Promise((_, reject) => signal?.addEventListener("abort", () => reject(signal.reason))).finally(
+      () => socket.destroy(),
+    );
   }
 
   return { announce, call };

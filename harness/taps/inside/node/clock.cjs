@@ -81,7 +81,8 @@ module.exports = (settings, proxy, connections) => {
   async function poll() {
     const answer = await proxy.ask({ op: "poll" });
     if (answer === null) return;
-    const isWaiting = !connections.direct.size && process.getActiveResourcesInfo().every((kind) => IDLE_RESOURCES.has(kind));
+    const isWaiting =
+      !connections.direct.size && process.getActiveResourcesInfo().every((kind) => IDLE_RESOURCES.has(kind));
     idlePolls = answer.quiet && isWaiting && !hasNewTimer ? idlePolls + 1 : 0;
     hasNewTimer = false;
     const milliseconds = idlePolls >= IDLE_POLLS ? skipLength(answer) : 0;

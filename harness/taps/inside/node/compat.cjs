@@ -35,7 +35,8 @@ function isFromHttpAgent(options) {
   return "_agentKey" in options || "_defaultAgent" in options || /node:_http_/.test(new Error().stack);
 }
 
-// Returns whether this is the thread on which Node runs the hooks of `module.register`. It gets the preload too.
+// Returns whether this is the thread on which Node runs the hooks of `module.register`. It gets the preload
+// too.
 function isLoaderThread() {
   const { isInternalThread, isMainThread, parentPort } = require("node:worker_threads");
   return isInternalThread ?? (!isMainThread && parentPort === null);
@@ -60,7 +61,8 @@ function editCommonJs(edit) {
 // Returns whether a stack frame is Node's own code for importing a module.
 const isModuleLoader = (frame) => / node:internal\/(modules|source_map)\//.test(frame);
 
-// Returns whether node:sqlite, which uses files from C++, is in use. If Node no longer says, it is assumed to be.
+// Returns whether node:sqlite, which uses files from C++, is in use. If Node no longer says, it is assumed to
+// be.
 const hasLoadedSqlite = () => process.moduleLoadList?.includes("NativeModule sqlite") ?? true;
 
 module.exports = {

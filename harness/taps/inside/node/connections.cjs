@@ -23,35 +23,41 @@ module.exports = (settings, proxy, scope) => {
   // The open connections that no tap records, each with its address.
   const direct = new Map();
   const realTlsConnect = tls.connect;
-  const ownSockets = path.join(process.env.HARNESS_SCRATCH ?? require("node:os").tmpdir(), `node-sockets-${settings.port}`);
+  const ownSockets = path.join(
+    process.env.HARNESS_SCRATCH ?? require("node:os").tmpdir(),
+    `node-sockets-${settings.port}`,
+  );
 
   // Returns "tunnel", the error with which to refuse the connection, or one of `UNCHANGED`.
   function routeOf(options, canTunnel) {
     const { host, port } = addressOf(options);
     if (options.socket || port === undefined) return "direct"; // It is open already, or Node will reject it.
-    if (port === null && !leadsOutside(host)) return "inside";
+    if (port === null && isMissing(host)) return missingSocketError(host);
+    if (port === null && isOwn(host)) return "inside";
     if (hosts.canonical(host) === "localhost" && port === settings.port) return "proxy";
     if (port !== null && canTunnel && isHttp(options)) return "tunnel";
     const decide = (...words) => hosts.decide(settings, scope, host, port, ...words) ?? "direct";
     if (port === null) return decide("connect to the Unix socket");
-    const action = /http2/.test(new Error().stack) ? "speak HTTP/2 or gRPC to" : "open a connection that is not HTTP to";
+    const action = /http2/.test(new Error().stack)
+      ? "speak HTTP/2 or gRPC to"
+      : "open a connection that is not HTTP to";
     return decide(action, "Have the client use HTTP/1.1, connect inside a tool");
   }
 
   // A runner such as tsx talks to its own child over a Unix socket, and tries to even if it has no parent.
-  function leadsOutside(socketPath) {
-    return scope.runOwn(() => {
-      if (existsSync(ownSockets) && readFileSync(ownSockets, "utf8").split("\n").includes(socketPath)) return false;
-      return socketPath.startsWith("\0") || process.platform === "win32" || existsSync(socketPath);
-    });
-  }
+  const isOwn = (file) =>
+    scope.runOwn(() => existsSync(ownSockets) && readFileSync(ownSockets, "utf8").split("\n").includes(file));
+  const isMissing = (file) =>
+    !file.startsWith("@") && process.platform !== "win32" && !scope.runOwn(() => existsSync(file));
 
   intercept(net.Server.prototype, "listen", (listen, args, server) => {
     const error = scope.touch("listen on a socket", "used a socket");
     if (error) throw error;
     const { host, port } = addressOf(normalizeArgs(args)[0]);
     if (port === null && existsSync(path.dirname(ownSockets))) {
-      server.prependOnceListener("listening", () => scope.runOwn(() => appendFileSync(ownSockets, `${host}\n`)));
+      server.prependOnceListener("listening", () =>
+        scope.runOwn(() => appendFileSync(ownSockets, `${host}\n`)),
+      );
     }
     return listen();
   });
@@ -113,12 +119,22 @@ module.exports = (settings, proxy, scope) => {
     if (parentOfRequest() !== null) request.addHeader(PARENT_HEADER, String(parentOfRequest()));
   });
   intercept(http.Agent.prototype, "addRequest", (add, [request, options]) => {
-    if (parentOfRequest() !== null && !request.headersSent && !options.socketPath) request.setHeader(PARENT_HEADER, parentOfRequest());
+    if (parentOfRequest() !== null && !request.headersSent && !options.socketPath)
+      request.setHeader(PARENT_HEADER, parentOfRequest());
     return add();
   });
 
   return { direct };
 };
+
+// The attempt is never made, because the kernel guard would fail the run for it.
+function missingSocketError(file) {
+  return Object.assign(new Error(`connect ENOENT ${file}`), {
+    code: "ENOENT",
+    syscall: "connect",
+    address: file,
+  });
+}
 
 // The proxy verifies the real server's certificate, so the tunnel can pose as a verified TLS socket.
 function poseAsTls(socket, options) {
@@ -156,6 +172,13 @@ function normalizeArgs(args) {
 
 // A Unix socket has its path as `host`, and null as `port`.
 function addressOf(options) {
-  if (options.path) return { host: options.path.startsWith("\0") ? options.path : path.resolve(options.path), port: null };
-  return { host: String(options.host || "localhost").replace(/^\[|\]$/g, ""), port: Number(options.port) || undefined };
+  if (options.path)
+    return {
+      host: options.path.startsWith("\0") ? `@${options.path.slice(1)}` : path.resolve(options.path),
+      port: null,
+    };
+  return {
+    host: String(options.host || "localhost").replace(/^\[|\]$/g, ""),
+    port: Number(options.port) || undefined,
+  };
 }

@@ -8,7 +8,13 @@ const FRAMEWORKS = [
     path: /node_modules\/ai\/dist\//,
     marker: "AI_NoSuchToolError",
     // The agent classes call these too.
-    functions: { generateText: withToolSet, streamText: withToolSet, streamTextLowMemory: withToolSet },
+    functions: {
+      generateText: withToolSet,
+      streamText: withToolSet,
+      streamTextLowMemory: withToolSet,
+      generateObject: withOutputTool,
+      streamObject: withOutputTool,
+    },
   },
   {
     path: /node_modules\/(ai|@ai-sdk\/mcp)\/dist\//,
@@ -29,13 +35,16 @@ const FRAMEWORKS = [
   },
 ];
 
-// The `execute` functions to leave alone: those that are intercepted already, and those of MCP tools, whose calls
-// are recorded as MCP.
+// For some providers, the AI SDK gets structured output by offering this tool, which runs nothing.
+const OUTPUT_TOOL = "json";
+
+// The `execute` functions to leave alone: those that are intercepted already, and those of MCP tools, whose
+// calls are recorded as MCP.
 const accountedFor = new WeakSet();
 let isDiscovering = true;
 
-// Returns a live view of an object in which each property is `replace(key, value)`. The object may be frozen, or be
-// used under several names, so it is never changed.
+// Returns a live view of an object in which each property is `replace(key, value)`. The object may be frozen,
+// or be used under several names, so it is never changed.
 function view(object, replace) {
   const get = (_, key) => replace(key, object[key]);
   return new Proxy(
@@ -49,23 +58,33 @@ function view(object, replace) {
       getPrototypeOf: () => Object.getPrototypeOf(object),
       getOwnPropertyDescriptor(_, key) {
         const { enumerable } = Object.getOwnPropertyDescriptor(object, key) ?? {};
-        return enumerable === undefined ? undefined : { value: get(_, key), enumerable, writable: true, configurable: true };
+        return enumerable === undefined
+          ? undefined
+          : { value: get(_, key), enumerable, writable: true, configurable: true };
       },
     },
   );
 }
 
-// The AI SDK takes `{ tools: { name: { execute(input, { abortSignal }) } } }`. Agents may add to it between steps.
+// The AI SDK takes `{ tools: { name: { execute(input, { abortSignal }) } } }`. Agents may add to it between
+// steps.
 function withToolSet(tools, callReal, options, ...rest) {
+  if (options?.output ?? options?.experimental_output) tools.announce(OUTPUT_TOOL, "schema");
   if (typeof options?.tools !== "object" || options.tools === null) return callReal(options, ...rest);
   const toolSet = view(options.tools, (name, tool) => {
-    if (typeof name !== "string" || typeof tool?.execute !== "function" || accountedFor.has(tool.execute)) return tool;
+    if (typeof name !== "string" || typeof tool?.execute !== "function" || accountedFor.has(tool.execute))
+      return tool;
     tools.announce(name);
     const execute = (...args) => tools.call(name, args[0], () => tool.execute(...args), args[1]?.abortSignal);
     accountedFor.add(execute);
     return view(tool, (key, value) => (key === "execute" ? execute : value));
   });
   return callReal({ ...options, tools: toolSet }, ...rest);
+}
+
+function withOutputTool(tools, callReal, ...args) {
+  tools.announce(OUTPUT_TOOL, "schema");
+  return callReal(...args);
 }
 
 async function markMcpTools(_, callReal, ...args) {
@@ -82,10 +101,15 @@ async function markMcpTools(_, callReal, ...args) {
 
 // @openai/agents takes `tool({ name, execute(input, context, { signal }) })`, and may adjust the name.
 function functionTool(tools, callReal, options, ...rest) {
-  if (!isDiscovering || typeof options?.execute !== "function" || !("parameters" in options)) return callReal(options, ...rest);
-  const execute = (...args) => tools.call(tool.name, args[0], async () => options.execute(...args), args[2]?.signal);
+  if (!isDiscovering || typeof options?.execute !== "function" || !("parameters" in options))
+    return callReal(options, ...rest);
+  const execute = (...args) =>
+    tools.call(tool.name, args[0], async () => options.execute(...args), args[2]?.signal);
   Object.defineProperty(execute, "name", { value: options.execute.name });
-  const tool = callReal(view(options, (key, value) => (key === "execute" ? execute : value)), ...rest);
+  const tool = callReal(
+    view(options, (key, value) => (key === "execute" ? execute : value)),
+    ...rest,
+  );
   tools.announce(tool.name);
   return tool;
 }
@@ -99,14 +123,19 @@ function withoutDiscovery(_, callReal, ...args) {
   }
 }
 
-// The model sees a handoff as a tool, and it runs the user's `onHandoff`. Its result is stored as the agent's name.
+// The model sees a handoff as a tool, and it runs the user's `onHandoff`. Its result is stored as the agent's
+// name.
 function handoff(tools, callReal, ...args) {
   const transfer = callReal(...args);
   const invoke = transfer?.onInvokeHandoff;
   if (typeof invoke !== "function") return transfer;
   tools.announce(transfer.toolName);
   transfer.onInvokeHandoff = async (context, text) => {
-    await tools.call(transfer.toolName, parseOrKeep(text), async () => (await invoke.call(transfer, context, text)).name);
+    await tools.call(
+      transfer.toolName,
+      parseOrKeep(text),
+      async () => (await invoke.call(transfer, context, text)).name,
+    );
     return transfer.agent;
   };
   return transfer;
@@ -123,17 +152,24 @@ function parseOrKeep(text) {
 // These tools have no `execute`. They call the methods of an object that the user gives under `field`.
 function toolWithBackend(field) {
   return (tools, callReal, options, ...rest) => {
-    const isData = (arg) => typeof arg !== "object" || Array.isArray(arg) || (arg?.constructor === Object && !("runContext" in arg));
+    const isData = (arg) =>
+      typeof arg !== "object" ||
+      Array.isArray(arg) ||
+      (arg?.constructor === Object && !("runContext" in arg));
     const intercept = (backend) =>
       view(backend, (method, value) => {
         if (typeof value !== "function" || method in Object.prototype) return value;
-        return (...args) => tools.call(tool.name, { method, arguments: args.filter(isData) }, async () => backend[method](...args));
+        return (...args) =>
+          tools.call(tool.name, { method, arguments: args.filter(isData) }, async () =>
+            backend[method](...args),
+          );
       });
     const given = options?.[field];
     if (!given) return callReal(options, ...rest);
     let backend;
     if (typeof given === "function") backend = async (...args) => intercept(await given(...args));
-    else if (typeof given.create === "function") backend = { ...given, create: async (...args) => intercept(await given.create(...args)) };
+    else if (typeof given.create === "function")
+      backend = { ...given, create: async (...args) => intercept(await given.create(...args)) };
     else backend = intercept(given);
     const tool = callReal({ ...options, [field]: backend }, ...rest);
     tools.announce(tool.name);

@@ -1,7 +1,7 @@
 // Intercepts the functions that frameworks.cjs lists, by editing their files' source as Node loads it.
 //
-// A module's exports cannot be replaced, and its own calls would bypass them anyway. So each declaration is renamed,
-// and a function with the old name goes in front of it on the same line.
+// A module's exports cannot be replaced, and its own calls would bypass them anyway. So each declaration is
+// renamed, and a function with the old name goes in front of it on the same line.
 "use strict";
 
 const Module = require("node:module");
@@ -36,14 +36,22 @@ async function load(url, context, next) {
 function editLoaded(url, loaded) {
   const { format, source } = loaded;
   if (!source || !/^(module|commonjs)/.test(format) || frameworksIn(url, source).length === 0) return loaded;
-  return { ...loaded, source: edit(url, typeof source === "string" ? source : new TextDecoder().decode(source)) };
+  return {
+    ...loaded,
+    source: edit(url, typeof source === "string" ? source : new TextDecoder().decode(source)),
+  };
 }
 
 function frameworksIn(file, source) {
   const path = file.replaceAll("\\", "/");
   const mayBeBundle = source.length >= MIN_BUNDLE_SIZE;
-  const text = mayBeBundle && typeof source !== "string" ? Buffer.from(source.buffer, source.byteOffset, source.length) : source;
-  return FRAMEWORKS.filter((framework) => framework.path.test(path) || (mayBeBundle && text.includes(framework.marker)));
+  const text =
+    mayBeBundle && typeof source !== "string"
+      ? Buffer.from(source.buffer, source.byteOffset, source.length)
+      : source;
+  return FRAMEWORKS.filter(
+    (framework) => framework.path.test(path) || (mayBeBundle && text.includes(framework.marker)),
+  );
 }
 
 function edit(file, source) {

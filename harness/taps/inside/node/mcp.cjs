@@ -1,8 +1,9 @@
 // Connects stdio MCP clients to the run's proxy, and starts the real server only if the proxy asks for it.
 //
-// This is the Node side of harness/taps/proxy/mcp_stdio.py, and speaks the same lines as mcp_pipes.py.
-// An SDK's transport is recognised on the stack, and gets a stand-in for its server's process. Any other client is
-// recognised by the handshake that it writes first: its process is then killed, and its pipes are taken over.
+// This is the Node side of harness/taps/proxy/mcp_stdio.py, and speaks the same lines as mcp_pipes.py. An
+// SDK's transport is recognised on the stack, and gets a stand-in for its server's process. Any other client
+// is recognised by the handshake that it writes first: its process is then killed, and its pipes are taken
+// over.
 "use strict";
 
 const childProcess = require("node:child_process");
@@ -13,7 +14,8 @@ const { PassThrough, Readable, Writable } = require("node:stream");
 const { callers, intercept } = require("./scope.cjs");
 
 const TARGET = "harness.mcp:0";
-const TRANSPORT = /^_?Stdio(Client|MCP)Transport|@modelcontextprotocol[\\/].*stdio|[\\/]mcp-stdio[\\/]/;
+const TRANSPORT =
+  /^_?Stdio(Client|MCP)Transport|@modelcontextprotocol[\\/].*client[\\/].*stdio|[\\/]mcp-stdio[\\/]/;
 const HANDSHAKE = /^\s*\{(?=.*"jsonrpc")(?=.*"method")(?=.*[/"]protocolVersion"\s*:\s*"\d{4}-)/;
 // The command is sent in a header, so it is truncated.
 const MAX_ARGUMENTS = 40;
@@ -30,7 +32,9 @@ module.exports = (proxy, scope, processes) => {
   intercept(childProcess, "spawn", (spawn, [command, ...rest]) => {
     const args = rest.find(Array.isArray) ?? [];
     const options = rest.find((arg) => arg && !Array.isArray(arg)) ?? {};
-    const [stdin, stdout, stderr] = Array.isArray(options.stdio) ? options.stdio : Array(3).fill(options.stdio);
+    const [stdin, stdout, stderr] = Array.isArray(options.stdio)
+      ? options.stdio
+      : Array(3).fill(options.stdio);
     if (!isPipe(stdin) || !isPipe(stdout)) return spawn();
     const server = { argv: withoutShim([command, ...args].map(String)), options, stderr };
     if (callers().some((frame) => TRANSPORT.test(frame))) return standIn(server);
@@ -40,14 +44,25 @@ module.exports = (proxy, scope, processes) => {
   });
 
   function standIn(server) {
-    const child = Object.assign(new EventEmitter(), { pid: undefined, exitCode: null, signalCode: null, killed: false });
+    const child = Object.assign(new EventEmitter(), {
+      pid: undefined,
+      exitCode: null,
+      signalCode: null,
+      killed: false,
+    });
     const output = () => new PassThrough();
-    Object.assign(child, { stdin: new Writable(), stdout: output(), stderr: isPipe(server.stderr) ? output() : null });
+    Object.assign(child, {
+      stdin: new Writable(),
+      stdout: output(),
+      stderr: isPipe(server.stderr) ? output() : null,
+    });
     child.stdio = [child.stdin, child.stdout, child.stderr];
     attach(child, server);
     const { signal } = server.options;
     signal?.addEventListener("abort", () => {
-      const error = Object.assign(new Error("The operation was aborted", { cause: signal.reason }), { name: "AbortError" });
+      const error = Object.assign(new Error("The operation was aborted", { cause: signal.reason }), {
+        name: "AbortError",
+      });
       if (child.kill()) child.emit("error", error);
     });
     process.nextTick(() => child.emit("spawn"));
@@ -114,7 +129,8 @@ module.exports = (proxy, scope, processes) => {
       child.exitCode = 0;
       push(child.stdout, null);
       push(child.stderr, null);
-      for (const event of ["exit", "close"]) setImmediate(() => EventEmitter.prototype.emit.call(child, event, 0, null));
+      for (const event of ["exit", "close"])
+        setImmediate(() => EventEmitter.prototype.emit.call(child, event, 0, null));
     });
   }
 
@@ -122,12 +138,18 @@ module.exports = (proxy, scope, processes) => {
   function connect(server, onStderr) {
     const pair = { "Harness-Mcp": randomId() };
     const command = server.argv.slice(0, MAX_ARGUMENTS).map((arg) => arg.slice(-MAX_ARGUMENT_LENGTH));
-    const ascii = JSON.stringify(command).replace(/[^ -~]/g, (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`);
+    const ascii = JSON.stringify(command).replace(
+      /[^ -~]/g,
+      (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`,
+    );
     const socket = new net.Socket().on("error", () => {}); // "close" follows.
     let queued = [];
     const whenOpen = (action) => (queued === null ? action() : queued.push(action));
 
-    const serverTunnel = proxy.tunnel(new net.Socket({ allowHalfOpen: true }), TARGET, { ...pair, "Harness-Command": ascii });
+    const serverTunnel = proxy.tunnel(new net.Socket({ allowHalfOpen: true }), TARGET, {
+      ...pair,
+      "Harness-Command": ascii,
+    });
     serverTunnel.on("error", () => socket.destroy());
     serverTunnel.once("tunnel", () => {
       serverTunnel.unref();
@@ -139,8 +161,12 @@ module.exports = (proxy, scope, processes) => {
     });
     scope.runOwn(() => startOnRequest(serverTunnel, server, onStderr));
 
-    const variables = Object.entries(server.options.env ?? process.env).filter(([, value]) => typeof value === "string");
-    whenOpen(() => socket.write(line({ "harness-variables": Object.fromEntries(variables), "harness-holds": true })));
+    const variables = Object.entries(server.options.env ?? process.env).filter(
+      ([, value]) => typeof value === "string",
+    );
+    whenOpen(() =>
+      socket.write(line({ "harness-variables": Object.fromEntries(variables), "harness-holds": true })),
+    );
     let isMidLine = false;
     return {
       socket,
@@ -162,7 +188,12 @@ module.exports = (proxy, scope, processes) => {
     const stdio = ["pipe", "pipe", stderr];
     let real;
     try {
-      real = processes.spawnOutside(command, args, { ...options, stdio, signal: undefined }, JSON.parse(request).environment);
+      real = processes.spawnOutside(
+        command,
+        args,
+        { ...options, stdio, signal: undefined },
+        JSON.parse(request).environment,
+      );
     } catch (error) {
       return fail(error);
     }

@@ -12,7 +12,9 @@ const PRELOAD = `--require ${JSON.stringify(path.join(__dirname, "preload.cjs"))
 
 module.exports = (settings, scope) => {
   const names = (process.env.HARNESS_PASS_ON ?? "").split(",");
-  const runVariables = Object.entries(process.env).filter(([name]) => name.startsWith("HARNESS_") || names.includes(name));
+  const runVariables = Object.entries(process.env).filter(
+    ([name]) => name.startsWith("HARNESS_") || names.includes(name),
+  );
   const realSpawn = childProcess.spawn;
   let isHooking = true;
 
@@ -21,7 +23,8 @@ module.exports = (settings, scope) => {
     const { NODE_OPTIONS: options = "", PYTHONPATH: entries = "" } = given;
     const parent = scope.parent();
     // A client that only knows the proxy's URL names its parent exchange in the user name.
-    const withParent = (url) => (parent === null ? url : url.replace(/^http:\/\/harness(-\d+)?:/, `http://harness-${parent}:`));
+    const withParent = (url) =>
+      parent === null ? url : url.replace(/^http:\/\/harness(-\d+)?:/, `http://harness-${parent}:`);
     return {
       ...given,
       ...Object.fromEntries(runVariables.map(([name, value]) => [name, withParent(value)])),
@@ -32,8 +35,8 @@ module.exports = (settings, scope) => {
     };
   }
 
-  // Starts a process with the environment that it would have had without a run. Its calls are not the agent's.
-  // `originals` holds the variables as they were before the run.
+  // Starts a process with the environment that it would have had without a run. Its calls are not the
+  // agent's. `originals` holds the variables as they were before the run.
   function spawnOutside(command, args, options, originals) {
     const env = { ...(options.env ?? process.env), HARNESS_UNGUARDED: "1" }; // The kernel guard exempts it too.
     if (env.HARNESS_RUN) {
@@ -59,7 +62,8 @@ module.exports = (settings, scope) => {
   function watchMessages(owner, name) {
     intercept(owner, name, (send, [, signal]) => {
       const isProbe = owner === process && name === "kill" && signal === 0;
-      if (scope.current() !== undefined && !isProbe) check("signal or message a process", "signalled or messaged a process");
+      if (scope.current() !== undefined && !isProbe)
+        check("signal or message a process", "signalled or messaged a process");
       return send();
     });
   }
@@ -81,7 +85,10 @@ module.exports = (settings, scope) => {
       checkStart();
       const rest = args.splice(1);
       const options = rest.find((arg) => arg && !Array.isArray(arg)) ?? {};
-      args.push(...rest.filter(Array.isArray), { ...options, env: hookedEnvironment(options.env ?? process.env) });
+      args.push(...rest.filter(Array.isArray), {
+        ...options,
+        env: hookedEnvironment(options.env ?? process.env),
+      });
       return spawn();
     });
   }

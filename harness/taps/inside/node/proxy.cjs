@@ -12,7 +12,11 @@ module.exports = (settings) => {
   // Makes `socket` a tunnel that carries plain HTTP whatever the scheme. It can be written to at once.
   // It emits "tunnel" when the proxy has accepted it.
   function tunnel(socket, target, headers = {}) {
-    const lines = [`CONNECT ${target} HTTP/1.1`, `Host: ${target}`, `Proxy-Authorization: Basic ${credentials}`];
+    const lines = [
+      `CONNECT ${target} HTTP/1.1`,
+      `Host: ${target}`,
+      `Proxy-Authorization: Basic ${credentials}`,
+    ];
     lines.push(...Object.entries(headers).map(([name, value]) => `${name}: ${value}`));
     if (Number.isInteger(settings.parent)) lines.push(`harness-parent: ${settings.parent}`);
     realConnect.call(socket, { host: "127.0.0.1", port: settings.port });

@@ -25,7 +25,10 @@ module.exports = (settings, proxy) => {
   function touch(action, done) {
     const call = current();
     if (isBlocking(call)) {
-      const cause = call.handling === "block" ? "which it did not do when it was recorded" : "and the cassette is too old to hold its result";
+      const cause =
+        call.handling === "block"
+          ? "which it did not do when it was recorded"
+          : "and the cassette is too old to hold its result";
       return refuse(
         `The tool ${call.name} tried to ${action} in a replay, ${cause}. That was blocked. Record again, so that ` +
           `the tool is answered from the cassette. If it is harmless, let it run: live=["${call.name}"].`,
@@ -38,8 +41,8 @@ module.exports = (settings, proxy) => {
     return null;
   }
 
-  // Does the same as `touch` for an attempt to change something. Outside any tool, that is blocked while the model
-  // is waiting for a tool that nothing intercepts, since the code may be that tool.
+  // Does the same as `touch` for an attempt to change something. Outside any tool, that is blocked while the
+  // model is waiting for a tool that nothing intercepts, since the code may be that tool.
   function change(action, done) {
     if (current() !== undefined) return touch(action, done);
     if (settings.unguarded || !proxy.hasSentHttp) return null;
@@ -79,7 +82,11 @@ module.exports = (settings, proxy) => {
 module.exports.intercept = (owner, name, replacement) => {
   if (typeof owner?.[name] !== "function") return;
   const apply = (real, self, args) => replacement(() => Reflect.apply(real, self, args), args, self);
-  Object.defineProperty(owner, name, { value: new Proxy(owner[name], { apply }), writable: true, configurable: true });
+  Object.defineProperty(owner, name, {
+    value: new Proxy(owner[name], { apply }),
+    writable: true,
+    configurable: true,
+  });
 };
 
 // Returns the frames on the stack as "Type file", innermost first and without the harness's own.

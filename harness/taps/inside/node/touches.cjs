@@ -68,11 +68,13 @@ function raise(error) {
 function watchFiles(scope) {
   let isInside = false; // Some of these functions call others.
 
-  const checkWrite = ([file]) => (STANDARD_OUTPUTS.includes(file) ? null : scope.change("write a file", "wrote a file"));
+  const checkWrite = ([file]) =>
+    STANDARD_OUTPUTS.includes(file) ? null : scope.change("write a file", "wrote a file");
   const checkOpen = (args) => (isForWriting(args[1]) ? checkWrite(args) : checkRead(args));
   function checkRead([file]) {
     const call = scope.current();
-    if (call === undefined || call.hasTouched || call.handling === "allow" || isLoadingCode(file)) return null;
+    if (call === undefined || call.hasTouched || call.handling === "allow" || isLoadingCode(file))
+      return null;
     return scope.touch("read a file", "read a file");
   }
 
@@ -91,7 +93,11 @@ function watchFiles(scope) {
     });
   }
 
-  const checks = [...WRITES.map((name) => [name, checkWrite]), ...READS.map((name) => [name, checkRead]), ["open", checkOpen]];
+  const checks = [
+    ...WRITES.map((name) => [name, checkWrite]),
+    ...READS.map((name) => [name, checkRead]),
+    ["open", checkOpen],
+  ];
   for (const [name, check] of checks) {
     watch(fs, name, check);
     watch(fs, `${name}Sync`, check);
@@ -119,14 +125,19 @@ function watchFiles(scope) {
 }
 
 function isForWriting(flags) {
-  return typeof flags === "number" ? (flags & WRITE_FLAGS) !== 0 : typeof flags === "string" && /[wa+]/.test(flags);
+  return typeof flags === "number"
+    ? (flags & WRITE_FLAGS) !== 0
+    : typeof flags === "string" && /[wa+]/.test(flags);
 }
 
 // Returns whether a read is part of importing a module, or is a package reading its own files.
 function isLoadingCode(file) {
   const isPath = typeof file === "string" || file instanceof URL;
   const [caller = ""] = callers();
-  return compat.isModuleLoader(caller) || (isPath && [String(file), caller].every((text) => text.includes("node_modules")));
+  return (
+    compat.isModuleLoader(caller) ||
+    (isPath && [String(file), caller].every((text) => text.includes("node_modules")))
+  );
 }
 
 // A tool's scope does not follow its work to another thread.

@@ -1,4 +1,5 @@
-// Stores a tool's arguments, results and errors as JSON, with a `$type` tag where JSON cannot hold a value as it is.
+// Stores a tool's arguments, results and errors as JSON, with a `$type` tag where JSON cannot hold a value as
+// it is.
 //
 // An instance of the user's own class is stored as the data that `JSON.stringify` shows the model.
 "use strict";
@@ -25,14 +26,19 @@ function encode(value, depth = 0) {
   if (types.isMap(value)) return { $type: "Map", entries: Array.from(value, (entry) => entry.map(inner)) };
   if (value instanceof URL) return { $type: "URL", value: value.href };
   if (Buffer.isBuffer(value)) return { $type: "Buffer", base64: value.toString("base64") };
-  if (types.isUint8Array(value)) return { $type: "Uint8Array", base64: Buffer.from(value).toString("base64") };
-  if (types.isArrayBuffer(value)) return { $type: "ArrayBuffer", base64: Buffer.from(value).toString("base64") };
+  if (types.isUint8Array(value))
+    return { $type: "Uint8Array", base64: Buffer.from(value).toString("base64") };
+  if (types.isArrayBuffer(value))
+    return { $type: "ArrayBuffer", base64: Buffer.from(value).toString("base64") };
   if (typeof value.toJSON === "function") return inner(value.toJSON());
   if (value instanceof Error) return { $type: "Error", ...encodeError(value, depth + 1) };
-  if (typeof value.then === "function" || Symbol.asyncIterator in value) throw new Unstorable("it holds a promise or a stream");
+  if (typeof value.then === "function" || Symbol.asyncIterator in value)
+    throw new Unstorable("it holds a promise or a stream");
   const entries = Object.entries(value).map(([key, item]) => [key, inner(item)]);
   const stored = entries.filter(([, item]) => item !== UNDEFINED);
-  return stored.some(([key]) => key === "$type") ? { $type: "Object", entries: stored } : Object.fromEntries(stored);
+  return stored.some(([key]) => key === "$type")
+    ? { $type: "Object", entries: stored }
+    : Object.fromEntries(stored);
 }
 
 const bytes = ({ base64 }) => Uint8Array.from(Buffer.from(base64, "base64"));
@@ -64,10 +70,18 @@ function decode(stored) {
 function encodeError(error, depth = 0) {
   if (!(error instanceof Error || types.isNativeError(error))) {
     const thrown = encodeOrNothing(error, depth);
-    return { type: "node:Error", message: typeof error === "string" ? error : JSON.stringify(thrown), state: { thrown } };
+    return {
+      type: "node:Error",
+      message: typeof error === "string" ? error : JSON.stringify(thrown),
+      state: { thrown },
+    };
   }
-  const names = [...Object.keys(error), "cause"].filter((name) => !["name", "message", "stack"].includes(name));
-  const fields = names.map((name) => [name, encodeOrNothing(error[name], depth)]).filter(([, item]) => item !== UNDEFINED);
+  const names = [...Object.keys(error), "cause"].filter(
+    (name) => !["name", "message", "stack"].includes(name),
+  );
+  const fields = names
+    .map((name) => [name, encodeOrNothing(error[name], depth)])
+    .filter(([, item]) => item !== UNDEFINED);
   const state = fields.length > 0 ? { fields: Object.fromEntries(fields) } : null;
   return { type: `node:${error.name}`, message: String(error.message), state };
 }
@@ -86,7 +100,8 @@ function decodeError({ type, message, state }) {
   if (state && "thrown" in state) return decode(state.thrown);
   const name = type.slice(type.indexOf(":") + 1);
   const error = new (Object.hasOwn(ERROR_CLASSES, name) ? ERROR_CLASSES[name] : Error)(message);
-  const define = (key, value, enumerable) => Object.defineProperty(error, key, { value, enumerable, writable: true, configurable: true });
+  const define = (key, value, enumerable) =>
+    Object.defineProperty(error, key, { value, enumerable, writable: true, configurable: true });
   if (error.name !== name) define("name", name, false);
   for (const [key, item] of Object.entries(state?.fields ?? {})) define(key, decode(item), key !== "cause");
   return error;
