@@ -221,7 +221,8 @@ def test_a_live_tool_really_runs(tape, shop):
 
 def test_a_tool_that_nothing_intercepts_ends_the_replay_before_it_runs(tape, shop):
     agent = shop.agent(WRITES, "handWritten")
-    tape.record(agent)
+    with pytest.warns(UserWarning, match="In Node"):
+        tape.record(agent)
     message = failure_of(lambda: tape.replay(agent))
     assert "refund" in message
     assert 'live=["refund"]' in message

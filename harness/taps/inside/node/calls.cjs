@@ -101,7 +101,8 @@ module.exports = (proxy, scope, touches) => {
       if (handling !== "allow") {
         exchange.detail = "it cannot be replayed";
         unsupported(
-          `What ${name} returns cannot be stored: ${error.message}. Return plain data, or list the tool as \`live\`.`,
+          `What ${name} returns cannot be stored: ${error.message}. ` +
+            `Return plain data, or list the tool as \`live\`.`,
         );
       }
       return null;

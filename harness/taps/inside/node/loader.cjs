@@ -62,8 +62,9 @@ function edit(file, source) {
     const names = Object.keys(framework.functions).join("|");
     const declaration = new RegExp(`^([ \\t]*(?:export )?)(async )?function ((${names})\\$?\\d*) ?\\(`, "gm");
     source = source.replace(declaration, (_, prefix, async = "", name, listed) => {
-      const call = `globalThis[Symbol.for("${HOOK}")](${FRAMEWORKS.indexOf(framework)}, "${listed}", ${name}${SUFFIX}, this, args)`;
-      return `${prefix}${async}function ${name}(...args) { return ${call}; } ${async}function ${name}${SUFFIX}(`;
+      const [index, real] = [FRAMEWORKS.indexOf(framework), name + SUFFIX];
+      const call = `globalThis[Symbol.for("${HOOK}")](${index}, "${listed}", ${real}, this, args)`;
+      return `${prefix}${async}function ${name}(...args) { return ${call}; } ${async}function ${real}(`;
     });
   }
   return source;

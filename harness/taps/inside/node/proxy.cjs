@@ -82,7 +82,8 @@ function consumeConnectReply(socket, target) {
       process.nextTick(() => socket.emit("tunnel"));
       return end + 4 === reply.length || socket.push(reply.subarray(end + 4));
     }
-    const message = `The harness's proxy refused a tunnel to ${target}. This process may have outlived its run.`;
+    const message =
+      `The harness's proxy refused a tunnel to ${target}. ` + `This process may have outlived its run.`;
     socket.destroy(Object.assign(new Error(message), { code: "ECONNREFUSED" }));
     return false;
   };

@@ -30,8 +30,9 @@ module.exports = (settings, proxy) => {
           ? "which it did not do when it was recorded"
           : "and the cassette is too old to hold its result";
       return refuse(
-        `The tool ${call.name} tried to ${action} in a replay, ${cause}. That was blocked. Record again, so that ` +
-          `the tool is answered from the cassette. If it is harmless, let it run: live=["${call.name}"].`,
+        `The tool ${call.name} tried to ${action} in a replay, ${cause}. That was blocked. ` +
+          "Record again, so that the tool is answered from the cassette. " +
+          `If it is harmless, let it run: live=["${call.name}"].`,
       );
     }
     if (call?.handling === "observe" && !call.hasTouched) {
@@ -49,9 +50,9 @@ module.exports = (settings, proxy) => {
     const tool = proxy.askNow({ op: "unresolved" })?.tool;
     if (!tool) return null;
     return refuse(
-      `Node tried to ${action} in a replay, after the model asked for the tool ${tool}, which nothing intercepts. ` +
-        "That was blocked. Define the tool with the Vercel AI SDK or @openai/agents, or serve it over MCP, and " +
-        `record again. If it is harmless, let it run: live=["${tool}"].`,
+      `Node tried to ${action} in a replay, after the model asked for the tool ${tool}, which nothing ` +
+        "intercepts. That was blocked. Define the tool with the Vercel AI SDK or @openai/agents, or serve " +
+        `it over MCP, and record again. If it is harmless, let it run: live=["${tool}"].`,
     );
   }
 

@@ -11,18 +11,20 @@ const { callers, intercept } = require("./scope.cjs");
 
 const words = (text) => text.trim().split(/\s+/);
 const WRITES = words(`
-  appendFile chmod chown copyFile cp createWriteStream fchmod fchown ftruncate futimes lchmod lchown link lutimes mkdir
-  mkdtemp mkdtempDisposable rename rm rmdir symlink truncate unlink utimes write writeFile writev`);
+  appendFile chmod chown copyFile cp createWriteStream fchmod fchown ftruncate futimes lchmod lchown link
+  lutimes mkdir mkdtemp mkdtempDisposable rename rm rmdir symlink truncate unlink utimes write writeFile
+  writev`);
 const READS = words(`
-  access createReadStream exists glob lstat openAsBlob opendir read readableWebStream readdir readFile readLines
-  readlink readv stat statfs watch watchFile`);
+  access createReadStream exists glob lstat openAsBlob opendir read readableWebStream readdir readFile
+  readLines readlink readv stat statfs watch watchFile`);
 const RANDOM = words(`
-  generateKey generateKeyPair generateKeyPairSync generateKeySync randomBytes randomFill randomFillSync randomInt randomUUID`);
+  generateKey generateKeyPair generateKeyPairSync generateKeySync randomBytes randomFill randomFillSync
+  randomInt randomUUID`);
 const WRITE_FLAGS = fs.constants.O_WRONLY | fs.constants.O_RDWR | fs.constants.O_CREAT | fs.constants.O_TRUNC;
 const STANDARD_OUTPUTS = [1, 2, "/dev/stdout", "/dev/stderr", "/dev/null"];
 // Addons that only compute, or that belong to a compiler. Any other may reach outside without being seen.
-const HARMLESS_ADDONS =
-  /node_modules[\\/](@(rollup|rolldown|swc|oxc-[a-z]+|msgpackr-extract)|bufferutil|utf-8-validate|fsevents|lightningcss[^\\/]*)[\\/]/;
+const HARMLESS_ADDONS = words(`
+  @rollup @rolldown @swc @oxc- @msgpackr-extract bufferutil utf-8-validate fsevents lightningcss`);
 
 module.exports = (scope) => {
   watchFiles(scope);
@@ -31,7 +33,8 @@ module.exports = (scope) => {
 
   let addon = null;
   intercept(process, "dlopen", (load, [, file]) => {
-    if (!HARMLESS_ADDONS.test(file)) {
+    const inPackage = file.split(/node_modules[\\/]/).at(-1);
+    if (!HARMLESS_ADDONS.some((name) => inPackage.startsWith(name))) {
       addon = `the native addon ${require("node:path").basename(file)}`;
       raise(checkNativeCode());
     }
