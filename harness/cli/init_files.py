@@ -30,7 +30,7 @@ _EVAL = '''\
 
 pytestmark = pytest.mark.replay(
     "{name}",
-    # A tool that is declared is recorded, and does not run in a replay. Any other Python function does.
+    # Tools are found without being listed. Each counts as an effect until its name is under `reads`.
     reads=[{reads}],
     effects=[{effects}],
 )
@@ -107,7 +107,7 @@ class Scaffold:
         reads, effects = tools(self.reads, "--reads"), tools(self.effects, "--effects")
         if self.command and modules:
             raise UsageError(
-                'A command\'s functions are out of reach. Declare its routes, as in "POST */refunds".'
+                "A function cannot be passed to a command. Give the name that the model sees instead."
             )
         argument = "" if self.task is None else _quoted(self.task)
         body = f"return {named(self.agent, '--agent')}({argument})" if self.agent else _NO_AGENT
