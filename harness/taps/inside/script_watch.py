@@ -56,7 +56,7 @@ class ScriptWatch:
         outer = sys.gettrace()
         inner: Any = None
 
-        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
             nonlocal inner
             local = outer(frame, event, argument) if outer else None
             if frame.f_code is not self._script:
@@ -64,7 +64,7 @@ class ScriptWatch:
             inner = local
             return on_line
 
-        def on_line(frame: FrameType, event: str, argument: Any) -> Any:
+        def on_line(frame: FrameType, event: Any, argument: Any) -> Any:
             nonlocal inner, pending
             inner = inner and inner(frame, event, argument)
             if defined := [name for name in pending if name in frame.f_globals]:
