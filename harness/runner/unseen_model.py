@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING
 
 from harness.core.exchange import HttpReply, HttpRequest, header
 from harness.core.journal import Entry, Journal
+from harness.core.mcp import McpRequest
 from harness.core.text import clip
+from harness.dialects.values import mapping
 from harness.engine.tool_registry import ToolRegistry, address
 from harness.taps.inside.hosts import authority, is_loopback
 
@@ -32,6 +34,8 @@ _LOCAL_SUFFIXES = (".localhost", ".local", ".internal", ".test")
 def explain_unseen_model(journal: Journal, registry: ToolRegistry) -> str | None:
     """Return a failure message if the run called a local web app, and made no model call of its own."""
     calls = [entry for entry in journal.entries if entry.parent is None and _is_local_http(entry)]
+    if calls and (tool_servers := _mcp_addresses(journal)):
+        calls = [call for call in calls if _address(call) not in tool_servers]
     if not calls:
         return None
     if journal.model_calls:
@@ -47,6 +51,18 @@ def explain_unseen_model(journal: Journal, registry: ToolRegistry) -> str | None
         f'start the server inside the run, and list its address ("{authority(*_address(app_call))}") under '
         "`live`. If this run is meant to use no model, set `allow_no_model` (--allow-no-model)."
     )
+
+
+def _mcp_addresses(journal: Journal) -> set[tuple[str, int]]:
+    """Return where the run's MCP servers are. They serve tools, whichever web server they run on."""
+    addresses = set()
+    for entry in journal.entries:
+        request = entry.request
+        if isinstance(request, McpRequest) and "://" in request.server:
+            addresses.add(_host_and_port(request.server))
+        elif isinstance(request, HttpRequest) and mapping(request.body).get("method") == "initialize":
+            addresses.add(_host_and_port(request.url))  # The older SSE transport is journalled as HTTP.
+    return addresses
 
 
 def _calls_to_apps(calls: Sequence[Entry], registry: ToolRegistry) -> Iterator[Entry]:
@@ -106,8 +122,12 @@ def _is_local_http(entry: Entry) -> bool:
 
 def _address(entry: Entry) -> tuple[str, int]:
     assert isinstance(entry.request, HttpRequest)
+    return _host_and_port(entry.request.url)
+
+
+def _host_and_port(url: str) -> tuple[str, int]:
     try:
-        return address(entry.request.url)
+        return address(url)
     except ValueError:  # A redacted URL may no longer have a valid host or port.
         return "unknown.invalid", 0
 
