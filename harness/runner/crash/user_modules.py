@@ -10,6 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import NamedTuple
 
+_STANDARD_FOLDER = sysconfig.get_path("stdlib")
+"""Read at import, because an audit hook that asked later could interrupt the set-up of `sysconfig`."""
 _HARNESS_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
 
@@ -51,7 +53,7 @@ def is_library(file: str) -> bool:
     """Return whether a file belongs to an installed package, the standard library or the harness."""
     if {"site-packages", "dist-packages"}.intersection(file.split(os.sep)):
         return True
-    return file.startswith((sysconfig.get_path("stdlib") + os.sep, _HARNESS_FOLDER + os.sep))
+    return file.startswith((_STANDARD_FOLDER + os.sep, _HARNESS_FOLDER + os.sep))
 
 
 def module_file(module: object) -> str | None:
