@@ -107,7 +107,7 @@ class Router:
 
         def register(patches: Patches) -> None:
             _routers[id(owner)] = cls(owner)
-            patches.on_undo(lambda: _routers.pop(id(owner)))
+            patches.on_undo(lambda: _routers.pop(id(owner)).forget())
 
         if id(owner) not in _routers:
             owner.install(register, key=(_dispatch, id(owner)))
@@ -156,6 +156,10 @@ class Router:
         if tool_call is not None:
             tool_call.on_open = self._note_call
         return tool_call
+
+    def forget(self) -> None:
+        """Let go of the tools. If the owner outlived its run, they would turn up in later searches."""
+        self.declared, self._routes, self._calls, self._strangers = [], {}, {}, {}
 
     def _add_route(self, route: Route, module_functions: list[FunctionType] | None = None) -> None:
         function = route.tool.function

@@ -153,8 +153,11 @@ class Search:
         registered = [body for body in registered if not (own and _is_adapter(body, tool.name))]
         match.bodies += [body for body in registered if body.signature.accepts(tool)]
         # Beside the tool itself, such a dict holds something else, such as a formatter for each tool.
-        modules = {id(body.function.__globals__) for body in match.bodies}
-        match.bodies += [body for body in registered if id(body.function.__globals__) not in modules]
+        # Local functions do not count, because an earlier test may have left them behind.
+        modules = {id(body.function.__globals__) for body in match.bodies if not _is_local(body)}
+        match.bodies += [
+            body for body in registered if _is_local(body) or id(body.function.__globals__) not in modules
+        ]
         self._add_class(match)
         # Another test's function of that name must not hide the one that the cassette was recorded from.
         recorded_modules = {function.partition(":")[0] for function in recorded}
@@ -358,6 +361,10 @@ def _is_plausible_entry(body: Body, tool: WantedTool, is_namespace: bool) -> boo
 def _is_adapter(body: Body, name: str) -> bool:
     code = original_code(body.function)
     return code.co_name == "<lambda>" and name in (*code.co_names, *code.co_freevars)
+
+
+def _is_local(body: Body) -> bool:
+    return "<locals>" in body.function.__code__.co_qualname
 
 
 def _is_own_method(cls: type, body: Body) -> bool:

@@ -490,3 +490,9 @@ def test_a_series_of_runs_shares_a_search_until_the_code_is_loaded_again(monkeyp
     assert SearchCache.of("sweep").get(()) is None
     SearchCache.of(None).put((), [match])
     assert SearchCache.of(None).get(()) is None
+
+
+def test_a_function_that_another_test_left_behind_does_not_hide_the_tool(bench):
+    left_behind = plain_function(None)
+    calls = bench.round_trip(registry_of_dict_handlers(bench.write), ("pay_back", ORDER))
+    assert left_behind and calls == [("pay_back", ORDER)]
