@@ -33,6 +33,8 @@ def install(patches: Patches) -> None:
         ("multiprocessing.pool", _guard_pools),
         ("multiprocessing.queues", _guard_queues),
         ("concurrent.futures.process", _guard_executors),
+        ("loky.process_executor", _guard_executors),
+        ("joblib.externals.loky.process_executor", _guard_executors),
     ):
         patches.when_imported(name, functools.partial(patch, patches))
 
