@@ -44,6 +44,8 @@ def install(patches: Patches) -> None:
     patches.when_imported("multiprocessing.popen_spawn_posix", cpython.probe_spawn)
     for name, patch in (
         ("multiprocessing.context", _patch_start_methods),
+        ("loky.backend.fork_exec", _patch_loky),
+        ("joblib.externals.loky.backend.fork_exec", _patch_loky),
         ("multiprocessing.forkserver", _guard_fork_server),
         ("concurrent.interpreters", _guard_interpreters),
         ("concurrent.futures.interpreter", _guard_interpreter_pools),
@@ -242,6 +244,21 @@ def _patch_spawn(patches: Patches, module: Any) -> None:
         return worker.pid
 
     patches.set(module, "spawnv_passfds", spawnv_passfds)
+
+
+def _patch_loky(patches: Patches, module: Any) -> None:
+    """Patch the pool behind joblib, which starts its workers with no `Popen`."""
+    real_fork_exec = module.fork_exec
+
+    @functools.wraps(real_fork_exec)
+    def fork_exec(command: Any, keep_fds: Any, env: Any = None) -> Any:
+        scope = current()
+        if scope.owner is None:
+            return real_fork_exec(command, keep_fds, env=env)
+        environment = _environment(scope.owner, scope, {**os.environ, **(env or {})})
+        return launch(scope, lambda: real_fork_exec(command, keep_fds, env=environment))
+
+    patches.set(module, "fork_exec", fork_exec)
 
 
 def _patch_start_methods(patches: Patches, context: Any) -> None:
