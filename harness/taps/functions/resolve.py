@@ -72,13 +72,15 @@ def _unwrap(layer: Any) -> Any:
         return _langchain_function(layer)
     if derives_from(type(layer), "agents", "FunctionTool") and not hasattr(layer, "__wrapped__"):
         return _agents_function(layer)
-    if (tool_name := tool_objects.tool_name(layer)) is not None:
-        bodies = tool_objects.bodies_of(layer, tool_name, None)
-        if bodies:
-            return _only_function(layer, bodies)
+    tool_name = tool_objects.tool_name(layer)
+    bodies = [] if tool_name is None else tool_objects.bodies_of(layer, tool_name, None)
+    if any(body.is_users for body in bodies) and not hasattr(layer, "__wrapped__"):
+        return _only_function(layer, bodies)
     for name in _WRAPPER_ATTRIBUTES:
         if callable(wrapped := getattr(layer, name, None)):
             return wrapped
+    if bodies:
+        return _only_function(layer, bodies)
     call = inspect.getattr_static(type(layer), "__call__", None)
     return call if isinstance(call, FunctionType) else None
 

@@ -129,8 +129,7 @@ def bodies_of(holder: object, name: str, tool: WantedTool | None) -> list[Body]:
     `tool` is the schema that the model was given, if it is known.
     """
     attributes = heap.attributes_of(holder)
-    slots = [value for key, value in attributes.items() if _FUNCTION_ATTRIBUTE.fullmatch(key)]
-    held = [body for value in slots for body in _callable_bodies(value)]
+    slots, held = _function_slots(attributes), _held_bodies(attributes)
     method_groups = list(_method_groups(type(holder), holder))
     reachable = functools.cache(lambda: list(_reachable(holder, name)))
 
@@ -142,6 +141,9 @@ def bodies_of(holder: object, name: str, tool: WantedTool | None) -> list[Body]:
     def choices() -> Iterator[list[Body]]:
         for group in (held, *method_groups):
             yield [body for body in group if body.is_users]
+        for inner in (body.bound.get("self") for body in held):  # It may wrap another tool object's method.
+            if inner is not holder and tool_name(inner) is not None:
+                yield [body for body in _held_bodies(heap.attributes_of(inner)) if body.is_users]
         yield [body for body in reachable() if body.is_users and body.function.__name__ == name]
         if tool is not None and tool.parameters:
             yield [body for body in reachable() if body.is_users and is_the_tool(body)]
@@ -167,6 +169,16 @@ def methods_of_class(cls: type) -> list[Body]:
     """Return the user's methods with which a class implements a tool."""
     groups = ([body for body in group if body.is_users] for group in list(_method_groups(cls, None))[:-1])
     return _distinct(next(filter(None, groups), []))
+
+
+def _function_slots(attributes: Mapping[str, Any]) -> list[object]:
+    return [
+        value for key, value in attributes.items() if type(key) is str and _FUNCTION_ATTRIBUTE.fullmatch(key)
+    ]
+
+
+def _held_bodies(attributes: Mapping[str, Any]) -> list[Body]:
+    return [body for value in _function_slots(attributes) for body in _callable_bodies(value)]
 
 
 def _own_name(value: object, attributes: Mapping[str, Any]) -> str | None:
@@ -220,7 +232,7 @@ def _callable_bodies(value: object, depth: int = 0) -> list[Body]:
         return [body]
     if depth > 2 or heap.is_class(value) or not callable(value):
         return []
-    slots = [item for key, item in heap.attributes_of(value).items() if _FUNCTION_ATTRIBUTE.fullmatch(key)]
+    slots = _function_slots(heap.attributes_of(value))
     own = list(_method_groups(type(value), value))[-1]
     if any(body.is_users for body in own):
         return own
