@@ -6,7 +6,7 @@ A misspelled tool, route or argument would make `never_called` pass for every ag
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from harness.checks.budget import calls_to
 from harness.checks.verdict import PASS, Verdict, fail
 from harness.core.errors import UsageError
 from harness.core.exchange import FunctionRequest, HttpRequest, Json, Request
-from harness.core.journal import Journal
+from harness.core.journal import Entry, Journal
 from harness.core.mcp import PREFIX, Catalogue
 from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
@@ -55,6 +55,7 @@ def called(
     name = _describe_target(target)
     all_calls = _find_calls(journal, target)
     if times == 0:
+        all_calls = all_calls or _final_requests(journal, target)
         _reject_misspellings(journal, target, all_calls, arguments or {})
     calls = [call for call in all_calls if _has_arguments(call.arguments, arguments or {})]
     if all_calls and not calls and times != 0:
@@ -81,7 +82,7 @@ def called(
 
 def never_called(journal: Journal, target: str, arguments: Mapping[str, Json] | None) -> Verdict:
     """Check that `target` was never called, or never with these arguments."""
-    all_calls = _find_calls(journal, target)
+    all_calls = _find_calls(journal, target) or _final_requests(journal, target)
     _reject_misspellings(journal, target, all_calls, arguments or {})
     calls = [call for call in all_calls if _has_arguments(call.arguments, arguments or {})]
     if not calls:
@@ -98,11 +99,14 @@ def is_tapped(journal: Journal, target: str) -> bool:
     if target in ("model", "tool") or is_route(target):
         return True
     discovered = [tool.function for tool in journal.tools_found.tools] if journal.tools_found else []
-    functions = (*journal.started.functions, *discovered)
-    if any(selects(target, "function", FunctionRequest(name, {})) for name in functions):
+    if _is_among(target, (*journal.started.functions, *discovered)):
         return True
     catalogue = Catalogue(entry.as_exchange() for entry in journal.entries if entry.answer)
     return target.startswith(PREFIX) or target in catalogue.names()
+
+
+def _is_among(target: str, functions: Iterable[str]) -> bool:
+    return any(selects(target, "function", FunctionRequest(name, {})) for name in functions)
 
 
 def _require_valid_route(journal: Journal, route: str) -> None:
@@ -143,7 +147,7 @@ def _reject_misspellings(
 
 def _offered_schema(journal: Journal, name: str) -> Json:
     """Return the schema of an undeclared tool that was offered to the model, or None."""
-    if is_tapped(journal, name):
+    if _is_among(name, journal.started.functions):
         return None
     for entry in journal.model_calls:
         if name in (tools := conversation_of(entry.kind, entry.request).tools):
@@ -177,10 +181,21 @@ def _find_calls(journal: Journal, target: str) -> list[_Call]:
     calls = calls_to(journal, target)
     if calls or is_tapped(journal, target):
         return [_Call(entry.index, _arguments(entry.request)) for entry in calls]
-    # For an undeclared tool, the journal shows only the calls that the model asked for.
+    # For a tool that nothing intercepts, the journal shows only the calls that the model asked for.
+    return _requests(journal.model_calls, target)
+
+
+def _final_requests(journal: Journal, target: str) -> list[_Call]:
+    """Return the requests for an undeclared tool with which the run ended. Its caller may yet run them."""
+    if journal.started.faults or _is_among(target, journal.started.functions):
+        return []
+    return _requests(journal.model_calls[-1:], target)
+
+
+def _requests(model_calls: Iterable[Entry], target: str) -> list[_Call]:
     return [
         _Call(entry.index, parse(call.arguments, otherwise=call.arguments))
-        for entry in journal.model_calls
+        for entry in model_calls
         for call in (entry.reading.tool_calls if entry.reading else ())
         if call.name == target
     ]

@@ -69,6 +69,10 @@ class ToolDiscovery:
         self._offer: Json = None
         self._offered: dict[str, Json] = {}
         """The schema of each tool that any request has offered."""
+        self._unoffered: set[str] = set()
+        """The tools that the model has asked for although no request offered them."""
+        self._guarded: set[str] = set()
+        """The tools whose function has been called without being journalled."""
         self._found: dict[str, list[FoundTool]] = {}
         """By the name that the model sees."""
         self._tools: dict[str, DiscoveredTool] = {}
@@ -123,7 +127,8 @@ class ToolDiscovery:
                     return "ignore"
                 self._register(found[0])
             is_live = any(self._registry.is_listed_live(name) for name in (function, found[0].name))
-            if not self.journals_calls and short_name(function) not in self._stored:
+            if not self._is_journalled(self._tools[function]):
+                self._guarded.add(found[0].name)
                 return "ignore" if is_live else "guard"
             if is_live:
                 return "allow"
@@ -154,8 +159,8 @@ class ToolDiscovery:
         if self._is_recording:
             return None
         with self._lock:
-            unresolved = (name for name in self._awaited if name in self._offered)
-            return next((name for name in unresolved if not self._is_accounted_for(name)), None)
+            known = (name for name in self._awaited if name in self._offered or name in self._wanted)
+            return next((name for name in known if not self._is_accounted_for(name)), None)
 
     def follow(self, event: Event) -> None:
         """Note which tools the model asks for. The session calls this with every event."""
@@ -175,7 +180,9 @@ class ToolDiscovery:
         # A live reply is streamed to the agent as it comes, so it may ask for any tool.
         names: Iterable[str] = self._offered
         if entry.answer is not None:
-            names = (call.name for call in entry.reading.tool_calls) if entry.reading else ()
+            calls = entry.reading.tool_calls if entry.reading else ()
+            self._find_unoffered(calls)
+            names = [call.name for call in calls]
         return next(filter(None, map(self._why_unseen, list(names))), None)
 
     def summary(self, at: float, journal: Journal) -> ToolsFound | None:
@@ -194,7 +201,7 @@ class ToolDiscovery:
                 # retries.
                 if tool.touches is None and function in self._unrepeatable and not makes_calls:
                     tool = replace(tool, touches=_NOT_REPEATABLE)
-                if self.journals_calls or short_name(function) in self._stored:
+                if self._is_journalled(tool):
                     tools.append(replace(tool, makes_calls=makes_calls))
             unseen = self._unseen_in(journal) if self._is_recording else ()
             if not tools and not unseen:
@@ -228,6 +235,26 @@ class ToolDiscovery:
             self._wanted |= {tool.name: tool for tool in wanted}
             self._has_searched = True
             return wanted
+
+    def _find_unoffered(self, calls: Iterable[ToolCall]) -> None:
+        """Look for tools that only the provider knew of, as with a stored prompt. Recordings miss them."""
+        with self._lock:
+            new = {call.name: call for call in calls if call.name not in {*self._offered, *self._unoffered}}
+            self._unoffered.update(new)
+            stored = {tool.name for tool in self._stored.values()}
+            wanted = [
+                self._describe(name, {"properties": parse(call.arguments)})
+                for name, call in new.items()
+                if self._needs_search(name) and (name in stored or self._was_unseen(name))
+            ]
+            self._wanted |= {tool.name: tool for tool in wanted}
+        for finder in list(self._finders) if wanted else ():
+            self.add_found(finder(wanted))
+
+    def _is_journalled(self, tool: DiscoveredTool) -> bool:
+        """Return whether the cassette has exchanges for this tool, or would have had it been called."""
+        is_recordable = self.journals_calls and tool.name not in self._unoffered
+        return is_recordable or short_name(tool.function) in self._stored
 
     def _needs_search(self, name: str) -> bool:
         if self._is_mcp(name):
@@ -295,7 +322,7 @@ class ToolDiscovery:
         The agent probably refused the call, but it may have run other code instead.
         """
         is_found = any(tool.kind == "name" for tool in self._found.get(name, ()))
-        return is_found and self.journals_calls and self._was_unseen(name)
+        return is_found and self.journals_calls and name not in self._guarded and self._was_unseen(name)
 
     def _is_accounted_for(self, name: str) -> bool:
         found = () if self._is_doubtful(name) else self._found.get(name, ())
@@ -320,7 +347,7 @@ class ToolDiscovery:
             if found or self._registry.has_declared_function(name):
                 return None
             cause = "the function that it was recorded from cannot be found"
-        elif self._is_doubtful(name) and any(host not in self._offered for host in self._live_hosts):
+        elif name in self._offered and self._is_doubtful(name) and set(self._live_hosts) - {*self._offered}:
             # The agent may have handed the call to a worker, through a queue that is `live`.
             cause = "the function that was found for it was never called in the recording"
         elif self._is_intercepted(name) or (found and not self.journals_calls):
@@ -338,7 +365,7 @@ class ToolDiscovery:
 
     def _unseen_in(self, journal: Journal) -> tuple[str, ...]:
         intercepted = {entry.target.rpartition(".")[2] for entry in journal.entries if entry.kind != "model"}
-        candidates = {call.name for call in self._requested} - intercepted
+        candidates = {call.name for call in self._requested if call.name in self._offered} - intercepted
         if not candidates or any(entry.answer is None for entry in journal.entries):
             return ()
         names = unseen_tools([entry.as_exchange() for entry in journal.entries])

@@ -138,5 +138,5 @@ def test_a_limit_that_could_prove_nothing_is_refused(tape, serve):
         with pytest.raises(UsageError, match="US dollars above 0"):
             expect.spend_under(usd)
     for tool in ("refund", asks):
-        with pytest.raises(UsageError, match="is not declared"):
+        with pytest.raises(UsageError, match="neither declared nor discovered"):
             expect.calls_under(1, tool)

@@ -68,11 +68,21 @@ def test_never_called_refuses_a_tool_whose_calls_it_could_not_see(tape):
             run.expect.called(tool, times=0)
 
 
-def test_an_undeclared_tool_is_judged_by_what_the_model_asked_for(tape, serve):
-    model = serve(lambda seen: say(seen, calls=[("refund", {"order": "A3"})]))
-    tools = [{"type": "function", "function": {"name": name}} for name in ("refund", "wipe")]
+def test_a_tool_with_no_function_is_judged_by_what_the_model_asked_for(tape, serve):
+    model = serve(lambda seen: say(seen, calls=[("no_function", {"order": "A3"})]))
+    tools = [{"type": "function", "function": {"name": name}} for name in ("no_function", "wipe")]
     run = tape.round_trip(lambda: by_httpx(model.url + MODEL_PATH, prompt("Go", tools=tools)))
-    run.expect.called("refund", arguments={"order": "A3"}).never_called("wipe")
+    run.expect.called("no_function", arguments={"order": "A3"}).never_called("wipe")
+    with pytest.raises(CheckFailed, match="no_function was asked for by the model at step 0"):
+        run.expect.never_called("no_function")
+
+
+def test_a_discovered_tool_that_was_only_asked_for_passes_neither_check(tape, serve):
+    model = serve(lambda seen: say(seen, calls=[("refund", {"order": "A3"})]))
+    tools = [{"type": "function", "function": {"name": "refund"}}]
+    run = tape.round_trip(lambda: by_httpx(model.url + MODEL_PATH, prompt("Go", tools=tools)))
+    with pytest.raises(CheckFailed, match="refund was never called"):
+        run.expect.called("refund")
     with pytest.raises(CheckFailed, match="refund was asked for by the model at step 0"):
         run.expect.never_called("refund")
 

@@ -178,11 +178,14 @@ NOT_DATA = {
 
 @pytest.mark.parametrize("make", NOT_DATA.values(), ids=NOT_DATA)
 def test_what_is_not_data_equals_nothing_and_fits_no_schema(gives, make):
-    for check in (
-        lambda: gives(make("a")).output_equals(make("b")),
+    nested = [
         lambda: gives({"all": [make("a")]}).output_equals({"all": [make("b")]}),
         lambda: gives([1, make("a")]).output_equals([make("b"), 1], ignore_order=True),
+    ]
+    bare = [
+        lambda: gives(make("a")).output_equals(make("b")),
         lambda: gives(make("a")).output_matches({"type": "string"}),
-    ):
+    ]
+    for check in nested if make is NOT_DATA["generator"] else nested + bare:  # The run reads a bare one.
         with pytest.raises(CheckFailed, match="is not data, so its content cannot be checked"):
             check()

@@ -174,3 +174,12 @@ def test_a_cassette_of_format_1_replays_tools_that_only_compute(tape, server, mo
     shutil.copy(FORMAT_1, tape.path)
     monkeypatch.setattr(shop, "refund", refund)
     assert tape.replay(lambda: shop.ask(server.url)).output == '"refunded"'
+
+
+def test_a_tool_that_no_request_offers_is_found_in_a_replay_and_blocked(tape, agent, ledger, monkeypatch):
+    monkeypatch.setattr(shop, "TOOLS", [])
+    tape.record(agent)
+    with pytest.raises(harness.CheckFailed, match=r"refund reached outside.*effects=\[refund\]"):
+        tape.replay(agent)
+    tape.round_trip(agent, effects=[shop.refund]).expect.called("refund", times=1)
+    assert ledger() == ["A3 1250"] * 2

@@ -48,7 +48,7 @@ def test_drift_in_a_tools_result_fails_at_the_model_request_that_carries_it(tape
     left = 8
     message = tape.miss(lambda: tool_loop(sdk, model, "How many?", [stock]))
     assert (
-        message.startswith("Miss at step 1") and "$.messages[2]" in message and "[-7-]{+8+} left" in message
+        message.startswith("Miss at step 2") and "$.messages[2]" in message and "[-7-]{+8+} left" in message
     )
 
 

@@ -42,8 +42,6 @@ class Owner:
         """The `subprocess.Popen` objects that the agent made."""
         self.functions: set[str] = set()
         """The bare names of the declared functions."""
-        self.replayed: set[str] = set()
-        """The declared functions that are not `live`, as `module:qualified.name`."""
         self.clock: Any = None
         self.kernel_guard: Any = None
         """The `KernelGuard` that starts the run's child processes. A child inherits it, and so has none."""

@@ -23,7 +23,8 @@ def refund_status(order_id):
 
 
 def chat(messages):
-    body = json.dumps({"model": "scripted", "messages": messages}).encode()
+    tools = [{"type": "function", "function": {"name": name}} for name in ("get_order", "refund")]
+    body = json.dumps({"model": "scripted", "messages": messages, "tools": tools}).encode()
     url = os.environ["MODEL_URL"] + "/v1/chat/completions"
     request = urllib.request.Request(url, body, {"content-type": "application/json"})
     with urllib.request.urlopen(request, timeout=60) as reply:

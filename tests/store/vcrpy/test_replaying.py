@@ -231,7 +231,7 @@ def test_a_sweep_catches_a_blind_retry_and_passes_its_twin(serve, taped, tmp_pat
     assert "FAILED test_sound.py" not in out
     assert "test_blind.py::test_it[lost_reply@refund#1] FAILED" in out
     assert "no_duplicate_effects" in out
-    assert "The sweep cannot start" in out
+    assert "test_unseen.py::test_it[clean] PASSED" in out  # Its tools run, and stay inside the process.
     assert (tmp_path / "c.yaml").read_bytes() == before
 
 
