@@ -300,12 +300,12 @@ class Journal:
 
     @property
     def evidence(self) -> Evidence:
-        """`live` if a model answered or may have, and otherwise the weakest evidence of any call."""
+        """The weakest evidence of any call, but never `recorded` if a model answered or may have."""
         if self.unread_hosts:
             return "live"
-        if any(entry.kind == "model" and entry.evidence == "live" for entry in self.entries):
-            return "live"
         seen = {entry.evidence for entry in self.entries}
+        if any(entry.kind == "model" and entry.evidence == "live" for entry in self.entries):
+            seen.discard("recorded")
         weakest_first: tuple[Evidence, ...] = ("stale", "stand-in", "recorded", "live")
         return next((evidence for evidence in weakest_first if evidence in seen), "recorded")
 

@@ -178,11 +178,15 @@ class ToolDiscovery:
         if self._is_recording:
             return None
         # A live reply is streamed to the agent as it comes, so it may ask for any tool.
-        names: Iterable[str] = self._offered
+        names: Iterable[str]
         if entry.answer is not None:
             calls = entry.reading.tool_calls if entry.reading else ()
             self._find_unoffered(calls)
             names = [call.name for call in calls]
+        else:
+            trunk = self._cassette.trunk if self._cassette else ()
+            self._find_unoffered(call for step in trunk for call in calls_in(step))
+            names = {*self._offered, *self._unoffered}
         return next(filter(None, map(self._why_unseen, list(names))), None)
 
     def summary(self, at: float, journal: Journal) -> ToolsFound | None:

@@ -161,6 +161,9 @@ class ToolRegistry:
         if isinstance(request, McpRequest) and target == request.tool:
             return True
         if isinstance(request, FunctionRequest) and " " not in target:
+            discovered = self._discovered_tool(kind, request)
+            if discovered is not None and discovered.name == target:
+                return True
             name = self.matched_name(request.name)
             return self.matched_name(target) == name or self.function_for_alias(target) == name
         return selects(target, kind, request)

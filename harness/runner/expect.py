@@ -256,16 +256,26 @@ class Expect:
     def _journal_name(self, tool: object) -> str:
         """Return the tool's name in the journal, which may not be the name that the model sees."""
         target = target_name(tool)
-        if called.is_tapped(self._journal, target):
-            return target
+        journal = self._journal
+        discovered = journal.tools_found.tools if journal.tools_found else ()
         if not isinstance(tool, str):
+            if called.is_tapped(journal, target):
+                return target
             name = getattr(getattr(tool, "tool", tool), "name", None)
             name = name if isinstance(name, str) else short_name(target).rpartition(".")[2]
-            found = self._journal.tools_found.tools if self._journal.tools_found else ()
-            same = f"{target.partition(':')[0]}:{name}"
-            return same if any(discovered.function == same for discovered in found) else target
+            return name if any(short_name(found.function) == name for found in discovered) else target
+        # Several functions may have been found for one name. The first that was called is the tool.
+        functions = {found.function for found in discovered if found.name == target}
+        requests = (entry.request for entry in journal.entries) if functions else ()
+        names = (request.name for request in requests if isinstance(request, FunctionRequest))
+        if not budget.calls_to(journal, target) and (
+            first := next(filter(functions.__contains__, names), None)
+        ):
+            return first
+        if called.is_tapped(journal, target):
+            return target
         function = self._finished.tool_registry.function_for_alias(target)
-        return function if function and called.is_tapped(self._journal, function) else target
+        return function if function and called.is_tapped(journal, function) else target
 
     def _counted(self, tool: object) -> str | None:
         return None if tool is None else self._require_tapped(self._journal_name(tool))

@@ -58,6 +58,10 @@ class Declarations:
     _given: dict[FunctionType, object] = field(default_factory=dict)
     """What the user passed for each function in `reads` and `effects`."""
 
+    def without_functions(self) -> "Declarations":
+        """Return a copy that holds none of the user's objects, and so can be sent to another process."""
+        return replace(self, functions={}, answers={}, _given={})
+
     def tool_registry(self) -> ToolRegistry:
         """Return the tools in the form that the engine uses."""
         registry = ToolRegistry(self.tools, self.live, self.is_live_host)

@@ -85,7 +85,7 @@ BAD = {
     "cut between lines": ("".join(LINES[:3]), 3, "cut off"),
     "merge markers": (f"{LINES[0]}<<<<<<< HEAD\n{LINES[1]}=======\n>>>>>>> other\n", 2, "merge conflict"),
     "LFS pointer": ("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", 1, "git lfs pull"),
-    "newer version": (GOOD.replace('"version": 1', '"version": 2, "new": 1'), 1, "Upgrade"),
+    "newer version": (GOOD.replace('"version": 1', '"version": 3, "new": 1'), 1, "Upgrade"),
     "line deleted": ("".join(LINES[:2] + LINES[3:]), 3, "counts 2 exchanges"),
     "line doubled": ("".join(LINES[:2] + LINES[1:]), 3, "expected exchange 1, but found exchange 0"),
     "two in one": (GOOD * 2, 5, "does not belong"),

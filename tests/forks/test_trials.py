@@ -8,6 +8,7 @@ import pytest
 import harness
 from harness.checks import rates
 from harness.store import cassettes
+from tests.forks import shop
 from tests.forks.shop import LOOK, PAY, RAN
 from tests.support.cli import agent
 from tests.support.server import Answer
@@ -91,13 +92,20 @@ def test_trials_need_a_check_or_a_stored_outcome(recorded, task, upstream):
     assert upstream.seen == []
 
 
-def test_a_tool_that_is_not_recorded_is_refused(tmp_path, task):
-    replay = harness.Replay(tmp_path / "c.jsonl")
+def test_a_tool_that_is_not_recorded_cannot_reach_outside(tmp_path, task, monkeypatch):
+    def refund(order_id, cents):
+        with (tmp_path / "ledger").open("a") as ledger:
+            ledger.write("paid\n")
+        return {"refunded": cents}
+
+    monkeypatch.setattr(shop, "refund", refund)
+    replay = harness.Replay(tmp_path / "c.jsonl", prices=shop.PRICES)
     replay.run(task, record="all")
-    with pytest.raises(harness.UsageError, match="get_order, refund"):
+    with pytest.raises(harness.CheckFailed, match="refund"):
         replay.trials(task, n=1, max_spend=1)
-    with pytest.warns(UserWarning, match="really runs"):
-        replay.fork(task, at=2, to="f")
+    with pytest.raises(harness.CheckFailed, match="refund"):
+        replay.fork(task, at=1, to=tmp_path / "f.jsonl")
+    assert (tmp_path / "ledger").read_text() == "paid\n"
 
 
 def test_the_command(cli, model):

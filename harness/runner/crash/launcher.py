@@ -90,7 +90,7 @@ class AgentLauncher:
             agent=self._pickled,
             entry_point=entry_point,
             scratch=session.spec.scratch,
-            declared=replace(session.spec.declared, functions={}, answers={}),
+            declared=session.spec.declared.without_functions(),
             watch=session.owner.watch,
             wants_clock=with_clock,
             skipped=session.skipped,

@@ -9,10 +9,11 @@ import gc
 import os
 import sys
 import sysconfig
+import traceback
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, Literal
 
 Origin = Literal["user", "library", "python"]
@@ -138,6 +139,11 @@ def origin_of_class(cls: type) -> Origin:
     # A class that was made by `exec` or `type` may have "builtins" as its module.
     is_dynamic = module == "builtins" and "__module__" in class_vars(cls)
     return "python" if module.partition(".")[0] in sys.stdlib_module_names and not is_dynamic else "user"
+
+
+def running_frames() -> list[FrameType]:
+    """Return the frames on the stack of every thread."""
+    return [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
 
 
 def namespace_of(module: str) -> dict[str, Any]:

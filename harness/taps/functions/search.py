@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from harness.core.tools import WantedTool, short_name
@@ -171,6 +171,28 @@ class Search:
             libraries = [body for body in named if heap.origin_of(body.function) == "library"]
             candidates = [*self._users_bodies, *libraries]
             match.lookalikes = [body for body in candidates if body.signature.equals(tool)]
+        elif not any(self._is_known_to_running_code(body) for body in match.bodies):
+            # These may all belong to another agent, such as another test's.
+            candidates = [body for body in self._users_bodies if body.signature.equals(tool)]
+            match.lookalikes = [body for body in candidates if self._is_known_to_running_code(body)]
+
+    def _is_known_to_running_code(self, body: Body) -> bool:
+        """Return whether a running module of the user's defines or imports this function, or its module."""
+        return (
+            id(body.function) in self._running_names or id(body.function.__globals__) in self._running_names
+        )
+
+    @functools.cached_property
+    def _running_names(self) -> set[int]:
+        """The ids of the user's running namespaces, of their values, and of the namespaces they import."""
+        namespaces = {
+            id(frame.f_globals): frame.f_globals
+            for frame in heap.running_frames()
+            if heap.origin_of_path(frame.f_code.co_filename) == "user"
+        }
+        values = [value for namespace in namespaces.values() for value in list(namespace.values())]
+        modules = (vars(value) for value in values if type(value) is ModuleType)
+        return {*namespaces, *map(id, values), *map(id, modules)}
 
     def _add_class(self, match: Match) -> None:
         """Add the class that the tool's schema was made from. It may have a method that runs the tool."""
