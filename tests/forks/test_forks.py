@@ -219,9 +219,8 @@ def test_a_fork_that_cannot_be_made_is_refused_before_it_pays(recorded, task, up
     assert upstream.seen == []
 
 
-def test_a_recorded_function_that_is_not_declared_would_run_again_so_is_refused(recorded, task):
-    with pytest.raises(harness.UsageError, match="get_order, refund"):
-        harness.Replay(recorded.cassette).fork(task, at=4, to="f")
+def test_a_recorded_function_that_is_no_longer_declared_is_found_and_does_not_run(recorded, task):
+    harness.Replay(recorded.cassette).fork(task, at=4, to="f").expect.called("refund", times=1)
     assert RAN == []
 
 
