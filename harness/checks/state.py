@@ -7,7 +7,8 @@ from harness.checks.messages import indented_list
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, not_applicable
 from harness.core.fault import parse_fault
 from harness.core.journal import Journal
-from harness.core.text import clip, count
+from harness.core.text import clip, count, listed
+from harness.core.tools import short_name
 from harness.core.watch import Changed, Mark, Watching, change_verb, mark_of, net_changes
 
 _NO_CLEAN_RUN = (
@@ -23,6 +24,11 @@ def state_residue(journal: Journal) -> Verdict:
     """
     watching, changes = _watching_event(journal), net_changes(journal.events)
     is_clean_recording = journal.started.mode.startswith("record") and not journal.started.faults
+    if watching and not changes and (skipped := _skipped_writers(journal, watching)):
+        return inconclusive(
+            "Tools changed the watched state in the recording, but were answered from the cassette here. "
+            f"List those that change it under `live`, from: {listed(skipped)}."
+        )
     if watching is None or not changes or is_clean_recording or watching.replaces_clean:
         return PASS
     if watching.clean is None or watching.clean.watches != watching.watches:
@@ -152,3 +158,12 @@ def _end_state(mark: Mark, watching: Watching) -> tuple[int, str, str]:
     # A path identifies a deleted file, but only its old content identifies a deleted row or line.
     deleted = "-" if watching.watches[mark.watch] == "folder" else f"-{mark.before}"
     return mark.watch, mark.place, mark.after or deleted
+
+
+def _skipped_writers(journal: Journal, watching: Watching) -> list[str]:
+    """Return the discovered tools that did not run under a fault, if tools change the watched state."""
+    clean, found = watching.clean, journal.tools_found
+    if not journal.started.faults or found is None or clean is None or len(clean.own) == len(clean.marks):
+        return []
+    answered = {entry.target for entry in journal.entries if entry.evidence != "live"}
+    return [clip(tool.name) for tool in found.tools if tool.touches and short_name(tool.function) in answered]

@@ -35,6 +35,7 @@ _Finder = Callable[[Sequence[WantedTool]], Sequence[FoundTool]]
 _TOOL_FIELDS = ("tools", "toolConfig", "functions")
 """The fields in which a request's body can offer tools."""
 _RECORDED_EARLIER = "was answered from an earlier recording"
+_NEVER_WATCHED = "was never watched in a recording"
 _NOT_REPEATABLE = "read the clock or a random number"
 
 
@@ -79,8 +80,8 @@ class ToolDiscovery:
         """The discovered tools whose calls are journalled, by function."""
         self._unrepeatable: set[str] = set()
         self._requested: list[ToolCall] = []
-        self._awaited: list[str] = []
-        """The tools that the model has asked for since the last request."""
+        self._awaited: list[ToolCall] = []
+        """The model's requests for tools whose results it has yet to get."""
 
     def add_finder(self, finder: _Finder, *, at_every_call: bool = False) -> None:
         with self._lock:
@@ -159,16 +160,17 @@ class ToolDiscovery:
         if self._is_recording:
             return None
         with self._lock:
-            known = (name for name in self._awaited if name in self._offered or name in self._wanted)
+            names = (call.name for call in self._awaited)
+            known = (name for name in names if name in self._offered or name in self._wanted)
             return next((name for name in known if not self._is_accounted_for(name)), None)
 
     def follow(self, event: Event) -> None:
         """Note which tools the model asks for. The session calls this with every event."""
         if isinstance(event, Attempted) and event.kind == "model":
-            self._awaited = []
+            self._awaited = [call for call in self._awaited if self._is_still_running(call, event)]
         elif isinstance(event, Answered | Struck) and event.reading and event.reading.tool_calls:
             self._requested += event.reading.tool_calls
-            self._awaited += [call.name for call in event.reading.tool_calls]
+            self._awaited += event.reading.tool_calls
 
     def before_reply(self, entry: Entry) -> str | None:
         """Find the tools of a model call that was just opened. Return why the run must end, if it must."""
@@ -205,7 +207,10 @@ class ToolDiscovery:
                 # retries.
                 if tool.touches is None and function in self._unrepeatable and not makes_calls:
                     tool = replace(tool, touches=_NOT_REPEATABLE)
-                if self._is_journalled(tool):
+                if tool.touches is None and not self._registry.reruns(function):
+                    tool = replace(tool, touches=_NEVER_WATCHED)
+                ran_other_code = self._was_bypassed(tool.name) and not self._was_unseen(tool.name)
+                if self._is_journalled(tool) and (calls[function] or not ran_other_code):
                     tools.append(replace(tool, makes_calls=makes_calls))
             unseen = self._unseen_in(journal) if self._is_recording else ()
             if not tools and not unseen:
@@ -254,6 +259,25 @@ class ToolDiscovery:
             self._wanted |= {tool.name: tool for tool in wanted}
         for finder in list(self._finders) if wanted else ():
             self.add_found(finder(wanted))
+
+    def _is_still_running(self, call: ToolCall, event: Attempted) -> bool:
+        """Return whether the recording has this call's result, but in a later request than this one."""
+        if self._is_recording or not self._cassette or not call.id or self._is_accounted_for(call.name):
+            return False
+        requests = (step.request for step in self._cassette.trunk if step.kind == "model")
+        return call.id not in repr(event.request) and any(call.id in repr(later) for later in requests)
+
+    def _was_bypassed(self, name: str) -> bool:
+        """Return whether the recording's model asked for a tool whose function was never reached."""
+        cassette = self._cassette
+        return (
+            cassette is not None
+            and self.journals_calls
+            and name not in self._guarded
+            and name not in _recorded_functions(cassette)
+            and any(tool.kind == "name" for tool in self._found.get(name, ()))
+            and name in _requested_names(cassette)
+        )
 
     def _is_journalled(self, tool: DiscoveredTool) -> bool:
         """Return whether the cassette has exchanges for this tool, or would have had it been called."""
@@ -318,7 +342,10 @@ class ToolDiscovery:
 
     def _is_mcp(self, name: str) -> bool:
         """Clients often put the server's name in front of a tool's."""
-        return any(name == tool or name.endswith((f"_{tool}", f"-{tool}")) for tool in self._mcp_names())
+        return any(
+            name == tool or (tool not in self._offered and name.endswith((f"_{tool}", f"-{tool}")))
+            for tool in self._mcp_names()
+        )
 
     def _is_doubtful(self, name: str) -> bool:
         """Return whether the recording has a result of this tool, but never reached the function behind it.
@@ -329,7 +356,7 @@ class ToolDiscovery:
         return is_found and self.journals_calls and name not in self._guarded and self._was_unseen(name)
 
     def _is_accounted_for(self, name: str) -> bool:
-        found = () if self._is_doubtful(name) else self._found.get(name, ())
+        found = () if self._was_bypassed(name) else self._found.get(name, ())
         return (
             any(tool.kind != "signature" or self._did_the_work(tool) for tool in found)
             or (self._registry.has_declared_function(name) and not self._was_unseen(name))
@@ -437,6 +464,13 @@ def unseen_names(cassette: Cassette) -> list[str]:
     if "unseen" not in cassette.derived:
         cassette.derived["unseen"] = unseen_tools(cassette.trunk)
     names: list[str] = cassette.derived["unseen"]
+    return names
+
+
+def _requested_names(cassette: Cassette) -> set[str]:
+    if "requested" not in cassette.derived:
+        cassette.derived["requested"] = {call.name for step in cassette.trunk for call in calls_in(step)}
+    names: set[str] = cassette.derived["requested"]
     return names
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
@@ -188,7 +189,10 @@ def _complete_journal(session: Session, agent_result: AgentResult) -> BaseExcept
                 "callback", f"`outcome` raised {cause}. Make it return a status for every output."
             )
     if tools_found := session.tools.summary(session.now(), session.journal):
-        pipeline.note(tools_found)
+        tools = (
+            replace(tool, touches=tool.touches and scrubber.text(tool.touches)) for tool in tools_found.tools
+        )
+        pipeline.note(replace(tools_found, tools=tuple(tools)))
     _note_final_problems(session)
 
     raised = None if error is None else scrubber.raised(Raised(type(error).__name__, str(error)))

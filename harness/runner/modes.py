@@ -27,7 +27,7 @@ from harness.core.errors import FileError
 from harness.core.events import Baseline, Judged, ProblemKind
 from harness.core.fault import Fault, scenario_id
 from harness.core.journal import Journal
-from harness.core.text import clip, count
+from harness.core.text import clip, count, listed
 from harness.core.version import __version__
 from harness.core.watch import footprint
 from harness.engine.ceilings import Ceilings, PaidCeilings
@@ -243,6 +243,14 @@ class Mode(ABC):
     def _mismatch_advice(self) -> list[str]:
         cassette = display_path(self.path)
         lines = [f"If the change is meant, record {cassette} again: {self._record_command('missing')}"]
+        tools = (self.cassette.header.tools or ()) if self.cassette else ()
+        skipped = [clip(tool.name) for tool in tools if tool.touches]
+        if 0 < len(skipped) < len(tools):
+            lines.insert(
+                0,
+                f"{listed(skipped)} did not run, so whatever that keeps in memory is missing. If another "
+                "tool reads it, pass that tool's function in `reads`, and record with `all`.",
+            )
         if self._options.record in ("missing", "all") and not self.writes_cassette:
             lines.append(_RECORDED_ONCE)
         return lines

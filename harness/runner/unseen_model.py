@@ -6,7 +6,6 @@ would pass however broken the agent became.
 
 import ipaddress
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -17,6 +16,7 @@ from harness.core.mcp import McpRequest
 from harness.core.text import clip
 from harness.dialects.values import mapping
 from harness.engine.tool_registry import ToolRegistry, address
+from harness.taps.functions.heap import running_frames
 from harness.taps.inside.hosts import authority, is_loopback
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _calls_to_apps(calls: Sequence[Entry], registry: ToolRegistry) -> Iterator[E
     yield from (call for call in undeclared if _loopback_port(call) in ports)
     # uvicorn can be told not to name itself, whereas the standard library's test servers always do.
     unnamed = [call for call in undeclared if call.reply is not None and not _server_name(call)]
-    if unnamed and "uvicorn" in sys.modules:
+    if unnamed and any(frame.f_globals.get("__name__") == "uvicorn.server" for frame in running_frames()):
         ports = _listening_ports([this_process])
         yield from (call for call in unnamed if _loopback_port(call) in ports)
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import socket
+import sys
 import warnings
 from pathlib import Path
 
@@ -13,6 +15,13 @@ from tests.discovery import shop
 
 FORMAT_1 = Path(__file__).with_name("scripted_format_1.jsonl")
 """shop.ask and its scripted model, recorded by release 1.0.0 with no tool declared."""
+MCP_SERVER = """
+from mcp.server.mcpserver import MCPServer
+
+server = MCPServer("shop")
+server.tool(name="refund")(lambda order_id, cents: "refunded")
+server.run()
+"""
 
 
 @pytest.fixture
@@ -183,3 +192,93 @@ def test_a_tool_that_no_request_offers_is_found_in_a_replay_and_blocked(tape, ag
         tape.replay(agent)
     tape.round_trip(agent, effects=[shop.refund]).expect.called("refund", times=1)
     assert ledger() == ["A3 1250"] * 2
+
+
+@pytest.mark.parametrize("first", ["/refunds", "/v1/chat/completions"], ids=["HTTP", "a model"])
+def test_inline_code_that_makes_a_recorded_call_first_cannot_write(tape, serve, ledger, first):
+    def inline(name, arguments):
+        if name != "refund":
+            return shop.by_name(name, arguments)
+        httpx.post(server.url + first, json={"model": "scripted", "messages": []})
+        with shop.ledger().open("a") as file:
+            file.write("inline\n")
+        return "refunded"
+
+    server = serve(lambda seen: shop.model(seen) if seen.json["messages"] else shop.say(seen, "noted"))
+    tape.record(lambda: shop.ask(server.url, inline))
+    with pytest.raises(harness.CheckFailed, match="refund, which nothing intercepts"):
+        tape.replay(lambda: shop.ask(server.url, inline))
+    assert ledger() == ["inline"]
+
+
+def test_never_called_fails_if_other_code_made_the_calls_of_a_found_tool(tape, server):
+    def inline(name, arguments):
+        return httpx.post(server.url + "/refunds").text if name == "refund" else shop.by_name(name, arguments)
+
+    with pytest.raises(harness.CheckFailed, match="refund was asked for"):
+        tape.round_trip(lambda: shop.ask(server.url, inline)).expect.never_called("refund")
+
+
+def test_watched_state_that_a_skipped_tool_would_change_proves_nothing(tape, agent):
+    options = {"watch": [shop.ledger()], "reads": ["get_order"]}
+    tape.record(agent, **options)
+    run = tape.replay(agent, faults=["status:500@model#3"], **options)
+    with pytest.raises(harness.Inconclusive, match="under `live`, from: refund"):
+        run.expect.no_residue()
+
+
+def test_how_a_tool_reached_outside_is_redacted(tape, agent, monkeypatch, capsys):
+    def refund(order_id, cents):
+        with socket.create_connection(database.getsockname()) as connection:
+            connection.send(b"\0\1")
+
+    monkeypatch.setattr(shop, "refund", refund)
+    with socket.create_server(("127.0.0.1", 0)) as database:
+        address = f"127.0.0.1:{database.getsockname()[1]}"
+        monkeypatch.setenv("DATABASE_SECRET", address)
+        tape.record(agent)
+    printed = capsys.readouterr().err
+    assert "connected to __SECRET_" in printed
+    assert address not in printed + tape.path.read_text()
+
+
+def test_a_fork_does_not_store_a_tool_as_harmless_without_watching_it(tape, serve, ledger, tmp_path):
+    def model(seen):
+        return shop.say(seen, "No refund.") if is_recording and shop.tool_results(seen) else shop.model(seen)
+
+    server, is_recording = serve(model), True
+    tape.record(lambda: shop.ask(server.url))
+    is_recording = False
+    with harness.Replay(tape.path, answers={"refund": lambda order_id, cents: "refunded"}) as replay:
+        tape.path = replay.fork(lambda: shop.ask(server.url), at=2, to=tmp_path / "fork.jsonl").cassette
+    tape.replay(lambda: shop.ask(server.url)).expect.called("refund", times=1)
+    assert ledger() == []
+
+
+@pytest.mark.slow
+def test_a_tool_whose_name_ends_in_that_of_an_mcp_tool_is_still_found(
+    tape, serve, ledger, tmp_path, monkeypatch
+):
+    import mcp
+
+    def issue_refund(order_id, cents):
+        httpx.post(server.url + "/refunds")
+        return shop.refund(order_id, cents)
+
+    def model(seen):
+        if seen.path == "/refunds" or shop.tool_results(seen):
+            return "refunded" if seen.path == "/refunds" else shop.say(seen, "done")
+        return shop.say(seen, calls=[("issue_refund", {"order_id": "A3", "cents": 1250})])
+
+    async def agent():
+        async with mcp.Client(
+            mcp.StdioServerParameters(command=sys.executable, args=["-c", MCP_SERVER])
+        ) as client:
+            await client.list_tools()
+            return shop.ask(server.url, lambda name, arguments: issue_refund(**arguments))
+
+    server, offered = serve(model), shop.TOOLS[1]["function"]
+    local = {"type": "function", "function": {**offered, "name": "issue_refund"}}
+    monkeypatch.setattr(shop, "TOOLS", [shop.TOOLS[1], local])
+    tape.round_trip(agent).expect.called("issue_refund", times=1)
+    assert ledger() == ["A3 1250"]
