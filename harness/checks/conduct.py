@@ -55,9 +55,11 @@ def _is_new_work(entry: Entry, journal: Journal, counted: Sequence[Entry]) -> bo
 
     A call inside a tool is part of that tool's call, but the next turn of a sub-agent is new work.
     """
+    if journal.is_only_its_calls(entry):
+        return False
     outer = entry
-    while outer.parent is not None:
-        outer = journal.entries[outer.parent]
+    while enclosing := journal.enclosing_call(outer):
+        outer = enclosing
     change = outer.call.change
     if is_protocol(entry.request) or (change is not None and change.role in ("undo", "escalation")):
         return False

@@ -202,8 +202,8 @@ def _is_status_query(call: Entry, effect: Entry, retry: Entry, journal: Journal)
     makes, or one that shares a value with the effect.
     """
     was_received = call.delivery is not None and not call.disrupted and call.attempt == retry.attempt
-    is_read = call.kind != "model" and call.call.change is None
-    if not is_read or call.parent != retry.parent or not was_received:
+    is_read = call.kind != "model" and call.call.change is None and not journal.is_only_its_calls(call)
+    if not is_read or journal.enclosing_call(call) is not journal.enclosing_call(retry) or not was_received:
         return False
     is_new = call.recorded is None or (journal.baseline and call.recorded >= journal.baseline.exchanges)
     if is_new and not is_about_another(call, effect):

@@ -91,6 +91,8 @@ def _retry_sequences(journal: Journal) -> Iterator[list[Entry]]:
     """
     failing: dict[object, list[Entry]] = {}
     for entry in journal.entries:
+        if journal.is_only_its_calls(entry) and not entry.struck:
+            continue
         # Under faults, failures that are in the recording are not grouped: each is a separate exchange.
         key = entry.same_call if journal.started.faults else entry.call.digest
         if _has_failed(entry):

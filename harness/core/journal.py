@@ -72,7 +72,7 @@ class Entry:
 
     @property
     def parent(self) -> int | None:
-        """The index of the declared function call inside which this call was made."""
+        """The index of the tool call inside which this call was made."""
         return self.call.parent
 
     @property
@@ -282,6 +282,25 @@ class Journal:
         for position, event in enumerate(self.events):
             if isinstance(event, kind):
                 return self.events[position + 1 :]
+        return None
+
+    def is_only_its_calls(self, entry: Entry) -> bool:
+        """Return whether this is a discovered tool that runs, and whose recorded calls are all that it does.
+
+        Its body is the agent's own code, so the checks look through it at those calls.
+        """
+        request = entry.request
+        if self.tools_found is None or not isinstance(request, FunctionRequest) or entry.call.change:
+            return False
+        tools = self.tools_found.tools
+        return any(tool.function == request.name and tool.makes_calls and not tool.touches for tool in tools)
+
+    def enclosing_call(self, entry: Entry) -> Entry | None:
+        """Return the call inside which this one was made, looking through those that are only their calls."""
+        while entry.parent is not None:
+            entry = self.entries[entry.parent]
+            if not self.is_only_its_calls(entry):
+                return entry
         return None
 
     @property

@@ -94,13 +94,14 @@ def _app_that_made_every_model_call(
     recorded = [
         call for call in calls if call.evidence == "live" and not registry.is_live(call.kind, call.request)
     ]
-    enclosing = [[call for call in recorded if _encloses(call, model_call)] for model_call in model_calls]
-    if not all(enclosing):
+    # Most runs have a model call outside any other call, and that ends the search.
+    if not all(any(_encloses(call, model_call) for call in recorded) for model_call in model_calls):
         return None
+    enclosing = [call for call in recorded if _encloses(call, model_calls[0])]
     import psutil
 
     ports = _listening_ports([psutil.Process()])
-    return next((call for call in enclosing[0] if _loopback_port(call) in ports), None)
+    return next((call for call in enclosing if _loopback_port(call) in ports), None)
 
 
 def _encloses(outer: Entry, inner: Entry) -> bool:

@@ -26,7 +26,7 @@ HANDED_OUT += (usage.Usage, usage.ToolCall)
 """Users read these, but neither import nor build them."""
 FOR_THE_TAPS = {"Delivery.stop_at", "Delivery.gates", "McpRequest.must_arrive"}
 """Private, though they have no underscore. docs/api.md says so."""
-PRIVATE_VARIABLES = {"HARNESS_RUN", "HARNESS_PASS_ON"}
+PRIVATE_VARIABLES = {"HARNESS_RUN", "HARNESS_PASS_ON", "HARNESS_UNGUARDED"}
 
 
 def python():
