@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.core.exchange import Exchange
+from harness.core.exchange import Exchange, FunctionRequest
 from harness.engine.model_calls import calls_in
 from harness.engine.tool_registry import ToolRegistry
 
@@ -21,7 +21,12 @@ def concurrent_effects(call: Exchange, trunk: Sequence[Exchange], tool_registry:
     """
     if call.kind == "model":
         return set()
-    top_level = [exchange for exchange in trunk if exchange.parent is None]
+    running = {
+        exchange.index
+        for exchange in trunk
+        if isinstance(exchange.request, FunctionRequest) and tool_registry.reruns(exchange.request.name)
+    }
+    top_level = [exchange for exchange in trunk if exchange.parent is None or exchange.parent in running]
     turns = [exchange for exchange in top_level if exchange.kind == "model"]
     previous_turn = next((turn for turn in reversed(turns) if turn.index < call.index), None)
     next_turn_index = next((turn.index for turn in turns if turn.index > call.index), len(trunk))
