@@ -233,7 +233,8 @@ class Mode(ABC):
         cassette = self.cassette
         if cassette is None or cassette.header.tools is not None:
             return None
-        if all(problem.kind != "bypass" for problem in journal.problems):
+        # A problem with a step is about a tool that cannot be found, which no recording would fix.
+        if not any(problem.kind == "bypass" and problem.index is None for problem in journal.problems):
             return None
         return (
             "This cassette was made before undeclared tools were recorded. To add them, which runs them once "

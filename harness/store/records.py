@@ -107,7 +107,7 @@ class HeaderRecord(Record):
     """The first line."""
 
     type: Literal["cassette"]
-    version: Literal[2]
+    version: Literal[1, 2]
     recorded_at: Timestamp
     harness: str
     task: str

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 import harness
 from harness.cli import harness as command
+from harness.engine.unseen_tools import unseen_tools
 from harness.store import cassettes
 from harness.store.vcrpy import layouts
 from harness.store.vcrpy.documents import read_document
@@ -40,7 +41,8 @@ def digests(cassette, source):
             sent = httpx.Request(request.method, request.url, headers=headers, content=request.content)
             yield hashlib.sha256(TRANSPORT.handle_request(sent).read()).hexdigest()
 
-    with harness.Replay(cassette) as replay:
+    # This agent has no code behind the tools, since their results are already in its requests.
+    with harness.Replay(cassette, live=unseen_tools(cassettes.load(cassette).trunk)) as replay:
         return replay.run(lambda: list(agent())).output
 
 
