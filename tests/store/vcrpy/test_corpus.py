@@ -42,7 +42,8 @@ def digests(cassette, source):
             yield hashlib.sha256(TRANSPORT.handle_request(sent).read()).hexdigest()
 
     # This agent has no code behind the tools, since their results are already in its requests.
-    with harness.Replay(cassette, live=unseen_tools(cassettes.load(cassette).trunk)) as replay:
+    tools = unseen_tools(cassettes.load(cassette).trunk)
+    with harness.Replay(cassette, live=tools, allow_no_model=True) as replay:
         return replay.run(lambda: list(agent())).output
 
 
