@@ -59,7 +59,7 @@ def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
         with validating_line(path, number):
             record = _validate(line)
             position = len(exchanges)
-            if outcome_record is not None:
+            if outcome_record is not None or isinstance(record, HeaderRecord):
                 raise ValueError(f"a {record.type!r} line does not belong here")
             if isinstance(record, OutcomeRecord):
                 if record.exchanges != position:
@@ -209,8 +209,6 @@ def _validate(line: Json) -> AnyRecord:
     kind = line.get("type") if isinstance(line, dict) else None
     if not isinstance(kind, str) or kind not in BY_TYPE:
         raise ValueError(f"a line's type is one of {', '.join(BY_TYPE)}, not {brief(kind, 40)}")
-    if kind == "cassette":
-        raise ValueError("a 'cassette' line does not belong here")
     return BY_TYPE[kind].model_validate(line)
 
 

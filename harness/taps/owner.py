@@ -234,7 +234,7 @@ def _forget_fork() -> None:
 
 def _join_as_copy() -> None:
     owner, _forking.owner = getattr(_forking, "owner", None), None
-    if owner is not None and owner is current().owner:
+    if isinstance(owner, LocalOwner) and owner is current().owner:
         owner.join_as_copy()
 
 
