@@ -115,6 +115,11 @@ class ToolRegistry:
         """Return whether this is a discovered tool whose body runs, because it stayed inside its process."""
         return short_name(function) in self._rerun
 
+    def runs_and_calls(self, request: Request) -> bool:
+        """Return whether this calls a discovered tool whose body runs, and makes calls that are recorded."""
+        tool = self._discovered_tool("function", request)
+        return tool is not None and tool.makes_calls and self.reruns(tool.function)
+
     def is_listed_live(self, name: str) -> bool:
         """Return whether `live` lists this function, or the tool that the model knows by this name."""
         names = {short_name(name), short_name(self._aliases.get(name, name))}

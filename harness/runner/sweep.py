@@ -118,4 +118,6 @@ def _matches(fault: Fault, pattern: str, targets: Targets) -> bool:
     if nth:
         exchanges = exchanges[int(nth) - 1 : int(nth)] if nth.isdecimal() else []
     repeats_alike = fault.onward == place.endswith("+") or target == place
-    return repeats_alike and targets.selected(fault.target)[fault.nth - 1] in exchanges
+    return repeats_alike and targets.selected(fault.target)[fault.nth - 1] in targets.with_calls_inside(
+        exchanges
+    )

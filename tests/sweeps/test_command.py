@@ -25,7 +25,12 @@ def counter(counter):
         ([], ["--fault", "tool_error@tool+"], 1, "--record=branches"),
         (["pretends"], ["--fault", "tool_error@tool+"], 1, "no_false_success: "),
         ([], ["--fault", "tool_error@tool+", "--then", "carry_on"], 1, "did not apply POST"),
-        ([], ["--fault", "timeout@get_order"], 2, "The cassette holds: model (#1-2), POST */refunds (#1)."),
+        (
+            [],
+            ["--fault", "timeout@get_order"],
+            2,
+            "The cassette holds: model (#1-2), refund (#1), POST */refunds (#1).",
+        ),
     ],
 )
 def test_exit_codes_under_a_fault(counter, traits, flags, code, words):

@@ -26,6 +26,7 @@ def test_a_target_means_what_it_does_in_a_run(kept, counter):
         assert kept(f"lost_reply@{target}") == LOST
     assert kept("lost_reply@tool#2") == LOST[:1]
     assert kept("lost_reply@tool#2+") == LOST[1:]
+    assert kept("lost_reply@refund") == LOST  # The tool runs, so its faults are those of its calls.
     assert kept("disconnect@tool#1") == ["disconnect@GET */orders/A3#1"]
 
 

@@ -149,8 +149,9 @@ def test_a_tool_that_would_run_unseen_stops_the_sweep(counter):
         HEAD
         + """
 class Local(Clerk):
-    def refund(self, order_id, cents):
-        return {"refunded": cents}
+    def result(self, call):
+        open("ledger", "a").write("paid")
+        return '{"refunded": 1250}'
 
 LIVE = pytest.param("live", marks=pytest.mark.replay(live="refund"))
 
@@ -164,8 +165,8 @@ def test_it(replay, _):
     assert "No fault was tried in" in first.exits(0).out
     done, rows = counter.sweep_in_pytest("--tb=short")
     assert set(verdicts(rows["test_it[live]"]).values()) == {"pass"}
-    assert set(verdicts(rows["test_it[unseen]"]).values()) == {"fail"}
-    assert "gets results from refund, but the cassette has no such call" in done.out
+    assert verdicts(rows["test_it[unseen]"]) == {"clean": "fail"}
+    assert "The model asked for the tool refund, which nothing intercepts" in done.out
 
 
 def test_branches_are_recorded_after_an_estimate_and_under_a_ceiling(counter):

@@ -81,6 +81,7 @@ class Injector:
         self._on_fault = on_fault
         self._ongoing: list[tuple[ArmedFault, Conversation, Exchange]] = []
         self._stop_at = 0.0
+        self._tool_registry = tool_registry
         self._concurrent_effects: dict[int, set[int]] = {}
         """Maps each exchange that a fault is aimed at to the effects that may run at the same time."""
         for armed_fault in armed:
@@ -116,6 +117,8 @@ class Injector:
             fault = armed.fault
             position = recorded and armed.position_of(recorded)
             if not position and not selects(fault.target, entry.kind, entry.request):
+                continue
+            if not position and fault.target == "tool" and self._tool_registry.runs_and_calls(entry.request):
                 continue
             armed.calls_seen += 1
             number = position or (armed.calls_seen if is_live else 0)

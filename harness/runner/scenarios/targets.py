@@ -76,16 +76,8 @@ class Targets:
     def sites(self) -> list[Site]:
         """Return the exchanges at which a sweep can inject a fault."""
         sites = []
-        parents = {exchange.parent for exchange in self._trunk}
         for exchange in self._trunk:
-            request = exchange.request
-            # A discovered tool that runs fails through the calls that it makes, and those are sites
-            # themselves.
-            if (
-                exchange.index in parents
-                and isinstance(request, FunctionRequest)
-                and self._tool_registry.reruns(request.name)
-            ):
+            if exchange.index in self.running:
                 continue
             has_reply = exchange.reply is not None and exchange.ending in ("complete", "abandoned")
             if has_reply and not self._enclosing_skipped_call(exchange) and not is_protocol(exchange.request):
@@ -101,9 +93,30 @@ class Targets:
             suffix = _ROUTE_SUFFIX.fullmatch(target)
             candidates = self._by_url_suffix.get(suffix[1], ()) if suffix else self._trunk
             self._selected[target] = [
-                step.index for step in candidates if selects(target, step.kind, step.request)
+                step.index
+                for step in candidates
+                if selects(target, step.kind, step.request)
+                and (target != "tool" or step.index not in self.running)
             ]
         return self._selected[target]
+
+    def with_calls_inside(self, exchanges: Iterable[int]) -> set[int]:
+        """Return these exchanges, and the calls that the running tools among them make."""
+        found = set(exchanges)
+        for step in self._trunk if not found.isdisjoint(self.running) else ():
+            if step.parent in found and step.parent in self.running:
+                found.add(step.index)
+        return found
+
+    @cached_property
+    def running(self) -> set[int]:
+        """The discovered tools that run and make calls. They fail through those calls."""
+        parents = (self._trunk[step.parent] for step in self._trunk if step.parent is not None)
+        return {
+            parent.index
+            for parent in parents
+            if isinstance(parent.request, FunctionRequest) and self._tool_registry.reruns(parent.request.name)
+        }
 
     @cached_property
     def _by_url_suffix(self) -> dict[str, list[Exchange]]:

@@ -1,6 +1,7 @@
 """Work on a shared thread belongs to the code that handed it over, in a run or outside any."""
 
 import asyncio
+import gc
 import queue
 import threading
 import time
@@ -16,6 +17,15 @@ import pytest
 from harness import CheckFailed, Replay, faults
 from harness.taps.inside.scope import current
 from harness.taps.inside.touches import Monitor
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _hooks_go_with_the_work():
+    """A run keeps its hooks while a task that it handed over exists, and a traceback may hold one."""
+    submit = ThreadPoolExecutor.submit
+    yield
+    gc.collect()
+    assert ThreadPoolExecutor.submit is submit
 
 
 def settle(future, work):
