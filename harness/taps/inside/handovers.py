@@ -45,14 +45,22 @@ def is_anyio_worker(thread: threading.Thread) -> bool:
     return type(thread).__module__.startswith("anyio.")
 
 
-def bound_to(scope: Scope | None, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function that runs this one in a scope, and that keeps the run's hooks while it exists."""
+def bound_to(scope: Scope | None, function: Callable[..., Any], *, once: bool) -> Callable[..., Any]:
+    """Return a function that runs this one in a scope, and that keeps the run's hooks while it exists.
 
-    def task(*args: Any, **kwargs: Any) -> Any:
-        with borrowed(scope):
-            return function(*args, **kwargs)
+    With `once`, it lets them go as soon as it has run, since a traceback may keep it alive for ever.
+    """
 
-    _hold_hooks(scope, task)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with borrowed(scope):
+                return function(*args, **kwargs)
+        finally:
+            if once:
+                release()
+
+    task = functools.partial(run)  # The frames of `run` do not keep this alive.
+    release = _hold_hooks(scope, task)
     return task
 
 
@@ -282,7 +290,7 @@ def _runs_on_job(loop: Any, owner: Owner) -> bool:
 def _follow_thread_pools(patches: Patches, module: Any) -> None:
     def follow(name: str) -> None:
         def submit(pool: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
-            task = bound_to(inherited(), func)
+            task = bound_to(inherited(), func, once=name == "apply_async")
             # The inherited method is looked up each time, since other hooks patch and restore it.
             return getattr(super(module.ThreadPool, pool), name)(task, *args, **kwargs)
 

@@ -98,7 +98,7 @@ def _follow_pools(patches: Patches, module: Any) -> None:
         is_followed = getattr(function, "__module__", None) == __name__
         if scope is None or is_followed or cpython.is_interpreter_pool(pool):
             return function
-        return handovers.bound_to(scope, function)
+        return handovers.bound_to(scope, function, once=True)
 
     patches.set(module.ThreadPoolExecutor, "submit", submit)
     cpython.wrap_pool_tasks(patches, module, follow_missed)
