@@ -18,5 +18,6 @@ The source is what differs between the kinds of run:
 - `recovery.source.RecoverySource` replays until a fault fires, and then answers the agent's recovery.
 - `forking.ForkSource` replays up to a given step, and then uses a live model (with `edits`, if any).
 
+`discovery` tracks the tools that were not declared, and ends a replay in which one would run unseen.
 `model_calls`, `turns` and `unseen_tools` inspect model calls. The checks and reports use them too.
 """

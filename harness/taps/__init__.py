@@ -9,13 +9,17 @@ The pipeline behind the port decides what happens, and the tap then does one of 
   the real reply from the agent and performs the delivery that the pipeline returns for it.
 
 The taps:
-    functions         Calls of Python functions that are declared as tools.
+    functions         Calls of Python functions that are tools, and the search for those functions.
     httpx_transports  HTTP through httpx and httpx2 in this process, with no socket. Uses `httpx_bodies`.
     proxy             HTTP from every other client and from child processes, and MCP over stdio.
     mcp               MCP at the level of messages, on top of the two HTTP taps.
 
+The guards outside `inside`:
+    kernel            Keeps child processes from reaching past the proxy, on Linux.
+    outside_runs      Refuses a test's model calls that no run would record.
+
 The shared parts:
-    port, call        The interfaces between a tap and the run.
+    port, call        The interfaces between a tap and the run. `tool_port` is that for discovered tools.
     inside            Hooks in the agent's process. They send traffic to the proxy, block what would bypass
                       it, and run the virtual clock. They also run in children, on the standard library alone.
     owner             The run as those hooks see it, when the agent is in this process.

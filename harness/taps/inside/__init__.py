@@ -8,7 +8,9 @@ The base:
 
 Taps, which send traffic to the run:
 - `reroute` tunnels HTTP clients to the run's proxy, and `control` opens the tunnels.
-- `mcp_sdk` and `mcp_pipes` do the same for stdio MCP servers.
+- `raw_sockets` and `raw_tunnels` do so for clients with sockets of their own, and `model_caches` keeps a
+  framework's cache from hiding a request.
+- `mcp_sdk` and `mcp_pipes` send on the messages of stdio MCP servers.
 - `processes` gives child processes the environment that makes them join the run. They do so through
   boot/sitecustomize.py and `child` in Python, and through node/preload.cjs in Node.
 - `child_tools` decides when a child looks for tools, with the help of `listener` and `user_imports`.
