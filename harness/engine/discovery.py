@@ -209,8 +209,7 @@ class ToolDiscovery:
                     tool = replace(tool, touches=_NOT_REPEATABLE)
                 if tool.touches is None and not self._registry.reruns(function):
                     tool = replace(tool, touches=_NEVER_WATCHED)
-                ran_other_code = self._was_bypassed(tool.name) and not self._was_unseen(tool.name)
-                if self._is_journalled(tool) and (calls[function] or not ran_other_code):
+                if self._is_journalled(tool) and (calls[function] or not self._ran_other_code(tool, journal)):
                     tools.append(replace(tool, makes_calls=makes_calls))
             unseen = self._unseen_in(journal) if self._is_recording else ()
             if not tools and not unseen:
@@ -278,6 +277,13 @@ class ToolDiscovery:
             and any(tool.kind == "name" for tool in self._found.get(name, ()))
             and name in _requested_names(cassette)
         )
+
+    def _ran_other_code(self, tool: DiscoveredTool, journal: Journal) -> bool:
+        """Return whether the tool's result came from recorded calls that its function did not make."""
+        if not self._was_bypassed(tool.name) or self._was_unseen(tool.name):
+            return False
+        readings = (entry.reading for entry in journal.model_calls[:-1] if entry.reading)
+        return any(call.name == tool.name for reading in readings for call in reading.tool_calls)
 
     def _is_journalled(self, tool: DiscoveredTool) -> bool:
         """Return whether the cassette has exchanges for this tool, or would have had it been called."""
