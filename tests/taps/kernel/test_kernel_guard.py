@@ -463,10 +463,11 @@ def test_nothing_is_left_in_this_process(tape, tcp):
         lines = Path("/proc/thread-self/status").read_text().splitlines()
         return [line for line in lines if line.startswith(("Seccomp", "NoNewPrivs"))]
 
-    before = filters()
+    # An earlier test's guard lasts as long as its processes, such as multiprocessing's resource tracker.
+    before, earlier_threads = filters(), set(threading.enumerate())
     tape.record(quietly(lambda: subprocess.run(["true"])))
     assert filters() == before
-    for thread in threading.enumerate():
+    for thread in set(threading.enumerate()) - earlier_threads:
         if thread.name in ("harness-launcher", "harness-kernel-guard"):
             thread.join(10)
             assert not thread.is_alive()

@@ -25,7 +25,7 @@ require("http")
   .on("connect", (_, socket) => {
     const tls = require("tls").connect({socket, host, ca}, () =>
       tls.write("GET / HTTP/1.1\\r\\nHost: x\\r\\nConnection: close\\r\\n\\r\\n"));
-    tls.on("data", data => console.log(String(data).split("\\r\\n")[0]));
+    tls.once("data", data => console.log(String(data).split("\\r\\n")[0]));
     tls.on("error", e => console.log(e.code));
   }).end();
 """
