@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.core.tools import FoundTool, WantedTool
 from harness.taps.inside import scope
-from harness.taps.inside.patches import Patches
+from harness.taps.inside.patches import Patches, without_garbage_collection
 from harness.taps.inside.scope import OUTSIDE, Owner, entered
 from harness.taps.port import Port
 
@@ -69,7 +69,7 @@ class _Finder:
         self._is_catching_up = False
 
     def __call__(self, wanted: Sequence[WantedTool]) -> list[FoundTool]:
-        with self._lock, entered(OUTSIDE):
+        with self._lock, entered(OUTSIDE), without_garbage_collection():
             if self._owner.closed:
                 return []
             found = self._find_offered(wanted) if wanted else self._find_unnamed()

@@ -12,8 +12,8 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Protocol
 
@@ -21,6 +21,7 @@ from . import user_imports
 from .control import Control
 from .guard import Refused
 from .listener import Listener, Message
+from .patches import without_garbage_collection
 from .scope import OUTSIDE, Owner, current, entered
 from .script_watch import ScriptWatch
 
@@ -100,7 +101,7 @@ class ChildTools:
         """Return the reply to one of the run's searches."""
         self._take(search)
         self._script.wait()
-        with self._lock, _without_garbage_collection():
+        with self._lock, without_garbage_collection():
             has_imported = len(sys.modules) != self._module_count
             names = [
                 name
@@ -227,18 +228,6 @@ class ChildTools:
         if current().owner is self._owner:  # Otherwise `subprocess` has forked, and is about to exec.
             inherited, self._searched = set(self._wanted), set()
             self._listen(inherited)
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Keep the agent's finalizers off this thread. One might need a lock that the model's caller holds."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _all_functions() -> list[FunctionType]:

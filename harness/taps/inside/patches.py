@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -79,6 +81,21 @@ class Patches:
             watcher.wanted.clear()
             # Make a new list, because another thread may be iterating over the old one.
             sys.meta_path = [finder for finder in sys.meta_path if finder is not watcher]
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Switch the collector off, as a search of the heap must.
+
+    The search would set it off for nothing, and a finalizer might need a lock that the model's caller holds.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def acquire(install: Callable[[Patches], None], key: Hashable = None) -> Callable[[], None]:
