@@ -169,7 +169,7 @@ def called_tools(journal: Journal) -> tuple[DiscoveredTool, ...]:
         return ()
     called = {entry.request.name for entry in journal.entries if isinstance(entry.request, FunctionRequest)}
     tools = (tool for tool in journal.tools_found.tools if tool.function in called)
-    return tuple(sorted(tools, key=lambda tool: tool.function))
+    return tuple(sorted(tools, key=lambda tool: (tool.name, tool.function)))
 
 
 def _exchanges(journal: Journal) -> list[Exchange]:

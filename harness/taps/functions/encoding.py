@@ -286,7 +286,8 @@ class _Describer(_Encoder):
 
     def _write_object(self, value: Any) -> Json:
         cls = type(value)
-        if issubclass(cls, type) or inspect.isroutine(value):
+        # From Python 3.14 on a partial counts as a routine, but its arguments are data.
+        if issubclass(cls, type) or (inspect.isroutine(value) and not issubclass(cls, functools.partial)):
             return {"$type": "callable", "value": name_of(value)}
         state = object_state.get_state(value)
         if object_state.declared_fields(cls) is not None or object_state.native_base(cls) in CONTAINERS:

@@ -186,6 +186,9 @@ def admit(scope: Scope, action: str, host: str, port: int | None, message: str |
     owner, monitor = scope.owner, scope.monitor
     if owner is None or scope.unguarded or is_internal(owner, host, port):
         return
+    # From Python 3.14 on, `multiprocessing` acknowledges each descriptor that a worker passes to it.
+    if is_path(host) and _is_talking_to_itself(host):
+        return
     permitted = is_permitted(scope, host, port)
     if (permitted and (monitor is None or monitor.blocks)) or is_exempt_caller():
         return
