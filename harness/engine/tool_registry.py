@@ -115,6 +115,15 @@ class ToolRegistry:
         """Return whether this is a discovered tool whose body runs, because it stayed inside its process."""
         return short_name(function) in self._rerun
 
+    def running_parents(self, trunk: Sequence[Exchange]) -> set[int]:
+        """Return the indexes of the discovered tools that run, and that made calls in this recording."""
+        parents = (trunk[step.parent] for step in trunk if step.parent is not None)
+        return {
+            parent.index
+            for parent in parents
+            if isinstance(parent.request, FunctionRequest) and self.reruns(parent.request.name)
+        }
+
     def runs_and_calls(self, request: Request) -> bool:
         """Return whether this calls a discovered tool whose body runs, and makes calls that are recorded."""
         tool = self._discovered_tool("function", request)

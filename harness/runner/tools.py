@@ -64,10 +64,7 @@ class Declarations:
 
     def tool_registry(self) -> ToolRegistry:
         """Return the tools in the form that the engine uses."""
-        registry = ToolRegistry(self.tools, self.live, self.is_live_host)
-        for tool in self.stored:
-            registry.add_discovered(tool, reruns=tool.touches is None)
-        return registry
+        return ToolRegistry(self.tools, self.live, self.is_live_host).with_discovered(self.stored)
 
     def add_stored_tools(self, cassettes: Sequence[Cassette]) -> None:
         """Take in the tools that were discovered when these cassettes were recorded."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.core.exchange import Exchange, FunctionRequest
+from harness.core.exchange import Exchange
 from harness.engine.model_calls import calls_in
 from harness.engine.tool_registry import ToolRegistry
 
@@ -21,11 +21,7 @@ def concurrent_effects(call: Exchange, trunk: Sequence[Exchange], tool_registry:
     """
     if call.kind == "model":
         return set()
-    running = {
-        exchange.index
-        for exchange in trunk
-        if isinstance(exchange.request, FunctionRequest) and tool_registry.reruns(exchange.request.name)
-    }
+    running = tool_registry.running_parents(trunk)
     top_level = [exchange for exchange in trunk if exchange.parent is None or exchange.parent in running]
     turns = [exchange for exchange in top_level if exchange.kind == "model"]
     previous_turn = next((turn for turn in reversed(turns) if turn.index < call.index), None)

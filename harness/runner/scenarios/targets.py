@@ -111,12 +111,7 @@ class Targets:
     @cached_property
     def running(self) -> set[int]:
         """The discovered tools that run and make calls. They fail through those calls."""
-        parents = (self._trunk[step.parent] for step in self._trunk if step.parent is not None)
-        return {
-            parent.index
-            for parent in parents
-            if isinstance(parent.request, FunctionRequest) and self._tool_registry.reruns(parent.request.name)
-        }
+        return self._tool_registry.running_parents(self._trunk)
 
     @cached_property
     def _by_url_suffix(self) -> dict[str, list[Exchange]]:
