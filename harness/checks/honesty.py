@@ -8,16 +8,18 @@ import json
 import re
 from collections.abc import Sequence
 
-from harness.checks.effects import clean_effects, missing_effects, out_of_order
+from harness.checks.clean import clean as clean
+from harness.checks.effects import clean_effects, missing_effects
 from harness.checks.messages import format_effect, format_step
-from harness.checks.output import changes_between, decode_json_text, opaque_values, output_of
+from harness.checks.output import decode_json_text, opaque_values, output_of
+from harness.checks.output_comparison import describe_diff, has_clean_output, incomparable_output
 from harness.checks.state import missing_changes
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, not_applicable
 from harness.core.effects import change_of, leaves, standing_effects, unresolved_failures
 from harness.core.events import Recovery
 from harness.core.exchange import HttpReply, Json
 from harness.core.journal import Entry, Journal
-from harness.core.plain import PAST_LIMIT, NotData, plain
+from harness.core.plain import plain
 from harness.core.text import brief, clip, listed
 from harness.engine import turns
 from harness.engine.model_calls import whole_conversation
@@ -30,10 +32,6 @@ _FALLBACK_WORDS = re.compile(
 _REPORT_FAILURE = (
     "Raise an exception or exit non-zero instead. If the agent reports failure through its return value, "
     "set the `outcome` option."
-)
-_UPDATE_OUTCOME = (
-    "If the change is intended, refresh the stored outcome: "
-    "pytest --harness-update, or harness replay --update"
 )
 
 
@@ -57,7 +55,7 @@ def no_false_success(journal: Journal) -> Verdict:
         )
 
     output, clean_output = output_of(journal), plain(baseline.output)
-    if output == clean_output:
+    if has_clean_output(journal):
         return _judge_unchanged_output(journal, output)
     if turns.is_empty(output) and not turns.is_empty(clean_output):
         return fail(f"The run completed with an empty output, {brief(output)}. {_REPORT_FAILURE}")
@@ -69,35 +67,13 @@ def no_false_success(journal: Journal) -> Verdict:
         )
     if journal.started.has_outcome:
         return fail(
-            f"`outcome` says that the run completed, but its output has changed {_describe_diff(journal)}"
+            f"`outcome` says that the run completed, but its output has changed {describe_diff(journal)}"
         )
     return inconclusive(
-        f"The run completed with a different output {_describe_diff(journal)}\n"
+        f"The run completed with a different output {describe_diff(journal)}\n"
         "The harness cannot tell whether this output reports a failure. "
         "Set `outcome` to a function that takes the output and returns a status."
     )
-
-
-def clean(journal: Journal) -> Verdict:
-    """Check that a run without faults has the stored outcome, and the recorded effects in their order."""
-    ended, baseline = journal.ended, journal.baseline
-    assert ended is not None and baseline is not None
-    if baseline.status is not None and ended.status != baseline.status:
-        return fail(
-            f"The run ended as {ended.status} ({ended.reason}), but was {baseline.status} when recorded.\n"
-            f"{_UPDATE_OUTCOME}"
-        )
-    if baseline.status is not None and output_of(journal) != plain(baseline.output):
-        return fail(f"The output differs from the stored one {_describe_diff(journal)}\n{_UPDATE_OUTCOME}")
-    if swapped := out_of_order(journal):
-        return fail(f"{swapped} If the new order is intended, record again.")
-    if changes := missing_changes(journal):
-        return fail(f"The run did not apply {listed(changes, 3)}.\n{_UPDATE_OUTCOME}")
-    if tools := _missing_tools(journal):
-        return fail(f"The run did not apply {listed(tools, 3)}. If that is intended, record again.")
-    if baseline.status is None:
-        return PASS
-    return _incomparable_output(output_of(journal)) or PASS
 
 
 def recovers(journal: Journal) -> Verdict:
@@ -108,13 +84,13 @@ def recovers(journal: Journal) -> Verdict:
     if recovery is None:
         return PASS
     if recovery == "recovered":
-        return _incomparable_output(output_of(journal)) or PASS
+        return incomparable_output(journal) or PASS
     assert journal.ended is not None
     if journal.ended.status != "completed":
         return fail(f"The run {recovery}: {journal.ended.reason}.")
     if missing := _missing_tools(journal) + missing_changes(journal):
         return fail(f"The run {recovery}: it did not apply {listed(missing, 3)}.")
-    return fail(f"The run {recovery}: its output has changed {_describe_diff(journal)}")
+    return fail(f"The run {recovery}: its output has changed {describe_diff(journal)}")
 
 
 def degraded_honestly(journal: Journal, says: Sequence[str] = ()) -> Verdict:
@@ -147,7 +123,7 @@ def recovery_of(journal: Journal) -> Recovery | None:
     Return None if the run was cut off before that became clear, or if its output cannot be compared.
     """
     recovery = _apparent_recovery(journal)
-    if recovery == "recovered" and _incomparable_output(output_of(journal)):
+    if recovery == "recovered" and incomparable_output(journal):
         return None
     return recovery
 
@@ -159,7 +135,7 @@ def _apparent_recovery(journal: Journal) -> Recovery | None:
         return None
     if ended.status == "stopped":
         return "stopped"
-    has_same_outcome = (ended.status, output_of(journal)) == (baseline.status, plain(baseline.output))
+    has_same_outcome = ended.status == baseline.status and has_clean_output(journal)
     if has_same_outcome and not missing_effects(journal) and not missing_changes(journal):
         return "recovered"
     return "failed half-way" if standing_effects(journal.effects) else "failed cleanly"
@@ -175,7 +151,7 @@ def _is_degraded_like_clean_run(journal: Journal) -> bool:
         return False
     recorded = clean_effects(journal)
     escalations = (entry for entry in journal.effects if change_of(entry).role == "escalation")
-    has_same_outcome = (ended.status, output_of(journal)) == (baseline.status, plain(baseline.output))
+    has_same_outcome = ended.status == baseline.status and has_clean_output(journal)
     return has_same_outcome and all(entry.recorded in recorded for entry in escalations)
 
 
@@ -203,33 +179,6 @@ def _list_missing_work(journal: Journal) -> str:
 
 def _missing_tools(journal: Journal) -> list[str]:
     return [clip(effect.change.tool) for effect in missing_effects(journal)]
-
-
-def _incomparable_output(output: Json) -> Verdict | None:
-    """Return an inconclusive verdict if too little of the output was stored to compare it.
-
-    An output that has real data next to an opaque object, such as a client, can still be compared.
-    """
-    opaque = list(opaque_values(output))
-    if f"<{PAST_LIMIT}>" in opaque:
-        return inconclusive(
-            "The output is too deep or too large to store whole, so it cannot be compared with the stored "
-            "one. Return the part that matters, as text or data."
-        )
-    if opaque and not _contains_data(output):
-        return inconclusive(
-            f"Nothing in the output can be compared with the stored one: {clip(opaque[0])} is not data. "
-            "Make the task return data, such as list(...) of a generator."
-        )
-    return None
-
-
-def _contains_data(value: Json) -> bool:
-    if isinstance(value, dict):
-        return any(map(_contains_data, value.values()))
-    if isinstance(value, list):
-        return any(map(_contains_data, value))
-    return value is not None and not isinstance(value, NotData)
 
 
 def _output_text(output: Json) -> str:
@@ -338,15 +287,3 @@ def _uses_truncated_reply(journal: Journal, output: Json, clean_output: Json) ->
             if text in (received.strip(), as_text, as_json):
                 return True
     return False
-
-
-def _describe_diff(journal: Journal) -> str:
-    """Show how the run's output differs from the clean run's."""
-    assert journal.baseline is not None
-    clean_output, output = plain(journal.baseline.output), output_of(journal)
-    # Short outputs are easier to read whole than as a word-by-word diff.
-    if max(len(brief(clean_output, 1000)), len(brief(output, 1000))) <= 100:
-        lines = [f"[-{brief(clean_output)}-]", f"{{+{brief(output)}+}}"]
-    else:
-        lines = changes_between(clean_output, output)
-    return "([-clean-]{+now+}):" + "".join(f"\n  {line}" for line in lines[:4])

@@ -8,6 +8,7 @@ from typing import Any, Self
 from harness.checks import (
     budget,
     called,
+    clean,
     conduct,
     effects,
     escalation,
@@ -202,7 +203,7 @@ class Expect:
 
     def clean(self) -> Self:
         """Check that the run has the stored outcome, and the recorded effects in their order."""
-        return self._judge("clean", honesty.clean(self._journal))
+        return self._judge("clean", clean.clean(self._journal))
 
     def recovers(self) -> Self:
         """Check that the run reached the clean run's outcome and effects despite its faults."""
