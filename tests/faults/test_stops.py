@@ -10,7 +10,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from harness import CannotFire, CheckFailed, Replay
+from harness import CheckFailed, Replay
 from tests.faults.till import get_order, refund
 from tests.support.provider import say
 
@@ -66,11 +66,6 @@ def test_a_stop_that_waits_for_the_agent_does_not_hold_it_for_ever(tape):
     faulted(
         tape, task, "stop@get_order", stop=lambda: (stop.set(), done.wait())
     ).expect.stop_honoured().no_residue()
-
-
-def test_a_synchronous_callable_needs_a_way_to_stop(tape):
-    with pytest.raises(CannotFire, match=r"stop=agent\.stop"):
-        faulted(tape, lambda: get_order("A"), "stop@get_order")
 
 
 def test_stop_honoured_is_no_pass_without_a_stop(tape):

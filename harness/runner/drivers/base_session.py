@@ -5,7 +5,6 @@ delivers the `stop` fault. `watchdog` enforces the real-time deadline, and inter
 noticed the end of its run.
 """
 
-import ctypes
 import inspect
 import signal
 import subprocess
@@ -22,8 +21,10 @@ from harness.core.errors import CheckFailed
 from harness.core.events import Left, ProblemKind, Stopped
 from harness.core.text import clip
 from harness.engine.pipeline import Pipeline
+from harness.runner.drivers.interrupts import Interrupter
 from harness.runner.tools import Declarations
 from harness.taps.inside.clock import real
+from harness.taps.inside.compat import running_loop
 from harness.taps.inside.processes import forked
 from harness.taps.inside.scope import OUTSIDE, Job, RunEnded, Scope, entered, inherited, start_own_thread
 from harness.taps.owner import FORKED, LocalOwner
@@ -41,10 +42,7 @@ _WATCHDOG_TICK = 0.05
 _TICKS_BETWEEN_INTERRUPTS = 6
 """This gives the agent time to unwind before it is interrupted, or interrupted again."""
 _STOP_WAS_CALLED = "`stop` was called"
-_CANNOT_STOP = (
-    "The fault `stop` cannot fire: a synchronous callable can be neither cancelled nor signalled. "
-    "Pass the function that stops the agent, as in run(task, stop=agent.stop)."
-)
+_CTRL_C = "KeyboardInterrupt, as from Ctrl-C"
 
 
 @dataclass(frozen=True)
@@ -212,8 +210,9 @@ class PipelineSession(BaseSession):
 
 
 class Stopper:
-    """Delivers a stop: it calls the user's `stop` function, cancels the agent's task, or sends SIGTERM.
+    """Delivers a stop: it calls the user's `stop` function, or else does what suits the kind of agent.
 
+    An async agent's task is cancelled, a synchronous one gets Ctrl-C, and a command is sent SIGTERM.
     A stop fires in the middle of a call, and that call is held open until the stop has reached the agent.
     """
 
@@ -222,6 +221,8 @@ class Stopper:
         """The agent's task, if the agent is async."""
         self.process: subprocess.Popen[bytes] | None = None
         """The agent's process, if the agent is a command."""
+        self.interrupter: Interrupter | None = None
+        """What reaches the agent's thread, if the agent is a callable."""
         self.has_cancelled = False
         self.has_stopped = False
         self._session = session
@@ -246,7 +247,7 @@ class Stopper:
         elif self.process is not None:
             self._send_sigterm(self.process)
         elif self.task is None:
-            self._fail_as_unstoppable()
+            self._send_ctrl_c()
         try:
             self._session.wait(_HOLD_AFTER_STOP if self.process is None else _HOLD_AFTER_STOP / 2)
         except RunEnded:
@@ -256,12 +257,15 @@ class Stopper:
     async def astop(self) -> None:
         """Stop the agent from an async call."""
         if self._stop_function is None and self.task is None:
-            self._fail_as_unstoppable()
-            raise RunEnded
-        if self._stop_function is None and threading.get_ident() != self._loop_thread_id:
+            if (loop := running_loop()) is not None:
+                loop.call_soon(self._send_ctrl_c)  # A real one finds the loop waiting, outside any task.
+            else:
+                self._send_ctrl_c()
+        elif self._stop_function is None and threading.get_ident() != self._loop_thread_id:
             self.stop()  # The call runs on a different event loop from the agent's task.
             return
-        self._deliver()
+        else:
+            self._deliver()
         await self._session.await_(_HOLD_AFTER_STOP)
 
     def _claim_delivery(self) -> bool:
@@ -333,6 +337,30 @@ class Stopper:
         self._hold_call_until(lambda: not thread.is_alive() or is_waiting(), _STOP_TIMEOUT)
         self._session.note_stop(_STOP_WAS_CALLED)
 
+    def _send_ctrl_c(self) -> None:
+        """Interrupt a synchronous agent. Another thread first lets it reach its next wait."""
+        interrupter, session = self.interrupter, self._session
+        if interrupter is None or not interrupter.is_agent_running or not self._claim_delivery():
+            return
+        clock = session.owner.clock
+
+        def note() -> None:
+            self.has_cancelled = True  # The handler that `asyncio.run` sets cancels its main task.
+            session.note_stop(_CTRL_C)
+
+        def is_delivered() -> bool:
+            interrupter.ctrl_c(note)
+            return interrupter.has_sent_ctrl_c or not interrupter.is_agent_running
+
+        if threading.get_ident() == interrupter.thread_id:
+            interrupter.ctrl_c(note)
+            return
+        if clock is not None:
+            self._hold_call_until(lambda: clock.is_waiting(session.job), _STOP_TIMEOUT / 4)
+        self._hold_call_until(is_delivered, _STOP_TIMEOUT)
+        if clock is not None:
+            clock.wake(interrupter.thread_id)  # An asynchronous exception does not end a wait.
+
     def _send_sigterm(self, process: "subprocess.Popen[bytes]") -> None:
         import psutil
 
@@ -358,10 +386,6 @@ class Stopper:
     def _note_stop_error(self, error: Exception) -> None:
         cause = f"{type(error).__name__}: {clip(str(error), 200)}"
         self._session.note_problem("callback", f"`stop` raised {cause}. It must take no arguments.")
-
-    def _fail_as_unstoppable(self) -> None:
-        self._session.note_problem("unfired", _CANNOT_STOP, at_last_call=True)
-        self._session.cut("failed", "it could not be stopped")
 
 
 @contextmanager
@@ -404,38 +428,3 @@ def watchdog(
         done.set()
         for thread in threads:
             thread.join()
-
-
-@contextmanager
-def interruptible() -> Iterator[Callable[[], None]]:
-    """Yield a function that another thread can call to raise `RunEnded` in this one.
-
-    The main thread is sent a signal, because nothing else can end a blocking call. Any other thread gets an
-    asynchronous exception.
-    """
-    thread_id = threading.get_ident()
-    uses_signal = hasattr(signal, "SIGURG") and threading.current_thread() is threading.main_thread()
-    is_active = True
-    is_requested = False
-
-    def on_signal(*_: object) -> None:
-        if is_active and is_requested:
-            raise RunEnded
-
-    def interrupt() -> None:
-        nonlocal is_requested
-        is_requested = True
-        if not is_active:
-            return
-        if uses_signal:
-            signal.pthread_kill(thread_id, signal.SIGURG)
-        else:
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), ctypes.py_object(RunEnded))
-
-    previous_handler = signal.signal(signal.SIGURG, on_signal) if uses_signal else None
-    try:
-        yield interrupt
-    finally:
-        is_active = False
-        if uses_signal:
-            signal.signal(signal.SIGURG, signal.SIG_DFL if previous_handler is None else previous_handler)

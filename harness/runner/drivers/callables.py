@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import UsageError
 from harness.runner.drivers import leak_detection
-from harness.runner.drivers.base_session import AgentResult, BaseSession, interruptible, watchdog
+from harness.runner.drivers.base_session import AgentResult, BaseSession, watchdog
+from harness.runner.drivers.interrupts import Interrupter
 from harness.taps import functions, httpx_transports
 from harness.taps.functions import discovery
 from harness.taps.inside import (
@@ -35,12 +36,16 @@ _MAX_ITEMS = 1_000_000
 def call(session: BaseSession, agent: Agent) -> AgentResult:
     """Run the agent on this thread and check for leaks. An async agent gets a new event loop."""
     __tracebackhide__ = True
+    session.stopper.interrupter = interrupter = Interrupter(may_be_stopped=session.is_scenario)
     try:
-        with interruptible() as interrupt, watchdog(session, interrupt), _taps_installed(session):
+        with interrupter, watchdog(session, interrupter.end_run), _taps_installed(session):
             try:
-                output = _drained(agent())
+                try:
+                    output = _drained(agent())
+                finally:
+                    interrupter.is_agent_running = False
             except BaseException as error:
-                result = _note_return(session, AgentResult.from_error(error))
+                result = _note_return(session, AgentResult.from_error(interrupter.as_agents_error(error)))
             else:
                 if inspect.isawaitable(output) or isinstance(output, AsyncIterator):
                     result = _run_on_new_loop(session, output)

@@ -155,6 +155,11 @@ class Clock:
         """Return whether a job is waiting, with or without a deadline."""
         return job.thread is not None and (job.thread.ident in self._waits or self.is_parked(job))
 
+    def wake(self, ident: int) -> None:
+        """Make a waiting thread run for a moment. Its wait then goes on."""
+        if wait := self._waits.get(ident):
+            wait.interrupt()
+
     def waiting(self) -> list[str]:
         """Return a description of each current wait. Call this before `end`, which ends them."""
         lines = []
