@@ -1,10 +1,10 @@
-"""A key made from hash() changes with every process, unless the seed is fixed."""
+"""A key made from hash() changes with every process, even if the test's own seed is fixed."""
+
+import sys
 
 import pytest
 
 import harness
-from harness.pytest_plugin.gates import hash_seed_warnings
-from harness.runner.replay import runner_of
 
 
 def mail():
@@ -26,17 +26,27 @@ def by_order():
 TOOLS = {"effects": [harness.Effect(pay, key="key"), harness.Effect(mail, idempotent=True)]}
 
 
-def test_only_a_fixed_seed_is_warned_of_and_only_where_a_key_meets_a_restart(tape, monkeypatch):
-    tape.record(by_order, **TOOLS)
-    with harness.Replay(tape.path, **TOOLS) as replay:
-        replay.run(by_order)
-        with monkeypatch.context() as patched:
-            patched.setenv("PYTHONHASHSEED", "0")
-            assert not hash_seed_warnings(runner_of(replay).passed)
-        replay.run(by_order, faults=["crash@pay"], resume=by_order).expect.no_duplicate_effects()
-    for seed, is_fixed in [("0", True), ("random", False), ("", False)]:
-        monkeypatch.setenv("PYTHONHASHSEED", seed)
-        assert bool(hash_seed_warnings(runner_of(replay).passed)) == is_fixed
+@pytest.mark.slow
+def test_a_fixed_seed_does_not_hide_a_key_from_hash(tape, monkeypatch):
+    def crashed(agent):
+        tape.record(agent, **TOOLS)
+        return tape.replay(agent, **TOOLS, faults=["crash@pay"], resume=agent).expect.no_duplicate_effects()
+
+    monkeypatch.setenv("PYTHONHASHSEED", "123")
+    crashed(by_order)
+    with pytest.raises(harness.CheckFailed, match="idempotency keys differ"):
+        crashed(by_hash)
+
+
+@pytest.mark.slow
+def test_nor_does_it_in_a_command(tape, serve, monkeypatch):
+    script = "import sys, urllib.request as web; key = {'Idempotency-Key': str(hash('A3'))}\n"
+    script += "web.urlopen(web.Request(sys.argv[1], b'{}', key)).read()"
+    command = [sys.executable, "-c", script, serve(lambda seen: {}).url + "/refunds"]
+    monkeypatch.setenv("PYTHONHASHSEED", "123")
+    tape.record(command)
+    with pytest.raises(harness.CheckFailed, match="idempotency keys differ"):
+        tape.replay(command, faults="crash@POST */refunds").expect.no_duplicate_effects()
 
 
 def test_the_third_attempt_does_not_have_the_seed_of_the_first(tape):

@@ -14,6 +14,7 @@ from types import ModuleType
 
 from harness.core.errors import UsageError
 from harness.runner.crash import compat, fork_server, rpc
+from harness.runner.crash.hash_seeds import seed_variables
 from harness.runner.crash.protocol import ForkServerApi, ImportReport, ProcessState
 from harness.runner.crash.user_modules import find_user_modules, locate_modules
 from harness.taps.inside.scope import RunEnded
@@ -51,6 +52,7 @@ class ForkServerHandle:
         self.borrowers = 0
         self._tried_modules: set[str] = set()
         self._owner_pid = os.getpid()
+        self._seed = seed_variables(slot)
         self._fork_lock = threading.Lock()
         local_socket, remote_socket = socket.socketpair()
         self._descriptor_socket, remote_descriptor_socket = socket.socketpair()
@@ -58,6 +60,7 @@ class ForkServerHandle:
             descriptors = remote_socket.fileno(), remote_descriptor_socket.fileno()
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, *map(str, descriptors), *map(str, sys.path)],
+                env={**os.environ, **self._seed},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -73,6 +76,7 @@ class ForkServerHandle:
             self._owner_pid == os.getpid()
             and self._process.poll() is None
             and not self.report.is_tainted
+            and self._seed == seed_variables(self.slot)
             and all(self.agent_modules.get(name) is module for name, module in agent_modules.items())
             and all(os.environ.get(name) == value for name, value in self.report.variables.items())
         )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from harness.runner.crash import fork_server_pool, pickling
+from harness.runner.crash.hash_seeds import seed_variables
 from harness.runner.crash.pickling import EntryPoint
 from harness.runner.crash.protocol import ChildConfig, ProcessState
 from harness.runner.crash.workers import CommandWorker, ForkWorker, Worker
@@ -44,7 +45,6 @@ class AgentLauncher:
         self._streams = streams
         self._servers: list[fork_server_pool.ForkServerHandle] = []
         """Used in rotation, because the children of one server share memory addresses and a `hash()` seed."""
-        self._forks_started = 0
         self._state: ProcessState | None = None
         self._pickled: pickling.PickledAgent | None = None
         functions = declare(options, functions=callable(agent)).functions
@@ -83,8 +83,10 @@ class AgentLauncher:
         """Start an attempt. Unless `with_clock` is set, its waits take real time."""
         target = self._entry_points[entry_point]
         session.owner.wants_clock = with_clock
+        restarts = len(session.journal.attempts) - 1
+        environment = {**os.environ, **seed_variables(restarts)}
         if not callable(target):
-            return CommandWorker(session, on_return, commands.validate(target), self._streams)
+            return CommandWorker(session, on_return, commands.validate(target), self._streams, environment)
         assert self._pickled and self._state
         config = ChildConfig(
             agent=self._pickled,
@@ -96,7 +98,8 @@ class AgentLauncher:
             skipped=session.skipped,
             may_be_stopped=any(fault.name == "stop" for fault in session.spec.mode.faults),
         )
-        state = replace(self._state, environment={**os.environ, "HARNESS_SCRATCH": str(session.spec.scratch)})
-        self._forks_started += 1
-        server = self._servers[self._forks_started % len(self._servers)]
+        state = replace(
+            self._state, environment={**environment, "HARNESS_SCRATCH": str(session.spec.scratch)}
+        )
+        server = self._servers[restarts % len(self._servers)]
         return ForkWorker(session, on_return, server, state, config)

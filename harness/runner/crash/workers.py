@@ -3,7 +3,7 @@
 import socket
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -61,9 +61,10 @@ class CommandWorker(Worker):
         on_return: Callable[[AgentResult], None],
         command: Sequence[str],
         streams: commands.Streams,
+        environment: Mapping[str, str],
     ) -> None:
         super().__init__(on_return)
-        self._command = commands.RunningCommand(session, command, streams)
+        self._command = commands.RunningCommand(session, command, streams, environment)
         self.pid = self._command.process.pid
         start_own_thread("command", self._wait)
 

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import PurePath
@@ -61,7 +61,7 @@ def describe_exit(code: int | None) -> str:
 def run(session: PipelineSession, command: Sequence[str], streams: Streams) -> AgentResult:
     """Run the command until it exits, and check for leaks."""
     try:
-        running = RunningCommand(session, command, streams)
+        running = RunningCommand(session, command, streams, os.environ)
     except HarnessError as error:  # The proxy or the command could not start.
         return AgentResult(error=error)
     try:
@@ -90,9 +90,11 @@ def end_all() -> None:
 class RunningCommand:
     """A command's process and its output. Creating one starts the process."""
 
-    def __init__(self, session: PipelineSession, command: Sequence[str], streams: Streams) -> None:
+    def __init__(
+        self, session: PipelineSession, command: Sequence[str], streams: Streams, variables: Mapping[str, str]
+    ) -> None:
         passes_through = streams == "pass"
-        environment = session.owner.child_environment(os.environ, Scope(session.owner))
+        environment = session.owner.child_environment(variables, Scope(session.owner))
         with entered(OUTSIDE):
             self._reaper = Reaper(RUN_VARIABLE, session.owner.token or "")
         try:
