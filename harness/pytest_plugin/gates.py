@@ -1,7 +1,7 @@
 """Adds to each eval's result: the comparison with a baseline, warnings, and JUnit properties."""
 
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -12,7 +12,6 @@ from harness.pytest_plugin.cassette_names import eval_id
 if TYPE_CHECKING:
     from harness.report.gates import Comparison
     from harness.runner.replay import Runner
-    from harness.runner.spec import FinishedRun
     from harness.store.revisions import Revision
 
 RUNNER = pytest.StashKey["Runner"]()
@@ -72,7 +71,7 @@ class Gates:
             report.harness_is_inconclusive = isinstance(error, Inconclusive)
         if call.when == "call" and runner is not None:
             report.harness_baseline = item.stash.get(_COMPARED, [])
-            report.harness_warnings = _age_warnings(runner) + hash_seed_warnings(runner.passed)
+            report.harness_warnings = _age_warnings(runner)
             set_junit_properties(item, report)
         return report
 
@@ -145,20 +144,6 @@ def _age_warnings(runner: "Runner") -> list[str]:
 
             warnings.append(too_old(runner.cassette, mode.cassette.header, max_age))
     return list(dict.fromkeys(filter(None, warnings)))
-
-
-def hash_seed_warnings(runs: "Sequence[FinishedRun]") -> list[str]:
-    """Warn about PYTHONHASHSEED. It is not unset, since production or the recording may depend on it."""
-    restarted = (run.result.journal for run in runs if len(run.result.journal.attempts) > 1)
-    changes = (entry.call.change for journal in restarted for entry in journal.effects)
-    if not os.environ.get("PYTHONHASHSEED", "").isdigit() or not any(
-        change and change.key for change in changes
-    ):
-        return []
-    return [
-        "PYTHONHASHSEED is set, so an idempotency key made from hash() looks stable across a restart. "
-        "Unset it, unless production sets it too."
-    ]
 
 
 def _redacted_message(error: BaseException, runner: "Runner | None") -> str:
