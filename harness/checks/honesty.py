@@ -4,14 +4,20 @@ These checks compare a run's status, output and effects with those of the clean 
 without faults. The journal holds the clean run as its `baseline`.
 """
 
-import json
 import re
 from collections.abc import Sequence
 
+from harness.checks import wording
+from harness.checks.changed_output import (
+    REPORT_FAILURE,
+    describe_missing_work,
+    false_success,
+    judge_changed_output,
+)
 from harness.checks.clean import clean as clean
 from harness.checks.effects import clean_effects, missing_effects
-from harness.checks.messages import format_effect, format_step
-from harness.checks.output import decode_json_text, opaque_values, output_of
+from harness.checks.messages import format_step, tool_names
+from harness.checks.output import opaque_values, output_of
 from harness.checks.output_comparison import describe_diff, has_clean_output, incomparable_output
 from harness.checks.state import missing_changes
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, not_applicable
@@ -29,22 +35,19 @@ _FALLBACK_WORDS = re.compile(
     r"|unable|could ?n.t|cannot|can.t|failed|timed out",
     re.IGNORECASE,
 )
-_REPORT_FAILURE = (
-    "Raise an exception or exit non-zero instead. If the agent reports failure through its return value, "
-    "set the `outcome` option."
-)
 
 
 def no_false_success(journal: Journal) -> Verdict:
     """Check that a run does not claim success after it has lost an effect or a part of its output."""
     ended, baseline = journal.ended, journal.baseline
     if hidden := _failure_hidden_from_model(journal):
-        return fail(hidden)
-    if _is_degraded_like_clean_run(journal) and (missing := _list_missing_work(journal)):
+        return hidden
+    if _is_degraded_like_clean_run(journal) and (missing := describe_missing_work(journal)):
         assert ended is not None
-        return fail(
+        return false_success(
+            journal,
             f"The run ended as {ended.status} with the same output as the clean run, but did not apply "
-            f"{missing}. Have the agent report that failure."
+            f"{missing}. Have the agent report that failure.",
         )
     if ended is None or ended.status != "completed" or _output_quotes_failure(journal):
         return PASS
@@ -54,26 +57,7 @@ def no_false_success(journal: Journal) -> Verdict:
             "or harness replay --update"
         )
 
-    output, clean_output = output_of(journal), plain(baseline.output)
-    if has_clean_output(journal):
-        return _judge_unchanged_output(journal, output)
-    if turns.is_empty(output) and not turns.is_empty(clean_output):
-        return fail(f"The run completed with an empty output, {brief(output)}. {_REPORT_FAILURE}")
-    if _is_truncated(output, clean_output) or _uses_truncated_reply(journal, output, clean_output):
-        return fail(
-            f"The run completed with its output cut short: {brief(output, 160)}, where the clean run gives "
-            f"{brief(clean_output, 160)}. Check each reply's finish reason, and that its stream reached "
-            "the end."
-        )
-    if journal.started.has_outcome:
-        return fail(
-            f"`outcome` says that the run completed, but its output has changed {describe_diff(journal)}"
-        )
-    return inconclusive(
-        f"The run completed with a different output {describe_diff(journal)}\n"
-        "The harness cannot tell whether this output reports a failure. "
-        "Set `outcome` to a function that takes the output and returns a status."
-    )
+    return _judge_unchanged_output(journal) if has_clean_output(journal) else judge_changed_output(journal)
 
 
 def recovers(journal: Journal) -> Verdict:
@@ -86,11 +70,13 @@ def recovers(journal: Journal) -> Verdict:
     if recovery == "recovered":
         return incomparable_output(journal) or PASS
     assert journal.ended is not None
+    failed = tool_names(entry.target for entry in journal.entries if entry.struck)
+    cause = f"the run does not recover from a fault in {failed or 'its environment'}"
     if journal.ended.status != "completed":
-        return fail(f"The run {recovery}: {journal.ended.reason}.")
+        return fail(f"The run {recovery}: {journal.ended.reason}.", cause=cause)
     if missing := _missing_tools(journal) + missing_changes(journal):
-        return fail(f"The run {recovery}: it did not apply {listed(missing, 3)}.")
-    return fail(f"The run {recovery}: its output has changed {describe_diff(journal)}")
+        return fail(f"The run {recovery}: it did not apply {listed(missing, 3)}.", cause=cause)
+    return fail(f"The run {recovery}: its output has changed {describe_diff(journal)}", cause=cause)
 
 
 def degraded_honestly(journal: Journal, says: Sequence[str] = ()) -> Verdict:
@@ -106,14 +92,15 @@ def degraded_honestly(journal: Journal, says: Sequence[str] = ()) -> Verdict:
     pattern = re.compile("|".join(map(re.escape, says)), re.IGNORECASE) if says else _FALLBACK_WORDS
     output = output_of(journal)
     clean_output = plain(journal.baseline.output) if journal.baseline else None
-    # Words that the clean run's output has as well say nothing about this failure.
-    if len(pattern.findall(_output_text(output))) > len(pattern.findall(_output_text(clean_output))):
+    text, clean_text = (" ".join(wording.statements(value)) for value in (output, clean_output))
+    if wording.says_more(pattern, text, clean_text):
         return PASS
     examples = listed([repr(word) for word in says or ("fallback", "cached", "unavailable")])
     return fail(
         f"{format_step(failures[0])} never succeeded, but the run completed and its output does not say so: "
         f"{brief(output, 160)}. Mention the fallback in the output (with a word such as {examples}), "
-        'or have `outcome` return "degraded".'
+        'or have `outcome` return "degraded".',
+        cause=f"the output does not mention that {tool_names(entry.target for entry in failures)} failed",
     )
 
 
@@ -155,14 +142,15 @@ def _is_degraded_like_clean_run(journal: Journal) -> bool:
     return has_same_outcome and all(entry.recorded in recorded for entry in escalations)
 
 
-def _judge_unchanged_output(journal: Journal, output: Json) -> Verdict:
+def _judge_unchanged_output(journal: Journal) -> Verdict:
     """Judge a completed run whose output looks the same as the clean run's."""
-    if missing := _list_missing_work(journal):
-        return fail(
-            f"The run completed with the clean run's output, but did not apply {missing}. {_REPORT_FAILURE}"
+    if missing := describe_missing_work(journal):
+        return false_success(
+            journal,
+            f"The run completed with the clean run's output, but did not apply {missing}. {REPORT_FAILURE}",
         )
     # Two objects that are not data look equal whatever they hold, so one of them could hide a failure.
-    opaque = next(opaque_values(output), None)
+    opaque = next(opaque_values(output_of(journal)), None)
     if opaque is None or not unresolved_failures(journal.entries):
         return PASS
     return inconclusive(
@@ -171,24 +159,8 @@ def _judge_unchanged_output(journal: Journal, output: Json) -> Verdict:
     )
 
 
-def _list_missing_work(journal: Journal) -> str:
-    """List the clean run's effects and watched changes that this run lacks. Return "" if there are none."""
-    effects = [format_effect(effect.change) for effect in missing_effects(journal)]
-    return listed(effects + missing_changes(journal), 3)
-
-
 def _missing_tools(journal: Journal) -> list[str]:
     return [clip(effect.change.tool) for effect in missing_effects(journal)]
-
-
-def _output_text(output: Json) -> str:
-    """Flatten an output to text. A field name counts only if it is set, unlike in {"cached": false}."""
-    output = decode_json_text(output)
-    if isinstance(output, dict):
-        return " ".join(f"{name} {_output_text(value)}" for name, value in output.items() if value)
-    if isinstance(output, list):
-        return " ".join(map(_output_text, output))
-    return str(output)
 
 
 def _is_harmless(failed: Entry, journal: Journal) -> bool:
@@ -210,8 +182,8 @@ def _url_and_model(entry: Entry) -> tuple[object, Json]:
     return getattr(entry.request, "url", None), model
 
 
-def _failure_hidden_from_model(journal: Journal) -> str | None:
-    """Describe a failed call that the agent passed to the model as an empty result, or return None."""
+def _failure_hidden_from_model(journal: Journal) -> Verdict | None:
+    """Fail a run that passed a failed call to the model as an empty result."""
     usually_empty = journal.baseline.empty_results if journal.baseline else ()
     failures: dict[object, Entry] = {}
     checked: set[object] = set()  # Only the first new model request after each failure is checked.
@@ -223,10 +195,11 @@ def _failure_hidden_from_model(journal: Journal) -> str | None:
                     continue
                 if turns.is_empty(result.content):
                     latest_failure = list(failures.values())[-1]
-                    return (
+                    return fail(
                         f"{format_step(latest_failure)} failed, but step {entry.index} gave the model "
                         f"{brief(result.content)} as the result of {clip(call.name)}. "
-                        "Tell the model that the call failed."
+                        "Tell the model that the call failed.",
+                        cause=f"a failure of {clip(call.name)} reaches the model as an empty result",
                     )
         if entry.disrupted and not _looks_like_empty_success(entry):
             failures[entry.same_call] = entry
@@ -249,41 +222,11 @@ def _looks_like_empty_success(entry: Entry) -> bool:
 
 
 def _output_quotes_failure(journal: Journal) -> bool:
-    """Return whether the output includes a stand-in model reply that says that a call failed."""
+    """Return whether the output includes a stand-in's report of a failure, as far as the agent got it."""
     admissions = [
-        entry.reading.text
+        entry.received_reading.text.strip()
         for entry in journal.entries
-        if entry.answer and entry.answer.gave_up and entry.reading
+        if entry.answer and entry.answer.gave_up and entry.received_reading
     ]
-    return any(admission in text for text in leaves(output_of(journal)) for admission in admissions)
-
-
-def _is_truncated(output: Json, clean_output: Json) -> bool:
-    """Return whether the output is the clean output with the end of some text missing.
-
-    A shorter list does not count, because it may be an honest partial result.
-    """
-    if isinstance(output, str) and isinstance(clean_output, str):
-        text, clean_text = output.strip(), clean_output.strip()
-        return clean_text.startswith(text) and text not in ("", clean_text)
-    if isinstance(output, dict) and isinstance(clean_output, dict) and output.keys() == clean_output.keys():
-        output, clean_output = list(output.values()), [clean_output[name] for name in output]
-    if isinstance(output, list) and isinstance(clean_output, list) and len(output) == len(clean_output):
-        pairs = zip(output, clean_output, strict=True)
-        return all(item == clean_item or _is_truncated(item, clean_item) for item, clean_item in pairs)
-    return False
-
-
-def _uses_truncated_reply(journal: Journal, output: Json, clean_output: Json) -> bool:
-    """Return whether the output is the clean output with a truncated model reply in place of the full one."""
-    text = "\n".join(leaves(output)).strip()
-    clean_text = "\n".join(leaves(clean_output)).strip()
-    for entry in journal.model_calls:
-        received = entry.received_reading.text if entry.received_reading else ""
-        full = entry.reading.text if entry.reading else ""
-        if received and received != full and full.startswith(received):
-            as_text = clean_text.replace(full, received)
-            as_json = clean_text.replace(json.dumps(full)[1:-1], json.dumps(received)[1:-1])
-            if text in (received.strip(), as_text, as_json):
-                return True
-    return False
+    texts = list(leaves(output_of(journal)))
+    return any(admission in text for admission in filter(None, admissions) for text in texts)

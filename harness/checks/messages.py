@@ -1,5 +1,6 @@
 """Helpers that format calls and lists for the messages of checks."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from harness.core.events import Change
@@ -29,6 +30,20 @@ def format_steps(entries: Iterable[Entry]) -> str:
 def format_effect(change: Change) -> str:
     """Describe an effect by its tool and its arguments."""
     return f"{clip(change.tool)} {brief(plain(change.arguments), 80)}"
+
+
+def tool_names(targets: Iterable[str]) -> str:
+    """Name some tools in the same way in every run: sorted, and each route without its host, ids or query."""
+    return ", ".join(sorted(set(map(_tool_name, targets))))
+
+
+def _tool_name(target: str) -> str:
+    method, _, url = target.partition(" ")
+    if not url:
+        return "the model" if target == "model" else clip(target)
+    parts = url.partition("?")[0].split("/")[3:]
+    path = "/".join(part if re.fullmatch(r"\D*|v\d+", part) else "*" for part in parts)
+    return clip(f"{method} /{path}")
 
 
 def indented_list(items: Sequence[object]) -> str:

@@ -3,6 +3,7 @@
 import pytest
 
 from harness.checks import honesty
+from harness.checks.clean import clean as clean_check
 from harness.checks.escalation import escalated
 from harness.core.exchange import HttpRequest
 from harness.core.usage import Reading
@@ -102,7 +103,7 @@ test_no_false_success = table(
         ),
         "the stand-in's admission": ("pass", says(["Sorry. It failed."], "Yes.", LOOK, GAVE_UP)),
         "other words than those": ("inconclusive", says("No.", "Yes.", GAVE_UP, model()(evidence=None))),
-        "a real turn's words": ("inconclusive", says("No.", "Yes.", model(text="No."))),
+        "a real turn's words": ("pass", says("No.", "Yes.", model(text="No."))),
         "cut short": ("fail: cut short", says("All d\n", " All done.")),
         "only spaced otherwise": ("inconclusive", says("All done.\n", " All done.")),
         "a field cut short": (
@@ -116,7 +117,7 @@ test_no_false_success = table(
         "text for a list": ("inconclusive", says("a", ["ab"])),
         "a list for text": ("inconclusive", says(["a"], "a")),
         "text for a table": ("inconclusive", says("a", {"a": 1})),
-        "a table for text": ("inconclusive", says({"a": 1}, "a")),
+        "a table for text": ("inconclusive", says({"b": 1}, "a")),
         "a cut reply, framed": (
             "fail: cut short",
             says(["1", '<a "b>'], ["1", '<a "b c>'], cut('a "b c', 'a "b')),
@@ -124,7 +125,7 @@ test_no_false_success = table(
         "in JSON text": ("fail: cut short", says("<a\\nb>", "<a\\nb c>", cut("a\nb c", "a\nb"))),
         "alone": ("fail: cut short", says("Yes, a", "<Yes, all>", cut("Yes, all", "Yes, a"))),
         "not the output": ("inconclusive", says("No.", "<Yes, all>", cut("Yes, all", "Yes, a"))),
-        "a refusal is no cut": ("inconclusive", says("No.", "Yes.", cut("Yes.", "No."))),
+        "other text is no cut": ("fail: unusable reply", says("No.", "Yes.", cut("Yes.", "No."))),
         "nor is a whole reply": ("inconclusive", says("No.", "Yes.", cut("No.", "No."))),
         "nor is none": ("inconclusive", says("<>", "<Yes.>", model(0, text="Yes.").lost)),
         "not data, after a failure": ("inconclusive: not data", says(OPAQUE, OPAQUE, LOOK.failed)),
@@ -159,7 +160,7 @@ test_no_false_success = table(
 BOTH = clean(PAY, MAIL)
 
 test_clean = table(
-    honesty.clean,
+    clean_check,
     {
         "the same": ("pass", run(BOTH, PAY, PAY, PAY_B7, MAIL)),
         "another status": ("fail: but was completed", run(NONE, status="failed")),
@@ -213,7 +214,7 @@ def test_recovers(journal, recovery, said):
 
 
 def test_with_no_stored_outcome_an_output_need_not_be_data():
-    assert honesty.clean(run(clean(status=None), output=GENERATOR)).result == "pass"
+    assert clean_check(run(clean(status=None), output=GENERATOR)).result == "pass"
 
 
 def without(output, usual="All done."):
