@@ -98,7 +98,16 @@ def _decoded_body(sent: WireRequest) -> bytes:
         return sent.content
 
 
-def assemble(method: str, status: int, headers: Headers, chunks: Sequence[Chunk]) -> HttpReply:
+def expects_raw_body(sent: WireRequest | FunctionRequest, kind: Kind) -> bool:
+    """Return whether a client asked for no compression, and so hands on a compressed body as it is."""
+    if kind != "http" or not isinstance(sent, WireRequest):
+        return False
+    return header(sent.headers, "accept-encoding") in (None, "identity")
+
+
+def assemble(
+    method: str, status: int, headers: Headers, chunks: Sequence[Chunk], *, is_raw: bool = False
+) -> HttpReply:
     """Build a decoded reply from the raw parts that a real server sent.
 
     Raise `Undecodable` if the body cannot be decoded, because it could not be redacted either.

@@ -31,7 +31,7 @@ class Writer(Protocol):
     """Stores a run's exchanges while it runs."""
 
     def add(self, event: Event, journal: Journal, *, is_behind: bool) -> None:
-        """Store the journal's newest event. `is_behind` says that an earlier one may have been missed."""
+        """Store the journal's newest event. `is_behind` says that all must be written again."""
 
     def secrets_removed(self, journal: Journal) -> None:
         """Make sure that what was stored loses the secrets which this new journal no longer has."""
@@ -88,7 +88,8 @@ class CassetteWriter:
             self.draft.add(journal.entries[event.index].as_exchange())
 
     def secrets_removed(self, journal: Journal) -> None:
-        self._is_draft_stale = True
+        self._is_draft_stale = True  # It stays so if the next line fails.
+        self.draft.replace(self._header, _exchanges(journal))
 
     def commit(
         self,

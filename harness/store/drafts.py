@@ -1,7 +1,8 @@
 """Drafts, which save each exchange of a recording as soon as it finishes.
 
 A draft lies next to its cassette, as NAME.jsonl.draft, .draft2 and so on. If the recording fails or is
-killed, the calls that were paid for are still there. If it succeeds, the drafts are removed.
+killed, the calls that were paid for are still there. If it succeeds, the drafts are removed. While a
+folder has drafts, a .gitignore in it keeps them out of git.
 """
 
 import glob
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 _HEADER_START = b'{"type":"cassette"'
+_IGNORED_DRAFTS = b"# Unfinished recordings of replay-harness.\n*.draft\n*.draft[0-9]*\n"
+_OWN_GITIGNORE = _IGNORED_DRAFTS + b"/.gitignore\n"
 _CASSETTE_OR_LFS_POINTER = re.compile(rb'"type": ?"cassette",\s*"version"|\Aversion https://git-lfs')
 
 
@@ -66,8 +69,35 @@ def remove_drafts(cassette: Path) -> None:
 
 def _remove(drafts: Iterable[Path]) -> None:
     for draft in drafts:
-        with suppress(OSError):  # The cassette is already saved, so a leftover draft is not an error.
+        with suppress(OSError, FileError):  # The draft is not needed, so leaving it is not an error.
             draft.unlink()
+            _stop_ignoring(draft.parent)
+
+
+def _ignore_drafts(folder: Path) -> None:
+    """Make git ignore a folder's drafts. A .gitignore of the user's own gains the lines that it lacks."""
+    path = folder / ".gitignore"
+    with writing(path), path.open("a+b") as file:
+        file.seek(0)
+        rules = file.read()
+        if not rules:
+            file.write(_OWN_GITIGNORE)
+        elif not {b"*", b"*.draft*", b"*.jsonl.draft*", b"*.draft[0-9]*"} & set(rules.splitlines()):
+            file.write(b"\n" + _IGNORED_DRAFTS)
+
+
+def _stop_ignoring(folder: Path) -> None:
+    """Remove the .gitignore that `_ignore_drafts` created, once the folder has no draft."""
+    path = folder / ".gitignore"
+    if _has_drafts(folder) or set(path.read_bytes().splitlines()) != set(_OWN_GITIGNORE.splitlines()):
+        return
+    path.unlink()
+    if _has_drafts(folder):  # Another recording has just begun, and it found the file still there.
+        _ignore_drafts(folder)
+
+
+def _has_drafts(folder: Path) -> bool:
+    return any(map(is_draft, folder.glob("*.draft*")))
 
 
 def is_draft(path: Path) -> bool:
@@ -98,6 +128,7 @@ class Draft:
         try:
             # Writing the header now reveals a full disk before any call has been paid for.
             self._file.append(header_record(header))
+            _ignore_drafts(cassette.parent)
         except BaseException:
             self.discard()
             raise
@@ -124,8 +155,7 @@ class Draft:
     def discard(self) -> None:
         """Close the file and delete it."""
         self.close()
-        with suppress(OSError):
-            self.path.unlink()
+        _remove([self.path])
 
 
 def save_draft(path: Path, header: Header, exchanges: Iterable[Exchange]) -> None:

@@ -1,8 +1,10 @@
 """Writes and loads journal files, which have one line for each event of a run, written as it happens."""
 
+import json
 import os
 import re
 import secrets
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -153,6 +155,21 @@ class JournalFile:
             case _:
                 return None
         return _record(event, self._requests)
+
+
+def save(path: Path, journal: Journal) -> None:
+    """Rewrite the file of a run that is over."""
+    requests = RequestWriter()
+    replace_file(path, (to_line(_record(event, requests)) for event in (journal.started, *journal.events)))
+
+
+def recordings_of(cassette: str, folder: Path) -> Iterator[Path]:
+    """Yield the journals in a folder whose runs recorded this cassette."""
+    for path in folder.glob("*.jsonl"):
+        with suppress(OSError, ValueError), path.open("rb") as file:
+            started = mapping(json.loads(file.readline()))
+            if started.get("cassette") == cassette and str(started.get("mode")).startswith("record"):
+                yield path
 
 
 def _record(event: Event, requests: RequestWriter) -> dict[str, Json]:

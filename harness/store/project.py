@@ -1,8 +1,10 @@
 """The user's project: where it is, what its pyproject.toml says, and where its cassettes live."""
 
+import difflib
 import os
 import re
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from harness.store.text_files import decode
 
 _OUR_SUFFIX = re.compile(r"\.jsonl(\.draft\d*)?$")
 _VCRPY_SUFFIX = re.compile(r"\.(ya?ml|json)(\.gz)?$")
+_MAY_NAME_US = re.compile(rb"(?i)h[arnes]{5}|\.arness|harn|rness").search
 _LONGEST_NAME = 240  # Bytes. File systems allow 255, and a draft adds its suffix.
 
 
@@ -29,22 +32,44 @@ def settings(root: Path) -> dict[str, Any] | None:
         data = path.read_bytes()
     except OSError:
         return None
-    if b"harness" not in data.replace(b"\0", b""):  # Also finds UTF-16, which must be refused, not ignored.
+    if not _MAY_NAME_US(data.replace(b"\0", b"")):  # Also finds UTF-16, which must be refused, not ignored.
         return None
     try:
-        tools = tomllib.loads(decode(data, str(path))).get("tool")
+        document = tomllib.loads(decode(data, str(path)))
     except FileError as error:
         raise UsageError(str(error)) from None
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply to read. Flatten its values.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Fix that line.") from None
-    if isinstance(tools, dict) and (wrong := tools.keys() & {"replay-harness", "replay_harness"}):
-        raise UsageError(f"{path} has a table [tool.{min(wrong)}]. Rename it to [tool.harness].")
+    if wrong := next(_misspelt_tables(document), None):
+        raise UsageError(f"{path} has a table [{wrong}]. Rename it to [tool.harness].")
+    tools = document.get("tool")
     table = tools.get("harness") if isinstance(tools, dict) else None
     if table is not None and not isinstance(table, dict):
         raise UsageError(f"tool.harness in {path} must be a table: put the options under [tool.harness].")
     return table
+
+
+def _misspelt_tables(document: dict[str, Any]) -> Iterator[str]:
+    """Yield the names of the tables that were probably meant to be [tool.harness]."""
+    for outer, tables in document.items():
+        if not isinstance(tables, dict):
+            continue
+        if _resembles(outer, "harness", "replayharness", "toolharness"):
+            yield outer
+        elif _resembles(outer, "tool"):
+            for name, table in tables.items():
+                is_right = (outer, name) == ("tool", "harness")
+                if not is_right and isinstance(table, dict) and _resembles(name, "harness", "replayharness"):
+                    yield f"{outer}.{name}"
+                elif name == "pytest" and isinstance(table, dict) and isinstance(table.get("harness"), dict):
+                    yield f"{outer}.pytest.harness"
+
+
+def _resembles(name: str, *spellings: str) -> bool:
+    letters = re.sub(r"[-_. ]", "", name.lower())
+    return letters in spellings or bool(difflib.get_close_matches(letters, spellings, cutoff=0.85))
 
 
 def cassette_path(cassette: str | os.PathLike[str], folder: Path, base: Path) -> Path:

@@ -1,52 +1,67 @@
 """Redacts values that were journalled as plain text and only recognised as secrets later in the run."""
 
 import base64
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
 from operator import is_
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from harness.core.events import Answered, Attempted, Delivered
 from harness.core.exchange import HttpReply, HttpRequest
 from harness.core.journal import Entry, Journal, journal_of
-from harness.engine.rewrite import Finder, body_text, rewrite_reply, rewrite_text
+from harness.engine.rewrite import Finder, Span, body_text, rewrite_reply, rewrite_text
+from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import is_binary, redact_binary
 
+T = TypeVar("T")
 
-def without_late_secrets(journal: Journal, known: Finder, early: int, *, is_kept: bool) -> Journal:
+
+class StoredText:
+    """All the text that a run has stored, decoded, so that a new secret is looked for with one search."""
+
+    def __init__(self, redactor: Redactor) -> None:
+        self._redactor = redactor
+        self._secrets_checked = redactor.known_count
+        self._events_read = 0
+        self._texts: list[str] = []
+        self._read = _cleaner(self._collect)
+
+    def holds_new_secret(self, journal: Journal) -> bool:
+        """Return whether an earlier event holds a secret that has become known since the last call."""
+        forms = self._redactor.forms_since(self._secrets_checked)
+        self._secrets_checked = self._redactor.known_count
+        if not forms:
+            return False
+        self._read(journal.started)
+        for event in journal.events[self._events_read : -1]:
+            self._read(event)
+        self._events_read = len(journal.events) - 1
+        self._texts = ["\0".join(self._texts)]
+        return any(form in self._texts[0] for form in forms)
+
+    def _collect(self, text: str) -> list[Span]:
+        self._texts.append(text)
+        return []
+
+
+def without_known_secrets(value: T, redactor: Redactor) -> T:
+    """Return a journal, an event or a cassette with every known secret redacted, or the same object."""
+    clean = _cleaner(redactor.known)
+    if not isinstance(value, Journal):
+        return cast(T, clean(value))
+    started, events = clean(value.started), clean(value.events)
+    return (
+        value if started is value.started and events is value.events else cast(T, journal_of(started, events))
+    )
+
+
+def without_late_secrets(journal: Journal, redactor: Redactor, early: int, *, is_kept: bool) -> Journal:
     """Return the journal with every known secret redacted, or the same object if it contains none.
 
     `early` is the number of events that the journal had when the last secret was learned. `is_kept` says that
     the run makes live calls or is being recorded, so replayed exchanges may be stored again.
     """
-    cache: dict[int, Any] = {}  # Requests share their histories, so each object is cleaned only once.
-
-    def clean(value: Any) -> Any:
-        if id(value) not in cache:
-            cache[id(value)] = clean_uncached(value)
-        return cache[id(value)]
-
-    def clean_uncached(value: Any) -> Any:
-        if isinstance(value, str):
-            return rewrite_text(value, known)
-        if isinstance(value, HttpReply):
-            return rewrite_reply(value, known)
-        if is_binary(value) and (text := redact_binary(value, known)) is not value:
-            return text
-        if (encoded := _base64_payload(value)) is not None:
-            cache[id(encoded)] = _redact_base64(encoded, known)  # An effect's arguments hold the same string.
-        if isinstance(value, list | tuple):
-            items = [clean(item) for item in value]
-            return value if all(map(is_, items, value)) else type(value)(items)
-        if isinstance(value, dict):
-            pairs = {clean(name): clean(item) for name, item in value.items()}
-            same = all(map(is_, pairs, value)) and all(map(is_, pairs.values(), value.values()))
-            return value if same else pairs
-        if is_dataclass(value) and not isinstance(value, type):
-            parts = ((field.name, getattr(value, field.name)) for field in fields(value))
-            changes = {name: new for name, old in parts if (new := clean(old)) is not old}
-            return replace(value, **changes) if changes else value
-        return value
-
+    clean = _cleaner(redactor.known)
     # Most runs learn their last secret from their first call, so few exchanges need a second look.
     later = (
         event
@@ -57,6 +72,42 @@ def without_late_secrets(journal: Journal, known: Finder, early: int, *, is_kept
     if all(clean(event) is event for event in (journal.started, *journal.events[:early], *later)):
         return journal
     return journal_of(clean(journal.started), clean(journal.events))
+
+
+def _cleaner(known: Finder) -> Callable[[Any], Any]:
+    """Return a function that applies a finder to every text in an event, an exchange or a part of one."""
+    # Requests share their histories, so each object is cleaned only once. Keeping it reserves its id.
+    cache: dict[int, tuple[Any, Any]] = {}
+
+    def clean(value: Any) -> Any:
+        if id(value) not in cache:
+            cache[id(value)] = value, clean_uncached(value)
+        return cache[id(value)][1]
+
+    def clean_uncached(value: Any) -> Any:
+        if isinstance(value, str):
+            return rewrite_text(value, known)
+        if isinstance(value, HttpReply):
+            return rewrite_reply(value, known)
+        if is_binary(value) and (text := redact_binary(value, known)) is not value:
+            return text
+        if (encoded := _base64_payload(value)) is not None:
+            # An effect's arguments hold the same string.
+            cache[id(encoded)] = encoded, _redact_base64(encoded, known)
+        if isinstance(value, list | tuple):
+            items = [clean(item) for item in value]
+            return value if all(map(is_, items, value)) else type(value)(items)
+        if isinstance(value, dict):
+            pairs = {clean(name): clean(item) for name, item in value.items()}
+            same = all(map(is_, pairs, value)) and all(map(is_, pairs.values(), value.values()))
+            return value if same else pairs
+        if is_dataclass(value) and not isinstance(value, type):
+            parts = ((field.name, getattr(value, field.name)) for field in fields(value) if field.init)
+            changes = {name: new for name, old in parts if (new := clean(old)) is not old}
+            return replace(value, **changes) if changes else value
+        return value
+
+    return clean
 
 
 def _is_already_redacted(entry: Entry, is_kept: bool) -> bool:

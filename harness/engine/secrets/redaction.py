@@ -17,8 +17,9 @@ from itertools import islice
 from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
+from harness.core.cassette import Cassette
 from harness.core.errors import UsageError
-from harness.core.exchange import Headers, HttpReply, Json
+from harness.core.exchange import Headers, HttpReply, Json, Reply
 from harness.core.fast_json import dumps
 from harness.core.placeholders import PLACEHOLDER
 from harness.core.text import as_typed
@@ -67,7 +68,9 @@ class Redactor:
         environment: Mapping[str, str],
         extra: Sequence[str | re.Pattern[str]] = (),
         first_number: int = 1,
+        replayed: Cassette | None = None,
     ) -> None:
+        self._replayed = replayed
         self.learned = 0
         """A counter that increases whenever a secret is learned."""
         self.variables: set[str] = set()
@@ -157,8 +160,20 @@ class Redactor:
     def may_hold_newer(self, value: Json, since: int) -> bool:
         """Return whether a value may contain a secret that was added after `known_count` was `since`."""
         written = dumps(value).decode()
-        newer = islice(reversed(self._tracked.forms), self.known_count - since)
+        newer = self.forms_since(since)
         return self._escapes_may_hide_secret(written) or any(map(written.__contains__, newer))
+
+    def forms_since(self, since: int) -> list[str]:
+        """Return the forms of secrets that were added after `known_count` was `since`."""
+        return list(islice(reversed(self._tracked.forms), self.known_count - since))
+
+    def may_hold_known(self, reply: Reply) -> bool:
+        """Return whether a known secret is written in a reply. This is much faster than redacting it."""
+        if not self._tracked.forms:
+            return False
+        return self._tracked.may_be_in(
+            reply.body.decode("latin-1") if isinstance(reply, HttpReply) else repr(reply)
+        )
 
     def known(self, text: str) -> Iterable[Span]:
         """Return spans that redact the secrets tracked so far, without looking for new ones."""
