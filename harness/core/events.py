@@ -241,6 +241,17 @@ class Ended:
 
 
 @dataclass(frozen=True, slots=True)
+class Cause:
+    """Why a check failed, in a form that is the same in every scenario that shows the same bug."""
+
+    key: str
+    rests_on: Literal["agent", "stand-in"] = "agent"
+    """`stand-in` if the failure needs a choice that the stand-in made and a real model might not."""
+    assumed_effect: str | None = None
+    """A tool that the failure depends on, and that counts as an effect only because nobody has listed it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Judged:
     """The built-in checks reached a verdict on the run."""
 
@@ -251,9 +262,11 @@ class Judged:
     failed: dict[str, str] = field(default_factory=dict)
     """The message of each failed check, by the name of the check."""
     reason: str = ""
-    """Why the scenario is inconclusive or was not run."""
+    """Why the scenario is inconclusive or was not run. A failed one may be partly undecided too."""
     waived: tuple[tuple[str, str], ...] = ()
     """The check name and the scenario pattern of each waiver that was used."""
+    causes: dict[str, Cause] = field(default_factory=dict)
+    """The root cause of each failed check, by the name of the check."""
 
 
 @dataclass(frozen=True, slots=True)
