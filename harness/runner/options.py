@@ -127,6 +127,20 @@ class _BadItem(ValueError):
         self.item = item
 
 
+def _refuse_joined_names(item: object) -> None:
+    """Refuse "a, b", which would be taken for one name that matches nothing."""
+    if not isinstance(item, str) or not re.fullmatch(r"[\w.:-]+(?: *, *[\w.:-]+)+ *,?", item):
+        return
+    names = re.findall(r"[\w.:-]+", item)
+    # An entry of `redact` may be a secret, so only plain words are repeated.
+    shown = names if all(re.fullmatch(r"[a-z_.-]{1,24}|[A-Z_]{1,32}", name) for name in names) else ["a", "b"]
+    listed = ", ".join(f'"{name}"' for name in shown)
+    raise ValueError(
+        f"commas inside a string do not make a list. Write [{listed}], or repeat the flag. "
+        "In a regex that means the comma itself, write [,]"
+    )
+
+
 def _list_of(parse_item: Parser = lambda item: item) -> Parser:
     """Return a parser for a list, which also accepts a single item."""
 
@@ -134,6 +148,7 @@ def _list_of(parse_item: Parser = lambda item: item) -> Parser:
         parsed = []
         for item in value if isinstance(value, list | tuple | set | frozenset) else (value,):
             try:
+                _refuse_joined_names(item)
                 parsed.append(parse_item(item))
             except ValueError as error:
                 raise _BadItem(error, item) from None
