@@ -147,6 +147,8 @@ class Exchange:
     """The client's or the system's reason why the call did not complete. In a draft, why it is unusable."""
     overlaps: int = 0
     """How many later exchanges began before this one ended."""
+    ended: float | None = None
+    """When the agent had the end of it, in seconds since the start of the run. Format 1 does not say."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -187,6 +187,7 @@ class Entry:
             call.parent,
             answer.detail,
             answer.overlaps,
+            answer.at if self.delivery is None else self.delivery.at,
         )
 
 

@@ -167,9 +167,10 @@ def exchange_record(exchange: Exchange, requests: RequestWriter) -> dict[str, Js
         reply=write_reply(exchange.reply),
         ending=None if exchange.ending == "complete" else exchange.ending,
         detail=exchange.detail,
-        started=round(exchange.started, 3),
+        started=round(exchange.started, 6),
         duration=round(exchange.duration, 3),
         overlaps=exchange.overlaps or None,
+        ended=None if exchange.ended is None else round(exchange.ended, 6),
     )
 
 
@@ -246,4 +247,5 @@ def _read_exchange(record: HttpRecord | FunctionRecord | McpRecord, requests: Re
         record.parent,
         record.detail,
         record.overlaps,
+        record.ended,
     )

@@ -240,6 +240,8 @@ class ExchangeRecord(Record):
     duration: Seconds = 0
     overlaps: Count = 0
     """How many of the later exchanges began before this one had ended."""
+    ended: Seconds | None = None
+    """When the agent had the end of it. Calls that overlapped finish in this order in a replay."""
     applied: tuple[Annotated[int, Field(ge=-1, strict=True)], ...] = ()
     """In a branch: the trunk's effects that had been applied by then. -1 is any other effect."""
 
