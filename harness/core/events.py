@@ -197,6 +197,14 @@ class CleanEffect:
 
 
 @dataclass(frozen=True, slots=True)
+class CleanResult:
+    """What a tool call gave in the clean run, without the nested data and long texts of its result."""
+
+    recorded: int
+    value: Json
+
+
+@dataclass(frozen=True, slots=True)
 class Baseline:
     """The clean run, for the checks to compare with. Its volatile values are replaced with this run's."""
 
@@ -208,6 +216,10 @@ class Baseline:
     """The tools whose results reach the model empty even in the clean run. Set only if a call failed."""
     exchanges: int = 0
     """The length of the trunk. Indexes from this number on belong to branches."""
+    withheld: tuple[CleanResult, ...] = ()
+    """The results that faults kept from the agent in this run."""
+    hosted_reads: tuple[str, ...] = ()
+    """The tools that the provider runs by itself, and that the user has listed under `reads`."""
 
 
 @dataclass(frozen=True, slots=True)

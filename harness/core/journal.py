@@ -3,6 +3,8 @@
 The journal is the only evidence that checks and reports read.
 """
 
+import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -30,6 +32,9 @@ from harness.core.mcp import asks_for_input, is_error
 from harness.core.plain import plain
 from harness.core.tools import target_of
 from harness.core.usage import Reading, counted_elsewhere
+
+_FAILURE_FIELD = re.compile(rb'"(?:ok|success)"\s*:\s*false|"errors"')
+_MAX_ERROR_BYTES = 4096
 
 
 @dataclass(slots=True)
@@ -197,8 +202,24 @@ def took_effect(reply: Reply | None, ending: Ending) -> bool:
         return ending != "unreachable"
     if isinstance(reply, HttpReply):
         # 307 and 308 ask the client to repeat the call at another URL.
-        return reply.status < 400 and reply.status not in (307, 308)
+        return reply.status < 400 and reply.status not in (307, 308) and not _body_reports_failure(reply)
     return reply.error is None and not is_error(reply) and not asks_for_input(reply)
+
+
+def _body_reports_failure(reply: HttpReply) -> bool:
+    """Return whether a body says that its call failed: {"ok": false}, or GraphQL's errors without data."""
+    if len(reply.chunks) != 1 or len(reply.body) > _MAX_ERROR_BYTES or not _FAILURE_FIELD.search(reply.body):
+        return False
+    try:
+        body = json.loads(reply.body)
+    except (ValueError, RecursionError):
+        return False
+    if not isinstance(body, dict):
+        return False
+    is_graphql_error = body.keys() <= {"errors", "data", "extensions"} and bool(body.get("errors"))
+    return (
+        body.get("ok") is False or body.get("success") is False or (is_graphql_error and not body.get("data"))
+    )
 
 
 def total(costs: Iterable[Decimal | None]) -> Decimal | None:
