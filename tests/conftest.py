@@ -21,6 +21,13 @@ def _journals_outside_the_checkout(tmp_path, monkeypatch):
     monkeypatch.setattr(harness.runner.replay, "find_root", root)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _key_outside_the_home_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("user-state")))
+        yield
+
+
 @pytest.fixture
 def serve():
     """Starts loopback servers that last as long as the test."""

@@ -49,9 +49,13 @@ def undo_line(undo: Undo, dry_run: bool) -> str:
     title, how = inert(undo.history.title), change_verb(undo.current, undo.target)
     if undo.skip_reason:
         return f"left alone {title}: {inert(undo.skip_reason)}"
-    if dry_run:
-        return f"would {_PLANNED[how]} {title}"
-    return f"{_DONE[how]} {title}"
+    line = f"would {_PLANNED[how]} {title}" if dry_run else f"{_DONE[how]} {title}"
+    if undo.move_back_to:
+        moved = "and move" if dry_run else "and moved"
+        line += f", {moved} what the run had put there back to {inert(undo.move_back_to)}"
+    if undo.columns_left:
+        line += f", except for what somebody else wrote in {inert(', '.join(undo.columns_left))}"
+    return line
 
 
 def _step_cell(row: dict[str, Json]) -> str:

@@ -25,10 +25,9 @@ from harness.runner.options import Options
 from harness.state import snapshots
 from harness.state.copies import digest_of
 from harness.state.snapshots import ChangeRecord, Snapshot
-from harness.state.source import Item, Source
+from harness.state.source import Evidence, Item, Source
 from harness.state.tracker import Activity, ChangeTracker
 from harness.state.watches import WatchPaths, make_sources
-from harness.state.write_log import LoggedWrite
 from harness.taps.inside.scope import OUTSIDE, entered
 
 _MAX_INTENT_LENGTH = 500
@@ -166,8 +165,8 @@ class StateWatcher:
                 # Fail the run. Otherwise the changes that could not be seen would pass every check.
                 self._pipeline.problem("storage", str(error))
 
-    def _activity_for(self, write: LoggedWrite | None) -> Activity:
-        """Return the step and the intent behind a change. `write` is its entry in the write log, if any."""
+    def _activity_for(self, write: Evidence | None) -> Activity:
+        """Return the step and the intent behind a change. `write` is what the write log says about it."""
         entries = self._pipeline.journal.entries
         step = write.step if write else None
         innermost_calls = self._open_calls - {entries[index].parent for index in self._open_calls}

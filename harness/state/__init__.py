@@ -8,8 +8,10 @@ to time, and appends each change to the snapshot file together with who made it.
     source        the base class, implemented in folders, commands and databases
     sql           the differences between SQLite, PostgreSQL and other databases
     copies        stores file contents by their hash
+    encryption    encrypts the copies and the snapshot's lines
     snapshots     the snapshot file
     write_log     reads the writes that the run's own code has announced
+    file_writes   decides whether those writes account for a change to a file, as row_writes does for a row
     tracker       scans during a run, and attributes each change
     histories     collects the changes to each item after a run
     revert        the entry point of revert, which uses revert_plan, revert_files, revert_rows and backup

@@ -1,5 +1,9 @@
-"""Stores copies of watched contents. Each distinct content is stored once, under its SHA-256."""
+"""Stores copies of watched contents. Each distinct content is stored once, under its SHA-256.
 
+A copy is encrypted, and its file's name ends with the id of the key. Format 1 stored copies as they were.
+"""
+
+import functools
 import hashlib
 import json
 import os
@@ -12,6 +16,7 @@ from typing import IO
 
 from harness.core.errors import FileError
 from harness.core.exchange import Json
+from harness.state.encryption import Key, users_key
 from harness.store.lines import display_path, writing
 
 _CHUNK_SIZE = 1 << 20
@@ -38,6 +43,11 @@ class Copies:
         self._contents = os.path.join(folder, "contents")
         self._release: Callable[[], object] | None = None
 
+    @functools.cached_property
+    def key(self) -> Key:
+        """The key that new copies are encrypted with."""
+        return users_key()
+
     def prepare(self) -> None:
         """Create the folder, and stop other processes from removing any copy until `release`.
 
@@ -45,7 +55,7 @@ class Copies:
         """
         with writing(self.folder):
             self.folder.parent.mkdir(parents=True, exist_ok=True)
-            self.folder.mkdir(mode=0o700, exist_ok=True)  # Private, because the copies are not redacted.
+            self.folder.mkdir(mode=0o700, exist_ok=True)
             os.makedirs(self._contents, exist_ok=True)
             if self._release is None and (lock := _lock(self.folder, exclusive=False)) is not None:
                 self._release = weakref.finalize(self, os.close, lock)
@@ -69,24 +79,27 @@ class Copies:
     def keep_only(self, digests: Container[str]) -> None:
         """Remove every copy whose digest is not in `digests`."""
         for name in os.listdir(self._contents):
-            if name not in digests:
+            if name.partition(".")[0] not in digests:
                 os.unlink(os.path.join(self._contents, name))
 
     def has(self, digest: str) -> bool:
         """Return whether there is a copy with this digest."""
-        return os.path.exists(os.path.join(self._contents, digest))
+        return os.path.exists(self._path(digest)) or os.path.exists(os.path.join(self._contents, digest))
 
     def add(self, data: Iterable[bytes]) -> str:
         """Store some chunks of data as one copy, and return its digest."""
         temporary = os.path.join(self._contents, f"new-{secrets.token_hex(8)}")
         digest = hashlib.sha256()
+
+        def hashed(chunk: bytes) -> bytes:
+            digest.update(chunk)
+            return chunk
+
         with writing(self.folder):
             try:
                 with open(temporary, "xb") as file:
-                    for chunk in data:
-                        digest.update(chunk)
-                        file.write(chunk)
-                os.replace(temporary, os.path.join(self._contents, digest.hexdigest()))
+                    file.writelines(self.key.encrypt(map(hashed, data)))
+                os.replace(temporary, self._path(digest.hexdigest()))
             except BaseException:
                 Path(temporary).unlink(missing_ok=True)
                 raise
@@ -95,17 +108,18 @@ class Copies:
     def add_small(self, data: bytes) -> str:
         """Store data that fits in memory. Finding an existing copy is faster than writing it again."""
         digest = digest_of([data])
-        with suppress(OSError), open(os.path.join(self._contents, digest), "rb") as file:
-            if file.read() == data:
+        with suppress(OSError), open(self._path(digest), "rb") as file:
+            if b"".join(self.key.decrypt([file.read()])) == data:
                 return digest
         return self.add([data])
 
     def read(self, digest: str) -> Iterator[bytes]:
         """Yield a copy in chunks. If it does not match its digest, raise a FileError after the last chunk."""
-        path, actual = Path(self._contents, digest), hashlib.sha256()
+        plain, actual = Path(self._contents, digest), hashlib.sha256()
+        path = plain if plain.exists() else Path(self._path(digest))
         try:
             with path.open("rb") as file:
-                for chunk in read_chunks(file):
+                for chunk in read_chunks(file) if path is plain else self.key.decrypt(read_chunks(file)):
                     actual.update(chunk)
                     yield chunk
         except OSError as error:
@@ -126,6 +140,9 @@ class Copies:
         with writing(self.folder):
             os.utime(self.folder)
             return os.stat(self.folder).st_ctime_ns
+
+    def _path(self, digest: str) -> str:
+        return os.path.join(self._contents, f"{digest}.{self.key.id}")
 
 
 def _lock(folder: Path, *, exclusive: bool) -> int | None:

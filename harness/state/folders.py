@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 from harness.core.errors import FileError
@@ -18,7 +19,7 @@ from harness.state.copies import Copies, digest_of, read_chunks
 from harness.state.source import Item, Items, Source, Unreadable
 from harness.store.lines import replace_file
 from harness.taps.inside.clock import real
-from harness.taps.inside.write_hooks import signature
+from harness.taps.inside.write_hooks.files import signature
 from harness.taps.platforms import need_posix
 
 _ALWAYS_EXCLUDED = (".harness", ".harness-revert-*", ".git", "__pycache__", ".pytest_cache")
@@ -54,7 +55,7 @@ class FolderSource(Source):
         self.label, self.path, self.copies = label, path, copies
         self.exclude, self.max_copy, self.skip = list(exclude), max_copy, list(skip)
         self.signatures: dict[str, list[int]] = {}
-        """The signature (size, inode and times) of each file at the last scan."""
+        """The signature (inode, and for a file its size and times) of each item at the last scan."""
         self._excluded = re.compile("|".join(map(fnmatch.translate, (*_ALWAYS_EXCLUDED, *exclude)))).match
         self._index_path = copies.folder / "index" / f"{digest_of([os.fsencode(path)])}.json"
         self._index: dict[str, list[Json]] | None = None
@@ -81,10 +82,14 @@ class FolderSource(Source):
         prefix = self.path.rstrip(os.sep) + os.sep
         return path.removeprefix(prefix) if path.startswith(prefix) else None
 
+    def is_excluded(self, name: str) -> bool:
+        """Return whether a path within the folder is left out, itself or with a folder above it."""
+        return any(self._leaves_out(str(path)) for path in (Path(name), *Path(name).parents[:-1]))
+
     def read(self, *, can_wait: bool = True) -> Items:
         statuses = dict(self._walk())
         files = {name: status for name, status in statuses.items() if stat.S_ISREG(status.st_mode)}
-        self.signatures = {name: signature(status) for name, status in files.items()}
+        self.signatures = {name: signature(status) for name, status in statuses.items()}
         digests = self._digests(files, can_wait)
         items = {
             name: make_item(status, self.path_of(name), digests.get(name))
@@ -110,7 +115,7 @@ class FolderSource(Source):
         return f"{old} -> {new}" if old and new else old or new
 
     def _walk(self) -> Iterator[tuple[str, os.stat_result]]:
-        pending, skip = ["."], set(self.skip)
+        pending = ["."]
         while pending:
             name = pending.pop()
             path = self.path_of(name)
@@ -127,12 +132,13 @@ class FolderSource(Source):
             yield name, status
             for entry in entries:
                 child = entry if name == "." else f"{name}/{entry}"
-                if not (
-                    self._excluded(entry)
-                    or self._excluded(child)
-                    or _DRAFT_SUFFIX.sub("", f"{path}/{entry}") in skip
-                ):
+                if not self._leaves_out(child):
                     pending.append(child)
+
+    def _leaves_out(self, name: str) -> bool:
+        if self._excluded(name) or self._excluded(name.rpartition("/")[2]):
+            return True
+        return _DRAFT_SUFFIX.sub("", f"{self.path}/{name}") in self.skip
 
     def _digests(self, files: dict[str, os.stat_result], can_wait: bool) -> dict[str, str | None]:
         """Return the digest of each file, reading only those that the index does not cover."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from harness.core.watch import By
 from harness.state.snapshots import ChangeRecord, RevertRecord, Snapshot
 from harness.state.source import Item, Items, Source, differences
 from harness.state.write_log import WriteLog
@@ -35,8 +34,25 @@ class History:
 
     @property
     def changed_only_after_run(self) -> bool:
-        """Whether every change to the item was made after the run had ended."""
-        return all(change.by == "later" for change in self.changes)
+        """Whether all that differs from the snapshot was changed after the run had ended."""
+        changes = self.changes
+        if self.initial and self.current and self.is_one_row:
+            columns = changed_columns(self.initial, self.current)
+            changes = [change for change in changes if columns & changed_columns(change.before, change.after)]
+        return all(change.by == "later" for change in changes)
+
+    @property
+    def is_one_row(self) -> bool:
+        """Whether the item is a row that has been there, with the same columns, all along."""
+        states = [self.initial, *(change.after for change in self.changes)]
+        shapes = {tuple(state["row"]) if state and state["kind"] == "row" else None for state in states}
+        return len(shapes) == 1 and None not in shapes
+
+
+def changed_columns(before: Item | None, after: Item | None) -> set[str]:
+    """Return the columns that differ between two states of a row."""
+    old, new = (before or {}).get("row", {}), (after or {}).get("row", {})
+    return {column for column in old if old[column] != new.get(column)}
 
 
 def histories(snapshot: Snapshot) -> list[History]:
@@ -65,21 +81,19 @@ def _source_histories(snapshot: Snapshot, watch: int) -> list[History]:
         elif isinstance(record, RevertRecord) and record.watch == watch:
             history_for(record.name).revert = record.type
 
-    current = source.read()
-    # A run that was killed made no final scan, so its write log is the only evidence of its last changes.
-    logged = WriteLog(snapshot.write_log_path, source).new_writes(last_recorded)
+    log = WriteLog(snapshot.write_log_path, source)
+    current = log.scan(last_recorded)
     has_ended = snapshot.has_ended
     for name, before, after in differences(last_recorded, current):
-        by: By
-        if has_ended:
-            by = "later"
-        elif name in logged:
-            by = "likely"
-        else:
-            by = "unknown"
+        change = ChangeRecord(watch=watch, name=name, before=before, after=after, by="later")
+        if not has_ended:
+            # A run that was killed made no final scan, so the log only shows which items it has ever written.
+            evidence = log.evidence(name, before, after)
+            change.by = "likely" if evidence else "unknown"
+            change.moved_from = evidence.moved_from if evidence else None
         history = history_for(name)
         history.has_new_change = True
-        history.changes.append(ChangeRecord(watch=watch, name=name, before=before, after=after, by=by))
+        history.changes.append(change)
 
     for name, history in by_name.items():
         history.current = current.get(name)

@@ -1,4 +1,4 @@
-"""Removes the snapshots of old runs and the copies that only they use, since copies are not redacted."""
+"""Removes the snapshots of old runs and the copies that only they use."""
 
 import os
 import re

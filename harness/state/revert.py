@@ -64,12 +64,20 @@ def _plan(snapshot: Snapshot, scope: RevertScope) -> list[list[Undo]]:
         # A command's output only reflects other state, so it is verified and never written.
         if history.source.kind != "command" and (undo := plan_undo(history, scope)):
             plans[history.watch].append(undo)
+    for undo in (undo for plan in plans for undo in plan):
+        if undo.move_back_to and _is_watched(undo.move_back_to, snapshot):
+            undo.move_back_to = None  # It has an undo of its own there.
     for source, initial, plan in zip(snapshot.sources, snapshot.initial_items, plans, strict=True):
         if isinstance(source, FolderSource):
             check_files(source, plan)
         else:
             check_rows(plan, initial)
     return plans
+
+
+def _is_watched(path: str, snapshot: Snapshot) -> bool:
+    folders = (source for source in snapshot.sources if isinstance(source, FolderSource))
+    return any((name := folder.name_of(path)) and not folder.is_excluded(name) for folder in folders)
 
 
 @contextmanager

@@ -4,7 +4,9 @@ Every path is opened one folder at a time, so that no symbolic link is ever foll
 built under a temporary name and then renamed into place.
 """
 
+import filecmp
 import os
+import shutil
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,7 +19,7 @@ from harness.state.folders import READ_FLAGS, FolderSource, make_item
 from harness.state.revert_plan import CHANGED_DURING_REVERT, CannotRevert, Undo, is_folder
 from harness.state.source import Item
 from harness.state.watches import SIDE_FILES
-from harness.taps.inside.write_hooks import signature
+from harness.taps.inside.write_hooks.files import signature
 
 
 def check_files(source: FolderSource, undos: Sequence[Undo]) -> None:
@@ -54,6 +56,7 @@ def revert_files(source: FolderSource, undos: Sequence[Undo], backup: Backup) ->
     children_first = parents_first[::-1]
     # Folders are made writable first and get their real modes last, in case those modes forbid writing.
     stages: list[tuple[Callable[[_Entry, Undo], None], list[Undo]]] = [
+        (_copy_back, [undo for undo in parents_first if undo.move_back_to]),
         (_make_writable, [undo for undo in parents_first if _stays_a_folder(undo)]),
         (_remove, [undo for undo in children_first if _must_be_removed(undo)]),
         (_restore, [undo for undo in parents_first if undo.target and not _stays_a_folder(undo)]),
@@ -105,12 +108,25 @@ def _reason_to_skip(source: FolderSource, undo: Undo) -> str | None:
         except FileError:
             return "its copy is damaged"
     path = source.path_of(name)
+    if undo.move_back_to and not _is_free_for(undo.move_back_to, path):
+        return f"the run moved it here from {undo.move_back_to}, and something else is there now"
     is_side_file = any(
         path.endswith(suffix) and os.path.isfile(path.removesuffix(suffix)) for suffix in SIDE_FILES
     )
     if is_side_file or any(os.path.lexists(path + suffix) for suffix in SIDE_FILES):
         return 'it belongs to a SQLite database that is in use (watch it as "sqlite:PATH" instead)'
     return None
+
+
+def _is_free_for(origin: str, path: str) -> bool:
+    """Return whether nothing is at `origin`, or only the copy that an interrupted revert has put there."""
+    if not os.path.lexists(origin):
+        return True
+    if os.path.islink(origin) or os.path.islink(path):
+        return os.path.islink(origin) and os.path.islink(path) and os.readlink(origin) == os.readlink(path)
+    if os.path.isdir(path):
+        return os.path.isdir(origin)
+    return os.path.isfile(origin) and filecmp.cmp(origin, path, shallow=False)
 
 
 def _reason_folder_must_stay(source: FolderSource, name: str, by_name: dict[str, Undo]) -> str | None:
@@ -192,6 +208,27 @@ def _open_entry(source: FolderSource, undo: Undo, backup: Backup) -> Iterator[_E
             entry.remove_temporary()
     finally:
         os.close(dir_fd)
+
+
+def _copy_back(entry: _Entry, undo: Undo) -> None:
+    """Put an item back where the run moved it from. A later stage removes it from the watched folder."""
+    path, origin = entry.source.path_of(undo.history.name), undo.move_back_to
+    assert origin is not None
+    if not _is_free_for(origin, path):
+        raise CannotRevert(CHANGED_DURING_REVERT)
+    if os.path.lexists(origin):
+        return
+    os.makedirs(os.path.dirname(origin), exist_ok=True)
+    status = os.lstat(path)
+    if stat.S_ISDIR(status.st_mode):
+        os.mkdir(origin, stat.S_IMODE(status.st_mode) | 0o700)
+    else:
+        temporary = Path(origin).with_name(entry.temporary_name)
+        temporary.unlink(missing_ok=True)
+        shutil.copy2(path, temporary, follow_symlinks=False)
+        temporary.rename(origin)
+    with suppress(PermissionError):
+        os.lchown(origin, status.st_uid, status.st_gid)
 
 
 def _make_writable(entry: _Entry, undo: Undo) -> None:

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from harness.state.histories import History
+from harness.state.histories import History, changed_columns
 from harness.state.snapshots import ChangeRecord
 from harness.state.source import Item
 
 CHANGED_DURING_REVERT = "it changed while revert was running"
 _CHANGED_AGAIN = "the run changed it, but it has changed again since"
+_TWO_WRITERS = (
+    "the run wrote to it, but so did somebody else or code that the harness cannot see, and the two changes "
+    "cannot be separated (--also NAME reverts both)"
+)
 _NOT_IN_SCOPE = {
     "later": "it changed after the run had ended",
-    "likely": "it changed during a live tool call or an intent block, but the writer was not seen "
-    "(--likely reverts it)",
+    "likely": "it changed while the run was acting, but the writer was not seen (--likely reverts it)",
     "unknown": "nothing shows that the run changed it (--also NAME reverts it)",
 }
 
@@ -49,6 +52,10 @@ class Undo:
     skip_reason: str | None = None
     """Why the item is left as it is, or None if it is to be reverted."""
     done: bool = False
+    move_back_to: str | None = None
+    """The unwatched path from which the run moved the item here."""
+    columns_left: Sequence[str] = ()
+    """The changed columns of a row that stay as they are, because the run was not their only writer."""
 
     @property
     def current(self) -> Item | None:
@@ -60,6 +67,8 @@ def plan_undo(history: History, scope: RevertScope) -> Undo | None:
     """Decide what to do with one item. Return None if it already matches the snapshot."""
     if history.matches_snapshot:
         return None
+    if history.is_one_row and history.revert != "reverted" and (undo := _undo_columns(history, scope)):
+        return undo
     changes = list(history.changes)
     if history.revert and history.has_new_change:
         changes = _without_earlier_revert(history, changes, scope)
@@ -67,14 +76,40 @@ def plan_undo(history: History, scope: RevertScope) -> Undo | None:
     if not undoable:
         if any(scope.covers(change, history.title) for change in changes):
             return Undo(history, skip_reason=_CHANGED_AGAIN)
-        return Undo(history, skip_reason=_NOT_IN_SCOPE[changes[-1].by])
+        last = changes[-1]
+        return Undo(history, skip_reason=_TWO_WRITERS if last.has_other_writer else _NOT_IN_SCOPE[last.by])
     target = undoable[0].before
     if history.current == target:
         reason = "the run's change is already undone, but something else had changed it before the run did"
         return Undo(history, skip_reason=reason)
     if history.revert == "reverted" and not (history.has_new_change and undoable[-1].by == "unknown"):
         return Undo(history, skip_reason="it has changed again since it was reverted")
-    return Undo(history, target)
+    return Undo(history, target, move_back_to=_moved_from(undoable))
+
+
+def _undo_columns(history: History, scope: RevertScope) -> Undo | None:
+    """Plan to restore each column of a row by itself. Return None if no column can be restored."""
+    initial, current = history.initial, history.current
+    assert initial is not None and current is not None
+    row = dict(current["row"])
+    for column in changed_columns(initial, current):
+        changes = [
+            change for change in history.changes if column in changed_columns(change.before, change.after)
+        ]
+        if undoable := _undoable_changes(changes, history, scope):
+            assert undoable[0].before is not None
+            row[column] = undoable[0].before["row"][column]
+    target = {**current, "row": row}
+    left = sorted(changed_columns(initial, target))
+    return None if target == current else Undo(history, target, columns_left=left)
+
+
+def _moved_from(changes: Sequence[ChangeRecord]) -> str | None:
+    """Return where the item that these changes end with came from, if the run moved it here."""
+    origin = None
+    for change in changes:
+        origin = change.after and (change.moved_from or origin)
+    return origin or None
 
 
 def _undoable_changes(

@@ -1,9 +1,11 @@
-"""Writes and loads snapshot files, in format 1.
+"""Writes and loads snapshot files, in format 2.
 
 The header describes each source and its items at the start. Each later line records a change, the end of
-the run, or the progress of a revert.
+the run, or the progress of a revert. Lines that name an item are encrypted, as the copies are.
 """
 
+import base64
+import json
 import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -13,6 +15,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from harness.core.errors import FileError, UsageError
+from harness.core.exchange import Json
 from harness.core.text import clip, listed
 from harness.core.watch import By
 from harness.state.commands import CommandSource
@@ -45,10 +48,12 @@ class HeaderRecord(_Strict):
     """The first line of a snapshot file."""
 
     type: Literal["snapshot"] = "snapshot"
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     taken_at: datetime
     pid: int | None = None
     """The process that watches the run, or None if the snapshot was taken outside a run."""
+    key: str | None = None
+    """The id of the key that the snapshot is encrypted with. It is None in one that began as format 1."""
     watches: list[WatchRecord]
 
 
@@ -65,6 +70,10 @@ class ChangeRecord(_Strict):
     during: bool = False
     intent: str | None = None
     intent_from: Literal["agent", "model"] | None = None
+    has_other_writer: bool = False
+    """Whether the run wrote the item, but its writes do not account for all of the change."""
+    moved_from: str | None = None
+    """Where a file was before the run moved it here."""
 
 
 class EndedRecord(_Strict):
@@ -79,6 +88,15 @@ class RevertRecord(_Strict):
     type: Literal["reverting", "reverted"]
     watch: int
     name: str
+
+
+class EncryptedRecord(_Strict):
+    """Holds one of the other records."""
+
+    type: Literal["encrypted"] = "encrypted"
+    copies: list[str]
+    """The digests of the copies that the record refers to, so that they are kept."""
+    data: str
 
 
 Record = ChangeRecord | EndedRecord | RevertRecord
@@ -121,7 +139,13 @@ class Snapshot:
     def add(self, record: Record) -> None:
         """Append a record to the file."""
         self.records.append(record)
-        self._file.append(record.model_dump())
+        line = record.model_dump()
+        if self.header.key is not None and not isinstance(record, EndedRecord):
+            items = filter(None, (line.get("before"), line.get("after")))
+            data = b"".join(self.copies.key.encrypt([json.dumps(line).encode()]))
+            digests = [item["sha256"] for item in items if "sha256" in item]
+            line = EncryptedRecord(copies=digests, data=base64.b64encode(data).decode()).model_dump()
+        self._file.append(line)
 
     def close(self) -> None:
         """Close the file. A later `add` opens it again."""
@@ -147,7 +171,9 @@ def take(copies: Copies, sources: Sequence[Source], run_id: str | None = None) -
         )
         for source, items in zip(sources, initial_items, strict=True)
     ]
-    header = HeaderRecord(taken_at=now, pid=os.getpid() if run_id else None, watches=watches)
+    header = HeaderRecord(
+        taken_at=now, pid=os.getpid() if run_id else None, key=copies.key.id, watches=watches
+    )
     name = run_id or new_id(now)
     snapshot = Snapshot(copies.folder / f"{name}.jsonl", header, sources, initial_items)
     snapshot._file.append({**header.model_dump(), "taken_at": now.isoformat()})
@@ -189,15 +215,27 @@ def _load(path: Path) -> Snapshot:
             sources = [source_from_spec(watch.kind, watch.spec, copies) for watch in header.watches]
         except (TypeError, LookupError, AttributeError):
             raise ValueError("a watch is not described in full") from None
+    if header.key is not None and header.key != copies.key.id:
+        raise FileError(
+            f"{display_path(path)} is encrypted with another key than {copies.key.path}. "
+            "Run this as the user who took the snapshot, on that machine and with the same XDG_STATE_HOME."
+        )
     snapshot = Snapshot(path, header, sources, [copies.read_json(watch.things) for watch in header.watches])
     adapter: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="type")])
     for number, line in lines:
         with validating_line(path, number):
-            record = adapter.validate_python(line)
+            record = adapter.validate_python(_decrypted(line, copies))
             if getattr(record, "watch", 0) >= len(sources):
                 raise ValueError("it refers to a watch that the header does not have")
             snapshot.records.append(record)
     return snapshot
+
+
+def _decrypted(line: Json, copies: Copies) -> Json:
+    if not isinstance(line, dict) or line.get("type") != "encrypted":
+        return line
+    data = base64.b64decode(EncryptedRecord.model_validate(line).data)
+    return json.loads(b"".join(copies.key.decrypt([data])))
 
 
 def find(folder: Path, name: str | None) -> Path:

@@ -1,10 +1,12 @@
 """The base class of everything that can be watched: folders, commands and databases."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
 from harness.core.errors import FileError
 from harness.core.exchange import Json
+from harness.core.watch import By
 
 Item: TypeAlias = dict[str, Json]
 """The state of one file, table, row or line of output. Its `kind` key says which."""
@@ -14,6 +16,19 @@ Items: TypeAlias = dict[str, Item]
 
 class Unreadable(FileError):
     """A watched source cannot be read. The cause may be temporary, such as a lock."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the write log says about a change to an item that the run's own code has written."""
+
+    by: By
+    step: int | None
+    intent: int | None
+    moved_from: str | None = None
+    """Where a file was before the run moved it here."""
+    own_part: Item | None = None
+    """For a row that somebody else wrote too, the earlier row with only the run's columns changed."""
 
 
 class Source:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.taps.inside.write_hooks import quoted, sqlite_tables
+from harness.taps.inside.write_hooks.rows import quoted, sqlite_tables
 
 _PLACEHOLDERS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric": ":{}", "named": ":p{}"}
 _POSTGRES_COLUMNS = """
@@ -113,7 +113,7 @@ class Sqlite(Sql):
         self.run("BEGIN IMMEDIATE" if write else "BEGIN")
 
     def tables(self, keys_by_table: Mapping[str, Sequence[str]]) -> list[Table]:
-        return [Table(name, quoted(name), *shape) for name, shape in sqlite_tables(self.connection).items()]
+        return [Table(name, quoted(name), *shape) for name, shape in sqlite_tables(self.run).items()]
 
     def quote(self, column: str) -> str:
         return quoted(column)

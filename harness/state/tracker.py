@@ -10,8 +10,8 @@ from harness.core.watch import By
 from harness.state.databases import DatabaseSource
 from harness.state.folders import FolderSource
 from harness.state.snapshots import ChangeRecord, EndedRecord, Snapshot
-from harness.state.source import differences
-from harness.state.write_log import LoggedWrite, WriteLog
+from harness.state.source import Evidence, differences
+from harness.state.write_log import WriteLog
 from harness.store.lines import writing
 
 
@@ -28,8 +28,8 @@ class Activity:
     intent_from: Literal["agent", "model"] | None = None
 
 
-ActivityLookup: TypeAlias = Callable[[LoggedWrite | None], Activity]
-"""Returns the activity behind a change, given the change's entry in the write log if it has one."""
+ActivityLookup: TypeAlias = Callable[[Evidence | None], Activity]
+"""Returns the activity behind a change, given what the write log says about it."""
 
 
 class ChangeTracker:
@@ -87,32 +87,31 @@ class ChangeTracker:
         return changes, failure
 
     def _scan_source(self, watch: int, activity_for: ActivityLookup, *, can_wait: bool) -> list[ChangeRecord]:
-        old = self._items[watch]
-        new = self.snapshot.sources[watch].read(can_wait=can_wait)
-        writes = self._write_logs[watch].new_writes(old)
+        old, log = self._items[watch], self._write_logs[watch]
+        new = log.scan(old, can_wait=can_wait)
         changes = []
         for name, before, after in differences(old, new):
-            write = writes.get(name)
-            activity = activity_for(write)
-            changes.append(
-                ChangeRecord(
-                    watch=watch,
-                    name=name,
-                    before=before,
-                    after=after,
-                    by=_attribute(write, activity.acting and watch not in self._missed_idle_scan),
-                    step=activity.step,
-                    during=activity.during,
-                    intent=activity.intent,
-                    intent_from=activity.intent_from,
-                )
+            evidence = log.evidence(name, before, after)
+            activity = activity_for(evidence)
+            by: By = "likely" if activity.acting and watch not in self._missed_idle_scan else "unknown"
+            change = ChangeRecord(
+                watch=watch,
+                name=name,
+                before=before,
+                after=after,
+                by=evidence.by if evidence else by,
+                step=activity.step,
+                during=activity.during,
+                intent=activity.intent,
+                intent_from=activity.intent_from,
+                has_other_writer=evidence is not None and evidence.by == "unknown",
+                moved_from=evidence.moved_from if evidence else None,
             )
+            if evidence is not None and evidence.own_part is not None:
+                own = {"after": evidence.own_part, "by": "run", "has_other_writer": False}
+                changes.append(change.model_copy(update=own))
+                change = change.model_copy(update={"before": evidence.own_part})
+            changes.append(change)
         self._items[watch] = new
         self._missed_idle_scan.discard(watch)
         return changes
-
-
-def _attribute(write: LoggedWrite | None, acting: bool) -> By:
-    if write is not None:
-        return "unknown" if write.has_other_writer else "run"
-    return "likely" if acting else "unknown"

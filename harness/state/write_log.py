@@ -1,28 +1,16 @@
-"""Reads the write log, in which hooks inside the agent note each file or row that it is about to write."""
+"""Reads the write log, in which hooks inside the agent note what it writes, and checks changes against it."""
 
 import json
-from collections.abc import Iterable
+import os
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from harness.core.exchange import Json
-from harness.state.databases import DatabaseSource, encode_value, row_name
+from harness.state.databases import DatabaseSource
+from harness.state.file_writes import FileWrites
 from harness.state.folders import FolderSource
-from harness.state.source import Items, Source
-
-
-@dataclass(frozen=True)
-class LoggedWrite:
-    """A write by the run's own code, with the step and the intent under which it was made."""
-
-    step: int | None
-    intent: int | None
-    pid: int
-    has_other_writer: bool = False
-    """Whether someone else had also written the item since the last scan."""
+from harness.state.row_writes import RowWrites
+from harness.state.source import Evidence, Item, Items, Source
 
 
 class WriteLog:
@@ -31,78 +19,37 @@ class WriteLog:
     def __init__(self, path: Path, source: Source) -> None:
         self._path, self._source, self._offset = path, source, 0
         self._signatures = getattr(source, "signatures", {})
-        self._still_open: dict[str, LoggedWrite] = {}
+        self._postponed: list[Json] = []
+        self._writes: FileWrites | RowWrites | None = None
 
-    def new_writes(self, previous: Items) -> dict[str, LoggedWrite]:
-        """Return the writes logged since the last call, by item name.
+    def scan(self, previous: Items, *, can_wait: bool = True) -> Items:
+        """Read the source, and the writes that have been logged since the scan that gave `previous`."""
+        source = self._source
+        size = 0
+        with suppress(OSError):
+            size = os.path.getsize(self._path)
+        current = source.read(can_wait=can_wait)
+        # Another thread or process may write while the source is read, so the scan may or may not show these.
+        entries, overlapping = self._postponed + self._read(size), self._read(None)
+        if isinstance(source, FolderSource):
+            self._writes = FileWrites(source, previous, self._signatures, entries, overlapping)
+            self._signatures, self._postponed = source.signatures, self._writes.postponed
+        elif isinstance(source, DatabaseSource):
+            self._writes = RowWrites(source, previous, current, entries + overlapping)
+        return current
 
-        Call this just after reading the source. `previous` holds the items from the scan before that.
-        """
-        source, entries = self._source, self._new_entries()
-        if isinstance(source, DatabaseSource):
-            return _row_writes(source, entries, previous)
-        if not isinstance(source, FolderSource):
-            return {}
-        writes = self._file_writes(source, entries, previous)
-        self._signatures = source.signatures
-        # Writes to a file that stays open are not logged again, so carry it over to the next scan.
-        open_paths = _open_for_writing({write.pid for write in writes.values()})
-        self._still_open = {
-            name: LoggedWrite(None, None, write.pid)
-            for name, write in writes.items()
-            if source.path_of(name) in open_paths
-        }
-        return writes
+    def evidence(self, name: str, before: Item | None, after: Item | None) -> Evidence | None:
+        """Return what the log says about a change that the last scan found, or None if it says nothing."""
+        return self._writes and self._writes.evidence(name, before, after)
 
-    def _new_entries(self) -> list[Json]:
+    def _read(self, end: int | None) -> list[Json]:
         entries = []
         with suppress(OSError), self._path.open("rb") as file:
             file.seek(self._offset)
             for line in file:
-                if line.endswith(b"\n"):
-                    self._offset += len(line)
-                    with suppress(ValueError):
-                        entries.append(json.loads(line))
+                if not line.endswith(b"\n") or (end is not None and self._offset >= end):
+                    break
+                self._offset += len(line)
+                with suppress(ValueError):
+                    entries.append(json.loads(line))
         return entries
-
-    def _file_writes(
-        self, source: FolderSource, entries: Iterable[Json], previous: Items
-    ) -> dict[str, LoggedWrite]:
-        writes = dict(self._still_open)
-        for entry in entries:
-            name = source.name_of(entry.get("path", ""))
-            if name is None:
-                continue
-            if name in writes:
-                has_other_writer = writes[name].has_other_writer
-            else:
-                # The hook logs the signature that it found. It differs if someone else wrote first.
-                expected = self._signatures.get(name, []) if name in previous else None
-                has_other_writer = entry["found"] != expected
-            if entry["origin"] is not None:
-                # Moving a file that someone else wrote does not make its contents the run's.
-                origin = writes.get(source.name_of(entry["origin"]) or "")
-                if origin is not None and origin.has_other_writer:
-                    has_other_writer = True
-            writes[name] = LoggedWrite(entry["step"], entry["intent"], entry["pid"], has_other_writer)
-        return writes
-
-
-def _row_writes(source: DatabaseSource, entries: Iterable[Json], previous: Items) -> dict[str, LoggedWrite]:
-    writes = {}
-    for entry in entries:
-        table = previous.get(f"table {entry.get('table')}")
-        if table and entry["database"] == source.file and len(table["key"]) == len(entry["key"]):
-            values = (value if isinstance(value, dict) else encode_value(value) for value in entry["key"])
-            name = row_name(entry["table"], zip(table["key"], values, strict=True))
-            writes[name] = LoggedWrite(entry["step"], entry["intent"], entry["pid"])
-    return writes
-
-
-def _open_for_writing(pids: Iterable[int]) -> set[str]:
-    paths = set()
-    for pid in pids:
-        with suppress(psutil.Error, OSError):
-            files = psutil.Process(pid).open_files()
-            paths |= {file.path for file in files if getattr(file, "mode", "r") != "r"}
-    return paths

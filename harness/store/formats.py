@@ -21,12 +21,13 @@ Format: TypeAlias = Literal["cassette", "journal", "snapshot"]
 Lines: TypeAlias = Iterator[tuple[int, Json]]
 """A file's records, header first, each with its line number for error messages."""
 
-VERSIONS: dict[Format, int] = {"cassette": 2, "journal": 2, "snapshot": 1}
+VERSIONS: dict[Format, int] = {"cassette": 2, "journal": 2, "snapshot": 2}
 
 MIGRATIONS: dict[tuple[Format, int], Callable[[Lines], Lines]] = {
-    # Format 2 only adds a field to the header, and a kind of event.
+    # Format 2 only adds fields and kinds of line.
     ("cassette", 1): lambda lines: lines,
     ("journal", 1): lambda lines: lines,
+    ("snapshot", 1): lambda lines: lines,
 }
 """Each function converts lines of that version to the next. `current_lines` updates the header's version."""
 
