@@ -153,6 +153,7 @@ class FileWrites:
         """Return the expectation for an item, after comparing it with what the run found there."""
         if name not in self._expected:
             self._expected[name] = _Expected.of(self._previous.get(name), self._signatures.get(name))
+            self._expected[name].has_other_writer = found != self._signatures.get(name)
         expected = self._expected[name]
         expected.has_other_writer |= not expected.fits(found)
         return expected
@@ -189,7 +190,7 @@ class FileWrites:
         self._expected[name] = new
 
     def _origin(self, entry: Json) -> _Expected:
-        """Return the expectation for what is being moved. Moving another's work does not make it the run's."""
+        """Return the expectation for what is being moved, with any sign of another writer."""
         name = self._source.name_of(entry["origin"])
         if name is None or self._source.is_excluded(name):
             return _Expected.like(entry["like"])

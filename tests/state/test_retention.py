@@ -26,7 +26,8 @@ def taken(project, work, text, days, run_id):
 
 
 def stored(project):
-    return {path.read_text() for path in (project / ".harness/state/contents").iterdir()}
+    copies = snapshots.copies_in(project)
+    return {b"".join(copies.read(path.stem)).decode() for path in (copies.folder / "contents").iterdir()}
 
 
 def test_only_an_old_runs_snapshot_goes_and_only_the_copies_that_no_other_needs(project, work):

@@ -206,3 +206,65 @@ def test_postgres_rows(seed, tmp_path, postgres_url):
         return psycopg.connect(postgres_url, autocommit=True)
 
     random_rows(random.Random(seed), tmp_path, postgres_url, connect, "%s", seen=False)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_bystander_who_writes_to_the_same_files_between_two_scans(seed, tmp_path, work):
+    """Whatever the bystander wrote and is still there stays. A file that only the run wrote is restored."""
+    rng = random.Random(seed)
+    paths = [work / str(number) for number in range(8)]
+    for path in paths:
+        path.write_bytes(b"first.")
+    run, shared = Watched(tmp_path, work), set()
+    for number in range(20):
+        is_own = rng.random() < 0.7
+        path, mode = rng.choice(paths if is_own else paths[:4]), rng.choice(["ab", "wb", "r+b"])
+        with run.own() if is_own else nullcontext(), path.open(mode) as file:
+            file.write(b"%s%02d." % (b"run" if is_own else b"BYS", number))
+        shared |= set() if is_own else {path}
+        if rng.random() < 0.15:
+            run.scan(acting=True)
+    run.end(acting=True)
+    theirs = {path: [part for part in path.read_bytes().split(b".") if b"BYS" in part] for path in paths}
+    skipped = run.revert()
+    for path in paths:
+        assert all(part in path.read_bytes() for part in theirs[path])
+        assert path in shared or path.read_bytes() == b"first."
+        assert path.read_bytes() == b"first." or path.name in skipped or b"BYS" in path.read_bytes()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_bystander_who_writes_to_the_same_rows_between_two_scans(seed, tmp_path):
+    """A value of the bystander's always stays. A column that only the run wrote is restored."""
+
+    def connect():
+        connection = sqlite3.connect(tmp_path / "shop.db")
+        connection.execute("PRAGMA synchronous = OFF")
+        return closing(connection)
+
+    def cells():
+        with connect() as connection:
+            rows = connection.execute("SELECT * FROM t").fetchall()
+        return {(row[0], column): value for row in rows for column, value in zip("abc", row[1:], strict=True)}
+
+    rng = random.Random(seed)
+    with connect() as connection:
+        connection.executescript(
+            "CREATE TABLE t (id INTEGER PRIMARY KEY, a, b, c); INSERT INTO t (id) VALUES (1), (2), (3)"
+        )
+    run, shared = Watched(tmp_path, "shop.db"), set()
+    for number in range(24):
+        is_own, cell = rng.random() < 0.75, (rng.randint(1, 3), rng.choice("abc"))
+        with run.own() if is_own else nullcontext(), connect() as connection:
+            value = f"{'run' if is_own else 'BYS'} {number}"
+            connection.execute(f"UPDATE t SET {cell[1]} = ? WHERE id = ?", (value, cell[0]))
+            connection.rollback() if is_own and rng.random() < 0.3 else connection.commit()
+        shared |= set() if is_own else {cell}
+        if rng.random() < 0.15:
+            run.scan(acting=True)
+    run.end(acting=True)
+    before = cells()
+    run.revert()
+    for cell, value in cells().items():
+        assert value == before[cell] or "BYS" not in before[cell]
+        assert value is None or cell in shared

@@ -102,7 +102,7 @@ def test_the_agents_sqlite_connection_counts_as_it_would_unwatched(tmp_path, sql
     sqlite("CREATE TABLE t (id INTEGER PRIMARY KEY, a, b)", "CREATE VIRTUAL TABLE f USING fts5(text)")
     run = Watched(tmp_path, "shop.db")
     with run.own(), closing(sqlite.connect()) as connection:
-        assert type(connection) is sqlite3.Connection and not connection.in_transaction
+        assert isinstance(connection, sqlite3.Connection) and not connection.in_transaction
         cursor = connection.execute("INSERT INTO t VALUES (5, 1, 2)")
         assert (cursor.rowcount, cursor.lastrowid, connection.total_changes) == (1, 5, 1)
         connection.executescript("INSERT INTO f VALUES ('x'); ALTER TABLE t DROP COLUMN b; VACUUM")

@@ -110,7 +110,7 @@ def test_format_1_opens_and_reverts(tail, format_1, work):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"version": 1', '"version": 2', "Upgrade"),
+        ('"version": 1', '"version": 3', "Upgrade"),
         ('"watch": 0', '"watch": 3', "line 2.*take a new snapshot"),
         ('"by": "run"', '"by"', "line 2.*take a new snapshot"),
     ],

@@ -308,7 +308,7 @@ class _RowLog:
         values, self._values = self._values, []
         with suppress(Exception):
             table, columns, key = self._tables[number]
-            first, last = (dict(zip(columns, part)) for part in (values, values[-len(columns) :]))  # noqa: B905
+            first, last = (dict(zip(columns, part)) for part in (values, values[-len(columns) :]))
 
             def key_of(row: dict[str, str]) -> list[str]:
                 return [row[column] for column in key]
