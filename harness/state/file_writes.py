@@ -162,7 +162,8 @@ class FileWrites:
         old = new = self._checked(name, entry["found"])
         match entry.get("op"):
             case "write":
-                new.cover(_Span(*entry["range"], entry["hash"]))
+                start, end = entry["range"]
+                new.cover(_Span(start, end, entry["hash"]))
                 new.modified = entry["left"][2]
             case "truncate":
                 new.truncate(entry["size"])

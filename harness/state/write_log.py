@@ -40,7 +40,7 @@ class WriteLog:
 
     def evidence(self, name: str, before: Item | None, after: Item | None) -> Evidence | None:
         """Return what the log says about a change that the last scan found, or None if it says nothing."""
-        return self._writes and self._writes.evidence(name, before, after)
+        return self._writes.evidence(name, before, after) if self._writes else None
 
     def _read(self, end: int | None) -> list[Json]:
         entries = []

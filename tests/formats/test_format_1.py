@@ -45,6 +45,8 @@ def write_lines(path, lines):
 
 def assert_whole(folder, name):
     kept = json.loads((FORMAT_1 / "accounts" / f"{name.partition('.')[0]}.json").read_bytes())
+    if name.startswith("snapshots/"):
+        kept["lines"][0]["version"] = formats.VERSIONS["snapshot"]  # A migration raises it.
     assert lost(kept, account_of(folder / name)) == [], PROMISE
 
 
