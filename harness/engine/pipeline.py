@@ -32,6 +32,7 @@ from harness.core.exchange import (
 from harness.core.journal import Entry, Journal
 from harness.core.limits import SEND_LESS, PastLimit
 from harness.engine import answer_events
+from harness.engine.call_order import CallOrder
 from harness.engine.calls import Call
 from harness.engine.ceilings import Ceilings, may_be_a_model
 from harness.engine.encodings import Undecodable
@@ -73,16 +74,23 @@ class Pipeline:
     """Handles the calls of one run, and records each of them in the journal.
 
     A tap starts a call with `open`, and reports its progress through the `Call` that it gets back. Any thread
-    may use the pipeline. `write` receives each event after it has been added to the journal.
+    may use the pipeline. `write` receives each event after it has been added to the journal. `recordings`
+    holds the trunks and branches that may be replayed, whose overlapping calls keep their order.
     """
 
     def __init__(
-        self, journal: Journal, parts: PipelineParts, now: Callable[[], float], write: Callable[[Event], None]
+        self,
+        journal: Journal,
+        parts: PipelineParts,
+        now: Callable[[], float],
+        write: Callable[[Event], None],
+        recordings: Sequence[Sequence[Exchange]] = (),
     ) -> None:
         self.journal = journal
         self.parts = parts
         self.now = now
         self.lock = threading.RLock()
+        self.order = CallOrder(journal, recordings, self.lock)
         self.held: set[Call] = set()
         """The calls whose replies a tap is currently holding back from the agent."""
         self._write = write
@@ -238,6 +246,7 @@ class Pipeline:
         """Add an event to the journal and write it out. If writing fails, later calls are refused."""
         with self.lock:
             self.journal.apply(event)
+            self.order.follow(event)
             try:
                 self._write(event)
             except FileError as error:
@@ -311,6 +320,7 @@ class Pipeline:
             arriving = [armed for armed in due if armed.arrives]
             call.buffered = bool(arriving)
             self._live[call] = recorded, arriving
+            self.order.begin_real_call(entry, recorded)
             return call
         self.note(OffRecording(self.now(), entry.index, self.parts.scrubber.text(answer.message)))
         return Call(self, entry.index, _EMPTY_DELIVERY)

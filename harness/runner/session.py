@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from harness.core.cassette import Status
@@ -14,6 +15,7 @@ from harness.core.mcp import PREFIX
 from harness.core.text import listed
 from harness.core.tools import short_name
 from harness.core.version import __version__
+from harness.engine.call_order import Point
 from harness.engine.discovery import ToolDiscovery
 from harness.engine.matching.misses import describe_call
 from harness.engine.model_calls import conversation_of
@@ -25,6 +27,7 @@ from harness.engine.tool_registry import address
 from harness.runner.drivers.base_session import AgentResult, PipelineSession, ReportKind
 from harness.runner.recording import Writer
 from harness.runner.spec import RunSpec
+from harness.runner.turns import TurnScheduler
 from harness.store.journals import JournalFile, new_id, runs_folder
 from harness.store.lines import display_path
 from harness.taps.functions import name_of
@@ -81,7 +84,10 @@ class Session(PipelineSession):
         self._watcher = _state_watcher(spec, journal.started.run_id)
         self.storage = RunStorage(spec, journal.started, scrubber.redactor)
         self._began = self._last_event_at = real.monotonic()
-        self.pipeline = Pipeline(journal, parts, self.now, self._on_event)
+        recordings = [cassette.trunk for cassette in mode.known_cassettes]
+        recordings += [branch.exchanges for cassette in mode.known_cassettes for branch in cassette.branches]
+        self.pipeline = Pipeline(journal, parts, self.now, self._on_event, recordings)
+        self._turns = TurnScheduler(self.pipeline, owner)
         if self._watcher is not None:
             owner.watch = self._watcher.settings()
             self._watcher.begin(self.pipeline)
@@ -136,6 +142,15 @@ class Session(PipelineSession):
     def skip(self, seconds: float) -> None:
         """Move the run's clock forward."""
         self.skipped += seconds
+        self._turns.wake()
+
+    def turn(self, step: int, point: Point) -> Future[None] | None:
+        """Return the gate at which an overlapping call must wait, or None if it may go on."""
+        return self._turns.turn(step, point)
+
+    def next_turn(self) -> float | None:
+        """Return how far the run's clock may skip before a gate opens, or None if no call is at one."""
+        return self._turns.seconds_until_next()
 
     def idle_for(self) -> float:
         """Return the real seconds since the last event."""
@@ -155,7 +170,7 @@ class Session(PipelineSession):
             answers = [self.journal.entries[call.index].answer for call in self.pipeline.held]
         injector = self.pipeline.parts.injector
         is_after_fault = injector is not None and injector.has_fired and not self.pipeline.is_waiting_on_live
-        if not answers and not is_after_fault:
+        if (not answers and not is_after_fault) or self.pipeline.order.is_waiting:
             return None
         silence = max((answer.duration for answer in answers if answer), default=0)
         if self.idle_for() <= silence + self.grace + self.spec.options.deadline:
@@ -202,6 +217,7 @@ class Session(PipelineSession):
         """Stop taking calls, and end those that are still open."""
         if self.owner.clock is not None:
             self.owner.clock.stop()
+        self._turns.close()
         self.owner.kernel_guard.close()
         self.owner.close_proxy()
         self.mcp.close()

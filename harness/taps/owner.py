@@ -14,6 +14,7 @@ from harness.taps.inside.hosts import host_matches
 from harness.taps.inside.processes import forked, hooked_environment
 from harness.taps.inside.scope import OUTSIDE, Job, Owner, Scope, current, entered
 from harness.taps.port import Port
+from harness.taps.turns import poll_with_turns
 
 if TYPE_CHECKING:
     from harness.taps.inside.child import ChildOwner
@@ -48,6 +49,8 @@ class LocalOwner(Owner):
         """When the agent returned, on the run's clock, or None if it has not."""
         self.older_processes: set[int] = set()
         """The ids of the processes that predate the run's first child. Leak detection skips them."""
+        self.attempt_pids: set[int] = set()
+        """The processes in which the attempts of a crash scenario are running."""
         self._scratch = scratch
         self._declared: dict[str, dict[str, Any]] = {}
         self._live_hosts = list(live_hosts)
@@ -202,8 +205,12 @@ class LocalOwner(Owner):
         """Tell the run's clock whether everything outside the agent is idle, and when a reply is due."""
         from harness.taps.inside.clock import PollResult
 
-        quiet, due = self._proxy.poll() if self._proxy else (True, None)
+        quiet, due = poll_with_turns(self.port, self.poll_proxy)
         return PollResult(quiet and not self.stopping, due, self.port.is_holding())
+
+    def poll_proxy(self) -> tuple[bool, float | None]:
+        """Return whether the proxy is idle, and the seconds until its next delivery is due, if any."""
+        return self._proxy.poll() if self._proxy else (True, None)
 
     def skip(self, seconds: float) -> None:
         """Move the run's clock ahead, and wake the proxy's deliveries that are now due."""

@@ -1,6 +1,7 @@
 """Defines `Port`, the interface through which a tap talks to the run that it serves."""
 
-from typing import TYPE_CHECKING, Protocol
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from harness.core.exchange import Json
 from harness.taps.call import Call, CallPort
@@ -40,6 +41,16 @@ class Port(CallPort, Protocol):
 
     def is_holding(self) -> bool:
         """Return whether some call is being kept waiting for a reply that will never come."""
+
+    def turn(self, step: int, point: Literal["begin", "end"]) -> Future[None] | None:
+        """Return the gate at which an overlapping call must wait, or None if it may go on.
+
+        A tap asks before the agent sees the beginning of an HTTP reply, and before it sees the end of any
+        call. For a real call, it asks only after `finish`. See `harness.taps.turns`.
+        """
+
+    def next_turn(self) -> float | None:
+        """Return how far the run's clock may skip before a gate opens, or None if no call is at one."""
 
     def hang(self) -> None:
         """End the run as `hung`, because the agent would otherwise wait for ever."""

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict
 from types import FunctionType
@@ -21,7 +22,7 @@ from harness.taps import functions, late_imports, messages
 from harness.taps.call import Call
 from harness.taps.functions.classes import Unstorable, find_class
 from harness.taps.inside.control import Control
-from harness.taps.inside.scope import Owner, RunEnded
+from harness.taps.inside.scope import Owner, RunEnded, start_own_thread
 from harness.taps.messages import Message
 from harness.taps.tool_port import Finder
 
@@ -130,6 +131,12 @@ class RemotePort:
     def is_holding(self) -> bool:
         return bool(_ask(self._control, "poll")["holding"])
 
+    def turn(self, step: int, point: str) -> Future[None] | None:
+        return ask_for_turn(self._control, step, point)
+
+    def next_turn(self) -> NoReturn:
+        raise NotImplementedError(_PROXY_ONLY)
+
     def hang(self) -> None:
         _ask(self._control, "hang")
 
@@ -172,6 +179,26 @@ def install(owner: Owner, control: Control) -> RemotePort:
     port = RemotePort(owner, control)
     discovery.install(owner, port)
     return port
+
+
+def ask_for_turn(control: Control, step: int, point: str) -> Future[None] | None:
+    """Return a local copy of the gate at which a call must wait, or None if it may go on."""
+    gate: Future[None] = Future()
+    gate.set_running_or_notify_cancel()
+
+    def must_wait(*, block: bool) -> bool:
+        with suppress(OSError):  # The run has ended.
+            return bool(control.ask({"op": "turn", "call": step, "point": point, "block": block}).get("wait"))
+        return False
+
+    def open_in_turn() -> None:
+        must_wait(block=True)
+        gate.set_result(None)
+
+    if not must_wait(block=False):
+        return None
+    start_own_thread("turn", open_in_turn)
+    return gate
 
 
 async def sleep_on_running_loop(seconds: float | None) -> None:

@@ -199,6 +199,7 @@ class _AttemptLoop:
         with self._workers_lock:  # The agent may reach its fault before its process id is known here.
             worker = self._launcher.start(entry_point, self._session, self._on_return, with_clock=with_clock)
             self._workers.append(worker)
+            self._session.owner.attempt_pids.add(worker.pid)
             return worker
 
     def _on_return(self, result: AgentResult) -> None:
@@ -221,6 +222,7 @@ class _AttemptLoop:
         with self._workers_lock:
             workers = self._workers
             self._workers, self._dying = [], []
+            self._session.owner.attempt_pids = set()
         return [worker.close() for worker in workers]
 
     def _drain_calls(self) -> None:

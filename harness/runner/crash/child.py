@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -31,6 +32,7 @@ from harness.taps.kernel import KernelGuard
 from harness.taps.mcp.conversation import Gate, gate, release
 from harness.taps.owner import LocalOwner
 from harness.taps.port import Call, Port
+from harness.taps.remote_port import ask_for_turn
 from harness.taps.tool_port import ToolPort
 
 _PROXY_ONLY = "Only the proxy uses this, and it runs in the test process."
@@ -142,6 +144,13 @@ class ChildSession(BaseSession, ChildApi):
         assert isinstance(self.owner, _ChildOwner)
         return self.owner.remote_tools()
 
+    def turn(self, step: int, point: str) -> Future[None] | None:
+        assert isinstance(self.owner, _ChildOwner)
+        return ask_for_turn(self.owner.control, step, point)
+
+    def next_turn(self) -> NoReturn:
+        raise NotImplementedError(_PROXY_ONLY)
+
     def idle_for(self) -> NoReturn:
         raise NotImplementedError(_PROXY_ONLY)
 
@@ -167,10 +176,14 @@ class _ChildOwner(LocalOwner):
             self.clock.offset = self._skipped_before  # Otherwise time would go backwards at a restart.
         super().open()
 
+    @cached_property
+    def control(self) -> Control:
+        """The channel for requests that may block, which as RPCs would hold up all the others."""
+        return Control(*self.proxy_address())
+
     def remote_tools(self) -> ToolPort:
         """Return the run's discovered tools. The run may need this process's finder on any call."""
-        control = Control(*self.proxy_address())
-        return self._switch.listen(control, is_fork=False, has_clock=self.wants_clock).tools
+        return self._switch.listen(self.control, is_fork=False, has_clock=self.wants_clock).tools
 
     def _own_proxy_address(self) -> tuple[int, str]:
         self._refuse_if_forked()

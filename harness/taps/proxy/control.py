@@ -45,6 +45,7 @@ One call of a tool (see `Call`), unless its handling is "ignore" or "guard":
     item {call, value}                  The real generator yielded a value.
     finish {call, ending?, detail?, result?: {value?, error?: ERROR, generator?}}
                                         -> {delivery: DELIVERY | null}
+    turn {call, point?, block?}         -> {wait}. With `block`, the answer comes once it is the call's turn.
     stop                                Stop the agent. The answer comes once the stop has been delivered.
     holding {call}                      The agent is now waiting for a reply that will never come.
     overrun {call}                      The agent wants more of an "abandoned" delivery than there is.
@@ -64,6 +65,10 @@ delivery, which is how both recorded results and faults arrive:
 4. Send `delivered` with the ending. Then raise `reply.error` if there is one, raise a connection error with
    `detail` if the ending is not "complete", and otherwise return `reply.value`.
 
+Overlapping calls reach the agent in a fixed order. Send `turn` after `finish`, or before step 3. If `wait` is
+true, send it again with `block`, on a channel of its own, and go on when the answer comes. `point` is "end"
+unless it is "begin", as in `Port.turn`.
+
 While a body runs, `call` is the `parent` of whatever it does. Give it in a nested `open`, and in a
 `harness-parent` header on each HTTP request or on the CONNECT of its tunnel. A request's header overrides its
 tunnel's, and neither is recorded or sent on. A process that the body starts gets it as `parent` in
@@ -74,6 +79,7 @@ A forked copy of the test's process taps httpx itself, so it opens HTTP calls he
 are in harness.taps.messages.
 """
 
+import asyncio
 import base64
 import json
 from collections.abc import AsyncIterator
@@ -88,6 +94,7 @@ from harness.taps.port import Call, Port
 from harness.taps.proxy.finders import RemoteFinders, parse_found
 from harness.taps.proxy.link import Link
 from harness.taps.proxy.workers import Workers
+from harness.taps.turns import poll_with_turns
 
 _BAD_MESSAGE = (
     "A request on the control channel failed with {}. This is a bug in replay-harness; please report it."
@@ -96,7 +103,7 @@ _CALL_OPS = ("head", "data", "item", "finish", "holding", "overrun", "delivered"
 _OPS = (
     *("poll", "time", "skip", "hang", "intent", "refuse", "unread"),
     *("found", "handling", "touched", "clock_or_random", "known", "unresolved", "listen"),
-    *("open", "stop", *_CALL_OPS),
+    *("open", "stop", "turn", *_CALL_OPS),
 )
 
 
@@ -150,7 +157,7 @@ class ControlServer:
         port = self._port
         match message:
             case {"op": "poll"}:
-                quiet, next_due = self._clock.poll()
+                quiet, next_due = poll_with_turns(port, self._clock.poll)
                 return {"quiet": quiet, "next": next_due, "holding": port.is_holding()}
             case {"op": "skip", "seconds": int(seconds) | float(seconds)} if 0 <= seconds < float("inf"):
                 self._clock.skip(seconds)
@@ -180,6 +187,12 @@ class ControlServer:
                 return await self._open_call(message)
             case {"op": "stop"}:
                 await self._workers.run("stop", port.stop)
+            case {"op": "turn", "call": int(number)} if message.get("point", "end") in ("begin", "end"):
+                step = self._calls[number].index if number in self._calls else number
+                gate = port.turn(step, message.get("point", "end"))
+                if gate is not None and message.get("block"):
+                    await asyncio.wrap_future(gate)
+                return {"wait": gate is not None and not gate.done()}
             case {"op": op, "call": int(index)} if op in _CALL_OPS and index in self._calls:
                 if index < 0:
                     port.direct_calls.discard(index)

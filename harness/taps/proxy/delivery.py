@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import Future
+from typing import Literal
 
 from harness.core.exchange import Delivery, Ending, HttpReply
 from harness.taps.port import Call, Port
@@ -50,6 +51,7 @@ class DeliverySender:
         """
         stop_at = self._delivery.stop_at
         await self._delay()
+        await wait_for_turn(self._client, self._port, self._call, "begin")
         if stop_at == 0:
             await self._stop_agent()
         head, chunks, end = self._frame()
@@ -66,7 +68,13 @@ class DeliverySender:
             if gate is None:
                 await self._stop_agent()
             else:
-                await self._wait_for_gate(gate)
+                await _wait_for_gate(self._client, gate)
+        if len(chunks) > 1 or not complete:
+            # A client may stop reading at the last chunk, without waiting for the end of the body.
+            if (before_last := len(head) + sum(map(len, chunks[:-1]))) > sent:
+                await self._write(wire[sent:before_last])
+                sent = before_last
+            await wait_for_turn(self._client, self._port, self._call, "end")
         if not complete or len(wire) > SMALL_REPLY:
             await self._write(wire[sent:held_from])
             sent = held_from
@@ -101,17 +109,6 @@ class DeliverySender:
         if self._client.has_disconnected:
             raise ClientDisconnected
 
-    async def _wait_for_gate(self, gate: Future[None]) -> None:
-        opened = asyncio.wrap_future(gate)
-        opened.add_done_callback(lambda _: self._client.link.wake())
-        try:
-            while not gate.done():
-                if self._client.has_disconnected:
-                    raise ClientDisconnected
-                await self._client.idle(None)
-        finally:
-            opened.cancel()
-
     async def _delay(self) -> None:
         if self._delivery.delay <= 0:
             return
@@ -145,6 +142,24 @@ class DeliverySender:
 
     def _ending_if_cut_short(self) -> Ending:
         return "abandoned" if self._begun else "stalled"
+
+
+async def wait_for_turn(client: Client, port: Port, call: Call, point: Literal["begin", "end"]) -> None:
+    """Wait until the client may see this point of an overlapping call."""
+    if (gate := port.turn(call.index, point)) is not None:
+        await _wait_for_gate(client, gate)
+
+
+async def _wait_for_gate(client: Client, gate: Future[None]) -> None:
+    opened = asyncio.wrap_future(gate)
+    opened.add_done_callback(lambda _: client.link.wake())
+    try:
+        while not gate.done():
+            if client.has_disconnected:
+                raise ClientDisconnected
+            await client.idle(None)
+    finally:
+        opened.cancel()
 
 
 def _framed_headers(reply: HttpReply, complete: bool) -> RawHeaders:

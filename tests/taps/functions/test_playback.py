@@ -42,6 +42,9 @@ class Script:
     async def await_(self, seconds):
         self.wait(seconds)
 
+    def turn(self, step, point):
+        return None
+
     def has_cancelled(self):
         return False
 

@@ -50,6 +50,12 @@ class Script:
     def skip(self, seconds):
         self.time += seconds
 
+    def turn(self, step, point):
+        return None
+
+    def next_turn(self):
+        return None
+
     def is_holding(self):
         return self.held
 

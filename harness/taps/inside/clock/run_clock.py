@@ -155,6 +155,11 @@ class Clock:
         """Return whether a job is waiting, with or without a deadline."""
         return job.thread is not None and (job.thread.ident in self._waits or self.is_parked(job))
 
+    def seconds_left(self, ident: int) -> float | None:
+        """Return the seconds until a thread's wait is due, or None if the clock sees no wait of it."""
+        wait = self._waits.get(ident)
+        return None if wait is None else wait.deadline - self.now()
+
     def wake(self, ident: int) -> None:
         """Make a waiting thread run for a moment. Its wait then goes on."""
         if wait := self._waits.get(ident):

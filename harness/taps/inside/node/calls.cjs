@@ -138,11 +138,23 @@ module.exports = (proxy, scope, touches) => {
       value = await result;
     } catch (error) {
       const delivery = finishWithError(exchange, error, false);
-      if (delivery === null) throw error;
-      return play(exchange, delivery);
+      if (delivery !== null) return play(exchange, delivery);
+      await turn(exchange);
+      throw error;
     }
     const delivery = finish(exchange, { value: store(exchange, value) });
-    return delivery === null ? value : play(exchange, delivery);
+    if (delivery !== null) return play(exchange, delivery);
+    await turn(exchange);
+    return value;
+  }
+
+  // Waits until the agent may see the end of a call that overlaps others.
+  async function turn({ call }) {
+    if (!proxy.askNow({ op: "turn", call })?.wait) return;
+    const socket = proxy.openControlTunnel();
+    socket.write(`${JSON.stringify({ op: "turn", call, block: true })}\n`);
+    await new Promise((resolve) => socket.once("data", resolve).once("close", resolve));
+    socket.destroy();
   }
 
   async function* recordStream(exchange, iterable) {
@@ -186,6 +198,7 @@ module.exports = (proxy, scope, touches) => {
       }
       if (stopAt !== null && stopAt >= items.length) await stop();
       if (stopAt !== null) signal?.throwIfAborted();
+      await turn(exchange);
       if (ending === "stalled") await hold(exchange);
       if (ending === "abandoned") {
         proxy.askNow({ op: "overrun", call: exchange.call });

@@ -1,0 +1,44 @@
+"""Makes a tap wait for its call's turn, so that overlapping calls reach the agent in a fixed order."""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Literal
+
+from harness.taps.inside.compat import running_loop
+from harness.taps.inside.scope import OUTSIDE, inherited
+from harness.taps.port import Call, Port
+
+_POLL_INTERVAL = 0.02
+
+
+def wait_for_turn(port: Port, call: Call, point: Literal["begin", "end"] = "end") -> None:
+    """Block until the agent may see this point of the call."""
+    # The garbage collector can close a response in the middle of the harness's own work.
+    if inherited() is not OUTSIDE and (gate := port.turn(call.index, point)) is not None:
+        gate.result()
+
+
+async def await_turn(port: Port, call: Call, point: Literal["begin", "end"] = "end") -> None:
+    """Do the same as `wait_for_turn`, on the agent's event loop."""
+    if (gate := port.turn(call.index, point)) is not None:
+        await await_gate(port, gate)
+
+
+async def await_gate(port: Port, gate: Future[None]) -> None:
+    """Wait on the agent's event loop until a gate is open."""
+    if running_loop() is not None:
+        await sys.modules["asyncio"].wrap_future(gate)
+    while not gate.done():  # Trio cannot await the future, so it has to poll.
+        await port.await_(_POLL_INTERVAL)
+
+
+def poll_with_turns(
+    port: Port, poll_proxy: Callable[[], tuple[bool, float | None]]
+) -> tuple[bool, float | None]:
+    """Return whether the run's clock may skip, and the seconds until the next delivery or turn, if any."""
+    turn = port.next_turn()
+    if turn == 0:
+        return False, None  # Asking the proxy would wake it, and the turn is waiting for it to be idle.
+    quiet, delivery = poll_proxy()
+    return quiet, min((seconds for seconds in (turn, delivery) if seconds is not None), default=None)
