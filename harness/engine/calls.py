@@ -58,6 +58,8 @@ class Call:
         """Whether the tap must hold back the real reply, and give the agent what `finish` returns."""
         self.outgoing: WireRequest | None = None
         """The request to send in place of the agent's own, if the pipeline changed it."""
+        self.expects_raw_body = False
+        """Whether the client leaves a compressed body compressed, so that it must be stored like that."""
         self.began = owner.now()
         self._owner = owner
         self._head: tuple[int, Headers] | None = None
@@ -117,7 +119,7 @@ class Call:
             return self._result
         if self._head is None:
             return None
-        return assemble(request.method, *self._head, tuple(self._chunks))
+        return assemble(request.method, *self._head, tuple(self._chunks), is_raw=self.expects_raw_body)
 
     def got_everything(self, reply: Reply | None) -> bool:
         """Return whether a client that disconnected had already received the whole reply."""

@@ -36,7 +36,7 @@ from harness.engine.call_order import CallOrder
 from harness.engine.calls import Call
 from harness.engine.ceilings import Ceilings, may_be_a_model
 from harness.engine.encodings import Undecodable
-from harness.engine.intake import Intake
+from harness.engine.intake import Intake, expects_raw_body
 from harness.engine.matching.keys import KeyBuilder
 from harness.engine.matching.matcher import SentRequest
 from harness.engine.matching.misses import describe_call
@@ -149,6 +149,7 @@ class Pipeline:
                 return self._refuse(index, "ceiling", reason)
             call = self._answer(self.journal.entries[index], sent)
             call.outgoing = outgoing
+            call.expects_raw_body = expects_raw_body(wire, kind)
             return call
 
     def finish(self, call: Call, ending: Ending, detail: str | None) -> Delivery | None:

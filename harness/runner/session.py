@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from harness.core.cassette import Status
-from harness.core.errors import FileError, UsageError
+from harness.core.errors import UsageError
 from harness.core.events import Event, Returned, Started
 from harness.core.exchange import FunctionRequest, Json, WireRequest
 from harness.core.journal import Journal
@@ -20,15 +20,14 @@ from harness.engine.discovery import ToolDiscovery
 from harness.engine.matching.misses import describe_call
 from harness.engine.model_calls import conversation_of
 from harness.engine.pipeline import Pipeline
-from harness.engine.secrets.late import without_late_secrets
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.tool_registry import address
 from harness.runner.drivers.base_session import AgentResult, PipelineSession, ReportKind
-from harness.runner.recording import Writer
 from harness.runner.spec import RunSpec
+from harness.runner.storage import RunStorage
 from harness.runner.turns import TurnScheduler
-from harness.store.journals import JournalFile, new_id, runs_folder
+from harness.store.journals import new_id
 from harness.store.lines import display_path
 from harness.taps.functions import name_of
 from harness.taps.inside.clock import real
@@ -69,7 +68,9 @@ class Session(PipelineSession):
         self.mcp = self._connect_mcp()
 
         first_secret = max((cassette.highest_secret for cassette in mode.known_cassettes), default=0) + 1
-        scrubber = Scrubber(Redactor(dict(os.environ), spec.options.redact, first_secret), str(spec.scratch))
+        replayed = None if mode.writes_cassette else mode.cassette
+        redactor = Redactor(dict(os.environ), spec.options.redact, first_secret, replayed)
+        scrubber = Scrubber(redactor, str(spec.scratch))
         journal = Journal(_started(spec, scrubber))
         parts = mode.build_parts(scrubber, journal, spec.started_at)
         self.tools = ToolDiscovery(
@@ -310,71 +311,6 @@ class Session(PipelineSession):
         self.storage.add(event, self.journal)
         for follow in self.followers:
             follow(event)
-
-
-class RunStorage:
-    """Keeps the journal's file, and whatever else the mode writes, in step with the journal."""
-
-    def __init__(self, spec: RunSpec, started: Started, redactor: Redactor) -> None:
-        self.journal_file = JournalFile(runs_folder(spec.root), started)
-        try:
-            self._writer: Writer | None = spec.mode.open_writer(started.task)
-        except BaseException:
-            self.journal_file.close()
-            raise
-        self._writes_cassette = spec.mode.writes_cassette
-        self._redactor = redactor
-        self._secrets_known = redactor.learned
-        self._events_before_last_secret = 0
-        self._events_stored = 0
-
-    def add(self, event: Event, journal: Journal) -> None:
-        """Store the journal's newest event. The pipeline turns a FileError into a problem of the run."""
-        self._note_new_secrets(journal)
-        try:
-            self._store(event, journal)
-        except FileError:
-            self._events_stored = len(journal.events)
-            raise
-        self._events_stored = len(journal.events)
-
-    def remove_late_secrets(self, journal: Journal) -> Journal:
-        """Return the journal with every known secret redacted, and rewrite the files if it changed."""
-        self._note_new_secrets(journal)
-        early_events = self._events_before_last_secret
-        is_kept = self._writes_cassette or any(entry.evidence == "live" for entry in journal.entries)
-        # Replayed exchanges were redacted without today's environment and `redact` option.
-        is_mixed = is_kept and any(entry.evidence != "live" for entry in journal.entries)
-        if not early_events and not is_mixed:
-            return journal
-        redacted = without_late_secrets(journal, self._redactor.known, early_events, is_kept=is_kept)
-        if redacted is journal:
-            return journal
-        try:
-            self.journal_file.replace(redacted)
-        except FileError:
-            self.journal_file.path.unlink(missing_ok=True)
-        if self._writer is not None:
-            self._writer.secrets_removed(redacted)
-        return redacted
-
-    def _note_new_secrets(self, journal: Journal) -> None:
-        if self._redactor.learned != self._secrets_known:
-            self._secrets_known, self._events_before_last_secret = self._redactor.learned, len(journal.events)
-
-    def _store(self, event: Event, journal: Journal) -> None:
-        # An interrupt can come between an event and its lines, and later lines would refer to those.
-        is_behind = self._events_stored < len(journal.events) - 1
-        try:
-            if self._writer is not None:
-                self._writer.add(event, journal, is_behind=is_behind)
-        finally:
-            if is_behind:
-                self.journal_file.replace(journal)
-            else:
-                self.journal_file.add(event)
-            if journal.ended is not None:
-                self.journal_file.close()
 
 
 def _started(spec: RunSpec, scrubber: Scrubber) -> Started:
