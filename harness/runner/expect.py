@@ -238,7 +238,7 @@ class Expect:
         is_excused = verdict.result == "not_applicable" and self._finished.spec.mode.is_in_sweep
         if verdict.result == "pass" or is_excused:
             return self
-        self._finished.result.seen.add("failure")
+        self._finished.result.seen.add(check)
         details = timeline(journal) if journal.started.faults else []
         message = "\n".join([verdict.message, *details, f"(evidence: {journal.evidence})"])
         if verdict.result == "inconclusive":
