@@ -92,7 +92,6 @@ class CliFrontend(BaseFrontend):
     invocation: Invocation
     on_journal: Callable[[Journal], None]
     name: FrontendName = "cli"
-    enforces_checks: bool = True
 
     def record_command(self, mode: str) -> str:
         return self.invocation.record_command(mode)

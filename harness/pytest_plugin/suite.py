@@ -111,6 +111,7 @@ class Suite:
         except HarnessError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         item.stash[RUNNER] = runner
+        runner.defers_failures = True
         self._orphan_finder.claims.add(runner.cassette.resolve())
         try:
             with runner:
@@ -131,19 +132,20 @@ class Suite:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        yield
+        try:
+            yield
+        except (Exception, pytest.fail.Exception):
+            if RUNNER in item.stash:
+                item.stash[RUNNER].drop_deferred_failures()
+            raise
         if RUNNER not in item.stash:
             return
-        from harness.runner.verdict import unchecked_failure
-
         if not item.stash[RUNNER].was_used:
             message = (
                 "This test takes `replay` but ran nothing, so nothing was replayed. Call replay.run(agent)."
             )
             pytest.fail(message, pytrace=False)
-        for run in item.stash[RUNNER].passed:
-            if failure := unchecked_failure(run.result.journal, run.result.seen):
-                pytest.fail(failure, pytrace=False)
+        item.stash[RUNNER].raise_deferred_failure()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:

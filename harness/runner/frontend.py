@@ -1,8 +1,6 @@
 """The front ends from which a run can start: pytest, the command line and plain Python."""
 
 import sys
-import warnings
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -10,9 +8,9 @@ from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
 from harness.core.cassette import Outcome
-from harness.core.journal import Journal, total
+from harness.core.journal import total
 from harness.core.text import dollars, inert
-from harness.runner.verdict import RunResult, Seen, raise_for_late_calls, unchecked_failure
+from harness.runner.verdict import RunResult, raise_for_late_calls
 
 FrontendName: TypeAlias = Literal["pytest", "cli", "python"]
 
@@ -87,10 +85,6 @@ class Frontend(Protocol):
         """Whether a command shares our standard streams, instead of having its output captured."""
 
     @property
-    def enforces_checks(self) -> bool:
-        """Whether the built-in checks fail a run with faults outside a sweep too."""
-
-    @property
     def defers_storing(self) -> bool:
         """Whether the front end itself replaces cassettes and outcomes, once its own tests have passed."""
 
@@ -128,7 +122,6 @@ class BaseFrontend(Frontend):
 
     name: FrontendName = "python"
     shows_output: bool = False
-    enforces_checks: bool = False
     defers_storing: bool = False
 
     def record_command(self, mode: str) -> str:
@@ -163,12 +156,3 @@ class PythonFrontend(BaseFrontend):
             from harness.runner.found_tools import found_tool_lines
 
             print(*map(inert, found_tool_lines(result.journal)), sep="\n", file=sys.stderr)
-        # Checks may follow at any time, so they are only known to be over when the run is garbage collected.
-        if result.error is None and unchecked_failure(result.journal, result.seen):
-            weakref.finalize(result, _warn_if_unchecked, result.journal, result.seen)
-
-
-def _warn_if_unchecked(journal: Journal, seen: set[Seen]) -> None:
-    if failure := unchecked_failure(journal, seen):
-        message = f"The run failed, but the test never checked its result.\n{failure}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -22,10 +22,11 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from harness.checks.clean import is_reordered
 from harness.core.cassette import Cassette, Forked, Header, Outcome
 from harness.core.errors import FileError
 from harness.core.events import Baseline, Judged, ProblemKind
-from harness.core.fault import Fault, scenario_id
+from harness.core.fault import CLEAN, Fault, scenario_id
 from harness.core.journal import Journal
 from harness.core.text import clip, count, listed
 from harness.core.version import __version__
@@ -37,6 +38,7 @@ from harness.engine.matching.keys import KeyBuilder
 from harness.engine.matching.matcher import Matcher
 from harness.engine.matching.volatile import Rules
 from harness.engine.meter import Meter
+from harness.engine.outputs import OutputAligner, Times, Traffic
 from harness.engine.pipeline import PipelineParts
 from harness.engine.recovery.baseline import baseline, own_baseline
 from harness.engine.recovery.injector import Injector
@@ -60,6 +62,7 @@ from harness.store.lines import display_path
 from harness.store.outcomes import merge_outcomes
 from harness.store.price_table import look_up
 from harness.taps.dummy_keys import dummy_keys
+from harness.taps.inside.clock import real
 
 FoundProblem: TypeAlias = tuple[ProblemKind, str]
 RecordMode: TypeAlias = Literal["missing", "all"]
@@ -67,7 +70,7 @@ RecordMode: TypeAlias = Literal["missing", "all"]
 _MIN_DEFAULT_MAX_CALLS = 100
 _NO_TRAFFIC = (
     "No traffic: the agent made no call that the harness could see. Check that it calls the model while it "
-    "runs, with a client that honours HTTPS_PROXY."
+    "runs, with a client that honours HTTPS_PROXY, and that no cache of its own answers instead."
 )
 _RECORDED_ONCE = (
     "An earlier run has just recorded this cassette, and it holds one run. "
@@ -183,11 +186,14 @@ class Mode(ABC):
     def baseline(self, at: float, journal: Journal, outcome: Outcome) -> Baseline:
         """Return the clean run that the checks compare this run with."""
         assert self.cassette is not None and self._matcher is not None
-        return baseline(at, self.cassette, self._matcher, self._tool_registry, journal)
+        stored = baseline(at, self.cassette, self._matcher, self._tool_registry, journal)
+        if self._has_nothing_to_compare():
+            return replace(stored, output=outcome.output)
+        return replace(stored, output=self._aligner(at, journal).stored_today(stored.output, outcome.output))
 
     def policy(self) -> Policy:
         """Return what the run is held to."""
-        return Policy(options=self._options, on_mismatch=self._mismatch_advice)
+        return Policy(options=self._options, checks=self._options.checks, on_mismatch=self._mismatch_advice)
 
     def finish(self, result: RunResult) -> str | None:
         """Store what the mode stores at the end. Return a note to add to the run's error, if any."""
@@ -198,6 +204,35 @@ class Mode(ABC):
 
     def _extend(self, parts: PipelineParts, journal: Journal) -> PipelineParts:
         return parts
+
+    def _has_nothing_to_compare(self) -> bool:
+        """Return whether this run or the recording was made by `harness serve`, which sees no output."""
+        assert self.cassette is not None
+        header, stored = self.cassette.header, self.cassette.outcome
+        was_served = (header.recorder, header.task) == ("cli", "serve") and not (stored and stored.output)
+        return was_served or not (callable(self._request.agent) or self._request.agent)
+
+    def _aligner(self, at: float, journal: Journal) -> OutputAligner:
+        cassette, matcher = self.cassette, self._matcher
+        assert cassette is not None and matcher is not None
+
+        def traffic() -> Iterator[Traffic]:
+            for entry in journal.entries:
+                yield Traffic(entry.kind, entry.request, entry.reply, entry.reading)
+            for exchange in filter(matcher.is_replayed, matcher.unserved()):
+                yield Traffic(exchange.kind, None, exchange.reply, None)
+
+        recorded_for = max((exchange.started + exchange.duration for exchange in cassette.trunk), default=0)
+        times = Times(cassette.header.recorded_at, recorded_for, self._started_at, at, real.monotonic())
+        return OutputAligner(times, self._rules, traffic)
+
+    def _outcome_to_store(self, journal: Journal) -> Outcome:
+        """Return a replay's outcome with the recording's ids and times, so that only real changes show."""
+        assert journal.ended is not None and self._matcher is not None and self.cassette is not None
+        output = self._matcher.json_as_recorded(journal.ended.output)
+        if stored := self.cassette.outcome:
+            output = self._aligner(journal.ended.at, journal).output_as_stored(output, stored.output)
+        return Outcome(journal.ended.status, output, footprint(journal.events))
 
     def _ceilings(self) -> Ceilings:
         return Ceilings(self.max_spend, self._max_calls)
@@ -273,28 +308,26 @@ class Replaying(Mode):
             return replace(stored, status=outcome.status, output=outcome.output)
         return stored
 
+    def policy(self) -> Policy:
+        return replace(super().policy(), checks=(CLEAN, *self._options.checks))
+
     def finish(self, result: RunResult) -> str | None:
         assert self.cassette is not None
         if not result.is_sound:
             return super().finish(result)
         outcomes = self._frontend.shared.outcomes
         if self.updates_outcome:
-            outcome = self._outcome_as_recorded(result.journal)
+            outcome = self._outcome_to_store(result.journal)
             self._frontend.store_outcome(self.path, outcome)
             outcomes[self.path] = merge_outcomes(outcomes.get(self.path, self.cassette.outcome), outcome)
         elif self.cassette.outcome is None and not (
             self._frontend.updates_outcomes and self.path in outcomes
         ):
-            outcomes[self.path] = self._outcome_as_recorded(result.journal)  # For scenarios to compare with.
+            outcomes[self.path] = self._outcome_to_store(result.journal)  # For scenarios to compare with.
         return None
 
     def _build_source(self, journal: Journal) -> Source:
         return self._replay_source()
-
-    def _outcome_as_recorded(self, journal: Journal) -> Outcome:
-        assert journal.ended is not None and self._matcher is not None
-        output = self._matcher.json_as_recorded(journal.ended.output)
-        return Outcome(journal.ended.status, output, footprint(journal.events))
 
 
 class _WritesCassette(Mode):
@@ -349,6 +382,8 @@ class Recording(_WritesCassette):
     def __init__(self, request: RunRequest, inputs: Inputs, record: RecordMode) -> None:
         super().__init__(request, inputs)
         self._record = record
+        self._is_replay = False
+        """Whether the cassette answered every call and stays as it is, so that the run is held to it."""
 
     @property
     def label(self) -> str:
@@ -358,21 +393,26 @@ class Recording(_WritesCassette):
         return self._open_draft(task, self._frontend.name)
 
     def baseline(self, at: float, journal: Journal, outcome: Outcome) -> Baseline:
-        return own_baseline(at, journal, outcome)
+        self._is_replay = self._recording_source.changed_nothing
+        if not self._is_replay:
+            return own_baseline(at, journal, outcome)
+        stored = super().baseline(at, journal, outcome)
+        if self._frontend.updates_outcomes:
+            is_same = (stored.status, stored.output) == (outcome.status, outcome.output)
+            self._is_replay = is_same and not is_reordered(replace(journal, baseline=stored))
+        return stored if self._is_replay else own_baseline(at, journal, outcome)
 
     def policy(self) -> Policy:
-        return replace(super().policy(), must_succeed=True)
+        checks = (CLEAN, *self._options.checks) if self._is_replay else self._options.checks
+        return replace(super().policy(), checks=checks, must_succeed=True)
 
     def finish(self, result: RunResult) -> str | None:
         if not result.is_sound:
             return self._abandon(result.journal)
         is_deferred = self._frontend.defers_storing
         found = called_tools(result.journal)
-        if (
-            self._recording_source.changed_nothing
-            and self.cassette
-            and found == (self.cassette.header.tools or ())
-        ):
+        has_same_tools = self.cassette is not None and found == (self.cassette.header.tools or ())
+        if self._is_replay and (has_same_tools or result.error is not None):
             self._writer.discard()
         else:
             self._commit(result.journal, keep_as_draft=is_deferred)
@@ -458,7 +498,6 @@ class Scenario(Mode):
     def policy(self) -> Policy:
         return replace(
             super().policy(),
-            enforces_builtin_checks=self._sweep is not None or self._frontend.enforces_checks,
             on_failed_check=self._rerun_advice,
             on_leaving_the_recording=self._branch_advice,
         )
@@ -531,7 +570,7 @@ class _AsksLiveModel(Mode):
         return None
 
     def policy(self) -> Policy:
-        return replace(super().policy(), applies_checks_option=False)
+        return replace(super().policy(), checks=())
 
     def _build_source(self, journal: Journal) -> Source:
         assert self._matcher is not None

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias, Unpack
 
-from harness.core.errors import HarnessError, UnseenTool, UsageError
+from harness.core.errors import CheckFailed, HarnessError, UnseenTool, UsageError
 from harness.core.text import clip
 from harness.engine.discovery import unseen_advice
 from harness.runner.drivers import commands
@@ -25,6 +25,7 @@ from harness.runner.run import Fork, Run
 from harness.runner.scenario_runs import Series
 from harness.runner.spec import FinishedRun
 from harness.runner.trials import Check, Trials, TrialSet, apply_check, plan_trials
+from harness.runner.verdict import RunResult, can_be_expected, is_expected
 from harness.store import journals
 from harness.store.lines import temporary_folder, writing
 from harness.store.project import cassette_path, find_root
@@ -33,6 +34,11 @@ __tracebackhide__ = True
 
 Layer: TypeAlias = tuple[Mapping[str, Any], str]
 """Options, and where they were given, such as "The command line"."""
+
+_IF_EXPECTED = (
+    "If the test means this check to fail, catch its failure from `run.expect`, or give it to `waive` with "
+    "a reason."
+)
 
 
 class ModelChanges(RunOptions, total=False):
@@ -70,12 +76,14 @@ class Replay:
     """A cassette and its options, from which runs are made.
 
     `cassette` is a name in the project's cassette folder, or a path. The options add to those in
-    [tool.harness].
+    [tool.harness]. With `update`, a replay stores its outcome instead of being compared with the stored one.
     """
 
-    def __init__(self, cassette: str | os.PathLike[str], **options: Unpack[ReplayOptions]) -> None:
+    def __init__(
+        self, cassette: str | os.PathLike[str], *, update: bool = False, **options: Unpack[ReplayOptions]
+    ) -> None:
         here = Path.cwd()
-        frontend = PythonFrontend(root=find_root(here), base=here)
+        frontend = PythonFrontend(root=find_root(here), base=here, updates_outcomes=update)
         self._runner = Runner.open(cassette, frontend, [(options, "Replay")])
         remove_old_runs(frontend.root)  # Now, since this object may never be closed.
 
@@ -92,7 +100,9 @@ class Replay:
     def run(self, agent: Agent, **options: Unpack[RunOptions]) -> Run:
         """Run a callable with no arguments, or a command given as a list of words.
 
-        Raises CheckFailed if the run does not pass, or the agent's own exception if no fault caused it.
+        Raises CheckFailed if the run does not pass, or the agent's own exception if no fault caused it. In a
+        pytest test or a `with` block, a built-in check that fails after a fault is raised at the end instead,
+        unless the test has caught that failure from `run.expect`.
         """
         return Run(self._runner.run(agent, options, replay=self))
 
@@ -127,13 +137,16 @@ class Replay:
         return (await self._runner.arun_trials(agent, check, n, options)).require_pass_rate()
 
     def close(self) -> None:
-        """Remove the scratch folders. Raises CheckFailed if a finished run has made calls since."""
+        """Remove the scratch folders. Raises CheckFailed for an unnoticed failure or a late call."""
         self._runner.close()
 
     def __enter__(self) -> Self:
+        self._runner.defers_failures = True
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Exception | KeyboardInterrupt):
+            self._runner.drop_deferred_failures()
         self.close()
 
 
@@ -148,8 +161,11 @@ class Runner:
         self.frontend = frontend
         self.purpose = purpose or Ordinary()
         self.passed: list[FinishedRun] = []
-        """The runs that have passed, in order."""
+        """The runs that were returned to the caller, in order."""
         self.was_used = False
+        self.defers_failures = False
+        """Whether `raise_deferred_failure` is sure to be called, so that a test may first look at a run."""
+        self._deferred: list[RunResult] = []
         self._folders: list[Path] = []
         self._is_scratch_used = True
         self._remove_folders = weakref.finalize(self, _remove_folders, self._folders, os.getpid())
@@ -182,7 +198,7 @@ class Runner:
                 for step in series:
                     with step.running():
                         step.finished = execute(step.request, series.launcher)
-            return _passed(series.finished)
+            return self._returned(series.finished)
         except HarnessError as error:
             raise error.with_traceback(None) from None  # The message says everything that the user needs.
 
@@ -201,7 +217,7 @@ class Runner:
             for step in series:
                 with step.running():
                     step.finished = await aexecute(step.request, series.launcher)
-        return _passed(series.finished)
+        return self._returned(series.finished)
 
     def request(self, agent: Agent, given: Mapping[str, Any], purpose: Purpose | None = None) -> RunRequest:
         """Describe a run with these extra options, or refuse it."""
@@ -234,7 +250,7 @@ class Runner:
     def conclude(self, finished: FinishedRun) -> FinishedRun:
         """Report a run to the front end, and raise its error if it did not pass."""
         self._report(finished)
-        return _passed(finished)
+        return self._returned(finished)
 
     def plan_fork(
         self, agent: Agent, at: int, to: str | os.PathLike[str], given: Mapping[str, Any]
@@ -274,8 +290,21 @@ class Runner:
 
     def close(self) -> None:
         """Remove the scratch folders, and let the front end make its last checks."""
+        self.defers_failures = False
         self._remove_folders()
         self.frontend.closed([finished.result for finished in self.passed])
+        self.raise_deferred_failure()
+
+    def raise_deferred_failure(self) -> None:
+        """Raise the failure of the first returned run that failed in a way that the test did not expect."""
+        deferred, self._deferred = self._deferred, []
+        for result in deferred:
+            if not is_expected(result):
+                raise type(result.error or CheckFailed())(f"{result.error}\n{_IF_EXPECTED}")
+
+    def drop_deferred_failures(self) -> None:
+        """Forget the failures of returned runs, because the test is failing anyway."""
+        self._deferred.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -288,6 +317,17 @@ class Runner:
     ) -> tuple[TrialSet, dict[str, Any]]:
         is_in_sweep = sweep_scenario(self.purpose) is not None
         return plan_trials(self.cassette, self.options, check, n, given, is_in_sweep=is_in_sweep)
+
+    def _returned(self, finished: FinishedRun | None) -> FinishedRun:
+        assert finished is not None
+        result, spec = finished.result, finished.spec
+        if result.error is None:
+            return finished
+        if not self.defers_failures or spec.mode.is_in_sweep or not can_be_expected(result, spec.options):
+            raise result.error
+        self._deferred.append(result)
+        self.passed.append(finished)
+        return finished
 
     def _report(self, finished: FinishedRun) -> None:
         if finished.result.error is None:
@@ -339,13 +379,6 @@ def remove_old_runs(root: Path) -> None:
         from harness.state.copies import Copies
 
         retention.remove_old(Copies(folder / "state"))
-
-
-def _passed(finished: FinishedRun | None) -> FinishedRun:
-    assert finished is not None
-    if finished.result.error is not None:
-        raise finished.result.error
-    return finished
 
 
 def _agent_name(agent: object) -> str:

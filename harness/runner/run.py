@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, cast
 
 from harness.core.cassette import Status
 from harness.core.errors import UsageError
@@ -13,6 +13,29 @@ from harness.runner.expect import Expect
 from harness.runner.forks import saved_by
 from harness.runner.spec import FinishedRun
 from harness.runner.views import Exchange, StateChange, exchange_view, state_change_view
+
+
+class _WatchedStatus(str):
+    """The status of a run that the harness may have had to end.
+
+    A test that finds it equal to its own text means that to happen. One that only prints it does not.
+    """
+
+    _seen: set[str]
+
+    @classmethod
+    def of(cls, status: str, seen: set[str]) -> Self:
+        watched = cls(status)
+        watched._seen = seen
+        return watched
+
+    def __eq__(self, other: object) -> bool:
+        is_equal = str(self) == other
+        if is_equal:
+            self._seen.update(("ends", "within_budget"))
+        return is_equal
+
+    __hash__ = str.__hash__
 
 
 class Run:
@@ -38,8 +61,10 @@ class Run:
     def status(self) -> Status:
         """How the run ended: completed, degraded, escalated, failed, stopped, hung or died."""
         assert self._journal.ended is not None
-        self._finished.result.seen.add("status")
-        return self._journal.ended.status
+        result, status = self._finished.result, self._journal.ended.status
+        if result.error is not None and status in ("hung", "stopped", "failed"):
+            return cast(Status, _WatchedStatus.of(status, result.seen))
+        return status
 
     @property
     def exchanges(self) -> list[Exchange]:

@@ -14,8 +14,6 @@ from harness.core.text import clip, count
 from harness.runner.options import Options
 
 Verdict: TypeAlias = Literal["pass", "fail", "inconclusive"]
-Seen: TypeAlias = Literal["status", "failure"]
-"""What a test has looked at: the run's status, or a check that did not pass."""
 
 # An earlier kind explains the later ones. For example, a miss is why exchanges are left over.
 _PROBLEM_ORDER = (
@@ -32,7 +30,6 @@ _PROBLEM_ORDER = (
     "no_traffic",
 )
 _SUCCESSFUL_STATUSES = ("completed", "degraded", "escalated")
-_ENDED_BY_THE_HARNESS = ("ends", "within_budget")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +37,8 @@ class Policy:
     """What a run is held to, and what its failure messages advise. The run's mode supplies it."""
 
     options: Options
-    enforces_builtin_checks: bool = False
-    """Whether the built-in checks decide. Otherwise the test makes its own checks."""
-    applies_checks_option: bool = True
+    checks: Sequence[str] = ()
+    """The checks that decide a run which is not a scenario. A scenario's journal has its own verdict."""
     must_succeed: bool = False
     """Whether a status such as `failed` or `stopped` fails the run, as it does a recording."""
     on_mismatch: Callable[[], Sequence[str]] = tuple
@@ -61,8 +57,8 @@ class RunResult:
     """What the front end should raise. It is None exactly when the verdict is `pass`."""
     is_sound: bool
     """Whether the run itself went as it should, checks aside. Only a sound run may change a cassette."""
-    seen: set[Seen] = field(default_factory=set)
-    """Filled in as the test looks at the run, for `unchecked_failure`."""
+    seen: set[str] = field(default_factory=set)
+    """The checks that the test has itself seen fail, for `is_expected`."""
 
 
 def decide(journal: Journal, agent_error: BaseException | None, policy: Policy) -> RunResult:
@@ -135,43 +131,48 @@ def _problem_error(problems: Sequence[Problem], policy: Policy) -> Exception:
 def _check_error(journal: Journal, policy: Policy) -> CheckFailed | None:
     """Return the failure of the checks that the policy applies, if any."""
     judged, options = journal.judged, policy.options
-    is_enforced = judged is not None and policy.enforces_builtin_checks
-    if options.checks and policy.applies_checks_option and not is_enforced and not journal.off_recording:
+    if judged is None and policy.checks:
         judged = judge(
-            journal, options.checks, options.waive, options.max_tries, options.allow_rework, only_opted=True
+            journal, policy.checks, options.waive, options.max_tries, options.allow_rework, only_opted=True
         )
-        is_enforced = True
     if judged is None:
         return None
-    if judged.verdict == "fail" and is_enforced:
+    if judged.verdict == "fail":
         lines = [f"{check}: {message}" for check, message in judged.failed.items()]
-        lines += [*timeline(journal), f"(evidence: {journal.evidence})", *policy.on_failed_check(judged)]
+        if journal.judged is not None:
+            lines += timeline(journal)
+        lines += [f"(evidence: {journal.evidence})", *policy.on_failed_check(judged)]
         return CheckFailed("\n".join(lines))
-    # A test cannot make its own checks on a run that was ended for lack of evidence.
-    if judged.verdict == "inconclusive" and (is_enforced or journal.off_recording):
-        lines = [f"{clip(judged.scenario, 200)} is inconclusive. {judged.reason}"]
+    if judged.verdict == "inconclusive":
+        name = clip(judged.scenario, 200) if journal.started.faults else "The replay"
+        lines = [f"{name} is inconclusive. {judged.reason}"]
         if journal.off_recording:
             lines += policy.on_leaving_the_recording(journal)
         return Inconclusive("\n".join(lines))
     return None
 
 
-def unchecked_failure(journal: Journal, seen: set[Seen]) -> str | None:
-    """Return the failure that a test has overlooked, if any.
+def can_be_expected(result: RunResult, options: Options) -> bool:
+    """Return whether a run's only failure is one of the built-in checks after a fault.
 
-    A run with faults is returned even if the harness had to end it, so that the test's checks can say why.
-    A test that never looks at such a run must not pass.
+    A test may mean such a check to fail, so it gets the run first, and can catch the failure itself.
     """
-    judged = journal.judged
-    if judged is None or "failure" in seen:
-        return None
-    if journal.off_recording:
-        lines = [f"{check}: {message}" for check, message in judged.failed.items()]
-        return "\n".join([*lines, f"The rest is inconclusive. {journal.off_recording.message}"])
-    lines = [f"{check}: {judged.failed[check]}" for check in _ENDED_BY_THE_HARNESS if check in judged.failed]
-    if not lines or "status" in seen:
-        return None
-    return "\n".join([*lines, "If the test means this to happen, assert `run.status`, or waive that check."])
+    journal, judged = result.journal, result.journal.judged
+    if not result.is_sound or judged is None or not journal.started.faults:
+        return False
+    if journal.off_recording and not judged.failed:
+        return False  # The run was cut off, so the test could make no check of it.
+    return _unmet_checks(judged).isdisjoint(options.checks)
+
+
+def is_expected(result: RunResult) -> bool:
+    """Return whether the test has itself seen every check fail that failed the run."""
+    assert result.journal.judged is not None
+    return _unmet_checks(result.journal.judged) <= result.seen
+
+
+def _unmet_checks(judged: Judged) -> set[str]:
+    return set(judged.failed) or {judged.reason.partition(":")[0]}
 
 
 def late_call(problems: Iterable[Problem]) -> str | None:
