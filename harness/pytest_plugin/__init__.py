@@ -26,7 +26,8 @@ _USES_HARNESS = rb"mark\.(?:replay|sweep)\b|\breplay\.a?(?:run|fork|trials)\(|\b
 # The flags that control pytest itself. Those of options come from `OPTIONS`.
 _PLUGIN_FLAGS: dict[str, dict[str, Any]] = {
     "update": {"action": "store_true", "help": "Refresh stored outcomes by replay."},
-    "require-conclusive": {"action": "store_true", "help": "Fail a sweep's inconclusive scenarios."},
+    "accept": {"action": "store_true", "help": "Store each sweep's findings, so that only new ones fail."},
+    "require-conclusive": {"action": "store_true", "help": "Fail accepted inconclusive scenarios too."},
     "scenario": {"action": "append", "default": [], "metavar": "ID", "help": "Sweep this scenario only."},
     "report": {"metavar": "FILE.html", "help": "Write one page that shows every run."},
     "trials": {"metavar": "N", "type": int, "help": "Run each eval N times with a live model."},

@@ -31,7 +31,8 @@ class SweepScenario:
     faults: tuple[Fault, ...]
     rerun: Callable[[str], str]
     """Returns the command that runs the scenario with this id."""
-    on_result: Callable[[RunResult], None]
+    on_result: Callable[[RunResult], bool]
+    """Returns whether the run's failures are all accepted, so that the test goes on as after a pass."""
     on_shrunk: Callable[[RunResult], None]
     """Receives the run of a simpler scenario that fails in the same way."""
     check_options: Callable[[Options], None] = lambda options: None

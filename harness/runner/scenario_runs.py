@@ -105,11 +105,13 @@ class Series:
         step = Step(request)
         yield step
         assert step.finished is not None
-        self.finished = step.finished
-        self._report(step.finished)
-        if self._sweep is not None:
-            self._sweep.on_result(step.finished.result)
-        return step.finished.result
+        finished = step.finished
+        if self._sweep is not None and self._sweep.on_result(finished.result):
+            # An accepted finding must not keep the test's own assertions from running.
+            finished = replace(finished, result=replace(finished.result, verdict="pass", error=None))
+        self.finished = finished
+        self._report(finished)
+        return finished.result
 
     def _clean_run(self) -> Generator[Step, None, RunResult]:
         request = self._request
