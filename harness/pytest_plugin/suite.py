@@ -17,6 +17,7 @@ from harness.pytest_plugin.gates import RUNNER, Gates
 from harness.pytest_plugin.orphans import Orphans
 from harness.pytest_plugin.outside_calls import OutsideCalls
 from harness.pytest_plugin.recordings import Recordings
+from harness.pytest_plugin.redacted_reports import RedactedReports
 from harness.pytest_plugin.remote import is_remote
 from harness.runner.options import OPTIONS, Options
 from harness.store.project import settings
@@ -52,6 +53,7 @@ class Suite:
         config.pluginmanager.register(self._orphan_finder, "harness-orphans")
         self._recordings = Recordings()
         config.pluginmanager.register(self._recordings, "harness-recordings")
+        config.pluginmanager.register(RedactedReports(), "harness-redacted-reports")
         self.gates = Gates()
         config.pluginmanager.register(self.gates, "harness-gates")
         self.outside_calls = OutsideCalls()

@@ -46,6 +46,7 @@ from harness.engine.recovery.source import Fallbacks, RecoverySource
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import RecordingSource, ReplaySource, Source
 from harness.runner import forks
+from harness.runner.failed_recordings import explain_failed_recording
 from harness.runner.frontend import FrontendName
 from harness.runner.recording import CassetteWriter, Writer, called_tools, git_commit, locked_for_recording
 from harness.runner.request import ForkRequest, Purpose, RunRequest, SweepScenario, TrialRequest
@@ -391,6 +392,10 @@ class Recording(_WritesCassette):
 
     def open_writer(self, task: str) -> Writer:
         return self._open_draft(task, self._frontend.name)
+
+    def problems(self, journal: Journal) -> Iterator[FoundProblem]:
+        if message := explain_failed_recording(journal, self.path):
+            yield "upstream", message
 
     def baseline(self, at: float, journal: Journal, outcome: Outcome) -> Baseline:
         self._is_replay = self._recording_source.changed_nothing

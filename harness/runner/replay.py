@@ -13,6 +13,7 @@ from typing import Any, Self, TypeAlias, Unpack
 from harness.core.errors import CheckFailed, HarnessError, UnseenTool, UsageError
 from harness.core.text import clip
 from harness.engine.discovery import unseen_advice
+from harness.engine.secrets.redaction import Redactor
 from harness.runner.drivers import commands
 from harness.runner.execute import aexecute, execute, journal_if_refused
 from harness.runner.forks import plan_fork
@@ -162,6 +163,8 @@ class Runner:
         self.purpose = purpose or Ordinary()
         self.passed: list[FinishedRun] = []
         """The runs that were returned to the caller, in order."""
+        self.redactors: list[Redactor] = []
+        """The redactor of every run, passed or not, which knows the secrets that the run has seen."""
         self.was_used = False
         self.defers_failures = False
         """Whether `raise_deferred_failure` is sure to be called, so that a test may first look at a run."""
@@ -330,6 +333,7 @@ class Runner:
         return finished
 
     def _report(self, finished: FinishedRun) -> None:
+        self.redactors.append(finished.scrubber.redactor)
         if finished.result.error is None:
             self.passed.append(finished)
         self.frontend.run_finished(finished.result)
