@@ -1,16 +1,17 @@
 """Checks on a run's status and output.
 
 An object that cannot be stored as data, such as a generator, appears in the output as a `NotData`
-placeholder. It equals nothing and fits no schema. deepdiff and jsonschema are imported only when needed.
+placeholder. It equals nothing and fits no schema. deepdiff is imported only when needed.
 """
 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from difflib import get_close_matches
 from typing import Any
 
 from harness.checks.messages import indented_list
+from harness.checks.schemas import schema_errors
+from harness.checks.tokens import whole_tokens
 from harness.checks.verdict import PASS, Verdict, fail
 from harness.core.errors import UsageError
 from harness.core.exchange import Json
@@ -19,6 +20,9 @@ from harness.core.plain import NotData, plain
 from harness.core.text import brief, clip, listed
 from harness.dialects.values import parse
 from harness.engine.matching.differences import word_diff
+
+CLASS = "(class)"
+"""The key under which a difference shows an object's class."""
 
 
 def output_of(journal: Journal) -> Json:
@@ -39,7 +43,9 @@ def completed(journal: Journal) -> Verdict:
 def targets_found(value: Json, targets: Sequence[str]) -> list[str]:
     """Return the targets that appear in a value as whole tokens."""
     texts = list(_texts(decode_json_text(value)))
-    return [target for target in targets if any(map(_token_pattern(target).search, texts))]
+    return [
+        target for target in targets if any(target in text and whole_tokens(target, text) for text in texts)
+    ]
 
 
 def found(value: Json, targets: Sequence[str], exactly: bool, min_recall: float) -> Verdict:
@@ -82,9 +88,11 @@ def output_matches(journal: Journal, schema: Any) -> Verdict:
 
 def output_equals(journal: Journal, expected: Json, ignore_order: bool, exclude: Sequence[str]) -> Verdict:
     """Check that the output equals `expected`, which must be encoded like the journal's output."""
+    output = journal.ended.output if journal.ended else None
+    # An object may be compared with plain data. Two objects of one shape must be of one class too.
+    shapes = set(_shapes(expected)) & set(_shapes(output))
     classes = list(_type_names(expected))
-    expected = plain(_expose_attributes(expected, classes))
-    output = plain(_expose_attributes(journal.ended.output if journal.ended else None, classes))
+    expected, output = (plain(_expose(value, classes, shapes)) for value in (expected, output))
     if not isinstance(expected, str):
         output = decode_json_text(output)
     if changes := changes_between(_make_opaque_unequal(expected), output, ignore_order, exclude):
@@ -148,19 +156,51 @@ def _type_names(encoded: Json) -> Iterator[str]:
             yield from _type_names(item)
 
 
-def _expose_attributes(encoded: Json, classes: list[str]) -> Json:
-    """Return a copy in which objects of these classes have their other attributes as fields too."""
+def _expose(encoded: Json, classes: list[str], shapes: set[frozenset[str]]) -> Json:
+    """Return a copy that has more than the fields of some objects.
+
+    Objects of these classes gain their other attributes. Exceptions and objects of these shapes gain their
+    class.
+    """
     if isinstance(encoded, list):
-        return [_expose_attributes(item, classes) for item in encoded]
+        return [_expose(item, classes, shapes) for item in encoded]
     if not isinstance(encoded, dict):
         return encoded
-    exposed = {name: _expose_attributes(item, classes) for name, item in encoded.items()}
+    exposed = {name: _expose(item, classes, shapes) for name, item in encoded.items()}
     if exposed.get("$type") in classes and "fields" in exposed:
         for name, item in (*exposed.get("attributes", {}).items(), *exposed.get("private", {}).items()):
             # Locks, clients, caches and the id that SDKs put on each reply are not part of the content.
             if not any(opaque_values(plain(item))) and "cache" not in name.lower() and name != "_request_id":
                 exposed["fields"][name] = item
-    return exposed
+    is_exception = "$type" in encoded and "message" in encoded
+    if not is_exception and _shape(encoded) not in shapes:
+        return exposed
+    content = plain(exposed)
+    fields = content if isinstance(content, dict) else {"value": content}
+    return {"$type": "dict", "fields": {CLASS: class_name(encoded["$type"]), **fields}}
+
+
+def class_name(tag: str) -> str:
+    """Return a class's bare name, so that moving it to another module changes nothing."""
+    return re.split("[:.]", tag)[-1]
+
+
+def _shape(encoded: dict[str, Json]) -> frozenset[str] | None:
+    """Return the names of an object's fields, or None for plain data and the standard library's values."""
+    if ":" not in str(encoded.get("$type")) or isinstance(plain(encoded), NotData):
+        return None
+    fields = encoded.get("fields")
+    return frozenset(fields if isinstance(fields, dict) else ())
+
+
+def _shapes(encoded: Json) -> Iterator[frozenset[str]]:
+    if isinstance(encoded, dict):
+        if (shape := _shape(encoded)) is not None:
+            yield shape
+        yield from _shapes(list(encoded.values()))
+    elif isinstance(encoded, list):
+        for item in encoded:
+            yield from _shapes(item)
 
 
 def _make_opaque_unequal(value: Json) -> Json:
@@ -199,31 +239,22 @@ def _texts(value: Json) -> Iterator[str]:
         yield value if isinstance(value, str) else json.dumps(value)
 
 
-def _token_pattern(target: str, body: str | None = None) -> re.Pattern[str]:
-    """Compile a pattern that matches a target, or the regex `body` in its place, only as a whole token.
-
-    For example, A3 is not found in A30, XA3 or A3-1, and 250 is not found in 1,250 or 250.5.
-    """
-    before = r"(?<!\w)(?<!\w-)" if re.match(r"\w", target) else ""
-    after = r"(?!\w)(?![-.]\d)" if re.search(r"\w$", target) else ""
-    if target[0].isdigit():
-        before += r"(?<!\d\.)" + (r"(?<!\d,)" if re.match(r"\d{3}(?!\d)", target) else "")
-    if re.search(r"(?<!\w)\d{1,3}$", target):
-        after += r"(?!,\d{3}(?!\d))"
-    return re.compile(before + (body or re.escape(target)) + after)
-
-
 def _extra_items(value: Json, targets: Sequence[str]) -> list[str]:
     """Return the items that a value lists and that are not targets."""
     if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
         items = list(_texts(value))
     elif all(re.search(r"\d", target) for target in targets):
         # In prose or nested data, anything with the same shape as a target counts as an item.
-        shapes = {_token_pattern(target, _shape_pattern(target)) for target in targets}
-        items = [item for text in _texts(value) for shape in shapes for item in shape.findall(text)]
+        shapes = {_shape_pattern(target): target for target in targets}
+        items = [
+            item
+            for text in _texts(value)
+            for shape, target in shapes.items()
+            for item in whole_tokens(target, text, shape)
+        ]
     else:
-        pieces = (piece for text in _texts(value) for piece in re.split(r"[,;\n]", text))
-        items = [item for piece in pieces if (item := piece.strip(" \t\r.-*"))]
+        pieces = (piece for text in _texts(value) for piece in re.split(r"[,;\n\u3001\uff0c\uff1b]", text))
+        items = [item for piece in pieces if (item := piece.strip(" \t\r.-*_\u3002"))]
     return sorted(set(items) - set(targets))
 
 
@@ -246,37 +277,11 @@ def _model_errors(model: Any, output: Json) -> list[str]:
 
 
 def _schema_errors(schema: Mapping[str, Any], output: Json) -> list[str]:
-    from jsonschema import Draft202012Validator, SchemaError
-    from jsonschema.validators import validator_for
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-
-    validator_class = validator_for(schema, default=Draft202012Validator)
-    _reject_unknown_keywords(schema, list(validator_class.VALIDATORS))
-    try:
-        validator_class.check_schema(dict(schema))
-        # The registry is empty because the default one fetches each $ref from the network.
-        validator = validator_class(
-            dict(schema), registry=Registry(), format_checker=validator_class.FORMAT_CHECKER
-        )
-        instance = output if schema.get("type") == "string" else decode_json_text(output)
-        errors = list(validator.iter_errors(instance))
-    except (SchemaError, Unresolvable) as error:
-        cause = getattr(error, "message", str(error))
-        raise UsageError(f"output_matches: the JSON Schema is invalid: {clip(cause, 200)}") from None
-    return [f"at {_describe_path(error.absolute_path)}: {clip(error.message, 160)}" for error in errors]
-
-
-def _reject_unknown_keywords(schema: Mapping[str, Any], keywords: list[str]) -> None:
-    """Reject a misspelled or keyword-free schema, since JSON Schema silently ignores unknown keywords."""
-    for name in schema.keys() - keywords:
-        if close := get_close_matches(str(name), keywords, n=1, cutoff=0.85):
-            raise UsageError(f"output_matches: JSON Schema has no keyword {name!r}. Did you mean {close[0]}?")
-    if schema.keys().isdisjoint(keywords):
-        raise UsageError(
-            "output_matches: this JSON Schema has no keyword, so any output would fit it. Write it like "
-            '{"type": "object", "required": ["id"], "properties": {"id": {"type": "string"}}}.'
-        )
+    instance = output if schema.get("type") == "string" else decode_json_text(output)
+    return [
+        f"at {_describe_path(path)}: {clip(message, 160)}"
+        for path, message in schema_errors(schema, instance)
+    ]
 
 
 def _describe_path(steps: Sequence[str | int]) -> str:

@@ -8,15 +8,12 @@ import json
 import re
 from collections.abc import Iterator
 
-from harness.checks.output import changes_between, opaque_values, output_of
+from harness.checks.output import CLASS, changes_between, class_name, opaque_values, output_of
 from harness.checks.verdict import Verdict, inconclusive
 from harness.core.exchange import Json
 from harness.core.journal import Journal
 from harness.core.plain import PAST_LIMIT, NotData, plain
 from harness.core.text import brief, clip
-
-CLASS = "(class)"
-"""The key under which a difference shows an object's class."""
 
 _FRAMEWORKS = re.compile(
     r"(?:agents|agent_framework|agno|anthropic|autogen\w*|claude_agent_sdk|crewai|dspy|google|haystack|instructor"
@@ -79,10 +76,7 @@ def _outputs(journal: Journal) -> tuple[Json, Json]:
 
 
 def _comparable(encoded: Json) -> Json:
-    """Return plain JSON that also has each object's class and private attributes.
-
-    A class goes by its bare name, so that moving it to another module changes nothing.
-    """
+    """Return plain JSON that also has each object's class and private attributes."""
     if isinstance(encoded, list):
         return [_comparable(item) for item in encoded]
     if not isinstance(encoded, dict):
@@ -93,7 +87,7 @@ def _comparable(encoded: Json) -> Json:
     if tag == "cycle":  # Its number depends on how many other objects came before.
         return "<cycle>"
     if tag == "callable":
-        return {CLASS: tag, "value": _bare_name(str(encoded.get("value")))}
+        return {CLASS: tag, "value": class_name(str(encoded.get("value")))}
     content: dict[str, Json] = {}
     is_framework = _FRAMEWORKS.match(tag) is not None
     for part in ("fields", "extra") if is_framework else ("fields", "extra", "private", "attributes"):
@@ -106,15 +100,11 @@ def _comparable(encoded: Json) -> Json:
             content[part] = _comparable(encoded[part])
     if tag in _CONTAINERS:
         return content["value"] if "value" in encoded else content
-    return {CLASS: _bare_name(tag), **content}
+    return {CLASS: class_name(tag), **content}
 
 
 def _comparable_fields(fields: dict[str, Json]) -> dict[str, Json]:
     return {name: _comparable(item) for name, item in fields.items()}
-
-
-def _bare_name(name: str) -> str:
-    return re.split("[:.]", name)[-1]
 
 
 def _hidden_results(encoded: Json) -> Iterator[NotData]:
