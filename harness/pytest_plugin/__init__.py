@@ -87,6 +87,16 @@ def pytest_configure(config: pytest.Config) -> None:
         )
 
 
+def pytest_sessionstart(session: pytest.Session) -> None:
+    config = session.config
+    if (
+        config.getoption("harness_update")
+        or config.getoption("harness_record")
+        or config.getoption("harness_match")
+    ):
+        _suite(config).pass_flags_to_own_replays()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
     """Set dummy keys during collection, since an agent may build its SDK client at import."""

@@ -13,6 +13,7 @@ import pytest
 from harness.core.errors import HarnessError
 from harness.pytest_plugin import compat
 from harness.pytest_plugin.cassette_names import case_of, command_line_id, eval_id, read_markers
+from harness.pytest_plugin.expected_failures import UNSOUND_RUNS, ExpectedFailures
 from harness.pytest_plugin.gates import RUNNER, Gates
 from harness.pytest_plugin.orphans import Orphans
 from harness.pytest_plugin.outside_calls import OutsideCalls
@@ -54,6 +55,7 @@ class Suite:
         self._recordings = Recordings()
         config.pluginmanager.register(self._recordings, "harness-recordings")
         config.pluginmanager.register(RedactedReports(), "harness-redacted-reports")
+        config.pluginmanager.register(ExpectedFailures(), "harness-expected-failures")
         self.gates = Gates()
         config.pluginmanager.register(self.gates, "harness-gates")
         self.outside_calls = OutsideCalls()
@@ -120,6 +122,16 @@ class Suite:
                 yield replay_for(runner)
         finally:
             del item.stash[RUNNER]
+
+    def pass_flags_to_own_replays(self) -> None:
+        """Make the flags reach each `harness.Replay` that a fixture or a test makes for itself."""
+        from harness.runner.replay import OUTER_FLAGS, OuterFlags
+
+        if is_remote(self._config):
+            return  # What it stored would stay in the worker's copy of the project.
+        flags = OuterFlags(self._flags(), self._config.getoption("harness_update"), self._shared)
+        OUTER_FLAGS.append(flags)
+        self._config.add_cleanup(lambda: OUTER_FLAGS.remove(flags))
 
     def add_runs(self, report: pytest.TestReport) -> None:
         """Take in the report of a test that made runs, from this process or from a worker."""
@@ -286,6 +298,8 @@ class Suite:
         if found_tools := found_tool_lines(journal):
             item.stash[_FOUND_TOOLS] = found_tools
         self._problems.append((item.nodeid, journal.problems))
+        if result.error is not None and not result.is_sound and journal.problems:
+            item.stash.setdefault(UNSOUND_RUNS, []).append(result.error)
         if self._updates:
             self._updates.ran(item, cassette, has_faults=has_faults)
         if file := self._shared.recorded.get(cassette):
@@ -297,11 +311,14 @@ class Suite:
     ) -> "tuple[str | os.PathLike[str], list[Layer]]":
         """Return the test's cassette, and its options from each marker and then from the flags."""
         cassette, markers = read_markers(test, marks)
+        return cassette, [*((marker, "The replay marker") for marker in markers), self._flags()]
+
+    def _flags(self) -> "Layer":
         names = [name for name, option in OPTIONS.items() if option.flag and option.flag.pytest]
         flags = {
             name: value for name in names if (value := self._config.getoption(f"harness_{name}")) is not None
         }
-        return cassette, [*((marker, "The replay marker") for marker in markers), (flags, "The command line")]
+        return flags, "The command line"
 
 
 class _RecordedByAnyWorker:

@@ -25,7 +25,7 @@ from typing import Literal, TypeAlias
 from harness.checks.clean import is_reordered
 from harness.core.cassette import Cassette, Forked, Header, Outcome
 from harness.core.errors import FileError
-from harness.core.events import Baseline, Judged, ProblemKind
+from harness.core.events import Baseline, Judged, Problem, ProblemKind
 from harness.core.fault import CLEAN, Fault, scenario_id
 from harness.core.journal import Journal
 from harness.core.text import clip, count, listed
@@ -48,6 +48,7 @@ from harness.engine.sources import RecordingSource, ReplaySource, Source
 from harness.runner import forks
 from harness.runner.failed_recordings import explain_failed_recording
 from harness.runner.frontend import FrontendName
+from harness.runner.other_cassettes import explain_cached_call, explain_near_name
 from harness.runner.recording import CassetteWriter, Writer, called_tools, git_commit, locked_for_recording
 from harness.runner.request import ForkRequest, Purpose, RunRequest, SweepScenario, TrialRequest
 from harness.runner.scenarios.answers import Answers
@@ -72,6 +73,10 @@ _MIN_DEFAULT_MAX_CALLS = 100
 _NO_TRAFFIC = (
     "No traffic: the agent made no call that the harness could see. Check that it calls the model while it "
     "runs, with a client that honours HTTPS_PROXY, and that no cache of its own answers instead."
+)
+_MAY_BE_CACHED = (
+    "If the agent has a cache, in memory or on disk, an earlier test or run may have filled it. Clear it "
+    "before each run."
 )
 _RECORDED_ONCE = (
     "An earlier run has just recorded this cassette, and it holds one run. "
@@ -140,6 +145,7 @@ class Mode(ABC):
             started_at,
             self.declared.tool_registry(),
         )
+        self._journal = journal
         is_filtered = any(cassette.header.recorder == "vcrpy" for cassette in self.known_cassettes)
         if self.cassette is not None:
             self._tool_registry.note_calls_inside_reads(self.cassette.trunk)
@@ -277,7 +283,7 @@ class Mode(ABC):
             f"and reuses the model's replies: {self._record_command('missing')}"
         )
 
-    def _mismatch_advice(self) -> list[str]:
+    def _mismatch_advice(self, problem: Problem) -> list[str]:
         cassette = display_path(self.path)
         lines = [f"If the change is meant, record {cassette} again: {self._record_command('missing')}"]
         tools = (self.cassette.header.tools or ()) if self.cassette else ()
@@ -288,6 +294,11 @@ class Mode(ABC):
                 f"{listed(skipped)} did not run, so whatever that keeps in memory is missing. If another "
                 "tool reads it, pass that tool's function in `reads`, and record with `all`.",
             )
+        if problem.kind == "left_over":
+            lines.insert(0, _MAY_BE_CACHED)
+        elif problem.index is not None and self._frontend.name == "pytest":
+            cached = explain_cached_call(self.path, self._journal.entries[problem.index].request)
+            lines[:0] = [cached] if cached else []
         if self._options.record in ("missing", "all") and not self.writes_cassette:
             lines.append(_RECORDED_ONCE)
         return lines
@@ -619,7 +630,7 @@ class Forking(_AsksLiveModel, _WritesCassette):
         return self._open_draft(task, "python" if name == "pytest" else name, self._facts)
 
     def policy(self) -> Policy:
-        return replace(super().policy(), must_succeed=True, on_mismatch=tuple)
+        return replace(super().policy(), must_succeed=True, on_mismatch=lambda problem: ())
 
     def finish(self, result: RunResult) -> str | None:
         self._writer.set_fork(forks.final_facts(self._facts, result.journal))
@@ -745,9 +756,9 @@ def _inputs(
 def _load_for_replay(path: Path, request: RunRequest, *, is_shared: bool) -> Cassette:
     _refuse_folder(path)
     if not path.exists():
-        raise cassettes.missing(
-            path, request.frontend.record_command("missing" if drafts_of(path) else "all")
-        )
+        remedy = request.frontend.record_command("missing" if drafts_of(path) else "all")
+        near = explain_near_name(path, request.task) if request.frontend.name == "pytest" else None
+        raise cassettes.missing(path, f"{remedy}\n{near}" if near else remedy)
     load = cassettes.load_shared if is_shared else cassettes.load
     return load(path, redact=request.options.redact)
 

@@ -7,6 +7,7 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeAlias, Unpack
 
@@ -17,7 +18,7 @@ from harness.engine.secrets.redaction import Redactor
 from harness.runner.drivers import commands
 from harness.runner.execute import aexecute, execute, journal_if_refused
 from harness.runner.forks import plan_fork
-from harness.runner.frontend import Frontend, PythonFrontend
+from harness.runner.frontend import Frontend, PythonFrontend, SharedState
 from harness.runner.keywords import ReplayOptions, RunOptions
 from harness.runner.modes import injects_faults, sweep_scenario, trial_request
 from harness.runner.options import Options, project_options
@@ -40,6 +41,19 @@ _IF_EXPECTED = (
     "If the test means this check to fail, catch its failure from `run.expect`, or give it to `waive` with "
     "a reason."
 )
+
+
+@dataclass(frozen=True, eq=False)
+class OuterFlags:
+    """The flags of the test runner inside which a user's own `Replay` is made. Its own options win."""
+
+    options: Layer
+    update: bool
+    shared: SharedState
+
+
+OUTER_FLAGS: list[OuterFlags] = []
+"""The flags of each test runner that is running in this process, with the innermost last."""
 
 
 class ModelChanges(RunOptions, total=False):
@@ -85,7 +99,14 @@ class Replay:
     ) -> None:
         here = Path.cwd()
         frontend = PythonFrontend(root=find_root(here), base=here, updates_outcomes=update)
-        self._runner = Runner.open(cassette, frontend, [(options, "Replay")])
+        layers: list[Layer] = [(options, "Replay")]
+        if OUTER_FLAGS:
+            outer = OUTER_FLAGS[-1]
+            layers.insert(0, outer.options)
+            frontend.updates_outcomes |= outer.update
+            if "record" not in options:
+                frontend.shared = outer.shared
+        self._runner = Runner.open(cassette, frontend, layers)
         remove_old_runs(frontend.root)  # Now, since this object may never be closed.
 
     @property

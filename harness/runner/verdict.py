@@ -41,7 +41,7 @@ class Policy:
     """The checks that decide a run which is not a scenario. A scenario's journal has its own verdict."""
     must_succeed: bool = False
     """Whether a status such as `failed` or `stopped` fails the run, as it does a recording."""
-    on_mismatch: Callable[[], Sequence[str]] = tuple
+    on_mismatch: Callable[[Problem], Sequence[str]] = lambda problem: ()
     """Returns the lines of advice for a run that does not match its cassette."""
     on_failed_check: Callable[[Judged], Sequence[str]] = lambda judged: ()
     on_leaving_the_recording: Callable[[Journal], Sequence[str]] = lambda journal: ()
@@ -124,7 +124,7 @@ def _problem_error(problems: Sequence[Problem], policy: Policy) -> Exception:
     if others:
         lines.append(f"({count(len(others), 'more problem')} followed.)")
     if first.kind in ("miss", "left_over"):
-        return Mismatch("\n".join([*lines, *policy.on_mismatch()]))
+        return Mismatch("\n".join([*lines, *policy.on_mismatch(first)]))
     return CheckFailed("\n".join(lines))
 
 
