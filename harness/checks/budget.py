@@ -101,6 +101,8 @@ def _unrecognised_model(journal: Journal) -> str | None:
     """
     if journal.unread_hosts:
         return explain_unread_traffic(journal.unread_hosts[0])
+    if unread := next((entry for entry in journal.entries if entry.cost is None and not entry.reading), None):
+        return explain_unknown_cost(unread)
     if journal.model_calls or journal.started.faults:
         return None
     post = next((entry for entry in journal.entries if entry.target.startswith("POST ")), None)

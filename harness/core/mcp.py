@@ -17,12 +17,17 @@ ANSWER = "answer"
 """The pseudo-method for the client's response to a request from the server."""
 UNPROMPTED = "unprompted"
 """The pseudo-method for everything that a server sends on one connection while no call is open."""
+TASK = "task"
+"""The parameter that asks for a call to be run as a task, and the key of the item that holds that task."""
 DIED = "the server died"
 
 HANDSHAKE_METHODS = frozenset({"initialize", "server/discover"})
 LONG_LIVED_METHODS = frozenset({UNPROMPTED, "subscriptions/listen"})
 _LIST_METHODS = frozenset({"tools/list", "prompts/list", "resources/list", "resources/templates/list"})
-_HOUSEKEEPING_METHODS = HANDSHAKE_METHODS | LONG_LIVED_METHODS | _LIST_METHODS | {"logging/setLevel"}
+_POLL_METHODS = frozenset({"tasks/get", "tasks/list"})
+_HOUSEKEEPING_METHODS = (
+    HANDSHAKE_METHODS | LONG_LIVED_METHODS | _LIST_METHODS | _POLL_METHODS | {"logging/setLevel"}
+)
 _INTERNAL_ERROR = -32603  # The JSON-RPC error code.
 _PORT_AND_QUERY = re.compile(r":\d+(?=/|$)|\?.*")
 
@@ -79,7 +84,7 @@ def tool_result(text: str, **more: Json) -> McpReply:
 def refusal(request: McpRequest, message: str) -> McpReply:
     """Build a failed reply: an `isError` result for a tool call, and a JSON-RPC error for other methods."""
     if request.method == TOOL_CALL:
-        return tool_result(message, isError=True)
+        return _in_requested_form(request, tool_result(message, isError=True))
     return McpReply(error=failure({"message": message}))
 
 
@@ -92,8 +97,14 @@ def reply_from_value(request: McpRequest, value: Json) -> McpReply:
         return refusal(request, str(value))
     text = value if isinstance(value, str) else json.dumps(value)
     if request.method != TOOL_CALL or (isinstance(value, dict) and isinstance(value.get("content"), list)):
-        return McpReply(value)
-    return tool_result(text, structuredContent=value if isinstance(value, dict) else {"result": value})
+        return _in_requested_form(request, McpReply(value))
+    structured = value if isinstance(value, dict) else {"result": value}
+    return _in_requested_form(request, tool_result(text, structuredContent=structured))
+
+
+def _in_requested_form(request: McpRequest, result: McpReply) -> McpReply:
+    """Make an invented result that of a task, if the call asked for one. `mcp_tasks` describes the form."""
+    return replace(result, items=({TASK: {}},)) if request.params.get(TASK) is not None else result
 
 
 def is_housekeeping(request: object) -> bool:
@@ -102,8 +113,14 @@ def is_housekeeping(request: object) -> bool:
 
 
 def is_protocol(request: object) -> bool:
-    """Return whether this is housekeeping or an answer to the server, rather than the agent's own call."""
-    return is_housekeeping(request) or (isinstance(request, McpRequest) and request.method == ANSWER)
+    """Return whether this only serves the protocol or another call, and is no call of the agent's own."""
+    is_follow_up = isinstance(request, McpRequest) and request.method in (ANSWER, "tasks/result")
+    return is_follow_up or is_housekeeping(request)
+
+
+def is_about_task(request: object) -> bool:
+    """Return whether this request polls, fetches or cancels a task that an earlier call started."""
+    return isinstance(request, McpRequest) and request.method.startswith("tasks/")
 
 
 def is_error(reply: object) -> bool:
@@ -122,6 +139,8 @@ def summary(reply: McpReply) -> str:
         return f"error: {reply.error.message}"
     if asks_for_input(reply):
         return "asks for input"
+    if TASK in _result(reply):
+        return "started a task"
     content = _result(reply).get("content")
     blocks = content if isinstance(content, list) else []
     texts = [block.get("text") for block in blocks if isinstance(block, dict)]

@@ -9,7 +9,7 @@ from harness.core.errors import UsageError
 from harness.core.exchange import Json
 from harness.core.usage import Usage
 
-_PER_MILLION = (
+TOKEN_RATES = (
     "input",
     "output",
     "cache_read",
@@ -17,9 +17,11 @@ _PER_MILLION = (
     "cache_write_1h",
     "input_audio",
     "output_audio",
+    "cache_write_12h",
+    "cache_audio_read",
 )
 _PER_THOUSAND = ("web_searches", "requests")
-RATES = _PER_MILLION + _PER_THOUSAND
+RATES = TOKEN_RATES + _PER_THOUSAND
 # The agent shares this thread, and may have changed its decimal precision.
 _EXACT = Context(prec=40)
 _PRICE_HINT = 'Write a price as {"input": 0.1, "output": 0.4}, in USD per million tokens.'
@@ -49,6 +51,8 @@ class Price:
     web_searches: Decimal | None = None
     requests: Decimal | None = None
     tiers: tuple[Tier, ...] = ()
+    cache_write_12h: Decimal | None = None
+    cache_audio_read: Decimal | None = None
 
     def at(self, input_tokens: int) -> "Price":
         """Return the rates that apply to a call with this many input tokens."""
@@ -78,7 +82,7 @@ class Price:
 
 def rate_named(spelling: object) -> str | None:
     """Return the `Price` field for a rate name, spelled our way or genai-prices' way. None if unknown."""
-    for names, unit in ((_PER_MILLION, "mtok"), (_PER_THOUSAND, "kcount")):
+    for names, unit in ((TOKEN_RATES, "mtok"), (_PER_THOUSAND, "kcount")):
         for name in names:
             if spelling in (name, f"{name}_{unit}"):
                 return name
@@ -99,15 +103,22 @@ def cost(usage: Usage, price: Price | None) -> Decimal | None:
     price = price.at(usage.input_tokens) if price.tiers else price
     read = usage.cache_read_tokens or 0
     written_1h = usage.cache_write_1h_tokens or 0
-    written = max(usage.cache_write_tokens or 0, written_1h)
-    audio_in = usage.input_audio_tokens or 0
+    written_12h = usage.cache_write_12h_tokens or 0
+    written = max(usage.cache_write_tokens or 0, written_1h + written_12h)
+    # Cached audio is an ordinary cache read for a model that has no rates for audio.
+    has_audio_rates = price.input_audio is not None or price.cache_audio_read is not None
+    audio_read = min(usage.cache_read_audio_tokens or 0, read)
+    audio_in = max((usage.input_audio_tokens or 0) - audio_read, 0)
+    audio_read = audio_read if has_audio_rates else 0
     audio_out = usage.output_audio_tokens or 0
     # Each row is a count and the rates that may apply to it, in order of preference. Some hosts count one
     # token as both read and written, so the parts of a total can exceed it.
     charges = (
         (max(usage.input_tokens - read - written - audio_in, 0), price.input),
-        (read, price.cache_read, price.input),
-        (written - written_1h, price.cache_write, price.input),
+        (read - audio_read, price.cache_read, price.input),
+        (audio_read, price.cache_audio_read),
+        (written_12h, price.cache_write_12h),
+        (written - written_1h - written_12h, price.cache_write, price.input),
         (written_1h, price.cache_write_1h, price.cache_write, price.input),
         (audio_in, price.input_audio, price.input),
         (max(usage.output_tokens - audio_out, 0), price.output),

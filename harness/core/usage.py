@@ -27,6 +27,12 @@ class Usage:
     web_searches: int | None = None
     service_tier: str | None = None
     """The service tier, or None for the provider's standard tier."""
+    cache_write_12h_tokens: int | None = None
+    """The part of the cache writes that is kept for 12 hours, at a higher price."""
+    cache_read_audio_tokens: int | None = None
+    """The audio among the cache reads. It is also part of `input_audio_tokens`."""
+    region: str | None = None
+    """The region to which the reply says that inference was confined, or None if it could run anywhere."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +89,10 @@ def usages(reading: Reading) -> list[Usage]:
 
 
 def counted_elsewhere(readings: Sequence[Reading | None]) -> set[int]:
-    """Return the indexes of the calls whose usage another call reports. A stored reply is billed once."""
+    """Return the indexes of the calls whose usage another call reports. A stored reply is billed once.
+
+    Fetching a reply that was started before these calls costs nothing either.
+    """
     indexes: set[int] = set()
     waiting: dict[str, list[int]] = {}
     reported: set[str] = set()
@@ -93,7 +102,7 @@ def counted_elsewhere(readings: Sequence[Reading | None]) -> set[int]:
         if not stored.fetched:  # Making the call again, unlike fetching it, is billed again.
             waiting[stored.id] = []
             reported.discard(stored.id)
-        if stored.id in reported:
+        if stored.id in reported or stored.id not in waiting:
             indexes.add(index)
         elif stored.pending or reading.usage.output_tokens is None:
             waiting.setdefault(stored.id, []).append(index)

@@ -26,6 +26,26 @@ def model_asked_for(request: HttpRequest) -> str | None:
     return unquote(match[1]) if match else None
 
 
+def output_limit(request: HttpRequest) -> int | None:
+    """Return the most output tokens that a request allows, or None if it sets no limit."""
+    body = mapping(request.body)
+    return count(
+        *(body.get(name) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens")),
+        mapping(body.get("generationConfig")).get("maxOutputTokens"),
+        mapping(body.get("inferenceConfig")).get("maxTokens"),
+    )
+
+
+def long_cache_writes(request_body: Json, details: dict[str, Json]) -> int | None:
+    """Return how many of the cache writes in OpenAI's input token details are kept for 12 hours."""
+    if "cache_write_tokens" not in details:
+        return None
+    if lifetimes := mapping(details.get("cache_write_tokens_details")):
+        return count(lifetimes.get("ttl_12h_tokens")) or None
+    is_long = mapping(mapping(request_body).get("prompt_cache_options")).get("ttl") == "12h"
+    return count(details["cache_write_tokens"]) if is_long else None
+
+
 def is_model_request(request: HttpRequest, path: str, *fields: str) -> bool:
     """Return whether a request is a model call, on a route that a tool could also have.
 

@@ -13,6 +13,7 @@ from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Reading, Usage
 from harness.dialects.base import Dialect
 from harness.dialects.parsing import error_in, json_object, model_asked_for, status_error
+from harness.dialects.providers import is_provider
 from harness.dialects.replies import Failure, Turn, default_message
 from harness.dialects.values import mapping, mappings, string
 
@@ -27,6 +28,7 @@ _MODEL_ROUTES = re.compile(
     r"|/(models|endpoints)/[^/]+:(predict|predictLongRunning|rawPredict|streamRawPredict)"
     r"|/model/.+/invoke-with-bidirectional-stream"
     r"|/agentAliases/[^/]+/sessions/[^/]+/text|/retrieveAndGenerate(Stream)?"
+    r"|/flows/[^/]+/aliases/[^/]+(/executions)?|/agenticRetrieveStream"
     r"|/images/(generations|edits|variations)|/audio/(speech|transcriptions|translations)"
     r"|/v1/(text-to-speech/.+|speech-to-text))$"
 )
@@ -46,6 +48,14 @@ _AMBIGUOUS_ROUTES = (
     (r"/(async-invoke|model-invocation-job)$", "modelId"),
     (r"/ai/run/@.+", "prompt"),
     (r"/ai/run/@.+", "messages"),
+    (r"/v1\w*(/.+)?/interactions$", "agent"),
+    (r"/v1/ocr$", "document"),
+    (r"/agents/[^/]+$", "foundationModel"),
+)
+# These routes run a model if the request goes to a model provider.
+_PROVIDER_ROUTES = re.compile(
+    r"/(sessions(/[^/]+/events)?|interactions|videos(/edits|/extensions|/[^/]+/remix)?|ocr|rerank|dreams"
+    r"|decisions|optimize-prompt|generateQuery|runtimes/.+/invocations)$"
 )
 # A call that runs in the background reports its usage to a later GET.
 _RESULT_ROUTES = re.compile(r"//api\.replicate\.com/v1/predictions/[^/?]+(\?|$)")
@@ -74,6 +84,7 @@ class Unsupported(Dialect):
             or _DEFAULT_MODEL_ROUTES.search(request.url) is not None
             or any(field in body and re.search(pattern, path) for pattern, field in _AMBIGUOUS_ROUTES)
             or _looks_like_prompt(body)
+            or (_PROVIDER_ROUTES.search(path) is not None and is_provider(request))
         )
 
     def read(self, request: HttpRequest, reply: HttpReply | None) -> Reading:

@@ -5,21 +5,28 @@ from decimal import Decimal
 
 from harness.core.events import Answered, Evidence, Struck
 from harness.core.exchange import Exchange, HttpReply, HttpRequest
-from harness.core.journal import Entry
+from harness.core.journal import Entry, took_effect
 from harness.core.usage import Reading
+from harness.dialects.providers import may_be_billed
 from harness.engine.meter import Meter
 from harness.engine.model_calls import read, reading_of
 from harness.engine.recovery.injector import Injection
 from harness.engine.sources import Found
 
 
-def cost_of(exchange: Exchange, meter: Meter, reading: Reading | None = None) -> Decimal | None:
-    """Return an exchange's cost in USD: zero for a tool call, and None if it is unknown."""
+def cost_of(
+    exchange: Exchange, meter: Meter, reading: Reading | None = None, *, is_live: bool = False
+) -> Decimal | None:
+    """Return an exchange's cost in USD, or None if it is unknown.
+
+    A tool call is free, unless it is a request to a model provider that may be billed.
+    """
     reading = reading or reading_of(exchange)
     if reading is None:
-        return Decimal(0)
+        is_billed = isinstance(exchange.request, HttpRequest) and may_be_billed(exchange.request)
+        return None if is_billed and took_effect(exchange.reply, exchange.ending) else Decimal(0)
     assert isinstance(exchange.request, HttpRequest) and isinstance(exchange.reply, HttpReply | None)
-    return meter.cost(exchange.request, exchange.reply, exchange.ending, reading)
+    return meter.cost(exchange.request, exchange.reply, exchange.ending, reading, is_live=is_live)
 
 
 def for_exchange(
@@ -48,7 +55,7 @@ def for_exchange(
         recorded=None if recorded is None else recorded.index,
         recorded_at=None if recorded is None else recorded.started,
         reading=reading,
-        cost=cost_of(exchange, meter, reading) if reading else Decimal(0),
+        cost=cost_of(exchange, meter, reading, is_live=evidence == "live"),
         overlaps=exchange.overlaps,
     )
 
@@ -97,7 +104,9 @@ def _as_unreachable(answer: Answered, entry: Entry, injection: Injection) -> Ans
     """Turn an answer into that of a call which a fault kept from reaching the server."""
     # A provider may bill for a call that timed out, but not for one that it refused or that was never sent.
     reply = injection.delivery.reply
-    was_refused = isinstance(reply, HttpReply) and reply.status >= 400
+    was_refused = isinstance(reply, HttpReply) and (
+        reply.status >= 400 or injection.armed.fault.argument == "context_overflow"
+    )
     was_sent = injection.armed.fault.name != "crash"
     is_billed = entry.kind == "model" and was_sent and not was_refused
     reading = answer.reading

@@ -1,14 +1,18 @@
 """Enforces the `max_spend` and `max_calls` options, and explains why a call's cost is unknown."""
 
+from collections.abc import Callable
 from decimal import Decimal
 
 from harness.core.exchange import Kind
 from harness.core.journal import Entry
+from harness.core.mcp import is_about_task, is_protocol
 from harness.core.prices import price_key
 from harness.core.text import clip, count, dollars
 from harness.core.usage import usages
 
 _SPEND_ADVICE = "Reduce the agent's spend, or raise `max_spend`."
+# Polls of MCP tasks do not count as calls, up to a number that still ends an agent which polls for ever.
+_FREE_POLLS = 10_000
 # The usual ports of databases, caches, brokers, SSH and mail. Their traffic may be encrypted, but is free.
 _NON_MODEL_PORTS = frozenset(
     {22, 25, 465, 587, 636, 993, 1433, 1521, 2484, 3306, 4222, 5432, 5671, 5672, 6333, 6334, 6379, 6380, 6432}
@@ -24,14 +28,16 @@ class Ceilings:
         self._max_calls = max_calls
         self._spend = Decimal(0)
         self._first_unpriced: Entry | None = None
+        self._task_requests = 0
         self._pending: list[Entry] = []
         self._unread_host: str | None = None
 
     def add(self, entry: Entry) -> None:
         """Count the cost of a call that has been answered."""
+        self._task_requests += is_about_task(entry.request) and is_protocol(entry.request)
         if entry.cost is not None:
             self._spend += entry.cost
-        elif _is_pending(entry):  # A later fetch reports this call's cost, and must not be refused.
+        elif is_pending(entry):  # A later fetch reports this call's cost, and must not be refused.
             self._pending.append(entry)
         elif self._first_unpriced is None:
             self._first_unpriced = entry
@@ -42,12 +48,17 @@ class Ceilings:
 
     def reason_to_refuse(self, kind: Kind, calls_so_far: int) -> str | None:
         """Return why the next call must be refused, or None if it may go ahead."""
-        if self._max_calls is not None and calls_so_far >= self._max_calls:
-            return (
-                f"The agent exceeded the ceiling of {count(self._max_calls, 'call')}. "
-                "Check it for a loop, or raise `max_calls`."
-            )
-        if kind != "model" or self._max_spend is None:
+        if reason := self._too_many_calls(calls_so_far):
+            return reason
+        return self.reason_not_to_spend() if kind == "model" else None
+
+    def remaining(self) -> Decimal | None:
+        """Return how much the run may still spend, or None if there is no limit."""
+        return None if self._max_spend is None else self._max_spend - self._spend
+
+    def reason_not_to_spend(self) -> str | None:
+        """Return why no further model call may be made, or None if there is money left."""
+        if self._max_spend is None:
             return None
         if self._unread_host is not None:
             return self._explain_unenforceable(explain_unread_traffic(self._unread_host))
@@ -79,6 +90,14 @@ class Ceilings:
             )
         return None
 
+    def _too_many_calls(self, calls_so_far: int) -> str | None:
+        if self._max_calls is None or calls_so_far - min(self._task_requests, _FREE_POLLS) < self._max_calls:
+            return None
+        return (
+            f"The agent exceeded the ceiling of {count(self._max_calls, 'call')}. "
+            "Check it for a loop, or raise `max_calls`."
+        )
+
     def _explain_unenforceable(self, cause: str) -> str:
         return (
             f"The cost of a model call is unknown, so `max_spend` ({dollars(self._max_spend)}) cannot be "
@@ -93,6 +112,35 @@ class PaidCeilings(Ceilings):
         """Count the cost of a call if it was live."""
         if entry.evidence == "live":
             super().add(entry)
+
+
+class SharedCeilings(Ceilings):
+    """The ceilings of a run that pays from a budget which it shares with other runs.
+
+    `spent` returns what they have all paid so far, and `refusal` why they may pay no more.
+    """
+
+    def __init__(
+        self,
+        limit: Decimal | None,
+        max_calls: int | None,
+        spent: Callable[[], Decimal | None],
+        refusal: Callable[[Decimal | None], str | None],
+    ) -> None:
+        super().__init__(None, max_calls)
+        self._limit = limit
+        self._spent = spent
+        self._refusal = refusal
+
+    def reason_to_refuse(self, kind: Kind, calls_so_far: int) -> str | None:
+        """Enforce only `max_calls`, because a replayed call is free even once the budget is used up."""
+        return self._too_many_calls(calls_so_far)
+
+    def remaining(self) -> Decimal | None:
+        return None if self._limit is None else self._limit - (self._spent() or 0)
+
+    def reason_not_to_spend(self) -> str | None:
+        return self._refusal(self._limit)
 
 
 def may_be_a_model(target: str) -> bool:
@@ -111,7 +159,11 @@ def explain_unread_traffic(host: str) -> str:
 
 def explain_unknown_cost(entry: Entry) -> str:
     """Say why a model call's cost is unknown and how to fix that. The text is meant to follow a colon."""
-    assert entry.reading is not None
+    if entry.reading is None:
+        return (
+            f"step {entry.index}, {clip(entry.target)}, went to a model provider, which may charge for it, "
+            "and the harness cannot read its cost. Make that call outside the run, or remove the limit."
+        )
     for usage in usages(entry.reading):
         if usage.input_tokens is None or usage.output_tokens is None:
             return explain_missing_usage(entry)
@@ -122,9 +174,14 @@ def explain_unknown_cost(entry: Entry) -> str:
             f"unknown. Give the fee in USD per thousand uses: prices = {{{tools[0]} = {{requests = 2.5}}}}"
         )
     names = " or ".join(clip(price_key(usage) or "?") for usage in usages(entry.reading))
+    usage, rates = entry.reading.usage, "input = 0.5, output = 2"
+    if usage.cache_write_12h_tokens:
+        rates += ", cache_write_12h = 1.25"
+    if usage.cache_read_audio_tokens:
+        rates += ", cache_audio_read = 0.1"
     return (
         f"the price of {names} (step {entry.index}) is unknown. Give it in `prices`, in USD per million "
-        f'tokens: prices = {{"{clip(entry.reading.usage.model or "?")}" = {{input = 0.5, output = 2}}}}'
+        f'tokens: prices = {{"{clip(usage.model or "?")}" = {{{rates}}}}}'
     )
 
 
@@ -132,15 +189,18 @@ def explain_missing_usage(entry: Entry) -> str:
     """Say why a model call has no token counts. The text is meant to follow a colon."""
     problem = f"the usage of the model call at step {entry.index} is unknown"
     body = getattr(entry.request, "body", None)
-    if _is_pending(entry):
+    if is_pending(entry):
         return f"{problem}: it runs in the background, and the agent never fetched the finished response."
     if entry.ending != "complete":
         return f"{problem}, because it ended as {entry.ending}. Record a run in which it completes."
     if isinstance(body, dict) and body.get("stream") and "messages" in body:
-        return f'{problem}. An OpenAI stream reports it only with stream_options={{"include_usage": True}}.'
+        return (
+            f"{problem}: its stream has none. Record it again, since a recording asks the host for the usage "
+            'with stream_options={"include_usage": True}. If the host still reports none, do not stream.'
+        )
     return f"{problem}: its reply reports none, or is in a format that the harness cannot read."
 
 
-def _is_pending(entry: Entry) -> bool:
+def is_pending(entry: Entry) -> bool:
     """Return whether the call started a background response that had not finished yet."""
     return bool(entry.reading and entry.reading.stored and entry.reading.stored.pending)

@@ -1,6 +1,5 @@
 """Changes the prompt, the model or the parameters in the live model requests of a fork or a trial."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import quote
@@ -9,13 +8,13 @@ from harness.core.exchange import HttpRequest, Json, Kind, Request, WireRequest,
 from harness.core.text import brief, clip
 from harness.dialects.parsing import model_asked_for
 from harness.dialects.values import parse
+from harness.dialects.wire import with_json_body
 from harness.engine.encodings import Undecodable, decode
 from harness.engine.model_calls import dialect_of
 
 _NON_TEXT_FIELDS = {"model", "role", "type", "id", "name", "required", "enum", "data", "url"}
 _NON_PROMPT_ROLES = {"assistant", "model", "tool", "function", "reasoning", "tool_result"}
 _TOOL_RESULT_FIELDS = {"functionResponse", "function_response", "toolResult"}
-_FRAMING_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
 _MODEL_MARKER = "\0"
 
 
@@ -75,10 +74,7 @@ class Editor:
         url, edited = self.apply(kind, request, wire.url, body)
         if (url, edited) == (wire.url, body):
             return None
-        content = json.dumps(edited, separators=(",", ":")).encode()
-        headers = [(name, value) for name, value in wire.headers if name not in _FRAMING_HEADERS]
-        headers.append(("content-length", str(len(content))))
-        return replace(wire, url=url, headers=tuple(headers), content=content)
+        return with_json_body(replace(wire, url=url), edited)
 
     def apply(self, kind: Kind, request: Request, url: str, body: Json) -> tuple[str, Json]:
         """Return the URL and the body with the edits applied. Only model calls are changed."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from harness.core.events import Change
 from harness.core.exchange import Exchange, FunctionRequest, Reply, WireRequest
 from harness.core.journal import Entry, Journal, took_effect
-from harness.core.mcp import is_housekeeping
+from harness.core.mcp import is_about_task, is_housekeeping
+from harness.core.mcp_tasks import created_task
 from harness.engine.edits import Editor, Edits
 from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.matching.misses import describe_call, explain_left_over
@@ -147,7 +148,9 @@ class ForkSource(RecordingSource):
         )
 
     def _answer_read(self, entry: Entry, sent: SentRequest, draft_or_live: Answer) -> Answer:
-        if self._config.recorded_reads and (
+        # The real server does not have a task that a replayed call started.
+        is_replayed = self._config.recorded_reads or self._is_about_replayed_task(sent)
+        if is_replayed and (
             exchange := self._matched or self._matcher.take_again(sent, self._freshness.allows)
         ):
             return recorded_answer(self._matcher, exchange)
@@ -159,6 +162,15 @@ class ForkSource(RecordingSource):
             entry,
             "which the cassette does not hold, or which was recorded after a different set of effects. "
             "Provide a reply with `answers`, or list the tool under `live`.",
+        )
+
+    def _is_about_replayed_task(self, sent: SentRequest) -> bool:
+        if not (isinstance(sent.request, FunctionRequest) and is_about_task(sent.request)):
+            return False
+        task = sent.request.arguments.get("taskId")
+        return any(
+            entry.evidence != "live" and task is not None and created_task(entry.request, entry.reply) == task
+            for entry in self._journal.entries
         )
 
     def _answer_effect(

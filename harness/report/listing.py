@@ -15,6 +15,7 @@ from harness.core.tools import target_of
 from harness.core.usage import Reading, Usage, counted_elsewhere
 from harness.dialects import recognise
 from harness.dialects.free_requests import counted_model
+from harness.engine.answer_events import cost_of
 from harness.engine.matching.misses import describe_call
 from harness.engine.meter import Meter
 from harness.report.numbers import as_float, format_count
@@ -181,7 +182,7 @@ def _exchange_row(exchange: Exchange, meter: Meter) -> _Row:
         return _Row(exchange, None, Decimal(0))
     dialect = recognise(request)
     if dialect is None:
-        return _Row(exchange, None, Decimal(0))
+        return _Row(exchange, None, cost_of(exchange, meter))
     reading = dialect.read(request, reply)
     return _Row(exchange, reading, meter.cost(request, reply, exchange.ending, reading))
 

@@ -5,18 +5,20 @@ exchanges, and a closing outcome. A vcrpy file can be loaded wherever a cassette
 """
 
 from collections.abc import Iterator
-from dataclasses import asdict, astuple, fields
+from dataclasses import asdict, astuple, fields, replace
 from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
 
 from harness.core.cassette import Branch, Cassette, Header, Outcome
 from harness.core.errors import FileError
-from harness.core.exchange import Exchange, Json, set_only
+from harness.core.exchange import Exchange, HttpRequest, Json, set_only
 from harness.core.mcp import annotated
+from harness.core.mcp_tasks import with_settled_calls
 from harness.core.prices import Price
 from harness.core.text import brief
 from harness.core.watch import Footprint, Mark
+from harness.dialects import recognise
 from harness.engine.secrets.redaction import highest_number
 from harness.store import vcrpy
 from harness.store.formats import VERSIONS, current_lines, first_record, is_current
@@ -83,7 +85,7 @@ def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
     if outcome_record is not None and outcome_record.status:
         with validating_line(path, number):
             outcome = Outcome(outcome_record.status, outcome_record.output, _read_state(outcome_record.state))
-    exchanges = annotated(exchanges)
+    exchanges = with_settled_calls(annotated(list(map(_with_current_kind, exchanges))))
     boundaries = [*(start for start, _ in branch_starts), len(exchanges)]
     branches = tuple(
         Branch(
@@ -249,3 +251,10 @@ def _read_exchange(record: HttpRecord | FunctionRecord | McpRecord, requests: Re
         record.overlaps,
         record.ended,
     )
+
+
+def _with_current_kind(exchange: Exchange) -> Exchange:
+    """Return an HTTP exchange as a model call if its route has been recognised since it was recorded."""
+    if exchange.kind == "http" and isinstance(exchange.request, HttpRequest) and recognise(exchange.request):
+        return replace(exchange, kind="model")
+    return exchange

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 from harness.core.prices import Price, Tier, rate_named
 from harness.core.usage import Usage
 from harness.dialects.parsing import bedrock_model
+from harness.dialects.providers import is_ollama
+from harness.store.price_corrections import corrected, is_open_weights, price_date
 
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot
     from genai_prices.types import ModelInfo, ModelPrice, Provider
 
-# These are safe to ignore. Cached audio is priced as uncached audio, which costs more, and a search of
-# stored files is counted as a sub-call.
-_IGNORED_RATES = ("cache_audio_read_mtok", "storage_searches_kcount")
+# This is safe to ignore, because a search of stored files is counted as a sub-call.
+_IGNORED_RATES = ("storage_searches_kcount",)
 # The table's names for what `Usage` calls a service tier.
 _TIER_SELECTORS = ("service_tier", "speed", "processing")
 
@@ -31,15 +32,18 @@ def table_version() -> str:
 
 def look_up(usage: Usage, url: str, when: datetime) -> Price | None:
     """Return the model's price at that time, or None if the table cannot price the whole call."""
-    if not usage.model or (found := _find_model(usage.model, url)) is None:
+    if not usage.model or is_ollama(url) or (found := _find_model(usage.model, url)) is None:
         return None
     provider, model = found
+    comments = model.price_comments or ""
+    when = price_date(comments, url, when)
     context = None
     if usage.service_tier:
         context = _tier_context(provider, model, usage.service_tier, when)
         if context is None:
             return None
-    return _price(model, model.get_prices(when, context))
+    price = _price(model, model.get_prices(when, context))
+    return price and corrected(price, model.id, comments, usage, url)
 
 
 @cache
@@ -58,7 +62,8 @@ def _find_model(name: str, url: str) -> "tuple[Provider, ModelInfo] | None":
             with suppress(LookupError):
                 return _table().find_provider_model(spelling, None, "aws", None)
     name = name.removeprefix("models/")
-    for api_url in (url, None):  # A gateway's URL does not identify the provider, but the model's name may.
+    # A gateway's URL does not identify the provider, but the name of a model that only its maker serves does.
+    for api_url in (url,) if is_open_weights(name) else (url, None):
         with suppress(LookupError):
             return _table().find_provider_model(name, None, None, api_url)
     return None

@@ -89,6 +89,8 @@ class RatesRecord(Record):
     output_audio: Rate = None
     web_searches: Rate = None
     requests: Rate = None
+    cache_write_12h: Rate = None
+    cache_audio_read: Rate = None
 
 
 class TierRecord(RatesRecord):

@@ -8,6 +8,8 @@ from harness.dialects import parsing, sse
 from harness.dialects.parsing import CallBlock
 from harness.dialects.values import count, mapping, mappings, parse, string
 
+_ANYWHERE = ("", "global", "not_available")
+
 
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
     """Return the usage, text and tool calls in a reply, which may be incomplete."""
@@ -137,7 +139,8 @@ def _is_billed_separately(iteration: dict[str, Json], served_by: Json) -> bool:
 
 def _sub_call(iteration: dict[str, Json], main: Usage) -> Usage:
     model = string(iteration.get("model")) or main.model
-    return _usage(iteration, model, main.service_tier if model == main.model else None)
+    usage = _usage(iteration, model, main.service_tier if model == main.model else None)
+    return replace(usage, region=main.region)
 
 
 def _usage(usage: dict[str, Json], model: str | None, tier: str | None) -> Usage:
@@ -150,6 +153,7 @@ def _usage(usage: dict[str, Json], model: str | None, tier: str | None) -> Usage
     input_tokens, output_tokens = parsing.totals(
         None if None in parts else sum(filter(None, parts)), count(usage.get("output_tokens"))
     )
+    region = string(usage.get("inference_geo"))
     return Usage(
         model=model or None,
         input_tokens=input_tokens,
@@ -160,4 +164,5 @@ def _usage(usage: dict[str, Json], model: str | None, tier: str | None) -> Usage
         reasoning_tokens=count(mapping(usage.get("output_tokens_details")).get("thinking_tokens")),
         web_searches=parsing.web_searches(usage),
         service_tier=tier,
+        region=None if region in _ANYWHERE else region,
     )

@@ -60,6 +60,7 @@ class _ReplyReader:
         self.finish_reasons: dict[int, Json] = {}
         self.blocked = False
         self.queries: set[str] = set()
+        self.used_maps = False
         self.usage: dict[str, Json] = {}
         self.usage_is_final = False
         self.error: str | None = None
@@ -75,7 +76,10 @@ class _ReplyReader:
         for position, candidate in enumerate(mappings(piece.get("candidates"))):
             index = count(candidate.get("index"), position) or 0
             self.finish_reasons[index] = candidate.get("finishReason") or self.finish_reasons.get(index)
-            queries = mapping(candidate.get("groundingMetadata")).get("webSearchQueries")
+            grounding = mapping(candidate.get("groundingMetadata"))
+            sources = mappings(grounding.get("groundingChunks"))
+            self.used_maps |= "googleMapsWidgetContextToken" in grounding or any("maps" in s for s in sources)
+            queries = grounding.get("webSearchQueries")
             self.queries.update(filter(None, map(string, queries)) if isinstance(queries, list) else ())
             if index == 0:
                 for part in mappings(mapping(candidate.get("content")).get("parts")):
@@ -111,10 +115,11 @@ class _ReplyReader:
         is_billed_by_prompt = re.search(r"gemini-[12]\b", self.model or "")
         searches = min(len(self.queries), 1) if is_billed_by_prompt else len(self.queries)
         images = _modality_tokens(self.usage.get("candidatesTokensDetails"), _IMAGE)
+        # Image tokens cost many times what text does, and `Usage` has no count for them.
+        fees = {"image_generation": images, "google_maps": self.used_maps}
         return Reading(
             usage=_usage(self.usage, final, self.model, searches),
-            # Image tokens cost many times what text does, and `Usage` has no count for them.
-            sub_calls=(Usage("image_generation", 0, 0),) if images else (),
+            sub_calls=tuple(Usage(name, 0, 0) for name, is_due in fees.items() if is_due),
             text="".join(self.text),
             tool_calls=tuple(
                 ToolCall(string(call.get("id")), string(call["name"]), as_text(call["args"]))
@@ -167,6 +172,7 @@ def _usage(usage: dict[str, Json], final: bool, model: str | None, searches: int
         input_tokens=input_tokens,
         output_tokens=output_tokens if final and (input_tokens or output_tokens) else None,
         cache_read_tokens=cached,
+        cache_read_audio_tokens=_modality_tokens(usage.get("cacheTokensDetails"), _AUDIO),
         input_audio_tokens=_modality_tokens(usage.get("promptTokensDetails"), _AUDIO),
         output_audio_tokens=_modality_tokens(usage.get("candidatesTokensDetails"), _AUDIO) if final else None,
         reasoning_tokens=thoughts if final else None,

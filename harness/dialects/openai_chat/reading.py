@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.usage import Finish, Reading, ToolCall, Usage
 from harness.dialects import parsing, sse
+from harness.dialects.stream_usage import stored_usage
 from harness.dialects.values import as_text, content_text, count, mapping, mappings, parse, string
 
 _SPECIAL_FRAME_FIELDS = frozenset({"error", "x_groq"})
@@ -28,6 +29,7 @@ def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
                 reader.add(mapping(parse(data)))
         # Some hosts close the connection without sending the blank line after the end marker.
         reader.terminated |= sse.ends_with_done(body[-32:])
+        reader.usage = stored_usage(reply) or reader.usage
         reader.usage_is_final |= reader.terminated and reader.error is None
     reader.error = reader.error or parsing.status_error(reply)
     return reader.reading()
@@ -60,6 +62,7 @@ class _ReplyReader:
     """Accumulates the frames of a reply into a `Reading`."""
 
     def __init__(self, request: HttpRequest) -> None:
+        self.request_body = request.body
         self.model = parsing.model_asked_for(request) or ""
         self.tier = string(mapping(request.body).get("service_tier"))
         self.text: list[str] = []
@@ -171,7 +174,7 @@ class _ReplyReader:
     def reading(self) -> Reading:
         failed = self.finish_reasons.get(0) == "error"
         return Reading(
-            usage=_usage(self.usage, self.usage_is_final, self.model, self.tier),
+            usage=_usage(self.usage, self.usage_is_final, self.model, self.tier, self.request_body),
             reported_cost=parsing.reported_cost(self.usage) if self.usage_is_final else None,
             text="".join(self.text) or "".join(self.refusal),
             tool_calls=tuple(ToolCall(call.id, call.name, "".join(call.arguments)) for call in self.calls),
@@ -181,7 +184,7 @@ class _ReplyReader:
         )
 
 
-def _usage(usage: dict[str, Json], final: bool, model: str, tier: str) -> Usage:
+def _usage(usage: dict[str, Json], final: bool, model: str, tier: str, request_body: Json) -> Usage:
     prompt = mapping(usage.get("prompt_tokens_details"))
     completion = mapping(usage.get("completion_tokens_details")) if final else {}
     input_tokens, output_tokens = parsing.totals(
@@ -205,6 +208,7 @@ def _usage(usage: dict[str, Json], final: bool, model: str, tier: str) -> Usage:
         cache_write_tokens=count(
             prompt.get("cache_write_tokens"), usage.get("cache_creation_input_tokens") or None
         ),
+        cache_write_12h_tokens=parsing.long_cache_writes(request_body, prompt),
         input_audio_tokens=count(prompt.get("audio_tokens")),
         output_audio_tokens=count(completion.get("audio_tokens")),
         reasoning_tokens=count(completion.get("reasoning_tokens")),

@@ -25,24 +25,23 @@ _PAID_TOOLS = ("file_search", "code_interpreter", "image_generation")
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
     """Return the usage, text and tool calls in a reply, which may be incomplete."""
     reader = _ReplyReader(request)
-    if reply is None:
-        return reader.reading()
-    body = reply.body
-    if (document := parsing.json_object(body)) is not None:
-        reader.add_response(document)
-        reader.terminated = True
-    else:
-        for event in sse.events(body):
-            reader.add_event(event.name, mapping(parse(event.data)))
-    reader.error = reader.error or parsing.status_error(reply)
+    if reply is not None:
+        reader.add_reply(reply)
     return reader.reading()
+
+
+def final_response(reply: HttpReply) -> dict[str, Json]:
+    """Return the response object in a plain or streamed reply, with the output items that have arrived."""
+    reader = _ReplyReader(HttpRequest("POST", ""))
+    reader.add_reply(reply)
+    items = [item for index, item in reader.items.items() if index not in reader.deltas]
+    return reader.response and reader.response | {"output": items}
 
 
 def is_client_call(item: dict[str, Json]) -> bool:
     """Return whether an item is a tool call for the agent to run, rather than the provider."""
     kind = item.get("type")
-    is_hosted = string(mapping(item.get("environment")).get("type")).startswith("container")
-    runs_here = item.get("execution") == "client" or (kind in ACTIONS and not is_hosted)
+    runs_here = item.get("execution") == "client" or (kind in ACTIONS and not _is_in_container(item))
     return kind in CALLS or (runs_here and string(kind).endswith("_call"))
 
 
@@ -74,6 +73,16 @@ class _ReplyReader:
         """The deltas of the items that are still open, by output index."""
         self.terminated = False
         self.error: str | None = None
+
+    def add_reply(self, reply: HttpReply) -> None:
+        body = reply.body
+        if (document := parsing.json_object(body)) is not None:
+            self.add_response(document)
+            self.terminated = True
+        else:
+            for event in sse.events(body):
+                self.add_event(event.name, mapping(parse(event.data)))
+        self.error = self.error or parsing.status_error(reply)
 
     def add_response(self, response: dict[str, Json]) -> None:
         self.response = response
@@ -168,6 +177,7 @@ class _ReplyReader:
             ),
             cache_read_tokens=count(details.get("cached_tokens")),
             cache_write_tokens=count(details.get("cache_write_tokens")),
+            cache_write_12h_tokens=parsing.long_cache_writes(self.request_body, details),
             reasoning_tokens=count(mapping(usage.get("output_tokens_details")).get("reasoning_tokens")),
             web_searches=count(parsing.web_searches(usage), self.searches()),
             service_tier=parsing.service_tier(
@@ -188,4 +198,16 @@ class _ReplyReader:
     def fees(self) -> tuple[Usage, ...]:
         """Return one sub-call for each use of a paid tool, so that it is priced under the tool's name."""
         used = [string(item.get("type")).removesuffix("_call") for item in self.items.values()]
-        return tuple(Usage(tool, 0, 0) for tool in used if tool in _PAID_TOOLS)
+        paid = [tool for tool in used if tool in _PAID_TOOLS]
+        if "shell" in used and any(map(_is_in_container, self.shells())):
+            paid.append("shell")  # The fee is for the container, however many commands it runs.
+        return tuple(Usage(tool, 0, 0) for tool in paid)
+
+    def shells(self) -> list[dict[str, Json]]:
+        """Return the shell tools that were declared, and their calls. Either may name a container."""
+        candidates = (*mappings(self.request_body.get("tools")), *self.items.values())
+        return [item for item in candidates if item.get("type") in ("shell", "shell_call")]
+
+
+def _is_in_container(item: dict[str, Json]) -> bool:
+    return string(mapping(item.get("environment")).get("type")).startswith("container")

@@ -12,6 +12,7 @@ from harness.core.mcp import HANDSHAKE_METHODS, UNPROMPTED, Catalogue, McpReques
 from harness.dialects.mcp import server_name
 from harness.taps.call import Call, CallPort
 from harness.taps.mcp.conversation import Conversation, PendingRequest
+from harness.taps.mcp.invented_tasks import InventedTasks
 from harness.taps.mcp.streamable import StreamableHttp
 
 
@@ -40,6 +41,7 @@ class McpConnections:
         self.redact_variables = redact_variables
         """Registers a stdio server's environment, so that its secrets are redacted from now on."""
         self._port = port
+        self._tasks = InventedTasks()
         self._is_live = is_live
         self._recording = recording
         self._conversations: list[Conversation] = []
@@ -77,7 +79,7 @@ class McpConnections:
         if not self._recording:
             # An extra connection, made after a fault, replays the last one that was recorded.
             number = min(number, self._recorded_connections[server_key(server)])
-        self._conversations.append(Conversation(self._port, self.catalogue, server, number))
+        self._conversations.append(Conversation(self._port, self.catalogue, self._tasks, server, number))
         return self._conversations[-1]
 
     def start(self, command: Sequence[str]) -> Conversation:

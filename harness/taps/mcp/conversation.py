@@ -24,9 +24,11 @@ from harness.core.mcp import (
     failure,
     is_housekeeping,
 )
+from harness.core.mcp_tasks import announcement
 from harness.dialects import mcp
 from harness.dialects.jsonrpc import Message, is_request
 from harness.taps.call import Call, CallPort
+from harness.taps.mcp.invented_tasks import InventedTasks, UnrecordedCall
 
 Gate: TypeAlias = Future[None]
 """A point at which a replay pauses until the client has done something."""
@@ -93,7 +95,9 @@ class _ServerRequest:
 class Conversation:
     """The state of one connection. The caller must hold the lock of the run's `McpConnections`."""
 
-    def __init__(self, port: CallPort, catalogue: Catalogue, server: str, number: int) -> None:
+    def __init__(
+        self, port: CallPort, catalogue: Catalogue, tasks: InventedTasks, server: str, number: int
+    ) -> None:
         self.server = server
         self.number = number
         """Which of the run's connections to that server this is, counting from 1."""
@@ -101,6 +105,7 @@ class Conversation:
         self.closed = gate()
         self._port = port
         self._catalogue = catalogue
+        self._tasks = tasks
         self._position = 0
         """How many times a call has begun or ended. It orders the messages sent between calls."""
         self._position_gates: list[tuple[int, Gate]] = []
@@ -222,6 +227,8 @@ class Conversation:
     def steps(self, pending: PendingRequest, reply: FunctionReply | None, ending: Ending) -> list[Step]:
         """Return the messages to send and the gates to wait for in order to replay a reply."""
         self._catalogue.learn(pending.request, reply)
+        if reply and reply.items and (task := announcement(reply)) is not None:
+            reply = McpReply(task or self._tasks.create(reply), items=reply.items[:-1])
         steps = list(self._steps_before_response(pending, reply.items or ())) if reply else []
         if reply and ending == "complete" and (reply.error or reply.value is not None):
             return [*steps, mcp.response(pending.message, reply)]
@@ -263,7 +270,9 @@ class Conversation:
     def _begin(
         self, message: Message, request: McpRequest, parent: int | None, position: int
     ) -> PendingRequest:
-        pending = PendingRequest(message, request, self._port.open(request, parent), parent, position)
+        invented = self._tasks.answer(request)
+        call = UnrecordedCall(Delivery(invented)) if invented else self._port.open(request, parent)
+        pending = PendingRequest(message, request, call, parent, position)
         self.open.append(pending)
         self._advance_position(pending)
         return pending

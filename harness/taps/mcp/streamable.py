@@ -155,6 +155,9 @@ class _HttpCall:
         self._is_finished = False
         self.delivery = self._to_http_delivery(pending, pending.call.delivery) if pending else delivery
 
+    def is_queued(self, *, can_wait: bool = True) -> bool:
+        return False
+
     def head(self, status: int, headers: Headers) -> None:
         self._head = status, headers
         if status == 200 and "event-stream" in (header(headers, "content-type") or "").lower():

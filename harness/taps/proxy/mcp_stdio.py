@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from harness.core.exchange import Delivery, FunctionReply, HttpReply
-from harness.core.mcp import failure
+from harness.core.mcp import TASK, failure
+from harness.core.mcp_tasks import announcement
 from harness.dialects import mcp
 from harness.dialects.jsonrpc import Line, LineReader, Message, decoded, is_message, is_request
 from harness.dialects.values import encode, mapping, parse
@@ -256,7 +257,9 @@ class Bridge:
             error = mapping(parse(reply.body)).get("error")
             reply = FunctionReply(error=failure({"message": mapping(error).get("message", error)}))
         elif reply is not None and pending.replacement:
-            reply = replace(reply, items=None)  # The items were forwarded as they arrived.
+            # The server's messages were forwarded as they arrived.
+            task = announcement(reply)
+            reply = replace(reply, items=None if task is None else ({TASK: task},))
         steps.extend(self._conversation.steps(pending, reply, delivery.ending))
         due = self._port.now() + delivery.delay if delivery.delay else 0
         self._playing.append(_Playback(pending, delivery, steps, due, delivery.stop_at))
