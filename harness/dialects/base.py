@@ -23,6 +23,8 @@ class Dialect(ABC):
     name: str
     writable = True
     """False if the format is only recognised. Its history is then unknown, and only errors can be written."""
+    usual_retry_after: float | None = 2.0
+    """The seconds for which a 429 asks the client to wait, or None if the provider gives no such hint."""
     stream_type = f"{sse.CONTENT_TYPE}; charset=utf-8"
 
     @abstractmethod
@@ -88,8 +90,13 @@ class Dialect(ABC):
         turn = Turn.for_request(request, text, calls, None, reading.usage)
         return stream_reply(self._frames(turn), self.stream_type)
 
-    def error(self, failure: Failure, retry_after: float | None = None) -> HttpReply:
-        """Return the provider's error reply for an HTTP status, or for a prompt that is too long."""
+    def error(
+        self, failure: Failure, retry_after: float | None = None, request: HttpRequest | None = None
+    ) -> HttpReply:
+        """Return the provider's error reply for an HTTP status, or for a prompt that is too long.
+
+        The provider may use another status for that failure, and has its own way to ask for a wait.
+        """
         status = 400 if failure == "context_overflow" else failure
         return json_reply(status, self._error_body(failure), retry_headers(retry_after))
 

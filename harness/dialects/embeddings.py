@@ -41,8 +41,10 @@ class Embeddings(Unsupported):
             reported_cost=parsing.reported_cost(mapping(document.get("usage"))),
         )
 
-    def _error_body(self, failure: Failure) -> Json:
-        return self._host._error_body(failure)
+    def error(
+        self, failure: Failure, retry_after: float | None = None, request: HttpRequest | None = None
+    ) -> HttpReply:
+        return self._host.error(failure, retry_after, request)
 
 
 def _tokens(document: dict[str, Json]) -> int | None:

@@ -54,6 +54,8 @@ class AzureResponses(_OnAzure, OpenAIResponses):
 class AnthropicOnVertex(AnthropicMessages):
     """Anthropic Messages on Vertex AI."""
 
+    usual_retry_after = None
+
     def claims(self, request: HttpRequest, path: str) -> bool:
         is_route = path.endswith((":rawPredict", ":streamRawPredict")) and "/count-tokens:" not in path
         return request.method == "POST" and is_route and "anthropic_version" in mapping(request.body)

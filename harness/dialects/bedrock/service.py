@@ -33,6 +33,7 @@ class BedrockDialect(Dialect):
     """The base class of the Bedrock dialects. By default it claims every Invoke request."""
 
     name = "bedrock_invoke"
+    usual_retry_after = None
     stream_type = eventstream.CONTENT_TYPE
 
     def claims(self, request: HttpRequest, path: str) -> bool:
@@ -48,10 +49,16 @@ class BedrockDialect(Dialect):
     def stream_error(self) -> bytes:
         return eventstream.exception("modelStreamErrorException", "The model failed while streaming.")
 
-    def error(self, failure: Failure, retry_after: float | None = None) -> HttpReply:
-        reply = super().error(failure, retry_after)
+    def error(
+        self, failure: Failure, retry_after: float | None = None, request: HttpRequest | None = None
+    ) -> HttpReply:
+        reply = super().error(failure)
         kind, _ = _ERRORS.get(failure) or _ERRORS[500 if reply.status >= 500 else 400]
-        return replace(reply, headers=(*reply.headers, ("x-amzn-errortype", kind)))
+        headers = (*reply.headers, ("x-amzn-errortype", kind))
+        if retry_after is not None:  # AWS has a header of its own, in milliseconds.
+            headers = (*headers, ("x-amz-retry-after", str(round(retry_after * 1000))))
+        # AWS answers bad credentials with 403.
+        return replace(reply, status=403 if failure == 401 else reply.status, headers=headers)
 
     def _error_body(self, failure: Failure) -> Json:
         _, message = _ERRORS.get(failure, ("", default_message(failure)))

@@ -10,7 +10,8 @@ from harness.core.exchange import HttpReply, HttpRequest
 from harness.dialects import sse
 from harness.dialects.base import Dialect
 from harness.dialects.gemini import history, reading, writing
-from harness.dialects.replies import Failure, Turn, json_reply, retry_headers
+from harness.dialects.providers import vertex_location
+from harness.dialects.replies import Failure, Turn, json_reply
 from harness.dialects.values import dump, encode
 
 _ASKS_FOR_EVENTS = re.compile(r"[?&]\$?alt=sse")
@@ -36,9 +37,14 @@ class Gemini(Dialect):
     def wants_stream(self, request: HttpRequest) -> bool:
         return ":streamGenerateContent" in unquote(request.url)
 
-    def error(self, failure: Failure, retry_after: float | None = None) -> HttpReply:
-        body = writing.error_body(failure, retry_after)
-        return json_reply(body["error"]["code"], body, retry_headers(retry_after))
+    def error(
+        self, failure: Failure, retry_after: float | None = None, request: HttpRequest | None = None
+    ) -> HttpReply:
+        # Vertex AI takes a token, and answers a bad one with 401. The Gemini API takes a key.
+        if failure == 401 and not (request and vertex_location(request.url)):
+            return json_reply(400, writing.bad_key_body())
+        body = writing.error_body(failure, retry_after)  # Google asks for a wait only in the body.
+        return json_reply(body["error"]["code"], body)
 
     def _frames(self, turn: Turn) -> list[bytes]:
         return [sse.frame(dump(piece)) for piece in writing.pieces(turn)]

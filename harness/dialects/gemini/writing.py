@@ -54,6 +54,18 @@ def error_body(failure: Failure, retry_after: float | None = None) -> Json:
     return {"error": error}
 
 
+def bad_key_body() -> Json:
+    """Return the body of the 400 with which the Gemini API rejects a key."""
+    reason = {
+        "@type": "type.googleapis.com/google.rpc.ErrorInfo",
+        "reason": "API_KEY_INVALID",
+        "domain": "googleapis.com",
+        "metadata": {"service": "generativelanguage.googleapis.com"},
+    }
+    message = "API key not valid. Please pass a valid API key."
+    return {"error": {"code": 400, "message": message, "status": "INVALID_ARGUMENT", "details": [reason]}}
+
+
 def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
     """Replace tool-call ids in place, in a plain reply, one stream event or a streamed list."""
     for piece in mappings(document) or [mapping(document)]:

@@ -5,12 +5,13 @@
 
 import re
 
-from harness.core.exchange import HttpRequest, Json
+from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.usage import Usage
 from harness.dialects.base import Dialect
 from harness.dialects.openai_chat.writing import error_body
 from harness.dialects.openai_responses import history, reading, writing
 from harness.dialects.parsing import is_model_request
-from harness.dialects.replies import Failure
+from harness.dialects.replies import Failure, Turn, stream_reply
 
 _STREAM_IN_QUERY = re.compile(r"[?&]stream=true(&|$)", re.IGNORECASE)
 
@@ -43,6 +44,16 @@ class OpenAIResponses(Dialect):
 
     def wants_stream(self, request: HttpRequest) -> bool:
         return super().wants_stream(request) or _STREAM_IN_QUERY.search(request.url) is not None
+
+    def error(
+        self, failure: Failure, retry_after: float | None = None, request: HttpRequest | None = None
+    ) -> HttpReply:
+        if failure == "context_overflow" and request and self.wants_stream(request):
+            # The stream has begun by the time that the provider counts the tokens.
+            turn = Turn.for_request(request, "", (), None, Usage())
+            frames = writing.failed_frames(turn, self._error_body(failure)["error"])
+            return stream_reply(frames, self.stream_type)
+        return super().error(failure, retry_after)
 
     def _error_body(self, failure: Failure) -> Json:
         if failure != "context_overflow":

@@ -27,9 +27,7 @@ def body(turn: Turn) -> Json:
 def frames(turn: Turn) -> list[bytes]:
     """Return the frames of a streamed reply. If the turn has no finish, they stop after the last delta."""
     response = body(turn)
-    events: list[dict[str, Json]] = [
-        {"type": f"response.{stage}", "response": _envelope(turn)} for stage in ("created", "in_progress")
-    ]
+    events = _opening_events(turn)
     for index, item in enumerate(response["output"]):
         steps = _message_events(item) if item["type"] == "message" else _call_events(item)
         events += [step | {"output_index": index} for step in steps]
@@ -38,16 +36,19 @@ def frames(turn: Turn) -> list[bytes]:
             events.pop()
     else:
         events.append({"type": f"response.{response['status']}", "response": response})
-    return [
-        sse.frame(dump(event | {"sequence_number": number}), event["type"])
-        for number, event in enumerate(events)
-    ]
+    return _numbered(events)
+
+
+def failed_frames(turn: Turn, error: dict[str, Json]) -> list[bytes]:
+    """Return the frames of a stream that fails before it has any output."""
+    outcome = {"status": "failed", "error": {"code": error["code"], "message": error["message"]}}
+    ending = {"type": "response.failed", "response": _envelope(turn) | outcome}
+    return _numbered([*_opening_events(turn), {"type": "error", "error": error}, ending])
 
 
 def stream_error() -> bytes:
-    """Return an error frame in the documented flat form, which the SDK yields as an event without raising."""
-    message = error_body(500)["error"]["message"]
-    event = {"type": "error", "code": "server_error", "message": message, "param": None}
+    """Return an error frame nested under `error`, as OpenAI sends it. Only the documented form is flat."""
+    event = {"type": "error", "error": error_body(500)["error"] | {"code": "server_error"}}
     return sse.frame(dump(event | {"sequence_number": _LAST_IN_SEQUENCE}), "error")
 
 
@@ -58,6 +59,19 @@ def rename_calls(document: Json, ids: Mapping[str, str]) -> None:
     for item in mappings(response.get("output")) + mappings([document.get("item")]):
         if is_client_call(item) and (call_id := string(item.get("call_id"))) in ids:
             item["call_id"] = ids[call_id]
+
+
+def _opening_events(turn: Turn) -> list[dict[str, Json]]:
+    return [
+        {"type": f"response.{stage}", "response": _envelope(turn)} for stage in ("created", "in_progress")
+    ]
+
+
+def _numbered(events: list[dict[str, Json]]) -> list[bytes]:
+    return [
+        sse.frame(dump(event | {"sequence_number": number}), event["type"])
+        for number, event in enumerate(events)
+    ]
 
 
 def _envelope(turn: Turn) -> dict[str, Json]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from http import HTTPStatus
 
-from harness.core.exchange import Delivery, HttpReply
+from harness.core.exchange import Delivery, HttpReply, HttpRequest
 from harness.dialects.replies import json_reply, retry_headers
 from harness.faults.kind import FaultKind, Scene
 
@@ -39,14 +39,16 @@ class Status(FaultKind):
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
         if scene.kind == "function" or scene._is_stdio:
             return None
+        dialect = scene._dialect
+        request = scene.request if isinstance(scene.request, HttpRequest) else None
         if argument == "context_overflow":
-            return Delivery(scene._dialect.error("context_overflow")) if scene._dialect else None
+            return Delivery(dialect.error("context_overflow", request=request)) if dialect else None
         code, _, wait = (argument or "500").partition(":")
         retry_after = None
         if wait:
             retry_after = float(wait)
         elif code == "429":
-            retry_after = _RETRY_AFTER
-        if scene._dialect is None:
+            retry_after = dialect.usual_retry_after if dialect else _RETRY_AFTER
+        if dialect is None:
             return Delivery(tool_status(int(code), retry_after=retry_after))
-        return Delivery(scene._dialect.error(int(code), retry_after))
+        return Delivery(dialect.error(int(code), retry_after, request))
