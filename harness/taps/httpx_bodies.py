@@ -3,7 +3,6 @@
 The `httpx` parameter is the module in use, which may be httpx or httpx2.
 """
 
-import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from harness.core.exchange import Delivery, Ending, HttpReply
 from harness.taps.port import Call, Port
+from harness.taps.turns import await_gate, await_turn, wait_for_turn
 
 _CONNECT_ERRORS = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "LocalProtocolError")
 _TRANSFER_ERRORS = ("ReadError", "WriteError", "RemoteProtocolError")
@@ -30,10 +30,11 @@ def classify_error(httpx: Any, error: BaseException) -> tuple[Ending, str]:
 class Recorder:
     """Reads a real response body, reporting each chunk to the call as it arrives."""
 
-    def __init__(self, httpx: Any, call: Call, stream: Any) -> None:
+    def __init__(self, httpx: Any, port: Port, call: Call, stream: Any) -> None:
         self.delivery: Delivery | None = None
         """What to give the agent instead, once a buffered call has finished."""
         self._httpx = httpx
+        self._port = port
         self._call = call
         self._stream = stream
         self._waiting = False
@@ -78,11 +79,15 @@ class Recorder:
         """Close the real stream, and finish the call if the agent left before the end."""
         self._finish("stalled" if self._waiting else "abandoned")
         self._stream.close()
+        if not self._call.buffered:
+            wait_for_turn(self._port, self._call)
 
     async def aclose(self) -> None:
         """Do the same as `close`, for an async client."""
         self._finish("stalled" if self._waiting else "abandoned")
         await self._stream.aclose()
+        if not self._call.buffered:
+            await await_turn(self._port, self._call)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -111,6 +116,8 @@ class Deliverer:
         self._timeout = timeout
         self._chunks = delivery.reply.chunks if isinstance(delivery.reply, HttpReply) else ()
         self._sent = 0
+        self._turn_before = len(self._chunks) - 1 or None
+        """The chunk that ends a stream, since a client may stop reading at it. One chunk takes one turn."""
         self._times_out = timeout is not None and delivery.delay >= timeout
         is_plain = delivery.ending == "complete" and delivery.stop_at is None and not delivery.gates
         self._is_immediate = (
@@ -120,13 +127,12 @@ class Deliverer:
 
     def begin(self) -> None:
         """Perform whatever comes before the status line: a delay, a timeout, a stop or a failure."""
-        if self._is_immediate:
-            return
         with self._stalled_on_error():
             if self.delivery.delay:
                 self._port.wait(self._timeout if self._times_out else self.delivery.delay)
             if self._times_out:
                 self._time_out()
+            wait_for_turn(self._port, self._call, "begin")
             if self.delivery.stop_at == 0:
                 self._port.stop()
             if self.delivery.reply is None:
@@ -139,6 +145,7 @@ class Deliverer:
             await self._port.await_(self._timeout if self._times_out else self.delivery.delay)
             if self._times_out:
                 self._time_out()
+            await await_turn(self._port, self._call, "begin")
             if self.delivery.stop_at == 0:
                 await self._port.astop()
             if self.delivery.reply is None:
@@ -152,6 +159,9 @@ class Deliverer:
 
     def _immediate_chunks(self) -> Iterator[bytes]:
         for chunk in self._chunks:
+            if self._sent == self._turn_before:
+                with self._stalled_on_error():
+                    wait_for_turn(self._port, self._call)
             self._sent += 1
             yield chunk.data
         self._call.delivered("complete")
@@ -160,6 +170,8 @@ class Deliverer:
         with self._stalled_on_error():
             self._wait_for_gates()
             for chunk in self._chunks:
+                if self._sent == self._turn_before:
+                    wait_for_turn(self._port, self._call)
                 self._sent += 1
                 yield chunk.data
                 if self.delivery.stop_at == self._sent:
@@ -172,6 +184,8 @@ class Deliverer:
         with self._stalled_on_error():
             await self._await_gates()
             for chunk in self._chunks:
+                if self._sent == self._turn_before:
+                    await await_turn(self._port, self._call)
                 self._sent += 1
                 yield chunk.data
                 if self.delivery.stop_at == self._sent:
@@ -204,12 +218,7 @@ class Deliverer:
 
     async def _await_gates(self) -> None:
         for gate in (gate for position, gate in self.delivery.gates if position == self._sent):
-            from harness.taps.inside.compat import running_loop
-
-            if running_loop() is not None:
-                await sys.modules["asyncio"].wrap_future(gate)
-            while not gate.done():  # Trio cannot await the future, so it has to poll.
-                await self._port.await_(0.02)
+            await await_gate(self._port, gate)
 
     def _end(self) -> None:
         if self.delivery.ending == "stalled":

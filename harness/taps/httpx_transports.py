@@ -16,6 +16,7 @@ from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import OUTSIDE, Scope, current, entered
 from harness.taps.owner import LocalOwner
 from harness.taps.port import Call
+from harness.taps.turns import await_turn, wait_for_turn
 
 _REASON_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
@@ -43,6 +44,7 @@ def _patch(patches: Patches, httpx: Any) -> None:
                     response = real_sync(transport, interception.outgoing())
             except BaseException as error:
                 if not interception.failed(error):
+                    wait_for_turn(cast(LocalOwner, scope.owner).port, interception.call)
                     raise
             else:
                 recorder = interception.record(response)
@@ -68,6 +70,7 @@ def _patch(patches: Patches, httpx: Any) -> None:
                     response = await real_async(transport, interception.outgoing())
             except BaseException as error:
                 if not interception.failed(error):
+                    await await_turn(port, interception.call)
                     raise
             else:
                 recorder = interception.record(response)
@@ -151,7 +154,7 @@ class _Interception:
     def record(self, response: Any) -> Recorder:
         """Report a real response's status and headers, and return the recorder for its body."""
         self.call.head(response.status_code, _decode_headers(response.headers.raw))
-        self._recorder = Recorder(self._httpx, self.call, response.stream)
+        self._recorder = Recorder(self._httpx, self._port, self.call, response.stream)
         return self._recorder
 
     def pass_through(self, response: Any, recorder: Recorder, stream_class: type) -> Any:

@@ -302,6 +302,9 @@ class Bridge:
             step = playback.steps[0]
             if isinstance(step, dict | bytes):
                 if len(playback.steps) == 1 and playback.delivery.ending == "complete":
+                    if (turn := self._port.turn(playback.pending.call.index, "end")) is not None:
+                        asyncio.wrap_future(turn).add_done_callback(lambda _: self._wake())
+                        return True
                     self._conversation.delivered(playback.pending, "complete")  # Report before sending.
                 self._to_client(step)
                 if playback.stop_in:

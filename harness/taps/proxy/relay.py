@@ -12,6 +12,7 @@ from harness.core import limits
 from harness.core.exchange import Delivery, Ending
 from harness.taps.port import Call, Port
 from harness.taps.proxy.client import Client, RawHeaders, decode_headers
+from harness.taps.proxy.delivery import wait_for_turn
 from harness.taps.proxy.link import Link
 from harness.taps.proxy.routes import Target
 from harness.taps.proxy.upstream import Dialer, Misconfigured, Unreachable, Upstream, describe_error
@@ -81,6 +82,7 @@ class Relay:
         delivery = call.finish(ending, detail)
         if call.buffered and delivery is not None:
             return delivery
+        await wait_for_turn(self._client, self._port, call, "end")
         reply.release()
         if ending != "complete" or call.buffered:
             await self._client.abort(begun=reply.begun and not call.buffered)
