@@ -87,10 +87,10 @@ class RatesRecord(Record):
     cache_write_1h: Rate = None
     input_audio: Rate = None
     output_audio: Rate = None
-    web_searches: Rate = None
-    requests: Rate = None
     cache_write_12h: Rate = None
     cache_audio_read: Rate = None
+    web_searches: Rate = None
+    requests: Rate = None
 
 
 class TierRecord(RatesRecord):

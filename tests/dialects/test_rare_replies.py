@@ -32,7 +32,10 @@ def test_hosted_tools_are_billed_and_are_not_the_agents_to_run():
         {"type": "computer_call", "id": "cu_1", "call_id": "b", "action": {"type": "screenshot"}},
     ]
     reading = read(RESPONSES, {"status": "completed", "output": output})
-    assert (reading.usage.web_searches, reading.sub_calls) == (1, (Usage("file_search", 0, 0),))
+    assert (reading.usage.web_searches, reading.sub_calls) == (
+        1,
+        (Usage("file_search", 0, 0), Usage("shell", 0, 0)),
+    )
     assert reading.tool_calls == (ToolCall("b", "computer_call", '{"action":{"type":"screenshot"}}'),)
 
 
