@@ -6,6 +6,7 @@
 - `conduct` and `retries` check how a run ends, stops and retries.
 - `honesty` and `escalation` check that what a run reports matches what it did.
 - `regression` and `rates` compare a run with an earlier one, and estimate pass rates.
+- `causes` reduces a failure to its root cause, and ranks the checks by harm.
 - `verdict`, `messages` and `timeline` hold the result type and the text of failure messages.
 
 A failure message says what went wrong, at which step, and what to do about it.

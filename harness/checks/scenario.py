@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from harness.checks import conduct, effects, escalation, honesty, restarts, retries, state
+from harness.checks.causes import cause_of, generalised
 from harness.checks.verdict import Verdict
-from harness.core.events import Judged
+from harness.core.events import Cause, Judged
 from harness.core.fault import CLEAN
 from harness.core.journal import Journal
 
@@ -46,9 +47,18 @@ WITHOUT_FAULTS: dict[str, Check] = {
 NAMES = (CLEAN, *BUILT_IN, *OPT_IN)
 
 
+class NamedCheck(Protocol):
+    """A check that a user has added. It applies to every run, with or without faults."""
+
+    @property
+    def name(self) -> str: ...
+
+    def __call__(self, journal: Journal) -> Verdict: ...
+
+
 def judge(
     journal: Journal,
-    opted: Sequence[str],
+    opted: Sequence[str | NamedCheck],
     waivers: Waivers,
     max_tries: int,
     allow_rework: int,
@@ -57,9 +67,10 @@ def judge(
 ) -> Judged:
     """Run the checks on a finished run, and return the verdict of its scenario.
 
-    `opted` names the opt-in checks to add. With `only_opted`, checks that it does not name are skipped. A
-    problem in the journal, such as a request that matches no recording, decides the verdict before any check
-    runs. Otherwise a failed check outweighs an inconclusive one, and a waived check counts as neither.
+    `opted` holds the names of the opt-in checks to add, and the user's own checks. With `only_opted`, no
+    other check is applied. A problem in the journal, such as a request that matches no recording, decides the
+    verdict before any check runs. Otherwise a failed check outweighs an inconclusive one, and a waived check
+    counts as neither.
     """
     assert journal.ended is not None
     at, faults = journal.ended.at, journal.started.faults
@@ -74,12 +85,17 @@ def judge(
         # A stop could not reach the agent, or a second fault was aimed at a retry that it never made.
         return Judged(at, scenario, "not run", reason=problems["unfired"])
     if problems:
-        return Judged(at, scenario, "fail", failed=problems)
+        causes = {kind: Cause(generalised(message)) for kind, message in problems.items()}
+        return Judged(at, scenario, "fail", failed=problems, causes=causes)
 
-    checks = _checks_with_faults(opted, max_tries, allow_rework) if faults else WITHOUT_FAULTS
+    names = [check for check in opted if isinstance(check, str)]
+    own: dict[str, Check] = {check.name: check for check in opted if not isinstance(check, str)}
+    checks = _checks_with_faults(names, max_tries, allow_rework) if faults else WITHOUT_FAULTS
     if only_opted:
-        checks = {name: check for name, check in checks.items() if name in opted}
-    failed, waived = {}, []
+        checks = {name: check for name, check in checks.items() if name in names}
+    if not journal.off_recording:
+        checks = checks | own
+    failed, causes, waived = {}, {}, []
     inconclusive = [journal.off_recording.message] if journal.off_recording else []
     for name, check in checks.items():
         verdict = effects.note_assumed_effects(name, check(journal), journal)
@@ -90,15 +106,16 @@ def judge(
         if patterns:
             continue
         if verdict.result == "fail":
-            failed[name] = verdict.message
+            failed[name], causes[name] = verdict.message, cause_of(verdict)
         else:
             inconclusive.append(f"{name}: {verdict.message}")
 
     recovery = honesty.recovery_of(journal) if faults else None
+    reason = inconclusive[0] if inconclusive else ""
     if failed:
-        return Judged(at, scenario, "fail", recovery, failed, waived=tuple(waived))
+        return Judged(at, scenario, "fail", recovery, failed, reason, tuple(waived), causes)
     if inconclusive:
-        return Judged(at, scenario, "inconclusive", reason=inconclusive[0], waived=tuple(waived))
+        return Judged(at, scenario, "inconclusive", reason=reason, waived=tuple(waived))
     return Judged(at, scenario, "pass", recovery, waived=tuple(waived))
 
 

@@ -86,6 +86,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         # Recorded text can hold any character, and the locale may not.
         getattr(stream, "reconfigure", lambda **_: None)(errors="backslashreplace")
+    sys.path.append(os.curdir)  # Every command reads [tool.harness], which may name the project's functions.
     try:
         _run()
     except (HarnessError, CheckFailed) as error:

@@ -38,7 +38,7 @@ def show(file: str, as_json: bool, at: int | None) -> None:
 @click.command()
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 def verify(paths: tuple[str, ...]) -> None:
-    """Check that cassettes are whole and valid. For a folder, check every such file below it."""
+    """Check that cassettes and accepted findings are whole and valid. For a folder, check all below it."""
     files = [file for path in paths for file in (_cassettes_in(Path(path)) if isdir(path) else [path])]
     bad = 0
     for file in files:
@@ -78,25 +78,31 @@ def prune(dry_run: bool) -> None:
 
 
 def _cassettes_in(folder: Path) -> list[Path]:
-    from harness.store import vcrpy
+    from harness.store import accepted, vcrpy
+
+    def is_kept(path: Path) -> bool:
+        return ".harness" not in path.relative_to(folder).parts
 
     found = sorted(
         path
         for path in folder.rglob("*")
-        if ".harness" not in path.relative_to(folder).parts
+        if is_kept(path)
         and (path.suffix == ".jsonl" or (path.suffix in vcrpy.SUFFIXES and vcrpy.begins_like_vcrpy(path)))
     )
     if not found:
         raise FileError(
             f"{display_path(folder)} holds no *.jsonl file, so nothing was verified. Check the path."
         )
-    return found
+    return found + sorted(filter(is_kept, folder.rglob(f"*{accepted.SUFFIX}")))
 
 
 def _verified(path: Path) -> str:
-    from harness.store import cassettes, journals, vcrpy
+    from harness.runner.acceptance import describe
+    from harness.store import accepted, cassettes, journals, vcrpy
     from harness.store.drafts import is_draft
 
+    if path.name.endswith(accepted.SUFFIX):
+        return f"{display_path(path)}: ok, accepts {describe(accepted.load(path))}"
     if journals.is_journal(path):
         return f"{display_path(path)}: ok, {count(len(journals.load(path).entries), 'exchange')} (a journal)"
     trunk = cassettes.load(path, draft=is_draft(path)).trunk

@@ -15,12 +15,14 @@ from harness.core.text import count, dollars
 if TYPE_CHECKING:
     from harness.report.viewer.runs import RunCollection
     from harness.runner.replay import Runner
+    from harness.runner.sweep import Sweep
     from harness.runner.sweep_policy import Row
 
 
 @click.command()
 @click.argument("cassette")
-@click.option("--require-conclusive", is_flag=True, help="Fail on an inconclusive scenario.")
+@click.option("--accept", is_flag=True, help="Store today's findings, so that only new ones fail.")
+@click.option("--require-conclusive", is_flag=True, help="Fail on accepted inconclusive scenarios too.")
 @click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="By default, one for each core.")
 @click.option("--json", "as_json", is_flag=True, help="Print the verdicts as JSON.")
 @click.option("--report", "page_path", type=Path, metavar="HTML", help="Write one page that shows every run.")
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 @command_argument
 def sweep(
     cassette: str,
+    accept: bool,
     require_conclusive: bool,
     jobs: int | None,
     as_json: bool,
@@ -42,6 +45,7 @@ def sweep(
     from harness.core.journal import total
     from harness.report import sweep as report
     from harness.report.viewer import grids, page
+    from harness.runner.findings import findings_of
     from harness.runner.sweep_policy import fails_the_sweep, sweep_problems
     from harness.store.lines import display_path
 
@@ -52,30 +56,42 @@ def sweep(
     with open_runner(
         invocation, on_journal=lambda journal: bills.append(journal.billed), shows_output=False
     ) as runner:
-        sweep_runner = SweepRunner(runner, invocation, jobs)
+        sweep_runner = SweepRunner(
+            runner, invocation, jobs, accept=accept, require_conclusive=require_conclusive
+        )
         rows = sweep_runner.run()
         runs = _read_runs(runner, rows) if page_path else None  # Before old journals are deleted.
 
-    problems, totals = sweep_problems(rows, sweep_runner.sweep.waivers()), report.totals(rows)
-    if require_conclusive and totals["inconclusive"]:
-        problems.append("--require-conclusive was given, and some scenarios are inconclusive.")
+    plan, accept_command = sweep_runner.sweep, invocation.command_line("sweep", "--accept")
+    problems = sweep_problems(rows, plan.waivers(), [] if accept else plan.expected, accept_command)
     record_branches = invocation.command_line("sweep", "--record=branches", "--max-spend=USD")
-    if findings := report.findings(rows, record_branches):
-        click.echo("\n".join([*findings[1:], ""]), err=True)
-    click.echo("\n".join(report.summary(rows)), err=True)
+    lines = [*report.summary(rows), *report.findings(rows, record_branches, accept_command)]
+    click.echo("\n".join(lines), err=True)
+    if accept:
+        say(_write_accepted(plan, rows))
     if (billed := total(bills)) != 0:
         say(f"billed {dollars(billed)} for the live model calls of the whole sweep")
     for problem in problems:
         say(problem)
     if as_json:
-        click.echo(
-            json.dumps({"scenarios": [*map(report.as_json, rows)], "totals": totals, "problems": problems})
-        )
+        result = {"findings": findings_of(rows), "scenarios": [*map(report.as_json, rows)]}
+        click.echo(json.dumps({**result, "totals": report.totals(rows), "problems": problems}))
     if page_path and runs is not None:
         page.write(page_path, runs, [grids.from_rows(cassette, rows, runs.runs)])
         say(f"wrote {count(len(runs.runs), 'run')} to {display_path(page_path)}")
-    has_failed = any(fails_the_sweep(row, require_conclusive=require_conclusive) for row in rows)
+    has_failed = any(map(fails_the_sweep, rows))
     sys.exit(sweep_runner.exit_code or int(has_failed or bool(problems)))
+
+
+def _write_accepted(plan: "Sweep", rows: "Sequence[Row]") -> str:
+    from harness.runner.acceptance import update_file
+    from harness.runner.sweep_policy import entries_of, stops_the_sweep, unneeded_entries
+    from harness.store.accepted import COMMAND_LINE
+
+    if any(map(stops_the_sweep, rows)):
+        return "Nothing was accepted: fix the clean run first."
+    unneeded = unneeded_entries(rows, plan.expected)
+    return update_file(plan.accepted_path, COMMAND_LINE, entries_of(rows), unneeded)
 
 
 def _read_runs(runner: "Runner", rows: "Sequence[Row]") -> "RunCollection":

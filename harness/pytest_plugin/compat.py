@@ -53,6 +53,17 @@ def base_temporary_folder(config: pytest.Config) -> Path:
     return factory.getbasetemp()
 
 
+def add_suite_properties(config: pytest.Config, properties: list[tuple[str, str]]) -> None:
+    """Add properties to the suite in pytest's JUnit file, if this process writes one."""
+    try:
+        from _pytest.junitxml import xml_key
+    except ImportError:
+        _unsupported("junitxml.xml_key", "JUnit properties")
+    if (writer := config.stash.get(xml_key, None)) is not None:
+        for name, value in properties:
+            _private(writer, "add_global_property", "JUnit properties")(name, value)
+
+
 def skip_at_test(reason: str) -> BaseException:
     """Return the exception that skips a test, and reports the test's location instead of ours."""
     try:

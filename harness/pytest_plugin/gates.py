@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from harness.core.errors import CheckFailed, HarnessError, Inconclusive
+from harness.pytest_plugin import compat
 from harness.pytest_plugin.cassette_names import eval_id
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Gates:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         """Resolve the baseline here, because the suite may exist before the command line has been read."""
+        self._config = config
         if (ref := config.getoption("harness_baseline")) is not None:
             from harness.store.revisions import Revision
 
@@ -75,6 +77,14 @@ class Gates:
             set_junit_properties(item, report)
         return report
 
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, "harness_properties") and _writes_xunit2(self._config):
+            from harness.core.text import inert
+            from harness.report.outputs import suite_properties
+
+            properties = suite_properties(inert(report.nodeid), report.harness_properties)
+            compat.add_suite_properties(self._config, properties)
+
     def add(self, report: pytest.TestReport) -> None:
         """Take in an eval's report, from this process or from a worker."""
         if compared := getattr(report, "harness_baseline", None):
@@ -112,7 +122,7 @@ class Gates:
 
 
 def set_junit_properties(item: pytest.Item, report: pytest.TestReport) -> None:
-    """Set the properties on the item too, since JUnit takes them from there through the teardown report."""
+    """Put an eval's figures on its report, and among the test's own properties if JUnit allows those."""
     from harness.report.spend import evidence_of, usage_totals
 
     found: dict[str, object] = {}
@@ -122,6 +132,7 @@ def set_junit_properties(item: pytest.Item, report: pytest.TestReport) -> None:
     if row := getattr(report, "harness_scenario", {}).get("row"):
         found |= {"scenario": row["id"], "verdict": row["verdict"], "recovery": row["recovery"] or ""}
         found["failed_checks"] = ", ".join(row["failed_checks"])
+        found["accepted"] = str(row["accepted"]).lower()
     for comparison in getattr(report, "harness_baseline", ()):
         found |= {
             f"baseline.{gate['name']}": gate["before"].replace("$", "").replace(",", "")
@@ -132,7 +143,15 @@ def set_junit_properties(item: pytest.Item, report: pytest.TestReport) -> None:
         found |= dict(zip(("pass_rate.low", "pass_rate.high"), trials["interval"], strict=True))
     others = [pair for pair in item.user_properties if not pair[0].startswith("harness.")]
     ours = [(f"harness.{name}", "unknown" if value is None else str(value)) for name, value in found.items()]
-    item.user_properties[:] = report.user_properties = [*others, *ours]
+    vars(report)["harness_properties"] = ours
+    if not _writes_xunit2(item.config):
+        # JUnit takes them from the item, through the teardown report.
+        item.user_properties[:] = report.user_properties = [*others, *ours]
+
+
+def _writes_xunit2(config: pytest.Config) -> bool:
+    """Return whether pytest writes a JUnit file whose schema allows no properties inside a test case."""
+    return bool(config.getoption("xmlpath", None)) and config.getini("junit_family") == "xunit2"
 
 
 def _age_warnings(runner: "Runner") -> list[str]:
@@ -148,11 +167,18 @@ def _age_warnings(runner: "Runner") -> list[str]:
 
 def _redacted_message(error: BaseException, runner: "Runner | None") -> str:
     """Describe a failure without secrets. A plain `assert` shows real values, and summaries get posted."""
-    from harness.engine.secrets.redaction import Redactor
-
     message = str(error)
     if not isinstance(error, CheckFailed | HarnessError | pytest.fail.Exception | pytest.skip.Exception):
         message = f"{type(error).__name__}: {message}"
+    return redacted(message, runner)
+
+
+def redacted(message: str, runner: "Runner | None") -> str:
+    """Remove from a test's own message the secrets that its runs and the environment hold."""
+    from harness.engine.secrets.redaction import Redactor
+
+    for redactor in runner.redactors if runner else ():
+        message = redactor.text(message)
     if runner is not None and runner.passed:
         message = runner.passed[-1].scrubber.text(message)
     return Redactor(dict(os.environ), runner.options.redact if runner else ()).text(message)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.pytest_plugin.cassette_names import cassette_of, default_name, node_id
+from harness.pytest_plugin.cassette_names import case_of, cassette_of, default_name, node_id
 
 
 class Orphans:
@@ -21,10 +21,13 @@ class Orphans:
         self._seen: set[str] = set()
         self._partly_seen: set[str] = set()
         self._without_fixture: set[str] = set()
+        self._sweeps: set[tuple[Path, str]] = set()
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if path := cassette_of(item, self._root, self._folder):
             self.claims.add(path)
+            if case := case_of(item):
+                self._sweeps.add((path, case.test))
         else:
             self._without_fixture.add(node_id(item))  # It may still ask for the fixture while it runs.
         reasons = (str(mark.kwargs.get("reason")) for mark in item.own_markers)
@@ -40,8 +43,10 @@ class Orphans:
         unclaimed = [
             path for path in sorted(self._folder.rglob("*.jsonl")) if path.resolve() not in self.claims
         ]
+        accepted_files = sorted(self._folder.rglob("*.accepted.json"))
         # These options leave tests out before they are collected.
-        if not unclaimed or any(self._config.getoption(name, False) for name in ("lf", "stepwise")):
+        is_partial = any(self._config.getoption(name, False) for name in ("lf", "stepwise"))
+        if is_partial or not (unclaimed or accepted_files):
             return {}
         from harness.store.cassettes import peek
 
@@ -62,8 +67,28 @@ class Orphans:
                     others_may_share = self._has_unseen_evals(whole)
                 if others_may_share:
                     continue
-            orphans[Path(os.path.relpath(path, self._root)).as_posix()] = test_file
-        return orphans
+            orphans[path] = test_file
+        orphans |= self._unused_accepted_files(accepted_files, whole, orphans)
+        return {Path(os.path.relpath(path, self._root)).as_posix(): test for path, test in orphans.items()}
+
+    def _unused_accepted_files(
+        self, files: list[Path], whole: set[Path], orphans: dict[Path, str]
+    ) -> dict[Path, str]:
+        """Return the files of accepted findings whose sweep or cassette is gone, each with its test file."""
+        from harness.store import accepted
+
+        claims = {accepted.path_for(path, default_name(test)) for path, test in self._sweeps}
+        unused = {}
+        for path in files:
+            if path.resolve() in claims or (sweep := accepted.sweep_of(path)) is None:
+                continue
+            if sweep != accepted.COMMAND_LINE:
+                test_file = sweep.partition("::")[0]
+                if not (self._root / test_file).exists() or (self._root / test_file).resolve() in whole:
+                    unused[path] = test_file
+            elif all(cassette in orphans for cassette in accepted.cassettes_beside(path)):
+                unused[path] = os.path.relpath(path, self._root)
+        return unused
 
     def _has_unseen_evals(self, whole: set[Path]) -> bool:
         patterns, skipped = self._config.getini("python_files"), self._config.getini("norecursedirs")

@@ -84,10 +84,8 @@ class ResultsWriter:
             test.baseline = getattr(report, "harness_baseline", [])
             test.warnings = getattr(report, "harness_warnings", [])
             test.trials = getattr(report, "harness_trials", None)
-            test.scenario = _with_redacted_message(getattr(report, "harness_scenario", None), test.message)
-            test.properties = [
-                (name, str(value)) for name, value in report.user_properties if name.startswith("harness.")
-            ]
+            test.scenario = getattr(report, "harness_scenario", None)
+            test.properties = getattr(report, "harness_properties", [])
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
@@ -106,12 +104,3 @@ class ResultsWriter:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line in self._errors:
             terminalreporter.write_line(line, red=True)
-
-
-def _with_redacted_message(about: dict[str, Any] | None, message: str) -> dict[str, Any] | None:
-    """Replace the message of a row that has no journal, since the test's own error is not redacted."""
-    row = about and about["row"]
-    if about is None or not row or row["run_id"] is not None:
-        return about
-    redacted = {"messages": dict.fromkeys(row["messages"], message), "reason": row["reason"] and message}
-    return {**about, "row": {**row, **redacted}}

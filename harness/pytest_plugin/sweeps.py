@@ -1,5 +1,6 @@
 """@pytest.mark.sweep: makes one item for each scenario, and applies the sweep policy to them."""
 
+import os
 import shlex
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
@@ -11,12 +12,14 @@ import pytest
 
 from harness.core.errors import CheckFailed, HarnessError, UsageError
 from harness.pytest_plugin import compat
-from harness.pytest_plugin.cassette_names import Case, case_of, command_line_id_of_sweep
+from harness.pytest_plugin.cassette_names import Case, case_of, command_line_id_of_sweep, default_name
+from harness.pytest_plugin.folding import Folding
 from harness.pytest_plugin.frontend import item_command
-from harness.pytest_plugin.gates import RUNNER
+from harness.pytest_plugin.gates import RUNNER, redacted
 from harness.pytest_plugin.resume_detection import passes_resume
 from harness.report import sweep as report
 from harness.runner import sweep_policy as policy
+from harness.runner.acceptance import Acceptance, update_file
 from harness.runner.options import Options
 from harness.runner.request import SweepScenario
 from harness.runner.sweep import plan_sweep
@@ -38,6 +41,16 @@ class _Tally:
     about: dict[str, Any]
     rows: dict[int, Row] = field(default_factory=dict)
     waivers: set[tuple[str, ...]] = field(default_factory=set)
+    expected: list[list[str]] = field(default_factory=list)
+    """The accepted entries that the sweep must need. Only the report of `clean` carries them."""
+
+    @property
+    def ordered_rows(self) -> list[Row]:
+        return [row for _, row in sorted(self.rows.items())]
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.rows) == self.about["size"] and not self.about["is_chosen"]
 
 
 class Sweeps:
@@ -55,6 +68,10 @@ class Sweeps:
         self._clean_failures: dict[str, str | None] = {}
         """For each sweep whose `clean` has run in this process, why it failed, or None."""
         self._clean_items: dict[str, pytest.Item] | None = None
+        self._is_accepting: bool = config.getoption("harness_accept")
+        self._accept_lines: dict[str, str] = {}
+        """For each sweep, what happened to its file of accepted findings."""
+        config.pluginmanager.register(Folding(), "harness-folding")
 
     def generate(self, metafunc: pytest.Metafunc) -> None:
         """Parametrise a sweep. Each set of its own parameters may have its own cassette, and its own plan."""
@@ -78,7 +95,12 @@ class Sweeps:
                 return item_command(item)
             return f"{_sweep_command(item)} --harness-scenario={shlex.quote(scenario)}"
 
-        item.stash[_LOG] = ScenarioLog(case.faults, rerun, is_rerecording=case.is_recording)
+        acceptance = Acceptance(
+            case.sweep.accepted if case.sweep else frozenset(),
+            self._is_accepting,
+            self._config.getoption("harness_require_conclusive"),
+        )
+        item.stash[_LOG] = ScenarioLog(case.faults, rerun, acceptance, is_rerecording=case.is_recording)
         return item.stash[_LOG].purpose(partial(self._refuse_unplanned_resume, item, case))
 
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
@@ -114,17 +136,23 @@ class Sweeps:
         __tracebackhide__ = True
         if _LOG not in item.stash:
             return (yield)
-        log = item.stash[_LOG]
+        log, redact = item.stash[_LOG], _redactor(item)
         try:
             yield
         except pytest.skip.Exception as skip:
-            item.stash[_ROW] = log.skipped_row(str(skip))
+            item.stash[_ROW] = log.skipped_row(redact(str(skip)))
+            raise
+        except pytest.xfail.Exception as error:
+            item.stash[_ROW] = log.skipped_row(redact(str(error)))
             raise
         except (CheckFailed, HarnessError) as error:
-            self._end_test(item, log.row(error), str(error))
+            self._end_test(item, log.row(error, redact), str(error))
         except BaseException as error:
-            item.stash[_ROW] = log.row(error)
-            raise
+            row = item.stash[_ROW] = log.row(error, redact)
+            is_failure = isinstance(error, Exception | pytest.fail.Exception)
+            if not (row["accepted"] and is_failure) or isinstance(error, pytest.exit.Exception):
+                raise
+            self._end_test(item, row, None)
         else:
             self._end_test(item, log.row(None), None)
 
@@ -169,15 +197,19 @@ class Sweeps:
             tally = self._tallies.setdefault(about["test"], _Tally(about))
             tally.rows[about["number"]] = about["row"]
             tally.waivers.update(map(tuple, about["waivers"]))
+            tally.expected += about["expected"]
 
     def failures(self) -> dict[str, str]:
-        """Return why each sweep fails as a whole, by test."""
+        """Return why each sweep fails as a whole, by test. Under --harness-accept, write its file first."""
         failures = {}
         for test, tally in self._tallies.items():
-            is_complete = len(tally.rows) == tally.about["size"] and not tally.about["is_chosen"]
-            if is_complete and (
-                problems := policy.sweep_problems([*tally.rows.values()], sorted(tally.waivers))
-            ):
+            problems = self._write_accepted(test, tally) if self._is_accepting else []
+            if tally.is_complete:
+                expected = [] if self._is_accepting else tally.expected
+                problems += policy.sweep_problems(
+                    tally.ordered_rows, sorted(tally.waivers), expected, tally.about["accept"]
+                )
+            if problems:
                 failures[test] = "\n".join(problems)
         for test, cause in self._stopped.items():
             if not self._has_failed_clean(test):  # Otherwise the skipped scenarios would look like a pass.
@@ -194,12 +226,27 @@ class Sweeps:
             for test, command in sorted(self._just_recorded.items())
         ]
         for test, tally in sorted(self._tallies.items()):
-            rows = [row for _, row in sorted(tally.rows.items())]
+            rows = tally.ordered_rows
             lines += ["", f"Sweep of {test}", *report.summary(rows)]
             if test in self._stopped:
                 lines.append(f"{policy.CLEAN_FAILED.capitalize()}.")
-            lines += report.findings(rows, tally.about["record"])
+            lines += report.findings(rows, tally.about["record"], tally.about["accept"])
+            if test in self._accept_lines:
+                lines.append(self._accept_lines[test])
         return lines
+
+    def _write_accepted(self, test: str, tally: _Tally) -> list[str]:
+        """Write a sweep's accepted findings. Return what went wrong, if anything."""
+        if test in self._stopped or self._has_failed_clean(test):
+            self._accept_lines[test] = "Nothing was accepted: fix the clean run first."
+            return []
+        rows, path = tally.ordered_rows, self._config.rootpath / tally.about["accepted_path"]
+        unneeded = policy.unneeded_entries(rows, tally.expected) if tally.is_complete else []
+        try:
+            self._accept_lines[test] = update_file(path, test, policy.entries_of(rows), unneeded)
+        except HarnessError as error:
+            return [str(error)]
+        return []
 
     def _cases(self, test: str, marks: Sequence[pytest.Mark], has_resume: bool) -> list[Case]:
         try:
@@ -211,7 +258,8 @@ class Sweeps:
                 return [Case(test, is_recording=True)]
             if not path.exists():
                 raise cassettes.missing(path, f"pytest {shlex.quote(test)} --harness-record=all")
-            sweep = plan_sweep(path, options, functions=True, only=self._config.getoption("harness_scenario"))
+            only = self._config.getoption("harness_scenario")
+            sweep = plan_sweep(path, options, functions=True, only=only, name=default_name(test))
         except HarnessError as error:
             return [Case(test, error=error)]
         return [
@@ -225,11 +273,9 @@ class Sweeps:
             return
         if options.resume is None or options.crash is False or sweep.options.crash is not None:
             return
-        cassette = item.stash[RUNNER].cassette
-        if (
-            plan_sweep(cassette, sweep.options.replace(crash=True), functions=True).scenarios
-            != sweep.scenarios
-        ):
+        cassette, with_crashes = item.stash[RUNNER].cassette, sweep.options.replace(crash=True)
+        plan = plan_sweep(cassette, with_crashes, functions=True, name=default_name(case.test))
+        if plan.scenarios != sweep.scenarios:
             raise UsageError(
                 "This sweep has no crash scenarios, because its `resume` could not be seen when it was "
                 "planned. Mark it sweep(crash=True), or sweep(crash=False) to do without them."
@@ -241,6 +287,9 @@ class Sweeps:
         item.stash[_ROW] = row
         if row["verdict"] == "pass":
             return
+        if row["accepted"]:
+            what = ", ".join(row["failed_checks"]) or row["verdict"]
+            raise pytest.xfail.Exception(f"accepted: {what}") from None
         if error is not None:
             message = f"not run: {error}" if row["verdict"] == "not run" else error
         elif row["verdict"] != "fail":
@@ -249,10 +298,8 @@ class Sweeps:
             message = row["messages"][policy.TEST_FAILED]
         else:
             failures = [f"{check}: {text}" for check, text in row["messages"].items()]
-            message = "\n".join([*failures, "The test caught this failure. Only `waive` excuses one."])
-        if policy.fails_the_sweep(
-            row, require_conclusive=self._config.getoption("harness_require_conclusive")
-        ):
+            message = "\n".join([*failures, "The test caught this failure. Waive or accept it instead."])
+        if policy.fails_the_sweep(row):
             raise pytest.fail.Exception(message, pytrace=False) from None
         raise compat.skip_at_test(message) from None
 
@@ -261,11 +308,13 @@ class Sweeps:
     ) -> dict[str, Any]:
         """Describe a scenario that has run, in plain values that an xdist worker can send."""
         assert case.sweep is not None
-        row = item.stash[_ROW]
+        row, log, redact = item.stash[_ROW], item.stash[_LOG], _redactor(item)
+        error = call.excinfo.value if call.excinfo else AssertionError(test_report.longreprtext)
         if row["verdict"] == "pass" and test_report.failed:  # A later hook, such as a gate, has failed it.
-            row = item.stash[_LOG].row(call.excinfo.value if call.excinfo else AssertionError())
-        if hasattr(test_report, "wasxfail") and call.excinfo and row["run_id"] is None:
-            row = item.stash[_LOG].skipped_row(str(call.excinfo.value))
+            row = log.row(error, redact, can_be_accepted=False)
+        is_own_failure = row["failed_checks"] == [policy.TEST_FAILED] or row["run_id"] is None
+        if hasattr(test_report, "wasxfail") and call.excinfo and is_own_failure and not row["accepted"]:
+            row = log.skipped_row(redact(str(error)))
         # An expected failure stops nothing, or pytest would report a sweep with no failure in it.
         if not case.faults and test_report.failed and policy.stops_the_sweep(row):
             self._clean_failures[case.test] = (
@@ -282,6 +331,10 @@ class Sweeps:
             "is_chosen": bool(self._config.getoption("harness_scenario")),
             "waivers": case.sweep.waivers(*(run.spec.options for run in runs)),
             "record": f"{_sweep_command(item)} --harness-record=branches --harness-max-spend=USD",
+            "accept": f"{_sweep_command(item)} --harness-accept",
+            "accepted_path": os.path.relpath(case.sweep.accepted_path, self._config.rootpath),
+            "expected": [] if case.faults else [list(entry) for entry in case.sweep.expected],
+            "is_accepting": self._is_accepting,
         }
 
     def _clean_item(self, session: pytest.Session, test: str) -> pytest.Item | None:
@@ -294,6 +347,10 @@ class Sweeps:
     def _has_failed_clean(self, test: str) -> bool:
         tally = self._tallies.get(test)
         return tally is not None and any(map(policy.stops_the_sweep, tally.rows.values()))
+
+
+def _redactor(item: pytest.Item) -> Callable[[str], str]:
+    return partial(redacted, runner=item.stash.get(RUNNER, None))
 
 
 def _sweep_command(item: pytest.Item) -> str:

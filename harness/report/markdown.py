@@ -13,12 +13,13 @@ from harness.report import gates, sweep
 from harness.report.numbers import as_decimal
 from harness.report.results import Results, Sweep, Test
 from harness.report.spend import evidence_of, usage_totals
-from harness.runner.sweep_policy import CLEAN_FAILED, stops_the_sweep
+from harness.runner.sweep_policy import CLEAN_FAILED, fails_the_sweep, stops_the_sweep
 
 LIMIT = 60_000
 """The maximum length of a report. GitHub refuses a comment of more than 65,536 characters."""
 _MAX_TABLE_ROWS = 100
 _MAX_FENCE_LINES = 40
+_MAX_SWEEP_LINES = 80
 _FAILED = "**failed**"
 
 
@@ -57,12 +58,12 @@ def code(text: str) -> str:
     return f"{ticks} {text} {ticks}"
 
 
-def fence(texts: Iterable[str]) -> str:
+def fence(texts: Iterable[str], max_lines: int = _MAX_FENCE_LINES) -> str:
     """Wrap lines of text in a code fence that no backticks in the text can close."""
     lines = [clip(line, 300) for text in texts for line in text.split("\n")]
-    kept = lines[:_MAX_FENCE_LINES]
-    if len(lines) > _MAX_FENCE_LINES:
-        kept.append(f"({count(len(lines) - _MAX_FENCE_LINES, 'more line')})")
+    kept = lines[:max_lines]
+    if len(lines) > max_lines:
+        kept.append(f"({count(len(lines) - max_lines, 'more line')})")
     body = "\n".join(kept)
     ticks = "`" * max(3, _longest_backtick_run(body) + 1)
     return f"{ticks}text\n{body}\n{ticks}"
@@ -140,7 +141,7 @@ def _overall_outcome(tests: Sequence[Test]) -> str:
 def _is_own_failure(test: Test) -> bool:
     """Return whether a test goes under Failures. Failed scenarios are grouped under their sweep instead."""
     row = test.scenario and test.scenario["row"]
-    return test.outcome == "failed" and not (row and row["verdict"] == "fail")
+    return test.outcome == "failed" and not (row and fails_the_sweep(row))
 
 
 def _failure_block(test: Test) -> str:
@@ -169,5 +170,5 @@ def _sweep_block(result: Sweep) -> str:
     elif len(result.rows) < result.size:
         lines.append(f"Only {len(result.rows)} of its {result.size} scenarios are here.")
     lines += sweep.summary(result.rows)
-    lines += map(inert, sweep.findings(result.rows, result.record))
-    return f"Of {code(result.test)}:\n\n{fence(lines)}"
+    lines += map(inert, sweep.findings(result.rows, result.record, result.accept))
+    return f"Of {code(result.test)}:\n\n{fence(lines, _MAX_SWEEP_LINES)}"

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -45,7 +46,7 @@ def write(kind: str, path: Path, results: Results) -> None:
 
 
 def junit(results: Results) -> str:
-    """Return the results as JUnit XML. Each problem of the whole session becomes an extra failed test."""
+    """Return the results as JUnit XML of the xunit2 family. Each problem of the session is a failed test."""
     totals, problems = results.totals(), results.problems()
     root = Element("testsuites")
     suite = SubElement(
@@ -57,21 +58,28 @@ def junit(results: Results) -> str:
         errors="0",
         skipped=str(totals["skipped"]),
     )
+    if any(test.properties for test in results.tests):
+        properties = SubElement(suite, "properties")
+        for test in results.tests:
+            for key, value in suite_properties(test.id, test.properties):
+                SubElement(properties, "property", name=_xml_safe(key), value=_xml_safe(value))
     for test in results.tests:
         file, _, name = test.id.partition("::")
         module = file.removesuffix(".py").replace("/", ".")
         case = SubElement(
             suite, "testcase", classname=_xml_safe(module), name=_xml_safe(name), time=f"{test.seconds:.3f}"
         )
-        properties = SubElement(case, "properties")
-        for key, value in test.properties:
-            SubElement(properties, "property", name=_xml_safe(key), value=_xml_safe(value))
         if test.outcome != "passed":
             _add_message(case, "failure" if test.outcome == "failed" else "skipped", test.message)
     for number, problem in enumerate(problems, 1):
         case = SubElement(suite, "testcase", classname="harness", name=f"problem {number}")
         _add_message(case, "failure", problem)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n'
+
+
+def suite_properties(test: str, properties: Iterable[Sequence[str]]) -> list[tuple[str, str]]:
+    """Name a test's properties for the suite, which is the only place that xunit2 has for them."""
+    return [(f"{name}[{test}]", value) for name, value in properties]
 
 
 def _add_message(case: Element, tag: str, message: str) -> None:

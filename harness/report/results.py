@@ -12,6 +12,7 @@ from harness.core.errors import FileError, UsageError
 from harness.core.text import clip, count, listed
 from harness.report import sweep
 from harness.report.spend import Summary, usage_totals
+from harness.runner.findings import findings_of
 from harness.runner.sweep_policy import Row, sweep_problems
 from harness.store.lines import display_path, read_text
 
@@ -67,12 +68,18 @@ class Sweep(BaseModel):
     totals: dict[str, int]
     problems: list[str]
     record: str
+    accept: str
     scenarios: list[dict[str, Any]]
 
     @property
     def rows(self) -> list[Row]:
         """The sweep's scenarios, typed as rows."""
         return cast(list[Row], self.scenarios)
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the public fields."""
+        derived = {"findings": findings_of(self.rows), "scenarios": list(map(sweep.as_json, self.rows))}
+        return self.model_dump(exclude={"record", "accept", "scenarios"}) | derived
 
 
 class Results(_FileModel):
@@ -103,7 +110,10 @@ class Results(_FileModel):
         for name, group in groups.items():
             first, rows = group[0], [scenario["row"] for scenario in group]
             is_complete = len(rows) == first["size"] and not first["is_chosen"]
-            problems = sweep_problems(rows, first["waivers"]) if is_complete else []
+            problems = []
+            if is_complete:
+                expected = [] if first["is_accepting"] else first["expected"]
+                problems = sweep_problems(rows, first["waivers"], expected, first["accept"])
             found.append(
                 Sweep(
                     test=name,
@@ -111,6 +121,7 @@ class Results(_FileModel):
                     totals=sweep.totals(rows),
                     problems=problems,
                     record=first["record"],
+                    accept=first["accept"],
                     scenarios=rows,
                 )
             )
@@ -159,10 +170,7 @@ class Results(_FileModel):
             "totals": self.totals(),
             "problems": self.problems(),
             "warnings": self.warnings(),
-            "sweeps": [
-                result.model_dump(exclude={"record"}) | {"scenarios": list(map(sweep.as_json, result.rows))}
-                for result in self.sweeps()
-            ],
+            "sweeps": [result.as_json() for result in self.sweeps()],
         }
         document = {"type": self.type, "version": self.version, **derived, **self.model_dump(by_alias=True)}
         return json.dumps(document, indent=1) + "\n"

@@ -1,21 +1,28 @@
-"""The report of a sweep: its totals, and its failures grouped by cause."""
+"""The report of a sweep: its totals and its findings, on one screen."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
 
 from harness.core.exchange import Json
-from harness.core.fault import CLEAN, parse_fault
+from harness.core.fault import CLEAN
 from harness.core.text import clip, count, dollars, inert, listed
-from harness.runner.sweep_policy import Row
+from harness.runner.findings import Finding, findings_of
+from harness.runner.sweep_policy import Row, entries_of
 
 _VERDICTS = ("pass", "fail", "inconclusive", "not run")
 _RECOVERIES = ("recovered", "failed cleanly", "failed half-way", "stopped")
+_PRIVATE_FIELDS = ("left_the_recording", "waived", "failures", "is_undecided", "accepts_undecided")
+_MAX_FINDINGS = 10
+"""How many new findings, and how many accepted ones, are listed."""
+_MESSAGE_LINES = 12
+"""How many lines the messages of the new findings share. Each gets at least one."""
+_CHOICES = {"agent": "the agent's own choice", "stand-in": "the stand-in's choice"}
 
 
 def as_json(row: Row) -> dict[str, Json]:
     """Return the public fields of a scenario."""
-    public = {name: value for name, value in row.items() if name not in ("left_the_recording", "waived")}
+    public = {name: value for name, value in row.items() if name not in _PRIVATE_FIELDS}
     smaller = row["shrinks_to"]
     return {**public, "shrinks_to": smaller["id"] if smaller else None}
 
@@ -26,7 +33,8 @@ def totals(rows: Sequence[Row]) -> dict[str, int]:
     recoveries = Counter(row["recovery"] for row in rows if row["verdict"] == "pass")
     counts = {name: verdicts[name] for name in _VERDICTS} | {name: recoveries[name] for name in _RECOVERIES}
     fields = {name.replace(" ", "_").replace("-", "_"): number for name, number in counts.items()}
-    return {"scenarios": len(rows), **fields, "waived": sum(bool(row["waived"]) for row in rows)}
+    waived, accepted = sum(bool(row["waived"]) for row in rows), sum(row["accepted"] for row in rows)
+    return {"scenarios": len(rows), **fields, "waived": waived, "accepted": accepted}
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
@@ -34,9 +42,10 @@ def summary(rows: Sequence[Row]) -> list[str]:
     counts = totals(rows)
     evidence = Counter(row["evidence"] for row in rows if row["verdict"] in ("pass", "fail"))
     waived = f" ({counts['waived']} under a waiver)" if counts["waived"] else ""
+    accepted = f"; {counts['accepted']} accepted" if counts["accepted"] else ""
     return [
         f"{count(len(rows), 'scenario')}: {counts['pass']} pass{waived}, {counts['fail']} fail, "
-        f"{counts['inconclusive']} inconclusive, {counts['not_run']} not run",
+        f"{counts['inconclusive']} inconclusive, {counts['not_run']} not run{accepted}",
         f"Of the faults passed: {counts['recovered']} recovered, {counts['failed_cleanly']} failed cleanly, "
         f"{counts['failed_half_way']} failed half-way, {counts['stopped']} stopped",
         "Evidence: " + (", ".join(f"{times} {name}" for name, times in sorted(evidence.items())) or "none"),
@@ -44,26 +53,56 @@ def summary(rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def findings(rows: Sequence[Row], record_branches: str) -> list[str]:
-    """Return one example for each cause. A cause is a check, and the call whose fault made it fail."""
-    causes: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    for row in rows:
-        smallest = row["shrinks_to"] or row
-        for check in row["failed_checks"]:
-            example = smallest if check in smallest["failed_checks"] else row
-            causes[check, _targets(example["id"])].append(example)
+def findings(rows: Sequence[Row], record_branches: str, accept: str) -> list[str]:
+    """Return the findings and the undecided scenarios. The arguments are the commands that it advises."""
+    found = findings_of(rows)
+    new = [finding for finding in found if not finding["accepted"]]
     lines = []
-    for (check, target), group in causes.items():
-        simplest = min(group, key=lambda row: row["id"].count(" & "))
-        others = [clip(name) for name in dict.fromkeys(row["id"] for row in group) if name != simplest["id"]]
-        where = f" after a fault on {clip(target)}" if target else ""
-        heading = f"{check}{where}: {count(len(group), 'scenario')}."
-        lines += ["", f"{heading} The simplest is {clip(simplest['id'], 200)}"]
-        lines += [f"  {inert(line)}" for line in simplest["messages"][check].splitlines()]
-        lines += [*simplest["timeline"], f"  Run it again: {simplest['rerun']}"]
-        if others:
-            lines.append(f"  Also: {listed(others, 4)}")
-    return [*lines, *_undecided(rows, record_branches)]
+    if new:
+        lines += ["", f"{count(len(new), 'finding')}{', the most harmful first' if len(new) > 1 else ''}:"]
+    for number, finding in enumerate(new[:_MAX_FINDINGS], 1):
+        lines += _describe_new(number, finding, max(1, _MESSAGE_LINES // len(new)))
+    if len(new) > _MAX_FINDINGS:
+        lines.append(f"And {len(new) - _MAX_FINDINGS} more, which the JSON lists.")
+    lines += _undecided(rows, record_branches)
+    lines += _describe_accepted([finding for finding in found if finding["accepted"]], rows)
+    if entries_of(row for row in rows if not row["accepted"]):
+        lines += ["", f"To accept these for now, so that only new ones fail: {accept}"]
+    return lines
+
+
+def _describe_new(number: int, finding: Finding, max_lines: int) -> list[str]:
+    notes = [count(len(finding["scenarios"]), "scenario")]
+    if len(finding["new_scenarios"]) < len(finding["scenarios"]):
+        notes.append(f"accepted in all but {len(finding['new_scenarios'])}")
+    notes.append(_CHOICES[finding["rests_on"]])
+    if tool := finding["assumed_effect"]:
+        notes.append(f"only if {clip(tool)} is an effect")
+    message = finding["message"].splitlines() or [""]
+    if finding["scenario"] != CLEAN and len(message) > max_lines:  # Nothing else matters if `clean` fails.
+        message[max_lines - 1 :] = [f"{message[max_lines - 1]} ..."]
+    return [
+        f"{number}. {_title(finding)} ({', '.join(notes)})",
+        f"   {clip(finding['scenario'], 200)}: {clip(message[0], 600)}",
+        *(f"   {clip(line, 600)}" for line in message[1:]),
+        f"   Run it again: {inert(finding['rerun'])}",
+    ]
+
+
+def _describe_accepted(accepted: Sequence[Finding], rows: Sequence[Row]) -> list[str]:
+    lines = [
+        f"Accepted: {_title(finding)} ({count(len(finding['scenarios']), 'scenario')})"
+        for finding in accepted[:_MAX_FINDINGS]
+    ]
+    if len(accepted) > _MAX_FINDINGS:
+        lines.append(f"Accepted: {count(len(accepted) - _MAX_FINDINGS, 'more finding')}")
+    if undecided := [clip(row["id"]) for row in rows if row["accepts_undecided"]]:
+        lines.append(f"Accepted as inconclusive: {listed(undecided, 3)}")
+    return ["", *lines] if lines else []
+
+
+def _title(finding: Finding) -> str:
+    return f"{clip(finding['check'])}: {clip(finding['cause'], 120)}"
 
 
 def _most_expensive_restart(rows: Sequence[Row]) -> list[str]:
@@ -76,23 +115,24 @@ def _most_expensive_restart(rows: Sequence[Row]) -> list[str]:
 
 
 def _undecided(rows: Sequence[Row], record_branches: str) -> list[str]:
-    inconclusive = [row for row in rows if row["verdict"] == "inconclusive"]
+    undecided = [row for row in rows if row["is_undecided"] and not row["accepts_undecided"]]
+    inconclusive = [row for row in undecided if row["verdict"] != "not run"]
     groups = {
         "left the recording": [row for row in inconclusive if row["left_the_recording"]],
         "could not be judged": [row for row in inconclusive if not row["left_the_recording"]],
-        "did not run": [row for row in rows if row["verdict"] == "not run"],
+        "did not run": [row for row in undecided if row["verdict"] == "not run"],
     }
     lines = []
     for what, group in groups.items():
-        if group:
-            lines += ["", f"{count(len(group), 'scenario')} {what}, such as {clip(group[0]['id'], 200)}"]
-            lines += [f"  {inert(line)}" for line in group[0]["reason"].splitlines()]
-            if what == "left the recording":
-                lines.append(f"  Record what follows the faults: {record_branches}")
+        if not group:
+            continue
+        reason = group[0]["reason"].splitlines()
+        if len(reason) > 4:  # The cause comes first and the next step last, with a diff in between.
+            reason[2:-1] = ["..."]
+        lines += ["", f"{count(len(group), 'scenario')} {what}, such as {clip(group[0]['id'], 200)}"]
+        lines += [f"   {clip(line, 600)}" for line in reason]
+        if what == "left the recording":
+            lines.append(f"   Record what follows the faults: {record_branches}")
+        else:
+            lines.append(f"   Run it again: {inert(group[0]['rerun'])}")
     return lines
-
-
-def _targets(scenario: str) -> str:
-    if scenario == CLEAN:
-        return ""
-    return " and ".join(dict.fromkeys(parse_fault(fault).target for fault in scenario.split(" & ")))

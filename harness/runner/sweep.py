@@ -12,12 +12,14 @@ from harness.core.text import clip, listed
 from harness.engine.meter import Meter
 from harness.faults.kind import FaultKind
 from harness.faults.plan import Scenario, plan
+from harness.runner.acceptance import without_call_numbers
 from harness.runner.options import Options
 from harness.runner.scenarios.branches import estimate_branches
 from harness.runner.scenarios.targets import Targets, fault_kinds, unknown_kind
 from harness.runner.tools import declare
 from harness.runner.vcrpy_tools import with_tool_results
-from harness.store import cassettes
+from harness.store import accepted, cassettes
+from harness.store.accepted import Entry
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Sweep:
     """The faults of each scenario. `clean`, which has none, comes first."""
     is_whole: bool
     """False for a sample or a selection, which cannot show that a waiver is unnecessary."""
+    accepted_path: Path
+    accepted: frozenset[Entry]
+    expected: Sequence[Entry] = ()
+    """The accepted entries whose scenarios are all in this plan, so that some scenario must need each."""
 
     def waivers(self, *run_options: Options) -> list[list[str]]:
         """Return the check and the scenario pattern of each waiver that some scenario must need."""
@@ -46,28 +52,41 @@ class Sweep:
         return estimate_branches(self.cassette, scenarios, self.targets, meter, self.options.max_spend)
 
 
-def plan_sweep(path: Path, options: Options, *, functions: bool, only: Sequence[str] = ()) -> Sweep:
-    """Plan a sweep of this cassette. `only` holds the ids of scenarios to run instead of the planned ones."""
+def plan_sweep(
+    path: Path, options: Options, *, functions: bool, only: Sequence[str] = (), name: str | None = None
+) -> Sweep:
+    """Plan a sweep of this cassette.
+
+    `only` holds the ids of scenarios to run instead of the planned ones. `name` goes in the name of the file
+    of accepted findings, since several sweeps may share a cassette.
+    """
+    accepted_path = accepted.path_for(path, name)
+    entries = accepted.load(accepted_path)
     cassette = cassettes.load_shared(path, redact=options.redact)
     declared = declare(options, functions=functions)
     cassette = with_tool_results(cassette, declared, options)
     declared.add_stored_tools([cassette])
     targets = Targets(cassette.trunk, declared.tool_registry())
     if only:
-        scenarios = [() if name == CLEAN else tuple(map(targets.parse, name.split(" & "))) for name in only]
-        return Sweep(cassette, options, targets, scenarios, is_whole=False)
+        scenarios = [() if text == CLEAN else tuple(map(targets.parse, text.split(" & "))) for text in only]
+        return Sweep(cassette, options, targets, scenarios, False, accepted_path, entries)
 
     patterns = [fault if isinstance(fault, str) else str(targets.parse(fault)) for fault in options.faults]
     used_patterns: set[str] = set()
+    left_out: set[str] = set()
 
     def is_wanted(fault: Fault) -> bool:
         matching = [pattern for pattern in patterns if _matches(fault, pattern, targets)]
         used_patterns.update(matching)
-        return bool(matching) or not patterns
+        if patterns and not matching:
+            left_out.update((str(fault), without_call_numbers(str(fault))))
+            return False
+        return True
 
+    kinds = _kinds_to_try(options, patterns)
     planned = plan(
         targets.sites(),
-        _kinds_to_try(options, patterns),
+        kinds,
         is_wanted,
         second_fault=options.second_fault,
         budget=options.budget,
@@ -87,7 +106,21 @@ def plan_sweep(path: Path, options: Options, *, functions: bool, only: Sequence[
             f"`faults` picks no scenario with {listed(unused)}. Check the spelling, or "
             f"run a fault that sweeps leave out in a test of its own.\n{targets.describe()}"
         )
-    return Sweep(cassette, options, targets, [(), *planned], is_whole=options.budget is None and not patterns)
+    untried_kinds = fault_kinds(options.fault_kinds).keys() - {kind.name for kind in kinds}
+
+    def is_expected(entry: Entry) -> bool:
+        faults = entry.faults.split(" & ")
+        if options.budget is not None or (len(faults) > 1 and not options.second_fault):
+            return False
+        return not any(fault in left_out or _kind_name(fault) in untried_kinds for fault in faults)
+
+    is_whole = options.budget is None and not patterns
+    expected = sorted(filter(is_expected, entries))
+    return Sweep(cassette, options, targets, [(), *planned], is_whole, accepted_path, entries, expected)
+
+
+def _kind_name(fault: str) -> str:
+    return fault.partition("@")[0].partition(":")[0]
 
 
 def _is_late_redelivery(faults: Scenario) -> bool:
@@ -96,7 +129,7 @@ def _is_late_redelivery(faults: Scenario) -> bool:
 
 def _kinds_to_try(options: Options, patterns: Sequence[str]) -> list[FaultKind]:
     kinds = fault_kinds(options.fault_kinds)
-    names = [pattern.partition("@")[0].partition(":")[0] for pattern in patterns]
+    names = [_kind_name(pattern) for pattern in patterns]
     for name in names:
         if not any(covers(name, kind) for kind in kinds):
             raise UsageError(unknown_kind(name, kinds))

@@ -34,8 +34,13 @@ def one_shard(*tests, **shard):
 
 
 def properties(file):
-    cases = ElementTree.parse(file).iter("testcase")
-    return {one.get("name"): {p.get("name"): p.get("value") for p in one.iter("property")} for one in cases}
+    """The properties by test, from the one place where xunit2 allows them."""
+    root, found = ElementTree.parse(file), {}
+    assert root.find(".//testcase/properties") is None
+    for element in root.iterfind("testsuite/properties/property"):
+        name, _, test = element.get("name").removesuffix("]").partition("[")
+        found.setdefault(test.partition("::")[2], {})[name] = element.get("value")
+    return found
 
 
 def test_workers_and_shards_merge_into_the_same_results(cli, project, record):
@@ -74,7 +79,7 @@ def test_workers_and_shards_merge_into_the_same_results(cli, project, record):
     assert "no longer needed" in merged["problems"][0] and not any(part["problems"] for part in parts)
 
     own, ours = properties(project / "1.xml") | properties(project / "2.xml"), properties(project / "all.xml")
-    assert ours == own | {"problem 1": {}}
+    assert ours == own
     assert (own["test_passes"]["harness.spend_usd"], own["test_sweep[clean]"]["harness.verdict"]) == (
         "0.002",
         "pass",
@@ -121,6 +126,7 @@ def test_the_step_summary_is_added_to(tmp_path, monkeypatch):
 def test_recorded_text_stays_text():
     row = ScenarioLog((parse_fault("timeout@GET <b>x</b>"),), lambda _: HOSTILE).row(AssertionError(HOSTILE))
     about = {"number": 0, "row": row, "size": 1, "is_chosen": False, "waivers": [], "record": HOSTILE}
+    about |= {"accept": HOSTILE, "expected": [], "is_accepting": False}
     found = one_shard(
         results.Test(
             id=HOSTILE,

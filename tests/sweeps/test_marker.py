@@ -35,7 +35,7 @@ def test_the_printed_command_and_last_failed_run_just_that_scenario(counter):
     failed = [name for name, verdict in verdicts(rows["test_it"]).items() if verdict == "fail"]
     assert "lost_reply@POST */refunds#1" in failed and "timeout@POST */refunds#1" not in failed
     assert list(verdicts(counter.sweep_in_pytest("--lf")[1]["test_it"])) == failed
-    command = re.search(r"  Run it again: pytest (.*)", done.out)[1]
+    command = re.search(r"   Run it again: pytest (.*)", done.out)[1]
     assert verdicts(counter.sweep_in_pytest(*shlex.split(command))[1]["test_it"]) == {failed[0]: "fail"}
 
 
@@ -86,14 +86,6 @@ def test_a_green_sweep_must_mean_something(counter):
     assert failed_checks(rows["test_own_assertion"]) == {"the test itself"}
 
 
-def test_inconclusive_is_a_skip_unless_it_has_to_be_conclusive(counter):
-    counter.tape("refund")
-    how, body = 'faults=["status:403@model#1", "delay@model#1"]', 'go(replay, "apologises")'
-    write(counter, test_it=(how, body), test_caught=(how, f"try: {body}\n    except Exception: pass"))
-    assert "4 passed, 2 skipped" in counter.sweep_in_pytest()[0].exits(0).out
-    assert "2 failed, 4 passed" in counter.sweep_in_pytest("--harness-require-conclusive")[0].exits(1).out
-
-
 @pytest.mark.slow
 def test_a_waiver_holds_only_where_it_is_named_and_fails_once_needless(counter):
     counter.tape("refund")
@@ -138,7 +130,7 @@ def test_a_failure_with_two_faults_shrinks(counter):
     [pair] = [row for row in rows["test_it"] if row["id"] == "timeout@model#1 & lost_reply@POST */refunds#1"]
     assert pair["shrinks_to"]["id"] == "lost_reply@POST */refunds#1"
     assert verdicts(rows["test_it"])["timeout@model#1 & timeout@model#1"] == "pass"
-    assert "The simplest is lost_reply@POST */refunds#1\n" in done.out
+    assert "\n   lost_reply@POST */refunds#1: " in done.out
     again = counter.sweep_in_pytest(*shlex.split(pair["shrinks_to"]["rerun"])[1:])[1]
     assert verdicts(again["test_it"]) == {"lost_reply@POST */refunds#1": "fail"}
 

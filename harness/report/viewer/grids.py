@@ -7,7 +7,7 @@ from contextlib import suppress
 from harness.core.errors import UsageError
 from harness.core.exchange import Json
 from harness.core.fault import CLEAN, parse_fault
-from harness.runner.sweep_policy import TEST_FAILED, Row
+from harness.runner.sweep_policy import Row
 
 Run = dict[str, Json]
 Cell = dict[str, Json]
@@ -23,8 +23,10 @@ def from_rows(title: str, rows: Sequence[Row], runs: Mapping[str, Run]) -> dict[
     """
     cells = []
     for row in rows:
-        run = runs.get(row["run_id"] or "") or _run_of_failed_test(runs.values(), title, row)
+        run = runs.get(row["run_id"] or "")
         note = ", ".join(row["failed_checks"]) or row["recovery"] or row["reason"]
+        if row["accepted"]:
+            note = f"accepted: {note}"
         if row["run_id"] and not run:
             note = f"{note}. {_JOURNAL_MISSING}"
         cells.append(_cell(row["id"], row["verdict"], row["recovery"], note, run))
@@ -49,13 +51,6 @@ def from_runs(runs: Iterable[Run]) -> Iterator[dict[str, Json]]:
             yield _grid(
                 task, cells, "Each cell is the newest run of its scenario among the files that were given."
             )
-
-
-def _run_of_failed_test(runs: Iterable[Run], title: str, row: Row) -> Run | None:
-    """Find the run of a scenario that failed in the test's own code, by its task and scenario."""
-    if TEST_FAILED not in row["failed_checks"]:
-        return None
-    return next((run for run in runs if (run["task"], run.get("scenario")) == (title, row["id"])), None)
 
 
 def _run_note(run: Run) -> str:
