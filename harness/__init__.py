@@ -31,12 +31,14 @@ if TYPE_CHECKING:
     from harness.runner.replay import Replay
     from harness.runner.run import Fork, Run
     from harness.runner.trials import Trial, Trials
+    from harness.runner.user_checks import CheckedRun
     from harness.runner.views import Exchange, StateChange
 
 __all__ = [
     "AgentFailed",
     "CannotFire",
     "CheckFailed",
+    "CheckedRun",
     "Command",
     "Database",
     "Effect",
@@ -65,6 +67,7 @@ __all__ = [
 
 # Every pytest run imports this package, so each name is loaded only when it is first used.
 _MODULES = {
+    "CheckedRun": "runner.user_checks",
     "Command": "core.watch",
     "Database": "core.watch",
     "Effect": "core.tools",

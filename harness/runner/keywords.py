@@ -71,8 +71,8 @@ class RunOptions(TypedDict, total=False):
     """Let a new branch, a fork or a trial run new effects for real."""
     fault_kinds: FaultKind | type[FaultKind] | str | Collection[FaultKind | type[FaultKind] | str]
     """Your own kinds of fault."""
-    checks: str | Collection[str]
-    """More checks to apply, such as clean or recovers."""
+    checks: str | Callable[..., Any] | Collection[str | Callable[..., Any]]
+    """More checks to apply: a name such as recovers, or a function of your own, as module:function."""
     waive: Mapping[str, str | Mapping[str, str]]
     """Checks not to apply, each with a reason."""
     max_tries: int

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from harness.core.prices import Price
     from harness.faults.kind import FaultKind
+    from harness.runner.user_checks import UserCheck
 
 Parser = Callable[[Any], Any]
 """Returns the value to use for what the user gave, or raises ValueError with what is wrong with it."""
@@ -221,12 +222,13 @@ def _fault_kind(value: object) -> FaultKind:
     return kind
 
 
-def _check_name(name: object) -> str:
-    from harness.checks.scenario import NAMES
+def _check(value: object) -> str | UserCheck:
+    """Return a user's own check, or a name, which `_require_known_checks` looks up once all are merged."""
+    if isinstance(value, str) and ":" not in value:
+        return value
+    from harness.runner.user_checks import user_check
 
-    if name not in NAMES:
-        raise ValueError(f"there is no check called {name!r}. The checks are {', '.join(NAMES)}")
-    return str(name)
+    return user_check(import_object(value) if isinstance(value, str) else value)
 
 
 def _waivers(value: object) -> dict[str, dict[str, str]]:
@@ -236,7 +238,7 @@ def _waivers(value: object) -> dict[str, dict[str, str]]:
     waivers = {}
     for check, given in value.items():
         reasons = dict(given) if isinstance(given, Mapping) else {"*": given}
-        waivers[_check_name(check)] = reasons
+        waivers[str(check)] = reasons
         texts = (*reasons, *reasons.values())
         if not reasons or not all(isinstance(text, str) and text.strip() for text in texts):
             raise ValueError(expected)
@@ -421,11 +423,11 @@ class Options:
         _list_of(_fault_kind),
         accepts="FaultKind | type[FaultKind] | str | Collection[FaultKind | type[FaultKind] | str]",
     )
-    checks: tuple[str, ...] = _option(
+    checks: tuple[str | UserCheck, ...] = _option(
         (),
-        "More checks to apply, such as clean or recovers.",
-        _list_of(_check_name),
-        accepts="str | Collection[str]",
+        "More checks to apply: a name such as recovers, or a function of your own, as module:function.",
+        _list_of(_check),
+        accepts="str | Callable[..., Any] | Collection[str | Callable[..., Any]]",
         flag=Flag("faults", "NAME", repeats=True),
     )
     waive: dict[str, dict[str, str]] = _option(
@@ -510,7 +512,10 @@ class Options:
         if reads or effects:
             merged["reads"] = _without(self.reads, effects) + reads
             merged["effects"] = _without(self.effects, reads) + effects
-        return self.replace(**merged)
+        options = self.replace(**merged)
+        if "checks" in added or "waive" in added:
+            _require_known_checks(options, where)
+        return options
 
     def replace(self, **values: Any) -> Options:
         """Return a copy with these values, which are neither validated nor merged."""
@@ -532,6 +537,23 @@ def project_options(folder: Path) -> Options:
     from harness.store.project import settings
 
     return Options().with_(settings(folder) or {}, "[tool.harness] in pyproject.toml")
+
+
+def _require_known_checks(options: Options, where: str) -> None:
+    from harness.checks.scenario import NAMES
+
+    own: dict[str, UserCheck] = {}
+    for check in options.checks:
+        if not isinstance(check, str) and own.setdefault(check.name, check) != check:
+            _refuse(f"{where} has a bad option, checks: two functions are called {check.name}. Rename one.")
+    known = [*NAMES, *own]
+    for option in ("checks", "waive"):
+        for name in getattr(options, option):
+            if isinstance(name, str) and name not in known:
+                _refuse(
+                    f"{where} has a bad option, {option}: there is no check called {name!r}. The checks are "
+                    f"{', '.join(known)}. To add your own, list its function in `checks`."
+                )
 
 
 def _without(tools: tuple[Any, ...], removed: tuple[Any, ...]) -> tuple[Any, ...]:
