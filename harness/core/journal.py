@@ -28,7 +28,8 @@ from harness.core.events import (
     UnreadTraffic,
 )
 from harness.core.exchange import Ending, Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
-from harness.core.mcp import asks_for_input, is_error
+from harness.core.mcp import McpRequest, asks_for_input, is_error
+from harness.core.mcp_tasks import outcomes, settled
 from harness.core.plain import plain
 from harness.core.tools import target_of
 from harness.core.usage import Reading, counted_elsewhere
@@ -271,6 +272,8 @@ class Journal:
                 self.entries[event.index].answer = event
                 if event.reading and event.reading.stored and event.reading.stored.fetched:
                     self._mark_usage_counted_elsewhere()
+                if isinstance(request := self.entries[event.index].request, McpRequest):
+                    self._settle_tasks(request, event.reply)
             case Delivered():
                 self.entries[event.index].delivery = event
             case ToolsFound():
@@ -288,6 +291,14 @@ class Journal:
                 self.ended = event
             case Judged():
                 self.judged = event
+
+    def _settle_tasks(self, request: McpRequest, reply: Reply | None) -> None:
+        """Give the result of each MCP task whose end this reply reports to the call that started the task."""
+        for task, outcome in outcomes(request, reply):
+            for entry in reversed(self.entries):
+                if entry.answer and (result := settled(entry.request, entry.reply, request, task, outcome)):
+                    entry.answer = replace(entry.answer, reply=result)
+                    break
 
     def _mark_usage_counted_elsewhere(self) -> None:
         indexes = counted_elsewhere([entry.reading for entry in self.entries])
