@@ -93,11 +93,12 @@ class Message(NamedTuple):
 
 
 def errors_by_turn(
-    messages: list[Message], place: str, history: str = "messages", *, results_first: bool = True
+    messages: list[Message], place: str, history: str = "messages", *, in_one_message: bool = False
 ) -> list[str]:
     """Return the pairing errors for a format that expects tool results in the next user turn.
 
-    If `results_first` is true, the results must come before anything else in that turn.
+    With `in_one_message`, the results of a turn's calls must all be in one message. Without it they may be
+    spread over neighbouring messages, but must come before anything else.
     """
     pairing = Pairing(place, history)
     previous_role = None
@@ -113,8 +114,10 @@ def errors_by_turn(
                 if role != "user":
                     pairing.close()
                 pairing.add_result(position, entry.id)
-            elif results_first and role != "assistant":
+            elif not in_one_message and role != "assistant":
                 pairing.close()
+        if in_one_message and any(isinstance(entry, Returned) for entry in entries):
+            pairing.close()
     pairing.close()
     return pairing.errors
 

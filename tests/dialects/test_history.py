@@ -118,7 +118,8 @@ def anthropic_message(step):
 def test_calls_and_results_must_pair_up(path, write, steps, expected):
     messages = [message for step in [USER, *steps] for message in ([step] if step is USER else write(step))]
     dialect, request = asking(path, messages)
-    for error, words in zip(dialect.history_errors(request), expected, strict=True):
+    unpaired = [error for error in dialect.history_errors(request) if "must be unique" not in error]
+    for error, words in zip(unpaired, expected, strict=True):
         assert words in error
 
 

@@ -1,5 +1,7 @@
 """Reads the conversation in an Anthropic Messages request. The system prompt counts as a setting."""
 
+from collections.abc import Iterator
+
 from harness.core.conversation import Called, Conversation, Entry, Returned, Said
 from harness.core.exchange import HttpRequest, Json
 from harness.dialects.histories import Message, errors_by_turn, pieces, result_content, settings
@@ -19,12 +21,25 @@ def conversation(request: HttpRequest) -> Conversation:
 
 
 def errors(request: HttpRequest) -> list[str]:
-    """Return a message for each tool call or result that is not paired as Anthropic requires."""
+    """Return a message for each tool call or result that is not paired or named as Anthropic requires."""
     messages = [
         Message(string(message.get("role")), _entries(message))
         for message in mappings(mapping(request.body).get("messages"))
     ]
-    return errors_by_turn(messages, "at the start of the user message directly after the call")
+    unpaired = errors_by_turn(messages, "at the start of the user message directly after the call")
+    return unpaired + list(_repeated_ids(messages))
+
+
+def _repeated_ids(messages: list[Message]) -> Iterator[str]:
+    seen = set()
+    for position, message in enumerate(messages):
+        for call in (entry for entry in message.entries if isinstance(entry, Called)):
+            if call.id in seen:
+                yield (
+                    f"messages[{position}] uses the id {call.id!r} again, but each tool_use id must be "
+                    "unique. Add each of the model's turns to the history only once."
+                )
+            seen.add(call.id)
 
 
 def _entries(message: dict[str, Json]) -> list[Entry]:

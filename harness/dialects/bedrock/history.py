@@ -24,7 +24,7 @@ def conversation(request: HttpRequest) -> Conversation:
 def errors(request: HttpRequest) -> list[str]:
     """Return a message for each tool call or result that is not paired as Bedrock requires."""
     return errors_by_turn(
-        _messages(request.body), "in the user message directly after the call", results_first=False
+        _messages(request.body), "in the one user message directly after the call", in_one_message=True
     )
 
 

@@ -36,7 +36,7 @@ def conversation(request: HttpRequest) -> Conversation:
 def errors(request: HttpRequest) -> list[str]:
     """Return a message for each tool call or result that is not paired as Gemini requires."""
     return errors_by_turn(
-        _messages(request.body), "in the turn directly after the call", "contents", results_first=False
+        _messages(request.body), "in the one turn directly after the call", "contents", in_one_message=True
     )
 
 
