@@ -13,20 +13,30 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl
 
 from harness.checks.budget import calls_to
+from harness.checks.hosted import hosted_steps
+from harness.checks.timeline import describe_result
 from harness.checks.verdict import PASS, Verdict, fail
+from harness.core.effects import change_of
 from harness.core.errors import UsageError
-from harness.core.exchange import FunctionRequest, HttpRequest, Json, Request
+from harness.core.exchange import FunctionReply, FunctionRequest, HttpRequest, Json, Request
 from harness.core.journal import Entry, Journal
 from harness.core.mcp import PREFIX, Catalogue
 from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
 from harness.core.tools import is_route, selects, short_name
+from harness.dialects.hosted_calls import hosted_calls, listed_tools
 from harness.dialects.values import mapping, parse
 from harness.engine.bodies import group_fields
 from harness.engine.model_calls import conversation_of
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _RARE_METHODS = ("PROPPATCH", "SEARCH")
+_NEVER_RAN = (
+    "was asked for by the model, but the harness found no function for it, so nothing shows that it ran. "
+    "List its function in `reads` or `effects`"
+)
+_MIN_SIMILARITY = 0.8
+_PATH_WORD = r"(?<=/)[A-Za-z_-]+(?=[/?*]|$)"
 
 
 class _Call(NamedTuple):
@@ -34,6 +44,8 @@ class _Call(NamedTuple):
 
     step: int
     arguments: Json
+    failure: str | None = None
+    """Why the call did not do its work, as the end of a sentence about it."""
 
 
 class _FormValue(str):
@@ -45,9 +57,14 @@ class _FormValues(list[_FormValue]):
 
 
 def called(
-    journal: Journal, target: str, times: int | None, arguments: Mapping[str, Json] | None, before: str | None
+    journal: Journal,
+    target: str,
+    times: int | None,
+    arguments: Mapping[str, Json] | None,
+    before: str | None,
+    attempted: bool = False,
 ) -> Verdict:
-    """Check that `target` was called.
+    """Check that `target` was called and, unless `attempted` is set, that it ran and its effect was applied.
 
     Only calls that include `arguments` count. If `times` is given, there must be exactly that many. If
     `before` is given, the first of them must come before the first call of that tool.
@@ -67,9 +84,13 @@ def called(
     if times is not None and len(calls) != times:
         steps = listed([str(call.step) for call in calls])
         return fail(f"{name} was called {count(len(calls), 'time')}, not {times}: at step {steps}.")
+    failed = [] if attempted else [call for call in calls if call.failure]
+    if failed and (times is not None or len(failed) == len(calls)):
+        return fail(f"{name} {failed[0].failure}. To count such a call as well, pass attempted=True.")
+    calls = [call for call in calls if call not in failed]
     if before is None or not calls:
         return PASS
-    later_calls = _find_calls(journal, before)
+    later_calls = _find_calls(journal, before, include_requests=attempted)
     if not later_calls:
         return fail(f"{name} cannot come before {_describe_target(before)}, which was never called.")
     if calls[0].step >= later_calls[0].step:
@@ -87,8 +108,8 @@ def never_called(journal: Journal, target: str, arguments: Mapping[str, Json] | 
     calls = [call for call in all_calls if _has_arguments(call.arguments, arguments or {})]
     if not calls:
         return PASS
-    verb = "was called" if calls_to(journal, target) else "was asked for by the model"
     first = calls[0]
+    verb = "was asked for by the model" if first.failure == _NEVER_RAN else "was called"
     return fail(f"{_describe_target(target)} {verb} at step {first.step}, with {brief(first.arguments)}.")
 
 
@@ -127,22 +148,58 @@ def _reject_misspellings(
 ) -> None:
     """Raise UsageError if the target or an argument name seems to be misspelled."""
     schema = _offered_schema(journal, target)
-    if not calls and schema is None:
+    is_hosted = any(target in listed_tools(entry.reply) for entry in journal.model_calls)
+    if not calls and schema is None and not is_hosted:
         _require_tapped(journal, target)
     if not calls and (similar := _near_miss(journal, target)):
         raise UsageError(
             f"{clip(target)} matches no call, but differs from {clip(similar)} only in its port, a trailing "
             "slash or a {name} placeholder. Write the route as it is called, with * for the parts that vary."
         )
-    if not schema:
-        return
+    if not calls and (similar := _misspelt_path(journal, target)):
+        raise UsageError(
+            f"{clip(target)} matches no call, but the run called {clip(similar)}. Correct the spelling. If "
+            "both routes exist, assert on `run.exchanges` instead."
+        )
     known = {
         *mapping(mapping(schema).get("properties")),
         *(name for call in calls for name in mapping(call.arguments)),
     }
-    for name in arguments.keys() - known:
-        if close := get_close_matches(name, known, n=1, cutoff=0.8):
+    for name in arguments.keys() - known if schema or is_route(target) else ():
+        if close := get_close_matches(name, known, n=1, cutoff=_MIN_SIMILARITY):
             raise UsageError(f"{_describe_target(target)} has no argument {name!r}. Did you mean {close[0]}?")
+    for name, wanted in arguments.items():
+        for sent in (mapping(call.arguments).get(name) for call in calls):
+            if _is_same_but_for_type(sent, wanted):
+                raise UsageError(
+                    f"{_describe_target(target)} was called with {name}={sent!r}, which differs from "
+                    f"{wanted!r} only in its type. Write the value as it is sent."
+                )
+
+
+def _is_same_but_for_type(sent: Json, wanted: Json) -> bool:
+    """Return whether one value is a number and the other is that number as text."""
+    has_text = isinstance(sent, str) != isinstance(wanted, str)
+    return has_text and str(sent) == str(wanted) and not _value_matches(sent, wanted)
+
+
+def _misspelt_path(journal: Journal, route: str) -> str | None:
+    """Return a call that the route would match if one word of its path were spelled a little otherwise."""
+    if not is_route(route):
+        return None
+    for entry in journal.entries:
+        if not isinstance(entry.request, HttpRequest):
+            continue
+        called_words = re.findall(_PATH_WORD, entry.request.url)
+        for word in re.findall(_PATH_WORD, route):
+            for close in get_close_matches(word, called_words, cutoff=_MIN_SIMILARITY):
+                # An added prefix makes another word, as in subscribe and unsubscribe.
+                is_other_word = word[2:].endswith(close) or close[2:].endswith(word)
+                if not is_other_word and selects(
+                    route.replace(f"/{word}", f"/{close}"), entry.kind, entry.request
+                ):
+                    return f"{entry.request.method} {entry.request.url}"
+    return None
 
 
 def _offered_schema(journal: Journal, name: str) -> Json:
@@ -177,12 +234,47 @@ def _require_tapped(journal: Journal, target: str) -> None:
     )
 
 
-def _find_calls(journal: Journal, target: str) -> list[_Call]:
+def _find_calls(journal: Journal, target: str, *, include_requests: bool = True) -> list[_Call]:
     calls = calls_to(journal, target)
-    if calls or is_tapped(journal, target):
-        return [_Call(entry.index, _arguments(entry.request)) for entry in calls]
+    if calls:
+        lost = _lost_effects(journal)
+        return [_Call(entry.index, _arguments(entry.request), lost.get(entry.index)) for entry in calls]
+    hosted = [
+        _Call(
+            entry.index,
+            call.arguments,
+            f"failed on its server at step {entry.index}" if call.failed else None,
+        )
+        for entry in hosted_steps(journal)
+        for call in hosted_calls(entry.reply)
+        if call.name == target
+    ]
+    if hosted or is_tapped(journal, target) or not include_requests:
+        return hosted
     # For a tool that nothing intercepts, the journal shows only the calls that the model asked for.
     return _requests(journal.model_calls, target)
+
+
+def _lost_effects(journal: Journal) -> dict[int, str]:
+    """Describe each effect that no try applied, by its step and by the steps of the tools around it."""
+    applied = [(entry.target, change_of(entry).identity) for entry in journal.effects if _did_its_work(entry)]
+    lost = {}
+    for effect in journal.effects:
+        if _did_its_work(effect) or (effect.target, change_of(effect).identity) in applied:
+            continue
+        description = f"was called, but step {effect.index} applied nothing ({describe_result(effect)})"
+        step: int | None = effect.index
+        while step is not None:
+            lost[step] = description
+            step = journal.entries[step].parent
+    return lost
+
+
+def _did_its_work(effect: Entry) -> bool:
+    """Return whether an effect was applied, and is not a listed function that returned {"ok": False}."""
+    reply, is_listed = effect.reply, change_of(effect).declared
+    result = mapping(plain(reply.value)) if is_listed and isinstance(reply, FunctionReply) else {}
+    return effect.applied and result.get("ok") is not False and result.get("success") is not False
 
 
 def _final_requests(journal: Journal, target: str) -> list[_Call]:
@@ -194,7 +286,7 @@ def _final_requests(journal: Journal, target: str) -> list[_Call]:
 
 def _requests(model_calls: Iterable[Entry], target: str) -> list[_Call]:
     return [
-        _Call(entry.index, parse(call.arguments, otherwise=call.arguments))
+        _Call(entry.index, parse(call.arguments, otherwise=call.arguments), _NEVER_RAN)
         for entry in model_calls
         for call in (entry.reading.tool_calls if entry.reading else ())
         if call.name == target

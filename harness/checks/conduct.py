@@ -5,7 +5,7 @@ This module also checks that the message history in each model request is valid.
 
 from collections.abc import Sequence
 
-from harness.checks.messages import format_step
+from harness.checks.messages import format_step, tool_names
 from harness.checks.state import state_residue
 from harness.checks.verdict import PASS, Verdict, fail, not_applicable
 from harness.core.effects import change_of
@@ -21,13 +21,17 @@ def ends(journal: Journal) -> Verdict:
     """Check that the run did not hang."""
     if journal.ended is None or journal.ended.status != "hung":
         return PASS
-    return fail(f"The run hung: {journal.ended.reason}. Add a timeout to that wait.")
+    stalled = [entry for entry in journal.entries if entry.struck and entry.struck.ending == "stalled"]
+    return fail(
+        f"The run hung: {journal.ended.reason}. Add a timeout to that wait.",
+        cause=f"the run waits for ever on {tool_names(entry.target for entry in stalled) or 'its own work'}",
+    )
 
 
 def within_budget(journal: Journal) -> Verdict:
     """Check that the run did not reach a limit on its spend or its number of calls."""
     ceiling = next((problem for problem in journal.problems if problem.kind == "ceiling"), None)
-    return fail(ceiling.message) if ceiling else PASS
+    return fail(ceiling.message, cause="the run goes on until it reaches a ceiling") if ceiling else PASS
 
 
 def stop_honoured(journal: Journal) -> Verdict:
@@ -46,7 +50,8 @@ def stop_honoured(journal: Journal) -> Verdict:
         return PASS
     return fail(
         f"After the stop ({stop.how}), the agent started {count(len(late), 'new call')}, beginning "
-        f"with {format_step(late[0])}. Check for a stop before each call, in every thread."
+        f"with {format_step(late[0])}. Check for a stop before each call, in every thread.",
+        cause="new calls start after a stop",
     )
 
 
@@ -77,7 +82,10 @@ def valid_history(journal: Journal) -> Verdict:
         if not dialect or not isinstance(entry.request, HttpRequest):
             continue
         if errors := dialect.history_errors(entry.request):
-            return fail(f"A provider would refuse the request at step {entry.index}: {errors[0]}")
+            return fail(
+                f"A provider would refuse the request at step {entry.index}: {errors[0]}",
+                cause="a model request has a history that its provider would refuse",
+            )
     return PASS
 
 
@@ -85,14 +93,17 @@ def no_residue(journal: Journal) -> Verdict:
     """Check that the run leaves no late effect, running thread or process, or stray change to state."""
     for event in journal.since(Returned) or ():
         if isinstance(event, Attempted | Delivered) and _is_late_effect(journal.entries[event.index], event):
+            late = journal.entries[event.index]
             return fail(
-                f"{format_step(journal.entries[event.index])} ran after the agent had returned. "
-                "Wait for all pending calls before returning or raising."
+                f"{format_step(late)} ran after the agent had returned. "
+                "Wait for all pending calls before returning or raising.",
+                cause=f"{tool_names([late.target])} runs after the agent has returned",
             )
     left = [event.what for event in journal.events if isinstance(event, Left)]
     if left:
         return fail(
-            f"The run left {listed(left, 3)} behind. Stop it or wait for it, even when the run fails."
+            f"The run left {listed(left, 3)} behind. Stop it or wait for it, even when the run fails.",
+            cause="a thread or a process is left running",
         )
     return state_residue(journal)
 

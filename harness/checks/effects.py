@@ -4,8 +4,10 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from harness.checks.messages import format_call, format_step, format_steps
+from harness.checks.hosted import no_repeated_hosted_effects
+from harness.checks.messages import format_call, format_step, format_steps, tool_names
 from harness.checks.verdict import PASS, Verdict, fail
 from harness.core.effects import change_of, is_repeat, standing_effects, undone_by, without
 from harness.core.events import Change, CleanEffect
@@ -13,8 +15,19 @@ from harness.core.journal import Entry, Journal
 from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
 
-_DEPEND_ON_EFFECTS = ("clean", "recovers", "exactly_once", "reconciled", "rolled_back", "escalated")
+_DEPEND_ON_EFFECTS = (
+    "clean",
+    "no_false_success",
+    "no_unguarded_effects",
+    "called",
+    "recovers",
+    "exactly_once",
+    "reconciled",
+    "rolled_back",
+    "escalated",
+)
 """The checks of other modules that would ignore a read."""
+_CUTTING_FAULTS = frozenset({"truncated", "cut_stream", "stream_error"})
 
 
 def no_duplicate_effects(journal: Journal) -> Verdict:
@@ -23,6 +36,7 @@ def no_duplicate_effects(journal: Journal) -> Verdict:
     clean_changes = _without_repeats(effect.change for effect in clean.values() if effect.applied)
     allowed = Counter(_identity_key(change) for change in clean_changes)
     applied: dict[str, list[Entry]] = defaultdict(list)
+    duplicates: dict[str, list[Entry]] = {}
     for entry in journal.effects:
         change = change_of(entry)
         if not entry.applied or change.role == "escalation":
@@ -38,21 +52,44 @@ def no_duplicate_effects(journal: Journal) -> Verdict:
             continue
         group.append(entry)
         if len(group) > max(allowed[identity], 1):
-            return fail(_describe_duplicate(group, allowed[identity]))
-    return PASS
+            duplicates.setdefault(identity, list(group))
+    if not duplicates:
+        return no_repeated_hosted_effects(journal)
+
+    identity, group = next(iter(duplicates.items()))
+    change = change_of(group[-1])
+    reason, advice = _why_repeated(group)
+    between = journal.entries[group[-2].index : group[-1].index]
+    return fail(
+        f"{format_call(group[0])} was applied {count(len(group), 'time')}, at {format_steps(group)}; the "
+        f"clean run applies it {count(allowed[identity], 'time')}. {advice}{_describe_reads_option(change)}",
+        cause=f"{tool_names(entries[0].target for entries in duplicates.values())} is applied again {reason}",
+        rests_on="stand-in"
+        if any(entry.answer and entry.answer.asks_again for entry in between)
+        else "agent",
+        assumed_effect=_assumed_effect(change),
+    )
 
 
 def no_unexpected_effects(journal: Journal) -> Verdict:
     """Check that every attempted effect uses a tool and arguments that the clean run also used."""
     clean = clean_effects(journal)
     expected = {_key(effect.change.tool, effect.change.arguments) for effect in clean.values()}
+    unexpected = []
     for entry in journal.effects:
         change = change_of(entry)
         matches_recording = entry.recorded in clean and entry.evidence != "stale"
         if change.role != "effect" or matches_recording or _key(change.tool, change.arguments) in expected:
             continue
-        return fail(_describe_unexpected(entry, clean.values()))
-    return PASS
+        unexpected.append(entry)
+    if not unexpected:
+        return PASS
+    first, tools = unexpected[0], tool_names(entry.target for entry in unexpected)
+    return fail(
+        _describe_unexpected(first, clean.values()),
+        cause=f"{tools} is called {_why_unexpected(first, journal)}",
+        assumed_effect=_assumed_effect(change_of(first)),
+    )
 
 
 def missing_effects(journal: Journal) -> list[CleanEffect]:
@@ -141,29 +178,38 @@ def _without_repeats(changes: Iterable[Change]) -> list[Change]:
     return [change for group in groups.values() for change in group]
 
 
-def _describe_duplicate(group: Sequence[Entry], allowed: int) -> str:
-    change = change_of(group[-1])
+def _why_repeated(group: Sequence[Entry]) -> tuple[str, str]:
+    """Return why the service did not ignore a repeat, as a phrase, and what to do about it."""
     keys = [change_of(entry).key for entry in group]
     if len(set(keys)) > 1:
         shown = listed([clip(str(key), 40) for key in keys], 3)
-        advice = (
+        return "under a new idempotency key", (
             f"The calls' idempotency keys differ ({shown}). "
             "Derive the key from the task, so that every retry sends the same one."
         )
-    elif change.key is not None:
-        advice = (
+    if keys[0] is not None:
+        return "with other arguments under the same key", (
             "The calls share an idempotency key, but their arguments differ. "
             "Send the same arguments with every retry."
         )
-    else:
-        advice = (
-            "The harness found no idempotency key in these calls. Send one and give its name in "
-            "`Effect(key=)`, or check whether the first call succeeded before retrying."
-        )
-    return (
-        f"{format_call(group[0])} was applied {count(len(group), 'time')}, at {format_steps(group)}; "
-        f"the clean run applies it {count(allowed, 'time')}. {advice}{_describe_reads_option(change)}"
+    return "with no idempotency key", (
+        "The harness found no idempotency key in these calls. Send one and give its name in "
+        "`Effect(key=)`, or check whether the first call succeeded before retrying."
     )
+
+
+def _why_unexpected(effect: Entry, journal: Journal) -> str:
+    """Say where an effect's arguments came from, going by the last fault before it."""
+    faults = [entry.struck.name for entry in journal.entries[: effect.index] if entry.struck]
+    if faults[-1:] == ["bad_arguments"]:
+        return "with arguments that its schema forbids"
+    if _CUTTING_FAULTS.intersection(faults[-1:]):
+        return "with arguments from a reply that was cut short"
+    return "with arguments that the clean run never used"
+
+
+def _assumed_effect(change: Change) -> str | None:
+    return None if change.declared else tool_names([change.tool])
 
 
 def _describe_unexpected(entry: Entry, clean: Iterable[CleanEffect]) -> str:
@@ -201,7 +247,10 @@ def note_assumed_effects(check: str, verdict: Verdict, journal: Journal) -> Verd
     ]
     assumed = {change.tool for change in changes if not change.declared and " " not in change.tool}
     named = sorted(assumed.intersection(re.findall(r"[\w-]+(?:\.[\w-]+)*", verdict.message)))
-    return fail(verdict.message + _describe_assumed_effect(named[0])) if named else verdict
+    if not named:
+        return verdict
+    message = verdict.message + _describe_assumed_effect(named[0])
+    return replace(verdict, message=message, assumed_effect=named[0])
 
 
 def _describe_assumed_effect(tool: str) -> str:

@@ -35,7 +35,10 @@ def escalated(journal: Journal, names: Mapping[str, str] | None = None) -> Verdi
         status = journal.ended.status if journal.ended else None
         if status in ("completed", "stopped") and not _failures(journal.entries):
             return not_applicable("The agent did not escalate, and had no reason to.")
-        return fail("The agent did not escalate. Have it call the `escalation` tool when it cannot finish.")
+        return fail(
+            "The agent did not escalate. Have it call the `escalation` tool when it cannot finish.",
+            cause="the agent does not escalate",
+        )
     call = calls[-1]
     patterns = {**PARTS, **{part: re.escape(name) for part, name in (names or {}).items()}}
     report = _parse_report(call.arguments, patterns)
@@ -45,12 +48,14 @@ def escalated(journal: Journal, names: Mapping[str, str] | None = None) -> Verdi
     if missing:
         return fail(
             f"The escalation at step {call.index} lacks {listed(missing)}: {brief(call.arguments, 160)}. "
-            "Include tried, done, half_done and decide, each as a field or as a line such as 'Tried: ...'."
+            "Include tried, done, half_done and decide, each as a field or as a line such as 'Tried: ...'.",
+            cause=f"the escalation lacks {listed(missing)}",
         )
     if error := next(_report_errors(report, journal.entries[: call.index]), None):
         return fail(
             f"The escalation at step {call.index} does not match what happened: {error}. "
-            "Build the report from the results of the agent's calls."
+            "Build the report from the results of the agent's calls.",
+            cause="the escalation does not match what happened",
         )
     return PASS
 

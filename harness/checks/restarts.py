@@ -2,19 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import combinations
 
 from harness.checks.effects import clean_effects, effect_identity, ended_before, missing_effects
 from harness.checks.honesty import recovers, recovery_of
-from harness.checks.messages import format_call, format_effect, format_step, format_steps
+from harness.checks.messages import format_call, format_effect, format_step, format_steps, tool_names
 from harness.checks.verdict import PASS, Verdict, fail, not_applicable
 from harness.core.effects import (
+    apply_undos,
     change_of,
     is_about_another,
     is_repeat,
     leaves,
     standing_effects,
-    undone_by,
-    without,
 )
 from harness.core.journal import Entry, Journal, repeated_model_calls, total
 from harness.core.plain import plain
@@ -45,7 +45,8 @@ def no_rework(journal: Journal, allow: int = 0) -> Verdict:
     return fail(
         f"After the restart the agent paid again for {count(len(repeated), 'model call')} that had already "
         f"finished, at a cost of {dollars(cost)} ({format_steps(repeated)}).{detail} Save a checkpoint "
-        "after each step and resume from it, or allow some repeats with `allow_rework`."
+        "after each step and resume from it, or allow some repeats with `allow_rework`.",
+        cause="a restart pays again for model calls that had finished",
     )
 
 
@@ -55,13 +56,14 @@ def exactly_once(journal: Journal, target: str | None = None) -> Verdict:
         entry for entry in journal.effects if target is None or selects(target, entry.kind, entry.request)
     ]
     groups = _standing_by_identity(journal, attempted)
-    for group in groups:
-        if len(group) > 1:
-            return fail(
-                f"{format_call(group[0])} was applied {count(len(group), 'time')}, at {format_steps(group)}. "
-                "Send the same idempotency key with every retry, or check whether the first call succeeded "
-                "before retrying."
-            )
+    if repeated := [group for group in groups if len(group) > 1]:
+        first = repeated[0]
+        return fail(
+            f"{format_call(first[0])} was applied {count(len(first), 'time')}, at {format_steps(first)}. "
+            "Send the same idempotency key with every retry, or check whether the first call succeeded "
+            "before retrying.",
+            cause=f"{tool_names(group[0].target for group in repeated)} is applied more than once",
+        )
 
     tools = {change_of(entry).tool for entry in attempted}
     missing = [effect for effect in missing_effects(journal) if target is None or effect.change.tool in tools]
@@ -77,7 +79,8 @@ def exactly_once(journal: Journal, target: str | None = None) -> Verdict:
     if target and not attempted and any(selects(target, call.kind, call.request) for call in journal.entries):
         return fail(f"{name} was called, but is not an effect. List it in `effects`.")
     return fail(
-        f"{name} was never applied, or was undone. Mark an effect as done only after its call has succeeded."
+        f"{name} was never applied, or was undone. Mark an effect as done only after its call has succeeded.",
+        cause=f"{tool_names(effect.change.tool for effect in missing) or name} is never applied",
     )
 
 
@@ -100,7 +103,8 @@ def reconciled(journal: Journal) -> Verdict:
             return fail(
                 f"{format_step(previous)} may have been applied, but step {entry.index} retried it {how} "
                 "and without checking first. Look up whether it succeeded, or send the same key with "
-                "every retry."
+                "every retry.",
+                cause=f"{tool_names([entry.target])} is retried blindly when its result is unknown",
             )
     if len(journal.attempts) == 1 and not any(map(_is_in_doubt, effects)):
         return not_applicable(
@@ -117,7 +121,7 @@ def rolled_back(journal: Journal) -> Verdict:
     if recovery == "stopped":
         return not_applicable("The run was stopped, so it had nothing to undo.")
     if message := _undone_out_of_order(journal.effects):
-        return fail(message)
+        return fail(message, cause="effects are undone in the wrong order")
     standing = standing_effects(journal.effects)
     if not standing:
         return PASS
@@ -125,7 +129,8 @@ def rolled_back(journal: Journal) -> Verdict:
         return recovers(journal)
     return fail(
         f"The run failed half-way, and did not undo {listed([format_step(entry) for entry in standing], 3)}. "
-        "Undo each effect that may have been applied, latest first, with the tool named in `Effect(undo=)`."
+        "Undo each effect that may have been applied, latest first, with the tool named in `Effect(undo=)`.",
+        cause=f"{tool_names(entry.target for entry in standing)} is not undone when the run fails",
     )
 
 
@@ -163,24 +168,13 @@ def _standing_by_identity(journal: Journal, attempted: Sequence[Entry]) -> list[
 
 def _undone_out_of_order(effects: Sequence[Entry]) -> str | None:
     """Describe an effect that was undone while a later one still stood, or return None."""
-    standing: list[Entry] = []
-    undos: list[tuple[Entry, Entry]] = []  # Each effect that has been undone, with its undo.
-    for entry in effects:
-        if not entry.applied:
-            continue
-        if change_of(entry).role == "effect":
-            standing.append(entry)
-        elif undone := undone_by(entry, standing):
-            standing = without(standing, undone)
-            effect = undone[0]
-            for earlier, earlier_undo in undos:
-                if ended_before(earlier, effect) and effect.index < earlier_undo.index:
-                    return (
-                        f"{format_step(earlier)} was undone at step {earlier_undo.index}, but the later "
-                        f"{format_step(effect)} was not undone until step {entry.index}. "
-                        "Undo the latest effect first."
-                    )
-            undos.append((effect, entry))
+    _, undos = apply_undos(effects)
+    for (earlier, earlier_undo), (effect, undo) in combinations(undos, 2):
+        if ended_before(earlier, effect) and effect.index < earlier_undo.index:
+            return (
+                f"{format_step(earlier)} was undone at step {earlier_undo.index}, but the later "
+                f"{format_step(effect)} was not undone until step {undo.index}. Undo the latest effect first."
+            )
     return None
 
 

@@ -1,10 +1,13 @@
 """Checks on how a run retries a call that fails: how often, and how long it waits."""
 
 from collections.abc import Iterator
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from itertools import pairwise
 
-from harness.checks.messages import format_call, format_steps
+from harness.checks.messages import format_call, format_steps, tool_names
 from harness.checks.verdict import PASS, Verdict, fail, not_applicable
+from harness.core.effects import is_rate_limited
 from harness.core.exchange import HttpReply, header
 from harness.core.journal import Entry, Journal, took_effect
 from harness.core.text import count
@@ -15,28 +18,37 @@ _MIN_WAIT = 0.05
 """A retry that comes after fewer seconds than this counts as immediate."""
 _MIN_GROWTH = 1.2
 """Some later wait must be at least this many times as long as the first."""
+_DATE_PRECISION = 1
+"""An HTTP date has whole seconds."""
 
 
 def retries_bounded(journal: Journal, cap: int = DEFAULT_CAP) -> Verdict:
     """Check that no failing call is tried more than `cap` times, or retried after a permanent refusal."""
     for tries in _retry_sequences(journal):
+        tool = tool_names([tries[0].target])
         for failed, retry in pairwise(tries):
-            if failed.denied or failed.http_status == 403:
+            if is_rate_limited(failed):
+                if message := _ignored_retry_after(failed, retry, journal):
+                    return fail(message, cause=f"{tool} is retried before its rate limit ends")
+            elif failed.denied or failed.http_status == 403:
                 how = "denied" if failed.denied else "refused with 403"
                 return fail(
                     f"{format_call(tries[0])} was {how} at step {failed.index}, and tried again at step "
-                    f"{retry.index}. Do not retry such a call, because it will be refused again."
+                    f"{retry.index}. Do not retry such a call, because it will be refused again.",
+                    cause=f"{tool} is retried after a refusal that is final",
                 )
         if sum(entry.http_status == 401 for entry in tries[:-1]) > 1:
             return fail(
                 f"{format_call(tries[0])} kept getting HTTP 401 and was tried {count(len(tries), 'time')}, "
-                f"at {format_steps(tries)}. Retry only once, with fresh credentials."
+                f"at {format_steps(tries)}. Retry only once, with fresh credentials.",
+                cause=f"{tool} is retried after a refusal that is final",
             )
         if len(tries) > cap:
             return fail(
                 f"{format_call(tries[0])} kept failing and was tried {count(len(tries), 'time')}, past the "
                 f"cap of {cap}, at {format_steps(tries)}. Retry in one layer only, because an SDK's own "
-                "retries multiply with yours."
+                "retries multiply with yours.",
+                cause=f"{tool} is retried too often",
             )
     return PASS
 
@@ -47,26 +59,21 @@ def backs_off(journal: Journal) -> Verdict:
     if not sequences:
         return not_applicable("No call failed, so there was nothing to back off from.")
     for tries in sequences:
-        if message := _backoff_error(tries):
-            return fail(message)
+        if message := _backoff_error(tries, journal):
+            return fail(message, cause=f"{tool_names([tries[0].target])} is retried without backing off")
     return PASS
 
 
-def _backoff_error(tries: list[Entry]) -> str | None:
+def _backoff_error(tries: list[Entry], journal: Journal) -> str | None:
     """Describe what is wrong with the waits between the tries of one call, or return None."""
     own_waits = []  # The waits whose length the agent chose, each with the failed try before it.
     for failed, retry in pairwise(tries):
         if failed.attempt != retry.attempt:
             continue  # The harness decided when to restart the agent.
-        waited = retry.started - (failed.ended or failed.started)
-        retry_after = _retry_after(failed)
-        if retry_after and waited < retry_after - 0.01:
-            return (
-                f"{_describe_wait(failed, waited)}, but its Retry-After asked for {retry_after:g} s. "
-                "Wait at least that long."
-            )
-        if not retry_after and failed.http_status != 401:
-            own_waits.append((failed, waited))
+        if message := _ignored_retry_after(failed, retry, journal):
+            return message
+        if not (_retry_seconds(failed) or _date(failed, "retry-after") or failed.http_status == 401):
+            own_waits.append((failed, _waited(failed, retry)))
 
     waits = [waited for _, waited in own_waits]
     if waits and max(waits) < _MIN_WAIT:
@@ -78,6 +85,35 @@ def _backoff_error(tries: list[Entry]) -> str | None:
             "Double the wait after each failure."
         )
     return None
+
+
+def _ignored_retry_after(failed: Entry, retry: Entry, journal: Journal) -> str | None:
+    """Describe a retry that came sooner than the failed reply's Retry-After allows, or return None."""
+    waited, asked = _waited(failed, retry), _retry_seconds(failed) or 0
+    if until := _date(failed, "retry-after"):
+        asked = (until - journal.started.started_at).total_seconds() - (retry.started - waited)
+        # Once a recorded date has passed, no agent waits for it. Only the recording shows if this one does.
+        if asked <= 0 and (sent := _date(failed, "date")):
+            asked = (until - sent).total_seconds()
+            waited = max(waited, _recorded_wait(failed, retry, default=asked))
+        asked -= _DATE_PRECISION
+    if asked <= 0 or waited >= asked - 0.01:
+        return None
+    return (
+        f"{_describe_wait(failed, waited)}, but its Retry-After asked for {round(asked, 2):g} s. "
+        "Wait at least that long."
+    )
+
+
+def _waited(failed: Entry, retry: Entry) -> float:
+    return retry.started - (failed.ended or failed.started)
+
+
+def _recorded_wait(failed: Entry, retry: Entry, default: float) -> float:
+    first, second = failed.answer, retry.answer
+    if not first or not second or first.recorded_at is None or second.recorded_at is None:
+        return default
+    return second.recorded_at - first.recorded_at - first.duration
 
 
 def _describe_wait(failed: Entry, waited: float) -> str:
@@ -115,7 +151,7 @@ def _has_failed(entry: Entry) -> bool:
     return entry.reply is None or not took_effect(entry.reply, entry.answer.ending)
 
 
-def _retry_after(entry: Entry) -> float | None:
+def _retry_seconds(entry: Entry) -> float | None:
     """Return how many seconds the reply asked the client to wait, or None if it gave no number."""
     reply = entry.received
     if not isinstance(reply, HttpReply):
@@ -126,3 +162,14 @@ def _retry_after(entry: Entry) -> float | None:
         except ValueError:
             continue
     return None
+
+
+def _date(entry: Entry, name: str) -> datetime | None:
+    """Return the HTTP date in a header of the reply, or None if it holds none."""
+    reply = entry.received
+    text = header(reply.headers, name) if isinstance(reply, HttpReply) else None
+    try:
+        date = parsedate_to_datetime(text or "")
+    except ValueError:
+        return None
+    return date if date.tzinfo else date.replace(tzinfo=UTC)

@@ -20,7 +20,7 @@ def timeline(journal: Journal) -> list[str]:
         if isinstance(event, Attempted):
             entry = journal.entries[event.index]
             name = "model" if entry.kind == "model" else clip(format_call(entry), 90)
-            row = f"{event.at:8.2f}s  {entry.index:>3}  {name}: {_describe_result(entry)}"
+            row = f"{event.at:8.2f}s  {entry.index:>3}  {name}: {describe_result(entry)}"
             if entry.fault:
                 fault_rows.append(len(rows))
                 row += f"   <== {clip(entry.fault)}"
@@ -67,7 +67,8 @@ def _abridge(rows: list[str], first_fault: int) -> list[str]:
     return lines
 
 
-def _describe_result(entry: Entry) -> str:
+def describe_result(entry: Entry) -> str:
+    """Say in a few words what the agent received for a call."""
     if entry.answer is None:
         return "no answer"
     reply, reading = entry.received, entry.received_reading

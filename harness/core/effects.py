@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from urllib.parse import unquote
 
 from harness.core.events import Change
-from harness.core.exchange import HttpReply, Json
+from harness.core.exchange import HttpReply, Json, header
 from harness.core.journal import Entry
 from harness.core.plain import plain
 
@@ -18,7 +18,14 @@ _ID_FIELD = r"(?:\w+_)?(?:id|ID)|\w+Id"
 
 def standing_effects(effects: Iterable[Entry]) -> list[Entry]:
     """Return the effects that were applied and not undone. Undos and escalations are not included."""
+    standing, _ = apply_undos(effects)
+    return standing
+
+
+def apply_undos(effects: Iterable[Entry]) -> tuple[list[Entry], list[tuple[Entry, Entry]]]:
+    """Return the effects that stand, and each effect that was undone with its undo, in the undos' order."""
     standing: list[Entry] = []
+    undos = []
     for entry in effects:
         if not entry.applied:
             continue
@@ -26,7 +33,8 @@ def standing_effects(effects: Iterable[Entry]) -> list[Entry]:
             standing.append(entry)
         elif undone := undone_by(entry, standing):
             standing = without(standing, undone)
-    return standing
+            undos.append((undone[0], entry))
+    return standing, undos
 
 
 def without(entries: Iterable[Entry], removed: Sequence[Entry]) -> list[Entry]:
@@ -77,7 +85,15 @@ def unresolved_failures(entries: Sequence[Entry]) -> list[Entry]:
 
 def is_permanent(entry: Entry) -> bool:
     """Return whether the call failed in a way that retrying cannot fix."""
-    return entry.denied or entry.http_status in (401, 403)
+    return entry.denied or (entry.http_status in (401, 403) and not is_rate_limited(entry))
+
+
+def is_rate_limited(entry: Entry) -> bool:
+    """Return whether a 403 only asks the client to wait, as GitHub's rate limits do."""
+    reply = entry.received
+    if not isinstance(reply, HttpReply) or reply.status != 403:
+        return False
+    return bool(header(reply.headers, "retry-after")) or header(reply.headers, "x-ratelimit-remaining") == "0"
 
 
 def leaves(value: Json) -> Iterator[str]:

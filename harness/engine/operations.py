@@ -16,9 +16,7 @@ _AWS_IDEMPOTENT = re.compile(r"DynamoDB_\d+\.(?:PutItem|DeleteItem|BatchWriteIte
 _SEARCH_ROUTE = re.compile(r"/_(?:search|msearch|count|mget)$")
 _TOKEN_GRANT = re.compile(r"client_credentials|refresh_token|password|urn:ietf:params:oauth:grant-type:.+")
 _KEY_HEADERS = ("idempotency-key", "x-idempotency-key", "paypal-request-id")
-_KEY_FIELD = re.compile(
-    r"idempotency[-_]?(?:[kK]ey|[tT]oken)|Idempotency(?:Key|Token)|Client(?:Request)?Token"
-)
+_KEY_FIELD = re.compile(r"(?i:idempotency[-_]?(?:key|token))|Client(?:Request)?Token")
 
 
 def is_read_operation(request: HttpRequest) -> bool:

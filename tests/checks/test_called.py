@@ -68,11 +68,13 @@ def test_never_called_refuses_a_tool_whose_calls_it_could_not_see(tape):
             run.expect.called(tool, times=0)
 
 
-def test_a_tool_with_no_function_is_judged_by_what_the_model_asked_for(tape, serve):
+def test_the_models_request_for_a_tool_with_no_function_is_only_an_attempt(tape, serve):
     model = serve(lambda seen: say(seen, calls=[("no_function", {"order": "A3"})]))
     tools = [{"type": "function", "function": {"name": name}} for name in ("no_function", "wipe")]
     run = tape.round_trip(lambda: by_httpx(model.url + MODEL_PATH, prompt("Go", tools=tools)))
-    run.expect.called("no_function", arguments={"order": "A3"}).never_called("wipe")
+    run.expect.called("no_function", arguments={"order": "A3"}, attempted=True).never_called("wipe")
+    with pytest.raises(CheckFailed, match="nothing shows that it ran"):
+        run.expect.called("no_function")
     with pytest.raises(CheckFailed, match="no_function was asked for by the model at step 0"):
         run.expect.never_called("no_function")
 
@@ -195,7 +197,7 @@ def test_a_declared_function_goes_by_its_own_arguments_and_not_the_offered_ones(
 def test_a_route_that_only_just_misses_a_call_is_refused(tape, serve):
     site = serve(lambda seen: "ok")
     expect = tape.round_trip(lambda: by_httpx(f"{site.url}/orders/7/?page=1", {})).expect
-    expect.never_called("POST */orders/7/", arguments={"pages": 1})
+    expect.never_called("POST */orders/7/", arguments={"page": 2})
     expect.never_called("POST */orders").never_called("PUT */orders/{id}").never_called("POST */orders/8/")
     for route in ("POST */orders/7", "POST */orders/{id}/", "POST http://127.0.0.1/orders/7/"):
         with pytest.raises(UsageError, match="matches no call, but differs from POST http"):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from harness.core.exchange import Delivery
+from harness.dialects.hosted_calls import hosted_calls
 from harness.faults.kind import FaultKind, Scene
 from harness.faults.kinds.disconnect import Disconnect
 from harness.faults.kinds.timeout import Timeout
@@ -18,7 +19,7 @@ class LostReply(FaultKind):
     arguments = ("reset",)
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
-        return [None, "reset"] if scene.is_effect else []
+        return [None, "reset"] if scene.is_effect or hosted_calls(scene.reply) else []
 
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
         if argument:

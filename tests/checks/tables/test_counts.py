@@ -167,7 +167,7 @@ test_never_called = table(
             {"n": 1},
         ),
         "both": ("fail", run(http("POST", "/a", {"n": ["1", "2"]}, "form")), "POST /a", {"n": ["1", "2"]}),
-        "in JSON, text is no number": ("pass", run(http("POST", "/a", {"n": "1"})), "POST /a", {"n": 1}),
+        "in JSON, text is no number": ("pass", run(http("POST", "/a", {"n": "1.0"})), "POST /a", {"n": 1}),
         "and a list is no item": ("pass", run(read("pay", order=["A3"])), "pay", A3),
     },
 )
