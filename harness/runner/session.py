@@ -4,6 +4,7 @@ import os
 import platform
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from harness.core.cassette import Status
@@ -315,7 +316,7 @@ class Session(PipelineSession):
 
 def _started(spec: RunSpec, scrubber: Scrubber) -> Started:
     return Started(
-        run_id=new_id(spec.started_at),
+        run_id=new_id(datetime.fromtimestamp(real.timestamp(), UTC)),
         task=scrubber.text(spec.task),
         cassette=display_path(spec.mode.path),
         mode=spec.mode.label,

@@ -25,6 +25,7 @@ from harness.taps.inside.control import Control
 from harness.taps.inside.scope import Owner, RunEnded, start_own_thread
 from harness.taps.messages import Message
 from harness.taps.tool_port import Finder
+from harness.taps.turns import sleep_on_running_loop
 
 _HOLD_AFTER_STOP = 0.1
 """Seconds for which an async call stays open after a stop, so that the loop can run its signal handlers."""
@@ -199,19 +200,6 @@ def ask_for_turn(control: Control, step: int, point: str) -> Future[None] | None
         return None
     start_own_thread("turn", open_in_turn)
     return gate
-
-
-async def sleep_on_running_loop(seconds: float | None) -> None:
-    """Sleep on asyncio's or trio's event loop, for ever if `seconds` is None."""
-    if "trio" in sys.modules and "anyio" in sys.modules:
-        await sys.modules["anyio"].sleep(float("inf") if seconds is None else seconds)
-        return
-    import asyncio
-
-    if seconds is None:
-        await asyncio.get_running_loop().create_future()
-    else:
-        await asyncio.sleep(seconds)
 
 
 class _RemoteCall:

@@ -1,4 +1,4 @@
-"""Makes a tap wait for its call's turn, so that overlapping calls reach the agent in a fixed order."""
+"""The waits of a tap: for some time to pass, or for its turn among calls that overlap."""
 
 import sys
 from collections.abc import Callable
@@ -31,6 +31,19 @@ async def await_gate(port: Port, gate: Future[None]) -> None:
         await sys.modules["asyncio"].wrap_future(gate)
     while not gate.done():  # Trio cannot await the future, so it has to poll.
         await port.await_(_POLL_INTERVAL)
+
+
+async def sleep_on_running_loop(seconds: float | None) -> None:
+    """Sleep on asyncio's or trio's event loop, for ever if `seconds` is None."""
+    if "trio" in sys.modules and "anyio" in sys.modules:
+        await sys.modules["anyio"].sleep(float("inf") if seconds is None else seconds)
+        return
+    import asyncio
+
+    if seconds is None:
+        await asyncio.get_running_loop().create_future()
+    else:
+        await asyncio.sleep(seconds)
 
 
 def poll_with_turns(

@@ -8,11 +8,10 @@ noticed the end of its run.
 import inspect
 import signal
 import subprocess
-import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
@@ -28,6 +27,7 @@ from harness.taps.inside.compat import running_loop
 from harness.taps.inside.processes import forked
 from harness.taps.inside.scope import OUTSIDE, Job, RunEnded, Scope, entered, inherited, start_own_thread
 from harness.taps.owner import FORKED, LocalOwner
+from harness.taps.turns import sleep_on_running_loop
 
 if TYPE_CHECKING:
     import asyncio
@@ -149,15 +149,9 @@ class BaseSession(ABC):
 
     async def await_(self, seconds: float | None) -> None:
         """Sleep on the agent's event loop, for ever if `seconds` is None."""
-        if "trio" in sys.modules and "anyio" in sys.modules:
-            await sys.modules["anyio"].sleep(float("inf") if seconds is None else seconds)
-            return
-        import asyncio
-
-        if seconds is None:
-            await asyncio.get_running_loop().create_future()
-        else:
-            await asyncio.sleep(seconds)
+        clock = self.owner.clock
+        with nullcontext() if clock is None or seconds == 0 else clock.holding_task():
+            await sleep_on_running_loop(seconds)
 
     def has_cancelled(self) -> bool:
         """Return whether a stop has cancelled the agent's task."""

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from io import BufferedReader
@@ -20,6 +19,7 @@ from harness.core.text import clip
 from harness.runner.drivers import leak_detection
 from harness.runner.drivers.base_session import AgentResult, PipelineSession, watchdog
 from harness.runner.drivers.reaper import Reaper
+from harness.taps.inside.clock import real
 from harness.taps.inside.processes import RUN_VARIABLE, launch
 from harness.taps.inside.scope import OUTSIDE, Scope, entered, start_own_thread
 
@@ -84,7 +84,7 @@ def end_all() -> None:
     with suppress(RuntimeError):  # Another thread has just started a command. The caller tries again.
         for process in list(_running):
             process.kill()
-    time.sleep(0.01)
+    real.sleep(0.01)
 
 
 class RunningCommand:
@@ -153,10 +153,11 @@ def _terminated_on_exit(process: subprocess.Popen[bytes]) -> Iterator[None]:
             (_SECONDS_BEFORE_SIGTERM, signal.SIGTERM),
             (_SECONDS_BEFORE_SIGKILL, getattr(signal, "SIGKILL", signal.SIGTERM)),
         ):
-            try:
-                process.wait(timeout)
-            except (subprocess.TimeoutExpired, KeyboardInterrupt):
-                process.send_signal(signal_number)
+            deadline = real.monotonic() + timeout  # A timeout of `wait` never expires if time is frozen.
+            with suppress(KeyboardInterrupt):
+                while process.poll() is None and real.monotonic() < deadline:
+                    real.sleep(0.005)
+            process.send_signal(signal_number)  # This does nothing to a process that has ended.
         process.wait()
 
 

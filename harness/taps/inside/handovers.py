@@ -2,8 +2,8 @@
 
 A worker may be older than the run, or may have been started by an earlier run and still serve later tests.
 So the scope travels with each piece of work: an item of a `queue.Queue`, a callback that is sent to an event
-loop, or a task of a `multiprocessing` thread pool. Such a thread is not one of the run's jobs and keeps real
-time, but the run's hooks stay until the work is done, so that a late call is still caught.
+loop, or a task of a `multiprocessing` thread pool. Such a thread is not one of the run's jobs, but the run's
+hooks stay until the work is done, so that a late call is still caught.
 """
 
 from __future__ import annotations
@@ -257,6 +257,7 @@ def _follow_loops(patches: Patches, loop_class: Any) -> None:
         elif scope.owner is not None and loop.is_running() and not _runs_on_job(loop, scope.owner):
 
             def call(*args: Any) -> None:
+                _offer_clock(scope, loop)
                 try:
                     callback(*args)
                 finally:
@@ -277,6 +278,14 @@ def _follow_loops(patches: Patches, loop_class: Any) -> None:
 
     patches.set(loop_class, "call_soon_threadsafe", call_soon_threadsafe)
     patches.set(loop_class, "create_task", create_task)
+
+
+def _offer_clock(scope: Scope, loop: Any) -> None:
+    """Put a loop that gets a run's work on that run's clock, unless its sockets would prevent all skips."""
+    clock, selector = scope.owner and scope.owner.clock, cpython.selector_of(loop)
+    # Every loop has one descriptor of its own, on which other threads wake it.
+    if clock is not None and selector is not None and len(cpython.registered_descriptors(selector)) == 1:
+        clock.adopt_loop(loop)
 
 
 def _runs_on_job(loop: Any, owner: Owner) -> bool:

@@ -5,13 +5,13 @@ import re
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
-from time import monotonic
 from typing import TypeAlias
 
 import h11
 
 from harness.core import limits
 from harness.core.exchange import Headers
+from harness.taps.inside.clock.real import monotonic
 from harness.taps.proxy.link import Link
 
 RawHeaders: TypeAlias = list[tuple[bytes, bytes]]

@@ -6,10 +6,10 @@ import socket
 import threading
 from collections.abc import Callable, Mapping
 from queue import SimpleQueue
-from time import monotonic
 from typing import Any, Self
 
 from harness.core.errors import UsageError
+from harness.taps.inside.clock.real import monotonic
 from harness.taps.inside.scope import OUTSIDE, entered, start_own_thread
 from harness.taps.port import Port
 from harness.taps.proxy.certificates import TrustStore
@@ -36,6 +36,13 @@ CLOSE_TIMEOUT = 1.0
 NOT_QUIET = (False, None)
 
 
+class _RealTimeLoop(asyncio.SelectorEventLoop):
+    """An event loop whose timers run even if the test has frozen time."""
+
+    def time(self) -> float:
+        return monotonic()
+
+
 class Proxy:
     """Serves one run on 127.0.0.1, from its construction until `close`. Any thread may use it.
 
@@ -54,7 +61,7 @@ class Proxy:
         self._closing = asyncio.Event()
         with entered(OUTSIDE):
             self._listener = _listen(listen_port)
-            self._loop = asyncio.SelectorEventLoop()
+            self._loop = _RealTimeLoop()
         self.port: int = self._listener.getsockname()[1]
         self.token = secrets.token_hex(16)
         self._router = Router(self.port, self.token)

@@ -9,13 +9,13 @@ import ssl
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import h11
 
 from harness.core import limits
+from harness.taps.inside.clock.real import monotonic
 from harness.taps.proxy.certificates import TrustStore
 from harness.taps.proxy.client import RawHeaders
 from harness.taps.proxy.link import Link, TlsSession

@@ -7,9 +7,9 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
 from typing import TypeVar
 
+from harness.taps.inside.clock.real import monotonic
 from harness.taps.inside.scope import start_own_thread
 
 T = TypeVar("T")

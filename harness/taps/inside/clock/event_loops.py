@@ -34,6 +34,8 @@ class EventLoops:
         self._postponed_by = 0.0
         self._thread_idents: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._last_unwound: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.guests: dict[Any, set[Any]] = {}
+        """The loops of foreign threads that use this clock, each with its tasks that a call keeps waiting."""
         if self.test_loop is not None:
             self.register(self.test_loop)
 
@@ -43,7 +45,8 @@ class EventLoops:
 
     def unwind_once(self, loop: Any, end_count: int) -> None:
         """Raise `RunEnded` in an agent's loop, but only once for each time that the clock has been ended."""
-        if loop is not self.test_loop and self._last_unwound.get(loop, 0) < end_count:
+        is_agents_own = loop is not self.test_loop and loop not in self.guests
+        if is_agents_own and self._last_unwound.get(loop, 0) < end_count:
             self._last_unwound[loop] = end_count
             raise RunEnded
 

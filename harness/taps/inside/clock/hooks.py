@@ -6,6 +6,7 @@ import functools
 import select
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
@@ -14,7 +15,7 @@ from ..compat import cpython
 from ..patches import Patches
 from . import real, time_functions
 from .event_loops import LoopWait, timers_of
-from .run_clock import Clock, clock_for_thread, clock_for_waits
+from .run_clock import Clock, clock_for_thread, clock_for_waits, guest_clock
 from .stacks import is_in, is_test_tool, module_of
 from .waits import ConditionWait, JoinWait, SocketWait, any_readable, leads_to_proxy
 
@@ -98,6 +99,19 @@ def _hook_loop_time(patches: Patches, module: Any) -> None:
     patches.set(module.BaseEventLoop, "time", time)
 
 
+def _override_class_time(loop: Any) -> None:
+    """Keep a loop on the clock although freezegun's `real_asyncio` has given its class another `time`."""
+    cls = type(loop)
+    if "time" in vars(cls) and cls is sys.modules["asyncio"].SelectorEventLoop and "time" not in vars(loop):
+        same_loop = weakref.proxy(loop)
+
+        def time() -> Any:
+            clock = clock_for_thread()
+            return cls.time(same_loop) if clock is None else clock.now()
+
+        loop.time = time
+
+
 def _hook_selectors(patches: Patches, module: Any) -> None:
     for name in ("EpollSelector", "KqueueSelector", "PollSelector", "SelectSelector"):
         if hasattr(module, name):
@@ -107,11 +121,12 @@ def _hook_selectors(patches: Patches, module: Any) -> None:
 def _wrap_select(real_select: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(real_select)
     def select(self: Any, timeout: float | None = None) -> Any:
-        clock = clock_for_waits()
+        clock = clock_for_waits() or guest_clock()
         loop = clock and cpython.running_loop()
-        if clock is None or cpython.selector_of(loop) is not self:
+        if clock is None or not clock.takes_waits() or cpython.selector_of(loop) is not self:
             return real_select(self, timeout)
         clock.loops.register(loop)
+        _override_class_time(loop)
         try:
             if timeout is not None and timeout <= 0:
                 return real_select(self, timeout)

@@ -1,8 +1,13 @@
-"""The interpreter's original time functions, unaffected by the clock or by a test's mocks."""
+"""The interpreter's original time functions, unaffected by the clock or by a test's mocks.
+
+The harness measures all its own waits, deadlines and durations with these, so a test may freeze time.
+"""
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import sys
 import time
 from collections.abc import Callable
 from types import BuiltinFunctionType
@@ -20,5 +25,19 @@ def builtin(name: str) -> Any:
     return getattr(fresh, name)
 
 
-monotonic: Callable[[], float] = builtin("monotonic")
+# freezegun replaces every module attribute that is one of the originals, so those are kept inside wrappers.
+monotonic: Callable[[], float] = functools.partial(builtin("monotonic"))
+_time: Callable[[], float] = functools.partial(builtin("time"))
 sleep: Callable[[float], None] = builtin("sleep")
+
+
+def is_travelling() -> bool:
+    """Return whether time-machine is at work. It changes the original `time.time` itself."""
+    escape_hatch = getattr(sys.modules.get("time_machine"), "escape_hatch", None)
+    return escape_hatch is not None and escape_hatch.is_travelling()
+
+
+def timestamp() -> float:
+    """Return the real seconds since the epoch."""
+    seconds: float = sys.modules["time_machine"].escape_hatch.time.time() if is_travelling() else _time()
+    return seconds

@@ -28,6 +28,9 @@ _PAUSE_WITHOUT_WAITS = 1.0
 _HORIZON = 2 * 3600.0
 """The seconds of skipped time after which more skipping is unlikely to change anything."""
 
+_guest = threading.local()
+"""Holds a foreign thread's adopted loop, and the clock that adopted it."""
+
 
 class PollResult(NamedTuple):
     """The run's answer when the clock asks what it is doing."""
@@ -120,6 +123,10 @@ class Clock:
     def stop(self) -> None:
         """Stop skipping. The run's own thread returns to real time, and the others keep the offset."""
         self._stop_skipping()
+        with entered(OUTSIDE):
+            for loop in list(self.loops.guests):
+                with suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(self._dismiss_guest, loop)
         if threading.get_ident() == self._run_thread and not self._run_thread_released:
             with self._skip_lock:
                 self._run_thread_released = True
@@ -173,6 +180,48 @@ class Clock:
             limit = "with no time limit" if left == math.inf else f"for {left:.1f} s more"
             lines.append(f"{wait.thread.name} waits for {wait.what}, {limit}")
         return sorted(lines)
+
+    @contextmanager
+    def holding_task(self) -> Iterator[None]:
+        """Let the clock skip this task's wait, even if its loop is on a thread that the run did not start."""
+        loop = cpython.running_loop()
+        self.adopt_loop(loop)
+        held = self.loops.guests.get(loop)
+        if held is None:
+            yield
+            return
+        held.add(task := sys.modules["asyncio"].current_task())
+        try:
+            yield
+        finally:
+            held.discard(task)
+
+    def adopt_loop(self, loop: Any) -> None:
+        """Put the loop that this foreign thread is running on this clock, until the clock stops.
+
+        Starlette's `TestClient` runs the app on such a loop, and with it the agent and its timeouts.
+        """
+        if current_job() or guest_clock() or cpython.selector_of(loop) is None:
+            return
+        with self._skip_lock:
+            self.loops.guests[loop] = set()
+            if self._stopped:
+                del self.loops.guests[loop]
+                return
+            _guest.clock, _guest.loop = self, loop
+            for timer in cpython.timer_heap(loop):
+                cpython.shift_timer(timer, self.offset)
+
+    def _dismiss_guest(self, loop: Any) -> None:
+        """Return a loop to real time, and end the waits that nothing else would. This runs on that loop."""
+        with self._skip_lock:
+            if (held := self.loops.guests.pop(loop, None)) is None:
+                return
+            _guest.clock = _guest.loop = None
+            for timer in cpython.timer_heap(loop):
+                cpython.shift_timer(timer, -self.offset)
+        for task in held:
+            task.cancel()
 
     # Methods for the hooks
 
@@ -347,8 +396,14 @@ def clock_for_thread() -> Clock | None:
     with it, and would otherwise set its timers by one clock on a loop that reads another.
     """
     job = current_job()
-    clock: Clock | None = job[0].clock if job else None
+    clock: Clock | None = job[0].clock if job else guest_clock()
     return clock if clock is not None and clock.covers_this_thread() else None
+
+
+def guest_clock() -> Clock | None:
+    """Return the clock that has adopted the loop which this foreign thread is running, if any."""
+    clock: Clock | None = getattr(_guest, "clock", None)
+    return clock if clock is not None and _guest.loop is cpython.running_loop() else None
 
 
 def clock_for_code() -> Clock | None:

@@ -39,16 +39,32 @@ class _Replacement:
         return repr(self._real)
 
 
-class _Seconds(_Replacement):
+class _Reading(_Replacement):
+    """Reads one of the clocks. Time that the test has frozen stays frozen."""
+
     def __call__(self) -> Any:
-        clock = clock_for_code()
-        return self._real() if clock is None else self._real() + clock.offset
+        # freezegun cannot find the references that were replaced with this object, so pass the call on.
+        current = getattr(time, self._name)
+        is_frozen = current is not self and _is_freezegun(getattr(current, "__module__", None))
+        if is_frozen and not _is_freezegun(sys._getframe(1).f_globals.get("__name__")):
+            return current()
+        clock, reading = clock_for_code(), self._real()
+        if clock is None or (self._name in ("time", "time_ns") and _is_stopped_by_time_machine()):
+            return reading
+        return reading + (round(clock.offset * 1e9) if self._name.endswith("_ns") else clock.offset)
 
 
-class _Nanoseconds(_Replacement):
-    def __call__(self) -> Any:
-        clock = clock_for_code()
-        return self._real() if clock is None else self._real() + round(clock.offset * 1e9)
+def _is_freezegun(module: object) -> bool:
+    return isinstance(module, str) and module.startswith("freezegun.")
+
+
+def _is_stopped_by_time_machine() -> bool:
+    if not real.is_travelling():
+        return False
+    read = real.builtin("time_ns")
+    first = read()
+    real.sleep(1e-6)
+    return bool(read() == first)
 
 
 class _Sleep(_Replacement):
@@ -62,8 +78,8 @@ class _Sleep(_Replacement):
 
 _REPLACEMENTS: dict[str, object] = {
     "sleep": _Sleep("sleep"),
-    **{name: _Seconds(name) for name in ("time", "monotonic", "perf_counter")},
-    **{name: _Nanoseconds(name) for name in ("time_ns", "monotonic_ns", "perf_counter_ns")},
+    **{name: _Reading(name) for name in ("time", "monotonic", "perf_counter")},
+    **{name: _Reading(name) for name in ("time_ns", "monotonic_ns", "perf_counter_ns")},
 }
 
 
