@@ -30,8 +30,8 @@ _MAX_REAL_SECONDS = 10.0
 _MAX_DOUBTFUL_SECONDS = 0.3
 """The limit where the signs of work mislead.
 
-The proxy is never idle while a client leaves a large reply unread. Beside a loop that never sleeps, any thread
-that wakes now and then is always waiting for the GIL.
+The proxy is never idle while a client leaves a large reply unread. Beside a loop that never sleeps, any
+thread that wakes now and then is always waiting for the GIL.
 """
 
 

@@ -45,8 +45,7 @@ class _Reading(_Replacement):
     def __call__(self) -> Any:
         # freezegun cannot find the references that were replaced with this object, so pass the call on.
         current = getattr(time, self._name)
-        is_frozen = current is not self and _is_freezegun(getattr(current, "__module__", None))
-        if is_frozen and not _is_freezegun(sys._getframe(1).f_globals.get("__name__")):
+        if _is_frozen(current) and not _is_freezegun(sys._getframe(1).f_globals.get("__name__")):
             return current()
         clock, reading = clock_for_code(), self._real()
         if clock is None or (self._name in ("time", "time_ns") and _is_stopped_by_time_machine()):
@@ -146,6 +145,10 @@ def _is_time_function(value: Any) -> bool:
     return value.__self__ is time and value.__name__ in _REPLACEMENTS
 
 
+def _is_frozen(value: Any) -> bool:
+    return type(value) is FunctionType and _is_freezegun(value.__module__)
+
+
 def _replaced(value: Any) -> Any:
     if type(value) is tuple and any(map(_is_time_function, value)):
         return tuple(map(_replaced, value))
@@ -161,7 +164,7 @@ def _sites_in_module(module: object) -> Iterator[_Site]:
     for name, value in items:
         if value is time:
             uses_time = True
-        elif name in _REPLACEMENTS or _is_time_function(value):  # Match by name too, in case of a mock.
+        elif name in _REPLACEMENTS or _is_time_function(value) or _is_frozen(value):  # It may be mocked now.
             uses_time = True
             yield _dict_site(names, name)
     if not uses_time:
