@@ -84,7 +84,7 @@ def _is_watched(path: str, snapshot: Snapshot) -> bool:
 def _revert_lock(snapshot: Snapshot) -> Iterator[None]:
     lock = FileLock(snapshot.path.with_name("revert.lock"))
     try:
-        lock.acquire(timeout=0)
+        lock.acquire(blocking=False)
     except Timeout:
         raise UsageError("Another revert is running in this project. Wait for it to finish.") from None
     try:
