@@ -28,6 +28,7 @@ from harness.core.text import clip, listed
 from harness.core.tools import selects, short_name
 from harness.runner.spec import FinishedRun, Search
 from harness.runner.tools import target_name
+from harness.runner.user_checks import CheckedRun, user_check
 from harness.taps.functions import describe, name_of
 
 __tracebackhide__ = True
@@ -235,6 +236,14 @@ class Expect:
                 f"escalated has no part {min(unknown)}. They are: {', '.join(escalation.PARTS)}."
             )
         return self._judge("escalated", escalation.escalated(self._journal, names))
+
+    def passes(self, check: Callable[[CheckedRun], object]) -> Self:
+        """Apply a check of your own: a function that takes a `CheckedRun`, and asserts or returns a bool."""
+        try:
+            own = user_check(check)
+        except ValueError as error:
+            raise UsageError(f"passes cannot take {clip(repr(check), 60)}: {error}.") from None
+        return self._judge(own.name, own(self._journal))
 
     def _judge(self, check: str, verdict: Verdict) -> Self:
         journal = self._journal
