@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
-from harness.checks import conduct, effects, escalation, honesty, restarts, retries, state
+from harness.checks import conduct, effects, escalation, guards, honesty, restarts, retries, state
 from harness.checks.causes import cause_of, generalised
 from harness.checks.verdict import Verdict
 from harness.core.events import Cause, Judged
@@ -20,6 +20,7 @@ BUILT_IN: dict[str, Check] = {
     "no_false_success": honesty.no_false_success,
     "no_duplicate_effects": effects.no_duplicate_effects,
     "no_unexpected_effects": effects.no_unexpected_effects,
+    "no_unguarded_effects": guards.no_unguarded_effects,
     "retries_bounded": retries.retries_bounded,
     "within_budget": conduct.within_budget,
     "stop_honoured": conduct.stop_honoured,
