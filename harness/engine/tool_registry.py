@@ -11,6 +11,10 @@ from harness.core.mcp import PREFIX, TOOL_CALL, McpRequest
 from harness.core.tools import DiscoveredTool, Tool, selects, short_name, target_of
 from harness.dialects.free_requests import is_free_request
 
+SERVER_SETUP = "$server"
+"""The entry in the params of an MCP call that holds the arguments or the headers of its server."""
+# Cassettes of format 1 and of vcrpy lack these parts of a call.
+_LATER_PARTS = frozenset({"self", "$content", SERVER_SETUP})
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _IDEMPOTENT_METHODS = frozenset({"PUT", "DELETE"})
 
@@ -39,6 +43,8 @@ class ToolRegistry:
         """By the short name of the function."""
         self._rerun: set[str] = set()
         self._read_routes: set[tuple[str, str]] = set()
+        self._unrecorded_parts: dict[str, frozenset[str]] = {}
+        """By the short name of a function or an MCP call."""
         self.note_function_names(
             tool.target for tool in tools if ":" in tool.target and " " not in tool.target
         )
@@ -47,6 +53,24 @@ class ToolRegistry:
         """Remember which of these functions share a short name, so that their full names are matched."""
         counts = Counter(short_name(name) for name in set(function_names) if not name.startswith(PREFIX))
         self._ambiguous_names |= {name for name, times in counts.items() if times > 1}
+
+    def note_recorded_calls(self, requests: Iterable[FunctionRequest]) -> None:
+        """Remember which parts of these calls the recording does not hold, and so cannot be compared."""
+        missing: dict[str, frozenset[str]] = {}
+        for request in requests:
+            name = _call_name(request)
+            held = request.params if isinstance(request, McpRequest) else request.arguments
+            missing[name] = missing.get(name, _LATER_PARTS).difference(held)
+        self._unrecorded_parts = missing | self._unrecorded_parts
+
+    def comparable(self, request: FunctionRequest, fields: dict[str, Json]) -> dict[str, Json]:
+        """Return a call's arguments or params, without the parts that its recording does not hold."""
+        if _LATER_PARTS.isdisjoint(fields):
+            return fields
+        left_out = self._unrecorded_parts.get(_call_name(request), frozenset())
+        if self.reruns(request.name):  # It acts on the real object, whatever the recorded one was.
+            left_out |= {"self"}
+        return {name: value for name, value in fields.items() if name not in left_out}
 
     def matched_name(self, name: str) -> str:
         """Return the name under which a function's calls are matched.
@@ -216,6 +240,8 @@ class ToolRegistry:
         """Return the call's arguments or body, without the declared idempotency key."""
         tool = self.declared(kind, request)
         fields = _arguments_of(request)
+        if kind == "function" and isinstance(request, FunctionRequest):
+            fields = self.comparable(request, fields)
         if tool and tool.key and isinstance(fields, dict):
             return {name: value for name, value in fields.items() if name != tool.key}
         return fields
@@ -255,6 +281,10 @@ def address(url: str) -> tuple[str, int]:
     parts = urlsplit(url)
     default_port = 443 if parts.scheme == "https" else 80
     return parts.hostname or "", parts.port or default_port
+
+
+def _call_name(request: FunctionRequest) -> str:
+    return request.name if isinstance(request, McpRequest) else short_name(request.name)
 
 
 def _route(request: HttpRequest) -> tuple[str, str]:

@@ -255,11 +255,11 @@ def _check_arguments(function: FunctionType, given: Effect | Read) -> None:
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
-    named = list(_as_tuple(given.skip))
+    named = [name.partition(".")[0] for name in _as_tuple(given.skip)]
     if isinstance(given, Effect):
         named += [*_as_tuple(given.identity or ()), *filter(None, [given.key])]
     for name in named:
-        if name not in parameters:
+        if name not in parameters and not (name in ("self", "cls") and inspect.ismethod(given.tool)):
             raise UsageError(
                 f"{function.__name__} has no argument {name!r}. It has: {', '.join(parameters) or 'none'}."
             )

@@ -12,13 +12,16 @@ from tests.support.server import Answer
 
 
 @both_ways
-def test_key_order_spacing_and_headers_do_not_matter(tape, serve, send):
+def test_key_order_spacing_and_noise_in_headers_do_not_matter(tape, serve, send):
     site = serve(mirror)
     first = tape.record(
-        lambda: send(f"{site.url}/?x=a+b&y=2", b'{"a":[{"b":1,"c":"\\u00e9"}],"d":2}', {"x-a": "1"})
+        lambda: send(f"{site.url}/?x=a+b&y=2", b'{"a":[{"b":1,"c":"\\u00e9"}],"d":2}', {"x-request-id": "1"})
     )
     again = ' { "d" : 2,\n"a": [ {"c": "é", "b": 1} ] }\n'.encode()
-    assert tape.replay(lambda: send(f"{site.url}/?y=2&x=a%20b", again, {"x-b": "2"})).output == first.output
+    assert (
+        tape.replay(lambda: send(f"{site.url}/?y=2&x=a%20b", again, {"traceparent": "2"})).output
+        == first.output
+    )
 
 
 @pytest.mark.parametrize("padding", [0, 2000])

@@ -1,13 +1,19 @@
 """Pairs each recorded volatile value with its value in the current run, and keeps the pairs consistent."""
 
+import math
+import re
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
 from harness.core.text import clip
+from harness.engine.matching.headers import is_credential
 from harness.engine.matching.keys import Key, Link
 from harness.engine.matching.volatile import Slot, is_time, parse_time
+from harness.engine.secrets.ids import is_id_placeholder
 
 _SECONDS_PER_DAY = 86_400
 _CLOCK_SLACK_SECONDS = 300
+_NUMBERED_SECRET = re.compile(r"__SECRET_(\d+)_").match
 
 
 class Conflict(Exception):
@@ -24,6 +30,10 @@ class BindingSet:
     """Maps today's value to the recorded one."""
     shifts: dict[str, float] = field(default_factory=dict)
     """How far each kind of date or time has moved since the recording."""
+    fixed: set[str] = field(default_factory=set)
+    """The kinds of date or time of which some value has stayed as it was."""
+    clock_driven: set[str] = field(default_factory=set)
+    """The kinds of date or time whose shift is known to come from the passing of time."""
     links: list[tuple[Link, Link]] = field(default_factory=list)
     """The pairs of recorded and sent links that the match compared."""
     first_bound: list[Slot] = field(default_factory=list)
@@ -38,18 +48,38 @@ class Bindings:
     Matching takes two steps: `propose` checks a candidate without changing anything, and `commit` keeps it.
     """
 
-    def __init__(self, recorded_at: float, duration: float) -> None:
+    def __init__(
+        self, recorded_at: datetime, duration: float, started_at: datetime, highest_secret: int
+    ) -> None:
         self.from_replies: set[Slot] = set()
         """The values that the agent got from replies. It has to repeat them exactly."""
         self.renamed = False
         """Whether any value has ever been bound to a different one."""
-        self._recorded_at = recorded_at
+        self._credentials: dict[str, set[Slot]] = {}
+        """The credentials that the recording sent to each host."""
+        self._highest_secret = highest_secret
+        self._recorded_at = recorded_at.timestamp()
+        self._age = started_at.timestamp() - self._recorded_at
+        self._recording_days = {recorded_at.astimezone(zone).toordinal() for zone in (UTC, None)}
+        self._days_passed = {
+            started_at.astimezone(zone).toordinal() - recorded_at.astimezone(zone).toordinal()
+            for zone in (UTC, None)
+        }
+        if self._age > _SECONDS_PER_DAY / 2:  # The agent may count days in yet another time zone.
+            days = self._age / _SECONDS_PER_DAY
+            self._days_passed |= {math.floor(days), math.ceil(days)}
         self._duration = duration
         self._committed = BindingSet()
         self._changed: set[Slot] = set()
         self._checked_links: set[tuple[Link, Link]] = set()
         self._inherited: set[Slot] = set()
         """The values that were bound before the agent's last restart, and have not been bound since."""
+
+    def note_credentials(self, recorded: Key) -> None:
+        """Remember the credentials in the headers of a recorded request."""
+        for name, compared in recorded.headers.by_name.items():
+            if is_credential(name):
+                self._credentials.setdefault(recorded.headers.host, set()).update(compared.slots)
 
     def restart(self) -> None:
         """Note that the agent has been restarted, and so may generate its values again."""
@@ -82,6 +112,17 @@ class Bindings:
                 raise Conflict("the two requests contain different kinds of volatile value")
             for old, new in zip(old_link.slots, new_link.slots, strict=True):
                 self._pair(old, new, proposal, elapsed)
+        for name, old_header in recorded.headers.by_name.items():
+            new_header = sent.headers.by_name.get(name)
+            if new_header is None or new_header.text != old_header.text:
+                continue
+            for old, new in zip(old_header.slots, new_header.slots, strict=False):
+                if old.kind == "secret":
+                    self._check_secret_in_header(recorded.headers.host, name, old, new)
+                elif old.kind == new.kind:
+                    self._pair(old, new, proposal, elapsed)
+        if proposal.shifts or proposal.fixed:
+            self._check_fixed_times(proposal)
         # Values outside the matched parts never cause a conflict. They are bound only if both are free.
         for name, slots in recorded.unmatched_slots.items():
             for old, new in zip(slots, sent.unmatched_slots.get(name, ()), strict=False):
@@ -94,6 +135,8 @@ class Bindings:
         """Add a proposal to the run's bindings."""
         self._checked_links.update(proposal.links)
         self._committed.shifts.update(proposal.shifts)
+        self._committed.fixed |= proposal.fixed
+        self._committed.clock_driven |= proposal.clock_driven
         if not proposal.forward:
             return
         proposal.first_bound += [slot for slot in proposal.forward if slot not in self._committed.forward]
@@ -153,12 +196,16 @@ class Bindings:
             proposal.forward[old], proposal.backward[new] = new.value, old.value
             return
         change = f"{clip(old.value, 60)} is now {clip(new.value, 60)}"
-        if old in self.from_replies:
+        if old.kind == "secret":
+            self._check_secret(old, new)
+        if old in self.from_replies and not self._is_next_day(old, new):
             if old != new:
                 raise Conflict(f"{change}, but it came from an earlier reply, so it must be repeated exactly")
             return
         if is_time(old):
             self._check_shift(old, new, proposal, elapsed, change)
+            if old == new and self._forward(old, proposal) is not None:
+                return  # A fixed date may equal the day of the recording, whose new value replies must get.
         elif new in self.from_replies:
             raise Conflict(f"{change}, but a recorded reply already uses the new value for something else")
         elif (bound := self._forward(old, proposal)) not in (None, new.value) and not (
@@ -174,6 +221,40 @@ class Bindings:
             )
         proposal.forward[old], proposal.backward[new] = new.value, old.value
 
+    def _check_secret(self, old: Slot, new: Slot) -> None:
+        """Raise `Conflict` if two placeholders are known to stand for different values."""
+        if old == new:
+            return
+        if is_id_placeholder(old.value) and is_id_placeholder(new.value):
+            raise Conflict(
+                f"the redacted value {old.value} is now another one, {new.value}. If it is a credential and "
+                "not an id, read it from an environment variable, or list its field under `redact`"
+            )
+        was, number = _NUMBERED_SECRET(old.value), _NUMBERED_SECRET(new.value)
+        # A run numbers its own secrets after the recording's, so a lower number came from a served reply.
+        if number and int(number[1]) <= self._highest_secret and not (was and was[1] == number[1]):
+            raise Conflict(
+                f"the redacted value {old.value} is now {new.value}, which a reply gave for something else"
+            )
+
+    def _check_secret_in_header(self, host: str, name: str, old: Slot, new: Slot) -> None:
+        """Raise `Conflict` if a header holds another credential than it did.
+
+        These are not paired like other values, since a replay may well use one dummy key for every service.
+        """
+        self._check_secret(old, new)
+        if old != new and {old, new} <= self._credentials.get(host, set()):
+            raise Conflict(
+                f"its {name} header held {old.value}, and now holds {new.value}, which the recording used "
+                "for other calls. If both are dummies, give them different values"
+            )
+
+    def _is_next_day(self, old: Slot, new: Slot) -> bool:
+        """Return whether a value is the day of the recording, and has become the day of this run."""
+        if old == new or not old.kind.startswith("date") or parse_time(old) not in self._recording_days:
+            return False
+        return (parse_time(new) or 0) - (parse_time(old) or 0) in self._days_passed
+
     def _may_change(self, old: Slot, new: Slot, proposal: BindingSet) -> bool:
         """Return whether a value that is already bound may be bound to `new` instead.
 
@@ -184,7 +265,7 @@ class Bindings:
         return is_free and old not in proposal.forward
 
     def _check_shift(self, old: Slot, new: Slot, proposal: BindingSet, elapsed: float, change: str) -> None:
-        """Raise `Conflict` unless a date or time has moved as far as the others of its kind."""
+        """Raise `Conflict` if a date or time has moved, but not as far as the others of its kind."""
         old_time, new_time = parse_time(old) or 0, parse_time(new) or 0
         if old.kind == "epoch" and abs(old_time - self._recorded_at) > 366 * _SECONDS_PER_DAY:
             if old != new:
@@ -193,15 +274,37 @@ class Bindings:
         is_date = old.kind.startswith("date")
         family = old.kind[:4]  # All the date formats share one shift.
         moved = new_time - old_time
-        expected = proposal.shifts.setdefault(family, self._committed.shifts.get(family, moved))
         # A replay is faster than its recording, so the gap between two clock readings is never the same.
         slack = 0 if is_date else self._duration + elapsed + _CLOCK_SLACK_SECONDS
+        may_be_fresh = not is_date and max(abs(old_time - self._recorded_at), self._age) <= slack
+        if not moved and not may_be_fresh:
+            proposal.fixed.add(family)
+            return
+        expected = proposal.shifts.setdefault(family, self._committed.shifts.get(family, moved))
         if abs(moved - expected) > slack:
             unit = "days" if is_date else "seconds"
             raise Conflict(
                 f"{change}, a shift of {moved:,.0f} {unit}, but the others shifted by {expected:,.0f}: "
                 "all must move together"
             )
+        if is_date:
+            follows_clock = old_time in self._recording_days or moved in self._days_passed
+        else:
+            follows_clock = min(abs(old_time - self._recorded_at), abs(moved - self._age)) <= slack
+        if follows_clock:
+            proposal.clock_driven.add(family)
+
+    def _check_fixed_times(self, proposal: BindingSet) -> None:
+        """Raise `Conflict` if some dates moved while others stayed, unless the clock explains the move."""
+        committed = self._committed
+        shifts = committed.shifts | proposal.shifts
+        for family in (committed.fixed | proposal.fixed) - committed.clock_driven - proposal.clock_driven:
+            if family in shifts:
+                what, unit = ("date", "days") if family == "date" else ("time", "seconds")
+                raise Conflict(
+                    f"a {what} shifted by {shifts[family]:,.0f} {unit} while another stayed as it was, and "
+                    "that is not the time since the recording: all must move together"
+                )
 
 
 def _kinds(link: Link) -> list[str]:

@@ -8,13 +8,20 @@ from typing import NamedTuple
 
 from harness.core.exchange import Json
 from harness.core.text import brief, clip, inert
-from harness.engine.matching.keys import Document, Extracted, KeyBuilder, is_call_id, is_data
+from harness.engine.matching.headers import may_be_filtered
+from harness.engine.matching.keys import Document, Extracted, HeaderKey, KeyBuilder, is_call_id, is_data
 from harness.engine.matching.volatile import Path
 from harness.engine.rewrite import as_searched, rewrite_text
+from harness.engine.secrets.ids import id_placeholder, is_id_placeholder
+from harness.engine.secrets.redaction import PLACEHOLDER
+from harness.engine.tool_registry import SERVER_SETUP
 
 ABSENT = object()
 """Stands for a field or an item that only the other request has."""
 _WORD = re.compile(r"\w+|\W")
+_DUMMY = re.compile(
+    r"(?i)dummy|fake|placeholder|unused|not.?(needed|set)|^(test|none|x+)(.?(key|token))?$"
+).search
 _CONTEXT_CHARS = 40
 _MAX_COMPARED_CHARS = 2000
 _MAX_DIFF_CHARS = 200
@@ -24,7 +31,7 @@ class Difference(NamedTuple):
     """A place at which the recorded request and the sent one differ."""
 
     part: str
-    """The name of a field of `Document`: "route", "query" or "body"."""
+    """The name of a field of `Document`: "route", "query" or "body". For a header it is "headers"."""
     path: Path
     recorded: Json
     sent: Json
@@ -36,6 +43,10 @@ class Difference(NamedTuple):
         """The location as it is shown to the user, such as `$.messages[0].content`."""
         if self.part == "route":
             return "the URL"
+        if self.part == "headers":
+            return f"the header {clip(str(self.path[0]), 40)}"
+        if self.part == "query" and self.path[:1] == (SERVER_SETUP,):
+            return f"the server's {self.path[1] if self.path[1:] else 'setup'}"
         steps = "".join(f"[{step}]" if isinstance(step, int) else f".{clip(step, 40)}" for step in self.path)
         return f"${steps}" if self.part == "body" else f"the query's {steps[1:]}"
 
@@ -99,6 +110,46 @@ class Differ:
             for key_builder, value in zip(self._key_builders, (old, new), strict=True)
         ]
         return repr(normalised[0]) == repr(normalised[1])
+
+
+def header_differences(recorded: HeaderKey, sent: HeaderKey, *, filtered: bool) -> list[Difference]:
+    """Return the headers that were changed, added or dropped. `filtered` says that vcrpy recorded them."""
+    if recorded.by_name == sent.by_name:
+        return []
+    differences = []
+    for name in recorded.by_name | sent.by_name:
+        old, new = recorded.by_name.get(name), sent.by_name.get(name)
+        if old and new and old.text == new.text:
+            continue
+        if filtered and (may_be_filtered(name, old and old.value) or not (old or recorded.is_complete)):
+            continue
+        if old and new and _may_be_same_secret(old.value, new.value):
+            continue
+        differences.append(
+            Difference("headers", (name,), old.value if old else ABSENT, new.value if new else ABSENT)
+        )
+    return differences
+
+
+def may_be_dummy(placeholder: str, value: str) -> bool:
+    """Return whether a plain value may stand where the recording has this placeholder.
+
+    Anything may stand for a credential. For what may be an id, the value has to say that it is a dummy.
+    """
+    return not is_id_placeholder(placeholder) or bool(_DUMMY(value))
+
+
+def _is_redacted_whole(value: str) -> bool:
+    return bool(PLACEHOLDER.fullmatch(value))
+
+
+def _may_be_same_secret(recorded: str, sent: str) -> bool:
+    """Compare a placeholder with a plain value. An older cassette may hold what is redacted today."""
+    if _is_redacted_whole(recorded) == _is_redacted_whole(sent):
+        return False
+    if _is_redacted_whole(recorded):
+        return may_be_dummy(recorded, sent) or recorded == id_placeholder(sent)
+    return not is_id_placeholder(sent) or sent == id_placeholder(recorded)
 
 
 def _mask(key_builder: KeyBuilder, text: str) -> str:

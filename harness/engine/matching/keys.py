@@ -5,6 +5,7 @@ for each item. A request shares its links with earlier requests, so only its new
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import islice
@@ -12,14 +13,15 @@ from operator import is_
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
-from harness.core.exchange import FunctionRequest, Json, Kind, Request
+from harness.core.exchange import FunctionRequest, Headers, HttpRequest, Json, Kind, Request, header
 from harness.core.fast_json import dumps
 from harness.core.mcp import TOOL_CALL, McpRequest
 from harness.engine.bodies import group_fields
+from harness.engine.matching.headers import PRESENT, compared_headers, cookie_names, is_credential
 from harness.engine.matching.volatile import Finder, Path, Rules, Slot
-from harness.engine.rewrite import as_searched
+from harness.engine.rewrite import Span, as_searched, rewrite_json
 from harness.engine.secrets.vcrpy_filters import with_whole_numbers, without_credentials
-from harness.engine.tool_registry import ToolRegistry
+from harness.engine.tool_registry import SERVER_SETUP, ToolRegistry
 
 _compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _CALL_ID_FIELDS = frozenset({"tool_call_id", "tool_use_id", "call_id", "toolUseId"})
@@ -47,15 +49,38 @@ class Link:
     call_id_count: int
 
 
+class ComparedHeader(NamedTuple):
+    """The value of a header, and the same value split into what must be equal and what is volatile."""
+
+    value: str
+    text: str
+    slots: tuple[Slot, ...]
+
+
+class HeaderKey(NamedTuple):
+    """The headers of a request that are compared. They are not in the digest, as vcrpy may have lost some."""
+
+    by_name: dict[str, ComparedHeader]
+    host: str = ""
+    texts_hash: int = 0
+    is_complete: bool = True
+    """False if even the User-Agent is missing, as it is once a vcrpy filter has kept only a few headers."""
+
+
+_NO_HEADERS = HeaderKey({})
+
+
 class Key(NamedTuple):
-    """The key of a request. Two requests match if their digests are equal and their slots can be bound."""
+    """The key of a request. Two requests match if their digests and headers agree and their slots bind."""
 
     digest: bytes
     slots_hash: int
+    """A hash of the slots and the headers. Together with the digest it tells a retry from a new request."""
     chains: tuple[Link, ...]
     """The link for everything outside the histories, followed by the last link of each history."""
     unmatched_slots: dict[str, list[Slot]]
     """The volatile values in the headers and the idempotency key. A reply may echo them."""
+    headers: HeaderKey = _NO_HEADERS
 
 
 class Document(NamedTuple):
@@ -81,6 +106,8 @@ class KeyBuilder:
 
     def __init__(self, rules: Rules, tool_registry: ToolRegistry) -> None:
         self.finder = Finder(rules)
+        self.to_recorded: Callable[[str], list[Span]] | None = None
+        """Undoes the changes that were made to served replies, for values that the agent sends back."""
         self._rules = rules
         self._registry = tool_registry
         # These caches are keyed by object id. Each entry keeps its objects alive, so that no id is reused.
@@ -88,10 +115,11 @@ class KeyBuilder:
         self._items: dict[tuple[object, ...], tuple[bytes, Extracted, Json]] = {}
         self._last_chain: dict[str, tuple[list[Json], bool, Link]] = {}
         self._heads: dict[bytes, Link] = {}
+        self._header_keys: dict[tuple[str, Headers, bool, bool, str | None], HeaderKey] = {}
 
     def document(self, kind: Kind, request: Request) -> Document:
         """Return the parts of a request that are matched."""
-        document = self._unfiltered_document(kind, request)
+        document = self.as_recorded(self._unfiltered_document(kind, request))
         if not self._rules.filtered:
             return document
         route, query, body = document
@@ -99,11 +127,17 @@ class KeyBuilder:
             return Document(route, query, with_whole_numbers(body))
         return Document(route, without_credentials(query), without_credentials(body))
 
+    def as_recorded(self, document: Document) -> Document:
+        """Return a document with the recorded expiry times in place of those that the agent was served."""
+        if self.to_recorded is None:
+            return document
+        return Document(*(rewrite_json(part, self.to_recorded) for part in document))
+
     def _unfiltered_document(self, kind: Kind, request: Request) -> Document:
         body = self._registry.arguments_without_key(kind, request)
         if isinstance(request, McpRequest):
             called = f"tool {request.tool}" if request.method == TOOL_CALL else request.tool
-            return Document(f"{called} at {request.server}", request.params, body)
+            return Document(f"{called} at {request.server}", self._params(request), body)
         if isinstance(request, FunctionRequest):
             return Document(self._registry.matched_name(request.name), None, body)
         base_url, _, query = request.url.partition("?")
@@ -118,9 +152,11 @@ class KeyBuilder:
     def key(self, kind: Kind, request: Request) -> Key:
         """Return the key of a request."""
         key = self.key_of(kind, self.document(kind, request))
-        if self._rules.has_user_rules:
-            return key._replace(unmatched_slots=self._unmatched_slots(kind, request))
-        return key
+        unmatched = self._unmatched_slots(kind, request) if self._rules.has_user_rules else {}
+        if isinstance(request, FunctionRequest):
+            return key._replace(unmatched_slots=unmatched)
+        headers = self._header_key(kind, request)
+        return Key(key.digest, hash((key.slots_hash, headers.texts_hash)), key.chains, unmatched, headers)
 
     def key_of(self, kind: Kind, document: Document) -> Key:
         """Return the key of a document, which has no unmatched slots."""
@@ -171,6 +207,43 @@ class KeyBuilder:
     def is_volatile(self, path: Path, is_model: bool) -> bool:
         """Return whether the whole value at this path in the body is volatile."""
         return (is_model and path == ("prompt_cache_key",)) or self._rules.covers(path)
+
+    def _params(self, request: McpRequest) -> Json:
+        params = self._registry.comparable(request, request.params)
+        lines = (params.get(SERVER_SETUP) or {}).get("headers") if self._rules.ignored_headers else None
+        if not lines:
+            return params
+        kept = [line for line in lines if line.partition(":")[0] not in self._rules.ignored_headers]
+        return {**params, SERVER_SETUP: {"headers": kept}}
+
+    def _header_key(self, kind: Kind, request: HttpRequest) -> HeaderKey:
+        """Return the key of a request's headers. They rarely change, so it is cached."""
+        is_model, has_body = kind == "model", request.form != "none"
+        tool = None if is_model else self._registry.declared(kind, request)
+        key_name = tool.key.lower() if tool and tool.key else None
+        host = "".join(request.url.split("/", 3)[2:3])
+        cache_key = host, request.headers, is_model, has_body, key_name
+        if (cached := self._header_keys.get(cache_key)) and not self._rules.has_echoes:
+            return cached
+        by_name = {
+            name: self._compared_header(name, PRESENT if name == key_name else value)
+            for name, value in compared_headers(request.headers, is_model=is_model, has_body=has_body).items()
+            if name not in self._rules.ignored_headers
+        }
+        if len(self._header_keys) >= _HEAD_CACHE_SIZE:
+            self._header_keys.clear()
+        texts_hash = hash(frozenset((name, compared.text) for name, compared in by_name.items()))
+        is_complete = header(request.headers, "user-agent") is not None
+        key = self._header_keys[cache_key] = HeaderKey(by_name, host, texts_hash, is_complete)
+        return key
+
+    def _compared_header(self, name: str, value: str) -> ComparedHeader:
+        extracted = Extracted(is_model=False)
+        text = self._normalise_text(value, extracted)
+        if not is_credential(name):
+            return ComparedHeader(value, text, tuple(extracted.slots))
+        secrets = tuple(slot for slot in extracted.slots if slot.kind == "secret")
+        return ComparedHeader(value, cookie_names(value) if name == "cookie" else PRESENT, secrets)
 
     def _head(self, is_model: bool, rest: Json, target: Json, histories: list[str]) -> Link:
         """Return the link for everything outside the histories. It rarely changes, so it is cached."""

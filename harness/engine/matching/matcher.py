@@ -4,6 +4,7 @@ import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from datetime import datetime
 from itertools import chain, islice
 from operator import attrgetter
 from os.path import commonprefix
@@ -12,7 +13,8 @@ from typing import NamedTuple
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
 from harness.engine.matching.bindings import Bindings, BindingSet, Conflict
-from harness.engine.matching.differences import Differ, Difference
+from harness.engine.matching.differences import Differ, Difference, header_differences, may_be_dummy
+from harness.engine.matching.expiry import Expiries
 from harness.engine.matching.keys import Document, Extracted, Key, KeyBuilder, Link
 from harness.engine.matching.volatile import Path, Rules, Slot
 from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_text
@@ -22,6 +24,7 @@ from harness.engine.tool_registry import ToolRegistry
 
 _MAX_CANDIDATES = 25
 _MAX_DIFFERENCES = 20
+_NEVER_RELAXED = {("stream",), ("x-amz-target",), ("x-http-method-override",), ("soapaction",)}
 _has_secret = attrgetter("has_secret")
 
 
@@ -51,21 +54,30 @@ class Matcher:
     """Matches the requests of one run against one cassette.
 
     Each `take` method marks the exchange that it returns as served, and binds the request's volatile values.
-    `today` builds the keys of the current run's requests.
+    `today` builds the keys of the current run's requests. `started_at` is when that run began, and without
+    it no time has passed since the recording.
     """
 
     def __init__(
-        self, cassette: Cassette, rules: Rules, tool_registry: ToolRegistry, today: KeyBuilder
+        self,
+        cassette: Cassette,
+        rules: Rules,
+        tool_registry: ToolRegistry,
+        today: KeyBuilder,
+        started_at: datetime | None = None,
     ) -> None:
         trunk = cassette.trunk
-        tool_registry.note_function_names(
-            exchange.request.name for exchange in trunk if isinstance(exchange.request, FunctionRequest)
-        )
+        calls = [exchange.request for exchange in trunk if isinstance(exchange.request, FunctionRequest)]
+        tool_registry.note_function_names(call.name for call in calls)
+        tool_registry.note_recorded_calls(calls)
+        self._is_filtered = rules.filtered
         self._registry = tool_registry
         self._today = today
         self._recorded = KeyBuilder(rules, tool_registry)
         duration = max((exchange.started + exchange.duration for exchange in trunk), default=0)
-        self._bindings = Bindings(cassette.header.recorded_at.timestamp(), duration)
+        recorded_at = cassette.header.recorded_at
+        self._bindings = Bindings(recorded_at, duration, started_at or recorded_at, cassette.highest_secret)
+        self._expiries = Expiries(cassette, started_at or recorded_at)
         self.exchanges: list[Exchange] = []
         """The exchanges that the agent can ask for."""
         self.children: dict[int, list[Exchange]] = defaultdict(list)
@@ -88,6 +100,8 @@ class Matcher:
             self._by_digest[key.digest].append(exchange)
             for queue in self._queues(key):
                 queue[exchange.index] = exchange
+            if exchange.kind == "http":
+                self._bindings.note_credentials(key)
             if any(map(_has_secret, key.chains)):
                 self._with_secrets.append(exchange)
         if exchanges and self._recorded.finder.rules.has_user_rules:
@@ -137,23 +151,25 @@ class Matcher:
         candidates = (exchange for exchange in self._with_secrets if exchange.index not in self.served)
         for nearest in self._ranked(sent, candidates):
             dummies = [_dummy_values(diff.recorded, diff.sent) for diff in nearest.differences]
-            if not dummies or not all(dummies):
+            if not dummies or not all(dummies) or any(diff.part == "headers" for diff in nearest.differences):
                 continue
             patched = document
             for diff in nearest.differences:
                 part = _with_value_at(getattr(patched, diff.part), diff.path, diff.recorded)
                 patched = patched._replace(**{diff.part: part})
-            if exchange := self.take(sent._replace(key=self._today.key_of(sent.kind, patched)), allowed):
+            key = self._today.key_of(sent.kind, patched)._replace(headers=sent.key.headers)
+            if exchange := self.take(sent._replace(key=key), allowed):
                 return exchange, {name: value for values in dummies for name, value in values.items()}
         return None
 
     def take_nearest(self, sent: SentRequest) -> Nearest | None:
         """Return the most similar unserved exchange, for relaxed matching.
 
-        An exchange never qualifies if it has another URL, or if only one of the two requests is streamed.
+        An exchange never qualifies if it has another URL or operation, or if only one of the two requests is
+        streamed.
         """
         for nearest in self._ranked(sent, self.unserved()):
-            if not any(diff.part == "route" or diff.path == ("stream",) for diff in nearest.differences):
+            if not any(diff.part == "route" or diff.path in _NEVER_RELAXED for diff in nearest.differences):
                 self._bind(nearest.exchange, sent)
                 self.serve(nearest.exchange)
                 return nearest
@@ -162,7 +178,8 @@ class Matcher:
     def nearest(self, sent: SentRequest) -> Nearest | None:
         """Return the exchange that best explains a miss, without serving it."""
         for exchange in self._by_digest.get(sent.key.digest, ()):
-            if exchange.index in self.served and self._conflict(exchange, sent) is None:
+            is_repeat = exchange.index in self.served and not self._header_differences(exchange, sent)
+            if is_repeat and self._conflict(exchange, sent) is None:
                 return Nearest(exchange, [])
         ranked = self._ranked(sent, self.unserved()) or self._ranked(sent, reversed(self.exchanges))
         return ranked[0] if ranked else None
@@ -170,7 +187,7 @@ class Matcher:
     def match_parts(self, recorded: Json, sent: Json, at: float) -> bool:
         """Return whether parts of two model requests match. If they do, bind their volatile values."""
         old = self._recorded.key_of("model", Document("", None, recorded))
-        new = self._today.key_of("model", Document("", None, sent))
+        new = self._today.key_of("model", self._today.as_recorded(Document("", None, sent)))
         if old.digest != new.digest:
             return False
         try:
@@ -226,13 +243,22 @@ class Matcher:
             return reply
         return rewrite_any_reply(reply, self._to_today)
 
+    def unexpired(self, exchange: Exchange, reply: Reply | None) -> Reply | None:
+        """Return the reply to an exchange with its expiry times as far ahead as they were when recorded."""
+        reply = self._expiries.refresh(exchange, reply)
+        if self._expiries.recorded:
+            self._today.to_recorded = self._expiries.to_recorded
+        return reply
+
     def json_today(self, value: Json) -> Json:
         """Return recorded JSON with the current run's volatile values."""
+        if self._expiries.recorded:
+            value = rewrite_json(value, self._expiries.to_today)
         return rewrite_json(value, self._to_today) if self._bindings.renamed else value
 
     def json_as_recorded(self, value: Json) -> Json:
         """Return JSON from the current run with the recording's volatile values."""
-        return rewrite_json(value, self._to_recorded)
+        return rewrite_json(rewrite_json(value, self._expiries.to_recorded), self._to_recorded)
 
     def exchange_today(self, exchange: Exchange) -> Exchange:
         """Return a recorded exchange with the current run's volatile values."""
@@ -272,6 +298,8 @@ class Matcher:
         `release_first` first frees the values that the exchange's earlier match bound. They are restored if
         the new binding fails.
         """
+        if self._header_differences(exchange, sent):
+            return False
         released = self._bindings.release(self._bound_by[exchange.index]) if release_first else None
         try:
             proposal = self._bindings.propose(
@@ -285,6 +313,10 @@ class Matcher:
         if release_first or exchange.index not in self._bound_by:
             self._bound_by[exchange.index] = proposal
         return True
+
+    def _header_differences(self, exchange: Exchange, sent: SentRequest) -> list[Difference]:
+        recorded = self._keys[exchange.index].headers
+        return header_differences(recorded, sent.key.headers, filtered=self._is_filtered)
 
     def _conflict(self, exchange: Exchange, sent: SentRequest) -> str | None:
         try:
@@ -342,6 +374,7 @@ class Matcher:
         ranked = []
         for _, exchange, recorded in scored[:_MAX_CANDIDATES]:
             differences = list(islice(differ.between(recorded, document), _MAX_DIFFERENCES))
+            differences += self._header_differences(exchange, sent)
             conflict = None if differences else self._conflict(exchange, sent)
             ranked.append(Nearest(exchange, differences, conflict))
         return sorted(ranked, key=_distance)
@@ -388,7 +421,8 @@ def _dummy_values(recorded: Json, sent: Json) -> dict[str, str]:
         pattern += re.escape(recorded[at : placeholder.start()]) + r"""([^\s"'&]+?)"""
         at = placeholder.end()
     filled = names and re.fullmatch(pattern + re.escape(recorded[at:]), sent)
-    return dict(zip(names, filled.groups(), strict=True)) if filled else {}
+    values = dict(zip(names, filled.groups(), strict=True)) if filled else {}
+    return values if all(may_be_dummy(name, value) for name, value in values.items()) else {}
 
 
 def _with_value_at(value: Json, path: Path, replacement: Json) -> Json:

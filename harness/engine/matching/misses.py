@@ -11,7 +11,7 @@ from harness.engine.matching.differences import Difference
 from harness.engine.matching.keys import Extracted, KeyBuilder
 from harness.engine.matching.matcher import Nearest, SentRequest
 from harness.engine.matching.volatile import Rules
-from harness.engine.tool_registry import ToolRegistry, address
+from harness.engine.tool_registry import SERVER_SETUP, ToolRegistry, address
 
 _DOWNLOAD_URL = re.compile(r"\.tiktoken|tokenizer|/encodings/|/resolve/|vocab\.|model_prices|nltk_data")
 _MAX_SHOWN = 3
@@ -24,7 +24,8 @@ _NO_BODY_ADVICE = (
 def describe_call(kind: Kind, request: Request) -> str:
     """Return a short description of a call, such as `refund(cents=12)` or `GET https://example.com/`."""
     if isinstance(request, FunctionRequest):
-        arguments = ", ".join(f"{name}={brief(value, 40)}" for name, value in request.arguments.items())
+        given = (pair for pair in request.arguments.items() if pair[0] not in ("self", "$content"))
+        arguments = ", ".join(f"{name}={brief(value, 40)}" for name, value in given)
         return clip(f"{short_name(request.name)}({arguments})", 140)
     description = clip(f"{request.method} {request.url}", 140)
     return f"model call {description}" if kind == "model" else description
@@ -92,6 +93,20 @@ def _advice(kind: Kind, difference: Difference) -> str:
     for rule in ("uuid", "date", "timestamp"):
         if _rule_covers(rule, difference):
             return f'{suggestion}: "{rule}" covers it.'
+    if difference.part == "headers":
+        rule = f"header:{clip(str(difference.path[0]), 40)}"
+        return (
+            "A header can choose the operation, the account or the bytes, so check that the new request is "
+            f'right. If this header makes no difference to the reply, add "{rule}" to `volatile`.'
+        )
+    if kind == "function" and difference.path[:1] == ("self",):
+        skipped = clip(".".join(map(str, ("self", *difference.path[2:3]))), 60)
+        return (
+            "The method was called on another object than in the recording. Check that it is the right one. "
+            f"If the difference does not matter, declare the tool with skip=[{skipped!r}] and record again."
+        )
+    if kind == "mcp" and difference.path[:1] == (SERVER_SETUP,):
+        return f"The MCP server is set up differently than in the recording. {suggestion}."
     if kind == "model":
         return f"{suggestion}."
     if kind == "mcp" and difference.part == "route":

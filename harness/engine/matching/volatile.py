@@ -67,6 +67,7 @@ _PORT = _Rule(
     ("127.0.0.1", "localhost", "[::1]"),
 )
 _PATH_STEP = re.compile(r"""(\.\.?)([^.\[\]]+)|\[(\d+|\*)\]|\[["']([^"']+)["']\]""")
+_HEADER = "header:"
 _ANY_DEPTH = object()
 _MIN_ECHO_LENGTH = 6
 
@@ -78,11 +79,15 @@ class Rules:
         self.filtered = filtered
         """Whether vcrpy made the recording, in which case its filters may have removed some values."""
         texts = [rule for rule in volatile if isinstance(rule, str)]
+        self.ignored_headers = {
+            text.removeprefix(_HEADER).strip().lower() for text in texts if text.startswith(_HEADER)
+        }
+        """The request headers that are not compared."""
         self.paths = [_parse_path(text) for text in texts if text.startswith("$")]
         custom = [
             _compile_custom_rule(rule)
             for rule in volatile
-            if not isinstance(rule, str) or not (rule in _NAMED_RULES or rule.startswith("$"))
+            if not isinstance(rule, str) or not (rule in _NAMED_RULES or rule.startswith(("$", _HEADER)))
         ]
         named = [rule for name, rules in _NAMED_RULES.items() if name in texts for rule in rules]
         # Earlier rules win where two overlap, so that part of a timestamp is not taken for a date.
@@ -195,7 +200,7 @@ def _merge_spans(
 
 
 def _compile_custom_rule(rule: str | re.Pattern[str]) -> _Rule:
-    usage = "Give uuid, date, timestamp, a regex, or a JSON path such as $.metadata.request_id."
+    usage = "Give uuid, date, timestamp, header:NAME, a regex, or a JSON path such as $.metadata.request_id."
     if isinstance(rule, str) and re.fullmatch(r"[A-Za-z_]+", rule):
         close = difflib.get_close_matches(rule.lower(), _NAMED_RULES, n=1)
         hint = f"Did you mean {close[0]}?" if close else usage

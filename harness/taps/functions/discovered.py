@@ -17,8 +17,9 @@ from harness.taps.inside.scope import Owner
 from harness.taps.inside.touches import Monitor
 from harness.taps.port import Call, Port
 
-from . import heap, scalars
+from . import heap, object_state, scalars
 from .encoding import describe
+from .receivers import Receiver
 from .signatures import Signature
 from .tool import Tool, ToolCall
 
@@ -73,21 +74,32 @@ class DiscoveredFunction(Tool):
         return tool_call
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Return the model's arguments, and any others that are plain data.
+        """Return the model's arguments, any others that are plain data, and the user's own objects.
 
-        Any other object is taken to be a context or a client, which differs from run to run.
+        A library's object is taken to be a context or a client, which differs from run to run.
         """
-        given = super().arguments(args, kwargs)
+        given = self._named_arguments(args, kwargs)
+        is_users = bool(args) and heap.origin_of(self.function) == "user"
+        receiver = self._receiver(args) if is_users else {}
         parameters = self.wanted.parameters
         if self._takes_one_object and given.keys().isdisjoint(parameters):
             for name, value in [*given.items(), *zip(["self"], args, strict=False)]:
                 if (fields := _as_fields(value, parameters)) is not None:
                     given.pop(name, None)
+                    receiver.pop(name, None)
                     given |= {key: item for key, item in fields.items() if key not in self.wanted.skip}
                     break
         if not parameters:  # The schema may be unknown, and then the user's own classes may be the arguments.
-            return {name: value for name, value in given.items() if not _is_context(value)}
-        return {name: value for name, value in given.items() if name in parameters or _is_data(value)}
+            return {name: value for name, value in given.items() if not _is_context(value)} | receiver
+        arguments = {}
+        for name, value in given.items():
+            if name in parameters or _is_data(value) or object_state.is_iterator(type(value)):
+                arguments[name] = value
+            elif not _is_context(value) and name in self._parameters.positional + self._parameters.keyword:
+                held = Receiver(value, self.function, name, self.wanted.skip)
+                if held.is_relevant:
+                    arguments[name] = held
+        return arguments | receiver
 
 
 class _DiscoveredCall(ToolCall):
@@ -99,14 +111,14 @@ class _DiscoveredCall(ToolCall):
         self._findings = tool.findings
         self._handling: Handling = "ignore"
         self._described: dict[str, Json] | None = None
-        self._oversized: list[str] = []
+        self._unmatchable: list[str] = []
         self._monitor: Monitor | None = None
         self._used_clock_or_random = False
 
     def set_handling(self, handling: Handling) -> None:
         self._handling = handling
         self.may_be_replayed = handling == "observe"
-        for problem in self._oversized if self.may_be_replayed else ():
+        for problem in self._unmatchable if self.may_be_replayed else ():
             self.cannot_replay(problem)
 
     def open(self) -> Call:
@@ -187,9 +199,9 @@ class _DiscoveredCall(ToolCall):
             with self.body_scope():
                 await generator.aclose()
 
-    def _describe_oversized(self, value: object, problem: str) -> Json:
-        self._oversized.append(f"{self.tool.name} cannot be replayed, because {problem}")
-        return describe(value)
+    def _describe_unmatchable(self, value: object, problem: str) -> Json:
+        self._unmatchable.append(f"{self.tool.name} cannot be replayed, because {problem}")
+        return None if type(value) is Receiver else describe(value)
 
     def _on_touch(self, what: str) -> None:
         if self._handling != "observe":

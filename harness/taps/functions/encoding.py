@@ -24,7 +24,7 @@ from harness.taps import compat
 from harness.taps.compat import derives_from
 
 from . import exceptions, http_values, object_state, pydantic_values, scalars
-from .classes import Unstorable, name_of
+from .classes import Unstorable, is_from_library, name_of
 
 FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str, bool, tuple)}
 """The only `default_factory` values that a cassette can name."""
@@ -55,10 +55,10 @@ def describe(value: object) -> Json:
 def describe_fully(value: object) -> Json:
     """Return a description with nothing cut off, for matching calls.
 
-    Raises `PastLimit` if the value is too deep or too large, since a partial description would match other
-    values too.
+    A partial description would match other values too. So this raises `PastLimit` if the value is too deep or
+    too large, and `Unstorable` if a part of it holds data that cannot be read.
     """
-    return _Describer().write(value)
+    return _ArgumentDescriber().write(value)
 
 
 def encode_error(exception: BaseException) -> Raised:
@@ -226,7 +226,7 @@ class _Encoder:
             tagged["value"] = self.write(_as_builtin(value, base))
         if issubclass(cls, defaultdict):
             tagged |= self._write_factory(state.pop("default_factory", None))
-        state = {name: item for name, item in state.items() if not _is_cache(cls, name)}
+        state = {name: item for name, item in state.items() if not is_cache(cls, name)}
         fields = state if declared is None else {name: state[name] for name in declared if name in state}
         if fields or "value" not in tagged:
             tagged["fields"] = self._write_fields(fields)
@@ -261,13 +261,16 @@ class _Describer(_Encoder):
         self._visited[id(value)] = (len(self._visited), value)
         try:
             return super()._write_nested(value)
-        except Unstorable:
-            return {"$type": name_of(type(value))}
+        except Unstorable as problem:
+            return self._write_unreadable(value, problem)
         finally:
             # A value that is part of a cycle is written only once. Otherwise a densely connected graph
             # would take exponential time.
             if self._cycles == before:
                 del self._visited[id(value)]
+
+    def _write_unreadable(self, value: Any, problem: Unstorable) -> Json:
+        return {"$type": name_of(type(value))}
 
     def _write_scalar(self, value: Any) -> Json:
         return scalars.write(value, subclasses=True)
@@ -292,7 +295,7 @@ class _Describer(_Encoder):
         state = object_state.get_state(value)
         if object_state.declared_fields(cls) is not None or object_state.native_base(cls) in CONTAINERS:
             return self._write_state(value, state)
-        content = _export_data(value)
+        content = export_data(value)
         if content is not None:
             return {"$type": name_of(cls), "value": self.write(content)}
         if _is_client(cls, state):
@@ -319,9 +322,40 @@ class _Describer(_Encoder):
         public = {name: item for name, item in state.items() if _is_public(cls, name)}
         tagged = self._write_state(value, public or state)
         assert isinstance(tagged, dict)
-        private = (name for name in state if public and name not in public and not _is_cache(cls, name))
+        private = (name for name in state if public and name not in public and not is_cache(cls, name))
         others = self._write_fields({name: state[name] for name in private if "cache" not in name.lower()})
         return tagged | set_only(attributes=others or None)
+
+
+class _ArgumentDescriber(_Describer):
+    """A describer that refuses to reduce a value with data in it to the name of its type.
+
+    The insides of a library's object are exempt. They are its machinery, and not what the caller passed.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_in_library = False
+
+    def _write_unreadable(self, value: Any, problem: Unstorable) -> Json:
+        if not self._is_in_library:
+            raise problem
+        return super()._write_unreadable(value, problem)
+
+    def _write_object(self, value: Any) -> Json:
+        cls, was_in_library = type(value), self._is_in_library
+        is_holder = cls is SimpleNamespace or object_state.native_base(cls) in CONTAINERS
+        self._is_in_library = was_in_library or (is_from_library(cls) and not is_holder)
+        try:
+            described = super()._write_object(value)
+        finally:
+            self._is_in_library = was_in_library
+        if len(described) == 1 and not was_in_library:
+            if object_state.is_iterator(cls):
+                raise Unstorable(f"a {name_of(cls)} is an iterator, which cannot be read without using it up")
+            if object_state.hides_data(cls):
+                raise Unstorable(f"a {name_of(cls)} does not show its data")
+        return described
 
 
 class _TruncatingDescriber(_Describer):
@@ -358,7 +392,7 @@ def _as_builtin(value: Any, base: Any) -> Any:
     return base(base.__iter__(value))
 
 
-def _export_data(value: Any) -> Any:
+def export_data(value: Any) -> Any:
     """Return the data of a value that does not keep it in attributes, such as an array or a buffer.
 
     The result is None for any other value.
@@ -391,11 +425,12 @@ def _is_client(cls: type, state: dict[str, Any]) -> bool:
 def _is_public(cls: type, name: str) -> bool:
     """Return whether an attribute is public. `_cents` counts as public if `cents` is a property."""
     if not name.startswith("_"):
-        return not _is_cache(cls, name)
+        return not is_cache(cls, name)
     return isinstance(getattr(cls, name.rpartition("__")[2].lstrip("_"), None), property)
 
 
-def _is_cache(cls: type, name: str) -> bool:
+def is_cache(cls: type, name: str) -> bool:
+    """Return whether an attribute only caches a value that is computed from the others."""
     if name == compat.ATTRS_HASH_CACHE:
         return True
     return isinstance(getattr(cls, name, None), functools.cached_property)

@@ -5,7 +5,14 @@ import functools
 import itertools
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from types import BuiltinFunctionType, CodeType, MemberDescriptorType
+from types import (
+    AsyncGeneratorType,
+    BuiltinFunctionType,
+    CodeType,
+    GeneratorType,
+    MemberDescriptorType,
+    SimpleNamespace,
+)
 from typing import Any
 
 from harness.taps import compat
@@ -15,6 +22,8 @@ from .classes import Unstorable, is_from_library, name_of
 
 _CLOSING_METHODS = ("close", "aclose", "__exit__", "__aexit__")
 _INTERPRETER_ATTRIBUTES = frozenset({"__dict__", "__weakref__", "__orig_class__", "__suppress_context__"})
+_IMMUTABLE_TYPE = 1 << 8  # The flag of a class that is written in C.
+_MACHINERY_MODULES = frozenset({"contextvars", "queue", "random", "ssl", "thread", "weakref"})
 _RESOURCE_CLASSES = {
     "asyncio": ("AbstractEventLoop", "Event", "Queue"),
     "builtins": ("module",),
@@ -56,6 +65,23 @@ def is_resource(cls: type) -> bool:
             name in vars(base) and is_from_library(base) for base in cls.__mro__ for name in _CLOSING_METHODS
         )
     )
+
+
+def is_iterator(cls: type) -> bool:
+    """Return whether a class yields items once. A file or a cursor does too, but it is a connection."""
+    is_generator = cls in (GeneratorType, AsyncGeneratorType)
+    return is_generator or (defines(cls, "__next__", "__anext__") and not (is_closable(cls) or _is_mock(cls)))
+
+
+def _is_mock(cls: type) -> bool:
+    return derives_from(cls, "unittest", "NonCallableMock")
+
+
+def hides_data(cls: type) -> bool:
+    """Return whether a class is written in C and holds data, such as a hash or the match of a regex."""
+    is_native = cls is not object and bool(cls.__flags__ & _IMMUTABLE_TYPE)
+    is_tool = compat.package_of(cls).lstrip("_") in _MACHINERY_MODULES or defines(cls, "__call__")
+    return is_native and cls is not SimpleNamespace and not is_tool and not is_resource(cls)
 
 
 def reject_executable(cls: type) -> None:

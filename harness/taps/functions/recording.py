@@ -5,12 +5,14 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from harness.core.exchange import Delivery, Ending, Json, Raised
+from harness.core.limits import PastLimit
 from harness.taps.compat import derives_from
 from harness.taps.port import Call
 
 from .classes import Unstorable
 from .encoding import describe, encode, encode_error
 from .generators import Resumption, wrap_step
+from .receivers import Receiver
 from .tool import ToolCall
 
 _MAX_BUFFERED_ITEMS = 10_000
@@ -48,7 +50,7 @@ class Recording:
 
     def __enter__(self) -> None:
         # The arguments are described at each step, since the agent may change one between steps.
-        self._arguments_before = {name: describe(value) for name, value in self._arguments.items()}
+        self._arguments_before = {name: _snapshot(value) for name, value in self._arguments.items()}
         self._described_resumption = self.resumption.described()
         self._scope = self._tool_call.body_scope()
         self._scope.__enter__()
@@ -60,11 +62,18 @@ class Recording:
             self._scope.__exit__(None, None, None)
         self._tool_call.claim_native_traffic()
         for name, before in self._arguments_before.items():
-            if describe(self._arguments[name]) != before:
-                self._report(
-                    f"{self._tool.name} changes its argument {name!r} in place, and replay would not. "
-                    f"List the tool as `live`, or add skip=[{name!r}] if nothing relies on the change."
-                )
+            value = self._arguments[name]
+            if (after := _snapshot(value)) == before:
+                continue
+            what, skip = f"its argument {name!r}", [name]
+            if type(value) is Receiver:
+                changed = (field for field in before | after if before.get(field) != after.get(field))
+                skip = [f"{value.parameter}.{field}" for field in changed]
+                what = " and ".join(skip)
+            self._report(
+                f"{self._tool.name} changes {what} in place, and replay would not. "
+                f"List the tool as `live`, or add skip={skip!r} if nothing relies on the change."
+            )
 
     def yielded(self, item: Any) -> None:
         """Record an item that the generator yielded."""
@@ -124,6 +133,16 @@ class Recording:
         if message not in self._reported:
             self._reported.add(message)
             self._tool_call.cannot_replay(message)
+
+
+def _snapshot(argument: object) -> Json:
+    """Return a description that shows whether the body has changed an argument."""
+    if type(argument) is not Receiver:
+        return describe(argument)
+    try:
+        return argument.fields()
+    except PastLimit:
+        return {}
 
 
 def _advice_for(value: object) -> str:

@@ -253,7 +253,7 @@ def tap(
     tool = Tool(owner, port, function, name_of(function), skip, types, live)
     positional, star, keyword, double_star = Parameters.of(function.__code__)
     names = [name for name in (*positional, star, *keyword) if name]
-    unknown = [name for name in skip if name not in names]
+    unknown = [name for name in skip if name.partition(".")[0] not in names]
     if unknown and not double_star:
         raise UsageError(
             f"{tool.name} has no parameter {unknown[0]!r} to skip. "

@@ -18,7 +18,10 @@ from harness.taps.inside.scope import Owner, Scope, entered
 from harness.taps.inside.swap import Parameters
 from harness.taps.port import Call, Port
 
-from .encoding import describe_fully
+from .classes import Unstorable
+from .contents import content_of
+from .encoding import describe, describe_fully
+from .receivers import Receiver
 
 # Frameworks pass these objects to a tool. They differ in every run, so they do not identify a call.
 _CONTEXT_CLASSES = {
@@ -73,7 +76,18 @@ class Tool:
         return ToolCall(self, self.arguments(args, kwargs), parent)
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Return the arguments that identify a call, by name. Those in `**kwargs` keep their own names."""
+        """Return the arguments that identify a call, by name, and the object of a method as `self`."""
+        return self._named_arguments(args, kwargs) | self._receiver(args)
+
+    def _receiver(self, args: tuple[Any, ...]) -> dict[str, Receiver]:
+        first = "".join(self._parameters.positional[:1])
+        if first not in ("self", "cls") or not args or first in self._given_skip or _is_context(args[0]):
+            return {}
+        receiver = Receiver(args[0], self.function, first, self._given_skip)
+        return {"self": receiver} if receiver.is_relevant else {}
+
+    def _named_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments by name. Those in `**kwargs` keep their own names."""
         positional, star, _, double_star = self._parameters
         named = dict(zip(positional, args, strict=False))
         if star:
@@ -121,16 +135,22 @@ class ToolCall:
     def described_arguments(self) -> dict[str, Json]:
         """Return the JSON on which the call is matched."""
         __tracebackhide__ = True
-        described = {}
+        described, contents = {}, {}
         for name, value in self.arguments.items():
             try:
-                described[name] = describe_fully(value)
-            except PastLimit as cause:
-                problem = (
-                    f"its argument {name!r} cannot be matched: {cause}. Pass less, or add skip=[{name!r}]."
-                )
-                described[name] = self._describe_oversized(value, problem)
-        return described
+                described[name] = value.describe() if type(value) is Receiver else describe_fully(value)
+            except (PastLimit, Unstorable) as cause:
+                is_oversized = isinstance(cause, PastLimit)
+                if self.tool.live and not is_oversized:  # It really runs, so nothing rests on its match.
+                    described[name] = describe(value)
+                    continue
+                remedy = "Pass less" if is_oversized else "Pass plain data, such as a list"
+                advice = f"{remedy}, or add skip=[{name!r}]."
+                problem = f"its argument {name!r} cannot be matched: {cause}. {advice}"
+                described[name] = self._describe_unmatchable(value, problem)
+            if (content := content_of(value)) is not None:
+                contents[name] = content
+        return {**described, "$content": contents} if contents else described
 
     def body_scope(self) -> AbstractContextManager[None]:
         """Return the context in which the real body runs, or one step of it."""
@@ -154,7 +174,7 @@ class ToolCall:
         """Return what the agent gets for the result of a plain function."""
         return result
 
-    def _describe_oversized(self, value: object, problem: str) -> Json:
+    def _describe_unmatchable(self, value: object, problem: str) -> Json:
         __tracebackhide__ = True
         message = f"{self.tool.name} was not called, because {problem}"
         self.tool.port.report("unsupported", message)
@@ -162,7 +182,7 @@ class ToolCall:
 
 
 def skipped_parameters(function: FunctionType, skip: Sequence[str]) -> set[str]:
-    """Return the parameters that never identify a call: `skip`, `self`, `cls` and framework contexts."""
+    """Return the parameters that are not arguments: `skip`, `self`, `cls` and framework contexts."""
     first = Parameters.of(function.__code__)[0][:1]
     hints = _annotations(function).items()
     contexts = (name for name, hint in hints if _is_context_annotation(hint))

@@ -20,7 +20,7 @@ SAME = {
     "key order": (post({"a": 1, "b": [{"c": 1}], "d": [{}]}), post({"d": [{}], "b": [{"c": 1}], "a": 1})),
     "query order": (post(url=f"{URL}?a=1&b=2"), post(url=f"{URL}?b=2&a=1")),
     "no body": (post(form="none"), post()),
-    "headers": (post(a="1"), post(a="2")),
+    "noise in headers": (post(traceparent="1"), post(traceparent="2")),
     "an idempotency key": (call("pay", key="a"), call("pay", key="b")),
     "a function that moved": (call("look"), call("store:look")),
     "a port": (post(url="http://localhost:1/"), post(url="http://localhost:2/")),

@@ -145,7 +145,7 @@ def test_a_generated_value_cannot_become_one_from_a_reply():
 
 
 @pytest.mark.parametrize(
-    "make", [lambda id: chat({"t": id}, {}), lambda id: post(request_id=id), lambda id: call("pay", key=id)]
+    "make", [lambda id: chat({"t": id}, {}), lambda id: post(baggage=id), lambda id: call("pay", key=id)]
 )
 def test_a_value_that_a_reply_only_echoes_is_renamed_in_it(make):
     bench = Bench(answered(make(U1), U1), volatile=["uuid"])
@@ -156,14 +156,14 @@ def test_a_value_that_a_reply_only_echoes_is_renamed_in_it(make):
 @pytest.mark.parametrize(
     ("recorded", "sent"),
     [
-        (post(U1, id=U1), post(U3, id=U4)),
-        (post(U1, id=U2), post(U3, id=U3)),
-        (post(U1, id=U2), post(U3, id="localhost:1")),
-        (post(U1, id=U5), post(U3, id=U4)),
-        (post(U1, id=U2), post(U3)),
+        (post(U1, baggage=U1), post(U3, baggage=U4)),
+        (post(U1, baggage=U2), post(U3, baggage=U3)),
+        (post(U1, baggage=U2), post(U3, baggage="localhost:1")),
+        (post(U1, baggage=U5), post(U3, baggage=U4)),
+        (post(U1, baggage=U2), post(U3)),
     ],
 )
-def test_a_header_neither_spoils_a_match_nor_renames_what_is_taken(recorded, sent):
+def test_noise_in_a_header_neither_spoils_a_match_nor_renames_what_is_taken(recorded, sent):
     bench = Bench(answered(post(0), U5), recorded, volatile=["uuid"])
     assert bench.take(sent) == 1
     assert bench.matcher.json_today([U1, U2, U5]) == [U3, U2, U5]
@@ -238,8 +238,12 @@ def test_after_a_restart_a_retry_may_change_a_value_but_a_near_match_may_not():
 
 
 def test_each_retry_frees_what_the_one_before_it_bound():
-    bench = Bench(post(U1, id=U2), volatile=["uuid"])
-    assert (bench.take(post(U3)), bench.again(post(U4, id=U5)), bench.again(post(U3, id=U1))) == (0, 0, 0)
+    bench = Bench(post(U1, baggage=U2), volatile=["uuid"])
+    assert (bench.take(post(U3)), bench.again(post(U4, baggage=U5)), bench.again(post(U3, baggage=U1))) == (
+        0,
+        0,
+        0,
+    )
     assert bench.matcher.json_today([U2]) == [U1]
 
 
