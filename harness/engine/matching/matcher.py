@@ -196,6 +196,10 @@ class Matcher:
             return False
         return True
 
+    def with_request(self, sent: SentRequest, request: Request) -> SentRequest:
+        """Return `sent` as it would be if the agent had made this request instead."""
+        return sent._replace(request=request, key=self._today.key(sent.kind, request))
+
     def serve(self, exchange: Exchange) -> None:
         """Mark an exchange as served."""
         self.served.add(exchange.index)
