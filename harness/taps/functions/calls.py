@@ -13,6 +13,7 @@ from typing import Any
 from harness.core.exchange import Delivery
 from harness.taps.inside.swap import shape_of
 from harness.taps.port import Port
+from harness.taps.turns import await_turn, wait_for_turn
 
 from .generators import AsyncStepper, Resumption
 from .playback import Playback
@@ -44,6 +45,14 @@ class _Invocation:
         if call.delivery is not None:
             self.playback = Playback(tool, call, call.delivery)
 
+    def wait_for_turn(self) -> None:
+        """Block until the agent may see the end of the real call."""
+        wait_for_turn(self._tool.port, self._call)
+
+    async def await_turn(self) -> None:
+        """Do the same as `wait_for_turn`, on the agent's event loop."""
+        await await_turn(self._tool.port, self._call)
+
     def playback_for(self, delivery: Delivery | None) -> Playback | None:
         """Return the playback that replaces the real outcome, or None if the real outcome stands."""
         if delivery is None:
@@ -60,9 +69,11 @@ def _drive_function(invocation: _Invocation, body: Callable[[], Any]) -> Any:
                 value = body()
         except BaseException as error:
             if (playback := invocation.playback_for(recording.raised(error))) is None:
+                invocation.wait_for_turn()
                 raise
         else:
             if (playback := invocation.playback_for(recording.returned(value))) is None:
+                invocation.wait_for_turn()
                 return value
     with playback:
         playback.check_shape(generator=False)
@@ -79,9 +90,11 @@ async def _drive_coroutine(invocation: _Invocation, body: Callable[[], Any]) -> 
                 value = await body()
         except BaseException as error:
             if (playback := invocation.playback_for(recording.raised(error))) is None:
+                await invocation.await_turn()
                 raise
         else:
             if (playback := invocation.playback_for(recording.returned(value))) is None:
+                await invocation.await_turn()
                 return value
     with playback:
         playback.check_shape(generator=False)
@@ -111,9 +124,11 @@ def _drive_generator(invocation: _Invocation, body: Callable[[], Any]) -> Genera
                 item = real.send(sent) if thrown is None else real.throw(thrown)
         except StopIteration as stop:
             if (playback := invocation.playback_for(recording.returned(stop.value))) is None:
+                invocation.wait_for_turn()
                 return stop.value
         except BaseException as error:
             if (playback := invocation.playback_for(recording.raised(error))) is None:
+                invocation.wait_for_turn()
                 raise
         else:
             recording.yielded(item)
@@ -148,10 +163,12 @@ async def _drive_async_generator(
                 more = await real.advance()
         except BaseException as error:
             if (playback := invocation.playback_for(recording.raised(error))) is None:
+                await invocation.await_turn()
                 raise
             break
         if not more:
             if (playback := invocation.playback_for(recording.returned(None))) is None:
+                await invocation.await_turn()
                 return
             break
         recording.yielded(real.item)

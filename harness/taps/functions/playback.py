@@ -6,6 +6,7 @@ from typing import Any, Literal, NoReturn
 from harness.core.errors import Mismatch
 from harness.core.exchange import Delivery, Ending, FunctionReply, Json, Raised
 from harness.taps.port import Call
+from harness.taps.turns import await_turn, wait_for_turn
 
 from .classes import Unstorable
 from .decoding import decode, decode_error
@@ -62,6 +63,8 @@ class Playback:
                 self._tool.port.stop()
             else:
                 self._tool.port.wait(pause)
+        if not self.has_item:
+            wait_for_turn(self._tool.port, self._call)
 
     async def await_(self) -> None:
         """Do the same as `wait`, on the agent's event loop."""
@@ -71,6 +74,8 @@ class Playback:
                 await self._tool.port.astop()
             else:
                 await self._tool.port.await_(pause)
+        if not self.has_item:
+            await await_turn(self._tool.port, self._call)
 
     def _pauses(self) -> Iterator[Literal["stop"] | float | None]:
         """Yield each pause that is due: "stop", a delay in seconds, or None for an endless wait."""
