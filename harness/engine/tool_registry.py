@@ -10,6 +10,7 @@ from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, Json, 
 from harness.core.mcp import PREFIX, TOOL_CALL, McpRequest
 from harness.core.tools import DiscoveredTool, Tool, selects, short_name, target_of
 from harness.dialects.free_requests import is_free_request
+from harness.engine.operations import conventional_key, is_idempotent_operation, is_read_operation
 
 SERVER_SETUP = "$server"
 """The entry in the params of an MCP call that holds the arguments or the headers of its server."""
@@ -226,14 +227,15 @@ class ToolRegistry:
         )
 
     def idempotency_key(self, kind: Kind, request: Request) -> str | None:
-        """Return the call's idempotency key, from the declared argument or else from a header."""
+        """Return the call's idempotency key, from where it is declared to be, or else from a usual place."""
         tool = self.declared(kind, request)
-        name = tool.key if tool and tool.key else "idempotency-key"
+        if tool is None or not tool.key:
+            return conventional_key(request)
         fields = _arguments_of(request)
-        if tool and tool.key and isinstance(fields, dict) and fields.get(name) not in (None, ""):
-            return str(fields[name])
+        if isinstance(fields, dict) and fields.get(tool.key) not in (None, ""):
+            return str(fields[tool.key])
         if isinstance(request, HttpRequest):
-            return header(request.headers, name.lower()) or None
+            return header(request.headers, tool.key.lower()) or None
         return None
 
     def arguments_without_key(self, kind: Kind, request: Request) -> Json:
@@ -309,7 +311,7 @@ def _is_idempotent(tool: Tool | None, request: Request) -> bool:
     if tool and tool.idempotent:
         return True
     if isinstance(request, HttpRequest):
-        return request.method in _IDEMPOTENT_METHODS
+        return request.method in _IDEMPOTENT_METHODS or is_idempotent_operation(request)
     return _has_mcp_hint(request, "idempotentHint")
 
 
@@ -319,7 +321,9 @@ def _is_read_by_default(kind: Kind, request: Request) -> bool:
         return request.method != TOOL_CALL or _has_mcp_hint(request, "readOnlyHint")
     if kind != "http" or not isinstance(request, HttpRequest):
         return True
-    return request.method in _SAFE_METHODS or (request.method == "POST" and is_free_request(request))
+    if request.method == "POST":
+        return is_free_request(request) or is_read_operation(request)
+    return request.method in _SAFE_METHODS
 
 
 def _has_mcp_hint(request: Request, hint: str) -> bool:
