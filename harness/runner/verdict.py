@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from harness.checks.effects import no_duplicate_effects
-from harness.checks.scenario import judge
+from harness.checks.scenario import NamedCheck, judge
 from harness.checks.timeline import timeline
 from harness.core.errors import CannotFire, CheckFailed, FileError, HarnessError, Inconclusive, Mismatch
 from harness.core.events import Judged, Problem, Returned
@@ -37,7 +37,7 @@ class Policy:
     """What a run is held to, and what its failure messages advise. The run's mode supplies it."""
 
     options: Options
-    checks: Sequence[str] = ()
+    checks: Sequence[str | NamedCheck] = ()
     """The checks that decide a run which is not a scenario. A scenario's journal has its own verdict."""
     must_succeed: bool = False
     """Whether a status such as `failed` or `stopped` fails the run, as it does a recording."""
@@ -162,7 +162,7 @@ def can_be_expected(result: RunResult, options: Options) -> bool:
         return False
     if journal.off_recording and not judged.failed:
         return False  # The run was cut off, so the test could make no check of it.
-    return _unmet_checks(judged).isdisjoint(options.checks)
+    return _unmet_checks(judged).isdisjoint(getattr(check, "name", check) for check in options.checks)
 
 
 def is_expected(result: RunResult) -> bool:
