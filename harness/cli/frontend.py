@@ -100,6 +100,8 @@ class CliFrontend(BaseFrontend):
         return f"run the same fork with --record={mode}"
 
     def run_finished(self, result: RunResult) -> None:
+        for note in result.notes:
+            say(inert(note))
         self.on_journal(result.journal)
 
 

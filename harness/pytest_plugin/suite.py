@@ -295,7 +295,7 @@ class Suite:
         journal = result.journal
         has_faults = bool(journal.started.faults)
         item.stash.setdefault(_RUNS, []).append(summarise(journal))
-        if found_tools := found_tool_lines(journal):
+        if found_tools := found_tool_lines(journal) + result.notes:
             item.stash[_FOUND_TOOLS] = found_tools
         self._problems.append((item.nodeid, journal.problems))
         if result.error is not None and not result.is_sound and journal.problems:

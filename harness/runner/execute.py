@@ -25,6 +25,7 @@ from harness.runner.options import Options
 from harness.runner.request import RunRequest
 from harness.runner.session import Session
 from harness.runner.spec import FinishedRun, RunSpec
+from harness.runner.todays_date import todays_date_notes
 from harness.runner.verdict import RunResult, decide
 from harness.store.journals import JournalFile, new_id, runs_folder
 from harness.store.lines import display_path
@@ -162,6 +163,8 @@ def _decide_and_store(session: Session, agent_error: BaseException | None) -> Ru
         result.error.args = (f"{result.error}\n{note}",)
     elif note and result.error is not None:
         result.error.add_note(note)
+    if result.is_sound:
+        result.notes.extend(todays_date_notes(journal, session.spec.options.volatile))
     return result
 
 

@@ -152,6 +152,8 @@ class PythonFrontend(BaseFrontend):
     """The front end of a `harness.Replay` that the user made."""
 
     def run_finished(self, result: RunResult) -> None:
+        for note in result.notes:
+            print(inert(note), file=sys.stderr)
         if (found := result.journal.tools_found) and found.unlisted:
             from harness.runner.found_tools import found_tool_lines
 

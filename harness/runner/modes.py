@@ -256,7 +256,7 @@ class Mode(ABC):
         return "drop" in (self._options.reasoning, *stored)
 
     def _matcher_for(self, cassette: Cassette) -> Matcher:
-        return Matcher(cassette, self._rules, self._tool_registry, self._key_builder)
+        return Matcher(cassette, self._rules, self._tool_registry, self._key_builder, self._started_at)
 
     def _replay_source(self) -> ReplaySource:
         assert self._matcher is not None

@@ -59,6 +59,8 @@ class RunResult:
     """Whether the run itself went as it should, checks aside. Only a sound run may change a cassette."""
     seen: set[str] = field(default_factory=set)
     """The checks that the test has itself seen fail, for `is_expected`."""
+    notes: list[str] = field(default_factory=list)
+    """What the front end should tell the user about a new recording."""
 
 
 def decide(journal: Journal, agent_error: BaseException | None, policy: Policy) -> RunResult:
