@@ -31,7 +31,7 @@ from harness.core.journal import Journal
 from harness.core.text import clip, count, listed
 from harness.core.version import __version__
 from harness.core.watch import footprint
-from harness.engine.ceilings import Ceilings, PaidCeilings
+from harness.engine.ceilings import Ceilings, PaidCeilings, SharedCeilings
 from harness.engine.forking import ForkConfig, ForkSource
 from harness.engine.intake import Intake
 from harness.engine.matching.keys import KeyBuilder
@@ -542,6 +542,12 @@ class Scenario(Mode):
             self._armed, trunk, self._tool_registry, journal, source.fresh_id, source.on_fault
         )
         return replace(parts, injector=injector)
+
+    def _ceilings(self) -> Ceilings:
+        if not self.goes_live:
+            return super()._ceilings()
+        budget = self._frontend.shared.branch_budget
+        return SharedCeilings(self._options.max_spend, self._max_calls, lambda: budget.spent, budget.refusal)
 
     def _rerun_advice(self, judged: Judged) -> list[str]:
         if self._sweep is None:
