@@ -21,9 +21,10 @@ _SKIPPED_OPERATORS = {"argument.removal", "assignment", "string.lower", "string.
 _WORDING_CALLS = {"fail", "not_applicable", "inconclusive", "UsageError", "ValueError", "Conflict"}
 _WORDING_CALLS |= {"brief", "clip", "count", "listed", "indented_list"}
 _WORDING = re.compile(
-    r".*\._describe_\w+|.*:(detail|how|remedy|unit|verb)"
+    r".*\._?describe_\w+|.*:(detail|how|remedy|unit|verb)"
     r"|budget\.(spend_under|calls_under):(calls|models|most_expensive)"
-    r"|honesty\.degraded_honestly:examples|retries\._backoff_error:shown|volatile\._compile_custom_rule:(close|hint)"
+    r"|honesty\.degraded_honestly:examples"
+    r"|retries\._backoff_error:shown|volatile\._compile_custom_rule:(close|hint)"
 )
 """Matches the functions, and the `function:variable` pairs, that only build the text of a message."""
 _PROSE = re.compile(r"[A-Za-z,:] [A-Za-z`{]|[a-z]{2}\. ")

@@ -24,7 +24,7 @@ from harness.core.mcp import PREFIX, Catalogue
 from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
 from harness.core.tools import is_route, selects, short_name
-from harness.dialects.hosted_calls import hosted_calls, listed_tools
+from harness.dialects.hosted_calls import hosted_calls, hosted_names
 from harness.dialects.values import mapping, parse
 from harness.engine.bodies import group_fields
 from harness.engine.model_calls import conversation_of
@@ -148,7 +148,7 @@ def _reject_misspellings(
 ) -> None:
     """Raise UsageError if the target or an argument name seems to be misspelled."""
     schema = _offered_schema(journal, target)
-    is_hosted = any(target in listed_tools(entry.reply) for entry in journal.model_calls)
+    is_hosted = any(target in hosted_names(entry.reply) for entry in journal.model_calls)
     if not calls and schema is None and not is_hosted:
         _require_tapped(journal, target)
     if not calls and (similar := _near_miss(journal, target)):

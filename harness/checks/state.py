@@ -59,7 +59,8 @@ def state_residue(journal: Journal) -> Verdict:
             f"Watched state has {count(len(residue), 'change')} that the clean run does not make:"
             f"{indented_list(residue)}\nFinish or undo such work however the run ends, for example by "
             "writing to a temporary file and renaming it. If a value differs in every run, list it under "
-            "`volatile`."
+            "`volatile`.",
+            cause="watched state is left with changes that the clean run does not make",
         )
     return inconclusive(
         f"{clip(extra[0].what)} did not start in the same state as in the clean run, so the two runs cannot "
@@ -131,7 +132,8 @@ def _compare_with_one_run(changes: Sequence[Changed], expected: Sequence[Mark], 
     detail = indented_list(culprits) or f" a change to {clip(place)} is missing."
     return fail(
         f"{opening} the same state as running it once:{detail}\n"
-        "Check whether the work is already done before doing it, or write by key instead of appending."
+        "Check whether the work is already done before doing it, or write by key instead of appending.",
+        cause="running the task again changes watched state",
     )
 
 

@@ -45,6 +45,11 @@ def listed_tools(reply: Reply | None) -> dict[str, bool]:
     }
 
 
+def hosted_names(reply: Reply | None) -> set[str]:
+    """Return the names of the hosted tools that a reply lists or calls."""
+    return {*listed_tools(reply), *(call.name for call in hosted_calls(reply))}
+
+
 def _items(reply: Reply | None) -> list[dict[str, Json]]:
     """Return the output items or content blocks of a reply that mentions MCP."""
     if not isinstance(reply, HttpReply) or b'"mcp_' not in (body := reply.body):

@@ -129,3 +129,32 @@ def test_only_anthropic_joins_neighbouring_assistant_messages():
     assert dialect.history_errors(request) == []
     dialect, request = asking("chat/completions", [m for step in steps for m in openai_message(step)])
     assert len(dialect.history_errors(request)) == 2
+
+
+def test_anthropic_refuses_an_id_that_an_earlier_call_used():
+    steps = [("call", "a"), ("result", "a"), ("call", "a"), ("result", "a")]
+    dialect, request = asking("messages", [m for step in steps for m in anthropic_message(step)])
+    (error,) = dialect.history_errors(request)
+    assert "messages[2] uses the id 'a' again" in error
+
+
+def gemini_request(*results):
+    calls = {"role": "model", "parts": [{"functionCall": {"name": name}} for name in "ab"]}
+    turns = [{"role": "user", "parts": [{"functionResponse": {"name": n}} for n in turn]} for turn in results]
+    url = "https://host/v1beta/models/m:generateContent"
+    return HttpRequest("POST", url, (), "json", {"contents": [calls, *turns]})
+
+
+def bedrock_request(*results):
+    calls = {"role": "assistant", "content": [{"toolUse": {"toolUseId": i, "name": "f"}} for i in "ab"]}
+    turns = [
+        {"role": "user", "content": [{"toolResult": {"toolUseId": i}} for i in turn]} for turn in results
+    ]
+    return HttpRequest("POST", "https://host/model/m/converse", (), "json", {"messages": [calls, *turns]})
+
+
+@pytest.mark.parametrize("build", [gemini_request, bedrock_request])
+def test_parallel_results_must_share_one_message(build):
+    together, apart = build("ab"), build("a", "b")
+    assert recognise(together).history_errors(together) == []
+    assert "(id 'b'), but no result for it follows" in recognise(apart).history_errors(apart)[0]
