@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ci.stresses import agents
+from tests.support.inspected import inspected
 from tests.support.provider import last_user_text, say
 from tests.support.server import Answer, Seen, Server
 
@@ -57,9 +58,8 @@ def agent(name: str, *arguments: object, as_command: bool = False) -> Any:
 
 def output_of(cassette: Path, task: Any, **options: Any) -> Any:
     """Run a task and return its output as parsed JSON, so that callables and commands give equal values."""
-    from harness import Replay
 
-    with Replay(cassette, **options) as replay:
+    with inspected(cassette, **options) as replay:
         output = replay.run(task).output
     return json.loads(output if isinstance(output, str) else json.dumps(output))
 

@@ -7,6 +7,7 @@ import pytest
 
 import harness
 from tests.conformance.remote import AT_ONCE, Remote
+from tests.support.inspected import inspected
 
 
 class Trial:
@@ -24,7 +25,7 @@ class Trial:
 
     def run(self, steps, **options):
         agent = self.tap.agent(self.address, {"steps": steps, "signal": str(self.remote.signal)})
-        with harness.Replay(self.cassette, **self.tap.options(self.address)) as replay:
+        with inspected(self.cassette, **self.tap.options(self.address)) as replay:
             run = replay.run(agent, **options)
         return run, json.loads(run.output) if isinstance(run.output, str) else run.output
 

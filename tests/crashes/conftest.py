@@ -5,6 +5,7 @@ import pytest
 import harness
 from harness import Effect
 from tests.crashes import refund_agent
+from tests.support.inspected import inspected
 from tests.support.provider import say, tool_results
 from tests.support.server import Server
 
@@ -45,5 +46,5 @@ def recorded(tmp_path_factory):
 @pytest.fixture
 def refunds(recorded, tmp_path):
     """A `Replay` of the refund agent's cassette, with its tools declared."""
-    with harness.Replay(shutil.copy(recorded, tmp_path), **OPTIONS) as replay:
+    with inspected(shutil.copy(recorded, tmp_path), **OPTIONS) as replay:
         yield replay

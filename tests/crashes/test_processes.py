@@ -20,6 +20,7 @@ import harness
 from harness import UsageError
 from tests.crashes import refund_agent
 from tests.crashes.refund_agent import settle
+from tests.support.inspected import inspected
 
 
 def is_gone(pid):
@@ -224,7 +225,7 @@ def test_a_tool_that_has_no_name_in_its_module_never_really_runs(tape):
         HIDDEN["pay"]()
 
     tape.record(task, effects=[HIDDEN["pay"]])
-    with harness.Replay(tape.path, effects=[HIDDEN["pay"]]) as replay:
+    with inspected(tape.path, effects=[HIDDEN["pay"]]) as replay:
         run = replay.run(task, faults=["crash:before@pay"], resume=task)
         assert [effect.applied for effect in run.effects] == [False, True]
         assert not (run.scratch / "paid").exists()

@@ -6,7 +6,6 @@ from decimal import Decimal
 
 import pytest
 
-import harness
 from harness.core.usage import Usage
 from harness.dialects import recognise
 from harness.engine.model_calls import whole_conversation
@@ -16,12 +15,13 @@ from harness.store.cassettes import load
 from tests.dialects import speakers as s
 from tests.dialects.sdks import request_of
 from tests.dialects.test_replaying import CALL_COST, PRICES, agent, get_order, provider
+from tests.support.inspected import inspected
 
 OPTIONS = {"reads": [get_order], "prices": PRICES}
 
 
 def faulted(tape, task, fault, **options):
-    with harness.Replay(tape.path, **OPTIONS, **options) as replay:
+    with inspected(tape.path, **OPTIONS, **options) as replay:
         return replay.run(task, faults=[fault], then="retry")
 
 

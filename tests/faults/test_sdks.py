@@ -10,6 +10,7 @@ import pytest
 from harness import Replay
 from harness.faults.kinds import BUILT_IN
 from tests.faults import reactions
+from tests.support.inspected import inspected
 from tests.support.provider import last_user_text, say
 from tests.support.server import Server
 
@@ -90,7 +91,7 @@ def runs(request, tmp_path_factory):
     with Server(respond) as server, Replay(cassette, record="all") as replay:
         replay.run(lambda: reactions.react(sdk, server.url, asked))
     faults = [f"{name}@POST */case{number}/*#1+" for number, name in enumerate(CASES)]
-    with Replay(cassette, faults=faults, stop=lambda: None) as replay:
+    with inspected(cassette, faults=faults, stop=lambda: None) as replay:
         inside = replay.run(lambda: reactions.react(sdk, server.url, asked))
         child = replay.run([sys.executable, reactions.__file__, sdk, server.url, json.dumps(asked)])
     return sdk, {

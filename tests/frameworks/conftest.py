@@ -4,6 +4,7 @@ from evals.frameworks.till import TASK
 from harness import Replay
 from tests.frameworks.agents import module, tools
 from tests.frameworks.provider import roots, scripted
+from tests.support.inspected import inspected
 
 
 class Bench:
@@ -25,7 +26,7 @@ class Bench:
         self._monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
         if host == "custom":
             self._monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
-        with Replay(path, **declared) as replay:
+        with inspected(path, **declared) as replay:
             return replay.run(agent, faults=[fault] if fault else [], then="retry", **options)
 
 

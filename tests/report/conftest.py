@@ -1,8 +1,8 @@
 import pytest
 
-import harness
 from tests.cli.conftest import cli, project  # noqa: F401
 from tests.report.agents import OPTIONS, shopper
+from tests.support.inspected import inspected
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def record(cli):  # noqa: F811
     """Records an agent in the project, and returns the run."""
 
     def run(name, agent, **options):
-        with harness.Replay(name, **{"record": "all", **OPTIONS, **options}) as replay:
+        with inspected(name, **{"record": "all", **OPTIONS, **options}) as replay:
             return replay.run(agent)
 
     return run

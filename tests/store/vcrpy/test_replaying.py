@@ -11,6 +11,7 @@ import harness
 from harness.store import cassettes
 from tests.conftest import CHECKOUT
 from tests.support.cli import KEY, Project, agent, shout
+from tests.support.inspected import inspected
 from tests.support.provider import last_user_text, say, tool_results
 from tests.support.server import Answer
 
@@ -30,7 +31,7 @@ def taped(tmp_path):
 
 
 def replayed(path, work, **options):
-    with harness.Replay(path, **options) as replay:
+    with inspected(path, **options) as replay:
         return replay.run(work)
 
 

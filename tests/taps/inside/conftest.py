@@ -3,6 +3,7 @@ import socket
 import pytest
 import trustme
 
+from tests.support.inspected import inspected
 from tests.support.server import Server
 
 
@@ -71,9 +72,8 @@ def collector():
 @pytest.fixture
 def run_once(tmp_path):
     def run(agent, **options):
-        from harness import Replay
 
-        with Replay(tmp_path / "c.jsonl", **options) as replay:
+        with inspected(tmp_path / "c.jsonl", **options) as replay:
             return replay.run(agent)
 
     return run
