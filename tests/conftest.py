@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import harness.runner.replay
+from tests.support.inspected import inspected
 from tests.support.server import Server
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -42,7 +43,7 @@ class Tape:
         self.path = path
 
     def replay(self, agent, **options):
-        with harness.Replay(self.path, **options) as replay:
+        with inspected(self.path, **options) as replay:
             return replay.run(agent)
 
     def record(self, agent, **options):

@@ -19,6 +19,7 @@ from harness.store import cassettes, formats, records, runs
 from tests.cli.conftest import cli, model, project  # noqa: F401
 from tests.formats import agents
 from tests.formats.accounts import FORMAT_1, KINDS, account_of, lost
+from tests.support.inspected import inspected
 
 PROMISE = (
     "A file that a release has stored must open, whole, in every later release. Leave the fixture as it is, "
@@ -78,7 +79,7 @@ def test_a_cassette_that_is_saved_again_loses_nothing(stored, name):
 
 
 def replayed(stored, name, agent, **options):
-    with harness.Replay(stored / f"cassettes/{name}.jsonl", **agents.OPTIONS) as replay:
+    with inspected(stored / f"cassettes/{name}.jsonl", **agents.OPTIONS) as replay:
         run = replay.run(agent, **options)
     assert (run.evidence, run.billed, agents.RAN) == ("recorded", 0, [])
     return run
