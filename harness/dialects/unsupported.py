@@ -65,6 +65,14 @@ _DEFAULT_MODEL_ROUTES = re.compile(
 )
 _PROMPT_FIELDS = ("messages", "prompt", "input", "inputs", "contents", "texts", "documents")
 _SAMPLING_FIELDS = ("max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict", "top_p")
+_INFERENCE_WORDS = re.compile(
+    r"embed|rerank|generat|completion|chat|infer|predict|classif|pooling|invo[ck]|interactions|responses|llm"
+    r"|/score$|/v\d+/messages$"
+)
+_MODEL_FAMILIES = re.compile(
+    r"gpt|claude|gemini|gemma|llama|mistral|qwen|deepseek|grok|command|embed|^[\w.-]+/[\w.:-]+$",
+    re.IGNORECASE,
+)
 
 
 class Unsupported(Dialect):
@@ -83,7 +91,7 @@ class Unsupported(Dialect):
             _MODEL_ROUTES.search(path) is not None
             or _DEFAULT_MODEL_ROUTES.search(request.url) is not None
             or any(field in body and re.search(pattern, path) for pattern, field in _AMBIGUOUS_ROUTES)
-            or _looks_like_prompt(body)
+            or _looks_like_prompt(body, path)
             or (_PROVIDER_ROUTES.search(path) is not None and is_provider(request))
         )
 
@@ -120,12 +128,19 @@ def _cannot_write() -> NoReturn:
     )
 
 
-def _looks_like_prompt(body: dict[str, Json]) -> bool:
+def _looks_like_prompt(body: dict[str, Json], path: str) -> bool:
     if any(mappings(turn.get("parts")) for turn in mappings(body.get("contents"))):
         return True
     if not any(isinstance(body.get(field), str | list | dict) for field in _PROMPT_FIELDS):
         return False
     parameters = mapping(body.get("parameters"))
-    return bool(string(body.get("model"))) or any(
-        name in body or name in parameters for name in _SAMPLING_FIELDS
+    if any(name in body or name in parameters for name in _SAMPLING_FIELDS):
+        return True
+    # A washing machine has a model and documents too, so something else must point to a language model.
+    return bool(string(body.get("model"))) and (
+        "prompt" in body
+        or any("role" in message for message in mappings(body.get("messages")))
+        or {"query", "documents"} <= body.keys()
+        or _INFERENCE_WORDS.search(path) is not None
+        or _MODEL_FAMILIES.search(body["model"]) is not None
     )
