@@ -11,6 +11,7 @@ from harness.core.limits import PastLimit
 from harness.core.mcp import HANDSHAKE_METHODS, UNPROMPTED, Catalogue, McpRequest, server_key
 from harness.dialects.mcp import server_name
 from harness.taps.call import Call, CallPort
+from harness.taps.mcp import server_setup
 from harness.taps.mcp.conversation import Conversation, PendingRequest
 from harness.taps.mcp.invented_tasks import InventedTasks
 from harness.taps.mcp.streamable import StreamableHttp
@@ -92,6 +93,7 @@ class McpConnections:
         taken = {running.server for running, other in self.processes.items() if other != command}
         names = (name, *(f"{name} ({number})" for number in range(2, len(taken) + 2)))
         conversation = self.connect(next(candidate for candidate in names if candidate not in taken))
+        conversation.setup = server_setup.of_command(command)
         self.processes[conversation] = command
         return conversation
 

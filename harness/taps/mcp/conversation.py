@@ -27,6 +27,7 @@ from harness.core.mcp import (
 from harness.core.mcp_tasks import announcement
 from harness.dialects import mcp
 from harness.dialects.jsonrpc import Message, is_request
+from harness.engine.tool_registry import SERVER_SETUP
 from harness.taps.call import Call, CallPort
 from harness.taps.mcp.invented_tasks import InventedTasks, UnrecordedCall
 
@@ -101,6 +102,8 @@ class Conversation:
         self.server = server
         self.number = number
         """Which of the run's connections to that server this is, counting from 1."""
+        self.setup: Json = None
+        """The arguments or the headers that the client gives the server. Its calls are matched on them."""
         self.open: list[PendingRequest] = []
         self.closed = gate()
         self._port = port
@@ -125,6 +128,8 @@ class Conversation:
         if is_housekeeping(request):
             # A replay skips the declared function that fetched a list, and other code may fetch it instead.
             parent = None
+        else:
+            request = replace(request, params={**request.params, SERVER_SETUP: self.setup})
         return self._begin(message, replace(request, must_arrive=must_arrive), parent, self._position)
 
     def begin_unprompted(self, *, must_arrive: bool) -> PendingRequest:

@@ -30,6 +30,7 @@ from harness.dialects.jsonrpc import EventReader, Message, decoded, is_message, 
 from harness.dialects.values import encode, parse
 from harness.engine.encodings import Undecodable, decode_chunks
 from harness.taps.call import Call
+from harness.taps.mcp import server_setup
 from harness.taps.mcp.conversation import Conversation, Gate, PendingRequest, Step
 
 _JSON_HEADERS = (("content-type", "application/json"),)
@@ -82,6 +83,7 @@ class StreamableHttp:
                     self, conversation, None, _json_delivery(404, mcp.response({"id": None}, gone))
                 )
             if message is not None and is_request(message) and message["method"] != "ping":
+                conversation.setup = server_setup.of_headers(wire.headers)
                 # A call that really runs needs a session that the real server knows.
                 pending = conversation.begin_request(message, parent, must_arrive=is_initialize and is_real)
                 return _HttpCall(self, conversation, pending)
