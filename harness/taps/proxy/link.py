@@ -11,7 +11,8 @@ import struct
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
+
+from harness.taps.inside.clock.real import monotonic
 
 READ_SIZE = 1 << 18
 READ_AHEAD = 1 << 20

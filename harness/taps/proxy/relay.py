@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from time import monotonic
 
 import h11
 
 from harness.core import limits
 from harness.core.exchange import Delivery, Ending
+from harness.taps.inside.clock.real import monotonic
 from harness.taps.port import Call, Port
 from harness.taps.proxy.client import Client, RawHeaders, decode_headers
 from harness.taps.proxy.delivery import wait_for_turn
