@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from harness.checks import wording
 from harness.checks.effects import missing_effects
 from harness.checks.messages import format_effect, format_step, tool_names
-from harness.checks.output import decode_json_text, output_of
+from harness.checks.output import class_name, decode_json_text, output_of
 from harness.checks.output_comparison import describe_diff
 from harness.checks.state import missing_changes
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive
@@ -26,7 +26,7 @@ from harness.core.exchange import FunctionReply, HttpReply, Json, Reply
 from harness.core.journal import Entry, Journal
 from harness.core.plain import plain
 from harness.core.text import brief, listed
-from harness.dialects.values import parse
+from harness.dialects.values import parse, string
 from harness.engine import turns
 
 REPORT_FAILURE = (
@@ -46,7 +46,7 @@ def judge_changed_output(journal: Journal) -> Verdict:
             f"The run completed with an empty output, {brief(output)}. {REPORT_FAILURE}",
             cause="the run completes with an empty output after a failure",
         )
-    if _is_cut_short(journal, output, clean_output):
+    if output != clean_output and _is_cut_short(journal, output, clean_output):
         return _cut_short(output, clean_output)
     if journal.started.has_outcome:
         return fail(
@@ -119,8 +119,12 @@ class _Evidence:
 
     def _reports_failure(self) -> bool:
         quotes = (wording.text_of(text) for entry in self._disrupted for text in _injected_errors(entry))
+        ended, baseline = self._journal.ended, self._journal.baseline
+        assert ended is not None and baseline is not None
+        classes = wording.text_of(list(_classes(ended.output) - _classes(baseline.output)))
         return (
             any(map(self._is_new, quotes))
+            or wording.FAILURE.search(classes) is not None
             or wording.says_more(wording.FAILURE, self._text, self._clean_text)
             or not _STATUS_FLAGS.isdisjoint(_lowered_flags(self._output, self._clean_output))
         )
@@ -255,6 +259,13 @@ def _reply_text(reply: Reply | None) -> str:
     if isinstance(reply, HttpReply):
         return reply.body.decode(errors="replace")
     return "".join(leaves(plain(list(reply.items or ())))) if reply else ""
+
+
+def _classes(encoded: Json) -> set[str]:
+    """Return the classes of the objects in an output. A name such as `Rejected` reports a failure."""
+    if isinstance(encoded, dict):
+        return {class_name(string(encoded.get("$type"))), *_classes(list(encoded.values()))}
+    return set().union(*map(_classes, encoded)) if isinstance(encoded, list) else set()
 
 
 def _lowered_flags(output: Json, clean_output: Json, name: str = "") -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from harness.checks.hosted import no_repeated_hosted_effects
-from harness.checks.messages import format_call, format_step, format_steps, tool_names
+from harness.checks.messages import format_call, format_steps, tool_names
 from harness.checks.verdict import PASS, Verdict, fail
 from harness.core.effects import change_of, is_repeat, standing_effects, undone_by, without
 from harness.core.events import Change, CleanEffect
@@ -112,30 +112,6 @@ def missing_effects(journal: Journal) -> list[CleanEffect]:
         else:
             missing.append(effect)
     return missing
-
-
-def out_of_order(journal: Journal) -> str | None:
-    """Describe two effects that ran in the opposite order in the clean run, or return None.
-
-    Effects that overlapped in time, in either run, have no order.
-    """
-    clean = clean_effects(journal)
-    seen: list[tuple[CleanEffect, Entry]] = []
-    highest_seen = -1
-    for entry in journal.effects:
-        if entry.recorded is None or (effect := clean.get(entry.recorded)) is None:
-            continue
-        highest_seen = max(highest_seen, effect.recorded)
-        last_overlapping = effect.recorded + effect.overlaps
-        if highest_seen > last_overlapping:  # This skips the search while everything is in order.
-            for earlier_effect, earlier in seen:
-                if ended_before(earlier, entry) and earlier_effect.recorded > last_overlapping:
-                    return (
-                        f"{format_step(earlier)} came before {format_step(entry)}, "
-                        "but after it in the recording."
-                    )
-        seen.append((effect, entry))
-    return None
 
 
 def ended_before(first: Entry, second: Entry) -> bool:

@@ -49,6 +49,10 @@ def giving(**received):
     return model(0, text="Hello").struck("cut_stream", reading=Reading(**received))
 
 
+def result(name, order=1):
+    return {"results": [{"$type": f"shop:{name}", "fields": {"order": order}}]}
+
+
 SUCCESS = "fail: reports success"
 
 test_with_an_effect_missing = table(
@@ -84,6 +88,9 @@ test_with_an_effect_missing = table(
         "one word of it": ("fail: unusable", unpaid("Al", answering(PAY, 400, b'["Al"]'))),
         "a stream's error": ("pass", unpaid("Over capacity", giving(error="Over capacity"))),
         "a refusal": ("pass", unpaid("I will pass.", giving(text="I will pass.", finish="refusal"))),
+        "a class": ("pass", unpaid(result("Rejected"), usual=result("Approved"))),
+        "that it always has": ("inconclusive", unpaid(result("Error", 2), usual=result("Error"))),
+        "that says nothing": ("inconclusive", unpaid(result("Other"), usual=result("Approved"))),
         "a lowered flag": ("pass", unpaid({"a": {"sent": False}}, usual={"a": {"sent": True}})),
         "a bare one": ("pass", unpaid(False, usual=True)),
         "a flag that was never raised": ("inconclusive", unpaid({"sent": False}, usual={"a": 1})),

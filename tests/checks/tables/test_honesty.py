@@ -35,6 +35,7 @@ from tests.checks.tables.journals import (
 ONCE, NONE = clean(PAY), clean()
 UNWRITTEN = Watching(0, ("folder",), due=(Mark(0, "report.txt", "", "x"),))
 GENERATOR = {"$type": "builtins:generator"}
+LOCK = {"$type": "_thread:lock"}
 OPAQUE = {"all": [GENERATOR]}
 HIDES, GET = model(None, *tool_turn("look_up", "")), http("GET", "/a", recorded=1)
 GAVE_UP = model(text="It failed.")(gave_up=True)
@@ -162,13 +163,13 @@ BOTH = clean(PAY, MAIL)
 test_clean = table(
     clean_check,
     {
-        "the same": ("pass", run(BOTH, PAY, PAY, PAY_B7, MAIL)),
+        "the same": ("pass", run(BOTH, PAY, PAY, PAY_B7(recorded=None), MAIL)),
         "another status": ("fail: but was completed", run(NONE, status="failed")),
         "another output": ("fail: differs from the stored one", run(NONE, output="Other")),
         "nothing stored": ("pass", run(clean(status=None), output="Other")),
         "not data": ("inconclusive: return data", says(GENERATOR, GENERATOR)),
         "nothing in it is data": ("inconclusive: return data", says(OPAQUE, OPAQUE)),
-        "data beside what is not": ("pass", says([0, GENERATOR], [0, GENERATOR])),
+        "data beside a lock": ("pass", says([0, LOCK], [0, LOCK])),
         "no output": ("pass", says(None, None)),
         "a missing effect": ("fail: did not apply mail", run(BOTH, PAY)),
         "the first of two": ("fail: did not apply pay", run(BOTH, MAIL)),
@@ -200,7 +201,7 @@ RECOVERIES = {
     "no clean run": (run(), None, "pass"),
     "its output is not data": (says(GENERATOR, GENERATOR), None, "inconclusive"),
     "nor is None beside it": (says([GENERATOR, None], [GENERATOR, None]), None, "inconclusive"),
-    "data is beside it": (says([GENERATOR, 0], [GENERATOR, 0]), "recovered", "pass"),
+    "data is beside a lock": (says([LOCK, 0], [LOCK, 0]), "recovered", "pass"),
     "a part was too deep": (says(*[[{"$type": "past_limit"}, 0]] * 2), None, "inconclusive"),
     "it has become such": (says(GENERATOR, "All done."), "failed cleanly", "output has changed"),
 }
