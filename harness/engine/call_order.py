@@ -145,6 +145,10 @@ class CallOrder:
             self._real_overlapping |= {entry.index, *others}
         self._real_in_flight.add(entry.index)
 
+    def forget_real_call(self, step: int) -> None:
+        """Note that a real call will not be made after all."""
+        self._real_in_flight.discard(step)
+
     def turn(self, step: int, point: Point) -> Future[None] | None:
         """Return the gate at which a call must wait, or None if it may go on."""
         call = self._calls.get(step)

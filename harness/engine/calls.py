@@ -28,6 +28,9 @@ class CallOwner(Protocol):
     def now(self) -> float:
         """Return the time on the run's clock."""
 
+    def admit(self, call: "Call", *, can_wait: bool) -> bool:
+        """Return whether a real call may leave the queue, to be sent or to deliver its refusal."""
+
     def finish(self, call: "Call", ending: Ending, detail: str | None) -> Delivery | None:
         """Journal the end of a real call. See `Call.finish`."""
 
@@ -61,6 +64,9 @@ class Call:
         self.expects_raw_body = False
         """Whether the client leaves a compressed body compressed, so that it must be stored like that."""
         self.began = owner.now()
+        self.heard_at: float | None = None
+        """When the last part of a real HTTP reply arrived."""
+        self._is_queued = False
         self._owner = owner
         self._head: tuple[int, Headers] | None = None
         self._chunks: list[Chunk] = []
@@ -68,9 +74,14 @@ class Call:
         self._items: list[Json] = []
         self._result: FunctionReply | None = None
 
+    def is_queued(self, *, can_wait: bool = True) -> bool:
+        """Return whether a real HTTP call must still wait for room under `max_spend`."""
+        self._is_queued = not self._owner.admit(self, can_wait=can_wait)
+        return self._is_queued
+
     def head(self, status: int, headers: Headers) -> None:
         """Record the status and headers of a real HTTP reply."""
-        self._head = status, headers
+        self._head, self.heard_at = (status, headers), self._owner.now()
 
     def data(self, chunk: bytes) -> None:
         """Record a chunk of a real HTTP body. Raise an error if the body grows too large to store."""
@@ -78,7 +89,8 @@ class Call:
         if self._size > limits.BODY:
             self._head, self._chunks = None, []
             raise self._owner.overflow(self, limits.too_large("it"))
-        self._chunks.append(Chunk(self._owner.now() - self.began, bytes(chunk)))
+        self.heard_at = self._owner.now()
+        self._chunks.append(Chunk(self.heard_at - self.began, bytes(chunk)))
 
     def item(self, value: Json) -> None:
         """Record a value that a generator yielded, or a message that an MCP server sent during the call."""
@@ -90,6 +102,8 @@ class Call:
 
     def finish(self, ending: Ending, detail: str | None = None) -> Delivery | None:
         """End a real call. If it is buffered, return the delivery that the agent is to receive."""
+        if self._is_queued:
+            ending, detail = "unreachable", "it was still waiting for room under max_spend"
         return self._owner.finish(self, ending, detail)
 
     def holding(self) -> None:

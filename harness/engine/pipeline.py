@@ -31,6 +31,7 @@ from harness.core.exchange import (
 )
 from harness.core.journal import Entry, Journal
 from harness.core.limits import SEND_LESS, PastLimit
+from harness.dialects.stream_usage import without_stored_usage
 from harness.engine import answer_events
 from harness.engine.call_order import CallOrder
 from harness.engine.calls import Call
@@ -43,8 +44,10 @@ from harness.engine.matching.misses import describe_call
 from harness.engine.meter import Meter
 from harness.engine.model_calls import read
 from harness.engine.recovery.injector import ArmedFault, Injection, Injector, time_to_first_byte
+from harness.engine.reservations import Refusal, Reservations
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import Found, Live, Miss, Source, Unanswerable
+from harness.engine.stored_history import StoredHistory
 from harness.engine.tool_registry import ToolRegistry
 
 _JSON_HEADERS = (("content-type", "application/json"),)
@@ -94,6 +97,8 @@ class Pipeline:
         self.held: set[Call] = set()
         """The calls whose replies a tap is currently holding back from the agent."""
         self._write = write
+        self._reservations = Reservations(parts.ceilings, parts.meter)
+        self._stored_history = StoredHistory(journal, parts.scrubber.restored)
         self._live: dict[Call, tuple[Exchange | None, Sequence[ArmedFault]]] = {}
         self._undelivered: set[Call] = set()
         # Distinct requests are numbered in order, because a hash would differ between processes.
@@ -148,9 +153,27 @@ class Pipeline:
             if reason := self.parts.ceilings.reason_to_refuse(kind, index):
                 return self._refuse(index, "ceiling", reason)
             call = self._answer(self.journal.entries[index], sent)
+            if self.parts.meter.may_pay and isinstance(wire, WireRequest):
+                is_live = call.delivery is None
+                outgoing = self._stored_history.prepare(index, outgoing or wire, is_live=is_live) or outgoing
             call.outgoing = outgoing
             call.expects_raw_body = expects_raw_body(wire, kind)
             return call
+
+    def admit(self, call: Call, *, can_wait: bool) -> bool:
+        """Return whether a real call may leave the queue. If it is refused, it gets that as its delivery."""
+        with self.lock:
+            if call not in self._live:
+                call.delivery = Delivery(None, "unreachable")  # The run has ended, so it must not be sent.
+                return True
+            entry = self.journal.entries[call.index]
+            admission = self._reservations.admit(entry, call, self.now(), can_wait=can_wait)
+            if isinstance(admission, Refusal):
+                del self._live[call]
+                self.order.forget_real_call(call.index)
+                call.buffered = False
+                call.delivery = self._refuse(call.index, "ceiling", admission.message).delivery
+            return admission != "wait"
 
     def finish(self, call: Call, ending: Ending, detail: str | None) -> Delivery | None:
         """Record the end of a real call.
@@ -369,7 +392,7 @@ class Pipeline:
                 delivery = replace(delivery, ending=answer.ending, detail=answer.detail)
         if injector:
             delivery = injector.with_delay(delivery, entry, recorded_duration)
-        reply = delivery.reply and self.parts.scrubber.restored(delivery.reply)
+        reply = delivery.reply and without_stored_usage(self.parts.scrubber.restored(delivery.reply))
         return delivery if reply is delivery.reply else replace(delivery, reply=reply)
 
     def _call_with_delivery(self, entry: Entry, delivery: Delivery) -> Call:

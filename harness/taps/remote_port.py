@@ -214,6 +214,11 @@ class _RemoteCall:
         self._pid = os.getpid()
         self._result: Message | None = None
 
+    def is_queued(self, *, can_wait: bool = True) -> bool:
+        answer = _ask(self._control, "is_queued", call=self.index, can_wait=can_wait)
+        self.delivery, self.buffered = messages.read_delivery(answer["delivery"]), answer["buffered"]
+        return bool(answer["queued"])
+
     def head(self, status: int, headers: Headers) -> None:
         self._send("head", status=status, headers=headers)
 

@@ -248,11 +248,16 @@ class _RemoteCall:
         self.index = opened.journal_index
         self.delivery = gates.restore(opened.delivery)
         self.buffered = opened.buffered
-        self.outgoing = None
+        self.outgoing = opened.outgoing
         self._client = client
         self._gates = gates
         self._id = opened.call_id
         gates.update()
+
+    def is_queued(self, *, can_wait: bool = True) -> bool:
+        is_queued, delivery, self.buffered = self._client.call(ParentApi.call_is_queued, self._id, can_wait)
+        self.delivery = self._gates.restore(delivery)
+        return is_queued
 
     def head(self, status: int, headers: Headers) -> None:
         self._client.call(ParentApi.call_head, self._id, status, headers)

@@ -76,6 +76,7 @@ class OpenedCall(NamedTuple):
     journal_index: int
     delivery: PortableDelivery | None
     buffered: bool
+    outgoing: WireRequest | None
 
 
 class ForkServerApi(ABC):
@@ -135,6 +136,10 @@ class ParentApi(ABC):
     @abstractmethod
     def open_call(self, request: WireRequest | FunctionRequest, parent: int | None) -> OpenedCall:
         """Begin an exchange."""
+
+    @abstractmethod
+    def call_is_queued(self, call_id: int, can_wait: bool) -> tuple[bool, PortableDelivery | None, bool]:
+        """Return whether the call must still wait, and its `delivery` and `buffered` as they are now."""
 
     @abstractmethod
     def call_head(self, call_id: int, status: int, headers: Headers) -> None: ...

@@ -174,7 +174,13 @@ class _RequestHandler(ParentApi):
     def open_call(self, request: WireRequest | FunctionRequest, parent: int | None) -> OpenedCall:
         call = self._session.open(request, parent)
         self._calls.append(call)
-        return OpenedCall(len(self._calls) - 1, call.index, self._make_portable(call.delivery), call.buffered)
+        return OpenedCall(
+            len(self._calls) - 1, call.index, self._make_portable(call.delivery), call.buffered, call.outgoing
+        )
+
+    def call_is_queued(self, call_id: int, can_wait: bool) -> tuple[bool, PortableDelivery | None, bool]:
+        call = self._calls[call_id]
+        return call.is_queued(can_wait=can_wait), self._make_portable(call.delivery), call.buffered
 
     def call_head(self, call_id: int, status: int, headers: Headers) -> None:
         self._calls[call_id].head(status, headers)

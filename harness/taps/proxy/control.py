@@ -99,7 +99,7 @@ from harness.taps.turns import poll_with_turns
 _BAD_MESSAGE = (
     "A request on the control channel failed with {}. This is a bug in replay-harness; please report it."
 )
-_CALL_OPS = ("head", "data", "item", "finish", "holding", "overrun", "delivered")
+_CALL_OPS = ("is_queued", "head", "data", "item", "finish", "holding", "overrun", "delivered")
 _OPS = (
     *("poll", "time", "skip", "hang", "intent", "refuse", "unread"),
     *("found", "handling", "touched", "clock_or_random", "known", "unresolved", "listen"),
@@ -194,7 +194,7 @@ class ControlServer:
                     await asyncio.wrap_future(gate)
                 return {"wait": gate is not None and not gate.done()}
             case {"op": op, "call": int(index)} if op in _CALL_OPS and index in self._calls:
-                if index < 0:
+                if index < 0 and op != "is_queued":
                     port.direct_calls.discard(index)
                 return self._answer_for_call(self._calls[index], message)
             case _:
@@ -224,6 +224,13 @@ class ControlServer:
         if ending not in get_args(Ending):
             return _error_for(message)
         match message:
+            case {"op": "is_queued", "can_wait": bool(can_wait)}:
+                queued = call.is_queued(can_wait=can_wait)
+                return {
+                    "queued": queued,
+                    "delivery": self._describe(call.delivery),
+                    "buffered": call.buffered,
+                }
             case {"op": "head", "status": int(status), "headers": list(headers)}:
                 call.head(status, messages.read_headers(headers))
             case {"op": "data", "chunk": str(chunk)}:

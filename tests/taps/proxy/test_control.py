@@ -30,7 +30,7 @@ class Script:
 
     def __init__(self):
         self.delivery, self.buffered, self.replacement = Delivery(PLAIN), False, None
-        self.outgoing = None
+        self.index, self.outgoing = 0, None
         self.events, self.parents = queue.SimpleQueue(), []
         self.may_stop = threading.Event()
         self.time, self.held = 0.0, False
