@@ -16,6 +16,7 @@ from harness.core.mcp import PREFIX
 from harness.core.text import listed
 from harness.core.tools import short_name
 from harness.core.version import __version__
+from harness.dialects.hosted_calls import hosted_names
 from harness.engine.call_order import Point
 from harness.engine.discovery import ToolDiscovery
 from harness.engine.matching.misses import describe_call
@@ -225,7 +226,7 @@ class Session(PipelineSession):
         self.mcp.close()
         # A recording learns which tools exist only as it runs.
         is_complete = self.spec.mode.writes_cassette and self.result is not None and result.error is None
-        if is_complete and (problem := self.declared.unknown_name(self.mcp.catalogue, self.tools.knows)):
+        if is_complete and (problem := self.declared.unknown_name(self.mcp.catalogue, self._knows_tool)):
             self.pipeline.problem("unsupported", problem)
         with self.pipeline.lock:
             self.owner.closed = True
@@ -281,8 +282,11 @@ class Session(PipelineSession):
         def is_recorded(name: str) -> bool:
             if any(name in (tool.name, short_name(tool.function)) for tool in declared.stored):
                 return True
-            model_calls = (exchange for exchange in recorded if exchange.kind == "model")
-            return any(name in conversation_of(call.kind, call.request).tools for call in model_calls)
+            return any(
+                name in conversation_of(call.kind, call.request).tools or name in hosted_names(call.reply)
+                for call in recorded
+                if call.kind == "model"
+            )
 
         recorded = [exchange for cassette in mode.known_cassettes for exchange in cassette.trunk]
         connections = McpConnections(self, recorded, is_live, learn_secrets, recording=mode.writes_cassette)
@@ -291,6 +295,10 @@ class Session(PipelineSession):
         ):
             raise UsageError(problem)
         return connections
+
+    def _knows_tool(self, name: str) -> bool:
+        replies = (entry.reply for entry in self.pipeline.journal.model_calls)
+        return self.tools.knows(name) or any(name in hosted_names(reply) for reply in replies)
 
     def _wait_for_mcp_to_close(self) -> None:
         deadline = real.monotonic() + _MCP_CLOSE_TIMEOUT
