@@ -204,11 +204,12 @@ def miss_for(matcher: Matcher, index: int, sent: SentRequest) -> Miss:
 def recorded_answer(matcher: Matcher, exchange: Exchange) -> Found:
     """Return a recorded exchange and the calls inside it as an answer, with this run's volatile values."""
     if exchange.index not in matcher.children:
-        reply = matcher.reply_today(exchange.reply)
+        reply = matcher.unexpired(exchange, matcher.reply_today(exchange.reply))
         return Found(exchange if reply is exchange.reply else replace(exchange, reply=reply))
     children = sorted(_descendants(matcher, exchange), key=lambda child: child.index)
     updated = [replace(call, reply=matcher.reply_today(call.reply)) for call in (exchange, *children)]
-    return Found(updated[0], children=tuple(updated[1:]))
+    answer = replace(updated[0], reply=matcher.unexpired(exchange, updated[0].reply))
+    return Found(answer, children=tuple(updated[1:]))
 
 
 def _descendants(matcher: Matcher, exchange: Exchange) -> list[Exchange]:
