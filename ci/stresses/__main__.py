@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ci.stresses.support import StressFailure
 
-_SIZES = {"concurrency": 200, "kills": 200, "recorders": 20, "full_disk": 20, "leaks": 1000}
+_SIZES = {"concurrency": 200, "order": 200, "kills": 200, "recorders": 20, "full_disk": 20, "leaks": 1000}
 _TIMEOUT = 1800
 
 
