@@ -1,7 +1,8 @@
-"""Updates the tool-call ids inside a recorded tool result.
+"""Translates between the tool-call ids of the recording and those that the harness invents.
 
-A tool's result may contain the id of the call that it answers. When the model repeats a call after a fault,
-the call gets a new id, so the recorded result has to carry that id instead.
+A tool's arguments or its result may contain the id of the call that it answers. When the model repeats a call
+after a fault, the call gets a new id. The arguments are then matched under the recorded id, and the recorded
+result has to carry the new one.
 """
 
 from bisect import bisect_left
@@ -9,11 +10,36 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from harness.core.effects import leaves
-from harness.core.exchange import Exchange, FunctionReply, Json
+from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json, Request
 from harness.core.journal import Entry
 from harness.core.usage import ToolCall
 from harness.dialects.values import parse
 from harness.engine.model_calls import calls_in
+
+INVENTED_ID_PREFIX = "call_again"
+
+
+def with_recorded_ids(request: Request, turns: Sequence[Exchange], entries: Sequence[Entry]) -> Request:
+    """Return a tool's request with the recorded id in place of each invented one.
+
+    `turns` are the recorded model calls in order, and `entries` are the calls of the current run.
+    """
+    is_function = isinstance(request, FunctionRequest)
+    content = request.arguments if isinstance(request, FunctionRequest) else request.body
+    invented = {value for value in leaves(content) if value.startswith(INVENTED_ID_PREFIX)}
+    ids: dict[str, str] = {}
+    for entry in entries if invented else ():
+        received = entry.received_reading.tool_calls if entry.received_reading else ()
+        for call in received:
+            if call.id in invented:
+                # The turn that this reply stands for comes first, since other turns may have an equal call.
+                ordered = sorted(turns, key=lambda turn: turn.index != entry.recorded)
+                recorded = _ids_of_equal_calls(call, [other for turn in ordered for other in calls_in(turn)])
+                position = _ids_of_equal_calls(call, received).index(call.id)
+                ids[call.id] = recorded[min(position, len(recorded) - 1)] if recorded else call.id
+    if not ids:
+        return request
+    return replace(request, **{"arguments" if is_function else "body": _replace_ids(content, ids)})
 
 
 def with_current_ids(exchange: Exchange, turns: Sequence[Exchange], entries: Sequence[Entry]) -> Exchange:
@@ -35,19 +61,16 @@ def with_current_ids(exchange: Exchange, turns: Sequence[Exchange], entries: Seq
 
 def _current_id(call: ToolCall, requested: Sequence[ToolCall], entries: Sequence[Entry]) -> str:
     """Return the call's id in the latest turn that asked for it. Equal calls in a turn pair up in order."""
-
-    def ids_of_equal_calls(calls: Sequence[ToolCall]) -> list[str]:
-        return [
-            other.id
-            for other in calls
-            if (other.name, parse(other.arguments)) == (call.name, parse(call.arguments))
-        ]
-
     for entry in reversed(entries):
-        if entry.received_reading and (ids := ids_of_equal_calls(entry.received_reading.tool_calls)):
-            position = ids_of_equal_calls(requested).index(call.id)
+        if entry.received_reading and (ids := _ids_of_equal_calls(call, entry.received_reading.tool_calls)):
+            position = _ids_of_equal_calls(call, requested).index(call.id)
             return ids[min(position, len(ids) - 1)]
     return call.id
+
+
+def _ids_of_equal_calls(call: ToolCall, calls: Sequence[ToolCall]) -> list[str]:
+    content = call.name, parse(call.arguments)
+    return [other.id for other in calls if (other.name, parse(other.arguments)) == content]
 
 
 def _replace_ids(value: Json, ids: Mapping[str, str]) -> Json:

@@ -12,8 +12,9 @@ from harness.core.exchange import Exchange
 from harness.core.journal import Entry, Journal, took_effect
 from harness.core.mcp import asks_for_input, is_protocol
 from harness.engine.matching.matcher import Matcher
-from harness.engine.model_calls import reading_of
+from harness.engine.model_calls import calls_in
 from harness.engine.recovery.concurrent_calls import overlap
+from harness.engine.recovery.script import requester_of
 from harness.engine.tool_registry import ToolRegistry
 
 _NEW_EFFECT = -1
@@ -64,6 +65,15 @@ class Freshness:
         missing = self._not_done[: bisect_left(self._not_done, exchange.index)]
         done_early = self._done[bisect_left(self._done, exchange.index) :]
         return all(self._is_race(self._effects[index], exchange) for index in (*missing, *done_early))
+
+    def effects_since(self, read: Exchange) -> list[Entry]:
+        """Return the effects in force that a read of the trunk did not see, if nothing else has changed."""
+        applied = self.applied()
+        missing = self._not_done[: bisect_left(self._not_done, read.index)]
+        if read.index in self._in_branch or _NEW_EFFECT in applied or missing:
+            return []
+        done_early = self._done[bisect_left(self._done, read.index) :]
+        return [entry for entry in self._journal.effects if entry.applied and entry.recorded in done_early]
 
     def applied(self) -> Set[int]:
         """Return the trunk indexes of the effects that are in force.
@@ -120,14 +130,22 @@ class Freshness:
         # Quick calls that the model asked for together may have failed to overlap only by chance.
         may_race = read.index not in self._matcher.served and self._share_a_turn(effect, read)
         if any(entry.disrupted for entry in tries):
-            # A read that was recorded after the effect could report a change that was never applied.
-            return may_race and read.index < effect.index
+            # A read that the effect's own tool makes afterwards would report a change that was never applied.
+            return may_race and (read.index < effect.index or not self._share_a_tool_call(effect, read))
         return may_race or any(entry.delivery is None for entry in tries)
 
     def _share_a_turn(self, first: Exchange, second: Exchange) -> bool:
         """Return whether both calls follow the same model turn, and that turn asked for several tools."""
-        first_turn, second_turn = (
-            bisect_left(self._turns, call.index, key=lambda turn: turn.index) for call in (first, second)
-        )
-        reading = reading_of(self._turns[first_turn - 1]) if first_turn == second_turn > 0 else None
-        return reading is not None and len(reading.tool_calls) > 1
+        turn = self._turn_before(first)
+        return turn is not None and turn is self._turn_before(second) and len(calls_in(turn)) > 1
+
+    def _share_a_tool_call(self, first: Exchange, second: Exchange) -> bool:
+        """Return whether two calls of one turn may both come from the same tool call of the model."""
+        turn = self._turn_before(first)
+        assert turn is not None
+        positions = {requester_of(call.request, calls_in(turn)) for call in (first, second)}
+        return len(positions) == 1 or None in positions
+
+    def _turn_before(self, call: Exchange) -> Exchange | None:
+        position = bisect_left(self._turns, call.index, key=lambda turn: turn.index)
+        return self._turns[position - 1] if position else None

@@ -13,6 +13,7 @@ from harness.core.mcp import is_housekeeping
 from harness.core.tools import selects
 from harness.engine import turns
 from harness.engine.model_calls import dialect_of, read, whole_conversation
+from harness.engine.recovery.apologies import apology_in
 from harness.engine.recovery.concurrent_calls import concurrent_effects
 from harness.engine.sources import Found
 from harness.engine.tool_registry import ToolRegistry
@@ -28,6 +29,9 @@ _STOP_DELAY = 0.15
 _FAILURE_DELAY = 0.15
 # That effect outlasts the stop or the failure, whichever of the two calls began first.
 _CONCURRENT_EFFECT_DURATION = 0.5
+
+# These never spoil the stand-in's apology in words, so they spare one that it gives as a tool call too.
+_FAULTS_IN_TOOL_CALLS = ("bad_arguments", "unknown_tool")
 
 
 @dataclass
@@ -143,7 +147,10 @@ class Injector:
             read(entry.kind, entry.request, reply),
             self._fresh_id,
         )
+        is_apology = apology_in(scene._reading) is not None
         for armed in due:
+            if is_apology and armed.fault.name in _FAULTS_IN_TOOL_CALLS:
+                continue
             if (delivery := armed.kind.strike(armed.fault.argument, scene)) is not None:
                 return Injection(armed, delivery)
         return None

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from harness.core.cassette import Branch
-from harness.core.exchange import Exchange, HttpReply
+from harness.core.exchange import Exchange, HttpReply, Json
 from harness.core.journal import Entry, Journal
 from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.matching.misses import describe_call, describe_differences
 from harness.engine.model_calls import dialect_of, reading_of
-from harness.engine.recovery.call_ids import with_current_ids
+from harness.engine.recovery.call_ids import INVENTED_ID_PREFIX, with_current_ids, with_recorded_ids
+from harness.engine.recovery.doubtful_reads import spoiled_read_answer, stale_read_answer
 from harness.engine.recovery.freshness import Freshness
 from harness.engine.recovery.stand_ins import StandIn, StandInPolicy
 from harness.engine.recovery.unrecorded_calls import Answerer, escalation_answer, user_answer, would_change
@@ -42,6 +43,8 @@ class Fallbacks:
     records: Callable[[], str | None] | None = None
     """This is set while the branch is being recorded. It returns any reason to refuse more live calls."""
     allow_effects: bool = False
+    clean_output: Json = None
+    """The recorded output, which shows a stand-in where the answer is in the model's last reply."""
 
 
 class RecoverySource:
@@ -82,11 +85,11 @@ class RecoverySource:
                 self._branch_effects[exchange.index] = applied
         self._stand_in: StandIn | None = None
         if fallbacks.then and not fallbacks.records:
-            self._stand_in = StandIn(fallbacks.then, matcher, journal, self.fresh_id)
+            self._stand_in = StandIn(fallbacks.then, matcher, journal, self.fresh_id, fallbacks.clean_output)
 
     def fresh_id(self) -> str:
         """Return a tool-call id that has not been used in this run."""
-        return f"call_again{next(self._id_counter):06}"
+        return f"{INVENTED_ID_PREFIX}{next(self._id_counter):06}"
 
     def on_fault(self, entry: Entry, exchange: Exchange | None) -> None:
         """Note that a fault has fired on a call. `exchange` is the one that the call matched, if any."""
@@ -111,6 +114,9 @@ class RecoverySource:
         if is_live and sent.kind == "model" and records and (reason := records()):
             # While branches are recorded, this is the only limit on what a `live` model host costs.
             return Unanswerable(f"The live model call at step {index} was not sent. {reason}")
+        if self._freshness and sent.kind != "model":
+            request = with_recorded_ids(sent.request, self._turns, self._journal.entries)
+            sent = sent if request is sent.request else self._matcher.with_request(sent, request)
         if self._freshness is None:
             answer = self._replay_source.find(index, sent, is_live)
         elif is_live:
@@ -120,7 +126,7 @@ class RecoverySource:
             is_from_branch = isinstance(answer, Found) and answer.exchange.index in self._branch_effects
             if is_from_branch or isinstance(answer, Live):
                 self.in_branch[index] = tuple(sorted(self._freshness.applied()))
-        if isinstance(answer, Found) and answer.evidence == "stale":
+        if isinstance(answer, Found) and answer.drift:
             self._stale_answers[entry.call.digest] = answer
         if not isinstance(answer, Found) or sent.kind != "model" or answer.asks_again or answer.gave_up:
             return answer
@@ -175,6 +181,9 @@ class RecoverySource:
             return escalation_answer(entry)
         if self._stand_in and (answer := self._stand_in.answer(entry.index, sent)):
             return answer
+        is_read = change is None and sent.kind != "model"
+        if self._stand_in and is_read and (answer := self._answer_doubtful_read(entry, sent)):
+            return answer
         if fallbacks.records is None:
             return Unanswerable(self._explain_unanswerable(entry, sent))
         if change and not fallbacks.allow_effects:
@@ -184,6 +193,22 @@ class RecoverySource:
         if reason:
             return Unanswerable(f"{self._explain_unanswerable(entry, sent)}\n{reason}")
         return Live()
+
+    def _answer_doubtful_read(self, entry: Entry, sent: SentRequest) -> Found | None:
+        matcher, freshness = self._matcher, self._freshness
+        assert freshness is not None
+
+        def is_outdated(exchange: Exchange) -> bool:
+            return bool(freshness.effects_since(exchange))
+
+        if exchange := matcher.take_again(sent, is_outdated) or matcher.take(sent, is_outdated):
+            recorded = recorded_answer(matcher, exchange)
+            return stale_read_answer(entry, recorded, freshness.effects_since(exchange), self._journal)
+        nearest = matcher.nearest(sent)
+        if nearest and not nearest.differences:
+            return None  # The arguments are the recorded ones.
+        tool = self._registry.declared(entry.kind, entry.request)
+        return spoiled_read_answer(entry, self._journal, tool.raises if tool else None)
 
     def _with_new_ids(self, answer: Found) -> Found:
         """Give the tool calls new ids if the agent has had this reply before, as a real model would."""

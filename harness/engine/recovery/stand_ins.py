@@ -1,66 +1,71 @@
 """A scripted stand-in for the model, which answers after a fault when no branch has been recorded.
 
-The stand-in tracks which turn of the trunk each model call in the run corresponds to. It answers a new
-request only if that continues one of those calls and adds what the trunk adds at that point, or if a fault
-disrupted that very turn. Any other request is left unanswered, so that a real change in the agent is not
-hidden. After a disrupted turn, the policy decides:
+`places` finds the earlier turn that a request continues, whatever form the agent gives its history and
+whichever model it asks. The journal then says what became of the calls which that turn asked for:
 
-- "retry" asks once more for the tool calls that failed. It gives up if they fail again, or if the failure
-  is permanent.
-- "carry_on" ignores the failure and gives the trunk's next reply.
+- If they succeeded, and the request passes on their results, the stand-in gives the next recorded reply.
+- If the request shows nothing of that turn, the agent has started over and gets the same reply again.
+- If one failed, the policy decides. "retry" asks once more for the calls that failed, and gives up if they
+  fail again or the failure is permanent. "carry_on" gives the next recorded reply.
+
+The stand-in never orders an effect again whose success the agent has shown it. It leaves a request unanswered
+if the faults do not explain it, so that a real change in the agent is not hidden.
 """
 
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
-from harness.core.conversation import Conversation
-from harness.core.conversation import Entry as ConversationEntry
+from harness.core.conversation import Said
 from harness.core.effects import is_permanent, unresolved_failures
 from harness.core.exchange import Exchange, HttpRequest, Json
 from harness.core.journal import Entry, Journal, took_effect
-from harness.core.usage import Finish, ToolCall
+from harness.core.usage import Finish, Reading
 from harness.dialects.histories import forces_tool_call
-from harness.dialects.values import mapping, parse
-from harness.engine import turns
 from harness.engine.matching.matcher import Matcher, SentRequest
-from harness.engine.model_calls import calls_in, dialect_of, reading_of, whole_conversation
+from harness.engine.model_calls import calls_in, dialect_of, reading_of
+from harness.engine.recovery.apologies import Speech, apology_for, apology_in, in_form_of
+from harness.engine.recovery.places import Places, Turn, are_related
+from harness.engine.recovery.progress import Progress, is_told_of, passes_on_results, tool_name
+from harness.engine.recovery.script import Script
+from harness.engine.recovery.words import Words, texts_in
 from harness.engine.sources import Found, recorded_answer
 
 StandInPolicy: TypeAlias = Literal["retry", "carry_on"]
 
-
-@dataclass
-class _Turn:
-    """A model call of the current run, and the answer that it got."""
-
-    entry: Entry
-    answer: Found
-    recorded: Exchange
-    """The trunk's turn that it corresponds to, with the current run's values in its reply."""
-    succeeded: frozenset[int] = frozenset()
-    """The positions of that turn's tool calls which had already succeeded."""
+_MAX_APOLOGIES = 30
+"""An agent that turns down this many may be waiting for a form of answer that the recording does not show."""
+_SUMMARY_OPENING = "This is what has happened so far."
+_SUMMARISE = re.compile(r"\b(?:summari[sz]e|condense|compress|compact)\b")
+_SUMMARY = re.compile(r"\b(?:summar|recap)")
+_WORD_OF_A_NOTE = re.compile(r"\b[^\W\d_]+\b")  # Not an id or a number.
+_TRY_AGAIN = re.compile(r"\b(?:retry|again|attempt|restart|fail|error)")
 
 
 class StandIn:
-    """Plays the model in one run, according to a policy."""
+    """Plays the model in one run, according to a policy. `clean_output` shows where a final answer goes."""
 
     def __init__(
-        self, policy: StandInPolicy, matcher: Matcher, journal: Journal, fresh_id: Callable[[], str]
+        self,
+        policy: StandInPolicy,
+        matcher: Matcher,
+        journal: Journal,
+        fresh_id: Callable[[], str],
+        clean_output: Json,
     ) -> None:
         self._policy = policy
         self._matcher = matcher
         self._journal = journal
         self._fresh_id = fresh_id
-        self._trunk = [exchange for exchange in matcher.exchanges if exchange.kind == "model"]
-        self._recorded_conversations: dict[int, Conversation] = {}
-        self._sent_conversations: dict[int, Conversation] = {}
-        self._turns: list[_Turn] = []
+        self._clean_output = clean_output
+        self._script = Script(matcher.exchanges)
+        self._places = Places(journal)
 
     def note_trunk_answer(self, index: int, answer: Found) -> None:
         """Note that the trunk itself has answered the model call at step `index`."""
         if took_effect(answer.exchange.reply, answer.exchange.ending):
-            self._turns.append(_Turn(self._journal.entries[index], answer, answer.exchange))
+            self._places.turns.append(Turn(self._journal.entries[index], answer, answer.exchange))
 
     def answer(self, index: int, sent: SentRequest) -> Found | None:
         """Return the scripted answer to the call at step `index`, or None if the stand-in cannot give one."""
@@ -68,157 +73,221 @@ class StandIn:
         if dialect is None or not dialect.writable:
             return None
         entry = self._journal.entries[index]
-        conversation = self._sent_conversation(entry)
-        for previous in reversed(self._turns):
-            added = turns.added(self._sent_conversation(previous.entry), conversation)
-            if added is None:
-                continue
-            turn = self._continue_from(previous, entry, conversation, added)
-            if turn is None:
-                return None
-            self._turns.append(turn)
-            return turn.answer
-        return None
-
-    def _continue_from(
-        self, previous: _Turn, entry: Entry, conversation: Conversation, added: Sequence[ConversationEntry]
-    ) -> _Turn | None:
-        """Choose the turn that follows `previous`, given the entries that the new request has added."""
-        if entry.call.digest == previous.entry.call.digest:  # The agent is repeating the same request.
-            return replace(previous, entry=entry) if previous.answer.evidence == "stand-in" else None
-        if previous.answer.gave_up or not added:
+        previous = self._places.previous(entry)
+        if previous and previous.entry.call.digest == entry.call.digest:
+            turn: Turn | None = replace(previous, entry=entry)
+        elif opening := self._new_conversation(entry, previous):
+            turn = self._open(entry, opening)
+        elif self._asks_for_summary(entry, previous):
+            return self._summarise(entry)
+        else:
+            turn = previous and self._continue_from(previous, entry)
+        if turn is None:
             return None
+        self._places.turns.append(turn)
+        return turn.answer
 
-        next_turn, expected = self._next_trunk_turn(previous.recorded)
-        fits_next = next_turn is not None and self._has_same_settings(next_turn, entry, conversation)
-        if next_turn and fits_next and self._matches(turns.content(expected), turns.content(added)):
-            return self._follow_trunk(entry, next_turn)
-        if not fits_next and not self._has_same_settings(previous.recorded, entry, conversation):
+    def _new_conversation(self, entry: Entry, previous: Turn | None) -> Exchange | None:
+        """Return the recorded turn that this request stands for, if it begins a new stage of the task."""
+        if previous and self._places.is_appended(entry, previous):
             return None
-
-        failures = unresolved_failures(self._journal.entries[previous.entry.index : entry.index])
-        requested = calls_in(previous.recorded)
-        succeeded = previous.succeeded | self._newly_succeeded(previous, requested, expected, added, failures)
-        missing = [call for position, call in enumerate(requested) if position not in succeeded]
-        same_messages = self._matches(
-            turns.messages(expected, include_model=False), turns.messages(added, include_model=False)
+        prompt = self._places.prompt(entry)
+        reached = {turn.recorded.index for turn in self._places.turns}
+        scores = {
+            turn.index: (self._script.prompt(turn).similarity(prompt), turn)
+            for turn in self._script.openings
+            if turn.index not in reached and are_related(self._script.prompt(turn), prompt)
+        }
+        score, best = max(scores.values(), key=lambda pair: pair[0], default=(0.0, None))
+        return (
+            best
+            if previous is None or score > self._places.prompt(previous.entry).similarity(prompt)
+            else None
         )
-        if not failures:
-            has_recovered = previous.answer.asks_again and not missing and same_messages
-            if next_turn and fits_next and has_recovered:
-                return self._follow_trunk(entry, next_turn)
-            return None
-        if next_turn and (self._policy == "carry_on" or (not missing and same_messages)):
-            return self._follow_trunk(entry, next_turn) if fits_next else None
-        if previous.answer.asks_again or any(map(is_permanent, failures)):
-            # A real provider could not reply with text to a request that forces a tool call.
-            if forces_tool_call(conversation.settings):
+
+    def _open(self, entry: Entry, opening: Exchange) -> Turn | None:
+        """Answer a request that the agent's own code has built from the results so far."""
+        prompt, recorded_prompt = self._places.prompt(entry), self._script.prompt(opening)
+        failures = [call for call in unresolved_failures(self._journal.entries) if call.kind != "model"]
+        apologies = [apology_in(turn.entry.reading) for turn in self._places.turns if turn.answer.gave_up]
+        if not failures and not apologies:
+            calls = self._script.calls_before(opening)
+            is_explained = passes_on_results(prompt, recorded_prompt, calls, self._matcher, self._journal)
+            return self._follow_trunk(entry, opening) if is_explained else None
+        if self._policy == "carry_on":
+            return self._follow_trunk(entry, opening)
+        if apologies or is_told_of(failures, prompt.words, recorded_prompt.words):
+            return self._give_up(entry, opening, opening, failures)
+        # The recorded reply may rest on a result that the model was not given, so nothing may act on it.
+        lacks_a_read = any(failure.call.change is None for failure in failures)
+        is_last = self._script.calls_after(opening) == []
+        return self._follow_trunk(entry, opening) if is_last or not lacks_a_read else None
+
+    def _asks_for_summary(self, entry: Entry, previous: Turn | None) -> bool:
+        if not self._places.turns:
+            return False
+        prompt = self._places.prompt(entry)
+        before = self._places.prompt((previous or self._places.turns[-1]).entry)
+        opening = Words(_SUMMARY_OPENING)
+        if prompt.words.count(opening) > before.words.count(opening):
+            return False  # The request holds a new summary, and carries on from it.
+        new_words = prompt.words.beyond(before.words)
+        has_same_tools = prompt.conversation.tools.keys() == before.conversation.tools.keys()
+        if has_same_tools and prompt.system.items == before.system.items:
+            last_message = " ".join(Words(prompt.dialogue_values[-1:]).items[:12])
+            is_said = isinstance(prompt.conversation.entries[-1], Said)
+            return is_said and bool(_SUMMARISE.search(new_words) and _SUMMARISE.search(last_message))
+        return bool(_SUMMARISE.search(new_words) or _SUMMARY.search(new_words))
+
+    def _summarise(self, entry: Entry) -> Found:
+        """Give a summary that loses nothing, so that whatever the agent forgets is its own doing."""
+        lines = [" ".join(texts_in(value)) for value in self._places.prompt(entry).dialogue_values]
+        template = self._places.turns[-1].recorded
+        exchange = _scripted_exchange(entry, template, Speech("\n".join([_SUMMARY_OPENING, *lines])))
+        return Found(replace(exchange, index=-1), "stand-in", instead_of=template)
+
+    def _continue_from(self, previous: Turn, entry: Entry) -> Turn | None:
+        """Choose the turn that follows `previous`."""
+        prompt, before = self._places.prompt(entry), self._places.prompt(previous.entry)
+        new_words = prompt.words.beyond(before.words)
+        if not new_words and not self._places.shows(entry, previous):
+            return self._repeat(entry, previous)
+        next_turn = self._next_trunk_turn(previous.recorded)
+        progress = Progress(
+            previous, entry, next_turn, self._script, self._places, self._matcher, self._journal
+        )
+        if previous.answer.gave_up:
+            if previous.apologies >= _MAX_APOLOGIES:
                 return None
-            return self._give_up(entry, previous, next_turn or previous.recorded, missing)
-        if missing or not requested:
-            return self._ask_again(entry, previous, missing, succeeded)
-        return None
+            return self._give_up(entry, previous.recorded, previous.recorded, progress.failures, previous)
+        if next_turn and progress.is_as_recorded:
+            return self._go_on(entry, previous, next_turn)
+        if not progress.has_failed and not self._places.shows(entry, previous):
+            return (
+                None if self._may_know_of_effects(entry, previous.recorded) else self._repeat(entry, previous)
+            )
+        if not progress.has_failed:
+            return self._go_on(entry, previous, next_turn) if next_turn and progress.is_passed_on else None
+        if next_turn and (self._policy == "carry_on" or progress.is_disguised):
+            return self._go_on(entry, previous, next_turn)
+        tool_failures = [failure for failure in progress.failures if failure.kind != "model"]
+        is_hopeless = previous.answer.asks_again or any(map(is_permanent, tool_failures))
+        if progress.can_be_retried and not is_hopeless and self._can_give(entry, previous.recorded):
+            return self._ask_again(entry, previous, progress.succeeded)
+        turn = self._give_up(
+            entry, previous.recorded, next_turn or previous.recorded, progress.failures, previous
+        )
+        if turn is None and not tool_failures and self._can_give(entry, previous.recorded):
+            # The model itself keeps failing, and must reply with a tool call. The agent decides when to stop.
+            return self._ask_again(entry, previous, progress.succeeded)
+        return turn
 
-    def _newly_succeeded(
-        self,
-        previous: _Turn,
-        requested: Sequence[ToolCall],
-        expected: Sequence[ConversationEntry],
-        added: Sequence[ConversationEntry],
-        failures: Sequence[Entry],
-    ) -> set[int]:
-        """Return the positions in `requested` of the calls that now have the same result as in the trunk."""
-        actual_steps, expected_steps = turns.steps(added), turns.steps(expected)
-        succeeded = set()
-        for position, call in enumerate(requested):
-            if position in previous.succeeded:
-                continue
-            for step in actual_steps:
-                if len(expected_steps) == len(requested):
-                    is_success = self._matches(expected_steps[position].content(), step.content())
-                else:  # The trunk ends with this turn, so it has no results to compare with.
-                    has_failed = any(failure.target.endswith(call.name) for failure in failures)
-                    is_same_call = step.name_and_arguments() == [call.name, parse(call.arguments)]
-                    is_success = is_same_call and not has_failed and len(requested) > 1
-                if is_success:
-                    succeeded.add(position)
-                    actual_steps.remove(step)
-                    break
-        return succeeded
+    def _repeat(self, entry: Entry, previous: Turn) -> Turn | None:
+        """Answer a request that tells the model nothing new, as a fallback or a restart does."""
+        if previous.answer.gave_up:
+            return self._give_up(entry, previous.recorded, previous.recorded, (), previous)
+        if not self._can_give(entry, previous.recorded):
+            return self._give_up(entry, previous.recorded, previous.recorded, (), previous)
+        if previous.answer.asks_again:
+            return self._ask_again(entry, previous, previous.succeeded)
+        return self._follow_trunk(entry, self._script.original(previous.recorded))
 
-    def _follow_trunk(self, entry: Entry, exchange: Exchange) -> _Turn:
+    def _go_on(self, entry: Entry, previous: Turn, next_turn: Exchange) -> Turn | None:
+        if not self._can_give(entry, next_turn):
+            return self._give_up(entry, next_turn, next_turn, (), previous)
+        return None if self._may_know_of_effects(entry, next_turn) else self._follow_trunk(entry, next_turn)
+
+    def _may_know_of_effects(self, entry: Entry, recorded: Exchange) -> bool:
+        """Return whether this turn has led to an effect before, and a note in the request may say so.
+
+        The stand-in cannot read the agent's own words, so to order the effect again could frame the agent.
+        """
+        for turn in self._places.turns:
+            if turn.recorded.index == recorded.index and any(
+                call.call.change and call.acknowledged for call in self._places.calls_after(turn, entry)
+            ):
+                note = self._places.prompt(entry).words.beyond(self._places.prompt(turn.entry).words)
+                return bool(_WORD_OF_A_NOTE.search(note)) and not _TRY_AGAIN.search(note)
+        return False
+
+    def _can_give(self, entry: Entry, turn: Exchange) -> bool:
+        """Return False if the request has withdrawn a tool that the recorded reply calls."""
+        offered = self._places.prompt(entry).conversation.tools
+        withdrawn = self._script.prompt(turn).conversation.tools.keys() - offered.keys()
+        return withdrawn.isdisjoint(call.name for call in calls_in(turn))
+
+    def _follow_trunk(self, entry: Entry, exchange: Exchange) -> Turn:
         self._matcher.serve(exchange)
         answer = replace(recorded_answer(self._matcher, exchange), evidence="stand-in", instead_of=exchange)
-        return _Turn(entry, answer, answer.exchange)
+        recorded, reading = answer.exchange, reading_of(answer.exchange) or Reading()
+        if _wire_format(recorded) != _wire_format(entry):
+            calls = [replace(call, id=call.id or self._fresh_id()) for call in reading.tool_calls]
+            answer = replace(
+                answer, exchange=_scripted_exchange(entry, recorded, Speech(reading.text, calls))
+            )
+        return Turn(entry, answer, recorded)
 
-    def _ask_again(
-        self, entry: Entry, previous: _Turn, missing: Sequence[ToolCall], succeeded: frozenset[int]
-    ) -> _Turn:
-        """Repeat the tool calls that failed, under new ids. If the turn had none, repeat its text."""
-        calls = [replace(call, id=self._fresh_id()) for call in missing]
-        if calls:
-            exchange = _scripted_exchange(entry, previous.recorded, "", calls, "tool_calls")
-        else:
-            reading = reading_of(previous.recorded)
-            text = reading.text if reading else ""
-            exchange = _scripted_exchange(entry, previous.recorded, text, calls, "stop")
+    def _ask_again(self, entry: Entry, previous: Turn, succeeded: frozenset[int]) -> Turn:
+        """Repeat the turn under new ids, without the tool calls that have succeeded."""
+        reading = reading_of(previous.recorded) or Reading()
+        calls = [
+            replace(call, id=self._fresh_id())
+            for position, call in enumerate(reading.tool_calls)
+            if position not in succeeded
+        ]
+        exchange = _scripted_exchange(entry, previous.recorded, Speech(reading.text, calls))
         answer = Found(exchange, "stand-in", instead_of=previous.recorded, asks_again=True)
-        return _Turn(entry, answer, previous.recorded, succeeded)
+        return Turn(entry, answer, previous.recorded, succeeded)
 
     def _give_up(
-        self, entry: Entry, previous: _Turn, instead_of: Exchange, missing: Sequence[ToolCall]
-    ) -> _Turn:
-        name = " and ".join(dict.fromkeys(call.name for call in missing)) or "the model"
-        text = f"The call to {name} failed, so I could not finish the task."
-        exchange = replace(_scripted_exchange(entry, instead_of, text, (), "stop"), index=-1)
+        self,
+        entry: Entry,
+        recorded: Exchange,
+        instead_of: Exchange,
+        failures: Sequence[Entry],
+        previous: Turn | None = None,
+    ) -> Turn | None:
+        """Say that a call failed. Return None if the request allows no reply that could say so."""
+        names = [tool_name(call, calls_in(recorded)) for call in failures if call.kind != "model"]
+        apology = (previous and apology_in(previous.entry.reading)) or apology_for(names)
+        speech = self._apology_in_final_form(entry, recorded, apology) or Speech(apology)
+        if not speech.calls and forces_tool_call(self._places.prompt(entry).conversation.settings):
+            return None
+        exchange = replace(_scripted_exchange(entry, instead_of, speech), index=-1)
         answer = Found(exchange, "stand-in", instead_of=instead_of, gave_up=True)
-        return _Turn(entry, answer, previous.recorded)
+        return Turn(entry, answer, recorded, apologies=previous.apologies + 1 if previous else 1)
 
-    def _next_trunk_turn(self, turn: Exchange) -> tuple[Exchange | None, Sequence[ConversationEntry]]:
-        """Return the trunk's next turn in the same conversation, and the entries that its request adds.
+    def _apology_in_final_form(self, entry: Entry, recorded: Exchange, apology: str) -> Speech | None:
+        final = self._script.rest_of_conversation(recorded)[-1]
+        reading = reading_of(final) or Reading()
+        # A last turn whose tool calls do real work is not a way to give an answer.
+        if (reading.tool_calls and self._script.calls_after(final)) or not self._can_give(entry, final):
+            return None
+        speech = in_form_of(reading, apology, self._matcher.json_today(self._clean_output))
+        return speech and speech._replace(calls=[replace(call, id=self._fresh_id()) for call in speech.calls])
 
-        A turn that has not been served yet is preferred.
-        """
-        fallback: tuple[Exchange | None, Sequence[ConversationEntry]] = None, ()
-        for later in self._trunk:
-            if later.index > turn.index and took_effect(later.reply, later.ending):
-                added = turns.added(self._recorded_conversation(turn), self._recorded_conversation(later))
-                if added and _tool_names(added) == [call.name for call in calls_in(turn)]:
-                    if later.index not in self._matcher.served:
-                        return later, added
-                    if fallback[0] is None:
-                        fallback = later, added
-        return fallback
-
-    def _recorded_conversation(self, exchange: Exchange) -> Conversation:
-        if exchange.index not in self._recorded_conversations:
-            self._recorded_conversations[exchange.index] = whole_conversation(exchange, self._trunk)
-        return self._recorded_conversations[exchange.index]
-
-    def _sent_conversation(self, entry: Entry) -> Conversation:
-        if entry.index not in self._sent_conversations:
-            self._sent_conversations[entry.index] = whole_conversation(entry, self._journal.entries)
-        return self._sent_conversations[entry.index]
-
-    def _has_same_settings(self, exchange: Exchange, entry: Entry, conversation: Conversation) -> bool:
-        """Return whether a call has the same URL, model, tools and parameters as a recorded exchange."""
-        assert isinstance(exchange.request, HttpRequest) and isinstance(entry.request, HttpRequest)
-        recorded = {**mapping(self._recorded_conversation(exchange).settings), " url": exchange.request.url}
-        return self._matches(recorded, {**mapping(conversation.settings), " url": entry.request.url})
-
-    def _matches(self, recorded: Json, sent: Json) -> bool:
-        return self._matcher.match_parts(recorded, sent, self._journal.entries[-1].started)
+    def _next_trunk_turn(self, turn: Exchange) -> Exchange | None:
+        """Return the trunk's next turn in the same conversation, preferably one that is not yet served."""
+        first = None
+        for later in self._script.continuations(turn):
+            if later.index not in self._matcher.served:
+                return later
+            first = first or later
+        return first
 
 
-def _tool_names(entries: Sequence[ConversationEntry]) -> list[str]:
-    return [step.call.name for step in turns.steps(entries)]
+def _wire_format(call: Entry | Exchange) -> tuple[object, bool]:
+    dialect = dialect_of(call.kind, call.request)
+    assert dialect and isinstance(call.request, HttpRequest)
+    return dialect.name, dialect.wants_stream(call.request)
 
 
-def _scripted_exchange(
-    entry: Entry, template: Exchange, text: str, calls: Sequence[ToolCall], finish: Finish
-) -> Exchange:
+def _scripted_exchange(entry: Entry, template: Exchange, speech: Speech) -> Exchange:
     """Return `template` with a new reply in the request's dialect, which reports the template's usage."""
     dialect, reading = dialect_of(entry.kind, entry.request), reading_of(template)
     assert dialect and reading and isinstance(entry.request, HttpRequest)
-    reply = dialect.write(entry.request, text=text, tool_calls=calls, finish=finish, usage=reading.usage)
-    return replace(template, reply=reply, ending="complete", detail=None)
+    finish: Finish = "tool_calls" if speech.calls else "stop"
+    reply = dialect.write(
+        entry.request, text=speech.text, tool_calls=speech.calls, finish=finish, usage=reading.usage
+    )
+    return replace(template, request=entry.request, reply=reply, ending="complete", detail=None)
