@@ -17,7 +17,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
-from harness.core.conversation import Said
 from harness.core.effects import is_permanent, unresolved_failures
 from harness.core.exchange import Exchange, HttpRequest, Json
 from harness.core.journal import Entry, Journal, took_effect
@@ -29,16 +28,13 @@ from harness.engine.recovery.apologies import Speech, apology_for, apology_in, i
 from harness.engine.recovery.places import Places, Turn, are_related
 from harness.engine.recovery.progress import Progress, is_told_of, passes_on_results, tool_name
 from harness.engine.recovery.script import Script
-from harness.engine.recovery.words import Words, texts_in
+from harness.engine.recovery.summaries import asks_for_summary, summary_for
 from harness.engine.sources import Found, recorded_answer
 
 StandInPolicy: TypeAlias = Literal["retry", "carry_on"]
 
 _MAX_APOLOGIES = 30
 """An agent that turns down this many may be waiting for a form of answer that the recording does not show."""
-_SUMMARY_OPENING = "This is what has happened so far."
-_SUMMARISE = re.compile(r"\b(?:summari[sz]e|condense|compress|compact)\b")
-_SUMMARY = re.compile(r"\b(?:summar|recap)")
 _WORD_OF_A_NOTE = re.compile(r"\b[^\W\d_]+\b")  # Not an id or a number.
 _TRY_AGAIN = re.compile(r"\b(?:retry|again|attempt|restart|fail|error)")
 
@@ -74,12 +70,13 @@ class StandIn:
             return None
         entry = self._journal.entries[index]
         previous = self._places.previous(entry)
+        latest = previous or next(reversed(self._places.turns), None)
         if previous and previous.entry.call.digest == entry.call.digest:
             turn: Turn | None = replace(previous, entry=entry)
         elif opening := self._new_conversation(entry, previous):
             turn = self._open(entry, opening)
-        elif self._asks_for_summary(entry, previous):
-            return self._summarise(entry)
+        elif latest and asks_for_summary(self._places.prompt(entry), self._places.prompt(latest.entry)):
+            return self._summarise(entry, latest)
         else:
             turn = previous and self._continue_from(previous, entry)
         if turn is None:
@@ -123,28 +120,12 @@ class StandIn:
         is_last = self._script.calls_after(opening) == []
         return self._follow_trunk(entry, opening) if is_last or not lacks_a_read else None
 
-    def _asks_for_summary(self, entry: Entry, previous: Turn | None) -> bool:
-        if not self._places.turns:
-            return False
-        prompt = self._places.prompt(entry)
-        before = self._places.prompt((previous or self._places.turns[-1]).entry)
-        opening = Words(_SUMMARY_OPENING)
-        if prompt.words.count(opening) > before.words.count(opening):
-            return False  # The request holds a new summary, and carries on from it.
-        new_words = prompt.words.beyond(before.words)
-        has_same_tools = prompt.conversation.tools.keys() == before.conversation.tools.keys()
-        if has_same_tools and prompt.system.items == before.system.items:
-            last_message = " ".join(Words(prompt.dialogue_values[-1:]).items[:12])
-            is_said = isinstance(prompt.conversation.entries[-1], Said)
-            return is_said and bool(_SUMMARISE.search(new_words) and _SUMMARISE.search(last_message))
-        return bool(_SUMMARISE.search(new_words) or _SUMMARY.search(new_words))
-
-    def _summarise(self, entry: Entry) -> Found:
-        """Give a summary that loses nothing, so that whatever the agent forgets is its own doing."""
-        lines = [" ".join(texts_in(value)) for value in self._places.prompt(entry).dialogue_values]
-        template = self._places.turns[-1].recorded
-        exchange = _scripted_exchange(entry, template, Speech("\n".join([_SUMMARY_OPENING, *lines])))
-        return Found(replace(exchange, index=-1), "stand-in", instead_of=template)
+    def _summarise(self, entry: Entry, latest: Turn) -> Found:
+        prompts = [self._places.prompt(turn.entry) for turn in (latest, self._places.turns[-1])]
+        calls = self._places.calls_between(self._places.turns[-1].entry, entry)
+        text = summary_for(self._places.prompt(entry), prompts, calls)
+        exchange = replace(_scripted_exchange(entry, latest.recorded, Speech(text)), index=-1)
+        return Found(exchange, "stand-in", instead_of=latest.recorded)
 
     def _continue_from(self, previous: Turn, entry: Entry) -> Turn | None:
         """Choose the turn that follows `previous`."""
