@@ -1,5 +1,6 @@
 """Branches: recordings of what follows a fault, which are stored in the cassette beside its trunk."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -30,6 +31,8 @@ from harness.store.drafts import recording_lock
 from harness.taps.inside.scope import OUTSIDE, entered
 
 _TRANSIENT_STATUSES = (401, 403, 408, 429)
+# The provider no longer holds what the request continues, which says nothing about the agent or the model.
+_UNKNOWN_HISTORY = re.compile(r"(response|conversation|interaction|item)\b.{0,200} not found", re.IGNORECASE)
 
 
 @dataclass(kw_only=True)
@@ -127,6 +130,8 @@ def _is_worth_storing(entry: Entry) -> bool:
         return False
     if entry.kind != "model":
         return True
+    if entry.reading and _UNKNOWN_HISTORY.search(entry.reading.error or ""):
+        return False
     status = entry.reply.status if isinstance(entry.reply, HttpReply) else 500
     return entry.ending in ("complete", "abandoned") and status < 500 and status not in _TRANSIENT_STATUSES
 
