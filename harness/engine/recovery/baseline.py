@@ -9,6 +9,7 @@ from harness.core.journal import Journal, took_effect
 from harness.engine import turns
 from harness.engine.matching.matcher import Matcher
 from harness.engine.model_calls import reading_of, whole_conversation
+from harness.engine.recovery.clean_results import hosted_reads, withheld_results
 from harness.engine.tool_registry import ToolRegistry
 
 
@@ -35,6 +36,8 @@ def baseline(
         tuple(effects),
         cassette.derived.get("empty_results", ()),
         len(cassette.trunk),
+        withheld=withheld_results(trunk, journal),
+        hosted_reads=hosted_reads(tool_registry, journal),
     )
 
 
