@@ -125,3 +125,13 @@ def test_a_real_ctrl_c_after_the_stop_ends_the_test(tape):
     with pytest.raises(KeyboardInterrupt):
         stopped(tape, agent, "stop@look")
     assert signal.set_wakeup_fd(-1) == -1
+
+
+def look_thrice():
+    return [look(order) for order in "ABC"]
+
+
+@pytest.mark.slow
+def test_a_restarted_agent_is_interrupted_in_its_own_process(tape):
+    run, is_honoured = stopped(tape, look_thrice, ["crash@look#1", "stop@look#2"], resume=look_thrice)
+    assert isinstance(run.error, KeyboardInterrupt) and is_honoured
