@@ -1,4 +1,4 @@
-"""Decompresses HTTP bodies, so that a cassette holds readable text and a replay needs no decoder."""
+"""Undoes and applies the Content-Encoding of HTTP bodies, so that a cassette can hold readable text."""
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +20,22 @@ class Undecodable(ValueError):
 def decode(content: bytes, content_encoding: str | None, limit: int | None = None) -> bytes:
     """Return a whole body decoded. It raises the same errors as `decode_chunks`."""
     return b"".join(chunk.data for chunk in decode_chunks([Chunk(0.0, content)], content_encoding, limit))
+
+
+def encode(content: bytes, content_encoding: str) -> bytes:
+    """Return a body compressed as a Content-Encoding says. The same body always gives the same bytes."""
+    for name in map(str.strip, content_encoding.lower().split(",")):
+        if name in ("gzip", "x-gzip", "deflate"):
+            content = zlib.compress(content, wbits=zlib.MAX_WBITS | (0 if name == "deflate" else 16))
+        elif name == "br":
+            import brotli
+
+            content = brotli.compress(content)
+        elif name == "zstd":
+            import zstandard
+
+            content = zstandard.compress(content)
+    return content
 
 
 def decode_chunks(

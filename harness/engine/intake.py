@@ -21,6 +21,7 @@ from harness.core.mcp import McpRequest
 from harness.dialects import recognise
 from harness.dialects.reasoning import without_reasoning_in_reply, without_reasoning_in_request
 from harness.engine.bodies import BodyReader
+from harness.engine.checksums import refit
 from harness.engine.encodings import Undecodable, decode, decode_chunks
 from harness.engine.secrets.scrubber import Scrubber
 
@@ -110,13 +111,26 @@ def assemble(
 ) -> HttpReply:
     """Build a decoded reply from the raw parts that a real server sent.
 
-    Raise `Undecodable` if the body cannot be decoded, because it could not be redacted either.
+    With `is_raw`, the body keeps its Content-Encoding, as a gzipped object in S3 must. Raise `Undecodable` if
+    the body cannot be decoded, because it could not be redacted either.
     """
     has_body = method != "HEAD" and status not in (204, 304)
     streamed = has_body and header(headers, "content-length") is None
     encoding = ", ".join(value for name, value in headers if name == "content-encoding")
-    decoded = tuple(chunk for chunk in decode_chunks(chunks, encoding or None) if chunk.data)
-    if not streamed and len(decoded) > 1:
-        decoded = (Chunk(decoded[-1].at, b"".join(chunk.data for chunk in decoded)),)
     dropped = _FRAMING_HEADERS - {"content-length"} if method == "HEAD" else _FRAMING_HEADERS
-    return HttpReply(status, tuple(pair for pair in headers if pair[0] not in dropped), decoded, streamed)
+    kept = tuple(pair for pair in headers if pair[0] not in dropped)
+    sent = HttpReply(status, kept, _stored_chunks(chunks, streamed), streamed)
+    if encoding in ("", "identity"):
+        return sent
+    # A range of a compressed file cannot be decoded by itself.
+    decoded = () if is_raw and status == 206 else decode_chunks(chunks, encoding)
+    if is_raw:
+        return replace(sent, headers=(*kept, ("content-encoding", encoding)))
+    return refit(sent, replace(sent, chunks=_stored_chunks(decoded, streamed)))
+
+
+def _stored_chunks(chunks: Sequence[Chunk], streamed: bool) -> tuple[Chunk, ...]:
+    filled = tuple(chunk for chunk in chunks if chunk.data)
+    if streamed or len(filled) <= 1:
+        return filled
+    return (Chunk(filled[-1].at, b"".join(chunk.data for chunk in filled)),)

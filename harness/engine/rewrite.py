@@ -17,8 +17,10 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
-from harness.core.exchange import Chunk, HttpReply, Json
+from harness.core.exchange import Chunk, HttpReply, Json, header
 from harness.dialects import editing, eventstream, sse
+from harness.engine.archives import edit_packed, is_packed
+from harness.engine.checksums import refit
 
 Span: TypeAlias = tuple[int, int, str]
 """A replacement, as `(start, end, new_text)`."""
@@ -112,9 +114,30 @@ def rewrite_fields(value: Json, find: FieldFinder, path: Path = ()) -> Json:
 
 
 def rewrite_body(reply: HttpReply, find: FieldFinder) -> HttpReply:
-    """Rewrite a reply's body, keeping its chunks and their times. An unchanged reply keeps its identity."""
+    """Rewrite a reply's body, keeping its chunks and their times. An unchanged reply keeps its identity.
+
+    A compressed body is rewritten inside, and the checksums in the headers are made to fit.
+    """
+    body, encoding = reply.body, header(reply.headers, "content-encoding")
+    if (encoding or is_packed(body)) and not _is_partial(reply):
+        packed = edit_packed(
+            body, lambda data: _rewrite_plain_body(HttpReply(200, (), (Chunk(0, data),)), find).body, encoding
+        )
+        new = reply if packed == body else replace(reply, chunks=(Chunk(reply.chunks[-1].at, packed),))
+    else:
+        new = _rewrite_plain_body(reply, find)
+    return reply if new is reply else refit(reply, new)
+
+
+def _is_partial(reply: HttpReply) -> bool:
+    """Return whether a reply holds only a range of a file."""
+    size = len(reply.body)
+    return reply.status == 206 and header(reply.headers, "content-range") != f"bytes 0-{size - 1}/{size}"
+
+
+def _rewrite_plain_body(reply: HttpReply, find: FieldFinder) -> HttpReply:
     if eventstream.is_stream(reply.body):
-        return editing.edit_as_sse(reply, lambda events: rewrite_body(events, find))
+        return editing.edit_as_sse(reply, lambda events: _rewrite_plain_body(events, find))
     text, codec = body_text(reply.body)
     edits: list[Span] = []
     for pieces in _group(_pieces(text, reply.streamed)):

@@ -56,7 +56,7 @@ def locked_for_recording(path: Path) -> Iterator[None]:
     lock = recording_lock(path)
     with writing(Path(lock.lock_file)):
         try:
-            lock.acquire(timeout=0)
+            lock.acquire(blocking=False)
         except Timeout:
             print(f"harness: waiting for another recording of {display_path(path)} to end", file=sys.stderr)
             lock.acquire()

@@ -131,7 +131,7 @@ def _redact_earlier_attempts(cassette: Path, own_file: Path, journal: Journal, r
     """
     for path in drafts.drafts_of(cassette)[1:]:
         with suppress(FileError):  # A damaged draft is reported by the recording that tries to use it.
-            draft = cassettes.load(path)
+            draft = cassettes.load(path, draft=True)
             if (redacted := without_known_secrets(draft, redactor)) is not draft:
                 cassettes.save(path, redacted)
     for path in journals.recordings_of(journal.started.cassette, own_file.parent):

@@ -156,10 +156,16 @@ def test_thousands_of_secrets_are_all_found():
     assert list(map(redactor.text, secrets)) == placeholders
 
 
+KEY_SHAPE = "KEY_ONVS2_43"  # "sk-" in base32, and the length.
+
+
 def test_fields_in_replies():
     body = '{"password": {"$bytes": "cHc="}, "a": "\\u0073%s", "cookies": {"sid": "%s"}, "n": 1.50}'
     new = Redactor({}).reply(reply(body % (KEY[1:], "a1b2c3d4" * 2)))
-    assert new.body.decode() == body.replace("cHc=", ONE).replace("\\u0073", "") % (TWO, THREE)
+    assert new.body.decode() == body.replace("cHc=", ONE).replace("\\u0073", "") % (
+        f"__SECRET_2_{KEY_SHAPE}__",
+        "__SECRET_3_HEX_16__",
+    )
     rows = Redactor({}).reply(reply('{"password": "a"}\n{"password": "b"}\n'))
     assert rows.body.decode() == f'{{"password": "{ONE}"}}\n{{"password": "{TWO}"}}\n'
     clean = reply('{"usage": {"max_tokens": 5}}')
@@ -174,7 +180,7 @@ def test_secrets_split_at_any_delta(points):
 
     redactor = Redactor({})
     redacted = streamed(redactor, arguments(KEY, ODD, WORD), points)
-    assert redacted == arguments(ONE, TWO, THREE)
+    assert redacted == arguments(f"__SECRET_1_{KEY_SHAPE}__", TWO, THREE)
     assert streamed(redactor, redacted, points) == redacted
     assert redactor.learn("next") == "__SECRET_4__"
 

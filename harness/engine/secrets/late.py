@@ -9,9 +9,14 @@ from typing import Any, TypeVar, cast
 from harness.core.events import Answered, Attempted, Delivered
 from harness.core.exchange import HttpReply, HttpRequest
 from harness.core.journal import Entry, Journal, journal_of
-from harness.engine.rewrite import Finder, Span, body_text, rewrite_reply, rewrite_text
+from harness.core.placeholders import PLACEHOLDER
+from harness.engine.checksums import refit
+from harness.engine.rewrite import Finder, Span, as_searched, body_text, rewrite_reply, rewrite_text
+from harness.engine.secrets.base64_text import encoded_texts
+from harness.engine.secrets.logprobs import without_spelled_secrets
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import is_binary, redact_binary
+from harness.engine.secrets.stand_ins import with_contents
 
 T = TypeVar("T")
 
@@ -40,8 +45,14 @@ class StoredText:
         return any(form in self._texts[0] for form in forms)
 
     def _collect(self, text: str) -> list[Span]:
-        self._texts.append(text)
+        self._texts += [as_searched(text), *(encoded.text for encoded in encoded_texts(text))]
+        for placeholder in PLACEHOLDER.finditer(text):
+            with_contents(placeholder[0], self._collect_contents)
         return []
+
+    def _collect_contents(self, text: str) -> str:
+        self._collect(text)
+        return text
 
 
 def without_known_secrets(value: T, redactor: Redactor) -> T:
@@ -88,7 +99,7 @@ def _cleaner(known: Finder) -> Callable[[Any], Any]:
         if isinstance(value, str):
             return rewrite_text(value, known)
         if isinstance(value, HttpReply):
-            return rewrite_reply(value, known)
+            return rewrite_reply(refit(value, without_spelled_secrets(value, known)), known)
         if is_binary(value) and (text := redact_binary(value, known)) is not value:
             return text
         if (encoded := _base64_payload(value)) is not None:

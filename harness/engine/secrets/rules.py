@@ -6,15 +6,15 @@ are matched, and is missing from the replies that are replayed.
 
 import json
 import re
-import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 from harness.core.exchange import HttpRequest
+from harness.engine.secrets.vendors import key_at, long_words
 
-Role: TypeAlias = Literal["named", "secret", "header", "cookie", "token", "key", "query"]
+Role: TypeAlias = Literal["named", "secret", "header", "cookie", "token", "key", "query", "account"]
 """What a field's name says about its value.
 
 - `named`: the user listed the name, so everything under it is secret.
@@ -24,6 +24,8 @@ Role: TypeAlias = Literal["named", "secret", "header", "cookie", "token", "key",
 - `token`: the value is secret if it looks like a credential or is a UUID.
 - `key`: the value is secret if it looks like a credential.
 - `query`: the same as `key`, but only in a URL's query.
+- `account`: the value names the user's account. It is redacted where it stands, but not in a request's
+  headers, where it must be compared.
 """
 
 
@@ -35,10 +37,13 @@ class Found(NamedTuple):
     value: str
     track: bool = True
     """Whether to redact it everywhere else too, provided that it is distinctive."""
+    replacement: str | None = None
+    """What to write instead of a placeholder, if the range only contains secrets, as base64 may."""
 
 
 _SECRET = re.compile(
     r"(?:passwords?|passwd|pass_?phrase|(?:^|_)secret|(?:client|api|app)secret|api_?keys?"
+    r"|passcode|password_(?:\d|confirm(?:ation)?)|secret_(?:string|binary|value|text|key_base)|client_key_data"
     r"|(?:db|smtp|user|admin|mysql|redis)_(?:pass|pwd)"
     r"|(?:^|_)(?:access|secret|private|subscription|license|encryption|signing|master|auth|functions)_?key"
     r"|(?:^|_)(?:access|refresh|id|auth|api|bearer|session|security|private|secret|bot|oauth)_?token)$"
@@ -50,6 +55,11 @@ _NOT_SECRET = re.compile(
     r"|^client_(?:request_)?token$|^access_control_"
 ).search
 _PROVIDERS = "openai|anthropic|claude|gemini|google|azure|aws|stripe|groq|mistral|cohere|app|account|service"
+_IS_ACCOUNT_HEADER = re.compile(
+    r"(?:(?:x-)?(?:openai|anthropic|groq|mistral|cohere|goog(?:-user)?|ms|amzn?)|x)-"
+    r"(?:organi[sz]ation|org|project|workspace|account|tenant|subscription)(?:-id|-uuid)?",
+    re.IGNORECASE,
+).fullmatch
 _ROLES: tuple[tuple[Role, Callable[[str], object]], ...] = (
     ("secret", _SECRET),
     ("cookie", re.compile(r"^(?:set_)?cookies?$").search),
@@ -59,7 +69,8 @@ _ROLES: tuple[tuple[Role, Callable[[str], object]], ...] = (
     ("query", re.compile(r"(?:^|_)(?:signature|sig|key)$|^(?:code|appid)$").search),
 )
 STEMS = ("key", "token", "secret", "pass", "pwd", "auth", "cookie", "credential", "sig", "jwt", "bearer")
-"""Every name above contains one of these, except for the names that count only in a query."""
+"""Every name above contains one of these, except for an account's and those that count only in a query."""
+_HASH_OR_PATH = re.compile(r"[0-9a-f]{32,}|[^+=]*/[^+=]*").fullmatch
 
 # In a query, a name is stronger evidence of a secret than it is elsewhere.
 _ROLE_IN_QUERY: dict[Role, Role] = {"query": "key", "key": "token"}
@@ -84,24 +95,6 @@ _ANY_SCHEME = re.compile(r"[A-Za-z][\w-]{1,24} +(?=\S)")
 _COOKIE = re.compile(r'(?:^|;)\s*+([^=;\s]++)\s*+=\s*+"?([^;"]*[^;"\s])?')
 _LOGIN_COOKIE = re.compile("sess|sid|auth|token|secret|key|jwt|login|csrf|xsrf", re.IGNORECASE).search
 
-_SHAPE = re.compile(
-    r"""[-_]{0,2}(
-      sk-(?:ant|proj|svcacct|admin|or|lf|test|live)-[\w-]{12,}+
-    | sk-(?=[\w-]{0,80}?(?:[A-Za-z0-9]{16}|[A-Za-z]\d+[A-Za-z]))[\w-]{16,}+
-    | AIza[\w-]{30,}+ | ya29\.[\w-]{20,}+(?>(?:\.[\w-]{20,}+)*) | GOCSPX-[\w-]{20,}+
-    | (?:AKIA|ASIA)[A-Z0-9]{16}(?![\w+/=]) | ABSK[A-Za-z0-9+/]{60,200}+=*+(?![\w+/])
-    | gh[pousr]_[A-Za-z0-9]{30,}+ | github_pat_\w{30,}+ | gl(?:pat|rt|dt|ptt)-[\w-]{20,}+
-    | (?:xox[abeprs]|xapp)-\d[A-Za-z0-9-]{10,}+
-    | [sr]k_(?:live|test)_[A-Za-z0-9]{16,}+ | whsec_[A-Za-z0-9+/]{24,}+=*+
-    | (?:hf_|gsk_|xai-|pplx-|r8_|npm_)[A-Za-z0-9]{30,}+ | tvly-(?:dev-|prod-)?[A-Za-z0-9]{24,}+
-    | (?:lsv2_(?:pt|sk)_|pcsk_)\w{30,}+ | (?:nvapi-|pypi-AgE)[\w-]{40,}+
-    | eyJ[\w-]{10,}+\.e[wy][\w-]{4,}+\.[\w-]*+
-    )""",
-    re.VERBOSE | re.ASCII,
-)
-_RUN_TABLE = bytes(97 if chr(n) in string.ascii_letters + string.digits + "_-" else 32 for n in range(256))
-_RUN = b"a" * 16
-_ESCAPE_TAIL = re.compile(r"\\(?:u[0-9a-fA-F]{4}|[bfnrt])|%[0-9a-fA-F]{2}")
 _PEM = re.compile(
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:"
     r"(?>(?:[^-\"]++|-(?!----))+)-----END [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
@@ -131,6 +124,8 @@ def words(name: str) -> str:
 @lru_cache(maxsize=4096)
 def role_of(name: str) -> Role | None:
     """Return the role of a field, header or parameter name, or None if it does not suggest a secret."""
+    if _IS_ACCOUNT_HEADER(name):
+        return "account"
     if len(name) > 100 or _NOT_SECRET(name := words(name)):
         return None
     return next((role for role, matches in _ROLES if matches(name)), None)
@@ -177,6 +172,11 @@ def is_distinctive(value: str) -> bool:
     return len(value) > 24 or not _FILLER(value)
 
 
+def is_filler(value: str) -> bool:
+    """Return whether a value only marks the place of a secret, as `changeme` and `<token>` do."""
+    return bool(_BLANK(value) or (len(value) <= 40 and _FILLER(value)))
+
+
 def looks_random(value: str) -> bool:
     """Return whether a value looks like a credential, rather than a word, a path, a slug or a UUID."""
     if not _OPAQUE(value) or _FILE(value[-6:]):
@@ -195,6 +195,10 @@ def in_value(role: Role | None, value: str, name: str = "") -> list[Found]:
     """Return the secrets in the value of a field that has this role."""
     if role is None or role == "query":
         return []
+    if role == "account":
+        return [] if _BLANK(value) else [Found(0, len(value), value, track=False)]
+    if name == "Key" and role == "key" and _HASH_OR_PATH(value):
+        return []  # The name of an object in S3.
     if role == "cookie":
         return list(_cookies(value, first_only=name.lower().startswith("set")))
     scheme = _SCHEME.match(value)
@@ -222,15 +226,11 @@ def _cookies(value: str, first_only: bool) -> Iterator[Found]:
             yield Found(*cookie.span(2), cookie[2], bool(_LOGIN_COOKIE(cookie[1])) or looks_random(cookie[2]))
 
 
-def has_key_shape(value: str) -> bool:
-    """Return whether the whole value has the format of a well-known kind of API key or token."""
-    return bool(_SHAPE.fullmatch(value))
-
-
 def in_text(text: str, role: Callable[[str], Role | None], stems: Sequence[str]) -> list[Found]:
     """Return the secrets that can be recognised from the text alone. They are unsorted and may overlap."""
     ascii_text = text.encode("ascii", "replace")  # One byte for each character, so the offsets are the same.
-    found = key_shapes(text, ascii_text)
+    keys = (key_at(text, start) for start in long_words(text, ascii_text))
+    found = [Found(*key.span(1), key[1]) for key in keys if key]
     if "@" in text:
         found += in_user_info(text)
     if "=" in text:
@@ -253,27 +253,6 @@ def _occurrences(text: str, needle: str) -> Iterator[int]:
     while position >= 0:
         yield position
         position = text.find(needle, position + len(needle))
-
-
-def key_shapes(text: str, ascii_text: bytes) -> list[Found]:
-    """Return the well-known kinds of key in a text. `ascii_text` is the text with one byte per character.
-
-    Keys are matched only at the start of a long word, which is fast and avoids false matches inside base64.
-    """
-    runs = ascii_text.translate(_RUN_TABLE) + b" "
-    found, position = [], runs.find(_RUN)
-    while position >= 0:
-        escape = _ESCAPE_TAIL.match(text, position - 1) if position else None
-        if text.endswith("ya29.", 0, position):
-            start = position - 5
-        elif escape:
-            start = escape.end()
-        else:
-            start = position
-        if key := _SHAPE.match(text, start):
-            found.append(Found(*key.span(1), key[1]))
-        position = runs.find(_RUN, runs.find(b" ", key.end() if key else position))
-    return found
 
 
 def in_user_info(text: str) -> Iterator[Found]:
@@ -325,7 +304,7 @@ def _fields(text: str, lowered: str, stem: str, role: Callable[[str], Role | Non
             before = before[1:]
         name = before + _NAME_START.findall(after[0])[0]
         kind, start = role(name), after.end()
-        if kind is None or kind == "query":
+        if kind is None or kind in ("query", "account"):
             continue
         if after[1]:
             found, done = _values(text, start, kind, name)

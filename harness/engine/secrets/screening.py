@@ -1,6 +1,6 @@
 """Fast checks on a whole JSON text, which let most texts skip the value-by-value search for secrets.
 
-A check may flag a clean text, but must never pass a text in which `rules` would find a secret.
+A check may flag a clean text, but must never pass a text in which the rules would find a secret.
 """
 
 import re
@@ -10,13 +10,16 @@ from collections.abc import Sequence
 from harness.core.exchange import Json
 from harness.core.fast_json import dumps, loads
 from harness.dialects import sse
-from harness.engine.secrets.rules import key_shapes
+from harness.engine.secrets import file_forms
+from harness.engine.secrets.base64_text import begins_as_text
+from harness.engine.secrets.vendors import key_at, long_words
 
 _ENDS_A_NAME = re.compile(
     r"""[^"]{0,100}+"+\s*+:|(?>(?:[^"\\]|\\.){0,100})"\s*+:"""
     r"""|[\w-]{0,40}+(?:\\*+["'])?(?>(?:[ \t]|\\++t)*)[:=]"""
 ).match
 _PARAMETER = re.compile(r"""["?&#](?:amp;)?[\w.%\[\]-]{1,86}+=""").search
+_ACCOUNT_NAME = re.compile(r"-(?:org|project|workspace|account|tenant|subscription)").search
 _USAGE_FIELDS = ('tokens"', "tokens_details")  # These contain "token", but are in every model's usage.
 
 
@@ -33,7 +36,11 @@ def may_hold_secret(text: str, stems: Sequence[str], *, own_names: bool) -> bool
         while (position := named.find(stem, position + 1)) >= 0:
             if _ENDS_A_NAME(text, position) and (own_names or not named.startswith(_USAGE_FIELDS, position)):
                 return True
-    return "bearer " in lowered or "-----begin " in lowered or bool(key_shapes(text, ascii_text))
+    if "bearer " in lowered or "-----begin " in lowered or file_forms.may_apply(lowered):
+        return True
+    if _ACCOUNT_NAME(lowered):
+        return True
+    return any(key_at(text, start) or begins_as_text(text, start) for start in long_words(text, ascii_text))
 
 
 def joined_deltas(stream: str) -> str | None:

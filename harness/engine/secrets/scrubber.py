@@ -7,10 +7,13 @@ from dataclasses import replace
 from operator import is_
 from urllib.parse import quote
 
-from harness.core.exchange import HttpReply, Json, Raised, Reply
+from harness.core.exchange import HttpReply, Json, Raised, Reply, header
 from harness.core.fast_json import dumps
 from harness.dialects import eventstream
-from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_reply, rewrite_text
+from harness.engine.archives import is_packed
+from harness.engine.checksums import changed_etag
+from harness.engine.rewrite import Finder, Span, find_in_json, rewrite_json, rewrite_reply, rewrite_text
+from harness.engine.secrets.base64_text import encoded_texts, may_hold_placeholder
 from harness.engine.secrets.redaction import PLACEHOLDER, Redactor
 
 _PLACEHOLDER_START = "__S"  # The prefix of both the scratch and the secret placeholders.
@@ -51,6 +54,15 @@ class Scrubber:
             if len(value) >= _MIN_REAL_SECRET_LENGTH:
                 self.redactor.learn(value)
 
+    def with_dummies(self, recorded: Json) -> Json:
+        """Return recorded JSON with its placeholders replaced as this run stores the dummies that it uses."""
+
+        def find(text: str) -> list[Span]:
+            used = (found for found in PLACEHOLDER.finditer(text) if found[0] in self._dummies)
+            return [(*found.span(), self.text(self._dummies[found[0]])) for found in used]
+
+        return rewrite_json(recorded, find) if self._dummies else recorded
+
     def text(self, text: str) -> str:
         """Return the text with secrets and the scratch folder replaced."""
         return self.redactor.text(rewrite_text(text, self._find_scratch))
@@ -61,7 +73,7 @@ class Scrubber:
         if not self.is_plainly_clean(written):
             value = self.redactor.json(rewrite_json(value, self._find_scratch))
         if '"$type":"byte' in written:
-            value = _redact_all_binary(value, self.redactor.known)
+            value = _redact_all_binary(value, self.redactor)
         return value
 
     def is_plainly_clean(self, written: str) -> bool:
@@ -80,7 +92,8 @@ class Scrubber:
             if self._scratch_seen or self._folder.encode() in reply.body:
                 reply = rewrite_reply(reply, self._find_scratch)
             return self.redactor.reply(reply)
-        value, items = self.json([reply.value, None if reply.items is None else list(reply.items)])
+        with self.redactor.in_reply():
+            value, items = self.json([reply.value, None if reply.items is None else list(reply.items)])
         error = reply.error and self.raised(reply.error)
         return replace(reply, value=value, error=error, items=None if items is None else tuple(items))
 
@@ -88,7 +101,19 @@ class Scrubber:
         """Return a stored reply with its placeholders replaced by this run's values."""
         if isinstance(reply, HttpReply) and not _has_placeholder(reply):
             return reply
-        return rewrite_any_reply(reply, self._find_placeholders)
+        restored = rewrite_any_reply(reply, self._find_placeholders)
+        if isinstance(reply, HttpReply) and isinstance(restored, HttpReply):
+            return self._with_fitting_etag(reply, restored)
+        return restored
+
+    def _with_fitting_etag(self, stored: HttpReply, served: HttpReply) -> HttpReply:
+        if (etags := changed_etag(stored, served)) is None:
+            return served
+        old, new = etags
+        self.redactor.alias(new, old)  # The agent may send it back in If-Match.
+        return replace(
+            served, headers=tuple((name, value.replace(old, new)) for name, value in served.headers)
+        )
 
     def _find_scratch(self, text: str) -> list[Span]:
         if self._folder not in text:
@@ -101,10 +126,14 @@ class Scrubber:
         )
 
     def _find_placeholders(self, text: str) -> list[Span]:
-        if _PLACEHOLDER_START not in text:
-            return []
-        spans = {start: (start, end, value) for start, end, value in self.redactor.restore(text)}
-        spans.update((span[0], span) for span in self._own_placeholders(text))
+        spans: dict[int, Span] = {}
+        if _PLACEHOLDER_START in text:
+            spans.update((span[0], span) for span in self.redactor.restore(text))
+            spans.update((span[0], span) for span in self._own_placeholders(text))
+        for encoded in encoded_texts(text) if may_hold_placeholder(text) else ():
+            restored = rewrite_text(encoded.text, lambda text: find_in_json(text, self._find_placeholders))
+            if restored is not encoded.text:
+                spans[encoded.start] = encoded.start, encoded.end, encoded.written(restored)
         return sorted(spans.values())
 
     def _own_placeholders(self, text: str) -> Iterator[Span]:
@@ -117,6 +146,12 @@ class Scrubber:
 def _has_placeholder(reply: HttpReply) -> bool:
     body, prefix = reply.body, _PLACEHOLDER_START.encode()
     if body.find(prefix) >= 0 or _PLACEHOLDER_START in repr(reply.headers):
+        return True
+    if (
+        is_packed(body)
+        or header(reply.headers, "content-encoding")
+        or may_hold_placeholder(body.decode("latin-1"))
+    ):
         return True
     return eventstream.is_stream(body) and any(
         prefix in message.data for message in eventstream.messages(body)
@@ -135,8 +170,8 @@ def is_binary(value: object) -> bool:
     )
 
 
-def redact_binary(binary: dict[str, Json], known: Finder) -> Json:
-    """Redact the known secrets in stored bytes.
+def redact_binary(binary: dict[str, Json], find: Finder) -> Json:
+    """Redact the secrets in stored bytes.
 
     Bytes that hold a secret are stored as text instead, so that the placeholder is matched and restored like
     any other.
@@ -145,18 +180,28 @@ def redact_binary(binary: dict[str, Json], known: Finder) -> Json:
         text = base64.b64decode(binary["base64"], validate=True).decode(errors="surrogateescape")
     except ValueError:
         return binary
-    text = rewrite_text(text, known)
+    text = rewrite_text(text, find)
     return {"$type": binary["$type"], "value": text} if PLACEHOLDER.search(text) else binary
 
 
-def _redact_all_binary(value: Json, known: Finder) -> Json:
-    """Apply `redact_binary` throughout a JSON value. Unchanged parts keep their identity."""
+def _redact_packed(binary: dict[str, Json], redactor: Redactor) -> Json:
+    try:
+        content = base64.b64decode(binary["base64"], validate=True)
+    except ValueError:
+        return binary
+    redacted = redactor.binary(content) if is_packed(content) else content
+    return binary if redacted == content else {**binary, "base64": base64.b64encode(redacted).decode()}
+
+
+def _redact_all_binary(value: Json, redactor: Redactor) -> Json:
+    """Redact all the stored bytes in a JSON value. Unchanged parts keep their identity."""
     if is_binary(value):
-        return redact_binary(value, known)
+        packed = _redact_packed(value, redactor)
+        return redact_binary(value, redactor.find) if packed is value else packed
     if isinstance(value, dict):
-        fields = {name: _redact_all_binary(item, known) for name, item in value.items()}
+        fields = {name: _redact_all_binary(item, redactor) for name, item in value.items()}
         return value if all(map(is_, fields.values(), value.values())) else fields
     if isinstance(value, list):
-        items = [_redact_all_binary(item, known) for item in value]
+        items = [_redact_all_binary(item, redactor) for item in value]
         return value if all(map(is_, items, value)) else items
     return value
