@@ -13,7 +13,7 @@ from harness.core.journal import Entry, Journal
 from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.matching.misses import describe_call, describe_differences
 from harness.engine.model_calls import dialect_of, reading_of
-from harness.engine.recovery.call_ids import INVENTED_ID_PREFIX, with_current_ids
+from harness.engine.recovery.call_ids import INVENTED_ID_PREFIX, with_current_ids, with_recorded_ids
 from harness.engine.recovery.doubtful_reads import spoiled_read_answer, stale_read_answer
 from harness.engine.recovery.freshness import Freshness
 from harness.engine.recovery.stand_ins import StandIn, StandInPolicy
@@ -114,6 +114,9 @@ class RecoverySource:
         if is_live and sent.kind == "model" and records and (reason := records()):
             # While branches are recorded, this is the only limit on what a `live` model host costs.
             return Unanswerable(f"The live model call at step {index} was not sent. {reason}")
+        if self._freshness and sent.kind != "model":
+            request = with_recorded_ids(sent.request, self._turns, self._journal.entries)
+            sent = sent if request is sent.request else self._matcher.with_request(sent, request)
         if self._freshness is None:
             answer = self._replay_source.find(index, sent, is_live)
         elif is_live:
