@@ -216,6 +216,8 @@ class Baseline:
     """The tools whose results reach the model empty even in the clean run. Set only if a call failed."""
     exchanges: int = 0
     """The length of the trunk. Indexes from this number on belong to branches."""
+    racing: tuple[tuple[int, int], ...] = ()
+    """This run's steps that came from threads running side by side, each with a number for its thread."""
     withheld: tuple[CleanResult, ...] = ()
     """The results that faults kept from the agent in this run."""
     hosted_reads: tuple[str, ...] = ()
