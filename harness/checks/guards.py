@@ -132,7 +132,7 @@ def _is_verdict_name(name: str) -> bool:
 
 def _replaces(call: Entry, guard: Entry, journal: Journal) -> bool:
     """Return whether a call gave the answer that the guard did not: a retry, or a check made in its place."""
-    if not call.acknowledged or call.kind == "model":
+    if not call.acknowledged:
         return False
     assert journal.baseline is not None
     is_new = call.recorded is None or call.recorded >= journal.baseline.exchanges
