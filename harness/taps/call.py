@@ -26,7 +26,14 @@ class Call(Protocol):
 
     @property
     def outgoing(self) -> WireRequest | None:
-        """The request to send to the same host in place of the agent's, if a fork has changed it."""
+        """The request to send to the same host in place of the agent's, if the run has changed it."""
+
+    def is_queued(self, *, can_wait: bool = True) -> bool:
+        """Return whether a real HTTP call must still wait for room under `max_spend`.
+
+        The tap asks until the answer is no, and only then sends the request. By then `delivery` may hold a
+        refusal instead. `can_wait` is false if waiting would block an event loop.
+        """
 
     def head(self, status: int, headers: Headers) -> None:
         """Report the real reply's status and headers, unchanged."""

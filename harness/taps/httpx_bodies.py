@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from harness.core.exchange import Delivery, Ending, HttpReply
 from harness.taps.port import Call, Port
+from harness.taps.real_requests import UsageRequest
 from harness.taps.turns import await_gate, await_turn, wait_for_turn
 
 _CONNECT_ERRORS = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "LocalProtocolError")
@@ -30,32 +31,38 @@ def classify_error(httpx: Any, error: BaseException) -> tuple[Ending, str]:
 class Recorder:
     """Reads a real response body, reporting each chunk to the call as it arrives."""
 
-    def __init__(self, httpx: Any, port: Port, call: Call, stream: Any) -> None:
+    def __init__(self, httpx: Any, port: Port, call: Call, stream: Any, usage: UsageRequest | None) -> None:
         self.delivery: Delivery | None = None
         """What to give the agent instead, once a buffered call has finished."""
         self._httpx = httpx
         self._port = port
         self._call = call
         self._stream = stream
+        self._usage = usage
         self._waiting = False
 
     def chunks(self) -> Iterator[bytes]:
         """Yield the body's chunks, and finish the call when they end."""
         with self._reading():
             for chunk in self._stream:
-                self._call.data(chunk)
-                self._waiting = False
-                yield chunk
-                self._waiting = True
+                yield from self._pass_on(self._usage.feed(chunk) if self._usage else chunk)
+            yield from self._pass_on(self._usage.rest() if self._usage else b"")
 
     async def achunks(self) -> AsyncIterator[bytes]:
         """Do the same as `chunks`, for an async client."""
         with self._reading():
             async for chunk in self._stream:
-                self._call.data(chunk)
-                self._waiting = False
-                yield chunk
-                self._waiting = True
+                for kept in self._pass_on(self._usage.feed(chunk) if self._usage else chunk):
+                    yield kept
+            for kept in self._pass_on(self._usage.rest() if self._usage else b""):
+                yield kept
+
+    def _pass_on(self, chunk: bytes) -> Iterator[bytes]:
+        if chunk:
+            self._call.data(chunk)
+            self._waiting = False
+            yield chunk
+            self._waiting = True
 
     def drain(self) -> None:
         """Read and close the body of a buffered call, without passing any of it to the agent."""

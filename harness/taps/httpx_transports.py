@@ -3,19 +3,22 @@
 It patches the transport classes, so it also catches clients that were created before the run began.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from http import HTTPStatus
 from typing import Any, cast
 
 from harness.core import limits
-from harness.core.exchange import Headers, HttpReply, WireRequest
+from harness.core.exchange import Delivery, Headers, HttpReply, WireRequest
 from harness.taps.httpx_bodies import Deliverer, Recorder, classify_error, stream_classes
 from harness.taps.inside import native_sockets
+from harness.taps.inside.compat import running_loop
 from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import OUTSIDE, Scope, current, entered
 from harness.taps.owner import LocalOwner
 from harness.taps.port import Call
+from harness.taps.real_requests import QUEUE_POLL_INTERVAL, UsageRequest
 from harness.taps.turns import await_turn, wait_for_turn
 
 _REASON_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
@@ -39,9 +42,14 @@ def _patch(patches: Patches, httpx: Any) -> None:
             return real_sync(transport, request)
         interception = _Interception(httpx, scope, request, _read_body(httpx, request))
         if interception.call.delivery is None:
+            interception.wait_in_queue()
+        if interception.call.delivery is None:
             try:
                 with entered(OUTSIDE):
                     response = real_sync(transport, interception.outgoing())
+                    if interception.must_resend(response):
+                        response.close()
+                        response = real_sync(transport, interception.outgoing())
             except BaseException as error:
                 if not interception.failed(error):
                     wait_for_turn(cast(LocalOwner, scope.owner).port, interception.call)
@@ -65,9 +73,14 @@ def _patch(patches: Patches, httpx: Any) -> None:
             await port.await_(0)  # A real call would be cancelled before it had sent anything.
         interception = _Interception(httpx, scope, request, await _aread_body(httpx, request))
         if interception.call.delivery is None:
+            await interception.await_in_queue()
+        if interception.call.delivery is None:
             try:
                 with entered(OUTSIDE):
                     response = await real_async(transport, interception.outgoing())
+                    if interception.must_resend(response):
+                        await response.aclose()
+                        response = await real_async(transport, interception.outgoing())
             except BaseException as error:
                 if not interception.failed(error):
                     await await_turn(port, interception.call)
@@ -133,13 +146,41 @@ class _Interception:
             raise httpx.UnsupportedProtocol(message)
         self.call: Call = self._port.open(wire, scope.parent)
         self._recorder: Recorder | None = None
-        self._delivery = self.call.delivery
+        self._replacement: Delivery | None = None
+        self._usage = UsageRequest.instead_of(wire, self.call) if self.call.delivery is None else None
+
+    def wait_in_queue(self) -> None:
+        """Block until there is room for the real call under `max_spend`, or it has been refused."""
+        with self._finishing_on_error():
+            while self.call.is_queued(can_wait=running_loop() is None):
+                self._port.wait(QUEUE_POLL_INTERVAL)
+
+    async def await_in_queue(self) -> None:
+        """Do the same as `wait_in_queue`, on the agent's event loop."""
+        with self._finishing_on_error():
+            while self.call.is_queued():
+                await self._port.await_(QUEUE_POLL_INTERVAL)
+
+    @contextmanager
+    def _finishing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.failed(error)
+            raise
+
+    def must_resend(self, response: Any) -> bool:
+        """Return whether the host may have rejected being asked for the usage. If so, stop asking."""
+        if self._usage is None or response.status_code not in self._usage.REJECTED:
+            return False
+        self._usage = None
+        return True
 
     def outgoing(self) -> Any:
-        """Return the request to send upstream: the agent's own, unless a fork has changed it."""
+        """Return the request to send upstream: the agent's own, unless the run has changed it."""
         url = self._request.url
         native_sockets.explain(url.port or (443 if url.scheme == "https" else 80))  # uvloop sends in C.
-        if (wire := self.call.outgoing) is None:
+        if (wire := self._usage.wire if self._usage else self.call.outgoing) is None:
             return self._request
         headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in wire.headers]
         return self._httpx.Request(
@@ -148,13 +189,17 @@ class _Interception:
 
     def failed(self, error: BaseException) -> bool:
         """Report a real call that got no reply. Return whether a delivery replaces the error."""
-        self._delivery = self.call.finish(*classify_error(self._httpx, error))
-        return self._delivery is not None and isinstance(error, Exception)
+        self._replacement = self.call.finish(*classify_error(self._httpx, error))
+        return self._replacement is not None and isinstance(error, Exception)
 
     def record(self, response: Any) -> Recorder:
         """Report a real response's status and headers, and return the recorder for its body."""
-        self.call.head(response.status_code, _decode_headers(response.headers.raw))
-        self._recorder = Recorder(self._httpx, self._port, self.call, response.stream)
+        headers = _decode_headers(response.headers.raw)
+        if self._usage and (kept := self._usage.head(response.status_code, headers)) != headers:
+            del response.headers["content-length"]
+            headers = kept
+        self.call.head(response.status_code, headers)
+        self._recorder = Recorder(self._httpx, self._port, self.call, response.stream, self._usage)
         return self._recorder
 
     def pass_through(self, response: Any, recorder: Recorder, stream_class: type) -> Any:
@@ -164,7 +209,7 @@ class _Interception:
 
     def deliverer(self) -> Deliverer:
         """Return the deliverer for a replayed reply, or for what replaces a buffered one."""
-        delivery = self._recorder.delivery if self._recorder else self._delivery
+        delivery = self._recorder.delivery if self._recorder else self._replacement or self.call.delivery
         assert delivery is not None
         timeout = self._request.extensions.get("timeout", {}).get("read")
         return Deliverer(self._httpx, self._port, self.call, delivery, timeout)

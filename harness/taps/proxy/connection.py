@@ -172,7 +172,7 @@ class Connection:
             head.method.decode("ascii"), target, _upstream_headers(head, target), body, trailers
         )
         wire = WireRequest(request.method, target.url, decode_headers(request.headers), body)
-        await self._answer(await self._services.control.open(wire, parent), request)
+        await self._answer(await self._services.control.open(wire, parent), request, wire)
         return self.client.next_request()
 
     def _origin_for(self, headers: Headers) -> Origin | None:
@@ -207,15 +207,12 @@ class Connection:
                 return True
         return False
 
-    async def _answer(self, call: Call, request: Outgoing) -> None:
+    async def _answer(self, call: Call, request: Outgoing, wire: WireRequest) -> None:
         """Make the real call, send the delivery, or do both for a buffered call."""
         delivery = call.delivery
-        if wire := call.outgoing:
-            headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in wire.headers]
-            request = Outgoing(wire.method, Target.parse(wire.url), headers, wire.content, [])
         try:
             if delivery is None:
-                delivery = await self._relay.perform(call, request)
+                delivery = await self._relay.perform(call, request, wire)
             if delivery is not None:
                 await DeliverySender(
                     self.client, self._port, self._services.workers, call, delivery

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 import h11
 
 from harness.core import limits
-from harness.core.exchange import Delivery, Ending
+from harness.core.exchange import Delivery, Ending, WireRequest, header
 from harness.taps.inside.clock.real import monotonic
 from harness.taps.port import Call, Port
-from harness.taps.proxy.client import Client, RawHeaders, decode_headers
+from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders, decode_headers
 from harness.taps.proxy.delivery import wait_for_turn
 from harness.taps.proxy.link import Link
 from harness.taps.proxy.routes import Target
 from harness.taps.proxy.upstream import Dialer, Misconfigured, Unreachable, Upstream, describe_error
+from harness.taps.real_requests import QUEUE_POLL_INTERVAL, UsageRequest
 
 STALL_AFTER = 0.5
 """If the upstream has been silent for this many seconds when the client leaves, the call has stalled."""
@@ -33,9 +34,19 @@ class Outgoing:
     body: bytes
     trailers: RawHeaders
 
+    @classmethod
+    def from_wire(cls, wire: WireRequest) -> "Outgoing":
+        """Return the request to send for one that the run has changed."""
+        headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in wire.headers]
+        return cls(wire.method, Target.parse(wire.url), headers, wire.content, [])
+
 
 class Dropped(Exception):
     """The upstream broke the connection, or sent something that is not HTTP."""
+
+
+class _UsageRejected(Exception):
+    """The upstream may have rejected being asked for a stream's usage."""
 
 
 class Relay:
@@ -57,9 +68,25 @@ class Relay:
             self._upstream.link.close()
             self._upstream = None
 
-    async def perform(self, call: Call, request: Outgoing) -> Delivery | None:
-        """Make the real call and finish it. If it is buffered, return the delivery for the client."""
-        reply = _Reply(call, self._client)
+    async def perform(self, call: Call, request: Outgoing, wire: WireRequest) -> Delivery | None:
+        """Make the real call and finish it. If it is buffered or refused, return the client's delivery."""
+        while call.is_queued():
+            if self._client.has_disconnected:
+                if call.finish("unreachable") is not None:
+                    call.delivered("stalled")
+                raise ClientDisconnected
+            await self._client.link.wait(QUEUE_POLL_INTERVAL)
+        if call.delivery is not None:
+            return call.delivery
+        if usage := UsageRequest.instead_of(wire, call):
+            try:
+                return await self._send(call, Outgoing.from_wire(usage.wire), usage)
+            except _UsageRejected:
+                self.close()
+        return await self._send(call, Outgoing.from_wire(call.outgoing) if call.outgoing else request, None)
+
+    async def _send(self, call: Call, request: Outgoing, usage: UsageRequest | None) -> Delivery | None:
+        reply = _Reply(call, self._client, usage)
         ending: Ending = "complete"
         detail = None
         try:
@@ -108,8 +135,9 @@ class Relay:
 class _Reply:
     """One reply on its way from the upstream to the call, and to the client unless it is buffered."""
 
-    def __init__(self, call: Call, client: Client) -> None:
+    def __init__(self, call: Call, client: Client, usage: UsageRequest | None) -> None:
         self._call = call
+        self._usage = usage
         self._client = client
         self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=limits.HEAD)
         self._framed: list[bytes] = []
@@ -155,25 +183,37 @@ class _Reply:
 
     def _process_events(self, upstream: Upstream) -> bool:
         """Process all that has been received, and return whether the reply is complete."""
-        forwarding = not self._call.buffered
         while (event := self._http.next_event()) is not h11.NEED_DATA:
             if isinstance(event, h11.Response):
                 if event.status_code == 407 and upstream.forwarder is not None:
                     raise upstream.forwarder.credentials_error()
-                self.begun = True
-                self._call.head(event.status_code, decode_headers(event.headers))
-                if forwarding:
-                    headers = without_redundant_length(event.headers.raw_items())
-                    self._framed.append(self._client.frame_head(event.status_code, headers))
+                self._pass_on_head(event)
             elif isinstance(event, h11.Data):
-                self._call.data(data := bytes(event.data))
-                if forwarding:
-                    self._framed.append(self._client.frame_data(data))
+                self._pass_on(self._usage.feed(bytes(event.data)) if self._usage else bytes(event.data))
             elif isinstance(event, h11.EndOfMessage):
-                if forwarding:
+                self._pass_on(self._usage.rest() if self._usage else b"")
+                if not self._call.buffered:
                     self._framed.append(self._client.frame_end())
                 return True
         return False
+
+    def _pass_on_head(self, head: h11.Response) -> None:
+        headers, raw = decode_headers(head.headers), without_redundant_length(head.headers.raw_items())
+        if self._usage is not None:
+            if head.status_code in self._usage.REJECTED:
+                raise _UsageRejected
+            headers = self._usage.head(head.status_code, headers)
+            raw = [pair for pair in raw if header(headers, pair[0].decode("latin-1").lower()) is not None]
+        self.begun = True
+        self._call.head(head.status_code, headers)
+        if not self._call.buffered:
+            self._framed.append(self._client.frame_head(head.status_code, raw))
+
+    def _pass_on(self, data: bytes) -> None:
+        if data:
+            self._call.data(data)
+            if not self._call.buffered:
+                self._framed.append(self._client.frame_data(data))
 
 
 def without_redundant_length(headers: RawHeaders) -> RawHeaders:
