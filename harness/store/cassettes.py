@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness.core.cassette import Branch, Cassette, Header, Outcome
 from harness.core.errors import FileError
-from harness.core.exchange import Exchange, HttpRequest, Json, set_only
+from harness.core.exchange import Exchange, HttpRequest, Json, Kind, set_only
 from harness.core.mcp import annotated
 from harness.core.mcp_tasks import with_settled_calls
 from harness.core.prices import Price
@@ -254,7 +254,8 @@ def _read_exchange(record: HttpRecord | FunctionRecord | McpRecord, requests: Re
 
 
 def _with_current_kind(exchange: Exchange) -> Exchange:
-    """Return an HTTP exchange as a model call if its route has been recognised since it was recorded."""
-    if exchange.kind == "http" and isinstance(exchange.request, HttpRequest) and recognise(exchange.request):
-        return replace(exchange, kind="model")
-    return exchange
+    """Return an HTTP exchange with the kind that its request has now, since the known routes change."""
+    if exchange.kind not in ("http", "model") or not isinstance(exchange.request, HttpRequest):
+        return exchange
+    kind: Kind = "model" if recognise(exchange.request) else "http"
+    return exchange if kind == exchange.kind else replace(exchange, kind=kind)

@@ -14,10 +14,10 @@ from harness.core.usage import Usage
 from harness.dialects.providers import vertex_location
 
 _REGIONAL_PREMIUM = Decimal("1.1")
-# The models that came out before a provider began to charge for regional processing.
-_NO_PREMIUM_ON_VERTEX = re.compile(
-    r"claude-(3|(sonnet|opus)-4(-[01]|-\d{8}|$)|4-(sonnet|opus))"
-    r"|gemini-([12]|3-|3\.1-pro|3\.1-flash-lite-preview|embedding|pro|flash)|(?!claude|gemini)"
+# Each provider charges for regional processing only from some generation of its models on.
+_PREMIUM_ON_VERTEX = re.compile(
+    r"claude-(?!3|(sonnet|opus)-4(-[01]|-\d{8}|$)|4-(sonnet|opus))"
+    r"|gemini-(3\.1-flash-(lite|image)|3\.[5-9]-flash|[4-9])(?!.*-(tts|live))"
 )
 _PREMIUM_AT_OPENAI = re.compile(r"gpt-(5\.[4-9]|[6-9]|realtime-2\.[1-9])")
 _REGIONAL_OPENAI_HOSTS = ("eu.api.openai.com", "us.api.openai.com")
@@ -59,12 +59,13 @@ def corrected(price: Price, model: str, comments: str, usage: Usage, url: str) -
         price = _with_long_cache(price)
     if usage.region not in (None, "us"):
         return None
-    return _scaled(price, _REGIONAL_PREMIUM) if usage.region or _has_premium(model, url) else price
+    return _scaled(price, _REGIONAL_PREMIUM) if usage.region or _has_premium(model, usage, url) else price
 
 
-def _has_premium(model: str, url: str) -> bool:
+def _has_premium(model: str, usage: Usage, url: str) -> bool:
     if vertex_location(url) not in (None, "global"):
-        return _NO_PREMIUM_ON_VERTEX.match(model) is None
+        # A preview has no premium, and may share its entry in the table with a model that has.
+        return bool(_PREMIUM_ON_VERTEX.match(model)) and "-preview" not in (usage.model or "")
     return urlsplit(url).hostname in _REGIONAL_OPENAI_HOSTS and _PREMIUM_AT_OPENAI.match(model) is not None
 
 

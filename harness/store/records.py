@@ -223,8 +223,16 @@ class McpAfterRecord(Record):
     """The server went on once calls on the connection had begun or ended this many times."""
 
 
+class McpTaskRecord(Record):
+    task: dict[str, Any]
+    """The call ran as a task, which the server announced with this result. It is empty if it was made up."""
+
+
+McpItemRecord = McpMessageRecord | McpAnsweredRecord | McpAfterRecord | McpTaskRecord
+
+
 class McpReplyRecord(Record):
-    messages: list[Annotated[McpMessageRecord | McpAnsweredRecord | McpAfterRecord, Verbatim]] | None = None
+    messages: list[Annotated[McpItemRecord, Verbatim]] | None = None
     """What came before the result."""
     result: Any = None
     error: Annotated[McpErrorRecord, Verbatim] | None = None
