@@ -52,7 +52,10 @@ def _digest_of_source(code: CodeType) -> str:
         for line, end_line, column, end_column in code.co_positions()
         if line and column is not None and (line, column) != (end_line, end_column)
     ]
-    tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    except SyntaxError:  # It is a notebook's cell, or the file has changed.
+        tree = ast.parse("")
     lambdas = [
         node for node in ast.walk(tree) if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno
     ]
