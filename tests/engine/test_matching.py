@@ -87,8 +87,10 @@ def test_identical_requests_are_served_in_recorded_order_and_others_in_any(tape,
     def agent(paths):
         return lambda: [send(f"{site.url}/{path}") for path in paths]
 
-    tape.record(agent("aaba"))
-    assert tape.replay(agent("baaa")).output == [b"/b2", b"/a0", b"/a1", b"/a3"]
+    served = []
+    tape.record(lambda: sorted(agent("aaba")()))
+    tape.replay(lambda: served.extend(agent("baaa")()) or sorted(served))
+    assert served == [b"/b2", b"/a0", b"/a1", b"/a3"]
     assert "made the call more often than in the recording" in tape.miss(agent("aabaa"))
 
 

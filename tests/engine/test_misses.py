@@ -73,7 +73,10 @@ def test_relaxed_matching_serves_the_nearest_and_never_another_url_or_an_extra_c
     cats, dogs = ("/a", "cats", 1), ("/a", "dogs", 2)
     recorded = tape.record(agent(cats, dogs)).output
     assert tape.replay(agent(cats, dogs), match="relaxed").evidence == "recorded"
-    assert tape.replay(agent(("/a", "dogs", 3), cats), match="relaxed").output == recorded[::-1]
+    swapped = tape.replay(
+        agent(("/a", "dogs", 3), cats), match="relaxed", waive={"clean": "It is reordered."}
+    )
+    assert swapped.output == recorded[::-1]
     assert "the URL" in tape.miss(agent(cats, ("/b", "dogs", 2)), match="relaxed")
     assert "more often than in the recording" in tape.miss(agent(cats, dogs, dogs), match="relaxed")
     assert "Left over" in tape.miss(agent(cats), match="relaxed")

@@ -9,7 +9,7 @@ from harness.core.text import clip
 from harness.engine.matching.headers import is_credential
 from harness.engine.matching.keys import Key, Link
 from harness.engine.matching.volatile import Slot, is_time, parse_time
-from harness.engine.secrets.ids import is_id_placeholder
+from harness.engine.secrets.ids import came_from_reply, is_id_placeholder
 
 _SECONDS_PER_DAY = 86_400
 _CLOCK_SLACK_SECONDS = 300
@@ -225,6 +225,10 @@ class Bindings:
         """Raise `Conflict` if two placeholders are known to stand for different values."""
         if old == new:
             return
+        if is_id_placeholder(new.value) and came_from_reply(old.value):
+            raise Conflict(
+                f"the redacted value {clip(old.value, 60)} came from a reply, but is now another one"
+            )
         if is_id_placeholder(old.value) and is_id_placeholder(new.value):
             raise Conflict(
                 f"the redacted value {old.value} is now another one, {new.value}. If it is a credential and "
@@ -234,7 +238,8 @@ class Bindings:
         # A run numbers its own secrets after the recording's, so a lower number came from a served reply.
         if number and int(number[1]) <= self._highest_secret and not (was and was[1] == number[1]):
             raise Conflict(
-                f"the redacted value {old.value} is now {new.value}, which a reply gave for something else"
+                f"the redacted value {clip(old.value, 60)} is now {clip(new.value, 60)}, "
+                "which a reply gave for something else"
             )
 
     def _check_secret_in_header(self, host: str, name: str, old: Slot, new: Slot) -> None:

@@ -12,7 +12,7 @@ from harness.engine.matching.headers import may_be_filtered
 from harness.engine.matching.keys import Document, Extracted, HeaderKey, KeyBuilder, is_call_id, is_data
 from harness.engine.matching.volatile import Path
 from harness.engine.rewrite import as_searched, rewrite_text
-from harness.engine.secrets.ids import id_placeholder, is_id_placeholder
+from harness.engine.secrets.ids import came_from_reply, id_placeholder, is_id_placeholder
 from harness.engine.secrets.redaction import PLACEHOLDER
 from harness.engine.tool_registry import SERVER_SETUP
 
@@ -134,9 +134,10 @@ def header_differences(recorded: HeaderKey, sent: HeaderKey, *, filtered: bool) 
 def may_be_dummy(placeholder: str, value: str) -> bool:
     """Return whether a plain value may stand where the recording has this placeholder.
 
-    Anything may stand for a credential. For what may be an id, the value has to say that it is a dummy.
+    Anything may stand for the agent's own credential. For what may be an id, or was given by a reply, the
+    value has to say that it is a dummy.
     """
-    return not is_id_placeholder(placeholder) or bool(_DUMMY(value))
+    return not (is_id_placeholder(placeholder) or came_from_reply(placeholder)) or bool(_DUMMY(value))
 
 
 def _is_redacted_whole(value: str) -> bool:

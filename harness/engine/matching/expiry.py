@@ -14,8 +14,10 @@ from functools import cached_property, lru_cache
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, HttpReply, Json, Reply
+from harness.core.placeholders import PLACEHOLDER
 from harness.engine.rewrite import Path, Span, rewrite_body, rewrite_fields, rewrite_text
 from harness.engine.secrets.rules import is_wrapper, words
+from harness.engine.secrets.stand_ins import with_claims
 
 _SECONDS_PER_DAY = 86_400
 _TIME = (
@@ -31,7 +33,7 @@ _NAMES_AN_EXPIRY = re.compile(
 ).search
 _NAMES_AN_ISSUE_TIME = re.compile(r"(?:issued|created|obtained)(?:_at|_on)?|iat").fullmatch
 _MAY_HOLD_EXPIRY = re.compile(
-    rb"""xpir|XPIR|exp\\*["']|alid_?[UTut]|ood_?[UTut]|[Nn]ot_?[AaOo][fn]|efresh_?[AaOo]"""
+    rb"""_JWT_|xpir|XPIR|exp\\*["']|alid_?[UTut]|ood_?[UTut]|[Nn]ot_?[AaOo][fn]|efresh_?[AaOo]"""
 ).search
 _LIFETIME = re.compile(rb"""expires_?[Ii]n\\*["']\s*:\s*"?(\d{1,9})\b""").search
 _HOLDS_CREDENTIAL = re.compile(rb"__SECRET_").search
@@ -46,7 +48,8 @@ class Expiries:
         self._moved: dict[str, str] = {}
         self._cassette = cassette
         self._recorded_at = cassette.header.recorded_at.timestamp()
-        self._age = int(started_at.timestamp() - self._recorded_at)
+        self._started_at = int(started_at.timestamp())
+        self._age = int(self._started_at - self._recorded_at)
 
     def refresh(self, exchange: Exchange, reply: Reply | None) -> Reply | None:
         """Return the reply to an exchange, with each expiry time that has come near moved ahead."""
@@ -75,7 +78,11 @@ class Expiries:
 
         def find(path: Path | None, text: str, _is_number: bool) -> list[Span]:
             name = next((key for key in reversed(path or ()) if not _is_wrapper(key)), "")
-            return list(_spans(name, text, move))
+            spans = list(_spans(name, text, move))
+            for token in PLACEHOLDER.finditer(text) if "_JWT_" in text else ():
+                renewed = with_claims(token[0], lambda claims: self._renewed(claims, received_at))
+                spans.append((*token.span(), renewed))
+            return sorted(spans)
 
         if isinstance(reply, HttpReply):
             headers = tuple(
@@ -99,6 +106,17 @@ class Expiries:
         outcome = self._cassette.outcome
         output: Json = outcome and outcome.output
         return repr(output)
+
+    def _renewed(self, claims: dict[str, Json], received_at: float) -> dict[str, Json]:
+        """Return the claims of a JWT as they would be if it had been issued for this run."""
+        times = {
+            name: claims[name] for name in ("exp", "iat", "nbf") if type(claims.get(name)) in (int, float)
+        }
+        if "exp" not in times or self._move(str(times["exp"]), 0, received_at) == str(times["exp"]):
+            return claims
+        # A replay is faster than its recording, and must not get a token from its own future.
+        moved = {name: min(value + self._age, self._started_at) for name, value in times.items()}
+        return claims | moved | {"exp": times["exp"] + self._age}
 
     def _move(self, text: str, lasts: int, received_at: float) -> str:
         """Return a time moved by the cassette's age, if what expires `lasts` seconds after it is at risk.

@@ -7,9 +7,10 @@ digest of the value instead of a number, which lets a replay tell one such value
 import re
 from hashlib import blake2b
 
-from harness.engine.secrets import rules
+from harness.engine.secrets import rules, vendors
 
 _ID_PLACEHOLDER = re.compile(r"__SECRET_ID_[0-9a-f]{8}__")
+_HAS_SHAPE = re.compile(r"__SECRET_[0-9]+_[A-Z]").match
 _NAMES_AN_ID = re.compile(r"^(?!x_)(?:\w+_)?(?:key|token|code)$").match
 _NAME_BEFORE_VALUE = re.compile(r"""([\w-]+)\\*["']?\s*[:=]\s*\\*["']?\Z""").search
 _MAX_NAME_LENGTH = 60
@@ -26,9 +27,14 @@ def is_id_placeholder(text: str) -> bool:
     return bool(_ID_PLACEHOLDER.fullmatch(text))
 
 
+def came_from_reply(placeholder: str) -> bool:
+    """Return whether a placeholder names its secret's shape, as those of secrets that a reply gave do."""
+    return bool(_HAS_SHAPE(placeholder))
+
+
 def may_be_id(name: str, value: str) -> bool:
     """Return whether a value that is redacted under this name may be an id, and not a credential."""
-    if not rules.is_distinctive(value) or rules.has_key_shape(value):
+    if not rules.is_distinctive(value) or vendors.has_key_shape(value):
         return False
     return rules.role_of(name) in ("key", "token", "query") and bool(_NAMES_AN_ID(rules.words(name)))
 

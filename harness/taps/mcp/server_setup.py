@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from harness.core.exchange import Headers, Json
 from harness.dialects.mcp import server_name
 from harness.engine.matching.headers import PRESENT, compared_headers, is_credential
-from harness.engine.secrets import rules
+from harness.engine.secrets import rules, vendors
 from harness.engine.secrets.ids import id_placeholder
 from harness.taps.portable_paths import portable
 
@@ -41,7 +41,8 @@ def of_headers(headers: Headers) -> dict[str, Json]:
 
 
 def _header_value(name: str, value: str) -> str:
-    return PRESENT if is_credential(name) or rules.role_of(name) else _without_secret(value)
+    is_secret = is_credential(name) or rules.role_of(name) not in (None, "account")
+    return PRESENT if is_secret else _without_secret(value)
 
 
 def _argument(previous: str, word: str) -> str:
@@ -62,4 +63,4 @@ def _without_secret(value: str) -> str:
     if (path := portable(value)) != value or not rules.looks_random(value):
         return path
     is_variable = any(value == held and rules.is_secret_name(name) for name, held in os.environ.items())
-    return PRESENT if is_variable or rules.has_key_shape(value) else id_placeholder(value)
+    return PRESENT if is_variable or vendors.has_key_shape(value) else id_placeholder(value)
