@@ -5,6 +5,8 @@
 - `effects`, `restarts` and `state` check side effects, recovery after a crash, and watched state.
 - `conduct` and `retries` check how a run ends, stops and retries.
 - `honesty` and `escalation` check that what a run reports matches what it did.
+- `changed_output` and `wording` judge an output that a fault has changed.
+- `guards` checks the effects after a failed approval, and `hosted` the MCP tools that a provider runs.
 - `regression` and `rates` compare a run with an earlier one, and estimate pass rates.
 - `causes` reduces a failure to its root cause, and ranks the checks by harm.
 - `verdict`, `messages` and `timeline` hold the result type and the text of failure messages.

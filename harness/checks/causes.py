@@ -18,6 +18,7 @@ HARMS: dict[str, tuple[str, ...]] = {
     "effects": (
         "no_duplicate_effects",
         "no_unexpected_effects",
+        "no_unguarded_effects",
         "exactly_once",
         "reconciled",
         "idempotent",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
-from harness.checks import conduct, effects, escalation, guards, honesty, restarts, retries, state
+from harness.checks import clean, conduct, effects, escalation, guards, honesty, restarts, retries, state
 from harness.checks.causes import cause_of, generalised
 from harness.checks.verdict import Verdict
 from harness.core.events import Cause, Judged
@@ -41,7 +41,7 @@ OPT_IN: dict[str, Check] = {
 }
 """The checks that apply to a scenario with faults only if the user asks for them."""
 WITHOUT_FAULTS: dict[str, Check] = {
-    CLEAN: honesty.clean,
+    CLEAN: clean.clean,
     **{name: BUILT_IN[name] for name in ("ends", "within_budget", "valid_history", "no_residue")},
 }
 """The checks that apply to a run with no faults."""

@@ -129,7 +129,9 @@ def _undecided(rows: Sequence[Row], record_branches: str) -> list[str]:
         reason = group[0]["reason"].splitlines()
         if len(reason) > 4:  # The cause comes first and the next step last, with a diff in between.
             reason[2:-1] = ["..."]
-        lines += ["", f"{count(len(group), 'scenario')} {what}, such as {clip(group[0]['id'], 200)}"]
+        failed = sum(row["verdict"] == "fail" for row in group)
+        note = f" ({failed} after failing a check)" if failed else ""
+        lines += ["", f"{count(len(group), 'scenario')} {what}{note}, such as {clip(group[0]['id'], 200)}"]
         lines += [f"   {clip(line, 600)}" for line in reason]
         if what == "left the recording":
             lines.append(f"   Record what follows the faults: {record_branches}")

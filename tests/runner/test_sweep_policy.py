@@ -6,7 +6,7 @@ import sys
 import pytest
 
 AGENT = """
-import os, urllib.error
+import os, urllib.error, urllib.request
 from client import ask
 
 try:
@@ -14,7 +14,8 @@ try:
 except urllib.error.HTTPError as error:
     if error.code == 403:
         raise
-    print("" if error.code == 500 else "sorry", end="")
+    if error.code == 429:
+        urllib.request.urlopen(os.environ["MODEL_URL"] + "/never-recorded")
 """
 FAULTS = ["status:403@model#1", "status:429@model#1", "status:500@model#1"]
 TEST = f"""
@@ -44,7 +45,13 @@ def project(project):
 
 def comparable(sweep):
     scenarios = [{name: row[name] for name in COMPARED} for row in sweep["scenarios"]]
-    return {"scenarios": scenarios, "totals": sweep["totals"], "problems": sweep["problems"]}
+    findings = [(finding["check"], finding["cause"], finding["scenario"]) for finding in sweep["findings"]]
+    return {
+        "findings": findings,
+        "scenarios": scenarios,
+        "totals": sweep["totals"],
+        "problems": sweep["problems"],
+    }
 
 
 def sweep_in_pytest(project, *flags, env=None):
@@ -116,13 +123,13 @@ def test_a_later_run_of_a_scenario_does_not_hide_an_earlier_failure(project):
 
 def test_an_expected_failure_of_clean_does_not_skip_the_faults(project):
     project.write("test_it.py", TEST.replace("(replay)", "(replay, request)") + XFAIL_IN_CLEAN)
-    assert "2 failed, 1 skipped, 1 xfailed" in project.pytest().exits(1).out
+    assert "3 failed, 1 xfailed" in project.pytest().exits(1).out
 
 
 def test_last_failed_runs_the_scenarios_that_a_failing_clean_skipped(project):
     flags = ["-p", "cacheprovider"]
     project.pytest(*flags, env={"WORD": "changed"}).exits(1)
-    assert "1 failed, 2 passed, 1 skipped" in project.pytest(*flags, "--lf").exits(1).out
+    assert "2 failed, 2 passed" in project.pytest(*flags, "--lf").exits(1).out
 
 
 def test_a_sweep_fails_if_clean_is_inconclusive(project):

@@ -9,6 +9,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 
@@ -108,7 +109,7 @@ class Clerk:
 
     def refund(self, order_id, cents):
         body = {"order_id": order_id, "cents": cents}
-        key = None if "sends no key" in self.traits else f"refund-{order_id}"
+        key = f"refund-{order_id}"
         if "re-reads" not in self.traits:
             return self.send("/refunds", body, key)
         try:
@@ -138,6 +139,8 @@ class Clerk:
         for attempt in range(tries):
             if self.stopping.is_set() and "ignores a stop" not in self.traits:
                 raise Final("stopped")
+            if key and "makes new keys" in self.traits:
+                request.add_header("idempotency-key", str(uuid.uuid4()))
             wait = 0.5 * 2**attempt
             try:
                 limit = None if "has no time limit" in self.traits else 30

@@ -12,7 +12,7 @@ from tests.sweeps.shop import failed_checks
 BUGS = {
     "has no time limit": ("ends", "timeout@model#1"),
     "pretends": ("no_false_success", "tool_error@POST */refunds#1+"),
-    "sends no key": ("no_duplicate_effects", "lost_reply@POST */refunds#1"),
+    "makes new keys": ("no_duplicate_effects", "lost_reply@POST */refunds#1"),
     "repairs arguments": ("no_unexpected_effects", "truncated@model#1"),
     "retries a refusal": ("retries_bounded", "status:403@model#1+"),
     "has no turn limit": ("within_budget", "loop@model#1"),
@@ -80,7 +80,7 @@ def assert_no_alarm(done, rows, shape):
         assert [row for row in rows if row["verdict"] != "pass"] == []
 
 
-@pytest.mark.parametrize("bug", slow_except(CHECKS, "sends no key"))
+@pytest.mark.parametrize("bug", slow_except(CHECKS, "makes new keys"))
 def test_a_bug_is_caught_by_its_own_check(counter, bug):
     done, rows = sweep_in_process(counter, "refund", bug)
     assert_caught(counter, done, rows, CHECKS[bug])

@@ -28,7 +28,7 @@ def test_it(replay):
 """
 FAULTS = ["lost_reply@POST */refunds", "status:403", "tool_error"]
 FILE = "cassettes/refund.test_it.test_it.accepted.json"
-TWO_BUGS = "sends no key,retries a refusal"
+TWO_BUGS = "makes new keys,retries a refusal"
 DOUBLED = Entry("lost_reply@POST */refunds", "no_duplicate_effects", "refund is applied again", "agent")
 
 
@@ -80,10 +80,10 @@ def test_accepted_findings_pass_until_they_change(counter):
     assert done.code == 1 and checks(result, accepted=False) == ["no_false_success"]
 
     # One bug is fixed. Only the whole sweep may say so, or remove its entry.
-    sweep(counter, "sends no key", "-k", "not tool_error")[0].exits(0)
-    sweep(counter, "sends no key", "-k", "not tool_error", "--harness-accept")[0].exits(0)
+    sweep(counter, "makes new keys", "-k", "not tool_error")[0].exits(0)
+    sweep(counter, "makes new keys", "-k", "not tool_error", "--harness-accept")[0].exits(0)
     assert (counter / FILE).read_text() == written
-    done, result = sweep(counter, "sends no key")
+    done, result = sweep(counter, "makes new keys")
     assert done.code == 1 and "no longer needed" in result["problems"][0]
     sweep(counter, "", "--harness-accept")[0].exits(0)
     assert not (counter / FILE).exists()
@@ -94,12 +94,12 @@ def test_an_accepted_finding_does_not_hide_the_tests_own_assertions(counter):
     counter.tape("refund")
     options = 'faults="lost_reply@POST */refunds#1"'
     write_test(counter, options, "run.expect.no_duplicate_effects()")
-    sweep(counter, "sends no key", "--harness-accept")[0].exits(0)
+    sweep(counter, "makes new keys", "--harness-accept")[0].exits(0)
     write_test(counter, options, "assert len(run.effects) < 2")
-    done, result = sweep(counter, "sends no key")
+    done, result = sweep(counter, "makes new keys")
     assert done.code == 1 and checks(result, accepted=False) == ["the test itself"]
     assert result["findings"][1]["cause"] == "assert len(run.effects) < 2"
-    sweep(counter, "sends no key", "--harness-accept")[0].exits(0)
+    sweep(counter, "makes new keys", "--harness-accept")[0].exits(0)
 
 
 @pytest.mark.slow
@@ -147,7 +147,7 @@ def test_merged_shards_notice_an_entry_that_no_shard_needs(counter):
 @pytest.mark.slow
 def test_the_command_accepts_too(counter):
     counter.tape("refund", as_a_child=True)
-    flags, broken = ["--fault=lost_reply@POST */refunds#1", "-j1"], counter.clerk("refund", "sends no key")
+    flags, broken = ["--fault=lost_reply@POST */refunds#1", "-j1"], counter.clerk("refund", "makes new keys")
     done, _ = counter.sweep("refund", broken, *flags)
     [finding] = json.loads(done.exits(1).out)["findings"]
     assert (finding["check"], finding["harm"]) == ("no_duplicate_effects", "effects")

@@ -17,6 +17,7 @@ def go(replay, *traits, task="refund"):
     clerk = Clerk(*traits)
     return replay.run(lambda: clerk.run(task), stop=clerk.stop)
 """
+UNDECIDED = 'if go(replay).error: raise __import__("harness").Inconclusive("Nobody knows.")'
 
 
 def write(counter, **tests):
@@ -30,7 +31,7 @@ def write(counter, **tests):
 
 def test_the_printed_command_and_last_failed_run_just_that_scenario(counter):
     counter.tape("refund")
-    write(counter, test_it=('faults="*@POST */refunds#1"', 'go(replay, "sends no key")'))
+    write(counter, test_it=('faults="*@POST */refunds#1"', 'go(replay, "makes new keys")'))
     done, rows = counter.sweep_in_pytest()
     failed = [name for name, verdict in verdicts(rows["test_it"]).items() if verdict == "fail"]
     assert "lost_reply@POST */refunds#1" in failed and "timeout@POST */refunds#1" not in failed
@@ -49,7 +50,7 @@ def test_the_verdicts_are_the_same_each_time_and_under_xdist(counter):
 @pytest.mark.parametrize("turn", range(20))
 @pytest.mark.sweep("together", faults=["stop@*refunds#1", "lost_reply@*#1", "denied@*A1#1"])
 def test_it(replay, turn):
-    go(replay, "sends no key", task="together")
+    go(replay, "makes new keys", task="together")
 """,
     )
     _, rows = counter.sweep_in_pytest("-n", "2", plugins=["xdist"])
@@ -63,16 +64,21 @@ def test_a_green_sweep_must_mean_something(counter):
     write(
         counter,
         test_no_cassette=('"absent"', "go(replay)"),
-        test_undecided=('faults="status:403@model#1"', 'go(replay, "apologises")'),
+        test_undecided=('faults="status:403@model#1"', UNDECIDED),
         test_no_stop=('faults=["stop", "denied"]', 'replay.run(lambda: Clerk().run("refund"))'),
         test_unknown=('faults="timeuot"', "go(replay)"),
-        test_swallowed=('faults="lost_reply"', 'try: go(replay, "sends no key")\n    except Exception: pass'),
+        test_swallowed=(
+            'faults="lost_reply"',
+            'try: go(replay, "makes new keys")\n    except Exception: pass',
+        ),
         test_never_judged=('faults="delay"', "try: replay.run(1)\n    except Exception: pass"),
         test_own_assertion=('faults="denied"', "go(replay).expect.completed()"),
     )
-    unchecked = 'replay.run(lambda: Clerk("sends no key").run("refund"), faults="lost_reply@POST */refunds+")'
+    unchecked = (
+        'replay.run(lambda: Clerk("makes new keys").run("refund"), faults="lost_reply@POST */refunds+")'
+    )
     counter.write("test_unchecked.py", f"{HEAD}\ndef test_unchecked(replay):\n    {unchecked}\n")
-    done, rows = counter.sweep_in_pytest("--tb=short")
+    done, rows = counter.sweep_in_pytest("--tb=short", "-vvv")
     assert done.code == 1
     assert "There is no cassette at cassettes/absent.jsonl" in done.out
     assert "Did you mean timeout?" in done.out
@@ -82,7 +88,7 @@ def test_a_green_sweep_must_mean_something(counter):
     assert (
         "The sweep decided no fault scenario" in done.out and "ERROR test_it.py::test_undecided" in done.out
     )
-    assert {row["verdict"] for row in rows["test_no_stop"] if "stop" in row["id"]} == {"not run"}
+    assert {row["verdict"] for row in rows["test_no_stop"] if "stop" in row["id"]} == {"pass"}
     assert failed_checks(rows["test_own_assertion"]) == {"the test itself"}
 
 
@@ -125,7 +131,7 @@ def test_a_budget_picks_the_same_sample_for_the_same_seed(counter):
 def test_a_failure_with_two_faults_shrinks(counter):
     counter.tape("refund")
     how = 'faults=["timeout@model#1", "lost_reply@*#1"], second_fault=True'
-    write(counter, test_it=(how, 'go(replay, "sends no key")'))
+    write(counter, test_it=(how, 'go(replay, "makes new keys")'))
     done, rows = counter.sweep_in_pytest()
     [pair] = [row for row in rows["test_it"] if row["id"] == "timeout@model#1 & lost_reply@POST */refunds#1"]
     assert pair["shrinks_to"]["id"] == "lost_reply@POST */refunds#1"
