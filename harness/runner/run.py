@@ -4,6 +4,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self, cast
 
+from harness.checks.hosted import hosted_effects
 from harness.core.cassette import Status
 from harness.core.errors import UsageError
 from harness.core.events import Evidence
@@ -77,8 +78,12 @@ class Run:
 
     @property
     def effects(self) -> list[Exchange]:
-        """Every effect that was attempted. Each says whether it was `applied` and `acknowledged`."""
-        return [exchange_view(entry) for entry in self._journal.effects]
+        """Every effect that was attempted. Each says whether it was `applied` and `acknowledged`.
+
+        A tool that the provider ran by itself appears as the model call during which it ran.
+        """
+        entries = [*self._journal.effects, *(effect.entry for effect in hosted_effects(self._journal))]
+        return [exchange_view(entry) for entry in sorted(entries, key=lambda entry: entry.index)]
 
     @property
     def changes(self) -> list[StateChange]:
