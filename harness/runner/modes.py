@@ -196,7 +196,8 @@ class Mode(ABC):
         stored = baseline(at, self.cassette, self._matcher, self._tool_registry, journal)
         if self._has_nothing_to_compare():
             return replace(stored, output=outcome.output)
-        return replace(stored, output=self._aligner(at, journal).stored_today(stored.output, outcome.output))
+        output = self._scrubber.with_dummies(stored.output)
+        return replace(stored, output=self._aligner(at, journal).stored_today(output, outcome.output))
 
     def policy(self) -> Policy:
         """Return what the run is held to."""
