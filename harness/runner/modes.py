@@ -28,6 +28,7 @@ from harness.core.errors import FileError
 from harness.core.events import Baseline, Judged, Problem, ProblemKind
 from harness.core.fault import CLEAN, Fault, scenario_id
 from harness.core.journal import Journal
+from harness.core.plain import plain
 from harness.core.text import clip, count, listed
 from harness.core.version import __version__
 from harness.core.watch import footprint
@@ -530,7 +531,8 @@ class Scenario(Mode):
         if self.goes_live:
             refusal = partial(self._frontend.shared.branch_budget.refusal, options.max_spend)
         branch = self.cassette.branch(scenario_id(self.faults))
-        fallbacks = Fallbacks(branch, self._answers, stand_in, refusal, options.allow_effects)
+        output = plain(self.cassette.outcome.output) if self.cassette.outcome else None
+        fallbacks = Fallbacks(branch, self._answers, stand_in, refusal, options.allow_effects, output)
         self._recovery = RecoverySource(
             self._replay_source(), self._matcher, self._scrubber, self._tool_registry, journal, fallbacks
         )
