@@ -26,6 +26,7 @@ from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.tool_registry import address
 from harness.runner.drivers.base_session import AgentResult, PipelineSession, ReportKind
+from harness.runner.racing_calls import RacingCalls
 from harness.runner.spec import RunSpec
 from harness.runner.storage import RunStorage
 from harness.runner.turns import TurnScheduler
@@ -83,7 +84,8 @@ class Session(PipelineSession):
             is_recording=mode.observes_tools,
             live_hosts=declared.live_hosts,
         )
-        self.followers.append(self.tools.follow)
+        self.racing_calls = RacingCalls(owner, self.job)
+        self.followers += [self.tools.follow, self.racing_calls.follow]
         self._watcher = _state_watcher(spec, journal.started.run_id)
         self.storage = RunStorage(spec, journal.started, scrubber.redactor)
         self._began = self._last_event_at = real.monotonic()
