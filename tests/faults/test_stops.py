@@ -10,8 +10,9 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from harness import CheckFailed, Replay
+from harness import CheckFailed
 from tests.faults.till import get_order, refund
+from tests.support.inspected import inspected
 from tests.support.provider import say
 
 TOOLS = {"reads": [get_order], "effects": [refund]}
@@ -189,7 +190,7 @@ def test_the_agents_own_time_limit_fires_and_its_lack_is_a_hang(tape):
 
 @pytest.mark.asyncio
 async def test_in_an_async_test_a_stop_and_a_hang_spare_the_test(tape):
-    with Replay(tape.path, **ASYNC, record="all") as replay:
+    with inspected(tape.path, **ASYNC, record="all") as replay:
         statuses = [
             (await replay.arun(lambda: look("A"), faults=f"{name}@look")).status for name in ("stop", "hang")
         ]

@@ -75,7 +75,7 @@ class Activity:
         if not self._runs_here() or any(child.returncode is None for child in list(owner.children)):
             timers.append(None)
         frames = top_frames()
-        jobs = {job.thread.ident for job in owner.working() if job.thread is not None}
+        jobs = {job.thread.ident or 0 for job in owner.working() if job.thread is not None}
         for ident in (jobs | self.threads.copy()) & frames.keys():
             left = owner.clock.seconds_left(ident) if owner.clock is not None else None
             timers += _timers_of_thread(frames[ident]) if left is None else [left]
