@@ -35,11 +35,18 @@ def matches(recorded, sent, url=SHOP, **options):
     return Bench(request(recorded, url), **options).take(request(sent, url)) == 0
 
 
-@pytest.mark.parametrize("filtered", [False, True], ids=["cassette", "vcrpy"])
 @pytest.mark.parametrize(("name", "was", "now"), CHOOSING)
-def test_a_header_misses_when_changed_dropped_or_added(name, was, now, filtered):
+def test_a_header_misses_when_changed_dropped_or_added(name, was, now):
     pairs = [({name: was}, {name: was}), ({name: was}, {name: now}), ({name: was}, {}), ({}, {name: now})]
-    assert [matches(*pair, filtered=filtered) for pair in pairs] == [True, False, False, False]
+    assert [matches(*pair) for pair in pairs] == [True, False, False, False]
+    if name not in ("accept", "content-type", "x-github-api-version"):
+        assert [matches(*pair, filtered=True) for pair in pairs] == [True, False, False, False]
+
+
+def test_a_vcrpy_file_may_come_from_a_client_that_adds_other_headers():
+    beta = {"anthropic-beta": "web-fetch-2025-09-10"}
+    assert matches(beta, {}, MODEL, filtered=True)
+    assert not matches(beta, {"anthropic-beta": "other"}, MODEL, filtered=True)
 
 
 @pytest.mark.parametrize(

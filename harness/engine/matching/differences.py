@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from harness.core.exchange import Json
 from harness.core.text import brief, clip, inert
-from harness.engine.matching.headers import may_be_filtered
+from harness.engine.matching.headers import is_set_by_sdks, may_be_filtered
 from harness.engine.matching.keys import Document, Extracted, HeaderKey, KeyBuilder, is_call_id, is_data
 from harness.engine.matching.volatile import Path
 from harness.engine.rewrite import as_searched, rewrite_text
@@ -121,7 +121,7 @@ def header_differences(recorded: HeaderKey, sent: HeaderKey, *, filtered: bool) 
         old, new = recorded.by_name.get(name), sent.by_name.get(name)
         if old and new and old.text == new.text:
             continue
-        if filtered and (may_be_filtered(name, old and old.value) or not (old or recorded.is_complete)):
+        if filtered and _is_unknown_in_vcrpy(name, recorded, sent):
             continue
         if old and new and _may_be_same_secret(old.value, new.value):
             continue
@@ -129,6 +129,16 @@ def header_differences(recorded: HeaderKey, sent: HeaderKey, *, filtered: bool) 
             Difference("headers", (name,), old.value if old else ABSENT, new.value if new else ABSENT)
         )
     return differences
+
+
+def _is_unknown_in_vcrpy(name: str, recorded: HeaderKey, sent: HeaderKey) -> bool:
+    """Return whether a filter, or the other client that made a vcrpy file, explains a header's difference."""
+    old = recorded.by_name.get(name)
+    if name == "content-type" or may_be_filtered(name, old.value if old else None):
+        return True
+    if old and name in sent.by_name:
+        return False
+    return is_set_by_sdks(name) or not (old or recorded.is_complete)
 
 
 def may_be_dummy(placeholder: str, value: str) -> bool:

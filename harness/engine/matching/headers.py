@@ -53,6 +53,9 @@ _CLOCK_READING = re.compile(r"[12]\d{9}(\d{3}|\d{6}|\d{9}|\.\d+)?|.*\d\d:\d\d:\d
 _CONTENT_TYPE_NOISE = re.compile(r"""; ?(boundary=[^;]*|charset="?utf-?8"?)""")
 _ROUTING_COOKIE = re.compile(r"__cf|_cf|cf_|AWSALB|AWSELB|ARRAffinity|GCLB|_ga|_gid|_dd_|ak_bmsc|bm_").match
 _NAMES_AN_ACCOUNT = re.compile(r"organi[sz]ation|project|workspace").search
+_SET_BY_SDKS = re.compile(
+    r"accept|content-type|cache-control|http-referer|x-title|.*-(beta|version)|(anthropic|x-amzn-bedrock)-.*"
+).fullmatch
 _VCRPY_FILLER = re.compile(r"(?i)^test[-_]").match
 
 Role = Literal["noise", "credential", "plain"]
@@ -104,6 +107,11 @@ def is_credential(name: str) -> bool:
 def cookie_names(value: str) -> str:
     """Return the names in a Cookie header, without their values."""
     return "; ".join(cookie.partition("=")[0].strip() for cookie in value.split(";"))
+
+
+def is_set_by_sdks(name: str) -> bool:
+    """Return whether SDKs add this header by themselves, so that its presence depends on the client."""
+    return bool(_SET_BY_SDKS(name))
 
 
 def may_be_filtered(name: str, recorded: str | None) -> bool:

@@ -108,7 +108,7 @@ def _items_of(value: Any) -> Any:
         return dict(dict.items(value))
     for base in (list, tuple, deque, set, frozenset):
         if issubclass(type(value), base):
-            return (set if base in (set, frozenset) else list)(base.__iter__(value))  # type: ignore[attr-defined]
+            return (set if base in (set, frozenset) else list)(base.__iter__(value))
     return None
 
 
