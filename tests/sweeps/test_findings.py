@@ -265,6 +265,6 @@ def test_a_parallel_sweep_of_an_agent_with_a_lock_has_the_verdicts_of_one_job(
     counter.write("locked.py", LOCKED)
     lock = tmp_path_factory.mktemp("elsewhere") / "lock" if is_outside else "lock"
     command = [sys.executable, "locked.py", lock]
-    done, rows = counter.sweep("refund", command, "--fault=status:403@model", "-j2")
+    done, rows = counter.sweep("refund", command, *(f"--fault=status:403@model#{n}" for n in (1, 2)), "-j2")
     assert done.code == 0 and [row["verdict"] for row in rows] == ["pass"] * 3
     assert is_outside or "one at a time" in done.err

@@ -84,7 +84,7 @@ def test_a_green_sweep_must_mean_something(counter):
     assert "Did you mean timeout?" in done.out
     assert "FAILED test_it.py::test_swallowed[lost_reply@POST */refunds#1]" in done.out
     assert failed_checks(rows["test_never_judged"]) == {"the test itself"}
-    assert "FAILED test_unchecked.py::test_unchecked" in done.out and "The rest is inconclusive" in done.out
+    assert "FAILED test_unchecked.py::test_unchecked" in done.out and "If the test means this" in done.out
     assert (
         "The sweep decided no fault scenario" in done.out and "ERROR test_it.py::test_undecided" in done.out
     )
