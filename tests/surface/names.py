@@ -20,7 +20,17 @@ from harness.runner.options import OPTIONS
 from harness.taps.proxy.routes import Router
 from harness.taps.proxy.server import CA_VARIABLES, PROXY_VARIABLES
 
-MADE_BY_THE_HARNESS = {"Run", "Fork", "Expect", "Exchange", "StateChange", "Trial", "Trials", "Scene"}
+MADE_BY_THE_HARNESS = {
+    "Run",
+    "Fork",
+    "Expect",
+    "Exchange",
+    "StateChange",
+    "CheckedRun",
+    "Trial",
+    "Trials",
+    "Scene",
+}
 HANDED_OUT = (exchange.HttpRequest, exchange.FunctionRequest, mcp.McpRequest, exchange.Raised)
 HANDED_OUT += (usage.Usage, usage.ToolCall)
 """Users read these, but neither import nor build them."""

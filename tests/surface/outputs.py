@@ -89,7 +89,8 @@ def of_runs(cli, project):
         project.run("git", *words).exits(0)
     results, properties = [], {}
     for flags in (["--harness-baseline=HEAD"], ["--harness-trials=1", "--harness-max-spend=1", "-k", "asks"]):
-        project.pytest(*flags, "--harness-json=r.json", "--junitxml=r.xml", key=True).exits(0)
+        junit = ("--junitxml=r.xml", "-o", "junit_family=xunit1")
+        project.pytest(*flags, "--harness-json=r.json", *junit, key=True).exits(0)
         results.append(json.loads((project / "r.json").read_bytes()))
         properties |= {one.get("name"): 0 for one in ElementTree.parse(project / "r.xml").iter("property")}
     yield from fields("--harness-json", *results)
