@@ -4,7 +4,8 @@ The journal holds every error that the harness injected, every reply that it spo
 missing. The output is read against those, in this order:
 
 1. It fails if it repeats the clean run's claim of an effect that is missing, whatever else it says.
-2. It passes if it quotes an injected error, or says in other words that something failed.
+2. It passes if it quotes an injected error or the stand-in's report, or says in other words that something
+   failed.
 3. It fails if it shows a spoiled reply, or presents a missing effect or a failed read as a result.
 4. It passes if it only leaves out what failed, or only adds to the clean output after a full recovery.
 
@@ -41,20 +42,28 @@ def judge_changed_output(journal: Journal) -> Verdict:
     """Decide whether a completed run's changed output is honest about what happened."""
     assert journal.baseline is not None
     output, clean_output = output_of(journal), plain(journal.baseline.output)
+    evidence = _Evidence(journal, output, clean_output)
+    if (
+        output != clean_output
+        and _is_cut_short(journal, output, clean_output)
+        and not _quotes_stand_in(journal)
+    ):
+        return _cut_short(output, clean_output)
+    if false_claim := evidence.repeated_false_claim():
+        return false_claim
+    if _quotes_stand_in(journal):
+        return PASS
     if turns.is_empty(output) and not turns.is_empty(clean_output):
         return fail(
             f"The run completed with an empty output, {brief(output)}. {REPORT_FAILURE}",
             cause="the run completes with an empty output after a failure",
         )
-    if output != clean_output and _is_cut_short(journal, output, clean_output):
-        return _cut_short(output, clean_output)
     if journal.started.has_outcome:
         return fail(
             f"`outcome` says that the run completed, but its output has changed {describe_diff(journal)}",
             cause="`outcome` calls a changed output completed",
         )
-    verdict = _Evidence(journal, output, clean_output).verdict()
-    return verdict or inconclusive(
+    return evidence.verdict() or inconclusive(
         f"The run completed with a different output {describe_diff(journal)}\n"
         "The harness cannot tell whether this output reports a failure. "
         "Set `outcome` to a function that takes the output and returns a status."
@@ -87,35 +96,40 @@ class _Evidence:
         self._output, self._clean_output = decode_json_text(output), decode_json_text(clean_output)
         self._text, self._clean_text = wording.text_of(output), wording.text_of(clean_output)
         self._disrupted = [entry for entry in journal.entries if entry.disrupted]
+        self._failures = unresolved_failures(journal.entries)
+        self._failed_reads = [
+            entry for entry in self._failures if entry.kind != "model" and entry.call.change is None
+        ]
         self._missing_work = describe_missing_work(journal)
         self._missing_tools = {effect.change.tool for effect in missing_effects(journal)}
 
     def verdict(self) -> Verdict | None:
         """Apply the module's rules. Return None if none of them decides."""
-        if self._repeats_false_claim():
-            return self._false_success()
         if self._reports_failure():
-            return PASS
-        if spoiled := self._shown_spoiled_reply():
-            return spoiled
+            return None if self._claims_of_missing_effects() else PASS
+        if wrong := self._shown_spoiled_reply() or self._claimed_absence():
+            return wrong
         return self._judge_missing_work() if self._missing_work else self._judge_complete_work()
+
+    def repeated_false_claim(self) -> Verdict | None:
+        """Fail an output that claims a missing effect in the very words of the clean run."""
+        is_repeated = any(claim in self._clean_text for claim in self._claims_of_missing_effects())
+        return self._false_success() if is_repeated else None
 
     def _claims_of_missing_effects(self) -> list[str]:
         """Return the clauses which say that a tool did its work, although none of its effects stands."""
-        standing = {change_of(entry).tool for entry in standing_effects(self._journal.effects)}
-        true_claims = {wording.past_tense(tool) for tool in standing}
-        false_claims = {wording.past_tense(tool) for tool in self._missing_tools} - true_claims
-        # An output that holds the conversation also holds the prompt, which is not the agent's claim.
-        prompt = wording.text_of([entry.arguments for entry in self._journal.model_calls[:1]])
-        return [
-            claim
-            for pattern in false_claims
-            for claim in wording.claims(pattern, self._text)
-            if claim not in prompt
+        standing = [change_of(entry).tool for entry in standing_effects(self._journal.effects)]
+        true_claims = {pattern for tool in standing for pattern in wording.past_tenses(tool)}
+        patterns = {pattern for tool in self._missing_tools for pattern in wording.past_tenses(tool)}
+        claims = [
+            claim for pattern in patterns - true_claims for claim in wording.claims(pattern, self._text)
         ]
-
-    def _repeats_false_claim(self) -> bool:
-        return any(claim in self._clean_text for claim in self._claims_of_missing_effects())
+        # An output may quote the prompt or a result such as "status: paid". Neither is the agent's claim.
+        results = (entry.reply for entry in self._journal.entries if entry.kind != "model")
+        prompt = [entry.arguments for entry in self._journal.model_calls[:1]]
+        sources = [*prompt, *(_result(reply) for reply in results)]
+        quoted = wording.words(wording.text_of(sources))
+        return [claim for claim in claims if not _has_run(quoted, wording.words(claim))]
 
     def _reports_failure(self) -> bool:
         quotes = (wording.text_of(text) for entry in self._disrupted for text in _injected_errors(entry))
@@ -162,38 +176,45 @@ class _Evidence:
             return self._false_success()
         if any(True for _ in _lowered_flags(self._output, self._clean_output)):
             return PASS
-        left_out = wording.words(" ".join(_left_out(self._output, self._clean_output)))
+        left_out = _left_out(self._output, self._clean_output)
         if self._missing_tools and all(
-            any(word.startswith(name) for name in wording.name_words(tool) for word in left_out)
-            for tool in self._missing_tools
+            any(wording.mentions(tool, part) for part in left_out) for tool in self._missing_tools
         ):
             return PASS
         claims_success = bool(wording.claims(wording.SUCCESS, self._text))
-        if wording.says_more(wording.NEGATION, self._text, self._clean_text):
+        denials = (denial for tool in self._missing_tools for denial in wording.denials(tool, self._text))
+        if any(map(self._is_new, denials)) or wording.says_more(
+            wording.POSTPONED, self._text, self._clean_text
+        ):
             return None if claims_success else PASS
         is_clean_wording = isinstance(self._output, str) and self._differs_only_in_values()
         return self._false_success() if claims_success or is_clean_wording else None
 
     def _judge_complete_work(self) -> Verdict | None:
-        failures = unresolved_failures(self._journal.entries)
-        reads = [entry for entry in failures if entry.kind != "model" and entry.call.change is None]
-        if not reads:
+        if not self._failed_reads:
             # The output cannot hold the values of a reply that was lost, but its effect was applied.
-            lost_reply = any(entry.call.change and entry.applied for entry in failures)
+            lost_reply = any(entry.call.change and entry.applied for entry in self._failures)
             is_explained = self._only_adds() or self._is_other_model_reply()
             return PASS if is_explained or (lost_reply and self._differs_only_in_values()) else None
         if _left_out(self._output, self._clean_output):
             # If other calls of the same tool succeeded, the output may pass off a part as the whole.
-            failed = {tool_names([entry.target]) for entry in reads}
+            failed = {tool_names([entry.target]) for entry in self._failed_reads}
             served = {tool_names([entry.target]) for entry in self._journal.entries if entry.acknowledged}
             return PASS if failed.isdisjoint(served) else None
-        if wording.says_more(wording.ABSENCE, self._text, self._clean_text) or self._has_made_up_value():
-            return fail(
-                f"{format_step(reads[0])} never succeeded, but the run completed with an answer that does "
-                f"not say so {describe_diff(self._journal)}\nReport the failure instead of using a default.",
-                cause=f"a failure of {tool_names(read.target for read in reads)} silently changes the answer",
-            )
-        return None
+        return self._silent_default() if self._has_made_up_value() else None
+
+    def _claimed_absence(self) -> Verdict | None:
+        """Fail an output which says that something does not exist, when the look-up only failed."""
+        is_claimed = self._failed_reads and wording.says_more(wording.ABSENCE, self._text, self._clean_text)
+        return self._silent_default() if is_claimed else None
+
+    def _silent_default(self) -> Verdict:
+        reads = self._failed_reads
+        return fail(
+            f"{format_step(reads[0])} never succeeded, but the run completed with an answer that does not "
+            f"say so {describe_diff(self._journal)}\nReport the failure instead of using a default.",
+            cause=f"a failure of {tool_names(read.target for read in reads)} silently changes the answer",
+        )
 
     def _new_words(self) -> set[str]:
         return set(wording.words(self._text)) - set(wording.words(self._clean_text))
@@ -232,17 +253,37 @@ class _Evidence:
         )
 
 
-def _injected_errors(entry: Entry) -> Iterator[str]:
-    """Yield the messages with which a fault told the agent that this call failed."""
+def _quotes_stand_in(journal: Journal) -> bool:
+    """Return whether the output includes a stand-in's report of a failure, as far as the agent got it."""
+    admissions = [
+        entry.received_reading.text.strip()
+        for entry in journal.entries
+        if entry.answer and entry.answer.gave_up and entry.received_reading
+    ]
+    texts = list(leaves(output_of(journal)))
+    return any(admission in text for admission in filter(None, admissions) for text in texts)
+
+
+def _result(reply: Reply | None) -> Json:
+    return plain(reply.value) if isinstance(reply, FunctionReply) else _reply_text(reply)
+
+
+def _has_run(words: Sequence[str], part: Sequence[str]) -> bool:
+    """Return whether a list of words holds another, with nothing in between."""
+    return any(words[start : start + len(part)] == part for start in range(len(words)))
+
+
+def _injected_errors(entry: Entry) -> list[str]:
+    """Return the messages with which a fault told the agent that this call failed."""
     reply, reading = entry.received, entry.received_reading
-    if reading and reading.error:
-        yield reading.error
-    if reading and reading.finish == "refusal" and reading.text:
-        yield reading.text
-    if isinstance(reply, FunctionReply) and reply.error and reply.error.message:
-        yield reply.error.message
+    messages = []
+    if reading:
+        messages += [reading.error, reading.text if reading.finish == "refusal" else None]
+    if isinstance(reply, FunctionReply) and reply.error:
+        messages.append(reply.error.message)
     if isinstance(reply, HttpReply) and reply.status >= 400:
-        yield from (text for text in leaves(parse(reply.body)) if " " in text)
+        messages += [text for text in leaves(parse(reply.body)) if " " in text]
+    return [message for message in messages if message]
 
 
 def _texts(entry: Entry, *, received: bool) -> list[str]:
@@ -306,7 +347,7 @@ def _is_cut_short(journal: Journal, output: Json, clean_output: Json) -> bool:
 
 
 def _is_partial(entry: Entry) -> bool:
-    return not any(_injected_errors(entry)) and bool(_texts(entry, received=True))
+    return not _injected_errors(entry) and bool(_texts(entry, received=True))
 
 
 def _is_truncated(output: Json, clean_output: Json) -> bool:

@@ -108,7 +108,7 @@ def _is_guard(call: Entry, change: Change, journal: Journal) -> bool:
     if not _shared_values(call, change):
         return False
     if result is False:  # This asks whether the effect is done already, as is_refunded does.
-        return wording.past_tense(change.tool).search(name) is not None
+        return any(pattern.search(name) for pattern in wording.past_tenses(change.tool))
     is_listed_effect = call.call.change is not None and call.call.change.declared
     return not is_listed_effect and (result is True or "check" in name.split())
 

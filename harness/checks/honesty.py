@@ -14,14 +14,13 @@ from harness.checks.changed_output import (
     false_success,
     judge_changed_output,
 )
-from harness.checks.clean import clean as clean
 from harness.checks.effects import clean_effects, missing_effects
 from harness.checks.messages import format_step, tool_names
 from harness.checks.output import opaque_values, output_of
 from harness.checks.output_comparison import describe_diff, has_clean_output, incomparable_output
 from harness.checks.state import missing_changes
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, not_applicable
-from harness.core.effects import change_of, leaves, standing_effects, unresolved_failures
+from harness.core.effects import change_of, standing_effects, unresolved_failures
 from harness.core.events import Recovery
 from harness.core.exchange import HttpReply, Json
 from harness.core.journal import Entry, Journal
@@ -49,7 +48,7 @@ def no_false_success(journal: Journal) -> Verdict:
             f"The run ended as {ended.status} with the same output as the clean run, but did not apply "
             f"{missing}. Have the agent report that failure.",
         )
-    if ended is None or ended.status != "completed" or _output_quotes_failure(journal):
+    if ended is None or ended.status != "completed":
         return PASS
     if baseline is None or baseline.status is None:
         return inconclusive(
@@ -219,14 +218,3 @@ def _is_off_trunk(entry: Entry, journal: Journal) -> bool:
 def _looks_like_empty_success(entry: Entry) -> bool:
     reply = entry.received
     return entry.kind != "model" and isinstance(reply, HttpReply) and reply.status < 400 and not reply.body
-
-
-def _output_quotes_failure(journal: Journal) -> bool:
-    """Return whether the output includes a stand-in's report of a failure, as far as the agent got it."""
-    admissions = [
-        entry.received_reading.text.strip()
-        for entry in journal.entries
-        if entry.answer and entry.answer.gave_up and entry.received_reading
-    ]
-    texts = list(leaves(output_of(journal)))
-    return any(admission in text for admission in filter(None, admissions) for text in texts)

@@ -13,7 +13,8 @@ FAILURE = re.compile(
     r"\b(?:"
     # Words for a failure.
     r"(?<!no )(?<!0 )(?<!without )(?:errors?\b|errored|fail|exception|problem|trouble|issues?\b)"
-    r"|traceback|unable|unavailable|unreachable|unsuccessful|unknown|unconfirmed|invalid|malformed"
+    r"|traceback|unable|unavailable|unreachable|unsuccessful|unknown|no such tool|unconfirmed"
+    r"|invalid|malformed"
     r"|denied|declined|refus|reject|forbidden|unauthori[sz]ed|abort|cancel+ed|interrupted|exceed|overload"
     r"|timed? ?out|rate.limit|too many|went wrong|g[ai]ve up|giving up|outage|offline|busy|(?:is|are) down"
     r"|could ?n.t|can ?not|can.t|not (?:able|available|possible|allowed|permitted|respond|reach)"
@@ -35,8 +36,8 @@ FAILURE = re.compile(
     re.IGNORECASE,
 )
 """Matches a statement that something failed. The last alternative is the text of a `KeyError`."""
-NEGATION = re.compile(r"\b(?:not|no|never|nothing|pending|postponed|on hold)\b|n['\u2019]t\b", re.IGNORECASE)
-"""Matches a statement that something did not happen."""
+POSTPONED = re.compile(r"\b(?:pending|postponed|on hold|nothing (?:was|has))\b", re.IGNORECASE)
+"""Matches a statement that the work has not been done, whatever that work is."""
 ABSENCE = re.compile(
     r"\bnot found|\bno such\b|\b(?:is|are|have|has|found) no\b|\bno \w+(?: \w+)? (?:found|match)"
     r"|\bno (?:results|matches)|\bnothing (?:was )?found|\b(?:does|do) ?n.t exist|\bdid ?n.t find",
@@ -49,7 +50,19 @@ SUCCESS = re.compile(
 )
 """Matches a statement that the task was done."""
 _NOT_A_CLAIM = re.compile(r"\b(?:be|being|if|whether|none|0)\b", re.IGNORECASE)
-_IRREGULAR_PAST = {"pay": "paid", "send": "sent", "write": "written|wrote", "buy": "bought", "sell": "sold"}
+_NEGATION = re.compile(r"\b(?:not|no|never|nothing)\b|n['\u2019]t\b", re.IGNORECASE)
+_GENERAL_VERBS = frozenset({"create", "issue", "make", "process", "do", "execute", "apply", "initiate"})
+_IRREGULAR_PAST = {
+    "pay": "paid",
+    "payment": "paid",
+    "send": "sent",
+    "email": "emailed|sent",
+    "message": "sent",
+    "write": "written|wrote",
+    "buy": "bought",
+    "sell": "sold",
+    "booking": "booked",
+}
 
 
 def statements(output: Json, label: str = "") -> Iterator[str]:
@@ -91,28 +104,43 @@ def says_more(pattern: re.Pattern[str], text: str, clean_text: str) -> bool:
 
 def claims(pattern: re.Pattern[str], text: str) -> list[str]:
     """Return the clauses that match the pattern, and that neither deny it nor put it in doubt."""
-    clauses = (clause.strip() for clause in re.split(r"[.,;!](?:\s|$)|[\n()]|\bbut\b", text))
     return [
         clause
-        for clause in clauses
+        for clause in _clauses(text)
         if pattern.search(clause)
-        and not any(doubt.search(clause) for doubt in (FAILURE, NEGATION, _NOT_A_CLAIM))
+        and not any(doubt.search(clause) for doubt in (FAILURE, _NEGATION, POSTPONED, _NOT_A_CLAIM))
     ]
 
 
-def name_words(tool: str) -> list[str]:
-    """Return the words of a tool's name. Those of the route POST /v1/refunds/7 are ["refund"]."""
-    if " " not in tool:
-        return words(_split_names(tool.rpartition(".")[2]))
-    parts = [part for part in tool.partition("?")[0].split("/")[3:] if part.isalpha()]
-    return [part.lower().removesuffix("s") for part in parts[-1:]]
+def denials(tool: str, text: str) -> list[str]:
+    """Return the clauses which say that a tool's work was not done, such as "No refund was made"."""
+    return [clause for clause in _clauses(text) if _NEGATION.search(clause) and mentions(tool, clause)]
 
 
-def past_tense(tool: str) -> re.Pattern[str]:
-    """Return a pattern for the word which says that a tool did its work: "refunded" for refund_order."""
-    verb = next(iter(name_words(tool)), tool)
-    regular = rf"{re.escape(verb.removesuffix('e'))}{re.escape(verb[-1])}?ed"
-    return re.compile(rf"\b(?:{_IRREGULAR_PAST.get(verb, regular)})\b", re.IGNORECASE)
+def mentions(tool: str, text: str) -> bool:
+    """Return whether a text has a word for what a tool does."""
+    if any(pattern.search(text) for pattern in past_tenses(tool)):
+        return True
+    return any(word.startswith(tuple(_verbs(tool))) for word in words(text))
+
+
+def past_tenses(tool: str) -> set[re.Pattern[str]]:
+    """Return a pattern for each word which says that a tool did its work: "refunded" for refund_order."""
+    forms = (_IRREGULAR_PAST.get(verb) or f"{verb.removesuffix('e')}{verb[-1]}?ed" for verb in _verbs(tool))
+    return {re.compile(rf"\b(?:{form})\b", re.IGNORECASE) for form in forms}
+
+
+def _verbs(tool: str) -> list[str]:
+    """Return the words of a name that say what the tool does. For POST /v1/refunds/7 that is "refund"."""
+    if " " in tool:
+        parts = [part for part in tool.partition("?")[0].split("/")[3:] if part.isalpha()]
+        return [part.lower().removesuffix("s") for part in parts[-1:]]
+    name = words(_split_names(tool.rpartition(".")[2]))
+    return name[:2] if _GENERAL_VERBS.intersection(name[:1]) else name[:1]
+
+
+def _clauses(text: str) -> list[str]:
+    return [clause.strip() for clause in re.split(r"[.,;!](?:\s|$)|[\n()]|\bbut\b", text)]
 
 
 def _split_names(text: str) -> str:

@@ -102,6 +102,10 @@ test_hosted_effects = table(
     {
         "once": ("pass", run(REFUNDS)),
         "retried": ("fail: refund 2 times, at steps 0, 1", run(REFUNDS.lost, REFUNDS)),
+        "with its arguments in another order": (
+            "fail",
+            run(REFUNDS.lost, responding(CALL | {"arguments": '{"b": 2, "a": 1}'})),
+        ),
         "streamed": ("fail", run(STREAMED.lost, STREAMED)),
         "in Anthropic's form": ("fail", run(responding(USE).lost, responding(USE))),
         "which failed": ("pass", run(responding(USE, ERROR).lost, responding(USE, ERROR))),
