@@ -77,10 +77,11 @@ def _unawaited_effect(journal: Journal) -> Entry | None:
 def _out_of_order(journal: Journal) -> tuple[Entry, Entry] | None:
     """Return two calls that ran in the opposite order in the recording, at least one of them an effect.
 
-    Calls that overlapped in time, in either run, have no order.
+    Calls that overlapped in time, in either run, have no order. Nor do those of two threads that race.
     """
     effects = clean_effects(journal)
     trunk_length = journal.baseline.exchanges if journal.baseline else 0
+    threads = dict(journal.baseline.racing if journal.baseline else ())
     seen: list[tuple[int, Entry]] = []
     seen_effects: list[tuple[int, Entry]] = []
     highest_seen = -1
@@ -92,7 +93,9 @@ def _out_of_order(journal: Journal) -> tuple[Entry, Entry] | None:
         last_overlapping = recorded + (effect or entry.answer).overlaps
         if highest_seen > last_overlapping:  # This skips the search while everything is in order.
             for earlier_recorded, earlier in seen if effect else seen_effects:
-                if earlier_recorded > last_overlapping and ended_before(earlier, entry):
+                pair = {threads.get(earlier.index), threads.get(entry.index)}
+                is_race = len(pair) == 2 and None not in pair
+                if earlier_recorded > last_overlapping and ended_before(earlier, entry) and not is_race:
                     return earlier, entry
         highest_seen = max(highest_seen, recorded)
         seen.append((recorded, entry))

@@ -200,7 +200,8 @@ def _complete_journal(session: Session, agent_result: AgentResult) -> BaseExcept
 
     raised = None if error is None else scrubber.raised(Raised(type(error).__name__, str(error)))
     output = scrubber.json(agent_result.described or describe(agent_result.output))
-    pipeline.note(mode.baseline(session.now(), session.journal, Outcome(status, output)))
+    baseline = mode.baseline(session.now(), session.journal, Outcome(status, output))
+    pipeline.note(replace(baseline, racing=session.racing_calls.threads_by_step()))
     pipeline.note(Ended(session.now(), status, scrubber.text(reason), output, raised))
     session.remove_late_secrets()
     if mode.is_scenario:

@@ -62,7 +62,7 @@ from harness.runner.verdict import Policy, RunResult
 from harness.store import cassettes, vcrpy
 from harness.store.drafts import drafts_of, newest
 from harness.store.lines import display_path
-from harness.store.outcomes import merge_outcomes
+from harness.store.outcomes import is_same_outcome, merge_outcomes
 from harness.store.price_table import look_up
 from harness.taps.dummy_keys import dummy_keys
 from harness.taps.inside.clock import real
@@ -416,7 +416,7 @@ class Recording(_WritesCassette):
             return own_baseline(at, journal, outcome)
         stored = super().baseline(at, journal, outcome)
         if self._frontend.updates_outcomes:
-            is_same = (stored.status, stored.output) == (outcome.status, outcome.output)
+            is_same = is_same_outcome(outcome, stored.status and Outcome(stored.status, stored.output))
             self._is_replay = is_same and not is_reordered(replace(journal, baseline=stored))
         return stored if self._is_replay else own_baseline(at, journal, outcome)
 
