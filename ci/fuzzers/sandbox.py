@@ -13,7 +13,7 @@ from uuid import UUID
 
 import httpx
 
-import harness
+from tests.support.inspected import inspected
 from tests.support.provider import say
 from tests.support.server import Answer, Server
 
@@ -101,7 +101,7 @@ class Sandbox:
                 )
 
     def run(self, cassette, agent=None, **options):
-        with harness.Replay(cassette, reads=[look_up], effects=[refund], deadline=0.5, **options) as replay:
+        with inspected(cassette, reads=[look_up], effects=[refund], deadline=0.5, **options) as replay:
             return replay.run(agent or self.agent)
 
     @cached_property

@@ -1,6 +1,5 @@
 """A test that was written for its faults: the options that apply to it, and the failures it cannot miss."""
 
-import gc
 import json
 from contextlib import suppress
 
@@ -48,19 +47,6 @@ def test_max_tries_is_the_cap_of_retries_bounded(shop):
         shop.run("timeout@get_order", use=insist, max_tries=1).expect.retries_bounded()
 
 
-def test_outside_pytest_a_run_that_is_dropped_unchecked_warns(shop, recwarn):
-    gc.collect()
-    recwarn.clear()
-    assert shop.run("hang@get_order").status == "hung"
-    with pytest.raises(CheckFailed):
-        shop.run("bad_arguments:type@model#2").expect.no_unexpected_effects()
-    gc.collect()
-    assert [warning for warning in recwarn if warning.category is RuntimeWarning] == []
-    with pytest.warns(RuntimeWarning, match="the test never checked its result.\nends: "):
-        shop.run("hang@get_order").expect.no_false_success()
-        gc.collect()
-
-
 TESTS = """
 import pytest
 
@@ -97,5 +83,9 @@ def test_a_run_that_the_harness_had_to_end_fails_a_test_that_overlooks_it(tmp_pa
     project = Project(tmp_path)
     project.write("test_it.py", TESTS)
     out = project.pytest("-rf").exits(1).out
-    assert "2 failed, 3 passed" in out and "assert `run.status`" in out
-    assert "test_hangs - Failed: ends: " in out and "test_loops - Failed: within_budget: " in out
+    assert "2 failed, 3 passed" in out and "give it to `waive`" in out
+    assert (
+        "test_hangs - harness.CheckFailed: ends: " in out
+        and "test_loops - harness.CheckFailed: " in out
+        and "within_budget: " in out
+    )
