@@ -16,11 +16,16 @@ from harness.core.plain import PAST_LIMIT, NotData, plain
 from harness.core.text import brief, clip
 
 _FRAMEWORKS = re.compile(
-    r"(?:agents|agent_framework|agno|anthropic|autogen\w*|claude_agent_sdk|crewai|dspy|google|haystack|instructor"
-    r"|langchain\w*|langgraph|litellm|llama_index|mcp|openai|pydantic_ai|pydantic_graph|semantic_kernel"
-    r"|smolagents|strands|workflows)[.:]"
+    r"(?:agent_framework|agno|anthropic|autogen_\w+|claude_agent_sdk|crewai|dspy|google\.(?:adk|genai)|haystack"
+    r"|instructor|langchain\w*|langgraph|litellm|llama_index|mcp|openai|pydantic_ai|pydantic_graph"
+    r"|semantic_kernel|smolagents|strands|workflows\.(?:context|events|handler)"
+    r"|agents\.(?:_\w+|agent\w*|guardrail|handoffs|items|mcp|memory|model\w*|result|run\w*|tool|tool_\w+"
+    r"|stream_events|tracing|usage))[.:]"
 )
-"""The packages whose result objects hold their own machinery beside the result."""
+"""The modules whose result objects hold their own machinery beside the result.
+
+Users often call a package of their own `agents` or `workflows`, so those two are listed by module.
+"""
 _MACHINERY = re.compile(
     r"(?:[lL]ock|Event|Condition|Semaphore|Client|Session|Connection|Transport|Pool|Engine|Executor|Thread"
     r"|Logger|Loop|Context|ContextVar|socket|module|OpenAI|Anthropic|:object)>$"

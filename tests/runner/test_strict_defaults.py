@@ -206,7 +206,7 @@ def test_in_a_with_block_it_fails_at_the_end_unless_the_failure_was_caught(repla
         expect = replay.run(retries_blindly, **TWICE).expect
         with pytest.raises(CheckFailed):
             expect.no_duplicate_effects()
-    with pytest.raises(CheckFailed, match="no_duplicate_effects"), replay_of_payment as replay:  # noqa: PT012
+    with pytest.raises(CheckFailed, match="no_duplicate_effects"), replay_of_payment as replay:
         expect = replay.run(retries_blindly, **TWICE).expect.completed()
         with suppress(CheckFailed):
             expect.found(["something else"])
