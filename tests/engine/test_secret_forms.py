@@ -85,6 +85,7 @@ DATA = [
     {"argv": ["tool", "--token", "§"]},
 ]
 INNOCENT = [
+    "password = quote(kwargs.pop('password'))\nSECRET_KEY = 'AWS_SECRET_ACCESS_KEY'\n",
     "password = request.form['password']\ntoken = get_token()\napi_key = settings.API_KEY\n",
     "def login(password: str, token: Optional[str] = None):\n    password = new_password\n",
     "class User:\n    password: SecretStr\n    api_key: string;\n",

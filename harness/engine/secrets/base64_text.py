@@ -11,7 +11,7 @@ from harness.engine.secrets.vendors import long_words
 
 _ALPHABET = string.ascii_letters + string.digits + "+/_-"
 _LINE = re.compile(r"[\w+/-]++", re.ASCII)
-_BREAK = re.compile(r"(?:\r?\n|(?:\\++r)?\\++n)[ \t]*+")
+_BREAK = re.compile(r"(?:\r?\n|(?:\\{1,8}+r)?\\{1,8}+n)[ \t]*+")
 _PADDING = re.compile(r"={0,2}")
 _WRAPPED_WIDTHS = (60, 64, 76)
 _FROM_URL_SAFE = str.maketrans("-_", "+/")

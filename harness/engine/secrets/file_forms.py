@@ -35,30 +35,32 @@ _NAME_CUES = [
 _OTHER_CUES = ("hook", "curl ", "mysql", "mariadb", "login ", "redis-cli", "q~")
 _PORT_IN_LINE = re.compile(r":(?:\d{4,5}|\*):[\w*]").search
 
-_ESCAPED = re.compile(r"""\\++[nrt"']""")
+_ESCAPED = re.compile(r"""\\(?<!\\\\)\\*+[nrt"']""")
 _ASSIGNMENT = re.compile(r"(?<![\w.-])(-{0,2}[A-Za-z_][\w.-]{1,80}+)([ \t]*+(?::=|=>|[:=])(?![=:])[ \t]*+)")
 _QUOTED = re.compile(r"""(["'`])([^\n]{1,4096}?) ?\1(?!\w)""")
-_UNQUOTED = re.compile(r"""(?:[a-z]{4} ){3}[a-z]{4}(?= *$)|(?>(?:[^\s"'`<]|["'](?=\w)|<(?!/))+)""", re.M)
-_UP_TO_SEMICOLON = re.compile(r"""\{([^}\n]+)\}|([^;\n"'<]*[^;\s"'<])""")
+_UNQUOTED = re.compile(
+    r"""(?:[a-z]{4} ){3}[a-z]{4}(?= *$)|(?>(?:[^\s"'`<]|["'](?=\w)|<(?!/)){1,4096})""", re.M
+)
+_UP_TO_SEMICOLON = re.compile(r"""\{([^}\n]+)\}|([^;\n"'<]{0,4096}[^;\s"'<])""")
 _IN_CONNECTION_STRING = re.compile(r"=[^;\n]*; ?\Z").search
-_MORE_SETTINGS = re.compile(r"[^;\s]*; ?[A-Za-z][\w ]*=").match
+_MORE_SETTINGS = re.compile(r"[^;\s]{0,512}+; ?[A-Za-z][\w ]{0,40}+=").match
 _STARTS_LINE = re.compile(r"""(?:.*["'])?[\s\d:|>+#→-]*(?:(?:export|ENV|ARG|set) +|//\S+:)?""").fullmatch
 _ENDS_LINE = re.compile(r"""[ \t\r]*(?:$|["']|(?<=\s)[#;])""", re.M).match
 _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+").fullmatch
 _REFERENCE = re.compile(
     r"\$[({]|\$[A-Za-z_]\w*$|\{\{|\{[\w.]*\}$|%[(\w]\w*[%)]|%s$|<.*>$|\[.*\]$|![A-Za-z]+$|[|>][-+]?$|[*&]\w+$"
     r"|[*xX.•-]+$|.*(?:\.\.\.|…|\*\*\*)|(?:~|\.{1,2}|/[a-z]+)/|\w+://|arn:"
-    r"|(?i:(?:your|my|the)[-_ ].*here$|your[-_ ])"
+    r"|[A-Z]+(?:_[A-Z]+)*_(?:KEY|KEY_ID|TOKEN|SECRET|PASSWORD)$|(?i:(?:your|my|the)[-_ ].*here$|your[-_ ])"
 ).match
 _CODE = re.compile(
-    r"""[A-Za-z_][\w.]*[(\[](?:["']|(?:.*[)\]]|[a-z_.]*)[,;]?$)"""
+    r"""[A-Za-z_][\w.]*[(\[](?:[\w.(\[]*["']|(?:.*[)\]]|[a-z_.]*)[,;]?$)"""
     r"|(?:[a-z_]+|[A-Z][a-z]+)(?:\.[A-Za-z_]\w*)+[,;]?$"
 ).match
 _IDENTIFIER = re.compile(r"[A-Za-z_]+[,;.)]*").fullmatch
 _ORDINARY_WORD = re.compile(
     r"true|false|none|null|nil|undefined|required|optional|string|text|bytes|boolean|number|hidden|redacted"
     r"|enabled|disabled|unknown|invalid|missing|expired|changed|incorrect|unchanged|secret(?:str)?|pass"
-    r"|postgres|mysql|root|admin|guest|user|inherit|write|read|value|n/a|\w*(?:str|field|type)|varchar.*",
+    r"|postgres|mysql|root|admin|guest|user|inherit|write|read|value|n/a|\w*(?:str|field|type|privatekey)|varchar.*",
     re.IGNORECASE,
 ).fullmatch
 _MENTIONS_NAME = re.compile(r"(?i)pass|pwd|secret|token|key").search
@@ -258,6 +260,8 @@ def _assignments(text: str, role: RoleOf) -> Iterator[Found]:
         else:
             span = start, start + len(_unquoted_literal(text, match, bool(_STARTS_LINE(before))))
         done = span[1]
+        if span[1] == start and is_tight and (word := _UNQUOTED.match(text, start)) and len(word[0]) > 200:
+            done = word.end()  # Reading a long word again from each "=" in it would take quadratic time.
         if _is_credential(name, value := text[slice(*span)], role):
             yield Found(*span, value)
 
