@@ -11,6 +11,7 @@ from urllib.parse import quote
 import pytest
 
 from harness.core.exchange import Chunk, FunctionReply, HttpReply
+from harness.engine.secrets.ids import id_placeholder
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
 
@@ -46,7 +47,6 @@ TEXTS = [
     ('<user name="ada" password="§"/>', "PlumTree"),
     ("Server=db;User Id=ada;Password=§;Encrypt=true", "Plum Tree!"),
     ("Driver={x};Uid=ada;Pwd=§", "PlumTree"),
-    ("AccountName=a;AccountKey=§;EndpointSuffix=b", f"{MIXED}+/{MIXED}=="),
     ("Endpoint=sb://a/;SharedAccessKeyName=b;SharedAccessKey=§", f"{MIXED}{MIXED}="),
     ("host=db user=ada password=§ dbname=shop", MIXED),
     ("jdbc:mysql://db/shop?user=ada&password=§&ssl=1", "PlumTree"),
@@ -118,6 +118,12 @@ def test_a_credential_in_text_is_redacted_and_nothing_else_is(template, secret):
         assert scrubber().json([wrap(text)]) == [wrap(expected)]
         assert scrubber().json([wrap(expected)]) == [wrap(expected)]
     assert secret.encode() not in scrubber().reply(http(text.encode())).body
+
+
+def test_the_key_of_a_storage_account_is_redacted():
+    key = f"{MIXED}+/{MIXED}=="
+    redacted = scrubber().text(f"AccountName=a;AccountKey={key};EndpointSuffix=b")
+    assert redacted == f"AccountName=a;AccountKey={id_placeholder(key)};EndpointSuffix=b"
 
 
 @pytest.mark.parametrize("template", DATA, ids=range(len(DATA)))

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from harness.engine.secrets.ids import id_placeholder
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.rules import is_distinctive, is_secret_name
 
@@ -61,7 +62,8 @@ def test_a_private_key_that_is_cut_off():
 def test_positions_in_text(template, secret):
     redactor = Redactor({})
     redacted = redactor.text(template.replace("§", secret))
-    assert redacted == template.replace("§", "__SECRET_1__")
+    may_be_id = template.endswith(("?key=§", "?token=§"))
+    assert redacted == template.replace("§", id_placeholder(secret) if may_be_id else "__SECRET_1__")
     assert Redactor({}).text(redacted) == redacted
 
 

@@ -37,7 +37,7 @@ from harness.engine.rewrite import (
     rewrite_fields,
     rewrite_text,
 )
-from harness.engine.secrets import file_forms, rules, screening, stand_ins, vendors
+from harness.engine.secrets import file_forms, ids, rules, screening, stand_ins, vendors
 from harness.engine.secrets.base64_text import encoded_texts
 from harness.engine.secrets.known import KnownSecrets
 from harness.engine.secrets.logprobs import json_without_spelled_secrets, without_spelled_secrets
@@ -93,6 +93,7 @@ class Redactor:
         self._recorded = RecordedText(replayed) if replayed and replayed.header.tools is None else None
         self._place: _Place = "request"
         self._depth = 0
+        self._is_in_binary = False
         self._marked: set[str] = set()
         self._placeholders: dict[str, str] = {}
         self._values: dict[str, str] = {}
@@ -151,7 +152,11 @@ class Redactor:
             redacted = self._without_any(text) if is_archive else self.text(text)
             return data if redacted is text else redacted.encode(codec, "surrogateescape")
 
-        return edit_packed(content, redact) if is_archive else redact(content)
+        self._is_in_binary = True
+        try:
+            return edit_packed(content, redact) if is_archive else redact(content)
+        finally:
+            self._is_in_binary = False
 
     def reply(self, reply: HttpReply) -> HttpReply:
         """Return the reply with the secrets in its headers and body replaced."""
@@ -471,7 +476,9 @@ class Redactor:
             written = text[start:end]
             if written != value and unquote(written) == value and unquote_plus(written) in self._placeholders:
                 value = unquote_plus(written)
-            placeholder = self._learn(value, track, keeps_shape)
+            placeholder = self._learn(
+                value, track, keeps_shape, ids.name_before(text, start) if start else name
+            )
             if written != value and value in self._tracked.forms:
                 self._track(value, [written])
             if text[max(start - 6, 0) : start].lower() == "basic ":
@@ -480,7 +487,7 @@ class Redactor:
             done = end
         return spans
 
-    def _learn(self, value: str, track: bool, keeps_shape: bool = True) -> str:
+    def _learn(self, value: str, track: bool, keeps_shape: bool = True, field: str = "") -> str:
         self.variables.update(self._variables_by_value.get(value, ()))
         if track and value not in self._tracked.forms and rules.is_distinctive(value):
             self._track(value, _written_forms(value))
@@ -489,13 +496,17 @@ class Redactor:
             if keeps_shape and self._place != "request" and value in self._tracked.forms:
                 # This comes first, so that the secrets inside this one have lower numbers.
                 shape = stand_ins.shape_of(value, self, keep_length=self._place == "file")
-            self._assign(value, f"{_PREFIX}{self._next_number}{shape}__")
-            self._next_number += 1
-        elif (new := self._with_known_contents_redacted(self._placeholders[value])) != self._placeholders[
-            value
-        ]:
-            self._assign(value, new)
-        return self._placeholders[value]
+            # A name in capitals is a variable's, and binary data is matched byte for byte.
+            is_field = self._role(field) != "named" and not field.isupper() and not self._is_in_binary
+            if not shape and is_field and ids.may_be_id(field, value):
+                self._assign(value, ids.id_placeholder(value))
+            else:
+                self._assign(value, f"{_PREFIX}{self._next_number}{shape}__")
+                self._next_number += 1
+        old = self._placeholders[value]
+        if (placeholder := self._with_known_contents_redacted(old)) != old:
+            self._assign(value, placeholder)
+        return placeholder
 
     def _learn_basic(self, credentials: str) -> None:
         """Track the password inside the base64 credentials of HTTP Basic authentication."""
