@@ -63,7 +63,8 @@ def in_form_of(final: Reading, apology: str, clean_output: Json) -> Speech | Non
     if block and (functions := _LAST_CALL.findall(block["code"])):
         introduction = _in_lines(text[: block.start()], apology, ())
         return Speech(introduction + _with_body(block, f'{functions[-1]}("{apology}")'))
-    return Speech(edited if apology in (edited := _in_lines(text, apology, answers)) else apology)
+    edited = _in_lines(text, apology, answers)
+    return Speech(edited) if apology in edited else None
 
 
 def _with_body(block: re.Match[str] | None, body: str) -> str:

@@ -74,6 +74,12 @@ class Script:
         continued = {later.index for turn in self._turns for later in self.continuations(turn)}
         return [turn for turn in self._turns if turn.index not in continued]
 
+    def only_ends_a_loop(self, turn: Exchange) -> bool:
+        """Return whether this turn ends the loop of a text protocol, and leaves the answer to a later stage."""
+        has_native_calls = any(isinstance(entry, Called) for entry in self.prompt(turn).conversation.entries)
+        later = next((later for later in self._turns if later.index > turn.index), None)
+        return later in self.openings and turn not in self.openings and not has_native_calls
+
     def calls_after(self, turn: Exchange, until: Exchange | None = None) -> list[Exchange]:
         """Return the tool calls that were made between a turn and `until`, or else the next model turn."""
         until = until or next((later for later in self._turns if later.index > turn.index), None)

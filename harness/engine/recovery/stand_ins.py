@@ -28,7 +28,7 @@ from harness.engine.recovery.apologies import Speech, apology_for, apology_in, i
 from harness.engine.recovery.places import Places, Turn, are_related
 from harness.engine.recovery.progress import Progress, is_told_of, passes_on_results, tool_name
 from harness.engine.recovery.script import Script
-from harness.engine.recovery.summaries import asks_for_summary, summary_for
+from harness.engine.recovery.summaries import asks_for_summary, has_new_summary, summary_for
 from harness.engine.sources import Found, recorded_answer
 
 StandInPolicy: TypeAlias = Literal["retry", "carry_on"]
@@ -187,7 +187,8 @@ class StandIn:
             if turn.recorded.index == recorded.index and any(
                 call.call.change and call.acknowledged for call in self._places.calls_after(turn, entry)
             ):
-                note = self._places.prompt(entry).words.beyond(self._places.prompt(turn.entry).words)
+                prompt, before = self._places.prompt(entry), self._places.prompt(turn.entry)
+                note = "" if has_new_summary(prompt, before) else prompt.words.beyond(before.words)
                 return bool(_WORD_OF_A_NOTE.search(note)) and not _TRY_AGAIN.search(note)
         return False
 
@@ -245,6 +246,8 @@ class StandIn:
         if (reading.tool_calls and self._script.calls_after(final)) or not self._can_give(entry, final):
             return None
         speech = in_form_of(reading, apology, self._matcher.json_today(self._clean_output))
+        if speech is None and self._script.only_ends_a_loop(final):
+            return Speech(reading.text)  # The next stage writes the answer, and gets the apology.
         return speech and speech._replace(calls=[replace(call, id=self._fresh_id()) for call in speech.calls])
 
     def _next_trunk_turn(self, turn: Exchange) -> Exchange | None:

@@ -23,9 +23,8 @@ _MAX_COMPARED_WORDS = 20
 
 def asks_for_summary(prompt: Prompt, before: Prompt) -> bool:
     """Return whether a request asks the model to summarise, where the one before it did not."""
-    opening = Words(_OPENING)
-    if prompt.words.count(opening) > before.words.count(opening):
-        return False  # The request holds a new summary, and carries on from it.
+    if has_new_summary(prompt, before):
+        return False
     new_words = prompt.words.beyond(before.words)
     has_same_tools = prompt.conversation.tools.keys() == before.conversation.tools.keys()
     if not has_same_tools or prompt.system.items != before.system.items:
@@ -36,6 +35,12 @@ def asks_for_summary(prompt: Prompt, before: Prompt) -> bool:
         for last in prompt.conversation.entries[-1:]
         if isinstance(last, Said)
     )
+
+
+def has_new_summary(prompt: Prompt, before: Prompt) -> bool:
+    """Return whether a request carries on from a summary that the stand-in has written since `before`."""
+    opening = Words(_OPENING)
+    return prompt.words.count(opening) > before.words.count(opening)
 
 
 def summary_for(request: Prompt, earlier: Sequence[Prompt], calls: Sequence[Entry]) -> str:
