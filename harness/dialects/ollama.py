@@ -60,9 +60,12 @@ class OllamaChat(Dialect):
         return replace(chat_history.conversation(request), entries=entries)
 
     def history_errors(self, request: HttpRequest) -> list[str]:
-        return errors_by_turn(
-            _messages(request.body), "in a tool message after the call", results_first=False
-        )
+        # Ollama accepts other messages among the results, so only calls and results are judged.
+        messages = [
+            message._replace(entries=[entry for entry in message.entries if not isinstance(entry, Said)])
+            for message in _messages(request.body)
+        ]
+        return errors_by_turn(messages, "in a tool message after the call")
 
     def _rename_calls(self, document: Json, ids: Mapping[str, str]) -> None:
         for call in mappings(mapping(mapping(document).get("message")).get("tool_calls")):

@@ -28,7 +28,7 @@ class UsageRequest:
     def instead_of(cls, wire: WireRequest, call: Call) -> "UsageRequest | None":
         """Return what to send in place of the agent's request, or None if there is no need."""
         asking = stream_usage.asking_for_usage(call.outgoing or wire)
-        return asking and cls(call, asking)
+        return None if asking is None else cls(call, asking)
 
     def head(self, status: int, headers: Headers) -> Headers:
         """Return the headers to report and to pass on. A stream that loses a frame loses its length too."""

@@ -53,7 +53,7 @@ def test_an_unknown_price_fails_a_spend_check_until_it_is_given(tape, serve):
 
 UNKNOWN_USAGE = {
     "not reported": (lambda seen: say(seen, "Hi", usage=False), {}, "reports none"),
-    "not asked for": (parrot, {"stream": True}, "include_usage"),
+    "not streamed": (lambda seen: say(seen, "Hi", usage=False), {"stream": True}, "include_usage"),
     "dropped": (lambda seen: RESET, {}, "ended as dropped"),
 }
 

@@ -40,8 +40,6 @@ class Responses(Speaker):
             else:
                 with client.responses.stream(**request) as events:
                     events = list(events)
-                if events[-1].type == "error":
-                    raise RuntimeError(events[-1].message)
                 response = getattr(events[-1], "response", None)
                 if response is None:
                     return SdkResult(
