@@ -94,6 +94,12 @@ def _is_library_resource(cls: type) -> bool:
     )
 
 
+def _is_connection(cls: type) -> bool:
+    """Return whether a class is a library's client or connection, as opposed to a lock or a logger."""
+    is_local = compat.package_of(cls).lstrip("_") in ("thread", "threading", "asyncio", "logging")
+    return not is_local and _is_library_resource(cls) and object_state.is_closable(cls)
+
+
 def _state_of(value: Any) -> dict[str, Any]:
     state = dict(heap.attributes_of(value))
     if compat.is_pydantic_model(type(value)):
@@ -164,9 +170,13 @@ class _DataWriter:
                 else None
             )
         state = _state_of(value)
-        if object_state.is_resource(cls) or any(_is_library_resource(type(item)) for item in state.values()):
-            # This is the user's own client. Its text says where it points, and the rest is bookkeeping.
-            state = {name: item for name, item in state.items() if type(item) is str and name[:1] != "_"}
+        if object_state.is_resource(cls) or any(_is_connection(type(item)) for item in state.values()):
+            # This is the user's own client. Only its text and its ids say where it points.
+            state = {
+                name: item
+                for name, item in state.items()
+                if (type(item) is str and name[:1] != "_") or _NAMES_AN_ID(name)
+            }
         return self.attributes(cls, state) or None
 
     def _key(self, key: object) -> str:
