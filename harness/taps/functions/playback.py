@@ -69,6 +69,9 @@ class Playback:
     async def await_(self) -> None:
         """Do the same as `wait`, on the agent's event loop."""
         __tracebackhide__ = True
+        if self._sent == 0 and not self._originals:
+            # The real body would let other tasks run, so a task that nobody waits for must not finish here.
+            await self._tool.port.await_(0)
         for pause in self._pauses():
             if pause == "stop":
                 await self._tool.port.astop()
