@@ -110,8 +110,8 @@ def _reject_unchecked_part(schema: Mapping[str, Any], keywords: list[str], forma
                 f"output_matches: JSON Schema has no keyword {name!r}, so it would be ignored. If it is a "
                 'field of the output, put it under "properties".'
             )
-    name = schema.get("format")
-    if name is not None and name not in formats and name not in _ANNOTATING_FORMATS:
-        close = get_close_matches(name, formats, n=1)
+    wanted = schema.get("format")
+    if wanted is not None and wanted not in formats and wanted not in _ANNOTATING_FORMATS:
+        close = get_close_matches(wanted, formats, n=1)
         advice = f"Did you mean {close[0]}?" if close else 'Use "pattern" instead.'
-        raise UsageError(f"output_matches: the format {name!r} cannot be checked. {advice}")
+        raise UsageError(f"output_matches: the format {wanted!r} cannot be checked. {advice}")

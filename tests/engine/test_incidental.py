@@ -55,7 +55,7 @@ def test_incidental_download_that_was_recorded_is_named_when_the_cache_is_warm(t
     model, store = serve(parrot), serve(lambda seen: "tokens")
     tape.record(lambda: [by_httpx(f"{store.url}/tokenizer.json"), chat(model, "Hi")])
     assert "cold cache, list its host under `live`" in tape.miss(lambda: chat(model, "Hi"))
-    tape.replay(lambda: chat(model, "Hi"), live=[f"127.0.0.1:{store.port}"]).expect.completed()
+    tape.replay(lambda: [b"tokens", chat(model, "Hi")], live=[f"127.0.0.1:{store.port}"]).expect.completed()
 
 
 @both_ways
