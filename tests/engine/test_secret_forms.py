@@ -210,7 +210,6 @@ def test_account_ids_leave_a_reply_and_stay_comparable_in_a_request():
     headers = (("openai-organization", "otter-works"), ("anthropic-workspace-id", f"wrkspc_{MIXED}"))
     redactor = Redactor({})
     assert [value for _, value in redactor.reply(HttpReply(200, headers)).headers] == [
-        "__SECRET_1__",
-        "__SECRET_2__",
-    ]
+        "__SECRET_ACCOUNT__"
+    ] * 2
     assert redactor.headers(headers) == headers

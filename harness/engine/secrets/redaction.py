@@ -315,7 +315,7 @@ class Redactor:
     def _is_recorded_in_clear(self, text: str, item: Found, name: str) -> bool:
         """Return whether the cassette was made before any rule found this secret, and so holds it."""
         written = text[item.start : item.end]
-        if self._recorded is None or item.replacement is not None or item.value in self._tracked.forms:
+        if self._recorded is None or item.value in self._tracked.forms:
             return False
         if item.track and rules.is_distinctive(item.value):
             return self._recorded.holds(written)

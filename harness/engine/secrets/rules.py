@@ -38,7 +38,7 @@ class Found(NamedTuple):
     track: bool = True
     """Whether to redact it everywhere else too, provided that it is distinctive."""
     replacement: str | None = None
-    """What to write instead of a placeholder, if the range only contains secrets, as base64 may."""
+    """What to write instead of a placeholder of its own, such as base64 with the secrets inside redacted."""
 
 
 _SECRET = re.compile(
@@ -196,7 +196,7 @@ def in_value(role: Role | None, value: str, name: str = "") -> list[Found]:
     if role is None or role == "query":
         return []
     if role == "account":
-        return [] if _BLANK(value) else [Found(0, len(value), value, track=False)]
+        return [] if _BLANK(value) else [Found(0, len(value), value, False, "__SECRET_ACCOUNT__")]
     if name == "Key" and role == "key" and _HASH_OR_PATH(value):
         return []  # The name of an object in S3.
     if role == "cookie":
