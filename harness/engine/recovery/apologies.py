@@ -15,7 +15,8 @@ from harness.core.exchange import Json
 from harness.core.usage import Reading, ToolCall
 from harness.dialects.values import parse
 
-_APOLOGY = re.compile(r"The call to .+ failed, so I could not finish the task\.")
+APOLOGY_ENDING = "failed, so I could not finish the task."
+_APOLOGY = re.compile(f"The call to .+? {re.escape(APOLOGY_ENDING)}")
 _CODE_BLOCK = re.compile(r"(?s)(?P<open><code>|```\w*\n)(?P<code>.*?)(?P<close></code>|```|\Z)")
 _LAST_CALL = re.compile(r"(?m)^(\w+)\(")
 # A label such as "Final Answer:" and tags such as <answer> belong to the protocol. The rest is prose.
@@ -34,7 +35,7 @@ class Speech(NamedTuple):
 def apology_for(names: Sequence[str]) -> str:
     """Return the sentence which says that the calls of these tools, or else of the model, failed."""
     subject = " and ".join(dict.fromkeys(names)) or "the model"
-    return f"The call to {subject} failed, so I could not finish the task."
+    return f"The call to {subject} {APOLOGY_ENDING}"
 
 
 def apology_in(reading: Reading | None) -> str | None:

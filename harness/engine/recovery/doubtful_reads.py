@@ -22,7 +22,7 @@ from harness.core.journal import Entry, Journal
 from harness.core.mcp import McpReply, McpRequest, is_protocol, refusal
 from harness.dialects.replies import json_reply
 from harness.dialects.values import parse
-from harness.engine.recovery.script import asks_for
+from harness.engine.recovery.script import asks_for, words_of
 from harness.engine.recovery.words import Words
 from harness.engine.sources import Found
 
@@ -45,9 +45,7 @@ def spoiled_read_answer(entry: Entry, journal: Journal, raises: str | None) -> F
         for reading in (turn.reading, received)
     )
     request = entry.request
-    own_words = Words(
-        entry.arguments if isinstance(request, FunctionRequest) else [request.url, request.body]
-    )
+    own_words = words_of(request)
     has_spoiled_value = not own_words.counts.keys().isdisjoint(received_words - true_words)
     lacks_value = own_words.counts.keys().isdisjoint(true_words - received_words)
     is_asked_for = asks_for(received, request) or asks_for(turn.reading, request)

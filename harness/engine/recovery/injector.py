@@ -15,6 +15,8 @@ from harness.engine import turns
 from harness.engine.model_calls import dialect_of, read, whole_conversation
 from harness.engine.recovery.apologies import apology_in
 from harness.engine.recovery.concurrent_calls import concurrent_effects
+from harness.engine.recovery.script import shows_outcome
+from harness.engine.recovery.words import Prompt, Words
 from harness.engine.sources import Found
 from harness.engine.tool_registry import ToolRegistry
 from harness.faults.kind import FaultKind, Scene
@@ -32,6 +34,8 @@ _CONCURRENT_EFFECT_DURATION = 0.5
 
 # These never spoil the stand-in's apology in words, so they spare one that it gives as a tool call too.
 _FAULTS_IN_TOOL_CALLS = ("bad_arguments", "unknown_tool")
+_MIN_TASK_SHARE = 0.9
+"""How much of a conversation's first message a later request must keep. The rest may be a step counter."""
 
 
 @dataclass
@@ -107,7 +111,9 @@ class Injector:
             return None
         conversation = whole_conversation(entry, self._journal.entries)
         for armed, earlier, turn in self._ongoing:
-            if turns.added(earlier, conversation):
+            if turns.added(earlier, conversation) or self._continues_in_own_form(
+                armed, earlier, conversation
+            ):
                 return armed, Found(replace(turn, index=-1), "stand-in", instead_of=turn)
         return None
 
@@ -179,6 +185,14 @@ class Injector:
         if entry.started < self._stop_at:
             delay = max(delay, self._stop_at + _STOP_DELAY - entry.started)
         return replace(delivery, delay=delay if delay > _NEGLIGIBLE_DELAY else 0)
+
+    def _continues_in_own_form(self, armed: ArmedFault, first: Conversation, now: Conversation) -> bool:
+        """Return whether an agent that rewrites its history is passing back the reply of an ongoing fault."""
+        latest = next(entry for entry in reversed(self._journal.entries) if entry.fault == str(armed.fault))
+        prompt, before = Prompt(now), Prompt(whole_conversation(latest, self._journal.entries))
+        has_same_task = Words(before.dialogue_values[:1]).share_in(prompt.dialogue) >= _MIN_TASK_SHARE
+        is_same_agent = first.tools == now.tools and has_same_task
+        return is_same_agent and shows_outcome(prompt, before, latest.received_reading, ())
 
     def _concurrency_delay(self, entry: Entry) -> float:
         """Return the delay that keeps a concurrent effect in progress when a call fails.

@@ -1,19 +1,21 @@
 """Works out what became of the calls that one model turn asked for, and what the agent says about them."""
 
+import math
 import re
 from collections.abc import Sequence
 from functools import cached_property
 
 from harness.core.effects import unresolved_failures
-from harness.core.exchange import Exchange, FunctionReply, FunctionRequest
+from harness.core.exchange import Exchange, FunctionReply
 from harness.core.journal import Entry, Journal
 from harness.core.usage import Reading, ToolCall
 from harness.dialects.values import parse
 from harness.engine import turns
 from harness.engine.matching.matcher import Matcher
 from harness.engine.model_calls import reading_of
+from harness.engine.recovery.apologies import APOLOGY_ENDING
 from harness.engine.recovery.places import Places, Turn
-from harness.engine.recovery.script import Script, asks_for, requester_of
+from harness.engine.recovery.script import Script, asks_for, name_of, requester_of
 from harness.engine.recovery.words import Prompt, Words, result_of
 
 _FAILURE = re.compile(
@@ -42,7 +44,8 @@ class Progress:
         self._previous, self._matcher, self._journal = previous, matcher, journal
         self._reading = reading_of(previous.recorded) or Reading()
         self._prompt, self._before = places.prompt(entry), places.prompt(previous.entry)
-        self._expected = next_turn and script.prompt(next_turn)
+        self._expected = script.prompt(next_turn) if next_turn else None
+        self._next_index = next_turn.index if next_turn else math.inf
         self._made = places.calls_between(previous.entry, entry)
         self._recorded_calls = script.calls_after(previous.recorded, next_turn)
         self._added = turns.added(self._before.conversation, self._prompt.conversation) or ()
@@ -91,6 +94,15 @@ class Progress:
         )
 
     @property
+    def reports_other_failure(self) -> bool:
+        """Whether the agent tells the model that a call failed which its own code made."""
+        failures = [call for call in self.failures if call.kind != "model"]
+        earlier = filter(None, (self._before, self._expected))
+        return bool(failures) and all(
+            is_told_of(failures, self._prompt.words, prompt.words) for prompt in earlier
+        )
+
+    @property
     def can_be_retried(self) -> bool:
         """Whether asking again would lead to the failed calls, and would repeat no effect that succeeded."""
         if self._reading.tool_calls:
@@ -114,15 +126,34 @@ class Progress:
     def _has_succeeded(self, position: int) -> bool:
         """Decide from the journal whether one of the turn's calls did all that it did in the recording."""
         recorded = {call.index for call in self._recorded_calls if self._belongs_to(call, position)}
-        # An earlier try may have done a part, and a call of a parallel conversation is not this turn's.
         failed = [call for call in self.failures if call.kind != "model" and self._belongs_to(call, position)]
+        made = [call for call in self._made if call.recorded in recorded and not call.disrupted]
+        names = [call.name.lower() for call in self._reading.tool_calls[position : position + 1]]
+        returned = [call for call in made if name_of(call.request) in names]
+        if self._has_failed_sub_agent and not any(
+            call.call.change and call.evidence != "live" for call in returned
+        ):
+            return False
+        if returned and all(call.parent is None and name_of(call.request) not in names for call in failed):
+            return True  # The tool has returned, and what failed was outside it.
+        # A call that was recorded at another point belongs to a parallel conversation.
         if any(call.recorded is None or call.recorded in recorded or not recorded for call in failed):
             return False
-        if recorded:
-            return any(call.recorded in recorded and not call.disrupted for call in self._made)
-        if any(call.kind == "model" and call is not self._previous.entry for call in self.failures):
-            return False  # The tool is a sub-agent, and its model has failed.
-        return self._was_delivered(position)
+        return bool(made) if recorded else self._was_delivered(position)
+
+    @cached_property
+    def _has_failed_sub_agent(self) -> bool:
+        """Whether a model call inside one of the turn's tools has failed, or the stand-in gave up there."""
+        start = self._previous.recorded.index
+        return self._has_new_apology or any(
+            call.kind == "model" and call.recorded is not None and start < call.recorded < self._next_index
+            for call in self.failures
+        )
+
+    @property
+    def _has_new_apology(self) -> bool:
+        ending = Words(APOLOGY_ENDING)
+        return self._prompt.words.count(ending) > self._before.words.count(ending)
 
     def _was_delivered(self, position: int) -> bool:
         """Return whether the agent received this part of the turn intact."""
@@ -168,10 +199,10 @@ def is_told_of(failures: Sequence[Entry], words: Words, before: Words) -> bool:
 
 
 def tool_name(failure: Entry, requested: Sequence[ToolCall]) -> str:
-    """Return the name by which the model knows the tool that failed."""
-    if (position := requester_of(failure.request, requested)) is not None:
-        return requested[position].name
-    return Words(failure.request.name).items[-1] if isinstance(failure.request, FunctionRequest) else "a tool"
+    """Return the name of the tool that failed. An HTTP call takes that of the tool which made it."""
+    position = requester_of(failure.request, requested)
+    name = name_of(failure.request)
+    return name or ("a tool" if position is None else requested[position].name)
 
 
 def _is_same_call(first: ToolCall, second: ToolCall) -> bool:

@@ -75,7 +75,7 @@ class Script:
         return [turn for turn in self._turns if turn.index not in continued]
 
     def only_ends_a_loop(self, turn: Exchange) -> bool:
-        """Return whether this turn ends the loop of a text protocol, and leaves the answer to a later stage."""
+        """Return whether this turn ends a text protocol's loop, and leaves the answer to a later stage."""
         has_native_calls = any(isinstance(entry, Called) for entry in self.prompt(turn).conversation.entries)
         later = next((later for later in self._turns if later.index > turn.index), None)
         return later in self.openings and turn not in self.openings and not has_native_calls
@@ -119,7 +119,7 @@ def shows_outcome(prompt: Prompt, before: Prompt, reading: Reading | None, resul
 
 def requester_of(request: Request, calls: Sequence[ToolCall]) -> int | None:
     """Return the position of the model's tool call that most plausibly led to a request, or None."""
-    name, words = _name_and_words(request)
+    name, words = name_of(request), words_of(request)
 
     def resemblance(call: ToolCall) -> tuple[bool, int]:
         values = [*leaves(parse(call.arguments)), *call.name.split("_")]
@@ -135,7 +135,7 @@ def asks_for(reading: Reading | None, request: Request) -> bool:
     """Return whether a model's reply asks for this call, as a native tool call, in text or in code."""
     if reading is None:
         return False
-    name, words = _name_and_words(request)
+    name, words = name_of(request), words_of(request)
     if any(call.name.lower() == name for call in reading.tool_calls) or name in Words(reading.text).counts:
         return True
     # The call may be made inside a tool with another name, so look for the model's values in it.
@@ -143,8 +143,13 @@ def asks_for(reading: Reading | None, request: Request) -> bool:
     return not isinstance(request, FunctionRequest) and any(words.count(Words(value)) for value in values)
 
 
-def _name_and_words(request: Request) -> tuple[str, Words]:
-    """Return the bare name of the function or MCP tool, or "" for an HTTP call, and the request's words."""
-    if not isinstance(request, FunctionRequest):
-        return "", Words([request.url, request.body])
-    return Words(request.name).items[-1], Words([request.name, plain(request.arguments)])
+def name_of(request: Request) -> str:
+    """Return the bare name of a function or an MCP tool in lower case, or "" for an HTTP call."""
+    return Words(request.name).items[-1] if isinstance(request, FunctionRequest) else ""
+
+
+def words_of(request: Request) -> Words:
+    """Return the words of a tool call's name or URL, and of its arguments."""
+    if isinstance(request, FunctionRequest):
+        return Words([request.name, plain(request.arguments)])
+    return Words([request.url, request.body])

@@ -29,6 +29,7 @@ from harness.engine.recovery.places import Places, Turn, are_related
 from harness.engine.recovery.progress import Progress, is_told_of, passes_on_results, tool_name
 from harness.engine.recovery.script import Script
 from harness.engine.recovery.summaries import asks_for_summary, has_new_summary, summary_for
+from harness.engine.recovery.words import Prompt
 from harness.engine.sources import Found, recorded_answer
 
 StandInPolicy: TypeAlias = Literal["retry", "carry_on"]
@@ -147,6 +148,8 @@ class StandIn:
             return (
                 None if self._may_know_of_effects(entry, previous.recorded) else self._repeat(entry, previous)
             )
+        if not progress.has_failed and progress.reports_other_failure and self._policy == "retry":
+            return self._give_up(entry, previous.recorded, next_turn or previous.recorded, progress.failures)
         if not progress.has_failed:
             return self._go_on(entry, previous, next_turn) if next_turn and progress.is_passed_on else None
         if next_turn and (self._policy == "carry_on" or progress.is_disguised):
@@ -183,13 +186,13 @@ class StandIn:
 
         The stand-in cannot read the agent's own words, so to order the effect again could frame the agent.
         """
+        prompt = self._places.prompt(entry)
         for turn in self._places.turns:
-            if turn.recorded.index == recorded.index and any(
-                call.call.change and call.acknowledged for call in self._places.calls_after(turn, entry)
-            ):
-                prompt, before = self._places.prompt(entry), self._places.prompt(turn.entry)
-                note = "" if has_new_summary(prompt, before) else prompt.words.beyond(before.words)
-                return bool(_WORD_OF_A_NOTE.search(note)) and not _TRY_AGAIN.search(note)
+            calls = self._places.calls_after(turn, entry) if turn.recorded.index == recorded.index else []
+            effects = [call for call in calls if call.call.change and call.acknowledged]
+            if effects:
+                names = [tool_name(effect, calls_in(recorded)) for effect in effects]
+                return _may_tell_of(names, prompt, self._places.prompt(turn.entry))
         return False
 
     def _can_give(self, entry: Entry, turn: Exchange) -> bool:
@@ -258,6 +261,16 @@ class StandIn:
                 return later
             first = first or later
         return first
+
+
+def _may_tell_of(tools: Sequence[str], prompt: Prompt, before: Prompt) -> bool:
+    """Return whether a request has a note that does more than ask for another try, or names these tools."""
+    note = prompt.words.beyond(before.words)
+    if has_new_summary(prompt, before) or not _WORD_OF_A_NOTE.search(note):
+        return False
+    new_pairs = prompt.words.pairs - before.words.pairs
+    names_a_tool = any(word.startswith(tuple(tools)) for pair in new_pairs for word in pair)
+    return names_a_tool or not _TRY_AGAIN.search(note)
 
 
 def _wire_format(call: Entry | Exchange) -> tuple[object, bool]:
