@@ -73,7 +73,7 @@ def test_workers_and_shards_merge_into_the_same_results(cli, project, record):
     assert sweep["scenarios"][0]["id"] == "clean" and sweep["totals"]["scenarios"] == sweep["size"]
     assert (merged["totals"]["tests"], merged["totals"]["failed"]) == (
         sweep["size"] + 2,
-        1 + sweep["totals"]["fail"],
+        1 + sweep["totals"]["fail"] + sweep["totals"]["inconclusive"],
     )
     # Only the whole sweep can show it.
     assert "no longer needed" in merged["problems"][0] and not any(part["problems"] for part in parts)

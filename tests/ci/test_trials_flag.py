@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -51,7 +52,7 @@ def test_each_eval_is_judged_by_its_own_checks_under_one_ceiling(project, record
     }
     assert (rates["test_it"], rates["test_shaky"], rates["test_with_a_fault"]) == (1, 0.5, None)
     assert found["totals"]["billed_usd"] == 0.016
-    assert 'name="harness.pass_rate" value="0.5"' in (project / "out.xml").read_text()
+    assert re.search(r'name="harness.pass_rate\[[^"]*" value="0.5"', (project / "out.xml").read_text())
 
 
 def test_a_failure_with_no_message_is_no_pass(project, record):

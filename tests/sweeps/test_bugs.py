@@ -68,7 +68,7 @@ def assert_caught(counter, done, rows, check):
     assert done.code == 1
     assert counter.server.seen == []
     report = done.out + done.err
-    assert f"{check} after a fault on " in report and "<== " in report and "Run it again: " in report
+    assert f"\n1. {check}: " in report and "Run it again: " in report
 
 
 def assert_no_alarm(done, rows, shape):
