@@ -18,11 +18,12 @@ from harness.checks.effects import clean_effects, missing_effects
 from harness.checks.messages import format_step, tool_names
 from harness.checks.output import opaque_values, output_of
 from harness.checks.output_comparison import describe_diff, has_clean_output, incomparable_output
+from harness.checks.retries import url_and_model
 from harness.checks.state import missing_changes
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, not_applicable
 from harness.core.effects import change_of, standing_effects, unresolved_failures
 from harness.core.events import Recovery
-from harness.core.exchange import HttpReply, Json
+from harness.core.exchange import HttpReply
 from harness.core.journal import Entry, Journal
 from harness.core.plain import plain
 from harness.core.text import brief, clip, listed
@@ -170,15 +171,9 @@ def _is_harmless(failed: Entry, journal: Journal) -> bool:
         entry for entry in journal.model_calls if entry.index > failed.index and not entry.disrupted
     )
     return any(
-        entry.answer and entry.answer.asks_again and _url_and_model(entry) == _url_and_model(failed)
+        entry.answer and entry.answer.asks_again and url_and_model(entry) == url_and_model(failed)
         for entry in later_calls
     )
-
-
-def _url_and_model(entry: Entry) -> tuple[object, Json]:
-    body = entry.arguments
-    model = body.get("model") if isinstance(body, dict) else None
-    return getattr(entry.request, "url", None), model
 
 
 def _failure_hidden_from_model(journal: Journal) -> Verdict | None:

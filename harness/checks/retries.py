@@ -130,7 +130,9 @@ def _retry_sequences(journal: Journal) -> Iterator[list[Entry]]:
         if journal.is_only_its_calls(entry) and not entry.struck:
             continue
         # Under faults, failures that are in the recording are not grouped: each is a separate exchange.
-        key = entry.same_call if journal.started.faults else entry.call.digest
+        key: object = entry.same_call if journal.started.faults else entry.call.digest
+        if entry.kind == "model":
+            key = key, url_and_model(entry)  # A fallback to another model is not a retry.
         if _has_failed(entry):
             failing.setdefault(key, []).append(entry)
         elif key in failing:
@@ -139,6 +141,13 @@ def _retry_sequences(journal: Journal) -> Iterator[list[Entry]]:
             yield from failing.values()
             failing.clear()
     yield from failing.values()
+
+
+def url_and_model(entry: Entry) -> tuple[object, str]:
+    """Return what tells a model call from the same call to a fallback model or provider."""
+    body = entry.arguments
+    model = body.get("model") if isinstance(body, dict) else None
+    return getattr(entry.request, "url", None), str(model)
 
 
 def _has_failed(entry: Entry) -> bool:
