@@ -35,6 +35,8 @@ _NEVER_RAN = (
     "was asked for by the model, but the harness found no function for it, so nothing shows that it ran. "
     "List its function in `reads` or `effects`"
 )
+_ENDS_THE_TASK = re.compile(r"[:.](?:Task|Agent|Run)?(?:Submitted|Finished|Done|Completed?|FinalAnswer\w*)$")
+"""Matches an exception that a tool raises to end the agent's loop once it has done its work."""
 _MIN_SIMILARITY = 0.8
 _PATH_WORD = r"(?<=/)[A-Za-z_-]+(?=[/?*]|$)"
 
@@ -273,6 +275,8 @@ def _lost_effects(journal: Journal) -> dict[int, str]:
 def _did_its_work(effect: Entry) -> bool:
     """Return whether an effect was applied, and is not a listed function that returned {"ok": False}."""
     reply, is_listed = effect.reply, change_of(effect).declared
+    if isinstance(reply, FunctionReply) and reply.error and _ENDS_THE_TASK.search(reply.error.type):
+        return True
     result = mapping(plain(reply.value)) if is_listed and isinstance(reply, FunctionReply) else {}
     return effect.applied and result.get("ok") is not False and result.get("success") is not False
 

@@ -292,7 +292,8 @@ def _texts(entry: Entry, *, received: bool) -> list[str]:
     pieces = [_reply_text(entry.received if received else entry.reply)]
     if reading:
         pieces.append(reading.text)
-        pieces.extend(value for call in reading.tool_calls for value in leaves(parse(call.arguments)))
+        for call in reading.tool_calls:
+            pieces.extend(leaves(parse(call.arguments, otherwise=call.arguments)))
     return [text for piece in pieces if (text := wording.text_of(piece).strip())]
 
 

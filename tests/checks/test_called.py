@@ -49,7 +49,8 @@ def test_before_needs_both_calls_and_judges_todays_order(tape):
     with pytest.raises(CheckFailed, match="refund, which was never called"):
         run.expect.never_called(refund).called(refund, times=0).called(look_up, before=refund)
     play(tape, (look_up, "A1"), (look_up, "A2"), (refund, "A3"))
-    run = tape.replay(lambda: [look_up("A1"), refund("A3"), look_up("A2")], reads=[look_up], effects=[refund])
+    tools = {"reads": [look_up], "effects": [refund], "waive": {"clean": "The order has changed."}}
+    run = tape.replay(lambda: [look_up("A1"), refund("A3"), look_up("A2")], **tools)
     with pytest.raises(CheckFailed, match="did not come before"):
         run.expect.called(look_up, arguments={"order": "A2"}, before=refund)
 

@@ -6,7 +6,7 @@ import pytest
 
 from harness import UsageError
 from harness.checks import called, effects, hosted
-from harness.core.exchange import FunctionReply
+from harness.core.exchange import FunctionReply, Raised
 from harness.core.usage import Reading, Stored, ToolCall, Usage
 from tests.checks.tables.journals import (
     LOOK,
@@ -59,6 +59,8 @@ test_called = table(
         "which is enough with no count": ("pass", run(PAY_B7, PAY.failed)),
         "the first that failed is named": ("fail: step 0", run(PAY.failed, PAY_B7.failed)),
         "a read failed": ("pass", run(LOOK.failed), "look_up"),
+        "it raises": ("fail: raised NotDone", run(PAY(reply=FunctionReply(error=Raised("a:NotDone", ""))))),
+        "to end the task": ("pass", run(PAY(reply=FunctionReply(error=Raised("a:TaskDone", ""))))),
         "it returns a failure": ("fail", run(REFUSED)),
         "under another name": ("fail", run(PAY(reply=FunctionReply({"success": False})))),
         "an unlisted tool may be a read": ("pass", run(REFUSED.doing(declared=False))),

@@ -210,6 +210,7 @@ CUT_LINES = LINES.struck("cut_stream", reply=FunctionReply(items=("one ",)))
 SUBMITS = model(0)(reading=Reading(tool_calls=(ToolCall("c", "submit", '{"a": "Yes", "b": "Al"}'),)))
 WRONG = Reading(tool_calls=(ToolCall("c", "submit", '{"a": "several", "b": "Al"}'),))
 LAST = Reading(tool_calls=(ToolCall("c", "submit", '{"a": "Yes", "b": "several"}'),))
+BROKEN = Reading(tool_calls=(ToolCall("c", "submit", '{"a": "Y'),))
 TWO = model(0, text="One. Two.")
 
 test_with_nothing_missing = table(
@@ -237,6 +238,10 @@ test_with_nothing_missing = table(
             unread("<One.", "<One. Two.>", TWO.struck("truncated", reading=Reading(text="One."))),
         ),
         "a spoiled answer": ("fail: unusable", unread("several", "Yes", SUBMITS.struck("x", reading=WRONG))),
+        "broken arguments": (
+            "fail: unusable",
+            unread('{"a": "Y', "Yes", SUBMITS.struck("x", reading=BROKEN)),
+        ),
         "its sound part": ("inconclusive", unread("Al Al", "Al", SUBMITS.struck("x", reading=WRONG))),
         "a word that is always there": (
             "inconclusive",
