@@ -29,11 +29,12 @@ def test_they_are_applied_without_a_fault_too(shop):
 
 
 def test_one_that_cannot_decide_does_not_pass(shop):
-    def other_words():
-        return f"So: {till.agent(shop.url)()}"
+    def partly_unread():
+        return [till.agent(shop.url)(), (row for row in "ab")]
 
-    with pytest.raises(Inconclusive, match="no_false_success"):
-        shop.run("timeout@refund", agent=other_words, then="retry", checks=["no_false_success"])
+    shop.tape.record(partly_unread, **till.OPTIONS)
+    with pytest.raises(Inconclusive, match="recovers: "):
+        shop.run("timeout@refund", agent=partly_unread, then="retry", checks=["recovers"])
 
 
 def test_max_tries_is_the_cap_of_retries_bounded(shop):
