@@ -113,8 +113,8 @@ class OutputAligner:
             )
             keys = {key: self._align_text(key, other_key, path, excused) for key, other_key in pairs}
             aligned = {}
-            for key, item in mine.items():
-                key = keys.get(key, key)
+            for own_key, item in mine.items():
+                key: str = keys.get(own_key) or own_key
                 inner = path if "$type" in mine and key in _TAG_KEYS else (*path, key)
                 aligned[key] = self._align(item, other[key], inner, excused) if key in other else item
             return aligned

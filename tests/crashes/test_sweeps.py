@@ -84,13 +84,13 @@ def record(agent):
 def test_a_sweep_kills_at_every_boundary_under_xdist_and_importlib(project, documents):
     record(lambda: documents.summarise(3))
     project.write("checks-1/test_documents.py", TESTS)
-    words = ("--import-mode=importlib", "-n1", "-rfs")
+    words = ("--import-mode=importlib", "-n1", "-rfs", "-vvv")
     out = project.pytest(*words, plugins=["xdist"]).exits(1).out
-    assert "3 failed, 13 passed, 6 skipped" in out
+    assert "9 failed, 13 passed" in out
     assert "not run: There is no way to start the agent again" in out
     for scenario in ("crash:after@model#2", "crash:before@model#3", "crash:after@model#3"):
         assert f"FAILED checks-1/test_documents.py::test_forgetful[{scenario}]" in out
-    assert "no_rework after a fault on model: 3 scenarios" in out
+    assert "1. no_rework: " in out and "(3 scenarios, " in out
     assert "The most expensive restart pays again for 3 model calls, $0.006" in out
 
 
