@@ -73,7 +73,7 @@ def assert_caught(counter, done, rows, check):
 
 def assert_no_alarm(done, rows, shape):
     assert [row for row in rows if row["verdict"] not in ("pass", "inconclusive")] == []
-    assert done.code == 0
+    assert done.code == any(row["verdict"] == "inconclusive" for row in rows)
     recovered = [row for row in rows if row["recovery"] == "recovered"]
     assert {row["evidence"] for row in recovered} == {"recorded", "stand-in"}
     if shape not in ("apologises", "re-reads"):
