@@ -219,6 +219,7 @@ class _DiscoveredCall(ToolCall):
 class _NoExchange:
     """Takes the place of the `Call` when a call is guarded but not journalled."""
 
+    index = -1
     delivery = None
     buffered = False
 
