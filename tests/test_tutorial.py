@@ -29,11 +29,11 @@ def test_the_tutorial_finds_its_bug_and_mends_it(tmp_path, serve):
             old, new = (line[1:] for line in text.splitlines())
             project.write("shop.py", (project / "shop.py").read_text().replace(old, new))
         elif language == "text":
-            assert text in runs[-1].out
+            assert text.strip() in runs[-1].out
         elif text.startswith("pytest"):
             env = {"OPENAI_BASE_URL": server.url}
             runs.append(project.pytest(*shlex.split(text)[1:], env=env, key="record" in text))
     assert [run.code for run in runs] == [0, 0, 1, 0]
     assert "billed $0.00\n" in runs[1].out and len(server.seen) == 2
-    assert "no_false_success after" in runs[2].out and "no_unexpected_effects after" in runs[2].out
+    assert "no_false_success: " in runs[2].out and "no_unexpected_effects: " in runs[2].out
     assert 70 < int(re.search(r"(\d+) scenarios: ", runs[2].out)[1]) < 90
