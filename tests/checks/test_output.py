@@ -19,7 +19,8 @@ def ping():
 def gives(tape):
     """The checks of a replayed run that returns `output`."""
     tape.record(ping, reads=[ping])
-    return lambda output, **options: tape.replay(lambda: ping() and output, reads=[ping], **options).expect
+    given = {"reads": [ping], "waive": {"clean": "one recording serves every output"}}
+    return lambda output, **options: tape.replay(lambda: ping() and output, **given, **options).expect
 
 
 def test_completed_catches_an_agent_that_reports_failure_by_returning(gives):
