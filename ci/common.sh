@@ -85,9 +85,29 @@ install_node_packages() {
         fail "npm could not install the packages of tests/conformance/node. Install Node.js, or fix the error above."
 }
 
+# Run every test, and exit. Each folder gets a pytest process of its own, because an xdist worker imports every
+# test's frameworks, which slows each of its forks, garbage collections and searches for an agent's tools.
+run_each_folder() {
+    local slowest=(tests/taps tests/sweeps tests/discovery tests/children tests/first_use)
+    # shellcheck disable=SC2016
+    {
+        printf '%s\n' "${slowest[@]}" evals/frameworks
+        echo tests/test_*.py
+        find tests -mindepth 2 -name 'test_*.py' | cut -d / -f 1,2 | sort -u
+    } | awk '!seen[$0]++' | xargs -L 1 -P "$(getconf _NPROCESSORS_ONLN)" bash -c '
+        output=$(pytest -q "$@" 2>&1) && status=0 || status=1
+        printf "==> pytest %s\n%s\n" "$*" "$output"
+        exit "$status"' pytest || {
+        echo "ci: some tests failed. Look for FAILED or ERROR above." >&2
+        exit 1
+    }
+    exit 0
+}
+
 # run_tests [--all] [PYTEST ARGUMENTS]: replace this process with pytest from the active environment.
 run_tests() {
     # The quick tier leaves out evals/frameworks, so that not every worker has to import the frameworks.
+    [ "$*" != --all ] || run_each_folder
     local argument arguments=() tier=(-m "not slow" -o testpaths=tests)
     for argument in "$@"; do
         if [ "$argument" = --all ]; then
