@@ -67,6 +67,14 @@ class Attempt:
 
 
 @dataclass(frozen=True, slots=True)
+class TurnBegan:
+    """A turn of a conversation began. The output of such a run is a list, with one item for each turn."""
+
+    at: float
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
 class Killed:
     """A `crash` fault killed the agent and its child processes."""
 
@@ -308,6 +316,7 @@ class UnreadTraffic:
 Event: TypeAlias = (
     Started
     | Attempt
+    | TurnBegan
     | Killed
     | Attempted
     | Answered

@@ -25,6 +25,7 @@ from harness.core.events import (
     Started,
     Struck,
     ToolsFound,
+    TurnBegan,
     UnreadTraffic,
 )
 from harness.core.exchange import Ending, Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
@@ -252,6 +253,7 @@ class Journal:
     baseline: Baseline | None = None
     ended: Ended | None = None
     judged: Judged | None = None
+    is_conversation: bool = False
 
     def apply(self, event: Event) -> None:
         """Add an event to the journal."""
@@ -285,6 +287,8 @@ class Journal:
                 self.unread_hosts.append(event.host)
             case Attempt():
                 self.attempts.append(event)
+            case TurnBegan():
+                self.is_conversation = True
             case Problem():
                 self.problems.append(event)
             case Ended():
