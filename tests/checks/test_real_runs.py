@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from harness import CheckFailed, UsageError
+from harness import CheckFailed, Replay, UsageError
 from tests.engine.agents import MODEL_PATH, prompt
 from tests.support.provider import say
 from tests.support.server import Answer
@@ -23,7 +23,7 @@ def http():
 def failures(tape, agent, fault, **options):
     """Replay under a fault, and return the message of the built-in checks, or "" if they pass."""
     try:
-        tape.replay(agent, faults=[fault], **options)
+        Replay(tape.path, **options).run(agent, faults=[fault])
     except CheckFailed as error:
         return str(error)
     return ""

@@ -133,10 +133,11 @@ def test_an_outcome_function_that_breaks_does_not_excuse_a_false_success(tape):
         )
 
 
-def test_another_output_is_inconclusive_without_an_outcome(tape):
+def test_an_apology_needs_no_outcome(tape):
     tape.record(answering("Sorry"), **TOOLS)
-    with pytest.raises(Inconclusive, match=r"(?s)\{\+.Sorry.\+\}.*Set `outcome`"):
-        tape.replay(answering("Sorry"), **TOOLS, faults="timeout@get_order").expect.no_false_success()
+    run = tape.replay(answering("Sorry"), **TOOLS, faults="timeout@get_order")
+    run.expect.no_false_success()
+    assert run.output == "Sorry"
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ test_completed = table(
         ),
         ("+5", ["1+5"], ["+50"]),
         ("5%", ["5%x", "5%.5"], ["15%", "0.5%"]),
-        ("25", ["1,25", "25,00", "25,0000"], ["25,000"]),
+        ("25", ["1,25,3", "25,0000"], ["25,000", "1,25", "25,00"]),
         ("250", [250], ["1,250"]),
         ("2500", ["1,2500", "2500,000"], []),
         ("true", [True], [NotData("true")]),
@@ -97,7 +97,8 @@ test_output_equals = table(
             [{"a": thing(private={"_n": 2})}],
         ),
         "another attribute": ("fail: _n", thing(attributes={"_n": 1}), thing(attributes={"_n": 2})),
-        "of a class that is not expected": ("pass", thing(attributes={"_n": 1}), thing("shop:Other")),
+        "of another class": ("fail: [-Other-]{+Money+}", thing(), thing("shop:Other")),
+        "of a class that is not expected": ("pass", thing(attributes={"_n": 1}), {"unit": "EUR"}),
         "those that are no content": (
             "pass",
             thing(attributes={"_Cache": 1, "_request_id": 1, "_l": OPAQUE}),
