@@ -112,7 +112,7 @@ def test_a_sub_agent_that_gives_up_is_not_taken_for_one_that_succeeded(recorded)
         return say(seen, "It is refunded.") if tool_results(seen) else say(seen, calls=[("delegate", {})])
 
     def agent(url):
-        ask = partial(chat, url)
+        ask = partial(chat, url, tools=TOOLS)
         return native_loop(ask, [user("Deal with the complaint.")], lambda name, arguments: native_loop(ask))
 
     replay = recorded(agent, model)

@@ -14,7 +14,7 @@ from harness.core.journal import Entry, Journal
 from harness.core.mcp import is_protocol
 from harness.engine import turns
 from harness.engine.model_calls import whole_conversation
-from harness.engine.recovery.script import shows_outcome
+from harness.engine.recovery.script import Script, shows_outcome
 from harness.engine.recovery.words import Prompt, result_of
 from harness.engine.sources import Found
 
@@ -41,9 +41,10 @@ class Turn:
 class Places:
     """The model turns of one run."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, script: Script) -> None:
         self.turns: list[Turn] = []
         self._journal = journal
+        self._script = script
         self._prompts: dict[int, Prompt] = {}
         self._previous: dict[int, Turn | None] = {}
 
@@ -108,8 +109,11 @@ class Places:
     def _descendants(self, anchor: Turn, earlier: Sequence[Turn]) -> list[Turn]:
         """Return the turns that have continued the conversation since `anchor`, in order."""
         family = [anchor]
-        for turn in earlier:
-            if turn.entry.index > anchor.entry.index and self.previous(turn.entry) in family:
+        later = [turn for turn in earlier if turn.entry.index > anchor.entry.index]
+        # A sub-agent's requests may resemble its parent's, but the recording tells them apart.
+        own = {turn.index for turn in self._script.rest_of_conversation(anchor.recorded)} if later else ()
+        for turn in later:
+            if turn.recorded.index in own and self.previous(turn.entry) in family:
                 family.append(turn)
         return family[1:]
 

@@ -35,6 +35,7 @@ class Script:
             if exchange.kind != "model" and not is_protocol(exchange.request)
         ]
         self._prompts: dict[int, Prompt] = {}
+        self._next: dict[int, Exchange | None] = {}
 
     def prompt(self, turn: Exchange) -> Prompt:
         """Return what the model read in a recorded turn."""
@@ -64,14 +65,14 @@ class Script:
     def rest_of_conversation(self, turn: Exchange) -> list[Exchange]:
         """Return this turn, and those that follow it to the end of its conversation."""
         rest = [turn]
-        while following := next(self.continuations(rest[-1]), None):
+        while following := self._following(rest[-1]):
             rest.append(following)
         return rest
 
     @cached_property
     def openings(self) -> list[Exchange]:
         """The turns that begin a conversation, as each stage of a pipeline and each sub-agent does."""
-        continued = {later.index for turn in self._turns for later in self.continuations(turn)}
+        continued = {later.index for later in map(self._following, self._turns) if later}
         return [turn for turn in self._turns if turn.index not in continued]
 
     def only_ends_a_loop(self, turn: Exchange) -> bool:
@@ -92,6 +93,11 @@ class Script:
     def calls_before(self, turn: Exchange) -> list[Exchange]:
         """Return the tool calls that were made before a turn."""
         return [call for call in self._tool_calls if call.index < turn.index]
+
+    def _following(self, turn: Exchange) -> Exchange | None:
+        if turn.index not in self._next:
+            self._next[turn.index] = next(self.continuations(turn), None)
+        return self._next[turn.index]
 
     def _continues_in_own_form(self, turn: Exchange, later: Exchange, *, is_appended: bool) -> bool:
         prompt, later_prompt = self.prompt(turn), self.prompt(later)

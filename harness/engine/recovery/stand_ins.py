@@ -57,7 +57,7 @@ class StandIn:
         self._fresh_id = fresh_id
         self._clean_output = clean_output
         self._script = Script(matcher.exchanges)
-        self._places = Places(journal)
+        self._places = Places(journal, self._script)
 
     def note_trunk_answer(self, index: int, answer: Found) -> None:
         """Note that the trunk itself has answered the model call at step `index`."""
