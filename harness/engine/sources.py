@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from harness.core.events import Evidence
-from harness.core.exchange import Exchange
+from harness.core.exchange import Exchange, WireRequest
 from harness.core.journal import took_effect
 from harness.core.mcp import is_housekeeping
 from harness.engine.matching.matcher import ExchangeFilter, Matcher, SentRequest
@@ -52,6 +52,8 @@ class Live:
 
     recorded: Exchange | None = None
     """The cassette's exchange for this call, if it has one."""
+    outgoing: WireRequest | None = None
+    """The request to send in place of the agent's own, if that holds a stand-in for a secret."""
 
 
 @dataclass(frozen=True, slots=True)
