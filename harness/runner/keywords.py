@@ -40,8 +40,10 @@ class RunOptions(TypedDict, total=False):
     match: Literal["strict", "relaxed"]
     """How requests are matched. relaxed serves the nearest exchange when none matches."""
     record: Literal["none", "missing", "all", "branches"]
-    """What to record. all records from scratch, missing replays what matches and goes live from the first
-    miss, and branches records what follows faults."""
+    """What to record. all records from scratch, missing records only what has changed and repeats no effect,
+    and branches records what follows faults."""
+    pin: int | str | Collection[int | str]
+    """Steps that keep their recorded reply when the cassette is recorded again, such as 2 or model#2."""
     max_spend: float | str | Decimal | None
     """The spend, in USD, at which model calls are refused and the run fails."""
     max_calls: int | None
@@ -68,7 +70,7 @@ class RunOptions(TypedDict, total=False):
     escalation: Tool | None
     """The tool through which the agent hands over to a person."""
     allow_effects: bool
-    """Let a new branch, a fork or a trial run new effects for real."""
+    """Let a refresh, a new branch, a fork or a trial run new effects for real."""
     fault_kinds: FaultKind | type[FaultKind] | str | Collection[FaultKind | type[FaultKind] | str]
     """Your own kinds of fault."""
     checks: str | Callable[..., Any] | Collection[str | Callable[..., Any]]

@@ -164,6 +164,14 @@ def _table(value: object) -> dict[Any, Any]:
     return dict(value)
 
 
+def _step(value: object) -> int | str:
+    if isinstance(value, str) and value.strip():
+        return int(value) if value.isdecimal() else value.strip()
+    if type(value) is int and value >= 0:
+        return value
+    raise ValueError("it should be a step's index, as `harness show` prints it, or a name such as model#2")
+
+
 def _dollars(value: object) -> Any:
     return _dollars_parser()(value)
 
@@ -331,10 +339,17 @@ class Options:
     )
     record: Literal["none", "missing", "all", "branches"] = _option(
         "none",
-        "What to record. all records from scratch, missing replays what matches and goes live from the "
-        "first miss, and branches records what follows faults.",
+        "What to record. all records from scratch, missing records only what has changed and repeats no "
+        "effect, and branches records what follows faults.",
         choices=("none", "missing", "all", "branches"),
         flag=Flag(None, pytest=True),
+    )
+    pin: tuple[int | str, ...] = _option(
+        (),
+        "Steps that keep their recorded reply when the cassette is recorded again, such as 2 or model#2.",
+        _list_of(_step),
+        accepts="int | str | Collection[int | str]",
+        flag=Flag("run", "STEP", repeats=True),
     )
     max_spend: Decimal | None = _option(
         None,
@@ -413,7 +428,7 @@ class Options:
     )
     allow_effects: bool = _option(
         False,
-        "Let a new branch, a fork or a trial run new effects for real.",
+        "Let a refresh, a new branch, a fork or a trial run new effects for real.",
         _typed(bool),
         flag=Flag("faults", pytest=True),
     )
