@@ -13,6 +13,7 @@ The modules, in the order in which a request meets them:
 - `bindings` decides whether today's slots may stand for the recorded ones, and remembers each pairing.
 - `expiry` keeps the expiry times in served replies ahead of the clock.
 - `differences` and `misses` compare a request with the nearest recorded one and write the miss message.
+- `causes` reduces differences to a cause that many evals share, and says whether a model would read them.
 
 The rules:
 

@@ -18,7 +18,9 @@ from harness.engine.tool_registry import SERVER_SETUP
 
 ABSENT = object()
 """Stands for a field or an item that only the other request has."""
-_WORD = re.compile(r"\w+|\W")
+_WORD = re.compile(r"(?:\w|(?<=\d)[.,:-](?=\d))+|\W")
+"""A number such as 1,025.50, a date and a time are each one word."""
+_LAST_WORD = re.compile(r"(?:\w|(?<=\d)[.,:-](?=\d|\Z))*\Z")
 _DUMMY = re.compile(
     r"(?i)dummy|fake|placeholder|unused|not.?(needed|set)|^(test|none|x+)(.?(key|token))?$"
 ).search
@@ -200,5 +202,5 @@ def _shorten_middle(text: str) -> str:
 
 def _length_in_whole_words(common: str) -> int:
     """Return the length of the common text, not counting the word in which the difference begins."""
-    part = re.search(r"\w*\Z", common[-_CONTEXT_CHARS:])
+    part = _LAST_WORD.search(common[-_CONTEXT_CHARS:])
     return len(common) - (len(part[0]) if part else 0)
