@@ -12,6 +12,7 @@ from decimal import Decimal
 from typing import Literal, TypeAlias
 
 from harness.core.cassette import Status
+from harness.core.changes import ChangeCause
 from harness.core.exchange import Ending, Json, Kind, Raised, Reply, Request
 from harness.core.tools import DiscoveredTool, Role
 from harness.core.usage import Reading
@@ -249,6 +250,8 @@ class Problem:
     kind: ProblemKind
     message: str
     index: int | None = None
+    cause: ChangeCause | None = None
+    """For a miss, how the request differs from the nearest recorded one."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ JSON values in these types are shared between exchanges, so that a long message 
 once. Never modify them in place.
 """
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -70,6 +70,8 @@ class FunctionRequest:
     """The name of the function, as `module:qualified.name`."""
     arguments: dict[str, Json]
     """The arguments by parameter name, with defaults applied."""
+    defaults: tuple[str, ...] = field(default=(), compare=False, repr=False, kw_only=True)
+    """The arguments that have their default value. This is not stored."""
 
 
 class Chunk(NamedTuple):
@@ -149,6 +151,8 @@ class Exchange:
     """How many later exchanges began before this one ended."""
     ended: float | None = None
     """When the agent had the end of it, in seconds since the start of the run. Format 1 does not say."""
+    stale: str | None = None
+    """How the request was changed after the reply was recorded, if the reply may no longer fit it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -195,6 +195,7 @@ class Entry:
             answer.detail,
             answer.overlaps,
             answer.at if self.delivery is None else self.delivery.at,
+            stale=answer.drift,
         )
 
 

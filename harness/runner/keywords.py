@@ -39,6 +39,8 @@ class RunOptions(TypedDict, total=False):
     """USD per million tokens, by model: {"my-model": {"input": 1, "output": 4}}."""
     match: Literal["strict", "relaxed"]
     """How requests are matched. relaxed serves the nearest exchange when none matches."""
+    verify_reads: bool
+    """Run the real read tools in a replay, and fail if they disagree with their recordings."""
     record: Literal["none", "missing", "all", "branches"]
     """What to record. all records from scratch, missing records only what has changed and repeats no effect,
     and branches records what follows faults."""

@@ -337,6 +337,12 @@ class Options:
         choices=("strict", "relaxed"),
         flag=Flag("run", pytest=True),
     )
+    verify_reads: bool = _option(
+        False,
+        "Run the real read tools in a replay, and fail if they disagree with their recordings.",
+        _typed(bool),
+        flag=Flag("run", pytest=True),
+    )
     record: Literal["none", "missing", "all", "branches"] = _option(
         "none",
         "What to record. all records from scratch, missing records only what has changed and repeats no "
