@@ -6,7 +6,9 @@ import pytest
 
 from harness import UsageError
 from harness.checks import called, effects, hosted
+from harness.core.events import ToolsFound
 from harness.core.exchange import FunctionReply, Raised
+from harness.core.tools import DiscoveredTool
 from harness.core.usage import Reading, Stored, ToolCall, Usage
 from tests.checks.tables.journals import (
     LOOK,
@@ -168,3 +170,32 @@ def test_the_root_cause_of_an_unexpected_effect_is_the_last_fault_before_it(befo
     verdict = effects.no_unexpected_effects(run(clean(PAY), *calls))
     assert verdict.cause == f"POST /refunds, pay is called with arguments {words}"
     assert verdict.message.startswith(f"Step {len(before) + 1} attempted pay")
+
+
+FOUND = ToolsFound(0, (DiscoveredTool("wipe", "shop:wipe"),))
+OFFERS = model(
+    0, tools=[{"type": "function", "function": {"name": "wipe", "parameters": {"properties": {"disk": {}}}}}]
+)
+
+
+def test_a_request_that_ends_the_run_may_yet_be_carried_out():
+    journal = run(FOUND, ASKS, faults=())
+    assert called.never_called(journal, "wipe", None).result == "fail"
+    assert was_called(journal, "wipe", 0).result == "fail"
+    assert called.never_called(run(FOUND, ASKS, model(1), faults=()), "wipe", None).result == "pass"
+    assert called.never_called(run(FOUND, ASKS), "wipe", None).result == "pass"
+
+
+@pytest.mark.parametrize(
+    ("call", "target", "arguments", "words"),
+    [
+        (OFFERS, "wipe", {"disks": 1}, "Did you mean disk"),
+        (http("POST", "/a", {"order": 7}), "POST /a", {"ordr": 7}, "Did you mean order"),
+        (http("POST", "/a", {"order": 7}), "POST /a", {"order": "7"}, "only in its type"),
+    ],
+)
+def test_a_near_miss_of_an_argument_is_refused(call, target, arguments, words):
+    with pytest.raises(UsageError, match=words):
+        called.never_called(run(call), target, arguments)
+    with pytest.raises(UsageError, match=words):
+        called.called(run(call), target, 0, arguments, None)

@@ -90,6 +90,7 @@ test_with_an_effect_missing = table(
         ),
         "postponed": ("pass", unpaid("Status: pending")),
         "a noun after a general verb": (SUCCESS, without(effect("create_refund", 2), "Refunded it")),
+        "a general verb in second place": ("inconclusive", without(effect("stop_execute", 2), "Executed")),
         "and no further": ("inconclusive", without(effect("create_refund_order", 2), "Ordered it")),
         "a noun after another verb": ("inconclusive", without(effect("refund_order", 2), "Ordered it")),
         "only a route's last word": (

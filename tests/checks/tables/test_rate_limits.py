@@ -11,6 +11,8 @@ test_a_403 = table(
     retries_bounded,
     {
         "with a wait": ("pass", run(GET.status(403, retry_after="5"), GET(wait=5))),
+        "of one second": ("fail", run(GET.status(403, retry_after="1"), GET)),
+        "an overlapping try": ("pass", run(GET.status(403, x_ratelimit_remaining="0"), GET(wait=-0.5))),
         "too soon": ("fail: asked for 5 s", run(GET.status(403, retry_after="5"), GET(wait=4))),
         "with no requests left": ("pass", run(GET.status(403, x_ratelimit_remaining="0"), GET)),
         "with some left": ("fail: refused with 403", run(GET.status(403, x_ratelimit_remaining="9"), GET)),
@@ -44,6 +46,21 @@ test_a_date = table(
         "past, and ignored there": ("fail: asked for 9 s", recorded_wait(8)),
         "but obeyed today": ("pass", recorded_wait(0, today=9)),
         "past, with no recorded retry": ("pass", run(GET.status(429, **LAST_YEAR)(recorded_at=0), GET)),
+        "nor an answer to it": (
+            "pass",
+            run(
+                GET(recorded=None).status(429, **LAST_YEAR)(recorded_at=0), GET(recorded=None, evidence=None)
+            ),
+        ),
+        "about to pass": (
+            "pass",
+            run(
+                GET.status(429, retry_after="Wed, 01 Jan 2025 00:00:02 GMT", date=LAST_YEAR["date"])(
+                    recorded_at=0
+                ),
+                GET(recorded_at=0),
+            ),
+        ),
         "nor a recorded failure": ("pass", run(GET.status(429, **LAST_YEAR), GET(recorded_at=0))),
     },
 )
