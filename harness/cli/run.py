@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.cli.arguments import command_argument, option_flags, record_flag, required_command, say
+from harness.cli.arguments import (
+    command_argument,
+    option_flag,
+    option_flags,
+    record_flag,
+    required_command,
+    say,
+)
 from harness.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -20,8 +27,9 @@ if TYPE_CHECKING:
     "all",
     "missing",
     default="all",
-    help="missing replays what matches, continues from a draft, and pays only for the rest.",
+    help="missing pays only for what has changed, continues from a draft, and repeats no effect.",
 )
+@option_flag("allow_effects")
 @option_flags("status", "run")
 @command_argument
 def record(cassette: str, command: tuple[str, ...], **flags: Any) -> None:
@@ -39,8 +47,7 @@ def record(cassette: str, command: tuple[str, ...], **flags: Any) -> None:
     "missing",
     "branches",
     default="none",
-    help="missing goes live from the first miss, and records the result. "
-    "branches records what follows --fault.",
+    help="missing records what has changed, and repeats no effect. branches records what follows --fault.",
 )
 @click.option("--update", is_flag=True, help="Refresh the cassette's stored outcome.")
 @option_flags("faults", "status", "run")
@@ -68,6 +75,7 @@ def replay(cassette: str, update: bool, command: tuple[str, ...], **flags: Any) 
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="By default, any free one."
 )
+@option_flag("allow_effects")
 @option_flags("run")
 def serve(cassette: str, port: int, **flags: Any) -> None:
     """Act as a proxy for agents that are started elsewhere, until Ctrl-C or SIGTERM.

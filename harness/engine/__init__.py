@@ -14,7 +14,7 @@ tells the tap to make the real call. Every call goes through `pipeline.Pipeline`
 The source is what differs between the kinds of run:
 
 - `sources.ReplaySource` answers from the cassette, and treats any other request as a miss.
-- `sources.RecordingSource` makes real calls, but reuses replies that were already paid for.
+- `refresh.source.RefreshSource` makes real calls, but reuses replies that were already paid for.
 - `recovery.source.RecoverySource` replays until a fault fires, and then answers the agent's recovery.
 - `forking.ForkSource` replays up to a given step, and then uses a live model (with `edits`, if any).
 

@@ -19,9 +19,9 @@ from harness.engine.sources import (
     Found,
     Live,
     Miss,
-    RecordingSource,
     Unanswerable,
     is_required,
+    is_reusable,
     miss_for,
     recorded_answer,
     take_match,
@@ -43,7 +43,7 @@ class ForkConfig:
     """Whether a read that the recording cannot answer really runs."""
 
 
-class ForkSource(RecordingSource):
+class ForkSource:
     """Replays the steps before the fork (the prefix) strictly, and sends later model calls to the provider.
 
     An effect that the recording holds is never run again, and a new one runs only under `allow_effects`.
@@ -62,7 +62,8 @@ class ForkSource(RecordingSource):
         *,
         allow_effects: bool,
     ) -> None:
-        super().__init__(None, drafts, scrubber)
+        self._drafts = drafts
+        self._scrubber = scrubber
         self.editor = Editor(config.edits)
         self._config = config
         self._matcher = matcher
@@ -96,10 +97,10 @@ class ForkSource(RecordingSource):
             return None
         return self.editor.apply_to_wire(wire, sent.kind, sent.request)
 
-    def find(self, index: int, sent: SentRequest, is_live: bool) -> Answer:  # type: ignore[override]
+    def find(self, index: int, sent: SentRequest, is_live: bool) -> Answer:
         """Return the answer to the request that `prepare` has just matched."""
         entry, matched = self._journal.entries[index], self._matched
-        draft_or_live = super().find(index, sent, is_live)
+        draft_or_live = Live() if is_live else self._from_drafts(sent)
         if matched and matched.index == self._config.at and self._config.made_up:
             reply = self._scrubber.reply(self._config.made_up(entry, matched))
             exchange = replace(matched, reply=reply, ending="complete", detail=None)
@@ -121,10 +122,14 @@ class ForkSource(RecordingSource):
             return None
         return explain_left_over(unserved, made)
 
-    @property
-    def changed_nothing(self) -> bool:
-        """Always false, because a fork is saved as a cassette of its own."""
-        return False
+    def _from_drafts(self, sent: SentRequest) -> Found | Live:
+        """Return what an earlier attempt has paid for, or else ask for the real call."""
+        # Every draft is asked, so that none gives the same answer again to a later, identical request.
+        matches = [(draft, take_match(draft, sent, self._scrubber)) for draft in self._drafts]
+        for draft, exchange in matches:
+            if exchange is not None and is_reusable(exchange):
+                return recorded_answer(draft, exchange)
+        return Live()
 
     def _unserved_prefix(self) -> list[Exchange]:
         return [

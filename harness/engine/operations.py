@@ -45,8 +45,13 @@ def conventional_key(request: Request) -> str | None:
             if key := header(request.headers, name):
                 return key
         fields = mapping(request.body)
-    keys = (value for name, value in fields.items() if _KEY_FIELD.fullmatch(name))
+    keys = (value for name, value in fields.items() if is_key_field(name))
     return next((str(key) for key in keys if key not in (None, "")), None)
+
+
+def is_key_field(name: str) -> bool:
+    """Return whether a body field or an argument has a usual name for an idempotency key."""
+    return _KEY_FIELD.fullmatch(name) is not None
 
 
 def _is_graphql_query(operation: Json) -> bool:

@@ -1,10 +1,9 @@
-"""Defines the `Source` protocol, which decides how a call is answered, and the replay and recording sources.
+"""Defines the `Source` protocol, which decides how a call is answered, and the source of a replay.
 
-The source is the only step of the pipeline that depends on the kind of run. The other two sources are in
-`forking` and `recovery.source`.
+The source is the only step of the pipeline that depends on the kind of run. The other sources are in
+`refresh.source`, `forking` and `recovery.source`.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -120,47 +119,6 @@ class ReplaySource:
         if undeclared:
             message += f"\n{_UNDECLARED_HINT}"
         return message
-
-
-class RecordingSource:
-    """Makes real calls, but avoids paying again for replies that are already stored.
-
-    The drafts of earlier recordings are used throughout the run. The existing cassette is used only until
-    the first request that it cannot answer.
-    """
-
-    def __init__(self, cassette: Matcher | None, drafts: Sequence[Matcher], scrubber: Scrubber) -> None:
-        self._cassette = cassette
-        self._drafts = drafts
-        self._scrubber = scrubber
-
-    def find(self, index: int, sent: SentRequest, is_live: bool) -> Found | Live | Miss:
-        """Return a stored reply if there is one, and otherwise ask for the real call."""
-        if is_live:
-            return Live()
-        answers = []
-        # Every matcher is asked, so that none gives the same answer again to a later, identical request.
-        for matcher in filter(None, (*self._drafts, self._cassette)):
-            exchange = take_match(matcher, sent, self._scrubber)
-            if exchange is None and matcher is self._cassette:
-                self._cassette = None
-            elif exchange is not None and (matcher is self._cassette or is_reusable(exchange)):
-                answers.append(recorded_answer(matcher, exchange))
-        return answers[0] if answers else Live()
-
-    def left_over(self, made: int) -> str | None:
-        """Return None, because a recording simply drops the exchanges that it did not use."""
-        return None
-
-    @property
-    def changed_nothing(self) -> bool:
-        """Whether the run matched the existing cassette completely, so that it need not be rewritten."""
-        cassette = self._cassette
-        return (
-            not self._drafts
-            and cassette is not None
-            and not any(is_required(cassette, exchange) for exchange in cassette.unserved())
-        )
 
 
 def is_required(matcher: Matcher, exchange: Exchange) -> bool:

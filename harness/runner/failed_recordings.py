@@ -16,6 +16,7 @@ _REFUSALS = (401, 402, 403, 407, 408, 429)
 _is_outage = re.compile(
     r"Connect|Timeout|Authenticat|Unauthori[sz]ed|Credential|RateLimit|Unavailable|OperationalError"
 ).search
+_is_about_access = re.compile(r"status 40[13]|Auth|Unauthori|Credential|OperationalError").search
 _LOOPBACK_PORT = re.compile(r"(?<=//)(?:127\.0\.0\.1|localhost|\[::1\]):\d+")
 
 
@@ -44,6 +45,20 @@ def explain_failed_recording(journal: Journal, path: Path) -> str | None:
                 f"{describe_call(exchange.kind, exchange.request)}, {cause}, and in the cassette it "
                 "succeeds. Check the key and the server, and record again. If you mean to record this "
                 f"failure, delete {display_path(path)} first."
+            )
+    return None
+
+
+def explain_turned_away(journal: Journal) -> str | None:
+    """Return a message if a real call of a refresh was turned away, after a log-in that was only replayed."""
+    live = (entry.as_exchange() for entry in journal.entries if entry.evidence == "live")
+    for exchange in _last_calls(live).values():
+        cause = _failure(exchange)
+        if cause and exchange.kind != "model" and _is_about_access(cause):
+            return (
+                f"The recording is not stored: step {exchange.index}, "
+                f"{describe_call(exchange.kind, exchange.request)}, {cause}, and the agent's log-in was only "
+                "replayed. Run the same command again, and it will really log in."
             )
     return None
 

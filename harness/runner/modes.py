@@ -13,7 +13,7 @@ the members of `Mode`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from harness.checks.clean import is_reordered
-from harness.core.cassette import Cassette, Forked, Header, Outcome
+from harness.core.cassette import Branch, Cassette, Forked, Header, Outcome
 from harness.core.errors import FileError
 from harness.core.events import Baseline, Judged, Problem, ProblemKind
 from harness.core.fault import CLEAN, Fault, scenario_id
@@ -44,12 +44,15 @@ from harness.engine.pipeline import PipelineParts
 from harness.engine.recovery.baseline import baseline, own_baseline
 from harness.engine.recovery.injector import Injector
 from harness.engine.recovery.source import Fallbacks, RecoverySource
+from harness.engine.refresh.pins import Pin, Pins
+from harness.engine.refresh.source import RefreshSource
 from harness.engine.secrets.scrubber import Scrubber
-from harness.engine.sources import RecordingSource, ReplaySource, Source
-from harness.runner import forks
-from harness.runner.failed_recordings import explain_failed_recording
+from harness.engine.sources import ReplaySource, Source
+from harness.runner import forks, refresh
+from harness.runner.failed_recordings import explain_failed_recording, explain_turned_away
 from harness.runner.frontend import FrontendName
 from harness.runner.other_cassettes import explain_cached_call, explain_near_name
+from harness.runner.pins import lost_pins, read_pins
 from harness.runner.recording import CassetteWriter, Writer, called_tools, git_commit, locked_for_recording
 from harness.runner.request import ForkRequest, Purpose, RunRequest, SweepScenario, TrialRequest
 from harness.runner.scenarios.answers import Answers
@@ -94,6 +97,8 @@ class Inputs:
     declared: Declarations
     cassette: Cassette | None
     drafts: tuple[Cassette, ...] = ()
+    replaced: Cassette | None = None
+    """The cassette that a recording from scratch replaces, if it keeps some pinned steps of that."""
 
 
 class Mode(ABC):
@@ -115,7 +120,7 @@ class Mode(ABC):
 
     def __init__(self, request: RunRequest, inputs: Inputs) -> None:
         self.path, self.declared, self.cassette = inputs.path, inputs.declared, inputs.cassette
-        self.known_cassettes = [*inputs.drafts, *filter(None, [inputs.cassette])]
+        self.known_cassettes = [*inputs.drafts, *filter(None, [inputs.cassette, inputs.replaced])]
         self._drafts = inputs.drafts
         self._request, self._options, self._frontend = request, request.options, request.frontend
 
@@ -282,7 +287,8 @@ class Mode(ABC):
             return None
         return (
             "This cassette was made before undeclared tools were recorded. To add them, which runs them once "
-            f"and reuses the model's replies: {self._record_command('missing')}"
+            f"and reuses the model's replies: {self._record_command('missing')}, "
+            f"with {refresh.ALLOW_EFFECTS[self._frontend.name]}"
         )
 
     def _mismatch_advice(self, problem: Problem) -> list[str]:
@@ -375,21 +381,24 @@ class _WritesCassette(Mode):
         return self._writer
 
     def _commit(self, journal: Journal, *, keep_as_draft: bool) -> None:
-        branches = partial(
-            surviving_branches, self.path, rules=self._rules, tool_registry=self._tool_registry
-        )
         variables = self._scrubber.redactor.variables
-        self._writer.commit(journal, self._meter.used, variables, branches, keep_as_draft=keep_as_draft)
+        self._writer.commit(
+            journal, self._meter.used, variables, self._with_old_parts, keep_as_draft=keep_as_draft
+        )
 
-    def _abandon(self, journal: Journal) -> str:
-        whereabouts, can_resume = self._writer.abandon(journal)
+    def _with_old_parts(self, new: Cassette) -> Cassette:
+        """Return the new cassette with the branches of the old one that still apply."""
+        return new.with_branches(surviving_branches(self.path, new.trunk, self._rules, self._tool_registry))
+
+    def _abandon(self, journal: Journal, unusable: Mapping[int, str]) -> str:
+        whereabouts, can_resume = self._writer.abandon(journal, unusable)
         if not can_resume:
             return whereabouts
         return f"{whereabouts}. To go on without paying for them again: {self._record_command('missing')}"
 
 
 class Recording(_WritesCassette):
-    """Makes calls for real and stores them. With `missing`, it first reuses what is already stored."""
+    """Makes calls for real and stores them. With `missing` and a cassette, it is a refresh of that."""
 
     observes_tools = True
 
@@ -398,6 +407,9 @@ class Recording(_WritesCassette):
         self._record = record
         self._is_replay = False
         """Whether the cassette answered every call and stays as it is, so that the run is held to it."""
+        self._with_pins = inputs.cassette or inputs.replaced
+        self._pins: list[Pin] = []
+        self._dropped_branches: list[Branch] = []
 
     @property
     def label(self) -> str:
@@ -407,11 +419,26 @@ class Recording(_WritesCassette):
         return self._open_draft(task, self._frontend.name)
 
     def problems(self, journal: Journal) -> Iterator[FoundProblem]:
-        if message := explain_failed_recording(journal, self.path):
+        if journal.problems and journal.problems[0].kind in ("miss", "ceiling"):
+            return  # The calls that failed after a refusal say nothing about the server.
+        logins = self._refresh_source.logins
+        if message := explain_failed_recording(journal, self.path) or (
+            logins.were_replayed and explain_turned_away(journal)
+        ):
+            logins.distrust()
             yield "upstream", message
 
+    def shortfall(self, journal: Journal) -> FoundProblem | None:
+        if problem := super().shortfall(journal):
+            return problem
+        if not self._pins or any(entry.answer is None for entry in journal.entries):
+            return None
+        trunk = [entry.as_exchange() for entry in journal.entries]
+        lost = next(lost_pins(self._pins, trunk, self._tool_registry), None)
+        return None if lost is None else ("unfired", lost)
+
     def baseline(self, at: float, journal: Journal, outcome: Outcome) -> Baseline:
-        self._is_replay = self._recording_source.changed_nothing
+        self._is_replay = self._refresh_source.changed_nothing
         if not self._is_replay:
             return own_baseline(at, journal, outcome)
         stored = super().baseline(at, journal, outcome)
@@ -422,11 +449,16 @@ class Recording(_WritesCassette):
 
     def policy(self) -> Policy:
         checks = (CLEAN, *self._options.checks) if self._is_replay else self._options.checks
-        return replace(super().policy(), checks=checks, must_succeed=True)
+        return replace(super().policy(), checks=checks, must_succeed=True, on_mismatch=self._other_refusals)
 
     def finish(self, result: RunResult) -> str | None:
         if not result.is_sound:
-            return self._abandon(result.journal)
+            return "\n".join(
+                [
+                    *self._advice(result.journal),
+                    self._abandon(result.journal, self._refresh_source.unusable()),
+                ]
+            )
         is_deferred = self._frontend.defers_storing
         found = called_tools(result.journal)
         has_same_tools = self.cassette is not None and found == (self.cassette.header.tools or ())
@@ -434,13 +466,62 @@ class Recording(_WritesCassette):
             self._writer.discard()
         else:
             self._commit(result.journal, keep_as_draft=is_deferred)
+            result.notes.extend(self._notes(result.journal))
         self._frontend.shared.recorded[self.path] = newest(self.path) if is_deferred else self.path
         return None
 
     def _build_source(self, journal: Journal) -> Source:
-        drafts = [self._matcher_for(draft) for draft in self._drafts]
-        self._recording_source = RecordingSource(self._matcher, drafts, self._scrubber)
-        return self._recording_source
+        registry = self._tool_registry
+        registry.refuses_new_effects = self.cassette is not None and not self._options.allow_effects
+        drafts = [self._matcher_for(refresh.without_failed_functions(draft)) for draft in self._drafts]
+        pins = None
+        if self._options.pin and self._with_pins is not None:
+            matcher = self._matcher or self._matcher_for(self._with_pins)
+            self._pins = read_pins(self._options.pin, self._with_pins.trunk, matcher, registry)
+            pins = Pins(self._pins, matcher, self._scrubber)
+        self._refresh_source = RefreshSource(
+            self._matcher, drafts, pins, self._scrubber, registry, journal, refresh.send_login
+        )
+        return self._refresh_source
+
+    def _extend(self, parts: PipelineParts, journal: Journal) -> PipelineParts:
+        return replace(parts, prepare=self._refresh_source.prepare)
+
+    def _with_old_parts(self, new: Cassette) -> Cassette:
+        if self.cassette is None:
+            return super()._with_old_parts(new)
+        new = super()._with_old_parts(new)
+        self._dropped_branches = [old for old in self.cassette.branches if not new.branch(old.scenario)]
+        return new
+
+    def _other_refusals(self, first: Problem) -> list[str]:
+        """Return the other effects that were refused, so that the user sees all that a rerun would do."""
+        steps = set(self._refresh_source.refused_effects) - {first.index}
+        return [problem.message for problem in self._journal.problems if problem.index in steps]
+
+    def _advice(self, journal: Journal) -> list[str]:
+        lines = self._real_effects(journal)
+        was_blocked = any(problem.kind == "bypass" for problem in journal.problems)
+        if self._refresh_source.refused_effects or (was_blocked and self._tool_registry.refuses_new_effects):
+            lines.append(refresh.refusal_advice(self._frontend.name))
+        return lines
+
+    def _notes(self, journal: Journal) -> list[str]:
+        lines = []
+        if self.cassette is not None:
+            command = self._record_command("branches")
+            lines = refresh.refresh_notes(
+                journal, self._refresh_source, self._tool_registry, self._dropped_branches, command
+            )
+        return lines + self._real_effects(journal)
+
+    def _real_effects(self, journal: Journal) -> list[str]:
+        why = "as a recording from scratch does"
+        if self._tool_registry.refuses_new_effects:
+            why = "as a log-in or under `live`"
+        elif self.cassette is not None:
+            why = f"as {refresh.ALLOW_EFFECTS[self._frontend.name]} permits"
+        return refresh.real_effects_note(journal, why)
 
     @property
     def _max_calls(self) -> int | None:
@@ -644,7 +725,7 @@ class Forking(_AsksLiveModel, _WritesCassette):
     def finish(self, result: RunResult) -> str | None:
         self._writer.set_fork(forks.final_facts(self._facts, result.journal))
         if not result.is_sound:
-            return self._abandon(result.journal)
+            return self._abandon(result.journal, {})
         self._commit(result.journal, keep_as_draft=False)
         return None
 
@@ -695,7 +776,10 @@ def choose_mode(request: RunRequest, stack: ExitStack) -> Mode:
     if record is not None and not has_faults and not shared.recorded.get(path):
         stack.enter_context(locked_for_recording(path))
         if not shared.recorded.get(path):  # Whoever held the lock may have recorded it meanwhile.
-            return Recording(request, _inputs(request, path, *_load_for_recording(path, record)), record)
+            inputs = _inputs(request, path, *_load_for_recording(path, record))
+            if options.pin and inputs.cassette is None and path.exists():
+                inputs = replace(inputs, replaced=cassettes.load(path))
+            return Recording(request, inputs, record)
 
     recorded = shared.recorded.get(path)
     if recorded and recorded.exists():

@@ -3,13 +3,13 @@
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from harness.core.cassette import Branch, Cassette, Forked, Header, Outcome
+from harness.core.cassette import Cassette, Forked, Header, Outcome
 from harness.core.errors import FileError
 from harness.core.events import Answered, Event
 from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, header
@@ -19,6 +19,7 @@ from harness.core.text import count
 from harness.core.tools import DiscoveredTool
 from harness.core.usage import usages
 from harness.core.watch import footprint
+from harness.engine.refresh.logins import MUST_LOG_IN
 from harness.engine.secrets.rules import signing_variables
 from harness.engine.sources import is_reusable
 from harness.store import cassettes
@@ -96,11 +97,14 @@ class CassetteWriter:
         journal: Journal,
         prices: Mapping[str, Price],
         variables: set[str],
-        branches: Callable[[Sequence[Exchange]], Iterable[Branch]],
+        finish: Callable[[Cassette], Cassette],
         *,
         keep_as_draft: bool,
     ) -> None:
-        """Write the cassette. With `keep_as_draft`, write it to the draft if it would replace a cassette."""
+        """Write the cassette. With `keep_as_draft`, write it to the draft if it would replace a cassette.
+
+        `finish` adds what the new cassette keeps from the old one.
+        """
         assert journal.ended is not None
         requests = [entry.request for entry in journal.entries if isinstance(entry.request, HttpRequest)]
         readings = [entry.reading for entry in journal.entries if entry.reading]
@@ -118,8 +122,7 @@ class CassetteWriter:
         outcome = Outcome(journal.ended.status, journal.ended.output, footprint(journal.events))
         stays_a_draft = keep_as_draft and self._path.exists()
         self.draft.close()
-        trunk = tuple(_exchanges(journal))
-        cassette = Cassette(complete, trunk, outcome).with_branches(branches(trunk))
+        cassette = finish(Cassette(complete, tuple(_exchanges(journal)), outcome))
         cassettes.save(self.draft.path if stays_a_draft else self._path, cassette)
         if not stays_a_draft:
             self.discard()
@@ -129,12 +132,19 @@ class CassetteWriter:
         self.draft.close()
         remove_drafts(self._path)
 
-    def abandon(self, journal: Journal) -> tuple[str, bool]:
-        """Keep what was paid for. Return a sentence on where it is, and whether there is anything."""
+    def abandon(self, journal: Journal, unusable: Mapping[int, str]) -> tuple[str, bool]:
+        """Keep what was paid for. Return a sentence on where it is, and whether there is anything.
+
+        `unusable` says of some steps why the next attempt must not take them from the draft.
+        """
         self.draft.close()
-        exchanges = _exchanges(journal)
+        exchanges = [
+            replace(exchange, detail=unusable.get(exchange.index, exchange.detail))
+            for exchange in _exchanges(journal)
+        ]
+        self._is_draft_stale |= bool(unusable)
         untouched = f"{display_path(self._path)} is {'as it was' if self._path.exists() else 'not written'}."
-        if not any(map(is_reusable, exchanges)):
+        if not any(is_reusable(exchange) or exchange.detail == MUST_LOG_IN for exchange in exchanges):
             self.draft.discard()
             return untouched, False
         keeps = f"{untouched} The draft {display_path(self.draft.path)} keeps"

@@ -8,7 +8,7 @@ from harness.core.exchange import Chunk, HttpReply
 from harness.engine.matching.misses import explain_miss
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
-from harness.engine.sources import Live, Miss, RecordingSource, ReplaySource, miss_for, take_match
+from harness.engine.sources import Live, Miss, ReplaySource, miss_for, take_match
 from tests.engine.matching.bench import U1, U2, U3, U4, Bench, answered, call, chat, mcp, post, text_reply
 
 LOOK, LIST = call("look"), mcp("tools/list", "tools/list")
@@ -227,44 +227,6 @@ def test_only_mcp_housekeeping_may_be_asked_for_again():
     ]
     assert [exchange and exchange.index for exchange in taken] == [0, 0, 1, None]
     assert take_match(bench.matcher, bench.sent(LIST), scrubber(), lambda _: False) is None
-
-
-def recording(cassette, draft, *requests, is_live=False):
-    """Return the reply to each request, and whether the cassette is unchanged."""
-    benches = [None if calls is None else Bench(*calls) for calls in (cassette, draft)]
-    source = RecordingSource(
-        benches[0] and benches[0].matcher, [bench.matcher for bench in benches[1:] if bench], scrubber()
-    )
-    answers = [source.find(0, Bench().sent(request), is_live) for request in requests]
-    replies = ["live" if answer == Live() else answer.exchange.reply.body.decode() for answer in answers]
-    return replies, source.changed_nothing
-
-
-A, B = post("a"), post("b")
-FAILED = answered(A, text_reply("error", status=500))
-
-
-@pytest.mark.parametrize(
-    ("cassette", "draft", "requests", "answers", "is_unchanged"),
-    [
-        ([A, LIST], None, [A], ["ok"], True),
-        ([A, B], None, [A], ["ok"], False),
-        ([A], None, [B, A], ["live", "live"], False),
-        ([FAILED], None, [A], ["error"], True),
-        (None, [FAILED], [A], ["live"], False),
-        (None, [answered(A, ending="dropped")], [A], ["live"], False),
-        (None, [answered(A, detail="it changed its argument")], [A], ["live"], False),
-        (None, [A], [B, A], ["live", "ok"], False),
-        ([A], [answered(A, "draft")], [A, A], ["draft", "live"], False),
-        ([A, A], [B], [A, A], ["ok", "ok"], False),
-    ],
-)
-def test_a_recording_pays_only_for_what_it_lacks(cassette, draft, requests, answers, is_unchanged):
-    assert recording(cassette, draft, *requests) == (answers, is_unchanged)
-
-
-def test_a_live_tool_runs_though_the_cassette_has_it():
-    assert recording([A], None, A, is_live=True)[0] == ["live"]
 
 
 def test_a_retry_is_rebound_only_if_no_exchange_fits_as_it_is():
