@@ -7,10 +7,12 @@ The source is the only step of the pipeline that depends on the kind of run. The
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from harness.core.changes import ChangeCause
 from harness.core.events import Evidence
 from harness.core.exchange import Exchange, WireRequest
 from harness.core.journal import took_effect
 from harness.core.mcp import is_housekeeping
+from harness.engine.matching.causes import cause_of
 from harness.engine.matching.matcher import ExchangeFilter, Matcher, SentRequest
 from harness.engine.matching.misses import describe_differences, explain_left_over, explain_miss
 from harness.engine.secrets.scrubber import Scrubber
@@ -60,6 +62,7 @@ class Miss:
     """The request should have matched the cassette and does not, so the run fails."""
 
     message: str
+    cause: ChangeCause | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,7 +161,10 @@ def miss_for(matcher: Matcher, index: int, sent: SentRequest) -> Miss:
     """Return the miss for a request, with a message that compares it with the nearest recorded one."""
     nearest = matcher.nearest(sent)
     was_served = nearest is not None and nearest.exchange.index in matcher.served
-    return Miss(explain_miss(index, sent, nearest, was_served))
+    cause = (
+        cause_of(sent.kind, sent.request, nearest.differences) if nearest and nearest.differences else None
+    )
+    return Miss(explain_miss(index, sent, nearest, was_served), cause)
 
 
 def recorded_answer(matcher: Matcher, exchange: Exchange) -> Found:

@@ -24,7 +24,8 @@ def read_pins(
         if index is None:
             raise UsageError(
                 f"`pin` holds {clip(repr(name))}, which names none of the {count(len(trunk), 'step')} of the "
-                f"cassette. Give an index from `harness show`, or a name such as model#2. {targets.describe()}"
+                f"cassette. Give an index from `harness show`, or a name such as model#2.\n"
+                f"{targets.describe()}"
             )
         exchange = trunk[index]
         if not matcher.is_replayed(exchange):
@@ -55,8 +56,8 @@ def lost_pins(pins: Sequence[Pin], trunk: Sequence[Exchange], tool_registry: Too
             target = targets.name(pin.exchange)
             number = targets.selected(target).index(pin.step) + 1
             yield (
-                f"The recording is not stored, because the pinned step {name} has moved, and the next refresh "
-                f'would keep another reply. Write pin="{clip(target)}#{number}" instead.'
+                f"The recording is not stored, because the pinned step {name} has moved, and the next "
+                f'refresh would keep another reply. Write pin="{clip(target)}#{number}" instead.'
             )
 
 

@@ -27,7 +27,7 @@ _SET_BY_URLLIB = ("host", "content-length", "connection", "transfer-encoding", "
 
 
 def send_login(wire: WireRequest) -> HttpReply:
-    """Really make a log-in that was replayed, with the user's proxy and certificates. Raise OSError if not."""
+    """Really make a replayed log-in, with the user's proxy and certificates. Raise OSError if not."""
     import http.client
     import urllib.request
 
@@ -50,7 +50,7 @@ def send_login(wire: WireRequest) -> HttpReply:
 
 
 def without_failed_functions(draft: Cassette) -> Cassette:
-    """Return a draft in which the calls inside a function that must run again can be matched by themselves."""
+    """Return a draft in which the calls inside a function that must run again can still be matched."""
     kept = (
         exchange
         for exchange in draft.trunk

@@ -27,6 +27,8 @@ class Pins:
     """The pinned steps of one run. A pin on the second model call answers the run's second one."""
 
     def __init__(self, pins: Sequence[Pin], matcher: Matcher, scrubber: Scrubber) -> None:
+        self.has_new_request = False
+        """Whether a pinned reply has been served to a request that differs from the recorded one."""
         self._matcher = matcher
         self._scrubber = scrubber
         self._calls: Counter[str] = Counter()
@@ -59,6 +61,7 @@ class Pins:
                 "as it was recorded."
             )
         self._matcher.serve(pin.exchange)
+        self.has_new_request = True
         return replace(self._serve(pin, index), evidence="stale", drift="its reply is pinned")
 
     def _is_due(self, pinned: Exchange, sent: SentRequest) -> bool:

@@ -112,7 +112,7 @@ class RefreshSource:
         if is_live or self._is_part_of_login(entry):
             return self._real_call(entry, sent, self._cassette.take(sent) if self._cassette else None)
         if self._pins and (pinned := self._pins.find(entry.index, sent)):
-            self._has_changed |= isinstance(pinned, Found) and pinned.drift is not None
+            self._has_changed |= self._pins.has_new_request
             self._from_cassette.add(entry.index)
             return pinned
         is_effect = self._is_effect(entry)
@@ -134,7 +134,8 @@ class RefreshSource:
             if exchange is None and is_effect:
                 exchange = self._effects[matcher].take(sent, self._call_ids())
                 self._has_changed |= exchange is not None
-            if exchange is not None:
+            # A stale reply was given to another request, and a refresh is what brings it up to date.
+            if exchange is not None and (is_effect or not exchange.stale):
                 stored.append((matcher, exchange))
         return stored
 
@@ -206,7 +207,7 @@ class RefreshSource:
         if not nearest.differences and not nearest.conflict:
             return Miss(
                 f"Step {entry.index} is a new effect, and was not run: {call}\n"
-                f"It repeats exchange {nearest.exchange.index}, which the agent has already asked for in this run."
+                f"It repeats exchange {nearest.exchange.index}, which this run has already been served."
             )
         lines = [
             f"Step {entry.index} is a changed effect, and was not run: {call}",
