@@ -181,14 +181,11 @@ def _reject_misspellings(
 
 def _is_same_but_for_type(sent: Json, wanted: Json) -> bool:
     """Return whether one value is a number and the other is that number as text."""
-    has_text = isinstance(sent, str) != isinstance(wanted, str)
-    return has_text and str(sent) == str(wanted) and not _value_matches(sent, wanted)
+    return str(sent) == str(wanted) and not _value_matches(sent, wanted)
 
 
 def _misspelt_path(journal: Journal, route: str) -> str | None:
     """Return a call that the route would match if one word of its path were spelled a little otherwise."""
-    if not is_route(route):
-        return None
     for entry in journal.entries:
         if not isinstance(entry.request, HttpRequest):
             continue
@@ -262,7 +259,7 @@ def _lost_effects(journal: Journal) -> dict[int, str]:
     applied = [(entry.target, change_of(entry).identity) for entry in journal.effects if _did_its_work(entry)]
     lost = {}
     for effect in journal.effects:
-        if _did_its_work(effect) or (effect.target, change_of(effect).identity) in applied:
+        if (effect.target, change_of(effect).identity) in applied:
             continue
         description = f"was called, but step {effect.index} applied nothing ({describe_result(effect)})"
         step: int | None = effect.index
