@@ -133,7 +133,7 @@ class ToolDiscovery:
                 return "ignore" if is_live else "guard"
             if is_live:
                 return "allow"
-            return "block" if self._registry.reruns(function) and not self._is_recording else "observe"
+            return "block" if self._registry.reruns(function) and not self._may_touch(function) else "observe"
 
     def touched(self, function: str, what: str) -> None:
         with self._lock:
@@ -147,7 +147,7 @@ class ToolDiscovery:
 
         The kernel sees which process makes a call but not which tool, so all of them count as having done it.
         """
-        allowed = [name for name in running if self._is_recording or self._registry.is_listed_live(name)]
+        allowed = [name for name in running if self._may_touch(name) or self._registry.is_listed_live(name)]
         if what is not None:
             for function in allowed:
                 self.touched(function, what)
@@ -178,7 +178,9 @@ class ToolDiscovery:
         for finder in list(self._constant_finders if wanted is None else self._finders):
             self.add_found(finder(wanted or ()))
         if self._is_recording:
-            return None
+            # A refresh must not repeat what a tool did unseen in the recording.
+            unseen = self._offered if self._registry.refuses_new_effects else ()
+            return next(filter(None, map(self._why_unseen, filter(self._was_unseen, list(unseen)))), None)
         # A live reply is streamed to the agent as it comes, so it may ask for any tool.
         names: Iterable[str]
         if entry.answer is not None:
@@ -223,6 +225,13 @@ class ToolDiscovery:
         """Return whether a request has offered a tool of this name, or one has been discovered."""
         with self._lock:
             return name in self._offered or name in self._found or name in map(short_name, self._tools)
+
+    def _may_touch(self, function: str) -> bool:
+        """Return whether a running tool may reach outside, as it may in a recording or if it is a read."""
+        if not self._registry.refuses_new_effects:
+            return self._is_recording
+        tool = self._registry.declared("function", FunctionRequest(function, {}))
+        return tool is not None and tool.role == "read"
 
     def _newly_wanted(self, entry: Entry) -> list[WantedTool] | None:
         """Return the tools to look for in a request with a new offer, or None if no search is needed."""

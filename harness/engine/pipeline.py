@@ -70,7 +70,7 @@ class PipelineParts:
     injector: Injector | None = None
     """This is set for every scenario, even without faults, because it gives tools their recorded duration."""
     prepare: Callable[[WireRequest | FunctionRequest, SentRequest], WireRequest | None] | None = None
-    """This is set for a fork or a trial. It may return a request to use instead of the agent's."""
+    """This is set for a recording, a fork or a trial. It may return a request to replace the agent's."""
 
 
 class Pipeline:
@@ -153,6 +153,7 @@ class Pipeline:
             if reason := self.parts.ceilings.reason_to_refuse(kind, index):
                 return self._refuse(index, "ceiling", reason)
             call = self._answer(self.journal.entries[index], sent)
+            outgoing = call.outgoing or outgoing
             if self.parts.meter.may_pay and isinstance(wire, WireRequest):
                 is_live = call.delivery is None
                 outgoing = self._stored_history.prepare(index, outgoing or wire, is_live=is_live) or outgoing
@@ -341,6 +342,7 @@ class Pipeline:
             return self._call_with_delivery(entry, self._prepare_delivery(entry, recorded, injection, None))
         if isinstance(answer, Live):
             call = Call(self, entry.index)
+            call.outgoing = answer.outgoing
             arriving = [armed for armed in due if armed.arrives]
             call.buffered = bool(arriving)
             self._live[call] = recorded, arriving

@@ -29,6 +29,8 @@ class ToolRegistry:
         live: Sequence[str] = (),
         is_live_host: Callable[[str, int], bool] = lambda host, port: False,
     ) -> None:
+        self.refuses_new_effects = False
+        """Whether this is a refresh in which no effect may really run."""
         self._tools = tools
         self._live = live
         self._is_live_host = is_live_host
