@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypedDict
 
 from harness.core.text import clip, dollars, listed
 
-DEFAULTS = {"spend": "10%", "calls": "0", "targets": "0"}
+DEFAULTS = {"spend": "10%", "calls": "0", "targets": "0", "cases": "0"}
 """The default tolerance of each gate."""
 _ANY = "any"
 
@@ -58,19 +58,19 @@ def gates(before: Figures, after: Figures, tolerance: Mapping[str, str]) -> list
     """Compare two runs, and return the result of each gate that applies."""
     allowed = {**DEFAULTS, **tolerance}
     results = [_spend_gate(before.spend, after.spend, allowed["spend"])]
-    is_worse = _exceeds(after.calls - before.calls, before.calls, allowed["calls"])
+    is_worse = exceeds(after.calls - before.calls, before.calls, allowed["calls"])
     results.append(_gate("calls", str(before.calls), str(after.calls), allowed["calls"], is_worse))
     if before.targets is not None and after.targets is not None:
         was, now = len(before.targets), len(after.targets)
         lost = listed([clip(target, 40) for target in before.targets if target not in after.targets])
-        is_worse = _exceeds(was - now, was, allowed["targets"])
+        is_worse = exceeds(was - now, was, allowed["targets"])
         results.append(_gate("targets", str(was), str(now), allowed["targets"], is_worse, f" Lost: {lost}."))
     return results
 
 
 def _spend_gate(before: Decimal | None, after: Decimal | None, tolerance: str) -> Gate:
     if before is not None and after is not None:
-        is_worse = _exceeds(after - before, before, tolerance)
+        is_worse = exceeds(after - before, before, tolerance)
         return _gate("spend", dollars(before), dollars(after), tolerance, is_worse)
     gate = _gate("spend", dollars(before), dollars(after), tolerance, tolerance != _ANY)
     if gate["message"]:
@@ -81,7 +81,7 @@ def _spend_gate(before: Decimal | None, after: Decimal | None, tolerance: str) -
     return gate
 
 
-def _exceeds(loss: Decimal | int, base: Decimal | int, tolerance: str) -> bool:
+def exceeds(loss: Decimal | int, base: Decimal | int, tolerance: str) -> bool:
     """Return whether a worsening by `loss` is beyond the tolerance. A percentage is relative to `base`."""
     if tolerance == _ANY:
         return False

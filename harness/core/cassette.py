@@ -79,6 +79,31 @@ class Branch:
 
 
 @dataclass(frozen=True)
+class JudgeCalls:
+    """The calls of one `judged` check or one `judging` block, which are kept apart from the agent's."""
+
+    scenario: str
+    """The faults of the run that was judged, or "clean"."""
+    number: int
+    """Which of its task's judges this is, counted from 0. The header of `recording` names the task."""
+    recording: "Cassette"
+    is_reusable: bool = True
+    """False if the judge's reply could not be read, so that a new recording asks again."""
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    """Whether the recorded run got its case of a data set right."""
+
+    test: str
+    """The data set's test, without the case."""
+    id: str
+    passed: bool
+    group: str | None = None
+    """The case's value in the field that the score is broken down by."""
+
+
+@dataclass(frozen=True)
 class Cassette:
     """A recording of one task."""
 
@@ -90,6 +115,8 @@ class Cassette:
     highest_secret: int = 0
     """The highest number in any secret placeholder. A replay numbers its own secrets from there on."""
     branches: tuple[Branch, ...] = ()
+    judges: tuple[JudgeCalls, ...] = ()
+    case: CaseResult | None = None
     derived: dict[str, Json] = field(default_factory=dict, init=False, compare=False, repr=False)
     """A cache of values computed from the trunk, which all the scenarios of a sweep share."""
 

@@ -18,6 +18,8 @@ from harness.store.project import cassette_path
 if TYPE_CHECKING:
     from harness.runner.sweep import Sweep
 
+DATASET_CASE = "harness_case"
+"""The marker that the plugin puts on each case of a data set. Its argument is the case's label."""
 _MAX_NAME_LENGTH = 90
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)\.", re.IGNORECASE)
 
@@ -100,7 +102,21 @@ def read_markers(
         options = dict(mark.kwargs)
         cassette = options.pop("cassette", None) or (mark.args[0] if mark.args else None) or cassette
         layers.append(options)
+    label = next((mark.args[0] for mark in outermost_first if mark.name == DATASET_CASE), None)
+    if label is not None and cassette != default_name(test):
+        cassette = _for_one_case(cassette, label)
     return cassette, layers
+
+
+def _for_one_case(cassette: str | os.PathLike[str], label: str) -> str | os.PathLike[str]:
+    """Return a named cassette with a case's label added, since each case of a data set needs its own."""
+    if label != label.lower():
+        label += f"-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
+    name = os.fspath(cassette)
+    stem = name.removesuffix(".jsonl")
+    if isinstance(cassette, str) and stem == name:
+        return f"{name}-{label.replace('.', '~')}"
+    return Path(f"{stem}-{label}.jsonl")
 
 
 def cassette_of(item: pytest.Item, root: Path, folder: Path) -> Path | None:

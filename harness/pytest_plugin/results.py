@@ -80,6 +80,8 @@ class ResultsWriter:
             test.outcome, test.message = outcome, getattr(report, "harness_message", own)
         test.seconds += report.duration
         test.runs += getattr(report, "harness_runs", ())
+        test.judges += getattr(report, "harness_judges", ())
+        test.case = getattr(report, "harness_case", test.case)
         if report.when == "call":
             test.baseline = getattr(report, "harness_baseline", [])
             test.warnings = getattr(report, "harness_warnings", [])

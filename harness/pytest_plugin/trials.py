@@ -10,6 +10,7 @@ from harness.core.errors import HarnessError
 from harness.core.text import inert
 from harness.pytest_plugin import compat
 from harness.pytest_plugin.cassette_names import case_of
+from harness.pytest_plugin.datasets import is_scored, score_trials
 from harness.pytest_plugin.gates import set_junit_properties
 from harness.pytest_plugin.remote import is_distributed
 from harness.runner.frontend import SpendBudget
@@ -39,6 +40,7 @@ class TrialRuns:
         self._budget = SpendBudget()
         self._current: TrialSet | None = None
         self._lines: list[str] = []
+        self._has_tried = False
         try:
             given = {"max_spend": self._option("harness_max_spend")}
             if (ceiling := Options().with_(given, "The command line").max_spend) is None:
@@ -79,11 +81,15 @@ class TrialRuns:
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for line in self._lines or ["No eval was tried with a live model."]:
+        for line in self._lines if self._has_tried else ["No eval was tried with a live model."]:
             terminalreporter.write_line(line)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if not self._lines and session.exitstatus == pytest.ExitCode.OK and not self._option("collectonly"):
+        if (
+            not self._has_tried
+            and session.exitstatus == pytest.ExitCode.OK
+            and not self._option("collectonly")
+        ):
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 
     def _new_set(self) -> TrialSet:
@@ -123,7 +129,9 @@ class TrialRuns:
                 break
         figures = trials.figures()
         lines = str(figures).splitlines()
-        self._lines += [f"Trials of {inert(item.nodeid)}", *(f"  {line}" for line in lines)]
+        self._has_tried = True
+        if not is_scored(item) or figures.passed < figures.n:  # A data set has one line for all its cases.
+            self._lines += [f"Trials of {inert(item.nodeid)}", *(f"  {line}" for line in lines)]
         message = "\n".join([figures.complaint, *lines]) if figures.complaint else None
         vars(main_report).pop("wasxfail", None)  # With it, pytest would not count a failure.
         main_report.outcome, main_report.longrepr, main_report.duration = (
@@ -134,6 +142,7 @@ class TrialRuns:
         vars(main_report).update(
             harness_message=message or "", harness_trials={**trials_as_json(figures), "lines": lines}
         )
+        score_trials(item, main_report, figures)
         set_junit_properties(item, main_report)
         reports[-1].user_properties = main_report.user_properties
         return reports

@@ -6,12 +6,13 @@ read as markup, so it cannot inject HTML, links, images or @mentions.
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import cast
+from typing import Any, cast
 
 from harness.core.text import clip, count, dollars, inert
 from harness.report import gates, sweep
 from harness.report.numbers import as_decimal
 from harness.report.results import Results, Sweep, Test
+from harness.report.scores import Score
 from harness.report.spend import evidence_of, usage_totals
 from harness.runner.sweep_policy import CLEAN_FAILED, fails_the_sweep, stops_the_sweep
 
@@ -28,17 +29,20 @@ def render(results: Results) -> str:
     totals = results.totals()
     counts = ", ".join(f"{totals[name]:,} {name}" for name in ("failed", "passed", "skipped") if totals[name])
     shards = f" in {count(len(results.shards), 'shard')}" if len(results.shards) > 1 else ""
+    failed_datasets = {score.test for score in results.datasets() if results.problems_of(score)}
     blocks = [
         f"## Agent evals: {'passed' if results.passed else 'FAILED'}",
         f"{counts or 'No tests'}{shards}. {count(totals['model_calls'], 'model call')} and "
         f"{count(totals['tool_calls'], 'tool call')}; would-be spend {_money(totals['spend_usd'])}, "
         f"billed {_money(totals['billed_usd'])}.",
+        *_judges_line(totals["judges"]),
         *_text_section("Problems", results.problems()),
         *_text_section("Warnings", results.warnings()),
-        *_section("Evals", _evals_table(results.tests)),
+        *_section("Data sets", map(_dataset_block, results.datasets())),
+        *_section("Evals", _evals_table(results.tests, failed_datasets)),
         *_section("Failures", (_failure_block(test) for test in results.tests if _is_own_failure(test))),
         *_section("Against the baseline", _baseline_table(results.tests)),
-        *_section("Trials", (_trials_block(test) for test in results.tests if test.trials)),
+        *_section("Trials", (_trials_block(test) for test in results.tests if test.trials and not test.case)),
         *_section("Sweeps", map(_sweep_block, results.sweeps())),
     ]
     kept, room = [], LIMIT
@@ -106,10 +110,23 @@ def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     return blocks
 
 
-def _evals_table(tests: Sequence[Test]) -> list[str]:
+def _judges_line(used: dict[str, Any]) -> list[str]:
+    if not used["model_calls"]:
+        return []
+    return [
+        f"Judges made {count(used['model_calls'], 'more model call')}; "
+        f"would-be spend {_money(used['spend_usd'])}, billed {_money(used['billed_usd'])}."
+    ]
+
+
+def _dataset_block(score: Score) -> str:
+    return f"Of {code(score.test)}:\n\n{fence(score.lines(), _MAX_SWEEP_LINES)}"
+
+
+def _evals_table(tests: Sequence[Test], failed_datasets: set[str]) -> list[str]:
     groups: dict[str, list[Test]] = {}
     for test in tests:
-        groups.setdefault(test.eval, []).append(test)
+        groups.setdefault(test.case["test"] if test.case else test.eval, []).append(test)
     rows = []
     for name, group in groups.items():
         runs = [run for test in group for run in test.summaries]
@@ -117,7 +134,7 @@ def _evals_table(tests: Sequence[Test]) -> list[str]:
         rows.append(
             [
                 _cell(name),
-                _overall_outcome(group),
+                _FAILED if name in failed_datasets else _overall_outcome(group),
                 *(f"{used[part]:,}" for part in ("model_calls", "tool_calls")),
                 *(_money(used[part]) for part in ("spend_usd", "billed_usd")),
                 evidence and _cell(evidence),

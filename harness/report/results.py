@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from harness.core.errors import FileError, UsageError
 from harness.core.text import clip, count, listed
 from harness.report import sweep
+from harness.report.scores import CaseReport, Score, scores
 from harness.report.spend import Summary, usage_totals
 from harness.runner.findings import findings_of
 from harness.runner.sweep_policy import Row, sweep_problems
@@ -23,7 +24,7 @@ OUTCOMES: tuple[Outcome, ...] = ("passed", "skipped", "failed")
 
 def _json_key(name: str) -> str:
     """Prefix an underscore to the fields that only `harness report` reads. They are not public."""
-    return f"_{name}" if name in ("scenario", "properties", "is_merged") else name
+    return f"_{name}" if name in ("scenario", "case", "properties", "is_merged") else name
 
 
 class _FileModel(BaseModel):
@@ -43,6 +44,9 @@ class Test(_FileModel):
     scenario: dict[str, Any] | None = None
     baseline: list[dict[str, Any]] = []
     trials: dict[str, Any] | None = None
+    judges: list[dict[str, Any]] = []
+    """Summaries of the judges' runs, which `runs` leaves out."""
+    case: dict[str, Any] | None = None
     warnings: list[str] = []
     properties: list[tuple[str, str]] = []
 
@@ -127,10 +131,20 @@ class Results(_FileModel):
             )
         return found
 
+    def datasets(self) -> list[Score]:
+        """Return the score of each data set."""
+        return scores(cast(CaseReport, test.case) for test in self.tests if test.case)
+
+    def problems_of(self, score: Score) -> list[str]:
+        """Return why a data set fails as a whole. One shard leaves its score to the merged results."""
+        is_shard = not self.is_merged and any(shard.of > 1 for shard in self.shards)
+        return score.problems(is_shard=is_shard, must_be_whole=self.is_merged)
+
     def problems(self) -> list[str]:
         """Return the reasons, other than failed tests, why the results fail as a whole."""
         lines = [f"{result.test}: {problem}" for result in self.sweeps() for problem in result.problems]
         size = max(shard.of for shard in self.shards)
+        lines += [f"{score.test}: {line}" for score in self.datasets() for line in self.problems_of(score)]
         missing = sorted(
             set(range(1, size + 1)) - {shard.number for shard in self.shards if shard.of == size}
         )
@@ -161,7 +175,12 @@ class Results(_FileModel):
         """Return the number of tests by outcome, and the total calls, tokens and spend."""
         outcomes = Counter(test.outcome for test in self.tests)
         runs = [run for test in self.tests for run in test.summaries]
-        return {"tests": len(self.tests), **{name: outcomes[name] for name in OUTCOMES}, **usage_totals(runs)}
+        counts = {"tests": len(self.tests), **{name: outcomes[name] for name in OUTCOMES}}
+        return {**counts, **usage_totals(runs), "judges": usage_totals(self.judge_runs())}
+
+    def judge_runs(self) -> list[Summary]:
+        """Return the summary of each judge's run."""
+        return [cast(Summary, run) for test in self.tests for run in test.judges]
 
     def as_text(self) -> str:
         """Return the contents of the JSON file, including the derived totals, problems and sweeps."""
@@ -170,6 +189,7 @@ class Results(_FileModel):
             "totals": self.totals(),
             "problems": self.problems(),
             "warnings": self.warnings(),
+            "datasets": [score.as_json() for score in self.datasets()],
             "sweeps": [result.as_json() for result in self.sweeps()],
         }
         document = {"type": self.type, "version": self.version, **derived, **self.model_dump(by_alias=True)}

@@ -1,7 +1,8 @@
 """Loads and saves cassettes.
 
 A cassette is a JSON Lines file: a header, the exchanges of the trunk, each branch followed by its
-exchanges, and a closing outcome. A vcrpy file can be loaded wherever a cassette can.
+exchanges, a line for each judge, the result of its case if it belongs to a data set, and a closing outcome.
+A vcrpy file can be loaded wherever a cassette can.
 """
 
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
 
-from harness.core.cassette import Branch, Cassette, Header, Outcome
+from harness.core.cassette import Branch, CaseResult, Cassette, Header, JudgeCalls, Outcome
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, HttpRequest, Json, Kind, set_only
 from harness.core.mcp import annotated
@@ -28,9 +29,11 @@ from harness.store.records import (
     BY_TYPE,
     AnyRecord,
     BranchRecord,
+    CaseRecord,
     FunctionRecord,
     HeaderRecord,
     HttpRecord,
+    JudgeRecord,
     McpRecord,
     OutcomeRecord,
     StateRecord,
@@ -56,6 +59,8 @@ def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
     exchanges: list[Exchange] = []
     applied: list[tuple[int, ...]] = []
     branch_starts: list[tuple[int, BranchRecord]] = []
+    judges: list[JudgeCalls] = []
+    case: CaseResult | None = None
     outcome_record: OutcomeRecord | None = None
     for number, line in lines:
         with validating_line(path, number):
@@ -67,6 +72,10 @@ def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
                 if record.exchanges != position:
                     raise ValueError(f"it counts {record.exchanges} exchanges, but {position} come before it")
                 outcome_record = record
+            elif isinstance(record, JudgeRecord):
+                judges.append(_read_judge(record))
+            elif isinstance(record, CaseRecord):
+                case = CaseResult(record.test, record.id, record.passed, record.group)
             elif isinstance(record, BranchRecord):
                 branch_starts.append((position, record))
                 trunk_length = branch_starts[0][0]
@@ -98,7 +107,7 @@ def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
         for (start, branch), stop in zip(branch_starts, boundaries[1:], strict=True)
     )
     trunk = sorted(exchanges[: boundaries[0]], key=lambda exchange: exchange.index)
-    return Cassette(header, tuple(trunk), outcome, highest_number(text), branches)
+    return Cassette(header, tuple(trunk), outcome, highest_number(text), branches, tuple(judges), case)
 
 
 def load_shared(path: Path, *, redact: Secrets = ()) -> Cassette:
@@ -191,7 +200,31 @@ def _records(cassette: Cassette) -> Iterator[Json]:
         yield {"type": "branch", "scenario": branch.scenario, "prefix": branch.prefix, "recorded_at": when}
         for exchange, applied in zip(branch.exchanges, branch.applied, strict=True):
             yield {**exchange_record(exchange, requests), **set_only(applied=list(applied) or None)}
+    yield from map(_judge_record, cassette.judges)
+    if case := cassette.case:
+        yield set_only(type="case", passed=case.passed, id=case.id, test=case.test, group=case.group)
     yield _outcome_record(cassette)
+
+
+def _judge_record(judge: JudgeCalls) -> dict[str, Json]:
+    requests = RequestWriter()
+    return set_only(
+        type="judge",
+        scenario=judge.scenario,
+        number=judge.number,
+        reusable=None if judge.is_reusable else False,
+        calls=[exchange_record(exchange, requests) for exchange in judge.recording.trunk],
+        header=header_record(judge.recording.header),
+    )
+
+
+def _read_judge(record: JudgeRecord) -> JudgeCalls:
+    if [call.index for call in record.calls] != list(range(len(record.calls))):
+        raise ValueError("the judge's calls are not numbered in order from 0")
+    requests = RequestReader()
+    calls = [_with_current_kind(_read_exchange(call, requests)) for call in record.calls]
+    recording = Cassette(_read_header(record.header), tuple(with_settled_calls(annotated(calls))))
+    return JudgeCalls(record.scenario, record.number, recording, record.reusable)
 
 
 def _outcome_record(cassette: Cassette) -> dict[str, Json]:

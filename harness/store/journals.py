@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cache
@@ -161,6 +161,12 @@ def save(path: Path, journal: Journal) -> None:
     """Rewrite the file of a run that is over."""
     requests = RequestWriter()
     replace_file(path, (to_line(_record(event, requests)) for event in (journal.started, *journal.events)))
+
+
+def append(path: Path, event: Event) -> None:
+    """Add an event that holds no request to the file of a run that is over."""
+    with closing(Appender(path)) as file:
+        file.append(_record(event, RequestWriter()))
 
 
 def recordings_of(cassette: str, folder: Path) -> Iterator[Path]:

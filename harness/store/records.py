@@ -16,6 +16,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    StrictBool,
     StrictFloat,
     StrictInt,
     TypeAdapter,
@@ -290,6 +291,30 @@ class BranchRecord(Record):
     recorded_at: Timestamp
 
 
+class JudgeRecord(Record):
+    """The calls of one judge. They are not among the exchanges that the outcome counts."""
+
+    type: Literal["judge"]
+    scenario: str
+    number: Count
+    """Which of the task's judges this is, counted from 0."""
+    reusable: StrictBool = True
+    """False if the reply could not be read, so that a new recording asks again."""
+    calls: list[Annotated[HttpRecord | FunctionRecord | McpRecord, Field(discriminator="type")]]
+    header: HeaderRecord
+
+
+class CaseRecord(Record):
+    """Whether the recorded run got its case of a data set right."""
+
+    type: Literal["case"]
+    passed: StrictBool
+    id: str
+    test: str
+    group: str | None = None
+    """The case's value in the field that the score is broken down by."""
+
+
 class StateRecord(Record):
     """What the trunk's run left changed in watched state."""
 
@@ -313,7 +338,16 @@ class OutcomeRecord(Record):
     state: StateRecord | None = None
 
 
-AnyRecord = HeaderRecord | HttpRecord | FunctionRecord | McpRecord | BranchRecord | OutcomeRecord
+AnyRecord = (
+    HeaderRecord
+    | HttpRecord
+    | FunctionRecord
+    | McpRecord
+    | BranchRecord
+    | JudgeRecord
+    | CaseRecord
+    | OutcomeRecord
+)
 BY_TYPE: dict[str, type[AnyRecord]] = {
     "cassette": HeaderRecord,
     "model": HttpRecord,
@@ -321,6 +355,8 @@ BY_TYPE: dict[str, type[AnyRecord]] = {
     "function": FunctionRecord,
     "mcp": McpRecord,
     "branch": BranchRecord,
+    "judge": JudgeRecord,
+    "case": CaseRecord,
     "outcome": OutcomeRecord,
 }
 

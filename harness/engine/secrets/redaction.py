@@ -181,6 +181,15 @@ class Redactor:
             self._placeholders[value] = stored
             self._track(value, _written_forms(value))
 
+    def inherit(self, other: "Redactor") -> None:
+        """Take over the secrets that an earlier run has learned, each with the placeholder that it had."""
+        self._next_number = max(self._next_number, other._next_number)
+        for value, placeholder in other._placeholders.items():
+            if value not in self._placeholders:
+                self._assign(value, placeholder)
+        for form, value in other._tracked.forms.items():
+            self._track(value, [form])
+
     def is_plainly_clean(self, written: str) -> bool:
         """Return True if a JSON text certainly has no secret, so that the full search can be skipped."""
         if self._patterns or self._words or self._escapes_may_hide_secret(written):
