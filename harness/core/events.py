@@ -295,6 +295,17 @@ class Judged:
 
 
 @dataclass(frozen=True, slots=True)
+class Graded:
+    """A judge graded the run after it had ended. The judge's calls are in the journal `run_id`."""
+
+    at: float
+    rubric: str
+    grade: Literal["pass", "fail", "unreadable"]
+    reason: str
+    run_id: str
+
+
+@dataclass(frozen=True, slots=True)
 class ToolsFound:
     """The tools that the run discovered, whether or not they were called."""
 
@@ -337,4 +348,5 @@ Event: TypeAlias = (
     | Problem
     | Ended
     | Judged
+    | Graded
 )
