@@ -1,15 +1,15 @@
-"""Compares a run with an earlier one, to catch higher spend, more calls or fewer targets found.
+"""Compares a run with an earlier one, to catch higher spend, more calls, fewer targets or other effects.
 
-Each of the three comparisons is a gate. Its tolerance is a number, a percentage, or "any".
+Each of the comparisons is a gate. Its tolerance is a number, a percentage, or "any".
 """
 
 from collections.abc import Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Literal, NamedTuple, TypedDict
 
-from harness.core.text import clip, dollars, listed
+from harness.core.text import clip, count, dollars, listed
 
-DEFAULTS = {"spend": "10%", "calls": "0", "targets": "0", "cases": "0"}
+DEFAULTS = {"spend": "10%", "calls": "0", "targets": "0", "effects": "0", "cases": "0"}
 """The default tolerance of each gate."""
 _ANY = "any"
 
@@ -66,6 +66,17 @@ def gates(before: Figures, after: Figures, tolerance: Mapping[str, str]) -> list
         is_worse = exceeds(was - now, was, allowed["targets"])
         results.append(_gate("targets", str(was), str(now), allowed["targets"], is_worse, f" Lost: {lost}."))
     return results
+
+
+def effects_gate(before: int, after: int, changes: Sequence[str], tolerance: Mapping[str, str]) -> Gate:
+    """Judge the effects that were changed, added or dropped. `before` and `after` count all effects."""
+    allowed = {**DEFAULTS, **tolerance}["effects"]
+    is_worse = exceeds(len(changes), before, allowed)
+    now = f"{after} with {count(len(changes), 'change')}" if changes else str(after)
+    gate = _gate("effects", str(before), now, allowed, is_worse)
+    if is_worse:
+        gate["message"] = "\n    ".join([f"effects differ, beyond the tolerance of {allowed}:", *changes])
+    return gate
 
 
 def _spend_gate(before: Decimal | None, after: Decimal | None, tolerance: str) -> Gate:

@@ -17,6 +17,18 @@ Status: TypeAlias = Literal["completed", "degraded", "escalated", "failed", "sto
 
 # The docstrings of this class are part of docs/cassette.schema.json.
 @dataclass(frozen=True)
+class Declared:
+    """The options of a recording that a review needs, since it runs no test. A replay ignores them."""
+
+    reads: tuple[str, ...] = ()
+    effects: tuple[str, ...] = ()
+    keys: tuple[tuple[str, str], ...] = ()
+    """Pairs of an effect and the name of its idempotency key."""
+    volatile: tuple[str, ...] = ()
+
+
+# The docstrings of this class are part of docs/cassette.schema.json.
+@dataclass(frozen=True)
 class Forked:
     """Where a fork comes from, and what came of it."""
 
@@ -49,6 +61,7 @@ class Header:
     """The names of the secret environment variables. A replay gives each unset one a dummy value."""
     reasoning: Literal["keep", "drop"] = "keep"
     note: str | None = None
+    declared: Declared | None = None
     fork: Forked | None = None
     tools: tuple[DiscoveredTool, ...] | None = None
     """The discovered tools that were called. None if the recorder did not look for any."""

@@ -162,6 +162,8 @@ def header_record(header: Header) -> dict[str, Json]:
             name: f"{value:f}" if isinstance(value, Decimal) else value
             for name, value in vars(header.fork).items()
         }
+    if header.declared:
+        values["declared"] = {name: value for name, value in vars(header.declared).items() if value} or None
     if header.tools:
         values["tools"] = [set_only(**asdict(tool)) for tool in header.tools]
     return {"type": "cassette", "version": VERSIONS["cassette"], **set_only(**values)}
@@ -178,6 +180,7 @@ def exchange_record(exchange: Exchange, requests: RequestWriter) -> dict[str, Js
         reply=write_reply(exchange.reply),
         ending=None if exchange.ending == "complete" else exchange.ending,
         detail=exchange.detail,
+        stale=exchange.stale,
         started=round(exchange.started, 6),
         duration=round(exchange.duration, 3),
         overlaps=exchange.overlaps or None,
@@ -283,6 +286,7 @@ def _read_exchange(record: HttpRecord | FunctionRecord | McpRecord, requests: Re
         record.detail,
         record.overlaps,
         record.ended,
+        stale=record.stale,
     )
 
 

@@ -24,7 +24,7 @@ from pydantic import (
     WrapValidator,
 )
 
-from harness.core.cassette import Forked, Status
+from harness.core.cassette import Declared, Forked, Status
 from harness.core.exchange import BodyForm, Ending
 from harness.core.text import clip
 from harness.core.tools import DiscoveredTool
@@ -130,6 +130,7 @@ class HeaderRecord(Record):
     """The names of the environment variables whose values were redacted."""
     reasoning: Literal["keep", "drop"] = "keep"
     note: str | None = None
+    declared: Declared | None = None
     fork: Annotated[Forked | None, BeforeValidator(_require_integer_steps)] = None
     tools: tuple[DiscoveredTool, ...] | None = None
     """The discovered tools that were called. Absent if the recorder did not look for any."""
@@ -253,6 +254,8 @@ class ExchangeRecord(Record):
     """How many of the later exchanges began before this one had ended."""
     ended: Seconds | None = None
     """When the agent had the end of it. Calls that overlapped finish in this order in a replay."""
+    stale: str | None = None
+    """How the request was changed after the reply was recorded. Its evidence is then `stale`."""
     applied: tuple[Annotated[int, Field(ge=-1, strict=True)], ...] = ()
     """In a branch: the trunk's effects that had been applied by then. -1 is any other effect."""
 
