@@ -5,6 +5,7 @@ Nothing in this package does any I/O.
 
 - Providers: `openai_chat`, `openai_responses`, `openai_completions`, `anthropic_messages`, `gemini`,
   `bedrock`, `ollama`, `embeddings`, the cloud gateways in `hosts`, and the fallback in `unsupported`.
+- Traces: `traced` reads the model calls of an imported trace, which have no wire format.
 - Framing: `sse` for server-sent events, `eventstream` for AWS, and `jsonrpc` and `mcp` for MCP.
 - Shared by the dialects: `values` for lenient JSON access, `parsing` to read replies, `histories` to read
   requests, `replies` to write replies, and `cuts` to truncate them.
@@ -26,6 +27,7 @@ from harness.dialects.ollama import OllamaChat, OllamaGenerate
 from harness.dialects.openai_chat import OpenAIChat
 from harness.dialects.openai_completions import OpenAICompletions
 from harness.dialects.openai_responses import OpenAIResponses
+from harness.dialects.traced import Traced
 from harness.dialects.unsupported import Unsupported
 
 __all__ = ["DIALECTS", "Dialect", "Unsupported", "recognise"]
@@ -50,6 +52,7 @@ DIALECTS: tuple[Dialect, ...] = (
     Embeddings(r":(embedContent|batchEmbedContents)$", None, Gemini()),
     Embeddings(r"/models/[^/]*embedding[^/]*:predict$", None, Gemini()),
     Embeddings(r"/api/embed(dings)?$", "model", OllamaChat()),
+    Traced(),
     Unsupported(),  # This must be last, because it claims any model call.
 )
 
