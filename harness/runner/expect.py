@@ -83,6 +83,19 @@ class Expect:
         self._finished.searches.append(Search(wanted, of, output.targets_found(value, wanted)))
         return self._judge("found", output.found(value, wanted, exactly, min_recall))
 
+    def judged(
+        self, rubric: str, *, ask: Callable[[str], object], of: Callable[[Any], object] | None = None
+    ) -> Self:
+        """Check that a model finds the output to meet `rubric`. Its calls are recorded and replayed.
+
+        `ask` sends a prompt to the judge and returns its reply as text. `of` takes the `Run` and returns a
+        different value to grade.
+        """
+        from harness.runner.judging import grade
+
+        value = output.output_of(self._journal) if of is None else self._as_journalled(of(self._run))
+        return self._judge("judged", grade(self._finished, value, rubric, ask))
+
     def spend_under(self, usd: float | str | Decimal) -> Self:
         """Check that the run would cost less than `usd` with every call live. An unknown cost fails."""
         return self._judge("spend_under", budget.spend_under(self._journal, _dollars(usd)))
