@@ -282,6 +282,8 @@ def _final_requests(journal: Journal, target: str) -> list[_Call]:
     """Return the requests for an undeclared tool with which the run ended. Its caller may yet run them."""
     if journal.started.faults or _is_among(target, journal.started.functions):
         return []
+    if journal.is_conversation and is_tapped(journal, target):
+        return []  # The agent is waiting for an approval, and a later turn would show the call.
     return _requests(journal.model_calls[-1:], target)
 
 

@@ -6,6 +6,7 @@ without faults. The journal holds the clean run as its `baseline`.
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from harness.checks import wording
 from harness.checks.changed_output import (
@@ -57,7 +58,10 @@ def no_false_success(journal: Journal) -> Verdict:
             "or harness replay --update"
         )
 
-    return _judge_unchanged_output(journal) if has_clean_output(journal) else judge_changed_output(journal)
+    verdicts = [judge_changed_output(part) for part in _turns(journal) if not has_clean_output(part)]
+    if not verdicts:
+        return _judge_unchanged_output(journal)
+    return min(verdicts, key=lambda verdict: (verdict.result != "fail", verdict.result == "pass"))
 
 
 def recovers(journal: Journal) -> Verdict:
@@ -140,6 +144,22 @@ def _is_degraded_like_clean_run(journal: Journal) -> bool:
     escalations = (entry for entry in journal.effects if change_of(entry).role == "escalation")
     has_same_outcome = ended.status == baseline.status and has_clean_output(journal)
     return has_same_outcome and all(entry.recorded in recorded for entry in escalations)
+
+
+def _turns(journal: Journal) -> list[Journal]:
+    """Return a journal for each turn's output, so that an apology in one cannot cover another.
+
+    A run that is not a conversation, or whose turns do not line up with the recorded ones, is kept whole.
+    """
+    ended, baseline = journal.ended, journal.baseline
+    assert ended is not None and baseline is not None
+    has_turns = journal.is_conversation and isinstance(baseline.output, list)
+    if not has_turns or len(ended.output) > len(baseline.output):
+        return [journal]
+    return [
+        replace(journal, ended=replace(ended, output=output), baseline=replace(baseline, output=clean_output))
+        for output, clean_output in zip(ended.output, baseline.output, strict=False)
+    ]
 
 
 def _judge_unchanged_output(journal: Journal) -> Verdict:
