@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
 from harness.core.errors import CheckFailed, HarnessError, UnseenTool, UsageError
 from harness.core.text import clip
@@ -31,6 +31,9 @@ from harness.runner.verdict import RunResult, can_be_expected, is_expected
 from harness.store import journals
 from harness.store.lines import temporary_folder, writing
 from harness.store.project import cassette_path, find_root
+
+if TYPE_CHECKING:
+    from harness.runner.conversation import Conversation
 
 __tracebackhide__ = True
 
@@ -131,6 +134,23 @@ class Replay:
     async def arun(self, agent: Agent, **options: Unpack[RunOptions]) -> Run:
         """Do what `run` does, on the running event loop."""
         return Run(await self._runner.arun(agent, options, replay=self))
+
+    def conversation(
+        self,
+        *,
+        server: Sequence[str | os.PathLike[str]] | None = None,
+        ready: str | None = None,
+        ready_timeout: float = 60,
+        **options: Unpack[RunOptions],
+    ) -> "Conversation":
+        """Return a run with several turns, for use in `with` or `async with`.
+
+        `server` is the command of a web app to start for it, and `ready` a URL that answers once the app is
+        up. In both, "{port}" stands for a free port.
+        """
+        from harness.runner.conversation import Conversation
+
+        return Conversation(self._runner, options, server, ready, ready_timeout)
 
     def fork(
         self, agent: Agent, *, at: int, to: str | os.PathLike[str], **options: Unpack[ForkOptions]

@@ -37,6 +37,7 @@ from harness.taps.inside.clock import real
 from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
 from harness.taps.kernel import KernelGuard, why_unavailable
 from harness.taps.mcp.connections import McpConnections
+from harness.taps.mcp.invented_tasks import UnrecordedCall
 from harness.taps.owner import LocalOwner
 from harness.taps.port import Call
 
@@ -66,6 +67,8 @@ class Session(PipelineSession):
         """Seconds by which the run's clock is ahead of real time."""
         self.grace = 0.0
         """Real seconds on top of the deadline, while the agent is starting again."""
+        self.may_skip: Callable[[], bool] = lambda: True
+        """Returns False while the run's clock must keep to real time."""
         self.followers: list[Callable[[Event], None]] = []
         """Each is called with an event once that is on disk."""
         self.mcp = self._connect_mcp()
@@ -106,6 +109,8 @@ class Session(PipelineSession):
         """Begin a call. Raises RunEnded if the run is over, or if this call ends it."""
         self._refuse_if_forked()
         if isinstance(request, WireRequest):
+            if self.owner.app_port is not None and self.owner.is_app(*address(request.url)):
+                return UnrecordedCall(None)  # A child process, such as curl, is calling the app.
             if self.declared.is_ignored(request.url):
                 return self.pipeline.ignore()
             if mcp_call := self.mcp.over_http(request, parent):
@@ -155,7 +160,7 @@ class Session(PipelineSession):
 
     def next_turn(self) -> float | None:
         """Return how far the run's clock may skip before a gate opens, or None if no call is at one."""
-        return self._turns.seconds_until_next()
+        return self._turns.seconds_until_next() if self.may_skip() else 0
 
     def idle_for(self) -> float:
         """Return the real seconds since the last event."""

@@ -7,8 +7,6 @@ would pass however broken the agent became.
 import ipaddress
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from harness.core.exchange import HttpReply, HttpRequest, header
 from harness.core.journal import Entry, Journal
@@ -16,11 +14,9 @@ from harness.core.mcp import McpRequest
 from harness.core.text import clip
 from harness.dialects.values import mapping
 from harness.engine.tool_registry import ToolRegistry, address
+from harness.runner.drivers.leak_detection import listening_ports
 from harness.taps.functions.heap import running_frames
 from harness.taps.inside.hosts import authority, is_loopback
-
-if TYPE_CHECKING:
-    import psutil
 
 # What servers of web apps call themselves in the `server` or `x-powered-by` header of a reply.
 _APP_SERVER_NAMES = re.compile(
@@ -48,6 +44,7 @@ def explain_unseen_model(journal: Journal, registry: ToolRegistry) -> str | None
         f"The run called a web app ({clip(app_call.target)}), but no model call was seen outside that app. "
         "A replay would not test the agent in it.\n"
         "Call the app with its in-process client, such as Starlette's TestClient or httpx.ASGITransport. Or "
+        "let the harness start it, with replay.conversation(server=[...], ready=URL). Or "
         f'start the server inside the run, and list its address ("{authority(*_address(app_call))}") under '
         "`live`. If this run is meant to use no model, set `allow_no_model` (--allow-no-model)."
     )
@@ -74,12 +71,12 @@ def _calls_to_apps(calls: Sequence[Entry], registry: ToolRegistry) -> Iterator[E
     import psutil
 
     this_process = psutil.Process()
-    ports = _listening_ports(this_process.children(recursive=True))
+    ports = listening_ports(this_process.children(recursive=True))
     yield from (call for call in undeclared if _loopback_port(call) in ports)
     # uvicorn can be told not to name itself, whereas the standard library's test servers always do.
     unnamed = [call for call in undeclared if call.reply is not None and not _server_name(call)]
     if unnamed and any(frame.f_globals.get("__name__") == "uvicorn.server" for frame in running_frames()):
-        ports = _listening_ports([this_process])
+        ports = listening_ports([this_process])
         yield from (call for call in unnamed if _loopback_port(call) in ports)
 
 
@@ -100,7 +97,7 @@ def _app_that_made_every_model_call(
     enclosing = [call for call in recorded if _encloses(call, model_calls[0])]
     import psutil
 
-    ports = _listening_ports([psutil.Process()])
+    ports = listening_ports([psutil.Process()])
     return next((call for call in enclosing if _loopback_port(call) in ports), None)
 
 
@@ -142,14 +139,3 @@ def _server_name(entry: Entry) -> str:
     if not isinstance(entry.reply, HttpReply):
         return ""
     return " ".join(filter(None, (header(entry.reply.headers, name) for name in ("server", "x-powered-by"))))
-
-
-def _listening_ports(processes: "Sequence[psutil.Process]") -> set[int]:
-    import psutil
-
-    ports: set[int] = set()
-    for process in processes:
-        with suppress(psutil.Error):
-            listeners = (sock for sock in process.net_connections("tcp") if sock.status == psutil.CONN_LISTEN)
-            ports.update(sock.laddr.port for sock in listeners)
-    return ports

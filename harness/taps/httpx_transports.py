@@ -15,7 +15,7 @@ from harness.taps.httpx_bodies import Deliverer, Recorder, classify_error, strea
 from harness.taps.inside import native_sockets
 from harness.taps.inside.compat import running_loop
 from harness.taps.inside.patches import Patches
-from harness.taps.inside.scope import OUTSIDE, Scope, current, entered
+from harness.taps.inside.scope import OUTSIDE, Owner, Scope, current, entered
 from harness.taps.owner import LocalOwner
 from harness.taps.port import Call
 from harness.taps.real_requests import QUEUE_POLL_INTERVAL, UsageRequest
@@ -38,7 +38,7 @@ def _patch(patches: Patches, httpx: Any) -> None:
     @wraps(real_sync)
     def handle_request(transport: Any, request: Any) -> Any:
         scope = current()
-        if scope.owner is None:
+        if scope.owner is None or _is_for_the_app(scope.owner, request):
             return real_sync(transport, request)
         interception = _Interception(httpx, scope, request, _read_body(httpx, request))
         if interception.call.delivery is None:
@@ -66,7 +66,7 @@ def _patch(patches: Patches, httpx: Any) -> None:
     @wraps(real_async)
     async def handle_async_request(transport: Any, request: Any) -> Any:
         scope = current()
-        if scope.owner is None:
+        if scope.owner is None or _is_for_the_app(scope.owner, request):
             return await real_async(transport, request)
         port = cast(LocalOwner, scope.owner).port
         if port.has_cancelled():
@@ -96,6 +96,10 @@ def _patch(patches: Patches, httpx: Any) -> None:
 
     patches.set(httpx.HTTPTransport, "handle_request", handle_request)
     patches.set(httpx.AsyncHTTPTransport, "handle_async_request", handle_async_request)
+
+
+def _is_for_the_app(owner: Owner, request: Any) -> bool:
+    return owner.app_port is not None and owner.is_app(request.url.host, request.url.port or 80)
 
 
 def _read_body(httpx: Any, request: Any) -> bytes:

@@ -182,6 +182,7 @@ class LocalOwner(Owner):
             "unguarded": scope.unguarded,
             "declared": self._declared,
             "watch": self.watch,
+            "app_port": self.app_port,
             "clock": self.wants_clock,
             "may_hang": self.clock is None,
         }

@@ -38,19 +38,19 @@ def call(session: BaseSession, agent: Agent) -> AgentResult:
     __tracebackhide__ = True
     session.stopper.interrupter = interrupter = Interrupter(may_be_stopped=session.is_scenario)
     try:
-        with interrupter, watchdog(session, interrupter.end_run), _taps_installed(session):
+        with interrupter, watchdog(session, interrupter.end_run), taps_installed(session):
             try:
                 try:
-                    output = _drained(agent())
+                    output = drained(agent())
                 finally:
                     interrupter.is_agent_running = False
             except BaseException as error:
-                result = _note_return(session, AgentResult.from_error(interrupter.as_agents_error(error)))
+                result = note_return(session, AgentResult.from_error(interrupter.as_agents_error(error)))
             else:
                 if inspect.isawaitable(output) or isinstance(output, AsyncIterator):
                     result = _run_on_new_loop(session, output)
                 else:
-                    result = _note_return(session, AgentResult(output))
+                    result = note_return(session, AgentResult(output))
             leak_detection.check_threads(session)
             session.note_servers()
     except RunEnded as error:
@@ -72,28 +72,29 @@ async def acall(session: BaseSession, agent: Agent) -> AgentResult:
 
     loop = asyncio.get_running_loop()
     earlier_tasks = asyncio.all_tasks()
-    with watchdog(session, interrupt, immediately=True), _taps_installed(session), suppress(RunEnded):
+    with watchdog(session, interrupt, immediately=True), taps_installed(session), suppress(RunEnded):
         try:
             result = await _run_in_task(session, agent)
         except (asyncio.CancelledError, RunEnded) as error:
             result = session.result or AgentResult(error=error)
         for task in asyncio.all_tasks() - earlier_tasks:
-            _keep_taps_until_done(session, task)
+            keep_taps_until_done(session, task)
         leak_detection.check_threads(session)
     leak_detection.check_processes(session)
     return result
 
 
-def _drained(output: object) -> object:
+def drained(output: object) -> object:
     """Read a generator or a stream to its end. Its calls would otherwise be made after the run."""
     if not isinstance(output, Iterator) or isinstance(output, io.IOBase):
         return output
     return _within_limit(list(islice(output, _MAX_ITEMS + 1)))
 
 
-async def _adrained(output: object) -> object:
+async def adrained(output: object) -> object:
+    """Do what `drained` does, for an async iterator too."""
     if not isinstance(output, AsyncIterator):
-        return _drained(output)
+        return drained(output)
     items = []
     async for item in output:
         items.append(item)
@@ -110,7 +111,8 @@ def _within_limit(items: list[object]) -> list[object]:
     return items
 
 
-def _note_return(session: BaseSession, result: AgentResult) -> AgentResult:
+def note_return(session: BaseSession, result: AgentResult) -> AgentResult:
+    """Record that the agent has ended by itself, and which of its threads are still working."""
     session.jobs_at_return = leak_detection.background_jobs(session)
     session.returned(result)
     return result
@@ -127,9 +129,9 @@ async def _run_in_task(session: BaseSession, agent: Agent) -> AgentResult:
             output = agent()
             if inspect.isawaitable(output):
                 output = await output
-            return _note_return(session, AgentResult(await _adrained(output)))
+            return note_return(session, AgentResult(await adrained(output)))
         except BaseException as error:
-            return _note_return(session, AgentResult.from_error(error))
+            return note_return(session, AgentResult.from_error(error))
 
     earlier_tasks = asyncio.all_tasks()
     caller = asyncio.current_task()
@@ -148,7 +150,7 @@ async def _run_in_task(session: BaseSession, agent: Agent) -> AgentResult:
     return result
 
 
-def _keep_taps_until_done(session: BaseSession, task: "asyncio.Task[Any]") -> None:
+def keep_taps_until_done(session: BaseSession, task: "asyncio.Task[Any]") -> None:
     """Keep the taps installed for a task that outlives the run, so that its calls cannot go out for real."""
     job = Job(task.get_name())
     session.owner.begin(job)
@@ -175,7 +177,7 @@ def _run_on_new_loop(session: BaseSession, awaitable: Awaitable[Any] | AsyncIter
 
 
 @contextmanager
-def _taps_installed(session: BaseSession) -> Iterator[None]:
+def taps_installed(session: BaseSession, *, finds_tools: bool = True) -> Iterator[None]:
     """Install the taps and run the block as the agent's job. The owner removes them when it is closed."""
     owner = session.owner
     for hooks in (threads, guard, touches, reroute, processes, httpx_transports, mcp_sdk):
@@ -186,7 +188,8 @@ def _taps_installed(session: BaseSession) -> Iterator[None]:
         live = functions.name_of(function) in session.declared.live
         functions.tap(owner, owner.port, function, skip=tapped.skip, types=tapped.types, live=live)
         owner.functions.add(function.__name__)
-    discovery.install(owner, owner.port, session.series)
+    if finds_tools:
+        discovery.install(owner, owner.port, session.series)
     if owner.wants_clock:
         from harness.taps.inside import clock
 

@@ -126,18 +126,22 @@ class RunningCommand:
         with entered(OUTSIDE):
             self._reaper.cancel()
 
+    def last_error_lines(self) -> list[str]:
+        """Return the end of an exited command's standard error, redacted and indented."""
+        stderr = self._session.pipeline.parts.scrubber.text(self._stderr.text())
+        return [f"  {clip(line, 200)}" for line in stderr.splitlines()[-_STDERR_LINES_SHOWN:]]
+
     def result(self) -> AgentResult:
         """Wait for the process to exit, and return its output and any failure."""
         code = self.process.wait()
         output = self.stdout.text()
         self.close()
-        stderr = self._session.pipeline.parts.scrubber.text(self._stderr.text())
+        tail = self.last_error_lines()
         if self.stdout.is_too_large:
             cause = limits.too_large(f"The output of {task_name(self._command)}")
             self._session.report("unsupported", f"{cause}. Have it write to a file, and print less.")
         if code == 0:
             return AgentResult(output)
-        tail = [f"  {clip(line, 200)}" for line in stderr.splitlines()[-_STDERR_LINES_SHOWN:]]
         message = "\n".join([f"{task_name(self._command)} {describe_exit(code)}", *tail])
         return AgentResult(output, AgentFailed(message, code), killed=code < 0)
 

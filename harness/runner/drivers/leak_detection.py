@@ -3,7 +3,7 @@
 import os
 import sys
 import sysconfig
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -101,10 +101,10 @@ def check_processes(session: BaseSession) -> None:
     with entered(OUTSIDE):
         candidates = [process for process in find_processes(session) if not _is_idle_pool_worker(process)]
         deadline = real.monotonic() + _PROCESS_TIMEOUT
-        leaked = list(filter(_is_running, candidates))
+        leaked = list(filter(is_running, candidates))
         while leaked and real.monotonic() < deadline and not session.cut_short:
             real.sleep(0.01)
-            leaked = list(filter(_is_running, leaked))
+            leaked = list(filter(is_running, leaked))
         for process in leaked:
             if session.result is not None:
                 session.note_left(_LEAKED_PROCESS, _command_line(process))
@@ -133,7 +133,20 @@ def find_processes(session: BaseSession) -> "list[psutil.Process]":
     return list(dict.fromkeys(found))
 
 
-def _is_running(process: "psutil.Process") -> bool:
+def listening_ports(processes: "Sequence[psutil.Process]") -> set[int]:
+    """Return the TCP ports on which these processes listen."""
+    import psutil
+
+    ports: set[int] = set()
+    for process in processes:
+        with suppress(psutil.Error):
+            listeners = (sock for sock in process.net_connections("tcp") if sock.status == psutil.CONN_LISTEN)
+            ports.update(sock.laddr.port for sock in listeners)
+    return ports
+
+
+def is_running(process: "psutil.Process") -> bool:
+    """Return whether a process has not exited."""
     import psutil
 
     with suppress(psutil.Error):

@@ -24,6 +24,7 @@ class ChildOwner(Owner):
     def __init__(self, environment: Mapping[str, str]) -> None:
         super().__init__()
         self.settings: dict[str, Any] = json.loads(environment[RUN_VARIABLE])
+        self.app_port = self.settings.get("app_port")
         self.control = Control(*self.proxy_address())
         # Copy the variables now, because the agent may change its environment.
         names = environment.get(PASS_ON_VARIABLE, "").split(",")

@@ -175,6 +175,8 @@ def is_internal(owner: Owner, host: str, port: int | None) -> bool:
         return host in servers or is_system_socket(host)
     if port is None or not (host in _UNSPECIFIED_HOSTS or is_loopback(host)):
         return False
+    if owner.is_app(host, port):
+        return True
     return port in servers or (canonical(host) == "localhost" and owner.is_proxy(port))
 
 

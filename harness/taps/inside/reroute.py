@@ -86,7 +86,7 @@ def route_to(scope: Scope, scheme: str, host: str, port: int) -> Route | None:
             f"{describe_caller()} tried to call {scheme}://{target} after its run had ended. "
             "Make the agent wait for its threads and tasks, or stop them, before it returns.",
         )
-    if canonical(host) == "localhost" and owner.is_proxy(port):
+    if owner.is_app(host, port) or (canonical(host) == "localhost" and owner.is_proxy(port)):
         return None
     return Route(owner, scope.parent, os.getpid(), scheme, target)
 

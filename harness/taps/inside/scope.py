@@ -15,6 +15,7 @@ from contextvars import Context, ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
+from .hosts import is_loopback
 from .patches import PatchError, Patches, acquire
 
 
@@ -47,6 +48,8 @@ class Owner:
         """The `KernelGuard` that starts the run's child processes. A child inherits it, and so has none."""
         self.watch: Any = None
         """The settings for `write_hooks`, if the run watches any state."""
+        self.app_port: int | None = None
+        """The port of the app that a conversation has started."""
         self._releases: list[Callable[[], None]] = []
         self._holds: set[object] = set()
         self._lock = threading.RLock()
@@ -57,6 +60,10 @@ class Owner:
     def is_live(self, host: str, port: int | None) -> bool:
         """Return whether the user lets any protocol reach this host. A name look-up has no port."""
         raise NotImplementedError
+
+    def is_app(self, host: str, port: int | None) -> bool:
+        """Return whether this is the app under test. Requests to it are the test's input, and not tapped."""
+        return port is not None and port == self.app_port and (is_loopback(host) or host == "0.0.0.0")
 
     def is_ignored(self, host: str, port: int | None) -> bool:
         """Return whether traffic to this host is to be dropped without failing the run."""

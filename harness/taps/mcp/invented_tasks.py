@@ -39,9 +39,9 @@ class InventedTasks:
 
 @dataclass
 class UnrecordedCall:
-    """A `Call` that carries a ready reply, and of which the journal hears nothing."""
+    """A `Call` of which the journal hears nothing. It is really made unless it carries a ready reply."""
 
-    delivery: Delivery
+    delivery: Delivery | None
     index = -1
     buffered = False
     outgoing = None

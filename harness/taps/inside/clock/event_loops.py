@@ -76,7 +76,7 @@ class LoopWait(Wait):
         is_sleeping = first is not None and cpython.is_sleep_timer(first)
         keys = list(cpython.selector_of(loop).get_map().values())
         self._has_real_connections = not all(
-            key.fd == cpython.wakeup_descriptor(loop) or _reads_from_proxy(key, owner) for key in keys
+            key.fd == cpython.wakeup_descriptor(loop) or _waits_for_the_run(key, owner) for key in keys
         )
         what = "its event loop"
         if self._has_real_connections:
@@ -101,7 +101,8 @@ class LoopWait(Wait):
         return max((timer.when() for timer in self._timers if timer.when() < math.inf), default=math.inf)
 
 
-def _reads_from_proxy(key: Any, owner: Owner) -> bool:
+def _waits_for_the_run(key: Any, owner: Owner) -> bool:
+    """Return whether a socket waits for the proxy, or for the test that is talking to this app."""
     if key.events != sys.modules["selectors"].EVENT_READ:
         return False
     try:
@@ -109,6 +110,11 @@ def _reads_from_proxy(key: Any, owner: Owner) -> bool:
     except OSError:
         return False
     try:
-        return leads_to_proxy(borrowed, owner)
+        return leads_to_proxy(borrowed, owner) or _is_served_by_app(borrowed, owner)
     finally:
         borrowed.detach()
+
+
+def _is_served_by_app(sock: Any, owner: Owner) -> bool:
+    address = sock.getsockname() if owner.app_port is not None else None
+    return isinstance(address, tuple) and address[1] == owner.app_port

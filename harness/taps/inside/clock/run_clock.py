@@ -311,7 +311,8 @@ class Clock:
         # After the end, only loops that are cleaning up still wait, and nothing will arrive for them.
         status = PollResult(quiet=True, next=None, holding=True) if ended else self._run.poll()
         if status.quiet and status.holding and status.next is None and (self._may_hang or ended):
-            self._streak = self._streak or _SkipStreak(now, waits.values())
+            streak_class = _SkipStreak if self.owner.app_port is None else _AppSkipStreak
+            self._streak = self._streak or streak_class(now, waits.values())
         else:
             self._streak = None
         streak = self._streak
@@ -428,6 +429,7 @@ class _SkipStreak:
     _HEARTBEAT_SKIPS = 100
     _HUNG_SKIPS = 2_000
     _EXACT_SKIPS = 5_000
+    _OVERSLEEP = 1 / 200
 
     def __init__(self, now: float, waits: Collection[Wait]) -> None:
         self.skips = 0
@@ -448,7 +450,14 @@ class _SkipStreak:
         """Let a fast heartbeat oversleep. At 10 ms a beat, the horizon would be 720,000 skips away."""
         if self.skips < self._EXACT_SKIPS:
             return target
-        return max(target, now + (now - self._began) / 200)
+        return max(target, now + (now - self._began) * self._OVERSLEEP)
+
+
+class _AppSkipStreak(_SkipStreak):
+    """A web server always has a heartbeat, and each of its skips is a round trip to the run's process."""
+
+    _HUNG_SKIPS = _EXACT_SKIPS = _SkipStreak._HEARTBEAT_SKIPS
+    _OVERSLEEP = 1 / 20
 
 
 class _Settling:
