@@ -7,6 +7,7 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
@@ -177,6 +178,15 @@ class Replay:
     ) -> Trials:
         """Do what `trials` does, on the running event loop."""
         return (await self._runner.arun_trials(agent, check, n, options)).require_pass_rate()
+
+    def judging(self) -> AbstractContextManager[None]:
+        """Treat the calls in a `with` block as those of a judge of the latest run.
+
+        They are stored in that run's cassette and replayed, but are counted apart and never faulted.
+        """
+        from harness.runner.judging import judging
+
+        return judging(self._runner.passed[-1] if self._runner.passed else None)
 
     def close(self) -> None:
         """Remove the scratch folders. Raises CheckFailed for an unnoticed failure or a late call."""
