@@ -241,13 +241,19 @@ class Conversation:
         if error is not None and not isinstance(error, RunEnded):
             self._explain(error)
         try:
-            self._run = Run(replace(self._runner.conclude(finished), output=outputs))
+            finished = self._runner.conclude(replace(finished, output=outputs))
         except BaseException as failure:
             if failure is error:
                 return
             raise failure.with_traceback(None) from None
-        if error is None and self._turns:
-            self._turns[-1].close()
+        self._run = Run(finished)
+        for turn in self._turns:
+            turn.run = finished
+        if error is None or isinstance(error, RunEnded):
+            for turn in self._turns:
+                turn.close()
+                for judgement in turn.judgements:
+                    judgement(finished)
 
     def _result(self, session: Session, error: BaseException | None) -> AgentResult:
         """Return what the conversation as a whole returned or raised."""

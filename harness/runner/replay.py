@@ -32,6 +32,7 @@ from harness.runner.verdict import RunResult, can_be_expected, is_expected
 from harness.store import journals
 from harness.store.lines import temporary_folder, writing
 from harness.store.project import cassette_path, find_root
+from harness.taps.inside.scope import inherited
 
 if TYPE_CHECKING:
     from harness.runner.conversation import Conversation
@@ -186,6 +187,11 @@ class Replay:
         """
         from harness.runner.judging import judging
 
+        if (scope := inherited()) is not None and scope.owner is not None:
+            raise UsageError(
+                "A judge needs a run that has ended. Use replay.judging() after the run, or after the "
+                "conversation's `with` block."
+            )
         return judging(self._runner.passed[-1] if self._runner.passed else None)
 
     def close(self) -> None:

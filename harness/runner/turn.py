@@ -1,11 +1,13 @@
 """`Turn`: one turn of a conversation, and the checks that see only its calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from decimal import Decimal
 from functools import wraps
 from typing import Any, SupportsIndex
 
+from harness.checks.output import output_of
 from harness.core.errors import CheckFailed, UsageError
 from harness.core.events import Ended, Stopped
 from harness.core.exchange import Json
@@ -40,6 +42,10 @@ class TurnLog:
         self.described: Json = None
         """That value as it was when the turn ended, since a later turn may change it."""
         self.passed_checks: list[Callable[[Expect], object]] = []
+        self.run: FinishedRun | None = None
+        """The whole conversation, once it has ended."""
+        self.judgements: list[Callable[[FinishedRun], object]] = []
+        """The checks that wait for the conversation to end, because a judge's calls go in its cassette."""
         self._first_step = len(session.journal.entries)
         self._first_event = len(session.journal.events)
         self._end_step: int | None = None
@@ -195,18 +201,43 @@ class _TurnExpect(Expect):
         if is_swept and name in _ON_A_GOOD_RUN and not forbids_a_call:
             return self
 
+        if name == "judged":
+            return self._judge_when_ended(*args, **kwargs)
+
         def check(expect: Expect) -> None:
             getattr(Expect, name)(expect, *args, **kwargs)
 
         # Tools are discovered at the first model call, so until then a tool's name means nothing.
         if not forbids_a_call or log.session.journal.entries:
-            try:
+            with _naming_turn(log.number):
                 check(self)
-            except CheckFailed as error:
-                raise type(error)(f"{error}\n(in turn {log.number})") from None
         if name in _ON_CALLS:
             log.note_check(check, len(self._journal.entries))
         return self
+
+    def _judge_when_ended(
+        self, rubric: str, *, ask: Callable[[str], object], of: Callable[[Any], object] | None = None
+    ) -> "_TurnExpect":
+        log, value = self._log, output_of(self._journal) if of is None else of(self._run)
+
+        def judgement(run: FinishedRun) -> None:
+            with _naming_turn(log.number):
+                Expect(run, None).judged(rubric, ask=ask, of=lambda _: value)
+
+        if log.run is None:
+            log.judgements.append(judgement)
+        else:
+            judgement(log.run)
+        return self
+
+
+@contextmanager
+def _naming_turn(number: int) -> Iterator[None]:
+    try:
+        yield
+    except CheckFailed as error:
+        error.args = (f"{error}\n(in turn {number})",)
+        raise
 
 
 def _through_apply(name: str) -> Callable[..., Any]:

@@ -194,3 +194,20 @@ def test_a_misuse_is_explained(conversation, recorded, body, message):
 def test_a_crash_is_refused(conversation, recorded):
     with pytest.raises(harness.UsageError, match=r"replay\.run"), conversation(faults=["crash@model#1"]):
         pass
+
+
+def test_a_turn_is_judged_when_the_conversation_ends(conversation, model):
+    asked = []
+
+    def ask(prompt):
+        asked.append(prompt)
+        return '{"reason": "It is curt.", "pass": false}'
+
+    agent = Desk()
+    with (
+        pytest.raises(harness.CheckFailed, match=r"(?s)It is curt.*in turn 1"),
+        conversation(record="all") as chat,
+    ):
+        chat.turn(lambda: agent.say("Refund A3")).expect.judged("It is polite.", ask=ask)
+        chat.turn(lambda: agent.say("Yes"))
+    assert "go ahead" in asked[0] and "Refunded" not in asked[0]
