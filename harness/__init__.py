@@ -26,11 +26,13 @@ if TYPE_CHECKING:
     from harness.core.version import __version__
     from harness.core.watch import Command, Database, Folder
     from harness.report.forks import fork_table
+    from harness.runner.conversation import Conversation
     from harness.runner.expect import Expect
     from harness.runner.intents import intent
     from harness.runner.replay import Replay
     from harness.runner.run import Fork, Run
     from harness.runner.trials import Trial, Trials
+    from harness.runner.turn import Turn
     from harness.runner.user_checks import CheckedRun
     from harness.runner.views import Exchange, StateChange
 
@@ -40,6 +42,7 @@ __all__ = [
     "CheckFailed",
     "CheckedRun",
     "Command",
+    "Conversation",
     "Database",
     "Effect",
     "Exchange",
@@ -56,6 +59,7 @@ __all__ = [
     "StateChange",
     "Trial",
     "Trials",
+    "Turn",
     "UnseenTool",
     "UsageError",
     "__version__",
@@ -69,6 +73,7 @@ __all__ = [
 _MODULES = {
     "CheckedRun": "runner.user_checks",
     "Command": "core.watch",
+    "Conversation": "runner.conversation",
     "Database": "core.watch",
     "Effect": "core.tools",
     "Exchange": "runner.views",
@@ -81,6 +86,7 @@ _MODULES = {
     "StateChange": "runner.views",
     "Trial": "runner.trials",
     "Trials": "runner.trials",
+    "Turn": "runner.turn",
     "__version__": "core.version",
     "fork_table": "report.forks",
     "intent": "runner.intents",
