@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from decimal import Decimal
+from typing import Protocol
 
 from harness.core.exchange import Kind
 from harness.core.journal import Entry
@@ -20,10 +21,28 @@ _NON_MODEL_PORTS = frozenset(
 )
 
 
+class SharedBudget(Protocol):
+    """A ceiling on what many runs pay together. `run` is any object that identifies one of them."""
+
+    def remaining(self) -> Decimal:
+        """Return how much of the ceiling has not been paid yet."""
+
+    def refusal(self) -> str | None:
+        """Return why nothing more may be paid, or None if there is money left."""
+
+    def reserve(self, run: object, step: int, estimate: Decimal | None, *, must_fit: bool) -> bool:
+        """Reserve for a call. With `must_fit`, return False if other runs' calls may use up the rest."""
+
+    def pay(self, run: object, step: int, cost: Decimal | str) -> None:
+        """Replace a call's reservation by its cost, or by the reason why that is unknown."""
+
+
 class Ceilings:
     """Adds up a run's spend, and refuses calls once the run has reached one of its limits."""
 
     def __init__(self, max_spend: Decimal | None, max_calls: int | None) -> None:
+        self.suite: SharedBudget | None = None
+        """The ceiling of the whole test suite, if it has one. Only live calls count towards it."""
         self._max_spend = max_spend
         self._max_calls = max_calls
         self._spend = Decimal(0)
@@ -34,6 +53,10 @@ class Ceilings:
 
     def add(self, entry: Entry) -> None:
         """Count the cost of a call that has been answered."""
+        if self.suite and entry.evidence == "live" and (entry.kind == "model" or entry.cost != 0):
+            is_unknown = entry.cost is None and not is_pending(entry)
+            cost = explain_unknown_cost(entry) if is_unknown else entry.cost or Decimal(0)
+            self.suite.pay(self, entry.index, cost)
         self._task_requests += is_about_task(entry.request) and is_protocol(entry.request)
         if entry.cost is not None:
             self._spend += entry.cost
@@ -45,6 +68,8 @@ class Ceilings:
     def add_unread_traffic(self, host: str) -> None:
         """Count traffic that no tap could read, whose cost is therefore unknown."""
         self._unread_host = self._unread_host or host
+        if self.suite:
+            self.suite.pay(self, -1, explain_unread_traffic(host))
 
     def reason_to_refuse(self, kind: Kind, calls_so_far: int) -> str | None:
         """Return why the next call must be refused, or None if it may go ahead."""

@@ -91,12 +91,15 @@ class Reservations:
 
         `can_wait` is false if waiting would block the event loop on which the other calls may depend.
         """
-        request, remaining = entry.request, self._ceilings.remaining()
-        if remaining is None or entry.kind != "model" or not isinstance(request, HttpRequest):
+        request, suite = entry.request, self._ceilings.suite
+        if entry.kind != "model" or not isinstance(request, HttpRequest):
+            return "send"
+        limits = (self._ceilings.remaining(), suite.remaining() if suite else None)
+        if (remaining := min((limit for limit in limits if limit is not None), default=None)) is None:
             return "send"
         if request.method == "GET" or request.url.endswith("/cancel"):  # These end a call that is in flight.
             return "send"
-        if reason := self._ceilings.reason_not_to_spend():
+        if reason := self._ceilings.reason_not_to_spend() or (suite and suite.refusal()):
             return Refusal(reason)
         self._release_finished()
         if not self._fits(remaining, generous=True):
@@ -109,7 +112,15 @@ class Reservations:
                 return Refusal(self._explain_stuck(remaining))
         size = len(as_text(request.body)) // _CHARACTERS_PER_TOKEN + _TEMPLATE_TOKENS
         model = model_asked_for(request)
-        self._in_flight.append(_Reservation(entry, call, now, model, size, output_limit(request)))
+        reservation = _Reservation(entry, call, now, model, size, output_limit(request))
+        if suite:
+            # Two runs that each hold an unread stream must not wait for each other.
+            must_fit = all(can_wait and other.silences(now) < 1 for other in self._in_flight)
+            if not suite.reserve(
+                self._ceilings, entry.index, self._estimate(reservation, True), must_fit=must_fit
+            ):
+                return "wait"
+        self._in_flight.append(reservation)
         return "send"
 
     def _release_finished(self) -> None:

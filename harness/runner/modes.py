@@ -45,6 +45,7 @@ from harness.engine.recovery.baseline import baseline, own_baseline
 from harness.engine.recovery.injector import Injector
 from harness.engine.recovery.source import Fallbacks, RecoverySource
 from harness.engine.refresh.pins import Pin, Pins
+from harness.engine.refresh.restoring import with_recorded_details
 from harness.engine.refresh.source import RefreshSource
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import ReplaySource, Source
@@ -58,12 +59,13 @@ from harness.runner.request import ForkRequest, Purpose, RunRequest, SweepScenar
 from harness.runner.scenarios.answers import Answers
 from harness.runner.scenarios.branches import BranchWriter, surviving_branches, unanswered_model_call
 from harness.runner.scenarios.targets import Targets, fault_kinds
+from harness.runner.suite_budget import SUITE_BUDGETS
 from harness.runner.tools import Declarations, declare, refuse_undeclared_functions
 from harness.runner.unseen_model import explain_unseen_model
 from harness.runner.vcrpy_tools import with_tool_results
 from harness.runner.verdict import Policy, RunResult
 from harness.store import cassettes, vcrpy
-from harness.store.drafts import drafts_of, newest
+from harness.store.drafts import drafts_of, newest, replaces_cassette
 from harness.store.lines import display_path
 from harness.store.outcomes import is_same_outcome, merge_outcomes
 from harness.store.price_table import look_up
@@ -175,6 +177,8 @@ class Mode(ABC):
             self._meter,
             self._ceilings(),
         )
+        if may_pay and SUITE_BUDGETS:
+            parts.ceilings.suite = SUITE_BUDGETS[-1]
         return self._extend(parts, journal)
 
     def open_writer(self, task: str) -> Writer | None:
@@ -490,7 +494,8 @@ class Recording(_WritesCassette):
     def _with_old_parts(self, new: Cassette) -> Cassette:
         if self.cassette is None:
             return super()._with_old_parts(new)
-        new = super()._with_old_parts(new)
+        registry = self._tool_registry.with_discovered(new.header.tools or ())
+        new = super()._with_old_parts(with_recorded_details(new, self.cassette, self._rules, registry))
         self._dropped_branches = [old for old in self.cassette.branches if not new.branch(old.scenario)]
         return new
 
@@ -862,9 +867,7 @@ def _load_for_recording(path: Path, record: RecordMode) -> tuple[Cassette | None
     if record == "all":
         return None, ()
     drafts = tuple(cassettes.load(draft, draft=True) for draft in drafts_of(path) if draft.stat().st_size)
-    # A recording that set out to replace every answer continues without the old ones.
-    replaces_all = any(draft.header.record == "all" and draft.trunk for draft in drafts)
-    if replaces_all or not path.exists():
+    if not path.exists() or replaces_cassette(path):
         return None, drafts
     return cassettes.load(path), drafts
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from harness.core.cassette import Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange
-from harness.store.cassettes import exchange_record, header_record, peek
+from harness.store.cassettes import exchange_record, header_record, load, peek
 from harness.store.lines import (
     Appender,
     LineTooLong,
@@ -47,6 +47,12 @@ def drafts_of(cassette: Path) -> list[Path]:
     """
     found = cassette.parent.glob(f"{glob.escape(cassette.name)}.draft*")
     return sorted((path for path in found if _draft_number(path) > 0), key=_draft_number, reverse=True)
+
+
+def replaces_cassette(cassette: Path) -> bool:
+    """Return whether an unfinished recording set out to replace all the cassette's answers."""
+    drafts = (load(draft, draft=True) for draft in drafts_of(cassette) if draft.stat().st_size)
+    return any(draft.header.record == "all" and draft.trunk for draft in drafts)
 
 
 def newest(cassette: Path) -> Path:

@@ -9,11 +9,12 @@ from dataclasses import replace
 from functools import cached_property
 
 from harness.core.exchange import Exchange, FunctionRequest, Json, Kind, Request
+from harness.core.mcp import McpRequest
 from harness.core.tools import target_of
 from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.model_calls import calls_in
 from harness.engine.operations import is_key_field
-from harness.engine.rewrite import Span, rewrite_json
+from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_text
 from harness.engine.tool_registry import ToolRegistry
 
 _LOOPBACK_PORT = re.compile(r"(?<=//)(?:127\.0\.0\.1|localhost|\[::1\]):\d+")
@@ -90,6 +91,17 @@ def whole_words(values: Collection[str]) -> re.Pattern[str]:
     return re.compile(f"(?<![0-9A-Za-z])(?:{choices})(?![0-9A-Za-z])")
 
 
+def rewrite_request(request: Request, find: Finder) -> Request:
+    """Apply a finder to every part of a request."""
+    if isinstance(request, McpRequest):
+        request = replace(request, server=rewrite_text(request.server, find))
+    if isinstance(request, FunctionRequest):
+        return replace(request, arguments=rewrite_json(request.arguments, find))
+    headers = tuple((name, rewrite_text(value, find)) for name, value in request.headers)
+    body = rewrite_json(request.body, find)
+    return replace(request, url=rewrite_text(request.url, find), headers=headers, body=body)
+
+
 def _values(sent: SentRequest) -> list[str]:
     return [slot.value for link in sent.key.chains for slot in link.slots if slot.kind != "port"]
 
@@ -98,14 +110,6 @@ def _parts(request: Request) -> Json:
     if isinstance(request, FunctionRequest):
         return request.arguments
     return [request.url, request.body, [value for _, value in request.headers]]
-
-
-def _with_parts(request: Request, parts: Json) -> Request:
-    if isinstance(request, FunctionRequest):
-        return replace(request, arguments=parts)
-    url, body, values = parts
-    headers = tuple((name, value) for (name, _), value in zip(request.headers, values, strict=True))
-    return replace(request, url=url, body=body, headers=headers)
 
 
 def _ids_in(request: Request, call_ids: Collection[str]) -> list[str]:
@@ -120,7 +124,7 @@ def _with_values(request: Request, renamed: dict[str, str]) -> Request:
     def find(text: str) -> list[Span]:
         return [(*found.span(), renamed[found[0]]) for found in pattern.finditer(text)]
 
-    return _with_parts(request, rewrite_json(_parts(request), find)) if renamed else request
+    return rewrite_request(request, find) if renamed else request
 
 
 def _with_key(request: Request, key: str, recorded: str) -> Request:

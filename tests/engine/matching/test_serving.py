@@ -269,5 +269,5 @@ def test_a_miss_is_explained_by_whether_its_nearest_exchange_was_served():
     sent = bench.sent(post("b"))
     for was_served in (False, True):
         message = explain_miss(0, sent, bench.matcher.nearest(sent), was_served)
-        assert miss_for(bench.matcher, 0, sent) == Miss(message)
+        assert miss_for(bench.matcher, 0, sent).message == message
         bench.take(post("a"))
