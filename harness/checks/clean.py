@@ -43,7 +43,7 @@ def clean(journal: Journal) -> Verdict:
     if baseline.status is not None and not has_clean_output(journal):
         return fail(
             f"The output differs from the stored one {describe_diff(journal)}\n"
-            f"If that value changes from run to run, list it under `volatile`.\n{_UPDATE_OUTCOME}"
+            f"{_UPDATE_OUTCOME}\nIf that value changes from run to run, list it under `volatile` instead."
         )
     if changes := missing_changes(journal):
         return fail(f"The run did not apply {listed(changes, 3)}.\n{_UPDATE_OUTCOME}")

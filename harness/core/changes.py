@@ -36,6 +36,9 @@ class Accepted:
     """The changes to a cassette, other than its outcome, that an update stores. All of it is plain JSON."""
 
     requests: list[dict[str, Json]] = field(default_factory=list)
-    """Each has the exchange's `index`, the new `fields` of its request, and why it is now `stale`, if so."""
+    """Each has the exchange's `index`, the new `fields` of its request, and why it is now `stale`, if so.
+
+    An effect also has a description under `effect`.
+    """
     names: dict[str, str] = field(default_factory=dict)
     """The new name of each renamed function and class, by its stored name."""

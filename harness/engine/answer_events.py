@@ -72,6 +72,8 @@ def for_replayed_call(
         )
     if found.drift:
         answer = replace(answer, drift=found.drift)
+    elif found.exchange.stale and found.evidence == "recorded":
+        answer = replace(answer, evidence="stale", drift=found.exchange.stale)
     if injection is None:
         return answer
     if not injection.armed.arrives:

@@ -27,6 +27,7 @@ from harness.core.tools import DiscoveredTool, FoundTool, Handling, WantedTool, 
 from harness.core.usage import ToolCall
 from harness.dialects.values import mapping, parse
 from harness.engine.model_calls import calls_in, conversation_of
+from harness.engine.renames import are_opposed
 from harness.engine.tool_registry import ToolRegistry
 from harness.engine.unseen_tools import unseen_tools
 
@@ -107,13 +108,14 @@ class ToolDiscovery:
 
     def add_found(self, tools: Sequence[FoundTool]) -> None:
         with self._lock:
-            for tool in tools:
-                if tool not in self._found.setdefault(tool.name, []):
-                    self._found[tool.name].append(tool)
-                    if tool.kind == "declared":
-                        self._registry.add_alias(tool.name, tool.function)
-                    elif tool.kind == "name" or (tool.kind == "signature" and self._is_stored(tool)):
-                        self._register(tool)
+            new = [tool for tool in dict.fromkeys(tools) if tool not in self._found.get(tool.name, ())]
+            for tool in new:
+                self._found.setdefault(tool.name, []).append(tool)
+            for tool in new:
+                if tool.kind == "declared":
+                    self._registry.add_alias(tool.name, tool.function)
+                elif tool.kind == "name" or (tool.kind == "signature" and self._is_stored(tool)):
+                    self._register(tool)
 
     def handling(self, function: str, arguments: dict[str, Json]) -> Handling:
         with self._lock:
@@ -333,6 +335,10 @@ class ToolDiscovery:
         if found.function in self._tools:
             return
         stored = self._stored.get(short_name(found.function))
+        if stored is None and (stored := self._former_self(found)):
+            self._registry.note_rename(stored.function, found.function)
+            renamed = replace(stored, function=found.function)
+            self._registry.add_discovered(renamed, reruns=self._registry.reruns(stored.function))
         namesakes = (
             tool for name, tool in self._tools.items() if short_name(name) == short_name(found.function)
         )
@@ -343,6 +349,18 @@ class ToolDiscovery:
         if stored is None:
             # With no recording of it, a replay cannot know that it is harmless, so a call of it is a miss.
             self._registry.add_discovered(tool, reruns=self._is_recording)
+
+    def _former_self(self, found: FoundTool) -> DiscoveredTool | None:
+        """Return the recorded tool of this name if its function is gone, and this one can be it renamed."""
+        name = short_name(found.function).rpartition(".")[2]
+        is_taken = any(tool.name == found.name for tool in self._tools.values())
+        if is_taken or (name != found.name and name in self._offered):
+            return None
+        present = {short_name(tool.function) for tool in self._found.get(found.name, ())}
+        stored = [tool for tool in self._stored.values() if tool.name == found.name]
+        if len(stored) != 1 or short_name(stored[0].function) in present:
+            return None
+        return None if are_opposed(stored[0].function, found.function) else stored[0]
 
     def _is_stored(self, tool: FoundTool) -> bool:
         return short_name(tool.function) in self._stored

@@ -50,7 +50,7 @@ class Intake:
             server = self._scrubber.text(sent.server)
             return "mcp", replace(sent, server=server, arguments=arguments, params=params)
         if isinstance(sent, FunctionRequest):
-            return "function", FunctionRequest(sent.name, self._scrubber.json(sent.arguments))
+            return "function", replace(sent, arguments=self._scrubber.json(sent.arguments))
         url, headers = self._redact_url_and_headers(sent)
         form, body = self._bodies.read(_decoded_body(sent), header(sent.headers, "content-type") or "")
         request = HttpRequest(sent.method, url, headers, form, body)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from harness.core.changes import ChangeCause
 from harness.core.errors import CheckFailed, FileError, Mismatch
 from harness.core.events import (
     Answered,
@@ -49,6 +50,7 @@ from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import Found, Live, Miss, Source, Unanswerable
 from harness.engine.stored_history import StoredHistory
 from harness.engine.tool_registry import ToolRegistry
+from harness.engine.verifying import Verified
 
 _JSON_HEADERS = (("content-type", "application/json"),)
 _EMPTY_DELIVERY = Delivery(HttpReply(200, _JSON_HEADERS, (Chunk(0, b"{}"),)))
@@ -100,6 +102,7 @@ class Pipeline:
         self._reservations = Reservations(parts.ceilings, parts.meter)
         self._stored_history = StoredHistory(journal, parts.scrubber.restored)
         self._live: dict[Call, tuple[Exchange | None, Sequence[ArmedFault]]] = {}
+        self._verified: dict[Call, Verified] = {}
         self._undelivered: set[Call] = set()
         # Distinct requests are numbered in order, because a hash would differ between processes.
         self._digests: dict[tuple[object, ...], int] = {}
@@ -199,11 +202,13 @@ class Pipeline:
             duration = self.now() - call.began
             overlaps = len(self.journal.entries) - call.index - 1
             real = Exchange(-1, entry.kind, entry.request, reply, ending, 0, duration, None, detail, overlaps)
-            self._note_answer(
-                answer_events.for_exchange(
-                    self.now(), entry, real, "live", recorded, self.parts.meter, reading
-                )
-            )
+            meter = self.parts.meter
+            if verified := self._verified.pop(call, None):
+                verified.compare(reply, ending, detail)
+                answer = answer_events.for_replayed_call(self.now(), entry, verified, None, meter)
+            else:
+                answer = answer_events.for_exchange(self.now(), entry, real, "live", recorded, meter, reading)
+            self._note_answer(answer)
             if not call.buffered:
                 self.note(Delivered(self.now(), call.index, ending))
                 return None
@@ -252,12 +257,14 @@ class Pipeline:
             for call in sorted(self._undelivered, key=lambda call: call.index):
                 call.delivered("stalled" if call in self.held else "abandoned")
 
-    def problem(self, kind: ProblemKind, message: str, index: int | None = None) -> None:
+    def problem(
+        self, kind: ProblemKind, message: str, index: int | None = None, cause: ChangeCause | None = None
+    ) -> None:
         """Add a problem to the journal with its message redacted, unless it is there already."""
         with self.lock:
             message = self.parts.scrubber.text(message)
             if not any((old.kind, old.message) == (kind, message) for old in self.journal.problems):
-                self.note(Problem(self.now(), kind, message, index))
+                self.note(Problem(self.now(), kind, message, index, cause))
 
     def note_unread_traffic(self, target: str) -> None:
         """Journal that no tap reads the traffic to "host:port", which makes the run's cost unknown."""
@@ -295,10 +302,10 @@ class Pipeline:
             parent = entry.parent
         return False
 
-    def _refuse(self, index: int, kind: ProblemKind, message: str) -> Call:
+    def _refuse(self, index: int, kind: ProblemKind, message: str, cause: ChangeCause | None = None) -> Call:
         """Refuse a call, by raising an error in a function call or by returning an HTTP 400."""
         if kind != "storage":
-            self.problem(kind, message, index)
+            self.problem(kind, message, index, cause)
         if kind != "miss":
             self._refusals += 1
         if self.journal.entries[index].kind == "function" and not self.must_end:
@@ -330,9 +337,15 @@ class Pipeline:
             return self._serve(entry, found, [armed])
         answer = self.parts.source.find(entry.index, sent, is_live)
         if isinstance(answer, Miss):
-            return self._refuse(entry.index, "miss", answer.message)
+            return self._refuse(entry.index, "miss", answer.message, answer.cause)
         recorded = None if isinstance(answer, Unanswerable) else answer.recorded
         due = injector.due_faults(entry, recorded, is_live) if injector else []
+        if isinstance(answer, Verified):
+            call = Call(self, entry.index)
+            call.buffered = True
+            self._live[call], self._verified[call] = (recorded, ()), answer
+            self.order.begin_real_call(entry, recorded)
+            return call
         if isinstance(answer, Found):
             return self._serve(entry, answer, due)
         if due and not due[0].arrives and (injection := self._inject(due[:1], entry, None)):

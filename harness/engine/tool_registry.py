@@ -48,6 +48,9 @@ class ToolRegistry:
         self._read_routes: set[tuple[str, str]] = set()
         self._unrecorded_parts: dict[str, frozenset[str]] = {}
         """By the short name of a function or an MCP call."""
+        self._recorded_arguments: dict[str, set[str]] = {}
+        self._former_names: dict[str, str] = {}
+        """The short name in the recording of each discovered function that has been renamed since."""
         self.note_function_names(
             tool.target for tool in tools if ":" in tool.target and " " not in tool.target
         )
@@ -64,13 +67,18 @@ class ToolRegistry:
             name = _call_name(request)
             held = request.params if isinstance(request, McpRequest) else request.arguments
             missing[name] = missing.get(name, _LATER_PARTS).difference(held)
+            self._recorded_arguments.setdefault(name, set()).update(held)
         self._unrecorded_parts = missing | self._unrecorded_parts
 
     def comparable(self, request: FunctionRequest, fields: dict[str, Json]) -> dict[str, Json]:
         """Return a call's arguments or params, without the parts that its recording does not hold."""
-        if _LATER_PARTS.isdisjoint(fields):
+        if not request.defaults and _LATER_PARTS.isdisjoint(fields):
             return fields
-        left_out = self._unrecorded_parts.get(_call_name(request), frozenset())
+        called = _call_name(request)
+        called = self._former_names.get(called, called)
+        left_out = self._unrecorded_parts.get(called, frozenset())
+        if called in self._recorded_arguments:  # An optional argument that is new, and that is not used.
+            left_out |= set(request.defaults) - self._recorded_arguments[called]
         if self.reruns(request.name):  # It acts on the real object, whatever the recorded one was.
             left_out |= {"self"}
         return {name: value for name, value in fields.items() if name not in left_out}
@@ -84,7 +92,11 @@ class ToolRegistry:
         short = short_name(name)
         if short in self._ambiguous_names or name.startswith(PREFIX):
             return name
-        return short
+        return self._former_names.get(short, short)
+
+    def note_rename(self, old: str, new: str) -> None:
+        """Match the calls of a discovered function with those that were recorded under its former name."""
+        self._former_names[short_name(new)] = short_name(old)
 
     def function_for_alias(self, alias: str) -> str | None:
         """Return the name of the function behind the framework tool object that is called `alias`."""
@@ -263,8 +275,9 @@ class ToolRegistry:
         if discovered is not None and self.is_represented_by_its_calls(discovered):
             return None
         arguments = self.arguments_without_key(kind, request)
+        target = target_of(kind, request)
         return Change(
-            target_of(kind, request),
+            self._former_names.get(target, target),
             tool.role if tool else "effect",
             arguments,
             _identity(tool, arguments),

@@ -1,16 +1,20 @@
-"""Keeps a sweep's failed scenarios out of pytest's own sections, since the sweep's findings sum them up.
+"""Keeps failures out of pytest's own sections where one report sums them up.
 
-They still count, and still reach JUnit and `--lf`. A scenario run alone, or under `-vv`, is shown whole.
+That is so for a sweep's failed scenarios, and for the tests that one change has broken. They still count, and
+still reach JUnit and `--lf`. A test that is run alone, or under `-vv`, is shown whole.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from harness.core.fault import CLEAN
-from harness.runner.sweep_policy import fails_the_sweep
+
+if TYPE_CHECKING:
+    from harness.report.causes import Group
 
 
 class Folding:
@@ -28,11 +32,22 @@ class Folding:
         stats = terminalreporter.stats
         self._all = {outcome: stats[outcome] for outcome in ("failed", "xfailed") if outcome in stats}
         folded = _folded_reports(stats) if config.getoption("verbose") < 2 else {}
-        stats.update(_without(self._all, set(folded)))
+        groups = shared_causes(stats) if config.getoption("verbose") < 2 else []
+        by_test = {test: group for group in groups for test in group["tests"]}
+        explained = [
+            report
+            for report in self._all.get("failed", ())
+            if hasattr(report, "harness_cause") and report.nodeid in by_test
+        ]
+        hidden = {*folded, *map(id, explained)}
+        stats.update(_without(self._all, hidden))
         # One line for each sweep stays in the short summary, which is where people look for what failed.
         failed = [id(report) for report in self._all.get("failed", ()) if id(report) in folded]
         first_failures = {folded[report_id]: report_id for report_id in reversed(failed)}
-        self._short_summary = _without(self._all, folded.keys() - first_failures.values())
+        self._short_summary = _without(self._all, hidden - set(first_failures.values()))
+        for report in explained:
+            if report.nodeid == (group := by_test[report.nodeid])["tests"][0]:
+                self._short_summary["failed"].append(_on_behalf_of(group, report))
         try:
             return (yield)
         finally:
@@ -48,6 +63,22 @@ class Folding:
             terminalreporter.stats.update(self._short_summary)
 
 
+def shared_causes(stats: dict[str, list[Any]]) -> list["Group"]:
+    """Return the changes that have each broken more than one test."""
+    failed = (report for report in stats.get("failed", ()) if hasattr(report, "harness_cause"))
+    if not (failures := [(report.nodeid, report.harness_cause) for report in failed]):
+        return []
+    from harness.report.causes import group_by_cause
+
+    return [group for group in group_by_cause(failures) if group["count"] > 1]
+
+
+def _on_behalf_of(group: "Group", report: Any) -> Any:
+    summary = copy.copy(report)
+    summary.longrepr = f"and {group['count'] - 1} more, because {group['subject']} changed"
+    return summary
+
+
 def _folded_reports(stats: dict[str, list[Any]]) -> dict[int, str]:
     """Return the sweep of each report to hide, by the report's identity."""
     scenarios = [
@@ -57,6 +88,10 @@ def _folded_reports(stats: dict[str, list[Any]]) -> dict[int, str]:
         if (about := getattr(report, "harness_scenario", None)) and about["row"]
         if about["row"]["id"] != CLEAN
     ]
+    if not scenarios:
+        return {}
+    from harness.runner.sweep_policy import fails_the_sweep
+
     sizes = Counter(test for _, test, _ in scenarios)
     return {
         report_id: test

@@ -9,6 +9,7 @@ from types import ModuleType
 import pytest
 
 from harness.core.cassette import Outcome
+from harness.core.changes import Accepted
 from harness.core.errors import UsageError
 from harness.pytest_plugin import compat
 from harness.pytest_plugin.cassette_names import case_of, command_line_id, command_line_id_of_sweep
@@ -23,7 +24,7 @@ class PytestFrontend(BaseFrontend):
 
     item: pytest.Item
     on_result: Callable[[RunResult], None]
-    on_outcome: Callable[[Path, Outcome], None]
+    on_outcome: Callable[[Path, Outcome, Accepted], None]
     name: FrontendName = "pytest"
     defers_storing: bool = True
 
@@ -46,8 +47,8 @@ class PytestFrontend(BaseFrontend):
         patched = compat.monkeypatched(monkeypatch)
         return [(target, name) for target, name in patched if isinstance(target, ModuleType | type)]
 
-    def store_outcome(self, cassette: Path, outcome: Outcome) -> None:
-        self.on_outcome(cassette, outcome)
+    def store_outcome(self, cassette: Path, outcome: Outcome, accepted: Accepted | None = None) -> None:
+        self.on_outcome(cassette, outcome, accepted or Accepted())
 
     def run_finished(self, result: RunResult) -> None:
         self.on_result(result)

@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from harness.core.errors import HarnessError
 from harness.pytest_plugin import compat
 from harness.pytest_plugin.cassette_names import case_of, command_line_id, eval_id, read_markers
 from harness.pytest_plugin.expected_failures import UNSOUND_RUNS, ExpectedFailures
+from harness.pytest_plugin.folding import Folding, shared_causes
 from harness.pytest_plugin.gates import RUNNER, Gates
 from harness.pytest_plugin.orphans import Orphans
 from harness.pytest_plugin.outside_calls import OutsideCalls
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
     from harness.runner.verdict import RunResult
 
 _RUNS = pytest.StashKey[list["Summary"]]()
+_CAUSES = pytest.StashKey[list[tuple[BaseException, dict[str, Any]]]]()
+"""The error of each run that a change has broken, with that change."""
 _FOUND_TOOLS = pytest.StashKey[list[str]]()
 _RECORDED = pytest.StashKey[list[tuple[str, str, bool, str]]]()
 """For each run on a new recording: the cassette, its new file, whether the run was clean, and a command."""
@@ -56,6 +60,7 @@ class Suite:
         config.pluginmanager.register(self._recordings, "harness-recordings")
         config.pluginmanager.register(RedactedReports(), "harness-redacted-reports")
         config.pluginmanager.register(ExpectedFailures(), "harness-expected-failures")
+        config.pluginmanager.register(Folding(), "harness-folding")
         self.gates = Gates()
         config.pluginmanager.register(self.gates, "harness-gates")
         self.outside_calls = OutsideCalls()
@@ -162,8 +167,13 @@ class Suite:
         item.stash[RUNNER].raise_deferred_failure()
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
         report = yield
+        for error, cause in item.stash.get(_CAUSES, ()):
+            if call.excinfo and call.excinfo.value is error:
+                report.harness_cause = cause
         if runs := item.stash.get(_RUNS, None):
             report.harness_runs = runs  # An xdist worker sends a report's attributes along with it.
             report.harness_test = eval_id(item) if case_of(item) else item.nodeid
@@ -228,16 +238,16 @@ class Suite:
         if not (self._evals or self._orphans):
             return
         from harness.core.text import inert
-        from harness.report.spend import drift_lines, table
+        from harness.report.causes import group_lines, stale_reports
+        from harness.report.spend import table
 
         terminalreporter.section("replay-harness")
         say = terminalreporter.write_line
         for line in table(dict(sorted(self._evals.items()))) if self._evals else ():
             say(line)
-        for test, runs in self._evals.items():
-            if drift := drift_lines(runs):
-                say(f"Stale evidence in {test}, whose requests have drifted from the cassette:", yellow=True)
-                say("\n".join(f"  {line}" for line in drift))
+        for heading, *lines in stale_reports(self._evals):
+            say(heading, yellow=True)
+            say("\n".join(lines))
         for test, lines in sorted(self._found_tools.items()):
             say(f"{inert(test)}:")
             say("\n".join(f"  {inert(line)}" for line in lines))
@@ -248,6 +258,11 @@ class Suite:
         if self._orphans:
             say("Orphaned cassettes, which no test uses. Rename them, or run `harness prune`:", yellow=True)
             say("\n".join(f"  {inert(name)}" for name in self._orphans))
+        for group in shared_causes(terminalreporter.stats):
+            heading, *lines = group_lines(group)
+            say("")
+            say(heading, red=True)
+            say("\n".join(lines))
 
     def _intersect_orphans(self, orphans: dict[str, str]) -> None:
         """A cassette is an orphan only if every worker finds it one."""
@@ -280,7 +295,7 @@ class Suite:
             updates_outcomes=updates is not None,
             item=item,
             on_result=lambda result: self._note_run(item, cassette, result),
-            on_outcome=lambda path, outcome: updates.offer(item, path, outcome) if updates else None,
+            on_outcome=lambda *offer: updates.offer(item, *offer) if updates else None,
         )
         purpose = self.sweeps.purpose(item, case) if case else None
         name, layers = self._layers(test, list(item.iter_markers()))
@@ -290,6 +305,7 @@ class Suite:
 
     def _note_run(self, item: pytest.Item, cassette: Path, result: "RunResult") -> None:
         from harness.report.spend import summarise
+        from harness.runner.change_advice import failure_cause
         from harness.runner.found_tools import found_tool_lines
 
         journal = result.journal
@@ -300,6 +316,9 @@ class Suite:
         self._problems.append((item.nodeid, journal.problems))
         if result.error is not None and not result.is_sound and journal.problems:
             item.stash.setdefault(UNSOUND_RUNS, []).append(result.error)
+        if result.error is not None and (cause := failure_cause(result)):
+            file_name = command_line_id(item).partition("::")[0]
+            item.stash.setdefault(_CAUSES, []).append((result.error, asdict(cause) | {"file": file_name}))
         if self._updates:
             self._updates.ran(item, cassette, has_faults=has_faults)
         if file := self._shared.recorded.get(cassette):

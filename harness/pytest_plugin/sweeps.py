@@ -13,7 +13,6 @@ import pytest
 from harness.core.errors import CheckFailed, HarnessError, UsageError
 from harness.pytest_plugin import compat
 from harness.pytest_plugin.cassette_names import Case, case_of, command_line_id_of_sweep, default_name
-from harness.pytest_plugin.folding import Folding
 from harness.pytest_plugin.frontend import item_command
 from harness.pytest_plugin.gates import RUNNER, redacted
 from harness.pytest_plugin.resume_detection import passes_resume
@@ -71,7 +70,6 @@ class Sweeps:
         self._is_accepting: bool = config.getoption("harness_accept")
         self._accept_lines: dict[str, str] = {}
         """For each sweep, what happened to its file of accepted findings."""
-        config.pluginmanager.register(Folding(), "harness-folding")
 
     def generate(self, metafunc: pytest.Metafunc) -> None:
         """Parametrise a sweep. Each set of its own parameters may have its own cassette, and its own plan."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
 from harness.core.cassette import Outcome
+from harness.core.changes import Accepted
 from harness.core.journal import total
 from harness.core.text import dollars, inert
 from harness.runner.verdict import RunResult, raise_for_late_calls
@@ -100,8 +101,8 @@ class Frontend(Protocol):
     def patched_attributes(self) -> list[tuple[object, str]]:
         """Return the attributes of modules and classes that the test has replaced."""
 
-    def store_outcome(self, cassette: Path, outcome: Outcome) -> None:
-        """Store the outcome of a replay in its cassette, now or later."""
+    def store_outcome(self, cassette: Path, outcome: Outcome, accepted: Accepted) -> None:
+        """Store the outcome of a replay and the changes that it accepted in its cassette, now or later."""
 
     def run_finished(self, result: RunResult) -> None:
         """Take note of a run that has ended, whether or not it passed."""
@@ -136,10 +137,10 @@ class BaseFrontend(Frontend):
     def patched_attributes(self) -> list[tuple[object, str]]:
         return []
 
-    def store_outcome(self, cassette: Path, outcome: Outcome) -> None:
+    def store_outcome(self, cassette: Path, outcome: Outcome, accepted: Accepted | None = None) -> None:
         from harness.store.outcomes import store_outcome
 
-        store_outcome(cassette, outcome)
+        store_outcome(cassette, outcome, accepted)
 
     def run_finished(self, result: RunResult) -> None:
         pass

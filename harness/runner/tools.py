@@ -15,8 +15,12 @@ from harness.core.text import clip, listed
 from harness.core.tool_decorator import decorated_tools
 from harness.core.tools import DiscoveredTool, Effect, Read, Role, Tool, is_route, short_name
 from harness.engine.discovery import stored_tools
+from harness.engine.renames import with_names
 from harness.engine.tool_registry import ToolRegistry, address
+from harness.runner.change_advice import rename_advice
+from harness.runner.frontend import FrontendName
 from harness.runner.options import Options
+from harness.runner.renames import find_renames
 from harness.taps.functions import name_of, resolve
 from harness.taps.functions.tool_objects import tool_name
 from harness.taps.inside.hosts import host_matches
@@ -55,6 +59,12 @@ class Declarations:
     """Names that must turn out to belong to MCP tools or discovered ones, each with its option."""
     stored: list[DiscoveredTool] = field(default_factory=list)
     """The discovered tools that the cassette has exchanges for."""
+    without_role: list[str] = field(default_factory=list)
+    """The functions that are intercepted although neither `reads` nor `effects` lists them."""
+    new_names: dict[str, str] = field(default_factory=dict)
+    """The functions and classes that have been renamed since the recording, by their stored names."""
+    likely_names: dict[str, str] = field(default_factory=dict)
+    """Those that may have been, which an update has to confirm."""
     _given: dict[FunctionType, object] = field(default_factory=dict)
     """What the user passed for each function in `reads` and `effects`."""
 
@@ -65,6 +75,15 @@ class Declarations:
     def tool_registry(self) -> ToolRegistry:
         """Return the tools in the form that the engine uses."""
         return ToolRegistry(self.tools, self.live, self.is_live_host).with_discovered(self.stored)
+
+    def follow_renames(self, cassette: Cassette, *, is_confirmed: bool) -> Cassette:
+        """Return the cassette with the names that its functions and classes have in this process."""
+        renames = find_renames(cassette, self.functions)
+        if is_confirmed:
+            self.new_names = renames.certain | renames.likely
+        else:
+            self.new_names, self.likely_names = renames.certain, renames.likely
+        return with_names(cassette, self.new_names)
 
     def add_stored_tools(self, cassettes: Sequence[Cassette]) -> None:
         """Take in the tools that were discovered when these cassettes were recorded."""
@@ -197,8 +216,8 @@ def declare(options: Options, *, functions: bool) -> Declarations:
     for tool in options.live:
         declared.add_live(tool)
     known = {tool.target for tool in declared.tools if tool.is_function}
-    names = (name for name in map(name_of, declared.functions) if name not in known)
-    declared.tools[:0] = [Tool(name, is_function=True) for name in names]
+    declared.without_role = [name for name in map(name_of, declared.functions) if name not in known]
+    declared.tools[:0] = [Tool(name, is_function=True) for name in declared.without_role]
     if declared.functions and not functions:
         name = next(iter(declared.functions)).__name__
         raise UsageError(
@@ -214,7 +233,9 @@ def target_name(tool: object) -> str:
     return tool if isinstance(tool, str) else name_of(resolve(tool))
 
 
-def refuse_undeclared_functions(cassette: Cassette, declared: Declarations) -> None:
+def refuse_undeclared_functions(
+    cassette: Cassette, declared: Declarations, frontend: FrontendName = "python"
+) -> None:
     """Raise if the cassette has calls of a function that was declared then, and would really run now."""
     registry, parents = declared.tool_registry(), {step.parent for step in cassette.trunk}
     names = {
@@ -225,6 +246,11 @@ def refuse_undeclared_functions(cassette: Cassette, declared: Declarations) -> N
         if registry.declared(step.kind, step.request) is None
         and not registry.is_live(step.kind, step.request)
     }
+    if names and names <= set(map(short_name, declared.likely_names)):
+        raise Mismatch(
+            f"The cassette holds calls of {listed(sorted(names))}, which is no longer declared.\n"
+            f"{rename_advice(declared.likely_names, frontend)}"
+        )
     if names:
         raise Mismatch(
             f"The cassette holds calls of {listed(sorted(names))}, which is no longer declared and would "

@@ -107,6 +107,7 @@ class RemotePort:
         fields: Message
         if isinstance(request, FunctionRequest):
             fields = {"function": _journal_name(request.name), "arguments": request.arguments}
+            fields["defaults"] = request.defaults
         else:
             fields = {"request": messages.write_request(request)}
         return _RemoteCall(self._control, _ask(self._control, "open", parent=parent, **fields))

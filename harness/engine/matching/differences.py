@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -75,6 +75,25 @@ class Differ:
         """Yield each difference between two requests."""
         for part, old, new in zip(Document._fields, recorded, sent, strict=True):
             yield from self._walk(part, (), old, new)
+
+    def merged(self, path: Path, kept: Json, other: Json, convert: Callable[[Json], Json]) -> Json:
+        """Return the body `other`, but with the volatile values of `kept` wherever the two agree.
+
+        `convert` is applied to each part that is taken from `other`.
+        """
+        if not any(self._walk("body", path, kept, other)):
+            return kept
+        if isinstance(kept, dict) and isinstance(other, dict):
+            return {
+                name: self.merged((*path, name), kept.get(name, ABSENT), value, convert)
+                for name, value in other.items()
+            }
+        if isinstance(kept, list) and isinstance(other, list):
+            return [
+                self.merged((*path, index), kept[index] if index < len(kept) else ABSENT, value, convert)
+                for index, value in enumerate(other)
+            ]
+        return convert(other)
 
     def _walk(self, part: str, path: Path, old: Json, new: Json) -> Iterator[Difference]:
         if old is ABSENT or new is ABSENT:

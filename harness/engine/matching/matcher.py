@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
+from harness.core.mcp import McpRequest
 from harness.engine.matching.bindings import Bindings, BindingSet, Conflict
+from harness.engine.matching.causes import is_harmless
 from harness.engine.matching.differences import Differ, Difference, header_differences, may_be_dummy
 from harness.engine.matching.expiry import Expiries
 from harness.engine.matching.keys import Document, Extracted, Key, KeyBuilder, Link
@@ -163,17 +165,68 @@ class Matcher:
         return None
 
     def take_nearest(self, sent: SentRequest) -> Nearest | None:
+        """Serve the exchange that `nearest_relaxed` finds."""
+        if nearest := self.nearest_relaxed(sent):
+            self.bind_despite(nearest, sent)
+            self.serve(nearest.exchange)
+        return nearest
+
+    def nearest_relaxed(self, sent: SentRequest) -> Nearest | None:
         """Return the most similar unserved exchange, for relaxed matching.
 
         An exchange never qualifies if it has another URL or operation, or if only one of the two requests is
         streamed.
         """
         for nearest in self._ranked(sent, self.unserved()):
-            if not any(diff.part == "route" or diff.path in _NEVER_RELAXED for diff in nearest.differences):
-                self._bind(nearest.exchange, sent)
-                self.serve(nearest.exchange)
+            if not any(map(_is_never_relaxed, nearest.differences)):
                 return nearest
         return None
+
+    def bind_despite(self, nearest: Nearest, sent: SentRequest) -> bool:
+        """Bind the volatile values of a request that differs from its exchange, as far as that is possible.
+
+        Return whether the differences are all harmless, and the two match in every other way.
+        """
+        exchange, recorded = nearest.exchange, self._keys[nearest.exchange.index]
+        changed = {diff.path[0] for diff in nearest.differences if diff.part == "headers"}
+        by_name = {name: value for name, value in sent.key.headers.by_name.items() if name not in changed}
+        by_name |= {name: value for name, value in recorded.headers.by_name.items() if name in changed}
+        key = sent.key
+        in_content = [diff for diff in nearest.differences if diff.part != "headers"]
+        harmless = len(in_content) < _MAX_DIFFERENCES and all(
+            is_harmless(sent.kind, diff) for diff in nearest.differences
+        )
+        if harmless and in_content:
+            differ = Differ(self._today, self._recorded, sent.kind == "model")
+            new = self._today.document(sent.kind, sent.request)
+            old = self._recorded.document(exchange.kind, exchange.request)
+            parts = (differ.merged((), *pair, lambda value: value) for pair in zip(new, old, strict=True))
+            key = self._today.key_of(sent.kind, Document(*parts))
+        key = key._replace(headers=sent.key.headers._replace(by_name=by_name))
+        return self._bind(exchange, sent._replace(key=key)) and harmless and key.digest == recorded.digest
+
+    def changed_fields(self, nearest: Nearest, sent: SentRequest) -> dict[str, Json]:
+        """Return the fields that make a recorded request match this one, in the recording's own values."""
+        old, new, convert = nearest.exchange.request, sent.request, self.json_as_recorded
+        parts = {diff.part for diff in nearest.differences}
+        differ = Differ(self._recorded, self._today, sent.kind == "model")
+        fields: dict[str, Json] = {}
+        if isinstance(old, FunctionRequest) and isinstance(new, FunctionRequest):
+            arguments = self._registry.comparable(new, new.arguments)
+            fields["arguments"] = differ.merged((), old.arguments, arguments, convert)
+            if isinstance(old, McpRequest) and isinstance(new, McpRequest):
+                params = self._registry.comparable(new, new.params)
+                fields["params"] = differ.merged((), old.params, params, convert)
+            return fields
+        assert not isinstance(old, FunctionRequest) and not isinstance(new, FunctionRequest)
+        if "body" in parts:
+            fields["body"] = differ.merged((), old.body, new.body, convert)
+        if "query" in parts:
+            fields["url"] = old.url.partition("?")[0] + convert("".join(new.url.partition("?")[1:]))
+        if changed := {diff.path[0] for diff in nearest.differences if diff.part == "headers"}:
+            fields["headers"] = [[name, value] for name, value in old.headers if name not in changed]
+            fields["headers"] += [[name, convert(value)] for name, value in new.headers if name in changed]
+        return fields
 
     def nearest(self, sent: SentRequest) -> Nearest | None:
         """Return the exchange that best explains a miss, without serving it."""
@@ -394,6 +447,12 @@ def _rewrite_exchange(exchange: Exchange, find: Finder) -> Exchange:
         request = replace(request, url=rewrite_text(request.url, find), headers=headers, body=body)
     reply = exchange.reply and rewrite_any_reply(exchange.reply, find)
     return replace(exchange, request=request, reply=reply)
+
+
+def _is_never_relaxed(difference: Difference) -> bool:
+    if difference.path == ("stream",) and is_harmless("model", difference):
+        return False
+    return difference.part == "route" or difference.path in _NEVER_RELAXED
 
 
 def _distance(nearest: Nearest) -> tuple[bool, int]:

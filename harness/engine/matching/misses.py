@@ -7,11 +7,10 @@ from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, Kind, 
 from harness.core.mcp import McpRequest
 from harness.core.text import brief, clip, count
 from harness.core.tools import short_name
+from harness.engine.matching.causes import cause_of, volatile_rule
 from harness.engine.matching.differences import Difference
-from harness.engine.matching.keys import Extracted, KeyBuilder
 from harness.engine.matching.matcher import Nearest, SentRequest
-from harness.engine.matching.volatile import Rules
-from harness.engine.tool_registry import SERVER_SETUP, ToolRegistry, address
+from harness.engine.tool_registry import SERVER_SETUP, address
 
 _DOWNLOAD_URL = re.compile(r"\.tiktoken|tokenizer|/encodings/|/resolve/|vocab\.|model_prices|nltk_data")
 _MAX_SHOWN = 3
@@ -24,7 +23,9 @@ _NO_BODY_ADVICE = (
 def describe_call(kind: Kind, request: Request) -> str:
     """Return a short description of a call, such as `refund(cents=12)` or `GET https://example.com/`."""
     if isinstance(request, FunctionRequest):
-        given = (pair for pair in request.arguments.items() if pair[0] not in ("self", "$content"))
+        given = (
+            pair for pair in request.arguments.items() if pair[0] not in ("self", "$content", "$function")
+        )
         arguments = ", ".join(f"{name}={brief(value, 40)}" for name, value in given)
         return clip(f"{short_name(request.name)}({arguments})", 140)
     description = clip(f"{request.method} {request.url}", 140)
@@ -61,7 +62,9 @@ def explain_miss(index: int, sent: SentRequest, nearest: Nearest | None, was_ser
     if _lacks_body(nearest.exchange.request) and not _lacks_body(sent.request):
         lines.append(_NO_BODY_ADVICE)
     elif nearest.differences:
-        lines.append(_advice(sent.kind, nearest.differences[0]))
+        remedy = cause_of(sent.kind, sent.request, nearest.differences).remedy
+        if sent.kind != "model" or remedy == "volatile":  # The run's mode gives the command for the others.
+            lines.append(_advice(sent.kind, nearest.differences[0]))
     return "\n".join(lines)
 
 
@@ -90,9 +93,10 @@ def _advice(kind: Kind, difference: Difference) -> str:
     example, would let any amount pass.
     """
     suggestion = "If that value changes from run to run, list it under `volatile`"
-    for rule in ("uuid", "date", "timestamp"):
-        if _rule_covers(rule, difference):
-            return f'{suggestion}: "{rule}" covers it.'
+    if rule := volatile_rule(difference):
+        return f'{suggestion}: "{rule}" covers it.'
+    if kind == "function" and difference.path == ("$function",):
+        return "Another function is behind this tool than in the recording. Check that it is the right one."
     if difference.part == "headers":
         rule = f"header:{clip(str(difference.path[0]), 40)}"
         return (
@@ -114,18 +118,6 @@ def _advice(kind: Kind, difference: Difference) -> str:
     return (
         "The agent sent this tool a different request than in the recording. Check that the new one is right."
     )
-
-
-def _rule_covers(rule: str, difference: Difference) -> bool:
-    """Return whether a built-in volatile rule would make the two values match."""
-    values = difference.recorded, difference.sent
-    if not all(isinstance(value, str) for value in values):
-        return False
-    key_builder = KeyBuilder(Rules([rule]), ToolRegistry())
-    extracted = Extracted(is_model=False)
-    recorded, sent = (key_builder.normalise(value, None, extracted) for value in values)
-    # Ten digits that look like a Unix time could just as well be an amount or an account number.
-    return bool(recorded == sent) and all(slot.kind != "epoch" for slot in extracted.slots)
 
 
 def _explain_unknown_target(sent: SentRequest) -> list[str]:

@@ -31,6 +31,7 @@ _IMPORTABLE = frozenset(
         "zipfile",
     }
 )
+GONE = "does not exist (it was renamed, or only the tool's body defines it)"
 STAND_IN_MARKER = "__harness_stand_in__"
 """The class attribute that marks a subclass which the harness created under the name of its base."""
 
@@ -77,7 +78,7 @@ def find_class(name: str, known: Sequence[type] = ()) -> type:
             f"the module of {name} is not imported, and a cassette may not import anything "
             f"(if it still exists, import {module} in the test)"
         )
-    raise Unstorable(f"the class {name} does not exist (it was renamed, or only the tool's body defines it)")
+    raise Unstorable(f"the class {name} {GONE}")
 
 
 def _find_local_class(module: str, qualname: str) -> type | None:

@@ -20,6 +20,7 @@ from harness.taps.port import Call, Port
 from . import heap, object_state, scalars
 from .encoding import describe
 from .receivers import Receiver
+from .redirect import original_code
 from .signatures import Signature
 from .tool import Tool, ToolCall
 
@@ -62,7 +63,10 @@ class DiscoveredFunction(Tool):
         if not self.findings.is_reported:
             self.port.tools.add_found([self.findings.found])
             self.findings.is_reported = True
-        tool_call = _DiscoveredCall(self, self.arguments(args, kwargs), parent)
+        arguments = self.arguments(args, kwargs)
+        if self._displaces_another(args):
+            arguments["$function"] = self.function.__name__
+        tool_call = _DiscoveredCall(self, arguments, parent)
         is_method = self._parameters.positional[:1] == ("self",)
         values = [*(args[1:] if is_method else args), *kwargs.values()]
         # A library's tool that gets the framework's context works on the agent's state, so it has to run.
@@ -72,6 +76,25 @@ class DiscoveredFunction(Tool):
             return None
         tool_call.set_handling(handling)
         return tool_call
+
+    def _displaces_another(self, args: tuple[Any, ...]) -> bool:
+        """Return whether the tool's name belongs to a function beside this one, which this does not call.
+
+        Calls are stored under the tool's name, so without a mark two tools could change places unnoticed.
+        """
+        name, function = self.wanted.name, self.function
+        if self.findings.found.kind != "name" or function.__name__ in (name, "<lambda>"):
+            return False
+        other = function.__globals__.get(name)
+        if args and self._parameters.positional[:1] == ("self",):
+            other = heap.class_attribute(type(args[0]), name)
+        return (
+            type(other) is FunctionType
+            and other.__name__ == name
+            and heap.origin_of(function) == "user"
+            and "<locals>" not in function.__qualname__
+            and name not in original_code(function).co_names
+        )
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the model's arguments, any others that are plain data, and the user's own objects.

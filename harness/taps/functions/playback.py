@@ -8,7 +8,7 @@ from harness.core.exchange import Delivery, Ending, FunctionReply, Json, Raised
 from harness.taps.port import Call
 from harness.taps.turns import await_turn, wait_for_turn
 
-from .classes import Unstorable
+from .classes import GONE, Unstorable
 from .decoding import decode, decode_error
 from .generators import Resumption, unwrap_step
 from .recording import ending_for
@@ -170,9 +170,12 @@ class Playback:
 
     def _fail(self, cause: str) -> NoReturn:
         __tracebackhide__ = True
-        message = (
-            f"{self._tool.name} cannot be replayed: {cause}. "
-            "If the code has changed, record again with record='all'."
-        )
+        advice = "If the code has changed, record again with record='all'."
+        if GONE in cause:
+            advice = (
+                "If it was only renamed, no key is needed: replay once with --harness-update or "
+                f"update=True, or keep the old name as an alias. {advice}"
+            )
+        message = f"{self._tool.name} cannot be replayed: {cause}. {advice}"
         self._tool.port.report("unsupported", message)
         raise Mismatch(message) from None

@@ -79,6 +79,15 @@ class Tool:
         """Return the arguments that identify a call, by name, and the object of a method as `self`."""
         return self._named_arguments(args, kwargs) | self._receiver(args)
 
+    def at_default(self, arguments: dict[str, Any]) -> tuple[str, ...]:
+        """Return the names of the arguments that have their default value."""
+        positional, values = self._parameters.positional, self.function.__defaults__ or ()
+        defaults = dict(zip(reversed(positional), reversed(values), strict=False))
+        defaults |= self.function.__kwdefaults__ or {}
+        return tuple(
+            name for name, value in defaults.items() if name in arguments and _is_same(arguments[name], value)
+        )
+
     def _receiver(self, args: tuple[Any, ...]) -> dict[str, Receiver]:
         first = "".join(self._parameters.positional[:1])
         if first not in ("self", "cls") or not args or first in self._given_skip or _is_context(args[0]):
@@ -126,7 +135,9 @@ class ToolCall:
     def open(self) -> Call:
         """Begin the exchange."""
         __tracebackhide__ = True
-        call = self.tool.port.open(FunctionRequest(self.tool.name, self.described_arguments()), self.parent)
+        defaults = self.tool.at_default(self.arguments)
+        request = FunctionRequest(self.tool.name, self.described_arguments(), defaults=defaults)
+        call = self.tool.port.open(request, self.parent)
         self.index, self.is_running = call.index, call.delivery is None
         if self.on_open is not None and self.is_running:
             self.on_open(self)
@@ -209,6 +220,12 @@ def _is_context_annotation(hint: object) -> bool:
     return bool(_CONTEXT_ANNOTATION.search(str(hint))) and all(
         field in (None, "messages") for field in fields
     )
+
+
+def _is_same(value: object, default: object) -> bool:
+    """A framework may pass a copy of the default. Only built-in types are compared, so no user code runs."""
+    is_simple = type(value) is type(default) and type(value) in (str, int, float, list, dict, tuple)
+    return value is default or (is_simple and describe(value) == describe(default))
 
 
 def _is_context(value: object) -> bool:

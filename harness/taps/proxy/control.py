@@ -204,7 +204,10 @@ class ControlServer:
     async def _open_call(self, message: Message) -> Message:
         match message:
             case {"function": str(function), "arguments": dict(arguments)}:
-                call = self._port.open(FunctionRequest(function, arguments), message.get("parent"))
+                defaults = tuple(message.get("defaults", ()))
+                call = self._port.open(
+                    FunctionRequest(function, arguments, defaults=defaults), message.get("parent")
+                )
                 number = call.index
             case {"request": dict(request)}:
                 call = await self.open(messages.read_request(request), message.get("parent"))
