@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 from harness.core.exchange import Exchange, Json
 from harness.core.prices import Price
 from harness.core.tools import DiscoveredTool
+from harness.core.trace import TraceOrigin
 from harness.core.watch import Footprint
 
 Status: TypeAlias = Literal["completed", "degraded", "escalated", "failed", "stopped", "hung", "died"]
@@ -50,7 +51,7 @@ class Header:
     harness: str
     task: str
     """What was recorded: a pytest node id, a command or a callable's name."""
-    recorder: Literal["pytest", "cli", "python", "vcrpy"] = "python"
+    recorder: Literal["pytest", "cli", "python", "vcrpy", "trace"] = "python"
     record: Literal["all", "missing"] = "all"
     commit: str | None = None
     clients: tuple[str, ...] = ()
@@ -65,6 +66,8 @@ class Header:
     fork: Forked | None = None
     tools: tuple[DiscoveredTool, ...] | None = None
     """The discovered tools that were called. None if the recorder did not look for any."""
+    trace: TraceOrigin | None = None
+    """The trace that the cassette was imported from, if it was."""
 
 
 @dataclass(frozen=True)

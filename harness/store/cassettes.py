@@ -164,6 +164,8 @@ def header_record(header: Header) -> dict[str, Json]:
         }
     if header.declared:
         values["declared"] = {name: value for name, value in vars(header.declared).items() if value} or None
+    if header.trace:
+        values["trace"] = asdict(header.trace)
     if header.tools:
         values["tools"] = [set_only(**asdict(tool)) for tool in header.tools]
     return {"type": "cassette", "version": VERSIONS["cassette"], **set_only(**values)}

@@ -28,6 +28,7 @@ from harness.core.cassette import Declared, Forked, Status
 from harness.core.exchange import BodyForm, Ending
 from harness.core.text import clip
 from harness.core.tools import DiscoveredTool
+from harness.core.trace import TraceOrigin
 from harness.store.formats import VERSIONS
 from harness.store.lines import line_error
 
@@ -115,7 +116,7 @@ class HeaderRecord(Record):
     harness: str
     task: str
     """A pytest node id, a command, or a callable's name."""
-    recorder: Literal["pytest", "cli", "python", "vcrpy"] = "python"
+    recorder: Literal["pytest", "cli", "python", "vcrpy", "trace"] = "python"
     record: Literal["all", "missing"] = "all"
     commit: str | None = None
     """The git commit of the project that was recorded."""
@@ -134,6 +135,8 @@ class HeaderRecord(Record):
     fork: Annotated[Forked | None, BeforeValidator(_require_integer_steps)] = None
     tools: tuple[DiscoveredTool, ...] | None = None
     """The discovered tools that were called. Absent if the recorder did not look for any."""
+    trace: TraceOrigin | None = None
+    """The trace that the cassette was imported from, if it was."""
 
 
 class HttpRequestRecord(Record):
