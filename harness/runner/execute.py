@@ -163,6 +163,7 @@ def _decide_and_store(session: Session, agent_error: BaseException | None) -> Ru
         result.error.args = (f"{result.error}\n{note}",)
     elif note and result.error is not None:
         result.error.add_note(note)
+    result.notes.extend(mode.notes())
     if result.is_sound:
         result.notes.extend(todays_date_notes(journal, session.spec.options.volatile))
     return result

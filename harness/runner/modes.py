@@ -24,7 +24,8 @@ from typing import Literal, TypeAlias
 
 from harness.checks.clean import is_reordered
 from harness.core.cassette import Branch, Cassette, Forked, Header, Outcome
-from harness.core.errors import FileError
+from harness.core.changes import Accepted
+from harness.core.errors import FileError, UsageError
 from harness.core.events import Baseline, Judged, Problem, ProblemKind
 from harness.core.fault import CLEAN, Fault, scenario_id
 from harness.core.journal import Journal
@@ -32,6 +33,7 @@ from harness.core.plain import plain
 from harness.core.text import clip, count, listed
 from harness.core.version import __version__
 from harness.core.watch import footprint
+from harness.engine.accepting import AcceptingSource
 from harness.engine.ceilings import Ceilings, PaidCeilings, SharedCeilings
 from harness.engine.forking import ForkConfig, ForkSource
 from harness.engine.intake import Intake
@@ -49,7 +51,9 @@ from harness.engine.refresh.restoring import with_recorded_details
 from harness.engine.refresh.source import RefreshSource
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import ReplaySource, Source
+from harness.engine.verifying import VerifyingSource
 from harness.runner import forks, refresh
+from harness.runner.change_advice import describe_accepted, free_advice
 from harness.runner.failed_recordings import explain_failed_recording, explain_turned_away
 from harness.runner.frontend import FrontendName
 from harness.runner.other_cassettes import explain_cached_call, explain_near_name
@@ -119,6 +123,7 @@ class Mode(ABC):
     updates_outcome = False
     """Whether the run's outcome replaces the stored one, and so is not compared with it."""
     faults: tuple[Fault, ...] = ()
+    _verifier: VerifyingSource | None = None
 
     def __init__(self, request: RunRequest, inputs: Inputs) -> None:
         self.path, self.declared, self.cassette = inputs.path, inputs.declared, inputs.cassette
@@ -161,6 +166,12 @@ class Mode(ABC):
         self._key_builder = KeyBuilder(self._rules, self._tool_registry)
         self._matcher = self._matcher_for(self.cassette) if self.cassette else None
         self._source = self._build_source(journal)
+        if self._options.verify_reads and not self.faults:
+            if self.goes_live:
+                raise UsageError("Reads are verified only in a replay. Record first, and then verify them.")
+            self._source = self._verifier = VerifyingSource(
+                self._source, self._tool_registry, self._rules, journal, self.declared.without_role
+            )
         may_pay = self.goes_live or self.declared.live or self.declared.live_hosts
         self._meter = Meter(
             self._options.prices,
@@ -191,6 +202,8 @@ class Mode(ABC):
 
     def shortfall(self, journal: Journal) -> FoundProblem | None:
         """Return why a run in which nothing went wrong still proves less than it was meant to."""
+        if self._verifier and (message := self._verifier.failure(is_updating=self.updates_outcome)):
+            return "upstream", message
         expects_model = not (self._options.allow_no_model or self.faults or journal.off_recording)
         if expects_model and (message := explain_unseen_model(journal, self._tool_registry)):
             return "no_traffic", message
@@ -216,6 +229,10 @@ class Mode(ABC):
     def finish(self, result: RunResult) -> str | None:
         """Store what the mode stores at the end. Return a note to add to the run's error, if any."""
         return self._upgrade_advice(result.journal)
+
+    def notes(self) -> list[str]:
+        """Return what the user should know about the run, whether or not it passed."""
+        return self._verifier.notes() if self._verifier else []
 
     @abstractmethod
     def _build_source(self, journal: Journal) -> Source: ...
@@ -298,6 +315,8 @@ class Mode(ABC):
     def _mismatch_advice(self, problem: Problem) -> list[str]:
         cassette = display_path(self.path)
         lines = [f"If the change is meant, record {cassette} again: {self._record_command('missing')}"]
+        if advice := free_advice(problem.cause, self.declared.likely_names, self._frontend.name):
+            return [advice, *lines] if self.declared.likely_names else [advice]
         tools = (self.cassette.header.tools or ()) if self.cassette else ()
         skipped = [clip(tool.name) for tool in tools if tool.touches]
         if 0 < len(skipped) < len(tools):
@@ -342,7 +361,10 @@ class Replaying(Mode):
         outcomes = self._frontend.shared.outcomes
         if self.updates_outcome:
             outcome = self._outcome_to_store(result.journal)
-            self._frontend.store_outcome(self.path, outcome)
+            accepted = self._accepted()
+            self._frontend.store_outcome(self.path, outcome, accepted)
+            if not self._frontend.defers_storing:
+                result.notes.extend(describe_accepted(accepted, display_path(self.path)))
             outcomes[self.path] = merge_outcomes(outcomes.get(self.path, self.cassette.outcome), outcome)
         elif self.cassette.outcome is None and not (
             self._frontend.updates_outcomes and self.path in outcomes
@@ -351,7 +373,17 @@ class Replaying(Mode):
         return None
 
     def _build_source(self, journal: Journal) -> Source:
+        assert self._matcher is not None
+        self._accepting = AcceptingSource(self._matcher, self._scrubber, self._tool_registry)
+        if self.updates_outcome and self._options.match == "relaxed":
+            return self._accepting
         return self._replay_source()
+
+    def _accepted(self) -> Accepted:
+        requests = {request["index"]: request for request in self._accepting.requests}
+        for index, difference in self._verifier.outdated.items() if self._verifier else ():
+            requests.setdefault(index, {"index": index, "fields": {}})["stale"] = difference
+        return Accepted(list(requests.values()), self.declared.new_names)
 
 
 class _WritesCassette(Mode):
@@ -797,7 +829,7 @@ def choose_mode(request: RunRequest, stack: ExitStack) -> Mode:
         stack.enter_context(dummy_keys(cassette.header.secret_variables))
     inputs = _inputs(request, path, cassette)
     assert inputs.cassette is not None
-    refuse_undeclared_functions(inputs.cassette, inputs.declared)
+    refuse_undeclared_functions(inputs.cassette, inputs.declared, request.frontend.name)
     if has_faults:
         return Scenario(request, inputs, sweep_scenario(purpose))
     return Replaying(request, inputs, is_just_recorded=recorded is not None)
@@ -847,6 +879,8 @@ def _inputs(
     declared = declare(request.options, functions=callable(request.agent))
     if cassette is not None and cassette.header.recorder == "vcrpy":
         cassette = with_tool_results(cassette, declared, request.options)
+    if cassette is not None and callable(request.agent):
+        cassette = declared.follow_renames(cassette, is_confirmed=request.frontend.updates_outcomes)
     declared.add_stored_tools([*filter(None, [cassette]), *drafts])
     return Inputs(path, declared, cassette, drafts)
 
