@@ -278,7 +278,8 @@ class Session(PipelineSession):
         mode, declared = self.spec.mode, self.declared
 
         def is_live(server: str, tools: set[str]) -> bool:
-            if mode.goes_live or any(PREFIX + tool in declared.live for tool in tools):
+            verifies = self.spec.options.verify_reads and not mode.faults
+            if mode.goes_live or verifies or any(PREFIX + tool in declared.live for tool in tools):
                 return True
             return "://" in server and declared.is_live_host(*address(server))
 
