@@ -311,7 +311,7 @@ def _adapted(request: RunRequest) -> RunRequest:
     if not injects_faults(request) or not needs_clean_run_first(request):
         return replace(request, options=options)
     if not faults:
-        return replace(request, options=options, purpose=Ordinary())
+        return replace(request, options=options.replace(faults=()), purpose=Ordinary())
     if not request.cassette.exists():
         raise NotRun(
             "A conversation is recorded without faults. Record it in a test that has none, and give both "
