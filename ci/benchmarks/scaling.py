@@ -21,8 +21,15 @@ from tests.support.provider import last_user_text, say
 from tests.support.server import Seen, Server
 
 # The smaller size of each job. The order matters: a job may replay what an earlier job recorded.
-_SIZES = {"record": 5000, "replay": 5000, "replay faulted": 5000, "suite": 100, "collect": 1000}
-_UNITS = {"suite": "cassettes", "collect": "scenarios"}
+_SIZES = {
+    "record": 5000,
+    "replay": 5000,
+    "replay faulted": 5000,
+    "suite": 100,
+    "dataset": 100,
+    "collect": 1000,
+}
+_UNITS = {"suite": "cassettes", "dataset": "cases", "collect": "scenarios"}
 _FACTOR = 10
 _MAX_RATIO = 15  # Linear is 10 and quadratic is 100. The margin allows for noise, caches and GC.
 _NOISE = {"seconds": 0.2, "megabytes": 2}
@@ -36,6 +43,15 @@ pytestmark = pytest.mark.replay(reads=[look_up], effects=[store])
 @pytest.mark.parametrize("number", range({size}))
 def test_one(replay, number):
     replay.run(lambda: agent(10)).expect.completed().spend_under(1)
+"""
+_DATASET = """
+import pytest
+from scaling import ask
+
+@pytest.mark.dataset("{file}", min_score=0.85, by="topic")
+def test_one(replay, case):
+    run = replay.run(lambda: ask(case["input"]))
+    run.expect.found([case["target"]]).judged("It repeats the question.", ask=ask)
 """
 _SWEEP = """
 import pytest
@@ -75,6 +91,15 @@ def agent(exchanges: int) -> int:
     return exchanges
 
 
+def ask(question: str) -> str:
+    """Make one model call."""
+    import httpx2
+
+    with httpx2.Client(base_url=os.environ["MODEL_URL"], verify=False, trust_env=False) as client:
+        body = {"model": "scripted", "messages": [{"role": "user", "content": question}]}
+        return str(client.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"])
+
+
 def _run(cassette: str, size: int, **options: Any) -> None:
     from harness import Replay
 
@@ -109,6 +134,26 @@ def _suite(size: int) -> Callable[[], object]:
     return lambda: _pytest(_SUITE.format(size=size), "--harness-json=r.json", "--harness-summary=r.md")
 
 
+def _dataset(size: int) -> Callable[[], object]:
+    """Give each case a cassette with a judge. One case in ten has a wrong answer."""
+    from harness.pytest_plugin.cassette_names import default_name
+
+    def source(file: str, size: int) -> str:
+        rows = (f"{n},Say yes,{'no' if n % 10 == 9 else 'yes'},topic {n % 7}\n" for n in range(size))
+        Path(file).write_text("id,input,target,topic\n" + "".join(rows))
+        return _DATASET.format(file=file)
+
+    def score() -> None:
+        output = _pytest(source("all.csv", size), "--harness-json=r.json", "--harness-summary=r.md")
+        assert f"of {size:,} cases passed" in output, output[-2000:]
+
+    _pytest(source("one.csv", 1), "--harness-record=all")
+    [recorded] = Path("cassettes").glob("*.jsonl")
+    for number in range(size):
+        os.link(recorded, f"cassettes/{default_name(f'test_1.py::test_one[{number}]')}.jsonl")
+    return score
+
+
 def _collect(size: int) -> Callable[[], object]:
     def collect(size: int) -> None:
         assert f"{size + 1} tests collected" in _pytest(_SWEEP.format(size=size), "--collect-only")
@@ -123,6 +168,8 @@ def prepare(job: str, size: int) -> Callable[[], object]:
     """Do a job's set-up and warm-up, and return the function to measure."""
     if job == "suite":
         return _suite(size)
+    if job == "dataset":
+        return _dataset(size)
     if job == "collect":
         return _collect(size)
     options: dict[str, Any] = {"faults": ["timeout@look_up"]} if job == "replay faulted" else {}
@@ -158,14 +205,19 @@ def _measure_in_child(job: str, size: int, folder: Path, url: str) -> dict[str, 
 
 
 def respond(seen: Seen) -> object:
-    """Act as the scripted model, which echoes the question, and as the HTTP tool."""
-    return say(seen, last_user_text(seen)) if seen.method == "POST" else {"items": [seen.path]}
+    """Act as the scripted model, which echoes the question or passes an output, and as the HTTP tool."""
+    if seen.method != "POST":
+        return {"items": [seen.path]}
+    question = last_user_text(seen)
+    return say(seen, '{"reason": "It does.", "pass": true}' if "Rubric:" in question else question)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="ci/scaling", description=__doc__)
     parser.add_argument("--divide", type=int, default=1, metavar="N", help="Make every size N times smaller.")
-    divide, too_steep = parser.parse_args().divide, []
+    parser.add_argument("--job", choices=("suite", "dataset", "collect"), help="Run only this job.")
+    arguments = parser.parse_args()
+    divide, too_steep = arguments.divide, []
     if sys.platform != "linux":
         parser.error("it reads memory from /proc, so it needs Linux.")
     print("| Job | Sizes | CPU, s | Ratio | Memory, MB | Ratio |\n|---|---|---|---|---|---|")
@@ -174,6 +226,8 @@ def main() -> int:
         Server(respond) as model,
     ):
         for job, size in _SIZES.items():
+            if arguments.job not in (None, job):
+                continue
             sizes, unit = [max(1, size // divide) * n for n in (1, _FACTOR)], _UNITS.get(job, "exchanges")
             small, large = (_measure_in_child(job, n, Path(folder, f"{n}-{unit}"), model.url) for n in sizes)
             cells = [job, f"{sizes[0]:,} and {sizes[1]:,} {unit}"]

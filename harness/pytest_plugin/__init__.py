@@ -5,6 +5,7 @@ holds the state of one invocation, `frontend` connects a test to the runner, and
 feature.
 """
 
+import copy
 import os
 import re
 from collections.abc import Generator, Iterator
@@ -17,6 +18,7 @@ import pytest
 from harness.pytest_plugin import compat
 
 if TYPE_CHECKING:
+    from harness.pytest_plugin.datasets import Datasets
     from harness.pytest_plugin.suite import Suite
     from harness.runner.options import Option
     from harness.runner.replay import Replay
@@ -73,6 +75,12 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "replay(cassette=None, **options): the `replay` fixture's cassette and options."
     )
     config.addinivalue_line("markers", "sweep(**options): run the test once for each fault at each step.")
+    config.addinivalue_line(
+        "markers", "dataset(file, min_score=None, by=None): run the test once for each `case` in the file."
+    )
+    config.addinivalue_line(
+        "markers", "harness_case(label): set by replay-harness on each case of a data set."
+    )
     if config.getoption("tx", None):
         _configure_for_workers(config)
     if _has_cassettes(config.rootpath):
@@ -124,6 +132,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         _suite(metafunc.config).sweeps.generate(metafunc)
 
 
+@pytest.hookimpl(tryfirst=True, specname="pytest_generate_tests")
+def pytest_generate_tests_from_dataset(metafunc: pytest.Metafunc) -> None:
+    if metafunc.definition.get_closest_marker("dataset") and "replay" in metafunc.fixturenames:
+        _datasets(metafunc.config).generate(metafunc)
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     names = [mark.name for mark in item.own_markers if mark.name in ("replay", "sweep")]
     if names and "replay" not in getattr(item, "fixturenames", ()):
@@ -141,6 +155,17 @@ def replay(request: pytest.FixtureRequest) -> Iterator["Replay"]:
         yield fixture
 
 
+@pytest.fixture
+def case(request: pytest.FixtureRequest) -> dict[str, Any]:
+    """One case of the data set that @pytest.mark.dataset names: its fields, by name."""
+    if not hasattr(request, "param"):
+        pytest.fail(
+            'The `case` fixture needs @pytest.mark.dataset("cases.csv") and the `replay` fixture. Add them.',
+            pytrace=False,
+        )
+    return copy.deepcopy(request.param)  # A test may change it, and then be run again.
+
+
 class _Listener:
     """Passes reports to the suite. Under xdist, a worker's report may be the first sign that it is needed."""
 
@@ -151,6 +176,8 @@ class _Listener:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "harness_runs"):
             _suite(self._config).add_runs(report)
+        if hasattr(report, "harness_case"):
+            _datasets(self._config).pytest_runtest_logreport(report)
         if hasattr(report, "harness_scenario"):
             _suite(self._config).sweeps.add(report)
 
@@ -191,11 +218,23 @@ def _configure_for_ci(config: pytest.Config) -> None:
 
 def _suite(config: pytest.Config) -> "Suite":
     if _SUITE not in config.stash:
+        from harness.pytest_plugin.judges import JudgeSpend
         from harness.pytest_plugin.suite import Suite
 
         config.stash[_SUITE] = Suite(config)
         config.pluginmanager.register(config.stash[_SUITE], "harness-suite")
+        config.pluginmanager.register(JudgeSpend(), "harness-judge-spend")
     return config.stash[_SUITE]
+
+
+def _datasets(config: pytest.Config) -> "Datasets":
+    from harness.pytest_plugin.datasets import Datasets
+
+    if (plugin := config.pluginmanager.get_plugin("harness-datasets")) is None:
+        _suite(config)
+        config.pluginmanager.register(plugin := Datasets(config), "harness-datasets")
+    assert isinstance(plugin, Datasets)
+    return plugin
 
 
 def _has_cassettes(root: Path) -> bool:

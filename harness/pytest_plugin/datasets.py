@@ -79,8 +79,8 @@ class Datasets:
         except HarnessError as error:
             raise pytest.Collector.CollectError(inert(f"{definition.name}: {error}")) from None
         parameters = []
-        for case in cases:
-            member = _Member(case.id, by and datasets.group_of(case, by), len(cases), min_score, by)
+        for case, group in zip(cases, datasets.groups(cases, by) if by else [None] * len(cases), strict=True):
+            member = _Member(case.id, group, len(cases), min_score, by)
             own_mark = getattr(pytest.mark, DATASET_CASE)(case.label, member)
             parameters.append(pytest.param(case, id=case.label, marks=own_mark))
         metafunc.parametrize("case", parameters, indirect=True)
@@ -264,7 +264,7 @@ def _is_wrong_answer(error: BaseException, runner: "Runner") -> bool:
     is_check = isinstance(error, AssertionError | pytest.fail.Exception)
     if not is_check or isinstance(error, Mismatch | Inconclusive | HarnessError | pytest.xfail.Exception):
         return False
-    results = [*(run.result for run in runner.passed), *runner.frontend.judge_runs]
+    results = [*(run.result for run in runner.passed), *getattr(runner.frontend, "judge_runs", ())]
     # A runner keeps the redactor of every run, so a spare one belongs to a run that raised.
     has_all_runs = 0 < len(runner.passed) == len(runner.redactors)
     return has_all_runs and all(result.error is None for result in results)

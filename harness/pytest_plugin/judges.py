@@ -21,7 +21,7 @@ class JudgeSpend:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
         runner = item.stash.get(RUNNER, None)
-        if report.when == "call" and runner is not None and runner.frontend.judge_runs:
+        if report.when == "call" and runner is not None and getattr(runner.frontend, "judge_runs", None):
             from harness.report.spend import summarise
 
             report.harness_judges = [summarise(result.journal) for result in runner.frontend.judge_runs]

@@ -17,6 +17,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from decimal import Decimal
+from pathlib import Path
 from typing import Literal
 
 from harness.checks.grades import Grade, prompt_for, read_grade
@@ -46,10 +47,11 @@ from harness.engine.sources import (
     take_match,
 )
 from harness.runner.drivers.base_session import AgentResult
-from harness.runner.drivers.callables import _taps_installed
+from harness.runner.drivers.callables import taps_installed
 from harness.runner.execute import finish
 from harness.runner.modes import FoundProblem, Inputs, Mode, trial_request
 from harness.runner.recording import called_tools
+from harness.runner.request import ForkRequest
 from harness.runner.scenarios.branches import unanswered_model_call
 from harness.runner.session import Session
 from harness.runner.spec import FinishedRun
@@ -148,7 +150,7 @@ def _judge_run(judged: FinishedRun) -> Iterator[_Block]:
             session = Session(replace(spec, started_at=datetime.now(UTC), series=None))
             session.pipeline.note(Attempt(session.now(), 1))
         try:
-            with _taps_installed(session):
+            with taps_installed(session):
                 yield block
         except BaseException as raised:
             error = raised
@@ -196,12 +198,14 @@ class Judging(Mode):
         agent = judged.spec.mode
         request, frontend = agent._request, agent._request.frontend
         self._judged, self._block = judged, block
+        vars(frontend).setdefault("judge_runs", [])
         self._trial = trial_request(request.purpose)
         self._records = request.options.record != "none"
         self.goes_live = self.observes_tools = self._records or self._trial is not None
         self._cassette_path = agent.path.with_suffix("") if drafts.is_draft(agent.path) else agent.path
-        recorded = frontend.shared.recorded.get(self._cassette_path)
-        self._file = recorded if recorded and recorded.exists() else self._cassette_path
+        is_stored = isinstance(request.purpose, ForkRequest) or frontend.shared.recorded.get(agent.path)
+        self._is_early = agent.writes_cassette and not is_stored
+        """Whether this judges a turn of a conversation that is still being recorded."""
         self._place = (
             judged.result.journal.started.task,
             scenario_id(agent.faults),
@@ -240,27 +244,29 @@ class Judging(Mode):
             self._trial.on_journal(journal)
         elif self._options.record == "branches":
             self._frontend.shared.branch_budget.add(journal.billed)
-        if self._records or (self._frontend.updates_outcomes and result.is_sound and not self._trial):
+        if self._records:
             self._store(journal)
+
+    def _newest_file(self) -> Path:
+        """Return the draft that holds this session's recording, or else the cassette."""
+        recorded = self._judged.spec.mode._frontend.shared.recorded.get(self._cassette_path)
+        return recorded if recorded and recorded.exists() else self._cassette_path
 
     def _stored_judges(self) -> list[JudgeCalls]:
         """Return the judges whose calls may answer this one's, beginning with its own earlier recording."""
-        agent, frontend = self._judged.spec.mode, self._judged.spec.mode._request.frontend
-        record = agent._request.options.record
-        sources = list(agent.known_cassettes)
-        if self._records:  # Other tests and judges may have added to the file since the run read it.
-            files = {self._file} if record == "all" else {self._file, self._cassette_path}
-            sources[:0] = [cassettes.load(file) for file in sorted(files, reverse=True) if file.exists()]
-        judges = [judge for source in sources for judge in source.judges]
-        if self.goes_live:
+        agent = self._judged.spec.mode
+        starts_afresh = agent._options.record == "all"
+        judges = [judge for known in agent.known_cassettes for judge in known.judges if not starts_afresh]
+        if self._records and not self._is_early:
+            # Other tests and judges may have added to the files since the run read them.
+            file, (task, scenario, number) = self._newest_file(), self._place
+            if not starts_afresh and file != self._cassette_path:
+                judges += cassettes.load(self._cassette_path).judges
             # Asking twice in one test is meant to give two opinions.
-            taken = {(*self._place[:2], number) for number in range(len(frontend.judge_runs))}
-            fresh = (
-                [judge for judge in sources[0].judges if _place_of(judge) in taken] if self._records else []
-            )
-            judges = [
-                judge for judge in judges if judge.is_reusable and not any(judge is used for used in fresh)
-            ]
+            asked = {(task, scenario, earlier) for earlier in range(number)}
+            judges[:0] = [judge for judge in cassettes.load(file).judges if _place_of(judge) not in asked]
+        if self.goes_live:
+            judges = [judge for judge in judges if judge.is_reusable]
         distinct: list[JudgeCalls] = []
         for judge in sorted(judges, key=lambda judge: _place_of(judge) != self._place):
             if judge not in distinct:
@@ -310,7 +316,14 @@ class Judging(Mode):
             others = [other for other in cassette.judges if _place_of(other) != self._place]
             return replace(cassette, judges=tuple(sorted([*others, judge], key=_place_of)))
 
-        amend(self._file, self._cassette_path, with_judge)
+        def store() -> None:
+            if not self._is_early or self._frontend.shared.recorded.get(self._cassette_path):
+                amend(self._newest_file(), self._cassette_path, with_judge)
+
+        if self._is_early:
+            self._judged.spec.afterwards.append(store)
+        else:
+            store()
 
     def _header(self, journal: Journal) -> Header:
         requests = [entry.request for entry in journal.entries if isinstance(entry.request, HttpRequest)]

@@ -28,6 +28,8 @@ class RunSpec:
     started_at: datetime
     series: Hashable = None
     """What the scenarios of one sweep have in common, or None for any other run."""
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
+    """What to do once the run's cassette is stored and unlocked, such as adding the judge of a turn."""
 
 
 class Search(NamedTuple):

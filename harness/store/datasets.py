@@ -22,6 +22,7 @@ from harness.store.text_files import decode
 
 _DELIMITERS = ",;\t|"
 _PLAIN_LABEL = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,59}")
+_FENCED = re.compile(r"```\w*\n(.*\n)```", re.DOTALL)
 _LINE_BREAK = re.compile(r"\r\n?")
 
 
@@ -78,6 +79,8 @@ def load(path: Path) -> list[Case]:
         case = Case({str(key).strip(): value for key, value in fields.items()})
         own_id = _as_text(case.get("id"))
         case.id = own_id or _id_from_content(case)
+        if not any(_as_text(value) for key, value in case.items() if key.casefold() != "id"):
+            raise FileError(f"{name}, {place}: this case has no content. Fill it in, or remove it.")
         if (earlier := places.setdefault(case.label, place)) != place:
             cause = f"the id {clip(own_id, 60)!r}" if own_id else "the same content"
             raise FileError(
@@ -89,9 +92,11 @@ def load(path: Path) -> list[Case]:
     return cases
 
 
-def group_of(case: Case, field: str) -> str:
-    """Return the name of a case's group in a breakdown by `field`."""
-    return _as_text(case.get(field))
+def groups(cases: list[Case], field: str) -> list[str]:
+    """Return each case's group in a breakdown by `field`. Values that differ only in capitals are one."""
+    values = [_as_text(case.get(field)) for case in cases]
+    spellings = {value.casefold(): value for value in sorted(values)}
+    return [spellings[value.casefold()] for value in values]
 
 
 def _rows(path: Path) -> Iterator[Row]:
@@ -111,7 +116,10 @@ def _rows(path: Path) -> Iterator[Row]:
         text = decode(path.read_bytes(), name, allow_utf16=True)
     except OSError as error:
         raise FileError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
-    return reader(_LINE_BREAK.sub("\n", text), name)
+    text = _LINE_BREAK.sub("\n", text)
+    if fenced := _FENCED.fullmatch(text.rstrip()):  # As a chat assistant hands a file over.
+        text = f"\n{fenced[1]}"
+    return reader(text, name)
 
 
 def _csv_rows(text: str, name: str) -> Iterator[Row]:
@@ -178,13 +186,16 @@ def _json_rows(text: str, name: str) -> Iterator[Row]:
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
-        if error.msg == "Extra data":
+        if error.msg == "Extra data" and text.lstrip().startswith("{"):
             return _jsonl_rows(text, name)
         raise FileError(f"{name}, line {error.lineno}: this is not JSON: {error.msg}. Correct it.") from None
     return _listed_rows(document, name)
 
 
 def _jsonl_rows(text: str, name: str) -> Iterator[Row]:
+    if text.lstrip().startswith("["):
+        yield from _json_rows(text, name)
+        return
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.strip().lstrip("\ufeff"):
             try:
