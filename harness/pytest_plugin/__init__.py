@@ -87,6 +87,10 @@ def pytest_configure(config: pytest.Config) -> None:
         _suite(config)
     config.pluginmanager.register(_Listener(config), "harness-listener")
     _configure_for_ci(config)
+    if config.getoption("harness_record") in ("missing", "all"):
+        from harness.pytest_plugin.refresh import RecordingProgress
+
+        config.pluginmanager.register(RecordingProgress(config), "harness-recording-progress")
     if config.getoption("harness_report") and not hasattr(config, "workerinput"):
         from harness.pytest_plugin.html_report import HtmlReport
 
