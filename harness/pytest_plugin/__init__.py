@@ -105,6 +105,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         config.getoption("harness_update")
         or config.getoption("harness_record")
         or config.getoption("harness_match")
+        or config.getoption("harness_verify_reads")
     ):
         _suite(config).pass_flags_to_own_replays()
 

@@ -78,6 +78,7 @@ class ResultsWriter:
         if OUTCOMES.index(outcome) > OUTCOMES.index(test.outcome):
             own = report.longrepr if isinstance(report.longrepr, str) else "See pytest's log."
             test.outcome, test.message = outcome, getattr(report, "harness_message", own)
+            test.cause = getattr(report, "harness_cause", None)
         test.seconds += report.duration
         test.runs += getattr(report, "harness_runs", ())
         test.judges += getattr(report, "harness_judges", ())

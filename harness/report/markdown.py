@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from harness.core.text import clip, count, dollars, inert
 from harness.report import gates, sweep
+from harness.report.causes import group_lines
 from harness.report.numbers import as_decimal
 from harness.report.results import Results, Sweep, Test
 from harness.report.scores import Score
@@ -30,6 +31,9 @@ def render(results: Results) -> str:
     counts = ", ".join(f"{totals[name]:,} {name}" for name in ("failed", "passed", "skipped") if totals[name])
     shards = f" in {count(len(results.shards), 'shard')}" if len(results.shards) > 1 else ""
     failed_datasets = {score.test for score in results.datasets() if results.problems_of(score)}
+    causes = [cause for cause in results.causes() if cause["count"] > 1]
+    explained = {test for cause in causes for test in cause["tests"]}
+    failures = [test for test in results.tests if _is_own_failure(test) and test.id not in explained]
     blocks = [
         f"## Agent evals: {'passed' if results.passed else 'FAILED'}",
         f"{counts or 'No tests'}{shards}. {count(totals['model_calls'], 'model call')} and "
@@ -39,8 +43,9 @@ def render(results: Results) -> str:
         *_text_section("Problems", results.problems()),
         *_text_section("Warnings", results.warnings()),
         *_section("Data sets", map(_dataset_block, results.datasets())),
+        *_section("Changes", (fence(group_lines(cause)) for cause in causes)),
         *_section("Evals", _evals_table(results.tests, failed_datasets)),
-        *_section("Failures", (_failure_block(test) for test in results.tests if _is_own_failure(test))),
+        *_section("Failures", map(_failure_block, failures)),
         *_section("Against the baseline", _baseline_table(results.tests)),
         *_section("Trials", (_trials_block(test) for test in results.tests if test.trials and not test.case)),
         *_section("Sweeps", map(_sweep_block, results.sweeps())),

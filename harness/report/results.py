@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from harness.core.errors import FileError, UsageError
 from harness.core.text import clip, count, listed
 from harness.report import sweep
+from harness.report.causes import Group, group_by_cause
 from harness.report.scores import CaseReport, Score, scores
 from harness.report.spend import Summary, usage_totals
 from harness.runner.findings import findings_of
@@ -24,7 +25,7 @@ OUTCOMES: tuple[Outcome, ...] = ("passed", "skipped", "failed")
 
 def _json_key(name: str) -> str:
     """Prefix an underscore to the fields that only `harness report` reads. They are not public."""
-    return f"_{name}" if name in ("scenario", "case", "properties", "is_merged") else name
+    return f"_{name}" if name in ("scenario", "case", "properties", "cause", "is_merged") else name
 
 
 class _FileModel(BaseModel):
@@ -48,6 +49,7 @@ class Test(_FileModel):
     """Summaries of the judges' runs, which `runs` leaves out."""
     case: dict[str, Any] | None = None
     warnings: list[str] = []
+    cause: dict[str, Any] | None = None
     properties: list[tuple[str, str]] = []
 
     @property
@@ -162,6 +164,10 @@ class Results(_FileModel):
             lines.append("No eval ran, so nothing was tested.")
         return lines
 
+    def causes(self) -> list[Group]:
+        """Return each change that broke some tests, with those tests."""
+        return group_by_cause((test.id, test.cause) for test in self.tests if test.cause)
+
     def warnings(self) -> list[str]:
         """Return the warnings of all tests, without duplicates."""
         return list(dict.fromkeys(line for test in self.tests for line in test.warnings))
@@ -189,6 +195,7 @@ class Results(_FileModel):
             "totals": self.totals(),
             "problems": self.problems(),
             "warnings": self.warnings(),
+            "causes": self.causes(),
             "datasets": [score.as_json() for score in self.datasets()],
             "sweeps": [result.as_json() for result in self.sweeps()],
         }
