@@ -353,8 +353,7 @@ class ToolDiscovery:
     def _former_self(self, found: FoundTool) -> DiscoveredTool | None:
         """Return the recorded tool of this name if its function is gone, and this one can be it renamed."""
         name = short_name(found.function).rpartition(".")[2]
-        is_taken = any(tool.name == found.name for tool in self._tools.values())
-        if is_taken or (name != found.name and name in self._offered):
+        if name != found.name and name in self._offered:
             return None
         present = {short_name(tool.function) for tool in self._found.get(found.name, ())}
         stored = [tool for tool in self._stored.values() if tool.name == found.name]

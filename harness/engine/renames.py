@@ -1,8 +1,9 @@
 """Judges from two names whether one is the other renamed, and gives a cassette the new names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json
@@ -17,6 +18,25 @@ _is_negative = re.compile(
     r"no|not|un(?!i[tqov])\w+|dis(?:approv|abl|allow)\w*|den(?:y|ied|ial)|invalid|missing|remove|delete"
     r"|(?:reject|declin|refus|cancel|revers|revert|void|revok|fail|block|abort|rollback)\w*"
 ).fullmatch
+
+
+class Successor(NamedTuple):
+    """The function or class that has taken the place of one which is gone."""
+
+    name: str
+    is_certain: bool
+    """False if it may be something else, so that the user has to confirm it."""
+
+
+def successor(old: str, candidates: Collection[str]) -> Successor | None:
+    """Return the candidate whose name is most like the old one, unless several are equally so."""
+    moved = [new for new in candidates if short_name(new) == short_name(old)]
+    related = moved or [new for new in candidates if are_related(old, new)]
+    similar = related or [new for new in candidates if words_of(old) & words_of(new)] or list(candidates)
+    if len(similar) != 1:
+        return None
+    # There is no way to tell whether something that was defined inside a function is gone.
+    return Successor(similar[0], is_certain=bool(related) and "<locals>" not in old)
 
 
 def are_related(old: str, new: str) -> bool:

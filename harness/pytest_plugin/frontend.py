@@ -47,8 +47,8 @@ class PytestFrontend(BaseFrontend):
         patched = compat.monkeypatched(monkeypatch)
         return [(target, name) for target, name in patched if isinstance(target, ModuleType | type)]
 
-    def store_outcome(self, cassette: Path, outcome: Outcome, accepted: Accepted | None = None) -> None:
-        self.on_outcome(cassette, outcome, accepted or Accepted())
+    def store_outcome(self, cassette: Path, outcome: Outcome, accepted: Accepted) -> None:
+        self.on_outcome(cassette, outcome, accepted)
 
     def run_finished(self, result: RunResult) -> None:
         self.on_result(result)

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from harness.core.text import clip, count, listed
 from harness.engine.matching.causes import changed_words
-from harness.report.spend import Summary, drift_lines
+from harness.report.spend import Summary
 
 _MAX_DIFFS = 3
 _MAX_DIFF_LINES = 3
@@ -76,9 +76,12 @@ def stale_reports(evals: dict[str, list[Summary]]) -> list[list[str]]:
     reports = []
     for tests in groups.values():
         names = listed([clip(test, 200) for test in tests], 2)
-        lines = (f"  {line}" for line in drift_lines(evals[tests[0]]))
+        # Every later request of a conversation repeats the change, so only its first step is shown.
+        drift = [line for run in evals[tests[0]] for line in run["drift"]]
+        firsts = {line.split(" ", 2)[2]: line for line in reversed(drift)}
+        lines = [f"  {line}" for line in dict.fromkeys(drift) if line in firsts.values()][:_MAX_DIFF_LINES]
         reports.append([f"Stale evidence in {names}, whose requests have drifted from the cassette:", *lines])
-    if reports:
+    if any(map(any, groups)):  # A pinned reply has no diff, and is meant to stay.
         reports[-1].append("To renew those calls and no others, run with --harness-record=missing.")
     return reports
 

@@ -137,7 +137,7 @@ class BaseFrontend(Frontend):
     def patched_attributes(self) -> list[tuple[object, str]]:
         return []
 
-    def store_outcome(self, cassette: Path, outcome: Outcome, accepted: Accepted | None = None) -> None:
+    def store_outcome(self, cassette: Path, outcome: Outcome, accepted: Accepted) -> None:
         from harness.store.outcomes import store_outcome
 
         store_outcome(cassette, outcome, accepted)

@@ -5,24 +5,20 @@ does not mention can take its place. That is certain enough if the names are rel
 kept as an alias. Otherwise the new one may be something else, and an update has to confirm it.
 """
 
-import enum
 import inspect
-import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from importlib.machinery import PathFinder
 from types import FunctionType
-from typing import Any
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json
 from harness.core.text import clip, listed
 from harness.core.tools import short_name
 from harness.engine.model_calls import conversation_of
-from harness.engine.renames import are_opposed, are_related, words_of
-from harness.taps.compat import is_pydantic_model
-from harness.taps.functions import heap, name_of, object_state
+from harness.engine.renames import Successor, are_opposed, are_related, successor
+from harness.taps.functions import heap, name_of
+from harness.taps.functions.renamed_classes import class_successor, is_users, look_up, users_classes
 
 _NOT_PARAMETERS = frozenset({"self", "$content"})
 
@@ -34,14 +30,10 @@ class Renames:
     certain: dict[str, str] = field(default_factory=dict)
     likely: dict[str, str] = field(default_factory=dict)
 
-    def choose(self, old: str, candidates: Collection[str]) -> None:
-        """Note the candidate that has taken the place of `old`, if only one can have."""
-        moved = [new for new in candidates if short_name(new) == short_name(old)]
-        related = moved or [new for new in candidates if are_related(old, new)]
-        similar = related or [new for new in candidates if words_of(old) & words_of(new)] or list(candidates)
-        if len(similar) == 1:
-            is_certain = bool(related) and "<locals>" not in old
-            (self.certain if is_certain else self.likely)[old] = similar[0]
+    def add(self, old: str, new: Successor | None) -> None:
+        """Note what has taken the place of `old`, if anything has."""
+        if new is not None:
+            (self.certain if new.is_certain else self.likely)[old] = new.name
 
     def drop_shared(self) -> None:
         """Forget the guesses that would merge two stored names into one."""
@@ -60,7 +52,8 @@ def find_renames(cassette: Cassette, declared: Collection[FunctionType]) -> Rena
     if "classes" not in cassette.derived:
         output = cassette.outcome and cassette.outcome.output
         cassette.derived["classes"] = dict([*_stored_classes(calls), *_tagged(output)])
-    _find_classes(renames, cassette.derived["classes"])
+    for old, sample in cassette.derived["classes"].items():
+        renames.add(old, class_successor(old, sample, cassette.derived["classes"]))
     _find_receivers(renames, calls)
     renames.drop_shared()
     return renames
@@ -89,8 +82,8 @@ def _find_functions(
     models = (exchange for exchange in cassette.trunk if exchange.kind == "model")
     offered = {name for exchange in models for name in conversation_of(exchange.kind, exchange.request).tools}
     for old in lost:
-        if (found := _look_up(old)) is not None:
-            aliases = [new for new in unrecorded if _look_up(new) is found]
+        if (found := look_up(old)) is not None:
+            aliases = [new for new in unrecorded if look_up(new) is found]
             renames.certain.update((old, new) for new in aliases)
             continue
         candidates = []
@@ -100,30 +93,12 @@ def _find_functions(
             is_other_tool = function.__name__ in offered and not (is_only_tool or is_same_method)
             if _takes(function, arguments[old]) and not is_other_tool and not are_opposed(old, new):
                 candidates.append(new)
-        renames.choose(old, candidates)
+        renames.add(old, successor(old, candidates))
 
 
 def _takes(function: FunctionType, names: set[str]) -> bool:
     parameters = inspect.signature(function).parameters
     return names <= parameters.keys() or any(item.kind is item.VAR_KEYWORD for item in parameters.values())
-
-
-def _find_classes(renames: Renames, stored: dict[str, Json]) -> None:
-    for old, sample in stored.items():
-        module = old.partition(":")[0]
-        if ":" not in old or "<locals>" in old:
-            continue
-        if heap.is_class(found := _look_up(old)):
-            if name_of(found) != old and heap.origin_of_class(found) == "user":
-                renames.certain[old] = name_of(found)
-        elif found is None and (_is_users(module) or _is_deleted(module)):
-            candidates = []
-            for new, cls in _users_classes().items():
-                is_near = cls.__module__ == module or module not in sys.modules or are_related(old, new)
-                is_opposite = are_opposed(old, new) and not issubclass(cls, BaseException)
-                if new not in stored and is_near and not is_opposite and _has_shape(cls, sample):
-                    candidates.append(new)
-            renames.choose(old, candidates)
 
 
 def _find_receivers(renames: Renames, calls: list[Exchange]) -> None:
@@ -141,13 +116,14 @@ def _find_receivers(renames: Renames, calls: list[Exchange]) -> None:
                 new = short_name(names.get(function, "")).rpartition(".")[0]
                 if new and short_name(function) == f"{old}.{method}" and new != old:
                     names[old] = new
-        elif _is_users(module) and _look_up(f"{module}:{old}") is None:
+        elif is_users(module) and look_up(f"{module}:{old}") is None:
             existing = {heap.class_name(cls) for cls in heap.subclasses(object)}
-            own = (cls for cls in _users_classes().values() if cls.__module__ == module)
+            own = (cls for cls in users_classes().values() if cls.__module__ == module)
             others = [cls.__name__ for cls in own if cls.__name__ not in receivers]
-            with_method = [name for name in others if _look_up(f"{module}:{name}.{method}")]
+            with_method = [name for name in others if look_up(f"{module}:{name}.{method}")]
             if old not in existing:
-                renames.choose(old, [name for name in with_method or others if not are_opposed(old, name)])
+                candidates = [name for name in with_method or others if not are_opposed(old, name)]
+                renames.add(old, successor(old, candidates))
 
 
 def _stored_classes(calls: list[Exchange]) -> Iterator[tuple[str, Json]]:
@@ -171,54 +147,3 @@ def _tagged(value: Json) -> Iterator[tuple[str, Json]]:
             pending += value.values()
             if isinstance(value.get("$type"), str):
                 yield value["$type"], value
-
-
-def _has_shape(cls: Any, sample: dict[str, Json]) -> bool:
-    """Return whether a stored instance could be one of this class."""
-    if "message" in sample or issubclass(cls, BaseException):
-        return "message" in sample and issubclass(cls, BaseException)
-    if "name" in sample or issubclass(cls, enum.Enum):
-        return issubclass(cls, enum.Enum) and sample.get("name") in list(cls.__members__)
-    fields = set(sample["fields"]) if isinstance(sample.get("fields"), dict) else set()
-    declared = cls.model_fields if is_pydantic_model(cls) else object_state.declared_fields(cls)
-    if declared is not None:
-        return set(declared) == fields
-    assigned = set(object_state.assigned_fields(cls))
-    return assigned <= {*fields, *sample.get("missing", ())} and bool(assigned) == bool(fields)
-
-
-def _look_up(name: str) -> Any:
-    """Return what a stored name refers to now, or None. This imports nothing and runs no code."""
-    module, _, qualname = name.partition(":")
-    first, *rest = qualname.split(".")
-    found = heap.namespace_of(module).get(first)
-    for part in rest:
-        found = inspect.getattr_static(found, part, None) if heap.is_class(found) else None
-    return found
-
-
-def _is_users(module: str) -> bool:
-    path = heap.namespace_of(module).get("__file__")
-    return type(path) is str and heap.origin_of_path(path) == "user"
-
-
-def _is_deleted(module: str) -> bool:
-    """Return whether a module no longer exists, as opposed to not having been imported yet."""
-    if module in sys.modules or module in sys.stdlib_module_names:
-        return False
-    package = module.rpartition(".")[0]
-    if package and package not in sys.modules:
-        return _is_deleted(package)
-    folders = heap.namespace_of(package).get("__path__", []) if package else None
-    return PathFinder.find_spec(module, folders) is None
-
-
-def _users_classes() -> dict[str, type]:
-    values = (
-        value
-        for module in list(sys.modules)
-        if _is_users(module)
-        for value in heap.namespace_of(module).values()
-    )
-    classes = [value for value in values if heap.is_class(value) and heap.origin_of_class(value) == "user"]
-    return {name_of(cls): cls for cls in classes}

@@ -109,7 +109,7 @@ def is_harmless(kind: Kind, difference: Difference) -> bool:
 def volatile_rule(difference: Difference) -> str | None:
     """Return the built-in volatile rule that would make the two values match, if there is one."""
     values = difference.recorded, difference.sent
-    if not all(isinstance(value, str) for value in values):
+    if not all(isinstance(value, str) for value in values) or difference.path == ("model",):
         return None
     for rule in ("uuid", "date", "timestamp"):
         key_builder, extracted = KeyBuilder(Rules([rule]), ToolRegistry()), Extracted(is_model=False)

@@ -17,6 +17,7 @@ from harness.taps.compat import IncompatibleLibrary
 from . import exceptions, http_values, object_state, pydantic_values, scalars
 from .classes import Unstorable, find_class, name_of
 from .encoding import CONTAINERS, FACTORIES
+from .renamed_classes import class_successor
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
@@ -63,7 +64,7 @@ class _Decoder:
             return self._read_fields(json)
         tag = json["$type"]
         if ":" in tag:
-            return self._read_instance(self._find_class(tag), json)
+            return self._read_instance(self._find_class(tag, json), json)
         if tag in scalars.TAGS:
             return scalars.read(json)
         if tag in _COLLECTIONS:
@@ -81,11 +82,17 @@ class _Decoder:
         raise Unstorable(f"a value tagged {tag!r} cannot be built")
 
     def read_error(self, raised: Raised) -> BaseException:
-        return exceptions.read(self._find_class(raised.type), raised, self.read)
+        return exceptions.read(self._find_class(raised.type, {"message": raised.message}), raised, self.read)
 
-    def _find_class(self, name: str) -> type:
+    def _find_class(self, name: str, sample: dict[str, Json]) -> type:
         if name not in self._classes:
-            self._classes[name] = find_class(name, self._types)
+            try:
+                self._classes[name] = find_class(name, self._types)
+            except Unstorable:
+                # The runner follows renames before the run, but it cannot see a child process's classes.
+                if (new := class_successor(name, sample)) is None or not new.is_certain:
+                    raise
+                self._classes[name] = find_class(new.name)
         return self._classes[name]
 
     def _read_fields(self, fields: dict[str, Json]) -> dict[str, Any]:
