@@ -93,6 +93,8 @@ def start(request: RunRequest) -> Iterator[Session]:
             session = Session(spec)
             session.pipeline.note(Attempt(session.now(), 1))
         yield session
+    for work in spec.afterwards:
+        work()
 
 
 def finish(session: Session, agent_result: AgentResult) -> FinishedRun:
