@@ -76,6 +76,8 @@ class Frontend(Protocol):
     """The name to store for the task. None means that it is named after the agent."""
     updates_outcomes: bool
     """Whether a replay replaces the cassette's stored outcome."""
+    judge_runs: list[RunResult]
+    """The run of each judge so far. They are counted apart from the agent's runs."""
 
     @property
     def name(self) -> FrontendName:
@@ -120,6 +122,7 @@ class BaseFrontend(Frontend):
     shared: SharedState = field(default_factory=SharedState)
     task: str | None = None
     updates_outcomes: bool = False
+    judge_runs: list[RunResult] = field(default_factory=list)
 
     name: FrontendName = "python"
     shows_output: bool = False
