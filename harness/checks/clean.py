@@ -48,7 +48,10 @@ def clean(journal: Journal) -> Verdict:
     if changes := missing_changes(journal):
         return fail(f"The run did not apply {listed(changes, 3)}.\n{_UPDATE_OUTCOME}")
     if tools := [clip(effect.change.tool) for effect in missing_effects(journal)]:
-        return fail(f"The run did not apply {listed(tools, 3)}. If that is intended, record again.")
+        return fail(
+            f"The run did not apply {listed(tools, 3)} as recorded. If that is intended, record again. "
+            "If a live call has a value that changes from run to run, list it under `volatile`."
+        )
     if baseline.status is None:
         return PASS
     return incomparable_output(journal) or PASS
