@@ -7,6 +7,7 @@ the command starts quickly. `arguments` builds shared flags, and `frontend` conn
 import errno
 import os
 import sys
+from contextlib import suppress
 
 import click
 
@@ -86,7 +87,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         # Recorded text can hold any character, and the locale may not.
         getattr(stream, "reconfigure", lambda **_: None)(errors="backslashreplace")
-    sys.path.append(os.curdir)  # Every command reads [tool.harness], which may name the project's functions.
+    # Every command reads [tool.harness], which may name the project's functions.
+    with suppress(FileNotFoundError):  # The working directory may have been removed.
+        sys.path.append(os.getcwd())
     try:
         _run()
     except (HarnessError, CheckFailed) as error:

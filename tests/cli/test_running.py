@@ -24,7 +24,8 @@ def test_a_standard_library_script_replays_with_no_key_and_no_server(project, mo
 @pytest.mark.parametrize(
     ("words", "code", "said"),
     [
-        ("three one two", 0, "billed $0.00"),
+        ("one two three", 0, "billed $0.00"),
+        ("three one two", 1, "The output differs from the stored one"),
         ("one two three fail", 1, "exited with status 7"),
         ("one too three", 3, "[-two-]{+too+}"),
         ("one too fail", 3, "Miss at step 1"),

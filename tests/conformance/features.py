@@ -9,6 +9,8 @@ import harness
 from tests.conformance.remote import AT_ONCE, Remote
 from tests.support.inspected import inspected
 
+REORDERED = {"clean": "the test reverses the calls that overlap, and so their results"}
+
 
 class Trial:
     """One tap's runs. The features share them, since each may cost a process."""
@@ -32,7 +34,7 @@ class Trial:
     @cached_property
     def replayed(self):
         """With the other side gone, and the calls that overlap sent in the opposite order."""
-        return self.faulted if self.tap.starts_slowly else self.run(self._reordered())
+        return self.faulted if self.tap.starts_slowly else self.run(self._reordered(), waive=REORDERED)
 
     @cached_property
     def faulted(self):

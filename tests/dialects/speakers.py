@@ -15,6 +15,9 @@ FUNCTION = {"name": "get_order", "description": "Looks up an order.", "parameter
 class Speaker:
     """One conversation. `ask` adds the model's turn to it, and `tell` the result of one call."""
 
+    last_results = None
+    """The message with the latest results, for a provider that wants those of one turn together."""
+
     def __init__(self, url, stream, prompt="Where is A3?"):
         self.url, self.stream, self.prompt = url, stream, prompt
         self.history = [self.user(prompt)]
@@ -134,7 +137,10 @@ class Gemini(Speaker):
     def tell(self, call, result):
         # With no id, as the SDK's own loop sends it.
         part = {"function_response": {"name": call[1], "response": {"result": result}}}
-        self.history.append({"role": "user", "parts": [part]})
+        if self.last_results is not self.history[-1]:
+            self.history.append({"role": "user", "parts": []})
+            self.last_results = self.history[-1]
+        self.last_results["parts"].append(part)
 
 
 class Vertex(Gemini):
@@ -230,7 +236,10 @@ class Converse(Boto):
 
     def tell(self, call, result):
         block = {"toolResult": {"toolUseId": call[0], "content": [{"text": result}]}}
-        self.history.append({"role": "user", "content": [block]})
+        if self.last_results is not self.history[-1]:
+            self.history.append({"role": "user", "content": []})
+            self.last_results = self.history[-1]
+        self.last_results["content"].append(block)
 
 
 class Nova(Converse):

@@ -118,7 +118,7 @@ class Project:
         return [json.loads(line) for line in (self.root / name).read_bytes().splitlines()]
 
     def cassettes(self):
-        return sorted(path.name for path in (self.root / "cassettes").glob("*"))
+        return sorted(path.name for path in (self.root / "cassettes").glob("[!.]*"))
 
     def journals(self):
         return sorted((self.root / ".harness" / "runs").glob("*.jsonl"))

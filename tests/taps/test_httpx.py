@@ -76,12 +76,12 @@ def test_an_async_client_built_before_the_run_gives_each_task_its_own_answer(tap
         async def gather():
             async with client:
                 replies = await asyncio.gather(*(client.get(f"{site.url}/{path}") for path in paths))
-            return [reply.text for reply in replies]
+            return {path: reply.text for path, reply in zip(paths, replies, strict=True)}
 
         return gather
 
     tape.record(agent("abc"))
-    assert tape.replay(agent("cab")).output == ["/c", "/a", "/b"] and len(site.seen) == 3
+    assert tape.replay(agent("cab")).output == {"a": "/a", "b": "/b", "c": "/c"} and len(site.seen) == 3
 
 
 def test_each_hop_of_a_redirect_is_an_exchange(tape, serve, read):

@@ -14,7 +14,7 @@ from harness.taps.inside.patches import Patches, without_garbage_collection
 from harness.taps.inside.scope import OUTSIDE, Owner, entered
 from harness.taps.port import Port
 
-from . import frameworks
+from . import frameworks, heap
 from .classes import name_of
 from .discovered import DiscoveredFunction, Findings
 from .locks import ForkSafeLock
@@ -28,6 +28,9 @@ from .tool_objects import Body, tool_name
 # A declared function and its overrides come first.
 _NAMED_RANK = 10
 _LOOKALIKE_RANK = 20
+
+_Modules = dict[int, list[FunctionType]]
+"""The functions of some modules, by the id of their globals."""
 
 _finders: dict[int, "_Finder"] = {}
 """By the id of their run's owner."""
@@ -149,6 +152,7 @@ class _Finder:
         sharers = Counter(
             code for match in matches for code in {id(original_code(body.function)) for body in match.bodies}
         )
+        modules = _modules_with_closures(matches, search)
         found: list[FoundTool] = []
         for match in matches:
             name = match.tool.name
@@ -159,12 +163,12 @@ class _Finder:
             }
             found += [FoundTool(name, function, "declared") for function in sorted(declared)]
             if match.bodies and not declared:
-                found += self._intercept_named(search, match)
+                found += self._intercept_named(modules, match)
             if match.is_description:
                 found.append(FoundTool(name, name, "schema"))
         for match in matches:
             found += filter(
-                None, (self._intercept_lookalike(search, match, body) for body in match.lookalikes)
+                None, (self._intercept_lookalike(modules, match, body) for body in match.lookalikes)
             )
         return found
 
@@ -176,7 +180,7 @@ class _Finder:
                 return route.tool
         return None
 
-    def _intercept_named(self, search: Search | None, match: Match) -> list[FoundTool]:
+    def _intercept_named(self, modules: _Modules, match: Match) -> list[FoundTool]:
         name = match.tool.name
         if name not in self._findings:
             module = min(
@@ -185,20 +189,20 @@ class _Finder:
             self._findings[name] = Findings(FoundTool(name, f"{module}:{name}"))
         findings = self._findings[name]
         for body in match.bodies:
-            self._add_route(search, body, match.tool, findings, _NAMED_RANK)
+            self._add_route(modules, body, match.tool, findings, _NAMED_RANK)
         findings.is_reported |= not match.is_reported_late
         return [findings.found] if findings.is_reported else []
 
-    def _intercept_lookalike(self, search: Search | None, match: Match, body: Body) -> FoundTool | None:
+    def _intercept_lookalike(self, modules: _Modules, match: Match, body: Body) -> FoundTool | None:
         if any(route.rank < _LOOKALIKE_RANK for route in self._router.routes_for(body.function)):
             return None
         found = FoundTool(match.tool.name, name_of(body.function), "signature")
         findings = self._findings.setdefault(found.function, Findings(found, is_reported=True))
-        self._add_route(search, body, match.tool, findings, _LOOKALIKE_RANK)
+        self._add_route(modules, body, match.tool, findings, _LOOKALIKE_RANK)
         return found
 
     def _add_route(
-        self, search: Search | None, body: Body, wanted: WantedTool, findings: Findings, rank: int
+        self, modules: _Modules, body: Body, wanted: WantedTool, findings: Findings, rank: int
     ) -> None:
         function = body.function
         is_general = rank == _LOOKALIKE_RANK or _is_general(body, wanted.name)
@@ -208,9 +212,23 @@ class _Finder:
             if is_same_tool and is_same_function and route.is_exact(function, body.bound):
                 return
         tool = DiscoveredFunction(self._owner, self._port, function, wanted, findings)
-        is_local = "<locals>" in function.__code__.co_qualname
-        neighbours = search.functions_beside(function) if search and is_local else None
-        self._router.add(Route(tool, body.bound, is_general, rank), neighbours)
+        self._router.add(Route(tool, body.bound, is_general, rank), modules.get(id(function.__globals__)))
+
+
+def _modules_with_closures(matches: Sequence[Match], search: Search | None) -> _Modules:
+    """List the functions of every module that makes one of these as a closure, in one walk of the heap."""
+    functions = [body.function for match in matches for body in (*match.bodies, *match.lookalikes)]
+    namespaces = {
+        id(function.__globals__): function.__globals__
+        for function in functions
+        if "<locals>" in function.__code__.co_qualname
+    }
+    modules: _Modules = {key: [] for key in namespaces}
+    if namespaces:
+        for function in search.functions if search else heap.functions_of_modules(*namespaces.values()):
+            if id(function.__globals__) in modules:
+                modules[id(function.__globals__)].append(function)
+    return modules
 
 
 def _is_general(body: Body, name: str) -> bool:

@@ -43,10 +43,10 @@ def objects_by_type() -> list[tuple[type, list[Any]]]:
     return [(type(group[0]), group) for group in groups.values()]
 
 
-def functions_of_module(namespace: dict[str, Any]) -> list[FunctionType]:
-    """Return every function that has these globals."""
+def functions_of_modules(*namespaces: dict[str, Any]) -> list[FunctionType]:
+    """Return every function whose globals are one of these. Each call walks the whole heap."""
     gc.unfreeze()
-    return [value for value in gc.get_referrers(namespace) if type(value) is FunctionType]
+    return [value for value in gc.get_referrers(*namespaces) if type(value) is FunctionType]
 
 
 def subclasses(cls: type) -> Iterator[type]:

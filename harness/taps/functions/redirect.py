@@ -70,7 +70,7 @@ class Redirect:
         related = [function]
         if "<locals>" in self.code.co_qualname:
             if module_functions is None:
-                module_functions = heap.functions_of_module(function.__globals__)
+                module_functions = heap.functions_of_modules(function.__globals__)
             related += [
                 other
                 for other in module_functions

@@ -322,7 +322,7 @@ def _cell_ids(function: FunctionType) -> tuple[int, ...]:
 
 def _real_function(copy: FunctionType) -> FunctionType:
     """Return the function that a hook has received a copy of."""
-    for other in heap.functions_of_module(copy.__globals__):
+    for other in heap.functions_of_modules(copy.__globals__):
         is_same = original_code(other) is original_code(copy) and _cell_ids(other) == _cell_ids(copy)
         if is_same and not is_copy(other):
             return other

@@ -51,14 +51,13 @@ class Search:
     """One look at the heap."""
 
     def __init__(self) -> None:
-        self._functions: list[FunctionType] = []
+        self.functions: list[FunctionType] = []
         self._dicts: list[dict[Any, Any]] = []
         self._classes: list[type] = []
         self._instances: list[tuple[type, list[Any]]] = []
-        self._modules: dict[int, list[FunctionType]] = {}
         for cls, group in heap.objects_by_type():
             if cls is FunctionType:
-                self._functions = group
+                self.functions = group
             elif issubclass(cls, type):
                 self._classes += group
             elif issubclass(cls, dict):
@@ -66,21 +65,12 @@ class Search:
             elif cls is SimpleNamespace or _may_be_a_tool_class(cls):
                 self._instances.append((cls, group))
 
-    def functions_beside(self, function: FunctionType) -> list[FunctionType]:
-        """Return the functions of the module that defines this one."""
-        namespace = function.__globals__
-        if id(namespace) not in self._modules:
-            self._modules[id(namespace)] = [
-                other for other in self._functions if other.__globals__ is namespace
-            ]
-        return self._modules[id(namespace)]
-
     def find(self, tools: Sequence[WantedTool], recorded: Mapping[str, Sequence[str]]) -> list[Match]:
         """Return what there is for each tool. `recorded` holds the cassette's functions for each name."""
         names = {tool.name for tool in tools}
         holders = self._named_objects({_normalised(name) for name in names})
         functions: defaultdict[str, list[FunctionType]] = defaultdict(list)
-        for function in self._functions:
+        for function in self.functions:
             if function.__name__ in names and not is_copy(function):
                 functions[function.__name__].append(function)
         keys = dict.keys
@@ -227,7 +217,7 @@ class Search:
         # Reading `__code__` runs the audit hooks, so most functions are ruled out by their module first.
         return [
             Body(function, {})
-            for function in self._functions
+            for function in self.functions
             if (type(path := function.__globals__.get("__file__")) is not str or origin(path) == "user")
             and not function.__code__.co_name.startswith(("test_", "__", "<"))
             and heap.origin_of(function) == "user"

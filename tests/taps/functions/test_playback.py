@@ -40,7 +40,8 @@ class Script:
             raise RunEnded
 
     async def await_(self, seconds):
-        self.wait(seconds)
+        if seconds != 0:  # That only lets other tasks run.
+            self.wait(seconds)
 
     def turn(self, step, point):
         return None

@@ -147,7 +147,8 @@ def test_a_stop_is_honoured_or_not(office, mailed):
 def test_a_server_waits_for_its_answer_in_other_processes_too(office, tape):
     agent = partial(shredder.shred, office.url)
     assert tape.record(agent).output == "shredded memo"
-    assert tape.replay([sys.executable, shredder.__file__, office.url]).output == "shredded memo\n"
+    command = [sys.executable, shredder.__file__, office.url]
+    assert tape.replay(command, waive={"clean": "a command prints a newline"}).output == "shredded memo\n"
     tape.replay(agent, faults=["crash:before@shred"], resume=agent).expect.recovers()
 
 

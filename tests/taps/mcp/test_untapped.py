@@ -125,7 +125,8 @@ def test_an_sdk_that_cannot_be_tapped_needs_the_shim(office, mailed, monkeypatch
 @only("stdio-auto")
 def test_a_command_that_exits_without_ending_its_server(office, mailed):
     def run(how):
-        return mailed.replay([sys.executable, "-c", LEAVER, how, *office.command[1:]])
+        command = [sys.executable, "-c", LEAVER, how, *office.command[1:]]
+        return mailed.replay(command, waive={"clean": "it prints nothing, unlike the recorded agent"})
 
     run("closes").expect.no_residue()
     with pytest.raises(AssertionError, match=r"process of the MCP server office\.py"):
@@ -152,7 +153,7 @@ def test_the_older_http_transport_is_refused_unless_live(tape):
             with pytest.raises(harness.CheckFailed, match=rf'older HTTP.SSE transport.*list "{host}" under'):
                 tape.record(agent)
             tape.record(agent, live=[host])
-            assert tape.replay(agent, live=[host]).output == "posted"
+            assert tape.replay(agent, live=[host], volatile=["session_id=([0-9a-f]{32})"]).output == "posted"
         finally:
             web.should_exit = True
             thread.join()

@@ -55,8 +55,8 @@ def record(cassette, command):
         return replay.run(command)
 
 
-def replay(cassette, command):
-    with harness.Replay(cassette) as replay:
+def replay(cassette, command, **options):
+    with harness.Replay(cassette, **options) as replay:
         return replay.run(command)
 
 

@@ -72,6 +72,9 @@ class Script:
         self.events.put("stop")
         self.may_stop.wait(PATIENCE)
 
+    def is_queued(self, *, can_wait=True):
+        return False
+
     def head(self, status, headers):
         self.events.put(status)
 

@@ -20,13 +20,14 @@ def echo(seen):
 def test_an_encoded_reply_passes_untouched_and_replays_with_no_decoder(cassette, encoding, compress):
     packed = compress(b"readable words " * 20)
     agent = """
-        reply = urllib.request.urlopen(sys.argv[1])
+        reply = urllib.request.urlopen(urllib.request.Request(sys.argv[1], headers={"accept-encoding": "*"}))
         print(reply.headers["content-encoding"], reply.read().hex())
     """
     with Server(lambda _: Answer(packed, headers={"content-encoding": encoding})) as server:
         assert record(cassette, python(agent, server.url)).output.split() == [encoding, packed.hex()]
     assert "readable words readable words" in cassette.read_text()
-    assert replay(cassette, python(agent, server.url)).output.split() == [
+    waive = {"clean": "the agent prints the bytes as they arrive"}
+    assert replay(cassette, python(agent, server.url), waive=waive).output.split() == [
         "None",
         (b"readable words " * 20).hex(),
     ]
