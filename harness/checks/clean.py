@@ -9,11 +9,13 @@ from harness.core.events import Attempted, Delivered, Returned
 from harness.core.journal import Entry, Journal
 from harness.core.mcp import is_protocol
 from harness.core.text import clip, listed
+from harness.engine.matching.causes import shows_only_ids
 
 _UPDATE_OUTCOME = (
     "If the change is intended, refresh the stored outcome: "
     "pytest --harness-update, harness replay --update, or Replay(..., update=True)"
 )
+_MAKE_VOLATILE = "If that value changes from run to run, list it under `volatile`."
 _UPDATE_ORDER = (
     "If the new order is intended, store it, which costs nothing: pytest --harness-record=missing "
     "--harness-update, harness replay --record=missing --update, "
@@ -41,10 +43,11 @@ def clean(journal: Journal) -> Verdict:
             f"\n{_UPDATE_ORDER}"
         )
     if baseline.status is not None and not has_clean_output(journal):
-        return fail(
-            f"The output differs from the stored one {describe_diff(journal)}\n"
-            f"{_UPDATE_OUTCOME}\nIf that value changes from run to run, list it under `volatile` instead."
-        )
+        diff = describe_diff(journal)
+        advice = [_UPDATE_OUTCOME, _MAKE_VOLATILE]
+        if shows_only_ids(diff.partition("\n")[2]):
+            advice.reverse()
+        return fail("\n".join([f"The output differs from the stored one {diff}", *advice]))
     if changes := missing_changes(journal):
         return fail(f"The run did not apply {listed(changes, 3)}.\n{_UPDATE_OUTCOME}")
     if tools := [clip(effect.change.tool) for effect in missing_effects(journal)]:

@@ -5,7 +5,7 @@ import re
 from harness.checks.output_comparison import describe_diff
 from harness.core.changes import Accepted, ChangeCause
 from harness.core.text import count
-from harness.engine.matching.causes import cause_key
+from harness.engine.matching.causes import cause_key, shows_only_ids, sides_of
 from harness.runner.frontend import FrontendName
 from harness.runner.renames import describe_renames
 from harness.runner.verdict import RunResult
@@ -49,6 +49,8 @@ def failure_cause(result: RunResult) -> ChangeCause | None:
             return problem.cause
     if message.startswith(_CHANGED_OUTPUT):
         diff = "\n".join(line.strip() for line in describe_diff(result.journal).splitlines()[1:])
+        if shows_only_ids(diff):
+            return ChangeCause(cause_key("the output"), "the output", diff, "volatile")
         return ChangeCause(cause_key("the output", *_changed_parts(diff)), "the output", diff, "update")
     return None
 
@@ -72,6 +74,5 @@ def describe_accepted(accepted: Accepted, cassette: str) -> list[str]:
 
 def _changed_parts(diff: str) -> list[str]:
     """Return what is left of an output's diff without the text that both outputs have."""
-    old, new = (" ".join(re.findall(pattern, diff)) for pattern in (r"\[-(.*?)-\]", r"\{\+(.*?)\+\}"))
-    old_words, new_words = (set(re.findall(r"\w+|[^\w\s]", text)) for text in (old, new))
+    old_words, new_words = (set(re.findall(r"\w+|[^\w\s]", text)) for text in sides_of(diff))
     return [*sorted(old_words - new_words), "", *sorted(new_words - old_words)]

@@ -16,7 +16,9 @@ from harness.engine.tool_registry import ToolRegistry
 _CHANGED_WORDS = re.compile(r"\[-.*?-\]|\{\+.*?\+\}")
 _INDEXES = re.compile(r"\[\d+\]")
 _PORT = re.compile(r":\d+(?=/|$)")
-_MAY_BE_AN_ID = re.compile(r"(?i)(?=[\w-]*\d)(?=[\w-]*[a-z])[\w-]{12,}|[0-9a-f]{8,}|\d\d?:\d\d:\d\d[\d.]*")
+_MAY_BE_AN_ID = re.compile(
+    r"(?i)(?=[\w-]*\d)(?=[\w-]*[a-z])[\w-]{12,}|\b(?=\d*[a-f])[0-9a-f]{8,}\b|\d\d?:\d\d:\d\d[\d.]*"
+)
 # Any field whose name has one of these words is taken to shape the reply, in every provider's format.
 _SHAPES_THE_REPLY = re.compile(
     r"(?i)message|content|input|prompt|instruction|system|tool|function|model|text|document|preamble|history"
@@ -82,6 +84,19 @@ def cause_key(*parts: str) -> str:
 def changed_words(diff: str) -> str:
     """Return a word diff without the unchanged text, which may differ from eval to eval."""
     return "".join(_CHANGED_WORDS.findall(diff))
+
+
+def sides_of(diff: str) -> tuple[str, str]:
+    """Return the text that a word diff removes, and the text that it adds."""
+    pieces = _CHANGED_WORDS.findall(diff)
+    removed, added = (" ".join(piece[2:-2] for piece in pieces if piece[0] == mark) for mark in "[{")
+    return removed, added
+
+
+def shows_only_ids(diff: str) -> bool:
+    """Return whether all that a word diff changes looks like random ids or times of day."""
+    removed, added = sides_of(diff)
+    return removed != added and _MAY_BE_AN_ID.sub("", removed) == _MAY_BE_AN_ID.sub("", added)
 
 
 def is_harmless(kind: Kind, difference: Difference) -> bool:
