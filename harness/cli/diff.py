@@ -1,29 +1,87 @@
-"""`harness diff`: compares two runs."""
+"""`harness diff`: compares two runs, or reviews every cassette that has changed since a git ref."""
 
 import json
 import sys
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.cli.arguments import option_flag
+from harness.cli.arguments import option_flag, say
+
+if TYPE_CHECKING:
+    from harness.cli.traces import TraceLoader
 
 
 @click.command()
-@click.argument("a")
-@click.argument("b")
+@click.argument("files", nargs=-1, metavar="A B | --baseline REF [PATH]...")
+@click.option("--baseline", metavar="REF", help="Review what has changed since this branch left a git ref.")
+@click.option("--markdown", is_flag=True, help="Print that review as a pull request's comment.")
+@click.option("--all", "is_whole", is_flag=True, help="Print that review with nothing left out.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON. Unknown figures are null.")
 @click.option("--exit-code", is_flag=True, help="Exit with 1 if the steps, outcomes or effects differ.")
 @option_flag("volatile")
 @option_flag("reads")
 @option_flag("effects")
-def diff(a: str, b: str, as_json: bool, exit_code: bool, **flags: Any) -> None:
-    """Show where two runs diverge, and how they differ. Each is a cassette, a journal or a run's id."""
+@option_flag("prices")
+def diff(
+    files: tuple[str, ...],
+    baseline: str | None,
+    markdown: bool,
+    is_whole: bool,
+    as_json: bool,
+    exit_code: bool,
+    **flags: Any,
+) -> None:
+    """Show how two runs differ, or review a whole pull request.
+
+    A and B are each a cassette, a journal or a run's id. With --baseline, every cassette that differs from
+    git's is reviewed, or only those under each PATH.
+    """
     from harness.cli.traces import TraceLoader
+
+    if markdown + is_whole + as_json > 1:
+        raise click.UsageError("Give only one of --markdown, --all and --json.")
+    if baseline is None and (markdown or is_whole):
+        raise click.UsageError("--markdown and --all are forms of a review. Add --baseline REF.")
+    if baseline is None and len(files) != 2:
+        raise click.UsageError("Name two runs to compare, or give --baseline REF to review a pull request.")
+    loader = TraceLoader(**flags)
+    if baseline is None:
+        is_same = _compare(loader, files[0], files[1], as_json)
+    else:
+        is_same = _review(loader, baseline, files, markdown=markdown, is_whole=is_whole, as_json=as_json)
+    sys.exit(int(exit_code and not is_same))
+
+
+def _compare(loader: "TraceLoader", a: str, b: str, as_json: bool) -> bool:
     from harness.report import diff as report
     from harness.report.comparison import compare
 
-    loader = TraceLoader(**flags)
     comparison = compare(loader.trace(a), loader.trace(b), loader.options.volatile, loader.tools)
     click.echo(json.dumps(report.as_json(comparison), indent=2) if as_json else report.as_text(comparison))
-    sys.exit(int(exit_code and not comparison.same))
+    return comparison.same
+
+
+def _review(
+    loader: "TraceLoader", ref: str, files: tuple[str, ...], *, markdown: bool, is_whole: bool, as_json: bool
+) -> bool:
+    from harness.core.errors import FileError
+    from harness.core.text import count, inert
+    from harness.report import review_text
+    from harness.report.review import review
+    from harness.store.revisions import Revision
+
+    revision = Revision(ref, Path.cwd(), merge_base=True)
+    result = review(revision, loader.reviewed_paths(files, revision), loader.options, loader.tools)
+    if as_json:
+        click.echo(json.dumps(result.as_json(), indent=2))
+    elif markdown:
+        click.echo(review_text.as_markdown(result), nl=False)
+    else:
+        click.echo(review_text.as_text(result, is_whole=is_whole))
+    if result.errors:
+        for error in result.errors[:3]:
+            say(inert(error))
+        raise FileError(f"The review lacks {count(len(result.errors), 'file')} that cannot be read.")
+    return result.same

@@ -107,6 +107,8 @@ class Gates:
     def _compare(self, runner: "Runner") -> list["Comparison"]:
         from harness.report.gates import compare
         from harness.runner.vcrpy_tools import with_tool_results
+        from harness.store import cassettes
+        from harness.store.drafts import newest
 
         assert self._revision is not None
         path, ref, compared = runner.cassette, self._revision.ref, []
@@ -115,8 +117,10 @@ class Gates:
             if mode.is_comparable_with_baseline:
                 old = self._revision.cassette(path, options.redact)
                 old = old and with_tool_results(old, run.spec.declared, options)
+                made = cassettes.load(newest(path)) if old and mode.writes_cassette else None
+                journal, tools = run.result.journal, run.spec.declared.tools
                 compared.append(
-                    compare(path, ref, old, mode.cassette, run.result.journal, run.searches, options)
+                    compare(path, ref, old, mode.cassette, journal, run.searches, options, tools, made)
                 )
         return compared
 

@@ -4,14 +4,16 @@ Each difference is reported once. A model request repeats the whole conversation
 difference that later requests merely carry along is not reported again.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
 from re import Pattern
+from typing import Literal, NamedTuple
 
-from harness.checks.messages import format_call
+from harness.checks.messages import format_call, tool_names
 from harness.core.effects import change_of, is_repeat
 from harness.core.exchange import FunctionRequest, Json
 from harness.core.journal import Entry
@@ -30,6 +32,9 @@ _MAX_DIFFERENCES = 20
 # Indexes into the pairs of values that are kept for the two runs.
 _A, _B = 0, 1
 
+Origin = Literal["settings", "prompt", "model", "tool"]
+"""Where a difference lies: in a model's settings, in its messages, in its step or reply, or in a tool."""
+
 
 @dataclass(frozen=True)
 class Change:
@@ -43,6 +48,21 @@ class Change:
     """What differs: `step`, `order`, `request`, `message` or `result`."""
     text: str
     """A one-line description that is safe to print."""
+    subject: str
+    """What differs, without step or message numbers, so that it reads the same in every pair of runs."""
+    detail: str
+    """How it differs."""
+    origin: Origin
+
+
+class _Found(NamedTuple):
+    """A `Change` without its steps."""
+
+    part: str
+    text: str
+    subject: str
+    detail: str
+    origin: Origin
 
 
 @dataclass(frozen=True)
@@ -134,6 +154,17 @@ def harmless_repeats(trace: Trace) -> set[int]:
     return repeated
 
 
+def extra_state_changes(trace: Trace, other_trace: Trace) -> list[str]:
+    """Describe the changes to watched state that the other run lacks, if both watched the same things."""
+    own, other = trace.footprint, other_trace.footprint
+    if own is None or other is None or own.watches != other.watches:
+        return []
+    return [
+        f"{clip(mark.place)} {change_verb(mark.before or None, mark.after or None)} (watched)"
+        for mark in (Counter(own.marks) - Counter(other.marks)).elements()
+    ]
+
+
 class _Comparer:
     """Walks through two aligned runs, and remembers which differences it has already reported."""
 
@@ -157,23 +188,26 @@ class _Comparer:
             found = []
             if old and new:
                 if a in moved:
-                    found.append(("order", "made earlier in B, before calls that it follows in A"))
+                    text = "made earlier in B, before calls that it follows in A"
+                    found.append(_Found("order", text, _call_name(old), "made earlier", _origin(old)))
                 found += self._request_changes(old, new, is_first=not changes)
                 found += self._result_changes(old, new)
             elif old:
-                found.append(("step", self._describe_extra_step(_A, old)))
+                found.append(self._extra_step(_A, old))
             elif new:
-                found.append(("step", self._describe_extra_step(_B, new)))
-            changes += [Change(a, b, part, text) for part, text in found]
+                found.append(self._extra_step(_B, new))
+            changes += [Change(a, b, *difference) for difference in found]
         outputs = (Document("", None, plain(trace.output)) for trace in self._traces)
         return Comparison(self._side(_A), self._side(_B), changes, self._differences(*outputs))
 
-    def _describe_extra_step(self, side: int, step: Step) -> str:
+    def _extra_step(self, side: int, step: Step) -> _Found:
         self._mark_reply_reported(side, step)
         what = "model call" if step.entry.kind == "model" else format_call(step.entry)
-        return f"only in {'AB'[side]}: {what} -> {outline(step.result)}"
+        text = f"only in {'AB'[side]}: {what} -> {outline(step.result)}"
+        detail = "no longer made" if side == _A else "newly made"
+        return _Found("step", text, _call_name(step), detail, _origin(step))
 
-    def _request_changes(self, old: Step, new: Step, *, is_first: bool) -> Iterator[tuple[str, str]]:
+    def _request_changes(self, old: Step, new: Step, *, is_first: bool) -> Iterator[_Found]:
         if old.request_id == new.request_id:
             return
         is_model = old.entry.kind == "model"
@@ -181,15 +215,15 @@ class _Comparer:
         # A model's settings are sent again with every call, so each difference in them is reported once.
         for line in lines:
             if not is_model or line not in self._reported_settings:
-                yield "request", line
+                yield _request_change(old, line)
         if is_model:
             self._reported_settings.update(lines)
         if old.message_ids != new.message_ids:
-            yield from (("message", line) for line in self._message_changes(old, new, is_first))
+            yield from self._message_changes(old, new, is_first)
         elif not lines:
             yield from self._raw_request_changes(old, new)
 
-    def _raw_request_changes(self, old: Step, new: Step) -> Iterator[tuple[str, str]]:
+    def _raw_request_changes(self, old: Step, new: Step) -> Iterator[_Found]:
         """Compare whole requests, for a difference that the dialect does not read, such as a cache marker."""
         documents = (
             key_builder.document(step.entry.kind, step.entry.request)
@@ -199,9 +233,9 @@ class _Comparer:
         for line in lines or ["its tool calls and results are paired differently"]:
             if line not in self._reported_settings:
                 self._reported_settings.add(line)
-                yield "request", line
+                yield _request_change(old, line)
 
-    def _result_changes(self, old: Step, new: Step) -> list[tuple[str, str]]:
+    def _result_changes(self, old: Step, new: Step) -> list[_Found]:
         if old.reply_id == new.reply_id:
             return []
         self._mark_reply_reported(_A, old)
@@ -211,9 +245,10 @@ class _Comparer:
             lines = self._differences(Document("", None, old.result), Document("", None, new.result))
         if not lines:
             lines = [f"[-{outline(old.result)}-]{{+{outline(new.result)}+}}"]
-        return [("result", line) for line in lines]
+        subject = f"the result of {_call_name(old)}"
+        return [_Found("result", line, subject, line, _origin(old)) for line in lines]
 
-    def _message_changes(self, old: Step, new: Step, is_first: bool) -> Iterator[str]:
+    def _message_changes(self, old: Step, new: Step, is_first: bool) -> Iterator[_Found]:
         unmatched: tuple[Counter[int], Counter[int]] = Counter(), Counter()
 
         def should_report(side: int, message_id: int) -> bool:
@@ -231,15 +266,15 @@ class _Comparer:
             while removed or added:
                 if removed and added and old.messages[removed[0]]["role"] == new.messages[added[0]]["role"]:
                     position = added.pop(0)
-                    yield self._describe_edit(old.messages[removed.pop(0)], new.messages[position], position)
+                    yield self._edit(old.messages[removed.pop(0)], new.messages[position], position)
                 elif len(removed) >= len(added):
                     position = removed.pop(0)
-                    yield f"message {position} only in A: {_describe_message(old.messages[position])}"
+                    yield _extra_message(_A, old.messages[position], position)
                 else:
                     position = added.pop(0)
-                    yield f"message {position} only in B: {_describe_message(new.messages[position])}"
+                    yield _extra_message(_B, new.messages[position], position)
 
-    def _describe_edit(self, old: Message, new: Message, position: int) -> str:
+    def _edit(self, old: Message, new: Message, position: int) -> _Found:
         documents = (Document("", None, {**message, "id": None}) for message in (old, new))
         parts = []
         for difference in islice(Differ(*self._key_builders, is_model=False).between(*documents), 3):
@@ -247,7 +282,10 @@ class _Comparer:
                 parts.append(difference.show())
             else:
                 parts.append(_describe_difference(difference))
-        return f"message {position} ({clip(new['role'], 20)}): {'; '.join(parts)}"
+        role, detail = clip(new["role"], 20), "; ".join(parts)
+        return _Found(
+            "message", f"message {position} ({role}): {detail}", f"a {role} message", detail, "prompt"
+        )
 
     def _mark_reply_reported(self, side: int, step: Step) -> None:
         """Keep a differing reply from being reported again when the next request includes it as history."""
@@ -284,7 +322,7 @@ class _Comparer:
             input_tokens=totals["input_tokens"],
             output_tokens=totals["output_tokens"],
             spend=trace.spend,
-            effects=[*self._extra_calls(side, "effect"), *self._extra_state_changes(side)],
+            effects=[*self._extra_calls(side, "effect"), *extra_state_changes(trace, self._traces[1 - side])],
             undeclared=self._extra_calls(side, "undeclared"),
         )
 
@@ -297,16 +335,6 @@ class _Comparer:
             if remaining[step.request_id] < 0:
                 extra.append(f"{_call_with_arguments(step)} (step {step.entry.index})")
         return extra
-
-    def _extra_state_changes(self, side: int) -> list[str]:
-        """Describe the changes to watched state that the other run lacks, if both watched the same things."""
-        own, other = self._traces[side].footprint, self._traces[1 - side].footprint
-        if own is None or other is None or own.watches != other.watches:
-            return []
-        return [
-            f"{clip(mark.place)} {change_verb(mark.before or None, mark.after or None)} (watched)"
-            for mark in (Counter(own.marks) - Counter(other.marks)).elements()
-        ]
 
     def _applied_steps(self, side: int, role: str) -> list[Step]:
         repeated = harmless_repeats(self._traces[side])
@@ -363,6 +391,26 @@ def _describe_difference(difference: Difference) -> str:
     return f"at {difference.place}: {difference.show()}"
 
 
-def _describe_message(message: Message) -> str:
+def _extra_message(side: int, message: Message, position: int) -> _Found:
     sender = f"{message['role']} {message.get('name', '')}".strip()
-    return f"{clip(sender, 60)} {brief(message['content'])}"
+    detail = f"{clip(sender, 60)} {brief(message['content'])}"
+    subject = "a dropped message" if side == _A else "a new message"
+    return _Found("message", f"message {position} only in {'AB'[side]}: {detail}", subject, detail, "prompt")
+
+
+def _request_change(step: Step, line: str) -> _Found:
+    place, separator, detail = line.partition(": ")
+    subject = "the model request" if step.entry.kind == "model" else _call_name(step)
+    if line.startswith("at ") and separator:
+        subject += " " + re.sub(r"\[\d+\]", "[]", place)
+    else:
+        detail = line
+    return _Found("request", line, subject, detail, "settings" if step.entry.kind == "model" else "tool")
+
+
+def _call_name(step: Step) -> str:
+    return "a model call" if step.entry.kind == "model" else f"a call of {tool_names([step.entry.target])}"
+
+
+def _origin(step: Step) -> Origin:
+    return "model" if step.entry.kind == "model" else "tool"

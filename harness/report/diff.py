@@ -1,13 +1,11 @@
 """Format a comparison of two runs for `harness diff`, as text or as JSON."""
 
-from dataclasses import asdict
-from decimal import Decimal
 from itertools import groupby
 
 from harness.core.exchange import Json
 from harness.core.text import clip, count, dollars, inert
 from harness.report.comparison import Change, Comparison, Side
-from harness.report.numbers import as_float, format_count
+from harness.report.numbers import as_float, format_change, format_count
 
 _MAX_STEPS = 10
 _MAX_LINES = 6
@@ -21,7 +19,10 @@ def as_json(comparison: Comparison) -> dict[str, Json]:
         "same_outcome": comparison.same_outcome,
         "same_effects": comparison.same_effects,
         "parts_at": first and {"a": first.a, "b": first.b},
-        "changes": [asdict(change) for change in comparison.changes],
+        "changes": [
+            {"a": change.a, "b": change.b, "part": change.part, "text": change.text}
+            for change in comparison.changes
+        ],
         "output_changes": comparison.output_changes,
         "a": _side_as_json(comparison.a),
         "b": _side_as_json(comparison.b),
@@ -111,21 +112,9 @@ def _totals_table(a: Side, b: Side) -> str:
         ("input tokens", a.input_tokens, b.input_tokens),
         ("output tokens", a.output_tokens, b.output_tokens),
     ]
-    rows = [[name, format_count(old), format_count(new), _delta(old, new)] for name, old, new in counts]
-    rows.append(["spend", dollars(a.spend), dollars(b.spend), _delta(a.spend, b.spend)])
+    rows = [
+        [name, format_count(old), format_count(new), format_change(old, new)] for name, old, new in counts
+    ]
+    rows.append(["spend", dollars(a.spend), dollars(b.spend), format_change(a.spend, b.spend)])
     alignment = ("left", "right", "right", "right")
     return tabulate(rows, ("", "A", "B", "change"), disable_numparse=True, colalign=alignment)
-
-
-def _delta(old: int | Decimal | None, new: int | Decimal | None) -> str:
-    """Format the change in a count or an amount of money, such as `+100 (+25%)`."""
-    if old is None or new is None:
-        return "unknown"
-    if old == new:
-        return "none"
-    size = abs(new - old)
-    sign = "+" if new > old else "-"
-    amount = dollars(size) if isinstance(size, Decimal) else f"{size:,}"
-    if not old:
-        return f"{sign}{amount}"
-    return f"{sign}{amount} ({(new - old) / old:+.0%})"

@@ -1,25 +1,32 @@
 """Regression gates: compare a run with its cassette at a git ref, and check the age of a cassette."""
 
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TypedDict
 
 from harness.checks.budget import calls_to
+from harness.checks.clean import clean
 from harness.checks.output import targets_found
-from harness.checks.regression import Figures, Gate, gates
+from harness.checks.regression import Figures, Gate, effects_gate, gates
 from harness.core.cassette import Cassette, Header
 from harness.core.journal import Journal
 from harness.core.plain import plain
 from harness.core.text import count
+from harness.core.tools import Tool
 from harness.report import traces
+from harness.report.effect_changes import RecordingPair
 from harness.runner.options import Options
 from harness.runner.spec import Search
+from harness.store import accepted_effects
 from harness.store.lines import display_path
 from harness.taps.functions import describe
 
 _SECONDS_PER_DAY = 86400
+_MAX_EFFECTS_SHOWN = 10
 
 
 class Comparison(TypedDict):
@@ -41,8 +48,13 @@ def compare(
     journal: Journal,
     searches: Sequence[Search],
     options: Options,
+    tools: Sequence[Tool] = (),
+    made: Cassette | None = None,
 ) -> Comparison:
-    """Compare a run's spend, calls and found targets with those of `old`, the cassette at `ref`."""
+    """Compare a run's spend, calls, found targets and effects with those of `old`, the cassette at `ref`.
+
+    `new` is the cassette that the run followed. `made` is the one that it recorded, if it recorded one.
+    """
     if old is None:
         return Comparison(
             cassette=display_path(path), ref=ref, gates=[], note=f"new since {ref}, so not compared"
@@ -57,16 +69,26 @@ def compare(
         Figures(journal.spend, len(calls_to(journal, None)), found_now),
         options.tolerance,
     )
+    if current := made or new:
+        effects, is_accepted = _compare_effects(path, old, current, journal, options, tools)
+        results.append(effects)
+        if is_accepted:
+            note = ", ".join(filter(None, [note, "the change of effects is accepted"]))
+        elif effects["verdict"] == "fail":
+            effects["message"] += f"\n  {_how_to_accept(path, ref, is_recording=made is not None)}"
     return Comparison(cassette=display_path(path), ref=ref, gates=results, note=note)
 
 
 def regression_message(comparison: Comparison) -> str | None:
     """Return a message that lists the failed gates, or None if no gate failed."""
-    lines = [f"  {gate['message']}" for gate in comparison["gates"] if gate["verdict"] == "fail"]
-    if not lines:
+    failed = [gate for gate in comparison["gates"] if gate["verdict"] == "fail"]
+    if not failed:
         return None
-    heading = f"{comparison['cassette']} is worse than at {comparison['ref']}:"
-    return "\n".join([heading, *lines, "If that is intended, raise `tolerance`."])
+    lines = [f"{comparison['cassette']} is worse than at {comparison['ref']}:"]
+    lines += [f"  {gate['message']}" for gate in failed if gate["name"] != "effects"]
+    if lines[1:]:
+        lines.append("  If that is intended, raise `tolerance`.")
+    return "\n".join([*lines, *(f"  {gate['message']}" for gate in failed if gate["name"] == "effects")])
 
 
 def comparison_line(comparison: Comparison) -> str:
@@ -94,6 +116,38 @@ def too_old(path: Path, header: Header, max_age: float | None) -> str | None:
         f"{max_age:g}. "
         "The model may answer differently by now: record it again, or run trials."
     )
+
+
+def _compare_effects(
+    path: Path, old: Cassette, new: Cassette, journal: Journal, options: Options, tools: Sequence[Tool]
+) -> tuple[Gate, bool]:
+    """Return the effects gate, and whether it passes because its change has been accepted."""
+    pair = RecordingPair(old, new, tools, options.volatile)
+    is_accepted = bool(pair.effect_changes) and accepted_effects.is_accepted(path, old, new)
+    changes = [] if is_accepted else pair.effect_changes
+    # A run that waives `clean` may leave out recorded effects. The cassette alone does not show that.
+    if journal.baseline and clean(journal).result == "fail":
+        served = {entry.recorded for entry in journal.entries}
+        skipped = {step.index for step in new.trunk if step.parent is None and step.index not in served}
+        trunk = tuple(step for step in new.trunk if step.index not in skipped)
+        changes = [*changes, *RecordingPair(new, replace(new, trunk=trunk), tools).effect_changes]
+        is_accepted = is_accepted and not changes
+    texts = [change.text.replace("\n", "\n    ") for change in changes]
+    gate = effects_gate(*pair.effect_counts, texts, options.tolerance)
+    if gate["message"] and len(texts) > _MAX_EFFECTS_SHOWN:
+        rest = f"and {len(texts) - _MAX_EFFECTS_SHOWN:,} more, which `harness diff --baseline` lists"
+        gate["message"] = "\n    ".join([gate["message"].split("\n")[0], *texts[:_MAX_EFFECTS_SHOWN], rest])
+    return gate, is_accepted
+
+
+def _how_to_accept(path: Path, ref: str, *, is_recording: bool) -> str:
+    command = shlex.join(["harness", "gate", display_path(path), "--baseline", ref, "--accept"])
+    if is_recording:
+        return (
+            "If that is intended, keep the recording by running this again with --harness-record=missing "
+            f"and no baseline. Then accept it: {command}"
+        )
+    return f"If that is intended, accept it and commit the file that this writes: {command}"
 
 
 def _targets_found(old: Cassette, searches: Sequence[Search]) -> tuple[list[str] | None, str]:

@@ -2,12 +2,26 @@
 
 from decimal import Decimal
 
-from harness.core.text import count
+from harness.core.text import count, dollars
 
 
 def format_count(number: int | None) -> str:
     """Return the number with thousands separators, or "unknown" for None."""
     return "unknown" if number is None else f"{number:,}"
+
+
+def format_change(old: int | Decimal | None, new: int | Decimal | None) -> str:
+    """Format the change in a count or an amount of money, such as `+100 (+25%)`."""
+    if old is None or new is None:
+        return "unknown"
+    if old == new:
+        return "none"
+    size = abs(new - old)
+    sign = "+" if new > old else "-"
+    amount = dollars(size) if isinstance(size, Decimal) else f"{size:,}"
+    if not old:
+        return f"{sign}{amount}"
+    return f"{sign}{amount} ({(new - old) / old:+.0%})"
 
 
 def as_float(amount: Decimal | None) -> float | None:
