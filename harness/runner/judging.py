@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Literal
 
 from harness.checks.grades import Grade, prompt_for, read_grade
-from harness.checks.verdict import PASS, Verdict, fail, inconclusive
+from harness.checks.verdict import PASS, Verdict, fail, inconclusive, not_applicable
 from harness.core.cassette import Cassette, Header, JudgeCalls, Outcome
 from harness.core.errors import Inconclusive, Mismatch, UsageError
 from harness.core.events import Attempt, Baseline, Graded, Problem
@@ -94,6 +94,8 @@ def grade(judged: FinishedRun, output: Json, rubric: str, ask: Callable[[str], o
         raise UsageError(
             "`ask` is a function that sends a prompt to the judge and returns its reply as text."
         )
+    if output is None and judged.spec.mode.faults:
+        return not_applicable("The fault left the run with no output to grade.")
     if output is None:
         return fail("The run has no output to grade.", cause="the run has no output to grade")
     with _judge_run(judged) as block:

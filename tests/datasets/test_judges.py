@@ -262,3 +262,16 @@ def test_the_graded_text_stays_on_its_own_line():
     (changed,) = [line for line, before in zip(attacked, plain, strict=True) if line != before]
     assert json.loads(changed) == hostile
     assert "<" not in changed
+
+
+def test_a_turn_of_a_conversation_is_judged(replay_of, ask, model):
+    for record, rubric, paid in (
+        ("all", "Says BEE", 4),
+        ("none", "Says BEE", 4),
+        ("missing", "Has EE", 5),
+        ("none", "Has EE", 5),
+    ):
+        with replay_of(record=record) as replay, replay.conversation() as chat:
+            chat.turn(lambda: ask("ant")).expect.judged("Says ANT", ask=ask)
+            chat.turn(lambda: ask("bee")).expect.judged(rubric, ask=ask)
+        assert (len(chat.run.exchanges), len(model.seen)) == (2, paid)

@@ -218,5 +218,6 @@ def test_a_sweep_replays_the_judge_and_never_faults_it(project, model):
     project.pytest("--harness-record=all", key=True).exits(0)
     done = project.pytest("--harness-json=r.json").exits(0)
     assert "Judges, counted apart" in done.out
-    assert results(project)["totals"]["judges"]["model_calls"] == results(project)["totals"]["tests"] > 1
+    totals = results(project)["totals"]
+    assert (totals["tests"], totals["judges"]["model_calls"]) == (3, 2)  # One scenario has no output.
     assert len(model.seen) == 2

@@ -57,7 +57,11 @@ import pytest
 def test_demo(replay):
     replay.run([sys.executable, "agent.py"]).expect.found(["A3"])
 """
-EXAMPLES = [page for page in PAGES if page != "docs/tutorial.md"]
+WITH_OWN_TESTS = [
+    "docs/tutorial.md",
+    "docs/datasets.md",
+]
+EXAMPLES = [page for page in PAGES if page not in WITH_OWN_TESTS]
 WITH_COMMANDS = [
     "README.md",
     *(
