@@ -93,7 +93,9 @@ class Project:
         self.root = Path(root)
         self.python = Path(python)
         self.env = {
-            name: os.environ[name] for name in ("HOME", "TMPDIR", "LANG", "PYTHONPATH") if name in os.environ
+            name: os.environ[name]
+            for name in ("HOME", "TMPDIR", "LANG", "PYTHONPATH", "XDG_STATE_HOME")
+            if name in os.environ
         }
         self.env["PATH"] = f"{self.python.parent}{os.pathsep}{os.environ['PATH']}"
         if server is not None:

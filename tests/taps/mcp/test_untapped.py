@@ -153,7 +153,7 @@ def test_the_older_http_transport_is_refused_unless_live(tape):
             with pytest.raises(harness.CheckFailed, match=rf'older HTTP.SSE transport.*list "{host}" under'):
                 tape.record(agent)
             tape.record(agent, live=[host])
-            assert tape.replay(agent, live=[host], volatile=["session_id=([0-9a-f]{32})"]).output == "posted"
+            assert tape.replay(agent, live=[host]).output == "posted"
         finally:
             web.should_exit = True
             thread.join()
