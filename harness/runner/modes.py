@@ -45,6 +45,7 @@ from harness.engine.outputs import OutputAligner, Times, Traffic
 from harness.engine.pipeline import PipelineParts
 from harness.engine.recovery.baseline import baseline, own_baseline
 from harness.engine.recovery.injector import Injector
+from harness.engine.recovery.live_effects import with_live_values
 from harness.engine.recovery.source import Fallbacks, RecoverySource
 from harness.engine.refresh.pins import Pin, Pins
 from harness.engine.refresh.restoring import with_recorded_details
@@ -220,7 +221,9 @@ class Mode(ABC):
         if self._has_nothing_to_compare():
             return replace(stored, output=outcome.output)
         output = self._scrubber.with_dummies(stored.output)
-        return replace(stored, output=self._aligner(at, journal).stored_today(output, outcome.output))
+        aligner = self._aligner(at, journal)
+        stored = with_live_values(stored, journal, aligner)
+        return replace(stored, output=aligner.stored_today(output, outcome.output))
 
     def policy(self) -> Policy:
         """Return what the run is held to."""
