@@ -59,7 +59,14 @@ from harness.runner.failed_recordings import explain_failed_recording, explain_t
 from harness.runner.frontend import FrontendName
 from harness.runner.other_cassettes import explain_cached_call, explain_near_name
 from harness.runner.pins import lost_pins, read_pins
-from harness.runner.recording import CassetteWriter, Writer, called_tools, git_commit, locked_for_recording
+from harness.runner.recording import (
+    CassetteWriter,
+    Writer,
+    called_tools,
+    declared_options,
+    git_commit,
+    locked_for_recording,
+)
 from harness.runner.request import ForkRequest, Purpose, RunRequest, SweepScenario, TrialRequest
 from harness.runner.scenarios.answers import Answers
 from harness.runner.scenarios.branches import BranchWriter, surviving_branches, unanswered_model_call
@@ -413,6 +420,7 @@ class _WritesCassette(Mode):
             secret_variables=self.secret_variables,
             reasoning="drop" if self._drops_reasoning else "keep",
             note=self._options.note or (self.cassette.header.note if self.cassette else None),
+            declared=declared_options(self.declared.tools, self._options.volatile, self._scrubber.text),
             fork=fork,
             tools=None if self._keeps_old_format else (),
         )

@@ -1,22 +1,23 @@
 """Writes a recording: to a draft while it runs, and to the cassette once it has succeeded."""
 
+import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from harness.core.cassette import Cassette, Forked, Header, Outcome
+from harness.core.cassette import Cassette, Declared, Forked, Header, Outcome
 from harness.core.errors import FileError
 from harness.core.events import Answered, Event
 from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, header
 from harness.core.journal import Journal
 from harness.core.prices import Price
 from harness.core.text import count
-from harness.core.tools import DiscoveredTool
+from harness.core.tools import DiscoveredTool, Tool
 from harness.core.usage import usages
 from harness.core.watch import footprint
 from harness.engine.refresh.logins import MUST_LOG_IN
@@ -172,6 +173,27 @@ class CassetteWriter:
                 return copy
             copy.parent.rmdir()
         return None
+
+
+def declared_options(
+    tools: Sequence[Tool], volatile: Sequence[str | re.Pattern[str]], scrub: Callable[[str], str]
+) -> Declared | None:
+    """Return what a review needs of a run's options, without any entry that holds a secret."""
+    latest = {tool.target: tool for tool in tools if scrub(tool.target) == tool.target}.values()
+    rules = (rule if isinstance(rule, str) else _as_text(rule) for rule in volatile)
+    declared = Declared(
+        reads=tuple(tool.target for tool in latest if tool.role == "read"),
+        effects=tuple(tool.target for tool in latest if tool.role != "read"),
+        keys=tuple((tool.target, tool.key) for tool in latest if tool.key),
+        volatile=tuple(rule for rule in rules if scrub(rule) == rule),
+    )
+    return None if declared == Declared() else declared
+
+
+def _as_text(rule: re.Pattern[str]) -> str:
+    """Return a compiled regex as text that keeps its flags, and that cannot be taken for a rule's name."""
+    flags = "".join(name.lower() for name in "AIMSX" if rule.flags & re.RegexFlag[name])
+    return f"(?{flags or 'u'}){rule.pattern}"
 
 
 def called_tools(journal: Journal) -> tuple[DiscoveredTool, ...]:
