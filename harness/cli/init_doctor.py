@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from harness.cli.arguments import command_argument, option_flag, say
+from harness.cli.arguments import command_argument, found_flag, option_flag, say
 from harness.core.errors import UsageError
 
 _agent_flag = click.option(
@@ -19,6 +19,8 @@ _task_flag = click.option("--task", metavar="TEXT", help="The argument to call t
 @_task_flag
 @option_flag("reads")
 @option_flag("effects")
+@found_flag("Text that a right answer holds.")
+@click.option("--called", multiple=True, metavar="TOOL", help="A tool that a right run calls.")
 @click.option("--name", default="agent", metavar="NAME", help="The name of the eval and its cassette.")
 @command_argument
 def init(
@@ -26,15 +28,18 @@ def init(
     task: str | None,
     reads: tuple[str, ...],
     effects: tuple[str, ...],
+    found: tuple[str, ...],
+    called: tuple[str, ...],
     name: str,
     command: tuple[str, ...],
 ) -> None:
-    """Write a first eval, and [tool.harness] in pyproject.toml. No file is replaced."""
+    """Write a first eval, [tool.harness] in pyproject.toml, and a GitHub workflow. No file is replaced."""
     from harness.cli.init_files import Scaffold
     from harness.store.project import find_root
 
     _check(agent, task, command)
-    for line in Scaffold(find_root(Path.cwd()), name, agent, task, command, reads, effects).write():
+    scaffold = Scaffold(find_root(Path.cwd()), name, agent, task, command, reads, effects, found, called)
+    for line in scaffold.write():
         say(line)
 
 

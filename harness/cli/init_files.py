@@ -24,7 +24,10 @@ max_age = 90  # Days after which a cassette gets a warning.
 # prices = { "my-model" = { input = 0.5, output = 2 } }  # USD per million tokens, if the table lacks it.
 """
 _EVAL = '''\
-"""Record this once with `pytest --harness-record=all`. From then on, `pytest` replays it."""
+"""`pytest` replays this eval for free, and fails if the agent's calls, effects or output have changed.
+
+Record it with `pytest --harness-record=missing`. After a change, the same command pays only for what is new.
+"""
 
 {imports}
 
@@ -41,8 +44,8 @@ pytestmark = pytest.mark.replay(
 
 def test_outcome(replay):
     run = replay.run({agent})
-    run.expect.completed().spend_under(1.00)
-    # Say what a right answer holds, as in: run.expect.found(["A3"])
+    run.expect.completed()
+{checks}
 
 
 # Once that passes, try every fault at every step:
@@ -50,12 +53,17 @@ def test_outcome(replay):
 # def test_survives_every_fault(replay):
 #     replay.run({agent})
 '''
+_NO_CHECKS = """\
+    assert run.output not in (None, "", [], {}) or run.effects, "The agent gave no answer and had no effect."
+    # A recording of a wrong answer passes until you say what a right one is, as in:
+    # run.expect.found(["A3"]).called("refund", times=1)"""
+_WORKFLOW = Path(".github", "workflows", "evals.yml")
 _NO_AGENT = 'raise NotImplementedError("Call your agent in task(), and return what it gives.")'
 
 
 @dataclass(frozen=True)
 class Scaffold:
-    """A first eval, and the [tool.harness] table."""
+    """A first eval, the [tool.harness] table and a GitHub workflow."""
 
     root: Path
     name: str
@@ -64,6 +72,8 @@ class Scaffold:
     command: Sequence[str]
     reads: Sequence[str]
     effects: Sequence[str]
+    found: Sequence[str]
+    called: Sequence[str]
 
     def write(self) -> list[str]:
         """Write the files, after checking everything. Return lines on what was done and what comes next."""
@@ -80,13 +90,28 @@ class Scaffold:
         if config is not None:
             replace_file(project, [config])
             lines.append(f"added [tool.harness] to {display_path(project)}")
+        lines += self._write_workflow()
         if not (self.agent or self.command):
-            lines.append("next, call your agent in its task()")
+            lines.append(f"next, call your agent in task() in {display_path(file)}")
+        if not (self.found or self.called):
+            lines.append("say in test_outcome what a right answer holds, so that a wrong recording fails too")
         return [
             *lines,
-            f"record it once, with your key: python -m pytest {display_path(file)} --harness-record=all",
+            f"record it once, with your key: python -m pytest {display_path(file)} --harness-record=missing",
             f"then commit the cassette, and replay it for free: python -m pytest {display_path(file)}",
         ]
+
+    def _write_workflow(self) -> list[str]:
+        workflow = self.root / _WORKFLOW
+        if workflow.exists() or workflow.is_symlink():
+            return []
+        replace_file(workflow, [Path(__file__).with_name("github-workflow.yml").read_bytes()])
+        lines = [f"wrote {display_path(workflow)}, which needs a requirements.txt: see its first lines"]
+        if not (self.root / ".git").exists() and any((up / ".git").exists() for up in self.root.parents):
+            lines.append(
+                "GitHub reads it only at the top of the checkout: move it there, and adjust its paths"
+            )
+        return lines
 
     def _source(self) -> str:
         modules: set[str] = set()
@@ -105,6 +130,9 @@ class Scaffold:
             )
 
         reads, effects = tools(self.reads, "--reads"), tools(self.effects, "--effects")
+        checks = [f"    run.expect.called({tools([tool], '--called')})" for tool in self.called]
+        if self.found:
+            checks.append(f"    run.expect.found([{', '.join(map(_quoted, self.found))}])")
         if self.command and modules:
             raise UsageError(
                 "A function cannot be passed to a command. Give the name that the model sees instead."
@@ -118,6 +146,7 @@ class Scaffold:
             name=self.name,
             reads=reads,
             effects=effects,
+            checks="\n".join(checks) or _NO_CHECKS,
             task=command if self.command else f"def task():\n    {body}",
             agent="COMMAND" if self.command else "task",
         )
