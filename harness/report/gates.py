@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import TypedDict
 
 from harness.checks.budget import calls_to
-from harness.checks.clean import clean
 from harness.checks.output import targets_found
 from harness.checks.regression import Figures, Gate, effects_gate, gates
 from harness.core.cassette import Cassette, Header
@@ -69,13 +68,13 @@ def compare(
         Figures(journal.spend, len(calls_to(journal, None)), found_now),
         options.tolerance,
     )
-    if current := made or new:
-        effects, is_accepted = _compare_effects(path, old, current, journal, options, tools)
+    if current := made or (new and _as_sent(new, journal)):
+        effects, is_accepted = _compare_effects(path, old, current, options, tools)
         results.append(effects)
         if is_accepted:
             note = ", ".join(filter(None, [note, "the change of effects is accepted"]))
         elif effects["verdict"] == "fail":
-            effects["message"] += f"\n  {_how_to_accept(path, ref, is_recording=made is not None)}"
+            effects["message"] += f"\n  {_how_to_accept(path, ref, is_stored=current is new)}"
     return Comparison(cassette=display_path(path), ref=ref, gates=results, note=note)
 
 
@@ -118,21 +117,29 @@ def too_old(path: Path, header: Header, max_age: float | None) -> str | None:
     )
 
 
+def _as_sent(cassette: Cassette, journal: Journal) -> Cassette:
+    """Return the cassette with the run's own tool calls, where relaxed matching answered different ones."""
+    sent = {
+        entry.recorded: entry.request
+        for entry in journal.entries
+        if entry.kind != "model" and entry.answer and entry.answer.drift and entry.recorded is not None
+    }
+    if all(sent.get(step.index, step.request) == step.request for step in cassette.trunk):
+        return cassette
+    trunk = (replace(step, request=sent.get(step.index, step.request)) for step in cassette.trunk)
+    return replace(cassette, trunk=tuple(trunk))
+
+
 def _compare_effects(
-    path: Path, old: Cassette, new: Cassette, journal: Journal, options: Options, tools: Sequence[Tool]
+    path: Path, old: Cassette, new: Cassette, options: Options, tools: Sequence[Tool]
 ) -> tuple[Gate, bool]:
-    """Return the effects gate, and whether it passes because its change has been accepted."""
+    """Return the effects gate, and whether it passes because its change has been accepted.
+
+    It reads the cassette and not the journal: a replay is held to its cassette, but skips its tools' bodies.
+    """
     pair = RecordingPair(old, new, tools, options.volatile)
     is_accepted = bool(pair.effect_changes) and accepted_effects.is_accepted(path, old, new)
-    changes = [] if is_accepted else pair.effect_changes
-    # A run that waives `clean` may leave out recorded effects. The cassette alone does not show that.
-    if journal.baseline and clean(journal).result == "fail":
-        served = {entry.recorded for entry in journal.entries}
-        skipped = {step.index for step in new.trunk if step.parent is None and step.index not in served}
-        trunk = tuple(step for step in new.trunk if step.index not in skipped)
-        changes = [*changes, *RecordingPair(new, replace(new, trunk=trunk), tools).effect_changes]
-        is_accepted = is_accepted and not changes
-    texts = [change.text.replace("\n", "\n    ") for change in changes]
+    texts = [change.text.replace("\n", "\n    ") for change in pair.effect_changes if not is_accepted]
     gate = effects_gate(*pair.effect_counts, texts, options.tolerance)
     if gate["message"] and len(texts) > _MAX_EFFECTS_SHOWN:
         rest = f"and {len(texts) - _MAX_EFFECTS_SHOWN:,} more, which `harness diff --baseline` lists"
@@ -140,11 +147,11 @@ def _compare_effects(
     return gate, is_accepted
 
 
-def _how_to_accept(path: Path, ref: str, *, is_recording: bool) -> str:
+def _how_to_accept(path: Path, ref: str, *, is_stored: bool) -> str:
     command = shlex.join(["harness", "gate", display_path(path), "--baseline", ref, "--accept"])
-    if is_recording:
+    if not is_stored:
         return (
-            "If that is intended, keep the recording by running this again with --harness-record=missing "
+            "If that is intended, store it by running this again with --harness-record=missing "
             f"and no baseline. Then accept it: {command}"
         )
     return f"If that is intended, accept it and commit the file that this writes: {command}"

@@ -13,6 +13,7 @@ from harness.report import markdown
 from harness.report.numbers import format_change
 from harness.report.review import CassetteChange, Item, Review, Score, ScoreChange
 
+_HOW_TO_ACCEPT = "If that is intended, accept it: `harness gate CASSETTE --baseline REF --accept`"
 _MAX_ITEM_LINES = 8
 _MAX_NAMED_FILES = 2
 _MAX_NAMED_CASES = 20
@@ -84,7 +85,7 @@ def _sections(review: Review, is_whole: bool = False) -> Iterator[_Section]:
     if any(file.before and file.after for file in review.cassettes):
         yield _Section(_title("Answers", review.answers), review.answers, 4)
         if review.effects or not review.accepted_effects:
-            advice = "If that is intended, accept it with `harness gate --accept`." if review.effects else ""
+            advice = _HOW_TO_ACCEPT if review.effects else ""
             yield _Section(_title("Effects", review.effects), review.effects, 10, advice)
     if review.accepted_effects:
         yield _Section(

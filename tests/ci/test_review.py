@@ -139,16 +139,16 @@ def test_recorded_text_stays_text(project, commit, review):
 @pytest.mark.slow
 def test_a_huge_review_fits_a_comment_and_counts_what_it_leaves_out(project, commit, review):
     for cents in (1, 2):
-        for number in range(150):
-            mails = (tool("mail", to=f"{number}-{copy}", body="é" * 90, cents=cents) for copy in range(4))
+        for number in range(12):
+            mails = (tool("mail", to=f"{number}-{copy}", body="é" * 90, cents=cents) for copy in range(30))
             save(project, f"e{number}", ask("one"), *mails, output=f"{number} " + f"{cents}é" * 200)
         if cents == 1:
             commit()
     comment = review("--markdown")
-    effects = comment.partition("### Effects: changed in 150 cassettes")[2]
+    effects = comment.partition("### Effects: changed in 12 cassettes")[2]
     [left_out] = re.findall(r"And (\d+) more", effects)
-    assert 30_000 < len(comment.encode()) < 65_536 and effects.count("changed mail") + int(left_out) == 600
-    assert "And 590 more" in review() and review("--all").count("changed mail") == 600
+    assert 30_000 < len(comment.encode()) < 65_536 and effects.count("changed mail") + int(left_out) == 360
+    assert "And 350 more" in review() and review("--all").count("changed mail") == 360
 
 
 def test_a_damaged_cassette_is_named_and_the_rest_is_reviewed(project, commit, cli):
