@@ -91,6 +91,8 @@ class Session(PipelineSession):
         self.followers += [self.tools.follow, self.racing_calls.follow]
         self._watcher = _state_watcher(spec, journal.started.run_id)
         self.storage = RunStorage(spec, journal.started, scrubber.redactor)
+        self._searches: set[int] = set()
+        """The model calls whose tools are being looked for."""
         self._began = self._last_event_at = real.monotonic()
         recordings = [cassette.trunk for cassette in mode.known_cassettes]
         recordings += [branch.exchanges for cassette in mode.known_cassettes for branch in cassette.branches]
@@ -163,8 +165,8 @@ class Session(PipelineSession):
         return self._turns.seconds_until_next() if self.may_skip() else 0
 
     def idle_for(self) -> float:
-        """Return the real seconds since the last event."""
-        return real.monotonic() - self._last_event_at
+        """Return the real seconds since the last event. The harness's own search for tools does not count."""
+        return 0 if self._searches else real.monotonic() - self._last_event_at
 
     def is_holding(self) -> bool:
         """Return whether any call is being kept waiting."""
@@ -256,7 +258,12 @@ class Session(PipelineSession):
         if entry.kind != "model":
             return
         with entered(OUTSIDE):  # Without the pipeline's lock, since a finder may wait for another process.
-            problem = self.tools.before_reply(entry)
+            self._searches.add(call.index)
+            try:
+                problem = self.tools.before_reply(entry)
+            finally:
+                self._last_event_at = real.monotonic()
+                self._searches.discard(call.index)
         if problem is not None:
             self.pipeline.problem("bypass", problem, call.index)
             self.cut("failed", "a tool would have run unseen")
