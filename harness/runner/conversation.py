@@ -21,7 +21,7 @@ from harness.checks.scenario import judge
 from harness.core.cassette import Outcome, Status
 from harness.core.effects import unresolved_failures
 from harness.core.errors import HarnessError, NotRun, UsageError
-from harness.core.events import Attempted, Event, TurnBegan
+from harness.core.events import TurnBegan
 from harness.core.exchange import Json
 from harness.runner.drivers.base_session import AgentResult
 from harness.runner.drivers.conversations import ConversationDriver
@@ -81,8 +81,6 @@ class Conversation:
         self._has_begun = self._is_in_turn = False
         self._is_derailed = False
         """Whether a sweep's fault has made the latest turn fail."""
-        self._has_probed = False
-        """Whether the run was ended at the first model request after that turn."""
 
     @property
     def url(self) -> str:
@@ -165,7 +163,7 @@ class Conversation:
         log = TurnLog(session, len(self._turns) + 1)
         session.pipeline.note(TurnBegan(session.now(), log.number))
         if self._is_derailed:
-            session.followers.append(self._end_at_model_request)
+            session.begin_last_turn()
         else:
             self._turns.append(log)
         self._is_in_turn = True
@@ -212,13 +210,6 @@ class Conversation:
             )
         return bool(baseline.output == outputs)
 
-    def _end_at_model_request(self, event: Event) -> None:
-        """Leave the request unanswered, since no recording says what a model would make of it."""
-        if isinstance(event, Attempted) and event.kind == "model" and self._session and not self._has_probed:
-            self._has_probed = self._session.cut_short is None
-            self._session.cut("failed", "an earlier turn had failed")
-            raise RunEnded
-
     def _is_app_waiting_on_a_fault(self) -> bool:
         """Return whether the app's clock may skip. An idle app's would race ahead and expire sessions."""
         return self._is_in_turn and (self._is_derailed or self._turns[-1].is_faulted)
@@ -228,7 +219,7 @@ class Conversation:
         session, server = self._session, self._driver.server
         assert session is not None
         with self._stack:
-            if self._has_probed:
+            if session.last_turn and session.last_turn.is_exhausted:
                 if server is not None:
                     server.stop()
                 session.cut_short = None

@@ -26,6 +26,7 @@ from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.tool_registry import address
 from harness.runner.drivers.base_session import AgentResult, PipelineSession, ReportKind
+from harness.runner.last_turn import LastRequest, LastTurn
 from harness.runner.racing_calls import RacingCalls
 from harness.runner.spec import RunSpec
 from harness.runner.storage import RunStorage
@@ -69,6 +70,7 @@ class Session(PipelineSession):
         """Real seconds on top of the deadline, while the agent is starting again."""
         self.may_skip: Callable[[], bool] = lambda: True
         """Returns False while the run's clock must keep to real time."""
+        self.last_turn: LastTurn | None = None
         self.followers: list[Callable[[Event], None]] = []
         """Each is called with an event once that is on disk."""
         self.mcp = self._connect_mcp()
@@ -123,8 +125,15 @@ class Session(PipelineSession):
                 late = describe_call(*self.pipeline.parts.intake.request(request))
                 message = f"After the run had ended, the agent called {late}. {_LATE_CALL_ADVICE}"
                 self.pipeline.problem("late", message)
+            elif self.last_turn and self.last_turn.refusals:
+                if not self.last_turn.is_exhausted:
+                    return self.last_turn.refuse(request)
             elif not self.over.is_set():
-                call: Call = self.pipeline.open(request, parent)
+                try:
+                    call: Call = self.pipeline.open(request, parent)
+                except LastRequest:
+                    assert self.last_turn is not None
+                    return self.last_turn.refuse(request)
                 if not self.pipeline.must_end:
                     opened = call
         if opened is not None:
@@ -134,6 +143,11 @@ class Session(PipelineSession):
             is_off = self.journal.off_recording is not None
             self.cut("failed", "it left the recording" if is_off else "the harness ended it at a ceiling")
         raise RunEnded
+
+    def begin_last_turn(self) -> None:
+        """Answer no call from the next model request on."""
+        self.last_turn = LastTurn()
+        self.followers.append(self.last_turn.follow)
 
     def returned(self, result: AgentResult) -> None:
         with self.pipeline.lock:
