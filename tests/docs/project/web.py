@@ -14,7 +14,10 @@ class Assistant(RefundAgent):
 
     def say(self, text):
         call, self.pending = self.pending, None
-        self.messages.append(self.use(call) if call else {"role": "user", "content": text})
+        if call:
+            self.answer(call)
+        else:
+            self.messages.append({"role": "user", "content": text})
         for _ in range(10):
             self.messages.append(reply := chat(self.messages))
             if not reply.get("tool_calls"):
@@ -23,8 +26,12 @@ class Assistant(RefundAgent):
             if call["function"]["name"] == "refund":
                 self.pending = call
                 return "Shall I refund it?"
-            self.messages.append(self.use(call))
+            self.answer(call)
         raise RuntimeError("too many turns")
+
+    def answer(self, call):
+        self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": "Error"})
+        self.messages[-1] = self.use(call)  # If this raises, the call still has a result.
 
     async def asay(self, text):
         return self.say(text)
