@@ -120,7 +120,10 @@ def _hidden_results(encoded: Json) -> Iterator[NotData]:
     elif isinstance(encoded, dict) and not _FRAMEWORKS.match(str(encoded.get("$type"))):
         value = plain(encoded) if "$type" in encoded else None
         if not isinstance(value, NotData):
-            yield from _hidden_results(list(encoded.values()))
+            # The names in `fields` are the agent's own, so a "$type" among them is no tag.
+            fields = encoded.get("fields") if "$type" in encoded else None
+            parts = {**encoded, "fields": list(fields.values())} if isinstance(fields, dict) else encoded
+            yield from _hidden_results(list(parts.values()))
         elif value.startswith("<") and not _MACHINERY.search(value):
             yield value
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import pairwise
 
 import pytest
@@ -117,4 +118,5 @@ def test_ordinary_prose_skips_the_full_search(prose):
 
 @pytest.mark.parametrize("name", ['config["db_password"]', '"secret" ', 'a["api_key"]["', "token\\"])
 def test_a_name_may_hold_quotes(name):
-    assert Scrubber(Redactor({}), SCRATCH).json({name: RANDOM}) == {name: "__SECRET_1__"}
+    stored = Scrubber(Redactor({}), SCRATCH).json({name: RANDOM})
+    assert re.fullmatch(r"__SECRET_(1|ID_[0-9a-f]{8})__", stored.pop(name)) and not stored

@@ -33,7 +33,7 @@ def test_volatile_uuid_date_and_temp_path_echoed_into_a_tool_call(tape, serve, s
 
     def run(ticket, day, cents=1250, **options):
         rules = ["uuid", "date"] + [r"/tmp/job-\w+"] * (folder == "regex")
-        with Replay(tape.path, volatile=rules, **options) as replay:
+        with Replay(tape.path, volatile=rules, live=[refund], **options) as replay:
             path = f"{replay.scratch if folder == 'scratch' else '/tmp/job-' + ticket[:8]}/out.txt"
             text = f"ticket={ticket} day={day} path={path} cents={cents}"
             return path, replay.run(lambda: tool_loop(sdk, model, text, [refund], stream)).output
