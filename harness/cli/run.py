@@ -132,5 +132,9 @@ def _reporting_new_size(runner: "Runner") -> Iterator[None]:
         yield
         return
     before = size(runner.cassette)
+    content = before is not None and runner.options.record == "missing" and runner.cassette.read_bytes()
     yield
+    if content and content == runner.cassette.read_bytes():
+        say(f"{display_path(runner.cassette)} still matches, and is unchanged")
+        return
     say(f"recorded {display_path(runner.cassette)}: {describe_size(size(runner.cassette) or 0, before)}")

@@ -537,6 +537,7 @@ class Recording(_WritesCassette):
     def _with_old_parts(self, new: Cassette) -> Cassette:
         if self.cassette is None:
             return super()._with_old_parts(new)
+        new = refresh.with_served_changes(new, self.cassette, self._journal)
         registry = self._tool_registry.with_discovered(new.header.tools or ())
         new = super()._with_old_parts(with_recorded_details(new, self.cassette, self._rules, registry))
         self._dropped_branches = [old for old in self.cassette.branches if not new.branch(old.scenario)]
@@ -548,18 +549,21 @@ class Recording(_WritesCassette):
         return [problem.message for problem in self._journal.problems if problem.index in steps]
 
     def _advice(self, journal: Journal) -> list[str]:
-        lines = self._real_effects(journal)
-        was_blocked = any(problem.kind == "bypass" for problem in journal.problems)
-        if self._refresh_source.refused_effects or (was_blocked and self._tool_registry.refuses_new_effects):
+        lines = refresh.blocked_tools(journal) if self._tool_registry.refuses_new_effects else []
+        if lines or self._refresh_source.refused_effects:
             lines.append(refresh.refusal_advice(self._frontend.name))
-        return lines
+        return lines + self._real_effects(journal)
 
     def _notes(self, journal: Journal) -> list[str]:
         lines = []
         if self.cassette is not None:
-            command = self._record_command("branches")
-            lines = refresh.refresh_notes(
-                journal, self._refresh_source, self._tool_registry, self._dropped_branches, command
+            if self._frontend.name != "pytest":  # It prints a line of progress instead.
+                lines.append(refresh.summary(journal))
+            lines += refresh.dropped_notes(
+                self._refresh_source,
+                self._tool_registry,
+                self._dropped_branches,
+                self._record_command("branches"),
             )
         return lines + self._real_effects(journal)
 
@@ -892,7 +896,11 @@ def _inputs(
         cassette = with_tool_results(cassette, declared, request.options)
     if cassette is not None and callable(request.agent):
         cassette = declared.follow_renames(cassette, is_confirmed=request.frontend.updates_outcomes)
-    declared.add_stored_tools([*filter(None, [cassette]), *drafts])
+    # A draft that lists its tools knows best which of them have reached outside, and so must not run again.
+    known = sorted(
+        [*filter(None, [cassette]), *drafts], key=lambda file: file is cassette or not file.header.tools
+    )
+    declared.add_stored_tools(known)
     return Inputs(path, declared, cassette, drafts)
 
 

@@ -8,6 +8,7 @@ from harness.core.cassette import Branch, Cassette
 from harness.core.exchange import Chunk, HttpReply, WireRequest
 from harness.core.journal import Entry, Journal
 from harness.core.text import clip, count, listed
+from harness.core.watch import Footprint
 from harness.engine.encodings import Undecodable
 from harness.engine.intake import assemble
 from harness.engine.matching.misses import describe_call
@@ -59,6 +60,37 @@ def without_failed_functions(draft: Cassette) -> Cassette:
     return replace(draft, trunk=tuple(kept))
 
 
+def with_served_changes(new: Cassette, old: Cassette, journal: Journal) -> Cassette:
+    """Return the new cassette with the changes to watched state that its replayed effects once made."""
+    ours, theirs = new.outcome and new.outcome.footprint, old.outcome and old.outcome.footprint
+    if not (new.outcome and ours and theirs) or ours.watches != theirs.watches:
+        return new
+    if all(entry.evidence == "live" for entry in journal.effects):
+        return new
+    places = {(mark.watch, mark.place) for mark in ours.marks}
+    by_tools = (mark for number, mark in enumerate(theirs.marks) if number not in theirs.own)
+    kept = [(mark, False) for mark in by_tools if (mark.watch, mark.place) not in places]
+    marks = sorted([*kept, *((mark, number in ours.own) for number, mark in enumerate(ours.marks))])
+    own = tuple(number for number, (_, is_own) in enumerate(marks) if is_own)
+    footprint = Footprint(ours.watches, tuple(mark for mark, _ in marks), own)
+    return replace(new, outcome=replace(new.outcome, footprint=footprint))
+
+
+def blocked_tools(journal: Journal) -> list[str]:
+    """Return a line for each running tool that was kept from reaching outside its process."""
+    messages = [problem.message for problem in journal.problems if problem.kind == "bypass"]
+    names = {tool.function: tool.name for tool in journal.tools_found.tools} if journal.tools_found else {}
+    blocked = {
+        name: entry
+        for entry in journal.entries
+        if (name := names.get(getattr(entry.request, "name", ""))) and entry.evidence == "live"
+        if any(f"tool {name} " in message for message in messages)
+    }
+    return [
+        f"So step {entry.index} counts as a new effect: {_describe([entry])}" for entry in blocked.values()
+    ]
+
+
 def refusal_advice(frontend: FrontendName) -> str:
     """Return the next step after a refresh has refused an effect."""
     return (
@@ -82,21 +114,21 @@ def real_effects_note(journal: Journal, why: str) -> list[str]:
     return [f"Ran {count(len(effects), 'effect')} for real, {why}: {_describe(effects)}"]
 
 
-def refresh_notes(
-    journal: Journal,
-    source: RefreshSource,
-    tool_registry: ToolRegistry,
-    dropped: Sequence[Branch],
-    command: str,
-) -> list[str]:
-    """Return what a refresh has done. `dropped` holds the lost branches, which `command` records again."""
+def summary(journal: Journal) -> str:
+    """Return how much of a refresh went live."""
     calls = journal.model_calls
     live = sum(entry.evidence == "live" for entry in calls)
-    served = sum(entry.evidence != "live" for entry in journal.effects)
-    summary = f"Refreshed: {live} of {count(len(calls), 'model call')} went to the live model"
-    if served:
-        summary += f", and {count(served, 'recorded effect')} did not run again"
-    lines = [f"{summary}."]
+    text = f"Refreshed: {live} of {count(len(calls), 'model call')} went to the live model"
+    if served := sum(entry.evidence != "live" for entry in journal.effects):
+        text += f", and {count(served, 'recorded effect')} did not run again"
+    return f"{text}."
+
+
+def dropped_notes(
+    source: RefreshSource, tool_registry: ToolRegistry, dropped: Sequence[Branch], command: str
+) -> list[str]:
+    """Name the effects and the `dropped` branches that a cassette loses. `command` records branches again."""
+    lines = []
     gone = [step for step in source.unused() if tool_registry.change(step.kind, step.request)]
     if gone:
         effects = listed([describe_call(step.kind, step.request) for step in gone], 3)

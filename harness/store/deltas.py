@@ -26,6 +26,7 @@ _MARKERS = frozenset({"$same", "$text", "$items", "$literal"})
 _SAME = {"$same": True}
 _MIN_SHARED_TEXT = 200  # A shorter text is written out instead of being replaced by a marker.
 _MIN_SHARED_ITEM = 40  # The same, for a list item or an unchanged container.
+_MIN_SHARED_PHRASE = 16  # The same, for an unchanged text of several words.
 _MAX_BASES = 32  # How many concurrent conversations are tracked in each group.
 _MAX_NEW_ITEMS = 16  # How far from the end of a history to search for the end of the previous one.
 _LIST_SLOT_BYTES = 8  # The memory that one item takes in a list.
@@ -173,7 +174,7 @@ def shrink(value: Json, base: Json = _NO_BASE) -> Json:
     if isinstance(value, str):
         if isinstance(base, str) and len(value) >= _MIN_SHARED_TEXT:
             return _shrink_text(value, base)
-        return value
+        return _SAME if value == base and _is_worth_sharing(value) else value
     if isinstance(value, dict):
         if not isinstance(base, dict) or (len(value) == 1 and not _MARKERS.isdisjoint(value)):
             return _escape(value)
@@ -253,7 +254,12 @@ def _shrink_appended(value: Json, base: Json) -> tuple[Json, int] | None:
 def _shrink_unchanged(value: Json) -> Json:
     if type(value) in (dict, list):
         return _SAME if len(dumps(value)) >= _MIN_SHARED_ITEM else _escape(value)
-    return _SAME if type(value) is str and len(value) >= _MIN_SHARED_TEXT else value
+    return _SAME if type(value) is str and _is_worth_sharing(value) else value
+
+
+def _is_worth_sharing(text: str) -> bool:
+    """Return whether an unchanged text gets a marker. A short prompt does, so an edit changes one line."""
+    return len(text) >= _MIN_SHARED_TEXT or (len(text) >= _MIN_SHARED_PHRASE and " " in text)
 
 
 def expand_appended(stored: Json, base: Json) -> tuple[Json, int] | None:

@@ -168,7 +168,10 @@ def test_a_cassette_of_format_1_fails_with_the_step_that_upgrades_it(tape, serve
         tape.replay(agent)
     assert ledger() == []
 
-    tape.replay(agent, record="missing")
+    with pytest.raises(harness.CheckFailed, match=r"(?s)new effect: refund\(.*allow_effects=True"):
+        tape.replay(agent, record="missing")
+    assert ledger() == []
+    tape.replay(agent, record="missing", allow_effects=True)
     assert server.seen == []
     tape.replay(agent).expect.called("refund", times=1)
     assert ledger() == ["A3 1250"]

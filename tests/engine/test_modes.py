@@ -38,11 +38,11 @@ def test_all_keeps_only_the_new_answers(tape, model):
     assert '"c2"' not in tape.path.read_text()
 
 
-def test_missing_replays_up_to_the_first_miss_and_is_live_from_there(tape, model):
+def test_missing_pays_only_for_the_changed_call(tape, model):
     assert tape.replay(asks(model, "abc"), record="missing", prices=PRICES).output == "a0 b1 c2"
     run = tape.replay(asks(model, "axc"), record="missing")
-    assert (run.output, run.spend, run.billed) == ("a0 x3 c4", Decimal("0.006"), Decimal("0.004"))
-    assert tape.replay(asks(model, "axc")).output == "a0 x3 c4"
+    assert (run.output, run.spend, run.billed) == ("a0 x3 c2", Decimal("0.006"), Decimal("0.002"))
+    assert tape.replay(asks(model, "axc")).output == "a0 x3 c2"
     tape.miss(asks(model, "abc"))
 
 

@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from tests.refresh.store import LOOK, PAY, hashed, over_http
+from tests.refresh.store import LOOK, PAY, converse, hashed, over_http
 
 
 def changed_lines(run, tape, agent, **options):
@@ -70,3 +70,55 @@ def test_ids_stay_new_if_the_output_is_computed_from_them(run, store, tape):
 
     run("all", agent("Be breif"))
     assert changed_lines(run, tape, agent("Be brief")) == [0, 2, 4, 5]
+
+
+def test_what_a_replayed_effect_did_to_watched_state_is_kept(run, store, tape, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+
+    def refund(order_id, cents):
+        (folder / order_id).write_text(str(cents))
+
+    def agent(prompt):
+        return lambda: converse(store.url, prompt, lambda name, arguments, _: refund(**arguments))
+
+    store.plan, options = [PAY], {"effects": [refund], "watch": [folder]}
+    run("all", agent("Be breif"), **options)
+    (folder / "A3").unlink()
+    assert changed_lines(run, tape, agent("Be brief"), **options) == [0]
+    assert "A3" in str(json.loads(tape.path.read_text().splitlines()[-1])["state"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sdk", ["openai", "anthropic"])
+def test_a_typo_changes_one_line_with_a_real_sdk_that_streams(run, store, tape, sdk):
+    def openai_turns(prompt):
+        from openai import OpenAI
+
+        client = OpenAI(base_url=f"{store.url}/v1", api_key="dummy")
+        messages = [{"role": "user", "content": prompt}]
+        while True:
+            with client.chat.completions.stream(model="scripted", messages=messages) as stream:
+                message = stream.get_final_completion().choices[0].message
+            if not message.tool_calls:
+                return message.content
+            result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "ok"}
+            messages += [message.to_dict(), result]
+
+    def anthropic_turns(prompt):
+        from anthropic import Anthropic
+
+        client = Anthropic(base_url=store.url, api_key="dummy")
+        messages = [{"role": "user", "content": "Refund A3"}]
+        while True:
+            with client.messages.stream(
+                model="scripted", max_tokens=99, system=prompt, messages=messages
+            ) as stream:
+                [block] = stream.get_final_message().content
+            if block.type == "text":
+                return block.text
+            result = {"type": "tool_result", "tool_use_id": block.id, "content": "ok"}
+            messages += [{"role": "assistant", "content": [block]}, {"role": "user", "content": [result]}]
+
+    turns = openai_turns if sdk == "openai" else anthropic_turns
+    run("all", lambda: turns("Be breif and polite"))
+    assert changed_lines(run, tape, lambda: turns("Be brief and polite")) == [0]

@@ -196,7 +196,9 @@ def test_discovered_tools_repeat_nothing_and_start_nothing_new(run, store, tmp_p
     run("missing", agent("two"))
     assert store.calls() == ["model", "model"]
     store.plan.append(("send_letter", {"order_id": "A3"}))
-    with pytest.raises(harness.CheckFailed, match=r"(?s)send_letter.*allow_effects=True"):
+    with pytest.raises(
+        harness.CheckFailed, match=r"(?s)new effect: send_letter\(order_id.*allow_effects=True"
+    ):
         run("missing", agent("three"))
     assert store.calls() == ["model", "model"]
     assert not (tmp_path / "letter").exists()
