@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from tests.refresh.store import LOOK, PAY, converse, hashed, over_http
+from tests.refresh.store import LOOK, PAY, converse, hashed, over_http, request
 
 
 def changed_lines(run, tape, agent, **options):
@@ -91,6 +91,9 @@ def test_what_a_replayed_effect_did_to_watched_state_is_kept(run, store, tape, t
 @pytest.mark.slow
 @pytest.mark.parametrize("sdk", ["openai", "anthropic"])
 def test_a_typo_changes_one_line_with_a_real_sdk_that_streams(run, store, tape, sdk):
+    def look():
+        return request(f"{store.url}/orders/A3")
+
     def openai_turns(prompt):
         from openai import OpenAI
 
@@ -101,7 +104,7 @@ def test_a_typo_changes_one_line_with_a_real_sdk_that_streams(run, store, tape, 
                 message = stream.get_final_completion().choices[0].message
             if not message.tool_calls:
                 return message.content
-            result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "ok"}
+            result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": look()}
             messages += [message.to_dict(), result]
 
     def anthropic_turns(prompt):
@@ -116,7 +119,7 @@ def test_a_typo_changes_one_line_with_a_real_sdk_that_streams(run, store, tape, 
                 [block] = stream.get_final_message().content
             if block.type == "text":
                 return block.text
-            result = {"type": "tool_result", "tool_use_id": block.id, "content": "ok"}
+            result = {"type": "tool_result", "tool_use_id": block.id, "content": look()}
             messages += [{"role": "assistant", "content": [block]}, {"role": "user", "content": [result]}]
 
     turns = openai_turns if sdk == "openai" else anthropic_turns
