@@ -238,6 +238,8 @@ class KeyBuilder:
         return key
 
     def _compared_header(self, name: str, value: str) -> ComparedHeader:
+        if name.endswith(("-version", "-beta")):  # A date in these names a version of the API.
+            return ComparedHeader(value, value, ())
         extracted = Extracted(is_model=False)
         text = self._normalise_text(value, extracted)
         if not is_credential(name):
