@@ -171,7 +171,8 @@ class VerifyingSource:
         if ending != "complete" or reply is None:
             self._failed.append(f"{call}: {clip(detail or ending, 200)}")
             return
-        differ = Differ(*(KeyBuilder(self._rules, self._registry) for _ in range(2)), is_model=False)
+        then, now = (KeyBuilder(self._rules, self._registry) for _ in range(2))
+        differ = Differ(then, now, is_model=False)
         old, new = _document(recorded.reply), _document(reply)
         differences = list(islice(differ.between(old, new), _MAX_DIFFERENCES))
         text = "; ".join(f"at {difference.place}: {difference.show()}" for difference in differences)

@@ -1,5 +1,7 @@
 """Relaxed matching with an update stores changed requests, and remembers which replies are outdated."""
 
+import subprocess
+import sys
 import uuid
 
 import httpx
@@ -80,3 +82,18 @@ def test_volatile_values_still_pair_up_after_an_accepted_change(tape, serve, cap
     assert "Accepted a new header on an effect, so check it: POST" in capsys.readouterr().err
     assert tape.replay(changed, volatile="uuid").evidence == "recorded"
     assert len(server.seen) == 2
+
+
+@pytest.mark.slow
+def test_the_command_line_accepts_and_verifies(project):
+    def run(*words):
+        agent = [sys.executable, "-B", "-c", f"import clerk; print(clerk.ask({project.server.url!r}))"]
+        command = [sys.executable, "-m", "harness", *words, "--reads=get_order", "--", *agent]
+        return subprocess.run(command, cwd=project.folder, capture_output=True, text=True).stderr
+
+    run("record", "refund")
+    project.edit(*HARMLESS["field"])
+    assert "Updated 3 requests" in run("replay", "refund", "--match=relaxed", "--update")
+    (project.folder / "stock").write_text("intact")
+    assert "[-damaged-]{+intact+}" in run("replay", "refund", "--verify-reads")
+    assert (len(project.server.seen), project.effects) == (3, ["refund 1025"])

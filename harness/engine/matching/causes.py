@@ -145,7 +145,7 @@ def _may_be_volatile(difference: Difference) -> bool:
 
 def _only_spells_out_a_default(difference: Difference) -> bool:
     name, values = difference.path[-1], (difference.recorded, difference.sent)
-    defaults = (ABSENT, None, [], _PROVIDER_DEFAULTS.get(str(name)))
+    defaults: tuple[object, ...] = (ABSENT, None, [], _PROVIDER_DEFAULTS.get(str(name)))
     return isinstance(name, str) and all(value in defaults for value in values)
 
 
