@@ -225,7 +225,7 @@ def _failure_hidden_from_model(journal: Journal) -> Verdict | None:
 
 def _is_off_trunk(entry: Entry, journal: Journal) -> bool:
     """Return whether a call was answered by anything other than an exchange of the clean run."""
-    if entry.recorded is None or entry.evidence != "recorded":
+    if entry.recorded is None or entry.evidence not in ("recorded", "trace"):
         return True
     return journal.baseline is not None and entry.recorded >= journal.baseline.exchanges
 

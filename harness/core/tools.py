@@ -17,6 +17,13 @@ Role: TypeAlias = Literal["read", "effect", "undo", "escalation"]
 
 _ROUTE = re.compile(r"(\*|[A-Z]+) +(\S+)")
 
+TRACED_PREFIX = "trace:"
+"""Begins the name of a tool run from a trace, which does not say what function was behind it."""
+TRACED_VALUE = "traced"
+"""The `$type` of such a run's result. It has a `value`, and the `text` that this was parsed from, if any."""
+TRACED_ERROR = "trace:Error"
+"""The type of such a run's error. Its state has the `result` that the model was given, if that is known."""
+
 
 @dataclass(frozen=True)
 class Read:
@@ -129,6 +136,8 @@ class WantedTool:
     required: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     """Arguments that the user has asked neither to store nor to match."""
+    may_be_dispatched: bool = False
+    """Whether to settle for a function that takes a tool's name and arguments, as a trace's replay does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,11 +151,12 @@ class FoundTool:
 
     For the kind `name` it is `module:NAME`, with the model's name. Otherwise it is the function's own name.
     """
-    kind: Literal["name", "signature", "declared", "schema"] = "name"
+    kind: Literal["name", "signature", "declared", "schema", "dispatcher"] = "name"
     """How it was found.
 
     name       a function or a tool object has that name
     signature  none does, but this function of the user's has the same parameters
+    dispatcher none does, but this function of the user's takes a tool's name and its arguments
     declared   it is a function that the user has declared, and so was intercepted already
     schema     it only describes the model's output, as a pydantic class does, and runs nothing
     """

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from harness.core.conversation import Conversation
@@ -10,7 +11,7 @@ from harness.core.usage import Finish, Reading, ToolCall, Usage
 from harness.dialects import sse
 from harness.dialects.cuts import cut_calls, cut_text
 from harness.dialects.editing import edit
-from harness.dialects.replies import Failure, Turn, json_reply, retry_headers, stream_reply
+from harness.dialects.replies import Failure, Thought, Turn, json_reply, retry_headers, stream_reply
 from harness.dialects.values import dump, mapping
 
 
@@ -63,9 +64,12 @@ class Dialect(ABC):
         tool_calls: Sequence[ToolCall] = (),
         finish: Finish,
         usage: Usage,
+        thoughts: Sequence[Thought] = (),
+        stored_id: str | None = None,
     ) -> HttpReply:
         """Return a well-formed reply, plain or streamed as the request asked. Each frame is one chunk."""
         turn = Turn.for_request(request, text, tool_calls, finish, usage)
+        turn = replace(turn, thoughts=tuple(thoughts), stored_id=stored_id)
         if self.wants_stream(request):
             return stream_reply(self._frames(turn), self.stream_type)
         return json_reply(200, self._body(turn), self._headers(turn))

@@ -21,6 +21,16 @@ _DELTA_LENGTH = 16
 
 
 @dataclass(frozen=True, slots=True)
+class Thought:
+    """A piece of the model's reasoning, which the agent may have to send back."""
+
+    text: str
+    signature: str
+    id: str = ""
+    """The provider's id for it. The Responses API cannot be sent reasoning without one."""
+
+
+@dataclass(frozen=True, slots=True)
 class Turn:
     """The content of a reply that a dialect is about to write."""
 
@@ -31,6 +41,9 @@ class Turn:
     finish: Finish | None
     usage: Usage
     request_body: dict[str, Json]
+    thoughts: tuple[Thought, ...] = ()
+    stored_id: str | None = None
+    """The id under which the provider keeps this reply, if that is known."""
 
     @classmethod
     def for_request(

@@ -17,10 +17,12 @@ from typing import Any
 from harness.core.cassette import Cassette
 from harness.core.conversation import Called, Returned
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json, Raised
+from harness.core.tools import short_name
 from harness.core.usage import ToolCall
 from harness.dialects.values import parse
 from harness.engine import turns
 from harness.engine.model_calls import calls_in, conversation_of
+from harness.engine.traces.tools import is_traced_cassette, prepared
 from harness.runner.options import Options
 from harness.runner.tools import Declarations
 from harness.taps.functions import Unstorable, describe, encode, name_of, resolve
@@ -28,7 +30,13 @@ from harness.taps.functions.tool import skipped_parameters
 
 
 def with_tool_results(cassette: Cassette, declared: Declarations, options: Options) -> Cassette:
-    """Return the cassette with those exchanges added. Any other cassette is returned as it is."""
+    """Return the cassette with those exchanges added. Any other cassette is returned as it is.
+
+    A trace has such exchanges already, and they are fitted to the declared functions.
+    """
+    if is_traced_cassette(cassette):
+        functions = _given_by_name(declared, options)
+        return prepared(cassette, {name: short_name(name_of(found)) for name, found in functions.items()})
     # Branches refer to the trunk by number, so a trunk that has any stays as it is.
     if cassette.header.recorder != "vcrpy" or cassette.branches or not declared.functions:
         return cassette
@@ -56,13 +64,18 @@ def _live(declared: Declarations) -> list[FunctionType]:
     return [function for function in declared.functions if name_of(function) in declared.live]
 
 
-def _by_name(cassette: Cassette, declared: Declarations, options: Options) -> dict[str, FunctionType]:
-    """Return the functions by the name that the model knows, except those that the cassette already has."""
+def _given_by_name(declared: Declarations, options: Options) -> dict[str, FunctionType]:
     named = {function.__name__: function for function in declared.functions}
     for given in (*options.reads, *options.effects, *options.live):
         tool = getattr(given, "tool", given)
         if isinstance(name := getattr(tool, "name", None), str):
             named[name] = resolve(tool)
+    return named
+
+
+def _by_name(cassette: Cassette, declared: Declarations, options: Options) -> dict[str, FunctionType]:
+    """Return the functions by the name that the model knows, except those that the cassette already has."""
+    named = _given_by_name(declared, options)
     requests = (exchange.request for exchange in cassette.trunk)
     held = {request.name.partition(":")[2] for request in requests if isinstance(request, FunctionRequest)}
     return {name: function for name, function in named.items() if function.__qualname__ not in held}

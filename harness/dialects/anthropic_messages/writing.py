@@ -32,7 +32,9 @@ _ERRORS: Mapping[Failure, tuple[str, str]] = {
 
 def body(turn: Turn) -> Json:
     """Return the body of a plain reply."""
-    content: list[Json] = [{"type": "text", "text": turn.text}] if turn.text else []
+    content: list[Json] = [_thinking(thought.text, thought.signature) for thought in turn.thoughts]
+    if turn.text:
+        content.append({"type": "text", "text": turn.text})
     content += [
         _tool_use(call, arguments_object(call.arguments, turn.finish == "length")) for call in turn.tool_calls
     ]
@@ -42,6 +44,10 @@ def body(turn: Turn) -> Json:
 def frames(turn: Turn) -> list[bytes]:
     """Return the frames of a streamed reply. If the turn has no finish, they stop after the last delta."""
     blocks: list[tuple[Json, list[Json]]] = []
+    for thought in turn.thoughts:
+        pieces = [{"type": "thinking_delta", "thinking": piece} for piece in deltas(thought.text)]
+        pieces.append({"type": "signature_delta", "signature": thought.signature})
+        blocks.append((_thinking("", ""), pieces))
     if turn.text:
         pieces = [{"type": "text_delta", "text": piece} for piece in deltas(turn.text)]
         blocks.append(({"type": "text", "text": ""}, pieces))
@@ -103,6 +109,10 @@ def _stop_fields(turn: Turn) -> dict[str, Json]:
     if turn.finish == "refusal":
         stop["stop_details"] = {"type": "refusal", "category": None, "explanation": None}
     return stop
+
+
+def _thinking(text: str, signature: str) -> Json:
+    return {"type": "thinking", "thinking": text, "signature": signature}
 
 
 def _tool_use(call: ToolCall, arguments: Json) -> Json:

@@ -8,7 +8,7 @@ from harness.dialects import sse
 from harness.dialects.openai_chat.writing import error_body
 from harness.dialects.openai_responses import history
 from harness.dialects.openai_responses.reading import ACTIONS, CALLS, is_client_call
-from harness.dialects.replies import CREATED, REFUSAL, Turn, deltas
+from harness.dialects.replies import CREATED, REFUSAL, Thought, Turn, deltas
 from harness.dialects.values import dump, mapping, mappings, parse, string
 
 _LAST_IN_SEQUENCE = 1_000_000
@@ -76,7 +76,7 @@ def _numbered(events: list[dict[str, Json]]) -> list[bytes]:
 
 def _envelope(turn: Turn) -> dict[str, Json]:
     envelope: dict[str, Json] = {
-        "id": f"resp_{turn.id}",
+        "id": turn.stored_id or f"resp_{turn.id}",
         "object": "response",
         "created_at": CREATED,
         "status": "in_progress",
@@ -94,7 +94,7 @@ def _envelope(turn: Turn) -> dict[str, Json]:
 
 
 def _output(turn: Turn) -> list[dict[str, Json]]:
-    items: list[dict[str, Json]] = []
+    items: list[dict[str, Json]] = [_reasoning(thought) for thought in turn.thoughts if thought.id]
     if turn.text or not turn.tool_calls:
         part: Json = {"type": "output_text", "text": turn.text, "annotations": [], "logprobs": []}
         if turn.finish == "refusal":
@@ -110,9 +110,14 @@ def _output(turn: Turn) -> list[dict[str, Json]]:
         if tool.get("type") == "custom":
             item = {"id": f"ctc_{turn.id}{number}", "type": "custom_tool_call", "input": call.arguments}
         items.append(item | set_only(call_id=call.id, name=call.name, namespace=tool.get("namespace")))
-    for item in items:
+    for item in (item for item in items if item["type"] != "reasoning"):
         item["status"] = "incomplete" if turn.finish == "length" and item is items[-1] else "completed"
     return items
+
+
+def _reasoning(thought: Thought) -> dict[str, Json]:
+    summary = [{"type": "summary_text", "text": thought.text}] if thought.text else []
+    return {"id": thought.id, "type": "reasoning", "summary": summary, "encrypted_content": thought.signature}
 
 
 def _message_events(item: dict[str, Json]) -> Iterator[dict[str, Json]]:

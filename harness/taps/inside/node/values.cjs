@@ -56,6 +56,8 @@ const DECODERS = new Map(
     Uint8Array: bytes,
     ArrayBuffer: (stored) => bytes(stored).buffer,
     Error: decodeError,
+    // A result from a trace. Frameworks give the model a value as compact JSON, so any other text was text.
+    traced: ({ value, text }) => (text === undefined || text === JSON.stringify(value) ? value : text),
   }),
 );
 
