@@ -18,7 +18,7 @@ from harness.core.tools import DiscoveredTool, Role
 from harness.core.usage import Reading
 from harness.core.watch import Changed, Watching
 
-Evidence: TypeAlias = Literal["recorded", "stand-in", "stale", "live"]
+Evidence: TypeAlias = Literal["recorded", "trace", "stand-in", "stale", "live"]
 """Where the reply to a call came from."""
 Judgement: TypeAlias = Literal["pass", "fail", "inconclusive", "not run"]
 Recovery: TypeAlias = Literal["recovered", "failed cleanly", "failed half-way", "stopped"]
@@ -144,6 +144,8 @@ class Answered:
     """Whether this is a stand-in model reply that asks for a failed call to be retried."""
     overlaps: int = 0
     """How many later calls had begun by the time of this reply."""
+    uncompared: tuple[str, ...] = ()
+    """The fields of the request that its trace does not hold, and that could therefore not be compared."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -231,6 +233,8 @@ class Baseline:
     """The results that faults kept from the agent in this run."""
     hosted_reads: tuple[str, ...] = ()
     """The tools that the provider runs by itself, and that the user has listed under `reads`."""
+    uncompared: tuple[str, ...] = ()
+    """The parts of the outcome that a trace gave nothing to compare with."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -362,9 +362,15 @@ class Journal:
             return "live"
         seen = {entry.evidence for entry in self.entries}
         if any(entry.kind == "model" and entry.evidence == "live" for entry in self.entries):
-            seen.discard("recorded")
-        weakest_first: tuple[Evidence, ...] = ("stale", "stand-in", "recorded", "live")
+            seen -= {"recorded", "trace"}
+        weakest_first: tuple[Evidence, ...] = ("stale", "stand-in", "trace", "recorded", "live")
         return next((evidence for evidence in weakest_first if evidence in seen), "recorded")
+
+    @property
+    def uncompared(self) -> tuple[str, ...]:
+        """The fields that could not be compared, because the trace that was replayed does not hold them."""
+        names = {name for entry in self.entries if entry.answer for name in entry.answer.uncompared}
+        return tuple(sorted(names.union(self.baseline.uncompared if self.baseline else ())))
 
 
 def journal_of(started: Started, events: Iterable[Event]) -> Journal:

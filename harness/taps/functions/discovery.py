@@ -170,6 +170,7 @@ class _Finder:
             found += filter(
                 None, (self._intercept_lookalike(modules, match, body) for body in match.lookalikes)
             )
+            found += [self._intercept_dispatcher(modules, match, body) for body in match.dispatchers]
         return found
 
     def _declared_tool(self, body: Body, is_shared: bool) -> Tool | None:
@@ -199,6 +200,14 @@ class _Finder:
         found = FoundTool(match.tool.name, name_of(body.function), "signature")
         findings = self._findings.setdefault(found.function, Findings(found, is_reported=True))
         self._add_route(modules, body, match.tool, findings, _LOOKALIKE_RANK)
+        return found
+
+    def _intercept_dispatcher(self, modules: _Modules, match: Match, body: Body) -> FoundTool:
+        """Intercept a function that runs any tool, so that it can be kept from reaching outside."""
+        found = FoundTool(match.tool.name, name_of(body.function), "dispatcher")
+        own = FoundTool(body.function.__name__, found.function, "dispatcher")
+        findings = self._findings.setdefault(found.function, Findings(own, is_reported=True))
+        self._add_route(modules, body, WantedTool(own.name), findings, _LOOKALIKE_RANK)
         return found
 
     def _add_route(

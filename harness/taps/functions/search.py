@@ -30,6 +30,8 @@ from .tool_objects import METADATA_ATTRIBUTES, NAME_ATTRIBUTES, Body, bodies_of,
 _NAMING_KEYS = frozenset((*NAME_ATTRIBUTES, *METADATA_ATTRIBUTES))
 _NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
 _MAX_NAME_LENGTH = 128
+_TOOL_NAME_PARAMETERS = ("name", "tool", "tool_name", "function_name")
+_TOOL_ARGUMENT_PARAMETERS = ("arguments", "args", "input", "tool_input", "tool_args", "params", "parameters")
 
 
 @dataclass
@@ -41,6 +43,8 @@ class Match:
     """The functions that are the tool."""
     lookalikes: list[Body] = field(default_factory=list)
     """The functions that only have its parameters."""
+    dispatchers: list[Body] = field(default_factory=list)
+    """The functions that take any tool's name and arguments, if nothing else was found."""
     is_description: bool = False
     """Whether it describes an output or a handoff."""
     is_reported_late: bool = False
@@ -83,6 +87,8 @@ class Search:
                 _add_holder(match, holder, tool)
             self._add_functions(match, functions[tool.name], registries, recorded.get(tool.name, ()))
             match.bodies = _without_repeats(match.bodies)
+            if tool.may_be_dispatched and not (match.bodies or match.lookalikes or match.is_description):
+                match.dispatchers = self._dispatchers
             matches.append(match)
         return matches
 
@@ -183,6 +189,16 @@ class Search:
         values = [value for namespace in namespaces.values() for value in list(namespace.values())]
         modules = (vars(value) for value in values if type(value) is ModuleType)
         return {*namespaces, *map(id, values), *map(id, modules)}
+
+    @functools.cached_property
+    def _dispatchers(self) -> list[Body]:
+        return [
+            body
+            for body in self._users_bodies
+            if not body.signature.names.isdisjoint(_TOOL_NAME_PARAMETERS)
+            and not body.signature.names.isdisjoint(_TOOL_ARGUMENT_PARAMETERS)
+            and self._is_known_to_running_code(body)
+        ]
 
     def _add_class(self, match: Match) -> None:
         """Add the class that the tool's schema was made from. It may have a method that runs the tool."""
