@@ -71,7 +71,7 @@ class FunctionRequest:
     arguments: dict[str, Json]
     """The arguments by parameter name, with defaults applied."""
     defaults: tuple[str, ...] = field(default=(), compare=False, repr=False, kw_only=True)
-    """The arguments that have their default value. This is not stored."""
+    """The arguments that have their default value."""
 
 
 class Chunk(NamedTuple):
