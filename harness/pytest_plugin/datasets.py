@@ -264,7 +264,7 @@ def _is_wrong_answer(error: BaseException, runner: "Runner") -> bool:
     is_check = isinstance(error, AssertionError | pytest.fail.Exception)
     if not is_check or isinstance(error, Mismatch | Inconclusive | HarnessError | pytest.xfail.Exception):
         return False
-    results = [*(run.result for run in runner.passed), *getattr(runner.frontend, "judge_runs", ())]
+    results = [*(run.result for run in runner.passed), *runner.frontend.judge_runs]
     # A runner keeps the redactor of every run, so a spare one belongs to a run that raised.
     has_all_runs = 0 < len(runner.passed) == len(runner.redactors)
     return has_all_runs and all(result.error is None for result in results)

@@ -23,6 +23,7 @@ from typing import Literal
 from harness.checks.grades import Grade, prompt_for, read_grade
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, not_applicable
 from harness.core.cassette import Cassette, Header, JudgeCalls, Outcome
+from harness.core.changes import ChangeCause
 from harness.core.errors import Inconclusive, Mismatch, UsageError
 from harness.core.events import Attempt, Baseline, Graded, Problem
 from harness.core.exchange import Exchange, HttpRequest, Json
@@ -31,6 +32,7 @@ from harness.core.journal import Journal
 from harness.core.text import clip
 from harness.core.version import __version__
 from harness.engine.ceilings import Ceilings, PaidCeilings
+from harness.engine.matching.causes import cause_key
 from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.pipeline import PipelineParts
 from harness.engine.recovery.baseline import own_baseline
@@ -46,6 +48,7 @@ from harness.engine.sources import (
     recorded_answer,
     take_match,
 )
+from harness.runner.change_advice import free_advice
 from harness.runner.drivers.base_session import AgentResult
 from harness.runner.drivers.callables import taps_installed
 from harness.runner.execute import finish
@@ -65,7 +68,15 @@ from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
 
 __tracebackhide__ = True
 
-_AGENT_OPTIONS = {"faults": (), "watch": (), "checks": (), "outcome": None, "stop": None, "max_calls": None}
+_AGENT_OPTIONS = {
+    "faults": (),
+    "watch": (),
+    "checks": (),
+    "outcome": None,
+    "stop": None,
+    "max_calls": None,
+    "verify_reads": False,
+}
 """The options that are about the agent, each with its value for a judge."""
 
 
@@ -200,7 +211,6 @@ class Judging(Mode):
         agent = judged.spec.mode
         request, frontend = agent._request, agent._request.frontend
         self._judged, self._block = judged, block
-        vars(frontend).setdefault("judge_runs", [])
         self._trial = trial_request(request.purpose)
         self._records = request.options.record != "none"
         self.goes_live = self.observes_tools = self._records or self._trial is not None
@@ -246,7 +256,7 @@ class Judging(Mode):
             self._trial.on_journal(journal)
         elif self._options.record == "branches":
             self._frontend.shared.branch_budget.add(journal.billed)
-        if self._records:
+        if self._records or (self._judge_source.has_accepted and result.is_sound):
             self._store(journal)
 
     def _newest_file(self) -> Path:
@@ -277,7 +287,8 @@ class Judging(Mode):
 
     def _build_source(self, journal: Journal) -> Source:
         matchers = [self._matcher_for(judge.recording) for judge in self._stored]
-        self._judge_source = _JudgeSource(matchers, self._scrubber, goes_live=self.goes_live)
+        accepts = self._frontend.updates_outcomes and self._options.match == "relaxed" and not self._trial
+        self._judge_source = _JudgeSource(matchers, self._scrubber, goes_live=self.goes_live, accepts=accepts)
         return self._judge_source
 
     def _ceilings(self) -> Ceilings:
@@ -293,6 +304,8 @@ class Judging(Mode):
         return PaidCeilings(limit, None)
 
     def _mismatch_advice(self, problem: Problem) -> list[str]:
+        if advice := free_advice(problem.cause, {}, self._frontend.name):
+            return [advice]
         agent = self._judged.spec.mode
         command = self._record_command("branches" if agent.is_in_sweep and agent.faults else "missing")
         return [
@@ -344,10 +357,18 @@ class Judging(Mode):
 
 
 class _JudgeSource:
-    """Answers from any of several stored judges. It never relaxes a match: that would grade another text."""
+    """Answers from any of several stored judges.
 
-    def __init__(self, matchers: Sequence[Matcher], scrubber: Scrubber, *, goes_live: bool) -> None:
+    It never serves a reply to a text that the judge has not read. With `accepts`, it does pass over a change
+    that the model cannot see, such as a field that a new SDK adds.
+    """
+
+    def __init__(
+        self, matchers: Sequence[Matcher], scrubber: Scrubber, *, goes_live: bool, accepts: bool
+    ) -> None:
         self._matchers, self._scrubber, self._goes_live = matchers, scrubber, goes_live
+        self._accepts = accepts
+        self.has_accepted = False
         self._origins: set[int | None] = set()
 
     def find(self, index: int, sent: SentRequest, is_live: bool) -> Found | Live | Miss:
@@ -355,12 +376,20 @@ class _JudgeSource:
             if exchange := take_match(matcher, sent, self._scrubber):
                 self._origins.add(number)
                 return recorded_answer(matcher, exchange)
+        for matcher in self._matchers if self._accepts and not is_live else ():
+            nearest = matcher.nearest_relaxed(sent)
+            if nearest and nearest.differences and matcher.bind_despite(nearest, sent):
+                matcher.serve(nearest.exchange)
+                self.has_accepted = True
+                self._origins.add(None)
+                return recorded_answer(matcher, nearest.exchange)
         if is_live or self._goes_live:
             self._origins.add(None)
             return Live()
         if self._matchers:
             return miss_for(self._matchers[0], index, sent)
-        return Miss("The cassette holds no call of a judge.")
+        cause = ChangeCause(cause_key("a new judge"), "the test", "It has a new judge.", "record")
+        return Miss("The cassette holds no call of a judge.", cause)
 
     def left_over(self, made: int) -> str | None:
         return None

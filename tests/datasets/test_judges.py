@@ -19,9 +19,9 @@ PRICES = {"scripted": {"input": 10, "output": 50}}
 GOOD = '{"reason": "It is polite.", "pass": true}'
 
 
-def client_of(server):
+def client_of(server, **fields):
     def ask(text):
-        body = {"model": "scripted", "messages": [{"role": "user", "content": text}]}
+        body = {"model": "scripted", "messages": [{"role": "user", "content": text}], **fields}
         reply = httpx.post(f"{server.url}/v1/chat/completions", json=body, verify=False)
         return reply.raise_for_status().json()["choices"][0]["message"]["content"]
 
@@ -147,6 +147,25 @@ def test_a_judge_is_never_faulted(replay_of, ask, model):
         run.expect.judged("Says ANT", ask=ask)
         with pytest.raises(harness.Inconclusive, match="has not graded what follows this fault"):
             run.expect.judged("Says ANT", ask=ask, of=lambda run: "another output")
+    for record in ("branches", "none"):
+        with replay_of(waive={"backs_off": "It retries at once."}, record=record) as replay:
+            run = replay.run(agent, faults=["disconnect@model"])
+            run.expect.judged("Says other", ask=ask, of=lambda run: "another output")
+    assert len(model.seen) == 3
+
+
+def test_a_change_that_the_judge_cannot_see_needs_no_key(judge, replay_of, ask, model):
+    def check(rubric, **options):
+        with replay_of(**options) as replay:
+            replay.run(lambda: ask("ant")).expect.judged(rubric, ask=client_of(model, store=False))
+
+    judge("Says ANT", record="all")
+    with pytest.raises(harness.Mismatch, match="no key is needed"):
+        check("Says ANT")
+    with pytest.raises(harness.Mismatch):
+        check("Has AN", match="relaxed", update=True)
+    check("Says ANT", match="relaxed", update=True)
+    check("Says ANT")
     assert len(model.seen) == 2
 
 

@@ -221,3 +221,15 @@ def test_a_sweep_replays_the_judge_and_never_faults_it(project, model):
     totals = results(project)["totals"]
     assert (totals["tests"], totals["judges"]["model_calls"]) == (3, 2)  # One scenario has no output.
     assert len(model.seen) == 2
+
+
+def test_a_shared_rubric_is_one_cause_and_pays_for_the_judge_alone(project, model):
+    judged = EVAL + '    run.expect.judged("It is not empty: \\"", ask=ask)\n'
+    project.write("test_it.py", judged)
+    project.pytest("--harness-record=all", key=True).exits(0)
+    project.write("test_it.py", judged.replace("not empty", "quoted"))
+    project.pytest("--harness-json=r.json").exits(1)
+    assert [cause["count"] for cause in results(project)["causes"]] == [4]
+    project.pytest("--harness-record=missing", "--harness-json=r.json", key=True).exits(0)
+    totals = results(project)["totals"]
+    assert (totals["billed_usd"], totals["judges"]["billed_usd"], len(model.seen)) == (0, 0.008, 12)
