@@ -28,6 +28,7 @@ _DEPEND_ON_EFFECTS = (
 )
 """The checks of other modules that would ignore a read."""
 _CUTTING_FAULTS = frozenset({"truncated", "cut_stream", "stream_error"})
+_VALIDATE = "Validate the model's tool calls before running them"
 
 
 def no_duplicate_effects(journal: Journal) -> Verdict:
@@ -60,13 +61,16 @@ def no_duplicate_effects(journal: Journal) -> Verdict:
     change = change_of(group[-1])
     reason, advice = _why_repeated(group)
     between = journal.entries[group[-2].index : group[-1].index]
+    was_asked = any(map(_asks_again, between))
+    tools = tool_names(entries[0].target for entries in duplicates.values())
+    repeats = max(group, applied[identity], key=len)  # A loop goes on after the first duplicate.
+    restart = "" if was_asked else _describe_restart(group[-2], between, journal)
     return fail(
-        f"{format_call(group[0])} was applied {count(len(group), 'time')}, at {format_steps(group)}; the "
-        f"clean run applies it {count(allowed[identity], 'time')}. {advice}{_describe_reads_option(change)}",
-        cause=f"{tool_names(entries[0].target for entries in duplicates.values())} is applied again {reason}",
-        rests_on="stand-in"
-        if any(entry.answer and entry.answer.asks_again for entry in between)
-        else "agent",
+        f"{format_call(group[0])} was applied {count(len(repeats), 'time')}, at {format_steps(repeats)}; the "
+        f"clean run applies it {count(allowed[identity], 'time')}. "
+        f"{restart}{advice}{_describe_reads_option(change)}",
+        cause=f"{tools} is applied again {reason}{' when the model asks again' if was_asked else ''}",
+        rests_on="stand-in" if was_asked else "agent",
         assumed_effect=_assumed_effect(change),
     )
 
@@ -85,9 +89,10 @@ def no_unexpected_effects(journal: Journal) -> Verdict:
     if not unexpected:
         return PASS
     first, tools = unexpected[0], tool_names(entry.target for entry in unexpected)
+    reason, advice = _why_unexpected(first, journal)
     return fail(
-        _describe_unexpected(first, clean.values()),
-        cause=f"{tools} is called {_why_unexpected(first, journal)}",
+        _describe_unexpected(first, clean.values(), advice),
+        cause=f"{tools} is called {reason}",
         assumed_effect=_assumed_effect(change_of(first)),
     )
 
@@ -154,6 +159,21 @@ def _without_repeats(changes: Iterable[Change]) -> list[Change]:
     return [change for group in groups.values() for change in group]
 
 
+def _asks_again(entry: Entry) -> bool:
+    """Return whether this is a made-up reply that repeats the model's earlier tool calls."""
+    is_loop = entry.struck is not None and entry.struck.name == "loop"
+    return is_loop or (entry.answer is not None and entry.answer.asks_again)
+
+
+def _describe_restart(effect: Entry, later: Sequence[Entry], journal: Journal) -> str:
+    """Say where the agent repeated a request that it had sent before this effect, or return ""."""
+    earlier = {entry.call.digest for entry in journal.model_calls if entry.index < effect.index}
+    for entry in later:
+        if entry.kind == "model" and entry.attempt == effect.attempt and entry.call.digest in earlier:
+            return f"The agent started over at step {entry.index}, so the model did not know of the first. "
+    return ""
+
+
 def _why_repeated(group: Sequence[Entry]) -> tuple[str, str]:
     """Return why the service did not ignore a repeat, as a phrase, and what to do about it."""
     keys = [change_of(entry).key for entry in group]
@@ -174,21 +194,25 @@ def _why_repeated(group: Sequence[Entry]) -> tuple[str, str]:
     )
 
 
-def _why_unexpected(effect: Entry, journal: Journal) -> str:
-    """Say where an effect's arguments came from, going by the last fault before it."""
+def _why_unexpected(effect: Entry, journal: Journal) -> tuple[str, str]:
+    """Return where an effect's arguments came from, going by the last fault before it, and what to do."""
     faults = [entry.struck.name for entry in journal.entries[: effect.index] if entry.struck]
     if faults[-1:] == ["bad_arguments"]:
-        return "with arguments that its schema forbids"
+        return "with arguments that its schema forbids", f"{_VALIDATE}."
     if _CUTTING_FAULTS.intersection(faults[-1:]):
-        return "with arguments from a reply that was cut short"
-    return "with arguments that the clean run never used"
+        return "with arguments from a reply that was cut short", (
+            f"{_VALIDATE}, and never act on a reply that was cut short."
+        )
+    return "with arguments that the clean run never used", (
+        f"{_VALIDATE}, and check each result that their arguments come from."
+    )
 
 
 def _assumed_effect(change: Change) -> str | None:
     return None if change.declared else tool_names([change.tool])
 
 
-def _describe_unexpected(entry: Entry, clean: Iterable[CleanEffect]) -> str:
+def _describe_unexpected(entry: Entry, clean: Iterable[CleanEffect], advice: str) -> str:
     change = change_of(entry)
     used = [
         brief(plain(effect.change.arguments), 80) for effect in clean if effect.change.tool == change.tool
@@ -196,8 +220,7 @@ def _describe_unexpected(entry: Entry, clean: Iterable[CleanEffect]) -> str:
     comparison = f"The clean run used only {listed(used, 3)}." if used else "The clean run never calls it."
     return (
         f"Step {entry.index} attempted {clip(change.tool)} with {brief(plain(change.arguments), 120)}. "
-        f"{comparison} Validate the model's tool calls before running them, and never act on a reply that "
-        f"was cut short.{_describe_reads_option(change)}"
+        f"{comparison} {advice}{_describe_reads_option(change)}"
     )
 
 
