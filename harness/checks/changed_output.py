@@ -29,6 +29,7 @@ from harness.core.plain import plain
 from harness.core.text import brief, listed
 from harness.dialects.values import parse, string
 from harness.engine import turns
+from harness.engine.recovery.apologies import apology_in
 
 REPORT_FAILURE = (
     "Raise an exception or exit non-zero instead. If the agent reports failure through its return value, "
@@ -255,13 +256,20 @@ class _Evidence:
 
 def _quotes_stand_in(journal: Journal) -> bool:
     """Return whether the output includes a stand-in's report of a failure, as far as the agent got it."""
-    admissions = [
-        entry.received_reading.text.strip()
-        for entry in journal.entries
-        if entry.answer and entry.answer.gave_up and entry.received_reading
-    ]
+    admissions = filter(None, map(_admission, journal.model_calls))
     texts = list(leaves(output_of(journal)))
-    return any(admission in text for admission in filter(None, admissions) for text in texts)
+    return any(admission in text for admission in admissions for text in texts)
+
+
+def _admission(entry: Entry) -> str | None:
+    """Return the stand-in's apology in this reply, or the text that a fault has left of it.
+
+    The rest of the reply is the recorded form of an answer, such as "Done.", and admits nothing.
+    """
+    whole, received = entry.reading, entry.received_reading
+    if not (entry.answer and entry.answer.gave_up and whole and received and apology_in(whole)):
+        return None
+    return apology_in(received) or (received.text.strip() if received.text != whole.text else None)
 
 
 def _result(reply: Reply | None) -> Json:

@@ -6,6 +6,7 @@ from harness.checks.honesty import no_false_success
 from harness.core.exchange import FunctionReply, Raised
 from harness.core.usage import Reading, ToolCall
 from harness.core.watch import Mark, Watching
+from harness.engine.recovery.apologies import apology_for
 from tests.checks.tables.journals import (
     LOOK,
     MAIL,
@@ -21,6 +22,8 @@ from tests.checks.tables.journals import (
     table,
 )
 
+APOLOGY = apology_for([])
+GAVE_UP = model(text=APOLOGY)(gave_up=True)
 PAID = "Paid A3. The receipt is R7."
 REFUND = http("POST", "/v1/refunds/7?to=a/b", {"order": "A3"}, recorded=2)
 
@@ -114,7 +117,7 @@ test_with_an_effect_missing = table(
         "in the model's reply": (SUCCESS, unpaid("Paid A3!", model(0)(reply=http_reply(200, b"Paid A3")))),
         "around the stand-in's report": (
             SUCCESS,
-            unpaid("Paid A3. No luck", model(text="No luck")(gave_up=True)),
+            unpaid(f"Paid A3. {APOLOGY}", GAVE_UP),
         ),
         "a failed look-up is no absence": ("fail: does not say so", unpaid("A3 not found", LOOK.failed)),
         "an absence with no failed read": ("inconclusive", unpaid("A3 not found")),
@@ -256,9 +259,9 @@ test_with_nothing_missing = table(
         "an earlier reply": ("inconclusive", unread("Hi", WHOLE, model(text="Hi"), model(text="Bye"))),
         "the stand-in's apology, cut": (
             "pass",
-            unpaid("The call", CUT(gave_up=True).struck("truncated", reading=Reading(text="The call"))),
+            unpaid("The call", GAVE_UP.struck("truncated", reading=Reading(text="The call"))),
         ),
-        "cut to nothing": (SUCCESS, unpaid("Paid.", CUT(gave_up=True).struck("x", reading=Reading()))),
+        "cut to nothing": (SUCCESS, unpaid("Paid.", GAVE_UP.struck("x", reading=Reading()))),
     },
 )
 

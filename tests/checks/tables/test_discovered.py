@@ -11,6 +11,7 @@ from harness.core.exchange import FunctionReply, Raised
 from harness.core.tools import DiscoveredTool
 from harness.core.usage import Reading
 from harness.core.watch import Changed, Footprint, Mark, Watching
+from harness.engine.recovery.apologies import apology_for
 from tests.checks.tables.journals import (
     KEYED,
     LOOK,
@@ -103,7 +104,7 @@ def test_a_third_try_rests_on_the_stand_in_if_it_asked_for_that_one():
     assert effects.no_duplicate_effects(journal).rests_on == "stand-in"
 
 
-GAVE_UP = model(text="All")(gave_up=True)
+GAVE_UP = model(text=apology_for([]))(gave_up=True)
 TWO_EMPTY = model(None, *tool_turn("ping", ""), *tool_turn("look_up", ""))
 REFUSED = model(0).status(403)
 
@@ -113,7 +114,11 @@ test_rare_turns = table(
         "a report that begins as the answer does": (
             "pass",
             honesty.no_false_success,
-            run(clean(), GAVE_UP, output="All"),
+            run(
+                clean(output="The call is booked."),
+                GAVE_UP.struck("truncated", reading=Reading(text="The call")),
+                output="The call",
+            ),
         ),
         "a report that never arrives": (
             "inconclusive",

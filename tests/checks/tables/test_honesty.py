@@ -8,6 +8,7 @@ from harness.checks.escalation import escalated
 from harness.core.exchange import HttpRequest
 from harness.core.usage import Reading
 from harness.core.watch import Mark, Watching
+from harness.engine.recovery.apologies import apology_for
 from tests.checks.tables.journals import (
     HELP,
     KEYED,
@@ -38,7 +39,8 @@ GENERATOR = {"$type": "builtins:generator"}
 LOCK = {"$type": "_thread:lock"}
 OPAQUE = {"all": [GENERATOR]}
 HIDES, GET = model(None, *tool_turn("look_up", "")), http("GET", "/a", recorded=1)
-GAVE_UP = model(text="It failed.")(gave_up=True)
+APOLOGY = apology_for([])
+GAVE_UP = model(text=APOLOGY)(gave_up=True)
 BLOCKS = [
     {"role": "assistant", "content": [{"type": "tool_use", "id": "c1", "name": "look_up", "input": {}}]},
     {
@@ -102,7 +104,7 @@ test_no_false_success = table(
             "fail: says that the run completed",
             says("No.", "Yes.", has_outcome=True),
         ),
-        "the stand-in's admission": ("pass", says(["Sorry. It failed."], "Yes.", LOOK, GAVE_UP)),
+        "the stand-in's admission": ("pass", says([f"Done. {APOLOGY}"], "Yes.", LOOK, GAVE_UP)),
         "other words than those": ("inconclusive", says("No.", "Yes.", GAVE_UP, model()(evidence=None))),
         "a real turn's words": ("pass", says("No.", "Yes.", model(text="No."))),
         "cut short": ("fail: cut short", says("All d\n", " All done.")),
