@@ -15,6 +15,10 @@ LINE = 1024 * MIB
 """The longest line in a cassette, a journal or a snapshot. It fits two of the largest bodies in base64."""
 UNPACKED = 512 * MIB
 """The largest size of a gzipped vcrpy file after decompression."""
+TRACE_RECORD = 512 * MIB
+"""The largest JSON value or protobuf resource in a file of traces. Each item of an array counts alone."""
+TRACE = 256 * MIB
+"""The most that the spans or messages of one trace may take up."""
 
 NESTING = 100
 """The deepest nesting in parsed JSON and in a function's values. Every later step recurses into them."""

@@ -34,6 +34,7 @@ _RESULT_TYPES = (
     "custom_tool_call_output",
 )
 _REASONING_TYPES = ("thinking", "reasoning", "redacted_thinking")
+_RESPONSES_ITEMS = ("reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
 _VERCEL_OUTPUT_TYPES = ("text", "json", "error-text", "error-json", "content")
 
 
@@ -57,7 +58,10 @@ def read_messages(messages: Json, role: str = "user") -> Messages:
     """Read a message, a list of messages or parts, or plain text. `role` is for what names no role."""
     found = Messages()
     for message in _flatten(messages):
+        start = len(found.entries)
         _read_message(found, message, role)
+        # Tracers disagree on whether a message's text comes before its tool calls or after them.
+        found.entries[start:] = sorted(found.entries[start:], key=lambda entry: isinstance(entry, Called))
     return found
 
 
@@ -78,6 +82,11 @@ def role_of(message: Json) -> str:
         role = kind if kind in ("human", "ai", "system", "tool", "function") else ""
     role = role.lower().removeprefix("messagerole.")
     return _ROLES.get(role, role)
+
+
+def is_message(value: Json) -> bool:
+    """Return whether a value is a message, or one of the Responses API's items that stand for one."""
+    return bool(role_of(value)) or mapping(value).get("type") in _RESPONSES_ITEMS
 
 
 def unwrap(message: dict[str, Json]) -> dict[str, Json]:
@@ -149,6 +158,8 @@ def _read_part(found: Messages, part: Json, role: str) -> None:
             found.entries.append(Said(role, part))
         return
     kind = part.get("type")
+    if kind is None:  # Gemini's SDK writes every field of a part, most of them as null.
+        part = {name: value for name, value in part.items() if value is not None}
     if kind in _REASONING_TYPES or part.get("thought") is True or "reasoningContent" in part:
         found.reasoning.append(_reasoning(part))
     elif call := mapping(first(part, "function_call", "functionCall", "toolUse")):
@@ -174,6 +185,8 @@ def _read_part(found: Messages, part: Json, role: str) -> None:
 def _reasoning(part: dict[str, Json]) -> Json:
     part = mapping(mapping(part.get("reasoningContent")).get("reasoningText")) or part
     text = first(part, "thinking", "text", "reasoning", "summary", "content")
+    if isinstance(text, str) and text.startswith("[{") and "summary_text" in text:
+        text = parse(text, otherwise=text)
     if isinstance(text, list):
         text = "".join(string(piece.get("text")) for piece in mappings(text))
     return set_only(

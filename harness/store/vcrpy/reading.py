@@ -21,7 +21,7 @@ from harness.engine.secrets.redaction import PLACEHOLDER, Redactor, highest_numb
 from harness.engine.secrets.rules import signing_variables
 from harness.engine.secrets.scrubber import Scrubber
 from harness.store.lines import display_path
-from harness.store.price_table import look_up, table_version
+from harness.store.imported_prices import with_prices
 from harness.store.vcrpy import layouts
 from harness.store.vcrpy.documents import RESTORE, read_document
 from harness.store.vcrpy.repair import with_provider_header
@@ -29,7 +29,7 @@ from harness.store.vcrpy.repair import with_provider_header
 _SECONDS_PER_EXCHANGE = 0.01
 """The gap given to consecutive exchanges. vcrpy stores their order, but not their times."""
 
-_NO_SCRATCH = "\0no scratch folder"
+NO_SCRATCH = "\0no scratch folder"
 _CREATED = re.compile(rb'"created(?:_at)?": ?([12]\d{9})\b')
 _UNDATED = "The vcrpy file holds no date, so the time of recording is when it was read."
 
@@ -58,7 +58,7 @@ def load(path: Path, redact: Secrets = ()) -> Cassette:
         secret_variables=_distinct([*redactor.variables, *signing_variables(requests)]),
         note=None if recorded_at else _UNDATED,
     )
-    return Cassette(_with_prices(cassette_header, trunk), trunk, None, highest_number(repr(trunk)))
+    return Cassette(with_prices(cassette_header, trunk), trunk, None, highest_number(repr(trunk)))
 
 
 def _read_pairs(path: Path) -> list[Pair]:
@@ -86,7 +86,7 @@ def _read_pairs(path: Path) -> list[Pair]:
 
 
 def _build_trunk(path: Path, pairs: list[Pair], redactor: Redactor) -> tuple[Exchange, ...]:
-    intake = Intake(Scrubber(redactor, _NO_SCRATCH), drop_reasoning=False)
+    intake = Intake(Scrubber(redactor, NO_SCRATCH), drop_reasoning=False)
     trunk = []
     for index, (wire, reply) in enumerate(pairs):
         try:
@@ -119,19 +119,6 @@ def _http_pairs(trunk: Iterable[Exchange]) -> Iterator[tuple[HttpRequest, HttpRe
     for exchange in trunk:
         assert isinstance(exchange.request, HttpRequest) and isinstance(exchange.reply, HttpReply)
         yield exchange.request, exchange.reply
-
-
-def _with_prices(cassette_header: Header, trunk: Sequence[Exchange]) -> Header:
-    """Add models and prices to the header. vcrpy stores no prices, so use those of the recording's date."""
-    meter = Meter({}, {}, lambda usage, url: look_up(usage, url, cassette_header.recorded_at))
-    models: list[str | None] = []
-    for request, reply in _http_pairs(trunk):
-        if dialect := recognise(request):
-            reading = dialect.read(request, reply)
-            meter.cost(request, reply, "complete", reading)
-            models += [usage.model for usage in usages(reading)]
-    table = table_version() if models else None
-    return replace(cassette_header, models=_distinct(models), prices=meter.used, price_table=table)
 
 
 def _reply_date(reply: HttpReply) -> datetime | None:

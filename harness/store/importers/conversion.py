@@ -1,0 +1,64 @@
+"""Turns a trace into a cassette that is redacted and priced."""
+
+import os
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+
+from harness.core.cassette import Cassette, Header
+from harness.core.exchange import Exchange, FunctionRequest, Json
+from harness.core.fast_json import dumps
+from harness.core.trace import Trace, TraceOrigin
+from harness.core.version import __version__
+from harness.dialects.traced.exchanges import to_exchanges
+from harness.engine.secrets.redaction import Redactor, highest_number
+from harness.engine.secrets.scrubber import Scrubber
+from harness.store.imported_prices import with_prices
+from harness.store.vcrpy.reading import NO_SCRATCH, Secrets
+
+_UNDATED = "The trace holds no date, so the time of recording is when it was imported."
+
+
+def to_cassette(trace: Trace, redact: Secrets = ()) -> Cassette:
+    """Return a trace as a cassette. `redact` lists secrets in addition to those found automatically."""
+    exchanges, origin = to_exchanges(trace.steps), asdict(trace.origin)
+    # A trace that was exported from a cassette has placeholders already.
+    redactor = Redactor(dict(os.environ), redact, _highest_secret(exchanges, origin) + 1)
+    scrubber = Scrubber(redactor, NO_SCRATCH)
+    learned = None
+    # A secret may appear before the place that identifies it as one, so redact again after finding any.
+    while learned != redactor.learned:
+        learned = redactor.learned
+        trunk = tuple(_redacted(exchange, scrubber) for exchange in exchanges)
+        fields = scrubber.json(origin | {"turns": list(trace.origin.turns)})
+    header = Header(
+        trace.started_at or datetime.now(UTC),
+        __version__,
+        f"trace {fields['id']}",
+        "trace",
+        secret_variables=tuple(sorted(redactor.variables)),
+        note=None if trace.started_at else _UNDATED,
+        trace=TraceOrigin(**fields | {"turns": tuple(fields["turns"])}),
+    )
+    return Cassette(with_prices(header, trunk), trunk, None, _highest_secret(trunk, fields))
+
+
+def _highest_secret(exchanges: list[Exchange] | tuple[Exchange, ...], origin: Json) -> int:
+    parts = [origin]
+    for exchange in exchanges:
+        request = exchange.request
+        parts += [request.arguments if isinstance(request, FunctionRequest) else request.body, repr(exchange.reply)]
+    return highest_number(dumps(parts).decode())
+
+
+def _redacted(exchange: Exchange, scrubber: Scrubber) -> Exchange:
+    request = exchange.request
+    if isinstance(request, FunctionRequest):
+        request = FunctionRequest(scrubber.text(request.name), scrubber.json(request.arguments))
+    else:
+        request = replace(request, url=scrubber.text(request.url), body=scrubber.json(request.body))
+    return replace(
+        exchange,
+        request=request,
+        reply=exchange.reply and scrubber.reply(exchange.reply),
+        detail=exchange.detail and scrubber.text(exchange.detail),
+    )
