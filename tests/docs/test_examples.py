@@ -64,6 +64,7 @@ WITH_OWN_TESTS = [
 EXAMPLES = [page for page in PAGES if page not in WITH_OWN_TESTS]
 WITH_COMMANDS = [
     "README.md",
+    "docs/changing.md",
     *(
         f"docs/{one}.md"
         for one in ["ci", "cli", "crashes", "faults", "forks", "state", "sweeps", "vcrpy", "viewer"]
