@@ -70,7 +70,8 @@ class RequestWriter:
                 name = None if request.tool == request.method else request.tool
                 call = set_only(server=request.server, method=request.method, name=name, base=base)
                 return {**call, "arguments": stored, **set_only(params=request.params or None)}
-            return set_only(function=request.name, base=base, arguments=stored)
+            defaults = list(request.defaults) or None
+            return set_only(function=request.name, base=base, arguments=stored, defaults=defaults)
         # Group by host and not by URL, since some providers put the model or the conversation in the path.
         group = request.method, *request.url.split("/", 3)[:3]
         base, stored = self._deltas.shrink(group, index, request.body)
@@ -140,7 +141,7 @@ class RequestReader:
         if isinstance(record, McpRequestRecord):
             name = PREFIX + (record.method if record.name is None else record.name)
             return McpRequest(name, arguments, record.server, record.method, record.params)
-        return FunctionRequest(record.function, arguments)
+        return FunctionRequest(record.function, arguments, defaults=record.defaults)
 
     def _expand(self, index: int, base_index: int, stored: Json, base: Json) -> Json:
         """Expand a delta, unless that would exceed the file's limits."""

@@ -154,6 +154,8 @@ class FunctionRequestRecord(Record):
     base: Count | None = None
     """The earlier exchange that $same, $text and $items in `arguments` refer to."""
     arguments: dict[str, Any]
+    defaults: tuple[str, ...] = ()
+    """The arguments that had their default value."""
 
 
 class Binary(Record):
