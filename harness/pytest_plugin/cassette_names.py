@@ -102,9 +102,11 @@ def read_markers(
         options = dict(mark.kwargs)
         cassette = options.pop("cassette", None) or (mark.args[0] if mark.args else None) or cassette
         layers.append(options)
-    label = next((mark.args[0] for mark in outermost_first if mark.name == DATASET_CASE), None)
-    if label is not None and cassette != default_name(test):
-        cassette = _for_one_case(cassette, label)
+    case = next((mark for mark in outermost_first if mark.name == DATASET_CASE), None)
+    if case is not None and cassette != default_name(test):
+        cassette = _for_one_case(cassette, case.args[0])
+    elif case is not None and case.kwargs.get("cassette"):  # The data set is a folder of cassettes.
+        cassette = case.kwargs["cassette"]
     return cassette, layers
 
 

@@ -81,7 +81,8 @@ class Datasets:
         parameters = []
         for case, group in zip(cases, datasets.groups(cases, by) if by else [None] * len(cases), strict=True):
             member = _Member(case.id, group, len(cases), min_score, by)
-            own_mark = getattr(pytest.mark, DATASET_CASE)(case.label, member)
+            own_cassette = case["cassette"] if path.is_dir() else None
+            own_mark = getattr(pytest.mark, DATASET_CASE)(case.label, member, cassette=own_cassette)
             parameters.append(pytest.param(case, id=case.label, marks=own_mark))
         metafunc.parametrize("case", parameters, indirect=True)
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from harness.core.errors import FileError
 from harness.core.text import clip, count, listed
+from harness.store import cassettes
 from harness.store.lines import display_path
 from harness.store.text_files import decode
 
@@ -110,6 +111,8 @@ def _rows(path: Path) -> Iterator[Row]:
         ".yml": _yaml_rows,
     }
     name = display_path(path)
+    if path.is_dir():
+        return _cassette_rows(path)
     if (reader := readers.get(path.suffix.lower())) is None:
         raise FileError(f"{name} is not a CSV, JSON, JSONL or YAML file. Save or export it as one of those.")
     try:
@@ -120,6 +123,22 @@ def _rows(path: Path) -> Iterator[Row]:
     if fenced := _FENCED.fullmatch(text.rstrip()):  # As a chat assistant hands a file over.
         text = f"\n{fenced[1]}"
     return reader(text, name)
+
+
+def _cassette_rows(folder: Path) -> Iterator[Row]:
+    """Yield a case for each imported trace in a folder, named after its file."""
+    files = sorted(folder.glob("*.jsonl"))
+    if not files:
+        name = display_path(folder)
+        raise FileError(f"{name} holds no cassettes. Import some traces: harness import FILE -o {name}/")
+    for file in files:
+        if (trace := (cassettes.peek(file) or cassettes.load(file).header).trace) is None:
+            raise FileError(
+                f"{display_path(file)} was not imported from a trace, so it does not say what its input was. "
+                "Move it out of this folder, or list the cases in a file."
+            )
+        own = {"id": file.stem, "input": trace.input, "turns": list(trace.turns), "cassette": file}
+        yield Row(file.name, {"trace_id": trace.id, **trace.metadata, **own})
 
 
 def _csv_rows(text: str, name: str) -> Iterator[Row]:
@@ -244,7 +263,11 @@ def _listed_rows(document: object, name: str) -> Iterator[Row]:
 def _as_text(value: object) -> str:
     if value is None:
         return ""
-    text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, ensure_ascii=False)
+    text = (
+        value
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
+    )
     return unicodedata.normalize("NFC", text.strip())
 
 
