@@ -174,7 +174,7 @@ def shrink(value: Json, base: Json = _NO_BASE) -> Json:
     if isinstance(value, str):
         if isinstance(base, str) and len(value) >= _MIN_SHARED_TEXT:
             return _shrink_text(value, base)
-        return _SAME if value == base and _is_worth_sharing(value) else value
+        return _SAME if value == base and _gets_marker(value) else value
     if isinstance(value, dict):
         if not isinstance(base, dict) or (len(value) == 1 and not _MARKERS.isdisjoint(value)):
             return _escape(value)
@@ -254,10 +254,10 @@ def _shrink_appended(value: Json, base: Json) -> tuple[Json, int] | None:
 def _shrink_unchanged(value: Json) -> Json:
     if type(value) in (dict, list):
         return _SAME if len(dumps(value)) >= _MIN_SHARED_ITEM else _escape(value)
-    return _SAME if type(value) is str and _is_worth_sharing(value) else value
+    return _SAME if type(value) is str and _gets_marker(value) else value
 
 
-def _is_worth_sharing(text: str) -> bool:
+def _gets_marker(text: str) -> bool:
     """Return whether an unchanged text gets a marker. A short prompt does, so an edit changes one line."""
     return len(text) >= _MIN_SHARED_TEXT or (len(text) >= _MIN_SHARED_PHRASE and " " in text)
 
