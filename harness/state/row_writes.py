@@ -65,6 +65,7 @@ def _hashes(item: Item | None) -> _Hashes:
 
 
 def _differing(first: _Hashes, second: _Hashes) -> set[str]:
-    """Return the columns that differ. If the row is absent on one side, they all do."""
-    first, second = first or {}, second or {}
-    return {column for column in first.keys() | second.keys() if first.get(column) != second.get(column)}
+    """Return the columns that both sides have, and that differ. If the row is absent on one, they all do."""
+    if first is None or second is None:
+        return set(first or second or ())
+    return {column for column in first.keys() & second.keys() if first[column] != second[column]}

@@ -102,7 +102,7 @@ def options():
         f"tolerance: {name}"
         for name in regression.tolerances(dict.fromkeys(("spend", "calls", "targets"), 1))
     )
-    yield from (f"prices: {name}" for name in (*prices._PER_MILLION, *prices._PER_THOUSAND))
+    yield from (f"prices: {name}" for name in prices.RATES)
     yield from (f"escalated: {name}" for name in escalation.PARTS)
     for name in ("match", "record", "then", "reasoning"):
         yield from (f"{name}: {value}" for value in OPTIONS[name].choices)
