@@ -7,24 +7,25 @@
 `Traced` is the dialect of those exchanges, so that checks, prices and reports treat them like any other call.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NoReturn
 
 from harness.core.conversation import Conversation
 from harness.core.errors import UsageError
 from harness.core.exchange import HttpReply, HttpRequest, Json, set_only
-from harness.core.trace import TracedFailure
+from harness.core.trace import ModelCall, TracedFailure, TracedReply, TracedRequest
 from harness.core.usage import Reading, Usage
 from harness.dialects.base import Dialect
 from harness.dialects.replies import Failure, Turn, default_message
-from harness.dialects.traced.exchanges import is_traced, read_answer, read_request
+from harness.dialects.traced.exchanges import is_traced, read_answer, read_request, write_answer
+from harness.dialects.values import mapping, mappings, parse
 
 
 class Traced(Dialect):
     """Reads the neutral form in which a cassette stores a traced model call. No agent sends this form."""
 
     name = "trace"
-    writable = False
 
     def claims(self, request: HttpRequest, path: str) -> bool:
         return is_traced(request)
@@ -53,7 +54,12 @@ class Traced(Dialect):
         return []
 
     def _body(self, turn: Turn) -> Json:
-        _cannot_write()
+        reply = TracedReply(turn.text, turn.tool_calls, turn.finish, turn.usage)
+        return parse(write_answer(ModelCall(TracedRequest(None), reply)).body)
+
+    def _rename_calls(self, document: Json, ids: Mapping[str, str]) -> None:
+        for call in mappings(mapping(document).get("tool_calls")):
+            call["id"] = ids.get(call["id"], call["id"])
 
     def _frames(self, turn: Turn) -> list[bytes]:
         _cannot_write()

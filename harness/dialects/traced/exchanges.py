@@ -23,13 +23,14 @@ from harness.core.exchange import (
     Request,
     set_only,
 )
+from harness.core.tools import TRACED_PREFIX
 from harness.core.trace import ModelCall, ToolDefinition, ToolRun, TracedFailure, TracedReply, TracedRequest
 from harness.core.usage import Finish, ToolCall, Usage
 from harness.dialects.values import count, encode, mapping, mappings, parse, string
 
 METHOD = "TRACE"
 URL_PREFIX = "trace://"
-TOOL_PREFIX = "trace:"
+TOOL_PREFIX = TRACED_PREFIX
 UNKNOWN_STATUS = 599
 """The status under which a failed call is stored if the trace does not give one."""
 
@@ -55,7 +56,7 @@ def to_exchanges(steps: Sequence[ModelCall | ToolRun]) -> list[Exchange]:
         if isinstance(step, ModelCall):
             provider = re.sub(r"[^\w.-]", "-", step.provider or _UNKNOWN_PROVIDER, flags=re.ASCII)
             request = HttpRequest(METHOD, URL_PREFIX + provider, (), "json", _write_request(step.request))
-            exchanges.append(Exchange(index, "model", request, _write_answer(step), **times))
+            exchanges.append(Exchange(index, "model", request, write_answer(step), **times))
         else:
             arguments = step.arguments
             if not isinstance(arguments, dict):
@@ -182,7 +183,8 @@ def _read_entry(entry: dict[str, Json]) -> Entry:
     return Said(string(entry.get("role")), entry.get("content"))
 
 
-def _write_answer(call: ModelCall) -> HttpReply:
+def write_answer(call: ModelCall) -> HttpReply:
+    """Return the reply that stores a call's answer or its failure."""
     if (reply := call.reply) is None:
         failure = call.failure or TracedFailure("There is no reply.")
         status, body = failure.status or UNKNOWN_STATUS, {"error": failure.message}

@@ -30,7 +30,14 @@ _NOT_PARAMETERS = frozenset(
     | {"stream", "streaming", "stream_options", "stream_usage", "_type", "timeout", "max_retries"}
     | {"extra_headers", "extra_query", "headers", "http_options", "api_key", "base_url"}
 )
-_NESTED_PARAMETERS = ("extra_body", "model_kwargs", "config", "generation_config", "inference_config")
+_NESTED_PARAMETERS = (
+    "extra_body",
+    "model_kwargs",
+    "config",
+    "generation_config",
+    "inference_config",
+    "options",
+)
 _TOOL_CHOICES = {"any": "required"}
 _OMITTED = re.compile(r"NOT_GIVEN|<(openai|anthropic)\.(\w+\.)*(Omit|NotGiven) object at \w+>")
 
