@@ -98,7 +98,7 @@ def _cassettes_in(folder: Path) -> list[Path]:
 
 def _verified(path: Path) -> str:
     from harness.runner.acceptance import describe
-    from harness.store import accepted, cassettes, journals, vcrpy
+    from harness.store import accepted, cassettes, importers, journals, vcrpy
     from harness.store.drafts import is_draft
 
     if path.name.endswith(accepted.SUFFIX):
@@ -107,6 +107,8 @@ def _verified(path: Path) -> str:
         return f"{display_path(path)}: ok, {count(len(journals.load(path).entries), 'exchange')} (a journal)"
     trunk = cassettes.load(path, draft=is_draft(path)).trunk
     line = f"{display_path(path)}: ok, {count(len(trunk), 'exchange')}"
+    if importers.is_trace(path):
+        return f"{line} (a trace)"
     if vcrpy.is_vcrpy(path):
         return f"{line} (a vcrpy file)"
     return f"{line} (a draft)" if is_draft(path) else line

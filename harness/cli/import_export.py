@@ -1,5 +1,8 @@
-"""The commands that convert from and to vcrpy's files: import and export."""
+"""The commands that convert from and to other tools' files: import and export."""
 
+import os
+import sys
+from contextlib import closing
 from pathlib import Path
 
 import click
@@ -14,27 +17,42 @@ from harness.store.project import cassette_path, find_root
 
 
 @click.command("import")
-@click.argument("file")
-@click.option("-o", "--output", required=True, metavar="CASSETTE", help="A cassette's name or path.")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="CASSETTE",
+    help="A cassette's name or path, or FOLDER/ for one cassette for each trace.",
+)
+@click.option("--trace", metavar="ID", help="Import only the trace with this id.")
+@click.option("--query", metavar="SQL", help="The SELECT to run, if FILE is a PostgreSQL URL or SQLite.")
+@click.option("--importer", multiple=True, metavar="MODULE", help="A module that defines an Importer.")
 @option_flag("redact")
-@click.option("--force", is_flag=True, help="Replace a cassette that was recorded.")
-def import_(file: str, output: str, redact: tuple[str, ...], force: bool) -> None:
-    """Turn a vcrpy file, YAML or JSON, into a cassette, without its secrets."""
-    from harness.store import cassettes, vcrpy
-    from harness.store.drafts import check_replaceable
+@click.option("--force", is_flag=True, help="Replace a cassette that exists.")
+def import_(
+    files: tuple[str, ...],
+    output: str,
+    trace: str | None,
+    query: str | None,
+    importer: tuple[str, ...],
+    redact: tuple[str, ...],
+    force: bool,
+) -> None:
+    """Turn traces, rows of messages or a vcrpy file into cassettes, without their secrets."""
+    from harness.cli import importing
+    from harness.store.importers.batch import Batch
 
-    options, source = project_options(Path.cwd()), find_file(file)
-    if cassettes.peek(source):
-        raise FileError(f"{display_path(source)} is a cassette already. Name a vcrpy file.")
-    path = cassette_path(cassette_argument(output), find_root(Path.cwd()) / options.cassettes, Path())
-    check_replaceable(path)
-    # The header is also None for a cassette in a newer format, which must not be overwritten.
-    old = cassettes.peek(path)
-    if not force and path.exists() and path.stat().st_size and (old is None or old.recorder != "vcrpy"):
-        raise FileError(f"{display_path(path)} holds a recording. Choose another name, or pass --force.")
-    cassette = vcrpy.load(source, [*options.redact, *map(as_typed, redact)])
-    cassettes.save(path, cassette)
-    say(f"imported {count(len(cassette.trunk), 'exchange')} into {display_path(path)}")
+    options, is_folder = project_options(Path.cwd()), output.endswith(("/", os.sep))
+    for module in importer:
+        importing.load_importers(module)
+    with closing(Batch([*options.redact, *map(as_typed, redact)])) as batch:
+        importing.read_sources(batch, files, query, skip_bad_files=is_folder)
+        if not is_folder:
+            path = cassette_path(cassette_argument(output), find_root(Path.cwd()) / options.cassettes, Path())
+            importing.write_cassette(batch.only_cassette(trace), path, force=force)
+        elif not importing.write_folder(batch, trace, Path(output), force=force):
+            sys.exit(1)
 
 
 @click.command()

@@ -6,6 +6,7 @@
     runs         tell from a journal whether its run is running, ended or dead
     orphans      list the cassettes that no test uses
     revisions    load a cassette as it was at a git ref
+    importers    import traces and rows of messages, priced by `imported_prices`
     vcrpy        import and export vcrpy's files
     price_table  look up model prices in genai-prices
 

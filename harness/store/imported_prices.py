@@ -17,9 +17,15 @@ def with_prices(header: Header, trunk: Sequence[Exchange]) -> Header:
     models: list[str | None] = []
     for exchange in trunk:
         request, reply = exchange.request, exchange.reply
-        if isinstance(request, HttpRequest) and isinstance(reply, HttpReply) and (dialect := recognise(request)):
+        if (
+            isinstance(request, HttpRequest)
+            and isinstance(reply, HttpReply)
+            and (dialect := recognise(request))
+        ):
             reading = dialect.read(request, reply)
             meter.cost(request, reply, "complete", reading)
             models += [usage.model for usage in usages(reading)]
     table = table_version() if models else None
-    return replace(header, models=tuple(sorted(set(filter(None, models)))), prices=meter.used, price_table=table)
+    return replace(
+        header, models=tuple(sorted(set(filter(None, models)))), prices=meter.used, price_table=table
+    )

@@ -13,7 +13,7 @@ from harness.core.text import clip
 from harness.store.text_files import decode
 
 _OUR_SUFFIX = re.compile(r"\.jsonl(\.draft\d*)?$")
-_VCRPY_SUFFIX = re.compile(r"\.(ya?ml|json)(\.gz)?$")
+_IMPORTED_SUFFIX = re.compile(r"\.((ya?ml|json|ndjson|pb|binpb)(\.gz)?|jsonl\.gz)$")
 _MAY_NAME_US = re.compile(rb"(?i)h[arnes]{5}|\.arness|harn|rness").search
 _LONGEST_NAME = 240  # Bytes. File systems allow 255, and a draft adds its suffix.
 
@@ -75,7 +75,7 @@ def _resembles(name: str, *spellings: str) -> bool:
 def cassette_path(cassette: str | os.PathLike[str], folder: Path, base: Path) -> Path:
     """Return a cassette's file. A name is looked up in `folder`, and a relative path starts from `base`.
 
-    It counts as a path if it is a `Path`, is absolute, or has the suffix of a cassette or a vcrpy file.
+    It counts as a path if it is a `Path`, is absolute, or has the suffix of a cassette, a trace or a vcrpy file.
     """
     if not isinstance(cassette, str | os.PathLike) or not os.fspath(cassette):
         raise UsageError(f"A cassette is a name or a path, not {cassette!r}.")
@@ -84,7 +84,7 @@ def cassette_path(cassette: str | os.PathLike[str], folder: Path, base: Path) ->
         raise UsageError(f"No file can be called {clip(str(path), 60)}. Give the cassette a short name.")
     if isinstance(cassette, os.PathLike) or path.is_absolute() or _OUR_SUFFIX.search(path.name):
         return base / path
-    if _VCRPY_SUFFIX.search(path.name) and not (folder / f"{cassette}.jsonl").exists():
+    if _IMPORTED_SUFFIX.search(path.name) and not (folder / f"{cassette}.jsonl").exists():
         found = next((file for file in (base / path, folder / path) if file.is_file()), None)
         if found or path.suffix != ".json":
             return found or base / path

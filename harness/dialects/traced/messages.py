@@ -34,7 +34,13 @@ _RESULT_TYPES = (
     "custom_tool_call_output",
 )
 _REASONING_TYPES = ("thinking", "reasoning", "redacted_thinking")
-_RESPONSES_ITEMS = ("reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
+_RESPONSES_ITEMS = (
+    "reasoning",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+)
 _VERCEL_OUTPUT_TYPES = ("text", "json", "error-text", "error-json", "content")
 
 

@@ -91,11 +91,10 @@ def from_messages(trace_id: str, run: Run) -> Trace:
 def _check(calls: Sequence[SpanCall]) -> list[str]:
     """Refuse calls that lack what a replay needs, and return warnings about the rest."""
     warnings = []
-    for call in calls:
-        if reason := call.source.not_calls or call.damage:
-            raise UnusableTrace(reason)
     for number, call in enumerate(calls, 1):
         which, setting = f"Model call {number} of {len(calls)}", call.source.content_setting
+        if reason := call.source.not_calls or call.damage:
+            raise UnusableTrace(reason)
         if call.failure:
             continue
         if call.reply is None and call.request.entries is not None:
@@ -114,7 +113,9 @@ def _check(calls: Sequence[SpanCall]) -> list[str]:
         elif call.request.entries is None:
             warnings.append("It holds only the first request, so a replay cannot compare the later ones.")
     if length := _suspect_length(calls):
-        warnings.append(f"Its longest values all have {length:,} characters, and may be cut. {LENGTH_SETTING}")
+        warnings.append(
+            f"Its longest values all have {length:,} characters, and may be cut. {LENGTH_SETTING}"
+        )
     return list(dict.fromkeys(warnings))
 
 
@@ -156,7 +157,10 @@ def _signatures(reasoning: Sequence[Json]) -> int:
 
 
 def _is_copy_of_parent(span: Span, spans: dict[str, Span], kinds: dict[str, SpanKind]) -> bool:
-    return kinds.get(span.parent) == "tool" and read_tool_run(spans[span.parent]).name == read_tool_run(span).name
+    return (
+        kinds.get(span.parent) == "tool"
+        and read_tool_run(spans[span.parent]).name == read_tool_run(span).name
+    )
 
 
 def _user_turns(histories: Sequence[tuple[Entry, ...] | None]) -> tuple[Json, ...]:
@@ -213,7 +217,9 @@ def _results(
             if not _is_echo(reply.tool_calls, echoed, by_id=by_id):
                 continue
             pairs = zip(reply.tool_calls, echoed, strict=True)
-            reply = replace(reply, tool_calls=tuple(replace(call, id=call.id or echo.id) for call, echo in pairs))
+            reply = replace(
+                reply, tool_calls=tuple(replace(call, id=call.id or echo.id) for call, echo in pairs)
+            )
             ids = Counter(echo.id for echo in echoed)
             if len(ids) == len(echoed) and all(result.id in ids for result in results):
                 by_call = {result.id: result for result in results}

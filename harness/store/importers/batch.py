@@ -25,10 +25,12 @@ _LISTED_IDS = 5
 class Batch:
     """The traces of one import. Add its sources, and then convert each run. Close it afterwards."""
 
-    def __init__(self, redact: Secrets = (), on_record: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, redact: Secrets = ()) -> None:
         self.refused: list[Refused] = []
         """The parts of the sources that could not be read."""
-        self._redact, self._on_record = redact, on_record
+        self.on_record: Callable[[], object] = lambda: None
+        """Called for each record that is read, to show progress."""
+        self._redact = redact
         self._spool = Spool()
         self._recordings: dict[str, WireRecording] = {}
         self._damaged: dict[str, str] = {}
@@ -52,7 +54,7 @@ class Batch:
         seen: set[str] = set()
         try:
             for number, record in enumerate(records, 1):
-                self._on_record()
+                self.on_record()
                 if isinstance(record, Refused):
                     self.refused.append(record)
                     self._damaged |= {read_id(trace, 32): record.name for trace in record.traces}
@@ -89,7 +91,9 @@ class Batch:
             if recording := self._recordings.get(run[0]):
                 return recording.load(self._redact)
             if places := [self._damaged[trace] for trace in run if trace in self._damaged]:
-                raise UnusableTrace(f"A part of it may be lost, since {places[0]} is damaged. Export it again.")
+                raise UnusableTrace(
+                    f"A part of it may be lost, since {places[0]} is damaged. Export it again."
+                )
             records = self._spool.records(run)
             if isinstance(records[0], Span):
                 spans = [record for record in records if isinstance(record, Span)]
@@ -110,7 +114,9 @@ class Batch:
         runs = self.runs(trace)
         results = self._agent_runs(runs)
         if (result := next(results, None)) is None:
-            raise FileError("No trace holds a model call. Add an instrumentor for the model's SDK, or check the export.")
+            raise FileError(
+                "No trace holds a model call. Add an instrumentor for the model's SDK, or check the export."
+            )
         if next(results, None) is not None:
             raise FileError(
                 f"There are {len(runs):,} traces: {_listed(runs)}. Pick one with `harness import FILE --trace ID "

@@ -22,7 +22,19 @@ FORMATS = (
     "lists of messages and vcrpy's files"
 )
 
-_WRAPPERS = ("data", "trace", "traces", "spans", "rows", "runs", "post", "patch", "events", "results", "items")
+_WRAPPERS = (
+    "data",
+    "trace",
+    "traces",
+    "spans",
+    "rows",
+    "runs",
+    "post",
+    "patch",
+    "events",
+    "results",
+    "items",
+)
 _LANGFUSE_TYPES = (
     *("GENERATION", "SPAN", "EVENT", "TOOL", "AGENT"),
     *("CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL"),
@@ -46,7 +58,9 @@ def read_record(record: Json) -> Iterator[Item]:
             return
     if found := as_run(record) or as_message_row(record):
         yield found
-    elif wrapped := [value for name in _WRAPPERS if isinstance(value := decoded(record.get(name)), list | dict)]:
+    elif wrapped := [
+        value for name in _WRAPPERS if isinstance(value := decoded(record.get(name)), list | dict)
+    ]:
         for value in wrapped:
             yield from read_record(value)
     elif record:

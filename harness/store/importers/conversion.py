@@ -1,6 +1,7 @@
 """Turns a trace into a cassette that is redacted and priced."""
 
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 
@@ -28,7 +29,7 @@ def to_cassette(trace: Trace, redact: Secrets = ()) -> Cassette:
     # A secret may appear before the place that identifies it as one, so redact again after finding any.
     while learned != redactor.learned:
         learned = redactor.learned
-        trunk = tuple(_redacted(exchange, scrubber) for exchange in exchanges)
+        trunk = tuple(_redacted(exchanges, scrubber))
         fields = scrubber.json(origin | {"turns": list(trace.origin.turns)})
     header = Header(
         trace.started_at or datetime.now(UTC),
@@ -42,23 +43,36 @@ def to_cassette(trace: Trace, redact: Secrets = ()) -> Cassette:
     return Cassette(with_prices(header, trunk), trunk, None, _highest_secret(trunk, fields))
 
 
-def _highest_secret(exchanges: list[Exchange] | tuple[Exchange, ...], origin: Json) -> int:
+def _highest_secret(exchanges: Sequence[Exchange], origin: Json) -> int:
     parts = [origin]
     for exchange in exchanges:
         request = exchange.request
-        parts += [request.arguments if isinstance(request, FunctionRequest) else request.body, repr(exchange.reply)]
+        parts += [
+            request.arguments if isinstance(request, FunctionRequest) else request.body,
+            repr(exchange.reply),
+        ]
     return highest_number(dumps(parts).decode())
 
 
-def _redacted(exchange: Exchange, scrubber: Scrubber) -> Exchange:
-    request = exchange.request
-    if isinstance(request, FunctionRequest):
-        request = FunctionRequest(scrubber.text(request.name), scrubber.json(request.arguments))
-    else:
-        request = replace(request, url=scrubber.text(request.url), body=scrubber.json(request.body))
-    return replace(
-        exchange,
-        request=request,
-        reply=exchange.reply and scrubber.reply(exchange.reply),
-        detail=exchange.detail and scrubber.text(exchange.detail),
-    )
+def _redacted(exchanges: Sequence[Exchange], scrubber: Scrubber) -> Iterator[Exchange]:
+    earlier: list[Json] = []
+    earlier_redacted: list[Json] = []
+    for exchange in exchanges:
+        request = exchange.request
+        if isinstance(request, FunctionRequest):
+            request = FunctionRequest(scrubber.text(request.name), scrubber.json(request.arguments))
+        else:
+            # A history usually repeats the one before it, and only what it adds needs to be searched.
+            history = request.body.get("history", [])
+            kept = len(earlier) if history[: len(earlier)] == earlier else 0
+            body = scrubber.json(request.body | {"history": history[kept:]} if kept else request.body)
+            if kept:
+                body = body | {"history": earlier_redacted + body["history"]}
+            earlier, earlier_redacted = history, body.get("history", [])
+            request = replace(request, url=scrubber.text(request.url), body=body)
+        yield replace(
+            exchange,
+            request=request,
+            reply=exchange.reply and scrubber.reply(exchange.reply),
+            detail=exchange.detail and scrubber.text(exchange.detail),
+        )

@@ -83,7 +83,9 @@ class Spool:
                 f"It is larger than the limit of {limits.in_mib(limits.TRACE)} for one trace. Export a part of it."
             )
         query = "SELECT record FROM records WHERE trace = ? ORDER BY rowid"
-        return [pickle.loads(data) for number in numbers for (data,) in self._database.execute(query, (number,))]
+        return [
+            pickle.loads(data) for number in numbers for (data,) in self._database.execute(query, (number,))
+        ]
 
     def runs(self) -> list[list[str]]:
         """Return the ids of the traces that make up each run.

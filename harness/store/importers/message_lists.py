@@ -17,7 +17,17 @@ from harness.store.importers.spans import decoded
 
 CONVERSATION_FIELDS = (
     *("trace_id", "conversation_id", "session_id", "thread_id", "run_id", "chat_id"),
-    *("traceId", "conversationId", "sessionId", "threadId", "trace", "conversation", "session", "thread", "run"),
+    *(
+        "traceId",
+        "conversationId",
+        "sessionId",
+        "threadId",
+        "trace",
+        "conversation",
+        "session",
+        "thread",
+        "run",
+    ),
 )
 
 _MESSAGE_LISTS = ("messages", "traj", "trajectory", "conversation", "history", "transcript")
@@ -54,7 +64,9 @@ class MessageRow:
 def as_run(record: dict[str, Json]) -> Run | None:
     """Return the run in a record that has a list of messages."""
     for name in _MESSAGE_LISTS:
-        if isinstance(messages := decoded(record.get(name)), list) and (not messages or is_message(messages[0])):
+        if isinstance(messages := decoded(record.get(name)), list) and (
+            not messages or is_message(messages[0])
+        ):
             return Run({key: value for key, value in record.items() if key != name} | {"messages": messages})
     return None
 
@@ -106,7 +118,9 @@ def read_calls(run: Run) -> tuple[list[ModelCall], tuple[Entry, ...]]:
             calls.append(ModelCall(request, _reply(messages)))
         history += read_messages(messages).entries
     if not calls:
-        raise UnusableTrace("It has no assistant message, so there is no reply to replay. Store the replies too.")
+        raise UnusableTrace(
+            "It has no assistant message, so there is no reply to replay. Store the replies too."
+        )
     return calls, tuple(history)
 
 

@@ -15,7 +15,16 @@ _FINISHES: dict[str, Finish] = {
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "incomplete"), "length"),
     **dict.fromkeys(("content_filter", "refusal", "safety"), "refusal"),
 }
-_PART_TYPES = ("text", "message", "reasoning", "thinking", "function_call", "tool_use", "tool_call", "tool-call")
+_PART_TYPES = (
+    "text",
+    "message",
+    "reasoning",
+    "thinking",
+    "function_call",
+    "tool_use",
+    "tool_call",
+    "tool-call",
+)
 
 # The names of each count, in lower case and without separators.
 _INPUT = ("inputtokens", "prompttokens", "prompttokencount", "prompt", "input")
@@ -43,7 +52,7 @@ _SEPARATORS = str.maketrans("", "", "._")
 
 def read_reply(output: Json) -> TracedReply | None:
     """Read a reply: a provider's whole body, a message, a list of parts or text. Return None for nothing."""
-    if output is None or output in ([], {}):
+    if output is None or output in ([], {}, {"output": None}):
         return None
     message, about = _find_message(output)
     found = read_messages(message, "assistant")
@@ -84,7 +93,9 @@ def _find_message(output: Json) -> tuple[Json, dict[str, Json]]:
         if role_of(fields) or "parts" in fields or "tool_calls" in fields:
             return output, about
         if not isinstance(inner, dict | list) and not (isinstance(inner, str) and len(fields) == 1):
-            is_text = isinstance(fields.get("text"), str) and ("index" in fields or "generation_info" in fields)
+            is_text = isinstance(fields.get("text"), str) and (
+                "index" in fields or "generation_info" in fields
+            )
             if is_text:
                 return fields["text"], about
             # Any other object is structured output, which the tracer parsed.
@@ -100,7 +111,12 @@ def _is_wrapper(item: Json) -> bool:
 
 def _is_part(item: Json) -> bool:
     kind = string(mapping(item).get("type"))
-    return bool(role_of(item)) or kind in _PART_TYPES or kind.endswith("_call") or mapping(item).keys() == {"text"}
+    return (
+        bool(role_of(item))
+        or kind in _PART_TYPES
+        or kind.endswith("_call")
+        or mapping(item).keys() == {"text"}
+    )
 
 
 def read_output(value: Json) -> TracedReply | None:
@@ -142,7 +158,9 @@ def read_usage(fields: Json, *, is_from_provider: bool = False) -> Usage:
         lacks_reasoning = "outputreasoning" in counts or "thoughtstokencount" in counts
     else:
         lacks_cache = missing in (cached, cached + (reasoning or 0))
-        lacks_reasoning = missing in (reasoning, cached + (reasoning or 0)) and "reasoningtokens" not in counts
+        lacks_reasoning = (
+            missing in (reasoning, cached + (reasoning or 0)) and "reasoningtokens" not in counts
+        )
     if given is not None and (lacks_cache or cached > given):
         given += cached
     if made is not None and lacks_reasoning:

@@ -148,7 +148,9 @@ SOURCES = (
         recorded=(*_SAMPLING, "seed", "stop"),
         unknown=(STRICT, TEXT_BESIDE_CALLS),
     ),
-    Source("opentelemetry", scopes=("opentelemetry.instrumentation.genai.",), recorded=_OTEL, unknown=(STRICT,)),
+    Source(
+        "opentelemetry", scopes=("opentelemetry.instrumentation.genai.",), recorded=_OTEL, unknown=(STRICT,)
+    ),
     Source(
         "mlflow",
         markers=("mlflow.spanType",),

@@ -18,7 +18,12 @@ from harness.store.lines import display_path
 
 _POSTGRES = re.compile(r"postgres(ql)?(\+\w+)?://")
 _SQLITE = re.compile(r"sqlite(\+\w+)?:///?")
-_SQLITE_READS = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
+_SQLITE_READS = (
+    sqlite3.SQLITE_SELECT,
+    sqlite3.SQLITE_READ,
+    sqlite3.SQLITE_FUNCTION,
+    sqlite3.SQLITE_RECURSIVE,
+)
 _CONNECT_SECONDS = 10
 _MESSAGE_IDS = ("tool_call_id", "tool_use_id", "call_id", "message_id")
 _ONE_SELECT = "--query takes one SELECT, and runs it in a read-only transaction."
@@ -43,7 +48,9 @@ def read_rows(source: str, query: str) -> Iterator[dict[str, Json]]:
     for number, fields in enumerate(rows, 1):
         row = {name: _to_json(value) for name, value in fields.items() if value is not None}
         if limits.is_deeper(row, limits.FILE_NESTING):
-            raise FileError(f"{limits.too_deep(f'Row {number}', limits.FILE_NESTING)}. Leave it out of the query.")
+            raise FileError(
+                f"{limits.too_deep(f'Row {number}', limits.FILE_NESTING)}. Leave it out of the query."
+            )
         if (message := as_message_row(row)) and not message.conversation:
             _refuse_mixed_conversations(row)
         yield row
@@ -82,7 +89,9 @@ def _postgres_rows(url: str, query: str) -> Iterator[dict[str, object]]:
     except psycopg.OperationalError as error:
         raise FileError(f"Cannot connect to PostgreSQL: {_first_line(error)}. Check the URL.") from None
     except (psycopg.Error, UnicodeError):  # The driver's message would quote the URL, with its password.
-        raise UsageError("The PostgreSQL URL is not valid. Percent-encode any special character in it.") from None
+        raise UsageError(
+            "The PostgreSQL URL is not valid. Percent-encode any special character in it."
+        ) from None
     with closing(connection):
         connection.read_only = True
         try:

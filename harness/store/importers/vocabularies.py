@@ -23,7 +23,14 @@ from harness.core.trace import (
 )
 from harness.core.usage import Usage
 from harness.dialects.traced.messages import Messages, first, is_message, read_messages, role_of, unwrap
-from harness.dialects.traced.requests import HISTORY_FIELDS, SYSTEM_FIELDS, read_body, read_history, read_parameters, read_tools
+from harness.dialects.traced.requests import (
+    HISTORY_FIELDS,
+    SYSTEM_FIELDS,
+    read_body,
+    read_history,
+    read_parameters,
+    read_tools,
+)
 from harness.dialects.values import count, mapping, mappings, parse, string
 from harness.store.importers.base import UnusableTrace
 from harness.store.importers.replies import any_agent_reply, read_finish, read_output, read_reply, read_usage
@@ -56,7 +63,13 @@ _WHOLE_INPUTS = (
     *("gcp.vertex.agent.llm_request", "request_data", "gen_ai.prompt", "langfuse.observation.input"),
 )
 _WHOLE_OUTPUTS = (
-    *("output.value", "mlflow.spanOutputs", "langsmith.outputs", "braintrust.output", "braintrust.output_json"),
+    *(
+        "output.value",
+        "mlflow.spanOutputs",
+        "langsmith.outputs",
+        "braintrust.output",
+        "braintrust.output_json",
+    ),
     *("gcp.vertex.agent.llm_response", "response_data", "gen_ai.completion", "langfuse.observation.output"),
 )
 _ALWAYS_JSON = (
@@ -215,9 +228,13 @@ def _check_whole(attributes: dict[str, Json]) -> None:
         value = attributes.get(name)
         if not isinstance(value, str):
             continue
-        is_json = name in _ALWAYS_JSON or attributes.get(name.replace("value", "mime_type")) == "application/json"
+        is_json = (
+            name in _ALWAYS_JSON or attributes.get(name.replace("value", "mime_type")) == "application/json"
+        )
         if _CUT_BY_LANGFUSE in value[:100]:
-            raise UnusableTrace(f"Langfuse cut its {name}. Raise LANGFUSE_MAX_EVENT_SIZE_BYTES where the agent runs.")
+            raise UnusableTrace(
+                f"Langfuse cut its {name}. Raise LANGFUSE_MAX_EVENT_SIZE_BYTES where the agent runs."
+            )
         if is_json or (name in _WHOLE_INPUTS and _BEGINS_LIKE_MESSAGES.match(value)):
             _whole(name, value)
 
@@ -286,7 +303,9 @@ def _reply(span: Span, attributes: dict[str, Json]) -> TracedReply | None:
         return _unless_hidden(read_reply(choices[:1] if is_several else messages))
     text = first(attributes, "ai.response.text", "ai.response.object")
     if text is not None or "ai.response.toolCalls" in attributes:
-        return read_reply({"role": "assistant", "content": text, "tool_calls": attributes.get("ai.response.toolCalls")})
+        return read_reply(
+            {"role": "assistant", "content": text, "tool_calls": attributes.get("ai.response.toolCalls")}
+        )
     if "gen_ai.output" in attributes:
         return any_agent_reply(attributes["gen_ai.output"])
     whole = next(filter(None, (read_output(attributes.get(name)) for name in _WHOLE_OUTPUTS)), None)
@@ -328,11 +347,17 @@ def _body(attributes: dict[str, Json]) -> dict[str, Json]:
     for name in _WHOLE_INPUTS:
         value = decoded(attributes.get(name))
         body = value if isinstance(value, dict) and not is_message(value) else {"messages": value}
-        history = decoded(first(body, *HISTORY_FIELDS)) if "messages" in body else first(body, *HISTORY_FIELDS)
+        history = (
+            decoded(first(body, *HISTORY_FIELDS)) if "messages" in body else first(body, *HISTORY_FIELDS)
+        )
         items = history if isinstance(history, list) else [history]
         items = items[0] if items and isinstance(items[0], list) else items
-        if any(map(is_message, items)) or (body is value and isinstance(history, str) and not _is_hidden(history)):
-            return {key: item for key, item in body.items() if key not in HISTORY_FIELDS} | {"messages": items}
+        if any(map(is_message, items)) or (
+            body is value and isinstance(history, str) and not _is_hidden(history)
+        ):
+            return {key: item for key, item in body.items() if key not in HISTORY_FIELDS} | {
+                "messages": items
+            }
     return {}
 
 
@@ -355,7 +380,9 @@ def _messages(span: Span, attributes: dict[str, Json], body: dict[str, Json]) ->
 def _event_content(content: Json) -> Json:
     """Decode the blocks that Strands writes as JSON text. Any other text stays as it is."""
     blocks = mappings(decoded(content))
-    is_blocks = blocks and all(len(block) == 1 and block.keys() & {"text", "toolUse", "toolResult"} for block in blocks)
+    is_blocks = blocks and all(
+        len(block) == 1 and block.keys() & {"text", "toolUse", "toolResult"} for block in blocks
+    )
     return blocks if is_blocks else content
 
 
@@ -378,7 +405,9 @@ def _entries(call: SpanCall, attributes: dict[str, Json], found: Messages, syste
     if not system and not any(map(_is_system, entries)):
         # The Responses API repeats its instructions in the reply, which is the only place some sources look.
         echoes = (mapping(decoded(attributes.get(name))) for name in (*_WHOLE_OUTPUTS, "braintrust.metadata"))
-        system = next(filter(None, (echo.get("instructions") for echo in echoes if "created_at" in echo)), None)
+        system = next(
+            filter(None, (echo.get("instructions") for echo in echoes if "created_at" in echo)), None
+        )
     prompt = list(read_history(system, None))
     return tuple(map(_with_hidden, entries if entries[: len(prompt)] == prompt else prompt + entries))
 
@@ -400,7 +429,9 @@ def _read_request(call: SpanCall, attributes: dict[str, Json]) -> None:
         messages = [message for message in messages if not _is_tool_definition(message)]
     found = read_messages(messages)
     system = first(body, *SYSTEM_FIELDS) or first(mapping(body.get("config")), *SYSTEM_FIELDS)
-    has_content = any(isinstance(entry, Said) or (isinstance(entry, Returned) and entry.content) for entry in found.entries)
+    has_content = any(
+        isinstance(entry, Said) or (isinstance(entry, Returned) and entry.content) for entry in found.entries
+    )
     entries = _entries(call, attributes, found, system) if has_content else None
 
     tools = whole.tools or read_body(body).tools or read_tools(listed) or _tools(call.span, attributes)
@@ -437,7 +468,10 @@ def _settings(
     """Return a call's model and parameters, those that the source records, and whether they are echoes."""
     invoked = mapping(decoded(first(attributes, "invocation_params", "llm.invocation_parameters")))
     if "_type" in invoked:  # LangChain's. Only for OpenAI are they the arguments of the SDK's call.
-        if invoked["_type"] == "openai-chat" and not invoked.keys() & {"use_responses_api", "response_format"}:
+        if invoked["_type"] == "openai-chat" and not invoked.keys() & {
+            "use_responses_api",
+            "response_format",
+        }:
             return {k: v for k, v in invoked.items() if not k.startswith("ls_")}, (EVERY_PARAMETER,), False
         return _standard(invoked), (), False
     if source.name == "langfuse":
@@ -460,9 +494,15 @@ def _settings(
         if name.startswith(prefix)
     }
     named |= {neutral: attributes[name] for name, neutral in _OTHER_PARAMETERS.items() if name in attributes}
-    if thinking := set_only(**{key: attributes.get(f"anthropic.thinking.{key}") for key in ("type", "budget_tokens")}):
+    if thinking := set_only(
+        **{key: attributes.get(f"anthropic.thinking.{key}") for key in ("type", "budget_tokens")}
+    ):
         named["thinking"] = thinking
-    return _standard(body | invoked | named), source.recorded, source.echoes_parameters or "created_at" in invoked
+    return (
+        _standard(body | invoked | named),
+        source.recorded,
+        source.echoes_parameters or "created_at" in invoked,
+    )
 
 
 def _standard(fields: dict[str, Json]) -> dict[str, Json]:
@@ -480,7 +520,9 @@ def _tools(span: Span, attributes: dict[str, Json]) -> tuple[ToolDefinition, ...
         flat = mappings(unflatten(attributes, "llm.tools."))
         listed = [mapping(item.get("tool")).get("json_schema") for item in flat]
         listed += mappings(unflatten(attributes, "llm.request.functions."))
-    tools = read_tools([_whole("tool definition", tool) for tool in listed] if isinstance(listed, list) else [])
+    tools = read_tools(
+        [_whole("tool definition", tool) for tool in listed] if isinstance(listed, list) else []
+    )
     for tool in tools:
         _whole(f"schema of the tool {tool.name}", tool.schema)
     return tools

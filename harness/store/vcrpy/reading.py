@@ -12,16 +12,13 @@ from harness.core import limits
 from harness.core.cassette import Cassette, Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, HttpReply, HttpRequest, WireRequest, header
-from harness.core.usage import usages
 from harness.core.version import __version__
-from harness.dialects import recognise
 from harness.engine.intake import Intake
-from harness.engine.meter import Meter
 from harness.engine.secrets.redaction import PLACEHOLDER, Redactor, highest_number
 from harness.engine.secrets.rules import signing_variables
 from harness.engine.secrets.scrubber import Scrubber
-from harness.store.lines import display_path
 from harness.store.imported_prices import with_prices
+from harness.store.lines import display_path
 from harness.store.vcrpy import layouts
 from harness.store.vcrpy.documents import RESTORE, read_document
 from harness.store.vcrpy.repair import with_provider_header
