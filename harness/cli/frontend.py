@@ -17,7 +17,7 @@ from harness.core.fault import CLEAN
 from harness.core.journal import Journal
 from harness.core.text import inert
 from harness.engine.secrets.redaction import Redactor
-from harness.report.spend import drift_lines, summarise, totals_line
+from harness.report.spend import drift_lines, summarise, totals_line, uncompared_lines
 from harness.runner.found_tools import found_tool_lines
 from harness.runner.frontend import BaseFrontend, FrontendName
 from harness.runner.options import OPTIONS, project_options
@@ -80,6 +80,8 @@ def print_result(journal: Journal) -> None:
     for line in found_tool_lines(journal, as_flags=True):
         say(inert(line))
     say(f"{totals_line(runs)} (evidence: {journal.evidence})")
+    for line in uncompared_lines(runs):
+        say(line)
     if (judged := journal.judged) and judged.verdict == "pass":
         recovery = f"{judged.recovery}, and " if judged.recovery else ""
         say(f"{inert(judged.scenario)}: {recovery}every check passes")

@@ -149,6 +149,7 @@ def from_journal(journal: Journal) -> Listing:
         "status": ended and ended.status,
         "reason": ended.reason if ended else "the journal has no end: the run is in progress, or was killed",
         "evidence": journal.evidence,
+        "uncompared": list(journal.uncompared),
         "problems": [problem.message for problem in journal.problems],
         "output": ended and plain(ended.output),
     }

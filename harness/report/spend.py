@@ -24,6 +24,7 @@ class Summary(TypedDict):
     attempts: int
     rework_usd: float | None
     evidence: str
+    uncompared: list[str]
     drift: list[str]
 
 
@@ -43,6 +44,7 @@ def summarise(journal: Journal) -> Summary:
         attempts=len(journal.attempts),
         rework_usd=as_float(rework(journal)),
         evidence=journal.evidence,
+        uncompared=list(journal.uncompared),
         drift=[
             f"step {entry.index} {entry.answer.drift}"
             for entry in journal.entries
@@ -80,7 +82,16 @@ def table(evals: dict[str, list[Summary]]) -> list[str]:
             row.insert(5, _rework_cell(runs))
     alignment = ("left", *["right"] * (len(headers) - 2), "left")
     lines = tabulate(rows, headers, disable_numparse=True, colalign=alignment).splitlines()
-    return [*lines, totals_line([run for runs in evals.values() for run in runs])]
+    every_run = [run for runs in evals.values() for run in runs]
+    return [*lines, totals_line(every_run), *uncompared_lines(every_run)]
+
+
+def uncompared_lines(runs: Sequence[Summary]) -> list[str]:
+    """Name the fields that the traces behind these runs do not hold."""
+    names = sorted({clip(name, 60) for run in runs for name in run["uncompared"]})
+    if not names:
+        return []
+    return [f"Not compared, because the trace does not hold them: {', '.join(names)}"]
 
 
 def totals_line(runs: Sequence[Summary]) -> str:

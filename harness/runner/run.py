@@ -114,8 +114,13 @@ class Run:
 
     @property
     def evidence(self) -> Evidence:
-        """The weakest evidence that any answer rests on: stale, stand-in, recorded or live."""
+        """The weakest evidence that any answer rests on: stale, stand-in, trace, recorded or live."""
         return self._journal.evidence
+
+    @property
+    def uncompared(self) -> tuple[str, ...]:
+        """The fields that were not compared, because the trace that was replayed does not hold them."""
+        return self._journal.uncompared
 
     @property
     def scratch(self) -> Path:
