@@ -40,6 +40,8 @@ class Found:
     """Whether a stand-in model is repeating what failed."""
     gave_up: bool = False
     """Whether a stand-in model is giving up on the task."""
+    uncompared: tuple[str, ...] = ()
+    """The fields of the request that a trace does not hold."""
 
     @property
     def recorded(self) -> Exchange | None:

@@ -52,6 +52,10 @@ from harness.engine.refresh.restoring import with_recorded_details
 from harness.engine.refresh.source import RefreshSource
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.sources import ReplaySource, Source
+from harness.engine.traces.matcher import TraceMatcher
+from harness.engine.traces.outcome import with_final_answer
+from harness.engine.traces.source import TraceSource
+from harness.engine.traces.tools import is_traced_cassette
 from harness.engine.verifying import VerifyingSource
 from harness.runner import forks, refresh
 from harness.runner.change_advice import describe_accepted, free_advice
@@ -73,6 +77,7 @@ from harness.runner.scenarios.branches import BranchWriter, surviving_branches, 
 from harness.runner.scenarios.targets import Targets, fault_kinds
 from harness.runner.suite_budget import SUITE_BUDGETS
 from harness.runner.tools import Declarations, declare, refuse_undeclared_functions
+from harness.runner.traces import origin_of, store_real_requests
 from harness.runner.unseen_model import explain_unseen_model
 from harness.runner.vcrpy_tools import with_tool_results
 from harness.runner.verdict import Policy, RunResult
@@ -132,6 +137,7 @@ class Mode(ABC):
     """Whether the run's outcome replaces the stored one, and so is not compared with it."""
     faults: tuple[Fault, ...] = ()
     _verifier: VerifyingSource | None = None
+    _trace_source: TraceSource | None = None
 
     def __init__(self, request: RunRequest, inputs: Inputs) -> None:
         self.path, self.declared, self.cassette = inputs.path, inputs.declared, inputs.cassette
@@ -174,6 +180,8 @@ class Mode(ABC):
         self._key_builder = KeyBuilder(self._rules, self._tool_registry)
         self._matcher = self._matcher_for(self.cassette) if self.cassette else None
         self._source = self._build_source(journal)
+        if any(cassette.header.trace for cassette in self.known_cassettes):
+            self._source = self._trace_source = TraceSource(self._source, self._matcher, journal)
         if self._options.verify_reads and not self.faults:
             if self.goes_live:
                 raise UsageError("Reads are verified only in a replay. Record first, and then verify them.")
@@ -224,7 +232,11 @@ class Mode(ABC):
     def baseline(self, at: float, journal: Journal, outcome: Outcome) -> Baseline:
         """Return the clean run that the checks compare this run with."""
         assert self.cassette is not None and self._matcher is not None
+        if self._trace_source:
+            self._trace_source.settle()
         stored = baseline(at, self.cassette, self._matcher, self._tool_registry, journal)
+        if is_traced_cassette(self.cassette) and self.cassette.outcome is None and not self.faults:
+            return with_final_answer(stored, journal, outcome)
         if self._has_nothing_to_compare():
             return replace(stored, output=outcome.output)
         output = self._scrubber.with_dummies(stored.output)
@@ -294,7 +306,8 @@ class Mode(ABC):
         return "drop" in (self._options.reasoning, *stored)
 
     def _matcher_for(self, cassette: Cassette) -> Matcher:
-        return Matcher(cassette, self._rules, self._tool_registry, self._key_builder, self._started_at)
+        matcher = TraceMatcher if is_traced_cassette(cassette) else Matcher
+        return matcher(cassette, self._rules, self._tool_registry, self._key_builder, self._started_at)
 
     def _replay_source(self) -> ReplaySource:
         assert self._matcher is not None
@@ -369,7 +382,9 @@ class Replaying(Mode):
         if not result.is_sound:
             return super().finish(result)
         outcomes = self._frontend.shared.outcomes
-        if self.updates_outcome:
+        if self.updates_outcome and is_traced_cassette(self.cassette):
+            outcomes[self.path] = store_real_requests(self.path, result, self._meter.used, self._scrubber)
+        elif self.updates_outcome:
             outcome = self._outcome_to_store(result.journal)
             accepted = self._accepted()
             self._frontend.store_outcome(self.path, outcome, accepted)
@@ -385,7 +400,11 @@ class Replaying(Mode):
     def _build_source(self, journal: Journal) -> Source:
         assert self._matcher is not None
         self._accepting = AcceptingSource(self._matcher, self._scrubber, self._tool_registry)
-        if self.updates_outcome and self._options.match == "relaxed":
+        if (
+            self.updates_outcome
+            and self._options.match == "relaxed"
+            and not is_traced_cassette(self.cassette)
+        ):
             return self._accepting
         return self._replay_source()
 
@@ -423,6 +442,7 @@ class _WritesCassette(Mode):
             declared=declared_options(self.declared.tools, self._options.volatile, self._scrubber.text),
             fork=fork,
             tools=None if self._keeps_old_format else (),
+            trace=origin_of(self.known_cassettes, self.path),
         )
         self._writer = CassetteWriter(self.path, header)
         return self._writer
@@ -892,7 +912,7 @@ def _inputs(
     request: RunRequest, path: Path, cassette: Cassette | None, drafts: tuple[Cassette, ...] = ()
 ) -> Inputs:
     declared = declare(request.options, functions=callable(request.agent))
-    if cassette is not None and cassette.header.recorder == "vcrpy":
+    if cassette is not None:
         cassette = with_tool_results(cassette, declared, request.options)
     if cassette is not None and callable(request.agent):
         cassette = declared.follow_renames(cassette, is_confirmed=request.frontend.updates_outcomes)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from harness.core.exchange import Exchange, HttpRequest, Kind, Request
+from harness.dialects.traced.exchanges import is_traced
 from harness.dialects.values import mapping
 from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.model_calls import dialect_of
@@ -54,7 +55,8 @@ class Pins:
         pin = next((pin for pin in waiting if self._is_due(pin.exchange, sent)), None)
         if pin is None:
             return None
-        if _format(sent.kind, sent.request) != _format(sent.kind, pin.exchange.request):
+        is_any_format = is_traced(pin.exchange.request)
+        if not is_any_format and _format(sent.kind, sent.request) != _format(sent.kind, pin.exchange.request):
             return Miss(
                 f"Step {index} is pinned, but its recorded reply is in another format than the agent now "
                 "asks for, because the API or the streaming has changed. Remove the pin, or make this call "
