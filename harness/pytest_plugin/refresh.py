@@ -71,7 +71,7 @@ class RecordingProgress:
             self._say(self._estimate.read_text("utf-8").splitlines())
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        runs = getattr(report, "harness_runs", ())
+        runs = [*getattr(report, "harness_runs", ()), *getattr(report, "harness_judges", ())]
         if live := [run for run in runs if run["evidence"] == "live" or run["billed_usd"] != 0]:
             bills = [as_decimal(run["billed_usd"]) for run in live]
             self._bills[report.nodeid] = total([self._bills.get(report.nodeid, Decimal(0)), *bills])

@@ -28,8 +28,9 @@ def estimate_recording(planned: Mapping[Path, Options], allow_flag: str) -> list
             from_scratch += 1
         else:
             refreshed += 1
-        meter = Meter(options.prices, cassette.header.prices)
-        costs += [cost_of(exchange, meter) for exchange in cassette.trunk if exchange.kind == "model"]
+        for recording in (cassette, *(judge.recording for judge in cassette.judges)):
+            meter = Meter(options.prices, recording.header.prices)
+            costs += [cost_of(exchange, meter) for exchange in recording.trunk if exchange.kind == "model"]
     lines = []
     if refreshed or from_scratch:
         cost = dollars(sum(filter(None, costs), Decimal(0)))

@@ -561,7 +561,7 @@ class Recording(_WritesCassette):
         registry = self._tool_registry.with_discovered(new.header.tools or ())
         new = super()._with_old_parts(with_recorded_details(new, self.cassette, self._rules, registry))
         self._dropped_branches = [old for old in self.cassette.branches if not new.branch(old.scenario)]
-        return new
+        return replace(new, judges=self.cassette.judges)  # Each still answers if its output is the same.
 
     def _other_refusals(self, first: Problem) -> list[str]:
         """Return the other effects that were refused, so that the user sees all that a rerun would do."""
