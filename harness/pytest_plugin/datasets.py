@@ -20,7 +20,7 @@ from harness.core.text import inert, listed
 from harness.pytest_plugin.cassette_names import DATASET_CASE, node_id
 from harness.pytest_plugin.gates import RUNNER, redacted
 from harness.report.scores import CaseReport, scores
-from harness.store import datasets, vcrpy
+from harness.store import datasets, importers
 from harness.store.amendments import amend
 from harness.store.lines import display_path
 
@@ -183,7 +183,10 @@ class Datasets:
         result = CaseResult(case["test"], case["id"], passed, case["group"])
         try:
             if spec.options.record in ("missing", "all") or frontend.updates_outcomes:
-                if not vcrpy.is_vcrpy(path) and (file := frontend.shared.recorded.get(path) or path).exists():
+                if (
+                    not importers.is_foreign(path)
+                    and (file := frontend.shared.recorded.get(path) or path).exists()
+                ):
                     amend(file, path, lambda cassette: replace(cassette, case=result))
             elif spec.mode.cassette is not None:
                 case["is_stored"] = spec.mode.cassette.case == result

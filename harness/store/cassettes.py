@@ -2,7 +2,7 @@
 
 A cassette is a JSON Lines file: a header, the exchanges of the trunk, each branch followed by its
 exchanges, a line for each judge, the result of its case if it belongs to a data set, and a closing outcome.
-A vcrpy file can be loaded wherever a cassette can.
+A trace or a vcrpy file can be loaded wherever a cassette can.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from harness.core.text import brief
 from harness.core.watch import Footprint, Mark
 from harness.dialects import recognise
 from harness.engine.secrets.redaction import highest_number
-from harness.store import vcrpy
+from harness.store import importers
 from harness.store.formats import VERSIONS, current_lines, first_record, is_current
 from harness.store.lines import display_path, line_error, read_text, replace_file, to_line
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, write_reply
@@ -43,13 +43,13 @@ from harness.store.vcrpy.reading import Secrets
 
 
 def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
-    """Load a cassette or a vcrpy file. Raise a FileError that names the line if it is damaged.
+    """Load a cassette, a trace or a vcrpy file. Raise a FileError that names the line if it is damaged.
 
     With `draft`, the file may be cut off, and its exchanges may be in the order in which they finished.
-    `redact` lists extra secrets for a vcrpy file, which is redacted as it is read.
+    `redact` lists extra secrets for another tool's file, which is redacted as it is read.
     """
-    if vcrpy.is_vcrpy(path):
-        return vcrpy.load(path, redact)
+    if importers.is_foreign(path):
+        return importers.load(path, redact)
     text = read_text(path)
     lines = current_lines(path, "cassette", text, may_be_cut=draft)
     number, first = next(lines)
@@ -147,8 +147,8 @@ def size(path: Path) -> int | None:
 
 
 def save(path: Path, cassette: Cassette) -> None:
-    """Write a cassette atomically. A vcrpy file is never overwritten."""
-    vcrpy.refuse_writing(path)
+    """Write a cassette atomically. Another tool's file is never overwritten."""
+    importers.refuse_writing(path)
     replace_file(path, map(to_line, _records(cassette)))
 
 

@@ -22,6 +22,7 @@ from harness.core.journal import Journal
 from harness.core.plain import PAST_LIMIT
 from harness.dialects.values import mapping
 from harness.store.formats import VERSIONS, current_lines
+from harness.store.importers import is_foreign
 from harness.store.lines import (
     Appender,
     LineTooLong,
@@ -41,7 +42,6 @@ from harness.store.records import (
     McpRequestRecord,
     validating_line,
 )
-from harness.store.vcrpy import is_vcrpy
 
 MAX_JOURNALS = 1000
 # The class and field names of the events are written to the file, so they are part of the format.
@@ -194,8 +194,8 @@ def _record(event: Event, requests: RequestWriter) -> dict[str, Json]:
 
 
 def is_journal(path: Path) -> bool:
-    """Return whether a file is a journal, as opposed to a cassette or a vcrpy file."""
-    if is_vcrpy(path):
+    """Return whether a file is a journal, as opposed to a cassette or another tool's file."""
+    if is_foreign(path):
         return False
     first = next(parse_lines(path, read_text(path), may_be_cut=True))[1]
     return isinstance(first, dict) and first.get("type") == "journal"
