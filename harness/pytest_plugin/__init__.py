@@ -168,7 +168,8 @@ def case(request: pytest.FixtureRequest) -> dict[str, Any]:
             'The `case` fixture needs @pytest.mark.dataset("cases.csv") and the `replay` fixture. Add them.',
             pytrace=False,
         )
-    return copy.deepcopy(request.param)  # A test may change it, and then be run again.
+    fields: dict[str, Any] = request.param
+    return copy.deepcopy(fields)  # A test may change it, and then be run again.
 
 
 class _Listener:

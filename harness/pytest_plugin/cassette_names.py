@@ -91,7 +91,7 @@ def read_markers(
     test: str, marks: Iterable[pytest.Mark]
 ) -> tuple[str | os.PathLike[str], list[dict[str, Any]]]:
     """Return the cassette, and each marker's options: from the module's to the test's, then the sweep's."""
-    cassette = default_name(test)
+    cassette: str | os.PathLike[str] = default_name(test)
     layers = []
     outermost_first = list(marks)[::-1]
     for mark in (mark for name in ("replay", "sweep") for mark in outermost_first if mark.name == name):

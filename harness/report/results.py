@@ -181,8 +181,13 @@ class Results(_FileModel):
         """Return the number of tests by outcome, and the total calls, tokens and spend."""
         outcomes = Counter(test.outcome for test in self.tests)
         runs = [run for test in self.tests for run in test.summaries]
-        counts = {"tests": len(self.tests), **{name: outcomes[name] for name in OUTCOMES}}
-        return {**counts, **usage_totals(runs), "judges": usage_totals(self.judge_runs())}
+        counts: dict[str, int] = {name: outcomes[name] for name in OUTCOMES}
+        return {
+            "tests": len(self.tests),
+            **counts,
+            **usage_totals(runs),
+            "judges": usage_totals(self.judge_runs()),
+        }
 
     def judge_runs(self) -> list[Summary]:
         """Return the summary of each judge's run."""

@@ -88,6 +88,7 @@ def test_workers_and_shards_give_one_score(project, script):
     for number in (1, 2):
         project.pytest(f"--harness-shard={number}/2", f"--harness-json={number}.json").exits(0)
     assert "The score, 50% (2 of 4)" in project.harness("report", "1.json", "2.json").exits(1).out
+    assert "no results from shard 2" in project.harness("report", "1.json").exits(1).out
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="no git")
