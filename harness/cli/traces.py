@@ -41,7 +41,7 @@ class TraceLoader:
         """
         folder = find_root(Path.cwd()) / self.options.cassettes
         if not files and folder.exists():
-            revision.require_visible(folder)
+            revision.require_visible(folder / "*.jsonl")
         paths = []
         for file in files:
             candidates = Path(file), cassette_path(file, folder, Path()), folder / file

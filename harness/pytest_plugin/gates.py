@@ -118,10 +118,11 @@ class Gates:
                 old = self._revision.cassette(path, options.redact)
                 old = old and with_tool_results(old, run.spec.declared, options)
                 made = cassettes.load(newest(path)) if old and mode.writes_cassette else None
+                # A replay may follow renamed functions, but an acceptance is for the stored cassette.
+                is_renamed = mode.cassette is not None and run.spec.declared.new_names
+                new = cassettes.load(path) if is_renamed else mode.cassette
                 journal, tools = run.result.journal, run.spec.declared.tools
-                compared.append(
-                    compare(path, ref, old, mode.cassette, journal, run.searches, options, tools, made)
-                )
+                compared.append(compare(path, ref, old, new, journal, run.searches, options, tools, made))
         return compared
 
 

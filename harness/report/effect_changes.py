@@ -15,7 +15,6 @@ from harness.checks.messages import format_call
 from harness.core.cassette import Cassette, Declared
 from harness.core.exchange import FunctionRequest, Json
 from harness.core.journal import Entry
-from harness.core.mcp import McpRequest
 from harness.core.plain import plain
 from harness.core.prices import Price
 from harness.core.text import brief, clip
@@ -23,7 +22,9 @@ from harness.core.tools import Tool
 from harness.engine.matching.differences import Differ, header_differences
 from harness.engine.matching.keys import Document, Extracted, HeaderKey, KeyBuilder
 from harness.engine.matching.volatile import Rules, Slot
+from harness.engine.model_calls import calls_in
 from harness.engine.operations import conventional_key
+from harness.engine.renames import successor, with_names
 from harness.engine.secrets.ids import is_id_placeholder
 from harness.engine.tool_registry import ToolRegistry
 from harness.report import traces
@@ -63,8 +64,12 @@ class RecordingPair:
         volatile: Sequence[str | re.Pattern[str]] = (),
         prices: dict[str, Price] | None = None,
     ) -> None:
-        self._cassettes = old, new
-        self.tools = [*_assumed_effects(old), *_assumed_effects(new), *_stored(old), *_stored(new), *tools]
+        self.renames = _renames(old, new, [*_stored(new), *tools])
+        """The new name of each function that was renamed."""
+        renamed = with_names(old, self.renames)
+        stored = [*_stored(old), *_stored(new)]
+        old, new = self._cassettes = renamed, _without_new_parts(new, renamed)
+        self.tools = [*_assumed_effects(old), *_assumed_effects(new), *stored, *tools]
         self.volatile = [*dict.fromkeys([*volatile, *(new.header.declared or Declared()).volatile])]
         # Both get today's rates, so that a change of price does not look like a change in the agent.
         rates = {**new.header.prices, **(prices or {})}
@@ -97,8 +102,7 @@ class RecordingPair:
     def _read(self, trace: Trace, cassette: Cassette) -> list["_Effect"]:
         discovered = cassette.header.tools or ()
         registry = ToolRegistry(self.tools).with_discovered(discovered)
-        older = (step.request for step in self._cassettes[0].trunk)
-        registry.note_recorded_calls(request for request in older if isinstance(request, FunctionRequest))
+        registry.note_recorded_calls(_function_calls(self._cassettes[0]))
         is_vcrpy = any(side.header.recorder == "vcrpy" for side in self._cassettes)
         outer, inner = (
             KeyBuilder(Rules([*self.volatile, *more], filtered=is_vcrpy), registry)
@@ -129,9 +133,7 @@ class RecordingPair:
     def _argument_differences(self, old: "_Effect", new: "_Effect") -> Iterator[str]:
         if old.digest != new.digest:
             differ = Differ(old.key_builder, new.key_builder, is_model=False)
-            documents = (Document(*map(plain, effect.document)) for effect in (old, new))
-            differences = list(differ.between(*documents))
-            for difference in differences or differ.between(old.document, new.document):
+            for difference in differ.between(old.document, new.document):
                 yield f"at {difference.place}: {difference.show()}"
 
     def _other_differences(self, old: "_Effect", new: "_Effect") -> Iterator[str]:
@@ -229,6 +231,8 @@ def _read_effects(
 def _effect(entry: Entry, key_builder: KeyBuilder, ids: dict[str, str]) -> _Effect:
     """Read one effect, and add to `ids` those that its reply gives out."""
     route, query, body = key_builder.document(entry.kind, entry.request)
+    if entry.kind == "function":
+        body = plain(body)  # The name of an argument's class does not reach the outside world.
     if isinstance(body, dict):
         body = {name: "<key>" if value and is_key_field(name) else value for name, value in body.items()}
     labelled_route = "/".join(ids.get(part, part) for part in route.split("/"))
@@ -315,15 +319,47 @@ def _take_pairs(
     return pairs
 
 
+def _function_calls(cassette: Cassette) -> Iterator[FunctionRequest]:
+    return (step.request for step in cassette.trunk if isinstance(step.request, FunctionRequest))
+
+
+def _function_names(cassette: Cassette) -> set[str]:
+    requests = (step.request for step in cassette.trunk if step.kind == "function")
+    return {request.name for request in requests if isinstance(request, FunctionRequest)}
+
+
+def _renames(old: Cassette, new: Cassette, declared: Sequence[Tool]) -> dict[str, str]:
+    """Return the renames that a replay would follow, provided that the model asked for the same tools."""
+    before, after = _function_names(old), _function_names(new)
+    gone = before - after - {tool.target for tool in declared}
+    if not gone or _tools_asked_for(old) != _tools_asked_for(new):
+        return {}
+    found = {name: successor(name, after - before) for name in sorted(gone)}
+    names = {name: match.name for name, match in found.items() if match and match.is_certain}
+    takers = Counter(names.values())
+    return {name: new_name for name, new_name in names.items() if takers[new_name] == 1}
+
+
+def _tools_asked_for(cassette: Cassette) -> set[str]:
+    return {call.name for step in cassette.trunk if step.kind == "model" for call in calls_in(step)}
+
+
+def _without_new_parts(new: Cassette, old: Cassette) -> Cassette:
+    """Leave out of each call what a replay of `old` would not compare, such as a new optional argument."""
+    registry = ToolRegistry()
+    registry.note_recorded_calls(_function_calls(old))
+    trunk = []
+    for step in new.trunk:
+        if step.kind == "function" and isinstance(request := step.request, FunctionRequest):
+            arguments = registry.comparable(request, request.arguments)
+            step = replace(step, request=replace(request, arguments=arguments))
+        trunk.append(step)
+    return replace(new, trunk=tuple(trunk))
+
+
 def _assumed_effects(cassette: Cassette) -> list[Tool]:
     """Declare each recorded function an effect, which it stays unless a later declaration says otherwise."""
-    requests = (step.request for step in cassette.trunk)
-    names = {
-        request.name
-        for request in requests
-        if isinstance(request, FunctionRequest) and not isinstance(request, McpRequest)
-    }
-    return [Tool(name, "effect") for name in sorted(names)]
+    return [Tool(name, "effect") for name in sorted(_function_names(cassette))]
 
 
 def _stored(cassette: Cassette) -> list[Tool]:

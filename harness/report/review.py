@@ -214,6 +214,9 @@ class _Reviewer:
         self._review.cassettes.append(
             CassetteChange(name, change, old_name, _totals(pair.old), _totals(pair.new))
         )
+        for before, after in pair.renames.items():
+            self._causes.add(f"the function {clip(before)} is now {clip(after)}", name, (before, after))
+            self._is_sure_cause[before, after] = True
         comparison = compare(pair.old, pair.new, pair.volatile, pair.tools)
         for key, text, is_sure in _causes(pair, comparison):
             self._causes.add(text, name, key)

@@ -63,7 +63,7 @@ def as_markdown(review: Review) -> str:
 
 
 def _headline(review: Review) -> str:
-    changes = Counter(file.change for file in review.cassettes)
+    changes = Counter[str](file.change for file in review.cassettes)
     names = ("changed", "new", "removed", "renamed")
     parts = [f"{changes[name]:,} {name}" for name in names if changes[name]]
     if review.errors:

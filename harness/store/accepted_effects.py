@@ -45,7 +45,9 @@ def _digest_line(old: Cassette, new: Cassette) -> str:
 def _tool_calls(cassette: Cassette) -> list[object]:
     footprint = cassette.outcome and cassette.outcome.footprint
     calls: list[object] = [[mark.place, mark.after] for mark in footprint.marks] if footprint else []
-    for request in (step.request for step in cassette.trunk if step.kind != "model"):
+    # A vcrpy file holds its function calls inside the model's requests. Only a replay turns them into steps.
+    left_out = "function" if cassette.header.recorder == "vcrpy" else "model"
+    for request in (step.request for step in cassette.trunk if step.kind != left_out):
         if isinstance(request, FunctionRequest):
             calls.append([request.name, request.arguments])
         else:

@@ -25,8 +25,9 @@ def http(method, path, body=None, reply=None, status=200, headers=(), port=8000)
     return "http", request, HttpReply(status, (("content-type", "application/json"),), chunks), []
 
 
-def tool(name, returns="done", inside=(), **arguments):
-    return "function", FunctionRequest(f"shop:{name}", arguments), FunctionReply(returns), list(inside)
+def tool(name, returns="done", inside=(), defaults=(), **arguments):
+    request = FunctionRequest(f"shop:{name}", arguments, defaults=defaults)
+    return "function", request, FunctionReply(returns), list(inside)
 
 
 def model(question, answer="Done.", system="You are a helpfull clerk.", name="scripted"):

@@ -33,6 +33,8 @@ def changes(old, new):
     ("old", "new", "words"),
     [
         ([REFUND], [tool("refund", cents=102500)], "at $.cents: [-1025-]{+102500+}"),
+        ([REFUND], [tool("refund", cents=1025, notify=True)], "at $.notify"),
+        ([REFUND], [tool("cancel_refund", cents=1025)], "added cancel_refund"),
         ([REFUND], [], "dropped refund(cents=1025)"),
         ([REFUND], [REFUND, REFUND], "added refund(cents=1025)"),
         ([REFUND], [tool("charge", cents=1025)], "added charge"),
@@ -70,6 +72,7 @@ def test_a_changed_added_or_dropped_effect_is_found(old, new, words):
         ([tool("look_up", inside=[post(query=1)])], [tool("look_up", inside=[post(query=2)])]),
         ([post(cents=1)], [post(cents=1, status=503), post(cents=1)]),
         ([REFUND, post()], [post(), REFUND]),
+        ([REFUND], [tool("issue_refund", cents=1025, notify=True, defaults=("notify",))]),
         (
             [tool("a", inside=[post(at="2026-01-01T10:00")])],
             [tool("a", inside=[post(at="2026-02-02T11:00")])],

@@ -180,8 +180,9 @@ def test_bad_input_is_refused(project, git, commit, cli, monkeypatch):
     cli("diff", "--baseline", "main").exits(0)
 
 
-def test_cassettes_that_git_ignores_are_not_called_unchanged(project, commit, cli):
-    project.write(".gitignore", "cassettes/")
+@pytest.mark.parametrize("pattern", ["cassettes/", "*.jsonl"])
+def test_cassettes_that_git_ignores_are_not_called_unchanged(project, commit, cli, pattern):
+    project.write(".gitignore", pattern)
     commit()
     save(project, "a", ask("one"))
     cli("diff", "--baseline", "main").refuses("git ignores cassettes")
