@@ -25,6 +25,7 @@ from harness.core.plain import plain
 from harness.core.text import clip
 from harness.core.tools import DiscoveredTool, FoundTool, Handling, WantedTool, short_name
 from harness.core.usage import ToolCall
+from harness.dialects.histories import forces_tool_call
 from harness.dialects.values import mapping, parse
 from harness.engine.model_calls import calls_in, conversation_of
 from harness.engine.renames import are_opposed
@@ -36,6 +37,7 @@ _Finder = Callable[[Sequence[WantedTool]], Sequence[FoundTool]]
 _TOOL_FIELDS = ("tools", "toolConfig", "functions")
 """The fields in which a request's body can offer tools."""
 _RECORDED_EARLIER = "was answered from an earlier recording"
+_RECORD_AGAIN = " Then record again."
 _NEVER_WATCHED = "was never watched in a recording"
 _NOT_REPEATABLE = "read the clock or a random number"
 
@@ -61,6 +63,9 @@ class ToolDiscovery:
         self._live_hosts = live_hosts
         self.journals_calls = is_recording or cassette is None or cassette.header.tools is not None
         """False if the cassette has no exchanges for discovered tools."""
+        self._is_from_trace = cassette is not None and cassette.header.trace is not None
+        self._is_forced = False
+        """Whether the latest offer forces a tool call, which is a way to get structured output."""
         self._lock = threading.RLock()
         self._finders: list[_Finder] = []
         self._constant_finders: list[_Finder] = []
@@ -120,6 +125,9 @@ class ToolDiscovery:
     def handling(self, function: str, arguments: dict[str, Json]) -> Handling:
         with self._lock:
             found = [tool for tools in self._found.values() for tool in tools if tool.function == function]
+            if found and all(tool.kind == "dispatcher" for tool in found):
+                names = (name for name in arguments.values() if isinstance(name, str))
+                return "ignore" if any(map(self._registry.is_listed_live, names)) else "guard"
             if function not in self._tools:
                 # A function that merely has the right parameters is the tool once it gets the model's
                 # arguments.
@@ -245,6 +253,7 @@ class ToolDiscovery:
                 return None
             self._offer = offer
             schemas = conversation_of(entry.kind, entry.request).tools if offer else {}
+            self._is_forced = self._is_from_trace and forces_tool_call(body)
             self._offered |= schemas
             wanted = [
                 self._describe(name, schema) for name, schema in schemas.items() if self._needs_search(name)
@@ -329,6 +338,7 @@ class ToolDiscovery:
             tuple(mapping(mapping(schema).get("properties"))),
             tuple(map(str, required)) if isinstance(required, list) else (),
             self._registry.skipped_arguments(name),
+            self._is_from_trace and not self._registry.is_listed_live(name),
         )
 
     def _register(self, found: FoundTool) -> None:
@@ -388,7 +398,8 @@ class ToolDiscovery:
         return is_found and self.journals_calls and name not in self._guarded and self._was_unseen(name)
 
     def _is_accounted_for(self, name: str) -> bool:
-        found = () if self._was_bypassed(name) else self._found.get(name, ())
+        found = [] if self._was_bypassed(name) else self._found.get(name, [])
+        found = [tool for tool in found if tool.kind != "dispatcher"]
         return (
             any(tool.kind != "signature" or self._did_the_work(tool) for tool in found)
             or (self._registry.has_declared_function(name) and not self._was_unseen(name))
@@ -405,6 +416,8 @@ class ToolDiscovery:
         cassette = self._cassette
         if cassette is None or self._registry.is_listed_live(name):
             return None
+        if self._is_from_trace:
+            return self._why_unanswerable_from_trace(name)
         found = [tool for tool in self._found.get(name, ()) if tool.kind in ("name", "signature")]
         if any(tool.name == name for tool in self._stored.values()):
             if found or self._registry.has_declared_function(name):
@@ -426,6 +439,23 @@ class ToolDiscovery:
             f"ended before the agent got that reply. {unseen_advice(name)}"
         )
 
+    def _why_unanswerable_from_trace(self, name: str) -> str | None:
+        """A trace does not show what a tool does, so any tool may be an effect until a function is found."""
+        if self._found.get(name) or self._registry.has_declared_function(name) or self._is_mcp(name):
+            return None
+        assert self._cassette is not None
+        has_result = name in _recorded_functions(self._cassette) or self._was_unseen(name)
+        is_invented = bool(self._offered) and name not in self._offered
+        if is_invented or (
+            not has_result and (self._is_forced or name not in _requested_names(self._cassette))
+        ):
+            return None
+        return (
+            f"The model asks for the tool {clip(name)}, but the harness cannot find a function behind it, so "
+            "it would really run instead of being answered from the trace. The run was ended before the "
+            f"agent got that reply. {unseen_advice(name).replace(_RECORD_AGAIN, '')}"
+        )
+
     def _unseen_in(self, journal: Journal) -> tuple[str, ...]:
         intercepted = {entry.target.rpartition(".")[2] for entry in journal.entries if entry.kind != "model"}
         candidates = {call.name for call in self._requested if call.name in self._offered} - intercepted
@@ -433,7 +463,10 @@ class ToolDiscovery:
             return ()
         names = unseen_tools([entry.as_exchange() for entry in journal.entries])
         return tuple(
-            name for name in names if not self._is_accounted_for(name) and not self._is_intercepted(name)
+            name
+            for name in names
+            if not self._is_accounted_for(name) and not self._is_intercepted(name)
+            if not (self._is_from_trace and self._found.get(name))
         )
 
     def _not_effects(self, journal: Journal, tools: Sequence[DiscoveredTool]) -> tuple[int, ...]:
@@ -460,7 +493,7 @@ def unseen_advice(name: str) -> str:
     return (
         "Put its code in a function with the same name or the same parameters, or pass that function in "
         "`reads` or `effects`. In Node, define it with the Vercel AI SDK or @openai/agents, or serve it over "
-        f'MCP. Then record again. If it is harmless, list it under `live`: live=["{clip(name)}"].'
+        f'MCP.{_RECORD_AGAIN} If it is harmless, list it under `live`: live=["{clip(name)}"].'
     )
 
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from harness.core.events import Change
 from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, Json, Kind, Request, header
 from harness.core.mcp import PREFIX, TOOL_CALL, McpRequest
-from harness.core.tools import DiscoveredTool, Tool, selects, short_name, target_of
+from harness.core.tools import TRACED_PREFIX, DiscoveredTool, Tool, selects, short_name, target_of
 from harness.dialects.free_requests import is_free_request
 from harness.engine.operations import conventional_key, is_idempotent_operation, is_read_operation
 
@@ -105,7 +105,8 @@ class ToolRegistry:
 
     def add_alias(self, alias: str, function: str) -> None:
         """Note the name by which the model knows a declared function."""
-        self._aliases.setdefault(alias, function)
+        if self._aliases.get(alias, TRACED_PREFIX).startswith(TRACED_PREFIX):
+            self._aliases[alias] = function
         self._function_names.add(alias)
 
     def has_declared_function(self, name: str) -> bool:
@@ -218,6 +219,10 @@ class ToolRegistry:
             if discovered is not None and discovered.name == target:
                 return True
             name = self.matched_name(request.name)
+            if request.name.startswith(TRACED_PREFIX):  # It has the name that the model knows.
+                function = self.matched_name(target)
+                if name in (short_name(target), function) or self.function_for_alias(name) == function:
+                    return True
             return self.matched_name(target) == name or self.function_for_alias(target) == name
         return selects(target, kind, request)
 

@@ -5,9 +5,11 @@ from typing import Any, Literal, NoReturn
 
 from harness.core.errors import Mismatch
 from harness.core.exchange import Delivery, Ending, FunctionReply, Json, Raised
+from harness.core.tools import TRACED_ERROR
 from harness.taps.port import Call
 from harness.taps.turns import await_turn, wait_for_turn
 
+from . import traced
 from .classes import GONE, Unstorable
 from .decoding import decode, decode_error
 from .generators import Resumption, unwrap_step
@@ -125,6 +127,12 @@ class Playback:
                 f"The agent wants more of {self._tool.name} than the recording holds. The recorded run "
                 f"stopped reading after {self._sent} item(s). Record again with record='all'."
             )
+        if error is not None and error.type == TRACED_ERROR:
+            self._ending = ending
+            return traced.raise_or_report(self._tool.function, error, self._tool.declared_errors)
+        if ending == "complete" and error is None and traced.is_traced_value(self._reply.value):
+            self._ending = ending
+            return traced.result_of(self._tool.function, self._reply.value)
         if error is not None:
             if self._reply.value is not None:  # An injected error has no recorded resumption to check.
                 self._check_resumption(self._reply.value)

@@ -108,6 +108,11 @@ class Tool:
             name: value for name, value in named.items() if name not in self._skip and not _is_context(value)
         }
 
+    @property
+    def declared_errors(self) -> list[type]:
+        """The exceptions that the user has declared the function to raise."""
+        return list(self._types)
+
     def types(self) -> list[type]:
         """Return the classes that decoding may not find by name, such as those defined inside a test."""
         hints = list(_annotations(self.function).values())
