@@ -14,7 +14,7 @@ from types import FunctionType
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json
 from harness.core.text import clip, listed
-from harness.core.tools import short_name
+from harness.core.tools import TRACED_PREFIX, short_name
 from harness.engine.model_calls import conversation_of
 from harness.engine.renames import Successor, are_opposed, are_related, successor
 from harness.taps.functions import heap, name_of
@@ -76,7 +76,9 @@ def _find_functions(
     current = {name_of(function): function for function in declared}
     unrecorded = {name: function for name, function in current.items() if short_name(name) not in recorded}
     known = {*map(short_name, current), *(short_name(tool.function) for tool in cassette.header.tools or ())}
-    lost = [name for name in arguments if short_name(name) not in known]
+    # A trace holds the names that the model knows, which say nothing about the functions behind them.
+    own = (name for name in arguments if not name.startswith(TRACED_PREFIX))
+    lost = [name for name in own if short_name(name) not in known]
     if not lost or not unrecorded:
         return
     models = (exchange for exchange in cassette.trunk if exchange.kind == "model")
