@@ -3,7 +3,7 @@
 The result is plain data. `review_text` renders it for a terminal and as Markdown.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -140,12 +140,16 @@ def review(revision: Revision, paths: Sequence[Path], options: Options, tools: S
 class _Items:
     """Collects items, and merges those that have the same key."""
 
-    def __init__(self) -> None:
+    def __init__(self, others: str = "") -> None:
+        """`others` is added to the first line of an item that also stands for some with another text."""
+        self._others = others
+        self._merged: set[object] = set()
         self._texts: dict[object, str] = {}
         self._files: dict[object, dict[str, None]] = defaultdict(dict)
 
     def add(self, text: str, file: str, key: object = None) -> None:
-        self._texts.setdefault(key or text, text)
+        if self._texts.setdefault(key or text, text) != text:
+            self._merged.add(key)
         self._files[key or text][file] = None
 
     def is_shared(self, key: object) -> bool:
@@ -154,9 +158,13 @@ class _Items:
     def sorted(self, keys: Iterable[object] | None = None) -> list[Item]:
         """Return the items, or those with these keys, the most widespread first."""
         items = (
-            Item(self._texts[key], [*self._files[key]]) for key in (self._texts if keys is None else keys)
+            Item(self._text(key), [*self._files[key]]) for key in (self._texts if keys is None else keys)
         )
         return sorted(items, key=lambda item: -len(item.files))
+
+    def _text(self, key: object) -> str:
+        first, line_end, rest = self._texts[key].partition("\n")
+        return f"{first}{self._others if key in self._merged else ''}{line_end}{rest}"
 
 
 class _Reviewer:
@@ -166,7 +174,9 @@ class _Reviewer:
         self._revision, self._options, self._tools = revision, options, tools
         self._review = Review(revision.ref, revision.commit)
         self._causes, self._answers, self._stale, self._findings = _Items(), _Items(), _Items(), _Items()
-        self._effects, self._accepted_effects = _Items(), _Items()
+        self._effects, self._accepted_effects = (_Items(", and other calls alike") for _ in range(2))
+        self._worse: set[str] = set()
+        """The cassettes whose case went from pass to fail."""
         self._is_sure_cause: dict[object, bool] = {}
         self._cases: tuple[list[Cassette], list[Cassette]] = [], []
         """The cassettes of data sets, before and now, each reduced to its result."""
@@ -186,6 +196,7 @@ class _Reviewer:
         # A difference that follows a changed reply is usually its result, unless other cassettes have it too.
         causes = (key for key, sure in self._is_sure_cause.items() if sure or self._causes.is_shared(key))
         result.causes, result.answers = self._causes.sorted(causes), self._answers.sorted()
+        result.answers.sort(key=lambda item: self._worse.isdisjoint(item.files))
         result.effects, result.accepted_effects = self._effects.sorted(), self._accepted_effects.sorted()
         result.stale, result.accepted_findings = self._stale.sorted(), self._findings.sorted()
         return result
@@ -225,10 +236,13 @@ class _Reviewer:
             self._answers.add(answer, name)
         is_accepted = bool(pair.effect_changes) and accepted_effects.is_accepted(versions.path, old, new)
         effects_found = self._accepted_effects if is_accepted else self._effects
-        texts = [effect.text for effect in pair.effect_changes]
-        for text in dict.fromkeys(texts):
-            times = texts.count(text)
-            effects_found.add(text if times == 1 else f"{times} times: {text}", name)
+        for effect, times in Counter(pair.effect_changes).items():
+            text = effect.text if times == 1 else f"{times} times: {effect.text}"
+            # The same change to calls that are about different things is told once.
+            key = (effect.call.partition("(")[0], effect.differences, times) if effect.differences else None
+            effects_found.add(text, name, key)
+        if old.case and new.case and old.case.passed and not new.case.passed:
+            self._worse.add(name)
 
     def _add_stale(self, name: str, cassette: Cassette) -> None:
         for text in dict.fromkeys(step.stale for step in cassette.trunk if step.stale):

@@ -86,10 +86,10 @@ def _sections(review: Review, is_whole: bool = False) -> Iterator[_Section]:
         yield _Section(_title("Answers", review.answers), review.answers, 4)
         if review.effects or not review.accepted_effects:
             advice = _HOW_TO_ACCEPT if review.effects else ""
-            yield _Section(_title("Effects", review.effects), review.effects, 10, advice)
+            yield _Section(_title("Effects", review.effects), review.effects, 6, advice)
     if review.accepted_effects:
         yield _Section(
-            _title("Effects", review.accepted_effects) + ", and accepted", review.accepted_effects, 10
+            _title("Effects", review.accepted_effects) + ", and accepted", review.accepted_effects, 6
         )
     if review.scores:
         ordered = sorted(review.scores, key=lambda score: not score.worse)

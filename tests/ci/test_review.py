@@ -60,6 +60,18 @@ def test_what_follows_from_another_reply_is_no_cause(project, commit, review):
     assert cause["text"] == "the model request at $.model: [-old-]{+new+}"
 
 
+def test_one_change_to_many_effects_does_not_hide_a_rare_one(project, commit, review):
+    for unit in ("usd", "eur"):
+        for order in range(8):
+            cents = 9 if (order, unit) == (7, "eur") else 1
+            save(project, f"e{order}", tool("refund", order=order, cents=cents, unit=unit))
+        if unit == "usd":
+            commit()
+    common, rare = json.loads(review("--json"))["effects"]
+    assert len(common["files"]) == 7 and "and other calls alike" in common["text"]
+    assert "at $.cents: [-1-]{+9+}" in rare["text"]
+
+
 def test_a_recording_made_again_differs_in_nothing(project, commit, review):
     save(project, "a", ask("one"), tool("refund", cents=1, idempotency_key="k1"))
     commit()
@@ -140,7 +152,10 @@ def test_recorded_text_stays_text(project, commit, review):
 def test_a_huge_review_fits_a_comment_and_counts_what_it_leaves_out(project, commit, review):
     for cents in (1, 2):
         for number in range(12):
-            mails = (tool("mail", to=f"{number}-{copy}", body="é" * 90, cents=cents) for copy in range(30))
+            mails = (
+                tool("mail", to=f"{number}-{copy}", body="é" * 90, cents=f"{cents}{number:02}{copy}")
+                for copy in range(30)
+            )
             save(project, f"e{number}", ask("one"), *mails, output=f"{number} " + f"{cents}é" * 200)
         if cents == 1:
             commit()
@@ -148,7 +163,7 @@ def test_a_huge_review_fits_a_comment_and_counts_what_it_leaves_out(project, com
     effects = comment.partition("### Effects: changed in 12 cassettes")[2]
     [left_out] = re.findall(r"And (\d+) more", effects)
     assert 30_000 < len(comment.encode()) < 65_536 and effects.count("changed mail") + int(left_out) == 360
-    assert "And 350 more" in review() and review("--all").count("changed mail") == 360
+    assert "And 354 more" in review() and review("--all").count("changed mail") == 360
 
 
 def test_a_damaged_cassette_is_named_and_the_rest_is_reviewed(project, commit, cli):
