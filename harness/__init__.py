@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from harness.runner.turn import Turn
     from harness.runner.user_checks import CheckedRun
     from harness.runner.views import Exchange, StateChange
+    from harness.store.importers import Importer
 
 __all__ = [
     "AgentFailed",
@@ -51,6 +52,7 @@ __all__ = [
     "Folder",
     "Fork",
     "HarnessError",
+    "Importer",
     "Inconclusive",
     "Mismatch",
     "Read",
@@ -80,6 +82,7 @@ _MODULES = {
     "Expect": "runner.expect",
     "Folder": "core.watch",
     "Fork": "runner.run",
+    "Importer": "store.importers",
     "Read": "core.tools",
     "Replay": "runner.replay",
     "Run": "runner.run",
