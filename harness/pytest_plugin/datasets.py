@@ -105,6 +105,8 @@ class Datasets:
             self._note_answer(case, runner, passed=False)
             if case["min_score"] is None:
                 raise
+            for run in runner.passed:
+                run.searches.clear()  # The `targets` gate would fail the case, and hold back its recording.
         else:
             if runner.passed and not self._has_trials:
                 self._note_answer(case, runner, passed=True)
@@ -141,6 +143,7 @@ class Datasets:
                 file, _, name = score.test.partition("::")
                 message = "\n".join([*map(inert, problems), *score.lines()])
                 report = pytest.TestReport(score.test, (file, None, name), {}, "failed", message, "call")
+                session.testscollected += 1  # Otherwise pytest's progress would pass 100%.
                 self._config.hook.pytest_runtest_logreport(report=report)
                 if session.exitstatus == pytest.ExitCode.OK:
                     session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -93,10 +93,6 @@ def test_workers_and_shards_give_one_score(project, script):
 
 @pytest.mark.skipif(not shutil.which("git"), reason="no git")
 def test_the_baseline_gate_names_the_cases_that_got_worse(project, script):
-    project.write(
-        "test_it.py",
-        EVAL.replace('run.expect.found([case["target"]])', 'assert run.output == case["target"]'),
-    )
     script.wrong = {"dog"}
     project.pytest("--harness-record=all", key=True).exits(0)
     before = stored(project)
