@@ -21,6 +21,7 @@ GUIDES = {
     "journal": ("store", "core", "report"),
     "snapshot": ("store.lines", "state.snapshots", "state.watches"),
     "vcrpy": ("store.vcrpy",),
+    "trace": ("store.importers", "dialects.traced"),
     "fault": ("core.fault", "core.tools", "faults"),
     "stream": ("dialects.sse", "dialects.eventstream", "dialects.jsonrpc", "dialects.mcp"),
     "mcp": ("taps.mcp", "core.mcp", "dialects.mcp", "store.payloads"),

@@ -6,7 +6,7 @@ that the product does, but any other exception is a bug.
 
 import io
 import json
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import closing, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from zlib import crc32
 
@@ -25,10 +25,13 @@ from harness.report import traces
 from harness.runner.scenarios.targets import Targets, fault_kinds
 from harness.state import snapshots
 from harness.store import cassettes, vcrpy
+from harness.store.importers import Refused
+from harness.store.importers.batch import Batch
 from harness.store.lines import parse_json
 from harness.taps.functions.classes import Unstorable
 from harness.taps.functions.decoding import decode
 from harness.taps.functions.encoding import describe, encode
+from tests.store.importers.exports import EXPORTS, otlp_protobuf
 
 __all__ = ["TARGETS", "Sandbox"]
 
@@ -95,6 +98,25 @@ class Vcrpy(Cassette):
         document = yaml.safe_load(plain)
         as_json = json.dumps(document, default=lambda binary: binary.decode("latin-1"))
         return [plain.encode(), as_json.encode()]
+
+
+class Trace(Target):
+    """Imports every trace in a file, and checks that each cassette can be saved and loaded again."""
+
+    def seeds(self):
+        seeds = [json.dumps(export).encode() for export in EXPORTS.values()]
+        with suppress(ImportError):  # Protobuf is an extra.
+            seeds.append(otlp_protobuf(EXPORTS["otlp"]))
+        return seeds
+
+    def read(self, data):
+        with closing(Batch()) as batch:
+            with suppress(FileError):
+                batch.add_file(write_input(data, "input.trace"))
+            for result in map(batch.convert, batch.runs()):
+                if not isinstance(result, Refused):
+                    cassettes.save(Path("imported.jsonl"), result)
+                    assert len(cassettes.load(Path("imported.jsonl")).trunk) == len(result.trunk)
 
 
 class Replay(Target):
@@ -204,5 +226,5 @@ class Value(Target):
 
 TARGETS = {
     target.__name__.lower(): target
-    for target in (Cassette, Replay, Journal, Snapshot, Vcrpy, Fault, Stream, Mcp, Dialect, Value)
+    for target in (Cassette, Replay, Journal, Snapshot, Vcrpy, Trace, Fault, Stream, Mcp, Dialect, Value)
 }

@@ -19,6 +19,8 @@ TRACE_RECORD = 512 * MIB
 """The largest JSON value or protobuf resource in a file of traces. Each item of an array counts alone."""
 TRACE = 256 * MIB
 """The most that the spans or messages of one trace may take up."""
+TRACE_MESSAGES, TRACE_SPANS = 5_000, 20_000
+"""The most messages in one imported list, and the most spans in one trace."""
 
 NESTING = 100
 """The deepest nesting in parsed JSON and in a function's values. Every later step recurses into them."""

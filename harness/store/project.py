@@ -75,7 +75,7 @@ def _resembles(name: str, *spellings: str) -> bool:
 def cassette_path(cassette: str | os.PathLike[str], folder: Path, base: Path) -> Path:
     """Return a cassette's file. A name is looked up in `folder`, and a relative path starts from `base`.
 
-    It counts as a path if it is a `Path`, is absolute, or has the suffix of a cassette, a trace or a vcrpy file.
+    It counts as a path if it is a `Path`, is absolute, or has the suffix of a file that can be replayed.
     """
     if not isinstance(cassette, str | os.PathLike) or not os.fspath(cassette):
         raise UsageError(f"A cassette is a name or a path, not {cassette!r}.")

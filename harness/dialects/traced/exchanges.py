@@ -50,12 +50,15 @@ def is_traced(request: Request) -> bool:
 def to_exchanges(steps: Sequence[ModelCall | ToolRun]) -> list[Exchange]:
     """Return an exchange for each step of a trace."""
     exchanges = []
+    written: dict[int, Json] = {}  # Histories share entries, which are then in memory only once.
     for index, step in enumerate(steps):
         times: Json = {"started": step.started, "duration": step.duration}
         times["overlaps"] = _count_overlaps(steps, index)
         if isinstance(step, ModelCall):
             provider = re.sub(r"[^\w.-]", "-", step.provider or _UNKNOWN_PROVIDER, flags=re.ASCII)
-            request = HttpRequest(METHOD, URL_PREFIX + provider, (), "json", _write_request(step.request))
+            request = HttpRequest(
+                METHOD, URL_PREFIX + provider, (), "json", _write_request(step.request, written)
+            )
             exchanges.append(Exchange(index, "model", request, write_answer(step), **times))
         else:
             arguments = step.arguments
@@ -151,14 +154,18 @@ def _count_overlaps(steps: Sequence[ModelCall | ToolRun], index: int) -> int:
     return later - index - 1
 
 
-def _write_request(request: TracedRequest) -> Json:
+def _write_request(request: TracedRequest, written: dict[int, Json]) -> Json:
+    history = [
+        written.get(id(entry)) or written.setdefault(id(entry), _write_entry(entry))
+        for entry in request.entries or ()
+    ]
     tools = request.tools and [
         set_only(name=tool.name, description=tool.description or None, schema=tool.schema, strict=tool.strict)
         for tool in request.tools
     ]
     return set_only(
         model=request.model,
-        history=None if request.entries is None else list(map(_write_entry, request.entries)),
+        history=None if request.entries is None else history,
         tools=None if tools is None else list(tools),
         parameters=request.parameters or None,
         defaults=request.defaults or None,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
+from harness.core import limits
 from harness.core.conversation import Called, Entry, Returned, Said
 from harness.core.exchange import Json
 from harness.core.trace import HIDDEN, ModelCall, ToolRun, Trace, TracedReply, TraceOrigin
@@ -45,6 +46,8 @@ def merge_spans(records: Iterable[Span]) -> tuple[dict[str, Span], dict[str, Spa
 def from_spans(trace_id: str, records: Iterable[Span]) -> Trace:
     """Build a trace from its spans. Raise `UnusableTrace` if it could not be replayed."""
     spans, kinds = merge_spans(records)
+    if len(spans) > limits.TRACE_SPANS:
+        raise limits.PastLimit(f"it has more than {limits.TRACE_SPANS:,} spans")
     found = distinct_calls(spans, kinds)
     if not found:
         if "agent" in kinds.values() or ("tool" in kinds.values() and len(spans) > 1):
@@ -78,6 +81,8 @@ def from_spans(trace_id: str, records: Iterable[Span]) -> Trace:
 
 def from_messages(trace_id: str, run: Run) -> Trace:
     """Build a trace from a list of messages. Raise `UnusableTrace` if it could not be replayed."""
+    if len(run.fields["messages"]) > limits.TRACE_MESSAGES:
+        raise limits.PastLimit(f"it has more than {limits.TRACE_MESSAGES:,} messages")
     calls, history = read_calls(run)
     histories = [*(call.request.entries for call in calls), history]
     turns = _user_turns(histories)

@@ -104,6 +104,8 @@ class Batch:
             return to_cassette(from_messages(run[0], records[0]), self._redact)
         except UnusableTrace as error:
             return Refused(name, inert(str(error)), isinstance(error, NoAgent))
+        except FileError as error:
+            return Refused(name, str(error))
         except limits.PastLimit as error:
             return Refused(name, f"It is past a limit: {error}. Export a smaller run.")
 
@@ -112,6 +114,8 @@ class Batch:
         if self.refused and trace is None:
             raise FileError(f"{self.refused[0].name}: {self.refused[0].reason}")
         runs = self.runs(trace)
+        if len(runs) == 1 and (recording := self._recordings.get(runs[0][0])):
+            return recording.load(self._redact)
         results = self._agent_runs(runs)
         if (result := next(results, None)) is None:
             raise FileError(
@@ -119,7 +123,8 @@ class Batch:
             )
         if next(results, None) is not None:
             raise FileError(
-                f"There are {len(runs):,} traces: {_listed(runs)}. Pick one with `harness import FILE --trace ID "
+                f"There are {len(runs):,} traces: {_listed(runs)}. Pick one with `harness import FILE "
+                "--trace ID "
                 "-o NAME`, or import them all with `harness import FILE -o FOLDER/`."
             )
         if isinstance(result, Refused):

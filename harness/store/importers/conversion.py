@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 
+from harness.core import limits
 from harness.core.cassette import Cassette, Header
-from harness.core.exchange import Exchange, FunctionRequest, Json
+from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json
 from harness.core.fast_json import dumps
 from harness.core.trace import Trace, TraceOrigin
 from harness.core.version import __version__
@@ -44,13 +45,23 @@ def to_cassette(trace: Trace, redact: Secrets = ()) -> Cassette:
 
 
 def _highest_secret(exchanges: Sequence[Exchange], origin: Json) -> int:
+    """Return the highest number in any placeholder. Raise `PastLimit` for values too deep to store."""
     parts = [origin]
+    entries: dict[int, Json] = {}
     for exchange in exchanges:
-        request = exchange.request
-        parts += [
-            request.arguments if isinstance(request, FunctionRequest) else request.body,
-            repr(exchange.reply),
-        ]
+        request, reply = exchange.request, exchange.reply
+        if isinstance(request, FunctionRequest):
+            parts.append(request.arguments)
+        else:
+            parts.append(request.body | {"history": None})
+            entries.update((id(entry), entry) for entry in request.body.get("history", ()))
+        if isinstance(reply, FunctionReply):
+            parts.append([reply.value, reply.error and reply.error.message])
+        elif reply:
+            parts.append(reply.body.decode(errors="replace"))
+    parts += entries.values()
+    if limits.is_deeper(parts, limits.STORED_NESTING):
+        raise limits.too_deep("a value", limits.STORED_NESTING)
     return highest_number(dumps(parts).decode())
 
 

@@ -80,7 +80,8 @@ class Spool:
         numbers = [self._numbers[trace] for trace in traces]
         if sum(self._sizes[number] for number in numbers) > limits.TRACE:
             raise UnusableTrace(
-                f"It is larger than the limit of {limits.in_mib(limits.TRACE)} for one trace. Export a part of it."
+                f"It is larger than the limit of {limits.in_mib(limits.TRACE)} for one trace. Export a "
+                "part of it."
             )
         query = "SELECT record FROM records WHERE trace = ? ORDER BY rowid"
         return [

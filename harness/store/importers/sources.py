@@ -20,7 +20,8 @@ STANDARD_PARAMETERS = (
 """The parameters of OpenAI and Anthropic, for sources that store them among other things."""
 
 _OTEL_CONTENT = (
-    "Set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT (to SPAN_ONLY, or to true in older instrumentors) "
+    "Set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT (to SPAN_ONLY, or to true in older "
+    "instrumentors) "
     "where the agent runs. If the content went to logs, name the logs file beside the spans."
 )
 
@@ -174,12 +175,14 @@ SOURCES = (
         content_setting="Export the rows with their input and output.",
     ),
     Source("opentelemetry", markers=("gen_ai.operation.name", "gen_ai.request.model"), unknown=(STRICT,)),
+    Source("openinference", markers=("openinference.span.kind",), content_setting=_OPENINFERENCE_CONTENT),
     Source(
         "langfuse",
         markers=("langfuse.observation.type",),
         recorded=(*_SAMPLING, "max_tokens"),
         defaults={"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "n": 1},
-        content_setting="Turn off any mask in the Langfuse client. A download may omit large inputs, so fetch "
+        content_setting="Turn off any mask in the Langfuse client. A download may omit large inputs, so "
+        "fetch "
         "the trace from Langfuse's API.",
     ),
 )

@@ -114,7 +114,7 @@ _TOOL_RESULTS = (
 _DEFAULT_ATTRIBUTE_LIMIT = 128
 _HIDDEN_TEXT = re.compile(r"__REDACTED__|\[Scrubbed due to '.*'\]")
 _CUT_BY_LANGFUSE = "<truncated due to size exceeding limit>"
-_BEGINS_LIKE_MESSAGES = re.compile(r'\s*\[*\s*\{\s*"(role|messages|model|tools|id|choices|input|content)"')
+_BEGINS_LIKE_MESSAGES = re.compile(r'\s*\[*\s*\{\s*"(role|messages|model|tools|id|choices|generations|input|content)"')
 _STATUS = re.compile(r"(?i)(?:code|status)\W{1,4}([45]\d\d)\b|^([45]\d\d)\b")
 _MESSAGE_EVENT = re.compile(r"gen_ai\.(system|developer|user|assistant|tool)\.message")
 LENGTH_SETTING = (
@@ -235,7 +235,7 @@ def _check_whole(attributes: dict[str, Json]) -> None:
             raise UnusableTrace(
                 f"Langfuse cut its {name}. Raise LANGFUSE_MAX_EVENT_SIZE_BYTES where the agent runs."
             )
-        if is_json or (name in _WHOLE_INPUTS and _BEGINS_LIKE_MESSAGES.match(value)):
+        if is_json or _BEGINS_LIKE_MESSAGES.match(value):
             _whole(name, value)
 
 
@@ -273,7 +273,8 @@ def _flat_messages(span: Span, *prefixes: str) -> list[Json]:
             is_full = span.dropped is None and len(span.attributes) == _DEFAULT_ATTRIBUTE_LIMIT
             if span.dropped or is_full or not isinstance(items, list) or None in items:
                 raise UnusableTrace(
-                    f"The tracer dropped {span.dropped or 'some'} attributes of a model call, so messages are "
+                    f"The tracer dropped {span.dropped or 'some'} attributes of a model call, so messages "
+                    "are "
                     "missing. Raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT (128 by default) where the agent runs."
                 )
             return [_flat_message(mapping(item)) for item in items]
