@@ -181,6 +181,8 @@ class _Listener:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "harness_runs"):
+            if hasattr(report, "harness_case"):  # A data set gets one row of the spend table.
+                vars(report)["harness_test"] = report.harness_case["test"]
             _suite(self._config).add_runs(report)
         if hasattr(report, "harness_case"):
             _datasets(self._config).pytest_runtest_logreport(report)

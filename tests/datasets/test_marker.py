@@ -51,6 +51,7 @@ def test_a_wrong_answer_lowers_the_score_and_a_miss_fails(project, model, script
     done = project.pytest("--harness-record=all", "--harness-json=r.json", "--harness-summary=r.md", key=True)
     done.exits(0)
     assert "3 passed, 1 xfailed" in done.out
+    assert f"\n{TEST}  " in done.out  # The one row of the spend table.
     assert figures(project) == [(TEST, 0.75, 3, 4)]
     for text in (done.out, (project / "r.md").read_text()):
         assert "Score 75%: 3 of 4 cases passed" in text
