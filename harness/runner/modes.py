@@ -81,7 +81,7 @@ from harness.runner.traces import origin_of, store_real_requests
 from harness.runner.unseen_model import explain_unseen_model
 from harness.runner.vcrpy_tools import with_tool_results
 from harness.runner.verdict import Policy, RunResult
-from harness.store import cassettes, vcrpy
+from harness.store import cassettes, importers, vcrpy
 from harness.store.drafts import drafts_of, newest, replaces_cassette
 from harness.store.lines import display_path
 from harness.store.outcomes import is_same_outcome, merge_outcomes
@@ -315,7 +315,7 @@ class Mode(ABC):
 
     def _record_command(self, mode: str) -> str:
         command = self._frontend.record_command(mode)
-        if vcrpy.is_vcrpy(self.path):
+        if importers.is_foreign(self.path):
             command = (
                 f"first {vcrpy.import_command(self.path)}, then, with NAME instead of that file, {command}"
             )
@@ -366,7 +366,7 @@ class Replaying(Mode):
     def __init__(self, request: RunRequest, inputs: Inputs, *, is_just_recorded: bool) -> None:
         super().__init__(request, inputs)
         wants_update = request.frontend.updates_outcomes and not is_just_recorded
-        self.updates_outcome = wants_update and not vcrpy.is_vcrpy(self.path)
+        self.updates_outcome = wants_update and not importers.is_foreign(self.path)
 
     def baseline(self, at: float, journal: Journal, outcome: Outcome) -> Baseline:
         stored = super().baseline(at, journal, outcome)
@@ -836,14 +836,14 @@ def choose_mode(request: RunRequest, stack: ExitStack) -> Mode:
     record = options.record if options.record in ("missing", "all") else None
     if isinstance(purpose, ForkRequest):
         assert record is not None
-        vcrpy.refuse_writing(purpose.to)
+        importers.refuse_writing(purpose.to)
         stack.enter_context(locked_for_recording(purpose.to))
         _, drafts = _load_for_recording(purpose.to, record)
         return Forking(request, _inputs(request, purpose.to, purpose.origin, drafts), purpose, record)
 
     path, shared = request.cassette, request.frontend.shared
     if options.record != "none":
-        vcrpy.refuse_writing(path)
+        importers.refuse_writing(path)
     has_faults = injects_faults(request)
     if record is not None and not has_faults and not shared.recorded.get(path):
         stack.enter_context(locked_for_recording(path))

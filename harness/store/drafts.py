@@ -18,6 +18,7 @@ from harness.core.cassette import Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange
 from harness.store.cassettes import exchange_record, header_record, load, peek
+from harness.store.importers import refuse_writing
 from harness.store.lines import (
     Appender,
     LineTooLong,
@@ -29,7 +30,6 @@ from harness.store.lines import (
     writing,
 )
 from harness.store.payloads import RequestWriter
-from harness.store.vcrpy import refuse_writing
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
