@@ -28,8 +28,9 @@ _SIZES = {
     "suite": 100,
     "dataset": 100,
     "collect": 1000,
+    "import": 1000,
 }
-_UNITS = {"suite": "cassettes", "dataset": "cases", "collect": "scenarios"}
+_UNITS = {"suite": "cassettes", "dataset": "cases", "collect": "scenarios", "import": "traces"}
 _FACTOR = 10
 _MAX_RATIO = 15  # Linear is 10 and quadratic is 100. The margin allows for noise, caches and GC.
 _NOISE = {"seconds": 0.2, "megabytes": 2}
@@ -164,12 +165,33 @@ def _collect(size: int) -> Callable[[], object]:
     return lambda: collect(size)
 
 
+def _import(size: int) -> Callable[[], object]:
+    """Import OTLP traces of two calls each, whose spans are half a file apart."""
+    from harness.cli import harness
+    from tests.store.importers.exports import REPLIES, genai, otlp, span
+
+    def write(name: str, size: int) -> None:
+        spans = (span(at, genai(at), f"{number + 1:032x}") for at in REPLIES for number in range(size))
+        with open(name, "w", encoding="utf-8") as file:
+            file.writelines(f"{json.dumps(otlp(written))}\n" for written in spans)
+
+    def run(name: str) -> None:
+        harness(["import", f"{name}.jsonl", "-o", f"{name}/"], standalone_mode=False)
+
+    write("warm.jsonl", 5)
+    run("warm")
+    write("traces.jsonl", size)
+    return lambda: run("traces")
+
+
 def prepare(job: str, size: int) -> Callable[[], object]:
     """Do a job's set-up and warm-up, and return the function to measure."""
     if job == "suite":
         return _suite(size)
     if job == "dataset":
         return _dataset(size)
+    if job == "import":
+        return _import(size)
     if job == "collect":
         return _collect(size)
     options: dict[str, Any] = {"faults": ["timeout@look_up"]} if job == "replay faulted" else {}
@@ -215,7 +237,7 @@ def respond(seen: Seen) -> object:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="ci/scaling", description=__doc__)
     parser.add_argument("--divide", type=int, default=1, metavar="N", help="Make every size N times smaller.")
-    parser.add_argument("--job", choices=("suite", "dataset", "collect"), help="Run only this job.")
+    parser.add_argument("--job", choices=("suite", "dataset", "collect", "import"), help="Run only this job.")
     arguments = parser.parse_args()
     divide, too_steep = arguments.divide, []
     if sys.platform != "linux":
