@@ -27,6 +27,8 @@ MADE_BY_THE_HARNESS = {
     "Exchange",
     "StateChange",
     "CheckedRun",
+    "Conversation",
+    "Turn",
     "Trial",
     "Trials",
     "Scene",
