@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Generator, Iterator
+from functools import cache
 from typing import Any
 
 import openai
@@ -23,7 +24,11 @@ class BadReply(Exception):
 
 def model_client() -> openai.OpenAI:
     """Return a client for the model at `SUPPORT_MODEL_URL`."""
-    url = os.environ.get("SUPPORT_MODEL_URL", "http://127.0.0.1:8089/v1")
+    return _client_for(os.environ.get("SUPPORT_MODEL_URL", "http://127.0.0.1:8089/v1"))
+
+
+@cache
+def _client_for(url: str) -> openai.OpenAI:
     return openai.OpenAI(base_url=url, api_key="the-local-model-needs-none", timeout=120, max_retries=0)
 
 

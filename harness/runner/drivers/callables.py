@@ -199,6 +199,3 @@ def taps_installed(session: BaseSession, *, finds_tools: bool = True) -> Iterato
     owner.open()
     with doing(Scope(owner), session.job), native_sockets.watching(owner):
         yield
-
-
-_taps_installed = taps_installed
