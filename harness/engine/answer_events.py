@@ -8,6 +8,7 @@ from harness.core.exchange import Exchange, HttpReply, HttpRequest
 from harness.core.journal import Entry, took_effect
 from harness.core.usage import Reading
 from harness.dialects.providers import may_be_billed
+from harness.dialects.traced.exchanges import is_traced
 from harness.engine.meter import Meter
 from harness.engine.model_calls import read, reading_of
 from harness.engine.recovery.injector import Injection
@@ -70,6 +71,8 @@ def for_replayed_call(
         answer = replace(
             answer, cost=cost, estimated=True, asks_again=found.asks_again, gave_up=found.gave_up
         )
+    if found.uncompared:
+        answer = replace(answer, uncompared=found.uncompared)
     if found.drift:
         answer = replace(answer, drift=found.drift)
     elif found.exchange.stale and found.evidence == "recorded":
@@ -86,7 +89,9 @@ def for_blocked_call(
 ) -> Answered:
     """Return the event for a call that a fault stopped before any reply was available."""
     exchange = recorded or Exchange(-1, entry.kind, entry.request, None, "stalled")
-    answer = for_exchange(at, entry, exchange, "recorded", recorded, meter)
+    answer = for_exchange(
+        at, entry, exchange, "trace" if is_traced(exchange.request) else "recorded", recorded, meter
+    )
     return _as_unreachable(answer, entry, injection)
 
 

@@ -152,7 +152,7 @@ class Matcher:
         document = self._today.document(sent.kind, sent.request)
         candidates = (exchange for exchange in self._with_secrets if exchange.index not in self.served)
         for nearest in self._ranked(sent, candidates):
-            dummies = [_dummy_values(diff.recorded, diff.sent) for diff in nearest.differences]
+            dummies = [dummy_values(diff.recorded, diff.sent) for diff in nearest.differences]
             if not dummies or not all(dummies) or any(diff.part == "headers" for diff in nearest.differences):
                 continue
             patched = document
@@ -474,7 +474,7 @@ def _unseen_links(key: Key, seen: set[Link]) -> Iterator[Link]:
             link = link.previous
 
 
-def _dummy_values(recorded: Json, sent: Json) -> dict[str, str]:
+def dummy_values(recorded: Json, sent: Json) -> dict[str, str]:
     """Return what `sent` has in place of each placeholder, or nothing if the texts differ in another way."""
     if not isinstance(recorded, str) or not isinstance(sent, str):
         return {}

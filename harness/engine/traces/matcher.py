@@ -16,7 +16,7 @@ from harness.dialects.values import parse
 from harness.engine.matching.bindings import Conflict
 from harness.engine.matching.differences import Differ
 from harness.engine.matching.keys import Document, Key, KeyBuilder
-from harness.engine.matching.matcher import ExchangeFilter, Matcher, Nearest, SentRequest, _dummy_values
+from harness.engine.matching.matcher import ExchangeFilter, Matcher, Nearest, SentRequest, dummy_values
 from harness.engine.matching.volatile import Rules
 from harness.engine.model_calls import dialect_of
 from harness.engine.tool_registry import ToolRegistry
@@ -73,7 +73,7 @@ class TraceMatcher(Matcher):
     ) -> tuple[Exchange, dict[str, str]] | None:
         unserved = (step for step in self._candidates(sent) if step.index not in self.served)
         for nearest in self._ranked(sent, filter(allowed, unserved)):
-            dummies = [_dummy_values(diff.recorded, diff.sent) for diff in nearest.differences]
+            dummies = [dummy_values(diff.recorded, diff.sent) for diff in nearest.differences]
             if dummies and all(dummies):
                 self.serve(nearest.exchange)
                 return nearest.exchange, {name: value for values in dummies for name, value in values.items()}
