@@ -55,7 +55,7 @@ def test_volatile_values_that_have_not_changed_are_not_looked_at_for_each_reply(
             Counted.looks += 1
             return str(self) != other
 
-    bindings = Bindings(0, 0)
+    bindings = Bindings(datetime.now(UTC), 0, datetime.now(UTC), 0)
     bindings.commit(BindingSet({Slot("port", "80"): "81", Slot("uuid", Counted("a")): "a"}))
     Counted.looks = 0
     assert (bindings.changed_ports(), Counted.looks) == (["80"], 0)

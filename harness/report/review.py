@@ -297,8 +297,8 @@ def _score_change(test: str, before: StoredScore | None, after: StoredScore | No
     old, new = before or StoredScore({}), after or StoredScore({})
     return ScoreChange(
         test,
-        before=before and Score(before.score, before.passed, before.total),
-        after=after and Score(after.score, after.passed, after.total),
+        before=Score(before.score, before.passed, before.total) if before else None,
+        after=Score(after.score, after.passed, after.total) if after else None,
         worse=new.worse_than(old),
         better=sorted(
             case for case, passed in new.results.items() if passed and old.results.get(case) is False

@@ -36,7 +36,7 @@ class CassetteVersions:
     def load(self) -> tuple[Cassette | None, Cassette | None]:
         """Return the old version and the new one. Raise a FileError if either is damaged."""
         new = cassettes.load(self.path, redact=self.redact) if os.path.lexists(self.path) else None
-        return self.old_path and self.revision.load(self.old_path, self.redact), new
+        return self.revision.load(self.old_path, self.redact) if self.old_path else None, new
 
 
 class Revision:
@@ -66,7 +66,7 @@ class Revision:
         if self._renames is None:
             self._renames = self._find_renames(self._changes(), redact)
         old_path = self._renames.get(path.resolve())
-        return old_path and self.load(old_path, redact)
+        return self.load(old_path, redact) if old_path else None
 
     def load(self, path: Path, redact: Secrets = ()) -> Cassette:
         """Load the cassette that this commit has at `path`."""

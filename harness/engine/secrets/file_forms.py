@@ -157,7 +157,7 @@ def _in_object(fields: dict[str, Json], role: RoleOf) -> Iterator[str]:
     value = fields.get("value", fields.get("parametervalue"))
     if fields.get("type") == "SecureString" or fields.get("sensitive") is True:
         name = "secret"
-    if isinstance(name, str) and _is_credential(name, value, role):
+    if isinstance(name, str) and isinstance(value, str) and _is_credential(name, value, role):
         yield value
     if fields.get("kind") == "Secret":  # Kubernetes
         for data in (fields.get("data"), fields.get("stringdata")):
@@ -282,12 +282,12 @@ def _unquoted_literal(text: str, assignment: re.Match[str], starts_line: bool) -
         return ""  # A form.
     if not is_whole_line or value.endswith((",", ";", ".")):
         value = value.rstrip(",;).")
-        is_variable = re.fullmatch(r"[a-z_]\w*", value) and _MENTIONS_NAME(value)
+        is_variable = bool(re.fullmatch(r"[a-z_]\w*", value) and _MENTIONS_NAME(value))
         return (
             value if _HAS_LETTER_AND_DIGIT(value) and rules.is_distinctive(value) and not is_variable else ""
         )
     if _IDENTIFIER(value) and ":" not in operator:
-        is_variable = not value[0].isupper() and ("_" in value or _MENTIONS_NAME(value))
+        is_variable = not value[0].isupper() and bool("_" in value or _MENTIONS_NAME(value))
         return "" if is_variable or value.isupper() or not rules.is_distinctive(value) else value
     return value
 

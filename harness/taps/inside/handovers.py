@@ -282,7 +282,7 @@ def _follow_loops(patches: Patches, loop_class: Any) -> None:
 
 def _offer_clock(scope: Scope, loop: Any) -> None:
     """Put a loop that gets a run's work on that run's clock, unless its sockets would prevent all skips."""
-    clock, selector = scope.owner and scope.owner.clock, cpython.selector_of(loop)
+    clock, selector = scope.owner.clock if scope.owner else None, cpython.selector_of(loop)
     # Every loop has one descriptor of its own, on which other threads wake it.
     if clock is not None and selector is not None and len(cpython.registered_descriptors(selector)) == 1:
         clock.adopt_loop(loop)
