@@ -64,6 +64,8 @@ class ToolDiscovery:
         self.journals_calls = is_recording or cassette is None or cassette.header.tools is not None
         """False if the cassette has no exchanges for discovered tools."""
         self._is_from_trace = cassette is not None and cassette.header.trace is not None
+        self._dispatched: set[str] = set()
+        """The texts that a dispatcher was given, among which are the names of the tools that it ran."""
         self._is_forced = False
         """Whether the latest offer forces a tool call, which is a way to get structured output."""
         self._lock = threading.RLock()
@@ -126,7 +128,8 @@ class ToolDiscovery:
         with self._lock:
             found = [tool for tools in self._found.values() for tool in tools if tool.function == function]
             if found and all(tool.kind == "dispatcher" for tool in found):
-                names = (name for name in arguments.values() if isinstance(name, str))
+                names = [name for name in arguments.values() if isinstance(name, str)]
+                self._dispatched.update(names)
                 return "ignore" if any(map(self._registry.is_listed_live, names)) else "guard"
             if function not in self._tools:
                 # A function that merely has the right parameters is the tool once it gets the model's
@@ -214,6 +217,8 @@ class ToolDiscovery:
                     calls[entry.request.name].append(entry)
             tools = []
             for function, tool in self._tools.items():
+                if tool.name in self._dispatched and not any(calls.values()):
+                    continue  # The agent's dispatcher used none of these functions, so they are another's.
                 makes_calls = tool.makes_calls or any(entry.index in parents for entry in calls[function])
                 # A tool that makes calls reads the clock for its timeouts, and random numbers for its
                 # retries.

@@ -139,8 +139,8 @@ def _histories(traced: TracedRequest, live: TracedRequest, errors: ToolErrors) -
             number = held["of_call"]
             messages = errors.get(calls[number], ()) if number is not None else ()
             is_same = number == sent["of_call"] and _is_same_result(held["result"], sent["result"], messages)
-            # A source that holds no `is_error` may have dropped it.
-            if is_same and (messages or "is_error" in sent or "is_error" not in held):
+            # `is_error` alone makes no difference. Some sources drop it, and frameworks add it to any format.
+            if is_same:
                 new[position] = held
         elif "call" in held and "call" in sent and held["arguments"] == HIDDEN:
             sent["arguments"] = HIDDEN

@@ -46,6 +46,8 @@ class TraceMatcher(Matcher):
         self._errors = _tool_errors([step for _, step in self._traced.values()])
         calls = [step for _, step in self._traced.values() if isinstance(step, ModelCall)]
         self._knows_reply_ids = all(call.reply.id for call in calls if call.reply)
+        self.has_unseen_runs = False
+        """Whether some tool runs were forgotten because nothing intercepts their tools."""
         self._live: tuple[HttpRequest, TracedRequest] | None = None
 
     def take(
@@ -94,6 +96,7 @@ class TraceMatcher(Matcher):
             if not isinstance(run, ToolRun) or exchange.index in self.served | self._bound_by.keys():
                 return False
             is_intercepted = run.name in intercepted or self._registry.has_declared_function(run.name)
+            self.has_unseen_runs |= not is_intercepted
             return not is_intercepted or run.error is not None or sounds_like_error(_text_of(run.result))
 
         self.exchanges = [exchange for exchange in self.exchanges if not is_excused(exchange)]

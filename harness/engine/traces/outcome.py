@@ -28,7 +28,7 @@ def with_final_answer(baseline: Baseline, journal: Journal, outcome: Outcome) ->
         return baseline
     is_prose = isinstance(value, str) and len(given.split()) > 1 and parse(answer) is None
     if not is_prose or not expected.strip() or given in expected:
-        return replace(baseline, uncompared=("output",))
+        return replace(baseline, uncompared=(*baseline.uncompared, "output"))
     return replace(baseline, status=outcome.status, output=answer)
 
 

@@ -58,11 +58,14 @@ class TraceSource:
         self.settle()
         return self._source.left_over(made)
 
-    def settle(self) -> None:
-        """Forget the tool runs that the agent, which has ended, had no call for."""
+    def settle(self) -> tuple[str, ...]:
+        """Forget the tool runs that the ended agent had no call for. Return what that leaves uncompared."""
         found = self._journal.tools_found
         if isinstance(self._matcher, TraceMatcher):
             self._matcher.forget_runs_without_calls({tool.name for tool in found.tools} if found else ())
+            if self._matcher.has_unseen_runs:
+                return ("tool calls",)
+        return ()
 
     def _advice(self, sent: SentRequest) -> str:
         dialect = dialect_of(sent.kind, sent.request)
