@@ -232,9 +232,10 @@ class Mode(ABC):
     def baseline(self, at: float, journal: Journal, outcome: Outcome) -> Baseline:
         """Return the clean run that the checks compare this run with."""
         assert self.cassette is not None and self._matcher is not None
-        if self._trace_source:
-            self._trace_source.settle()
+        uncompared = self._trace_source.settle() if self._trace_source else ()
         stored = baseline(at, self.cassette, self._matcher, self._tool_registry, journal)
+        if uncompared:
+            stored = replace(stored, uncompared=uncompared)
         if is_traced_cassette(self.cassette) and self.cassette.outcome is None and not self.faults:
             return with_final_answer(stored, journal, outcome)
         if self._has_nothing_to_compare():

@@ -60,6 +60,7 @@ def test_demo(replay):
 WITH_OWN_TESTS = [
     "docs/tutorial.md",
     "docs/datasets.md",
+    "docs/incidents.md",
 ]
 EXAMPLES = [page for page in PAGES if page not in WITH_OWN_TESTS]
 WITH_COMMANDS = [

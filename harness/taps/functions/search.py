@@ -44,7 +44,7 @@ class Match:
     lookalikes: list[Body] = field(default_factory=list)
     """The functions that only have its parameters."""
     dispatchers: list[Body] = field(default_factory=list)
-    """The functions that take any tool's name and arguments, if nothing else was found."""
+    """The functions that take any tool's name and arguments, if nothing else is sure to be the tool."""
     is_description: bool = False
     """Whether it describes an output or a handoff."""
     is_reported_late: bool = False
@@ -87,7 +87,9 @@ class Search:
                 _add_holder(match, holder, tool)
             self._add_functions(match, functions[tool.name], registries, recorded.get(tool.name, ()))
             match.bodies = _without_repeats(match.bodies)
-            if tool.may_be_dispatched and not (match.bodies or match.lookalikes or match.is_description):
+            # Local functions may have been left behind by another agent, such as an earlier test's.
+            is_doubtful = all(map(_is_local, match.bodies)) and not (match.lookalikes or match.is_description)
+            if tool.may_be_dispatched and is_doubtful:
                 match.dispatchers = self._dispatchers
             matches.append(match)
         return matches
