@@ -23,9 +23,9 @@ from harness.core.effects import unresolved_failures
 from harness.core.errors import HarnessError, NotRun, UsageError
 from harness.core.events import TurnBegan
 from harness.core.exchange import Json
+from harness.runner.app_server import ServerSpec
+from harness.runner.conversation_driver import ConversationDriver
 from harness.runner.drivers.base_session import AgentResult
-from harness.runner.drivers.conversations import ConversationDriver
-from harness.runner.drivers.servers import ServerSpec
 from harness.runner.execute import RESTARTING_FAULTS, finish, start
 from harness.runner.modes import injects_faults, needs_clean_run_first, requested_faults, sweep_scenario
 from harness.runner.request import Agent, Ordinary, RunRequest
