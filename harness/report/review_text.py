@@ -117,7 +117,10 @@ def _cassettes(items: Sequence[Item]) -> str:
 
 def _score_item(change: ScoreChange, is_whole: bool) -> Item:
     def describe(score: Score | None) -> str:
-        return f"{score.score:.1%} ({score.passed:,} of {score.total:,})" if score else "no score"
+        if score is None:
+            return "no score"
+        share = int(1000 * score.score + 1e-9) / 1000  # Rounded down, as in pytest's summary.
+        return f"{share:.1%} ({score.passed:,} of {score.total:,})"
 
     lines = [f"{clip(change.test, 200)}: {describe(change.before)} to {describe(change.after)}"]
     for title, cases in (

@@ -101,7 +101,7 @@ def test_a_model_swap_keeps_every_recording_and_names_the_cases_that_got_worse(t
     refreshed, review = team.pytest(REFRESH).exits(1), team.review()
     after = team.recordings()
     assert after.keys() == before.keys() and all(b'"scripted-mini"' in text for text in after.values())
-    assert all(f"{CASES - 3} of {CASES}" in text for text in (refreshed.out, review))
+    assert all("86.3% (19 of 22)" in text for text in (refreshed.out, review))
     assert "from pass to fail: price-kettle, price-lamp, price-rug" in review
     assert "3 xfailed" in team.pytest(REFRESH, "-k", "price-").out
     assert (team.asked(), team.refunds()) == ([], [])
