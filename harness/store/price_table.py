@@ -23,6 +23,7 @@ _IGNORED_RATES = ("storage_searches_kcount",)
 _TIER_SELECTORS = ("service_tier", "speed", "processing")
 
 
+@cache
 def table_version() -> str:
     """Return the name and version of the price table, for a cassette's header."""
     from importlib.metadata import version
