@@ -11,6 +11,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Literal
 
+from harness.checks.budget import calls_to
 from harness.core.cassette import Cassette
 from harness.core.errors import FileError, UsageError
 from harness.core.exchange import Json
@@ -311,7 +312,7 @@ def _score_change(test: str, before: StoredScore | None, after: StoredScore | No
 
 
 def _totals(trace: Trace) -> Totals:
-    entries = trace.journal.entries
+    entries = calls_to(trace.journal, None)
     model_calls = sum(entry.kind == "model" for entry in entries)
     output = trace.listing.facts["output"]
     return Totals(trace.status, output, model_calls, len(entries) - model_calls, trace.spend)
