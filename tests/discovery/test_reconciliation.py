@@ -58,7 +58,8 @@ def test_a_recording_prints_its_tools_and_suggests_only_reads(tape, agent, capsy
 
     tape.replay(agent)
     tape.record(agent, reads=["get_order"], effects=["refund"])
-    assert capsys.readouterr().err == ""
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("Ran 1 effect for real")
 
 
 def test_a_discovered_tool_is_an_effect_until_it_is_listed_as_a_read(tape, agent):

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="no git")
 SETTINGS = f'[tool.harness]\nbudget = 2\n{PRICED}"small-model" = {{ input = 1, output = 5 }}\n'
 """The budget keeps each sweep short."""
 PRELUDE = """
+import asyncio
 import re
 import pytest
 from harness import Effect, faults
@@ -43,6 +44,30 @@ USES = {
         'run = replay.run(task, faults=["no_results@get_order"], fault_kinds=[NoResults])\n'
         "assert run.exchanges[1].received.value == []"
     ),
+    "def pay_if_approved": """
+with harness.Replay("guarded", reads=[approved], effects=[refund]) as replay:
+    run = replay.run(pay_if_approved, faults=["denied@approved"])
+    with pytest.raises(harness.CheckFailed, match="went ahead with refund"):
+        run.expect.no_unguarded_effects()
+""",
+    "class Order:": """
+order = Order()
+order.id, order.client = "A3", shop_client()
+with harness.Replay("method", effects=[Order.refund]) as replay:
+    replay.run(order.refund)
+    order.id = "B9"
+    with pytest.raises(harness.Mismatch):
+        replay.run(order.refund, record="none")
+""",
+    "def refunds_once_at_most": "replay.run(task).expect.passes(refunds_once_at_most)",
+    "asyncio.as_completed": """
+async def fetch(url):
+    return await asyncio.to_thread(get_order, url)
+async def summarise(pages):
+    return [page["id"] for page in pages]
+with harness.Replay("overlapping", reads=[get_order]) as replay:
+    assert sorted(replay.run(lambda: ask(["A1", "A2", "A3"])).output) == ["A1", "A2", "A3"]
+""",
     "options = dict(": "replay.run(task, **options).expect.called(refund)",
 }
 """What puts to use an example that only defines something."""
@@ -62,10 +87,13 @@ WITH_OWN_TESTS = [
     "docs/datasets.md",
     "docs/incidents.md",
 ]
+NEED_TRACES = ["docs/importing.md", "docs/trace-replay.md"]
+"""Their commands need a tracer's files, and are covered by the tests of importing and replaying those."""
 EXAMPLES = [page for page in PAGES if page not in WITH_OWN_TESTS]
 WITH_COMMANDS = [
     "README.md",
     "docs/changing.md",
+    "docs/changes.md",
     *(
         f"docs/{one}.md"
         for one in ["ci", "cli", "crashes", "faults", "forks", "state", "sweeps", "vcrpy", "viewer"]
@@ -186,4 +214,4 @@ def test_no_page_with_such_commands_is_left_out():
     def is_ours(words):
         return words[0] == "harness" or any(word.startswith("--harness-") for word in words)
 
-    assert {page for page in EXAMPLES if any(map(is_ours, runnable(page)))} == set(WITH_COMMANDS)
+    assert {page for page in EXAMPLES if any(map(is_ours, runnable(page)))} == {*WITH_COMMANDS, *NEED_TRACES}

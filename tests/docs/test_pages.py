@@ -112,7 +112,11 @@ def test_a_wrong_example_is_caught(wrong):
 
 
 @each_page
-def test_its_settings_and_records_are_valid(page, tmp_path):
+def test_its_settings_and_records_are_valid(page, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for block in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", block.text):  # A setting may name this module.
+            (tmp_path / named[1]).write_text(block.text, "utf-8")
     for block in blocks(page, "toml"):
         assert Options().with_(tomllib.loads(block.text)["tool"]["harness"], page) != Options()
     for block in blocks(page, "json"):

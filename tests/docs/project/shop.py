@@ -14,6 +14,17 @@ def refund(order_id, cents, idempotency_key=None):
     return {"refunded": cents}
 
 
+def approved(order_id):
+    return True
+
+
+def shop_client():
+    import httpx
+
+    transport = httpx.MockTransport(lambda request: httpx.Response(200, json={"path": request.url.path}))
+    return httpx.Client(base_url="http://shop.test", transport=transport)
+
+
 def cancel_refund(order_id):
     return {"cancelled": order_id}
 
