@@ -86,9 +86,10 @@ WITH_OWN_TESTS = [
     "docs/tutorial.md",
     "docs/datasets.md",
     "docs/incidents.md",
+    "docs/importing.md",
 ]
-NEED_TRACES = ["docs/importing.md", "docs/trace-replay.md"]
-"""Their commands need a tracer's files, and are covered by the tests of importing and replaying those."""
+NEED_TRACES = ["docs/trace-replay.md"]
+"""Its commands need a tracer's file, and are covered by the tests that replay those."""
 EXAMPLES = [page for page in PAGES if page not in WITH_OWN_TESTS]
 WITH_COMMANDS = [
     "README.md",
