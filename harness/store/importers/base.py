@@ -9,6 +9,11 @@ from typing import Any
 from harness.core.cassette import Cassette
 from harness.store.vcrpy.reading import Secrets
 
+FORMATS = (
+    "OTLP, Jaeger, Tempo, span dumps, Langfuse, LangSmith, MLflow, Braintrust, Phoenix, Logfire, "
+    "lists of messages and vcrpy's files"
+)
+
 IMPORTERS: list[type["Importer"]] = []
 """Every subclass of `Importer`, in the order in which they were defined."""
 

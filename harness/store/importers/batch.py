@@ -9,8 +9,8 @@ from harness.core.errors import FileError
 from harness.core.exchange import Json
 from harness.core.text import clip, inert
 from harness.store.importers.assembly import NoAgent, from_messages, from_spans
-from harness.store.importers.base import Refused, UnusableTrace, WireRecording
-from harness.store.importers.containers import FORMATS, Item, read_record
+from harness.store.importers.base import FORMATS, Refused, UnusableTrace, WireRecording
+from harness.store.importers.containers import Item, read_record
 from harness.store.importers.conversion import to_cassette
 from harness.store.importers.files import importer_for, is_ours, stem
 from harness.store.importers.grouping import Spool

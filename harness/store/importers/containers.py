@@ -10,17 +10,12 @@ from typing import TypeAlias
 from harness.core.exchange import Json, set_only
 from harness.dialects.traced.messages import first, is_message
 from harness.dialects.values import count, mapping, mappings, parse, string
-from harness.store.importers.base import UnusableTrace
+from harness.store.importers.base import FORMATS, UnusableTrace
 from harness.store.importers.message_lists import MessageRow, Run, as_message_row, as_run, plain_fields
 from harness.store.importers.spans import Span, any_value, decoded, read_attributes, read_id, read_time
 
 Record: TypeAlias = dict[str, Json]
 Item: TypeAlias = Span | Run | MessageRow
-
-FORMATS = (
-    "OTLP, Jaeger, Tempo, span dumps, Langfuse, LangSmith, MLflow, Braintrust, Phoenix, Logfire, "
-    "lists of messages and vcrpy's files"
-)
 
 _WRAPPERS = (
     "data",
@@ -203,8 +198,11 @@ def _langfuse_trace(record: Record) -> Iterator[Span]:
 
 def _langfuse_observation(record: Record) -> Iterator[Span]:
     metadata = mapping(decoded(record.get("metadata")))
+    kind = string(record.get("type")).upper()
+    if kind not in _LANGFUSE_TYPES and record.get("model"):
+        kind = "GENERATION"
     fields = {
-        "type": string(record.get("type")).lower(),
+        "type": kind,
         "input": record.get("input"),
         "output": record.get("output"),
         "model.name": first(record, "model", "providedModelName", "provided_model_name"),

@@ -17,12 +17,14 @@ from pathlib import Path
 from typing import IO, cast
 
 from harness.core import limits
+from harness.core.cassette import Cassette
 from harness.core.errors import FileError
 from harness.core.exchange import Json
 from harness.dialects.traced.messages import is_message
 from harness.store import vcrpy
-from harness.store.importers.base import IMPORTERS, Importer, Refused, WireRecording
+from harness.store.importers.base import FORMATS, IMPORTERS, Importer, Refused, WireRecording
 from harness.store.lines import display_path, line_error
+from harness.store.vcrpy.reading import Secrets
 
 EXPORT_AGAIN = "Export it again."
 
@@ -50,7 +52,18 @@ class VcrpyImporter(Importer):
         return vcrpy.is_vcrpy(path)
 
     def read(self, path: Path) -> Iterator[WireRecording]:
-        yield WireRecording(stem(path), partial(vcrpy.load, path))
+        yield WireRecording(stem(path), partial(self._load, path))
+
+    def _load(self, path: Path, redact: Secrets) -> Cassette:
+        try:
+            return vcrpy.load(path, redact)
+        except FileError as error:
+            if vcrpy.begins_like_vcrpy(path) or path.suffix in (".yaml", ".yml"):
+                raise
+            raise FileError(
+                f"{error} If it is meant to be a trace, it is in no known format. "
+                f"The harness imports {FORMATS}."
+            ) from None
 
 
 class JsonImporter(Importer):

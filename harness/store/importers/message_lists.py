@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from harness.core.conversation import Entry, Said
 from harness.core.exchange import Json
+from harness.core.text import clip
 from harness.core.trace import SYSTEM_PROMPT, ModelCall, TracedReply, TracedRequest
 from harness.dialects.traced.messages import first, is_message, read_messages, role_of
 from harness.dialects.traced.requests import SYSTEM_FIELDS, read_history, read_tools
@@ -33,6 +34,7 @@ CONVERSATION_FIELDS = (
 _MESSAGE_LISTS = ("messages", "traj", "trajectory", "conversation", "history", "transcript")
 _MESSAGE_COLUMNS = ("message", "message_data", "data", "payload", "body")
 _REPLY_ITEMS = ("reasoning", "function_call", "custom_tool_call")  # In the Responses API these have no role.
+_ROLES = ("", "system", "developer", "user", "assistant", "tool")
 _LONGEST_METADATA = 1000
 
 
@@ -138,6 +140,11 @@ def _turns(messages: list[Json]) -> list[tuple[bool, list[Json]]]:
     for position, message in enumerate(messages):
         if not is_message(message):
             raise UnusableTrace(f"Item {position} of its messages has no role. Give every message one.")
+        if role_of(message) not in _ROLES:
+            raise UnusableTrace(
+                f"Item {position} of its messages has the role {clip(role_of(message), 40)!r}. "
+                "Rename it to system, developer, user, assistant or tool."
+            )
         is_item = message.get("type") in _REPLY_ITEMS
         is_reply = is_item or role_of(message) == "assistant"
         if is_reply and turns and turns[-1][0] and (is_item or turns[-1][1][-1].get("type") in _REPLY_ITEMS):

@@ -114,7 +114,9 @@ _TOOL_RESULTS = (
 _DEFAULT_ATTRIBUTE_LIMIT = 128
 _HIDDEN_TEXT = re.compile(r"__REDACTED__|\[Scrubbed due to '.*'\]")
 _CUT_BY_LANGFUSE = "<truncated due to size exceeding limit>"
-_BEGINS_LIKE_MESSAGES = re.compile(r'\s*\[*\s*\{\s*"(role|messages|model|tools|id|choices|generations|input|content)"')
+_BEGINS_LIKE_MESSAGES = re.compile(
+    r'\s*\[*\s*\{\s*"(role|messages|model|tools|id|choices|generations|input|content)"'
+)
 _STATUS = re.compile(r"(?i)(?:code|status)\W{1,4}([45]\d\d)\b|^([45]\d\d)\b")
 _MESSAGE_EVENT = re.compile(r"gen_ai\.(system|developer|user|assistant|tool)\.message")
 LENGTH_SETTING = (

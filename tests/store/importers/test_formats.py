@@ -172,3 +172,12 @@ def test_a_trace_past_a_limit_is_refused(monkeypatch, limit):
     monkeypatch.setattr(limits, limit, 3)
     with pytest.raises(FileError, match="limit"):
         importers.load(saved(MESSAGES))
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [([*MESSAGES, {"role": "bot", "content": "Bye"}], "the role 'bot'"), ({"steps": []}, "no known format")],
+)
+def test_what_is_not_understood_is_not_left_out_silently(record, message):
+    with pytest.raises(FileError, match=message):
+        importers.load(saved(record))
