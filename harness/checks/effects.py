@@ -68,7 +68,7 @@ def no_duplicate_effects(journal: Journal) -> Verdict:
     return fail(
         f"{format_call(group[0])} was applied {count(len(repeats), 'time')}, at {format_steps(repeats)}; the "
         f"clean run applies it {count(allowed[identity], 'time')}. "
-        f"{restart}{advice}{_describe_reads_option(change)}",
+        f"{restart}{advice}{_describe_reads_option(change)}{_describe_idempotent_option(change)}",
         cause=f"{tools} is applied again {reason}{' when the model asks again' if was_asked else ''}",
         rests_on="stand-in" if was_asked else "agent",
         assumed_effect=_assumed_effect(change),
@@ -234,6 +234,13 @@ def _describe_reads_option(change: Change) -> str:
     path = "/".join(url.partition("?")[0].split("/")[3:])
     route = f"{method} */{path}"
     return f' If this call changes nothing, list it in `reads`: reads=["{clip(route)}"].'
+
+
+def _describe_idempotent_option(change: Change) -> str:
+    """Suggest declaring a discovered tool as safe to repeat, as one that overwrites a file is."""
+    if change.declared or " " in change.tool:
+        return ""
+    return f' If a repeat is harmless, say so: effects=[Effect("{clip(change.tool)}", idempotent=True)].'
 
 
 def note_assumed_effects(check: str, verdict: Verdict, journal: Journal) -> Verdict:

@@ -40,6 +40,12 @@ def test_every_repeat_is_counted():
     assert "was applied 3 times, at steps 1, 3, 5;" in duplicate(*[LOOPS, PAY] * 3).message
 
 
+@pytest.mark.parametrize("declared", [True, False])
+def test_only_a_discovered_tool_gets_advice_on_harmless_repeats(declared):
+    message = duplicate(*[PAY.doing(declared=declared)] * 2).message
+    assert ('Effect("pay", idempotent=True)' in message) != declared
+
+
 @pytest.mark.parametrize(("fault", "is_cut"), [("truncated", True), ("bad_arguments:type", False)])
 def test_the_advice_on_wrong_arguments_fits_the_fault(fault, is_cut):
     journal = run(clean(PAY), model(1).struck(fault), effect("pay", order="A"))
