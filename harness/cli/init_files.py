@@ -17,8 +17,9 @@ from harness.store.text_files import decode
 
 _CONFIG = """\
 [tool.harness]
-max_spend = 1.00  # USD at which a run's model calls are refused.
+max_calls = 200  # Model and tool calls at which a run is ended, so that a loop cannot go on paying.
 max_age = 90  # Days after which a cassette gets a warning.
+# max_spend = 1.00  # USD at which a run's model calls are refused. The model's price must be known.
 # volatile = ["uuid", "date"]  # Values that differ from run to run.
 # ignore = ["*.sentry.io"]  # Hosts that are neither called nor stored.
 # prices = { "my-model" = { input = 0.5, output = 2 } }  # USD per million tokens, if the table lacks it.

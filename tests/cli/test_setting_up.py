@@ -19,10 +19,10 @@ def test_init_writes_an_eval_that_records_and_replays(cli, project, model):
     cli("init", "--agent", "client:ask", "--task", 'say "hi" {x}\n', "--reads", "GET */orders").exits(0)
     after = (project / "pyproject.toml").read_bytes()
     assert after.startswith(before) and after.count(b"\n") == after.count(b"\r\n")
-    assert tomllib.loads(after.decode())["tool"]["harness"]["max_spend"] == 1
+    assert tomllib.loads(after.decode())["tool"]["harness"]["max_calls"] == 200
 
-    (project / "pyproject.toml").write_bytes(after + PRICED.encode())
-    project.pytest("--harness-record=all", key=True).exits(0)
+    # The scripted model has no known price.
+    assert "unknown" in project.pytest("--harness-record=missing", key=True).exits(0).out
     model.close()
     assert "1 passed" in project.pytest().exits(0).out
     assert model.seen[0].json["messages"][0]["content"] == 'say "hi" {x}\n'
