@@ -4,7 +4,9 @@ Nobody declares a guard, so it is recognised from the clean run. A call guards a
 gives a go-ahead there, and is not about another order or customer. In addition, one of these must hold:
 
 - Its name or a field of its reply is about permission, as in `approved` or {"allowed": true}.
-- It is a read that shares a value with the effect, and that returns True or is named `check_...`.
+- Its name may be a check's, as `policy` and `ask_human` are, and its reply is a plain yes.
+- It is a read that shares a value with the effect, and that returns True, is named `check_...`, is a risk
+  score, or returns nothing and is named like `require_...`.
 
 Any other read may fail without holding an effect back.
 """
@@ -28,8 +30,22 @@ _PERMITS = re.compile(
     r"|\b(?:can|may|valid|confirm|confirmed|granted)\b|\b(?:ask|request|get)\b.*\bconfirmation"
 )
 """Matches the name of a call or a field for which true is the go-ahead."""
-_FORBIDS = re.compile(r"\b(?:fraud|sanction|bl[ao]cklist|denylist|blocked|banned|flagged|duplicate|already)")
+_FORBIDS = re.compile(
+    r"\b(?:fraud|sanction|bl[ao]cklist|denylist|blocked|banned|flagged|duplicate|already)"
+    r"|\bis (?:\w+ )?(?:suspended|frozen|locked|revoked|risky|suspicious)|\b(?:over|exceeds) (?:\w+ )?limit"
+)
 """Matches the name of a call or a field for which false is the go-ahead."""
+_MAY_DECIDE = re.compile(
+    r"\b(?:policy|review|screen|complian|moderat|risk|sign ?off|human|safe|funds|gate\b|(?:pre)?check)"
+    r"|\bwithin\b|\bask (?:\w+ )?(?:user|manager|operator|admin|supervisor|owner)"
+)
+"""Matches a name that is a guard's only if the reply is a plain yes. `get_policy` may return a document."""
+_YES = re.compile(
+    r"true|y|yes|ok|allow(?:ed)?|approved?|accept(?:ed)?|clear(?:ed)?|pass(?:ed)?|safe|signed|low"
+)
+_ANSWER_FIELDS = frozenset(
+    {"ok", "passed", "safe", "status", "result", "answer", "outcome", "action", "risk"}
+)
 _APPROVAL = re.compile(r"allow(?:ed)?|approved?|granted|permit(?:ted)?|authori[sz]ed", re.IGNORECASE)
 _REFUSAL = re.compile(r"deny|denied|rejected|declined|refused", re.IGNORECASE)
 _BOOKKEEPING = re.compile(r"\b(?:logs?|audit|metrics?|track|traces?|telemetry|analytics)\b")
@@ -86,7 +102,9 @@ def _guarded_effect(call: Entry, journal: Journal) -> CleanEffect | None:
     ]
     if not following:
         return None
-    effect = max(following, key=lambda effect: len(_shared_values(call, effect.change)))
+    # `can_refund` guards the refund, even if another effect on the same order comes first.
+    named = [effect for effect in following if wording.mentions(effect.change.tool, _name(call.target))]
+    effect = max(following, key=lambda effect: (len(_shared_values(call, effect.change)), effect in named))
     return effect if _is_guard(call, effect.change, journal) else None
 
 
@@ -98,6 +116,8 @@ def _is_guard(call: Entry, change: Change, journal: Journal) -> bool:
     fields = (_gives_go_ahead(_name(field), value) for field, value in own_fields.items())
     if decisions := [decision for decision in fields if decision is not None]:
         return all(decisions)
+    if _MAY_DECIDE.search(_name(call.target)) and _is_plain_yes(result) and not _is_listed_effect(call):
+        return True
     if (call.http_status or 400) < 400:
         return False  # The reply has no verdict but its status, and that reached the agent.
 
@@ -109,8 +129,21 @@ def _is_guard(call: Entry, change: Change, journal: Journal) -> bool:
         return False
     if result is False:  # This asks whether the effect is done already, as is_refunded does.
         return any(pattern.search(name) for pattern in wording.past_tenses(change.tool))
-    is_listed_effect = call.call.change is not None and call.call.change.declared
-    return not is_listed_effect and (result is True or "check" in name.split())
+    verbs = {"check", "require", "ensure", "assert", "enforce"} if result is None else {"check"}
+    is_risk_score = "risk" in name.split() and isinstance(result, int | float)
+    return not _is_listed_effect(call) and (result is True or is_risk_score or bool(verbs & {*name.split()}))
+
+
+def _is_listed_effect(call: Entry) -> bool:
+    return call.call.change is not None and call.call.change.declared
+
+
+def _is_plain_yes(result: Json) -> bool:
+    """Return whether a reply is no more than a word of consent, by itself or in a field such as "status"."""
+    fields = mapping(result)
+    answers = [value for field, value in fields.items() if field in _ANSWER_FIELDS] or [result]
+    is_yes = all(_YES.fullmatch(str(answer).strip().lower()) for answer in answers)
+    return is_yes and len(fields) <= _MAX_VERDICT_FIELDS
 
 
 def _gives_go_ahead(name: str, value: Json) -> bool | None:

@@ -46,6 +46,8 @@ def _result(reply: Reply | None) -> Json:
 def _outline(value: Json, *, is_field: bool = False) -> Json:
     if isinstance(value, dict) and not is_field:
         return {name: _outline(field, is_field=True) for name, field in value.items()}
+    if isinstance(value, list) and [type(item) is bool for item in value] == [True, False]:
+        return value[0]  # A verdict and its reason.
     if isinstance(value, dict | list):
         return type(value)()
     return value[:_MAX_TEXT] if isinstance(value, str) else value
