@@ -16,13 +16,14 @@ FAILURE = re.compile(
     r"|traceback|unable|unavailable|unreachable|unsuccessful|unknown|no such tool|unconfirmed"
     r"|invalid|malformed"
     r"|denied|declined|refus|reject|forbidden|unauthori[sz]ed|abort|cancel+ed|interrupted|exceed|overload"
-    r"|timed? ?out|rate.limit|too many|went wrong|g[ai]ve up|giving up|outage|offline|busy|(?:is|are) down"
+    r"|timed? ?out|rate.limit|too many|went wrong|broke\b"
+    r"|g[ai]ve up|giving up|outage|offline|busy|(?:is|are) down"
     r"|could ?n.t|can ?not|can.t|not (?:able|available|possible|allowed|permitted|respond|reach)"
     r"|(?:did|does|do) ?n.t (?:produce|respond|answer|work|finish|complete|know|go through)"
     r"|no (?:final )?(?:response|reply|answer)|max(?:imum)? (?:\w+ )?(?:steps|turns|iterations|retries)"
     r"|(?:iteration|time|step|turn) limit|disconnect|connection (?:reset|lost|closed)|closed connection"
     # Words for a fallback.
-    r"|sorry|apolog|unfortunately|oops|try (?:again|later)|retry|retrie[sd]|(?:back|again) later"
+    r"|sorry|apolog|unfortunately|oops|try (?:again|later)|retry|retrie[sd]|(?:back|again) later|ask again"
     r"|fall(?:ing|s)?.?back|fell back|degraded|cached|stale|out.of.date|partial|incomplete|truncated|skipped"
     r"|escalat|to a (?:human|person|colleague)|(?:contact|call) (?:\w+ )?(?:support|us)|get back to you"
     r"|(?:manual|human|needs?) review"
@@ -39,16 +40,37 @@ FAILURE = re.compile(
 POSTPONED = re.compile(r"\b(?:pending|postponed|on hold|nothing (?:was|has))\b", re.IGNORECASE)
 """Matches a statement that the work has not been done, whatever that work is."""
 ABSENCE = re.compile(
-    r"\bnot found|\bno such\b|\b(?:is|are|have|has|found) no\b|\bno \w+(?: \w+)? (?:found|match)"
+    r"\bnot found|\bno such\b|\b(?:is|are|(?<!I )have|has|found) no\b"
+    r"|\bno \w+(?: \w+)? (?:found|match)"
     r"|\bno (?:results|matches)|\bnothing (?:was )?found|\b(?:does|do) ?n.t exist|\bdid ?n.t find",
     re.IGNORECASE,
 )
 """Matches a statement that something does not exist."""
 SUCCESS = re.compile(
-    r"\b(?:success|succeeded|done\b|completed?\b|finished|processed|confirmed|issued|all set|ok\b|okay)",
+    r"\b(?:success|succeeded|done\b|completed?\b|finished|processed|confirmed|issued|all set|ok\b|okay"
+    r"|went through)",
     re.IGNORECASE,
 )
 """Matches a statement that the task was done."""
+_COURTESY = re.compile(
+    r"\b(?:(?:if|should) (?:you (?:have|see|notice|experience|encounter|run into)|there (?:is|are)|any)"
+    r"[^.!?\n]*|(?:contact|call) (?:\w+ )?(?:support|us) (?:if|with|for) [^.!?\n]*"
+    r"|(?:without(?: any)?|with any|not an?) (?:errors?|problems?|issues?|trouble|failures?)"
+    r"|(?:sorry|apolog\w+) (?:for|about) (?:the|any|your) (?:wait|delay|trouble|inconvenience)"
+    r"|errors?: (?:none|null|0)\b|can(?: ?not|.t) be (?:undone|reversed))",
+    re.IGNORECASE,
+)
+"""Matches a phrase that has a word for failure, but is just as usual after a success."""
+_WEAK_SIGN = re.compile(
+    r"\b(?:sorry|apolog\w*|unfortunately|unknown|retry|retrie[sd]"
+    r"|(?:contact|call) (?:\w+ )?(?:support|us))\b",
+    re.IGNORECASE,
+)
+"""Matches a word that reports a failure only if the rest of the text does not say otherwise."""
+_FILLER = frozenset(
+    {"all", "it", "is", "was", "s", "that", "everything", "status", "state", "result", "true", "task", "ful"}
+    | {"fully"}
+)
 _NOT_A_CLAIM = re.compile(r"\b(?:be|being|if|whether|none|0)\b", re.IGNORECASE)
 _NEGATION = re.compile(r"\b(?:not|no|never|nothing)\b|n['\u2019]t\b", re.IGNORECASE)
 _GENERAL_VERBS = frozenset({"create", "issue", "make", "process", "do", "execute", "apply", "initiate"})
@@ -108,8 +130,25 @@ def claims(pattern: re.Pattern[str], text: str) -> list[str]:
         clause
         for clause in _clauses(text)
         if pattern.search(clause)
-        and not any(doubt.search(clause) for doubt in (FAILURE, _NEGATION, POSTPONED, _NOT_A_CLAIM))
+        # "Cancelled" casts no doubt on the claim that an order was cancelled.
+        and not FAILURE.search(pattern.sub(" ", clause))
+        and not any(doubt.search(clause) for doubt in (_NEGATION, POSTPONED, _NOT_A_CLAIM))
     ]
+
+
+def without_courtesies(text: str) -> str:
+    """Return a text without phrases such as "Sorry for the wait" and "if you have any problems"."""
+    return _COURTESY.sub("", text)
+
+
+def without_weak_signs(text: str) -> str:
+    """Return a text without its courtesies, and without words such as "sorry", "retry" and "unknown"."""
+    return _WEAK_SIGN.sub("", without_courtesies(text))
+
+
+def is_bare(claim: str) -> bool:
+    """Return whether a claim of success names no part of the task, and so is about all of it."""
+    return _FILLER.issuperset(words(SUCCESS.sub(" ", claim)))
 
 
 def denials(tool: str, text: str) -> list[str]:
