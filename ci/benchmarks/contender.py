@@ -61,7 +61,7 @@ def run_agent(task: Task, agent: workload.Agent) -> float:
         return 0
     from harness import Replay
 
-    with Replay(task.cassette, record="all" if task.recording else "none") as replay:
+    with Replay(task.cassette, record="all" if task.recording else "none", live=[workload.TOOL]) as replay:
         if "proxy" not in task.contender:
             replay.run(agent)
             return 0

@@ -16,7 +16,9 @@ from typing import Any
 
 import httpx2
 
-TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
+TOOL = "read"
+"""The loop computes this tool's result in place, so the harness is told that it is `live`."""
+TOOLS = [{"type": "function", "function": {"name": TOOL, "parameters": {"type": "object"}}}]
 _WORDS = [
     *("the", "order", "was", "sent", "to", "a", "depot", "near", "river", "and", "then", "held", "for"),
     *("checks", "by", "staff", "who", "found", "no", "damage", "1250", "17", "B7", "2024", "weighing"),
@@ -34,13 +36,13 @@ def reply(step: int, streamed: bool) -> tuple[str, bytes]:
     head = {"id": f"chatcmpl-{step}", "created": 1, "model": "gpt-4o-mini"}
     usage = {"prompt_tokens": 500 * step + 10, "completion_tokens": 20, "total_tokens": 500 * step + 30}
     arguments = json.dumps({"page": step, "reason": "the last one did not say"})
-    call = {"id": f"call_{step:08}", "type": "function", "function": {"name": "read", "arguments": arguments}}
+    call = {"id": f"call_{step:08}", "type": "function", "function": {"name": TOOL, "arguments": arguments}}
     if not streamed:
         message = {"role": "assistant", "content": None, "tool_calls": [call]}
         choices = [{"index": 0, "message": message, "finish_reason": "tool_calls"}]
         body = {**head, "object": "chat.completion", "choices": choices, "usage": usage}
         return "application/json", json.dumps(body).encode()
-    parts = [{**call, "function": {"name": "read", "arguments": ""}}]
+    parts = [{**call, "function": {"name": TOOL, "arguments": ""}}]
     parts += [{"function": {"arguments": arguments[at : at + 5]}} for at in range(0, len(arguments), 5)]
     choices = [{"index": 0, "delta": {"tool_calls": [{"index": 0, **part}]}} for part in parts]
     choices.append({"index": 0, "delta": {}, "finish_reason": "tool_calls"})
@@ -90,7 +92,7 @@ class Agent:
             choice.get("message") or choice["delta"] for piece in pieces for choice in piece["choices"]
         ]
         calls = [call for message in messages for call in message.get("tool_calls", ())]
-        function = {"name": "read", "arguments": "".join(call["function"]["arguments"] for call in calls)}
+        function = {"name": TOOL, "arguments": "".join(call["function"]["arguments"] for call in calls)}
         return {"id": calls[0]["id"], "type": "function", "function": function}
 
 
