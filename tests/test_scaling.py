@@ -2,6 +2,7 @@
 
 import cProfile
 import pstats
+from datetime import UTC, datetime
 from pathlib import Path
 
 import harness

@@ -5,7 +5,7 @@ that overlapped in the recording form groups. Each group is a list of `Moment`s 
 made, a stream begins, a call ends. A tap asks for its turn before the agent can see such a moment, and gets a
 gate to wait at. Real calls form one more group, in the order in which they really end.
 
-This module only does the bookkeeping. `runner.turns` opens the gates, one at a time.
+This module only does the bookkeeping. `taps.turn_scheduler` opens the gates, one at a time.
 """
 
 import math

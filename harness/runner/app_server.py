@@ -19,6 +19,7 @@ from harness.runner.session import Session
 from harness.taps.inside.clock import real
 from harness.taps.inside.hosts import is_loopback
 from harness.taps.inside.scope import OUTSIDE, entered
+from harness.taps.listeners import listening_ports
 
 PORT = "{port}"
 """Stands for a free port, in the app's command and in its `ready` URL."""
@@ -204,7 +205,7 @@ class AppServer:
         return []
 
     def _listening_ports(self) -> set[int]:
-        return leak_detection.listening_ports(self._processes())
+        return listening_ports(self._processes())
 
     def _is_computing(self) -> bool:
         # A thread's id can be opened like a process's on Linux. Elsewhere the status covers all threads.

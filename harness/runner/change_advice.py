@@ -7,8 +7,8 @@ from harness.core.changes import Accepted, ChangeCause
 from harness.core.text import count
 from harness.engine.matching.causes import cause_key, shows_only_ids, sides_of
 from harness.runner.frontend import FrontendName
-from harness.runner.renames import describe_renames
 from harness.runner.verdict import RunResult
+from harness.taps.renames import describe_renames
 
 _UPDATE = {"pytest": "--harness-update", "cli": "--update", "python": "update=True"}
 _ACCEPT = {

@@ -13,10 +13,10 @@ from harness.core.errors import UsageError
 from harness.runner.app_server import AppServer, ServerSpec
 from harness.runner.drivers import callables, leak_detection
 from harness.runner.drivers.base_session import AgentResult, watchdog
-from harness.runner.drivers.interrupts import Interrupter
 from harness.runner.session import Session
 from harness.taps.inside.compat import running_loop
 from harness.taps.inside.scope import RunEnded
+from harness.taps.interrupts import Interrupter
 
 __tracebackhide__ = True
 

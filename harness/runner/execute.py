@@ -15,6 +15,7 @@ from harness.core.events import Attempt, Ended, Problem, Started
 from harness.core.exchange import Raised
 from harness.core.text import clip
 from harness.core.version import __version__
+from harness.engine.matching.todays_date import todays_date_notes
 from harness.engine.secrets.redaction import Redactor
 from harness.runner.crash import mutation_tracking
 from harness.runner.drivers import callables, commands
@@ -25,7 +26,6 @@ from harness.runner.options import Options
 from harness.runner.request import RunRequest
 from harness.runner.session import Session
 from harness.runner.spec import FinishedRun, RunSpec
-from harness.runner.todays_date import todays_date_notes
 from harness.runner.verdict import RunResult, decide
 from harness.store.journals import JournalFile, new_id, runs_folder
 from harness.store.lines import display_path

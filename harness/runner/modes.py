@@ -78,7 +78,6 @@ from harness.runner.scenarios.targets import Targets, fault_kinds
 from harness.runner.suite_budget import SUITE_BUDGETS
 from harness.runner.tools import Declarations, declare, refuse_undeclared_functions
 from harness.runner.traces import origin_of, store_real_requests
-from harness.runner.unseen_model import explain_unseen_model
 from harness.runner.vcrpy_tools import with_tool_results
 from harness.runner.verdict import Policy, RunResult
 from harness.store import cassettes, importers, vcrpy
@@ -88,6 +87,7 @@ from harness.store.outcomes import is_same_outcome, merge_outcomes
 from harness.store.price_table import look_up
 from harness.taps.dummy_keys import dummy_keys
 from harness.taps.inside.clock import real
+from harness.taps.unseen_model import explain_unseen_model
 
 FoundProblem: TypeAlias = tuple[ProblemKind, str]
 RecordMode: TypeAlias = Literal["missing", "all"]
@@ -913,7 +913,7 @@ def _inputs(
     request: RunRequest, path: Path, cassette: Cassette | None, drafts: tuple[Cassette, ...] = ()
 ) -> Inputs:
     declared = declare(request.options, functions=callable(request.agent))
-    if cassette is not None:
+    if cassette is not None and cassette.header.recorder in ("vcrpy", "trace"):
         cassette = with_tool_results(cassette, declared, request.options)
     if cassette is not None and callable(request.agent):
         cassette = declared.follow_renames(cassette, is_confirmed=request.frontend.updates_outcomes)

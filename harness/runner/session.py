@@ -27,10 +27,8 @@ from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.tool_registry import address
 from harness.runner.drivers.base_session import AgentResult, PipelineSession, ReportKind
 from harness.runner.last_turn import LastRequest, LastTurn
-from harness.runner.racing_calls import RacingCalls
 from harness.runner.spec import RunSpec
 from harness.runner.storage import RunStorage
-from harness.runner.turns import TurnScheduler
 from harness.store.journals import new_id
 from harness.store.lines import display_path
 from harness.taps.functions import name_of
@@ -41,6 +39,8 @@ from harness.taps.mcp.connections import McpConnections
 from harness.taps.mcp.invented_tasks import UnrecordedCall
 from harness.taps.owner import LocalOwner
 from harness.taps.port import Call
+from harness.taps.racing_calls import RacingCalls
+from harness.taps.turn_scheduler import TurnScheduler
 
 if TYPE_CHECKING:
     from harness.runner.watch import StateWatcher

@@ -20,10 +20,10 @@ from harness.engine.tool_registry import ToolRegistry, address
 from harness.runner.change_advice import rename_advice
 from harness.runner.frontend import FrontendName
 from harness.runner.options import Options
-from harness.runner.renames import find_renames
 from harness.taps.functions import name_of, resolve
 from harness.taps.functions.tool_objects import tool_name
 from harness.taps.inside.hosts import host_matches
+from harness.taps.renames import find_renames
 
 _FUNCTION_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 _BARE_NAME = re.compile(r"[\w.-]+")

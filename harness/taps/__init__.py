@@ -17,6 +17,13 @@ The taps:
 The guards outside `inside`:
     kernel            Keeps child processes from reaching past the proxy, on Linux.
     outside_runs      Refuses a test's model calls that no run would record.
+    unseen_model      Notices a run that only calls the user's own web app. Uses `listeners`.
+
+What the agent's threads and code are doing:
+    turn_scheduler    Lets overlapping calls end in their recorded order. Uses `activity` and `turns`.
+    racing_calls      Notes the calls of threads that run side by side.
+    interrupts        Interrupts the agent's thread, as Ctrl-C does.
+    renames           Finds the functions and classes that have been renamed since a recording.
 
 The shared parts:
     port, call        The interfaces between a tap and the run. `tool_port` is that for discovered tools.

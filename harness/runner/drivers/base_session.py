@@ -20,12 +20,12 @@ from harness.core.errors import CheckFailed
 from harness.core.events import Left, ProblemKind, Stopped
 from harness.core.text import clip
 from harness.engine.pipeline import Pipeline
-from harness.runner.drivers.interrupts import Interrupter
 from harness.runner.tools import Declarations
 from harness.taps.inside.clock import real
 from harness.taps.inside.compat import running_loop
 from harness.taps.inside.processes import forked
 from harness.taps.inside.scope import OUTSIDE, Job, RunEnded, Scope, entered, inherited, start_own_thread
+from harness.taps.interrupts import Interrupter
 from harness.taps.owner import FORKED, LocalOwner
 from harness.taps.turns import sleep_on_running_loop
 
@@ -176,6 +176,14 @@ class PipelineSession(BaseSession):
     """A session that has the run's pipeline in its own process, and so writes to the journal directly."""
 
     pipeline: Pipeline
+
+    @abstractmethod
+    def idle_for(self) -> float:
+        """Return the real seconds since the last event."""
+
+    @abstractmethod
+    def is_holding(self) -> bool:
+        """Return whether any call is being kept waiting."""
 
     @abstractmethod
     def note_abandoned_servers(self) -> None:

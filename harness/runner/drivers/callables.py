@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from harness.core.errors import UsageError
 from harness.runner.drivers import leak_detection
 from harness.runner.drivers.base_session import AgentResult, BaseSession, watchdog
-from harness.runner.drivers.interrupts import Interrupter
 from harness.taps import functions, httpx_transports
 from harness.taps.functions import discovery
 from harness.taps.inside import (
@@ -24,6 +23,7 @@ from harness.taps.inside import (
     write_hooks,
 )
 from harness.taps.inside.scope import Job, RunEnded, Scope, doing
+from harness.taps.interrupts import Interrupter
 
 if TYPE_CHECKING:
     import asyncio

@@ -3,7 +3,7 @@
 import os
 import sys
 import sysconfig
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -131,18 +131,6 @@ def find_processes(session: BaseSession) -> "list[psutil.Process]":
             if child.returncode is None and (process := psutil.Process(child.pid)).ppid() == os.getpid():
                 found += [process, *process.children(recursive=True)]
     return list(dict.fromkeys(found))
-
-
-def listening_ports(processes: "Sequence[psutil.Process]") -> set[int]:
-    """Return the TCP ports on which these processes listen."""
-    import psutil
-
-    ports: set[int] = set()
-    for process in processes:
-        with suppress(psutil.Error):
-            listeners = (sock for sock in process.net_connections("tcp") if sock.status == psutil.CONN_LISTEN)
-            ports.update(sock.laddr.port for sock in listeners)
-    return ports
 
 
 def is_running(process: "psutil.Process") -> bool:

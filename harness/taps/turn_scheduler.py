@@ -13,7 +13,7 @@ from concurrent.futures import Future
 
 from harness.engine.call_order import Moment, Point
 from harness.engine.pipeline import Pipeline
-from harness.runner.drivers.activity import PROXY, Activity, Outlook
+from harness.taps.activity import PROXY, Activity, Outlook
 from harness.taps.inside.clock import real
 from harness.taps.inside.clock.waits import Wait
 from harness.taps.inside.scope import OUTSIDE, entered, start_own_thread

@@ -14,9 +14,9 @@ from harness.core.mcp import McpRequest
 from harness.core.text import clip
 from harness.dialects.values import mapping
 from harness.engine.tool_registry import ToolRegistry, address
-from harness.runner.drivers.leak_detection import listening_ports
 from harness.taps.functions.heap import running_frames
 from harness.taps.inside.hosts import authority, is_loopback
+from harness.taps.listeners import listening_ports
 
 # What servers of web apps call themselves in the `server` or `x-powered-by` header of a reply.
 _APP_SERVER_NAMES = re.compile(
