@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING
 from harness.core.cassette import Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange
-from harness.store.cassettes import exchange_record, header_record, load, peek
+from harness.store.cassette_format import exchange_record, header_record
+from harness.store.cassettes import load, peek
 from harness.store.importers import refuse_writing
 from harness.store.lines import (
     Appender,
