@@ -12,6 +12,7 @@ from harness.store.importers.assembly import NoAgent, from_messages, from_spans
 from harness.store.importers.base import FORMATS, Refused, UnusableTrace, WireRecording
 from harness.store.importers.containers import Item, read_record
 from harness.store.importers.conversion import to_cassette
+from harness.store.importers.exports import exported_cassette
 from harness.store.importers.files import importer_for, is_ours, stem
 from harness.store.importers.grouping import Spool
 from harness.store.importers.message_lists import MessageRow, Run
@@ -97,6 +98,8 @@ class Batch:
             records = self._spool.records(run)
             if isinstance(records[0], Span):
                 spans = [record for record in records if isinstance(record, Span)]
+                if exported := exported_cassette(spans, self._redact):
+                    return exported
                 return to_cassette(from_spans(run[0], spans), self._redact)
             if isinstance(records[0], MessageRow):
                 rows = [record.message for record in records if isinstance(record, MessageRow)]
