@@ -51,7 +51,7 @@ class Header:
     harness: str
     task: str
     """What was recorded: a pytest node id, a command or a callable's name."""
-    recorder: Literal["pytest", "cli", "python", "vcrpy", "trace"] = "python"
+    recorder: Literal["pytest", "cli", "python", "vcrpy", "trace", "capture"] = "python"
     record: Literal["all", "missing"] = "all"
     commit: str | None = None
     clients: tuple[str, ...] = ()

@@ -116,7 +116,7 @@ class HeaderRecord(Record):
     harness: str
     task: str
     """A pytest node id, a command, or a callable's name."""
-    recorder: Literal["pytest", "cli", "python", "vcrpy", "trace"] = "python"
+    recorder: Literal["pytest", "cli", "python", "vcrpy", "trace", "capture"] = "python"
     record: Literal["all", "missing"] = "all"
     commit: str | None = None
     """The git commit of the project that was recorded."""

@@ -29,7 +29,7 @@ def drive(tool_call: ToolCall, original: FunctionType, args: tuple[Any, ...], kw
     begin = functools.partial(_Invocation, tool, tool_call, "generator" in shape)
     if shape == "coroutine" and tool.port.has_cancelled():
         return _drive_unless_cancelled(tool.port, begin, body)
-    result = _DRIVERS[shape](begin(), body)
+    result = DRIVERS[shape](begin(), body)
     return tool_call.supervise(result) if shape == "function" else result
 
 
@@ -196,7 +196,7 @@ async def _drive_async_generator(
         playback.result()
 
 
-_DRIVERS: dict[str, Callable[[_Invocation, Callable[[], Any]], Any]] = {
+DRIVERS: dict[str, Callable[[_Invocation, Callable[[], Any]], Any]] = {
     "function": _drive_function,
     "coroutine": _drive_coroutine,
     "generator": _drive_generator,

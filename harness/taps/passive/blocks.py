@@ -1,0 +1,195 @@
+"""Tells which `capture` block the executing code belongs to, and carries that into threads and pools.
+
+This is apart from the scope of a run, which falls back on the newest run and brings the guard with it. Here,
+code that belongs to no block is never recorded.
+"""
+
+import functools
+import inspect
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, NamedTuple
+
+from harness.core.exchange import FunctionRequest, WireRequest
+from harness.taps.inside.patches import Patches
+
+from .tape import Tape, TapedCall
+
+_REPEAT_AFTER = 60
+"""Seconds for which a warning is not logged again."""
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_POOL_MODULES = ("concurrent.futures.", "multiprocessing.", "anyio.", "trio.")
+_LATE_CALL = (
+    "A call began after its harness.capture block had ended, and was not captured. If a response is "
+    "streamed, put the block inside its generator, or in ASGI middleware."
+)
+
+logger = logging.getLogger("harness.capture")
+_warned_at: dict[str, float] = {}
+
+
+def warn(message: str) -> None:
+    """Log a warning, unless the same one has just been logged."""
+    now = time.monotonic()
+    if now - _warned_at.get(message, -_REPEAT_AFTER) >= _REPEAT_AFTER:
+        if len(_warned_at) > 100:
+            _warned_at.clear()
+        _warned_at[message] = now
+        logger.warning("%s", message)
+
+
+class Block:
+    """One `with` block. It has no tape if its request was not sampled, and then hides any outer block."""
+
+    def __init__(self, frame: FrameType, tape: Tape | None) -> None:
+        self.frame: FrameType | None = frame
+        self.tape = tape
+        self.tools: dict[int, Any] = {}
+        """The declaration and the function of each tool, by the id of its code."""
+        self.task = _current_task() if tape else None
+        self._pid = os.getpid() if tape else None
+        self._outer = _place.get()
+        _place.set(Place(self))
+        if frame.f_code.co_flags & _GENERATOR:
+            _generators[frame] = (*_generators.get(frame, ()), self)
+
+    @property
+    def is_recording(self) -> bool:
+        """Whether a call that begins now is taped."""
+        return self.tape is not None and self.tape.is_open and self._pid == os.getpid()
+
+    @property
+    def is_current(self) -> bool:
+        """Whether this is the innermost block of the executing context."""
+        return (place := _place.get()) is not None and place.block is self
+
+    def end(self) -> None:
+        """Take no more calls. A generator's block may end in another context than it began in."""
+        if self.tape:
+            self.tape.is_open = False
+        if self.is_current:
+            _place.set(self._outer)
+        if self.frame is not None and (outer := _generators.pop(self.frame, ())[:-1]):
+            _generators[self.frame] = outer
+        self.frame = self.task = self._outer = None
+        self.tools = {}
+
+
+class Place(NamedTuple):
+    """Where in a request some code runs."""
+
+    block: Block
+    parent: int | None = None
+    """The call of the tool that it runs in."""
+    thread: threading.Thread | None = None
+    """The thread that it runs in or on behalf of, if the request started that."""
+
+    def open(self, request: WireRequest | FunctionRequest) -> TapedCall:
+        """Begin a call that is made here."""
+        assert self.block.tape is not None
+        thread, task = self.thread, _current_task()
+        has_ended: Callable[[], bool] | None = None
+        if thread is not None:
+            has_ended = functools.partial(_has_ended, thread)
+        elif task is not None and task is not self.block.task:
+            has_ended = task.done
+        return self.block.tape.open(request, self.parent, has_ended)
+
+
+_place: ContextVar[Place | None] = ContextVar("harness_capture", default=None)
+_generators: dict[FrameType, tuple[Block, ...]] = {}
+"""The blocks that are open in generators. A server may resume one in any context, even another request's."""
+
+
+def current() -> Place | None:
+    """Return the place of the executing code, or None unless it belongs to a sampled request."""
+    place = _place.get()
+    frame: FrameType | None = sys._getframe(1) if _generators else None
+    while frame is not None:
+        if blocks := _generators.get(frame):
+            if place is None or place.block is not blocks[-1]:
+                place = Place(blocks[-1])
+            break
+        frame = frame.f_back
+    return place if place is not None and place.block.tape is not None else None
+
+
+def recording() -> Place | None:
+    """Return the place of the executing code, if a call that it begins is to be taped."""
+    place = current()
+    if place is None or place.block.is_recording:
+        return place
+    if place.block.tape is not None and place.block.tape.problem is None:
+        warn(_LATE_CALL)
+    return None
+
+
+class entered:
+    """Sets the place for a `with` block."""
+
+    def __init__(self, place: Place | None) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        self._token = _place.set(self._place)
+
+    def __exit__(self, *_: object) -> None:
+        _place.reset(self._token)
+
+
+def follow_threads(patches: Patches) -> None:
+    """Make the threads and the pool tasks that a request starts a part of it."""
+    real_start, real_submit = threading.Thread.start, ThreadPoolExecutor.submit
+
+    @functools.wraps(real_start)
+    def start(thread: threading.Thread) -> None:
+        place = current()
+        if place is None or not place.block.is_recording or thread.ident is not None:
+            return real_start(thread)
+        # A pool's worker goes on to serve other requests, so its tasks are followed instead.
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith(_POOL_MODULES):
+            real_run, inside = thread.run, place._replace(thread=place.thread or thread)
+
+            def run() -> None:
+                vars(thread).pop("run", None)
+                with entered(inside):
+                    real_run()
+
+            vars(thread)["run"] = run
+        with entered(None):  # From Python 3.14 on, a thread may inherit its starter's context.
+            return real_start(thread)
+
+    @functools.wraps(real_submit)
+    def submit(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        place = current()
+        if place is None or not place.block.is_recording or "Interpreter" in type(pool).__name__:
+            return real_submit(pool, function, *args, **kwargs)
+
+        def task() -> Any:
+            with entered(place):
+                return function(*args, **kwargs)
+
+        with entered(None):
+            return real_submit(pool, task)
+
+    patches.set(threading.Thread, "start", start)
+    patches.set(ThreadPoolExecutor, "submit", submit)
+
+
+def _has_ended(thread: threading.Thread) -> bool:
+    return not thread.is_alive()
+
+
+def _current_task() -> Any:
+    asyncio = sys.modules.get("asyncio")
+    try:
+        return asyncio and asyncio.current_task()
+    except (RuntimeError, AttributeError):  # No loop is running, or the module is still being imported.
+        return None
