@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from harness.core.version import __version__
     from harness.core.watch import Command, Database, Folder
     from harness.report.forks import fork_table
+    from harness.runner.capture import capture
     from harness.runner.conversation import Conversation
     from harness.runner.expect import Expect
     from harness.runner.intents import intent
@@ -65,6 +66,7 @@ __all__ = [
     "UnseenTool",
     "UsageError",
     "__version__",
+    "capture",
     "faults",
     "fork_table",
     "intent",
@@ -91,6 +93,7 @@ _MODULES = {
     "Trials": "runner.trials",
     "Turn": "runner.turn",
     "__version__": "core.version",
+    "capture": "runner.capture",
     "fork_table": "report.forks",
     "intent": "runner.intents",
     "tool": "core.tool_decorator",

@@ -330,6 +330,12 @@ class Mode(ABC):
         # A problem with a step is about a tool that cannot be found, which no recording would fix.
         if not any(problem.kind == "bypass" and problem.index is None for problem in journal.problems):
             return None
+        if cassette.header.recorder == "capture":
+            return (
+                "The capture holds no calls of a tool that it was not told of. Pass the function in `reads` "
+                "or `effects`, so that it gets the result that the model saw, or give it to harness.capture "
+                "in `tools` and capture again."
+            )
         return (
             "This cassette was made before undeclared tools were recorded. To add them, which runs them once "
             f"and reuses the model's replies: {self._record_command('missing')}, "

@@ -83,6 +83,7 @@ def test_demo(replay):
     replay.run([sys.executable, "agent.py"]).expect.found(["A3"])
 """
 WITH_OWN_TESTS = [
+    "docs/capture.md",
     "docs/tutorial.md",
     "docs/datasets.md",
     "docs/incidents.md",
