@@ -24,7 +24,7 @@ RoleOf: TypeAlias = Callable[[str], Role | None]
 _NAME_CUES = [
     (word, re.compile(word + rest).search)
     for word, rest in (
-        ("pass", r"(?:w|phrase|code|(?<=[_h>]pass)|(?<=<pass))"),
+        ("pass", r"(?:w|phrase|code|(?<=[_he>]pass)|(?<=<pass))"),
         ("sec", r"(?:ret|urestring)"),
         ("key", r"(?:(?<=[\w-]key)|(?<=(?:api|ess|ate) key))"),
         ("token", r"(?![s_])"),
@@ -32,7 +32,7 @@ _NAME_CUES = [
         ("identified ", "(?:by|with)"),
     )
 ]
-_OTHER_CUES = ("hook", "curl ", "mysql", "mariadb", "login ", "redis-cli", "q~")
+_OTHER_CUES = ("hook", "curl ", "mysql", "mariadb", "login ", "redis-cli", "q~", "auth=(", "auth(", "@tcp(")
 _PORT_IN_LINE = re.compile(r":(?:\d{4,5}|\*):[\w*]").search
 
 _ESCAPED = re.compile(r"""\\(?<!\\\\)\\*+[nrt"']""")
@@ -74,6 +74,13 @@ _POSITIONS = [
         _ELEMENT + r"(?P<markup>[^<\n]{1,4096}?)(?:\]\]>)?\s*+</",
         r"""\b(?i:name|key) *["']?[:=] *["']?(?P<name>[\w./:-]{3,100}) ?["']?,?"""
         r"""\s++["']?(?i:value) *["']?[:=] *""" + _ARGUMENT,
+        # A YAML block, PHP's define, a Terraform variable, Python's auth=, and Go's MySQL address
+        r"^[ -]*(?P<name>[\w.-]{3,60}): *[|>][-+]? *\n +(?P<bare>\S++) *$",
+        r"""\b(?:define|setdefault|[sS]etenv|setProperty)\( *["'](?P<name>[\w.-]{3,60}) ?["'], *(?=["'])"""
+        + _ARGUMENT,
+        r"""\bvariable +"(?P<name>[\w-]{3,60}) ?" *\{[^{}]{0,300}?\bdefault *= *(?=")""" + _ARGUMENT,
+        r"""(?:\bauth ?= ?|BasicAuth)\( *["'][^"'\n]{0,100}["'], *(?=["'])""" + _ARGUMENT,
+        r"(?<![\w.-])[\w.-]{1,64}+:(?P<bare>[^\s@]{4,200}+)@(?:tcp|unix)\(",
         # Command lines
         r"(?<![\w-])--(?P<name>[a-z][\w-]{2,40}) +" + _ARGUMENT,
         r"\b(?:configure set|config set|setx?|ENV) +(?P<name>[\w.-]{3,60}) +" + _ARGUMENT,
