@@ -193,7 +193,8 @@ class ToolDiscovery:
         if self._is_recording:
             # A refresh must not repeat what a tool did unseen in the recording.
             unseen = self._offered if self._registry.refuses_new_effects else ()
-            return next(filter(None, map(self._why_unseen, filter(self._was_unseen, list(unseen)))), None)
+            doubtful = [name for name in list(unseen) if self._is_from_trace or self._was_unseen(name)]
+            return next(filter(None, map(self._why_unseen, doubtful)), None)
         # A live reply is streamed to the agent as it comes, so it may ask for any tool.
         names: Iterable[str]
         if entry.answer is not None:

@@ -1,7 +1,7 @@
 """Replays traces from real instrumentors against the agents that made them, and tau-bench's runs.
 
-The files are in ../shared/traces. The Vercel agents also need VERCEL6_FOLDER and VERCEL7_FOLDER: folders whose
-node_modules hold that version of `ai` and the other packages that the agent imports.
+The files are in ../shared/traces. The Vercel agents also need VERCEL6_FOLDER and VERCEL7_FOLDER: folders
+whose node_modules hold that version of `ai` and the other packages that the agent imports.
 """
 
 import copy

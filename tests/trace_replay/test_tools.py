@@ -114,7 +114,8 @@ def test_a_repeated_effect_is_a_miss(run):
 
 
 @pytest.mark.slow
-def test_a_tool_with_no_function_does_not_run(tmp_path):
+@pytest.mark.parametrize("record", ["none", "missing"])
+def test_a_tool_with_no_function_does_not_run(tmp_path, record):
     desk.save(path := tmp_path / "c.jsonl", desk.steps([replace(desk.RUNS[2], name="wire")], tools=None))
     script = tmp_path / "agent.py"
     script.write_text(
@@ -123,7 +124,7 @@ def test_a_tool_with_no_function_does_not_run(tmp_path):
         f"desk.chat(run=lambda *call: open({str(tmp_path / 'wired')!r}, 'w') and 'paid')\n"
     )
     with pytest.raises(harness.CheckFailed, match="cannot find a function"), harness.Replay(path) as replay:
-        replay.run(["env", f"PYTHONPATH={ROOT}", sys.executable, str(script)])
+        replay.run(["env", f"PYTHONPATH={ROOT}", sys.executable, str(script)], record=record)
     assert not (tmp_path / "wired").exists()
 
 
