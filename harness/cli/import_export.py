@@ -7,12 +7,12 @@ from pathlib import Path
 
 import click
 
-from harness.cli.arguments import cassette_argument, option_flag, say
+from harness.cli.arguments import cassette_argument, option_flag
 from harness.cli.lookup import find_file
 from harness.core.errors import FileError
-from harness.core.text import as_typed, count
+from harness.core.text import as_typed
 from harness.runner.options import project_options
-from harness.store.lines import display_path, replace_file
+from harness.store.lines import display_path
 from harness.store.project import cassette_path, find_root
 
 
@@ -57,24 +57,24 @@ def import_(
 
 @click.command()
 @click.argument("cassette")
-@click.option("-o", "--output", metavar="FILE", help="JSON if it ends in .json, else YAML. Default: stdout.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["vcrpy", "otlp"]),
+    default="vcrpy",
+    help="vcrpy (the default) is JSON if FILE ends in .json, else YAML. otlp is OpenTelemetry spans as JSON.",
+)
+@click.option("-o", "--output", metavar="FILE", help="The file to write. Default: stdout.")
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
-def export(cassette: str, output: str | None, force: bool) -> None:
-    """Write a cassette's HTTP exchanges as a vcrpy file."""
-    from harness.store import cassettes, vcrpy
-    from harness.store.drafts import is_draft
+def export(cassette: str, form: str, output: str | None, force: bool) -> None:
+    """Write a cassette as a vcrpy file, or a cassette or a run as OpenTelemetry spans."""
+    from harness.cli import exporting
 
     source, path = find_file(cassette), None if output in (None, "-") else Path(output or "")
     if path and path.exists() and (not force or path.samefile(source)):
         remedy = "Choose another name." if force else "Choose another name, or pass --force."
         raise FileError(f"{display_path(path)} exists. {remedy}")
-    loaded = cassettes.load(source, draft=is_draft(source), redact=project_options(Path.cwd()).redact)
-    exported = vcrpy.export(loaded, "json" if path and path.suffix == ".json" else "yaml")
-    if path:
-        replace_file(path, [exported.text.encode()])
+    if form == "otlp":
+        exporting.write_spans(source, path)
     else:
-        click.echo(exported.text, nl=False)
-    say(f"exported {count(exported.written, 'exchange')}" + (f" to {display_path(path)}" if path else ""))
-    for number, what in ((exported.not_http, "not HTTP"), (exported.unfinished, "unfinished")):
-        if number:
-            say(f"left out {count(number, 'exchange')} that vcrpy cannot hold: {what}")
+        exporting.write_vcrpy(source, path)
