@@ -38,7 +38,9 @@ if TYPE_CHECKING:
 _RUNS = pytest.StashKey[list["Summary"]]()
 _CAUSES = pytest.StashKey[list[tuple[BaseException, dict[str, Any]]]]()
 """The error of each run that a change has broken, with that change."""
-_FOUND_TOOLS = pytest.StashKey[list[str]]()
+_FOUND_TOOLS = pytest.StashKey[list[tuple[str, str]]]()
+_NOTES = pytest.StashKey[list[list[str]]]()
+"""The lines that each run has for the user."""
 _RECORDED = pytest.StashKey[list[tuple[str, str, bool, str]]]()
 """For each run on a new recording: the cassette, its new file, whether the run was clean, and a command."""
 
@@ -66,7 +68,9 @@ class Suite:
         self.outside_calls = OutsideCalls()
         config.pluginmanager.register(self.outside_calls, "harness-outside-calls")
         self._evals: dict[str, list[Summary]] = {}
-        self._found_tools: dict[str, list[str]] = {}
+        self._found_tools: set[tuple[str, str]] = set()
+        self._notes: dict[tuple[str, ...], set[str]] = {}
+        """The tests that have each note, so that one which many share is shown once."""
         self._problems: list[tuple[str, list[Problem]]] = []
         self._late: list[tuple[str, str]] = []
         self._orphans: dict[str, str] | None = None
@@ -141,8 +145,9 @@ class Suite:
     def add_runs(self, report: pytest.TestReport) -> None:
         """Take in the report of a test that made runs, from this process or from a worker."""
         self._evals.setdefault(report.harness_test, []).extend(report.harness_runs)
-        if found_tools := getattr(report, "harness_found_tools", None):
-            self._found_tools[report.harness_test] = found_tools
+        self._found_tools.update((name, fate) for name, fate in getattr(report, "harness_found_tools", ()))
+        for lines in getattr(report, "harness_notes", ()):
+            self._notes.setdefault(tuple(lines), set()).add(report.nodeid)
         self._recordings.add(report)
         if self._updates:  # It may only just have been registered.
             self._updates.pytest_runtest_logreport(report)
@@ -178,6 +183,7 @@ class Suite:
             report.harness_runs = runs  # An xdist worker sends a report's attributes along with it.
             report.harness_test = eval_id(item) if case_of(item) else item.nodeid
             report.harness_found_tools = item.stash.get(_FOUND_TOOLS, [])
+            report.harness_notes = item.stash.get(_NOTES, [])
             recorded = item.stash.get(_RECORDED, [])
             vouches = case_of(item) is None and all(is_clean for _, _, is_clean, _ in recorded)
             report.harness_recorded = [(*files, vouches, command) for *files, _, command in recorded]
@@ -237,9 +243,10 @@ class Suite:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not (self._evals or self._orphans):
             return
-        from harness.core.text import inert
+        from harness.core.text import inert, listed
         from harness.report.causes import group_lines, stale_reports
         from harness.report.spend import table
+        from harness.runner.found_tools import describe_found_tools
 
         terminalreporter.section("replay-harness")
         say = terminalreporter.write_line
@@ -248,9 +255,11 @@ class Suite:
         for heading, *lines in stale_reports(self._evals):
             say(heading, yellow=True)
             say("\n".join(lines))
-        for test, lines in sorted(self._found_tools.items()):
-            say(f"{inert(test)}:")
-            say("\n".join(f"  {inert(line)}" for line in lines))
+        for line in describe_found_tools(self._found_tools):
+            say(inert(line))
+        for tests, note in sorted((sorted(tests), note) for note, tests in self._notes.items()):
+            say(f"{inert(tests[0])}:" if len(tests) == 1 else f"In each of {inert(listed(tests, 2))}:")
+            say("\n".join(f"  {inert(line)}" for line in note))
         for line in self.sweeps.lines() if "sweeps" in vars(self) else ():
             say(line)
         for line in [*self._recordings.lines, *(self._updates.lines if self._updates else ())]:
@@ -306,13 +315,14 @@ class Suite:
     def _note_run(self, item: pytest.Item, cassette: Path, result: "RunResult") -> None:
         from harness.report.spend import summarise
         from harness.runner.change_advice import failure_cause
-        from harness.runner.found_tools import found_tool_lines
+        from harness.runner.found_tools import found_tools
 
         journal = result.journal
         has_faults = bool(journal.started.faults)
         item.stash.setdefault(_RUNS, []).append(summarise(journal))
-        if found_tools := found_tool_lines(journal) + result.notes:
-            item.stash[_FOUND_TOOLS] = found_tools
+        item.stash.setdefault(_FOUND_TOOLS, []).extend(found_tools(journal))
+        if result.notes:
+            item.stash.setdefault(_NOTES, []).append(result.notes)
         self._problems.append((item.nodeid, journal.problems))
         if result.error is not None and not result.is_sound and journal.problems:
             item.stash.setdefault(UNSOUND_RUNS, []).append(result.error)

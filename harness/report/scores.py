@@ -118,6 +118,8 @@ class Score:
     def lines(self) -> list[str]:
         """Describe the score, its breakdown, the change since the baseline, and the wrong answers."""
         first, groups, wrong = self.cases[0], list(self.groups().items()), self._with("wrong")
+        if len(self._with("error")) == len(self.cases):
+            return [f"No score: {count(len(self.cases), 'case')} ran, and none could be judged"]
         lines = [self._headline()]
         for name, (passed, total) in groups[:_MAX_GROUPS]:
             label = f"{clip(first['by'] or '', 30)} {clip(name, 40) or '(blank)'}"

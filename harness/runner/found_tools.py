@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from collections.abc import Collection
 
 from harness.core.exchange import FunctionRequest
 from harness.core.journal import Journal
@@ -10,19 +11,38 @@ from harness.core.text import clip, count
 from harness.core.tools import DiscoveredTool
 
 _READING_NAME = re.compile(r"(?i:get|list|read|search|find|fetch|look_?up|query|show|describe)(?![a-z])")
+_NOT_CALLED = "was not called"
 
 
 def found_tool_lines(journal: Journal, *, as_flags: bool = False) -> list[str]:
     """Return what to print after a recording. `as_flags` gives the line for a command, instead of Python."""
+    return describe_found_tools(found_tools(journal), as_flags=as_flags)
+
+
+def found_tools(journal: Journal) -> list[tuple[str, str]]:
+    """Return the name of each unlisted tool that a recording found, and what a replay does with it."""
     found = journal.tools_found
     if found is None or not found.unlisted:
         return []
     called = {entry.request.name for entry in journal.entries if isinstance(entry.request, FunctionRequest)}
-    tools = {tool.name: tool for tool in found.tools if tool.name in found.unlisted}
-    tools |= {tool.name: tool for tool in found.tools if tool.name in tools and tool.function in called}
+    return [
+        (tool.name, _fate(tool, tool.function in called))
+        for tool in found.tools
+        if tool.name in found.unlisted
+    ]
+
+
+def describe_found_tools(found: Collection[tuple[str, str]], *, as_flags: bool = False) -> list[str]:
+    """Describe what `found_tools` has returned for one recording or for many."""
+    if not found:
+        return []
+    tools = {name for name, _ in found}
+    called = {name for name, fate in found if fate != _NOT_CALLED}
     lines = [f"Found {count(len(tools), 'tool')}:"]
     lines += [
-        f"  {clip(name)} {_fate(tool, tool.function in called)}" for name, tool in sorted(tools.items())
+        f"  {clip(name)} {fate}"
+        for name, fate in sorted(set(found))
+        if fate != _NOT_CALLED or name not in called
     ]
     # Only the user knows what is a read. Suggesting an effect here would switch off the checks on it.
     reads = [name for name in sorted(tools) if _READING_NAME.match(name)]
@@ -40,7 +60,7 @@ def found_tool_lines(journal: Journal, *, as_flags: bool = False) -> list[str]:
 
 def _fate(tool: DiscoveredTool, was_called: bool) -> str:
     if not was_called:
-        return "was not called"
+        return _NOT_CALLED
     if tool.touches is not None:
         return f"is answered from the cassette in a replay, because it {clip(tool.touches)}"
     if tool.makes_calls:
