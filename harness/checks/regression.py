@@ -3,7 +3,7 @@
 Each of the comparisons is a gate. Its tolerance is a number, a percentage, or "any".
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Literal, NamedTuple, TypedDict
 
@@ -21,6 +21,8 @@ class Figures(NamedTuple):
     calls: int
     targets: Sequence[str] | None = None
     """The targets that were found. None if the run looked for none, or if they cannot be compared."""
+    billed_units: Mapping[Hashable, int] | None = None
+    """How much the run used of each thing that has a price, such as one model's input tokens."""
 
 
 class Gate(TypedDict):
@@ -57,7 +59,7 @@ def tolerances(given: object) -> dict[str, str]:
 def gates(before: Figures, after: Figures, tolerance: Mapping[str, str]) -> list[Gate]:
     """Compare two runs, and return the result of each gate that applies."""
     allowed = {**DEFAULTS, **tolerance}
-    results = [_spend_gate(before.spend, after.spend, allowed["spend"])]
+    results = [_spend_gate(before, after, allowed["spend"])]
     is_worse = exceeds(after.calls - before.calls, before.calls, allowed["calls"])
     results.append(_gate("calls", str(before.calls), str(after.calls), allowed["calls"], is_worse))
     if before.targets is not None and after.targets is not None:
@@ -79,17 +81,31 @@ def effects_gate(before: int, after: int, changes: Sequence[str], tolerance: Map
     return gate
 
 
-def _spend_gate(before: Decimal | None, after: Decimal | None, tolerance: str) -> Gate:
+def _spend_gate(old: Figures, new: Figures, tolerance: str) -> Gate:
+    before, after = old.spend, new.spend
     if before is not None and after is not None:
         is_worse = exceeds(after - before, before, tolerance)
         return _gate("spend", dollars(before), dollars(after), tolerance, is_worse)
-    gate = _gate("spend", dollars(before), dollars(after), tolerance, tolerance != _ANY)
+    may_be_worse = tolerance != _ANY and not _uses_no_more(old.billed_units, new.billed_units, tolerance)
+    gate = _gate("spend", dollars(before), dollars(after), tolerance, may_be_worse)
     if gate["message"]:
         gate["message"] = (
             f"spend cannot be compared: it was {gate['before']} and is {gate['after']}. "
             'Give `prices`, or set its tolerance to "any".'
         )
     return gate
+
+
+def _uses_no_more(
+    before: Mapping[Hashable, int] | None, after: Mapping[Hashable, int] | None, tolerance: str
+) -> bool:
+    """Return whether the spend is within its tolerance whatever the prices are."""
+    if before is None or after is None:
+        return False
+    share = tolerance if tolerance.endswith("%") else "0"
+    return not any(
+        exceeds(used - before.get(unit, 0), before.get(unit, 0), share) for unit, used in after.items()
+    )
 
 
 def exceeds(loss: Decimal | int, base: Decimal | int, tolerance: str) -> bool:

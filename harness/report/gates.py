@@ -1,8 +1,9 @@
 """Regression gates: compare a run with its cassette at a git ref, and check the age of a cassette."""
 
 import shlex
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,8 +15,10 @@ from harness.checks.regression import Figures, Gate, effects_gate, gates
 from harness.core.cassette import Cassette, Header
 from harness.core.journal import Journal
 from harness.core.plain import plain
+from harness.core.prices import price_key
 from harness.core.text import count
 from harness.core.tools import Tool
+from harness.core.usage import usages
 from harness.report import traces
 from harness.report.effect_changes import RecordingPair
 from harness.runner.options import Options
@@ -64,8 +67,13 @@ def compare(
     found_before, note = _targets_found(old, searches)
     found_now = list(dict.fromkeys(target for search in searches for target in search.found))
     results = gates(
-        Figures(baseline.spend, len(calls_to(baseline.journal, None)), found_before),
-        Figures(journal.spend, len(calls_to(journal, None)), found_now),
+        Figures(
+            baseline.spend,
+            len(calls_to(baseline.journal, None)),
+            found_before,
+            _billed_units(baseline.journal),
+        ),
+        Figures(journal.spend, len(calls_to(journal, None)), found_now, _billed_units(journal)),
         options.tolerance,
     )
     if current := made or (new and _as_sent(new, journal)):
@@ -115,6 +123,25 @@ def too_old(path: Path, header: Header, max_age: float | None) -> str | None:
         f"{max_age:g}. "
         "The model may answer differently by now: record it again, or run trials."
     )
+
+
+def _billed_units(journal: Journal) -> Counter[Hashable] | None:
+    """Return how much a run used of each thing that has a price, or None if it did not report it all."""
+    if journal.unread_hosts:
+        return None
+    units: Counter[Hashable] = Counter()
+    for entry in journal.entries:
+        if entry.reading is None:
+            if entry.cost != 0:
+                return None
+            continue
+        for usage in usages(entry.reading) if entry.cost != 0 else ():
+            if usage.input_tokens is None or usage.output_tokens is None:
+                return None
+            counts = {name: value for name, value in asdict(usage).items() if isinstance(value, int)}
+            counts |= {"requests": 1, "uncached": usage.input_tokens - (usage.cache_read_tokens or 0)}
+            units.update({(price_key(usage), usage.region, name): used for name, used in counts.items()})
+    return units
 
 
 def _as_sent(cassette: Cassette, journal: Journal) -> Cassette:
