@@ -89,11 +89,14 @@ class _Block:
 
 
 @contextmanager
-def judging(judged: FinishedRun | None) -> Iterator[None]:
-    """Run a block as a judge of a run. A failed assertion in it is its grade."""
+def judging(judged: FinishedRun | None, note: Callable[[Graded], object] | None = None) -> Iterator[None]:
+    """Run a block as a judge of a run. A failed assertion in it is its grade.
+
+    If `judged` is a turn of a conversation that is still going on, `note` puts the grade in its journal.
+    """
     if judged is None:
         raise UsageError("There is no run to judge yet. Call replay.run(agent) before replay.judging().")
-    with _judge_run(judged):
+    with _judge_run(judged, note):
         yield
 
 
@@ -151,7 +154,7 @@ def _awaited(reply: Awaitable[object]) -> object:
 
 
 @contextmanager
-def _judge_run(judged: FinishedRun) -> Iterator[_Block]:
+def _judge_run(judged: FinishedRun, note: Callable[[Graded], object] | None = None) -> Iterator[_Block]:
     """Make a run whose agent is the block. What the harness saw go wrong outranks the block's own error."""
     block, error = _Block(), None
     with ExitStack() as stack:
@@ -174,7 +177,13 @@ def _judge_run(judged: FinishedRun) -> Iterator[_Block]:
     result = finished.result
     mode._request.frontend.judge_runs.append(result)
     if result.error is None:
-        _note_grade(judged, finished, block.rubric, block.grade)
+        event = _graded(judged, finished, block.rubric, block.grade)
+        with entered(OUTSIDE):
+            if note is not None:
+                note(event)
+            else:
+                judged.result.journal.apply(event)
+                journals.append(judged.journal_path, event)
     elif not isinstance(error, KeyboardInterrupt):
         if isinstance(result.error, Mismatch) and judged.spec.mode.faults:
             raise Inconclusive(f"The judge has not graded what follows this fault. {result.error}") from None
@@ -191,12 +200,10 @@ def _grade_of_block(error: BaseException | None) -> Grade:
     return Grade(result, f"{type(error).__name__}: {error}")
 
 
-def _note_grade(judged: FinishedRun, judge: FinishedRun, rubric: str, found: Grade) -> None:
+def _graded(judged: FinishedRun, judge: FinishedRun, rubric: str, found: Grade) -> Graded:
     journal, scrub = judged.result.journal, judge.scrubber.text
     at = journal.ended.at if journal.ended else 0.0
-    event = Graded(at, scrub(rubric), found.result, scrub(found.reason), judge.result.journal.started.run_id)
-    journal.apply(event)
-    journals.append(judged.journal_path, event)
+    return Graded(at, scrub(rubric), found.result, scrub(found.reason), judge.result.journal.started.run_id)
 
 
 class Judging(Mode):
