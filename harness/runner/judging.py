@@ -124,7 +124,7 @@ def grade(judged: FinishedRun, output: Json, rubric: str, ask: Callable[[str], o
         block.grade = found = read_grade(reply or "", output)
     reason = clip(judged.scrubber.text(found.reason), 400)
     if found.result == "unreadable":
-        command = judged.spec.mode._request.frontend.record_command("missing")
+        command = judged.spec.mode.request.frontend.record_command("missing")
         return inconclusive(
             f"The judge's reply cannot be read as a grade of its own: {reason!r}\n"
             f'It must be one JSON object with "reason" and "pass". Use a judge that can follow that, and '
@@ -162,7 +162,7 @@ def _judge_run(judged: FinishedRun, note: Callable[[Graded], object] | None = No
             mode = Judging(judged, block)
             if not mode.goes_live:
                 stack.enter_context(dummy_keys(mode.secret_variables))
-            spec = replace(judged.spec, mode=mode, options=mode._request.options, declared=mode.declared)
+            spec = replace(judged.spec, mode=mode, options=mode.request.options, declared=mode.declared)
             session = Session(replace(spec, started_at=datetime.now(UTC), series=None))
             session.pipeline.note(Attempt(session.now(), 1))
         try:
@@ -175,7 +175,7 @@ def _judge_run(judged: FinishedRun, note: Callable[[Graded], object] | None = No
         session.returned(agent_result)
         finished = finish(session, agent_result)
     result = finished.result
-    mode._request.frontend.judge_runs.append(result)
+    mode.request.frontend.judge_runs.append(result)
     if result.error is None:
         event = _graded(judged, finished, block.rubric, block.grade)
         with entered(OUTSIDE):
@@ -216,7 +216,7 @@ class Judging(Mode):
 
     def __init__(self, judged: FinishedRun, block: _Block) -> None:
         agent = judged.spec.mode
-        request, frontend = agent._request, agent._request.frontend
+        request, frontend = agent.request, agent.request.frontend
         self._judged, self._block = judged, block
         self._trial = trial_request(request.purpose)
         self._records = request.options.record != "none"
@@ -268,13 +268,13 @@ class Judging(Mode):
 
     def _newest_file(self) -> Path:
         """Return the draft that holds this session's recording, or else the cassette."""
-        recorded = self._judged.spec.mode._frontend.shared.recorded.get(self._cassette_path)
+        recorded = self._judged.spec.mode.request.frontend.shared.recorded.get(self._cassette_path)
         return recorded if recorded and recorded.exists() else self._cassette_path
 
     def _stored_judges(self) -> list[JudgeCalls]:
         """Return the judges whose calls may answer this one's, beginning with its own earlier recording."""
         agent = self._judged.spec.mode
-        starts_afresh = agent._options.record == "all"
+        starts_afresh = agent.request.options.record == "all"
         judges = [judge for known in agent.known_cassettes for judge in known.judges if not starts_afresh]
         if self._records and not self._is_early:
             # Other tests and judges may have added to the files since the run read them.

@@ -146,6 +146,11 @@ class Mode(ABC):
         self._request, self._options, self._frontend = request, request.options, request.frontend
 
     @property
+    def request(self) -> RunRequest:
+        """What the run was asked to do, with its options and its front end."""
+        return self._request
+
+    @property
     @abstractmethod
     def label(self) -> str:
         """The mode's name in the journal."""
