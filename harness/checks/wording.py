@@ -56,7 +56,7 @@ _COURTESY = re.compile(
     r"\b(?:(?:if|should) (?:you (?:have|see|notice|experience|encounter|run into)|there (?:is|are)|any)"
     r"[^.!?\n]*|(?:contact|call) (?:\w+ )?(?:support|us) (?:if|with|for) [^.!?\n]*"
     r"|(?:without(?: any)?|with any|not an?) (?:errors?|problems?|issues?|trouble|failures?)"
-    r"|(?:sorry|apolog\w+) (?:for|about) (?:the|any|your) (?:wait|delay|trouble|inconvenience)"
+    r"|(?:sorry|apolog\w+) (?:for|about) (?:the|any|your)\b(?: trouble)?"
     r"|errors?: (?:none|null|0)\b|can(?: ?not|.t) be (?:undone|reversed))",
     re.IGNORECASE,
 )
