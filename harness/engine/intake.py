@@ -23,6 +23,7 @@ from harness.dialects.reasoning import without_reasoning_in_reply, without_reaso
 from harness.engine.bodies import BodyReader
 from harness.engine.checksums import refit
 from harness.engine.encodings import Undecodable, decode, decode_chunks
+from harness.engine.secrets.getters import returns_secret
 from harness.engine.secrets.scrubber import Scrubber
 
 # These headers describe one connection or one encoding of a body, so they would be wrong in a replay.
@@ -61,8 +62,13 @@ class Intake:
             request = replace(request, body=body)
         return "model", request
 
-    def reply(self, reply: Reply, kind: Kind) -> Reply:
+    def reply(self, reply: Reply, kind: Kind, request: Request | None = None) -> Reply:
         """Return the reply redacted, and without the model's reasoning if the run drops that."""
+        if not isinstance(reply, HttpReply) and returns_secret(request, reply.value):
+            # The value has no field to name it, so it is redacted inside one.
+            named = self._scrubber.reply(replace(reply, value={"secret": reply.value}))
+            assert not isinstance(named, HttpReply)
+            return replace(named, value=named.value["secret"])
         if self._drop_reasoning and kind == "model" and isinstance(reply, HttpReply):
             reply = without_reasoning_in_reply(reply)
         return self._scrubber.reply(reply)

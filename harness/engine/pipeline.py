@@ -421,7 +421,7 @@ class Pipeline:
 
     def _collect_reply(self, call: Call, entry: Entry) -> Reply | None:
         reply = call.collected_reply(entry.request)
-        return reply and self.parts.intake.reply(reply, entry.kind)
+        return reply and self.parts.intake.reply(reply, entry.kind, entry.request)
 
     def _report_unstorable(self, entry: Entry, cause: Undecodable | PastLimit) -> str:
         subject = f"The reply to {describe_call(entry.kind, entry.request)}"

@@ -423,6 +423,8 @@ class Redactor:
                 and path[-2].lower() in _OBJECT_LISTS
             ):
                 role = None
+            if role is None and rules.is_in_secrets(path):
+                role = "key"
             for depth, key in enumerate(path if self._names and not rules.is_tag(path[-1]) else ()):
                 in_schema = path[depth - 1 : depth] == ("properties",) and depth < len(path) - 1
                 if self._role(key) == "named" and not in_schema:

@@ -44,7 +44,7 @@ class Found(NamedTuple):
 _SECRET = re.compile(
     r"(?:passwords?|passwd|pass_?phrase|(?:^|_)secret|(?:client|api|app)secret|api_?keys?"
     r"|passcode|password_(?:\d|confirm(?:ation)?)|secret_(?:string|binary|value|text|key_base)|client_key_data"
-    r"|(?:db|smtp|user|admin|mysql|redis)_(?:pass|pwd)"
+    r"|(?:db|smtp|user|admin|mysql|redis)_(?:pass|pwd)|(?:totp|otp|mfa)_key|private_key_(?:data|pem)"
     r"|(?:^|_)(?:access|secret|private|subscription|license|encryption|signing|master|auth|functions)_?key"
     r"|(?:^|_)(?:access|refresh|id|auth|api|bearer|session|security|private|secret|bot|oauth)_?token)$"
 ).search
@@ -64,18 +64,22 @@ _ROLES: tuple[tuple[Role, Callable[[str], object]], ...] = (
     ("secret", _SECRET),
     ("cookie", re.compile(r"^(?:set_)?cookies?$").search),
     ("header", re.compile(r"(?:^|_)authorization$|^x_.*(?:token|auth)$|^authentication$").search),
-    ("token", re.compile(r"token$|(?:^|_)(?:auth|credentials?|jwt|bearer|pwd|pass|access_key_id)$").search),
-    ("key", re.compile(rf"^(?:key|sig|x_.*_key|(?:{_PROVIDERS})_key)$").search),
+    ("token", re.compile(r"token$|(?:^|_)(?:auth|credentials?|jwt|bearer|pwd?|pass|access_key_id)$").search),
+    ("key", re.compile(rf"^(?:key|sig|x_.*_key|(?:{_PROVIDERS}|(?:.*_)?application)_key)$").search),
     ("query", re.compile(r"(?:^|_)(?:signature|sig|key)$|^(?:code|appid)$").search),
 )
-STEMS = ("key", "token", "secret", "pass", "pwd", "auth", "cookie", "credential", "sig", "jwt", "bearer")
+STEMS = ("key", "token", "secret", "pass", "pw", "auth", "cookie", "credential", "sig", "jwt", "bearer")
 """Every name above contains one of these, except for an account's and those that count only in a query."""
+_HOLDS_SECRETS = re.compile(r"(?:^|_)(?:secrets|passwords|api_keys|credentials)$").search
+_DESCRIBES_SECRET = re.compile(
+    r"(?:^|_)(?:ids?|uid|name|arn|ref|type|version|prefix|hint|etag|hash|fingerprint|at|by|user|username|owner)$"
+).search
 _HASH_OR_PATH = re.compile(r"[0-9a-f]{32,}|[^+=]*/[^+=]*").fullmatch
 
 # In a query, a name is stronger evidence of a secret than it is elsewhere.
 _ROLE_IN_QUERY: dict[Role, Role] = {"query": "key", "key": "token"}
 
-_VARIABLE = re.compile(r"(?:^|_)(?:key|keys|token|pat|pass|auth|credentials?|secrets)$|_pwd$").search
+_VARIABLE = re.compile(r"(?:^|_)(?:key|keys|token|pat|pass|auth|credentials?|secrets)$|_pwd?$").search
 _SUFFIX = re.compile(r"(?:_(?:\d+|id|v_?\d|b64|base64|value|prod|dev|test|staging|old|new|backup|base))+$")
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[\W_]+")
 _FILLER = re.compile(
@@ -104,7 +108,7 @@ _USER_INFO = re.compile(r"""://([^\s/?#@:"'<>\\]*+)(?::(?!\d+[,;)])([^\s/?#"<>\\
 _PARAMETER_VALUE = re.compile(r"""[^\s&#"'<>\\`]*+""")
 _PARAMETER_START = re.compile(r"[?&#](?=(?:amp;)?[\w.%\[\]-]{1,80}+=)")
 _IS_FORM = re.compile(r"(?>(?:[\w.%\[\]-]++=[^\s&\"]*+(?:&|\Z))+)").fullmatch
-_NAME_END = re.compile(r"""[\w-]{0,40}+(\\*+["'])?[ \t]*+[:=](?!=)\s*+""")
+_NAME_END = re.compile(r"""[\w-]{0,40}+(\\*+["'])?(?:(?<=["'])\])?[ \t]*+(?:=>|[:=](?!=))\s*+""")
 _NAME_START = re.compile(r"[\w-]{0,60}")
 _QUOTE = re.compile(r"""b?(\\*+)(["'])""")
 _BARE = re.compile(r"[\w+/=.~%!*$-]++", re.ASCII)
@@ -150,6 +154,11 @@ def is_setting(variable: str, value: str) -> bool:
     is_vague_name = role_of(variable) in (None, "query") and words(variable).endswith("_key")
     is_words = re.fullmatch(r"[a-z]+(?:[-_./: ][a-z]+)*", value) and not any(stem in value for stem in STEMS)
     return bool(is_vague_name and is_words)
+
+
+def is_in_secrets(path: Sequence[str]) -> bool:
+    """Return whether a field may be an entry of a table of secrets, as in {"api_keys": {"prod": ...}}."""
+    return len(path) > 1 and bool(_HOLDS_SECRETS(words(path[-2]))) and not _DESCRIBES_SECRET(words(path[-1]))
 
 
 def is_wrapper(key: str) -> bool:

@@ -16,7 +16,7 @@ from harness.engine.secrets.vendors import key_at, long_words
 
 _ENDS_A_NAME = re.compile(
     r"""[^"]{0,100}+"+\s*+:|(?>(?:[^"\\]|\\.){0,100})"\s*+:"""
-    r"""|[\w-]{0,40}+(?:\\*+["'])?(?>(?:[ \t]|\\++t)*)[:=]"""
+    r"""|[\w-]{0,40}+(?:\\*+["']\]?)?(?>(?:[ \t]|\\++t)*)[:=]"""
 ).match
 _PARAMETER = re.compile(r"""["?&#](?:amp;)?[\w.%\[\]-]{1,86}+=""").search
 _ACCOUNT_NAME = re.compile(r"-(?:org|project|workspace|account|tenant|subscription)").search
