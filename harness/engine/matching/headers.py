@@ -24,7 +24,7 @@ _NOISE = re.compile(
     | x-(crewai|litellm|langchain|llamaindex|llama-stack-client)-version | x-client-(ver|sku|cpu)
     | sec-.* | x-amzn-query-mode | x-amz-api-version | x-goog-gcs-idempotency-token
     # The connection and the encoding of the body.
-    | host | connection | keep-alive | proxy-.* | te | via | priority | expect | accept-(encoding|charset)
+    | host | connection | keep-alive | proxy-.* | te | via | expect | accept-(encoding|charset)
     | (content|transfer)-(length|encoding) | x-amz-(decoded-content-length|trailer|te)
     # Retries and timeouts.
     | (.*-)?(retry|retries|attempts?)(-(count|number|num|attempt))? | x-(server|request|client)-timeout
@@ -32,7 +32,8 @@ _NOISE = re.compile(
     # Tracing.
     | trace(parent|state) | baggage | b3 | x-b3-.* | x-datadog-.* | newrelic | x-newrelic-.* | sw8(-.*)?
     | (.*-)?(trace|traceparent|span)(-?id|-context|-bin)? | (ot|uberctx)-.* | request-context
-    | (.*-)?(request|correlation|invocation)-?id
+    | (?!.*(approval|payment|refund|transfer|order|pull|merge|change)-req)  # These name a record.
+      (.*-)?(request|req|correlation|invocation)-?id
     # Signatures, and the dates and checksums that go into them.
     | (x-|x-amz-|x-ms-|x-goog-)?date | (.*-)?(signature|sign|sig|hmac|nonce)(-(\d+|sha\d+|input))? | dpop
     | (content-|repr-)?digest | content-md5 | x-(amz|ms|goog)-content-(sha256|crc64) | x-goog-hash
@@ -47,9 +48,11 @@ _NOISE_IN_MODEL_CALLS = frozenset(
 _DEFAULTS = {("accept", "*/*"), ("accept-language", "*")}
 _IDEMPOTENCY_KEY = re.compile(r"idempoten|repeatability").search
 _NAMES_A_TIME = re.compile(
-    r"(?!if-|.*(until|since|before|after|expir|start|end|from|as-of)).*(date|time|-ts$|-at$)"
+    r"(?!if-|.*(until|since|before|after|expir|start|end|from|as-of|effective|schedul|due|deliver|publish))"
+    r".*(date|time|-ts$|-at$)"
 ).match
 _CLOCK_READING = re.compile(r"[12]\d{9}(\d{3}|\d{6}|\d{9}|\.\d+)?|.*\d\d:\d\d:\d\d.*|\d{8}T\d{6}Z").fullmatch
+_STREAM_PRIORITY = re.compile(r"u=\d(, ?i)?|i").fullmatch  # Any other value is the application's own.
 _CONTENT_TYPE_NOISE = re.compile(r"""; ?(boundary=[^;]*|charset="?utf-?8"?)""")
 _ROUTING_COOKIE = re.compile(r"__cf|_cf|cf_|AWSALB|AWSELB|ARRAffinity|GCLB|_ga|_gid|_dd_|ak_bmsc|bm_").match
 _NAMES_AN_ACCOUNT = re.compile(r"organi[sz]ation|project|workspace").search
@@ -86,6 +89,8 @@ def compared_headers(headers: Headers, *, is_model: bool = False, has_body: bool
 
 def _comparable_value(name: str, value: str, has_body: bool) -> str | None:
     if (name, value) in _DEFAULTS or (_NAMES_A_TIME(name) and _CLOCK_READING(value)):
+        return None
+    if name == "priority" and _STREAM_PRIORITY(value):
         return None
     if name == "content-type":
         return _CONTENT_TYPE_NOISE.sub("", value.lower()) if has_body else None
