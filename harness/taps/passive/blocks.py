@@ -88,17 +88,14 @@ class Place(NamedTuple):
     block: Block
     parent: int | None = None
     """The call of the tool that it runs in."""
-    thread: threading.Thread | None = None
-    """The thread that it runs in or on behalf of, if the request started that."""
+    has_ended: Callable[[], bool] | None = None
+    """Tells whether the thread or pool job that it runs for has ended, if the request started one."""
 
     def open(self, request: WireRequest | FunctionRequest) -> TapedCall:
         """Begin a call that is made here."""
         assert self.block.tape is not None
-        thread, task = self.thread, _current_task()
-        has_ended: Callable[[], bool] | None = None
-        if thread is not None:
-            has_ended = functools.partial(_has_ended, thread)
-        elif task is not None and task is not self.block.task:
+        has_ended, task = self.has_ended, _current_task()
+        if has_ended is None and task is not None and task is not self.block.task:
             has_ended = task.done
         return self.block.tape.open(request, self.parent, has_ended)
 
@@ -155,12 +152,11 @@ def follow_threads(patches: Patches) -> None:
             return real_start(thread)
         # A pool's worker goes on to serve other requests, so its tasks are followed instead.
         if not sys._getframe(1).f_globals.get("__name__", "").startswith(_POOL_MODULES):
-            real_run, inside = thread.run, place._replace(thread=place.thread or thread)
+            real_run = thread.run
 
             def run() -> None:
                 vars(thread).pop("run", None)
-                with entered(inside):
-                    real_run()
+                _run_job(place, real_run)
 
             vars(thread)["run"] = run
         with entered(None):  # From Python 3.14 on, a thread may inherit its starter's context.
@@ -172,19 +168,20 @@ def follow_threads(patches: Patches) -> None:
         if place is None or not place.block.is_recording or "Interpreter" in type(pool).__name__:
             return real_submit(pool, function, *args, **kwargs)
 
-        def task() -> Any:
-            with entered(place):
-                return function(*args, **kwargs)
-
         with entered(None):
-            return real_submit(pool, task)
+            return real_submit(pool, _run_job, place, lambda: function(*args, **kwargs))
 
     patches.set(threading.Thread, "start", start)
     patches.set(ThreadPoolExecutor, "submit", submit)
 
 
-def _has_ended(thread: threading.Thread) -> bool:
-    return not thread.is_alive()
+def _run_job(place: Place, job: Callable[[], Any]) -> Any:
+    ended = threading.Event()
+    try:
+        with entered(place._replace(has_ended=place.has_ended or ended.is_set)):
+            return job()
+    finally:
+        ended.set()
 
 
 def _current_task() -> Any:

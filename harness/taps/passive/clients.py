@@ -132,7 +132,8 @@ def _patch_httpx(patches: Patches, httpx: Any) -> None:
             with _finishing_on_error(call):
                 yield
         finally:
-            request.stream = stream
+            if isinstance(request.stream, Copy):
+                request.stream = stream
 
     def follow(response: Any, call: TapedCall) -> Any:
         with call.tape.shielded():

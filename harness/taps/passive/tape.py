@@ -85,7 +85,7 @@ class Tape:
     def open(
         self, request: WireRequest | FunctionRequest, parent: int | None, has_ended: Callable[[], bool] | None
     ) -> "TapedCall":
-        """Begin a call. `has_ended` is for the task or thread that makes it, if the request started that."""
+        """Begin a call. `has_ended` is for the task or job that makes it, if the request started that."""
         with self._lock:
             call = TapedCall(self, len(self.calls), request, parent, has_ended)
             if self.charge(len(repr(request))):
