@@ -33,8 +33,9 @@ _NAMES_AN_EXPIRY = re.compile(
 ).search
 _NAMES_AN_ISSUE_TIME = re.compile(r"(?:issued|created|obtained)(?:_at|_on)?|iat").fullmatch
 _MAY_HOLD_EXPIRY = re.compile(
-    rb"""_JWT_|xpir|XPIR|exp\\*["']|alid_?[UTut]|ood_?[UTut]|[Nn]ot_?[AaOo][fn]|efresh_?[AaOo]"""
+    rb"_jwt_|exp(?:ir|(?![a-z]))|valid[-_. ]?[tu]|good[-_. ]?[tu]|not[-_. ]?(?:af|on)|refresh[-_. ]?[ao]"
 ).search
+"""A quick test of a reply in lower case, which finds a JWT and every name of an expiry."""
 _LIFETIME = re.compile(rb"""expires_?[Ii]n\\*["']\s*:\s*"?(\d{1,9})\b""").search
 _HOLDS_CREDENTIAL = re.compile(rb"__SECRET_").search
 
@@ -59,7 +60,7 @@ class Expiries:
             written = repr(reply.headers).encode() + reply.body
         else:
             written = json.dumps([reply.value, reply.items]).encode()
-        if not _MAY_HOLD_EXPIRY(written):
+        if not _MAY_HOLD_EXPIRY(written.lower()):
             return reply
         lifetime = _LIFETIME(written)
         received_at = self._recorded_at + exchange.started
@@ -90,8 +91,9 @@ class Expiries:
                 for name, value in reply.headers
             )
             return rewrite_body(replace(reply, headers=headers), find)
-        items = reply.items and rewrite_fields(reply.items, find)
-        return replace(reply, value=rewrite_fields(reply.value, find), items=items)
+        return replace(
+            reply, value=rewrite_fields(reply.value, find), items=rewrite_fields(reply.items, find)
+        )
 
     def to_recorded(self, text: str) -> list[Span]:
         """Return the spans that turn moved times back into the recorded ones."""
