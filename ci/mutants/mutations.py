@@ -52,7 +52,7 @@ class Mutant:
         target = module = importlib.import_module(self.path.removesuffix(".py").replace("/", "."))
         for name in self.function.split("."):
             target = getattr(target, name)
-        target = inspect.unwrap(getattr(target, "fget", target))
+        target = inspect.unwrap(getattr(target, "fget", None) or getattr(target, "func", target))
         namespace = {}
         exec(f"from __future__ import annotations\n{self.source}", vars(module), namespace)
         for part in ("__code__", "__defaults__", "__kwdefaults__"):

@@ -11,6 +11,7 @@ _LETTER = rf"[^\W_{_UNSPACED}]"
 """A letter or a digit that continues a word."""
 _MINUS = r"[-\u2212]"
 _CURRENCY = r"[$\u00a2-\u00a5\u20a0-\u20bf]"
+_MAX_NUMBER_LENGTH = 40
 _NUMBER = re.compile(r"\d+(?:[.,]\d+|['\u2019\u00a0\u202f]\d{3}(?!\d))+")
 _ONE_NUMBER = re.compile(r"\d{1,3}(?:,\d{2,3})*,\d{3}(?:\.\d+)?|\d[^,]*(?:,\d{1,2})?")
 """Digits whose commas group them or mark the decimals. Any other commas separate the items of a list."""
@@ -44,7 +45,7 @@ def _pattern(target: str, body: str | None) -> re.Pattern[str]:
 def _splits_a_number(match: re.Match[str]) -> bool:
     """Return whether a match begins or ends in the middle of a number such as 12,50."""
     text, (start, end) = match.string, match.span()
-    for number in _NUMBER.finditer(text, max(start - 40, 0), end + 40):
+    for number in _NUMBER.finditer(text, max(start - _MAX_NUMBER_LENGTH, 0), end + _MAX_NUMBER_LENGTH):
         if not any(number.start() < edge < number.end() for edge in (start, end)):
             continue
         is_in_a_word = re.match(_LETTER, text[max(number.start() - 1, 0) : number.start()])  # As in A3,250.

@@ -6,6 +6,7 @@ import pytest
 
 from harness import UsageError
 from harness.checks import budget, called, rates, regression
+from harness.core.events import UnreadTraffic
 from harness.core.mcp import McpReply
 from harness.core.usage import Reading, Stored, ToolCall, Usage
 from tests.checks.tables.journals import LOOK, PAY, PAY_B7, http, http_reply, mcp, model, read, run, table
@@ -23,6 +24,8 @@ test_spend_under = table(
     {
         "under": ("pass", run(used(1, 1)), CENT * 2),
         "at the limit": ("fail: cost $0.02", run(used(1, 1), used(1, 1)), CENT * 2),
+        "the most expensive": ("fail: was step 1, at $0.02", run(used(1, 1), TURN(cost=CENT * 2)), CENT),
+        "unread traffic": ("fail: model.example", run(TURN, UnreadTraffic(0, "model.example")), CENT),
         "unknown": ("fail: step 1", run(used(1, 1), used(1, 1)(cost=None)), CENT),
         "no model is known": ("fail: /generate", run(GET, POST, faults=()), CENT),
         "one is": ("pass", run(POST, TURN, faults=()), CENT),
@@ -38,6 +41,9 @@ test_tokens_under = table(
     {
         "under": ("pass", run(used(3, 4)), 8),
         "at the limit": ("fail: (4 in, 6 out)", run(used(3, 4, sub_calls=(Usage("m", 1, 2),))), 10),
+        "two calls": ("fail: (4 in, 6 out)", run(used(3, 4), used(1, 2)), 10),
+        "no price is needed": ("pass", run(used(3, 4)(cost=None)), 8),
+        "a call in an unknown format": ("fail: Cannot check that", run(TURN, POST(cost=None)), 99),
         "no input count": ("fail: Cannot check that", run(used(None, 4)), 99),
         "no output count": ("fail: Cannot check that", run(used(3, None)), 99),
         "no model is known": ("fail: Cannot check that", run(POST, faults=()), 99),
@@ -229,3 +235,17 @@ def test_each_side_of_a_gate(before, after, tolerance, failed):
 def test_a_tolerance_that_means_nothing_is_refused(given):
     with pytest.raises(ValueError, match=r"table|no gate called 'speed'|calls takes"):
         regression.tolerances(given)
+
+
+@pytest.mark.parametrize(
+    ("changes", "tolerance", "after", "message"),
+    [
+        ([], {}, "4", ""),
+        (["pay"], {"effects": "25%"}, "4 with 1 change", ""),
+        (["pay"], {}, "4 with 1 change", "effects differ, beyond the tolerance of 0:\n    pay"),
+    ],
+)
+def test_the_gate_on_effects_counts_changes(changes, tolerance, after, message):
+    gate = regression.effects_gate(4, 4, changes, tolerance)
+    assert (gate["name"], gate["after"], gate["message"]) == ("effects", after, message)
+    assert gate["verdict"] == ("fail" if message else "pass")

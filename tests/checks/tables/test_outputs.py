@@ -63,6 +63,7 @@ test_found = table(
         "more is allowed": ("pass", "A3 A4", ["A3"], False, 1),
         "just enough": ("pass", list("abcdefg"), list("abcdefghijklmnopqrstuvwxy"), False, 0.28),
         "too few": ("fail: 1 of 3", "a", list("abc"), False, 0.5),
+        "the place is shown": ('fail: Missing: b.\nLooked in: "a"', "a", ["b"], False, 1),
     },
 )
 
@@ -98,6 +99,24 @@ test_output_equals = table(
         ),
         "another attribute": ("fail: _n", thing(attributes={"_n": 1}), thing(attributes={"_n": 2})),
         "of another class": ("fail: [-Other-]{+Money+}", thing(), thing("shop:Other")),
+        "deep inside": ("fail: [-Other-]{+Money+}", {"a": [thing()]}, {"a": [thing("shop:Other")]}),
+        "a field is named": (
+            "fail: at $['unit']: [-USD-]{+EUR+}",
+            thing(),
+            thing(fields={"unit": "USD"}),
+        ),
+        "data beside an object of another shape": (
+            "pass",
+            [thing(), {"n": 1}],
+            [{"unit": "EUR"}, thing(fields={"n": 1})],
+        ),
+        "an exception for its text": ("fail", {"$type": "ValueError", "message": "no"}, "no"),
+        "another message": (
+            "fail: at $['value']: [-yes-]{+no+}",
+            *({"$type": "ValueError", "message": text} for text in ("no", "yes")),
+        ),
+        "data with a message": ("pass", {"message": "no"}, {"message": "no"}),
+        "a generator for another": ("fail: at $: <builtins:generator> is not data", OPAQUE, OPAQUE),
         "of a class that is not expected": ("pass", thing(attributes={"_n": 1}), {"unit": "EUR"}),
         "those that are no content": (
             "pass",

@@ -41,6 +41,11 @@ def test_a_whole_token_is_found(target, text):
         ("5", "about .5"),
         ("B7", "订单B70"),
         ("B7", "old_B7"),
+        ("-40", "A-40"),
+        ("50", "1,5 and 12,50"),
+        ("250", "at 1,250"),
+        ("bo@example.org", "jimbo@example.org"),
+        ("bo@example.org", "bo@example.organic"),
         ("bo@example.org", "jim.bo@example.org"),
         ("bo@example.org", "bo@example.org.uk"),
     ],
@@ -66,7 +71,7 @@ def test_exactly_sees_another_id_in_unspaced_text():
 )
 def test_formats_are_checked(name, good, bad):
     schema = {"type": "array", "items": {"format": name}}
-    assert [path for path, _ in schema_errors(schema, [good, bad])] == [[1]]
+    assert [path for path, _ in schema_errors(schema, [good, bad, 5])] == [[1]]
 
 
 @pytest.mark.parametrize(
@@ -76,6 +81,7 @@ def test_formats_are_checked(name, good, bad):
         ({"anyOf": [{"min_length": 3}]}, "Did you mean minLength"),
         ({"format": "datetime"}, "Did you mean date-time"),
         ({"format": "phone"}, "cannot be checked"),
+        ({"format": "zzz"}, 'cannot be checked. Use "pattern" instead.$'),
         ({"type": "object", "cents": {"type": "integer"}}, 'under "properties"'),
     ],
 )
@@ -87,3 +93,29 @@ def test_a_nested_part_that_checks_nothing_is_refused(part, message):
 def test_annotations_and_fields_named_like_keywords_are_accepted():
     part = {"type": "integer", "format": "int64", "title": "N", "x-types": 1, "default": {"typ": 1}}
     assert schema_errors({"properties": {"requird": part}}, {"requird": 1}) == []
+
+
+@pytest.mark.parametrize(
+    "part",
+    [{"x-required": 1}, {"x-shape": {"type": "a"}}, {"unit": "type"}, {"unit": {"a": 1}}, {"items": True}],
+)
+def test_an_extension_or_a_note_is_accepted(part):
+    assert schema_errors({"properties": {"order": part}}, {}) == []
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"requird": ["id"]},
+        {"anyOf": [{"requird": ["id"]}, {"type": "object"}]},
+        {"anyOf": [{"type": "object"}, {"requird": ["id"]}]},
+    ],
+)
+def test_a_misspelt_keyword_is_named_wherever_it_is(schema):
+    with pytest.raises(UsageError, match="Did you mean required"):
+        schema_errors(schema, {})
+
+
+def test_an_invalid_schema_is_explained_in_one_line():
+    with pytest.raises(UsageError, match=r"is invalid: 5 is not of type 'array'$"):
+        schema_errors({"required": 5}, {})
