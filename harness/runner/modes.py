@@ -924,7 +924,7 @@ def _inputs(
     request: RunRequest, path: Path, cassette: Cassette | None, drafts: tuple[Cassette, ...] = ()
 ) -> Inputs:
     declared = declare(request.options, functions=callable(request.agent))
-    if cassette is not None and cassette.header.recorder in ("vcrpy", "trace"):
+    if cassette is not None and cassette.header.recorder in ("vcrpy", "trace", "capture"):
         cassette = with_tool_results(cassette, declared, request.options)
     if cassette is not None and callable(request.agent):
         cassette = declared.follow_renames(cassette, is_confirmed=request.frontend.updates_outcomes)
