@@ -45,6 +45,8 @@ _AFTER_A_FAULT = (
 
 
 class _Runner(Protocol):
+    latest_turn: TurnLog | None
+
     def request(self, agent: Agent, given: Mapping[str, Any]) -> RunRequest: ...
 
     def conclude(self, finished: FinishedRun) -> FinishedRun: ...
@@ -166,7 +168,7 @@ class Conversation:
             session.begin_last_turn()
         else:
             self._turns.append(log)
-        self._is_in_turn = True
+        self._is_in_turn, self._runner.latest_turn = True, None
         try:
             yield log
         finally:
@@ -190,6 +192,7 @@ class Conversation:
             raise error
         if session.spec.mode.is_in_sweep and log.is_faulted:
             self._is_derailed = self._has_failed(log)
+        self._runner.latest_turn = log
         return Turn(log)
 
     def _has_failed(self, log: TurnLog) -> bool:
@@ -218,6 +221,7 @@ class Conversation:
         """Finish the run, and raise if it did not pass. `error` is what ended the `with` block."""
         session, server = self._session, self._driver.server
         assert session is not None
+        self._runner.latest_turn = None
         with self._stack:
             if session.last_turn and session.last_turn.is_exhausted:
                 if server is not None:

@@ -36,6 +36,7 @@ from harness.taps.inside.scope import inherited
 
 if TYPE_CHECKING:
     from harness.runner.conversation import Conversation
+    from harness.runner.turn import TurnLog
 
 __tracebackhide__ = True
 
@@ -181,16 +182,18 @@ class Replay:
         return (await self._runner.arun_trials(agent, check, n, options)).require_pass_rate()
 
     def judging(self) -> AbstractContextManager[None]:
-        """Treat the calls in a `with` block as those of a judge of the latest run.
+        """Treat the calls in a `with` block as those of a judge of the latest run or turn.
 
         They are stored in that run's cassette and replayed, but are counted apart and never faulted.
         """
         from harness.runner.judging import judging
 
+        if (turn := self._runner.latest_turn) is not None:
+            return judging(turn.finished(), turn.session.pipeline.note)
         if (scope := inherited()) is not None and scope.owner is not None:
             raise UsageError(
-                "A judge needs a run that has ended. Use replay.judging() after the run, or after the "
-                "conversation's `with` block."
+                "A judge needs a run or a turn that has ended. Use replay.judging() after it, and not inside "
+                "the agent."
             )
         return judging(self._runner.passed[-1] if self._runner.passed else None)
 
@@ -222,6 +225,8 @@ class Runner:
         """The runs that were returned to the caller, in order."""
         self.redactors: list[Redactor] = []
         """The redactor of every run, passed or not, which knows the secrets that the run has seen."""
+        self.latest_turn: TurnLog | None = None
+        """While a conversation is between two turns, the one that has just ended."""
         self.was_used = False
         self.defers_failures = False
         """Whether `raise_deferred_failure` is sure to be called, so that a test may first look at a run."""
