@@ -87,7 +87,7 @@ class capture:
         if not isinstance(self._to, str | os.PathLike):
             raise UsageError(f"`to` is {self._to!r}. Give the path of a folder.")
         writer.start()
-        redact = [self._redact] if isinstance(self._redact, str | re.Pattern) else list(self._redact)
+        redact = tuple([self._redact] if isinstance(self._redact, str | re.Pattern) else self._redact)
         request = CapturedRequest(tape, os.path.abspath(self._to), str(self._name), redact, datetime.now(UTC))
         hooks = ExitStack()
         self._open[block] = request, hooks

@@ -85,7 +85,8 @@ def save(request: CapturedRequest) -> None:
 def _play(tape: Tape, journal: Journal, scrubber: Scrubber, options: Options) -> None:
     """Repeat a tape's reports to a pipeline, at the times at which they were made."""
     reports, taped = list(tape.reports), list(tape.calls)
-    is_ignored = declare(Options().with_({"ignore": options.ignore}, "[tool.harness]"), functions=False).is_ignored
+    only_hosts = Options().with_({"ignore": options.ignore}, "[tool.harness]")
+    is_ignored = declare(only_hosts, functions=False).is_ignored
     now = 0.0
     pipeline = _pipeline(journal, scrubber, options, lambda: now)
     calls: dict[int | None, Call] = {}

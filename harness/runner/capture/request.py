@@ -14,7 +14,7 @@ class CapturedRequest:
     tape: Tape
     folder: str
     name: str
-    redact: list[str | re.Pattern[str]]
+    redact: tuple[str | re.Pattern[str], ...]
     started_at: datetime
     raised: str | None = None
     """The class of the exception that left the block."""

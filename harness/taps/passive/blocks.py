@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from harness.core.exchange import FunctionRequest, WireRequest
 from harness.taps.inside.patches import Patches
@@ -162,7 +162,7 @@ def follow_threads(patches: Patches) -> None:
         with entered(None):  # From Python 3.14 on, a thread may inherit its starter's context.
             return real_start(thread)
 
-    @functools.wraps(real_submit)
+    @functools.wraps(cast(Any, real_submit))
     def submit(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         place = current()
         if place is None or not place.block.is_recording or "Interpreter" in type(pool).__name__:
