@@ -54,7 +54,6 @@ from harness.runner.drivers.callables import taps_installed
 from harness.runner.execute import finish
 from harness.runner.modes import FoundProblem, Inputs, Mode, trial_request
 from harness.runner.recording import called_tools
-from harness.runner.request import ForkRequest
 from harness.runner.scenarios.branches import unanswered_model_call
 from harness.runner.session import Session
 from harness.runner.spec import FinishedRun
@@ -159,7 +158,7 @@ def _judge_run(judged: FinishedRun, note: Callable[[Graded], object] | None = No
     block, error = _Block(), None
     with ExitStack() as stack:
         with entered(OUTSIDE):
-            mode = Judging(judged, block)
+            mode = Judging(judged, block, is_between_turns=note is not None)
             if not mode.goes_live:
                 stack.enter_context(dummy_keys(mode.secret_variables))
             spec = replace(judged.spec, mode=mode, options=mode.request.options, declared=mode.declared)
@@ -214,7 +213,7 @@ class Judging(Mode):
     is_comparable_with_baseline = False
     max_spend = None  # Replayed calls are free, so the limit is applied by `PaidCeilings` instead.
 
-    def __init__(self, judged: FinishedRun, block: _Block) -> None:
+    def __init__(self, judged: FinishedRun, block: _Block, *, is_between_turns: bool) -> None:
         agent = judged.spec.mode
         request, frontend = agent.request, agent.request.frontend
         self._judged, self._block = judged, block
@@ -222,8 +221,7 @@ class Judging(Mode):
         self._records = request.options.record != "none"
         self.goes_live = self.observes_tools = self._records or self._trial is not None
         self._cassette_path = agent.path.with_suffix("") if drafts.is_draft(agent.path) else agent.path
-        is_stored = isinstance(request.purpose, ForkRequest) or frontend.shared.recorded.get(agent.path)
-        self._is_early = agent.writes_cassette and not is_stored
+        self._is_early = agent.writes_cassette and is_between_turns
         """Whether this judges a turn of a conversation that is still being recorded."""
         self._place = (
             judged.result.journal.started.task,
