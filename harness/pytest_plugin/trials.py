@@ -105,14 +105,17 @@ class TrialRuns:
         self, item: pytest.Item, nextitem: pytest.Item | None, trials: TrialSet
     ) -> list[pytest.TestReport]:
         """Run the test with fresh fixtures each time. With no money left it runs once, to report that."""
-        runs, seconds = [], 0.0
+        runs, judges, seconds = [], [], 0.0
         while True:
             reports = compat.run_unreported(item, nextitem)
             runs += [run for report in reports for run in vars(report).pop("harness_runs", ())]
+            judges += [run for report in reports for run in vars(report).pop("harness_judges", ())]
             seconds += sum(report.duration for report in reports if report.when == "call")
             main_report = reports[-2]
             if runs:
                 vars(main_report).update(harness_runs=runs, harness_test=item.nodeid)
+            if judges:
+                vars(main_report).update(harness_judges=judges)
             failure = next((report for report in reports if not report.passed), None)
             message = None if failure is None else str(getattr(failure, "harness_message", "It failed."))
             if trials.journals and main_report.when == "call":

@@ -26,3 +26,12 @@ def test_every_note_is_shown_once_and_misses_give_no_score(project):
 
     project.write("test_it.py", EVAL.replace('case["input"]', '"elk"'))
     assert "No score: 3 cases ran, and none could be judged" in project.pytest().exits(1).out
+
+
+def test_the_judges_of_every_trial_are_counted(project):
+    project.write("cases.csv", "id,input\na,ant\n")
+    judged = 'replay.run(lambda: ask(case["input"])).expect.judged("Says ANT", ask=ask)\n'
+    project.write("test_it.py", EVAL.partition("replay.run")[0] + judged)
+    project.pytest("--harness-record=missing", key=True).exits(0)
+    out = project.pytest("--harness-trials=3", "--harness-max-spend=1", key=True).exits(0).out
+    assert "Judges, counted apart: 3 model calls" in out
