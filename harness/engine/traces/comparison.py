@@ -174,7 +174,7 @@ def _items(entries: Sequence[Entry], unknown: Sequence[str]) -> list[Json]:
             _add_message(items, entry)
     if TEXT_BESIDE_CALLS not in unknown:
         return items
-    following = [*items[1:], {}]
+    following: list[Json] = [*items[1:], {}]
     return [
         item
         for item, after in zip(items, following, strict=False)
