@@ -1,4 +1,4 @@
-"""Adds function calls to a cassette that came from vcrpy.
+"""Adds function calls to a cassette that came from vcrpy, or from a capture that was not told of them.
 
 vcrpy records only HTTP, so a function's result appears only in the next model request. This module turns each
 such result into an exchange, so that a declared function is replayed instead of run.
@@ -38,7 +38,7 @@ def with_tool_results(cassette: Cassette, declared: Declarations, options: Optio
         functions = _given_by_name(declared, options)
         return prepared(cassette, {name: short_name(name_of(found)) for name, found in functions.items()})
     # Branches refer to the trunk by number, so a trunk that has any stays as it is.
-    if cassette.header.recorder != "vcrpy" or cassette.branches or not declared.functions:
+    if cassette.header.recorder not in ("vcrpy", "capture") or cassette.branches or not declared.functions:
         return cassette
     functions, trunk = _by_name(cassette, declared, options), cassette.trunk
     added: dict[int, list[Exchange]] = {}
