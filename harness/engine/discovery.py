@@ -319,7 +319,11 @@ class ToolDiscovery:
     def _needs_search(self, name: str) -> bool:
         if self._is_mcp(name):
             return False
-        if self._is_recording or not self._registry.has_declared_function(name):
+        if self._is_recording:
+            return True
+        if self.journals_calls and self._registry.is_listed_live(name) and self._was_unseen(name):
+            return False  # It may run, and the recording found no function for it.
+        if not self._registry.has_declared_function(name):
             return True
         # The agent may run a different function from the declared one, and then the recording shows it.
         return any(tool.name == name for tool in self._stored.values()) or self._was_unseen(name)
