@@ -491,7 +491,8 @@ class ToolDiscovery:
                 covered.add(entry.index)
                 steps.append(entry.index)
             elif tool is not None and not self._registry.is_listed_live(tool.name):
-                if tool.touches is not None or entry.call.change is None:
+                declared = self._registry.declared(entry.kind, request)
+                if tool.touches is not None or (declared is not None and declared.role == "read"):
                     covered.add(entry.index)
                 elif self._registry.is_represented_by_its_calls(tool):
                     steps.append(entry.index)
