@@ -61,7 +61,7 @@ def test_the_fixtures_hold_every_kind_of_line():
         return {line["type"] for path in (FORMAT_1 / kind).glob("*.jsonl") for line in lines_of(path)}
 
     assert len(FILES) == 15
-    assert types("cassettes") == set(records.BY_TYPE)
+    assert types("cassettes") == set(records.BY_TYPE) - {"case", "judge"}  # Those are new in 2.
     assert len(types("journals")) == len(
         set(get_args(Event)) - {ToolsFound, TurnBegan, UnreadTraffic}
     )  # Those are new in 2.
