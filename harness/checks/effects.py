@@ -63,12 +63,13 @@ def no_duplicate_effects(journal: Journal) -> Verdict:
     between = journal.entries[group[-2].index : group[-1].index]
     was_asked = any(map(_asks_again, between))
     tools = tool_names(entries[0].target for entries in duplicates.values())
-    repeats = max(group, applied[identity], key=len)  # A loop goes on after the first duplicate.
+    total = len(applied[identity])
+    later = f"Later repeats bring the total to {total}. " if total > len(group) else ""
     restart = "" if was_asked else _describe_restart(group[-2], between, journal)
     return fail(
-        f"{format_call(group[0])} was applied {count(len(repeats), 'time')}, at {format_steps(repeats)}; the "
+        f"{format_call(group[0])} was applied {count(len(group), 'time')}, at {format_steps(group)}; the "
         f"clean run applies it {count(allowed[identity], 'time')}. "
-        f"{restart}{advice}{_describe_reads_option(change)}{_describe_idempotent_option(change)}",
+        f"{later}{restart}{advice}{_describe_reads_option(change)}{_describe_idempotent_option(change)}",
         cause=f"{tools} is applied again {reason}{' when the model asks again' if was_asked else ''}",
         rests_on="stand-in" if was_asked else "agent",
         assumed_effect=_assumed_effect(change),

@@ -37,7 +37,8 @@ def test_a_new_request_or_a_crash_is_not_called_starting_over(between):
 
 
 def test_every_repeat_is_counted():
-    assert "was applied 3 times, at steps 1, 3, 5;" in duplicate(*[LOOPS, PAY] * 3).message
+    assert "bring the total to 3." in duplicate(*[LOOPS, PAY] * 3).message
+    assert "total" not in duplicate(*[LOOPS, PAY] * 2).message
 
 
 @pytest.mark.parametrize("declared", [True, False])
