@@ -194,6 +194,29 @@ def test_a_worker_that_one_request_starts_does_not_bring_in_the_others(in_pool, 
     assert "outlived its request" in caplog.text
 
 
+def test_nor_do_the_tasks_that_such_a_worker_starts(written):
+    async def call(question):
+        return await asyncio.to_thread(ask, question)
+
+    async def work(jobs):
+        while True:
+            await asyncio.create_task(call(await jobs.get()))
+            jobs.task_done()
+
+    async def serve():
+        jobs = asyncio.Queue()
+        jobs.put_nowait("another customer")
+        async with harness.capture("out"):
+            worker = asyncio.create_task(work(jobs))
+            await jobs.join()
+            await asyncio.gather(call("mine"))
+        paths = await asyncio.to_thread(written)
+        worker.cancel()
+        return paths
+
+    assert list(map(questions, asyncio.run(serve()))) == [["mine"]]
+
+
 def broken(*args, **kwargs):
     raise ZeroDivisionError(KEY)
 

@@ -89,15 +89,22 @@ class Place(NamedTuple):
     parent: int | None = None
     """The call of the tool that it runs in."""
     has_ended: Callable[[], bool] | None = None
-    """Tells whether the thread or pool job that it runs for has ended, if the request started one."""
+    """Tells whether the threads, jobs and tasks through which the request came here have all ended."""
 
     def open(self, request: WireRequest | FunctionRequest) -> TapedCall:
         """Begin a call that is made here."""
         assert self.block.tape is not None
-        has_ended, task = self.has_ended, _current_task()
-        if has_ended is None and task is not None and task is not self.block.task:
-            has_ended = task.done
-        return self.block.tape.open(request, self.parent, has_ended)
+        return self.block.tape.open(request, self.parent, self.in_current_task().has_ended)
+
+    def in_current_task(self) -> "Place":
+        """Return this place with the executing task, which is a shared worker if it outlives the block."""
+        task = _current_task()
+        return self if task is None or task is self.block.task else self.inside(task.done)
+
+    def inside(self, has_ended: Callable[[], bool]) -> "Place":
+        """Return this place within one more thread, job or task."""
+        outer = self.has_ended
+        return self._replace(has_ended=has_ended if outer is None else lambda: has_ended() and outer())
 
 
 _place: ContextVar[Place | None] = ContextVar("harness_capture", default=None)
@@ -152,11 +159,11 @@ def follow_threads(patches: Patches) -> None:
             return real_start(thread)
         # A pool's worker goes on to serve other requests, so its tasks are followed instead.
         if not sys._getframe(1).f_globals.get("__name__", "").startswith(_POOL_MODULES):
-            real_run = thread.run
+            real_run, starter = thread.run, place.in_current_task()
 
             def run() -> None:
                 vars(thread).pop("run", None)
-                _run_job(place, real_run)
+                _run_job(starter, real_run)
 
             vars(thread)["run"] = run
         with entered(None):  # From Python 3.14 on, a thread may inherit its starter's context.
@@ -169,16 +176,33 @@ def follow_threads(patches: Patches) -> None:
             return real_submit(pool, function, *args, **kwargs)
 
         with entered(None):
-            return real_submit(pool, _run_job, place, lambda: function(*args, **kwargs))
+            return real_submit(pool, _run_job, place.in_current_task(), lambda: function(*args, **kwargs))
 
     patches.set(threading.Thread, "start", start)
     patches.set(ThreadPoolExecutor, "submit", submit)
+    patches.when_imported("asyncio.base_events", lambda module: _follow_tasks(patches, module.BaseEventLoop))
+    patches.when_imported("uvloop", lambda module: _follow_tasks(patches, module.Loop))
+
+
+def _follow_tasks(patches: Patches, loop_class: Any) -> None:
+    """Make a task remember the one that started it. A shared worker starts tasks for other requests too."""
+    real = loop_class.create_task
+
+    @functools.wraps(real)
+    def create_task(loop: Any, /, *args: Any, **kwargs: Any) -> Any:
+        place = current()
+        if place is None or not place.block.is_recording:
+            return real(loop, *args, **kwargs)
+        with entered(place.in_current_task()):
+            return real(loop, *args, **kwargs)
+
+    patches.set(loop_class, "create_task", create_task)
 
 
 def _run_job(place: Place, job: Callable[[], Any]) -> Any:
     ended = threading.Event()
     try:
-        with entered(place._replace(has_ended=place.has_ended or ended.is_set)):
+        with entered(place.inside(ended.is_set)):
             return job()
     finally:
         ended.set()
