@@ -78,7 +78,7 @@ class TracedReply:
     tool_calls: tuple[ToolCall, ...] = ()
     """The calls. The id of a call is empty if the trace does not hold it."""
     finish: Finish | None = None
-    usage: Usage = Usage()
+    usage: Usage = field(default_factory=Usage)
     """The model that replied and the token counts. Each is None if the trace does not hold it."""
     id: str | None = None
     reasoning: tuple[Json, ...] = ()
