@@ -54,18 +54,33 @@ def argument_views(asked: Json, request: FunctionRequest, ignored: Collection[st
     sent = {}
     for name, value in asked.items():
         if name in given:
-            sent[name] = value if _is_converted(value, given[name]) else given[name]
-        elif value is None or any(_is_converted(value, other) for other in others):
+            sent[name] = value if is_converted(value, given[name]) else given[name]
+        elif value is None or any(is_converted(value, other) for other in others):
             sent[name] = value  # The function has its own name for it.
     return with_whole_numbers(asked), with_whole_numbers(sent)
 
 
-def _is_converted(asked: Json, given: Json) -> bool:
+def added_arguments(asked: Json, request: FunctionRequest) -> list[str]:
+    """Return the names of a call's arguments that are neither the model's nor the function's defaults."""
+    if not isinstance(asked, dict) or asked == HIDDEN:
+        return []
+    given = {name: plain(value) for name, value in request.arguments.items() if name not in _NOT_ARGUMENTS}
+    if asked and given.keys().isdisjoint(asked):  # They are renamed, or come as one object.
+        return []
+    renamed = [value for name, value in asked.items() if name not in given]
+    return [
+        name
+        for name, value in given.items()
+        if name not in (*asked, *request.defaults) and not any(is_converted(old, value) for old in renamed)
+    ]
+
+
+def is_converted(asked: Json, given: Json) -> bool:
     """Return whether `given` is what a framework makes of the model's value when it validates it."""
     if isinstance(asked, dict) and isinstance(given, dict):  # A model class fills in its defaults.
-        return all(_is_converted(value, given.get(name)) for name, value in asked.items())
+        return all(is_converted(value, given.get(name)) for name, value in asked.items())
     if isinstance(asked, list) and isinstance(given, list):
-        return len(asked) == len(given) and all(map(_is_converted, asked, given))
+        return len(asked) == len(given) and all(map(is_converted, asked, given))
     if isinstance(asked, str) != isinstance(given, str):
         asked, given = (parse(v, otherwise=v) if isinstance(v, str) else v for v in (asked, given))
     elif isinstance(asked, str) and asked.endswith("Z") and given == f"{asked[:-1]}+00:00":
