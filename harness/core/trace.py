@@ -20,6 +20,9 @@ HIDDEN: Json = {"$hidden": True}
 EVERY_PARAMETER = "*"
 """In `TracedRequest.recorded`, says that the source records every parameter that is sent."""
 
+RESPONSE_SCHEMA = "response_schema"
+"""In `TracedRequest.parameters`, the reply's JSON Schema, from a source that loses the rest of its format."""
+
 # Parts of a request, other than parameters, that `TracedRequest.unknown` can name.
 SYSTEM_PROMPT = "system_prompt"
 STRICT = "tools.strict"

@@ -17,6 +17,7 @@ from harness.core.trace import (
     EMPTY_RESULTS,
     EVERY_PARAMETER,
     HIDDEN,
+    RESPONSE_SCHEMA,
     STRICT,
     SYSTEM_PROMPT,
     TEXT_BESIDE_CALLS,
@@ -70,6 +71,8 @@ def views(traced: TracedRequest, live: TracedRequest, errors: ToolErrors) -> tup
         is_default = name in traced.defaults and traced.defaults[name] == value
         if traced.state(name) != "unknown" and not is_default and traced.parameters.get(name) != HIDDEN:
             new[name] = value
+    if RESPONSE_SCHEMA in old:
+        old[RESPONSE_SCHEMA], new[RESPONSE_SCHEMA] = _response_schemas(old[RESPONSE_SCHEMA], live)
     return with_whole_numbers(old), with_whole_numbers(new)
 
 
@@ -105,6 +108,24 @@ def sounds_like_error(result: Json) -> bool:
 
 def _content(entry: Entry) -> Json:
     return entry.arguments if isinstance(entry, Called) else entry.content
+
+
+def _response_schemas(held: Json, live: TracedRequest) -> tuple[Json, Json]:
+    """Return both schemas of the reply. A tracer sees a class's schema before the SDK makes it strict."""
+    settings = [mapping(value) for value in live.parameters.values()]
+    settings += [mapping(inner) for outer in settings for inner in outer.values()]
+    sent = next((setting["schema"] for setting in settings if "schema" in setting), None)
+    if "title" in held and "additionalProperties" in mapping(sent).keys() - held.keys():
+        return _outline(held), _outline(sent)
+    return held, sent
+
+
+def _outline(schema: Json) -> Json:
+    """Return the names of an object's fields and of its definitions' fields, which strict mode keeps."""
+    return {
+        "properties": sorted(mapping(mapping(schema).get("properties"))),
+        "$defs": {name: _outline(inner) for name, inner in mapping(mapping(schema).get("$defs")).items()},
+    }
 
 
 def _is_same_model(traced: TracedRequest, live: str) -> bool:

@@ -14,6 +14,7 @@ from harness.core.trace import (
     DATED_MODEL,
     EVERY_PARAMETER,
     HIDDEN,
+    RESPONSE_SCHEMA,
     STRICT,
     ToolDefinition,
     ToolRun,
@@ -450,6 +451,9 @@ def _read_request(call: SpanCall, attributes: dict[str, Json]) -> None:
     if not model and (model := whole.model or string(first(attributes, *_REPLY_MODELS))):
         unknown += (DATED_MODEL,)
     parameters = whole.parameters
+    schema = mapping(decoded(attributes.get("gen_ai.request.structured_output_schema")))
+    if "properties" in schema and "response_format" not in parameters:
+        parameters = parameters | {RESPONSE_SCHEMA: schema}
     defaults = {
         name: value for name, value in parameters.items() if is_echo or source.defaults.get(name, ()) == value
     }
