@@ -61,8 +61,9 @@ class VcrpyImporter(Importer):
             if vcrpy.begins_like_vcrpy(path) or path.suffix in (".yaml", ".yml"):
                 raise
             raise FileError(
-                f"{error} If it is meant to be a trace, it is in no known format. "
-                f"The harness imports {FORMATS}."
+                f"{display_path(path)} is in no known format. The harness imports {FORMATS}. Export the run "
+                f"in one of those, or add an importer (see docs/importing.md).\n"
+                f"If it is a damaged recording: {error}"
             ) from None
 
 
