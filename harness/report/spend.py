@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 from harness.checks.budget import calls_to, tokens
 from harness.core.journal import Journal, rework, total
 from harness.core.text import clip, count, dollars
+from harness.core.trace import SYSTEM_PROMPT
 from harness.report.numbers import as_decimal, as_float, format_count
 
 _MAX_DRIFT_LINES = 3
@@ -91,7 +92,13 @@ def uncompared_lines(runs: Sequence[Summary]) -> list[str]:
     names = sorted({clip(name, 60) for run in runs for name in run["uncompared"]})
     if not names:
         return []
-    return [f"Not compared, because the trace does not hold them: {', '.join(names)}"]
+    lines = [f"Not compared, because the trace does not hold them: {', '.join(names)}"]
+    if {"history", "hidden values", SYSTEM_PROMPT}.intersection(names):
+        lines.append(
+            "Warning: the trace lacks some or all of the prompts, so an edit to them still passes. Import a "
+            "trace that keeps them, or store today's with pytest --harness-update or harness replay --update."
+        )
+    return lines
 
 
 def totals_line(runs: Sequence[Summary]) -> str:

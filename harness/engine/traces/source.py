@@ -5,18 +5,19 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 
-from harness.core.exchange import Exchange, HttpReply, HttpRequest, Json
+from harness.core.exchange import Exchange, FunctionRequest, HttpReply, HttpRequest, Json
 from harness.core.journal import Journal
-from harness.core.trace import TracedFailure, TracedReply
+from harness.core.trace import HIDDEN, ModelCall, ToolRun, TracedFailure, TracedReply
 from harness.dialects import Dialect
 from harness.dialects.replies import Thought, json_reply
-from harness.dialects.traced.exchanges import is_traced, read_answer, read_request
+from harness.dialects.traced.exchanges import from_exchange, is_traced, read_answer, read_request
 from harness.dialects.values import mapping, mappings, parse, string
 from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.model_calls import dialect_of
 from harness.engine.sources import Answer, Found, Live, Miss, Source
 from harness.engine.traces.comparison import read_live, uncompared
 from harness.engine.traces.matcher import TraceMatcher
+from harness.engine.traces.tools import added_arguments
 
 INVENTED_SIGNATURE = "invented-by-replay-harness"
 
@@ -48,7 +49,7 @@ class TraceSource:
             answer = replace(answer, evidence="trace")
         request = answer.exchange.request
         if not isinstance(request, HttpRequest):
-            return answer
+            return replace(answer, uncompared=_uncompared_arguments(answer.exchange, sent))
         assert isinstance(sent.request, HttpRequest)
         unknown = uncompared(read_request(request), read_live(sent.request))
         return replace(answer, exchange=_written(answer.exchange, sent.request), uncompared=unknown)
@@ -79,7 +80,26 @@ class TraceSource:
                 "\nA trace holds no HTTP or MCP traffic, only what the model and its tools said. Make this "
                 "call inside a tool's function or before the run, or list it under `live`."
             )
+        if sent.kind == "function" and self._lacks_requests():
+            return (
+                "\nThis trace does not hold every request to the model, and a tool's result is read from the "
+                "next request. Import a trace that keeps its inputs (unset OPENINFERENCE_HIDE_INPUTS, for "
+                "example), or list the tool under `live` if it is safe to run."
+            )
         return ""
+
+    def _lacks_requests(self) -> bool:
+        steps = map(from_exchange, self._matcher.exchanges if self._matcher else ())
+        return any(isinstance(step, ModelCall) and step.request.entries is None for step in steps)
+
+
+def _uncompared_arguments(exchange: Exchange, sent: SentRequest) -> tuple[str, ...]:
+    """Name the arguments of a tool's call that the trace cannot vouch for."""
+    run = from_exchange(exchange)
+    if not isinstance(run, ToolRun) or not isinstance(sent.request, FunctionRequest):
+        return ()
+    names = ["..."] if run.arguments == HIDDEN else added_arguments(run.arguments, sent.request)
+    return tuple(f"{run.name}({name})" for name in names)
 
 
 def _has_invented_signature(sent: SentRequest) -> bool:
