@@ -29,7 +29,10 @@ SOURCES = [
         for path in sorted(glob("harness/checks/*.py"))
         if Path(path).stem not in ("timeline", "messages")
     ),
-    *(f"harness/engine/matching/{name}.py" for name in ("matcher", "bindings", "volatile", "keys")),
+    *(
+        f"harness/engine/matching/{name}.py"
+        for name in ("matcher", "bindings", "volatile", "keys", "headers", "expiry")
+    ),
     "harness/engine/recovery/freshness.py",
     "harness/engine/sources.py",
 ]

@@ -249,3 +249,20 @@ def test_the_gate_on_effects_counts_changes(changes, tolerance, after, message):
     gate = regression.effects_gate(4, 4, changes, tolerance)
     assert (gate["name"], gate["after"], gate["message"]) == ("effects", after, message)
     assert gate["verdict"] == ("fail" if message else "pass")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "tolerance", "verdict"),
+    [
+        ({"in": 100}, {"in": 110}, "10%", "pass"),
+        ({"in": 100}, {"in": 111}, "10%", "fail"),
+        ({"in": 100}, {"in": 100}, "5", "pass"),
+        ({"in": 100}, {"in": 101}, "5", "fail"),
+        ({"in": 100}, {"out": 1}, "100%", "fail"),
+        ({"in": 100}, None, "10%", "fail"),
+        (None, {}, "10%", "fail"),
+    ],
+)
+def test_spend_with_no_prices_passes_only_if_it_would_at_any_price(before, after, tolerance, verdict):
+    old, new = (regression.Figures(None, 1, billed_units=units) for units in (before, after))
+    assert regression.gates(old, new, {"spend": tolerance})[0]["verdict"] == verdict
