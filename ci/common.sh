@@ -88,7 +88,7 @@ install_node_packages() {
 # Run every test, and exit. Each folder gets a pytest process of its own, because an xdist worker imports every
 # test's frameworks, which slows each of its forks, garbage collections and searches for an agent's tools.
 run_each_folder() {
-    local slowest=(tests/taps tests/sweeps tests/discovery tests/children tests/first_use)
+    local slowest=(tests/sweeps tests/taps tests/trace_replay tests/conformance tests/pytest_plugin tests/runner)
     # shellcheck disable=SC2016
     {
         printf '%s\n' "${slowest[@]}" evals/frameworks

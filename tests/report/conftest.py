@@ -11,11 +11,13 @@ def model(serve):
 
 
 @pytest.fixture
-def record(cli):  # noqa: F811
+def record(cli, capsys):  # noqa: F811
     """Records an agent in the project, and returns the run."""
 
     def run(name, agent, **options):
         with inspected(name, **{"record": "all", **OPTIONS, **options}) as replay:
-            return replay.run(agent)
+            made = replay.run(agent)
+        capsys.readouterr()  # A recording lists its effects, which the next command must not seem to print.
+        return made
 
     return run

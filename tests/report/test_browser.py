@@ -105,7 +105,7 @@ def test_stepping_through_a_run_by_keyboard(record, model, view, page, expect):
     expect(page.locator("h1")).to_contain_text("This page has no step 99")
 
 
-def test_light_and_dark(record, view, page):
+def test_light_and_dark(record, view, page, expect):
     record("a", lambda: look_up("tea"))
     view("a")
     light = style(page.locator("body"), "backgroundColor")
@@ -115,8 +115,9 @@ def test_light_and_dark(record, view, page):
         "rgb(20, 23, 28)",
     )
     press(page, "t")
+    expect(page.locator("body")).to_have_css("background-color", light)
     page.reload()
-    assert style(page.locator("body"), "backgroundColor") == light
+    expect(page.locator("body")).to_have_css("background-color", light)
 
 
 def test_declared_intent_changes_and_an_unknown_spend(record, model, view, page, expect, project):

@@ -168,7 +168,6 @@ def test_recorded_text_stays_text_in_the_terminal(cli, record, model):
     assert not set(out) & set("\x1b\x07\u202e")
 
 
-def test_a_missing_file_is_refused(cli, record, model, capsys):
+def test_a_missing_file_is_refused(cli, record, model):
     record("a", shop(model))
-    capsys.readouterr()
     cli("diff", "a", "nothing").refuses("There is no file at nothing")
