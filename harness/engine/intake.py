@@ -1,5 +1,6 @@
 """The first step of the pipeline: decodes and redacts raw requests and replies, and classifies each call."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -32,6 +33,7 @@ _FRAMING_HEADERS = frozenset(
 )
 _DROPPED_REQUEST_HEADERS = _FRAMING_HEADERS | {"host", "accept-encoding", "expect"}
 _HEADER_CACHE_SIZE = 64
+_PORT = re.compile(r"\.?(?::\d*)?$")
 
 
 class Intake:
@@ -77,6 +79,7 @@ class Intake:
         # The result is cached, because these rarely change from one call to the next.
         redactor = self._scrubber.redactor
         kept = tuple([pair for pair in sent.headers if pair[0] not in _DROPPED_REQUEST_HEADERS])
+        kept += _virtual_host(sent)
         key = sent.url, kept, redactor.learned
         if (cached := self._header_cache.get(key)) is None:
             if len(self._header_cache) >= _HEADER_CACHE_SIZE:
@@ -93,6 +96,17 @@ class Intake:
             if id(item) not in self._reasoning_cache:
                 self._reasoning_cache[id(item)] = item, without_reasoning_in_request(item)
         return [self._reasoning_cache[id(item)][1] for item in history]
+
+
+def _virtual_host(sent: WireRequest) -> Headers:
+    """Return the Host header without its port, if it names another host than the URL does."""
+    given = header(sent.headers, "host")
+    authority = "".join(sent.url.split("/", 3)[2:3])
+    if not given or given == authority:
+        return ()
+    in_url = authority.partition("?")[0].rpartition("@")[2]
+    host, in_url = (_PORT.sub("", name.strip().lower()) for name in (given, in_url))
+    return () if host == in_url else (("host", host),)
 
 
 def _decoded_body(sent: WireRequest) -> bytes:

@@ -78,8 +78,8 @@ def test_a_secret_is_replaced_before_the_place_that_gives_it_away():
 
 def test_short_and_common_values_are_redacted_only_where_they_stand():
     redactor = Redactor({"OPENAI_API_KEY": "test"})
-    headers = redactor.headers((("x-api-key", "test"), ("cookie", "lang=en; tz=America/New_York")))
-    assert headers == (("x-api-key", "__SECRET_OPENAI_API_KEY__"), ("cookie", f"lang={ONE}; tz={TWO}"))
+    headers = redactor.headers((("x-api-key", "test"), ("cookie", "ui=en; tz=America/New_York")))
+    assert headers == (("x-api-key", "__SECRET_OPENAI_API_KEY__"), ("cookie", f"ui={ONE}; tz={TWO}"))
     prose = "test the password in en, America/New_York"
     assert redactor.json({"password": "password", "a": prose}) == {"password": THREE, "a": prose}
     assert redactor.variables == {"OPENAI_API_KEY"}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from harness.core.exchange import Json
 from harness.core.text import brief, clip, inert
-from harness.engine.matching.headers import is_set_by_sdks, may_be_filtered
+from harness.engine.matching.headers import choices_differ, is_set_by_sdks, may_be_filtered, may_come_or_go
 from harness.engine.matching.keys import Document, Extracted, HeaderKey, KeyBuilder, is_call_id, is_data
 from harness.engine.matching.volatile import Path
 from harness.engine.rewrite import as_searched, rewrite_text
@@ -133,14 +133,25 @@ class Differ:
         return repr(normalised[0]) == repr(normalised[1])
 
 
-def header_differences(recorded: HeaderKey, sent: HeaderKey, *, filtered: bool) -> list[Difference]:
-    """Return the headers that were changed, added or dropped. `filtered` says that vcrpy recorded them."""
+def header_differences(
+    recorded: HeaderKey, sent: HeaderKey, *, filtered: bool, has_hosts: bool = True
+) -> list[Difference]:
+    """Return the headers that were changed, added or dropped.
+
+    `filtered` says that vcrpy recorded them, and `has_hosts` that the recording kept its Host headers.
+    """
     if recorded.by_name == sent.by_name:
         return []
     differences = []
     for name in recorded.by_name | sent.by_name:
         old, new = recorded.by_name.get(name), sent.by_name.get(name)
-        if old and new and old.text == new.text:
+        is_same = old and new and old.text == new.text
+        if is_same and not (name == "cookie" and old and new and choices_differ(old.value, new.value)):
+            continue
+        if not (old and new) and may_come_or_go(name):
+            continue
+        # A vcrpy filter may have removed the header, or rewritten the URL and left the header.
+        if name == "host" and not (old and new) and (filtered or not (old or has_hosts)):
             continue
         if filtered and _is_unknown_in_vcrpy(name, recorded, sent):
             continue

@@ -10,7 +10,7 @@ from typing import Literal
 
 from harness.core.exchange import Headers
 from harness.engine.secrets.redaction import PLACEHOLDER
-from harness.engine.secrets.rules import role_of
+from harness.engine.secrets.rules import is_choosing_cookie, role_of
 from harness.engine.secrets.vcrpy_filters import without_credentials
 
 PRESENT = "<present>"
@@ -20,7 +20,8 @@ _NOISE = re.compile(
     r"""
     # The client and its platform.
       x-stainless-.* | x-fern-.* | (.*-)?user-?agent | x-goog-api-client | (.*-)?(sdk|telemetry)(-.*)?
-    | (.*-)?(client|lib|library|package|runtime|platform|os|python|node)-(version|name|info|lang|language|os)
+    | (.*-)?(client|lib|library|package|runtime|platform|os|python|node)-(version|info|lang|language|os)
+    | (.*-)?(runtime|platform|os|python|node)-name
     | x-(crewai|litellm|langchain|llamaindex|llama-stack-client)-version | x-client-(ver|sku|cpu)
     | sec-.* | x-amzn-query-mode | x-amz-api-version | x-goog-gcs-idempotency-token
     # The connection and the encoding of the body.
@@ -59,6 +60,8 @@ _NAMES_AN_ACCOUNT = re.compile(r"organi[sz]ation|project|workspace").search
 _SET_BY_SDKS = re.compile(
     r"accept|content-type|cache-control|http-referer|x-title|.*-(beta|version)|(anthropic|x-amzn-bedrock)-.*"
 ).fullmatch
+_NAMES_A_CLIENT = re.compile(r"(.*-)?(client|lib|library|package)-name").fullmatch
+_VERSION_ONWARDS = re.compile(r"[/@ -]v?\d+\.\d.*")
 _VCRPY_FILLER = re.compile(r"(?i)^test[-_]").match
 
 Role = Literal["noise", "credential", "plain"]
@@ -99,6 +102,8 @@ def _comparable_value(name: str, value: str, has_body: bool) -> str | None:
         return "; ".join(sorted(cookie for cookie in cookies if not _ROUTING_COOKIE(cookie))) or None
     if _IDEMPOTENCY_KEY(name):
         return PRESENT
+    if _NAMES_A_CLIENT(name):
+        return _VERSION_ONWARDS.sub("", value)
     if name == "accept" or name.endswith("-beta"):  # These are sets, which SDKs write in any order.
         return ", ".join(sorted(item.strip() for item in value.split(",")))
     return value
@@ -112,6 +117,23 @@ def is_credential(name: str) -> bool:
 def cookie_names(value: str) -> str:
     """Return the names in a Cookie header, without their values."""
     return "; ".join(cookie.partition("=")[0].strip() for cookie in value.split(";"))
+
+
+def choices_differ(recorded: str, sent: str) -> bool:
+    """Return whether two Cookie headers give one cookie different values, neither of which is redacted."""
+    old, new = _choices(recorded), _choices(sent)
+    return any(old[name] != new[name] for name in old.keys() & new.keys())
+
+
+def _choices(value: str) -> dict[str, str]:
+    cookies = (cookie.strip().partition("=") for cookie in value.split(";"))
+    given = {name: text.strip('"') for name, _, text in cookies if not PLACEHOLDER.search(text)}
+    return {name: text for name, text in given.items() if is_choosing_cookie(name, text)}
+
+
+def may_come_or_go(name: str) -> bool:
+    """Return whether a header may choose something, but may also be one that a new release of an SDK adds."""
+    return bool(_NAMES_A_CLIENT(name))
 
 
 def is_set_by_sdks(name: str) -> bool:

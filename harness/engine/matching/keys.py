@@ -225,9 +225,12 @@ class KeyBuilder:
         cache_key = host, request.headers, is_model, has_body, key_name
         if (cached := self._header_keys.get(cache_key)) and not self._rules.has_echoes:
             return cached
+        values = compared_headers(request.headers, is_model=is_model, has_body=has_body)
+        if virtual_host := header(request.headers, "host"):  # It is stored only if it is not the URL's.
+            values["host"] = virtual_host
         by_name = {
             name: self._compared_header(name, PRESENT if name == key_name else value)
-            for name, value in compared_headers(request.headers, is_model=is_model, has_body=has_body).items()
+            for name, value in values.items()
             if name not in self._rules.ignored_headers
         }
         if len(self._header_keys) >= _HEAD_CACHE_SIZE:

@@ -73,6 +73,7 @@ class Matcher:
         tool_registry.note_function_names(call.name for call in calls)
         tool_registry.note_recorded_calls(calls)
         self._is_filtered = rules.filtered
+        self._has_hosts = cassette.header.tools is not None  # Format 1 has neither.
         self._registry = tool_registry
         self._today = today
         self._recorded = KeyBuilder(rules, tool_registry)
@@ -373,7 +374,9 @@ class Matcher:
 
     def _header_differences(self, exchange: Exchange, sent: SentRequest) -> list[Difference]:
         recorded = self._keys[exchange.index].headers
-        return header_differences(recorded, sent.key.headers, filtered=self._is_filtered)
+        return header_differences(
+            recorded, sent.key.headers, filtered=self._is_filtered, has_hosts=self._has_hosts
+        )
 
     def _conflict(self, exchange: Exchange, sent: SentRequest) -> str | None:
         try:

@@ -11,7 +11,7 @@ from harness.engine.secrets import rules, vendors
 
 _ID_PLACEHOLDER = re.compile(r"__SECRET_ID_[0-9a-f]{8}__")
 _HAS_SHAPE = re.compile(r"__SECRET_[0-9]+_[A-Z]").match
-_NAMES_AN_ID = re.compile(r"^(?!x_)(?:\w+_)?(?:key|token|code)$").match
+_NAMES_AN_ID = re.compile(r"^(?!x_)(?:\w+_)?(?:key|tokens?|code)$").match
 _NAME_BEFORE_VALUE = re.compile(r"""([\w-]+)\\*["']?\s*[:=]\s*\\*["']?\Z""").search
 _MAX_NAME_LENGTH = 60
 

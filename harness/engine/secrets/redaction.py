@@ -365,10 +365,19 @@ class Redactor:
             elif role == "account" and self._place == "request":
                 role = None
             found = rules.in_value(role, value, name)
+            if role == "cookie":
+                kept = {
+                    start for start, cookie in rules.choosing_cookies(value) if not self._was_hidden(cookie)
+                }
+                found = [item for item in found if item.start not in kept]
             found += self._search(value, found=found)
             new = rewrite_text(value, lambda text: self._to_placeholders(text, found))
             self._cache_result(self._headers, (name, value, self._place), new, before)
         return new
+
+    def _was_hidden(self, cookie: str) -> bool:
+        """Return whether the cassette was made when every cookie was redacted, and has sent this one."""
+        return self._recorded is not None and self._recorded.holds(f"{cookie}={_PREFIX}")
 
     def _find(self, path: Path | None, text: str, is_number: bool) -> list[Span]:
         if len(text) > _MAX_CACHED_LENGTH:

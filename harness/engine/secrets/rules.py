@@ -44,7 +44,7 @@ class Found(NamedTuple):
 _SECRET = re.compile(
     r"(?:passwords?|passwd|pass_?phrase|(?:^|_)secret|(?:client|api|app)secret|api_?keys?"
     r"|passcode|password_(?:\d|confirm(?:ation)?)|secret_(?:string|binary|value|text|key_base)|client_key_data"
-    r"|(?:db|smtp|user|admin|mysql|redis)_(?:pass|pwd)|(?:totp|otp|mfa)_key|private_key_(?:data|pem)"
+    r"|(?:db|smtp|user|admin|mysql|redis)_(?:pass|pwd)|(?:otp|mfa)_?(?:key|seed)|private_key_(?:data|pem)"
     r"|(?:^|_)(?:access|secret|private|subscription|license|encryption|signing|master|auth|functions)_?key"
     r"|(?:^|_)(?:access|refresh|id|auth|api|bearer|session|security|private|secret|bot|oauth)_?token)$"
 ).search
@@ -60,15 +60,40 @@ _IS_ACCOUNT_HEADER = re.compile(
     r"(?:organi[sz]ation|org|project|workspace|account|tenant|subscription)(?:-id|-uuid)?",
     re.IGNORECASE,
 ).fullmatch
+_IS_SECRET_HEADER = re.compile(
+    r"(?:^|_)authorization$|^authentication$|^x_.*(?:token|auth)$|^x_honeycomb_team$"
+    r"|^x_(?:.*_)?(?:(?:access|auth|t?otp|mfa)_code|t?otp)$"
+).search
+_MAY_BE_TOKEN = re.compile(
+    r"token$|(?:^|_)(?:auth|credentials?|jwt|bearer|pwd?|pass|pat|access_key_id)$"
+).search
+# A tokeniser's words have this name too, so only the look of a value makes it a secret.
+_IS_TOKEN_LIST = re.compile(
+    r"^tokens$|(?:^|_)(?:access|refresh|auth|api|bearer|session|bot|oauth)_tokens$"
+).search
 _ROLES: tuple[tuple[Role, Callable[[str], object]], ...] = (
     ("secret", _SECRET),
     ("cookie", re.compile(r"^(?:set_)?cookies?$").search),
-    ("header", re.compile(r"(?:^|_)authorization$|^x_.*(?:token|auth)$|^authentication$").search),
-    ("token", re.compile(r"token$|(?:^|_)(?:auth|credentials?|jwt|bearer|pwd?|pass|access_key_id)$").search),
+    ("header", _IS_SECRET_HEADER),
+    ("token", _MAY_BE_TOKEN),
+    ("key", _IS_TOKEN_LIST),
     ("key", re.compile(rf"^(?:key|sig|x_.*_key|(?:{_PROVIDERS}|(?:.*_)?application)_key)$").search),
     ("query", re.compile(r"(?:^|_)(?:signature|sig|key)$|^(?:code|appid)$").search),
 )
-STEMS = ("key", "token", "secret", "pass", "pw", "auth", "cookie", "credential", "sig", "jwt", "bearer")
+_SECRET_WORDS = (
+    "key",
+    "token",
+    "secret",
+    "pass",
+    "pw",
+    "auth",
+    "cookie",
+    "credential",
+    "sig",
+    "jwt",
+    "bearer",
+)
+STEMS = (*_SECRET_WORDS, "pat", "otp", "mfa", "honeycomb", "access-code", "access_code")
 """Every name above contains one of these, except for an account's and those that count only in a query."""
 _HOLDS_SECRETS = re.compile(r"(?:^|_)(?:secrets|passwords|api_keys|credentials)$").search
 _DESCRIBES_SECRET = re.compile(
@@ -98,6 +123,11 @@ _SCHEME = re.compile(r"(?:Bearer|Basic|Token|Digest|Bot|Key|Api-?Key|OAuth|JWT|A
 _ANY_SCHEME = re.compile(r"[A-Za-z][\w-]{1,24} +(?=\S)")
 _COOKIE = re.compile(r'(?:^|;)\s*+([^=;\s]++)\s*+=\s*+"?([^;"]*[^;"\s])?')
 _LOGIN_COOKIE = re.compile("sess|sid|auth|token|secret|key|jwt|login|csrf|xsrf", re.IGNORECASE).search
+_CHOOSING_COOKIE = re.compile(
+    r"(?:^|_)(?:tenant|org|organi[sz]ation|workspace|project|team|account|company|shop|store|site|brand|region"
+    r"|country|market|locale|lang|language|currency|env|environment|role|mode|plan|variant|dry_run)"
+    r"(?:_(?:id|name|slug|code))?$"
+).search
 
 _PEM = re.compile(
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:"
@@ -152,8 +182,8 @@ def is_setting(variable: str, value: str) -> bool:
     if value.startswith(("/", "~/", "./")):
         return not looks_random(value.replace("/", "", 1))
     is_vague_name = role_of(variable) in (None, "query") and words(variable).endswith("_key")
-    is_words = re.fullmatch(r"[a-z]+(?:[-_./: ][a-z]+)*", value) and not any(stem in value for stem in STEMS)
-    return bool(is_vague_name and is_words)
+    is_words = re.fullmatch(r"[a-z]+(?:[-_./: ][a-z]+)*", value)
+    return bool(is_vague_name and is_words) and not any(word in value for word in _SECRET_WORDS)
 
 
 def is_in_secrets(path: Sequence[str]) -> bool:
@@ -226,6 +256,18 @@ def in_value(role: Role | None, value: str, name: str = "") -> list[Found]:
 
 def _is_token_like(value: str) -> bool:
     return bool(_UUID.fullmatch(value) or (_OPAQUE(value) and "secret" in value.lower()))
+
+
+def is_choosing_cookie(name: str, value: str) -> bool:
+    """Return whether a cookie plainly holds a choice, such as a tenant or a language, and no credential."""
+    is_plain = bool(re.fullmatch(r"[\w.-]{1,40}", value)) and not looks_random(value)
+    return is_plain and bool(_CHOOSING_COOKIE(words(name))) and not _LOGIN_COOKIE(name)
+
+
+def choosing_cookies(header: str) -> list[tuple[int, str]]:
+    """Return where the value of each cookie that holds a choice begins, and the cookie's name."""
+    cookies = _COOKIE.finditer(header)
+    return [(found.start(2), found[1]) for found in cookies if is_choosing_cookie(found[1], found[2] or "")]
 
 
 def _cookies(value: str, first_only: bool) -> Iterator[Found]:

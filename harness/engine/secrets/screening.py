@@ -20,7 +20,8 @@ _ENDS_A_NAME = re.compile(
 ).match
 _PARAMETER = re.compile(r"""["?&#](?:amp;)?[\w.%\[\]-]{1,86}+=""").search
 _ACCOUNT_NAME = re.compile(r"-(?:org|project|workspace|account|tenant|subscription)").search
-_USAGE_FIELDS = ('tokens"', "tokens_details")  # These contain "token", but are in every model's usage.
+# These contain a stem, but are ordinary words or the counts in every model's usage.
+_IS_HARMLESS = re.compile(r"""tokens(?:"(?!\s*+:\s*+["\[{])|_details)|pat[a-z]""").match
 
 
 def may_hold_secret(text: str, stems: Sequence[str], *, own_names: bool) -> bool:
@@ -34,7 +35,7 @@ def may_hold_secret(text: str, stems: Sequence[str], *, own_names: bool) -> bool
     for stem in filter(named.__contains__, stems):
         position = -1
         while (position := named.find(stem, position + 1)) >= 0:
-            if _ENDS_A_NAME(text, position) and (own_names or not named.startswith(_USAGE_FIELDS, position)):
+            if (own_names or not _IS_HARMLESS(lowered, position)) and _ENDS_A_NAME(text, position):
                 return True
     if "bearer " in lowered or "-----begin " in lowered or file_forms.may_apply(lowered):
         return True
