@@ -15,6 +15,7 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from harness.core.exchange import Json
+from harness.core.placeholders import PLACEHOLDER
 from harness.engine.secrets import rules
 from harness.engine.secrets.rules import Found, Role
 
@@ -27,12 +28,14 @@ _NAME_CUES = [
         ("pass", r"(?:w|phrase|code|(?<=[_he>]pass)|(?<=<pass))"),
         ("sec", r"(?:ret|urestring)"),
         ("key", r"(?:(?<=[\w-]key)|(?<=(?:api|ess|ate) key))"),
-        ("token", r"(?![s_])"),
+        ("token", r"(?:(?![s_])|s ?[:=](?:\s|\\+n)*[\[-])"),
+        ("otp", r"[_-]?seed"),
         ("pwd", ""),
         ("identified ", "(?:by|with)"),
     )
 ]
 _OTHER_CUES = ("hook", "curl ", "mysql", "mariadb", "login ", "redis-cli", "q~", "auth=(", "auth(", "@tcp(")
+_SLASH_BEFORE_AT = re.compile(r"/[^\s/@]{4,64}+@").search
 _PORT_IN_LINE = re.compile(r":(?:\d{4,5}|\*):[\w*]").search
 
 _ESCAPED = re.compile(r"""\\(?<!\\\\)\\*+[nrt"']""")
@@ -98,6 +101,33 @@ _POSITIONS = [
         r"^ *requirepass +" + _ARGUMENT,
     )
 ]
+_ORACLE_LOGIN = re.compile(
+    r"""(?:(?<![\w./@$#-])|(?<=:thin:))[A-Za-z][\w$#]{0,40}+/"?([^\s/@"']{4,64}+)"?@"""
+    r"(?P<database>(?i://|\(description|[\w.-]++:\d{4,5}[/:]|(?:\w*db|orcl|xe)\d*(?![\w-]|\.\w)))?"
+)
+# Without one of these, or a database after it, the same shape is a package and its version.
+_LEADS_TO_ORACLE_LOGIN = re.compile(
+    r"(?i)(?:\b(?:sqlplus|sqlldr|sqlcl|expdp|impdp|rman)\b[^\n|;&]*|jdbc:oracle:\w+:|\bconn(?:ect)?[ (]"
+    r"""|(?:oracle\w*|dsn|userid|conn\w*)["']? *[:=]) *["']?\Z"""
+).search
+_INPUT = re.compile(r"""<input\b(?:[^<>"']|"[^"\n]*+"|'[^'\n]*+'){1,500}+""", re.I)
+_ATTRIBUTE = re.compile(r"""\s([\w:-]++) *= *(?:"([^"]*?) *"|'([^']*?) *'|([^\s"'>]++))""")
+_TOKEN_LIST = re.compile(r"(?<![\w-])([\w-]{0,40}(?i:tokens)) ?[:=]\s*+(\[[^\[\]]*+\]|(?:- ++\S++\s*+)++)")
+_QUOTED_PAIR = re.compile(r"""[(\[] *["']([\w.-]{3,60}) *["'], *["']([^\s"']{4,200}+) *["'] *[)\]]""")
+_ROW = re.compile(
+    r"""(?:^|(?<=["']))[ ]*+(?P<bar>\| *+)?[*`]{0,2}(?P<name>\w[\w. -]{1,40}?):?[*`]{0,2} *+(?(bar)\||\t)"""
+    r"""[ \t]*+`?(?P<value>[^\s|`"']{4,200}+)`? *+(?:(?P<last>\|? *+(?:\r?$|["']))|[|\t])""",
+    re.M,
+)
+_IS_NAME = re.compile(
+    r"[A-Za-z][a-z]*(?:[ _./-]?[A-Za-z][a-z]*+)?|[A-Z_]+|[a-z]+(?:_[a-z]+)+"
+    r"|(?i:x-[a-z-]+)|[\d.:/-]{1,5}|[\d.]*[.:/-][\d.:/-]*"
+).fullmatch
+_IS_USUAL_NAME = re.compile(
+    r"(?:^|_)(?:id|(?:user)?name|user|login|e?mail|address|phone|url|host|port|type|role|code|date|at|hash|salt"
+    r"|description|status|notes?|base|sha|md|oauth|argon|bcrypt|utf|u?int|line)(?:_?\d{1,3})?$"
+    r"|(?:pass|pwd|secret|token|key)[a-z_]*\d?$"
+).search
 _SELF_EVIDENT = re.compile(
     r"(?:hooks\.slack\.com/(?:services|workflows|triggers)/(?:\w+/){2,3}"
     r"|discord(?:app)?\.com/api/(?:v\d+/)?webhooks/\d+/"
@@ -122,6 +152,8 @@ def may_apply(lowered: str) -> bool:
     for word, search in _NAME_CUES:
         if word in lowered and search(lowered):
             return True
+    if "@" in lowered and _SLASH_BEFORE_AT(lowered):
+        return True
     return any(map(lowered.__contains__, _OTHER_CUES)) or bool(_PORT_IN_LINE(lowered))
 
 
@@ -130,6 +162,7 @@ def in_text(text: str, role: RoleOf) -> list[Found]:
     # A file may be quoted in JSON or in a repr. Its escapes are undone without moving any character.
     flat = _ESCAPED.sub(_same_length, text) if "\\" in text else text
     found = [*_assignments(flat, role), *_positions(flat, role), *_tables(flat, role)]
+    found += (*_pairs(flat, role), *_inputs(flat, role), *_token_lists(flat, role), *_oracle_logins(flat))
     for match in _SELF_EVIDENT.finditer(flat):
         group = match.lastindex or 0
         if _HAS_LETTER_AND_DIGIT(match[group]) or (len(match[group]) >= 20 and _is_literal(match[group])):
@@ -186,6 +219,7 @@ def _in_list(items: Sequence[Json], role: RoleOf) -> Iterator[str]:
         if not isinstance(name, str) or not isinstance(value, str) or value.startswith("-"):
             continue
         is_pair = len(items) == 2 and _VARIABLE_NAME(name) and not _VARIABLE_NAME(value)
+        is_pair = is_pair or (len(items) == 2 and role(name) and not _may_be_name(value))
         if (is_pair or name.startswith("--")) and _is_credential(name, value, role):
             yield value
 
@@ -244,6 +278,11 @@ def _is_credential(name: str, value: Json, role: RoleOf) -> bool:
         is_mixed = rules.is_distinctive(value) and bool(_HAS_LETTER_AND_DIGIT(value))
         return rules.looks_random(value) or (is_mixed and not is_vague)
     return kind in ("token", "key", "header") and bool(rules.in_value(kind, value, name)) and " " not in value
+
+
+def _may_be_name(value: str) -> bool:
+    """Return whether what follows a secret's name may be a label or the next name in a list of fields."""
+    return " " in value or bool(_IS_NAME(value) or _IS_USUAL_NAME(rules.words(value)) or _CODE(value))
 
 
 def _assignments(text: str, role: RoleOf) -> Iterator[Found]:
@@ -313,6 +352,59 @@ def _positions(text: str, role: RoleOf) -> Iterator[Found]:
                 yield Found(*match.span(group), html.unescape(value) if group == "markup" else value)
 
 
+def _pairs(text: str, role: RoleOf) -> Iterator[Found]:
+    """Yield the credentials that follow their names in a quoted pair, or in a row with tabs or bars."""
+    for pair in _QUOTED_PAIR.finditer(text):
+        if _is_credential(pair[1], pair[2], role) and not _may_be_name(pair[2]):
+            yield Found(*pair.span(2), pair[2])
+    for row in _ROW.finditer(text) if "|" in text or "\t" in text else ():
+        if _is_credential_row(row, role):
+            yield Found(*row.span("value"), row["value"])
+
+
+def _is_credential_row(row: re.Match[str], role: RoleOf) -> bool:
+    value = row["value"]
+    if not _is_credential(row["name"], value, role):
+        return False
+    # Only a table's first row names its columns, so a word in a later row of two cells is a value.
+    above = row.string[max(row.start() - 200, 0) : row.start()].removesuffix("\n").rpartition("\n")[2]
+    is_later_row = row["last"] is not None and ("|" if row["bar"] else "\t") in above
+    if is_later_row and value.isalpha():
+        return not _IS_USUAL_NAME(rules.words(value))
+    return not _may_be_name(value)
+
+
+def _inputs(text: str, role: RoleOf) -> Iterator[Found]:
+    """Yield the credentials that are filled into an HTML form."""
+    for tag in _INPUT.finditer(text):
+        found = {match[1].lower(): match for match in _ATTRIBUTE.finditer(text, *tag.span())}
+        given = {name: match[match.lastindex or 0] for name, match in found.items()}
+        kind = given.get("type", "text").lower()
+        if "value" in found and kind in ("password", "text", "hidden"):
+            name = "password" if kind == "password" else given.get("name", given.get("id", ""))
+            if _is_credential(name, given["value"], role):
+                yield Found(
+                    *found["value"].span(found["value"].lastindex or 0), html.unescape(given["value"])
+                )
+
+
+def _token_lists(text: str, role: RoleOf) -> Iterator[Found]:
+    """Yield the credentials in a list of tokens in YAML, TOML or code."""
+    for match in _TOKEN_LIST.finditer(text):
+        items = re.finditer(r"""[^\s,"'\[\]]+""", match[2]) if role(match[1]) else ()
+        for item in items:
+            if rules.looks_random(item[0]):
+                yield Found(match.start(2) + item.start(), match.start(2) + item.end(), item[0])
+
+
+def _oracle_logins(text: str) -> Iterator[Found]:
+    """Yield the passwords in Oracle's `user/password@database`."""
+    for login in _ORACLE_LOGIN.finditer(text) if "@" in text else ():
+        before = text[max(login.start() - 100, 0) : login.start()]
+        if (login["database"] or _LEADS_TO_ORACLE_LOGIN(before)) and _is_literal(login[1]):
+            yield Found(*login.span(1), login[1])
+
+
 def _tables(text: str, role: RoleOf) -> Iterator[Found]:
     """Yield the credentials in the columns of CSV, and of tables with tabs or bars between their cells."""
     delimiter, names, offset = "", list[str](), 0
@@ -332,8 +424,16 @@ def _tables(text: str, role: RoleOf) -> Iterator[Found]:
         delimiter = next((mark for mark in "|\t,;" if mark in line), "")
         names = _cells(_OPENING.sub("", line), delimiter) if delimiter and _MENTIONS_NAME(line) else []
         is_header = all(map(_COLUMN, names)) and (delimiter != "," or (", " not in line and all(names)))
-        if not (is_header and any(map(role, names))):
+        if not (is_header and any(map(role, names))) or _is_name_and_value(text, start, offset, role):
             names = []
+
+
+def _is_name_and_value(text: str, start: int, end: int, role: RoleOf) -> bool:
+    """Return whether a line that could name a table's columns is one credential beside its name."""
+    row = _ROW.search(text, start, end)
+    if row is None or row["last"] is None or "--" in text[end : end + 6]:
+        return False
+    return bool(PLACEHOLDER.fullmatch(row["value"])) or _is_credential_row(row, role)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
