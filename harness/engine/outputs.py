@@ -41,6 +41,12 @@ _MEASURED_NAME = re.compile(
     re.IGNORECASE,
 )
 _TIME_NAME = re.compile(r"time|second|secs?\b|[_ ]m?s\b|[a-z]Ms\b|start|end|stop", re.IGNORECASE)
+_SETTING_NAME = re.compile(
+    r"\b(?:wait|sleep|pause|delay|retry|again|back ?off|time ?out|ttl|interval|every|limit|budget|threshold"
+    r"|target|estimated?|expected|planned|default|expires?|will|max(?:imum)? (?:duration|time|run ?time))\b"
+)
+_LEADS_TO_MEASUREMENT = re.compile(r"(?:\b(?:in|after|(?:\w+ed|ran|thought) for) |[(\[|] ?)$|time|total")
+_LONG_UNITS = {"minute|mins": 60, "hour|hr": 3600, "day|night|week|month|year": 86_400}
 _PROCESS_NAME = re.compile(r"(?:\b|_)pid\W*$|(?:127\.0\.0\.1|localhost|\[::1\]):$", re.IGNORECASE)
 _UNIT = re.compile(r" ?(ms|milliseconds?|s|secs?|seconds?)\b", re.IGNORECASE)
 
@@ -208,21 +214,31 @@ class OutputAligner:
         if not _both(_NUMBER, old, new):
             return False
         is_timedelta = re.search(r"P0DT$|timedelta\((?:\w+=\d+, )?(?:micro)?seconds=$", place.before)
-        unit, name = _UNIT.match(place.after), _MEASURED_NAME.search(place.before)
+        # An earlier value's name says nothing about this one, unless it names a whole table of timings.
+        label = re.split(r"[,;]|[.!?]\s|(?<=\d)\s", place.before)[-1]
+        unit = _UNIT.match(place.after)
+        name = _MEASURED_NAME.search(place.before if "timing" in place.before else label)
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", label).lower()
         is_precise = any(re.search(r"\.\d{4}|e-", number) for number in (old, new))
         has_fraction = "." in old + new
+        if not is_precise and _SETTING_NAME.search(words):
+            return False
+        if name and name[0].lower() == "took" and not unit and re.match(r" [a-z]+\b(?![=:])", place.after):
+            return False  # As in "took 2 tablets".
         if is_precise and _TIME_NAME.search(place.before):
             if 0 <= self._times.uptime - float(new) <= self._window:
                 return not self._has_number(old)
-        elif not (name or is_timedelta or (unit and (has_fraction or unit[1].lower().startswith("m")))):
+        elif not (name or is_timedelta or (unit and _reads_as_measured(old, new, unit[1], words))):
             return False
         context = f"{place.before} {unit[1] if unit else ''}"
-        if re.search(r"(?<![a-z])ns\b|nano", context):
+        if not (unit or is_timedelta) and (seconds := _long_unit(words, place.after)):
+            scale = 1 / seconds
+        elif re.search(r"(?<![a-z])ns\b|nano", context):
             scale = 1e9
         elif re.search(r"(?<![a-z])us\b|micro", context):
             scale = 1e6
         elif re.search(r"(?<![a-z])ms\b|Ms\b|[mM]illi", context) or (
-            name and not unit and name[0] != "duration"
+            name and not unit and not re.search(r"(?<![a-z])Duration|duration", label)
         ):
             scale = 1e3
         else:
@@ -305,6 +321,22 @@ def _both(pattern: str, old: str, new: str) -> bool:
 def _name_at(path: Path) -> str:
     """Return the last two names in a path, since the outer one may say what the inner one holds."""
     return " ".join([step for step in path if isinstance(step, str)][-2:])
+
+
+def _reads_as_measured(old: str, new: str, unit: str, words: str) -> bool:
+    """Return whether a time with a unit but no name was measured, as in "Done in 0.5s" or "Step: 0.52s"."""
+    if "." not in old + new and not unit.lower().startswith("m"):
+        return False
+    is_fine = _both(r"\d+\.\d{2,}", old, new) and not re.search(r"[a-z] $", words)
+    return is_fine or _both(r"\d+\.\d{3,}", old, new) or _LEADS_TO_MEASUREMENT.search(words) is not None
+
+
+def _long_unit(words: str, after: str) -> int | None:
+    """Return the least number of seconds in a unit such as days, if the name or the next word is one."""
+    next_word = re.match(r" ?[a-z]*", after)
+    text = f"{words} {next_word[0] if next_word else ''}"
+    units = (seconds for names, seconds in _LONG_UNITS.items() if re.search(rf"\b(?:{names})s?\b", text))
+    return next(units, None)
 
 
 def _are_random_ids(old: str, new: str, place: _Place) -> bool:
