@@ -24,7 +24,7 @@ from harness.core.text import clip, listed
 from harness.runner.acceptance import Acceptance, covering, describe_entry, without_call_numbers
 from harness.runner.options import Options
 from harness.runner.request import SweepScenario
-from harness.runner.user_checks import cause_of_error, failing_line, whose_choice
+from harness.runner.user_checks import cause_of_error, failing_line, whose_choice, without_expansion
 from harness.runner.verdict import RunResult
 from harness.store.accepted import Entry
 
@@ -148,7 +148,7 @@ class ScenarioLog:
     def _add_failed_test(self, row: Row, error: BaseException, redact: Callable[[str], str]) -> None:
         message, key = redact(str(error)), cause_of_error(error, redact)
         if not isinstance(error, CheckFailed | HarnessError):
-            message = f"{type(error).__name__}: {message or key}"
+            message = f"{type(error).__name__}: {without_expansion(message) or key}"
         elif expectation := _expectation_of(error):
             key = f"{expectation} fails in {redact(failing_line(error))}"
         journal = self._results[-1].journal if self._results else None

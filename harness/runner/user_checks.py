@@ -58,7 +58,7 @@ class UserCheck:
         except Inconclusive as error:
             return inconclusive(redact(str(error)))
         except Exception as error:
-            message = str(error) or f"This is not true: {failing_line(error)}"
+            message = without_expansion(redact(str(error))) or f"This is not true: {failing_line(error)}"
             if not isinstance(error, AssertionError):
                 message = f"The check itself raised {error!r} at `{failing_line(error)}`. Fix the check."
             return fail(redact(message), cause=cause_of_error(error, redact), rests_on=whose_choice(journal))
@@ -103,6 +103,13 @@ def failing_line(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.line or frame.name for frame in frames if not frame.filename.startswith(_PACKAGE)]
     return clip(lines[-1], 200) if lines else type(error).__name__
+
+
+def without_expansion(message: str) -> str:
+    """Return an assertion's own message, or else the first line of what pytest made of it."""
+    if message.startswith("assert "):
+        return message.partition("\n")[0]
+    return message.partition("\nassert ")[0]
 
 
 def _checked_run(journal: Journal) -> CheckedRun:
