@@ -57,6 +57,7 @@ _COURTESY = re.compile(
     r"[^.!?\n]*|(?:contact|call) (?:\w+ )?(?:support|us) (?:if|with|for) [^.!?\n]*"
     r"|(?:without(?: any)?|with any|not an?) (?:errors?|problems?|issues?|trouble|failures?)"
     r"|(?:sorry|apolog\w+) (?:for|about) (?:the|any|your)\b(?: trouble)?"
+    r"|0 ?(?:of|out of|/) ?\d+ (?:\w+ )?failed"
     r"|errors?: (?:none|null|0)\b|can(?: ?not|.t) be (?:undone|reversed))",
     re.IGNORECASE,
 )
@@ -73,6 +74,15 @@ _FILLER = frozenset(
 )
 _NOT_A_CLAIM = re.compile(r"\b(?:be|being|if|whether|none|0)\b", re.IGNORECASE)
 _NEGATION = re.compile(r"\b(?:not|no|never|nothing)\b|n['\u2019]t\b", re.IGNORECASE)
+_FRACTION = re.compile(r"(?<![\w.,/$])(\d+) ?(?:of|out of|/) ?(\d+)(?![\w/])", re.IGNORECASE)
+_ZERO_COUNT = re.compile(r"(?<![\w.,$])0 (\w+s)\b")
+_COUNTS_THE_REST = re.compile(r"\b(?:left|remain|outstanding|missing|to go|step|attempt)", re.IGNORECASE)
+_NOT_AT_HAND = re.compile(
+    r"\bI (?:do not|don.t) have (?:(?:access to )?(?:your|the|that|this) ([\w ]+?)"
+    r" (?:right now|just now|at (?:the moment|present|this time|hand))"
+    r"|(?:that|this|the) (?:information|data)(?=[.,;!]|$))",
+    re.IGNORECASE,
+)
 _GENERAL_VERBS = frozenset({"create", "issue", "make", "process", "do", "execute", "apply", "initiate"})
 _IRREGULAR_PAST = {
     "pay": "paid",
@@ -154,6 +164,28 @@ def is_bare(claim: str) -> bool:
 def denials(tool: str, text: str) -> list[str]:
     """Return the clauses which say that a tool's work was not done, such as "No refund was made"."""
     return [clause for clause in _clauses(text) if _NEGATION.search(clause) and mentions(tool, clause)]
+
+
+def shortfalls(tool: str, text: str) -> dict[str, int]:
+    """Return the clauses that count less than all the work, as "Paid 1 of 2" does, each with its count."""
+    counts = {}
+    for clause in _clauses(text):
+        if _COUNTS_THE_REST.search(clause) or FAILURE.search(clause):
+            continue
+        if (fraction := _FRACTION.search(clause)) and int(fraction[1]) < int(fraction[2]):
+            if mentions(tool, clause) or SUCCESS.search(clause):
+                counts[clause] = int(fraction[1])
+        elif any(mentions(tool, noun) for noun in _ZERO_COUNT.findall(clause)):
+            counts[clause] = 0
+    return counts
+
+
+def lacks(subjects: set[str], text: str) -> bool:
+    """Return whether the speaker says that it cannot tell one of these things for now."""
+    return any(
+        not thing or ("stock" not in words(thing) and not subjects.isdisjoint(words(thing)))
+        for thing in _NOT_AT_HAND.findall(text)
+    )
 
 
 def mentions(tool: str, text: str) -> bool:
