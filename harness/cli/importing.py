@@ -5,10 +5,11 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import click
 
@@ -23,9 +24,6 @@ from harness.store.drafts import check_replaceable
 from harness.store.importers import Refused, is_foreign, sql
 from harness.store.importers.batch import Batch
 from harness.store.lines import display_path
-
-if TYPE_CHECKING:
-    from click._termui_impl import ProgressBar
 
 T = TypeVar("T")
 
@@ -51,8 +49,8 @@ def read_sources(batch: Batch, sources: Sequence[str], query: str | None, *, ski
     if query is not None and not databases:
         raise UsageError("--query needs a database: a postgresql:// URL, or a SQLite file that exists.")
     paths = [path for source in sources if source not in databases for path in _files(source)]
-    with _progress(itertools.count(), "Reading records") as bar:
-        batch.on_record = lambda: bar.update(1)
+    with _progress(itertools.count(), "Reading records") as numbers:
+        batch.on_record = iter(numbers).__next__
         for number, database in enumerate(databases, 1):
             batch.add_records(sql.read_rows(database, query or ""), f"database {number}", "rows")
         for path in paths:
@@ -117,10 +115,11 @@ def _files(source: str) -> list[Path]:
     return found
 
 
-def _progress(items: Iterable[T], label: str) -> "ProgressBar[T]":
-    return click.progressbar(
-        items, label=label, file=sys.stderr, show_pos=True, hidden=not sys.stderr.isatty()
-    )
+def _progress(items: Iterable[T], label: str) -> AbstractContextManager[Iterable[T]]:
+    """Return the items, with a bar that follows them if standard error is a terminal."""
+    if not sys.stderr.isatty():
+        return nullcontext(items)
+    return click.progressbar(items, label=label, file=sys.stderr, show_pos=True)
 
 
 def _file_name(trace: str, taken: set[str]) -> str:

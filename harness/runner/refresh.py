@@ -24,7 +24,7 @@ ALLOW_EFFECTS: dict[FrontendName, str] = {
     "python": "allow_effects=True",
 }
 _LOGIN_TIMEOUT = 30
-_SET_BY_URLLIB = ("host", "content-length", "connection", "transfer-encoding", "accept-encoding", "expect")
+_SET_BY_URLLIB = ("content-length", "connection", "transfer-encoding", "accept-encoding", "expect")
 
 
 def send_login(wire: WireRequest) -> HttpReply:
