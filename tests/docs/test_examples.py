@@ -62,10 +62,11 @@ with harness.Replay("method", effects=[Order.refund]) as replay:
     "def refunds_once_at_most": "replay.run(task).expect.passes(refunds_once_at_most)",
     "asyncio.as_completed": """
 async def fetch(url):
-    return await asyncio.to_thread(get_order, url)
+    await asyncio.sleep({"A1": 0.3, "A2": 0.01, "A3": 0.15}[url])
+    return get_order(url)
 async def summarise(pages):
     return [page["id"] for page in pages]
-with harness.Replay("overlapping", reads=[get_order]) as replay:
+with harness.Replay("overlapping", reads=[fetch]) as replay:
     assert sorted(replay.run(lambda: ask(["A1", "A2", "A3"])).output) == ["A1", "A2", "A3"]
 """,
     "options = dict(": "replay.run(task, **options).expect.called(refund)",

@@ -39,6 +39,12 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES[1:] if f"| [{page}]({page}) |" not in table] == []
 
 
+def span_attributes():
+    """The word after `harness.` in each attribute of an exported span."""
+    sources = ["harness/report/otlp.py", "harness/store/cassette_format.py"]
+    return set(re.findall(r'"harness\.(\w+)', "".join(map(text_of, sources))))
+
+
 def flags_of(command):
     return {flag for one in command.params for flag in one.opts if flag.startswith("-")}
 
@@ -99,6 +105,8 @@ def test_its_python_calls_what_exists(page):
             cls = {"faults": "faults.", "replay": "Replay.", "run": "Run.", "expect": "Expect."}.get(
                 owner, ""
             )
+            if page == "docs/capture.md" and owner == "harness" and name in span_attributes():
+                continue
             assert f"harness.{cls}{name}" in members or name in ("NAME", "py", "md", "html", "jsonl"), span
 
 
