@@ -66,7 +66,8 @@ def run_agent(task: Task, agent: workload.Agent) -> float:
             replay.run(agent)
             return 0
         arguments = [workload.__file__, task.client, task.url, str(task.steps), str(task.streamed)]
-        return float(replay.run([sys.executable, *arguments]).output)
+        waive = {"clean": "the agent prints its own CPU time"}
+        return float(replay.run([sys.executable, *arguments], waive=waive).output)
 
 
 def measure_round(task: Task) -> tuple[float, float]:
