@@ -1,9 +1,7 @@
 """Agents behind a real web server, in Celery and RQ workers, and outside `harness serve`."""
 
-import shutil
 import signal
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -11,6 +9,7 @@ import pytest
 from harness import CheckFailed
 from tests.children.conftest import LOOP, SHOP, refund_once
 from tests.cli.test_serve import serving
+from tests.support import redis_server
 from tests.support.cli import Project, finish, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
@@ -64,18 +63,9 @@ def test_uvicorn_outside_harness_serve(tmp_path, serve):
 @pytest.fixture
 def redis_address(tmp_path, monkeypatch):
     pytest.importorskip("redis")
-    if shutil.which("redis-server") is None:
-        pytest.skip("needs redis-server")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert any("Ready to accept" in line for line in server.stdout)
-            monkeypatch.setenv("REDIS_URL", f"redis://127.0.0.1:{port}")
-            yield f"127.0.0.1:{port}"
-        finally:
-            server.kill()
+    with redis_server.server(tmp_path) as address:
+        monkeypatch.setenv("REDIS_URL", f"redis://{address}")
+        yield address
 
 
 JOBS = """
