@@ -14,6 +14,7 @@ from typing import Literal, TypeAlias
 from harness.core.cassette import Status
 from harness.core.changes import ChangeCause
 from harness.core.exchange import Ending, Json, Kind, Raised, Reply, Request
+from harness.core.reach import Reach
 from harness.core.tools import DiscoveredTool, Role
 from harness.core.usage import Reading
 from harness.core.watch import Changed, Watching
@@ -146,6 +147,8 @@ class Answered:
     """How many later calls had begun by the time of this reply."""
     uncompared: tuple[str, ...] = ()
     """The fields of the request that its trace does not hold, and that could therefore not be compared."""
+    reach: Reach | None = None
+    """What the tool reached when this reply was recorded, if that was observed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -331,6 +334,23 @@ class UnreadTraffic:
     host: str
 
 
+@dataclass(frozen=True, slots=True)
+class Reached:
+    """A tool call that really ran reached these files and hosts. A later event for the step replaces it."""
+
+    at: float
+    index: int
+    reach: Reach
+
+
+@dataclass(frozen=True, slots=True)
+class ChangedNothing:
+    """A recording saw that these steps, which were journalled as effects, were commands that only read."""
+
+    at: float
+    steps: tuple[int, ...]
+
+
 Event: TypeAlias = (
     Started
     | Attempt
@@ -348,6 +368,8 @@ Event: TypeAlias = (
     | Changed
     | ToolsFound
     | UnreadTraffic
+    | Reached
+    | ChangedNothing
     | Baseline
     | Problem
     | Ended

@@ -7,6 +7,8 @@ once. Never modify them in place.
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+from harness.core.reach import Reach
+
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
@@ -153,6 +155,8 @@ class Exchange:
     """When the agent had the end of it, in seconds since the start of the run. Format 1 does not say."""
     stale: str | None = None
     """How the request was changed after the reply was recorded, if the reply may no longer fit it."""
+    reach: Reach | None = field(default=None, kw_only=True)
+    """The files and hosts that a function reached while it was recorded, if that was observed."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ from harness.core.events import (
     Attempt,
     Attempted,
     Baseline,
+    ChangedNothing,
     Delivered,
     Ended,
     Event,
@@ -22,6 +23,7 @@ from harness.core.events import (
     Judged,
     OffRecording,
     Problem,
+    Reached,
     Started,
     Struck,
     ToolsFound,
@@ -32,6 +34,7 @@ from harness.core.exchange import Ending, Exchange, FunctionRequest, HttpReply, 
 from harness.core.mcp import McpRequest, asks_for_input, is_error
 from harness.core.mcp_tasks import outcomes, settled
 from harness.core.plain import plain
+from harness.core.reach import Reach
 from harness.core.tools import target_of
 from harness.core.usage import Reading, counted_elsewhere
 
@@ -50,6 +53,7 @@ class Entry:
     delivery: Delivered | None = None
     counted_elsewhere: bool = False
     """Whether another call reports this call's usage, as a later fetch does for a background call."""
+    reached: Reached | None = None
 
     @property
     def index(self) -> int:
@@ -171,6 +175,13 @@ class Entry:
         return self.answer.recorded if self.answer else None
 
     @property
+    def reach(self) -> Reach | None:
+        """The files and hosts that the call reached in this run, or else while it was recorded."""
+        if self.reached is not None:
+            return self.reached.reach
+        return self.answer.reach if self.answer else None
+
+    @property
     def same_call(self) -> tuple[str, int]:
         """A key that is equal for a call and its retries."""
         return ("digest", self.call.digest) if self.recorded is None else ("exchange", self.recorded)
@@ -196,6 +207,7 @@ class Entry:
             answer.overlaps,
             answer.at if self.delivery is None else self.delivery.at,
             stale=answer.drift,
+            reach=self.reach,
         )
 
 
@@ -281,9 +293,11 @@ class Journal:
                 self.entries[event.index].delivery = event
             case ToolsFound():
                 self.tools_found = event
-                for step in event.not_effects:
-                    self.entries[step].call = replace(self.entries[step].call, change=None)
-                self.effects = [entry for entry in self.effects if entry.call.change]
+                self._drop_effects(event.not_effects)
+            case ChangedNothing():
+                self._drop_effects(event.steps)
+            case Reached():
+                self.entries[event.index].reached = event
             case UnreadTraffic():
                 self.unread_hosts.append(event.host)
             case Attempt():
@@ -296,6 +310,11 @@ class Journal:
                 self.ended = event
             case Judged():
                 self.judged = event
+
+    def _drop_effects(self, steps: Iterable[int]) -> None:
+        for step in steps:
+            self.entries[step].call = replace(self.entries[step].call, change=None)
+        self.effects = [entry for entry in self.effects if entry.call.change]
 
     def _settle_tasks(self, request: McpRequest, reply: Reply | None) -> None:
         """Give the result of each MCP task whose end this reply reports to the call that started the task."""

@@ -14,6 +14,7 @@ from harness.core.exchange import Exchange, HttpRequest, Json, Kind, set_only
 from harness.core.mcp import annotated
 from harness.core.mcp_tasks import with_settled_calls
 from harness.core.prices import Price
+from harness.core.reach import Reach
 from harness.core.text import brief
 from harness.core.watch import Footprint, Mark
 from harness.dialects import recognise
@@ -137,11 +138,16 @@ def exchange_record(exchange: Exchange, requests: RequestWriter) -> dict[str, Js
         ending=None if exchange.ending == "complete" else exchange.ending,
         detail=exchange.detail,
         stale=exchange.stale,
+        reach=exchange.reach and _reach_record(exchange.reach),
         started=round(exchange.started, 6),
         duration=round(exchange.duration, 3),
         overlaps=exchange.overlaps or None,
         ended=None if exchange.ended is None else round(exchange.ended, 6),
     )
+
+
+def _reach_record(reach: Reach) -> Json:
+    return asdict(reach, dict_factory=lambda pairs: {name: value for name, value in pairs if value})
 
 
 def _records(cassette: Cassette) -> Iterator[Json]:
@@ -239,6 +245,7 @@ def _read_exchange(record: HttpRecord | FunctionRecord | McpRecord, requests: Re
         record.overlaps,
         record.ended,
         stale=record.stale,
+        reach=record.reach,
     )
 
 

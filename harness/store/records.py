@@ -26,6 +26,7 @@ from pydantic import (
 
 from harness.core.cassette import Declared, Forked, Status
 from harness.core.exchange import BodyForm, Ending
+from harness.core.reach import Reach
 from harness.core.text import clip
 from harness.core.tools import DiscoveredTool
 from harness.core.trace import TraceOrigin
@@ -263,6 +264,8 @@ class ExchangeRecord(Record):
     """How the request was changed after the reply was recorded. Its evidence is then `stale`."""
     applied: tuple[Annotated[int, Field(ge=-1, strict=True)], ...] = ()
     """In a branch: the trunk's effects that had been applied by then. -1 is any other effect."""
+    reach: Reach | None = None
+    """The files and hosts that a function reached. Absent if it was not observed."""
 
 
 class HttpRecord(ExchangeRecord):
