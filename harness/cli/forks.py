@@ -31,7 +31,9 @@ _shared_flags = together(
         "--prompt", nargs=2, multiple=True, metavar="OLD NEW", help="Replace this text in the prompt."
     ),
     click.option("--model", metavar="NAME", help="Ask another model of the same provider."),
-    click.option("--param", multiple=True, metavar="NAME=VALUE", help="Such as temperature=0.7."),
+    click.option(
+        "--param", multiple=True, metavar="NAME=VALUE", help="Set a request field, as in temperature=0.7."
+    ),
     option_flag("allow_effects"),
     option_flags("status", "run"),
 )
@@ -42,7 +44,7 @@ _shared_flags = together(
 @click.option("--at", type=int, required=True, metavar="N", help="The first step that is not replayed.")
 @click.option("-o", "--output", required=True, metavar="NEW", help="The cassette to write.")
 @click.option("--reply", metavar="TEXT", help="What the model says at step N.")
-@click.option("--call", nargs=2, multiple=True, metavar="TOOL JSON", help="What it calls at step N.")
+@click.option("--call", nargs=2, multiple=True, metavar="TOOL JSON", help="What the model calls at step N.")
 @click.option("--result", metavar="VALUE", help="What the tool returns at step N: JSON, or else text.")
 @click.option("--recorded-reads", is_flag=True, help="Replay later reads too, where the cassette has them.")
 @record_flag("all", "missing", default="all", help="missing continues from a draft.")
@@ -92,10 +94,12 @@ def forks(cassettes: tuple[str, ...], as_json: bool) -> None:
     "-n", "--trials", "n", type=click.IntRange(1), required=True, metavar="N", help="The number of trials."
 )
 @click.option(
-    "--min-pass-rate", type=float, default=1.0, metavar="SHARE", help="By default 1: all must pass."
+    "--min-pass-rate", type=float, default=1.0, metavar="SHARE", help="The share that must pass. Default: 1."
 )
 @found_flag("What the output must hold.")
-@click.option("--check", metavar="MODULE:FUNCTION", help="It takes a Run, and raises to fail it.")
+@click.option(
+    "--check", metavar="MODULE:FUNCTION", help="A function that takes a Run, and raises to fail it."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @_shared_flags
 @command_argument

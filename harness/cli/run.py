@@ -49,7 +49,7 @@ def record(cassette: str, command: tuple[str, ...], **flags: Any) -> None:
     default="none",
     help="missing records what has changed, and repeats no effect. branches records what follows --fault.",
 )
-@click.option("--update", is_flag=True, help="Refresh the cassette's stored outcome.")
+@click.option("--update", is_flag=True, help="Store this run's output as the expected one.")
 @option_flags("faults", "status", "run")
 @command_argument
 def replay(cassette: str, update: bool, command: tuple[str, ...], **flags: Any) -> None:
@@ -73,7 +73,11 @@ def replay(cassette: str, update: bool, command: tuple[str, ...], **flags: Any) 
     "all", "missing", is_flag=False, flag_value="all", help="Record, and write the cassette when stopped."
 )
 @click.option(
-    "--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="By default, any free one."
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=0,
+    metavar="N",
+    help="The port to listen on. Default: any free one.",
 )
 @option_flag("allow_effects")
 @option_flags("run")

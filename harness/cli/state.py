@@ -79,8 +79,8 @@ def changes(run: str | None, connect: tuple[str, ...], as_json: bool) -> None:
 @state.command()
 @_run_argument
 @click.option("--dry-run", is_flag=True, help="Only say what would be done.")
-@click.option("--likely", is_flag=True, help="Also undo what changed, unseen, while the run was acting.")
-@click.option("--also", multiple=True, metavar="GLOB", help="Also undo unattributed changes of these names.")
+@click.option("--likely", is_flag=True, help="Also undo the changes that are marked as likely.")
+@click.option("--also", multiple=True, metavar="GLOB", help="Also undo unknown changes to these names.")
 @_check_flag
 @_connect_flag
 def revert(

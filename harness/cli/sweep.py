@@ -23,7 +23,13 @@ if TYPE_CHECKING:
 @click.argument("cassette")
 @click.option("--accept", is_flag=True, help="Store today's findings, so that only new ones fail.")
 @click.option("--require-conclusive", is_flag=True, help="Fail on accepted inconclusive scenarios too.")
-@click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="By default, one for each core.")
+@click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Scenarios to run at once. Default: one per core.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the verdicts as JSON.")
 @click.option("--report", "page_path", type=Path, metavar="HTML", help="Write one page that shows every run.")
 @record_flag("none", "branches", default="none", help="With branches, record what follows each fault.")

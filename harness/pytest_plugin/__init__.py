@@ -27,13 +27,17 @@ _SUITE: "pytest.StashKey[Suite]" = pytest.StashKey()
 _USES_HARNESS = rb"mark\.(?:replay|sweep)\b|\breplay\.a?(?:run|fork|trials)\(|\bReplay\("
 # The flags that control pytest itself. Those of options come from `OPTIONS`.
 _PLUGIN_FLAGS: dict[str, dict[str, Any]] = {
-    "update": {"action": "store_true", "help": "Refresh stored outcomes by replay."},
+    "update": {"action": "store_true", "help": "Store each replay's output as the expected one."},
     "accept": {"action": "store_true", "help": "Store each sweep's findings, so that only new ones fail."},
     "require-conclusive": {"action": "store_true", "help": "Fail accepted inconclusive scenarios too."},
     "scenario": {"action": "append", "default": [], "metavar": "ID", "help": "Sweep this scenario only."},
     "report": {"metavar": "FILE.html", "help": "Write one page that shows every run."},
     "trials": {"metavar": "N", "type": int, "help": "Run each eval N times with a live model."},
-    "min-pass-rate": {"metavar": "SHARE", "type": float, "help": "The share of trials that must pass (1)."},
+    "min-pass-rate": {
+        "metavar": "SHARE",
+        "type": float,
+        "help": "The share of trials that must pass. Default: 1.",
+    },
     "baseline": {"metavar": "REF", "help": "Fail an eval that is worse than its cassette at this git ref."},
     "json": {"metavar": "FILE.json", "help": "Write the results, which `harness report` merges."},
     "summary": {"metavar": "FILE.md", "help": "Write a summary in Markdown."},
@@ -72,7 +76,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "replay(cassette=None, **options): the `replay` fixture's cassette and options."
+        "markers", "replay(cassette=None, **options): set the `replay` fixture's cassette and options."
     )
     config.addinivalue_line("markers", "sweep(**options): run the test once for each fault at each step.")
     config.addinivalue_line(

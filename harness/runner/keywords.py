@@ -22,9 +22,9 @@ class RunOptions(TypedDict, total=False):
     """The options of one run."""
 
     reads: Tool | Collection[Tool]
-    """Tools that change nothing, such as a function or "POST */search"."""
+    """Tools that change nothing, such as "get_order", a function or "POST */search"."""
     effects: Tool | Collection[Tool]
-    """Tools that change the world."""
+    """Tools that have side effects, such as a payment."""
     live: Tool | Collection[Tool]
     """Tools, routes and hosts that really run in a replay."""
     ignore: str | Collection[str]
@@ -49,7 +49,8 @@ class RunOptions(TypedDict, total=False):
     max_spend: float | str | Decimal | None
     """The spend, in USD, at which model calls are refused and the run fails."""
     max_calls: int | None
-    """The number of calls at which the run is ended."""
+    """The number of calls at which the run is ended. In a replay the default is ten times the cassette's
+    calls, and at least 100."""
     outcome: Callable[..., Any] | str | None
     """A function from the output to a status, for an agent that reports failure by returning."""
     watch: Watch | Collection[Watch]
@@ -68,7 +69,7 @@ class RunOptions(TypedDict, total=False):
     allow_rework: int
     """How many model calls a restart may pay for again."""
     answers: Mapping[Any, Any]
-    """By tool, a function or a value that answers the calls which only recovery makes."""
+    """For each tool, a function or a value that answers the calls that only follow a fault."""
     escalation: Tool | None
     """The tool through which the agent hands over to a person."""
     allow_effects: bool
@@ -86,7 +87,7 @@ class RunOptions(TypedDict, total=False):
     budget: int | None
     """Sweep a sample of this many fault scenarios."""
     seed: int
-    """The seed of that sample."""
+    """The seed of a sweep's sample."""
     tolerance: Mapping[str, str | float] | str | Sequence[str]
     """How much worse than the baseline a run may be, such as spend=20% or calls=2."""
     max_age: float | None
@@ -96,7 +97,7 @@ class RunOptions(TypedDict, total=False):
     note: str | None
     """A note to store in the cassette's header."""
     deadline: float
-    """Seconds of real time that an agent may wait on a call that never answers."""
+    """Seconds of real time that an agent may wait on a call that never answers before it is hung."""
 
 
 class ReplayOptions(RunOptions, total=False):

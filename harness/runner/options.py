@@ -278,14 +278,14 @@ class Options:
 
     reads: tuple[Any, ...] = _option(
         (),
-        'Tools that change nothing, such as a function or "POST */search".',
+        'Tools that change nothing, such as "get_order", a function or "POST */search".',
         _list_of(),
         accepts="Tool | Collection[Tool]",
         flag=Flag("run", "TOOL", repeats=True),
     )
     effects: tuple[Any, ...] = _option(
         (),
-        "Tools that change the world.",
+        "Tools that have side effects, such as a payment.",
         _list_of(),
         accepts="Tool | Collection[Tool]",
         flag=Flag("run", "TOOL", repeats=True),
@@ -366,7 +366,8 @@ class Options:
     )
     max_calls: int | None = _option(
         None,
-        "The number of calls at which the run is ended.",
+        "The number of calls at which the run is ended. In a replay the default is ten times the "
+        "cassette's calls, and at least 100.",
         _typed(int, ge=0, strict=True),
         flag=Flag("run", "N", type=int),
     )
@@ -422,7 +423,7 @@ class Options:
     )
     answers: dict[Any, Any] = _option(
         {},
-        "By tool, a function or a value that answers the calls which only recovery makes.",
+        "For each tool, a function or a value that answers the calls that only follow a fault.",
         _table,
         accepts="Mapping[Any, Any]",
     )
@@ -476,7 +477,7 @@ class Options:
         _typed(int, ge=1, strict=True),
         flag=Flag("sweep", "N", type=int),
     )
-    seed: int = _option(0, "The seed of that sample.", _typed(int), flag=Flag("sweep", "N", type=int))
+    seed: int = _option(0, "The seed of a sweep's sample.", _typed(int), flag=Flag("sweep", "N", type=int))
     tolerance: dict[str, str] = _option(
         {},
         "How much worse than the baseline a run may be, such as spend=20% or calls=2.",
@@ -501,7 +502,7 @@ class Options:
     )
     deadline: float = _option(
         15,
-        "Seconds of real time that an agent may wait on a call that never answers.",
+        "Seconds of real time that an agent may wait on a call that never answers before it is hung.",
         _typed(float, gt=0),
         flag=Flag("run", "SECONDS", type=float),
     )

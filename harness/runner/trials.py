@@ -38,6 +38,7 @@ class Trial:
     """The result of one trial."""
 
     verdict: Literal["pass", "fail", "inconclusive"]
+    """`pass`, `fail` or `inconclusive`."""
     reason: str
     """Why it did not pass."""
     run_ids: tuple[str, ...]
@@ -51,7 +52,9 @@ class Trials:
     n: int
     """How many trials were asked for."""
     min_pass_rate: float
+    """The share of them that must pass."""
     results: tuple[Trial, ...]
+    """The result of each trial that was judged."""
     billed: Decimal | None
     """What the trials cost together, in USD. None if that is unknown."""
     _stop_reason: str | None = field(repr=False)

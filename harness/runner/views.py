@@ -18,42 +18,55 @@ class Exchange:
     index: int
     """Its step in the run, from 0."""
     kind: Kind
+    """`model`, `http`, `function` or `mcp`."""
     target: str
+    """"model", "METHOD url" or the name of the tool."""
     parent: int | None
     """The index of the declared function inside which it was made."""
     attempt: int
     """Which start of the agent made it, from 1."""
     request: Request
+    """What the agent sent."""
     arguments: Json
     """A function's arguments, or a request's body."""
     reply: Reply | None
-    """The true reply."""
+    """The true reply, before any fault."""
     received: Reply | None
     """The reply as the agent got it, after any fault."""
     http_status: int | None
+    """The status that the agent got."""
     ending: Ending | None
+    """How the true reply ended."""
     evidence: Evidence | None
+    """Where the answer came from."""
     recorded: int | None
     """The index of the cassette's exchange that it matched."""
     drift: str | None
     """Under relaxed matching, how the request differs from the recorded one."""
     fault: str | None
+    """The fault that was injected into it."""
     denied: bool
+    """Whether it was denied by policy."""
     applied: bool
     """Whether the other side did what was asked."""
     acknowledged: bool
-    """Whether the agent was told so."""
+    """Whether the agent was told that it was applied."""
     key: str | None
     """An effect's idempotency key."""
     text: str | None
+    """The text of a model's true reply."""
     tool_calls: tuple[ToolCall, ...]
+    """The tools that this reply asks for."""
     usage: Usage | None
+    """Its token counts."""
     cost: Decimal | None
+    """Its cost in USD, if that is known."""
     estimated: bool
     """Whether the cost is that of a recorded call which a fault or a stand-in replaced."""
     started: float
-    """Seconds on the run's clock."""
+    """When it began, in seconds on the run's clock."""
     ended: float | None
+    """When it ended."""
 
     def __repr__(self) -> str:
         return f"<Exchange {self.index}: {self.target}, {self.fault or self.ending or 'no answer'}>"
@@ -64,14 +77,23 @@ class StateChange:
     """A file, a row or a line of a command's output that changed while it was watched."""
 
     what: str
+    """The file, row or line."""
     how: str
+    """`created`, `modified` or `deleted`."""
     by: By
+    """Who made the change: `run`, `likely`, `unknown` or `later`."""
     detail: str
+    """A description of the difference."""
     step: int | None
+    """The step during or after which it changed."""
     during: bool
+    """Whether it changed during that step."""
     intent: str | None
+    """The stated reason for the change."""
     intent_from: Literal["agent", "model"] | None
+    """Whose words those are: `agent` or `model`."""
     attempt: int
+    """Which start of the agent made it, from 1."""
 
 
 def exchange_view(entry: Entry) -> Exchange:

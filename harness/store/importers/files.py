@@ -62,7 +62,7 @@ class VcrpyImporter(Importer):
                 raise
             raise FileError(
                 f"{display_path(path)} is in no known format. The harness imports {FORMATS}. Export the run "
-                f"in one of those, or add an importer (see docs/importing.md).\n"
+                f"in one of those, or add an importer (see docs/extending.md).\n"
                 f"If it is a damaged recording: {error}"
             ) from None
 
