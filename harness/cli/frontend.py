@@ -98,6 +98,11 @@ class CliFrontend(BaseFrontend):
     def record_command(self, mode: str) -> str:
         return self.invocation.record_command(mode)
 
+    def replay_command(self) -> str | None:
+        if self.invocation.command is None:
+            return None
+        return self.invocation.command_line("replay", without=_options_in("sweep"))
+
     def fork_command(self, mode: str) -> str:
         return f"run the same fork with --record={mode}"
 

@@ -302,6 +302,32 @@ class Judged:
 
 
 @dataclass(frozen=True, slots=True)
+class Rejected:
+    """The run did not pass. `message` is the error that its front end got, which a test may expect."""
+
+    at: float
+    verdict: Literal["fail", "inconclusive"]
+    message: str
+    rerun: str | None = None
+    """The command that repeats the run, if it was a replay on the command line."""
+    record: str | None = None
+    """The command that refreshes the cassette, if the run does not match it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Checked:
+    """A check of `run.expect` did not pass, or it set a limit on spend. Other checks leave no event."""
+
+    at: float
+    check: str
+    result: Literal["pass", "fail", "inconclusive"]
+    message: str = ""
+    spend_limit: Decimal | None = None
+    turn: int | None = None
+    """The turn of a conversation that was checked, or None for the whole run."""
+
+
+@dataclass(frozen=True, slots=True)
 class Graded:
     """A judge graded the run after it had ended. The judge's calls are in the journal `run_id`."""
 
@@ -374,5 +400,7 @@ Event: TypeAlias = (
     | Problem
     | Ended
     | Judged
+    | Rejected
+    | Checked
     | Graded
 )

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from harness.checks.scenario import judge
 from harness.core.cassette import Outcome, Status
-from harness.core.errors import AgentFailed, CheckFailed, FileError, HarnessError, UsageError
-from harness.core.events import Attempt, Ended, Problem, Started
+from harness.core.errors import AgentFailed, CheckFailed, FileError, HarnessError, Mismatch, UsageError
+from harness.core.events import Attempt, Checked, Ended, Problem, Rejected, Started
 from harness.core.exchange import Raised
+from harness.core.journal import Journal
 from harness.core.text import clip
 from harness.core.version import __version__
 from harness.engine.matching.todays_date import todays_date_notes
@@ -23,10 +25,11 @@ from harness.runner.drivers.base_session import AgentResult
 from harness.runner.drivers.leak_detection import check_threads_after_close
 from harness.runner.modes import choose_mode, sweep_scenario
 from harness.runner.options import Options
-from harness.runner.request import RunRequest
+from harness.runner.request import Ordinary, RunRequest
 from harness.runner.session import Session
 from harness.runner.spec import FinishedRun, RunSpec
 from harness.runner.verdict import RunResult, decide
+from harness.store import journals
 from harness.store.journals import JournalFile, new_id, runs_folder
 from harness.store.lines import display_path
 from harness.taps.dummy_keys import set_variable
@@ -103,9 +106,32 @@ def finish(session: Session, agent_result: AgentResult) -> FinishedRun:
         agent_error = _complete_journal(session, agent_result)
         result = _decide_and_store(session, agent_error)
     path, parts = session.storage.journal_file.path, session.pipeline.parts
-    return FinishedRun(
-        session.spec, result, agent_result.output, agent_error, path, parts.scrubber, parts.tool_registry
-    )
+    note = partial(note_after_end, result.journal, path)
+    if result.error is not None:
+        note(_rejection(session, result))
+    output, scrubber = agent_result.output, parts.scrubber
+    return FinishedRun(session.spec, result, output, agent_error, path, scrubber, parts.tool_registry, note)
+
+
+def note_after_end(journal: Journal, path: Path, event: Rejected | Checked) -> None:
+    """Add an event to the journal of a run that is over. If its file is gone or full, the verdict stands."""
+    with entered(OUTSIDE), suppress(FileError):
+        journal.apply(event)
+        if path.exists():
+            journals.append(path, event)
+
+
+def _rejection(session: Session, result: RunResult) -> Rejected:
+    error, mode, scrub = result.error, session.spec.mode, session.pipeline.parts.scrubber.text
+    is_ours = isinstance(error, CheckFailed | HarnessError)
+    message = str(error) if is_ours else f"{type(error).__name__}: {error}"
+    verdict: Literal["fail", "inconclusive"] = "inconclusive" if result.verdict == "inconclusive" else "fail"
+    frontend, rerun, record = mode.request.frontend, None, None
+    if result.journal.started.mode == "replay" and isinstance(mode.request.purpose, Ordinary):
+        rerun = frontend.replay_command()
+    if isinstance(error, Mismatch) and frontend.name != "python":
+        record = scrub(frontend.record_command("missing"))
+    return Rejected(session.now(), verdict, scrub(message), rerun and scrub(rerun), record)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from harness.checks import (
 from harness.checks.timeline import timeline
 from harness.checks.verdict import Verdict, inconclusive
 from harness.core.errors import CheckFailed, Inconclusive, UsageError
+from harness.core.events import Checked
 from harness.core.exchange import FunctionRequest, Json
 from harness.core.plain import plain
 from harness.core.text import clip, listed
@@ -98,7 +100,8 @@ class Expect:
 
     def spend_under(self, usd: float | str | Decimal) -> Self:
         """Check that the run would cost less than `usd` with every call live. An unknown cost fails."""
-        return self._judge("spend_under", budget.spend_under(self._journal, _dollars(usd)))
+        limit = _dollars(usd)
+        return self._judge("spend_under", budget.spend_under(self._journal, limit), spend_limit=limit)
 
     def calls_under(self, limit: int, tool: object = None) -> Self:
         """Check that there were fewer than `limit` calls. `tool` may be "model", "tool" or one tool."""
@@ -258,19 +261,25 @@ class Expect:
             raise UsageError(f"passes cannot take {clip(repr(check), 60)}: {error}.") from None
         return self._judge(own.name, own(self._journal))
 
-    def _judge(self, check: str, verdict: Verdict) -> Self:
+    def _judge(self, check: str, verdict: Verdict, *, spend_limit: Decimal | None = None) -> Self:
         journal = self._journal
         verdict = effects.note_assumed_effects(check, verdict, journal)
         if journal.off_recording and verdict.result != "fail":
             verdict = inconclusive(journal.off_recording.message)
         # A check with nothing to judge fails a test, but a sweep applies the same checks to every scenario.
         is_excused = verdict.result == "not_applicable" and self._finished.spec.mode.is_in_sweep
+        at = journal.ended.at if journal.ended else 0.0
         if verdict.result == "pass" or is_excused:
+            if spend_limit is not None:
+                self._finished.note_check(Checked(at, check, "pass", spend_limit=spend_limit))
             return self
+        checked = Checked(at, check, "fail", self._scrubber.text(verdict.message), spend_limit)
+        is_inconclusive = verdict.result == "inconclusive"
+        self._finished.note_check(replace(checked, result="inconclusive") if is_inconclusive else checked)
         self._finished.result.seen.add(check)
         details = timeline(journal) if journal.started.faults else []
         message = "\n".join([verdict.message, *details, f"(evidence: {journal.evidence})"])
-        if verdict.result == "inconclusive":
+        if is_inconclusive:
             raise Inconclusive(f"{check}: inconclusive. {message}")
         raise CheckFailed(f"{check}: {message}")
 

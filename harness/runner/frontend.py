@@ -94,6 +94,9 @@ class Frontend(Protocol):
     def record_command(self, mode: str) -> str:
         """Return how to repeat the run with this `record` mode."""
 
+    def replay_command(self) -> str | None:
+        """Return the shell command that repeats a replay, unless a test or a program made it."""
+
     def fork_command(self, mode: str) -> str:
         """Return how to repeat a fork with this `record` mode."""
 
@@ -130,6 +133,9 @@ class BaseFrontend(Frontend):
 
     def record_command(self, mode: str) -> str:
         return f'run it with record="{mode}"'
+
+    def replay_command(self) -> str | None:
+        return None
 
     def fork_command(self, mode: str) -> str:
         return f'fork again with record="{mode}"'

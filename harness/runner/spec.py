@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.core.events import Checked
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.tool_registry import ToolRegistry
 from harness.runner.modes import Mode
@@ -51,4 +52,6 @@ class FinishedRun:
     journal_path: Path
     scrubber: Scrubber
     tool_registry: ToolRegistry
+    note_check: Callable[[Checked], None]
+    """Adds the result of a check to the run's journal."""
     searches: list[Search] = field(default_factory=list)

@@ -9,10 +9,11 @@ from typing import Any, SupportsIndex
 
 from harness.checks.output import output_of
 from harness.core.errors import CheckFailed, UsageError
-from harness.core.events import Ended, Stopped
+from harness.core.events import Checked, Ended, Stopped
 from harness.core.exchange import Json
 from harness.core.journal import Entry, Journal
 from harness.runner.drivers.base_session import AgentResult
+from harness.runner.execute import note_after_end
 from harness.runner.expect import Expect
 from harness.runner.run import Run
 from harness.runner.session import Session
@@ -93,7 +94,24 @@ class TurnLog:
             journal = self._journal()
         result = RunResult(journal, "pass", None, is_sound=True)
         path, output, error = session.storage.journal_file.path, self.result.output, self.result.error
-        return FinishedRun(session.spec, result, output, error, path, parts.scrubber, parts.tool_registry)
+        return FinishedRun(
+            session.spec,
+            result,
+            output,
+            error,
+            path,
+            parts.scrubber,
+            parts.tool_registry,
+            self._journal_check,
+        )
+
+    def _journal_check(self, checked: Checked) -> None:
+        session, checked = self.session, replace(checked, turn=self.number)
+        if session.journal.ended:
+            note_after_end(session.journal, session.storage.journal_file.path, checked)
+        else:
+            with entered(OUTSIDE):
+                session.pipeline.note(checked)
 
     def _journal(self) -> Journal:
         session, whole, entries = self.session, self.session.journal, self.entries

@@ -12,7 +12,7 @@ from typing import get_args
 import pytest
 
 import harness
-from harness.core.events import Event, Graded, ToolsFound, TurnBegan, UnreadTraffic
+from harness.core.events import Checked, Event, Graded, Rejected, ToolsFound, TurnBegan, UnreadTraffic
 from harness.state import snapshots
 from harness.state.revert import RevertScope, revert
 from harness.store import cassettes, formats, records, runs
@@ -63,7 +63,7 @@ def test_the_fixtures_hold_every_kind_of_line():
     assert len(FILES) == 15
     assert types("cassettes") == set(records.BY_TYPE) - {"case", "judge"}  # Those are new in 2.
     assert len(types("journals")) == len(
-        set(get_args(Event)) - {Graded, ToolsFound, TurnBegan, UnreadTraffic}
+        set(get_args(Event)) - {Checked, Graded, Rejected, ToolsFound, TurnBegan, UnreadTraffic}
     )  # Those are new in 2.
     assert types("snapshots") == {"snapshot", "change", "ended", "reverting", "reverted"}
     text = "".join(path.read_text("utf-8") for path in (FORMAT_1 / "cassettes").iterdir())
