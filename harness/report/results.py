@@ -230,8 +230,7 @@ def merge(paths: Sequence[Path]) -> Results:
             if file_of_test.setdefault(test.id, number) != number:
                 raise UsageError(
                     f"{display_path(paths[file_of_test[test.id]])} and {display_path(paths[number])} "
-                    "both hold "
-                    f"{clip(test.id, 200)}, "
+                    f"both hold {clip(test.id, 200)}, "
                     "which would count twice. Give one file for each shard."
                 )
     shards = sorted((shard for part in parts for shard in part.shards), key=lambda shard: shard.number)

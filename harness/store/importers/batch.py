@@ -127,8 +127,7 @@ class Batch:
         if next(results, None) is not None:
             raise FileError(
                 f"There are {len(runs):,} traces: {_listed(runs)}. Pick one with `harness import FILE "
-                "--trace ID "
-                "-o NAME`, or import them all with `harness import FILE -o FOLDER/`."
+                "--trace ID -o NAME`, or import them all with `harness import FILE -o FOLDER/`."
             )
         if isinstance(result, Refused):
             raise FileError(f"Cannot import {result.name}. {result.reason}")

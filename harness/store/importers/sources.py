@@ -21,8 +21,7 @@ STANDARD_PARAMETERS = (
 
 _OTEL_CONTENT = (
     "Set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT (to SPAN_ONLY, or to true in older "
-    "instrumentors) "
-    "where the agent runs. If the content went to logs, name the logs file beside the spans."
+    "instrumentors) where the agent runs. If the content went to logs, name the logs file beside the spans."
 )
 
 
@@ -182,8 +181,7 @@ SOURCES = (
         recorded=(*_SAMPLING, "max_tokens"),
         defaults={"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "n": 1},
         content_setting="Turn off any mask in the Langfuse client. A download may omit large inputs, so "
-        "fetch "
-        "the trace from Langfuse's API.",
+        "fetch the trace from Langfuse's API.",
     ),
 )
 _OTHER = Source("opentelemetry", unknown=(STRICT,))

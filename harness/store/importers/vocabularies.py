@@ -277,8 +277,8 @@ def _flat_messages(span: Span, *prefixes: str) -> list[Json]:
             if span.dropped or is_full or not isinstance(items, list) or None in items:
                 raise UnusableTrace(
                     f"The tracer dropped {span.dropped or 'some'} attributes of a model call, so messages "
-                    "are "
-                    "missing. Raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT (128 by default) where the agent runs."
+                    "are missing. Raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT (128 by "
+                    "default) where the agent runs."
                 )
             return [_flat_message(mapping(item)) for item in items]
     return []
