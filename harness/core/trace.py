@@ -158,8 +158,3 @@ class Trace:
     def calls(self) -> list[ModelCall]:
         """The model calls, including those that failed."""
         return [step for step in self.steps if isinstance(step, ModelCall)]
-
-    @property
-    def tool_runs(self) -> list[ToolRun]:
-        """The runs of tools."""
-        return [step for step in self.steps if isinstance(step, ToolRun)]

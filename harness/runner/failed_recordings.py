@@ -9,6 +9,7 @@ from harness.core.exchange import Exchange, FunctionRequest, HttpReply
 from harness.core.journal import Journal
 from harness.engine.matching.misses import describe_call
 from harness.engine.model_calls import read
+from harness.engine.refresh.effects import target_without_port
 from harness.store import cassettes
 from harness.store.lines import display_path
 
@@ -17,7 +18,6 @@ _is_outage = re.compile(
     r"Connect|Timeout|Authenticat|Unauthori[sz]ed|Credential|RateLimit|Unavailable|OperationalError"
 ).search
 _is_about_access = re.compile(r"status 40[13]|Auth|Unauthori|Credential|OperationalError").search
-_LOOPBACK_PORT = re.compile(r"(?<=//)(?:127\.0\.0\.1|localhost|\[::1\]):\d+")
 
 
 def explain_failed_recording(journal: Journal, path: Path) -> str | None:
@@ -73,7 +73,7 @@ def _last_calls(exchanges: Iterable[Exchange]) -> dict[str, Exchange]:
         elif isinstance(request, FunctionRequest):
             last[request.name] = exchange
         else:
-            last[f"{request.method} {_LOOPBACK_PORT.sub('', request.url.partition('?')[0])}"] = exchange
+            last[target_without_port(exchange.kind, request)] = exchange
     return last
 
 

@@ -8,8 +8,11 @@ import sys
 import pytest
 
 from harness.core.exchange import FunctionRequest, HttpRequest
-from harness.engine.matching.causes import request_causes
-from harness.engine.matching.differences import word_diff
+from harness.engine.matching.causes import cause_of
+from harness.engine.matching.differences import Differ, word_diff
+from harness.engine.matching.keys import KeyBuilder
+from harness.engine.matching.volatile import Rules
+from harness.engine.tool_registry import ToolRegistry
 
 EVALS = """
 import pytest
@@ -39,10 +42,15 @@ def test_a_word_diff_keeps_values_whole(old, new, diff):
     assert word_diff(old, new) == diff
 
 
+def cause_between(kind, recorded, sent):
+    old, new = (KeyBuilder(Rules(), ToolRegistry()) for _ in range(2))
+    differ = Differ(old, new, kind == "model")
+    return cause_of(kind, sent, list(differ.between(old.document(kind, recorded), new.document(kind, sent))))
+
+
 def test_a_cause_has_the_same_key_whatever_surrounds_it():
     def key(name, new):
-        [cause] = request_causes("model", request(f"{name}, be helpfull"), request(f"{name}, be {new}"))
-        return cause.key
+        return cause_between("model", request(f"{name}, be helpfull"), request(f"{name}, be {new}")).key
 
     assert key("A", "helpful") == key("B", "helpful") != key("A", "brief")
 
@@ -60,7 +68,7 @@ def test_a_cause_has_the_same_key_whatever_surrounds_it():
     ],
 )
 def test_the_remedy_fits_the_cause(kind, old, new, remedy):
-    assert [cause.remedy for cause in request_causes(kind, old, new)] == [remedy]
+    assert cause_between(kind, old, new).remedy == remedy
 
 
 @pytest.mark.slow

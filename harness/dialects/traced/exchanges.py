@@ -30,7 +30,6 @@ from harness.dialects.values import count, encode, mapping, mappings, parse, str
 
 METHOD = "TRACE"
 URL_PREFIX = "trace://"
-TOOL_PREFIX = TRACED_PREFIX
 UNKNOWN_STATUS = 599
 """The status under which a failed call is stored if the trace does not give one."""
 
@@ -43,7 +42,7 @@ _WHOLE_ARGUMENTS = "$arguments"
 def is_traced(request: Request) -> bool:
     """Return whether a request is a model call or a tool run from a trace."""
     if isinstance(request, FunctionRequest):
-        return request.name.startswith(TOOL_PREFIX)
+        return request.name.startswith(TRACED_PREFIX)
     return request.method == METHOD and request.url.startswith(URL_PREFIX)
 
 
@@ -65,7 +64,7 @@ def to_exchanges(steps: Sequence[ModelCall | ToolRun]) -> list[Exchange]:
             if not isinstance(arguments, dict):
                 arguments = {_WHOLE_ARGUMENTS: arguments}
             error = None if step.error is None else Raised("builtins:RuntimeError", step.error)
-            call = FunctionRequest(TOOL_PREFIX + step.name, arguments)
+            call = FunctionRequest(TRACED_PREFIX + step.name, arguments)
             reply = FunctionReply(step.result, error)
             exchanges.append(Exchange(index, "function", call, reply, detail=step.call_id or None, **times))
     return exchanges
@@ -79,7 +78,7 @@ def from_exchange(exchange: Exchange) -> ModelCall | ToolRun | None:
     if isinstance(request, FunctionRequest):
         result = reply if isinstance(reply, FunctionReply) else FunctionReply()
         return ToolRun(
-            request.name.removeprefix(TOOL_PREFIX),
+            request.name.removeprefix(TRACED_PREFIX),
             request.arguments.get(_WHOLE_ARGUMENTS, request.arguments),
             result.value,
             result.error.message if result.error else None,

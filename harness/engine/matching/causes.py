@@ -8,7 +8,7 @@ from harness.core.changes import ChangeCause, Remedy
 from harness.core.exchange import HttpRequest, Kind, Request
 from harness.core.text import clip
 from harness.core.tools import target_of
-from harness.engine.matching.differences import ABSENT, Differ, Difference, header_differences
+from harness.engine.matching.differences import ABSENT, Difference
 from harness.engine.matching.keys import Extracted, KeyBuilder
 from harness.engine.matching.volatile import Rules
 from harness.engine.tool_registry import ToolRegistry
@@ -41,22 +41,6 @@ _PROVIDER_DEFAULTS = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
 }
-
-
-def request_causes(
-    kind: Kind, recorded: Request, sent: Request, volatile: Sequence[str | re.Pattern[str]] = ()
-) -> list[ChangeCause]:
-    """Return one cause for each distinct way in which two requests differ. Equal requests have none."""
-    old, new = (KeyBuilder(Rules(volatile), ToolRegistry()) for _ in range(2))
-    differ = Differ(old, new, kind == "model")
-    differences = list(differ.between(old.document(kind, recorded), new.document(kind, sent)))
-    headers = old.key(kind, recorded).headers, new.key(kind, sent).headers
-    differences += header_differences(*headers, filtered=False)
-    causes: dict[str, ChangeCause] = {}
-    for difference in differences:
-        cause = cause_of(kind, sent, [difference])
-        causes.setdefault(cause.key, cause)
-    return list(causes.values())
 
 
 def cause_of(kind: Kind, request: Request, differences: Sequence[Difference]) -> ChangeCause:

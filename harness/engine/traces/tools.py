@@ -8,9 +8,9 @@ from dataclasses import replace
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json, Raised
 from harness.core.plain import plain
-from harness.core.tools import TRACED_ERROR, TRACED_VALUE
+from harness.core.tools import TRACED_ERROR, TRACED_PREFIX, TRACED_VALUE
 from harness.core.trace import HIDDEN
-from harness.dialects.traced.exchanges import TOOL_PREFIX, is_traced
+from harness.dialects.traced.exchanges import is_traced
 from harness.dialects.values import parse
 from harness.engine.secrets.vcrpy_filters import with_whole_numbers
 
@@ -93,8 +93,8 @@ def _prepared_run(exchange: Exchange, function_names: Mapping[str, str]) -> Exch
     assert isinstance(request, FunctionRequest)
     if not isinstance(reply, FunctionReply) or _is_prepared(reply):
         return exchange
-    name = request.name.removeprefix(TOOL_PREFIX)
-    request = replace(request, name=TOOL_PREFIX + function_names.get(name, name))
+    name = request.name.removeprefix(TRACED_PREFIX)
+    request = replace(request, name=TRACED_PREFIX + function_names.get(name, name))
     if reply.error is None:
         reply = FunctionReply(_tagged(reply.value))
     else:

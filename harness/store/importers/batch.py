@@ -8,12 +8,13 @@ from harness.core.cassette import Cassette
 from harness.core.errors import FileError
 from harness.core.exchange import Json
 from harness.core.text import clip, inert
+from harness.store.file_starts import is_ours
 from harness.store.importers.assembly import NoAgent, from_messages, from_spans
 from harness.store.importers.base import FORMATS, Refused, UnusableTrace, WireRecording
 from harness.store.importers.containers import Item, read_record
 from harness.store.importers.conversion import to_cassette
 from harness.store.importers.exports import exported_cassette
-from harness.store.importers.files import importer_for, is_ours, stem
+from harness.store.importers.files import importer_for, stem
 from harness.store.importers.grouping import Spool
 from harness.store.importers.message_lists import MessageRow, Run
 from harness.store.importers.spans import Span, read_id

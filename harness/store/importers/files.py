@@ -22,18 +22,13 @@ from harness.core.errors import FileError
 from harness.core.exchange import Json
 from harness.dialects.traced.messages import is_message
 from harness.store import vcrpy
+from harness.store.file_starts import GZIP, as_ascii, is_ours, read_start
 from harness.store.importers.base import FORMATS, IMPORTERS, Importer, Refused, WireRecording
 from harness.store.lines import display_path, line_error
 from harness.store.vcrpy.reading import Secrets
 
 EXPORT_AGAIN = "Export it again."
 
-_GZIP = b"\x1f\x8b"
-_OUR_START = re.compile(
-    rb"""\A\W*"type":\s*"(?:model|http|function|mcp|branch|outcome)",\s*"(?:index|scenario|exchanges)"
-    | \A(?:\W*|[^\n]*)"type":\s*"(?:cassette|journal|snapshot)" """,
-    re.VERBOSE,
-)
 _TRACE_FIELD = re.compile(
     rb"""(?i)"(?:resource_?(?:spans|logs)|batches|(?:context\.)?(?:span|trace)_?id|observations|run_type
     |span_attributes|role|traj|messages|tool_calls)"\s*: | "type":\s*"(?:human|ai)" """,
@@ -71,7 +66,7 @@ class JsonImporter(Importer):
     """Reads traces from JSON: one value, an array, or values that follow each other."""
 
     def recognises(self, path: Path, start: bytes) -> bool:
-        start = _as_ascii(start)
+        start = as_ascii(start)
         is_json = start.lstrip().startswith((b"{", b"["))
         return is_json and bool(_TRACE_FIELD.search(start)) and not vcrpy.begins_like_vcrpy(path)
 
@@ -109,15 +104,10 @@ class ProtobufImporter(Importer):
 
 def importer_for(path: Path) -> Importer | None:
     """Return the importer that reads a file, or None if it is the harness's own or nothing recognises it."""
-    if is_ours(path) or (start := _read_start(path, limits.MIB)) is None:
+    if is_ours(path) or (start := read_start(path, limits.MIB)) is None:
         return None
     importers = (kind() for kind in reversed(IMPORTERS) if not inspect.isabstract(kind))
     return next((importer for importer in importers if importer.recognises(path, start)), None)
-
-
-def is_ours(path: Path) -> bool:
-    """Return whether a file begins like one that the harness wrote."""
-    return _OUR_START.match(_as_ascii(_read_start(path, 4096) or b"")) is not None
 
 
 def is_foreign(path: Path) -> bool:
@@ -145,29 +135,12 @@ def stem(path: Path) -> str:
     return re.sub(r"(?<=.)(\.(jsonl?|ndjson|ya?ml|pb|gz))+$", "", path.name)
 
 
-def _as_ascii(start: bytes) -> bytes:
-    """Remove a BOM and the NULs of UTF-16, so that the names of fields can be searched for."""
-    return start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
-
-
-def _read_start(path: Path, size: int) -> bytes | None:
-    with suppress(OSError, ValueError):
-        if path.is_file():  # Opening a pipe could block forever.
-            with path.open("rb") as file:
-                start = file.read(size)
-            if start.startswith(_GZIP):
-                with suppress(zlib.error):
-                    return zlib.decompressobj(wbits=31).decompress(start, size)
-            return start
-    return None
-
-
 @contextmanager
 def _opened(path: Path) -> Iterator[IO[bytes]]:
     """Open a file, which may be gzipped, and explain any failure to read it."""
     try:
         with path.open("rb") as file:
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(_GZIP) else file
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(GZIP) else file
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise FileError(f"{display_path(path)} is damaged gzip. {EXPORT_AGAIN}") from None
     except UnicodeError:

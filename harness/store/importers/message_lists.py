@@ -18,19 +18,9 @@ from harness.store.importers.spans import decoded
 
 CONVERSATION_FIELDS = (
     *("trace_id", "conversation_id", "session_id", "thread_id", "run_id", "chat_id"),
-    *(
-        "traceId",
-        "conversationId",
-        "sessionId",
-        "threadId",
-        "trace",
-        "conversation",
-        "session",
-        "thread",
-        "run",
-    ),
+    *("traceId", "conversationId", "sessionId", "threadId"),
+    *("trace", "conversation", "session", "thread", "run"),
 )
-
 _MESSAGE_LISTS = ("messages", "traj", "trajectory", "conversation", "history", "transcript")
 _MESSAGE_COLUMNS = ("message", "message_data", "data", "payload", "body")
 _REPLY_ITEMS = ("reasoning", "function_call", "custom_tool_call")  # In the Responses API these have no role.

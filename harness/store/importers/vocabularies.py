@@ -64,13 +64,8 @@ _WHOLE_INPUTS = (
     *("gcp.vertex.agent.llm_request", "request_data", "gen_ai.prompt", "langfuse.observation.input"),
 )
 _WHOLE_OUTPUTS = (
-    *(
-        "output.value",
-        "mlflow.spanOutputs",
-        "langsmith.outputs",
-        "braintrust.output",
-        "braintrust.output_json",
-    ),
+    *("output.value", "mlflow.spanOutputs", "langsmith.outputs"),
+    *("braintrust.output", "braintrust.output_json"),
     *("gcp.vertex.agent.llm_response", "response_data", "gen_ai.completion", "langfuse.observation.output"),
 )
 _ALWAYS_JSON = (

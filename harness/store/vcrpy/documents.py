@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from contextlib import suppress
 from pathlib import Path
 
 from harness.core import limits
@@ -11,9 +10,9 @@ from harness.core.exchange import Json
 from harness.core.text import clip
 from harness.engine.encodings import Undecodable, decode
 from harness.store import text_files
+from harness.store.file_starts import GZIP, as_ascii, is_ours, read_start
 from harness.store.lines import display_path, line_error, parse_json
 
-GZIP = b"\x1f\x8b"
 SUFFIXES = (".yaml", ".yml", ".json", ".gz")
 RESTORE = "Restore it from git, or record it again with vcrpy."
 
@@ -22,7 +21,6 @@ _VCRPY_START = re.compile(
     | \A\W*(?:"version":\s*\d+,\s*)?"(?:interactions|requests?|responses)"\s*:""",
     re.MULTILINE | re.VERBOSE,
 )
-_HARNESS_START = re.compile(rb'\A\W*"type":\s*"(?:cassette|journal)"')
 _MERGE_MARKER = re.compile(r"^(?:<{7}|>{7}) ", re.MULTILINE)
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _DATA_TAGS = {"str", "int", "float", "bool", "null", "binary", "timestamp", "map", "seq"} | {
@@ -41,16 +39,14 @@ def is_vcrpy(path: Path) -> bool:
 
     vcrpy accepts any file name, so the content decides. A damaged file is recognised by its suffix.
     """
-    start = _read_start(path)
-    if start is None or _HARNESS_START.match(start):
-        return False
-    return bool(_VCRPY_START.search(start)) or path.suffix in SUFFIXES
+    if path.suffix in SUFFIXES:
+        return read_start(path) is not None and not is_ours(path)
+    return begins_like_vcrpy(path)
 
 
 def begins_like_vcrpy(path: Path) -> bool:
     """Return whether a file's content looks like vcrpy's, whatever its suffix is."""
-    start = _read_start(path)
-    return bool(start and not _HARNESS_START.match(start) and _VCRPY_START.search(start))
+    return _VCRPY_START.search(as_ascii(read_start(path) or b"")) is not None and not is_ours(path)
 
 
 def import_command(path: Path) -> str:
@@ -65,19 +61,6 @@ def refuse_writing(path: Path) -> None:
             f"{display_path(path)} is a vcrpy file, which the harness never writes to. "
             f"Convert it to a cassette and use that: {import_command(path)}"
         )
-
-
-def _read_start(path: Path) -> bytes | None:
-    """Return a file's first bytes, unzipped and without a BOM or UTF-16's NULs, or None if unreadable."""
-    with suppress(OSError, ValueError):
-        if path.is_file():  # Opening a pipe could block forever.
-            with path.open("rb") as file:
-                start = file.read(4096)
-            if start.startswith(GZIP):
-                with suppress(Undecodable):
-                    start = decode(start, "gzip")[:4096]
-            return start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
-    return None
 
 
 def read_document(path: Path) -> Json:

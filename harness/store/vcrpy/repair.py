@@ -7,7 +7,7 @@ from harness.core.exchange import Chunk, Headers, HttpReply, WireRequest, header
 from harness.dialects import eventstream, sse
 from harness.engine.encodings import Undecodable, decode
 from harness.engine.intake import assemble
-from harness.store.vcrpy.documents import GZIP
+from harness.store.file_starts import GZIP
 
 _ZSTD = b"\x28\xb5\x2f\xfd"
 _FRAMES = {
