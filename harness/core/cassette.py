@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 from harness.core.exchange import Exchange, Json
@@ -133,8 +134,15 @@ class Cassette:
     branches: tuple[Branch, ...] = ()
     judges: tuple[JudgeCalls, ...] = ()
     case: CaseResult | None = None
+    content: bytes = field(default=b"", compare=False, repr=False)
+    """The file that it was loaded from, if that is a cassette. A replay's journal refers to a copy of it."""
     derived: dict[str, Json] = field(default_factory=dict, init=False, compare=False, repr=False)
     """A cache of values computed from the trunk, which all the scenarios of a sweep share."""
+
+    @cached_property
+    def duration(self) -> float:
+        """How many seconds passed from the start of the clean run to the end of its last call."""
+        return max((exchange.started + exchange.duration for exchange in self.trunk), default=0)
 
     def branch(self, scenario: str) -> Branch | None:
         """Return the branch recorded for a scenario, or None if there is none."""

@@ -1,9 +1,11 @@
 """The types that describe an exchange: one request, its reply, and how it ended.
 
 JSON values in these types are shared between exchanges, so that a long message history is held in memory only
-once. Never modify them in place.
+once. Never modify them in place. A body with a long history is built when it is read (see `long_histories`),
+so do not keep the body of every request, or rely on its id.
 """
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
@@ -53,8 +55,19 @@ class WireRequest:
     content: bytes
 
 
+class _MayDeferBody:
+    """Builds `body` on each access, once `defer_body` has emptied that slot."""
+
+    __slots__ = ("_build_body",)
+
+    if not TYPE_CHECKING:  # A type checker would otherwise accept any attribute.
+
+        def __getattr__(self, name):
+            return self._build_body() if name == "body" else object.__getattribute__(self, name)
+
+
 @dataclass(frozen=True, slots=True)
-class HttpRequest:
+class HttpRequest(_MayDeferBody):
     """An HTTP request with its secrets redacted and its body parsed."""
 
     method: str
@@ -62,6 +75,12 @@ class HttpRequest:
     headers: Headers = ()
     form: BodyForm = "none"
     body: Json = None
+
+
+def defer_body(request: HttpRequest, build: Callable[[], Json]) -> None:
+    """Make a request drop its body, and call `build` for an equal one whenever it is read."""
+    object.__setattr__(request, "_build_body", build)
+    object.__delattr__(request, "body")
 
 
 @dataclass(frozen=True, slots=True)

@@ -285,8 +285,7 @@ class Mode(ABC):
             for exchange in filter(matcher.is_replayed, matcher.unserved()):
                 yield Traffic(exchange.kind, None, exchange.reply, None)
 
-        recorded_for = max((exchange.started + exchange.duration for exchange in cassette.trunk), default=0)
-        times = Times(cassette.header.recorded_at, recorded_for, self._started_at, at, real.monotonic())
+        times = Times(cassette.header.recorded_at, cassette.duration, self._started_at, at, real.monotonic())
         return OutputAligner(times, self._rules, traffic)
 
     def _outcome_to_store(self, journal: Journal) -> Outcome:
