@@ -5,10 +5,7 @@ names are part of the cassette's format, and the docstrings are part of docs/cas
 """
 
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Literal, TypeAlias
-
-from harness.core.exchange import Json
-from harness.core.text import brief
+from typing import Any, Literal, TypeAlias
 
 Content: TypeAlias = str | dict[Literal["base64"], str]
 """Redacted text, or redacted bytes that are not text."""
@@ -60,12 +57,12 @@ class FileChange:
 
     def __post_init__(self) -> None:
         if self.kind in ("link", "hard link") and (not self.to or "\0" in self.to or self.path == "."):
-            raise ValueError(f"{brief(self.path, 80)} is not a valid link")
+            raise ValueError(f"{self.path[:80]!r} is not a valid link")
         for path in (self.path, self.source, self.to if self.kind == "hard link" else None):
             if path is not None and not is_within(path):
-                raise ValueError(f"{brief(path, 80)} is not a path within the watched folder")
+                raise ValueError(f"{path[:80]!r} is not a path within the watched folder")
         if not 0 <= (self.mode or 0) <= 0o777:
-            raise ValueError(f"the mode of {brief(self.path, 80)} may hold only read, write and execute bits")
+            raise ValueError(f"the mode of {self.path[:80]!r} may hold only read, write and execute bits")
 
     @property
     def how(self) -> str:
@@ -95,7 +92,7 @@ def is_within(path: str) -> bool:
     return path == "." or ("\0" not in path and not {"", ".", ".."}.intersection(path.split("/")))
 
 
-def to_json(value: object) -> Json:
+def to_json(value: object) -> Any:
     """Return the stored form of some changes, without the fields that are not set."""
     if isinstance(value, tuple):
         return list(map(to_json, value))

@@ -138,6 +138,8 @@ class OutputAligner:
     ) -> str:
         if self._rules.covers(path) and excused(mine, other, _Place(path)):
             return other
+        if self._rules.machine:
+            mine = self._rules.machine.aligned(mine, other)
         pieces, other_pieces = self._split(mine), self._split(other)
         shared = min(len(pieces), len(other_pieces))
         # If the texts have different shapes, their beginnings and their ends can still be lined up.

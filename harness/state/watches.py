@@ -75,6 +75,16 @@ def make_sources(watches: Sequence[object], copies: Copies, paths: WatchPaths) -
     return sources
 
 
+def folder_paths(watches: Sequence[object], paths: WatchPaths) -> list[tuple[str, str]]:
+    """Return the absolute path of each watched folder or file, as given and with its links resolved."""
+    found = []
+    for watch in map(_parse_watch, watches):
+        if isinstance(watch, Folder):
+            given = os.path.abspath(paths.base / os.path.expanduser(watch.path))
+            found.append((given, paths.resolve(watch.path)[0]))
+    return found
+
+
 def source_from_spec(kind: str, spec: dict[str, Json], copies: Copies) -> Source:
     """Rebuild a source from what its `spec` method returned."""
     if kind == FolderSource.kind:

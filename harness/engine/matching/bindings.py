@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 from harness.core.text import clip
 from harness.engine.matching.headers import is_credential
 from harness.engine.matching.keys import Key, Link
-from harness.engine.matching.volatile import Slot, is_time, parse_time
+from harness.engine.matching.machine import MachineChanges, is_path
+from harness.engine.matching.volatile import Slot, is_machine_fact, is_time, parse_time
 from harness.engine.secrets.ids import came_from_reply, is_id_placeholder
 
 _SECONDS_PER_DAY = 86_400
@@ -81,6 +82,13 @@ class Bindings:
             if is_credential(name):
                 self._credentials.setdefault(recorded.headers.host, set()).update(compared.slots)
 
+    def note_moved_folders(self, machine: MachineChanges) -> None:
+        """Bind the recording's folders to today's, whether or not a request ever names them."""
+        proposal = BindingSet()
+        for old, new in machine.moved.items():
+            self._pair(Slot(machine.kinds[old], old), Slot(machine.kinds[new], new), proposal, 0)
+        self.commit(proposal)
+
     def restart(self) -> None:
         """Note that the agent has been restarted, and so may generate its values again."""
         self._inherited = set(self._committed.forward)
@@ -127,7 +135,12 @@ class Bindings:
         for name, slots in recorded.unmatched_slots.items():
             for old, new in zip(slots, sent.unmatched_slots.get(name, ()), strict=False):
                 free = self._forward(old, proposal) is None and self._backward(new, proposal) is None
-                if free and old.kind == new.kind and old not in self.from_replies:
+                if (
+                    free
+                    and old.kind == new.kind
+                    and old not in self.from_replies
+                    and not is_machine_fact(old)
+                ):
                     proposal.forward[old], proposal.backward[new] = new.value, old.value
         return proposal
 
@@ -185,6 +198,10 @@ class Bindings:
         """Add the binding of a recorded value to today's value to the proposal, or raise `Conflict`."""
         if old.kind == "secret" and old == new:
             return  # A replayed reply handed this placeholder to the agent.
+        if is_machine_fact(old):
+            if old != new and is_path(old.value) and is_path(new.value) and not self._forward(old, proposal):
+                proposal.forward[old], proposal.backward[new] = new.value, old.value
+            return
         committed = self._committed
         is_settled = (
             old not in proposal.forward

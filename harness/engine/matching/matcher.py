@@ -80,6 +80,8 @@ class Matcher:
         duration = max((exchange.started + exchange.duration for exchange in trunk), default=0)
         recorded_at = cassette.header.recorded_at
         self._bindings = Bindings(recorded_at, duration, started_at or recorded_at, cassette.highest_secret)
+        if rules.machine:
+            self._bindings.note_moved_folders(rules.machine)
         self._expiries = Expiries(cassette, started_at or recorded_at)
         self.exchanges: list[Exchange] = []
         """The exchanges that the agent can ask for."""

@@ -12,6 +12,8 @@ from datetime import UTC, date, datetime
 from typing import NamedTuple, TypeAlias
 
 from harness.core.errors import UsageError
+from harness.engine.matching.machine import KIND as MACHINE
+from harness.engine.matching.machine import MachineChanges
 from harness.engine.secrets.redaction import PLACEHOLDER
 
 Path: TypeAlias = tuple[str | int, ...]
@@ -75,7 +77,15 @@ _MIN_ECHO_LENGTH = 6
 class Rules:
     """The compiled form of the `volatile` option. An invalid rule raises `UsageError`."""
 
-    def __init__(self, volatile: Sequence[str | re.Pattern[str]] = (), *, filtered: bool = False) -> None:
+    def __init__(
+        self,
+        volatile: Sequence[str | re.Pattern[str]] = (),
+        *,
+        filtered: bool = False,
+        machine: MachineChanges | None = None,
+    ) -> None:
+        self.machine = machine or None
+        """How the machine, the user and the folders differ from the recording's, if they do."""
         self.filtered = filtered
         """Whether vcrpy made the recording, in which case its filters may have removed some values."""
         texts = [rule for rule in volatile if isinstance(rule, str)]
@@ -90,6 +100,8 @@ class Rules:
             if not isinstance(rule, str) or not (rule in _NAMED_RULES or rule.startswith(("$", _HEADER)))
         ]
         named = [rule for name, rules in _NAMED_RULES.items() if name in texts for rule in rules]
+        if machine:
+            named.insert(0, _Rule(MACHINE, machine.pattern(), tuple(machine.kinds)))
         # Earlier rules win where two overlap, so that part of a timestamp is not taken for a date.
         self.text_rules = (_SECRET, *custom, *named, _PORT)
         self.has_user_rules = bool(volatile)
@@ -151,6 +163,8 @@ class Finder:
         spans = []
         for match in rule.pattern.finditer(text):
             slot = Slot(rule.kind, match[group])
+            if rule.kind == MACHINE and self.rules.machine:
+                slot = Slot(self.rules.machine.kinds[slot.value], slot.value)
             if not slot.value or (is_time(slot) and parse_time(slot) is None):
                 continue
             if group and rule is not _PORT:
@@ -164,6 +178,11 @@ class Finder:
 
 def _whole_word_pattern(value: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![0-9A-Za-z]){re.escape(value)}(?![0-9A-Za-z])")
+
+
+def is_machine_fact(slot: Slot) -> bool:
+    """Return whether a slot names the machine, the user or a folder."""
+    return slot.kind.startswith(MACHINE)
 
 
 def is_time(slot: Slot) -> bool:

@@ -13,7 +13,7 @@ from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, HttpReply, HttpRequest, Json, Reply, Request
 from harness.core.mcp import McpRequest, is_protocol
 from harness.engine.matching.headers import compared_headers
-from harness.engine.matching.volatile import Finder, Rules, Slot, is_time
+from harness.engine.matching.volatile import Finder, Rules, Slot, is_machine_fact, is_time
 from harness.engine.refresh.effects import rewrite_request, target_without_port, whole_words
 from harness.engine.refresh.same_replies import Kept, kept_reply
 from harness.engine.rewrite import Finder as SpanFinder
@@ -67,8 +67,10 @@ def _with_old_values(new: Cassette, pairs: dict[int, Exchange], rules: Rules) ->
         if [slot.kind for slot in sent] == [slot.kind for slot in recorded]:
             for slot, before in zip(sent, recorded, strict=True):
                 is_own = slot.kind == "port" or (slot not in present and not is_time(slot))
-                if is_own and (
-                    slot.kind != "secret" or all(map(_NUMBERED_SECRET, (slot.value, before.value)))
+                if (
+                    is_own
+                    and not is_machine_fact(slot)
+                    and (slot.kind != "secret" or all(map(_NUMBERED_SECRET, (slot.value, before.value))))
                 ):
                     renamed.setdefault(slot, before.value)
         present.update(sent, _slots(ours, _body(step.reply)))
