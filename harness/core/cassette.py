@@ -69,6 +69,8 @@ class Header:
     """The discovered tools that were called. None if the recorder did not look for any."""
     trace: TraceOrigin | None = None
     """The trace that the cassette was imported from, if it was."""
+    machine: Mapping[str, str] = field(default_factory=dict)
+    """The folders, user name, host name and platform of the recording, as far as the cassette holds them."""
 
 
 @dataclass(frozen=True)

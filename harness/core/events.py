@@ -18,6 +18,7 @@ from harness.core.reach import Reach
 from harness.core.tools import DiscoveredTool, Role
 from harness.core.usage import Reading
 from harness.core.watch import Changed, Watching
+from harness.core.workspace import FolderChanges
 
 Evidence: TypeAlias = Literal["recorded", "trace", "stand-in", "stale", "live"]
 """Where the reply to a call came from."""
@@ -149,6 +150,8 @@ class Answered:
     """The fields of the request that its trace does not hold, and that could therefore not be compared."""
     reach: Reach | None = None
     """What the tool reached when this reply was recorded, if that was observed."""
+    files: tuple[FolderChanges, ...] = ()
+    """What the call changed in watched folders, or what was changed there in its place."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from harness.core.reach import Reach
+from harness.core.workspace import FolderChanges
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -176,6 +177,8 @@ class Exchange:
     """How the request was changed after the reply was recorded, if the reply may no longer fit it."""
     reach: Reach | None = field(default=None, kw_only=True)
     """The files and hosts that a function reached while it was recorded, if that was observed."""
+    files: tuple[FolderChanges, ...] = field(default=(), kw_only=True)
+    """What the call changed in watched folders."""
 
 
 @dataclass(frozen=True, slots=True)

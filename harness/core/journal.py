@@ -208,6 +208,7 @@ class Entry:
             answer.at if self.delivery is None else self.delivery.at,
             stale=answer.drift,
             reach=self.reach,
+            files=answer.files,
         )
 
 

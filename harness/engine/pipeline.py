@@ -7,6 +7,7 @@ import json
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from harness.core.changes import ChangeCause
 from harness.core.errors import CheckFailed, FileError, Mismatch
@@ -32,6 +33,7 @@ from harness.core.exchange import (
 )
 from harness.core.journal import Entry, Journal
 from harness.core.limits import SEND_LESS, PastLimit
+from harness.core.workspace import FolderChanges
 from harness.dialects.stream_usage import without_stored_usage
 from harness.engine import answer_events
 from harness.engine.call_order import CallOrder
@@ -75,6 +77,16 @@ class PipelineParts:
     """This is set for a recording, a fork or a trial. It may return a request to replace the agent's."""
 
 
+class Workspace(Protocol):
+    """The run's watched folders."""
+
+    def changes_made(self, entry: Entry, reply: Reply | None) -> tuple[FolderChanges, ...]:
+        """Return what a real call, which has just ended, changed in them."""
+
+    def replay(self, entry: Entry, found: Found, injection: Injection | None) -> tuple[FolderChanges, ...]:
+        """Make a recorded call's changes, and return them. Raise `Mismatch` if they do not fit."""
+
+
 class Pipeline:
     """Handles the calls of one run, and records each of them in the journal.
 
@@ -98,6 +110,7 @@ class Pipeline:
         self.order = CallOrder(journal, recordings, self.lock)
         self.held: set[Call] = set()
         """The calls whose replies a tap is currently holding back from the agent."""
+        self.workspace: Workspace | None = None
         self._write = write
         self._reservations = Reservations(parts.ceilings, parts.meter)
         self._stored_history = StoredHistory(journal, parts.scrubber.restored)
@@ -208,6 +221,8 @@ class Pipeline:
                 answer = answer_events.for_replayed_call(self.now(), entry, verified, None, meter)
             else:
                 answer = answer_events.for_exchange(self.now(), entry, real, "live", recorded, meter, reading)
+                if self.workspace and (files := self.workspace.changes_made(entry, reply)):
+                    answer = replace(answer, files=files)
             self._note_answer(answer)
             if not call.buffered:
                 self.note(Delivered(self.now(), call.index, ending))
@@ -368,6 +383,15 @@ class Pipeline:
         """Answer a call with a stored reply, and journal the calls that were recorded inside it."""
         injection = self._inject(due, entry, found.exchange.reply)
         arrives = injection is None or injection.armed.arrives
+        files = found.exchange.files if arrives else ()
+        if files and self.workspace:
+            try:
+                files = self.workspace.replay(entry, found, injection)
+            except Mismatch as miss:
+                if self.parts.injector and self.parts.injector.has_fired:
+                    self.note(OffRecording(self.now(), entry.index, self.parts.scrubber.text(str(miss))))
+                    return Call(self, entry.index, _EMPTY_DELIVERY)
+                return self._refuse(entry.index, "miss", str(miss))
         children = found.children if arrives else ()
         step_of = {found.exchange.index: entry.index}
         for child in children:
@@ -378,9 +402,8 @@ class Pipeline:
                 answer_events.for_exchange(self.now(), inner, child, found.evidence, child, self.parts.meter)
             )
             self.note(Delivered(self.now(), step, child.ending))
-        self._note_answer(
-            answer_events.for_replayed_call(self.now(), entry, found, injection, self.parts.meter)
-        )
+        answer = answer_events.for_replayed_call(self.now(), entry, found, injection, self.parts.meter)
+        self._note_answer(replace(answer, files=files) if files else answer)
         recorded_duration = time_to_first_byte(found.exchange) if arrives else None
         delivery = self._prepare_delivery(entry, found.recorded, injection, recorded_duration)
         return self._call_with_delivery(entry, delivery)

@@ -38,6 +38,7 @@ from harness.engine.ceilings import Ceilings, PaidCeilings, SharedCeilings
 from harness.engine.forking import ForkConfig, ForkSource
 from harness.engine.intake import Intake
 from harness.engine.matching.keys import KeyBuilder
+from harness.engine.matching.machine import MachineChanges
 from harness.engine.matching.matcher import Matcher
 from harness.engine.matching.volatile import Rules
 from harness.engine.meter import Meter
@@ -61,6 +62,7 @@ from harness.runner import forks, refresh
 from harness.runner.change_advice import describe_accepted, free_advice
 from harness.runner.failed_recordings import explain_failed_recording, explain_turned_away
 from harness.runner.frontend import FrontendName
+from harness.runner.machine import machine_facts
 from harness.runner.other_cassettes import explain_cached_call, explain_near_name
 from harness.runner.pins import lost_pins, read_pins
 from harness.runner.recording import (
@@ -181,7 +183,10 @@ class Mode(ABC):
         is_filtered = any(cassette.header.recorder == "vcrpy" for cassette in self.known_cassettes)
         if self.cassette is not None:
             self._tool_registry.note_calls_inside_reads(self.cassette.trunk)
-        self._rules = Rules(self._options.volatile, filtered=is_filtered)
+        machines = [cassette.header.machine for cassette in self.known_cassettes]
+        self._machine = machine_facts(self._request) if self.writes_cassette or any(machines) else {}
+        changes = MachineChanges(machines, self._machine)
+        self._rules = Rules(self._options.volatile, filtered=is_filtered, machine=changes)
         self._key_builder = KeyBuilder(self._rules, self._tool_registry)
         self._matcher = self._matcher_for(self.cassette) if self.cassette else None
         self._source = self._build_source(journal)
@@ -454,6 +459,7 @@ class _WritesCassette(Mode):
             fork=fork,
             tools=None if self._keeps_old_format else (),
             trace=origin_of(self.known_cassettes, self.path),
+            machine={name: fact for name, fact in self._machine.items() if self._scrubber.text(fact) == fact},
         )
         self._writer = CassetteWriter(self.path, header)
         return self._writer

@@ -17,6 +17,7 @@ from harness.core.prices import Price
 from harness.core.reach import Reach
 from harness.core.text import brief
 from harness.core.watch import Footprint, Mark
+from harness.core.workspace import to_json
 from harness.dialects import recognise
 from harness.engine.secrets.redaction import highest_number
 from harness.store.formats import VERSIONS, current_lines
@@ -112,6 +113,7 @@ def header_record(header: Header) -> dict[str, Json]:
     values = {field.name: getattr(header, field.name) for field in fields(header)}
     values["recorded_at"] = header.recorded_at.isoformat(timespec="seconds")
     values["prices"] = {model: price.to_json() for model, price in sorted(header.prices.items())}
+    values["machine"] = dict(header.machine) or None
     if header.fork:
         values["fork"] = {
             name: f"{value:f}" if isinstance(value, Decimal) else value
@@ -138,6 +140,7 @@ def exchange_record(exchange: Exchange, requests: RequestWriter) -> dict[str, Js
         ending=None if exchange.ending == "complete" else exchange.ending,
         detail=exchange.detail,
         stale=exchange.stale,
+        files=to_json(exchange.files) if exchange.files else None,
         reach=exchange.reach and _reach_record(exchange.reach),
         started=round(exchange.started, 6),
         duration=round(exchange.duration, 3),
@@ -246,6 +249,7 @@ def _read_exchange(record: HttpRecord | FunctionRecord | McpRecord, requests: Re
         record.ended,
         stale=record.stale,
         reach=record.reach,
+        files=record.files,
     )
 
 

@@ -30,6 +30,7 @@ from harness.core.reach import Reach
 from harness.core.text import clip
 from harness.core.tools import DiscoveredTool
 from harness.core.trace import TraceOrigin
+from harness.core.workspace import FolderChanges
 from harness.store.formats import VERSIONS
 from harness.store.lines import line_error
 
@@ -138,6 +139,8 @@ class HeaderRecord(Record):
     """The discovered tools that were called. Absent if the recorder did not look for any."""
     trace: TraceOrigin | None = None
     """The trace that the cassette was imported from, if it was."""
+    machine: dict[str, str] = {}
+    """The recording's folders, user name, host name and platform, if they occur in the cassette."""
 
 
 class HttpRequestRecord(Record):
@@ -266,6 +269,8 @@ class ExchangeRecord(Record):
     """In a branch: the trunk's effects that had been applied by then. -1 is any other effect."""
     reach: Reach | None = None
     """The files and hosts that a function reached. Absent if it was not observed."""
+    files: tuple[FolderChanges, ...] = ()
+    """What the call changed in watched folders. A replay makes these changes in its place."""
 
 
 class HttpRecord(ExchangeRecord):
