@@ -4,7 +4,9 @@ Each module holds one command or a few related ones, and imports what they need 
 the command starts quickly. `arguments` builds shared flags, and `frontend` connects commands to the runner.
 """
 
+import atexit
 import errno
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -28,6 +30,8 @@ from harness.cli import (
 from harness.cli.group import Group
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.version import __version__
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 @click.group(
@@ -82,8 +86,15 @@ def _run() -> None:
             raise error.__context__ from None
 
 
+def _collect_garbage_rarely() -> None:
+    """Keep the collector from scanning modules and classes, which are most of what a command creates."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Python otherwise collects several times more as it exits.
+
+
 def main() -> None:
     """Run the command, and turn the harness's errors into messages and exit codes."""
+    _collect_garbage_rarely()
     for stream in (sys.stdout, sys.stderr):
         # Recorded text can hold any character, and the locale may not.
         getattr(stream, "reconfigure", lambda **_: None)(errors="backslashreplace")

@@ -1,7 +1,10 @@
 """Puts off work that would otherwise be done at import, since every command and test run pays for that."""
 
 import re
+from functools import partial
 from typing import Any, AnyStr, cast
+
+_METHODS = ("findall", "finditer", "fullmatch", "match", "search", "split", "sub", "subn")
 
 
 class _LazyRegex:
@@ -12,9 +15,18 @@ class _LazyRegex:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        value = getattr(re.compile(self.pattern, self._flags), name)
-        setattr(self, name, value)  # Later uses go straight to the compiled pattern's method.
-        return value
+        if name not in _METHODS:
+            return getattr(re.compile(self.pattern, self._flags), name)
+
+        def first_call(*args: Any, **kwargs: Any) -> Any:
+            compiled = getattr(re.compile(self.pattern, self._flags), name)
+            setattr(self, name, compiled)
+            # A module may have kept `method` as a constant. From now on it runs no Python code either.
+            method.__setstate__((compiled, (), None, None))
+            return compiled(*args, **kwargs)
+
+        method: Any = partial(first_call)
+        return method
 
 
 def lazy_regex(pattern: AnyStr, flags: int = 0) -> re.Pattern[AnyStr]:
