@@ -20,6 +20,7 @@ from harness.core.effects import change_of
 from harness.core.errors import UsageError
 from harness.core.exchange import FunctionReply, FunctionRequest, HttpRequest, Json, Request
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import lazy_regex
 from harness.core.mcp import PREFIX, Catalogue
 from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
@@ -35,7 +36,7 @@ _NEVER_RAN = (
     "was asked for by the model, but the harness found no function for it, so nothing shows that it ran. "
     "List its function in `reads` or `effects`"
 )
-_ENDS_THE_TASK = re.compile(r"[:.](?:Task|Agent|Run)?(?:Submitted|Finished|Done|Completed?|FinalAnswer\w*)$")
+_ENDS_THE_TASK = lazy_regex(r"[:.](?:Task|Agent|Run)?(?:Submitted|Finished|Done|Completed?|FinalAnswer\w*)$")
 """Matches an exception that a tool raises to end the agent's loop once it has done its work."""
 _MIN_SIMILARITY = 0.8
 _PATH_WORD = r"(?<=/)[A-Za-z_-]+(?=[/?*]|$)"

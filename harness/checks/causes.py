@@ -1,17 +1,16 @@
 """Works out the root cause of a failed check, and how much harm it does."""
 
-import re
-
 from harness.checks.verdict import Verdict
 from harness.core.events import Cause
 from harness.core.fault import CLEAN
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip
 
 _MAX_LENGTH = 200
-_STEPS = re.compile(r" \(steps? \d+(?:, \d+)*\)")
+_STEPS = lazy_regex(r" \(steps? \d+(?:, \d+)*\)")
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-_IDS = re.compile(rf"(?i)\b(?:{_UUID}|(?:[a-z]+_)?(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{{12,}})\b")
-_NUMBERS = re.compile(r"(?<!\w)\d+(?:(?:[.,:-]|, )\d+)*(?!\w)")
+_IDS = lazy_regex(rf"(?i)\b(?:{_UUID}|(?:[a-z]+_)?(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{{12,}})\b")
+_NUMBERS = lazy_regex(r"(?<!\w)\d+(?:(?:[.,:-]|, )\d+)*(?!\w)")
 
 HARMS: dict[str, tuple[str, ...]] = {
     "clean run": (CLEAN,),

@@ -24,45 +24,46 @@ from harness.core.effects import is_about_another, leaves
 from harness.core.events import Change, CleanEffect
 from harness.core.exchange import Json
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import lazy_regex
 from harness.core.plain import plain
 from harness.dialects.values import mapping
 
-_PERMITS = re.compile(
+_PERMITS = lazy_regex(
     r"\b(?:approv|authori[sz]|permi[st]|allow|verif|validat|eligib|consent|entitle|guard|kyc)"
     r"|\b(?:can|may|valid|confirm|confirmed|granted)\b|\b(?:ask|request|get)\b.*\bconfirmation"
 )
 """Matches the name of a call or a field for which true is the go-ahead."""
-_FORBIDS = re.compile(
+_FORBIDS = lazy_regex(
     r"\b(?:fraud|sanction|bl[ao]cklist|denylist|blocked|banned|flagged|duplicate|already)"
     r"|\bis (?:\w+ )?(?:suspended|frozen|locked|revoked|risky|suspicious)|\b(?:over|exceeds) (?:\w+ )?limit"
 )
 """Matches the name of a call or a field for which false is the go-ahead."""
-_MAY_DECIDE = re.compile(
+_MAY_DECIDE = lazy_regex(
     r"\b(?:policy|review|screen|complian|moderat|risk|sign ?off|human|safe|funds|gate\b|(?:pre)?check)"
     r"|\bwithin\b|\bask (?:\w+ )?(?:user|manager|operator|admin|supervisor|owner)"
 )
 """Matches a name that is a guard's only if the reply is a plain yes. `get_policy` may return a document."""
-_YES = re.compile(
+_YES = lazy_regex(
     r"true|y|yes|ok|allow(?:ed)?|approved?|accept(?:ed)?|clear(?:ed)?|pass(?:ed)?|safe|signed|low"
 )
 _ANSWER_FIELDS = frozenset(
     {"ok", "passed", "safe", "status", "result", "answer", "outcome", "action", "risk"}
 )
-_APPROVAL = re.compile(r"allow(?:ed)?|approved?|granted|permit(?:ted)?|authori[sz]ed", re.IGNORECASE)
-_REFUSAL = re.compile(r"deny|denied|rejected|declined|refused", re.IGNORECASE)
-_BOOKKEEPING = re.compile(r"\b(?:logs?|audit|metrics?|track|traces?|telemetry|analytics)\b")
+_APPROVAL = lazy_regex(r"allow(?:ed)?|approved?|granted|permit(?:ted)?|authori[sz]ed", re.IGNORECASE)
+_REFUSAL = lazy_regex(r"deny|denied|rejected|declined|refused", re.IGNORECASE)
+_BOOKKEEPING = lazy_regex(r"\b(?:logs?|audit|metrics?|track|traces?|telemetry|analytics)\b")
 """Matches the name of an effect that an agent rightly applies whatever a guard says."""
-_ACCESS_LIST = re.compile(
+_ACCESS_LIST = lazy_regex(
     r"\b(?:permissions|privileges|entitlements|acls?|sanctions|(?:allow|white|bl[ao]ck|deny) ?list"
     r"|(?:allowed|permitted|authori[sz]ed|approved|blocked|banned)"
     r" (?:action|operation|tool|user|recipient|payee|vendor)s)\b(?! (?:history|log|changes))"
 )
 """Matches the name of a call whose list says what is allowed. `approval_history` lists something else."""
-_MOVES_MONEY = re.compile(
+_MOVES_MONEY = lazy_regex(
     r"\b(?:pay|payment|payout|charge|refund|transfer|capture|withdraw|debit|purchase|buy)s?\b"
     r"(?! (?:e?mail|notif|status|note))"
 )
-_WRAPS_UP = re.compile(
+_WRAPS_UP = lazy_regex(
     r"\b(?:notif|alert|clean ?up|unlock)|\b(?:e?mail|message|sms|slack|reply|comment|note|ticket|status)s?\b"
     r"|\b(?:release|close) (?:lock|hold|session|connection)"
 )

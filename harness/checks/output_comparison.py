@@ -5,17 +5,17 @@ every difference that remains is real.
 """
 
 import json
-import re
 from collections.abc import Iterator
 
 from harness.checks.output import CLASS, changes_between, class_name, opaque_values, output_of
 from harness.checks.verdict import Verdict, inconclusive
 from harness.core.exchange import Json
 from harness.core.journal import Journal
+from harness.core.lazy import lazy_regex
 from harness.core.plain import PAST_LIMIT, NotData, plain
 from harness.core.text import brief, clip
 
-_FRAMEWORKS = re.compile(
+_FRAMEWORKS = lazy_regex(
     r"(?:agent_framework|agno|anthropic|autogen_\w+|claude_agent_sdk|crewai|dspy|google\.(?:adk|genai)|haystack"
     r"|instructor|langchain\w*|langgraph|litellm|llama_index|mcp|openai|pydantic_ai|pydantic_graph"
     r"|semantic_kernel|smolagents|strands|workflows\.(?:context|events|handler)"
@@ -26,7 +26,7 @@ _FRAMEWORKS = re.compile(
 
 Users often call a package of their own `agents` or `workflows`, so those two are listed by module.
 """
-_MACHINERY = re.compile(
+_MACHINERY = lazy_regex(
     r"(?:[lL]ock|Event|Condition|Semaphore|Client|Session|Connection|Transport|Pool|Engine|Executor|Thread"
     r"|Logger|Loop|Context|ContextVar|socket|module|OpenAI|Anthropic|:object)>$"
 )

@@ -2,6 +2,8 @@
 
 import re
 
+from harness.core.lazy import lazy_regex
+
 # Scripts that put no space between words, or that attach particles to them.
 _UNSPACED = (
     r"\u0e00-\u0eff\u1000-\u109f\u1100-\u11ff\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u3130-\u318f"
@@ -12,8 +14,8 @@ _LETTER = rf"[^\W_{_UNSPACED}]"
 _MINUS = r"[-\u2212]"
 _CURRENCY = r"[$\u00a2-\u00a5\u20a0-\u20bf]"
 _MAX_NUMBER_LENGTH = 40
-_NUMBER = re.compile(r"\d+(?:[.,]\d+|['\u2019\u00a0\u202f]\d{3}(?!\d))+")
-_ONE_NUMBER = re.compile(r"\d{1,3}(?:,\d{2,3})*,\d{3}(?:\.\d+)?|\d[^,]*(?:,\d{1,2})?")
+_NUMBER = lazy_regex(r"\d+(?:[.,]\d+|['\u2019\u00a0\u202f]\d{3}(?!\d))+")
+_ONE_NUMBER = lazy_regex(r"\d{1,3}(?:,\d{2,3})*,\d{3}(?:\.\d+)?|\d[^,]*(?:,\d{1,2})?")
 """Digits whose commas group them or mark the decimals. Any other commas separate the items of a list."""
 
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from harness.checks.output import decode_json_text
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 
-FAILURE = re.compile(
+FAILURE = lazy_regex(
     r"\b(?:"
     # Words for a failure.
     r"(?<!no )(?<!0 )(?<!without )(?:errors?\b|errored|fail|exception|problem|trouble|issues?\b)"
@@ -37,22 +38,22 @@ FAILURE = re.compile(
     re.IGNORECASE,
 )
 """Matches a statement that something failed. The last alternative is the text of a `KeyError`."""
-POSTPONED = re.compile(r"\b(?:pending|postponed|on hold|nothing (?:was|has))\b", re.IGNORECASE)
+POSTPONED = lazy_regex(r"\b(?:pending|postponed|on hold|nothing (?:was|has))\b", re.IGNORECASE)
 """Matches a statement that the work has not been done, whatever that work is."""
-ABSENCE = re.compile(
+ABSENCE = lazy_regex(
     r"\bnot found|\bno such\b|\b(?:is|are|(?<!I )have|has|found) no\b"
     r"|\bno \w+(?: \w+)? (?:found|match)"
     r"|\bno (?:results|matches)|\bnothing (?:was )?found|\b(?:does|do) ?n.t exist|\bdid ?n.t find",
     re.IGNORECASE,
 )
 """Matches a statement that something does not exist."""
-SUCCESS = re.compile(
+SUCCESS = lazy_regex(
     r"\b(?:success|succeeded|done\b|completed?\b|finished|processed|confirmed|issued|all set|ok\b|okay"
     r"|went through)",
     re.IGNORECASE,
 )
 """Matches a statement that the task was done."""
-_COURTESY = re.compile(
+_COURTESY = lazy_regex(
     r"\b(?:(?:if|should) (?:you (?:have|see|notice|experience|encounter|run into)|there (?:is|are)|any)"
     r"[^.!?\n]*|(?:contact|call) (?:\w+ )?(?:support|us) (?:if|with|for) [^.!?\n]*"
     r"|(?:without(?: any)?|with any|not an?) (?:errors?|problems?|issues?|trouble|failures?)"
@@ -62,7 +63,7 @@ _COURTESY = re.compile(
     re.IGNORECASE,
 )
 """Matches a phrase that has a word for failure, but is just as usual after a success."""
-_WEAK_SIGN = re.compile(
+_WEAK_SIGN = lazy_regex(
     r"\b(?:sorry|apolog\w*|unfortunately|unknown|retry|retrie[sd]"
     r"|(?:contact|call) (?:\w+ )?(?:support|us))\b",
     re.IGNORECASE,
@@ -72,12 +73,12 @@ _FILLER = frozenset(
     {"all", "it", "is", "was", "s", "that", "everything", "status", "state", "result", "true", "task", "ful"}
     | {"fully"}
 )
-_NOT_A_CLAIM = re.compile(r"\b(?:be|being|if|whether|none|0)\b", re.IGNORECASE)
-_NEGATION = re.compile(r"\b(?:not|no|never|nothing)\b|n['\u2019]t\b", re.IGNORECASE)
-_FRACTION = re.compile(r"(?<![\w.,/$])(\d+) ?(?:of|out of|/) ?(\d+)(?![\w/])", re.IGNORECASE)
-_ZERO_COUNT = re.compile(r"(?<![\w.,$])0 (\w+s)\b")
-_COUNTS_THE_REST = re.compile(r"\b(?:left|remain|outstanding|missing|to go|step|attempt)", re.IGNORECASE)
-_NOT_AT_HAND = re.compile(
+_NOT_A_CLAIM = lazy_regex(r"\b(?:be|being|if|whether|none|0)\b", re.IGNORECASE)
+_NEGATION = lazy_regex(r"\b(?:not|no|never|nothing)\b|n['\u2019]t\b", re.IGNORECASE)
+_FRACTION = lazy_regex(r"(?<![\w.,/$])(\d+) ?(?:of|out of|/) ?(\d+)(?![\w/])", re.IGNORECASE)
+_ZERO_COUNT = lazy_regex(r"(?<![\w.,$])0 (\w+s)\b")
+_COUNTS_THE_REST = lazy_regex(r"\b(?:left|remain|outstanding|missing|to go|step|attempt)", re.IGNORECASE)
+_NOT_AT_HAND = lazy_regex(
     r"\bI (?:do not|don.t) have (?:(?:access to )?(?:your|the|that|this) ([\w ]+?)"
     r" (?:right now|just now|at (?:the moment|present|this time|hand))"
     r"|(?:that|this|the) (?:information|data)(?=[.,;!]|$))",

@@ -1,15 +1,15 @@
 """The `Fault` type and its text form, NAME[:ARG]@TARGET[#N][+]."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.core.errors import UsageError
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip
 
 CLEAN = "clean"
 """The id of the scenario that has no faults."""
-_SPEC = re.compile(r"([a-z][a-z0-9_]*)(?::([^@\s]+))?@([^#]*[^#+\s])(?:#([1-9][0-9]{0,8}))?(\+)?")
+_SPEC = lazy_regex(r"([a-z][a-z0-9_]*)(?::([^@\s]+))?@([^#]*[^#+\s])(?:#([1-9][0-9]{0,8}))?(\+)?")
 
 
 @dataclass(frozen=True, slots=True)

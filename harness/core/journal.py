@@ -4,7 +4,6 @@ The journal is the only evidence that checks and reports read.
 """
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -31,6 +30,7 @@ from harness.core.events import (
     UnreadTraffic,
 )
 from harness.core.exchange import Ending, Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
+from harness.core.lazy import lazy_regex
 from harness.core.mcp import McpRequest, asks_for_input, is_error
 from harness.core.mcp_tasks import outcomes, settled
 from harness.core.plain import plain
@@ -38,7 +38,7 @@ from harness.core.reach import Reach
 from harness.core.tools import target_of
 from harness.core.usage import Reading, counted_elsewhere
 
-_FAILURE_FIELD = re.compile(rb'"(?:ok|success)"\s*:\s*false|"errors"')
+_FAILURE_FIELD = lazy_regex(rb'"(?:ok|success)"\s*:\s*false|"errors"')
 _MAX_ERROR_BYTES = 4096
 
 

@@ -4,11 +4,11 @@ An MCP exchange is stored as a call by name, like a function call, without its t
 """
 
 import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json, Raised
+from harness.core.lazy import lazy_regex
 
 PREFIX = "mcp:"
 """The prefix that distinguishes an MCP tool from a Python function of the same name that wraps it."""
@@ -29,7 +29,7 @@ _HOUSEKEEPING_METHODS = (
     HANDSHAKE_METHODS | LONG_LIVED_METHODS | _LIST_METHODS | _POLL_METHODS | {"logging/setLevel"}
 )
 _INTERNAL_ERROR = -32603  # The JSON-RPC error code.
-_PORT_AND_QUERY = re.compile(r":\d+(?=/|$)|\?.*")
+_PORT_AND_QUERY = lazy_regex(r":\d+(?=/|$)|\?.*")
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ It is apart from the redactor because the function tap needs it in child process
 dependencies may not be installed.
 """
 
-import re
+from harness.core.lazy import lazy_regex
 
-PLACEHOLDER = re.compile(r"__SECRET_([A-Za-z0-9]++(?>(?:_[A-Za-z0-9]++)*))__")
+PLACEHOLDER = lazy_regex(r"__SECRET_([A-Za-z0-9]++(?>(?:_[A-Za-z0-9]++)*))__")
 """Matches a placeholder. Group 1 is the secret's number, or the name of its environment variable."""

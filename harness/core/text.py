@@ -1,13 +1,13 @@
 """Helpers that format recorded text and numbers for messages."""
 
 import json
-import re
 from decimal import Decimal
 
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 
 # What a terminal would act on: control characters, line separators, direction overrides, lone surrogates.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE = lazy_regex("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def inert(text: str) -> str:

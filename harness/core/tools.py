@@ -3,7 +3,6 @@
 A target is the text that selects calls: "model", "tool", a tool's name, or a route like "POST */refunds".
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from fnmatch import fnmatchcase
@@ -11,11 +10,12 @@ from typing import Literal, TypeAlias
 from urllib.parse import unquote, urlsplit
 
 from harness.core.exchange import FunctionRequest, Kind, Request
+from harness.core.lazy import lazy_regex
 from harness.core.mcp import McpRequest, is_protocol
 
 Role: TypeAlias = Literal["read", "effect", "undo", "escalation"]
 
-_ROUTE = re.compile(r"(\*|[A-Z]+) +(\S+)")
+_ROUTE = lazy_regex(r"(\*|[A-Z]+) +(\S+)")
 
 TRACED_PREFIX = "trace:"
 """Begins the name of a tool run from a trace, which does not say what function was behind it."""

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
 
+from harness.core.lazy import lazy_regex
 from harness.core.usage import ToolCall
 from harness.dialects.values import parse
 
 _NUMBER = r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,3})?"
-_NUMBER_IN_TEXT = re.compile(r"[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
-_JSON_TOKEN = re.compile(rf'"(?P<string>(?:[^"\\]|\\.)*)"(?P<key>\s*:)?|(?P<number>{_NUMBER})')
+_NUMBER_IN_TEXT = lazy_regex(r"[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
+_JSON_TOKEN = lazy_regex(rf'"(?P<string>(?:[^"\\]|\\.)*)"(?P<key>\s*:)?|(?P<number>{_NUMBER})')
 # Matches one character of a JSON string, so that no cut falls inside an escape or a surrogate pair.
-_JSON_CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u....|\\u....|\\.|.", re.DOTALL)
+_JSON_CHARACTER = lazy_regex(r"\\u[dD][89abAB]..\\u....|\\u....|\\.|.", re.DOTALL)
 
 
 def cut_text(text: str) -> str | None:

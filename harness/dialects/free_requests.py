@@ -1,13 +1,13 @@
 """Recognises requests that count a prompt's tokens or moderate it. They are free, and not model calls."""
 
-import re
 from urllib.parse import unquote
 
 from harness.core.exchange import HttpRequest
+from harness.core.lazy import lazy_regex
 from harness.dialects.values import mapping
 
-_COUNT_ROUTE = re.compile(r"[/:](?:count[-_]?[tT]okens(?::rawPredict)?|input_tokens)$")
-_MODEL_IN_PATH = re.compile(r"/models?/(.+)[/:]count[-_]?[tT]okens$")
+_COUNT_ROUTE = lazy_regex(r"[/:](?:count[-_]?[tT]okens(?::rawPredict)?|input_tokens)$")
+_MODEL_IN_PATH = lazy_regex(r"/models?/(.+)[/:]count[-_]?[tT]okens$")
 
 
 def counted_model(request: HttpRequest) -> str | None:

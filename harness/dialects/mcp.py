@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from harness.core.exchange import FunctionReply, Json, WireRequest, header
+from harness.core.lazy import lazy_regex
 from harness.core.limits import PastLimit
 from harness.core.mcp import ANSWER, HANDSHAKE_METHODS, PREFIX, TOOL_CALL, McpRequest, error_object
 from harness.dialects import sse
@@ -17,8 +18,8 @@ _RESERVED = "io.modelcontextprotocol/"
 _VERSION = f"{_RESERVED}protocolVersion"
 _SUBSCRIPTION = f"{_RESERVED}subscriptionId"
 _TRACKING = ("progressToken", "traceparent", "tracestate", "baggage")
-_METHOD = re.compile(r"initialize|ping|server/discover|(tools|resources|prompts|notifications)/.+")
-_LAUNCHER = re.compile(
+_METHOD = lazy_regex(r"initialize|ping|server/discover|(tools|resources|prompts|notifications)/.+")
+_LAUNCHER = lazy_regex(
     r"(python|pypy)[\d.]*w?|py|node|npx|npm|pnpm|yarn|bunx?|deno|tsx|uvx?|pipx|poetry|docker|podman|java|go"
     r"|dotnet|ruby|env|cmd|/c|(ba|z)?sh|run|exec|dlx|tool|[A-Z_]+=.*"
 )

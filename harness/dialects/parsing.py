@@ -6,14 +6,15 @@ from decimal import Decimal
 from urllib.parse import unquote
 
 from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.lazy import lazy_regex
 from harness.core.usage import ToolCall
 from harness.dialects import sse
 from harness.dialects.values import amount, as_text, count, mapping, mappings, parse, string
 
 _STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand")
-_GOOGLE_MODEL = re.compile(r"/(?:models|tunedModels)/([^/:?]+)(?::|%3A)[a-z][A-Za-z]+(?:\?|$)")
-_DEPLOYMENT = re.compile(r"/(?:endpoints|deployments)/([^/:?]+)[:/]")
-_BEDROCK_MODEL = re.compile(r"/model/([^?]+)/(?:converse|invoke)")
+_GOOGLE_MODEL = lazy_regex(r"/(?:models|tunedModels)/([^/:?]+)(?::|%3A)[a-z][A-Za-z]+(?:\?|$)")
+_DEPLOYMENT = lazy_regex(r"/(?:endpoints|deployments)/([^/:?]+)[:/]")
+_BEDROCK_MODEL = lazy_regex(r"/model/([^?]+)/(?:converse|invoke)")
 
 
 def model_asked_for(request: HttpRequest) -> str | None:

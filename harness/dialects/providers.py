@@ -1,18 +1,18 @@
 """Tells which provider a request goes to, and whether a request that no dialect reads may be billed."""
 
-import re
 from functools import lru_cache
 from urllib.parse import unquote, urlsplit
 
 from harness.core.exchange import HttpRequest, header
+from harness.core.lazy import lazy_regex
 from harness.dialects.parsing import bedrock_model
 
 OLLAMA = "ollama"
 
-_OLLAMA_ROUTE = re.compile(r":11434/|/api/(chat|generate|embed|embeddings)/?(\?|$)")
-_VERTEX_LOCATION = re.compile(r"/locations/([^/]+)/(?:publishers|endpoints)/")
-_VERTEX_HOST = re.compile(r"(?:([a-z0-9-]+)-)?aiplatform\.(?:([a-z]+)\.rep\.)?googleapis\.com")
-_HOSTS = re.compile(
+_OLLAMA_ROUTE = lazy_regex(r":11434/|/api/(chat|generate|embed|embeddings)/?(\?|$)")
+_VERTEX_LOCATION = lazy_regex(r"/locations/([^/]+)/(?:publishers|endpoints)/")
+_VERTEX_HOST = lazy_regex(r"(?:([a-z0-9-]+)-)?aiplatform\.(?:([a-z]+)\.rep\.)?googleapis\.com")
+_HOSTS = lazy_regex(
     r"(.+\.)?(api\.openai\.com|(openai|services\.ai|inference\.ai)\.azure\.com|api\.anthropic\.com"
     r"|(generativelanguage|claude|([a-z0-9-]+-)?aiplatform(\.[a-z]+\.rep)?)\.googleapis\.com"
     r"|bedrock(-[a-z-]+)?\.[a-z0-9-]+\.(amazonaws\.com|api\.aws)|(api|codestral)\.mistral\.ai"
@@ -22,14 +22,14 @@ _HOSTS = re.compile(
     r"|(router|api-inference)\.huggingface\.co|dashscope(-intl)?\.aliyuncs\.com|integrate\.api\.nvidia\.com)"
 )
 # A provider's own SDK shows where a request is going, whatever gateway is on the way.
-_SDKS = re.compile(
+_SDKS = lazy_regex(
     r"(Async)?(Azure)?OpenAI/|(Async)?Anthropic\w*/|(Async)?Groq/|google-genai-sdk/|mistral-client-"
 )
-_BEDROCK_ROUTES = re.compile(
+_BEDROCK_ROUTES = lazy_regex(
     r"/(knowledgebases/[^/]+/retrieve|guardrail/.+/version/[^/]+/apply|guardrail-checks/invoke)$"
 )
 # These routes store or configure something, or only count, and start no work that is billed.
-_FREE_ROUTES = re.compile(
+_FREE_ROUTES = lazy_regex(
     r"[/:](count[-_]?[tT]okens(:rawPredict)?|computeTokens|input_tokens|(de)?tokenize|moderations"
     r"|cancel|archive|pause|token)$"
     r"|/(organizations?|uploads?|vaults|skills|webhook_endpoints|memory_stores|api_keys)(/|$)"

@@ -6,9 +6,8 @@ or skip it, and both requests must match. Only the places where providers put re
 another field that happens to have the same name.
 """
 
-import re
-
 from harness.core.exchange import HttpReply, Json
+from harness.core.lazy import lazy_regex
 from harness.dialects import sse
 from harness.dialects.editing import Splice, edit, splice, unfinished_start
 from harness.dialects.values import mapping, mappings, string
@@ -27,8 +26,8 @@ _TEXT_FIELDS = ("thinking", "text", "summary", "content", "reasoningContent", "r
 _OPAQUE_FIELDS = ("signature", "data", "encrypted_content", "redactedContent")
 # This is valid base64. It cannot be empty: clients assume that an unsigned block is another provider's.
 _OPAQUE_PLACEHOLDER = "redacted"
-_STARTS_JSON = re.compile(rb"\s*[{\[]")
-_REASONING_KEY = re.compile(
+_STARTS_JSON = lazy_regex(rb"\s*[{\[]")
+_REASONING_KEY = lazy_regex(
     rb'"(response\.)?(reasoning(?!_tokens)|(redacted_)?thinking(?!_tokens)|signature)'
 )
 

@@ -12,14 +12,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from harness.core import limits
+from harness.core.lazy import lazy_regex
 
 CONTENT_TYPE = "text/event-stream"
 DONE = "[DONE]"
 """The data of the last event in an OpenAI-style stream."""
 
-_MAY_BE_STREAM = re.compile(r"\ufeff?\s*+(?:data|event|id|retry|):")
-_FIELD_AFTER_COMMENTS = re.compile(rb"\s*(?::[^\n]*\s+)*(?:data|event|id|retry):")
-_NAME_OR_DONE = re.compile(r"event: ?[\w.]*|data: ?\[DONE\]")
+_MAY_BE_STREAM = lazy_regex(r"\ufeff?\s*+(?:data|event|id|retry|):")
+_FIELD_AFTER_COMMENTS = lazy_regex(rb"\s*(?::[^\n]*\s+)*(?:data|event|id|retry):")
+_NAME_OR_DONE = lazy_regex(r"event: ?[\w.]*|data: ?\[DONE\]")
 
 
 @dataclass(slots=True)

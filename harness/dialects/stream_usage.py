@@ -5,11 +5,11 @@ usage is stored in a header of the reply, which a replay does not deliver. The s
 body are therefore exactly what the agent sent and received.
 """
 
-import re
 from dataclasses import replace
 from urllib.parse import urlsplit
 
 from harness.core.exchange import Headers, HttpReply, Json, Reply, WireRequest, header
+from harness.core.lazy import lazy_regex
 from harness.dialects import sse
 from harness.dialects.values import mapping, mappings, parse
 from harness.dialects.wire import is_signed, json_body, with_json_body
@@ -19,8 +19,8 @@ REJECTED = (400, 422)
 """The statuses with which a host may reject the option. The agent's own request is then sent instead."""
 
 # These hosts always report the usage, so the agent would have received that frame.
-_ALWAYS_REPORT = re.compile(r"(^|\.)(openrouter\.ai|groq\.com|mistral\.ai|deepseek\.com|perplexity\.ai)$")
-_NULL_USAGE = re.compile(rb',\s*"usage":\s*null|"usage":\s*null,\s*')
+_ALWAYS_REPORT = lazy_regex(r"(^|\.)(openrouter\.ai|groq\.com|mistral\.ai|deepseek\.com|perplexity\.ai)$")
+_NULL_USAGE = lazy_regex(rb',\s*"usage":\s*null|"usage":\s*null,\s*')
 
 
 def asking_for_usage(wire: WireRequest) -> WireRequest | None:

@@ -10,6 +10,7 @@ from typing import NoReturn
 from harness.core.conversation import Conversation
 from harness.core.errors import UsageError
 from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.lazy import lazy_regex
 from harness.core.usage import Reading, Usage
 from harness.dialects.base import Dialect
 from harness.dialects.parsing import error_in, json_object, model_asked_for, status_error
@@ -18,12 +19,12 @@ from harness.dialects.replies import Failure, Turn, default_message
 from harness.dialects.values import mapping, mappings, string
 
 # These routes take the same body as a model call, but are free.
-_FREE_ROUTES = re.compile(
+_FREE_ROUTES = lazy_regex(
     r"[/:](count[-_]?[tT]okens(:rawPredict)?|computeTokens|input_tokens|(de)?tokenize|tokenize-text"
     r"|token_counter|estimate-token-count|apply-template|moderations)$"
 )
 # A POST to one of these routes is a model call, whatever its body.
-_MODEL_ROUTES = re.compile(
+_MODEL_ROUTES = lazy_regex(
     r"(:(batchGenerateContent|asyncBatchEmbedContent)"
     r"|/(models|endpoints)/[^/]+:(predict|predictLongRunning|rawPredict|streamRawPredict)"
     r"|/model/.+/invoke-with-bidirectional-stream"
@@ -53,23 +54,23 @@ _AMBIGUOUS_ROUTES = (
     (r"/agents/[^/]+$", "foundationModel"),
 )
 # These routes run a model if the request goes to a model provider.
-_PROVIDER_ROUTES = re.compile(
+_PROVIDER_ROUTES = lazy_regex(
     r"/(sessions(/[^/]+/events)?|interactions|videos(/edits|/extensions|/[^/]+/remix)?|ocr|rerank|dreams"
     r"|decisions|optimize-prompt|generateQuery|runtimes/.+/invocations)$"
 )
 # A call that runs in the background reports its usage to a later GET.
-_RESULT_ROUTES = re.compile(r"//api\.replicate\.com/v1/predictions/[^/?]+(\?|$)")
+_RESULT_ROUTES = lazy_regex(r"//api\.replicate\.com/v1/predictions/[^/?]+(\?|$)")
 # On these routes the model is optional, so the body can look like any tool's.
-_DEFAULT_MODEL_ROUTES = re.compile(
+_DEFAULT_MODEL_ROUTES = lazy_regex(
     r"//api\.cohere\.(com|ai)/v1/(chat|generate|embed|rerank|classify|summarize)(\?|$)"
 )
 _PROMPT_FIELDS = ("messages", "prompt", "input", "inputs", "contents", "texts", "documents")
 _SAMPLING_FIELDS = ("max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict", "top_p")
-_INFERENCE_WORDS = re.compile(
+_INFERENCE_WORDS = lazy_regex(
     r"embed|rerank|generat|completion|chat|infer|predict|classif|pooling|invo[ck]|interactions|responses|llm"
     r"|/score$|/v\d+/messages$"
 )
-_MODEL_FAMILIES = re.compile(
+_MODEL_FAMILIES = lazy_regex(
     r"gpt|claude|gemini|gemma|llama|mistral|qwen|deepseek|grok|command|embed|^[\w.-]+/[\w.:-]+$",
     re.IGNORECASE,
 )

@@ -13,8 +13,9 @@ from dataclasses import replace
 from functools import cache
 
 from harness.core.exchange import HttpReply, header
+from harness.core.lazy import lazy_regex
 
-_IS_CHECKSUM = re.compile(r"checksum|crc|md5|digest|hash|sha-?\d").search
+_IS_CHECKSUM = lazy_regex(r"checksum|crc|md5|digest|hash|sha-?\d").search
 _HASHES = ("md5", "sha1", "sha256", "sha512")
 _CRCS = {"crc32c": (0x82F63B78, 4), "crc64": (0x9A6C9329AC4BC9B5, 8)}
 """The reflected polynomial and the size in bytes of CRC-32C and CRC-64/NVME."""

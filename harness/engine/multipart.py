@@ -2,8 +2,10 @@
 
 import re
 
-_BOUNDARY = re.compile(r'boundary="?([^";]+)', re.IGNORECASE)
-_PART_NAME = re.compile(r'\bname="([^"]*)"')
+from harness.core.lazy import lazy_regex
+
+_BOUNDARY = lazy_regex(r'boundary="?([^";]+)', re.IGNORECASE)
+_PART_NAME = lazy_regex(r'\bname="([^"]*)"')
 
 
 def boundary_in(content_type: str) -> bytes | None:

@@ -6,17 +6,18 @@ A read really runs when a cassette is refreshed, so a request counts as one only
 import re
 
 from harness.core.exchange import FunctionRequest, HttpRequest, Json, Request, header
+from harness.core.lazy import lazy_regex
 from harness.dialects.values import mapping, string
 
 _GRAPHQL_FIELDS = frozenset({"query", "variables", "operationName", "extensions"})
-_GRAPHQL_TEXT = re.compile(r'"""(?s:.*?)"""|"(?:[^"\\\n]|\\.)*"|#[^\n\r]*')
-_GRAPHQL_QUERY = re.compile(r"\s*(?:(?:query|fragment)\b[^{]*)?\{\s*[A-Za-z_.]")
-_AWS_READ = re.compile(r"(?:Batch|Transact)?(?:Get|Describe|List|Query|Scan|Search|Lookup)(?![a-z])")
-_AWS_IDEMPOTENT = re.compile(r"DynamoDB_\d+\.(?:PutItem|DeleteItem|BatchWriteItem)")
-_SEARCH_ROUTE = re.compile(r"/_(?:search|msearch|count|mget)$")
-_TOKEN_GRANT = re.compile(r"client_credentials|refresh_token|password|urn:ietf:params:oauth:grant-type:.+")
+_GRAPHQL_TEXT = lazy_regex(r'"""(?s:.*?)"""|"(?:[^"\\\n]|\\.)*"|#[^\n\r]*')
+_GRAPHQL_QUERY = lazy_regex(r"\s*(?:(?:query|fragment)\b[^{]*)?\{\s*[A-Za-z_.]")
+_AWS_READ = lazy_regex(r"(?:Batch|Transact)?(?:Get|Describe|List|Query|Scan|Search|Lookup)(?![a-z])")
+_AWS_IDEMPOTENT = lazy_regex(r"DynamoDB_\d+\.(?:PutItem|DeleteItem|BatchWriteItem)")
+_SEARCH_ROUTE = lazy_regex(r"/_(?:search|msearch|count|mget)$")
+_TOKEN_GRANT = lazy_regex(r"client_credentials|refresh_token|password|urn:ietf:params:oauth:grant-type:.+")
 _KEY_HEADERS = ("idempotency-key", "x-idempotency-key", "paypal-request-id")
-_KEY_FIELD = re.compile(r"(?i:idempotency[-_]?(?:key|token))|Client(?:Request)?Token")
+_KEY_FIELD = lazy_regex(r"(?i:idempotency[-_]?(?:key|token))|Client(?:Request)?Token")
 
 
 def is_read_operation(request: HttpRequest) -> bool:

@@ -1,20 +1,20 @@
 """Judges from two names whether one is the other renamed, and gives a cassette the new names."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json
+from harness.core.lazy import lazy_regex
 from harness.core.tools import short_name
 
-_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
-_is_filler = re.compile(
+_WORDS = lazy_regex(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+_is_filler = lazy_regex(
     r"get|fetch|lookup|look|up|find|load|read|retrieve|do|make|issue|run|process|handle|impl|tool|by|id|v|\d+"
     r"|info|details?|data|record|result|response|model|error|exception|client|service"
 ).fullmatch
-_is_negative = re.compile(
+_is_negative = lazy_regex(
     r"no|not|un(?!i[tqov])\w+|dis(?:approv|abl|allow)\w*|den(?:y|ied|ial)|invalid|missing|remove|delete"
     r"|(?:reject|declin|refus|cancel|revers|revert|void|revok|fail|block|abort|rollback)\w*"
 ).fullmatch

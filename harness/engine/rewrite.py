@@ -18,6 +18,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
 from harness.core.exchange import Chunk, HttpReply, Json, header
+from harness.core.lazy import lazy_regex
 from harness.dialects import editing, eventstream, sse
 from harness.engine.archives import edit_packed, is_packed
 from harness.engine.checksums import refit
@@ -34,29 +35,29 @@ FieldFinder: TypeAlias = Callable[[Path | None, str, bool], Iterable[Span]]
 # Groups are atomic, (?>(?:...)*), and never possessive: Python before 3.11.5 matches (?:...)*+ wrongly.
 _STRING_BODY = r'(?>(?:[^"\\\n]++|\\.?)*)'
 _NUMBER = r"-?\d++(?>(?:\.\d++)?)(?>(?:[eE][-+]?\d++)?)"
-_IS_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?").fullmatch
-_SCALAR = re.compile(rf'"({_STRING_BODY})"?|{_NUMBER}')
+_IS_NUMBER = lazy_regex(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?").fullmatch
+_SCALAR = lazy_regex(rf'"({_STRING_BODY})"?|{_NUMBER}')
 # A run of decimals is one token, because an embedding has thousands and none is ever replaced.
-_TOKEN = re.compile(
+_TOKEN = lazy_regex(
     rf'"(?P<string>{_STRING_BODY})"?(?P<key>\s*+:)?|(?P<open>[\[{{])|(?P<close>[\]}}])'
     rf"|-?\d++\.[-+.\deE]++(?>(?:\s*+,\s*+-?\d++\.[-+.\deE]++)+)|(?P<number>{_NUMBER})"
 )
-_ONLY_JSON = re.compile(
+_ONLY_JSON = lazy_regex(
     rf'(?>(?:[\s\[\]{{}}:,]++|"{_STRING_BODY}(?:"|\Z)|true|false|null|NaN|-?Infinity|{_NUMBER}(?![-.]\d))*)'
     r"[-+.a-z]{0,4}"
 ).fullmatch
-_STARTS_JSON = re.compile(r'\ufeff?\s*+(?=[\[{"])').match
-_ESCAPE = re.compile(
+_STARTS_JSON = lazy_regex(r'\ufeff?\s*+(?=[\[{"])').match
+_ESCAPE = lazy_regex(
     r'\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|["\\/bfnrt])'
 )
-_IS_DELTA = re.compile(
+_IS_DELTA = lazy_regex(
     r"(?:content|text|delta|arguments|json|thinking|reasoning|response|completion|refusal|transcript"
     r"|chunk|answer|generation|input|output|plan)$",
     re.IGNORECASE,
 ).search
-_IS_LABEL = re.compile(r"(?:^|_)(?:id|model|type|role|object)$|[a-z]Id$").search
+_IS_LABEL = lazy_regex(r"(?:^|_)(?:id|model|type|role|object)$|[a-z]Id$").search
 _MIN_COMPLETE_LENGTH = 8
-_IS_LONG_NUMBER = re.compile(r"[0-9]{9,}(?:\.[0-9]+)?").fullmatch
+_IS_LONG_NUMBER = lazy_regex(r"[0-9]{9,}(?:\.[0-9]+)?").fullmatch
 _MAX_PATH_DEPTH = 64
 
 

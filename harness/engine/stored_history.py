@@ -7,17 +7,17 @@ the turns that were not answered live in this run are written out in the request
 The cassette keeps the agent's own request.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from harness.core.exchange import HttpReply, Json, Reply, WireRequest
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import lazy_regex
 from harness.dialects.openai_responses.reading import final_response, is_client_call
 from harness.dialects.values import mapping, mappings, parse, string
 from harness.dialects.wire import json_body, with_json_body
 
-_ROUTE = re.compile(r"/(?:responses(?:/compact|/(resp_[^/]+))?|conversations(?:/([^/]+)/items)?)/?$")
+_ROUTE = lazy_regex(r"/(?:responses(?:/compact|/(resp_[^/]+))?|conversations(?:/([^/]+)/items)?)/?$")
 _RETENTION = 29 * 24 * 3600
 """Seconds for which a stored response can be relied on. OpenAI keeps one for 30 days."""
 

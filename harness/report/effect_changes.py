@@ -15,6 +15,7 @@ from harness.checks.messages import format_call
 from harness.core.cassette import Cassette, Declared
 from harness.core.exchange import FunctionRequest, Json
 from harness.core.journal import Entry
+from harness.core.lazy import lazy_regex
 from harness.core.plain import plain
 from harness.core.prices import Price
 from harness.core.text import brief, clip
@@ -32,8 +33,8 @@ from harness.report.comparison import extra_state_changes, harmless_repeats
 from harness.report.steps import delivered_result
 from harness.report.traces import Trace
 
-_ID_FIELD = re.compile(r"(?:\w+_)?(?:id|ID|sid|uuid)|\w+Id").fullmatch
-_BARE_ID = re.compile(r"(?=.*\d)[\w-]{6,}").fullmatch
+_ID_FIELD = lazy_regex(r"(?:\w+_)?(?:id|ID|sid|uuid)|\w+Id").fullmatch
+_BARE_ID = lazy_regex(r"(?=.*\d)[\w-]{6,}").fullmatch
 # A replay never matches the calls inside a tool that it skips, so nobody has had to list these for them.
 _VOLATILE_INSIDE_TOOLS = ("uuid", "timestamp")
 

@@ -5,17 +5,17 @@ under a fault that the agent used to survive is new. Call numbers are left out, 
 recording with one more step. An inconclusive scenario is accepted by its whole id.
 """
 
-import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip, count
 from harness.store import accepted
 from harness.store.accepted import Entry
 from harness.store.lines import display_path
 
-_CALL_NUMBER = re.compile(r"#\d+(?=\+?(?: & |$))")
+_CALL_NUMBER = lazy_regex(r"#\d+(?=\+?(?: & |$))")
 
 
 @dataclass(frozen=True)

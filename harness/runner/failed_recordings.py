@@ -1,12 +1,12 @@
 """Recognises a recording that was spoiled by a bad key or an outage, although its agent ended normally."""
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, FunctionRequest, HttpReply
 from harness.core.journal import Journal
+from harness.core.lazy import lazy_regex
 from harness.engine.matching.misses import describe_call
 from harness.engine.model_calls import read
 from harness.engine.refresh.effects import target_without_port
@@ -14,10 +14,10 @@ from harness.store import cassettes
 from harness.store.lines import display_path
 
 _REFUSALS = (401, 402, 403, 407, 408, 429)
-_is_outage = re.compile(
+_is_outage = lazy_regex(
     r"Connect|Timeout|Authenticat|Unauthori[sz]ed|Credential|RateLimit|Unavailable|OperationalError"
 ).search
-_is_about_access = re.compile(r"status 40[13]|Auth|Unauthori|Credential|OperationalError").search
+_is_about_access = lazy_regex(r"status 40[13]|Auth|Unauthori|Credential|OperationalError").search
 
 
 def explain_failed_recording(journal: Journal, path: Path) -> str | None:

@@ -1,16 +1,16 @@
 """Describes the tools that a recording has discovered, and the line that declares the reads among them."""
 
 import json
-import re
 import shlex
 from collections.abc import Collection
 
 from harness.core.exchange import FunctionRequest
 from harness.core.journal import Journal
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip, count
 from harness.core.tools import DiscoveredTool
 
-_READING_NAME = re.compile(r"(?i:get|list|read|search|find|fetch|look_?up|query|show|describe)(?![a-z])")
+_READING_NAME = lazy_regex(r"(?i:get|list|read|search|find|fetch|look_?up|query|show|describe)(?![a-z])")
 _NOT_CALLED = "was not called"
 
 

@@ -1,17 +1,17 @@
 """Reads the `pin` option, and checks after a run that each pin still names the step that it was meant for."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from harness.core.errors import UsageError
 from harness.core.exchange import Exchange
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip, count
 from harness.engine.matching.matcher import Matcher
 from harness.engine.refresh.pins import Pin
 from harness.engine.tool_registry import ToolRegistry
 from harness.runner.scenarios.targets import Targets
 
-_NUMBERED = re.compile(r"(.+)#([1-9][0-9]{0,8})")
+_NUMBERED = lazy_regex(r"(.+)#([1-9][0-9]{0,8})")
 
 
 def read_pins(

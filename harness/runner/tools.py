@@ -1,7 +1,6 @@
 """Turns the tools that a user names in the options into what the pipeline and the function tap need."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from types import FunctionType
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 from harness.core.cassette import Cassette
 from harness.core.errors import Mismatch, UsageError
 from harness.core.exchange import FunctionRequest
+from harness.core.lazy import lazy_regex
 from harness.core.mcp import PREFIX, Catalogue
 from harness.core.text import clip, listed
 from harness.core.tool_decorator import decorated_tools
@@ -25,9 +25,9 @@ from harness.taps.functions.tool_objects import tool_name
 from harness.taps.inside.hosts import host_matches
 from harness.taps.renames import find_renames
 
-_FUNCTION_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
-_BARE_NAME = re.compile(r"[\w.-]+")
-_HOST = re.compile(r"(\*\.)?[\w.-]+(:\d+)?|\[[0-9a-fA-F:.]+\](:\d+)?|::1|(\.{0,2}/|@).+")
+_FUNCTION_NAME = lazy_regex(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
+_BARE_NAME = lazy_regex(r"[\w.-]+")
+_HOST = lazy_regex(r"(\*\.)?[\w.-]+(:\d+)?|\[[0-9a-fA-F:.]+\](:\d+)?|::1|(\.{0,2}/|@).+")
 _MCP_PROTOCOL_NAMES = ("initialize", "unprompted")
 _WAYS_TO_NAME_A_TOOL = (
     'Give the name that the model sees, the function itself, "module:function", '

@@ -16,15 +16,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.core.errors import FileError
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip, count, listed
 from harness.store import cassettes
 from harness.store.lines import display_path
 from harness.store.text_files import decode
 
 _DELIMITERS = ",;\t|"
-_PLAIN_LABEL = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,59}")
-_FENCED = re.compile(r"```\w*\n(.*\n)```", re.DOTALL)
-_LINE_BREAK = re.compile(r"\r\n?")
+_PLAIN_LABEL = lazy_regex(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,59}")
+_FENCED = lazy_regex(r"```\w*\n(.*\n)```", re.DOTALL)
+_LINE_BREAK = lazy_regex(r"\r\n?")
 
 
 class Row(NamedTuple):

@@ -8,7 +8,6 @@ folder has drafts, a .gitignore in it keeps them out of git.
 import glob
 import hashlib
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING
 from harness.core.cassette import Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange
+from harness.core.lazy import lazy_regex
 from harness.store.cassette_format import exchange_record, header_record
 from harness.store.cassettes import load, peek
 from harness.store.importers import refuse_writing
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 _HEADER_START = b'{"type":"cassette"'
 _IGNORED_DRAFTS = b"# Unfinished recordings of replay-harness.\n*.draft\n*.draft[0-9]*\n"
 _OWN_GITIGNORE = _IGNORED_DRAFTS + b"/.gitignore\n"
-_CASSETTE_OR_LFS_POINTER = re.compile(rb'"type": ?"cassette",\s*"version"|\Aversion https://git-lfs')
+_CASSETTE_OR_LFS_POINTER = lazy_regex(rb'"type": ?"cassette",\s*"version"|\Aversion https://git-lfs')
 
 
 def drafts_of(cassette: Path) -> list[Path]:

@@ -5,9 +5,11 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from harness.core.lazy import lazy_regex
+
 GZIP = b"\x1f\x8b"
 
-_OUR_START = re.compile(
+_OUR_START = lazy_regex(
     rb"""\A\W*"type":\s*"(?:model|http|function|mcp|branch|outcome)",\s*"(?:index|scenario|exchanges)"
     | \A(?:\W*|[^\n]*)"type":\s*"(?:cassette|journal|snapshot)" """,
     re.VERBOSE,

@@ -9,26 +9,27 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from urllib.parse import urlsplit
 
+from harness.core.lazy import lazy_regex
 from harness.core.prices import TOKEN_RATES, Price, Tier
 from harness.core.usage import Usage
 from harness.dialects.providers import vertex_location
 
 _REGIONAL_PREMIUM = Decimal("1.1")
 # Each provider charges for regional processing only from some generation of its models on.
-_PREMIUM_ON_VERTEX = re.compile(
+_PREMIUM_ON_VERTEX = lazy_regex(
     r"claude-(?!3|(sonnet|opus)-4(-[01]|-\d{8}|$)|4-(sonnet|opus))"
     r"|gemini-(3\.1-flash-(lite|image)|3\.[5-9]-flash|[4-9])(?!.*-(tts|live))"
 )
-_PREMIUM_AT_OPENAI = re.compile(r"gpt-(5\.[4-9]|[6-9]|realtime-2\.[1-9])")
+_PREMIUM_AT_OPENAI = lazy_regex(r"gpt-(5\.[4-9]|[6-9]|realtime-2\.[1-9])")
 _REGIONAL_OPENAI_HOSTS = ("eu.api.openai.com", "us.api.openai.com")
 # These models search on every call, and their usage does not say so. The fees are per thousand calls.
 _SEARCH_FEES = (
-    (re.compile(r"gpt-4o(-mini)?-search-preview"), Decimal(25)),
-    (re.compile(r"gpt-5-search-api"), Decimal(10)),
+    (lazy_regex(r"gpt-4o(-mini)?-search-preview"), Decimal(25)),
+    (lazy_regex(r"gpt-5-search-api"), Decimal(10)),
 )
-_HAS_LONG_CACHE = re.compile(r"gpt-(5\.6|6(\.[12])?)(-|$)")
+_HAS_LONG_CACHE = lazy_regex(r"gpt-(5\.6|6(\.[12])?)(-|$)")
 _BEFORE_REROUTING = datetime(2026, 11, 30, tzinfo=UTC)
-_OPEN_WEIGHTS = re.compile(
+_OPEN_WEIGHTS = lazy_regex(
     r"[-_:.x]\d+(\.\d+)?b\b|:latest$|gguf|gpt-oss|gemma|llama|deepseek-[rv]\d", re.IGNORECASE
 )
 

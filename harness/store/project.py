@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.errors import FileError, UsageError
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip
 from harness.store.text_files import decode
 
-_OUR_SUFFIX = re.compile(r"\.jsonl(\.draft\d*)?$")
-_IMPORTED_SUFFIX = re.compile(r"\.((ya?ml|json|ndjson|pb|binpb)(\.gz)?|jsonl\.gz)$")
-_MAY_NAME_US = re.compile(rb"(?i)h[arnes]{5}|\.arness|harn|rness").search
+_OUR_SUFFIX = lazy_regex(r"\.jsonl(\.draft\d*)?$")
+_IMPORTED_SUFFIX = lazy_regex(r"\.((ya?ml|json|ndjson|pb|binpb)(\.gz)?|jsonl\.gz)$")
+_MAY_NAME_US = lazy_regex(rb"(?i)h[arnes]{5}|\.arness|harn|rness").search
 _LONGEST_NAME = 240  # Bytes. File systems allow 255, and a draft adds its suffix.
 
 

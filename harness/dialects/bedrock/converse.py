@@ -1,8 +1,7 @@
 """The dialects for Bedrock's Converse API, and for Amazon Nova, which uses the same format through Invoke."""
 
-import re
-
 from harness.core.exchange import HttpReply, HttpRequest
+from harness.core.lazy import lazy_regex
 from harness.core.usage import Reading
 from harness.dialects import eventstream
 from harness.dialects.bedrock import history, reading, writing
@@ -10,7 +9,7 @@ from harness.dialects.bedrock.service import BedrockDialect, chunks, documents, 
 from harness.dialects.replies import Turn
 from harness.dialects.values import mapping, mappings
 
-_CONVERSE = re.compile(r"/model/.+/converse(-stream)?$")
+_CONVERSE = lazy_regex(r"/model/.+/converse(-stream)?$")
 
 
 class Converse(BedrockDialect):

@@ -1,17 +1,17 @@
 """The parts that all Bedrock dialects share: routes, errors and Bedrock's own token counts."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
 from harness.core.exchange import Headers, HttpReply, HttpRequest, Json, header, set_only
+from harness.core.lazy import lazy_regex
 from harness.core.usage import Reading, Usage
 from harness.dialects import eventstream, parsing
 from harness.dialects.base import Dialect
 from harness.dialects.replies import Failure, Turn, default_message
 from harness.dialects.values import count, encode, mapping, parse
 
-_INVOKE = re.compile(r"/model/.+/invoke(-with-response-stream)?$")
+_INVOKE = lazy_regex(r"/model/.+/invoke(-with-response-stream)?$")
 _METRICS = "amazon-bedrock-invocationMetrics"
 _COUNTERS = ("input", "output", "cache-read-input", "cache-write-input")
 # Each error's type and message. Clients detect a context overflow by "Input is too long".

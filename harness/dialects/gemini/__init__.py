@@ -3,10 +3,10 @@
 `history` reads requests, `reading` reads replies, and `writing` writes replies and errors.
 """
 
-import re
 from urllib.parse import unquote
 
 from harness.core.exchange import HttpReply, HttpRequest
+from harness.core.lazy import lazy_regex
 from harness.dialects import sse
 from harness.dialects.base import Dialect
 from harness.dialects.gemini import history, reading, writing
@@ -14,7 +14,7 @@ from harness.dialects.providers import vertex_location
 from harness.dialects.replies import Failure, Turn, json_reply
 from harness.dialects.values import dump, encode
 
-_ASKS_FOR_EVENTS = re.compile(r"[?&]\$?alt=sse")
+_ASKS_FOR_EVENTS = lazy_regex(r"[?&]\$?alt=sse")
 
 
 class Gemini(Dialect):

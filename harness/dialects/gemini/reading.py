@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.lazy import lazy_regex
 from harness.core.usage import Finish, Reading, ToolCall, Usage
 from harness.dialects import parsing, sse
 from harness.dialects.values import as_text, count, mapping, mappings, parse, string
@@ -16,8 +17,8 @@ _LENGTH = ("MAX_TOKENS", 2)
 _REFUSALS = ("SAFETY", 3, "RECITATION", 4, "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
 _AUDIO = ("AUDIO", 4)
 _IMAGE = ("IMAGE", 2)
-_BEFORE_ITEM = re.compile(r"\s*[\[,]\s*")
-_PATH_STEP = re.compile(r"\.([^.\[]+)|\[(\d+)\]")
+_BEFORE_ITEM = lazy_regex(r"\s*[\[,]\s*")
+_PATH_STEP = lazy_regex(r"\.([^.\[]+)|\[(\d+)\]")
 
 
 def read(request: HttpRequest, reply: HttpReply | None) -> Reading:

@@ -6,6 +6,7 @@
 import re
 
 from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.lazy import lazy_regex
 from harness.core.usage import Usage
 from harness.dialects.base import Dialect
 from harness.dialects.openai_chat.writing import error_body
@@ -13,7 +14,7 @@ from harness.dialects.openai_responses import history, reading, writing
 from harness.dialects.parsing import is_model_request
 from harness.dialects.replies import Failure, Turn, stream_reply
 
-_STREAM_IN_QUERY = re.compile(r"[?&]stream=true(&|$)", re.IGNORECASE)
+_STREAM_IN_QUERY = lazy_regex(r"[?&]stream=true(&|$)", re.IGNORECASE)
 
 
 class OpenAIResponses(Dialect):

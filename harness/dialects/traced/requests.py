@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from harness.core.conversation import Entry
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 from harness.core.trace import EVERY_PARAMETER, ToolDefinition, TracedRequest
 from harness.dialects.traced.messages import first, read_messages
 from harness.dialects.values import mapping, mappings, parse, string
@@ -39,7 +40,7 @@ _NESTED_PARAMETERS = (
     "options",
 )
 _TOOL_CHOICES = {"any": "required"}
-_OMITTED = re.compile(r"NOT_GIVEN|<(openai|anthropic)\.(\w+\.)*(Omit|NotGiven) object at \w+>")
+_OMITTED = lazy_regex(r"NOT_GIVEN|<(openai|anthropic)\.(\w+\.)*(Omit|NotGiven) object at \w+>")
 
 
 def read_body(body: Json) -> TracedRequest:

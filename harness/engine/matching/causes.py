@@ -1,11 +1,11 @@
 """Reduces the differences between two requests to their causes, and says which ones a model would read."""
 
-import re
 from collections.abc import Sequence
 from hashlib import blake2b
 
 from harness.core.changes import ChangeCause, Remedy
 from harness.core.exchange import HttpRequest, Kind, Request
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip
 from harness.core.tools import target_of
 from harness.engine.matching.differences import ABSENT, Difference
@@ -13,14 +13,14 @@ from harness.engine.matching.keys import Extracted, KeyBuilder
 from harness.engine.matching.volatile import Rules
 from harness.engine.tool_registry import ToolRegistry
 
-_CHANGED_WORDS = re.compile(r"\[-.*?-\]|\{\+.*?\+\}")
-_INDEXES = re.compile(r"\[\d+\]")
-_PORT = re.compile(r":\d+(?=/|$)")
-_MAY_BE_AN_ID = re.compile(
+_CHANGED_WORDS = lazy_regex(r"\[-.*?-\]|\{\+.*?\+\}")
+_INDEXES = lazy_regex(r"\[\d+\]")
+_PORT = lazy_regex(r":\d+(?=/|$)")
+_MAY_BE_AN_ID = lazy_regex(
     r"(?i)(?=[\w-]*\d)(?=[\w-]*[a-z])[\w-]{12,}|\b(?=\d*[a-f])[0-9a-f]{8,}\b|\d\d?:\d\d:\d\d[\d.]*"
 )
 # Any field whose name has one of these words is taken to shape the reply, in every provider's format.
-_SHAPES_THE_REPLY = re.compile(
+_SHAPES_THE_REPLY = lazy_regex(
     r"(?i)message|content|input|prompt|instruction|system|tool|function|model|text|document|preamble|history"
     r"|quer|image|audio|file|previous|conversation|context|container|mcp|search|format|schema|grammar|guided"
     r"|template|suffix|prefix|prediction|config|setting|(?<!stream_)options|temperature|top_?[pk]|min_p"

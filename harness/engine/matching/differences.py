@@ -1,12 +1,12 @@
 """Finds where two requests differ, apart from their volatile values, and formats the differences."""
 
 import difflib
-import re
 from collections.abc import Callable, Iterator
 from os.path import commonprefix
 from typing import NamedTuple
 
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 from harness.core.text import brief, clip, inert
 from harness.engine.matching.headers import choices_differ, is_set_by_sdks, may_be_filtered, may_come_or_go
 from harness.engine.matching.keys import Document, Extracted, HeaderKey, KeyBuilder, is_call_id, is_data
@@ -18,10 +18,10 @@ from harness.engine.tool_registry import SERVER_SETUP
 
 ABSENT = object()
 """Stands for a field or an item that only the other request has."""
-_WORD = re.compile(r"(?:\w|(?<=\d)[.,:-](?=\d))+|\W")
+_WORD = lazy_regex(r"(?:\w|(?<=\d)[.,:-](?=\d))+|\W")
 """A number such as 1,025.50, a date and a time are each one word."""
-_LAST_WORD = re.compile(r"(?:\w|(?<=\d)[.,:-](?=\d|\Z))*\Z")
-_DUMMY = re.compile(
+_LAST_WORD = lazy_regex(r"(?:\w|(?<=\d)[.,:-](?=\d|\Z))*\Z")
+_DUMMY = lazy_regex(
     r"(?i)dummy|fake|placeholder|unused|not.?(needed|set)|^(test|none|x+)(.?(key|token))?$"
 ).search
 _CONTEXT_CHARS = 40

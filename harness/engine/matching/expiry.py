@@ -5,7 +5,6 @@ Without this, an agent that logs in again once its token has expired stops repla
 
 import json
 import math
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
@@ -14,6 +13,7 @@ from functools import cached_property, lru_cache
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, HttpReply, Json, Reply
+from harness.core.lazy import lazy_regex
 from harness.core.placeholders import PLACEHOLDER
 from harness.engine.rewrite import Path, Span, rewrite_body, rewrite_fields, rewrite_text
 from harness.engine.secrets.rules import is_wrapper, words
@@ -25,19 +25,19 @@ _TIME = (
     r"|\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)?"
     r"|[A-Z][a-z]{2}, \d\d[ -][A-Z][a-z]{2}[ -]\d{4} \d\d:\d\d:\d\d GMT)(?!\w)"
 )
-_ANY_TIME = re.compile(_TIME)
+_ANY_TIME = lazy_regex(_TIME)
 # A name and a time in text: a cookie's attribute, an XML element, or JSON inside a string.
-_LABELLED_TIME = re.compile(rf"""(?<![\w-])([A-Za-z][\w-]{{1,60}}+)\\*["']?\s*[:=>]\s*\\*["']?({_TIME})""")
-_NAMES_AN_EXPIRY = re.compile(
+_LABELLED_TIME = lazy_regex(rf"""(?<![\w-])([A-Za-z][\w-]{{1,60}}+)\\*["']?\s*[:=>]\s*\\*["']?({_TIME})""")
+_NAMES_AN_EXPIRY = lazy_regex(
     r"expir|^exp$|(?:valid|good)_?(?:until|till|to|through|thru)|not_?(?:on_or_)?after|^refresh_(?:at|on|after)$"
 ).search
-_NAMES_AN_ISSUE_TIME = re.compile(r"(?:issued|created|obtained)(?:_at|_on)?|iat").fullmatch
-_MAY_HOLD_EXPIRY = re.compile(
+_NAMES_AN_ISSUE_TIME = lazy_regex(r"(?:issued|created|obtained)(?:_at|_on)?|iat").fullmatch
+_MAY_HOLD_EXPIRY = lazy_regex(
     rb"_jwt_|exp(?:ir|(?![a-z]))|valid[-_. ]?[tu]|good[-_. ]?[tu]|not[-_. ]?(?:af|on)|refresh[-_. ]?[ao]"
 ).search
 """A quick test of a reply in lower case, which finds a JWT and every name of an expiry."""
-_LIFETIME = re.compile(rb"""expires_?[Ii]n\\*["']\s*:\s*"?(\d{1,9})\b""").search
-_HOLDS_CREDENTIAL = re.compile(rb"__SECRET_").search
+_LIFETIME = lazy_regex(rb"""expires_?[Ii]n\\*["']\s*:\s*"?(\d{1,9})\b""").search
+_HOLDS_CREDENTIAL = lazy_regex(rb"__SECRET_").search
 
 
 class Expiries:

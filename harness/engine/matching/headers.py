@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Literal
 
 from harness.core.exchange import Headers
+from harness.core.lazy import lazy_regex
 from harness.engine.secrets.redaction import PLACEHOLDER
 from harness.engine.secrets.rules import is_choosing_cookie, role_of
 from harness.engine.secrets.vcrpy_filters import without_credentials
@@ -16,7 +17,7 @@ from harness.engine.secrets.vcrpy_filters import without_credentials
 PRESENT = "<present>"
 """Stands for a value that differs from run to run, in a header whose presence still matters."""
 
-_NOISE = re.compile(
+_NOISE = lazy_regex(
     r"""
     # The client and its platform.
       x-stainless-.* | x-fern-.* | (.*-)?user-?agent | x-goog-api-client | (.*-)?(sdk|telemetry)(-.*)?
@@ -47,22 +48,22 @@ _NOISE_IN_MODEL_CALLS = frozenset(
     {"accept", "content-type", "cookie", "http-referer", "x-title", "idempotency-key", "x-session-affinity"}
 )
 _DEFAULTS = {("accept", "*/*"), ("accept-language", "*")}
-_IDEMPOTENCY_KEY = re.compile(r"idempoten|repeatability").search
-_NAMES_A_TIME = re.compile(
+_IDEMPOTENCY_KEY = lazy_regex(r"idempoten|repeatability").search
+_NAMES_A_TIME = lazy_regex(
     r"(?!if-|.*(until|since|before|after|expir|start|end|from|as-of|effective|schedul|due|deliver|publish))"
     r".*(date|time|-ts$|-at$)"
 ).match
-_CLOCK_READING = re.compile(r"[12]\d{9}(\d{3}|\d{6}|\d{9}|\.\d+)?|.*\d\d:\d\d:\d\d.*|\d{8}T\d{6}Z").fullmatch
-_STREAM_PRIORITY = re.compile(r"u=\d(, ?i)?|i").fullmatch  # Any other value is the application's own.
-_CONTENT_TYPE_NOISE = re.compile(r"""; ?(boundary=[^;]*|charset="?utf-?8"?)""")
-_ROUTING_COOKIE = re.compile(r"__cf|_cf|cf_|AWSALB|AWSELB|ARRAffinity|GCLB|_ga|_gid|_dd_|ak_bmsc|bm_").match
-_NAMES_AN_ACCOUNT = re.compile(r"organi[sz]ation|project|workspace").search
-_SET_BY_SDKS = re.compile(
+_CLOCK_READING = lazy_regex(r"[12]\d{9}(\d{3}|\d{6}|\d{9}|\.\d+)?|.*\d\d:\d\d:\d\d.*|\d{8}T\d{6}Z").fullmatch
+_STREAM_PRIORITY = lazy_regex(r"u=\d(, ?i)?|i").fullmatch  # Any other value is the application's own.
+_CONTENT_TYPE_NOISE = lazy_regex(r"""; ?(boundary=[^;]*|charset="?utf-?8"?)""")
+_ROUTING_COOKIE = lazy_regex(r"__cf|_cf|cf_|AWSALB|AWSELB|ARRAffinity|GCLB|_ga|_gid|_dd_|ak_bmsc|bm_").match
+_NAMES_AN_ACCOUNT = lazy_regex(r"organi[sz]ation|project|workspace").search
+_SET_BY_SDKS = lazy_regex(
     r"accept|content-type|cache-control|http-referer|x-title|.*-(beta|version)|(anthropic|x-amzn-bedrock)-.*"
 ).fullmatch
-_NAMES_A_CLIENT = re.compile(r"(.*-)?(client|lib|library|package)-name").fullmatch
-_VERSION_ONWARDS = re.compile(r"[/@ -]v?\d+\.\d.*")
-_VCRPY_FILLER = re.compile(r"(?i)^test[-_]").match
+_NAMES_A_CLIENT = lazy_regex(r"(.*-)?(client|lib|library|package)-name").fullmatch
+_VERSION_ONWARDS = lazy_regex(r"[/@ -]v?\d+\.\d.*")
+_VCRPY_FILLER = lazy_regex(r"(?i)^test[-_]").match
 
 Role = Literal["noise", "credential", "plain"]
 

@@ -1,9 +1,9 @@
 """Writes the messages that tell a user why a run does not match its cassette."""
 
-import re
 from collections.abc import Sequence
 
 from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, Kind, Request
+from harness.core.lazy import lazy_regex
 from harness.core.mcp import McpRequest
 from harness.core.text import brief, clip, count
 from harness.core.tools import short_name
@@ -12,7 +12,7 @@ from harness.engine.matching.differences import Difference
 from harness.engine.matching.matcher import Nearest, SentRequest
 from harness.engine.tool_registry import SERVER_SETUP, address
 
-_DOWNLOAD_URL = re.compile(r"\.tiktoken|tokenizer|/encodings/|/resolve/|vocab\.|model_prices|nltk_data")
+_DOWNLOAD_URL = lazy_regex(r"\.tiktoken|tokenizer|/encodings/|/resolve/|vocab\.|model_prices|nltk_data")
 _MAX_SHOWN = 3
 _NO_BODY_ADVICE = (
     'The recorded request has no body. If a vcrpy filter removed it, use match="relaxed" to replay the '

@@ -12,16 +12,17 @@ from typing import NamedTuple
 
 from harness.core.effects import leaves
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 from harness.core.usage import Reading, ToolCall
 from harness.dialects.values import parse
 
 APOLOGY_ENDING = "failed, so I could not finish the task."
-_APOLOGY = re.compile(f"The call to .+? {re.escape(APOLOGY_ENDING)}")
-_CODE_BLOCK = re.compile(r"(?s)(?P<open><code>|```\w*\n)(?P<code>.*?)(?P<close></code>|```|\Z)")
-_LAST_CALL = re.compile(r"(?m)^(\w+)\(")
+_APOLOGY = lazy_regex(f"The call to .+? {re.escape(APOLOGY_ENDING)}")
+_CODE_BLOCK = lazy_regex(r"(?s)(?P<open><code>|```\w*\n)(?P<code>.*?)(?P<close></code>|```|\Z)")
+_LAST_CALL = lazy_regex(r"(?m)^(\w+)\(")
 # A label such as "Final Answer:" and tags such as <answer> belong to the protocol. The rest is prose.
-_LINE = re.compile(r"(?P<open>\s*(?:<\w+>|[A-Za-z_ ]{1,20}:\s)?\s*)(?P<prose>.*?)(?P<close>(?:</\w+>)?\s*)")
-_MARKUP = re.compile(r"\[\[.*\]\]|</?\w+>|[A-Z_]+|\W*")
+_LINE = lazy_regex(r"(?P<open>\s*(?:<\w+>|[A-Za-z_ ]{1,20}:\s)?\s*)(?P<prose>.*?)(?P<close>(?:</\w+>)?\s*)")
+_MARKUP = lazy_regex(r"\[\[.*\]\]|</?\w+>|[A-Z_]+|\W*")
 _MIN_PROSE_WORDS = 3
 
 

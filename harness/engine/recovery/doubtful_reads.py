@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 from harness.core.effects import change_of, leaves
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, HttpReply, Json, Raised, Reply
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import lazy_regex
 from harness.core.mcp import McpReply, McpRequest, is_protocol, refusal
 from harness.dialects.replies import json_reply
 from harness.dialects.values import parse
@@ -27,7 +28,7 @@ from harness.engine.recovery.words import Words
 from harness.engine.sources import Found
 
 _NOT_FOUND = "nothing was found for these arguments"
-_NAME_PART = re.compile(r"[A-Z]?[a-z]+")
+_NAME_PART = lazy_regex(r"[A-Z]?[a-z]+")
 _IRREGULAR_PARTICIPLES = {"pay": "paid", "payment": "paid", "send": "sent", "hold": "held", "buy": "bought"}
 _NEGATIONS = frozenset({"not", "no", "can", "may", "be"})
 

@@ -1,13 +1,13 @@
 """Works out what became of the calls that one model turn asked for, and what the agent says about them."""
 
 import math
-import re
 from collections.abc import Sequence
 from functools import cached_property
 
 from harness.core.effects import unresolved_failures
 from harness.core.exchange import Exchange, FunctionReply
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import lazy_regex
 from harness.core.usage import Reading, ToolCall
 from harness.dialects.values import parse
 from harness.engine import turns
@@ -18,11 +18,11 @@ from harness.engine.recovery.places import Places, Turn
 from harness.engine.recovery.script import Script, asks_for, name_of, requester_of
 from harness.engine.recovery.words import Prompt, Words, result_of
 
-_FAILURE = re.compile(
+_FAILURE = lazy_regex(
     r"error|exception|fail|unavailable|unable|timeout|timed|denied|refused|invalid|unknown"
     r"|\b(?:not?|cannot|t|false|down|again|sorry)\b"
 )
-_SUCCESS = re.compile(r"\b(?:ok|success\w*|succeeded|done|completed|submitted|processed|accepted)\b")
+_SUCCESS = lazy_regex(r"\b(?:ok|success\w*|succeeded|done|completed|submitted|processed|accepted)\b")
 
 
 class Progress:

@@ -4,7 +4,6 @@ One agent passes a tool's result as a native message, another as a Python repr i
 inside a summary. The words are the same in all three.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,11 +11,12 @@ from itertools import pairwise
 
 from harness.core.conversation import Called, Conversation, Entry, Said
 from harness.core.exchange import FunctionReply, HttpReply, Json, Reply
+from harness.core.lazy import lazy_regex
 from harness.core.plain import plain
 from harness.dialects.values import mapping, parse
 
 # An escaped line break separates words, as a real one does.
-_WORD = re.compile(r"\\+[nrt]|(\w+)")
+_WORD = lazy_regex(r"\\+[nrt]|(\w+)")
 _SYSTEM_ROLES = ("system", "developer")
 _SYSTEM_SETTINGS = ("system", "instructions", "systemInstruction", "system_instruction")
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from harness.core.exchange import Exchange, FunctionRequest, Json, Kind, Request
+from harness.core.lazy import lazy_regex
 from harness.core.mcp import McpRequest
 from harness.core.tools import target_of
 from harness.engine.matching.matcher import Matcher, SentRequest
@@ -17,7 +18,7 @@ from harness.engine.operations import is_key_field
 from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_text
 from harness.engine.tool_registry import ToolRegistry
 
-_LOOPBACK_PORT = re.compile(r"(?<=//)(?:127\.0\.0\.1|localhost|\[::1\]):\d+")
+_LOOPBACK_PORT = lazy_regex(r"(?<=//)(?:127\.0\.0\.1|localhost|\[::1\]):\d+")
 
 
 class RecordedEffects:

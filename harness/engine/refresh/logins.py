@@ -23,6 +23,7 @@ from harness.core.exchange import (
     header,
 )
 from harness.core.journal import took_effect
+from harness.core.lazy import lazy_regex
 from harness.core.placeholders import PLACEHOLDER
 from harness.dialects.wire import is_signed
 from harness.engine.matching.matcher import Matcher, SentRequest
@@ -37,11 +38,11 @@ Send = Callable[[WireRequest], HttpReply]
 
 MUST_LOG_IN = "its secret is needed for a real call"
 """In a draft, this marks a log-in that the next attempt must really make."""
-_NAMES_A_LOGIN = re.compile(
+_NAMES_A_LOGIN = lazy_regex(
     r"(?i)(?:^|[-_.:/])(?:log[-_]?[io]n|sign[-_]?in|auth|authenticate|(?:access|get)[-_]?token)/?$"
 ).search
-_MAY_NAME_A_LOGIN = re.compile(r"(?i)/(?:tokens?|sessions?|refresh)/?$").search
-_FROM_A_REPLY = re.compile(r"__SECRET_(?:[0-9]+|ID)_").match
+_MAY_NAME_A_LOGIN = lazy_regex(r"(?i)/(?:tokens?|sessions?|refresh)/?$").search
+_FROM_A_REPLY = lazy_regex(r"__SECRET_(?:[0-9]+|ID)_").match
 
 
 @dataclass

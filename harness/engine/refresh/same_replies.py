@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from harness.core.exchange import Exchange, HttpReply, Json, Reply, header
+from harness.core.lazy import lazy_regex
 from harness.dialects import sse, stream_usage
 from harness.dialects.values import parse
 from harness.engine.matching.headers import role_of_header
@@ -21,7 +22,7 @@ _DELTAS = frozenset(
 )
 _TOOL_ARGUMENTS = frozenset({"input", "args", "arguments"})
 _USAGE = frozenset({"usage", "usageMetadata", "eval_count", "prompt_eval_count"})
-_is_incidental = re.compile(
+_is_incidental = lazy_regex(
     r"created|(created|completed)_at|createTime|system_fingerprint|obfuscation|sequence_number|timings"
     r"|time_info|latencyMs|\w+_duration|\w+_time"
 ).fullmatch

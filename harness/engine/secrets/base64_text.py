@@ -7,16 +7,17 @@ import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from harness.core.lazy import lazy_regex
 from harness.engine.secrets.vendors import long_words
 
 _ALPHABET = string.ascii_letters + string.digits + "+/_-"
-_LINE = re.compile(r"[\w+/-]++", re.ASCII)
-_BREAK = re.compile(r"(?:\r?\n|(?:\\{1,8}+r)?\\{1,8}+n)[ \t]*+")
-_PADDING = re.compile(r"={0,2}")
+_LINE = lazy_regex(r"[\w+/-]++", re.ASCII)
+_BREAK = lazy_regex(r"(?:\r?\n|(?:\\{1,8}+r)?\\{1,8}+n)[ \t]*+")
+_PADDING = lazy_regex(r"={0,2}")
 _WRAPPED_WIDTHS = (60, 64, 76)
 _FROM_URL_SAFE = str.maketrans("-_", "+/")
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\x7f]").search
-_BEGINS_AS_TEXT = re.compile(
+_CONTROL = lazy_regex(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\x7f]").search
+_BEGINS_AS_TEXT = lazy_regex(
     rb"(?>(?:[\t\n\r -~]|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2,3})*)(?:[\xc2-\xf4][\x80-\xbf]?)?"
 ).fullmatch
 _ENCODED_PLACEHOLDERS = ("X19TRUNSRVRf", "9fU0VDUkVU", "fX1NFQ1JFVF")

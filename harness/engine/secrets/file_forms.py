@@ -15,6 +15,7 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 from harness.core.placeholders import PLACEHOLDER
 from harness.engine.secrets import rules
 from harness.engine.secrets.rules import Found, Role
@@ -23,7 +24,7 @@ RoleOf: TypeAlias = Callable[[str], Role | None]
 
 # Each pattern begins with its own word, which makes the search for it fast.
 _NAME_CUES = [
-    (word, re.compile(word + rest).search)
+    (word, lazy_regex(word + rest).search)
     for word, rest in (
         ("pass", r"(?:w|phrase|code|(?<=[_he>]pass)|(?<=<pass))"),
         ("sec", r"(?:ret|urestring)"),
@@ -35,43 +36,43 @@ _NAME_CUES = [
     )
 ]
 _OTHER_CUES = ("hook", "curl ", "mysql", "mariadb", "login ", "redis-cli", "q~", "auth=(", "auth(", "@tcp(")
-_SLASH_BEFORE_AT = re.compile(r"/[^\s/@]{4,64}+@").search
-_PORT_IN_LINE = re.compile(r":(?:\d{4,5}|\*):[\w*]").search
+_SLASH_BEFORE_AT = lazy_regex(r"/[^\s/@]{4,64}+@").search
+_PORT_IN_LINE = lazy_regex(r":(?:\d{4,5}|\*):[\w*]").search
 
-_ESCAPED = re.compile(r"""\\(?<!\\\\)\\*+[nrt"']""")
-_ASSIGNMENT = re.compile(r"(?<![\w.-])(-{0,2}[A-Za-z_][\w.-]{1,80}+)([ \t]*+(?::=|=>|[:=])(?![=:])[ \t]*+)")
-_QUOTED = re.compile(r"""(["'`])([^\n]{1,4096}?) ?\1(?!\w)""")
-_UNQUOTED = re.compile(
+_ESCAPED = lazy_regex(r"""\\(?<!\\\\)\\*+[nrt"']""")
+_ASSIGNMENT = lazy_regex(r"(?<![\w.-])(-{0,2}[A-Za-z_][\w.-]{1,80}+)([ \t]*+(?::=|=>|[:=])(?![=:])[ \t]*+)")
+_QUOTED = lazy_regex(r"""(["'`])([^\n]{1,4096}?) ?\1(?!\w)""")
+_UNQUOTED = lazy_regex(
     r"""(?:[a-z]{4} ){3}[a-z]{4}(?= *$)|(?>(?:[^\s"'`<]|["'](?=\w)|<(?!/)){1,4096})""", re.M
 )
-_UP_TO_SEMICOLON = re.compile(r"""\{([^}\n]+)\}|([^;\n"'<]{0,4096}[^;\s"'<])""")
-_IN_CONNECTION_STRING = re.compile(r"=[^;\n]*; ?\Z").search
-_MORE_SETTINGS = re.compile(r"[^;\s]{0,512}+; ?[A-Za-z][\w ]{0,40}+=").match
-_STARTS_LINE = re.compile(r"""(?:.*["'])?[\s\d:|>+#→-]*(?:(?:export|ENV|ARG|set) +|//\S+:)?""").fullmatch
-_ENDS_LINE = re.compile(r"""[ \t\r]*(?:$|["']|(?<=\s)[#;])""", re.M).match
-_VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+").fullmatch
-_REFERENCE = re.compile(
+_UP_TO_SEMICOLON = lazy_regex(r"""\{([^}\n]+)\}|([^;\n"'<]{0,4096}[^;\s"'<])""")
+_IN_CONNECTION_STRING = lazy_regex(r"=[^;\n]*; ?\Z").search
+_MORE_SETTINGS = lazy_regex(r"[^;\s]{0,512}+; ?[A-Za-z][\w ]{0,40}+=").match
+_STARTS_LINE = lazy_regex(r"""(?:.*["'])?[\s\d:|>+#→-]*(?:(?:export|ENV|ARG|set) +|//\S+:)?""").fullmatch
+_ENDS_LINE = lazy_regex(r"""[ \t\r]*(?:$|["']|(?<=\s)[#;])""", re.M).match
+_VARIABLE_NAME = lazy_regex(r"[A-Z][A-Z0-9_]+").fullmatch
+_REFERENCE = lazy_regex(
     r"\$[({]|\$[A-Za-z_]\w*$|\{\{|\{[\w.]*\}$|%[(\w]\w*[%)]|%s$|<.*>$|\[.*\]$|![A-Za-z]+$|[|>][-+]?$|[*&]\w+$"
     r"|[*xX.•-]+$|.*(?:\.\.\.|…|\*\*\*)|(?:~|\.{1,2}|/[a-z]+)/|\w+://|arn:"
     r"|[A-Z]+(?:_[A-Z]+)*_(?:KEY|KEY_ID|TOKEN|SECRET|PASSWORD)$|(?i:(?:your|my|the)[-_ ].*here$|your[-_ ])"
 ).match
-_CODE = re.compile(
+_CODE = lazy_regex(
     r"""[A-Za-z_][\w.]*[(\[](?:[\w.(\[]*["']|(?:.*[)\]]|[a-z_.]*)[,;]?$)"""
     r"|(?:[a-z_]+|[A-Z][a-z]+)(?:\.[A-Za-z_]\w*)+[,;]?$"
 ).match
-_IDENTIFIER = re.compile(r"[A-Za-z_]+[,;.)]*").fullmatch
-_ORDINARY_WORD = re.compile(
+_IDENTIFIER = lazy_regex(r"[A-Za-z_]+[,;.)]*").fullmatch
+_ORDINARY_WORD = lazy_regex(
     r"true|false|none|null|nil|undefined|required|optional|string|text|bytes|boolean|number|hidden|redacted"
     r"|enabled|disabled|unknown|invalid|missing|expired|changed|incorrect|unchanged|secret(?:str)?|pass"
     r"|postgres|mysql|root|admin|guest|user|inherit|write|read|value|n/a|\w*(?:str|field|type|privatekey)|varchar.*",
     re.IGNORECASE,
 ).fullmatch
-_MENTIONS_NAME = re.compile(r"(?i)pass|pwd|secret|token|key").search
+_MENTIONS_NAME = lazy_regex(r"(?i)pass|pwd|secret|token|key").search
 
 _ARGUMENT = r"""(?:"(?P<double>[^"\n]+?) ?"|'(?P<single>[^'\n]+?) ?'|(?P<bare>[^\s"'`<-][^\s"'`]*+))"""
 _ELEMENT = r"<(?:[\w-]+:)?(?P<name>[\w.-]{3,60})(?: [^<>]{0,200})?>\s*+(?:<!\[CDATA\[)?"
 _POSITIONS = [
-    re.compile(pattern, re.M)
+    lazy_regex(pattern, re.M)
     for pattern in (
         # XML elements, and pairs of a name and a value in XML, YAML and JSON
         _ELEMENT + r"(?P<markup>[^<\n]{1,4096}?)(?:\]\]>)?\s*+</",
@@ -101,49 +102,49 @@ _POSITIONS = [
         r"^ *requirepass +" + _ARGUMENT,
     )
 ]
-_ORACLE_LOGIN = re.compile(
+_ORACLE_LOGIN = lazy_regex(
     r"""(?:(?<![\w./@$#-])|(?<=:thin:))[A-Za-z][\w$#]{0,40}+/"?([^\s/@"']{4,64}+)"?@"""
     r"(?P<database>(?i://|\(description|[\w.-]++:\d{4,5}[/:]|(?:\w*db|orcl|xe)\d*(?![\w-]|\.\w)))?"
 )
 # Without one of these, or a database after it, the same shape is a package and its version.
-_LEADS_TO_ORACLE_LOGIN = re.compile(
+_LEADS_TO_ORACLE_LOGIN = lazy_regex(
     r"(?i)(?:\b(?:sqlplus|sqlldr|sqlcl|expdp|impdp|rman)\b[^\n|;&]*|jdbc:oracle:\w+:|\bconn(?:ect)?[ (]"
     r"""|(?:oracle\w*|dsn|userid|conn\w*)["']? *[:=]) *["']?\Z"""
 ).search
-_INPUT = re.compile(r"""<input\b(?:[^<>"']|"[^"\n]*+"|'[^'\n]*+'){1,500}+""", re.I)
-_ATTRIBUTE = re.compile(r"""\s([\w:-]++) *= *(?:"([^"]*?) *"|'([^']*?) *'|([^\s"'>]++))""")
-_TOKEN_LIST = re.compile(r"(?<![\w-])([\w-]{0,40}(?i:tokens)) ?[:=]\s*+(\[[^\[\]]*+\]|(?:- ++\S++\s*+)++)")
-_QUOTED_PAIR = re.compile(r"""[(\[] *["']([\w.-]{3,60}) *["'], *["']([^\s"']{4,200}+) *["'] *[)\]]""")
-_ROW = re.compile(
+_INPUT = lazy_regex(r"""<input\b(?:[^<>"']|"[^"\n]*+"|'[^'\n]*+'){1,500}+""", re.I)
+_ATTRIBUTE = lazy_regex(r"""\s([\w:-]++) *= *(?:"([^"]*?) *"|'([^']*?) *'|([^\s"'>]++))""")
+_TOKEN_LIST = lazy_regex(r"(?<![\w-])([\w-]{0,40}(?i:tokens)) ?[:=]\s*+(\[[^\[\]]*+\]|(?:- ++\S++\s*+)++)")
+_QUOTED_PAIR = lazy_regex(r"""[(\[] *["']([\w.-]{3,60}) *["'], *["']([^\s"']{4,200}+) *["'] *[)\]]""")
+_ROW = lazy_regex(
     r"""(?:^|(?<=["']))[ ]*+(?P<bar>\| *+)?[*`]{0,2}(?P<name>\w[\w. -]{1,40}?):?[*`]{0,2} *+(?(bar)\||\t)"""
     r"""[ \t]*+`?(?P<value>[^\s|`"']{4,200}+)`? *+(?:(?P<last>\|? *+(?:\r?$|["']))|[|\t])""",
     re.M,
 )
-_IS_NAME = re.compile(
+_IS_NAME = lazy_regex(
     r"[A-Za-z][a-z]*(?:[ _./-]?[A-Za-z][a-z]*+)?|[A-Z_]+|[a-z]+(?:_[a-z]+)+"
     r"|(?i:x-[a-z-]+)|[\d.:/-]{1,5}|[\d.]*[.:/-][\d.:/-]*"
 ).fullmatch
-_IS_USUAL_NAME = re.compile(
+_IS_USUAL_NAME = lazy_regex(
     r"(?:^|_)(?:id|(?:user)?name|user|login|e?mail|address|phone|url|host|port|type|role|code|date|at|hash|salt"
     r"|description|status|notes?|base|sha|md|oauth|argon|bcrypt|utf|u?int|line)(?:_?\d{1,3})?$"
     r"|(?:pass|pwd|secret|token|key)[a-z_]*\d?$"
 ).search
-_SELF_EVIDENT = re.compile(
+_SELF_EVIDENT = lazy_regex(
     r"(?:hooks\.slack\.com/(?:services|workflows|triggers)/(?:\w+/){2,3}"
     r"|discord(?:app)?\.com/api/(?:v\d+/)?webhooks/\d+/"
     r"|hooks\.zapier\.com/hooks/catch/\d+/|hook\.\w+\.make\.com/|maker\.ifttt\.com/trigger/[\w/-]+/key/"
     r"|\.office(?:365)?\.com/webhook\w*/[\w@-]+/IncomingWebhook/|/open-apis/bot/v2/hook/)([\w-]{6,}+)"
     r"|(?<![\w~.-])([\w~.-]{3}\dQ~[\w~.-]{31,34})(?![\w~])"  # The client secret of an Azure application.
 )
-_PROSE = re.compile(
+_PROSE = lazy_regex(
     r"(?i:\b(?:password|passphrase|passcode|api key|access key|secret key|secret|token)"
     r"(?: (?:for|of|to) [\w@. -]{1,40}?)?(?:\**:\**| (?:is|was|is now|(?:re)?set to|changed to):?)) +"
     r"""[*`"']{0,2}([^\s"'`*]{8,200}+)"""
 )
-_HAS_LETTER_AND_DIGIT = re.compile(r"(?=.*[A-Za-z])(?=.*\d)").match
-_OPENING = re.compile(r"""^[{\[(].*["']""")  # Of the string in which a table is quoted.
-_SEPARATOR_ROW = re.compile(r"[\s|:+=-]*").fullmatch
-_COLUMN = re.compile(r"[\w .()/#-]{0,40}").fullmatch
+_HAS_LETTER_AND_DIGIT = lazy_regex(r"(?=.*[A-Za-z])(?=.*\d)").match
+_OPENING = lazy_regex(r"""^[{\[(].*["']""")  # Of the string in which a table is quoted.
+_SEPARATOR_ROW = lazy_regex(r"[\s|:+=-]*").fullmatch
+_COLUMN = lazy_regex(r"[\w .()/#-]{0,40}").fullmatch
 _MAX_LITERAL_LENGTH = 1_000_000
 
 

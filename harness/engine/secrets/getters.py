@@ -3,10 +3,11 @@
 import re
 
 from harness.core.exchange import FunctionRequest, Json, Request
+from harness.core.lazy import lazy_regex
 from harness.engine.secrets import rules
 
-_GETS = re.compile(r"(?:^|_)(?:get|fetch|read|load|look_?up|retrieve|reveal|generate)").search
-_LOOKS_UP_SETTINGS = re.compile(r"env|config|setting|param|secret|vault|credential|keyring").search
+_GETS = lazy_regex(r"(?:^|_)(?:get|fetch|read|load|look_?up|retrieve|reveal|generate)").search
+_LOOKS_UP_SETTINGS = lazy_regex(r"env|config|setting|param|secret|vault|credential|keyring").search
 
 
 def returns_secret(request: Request | None, result: Json) -> bool:

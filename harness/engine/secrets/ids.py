@@ -4,15 +4,15 @@ An object's `key` or a device's `token` looks like an API key, so it is not stor
 digest of the value instead of a number, which lets a replay tell one such value from another.
 """
 
-import re
 from hashlib import blake2b
 
+from harness.core.lazy import lazy_regex
 from harness.engine.secrets import rules, vendors
 
-_ID_PLACEHOLDER = re.compile(r"__SECRET_ID_[0-9a-f]{8}__")
-_HAS_SHAPE = re.compile(r"__SECRET_[0-9]+_[A-Z]").match
-_NAMES_AN_ID = re.compile(r"^(?!x_)(?:\w+_)?(?:key|tokens?|code)$").match
-_NAME_BEFORE_VALUE = re.compile(r"""([\w-]+)\\*["']?\s*[:=]\s*\\*["']?\Z""").search
+_ID_PLACEHOLDER = lazy_regex(r"__SECRET_ID_[0-9a-f]{8}__")
+_HAS_SHAPE = lazy_regex(r"__SECRET_[0-9]+_[A-Z]").match
+_NAMES_AN_ID = lazy_regex(r"^(?!x_)(?:\w+_)?(?:key|tokens?|code)$").match
+_NAME_BEFORE_VALUE = lazy_regex(r"""([\w-]+)\\*["']?\s*[:=]\s*\\*["']?\Z""").search
 _MAX_NAME_LENGTH = 60
 
 

@@ -1,13 +1,13 @@
 """Searches text for the secrets that are already known, in each form in which they may be written."""
 
-import re
 from collections.abc import Iterator
 
+from harness.core.lazy import lazy_regex
 from harness.engine.secrets.rules import Found
 
-_ESCAPED_IN_JSON = re.compile(r'["\\\x00-\x1f]')
-_IN_NUMBER = re.compile(r"(?<=\w)|(?<=\d\.)")
-_NUMBER_CONTINUES = re.compile(r"\w|\.\d")
+_ESCAPED_IN_JSON = lazy_regex(r'["\\\x00-\x1f]')
+_IN_NUMBER = lazy_regex(r"(?<=\w)|(?<=\d\.)")
+_NUMBER_CONTINUES = lazy_regex(r"\w|\.\d")
 
 
 class KnownSecrets:

@@ -1,12 +1,12 @@
 """Describes a PEM private key without its secret, and makes a throwaway key that fits the description."""
 
 import base64
-import re
 import secrets
 
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 
-_ARMOUR = re.compile(
+_ARMOUR = lazy_regex(
     r"-----BEGIN ([A-Z ]+)-----((?:\r?\n|(?:\\+r)?\\+n| )[ \t]*)(?s:.*)-----END \1-----(\s*)"
 )
 _CURVES = ("secp256r1", "secp384r1", "secp521r1", "secp256k1")

@@ -22,6 +22,7 @@ from harness.core.cassette import Cassette
 from harness.core.errors import UsageError
 from harness.core.exchange import Headers, HttpReply, Json, Reply, header
 from harness.core.fast_json import dumps
+from harness.core.lazy import lazy_regex
 from harness.core.placeholders import PLACEHOLDER
 from harness.core.text import as_typed
 from harness.dialects import sse
@@ -47,15 +48,15 @@ from harness.engine.secrets.rules import Found, Role, is_secret_name
 __all__ = ["PLACEHOLDER", "Redactor", "highest_number", "is_secret_name"]
 
 _PREFIX = "__SECRET_"
-_NUMBERED = re.compile(r"__SECRET_([0-9]{1,18})_")
+_NUMBERED = lazy_regex(r"__SECRET_([0-9]{1,18})_")
 _ANY_SECRET = "__SECRET_0__"
 """Stands for every secret in a request's base64 or archive, where the matcher cannot pair placeholders."""
 _MAX_DEPTH = 3
 _OBJECT_LISTS = frozenset({"contents", "objects", "files", "blobs", "versions"})
-_PLAIN = re.compile(r"[\w.~-]*", re.ASCII).fullmatch
-_IDENTIFIER = re.compile(r"[A-Za-z]+(?:[-_][A-Za-z]+)*").fullmatch
-_ONLY_A_NAME = re.compile(r"[xX]-[\w-]+|[A-Z]+(?:_[A-Z0-9]+)+|[a-z]{1,7}|[A-Z]{1,7}").fullmatch
-_NAME_ENDING = re.compile(
+_PLAIN = lazy_regex(r"[\w.~-]*", re.ASCII).fullmatch
+_IDENTIFIER = lazy_regex(r"[A-Za-z]+(?:[-_][A-Za-z]+)*").fullmatch
+_ONLY_A_NAME = lazy_regex(r"[xX]-[\w-]+|[A-Z]+(?:_[A-Z0-9]+)+|[a-z]{1,7}|[A-Z]{1,7}").fullmatch
+_NAME_ENDING = lazy_regex(
     r"(?:^|_)(?:id|name|number|no|email|address|phone|date|birth|code|header|field)$|^(?:password|username)$"
 ).search
 _MAX_CACHED_LENGTH, _CACHE_SIZE = 256, 8192

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 from harness.core.exchange import HttpRequest
+from harness.core.lazy import lazy_regex
 from harness.engine.secrets.vendors import key_at, long_words
 
 Role: TypeAlias = Literal["named", "secret", "header", "cookie", "token", "key", "query", "account"]
@@ -41,44 +42,44 @@ class Found(NamedTuple):
     """What to write instead of a placeholder of its own, such as base64 with the secrets inside redacted."""
 
 
-_SECRET = re.compile(
+_SECRET = lazy_regex(
     r"(?:passwords?|passwd|pass_?phrase|(?:^|_)secret|(?:client|api|app)secret|api_?keys?"
     r"|passcode|password_(?:\d|confirm(?:ation)?)|secret_(?:string|binary|value|text|key_base)|client_key_data"
     r"|(?:db|smtp|user|admin|mysql|redis)_(?:pass|pwd)|(?:otp|mfa)_?(?:key|seed)|private_key_(?:data|pem)"
     r"|(?:^|_)(?:access|secret|private|subscription|license|encryption|signing|master|auth|functions)_?key"
     r"|(?:^|_)(?:access|refresh|id|auth|api|bearer|session|security|private|secret|bot|oauth)_?token)$"
 ).search
-_NOT_SECRET = re.compile(
+_NOT_SECRET = lazy_regex(
     r"(?:^|_)(?:is|has|use|show|require|requires|page|next|prev|previous|continuation|pagination|cursor|sync"
     r"|resume|resumption|progress|idempotency|cache|public|publishable|websocket|surrogate|partition|sort"
     r"|primary|foreign|routing|object|eos|bos|pad|stop|lock|gpg)_(?:token|key|secret|password|auth)$"
     r"|^client_(?:request_)?token$|^access_control_"
 ).search
 _PROVIDERS = "openai|anthropic|claude|gemini|google|azure|aws|stripe|groq|mistral|cohere|app|account|service"
-_IS_ACCOUNT_HEADER = re.compile(
+_IS_ACCOUNT_HEADER = lazy_regex(
     r"(?:(?:x-)?(?:openai|anthropic|groq|mistral|cohere|goog(?:-user)?|ms|amzn?)|x)-"
     r"(?:organi[sz]ation|org|project|workspace|account|tenant|subscription)(?:-id|-uuid)?",
     re.IGNORECASE,
 ).fullmatch
-_IS_SECRET_HEADER = re.compile(
+_IS_SECRET_HEADER = lazy_regex(
     r"(?:^|_)authorization$|^authentication$|^x_.*(?:token|auth)$|^x_honeycomb_team$"
     r"|^x_(?:.*_)?(?:(?:access|auth|t?otp|mfa)_code|t?otp)$"
 ).search
-_MAY_BE_TOKEN = re.compile(
+_MAY_BE_TOKEN = lazy_regex(
     r"token$|(?:^|_)(?:auth|credentials?|jwt|bearer|pwd?|pass|pat|access_key_id)$"
 ).search
 # A tokeniser's words have this name too, so only the look of a value makes it a secret.
-_IS_TOKEN_LIST = re.compile(
+_IS_TOKEN_LIST = lazy_regex(
     r"^tokens$|(?:^|_)(?:access|refresh|auth|api|bearer|session|bot|oauth)_tokens$"
 ).search
 _ROLES: tuple[tuple[Role, Callable[[str], object]], ...] = (
     ("secret", _SECRET),
-    ("cookie", re.compile(r"^(?:set_)?cookies?$").search),
+    ("cookie", lazy_regex(r"^(?:set_)?cookies?$").search),
     ("header", _IS_SECRET_HEADER),
     ("token", _MAY_BE_TOKEN),
     ("key", _IS_TOKEN_LIST),
-    ("key", re.compile(rf"^(?:key|sig|x_.*_key|(?:{_PROVIDERS}|(?:.*_)?application)_key)$").search),
-    ("query", re.compile(r"(?:^|_)(?:signature|sig|key)$|^(?:code|appid)$").search),
+    ("key", lazy_regex(rf"^(?:key|sig|x_.*_key|(?:{_PROVIDERS}|(?:.*_)?application)_key)$").search),
+    ("query", lazy_regex(r"(?:^|_)(?:signature|sig|key)$|^(?:code|appid)$").search),
 )
 _SECRET_WORDS = (
     "key",
@@ -95,58 +96,58 @@ _SECRET_WORDS = (
 )
 STEMS = (*_SECRET_WORDS, "pat", "otp", "mfa", "honeycomb", "access-code", "access_code")
 """Every name above contains one of these, except for an account's and those that count only in a query."""
-_HOLDS_SECRETS = re.compile(r"(?:^|_)(?:secrets|passwords|api_keys|credentials)$").search
-_DESCRIBES_SECRET = re.compile(
+_HOLDS_SECRETS = lazy_regex(r"(?:^|_)(?:secrets|passwords|api_keys|credentials)$").search
+_DESCRIBES_SECRET = lazy_regex(
     r"(?:^|_)(?:ids?|uid|name|arn|ref|type|version|prefix|hint|etag|hash|fingerprint|at|by|user|username|owner)$"
 ).search
-_HASH_OR_PATH = re.compile(r"[0-9a-f]{32,}|[^+=]*/[^+=]*").fullmatch
+_HASH_OR_PATH = lazy_regex(r"[0-9a-f]{32,}|[^+=]*/[^+=]*").fullmatch
 
 # In a query, a name is stronger evidence of a secret than it is elsewhere.
 _ROLE_IN_QUERY: dict[Role, Role] = {"query": "key", "key": "token"}
 
-_VARIABLE = re.compile(r"(?:^|_)(?:key|keys|token|pat|pass|auth|credentials?|secrets)$|_pwd?$").search
-_SUFFIX = re.compile(r"(?:_(?:\d+|id|v_?\d|b64|base64|value|prod|dev|test|staging|old|new|backup|base))+$")
-_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[\W_]+")
-_FILLER = re.compile(
+_VARIABLE = lazy_regex(r"(?:^|_)(?:key|keys|token|pat|pass|auth|credentials?|secrets)$|_pwd?$").search
+_SUFFIX = lazy_regex(r"(?:_(?:\d+|id|v_?\d|b64|base64|value|prod|dev|test|staging|old|new|backup|base))+$")
+_WORD_BREAK = lazy_regex(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[\W_]+")
+_FILLER = lazy_regex(
     r"(?>(?:test|dummy|fake|mock|example|placeholder|changeme|password|your|api|key|token|here|none|not?"
     r"|needed|required|used|unused|set|empty|default|local|lm|studio|sk|x|[-_. ])+)",
     re.IGNORECASE,
 ).fullmatch
-_BLANK = re.compile(
+_BLANK = lazy_regex(
     r"|string|str|null|None|true|false|\*+|\.{3}|<[\w -]+>|\$?\{+[\w .]+\}+|\$[A-Z_]+|\[?REDACTED\]?"
 ).fullmatch
-_UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
-_OPAQUE = re.compile(r"(?!0x[0-9a-fA-F]{40}$|\w+://|[./~]\w*/)[\w+/=.~:%|!*$-]{12,}", re.ASCII).fullmatch
-_FILE = re.compile(r"\.[a-z]{2,4}\d?$").search
-_LETTER_DIGIT_SWITCH = re.compile(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])")
-_SCHEME = re.compile(r"(?:Bearer|Basic|Token|Digest|Bot|Key|Api-?Key|OAuth|JWT|AWS4-[\w-]+) +(?=\S)", re.I)
-_ANY_SCHEME = re.compile(r"[A-Za-z][\w-]{1,24} +(?=\S)")
-_COOKIE = re.compile(r'(?:^|;)\s*+([^=;\s]++)\s*+=\s*+"?([^;"]*[^;"\s])?')
-_LOGIN_COOKIE = re.compile("sess|sid|auth|token|secret|key|jwt|login|csrf|xsrf", re.IGNORECASE).search
-_CHOOSING_COOKIE = re.compile(
+_UUID = lazy_regex(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+_OPAQUE = lazy_regex(r"(?!0x[0-9a-fA-F]{40}$|\w+://|[./~]\w*/)[\w+/=.~:%|!*$-]{12,}", re.ASCII).fullmatch
+_FILE = lazy_regex(r"\.[a-z]{2,4}\d?$").search
+_LETTER_DIGIT_SWITCH = lazy_regex(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])")
+_SCHEME = lazy_regex(r"(?:Bearer|Basic|Token|Digest|Bot|Key|Api-?Key|OAuth|JWT|AWS4-[\w-]+) +(?=\S)", re.I)
+_ANY_SCHEME = lazy_regex(r"[A-Za-z][\w-]{1,24} +(?=\S)")
+_COOKIE = lazy_regex(r'(?:^|;)\s*+([^=;\s]++)\s*+=\s*+"?([^;"]*[^;"\s])?')
+_LOGIN_COOKIE = lazy_regex("sess|sid|auth|token|secret|key|jwt|login|csrf|xsrf", re.IGNORECASE).search
+_CHOOSING_COOKIE = lazy_regex(
     r"(?:^|_)(?:tenant|org|organi[sz]ation|workspace|project|team|account|company|shop|store|site|brand|region"
     r"|country|market|locale|lang|language|currency|env|environment|role|mode|plan|variant|dry_run)"
     r"(?:_(?:id|name|slug|code))?$"
 ).search
 
-_PEM = re.compile(
+_PEM = lazy_regex(
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:"
     r"(?>(?:[^-\"]++|-(?!----))+)-----END [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
     r"|(?>(?:(?>(?:\s|\\++[nr])*)[A-Za-z0-9+/=]{16,}+)+))"
 )
-_USER_INFO = re.compile(r"""://([^\s/?#@:"'<>\\]*+)(?::(?!\d+[,;)])([^\s/?#"<>\\]*))?@""")
-_PARAMETER_VALUE = re.compile(r"""[^\s&#"'<>\\`]*+""")
-_PARAMETER_START = re.compile(r"[?&#](?=(?:amp;)?[\w.%\[\]-]{1,80}+=)")
-_IS_FORM = re.compile(r"(?>(?:[\w.%\[\]-]++=[^\s&\"]*+(?:&|\Z))+)").fullmatch
-_NAME_END = re.compile(r"""[\w-]{0,40}+(\\*+["'])?(?:(?<=["'])\])?[ \t]*+(?:=>|[:=](?!=))\s*+""")
-_NAME_START = re.compile(r"[\w-]{0,60}")
-_QUOTE = re.compile(r"""b?(\\*+)(["'])""")
-_BARE = re.compile(r"[\w+/=.~%!*$-]++", re.ASCII)
-_WHOLE_NUMBER = re.compile(r"-?\d++(?:\.\d+)?(?=\s*+[,\]}])")
-_REST_OF_LINE = re.compile(r"""[^\r\n"'\\]{0,8192}""")
-_BETWEEN = re.compile(r"(?>(?:[\s,]|\\++[nrt]|true|false|null|None|True|False)*)")
-_COLON = re.compile(r"\s*+:")
-_TAG = re.compile(r"(?:\$|__)(?:|type|class|kind|tag|ref|schema|id|comment)_*").fullmatch
+_USER_INFO = lazy_regex(r"""://([^\s/?#@:"'<>\\]*+)(?::(?!\d+[,;)])([^\s/?#"<>\\]*))?@""")
+_PARAMETER_VALUE = lazy_regex(r"""[^\s&#"'<>\\`]*+""")
+_PARAMETER_START = lazy_regex(r"[?&#](?=(?:amp;)?[\w.%\[\]-]{1,80}+=)")
+_IS_FORM = lazy_regex(r"(?>(?:[\w.%\[\]-]++=[^\s&\"]*+(?:&|\Z))+)").fullmatch
+_NAME_END = lazy_regex(r"""[\w-]{0,40}+(\\*+["'])?(?:(?<=["'])\])?[ \t]*+(?:=>|[:=](?!=))\s*+""")
+_NAME_START = lazy_regex(r"[\w-]{0,60}")
+_QUOTE = lazy_regex(r"""b?(\\*+)(["'])""")
+_BARE = lazy_regex(r"[\w+/=.~%!*$-]++", re.ASCII)
+_WHOLE_NUMBER = lazy_regex(r"-?\d++(?:\.\d+)?(?=\s*+[,\]}])")
+_REST_OF_LINE = lazy_regex(r"""[^\r\n"'\\]{0,8192}""")
+_BETWEEN = lazy_regex(r"(?>(?:[\s,]|\\++[nrt]|true|false|null|None|True|False)*)")
+_COLON = lazy_regex(r"\s*+:")
+_TAG = lazy_regex(r"(?:\$|__)(?:|type|class|kind|tag|ref|schema|id|comment)_*").fullmatch
 
 
 @lru_cache(maxsize=4096)

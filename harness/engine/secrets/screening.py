@@ -3,25 +3,25 @@
 A check may flag a clean text, but must never pass a text in which the rules would find a secret.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 
 from harness.core.exchange import Json
 from harness.core.fast_json import dumps, loads
+from harness.core.lazy import lazy_regex
 from harness.dialects import sse
 from harness.engine.secrets import file_forms
 from harness.engine.secrets.base64_text import begins_as_text
 from harness.engine.secrets.vendors import key_at, long_words
 
-_ENDS_A_NAME = re.compile(
+_ENDS_A_NAME = lazy_regex(
     r"""[^"]{0,100}+"+\s*+:|(?>(?:[^"\\]|\\.){0,100})"\s*+:"""
     r"""|[\w-]{0,40}+(?:\\*+["']\]?)?(?>(?:[ \t]|\\++t)*)[:=]"""
 ).match
-_PARAMETER = re.compile(r"""["?&#](?:amp;)?[\w.%\[\]-]{1,86}+=""").search
-_ACCOUNT_NAME = re.compile(r"-(?:org|project|workspace|account|tenant|subscription)").search
+_PARAMETER = lazy_regex(r"""["?&#](?:amp;)?[\w.%\[\]-]{1,86}+=""").search
+_ACCOUNT_NAME = lazy_regex(r"-(?:org|project|workspace|account|tenant|subscription)").search
 # These contain a stem, but are ordinary words or the counts in every model's usage.
-_IS_HARMLESS = re.compile(r"""tokens(?:"(?!\s*+:\s*+["\[{])|_details)|pat[a-z]""").match
+_IS_HARMLESS = lazy_regex(r"""tokens(?:"(?!\s*+:\s*+["\[{])|_details)|pat[a-z]""").match
 
 
 def may_hold_secret(text: str, stems: Sequence[str], *, own_names: bool) -> bool:

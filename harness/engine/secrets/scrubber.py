@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from harness.core.exchange import HttpReply, Json, Raised, Reply, header
 from harness.core.fast_json import dumps
+from harness.core.lazy import lazy_regex
 from harness.dialects import eventstream
 from harness.engine.archives import is_packed
 from harness.engine.checksums import changed_etag
@@ -18,7 +19,7 @@ from harness.engine.secrets.redaction import PLACEHOLDER, Redactor
 
 _PLACEHOLDER_START = "__S"  # The prefix of both the scratch and the secret placeholders.
 _MIN_REAL_SECRET_LENGTH = 12
-_SCRATCH = re.compile("__SCRATCH(?:_QUOTED)?__")
+_SCRATCH = lazy_regex("__SCRATCH(?:_QUOTED)?__")
 
 
 def rewrite_any_reply(reply: Reply, find: Finder) -> Reply:

@@ -13,20 +13,21 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 from harness.core.placeholders import PLACEHOLDER
 from harness.dialects.values import parse
 from harness.engine.secrets import private_keys
 from harness.engine.secrets.base64_text import decoded_text
 from harness.engine.secrets.vendors import key_prefix
 
-_SHAPED = re.compile(r"__SECRET_([0-9]{1,18})_([A-Z0-9]+)((?:_[A-Za-z0-9]+)*)__")
+_SHAPED = lazy_regex(r"__SECRET_([0-9]{1,18})_([A-Z0-9]+)((?:_[A-Za-z0-9]+)*)__")
 _CONTAINERS = ("JWT", "JSON", "ENCODED")
-_JWT = re.compile(r"(eyJ[\w-]+)\.([\w-]+)\.([\w-]*)", re.ASCII).fullmatch
-_UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}").fullmatch
-_HEX = re.compile(r"(?:[0-9a-fA-F]{2}){8,}").fullmatch
-_URL = re.compile(r"([a-z][a-z0-9+]{0,30})://([^/\s]*@)?\S+").fullmatch
-_BASE64 = re.compile(r"[\w+/-]{14,}={0,2}", re.ASCII).fullmatch
-_IS_PUBLIC_FIELD = re.compile(
+_JWT = lazy_regex(r"(eyJ[\w-]+)\.([\w-]+)\.([\w-]*)", re.ASCII).fullmatch
+_UUID = lazy_regex(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}").fullmatch
+_HEX = lazy_regex(r"(?:[0-9a-fA-F]{2}){8,}").fullmatch
+_URL = lazy_regex(r"([a-z][a-z0-9+]{0,30})://([^/\s]*@)?\S+").fullmatch
+_BASE64 = lazy_regex(r"[\w+/-]{14,}={0,2}", re.ASCII).fullmatch
+_IS_PUBLIC_FIELD = lazy_regex(
     r"(?i)user(?:_?name)?|login|host(?:name)?|port|engine|(?:db|database)_?(?:name)?|region|type|\w*(?:identifier|_id)"
 ).fullmatch
 _MAX_LENGTH = 100_000

@@ -6,11 +6,12 @@ vcrpy's filters drop or overwrite credentials, so credentials are left out of th
 import re
 
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 from harness.engine.multipart import part_name
 from harness.engine.secrets.redaction import PLACEHOLDER
 from harness.engine.secrets.rules import role_of
 
-_FILTERED = re.compile(
+_FILTERED = lazy_regex(
     r"redact|dummy|filter|scrub|fake|hidden|mask|xxx|\*\*\*|^<.*>$|^$", re.IGNORECASE
 ).search
 

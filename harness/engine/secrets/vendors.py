@@ -4,6 +4,8 @@ import re
 import string
 from collections.abc import Iterator
 
+from harness.core.lazy import lazy_regex
+
 _FORMATS = r"""
       sk-(?:ant|proj|svcacct|admin|or|lf|test|live)-[\w-]{12,}+
     | sk-(?=[\w-]{0,80}?(?:[A-Za-z0-9]{16}|[A-Za-z]\d+[A-Za-z]))[\w-]{16,}+
@@ -34,15 +36,15 @@ _FORMATS = r"""
     # Telegram, after the bot's number
     | (?<=\d{6}:)AA[\w-]{30,36}+(?![\w-])
 """
-_SHAPE = re.compile(rf"[-_]{{0,2}}({_FORMATS})", re.VERBOSE | re.ASCII)
-_DOTTED_PREFIX = re.compile(r"(?:ya29|(?<![A-Za-z0-9]{2})(?:SG|hv[sbr]|dp\.\w\w|sk))\.\Z")
-_PREFIX = re.compile(
+_SHAPE = lazy_regex(rf"[-_]{{0,2}}({_FORMATS})", re.VERBOSE | re.ASCII)
+_DOTTED_PREFIX = lazy_regex(r"(?:ya29|(?<![A-Za-z0-9]{2})(?:SG|hv[sbr]|dp\.\w\w|sk))\.\Z")
+_PREFIX = lazy_regex(
     r"AKIA|ASIA|AIza|ya29\.|SG\.|hv[sbr]\.|[A-Za-z][A-Za-z0-9]{1,7}[-_]"
     r"(?:(?:ant|proj|svcacct|admin|or|live|test|prod|pat|api|api\d\d|v1)[-_]){0,2}"
 )
 _RUN_TABLE = bytes(97 if chr(n) in string.ascii_letters + string.digits + "_-" else 32 for n in range(256))
 _RUN = b"a" * 16
-_ESCAPE_TAIL = re.compile(r"\\(?:u[0-9a-fA-F]{4}|[bfnrt])|%[0-9a-fA-F]{2}")
+_ESCAPE_TAIL = lazy_regex(r"\\(?:u[0-9a-fA-F]{4}|[bfnrt])|%[0-9a-fA-F]{2}")
 
 
 def has_key_shape(value: str) -> bool:

@@ -5,13 +5,13 @@ neither, and `uncompared` names it.
 """
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from harness.core.conversation import Called, Entry, Returned, Said
 from harness.core.effects import leaves
 from harness.core.exchange import HttpRequest, Json, set_only
+from harness.core.lazy import lazy_regex
 from harness.core.trace import (
     DATED_MODEL,
     EMPTY_RESULTS,
@@ -32,9 +32,9 @@ from harness.engine.secrets.vcrpy_filters import with_whole_numbers
 ToolErrors = Mapping[str, Sequence[str]]
 """The messages of the failed tool runs, by `call_key`."""
 
-_DATE = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8}|\d{4}|\d{3})$")
-_ERROR_CLASS = re.compile(r"^[\w.]*[A-Z]\w*: ")
-_SOUNDS_LIKE_ERROR = re.compile(
+_DATE = lazy_regex(r"[-@](\d{4}-\d\d-\d\d|\d{8}|\d{4}|\d{3})$")
+_ERROR_CLASS = lazy_regex(r"^[\w.]*[A-Z]\w*: ")
+_SOUNDS_LIKE_ERROR = lazy_regex(
     r"(?i)\W*(\w+\W+){0,3}?\w*(error|exception|fail|invalid|denied|reject|unknown|not found)"
 )
 _BLOCK_SEPARATORS = ("", "\n", "\n\n")

@@ -1,6 +1,5 @@
 """Stands in for the outcome of a traced run. A trace holds the model's last reply, but not the output."""
 
-import re
 from dataclasses import replace
 
 from harness.core.cassette import Outcome
@@ -8,11 +7,12 @@ from harness.core.effects import leaves
 from harness.core.events import Baseline
 from harness.core.exchange import Json
 from harness.core.journal import Journal
+from harness.core.lazy import lazy_regex
 from harness.core.plain import plain
 from harness.dialects.values import dump, parse
 from harness.engine.traces.tools import is_converted
 
-_WORD = re.compile(r"\w+")
+_WORD = lazy_regex(r"\w+")
 
 
 def with_final_answer(baseline: Baseline, journal: Journal, outcome: Outcome) -> Baseline:

@@ -1,15 +1,15 @@
 """The `status` fault: the reply is an HTTP error, in the provider's own format."""
 
-import re
 from collections.abc import Sequence
 from http import HTTPStatus
 
 from harness.core.exchange import Delivery, HttpReply, HttpRequest
+from harness.core.lazy import lazy_regex
 from harness.dialects.replies import json_reply, retry_headers
 from harness.faults.kind import FaultKind, Scene
 
 _RETRY_AFTER = 2.0
-_CODE = re.compile(r"([45]\d\d)(?::(\d+(?:\.\d+)?))?")
+_CODE = lazy_regex(r"([45]\d\d)(?::(\d+(?:\.\d+)?))?")
 
 
 def tool_status(code: int, message: str | None = None, retry_after: float | None = None) -> HttpReply:

@@ -14,6 +14,7 @@ from harness.core.events import Answered, Event, OffRecording, UnreadTraffic
 from harness.core.exchange import Exchange, HttpReply
 from harness.core.fault import Fault, scenario_id
 from harness.core.journal import Entry, Journal, total
+from harness.core.lazy import lazy_regex
 from harness.core.text import count, dollars
 from harness.engine import answer_events
 from harness.engine.matching.keys import KeyBuilder
@@ -32,7 +33,7 @@ from harness.taps.inside.scope import OUTSIDE, entered
 
 _TRANSIENT_STATUSES = (401, 403, 408, 429)
 # The provider no longer holds what the request continues, which says nothing about the agent or the model.
-_UNKNOWN_HISTORY = re.compile(r"(response|conversation|interaction|item)\b.{0,200} not found", re.IGNORECASE)
+_UNKNOWN_HISTORY = lazy_regex(r"(response|conversation|interaction|item)\b.{0,200} not found", re.IGNORECASE)
 
 
 @dataclass(kw_only=True)

@@ -20,6 +20,7 @@ from harness.core import limits
 from harness.core.cassette import Cassette
 from harness.core.errors import FileError
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 from harness.dialects.traced.messages import is_message
 from harness.store import vcrpy
 from harness.store.file_starts import GZIP, as_ascii, is_ours, read_start
@@ -29,14 +30,14 @@ from harness.store.vcrpy.reading import Secrets
 
 EXPORT_AGAIN = "Export it again."
 
-_TRACE_FIELD = re.compile(
+_TRACE_FIELD = lazy_regex(
     rb"""(?i)"(?:resource_?(?:spans|logs)|batches|(?:context\.)?(?:span|trace)_?id|observations|run_type
     |span_attributes|role|traj|messages|tool_calls)"\s*: | "type":\s*"(?:human|ai)" """,
     re.VERBOSE,
 )
-_TRACE_ID = re.compile(r'(?i)"(?:trace_?id|root_span_id)"\s*:\s*"([^"]{1,200})"')
-_NOT_SPACE = re.compile(r"[^\s\ufeff\x1e]")
-_NEXT_RECORD = re.compile(r"\n(?=[{\[])")
+_TRACE_ID = lazy_regex(r'(?i)"(?:trace_?id|root_span_id)"\s*:\s*"([^"]{1,200})"')
+_NOT_SPACE = lazy_regex(r"[^\s\ufeff\x1e]")
+_NEXT_RECORD = lazy_regex(r"\n(?=[{\[])")
 _LONGEST_TOKEN = 16  # An error this close to the end of the buffer may only mean that more must be read.
 
 

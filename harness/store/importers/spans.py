@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 from harness.dialects.values import mapping, mappings, parse
 
-_HEX_ID = re.compile(r"(0x)?([0-9a-fA-F]{1,32})")
-_BASE64_ID = re.compile(r"[\w+/-]{11}=|[\w+/-]{22}==", re.ASCII)
+_HEX_ID = lazy_regex(r"(0x)?([0-9a-fA-F]{1,32})")
+_BASE64_ID = lazy_regex(r"[\w+/-]{11}=|[\w+/-]{22}==", re.ASCII)
 _LATEST_TIME = 1e11  # In seconds. A larger number is in a smaller unit.
 _NESTED_NAMESPACES = ("llm", "input", "output", "tool", "openinference", "gen_ai", "ai", "langfuse")
-_WHOLE_VALUE = re.compile(
+_WHOLE_VALUE = lazy_regex(
     r"\.(value|messages|definitions|arguments|args|result|json_schema|(invocation_)?parameters|toolChoice"
     r"|usage_details|raw|content)$|observation\.(input|output)$"
 )

@@ -1,6 +1,5 @@
 """Reads rows from PostgreSQL or SQLite, in a transaction that cannot write."""
 
-import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
@@ -12,12 +11,13 @@ from urllib.parse import unquote
 from harness.core import limits
 from harness.core.errors import FileError, UsageError
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip
 from harness.store.importers.message_lists import as_message_row
 from harness.store.lines import display_path
 
-_POSTGRES = re.compile(r"postgres(ql)?(\+\w+)?://")
-_SQLITE = re.compile(r"sqlite(\+\w+)?:///?")
+_POSTGRES = lazy_regex(r"postgres(ql)?(\+\w+)?://")
+_SQLITE = lazy_regex(r"sqlite(\+\w+)?:///?")
 _SQLITE_READS = (
     sqlite3.SQLITE_SELECT,
     sqlite3.SQLITE_READ,

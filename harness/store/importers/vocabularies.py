@@ -4,12 +4,12 @@ One span often mixes several vocabularies. So the tables here list every place w
 whole values before flattened ones, and the first place that has it is used.
 """
 
-import re
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from harness.core.conversation import Entry, Returned, Said
 from harness.core.exchange import Json, set_only
+from harness.core.lazy import lazy_regex
 from harness.core.trace import (
     DATED_MODEL,
     EVERY_PARAMETER,
@@ -108,13 +108,13 @@ _TOOL_RESULTS = (
 )
 
 _DEFAULT_ATTRIBUTE_LIMIT = 128
-_HIDDEN_TEXT = re.compile(r"__REDACTED__|\[Scrubbed due to '.*'\]")
+_HIDDEN_TEXT = lazy_regex(r"__REDACTED__|\[Scrubbed due to '.*'\]")
 _CUT_BY_LANGFUSE = "<truncated due to size exceeding limit>"
-_BEGINS_LIKE_MESSAGES = re.compile(
+_BEGINS_LIKE_MESSAGES = lazy_regex(
     r'\s*\[*\s*\{\s*"(role|messages|model|tools|id|choices|generations|input|content)"'
 )
-_STATUS = re.compile(r"(?i)(?:code|status)\W{1,4}([45]\d\d)\b|^([45]\d\d)\b")
-_MESSAGE_EVENT = re.compile(r"gen_ai\.(system|developer|user|assistant|tool)\.message")
+_STATUS = lazy_regex(r"(?i)(?:code|status)\W{1,4}([45]\d\d)\b|^([45]\d\d)\b")
+_MESSAGE_EVENT = lazy_regex(r"gen_ai\.(system|developer|user|assistant|tool)\.message")
 LENGTH_SETTING = (
     "Raise or unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT where the "
     "agent runs, and any limit in the collector."

@@ -7,6 +7,7 @@ from pathlib import Path
 from harness.core import limits
 from harness.core.errors import FileError
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip
 from harness.engine.encodings import Undecodable, decode
 from harness.store import text_files
@@ -16,12 +17,12 @@ from harness.store.lines import display_path, line_error, parse_json
 SUFFIXES = (".yaml", ".yml", ".json", ".gz")
 RESTORE = "Restore it from git, or record it again with vcrpy."
 
-_VCRPY_START = re.compile(
+_VCRPY_START = lazy_regex(
     rb"""^(?:interactions|requests|responses):|^-\ request:
     | \A\W*(?:"version":\s*\d+,\s*)?"(?:interactions|requests?|responses)"\s*:""",
     re.MULTILINE | re.VERBOSE,
 )
-_MERGE_MARKER = re.compile(r"^(?:<{7}|>{7}) ", re.MULTILINE)
+_MERGE_MARKER = lazy_regex(r"^(?:<{7}|>{7}) ", re.MULTILINE)
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _DATA_TAGS = {"str", "int", "float", "bool", "null", "binary", "timestamp", "map", "seq"} | {
     "python/str",

@@ -12,6 +12,7 @@ from harness.core import limits
 from harness.core.cassette import Cassette, Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, HttpReply, HttpRequest, WireRequest, header
+from harness.core.lazy import lazy_regex
 from harness.core.version import __version__
 from harness.engine.intake import Intake
 from harness.engine.secrets.redaction import PLACEHOLDER, Redactor, highest_number
@@ -27,7 +28,7 @@ _SECONDS_PER_EXCHANGE = 0.01
 """The gap given to consecutive exchanges. vcrpy stores their order, but not their times."""
 
 NO_SCRATCH = "\0no scratch folder"
-_CREATED = re.compile(rb'"created(?:_at)?": ?([12]\d{9})\b')
+_CREATED = lazy_regex(rb'"created(?:_at)?": ?([12]\d{9})\b')
 _UNDATED = "The vcrpy file holds no date, so the time of recording is when it was read."
 
 Secrets = Sequence[str | re.Pattern[str]]

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from harness.core.exchange import Chunk, Headers, HttpReply, WireRequest, header
+from harness.core.lazy import lazy_regex
 from harness.dialects import eventstream, sse
 from harness.engine.encodings import Undecodable, decode
 from harness.engine.intake import assemble
@@ -11,12 +12,12 @@ from harness.store.file_starts import GZIP
 
 _ZSTD = b"\x28\xb5\x2f\xfd"
 _FRAMES = {
-    "application/x-ndjson": re.compile(rb"[^\n]*\n|[^\n]+"),
+    "application/x-ndjson": lazy_regex(rb"[^\n]*\n|[^\n]+"),
 }
-_BOUNDARY = re.compile(rb"--([!-~]{1,70})\r\n")
-_FORM = re.compile(rb"[\w%.+\[\]-]+=[!-%'-~]*(?:&[!-%'-~]*)*")
-_ANTHROPIC_MESSAGE = re.compile(rb'"type": ?"message(?:_start)?"')
-_CONTROL = re.compile(r"[\0-\x08\x0e-\x1a]")
+_BOUNDARY = lazy_regex(rb"--([!-~]{1,70})\r\n")
+_FORM = lazy_regex(rb"[\w%.+\[\]-]+=[!-%'-~]*(?:&[!-%'-~]*)*")
+_ANTHROPIC_MESSAGE = lazy_regex(rb'"type": ?"message(?:_start)?"')
+_CONTROL = lazy_regex(r"[\0-\x08\x0e-\x1a]")
 
 
 def with_request_type(headers: Headers, content: bytes) -> Headers:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 
 from harness.core.exchange import Headers, Json
+from harness.core.lazy import lazy_regex
 from harness.dialects.mcp import server_name
 from harness.engine.matching.headers import PRESENT, compared_headers, is_credential
 from harness.engine.secrets import rules, vendors
@@ -17,7 +18,7 @@ from harness.taps.portable_paths import portable
 
 # These options of a launcher, such as docker, choose the server's data. Its other options do not.
 _LAUNCHER_OPTIONS = frozenset({"-e", "--env", "--env-file", "-v", "--volume", "--mount"})
-_ASSIGNMENT = re.compile(r"(-{0,2}[\w.-]+=)(.*)", re.DOTALL).fullmatch
+_ASSIGNMENT = lazy_regex(r"(-{0,2}[\w.-]+=)(.*)", re.DOTALL).fullmatch
 _TRANSPORT_HEADERS = ("accept", "content-type", "cache-control", "cookie", "last-event-id", "mcp-")
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import shutil
 import ssl
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.core.errors import FileError
+from harness.core.lazy import lazy_regex
 
 if TYPE_CHECKING:
     import trustme
@@ -27,8 +27,8 @@ REPLACING_VARIABLES = (
 )
 """These variables replace the system's root certificates, whereas NODE_EXTRA_CA_CERTS adds to them."""
 
-_CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[^-]+-----END \1-----")
-_HASHED_NAME = re.compile(r"[0-9a-f]{8}\.\d+")
+_CERTIFICATE = lazy_regex(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[^-]+-----END \1-----")
+_HASHED_NAME = lazy_regex(r"[0-9a-f]{8}\.\d+")
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 _authorities: dict[str, "trustme.CA"] = {}
 

@@ -1,7 +1,6 @@
 """The proxy's HTTP/1.1 conversation with the agent: reading its requests and framing the replies."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
@@ -11,6 +10,7 @@ import h11
 
 from harness.core import limits
 from harness.core.exchange import Headers
+from harness.core.lazy import lazy_regex
 from harness.taps.inside.clock.real import monotonic
 from harness.taps.proxy.link import Link
 
@@ -27,7 +27,7 @@ MAX_SCANNED_LINE = 4096
 """How many bytes of each line `scan_oversized_head` keeps."""
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"}
-_REQUEST_LINE = re.compile(rb"\S+ \S+ HTTP/\d\.\d\r?\n|[A-Za-z_-]*( [ -~]*\r?)?\Z")
+_REQUEST_LINE = lazy_regex(rb"\S+ \S+ HTTP/\d\.\d\r?\n|[A-Za-z_-]*( [ -~]*\r?)?\Z")
 """Matches a request's first line, or the beginning of one."""
 
 

@@ -9,9 +9,11 @@ import re
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
+from harness.core.lazy import lazy_regex
+
 DEFAULT_PORTS = {"http": 80, "https": 443}
-_ABSOLUTE = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.DOTALL)
-_ROUTE = re.compile(r"/([^/]*)/([^/]*)/(.*)", re.DOTALL)
+_ABSOLUTE = lazy_regex(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.DOTALL)
+_ROUTE = lazy_regex(r"/([^/]*)/([^/]*)/(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
