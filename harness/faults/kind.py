@@ -48,6 +48,8 @@ class Scene:
     _dialect: Dialect | None = None
     _reading: Reading | None = None
     _fresh_id: Callable[[], str] = lambda: "call_0"
+    _is_summary: bool = False
+    """Whether the reply is a summary that takes the place of a conversation's history."""
 
     @property
     def _turn(self) -> Reading | None:
@@ -121,6 +123,8 @@ class FaultKind(ABC):
     """Whether the fault prevents the agent from receiving the real reply."""
     follows = False
     """Whether the fault, once applied, also answers every later model call in the same conversation."""
+    _waits_for_summary = False
+    """Whether the fault fires on the first summary from its call on, instead of on that call."""
 
     @abstractmethod
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:
