@@ -148,6 +148,10 @@ class Answered:
     """How many later calls had begun by the time of this reply."""
     uncompared: tuple[str, ...] = ()
     """The fields of the request that its trace does not hold, and that could therefore not be compared."""
+    renews: bool = False
+    """Whether this is a log-in that gives a new credential in place of an expired one."""
+    lacks: tuple[str, ...] = ()
+    """The ids that were taken out of a model's reply, because a summary had dropped them from its request."""
     reach: Reach | None = None
     """What the tool reached when this reply was recorded, if that was observed."""
     files: tuple[FolderChanges, ...] = ()
@@ -163,7 +167,7 @@ class Struck:
     fault: str
     name: str
     spoils: bool
-    """Whether the fault replaces the true reply. A delay or a stop does not."""
+    """Whether the fault makes the call fail. A delay, a stop or an edit of a good reply does not."""
     reply: Reply | None = None
     ending: Ending = "complete"
     reading: Reading | None = None
@@ -193,6 +197,21 @@ class Returned:
     """The agent returned, raised or exited. The harness keeps watching for late calls."""
 
     at: float
+    cpu_wait: float = 0.0
+    """About how many of those seconds the run spent waiting for a processor, because the machine was busy."""
+
+
+@dataclass(frozen=True, slots=True)
+class Required:
+    """The calls of an effect that has `requires`, and those of the tool that must approve them, by step."""
+
+    at: float
+    tool: str
+    """The approval tool, as the user declared it."""
+    effects: tuple[int, ...]
+    approvals: tuple[int, ...]
+    key: str | None = None
+    """The effect's argument that carries its idempotency key."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -392,6 +411,7 @@ Event: TypeAlias = (
     | Stopped
     | OffRecording
     | Returned
+    | Required
     | Left
     | Watching
     | Changed

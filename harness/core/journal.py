@@ -23,6 +23,7 @@ from harness.core.events import (
     OffRecording,
     Problem,
     Reached,
+    Required,
     Started,
     Struck,
     ToolsFound,
@@ -147,12 +148,13 @@ class Entry:
     @property
     def received(self) -> Reply | None:
         """The reply as the agent received it, after any fault. `reply` is the true one."""
-        return self.struck.reply if self.struck and self.struck.spoils else self.reply
+        return self.struck.reply if self.struck and (self.struck.spoils or self.struck.reply) else self.reply
 
     @property
     def received_reading(self) -> Reading | None:
         """The parsed form of the model reply that the agent received. `reading` is the true one."""
-        return self.struck.reading if self.struck and self.struck.spoils else self.reading
+        struck = self.struck
+        return struck.reading if struck and (struck.spoils or struck.reply) else self.reading
 
     @property
     def http_status(self) -> int | None:
@@ -262,6 +264,7 @@ class Journal:
     """The entries that are effects, undos or escalations."""
     unread_hosts: list[str] = field(default_factory=list)
     """The hosts that got traffic which may have been model calls, so that the run's cost is unknown."""
+    required: list[Required] = field(default_factory=list)
     off_recording: OffRecording | None = None
     tools_found: ToolsFound | None = None
     baseline: Baseline | None = None
@@ -286,6 +289,8 @@ class Journal:
                 self.baseline = event
             case Answered():
                 self.entries[event.index].answer = event
+                if event.renews and event.recorded is None:
+                    self._excuse_login(self.entries[event.index])
                 if event.reading and event.reading.stored and event.reading.stored.fetched:
                     self._mark_usage_counted_elsewhere()
                 if isinstance(request := self.entries[event.index].request, McpRequest):
@@ -299,6 +304,8 @@ class Journal:
                 self._drop_effects(event.steps)
             case Reached():
                 self.entries[event.index].reached = event
+            case Required():
+                self.required.append(event)
             case UnreadTraffic():
                 self.unread_hosts.append(event.host)
             case Attempt():
@@ -311,6 +318,11 @@ class Journal:
                 self.ended = event
             case Judged():
                 self.judged = event
+
+    def _excuse_login(self, entry: Entry) -> None:
+        """Stop counting an extra log-in as an effect, unless the user has declared it as one."""
+        if entry.call.change and not entry.call.change.declared:
+            self._drop_effects([entry.index])
 
     def _drop_effects(self, steps: Iterable[int]) -> None:
         for step in steps:

@@ -55,6 +55,8 @@ class Effect:
     """The exception that the function raises when it times out or fails."""
     idempotent: bool = False
     """Whether repeating the call with the same arguments has no further effect."""
+    requires: object = None
+    """The tool that must first say yes for the same arguments. Any run in which it has not done so fails."""
     skip: Sequence[str] = ()
     """Arguments that are neither stored nor matched, such as a client or a logger."""
 
@@ -125,6 +127,7 @@ class Tool:
     skip: tuple[str, ...] = ()
     is_function: bool = False
     """Whether the user gave the function itself, so that it is intercepted without being discovered."""
+    requires: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
