@@ -23,9 +23,9 @@ from harness.runner.crash import mutation_tracking
 from harness.runner.drivers import callables, commands
 from harness.runner.drivers.base_session import AgentResult
 from harness.runner.drivers.leak_detection import check_threads_after_close
-from harness.runner.modes import choose_mode, sweep_scenario
+from harness.runner.modes import choose_mode, sweep_scenario, trial_request
 from harness.runner.options import Options
-from harness.runner.request import Ordinary, RunRequest
+from harness.runner.request import RunRequest
 from harness.runner.session import Session
 from harness.runner.spec import FinishedRun, RunSpec
 from harness.runner.verdict import RunResult, decide
@@ -127,7 +127,7 @@ def _rejection(session: Session, result: RunResult) -> Rejected:
     message = str(error) if is_ours else f"{type(error).__name__}: {error}"
     verdict: Literal["fail", "inconclusive"] = "inconclusive" if result.verdict == "inconclusive" else "fail"
     frontend, rerun, record = mode.request.frontend, None, None
-    if result.journal.started.mode == "replay" and isinstance(mode.request.purpose, Ordinary):
+    if not (mode.writes_cassette or mode.is_in_sweep or trial_request(mode.request.purpose)):
         rerun = frontend.replay_command()
     if isinstance(error, Mismatch) and frontend.name != "python":
         record = scrub(frontend.record_command("missing"))
