@@ -3,6 +3,7 @@
 This package uses no files, sockets, clocks or global state.
 
 - `exchange`, `mcp` and `cassette` define requests, replies and recordings.
+- `long_histories` lets the requests of a long conversation share one list of messages.
 - `events` and `journal` record what happened in one run. `effects` works out which side effects remain.
 - `conversation`, `usage` and `prices` describe model calls in the same way for every provider.
 - `tools`, `watch` and `fault` hold what users declare: tools, watched state and faults.

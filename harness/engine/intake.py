@@ -18,6 +18,7 @@ from harness.core.exchange import (
     WireRequest,
     header,
 )
+from harness.core.long_histories import LongHistories
 from harness.core.mcp import McpRequest
 from harness.dialects import recognise
 from harness.dialects.reasoning import without_reasoning_in_reply, without_reasoning_in_request
@@ -42,6 +43,7 @@ class Intake:
     def __init__(self, scrubber: Scrubber, *, drop_reasoning: bool) -> None:
         self._scrubber = scrubber
         self._bodies = BodyReader(scrubber)
+        self._histories = LongHistories()
         self._drop_reasoning = drop_reasoning
         self._reasoning_cache: dict[int, tuple[Json, Json]] = {}
         self._header_cache: dict[tuple[str, Headers, int], tuple[str, Headers]] = {}
@@ -58,11 +60,11 @@ class Intake:
         form, body = self._bodies.read(_decoded_body(sent), header(sent.headers, "content-type") or "")
         request = HttpRequest(sent.method, url, headers, form, body)
         if recognise(request) is None:
-            return "http", request
+            return "http", self._histories.share(request)
         if self._drop_reasoning and isinstance(body, dict):
             body = {name: self._without_reasoning(value) for name, value in body.items()}
             request = replace(request, body=body)
-        return "model", request
+        return "model", self._histories.share(request)
 
     def reply(self, reply: Reply, kind: Kind, request: Request | None = None) -> Reply:
         """Return the reply redacted, and without the model's reasoning if the run drops that."""

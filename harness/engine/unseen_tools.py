@@ -1,28 +1,35 @@
 """Finds tools that ran without being recorded: the model got their results, but no exchange explains them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from harness.core.conversation import Called
 from harness.core.effects import leaves
-from harness.core.exchange import Exchange, FunctionRequest
+from harness.core.exchange import Exchange, FunctionRequest, HttpRequest
 from harness.core.mcp import is_protocol
 from harness.core.usage import ToolCall
 from harness.dialects.values import parse
 from harness.engine import turns
-from harness.engine.model_calls import calls_in, whole_conversation
+from harness.engine.model_calls import calls_in, conversation_of, whole_conversation
+
+_HISTORIES = ("messages", "input", "contents")
+_ITEMS_PER_CALL = 4
 
 
 def unseen_tools(trunk: Sequence[Exchange]) -> list[str]:
     """Return the names of the tools whose results reached the model with no recorded call behind them."""
+    return list(dict.fromkeys(each_unseen_call(trunk)))
+
+
+def each_unseen_call(trunk: Sequence[Exchange]) -> Iterator[str]:
+    """Yield the same names as they are found, with repeats, so that a search for one can stop early."""
     recorded_names = {_function_name(exchange) for exchange in trunk}
     # The tool calls that still await a result, each with the index of the model call that asked for it.
     pending: list[tuple[ToolCall, int]] = []
-    unseen: list[str] = []
     for exchange in trunk:
         if exchange.kind != "model" or exchange.parent is not None:
             continue
-        steps = turns.steps(whole_conversation(exchange, trunk).entries) if pending else []
-        with_results = [call for call, result in steps if result]
+        with_results = _calls_with_results(exchange, trunk, [call for call, _ in pending]) if pending else []
         # Only pending calls count. A result that no reply asked for is an example in the prompt.
         resolved = [
             (call, asked_at)
@@ -46,9 +53,22 @@ def unseen_tools(trunk: Sequence[Exchange]) -> list[str]:
                 and _function_name(other) not in names
             ]
             calls = [call for call, _ in resolved if call.name not in recorded_names]
-            unseen += _unexplained_tools(calls, unclaimed)
+            yield from _unexplained_tools(calls, unclaimed)
         pending += [(call, exchange.index) for call in calls_in(exchange)]
-    return list(dict.fromkeys(unseen))
+
+
+def _calls_with_results(
+    exchange: Exchange, trunk: Sequence[Exchange], pending: Sequence[ToolCall]
+) -> list[Called]:
+    """Return the calls that have a result in a request. Its end is enough if the pending ones are there."""
+    request, size = exchange.request, _ITEMS_PER_CALL * len(pending)
+    if isinstance(request, HttpRequest) and isinstance(body := request.body, dict):
+        ends = {name: body[name][-size:] for name in _HISTORIES if isinstance(body.get(name), list)}
+        conversation = conversation_of(exchange.kind, replace(request, body=body | ends))
+        calls = [call for call, result in turns.steps(conversation.entries) if result]
+        if all(any(_is_same_call(call, requested) for call in calls) for requested in pending):
+            return calls
+    return [call for call, result in turns.steps(whole_conversation(exchange, trunk).entries) if result]
 
 
 def _is_same_call(call: Called, requested: ToolCall) -> bool:
@@ -65,6 +85,8 @@ def _unexplained_tools(calls: Sequence[Called], unclaimed: Sequence[Exchange]) -
 
     Any exchange may belong to any tool, so the exchanges go to the tools that they resemble most.
     """
+    if not unclaimed:
+        return list(dict.fromkeys(call.name for call in calls))
     text = " ".join(repr(exchange.request) for exchange in unclaimed if exchange.kind != "model")
 
     def resemblance(name: str) -> int:

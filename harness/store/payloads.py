@@ -24,6 +24,7 @@ from harness.core.exchange import (
     set_only,
 )
 from harness.core.fast_json import loads
+from harness.core.long_histories import LongHistories
 from harness.core.mcp import PREFIX, McpReply, McpRequest, error_object, failure
 from harness.store.deltas import DeltaBudget, Deltas, expand, expand_appended
 from harness.store.records import (
@@ -93,6 +94,7 @@ class RequestReader:
     def __init__(self) -> None:
         self._requests: dict[int, Request] = {}
         self._budget = DeltaBudget()
+        self._histories = LongHistories()
 
     def read(
         self, index: int, record: HttpRequestRecord | FunctionRequestRecord | McpRequestRecord
@@ -119,21 +121,25 @@ class RequestReader:
             headers = base.headers
         else:
             raise ValueError("its headers refer to an earlier request, but it names none")
+        appends_to = None
         if record.base is not None and isinstance(base, HttpRequest):
-            body = self._expand(index, record.base, record.body, base.body)
+            earlier = base.body
+            body, only_appends = self._expand(index, record.base, record.body, earlier)
+            appends_to = earlier if only_appends else None
         else:
             body = expand(record.body)
         if record.form in _BODY_TYPES:
             body_type, description = _BODY_TYPES[record.form]
             if not isinstance(body, body_type):
                 raise ValueError(f"its request's form is {record.form!r}, so its body must be {description}")
-        return HttpRequest(record.method, record.url, headers, record.form, body)
+        request = HttpRequest(record.method, record.url, headers, record.form, body)
+        return self._histories.share(request, appends_to=appends_to)
 
     def _read_call(
         self, index: int, record: FunctionRequestRecord | McpRequestRecord, base: Request | None
     ) -> FunctionRequest:
         if record.base is not None and isinstance(base, FunctionRequest):
-            arguments = self._expand(index, record.base, record.arguments, base.arguments)
+            arguments, _ = self._expand(index, record.base, record.arguments, base.arguments)
         else:
             arguments = expand(record.arguments)
         if not isinstance(arguments, dict):
@@ -143,16 +149,16 @@ class RequestReader:
             return McpRequest(name, arguments, record.server, record.method, record.params)
         return FunctionRequest(record.function, arguments, defaults=record.defaults)
 
-    def _expand(self, index: int, base_index: int, stored: Json, base: Json) -> Json:
-        """Expand a delta, unless that would exceed the file's limits."""
+    def _expand(self, index: int, base_index: int, stored: Json, base: Json) -> tuple[Json, bool]:
+        """Expand a delta within the file's limits. Also return whether it only appends to lists."""
         if appended := expand_appended(stored, base):
             value, reused_items = appended
             if refusal := self._budget.charge_appended(index, base_index, reused_items):
                 raise ValueError(refusal)
-            return value
+            return value, True
         if refusal := self._budget.charge(index, base_index, stored, base):
             raise ValueError(refusal)
-        return expand(stored, base)
+        return expand(stored, base), False
 
 
 def write_reply(reply: Reply | None, *, readable: bool = True) -> dict[str, Json] | None:

@@ -110,10 +110,10 @@ class KeyBuilder:
         """Undoes the changes that were made to served replies, for values that the agent sends back."""
         self._rules = rules
         self._registry = tool_registry
-        # These caches are keyed by object id. Each entry keeps its objects alive, so that no id is reused.
-        self._chains: dict[tuple[str, bool, int], tuple[list[Json], Link]] = {}
+        # These two caches are keyed by an item's id. `_items` keeps the item alive, so that no id is reused.
+        self._links: dict[tuple[object, int], Link] = {}
         self._items: dict[tuple[object, ...], tuple[bytes, Extracted, Json]] = {}
-        self._last_chain: dict[str, tuple[list[Json], bool, Link]] = {}
+        self._last_chain: dict[tuple[str, bool], tuple[list[Json], Link]] = {}
         self._heads: dict[bytes, Link] = {}
         self._header_keys: dict[tuple[str, Headers, bool, bool, str | None], HeaderKey] = {}
 
@@ -305,30 +305,24 @@ class KeyBuilder:
         return is_objects and not (self._rules.paths and self._rules.covers((name,)))
 
     def _chain(self, name: str, items: list[Json], is_model: bool) -> Link:
-        """Return the last link of a history."""
-        last = self._last_chain.get(name)
-        if last and last[0] is items and last[1] is is_model:
-            return last[2]
-        link = self._build_chain(name, items, is_model)
-        self._last_chain[name] = items, is_model, link
-        return link
-
-    def _build_chain(self, name: str, items: list[Json], is_model: bool) -> Link:
-        """Find the longest prefix of `items` that already has a chain, and add links for the rest."""
+        """Return the last link of a history. Only the items after a known prefix get new links."""
         link, done = None, 0
-        for end in range(len(items), 0, -1):
-            cached = self._chains.get((name, is_model, id(items[end - 1])))
-            if cached and len(cached[0]) == end and all(map(is_, cached[0], items)):
-                link, done = cached[1], end
-                if done == len(items):
-                    return link
-                break
+        if last := self._last_chain.get((name, is_model)):
+            earlier, earlier_link = last
+            if earlier is items:
+                return earlier_link
+            if len(earlier) <= len(items) and all(map(is_, earlier, items)):
+                link, done = earlier_link, len(earlier)
         for index in range(done, len(items)):
-            path = (name, index) if self._rules.paths else None
-            digest, extracted, _ = self._cached_item_digest(items[index], path, is_model)
-            link = _new_link(link, digest, extracted)
+            item = items[index]
+            place = link or (name, is_model), id(item)
+            if (known := self._links.get(place)) is None:
+                path = (name, index) if self._rules.paths else None
+                digest, extracted, _ = self._cached_item_digest(item, path, is_model)
+                known = self._links[place] = _new_link(link, digest, extracted)
+            link = known
         assert link is not None
-        self._chains[name, is_model, id(items[-1])] = items, link
+        self._last_chain[name, is_model] = items, link
         return link
 
     def _cached_item_digest(

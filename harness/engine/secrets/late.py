@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from harness.core.events import Answered, Attempted, Delivered
 from harness.core.exchange import HttpReply, HttpRequest
 from harness.core.journal import Entry, Journal, journal_of
+from harness.core.long_histories import LongHistories
 from harness.core.placeholders import PLACEHOLDER
 from harness.engine.checksums import refit
 from harness.engine.rewrite import Finder, Span, as_searched, body_text, rewrite_reply, rewrite_text
@@ -89,8 +90,11 @@ def _cleaner(known: Finder) -> Callable[[Any], Any]:
     """Return a function that applies a finder to every text in an event, an exchange or a part of one."""
     # Requests share their histories, so each object is cleaned only once. Keeping it reserves its id.
     cache: dict[int, tuple[Any, Any]] = {}
+    histories = LongHistories()
 
     def clean(value: Any) -> Any:
+        if type(value) is list:  # Keeping every request's history would take quadratic memory.
+            return clean_uncached(value)
         if id(value) not in cache:
             cache[id(value)] = value, clean_uncached(value)
         return cache[id(value)][1]
@@ -105,6 +109,10 @@ def _cleaner(known: Finder) -> Callable[[Any], Any]:
         if (encoded := _base64_payload(value)) is not None:
             # An effect's arguments hold the same string.
             cache[id(encoded)] = encoded, _redact_base64(encoded, known)
+        if isinstance(value, HttpRequest) and isinstance(body := value.body, dict):
+            parts = {"url": clean(value.url), "headers": clean(value.headers), "body": clean_uncached(body)}
+            same = all(map(is_, parts.values(), (value.url, value.headers, body)))
+            return value if same else histories.share(replace(value, **parts))
         if isinstance(value, list | tuple):
             items = [clean(item) for item in value]
             return value if all(map(is_, items, value)) else type(value)(items)
@@ -113,8 +121,8 @@ def _cleaner(known: Finder) -> Callable[[Any], Any]:
             same = all(map(is_, pairs, value)) and all(map(is_, pairs.values(), value.values()))
             return value if same else pairs
         if is_dataclass(value) and not isinstance(value, type):
-            parts = ((field.name, getattr(value, field.name)) for field in fields(value) if field.init)
-            changes = {name: new for name, old in parts if (new := clean(old)) is not old}
+            named = ((field.name, getattr(value, field.name)) for field in fields(value) if field.init)
+            changes = {name: new for name, old in named if (new := clean(old)) is not old}
             return replace(value, **changes) if changes else value
         return value
 

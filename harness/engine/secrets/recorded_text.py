@@ -4,8 +4,10 @@ A replay must leave such a value as it is, or the agent's requests and output wo
 """
 
 import base64
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import HttpRequest, Json
@@ -27,27 +29,33 @@ class RecordedText:
 
     @cached_property
     def _joined(self) -> str:
-        cassette = self._cassette
-        pending: list[tuple[str, Json]] = [("", cassette.outcome and cassette.outcome.output)]
-        for exchange in (
-            *cassette.trunk,
-            *(item for branch in cassette.branches for item in branch.exchanges),
-        ):
-            request = exchange.request
-            if isinstance(request, HttpRequest):
-                pending += [("", request.url), (request.form, request.body), *request.headers]
-            else:
-                pending.append(("", request.arguments))
         seen: set[int] = set()  # Requests share their histories.
         texts = [""]
-        while pending:
-            name, value = pending.pop()
-            if isinstance(value, str):
-                texts += [name, value]
-                if name == "base64":
-                    with suppress(ValueError):
-                        texts.append(base64.b64decode(value).decode(errors="surrogateescape"))
-            elif isinstance(value, dict | list) and id(value) not in seen:
-                seen.add(id(value))
-                pending += value.items() if isinstance(value, dict) else [(name, item) for item in value]
+        for part in self._parts():
+            pending = [part]
+            while pending:
+                name, value = pending.pop()
+                if isinstance(value, str):
+                    texts += [name, value]
+                    if name == "base64":
+                        with suppress(ValueError):
+                            texts.append(base64.b64decode(value).decode(errors="surrogateescape"))
+                elif isinstance(value, list):
+                    pending += [(name, item) for item in value if id(item) not in seen]
+                elif isinstance(value, dict) and id(value) not in seen:
+                    seen.add(id(value))
+                    pending += value.items()
         return "\0".join([*texts, ""])
+
+    def _parts(self) -> Iterator[tuple[str, Json]]:
+        """Yield each value with its name. A body is given field by field, since its own id may be reused."""
+        cassette = self._cassette
+        yield "", cassette.outcome and cassette.outcome.output
+        for exchange in chain(cassette.trunk, *(branch.exchanges for branch in cassette.branches)):
+            request = exchange.request
+            if isinstance(request, HttpRequest):
+                body = request.body
+                yield from [("", request.url), *request.headers]
+                yield from body.items() if isinstance(body, dict) else [(request.form, body)]
+            else:
+                yield "", request.arguments
