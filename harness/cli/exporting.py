@@ -13,7 +13,7 @@ from harness.report import otlp
 from harness.runner.options import project_options
 from harness.store import cassettes, journals, vcrpy
 from harness.store.drafts import is_draft
-from harness.store.lines import display_path, read_text, replace_file
+from harness.store.lines import display_path, replace_file
 from harness.store.project import find_root
 
 
@@ -34,7 +34,7 @@ def write_spans(source: Path, path: Path | None) -> None:
             folder / journal.started.cassette for folder in (Path(), find_root(source.absolute().parent))
         )
         header = next(filter(None, map(cassettes.peek, filter(Path.is_file, replayed))), None)
-        request, calls = otlp.export_run(journal, read_text(source), header), len(journal.entries)
+        request, calls = otlp.export_run(journal, journals.whole_text(source), header), len(journal.entries)
     else:
         cassette = _load(source)
         request, calls = otlp.export_cassette(cassette), len(cassette.trunk)

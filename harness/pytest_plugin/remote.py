@@ -67,8 +67,11 @@ class JournalSender:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
         for run in getattr(report, "harness_runs", ()):
-            with suppress(OSError):
-                text = _journal(item.config, run["run_id"]).read_bytes().decode(errors="replace")
+            from harness.core.errors import FileError
+            from harness.store.journals import whole_text
+
+            with suppress(FileError):  # The page says which runs it lacks.
+                text = whole_text(_journal(item.config, run["run_id"]))
                 vars(report).setdefault("harness_journals", {})[run["run_id"]] = text
         return report
 

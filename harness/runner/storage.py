@@ -22,7 +22,12 @@ class RunStorage:
     """
 
     def __init__(self, spec: RunSpec, started: Started, redactor: Redactor) -> None:
-        self.journal_file = JournalFile(runs_folder(spec.root), started)
+        replayed = None if spec.mode.writes_cassette else spec.mode.cassette
+        copy = journals.copy_of(replayed) if replayed else None
+        if copy is not None and any(map(copy.holds, redactor.forms_since(0))):
+            copy = None
+        self.journal_file = JournalFile(runs_folder(spec.root), started, copy)
+        self._secrets_not_in_copy = redactor.known_count
         try:
             self._writer: Writer | None = spec.mode.open_writer(started.task)
         except BaseException:
@@ -50,6 +55,9 @@ class RunStorage:
     def remove_late_secrets(self, journal: Journal) -> Journal:
         """Return the journal with every known secret redacted, and rewrite the files if it changed."""
         self._note_new_secrets(journal)
+        if self._copy_holds_new_secret():
+            with suppress(FileError):
+                self._rewrite(without_known_secrets(journal, self._redactor))
         early_events = self._events_before_last_secret
         is_kept = self._writes_cassette or any(entry.evidence == "live" for entry in journal.entries)
         # Replayed exchanges were redacted without today's environment and `redact` option.
@@ -68,12 +76,25 @@ class RunStorage:
         self._secrets_known, self._events_before_last_secret = self._redactor.learned, len(journal.events)
         return True
 
+    def _copy_holds_new_secret(self) -> bool:
+        """Return whether the journal's copy of the cassette holds a secret learned since the last call."""
+        copy, checked = self.journal_file.copy, self._secrets_not_in_copy
+        self._secrets_not_in_copy = self._redactor.known_count
+        if copy is None or checked == self._secrets_not_in_copy:
+            return False
+        return any(map(copy.holds, self._redactor.forms_since(checked)))
+
     def _store(self, event: Event, journal: Journal) -> None:
         # An interrupt can come between an event and its lines, and later lines would refer to those.
         is_behind = self._events_stored < len(journal.events) - 1
-        is_late = self._note_new_secrets(journal) and self._stored_text.holds_new_secret(journal)
+        is_new = self._note_new_secrets(journal)
+        is_late = is_new and self._stored_text.holds_new_secret(journal)
         try:
-            if is_late or self._would_store_secret(event, is_behind):
+            if (
+                is_late
+                or (is_new and self._copy_holds_new_secret())
+                or self._would_store_secret(event, is_behind)
+            ):
                 self._unredacted_steps = len(journal.entries)
                 redacted = without_known_secrets(journal, self._redactor)
                 self._rewrite(redacted, event)
@@ -102,9 +123,16 @@ class RunStorage:
             if is_behind:
                 self.journal_file.replace(journal)
             elif isinstance(event, Answered) and event.evidence != "live" and self._may_repeat_secret(event):
-                self.journal_file.add(without_known_secrets(event, self._redactor))
+                self._add_redacted(event, journal)
             else:
                 self.journal_file.add(event)
+
+    def _add_redacted(self, event: Answered, journal: Journal) -> None:
+        redacted = without_known_secrets(event, self._redactor)
+        if redacted is not event and self.journal_file.copy is not None:  # The copy has it in another form.
+            self._rewrite(without_known_secrets(journal, self._redactor))
+        else:
+            self.journal_file.add(redacted)
 
     def _may_repeat_secret(self, event: Answered) -> bool:
         """Return whether a replayed reply may hold a value that only this run knows to be a secret."""
@@ -115,7 +143,7 @@ class RunStorage:
         try:
             self.journal_file.replace(journal)
         except FileError:
-            self.journal_file.path.unlink(missing_ok=True)
+            self.journal_file.delete()
             raise
         finally:
             if self._writer is not None and newest is not None:

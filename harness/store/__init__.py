@@ -19,5 +19,7 @@ These build on each other, from the bytes up:
     deltas       store a request as its difference from an earlier one
     payloads     convert requests and replies to and from records
 
+`cassette_copies` keeps the copies of cassettes to which the journals of replays refer.
+
 This file imports nothing, because the pytest plugin loads parts of the package at start-up.
 """

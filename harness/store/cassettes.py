@@ -1,5 +1,6 @@
 """Loads and saves cassettes. A trace or a vcrpy file can be loaded wherever a cassette can."""
 
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -23,7 +24,8 @@ def load(path: Path, *, draft: bool = False, redact: Secrets = ()) -> Cassette:
     """
     if importers.is_foreign(path):
         return importers.load(path, redact)
-    return parse(path, read_text(path), draft=draft)
+    text = read_text(path)
+    return replace(parse(path, text, draft=draft), content=text.encode())
 
 
 def load_shared(path: Path, *, redact: Secrets = ()) -> Cassette:

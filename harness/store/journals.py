@@ -1,12 +1,18 @@
-"""Writes and loads journal files, which have one line for each event of a run, written as it happens."""
+"""Writes and loads journal files, which have one line for each event of a run, written as it happens.
+
+The journal of a replay does not repeat what its cassette holds. Its first line names a `cassette_copy`. An
+event's large fields go under `from_cassette`, as pieces of that copy (see `cassette_copies`), a call's fields
+with default values are left out, and a `reading` that follows from the reply is the word "derived".
+"""
 
 import json
+import math
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import MISSING, fields, replace
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -15,13 +21,18 @@ from typing import get_args
 from pydantic import TypeAdapter
 
 from harness.core import limits
+from harness.core.cassette import Cassette
 from harness.core.errors import FileError
-from harness.core.events import Answered, Attempted, Baseline, Ended, Event, Started, Struck
-from harness.core.exchange import HttpRequest, Json
-from harness.core.journal import Journal
+from harness.core.events import Answered, Attempted, Baseline, Delivered, Ended, Event, Started, Struck
+from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.fast_json import dumps
+from harness.core.journal import Entry, Journal
 from harness.core.plain import PAST_LIMIT
 from harness.dialects.values import mapping
-from harness.store.formats import VERSIONS, current_lines
+from harness.engine.model_calls import read
+from harness.store.cassette_copies import CassetteCopy, CopyReader, is_copy, remove_unused
+from harness.store.cassette_format import exchange_record
+from harness.store.formats import VERSIONS, current_lines, first_record
 from harness.store.importers import is_foreign
 from harness.store.lines import (
     Appender,
@@ -51,6 +62,9 @@ _TYPE_NAMES: dict[type, str] = {kind: kind.__name__.lower() for kind in get_args
 }
 _is_journal_name = re.compile(r"[0-9].*T.*-.*\.jsonl").fullmatch
 _EVENT_CLASSES = {name: kind for kind, name in _TYPE_NAMES.items()}
+_MIN_COPIED_BYTES = 100
+_DERIVED = "derived"
+_PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
 
 
 def state_folder(root: Path) -> Path:
@@ -79,27 +93,58 @@ def new_id(now: datetime) -> str:
 
 
 def remove_old(folder: Path) -> None:
-    """Remove all but the newest MAX_JOURNALS journals from a folder."""
+    """Remove all but the newest MAX_JOURNALS journals from a folder, and the copies that none needs."""
     with suppress(OSError):
-        names = os.listdir(folder)
+        names = sorted(os.listdir(folder))
         if len(names) > MAX_JOURNALS:
-            for name in sorted(filter(_is_journal_name, names))[:-MAX_JOURNALS]:
+            journals = list(filter(_is_journal_name, names))
+            for name in journals[:-MAX_JOURNALS]:
                 (folder / name).unlink(missing_ok=True)
+            oldest = next(iter(journals[-MAX_JOURNALS:]), None)
+        else:
+            oldest = next(filter(_is_journal_name, names), None)
+        if copies := list(filter(is_copy, names)):
+            since = math.inf if oldest is None else (folder / oldest).stat().st_mtime
+            remove_unused(folder, copies, unused_since=since)
+
+
+def copy_of(cassette: Cassette) -> CassetteCopy:
+    """Return the copy that the journals of a cassette's replays refer to."""
+    if "copy" not in cassette.derived:
+        content = cassette.content
+        if not content:  # Another tool's file may hold secrets, so only its redacted exchanges are copied.
+            requests = RequestWriter()
+            records = (exchange_record(exchange, requests) for exchange in cassette.trunk)
+            content = b"".join(dumps(record) + b"\n" for record in records)
+        cassette.derived["copy"] = CassetteCopy(content)
+    copy: CassetteCopy = cassette.derived["copy"]
+    return copy
 
 
 class JournalFile:
-    """The journal file of a run in progress."""
+    """The journal file of a run in progress. It refers to `copy`, if one is given and can be stored."""
 
-    def __init__(self, folder: Path, started: Started) -> None:
+    def __init__(self, folder: Path, started: Started, copy: CassetteCopy | None = None) -> None:
         self.path = folder / f"{started.run_id}.jsonl"
         self._file = Appender(self.path)
         self._requests = RequestWriter()
-        self.add(started)
+        self.copy = copy
+        self._position = self._copied_bytes = 0
+        header = _record(started, self._requests)
+        self._file.append(header if copy is None else {**header, "cassette_copy": copy.name})
+        if copy is not None:
+            try:
+                copy.store(folder)
+            except OSError:
+                self.copy = None
 
     def add(self, event: Event) -> None:
         """Append an event. If it is too long for a line, append a shortened version and then raise."""
         try:
-            self._file.append(_record(event, self._requests))
+            if self.copy is None or isinstance(event, Delivered):
+                self._file.append(_record(event, self._requests))
+            else:
+                self._file.append(self._record_with_pieces(event, self.copy))
         except LineTooLong:
             if shortened := self._shortened_record(event):
                 self._file.append(shortened)
@@ -111,15 +156,49 @@ class JournalFile:
             )
 
     def replace(self, journal: Journal) -> None:
-        """Rewrite the whole file from `journal`."""
+        """Rewrite the whole file from `journal`, without the copy, which may hold what was taken out."""
         self._file.stop()
         self._requests = RequestWriter()
         replace_file(self.path, map(self._line, (journal.started, *journal.events)))
         self._file = Appender(self.path)
+        self._release_copy()
+
+    def delete(self) -> None:
+        """Delete the file, and the copy unless another journal needs it."""
+        self.path.unlink(missing_ok=True)
+        self._release_copy()
 
     def close(self) -> None:
         """Close the file. A later `add` opens it again."""
         self._file.close()
+
+    def _release_copy(self) -> None:
+        copy, self.copy = self.copy, None
+        if copy is not None:
+            with suppress(OSError):
+                remove_unused(self.path.parent, [copy.name])
+
+    def _record_with_pieces(self, event: Event, copy: CassetteCopy) -> dict[str, Json]:
+        """Return the record of an event, with pieces in place of the values that the copy has."""
+        whole = _record(event, self._requests, as_in_cassette=True)
+        if isinstance(event, Answered) and event.reading and event.reply and event.evidence != "live":
+            whole["reading"] = _DERIVED
+        record, copied, defaults = {}, {}, _call_defaults(type(event))
+        for name, value in whole.items():
+            if defaults.get(name, MISSING) is value:
+                continue
+            if type(value) not in _PLAIN_TYPES or name == "output":
+                text = dumps(value)
+                if _MIN_COPIED_BYTES <= len(text) <= min(limits.LINE, limits.EXPANDED - self._copied_bytes):
+                    pieces, self._position = copy.split(text, self._position)
+                    if pieces:
+                        copied[name] = pieces
+                        self._copied_bytes += len(text)
+                        continue
+            record[name] = value
+        if copied:
+            record["from_cassette"] = copied
+        return record
 
     def _line(self, event: Event) -> bytes:
         try:
@@ -159,8 +238,19 @@ class JournalFile:
 
 def save(path: Path, journal: Journal) -> None:
     """Rewrite the file of a run that is over."""
+    replace_file(path, _lines(journal))
+
+
+def whole_text(path: Path) -> str:
+    """Return the text of a journal in a form that needs no other file, to be sent elsewhere."""
+    if "cassette_copy" not in mapping(first_record(path)):
+        return read_text(path)
+    return b"".join(_lines(load(path))).decode()
+
+
+def _lines(journal: Journal) -> Iterator[bytes]:
     requests = RequestWriter()
-    replace_file(path, (to_line(_record(event, requests)) for event in (journal.started, *journal.events)))
+    return (to_line(_record(event, requests)) for event in (journal.started, *journal.events))
 
 
 def append(path: Path, event: Event) -> None:
@@ -178,7 +268,7 @@ def recordings_of(cassette: str, folder: Path) -> Iterator[Path]:
                 yield path
 
 
-def _record(event: Event, requests: RequestWriter) -> dict[str, Json]:
+def _record(event: Event, requests: RequestWriter, *, as_in_cassette: bool = False) -> dict[str, Json]:
     """Return an event's record. `type` comes first, because some readers look only at how a line begins."""
     record: dict[str, Json] = {"type": _TYPE_NAMES[type(event)]}
     for name in event.__slots__:
@@ -189,8 +279,14 @@ def _record(event: Event, requests: RequestWriter) -> dict[str, Json]:
     if isinstance(event, Attempted):
         record["request"] = requests.write(event.index, event.request)
     elif isinstance(event, (Answered, Struck)):
-        record["reply"] = write_reply(event.reply, readable=False)
+        record["reply"] = write_reply(event.reply, readable=as_in_cassette)
     return record
+
+
+@cache
+def _call_defaults(kind: type) -> dict[str, Json]:
+    """Return the default of each field, for the two kinds of event that make up most of a journal."""
+    return {field.name: field.default for field in fields(kind)} if kind in (Attempted, Answered) else {}
 
 
 def is_journal(path: Path) -> bool:
@@ -208,11 +304,12 @@ def load(path: Path) -> Journal:
     with validating_line(path, number):
         journal = Journal(_adapter(Started).validate_python(first))
     requests = RequestReader()
+    copy = CopyReader(path, first.get("cassette_copy"), journal.started.cassette)
     for number, line in lines:
         with validating_line(path, number):
-            event = _read_event(line, requests)
-            _check_step(event, len(journal.entries))
-            journal.apply(event)
+            if isinstance(line, dict) and "from_cassette" in line:
+                line.update(copy.values(line.pop("from_cassette")))
+            journal.apply(_read_event(line, requests, journal.entries))
     return journal
 
 
@@ -226,7 +323,7 @@ def _check_step(event: Event, steps: int) -> None:
         raise ValueError(f"it refers to step {index}, but {steps} come before it")
 
 
-def _read_event(line: Json, requests: RequestReader) -> Event:
+def _read_event(line: Json, requests: RequestReader, entries: Sequence[Entry]) -> Event:
     kind = _EVENT_CLASSES.get(str(line.get("type"))) if isinstance(line, dict) else None
     if kind is None:
         raise ValueError("this is not an event of a run")
@@ -235,7 +332,14 @@ def _read_event(line: Json, requests: RequestReader) -> Event:
         line["request"] = requests.read(index, _request_record(request))
     if isinstance(reply := line.get("reply"), dict):
         line["reply"] = read_reply(_reply_record(reply), line.get("duration", 0))
-    event: Event = _adapter(kind).validate_python(line)
+    is_derived = line.get("reading") == _DERIVED
+    event: Event = _adapter(kind).validate_python({**line, "reading": None} if is_derived else line)
+    _check_step(event, len(entries))
+    if is_derived:
+        if not isinstance(event, Answered) or not isinstance(event.reply, HttpReply):
+            raise ValueError("it has no reply from which a reading could be derived")
+        call = entries[event.index]
+        return replace(event, reading=read(call.kind, call.request, event.reply))
     return event
 
 
