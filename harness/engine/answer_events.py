@@ -100,11 +100,12 @@ def for_fault(at: float, entry: Entry, injection: Injection) -> Struck:
     armed, delivery = injection
     fault = armed.fault
     is_unchanged = (delivery.reply, delivery.ending) == (entry.reply, entry.ending)
-    if is_unchanged or not armed.kind.spoils:
+    spoils = armed.kind.spoils
+    if is_unchanged or (not spoils and delivery.reply in (None, entry.reply)):
         early = (fault.name, fault.argument) == ("stop", "before") and entry.evidence != "live"
         return Struck(at, entry.index, str(fault), fault.name, False, early=early)
     reading = read(entry.kind, entry.request, delivery.reply)
-    return Struck(at, entry.index, str(fault), fault.name, True, delivery.reply, delivery.ending, reading)
+    return Struck(at, entry.index, str(fault), fault.name, spoils, delivery.reply, delivery.ending, reading)
 
 
 def _as_unreachable(answer: Answered, entry: Entry, injection: Injection) -> Answered:
