@@ -192,7 +192,7 @@ class CopyReader:
         journal = self._journal
         state = "is damaged" if (journal.parent / name).exists() else "is not beside it"
         raise FileError(
-            f"{display_path(journal)} keeps its requests and replies in the hidden file {name}, which {state}. "
+            f"{display_path(journal)} keeps its calls in the hidden file {name}, which {state}. "
             "Copy that file from the .harness/runs folder in which the run was made, or open the journal in "
             "a checkout that has the cassette as it was then. `harness view RUN -o FILE` writes a page that "
             "stands alone."
