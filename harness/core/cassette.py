@@ -1,13 +1,14 @@
 """The in-memory form of a cassette: a header, the clean run (the trunk), its outcome and any branches."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import Literal, TypeAlias
 
 from harness.core.exchange import Exchange, Json
+from harness.core.lazy import dataclass
 from harness.core.prices import Price
 from harness.core.tools import DiscoveredTool
 from harness.core.trace import TraceOrigin

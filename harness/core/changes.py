@@ -1,9 +1,10 @@
 """What changed between a recording and a run, in a form that is the same in every eval that it breaks."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, TypeAlias
 
 from harness.core.exchange import Json
+from harness.core.lazy import dataclass
 
 Remedy: TypeAlias = Literal["accept", "volatile", "record", "check", "update"]
 """The next step for a change.

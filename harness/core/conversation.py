@@ -1,9 +1,9 @@
 """The contents of a model request, in a form that is the same for every provider."""
 
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from harness.core.exchange import Json
+from harness.core.lazy import dataclass
 
 
 @dataclass(frozen=True, slots=True)

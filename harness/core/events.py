@@ -6,7 +6,7 @@ position of a call in `Journal.entries`. Secrets are redacted before an event is
 The class and field names are part of the journal's file format, so they cannot be renamed.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime
 from decimal import Decimal
 from typing import Literal, TypeAlias
@@ -14,6 +14,7 @@ from typing import Literal, TypeAlias
 from harness.core.cassette import Status
 from harness.core.changes import ChangeCause
 from harness.core.exchange import Ending, Json, Kind, Raised, Reply, Request
+from harness.core.lazy import dataclass
 from harness.core.reach import Reach
 from harness.core.tools import DiscoveredTool, Role
 from harness.core.usage import Reading

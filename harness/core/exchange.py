@@ -6,9 +6,10 @@ so do not keep the body of every request, or rely on its id.
 """
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+from harness.core.lazy import dataclass
 from harness.core.reach import Reach
 from harness.core.workspace import FolderChanges
 

@@ -5,10 +5,10 @@ An MCP exchange is stored as a call by name, like a function call, without its t
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json, Raised
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 
 PREFIX = "mcp:"
 """The prefix that distinguishes an MCP tool from a Python function of the same name that wraps it."""

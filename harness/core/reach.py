@@ -4,8 +4,9 @@ A path is absolute, with its links resolved. If it lies in a folder that moves b
 begins with that folder's name instead: `<watch 0>`, `<tmp_path>`, `<pytest>`, `<project>` or `<home>`.
 """
 
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
+
+from harness.core.lazy import dataclass
 
 Action: TypeAlias = Literal["read", "list", "write", "run", "connect"]
 

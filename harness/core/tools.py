@@ -4,13 +4,13 @@ A target is the text that selects calls: "model", "tool", a tool's name, or a ro
 """
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from fnmatch import fnmatchcase
 from typing import Literal, TypeAlias
 from urllib.parse import unquote, urlsplit
 
 from harness.core.exchange import FunctionRequest, Kind, Request
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.core.mcp import McpRequest, is_protocol
 
 Role: TypeAlias = Literal["read", "effect", "undo", "escalation"]

@@ -4,12 +4,13 @@ A trace seldom holds a whole request. So each field of a request is in one of th
 it, the agent did not send it (the source would have recorded it), or it is unknown.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
 from harness.core.conversation import Entry
 from harness.core.exchange import Json
+from harness.core.lazy import dataclass
 from harness.core.usage import Finish, ToolCall, Usage
 
 FieldState: TypeAlias = Literal["held", "not_sent", "unknown"]

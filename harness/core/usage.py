@@ -1,9 +1,11 @@
 """The token usage and the content of a model reply, in a form that is the same for every provider."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from decimal import Decimal
 from typing import Literal, TypeAlias
+
+from harness.core.lazy import dataclass
 
 Finish: TypeAlias = Literal["stop", "tool_calls", "length", "refusal", "other"]
 

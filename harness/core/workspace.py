@@ -4,8 +4,10 @@ A *fingerprint* stands for what is at a path. `harness.state.file_contents` defi
 names are part of the cassette's format, and the docstrings are part of docs/cassette.schema.json.
 """
 
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any, Literal, TypeAlias
+
+from harness.core.lazy import dataclass
 
 Content: TypeAlias = str | dict[Literal["base64"], str]
 """Redacted text, or redacted bytes that are not text."""

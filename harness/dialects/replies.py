@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from hashlib import sha256
 from http import HTTPStatus
 from typing import Literal, TypeAlias
 
 from harness.core.exchange import Chunk, Headers, HttpReply, HttpRequest, Json
+from harness.core.lazy import dataclass
 from harness.core.usage import Finish, ToolCall, Usage
 from harness.dialects.parsing import model_asked_for
 from harness.dialects.values import encode, mapping, parse

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,6 +9,7 @@ from typing import Any, TypeAlias
 from harness.core.cassette import Cassette, Forked
 from harness.core.fault import Fault
 from harness.core.journal import Journal
+from harness.core.lazy import dataclass
 from harness.engine.forking import ForkConfig
 from harness.runner.frontend import Frontend
 from harness.runner.options import Options

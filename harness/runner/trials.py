@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias
 from harness.checks import rates
 from harness.core.errors import CheckFailed, HarnessError, Inconclusive, UsageError
 from harness.core.journal import Journal, total
+from harness.core.lazy import dataclass
 from harness.core.text import clip, count, dollars
 from harness.engine.edits import Edits
 from harness.engine.forking import ForkConfig

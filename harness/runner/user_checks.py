@@ -4,7 +4,6 @@ import inspect
 import os
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Literal
@@ -17,6 +16,7 @@ from harness.core.errors import Inconclusive
 from harness.core.events import Evidence
 from harness.core.exchange import Json
 from harness.core.journal import Journal
+from harness.core.lazy import dataclass
 from harness.core.plain import plain
 from harness.core.text import clip
 from harness.core.watch import lasting_changes

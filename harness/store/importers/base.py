@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from harness.core.cassette import Cassette
+from harness.core.lazy import dataclass
 from harness.store.vcrpy.reading import Secrets
 
 FORMATS = (

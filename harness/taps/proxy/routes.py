@@ -6,10 +6,10 @@ Every function here that parses an address raises ValueError for an invalid one.
 import base64
 import hmac
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from urllib.parse import urlsplit
 
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
 _ABSOLUTE = lazy_regex(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.DOTALL)

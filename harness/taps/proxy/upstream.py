@@ -8,13 +8,13 @@ import socket
 import ssl
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import h11
 
 from harness.core import limits
+from harness.core.lazy import dataclass
 from harness.taps.inside.clock.real import monotonic
 from harness.taps.proxy.certificates import TrustStore
 from harness.taps.proxy.client import RawHeaders
