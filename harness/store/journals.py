@@ -18,8 +18,6 @@ from functools import cache
 from pathlib import Path
 from typing import get_args
 
-from pydantic import TypeAdapter
-
 from harness.core import limits
 from harness.core.cassette import Cassette
 from harness.core.errors import FileError
@@ -360,5 +358,7 @@ def _reply_record(reply: dict[str, Json]) -> HttpReplyRecord | McpReplyRecord | 
 
 
 @cache
-def _adapter(kind: type) -> TypeAdapter[Json]:
+def _adapter(kind: type) -> Json:
+    from pydantic import TypeAdapter  # A run only writes journals, and this import is slow.
+
     return TypeAdapter(kind)

@@ -183,10 +183,10 @@ def read_reply(
     if record is None:
         return None
     if isinstance(record, McpReplyRecord):
-        raw_error: Json = record.error  # `Verbatim` leaves the error and the messages as plain JSON.
+        raw_error: Json = record.error  # Validation leaves the error and the messages as plain JSON.
         return McpReply(record.result, raw_error and failure(raw_error), tuple(record.messages or ()) or None)
     if isinstance(record, FunctionReplyRecord):
-        error = Raised(**dict(record.error)) if record.error else None
+        error = Raised(**vars(record.error)) if record.error else None
         return FunctionReply(record.value, error, None if record.items is None else tuple(record.items))
     if sum(part is not None for part in (record.body, record.text, record.base64, record.chunks)) > 1:
         raise ValueError("its reply has more than one of body, text, base64 and chunks")
