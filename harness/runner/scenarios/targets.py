@@ -65,7 +65,8 @@ class Targets:
             raise self._refusal(
                 fault, f"that call is inside {self.name(outer)}, which replay skips. {remedy}"
             )
-        if kind.strike(fault.argument, self.scene(exchange)) is None:
+        may_fire_later = kind._waits_for_summary and exchange.kind == "model"
+        if not may_fire_later and kind.strike(fault.argument, self.scene(exchange)) is None:
             scene = self.scene(exchange)
             fit = [name for name, other in kinds.items() if _fits(other, scene)]
             raise self._refusal(
