@@ -30,7 +30,7 @@ from harness.dialects.values import mapping, parse
 from harness.engine.model_calls import calls_in, conversation_of
 from harness.engine.renames import are_opposed
 from harness.engine.tool_registry import ToolRegistry
-from harness.engine.unseen_tools import unseen_tools
+from harness.engine.unseen_tools import each_unseen_call, unseen_tools
 
 _Finder = Callable[[Sequence[WantedTool]], Sequence[FoundTool]]
 
@@ -332,9 +332,7 @@ class ToolDiscovery:
         """Return whether the recording has a result of this tool, but no call behind that result."""
         cassette = self._cassette
         return (
-            cassette is not None
-            and name not in _recorded_functions(cassette)
-            and name in unseen_names(cassette)
+            cassette is not None and name not in _recorded_functions(cassette) and _is_unseen(name, cassette)
         )
 
     def _is_intercepted(self, name: str) -> bool:
@@ -535,12 +533,16 @@ def stored_tools(cassettes: Iterable[Cassette], registry: ToolRegistry) -> list[
     return [tool for name, tool in tools.items() if not registry.has_declared_function(name)]
 
 
-def unseen_names(cassette: Cassette) -> list[str]:
-    """Return the tools whose results reached the model with no recorded call behind them."""
-    if "unseen" not in cassette.derived:
-        cassette.derived["unseen"] = unseen_tools(cassette.trunk)
-    names: list[str] = cassette.derived["unseen"]
-    return names
+def _is_unseen(name: str, cassette: Cassette) -> bool:
+    """Return whether a tool's result reached the model with no recorded call behind it."""
+    known: set[str] = cassette.derived.setdefault("unseen", set())
+    if name not in known:
+        for unseen in () if cassette.derived.get("knows all unseen") else each_unseen_call(cassette.trunk):
+            known.add(unseen)
+            if unseen == name:
+                return True
+        cassette.derived["knows all unseen"] = True
+    return name in known
 
 
 def _requested_names(cassette: Cassette) -> set[str]:
