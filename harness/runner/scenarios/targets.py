@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from harness.core.errors import CannotFire, UsageError
 from harness.core.exchange import Exchange, FunctionRequest, HttpRequest
 from harness.core.fault import Fault, parse_fault
+from harness.core.lazy import lazy_regex
 from harness.core.mcp import McpRequest, is_protocol
 from harness.core.text import clip, count, listed
 from harness.core.tools import is_route, selects, short_name
@@ -23,7 +24,7 @@ from harness.faults.kinds import BUILT_IN
 from harness.faults.plan import Site
 from harness.runner.tools import target_name
 
-_ROUTE_SUFFIX = re.compile(r"[A-Z]+ \*(/[^*?=\s]*)")
+_ROUTE_SUFFIX = lazy_regex(r"[A-Z]+ \*(/[^*?=\s]*)")
 
 
 class Targets:
