@@ -42,6 +42,8 @@ class Found:
     """Whether a stand-in model is giving up on the task."""
     uncompared: tuple[str, ...] = ()
     """The fields of the request that a trace does not hold."""
+    matcher: Matcher | None = None
+    """The recording that the exchange is part of, if the call used a watched folder."""
 
     @property
     def recorded(self) -> Exchange | None:
@@ -171,13 +173,16 @@ def miss_for(matcher: Matcher, index: int, sent: SentRequest) -> Miss:
 
 def recorded_answer(matcher: Matcher, exchange: Exchange) -> Found:
     """Return a recorded exchange and the calls inside it as an answer, with this run's volatile values."""
+    recording = matcher if exchange.files else None
     if exchange.index not in matcher.children:
         reply = matcher.unexpired(exchange, matcher.reply_today(exchange.reply))
-        return Found(exchange if reply is exchange.reply else replace(exchange, reply=reply))
+        return Found(
+            exchange if reply is exchange.reply else replace(exchange, reply=reply), matcher=recording
+        )
     children = sorted(_descendants(matcher, exchange), key=lambda child: child.index)
     updated = [replace(call, reply=matcher.reply_today(call.reply)) for call in (exchange, *children)]
     answer = replace(updated[0], reply=matcher.unexpired(exchange, updated[0].reply))
-    return Found(answer, children=tuple(updated[1:]))
+    return Found(answer, children=tuple(updated[1:]), matcher=recording)
 
 
 def _descendants(matcher: Matcher, exchange: Exchange) -> list[Exchange]:

@@ -20,6 +20,7 @@ from harness.core.text import count
 from harness.core.tools import DiscoveredTool, Tool
 from harness.core.usage import usages
 from harness.core.watch import footprint
+from harness.engine.matching.machine import facts_in
 from harness.engine.refresh.logins import MUST_LOG_IN
 from harness.engine.secrets.rules import signing_variables
 from harness.engine.sources import is_reusable
@@ -124,6 +125,7 @@ class CassetteWriter:
         stays_a_draft = keep_as_draft and self._path.exists()
         self.draft.close()
         cassette = finish(Cassette(complete, tuple(_exchanges(journal)), outcome))
+        cassette = replace(cassette, header=replace(cassette.header, machine=facts_in(cassette)))
         cassettes.save(self.draft.path if stays_a_draft else self._path, cassette)
         if not stays_a_draft:
             self.discard()
