@@ -77,9 +77,10 @@ class Matcher:
         self._registry = tool_registry
         self._today = today
         self._recorded = KeyBuilder(rules, tool_registry)
-        duration = max((exchange.started + exchange.duration for exchange in trunk), default=0)
         recorded_at = cassette.header.recorded_at
-        self._bindings = Bindings(recorded_at, duration, started_at or recorded_at, cassette.highest_secret)
+        self._bindings = Bindings(
+            recorded_at, cassette.duration, started_at or recorded_at, cassette.highest_secret
+        )
         if rules.machine:
             self._bindings.note_moved_folders(rules.machine)
         self._expiries = Expiries(cassette, started_at or recorded_at)
