@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from harness.core.exchange import FunctionRequest, HttpReply, Json, Kind, Reply, Request
+from harness.core.lazy import lazy_regex
 from harness.core.usage import Reading
 from harness.engine.matching.volatile import Finder, Path, Rules, is_time, parse_time
 
@@ -27,28 +28,28 @@ _TEMPORARY = r"(?:harness-|tmp)[a-z0-9_]{8}\b|pytest-of-[^/\\]+[/\\]pytest-\d+(?
 _SET = r"\{'[^'\n]*'(?:, '[^'\n]*')+\}"
 _NUMBER = r"\d+(?:\.\d+)?(?:e-\d+)?"
 _WORD = r"(?<![0-9A-Za-z])[0-9A-Za-z]{8,}(?![0-9A-Za-z]|\.\d)"
-_TOKEN = re.compile(
+_TOKEN = lazy_regex(
     rf"({_SET}|{_DATETIME_REPR}|{_TIMESTAMP}|{_DATE}|{_CLOCK}|(?i:{_UUID})|{_TEMPORARY}|{_WORD}|{_NUMBER})"
 )
 _EPOCH = r"[12]\d{9}(?:\.\d+|(?:\d{3}){0,3})"
-_TIMES = re.compile(rf"{_TIMESTAMP}|(?<![\d.]){_EPOCH}(?!\d)")
+_TIMES = lazy_regex(rf"{_TIMESTAMP}|(?<![\d.]){_EPOCH}(?!\d)")
 
 # These are searched for in the name that a value has, or in the few words in front of it.
-_ID_NAME = re.compile(r"(?:(?<![a-z])(?i:ids?|uuid|nonce)|Ids?|IDs?)\W*$|[a-z][-_]$")
-_MEASURED_NAME = re.compile(
+_ID_NAME = lazy_regex(r"(?:(?<![a-z])(?i:ids?|uuid|nonce)|Ids?|IDs?)\W*$|[a-z][-_]$")
+_MEASURED_NAME = lazy_regex(
     r"duration|elapsed|latency|took|timing|ttft|run_?time|time.?(?:taken|to.first)"
     r"|(?:response|execution|processing|wall|cpu).?(?:time|ms)",
     re.IGNORECASE,
 )
-_TIME_NAME = re.compile(r"time|second|secs?\b|[_ ]m?s\b|[a-z]Ms\b|start|end|stop", re.IGNORECASE)
-_SETTING_NAME = re.compile(
+_TIME_NAME = lazy_regex(r"time|second|secs?\b|[_ ]m?s\b|[a-z]Ms\b|start|end|stop", re.IGNORECASE)
+_SETTING_NAME = lazy_regex(
     r"\b(?:wait|sleep|pause|delay|retry|again|back ?off|time ?out|ttl|interval|every|limit|budget|threshold"
     r"|target|estimated?|expected|planned|default|expires?|will|max(?:imum)? (?:duration|time|run ?time))\b"
 )
-_LEADS_TO_MEASUREMENT = re.compile(r"(?:\b(?:in|after|(?:\w+ed|ran|thought) for) |[(\[|] ?)$|time|total")
+_LEADS_TO_MEASUREMENT = lazy_regex(r"(?:\b(?:in|after|(?:\w+ed|ran|thought) for) |[(\[|] ?)$|time|total")
 _LONG_UNITS = {"minute|mins": 60, "hour|hr": 3600, "day|night|week|month|year": 86_400}
-_PROCESS_NAME = re.compile(r"(?:\b|_)pid\W*$|(?:127\.0\.0\.1|localhost|\[::1\]):$", re.IGNORECASE)
-_UNIT = re.compile(r" ?(ms|milliseconds?|s|secs?|seconds?)\b", re.IGNORECASE)
+_PROCESS_NAME = lazy_regex(r"(?:\b|_)pid\W*$|(?:127\.0\.0\.1|localhost|\[::1\]):$", re.IGNORECASE)
+_UNIT = lazy_regex(r" ?(ms|milliseconds?|s|secs?|seconds?)\b", re.IGNORECASE)
 
 _TAG_KEYS = ("value", "fields", "root", "extra", "private", "attributes", "entries")
 _CONTEXT_LENGTH = 24

@@ -1,10 +1,10 @@
 """Pairs each recorded volatile value with its value in the current run, and keeps the pairs consistent."""
 
 import math
-import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip
 from harness.engine.matching.headers import is_credential
 from harness.engine.matching.keys import Key, Link
@@ -14,7 +14,7 @@ from harness.engine.secrets.ids import came_from_reply, is_id_placeholder
 
 _SECONDS_PER_DAY = 86_400
 _CLOCK_SLACK_SECONDS = 300
-_NUMBERED_SECRET = re.compile(r"__SECRET_(\d+)_").match
+_NUMBERED_SECRET = lazy_regex(r"__SECRET_(\d+)_").match
 
 
 class Conflict(Exception):

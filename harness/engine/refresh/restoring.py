@@ -4,13 +4,13 @@ The result must replay exactly as the new recording would. So a value is renamed
 stay new if the agent may have computed something from one, and times stay new from where the order changes.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, HttpReply, HttpRequest, Json, Reply, Request
+from harness.core.lazy import lazy_regex
 from harness.core.mcp import McpRequest, is_protocol
 from harness.engine.matching.headers import compared_headers
 from harness.engine.matching.volatile import Finder, Rules, Slot, is_machine_fact, is_time
@@ -21,9 +21,9 @@ from harness.engine.rewrite import Span, rewrite_json
 from harness.engine.secrets.scrubber import rewrite_any_reply
 from harness.engine.tool_registry import ToolRegistry
 
-_OPAQUE = re.compile(r"(?<![0-9A-Za-z])(?=[A-Za-z]*[0-9])[0-9A-Za-z]{6,}").findall
+_OPAQUE = lazy_regex(r"(?<![0-9A-Za-z])(?=[A-Za-z]*[0-9])[0-9A-Za-z]{6,}").findall
 """Finds what could be an id, a hash or a time."""
-_NUMBERED_SECRET = re.compile(r"__SECRET_[0-9]+__").fullmatch
+_NUMBERED_SECRET = lazy_regex(r"__SECRET_[0-9]+__").fullmatch
 
 
 def with_recorded_details(
