@@ -44,6 +44,10 @@ class Found:
     """The fields of the request that a trace does not hold."""
     matcher: Matcher | None = None
     """The recording that the exchange is part of, if the call used a watched folder."""
+    renews: bool = False
+    """Whether this is a log-in that gives a new credential in place of an expired one."""
+    lacks: tuple[str, ...] = ()
+    """The ids that were taken out of a model's reply, because its request no longer held them."""
 
     @property
     def recorded(self) -> Exchange | None:
