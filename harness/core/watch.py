@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, replace
 from typing import Any, Literal, TypeAlias
 
+from harness.core.lazy import dataclass
 from harness.core.text import brief, clip
 
 By: TypeAlias = Literal["run", "likely", "unknown", "later"]

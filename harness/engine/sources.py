@@ -4,13 +4,14 @@ The source is the only step of the pipeline that depends on the kind of run. The
 `refresh.source`, `forking` and `recovery.source`.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 from harness.core.changes import ChangeCause
 from harness.core.events import Evidence
 from harness.core.exchange import Exchange, WireRequest
 from harness.core.journal import took_effect
+from harness.core.lazy import dataclass
 from harness.core.mcp import is_housekeeping
 from harness.engine.matching.causes import cause_of
 from harness.engine.matching.matcher import ExchangeFilter, Matcher, SentRequest
