@@ -106,8 +106,14 @@ class Chunk(NamedTuple):
     """The bytes of the piece."""
 
 
+class _MayKnowLayout:
+    """A slot that is not a field, so that a changed copy of a reply does not inherit it."""
+
+    __slots__ = ("_layout",)
+
+
 @dataclass(frozen=True, slots=True)
-class HttpReply:
+class HttpReply(_MayKnowLayout):
     """An HTTP reply, with its Content-Encoding decoded and without the headers that frame its body."""
 
     status: int
@@ -124,6 +130,16 @@ class HttpReply:
         """The whole body, with its chunks joined."""
         chunks = self.chunks
         return chunks[0].data if len(chunks) == 1 else b"".join([chunk.data for chunk in chunks])
+
+
+def note_layout(reply: HttpReply, layout: str) -> None:
+    """Note that a reply's body is JSON that was written in this layout, so that nobody need find that out."""
+    object.__setattr__(reply, "_layout", layout)
+
+
+def known_layout(reply: HttpReply) -> str | None:
+    """Return what `note_layout` was told of this very object, or None."""
+    return getattr(reply, "_layout", None)
 
 
 @dataclass(frozen=True, slots=True)
