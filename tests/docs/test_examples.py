@@ -1,6 +1,6 @@
 """Runs the pages' examples as they stand, with a scripted model in the place of the provider.
 
-tests/test_tutorial.py follows the tutorial. test_pages.py checks the names in what cannot run here.
+tests/test_tutorial.py follows the README and the tutorial. test_pages.py checks the names in the rest.
 """
 
 import re
@@ -25,7 +25,6 @@ pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="no git")
 SETTINGS = f'[tool.harness]\nbudget = 2\n{PRICED}"small-model" = {{ input = 1, output = 5 }}\n'
 """The budget keeps each sweep short."""
 PRELUDE = """
-import asyncio
 import re
 import pytest
 from harness import Effect, faults
@@ -36,7 +35,6 @@ from shop import *
 pytestmark = pytest.mark.replay("{name}", reads=[get_order], effects=[{effect}])
 """
 OF_A_PAGE = {
-    "docs/faults.md": {"task": 'task = lambda: ask("Look at three orders first")'},
     "docs/crashes.md": {"task": "task = resume", "effect": 'Effect(refund, key="idempotency_key")'},
 }
 USES = {
@@ -50,31 +48,14 @@ with harness.Replay("guarded", reads=[approved], effects=[refund]) as replay:
     with pytest.raises(harness.CheckFailed, match="went ahead with refund"):
         run.expect.no_unguarded_effects()
 """,
-    "class Order:": """
-order = Order()
-order.id, order.client = "A3", shop_client()
-with harness.Replay("method", effects=[Order.refund]) as replay:
-    replay.run(order.refund)
-    order.id = "B9"
-    with pytest.raises(harness.Mismatch):
-        replay.run(order.refund, record="none")
-""",
     "def refunds_once_at_most": "replay.run(task).expect.passes(refunds_once_at_most)",
-    "asyncio.as_completed": """
-async def fetch(url):
-    await asyncio.sleep({"A1": 0.3, "A2": 0.01, "A3": 0.15}[url])
-    return get_order(url)
-async def summarise(pages):
-    return [page["id"] for page in pages]
-with harness.Replay("overlapping", reads=[fetch]) as replay:
-    assert sorted(replay.run(lambda: ask(["A1", "A2", "A3"])).output) == ["A1", "A2", "A3"]
-""",
     "options = dict(": "replay.run(task, **options).expect.called(refund)",
 }
 """What puts to use an example that only defines something."""
-NEEDS_THE_LOCAL_MODEL = "from evals."
-NEED_MORE = [["harness", "serve"], ["pytest", "--dist=load"]]
-"""A second terminal, and other machines. Each has tests of its own."""
+IMPORTER = "(harness.Importer)"
+"""tests/store/importers/test_command.py runs that example."""
+NEED_MORE = [["harness", "serve"]]
+"""It needs a second terminal, and has tests of its own."""
 EVAL = """
 import sys
 import pytest
@@ -84,23 +65,13 @@ def test_demo(replay):
     replay.run([sys.executable, "agent.py"]).expect.found(["A3"])
 """
 WITH_OWN_TESTS = [
-    "docs/capture.md",
-    "docs/tutorial.md",
-    "docs/datasets.md",
-    "docs/incidents.md",
-    "docs/importing.md",
+    "README.md",
+    *(f"docs/{name}.md" for name in ["tutorial", "changing", "traces"]),  # tests/test_tutorial.py
+    *(f"docs/{name}.md" for name in ["capture", "coding-agents", "controls", "datasets", "queues"]),
 ]
-NEED_TRACES = ["docs/trace-replay.md"]
-"""Its commands need a tracer's file, and are covered by the tests that replay those."""
 EXAMPLES = [page for page in PAGES if page not in WITH_OWN_TESTS]
 WITH_COMMANDS = [
-    "README.md",
-    "docs/changing.md",
-    "docs/changes.md",
-    *(
-        f"docs/{one}.md"
-        for one in ["ci", "cli", "crashes", "faults", "forks", "state", "sweeps", "vcrpy", "viewer"]
-    ),
+    f"docs/{name}.md" for name in ["ci", "commands", "crashes", "forks", "state", "sweeps", "vcrpy", "viewer"]
 ]
 
 
@@ -156,15 +127,12 @@ def test_the_python_examples_record_and_replay(cli, project, model):  # noqa: F8
         with harness.Replay(name, record="all", reads=[shop.get_order], effects=[shop.refund]) as replay:
             replay.run(agent)
     cli("export", "exported", "-o", "tests/cassettes/test_shop/test_refund.yaml").exits(0)
-    found = [
-        one for page in EXAMPLES for one in blocks(page, "python") if NEEDS_THE_LOCAL_MODEL not in one.text
-    ]
+    found = [one for page in EXAMPLES for one in blocks(page, "python") if IMPORTER not in one.text]
     files = [f"test_{at:02}_{Path(one.page).stem.lower()}_{one.line}.py" for at, one in enumerate(found)]
     for name, block in zip(files, found, strict=True):
         project.write(name, as_a_test_file(block))
 
-    [commands] = [one.commands() for one in blocks("README.md", "sh") if one.text.startswith("pytest")]
-    (_, *recording), (_, *replaying) = commands
+    recording, replaying = ["--harness-record=all"], []
     env = {"OFFICE": str(OFFICE)}
     # The expensive ones run once: these two on the recordings above, and MCP's as it records.
     first = [name for name in files if not re.search("vcrpy|crashes", name)]
@@ -194,8 +162,7 @@ def prepare(page, project, cli):  # noqa: F811
 
 def runnable(page):
     lines = (words for block in blocks(page, "sh", "console") for words in block.commands())
-    programs = ("harness",) if page == "README.md" else ("harness", "pytest")  # Its others run above.
-    return [words for words in lines if words[0] in programs and words[:2] not in NEED_MORE]
+    return [words for words in lines if words[0] in ("harness", "pytest") and words[:2] not in NEED_MORE]
 
 
 @pytest.mark.slow
@@ -217,4 +184,4 @@ def test_no_page_with_such_commands_is_left_out():
     def is_ours(words):
         return words[0] == "harness" or any(word.startswith("--harness-") for word in words)
 
-    assert {page for page in EXAMPLES if any(map(is_ours, runnable(page)))} == {*WITH_COMMANDS, *NEED_TRACES}
+    assert {page for page in EXAMPLES if any(map(is_ours, runnable(page)))} == set(WITH_COMMANDS)

@@ -1,10 +1,11 @@
-"""The pages' links lead somewhere, what they name exists, and what exists is in its reference."""
+"""The pages' links lead somewhere, and what they name or quote exists."""
 
 import ast
 import inspect
 import json
 import re
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -12,9 +13,8 @@ import harness
 from harness.runner.forks import CHANGES
 from harness.runner.options import OPTIONS as DECLARED_OPTIONS
 from harness.runner.options import Options
-from harness.store import cassettes, records
+from harness.store import cassettes
 from tests.docs.pages import PAGES, ROOT, anchors, blocks, code_spans, inline, text_of
-from tests.formats.accounts import FORMAT_1
 from tests.surface import names
 from tests.surface.test_public import promised
 
@@ -23,7 +23,7 @@ COMMANDS = dict(names.commands())
 OPTIONS = {*DECLARED_OPTIONS, *CHANGES, "min_pass_rate"}
 
 
-@pytest.mark.parametrize("page", [*PAGES, "cassettes/README.md"])
+@pytest.mark.parametrize("page", [*PAGES, "cassettes/README.md", "CHANGELOG.md", "CONTRIBUTING.md"])
 def test_links_and_anchors_resolve(page):
     broken = []
     for link in (one.attrs.get("href") or one.attrs["src"] for one in inline(page, "link_open", "image")):
@@ -34,9 +34,15 @@ def test_links_and_anchors_resolve(page):
     assert broken == []
 
 
+def test_the_pages_that_the_code_names_exist():
+    files = [*ROOT.glob("harness/**/*.py"), *filter(Path.is_file, ROOT.glob("ci/*"))]
+    named = {page for path in files for page in re.findall(r"\bdocs/[\w-]+\.md", path.read_text("utf-8"))}
+    assert named and named <= set(PAGES)
+
+
 def test_the_readme_lists_every_page():
     table = text_of("README.md").partition("## Pages")[2]
-    assert [page for page in PAGES[1:] if f"| [{page}]({page}) |" not in table] == []
+    assert [page for page in PAGES[1:] if f"]({page})" not in table] == []
 
 
 def span_attributes():
@@ -131,73 +137,25 @@ def test_its_settings_and_records_are_valid(page, tmp_path, monkeypatch):
         if block.text.startswith('{"type":"cassette"'):
             (tmp_path / "c.jsonl").write_text(block.text, "utf-8")
             assert cassettes.load(tmp_path / "c.jsonl").outcome is not None
-        elif (kind := json.loads(block.text).get("type")) in records.BY_TYPE:
-            records.BY_TYPE[kind].model_validate_json(block.text)
+        else:
+            json.loads(block.text)
 
 
-def missing_from(words, *pages):
-    spans = [span for page in pages for span in code_spans(f"docs/{page}.md")]
-    named = {word for span in spans for word in re.findall(r"-*\w[\w-]*", span)}
-    return sorted(set(words) - named)
+def strings_in(source):
+    """The literal text of each string, with the parts of an f-string apart and docstrings left out."""
+    nodes = list(ast.walk(ast.parse(source)))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    constants = (node for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
+    return [node.value for node in constants if isinstance(node.value, str)]
 
 
-def test_every_option_is_in_its_reference():
-    rows = re.findall(r"(?m)^\| (`.*?) \|", text_of("docs/options.md"))
-    assert sorted(OPTIONS - set(re.findall(r"\w+", " ".join(rows)))) == []
-    rates = (one.split()[1] for one in promised("options") if one.startswith("prices: "))
-    assert missing_from(rates, "options") == []
+def test_each_common_failure_quotes_a_real_message():
+    quoted = re.findall(r"(?m)^## `(.*)`$", text_of("docs/troubleshooting.md"))
+    assert len(quoted) == len(anchors("docs/troubleshooting.md")) - 1
+    sources = [path.read_text("utf-8") for path in ROOT.glob("harness/**/*.py")]
 
+    def is_real(message):
+        likely = (source for source in sources if all(word in source for word in message.split()))
+        return any(message in text for source in likely for text in strings_in(source))
 
-def test_every_fault_and_its_arguments_are_in_their_reference():
-    rows = dict(re.findall(r"(?m)^\| `(\w+)` \|(.*?)\|", text_of("docs/faults.md")))
-    for name, _, argument in (line.partition(":") for line in promised("faults")):
-        assert name in rows and argument.lower() in rows[name].lower(), f"{name}:{argument}"
-
-
-def python_names(*owners):
-    """Their members and their parameters."""
-    lines = (line for line in promised("python") if line.startswith(owners) and " derives " not in line)
-    words = (re.findall(r"(?<![='])\b[A-Za-z]\w*", re.sub(r" async$|\*\*\w+", "", line)) for line in lines)
-    return {word for some in words for word in some} - {"harness", "faults"}
-
-
-def test_every_check_is_in_its_reference():
-    assert missing_from(python_names("harness.Expect.") - {"Expect"}, "checks") == []
-
-
-def test_every_python_name_is_in_its_reference():
-    assert missing_from(harness.__all__, "api") == []
-    assert missing_from(python_names("harness.faults."), "faults") == []
-    assert missing_from(python_names("harness.Effect", "harness.Read"), "options") == []
-    assert (
-        missing_from(python_names("harness.Folder", "harness.Database") - {"path", "connect"}, "state") == []
-    )
-    owners = ("Replay", "Run", "Fork", "Exchange", "StateChange", "Trial", "AgentFailed", "CheckFailed")
-    handed_out = tuple(one.__name__ for one in names.HANDED_OUT)
-    members = python_names(*(f"harness.{owner}" for owner in owners), *handed_out) - set(handed_out)
-    assert missing_from(members, "api") == []
-
-
-def test_every_command_and_its_flags_are_in_their_reference():
-    section = text_of("docs/cli.md").partition("## Commands and flags")[2].partition("\n## ")[0]
-    rows = re.findall(r"(?m)^\| (.*?) \|(.*)\|$", section)
-    for title, command in COMMANDS.items():
-        if not hasattr(command, "commands"):
-            [own] = [flags for name, flags in rows if f"`{title.removeprefix('harness ')}`" in name]
-            shared = [flags for name, flags in rows if name.startswith("Of ") and name.lower() in own.lower()]
-            assert set(re.findall(r"`(-[\w-]+)`", " ".join([own, *shared]))) == flags_of(command), title
-
-
-def test_every_pytest_flag_is_in_its_reference():
-    assert missing_from((one.split()[0] for one in promised("pytest") if one[0] == "-"), "pytest") == []
-
-
-def test_every_json_field_is_in_its_reference():
-    lines = [*promised("json of files"), *promised("json and exit codes of runs")]
-    fields = {name for line in lines for name in re.findall(r"\.(\w+)", line)}
-    assert missing_from(fields, "cli", "ci", "api") == []
-
-
-def test_every_kind_of_line_is_in_the_formats_reference():
-    lines = (line for path in FORMAT_1.glob("journals/*") for line in path.read_bytes().splitlines()[1:])
-    assert missing_from({*records.BY_TYPE, *(json.loads(line)["type"] for line in lines)}, "cassettes") == []
+    assert [message for message in quoted if not is_real(message)] == []

@@ -9,7 +9,7 @@ from tests.docs.pages import blocks
 from tests.sweeps.clerk import Clerk
 
 NAME = "refunds_once_at_most"
-[SOURCE] = [block.text for block in blocks("docs/sweeps.md", "python") if f"def {NAME}" in block.text]
+[SOURCE] = [block.text for block in blocks("docs/extending.md", "python") if f"def {NAME}" in block.text]
 FAULT = "lost_reply@POST */refunds#1"
 
 

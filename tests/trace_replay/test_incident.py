@@ -1,14 +1,20 @@
-"""Follows docs/incidents.md, from a stored bad run to a test that stays able to fail."""
+"""A stored bad run becomes a test that stays able to fail, even after a refresh."""
 
 import json
 
 import pytest
 
-from tests.docs.pages import blocks
 from tests.support.cli import Project
 from tests.support.provider import say, tool_results
 
-PAGE = "docs/incidents.md"
+TEST = """
+import pytest
+from desk import ask, get_order, refund
+
+@pytest.mark.replay("overpaid", pin="model#2", reads=[get_order], effects=[refund])
+def test_a_refund_never_exceeds_the_order(replay):
+    replay.run(lambda: ask("Refund order A2.")).expect.never_called(refund)
+"""
 DESK = """
 import json, os, pathlib, urllib.request
 
@@ -73,9 +79,8 @@ def careful(seen):
 def test_the_test_fails_then_passes_and_can_still_fail_after_a_refresh(tmp_path, serve):
     project = Project(tmp_path, model := serve(careful))
     project.write("incident.json", json.dumps(BAD_RUN))
-    project.write("test_incident.py", blocks(PAGE, "python")[0].text)
-    for _, *words in blocks(PAGE, "sh")[0].commands():
-        project.harness(*words).exits(0)
+    project.write("test_incident.py", TEST)
+    project.harness("import", "incident.json", "-o", "overpaid").exits(0)
 
     def run_test(*flags, prompt="Be kind.", checks):
         project.write("desk.py", DESK.format(prompt=prompt, checks=checks))

@@ -87,7 +87,7 @@ def test_show_and_view_take_a_trace_as_it_is():
 
 
 def test_the_manuals_importer(monkeypatch):
-    [source] = [block.text for block in blocks("docs/importing.md", "python")]
+    [source] = [block.text for block in blocks("docs/extending.md", "python") if "Importer" in block.text]
     Path("support_importer.py").write_text(source)
     Path("chats.csv").write_text(
         "ticket,speaker,text\n7,customer,Hello\n7,bot,Hi\n8,customer,Bye\n8,bot,Bye\n"
