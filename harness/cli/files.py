@@ -54,7 +54,7 @@ def verify(paths: tuple[str, ...]) -> None:
 @click.command()
 def schema() -> None:
     """Print the JSON Schema of a cassette's lines."""
-    from harness.store.records import json_schema
+    from harness.store.json_schema import json_schema
 
     click.echo(json.dumps(json_schema(), indent=2))
 

@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -100,20 +100,16 @@ class Option:
 _option: Callable[..., Any] = Option  # To a type checker, each attribute below has the type of its value.
 
 
-def _typed(annotation: Any, **limits: Any) -> Parser:
-    """Return a parser that validates with pydantic. `limits` are those of `pydantic.Field`."""
-
-    @cache
-    def adapter() -> Any:
-        from pydantic import Field, TypeAdapter
-
-        return TypeAdapter(Annotated[annotation, Field(**limits)])
+def _typed(annotation: Any, **constraints: Any) -> Parser:
+    """Return a parser that validates a type, with constraints such as `ge=0`."""
 
     def parse(value: object) -> Any:
-        from pydantic import ValidationError
+        from pydantic_core import SchemaValidator, ValidationError
+
+        from harness.store.validation import schema_of
 
         try:
-            return adapter().validate_python(value)
+            return SchemaValidator(schema_of(annotation) | constraints).validate_python(value)
         except ValidationError as error:
             raise ValueError(error.errors()[0]["msg"].replace("Input should", "it should")) from None
 

@@ -6,11 +6,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ValidationError
 
 from harness.core.errors import FileError
 from harness.core.text import clip
 from harness.store.lines import display_path, read_text, replace_file, writing
+from harness.store.validation import Record, limits, validator
 
 SUFFIX = ".accepted.json"
 COMMAND_LINE = "harness sweep"
@@ -29,23 +30,19 @@ class Entry(NamedTuple):
     rests_on: str = ""
 
 
-class _Finding(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    check: Annotated[str, Field(min_length=1)]
+class _Finding(Record):
+    check: Annotated[str, limits(min_length=1)]
     cause: str
     rests_on: Literal["agent", "stand-in"]
-    faults: Annotated[list[str], Field(min_length=1)]
+    faults: Annotated[list[str], limits(min_length=1)]
 
 
-class _Document(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _Document(Record):
     type: Literal["harness accepted findings"]
     version: Literal[1]
     sweep: str
-    findings: list[_Finding] = []
-    inconclusive: list[str] = []
+    findings: tuple[_Finding, ...] = ()
+    inconclusive: tuple[str, ...] = ()
 
 
 def path_for(cassette: Path, sweep_name: str | None = None) -> Path:
@@ -110,7 +107,8 @@ def _read(path: Path) -> _Document:
         if line.startswith(_MERGE_MARKERS):
             raise _damaged(path, f", line {number}", "this is a marker from an unfinished merge")
     try:
-        return _Document.model_validate_json(text)
+        document: _Document = validator(_Document).validate_json(text)
+        return document
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

@@ -34,6 +34,7 @@ from harness.store.records import (
     JudgeRecord,
     McpRecord,
     OutcomeRecord,
+    PriceRecord,
     StateRecord,
     validating_line,
 )
@@ -224,10 +225,12 @@ def _read_state(record: StateRecord | None) -> Footprint | None:
 def read_header(record: HeaderRecord) -> Header:
     """Return the header that a record stores."""
     values = {field.name: getattr(record, field.name) for field in fields(Header)}
-    values["prices"] = {
-        model: Price.from_json(price.model_dump(exclude_none=True)) for model, price in record.prices.items()
-    }
+    values["prices"] = {model: Price.from_json(_price_json(price)) for model, price in record.prices.items()}
     return Header(**values)
+
+
+def _price_json(record: PriceRecord) -> dict[str, Json]:
+    return {**set_only(**vars(record)), "tiers": [set_only(**vars(tier)) for tier in record.tiers]}
 
 
 def _read_exchange(record: HttpRecord | FunctionRecord | McpRecord, requests: RequestReader) -> Exchange:

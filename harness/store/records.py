@@ -1,8 +1,10 @@
-"""Pydantic models that validate each line of a cassette, in the current format.
+"""The records that validate each line of a cassette, in the current format.
 
-The published JSON Schema is generated from these models, and their docstrings are its descriptions. So
+The published JSON Schema is generated from these classes, and their docstrings are its descriptions. So
 adding or changing a docstring on a record changes docs/cassette.schema.json. Other notes are comments.
 """
+# Validation copies a mutable default.
+# ruff: noqa: RUF012
 
 import re
 from collections.abc import Callable, Iterator
@@ -11,18 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictBool,
-    StrictFloat,
-    StrictInt,
-    TypeAdapter,
-    ValidationError,
-    WrapValidator,
-)
+from pydantic_core import ValidationError, core_schema
 
 from harness.core.cassette import Declared, Forked, Status
 from harness.core.exchange import BodyForm, Ending
@@ -31,8 +22,8 @@ from harness.core.text import clip
 from harness.core.tools import DiscoveredTool
 from harness.core.trace import TraceOrigin
 from harness.core.workspace import FolderChanges
-from harness.store.formats import VERSIONS
 from harness.store.lines import line_error
+from harness.store.validation import Record, Schema, before, by_type, limits
 
 _TIMESTAMP = r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)$"
 
@@ -54,7 +45,7 @@ def _require_integer_steps(fork: object) -> object:
 
 
 def _validate_and_keep(value: object, validate: Callable[[object], object]) -> object:
-    """Validate an object, but return the original dict instead of a model.
+    """Validate an object, but return the original dict instead of a record.
 
     A server may add any field, and pydantic rejects a field name that contains half of a surrogate pair.
     """
@@ -64,21 +55,21 @@ def _validate_and_keep(value: object, validate: Callable[[object], object]) -> o
     return validate(value)
 
 
-Verbatim = WrapValidator(_validate_and_keep)
-Count = Annotated[int, Field(ge=0, strict=True)]
-Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+def _verbatim(schema: Schema) -> Schema:
+    return core_schema.no_info_wrap_validator_function(_validate_and_keep, schema)
+
+
+StrictBool = Annotated[bool, limits(strict=True)]
+StrictInt = Annotated[int, limits(strict=True)]
+StrictFloat = Annotated[float, limits(strict=True)]
+Count = Annotated[int, limits(ge=0, strict=True)]
+Seconds = Annotated[float, limits(ge=0, allow_inf_nan=False, strict=True)]
 Timestamp = Annotated[
-    datetime, BeforeValidator(_require_time_zone), Field(json_schema_extra={"pattern": _TIMESTAMP})
+    datetime, limits(metadata={"pydantic_js_updates": {"pattern": _TIMESTAMP}}), before(_require_time_zone)
 ]
 Rate = str | StrictInt | StrictFloat | None
-Layout = Annotated[str, Field(pattern=r"^(compact|spaced|indented)(-ascii)?(-newline)?$")]
-HeaderLine = Annotated[str, Field(pattern=r"^[^:\s]+: [^\r\n]*$")]
-
-
-class Record(BaseModel):
-    """The base of all records. An unknown field is an error."""
-
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
+Layout = Annotated[str, limits(pattern=r"^(compact|spaced|indented)(-ascii)?(-newline)?$")]
+HeaderLine = Annotated[str, limits(pattern=r"^[^:\s]+: [^\r\n]*$")]
 
 
 class RatesRecord(Record):
@@ -134,7 +125,7 @@ class HeaderRecord(Record):
     reasoning: Literal["keep", "drop"] = "keep"
     note: str | None = None
     declared: Declared | None = None
-    fork: Annotated[Forked | None, BeforeValidator(_require_integer_steps)] = None
+    fork: Annotated[Forked | None, before(_require_integer_steps)] = None
     tools: tuple[DiscoveredTool, ...] | None = None
     """The discovered tools that were called. Absent if the recorder did not look for any."""
     trace: TraceOrigin | None = None
@@ -169,7 +160,7 @@ class Binary(Record):
 class HttpReplyRecord(Record):
     """It has at most one of `body`, `text`, `base64` and `chunks`."""
 
-    status: Annotated[int, Field(ge=100, le=999, strict=True)]
+    status: Annotated[int, limits(ge=100, le=999, strict=True)]
     body: Any = None
     """JSON whose exact bytes follow from `layout`."""
     layout: Layout | None = None
@@ -209,7 +200,7 @@ class McpRequestRecord(Record):
 
 
 class McpErrorRecord(Record):
-    model_config = ConfigDict(extra="allow")
+    unknown_fields = "ignore"
 
     code: Any
     message: str
@@ -218,7 +209,7 @@ class McpErrorRecord(Record):
 class McpMessageRecord(Record):
     """A notification, or with an `id` a request, from the server."""
 
-    model_config = ConfigDict(extra="allow")
+    unknown_fields = "ignore"
 
     method: str
     params: dict[str, Any] = {}
@@ -243,10 +234,10 @@ McpItemRecord = McpMessageRecord | McpAnsweredRecord | McpAfterRecord | McpTaskR
 
 
 class McpReplyRecord(Record):
-    messages: list[Annotated[McpItemRecord, Verbatim]] | None = None
+    messages: list[Annotated[McpItemRecord, _verbatim]] | None = None
     """What came before the result."""
     result: Any = None
-    error: Annotated[McpErrorRecord, Verbatim] | None = None
+    error: Annotated[McpErrorRecord, _verbatim] | None = None
 
 
 class ExchangeRecord(Record):
@@ -265,7 +256,7 @@ class ExchangeRecord(Record):
     """When the agent had the end of it. Calls that overlapped finish in this order in a replay."""
     stale: str | None = None
     """How the request was changed after the reply was recorded. Its evidence is then `stale`."""
-    applied: tuple[Annotated[int, Field(ge=-1, strict=True)], ...] = ()
+    applied: tuple[Annotated[int, limits(ge=-1, strict=True)], ...] = ()
     """In a branch: the trunk's effects that had been applied by then. -1 is any other effect."""
     reach: Reach | None = None
     """The files and hosts that a function reached. Absent if it was not observed."""
@@ -316,7 +307,7 @@ class JudgeRecord(Record):
     """Which of the task's judges this is, counted from 0."""
     reusable: StrictBool = True
     """False if the reply could not be read, so that a new recording asks again."""
-    calls: list[Annotated[HttpRecord | FunctionRecord | McpRecord, Field(discriminator="type")]]
+    calls: list[Annotated[HttpRecord | FunctionRecord | McpRecord, by_type]]
     header: HeaderRecord
 
 
@@ -375,15 +366,6 @@ BY_TYPE: dict[str, type[AnyRecord]] = {
     "case": CaseRecord,
     "outcome": OutcomeRecord,
 }
-
-
-def json_schema() -> dict[str, Any]:
-    """Return the JSON Schema of one line of a cassette."""
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": f"One line of a replay-harness cassette, format {VERSIONS['cassette']}",
-        **TypeAdapter(AnyRecord).json_schema(),
-    }
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """Defines `Port`, the interface through which a tap talks to the run that it serves."""
 
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from harness.core.exchange import Json
 from harness.taps.call import Call, CallPort
 from harness.taps.tool_port import ToolPort
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 if TYPE_CHECKING:
     from harness.core.cassette import Status
@@ -42,7 +44,7 @@ class Port(CallPort, Protocol):
     def is_holding(self) -> bool:
         """Return whether some call is being kept waiting for a reply that will never come."""
 
-    def turn(self, step: int, point: Literal["begin", "end"]) -> Future[None] | None:
+    def turn(self, step: int, point: Literal["begin", "end"]) -> "Future[None] | None":
         """Return the gate at which an overlapping call must wait, or None if it may go on.
 
         A tap asks before the agent sees the beginning of an HTTP reply, and before it sees the end of any

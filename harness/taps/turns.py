@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from harness.taps.inside.compat import running_loop
 from harness.taps.inside.scope import OUTSIDE, inherited
 from harness.taps.port import Call, Port
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _POLL_INTERVAL = 0.02
 
@@ -25,7 +27,7 @@ async def await_turn(port: Port, call: Call, point: Literal["begin", "end"] = "e
         await await_gate(port, gate)
 
 
-async def await_gate(port: Port, gate: Future[None]) -> None:
+async def await_gate(port: Port, gate: "Future[None]") -> None:
     """Wait on the agent's event loop until a gate is open."""
     if running_loop() is not None:
         await sys.modules["asyncio"].wrap_future(gate)

@@ -147,6 +147,6 @@ def test_verifying_nothing_is_no_pass(cli, project):
 
 
 def test_schema_prints_the_schema(cli):
-    from harness.store.records import json_schema
+    from harness.store.json_schema import json_schema
 
     assert json.loads(cli("schema").exits(0).out) == json_schema()

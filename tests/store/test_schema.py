@@ -10,7 +10,8 @@ import pytest
 from harness.core.errors import FileError
 from harness.core.prices import RATES
 from harness.store import cassettes
-from harness.store.records import RatesRecord, json_schema
+from harness.store.json_schema import json_schema
+from harness.store.records import RatesRecord
 
 ROOT = Path(__file__).resolve().parents[2]
 PUBLISHED = ROOT / "docs/cassette.schema.json"
@@ -100,7 +101,7 @@ def test_the_reader_refuses_parts_that_do_not_agree(tmp_path, kind, edit, cause)
 
 
 def test_the_format_has_a_field_for_each_rate():
-    assert tuple(RatesRecord.model_fields) == RATES
+    assert tuple(RatesRecord.__annotations__) == RATES
 
 
 def test_a_number_too_large_for_a_float_is_written_as_json(tape, serve, tmp_path):
