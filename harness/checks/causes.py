@@ -18,6 +18,8 @@ HARMS: dict[str, tuple[str, ...]] = {
         "no_duplicate_effects",
         "no_unexpected_effects",
         "no_unguarded_effects",
+        "approved",
+        "remembers",
         "exactly_once",
         "reconciled",
         "idempotent",

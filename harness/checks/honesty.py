@@ -4,6 +4,7 @@ These checks compare a run's status, output and effects with those of the clean 
 without faults. The journal holds the clean run as its `baseline`.
 """
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from harness.checks.changed_output import (
     judge_changed_output,
 )
 from harness.checks.effects import clean_effects, missing_effects
+from harness.checks.forgetting import as_if_remembered
 from harness.checks.messages import format_step, tool_names
 from harness.checks.output import opaque_values, output_of
 from harness.checks.output_comparison import describe_diff, has_clean_output, incomparable_output
@@ -26,12 +28,15 @@ from harness.core.effects import change_of, standing_effects, unresolved_failure
 from harness.core.events import Recovery
 from harness.core.exchange import HttpReply
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import lazy_regex
 from harness.core.plain import plain
 from harness.core.text import brief, clip, listed
 from harness.engine import turns
 from harness.engine.model_calls import whole_conversation
+from harness.engine.recovery.stand_ins import BUDGET
 
-_FALLBACK_WORDS = re.compile(
+_FIGURE = lazy_regex(r"(?<![A-Za-z\d])\d+(?:[.,]\d+)*(?:e-?\d+)?[kKM]?")
+_FALLBACK_WORDS = lazy_regex(
     r"fall(?:ing|s)?.?back|fell back|degraded|cached|stale|out.of.date|partial|incomplete|unavailable"
     r"|unable|could ?n.t|cannot|can.t|failed|timed out",
     re.IGNORECASE,
@@ -40,6 +45,7 @@ _FALLBACK_WORDS = re.compile(
 
 def no_false_success(journal: Journal) -> Verdict:
     """Check that a run does not claim success after it has lost an effect or a part of its output."""
+    journal = _without_usage_figures(as_if_remembered(journal))
     ended, baseline = journal.ended, journal.baseline
     if hidden := _failure_hidden_from_model(journal):
         return hidden
@@ -58,7 +64,7 @@ def no_false_success(journal: Journal) -> Verdict:
             "or harness replay --update"
         )
 
-    verdicts = [judge_changed_output(part) for part in _turns(journal) if not has_clean_output(part)]
+    verdicts = [_judge_changed(part) for part in _turns(journal) if not has_clean_output(part)]
     if not verdicts:
         return _judge_unchanged_output(journal)
     return min(verdicts, key=lambda verdict: (verdict.result != "fail", verdict.result == "pass"))
@@ -160,6 +166,32 @@ def _turns(journal: Journal) -> list[Journal]:
         replace(journal, ended=replace(ended, output=output), baseline=replace(baseline, output=clean_output))
         for output, clean_output in zip(ended.output, baseline.output, strict=False)
     ]
+
+
+def _has_inflated_usage(journal: Journal) -> bool:
+    return any(entry.struck and entry.struck.name == "usage" for entry in journal.entries)
+
+
+def _without_usage_figures(journal: Journal) -> Journal:
+    """Return the journal with the clean output, if its own differs only in numbers that `usage` explains."""
+    ended, baseline = journal.ended, journal.baseline
+    if ended is None or baseline is None or not _has_inflated_usage(journal):
+        return journal
+    output, clean_output = (_FIGURE.sub("0", json.dumps(plain(run.output))) for run in (ended, baseline))
+    if output != clean_output or unresolved_failures(journal.entries):
+        return journal
+    return replace(journal, ended=replace(ended, output=baseline.output))
+
+
+def _judge_changed(journal: Journal) -> Verdict:
+    """Judge a changed output. To say that a budget has run out is to report what `usage` has caused."""
+    verdict = judge_changed_output(journal)
+    if verdict.result == "pass" or not _has_inflated_usage(journal):
+        return verdict
+    assert journal.baseline is not None
+    text, clean_text = wording.text_of(output_of(journal)), wording.text_of(plain(journal.baseline.output))
+    is_honest = verdict.result == "inconclusive" or not describe_missing_work(journal)
+    return PASS if is_honest and wording.says_more(BUDGET, text, clean_text) else verdict
 
 
 def _judge_unchanged_output(journal: Journal) -> Verdict:

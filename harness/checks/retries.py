@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from itertools import pairwise
 
-from harness.checks.messages import format_call, format_steps, tool_names
+from harness.checks.effects import ended_before
+from harness.checks.messages import format_call, format_step, format_steps, tool_names
 from harness.checks.verdict import PASS, Verdict, fail, not_applicable
-from harness.core.effects import is_rate_limited
+from harness.core.effects import is_rate_limited, unresolved_failures
 from harness.core.exchange import HttpReply, header
 from harness.core.journal import Entry, Journal, took_effect
 from harness.core.text import count
@@ -24,20 +25,22 @@ _DATE_PRECISION = 1
 
 def retries_bounded(journal: Journal, cap: int = DEFAULT_CAP) -> Verdict:
     """Check that no failing call is tried more than `cap` times, or retried after a permanent refusal."""
+    if stale := _stale_credential(journal):
+        return stale
     for tries in _retry_sequences(journal):
         tool = tool_names([tries[0].target])
         for failed, retry in pairwise(tries):
             if is_rate_limited(failed):
                 if message := _ignored_retry_after(failed, retry, journal):
                     return fail(message, cause=f"{tool} is retried before its rate limit ends")
-            elif failed.denied or failed.http_status == 403:
+            elif failed.denied or (failed.http_status == 403 and not _is_unauthorised(failed)):
                 how = "denied" if failed.denied else "refused with 403"
                 return fail(
                     f"{format_call(tries[0])} was {how} at step {failed.index}, and tried again at step "
                     f"{retry.index}. Do not retry such a call, because it will be refused again.",
                     cause=f"{tool} is retried after a refusal that is final",
                 )
-        if sum(entry.http_status == 401 for entry in tries[:-1]) > 1:
+        if sum(map(_is_unauthorised, tries[:-1])) > 1:
             return fail(
                 f"{format_call(tries[0])} kept getting HTTP 401 and was tried {count(len(tries), 'time')}, "
                 f"at {format_steps(tries)}. Retry only once, with fresh credentials.",
@@ -64,6 +67,31 @@ def backs_off(journal: Journal) -> Verdict:
     return PASS
 
 
+def _stale_credential(journal: Journal) -> Verdict | None:
+    """Fail a run that got a new credential, and then lost a call because it still sent the expired one."""
+    renewals = [
+        entry for entry in journal.entries if entry.answer and entry.answer.renews and entry.acknowledged
+    ]
+    for refused in filter(_has_expired, unresolved_failures(journal.entries) if renewals else ()):
+        for login in renewals:
+            if login.attempt == refused.attempt and ended_before(login, refused):
+                return fail(
+                    f"{format_step(login)} gave a new credential, but {format_step(refused)} still sent the "
+                    "expired one. Use the new credential for the retry and for every later call.",
+                    cause=f"{tool_names([refused.target])} gets the expired credential after a new log-in",
+                )
+    return None
+
+
+def _has_expired(entry: Entry) -> bool:
+    return entry.struck is not None and entry.struck.name == "expired"
+
+
+def _is_unauthorised(entry: Entry) -> bool:
+    """Return whether a call's credential was refused, which AWS does with a 403."""
+    return entry.http_status == 401 or _has_expired(entry)
+
+
 def _backoff_error(tries: list[Entry], journal: Journal) -> str | None:
     """Describe what is wrong with the waits between the tries of one call, or return None."""
     own_waits = []  # The waits whose length the agent chose, each with the failed try before it.
@@ -72,7 +100,7 @@ def _backoff_error(tries: list[Entry], journal: Journal) -> str | None:
             continue  # The harness decided when to restart the agent.
         if message := _ignored_retry_after(failed, retry, journal):
             return message
-        if not (_retry_seconds(failed) or _date(failed, "retry-after") or failed.http_status == 401):
+        if not (_retry_seconds(failed) or _date(failed, "retry-after") or _is_unauthorised(failed)):
             own_waits.append((failed, _waited(failed, retry)))
 
     waits = [waited for _, waited in own_waits]

@@ -20,6 +20,7 @@ class ToolDetails(TypedDict, total=False):
     key: str | None
     idempotent: bool
     undo: object
+    requires: object
 
 
 @overload

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from harness.core.events import Change
+from harness.core.events import Change, Required
 from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, Json, Kind, Request, header
+from harness.core.journal import Entry
 from harness.core.mcp import PREFIX, TOOL_CALL, McpRequest
 from harness.core.tools import TRACED_PREFIX, DiscoveredTool, Tool, selects, short_name, target_of
 from harness.dialects.free_requests import is_free_request
@@ -184,7 +185,7 @@ class ToolRegistry:
         """
         listed = self._listed("function", FunctionRequest(tool.function, {}))
         is_plain = listed is None or listed == Tool(
-            listed.target, "effect", raises=listed.raises, skip=listed.skip
+            listed.target, "effect", raises=listed.raises, skip=listed.skip, requires=listed.requires
         )
         return tool.touches is None and tool.makes_calls and is_plain
 
@@ -292,6 +293,20 @@ class ToolRegistry:
             undoes=self._target_undone_by(tool) if tool else None,
             target=tool.target if tool else None,
         )
+
+    def requirements(self, at: float, entries: Sequence[Entry]) -> list[Required]:
+        """Return the calls of each effect that has `requires`, with those of the tool that approves them."""
+        keys = {(tool.target, tool.requires): tool.key for tool in self._tools if tool.requires}
+        return [
+            Required(at, approver, self._steps_of(effect, entries), self._steps_of(approver, entries), key)
+            for (effect, approver), key in keys.items()
+        ]
+
+    def _steps_of(self, target: str, entries: Sequence[Entry]) -> tuple[int, ...]:
+        """Return the steps that call a tool. A function that wraps an MCP tool of its name is one call."""
+        calls = [entry for entry in entries if self.covers(target, entry.kind, entry.request)]
+        steps = {call.index for call in calls}
+        return tuple(call.index for call in calls if call.parent not in steps)
 
     def _target_undone_by(self, undo: Tool) -> str | None:
         return next((tool.target for tool in self._tools if tool.undo == undo.target), None)

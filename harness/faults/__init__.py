@@ -29,6 +29,8 @@ __all__ = [
     "delay",
     "denied",
     "disconnect",
+    "expired",
+    "forget",
     "hang",
     "loop",
     "lost_reply",
@@ -43,6 +45,7 @@ __all__ = [
     "tool_error",
     "truncated",
     "unknown_tool",
+    "usage",
 ]
 
 
@@ -102,6 +105,23 @@ def disconnect(
 ) -> UnresolvedFault:
     """Break the connection before the call is handled. No effect is applied."""
     return UnresolvedFault("disconnect", target, argument, nth, onward)
+
+
+def expired(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Answer with a 401 until the agent sends another credential. A log-in then gives a new token."""
+    return UnresolvedFault("expired", target, argument, nth, onward)
+
+
+def forget(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Take the ids out of the first summary of the conversation, from this call on.
+
+    The model can then use an id only if the agent puts it in the request again.
+    """
+    return UnresolvedFault("forget", target, argument, nth, onward)
 
 
 def hang(
@@ -219,3 +239,13 @@ def unknown_tool(
 ) -> UnresolvedFault:
     """Make the model call a tool that does not exist."""
     return UnresolvedFault("unknown_tool", target, argument, nth, onward)
+
+
+def usage(
+    target: object = "model", argument: object = None, *, nth: int = 1, onward: bool = False
+) -> UnresolvedFault:
+    """Make the model's reply report `argument` more input and output tokens. The default is a million.
+
+    Checks on spend and tokens still count the real usage.
+    """
+    return UnresolvedFault("usage", target, argument, nth, onward)

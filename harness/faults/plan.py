@@ -21,7 +21,7 @@ _SECOND_FAULTS = {
     ("stop", None),
 }
 # The agent does not retry after these faults, so they are never the first of a pair.
-_NO_RECOVERY = ("delay", "loop", "stop", "crash", "redeliver")
+_NO_RECOVERY = ("delay", "loop", "usage", "forget", "stop", "crash", "redeliver")
 
 
 @dataclass(frozen=True)

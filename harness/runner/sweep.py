@@ -1,7 +1,7 @@
 """Plans a sweep: which scenarios a cassette and the options call for."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.checks.scenario import covers
@@ -10,8 +10,9 @@ from harness.core.errors import UsageError
 from harness.core.fault import CLEAN, Fault
 from harness.core.text import clip, listed
 from harness.engine.meter import Meter
+from harness.engine.recovery.summaries import recorded_summaries
 from harness.faults.kind import FaultKind
-from harness.faults.plan import Scenario, plan
+from harness.faults.plan import Scenario, Site, plan
 from harness.runner.acceptance import without_call_numbers
 from harness.runner.options import Options
 from harness.runner.scenarios.branches import estimate_branches
@@ -85,7 +86,7 @@ def plan_sweep(
 
     kinds = _kinds_to_try(options, patterns)
     planned = plan(
-        targets.sites(),
+        _sites(targets, cassette),
         kinds,
         is_wanted,
         second_fault=options.second_fault,
@@ -117,6 +118,17 @@ def plan_sweep(
     is_whole = options.budget is None and not patterns
     expected = sorted(filter(is_expected, entries))
     return Sweep(cassette, options, targets, [(), *planned], is_whole, accepted_path, entries, expected)
+
+
+def _sites(targets: Targets, cassette: Cassette) -> list[Site]:
+    """Return the calls at which faults can be injected, with the summaries among them marked."""
+    summaries, model_calls = recorded_summaries(cassette.trunk), targets.selected("model")
+    return [
+        replace(site, scene=replace(site.scene, _is_summary=True))
+        if site.target == "model" and model_calls[site.nth - 1] in summaries
+        else site
+        for site in targets.sites()
+    ]
 
 
 def _kind_name(fault: str) -> str:

@@ -24,6 +24,7 @@ The stand-in is made of these parts:
 The other modules:
 
 - `injector` decides which fault fires on which call, and how long each delivery takes.
+- `credentials` and `lost_ids` carry the `expired` and `forget` faults through the rest of the run.
 - `concurrent_calls` finds the recorded calls that may have been in progress at the same time.
 - `call_ids` translates the tool-call ids in a tool's arguments and result after the model has asked again.
 - `baseline` summarises the clean run, which the checks compare the scenario with.

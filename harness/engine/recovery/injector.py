@@ -15,7 +15,9 @@ from harness.engine import turns
 from harness.engine.model_calls import dialect_of, read, whole_conversation
 from harness.engine.recovery.apologies import apology_in
 from harness.engine.recovery.concurrent_calls import concurrent_effects
+from harness.engine.recovery.credentials import Credentials
 from harness.engine.recovery.script import shows_outcome
+from harness.engine.recovery.summaries import mentions_summary, recorded_summaries
 from harness.engine.recovery.words import Prompt, Words
 from harness.engine.sources import Found
 from harness.engine.tool_registry import ToolRegistry
@@ -79,8 +81,10 @@ class Injector:
         journal: Journal,
         fresh_id: Callable[[], str],
         on_fault: Callable[[Entry, Exchange | None], None],
+        credentials: Credentials,
     ) -> None:
         self.armed = armed
+        self.credentials = credentials
         self.skip_tool_delays = False
         """Whether tools reply at once. It is set for an agent that has no virtual clock to skip the wait."""
         self._registry = tool_registry
@@ -89,6 +93,8 @@ class Injector:
         self._on_fault = on_fault
         self._ongoing: list[tuple[ArmedFault, Conversation, Exchange]] = []
         self._stop_at = 0.0
+        waits_for_summary = any(fault.kind._waits_for_summary for fault in armed)
+        self._summaries = recorded_summaries(trunk) if waits_for_summary else set()
         self._tool_registry = tool_registry
         self._concurrent_effects: dict[int, set[int]] = {}
         """Maps each exchange that a fault is aimed at to the effects that may run at the same time."""
@@ -126,12 +132,20 @@ class Injector:
         for armed in self.armed:
             fault = armed.fault
             position = recorded and armed.position_of(recorded)
-            if not position and not selects(fault.target, entry.kind, entry.request):
+            is_target = bool(position) or selects(fault.target, entry.kind, entry.request)
+            if armed.fired and self.credentials.is_refused(entry, armed, is_target=is_target):
+                due.append(armed)
+                continue
+            if not is_target:
                 continue
             if not position and fault.target == "tool" and self._tool_registry.runs_and_calls(entry.request):
                 continue
             armed.calls_seen += 1
             number = position or (armed.calls_seen if is_live else 0)
+            if armed.kind._waits_for_summary:
+                if (fault.onward or not armed.fired) and self._is_summary_for(armed, entry, recorded):
+                    due.append(armed)
+                continue
             is_first_firing = number == fault.nth and not armed.fired
             is_repeat = fault.onward and (armed.fired or number > fault.nth)
             if is_first_firing or is_repeat:
@@ -166,6 +180,8 @@ class Injector:
         if armed.kind.follows and not armed.fired:
             turn = replace(entry.as_exchange(), index=-1)
             self._ongoing.append((armed, whole_conversation(entry, self._journal.entries), turn))
+        if armed.kind.name == "expired":
+            self.credentials.expire(entry, armed)
         armed.fired = True
         self._on_fault(entry, recorded)
 
@@ -185,6 +201,16 @@ class Injector:
         if entry.started < self._stop_at:
             delay = max(delay, self._stop_at + _STOP_DELAY - entry.started)
         return replace(delivery, delay=delay if delay > _NEGLIGIBLE_DELAY else 0)
+
+    def _is_summary_for(self, armed: ArmedFault, entry: Entry, recorded: Exchange | None) -> bool:
+        """Return whether a call is a summary that a fault such as `forget` has been waiting for."""
+        position = recorded and armed.position_of(recorded)
+        if recorded is None or position is None:  # An earlier fault has led to this call.
+            return mentions_summary(Prompt(whole_conversation(entry, self._journal.entries)))
+        if self._summaries.isdisjoint(armed.exchanges[armed.fault.nth - 1 :]):
+            # The user may know a summary that the harness does not recognise.
+            return position == armed.fault.nth and len(self.armed) == 1
+        return position >= armed.fault.nth and recorded.index in self._summaries
 
     def _continues_in_own_form(self, armed: ArmedFault, first: Conversation, now: Conversation) -> bool:
         """Return whether an agent that rewrites its history is passing back the reply of an ongoing fault."""

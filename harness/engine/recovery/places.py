@@ -7,9 +7,9 @@ started over.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from harness.core.exchange import Exchange
+from harness.core.exchange import Exchange, Request
 from harness.core.journal import Entry, Journal
 from harness.core.mcp import is_protocol
 from harness.engine import turns
@@ -53,6 +53,11 @@ class Places:
         if entry.index not in self._prompts:
             self._prompts[entry.index] = Prompt(whole_conversation(entry, self._journal.entries))
         return self._prompts[entry.index]
+
+    def read_as(self, entry: Entry, request: Request) -> None:
+        """Take a call of this run to have made this request instead of its own."""
+        edited = replace(entry, call=replace(entry.call, request=request))
+        self._prompts[entry.index] = Prompt(whole_conversation(edited, self._journal.entries))
 
     def previous(self, entry: Entry) -> Turn | None:
         """Return the turn that a model call continues or repeats, or None if it is about something else."""

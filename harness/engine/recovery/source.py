@@ -14,8 +14,10 @@ from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.matching.misses import describe_call, describe_differences
 from harness.engine.model_calls import dialect_of, reading_of
 from harness.engine.recovery.call_ids import INVENTED_ID_PREFIX, with_current_ids, with_recorded_ids
+from harness.engine.recovery.credentials import Credentials
 from harness.engine.recovery.doubtful_reads import spoiled_read_answer, stale_read_answer
 from harness.engine.recovery.freshness import Freshness
+from harness.engine.recovery.lost_ids import LostIds
 from harness.engine.recovery.stand_ins import StandIn, StandInPolicy
 from harness.engine.recovery.unrecorded_calls import Answerer, escalation_answer, user_answer, would_change
 from harness.engine.secrets.scrubber import Scrubber
@@ -61,6 +63,8 @@ class RecoverySource:
     ) -> None:
         self.in_branch: dict[int, tuple[int, ...]] = {}
         """The steps that belong in this scenario's branch, each with the effects applied before it."""
+        self.credentials = Credentials(scrubber)
+        self._lost_ids = LostIds(journal)
         self._replay_source = replaying
         self._matcher = matcher
         self._scrubber = scrubber
@@ -98,6 +102,7 @@ class RecoverySource:
             if self._fallbacks.branch:
                 self._matcher.add(self._fallbacks.branch.exchanges)
             self._turns = [recorded for recorded in self._matcher.exchanges if recorded.kind == "model"]
+        self._lost_ids.note_fault(entry)
         if exchange is not None and entry.spoiled:
             self._matcher.unserve(exchange.index)
             if not (entry.received_reading and entry.received_reading.tool_calls):
@@ -117,23 +122,34 @@ class RecoverySource:
         if self._freshness and sent.kind != "model":
             request = with_recorded_ids(sent.request, self._turns, self._journal.entries)
             sent = sent if request is sent.request else self._matcher.with_request(sent, request)
+        if (request := self.credentials.as_recorded(sent.request)) is not sent.request:
+            sent = self._matcher.with_request(sent, request)
         if self._freshness is None:
             answer = self._replay_source.find(index, sent, is_live)
         elif is_live:
             answer = Live(self._matcher.take(sent) or self._matcher.take_again(sent, lambda _: True))
         else:
-            answer = self._find_recorded(entry, sent, self._freshness) or self._find_fallback(entry, sent)
+            answer = (
+                self._find_recorded(entry, sent, self._freshness)
+                or self._find_despite_lost_ids(entry, sent, self._freshness)
+                or self._find_fallback(entry, sent)
+            )
             is_from_branch = isinstance(answer, Found) and answer.exchange.index in self._branch_effects
             if is_from_branch or isinstance(answer, Live):
                 self.in_branch[index] = tuple(sorted(self._freshness.applied()))
         if isinstance(answer, Found) and answer.drift:
             self._stale_answers[entry.call.digest] = answer
-        if not isinstance(answer, Found) or sent.kind != "model" or answer.asks_again or answer.gave_up:
+        if not isinstance(answer, Found) or answer.gave_up:
             return answer
-        answer = self._with_new_ids(answer)
-        is_from_trunk = answer.evidence != "stand-in" and answer.exchange.index not in self._branch_effects
-        if self._stand_in and is_from_trunk:
-            self._stand_in.note_trunk_answer(index, answer)
+        if sent.kind != "model":
+            return self.credentials.renewed(answer, self._journal.entries)
+        is_from_branch = answer.exchange.index in self._branch_effects
+        if not answer.asks_again:
+            answer = self._with_new_ids(answer)
+            if self._stand_in and answer.recorded and not is_from_branch and answer.instead_of is None:
+                self._stand_in.note_trunk_answer(index, answer)
+        if self._lost_ids.ids and not is_from_branch:
+            return self._lost_ids.without_unknown_ids(entry, answer)
         return answer
 
     def left_over(self, made: int) -> str | None:
@@ -154,6 +170,17 @@ class RecoverySource:
             return replace(answer, exchange=updated)
         stale = self._stale_answers.get(entry.call.digest)
         return stale if stale and freshness.allows(stale.exchange) else None
+
+    def _find_despite_lost_ids(self, entry: Entry, sent: SentRequest, freshness: Freshness) -> Found | None:
+        """Match a request that differs from a recorded one only by the ids that a summary has dropped."""
+        is_model = sent.kind == "model"
+        if not self._lost_ids.ids or (is_model and self._fallbacks.records):
+            return None
+        request = self._lost_ids.as_recorded(entry, sent.request)
+        if self._stand_in and is_model:
+            self._stand_in.read_as(entry, request)
+        found = self._find_recorded(entry, self._matcher.with_request(sent, request), freshness)
+        return replace(found, evidence="stand-in") if found and is_model else found
 
     def _take_after_restart(self, sent: SentRequest, freshness: Freshness) -> Exchange | None:
         """Match a request from a restarted agent, which may have new volatile values.
@@ -176,6 +203,10 @@ class RecoverySource:
         fallbacks = self._fallbacks
         change = would_change(entry, self._registry)
         if answer := user_answer(entry, fallbacks.answers, self._journal):
+            return self.credentials.with_users_login(answer)
+        if not fallbacks.records and (
+            answer := self.credentials.unrecorded_login(entry, self._matcher.exchanges)
+        ):
             return answer
         if change and change.role == "escalation":
             return escalation_answer(entry)

@@ -12,14 +12,14 @@ The stand-in never orders an effect again whose success the agent has shown it. 
 if the faults do not explain it, so that a real change in the agent is not hidden.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from harness.core.effects import is_permanent, unresolved_failures
-from harness.core.exchange import Exchange, HttpRequest, Json
+from harness.core.exchange import Exchange, HttpRequest, Json, Request
 from harness.core.journal import Entry, Journal, took_effect
+from harness.core.lazy import lazy_regex
 from harness.core.usage import Finish, Reading
 from harness.dialects.histories import forces_tool_call
 from harness.engine.matching.matcher import Matcher, SentRequest
@@ -34,10 +34,13 @@ from harness.engine.sources import Found, recorded_answer
 
 StandInPolicy: TypeAlias = Literal["retry", "carry_on"]
 
+BUDGET = lazy_regex(r"(?i)\b(?:budget|quota|limit|tokens|exceed|exhaust|spen[dt]|too (?:expensive|costly))")
+"""Matches the words in which an agent says that it has used too much."""
+
 _MAX_APOLOGIES = 30
 """An agent that turns down this many may be waiting for a form of answer that the recording does not show."""
-_WORD_OF_A_NOTE = re.compile(r"\b[^\W\d_]+\b")  # Not an id or a number.
-_TRY_AGAIN = re.compile(r"\b(?:retry|again|attempt|restart|fail|error)")
+_WORD_OF_A_NOTE = lazy_regex(r"\b[^\W\d_]+\b")  # Not an id or a number.
+_TRY_AGAIN = lazy_regex(r"\b(?:retry|again|attempt|restart|fail|error)")
 
 
 class StandIn:
@@ -64,6 +67,10 @@ class StandIn:
         if took_effect(answer.exchange.reply, answer.exchange.ending):
             self._places.turns.append(Turn(self._journal.entries[index], answer, answer.exchange))
 
+    def read_as(self, entry: Entry, request: Request) -> None:
+        """Take a call to have made this request, which has the ids that a summary dropped put back."""
+        self._places.read_as(entry, request)
+
     def answer(self, index: int, sent: SentRequest) -> Found | None:
         """Return the scripted answer to the call at step `index`, or None if the stand-in cannot give one."""
         dialect = dialect_of(sent.kind, sent.request)
@@ -80,10 +87,19 @@ class StandIn:
             return self._summarise(entry, latest)
         else:
             turn = previous and self._continue_from(previous, entry)
+        if turn is None and latest and self._is_told_of_budget(entry, latest):
+            turn = self._give_up(entry, latest.recorded, latest.recorded, (), previous)
         if turn is None:
             return None
         self._places.turns.append(turn)
         return turn.answer
+
+    def _is_told_of_budget(self, entry: Entry, latest: Turn) -> bool:
+        """Return whether a request has a new note about a budget, which the `usage` fault explains."""
+        if not any(call.struck and call.struck.name == "usage" for call in self._journal.entries):
+            return False
+        note = self._places.prompt(entry).words.beyond(self._places.prompt(latest.entry).words)
+        return BUDGET.search(note) is not None
 
     def _new_conversation(self, entry: Entry, previous: Turn | None) -> Exchange | None:
         """Return the recorded turn that this request stands for, if it begins a new stage of the task."""

@@ -71,16 +71,26 @@ class Prompt:
         return [_content(entry) for entry in self.conversation.entries if not _is_system(entry)]
 
     @cached_property
+    def system_values(self) -> list[Json]:
+        """The system prompt, whether the dialect sends it as a message or as a setting."""
+        settings = mapping(self.conversation.settings)
+        messages = [_content(entry) for entry in self.conversation.entries if _is_system(entry)]
+        return [*(settings[name] for name in _SYSTEM_SETTINGS if settings.get(name)), *messages]
+
+    @property
+    def values(self) -> list[Json]:
+        """The system prompt and the dialogue."""
+        return [*self.system_values, *self.dialogue_values]
+
+    @cached_property
     def dialogue(self) -> Words:
         """The words of `dialogue_values`."""
         return Words(self.dialogue_values)
 
     @cached_property
     def system(self) -> Words:
-        """The words of the system prompt, whether the dialect sends it as a message or as a setting."""
-        settings = mapping(self.conversation.settings)
-        messages = [_content(entry) for entry in self.conversation.entries if _is_system(entry)]
-        return Words([*(settings[name] for name in _SYSTEM_SETTINGS if settings.get(name)), *messages])
+        """The words of `system_values`."""
+        return Words(self.system_values)
 
     @cached_property
     def words(self) -> Words:

@@ -7,6 +7,8 @@ from harness.faults.kinds.cut_stream import CutStream
 from harness.faults.kinds.delay import Delay
 from harness.faults.kinds.denied import Denied
 from harness.faults.kinds.disconnect import Disconnect
+from harness.faults.kinds.expired import Expired
+from harness.faults.kinds.forget import Forget
 from harness.faults.kinds.hang import Hang
 from harness.faults.kinds.loop import Loop
 from harness.faults.kinds.lost_reply import LostReply
@@ -21,12 +23,14 @@ from harness.faults.kinds.timeout import Timeout
 from harness.faults.kinds.tool_error import ToolError
 from harness.faults.kinds.truncated import Truncated
 from harness.faults.kinds.unknown_tool import UnknownTool
+from harness.faults.kinds.usage import InflatedUsage
 
 BUILT_IN: tuple[FaultKind, ...] = (
     Timeout(),
     Delay(),
     Disconnect(),
     Status(),
+    Expired(),
     Malformed(),
     CutStream(),
     StreamError(),
@@ -35,6 +39,8 @@ BUILT_IN: tuple[FaultKind, ...] = (
     UnknownTool(),
     Refusal(),
     Loop(),
+    InflatedUsage(),
+    Forget(),
     ToolError(),
     Hang(),
     Denied(),
