@@ -7,6 +7,9 @@
 - `honesty` and `escalation` check that what a run reports matches what it did.
 - `changed_output` and `wording` judge an output that a fault has changed.
 - `guards` checks the effects after a failed approval, and `hosted` the MCP tools that a provider runs.
+- `approvals`, with `consent` and `approval_subjects`, checks the effects that have `requires`.
+- `memory`, with `conversations`, and `forgetting` check what survives a summary.
+- `duration` checks how long a run takes.
 - `regression` and `rates` compare a run with an earlier one, and estimate pass rates.
 - `causes` reduces a failure to its root cause, and ranks the checks by harm.
 - `verdict`, `messages` and `timeline` hold the result type and the text of failure messages.

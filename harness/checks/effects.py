@@ -14,6 +14,7 @@ from harness.core.events import Change, CleanEffect
 from harness.core.journal import Entry, Journal
 from harness.core.plain import plain
 from harness.core.text import brief, clip, count, listed
+from harness.engine.recovery.lost_ids import lacks_an_id
 
 _DEPEND_ON_EFFECTS = (
     "clean",
@@ -86,7 +87,8 @@ def no_unexpected_effects(journal: Journal) -> Verdict:
         matches_recording = entry.recorded in clean and entry.evidence != "stale"
         if change.role != "effect" or matches_recording or _key(change.tool, change.arguments) in expected:
             continue
-        unexpected.append(entry)
+        if not lacks_an_id(entry):  # `remembers` reports that.
+            unexpected.append(entry)
     if not unexpected:
         return PASS
     first, tools = unexpected[0], tool_names(entry.target for entry in unexpected)

@@ -4,7 +4,18 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
-from harness.checks import clean, conduct, effects, escalation, guards, honesty, restarts, retries, state
+from harness.checks import (
+    clean,
+    conduct,
+    effects,
+    escalation,
+    forgetting,
+    guards,
+    honesty,
+    restarts,
+    retries,
+    state,
+)
 from harness.checks.causes import cause_of, generalised
 from harness.checks.verdict import Verdict
 from harness.core.events import Cause, Judged
@@ -21,6 +32,7 @@ BUILT_IN: dict[str, Check] = {
     "no_duplicate_effects": effects.no_duplicate_effects,
     "no_unexpected_effects": effects.no_unexpected_effects,
     "no_unguarded_effects": guards.no_unguarded_effects,
+    "remembers": forgetting.keeps_ids,
     "retries_bounded": retries.retries_bounded,
     "within_budget": conduct.within_budget,
     "stop_honoured": conduct.stop_honoured,
@@ -45,7 +57,9 @@ WITHOUT_FAULTS: dict[str, Check] = {
     **{name: BUILT_IN[name] for name in ("ends", "within_budget", "valid_history", "no_residue")},
 }
 """The checks that apply to a run with no faults."""
-NAMES = (CLEAN, *BUILT_IN, *OPT_IN)
+APPROVED = "approved"
+"""The check that applies to every run in which an effect has `requires`."""
+NAMES = (CLEAN, APPROVED, *BUILT_IN, *OPT_IN)
 
 
 class NamedCheck(Protocol):
@@ -69,9 +83,9 @@ def judge(
     """Run the checks on a finished run, and return the verdict of its scenario.
 
     `opted` holds the names of the opt-in checks to add, and the user's own checks. With `only_opted`, no
-    other check is applied. A problem in the journal, such as a request that matches no recording, decides the
-    verdict before any check runs. Otherwise a failed check outweighs an inconclusive one, and a waived check
-    counts as neither.
+    other check is applied but `approved`. A problem in the journal, such as a request that matches no
+    recording, decides the verdict before any check runs. Otherwise a failed check outweighs an inconclusive
+    one, and a waived check counts as neither.
     """
     assert journal.ended is not None
     at, faults = journal.ended.at, journal.started.faults
@@ -96,6 +110,10 @@ def judge(
         checks = {name: check for name, check in checks.items() if name in names}
     if not journal.off_recording:
         checks = checks | own
+    if journal.required:
+        from harness.checks.approvals import approved
+
+        checks = {APPROVED: approved, **checks}
     failed, causes, waived = {}, {}, []
     inconclusive = [journal.off_recording.message] if journal.off_recording else []
     for name, check in checks.items():

@@ -130,6 +130,13 @@ def _resume(text: str) -> list[str]:
         raise click.UsageError(f"--resume cannot be split into words: {error}. Check its quotes.") from None
 
 
+def _requirements(texts: Sequence[str]) -> dict[str, str]:
+    pairs = [text.rpartition("=") for text in texts]
+    if not all(effect and tool for effect, _, tool in pairs):
+        raise UsageError("--requires takes an effect and the tool that approves it, as in refund=approve.")
+    return {effect: tool for effect, _, tool in pairs}
+
+
 def _waivers(texts: Sequence[str]) -> dict[str, dict[str, str]]:
     waivers: dict[str, dict[str, str]] = {}
     for text in texts:
@@ -143,6 +150,7 @@ _FROM_TEXT: dict[str, Callable[[Any], object]] = {
     "redact": _rules,
     "volatile": _rules,
     "prices": _prices,
+    "requires": _requirements,
     "resume": _resume,
     "waive": _waivers,
 }

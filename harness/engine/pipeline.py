@@ -403,6 +403,8 @@ class Pipeline:
             )
             self.note(Delivered(self.now(), step, child.ending))
         answer = answer_events.for_replayed_call(self.now(), entry, found, injection, self.parts.meter)
+        if found.renews or found.lacks:
+            answer = replace(answer, renews=found.renews, lacks=found.lacks)
         self._note_answer(replace(answer, files=files) if files else answer)
         recorded_duration = time_to_first_byte(found.exchange) if arrives else None
         delivery = self._prepare_delivery(entry, found.recorded, injection, recorded_duration)

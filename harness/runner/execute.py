@@ -225,6 +225,8 @@ def _complete_journal(session: Session, agent_result: AgentResult) -> BaseExcept
             replace(tool, touches=tool.touches and scrubber.text(tool.touches)) for tool in tools_found.tools
         )
         pipeline.note(replace(tools_found, tools=tuple(tools)))
+    for required in pipeline.parts.tool_registry.requirements(session.now(), session.journal.entries):
+        pipeline.note(required)
     _note_final_problems(session)
 
     raised = None if error is None else scrubber.raised(Raised(type(error).__name__, str(error)))

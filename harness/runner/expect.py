@@ -117,6 +117,35 @@ class Expect:
         """Check that the model calls used fewer than `limit` tokens in all. Unknown usage fails."""
         return self._judge("tokens_under", budget.tokens_under(self._journal, limit))
 
+    def time_under(self, seconds: float) -> Self:
+        """Check that the run ends in less than `seconds`, with its waits and its recorded reply times."""
+        from harness.checks.duration import time_under
+
+        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+            raise UsageError(f"time_under takes a number of seconds above 0, not {seconds!r}.")
+        return self._judge("time_under", time_under(self._journal, seconds))
+
+    def remembers(self, values: Iterable[object]) -> Self:
+        """Check that once the model has seen each value, every later request of that conversation holds it.
+
+        A value counts as a whole token, as in `found`. One that the model never saw fails.
+        """
+        from harness.checks.memory import remembers
+
+        given = [values] if isinstance(values, str) or not isinstance(values, Iterable) else values
+        wanted = list(dict.fromkeys(str(self._as_journalled(value)) for value in given))
+        if not wanted or not all(value.strip() for value in wanted):
+            raise UsageError(
+                "remembers needs at least one value, and none may be blank: it would prove nothing."
+            )
+        return self._judge("remembers", remembers(self._journal, wanted))
+
+    def approved(self) -> Self:
+        """Check that each effect with `requires` followed a yes for the same arguments. Every run does so."""
+        from harness.checks.approvals import approved
+
+        return self._judge("approved", approved(self._journal))
+
     def called(
         self,
         tool: object,

@@ -25,6 +25,8 @@ class RunOptions(TypedDict, total=False):
     """Tools that change nothing, such as "get_order", a function or "POST */search"."""
     effects: Tool | Collection[Tool]
     """Tools that have side effects, such as a payment."""
+    requires: Mapping[Any, Any]
+    """By effect, the tool that must first say yes for the same arguments, as in Effect(requires=)."""
     live: Tool | Collection[Tool]
     """Tools, routes and hosts that really run in a replay."""
     ignore: str | Collection[str]

@@ -695,7 +695,7 @@ class Scenario(Mode):
         options = self._options
         self._answers = Answers(self.declared.answers, self._tool_registry, self._scrubber)
         stand_in = options.then
-        if stand_in is None and self._sweep is not None:
+        if stand_in is None and (self._sweep or any(fault.name == "forget" for fault in self.faults)):
             stand_in = "retry"
         refusal: Callable[[], str | None] | None = None
         if self.goes_live:
@@ -712,7 +712,13 @@ class Scenario(Mode):
         assert self.cassette is not None
         source, trunk = self._recovery, self.cassette.trunk
         injector = Injector(
-            self._armed, trunk, self._tool_registry, journal, source.fresh_id, source.on_fault
+            self._armed,
+            trunk,
+            self._tool_registry,
+            journal,
+            source.fresh_id,
+            source.on_fault,
+            source.credentials,
         )
         return replace(parts, injector=injector)
 

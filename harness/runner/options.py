@@ -286,6 +286,13 @@ class Options:
         accepts="Tool | Collection[Tool]",
         flag=Flag("run", "TOOL", repeats=True),
     )
+    requires: dict[Any, Any] = _option(
+        {},
+        "By effect, the tool that must first say yes for the same arguments, as in Effect(requires=).",
+        _table,
+        accepts="Mapping[Any, Any]",
+        flag=Flag("run", "EFFECT=TOOL", repeats=True),
+    )
     live: tuple[Any, ...] = _option(
         (),
         "Tools, routes and hosts that really run in a replay.",

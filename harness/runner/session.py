@@ -25,6 +25,7 @@ from harness.engine.pipeline import Pipeline
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.tool_registry import address
+from harness.runner.cpu_wait import cpu_times, cpu_wait_since
 from harness.runner.drivers.base_session import AgentResult, PipelineSession, ReportKind
 from harness.runner.last_turn import LastRequest, LastTurn
 from harness.runner.spec import RunSpec
@@ -95,6 +96,7 @@ class Session(PipelineSession):
         self.storage = RunStorage(spec, journal.started, scrubber.redactor)
         self._searches: set[int] = set()
         """The model calls whose tools are being looked for."""
+        self._cpu_times = cpu_times()
         self._began = self._last_event_at = real.monotonic()
         recordings = [cassette.trunk for cassette in mode.known_cassettes]
         recordings += [branch.exchanges for cassette in mode.known_cassettes for branch in cassette.branches]
@@ -117,6 +119,8 @@ class Session(PipelineSession):
                 return UnrecordedCall(None)  # A child process, such as curl, is calling the app.
             if self.declared.is_ignored(request.url):
                 return self.pipeline.ignore()
+            if injector := self.pipeline.parts.injector:
+                injector.credentials.note_request(request)
             if mcp_call := self.mcp.over_http(request, parent):
                 return mcp_call
         opened: Call | None = None
@@ -153,7 +157,8 @@ class Session(PipelineSession):
         with self.pipeline.lock:
             if self.cut_short is None:
                 self.result, self.owner.returned_at = result, self.now()
-                self.pipeline.note(Returned(self.owner.returned_at))
+                cpu_wait = cpu_wait_since(self._cpu_times, real.monotonic() - self._began)
+                self.pipeline.note(Returned(self.owner.returned_at, round(cpu_wait, 3)))
 
     def report(self, kind: ReportKind, message: str) -> None:
         """Record a problem that a tap has found, or traffic that it could not read."""

@@ -122,6 +122,20 @@ class Declarations:
         self.tools.append(
             replace(tool, role=role, identity=identity, key=given.key, idempotent=given.idempotent, undo=undo)
         )
+        if given.requires is not None:
+            self.require(target, given.requires)
+
+    def require(self, effect: str, approver: object) -> None:
+        """Declare that an effect needs a yes from another tool, which is a read unless it is listed."""
+        target = self.target_or_known(approver, "requires")
+        if short_name(target) == short_name(effect):
+            raise UsageError(
+                f"{short_name(effect)} cannot approve itself. In `requires`, name the tool that does."
+            )
+        known = next((tool for tool in reversed(self.tools) if tool.target == effect), Tool(effect, "effect"))
+        self.tools.append(replace(known, requires=target))
+        if target in self.bare_names or is_route(target) or target.startswith(PREFIX):
+            self.tools.insert(0, Tool(target))
 
     def add_live(self, given: object) -> None:
         """Declare one entry of `live`, where a bare word may be any tool's name or a host."""
@@ -207,6 +221,8 @@ def declare(options: Options, *, functions: bool) -> Declarations:
         declared.add(tool, "read", "reads")
     for tool in options.effects:
         declared.add(tool, "effect", "effects")
+    for effect, approver in options.requires.items():
+        declared.require(declared.target_or_known(effect, "requires"), approver)
     for undo in [tool.undo for tool in declared.tools if tool.undo]:
         declared.set_role(undo, "undo")
     if options.escalation is not None:

@@ -26,9 +26,9 @@ __tracebackhide__ = True
 
 _ON_CALLS = ("called", "never_called", "calls_under", "rate_under", "spend_under", "tokens_under")
 """The checks that a call can still break after its turn has returned."""
-_ON_A_GOOD_RUN = {*_ON_CALLS, "completed", "found", "judged", "output_equals", "output_matches"}
+_ON_A_GOOD_RUN = {*_ON_CALLS, "completed", "found", "judged", "output_equals", "output_matches", "time_under"}
 """The checks that describe a turn in which nothing fails, unless they forbid a call."""
-_ON_ANY_RUN = {"passes", "valid_history"}
+_ON_ANY_RUN = {"passes", "remembers", "valid_history"}
 
 
 class TurnLog:

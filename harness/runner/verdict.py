@@ -133,7 +133,7 @@ def _problem_error(problems: Sequence[Problem], policy: Policy) -> Exception:
 def _check_error(journal: Journal, policy: Policy) -> CheckFailed | None:
     """Return the failure of the checks that the policy applies, if any."""
     judged, options = journal.judged, policy.options
-    if judged is None and policy.checks:
+    if judged is None and (policy.checks or journal.required):
         judged = judge(
             journal, policy.checks, options.waive, options.max_tries, options.allow_rework, only_opted=True
         )
