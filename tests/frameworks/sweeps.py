@@ -1,6 +1,9 @@
 """Every framework's whole sweep. It is slow and meant to fail, so it runs only when this file is named.
 
-docs/frameworks.md has the commands.
+The first command records every agent, and the second sweeps one:
+
+    ci/test -n 0 tests/frameworks/sweeps.py --harness-record=all -k clean
+    ci/test -n 0 tests/frameworks/sweeps.py --tb=no -k langgraph-default-plain
 """
 
 import itertools
