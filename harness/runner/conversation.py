@@ -31,6 +31,7 @@ from harness.runner.modes import injects_faults, needs_clean_run_first, requeste
 from harness.runner.request import Agent, Ordinary, RunRequest
 from harness.runner.run import Run
 from harness.runner.session import Session
+from harness.runner.skipping import is_reading_a_reply
 from harness.runner.spec import FinishedRun
 from harness.runner.turn import Turn, TurnLog
 from harness.taps.functions import describe
@@ -123,7 +124,7 @@ class Conversation:
         self._session = session = self._stack.enter_context(start(_adapted(self._asked)))
         self._driver = ConversationDriver(session)
         if self._server is not None:
-            session.may_skip = self._is_app_waiting_on_a_fault
+            session.may_skip = self._is_app_awaited
         try:
             self._driver.open(self._server)
         except BaseException as error:
@@ -213,9 +214,14 @@ class Conversation:
             )
         return bool(baseline.output == outputs)
 
-    def _is_app_waiting_on_a_fault(self) -> bool:
+    def _is_app_awaited(self) -> bool:
         """Return whether the app's clock may skip. An idle app's would race ahead and expire sessions."""
-        return self._is_in_turn and (self._is_derailed or self._turns[-1].is_faulted)
+        session = self._session
+        if session is None or not self._is_in_turn:
+            return False
+        if session.owner.is_clean_replay:
+            return is_reading_a_reply(session.job.thread)
+        return self._is_derailed or self._turns[-1].is_faulted
 
     def _end(self, error: BaseException | None) -> None:
         """Finish the run, and raise if it did not pass. `error` is what ended the `with` block."""

@@ -41,6 +41,8 @@ class LocalOwner(Owner):
         """Patterns of the hosts whose traffic is dropped without failing the run."""
         self.wants_clock = False
         """Whether the agent and its child processes should run on the virtual clock."""
+        self.is_clean_replay = False
+        """Whether the clock has only the agent's own waits to skip, because no call will be held."""
         self.stopping = False
         """Whether a stop is on its way to the agent. The clock must not skip ahead meanwhile."""
         self.ended_at: dict[Job, float] = {}
@@ -183,7 +185,9 @@ class LocalOwner(Owner):
             "declared": self._declared,
             "watch": self.watch,
             "app_port": self.app_port,
-            "clock": self.wants_clock,
+            # In a clean replay an agent's child keeps real time, since the agent may have a timeout on it.
+            "clock": self.wants_clock and not (self.is_clean_replay and self.clock),
+            "clean": self.is_clean_replay,
             "may_hang": self.clock is None,
         }
         variables = proxy.variables(self._real_roots, scope.parent)

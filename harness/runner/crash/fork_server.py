@@ -20,6 +20,7 @@ from harness.runner.crash.import_monitor import ImportMonitor
 from harness.runner.crash.protocol import ForkServerApi, ImportReport, ProcessState
 from harness.runner.crash.user_modules import LocationFinder, is_library, module_file
 from harness.taps.inside import clock
+from harness.taps.inside.clock import references
 from harness.taps.inside.patches import acquire
 
 is_current_process = False
@@ -115,6 +116,7 @@ def _warm_up() -> None:
     platform.platform()  # SDKs call this, and the first call starts a process.
     uninstall_clock = acquire(clock.install)
     uninstall_clock()
+    references.module_sites()
 
 
 def _imported_libraries(exclude: Container[str] = ()) -> list[str]:

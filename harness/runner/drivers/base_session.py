@@ -41,6 +41,8 @@ _STOP_TIMEOUT = 2.0
 _WATCHDOG_TICK = 0.05
 _TICKS_BETWEEN_INTERRUPTS = 6
 """This gives the agent time to unwind before it is interrupted, or interrupted again."""
+_TICKS_AFTER_MISS = 20
+"""This gives the agent time to clean up after the error that a miss has caused."""
 _STOP_WAS_CALLED = "`stop` was called"
 _CTRL_C = "KeyboardInterrupt, as from Ctrl-C"
 
@@ -95,6 +97,9 @@ class BaseSession(ABC):
         self.cut_short: tuple[Status, str] | None = None
         """The status and the reason, if the harness had to end the run."""
         self.on_cut_short: Callable[[], None] = lambda: None
+        self.has_missed = False
+        """Whether a call had no answer in the cassette. The agent's next call then ends the run."""
+        self.on_miss: Callable[[], None] = lambda: None
         self.over = threading.Event()
         """Set when the run ends, which wakes every thread in `wait`."""
 
@@ -137,6 +142,10 @@ class BaseSession(ABC):
     @abstractmethod
     def end_of_calls_in_flight(self, moment: float) -> float:
         """Return when the calls that were in flight at `moment` had ended, or `moment` if none has."""
+
+    def end_after_miss(self) -> None:
+        """End the run, because the agent has gone on after a miss."""
+        self.cut("failed", "it left the recording")
 
     def overdue(self) -> str | None:
         """Return why the run counts as hung if its deadline has passed, and otherwise None."""
@@ -392,23 +401,32 @@ class Stopper:
 
 @contextmanager
 def watchdog(
-    session: BaseSession, interrupt: Callable[[], None], *, immediately: bool = False
+    session: BaseSession,
+    interrupt: Callable[[], None],
+    *,
+    immediately: bool = False,
+    after_miss: Callable[[], None] = lambda: None,
 ) -> Iterator[None]:
     """Enforce the session's deadline inside the block, and interrupt the agent if the run is cut short.
 
     `interrupt` is called repeatedly until the block exits. The agent first gets a moment to unwind by itself,
-    unless `immediately` is set. The watchdog's thread starts only when it is needed.
+    unless `immediately` is set. After a miss it always gets that moment, which begins with `after_miss`. The
+    watchdog's thread starts only when it is needed.
     """
     done = threading.Event()
     threads: list[threading.Thread] = []
 
     def watch() -> None:
-        ticks = 0
+        ticks = ticks_after_miss = 0
         while not done.wait(_WATCHDOG_TICK):
             if session.cut_short is not None:
                 ticks += 1
                 if ticks % _TICKS_BETWEEN_INTERRUPTS == 0:
                     interrupt()
+            elif session.has_missed:
+                ticks_after_miss += 1
+                if ticks_after_miss >= _TICKS_AFTER_MISS:
+                    session.end_after_miss()
             elif reason := session.overdue():
                 session.cut("hung", reason)
 
@@ -417,11 +435,13 @@ def watchdog(
             threads.append(start_own_thread("watchdog", watch))
 
     def on_cut_short() -> None:
-        if immediately and not done.is_set():
+        if session.has_missed and not done.is_set():
+            after_miss()
+        elif immediately and not done.is_set():
             interrupt()
         start()
 
-    session.on_cut_short = on_cut_short
+    session.on_cut_short, session.on_miss = on_cut_short, start
     if session.has_deadline:
         start()
     try:

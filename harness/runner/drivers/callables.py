@@ -194,7 +194,7 @@ def taps_installed(session: BaseSession, *, finds_tools: bool = True) -> Iterato
         from harness.taps.inside import clock
 
         owner.install(clock.install)
-        owner.clock = clock.Clock(owner, owner)
+        owner.clock = clock.Clock(owner, owner, is_clean=owner.is_clean_replay)
     owner.begin(session.job)
     owner.open()
     with doing(Scope(owner), session.job), native_sockets.watching(owner):

@@ -65,7 +65,10 @@ def run(session: PipelineSession, command: Sequence[str], streams: Streams) -> A
     except HarnessError as error:  # The proxy or the command could not start.
         return AgentResult(error=error)
     try:
-        with watchdog(session, running.process.kill, immediately=True), _terminated_on_exit(running.process):
+        with (
+            watchdog(session, running.process.kill, immediately=True, after_miss=running.send_ctrl_c),
+            _terminated_on_exit(running.process),
+        ):
             running.process.wait()
             session.returned(AgentResult())
     except KeyboardInterrupt as error:
@@ -125,6 +128,11 @@ class RunningCommand:
         """Cancel the reaper, which is needed only while the command runs."""
         with entered(OUTSIDE):
             self._reaper.cancel()
+
+    def send_ctrl_c(self) -> None:
+        """Send SIGINT to every process of the run, as a terminal does, so that their clean-up runs."""
+        with entered(OUTSIDE):
+            leak_detection.send_to_all(self._session, signal.SIGINT)
 
     def last_error_lines(self) -> list[str]:
         """Return the end of an exited command's standard error, redacted and indented."""

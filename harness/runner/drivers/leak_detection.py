@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     import psutil
 
+    from harness.taps.inside.clock import Clock
+
 # These are seconds on the run's clock.
 _LONGEST_TASK_WAIT = 300.0
 _THREAD_CLEANUP_TIME = 1.0
@@ -25,6 +27,7 @@ _THREAD_CLEANUP_TIME = 1.0
 # These are real seconds.
 _TASK_TIMEOUT = 0.5
 _THREAD_TIMEOUT = 2.0
+_THREAD_TIMEOUT_AFTER_MISS = 0.5
 _PROCESS_TIMEOUT = 0.5
 
 _LEAKED_THREAD = "the working thread {}"
@@ -52,12 +55,16 @@ def background_jobs(session: BaseSession) -> list[Job]:
 
 
 def check_threads(session: BaseSession) -> None:
-    """Record the leaked threads of a run that has a clock.
+    """Record the leaked threads of a run whose calls may be held, or end those that a miss has left behind.
 
     The threads keep running first, so that a late effect shows up in the journal. A thread that only needs
     a moment to clean up is not a leak.
     """
     clock, returned_at = session.owner.clock, session.owner.returned_at
+    if clock is not None and clock.is_clean:
+        if session.has_missed:
+            _end_threads(session, clock)
+        return
     jobs = {*session.jobs_at_return, *background_jobs(session)}
     if not jobs or clock is None or returned_at is None:
         return
@@ -78,6 +85,20 @@ def check_threads(session: BaseSession) -> None:
         clock.end()  # Otherwise a sweep would pile up threads, and the interpreter might never exit.
 
 
+def _end_threads(session: BaseSession, clock: "Clock") -> None:
+    """Let the threads that are backing off reach their next call, which ends them, and then end the rest."""
+
+    def must_end() -> bool:
+        # A daemon thread or an idle worker may be a module's, which later tests need.
+        jobs = (job for job in background_jobs(session) if not clock.is_parked(job))
+        return any(job.pool is not None or (job.thread and not job.thread.daemon) for job in jobs)
+
+    if must_end():
+        clock.settle(_THREAD_TIMEOUT_AFTER_MISS)
+    if must_end():
+        clock.end()
+
+
 def check_threads_after_close(session: BaseSession) -> None:
     """Record the leaked threads of a run that is not a scenario. Call this once its owner is closed."""
     if session.is_scenario:
@@ -95,7 +116,7 @@ def check_threads_after_close(session: BaseSession) -> None:
 
 
 def check_processes(session: BaseSession) -> None:
-    """Record the run's leaked processes. A scenario also kills them, since a sweep would leave hundreds."""
+    """Record the run's leaked processes. Kill them after a miss, and in a sweep, which would leave many."""
     if session.owner.token is None or not session.owner.children:
         return
     with entered(OUTSIDE):
@@ -108,7 +129,7 @@ def check_processes(session: BaseSession) -> None:
         for process in leaked:
             if session.result is not None:
                 session.note_left(_LEAKED_PROCESS, _command_line(process))
-            if session.is_scenario:
+            if session.is_scenario or session.has_missed:
                 _kill(process)
 
 
@@ -131,6 +152,27 @@ def find_processes(session: BaseSession) -> "list[psutil.Process]":
             if child.returncode is None and (process := psutil.Process(child.pid)).ppid() == os.getpid():
                 found += [process, *process.children(recursive=True)]
     return list(dict.fromkeys(found))
+
+
+def parents_of_working_processes(session: BaseSession) -> dict[int, int]:
+    """Return the parent's id for each running process of the run, apart from idle pool workers."""
+    import psutil
+
+    parents = {}
+    for process in find_processes(session):
+        with suppress(psutil.Error):
+            if is_running(process) and not _is_idle_pool_worker(process):
+                parents[process.pid] = process.ppid()
+    return parents
+
+
+def send_to_all(session: BaseSession, signal_number: int) -> None:
+    """Send a signal to every process of the run."""
+    import psutil
+
+    for process in find_processes(session):
+        with suppress(psutil.Error):
+            process.send_signal(signal_number)
 
 
 def is_running(process: "psutil.Process") -> bool:

@@ -64,6 +64,8 @@ class ChildOwner(Owner):
             return dict(base)  # This process has started a run of its own, and the inner run wins.
         # Only the top process may be declared hung, since a parent may have a timeout on its child.
         settings = {**self.settings, "parent": scope.parent, "unguarded": scope.unguarded, "may_hang": False}
+        if settings.get("clean"):
+            settings["clock"] = False  # Skipping a child's sleep would keep such a timeout from expiring.
         return hooked_environment({**self._own_variables, **base}, self._proxy_variables, settings)
 
 
@@ -88,7 +90,9 @@ def start() -> ChildOwner:
 
         owner.install(clock.install)
         control = clock.RemoteRunControl(owner.control.ask)
-        owner.clock = clock.Clock(owner, control, owner.settings["may_hang"])
+        owner.clock = clock.Clock(
+            owner, control, owner.settings["may_hang"], is_clean=owner.settings["clean"]
+        )
     scope = Scope(owner, owner.settings.get("parent"), owner.settings.get("unguarded", False))
     adopt_job(scope, Job("MainThread"))
     load_tap = functools.partial(_load_tap, owner)

@@ -1,7 +1,8 @@
 """A run's virtual clock, which skips ahead whenever the agent is doing nothing but wait.
 
-A scenario may hold a reply back until the agent times out, and the agent may then sleep before it retries.
-The clock makes both take almost no real time. It also notices when the agent would wait for ever.
+An agent may sleep between polls. A scenario may hold a reply back until the agent times out, and the agent
+may then sleep before it retries. The clock makes all of these take almost no real time. It also notices when
+the agent would wait for ever.
 
 How it works
 
@@ -19,6 +20,8 @@ Rules
 4. The thread decides which clock applies. Threads that the run did not start keep real time, and so does
    the harness's own work. The exception is an event loop that runs the agent's code: the clock adopts it.
 5. Time never goes back during a run. If the clock breaks, waits take their real time.
+6. A clean replay holds no call, and usually has nothing to skip. Its clock starts no thread until the agent
+   sleeps or sets a timeout, and puts off every costly patch until its first skip.
 
 Parts
 
@@ -26,6 +29,8 @@ Parts
 - `waits`: the kinds of `Wait`.
 - `hooks`: `install`, and the hooks for `threading`, sockets and selectors.
 - `time_functions`: replacements for `time.sleep`, `time.monotonic` and the like.
+- `references`: finds the places that hold the original functions.
+- `dates`: the replacement for `datetime.now`.
 - `event_loops`: the wait of an idle asyncio loop, and the upkeep of its timers.
 - `idle_detection`: checks rule 2 for jobs and child processes, and asks `foreign_threads` about the rest.
 - `foreign_threads`: judges whether a thread that the run did not start is working for the agent.

@@ -7,6 +7,7 @@ when the run began, before the agent could have given it anything to do.
 - A thread that is away from its baseline counts as working, for a limited time.
 - A poller, which sleeps and checks for work in a loop, gets to check once before time is skipped.
 - A thread that only another thread or a client can wake is not working.
+- In a clean replay, no skip passes the end of the sleep of a thread that must end, such as a test's `Timer`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from ..compat import cpython
 from ..scope import Owner, Scope
 from . import kernel, real
 from .event_loops import timers_of
-from .stacks import top_frames
+from .stacks import is_test_tool, top_frames
 from .thread_state import ThreadState, state_of
 from .waits import any_readable
 
@@ -104,11 +105,19 @@ def _native_id(thread: threading.Thread | None) -> int | None:
     return getattr(thread, "native_id", None)
 
 
+def _must_end(thread: threading.Thread | None) -> bool:
+    """Return whether a thread has a task to finish, as opposed to a loop that runs for ever."""
+    if isinstance(thread, threading.Timer):
+        return not is_test_tool(getattr(thread.function, "__module__", None) or "")
+    return thread is not None and not thread.daemon
+
+
 class ForeignThreads:
     """Tracks the foreign threads during one run. Create it before the agent starts."""
 
-    def __init__(self, owner: Owner, ignored: Collection[threading.Thread]) -> None:
+    def __init__(self, owner: Owner, ignored: Collection[threading.Thread], *, is_clean: bool) -> None:
         self._owner = owner
+        self._is_clean = is_clean
         self._histories: dict[int, _History] = {}
         """Keyed by native id, or by ident for a thread that has no native id."""
         self._find_baselines(ignored)
@@ -173,6 +182,8 @@ class ForeignThreads:
             return False
         if state.loop is not None:
             return self._is_loop_working(history, native_id, state, is_away, skip)
+        if self._is_clean and _must_end(thread) and self._may_wake_before(skip.target, state):
+            return True
         if not is_away:
             return self._needs_turn(history, native_id, state, skip)
         if state.sleep_seconds is not None and self._began + state.sleep_seconds > skip.target:
@@ -182,6 +193,11 @@ class ForeignThreads:
         if (state.sleep_seconds or 0) <= WORK_TIMEOUT and _is_within_work_timeout(history, native_id, state):
             return True
         return self._needs_turn(history, native_id, state, skip)
+
+    def _may_wake_before(self, target: float, state: ThreadState) -> bool:
+        if state.sleep_seconds is None:
+            return state.may_be_sleeping
+        return state.sleep_seconds <= WORK_TIMEOUT or self._began + state.sleep_seconds <= target
 
     def _is_loop_working(
         self, history: _History, native_id: int | None, state: ThreadState, is_away: bool, skip: ProposedSkip

@@ -13,11 +13,12 @@ from typing import Any
 
 from ..compat import cpython
 from ..patches import Patches
+from ..scope import RunEnded
 from . import real, time_functions
 from .event_loops import LoopWait, timers_of
 from .run_clock import Clock, clock_for_thread, clock_for_waits, guest_clock
 from .stacks import is_in, is_test_tool, module_of
-from .waits import ConditionWait, JoinWait, SocketWait, any_readable, leads_to_proxy
+from .waits import ConditionWait, JoinWait, SocketWait, any_readable, is_disconnected, leads_to_proxy
 
 
 def install(patches: Patches) -> None:
@@ -47,7 +48,8 @@ def _hook_conditions(patches: Patches) -> None:
         caller = sys._getframe(1).f_back or sys._getframe(1)
         if is_in(caller, *cpython.THREAD_START):
             # The new thread is about to report in, and raising here would make a pool lose its worker.
-            clock.start()
+            if not clock.is_clean:
+                clock.start()
             return real_wait(self, timeout)
         # When the harness's own code waits on an event, that is a sleep rather than a timeout.
         waiter = ConditionWait("another thread", is_timeout=not is_test_tool(module_of(caller)))
@@ -145,6 +147,8 @@ def _wait_in_loop(clock: Clock, loop: Any, block: Callable[[], Any]) -> Any:
         clock.loops.unwind_once(loop, clock.end_count)
         events = block()
     clock.loops.unwind_once(loop, clock.end_count)
+    if wait.must_unwind and loop is not clock.loops.test_loop:
+        raise RunEnded
     return events
 
 
@@ -153,15 +157,20 @@ def _wait_in_loop(clock: Clock, loop: Any, block: Callable[[], Any]) -> Any:
 
 def _clock_for_socket(sock: Any) -> Clock | None:
     clock = clock_for_waits()
-    if clock is None or sock.gettimeout() == 0 or not leads_to_proxy(sock, clock.owner):
+    if clock is None or sock.gettimeout() == 0:
         return None
-    return clock
+    is_to_proxy = leads_to_proxy(sock, clock.owner)
+    if clock.refuses_replies and (is_to_proxy or is_disconnected(sock)):  # The proxy may have reset it.
+        raise RunEnded
+    return clock if is_to_proxy else None
 
 
 def _wait_for_bytes(clock: Clock, sock: Any, seconds: float | None, message: str) -> None:
     with closing(SocketWait(sock)) as wait:
         if not clock.wait(wait, seconds):
             raise cpython.SocketTimeout(message)
+    if clock.refuses_replies:
+        raise RunEnded
 
 
 def _hook_sockets(patches: Patches, module: Any) -> None:

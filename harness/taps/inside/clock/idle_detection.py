@@ -38,10 +38,10 @@ class Snapshot(NamedTuple):
 class IdleDetector:
     """Checks whether one run is idle."""
 
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: Owner, *, is_clean: bool) -> None:
         self.owner = owner
         self._older_children = cpython.multiprocessing_children()
-        self._foreign_threads = ForeignThreads(owner, self._unrelated_threads())
+        self._foreign_threads = ForeignThreads(owner, self._unrelated_threads(), is_clean=is_clean)
         _detectors[id(self)] = self
 
     def retire(self) -> None:

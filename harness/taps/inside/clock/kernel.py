@@ -70,6 +70,14 @@ def waits_for_a_lock(native_id: int | None) -> bool:
     return len(call) > 4 and call[0] == _FUTEX_SYSCALL and call[4] == b"0x0"
 
 
+def waits_for_input(native_id: int | None) -> bool:
+    """Return whether a thread is blocked in a system call, and not on a lock such as the GIL."""
+    if native_id is None or _FUTEX_SYSCALL is None:
+        return False
+    number = _read(native_id, "syscall").partition(b" ")[0]
+    return number.isdigit() and number != _FUTEX_SYSCALL
+
+
 def _read(native_id: int, name: str) -> bytes:
     try:
         fd = os.open(f"{_THREADS_FOLDER}/{native_id}/{name}", os.O_RDONLY)

@@ -18,18 +18,30 @@ from .event_loops import EventLoops
 from .foreign_threads import ProposedSkip
 from .idle_detection import IdleDetector, Snapshot, clock_threads
 from .stacks import is_test_tool
-from .waits import FOR_EVER, Wait
+from .waits import FOR_EVER, SocketWait, Wait
 
 # The pauses between checks, in real seconds. They only set the pace, and no decision depends on them.
 _SHORTEST_PAUSE = 0.00005
 _LONGEST_PAUSE = 0.05
 _PAUSE_WITHOUT_WAITS = 1.0
 
+_FIRST_CLEAN_PAUSE = 0.005
+
+# The first skip of a clean replay takes some milliseconds to prepare, so a few short waits are left alone.
+_SHORT_WAIT = 0.02
+_SHORT_WAITS_LEFT_ALONE = 3
+
+_GREEN_THREAD_MODULES = ("gevent.monkey", "eventlet.patcher")
+"""With these, one wait on a real lock would block all of the agent's green threads."""
+
 _HORIZON = 2 * 3600.0
 """The seconds of skipped time after which more skipping is unlikely to change anything."""
 
 _guest = threading.local()
 """Holds a foreign thread's adopted loop, and the clock that adopted it."""
+
+preparations: list[Callable[[Clock], None]] = []
+"""What the hooks leave undone until a clock is about to differ from real time."""
 
 
 class PollResult(NamedTuple):
@@ -79,8 +91,14 @@ class RemoteRunControl:
 class Clock:
     """Real time plus all skipped time. Create it on the run's own thread, before the agent starts."""
 
-    def __init__(self, owner: Owner, run: RunControl, may_hang: bool = True) -> None:
+    def __init__(
+        self, owner: Owner, run: RunControl, may_hang: bool = True, *, is_clean: bool = False
+    ) -> None:
         self.owner = owner
+        self.is_clean = is_clean
+        """Whether the run is a clean replay, in which no call is held."""
+        self.refuses_replies = False
+        """Whether a read from the run's proxy raises `RunEnded`, while other waits go on."""
         self.offset = 0.0
         """The seconds that have been skipped."""
         self.end_count = 0
@@ -90,7 +108,7 @@ class Clock:
         self.loops = EventLoops()
         self._run = run
         self._may_hang = may_hang
-        self._idle_detector = IdleDetector(owner)
+        self._idle_detector = IdleDetector(owner, is_clean=is_clean)
         self._alarm = _Alarm()
         self._waits: dict[int, Wait] = {}
         self._epoch = 0
@@ -105,6 +123,12 @@ class Clock:
         self._pid = os.getpid()
         self._run_thread = threading.get_ident()
         self._run_thread_released = False
+        self._has_missed = False
+        self._short_waits = 0
+        self._is_dormant = is_clean
+        """Whether nothing has been worth skipping yet, so that checks are few."""
+        if not is_clean:
+            self._prepare()
 
     @property
     def ended(self) -> bool:
@@ -119,6 +143,13 @@ class Clock:
         """Make every known wait, present or future, raise `RunEnded`. Any thread may call this."""
         self.end_count = self.end_count or 1
         self._interrupt_all()
+
+    def note_miss(self) -> None:
+        """Declare the agent hung if it waits for ever from now on, since it will get no more replies."""
+        self._has_missed, self._is_dormant = True, False
+        if self._waits:
+            self.start()
+            self._next_check.interrupt()
 
     def stop(self) -> None:
         """Stop skipping. The run's own thread returns to real time, and the others keep the offset."""
@@ -232,7 +263,11 @@ class Clock:
     def takes_waits(self) -> bool:
         """Return whether new waits should be registered with this clock."""
         # The clock's thread does not exist in a forked child, and can be killed at interpreter shutdown.
-        return (self.ended or not self._stopped) and self._pid == os.getpid() and not sys.is_finalizing()
+        if self._pid != os.getpid() or sys.is_finalizing():
+            return False
+        if self.is_clean and not sys.modules.keys().isdisjoint(_GREEN_THREAD_MODULES):
+            return False
+        return self.ended or not self._stopped
 
     def start(self) -> None:
         """Start the clock's thread if necessary.
@@ -247,7 +282,7 @@ class Clock:
     def wait(self, wait: Wait, seconds: float | None) -> bool:
         """Block for up to `seconds` of this clock's time. Return whether the awaited event happened."""
         with self.waiting_in(wait, math.inf if seconds is None else self.now() + seconds):
-            while not self.ended:
+            while not (self.ended or wait.must_unwind):
                 left = max(wait.deadline - self.now(), 0)
                 happened = wait.block(None if left == math.inf else left)
                 if (happened or not left) and not self.ended:
@@ -262,8 +297,11 @@ class Clock:
         outer = self._waits.get(ident)  # A signal handler may wait in the middle of a wait.
         try:
             self._waits[ident] = wait
-            self.start()
-            self._next_check.interrupt()
+            if not self._is_dormant or self._is_long_sleep(wait):
+                self.start()
+                self._next_check.interrupt()
+            elif wait.deadline < math.inf and not isinstance(wait, SocketWait):
+                self.start()
             yield
         finally:
             self._epoch += 1
@@ -275,6 +313,9 @@ class Clock:
             with self._skip_lock:  # Let a skip in progress finish before the agent reads the time.
                 pass
 
+    def _is_long_sleep(self, wait: Wait) -> bool:
+        return not wait.is_timeout and wait.deadline - self.now() > _SHORT_WAIT
+
     # The clock's own thread
 
     def _main_loop(self) -> None:
@@ -282,6 +323,8 @@ class Clock:
         try:
             with entered(OUTSIDE):
                 pause = _SHORTEST_PAUSE
+                if self._is_dormant:
+                    self._next_check.block(pause := _FIRST_CLEAN_PAUSE)
                 while not self._stopped and (not self.owner.closed or self.owner.working()):
                     epoch, waits = self._epoch, self._waits.copy()
                     try:
@@ -290,7 +333,8 @@ class Clock:
                         self.end()
                     self._next_check.block(self._interrupt_due(pause))
                     changed = epoch != self._epoch or waits != self._waits
-                    pause = _SHORTEST_PAUSE if changed else min(pause * 1.5, _LONGEST_PAUSE)
+                    is_busy = changed and not self._is_dormant
+                    pause = _SHORTEST_PAUSE if is_busy else min(pause * 1.5, _LONGEST_PAUSE)
         except Exception as error:
             self.failure = error
         finally:
@@ -303,6 +347,8 @@ class Clock:
         first = min(waits.values(), key=lambda wait: wait.deadline, default=None)
         if first is not None and first.deadline <= now:
             return
+        if self._is_dormant and (first is None or first.deadline == math.inf):
+            return
         snapshot = self._idle_detector.snapshot(waits)
         if snapshot is None or not (waits or snapshot.unhooked):
             return
@@ -310,8 +356,10 @@ class Clock:
         ended, settling = self.ended, self._settling
         # After the end, only loops that are cleaning up still wait, and nothing will arrive for them.
         status = PollResult(quiet=True, next=None, holding=True) if ended else self._run.poll()
-        if status.quiet and status.holding and status.next is None and (self._may_hang or ended):
-            streak_class = _SkipStreak if self.owner.app_port is None else _AppSkipStreak
+        is_hopeless = (status.holding and (self._may_hang or ended)) or self._has_missed
+        if status.quiet and status.next is None and is_hopeless:
+            is_short = self.owner.app_port is not None or self._has_missed
+            streak_class = _ShortSkipStreak if is_short else _SkipStreak
             self._streak = self._streak or streak_class(now, waits.values())
         else:
             self._streak = None
@@ -326,6 +374,9 @@ class Clock:
         limit = settling or streak
         stuck = target == math.inf or (limit is not None and limit.is_exhausted(now))
         if stuck and limit is None:
+            return
+        if self._is_dormant and target - now < _SHORT_WAIT and self._short_waits < _SHORT_WAITS_LEFT_ALONE:
+            self._short_waits += 1
             return
         if streak is not None and not stuck:
             target = streak.extend_skip(now, target)
@@ -345,6 +396,11 @@ class Clock:
 
     def _skip_to(self, snapshot: Snapshot, epoch: int, target: float) -> bool:
         with self._skip_lock:
+            if self._is_dormant and self._is_unchanged(snapshot, epoch):
+                self._prepare()
+                self._is_dormant = False
+                self._next_check.interrupt()
+                return False  # That took a while, so check again that the run is idle.
             seconds = target - self.now()
             if seconds <= 0 or not self._is_unchanged(snapshot, epoch):
                 return False
@@ -354,12 +410,21 @@ class Clock:
             self._alarm.skip(seconds)
             return True
 
+    def _prepare(self) -> None:
+        for prepare in preparations.copy():
+            prepare(self)
+
     def _handle_stuck(self, settling: _Settling | None) -> None:
         self._streak = None
         if settling is not None:
             settling.is_over = True
         elif self.ended:
             self.end_count += 1
+        elif self.is_clean:
+            # Only this wait is ended, because the agent's clean-up and a module's workers need theirs.
+            self._run.hang()
+            if wait := self._waits.get(self._run_thread):
+                wait.must_unwind = True
         else:
             self._run.hang()
             self.end()
@@ -373,7 +438,7 @@ class Clock:
                 wait.interrupt()
             else:
                 pause = min(pause, wait.deadline - now)
-        return pause if waits else _PAUSE_WITHOUT_WAITS
+        return pause if waits or self._is_dormant else _PAUSE_WITHOUT_WAITS
 
     def _interrupt_all(self) -> None:
         for wait in self._waits.copy().values():
@@ -453,8 +518,11 @@ class _SkipStreak:
         return max(target, now + (now - self._began) * self._OVERSLEEP)
 
 
-class _AppSkipStreak(_SkipStreak):
-    """A web server always has a heartbeat, and each of its skips is a round trip to the run's process."""
+class _ShortSkipStreak(_SkipStreak):
+    """For a run that has already failed, and for a web server.
+
+    A server always has a heartbeat, and each of its skips is a round trip to the run's process.
+    """
 
     _HUNG_SKIPS = _EXACT_SKIPS = _SkipStreak._HEARTBEAT_SKIPS
     _OVERSLEEP = 1 / 20

@@ -27,6 +27,8 @@ class Wait:
         self.is_timeout = is_timeout
         """Whether reaching the deadline is a timeout, rather than the normal end of a sleep."""
         self.deadline = math.inf
+        self.must_unwind = False
+        """Whether the wait must raise `RunEnded`, although the clock has not ended."""
         self.thread = threading.current_thread()
         self._wakeup = cpython.allocate_lock()
         self._wakeup.acquire()
@@ -132,6 +134,15 @@ def leads_to_proxy(sock: Any, owner: Owner) -> bool:
     except OSError:
         return False
     return isinstance(peer, tuple) and peer[0] == "127.0.0.1" and owner.is_proxy(peer[1])
+
+
+def is_disconnected(sock: Any) -> bool:
+    """Return whether a stream socket has lost its peer."""
+    try:
+        cpython.raw_socket.getpeername(sock)
+    except OSError:
+        return True
+    return False
 
 
 def sleep_in_real_time(seconds: float) -> None:

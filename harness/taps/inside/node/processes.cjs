@@ -9,6 +9,10 @@ const { intercept } = require("./scope.cjs");
 
 const BOOT = path.join(path.dirname(__dirname), "boot");
 const PRELOAD = `--require ${JSON.stringify(path.join(__dirname, "preload.cjs"))}`;
+// These programs start the agent as their child, and wait for it with no time limit.
+const IS_LAUNCHER = /\/(\.?bin\/(npm|npx|pnpm|yarn|tsx)|(npm|npx)-cli\.js|(pnpm|yarn)\.c?js|tsx\/dist\/cli\.mjs)$/.test(
+  process.argv[1] ?? "",
+);
 
 module.exports = (settings, scope) => {
   const names = (process.env.HARNESS_PASS_ON ?? "").split(",");
@@ -17,6 +21,9 @@ module.exports = (settings, scope) => {
   );
   const realSpawn = childProcess.spawn;
   let isHooking = true;
+  // A parent may have a timeout on its child. So a child is never declared hung, and in a clean replay it
+  // keeps real time.
+  const inherited = { ...settings, may_hang: false, clock: settings.clock && (!settings.clean || IS_LAUNCHER) };
 
   function hookedEnvironment(given) {
     if (given.HARNESS_RUN && !given.HARNESS_RUN.includes(settings.token)) return given; // An inner run wins.
@@ -28,8 +35,7 @@ module.exports = (settings, scope) => {
     return {
       ...given,
       ...Object.fromEntries(runVariables.map(([name, value]) => [name, withParent(value)])),
-      // Only the top process may be declared hung, since a parent may have a timeout on its child.
-      HARNESS_RUN: JSON.stringify({ ...settings, parent, unguarded: scope.isUnguarded(), may_hang: false }),
+      HARNESS_RUN: JSON.stringify({ ...inherited, parent, unguarded: scope.isUnguarded() }),
       NODE_OPTIONS: options.includes(PRELOAD) ? options : `${PRELOAD} ${options}`,
       PYTHONPATH: [BOOT, ...withoutBoot(entries)].join(path.delimiter),
     };
