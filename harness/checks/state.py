@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from harness.checks.messages import indented_list
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, not_applicable
 from harness.core.fault import parse_fault
-from harness.core.journal import Journal
+from harness.core.journal import Entry, Journal
 from harness.core.text import clip, count, listed
 from harness.core.tools import short_name
 from harness.core.watch import Changed, Mark, Watching, change_verb, mark_of, net_changes
@@ -29,6 +29,8 @@ def state_residue(journal: Journal) -> Verdict:
             "Tools changed the watched state in the recording, but were answered from the cassette here. "
             f"List those that change it under `live`, from: {listed(skipped)}."
         )
+    if watching and (entry := _repeated_writer(journal, only_if_adding=True)):
+        return inconclusive(_explain_repeat(entry))
     if watching is None or not changes or is_clean_recording or watching.replaces_clean:
         return PASS
     if watching.clean is None or watching.clean.watches != watching.watches:
@@ -94,6 +96,8 @@ def idempotent(journal: Journal) -> Verdict:
         return not_applicable("No state is watched. Name the agent's folders and databases in `watch`.")
     if len(journal.attempts) < 2:
         return not_applicable('The task ran only once. Add a fault such as "redeliver@model".')
+    if entry := _repeated_writer(journal, only_if_adding=False):
+        return inconclusive(_explain_repeat(entry))
     changes = [event for event in journal.events if isinstance(event, Changed)]
     faults = [parse_fault(entry.fault) for entry in journal.entries if entry.fault]
     if all(fault.name == "redeliver" and fault.argument != "during" for fault in faults):
@@ -105,7 +109,7 @@ def idempotent(journal: Journal) -> Verdict:
     if watching.clean is None or watching.clean.watches != watching.watches:
         return inconclusive(_NO_CLEAN_RUN)
     tools_were_skipped = any(entry.evidence not in ("live", None) for entry in journal.effects)
-    if tools_were_skipped and watching.clean.marks and not changes and not watching.due:
+    if tools_were_skipped and _has_unreplayed_marks(watching) and not changes and not watching.due:
         return inconclusive(
             "The recording changed watched state, but a replay skips the tools that do so. "
             "List them under `live`."
@@ -164,8 +168,45 @@ def _end_state(mark: Mark, watching: Watching) -> tuple[int, str, str]:
 
 def _skipped_writers(journal: Journal, watching: Watching) -> list[str]:
     """Return the discovered tools that did not run under a fault, if tools change the watched state."""
-    clean, found = watching.clean, journal.tools_found
-    if not journal.started.faults or found is None or clean is None or len(clean.own) == len(clean.marks):
+    found = journal.tools_found
+    if not journal.started.faults or found is None or not _has_unreplayed_marks(watching, of_tools=True):
         return []
     answered = {entry.target for entry in journal.entries if entry.evidence != "live"}
     return [clip(tool.name) for tool in found.tools if tool.touches and short_name(tool.function) in answered]
+
+
+def _has_unreplayed_marks(watching: Watching, *, of_tools: bool = False) -> bool:
+    """Return whether the clean run changes state for which the cassette does not hold the tools' changes."""
+    clean = watching.clean
+    if clean is None:
+        return False
+    own = set(clean.own) if of_tools else ()
+    return any(
+        number not in own and mark.watch not in watching.replayed for number, mark in enumerate(clean.marks)
+    )
+
+
+def _repeated_writer(journal: Journal, *, only_if_adding: bool) -> Entry | None:
+    """Return a call that repeats one whose changes to files were replayed, unless a repeat is harmless.
+
+    The recording shows what the call does once. One that adds to a file would probably add to it again.
+    """
+    made = set()
+    for entry in journal.entries:
+        files, effect = entry.answer.files if entry.answer else (), entry.call.change
+        changes = [change for folder in files for change in folder.changes]
+        if not changes or entry.recorded is None or (effect and (effect.idempotent or effect.key)):
+            continue
+        adds = any(change.edits and not any(edit.removed for edit in change.edits) for change in changes)
+        if entry.recorded in made and (adds or not only_if_adding):
+            return entry
+        made.add(entry.recorded)
+    return None
+
+
+def _explain_repeat(entry: Entry) -> str:
+    return (
+        f"Step {entry.index} repeats a call of {clip(entry.target)} that changes watched files, and the "
+        "recording does not show what a second call does to them. List the tool under `live`, or declare it "
+        "with Effect(..., idempotent=True) if a second call changes nothing."
+    )

@@ -131,6 +131,8 @@ class Watching:
     """Whether this run will be stored as the clean run."""
     due: tuple[Mark, ...] = ()
     """The changes that the agent should repeat: the clean run's own marks, on items that started the same."""
+    replayed: tuple[int, ...] = ()
+    """The watched folders in which a replay makes the changes that tools made in the recording."""
 
 
 def change_verb(before: object, after: object) -> str:

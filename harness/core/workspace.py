@@ -4,7 +4,8 @@ A *fingerprint* stands for what is at a path. `harness.state.file_contents` defi
 names are part of the cassette's format, and the docstrings are part of docs/cassette.schema.json.
 """
 
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from harness.core.lazy import dataclass
@@ -87,6 +88,22 @@ class FolderChanges:
     def __post_init__(self) -> None:
         if self.folder < 0 or len({change.path for change in self.changes}) < len(self.changes):
             raise ValueError("the changes must name one watched folder, and each path only once")
+
+    def rewritten(self, rewrite: Callable[[str], str]) -> "FolderChanges":
+        """Return the changes, without the start, with every path and text rewritten."""
+
+        def rewrite_fields(value: Any, *names: str) -> Any:
+            texts = {name: text for name in names if isinstance(text := getattr(value, name), str)}
+            return replace(value, **{name: rewrite(text) for name, text in texts.items()})
+
+        changes = (
+            replace(
+                rewrite_fields(change, "path", "source", "to", "content"),
+                edits=tuple(rewrite_fields(edit, "old", "new") for edit in change.edits),
+            )
+            for change in self.changes
+        )
+        return FolderChanges(self.folder, tuple(changes))
 
 
 def is_within(path: str) -> bool:

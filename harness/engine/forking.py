@@ -104,7 +104,12 @@ class ForkSource:
         if matched and matched.index == self._config.at and self._config.made_up:
             reply = self._scrubber.reply(self._config.made_up(entry, matched))
             exchange = replace(matched, reply=reply, ending="complete", detail=None)
-            return Found(exchange, "stand-in", instead_of=matched if sent.kind == "model" else None)
+            return Found(
+                exchange,
+                "stand-in",
+                instead_of=matched if sent.kind == "model" else None,
+                matcher=self._matcher,
+            )
         if is_live:
             return Live(matched)
         if self._is_in_prefix:

@@ -8,7 +8,7 @@ from harness.core.cassette import Branch, Cassette
 from harness.core.exchange import Chunk, HttpReply, WireRequest
 from harness.core.journal import Entry, Journal
 from harness.core.text import clip, count, listed
-from harness.core.watch import Footprint
+from harness.core.watch import Footprint, Watching
 from harness.engine.encodings import Undecodable
 from harness.engine.intake import assemble
 from harness.engine.matching.misses import describe_call
@@ -68,7 +68,12 @@ def with_served_changes(new: Cassette, old: Cassette, journal: Journal) -> Casse
     if all(entry.evidence == "live" for entry in journal.effects):
         return new
     places = {(mark.watch, mark.place) for mark in ours.marks}
-    by_tools = (mark for number, mark in enumerate(theirs.marks) if number not in theirs.own)
+    replayed = next((event.replayed for event in journal.events if isinstance(event, Watching)), ())
+    by_tools = (
+        mark
+        for number, mark in enumerate(theirs.marks)
+        if number not in theirs.own and mark.watch not in replayed
+    )
     kept = [(mark, False) for mark in by_tools if (mark.watch, mark.place) not in places]
     marks = sorted([*kept, *((mark, number in ours.own) for number, mark in enumerate(ours.marks))])
     own = tuple(number for number, (_, is_own) in enumerate(marks) if is_own)

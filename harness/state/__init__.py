@@ -17,6 +17,14 @@ to time, and appends each change to the snapshot file together with who made it.
     revert        the entry point of revert, which uses revert_plan, revert_files, revert_rows and backup
     retention     removes old snapshots
 
+A cassette stores what each tool call changed in a watched folder, and a replay makes those changes again.
+
+    call_claims       decides which running call made a change
+    file_contents     fingerprints and edits that hold no secret, which use line_diff
+    change_recording  describes a call's changes, and the folder's start
+    change_replay     checks both against the folder, and works out what to write
+    folder_writer     writes it, without ever leaving the folder
+
 Revert follows three rules. It undoes only changes that are known, or declared by the user, to be the run's.
 It touches an item only if the item is still exactly as the run left it. It backs up what it overwrites.
 """

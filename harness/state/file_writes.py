@@ -133,11 +133,12 @@ class FileWrites:
         if expected is None:
             return None
         step, intent = expected.last_entry["step"], expected.last_entry["intent"]
+        since = expected.last_entry.get("since", 0.0)
         if not expected.has_other_writer and self._is_as_expected(name, expected, after):
-            return Evidence("run", step, intent, expected.home)
+            return Evidence("run", step, intent, expected.home, since=since)
         # C code or a child process may have written through the run's descriptor.
         is_likely = expected.is_only_opened and not expected.has_other_writer
-        return Evidence("likely" if is_likely else "unknown", step, intent, expected.home)
+        return Evidence("likely" if is_likely else "unknown", step, intent, expected.home, since=since)
 
     def _without_failures(self, entries: Sequence[tuple[str, Json]]) -> list[tuple[str, Json]]:
         afterwards: dict[str, _Signature] = {}

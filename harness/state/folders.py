@@ -22,7 +22,9 @@ from harness.taps.inside.clock import real
 from harness.taps.inside.write_hooks.files import signature
 from harness.taps.platforms import need_posix
 
-_ALWAYS_EXCLUDED = (".harness", ".harness-revert-*", ".git", "__pycache__", ".pytest_cache")
+CACHES = ("__pycache__", ".pytest_cache")
+_ALWAYS_EXCLUDED = (".harness", ".harness-revert-*", ".git", *CACHES)
+_is_always_excluded = re.compile("|".join(map(fnmatch.translate, _ALWAYS_EXCLUDED))).match
 _DRAFT_SUFFIX = re.compile(r"(?<=\.jsonl)\.draft\d*$")
 _TIMESTAMP_RESOLUTION = (
     20_000_000  # Nanoseconds. Two writes closer together than this may get the same timestamp.
@@ -187,6 +189,11 @@ class FolderSource(Source):
             }
         except (OSError, ValueError, TypeError, AttributeError, LookupError):
             return {}
+
+
+def is_never_watched(name: str) -> bool:
+    """Return whether a path is in a folder such as .git, also on a file system that ignores case."""
+    return any(map(_is_always_excluded, name.lower().split("/")))
 
 
 def make_item(

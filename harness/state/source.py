@@ -29,6 +29,8 @@ class Evidence:
     """Where a file was before the run moved it here."""
     own_part: Item | None = None
     """For a row that somebody else wrote too, the earlier row with only the run's columns changed."""
+    since: float = 0.0
+    """When the process that wrote a file joined the run, on the clock of `os.times`."""
 
 
 class Source:

@@ -1,6 +1,6 @@
 """Scans watched state during a run, works out who made each change, and records it in the snapshot."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -10,7 +10,7 @@ from harness.core.watch import By
 from harness.state.databases import DatabaseSource
 from harness.state.folders import FolderSource
 from harness.state.snapshots import ChangeRecord, EndedRecord, Snapshot
-from harness.state.source import Evidence, differences
+from harness.state.source import Evidence, Items, differences
 from harness.state.write_log import WriteLog
 from harness.store.lines import writing
 
@@ -32,12 +32,17 @@ ActivityLookup: TypeAlias = Callable[[Evidence | None], Activity]
 """Returns the activity behind a change, given what the write log says about it."""
 
 
+_Writes: TypeAlias = Mapping[tuple[int, str], Evidence]
+
+
 class ChangeTracker:
     """Follows the sources of one snapshot from scan to scan."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self._items = list(snapshot.initial_items)
+        self.writes: dict[tuple[int, str], Evidence] = {}
+        """What the write log said about the changes that the last scan found, by watch and name."""
         self._write_logs = [WriteLog(snapshot.write_log_path, source) for source in snapshot.sources]
         self._missed_idle_scan: set[int] = set()
         """The sources that could not be read after a period in which the run was not acting.
@@ -46,6 +51,11 @@ class ChangeTracker:
         """
         with writing(snapshot.write_log_path):
             snapshot.write_log_path.touch()
+
+    @property
+    def items(self) -> list[Items]:
+        """The items of each source at the last scan. A later scan does not change them."""
+        return list(self._items)
 
     def settings(self) -> dict[str, Json]:
         """Return the settings for the write hooks inside the agent: where to log, and what is watched."""
@@ -59,17 +69,19 @@ class ChangeTracker:
         }
 
     def scan(
-        self, activity_for: ActivityLookup, *, last: bool = False
+        self, activity_for: ActivityLookup, *, last: bool = False, made: _Writes | None = None
     ) -> tuple[list[ChangeRecord], FileError | None]:
         """Record the changes since the previous scan, and return them together with any error.
 
-        A source that cannot be read is tried again at the next scan. It is an error only at the last.
+        A source that cannot be read is tried again at the next scan. It is an error only at the last. `made`
+        accounts for the items that the harness itself has just written for the run.
         """
+        self.writes = {}
         changes: list[ChangeRecord] = []
         failure: FileError | None = None
         for watch in range(len(self._items)):
             try:
-                changes += self._scan_source(watch, activity_for, can_wait=last)
+                changes += self._scan_source(watch, activity_for, made or {}, can_wait=last)
             except FileError as error:
                 if last:
                     failure = error
@@ -86,12 +98,18 @@ class ChangeTracker:
         self.snapshot.close()
         return changes, failure
 
-    def _scan_source(self, watch: int, activity_for: ActivityLookup, *, can_wait: bool) -> list[ChangeRecord]:
+    def _scan_source(
+        self, watch: int, activity_for: ActivityLookup, made: _Writes, *, can_wait: bool
+    ) -> list[ChangeRecord]:
         old, log = self._items[watch], self._write_logs[watch]
         new = log.scan(old, can_wait=can_wait)
         changes = []
         for name, before, after in differences(old, new):
             evidence = log.evidence(name, before, after)
+            if (watch, name) in made:
+                evidence = made[watch, name]
+            elif evidence is not None:
+                self.writes[watch, name] = evidence
             activity = activity_for(evidence)
             by: By = "likely" if activity.acting and watch not in self._missed_idle_scan else "unknown"
             change = ChangeRecord(

@@ -452,7 +452,8 @@ def _rewrite_exchange(exchange: Exchange, find: Finder) -> Exchange:
         body = rewrite_json(request.body, find)
         request = replace(request, url=rewrite_text(request.url, find), headers=headers, body=body)
     reply = exchange.reply and rewrite_any_reply(exchange.reply, find)
-    return replace(exchange, request=request, reply=reply)
+    files = tuple(folder.rewritten(lambda text: rewrite_text(text, find)) for folder in exchange.files)
+    return replace(exchange, request=request, reply=reply, files=files)
 
 
 def _is_never_relaxed(difference: Difference) -> bool:

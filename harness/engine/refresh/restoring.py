@@ -211,6 +211,10 @@ def _rewritten(cassette: Cassette, find: SpanFinder) -> Cassette:
             step,
             request=rewrite_request(step.request, find),
             reply=step.reply and rewrite_any_reply(step.reply, find),
+            files=tuple(
+                replace(folder.rewritten(lambda text: rewrite_json(text, find)), start=folder.start)
+                for folder in step.files
+            ),
         )
         for step in cassette.trunk
     )

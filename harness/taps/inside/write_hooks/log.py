@@ -10,6 +10,8 @@ from typing import Any
 
 from ..scope import OUTSIDE, Scope, entered, inherited
 
+_SINCE = os.times().elapsed
+
 intent: ContextVar[int | None] = ContextVar("harness_intent", default=None)
 """The number that the run gave to the intent that this thread or task last declared."""
 
@@ -26,8 +28,8 @@ def short_hash(data: bytes | memoryview) -> str:
 
 
 def author(scope: Scope) -> dict[str, Any]:
-    """Return the fields of an entry that say which step and intent made the write."""
-    return {"step": scope.parent, "intent": intent.get()}
+    """Return the fields of an entry that say which step, intent and process made the write."""
+    return {"step": scope.parent, "intent": intent.get(), "since": _SINCE}
 
 
 def append(scope: Scope, *entries: dict[str, Any]) -> None:

@@ -1,0 +1,407 @@
+"""Stores what each tool call changes in the watched folders, and makes those changes again in a replay."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Protocol
+
+from harness.core.cassette import Cassette
+from harness.core.errors import FileError, Mismatch
+from harness.core.events import Answered, Attempt, Attempted, Delivered, Event, Problem
+from harness.core.exchange import Exchange, FunctionReply, Json, Reply
+from harness.core.fast_json import dumps
+from harness.core.journal import Entry, took_effect
+from harness.core.mcp import is_protocol
+from harness.core.text import clip, count
+from harness.core.watch import Footprint
+from harness.core.workspace import FileChange, FolderChanges
+from harness.engine.matching.matcher import Matcher
+from harness.engine.matching.misses import describe_call
+from harness.engine.pipeline import Pipeline
+from harness.engine.recovery.injector import Injection
+from harness.engine.sources import Found
+from harness.state.call_claims import CallClaims, Claims
+from harness.state.change_recording import ChangeDescriber, describe_start
+from harness.state.change_replay import (
+    Conflict,
+    FolderReplay,
+    Unsafe,
+    check_paths,
+    compared_names,
+    start_differences,
+)
+from harness.state.file_contents import FileRedactor, read_item
+from harness.state.folder_writer import Target, write_targets
+from harness.state.folders import FolderSource
+from harness.state.snapshots import ChangeRecord
+from harness.state.source import Item, Items
+from harness.state.tracker import ChangeTracker
+from harness.taps.inside.scope import OUTSIDE, entered
+
+_MAX_LISTED = 10
+_WORDS = re.compile(r"[\w.-]+").findall
+_RECORD_AGAIN = "record again from scratch (--harness-record=all, or harness record)"
+_EXCLUDE = "Folder(PATH, exclude=[GLOB])"
+
+
+class Watcher(Protocol):
+    """What a workspace needs from the object that watches the run's state."""
+
+    def scan(self, made: Mapping[tuple[int, str], FileChange] | None = None, step: int | None = None) -> None:
+        """Journal the changes since the last scan. `made` are those that `step` has just replayed."""
+
+    def mark(self, watch: int, item: Item | None) -> str | None:
+        """Return the fingerprint by which checks compare an item."""
+
+    def note_same_start(self, watch: int) -> None:
+        """Note that a folder has started as it did in the recording."""
+
+
+class RunWorkspace:
+    """The watched folders of one run. `redactor` is None if no real call of the run will be stored."""
+
+    def __init__(
+        self,
+        watcher: Watcher,
+        tracker: ChangeTracker,
+        pipeline: Pipeline,
+        redactor: FileRedactor | None,
+        *,
+        cassette: Cassette | None,
+        is_recording: bool,
+    ) -> None:
+        self._watcher, self._tracker, self._pipeline, self._redactor = watcher, tracker, pipeline, redactor
+        self._is_recording = is_recording
+        self._clean: Footprint | None = cassette.outcome.footprint if cassette and cassette.outcome else None
+        self._initial = tracker.snapshot.initial_items
+        sources = enumerate(tracker.snapshot.sources)
+        self._folders = [(watch, source) for watch, source in sources if isinstance(source, FolderSource)]
+        """The index in `watch` and the source of each folder."""
+        self._numbers = {watch: number for number, (watch, _) in enumerate(self._folders)}
+        self._compared = [compared_names(source, self._initial[watch]) for watch, source in self._folders]
+        self._replays = [FolderReplay(source, self._restore) for _, source in self._folders]
+        self._claims = CallClaims()
+        self._started: set[int] = set()
+        """The folders whose start has been stored."""
+        self._checked: set[tuple[Matcher, int]] = set()
+        self._replayed: set[tuple[Matcher, int]] = set()
+        self._deferred: dict[int, Callable[[], object]] = {}
+        self._written: set[int] = set()
+        """The watches that a tool changes, in the cassette or in this run."""
+        self._own_changes: dict[int, set[str]] = {watch: set() for watch in self._numbers}
+        for exchange in cassette.trunk if cassette else ():
+            self._note_written(exchange.files)
+
+    @property
+    def replayed_watches(self) -> tuple[int, ...]:
+        """The indexes in `watch` of the folders whose changes the cassette holds."""
+        return tuple(sorted(self._written))
+
+    def follow(self, event: Event) -> None:
+        """Keep track of the run's calls. Pass in every journal event, after any scan that it causes."""
+        match event:
+            case Attempted() if event.kind != "model" and self._redactor:
+                outer, parent = [], event.parent
+                while parent is not None:
+                    outer.append(parent)
+                    parent = self._pipeline.journal.entries[parent].parent
+                self._claims.running[event.index] = Claims(outer, os.times().elapsed, self._tracker.items)
+            case Answered() | Problem() if event.index is not None:
+                self._claims.running.pop(event.index, None)
+            case Delivered() if make_changes := self._deferred.pop(event.index, None):
+                try:
+                    if event.ending == "complete":
+                        make_changes()
+                except Mismatch as miss:
+                    self._pipeline.problem("miss", str(miss), event.index)
+            case Attempt():
+                self._claims.running.clear()
+
+    def attribute(self, records: Sequence[ChangeRecord]) -> None:
+        """Give the changes that a scan has found to the calls that made them."""
+        suspects = self._suspects() if records and self._claims.running else {}
+        for record in records:
+            if record.watch not in self._numbers:
+                continue
+            if record.by in ("run", "likely") or record.during:
+                self._own_changes[record.watch].add(record.name)
+            else:
+                self._own_changes[record.watch].discard(record.name)
+            write = self._tracker.writes.get((record.watch, record.name))
+            if write and write.step in self._claims.running:
+                steps = [write.step]
+            elif write and write.step is None:
+                # This is the agent's own code, unless a shell that the agent keeps open has just started it.
+                steps = [step for step in suspects if write.since > self._claims.running[step].began]
+            else:
+                steps = list(suspects)
+            if len(steps) > 1:
+                words = set(_WORDS(record.name.rpartition("/")[2]))
+                steps = [step for step in steps if words <= suspects[step]] or steps
+            self._claims.add((record.watch, record.name), record.before, steps)
+
+    def changes_made(self, entry: Entry, reply: Reply | None) -> tuple[FolderChanges, ...]:
+        """Return what a real call, which has just ended, changed in the folders."""
+        self._watcher.scan()
+        if entry.index not in self._claims.running or self._redactor is None:
+            return ()
+        at_start = self._claims.running[entry.index].items
+        earlier = self._claims.end(entry.index)
+        files = []
+        with entered(OUTSIDE):
+            for number, (watch, source) in enumerate(self._folders):
+                changes: tuple[FileChange, ...] = ()
+                if before := {name: item for (index, name), item in earlier.items() if index == watch}:
+                    items, mark = self._tracker.items[watch], partial(self._watcher.mark, watch)
+                    same = {name: item for name, item in at_start[watch].items() if items.get(name) == item}
+                    changes = ChangeDescriber(source, before, items, same, self._redactor, mark).changes()
+                    self._report_unstored(entry, source, changes)
+                if changes or (number not in self._started and self._looks_at(number, entry, reply)):
+                    files.append(self._with_start(FolderChanges(number, changes)))
+        self._note_written(files)
+        return tuple(files)
+
+    def replay(self, entry: Entry, found: Found, injection: Injection | None) -> tuple[FolderChanges, ...]:
+        """Make a recorded call's changes, and return them. Raise `Mismatch` if they do not fit."""
+        exchange, matcher = found.exchange, found.matcher
+        assert matcher is not None
+        fault = injection.armed.fault if injection else None
+        try:
+            with entered(OUTSIDE):
+                files = self._today(matcher, exchange)
+                for folder in files:
+                    self._check_recording(entry, matcher, folder.folder)
+                if found.evidence == "stand-in" and not took_effect(exchange.reply, exchange.ending):
+                    return ()
+                if fault and (fault.name, fault.argument) == ("stop", "before"):
+                    self._deferred[entry.index] = partial(self._make, entry, matcher, exchange)
+                else:
+                    self._make(entry, matcher, exchange)
+                self._note_written(files)
+                return tuple(map(self._with_start, files))
+        except Unsafe as unsafe:
+            raise Mismatch(
+                f"Step {entry.index} was refused, because the cassette would write to {unsafe}. A recording "
+                f"never holds such a change. Restore the cassette from version control, or {_RECORD_AGAIN}."
+            ) from None
+
+    def reset(self) -> None:
+        """Put the folders that tools change back as the run found them, so that another run can start.
+
+        A file stays as it is if somebody else may have changed it, during the run or since.
+        """
+        for watch, source in self._folders:
+            if watch not in self._written:
+                continue
+            # The next run names whatever is still different.
+            with entered(OUTSIDE), suppress(OSError, FileError):
+                initial, left, items = self._initial[watch], self._tracker.items[watch], source.read()
+                targets = {
+                    name: target
+                    for name in self._own_changes[watch]
+                    if initial.get(name) != left.get(name) == items.get(name)
+                    and (target := _target_for(initial.get(name), source))
+                }
+                for name in items.keys() - targets.keys():
+                    while (name := name.rpartition("/")[0]) in targets and targets[name].kind != "folder":
+                        del targets[name]
+                self._write(source, items, targets)
+
+    def _suspects(self) -> dict[int, set[str]]:
+        """Return the running calls that an unseen writer may be working for, with their arguments' words."""
+        entries = self._pipeline.journal.entries
+
+        def is_tool(step: int) -> bool:
+            entry = entries[step]
+            return bool(entry.call.change) if entry.kind == "http" else not is_protocol(entry.request)
+
+        def is_server_starting(step: int) -> bool:
+            return getattr(entries[step].request, "method", None) == "initialize"
+
+        steps = self._claims.innermost(is_tool) or self._claims.innermost(is_server_starting)
+        return {step: _words(entries[step].arguments) if len(steps) > 1 else set() for step in steps}
+
+    def _looks_at(self, number: int, entry: Entry, reply: Reply | None) -> bool:
+        """Return whether the reply to a call that changed nothing depends on what is in a folder."""
+        if not self._is_recording or not isinstance(reply, FunctionReply) or is_protocol(entry.request):
+            return False
+        watch, source = self._folders[number]
+        for access in entry.reach.accesses if entry.reach else ():
+            if access.target.startswith(f"<watch {watch}>"):
+                return True
+        words = _words([entry.arguments, reply.value, reply.items])
+        names = (source.path_of(name).rpartition("/")[2] for name in self._compared[number])
+        return any("." in name and name in words for name in names)
+
+    def _with_start(self, folder: FolderChanges) -> FolderChanges:
+        if not self._is_recording or folder.folder in self._started or folder.folder >= len(self._folders):
+            return folder
+        assert self._redactor is not None
+        self._started.add(folder.folder)
+        watch, source = self._folders[folder.folder]
+        names = self._compared[folder.folder]
+        return replace(folder, start=describe_start(source, self._initial[watch], names, self._redactor))
+
+    def _note_written(self, files: Sequence[FolderChanges]) -> None:
+        for folder in files:
+            if folder.changes and folder.folder < len(self._folders):
+                self._written.add(self._folders[folder.folder][0])
+
+    def _report_unstored(self, entry: Entry, source: FolderSource, changes: Sequence[FileChange]) -> None:
+        unstored = next((change.path for change in changes if change.kind == "not stored"), None)
+        if unstored and not self._pipeline.parts.tool_registry.is_live(entry.kind, entry.request):
+            self._pipeline.problem(
+                "unsupported",
+                f"Step {entry.index} changed {clip(source.title(unstored), 200)}, which a cassette cannot "
+                "store, because it is larger than `max_copy`, unreadable, or not a file, a folder or a link. "
+                f"Leave it out with {_EXCLUDE}, or raise the folder's `max_copy`.",
+            )
+
+    def _check_recording(self, entry: Entry, matcher: Matcher, number: int) -> None:
+        """Before a recording first changes a folder, check all that it will write, and the folder's start."""
+        if (matcher, number) in self._checked or number >= len(self._folders):
+            return
+        watch, source = self._folders[number]
+        inner = (child for children in matcher.children.values() for child in children)
+        calls = sorted((call for call in matcher.exchanges if call.files), key=_end)
+        recorded = [folder for call in calls for folder in call.files if folder.folder == number]
+        nested = [folder for call in inner for folder in call.files if folder.folder == number]
+        check_paths(source, self._initial[watch], (folder.changes for folder in recorded))
+        start = next((folder.start for folder in recorded + nested if folder.start is not None), None)
+        # A folder that only the agent's own code or a live tool writes to need not be reset between runs.
+        is_output = self._clean and any(mark.watch == watch for mark in self._clean.marks)
+        if start is not None and (not is_output or any(folder.changes for folder in recorded)):
+            fingerprints = {
+                self._path_today(matcher, name if folder == "." else f"{folder}/{name}"): fingerprint
+                for folder, entries in start.items()
+                for name, fingerprint in entries.items()
+            }
+            if lines := start_differences(source, self._initial[watch], self._compared[number], fingerprints):
+                raise Mismatch(_explain_start(entry, source, lines))
+            self._watcher.note_same_start(watch)
+        self._checked.add((matcher, number))
+
+    def _make(self, entry: Entry, matcher: Matcher, exchange: Exchange) -> None:
+        with entered(OUTSIDE):
+            for earlier in _prerequisites(matcher, exchange):
+                if (matcher, earlier.index) not in self._replayed and matcher.is_replayed(earlier):
+                    self._make(entry, matcher, earlier)
+            is_repeat = (matcher, exchange.index) in self._replayed
+            for folder in self._today(matcher, exchange):
+                if folder.changes and folder.folder < len(self._folders):
+                    self._make_in_folder(entry, folder, is_repeat)
+            self._replayed.add((matcher, exchange.index))
+
+    def _make_in_folder(self, entry: Entry, folder: FolderChanges, is_repeat: bool) -> None:
+        (watch, source), replay = self._folders[folder.folder], self._replays[folder.folder]
+        items = self._tracker.items[watch]
+        changes = [
+            replace(change, **{name: self._restore(path) for name, path in _paths(change).items()})
+            for change in folder.changes
+        ]
+        call = f"step {entry.index}, {describe_call(entry.kind, entry.request)}"
+        try:
+            check_paths(source, items, [changes])
+            targets = replay.plan(items, changes, is_repeat=is_repeat)
+            self._write(source, items, targets)
+        except Conflict as conflict:
+            raise Mismatch(
+                f"Miss at {call}: its recorded changes to {clip(source.label, 200)} cannot be made, because "
+                f"{conflict}. If the agent now treats that file differently, {_RECORD_AGAIN}. If the file "
+                f"differs in every run, leave it out with {_EXCLUDE}."
+            ) from None
+        except OSError as error:
+            raise Mismatch(
+                f"The recorded changes of {call} could not all be written to {clip(source.label, 200)}: "
+                f"{error.strerror or error}. Check the folder's permissions, and that the disk has room."
+            ) from None
+        made = [change for change in changes if change.path in targets]
+        self._watcher.scan({(watch, change.path): change for change in made}, entry.index)
+        replay.note_made(self._tracker.items[watch], made)
+
+    def _write(self, source: FolderSource, items: Items, targets: Mapping[str, Target]) -> None:
+        snapshot = self._tracker.snapshot
+        write_targets(
+            source, items, targets, snapshot.path.parent / "kept" / snapshot.id / os.urandom(4).hex()
+        )
+
+    def _today(self, matcher: Matcher, exchange: Exchange) -> list[FolderChanges]:
+        """Return a call's changes with this run's volatile values and paths."""
+        try:
+            return [folder.rewritten(matcher.json_today) for folder in exchange.files]
+        except ValueError:
+            raise Unsafe("a path that a volatile value takes outside the watched folder") from None
+
+    def _path_today(self, matcher: Matcher, path: str) -> str:
+        return self._restore(matcher.json_today(path))
+
+    def _restore(self, text: str) -> str:
+        """Return stored text with this run's values for its placeholders."""
+        if "__S" not in text:
+            return text
+        reply = self._pipeline.parts.scrubber.restored(FunctionReply(text))
+        assert isinstance(reply, FunctionReply)
+        return str(reply.value)
+
+
+def _prerequisites(matcher: Matcher, exchange: Exchange) -> Iterator[Exchange]:
+    """Yield the calls that overlapped this one and ended first, and on whose changes its own rest."""
+    if not exchange.overlaps:
+        return
+    needed = {(folder.folder, path) for folder in exchange.files for path in _touched(folder)}
+    around = {(number, part) for number, path in needed for part in _with_parents(path)}
+    last = exchange.index + exchange.overlaps
+    overlapping = (call for call in matcher.exchanges if exchange.index < call.index <= last and call.files)
+    for call in sorted(overlapping, key=_end):
+        theirs = {(folder.folder, path) for folder in call.files for path in _touched(folder)}
+        above = {(number, part) for number, path in theirs for part in _with_parents(path)}
+        if _end(call) < _end(exchange) and (theirs & around or needed & above):
+            yield call
+
+
+def _touched(folder: FolderChanges) -> Iterator[str]:
+    for change in folder.changes:
+        yield from _paths(change).values()
+
+
+def _paths(change: FileChange) -> dict[str, Json]:
+    return {name: path for name in ("path", "source", "to") if (path := getattr(change, name))}
+
+
+def _with_parents(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def _end(exchange: Exchange) -> float:
+    return exchange.started + exchange.duration if exchange.ended is None else exchange.ended
+
+
+def _words(value: Json) -> set[str]:
+    return set(_WORDS(re.sub(r"\\[nrt]", " ", dumps(value).decode())))
+
+
+def _target_for(item: Item | None, source: FolderSource) -> Target | None:
+    if item is None:
+        return Target("absent")
+    if item["kind"] in ("folder", "link"):
+        return Target(item["kind"], to=item.get("to", ""), mode=item.get("mode", 0))
+    data = read_item(item, source.copies)
+    return None if data is None else Target("file", data, mode=item["mode"])
+
+
+def _explain_start(entry: Entry, source: FolderSource, lines: Sequence[str]) -> str:
+    shown = list(lines[:_MAX_LISTED])
+    if len(lines) > len(shown):
+        shown.append(f"and {count(len(lines) - len(shown), 'more difference')}")
+    listing = "".join(f"\n  {line}" for line in shown)
+    return (
+        f"Miss at step {entry.index}: the watched folder {clip(source.label, 200)} does not start as it did "
+        f"in the recording:{listing}\nGive each run the same starting files, for example by copying them to "
+        "tmp_path. To undo an earlier run's changes: harness state revert RUN --likely. If the new files are "
+        f"meant, {_RECORD_AGAIN}. If they do not matter, leave them out with {_EXCLUDE}."
+    )

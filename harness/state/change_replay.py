@@ -1,0 +1,181 @@
+"""Checks that a watched folder is as a cassette expects, and works out what a recorded call leaves there.
+
+Nothing here writes. A call's changes are all checked before `folder_writer` makes any of them.
+"""
+
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+
+from harness.core.text import clip
+from harness.core.workspace import FileChange
+from harness.state.file_contents import EditsDoNotFit, edited, filled, fits, read_item, secrets_in
+from harness.state.folder_writer import Target
+from harness.state.folders import FolderSource, is_never_watched
+from harness.state.source import Item, Items
+
+
+class Conflict(Exception):
+    """A recorded change does not fit what the folder holds. The message names the file."""
+
+
+class Unsafe(Exception):
+    """A recorded change would write where no cassette may. The message says where."""
+
+
+def compared_names(source: FolderSource, items: Items) -> set[str]:
+    """Return the items that count for a run's start: all but the folders that hold only ignored files."""
+    parents = {posixpath.dirname(name) for name in items}
+    names = set()
+    for name, item in items.items():
+        if item["kind"] != "folder" or name == "." or (name not in parents and _is_empty(source, name)):
+            names.add(name)
+            names.update(_ancestors(name))
+    return names
+
+
+def start_differences(
+    source: FolderSource, items: Items, names: set[str], recorded: Mapping[str, str]
+) -> list[str]:
+    """Describe how the items that count, `names`, differ from the fingerprints of the recording's start."""
+    lines = []
+    for name in sorted(names | recorded.keys()):
+        if name not in recorded:
+            lines.append(f"{_title(source, name)} is new")
+        elif name not in items:
+            if not source.is_excluded(name):
+                lines.append(f"{_title(source, name)} is missing")
+        elif not fits(items[name], recorded[name], source.copies):
+            lines.append(f"{_title(source, name)} differs")
+    return lines
+
+
+def check_paths(source: FolderSource, items: Items, calls: Iterable[Sequence[FileChange]]) -> None:
+    """Raise `Unsafe` if these calls, made in order, would go through a link or into a folder such as .git."""
+    links = {name for name, item in items.items() if item["kind"] == "link"}
+    for changes in calls:
+        for change in changes:
+            if change.kind == "link":
+                links.add(change.path)
+            else:
+                links.discard(change.path)
+        for change in changes:
+            paths = [change.path, change.to] if change.kind == "hard link" else [change.path]
+            for path in filter(None, paths):
+                if is_never_watched(path):
+                    raise Unsafe(f"{_title(source, path)}, which is never watched")
+                if change.kind != "absent" and (link := links.intersection(_ancestors(path))):
+                    raise Unsafe(f"{_title(source, path)}, through the link {_title(source, min(link))}")
+
+
+class FolderReplay:
+    """Follows one watched folder through a replay. `restore` returns the run's value for a placeholder."""
+
+    def __init__(self, source: FolderSource, restore: Callable[[str], str]) -> None:
+        self._source, self._restore = source, restore
+        self._secrets: dict[str, str] = {}
+        """What this folder's own files have in the place of each placeholder."""
+        self._left: dict[str, tuple[Item | None, str | None]] = {}
+        """What the replay left at each path, with the fingerprint that the recording had there."""
+
+    def plan(self, items: Items, changes: Sequence[FileChange], *, is_repeat: bool) -> dict[str, Target]:
+        """Return what to write. A change that has been made already is left out. Raises `Conflict`."""
+        due = []
+        for change in changes:
+            if self._source.is_excluded(change.path):
+                continue
+            if change.kind == "not stored":
+                raise Conflict(f"{_title(self._source, change.path)} could not be stored")
+            stale = self._stale_path(items, change)
+            if stale is None:
+                due.append(change)
+            elif not is_repeat and not self._is(items, change.path, change.after):
+                how = "is not as it was then" if stale in items else "is missing"
+                raise Conflict(f"{_title(self._source, stale)} {how}")
+        bases, targets = {}, {}
+        try:
+            for change in due:
+                if change.kind == "file" and change.content is None:
+                    bases[change.path] = base = self._base(items, change)
+                    self._secrets.update(secrets_in(base, change.edits))
+            for change in due:
+                targets[change.path] = self._target(
+                    items.get(change.path), change, bases.get(change.path, b"")
+                )
+        except EditsDoNotFit:
+            raise Conflict(f"the recorded edit does not fit {_title(self._source, change.path)}") from None
+        if (problem := next(self._misplaced(items, targets), None)) is None:
+            return targets
+        if is_repeat:  # Later calls have rearranged the folder.
+            return {}
+        raise Conflict(problem)
+
+    def note_made(self, items: Items, changes: Iterable[FileChange]) -> None:
+        """Remember what some changes have left. It differs from the recording if a secret was replaced."""
+        self._left.update((change.path, (items.get(change.path), change.after)) for change in changes)
+
+    def _is(self, items: Items, name: str, fingerprint: str | None) -> bool:
+        item = items.get(name)
+        return self._left.get(name) == (item, fingerprint) or fits(item, fingerprint, self._source.copies)
+
+    def _stale_path(self, items: Items, change: FileChange) -> str | None:
+        """Return the path that is not as it was before the recorded change, if there is one."""
+        if not self._is(items, change.path, change.before):
+            return change.path
+        if change.source and not self._is(items, change.source, change.source_before):
+            return change.source
+        return None
+
+    def _base(self, items: Items, change: FileChange) -> bytes:
+        item = items.get(change.source or change.path)
+        data = read_item(item, self._source.copies) if item and item["kind"] == "file" else None
+        if data is None:
+            raise EditsDoNotFit
+        return data
+
+    def _target(self, item: Item | None, change: FileChange, base: bytes) -> Target:
+        mode = change.mode
+        if mode is None:
+            mode = (item or {}).get("mode", 0o644) & 0o777
+        if change.kind != "file":
+            return Target(change.kind, to=change.to or "", mode=mode)
+        fill = partial(filled, values=self._secrets, restore=self._restore)
+        data = edited(base, change.edits, fill) if change.content is None else fill(change.content)
+        return Target("file", data, mode=mode)
+
+    def _misplaced(self, items: Items, targets: Mapping[str, Target]) -> Iterator[str]:
+        """Describe each target that the resulting tree has no place for."""
+
+        def kind_of(name: str) -> str:
+            return targets[name].kind if name in targets else items.get(name, {}).get("kind", "absent")
+
+        for name, target in targets.items():
+            if target.kind != "absent" and name != "." and kind_of(_parent(name)) != "folder":
+                yield f"{_title(self._source, _parent(name))} is not a folder"
+            if target.kind == "hard link" and kind_of(target.to) != "file":
+                yield f"{_title(self._source, target.to)} is not a file"
+        if any(target.kind != "folder" and name in items for name, target in targets.items()):
+            for name in items.keys() - targets.keys() - {"."}:
+                if kind_of(_parent(name)) != "folder":
+                    yield f"{_title(self._source, name)} was not there then"
+
+
+def _parent(name: str) -> str:
+    return name.rpartition("/")[0] or "."
+
+
+def _ancestors(name: str) -> Iterator[str]:
+    while name := name.rpartition("/")[0]:
+        yield name
+
+
+def _is_empty(source: FolderSource, name: str) -> bool:
+    try:
+        return not os.listdir(source.path_of(name))
+    except OSError:
+        return True
+
+
+def _title(source: FolderSource, name: str) -> str:
+    return clip(source.label if name == "." else name, 200)
