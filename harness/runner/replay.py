@@ -23,7 +23,7 @@ from harness.runner.frontend import Frontend, PythonFrontend, SharedState
 from harness.runner.keywords import ReplayOptions, RunOptions
 from harness.runner.modes import injects_faults, sweep_scenario, trial_request
 from harness.runner.options import Options, project_options
-from harness.runner.request import Agent, Ordinary, Purpose, RunRequest
+from harness.runner.request import Agent, Ordinary, Purpose, RunRequest, TrialRequest
 from harness.runner.run import Fork, Run
 from harness.runner.scenario_runs import Series
 from harness.runner.spec import FinishedRun
@@ -232,6 +232,7 @@ class Runner:
         """Whether `raise_deferred_failure` is sure to be called, so that a test may first look at a run."""
         self._deferred: list[RunResult] = []
         self._folders: list[Path] = []
+        self._to_reset: list[FinishedRun] = []
         self._is_scratch_used = True
         self._remove_folders = weakref.finalize(self, _remove_folders, self._folders, os.getpid())
 
@@ -289,6 +290,8 @@ class Runner:
         self.was_used = True
         purpose, frontend = purpose or self.purpose, self.frontend
         sweep = sweep_scenario(purpose)
+        if isinstance(purpose, TrialRequest):
+            self._reset_workspaces()
         if "cassettes" in given:
             raise UsageError(
                 "`cassettes` cannot change for one run. Give it to Replay, or in [tool.harness]."
@@ -356,6 +359,7 @@ class Runner:
     def close(self) -> None:
         """Remove the scratch folders, and let the front end make its last checks."""
         self.defers_failures = False
+        self._reset_workspaces()
         self._remove_folders()
         self.frontend.closed([finished.result for finished in self.passed])
         self.raise_deferred_failure()
@@ -396,6 +400,9 @@ class Runner:
 
     def _report(self, finished: FinishedRun) -> None:
         self.redactors.append(finished.scrubber.redactor)
+        is_trial = isinstance(finished.spec.mode.request.purpose, TrialRequest)
+        if finished.spec.resets and (is_trial or sweep_scenario(self.purpose)):
+            self._to_reset.append(finished)
         if finished.result.error is None:
             self.passed.append(finished)
         self.frontend.run_finished(finished.result)
@@ -403,6 +410,11 @@ class Runner:
         for name in found.unseen if found else ():
             cause = f"The tool {clip(name)} ran with nothing intercepting it, so a replay will fail."
             warnings.warn(f"{cause} {unseen_advice(name)}", UnseenTool, stacklevel=1)
+
+    def _reset_workspaces(self) -> None:
+        """Undo what scenarios and trials did to a workspace, since the next one must find the same files."""
+        while self._to_reset:
+            self._to_reset.pop().reset_workspace()
 
     def _new_scratch(self) -> Path:
         with writing(temporary_folder()):

@@ -55,6 +55,7 @@ class Series:
         self._sweep = sweep_scenario(request.purpose)
         self._cleanup = ExitStack()
         self._scratch_copy = ""
+        self._latest: FinishedRun | None = None
         # This comes before any run, which might leave state in the objects that the agent holds.
         self.launcher = self._prepare_restarts(replay)
 
@@ -105,7 +106,7 @@ class Series:
         step = Step(request)
         yield step
         assert step.finished is not None
-        finished = step.finished
+        finished = self._latest = step.finished
         if self._sweep is not None and self._sweep.on_result(finished.result):
             # An accepted finding must not keep the test's own assertions from running.
             finished = replace(finished, result=replace(finished.result, verdict="pass", error=None))
@@ -147,19 +148,25 @@ class Series:
             yield step
             if step.finished is None:
                 continue
-            result = step.finished.result
+            self._latest, result = step.finished, step.finished.result
             if result.error is not None and not isinstance(result.error, Exception):
                 self.finished = step.finished  # An interrupt ends the search.
                 return
             if result.journal.judged and result.journal.judged.failed.keys() & judged.failed.keys():
                 smallest, faults, candidates = result, candidate, list(simpler(candidate))
+        self._reset_workspace()
         if smallest is not failure:
             sweep.on_shrunk(smallest)
             name = scenario_id(faults)
             failure.error.args = (f"{failure.error}\nIt shrinks to {name}: {sweep.rerun(name)}",)
 
+    def _reset_workspace(self) -> None:
+        if self._latest is not None:
+            self._latest.reset_workspace()
+
     def _reset_scratch(self) -> None:
-        """Put the scratch folder back as the test left it, since the agent may be built around its path."""
+        """Put the scratch folder and any workspace back as the test left them, at the same paths."""
+        self._reset_workspace()
         shutil.rmtree(self._request.scratch, ignore_errors=True)
         shutil.copytree(self._scratch_copy, self._request.scratch, symlinks=True, dirs_exist_ok=True)
 

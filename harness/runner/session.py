@@ -106,6 +106,7 @@ class Session(PipelineSession):
             owner.watch = self._watcher.settings()
             self._watcher.begin(self.pipeline)
             self.followers.append(self._watcher.follow)
+            spec.resets.append(self._watcher.workspace.reset)
 
     @property
     def journal(self) -> Journal:
@@ -379,14 +380,14 @@ def _state_watcher(spec: RunSpec, run_id: str) -> "StateWatcher | None":
     from harness.runner.watch import StateWatcher
 
     mode = spec.mode
-    outcome = mode.cassette.outcome if mode.cassette else None
     return StateWatcher(
         options=spec.options,
         root=spec.root,
         cassette_path=mode.path,
         scratch=spec.scratch,
         run_id=run_id,
-        stored_footprint=outcome.footprint if outcome else None,
+        cassette=mode.cassette,
         updates=mode.updates_outcome,
         recording=mode.writes_cassette,
+        goes_live=mode.goes_live,
     )

@@ -31,6 +31,8 @@ class RunSpec:
     """What the scenarios of one sweep have in common, or None for any other run."""
     afterwards: list[Callable[[], None]] = field(default_factory=list)
     """What to do once the run's cassette is stored and unlocked, such as adding the judge of a turn."""
+    resets: list[Callable[[], None]] = field(default_factory=list)
+    """What undoes the run's changes to the watched folders that tools write to."""
 
 
 class Search(NamedTuple):
@@ -55,3 +57,8 @@ class FinishedRun:
     note_check: Callable[[Checked], None]
     """Adds the result of a check to the run's journal."""
     searches: list[Search] = field(default_factory=list)
+
+    def reset_workspace(self) -> None:
+        """Put the folders that tools write to back as the run found them, so that another run can start."""
+        for reset in self.spec.resets:
+            reset()

@@ -7,23 +7,27 @@ change, redacts it, and gives it a fingerprint that can be compared with another
 import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from harness.core.cassette import Cassette
 from harness.core.events import Answered, Attempt, Attempted, Delivered, Event, Problem
 from harness.core.exchange import Json
 from harness.core.text import clip
 from harness.core.watch import Changed, Footprint, Mark, Watching
+from harness.core.workspace import FileChange
 from harness.engine import rewrite
 from harness.engine.matching import volatile
 from harness.engine.pipeline import Pipeline
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
 from harness.runner.options import Options
+from harness.runner.workspace import RunWorkspace
 from harness.state import snapshots
 from harness.state.copies import digest_of
+from harness.state.file_contents import FileRedactor
 from harness.state.snapshots import ChangeRecord, Snapshot
 from harness.state.source import Evidence, Item, Source
 from harness.state.tracker import Activity, ChangeTracker
@@ -52,8 +56,8 @@ class StateWatcher:
     It takes a snapshot when it is created. It then scans when each call begins, when each live call ends,
     at each intent and at the end of the run.
 
-    `stored_footprint` is what the cassette's clean run left changed, if the cassette has that. `updates`
-    says that this run's outcome will replace the stored one, and `recording` that the run is a recording.
+    `updates` says that this run's outcome will replace that of `cassette`, `recording` that the run is a
+    recording, and `goes_live` that its real calls may be stored.
     """
 
     def __init__(
@@ -64,13 +68,17 @@ class StateWatcher:
         cassette_path: Path,
         scratch: Path,
         run_id: str,
-        stored_footprint: Footprint | None,
+        cassette: Cassette | None,
         updates: bool,
         recording: bool,
+        goes_live: bool,
     ) -> None:
         self._options = options
         self._scratch = scratch
-        self._stored_footprint = stored_footprint
+        self._root = root
+        self._cassette = cassette
+        self._stored_footprint = cassette.outcome.footprint if cassette and cassette.outcome else None
+        self._goes_live = goes_live
         self._updates = updates
         self._recording = recording
         self._copies = snapshots.copies_in(root)
@@ -101,7 +109,16 @@ class StateWatcher:
         if not self._updates and not self._recording:
             due = self._describer.expected_marks(self._stored_footprint)
         kinds = _kinds(snapshot.sources)
-        pipeline.note(Watching(pipeline.now(), kinds, self._stored_footprint, self._updates, due))
+        self.workspace = pipeline.workspace = RunWorkspace(
+            self,
+            self._tracker,
+            pipeline,
+            self._file_redactor() if self._goes_live else None,
+            cassette=self._cassette,
+            is_recording=self._recording,
+        )
+        replayed = self.workspace.replayed_watches
+        pipeline.note(Watching(pipeline.now(), kinds, self._stored_footprint, self._updates, due, replayed))
 
     def follow(self, event: Event) -> None:
         """Keep track of the run's calls, and scan if the event calls for it. Pass in every journal event."""
@@ -111,8 +128,6 @@ class StateWatcher:
                 if event.kind != "model":
                     self._open_calls.add(event.index)
             case Answered():
-                if event.evidence == "live":
-                    self._scan()
                 self._open_calls.discard(event.index)
                 self._last_step = event.index
                 if event.reading:
@@ -125,6 +140,22 @@ class StateWatcher:
                 self._open_calls.clear()
                 self._open_intent_blocks.clear()
                 self._current_intent = self._last_step = self._last_model_step = None
+        self.workspace.follow(event)
+
+    def scan(self, made: Mapping[tuple[int, str], FileChange] | None = None, step: int | None = None) -> None:
+        """Journal the changes since the last scan. `made` are those that `step` has just replayed."""
+        self._scan(made=made, step=step)
+
+    def mark(self, watch: int, item: Item | None) -> str | None:
+        """Return the fingerprint by which checks compare an item."""
+        return self._describer.fingerprint(self._tracker.snapshot.sources[watch], item)
+
+    def note_same_start(self, watch: int) -> None:
+        """Note that a folder has started as it did in the recording."""
+        initial = self._tracker.snapshot.initial_items[watch]
+        for mark in self._stored_footprint.marks if self._stored_footprint else ():
+            if mark.watch == watch and mark.before:
+                self._describer.note_recorded(watch, mark.place, initial.get(mark.place), mark.before)
 
     def intend(self, message: dict[str, Json]) -> dict[str, Json]:
         """Handle a message from `harness.intent`, and return the reply.
@@ -154,16 +185,32 @@ class StateWatcher:
             self._has_ended = True
         self._copies.release()
 
-    def _scan(self, *, last: bool = False) -> None:
+    def _scan(
+        self,
+        *,
+        last: bool = False,
+        made: Mapping[tuple[int, str], FileChange] | None = None,
+        step: int | None = None,
+    ) -> None:
         if self._has_ended:
             return
+        writes = dict.fromkeys(made or (), Evidence("run", step, None))
         with entered(OUTSIDE):
-            records, error = self._tracker.scan(self._activity_for, last=last)
+            records, error = self._tracker.scan(self._activity_for, last=last, made=writes)
+            self.workspace.attribute(records)
             for record in records:
+                if made and (change := made.get((record.watch, record.name))):
+                    self._describer.note_recorded(record.watch, record.name, record.after, change.mark)
                 self._pipeline.note(self._describer.event(self._pipeline.now(), record, self._attempt))
             if error is not None:
                 # Fail the run. Otherwise the changes that could not be seen would pass every check.
                 self._pipeline.problem("storage", str(error))
+
+    def _file_redactor(self) -> FileRedactor:
+        own = Redactor(dict(os.environ), self._options.redact)
+        folders = [*self.settings()["folders"], str(self._root), os.path.expanduser("~")]
+        run, rules = self._pipeline.parts.scrubber.redactor, volatile.Rules(self._options.volatile)
+        return FileRedactor(own, run, rules, folders, str(self._scratch))
 
     def _activity_for(self, write: Evidence | None) -> Activity:
         """Return the step and the intent behind a change. `write` is what the write log says about it."""
@@ -210,6 +257,12 @@ class _ChangeDescriber:
         self._rules = volatile.Rules(options.volatile)
         # This must not be the run's scrubber. A secret learned from a file would change how requests match.
         self._scrubber = Scrubber(Redactor(dict(os.environ), options.redact), str(scratch))
+        self._recorded: dict[tuple[int, str], list[tuple[Item, str]]] = {}
+
+    def note_recorded(self, watch: int, name: str, item: Item | None, fingerprint: str | None) -> None:
+        """Give a file the fingerprint that it had in the recording, where its paths or mode may differ."""
+        if item is not None and fingerprint is not None:
+            self._recorded.setdefault((watch, name), []).append((item, fingerprint))
 
     def event(self, at: float, record: ChangeRecord, attempt: int) -> Changed:
         """Return the journal event for a change."""
@@ -221,8 +274,8 @@ class _ChangeDescriber:
             watch=record.watch,
             what=self.redacted(source.title(record.name)),
             place=self._normalised(source.place(record.name, record.after or record.before or {})),
-            before=self._fingerprint(source, record.before),
-            after=self._fingerprint(source, record.after),
+            before=self._version(record, record.before),
+            after=self._version(record, record.after),
             by=record.by,
             detail=clip(source.detail(before, after), 300),
             step=record.step,
@@ -260,14 +313,21 @@ class _ChangeDescriber:
         """Return the fingerprints of the items that were at `place` when the snapshot was taken."""
         source, items = self._snapshot.sources[watch], self._snapshot.initial_items[watch]
         if source.kind == "folder":
-            return {self._fingerprint(source, items.get(place))} - {None}
+            return {self.fingerprint(source, items.get(place))} - {None}
         return {
-            self._fingerprint(source, item)
+            self.fingerprint(source, item)
             for name, item in items.items()
             if source.place(name, item) == place
         }
 
-    def _fingerprint(self, source: Source, item: Item | None) -> str | None:
+    def _version(self, record: ChangeRecord, item: Item | None) -> str | None:
+        for known, fingerprint in reversed(self._recorded.get((record.watch, record.name), ())):
+            if known == item:
+                return fingerprint
+        return self.fingerprint(self._snapshot.sources[record.watch], item)
+
+    def fingerprint(self, source: Source, item: Item | None) -> str | None:
+        """Return a hash of an item without its secrets and volatile values, or None if it is absent."""
         if item is None:
             return None
         text = json.dumps(self._normalised(source.comparable(item)), sort_keys=True)
