@@ -19,7 +19,7 @@ _BEDROCK_MODEL = lazy_regex(r"/model/([^?]+)/(?:converse|invoke)")
 
 def model_asked_for(request: HttpRequest) -> str | None:
     """Return the model that a request names in its URL or body, or None."""
-    if match := _GOOGLE_MODEL.search(request.url):
+    if "odels/" in request.url and (match := _GOOGLE_MODEL.search(request.url)):
         return unquote(match[1])
     if model := string(mapping(request.body).get("model")) or bedrock_model(request.url):
         return model
@@ -117,8 +117,8 @@ def with_hidden_reasoning(
 
 def web_searches(usage: dict[str, Json]) -> int | None:
     """Return the number of web searches that a usage object reports, or None."""
-    tools = mapping(usage.get("server_tool_use") or usage.get("server_tool_use_details"))
-    return count(tools.get("web_search_requests"))
+    tools = usage.get("server_tool_use") or usage.get("server_tool_use_details")
+    return count(tools.get("web_search_requests")) if isinstance(tools, dict) else None
 
 
 def reported_cost(usage: dict[str, Json]) -> Decimal | None:

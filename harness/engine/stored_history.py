@@ -8,7 +8,7 @@ The cassette keeps the agent's own request.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.core.exchange import HttpReply, Json, Reply, WireRequest
 from harness.core.journal import Entry, Journal
@@ -18,6 +18,7 @@ from harness.dialects.values import mapping, mappings, parse, string
 from harness.dialects.wire import json_body, with_json_body
 
 _ROUTE = lazy_regex(r"/(?:responses(?:/compact|/(resp_[^/]+))?|conversations(?:/([^/]+)/items)?)/?$")
+_BLOCK = 4096
 _RETENTION = 29 * 24 * 3600
 """Seconds for which a stored response can be relied on. OpenAI keeps one for 30 days."""
 
@@ -52,14 +53,18 @@ class StoredHistory:
         self._journal = journal
         self._restore = restore
         # The journal's requests are redacted, and a placeholder must never go to the provider.
-        self._sent: dict[int, WireRequest] = {}
+        self._sent: dict[int, tuple[int, WireRequest]] = {}
+        """How many bytes each body shares with the one before it, and the request without those."""
+        self._last_body = b""
         self._turns: dict[int, _Turn | None] = {}
 
     def prepare(self, index: int, wire: WireRequest, *, is_live: bool) -> WireRequest | None:
         """Note the request of a step. If it is live, return the request to send in its place, if any."""
         if not (route := _ROUTE.search(wire.url.partition("?")[0])):
             return None
-        self._sent[index] = wire
+        shared = _shared_bytes(self._last_body, wire.content)
+        self._sent[index] = shared, replace(wire, content=wire.content[shared:])
+        self._last_body = wire.content
         if not is_live or self._journal.entries[index].kind != "model" or route[1]:
             return None
         body = mapping(json_body(wire))
@@ -112,10 +117,12 @@ class StoredHistory:
         """Yield the turns that reached the agent. A background turn gets the reply that was fetched last."""
         turns: dict[object, _Turn] = {}
         latest: dict[str, int] = {}
-        for index, wire in self._sent.items():
+        content = b""
+        for index, (shared, wire) in self._sent.items():
+            content = content[:shared] + wire.content
             entry = self._journal.entries[index]
             if index not in self._turns and entry.answer is not None:
-                self._turns[index] = self._read_turn(entry, wire)
+                self._turns[index] = self._read_turn(entry, replace(wire, content=content))
             if (turn := self._turns.get(index)) is None:
                 continue
             name = string(turn.reply.get("id"))
@@ -137,6 +144,14 @@ class StoredHistory:
         route, reply = _ROUTE.search(wire.url.partition("?")[0]), mapping(parse(received.body))
         thread = (route and route[2]) or string(reply.get("id"))
         return _Turn(entry, {"input": body.get("items")}, reply, thread) if wire.method == "POST" else None
+
+
+def _shared_bytes(old: bytes, new: bytes) -> int:
+    """Return the length of a common prefix, in whole blocks. An agent may resend its history every time."""
+    length, view = 0, memoryview(old)
+    while length + _BLOCK <= len(old) and new.startswith(view[length : length + _BLOCK], length):
+        length += _BLOCK
+    return length
 
 
 def _with_references_resolved(body: dict[str, Json], turns: list[_Turn]) -> dict[str, Json]:

@@ -94,14 +94,14 @@ def remove_old(folder: Path) -> None:
     """Remove all but the newest MAX_JOURNALS journals from a folder, and the copies that none needs."""
     with suppress(OSError):
         names = sorted(os.listdir(folder))
-        if len(names) > MAX_JOURNALS:
+        copies, kept = list(filter(is_copy, names)), names
+        if len(names) - len(copies) > MAX_JOURNALS:
             journals = list(filter(_is_journal_name, names))
+            kept = journals[-MAX_JOURNALS:]
             for name in journals[:-MAX_JOURNALS]:
                 (folder / name).unlink(missing_ok=True)
-            oldest = next(iter(journals[-MAX_JOURNALS:]), None)
-        else:
-            oldest = next(filter(_is_journal_name, names), None)
-        if copies := list(filter(is_copy, names)):
+        if copies:
+            oldest = next(filter(_is_journal_name, kept), None)
             since = math.inf if oldest is None else (folder / oldest).stat().st_mtime
             remove_unused(folder, copies, unused_since=since)
 
@@ -178,13 +178,11 @@ class JournalFile:
 
     def _record_with_pieces(self, event: Event, copy: CassetteCopy) -> dict[str, Json]:
         """Return the record of an event, with pieces in place of the values that the copy has."""
-        whole = _record(event, self._requests, as_in_cassette=True)
+        record = _record(event, self._requests, as_in_cassette=True)
         if isinstance(event, Answered) and event.reading and event.reply and event.evidence != "live":
-            whole["reading"] = _DERIVED
-        record, copied, defaults = {}, {}, _call_defaults(type(event))
-        for name, value in whole.items():
-            if defaults.get(name, MISSING) is value:
-                continue
+            record["reading"] = _DERIVED
+        copied = {}
+        for name, value in record.items():
             if type(value) not in _PLAIN_TYPES or name == "output":
                 text = dumps(value)
                 if _MIN_COPIED_BYTES <= len(text) <= min(limits.LINE, limits.EXPANDED - self._copied_bytes):
@@ -192,9 +190,9 @@ class JournalFile:
                     if pieces:
                         copied[name] = pieces
                         self._copied_bytes += len(text)
-                        continue
-            record[name] = value
         if copied:
+            for name in copied:
+                del record[name]
             record["from_cassette"] = copied
         return record
 
@@ -269,8 +267,9 @@ def recordings_of(cassette: str, folder: Path) -> Iterator[Path]:
 def _record(event: Event, requests: RequestWriter, *, as_in_cassette: bool = False) -> dict[str, Json]:
     """Return an event's record. `type` comes first, because some readers look only at how a line begins."""
     record: dict[str, Json] = {"type": _TYPE_NAMES[type(event)]}
-    for name in event.__slots__:
-        record[name] = getattr(event, name)
+    for name, left_out in _fields_of(type(event), as_in_cassette):
+        if (value := getattr(event, name)) is not left_out:
+            record[name] = value
     if isinstance(event, Started):
         return {"type": record["type"], "version": VERSIONS["journal"], **record}
     record["at"] = round(event.at, 4)
@@ -282,9 +281,10 @@ def _record(event: Event, requests: RequestWriter, *, as_in_cassette: bool = Fal
 
 
 @cache
-def _call_defaults(kind: type) -> dict[str, Json]:
-    """Return the default of each field, for the two kinds of event that make up most of a journal."""
-    return {field.name: field.default for field in fields(kind)} if kind in (Attempted, Answered) else {}
+def _fields_of(kind: type, is_brief: bool) -> list[tuple[str, Json]]:
+    """Return each field's name, and the value for which it is left out. Only calls are ever made brief."""
+    is_brief = is_brief and kind in (Attempted, Answered)
+    return [(field.name, field.default if is_brief else MISSING) for field in fields(kind)]
 
 
 def is_journal(path: Path) -> bool:

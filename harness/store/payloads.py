@@ -21,6 +21,8 @@ from harness.core.exchange import (
     Raised,
     Reply,
     Request,
+    known_layout,
+    note_layout,
     set_only,
 )
 from harness.core.fast_json import loads
@@ -78,14 +80,15 @@ class RequestWriter:
         base, stored = self._deltas.shrink(group, index, request.body)
         self._headers[index] = request.headers
         has_same_headers = base is not None and self._headers[base] == request.headers
-        return set_only(
-            method=request.method,
-            url=request.url,
-            form=None if request.form == "none" else request.form,
-            base=base,
-            body=stored,
-            headers={"$same": True} if has_same_headers else _header_lines(request.headers),
-        )
+        record: dict[str, Json] = {"method": request.method, "url": request.url}
+        if request.form != "none":
+            record["form"] = request.form
+        if base is not None:
+            record["base"] = base
+        if stored is not None:
+            record["body"] = stored
+        record["headers"] = {"$same": True} if has_same_headers else _header_lines(request.headers)
+        return record
 
 
 class RequestReader:
@@ -172,7 +175,12 @@ def write_reply(reply: Reply | None, *, readable: bool = True) -> dict[str, Json
     if isinstance(reply, FunctionReply):
         error = reply.error and _write_raised(reply.error)
         return set_only(value=reply.value, error=error, items=reply.items)
-    body = {"chunks": _write_chunks(reply.chunks)} if reply.streamed else _write_body(reply.body, readable)
+    if reply.streamed:
+        body: dict[str, Json] = {"chunks": _write_chunks(reply.chunks)}
+    elif readable and (layout := known_layout(reply)):
+        body = {"body": loads(reply.body), "layout": layout}
+    else:
+        body = _write_body(reply.body, readable)
     return {"status": reply.status, **body, "headers": _header_lines(reply.headers)}
 
 
@@ -188,7 +196,7 @@ def read_reply(
     if isinstance(record, FunctionReplyRecord):
         error = Raised(**vars(record.error)) if record.error else None
         return FunctionReply(record.value, error, None if record.items is None else tuple(record.items))
-    if sum(part is not None for part in (record.body, record.text, record.base64, record.chunks)) > 1:
+    if (record.body, record.text, record.base64, record.chunks).count(None) < 3:
         raise ValueError("its reply has more than one of body, text, base64 and chunks")
     if record.chunks is not None:
         chunks = tuple(
@@ -199,9 +207,13 @@ def read_reply(
         )
         return HttpReply(record.status, _parse_headers(record.headers), chunks, streamed=True)
     if record.body is not None:
-        body = _format_json(record.body, record.layout or "compact")
-    else:
-        body = _from_base64(record.base64) if record.base64 else (record.text or "").encode()
+        layout = record.layout or "compact"
+        chunk = Chunk(duration, _format_json(record.body, layout))
+        reply = HttpReply(record.status, _parse_headers(record.headers), (chunk,))
+        if isinstance(record.body, dict | list):
+            note_layout(reply, layout)
+        return reply
+    body = _from_base64(record.base64) if record.base64 else (record.text or "").encode()
     return HttpReply(record.status, _parse_headers(record.headers), (Chunk(duration, body),) if body else ())
 
 

@@ -12,6 +12,7 @@ from itertools import islice
 from operator import is_
 from typing import NamedTuple
 from urllib.parse import parse_qsl
+from weakref import WeakKeyDictionary
 
 from harness.core.exchange import FunctionRequest, Headers, HttpRequest, Json, Kind, Request, header
 from harness.core.fast_json import dumps
@@ -30,6 +31,7 @@ _MAY_BE_CALL_IDS = _CALL_ID_FIELDS | {"id"}
 _CALL_ID_MARKER = {"call": None}  # No real value normalises to this.
 _CONTAINERS = frozenset({dict, list})
 _HEAD_CACHE_SIZE = 64
+_BACKSLASH = ord("\\")
 
 
 @dataclass(slots=True, eq=False)
@@ -101,6 +103,15 @@ class Extracted:
     call_ids: list[str] = field(default_factory=list)
 
 
+_PLAIN_ITEMS: WeakKeyDictionary[Rules, dict[tuple[bool, bytes], tuple[bytes, Extracted]]] = (
+    WeakKeyDictionary()
+)
+"""For each run's rules, the digests of items without volatile values, by their exact text.
+
+The builder for the recording leaves them here, and the builder for the run takes those that the agent sends.
+"""
+
+
 class KeyBuilder:
     """Builds request keys. It is stateful, so the recording and the current run each need their own."""
 
@@ -114,6 +125,7 @@ class KeyBuilder:
         self._links: dict[tuple[object, int], Link] = {}
         self._items: dict[tuple[object, ...], tuple[bytes, Extracted, Json]] = {}
         self._last_chain: dict[tuple[str, bool], tuple[list[Json], Link]] = {}
+        self._plain_items = _PLAIN_ITEMS.setdefault(rules, {})
         self._heads: dict[bytes, Link] = {}
         self._header_keys: dict[tuple[str, Headers, bool, bool, str | None], HeaderKey] = {}
 
@@ -338,10 +350,15 @@ class KeyBuilder:
         # Fast path: an item with no hint of a volatile value needs no search. It can only equal another such
         # item, so its digest does not have to agree with that of the slow path.
         if not self._rules.has_user_rules and type(item) is dict:
+            written = is_model, dumps(item)
+            if known := self._plain_items.pop(written, None):
+                return known
             extracted = Extracted(is_model)
             text = _serialise(_sort_fields(item, extracted.call_ids if is_model else None))
             if not self._rules.may_occur_in(text.decode()):
-                return blake2b(text, digest_size=16, person=b"plain").digest(), extracted
+                digest = blake2b(text, digest_size=16, person=b"plain").digest()
+                self._plain_items[written] = digest, extracted
+                return digest, extracted
         extracted = Extracted(is_model)
         return _digest(self.normalise(item, path, extracted)), extracted
 
@@ -399,7 +416,7 @@ def _with_markers(text: str, spans: list[tuple[int, int, Slot]]) -> str:
 def _serialise(value: Json) -> bytes:
     text = dumps(value)
     # Loading a cassette joins a surrogate pair into one character, so the key must do the same.
-    return dumps(json.loads(text)) if text.find(b"\\ud") >= 0 else text
+    return dumps(json.loads(text)) if _BACKSLASH in text and text.find(b"\\ud") >= 0 else text
 
 
 def _digest(value: Json) -> bytes:

@@ -35,7 +35,16 @@ _NAME_CUES = [
         ("identified ", "(?:by|with)"),
     )
 ]
-_OTHER_CUES = ("hook", "curl ", "mysql", "mariadb", "login ", "redis-cli", "q~", "auth=(", "auth(", "@tcp(")
+_OTHER_CUES = ("hook", "curl ", "mariadb", "login ")
+# The search for one character is many times faster than that for a word, so a rare one is looked for first.
+_RARE_CUES = (
+    ("q", "mysql"),
+    ("-", "redis-cli"),
+    ("~", "q~"),
+    ("=", "auth=("),
+    ("(", "auth("),
+    ("@", "@tcp("),
+)
 _SLASH_BEFORE_AT = lazy_regex(r"/[^\s/@]{4,64}+@").search
 _PORT_IN_LINE = lazy_regex(r":(?:\d{4,5}|\*):[\w*]").search
 
@@ -155,6 +164,9 @@ def may_apply(lowered: str) -> bool:
             return True
     if "@" in lowered and _SLASH_BEFORE_AT(lowered):
         return True
+    for character, cue in _RARE_CUES:
+        if character in lowered and cue in lowered:
+            return True
     return any(map(lowered.__contains__, _OTHER_CUES)) or bool(_PORT_IN_LINE(lowered))
 
 

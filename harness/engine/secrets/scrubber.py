@@ -146,8 +146,11 @@ class Scrubber:
 
 def _has_placeholder(reply: HttpReply) -> bool:
     body, prefix = reply.body, _PLACEHOLDER_START.encode()
-    if body.find(prefix) >= 0 or _PLACEHOLDER_START in repr(reply.headers):
+    if body.find(prefix) >= 0:
         return True
+    for name, value in reply.headers:
+        if _PLACEHOLDER_START in value or _PLACEHOLDER_START in name:
+            return True
     if (
         is_packed(body)
         or header(reply.headers, "content-encoding")

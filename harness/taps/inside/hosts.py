@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import lru_cache
 
 _THIS_MACHINE = "localhost"
 _SYSTEM_SOCKETS = (
@@ -26,6 +27,11 @@ def host_matches(pattern: str, host: str, port: int | None) -> bool:
     """
     if is_path(pattern) or is_path(host):
         return is_path(pattern) and is_path(host) and _path_matches(pattern, host)
+    return _name_matches(pattern, host, port)
+
+
+@lru_cache(maxsize=256)
+def _name_matches(pattern: str, host: str, port: int | None) -> bool:
     wanted_host, wanted_port = _split(pattern.strip())
     if wanted_port is not None and port is not None and wanted_port.lstrip("0") != str(port):
         return False
