@@ -58,6 +58,7 @@ def for_exchange(
         reading=reading,
         cost=cost_of(exchange, meter, reading, is_live=evidence == "live"),
         overlaps=exchange.overlaps,
+        reach=exchange.reach,
     )
 
 
@@ -131,6 +132,7 @@ def _as_unreachable(answer: Answered, entry: Entry, injection: Injection) -> Ans
         duration=0.0,
         detail=None,
         overlaps=0,
+        reach=None,
         reading=reading,
         cost=answer.cost if is_billed else Decimal(0),
         estimated=is_billed,
