@@ -72,8 +72,8 @@ def begins_as_text(text: str, start: int) -> bool:
 
 def may_hold_placeholder(text: str) -> bool:
     """Return whether the base64 in a text may hold a placeholder."""
-    # Every marker has an R and a V, and the search for one character is much the fastest.
-    if "V" not in text or "R" not in text or not any(map(text.__contains__, _HALVES)):
+    # Every marker has a V, and the search for one character is much the fastest.
+    if "V" not in text or not any(map(text.__contains__, _HALVES)):
         return False
     joined = _BREAK.sub("", text)
     return any(marker in joined for marker in _ENCODED_PLACEHOLDERS)
