@@ -7,6 +7,7 @@
 - `stand_ins` and `private_keys` make values with the shape of a secret, for the agent to parse in a replay.
 - `recorded_text` keeps a cassette matching that was redacted under earlier rules.
 - `redaction` has the `Redactor`, which replaces one run's secrets and remembers them.
+- `redact_option` reads the user's own list of secrets.
 - `known` searches for the secrets that the redactor has already seen.
 - `screening` has fast checks that let most text skip the full search.
 - `scrubber` is what the pipeline uses. It also replaces the scratch folder, and restores the real values in

@@ -1,10 +1,15 @@
 """Searches text for the secrets that are already known, in each form in which they may be written."""
 
+import html
+import json
+import re
 from collections.abc import Iterator
+from urllib.parse import quote, quote_plus
 
 from harness.core.lazy import lazy_regex
 from harness.engine.secrets.rules import Found
 
+_PLAIN = lazy_regex(r"[\w.~-]*", re.ASCII).fullmatch
 _ESCAPED_IN_JSON = lazy_regex(r'["\\\x00-\x1f]')
 _IN_NUMBER = lazy_regex(r"(?<=\w)|(?<=\d\.)")
 _NUMBER_CONTINUES = lazy_regex(r"\w|\.\d")
@@ -66,6 +71,20 @@ class KnownSecrets:
                 form = text[position - offset : position - offset + length]
                 if position >= offset and form in self.forms:
                     yield position - offset, form
+
+
+def written_forms(value: str) -> list[str]:
+    """Return the forms in which a secret may be written: as it is, and escaped for JSON, URLs or HTML."""
+    forms = [value]
+    if not _PLAIN(value):
+        raw = value.encode(errors="surrogatepass")
+        for ascii_only in (True, False):
+            once = json.dumps(value, ensure_ascii=ascii_only)[1:-1]
+            forms += [once, once.replace("/", "\\/"), json.dumps(once, ensure_ascii=False)[1:-1]]
+        encoded = [quote(raw, safe=""), quote(raw), quote(raw, safe="!*'()"), quote_plus(raw)]
+        forms += [*encoded, re.sub("%..", lambda code: code[0].lower(), encoded[0])]
+        forms += [html.escape(value), raw.decode("latin-1")]
+    return forms
 
 
 def _in_longer_number(text: str, start: int, end: int) -> bool:

@@ -6,8 +6,6 @@ where it is used as a credential.
 """
 
 import base64
-import html
-import json
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,10 +14,9 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal, TypeAlias, TypeVar
-from urllib.parse import quote, quote_plus, unquote, unquote_plus
+from urllib.parse import unquote, unquote_plus
 
 from harness.core.cassette import Cassette
-from harness.core.errors import UsageError
 from harness.core.exchange import Headers, HttpReply, Json, Reply, header
 from harness.core.fast_json import dumps
 from harness.core.lazy import lazy_regex
@@ -40,9 +37,10 @@ from harness.engine.rewrite import (
 )
 from harness.engine.secrets import file_forms, ids, rules, screening, stand_ins, vendors
 from harness.engine.secrets.base64_text import encoded_texts
-from harness.engine.secrets.known import KnownSecrets
+from harness.engine.secrets.known import KnownSecrets, written_forms
 from harness.engine.secrets.logprobs import json_without_spelled_secrets, without_spelled_secrets
 from harness.engine.secrets.recorded_text import RecordedText
+from harness.engine.secrets.redact_option import RedactOption
 from harness.engine.secrets.rules import Found, Role, is_secret_name
 
 __all__ = ["PLACEHOLDER", "Redactor", "highest_number", "is_secret_name"]
@@ -53,12 +51,6 @@ _ANY_SECRET = "__SECRET_0__"
 """Stands for every secret in a request's base64 or archive, where the matcher cannot pair placeholders."""
 _MAX_DEPTH = 3
 _OBJECT_LISTS = frozenset({"contents", "objects", "files", "blobs", "versions"})
-_PLAIN = lazy_regex(r"[\w.~-]*", re.ASCII).fullmatch
-_IDENTIFIER = lazy_regex(r"[A-Za-z]+(?:[-_][A-Za-z]+)*").fullmatch
-_ONLY_A_NAME = lazy_regex(r"[xX]-[\w-]+|[A-Z]+(?:_[A-Z0-9]+)+|[a-z]{1,7}|[A-Z]{1,7}").fullmatch
-_NAME_ENDING = lazy_regex(
-    r"(?:^|_)(?:id|name|number|no|email|address|phone|date|birth|code|header|field)$|^(?:password|username)$"
-).search
 _MAX_CACHED_LENGTH, _CACHE_SIZE = 256, 8192
 
 T = TypeVar("T")
@@ -100,15 +92,14 @@ class Redactor:
         self._values: dict[str, str] = {}
         self._variables_by_value: dict[str, list[str]] = {}
         self._tracked = KnownSecrets()
-        self._names: set[str] = set()
-        self._patterns: list[re.Pattern[str]] = []
-        self._words: list[re.Pattern[str]] = []
+        option = RedactOption(extra, environment)
+        self._names, self._patterns, self._words = option.names, option.patterns, option.words
+        self._stems = (*rules.STEMS, *option.stems)
         self._spans: dict[tuple[Path | None, str, bool, _Place], list[Span]] = {}
         self._headers: dict[tuple[str, str, _Place], str] = {}
         self._roles: dict[Path, tuple[Role | None, str]] = {}
-        for position, entry in enumerate(extra, 1):
-            self._read_extra(position, entry, environment)
-        self._stems = (*rules.STEMS, *{_stem(name) for name in self._names})
+        for secret in option.secrets:
+            self._track(secret, written_forms(secret))
         for variable, value in sorted(environment.items()):
             # The scratch folder is not a secret, and it is new on every run, so it would only fill the cache.
             if variable != "HARNESS_SCRATCH" and (self._names or _may_be_secret(variable, value)):
@@ -180,7 +171,7 @@ class Redactor:
         """Replace a value with `stored` from now on, wherever it appears."""
         if value not in self._placeholders:
             self._placeholders[value] = stored
-            self._track(value, _written_forms(value))
+            self._track(value, written_forms(value))
 
     def inherit(self, other: "Redactor") -> None:
         """Take over the secrets that an earlier run has learned, each with the placeholder that it had."""
@@ -213,7 +204,7 @@ class Redactor:
                 is_secret_name(name) and not rules.is_setting(name, value)
             )
             if named and _PREFIX not in value and rules.is_distinctive(value):
-                self._track(value, _written_forms(value))
+                self._track(value, written_forms(value))
 
     def restore(self, text: str) -> Iterable[Span]:
         """Return spans that replace this run's placeholders with their real values, or with stand-ins."""
@@ -511,7 +502,7 @@ class Redactor:
     def _learn(self, value: str, track: bool, keeps_shape: bool = True, field: str = "") -> str:
         self.variables.update(self._variables_by_value.get(value, ()))
         if track and value not in self._tracked.forms and rules.is_distinctive(value):
-            self._track(value, _written_forms(value))
+            self._track(value, written_forms(value))
         if value not in self._placeholders:
             shape = ""
             if keeps_shape and self._place != "request" and value in self._tracked.forms:
@@ -539,7 +530,7 @@ class Redactor:
         for value in (password, user) if not password or rules.looks_random(user) else (password,):
             self.variables.update(self._variables_by_value.get(value, ()))
             if colon and rules.is_distinctive(value) and _PREFIX not in value:
-                self._track(value, _written_forms(value))
+                self._track(value, written_forms(value))
 
     def _assign(self, value: str, placeholder: str) -> None:
         self._placeholders[value] = placeholder
@@ -571,47 +562,11 @@ class Redactor:
             if usable and value not in self._placeholders and placeholder not in self._values:
                 self._assign(value, placeholder)
             if rules.is_distinctive(value) or (named and len(value) >= 4):
-                self._track(value, _written_forms(value))
+                self._track(value, written_forms(value))
         if "@" in value:
             for item in rules.in_user_info(value):
                 if rules.is_distinctive(item.value):
-                    self._track(item.value, _written_forms(item.value))
-
-    def _read_extra(self, position: int, entry: object, environment: Mapping[str, str]) -> None:
-        """Add one entry of the `redact` option: a field name, a JSON path, a regex or a literal secret."""
-        # An entry may be a secret itself, so messages give its position and not its text.
-        where = f"Entry {position} of `redact`"
-        if isinstance(entry, re.Pattern) and isinstance(entry.pattern, str):
-            self._add_pattern(where, entry)
-        elif not isinstance(entry, str) or not entry.strip():
-            raise UsageError(f"{where} is empty or is not a string. Give a name, a secret or a regex.")
-        elif entry.startswith(("$.", "$[")):
-            names = [name for name in re.findall(r"""[^$.\[\]'"*]+""", entry) if re.search(r"[^\W\d]", name)]
-            if not names:
-                raise UsageError(f"{where} is a JSON path with no name in it. End it with a field's name.")
-            self._names.add(rules.words(names[-1]))
-        else:
-            if re.fullmatch(r"[\w .-]*\w", entry) and rules.words(entry):
-                self._names.add(rules.words(entry))
-            if re.search(r"[\\^$.|?*+(\[{]", entry) and (pattern := _compiled(entry)):
-                self._add_pattern(where, pattern)
-            if entry not in environment and not _ONLY_A_NAME(entry):
-                self._add_literal(entry)
-
-    def _add_literal(self, entry: str) -> None:
-        if not _IDENTIFIER(entry):
-            self._track(entry, _written_forms(entry))
-        elif not _NAME_ENDING(rules.words(entry)):
-            # It could be a field name or a secret, so redact it wherever it is not used as a name.
-            self._words.append(re.compile(rf"""{entry}(?<![A-Za-z]{entry})(?![A-Za-z]|\\*["']\s*:|=)"""))
-
-    def _add_pattern(self, where: str, pattern: re.Pattern[str]) -> None:
-        if pattern.search(""):
-            raise UsageError(
-                f"{where} is a regex that matches the empty string. Make it need at least one character, "
-                "or pass re.compile(re.escape(...)) if it is meant literally."
-            )
-        self._patterns.append(pattern)
+                    self._track(item.value, written_forms(item.value))
 
 
 @lru_cache(maxsize=1024)
@@ -628,29 +583,3 @@ def _is_file(reply: HttpReply) -> bool:
 
 def _is_cut_placeholder(value: str) -> bool:
     return value.startswith(_PREFIX) or (value.startswith("_") and _PREFIX.startswith(value))
-
-
-def _written_forms(value: str) -> list[str]:
-    """Return the forms in which a secret may be written: as it is, and escaped for JSON, URLs or HTML."""
-    forms = [value]
-    if not _PLAIN(value):
-        raw = value.encode(errors="surrogatepass")
-        for ascii_only in (True, False):
-            once = json.dumps(value, ensure_ascii=ascii_only)[1:-1]
-            forms += [once, once.replace("/", "\\/"), json.dumps(once, ensure_ascii=False)[1:-1]]
-        encoded = [quote(raw, safe=""), quote(raw), quote(raw, safe="!*'()"), quote_plus(raw)]
-        forms += [*encoded, re.sub("%..", lambda code: code[0].lower(), encoded[0])]
-        forms += [html.escape(value), raw.decode("latin-1")]
-    return forms
-
-
-def _stem(name: str) -> str:
-    """Return the longest word of a name, which any text that contains the name must also contain."""
-    return max(name.split("_"), key=len).encode("ascii", "replace").decode()
-
-
-def _compiled(entry: str) -> re.Pattern[str] | None:
-    try:
-        return re.compile(entry)
-    except (re.error, OverflowError):
-        return None
