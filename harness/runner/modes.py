@@ -163,6 +163,11 @@ class Mode(ABC):
         return self.cassette is not None and any(step.ending == "stalled" for step in self.cassette.trunk)
 
     @property
+    def learns_tools(self) -> bool:
+        """Whether the agent's tools are known only once it has run. A trace may not list them."""
+        return self.writes_cassette or is_traced_cassette(self.cassette)
+
+    @property
     def max_spend(self) -> Decimal | None:
         """The limit on this run's own spend, in which replayed calls count too."""
         return self._options.max_spend

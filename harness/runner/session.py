@@ -253,8 +253,7 @@ class Session(PipelineSession):
         self.owner.kernel_guard.close()
         self.owner.close_proxy()
         self.mcp.close()
-        # A recording learns which tools exist only as it runs.
-        is_complete = self.spec.mode.writes_cassette and self.result is not None and result.error is None
+        is_complete = self.spec.mode.learns_tools and self.result is not None and result.error is None
         if is_complete and (problem := self.declared.unknown_name(self.mcp.catalogue, self._knows_tool)):
             self.pipeline.problem("unsupported", problem)
         with self.pipeline.lock:
@@ -325,9 +324,7 @@ class Session(PipelineSession):
 
         recorded = [exchange for cassette in mode.known_cassettes for exchange in cassette.trunk]
         connections = McpConnections(self, recorded, is_live, learn_secrets, recording=mode.writes_cassette)
-        if not mode.writes_cassette and (
-            problem := declared.unknown_name(connections.catalogue, is_recorded)
-        ):
+        if not mode.learns_tools and (problem := declared.unknown_name(connections.catalogue, is_recorded)):
             raise UsageError(problem)
         return connections
 

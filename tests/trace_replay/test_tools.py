@@ -43,6 +43,14 @@ def test_a_function_may_have_another_name_than_its_tool(run):
     done.expect.called(transfer, times=1)
 
 
+def test_reads_may_name_a_tool_that_only_the_agent_lists(run, trace):
+    desk.save(trace, desk.steps(desk.RUNS[2:], tools=None))
+    run(tools={"reads": ["look_up"]}).expect.called("pay_back", times=1)
+    with pytest.raises(harness.CheckFailed, match="'look_upp', which names no tool"):
+        run(tools={"reads": ["look_upp"]})
+    assert desk.REALLY_RAN == []
+
+
 class Order(BaseModel):
     cents: int
 
