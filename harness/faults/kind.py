@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from harness.core.exchange import (
     Chunk,
@@ -15,6 +15,7 @@ from harness.core.exchange import (
     Reply,
     Request,
 )
+from harness.core.lazy import dataclass
 from harness.core.mcp import McpRequest
 from harness.core.usage import Finish, Reading, ToolCall
 from harness.dialects.base import Dialect
