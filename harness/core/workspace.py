@@ -10,6 +10,9 @@ from typing import Any, Literal, TypeAlias
 
 from harness.core.lazy import dataclass
 
+FROM_SCRATCH = "record again from scratch"
+"""The advice in every miss about a watched folder, which recording only what is missing cannot fix."""
+
 Content: TypeAlias = str | dict[Literal["base64"], str]
 """Redacted text, or redacted bytes that are not text."""
 FileKind: TypeAlias = Literal["file", "folder", "link", "hard link", "absent", "not stored"]

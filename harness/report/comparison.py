@@ -21,10 +21,12 @@ from harness.core.plain import plain
 from harness.core.text import brief, clip
 from harness.core.tools import Tool, short_name
 from harness.core.watch import change_verb
+from harness.core.workspace import FolderChanges
 from harness.engine.matching.differences import Differ, Difference
 from harness.engine.matching.keys import Document, KeyBuilder
 from harness.engine.tool_registry import ToolRegistry
 from harness.report.alignment import align, diff_ranges, out_of_order
+from harness.report.file_changes import file_changes
 from harness.report.steps import Message, Step, StepReader
 from harness.report.traces import Trace
 
@@ -192,6 +194,7 @@ class _Comparer:
                     found.append(_Found("order", text, _call_name(old), "made earlier", _origin(old)))
                 found += self._request_changes(old, new, is_first=not changes)
                 found += self._result_changes(old, new)
+                found += self._file_changes(old, new)
             elif old:
                 found.append(self._extra_step(_A, old))
             elif new:
@@ -247,6 +250,23 @@ class _Comparer:
             lines = [f"[-{outline(old.result)}-]{{+{outline(new.result)}+}}"]
         subject = f"the result of {_call_name(old)}"
         return [_Found("result", line, subject, line, _origin(old)) for line in lines]
+
+    def _file_changes(self, old: Step, new: Step) -> Iterator[_Found]:
+        """Compare what two calls did to watched folders, if both runs watched any."""
+        if not all(trace.footprint for trace in self._traces):
+            return
+        sides = [
+            {(row["folder"], row["path"]): row for row in file_changes(_files(step))} for step in (old, new)
+        ]
+        marks = [_marks(step) for step in (old, new)]
+        differing = (
+            key for key in sorted(sides[_A] | sides[_B]) if marks[_A].get(key, "") != marks[_B].get(key, "")
+        )
+        for key in islice(differing, _MAX_DIFFERENCES):
+            ours, theirs = (_describe_file(side.get(key)) for side in sides)
+            lines = self._differences(Document("", None, ours), Document("", None, theirs))
+            detail = f"file {clip(key[1], 200)}: {lines[0] if lines else 'its content differs'}"
+            yield _Found("result", detail, f"the files that {_call_name(old)} changed", detail, "tool")
 
     def _message_changes(self, old: Step, new: Step, is_first: bool) -> Iterator[_Found]:
         unmatched: tuple[Counter[int], Counter[int]] = Counter(), Counter()
@@ -414,3 +434,20 @@ def _call_name(step: Step) -> str:
 
 def _origin(step: Step) -> Origin:
     return "model" if step.entry.kind == "model" else "tool"
+
+
+def _files(step: Step) -> tuple[FolderChanges, ...]:
+    return step.entry.answer.files if step.entry.answer else ()
+
+
+def _marks(step: Step) -> dict[tuple[int, str], Json]:
+    """Return the fingerprint and any new mode of what a call left at each path that it changed."""
+    return {
+        (folder.folder, change.path): (change.after, change.mode)
+        for folder in _files(step)
+        for change in folder.changes
+    }
+
+
+def _describe_file(row: dict[str, Json] | None) -> str:
+    return "unchanged" if row is None else f"{row['how']} {row['note']}\n{row['diff']}"

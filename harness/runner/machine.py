@@ -27,7 +27,7 @@ def machine_facts(request: RunRequest) -> dict[str, str]:
                 facts[f"watch {number}, short"] = portable(path)
     with suppress(OSError):
         facts["cwd"] = os.getcwd()
-    with suppress(OSError, KeyError):  # The user's id has no name.
+    with suppress(OSError, KeyError, ImportError):  # The user's id has no name.
         facts["user"] = getpass.getuser()
     uname = platform.uname()
     facts |= {

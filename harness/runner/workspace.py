@@ -17,7 +17,7 @@ from harness.core.journal import Entry, took_effect
 from harness.core.mcp import is_protocol
 from harness.core.text import clip, count
 from harness.core.watch import Footprint
-from harness.core.workspace import FileChange, FolderChanges
+from harness.core.workspace import FROM_SCRATCH, FileChange, FolderChanges
 from harness.engine.matching.matcher import Matcher
 from harness.engine.matching.misses import describe_call
 from harness.engine.pipeline import Pipeline
@@ -43,7 +43,6 @@ from harness.taps.inside.scope import OUTSIDE, entered
 
 _MAX_LISTED = 10
 _WORDS = re.compile(r"[\w.-]+").findall
-_RECORD_AGAIN = "record again from scratch (--harness-record=all, or harness record)"
 _EXCLUDE = "Folder(PATH, exclude=[GLOB])"
 
 
@@ -185,7 +184,7 @@ class RunWorkspace:
         except Unsafe as unsafe:
             raise Mismatch(
                 f"Step {entry.index} was refused, because the cassette would write to {unsafe}. A recording "
-                f"never holds such a change. Restore the cassette from version control, or {_RECORD_AGAIN}."
+                f"never holds such a change. Restore the cassette from version control, or {FROM_SCRATCH}."
             ) from None
 
     def reset(self) -> None:
@@ -310,7 +309,7 @@ class RunWorkspace:
         except Conflict as conflict:
             raise Mismatch(
                 f"Miss at {call}: its recorded changes to {clip(source.label, 200)} cannot be made, because "
-                f"{conflict}. If the agent now treats that file differently, {_RECORD_AGAIN}. If the file "
+                f"{conflict}. If the agent now treats that file differently, {FROM_SCRATCH}. If the file "
                 f"differs in every run, leave it out with {_EXCLUDE}."
             ) from None
         except OSError as error:
@@ -403,5 +402,5 @@ def _explain_start(entry: Entry, source: FolderSource, lines: Sequence[str]) -> 
         f"Miss at step {entry.index}: the watched folder {clip(source.label, 200)} does not start as it did "
         f"in the recording:{listing}\nGive each run the same starting files, for example by copying them to "
         "tmp_path. To undo an earlier run's changes: harness state revert RUN --likely. If the new files are "
-        f"meant, {_RECORD_AGAIN}. If they do not matter, leave them out with {_EXCLUDE}."
+        f"meant, {FROM_SCRATCH}. If they do not matter, leave them out with {_EXCLUDE}."
     )
