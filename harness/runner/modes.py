@@ -33,6 +33,7 @@ from harness.core.plain import plain
 from harness.core.text import clip, count, listed
 from harness.core.version import __version__
 from harness.core.watch import footprint
+from harness.core.workspace import FROM_SCRATCH
 from harness.engine.accepting import AcceptingSource
 from harness.engine.ceilings import Ceilings, PaidCeilings, SharedCeilings
 from harness.engine.forking import ForkConfig, ForkSource
@@ -358,6 +359,10 @@ class Mode(ABC):
 
     def _mismatch_advice(self, problem: Problem) -> list[str]:
         cassette = display_path(self.path)
+        if FROM_SCRATCH in problem.message:
+            return [
+                f"To record {cassette} from scratch, which runs its effects: {self._record_command('all')}"
+            ]
         lines = [f"If the change is meant, record {cassette} again: {self._record_command('missing')}"]
         if advice := free_advice(problem.cause, self.declared.likely_names, self._frontend.name):
             return [advice, *lines] if self.declared.likely_names else [advice]

@@ -23,7 +23,7 @@ from harness.runner.frontend import Frontend, PythonFrontend, SharedState
 from harness.runner.keywords import ReplayOptions, RunOptions
 from harness.runner.modes import injects_faults, sweep_scenario, trial_request
 from harness.runner.options import Options, project_options
-from harness.runner.request import Agent, Ordinary, Purpose, RunRequest, TrialRequest
+from harness.runner.request import Agent, Ordinary, Purpose, RunRequest
 from harness.runner.run import Fork, Run
 from harness.runner.scenario_runs import Series
 from harness.runner.spec import FinishedRun
@@ -290,7 +290,7 @@ class Runner:
         self.was_used = True
         purpose, frontend = purpose or self.purpose, self.frontend
         sweep = sweep_scenario(purpose)
-        if isinstance(purpose, TrialRequest):
+        if trial_request(purpose) is not None:
             self._reset_workspaces()
         if "cassettes" in given:
             raise UsageError(
@@ -400,7 +400,7 @@ class Runner:
 
     def _report(self, finished: FinishedRun) -> None:
         self.redactors.append(finished.scrubber.redactor)
-        is_trial = isinstance(finished.spec.mode.request.purpose, TrialRequest)
+        is_trial = trial_request(finished.spec.mode.request.purpose) is not None
         if finished.spec.resets and (is_trial or sweep_scenario(self.purpose)):
             self._to_reset.append(finished)
         if finished.result.error is None:
