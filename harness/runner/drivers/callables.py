@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from harness.core.errors import UsageError
 from harness.runner.drivers import leak_detection
 from harness.runner.drivers.base_session import AgentResult, BaseSession, watchdog
-from harness.taps import functions, httpx_transports
-from harness.taps.functions import discovery
+from harness.taps import httpx_transports
+from harness.taps.functions import discovery, name_of, tap
 from harness.taps.inside import (
     guard,
     mcp_sdk,
@@ -185,8 +185,8 @@ def taps_installed(session: BaseSession, *, finds_tools: bool = True) -> Iterato
     if owner.watch:
         owner.install(write_hooks.install)
     for function, tapped in session.declared.functions.items():
-        live = functions.name_of(function) in session.declared.live
-        functions.tap(owner, owner.port, function, skip=tapped.skip, types=tapped.types, live=live)
+        live = name_of(function) in session.declared.live
+        tap(owner, owner.port, function, skip=tapped.skip, types=tapped.types, live=live)
         owner.functions.add(function.__name__)
     if finds_tools:
         discovery.install(owner, owner.port, session.series)

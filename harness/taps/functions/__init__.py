@@ -2,7 +2,7 @@
 
 Finding a tool:
     resolve          Finds the plain function behind what the user has declared.
-    discovery        The run's `Finder`, which intercepts the tools that a model request names.
+    discovery        The run's `Finder`, which looks for the tools that a model request names.
     search           Looks through the heap for the functions behind those names.
     search_cache     Shares the result of a search among the scenarios of a sweep.
     tool_objects     Recognises any framework's tool object, and finds the functions behind it.
@@ -11,6 +11,7 @@ Finding a tool:
     heap             Lists and reads objects without running their code.
 
 Intercepting a call:
+    interception     Adds the routes for a declared function, and for what a search has found.
     redirect         Replaces a code object wherever it is used, so every reference to it is intercepted.
     routing          Decides which tool, if any, a call of that code belongs to.
     tool             Holds a declared function and decides which of its arguments identify a call.
@@ -37,11 +38,16 @@ Two rules hold throughout:
   not rely on an exception, which the agent might catch.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .classes import Unstorable, name_of
-from .decoding import decode, decode_error
-from .encoding import describe, encode, encode_error
 from .resolve import resolve
-from .routing import tap
+
+if TYPE_CHECKING:
+    from .decoding import decode, decode_error
+    from .encoding import describe, encode, encode_error
+    from .interception import tap
 
 __all__ = [
     "Unstorable",
@@ -54,3 +60,19 @@ __all__ = [
     "resolve",
     "tap",
 ]
+
+# A child process that finds no tools needs none of these, so each is loaded when it is first used.
+_MODULES = {
+    "decode": "decoding",
+    "decode_error": "decoding",
+    "describe": "encoding",
+    "encode": "encoding",
+    "encode_error": "encoding",
+    "tap": "interception",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -3,10 +3,9 @@
 import functools
 import inspect
 import sys
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.core.tools import FoundTool, WantedTool
 from harness.taps.inside import scope
@@ -14,23 +13,15 @@ from harness.taps.inside.patches import Patches, without_garbage_collection
 from harness.taps.inside.scope import OUTSIDE, Owner, entered
 from harness.taps.port import Port
 
-from . import frameworks, heap
-from .classes import name_of
-from .discovered import DiscoveredFunction, Findings
+from . import frameworks
 from .locks import ForkSafeLock
-from .redirect import original_code
-from .routing import Route, Router
+from .routing import Router
 from .search import Match, Search, match_for, unnamed_tools_fingerprint
 from .search_cache import SearchCache
-from .tool import Tool
-from .tool_objects import Body, tool_name
+from .tool_objects import tool_name
 
-# A declared function and its overrides come first.
-_NAMED_RANK = 10
-_LOOKALIKE_RANK = 20
-
-_Modules = dict[int, list[FunctionType]]
-"""The functions of some modules, by the id of their globals."""
+if TYPE_CHECKING:
+    from .interception import Interceptor
 
 _finders: dict[int, "_Finder"] = {}
 """By the id of their run's owner."""
@@ -61,10 +52,8 @@ class _Finder:
         self._port = port
         self._cache = cache
         self._router = Router.of(owner)
-        self._router.search_again = self._search_again
+        self._interceptor: Interceptor | None = None
         self._lock = ForkSafeLock()
-        self._findings: dict[str, Findings] = {}
-        """By the name that the model sees, or for a lookalike by the function's own."""
         self._offered: dict[str, WantedTool] = {}
         self._settled: set[Hashable] = set()
         self._fingerprint: list[int] = []
@@ -85,8 +74,8 @@ class _Finder:
     def add_tool_object(self, holder: object) -> None:
         """Intercept a framework's tool that is about to be called, unless it is known already."""
         with self._lock, entered(OUTSIDE):
-            name = tool_name(holder)
-            if self._owner.closed or name in self._findings or (match := match_for(holder)) is None:
+            is_known = self._interceptor is not None and self._interceptor.knows(tool_name(holder))
+            if self._owner.closed or is_known or (match := match_for(holder)) is None:
                 return
             found = self._intercept_unnamed([match], None)
         self._port.tools.add_found(found)
@@ -137,8 +126,7 @@ class _Finder:
         known = {*self._offered, *(tool.function.__name__ for tool in self._router.declared)}
         return self._intercept([match for match in matches if match.tool.name not in known], search)
 
-    def _search_again(self, tools: Sequence[Tool]) -> None:
-        names = {tool.wanted.name for tool in tools if isinstance(tool, DiscoveredFunction)}
+    def _search_again(self, names: set[str]) -> None:
         with self._lock, entered(OUTSIDE):
             search = Search()
             offered = [tool for name, tool in self._offered.items() if name in names]
@@ -148,104 +136,16 @@ class _Finder:
         self._port.tools.add_found(found)
 
     def _intercept(self, matches: Sequence[Match], search: Search | None) -> list[FoundTool]:
-        """Add routes for what a search has found, and return the tools to report."""
-        sharers = Counter(
-            code for match in matches for code in {id(original_code(body.function)) for body in match.bodies}
-        )
-        modules = _modules_with_closures(matches, search)
-        found: list[FoundTool] = []
-        for match in matches:
-            name = match.tool.name
-            declared = {
-                tool.name
-                for body in match.bodies
-                if (tool := self._declared_tool(body, sharers[id(original_code(body.function))] > 1))
-            }
-            found += [FoundTool(name, function, "declared") for function in sorted(declared)]
-            if match.bodies and not declared:
-                found += self._intercept_named(modules, match)
-            if match.is_description:
-                found.append(FoundTool(name, name, "schema"))
-        for match in matches:
-            found += filter(
-                None, (self._intercept_lookalike(modules, match, body) for body in match.lookalikes)
-            )
-            found += [self._intercept_dispatcher(modules, match, body) for body in match.dispatchers]
-        return found
+        if self._interceptor is None:
+            if not any(
+                match.bodies or match.lookalikes or match.dispatchers or match.is_description
+                for match in matches
+            ):
+                return []
+            from .interception import Interceptor
 
-    def _declared_tool(self, body: Body, is_shared: bool) -> Tool | None:
-        """Return the declared tool that covers a function. `is_shared` means several tools have its code."""
-        for route in self._router.routes_for(body.function):
-            fits = route.resembles(body.function, {}) if is_shared else route.covers(body.function)
-            if fits and not isinstance(route.tool, DiscoveredFunction):
-                return route.tool
-        return None
-
-    def _intercept_named(self, modules: _Modules, match: Match) -> list[FoundTool]:
-        name = match.tool.name
-        if name not in self._findings:
-            module = min(
-                (not body.is_users, body.function.__module__ or "__main__") for body in match.bodies
-            )[1]
-            self._findings[name] = Findings(FoundTool(name, f"{module}:{name}"))
-        findings = self._findings[name]
-        for body in match.bodies:
-            self._add_route(modules, body, match.tool, findings, _NAMED_RANK)
-        findings.is_reported |= not match.is_reported_late
-        return [findings.found] if findings.is_reported else []
-
-    def _intercept_lookalike(self, modules: _Modules, match: Match, body: Body) -> FoundTool | None:
-        if any(route.rank < _LOOKALIKE_RANK for route in self._router.routes_for(body.function)):
-            return None
-        found = FoundTool(match.tool.name, name_of(body.function), "signature")
-        findings = self._findings.setdefault(found.function, Findings(found, is_reported=True))
-        self._add_route(modules, body, match.tool, findings, _LOOKALIKE_RANK)
-        return found
-
-    def _intercept_dispatcher(self, modules: _Modules, match: Match, body: Body) -> FoundTool:
-        """Intercept a function that runs any tool, so that it can be kept from reaching outside."""
-        found = FoundTool(match.tool.name, name_of(body.function), "dispatcher")
-        own = FoundTool(body.function.__name__, found.function, "dispatcher")
-        findings = self._findings.setdefault(found.function, Findings(own, is_reported=True))
-        self._add_route(modules, body, WantedTool(own.name), findings, _LOOKALIKE_RANK)
-        return found
-
-    def _add_route(
-        self, modules: _Modules, body: Body, wanted: WantedTool, findings: Findings, rank: int
-    ) -> None:
-        function = body.function
-        is_general = rank == _LOOKALIKE_RANK or _is_general(body, wanted.name)
-        for route in self._router.routes_for(function):
-            is_same_function = route.tool.function is function and len(route.bound) == len(body.bound)
-            is_same_tool = route.tool.name == findings.found.function
-            if is_same_tool and is_same_function and route.is_exact(function, body.bound):
-                return
-        tool = DiscoveredFunction(self._owner, self._port, function, wanted, findings)
-        self._router.add(Route(tool, body.bound, is_general, rank), modules.get(id(function.__globals__)))
-
-
-def _modules_with_closures(matches: Sequence[Match], search: Search | None) -> _Modules:
-    """List the functions of every module that makes one of these as a closure, in one walk of the heap."""
-    functions = [body.function for match in matches for body in (*match.bodies, *match.lookalikes)]
-    namespaces = {
-        id(function.__globals__): function.__globals__
-        for function in functions
-        if "<locals>" in function.__code__.co_qualname
-    }
-    modules: _Modules = {key: [] for key in namespaces}
-    if namespaces:
-        for function in search.functions if search else heap.functions_of_modules(*namespaces.values()):
-            if id(function.__globals__) in modules:
-                modules[id(function.__globals__)].append(function)
-    return modules
-
-
-def _is_general(body: Body, name: str) -> bool:
-    """Return whether every closure and instance with this function's code is the same tool."""
-    if body.function.__code__.co_name == name:
-        return True
-    is_method = len(body.bound) == 1 and "self" in body.bound
-    return is_method and body.is_users and tool_name(body.bound["self"]) is None
+            self._interceptor = Interceptor(self._owner, self._port, self._search_again)
+        return self._interceptor.intercept(matches, search)
 
 
 def _watch_tool_calls(patches: Patches) -> None:

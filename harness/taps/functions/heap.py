@@ -8,8 +8,6 @@ import functools
 import gc
 import os
 import sys
-import sysconfig
-import traceback
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -20,7 +18,7 @@ Origin = Literal["user", "library", "python"]
 """Where code comes from. "python" is the standard library and the harness, which are never tools."""
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_STANDARD_FOLDER = os.path.dirname(sysconfig.__file__).removesuffix(os.sep + "sysconfig") + os.sep
+_STANDARD_FOLDER = os.path.dirname(functools.__file__) + os.sep
 _TYPE_ATTRIBUTES = vars(type)
 _module_vars = vars(ModuleType)["__dict__"].__get__
 
@@ -143,7 +141,13 @@ def origin_of_class(cls: type) -> Origin:
 
 def running_frames() -> list[FrameType]:
     """Return the frames on the stack of every thread."""
-    return [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
+    frames = []
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame is not None:
+            frames.append(frame)
+            frame = frame.f_back
+    return frames
 
 
 def namespace_of(module: str) -> dict[str, Any]:

@@ -7,25 +7,23 @@ one class. A `Route` holds what tells one of them from the others, and a run's `
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from harness.core.errors import UsageError
+from harness.core.lazy import dataclass
 from harness.taps.inside import scope
 from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import Owner, Scope
-from harness.taps.inside.swap import Parameters, is_copy, shape_of
-from harness.taps.port import Port
+from harness.taps.inside.swap import Hook, Parameters, is_copy
 
 from . import heap, tool_objects
-from .calls import drive
-from .classes import name_of
-from .generators import AsyncStepper
 from .locks import ForkSafeLock
-from .redirect import Redirect, original_code, runnable
+from .redirect import Redirect, original_code
 from .resolve import clear_caches
-from .tool import Tool, ToolCall
+
+if TYPE_CHECKING:
+    from .tool import Tool, ToolCall
 
 _PLAIN_TYPES = (str, int, float, bool, bytes, type(None))
 
@@ -37,7 +35,9 @@ _routers: dict[int, "Router"] = {}
 class Route:
     """Says that calls of a function, with certain arguments, are calls of a tool."""
 
-    tool: Tool
+    tool: "Tool"
+    hook: Hook
+    """What receives the calls of the redirected code."""
     bound: Mapping[str, Any] = field(default_factory=dict)
     """The arguments that a bound method or a partial supplies."""
     is_general: bool = True
@@ -110,8 +110,13 @@ class Router:
             patches.on_undo(lambda: _routers.pop(id(owner)).forget())
 
         if id(owner) not in _routers:
-            owner.install(register, key=(_dispatch, id(owner)))
+            owner.install(register, key=(cls, id(owner)))
         return _routers[id(owner)]
+
+    @staticmethod
+    def find(owner: Owner | None) -> "Router | None":
+        """Return a run's router, if it has one."""
+        return _routers.get(id(owner))
 
     def add(self, route: Route, module_functions: list[FunctionType] | None = None) -> None:
         """Intercept a route's function, and if the route is general, the methods that override it."""
@@ -147,7 +152,7 @@ class Router:
 
     def begin(
         self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any], current: Scope
-    ) -> ToolCall | None:
+    ) -> "ToolCall | None":
         """Return the tool call that this call of redirected code is, or None if it is ordinary code."""
         route = self._select(function, args, kwargs)
         if route is None or self._is_part_of_a_call(route.tool, current):
@@ -163,7 +168,7 @@ class Router:
 
     def _add_route(self, route: Route, module_functions: list[FunctionType] | None = None) -> None:
         function = route.tool.function
-        redirect = Redirect.of(function, _dispatch)
+        redirect = Redirect.of(function, route.hook)
 
         def keep_caches_empty(patches: Patches) -> None:
             # A warm cache would hide calls from this run, and carry replayed values out of it.
@@ -215,10 +220,10 @@ class Router:
                 self.search_again([route.tool for route in routes])
         return self.routes_for(function)
 
-    def _note_call(self, tool_call: ToolCall) -> None:
+    def _note_call(self, tool_call: "ToolCall") -> None:
         self._calls[tool_call.index] = tool_call
 
-    def _is_part_of_a_call(self, tool: Tool, current: Scope) -> bool:
+    def _is_part_of_a_call(self, tool: "Tool", current: Scope) -> bool:
         """Return whether another function of the same tool is calling this one, as a wrapper does.
 
         Code with no scope of its own counts too while such a call runs. That is a server in the test's
@@ -234,50 +239,6 @@ class Router:
         return any(
             call.tool.name == tool.name and original_code(call.tool.function) is not code for call in callers
         )
-
-
-def tap(
-    owner: Owner,
-    port: Port,
-    function: FunctionType,
-    *,
-    skip: Sequence[str] = (),
-    types: Sequence[type] = (),
-    live: bool = False,
-) -> None:
-    """Send this run's calls of a declared function to `port`, until the run's hooks are released.
-
-    That includes the methods that override it and the other closures from its factory. A `live` tool is never
-    replayed, so it may return what cannot be stored and change its arguments.
-    """
-    tool = Tool(owner, port, function, name_of(function), skip, types, live)
-    positional, star, keyword, double_star = Parameters.of(function.__code__)
-    names = [name for name in (*positional, star, *keyword) if name]
-    unknown = [name for name in skip if name.partition(".")[0] not in names]
-    if unknown and not double_star:
-        raise UsageError(
-            f"{tool.name} has no parameter {unknown[0]!r} to skip. "
-            f"Its parameters are: {', '.join(names) or 'none'}."
-        )
-    router = Router.of(owner)
-    if any(other.name == tool.name and other.function is not function for other in router.declared):
-        raise UsageError(
-            f"Two different tools are both named {tool.name}, so a cassette could not tell them apart. "
-            "Use functools.wraps in their decorator, or give each its own __qualname__."
-        )
-    router.declared.append(tool)
-    router.add(Route(tool))
-
-
-def _dispatch(original: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Handle a call of redirected code. A call from outside the runs that know it runs as usual."""
-    __tracebackhide__ = True
-    current = scope.current()
-    router = _routers.get(id(current.owner))
-    tool_call = router.begin(original, args, kwargs, current) if router else None
-    original = runnable(original)
-    result = original(*args, **kwargs) if tool_call is None else drive(tool_call, original, args, kwargs)
-    return AsyncStepper(result) if shape_of(original) == "async generator" else result
 
 
 def _watch_subclasses(cls: type, patches: Patches) -> None:
