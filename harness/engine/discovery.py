@@ -58,6 +58,8 @@ class ToolDiscovery:
         """`stored` holds the tools that the cassette and its drafts know, as `stored_tools` returns them."""
         self._registry = registry
         self._cassette = cassette
+        self.on_reached: Callable[[int, dict[str, Json]], None] = lambda step, report: None
+        """Takes a tap's report of the files and hosts that a step reached."""
         self._mcp_names = mcp_names
         self._is_recording = is_recording
         self._live_hosts = live_hosts
@@ -154,6 +156,9 @@ class ToolDiscovery:
             for name, tool in self._tools.items():
                 if short_name(name) == short_name(function) and tool.touches is None:
                     self._tools[name] = replace(tool, touches=what)
+
+    def reached(self, step: int, report: dict[str, Json]) -> None:
+        self.on_reached(step, report)
 
     def excuse(self, running: Iterable[str], what: str | None) -> bool:
         """Return whether one of these running functions may reach outside, and note that it did `what`.

@@ -30,6 +30,7 @@ class _Row:
     reading: Reading | None
     cost: Decimal | None
     unanswered: bool = False
+    denied: bool = False
     counted_elsewhere: bool = False
     """Whether another exchange reports the same usage, so that this row is left out of the totals."""
 
@@ -168,7 +169,7 @@ def _without_double_billing(rows: list[_Row]) -> list[_Row]:
 
 def _entry_row(entry: Entry, journal: Journal) -> _Row:
     if entry.answer:
-        return _Row(entry.as_exchange(), entry.reading, entry.cost)
+        return _Row(entry.as_exchange(), entry.reading, entry.cost, denied=entry.denied)
     exchange = Exchange(entry.index, entry.kind, entry.request, None, parent=entry.parent)
     was_refused = journal.ended or any(problem.index == entry.index for problem in journal.problems)
     if was_refused or entry.kind != "model":
@@ -250,8 +251,15 @@ def _result_parts(row: _Row) -> Iterable[str]:
     reply, reading = row.exchange.reply, row.reading
     if row.unanswered:
         yield "no answer"
+    elif row.denied:
+        yield "[denied by policy]"
     elif row.exchange.ending != "complete":
         yield f"[{row.exchange.ending}]"
+    if reach := row.exchange.reach:
+        if any(access.refused for access in reach.accesses):
+            yield "[refused by its sandbox]"
+        elif reach.changed_nothing:
+            yield "[changed nothing]"
     if isinstance(reply, McpReply):
         yield clip(summary(reply), 60)
     elif isinstance(reply, FunctionReply):

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 
 from harness.core.errors import UsageError
 from harness.core.exchange import HttpRequest, Json
 from harness.core.journal import total
+from harness.core.reach import Reach, describe_access
 from harness.core.text import count, dollars, inert
 from harness.engine.model_calls import conversation_of
 from harness.report.numbers import as_float
@@ -33,6 +35,7 @@ def as_json(traces: Sequence[Trace], index: int) -> dict[str, Json]:
         "fault": entry.fault,
         "result": delivered_result(entry),
         "true_result": to_result(entry.reply, entry.ending, entry.reading) if entry.disrupted else None,
+        "reach": entry.reach and asdict(entry.reach),
         "spend_before_usd": as_float(total(trace.costs[:position])),
         "spend_so_far_usd": as_float(total(trace.costs[: position + 1])),
     }
@@ -59,6 +62,9 @@ def as_text(traces: Sequence[Trace], index: int) -> str:
     if step["true_result"]:
         lines += _result_block("true result", step["true_result"])
     lines += _result_block(f"result, under {step['fault']}" if step["fault"] else "result", step["result"])
+    entry = trace.journal.entries[position]
+    if entry.reach is not None:
+        lines += _reach_block(entry.reach, is_recorded=entry.reached is None)
     return "\n".join([*lines, "", _spend_line(trace, position)])
 
 
@@ -111,6 +117,14 @@ def _result_block(title: str, result: dict[str, Json]) -> Iterator[str]:
             yield from _indent(f"{name} {result[name]}")
     for call in result.get("calls", ()):
         yield from _indent(f"calls {call['name']} {json.dumps(call['arguments'], ensure_ascii=False)}")
+
+
+def _reach_block(reach: Reach, *, is_recorded: bool) -> list[str]:
+    lines = [*map(describe_access, reach.accesses), *(f"not observed: {gap}" for gap in reach.gaps)]
+    if reach.changed_nothing:
+        lines.append("it changed nothing")
+    title = "reached while recording" if is_recorded else "reached"
+    return ["", f"[{title}]", *(f"  {inert(line)}" for line in lines)] if lines else []
 
 
 def _block(title: str, value: Json) -> list[str]:

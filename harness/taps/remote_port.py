@@ -71,6 +71,10 @@ class RemoteTools:
     def touched(self, function: str, what: str) -> None:
         _ask(self._control, "touched", function=_journal_name(function), what=what)
 
+    def reached(self, step: int, report: dict[str, Json]) -> None:
+        with suppress(OSError):  # The run has ended.
+            self._control.ask({"op": "reached", "call": step, "report": report})
+
     def used_clock_or_random(self, function: str) -> None:
         _ask(self._control, "clock_or_random", function=_journal_name(function))
 

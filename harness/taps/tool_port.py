@@ -46,6 +46,9 @@ class ToolPort(Protocol):
     def touched(self, function: str, what: str) -> None:
         """Report that an observed call reached outside its process. `what` is like "wrote a file"."""
 
+    def reached(self, step: int, report: dict[str, Json]) -> None:
+        """Report the files and hosts that a call's own code has reached, as `Observation` has logged them."""
+
     def used_clock_or_random(self, function: str) -> None:
         """Report that an observed call read the clock or a random number, so its result may not repeat."""
 

@@ -120,6 +120,7 @@ class RefreshSource:
         if any(exchange.detail == MUST_LOG_IN for _, exchange in stored):
             return self._log_in(entry, sent, stored[0][1])
         is_read = not (is_effect or sent.kind == "model" or is_protocol(sent.request))
+        is_read = is_read or any(exchange.reach and exchange.reach.changed_nothing for _, exchange in stored)
         is_outdated = is_read and self._has_new_effect  # The cassette's reads never saw that effect.
         for matcher, exchange in stored:
             if not is_outdated if matcher is self._cassette else is_reusable(exchange):

@@ -135,7 +135,6 @@ class _DiscoveredCall(ToolCall):
         self._handling: Handling = "ignore"
         self._described: dict[str, Json] | None = None
         self._unmatchable: list[str] = []
-        self._monitor: Monitor | None = None
         self._used_clock_or_random = False
 
     def set_handling(self, handling: Handling) -> None:
@@ -164,6 +163,7 @@ class _DiscoveredCall(ToolCall):
                 blocks=self._handling != "observe",
                 on_touch=self._on_touch,
                 on_clock_or_random=self._on_clock_or_random,
+                observation=self._observation() if self._handling == "observe" else None,
             )
         return self._monitor
 

@@ -1,5 +1,6 @@
 """Describes a tool: which arguments identify a call, which classes it may return, and how its body runs."""
 
+import functools
 import inspect
 import re
 import sys
@@ -7,21 +8,25 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import CheckFailed
 from harness.core.exchange import FunctionRequest, Json
 from harness.core.limits import PastLimit
 from harness.taps.compat import derives_from
 from harness.taps.inside import native_sockets
-from harness.taps.inside.scope import Owner, Scope, entered
+from harness.taps.inside.scope import OUTSIDE, Owner, entered
 from harness.taps.inside.swap import Parameters
+from harness.taps.inside.touches import Monitor
 from harness.taps.port import Call, Port
 
 from .classes import Unstorable
 from .contents import content_of
 from .encoding import describe, describe_fully
 from .receivers import Receiver
+
+if TYPE_CHECKING:
+    from harness.taps.inside.touch_detection.observation import Observation
 
 # Frameworks pass these objects to a tool. They differ in every run, so they do not identify a call.
 _CONTEXT_CLASSES = {
@@ -136,6 +141,8 @@ class ToolCall:
         self.is_running = False
         self.on_open: Callable[[ToolCall], None] | None = None
         self._is_replayable = True
+        self._monitor: Monitor | None = None
+        self._journalled: dict[str, Json] = {}
 
     def open(self) -> Call:
         """Begin the exchange."""
@@ -143,6 +150,7 @@ class ToolCall:
         defaults = self.tool.at_default(self.arguments)
         request = FunctionRequest(self.tool.name, self.described_arguments(), defaults=defaults)
         call = self.tool.port.open(request, self.parent)
+        self._journalled = request.arguments
         self.index, self.is_running = call.index, call.delivery is None
         if self.on_open is not None and self.is_running:
             self.on_open(self)
@@ -170,7 +178,12 @@ class ToolCall:
 
     def body_scope(self) -> AbstractContextManager[None]:
         """Return the context in which the real body runs, or one step of it."""
-        return entered(Scope(self.tool.owner, parent=self.index, unguarded=True))
+        if self._monitor is None:
+            owner, name, observation = self.tool.owner, self.tool.name, self._observation()
+            self._monitor = Monitor(
+                owner, self.index, name, blocks=False, observation=observation, unguarded=True
+            )
+        return self._monitor
 
     def claim_native_traffic(self) -> list[str]:
         """Take the connections that native code has just used to be the body's, and return their peers."""
@@ -184,11 +197,24 @@ class ToolCall:
     def finish(self) -> bool:
         """Note that the real body has ended. Return False if the run was failed on its account."""
         self.is_running = False
+        if self._monitor is not None and self._monitor.observation is not None:
+            # A tool that runs in every replay may do something else each time.
+            self._monitor.observation.end(self._journalled if self.may_be_replayed else None)
         return self._is_replayable
 
     def supervise(self, result: Any) -> Any:
         """Return what the agent gets for the result of a plain function."""
         return result
+
+    def _observation(self) -> "Observation | None":
+        """Return what notes the files and hosts that the body reaches, if the call is a step."""
+        if self.index is None or self.index < 0:
+            return None
+        with entered(OUTSIDE):
+            from harness.taps.inside.touch_detection.observation import Observation
+
+        send = functools.partial(self.tool.port.tools.reached, self.index)
+        return Observation(self.tool.owner, self.index, send)
 
     def _describe_unmatchable(self, value: object, problem: str) -> Json:
         __tracebackhide__ = True

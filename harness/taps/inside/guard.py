@@ -186,6 +186,8 @@ def admit(scope: Scope, action: str, host: str, port: int | None, message: str |
     `action` completes "tried to", as "connect to" does. `message` replaces the usual one.
     """
     owner, monitor = scope.owner, scope.monitor
+    if monitor is not None and monitor.observation is not None and action != "look up":
+        monitor.observation.on_peer(host, port)
     if owner is None or scope.unguarded or is_internal(owner, host, port):
         return
     # From Python 3.14 on, `multiprocessing` acknowledges each descriptor that a worker passes to it.

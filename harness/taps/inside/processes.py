@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 from . import pools
@@ -14,6 +14,7 @@ from .compat import cpython
 from .guard import audit, describe_caller, guard_calls, guarded, refuse
 from .patches import Patches
 from .scope import OUTSIDE, Owner, Scope, current, entered, inherited
+from .touch_detection.origins import observation_of
 from .touches import before_process
 
 RUN_VARIABLE = "HARNESS_RUN"
@@ -29,6 +30,8 @@ _T = TypeVar("_T")
 
 _ENV_POSITION = 10
 """The position of `env` among the arguments of `subprocess.Popen`."""
+_POPEN_PARAMETERS = ("args", "bufsize", "executable", "stdin", "stdout", "stderr")
+_STREAMS = {"stdin": "read", "stdout": "write", "stderr": "write"}
 
 
 def install(patches: Patches) -> None:
@@ -93,17 +96,29 @@ def kernel_guard(scope: Scope) -> Any:
     return scope.owner.kernel_guard
 
 
+def observing_guard(scope: Scope) -> Any:
+    """Return the `KernelGuard` that observes the processes of the tool that is running, or None."""
+    return scope.owner.kernel_guard if scope.owner and observation_of(scope) else None
+
+
 def launch(scope: Scope, start: Callable[[], _T]) -> _T:
-    """Call `start`, which starts a process, under the run's kernel guard."""
+    """Call `start`, which starts a process, under the run's kernel guard or its observer."""
     guard = kernel_guard(scope)
+    chosen = guard or observing_guard(scope)
     with entered(OUTSIDE):
-        if guard is None:
+        if chosen is None:
             return start()
-        result: _T = guard.launch(start)
+        result: _T = chosen.launch(start, is_guarded=guard is not None)
         return result
 
 
-def _environment(owner: Owner, scope: Scope, given: Mapping[Any, Any] | None) -> dict[str, str]:
+def _environment(
+    owner: Owner,
+    scope: Scope,
+    given: Mapping[Any, Any] | None,
+    command: object = None,
+    streams: Collection[tuple[Any, str]] = (),
+) -> dict[str, str]:
     if owner.closed:
         refuse(
             owner,
@@ -111,6 +126,8 @@ def _environment(owner: Owner, scope: Scope, given: Mapping[Any, Any] | None) ->
             "Make the agent wait for its threads and tasks, or stop them, before it returns.",
         )
     before_process(scope)
+    if (observation := observation_of(scope)) is not None:
+        observation.on_process(command, streams)
     if scope.monitor is not None and not scope.monitor.blocks:
         scope = scope._replace(unguarded=True, monitor=None)
     source = os.environ if given is None else given  # An empty mapping does not mean "inherit".
@@ -137,11 +154,14 @@ def _patch_popen(patches: Patches, popen_class: Any) -> None:
         if scope.owner is None:
             real_init(process, *args, **kwargs)
             return
+        given = {**dict(zip(_POPEN_PARAMETERS, args)), **kwargs}
+        streams = [(given.get(name), use) for name, use in _STREAMS.items()]
+        streams += [(descriptor, "write") for descriptor in given.get("pass_fds", ())]
         if len(args) > _ENV_POSITION:
-            environment = _environment(scope.owner, scope, args[_ENV_POSITION])
+            environment = _environment(scope.owner, scope, args[_ENV_POSITION], given["args"], streams)
             args = (*args[:_ENV_POSITION], environment, *args[_ENV_POSITION + 1 :])
         else:
-            kwargs["env"] = _environment(scope.owner, scope, kwargs.get("env"))
+            kwargs["env"] = _environment(scope.owner, scope, kwargs.get("env"), given.get("args"), streams)
         children = scope.owner.children
 
         def start() -> None:
@@ -161,8 +181,8 @@ def _patch_uvloop(patches: Patches, name: str, module: Any) -> None:
     async def start(loop: Any, *args: Any, **kwargs: Any) -> Any:
         scope = current()
         if scope.owner is not None:
-            kwargs["env"] = _environment(scope.owner, scope, kwargs.get("env"))
-            if kernel_guard(scope) is not None and kwargs.get("preexec_fn") is None:
+            kwargs["env"] = _environment(scope.owner, scope, kwargs.get("env"), args[1:])
+            if (kernel_guard(scope) or observing_guard(scope)) and kwargs.get("preexec_fn") is None:
                 kwargs["preexec_fn"] = lambda: None  # This makes uvloop fork, which the kernel guard follows.
         return await real_start(loop, *args, **kwargs)
 
@@ -195,7 +215,7 @@ def _patch_posix_spawn(patches: Patches, name: str) -> None:
         scope = current()
         if scope.owner is None:
             return real_spawn(path, argv, env, **kwargs)
-        environment = _environment(scope.owner, scope, env)
+        environment = _environment(scope.owner, scope, env, argv)
         return launch(scope, lambda: real_spawn(path, argv, environment, **kwargs))
 
     patches.set(os, name, spawn)

@@ -10,9 +10,9 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import audit, native_sockets, write_hooks
 from .compat import cpython
@@ -22,10 +22,14 @@ from .scope import OUTSIDE, Owner, Scope, entered, inherited, scope_in
 from .touch_detection import origins, profiling
 from .touch_detection.events import STARTED_PROCESS, TRANSLATORS, Action
 
+if TYPE_CHECKING:
+    from .touch_detection.observation import Observation
+
 
 def install(patches: Patches) -> None:
     """Install the hooks that report to `Scope.monitor`, and that guard `Owner.unresolved_request`."""
     audit.listen(TRANSLATORS, _on_audit_event)
+    audit.listen(["socket.connect", "socket.sendto", "socket.sendmsg"], _on_socket_event)
     audit.listen(["pdb.Pdb", "builtins.breakpoint"], _on_debugger)
     patches.when_imported("asyncio.events", functools.partial(_follow_callbacks, patches))
 
@@ -40,7 +44,8 @@ class Monitor:
 
     The block enters `Scope(owner, parent, monitor=self)`, which the body's threads, pool tasks and asyncio
     tasks inherit. With `blocks`, an attempt to reach outside fails the run and raises `guard.Refused`.
-    Otherwise it is allowed, and `on_touch` is called with the first one.
+    Otherwise it is allowed, and `on_touch` is called with the first one. An `observation` is told of them
+    all. An `unguarded` tool's connections are not even checked.
     """
 
     def __init__(
@@ -50,19 +55,23 @@ class Monitor:
         tool: str,
         *,
         blocks: bool,
-        on_touch: Callable[[str], None],
-        on_clock_or_random: Callable[[], None],
+        on_touch: Callable[[str], None] | None = None,
+        on_clock_or_random: Callable[[], None] | None = None,
+        observation: Observation | None = None,
+        unguarded: bool = False,
     ) -> None:
+        self.observation = observation
         self.owner = owner
         self.blocks = blocks
         self.has_touched = False
-        self.wants_clock_or_random = not blocks
+        self.wants_clock_or_random = not blocks and on_clock_or_random is not None
         self.callers: frozenset[FrameType] = frozenset()
         """The frames that were on the stack when the body began."""
         self._tool = tool
         self._on_touch = on_touch
         self._on_clock_or_random = on_clock_or_random
-        self._entered = entered(Scope(owner, parent, monitor=self))
+        self._entered = entered(Scope(owner, parent, unguarded, self))
+        self._release_wrappers: Callable[[], None] | None = None
         self._profiler: profiling.ThreadProfiler
 
     def touch(self, what: str, detail: str | None = None) -> None:
@@ -80,24 +89,28 @@ class Monitor:
     def use_clock_or_random(self) -> None:
         """Report that the tool's own code has read the clock or a random number."""
         self.wants_clock_or_random = False
-        with entered(OUTSIDE):
-            self._on_clock_or_random()
+        if self._on_clock_or_random is not None:
+            with entered(OUTSIDE):
+                self._on_clock_or_random()
 
     @contextmanager
     def watching_thread(self) -> Iterator[None]:
         """Watch a thread other than the caller's while it works for the tool."""
-        profiler = profiling.start()
-        try:
-            yield
-        finally:
-            if profiler is profiling.current_profiler():
-                profiler.settle(self)
-            profiling.stop(profiler)
+        with self.observation.working_thread() if self.observation else nullcontext():
+            profiler = profiling.start()
+            try:
+                yield
+            finally:
+                if profiler is profiling.current_profiler():
+                    profiler.settle(self)
+                profiling.stop(profiler)
 
     def __enter__(self) -> None:
         if (outer := profiling.current_profiler()) is not None:
             outer.settle(origins.active_monitor())
         self.callers = frozenset(_stack(sys._getframe().f_back))
+        if self.observation is not None:
+            self._release_wrappers = self.observation.hold_wrappers()
         self._profiler = profiling.start()
         self._entered.__enter__()
 
@@ -108,11 +121,15 @@ class Monitor:
         finally:
             self.callers = frozenset()
             profiling.stop(self._profiler)
+            if self._release_wrappers is not None:
+                self._release_wrappers()
             # The garbage collector closes a forgotten coroutine in another context, with no scope to leave.
             with suppress(ValueError):
                 self._entered.__exit__()
         if not self.blocks:
             for peer in native_sockets.claim_for_tool(self.owner):
+                if self.observation is not None:
+                    self.observation.on_native_peer(peer)
                 self.touch_was_made(f"connected to {peer}")
 
     def _note(self, what: str, detail: str | None, outcome: str) -> str | None:
@@ -120,7 +137,7 @@ class Monitor:
         is_first, self.has_touched = not self.has_touched, True
         with entered(OUTSIDE):
             if not self.blocks:
-                if is_first:
+                if is_first and self._on_touch is not None:
                     self._on_touch(what)
                 return None
             action = f"{what} ({detail})" if detail else what
@@ -150,7 +167,16 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and (profiler := profiling.current_profiler()) is not None:
         profiler.settle(origins.active_monitor())
         profiler.is_reading_exempt_file = True  # If it is not exempt, the tool has touched anyway.
+        profiler.has_open_file = profiler.has_open_file or arguments[1] is not None
+    if (observation := origins.observation_of(scope)) is not None:
+        observation.on_action(event, arguments, action, scope.monitor.callers)
     _judge(scope, action)
+
+
+def _on_socket_event(_event: str, arguments: tuple[Any, ...]) -> None:
+    scope = inherited()
+    if scope is not None and (observation := origins.observation_of(scope)) is not None:
+        observation.on_socket(*arguments)
 
 
 def _on_debugger(_event: str, _arguments: object) -> None:

@@ -12,6 +12,8 @@ The parts, from the outside in:
     datagrams     Catches what is sent on a connected UDP socket, which no system call names a peer for.
     caller        Reads a paused process's memory, sockets and environment.
     seccomp       The filter and the kernel's interface to it.
+    observer      Notes the files and hosts that the processes of a really running tool reach.
+    syscalls      The further calls that are paused for that.
 
 The rules:
 

@@ -16,6 +16,7 @@ from harness.taps.kernel.seccomp import PausedCall
 
 _MAX_ADDRESS = 128
 _MAX_PAYLOAD = 512
+_PAGE_SIZE = 4096
 _MAX_MESSAGES = 1024
 _MESSAGE_HEADER = struct.Struct("=QI4xQQ")
 """The start of `struct msghdr`: the address, its length, the buffers and their number."""
@@ -76,7 +77,7 @@ class Caller:
 
     def require_access(self) -> None:
         """Raise `PermissionError` if the system does not let this process read the caller's memory."""
-        self._read(0, 0)
+        self.read(0, 0)
 
     def protocol(self) -> str:
         """Return the kernel's name for the protocol of the call's socket, such as "TCP" or "UDPv6"."""
@@ -102,16 +103,16 @@ class Caller:
         """Yield what a `sendto`, `sendmsg` or `sendmmsg` would send. A payload is cut short if it is long."""
         _, pointer, size, _, address, address_size = self.call.arguments
         if self.call.name == "sendto":
-            payload = self._read(pointer, min(size, _MAX_PAYLOAD)) if with_payload else b""
+            payload = self.read(pointer, min(size, _MAX_PAYLOAD)) if with_payload else b""
             yield Message(self._read_destination(address, address_size), payload)
             return
         for index in range(min(size & 0xFFFFFFFF, _MAX_MESSAGES) if self.call.name == "sendmmsg" else 1):
-            header = self._read(pointer + index * _MESSAGE_SIZE, _MESSAGE_HEADER.size)
+            header = self.read(pointer + index * _MESSAGE_SIZE, _MESSAGE_HEADER.size)
             address, address_size, buffers, buffer_count = _MESSAGE_HEADER.unpack(header)
             payload = b""
             if with_payload and buffer_count:
-                start, length = struct.unpack("=QQ", self._read(buffers, 16))
-                payload = self._read(start, min(length, _MAX_PAYLOAD))
+                start, length = struct.unpack("=QQ", self.read(buffers, 16))
+                payload = self.read(start, min(length, _MAX_PAYLOAD))
             yield Message(self._read_destination(address, address_size), payload)
 
     def program(self) -> str:
@@ -140,7 +141,34 @@ class Caller:
                 pid = int(_field(f"/proc/{pid}/status", "PPid"))
         return False
 
-    def _read(self, pointer: int, size: int) -> bytes:
+    def socket_file(self) -> str | None:
+        """Return the path of the Unix socket that a call names, as it was given, or None if it names none."""
+        _, pointer, size, _, address, address_size = self.call.arguments
+        if self.call.name == "sendto":
+            pointer, size = address, address_size
+        elif self.call.name.startswith("send"):
+            pointer, size, _, _ = _MESSAGE_HEADER.unpack(self.read(pointer, _MESSAGE_HEADER.size))
+        data = self.read(pointer, min(size & 0xFFFFFFFF, _MAX_ADDRESS))
+        if data[:2] != struct.pack("=H", socket.AF_UNIX):
+            return None
+        return os.fsdecode(data[2:].partition(b"\0")[0]) or None
+
+    def text(self, pointer: int) -> str:
+        """Return the C string at an address."""
+        data = b""
+        while b"\0" not in data and (chunk := self.read(pointer + len(data), _PAGE_SIZE)):
+            data += chunk
+        return os.fsdecode(data.partition(b"\0")[0])
+
+    def texts(self, pointer: int) -> list[str]:
+        """Return the strings of an array that ends with a null pointer, as an environment does."""
+        texts: list[str] = []
+        while pointer and (address := int.from_bytes(self.read(pointer + 8 * len(texts), 8), "little")):
+            texts.append(self.text(address))
+        return texts
+
+    def read(self, pointer: int, size: int) -> bytes:
+        """Return bytes of the caller's memory. There are fewer if its mapping ends sooner."""
         memory = os.open(f"{self.folder}/mem", os.O_RDONLY)
         try:
             # The top byte of a pointer may be a tag, which the processor ignores.
@@ -154,7 +182,7 @@ class Caller:
         return self._read_peer(pointer, size, default_family=socket.AF_INET)  # As UDP does.
 
     def _read_peer(self, pointer: int, size: int, default_family: int = socket.AF_UNSPEC) -> Peer:
-        data = self._read(pointer, min(size & 0xFFFFFFFF, _MAX_ADDRESS))
+        data = self.read(pointer, min(size & 0xFFFFFFFF, _MAX_ADDRESS))
         padded = data.ljust(_MAX_ADDRESS, b"\0")
         family = struct.unpack_from("=H", padded)[0] or default_family
         port = int.from_bytes(padded[2:4], "big")

@@ -20,6 +20,7 @@ They are MSG_DONTROUTE, MSG_EOR, MSG_CONFIRM and MSG_NOSIGNAL, a combination tha
 """
 AF_NETLINK = 16
 FOREIGN_CALL = "a 32-bit socket call"
+FOREIGN_EXIT = "the exit of a 32-bit program"
 
 
 class _Architecture(NamedTuple):
@@ -28,12 +29,13 @@ class _Architecture(NamedTuple):
     numbers: tuple[int, ...]
     """The number of each of `_CALLS`."""
     socket_calls_32_bit: tuple[int, ...]
+    exit_32_bit: int
 
 
 _CALLS = ("socket", "connect", "bind", "listen", "sendto", "sendmsg", "sendmmsg")
 _ARCHITECTURES = {
-    "x86_64": _Architecture(0xC000003E, 317, (41, 42, 49, 50, 44, 46, 307), (102, 359)),
-    "aarch64": _Architecture(0xC00000B7, 277, (198, 203, 200, 201, 206, 211, 269), (281,)),
+    "x86_64": _Architecture(0xC000003E, 317, (41, 42, 49, 50, 44, 46, 307), (102, 359), 252),
+    "aarch64": _Architecture(0xC00000B7, 277, (198, 203, 200, 201, 206, 211, 269), (281,), 248),
 }
 _IO_URING_SETUP = 425
 _X32_BIT = 0x40000000
@@ -60,6 +62,11 @@ class PausedCall(NamedTuple):
     thread: int
     name: str
     arguments: tuple[int, ...]
+
+    @property
+    def is_for_guard(self) -> bool:
+        """Whether this is a network call, and not one that is paused only to be observed."""
+        return self.name in _CALLS or self.name == FOREIGN_CALL
 
     def proceed(self) -> None:
         """Let the kernel carry out the call."""
@@ -92,12 +99,13 @@ def is_known_architecture() -> bool:
     return os.uname().machine in _ARCHITECTURES and struct.calcsize("P") == 8
 
 
-def install(*, every_send: bool) -> int:
+def install(*, every_send: bool, observed: bool = False) -> int:
     """Put the calling thread and its future children under the filter, for good. Return the listener.
 
-    With `every_send`, even a `send` that names no peer is paused. Raises `OSError` if the kernel refuses.
+    With `every_send`, even a `send` that names no peer is paused. If it is `observed`, so are the calls
+    in `syscalls`. Raises `OSError` if the kernel refuses.
     """
-    instructions = ctypes.create_string_buffer(_program(every_send))
+    instructions = ctypes.create_string_buffer(_program(every_send, observed))
     program = struct.pack("HP", len(instructions) // 8, ctypes.addressof(instructions))
     _check(_libc().prctl(*map(ctypes.c_ulong, (_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))))
 
@@ -120,20 +128,23 @@ def receive(listener: int) -> PausedCall | None:
     except (FileNotFoundError, InterruptedError):
         return None
     call_id, thread, _, number, audit_id, _, *arguments = _NOTIFICATION.unpack(data)
-    name = FOREIGN_CALL
+    name = FOREIGN_EXIT if number == _architecture().exit_32_bit else FOREIGN_CALL
     if audit_id == _architecture().audit_id:
-        name = _CALLS[_architecture().numbers.index(number)]
+        numbers = _architecture().numbers
+        name = _CALLS[numbers.index(number)] if number in numbers else _observed_names()[number]
     return PausedCall(listener, call_id, thread, name, tuple(arguments))
 
 
 @functools.cache
-def _program(every_send: bool) -> bytes:
+def _program(every_send: bool, observed: bool) -> bytes:
     """Return the filter as classic BPF. A string in the listing is a label, and None means "go on"."""
     architecture = _architecture()
     calls = dict(zip(_CALLS, architecture.numbers, strict=True))
     always_paused = ["connect", "bind", "listen", "sendmmsg"]
     if every_send:
         always_paused.append("sendto")
+    observed_calls = _observed_names() if observed else {}
+    calls_32_bit = [*architecture.socket_calls_32_bit, *([architecture.exit_32_bit] if observed else [])]
     listing: list[str | tuple[int, int, str | None, str | None]] = [
         (_LOAD, _NUMBER_OFFSET, None, None),
         # A ring connects and sends with no system call. Programs fall back when the kernel has none.
@@ -143,6 +154,7 @@ def _program(every_send: bool) -> bytes:
         (_LOAD, _NUMBER_OFFSET, None, None),
         (_IF_AT_LEAST, _X32_BIT, "missing", None),
         *((_IF_EQUAL, calls[name], "pause", None) for name in always_paused),
+        *((_IF_EQUAL, number, "pause", None) for number in observed_calls),
         (_IF_EQUAL, calls["socket"], "socket", None),
         (_IF_EQUAL, calls["sendmsg"], "sendmsg", None),
         (_IF_EQUAL, calls["sendto"], None, "allow"),
@@ -159,7 +171,7 @@ def _program(every_send: bool) -> bytes:
         (_IF_ANY_BIT, socket.SOCK_DGRAM, "pause", "allow"),  # SOCK_RAW has this bit too.
         "32-bit",
         (_LOAD, _NUMBER_OFFSET, None, None),
-        *((_IF_EQUAL, number, "pause", None) for number in architecture.socket_calls_32_bit),
+        *((_IF_EQUAL, number, "pause", None) for number in calls_32_bit),
     ]
     for label, action in _RETURNS.items():
         listing += [label, (_RETURN, action, None, None)]
@@ -176,6 +188,13 @@ def _program(every_send: bool) -> bytes:
         jumps = [positions[label] - position - 1 if label else 0 for label in labels]
         program += struct.pack("=HBBI", code, *jumps, value)
     return program
+
+
+@functools.cache
+def _observed_names() -> dict[int, str]:
+    from harness.taps.kernel import syscalls
+
+    return syscalls.names_by_number(os.uname().machine)
 
 
 @functools.cache

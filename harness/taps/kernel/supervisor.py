@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import json
 import os
 import re
 import select
@@ -13,12 +14,15 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from harness.taps.inside.processes import kernel_guard
+from harness.taps.inside.processes import kernel_guard, observing_guard
 from harness.taps.inside.scope import OUTSIDE, Owner, current, entered, start_own_thread
 from harness.taps.kernel import seccomp
 from harness.taps.kernel.policy import SWITCH_VARIABLE, Policy
+
+if TYPE_CHECKING:
+    from harness.taps.kernel.observer.client import Observer
 
 _T = TypeVar("_T")
 _Outcome: TypeAlias = tuple[Any, BaseException | None]
@@ -26,6 +30,8 @@ _Outcome: TypeAlias = tuple[Any, BaseException | None]
 _OLDEST_KERNEL = (5, 9)
 _EXIT_TIMEOUT = 0.02
 """Real seconds to wait for the supervisor, which stays for as long as any of the run's processes."""
+_LISTENER, _OBSERVER = b"+", b"o"
+"""The kinds of descriptor that the supervisor is sent."""
 _forking = threading.local()
 
 
@@ -40,7 +46,8 @@ class KernelGuard:
     """Guards the child processes of one run. It has no threads or sockets until the first one starts.
 
     `excuse(what)` returns whether a tool that may reach outside is running. If `what` is given, the tool is
-    taken to have done that.
+    taken to have done that. `runs_tools` says that tools may really run, so that a guarded process, which
+    can have only one filter, must start under the one that lets them be observed.
     """
 
     def __init__(
@@ -48,28 +55,43 @@ class KernelGuard:
         owner: Owner,
         live_hosts: Sequence[str],
         excuse: Callable[[str | None], bool] = lambda _: False,
+        *,
+        runs_tools: bool = False,
     ) -> None:
+        self._runs_tools = runs_tools
         self._new_policy = functools.partial(Policy, owner, live_hosts, excuse)
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._is_closed = False
         self._supervisor: _Supervisor | None = None
-        self._launcher: _Launcher | None = None
+        self._observer: Observer | None = None
+        self._has_tried_observer = False
+        self._launchers: dict[bool, _Launcher] = {}
+        """By whether its processes are guarded."""
 
-    def launch(self, start: Callable[[], _T]) -> _T:
-        """Call `start`, so that any process which it starts is guarded. It may run on another thread."""
+    def launch(self, start: Callable[[], _T], *, is_guarded: bool = True) -> _T:
+        """Call `start`, so that any process which it starts is guarded, or else only observed.
+
+        It may run on another thread.
+        """
         with entered(OUTSIDE):
-            if not self._can_guard():
+            if (join := self._joiner(is_guarded)) is None:
                 return start()
             with self._lock:
-                if self._launcher is None:
-                    self._launcher = _Launcher(self._supervise())
-            return self._launcher.call(start)
+                if is_guarded not in self._launchers:
+                    self._launchers[is_guarded] = _Launcher(join)
+            return self._launchers[is_guarded].call(start)
 
-    def prepare_fork(self) -> Callable[[], None] | None:
+    def prepare_fork(self, *, is_guarded: bool = True) -> Callable[[], None] | None:
         """Return the function with which a forked copy of this process puts itself under the guard."""
         with entered(OUTSIDE):
-            return self._supervise().join if self._can_guard() else None
+            return self._joiner(is_guarded)
+
+    def observed(self, step: int) -> dict[str, Any] | None:
+        """Return the log of the processes that a tool call started, or None if they were not observed."""
+        with entered(OUTSIDE), suppress(OSError):
+            return self._observer.report(step) if self._observer else None
+        return None
 
     def close(self) -> None:
         """Report what is outstanding. Call this before the run's journal ends."""
@@ -79,8 +101,10 @@ class KernelGuard:
             if self._is_closed:
                 return
             self._is_closed = True
-            if self._launcher is not None:
-                self._launcher.close()
+            for launcher in self._launchers.values():
+                launcher.close()
+            if self._observer is not None:
+                self._observer.close()
             if self._supervisor is not None:
                 self._supervisor.close()
 
@@ -88,11 +112,48 @@ class KernelGuard:
         # A forked copy is under the filter already, and its children inherit that.
         return os.getpid() == self._pid and not self._is_closed and why_unavailable() is None
 
-    def _supervise(self) -> "_Supervisor":
+    def _joiner(self, is_guarded: bool) -> Callable[[], None] | None:
+        """Return the function that puts a thread under the filter, or None if it is to have none."""
+        if not self._can_guard():
+            return None
         with self._lock:
-            if self._supervisor is None:
+            observer = self._observe() if self._runs_tools else None
+            if is_guarded and self._supervisor is None:
                 self._supervisor = _Supervisor(self._new_policy())
-            return self._supervisor
+                if observer is not None:
+                    self._supervisor.add(_OBSERVER, observer.network_calls.fileno())
+            if observer is not None:
+                add = functools.partial(observer.add_listener, is_guarded=is_guarded)
+            elif is_guarded and self._supervisor is not None:
+                add = functools.partial(self._supervisor.add, _LISTENER)
+            else:
+                return None
+            policy = self._supervisor.policy if is_guarded and self._supervisor else None
+            every_send = policy is not None and policy.live_names.need_look_ups
+            return functools.partial(_join, add, every_send=every_send, observed=observer is not None)
+
+    def _observe(self) -> "Observer | None":
+        if not self._has_tried_observer:
+            from harness.taps.kernel.observer.client import Observer
+
+            self._has_tried_observer = True
+            with suppress(OSError):  # The journal then says that the processes were not observed.
+                self._observer = Observer()
+        return self._observer
+
+
+def _join(add_listener: Callable[[int], None], *, every_send: bool, observed: bool) -> None:
+    """Put the calling thread under the filter for good, and hand over its listener."""
+    try:
+        listener = seccomp.install(every_send=every_send, observed=observed)
+    except OSError as error:
+        if error.errno == errno.EBUSY:  # This process was forked under another run's guard.
+            return
+        raise
+    try:
+        add_listener(listener)
+    finally:
+        os.close(listener)
 
 
 class _Supervisor:
@@ -109,19 +170,10 @@ class _Supervisor:
             end.settimeout(None)
         self._thread = start_own_thread("kernel-guard", self._serve)
 
-    def join(self) -> None:
-        """Put the calling thread under the filter for good, and send its listener to the supervisor."""
-        try:
-            listener = seccomp.install(every_send=self.policy.live_names.need_look_ups)
-        except OSError as error:
-            if error.errno == errno.EBUSY:  # This process was forked under another run's guard.
-                return
-            raise
-        try:
-            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, listener.to_bytes(4, sys.byteorder))
-            self._outbox.sendmsg([b"+"], [rights], seccomp.HANDOVER_FLAGS)
-        finally:
-            os.close(listener)
+    def add(self, kind: bytes, descriptor: int) -> None:
+        """Give the supervisor a listener, or the socket on which the observer passes calls on."""
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptor.to_bytes(4, sys.byteorder))
+        self._outbox.sendmsg([kind], [rights], seccomp.HANDOVER_FLAGS)
 
     def close(self) -> None:
         """Make the last reports, and accept no more listeners."""
@@ -136,10 +188,10 @@ class _Supervisor:
         poller = select.poll()
         poller.register(inbox, select.POLLIN)
         poller.register(sink, select.POLLIN)
-        sources = {inbox}
+        sources = {inbox: b""}
 
         def close_listeners() -> None:
-            for listener in sources - {inbox}:  # If this thread fails, calls then fail instead of hanging.
+            for listener in sources.keys() - {inbox}:  # If this thread fails, calls fail and do not hang.
                 os.close(listener)
 
         with self._inbox, self.policy.sink.socket, ExitStack() as cleanup:
@@ -149,23 +201,28 @@ class _Supervisor:
                     if descriptor == sink:
                         with self._lock:
                             self.policy.check_sink()
-                    elif descriptor == inbox and (listener := self._receive_listener()) is not None:
-                        sources.add(listener)
-                        poller.register(listener, select.POLLIN)
-                    elif descriptor != inbox and events & select.POLLIN:
-                        self._answer(descriptor)
+                    elif descriptor == inbox and (received := _receive(inbox)):
+                        kind, source = received
+                        sources[source] = kind
+                        poller.register(source, select.POLLIN)
+                    elif sources[descriptor] == _LISTENER and events & select.POLLIN:
+                        self._answer(seccomp.receive(descriptor))
+                    elif sources[descriptor] == _OBSERVER and (received := _receive(descriptor)):
+                        self._answer_for_observer(*received)
                     else:
-                        sources.remove(descriptor)
+                        del sources[descriptor]
                         poller.unregister(descriptor)
                         if descriptor != inbox:
                             os.close(descriptor)
 
-    def _receive_listener(self) -> int | None:
-        _, rights, _, _ = self._inbox.recvmsg(1, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
-        return int.from_bytes(rights[0][2][:4], sys.byteorder) if rights else None
+    def _answer_for_observer(self, message: bytes, listener: int) -> None:
+        call_id, thread, name, arguments = json.loads(message)
+        try:
+            self._answer(seccomp.PausedCall(listener, call_id, thread, name, tuple(arguments)))
+        finally:
+            os.close(listener)
 
-    def _answer(self, listener: int) -> None:
-        call = seccomp.receive(listener)
+    def _answer(self, call: seccomp.PausedCall | None) -> None:
         if call is None:
             return
         if os.path.exists(f"/proc/self/task/{call.thread}"):
@@ -175,6 +232,16 @@ class _Supervisor:
             self.policy.answer(call)
 
 
+def _receive(descriptor: int) -> tuple[bytes, int] | None:
+    """Return a socket's next message with the descriptor that came with it, or None at its end."""
+    channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=descriptor)
+    try:
+        message, rights, _, _ = channel.recvmsg(512, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
+    finally:
+        channel.detach()
+    return (message, int.from_bytes(rights[0][2][:4], sys.byteorder)) if rights else None
+
+
 class _Launcher:
     """A thread that has the filter, and starts the run's processes so that they inherit it.
 
@@ -182,11 +249,11 @@ class _Launcher:
     to die with its parent (PR_SET_PDEATHSIG) is killed as soon as the thread that started it exits.
     """
 
-    def __init__(self, supervisor: _Supervisor) -> None:
+    def __init__(self, join: Callable[[], None]) -> None:
         self._requests: SimpleQueue[tuple[Callable[[], Any], SimpleQueue[_Outcome]] | None] = SimpleQueue()
         self._thread = start_own_thread("launcher", self._serve)
         try:
-            self.call(supervisor.join)
+            self.call(join)
         except BaseException:
             self.close()
             raise
@@ -265,6 +332,8 @@ def _before_fork() -> None:
     _forking.join = None
     if (guard := kernel_guard(current())) is not None:
         _forking.join = guard.prepare_fork()
+    elif (guard := observing_guard(current())) is not None:
+        _forking.join = guard.prepare_fork(is_guarded=False)
 
 
 def _after_fork_in_child() -> None:

@@ -23,6 +23,7 @@ Discovered tools (see `ToolPort` and harness.core.tools):
     found {tools: [FOUND], problem?}    Report tools that this process intercepts.
     handling {function, arguments}      -> {handling: "ignore" | "guard" | "observe" | "block" | "allow"}
     touched {function, what}            An observed call reached outside. `what` is like "wrote a file".
+    reached {call, report}              What a call's own code reached. Only the Python hooks send it.
     clock_or_random {function}          An observed call read the clock or a random number.
     known                               -> {functions}, as in a SEARCH
     unresolved                          -> {tool: NAME | null}
@@ -102,7 +103,7 @@ _BAD_MESSAGE = (
 _CALL_OPS = ("is_queued", "head", "data", "item", "finish", "holding", "overrun", "delivered")
 _OPS = (
     *("poll", "time", "skip", "hang", "intent", "refuse", "unread"),
-    *("found", "handling", "touched", "clock_or_random", "known", "unresolved", "listen"),
+    *("found", "handling", "touched", "reached", "clock_or_random", "known", "unresolved", "listen"),
     *("open", "stop", "turn", *_CALL_OPS),
 )
 
@@ -177,6 +178,8 @@ class ControlServer:
                 return {"handling": port.tools.handling(function, arguments)}
             case {"op": "touched", "function": str(function), "what": str(what)}:
                 port.tools.touched(function, what)
+            case {"op": "reached", "call": int(step), "report": dict(report)}:
+                port.tools.reached(step, report)
             case {"op": "clock_or_random", "function": str(function)}:
                 port.tools.used_clock_or_random(function)
             case {"op": "known"}:

@@ -24,6 +24,13 @@ class Script:
     def open(self, request, parent):
         return self
 
+    @property
+    def tools(self):
+        return self
+
+    def reached(self, step, report):
+        pass
+
     def item(self, value):
         self.items.append(value)
 

@@ -398,7 +398,7 @@ def test_a_process_that_cannot_be_inspected_may_only_talk_to_its_family(tape, re
         return swallowing(f"import ctypes; ctypes.CDLL(None).prctl(4, 0); {code}")
 
     if os.geteuid() == 0:  # Root may inspect any process.
-        for method in ("_read", "protocol", "inode"):
+        for method in ("read", "protocol", "inode"):
             real = getattr(Caller, method)
             monkeypatch.setattr(
                 Caller,

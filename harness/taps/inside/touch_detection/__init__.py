@@ -12,4 +12,7 @@ No one source sees them all, so there are four:
 `origins` decides which of them do not count, such as imports, logging and the harness's own work. When in
 doubt, it counts: a false touch means that a replay answers the tool from the cassette, whereas a missed one
 is a real side effect.
+
+While a tool really runs, `observation` also turns these into an `access_log` of the files and hosts that it
+reached, leaving out the `system_files`.
 """

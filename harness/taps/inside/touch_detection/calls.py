@@ -15,7 +15,7 @@ from .. import guard
 from ..compat import cpython
 from ..scope import current
 from .events import STARTED_PROCESS, USED_SQLITE
-from .origins import Access, is_exempt_caller, is_own_code, report
+from .origins import Access, is_exempt_caller, is_logging, is_own_code, origin_of_action, report
 
 Judge = Callable[[Any, FrameType, Any], None]
 """Takes the monitor, the calling frame, and the object whose method is called."""
@@ -53,9 +53,15 @@ def judge_file(monitor: Any, file: Any, access: Access) -> None:
     except OSError:
         return
     if not stat.S_ISSOCK(mode):  # Its `send` is judged instead.
+        if monitor.observation is not None and _is_tools_own(monitor):
+            monitor.observation.on_descriptor(descriptor, access)
         verb = "wrote to" if access == "write" else "read from"
         noun = "a pipe" if stat.S_ISFIFO(mode) else "an open file"
         report(monitor, f"{verb} {noun}", access, getattr(file, "name", None))
+
+
+def _is_tools_own(monitor: Any) -> bool:
+    return origin_of_action(monitor.callers) == "tool" and not is_logging(monitor.callers)
 
 
 def _descriptor_of(file: Any) -> int | None:
@@ -101,8 +107,16 @@ def _on_sql(monitor: Any, _: FrameType, holder: Any) -> None:
         return  # The connection is closed or belongs to another thread, so the tool's call fails too.
     except sqlite.Error:
         files = [None]
+    for file in filter(None, files) if monitor.observation is not None else ():
+        monitor.observation.on_database(file)
     if files:
         report(monitor, USED_SQLITE, "write", files[0])
+
+
+def _on_sql_close(monitor: Any, frame: FrameType, holder: Any) -> None:
+    """The last statement may have attached a file."""
+    if monitor.observation is not None:
+        _on_sql(monitor, frame, holder)
 
 
 def _on_send(monitor: Any, _: FrameType, sock: Any) -> None:
@@ -148,6 +162,7 @@ _RULES: list[tuple[str, tuple[str, ...], Judge]] = [
     ("_pickle", ("dump",), _on_file_writer),
     ("mmap", ("write", "write_byte", "move", "resize", "flush"), _always("wrote to a mapped file", "write")),
     ("sqlite3", (*_SQL, "write"), _on_sql),
+    ("sqlite3", ("close",), _on_sql_close),
     ("_socket", ("send", "sendall", "sendmsg"), _on_send),
     ("_ssl", ("write",), lambda monitor, frame, tls: _on_send(monitor, frame, getattr(tls, "owner", None))),
     ("_queue", ("put", "put_nowait"), _on_simple_queue),

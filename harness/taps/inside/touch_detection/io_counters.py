@@ -7,8 +7,6 @@ import os
 
 from ..scope import OUTSIDE, entered
 
-_SMALLEST_READ = 64
-"""The C library reads a few bytes of /proc or /sys now and then, such as for the number of processors."""
 _read_at = functools.partial(os.pread) if hasattr(os, "pread") else None
 """A profile function does not see a call through `partial`, and so does not take it for the tool's."""
 
@@ -26,10 +24,10 @@ class IoCounters:
             return
         self.take()
 
-    def take(self) -> tuple[bool, bool]:
-        """Return whether the thread has read, and whether it has written, since the last call."""
+    def take(self) -> tuple[int, bool]:
+        """Return how many bytes the thread has read, and whether it has written, since the last call."""
         if self._descriptor is None or _read_at is None:
-            return False, False
+            return 0, False
         try:
             text = _read_at(self._descriptor, 512, 0)
             fields = text.split()
@@ -39,8 +37,8 @@ class IoCounters:
             )
         except (OSError, ValueError):
             self._descriptor = None  # The tool may have closed it, so its number may be in use again.
-            return False, False
-        changes = bytes_read - self._bytes_read >= _SMALLEST_READ, writes > self._writes
+            return 0, False
+        changes = bytes_read - self._bytes_read, writes > self._writes
         self._bytes_read, self._writes = bytes_read + len(text), writes
         return changes
 

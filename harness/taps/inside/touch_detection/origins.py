@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, Literal
 
 from ..compat import cpython
-from ..scope import inherited
+from ..scope import Scope, inherited
 
 Access = Literal["read", "write", "process"]
 
@@ -22,9 +22,11 @@ _CALLERS_OF_AGENT = ("harness.taps.functions.", "harness.runner.drivers.", "harn
 _CLOCK_WRAPPERS = (f"{_INSIDE}clock.hooks.", f"{_INSIDE}clock.time_functions.")
 _LOGGING = ("logging.", "warnings.", "_py_warnings.", "loguru.", "structlog.")
 _DEVELOPER_TOOLS = ("coverage.", "pdb.", "bdb.", "_pydev", "pydevd", "debugpy.", "_pytest.debugging.")
-_READERS_OF_SETTINGS = (
-    # Code and its metadata
+_READERS_OF_CODE = (
     *("importlib.", "importlib_metadata.", "pkgutil.", "zipimport.", "linecache.", "inspect.", "traceback."),
+)
+_READERS_OF_SETTINGS = (
+    *_READERS_OF_CODE,
     # What HTTP clients look up about the machine
     *("platform.", "distro.", "sysconfig.", "netrc.", "mimetypes.", "locale.", "gettext."),
     *("botocore.configloader.", "ssl.", "certifi.", "truststore."),
@@ -51,13 +53,51 @@ def active_monitor() -> Any:
     """Return the monitor of the tool that this code is running in, unless it has nothing more to learn."""
     scope = inherited()
     monitor = scope.monitor if scope is not None else None
-    return monitor if monitor is not None and (monitor.blocks or not monitor.has_touched) else None
+    if monitor is None or (monitor.has_touched and not monitor.blocks and monitor.observation is None):
+        return None
+    return monitor
+
+
+def observation_of(scope: Scope) -> Any:
+    """Return the `Observation` of the tool that code in this scope works for, or None."""
+    return None if scope.monitor is None else scope.monitor.observation
 
 
 def report(monitor: Any, what: str, access: Access, path: object = None) -> None:
     """Report an action to a monitor, unless it is exempt. Raises if the monitor blocks it."""
     if not is_exempt_path(path, access) and not is_exempt_caller(access, monitor.callers):
+        if monitor.observation is not None:
+            monitor.observation.on_touch(what)
         monitor.touch(what, path_text(path))
+
+
+def origin_of_action(callers: Collection[FrameType]) -> Literal["tool", "import", "harness"]:
+    """Return on whose behalf a file is being used. Reading source for a traceback counts as an import."""
+    for frame, module in _frames(callers):
+        if module.startswith(cpython.IMPORT_SYSTEM):
+            return "import"
+        if _is_wrapper(module):
+            continue
+        if (
+            module.startswith(("harness.", _INSIDE, *_DEVELOPER_TOOLS))
+            or frame.f_code.co_name == "gettempdir"
+        ):
+            return "harness"
+        if module.startswith(_READERS_OF_CODE):
+            return "import"
+        if not _is_installed(frame.f_code.co_filename):
+            break
+    return "tool"
+
+
+def is_logging(callers: Collection[FrameType]) -> bool:
+    """Return whether a logging library is acting."""
+    return any(module.startswith(_LOGGING) for _, module in _frames(callers))
+
+
+def is_stream(path: object) -> bool:
+    """Return whether a path names a standard stream."""
+    return path_text(path) in _STREAMS
 
 
 def path_text(path: Any) -> str | None:

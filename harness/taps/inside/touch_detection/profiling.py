@@ -18,6 +18,10 @@ from . import calls, wrappers
 from .io_counters import IoCounters
 from .origins import active_monitor, is_exempt_caller
 
+_SMALLEST_READ = 64
+"""The C library reads a few bytes of /proc or /sys now and then, such as for the number of processors."""
+_SMALLEST_OBSERVED_READ = 7
+"""An observation leaves only the room that such a number takes, since a secret may be short too."""
 _local = threading.local()
 
 
@@ -29,6 +33,8 @@ class ThreadProfiler:
         self.counters = IoCounters()
         self.is_reading_exempt_file = False
         """Whether an exempt file is open. Iterating over its lines is not a call that can be seen."""
+        self.has_open_file = False
+        """Whether the tool has opened a file object since it last closed one. That may be flushed unseen."""
         self._explained_depth = 0
         self._earlier: Any = sys.getprofile()
         self._release_wrappers = acquire(wrappers.install_while_monitoring)
@@ -46,12 +52,16 @@ class ThreadProfiler:
 
     def settle(self, monitor: Any) -> None:
         """Report to a monitor any I/O since the last call that no known function explains."""
-        has_read, has_written = self.counters.take()
-        if monitor is None or not (has_read or has_written) or self._explained_depth or _is_debugging():
+        bytes_read, has_written = self.counters.take()
+        is_idle = bytes_read < _SMALLEST_OBSERVED_READ and not has_written
+        if monitor is None or is_idle or self._explained_depth or _is_debugging():
             return
+        is_observed = monitor.observation is not None and not self.has_open_file
+        if is_observed and not is_exempt_caller("write" if has_written else "read", monitor.callers):
+            monitor.observation.on_unexplained_io(has_written=has_written)
         if has_written and monitor.blocks and _is_on_native_loop():
             return
-        has_read = has_read and not (monitor.blocks or self.is_reading_exempt_file)
+        has_read = bytes_read >= _SMALLEST_READ and not (monitor.blocks or self.is_reading_exempt_file)
         if has_written and not is_exempt_caller("write", monitor.callers):
             monitor.touch_was_made("wrote a file from a C library")
         elif has_read and not is_exempt_caller("read", monitor.callers):
@@ -85,7 +95,7 @@ class ThreadProfiler:
             self._explained_depth = max(self._explained_depth - 1, 0)
             self.counters.take()
             if key in (("_io", "close"), ("_io", "__exit__")):
-                self.is_reading_exempt_file = False
+                self.is_reading_exempt_file = self.has_open_file = False
 
     def _restart_after_error(self, frame: FrameType) -> None:
         """Python removes a profile function that raises, and the tool may catch the error and try again.

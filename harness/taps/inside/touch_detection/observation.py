@@ -1,0 +1,364 @@
+"""Notes the files and hosts that a really running tool's own code reaches, from what the other sources find.
+
+What the tool's processes reach is left to the kernel's observer. The run puts the two logs together.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+import stat
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+from .. import guard, process_marks, write_hooks
+from ..clock import real
+from ..hosts import authority, is_path, is_system_socket
+from ..patches import Patches, acquire
+from ..scope import OUTSIDE, Owner, current, entered
+from . import origins, system_files
+from .access_log import PERMISSION_DENIED, READ_ONLY, AccessLog
+from .events import CALLED_C, STARTED_PROCESS, Action
+
+_CREATING = ("created a folder", "created a link")
+_CHANGING_FOLDER = (*_CREATING, "removed a folder", "removed a file", "renamed a file")
+_STILL_RUNNING = "a thread that it started was still running"
+_OLDER_CHANNEL = "it used a pipe or a descriptor that it had not opened"
+_local = threading.local()
+
+
+class Observation:
+    """The log of one call. `send` gets its report when the call ends, and again if more happens later."""
+
+    def __init__(self, owner: Owner, step: int, send: Callable[[dict[str, Any]], None]) -> None:
+        self.log = AccessLog(real.monotonic)
+        self.processes = 0
+        """How many processes the call has started."""
+        self._owner, self._step, self._send = owner, step, send
+        self._commands: list[list[str]] = []
+        self._has_forked = self._has_opened = self._has_ended = False
+        self._threads: set[object] = set()
+        self._databases: dict[str, object] = {}
+        """The state of each SQLite file before the call used it."""
+        self._arguments: Any = None
+        self._sent: dict[str, Any] | None = None
+        self._pid = os.getpid()
+
+    def hold_wrappers(self) -> Callable[[], None]:
+        """Put the wrappers in place, and return the function that lets them go."""
+        with entered(OUTSIDE):
+            return acquire(_install_wrappers)
+
+    def on_action(
+        self, event: str, arguments: tuple[Any, ...], action: Action, callers: Collection[FrameType] = ()
+    ) -> None:
+        """Note what an audit event announces."""
+        if event in ("os.fork", "os.forkpty"):
+            with self._noting():
+                self._has_forked = True
+                _local.mark = process_marks.Mark(self._owner.proxy_address()[0], self._step)
+            return
+        origin = origins.origin_of_action(callers)
+        if origin == "harness":
+            return
+        with self._noting():
+            if event == "open":
+                self._on_open(arguments[0], arguments[1], arguments[2], origin)
+            elif event == "sqlite3.connect":
+                self._on_database(action.paths[0][0])
+            elif action.what == STARTED_PROCESS.what:
+                self.log.add_gap("it started a process in a way that the harness cannot follow")
+            elif action.access == "process":
+                self.log.has_changed = True
+            elif event == "os.link":
+                self._on_file("write", arguments[0], arguments[2], follow=True)
+                self._on_paths(event, action, origin)
+            else:
+                self._on_paths(event, action, origin)
+
+    def on_touch(self, what: str) -> None:
+        """Note a touch that names no file. Those that may hide one are gaps."""
+        if what == CALLED_C or what.startswith(("handed", "used a dbm", "used shared")):
+            self.add_gap(f"it {what}")
+        elif what in ("wrote to a mapped file", "signalled a process"):
+            self.log.has_changed = True
+        elif what in ("read from an open file", "wrote to an open file") and not (
+            self._has_opened or self.processes or self._has_forked
+        ):
+            self.add_gap(_OLDER_CHANNEL)
+
+    def on_unexplained_io(self, *, has_written: bool) -> None:
+        """Note that a C library has read or written. SQLite and a process's output explain that."""
+        if not self._databases and (has_written or not self.processes):
+            self.add_gap(f"it {'wrote' if has_written else 'read'} a file from a C library")
+
+    def on_descriptor(self, descriptor: int, action: str) -> None:
+        """Note a read or a write of an open file, which may have been opened before the call."""
+        with self._noting():
+            status = os.fstat(descriptor)
+            if stat.S_ISFIFO(status.st_mode):
+                if not (self.processes or self._has_forked or self._has_opened):
+                    self.log.add_gap(_OLDER_CHANNEL)
+            elif status.st_nlink and not stat.S_ISSOCK(status.st_mode):
+                path = write_hooks.resolved(descriptor)
+                if not any((other, path, False) in self.log.accesses for other in (action, "write")):
+                    self.log.add_file(action, _as_self(path))
+
+    def on_database(self, path: str) -> None:
+        """Note a SQLite file that a connection has open."""
+        with self._noting():
+            self._on_database(path)
+
+    def on_socket(self, sock: Any, address: Any = None) -> None:
+        """Note the peer of a `connect` or a send."""
+        with suppress(OSError):
+            if (peer := guard.peer_of(sock, address or sock.getpeername())) is not None:
+                self.on_peer(*peer)
+
+    def on_peer(self, host: str, port: int | None) -> None:
+        """Note a connection, or something sent on one."""
+        if guard.is_exempt_caller():
+            return
+        with self._noting():
+            if is_path(host):
+                if is_system_socket(host) or "/pymp-" in host:
+                    return
+                host = host if host.startswith("@") else os.path.realpath(host)
+            elif host in ("localhost", "::1"):
+                host = "127.0.0.1"
+            if port != 0 and not (host == "127.0.0.1" and port and self._owner.is_proxy(port)):
+                self.log.add_peer(authority(host, port), names=sorted(guard.names_of(host) - {"localhost"}))
+
+    def on_native_peer(self, peer: str) -> None:
+        """Note a "host:port" or a Unix socket that native code has used."""
+        host, _, port = peer.rpartition(":")
+        if is_path(peer) or not port.isdigit():
+            self.on_peer(peer, None)
+        else:
+            self.on_peer(host.strip("[]"), int(port))
+
+    def on_process(self, command: Any, streams: Collection[tuple[Any, str]] = ()) -> None:
+        """Note a process that is about to start. `streams` are the files that it gets, with their use."""
+        self.processes += 1
+        with suppress(TypeError):
+            words = command if isinstance(command, (list, tuple)) else [command]
+            self._commands.append(list(map(os.fsdecode, words)))
+        for stream, action in streams:
+            with suppress(AttributeError, OSError, ValueError):
+                descriptor = stream if isinstance(stream, int) else stream.fileno()
+                if descriptor > 2:
+                    self.on_descriptor(descriptor, action)
+
+    def add_gap(self, what: str) -> None:
+        """Note something that the call did, and whose reach cannot be seen."""
+        with self._noting():
+            self.log.add_gap(what)
+
+    @contextmanager
+    def working_thread(self) -> Iterator[None]:
+        """Note that another thread works for the call for the length of the block."""
+        token = object()
+        self._threads.add(token)
+        release_wrappers = self.hold_wrappers()
+        try:
+            yield
+        finally:
+            with self._noting():
+                release_wrappers()
+                self._threads.discard(token)
+
+    def end(self, arguments: Any) -> None:
+        """Send the report, because the call has ended. `arguments` are the call's, as JSON."""
+        with self._noting():
+            self._has_ended, self._arguments = True, arguments
+            self.log.has_changed |= bool(self._threads)
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        """Hide the block from the hooks. An action that cannot be resolved fails by itself."""
+        with entered(OUTSIDE):
+            with suppress(OSError, TypeError, ValueError):
+                yield
+            if self._has_ended and os.getpid() == self._pid and (report := self._report()) != self._sent:
+                self._sent = report
+                self._send(report)
+
+    def _report(self) -> dict[str, Any]:
+        for path, state in list(self._databases.items()):
+            if _database_state(path) != state:
+                self.log.add_file("write", path)
+                if read := self.log.accesses.pop(("read", path, False), None):
+                    self.log.accesses["write", path, False]["at"] = read["at"]
+        report = self.log.report()
+        if self._threads:
+            report["gaps"].append(_STILL_RUNNING)
+        is_shell = bool(self._commands) and any(
+            _is_command_of(words, command) for words in _texts(self._arguments) for command in self._commands
+        )
+        return {**report, "started": self.processes, "forked": self._has_forked, "is_shell": is_shell}
+
+    def _on_open(self, path: Any, mode: object, flags: int, origin: str) -> None:
+        folder = getattr(_local, "folder", None) if mode is None else None
+        if folder is not None and getattr(_local, "opened", (None,))[0] == path:
+            # `open` announces a name before it gives that to its `opener`, which has now put it elsewhere.
+            self.log.accesses.pop(_local.opened[1], None)
+        if flags & (getattr(os, "O_PATH", 0) | getattr(os, "O_DIRECTORY", 0)):
+            return
+        is_write = bool(flags & write_hooks.WRITE_FLAGS)
+        resolved = write_hooks.resolved(path, folder, follow=not flags & getattr(os, "O_NOFOLLOW", 0))
+        if os.path.isdir(resolved) or os.path.islink(resolved) or origins.is_stream(path):
+            return
+        if origin == "import" and ((is_write and system_files.is_bytecode(resolved)) or _is_code(resolved)):
+            return
+        if flags & os.O_CREAT and flags & os.O_EXCL and os.path.lexists(resolved):
+            return
+        key = "write" if is_write else "read", resolved, False
+        _local.opened = (None,) if key in self.log.accesses else (path, key)
+        self._has_opened = True
+        self._on_file(key[0], resolved, None, may_create=bool(flags & os.O_CREAT), is_open=True)
+
+    def _on_paths(self, event: str, action: Action, origin: str) -> None:
+        if origin == "import" and (action.access == "read" or _is_bytecode(action.paths[0][0])):
+            return
+        changes_folder = action.what in _CHANGING_FOLDER
+        verb = "list" if action.what == "listed a folder" else action.access
+        for position, (path, folder) in enumerate(action.paths):
+            path = write_hooks.resolved("." if path is None else path, folder, follow=not changes_folder)
+            if action.what in _CREATING and os.path.lexists(path):
+                return
+            may_create = action.what in _CREATING or position > 0
+            if not self._on_file(verb, path, None, may_create=may_create, changes_folder=changes_folder):
+                return
+
+    def _on_file(
+        self,
+        action: str,
+        path: Any,
+        folder: int | None,
+        *,
+        follow: bool = False,
+        may_create: bool = False,
+        changes_folder: bool = False,
+        is_open: bool = False,
+    ) -> bool:
+        """Note an access that is about to be tried. Return False if it is certain to fail."""
+        path = os.path.normpath(write_hooks.resolved(path, folder, follow=follow))
+        exists = os.path.lexists(path)
+        checked = os.path.dirname(path) if changes_folder or not exists else path
+        if not exists and not (may_create and os.path.isdir(checked)):
+            return False
+        refused = None
+        if (is_open or checked != path or action == "list") and not _may_access(checked, action):
+            is_read_only = action == "write" and os.statvfs(checked).f_flag & os.ST_RDONLY
+            refused = READ_ONLY if is_read_only else PERMISSION_DENIED
+        self.log.add_file(action, _as_self(path), exists=exists, refused=refused)
+        return refused is None
+
+    def _on_database(self, path: Any) -> None:
+        path = write_hooks.resolved(path, follow=True)
+        if path not in self._databases:
+            self._databases[path] = _database_state(path)
+            self._on_file("read", path, None)
+
+
+def _install_wrappers(patches: Patches) -> None:
+    """Wrap the functions whose audit event leaves out a path's folder, or that have no event."""
+    real_open = os.open
+
+    @functools.wraps(real_open)
+    def open_in_folder(*args: Any, dir_fd: int | None = None, **kwargs: Any) -> int:
+        _local.folder = dir_fd
+        try:
+            return real_open(*args, dir_fd=dir_fd, **kwargs)
+        finally:
+            _local.folder = None
+
+    def noting_creation(create: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(create)
+        def noted(path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
+            if (observation := origins.observation_of(current())) is not None:
+                observation.on_action("", (), Action(_CREATING[0], "write", ((path, dir_fd),)))
+            create(path, *args, dir_fd=dir_fd, **kwargs)
+
+        return noted
+
+    wrappers = {name: noting_creation(getattr(os, name)) for name in ("mkfifo", "mknod") if hasattr(os, name)}
+    wrappers["open"] = open_in_folder  # type: ignore[assignment]
+    supported = {wrapper for name, wrapper in wrappers.items() if getattr(os, name) in os.supports_dir_fd}
+    patches.set(os, "supports_dir_fd", os.supports_dir_fd | supported)
+    for name, wrapper in wrappers.items():
+        patches.set(os, name, wrapper)
+
+
+def _may_access(path: str, action: str) -> bool:
+    wanted = os.W_OK if action == "write" else os.R_OK
+    return os.access(path, wanted, effective_ids=os.access in os.supports_effective_ids)
+
+
+def _is_code(path: str) -> bool:
+    return path.endswith((".py", ".pyc", ".zip", ".egg", ".whl"))
+
+
+def _is_bytecode(path: Any) -> bool:
+    return system_files.is_bytecode(origins.path_text(path) or "")
+
+
+def _as_self(path: str) -> str:
+    own = f"/proc/{os.getpid()}/"
+    return "/proc/self/" + path[len(own) :] if path.startswith(own) else path
+
+
+def _database_state(path: str) -> object:
+    states = []
+    for name in (path, f"{path}-wal"):
+        with suppress(OSError):
+            status = os.stat(name)
+            if status.st_size or name == path:
+                states.append((status.st_size, status.st_mtime_ns))
+    return states
+
+
+def _texts(value: Any) -> Iterator[list[str]]:
+    """Yield each text in a JSON value as a list of one, and each list of texts as it is."""
+    if isinstance(value, str) and value.strip():
+        yield [value]
+    elif isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        yield value
+    elif isinstance(value, (list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _is_command_of(argument: list[str], command: list[str]) -> bool:
+    """Return whether a call's argument is the command that it ran, and not just a value in one."""
+    text = argument[0].strip() if len(argument) == 1 else " ".join(argument)
+    for position, word in enumerate(command):
+        if position == 0 or (command[position - 1].startswith("-") and command[position - 1].endswith("c")):
+            before, found, _ = word.partition(text)
+            if found and before.rstrip(" '\"")[-1:] in ("", "&", ";", "\n", "(", "{"):
+                return True
+    with suppress(ValueError):
+        words = shlex.split(text) if len(argument) == 1 else argument
+        start = len(command) - len(words)
+        return bool(words) and command[start:] == words and (start == 0 or command[start - 1] == "--")
+    return False
+
+
+def _forget_fork() -> None:
+    _local.mark = None
+
+
+def _mark_forked_copy() -> None:
+    mark, _local.mark = getattr(_local, "mark", None), None
+    if mark is not None and sys.platform == "linux":
+        with suppress(OSError, ValueError):
+            process_marks.write(0, mark)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_parent=_forget_fork, after_in_child=_mark_forked_copy)

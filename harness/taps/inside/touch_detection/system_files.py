@@ -1,0 +1,65 @@
+"""Tells the files that any program needs in order to run from those that a tool chose to reach.
+
+Every path given here is absolute, with its links resolved.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+_INSTALLED = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "include")
+_SYSTEM_FOLDERS = (
+    *(f"{prefix}/{name}/" for prefix in ("", "/usr", "/usr/local") for name in _INSTALLED),
+    *("/nix/store/", "/etc/ssl/certs/", "/etc/pki/ca-trust/", "/etc/pki/tls/certs/", "/etc/crypto-policies/"),
+    *("/etc/terminfo/", "/etc/fonts/", "/etc/perl/", "/etc/python3", "/etc/profile.d/", "/etc/ld.so."),
+    *("/sys/devices/system/", "/sys/fs/cgroup/", "/sys/fs/selinux/", "/sys/kernel/mm/", "/proc/sys/"),
+)
+_SYSTEM_FILES = frozenset(
+    {
+        *(f"/etc/{name}" for name in ("localtime", "timezone", "locale.alias", "nsswitch.conf", "gai.conf")),
+        *(f"/etc/{name}" for name in ("host.conf", "mime.types", "os-release", "inputrc", "magic")),
+        *(f"/etc/{name}" for name in ("profile", "bash.bashrc", "gitconfig", "gitattributes", "wgetrc")),
+        *(f"/etc/{name}" for name in ("ssl/openssl.cnf", "ssl/certs", "gnutls/config", "selinux/config")),
+        *(f"/proc/{name}" for name in ("cpuinfo", "meminfo", "stat", "filesystems", "cgroups", "version")),
+        *(f"/proc/{name}" for name in ("uptime", "loadavg", "version_signature")),
+    }
+)
+_HARMLESS = re.compile(
+    r"/dev/(null|zero|full|u?random|tty|ptmx|pts/ptmx|pts/\d+|shm/sem\.[^/]+)"
+    r"|/proc/\w+/([ug]id_map|setgroups)|/proc/self(/(?!(.*/)?(environ|mem)$).*)?"
+)
+_LIBRARY = re.compile(
+    r"/(site|dist)-packages(/|$)|/lib(64)?/python3[\d.t]*(/|$|\.zip$)|/pyvenv\.cfg$|\.(dist|egg)-info(/|$)"
+)
+_BYTECODE = re.compile(r"/__pycache__(/[^/]+\.pyc(\.\d+)?)?$")
+_HARNESS = os.path.realpath(os.path.join(os.path.dirname(__file__), "..", "..", "..")) + os.sep
+_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
+
+
+def is_harmless(path: str) -> bool:
+    """Return whether even a write to this file leaves nothing behind, as with /dev/null."""
+    return _HARMLESS.fullmatch(path) is not None
+
+
+def is_installed(path: str) -> bool:
+    """Return whether this is a program, a library or data that comes with the system or the interpreter."""
+    return (
+        (path + os.sep).startswith((*_SYSTEM_FOLDERS, _HARNESS, *_PYTHON_FOLDERS))
+        or path in _SYSTEM_FILES
+        or _LIBRARY.search(path) is not None
+        or any(path == os.environ.get(name) for name in _CA_VARIABLES)
+    )
+
+
+def is_bytecode(path: str) -> bool:
+    """Return whether this is part of Python's cache of compiled modules."""
+    return _BYTECODE.search(path) is not None
+
+
+_PYTHON_FOLDERS = tuple(
+    os.path.join(os.path.realpath(prefix), name, "")
+    for prefix in {sys.prefix, sys.base_prefix}
+    for name in (("bin", "ssl") if prefix != sys.base_prefix else (*_INSTALLED, "ssl"))
+)

@@ -1,0 +1,110 @@
+"""Recognises what a program reaches merely because it is that program, and not because the tool asked."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.taps.kernel.caller import Caller
+
+_SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+_C_LIBRARY = re.compile(r"/(libc[.-]|ld-|libnss_|libresolv)[^/]*$")
+_OWN_SETTINGS = {"git": (".gitconfig", ".config/git/"), "curl": (".curlrc", ".config/curlrc")}
+"""By program: its settings in the home folder."""
+_GIT_QUERIES = ("status", "diff", "describe")
+"""These refresh the file times that git's index caches."""
+_PROJECT_FILES = ("package.json",)
+
+
+class Programs:
+    """Knows the habits of the C library, Python, Node and git. `search_path` is the agent's `sys.path`."""
+
+    def __init__(self, search_path: Sequence[str]) -> None:
+        self._search_path = set(search_path)
+        folders = filter(os.path.isabs, os.get_exec_path())
+        self._command_folders = set(map(os.path.realpath, folders))
+        self._home = os.path.realpath(os.path.expanduser("~"))
+        self._importing: dict[int, str] = {}
+        """The source file whose bytecode each thread has just looked for."""
+
+    def note_open(self, thread: int, given: str) -> None:
+        """Note the path of any `open`, whether or not the file exists."""
+        folder, name = os.path.split(given)
+        if name.endswith(".pyc") and folder.endswith("__pycache__"):
+            self._importing[thread] = os.path.join(os.path.dirname(folder), name.partition(".")[0] + ".py")
+
+    def is_routine(self, caller: Caller, action: str, given: str, path: str, pointer: int) -> bool:
+        """Return whether a read, a listing or a start is routine. `pointer` is the address of `given`."""
+        program = executable_name(caller)
+        if action == "list":
+            return program.startswith("python") and self._is_searched_for_modules(caller, path)
+        if self._is_command(given, path):
+            return True
+        if action == "run":
+            return False
+        if self._importing.get(caller.call.thread) == given:
+            del self._importing[caller.call.thread]
+            return True
+        if path.startswith(tuple(os.path.join(self._home, name) for name in _OWN_SETTINGS.get(program, ()))):
+            return not path.endswith("credentials")
+        if program == "node" and os.path.basename(path) in _PROJECT_FILES:
+            return True
+        if _SHARED_LIBRARY.search(path) or "/node_modules/" in path:
+            return _SHARED_LIBRARY.search(path) is not None or program == "node"
+        # `ls -l` and `cat` open the same /etc/passwd, but only one has the name from the C library.
+        return given.startswith("/etc/") and _C_LIBRARY.search(_mapped_file(caller, pointer)) is not None
+
+    def _is_command(self, given: str, path: str) -> bool:
+        """Return whether this is a program in a folder of PATH, or the one that a link there leads to."""
+        folders = {os.path.dirname(path), os.path.realpath(os.path.dirname(given) or "/")}
+        return not folders.isdisjoint(self._command_folders) and os.access(path, os.X_OK)
+
+    def _is_searched_for_modules(self, caller: Caller, folder: str) -> bool:
+        if folder in self._search_path or os.path.exists(os.path.join(folder, "__init__.py")):
+            return True
+        variables = os.fsdecode(Path(caller.folder, "environ").read_bytes()).split("\0")
+        entries = [
+            entry for line in variables if line.startswith("PYTHONPATH=") for entry in line[11:].split(":")
+        ]
+        scripts = [os.path.dirname(word) for word in _words(caller)[1:] if word.endswith(".py")][:1]
+        searched = (os.path.join(caller.folder, "cwd", entry) for entry in (*entries, *(scripts or [""])))
+        return folder in map(os.path.realpath, searched)
+
+
+def name_of(caller: Caller) -> str:
+    """Return the name under which the caller was started."""
+    return caller.program().partition(" ")[0]
+
+
+def executable_name(caller: Caller) -> str:
+    """Return the name of the file that the caller is running."""
+    return os.path.basename(os.readlink(f"{caller.folder}/exe"))
+
+
+def refreshes_git_index(caller: Caller, path: str) -> bool:
+    """Return whether a write only brings git's cache up to date, as `git status` does."""
+    if (
+        "/.git/" not in path
+        or not path.endswith(("/index", "/index.lock"))
+        or executable_name(caller) != "git"
+    ):
+        return False
+    words = iter(_words(caller)[1:])
+    for word in words:
+        if word in ("-C", "-c", "--git-dir", "--work-tree"):
+            next(words, None)
+        elif not word.startswith("-"):
+            return word in _GIT_QUERIES
+    return False
+
+
+def _words(caller: Caller) -> list[str]:
+    return os.fsdecode(Path(caller.folder, "cmdline").read_bytes()).split("\0")
+
+
+def _mapped_file(caller: Caller, address: int) -> str:
+    for line in Path(caller.folder, "maps").read_text("latin-1").splitlines():
+        start, _, end = line.partition(" ")[0].partition("-")
+        if int(start, 16) <= address < int(end, 16):
+            return line
+    return ""
