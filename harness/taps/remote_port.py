@@ -9,11 +9,10 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from harness.core.errors import CheckFailed
 from harness.core.exchange import Delivery, Ending, FunctionRequest, Headers, Json, Raised, WireRequest
@@ -26,6 +25,9 @@ from harness.taps.inside.scope import Owner, RunEnded, start_own_thread
 from harness.taps.messages import Message
 from harness.taps.tool_port import Finder
 from harness.taps.turns import sleep_on_running_loop
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _HOLD_AFTER_STOP = 0.1
 """Seconds for which an async call stays open after a stop, so that the loop can run its signal handlers."""
@@ -137,7 +139,7 @@ class RemotePort:
     def is_holding(self) -> bool:
         return bool(_ask(self._control, "poll")["holding"])
 
-    def turn(self, step: int, point: str) -> Future[None] | None:
+    def turn(self, step: int, point: str) -> "Future[None] | None":
         return ask_for_turn(self._control, step, point)
 
     def next_turn(self) -> NoReturn:
@@ -187,8 +189,10 @@ def install(owner: Owner, control: Control) -> RemotePort:
     return port
 
 
-def ask_for_turn(control: Control, step: int, point: str) -> Future[None] | None:
+def ask_for_turn(control: Control, step: int, point: str) -> "Future[None] | None":
     """Return a local copy of the gate at which a call must wait, or None if it may go on."""
+    from concurrent.futures import Future  # This imports `logging`, which a small agent does not need.
+
     gate: Future[None] = Future()
     gate.set_running_or_notify_cancel()
 
