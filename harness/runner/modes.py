@@ -130,7 +130,7 @@ class Mode(ABC):
     """Whether a call that nothing recorded can answer may reach the real world."""
     writes_cassette = False
     is_scenario = False
-    """Whether the run's clock skips waits, the agent is watched after it returns, and the run is judged."""
+    """Whether tools take time, the agent is watched after it returns, and the run is judged."""
     observes_tools = False
     """Whether discovered tools may do anything, so that the run can learn what they do."""
     is_in_sweep = False
@@ -138,6 +138,8 @@ class Mode(ABC):
     """Whether the run is the cassette's clean run, and so can be compared with an earlier version of it."""
     updates_outcome = False
     """Whether the run's outcome replaces the stored one, and so is not compared with it."""
+    seconds_skipped = 0.0
+    """How far the agent's clock is ahead of real time."""
     faults: tuple[Fault, ...] = ()
     _verifier: VerifyingSource | None = None
     _trace_source: TraceSource | None = None
@@ -296,7 +298,8 @@ class Mode(ABC):
             for exchange in filter(matcher.is_replayed, matcher.unserved()):
                 yield Traffic(exchange.kind, None, exchange.reply, None)
 
-        times = Times(cassette.header.recorded_at, cassette.duration, self._started_at, at, real.monotonic())
+        uptime = real.monotonic() + self.seconds_skipped
+        times = Times(cassette.header.recorded_at, cassette.duration, self._started_at, at, uptime)
         return OutputAligner(times, self._rules, traffic)
 
     def _outcome_to_store(self, journal: Journal) -> Outcome:

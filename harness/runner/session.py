@@ -5,11 +5,12 @@ import platform
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from harness.core.cassette import Status
 from harness.core.errors import UsageError
-from harness.core.events import Event, Returned, Started
+from harness.core.events import Event, Problem, Returned, Started
 from harness.core.exchange import FunctionRequest, Json, WireRequest
 from harness.core.journal import Journal
 from harness.core.mcp import PREFIX
@@ -44,6 +45,7 @@ from harness.taps.racing_calls import RacingCalls
 from harness.taps.turn_scheduler import TurnScheduler
 
 if TYPE_CHECKING:
+    from harness.runner.skipping import SkipPolicy
     from harness.runner.watch import StateWatcher
 
 _LATE_CALL_ADVICE = "Make the agent wait for its threads and tasks, or stop them, before it returns."
@@ -64,7 +66,8 @@ class Session(PipelineSession):
         self.has_deadline = mode.has_deadline
         owner.ignored = declared.ignored
         owner.kernel_guard = KernelGuard(owner, declared.live_hosts, self._excuse_child)
-        owner.wants_clock = self.has_deadline and not mode.writes_cassette
+        owner.is_clean_replay = not (self.has_deadline or mode.goes_live) and hasattr(os, "fork")
+        owner.wants_clock = owner.is_clean_replay or (self.has_deadline and not mode.writes_cassette)
         self.skipped = 0.0
         """Seconds by which the run's clock is ahead of real time."""
         self.grace = 0.0
@@ -133,7 +136,7 @@ class Session(PipelineSession):
             elif self.last_turn and self.last_turn.refusals:
                 if not self.last_turn.is_exhausted:
                     return self.last_turn.refuse(request)
-            elif not self.over.is_set():
+            elif not self.over.is_set() and not self.has_missed:
                 try:
                     call: Call = self.pipeline.open(request, parent)
                 except LastRequest:
@@ -145,7 +148,7 @@ class Session(PipelineSession):
             self._reconcile_tools(opened)
             return opened
         if not self.owner.closed:
-            is_off = self.journal.off_recording is not None
+            is_off = self.has_missed or self.journal.off_recording is not None
             self.cut("failed", "it left the recording" if is_off else "the harness ended it at a ceiling")
         raise RunEnded
 
@@ -174,6 +177,9 @@ class Session(PipelineSession):
     def skip(self, seconds: float) -> None:
         """Move the run's clock forward."""
         self.skipped += seconds
+        self.spec.mode.seconds_skipped = self.skipped
+        if self.owner.is_clean_replay:
+            self._skip_policy.count_skip()
         self._turns.wake()
 
     def turn(self, step: int, point: Point) -> Future[None] | None:
@@ -182,7 +188,10 @@ class Session(PipelineSession):
 
     def next_turn(self) -> float | None:
         """Return how far the run's clock may skip before a gate opens, or None if no call is at one."""
-        return self._turns.seconds_until_next() if self.may_skip() else 0
+        is_careful = self.owner.is_clean_replay and not self.has_missed
+        if not self.may_skip() or (is_careful and not self._skip_policy.may_skip()):
+            return 0
+        return self._turns.seconds_until_next()
 
     def idle_for(self) -> float:
         """Return the real seconds since the last event. The harness's own search for tools does not count."""
@@ -194,7 +203,10 @@ class Session(PipelineSession):
 
     def hang(self) -> None:
         """End the run, because the clock has found that nothing can wake the agent."""
-        self.cut("hung", self._describe_wait("waits for ever"))
+        if self.has_missed:
+            self.end_after_miss()
+        else:
+            self.cut("hung", self._describe_wait("waits for ever"))
 
     def overdue(self) -> str | None:
         # The deadline is for waits that the clock cannot see. A recorded silence may take as long as it did.
@@ -218,8 +230,11 @@ class Session(PipelineSession):
             if self.cut_short is not None or self.over.is_set():
                 return
             self.cut_short = status, reason
-        if self.owner.clock is not None:
-            self.owner.clock.end()
+        if (clock := self.owner.clock) is not None:
+            if clock.is_clean:
+                clock.refuses_replies = True  # The agent's clean-up may need its other waits.
+            else:
+                clock.end()
         self.over.set()
         self.on_cut_short()
 
@@ -352,6 +367,24 @@ class Session(PipelineSession):
         self.storage.add(event, self.journal)
         for follow in self.followers:
             follow(event)
+        if isinstance(event, Problem) and event.kind == "miss":
+            self._note_miss()
+
+    def _note_miss(self) -> None:
+        """Answer no more calls. The agent still gets the error, so that it can clean up as usual."""
+        if not (self.has_missed or self.spec.mode.goes_live or self.owner.closed):
+            self.has_missed = True
+            if self.owner.clock is not None:
+                self.owner.clock.note_miss()
+            self.on_miss()
+
+    @cached_property
+    def _skip_policy(self) -> "SkipPolicy":
+        from harness.runner.skipping import SkipPolicy
+
+        cassette = self.spec.mode.cassette
+        trunk = cassette.trunk if cassette else ()
+        return SkipPolicy(self, trunk, verifies_reads=self.spec.options.verify_reads)
 
 
 def _started(spec: RunSpec, scrubber: Scrubber) -> Started:
