@@ -260,6 +260,8 @@ def _result_parts(row: _Row) -> Iterable[str]:
             yield "[refused by its sandbox]"
         elif reach.changed_nothing:
             yield "[changed nothing]"
+    if changed := sum(len(folder.changes) for folder in row.exchange.files):
+        yield f"[changed {count(changed, 'path')}]"
     if isinstance(reply, McpReply):
         yield clip(summary(reply), 60)
     elif isinstance(reply, FunctionReply):

@@ -10,6 +10,7 @@ from harness.core.journal import total
 from harness.core.reach import Reach, describe_access
 from harness.core.text import count, dollars, inert
 from harness.engine.model_calls import conversation_of
+from harness.report import file_changes
 from harness.report.numbers import as_float
 from harness.report.steps import Message, delivered_result, to_message, to_result
 from harness.report.traces import Trace
@@ -36,6 +37,7 @@ def as_json(traces: Sequence[Trace], index: int) -> dict[str, Json]:
         "result": delivered_result(entry),
         "true_result": to_result(entry.reply, entry.ending, entry.reading) if entry.disrupted else None,
         "reach": entry.reach and asdict(entry.reach),
+        "files": file_changes.file_changes(entry.answer.files if entry.answer else ()),
         "spend_before_usd": as_float(total(trace.costs[:position])),
         "spend_so_far_usd": as_float(total(trace.costs[: position + 1])),
     }
@@ -65,6 +67,7 @@ def as_text(traces: Sequence[Trace], index: int) -> str:
     entry = trace.journal.entries[position]
     if entry.reach is not None:
         lines += _reach_block(entry.reach, is_recorded=entry.reached is None)
+    lines += file_changes.as_lines(step["files"])
     return "\n".join([*lines, "", _spend_line(trace, position)])
 
 

@@ -123,6 +123,8 @@ def from_cassette(
             exchange.detail,
         )
         answer = replace(answer, reading=row.reading, cost=row.cost, overlaps=exchange.overlaps)
+        if exchange.files:
+            answer = replace(answer, files=exchange.files)
         journal.entries.append(
             Entry(call, answer=answer, delivery=Delivered(end, exchange.index, exchange.ending))
         )
