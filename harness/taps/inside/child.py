@@ -66,7 +66,14 @@ class ChildOwner(Owner):
         settings = {**self.settings, "parent": scope.parent, "unguarded": scope.unguarded, "may_hang": False}
         if settings.get("clean"):
             settings["clock"] = False  # Skipping a child's sleep would keep such a timeout from expiring.
-        return hooked_environment({**self._own_variables, **base}, self._proxy_variables, settings)
+        # The proxy URL's user name says which tool a client such as curl is working for.
+        old, new = (_proxy_user(parent) for parent in (self.settings.get("parent"), scope.parent))
+        variables = {name: value.replace(old, new) for name, value in self._proxy_variables.items()}
+        return hooked_environment({**self._own_variables, **base}, variables, settings)
+
+
+def _proxy_user(parent: int | None) -> str:
+    return "//harness:" if parent is None else f"//harness-{parent}:"
 
 
 def start() -> ChildOwner:
