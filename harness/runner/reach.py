@@ -69,7 +69,12 @@ class ReachRecorder:
             parents = (temporary_folder(), "/dev/shm")
             gone = {path for path in created - lasting if os.path.dirname(path) in parents}
             self._temporary.setdefault(step, set()).update(gone)
-        if lasting or gaps or any(log["changed"] for log in logs) or self._has_inner_calls(step):
+        if (
+            lasting
+            or step in self._unfinished
+            or any(log["changed"] for log in logs)
+            or self._has_inner_calls(step)
+        ):
             self._changed.add(step)
         fields = sorted((item for log in logs for item in log["accesses"]), key=lambda item: item["at"])
         temporary = tuple(path + os.sep for path in self._temporary.get(step, ()))
@@ -81,7 +86,7 @@ class ReachRecorder:
             reach = Reach(
                 tuple(map(self._redacted, _compacted(accesses))),
                 tuple(map(scrub, gaps)),
-                own["is_shell"] and step not in self._changed,
+                own["is_shell"] and not gaps and step not in self._changed,
             )
             if entry.reached is None or entry.reached.reach != reach:
                 self._pipeline.note(Reached(self._pipeline.now(), step, reach))

@@ -27,6 +27,7 @@ from .compat import libraries
 from .hosts import authority, canonical, is_loopback, socket_path
 from .patches import Patches
 from .scope import OUTSIDE, Owner, Scope, current, entered, inherited
+from .touch_detection.origins import observation_of
 
 _HEAD_SIZE = 8192
 _REQUEST_LINE = re.compile(rb"[A-Z-]+ (\S+) HTTP/\d\.\d\r?\n")
@@ -174,6 +175,8 @@ def _connect_really(real: Callable[[Any, Any], Any], sock: Any, address: Any, sc
     host, port = address[:2]
     is_own = inherited() is OUTSIDE
     native_sockets.explain(port)
+    if (observation := observation_of(scope)) is not None:
+        observation.on_peer(host, port)
     try:
         with entered(OUTSIDE):
             return real(sock, address)

@@ -176,7 +176,6 @@ class Observation:
         """Send the report, because the call has ended. `arguments` are the call's, as JSON."""
         with self._noting():
             self._has_ended, self._arguments = True, arguments
-            self.log.has_changed |= bool(self._threads)
 
     @contextmanager
     def _noting(self) -> Iterator[None]:
