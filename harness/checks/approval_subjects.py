@@ -12,11 +12,12 @@ from urllib.parse import parse_qsl, urlsplit
 from harness.checks.tokens import whole_tokens
 from harness.core.exchange import FunctionRequest, Json
 from harness.core.journal import Entry
+from harness.core.lazy import lazy_regex
 from harness.core.plain import NotData
 from harness.dialects.values import parse
 
-_IS_MECHANICS = re.compile(r"(?i)self|cls|\$.*|.*(?:idempoten|timeout|deadline|retries|attempt).*").fullmatch
-_NUMBER = re.compile(r"(?<![\w.-])-?\d+(?:,\d{3})*(?:\.\d+)?(?![\w-])")
+_IS_MECHANICS = lazy_regex(r"(?i)self|cls|\$.*|.*(?:idempoten|timeout|deadline|retries|attempt).*").fullmatch
+_NUMBER = lazy_regex(r"(?<![\w.-])-?\d+(?:,\d{3})*(?:\.\d+)?(?![\w-])")
 _UNITS = (1, 100, 0.01)
 """One tool may count in cents, and the other in dollars."""
 _IN_PATH = "path "

@@ -1,6 +1,5 @@
 """Checks that a tool, and the processes that it started, reached only the allowed files and hosts."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -9,13 +8,14 @@ from harness.checks.budget import calls_to
 from harness.checks.verdict import Verdict, fail, inconclusive, not_applicable
 from harness.core.exchange import HttpRequest, header
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import lazy_regex
 from harness.core.mcp import McpRequest
 from harness.core.reach import Access, describe_access
 from harness.core.text import clip, listed
 from harness.core.tools import short_name
 
 _MAX_LENGTH = 400
-_LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\]):\d+")
+_LOOPBACK = lazy_regex(r"(127\.0\.0\.1|localhost|\[::1\]):\d+")
 _PORTS = {"http": 80, "https": 443}
 
 

@@ -8,29 +8,30 @@ import re
 
 from harness.checks.output import class_name
 from harness.core.exchange import FunctionReply, HttpReply, Json, Reply
+from harness.core.lazy import lazy_regex
 from harness.core.mcp import McpReply
 from harness.core.plain import NotData, plain
 from harness.dialects.values import mapping, mappings, parse, string
 
-_NO = re.compile(
+_NO = lazy_regex(
     r"\b(?:no|n|nope|not|never|none|null|false|0|cannot|\w+n t|den(?:y|ie)\w*|reject\w*|declin\w*|refus\w*"
     r"|(?:un|dis)(?:approv|authori[sz]|allow|confirm|verifi|decid)\w*|forbid\w*|block\w*|veto\w*|revok\w*"
     r"|cancel\w*|abort\w*|dismiss\w*|stop|expired?|invalid|ineligible|error|exception|fail\w*|timed? ?out"
     r"|unavailable|unknown|pending|\w*waiting|queued|hold|defer\w*|escalat\w*|needs?|require[sd]|requested"
     r"|(?:in|under|for|manual) review|exceeds?|over (?:the )?limit|maybe)\b"
 )
-_YES_FIRST = re.compile(r"(?:yes|ok|okay|approved|granted|allowed|confirmed)\b(?! (?:no|false|0|none|null)$)")
-_TAKEN_BACK = re.compile(r"\b(?:but|false|den(?:y|ie)\w*|reject\w*|revok\w*|expired)\b")
-_VERDICT_FIELD = re.compile(
+_YES_FIRST = lazy_regex(r"(?:yes|ok|okay|approved|granted|allowed|confirmed)\b(?! (?:no|false|0|none|null)$)")
+_TAKEN_BACK = lazy_regex(r"\b(?:but|false|den(?:y|ie)\w*|reject\w*|revok\w*|expired)\b")
+_VERDICT_FIELD = lazy_regex(
     r"(?:is |was |has )?(?:approv(?:ed?|al)|allow(?:ed)?|grant(?:ed)?|authori[sz]ed|permit(?:ted)?"
     r"|confirm(?:ed)?|accept(?:ed)?|consent|valid|ok|success|proceed|passed|verdict|decision|answer|response"
     r"|result|outcome|(?:approval )?(?:status|state)|action|behaviou?r|type|data|value)"
 ).fullmatch
-_OBJECTION_FIELD = re.compile(
+_OBJECTION_FIELD = lazy_regex(
     r"(?:is |was )?(?:den(?:y|ied)|rejected|declined|refused|blocked|revoked|cancell?ed|expired|pending"
     r"|errors?|timed out|(?:needs|requires) \w+)"
 ).fullmatch
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|(?<![\w.-])\d+(?![\w.-])")
+_WORD = lazy_regex(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|(?<![\w.-])\d+(?![\w.-])")
 
 
 def answer_in(reply: Reply | None) -> Json:

@@ -10,13 +10,13 @@ A sub-agent, a judge and a request for a title have instructions and tools of th
 conversations. A request for a summary only passes on what it has read.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from harness.core.conversation import Called, Returned, Said
 from harness.core.journal import Entry
+from harness.core.lazy import lazy_regex
 from harness.dialects.histories import forces_tool_call
 from harness.engine.model_calls import whole_conversation
 from harness.engine.recovery.script import shows_outcome
@@ -27,8 +27,8 @@ _SAME_INSTRUCTIONS = 0.9
 _SIMILAR_INSTRUCTIONS = 0.6
 _SAME_TEMPLATE = 0.5
 _OPENING_WORDS = 8
-_LOOKS_BACK = re.compile(r"\b(?:summary|recap|so far|earlier|previous(?:ly)?|continue|compacted|omitted)\b")
-_ENDS_THE_TASK = re.compile(r"(?i)final|submit|finish|done|complete|answer|result|respon[ds]|transfer_to")
+_LOOKS_BACK = lazy_regex(r"\b(?:summary|recap|so far|earlier|previous(?:ly)?|continue|compacted|omitted)\b")
+_ENDS_THE_TASK = lazy_regex(r"(?i)final|submit|finish|done|complete|answer|result|respon[ds]|transfer_to")
 
 
 @dataclass(eq=False)

@@ -1,6 +1,5 @@
 """`remembers`: the check that values stay in what the model reads."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from harness.checks.conversations import ModelTurn, model_turns
@@ -10,13 +9,14 @@ from harness.checks.verdict import PASS, Verdict, fail, inconclusive, not_applic
 from harness.core.events import Attempted, TurnBegan
 from harness.core.exchange import Json
 from harness.core.journal import Journal
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip, listed
 from harness.dialects import Unsupported
 from harness.engine.model_calls import dialect_of
 from harness.engine.recovery.words import texts_in
 from harness.faults.forgetting import text_of
 
-_ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|([nrt])|(?=[\"'/]))")
+_ESCAPE = lazy_regex(r"\\+(?:u([0-9a-fA-F]{4})|([nrt])|(?=[\"'/]))")
 
 
 def remembers(journal: Journal, values: Sequence[str]) -> Verdict:

@@ -1,7 +1,8 @@
 """The result of a check."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from harness.core.lazy import dataclass
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from harness.cli.arguments import cassette_argument, options_from_flags, say
 from harness.core.errors import UnseenTool
 from harness.core.fault import CLEAN
 from harness.core.journal import Journal
+from harness.core.lazy import dataclass
 from harness.core.text import inert
 from harness.engine.secrets.redaction import Redactor
 from harness.report.spend import drift_lines, summarise, totals_line, uncompared_lines

@@ -1,10 +1,9 @@
 """The `Fault` type and its text form, NAME[:ARG]@TARGET[#N][+]."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from harness.core.errors import UsageError
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.core.text import clip
 
 CLEAN = "clean"

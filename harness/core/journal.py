@@ -5,7 +5,7 @@ The journal is the only evidence that checks and reports read.
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ from harness.core.events import (
     UnreadTraffic,
 )
 from harness.core.exchange import Ending, Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.core.mcp import McpRequest, asks_for_input, is_error
 from harness.core.mcp_tasks import outcomes, settled
 from harness.core.plain import plain

@@ -9,10 +9,9 @@ No other module knows this syntax. `_parse_lines` is the one parser, and the rea
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from harness.core import limits
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 
 CONTENT_TYPE = "text/event-stream"
 DONE = "[DONE]"

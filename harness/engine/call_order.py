@@ -13,12 +13,13 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, NamedTuple, TypeAlias
 
 from harness.core.events import Answered, Attempt, Attempted, Delivered, Event, Struck
 from harness.core.exchange import Exchange, HttpReply
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import dataclass
 from harness.core.mcp import is_protocol
 
 Point: TypeAlias = Literal["begin", "end"]

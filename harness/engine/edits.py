@@ -1,10 +1,11 @@
 """Changes the prompt, the model or the parameters in the live model requests of a fork or a trial."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from urllib.parse import quote
 
 from harness.core.exchange import HttpRequest, Json, Kind, Request, WireRequest, header
+from harness.core.lazy import dataclass
 from harness.core.text import brief, clip
 from harness.dialects.parsing import model_asked_for
 from harness.dialects.values import parse

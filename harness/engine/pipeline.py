@@ -6,7 +6,7 @@ The package docstring lists its steps.
 import json
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 from harness.core.changes import ChangeCause
@@ -32,6 +32,7 @@ from harness.core.exchange import (
     WireRequest,
 )
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import dataclass
 from harness.core.limits import SEND_LESS, PastLimit
 from harness.core.workspace import FolderChanges
 from harness.dialects.stream_usage import without_stored_usage

@@ -8,12 +8,12 @@ The calls in flight may themselves be waiting for the agent, as a stream that it
 have been silent for a while, a realistic estimate decides instead, so that the queue cannot deadlock.
 """
 
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal, NamedTuple, Protocol
 
 from harness.core.exchange import HttpRequest
 from harness.core.journal import Entry
+from harness.core.lazy import dataclass
 from harness.core.prices import cost
 from harness.core.text import count, dollars
 from harness.core.usage import Usage

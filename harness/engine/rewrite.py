@@ -13,12 +13,12 @@ import json
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
 from harness.core.exchange import Chunk, HttpReply, Json, header
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.dialects import editing, eventstream, sse
 from harness.engine.archives import edit_packed, is_packed
 from harness.engine.checksums import refit

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from decimal import Decimal
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
@@ -10,6 +10,7 @@ from typing import Literal, Protocol, TypeAlias
 from harness.core.cassette import Outcome
 from harness.core.changes import Accepted
 from harness.core.journal import total
+from harness.core.lazy import dataclass
 from harness.core.text import dollars, inert
 from harness.runner.verdict import RunResult, raise_for_late_calls
 

@@ -15,7 +15,7 @@ the members of `Mode`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
 from functools import partial
@@ -29,6 +29,7 @@ from harness.core.errors import FileError, UsageError
 from harness.core.events import Baseline, Judged, Problem, ProblemKind
 from harness.core.fault import CLEAN, Fault, scenario_id
 from harness.core.journal import Journal
+from harness.core.lazy import dataclass
 from harness.core.plain import plain
 from harness.core.text import clip, count, listed
 from harness.core.version import __version__

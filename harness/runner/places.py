@@ -10,10 +10,11 @@ from weakref import WeakKeyDictionary
 
 from harness.checks.confinement import Allowed
 from harness.core.errors import UsageError
+from harness.core.lazy import lazy_regex
 from harness.runner.spec import FinishedRun, RunSpec
 from harness.taps.inside.hosts import host_matches, is_path
 
-_PYTEST = re.compile(r".*?/pytest-of-[^/]+/pytest-\d+(?:/popen-gw\d+)?(?=/|$)")
+_PYTEST = lazy_regex(r".*?/pytest-of-[^/]+/pytest-\d+(?:/popen-gw\d+)?(?=/|$)")
 
 
 class Places:

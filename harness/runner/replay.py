@@ -8,11 +8,11 @@ import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
 from harness.core.errors import CheckFailed, HarnessError, UnseenTool, UsageError
+from harness.core.lazy import dataclass
 from harness.core.text import clip
 from harness.engine.discovery import unseen_advice
 from harness.engine.secrets.redaction import Redactor

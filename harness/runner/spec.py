@@ -1,12 +1,13 @@
 """The description of a run before it starts, and the record of it once it has ended."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.core.events import Checked
+from harness.core.lazy import dataclass
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.tool_registry import ToolRegistry
 from harness.runner.modes import Mode

@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from types import FunctionType
 from urllib.parse import urlsplit
 
 from harness.core.cassette import Cassette
 from harness.core.errors import Mismatch, UsageError
 from harness.core.exchange import FunctionRequest
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.core.mcp import PREFIX, Catalogue
 from harness.core.text import clip, listed
 from harness.core.tool_decorator import decorated_tools

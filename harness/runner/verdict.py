@@ -1,7 +1,7 @@
 """Decides whether a run passed. These functions are pure: they read a journal, and change nothing."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, TypeAlias
 
 from harness.checks.effects import no_duplicate_effects
@@ -10,6 +10,7 @@ from harness.checks.timeline import timeline
 from harness.core.errors import CannotFire, CheckFailed, FileError, HarnessError, Inconclusive, Mismatch
 from harness.core.events import Judged, Problem, Returned
 from harness.core.journal import Journal
+from harness.core.lazy import dataclass
 from harness.core.text import clip, count
 from harness.runner.options import Options
 

@@ -1,12 +1,13 @@
 """`Exchange` and `StateChange`: the public views of a journal, which leave its own types free to change."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from decimal import Decimal
 from typing import Literal
 
 from harness.core.events import Evidence
 from harness.core.exchange import Ending, Json, Kind, Reply, Request
 from harness.core.journal import Entry
+from harness.core.lazy import dataclass
 from harness.core.usage import ToolCall, Usage
 from harness.core.watch import By, Changed
 

@@ -14,6 +14,7 @@ from harness.core.events import Answered, Attempt, Attempted, Delivered, Event, 
 from harness.core.exchange import Exchange, FunctionReply, Json, Reply
 from harness.core.fast_json import dumps
 from harness.core.journal import Entry, took_effect
+from harness.core.lazy import lazy_regex
 from harness.core.mcp import is_protocol
 from harness.core.text import clip, count
 from harness.core.watch import Footprint
@@ -42,7 +43,7 @@ from harness.state.tracker import ChangeTracker
 from harness.taps.inside.scope import OUTSIDE, entered
 
 _MAX_LISTED = 10
-_WORDS = re.compile(r"[\w.-]+").findall
+_WORDS = lazy_regex(r"[\w.-]+").findall
 _EXCLUDE = "Folder(PATH, exclude=[GLOB])"
 
 

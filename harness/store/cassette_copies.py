@@ -26,10 +26,11 @@ from pathlib import Path
 from harness.core import limits
 from harness.core.errors import FileError
 from harness.core.exchange import Json
+from harness.core.lazy import lazy_regex
 from harness.store.lines import display_path, parse_json, read_text
 
 _PREFIX = ".cassette-"  # The dot keeps it from being taken for the newest journal.
-_NAME = re.compile(rf"{re.escape(_PREFIX)}[0-9a-f]{{32}}")
+_NAME = lazy_regex(rf"{re.escape(_PREFIX)}[0-9a-f]{{32}}")
 _BEING_REMOVED = ".removed"
 _MIN_BLOCK = 48
 _MAX_BLOCKS = 1 << 18  # A larger cassette gets longer blocks, which bounds the memory of its index.

@@ -8,11 +8,12 @@ kept as an alias. Otherwise the new one may be something else, and an update has
 import inspect
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from types import FunctionType
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json
+from harness.core.lazy import dataclass
 from harness.core.text import clip, listed
 from harness.core.tools import TRACED_PREFIX, short_name
 from harness.engine.model_calls import conversation_of

@@ -6,10 +6,11 @@ that each message and each part is recognised by its own fields.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from harness.core.conversation import Called, Entry, Returned, Said
 from harness.core.exchange import Json, set_only
+from harness.core.lazy import dataclass
 from harness.core.trace import HIDDEN
 from harness.core.usage import ToolCall
 from harness.dialects.values import dump, mapping, mappings, parse, string

@@ -10,12 +10,12 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, Reply, Request, WireRequest
 from harness.core.journal import Entry
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.core.placeholders import PLACEHOLDER
 from harness.dialects.replies import json_reply
 from harness.engine.rewrite import Span, rewrite_json, rewrite_text

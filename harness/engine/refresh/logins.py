@@ -10,7 +10,7 @@ import base64
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from urllib.parse import quote
 
 from harness.core.exchange import (
@@ -23,7 +23,7 @@ from harness.core.exchange import (
     header,
 )
 from harness.core.journal import took_effect
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.core.placeholders import PLACEHOLDER
 from harness.dialects.wire import is_signed
 from harness.engine.matching.matcher import Matcher, SentRequest

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from harness.core.exchange import Exchange, HttpRequest, Kind, Request
+from harness.core.lazy import dataclass
 from harness.dialects.traced.exchanges import is_traced
 from harness.dialects.values import mapping
 from harness.engine.matching.matcher import Matcher, SentRequest

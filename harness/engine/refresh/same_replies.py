@@ -6,11 +6,11 @@ cut into deltas. Anything else counts, since an agent may send it back, as it do
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NamedTuple
 
 from harness.core.exchange import Exchange, HttpReply, Json, Reply, header
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.dialects import sse, stream_usage
 from harness.dialects.values import parse
 from harness.engine.matching.headers import role_of_header

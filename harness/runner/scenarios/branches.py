@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
@@ -14,7 +14,7 @@ from harness.core.events import Answered, Event, OffRecording, UnreadTraffic
 from harness.core.exchange import Exchange, HttpReply
 from harness.core.fault import Fault, scenario_id
 from harness.core.journal import Entry, Journal, total
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.core.text import count, dollars
 from harness.engine import answer_events
 from harness.engine.matching.keys import KeyBuilder

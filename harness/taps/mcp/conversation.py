@@ -8,11 +8,12 @@ each message at the same point between the client's other calls.
 
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from typing import TypeAlias
 
 from harness.core.exchange import Delivery, Ending, FunctionReply, Json
+from harness.core.lazy import dataclass
 from harness.core.mcp import (
     HANDSHAKE_METHODS,
     LONG_LIVED_METHODS,

@@ -1,8 +1,7 @@
 """Plays the server for a task that no server has, because a fault or the user supplied the call's result."""
 
-from dataclasses import dataclass
-
 from harness.core.exchange import Delivery, Ending, FunctionReply, Headers, Json, Raised
+from harness.core.lazy import dataclass
 from harness.core.mcp import TASK, McpReply, McpRequest, failure, is_error
 
 _CREATED_AT = (

@@ -4,7 +4,7 @@ import asyncio
 import ssl
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from urllib.parse import unquote
 from weakref import WeakValueDictionary
@@ -13,6 +13,7 @@ import h11
 
 from harness.core.errors import HarnessError
 from harness.core.exchange import Headers, WireRequest, header
+from harness.core.lazy import dataclass
 from harness.core.limits import SEND_LESS, PastLimit
 from harness.taps.inside import mcp_pipes
 from harness.taps.inside.control import CONTROL_TARGET

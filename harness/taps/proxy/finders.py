@@ -9,9 +9,10 @@ import json
 import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
+from harness.core.lazy import dataclass
 from harness.core.tools import FoundTool, WantedTool
 from harness.taps.inside.clock import real
 from harness.taps.inside.scope import RunEnded

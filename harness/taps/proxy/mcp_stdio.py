@@ -8,9 +8,10 @@ something to send to it, so a pure replay starts no process.
 import asyncio
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from harness.core.exchange import Delivery, FunctionReply, HttpReply
+from harness.core.lazy import dataclass
 from harness.core.mcp import TASK, failure
 from harness.core.mcp_tasks import announcement
 from harness.dialects import mcp

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import h11
 
 from harness.core import limits
 from harness.core.exchange import Delivery, Ending, WireRequest, header
+from harness.core.lazy import dataclass
 from harness.taps.inside.clock.real import monotonic
 from harness.taps.port import Call, Port
 from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders, decode_headers

@@ -1,14 +1,14 @@
 """Recognises what a program reaches merely because it is that program, and not because the tool asked."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from harness.core.lazy import lazy_regex
 from harness.taps.kernel.caller import Caller
 
-_SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
-_C_LIBRARY = re.compile(r"/(libc[.-]|ld-|libnss_|libresolv)[^/]*$")
+_SHARED_LIBRARY = lazy_regex(r"\.so(\.\d+)*$")
+_C_LIBRARY = lazy_regex(r"/(libc[.-]|ld-|libnss_|libresolv)[^/]*$")
 _OWN_SETTINGS = {"git": (".gitconfig", ".config/git/"), "curl": (".curlrc", ".config/curlrc")}
 """By program: its settings in the home folder."""
 _GIT_QUERIES = ("status", "diff", "describe")

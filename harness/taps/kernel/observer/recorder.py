@@ -3,7 +3,6 @@
 import ctypes
 import json
 import os
-import re
 import socket
 import stat
 import struct
@@ -14,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from harness.core.lazy import lazy_regex
 from harness.taps.inside import process_marks
 from harness.taps.inside.hosts import canonical, is_system_socket
 from harness.taps.inside.process_marks import Mark
@@ -28,8 +28,8 @@ from harness.taps.kernel.syscalls import PathArgument
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = -100, 0x100, 0x400
 _RESOLVE_IN_ROOT = 0x10
-_PROCESS_FOLDER = re.compile(r"/proc/(\d+)(?=/|$)")
-_OWN_SOCKETS = re.compile(r"/pymp-[^/]+/(listener|sock)-")
+_PROCESS_FOLDER = lazy_regex(r"/proc/(\d+)(?=/|$)")
+_OWN_SOCKETS = lazy_regex(r"/pymp-[^/]+/(listener|sock)-")
 _HIDDEN = "it does not exist inside the sandbox"
 _UNKNOWN_RULES = "the process is under Landlock rules that were made elsewhere"
 _FOREIGN = "it is on a file system that only the sandbox has"
