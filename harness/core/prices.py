@@ -1,12 +1,13 @@
 """Model prices, and the cost of one model call. All amounts are in USD."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from decimal import Context, Decimal, InvalidOperation
 from typing import NamedTuple
 
 from harness.core.errors import UsageError
 from harness.core.exchange import Json
+from harness.core.lazy import dataclass
 from harness.core.usage import Usage
 
 TOKEN_RATES = (

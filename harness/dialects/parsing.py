@@ -1,12 +1,12 @@
 """Helpers that the dialects share for reading a call: its model, errors, service tier, tokens and cost."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from decimal import Decimal
 from urllib.parse import unquote
 
 from harness.core.exchange import HttpReply, HttpRequest, Json
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.core.usage import ToolCall
 from harness.dialects import sse
 from harness.dialects.values import amount, as_text, count, mapping, mappings, parse, string

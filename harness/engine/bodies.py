@@ -7,25 +7,25 @@ which also lets later steps cache their work by identity.
 
 import base64
 import re
-from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
 from harness.core import limits
 from harness.core.exchange import BodyForm, Json
 from harness.core.fast_json import loads, strict_decoder
+from harness.core.lazy import dataclass, lazy_regex
 from harness.engine.multipart import boundary_in, part_name
 from harness.engine.rewrite import rewrite_json
 from harness.engine.secrets.scrubber import Scrubber
 
 _MIN_CACHED_BYTES = 1024
 _MAX_RECENT_BODIES = 32
-_STARTS_LIKE_JSON = re.compile(rb"\s*[\[{]")
-_OBJECT_START = re.compile(r"[ \t\r\n]*\{[ \t\r\n]*(?=\")")
-_COLON = re.compile(r"[ \t\r\n]*:[ \t\r\n]*")
-_COMMA = re.compile(r"[ \t\r\n]*,[ \t\r\n]*")
-_OBJECTS_START = re.compile(r"\[[ \t\r\n]*(?=\{)")
-_LIST_END = re.compile(r"[ \t\r\n]*\]")
-_OBJECT_END = re.compile(r"[ \t\r\n]*\}[ \t\r\n]*\Z")
+_STARTS_LIKE_JSON = lazy_regex(rb"\s*[\[{]")
+_OBJECT_START = lazy_regex(r"[ \t\r\n]*\{[ \t\r\n]*(?=\")")
+_COLON = lazy_regex(r"[ \t\r\n]*:[ \t\r\n]*")
+_COMMA = lazy_regex(r"[ \t\r\n]*,[ \t\r\n]*")
+_OBJECTS_START = lazy_regex(r"\[[ \t\r\n]*(?=\{)")
+_LIST_END = lazy_regex(r"[ \t\r\n]*\]")
+_OBJECT_END = lazy_regex(r"[ \t\r\n]*\}[ \t\r\n]*\Z")
 
 
 @dataclass(slots=True, eq=False)

@@ -1,6 +1,5 @@
 """The first step of the pipeline: decodes and redacts raw requests and replies, and classifies each call."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,6 +17,7 @@ from harness.core.exchange import (
     WireRequest,
     header,
 )
+from harness.core.lazy import lazy_regex
 from harness.core.long_histories import LongHistories
 from harness.core.mcp import McpRequest
 from harness.dialects import recognise
@@ -34,7 +34,7 @@ _FRAMING_HEADERS = frozenset(
 )
 _DROPPED_REQUEST_HEADERS = _FRAMING_HEADERS | {"host", "accept-encoding", "expect"}
 _HEADER_CACHE_SIZE = 64
-_PORT = re.compile(r"\.?(?::\d*)?$")
+_PORT = lazy_regex(r"\.?(?::\d*)?$")
 
 
 class Intake:

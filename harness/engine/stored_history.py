@@ -8,11 +8,11 @@ The cassette keeps the agent's own request.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from harness.core.exchange import HttpReply, Json, Reply, WireRequest
 from harness.core.journal import Entry, Journal
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.dialects.openai_responses.reading import final_response, is_client_call
 from harness.dialects.values import mapping, mappings, parse, string
 from harness.dialects.wire import json_body, with_json_body

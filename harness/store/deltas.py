@@ -13,7 +13,6 @@ value at the same position in the base:
 """
 
 import json
-import re
 from bisect import bisect_left
 from collections.abc import Hashable
 from operator import is_
@@ -21,6 +20,7 @@ from operator import is_
 from harness.core import limits
 from harness.core.exchange import Json
 from harness.core.fast_json import dumps
+from harness.core.lazy import lazy_regex
 
 _MARKERS = frozenset({"$same", "$text", "$items", "$literal"})
 _SAME = {"$same": True}
@@ -31,7 +31,7 @@ _MAX_BASES = 32  # How many concurrent conversations are tracked in each group.
 _MAX_NEW_ITEMS = 16  # How far from the end of a history to search for the end of the previous one.
 _LIST_SLOT_BYTES = 8  # The memory that one item takes in a list.
 _VALUE_OVERHEAD_BYTES = 16  # What a repeated value is charged on top of its text.
-_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+_SURROGATE_PAIR = lazy_regex("[\ud800-\udbff][\udc00-\udfff]")
 _NO_BASE = object()
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 

@@ -8,7 +8,6 @@ with default values are left out, and a `reading` that follows from the reply is
 import json
 import math
 import os
-import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -25,6 +24,7 @@ from harness.core.events import Answered, Attempted, Baseline, Delivered, Ended,
 from harness.core.exchange import HttpReply, HttpRequest, Json
 from harness.core.fast_json import dumps
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import lazy_regex
 from harness.core.plain import PAST_LIMIT
 from harness.dialects.values import mapping
 from harness.engine.model_calls import read
@@ -58,7 +58,7 @@ MAX_JOURNALS = 1000
 _TYPE_NAMES: dict[type, str] = {kind: kind.__name__.lower() for kind in get_args(Event)} | {
     Started: "journal"
 }
-_is_journal_name = re.compile(r"[0-9].*T.*-.*\.jsonl").fullmatch
+_is_journal_name = lazy_regex(r"[0-9].*T.*-.*\.jsonl").fullmatch
 _EVENT_CLASSES = {name: kind for kind, name in _TYPE_NAMES.items()}
 _MIN_COPIED_BYTES = 100
 _DERIVED = "derived"

@@ -5,7 +5,6 @@ Writing either replaces a file atomically or appends to it unbuffered, so a kill
 """
 
 import os
-import re
 import shutil
 import tempfile
 import zlib
@@ -17,13 +16,14 @@ from harness.core import limits
 from harness.core.errors import FileError
 from harness.core.exchange import Json
 from harness.core.fast_json import dumps, loads
+from harness.core.lazy import lazy_regex
 from harness.core.text import clip, inert
 from harness.store.text_files import decode
 
 _MERGE_MARKERS = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
 RESTORE = "Restore it from git, or record it again."
 _REPAIR_DRAFT = "Delete that line and those after it, or the whole draft."
-_STRING_OR_INFINITY = re.compile(rb'("(?>(?:[^"\\]++|\\.)*)")|Infinity')
+_STRING_OR_INFINITY = lazy_regex(rb'("(?>(?:[^"\\]++|\\.)*)")|Infinity')
 
 
 class LineTooLong(FileError):

@@ -3,7 +3,6 @@
 import base64
 import codecs
 import json
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import starmap
@@ -26,6 +25,7 @@ from harness.core.exchange import (
     set_only,
 )
 from harness.core.fast_json import loads
+from harness.core.lazy import lazy_regex
 from harness.core.long_histories import LongHistories
 from harness.core.mcp import PREFIX, McpReply, McpRequest, error_object, failure
 from harness.store.deltas import DeltaBudget, Deltas, expand, expand_appended
@@ -50,7 +50,7 @@ _BODY_TYPES: dict[str, tuple[type, str]] = {
     "form": (dict, "an object"),
     "multipart": (list, "a list"),
 }
-_INVALID_IN_HEADER_NAME = re.compile(r"[:\s]|^$")
+_INVALID_IN_HEADER_NAME = lazy_regex(r"[:\s]|^$")
 
 
 class RequestWriter:

@@ -1,8 +1,9 @@
 """Reads an OpenAI Chat Completions reply. A plain reply is treated as a stream of one frame."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from harness.core.exchange import HttpReply, HttpRequest, Json
+from harness.core.lazy import dataclass
 from harness.core.usage import Finish, Reading, ToolCall, Usage
 from harness.dialects import parsing, sse
 from harness.dialects.stream_usage import stored_usage

@@ -6,7 +6,7 @@ for each item. A request shares its links with earlier requests, so only its new
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from hashlib import blake2b
 from itertools import islice
 from operator import is_
@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 
 from harness.core.exchange import FunctionRequest, Headers, HttpRequest, Json, Kind, Request, header
 from harness.core.fast_json import dumps
+from harness.core.lazy import dataclass
 from harness.core.mcp import TOOL_CALL, McpRequest
 from harness.engine.bodies import group_fields
 from harness.engine.matching.headers import PRESENT, compared_headers, cookie_names, is_credential
