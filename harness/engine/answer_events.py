@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from decimal import Decimal
+from typing import TYPE_CHECKING
 
 from harness.core.events import Answered, Evidence, Struck
 from harness.core.exchange import Exchange, HttpReply, HttpRequest
@@ -11,8 +12,10 @@ from harness.dialects.providers import may_be_billed
 from harness.dialects.traced.exchanges import is_traced
 from harness.engine.meter import Meter
 from harness.engine.model_calls import read, reading_of
-from harness.engine.recovery.injector import Injection
-from harness.engine.sources import Found
+
+if TYPE_CHECKING:
+    from harness.engine.recovery.injector import Injection
+    from harness.engine.sources import Found
 
 
 def cost_of(
@@ -63,7 +66,7 @@ def for_exchange(
 
 
 def for_replayed_call(
-    at: float, entry: Entry, found: Found, injection: Injection | None, meter: Meter
+    at: float, entry: Entry, found: "Found", injection: "Injection | None", meter: Meter
 ) -> Answered:
     """Return the event for a call that a source answered without making the real call."""
     answer = for_exchange(at, entry, found.exchange, found.evidence, found.recorded, meter)
@@ -86,7 +89,7 @@ def for_replayed_call(
 
 
 def for_blocked_call(
-    at: float, entry: Entry, recorded: Exchange | None, injection: Injection, meter: Meter
+    at: float, entry: Entry, recorded: Exchange | None, injection: "Injection", meter: Meter
 ) -> Answered:
     """Return the event for a call that a fault stopped before any reply was available."""
     exchange = recorded or Exchange(-1, entry.kind, entry.request, None, "stalled")
@@ -96,7 +99,7 @@ def for_blocked_call(
     return _as_unreachable(answer, entry, injection)
 
 
-def for_fault(at: float, entry: Entry, injection: Injection) -> Struck:
+def for_fault(at: float, entry: Entry, injection: "Injection") -> Struck:
     """Return the event that says a fault fired on this call, and what the agent receives."""
     armed, delivery = injection
     fault = armed.fault
@@ -109,7 +112,7 @@ def for_fault(at: float, entry: Entry, injection: Injection) -> Struck:
     return Struck(at, entry.index, str(fault), fault.name, spoils, delivery.reply, delivery.ending, reading)
 
 
-def _as_unreachable(answer: Answered, entry: Entry, injection: Injection) -> Answered:
+def _as_unreachable(answer: Answered, entry: Entry, injection: "Injection") -> Answered:
     """Turn an answer into that of a call which a fault kept from reaching the server."""
     # A provider may bill for a call that timed out, but not for one that it refused or that was never sent.
     reply = injection.delivery.reply
