@@ -15,7 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tests.support.provider import last_user_text, say
 from tests.support.server import Seen, Server
@@ -29,8 +29,11 @@ _SIZES = {
     "dataset": 100,
     "collect": 1000,
     "import": 1000,
+    "workspace record": 1000,
+    "workspace replay": 1000,
 }
 _UNITS = {"suite": "cassettes", "dataset": "cases", "collect": "scenarios", "import": "traces"}
+_UNITS |= {"workspace record": "files", "workspace replay": "files"}
 _FACTOR = 10
 _MAX_RATIO = 15  # Linear is 10 and quadratic is 100. The margin allows for noise, caches and GC.
 _NOISE = {"seconds": 0.2, "megabytes": 2}
@@ -184,8 +187,36 @@ def _import(size: int) -> Callable[[], object]:
     return lambda: run("traces")
 
 
+def edit_files(folder: str) -> None:
+    """Edit one file in ten, in a process that no hook sees."""
+    subprocess.run("sed -i s/old/new/ */*0.py", shell=True, cwd=folder, check=True)
+
+
+def _workspace(size: int, record: Literal["all", "none"]) -> Callable[[], object]:
+    """Record or replay one step that changes a tenth of the files in a new tree."""
+    from harness import Replay
+
+    def new_tree(size: int) -> str:
+        folder = tempfile.mkdtemp(dir=Path.cwd())
+        for number in range(size):
+            path = Path(folder, f"package_{number // 100}", f"module_{number}.py")
+            path.parent.mkdir(exist_ok=True)
+            path.write_text("".join(f"value_{line} = {number}\n" for line in range(40)) + "old = True\n")
+        return folder
+
+    def run(cassette: str, folder: str, size: int) -> None:
+        with Replay(cassette, effects=[edit_files], watch=[folder], allow_no_model=True) as replay:
+            assert len(replay.run(lambda: edit_files(folder), record=record).changes) == -(-size // 10)
+
+    run("warm", new_tree(10), 10)
+    folder = new_tree(size)
+    return lambda: run("tree", folder, size)
+
+
 def prepare(job: str, size: int) -> Callable[[], object]:
     """Do a job's set-up and warm-up, and return the function to measure."""
+    if job.startswith("workspace"):
+        return _workspace(size, "all" if job.endswith("record") else "none")
     if job == "suite":
         return _suite(size)
     if job == "dataset":
@@ -237,7 +268,9 @@ def respond(seen: Seen) -> object:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="ci/scaling", description=__doc__)
     parser.add_argument("--divide", type=int, default=1, metavar="N", help="Make every size N times smaller.")
-    parser.add_argument("--job", choices=("suite", "dataset", "collect", "import"), help="Run only this job.")
+    parser.add_argument(
+        "--job", choices=("suite", "dataset", "collect", "import", "workspace"), help="Run only this job."
+    )
     arguments = parser.parse_args()
     divide, too_steep = arguments.divide, []
     if sys.platform != "linux":
@@ -248,7 +281,7 @@ def main() -> int:
         Server(respond) as model,
     ):
         for job, size in _SIZES.items():
-            if arguments.job not in (None, job):
+            if arguments.job not in (None, job.split()[0]):
                 continue
             sizes, unit = [max(1, size // divide) * n for n in (1, _FACTOR)], _UNITS.get(job, "exchanges")
             small, large = (_measure_in_child(job, n, Path(folder, f"{n}-{unit}"), model.url) for n in sizes)
