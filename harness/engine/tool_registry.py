@@ -12,6 +12,7 @@ from harness.core.mcp import PREFIX, TOOL_CALL, McpRequest
 from harness.core.tools import TRACED_PREFIX, DiscoveredTool, Tool, selects, short_name, target_of
 from harness.dialects.free_requests import is_free_request
 from harness.engine.operations import conventional_key, is_idempotent_operation, is_read_operation
+from harness.engine.read_commands import ReadCommands, RequestKey
 
 SERVER_SETUP = "$server"
 """The entry in the params of an MCP call that holds the arguments or the headers of its server."""
@@ -46,6 +47,7 @@ class ToolRegistry:
         self._discovered: dict[str, DiscoveredTool] = {}
         """By the short name of the function."""
         self._rerun: set[str] = set()
+        self._read_commands = ReadCommands()
         self._read_routes: set[tuple[str, str]] = set()
         self._unrecorded_parts: dict[str, frozenset[str]] = {}
         """By the short name of a function or an MCP call."""
@@ -151,6 +153,24 @@ class ToolRegistry:
                 if tool is not None and tool.role == "read":
                     inside.add(exchange.index)
         self._read_routes = routes[True] - routes[False]
+
+    def note_commands(self, exchanges: Iterable[Exchange], key: RequestKey | None = None) -> None:
+        """Treat a shell tool's command as a read if it changed nothing whenever it was recorded."""
+        self._read_commands = ReadCommands(exchanges, key)
+
+    def only_read(self, request: Request) -> bool:
+        """Return whether a call is such a command, of a tool that is not `live` and has no settings."""
+        if request not in self._read_commands or self.is_live("function", request):
+            return False
+        tool = self.declared("function", request)
+        return tool is None or tool == Tool(
+            tool.target,
+            "effect",
+            raises=tool.raises,
+            alias=tool.alias,
+            skip=tool.skip,
+            is_function=tool.is_function,
+        )
 
     def reruns(self, function: str) -> bool:
         """Return whether this is a discovered tool whose body runs, because it stayed inside its process."""
@@ -270,6 +290,10 @@ class ToolRegistry:
 
     def change(self, kind: Kind, request: Request) -> Change | None:
         """Return a description of what the call changes, or None if the call is not an effect."""
+        return None if self.only_read(request) else self.declared_change(kind, request)
+
+    def declared_change(self, kind: Kind, request: Request) -> Change | None:
+        """Do the same as `change`, whatever was observed. This decides whether a call may really run."""
         tool = self.declared(kind, request)
         if tool is None and _is_read_by_default(kind, request):
             return None
