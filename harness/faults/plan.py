@@ -3,11 +3,12 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import combinations, zip_longest
 from typing import TypeAlias
 
 from harness.core.fault import Fault
+from harness.core.lazy import dataclass
 from harness.faults.kind import FaultKind, Scene
 
 Scenario: TypeAlias = tuple[Fault, ...]

@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NamedTuple
 
 from harness.core.conversation import Conversation
 from harness.core.exchange import Delivery, Exchange, HttpReply, Reply
 from harness.core.fault import Fault
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import dataclass
 from harness.core.mcp import is_housekeeping
 from harness.core.tools import selects
 from harness.engine import turns

@@ -7,10 +7,11 @@ started over.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from harness.core.exchange import Exchange, Request
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import dataclass
 from harness.core.mcp import is_protocol
 from harness.engine import turns
 from harness.engine.model_calls import whole_conversation

@@ -4,12 +4,13 @@ The package docstring lists the answers in the order in which they are tried.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 
 from harness.core.cassette import Branch
 from harness.core.exchange import Exchange, HttpReply, Json
 from harness.core.journal import Entry, Journal
+from harness.core.lazy import dataclass
 from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.matching.misses import describe_call, describe_differences
 from harness.engine.model_calls import dialect_of, reading_of
