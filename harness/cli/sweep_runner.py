@@ -45,6 +45,8 @@ class SweepRunner:
         self._runner = runner
         self._invocation = invocation
         self._jobs = jobs or _default_jobs(runner.options)
+        if _shares_watched_state(runner.options) and any(step.files for step in self.sweep.cassette.trunk):
+            self._jobs = 1  # Each scenario writes the tools' changes to the same folder.
 
     def run(self) -> list[Row]:
         """Return a row for each scenario that was run, in the order of the plan."""
@@ -149,10 +151,13 @@ def _result(row: Row) -> tuple[str, list[tuple[str, str]]]:
     return row["verdict"], [(failure["check"], failure["cause"]) for failure in row["failures"]]
 
 
+def _shares_watched_state(options: Options) -> bool:
+    return not all("$HARNESS_SCRATCH" in str(getattr(watch, "path", watch)) for watch in options.watch)
+
+
 def _default_jobs(options: Options) -> int:
     """Run one scenario at a time if they share anything real, and otherwise one on each core."""
-    watched = (str(getattr(watch, "path", watch)) for watch in options.watch)
-    if options.live or not all("$HARNESS_SCRATCH" in path for path in watched):
+    if options.live or _shares_watched_state(options):
         return 1
     return os.cpu_count() or 1
 

@@ -62,7 +62,7 @@ class FileChange:
     """The fingerprint that the outcome's `state` has for this version of the file."""
 
     def __post_init__(self) -> None:
-        if self.kind in ("link", "hard link") and (not self.to or "\0" in self.to or self.path == "."):
+        if self.kind in ("link", "hard link") and (not _is_name(self.to or "") or self.path == "."):
             raise ValueError(f"{self.path[:80]!r} is not a valid link")
         for path in (self.path, self.source, self.to if self.kind == "hard link" else None):
             if path is not None and not is_within(path):
@@ -111,7 +111,15 @@ class FolderChanges:
 
 def is_within(path: str) -> bool:
     """Return whether a path is `.`, or only names one folder after another below that."""
-    return path == "." or ("\0" not in path and not {"", ".", ".."}.intersection(path.split("/")))
+    return path == "." or (_is_name(path) and not {"", ".", ".."}.intersection(path.split("/")))
+
+
+def _is_name(path: str) -> bool:
+    """Return whether the system could take this text for a path."""
+    try:
+        return bool(path) and b"\0" not in path.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return False
 
 
 def to_json(value: object) -> Any:

@@ -37,6 +37,7 @@ def machine_facts(request: RunRequest) -> dict[str, str]:
         "python": platform.python_version(),
         "host": socket.gethostname(),
         "system": uname.system,
+        "system, in Python": sys.platform,
         "release": uname.release,
         "version": uname.version,
         "architecture": uname.machine,

@@ -182,6 +182,7 @@ class StateWatcher:
         """Make the final scan, and stop watching."""
         with self._pipeline.lock:
             self._scan(last=True)
+            self.workspace.end()
             self._has_ended = True
         self._copies.release()
 

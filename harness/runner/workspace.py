@@ -38,12 +38,13 @@ from harness.state.file_contents import FileRedactor, read_item
 from harness.state.folder_writer import Target, write_targets
 from harness.state.folders import FolderSource
 from harness.state.snapshots import ChangeRecord
-from harness.state.source import Item, Items
+from harness.state.source import Evidence, Item, Items
 from harness.state.tracker import ChangeTracker
 from harness.taps.inside.scope import OUTSIDE, entered
 
 _MAX_LISTED = 10
 _WORDS = lazy_regex(r"[\w.-]+").findall
+_OUTSIDE = "a path that lies outside the watched folder once its placeholders are filled in"
 _EXCLUDE = "Folder(PATH, exclude=[GLOB])"
 
 
@@ -89,6 +90,10 @@ class RunWorkspace:
         self._checked: set[tuple[Matcher, int]] = set()
         self._replayed: set[tuple[Matcher, int]] = set()
         self._deferred: dict[int, Callable[[], object]] = {}
+        self._skipped: dict[int, bool] = {}
+        """The real calls that a replay will answer, and whether each left a process running."""
+        self._background: dict[tuple[int, str], Item | None] = {}
+        """What a tool's leftover process has changed since the last call, with each item's earlier state."""
         self._written: set[int] = set()
         """The watches that a tool changes, in the cassette or in this run."""
         self._own_changes: dict[int, set[str]] = {watch: set() for watch in self._numbers}
@@ -109,6 +114,10 @@ class RunWorkspace:
                     outer.append(parent)
                     parent = self._pipeline.journal.entries[parent].parent
                 self._claims.running[event.index] = Claims(outer, os.times().elapsed, self._tracker.items)
+                if self._background and self._is_tool(event.index):
+                    for path, before in self._background.items():
+                        self._claims.add(path, before, [event.index])
+                    self._background.clear()
             case Answered() | Problem() if event.index is not None:
                 self._claims.running.pop(event.index, None)
             case Delivered() if make_changes := self._deferred.pop(event.index, None):
@@ -117,6 +126,8 @@ class RunWorkspace:
                         make_changes()
                 except Mismatch as miss:
                     self._pipeline.problem("miss", str(miss), event.index)
+                except Unsafe as unsafe:
+                    self._pipeline.problem("miss", _explain_unsafe(event.index, unsafe), event.index)
             case Attempt():
                 self._claims.running.clear()
 
@@ -141,13 +152,34 @@ class RunWorkspace:
             if len(steps) > 1:
                 words = set(_WORDS(record.name.rpartition("/")[2]))
                 steps = [step for step in steps if words <= suspects[step]] or steps
-            self._claims.add((record.watch, record.name), record.before, steps)
+            if steps:
+                self._claims.add((record.watch, record.name), record.before, steps)
+            elif self._is_recording and self._is_left_by_a_tool(write):
+                self._background.setdefault((record.watch, record.name), record.before)
+
+    def end(self) -> None:
+        """Fail a recording in which a tool's process changed files after the last call."""
+        for (watch, name), before in self._background.items():
+            if self._tracker.items[watch].get(name) != before:
+                title = clip(self._tracker.snapshot.sources[watch].title(name), 200)
+                self._pipeline.problem(
+                    "unsupported",
+                    f"{title} changed after the last tool call, while a process that a tool had started was "
+                    f"still running, so no replay could change it. Have the tool wait for its process, or "
+                    f"leave the file out with {_EXCLUDE}.",
+                )
+                return
 
     def changes_made(self, entry: Entry, reply: Reply | None) -> tuple[FolderChanges, ...]:
         """Return what a real call, which has just ended, changed in the folders."""
         self._watcher.scan()
         if entry.index not in self._claims.running or self._redactor is None:
             return ()
+        if entry.kind == "function" and not self._pipeline.parts.tool_registry.is_live(
+            entry.kind, entry.request
+        ):
+            gaps = entry.reach.gaps if entry.reach else ()
+            self._skipped[entry.index] = any(gap.endswith("still running") for gap in gaps)
         at_start = self._claims.running[entry.index].items
         earlier = self._claims.end(entry.index)
         files = []
@@ -183,10 +215,7 @@ class RunWorkspace:
                 self._note_written(files)
                 return tuple(map(self._with_start, files))
         except Unsafe as unsafe:
-            raise Mismatch(
-                f"Step {entry.index} was refused, because the cassette would write to {unsafe}. A recording "
-                f"never holds such a change. Restore the cassette from version control, or {FROM_SCRATCH}."
-            ) from None
+            raise Mismatch(_explain_unsafe(entry.index, unsafe)) from None
 
     def reset(self) -> None:
         """Put the folders that tools change back as the run found them, so that another run can start.
@@ -210,27 +239,31 @@ class RunWorkspace:
                         del targets[name]
                 self._write(source, items, targets)
 
+    def _is_tool(self, step: int) -> bool:
+        entry = self._pipeline.journal.entries[step]
+        return bool(entry.call.change) if entry.kind == "http" else not is_protocol(entry.request)
+
+    def _is_left_by_a_tool(self, write: Evidence | None) -> bool:
+        """Return whether a change between calls comes from a process that a replay will not start."""
+        return write.step in self._skipped if write else any(self._skipped.values())
+
     def _suspects(self) -> dict[int, set[str]]:
         """Return the running calls that an unseen writer may be working for, with their arguments' words."""
         entries = self._pipeline.journal.entries
 
-        def is_tool(step: int) -> bool:
-            entry = entries[step]
-            return bool(entry.call.change) if entry.kind == "http" else not is_protocol(entry.request)
-
         def is_server_starting(step: int) -> bool:
             return getattr(entries[step].request, "method", None) == "initialize"
 
-        steps = self._claims.innermost(is_tool) or self._claims.innermost(is_server_starting)
+        steps = self._claims.innermost(self._is_tool) or self._claims.innermost(is_server_starting)
         return {step: _words(entries[step].arguments) if len(steps) > 1 else set() for step in steps}
 
     def _looks_at(self, number: int, entry: Entry, reply: Reply | None) -> bool:
         """Return whether the reply to a call that changed nothing depends on what is in a folder."""
         if not self._is_recording or not isinstance(reply, FunctionReply) or is_protocol(entry.request):
             return False
-        watch, source = self._folders[number]
+        source = self._folders[number][1]
         for access in entry.reach.accesses if entry.reach else ():
-            if access.target.startswith(f"<watch {watch}>"):
+            if access.target.startswith(f"<watch {number}>"):
                 return True
         words = _words([entry.arguments, reply.value, reply.items])
         names = (source.path_of(name).rpartition("/")[2] for name in self._compared[number])
@@ -298,10 +331,13 @@ class RunWorkspace:
     def _make_in_folder(self, entry: Entry, folder: FolderChanges, is_repeat: bool) -> None:
         (watch, source), replay = self._folders[folder.folder], self._replays[folder.folder]
         items = self._tracker.items[watch]
-        changes = [
-            replace(change, **{name: self._restore(path) for name, path in _paths(change).items()})
-            for change in folder.changes
-        ]
+        try:
+            changes = [
+                replace(change, **{name: self._restore(path) for name, path in _paths(change).items()})
+                for change in folder.changes
+            ]
+        except ValueError:
+            raise Unsafe(_OUTSIDE) from None
         call = f"step {entry.index}, {describe_call(entry.kind, entry.request)}"
         try:
             check_paths(source, items, [changes])
@@ -333,7 +369,7 @@ class RunWorkspace:
         try:
             return [folder.rewritten(matcher.json_today) for folder in exchange.files]
         except ValueError:
-            raise Unsafe("a path that a volatile value takes outside the watched folder") from None
+            raise Unsafe(_OUTSIDE) from None
 
     def _path_today(self, matcher: Matcher, path: str) -> str:
         return self._restore(matcher.json_today(path))
@@ -392,6 +428,13 @@ def _target_for(item: Item | None, source: FolderSource) -> Target | None:
         return Target(item["kind"], to=item.get("to", ""), mode=item.get("mode", 0))
     data = read_item(item, source.copies)
     return None if data is None else Target("file", data, mode=item["mode"])
+
+
+def _explain_unsafe(step: int, unsafe: Unsafe) -> str:
+    return (
+        f"Step {step} was refused, because the cassette would write to {unsafe}. A recording never holds "
+        f"such a change. Restore the cassette from version control, or {FROM_SCRATCH}."
+    )
 
 
 def _explain_start(entry: Entry, source: FolderSource, lines: Sequence[str]) -> str:

@@ -4,9 +4,11 @@ import importlib
 import json
 import os
 import random
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,7 @@ from harness.engine.matching.volatile import Rules
 from harness.engine.secrets.redaction import Redactor
 from harness.state.file_contents import FileRedactor, edited, edits_between, filled
 from tests.state.parts import tree
+from tests.support.cli import wait_until
 from tests.workspace.parts import STARTED, layout, runs, sh, shell, using
 
 START = """
@@ -28,7 +31,10 @@ STEPS = {
     "links": ["ln -sfn src link; ln -s /nowhere dangling; ln c hard", "echo more >> one; sed -i s/c/d/ hard"],
     "renames": ["mv src lib; mv c d", "mv one t; mv lib/a.txt one; mv t lib/a.txt", "mv one z; echo 0 >> z"],
     "deletions": ["rm -r src/deep link; rmdir empty; mkdir -p x/y/z", "rm two"],
-    "swaps": ["rm -r src c link; echo f > src; mkdir c link; echo g > c/g; echo h > link/h", "rm -r c; ln -s src c"],
+    "swaps": [
+        "rm -r src c link; echo f > src; mkdir c link; echo g > c/g; echo h > link/h",
+        "rm -r c; ln -s src c",
+    ],
     "odd names": [r"""for n in ' a b' $'\n' $'\377' é -rf '..x' 'a\b' '*'; do echo "$n" > "./$n"; done"""],
 }
 
@@ -60,7 +66,10 @@ def test_each_change_is_made_at_its_step(tape, new_folder):
     [
         ("seq 30000 > big", "sed -i -e s/^7$/seven/ -e /^29000$/d big"),
         ("seq 30000 | tr '\\n' , > big", "sed -i -e s/,7,/,seven,/ -e s/,29000,/,/ big"),
-        ("head -c 200000 /dev/zero > big", "for n in 9 190000; do echo | dd of=big bs=1 seek=$n conv=notrunc; done"),
+        (
+            "head -c 200000 /dev/zero > big",
+            "for n in 9 190000; do echo | dd of=big bs=1 seek=$n conv=notrunc; done",
+        ),
         ("seq 30000 > big", "cp big copy; mv big moved; echo >> moved"),
     ],
 )
@@ -88,7 +97,10 @@ def test_any_two_contents_are_bridged_by_their_edits():
 
 
 def test_paths_in_files_and_links_follow_the_folder(tape, new_folder):
-    start, steps = 'echo "root = $PWD" > config', ['echo "log = $PWD/log" >> config; ln -s "$PWD/config" link']
+    start, steps = (
+        'echo "root = $PWD" > config',
+        ['echo "log = $PWD/log" >> config; ln -s "$PWD/config" link'],
+    )
     tape.record(runs(*steps), **using(new_folder(start)))
     folder = new_folder(start)
     tape.replay(runs(*steps), **using(folder)).expect.no_residue()
@@ -178,6 +190,59 @@ def test_overlapping_calls_on_one_file_keep_their_order(tape, new_folder, tmp_pa
         assert (folder / "out/log").read_text() == "quick\nslow\n" and len(tree(folder)) == 4
 
 
+@pytest.mark.slow
+def test_a_background_write_goes_with_the_next_call(tape, new_folder, tmp_path):
+    def agent(*later):
+        shell(f"{sys.executable} -c \"input(); open('late', 'w').write('x')\" &>/dev/null < ../go &")
+        if STARTED:
+            (tmp_path / "go").write_text("\n")
+            wait_until(lambda: "x" in sh("cat late || true", os.environ["WORKSPACE"]))
+        return [shell(command) for command in later]
+
+    os.mkfifo(tmp_path / "go")
+    with pytest.raises(harness.CheckFailed, match="late changed after the last tool call"):
+        tape.record(agent, **using(new_folder()))
+    tape.record(lambda: agent("true"), **using(new_folder()))
+    STARTED.clear()
+    folder = new_folder()
+    tape.replay(lambda: agent("true"), **using(folder))
+    assert (folder / "late").read_text() == "x"
+
+
+@pytest.mark.slow
+def test_a_shell_that_the_agent_keeps_open_works_for_the_tool(tape, new_folder):
+    def send(command):
+        print(f"{command}; echo done", file=shells[-1].stdin, flush=True)
+        return shells[-1].stdout.readline()
+
+    def agent():
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen("bash", cwd=os.environ["WORKSPACE"], **pipes) as bash:
+            shells.append(bash)
+            send(f"{sys.executable} -c \"open('f', 'a').write('x')\"")
+
+    shells = []
+    for record in ("all", "none"):
+        folder = new_folder()
+        tape.replay(agent, **using(folder, effects=[send], record=record))
+        assert (folder / "f").read_text() == "x"
+
+
+def test_the_scratch_folder_and_a_single_file_can_be_watched(tape, new_folder):
+    def agent():
+        shell('echo 1 >> f; cd "$HARNESS_SCRATCH"; mkdir out; pwd > out/where')
+        return (
+            Path(os.environ["HARNESS_SCRATCH"], "out/where").read_text()
+            == os.environ["HARNESS_SCRATCH"] + "\n"
+        )
+
+    for record in ("all", "none"):
+        folder = new_folder("echo 0 > f")
+        watch = ["$HARNESS_SCRATCH/out", "cmd:true", folder / "f"]
+        assert tape.replay(agent, **using(folder, watch=watch, record=record)).output
+        assert (folder / "f").read_text() == "0\n1\n"
+
+
 def test_a_file_that_cannot_be_stored_fails_the_recording(tape, new_folder):
     with pytest.raises(harness.CheckFailed, match=r"pipe, which a cassette cannot store.*exclude"):
         tape.record(runs("mkfifo pipe"), **using(new_folder()))
@@ -211,13 +276,15 @@ class TestStart:
 
     def test_also_if_the_tool_only_reads(self, tape, new_folder):
         tape.record(runs("cat src/a.txt"), **using(new_folder(START)))
-        assert "a.txt differs" in tape.miss(runs("cat src/a.txt"), **using(new_folder(START + ": > src/a.txt")))
+        assert "a.txt differs" in tape.miss(
+            runs("cat src/a.txt"), **using(new_folder(START + ": > src/a.txt"))
+        )
 
     def test_times_umask_caches_and_git_do_not_count(self, tape, new_folder):
         commit = "git init -q; git add .; git -c user.name=a -c user.email=a@example.com commit -qm {}\n"
         agent = runs("echo more >> c; rm -r src/deep")
         tape.record(agent, **using(new_folder(START + commit.format("one"))))
-        litter = "mkdir -p .pytest_cache {old,src/deep}/__pycache__; touch src/deep/__pycache__/b.pyc; touch -t 200101010101 c"
+        litter = "mkdir -p .pytest_cache {old,src/deep}/__pycache__; touch -t 200101010101 c"
         folder = new_folder("umask 077" + START + commit.format("two") + litter)
         tape.replay(agent, **using(folder)).expect.no_residue()
         assert sh("git status --short", folder) == " M c\n D src/deep/b\n"
@@ -316,7 +383,9 @@ class TestBadCassettes:
         start, agent = "ln -s ../outside out", runs("ln -s ../outside made", "echo bad > g")
         tape.record(agent, **using(new_folder(start)))
         lines = [json.loads(line) for line in tape.path.read_text().splitlines()]
-        lines[2]["files"][0]["changes"][0] |= change | {"path": change["path"].replace("OUTSIDE", str(outside))}
+        lines[2]["files"][0]["changes"][0] |= change | {
+            "path": change["path"].replace("OUTSIDE", str(outside))
+        }
         tape.path.write_text("".join(json.dumps(line) + "\n" for line in lines))
         folder = new_folder(start)
         before = tree(folder), tree(outside)

@@ -196,7 +196,7 @@ def test_a_command_is_replayed_shown_reverted_and_swept(tmp_path, serve):
     project.harness("state", "revert").exits(0)
     assert tree(project / "repo") == start
 
-    done = project.harness("sweep", "--faults", "lost_reply@shell", "--json", *words)
+    done = project.harness("sweep", "--fault", "lost_reply@shell", "--json", *words)
     assert len(json.loads(done.out)["scenarios"]) > 1 and "does not start" not in done.out + done.err
     assert tree(project / "repo") == start and (project / "trace").read_text() == "started\n"
 
@@ -227,7 +227,9 @@ def test_an_mcp_servers_changes_are_replayed(tmp_path):
     for command, server in (("record", SERVER), ("replay", "raise SystemExit(1)")):
         project.write("server.py", server)
         file = project.write("repo/f", "start\n")
-        project.harness(command, "mcp", "--watch", "repo", "--allow-no-model", "--", sys.executable, "agent.py").exits(0)
+        project.harness(
+            command, "mcp", "--watch", "repo", "--allow-no-model", "--", sys.executable, "agent.py"
+        ).exits(0)
         assert file.read_text() == "start\ninitialize\ntools/call\n"
 
 
