@@ -1,11 +1,12 @@
 """The source for a fork or a trial, which replays the recording up to a step and then uses a live model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from harness.core.events import Change
 from harness.core.exchange import Exchange, FunctionRequest, Reply, WireRequest
 from harness.core.journal import Entry, Journal, took_effect
+from harness.core.lazy import dataclass
 from harness.core.mcp import is_about_task, is_housekeeping
 from harness.core.mcp_tasks import created_task
 from harness.engine.edits import Editor, Edits

@@ -8,13 +8,12 @@ in every replay, so a value that was copied from one has no reason to change.
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import NamedTuple
 
 from harness.core.exchange import FunctionRequest, HttpReply, Json, Kind, Reply, Request
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.core.usage import Reading
 from harness.engine.matching.volatile import Finder, Path, Rules, is_time, parse_time
 

@@ -5,11 +5,12 @@ import shutil
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from harness.core.errors import CheckFailed, HarnessError, NotRun
 from harness.core.fault import scenario_id
+from harness.core.lazy import dataclass
 from harness.faults.plan import simpler
 from harness.runner.execute import RESTARTING_FAULTS
 from harness.runner.modes import needs_clean_run_first, requested_faults, sweep_scenario

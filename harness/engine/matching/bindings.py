@@ -1,10 +1,10 @@
 """Pairs each recorded volatile value with its value in the current run, and keeps the pairs consistent."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import UTC, datetime
 
-from harness.core.lazy import lazy_regex
+from harness.core.lazy import dataclass, lazy_regex
 from harness.core.text import clip
 from harness.engine.matching.headers import is_credential
 from harness.engine.matching.keys import Key, Link

@@ -7,11 +7,11 @@ appears again later without this context, it is called an echo, and it is volati
 import difflib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from typing import NamedTuple, TypeAlias
 
 from harness.core.errors import UsageError
+from harness.core.lazy import dataclass, lazy_regex
 from harness.engine.matching.machine import KIND as MACHINE
 from harness.engine.matching.machine import MachineChanges
 from harness.engine.secrets.redaction import PLACEHOLDER
@@ -45,30 +45,30 @@ _NAMED_RULES = {
     "timestamp": (
         _Rule(
             "timestamp",
-            re.compile(r"(?<!\d)\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?"),
+            lazy_regex(r"(?<!\d)\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?"),
         ),
-        _Rule("epoch", re.compile(r"(?<![0-9A-Za-z.])[12]\d{9}(?:\.\d+|\d{3})?(?![0-9A-Za-z])")),
+        _Rule("epoch", lazy_regex(r"(?<![0-9A-Za-z.])[12]\d{9}(?:\.\d+|\d{3})?(?![0-9A-Za-z])")),
     ),
     "uuid": (
-        _Rule("uuid", re.compile(rf"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"), ("-",)),
+        _Rule("uuid", lazy_regex(rf"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"), ("-",)),
         _Rule(
             "uuid hex",
-            re.compile(rf"(?<!{_HEX})[0-9a-f]{{12}}[47][0-9a-f]{{3}}[89ab][0-9a-f]{{15}}(?!{_HEX})"),
+            lazy_regex(rf"(?<!{_HEX})[0-9a-f]{{12}}[47][0-9a-f]{{3}}[89ab][0-9a-f]{{15}}(?!{_HEX})"),
         ),
     ),
     "date": (
-        _Rule("date", re.compile(r"(?<!\d)\d{4}-\d\d-\d\d(?!\d)"), ("-",)),
-        _Rule("date, month first", re.compile(rf"\b{_WEEKDAY}{_MONTH} \d\d?,? \d{{4}}\b")),
-        _Rule("date, day first", re.compile(rf"\b{_WEEKDAY}\d\d? {_MONTH},? \d{{4}}\b")),
+        _Rule("date", lazy_regex(r"(?<!\d)\d{4}-\d\d-\d\d(?!\d)"), ("-",)),
+        _Rule("date, month first", lazy_regex(rf"\b{_WEEKDAY}{_MONTH} \d\d?,? \d{{4}}\b")),
+        _Rule("date, day first", lazy_regex(rf"\b{_WEEKDAY}\d\d? {_MONTH},? \d{{4}}\b")),
     ),
 }
 _SECRET = _Rule("secret", PLACEHOLDER, ("__S",))
 _PORT = _Rule(
     "port",
-    re.compile(r"(?:127\.0\.0\.1|localhost|\[::1\])(?::|%3[Aa])(\d{1,5})(?!\d)"),
+    lazy_regex(r"(?:127\.0\.0\.1|localhost|\[::1\])(?::|%3[Aa])(\d{1,5})(?!\d)"),
     ("127.0.0.1", "localhost", "[::1]"),
 )
-_PATH_STEP = re.compile(r"""(\.\.?)([^.\[\]]+)|\[(\d+|\*)\]|\[["']([^"']+)["']\]""")
+_PATH_STEP = lazy_regex(r"""(\.\.?)([^.\[\]]+)|\[(\d+|\*)\]|\[["']([^"']+)["']\]""")
 _HEADER = "header:"
 _ANY_DEPTH = object()
 _MIN_ECHO_LENGTH = 6
