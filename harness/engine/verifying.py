@@ -4,7 +4,6 @@ The agent still gets the recorded reply, so the run goes on as recorded and ever
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from urllib.parse import urlsplit
@@ -20,6 +19,7 @@ from harness.core.exchange import (
     Request,
 )
 from harness.core.journal import Journal
+from harness.core.lazy import dataclass
 from harness.core.mcp import is_protocol
 from harness.core.text import clip, count, listed
 from harness.core.tools import short_name, target_of

@@ -6,11 +6,12 @@ import re
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Generator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from types import FunctionType
 from typing import Any, cast
 
 from harness.core.exchange import Delivery, Json
+from harness.core.lazy import dataclass
 from harness.core.tools import FoundTool, Handling, WantedTool
 from harness.taps.inside import scope
 from harness.taps.inside.scope import Owner
