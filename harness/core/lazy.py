@@ -46,28 +46,32 @@ def lazy_regex(pattern: AnyStr, flags: int = 0) -> re.Pattern[AnyStr]:
 @overload
 def dataclass(cls: type[T], /) -> type[T]: ...
 @overload
-def dataclass(*, frozen: bool = False, **options: bool) -> Callable[[type[T]], type[T]]: ...
+def dataclass(**options: bool) -> Callable[[type[T]], type[T]]: ...
 @dataclass_transform(field_specifiers=(dataclasses.field,))
-def dataclass(cls: Any = None, /, *, frozen: bool = False, **options: bool) -> Any:
-    """Like `dataclasses.dataclass`, but each method of a frozen class is generated when it is first used.
+def dataclass(cls: Any = None, /, **options: bool) -> Any:
+    """Like `dataclasses.dataclass`, but each method is generated when it is first used.
 
     Generating a method compiles source code, and a run calls few of the methods that it imports.
     """
-    decorate = partial(_make_dataclass, frozen=frozen, options=options)
+    decorate = partial(_make_dataclass, options=options)
     return decorate if cls is None else decorate(cls)
 
 
-def _make_dataclass(cls: type[T], frozen: bool, options: dict[str, bool]) -> type[T]:
+def _make_dataclass(cls: type[T], options: dict[str, bool]) -> type[T]:
     has_dataclass_base = dataclasses.is_dataclass(cls)
-    if not frozen or has_dataclass_base or not options.keys() <= {"slots", "kw_only"}:
-        return dataclasses.dataclass(frozen=frozen, **options)(cls)
-    cls = dataclasses.dataclass(init=False, repr=False, eq=False, **options)(cls)
-    names = ["__init__", "__repr__", "__eq__", "__hash__"]
-    if options.get("slots"):
-        names += ["__getstate__", "__setstate__"]
-    methods = {name: _LazyMethod(cls, name) for name in names if vars(cls).get(name) is None}
-    freezing = {"__setattr__": _refuse, "__delattr__": _refuse, _PARAMETERS: _parameters(**options)}
-    for name, value in (methods | freezing).items():
+    if has_dataclass_base or not options.keys() <= {"frozen", "slots", "kw_only"}:
+        return dataclasses.dataclass(**options)(cls)
+    cls.__doc__ = cls.__doc__ or cls.__name__  # `dataclasses` would build one from the signature, slowly.
+    cls = dataclasses.dataclass(**options | dict.fromkeys(("init", "repr", "eq", "frozen"), False))(cls)
+    members: dict[str, object] = {_PARAMETERS: _parameters(**options)}
+    names = ["__init__", "__repr__", "__eq__"]
+    if options.get("frozen"):
+        members |= {"__setattr__": _refuse, "__delattr__": _refuse}
+        names += ["__hash__", "__getstate__", "__setstate__"] if options.get("slots") else ["__hash__"]
+    else:
+        members["__hash__"] = vars(cls).get("__hash__")
+    members |= {name: _LazyMethod(cls, name, options) for name in names if vars(cls).get(name) is None}
+    for name, value in members.items():
         setattr(cls, name, value)
     return cls
 
@@ -75,8 +79,9 @@ def _make_dataclass(cls: type[T], frozen: bool, options: dict[str, bool]) -> typ
 class _LazyMethod:
     """Replaces itself with the method of an ordinary dataclass that has the same fields."""
 
-    def __init__(self, cls: Any, name: str) -> None:
+    def __init__(self, cls: Any, name: str, options: dict[str, bool]) -> None:
         self._cls = cls
+        self._options = options
         self._name = name
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -88,8 +93,8 @@ class _LazyMethod:
             init=name == "__init__",
             repr=name == "__repr__",
             eq=name in ("__eq__", "__hash__"),
-            frozen=True,
-            slots="__slots__" in vars(cls),
+            frozen=self._options.get("frozen", False),
+            slots=self._options.get("slots", False),
         )
         method = vars(twin)[name]
         setattr(cls, name, method)
@@ -102,5 +107,5 @@ def _refuse(instance: object, name: str, value: object = None) -> NoReturn:
 
 @cache
 def _parameters(**options: bool) -> object:
-    """Return the description of a frozen dataclass that subclasses, pytest and pydantic read."""
-    return getattr(dataclasses.dataclass(frozen=True, **options)(type("Frozen", (), {})), _PARAMETERS)
+    """Return the description of a dataclass that subclasses, pytest and pydantic read."""
+    return getattr(dataclasses.dataclass(**options)(type("Empty", (), {"__doc__": "Empty"})), _PARAMETERS)

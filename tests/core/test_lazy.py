@@ -83,3 +83,15 @@ def test_every_pattern_compiles():
     kind = type(lazy.lazy_regex(""))
     flags = [pattern.flags for pattern in gc.get_objects() if type(pattern) is kind]
     assert len(flags) > 200
+
+
+def test_a_dataclass_that_is_not_frozen_can_change_and_has_no_hash():
+    @lazy.dataclass
+    class Counter:
+        count: int = 0
+
+    counter = Counter()
+    counter.count += 1
+    assert counter == Counter(1)
+    with pytest.raises(TypeError, match="unhashable"):
+        hash(counter)
