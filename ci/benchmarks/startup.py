@@ -20,6 +20,8 @@ from statistics import median
 import workload
 
 ORDERS = 3
+SCENARIOS = 100
+"""A sample of about half of the sweep. The start-up of the command is shared among them."""
 ALONE = "The agent alone, against a loopback server"
 SWEEP = "One scenario of `harness sweep`, on average"
 PEER_SCRIPT = """
@@ -30,6 +32,14 @@ with use_cassette("{module}.yaml", record_mode=sys.argv[2], match_on=["method", 
     agent.main()
 """
 PEERS = {"vcrpy": ("vcr", "body"), "cassetter": ("cassetter", "json_body")}
+REPLAY_TEST = """
+import sys
+sys.argv[1:] = ["{url}"]
+import agent
+
+def test_agent(replay):
+    replay.run(agent.main)
+"""
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -87,14 +97,28 @@ def peer_commands(python: str, url: str) -> dict[str, list[str]]:
     return commands
 
 
+def set_up_pytest(url: str) -> list[str]:
+    """Write and record the tests in projects of their own, and return the command that runs pytest."""
+    Path("tests").mkdir()
+    Path("tests/pyproject.toml").write_text("[tool.pytest.ini_options]")
+    Path("empty").mkdir()
+    Path("empty/pyproject.toml").write_text("[tool.pytest.ini_options]")
+    Path("empty/test_empty.py").write_text("def test_empty(): pass")
+    Path("tests/test_agent.py").write_text(REPLAY_TEST.format(url=url))
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Other plugins are not ours to measure.
+    pytest = [sys.executable, "-m", "pytest", "-p", "harness.pytest_plugin"]
+    run([*pytest, "--harness-record=all", "tests/test_agent.py"])
+    return pytest
+
+
 def measure(url: str, peers: str, rounds: int) -> dict[str, float]:
     """Return the median CPU time of each command, run in the working directory."""
     shutil.copy(Path(__file__).with_name("command_agent.py"), "agent.py")
-    Path("pyproject.toml").touch()
     harness = str(Path(sys.executable).with_name("harness"))
     agent = [sys.executable, "agent.py", url]
     on_agent = ["orders", "--", *agent]
     run([harness, "record", *on_agent])
+    pytest = set_up_pytest(url)
     commands = {
         ALONE: agent,
         "`harness replay`": [harness, "replay", *on_agent],
@@ -102,19 +126,23 @@ def measure(url: str, peers: str, rounds: int) -> dict[str, float]:
         "`harness --help`": [harness, "--help"],
         "`harness show`": [harness, "show", "orders"],
         "`harness verify`": [harness, "verify", "orders"],
+        "pytest, with one empty test": [*pytest, "empty/test_empty.py"],
+        "pytest, with one test that replays the agent": [*pytest, "tests/test_agent.py"],
     }
     for command in commands.values():
         run(command)  # The first run fills caches, such as Python's bytecode.
     times = [{name: run(command)[0] for name, command in commands.items()} for _ in range(rounds)]
     medians = {name: median(row[name] for row in times) for name in commands}
-    seconds, result = run([harness, "sweep", "--json", "-j1", *on_agent], check=False)
+    seconds, result = run(
+        [harness, "sweep", "--json", "-j1", f"--budget={SCENARIOS}", *on_agent], check=False
+    )
     return medians | {SWEEP: seconds / len(json.loads(result.stdout)["scenarios"])}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", default=sys.executable, help="an interpreter with vcrpy and cassetter")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     peers = os.path.abspath(arguments.peers)

@@ -1,7 +1,7 @@
 """The `harness` command.
 
 Each module holds one command or a few related ones, and imports what they need only when they run, so that
-the command starts quickly. `arguments` builds shared flags, and `frontend` connects commands to the runner.
+`--help` is quick. `arguments` builds shared flags, and `frontend` connects commands to the runner.
 """
 
 import atexit
@@ -13,21 +13,7 @@ from contextlib import suppress
 
 import click
 
-from harness.cli import (
-    ci,
-    diff,
-    files,
-    forks,
-    import_export,
-    init_doctor,
-    mcp,
-    run,
-    runs,
-    state,
-    sweep,
-    view,
-)
-from harness.cli.group import Group
+from harness.cli.group import Commands, Group
 from harness.core.errors import CheckFailed, FileError, HarnessError, Mismatch
 from harness.core.version import __version__
 
@@ -36,30 +22,32 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 @click.group(
     cls=Group,
-    commands=[
-        run.record,
-        run.replay,
-        sweep.sweep,
-        forks.fork,
-        forks.forks,
-        forks.trials,
-        run.serve,
-        files.show,
-        diff.diff,
-        view.view,
-        ci.gate,
-        ci.report,
-        files.verify,
-        import_export.import_,
-        import_export.export,
-        files.schema,
-        files.prune,
-        init_doctor.init,
-        init_doctor.doctor,
-        mcp.mcp,
-        runs.runs,
-        state.state,
-    ],
+    commands=Commands(
+        {
+            "record": "run:record",
+            "replay": "run:replay",
+            "sweep": "sweep:sweep",
+            "fork": "forks:fork",
+            "forks": "forks:forks",
+            "trials": "forks:trials",
+            "serve": "run:serve",
+            "show": "files:show",
+            "diff": "diff:diff",
+            "view": "view:view",
+            "gate": "ci:gate",
+            "report": "ci:report",
+            "verify": "files:verify",
+            "import": "import_export:import_",
+            "export": "import_export:export",
+            "schema": "files:schema",
+            "prune": "files:prune",
+            "init": "init_doctor:init",
+            "doctor": "init_doctor:doctor",
+            "mcp": "mcp:mcp",
+            "runs": "runs:runs",
+            "state": "state:state",
+        }
+    ),
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Exit codes: 0 success; 1 a check or the agent failed; 2 bad usage or a bad file; "
     "3 the run does not match the cassette.",

@@ -1,6 +1,18 @@
-"""The click group of `harness`, which checks that arguments are on the right side of `--`."""
+"""The click group of `harness`, which loads a command and checks which side of `--` its arguments are on."""
+
+from collections import UserDict
+from importlib import import_module
+from typing import Any
 
 import click
+
+
+class Commands(UserDict[str, Any]):
+    """Maps each command's name to "module:function" in this package, and imports it when it is looked up."""
+
+    def __getitem__(self, name: str) -> Any:
+        module, _, function = self.data[name].partition(":")
+        return getattr(import_module(f"harness.cli.{module}"), function)
 
 
 class Group(click.Group):
