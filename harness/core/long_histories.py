@@ -6,7 +6,7 @@ move a cache marker. The middle is a part of one list that the whole conversatio
 builds its body again whenever that is read.
 """
 
-from operator import is_
+from operator import indexOf, is_
 
 from harness.core.exchange import HttpRequest, Json, defer_body
 
@@ -89,5 +89,29 @@ def _shared_length(shared: _SharedList, items: list[Json], field: str, appends_t
     tail, latest = shared.latest
     if latest is appends_to and len(latest.get(field, ())) == _HEAD + len(shared.items) + len(tail):
         return len(shared.items)
-    same = list(map(is_, shared.items, items[_HEAD:]))
-    return len(same) if all(same) else same.index(False)
+    return _common_items(shared.items, items[_HEAD:])
+
+
+def _common_items(old: list[Json], new: list[Json]) -> int:
+    """Return for how many items two lists begin with the very same objects."""
+    if all(map(is_, old, new)):
+        return min(len(old), len(new))
+    return indexOf(map(is_, old, new), False)
+
+
+class NewItems:
+    """Takes the resent items out of each body, so that a search of all of a run's requests stays linear."""
+
+    def __init__(self) -> None:
+        self._lists: dict[str, list[Json]] = {}
+
+    def of(self, body: Json) -> Json:
+        """Return a body without the items with which its lists began in an earlier body."""
+        if type(body) is not dict:
+            return body
+        fields = dict(body)
+        for name, value in body.items():
+            if type(value) is list:
+                fields[name] = value[_common_items(self._lists.get(name, []), value) :]
+                self._lists[name] = value
+        return fields

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import FunctionRequest, HttpReply, Json
+from harness.core.long_histories import NewItems
 from harness.core.workspace import to_json
 
 KIND = "machine"
@@ -92,12 +93,14 @@ def _pattern(name: str, value: str) -> str:
 
 def _texts(cassette: Cassette) -> Iterator[str]:
     pending: list[Json] = [cassette.outcome and cassette.outcome.output]
+    new_items = NewItems()
     for exchange in cassette.trunk:
         request, reply = exchange.request, exchange.reply
         pending.append(to_json(tuple(folder.changes for folder in exchange.files)))
-        pending += (
-            [request.arguments] if isinstance(request, FunctionRequest) else [request.url, request.body]
-        )
+        if isinstance(request, FunctionRequest):
+            pending.append(request.arguments)
+        else:
+            pending += [request.url, new_items.of(request.body)]
         pending.append(getattr(request, "params", None))
         if isinstance(reply, HttpReply):
             yield reply.body.decode(errors="replace")

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC
 
-from harness.core.exchange import FunctionRequest, HttpReply
+from harness.core.exchange import FunctionRequest, HttpReply, Json
 from harness.core.fast_json import dumps
 from harness.core.journal import Journal
+from harness.core.long_histories import NewItems
 from harness.engine.matching.volatile import Finder, Rules, Slot, parse_time
 
 _CONTEXT = 80
@@ -19,9 +20,13 @@ def todays_date_notes(journal: Journal, volatile: Sequence[str | re.Pattern[str]
     days = {journal.started.started_at.astimezone(zone).date() for zone in (UTC, None)}
     user_rules = Finder(Rules(volatile))
     received: list[str] = []
+    new_items = NewItems()
     for entry in journal.entries:
         request = entry.request
-        sent = request.arguments if isinstance(request, FunctionRequest) else [request.url, request.body]
+        if isinstance(request, FunctionRequest):
+            sent: Json = request.arguments
+        else:
+            sent = [request.url, new_items.of(request.body)]
         for rule, found, context in _dates_in(dumps(sent).decode(), {str(day.year) for day in days}):
             day = Slot("date", found.value[:10]) if rule == "timestamp" else found
             if parse_time(day) not in {today.toordinal() for today in days}:

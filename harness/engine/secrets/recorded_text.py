@@ -11,6 +11,7 @@ from itertools import chain
 
 from harness.core.cassette import Cassette
 from harness.core.exchange import HttpRequest, Json
+from harness.core.long_histories import NewItems
 
 
 class RecordedText:
@@ -49,12 +50,12 @@ class RecordedText:
 
     def _parts(self) -> Iterator[tuple[str, Json]]:
         """Yield each value with its name. A body is given field by field, since its own id may be reused."""
-        cassette = self._cassette
+        cassette, new_items = self._cassette, NewItems()
         yield "", cassette.outcome and cassette.outcome.output
         for exchange in chain(cassette.trunk, *(branch.exchanges for branch in cassette.branches)):
             request = exchange.request
             if isinstance(request, HttpRequest):
-                body = request.body
+                body = new_items.of(request.body)
                 yield from [("", request.url), *request.headers]
                 yield from body.items() if isinstance(body, dict) else [(request.form, body)]
             else:
