@@ -95,7 +95,7 @@ def object_sites() -> list[Site]:
 def is_time_function(value: Any) -> bool:
     """Return whether a value is one of the original functions."""
     if type(value) is not BuiltinFunctionType:
-        return id(value) in _OUTER_REPLACEMENTS
+        return bool(_OUTER_REPLACEMENTS) and id(value) in _OUTER_REPLACEMENTS  # `id` runs the audit hooks.
     return value.__self__ is time and value.__name__ in NAMES
 
 
@@ -127,10 +127,12 @@ def _sites_in_module(module: object) -> Iterator[Site]:
     names = object.__getattribute__(module, "__dict__")
     items = list(names.items())
     uses_time = False
+    may_be_frozen = "freezegun" in sys.modules
     for name, value in items:
         if value is time:
             uses_time = True
-        elif name in NAMES or is_time_function(value) or is_frozen(value):  # It may be mocked now.
+        elif name in NAMES or is_time_function(value) or (may_be_frozen and is_frozen(value)):
+            # A value with one of these names may be mocked now.
             uses_time = True
             yield _dict_site(names, name)
     if not uses_time:
