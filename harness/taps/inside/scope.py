@@ -225,6 +225,12 @@ def current_job() -> tuple[Owner, Job] | None:
     return getattr(_local, "job", None)
 
 
+def borrower() -> Owner | None:
+    """Return the run for which this thread is working, even if it is a shared worker and not a job."""
+    scope: Scope | None = getattr(_local, "scope", None)
+    return scope.owner if scope else None
+
+
 class entered:
     """Sets the scope for a `with` block.
 

@@ -18,7 +18,8 @@ Rules
    request or reply in transit, and no other thread may be working for the agent.
 3. The agent is not stopped while this is checked, so a skip is cancelled if any wait begins or ends.
 4. The thread decides which clock applies. Threads that the run did not start keep real time, and so does
-   the harness's own work. The exception is an event loop that runs the agent's code: the clock adopts it.
+   the harness's own work. The exceptions are a shared worker while it handles the agent's work, and an event
+   loop that runs the agent's code: the clock adopts it.
 5. Time never goes back during a run. If the clock breaks, waits take their real time.
 6. A clean replay holds no call, and usually has nothing to skip. Its clock starts no thread until the agent
    sleeps or sets a timeout, and puts off every costly patch until its first skip.

@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 from ..compat import cpython, libraries
-from ..scope import Owner, RunEnded
+from ..scope import Owner, RunEnded, current_job
 from .waits import Wait, any_readable, leads_to_proxy
 
 
@@ -45,7 +45,7 @@ class EventLoops:
 
     def unwind_once(self, loop: Any, end_count: int) -> None:
         """Raise `RunEnded` in an agent's loop, but only once for each time that the clock has been ended."""
-        is_agents_own = loop is not self.test_loop and loop not in self.guests
+        is_agents_own = loop is not self.test_loop and current_job() is not None
         if is_agents_own and self._last_unwound.get(loop, 0) < end_count:
             self._last_unwound[loop] = end_count
             raise RunEnded

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..compat import cpython
 from ..patches import Patches
-from ..scope import RunEnded
+from ..scope import RunEnded, current_job
 from . import real, time_functions
 from .event_loops import LoopWait, timers_of
 from .run_clock import Clock, clock_for_thread, clock_for_waits, guest_clock
@@ -160,7 +160,8 @@ def _clock_for_socket(sock: Any) -> Clock | None:
     if clock is None or sock.gettimeout() == 0:
         return None
     is_to_proxy = leads_to_proxy(sock, clock.owner)
-    if clock.refuses_replies and (is_to_proxy or is_disconnected(sock)):  # The proxy may have reset it.
+    # The proxy may have reset the connection already.
+    if clock.refuses_replies and current_job() and (is_to_proxy or is_disconnected(sock)):
         raise RunEnded
     return clock if is_to_proxy else None
 
@@ -169,7 +170,7 @@ def _wait_for_bytes(clock: Clock, sock: Any, seconds: float | None, message: str
     with closing(SocketWait(sock)) as wait:
         if not clock.wait(wait, seconds):
             raise cpython.SocketTimeout(message)
-    if clock.refuses_replies:
+    if clock.refuses_replies and current_job():
         raise RunEnded
 
 

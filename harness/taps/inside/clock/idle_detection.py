@@ -72,6 +72,8 @@ class IdleDetector:
         if is_in(top, *cpython.INTERPRETER_SHUTDOWN):
             others = (job.thread for job in self.owner.working())
             return any(other is not None and other is not thread and not other.daemon for other in others)
+        if any(is_in(frame, *cpython.POOL_SUPERVISOR) for frame in stack_from(top)):
+            return kernel.waits_for_input(thread.native_id)
         # If another run is open, the lock's holder may be sleeping on that run's clock.
         return not self._other_runs() and _is_blocked_on_lock(top, thread.native_id)
 
@@ -157,6 +159,8 @@ def _is_blocked_on_lock(frame: FrameType, native_id: int | None) -> bool:
     """
     if is_test_tool(module_of(frame)) or not kernel.waits_for_a_lock(native_id):
         return False
+    if module_of(frame) == cpython.POOL_SUPERVISOR[0]:  # A thread pool's threads wait only for its queues.
+        return True
     line = cpython.current_line(frame)
     if line.enters_with_block or "acquire" in line.names:
         return True

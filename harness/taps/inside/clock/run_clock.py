@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 from ..compat import cpython
-from ..scope import OUTSIDE, Job, Owner, RunEnded, current_job, entered, inherited
+from ..scope import OUTSIDE, Job, Owner, RunEnded, borrower, current_job, entered, inherited
 from . import real
 from .event_loops import EventLoops
 from .foreign_threads import ProposedSkip
@@ -232,7 +232,7 @@ class Clock:
 
         Starlette's `TestClient` runs the app on such a loop, and with it the agent and its timeouts.
         """
-        if current_job() or guest_clock() or cpython.selector_of(loop) is None:
+        if current_job() or borrower() or guest_clock() or cpython.selector_of(loop) is None:
             return
         with self._skip_lock:
             self.loops.guests[loop] = set()
@@ -282,10 +282,12 @@ class Clock:
     def wait(self, wait: Wait, seconds: float | None) -> bool:
         """Block for up to `seconds` of this clock's time. Return whether the awaited event happened."""
         with self.waiting_in(wait, math.inf if seconds is None else self.now() + seconds):
-            while not (self.ended or wait.must_unwind):
+            # A shared worker must live on for later runs, so it is left to notice the end by itself.
+            is_own = current_job() is not None
+            while not (is_own and (self.ended or wait.must_unwind)):
                 left = max(wait.deadline - self.now(), 0)
                 happened = wait.block(None if left == math.inf else left)
-                if (happened or not left) and not self.ended:
+                if (happened or not left) and not (is_own and self.ended):
                     return happened
         raise RunEnded
 
@@ -462,7 +464,8 @@ def clock_for_thread() -> Clock | None:
     with it, and would otherwise set its timers by one clock on a loop that reads another.
     """
     job = current_job()
-    clock: Clock | None = job[0].clock if job else guest_clock()
+    owner = job[0] if job else borrower()
+    clock: Clock | None = owner.clock if owner else guest_clock()
     return clock if clock is not None and clock.covers_this_thread() else None
 
 
