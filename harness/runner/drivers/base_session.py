@@ -12,12 +12,12 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from harness.core.cassette import Status
 from harness.core.errors import CheckFailed
 from harness.core.events import Left, ProblemKind, Stopped
+from harness.core.lazy import dataclass
 from harness.core.text import clip
 from harness.engine.pipeline import Pipeline
 from harness.runner.tools import Declarations

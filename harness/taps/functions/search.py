@@ -16,10 +16,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+from harness.core.lazy import dataclass
 from harness.core.tools import WantedTool, short_name
 from harness.taps.inside.swap import is_copy
 
