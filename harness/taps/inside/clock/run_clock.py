@@ -25,6 +25,9 @@ _SHORTEST_PAUSE = 0.00005
 _LONGEST_PAUSE = 0.05
 _PAUSE_WITHOUT_WAITS = 1.0
 
+_BUSY_RUN_PAUSE = 0.003
+"""Each poll of another process takes time from the reply that it is preparing."""
+
 _FIRST_CLEAN_PAUSE = 0.005
 
 # The first skip of a clean replay takes some milliseconds to prepare, so a few short waits are left alone.
@@ -79,6 +82,8 @@ class RemoteRunControl:
 
     def poll(self) -> PollResult:
         answer = self._ask({"op": "poll"})
+        if not answer["quiet"]:
+            real.sleep(_BUSY_RUN_PAUSE)
         return PollResult(answer["quiet"], answer["next"], answer["holding"])
 
     def skip(self, seconds: float) -> None:
