@@ -145,7 +145,7 @@ class VerifyingSource:
     def _must_not_run(self, call: Exchange | SentRequest) -> bool:
         if call.kind == "model" or (isinstance(call.request, HttpRequest) and may_be_billed(call.request)):
             return True
-        change = self._registry.change(call.kind, call.request)
+        change = self._registry.declared_change(call.kind, call.request)
         return change is not None and (change.declared or call.kind != "http")
 
     def _inside_read(self, index: int, sent: SentRequest, routes: set[str]) -> Answer:

@@ -97,6 +97,7 @@ def from_cassette(
     journal = Journal(Started(name, header.task, name, "record", header.recorded_at, {}, 0))
     tool_registry = (tool_registry or ToolRegistry()).with_discovered(header.tools or ())
     tool_registry.note_calls_inside_reads(cassette.trunk)
+    tool_registry.note_commands(cassette.trunk)
     running: set[int | None] = {None}  # The parents whose calls are made in a replay too.
     # `Journal.apply` cannot be used here: a draft's indexes have gaps, and a branch's do not start at 0.
     for row in cassette_listing.rows:
@@ -123,8 +124,7 @@ def from_cassette(
             exchange.detail,
         )
         answer = replace(answer, reading=row.reading, cost=row.cost, overlaps=exchange.overlaps)
-        if exchange.files:
-            answer = replace(answer, files=exchange.files)
+        answer = replace(answer, files=exchange.files, reach=exchange.reach)
         journal.entries.append(
             Entry(call, answer=answer, delivery=Delivered(end, exchange.index, exchange.ending))
         )

@@ -22,8 +22,11 @@ class Places:
 
     def __init__(self, root: Path, scratch: Path, watch: Sequence[object]) -> None:
         named = [("<home>", os.path.expanduser("~")), ("<project>", str(root)), ("__SCRATCH__", str(scratch))]
-        watched = [os.fspath(item) for item in watch if isinstance(item, str | os.PathLike)]
-        named += [(f"<watch {number}>", path) for number, path in enumerate(watched)]
+        if watch:
+            from harness.state.watches import WatchPaths, folder_paths
+
+            watched = folder_paths(watch, WatchPaths(root, scratch))
+            named += [(f"<watch {number}>", path) for number, (_, path) in enumerate(watched)]
         self._names = {os.path.realpath(path): name for name, path in named}
         self._names.pop("/", None)
         self._today = {name: folder for folder, name in self._names.items()}

@@ -60,7 +60,7 @@ class ReachRecorder:
         own, entry = self._reports[step], self._pipeline.journal.entries[step]
         logs, gaps = [own], list(own["gaps"])
         if own["started"] or own["forked"]:
-            if (children := self._guard.observed(step)) is not None:
+            if (children := own.get("children") or self._guard.observed(step)) is not None:
                 logs.append(children)
             gaps += self._process_gaps(step, own, children)
         created = {path for log in logs for path in log["created"]}

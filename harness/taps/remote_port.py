@@ -8,7 +8,7 @@ import base64
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from types import FunctionType
@@ -40,6 +40,8 @@ class RemoteTools:
     def __init__(self, control: Control, finders: Sequence[Finder] = ()) -> None:
         self._control = control
         self._finders = list(finders)
+        self.observed: Callable[[int], Json] = lambda step: None
+        """Returns the log of a step's processes, if it is this process that has them observed."""
 
     def add_finder(self, finder: Finder, *, at_every_call: bool = False) -> None:
         self._finders.append(finder)
@@ -74,6 +76,7 @@ class RemoteTools:
         _ask(self._control, "touched", function=_journal_name(function), what=what)
 
     def reached(self, step: int, report: dict[str, Json]) -> None:
+        report = {**report, "children": self.observed(step)}
         with suppress(OSError):  # The run has ended.
             self._control.ask({"op": "reached", "call": step, "report": report})
 

@@ -18,10 +18,12 @@ Answerer = Callable[[Entry, Sequence[Entry]], Reply | None]
 def would_change(entry: Entry, tool_registry: ToolRegistry) -> Change | None:
     """Return the effect that really running this call would have, or None if it only reads.
 
-    Inside a declared read, an undeclared POST counts as part of the read. A declared effect does not.
+    Inside a declared read, an undeclared POST counts as part of the read. A declared effect does not, and
+    neither does a command that changed nothing while it was recorded, since it might now.
     """
-    change = tool_registry.change(entry.kind, entry.request)
-    return change if change and (entry.call.change or change.declared) else None
+    change = tool_registry.declared_change(entry.kind, entry.request)
+    is_effect = change and (entry.call.change or change.declared or tool_registry.only_read(entry.request))
+    return change if is_effect else None
 
 
 def user_answer(entry: Entry, answers: Answerer | None, journal: Journal) -> Found | None:

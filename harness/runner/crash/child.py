@@ -164,7 +164,9 @@ class _ChildOwner(LocalOwner):
     def __init__(self, port: Port, client: rpc.Client[ParentApi], config: ChildConfig) -> None:
         super().__init__(port, config.scratch, config.declared.live_hosts, recording=False)
         self.ignored = config.declared.ignored
-        self.kernel_guard = KernelGuard(self, config.declared.live_hosts)
+        self.kernel_guard = KernelGuard(
+            self, config.declared.live_hosts, runs_tools=bool(config.declared.live)
+        )
         self.watch = config.watch
         self.wants_clock = config.wants_clock
         self._client = client
@@ -183,7 +185,9 @@ class _ChildOwner(LocalOwner):
 
     def remote_tools(self) -> ToolPort:
         """Return the run's discovered tools. The run may need this process's finder on any call."""
-        return self._switch.listen(self.control, is_fork=False, has_clock=self.wants_clock).tools
+        tools = self._switch.listen(self.control, is_fork=False, has_clock=self.wants_clock).tools
+        tools.observed = self.kernel_guard.observed
+        return tools
 
     def _own_proxy_address(self) -> tuple[int, str]:
         self._refuse_if_forked()

@@ -37,6 +37,7 @@ class Targets:
             step.request.name for step in trunk if isinstance(step.request, FunctionRequest)
         )
         tool_registry.note_calls_inside_reads(trunk)
+        tool_registry.note_commands(trunk)
         self._selected: dict[str, list[int]] = {}
 
     def parse(self, given: object) -> Fault:

@@ -19,8 +19,8 @@ _SYSTEM_FOLDERS = (
 _SYSTEM_FILES = frozenset(
     {
         *(f"/etc/{name}" for name in ("localtime", "timezone", "locale.alias", "nsswitch.conf", "gai.conf")),
-        *(f"/etc/{name}" for name in ("host.conf", "mime.types", "os-release", "inputrc", "magic")),
-        *(f"/etc/{name}" for name in ("profile", "bash.bashrc", "gitconfig", "gitattributes", "wgetrc")),
+        *(f"/etc/{name}" for name in ("host.conf", "resolv.conf", "mime.types", "os-release", "inputrc")),
+        *(f"/etc/{name}" for name in ("profile", "bash.bashrc", "gitconfig", "gitattributes", "magic")),
         *(f"/etc/{name}" for name in ("ssl/openssl.cnf", "ssl/certs", "gnutls/config", "selinux/config")),
         *(f"/proc/{name}" for name in ("cpuinfo", "meminfo", "stat", "filesystems", "cgroups", "version")),
         *(f"/proc/{name}" for name in ("uptime", "loadavg", "version_signature")),
@@ -32,6 +32,9 @@ _HARMLESS = re.compile(
 )
 _LIBRARY = re.compile(
     r"/(site|dist)-packages(/|$)|/lib(64)?/python3[\d.t]*(/|$|\.zip$)|/pyvenv\.cfg$|\.(dist|egg)-info(/|$)"
+)
+_VERSION_MANAGER = re.compile(
+    r"/\.(pyenv|rbenv|nvm|asdf|rustup|local/share/(mise|uv/python))(/|$)|/\.(python-version|tool-versions)$"
 )
 _BYTECODE = re.compile(r"/__pycache__(/[^/]+\.pyc(\.\d+)?)?$")
 _HARNESS = os.path.realpath(os.path.join(os.path.dirname(__file__), "..", "..", "..")) + os.sep
@@ -49,6 +52,7 @@ def is_installed(path: str) -> bool:
         (path + os.sep).startswith((*_SYSTEM_FOLDERS, _HARNESS, *_PYTHON_FOLDERS))
         or path in _SYSTEM_FILES
         or _LIBRARY.search(path) is not None
+        or _VERSION_MANAGER.search(path) is not None
         or any(path == os.environ.get(name) for name in _CA_VARIABLES)
     )
 

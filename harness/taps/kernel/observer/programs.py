@@ -9,10 +9,17 @@ from harness.taps.kernel.caller import Caller
 
 _SHARED_LIBRARY = lazy_regex(r"\.so(\.\d+)*$")
 _C_LIBRARY = lazy_regex(r"/(libc[.-]|ld-|libnss_|libresolv)[^/]*$")
-_OWN_SETTINGS = {"git": (".gitconfig", ".config/git/"), "curl": (".curlrc", ".config/curlrc")}
+_OWN_SETTINGS = {
+    "bash": (".profile", ".bash_profile", ".bash_login", ".bashrc", ".bash_logout"),
+    "dash": (".profile",),
+    "zsh": (".zshenv", ".zprofile", ".zshrc"),
+    "git": (".gitconfig", ".config/git/"),
+    "curl": (".curlrc", ".config/curlrc"),
+}
 """By program: its settings in the home folder."""
 _GIT_QUERIES = ("status", "diff", "describe")
 """These refresh the file times that git's index caches."""
+_MAX_NAME = 1024
 _PROJECT_FILES = ("package.json",)
 
 
@@ -23,15 +30,18 @@ class Programs:
         self._search_path = set(search_path)
         folders = filter(os.path.isabs, os.get_exec_path())
         self._command_folders = set(map(os.path.realpath, folders))
+        prefixes = [os.path.dirname(folder) for folder in self._command_folders if folder.endswith("/bin")]
+        self._helpers = tuple(f"{prefix}/{name}/" for prefix in prefixes for name in ("lib", "libexec"))
+        """The folders in which those programs keep the programs that they run in turn."""
         self._home = os.path.realpath(os.path.expanduser("~"))
-        self._importing: dict[int, str] = {}
-        """The source file whose bytecode each thread has just looked for."""
+        self._imported: set[str] = set()
+        """The source files whose bytecode has been looked for, as every import does first."""
 
-    def note_open(self, thread: int, given: str) -> None:
+    def note_open(self, given: str) -> None:
         """Note the path of any `open`, whether or not the file exists."""
         folder, name = os.path.split(given)
         if name.endswith(".pyc") and folder.endswith("__pycache__"):
-            self._importing[thread] = os.path.join(os.path.dirname(folder), name.partition(".")[0] + ".py")
+            self._imported.add(os.path.join(os.path.dirname(folder), name.partition(".")[0] + ".py"))
 
     def is_routine(self, caller: Caller, action: str, given: str, path: str, pointer: int) -> bool:
         """Return whether a read, a listing or a start is routine. `pointer` is the address of `given`."""
@@ -42,8 +52,7 @@ class Programs:
             return True
         if action == "run":
             return False
-        if self._importing.get(caller.call.thread) == given:
-            del self._importing[caller.call.thread]
+        if given in self._imported and program.startswith("python"):
             return True
         if path.startswith(tuple(os.path.join(self._home, name) for name in _OWN_SETTINGS.get(program, ()))):
             return not path.endswith("credentials")
@@ -56,8 +65,10 @@ class Programs:
 
     def _is_command(self, given: str, path: str) -> bool:
         """Return whether this is a program in a folder of PATH, or the one that a link there leads to."""
+        if not os.access(path, os.X_OK):
+            return False
         folders = {os.path.dirname(path), os.path.realpath(os.path.dirname(given) or "/")}
-        return not folders.isdisjoint(self._command_folders) and os.access(path, os.X_OK)
+        return not folders.isdisjoint(self._command_folders) or path.startswith(self._helpers)
 
     def _is_searched_for_modules(self, caller: Caller, folder: str) -> bool:
         if folder in self._search_path or os.path.exists(os.path.join(folder, "__init__.py")):
@@ -73,7 +84,9 @@ class Programs:
 
 def name_of(caller: Caller) -> str:
     """Return the name under which the caller was started."""
-    return caller.program().partition(" ")[0]
+    with open(f"{caller.folder}/cmdline", "rb", buffering=0) as words:
+        first = os.fsdecode(words.read(_MAX_NAME).partition(b"\0")[0])
+    return os.path.basename(first.partition(" -")[0]) or executable_name(caller)
 
 
 def executable_name(caller: Caller) -> str:

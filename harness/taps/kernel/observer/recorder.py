@@ -67,7 +67,7 @@ class Recorder:
         except Exception as error:  # The caller would otherwise wait for ever.
             if mark.step is not None and call.is_waiting() and not _fails_anyway(error):
                 self._logs[mark.step].add_gap(
-                    f"the harness could not inspect a `{call.name}` call of `{programs.name_of(caller)}` "
+                    f"the harness could not inspect a `{call.name}` call of `{caller.program()}` "
                     f"({type(error).__name__})"
                 )
 
@@ -155,7 +155,7 @@ class Recorder:
                 flags = os.O_WRONLY | os.O_CREAT
             if flags & (os.O_PATH | os.O_DIRECTORY) or not given:  # O_TMPFILE, too, has O_DIRECTORY.
                 return False
-            self._programs.note_open(call.thread, given)
+            self._programs.note_open(given)
             follow = not flags & os.O_NOFOLLOW and not (flags & os.O_CREAT and flags & os.O_EXCL)
         elif flags & (_AT_SYMLINK_NOFOLLOW | _AT_SYMLINK_FOLLOW):
             follow = bool(flags & _AT_SYMLINK_FOLLOW)

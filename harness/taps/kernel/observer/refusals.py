@@ -19,12 +19,15 @@ def refusal(thread: int, found: Found, wanted: int, *, changes_folder: bool, is_
     is_stored = found.status is None or stat.S_IFMT(found.status.st_mode) in (stat.S_IFREG, stat.S_IFDIR)
     if is_write and found.is_read_only and is_stored:
         return READ_ONLY
-    user = _User(thread)
     needs = [(folder, os.X_OK) for folder in found.folders]
     if changes_folder and found.folders:
         needs.append((found.folders[-1], os.W_OK))
     elif found.status is not None:
         needs.append((found.status, wanted))
+    needs = [(status, bits) for status, bits in needs if status.st_mode & bits * 0o111 != bits * 0o111]
+    if not needs:  # Anyone may.
+        return None
+    user = _User(thread)
     if all(user.may(*need) for need in needs) or _has_access_list(found.path):
         return None
     return PERMISSION_DENIED
