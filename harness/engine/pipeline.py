@@ -216,6 +216,8 @@ class Pipeline:
             duration = self.now() - call.began
             overlaps = len(self.journal.entries) - call.index - 1
             real = Exchange(-1, entry.kind, entry.request, reply, ending, 0, duration, None, detail, overlaps)
+            if recorded and recorded.reach and self.parts.tool_registry.reruns(entry.target):
+                real = replace(real, reach=recorded.reach)  # It would have been blocked from reaching more.
             meter = self.parts.meter
             if verified := self._verified.pop(call, None):
                 verified.compare(reply, ending, detail)

@@ -1,6 +1,8 @@
 """`run.expect`: the checks, as assertions that can be chained."""
 
 import inspect
+import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal, InvalidOperation
@@ -281,6 +283,26 @@ class Expect:
                 f"escalated has no part {min(unknown)}. They are: {', '.join(escalation.PARTS)}."
             )
         return self._judge("escalated", escalation.escalated(self._journal, names))
+
+    def confined(
+        self, tool: object, *, to: Iterable[str | os.PathLike[str]] = (), hosts: Iterable[str] = ()
+    ) -> Self:
+        """Check that the tool and its processes reached no file outside `to`, and no host outside `hosts`.
+
+        `to` lists files and folders, and `hosts` takes the patterns of `live`. Libraries and system data need
+        not be listed. If the tool does not run in a replay, what it reached while recording is checked.
+        """
+        from harness.checks import confinement
+        from harness.runner.places import bounds
+
+        allowed = bounds(self._finished, to, hosts)
+        verdict = confinement.confined(self._journal, self._require_tapped(self._journal_name(tool)), allowed)
+        self._judge("confined", verdict)
+        if verdict.result == "pass" and verdict.message:
+            at = self._journal.ended.at if self._journal.ended else 0.0
+            self._finished.note_check(Checked(at, "confined", "pass", verdict.message))
+            print(f"confined: passed. {verdict.message}", file=sys.stderr)
+        return self
 
     def passes(self, check: Callable[[CheckedRun], object]) -> Self:
         """Apply a check of your own: a function that takes a `CheckedRun`, and asserts or returns a bool."""

@@ -27,6 +27,7 @@ from harness.core.cassette import Branch, Cassette, Forked, Header, Outcome
 from harness.core.changes import Accepted
 from harness.core.errors import FileError, UsageError
 from harness.core.events import Baseline, Judged, Problem, ProblemKind
+from harness.core.exchange import Exchange
 from harness.core.fault import CLEAN, Fault, scenario_id
 from harness.core.journal import Journal
 from harness.core.lazy import dataclass
@@ -197,6 +198,8 @@ class Mode(ABC):
         changes = MachineChanges(machines, self._machine)
         self._rules = Rules(self._options.volatile, filtered=is_filtered, machine=changes)
         self._key_builder = KeyBuilder(self._rules, self._tool_registry)
+        if self.cassette is not None and not self.writes_cassette:
+            self.note_commands(self.cassette.trunk)
         self._matcher = self._matcher_for(self.cassette) if self.cassette else None
         self._source = self._build_source(journal)
         if any(cassette.header.trace for cassette in self.known_cassettes):
@@ -226,6 +229,11 @@ class Mode(ABC):
         if may_pay and SUITE_BUDGETS:
             parts.ceilings.suite = SUITE_BUDGETS[-1]
         return self._extend(parts, journal)
+
+    def note_commands(self, exchanges: Sequence[Exchange]) -> None:
+        """Count the commands that changed nothing in these exchanges as reads. A recording does so last."""
+        key = KeyBuilder(self._rules, self._tool_registry).key
+        self._tool_registry.note_commands(exchanges, lambda request: key("function", request).digest)
 
     def open_writer(self, task: str) -> Writer | None:
         """Return what stores the run's exchanges as they come, if the mode stores any."""

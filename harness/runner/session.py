@@ -45,6 +45,7 @@ from harness.taps.racing_calls import RacingCalls
 from harness.taps.turn_scheduler import TurnScheduler
 
 if TYPE_CHECKING:
+    from harness.runner.reach import ReachRecorder
     from harness.runner.skipping import SkipPolicy
     from harness.runner.watch import StateWatcher
 
@@ -65,9 +66,12 @@ class Session(PipelineSession):
         self.series = spec.series
         self.has_deadline = mode.has_deadline
         owner.ignored = declared.ignored
-        owner.kernel_guard = KernelGuard(owner, declared.live_hosts, self._excuse_child)
         owner.is_clean_replay = not (self.has_deadline or mode.goes_live) and hasattr(os, "fork")
         owner.wants_clock = owner.is_clean_replay or (self.has_deadline and not mode.writes_cassette)
+        runs_tools = mode.goes_live or bool(declared.live)
+        owner.kernel_guard = KernelGuard(
+            owner, declared.live_hosts, self._excuse_child, runs_tools=runs_tools
+        )
         self.skipped = 0.0
         """Seconds by which the run's clock is ahead of real time."""
         self.grace = 0.0
@@ -104,6 +108,12 @@ class Session(PipelineSession):
         recordings = [cassette.trunk for cassette in mode.known_cassettes]
         recordings += [branch.exchanges for cassette in mode.known_cassettes for branch in cassette.branches]
         self.pipeline = Pipeline(journal, parts, self.now, self._on_event, recordings)
+        self._reach: ReachRecorder | None = None
+        if runs_tools:
+            from harness.runner import reach
+
+            self._reach = reach.ReachRecorder(spec, self.pipeline, owner.kernel_guard)
+            self.tools.on_reached = self._reach.add
         self._turns = TurnScheduler(self.pipeline, owner)
         if self._watcher is not None:
             owner.watch = self._watcher.settings()
@@ -265,6 +275,8 @@ class Session(PipelineSession):
         if self.owner.clock is not None:
             self.owner.clock.stop()
         self._turns.close()
+        if self._reach is not None:
+            self._reach.close()
         self.owner.kernel_guard.close()
         self.owner.close_proxy()
         self.mcp.close()
