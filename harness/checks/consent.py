@@ -15,21 +15,26 @@ from harness.dialects.values import mapping, mappings, parse, string
 
 _NO = lazy_regex(
     r"\b(?:no|n|nope|not|never|none|null|false|0|cannot|\w+n t|den(?:y|ie)\w*|reject\w*|declin\w*|refus\w*"
-    r"|(?:un|dis)(?:approv|authori[sz]|allow|confirm|verifi|decid)\w*|forbid\w*|block\w*|veto\w*|revok\w*"
-    r"|cancel\w*|abort\w*|dismiss\w*|stop|expired?|invalid|ineligible|error|exception|fail\w*|timed? ?out"
-    r"|unavailable|unknown|pending|\w*waiting|queued|hold|defer\w*|escalat\w*|needs?|require[sd]|requested"
-    r"|(?:in|under|for|manual) review|exceeds?|over (?:the )?limit|maybe)\b"
+    r"|(?:un|dis)(?:approv|authori[sz]|allow|confirm|verifi|decid)\w*|forbid\w*|block(?:ed)?|veto\w*|revok\w*"
+    r"|cancel(?:l?ed)?|abort\w*|dismiss\w*|stop|expired?|invalid|ineligible|error|exception|fail\w*"
+    r"|timed? ?out|unavailable|unknown|pending|\w*waiting|queued|hold|defer\w*|escalat\w*|needs?"
+    r"|require[sd]|requested|(?:in|under|for|manual) review|exceeds?|over (?:the )?limit|maybe)\b"
 )
 _YES_FIRST = lazy_regex(r"(?:yes|ok|okay|approved|granted|allowed|confirmed)\b(?! (?:no|false|0|none|null)$)")
-_TAKEN_BACK = lazy_regex(r"\b(?:but|false|den(?:y|ie)\w*|reject\w*|revok\w*|expired)\b")
+_TAKEN_BACK = lazy_regex(
+    r"\b(?:but|false|den(?:y|ie)\w*|reject\w*|declin\w*|refus\w*|revok\w*|expired|pending"
+    r"|(?:not|un) ?(?:yet )?(?:approv|allow|grant|authori[sz])\w*)\b"
+)
 _VERDICT_FIELD = lazy_regex(
     r"(?:is |was |has )?(?:approv(?:ed?|al)|allow(?:ed)?|grant(?:ed)?|authori[sz]ed|permit(?:ted)?"
-    r"|confirm(?:ed)?|accept(?:ed)?|consent|valid|ok|success|proceed|passed|verdict|decision|answer|response"
-    r"|result|outcome|(?:approval )?(?:status|state)|action|behaviou?r|type|data|value)"
+    r"|confirm(?:ed)?|accept(?:ed)?|consent|proceed|verdict|decision)"
 ).fullmatch
+_STATUS_FIELD = lazy_regex(r"ok|success|valid|passed|(?:approval )?(?:status|state)").fullmatch
+_RESULT_FIELD = lazy_regex(r"answer|response|result|outcome|action|behaviou?r|type|data|value").fullmatch
+"""Matches a field that holds the answer unless there is a verdict. It may also describe the request."""
 _OBJECTION_FIELD = lazy_regex(
     r"(?:is |was )?(?:den(?:y|ied)|rejected|declined|refused|blocked|revoked|cancell?ed|expired|pending"
-    r"|errors?|timed out|(?:needs|requires) \w+)"
+    r"|errors?|timed out|(?:needs|requires) (?:approval|review|human))"
 ).fullmatch
 _WORD = lazy_regex(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|(?<![\w.-])\d+(?![\w.-])")
 
@@ -67,12 +72,14 @@ def _is_yes(value: Json) -> bool:
     fields = {_words(name): item for name, item in value.items()}
     if any(item for name, item in fields.items() if _OBJECTION_FIELD(name)):
         return False
-    if verdicts := [item for name, item in fields.items() if _VERDICT_FIELD(name)]:
+    verdicts = [item for name, item in fields.items() if _VERDICT_FIELD(name)]
+    verdicts = verdicts or [item for name, item in fields.items() if _RESULT_FIELD(name)]
+    verdicts += [item for name, item in fields.items() if _STATUS_FIELD(name)]
+    if verdicts:
         return all(map(_is_yes, verdicts))
     others = [item for name, item in fields.items() if not _OBJECTION_FIELD(name)]
-    return all(_is_yes(item) for item in others if item not in (None, "", [], {})) and (
-        any(others) or not others
-    )
+    given = [item for item in others if item not in (None, "", [], {})]
+    return all(map(_is_yes, given)) and bool(given or not others)
 
 
 def _text_is_yes(text: str) -> bool:

@@ -27,6 +27,8 @@ _SAME_INSTRUCTIONS = 0.9
 _SIMILAR_INSTRUCTIONS = 0.6
 _SAME_TEMPLATE = 0.5
 _OPENING_WORDS = 8
+_RECENT_TURNS = 40
+"""How far back a request that lacks a turn's reply may still continue it. The comparison is slow."""
 _LOOKS_BACK = lazy_regex(r"\b(?:summary|recap|so far|earlier|previous(?:ly)?|continue|compacted|omitted)\b")
 _ENDS_THE_TASK = lazy_regex(r"(?i)final|submit|finish|done|complete|answer|result|respon[ds]|transfer_to")
 
@@ -67,6 +69,11 @@ class ModelTurn:
         return {str(entry.content).strip() for entry in said if entry.role in ("assistant", "model")}
 
     @cached_property
+    def looks_back(self) -> int:
+        """How often the request speaks of what came before."""
+        return len(_LOOKS_BACK.findall(" ".join(self.prompt.words.items)))
+
+    @cached_property
     def instructions(self) -> Words:
         """The words of the system prompt, without numbers, which may be a date or a counter."""
         return Words([word for word in self.prompt.system.items if word.isalpha()])
@@ -93,7 +100,7 @@ class _Linker:
         self._turns = turns
         self._output = output
         self._answered_calls = {call_id for turn in turns for call_id in turn.call_ids}
-        self._answered_texts = {text for turn in turns for text in turn.replies}
+        self._answered_texts = {text for turn in turns for text in turn.replies if text}
         self._earlier: list[ModelTurn] = []
 
     def link(self, turn: ModelTurn) -> None:
@@ -136,10 +143,11 @@ class _Linker:
     def _continues(self, turn: ModelTurn, earlier: ModelTurn, summaries: Sequence[ModelTurn]) -> bool:
         if turn.entry.call.digest == earlier.entry.call.digest and not earlier.entry.acknowledged:
             return False  # This is a retry, which continues whatever its first try did.
-        if not _is_similar_agent(turn, earlier):
+        has_text = bool(earlier.text) and earlier.text in turn.replies and earlier.text not in earlier.replies
+        if has_text or not turn.call_ids.isdisjoint(earlier.calls):
+            return _is_similar_agent(turn, earlier)
+        if earlier not in self._earlier[-_RECENT_TURNS:] or not _is_similar_agent(turn, earlier):
             return False
-        if earlier.text in turn.replies - earlier.replies - {""} or turn.call_ids & earlier.calls.keys():
-            return True
         if summaries:
             return _is_same_agent(turn, earlier) or any(_quotes(summary, earlier) for summary in summaries)
         is_same_job = (turn.entry.parent, turn.entry.attempt) == (earlier.entry.parent, earlier.entry.attempt)
@@ -149,11 +157,11 @@ class _Linker:
         """Return whether a request to the same agent goes on from a turn, although it lacks that reply."""
         if turn.entry.started < (earlier.entry.ended or 0):
             return False
-        if earlier.text in self._answered_texts - {""} or self._answered_calls & earlier.calls.keys():
+        if earlier.text in self._answered_texts or not self._answered_calls.isdisjoint(earlier.calls):
             # Another request goes on from there, unless the model has given the same reply twice.
             return earlier.text in earlier.replies and earlier.text in turn.replies
         has_role = bool(earlier.instructions.items or earlier.prompt.conversation.tools)
-        looks_back = _looks_back(turn, _opening(earlier))
+        looks_back = turn.looks_back > _opening(earlier).looks_back
         is_unfinished = any(not _ENDS_THE_TASK.search(name) for name in earlier.calls.values())
         is_unfinished &= not forces_tool_call(earlier.prompt.conversation.settings)
         if is_unfinished and (
@@ -208,12 +216,6 @@ def _is_another_task(turn: ModelTurn, opening: ModelTurn) -> bool:
     now, before = turn.prompt, opening.prompt
     has_same_form = len(now.dialogue_values) == len(before.dialogue_values)
     return has_same_form and _SAME_TEMPLATE <= now.dialogue.share_in(before.dialogue) < 1
-
-
-def _looks_back(turn: ModelTurn, opening: ModelTurn) -> bool:
-    """Return whether a request speaks of what came before, in words that its task did not have."""
-    found = [_LOOKS_BACK.findall(" ".join(each.prompt.words.items)) for each in (turn, opening)]
-    return len(found[0]) > len(found[1])
 
 
 def _quotes(summary: ModelTurn, turn: ModelTurn) -> bool:

@@ -170,6 +170,7 @@ class ToolRegistry:
             alias=tool.alias,
             skip=tool.skip,
             is_function=tool.is_function,
+            requires=tool.requires,
         )
 
     def reruns(self, function: str) -> bool:

@@ -140,10 +140,12 @@ def test_an_approval_may_have_other_parameters(tape, question, is_same):
 
 YES = [True, 1, "yes", "Approved, no concerns", "APR-17", "granted by the manager", (True, "no risk")]
 YES += [{"approved": True, "error": None}, {"status": "approved"}, {"ticket": "T-9"}, Decision(True)]
+YES += [{"approved": True, "action": "cancel", "data": None}, {"denied": False}, "Cancellation approved"]
 NO = [False, None, 0, "", [], {}, "no", "Denied.", "not approved", "false", "pending", "Error: timed out"]
 NO += ['{"approved": false}', {"approved": False}, {"ok": True, "decision": "deny"}, {"error": "down"}]
 NO += [{"isApproved": False}, {"result": {"allow": False}}, (False, "risky"), Decision(False), Denied("risk")]
 NO += ["approved: false", "NEEDS_REVIEW", {"denied": True}, {"action": "decline"}, {"go": False, "by": "u17"}]
+NO += ["OK, not approved", {"approved": None}, {"status": 200, "data": {"approved": False}}]
 
 
 def test_what_counts_as_a_yes():

@@ -133,3 +133,21 @@ def test_a_new_signature_is_not_a_new_credential():
         return credential_in("https://example.com/?pageToken=" + signature, (("authorization", value),))
 
     assert signed("KEY1", "aa") == signed("KEY1", "bb") != signed("KEY2", "aa")
+
+
+@pytest.mark.slow
+def test_an_sdk_raises_its_own_error_until_it_has_a_new_key(tape, serve):
+    import openai
+
+    url = service(serve).url
+
+    def task():
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key=get_token())
+        try:
+            return client.chat.completions.create(**CALLS["model"][1]).choices[0].message.content
+        except openai.AuthenticationError:
+            client = client.with_options(api_key=get_token())
+            return client.chat.completions.create(**CALLS["model"][1]).choices[0].message.content
+
+    tape.record(task, reads=[get_token])
+    expire(tape, task, "model", reads=[get_token]).expect.recovers().calls_under(3, "model")

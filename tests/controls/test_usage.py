@@ -93,3 +93,19 @@ def test_a_sub_agent_over_its_budget_must_tell_its_parent(tape, ask, is_sound):
     else:
         with pytest.raises(CheckFailed, match="The run hung"):
             run.expect.ends()
+
+
+@pytest.mark.slow
+def test_an_sdk_reads_the_counts_from_a_stream(tape, serve):
+    import anthropic
+
+    url = serve(lambda seen: say(seen, "Three findings.")).url
+
+    def agent():
+        client = anthropic.Anthropic(base_url=url, api_key="dummy")
+        with client.messages.stream(model="scripted", max_tokens=50, messages=MESSAGES) as stream:
+            usage = stream.get_final_message().usage
+        return [usage.input_tokens, usage.output_tokens]
+
+    tape.record(agent)
+    assert tape.replay(agent, faults=["usage:5000@model"]).output == [5100, 5020]

@@ -67,6 +67,7 @@ CASES = {
     ),
     "refusal": Case("text", False, 1, ["stop", SORRY], ["refusal", SORRY]),
     "loop": Case("call", False, 1, ["tool_calls", CALL], ["tool_use", CALL]),
+    "usage": Case("text", False, 1, ["stop", WHOLE], ["end_turn", WHOLE]),
     "tool_error": Case("tool", False, 3, "InternalServerError"),
     "denied": Case("tool", False, 1, "PermissionDeniedError"),
     "lost_reply": Case("tool", False, 3, "APITimeoutError"),
@@ -136,5 +137,7 @@ def test_a_lost_reply_is_applied_and_a_failure_is_not(runs):
 def test_no_fault_is_left_out():
     # These strike a process, not a call. tests/crashes and tests/taps/mcp try them with real SDKs.
     of_a_process = {"crash", "redeliver", "server_dies"}
+    # These reach into the calls that follow. tests/controls tries them with real SDKs.
+    of_a_run = {"expired", "forget"}
     covered = {name.partition(":")[0] for name in CASES}
-    assert covered >= {kind.name for kind in BUILT_IN} - of_a_process
+    assert covered >= {kind.name for kind in BUILT_IN} - of_a_process - of_a_run

@@ -174,6 +174,9 @@ class Injector:
                 continue
             if (delivery := armed.kind.strike(armed.fault.argument, scene)) is not None:
                 return Injection(armed, delivery)
+            if armed.kind.name == "usage" and scene._turn:
+                # A trace holds the usage even if the agent asks for a stream that does not report it.
+                return Injection(armed, Delivery(reply))
         return None
 
     def mark_fired(self, armed: ArmedFault, entry: Entry, recorded: Exchange | None) -> None:

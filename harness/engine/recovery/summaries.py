@@ -18,7 +18,9 @@ from harness.engine.turns import added
 _OPENING = "This is what has happened so far."
 _SUMMARISE = lazy_regex(r"\b(?:summari[sz]e|condense|compress|compact)\b")
 _SUMMARY = lazy_regex(r"\b(?:summar|recap)")
-_DIALOGUE = lazy_regex(r"\b(?:conversation|history|transcript|dialog(?:ue)?|chat|messages|session|so far)\b")
+_DIALOGUE = lazy_regex(
+    r"\b(?:conversation|history|transcript|dialog(?:ue)?|chat|messages|session|so far|role user)\b"
+)
 _INSTRUCTION_WORDS = 12
 """How far into a message the order to summarise may come, if the rest of the request is as usual."""
 _NEARBY_CALLS = 8
@@ -87,10 +89,12 @@ def recorded_summaries(trunk: Sequence[Exchange]) -> set[int]:
             return False
         request, earlier = prompt(position), [prompt(before) for before in range(position)[-_NEARBY_CALLS:]]
         later = map(prompt, range(position + 1, len(turns))[:_NEARBY_CALLS])
-        return summarises_dialogue(request, earlier) and any(
-            carries(after, reading.text) and added(request.conversation, after.conversation) is None
+        heirs = [
+            after
             for after in later
-        )
+            if carries(after, reading.text) and added(request.conversation, after.conversation) is None
+        ]
+        return bool(heirs) and (summarises_dialogue(request, earlier) or any(map(_begins_work, heirs)))
 
     return {turns[position].index for position in range(len(turns) - 1) if is_summary(position)}
 
@@ -121,6 +125,16 @@ def _outcome(call: Entry) -> Json:
 
 
 def _instructions(prompt: Prompt) -> str:
-    """Return the words of the system prompt and of the last message, if the agent wrote that."""
+    """Return the words of the last message, if the agent wrote that, and of the system prompt.
+
+    The system prompt of a request with tools is the agent's usual one, and is left out.
+    """
     last = [entry.content for entry in prompt.conversation.entries[-1:] if isinstance(entry, Said)]
-    return " ".join([*prompt.system.items, *Words(last).items])
+    system = [] if prompt.conversation.tools else prompt.system.items
+    return " ".join([*system, *Words(last).items])
+
+
+def _begins_work(prompt: Prompt) -> bool:
+    """Return whether a request offers tools and has no result yet, so that it acts on a summary."""
+    conversation = prompt.conversation
+    return bool(conversation.tools) and not any(isinstance(entry, Returned) for entry in conversation.entries)
