@@ -42,6 +42,7 @@ class TurnLog:
         """What stands for this turn in the run's output."""
         self.described: Json = None
         """That value as it was when the turn ended, since a later turn may change it."""
+        self.returned_at: float | None = None
         self.passed_checks: list[Callable[[Expect], object]] = []
         self.run: FinishedRun | None = None
         """The whole conversation, once it has ended."""
@@ -117,7 +118,7 @@ class TurnLog:
         session, whole, entries = self.session, self.session.journal, self.entries
         events = whole.events[self._first_event : self._end_event]
         output = session.pipeline.parts.scrubber.json(self.described)
-        ended = Ended(session.now(), "completed", "the turn returned", output)
+        ended = Ended(self.returned_at or session.now(), "completed", "the turn returned", output)
         outcome = session.spec.options.outcome
         if any(isinstance(event, Stopped) for event in events):
             ended = replace(ended, status="stopped", reason="it was stopped")
@@ -155,6 +156,7 @@ class Turn:
 
     def __init__(self, log: TurnLog) -> None:
         self._log = log
+        log.returned_at = log.session.now()
 
     @property
     def output(self) -> Any:
