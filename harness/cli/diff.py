@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 @click.option("--baseline", metavar="REF", help="Review what has changed since this branch left a git ref.")
 @click.option("--markdown", is_flag=True, help="Print that review as a pull request's comment.")
 @click.option("--all", "is_whole", is_flag=True, help="Print that review with nothing left out.")
+@click.option(
+    "--report", "page_path", type=Path, metavar="HTML", help="Also write that review as a web page."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON. Unknown figures are null.")
 @click.option("--exit-code", is_flag=True, help="Exit with 1 if the steps, outcomes or effects differ.")
 @option_flag("volatile")
@@ -29,6 +32,7 @@ def diff(
     baseline: str | None,
     markdown: bool,
     is_whole: bool,
+    page_path: Path | None,
     as_json: bool,
     exit_code: bool,
     **flags: Any,
@@ -42,15 +46,17 @@ def diff(
 
     if markdown + is_whole + as_json > 1:
         raise click.UsageError("Give only one of --markdown, --all and --json.")
-    if baseline is None and (markdown or is_whole):
-        raise click.UsageError("--markdown and --all are forms of a review. Add --baseline REF.")
+    if baseline is None and (markdown or is_whole or page_path):
+        raise click.UsageError("--markdown, --all and --report are forms of a review. Add --baseline REF.")
     if baseline is None and len(files) != 2:
         raise click.UsageError("Name two runs to compare, or give --baseline REF to review a pull request.")
     loader = TraceLoader(**flags)
     if baseline is None:
         is_same = _compare(loader, files[0], files[1], as_json)
     else:
-        is_same = _review(loader, baseline, files, markdown=markdown, is_whole=is_whole, as_json=as_json)
+        is_same = _review(
+            loader, baseline, files, page_path, markdown=markdown, is_whole=is_whole, as_json=as_json
+        )
     sys.exit(int(exit_code and not is_same))
 
 
@@ -64,7 +70,14 @@ def _compare(loader: "TraceLoader", a: str, b: str, as_json: bool) -> bool:
 
 
 def _review(
-    loader: "TraceLoader", ref: str, files: tuple[str, ...], *, markdown: bool, is_whole: bool, as_json: bool
+    loader: "TraceLoader",
+    ref: str,
+    files: tuple[str, ...],
+    page_path: Path | None,
+    *,
+    markdown: bool,
+    is_whole: bool,
+    as_json: bool,
 ) -> bool:
     from harness.core.errors import FileError
     from harness.core.text import count, inert
@@ -73,7 +86,13 @@ def _review(
     from harness.store.revisions import Revision
 
     revision = Revision(ref, Path.cwd(), merge_base=True)
-    result = review(revision, loader.reviewed_paths(files, revision), loader.options, loader.tools)
+    paths = loader.reviewed_paths(files, revision)
+    result = review(revision, paths, loader.options, loader.tools)
+    if page_path:
+        from harness.report.viewer import review as review_page
+
+        review_page.write(page_path, result, revision, paths, loader.options, loader.tools)
+        say(f"wrote the review to {inert(str(page_path))}")
     if as_json:
         click.echo(json.dumps(result.as_json(), indent=2))
     elif markdown:

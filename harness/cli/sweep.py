@@ -47,10 +47,11 @@ def sweep(
 ) -> None:
     """Run CMD once for each fault at each step, and judge each run."""
     from harness.cli.frontend import Invocation, open_runner
+    from harness.cli.sweep_log import SweepLog
     from harness.cli.sweep_runner import SweepRunner
     from harness.core.journal import total
     from harness.report import sweep as report
-    from harness.report.viewer import grids, page
+    from harness.report.viewer import page
     from harness.runner.findings import findings_of
     from harness.runner.sweep_policy import fails_the_sweep, sweep_problems
     from harness.store.lines import display_path
@@ -65,6 +66,7 @@ def sweep(
         sweep_runner = SweepRunner(
             runner, invocation, jobs, accept=accept, require_conclusive=require_conclusive
         )
+        log = SweepLog(runner.frontend.root, invocation, len(sweep_runner.sweep.scenarios))
         rows = sweep_runner.run()
         runs = _read_runs(runner, rows) if page_path else None  # Before old journals are deleted.
 
@@ -82,11 +84,12 @@ def sweep(
     if as_json:
         result = {"findings": findings_of(rows), "scenarios": [*map(report.as_json, rows)]}
         click.echo(json.dumps({**result, "totals": report.totals(rows), "problems": problems}))
+    exit_code = sweep_runner.exit_code or int(any(map(fails_the_sweep, rows)) or bool(problems))
+    log.end(rows, problems, exit_code, record=record_branches, accept=accept_command)
     if page_path and runs is not None:
-        page.write(page_path, runs, [grids.from_rows(cassette, rows, runs.runs)])
+        page.write(page_path, runs, [log.session])
         say(f"wrote {count(len(runs.runs), 'run')} to {display_path(page_path)}")
-    has_failed = any(map(fails_the_sweep, rows))
-    sys.exit(sweep_runner.exit_code or int(has_failed or bool(problems)))
+    sys.exit(exit_code)
 
 
 def _write_accepted(plan: "Sweep", rows: "Sequence[Row]") -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.cli.arguments import options_from_flags
 from harness.cli.lookup import find_file
@@ -13,7 +13,9 @@ from harness.engine.tool_registry import ToolRegistry
 from harness.report import traces
 from harness.runner.options import project_options
 from harness.store.project import cassette_path, find_root
-from harness.store.revisions import Revision
+
+if TYPE_CHECKING:
+    from harness.store.revisions import Revision
 
 
 class TraceLoader:
@@ -34,7 +36,7 @@ class TraceLoader:
             find_file(str(file)), self.options.prices, ToolRegistry(self.tools), self.options.redact
         )
 
-    def reviewed_paths(self, files: Sequence[str], revision: Revision) -> list[Path]:
+    def reviewed_paths(self, files: Sequence[str], revision: "Revision") -> list[Path]:
         """Return the path of each file, folder or cassette's name, which may exist only in the revision.
 
         With none, the whole checkout is meant. It is an error if git cannot see the project's cassettes.

@@ -8,6 +8,7 @@ feature.
 import copy
 import os
 import re
+import time
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from harness.pytest_plugin import compat
 
 if TYPE_CHECKING:
     from harness.pytest_plugin.datasets import Datasets
+    from harness.pytest_plugin.session_log import Report, SessionLog
     from harness.pytest_plugin.suite import Suite
     from harness.runner.options import Option
     from harness.runner.replay import Replay
@@ -70,8 +72,15 @@ def _argparse_settings(option: "Option") -> dict[str, Any]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
-    with _suite(early_config).dummy_keys() if _has_cassettes(early_config.rootpath) else nullcontext():
-        return (yield)
+    try:
+        with _suite(early_config).dummy_keys() if _has_cassettes(early_config.rootpath) else nullcontext():
+            return (yield)
+    except Exception:  # No later hook is called, and the last session's result must not stand for this one.
+        if _has_runs(early_config.rootpath) or getattr(
+            early_config.known_args_namespace, "harness_report", None
+        ):
+            _Listener(early_config).new_log().end(pytest.ExitCode.USAGE_ERROR)
+        raise
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -89,18 +98,12 @@ def pytest_configure(config: pytest.Config) -> None:
         _configure_for_workers(config)
     if _has_cassettes(config.rootpath):
         _suite(config)
-    config.pluginmanager.register(_Listener(config), "harness-listener")
-    _configure_for_ci(config)
+    config.pluginmanager.register(listener := _Listener(config), "harness-listener")
+    _configure_for_ci(config, listener.reports)
     if config.getoption("harness_record") in ("missing", "all"):
         from harness.pytest_plugin.refresh import RecordingProgress
 
         config.pluginmanager.register(RecordingProgress(config), "harness-recording-progress")
-    if config.getoption("harness_report") and not hasattr(config, "workerinput"):
-        from harness.pytest_plugin.html_report import HtmlReport
-
-        config.pluginmanager.register(
-            HtmlReport(config, config.getoption("harness_report")), "harness-report"
-        )
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
@@ -177,13 +180,49 @@ def case(request: pytest.FixtureRequest) -> dict[str, Any]:
 
 
 class _Listener:
-    """Passes reports to the suite. Under xdist, a worker's report may be the first sign that it is needed."""
+    """Passes reports to the suite, and keeps them for the session's log.
+
+    Under xdist, a worker's report may be the first sign that either is needed.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
+        self.reports: list[Report] = []
         self._config = config
+        self._started = time.time()
+        self._collected: list[str] = []
+        self._needs_log = not hasattr(config, "workerinput")
+
+    def new_log(self) -> "SessionLog":
+        from harness.pytest_plugin.session_log import SessionLog
+
+        return SessionLog(self._config, self._started, self.reports, self._collected)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if self._config.getoption("harness_report") or _has_runs(self._config.rootpath):
+            self._start_log()
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self.reports.append(report)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._collected[:] = (item.nodeid for item in session.items)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self._collected[:] = ids
+
+    def _start_log(self) -> None:
+        if self._needs_log:
+            self._needs_log = False
+            self._config.pluginmanager.register(self.new_log(), "harness-session-log")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.reports.append(report)
+        if hasattr(report, "harness_eval"):
+            self._start_log()
         if hasattr(report, "harness_runs"):
             if hasattr(report, "harness_case"):  # A data set gets one row of the spend table.
                 vars(report)["harness_test"] = report.harness_case["test"]
@@ -207,7 +246,7 @@ def _configure_for_workers(config: pytest.Config) -> None:
         config.pluginmanager.register(remote.JournalSender(), "harness-journal-sender")
 
 
-def _configure_for_ci(config: pytest.Config) -> None:
+def _configure_for_ci(config: pytest.Config, reports: "list[Report]") -> None:
     option, register = config.getoption, config.pluginmanager.register
     if option("harness_baseline") is not None:
         _suite(config)
@@ -225,7 +264,7 @@ def _configure_for_ci(config: pytest.Config) -> None:
     if writes_results and not hasattr(config, "workerinput"):
         from harness.pytest_plugin.results import ResultsWriter
 
-        register(ResultsWriter(config), "harness-results")
+        register(ResultsWriter(config, reports), "harness-results")
 
 
 def _suite(config: pytest.Config) -> "Suite":
@@ -247,6 +286,10 @@ def _datasets(config: pytest.Config) -> "Datasets":
         config.pluginmanager.register(plugin := Datasets(config), "harness-datasets")
     assert isinstance(plugin, Datasets)
     return plugin
+
+
+def _has_runs(root: Path) -> bool:
+    return os.path.isdir(root / ".harness")
 
 
 def _has_cassettes(root: Path) -> bool:

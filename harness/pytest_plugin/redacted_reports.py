@@ -7,13 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.pytest_plugin.gates import RUNNER
+from harness.pytest_plugin.gates import LAST_RUNNER, RUNNER
 
 if TYPE_CHECKING:
     from harness.runner.replay import Runner
-
-# The fixture is gone by the time of the teardown's report, which carries all the captured output.
-_LAST_RUNNER = pytest.StashKey["Runner"]()
 
 
 class RedactedReports:
@@ -22,16 +19,16 @@ class RedactedReports:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
-        runner = item.stash.get(RUNNER, None) or item.stash.get(_LAST_RUNNER, None)
+        runner = item.stash.get(RUNNER, None) or item.stash.get(LAST_RUNNER, None)
         if runner is None:
             return report
-        item.stash[_LAST_RUNNER] = runner
+        item.stash[LAST_RUNNER] = runner
         if report.longrepr or report.sections or report.user_properties:
             redact = _redaction_for(runner)
             for name in ("longrepr", "sections", "user_properties"):
                 setattr(report, name, _redacted(getattr(report, name), redact))
         if report.when == "teardown":
-            del item.stash[_LAST_RUNNER]
+            del item.stash[LAST_RUNNER]
         return report
 
 

@@ -20,35 +20,38 @@ _MAX_NAMED_CASES = 20
 _MARKDOWN_WIDTH = 290
 
 
-class _Section(NamedTuple):
+class Section(NamedTuple):
+    """One part of a review."""
+
     title: str
     """Our own words, with no recorded text."""
     items: Sequence[Item]
     shown: int
     """How many items are shown at first."""
     advice: str = ""
+    is_alarming: bool = False
 
 
 def as_text(review: Review, *, is_whole: bool = False) -> str:
     """Return the review for a terminal. Unless `is_whole`, long lists are cut short."""
-    lines = [f"Against {review.ref} ({review.commit[:8]}): {_headline(review)}"]
-    for section in _sections(review, is_whole):
+    lines = [f"Against {review.ref} ({review.commit[:8]}): {headline(review)}"]
+    for section in sections(review, is_whole):
         shown = section.items if is_whole else section.items[: section.shown]
         lines += ["", section.title, *_item_lines(shown, is_whole)]
         if rest := section.items[len(shown) :]:
             lines.append(f"{_left_out(rest)} --all shows everything.")
         if section.advice:
             lines.append(section.advice)
-    return "\n".join([*lines, "", _spend_line(review)] if review.cassettes else lines)
+    return "\n".join([*lines, "", spend_line(review)] if review.cassettes else lines)
 
 
 def as_markdown(review: Review) -> str:
     """Return the review as a comment that fits GitHub's limit. Longer lists are folded, and then cut."""
-    heading = f"Against {markdown.code(review.ref)} ({review.commit[:8]}): {_headline(review)}"
-    ending = [_spend_line(review).replace("$", "\\$")] if review.cassettes else []
-    sections = list(_sections(review))
-    sizes = [len(section.items) for section in sections]
-    blocks = [_markdown_section(section, len(section.items)) for section in sections]
+    heading = f"Against {markdown.code(review.ref)} ({review.commit[:8]}): {headline(review)}"
+    ending = [spend_line(review).replace("$", "\\$")] if review.cassettes else []
+    parts = list(sections(review))
+    sizes = [len(section.items) for section in parts]
+    blocks = [_markdown_section(section, len(section.items)) for section in parts]
     while True:
         text = "\n\n".join(["## Review of the recordings", heading, *blocks, *ending]) + "\n"
         if len(text.encode()) <= markdown.LIMIT:
@@ -56,13 +59,14 @@ def as_markdown(review: Review) -> str:
         # Shorten the section that takes the most room for each item that a terminal would show.
         longest = max(
             (index for index, size in enumerate(sizes) if size),
-            key=lambda index: len(blocks[index].encode()) / sections[index].shown,
+            key=lambda index: len(blocks[index].encode()) / parts[index].shown,
         )
         sizes[longest] = sizes[longest] * 3 // 4
-        blocks[longest] = _markdown_section(sections[longest], sizes[longest])
+        blocks[longest] = _markdown_section(parts[longest], sizes[longest])
 
 
-def _headline(review: Review) -> str:
+def headline(review: Review) -> str:
+    """Say how many cassettes differ, and how."""
     changes = Counter[str](file.change for file in review.cassettes)
     names = ("changed", "new", "removed", "renamed")
     parts = [f"{changes[name]:,} {name}" for name in names if changes[name]]
@@ -76,35 +80,36 @@ def _headline(review: Review) -> str:
     return f"{count(size, 'cassette')} {'differs' if size == 1 else 'differ'} ({', '.join(parts)})."
 
 
-def _sections(review: Review, is_whole: bool = False) -> Iterator[_Section]:
+def sections(review: Review, is_whole: bool = False) -> Iterator[Section]:
+    """Yield the parts of a review, the most important first."""
     if review.errors:
         errors = [Item(inert(error), []) for error in review.errors]
-        yield _Section(f"NOT REVIEWED: {count(len(errors), 'file')}", errors, 5)
+        yield Section(f"NOT REVIEWED: {count(len(errors), 'file')}", errors, 5, is_alarming=True)
     if review.causes:
-        yield _Section(f"Causes: {len(review.causes):,}", review.causes, 5)
+        yield Section(f"Causes: {len(review.causes):,}", review.causes, 5)
     if any(file.before and file.after for file in review.cassettes):
-        yield _Section(_title("Answers", review.answers), review.answers, 4)
+        yield Section(_title("Answers", review.answers), review.answers, 4)
         if review.effects or not review.accepted_effects:
             advice = _HOW_TO_ACCEPT if review.effects else ""
-            yield _Section(_title("Effects", review.effects), review.effects, 6, advice)
+            yield Section(_title("Effects", review.effects), review.effects, 6, advice, bool(review.effects))
     if review.accepted_effects:
-        yield _Section(
+        yield Section(
             _title("Effects", review.accepted_effects) + ", and accepted", review.accepted_effects, 6
         )
     if review.scores:
         ordered = sorted(review.scores, key=lambda score: not score.worse)
         worse = sum(len(score.worse) for score in ordered)
         title = f"Scores: {count(worse, 'case') if worse else 'no case'} got worse"
-        yield _Section(title, [_score_item(score, is_whole) for score in ordered], 5)
+        yield Section(title, [_score_item(score, is_whole) for score in ordered], 5, is_alarming=worse > 0)
     if review.stale:
         advice = "These replies were given to other requests. Record them again before you rely on them."
-        yield _Section(f"Stale evidence: in {_cassettes(review.stale)}", review.stale, 3, advice)
+        yield Section(f"Stale evidence: in {_cassettes(review.stale)}", review.stale, 3, advice)
     if review.accepted_findings:
         title = f"Newly accepted findings: {len(review.accepted_findings):,}"
-        yield _Section(title, review.accepted_findings, 5)
+        yield Section(title, review.accepted_findings, 5)
     for change, shown in (("removed", 5), ("new", 3), ("renamed", 3)):
         if files := [_file_item(file) for file in review.cassettes if file.change == change]:
-            yield _Section(f"{change.capitalize()}: {count(len(files), 'cassette')}", files, shown)
+            yield Section(f"{change.capitalize()}: {count(len(files), 'cassette')}", files, shown)
 
 
 def _title(name: str, items: Sequence[Item]) -> str:
@@ -161,7 +166,7 @@ def _left_out(items: Sequence[Item]) -> str:
     return f"And {len(items):,} more{where}."
 
 
-def _markdown_section(section: _Section, size: int) -> str:
+def _markdown_section(section: Section, size: int) -> str:
     visible, folded = section.items[: min(size, section.shown)], section.items[section.shown : size]
     blocks = [f"### {section.title}"]
     if visible:
@@ -185,7 +190,8 @@ def _fence(items: Sequence[Item]) -> str:
     return markdown.fence(lines, len(lines))
 
 
-def _spend_line(review: Review) -> str:
+def spend_line(review: Review) -> str:
+    """Say how the spend and the calls of the cassettes that differ have changed."""
     before, after = review.spend()
     spend = f"{dollars(before)} to {dollars(after)}"
     if before is None or after is None:

@@ -98,10 +98,8 @@ class StepReader:
         return steps
 
     def message_id(self, message: Message, key_builder: KeyBuilder) -> int:
-        """Return the id of a message. Its tool call id is ignored, because that differs in every run."""
-        # Gemini calls the assistant `model`.
-        role = "assistant" if message["role"] == "model" else message["role"]
-        return self._value_id({**message, "role": role, "id": None}, key_builder)
+        """Return the id of a message."""
+        return self._value_id(comparable(message), key_builder)
 
     def _value_id(self, value: Json, key_builder: KeyBuilder) -> int:
         return self._intern(json.dumps(key_builder.normalise(value, None, Extracted(False))))
@@ -147,6 +145,12 @@ def to_message(turn: Turn) -> Message:
     if turn.is_error:
         message["error"] = True
     return message
+
+
+def comparable(message: Message) -> Message:
+    """Return a message without its tool call id, which differs in every run."""
+    role = "assistant" if message["role"] == "model" else message["role"]  # As Gemini calls it.
+    return {**message, "role": role, "id": None}
 
 
 def delivered_result(entry: Entry) -> dict[str, Json]:

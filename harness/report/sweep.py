@@ -71,18 +71,30 @@ def findings(rows: Sequence[Row], record_branches: str, accept: str) -> list[str
     return lines
 
 
-def _describe_new(number: int, finding: Finding, max_lines: int) -> list[str]:
+def notes_on(finding: Finding) -> list[str]:
+    """Return how many scenarios show a finding, and what it rests on."""
     notes = [count(len(finding["scenarios"]), "scenario")]
-    if len(finding["new_scenarios"]) < len(finding["scenarios"]):
+    if 0 < len(finding["new_scenarios"]) < len(finding["scenarios"]):
         notes.append(f"accepted in all but {len(finding['new_scenarios'])}")
     notes.append(_CHOICES[finding["rests_on"]])
     if tool := finding["assumed_effect"]:
         notes.append(f"only if {clip(tool)} is an effect")
+    return notes
+
+
+def why_undecided(row: Row) -> str:
+    """Return what happened to an undecided scenario, as words that follow "3 scenarios"."""
+    if row["verdict"] == "not run":
+        return "did not run"
+    return "left the recording" if row["left_the_recording"] else "could not be judged"
+
+
+def _describe_new(number: int, finding: Finding, max_lines: int) -> list[str]:
     message = finding["message"].splitlines() or [""]
     if finding["scenario"] != CLEAN and len(message) > max_lines:  # Nothing else matters if `clean` fails.
         message[max_lines - 1 :] = [f"{message[max_lines - 1]} ..."]
     return [
-        f"{number}. {_title(finding)} ({', '.join(notes)})",
+        f"{number}. {_title(finding)} ({', '.join(notes_on(finding))})",
         f"   {clip(finding['scenario'], 200)}: {clip(message[0], 600)}",
         *(f"   {clip(line, 600)}" for line in message[1:]),
         f"   Run it again: {inert(finding['rerun'])}",
@@ -116,14 +128,9 @@ def _most_expensive_restart(rows: Sequence[Row]) -> list[str]:
 
 def _undecided(rows: Sequence[Row], record_branches: str) -> list[str]:
     undecided = [row for row in rows if row["is_undecided"] and not row["accepts_undecided"]]
-    inconclusive = [row for row in undecided if row["verdict"] != "not run"]
-    groups = {
-        "left the recording": [row for row in inconclusive if row["left_the_recording"]],
-        "could not be judged": [row for row in inconclusive if not row["left_the_recording"]],
-        "did not run": [row for row in undecided if row["verdict"] == "not run"],
-    }
     lines = []
-    for what, group in groups.items():
+    for what in ("left the recording", "could not be judged", "did not run"):
+        group = [row for row in undecided if why_undecided(row) == what]
         if not group:
             continue
         reason = group[0]["reason"].splitlines()

@@ -5,8 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from harness.core.errors import HarnessError
 from harness.core.exchange import Json
 from harness.store.formats import current_lines, is_current
@@ -35,6 +33,8 @@ def is_writing(pid: int, path: Path) -> bool:
 
     A process that started after the file's last write is a different one that has reused the pid.
     """
+    import psutil
+
     try:
         process = psutil.Process(pid)
         is_dead = process.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)

@@ -2,7 +2,14 @@ import pytest
 
 from tests.cli.conftest import cli, project  # noqa: F401
 from tests.report.agents import OPTIONS, shopper
+from tests.report.showcase import build
 from tests.support.inspected import inspected
+
+
+@pytest.fixture(scope="session")
+def showcase(tmp_path_factory):
+    """A project whose tests have been recorded, run once sound and once broken, and viewed."""
+    return build(tmp_path_factory.mktemp("showcase"))
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
-"""The viewer, in Chromium. All of it is in one module, since Playwright holds its thread's event loop."""
+"""The viewer, in Chromium and Firefox. It is one module, since Playwright holds its thread's event loop."""
 
 import json
-import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,24 +11,24 @@ import psutil
 import pytest
 
 import harness
+from tests.ci import shop as recordings
+from tests.report import browsers
 from tests.report.agents import HOSTILE, STOCK, look_up, shop
+from tests.report.showcase import data
 from tests.support.cli import Project, agent, finish, shout, wait_until
 
 pytestmark = pytest.mark.slow
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium")
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    chromium = browsers.find("chromium")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield playwright.chromium.launch(executable_path=chromium, args=browsers.CHROMIUM_FLAGS)
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_stepping_through_a_run_by_keyboard(record, model, view, page, expect):
         press(page, key)
         expect(detail.locator("h2")).to_contain_text(heading)
 
-    expect(page.locator("figcaption")).to_have_text("Spend $0.006, 50% of the ceiling $0.012")
+    expect(page.locator("figcaption")).to_have_text("Spend $0.006, 50% of the max_spend of $0.012")
     curve, ceiling = (
         page.locator(name).evaluate("element => element.getBBox().y") for name in (".curve", ".ceiling")
     )
@@ -129,7 +129,7 @@ def test_declared_intent_changes_and_an_unknown_spend(record, model, view, page,
             (folder / "note.txt").write_text("hello")
 
     view(record("a", task, watch=[folder]).journal_path)
-    expect(page.locator("figcaption")).to_have_text("Spend unknown from step 0; no ceiling")
+    expect(page.locator("figcaption")).to_have_text("Spend unknown from step 0; no limit")
     press(page, "End", "k")
     expect(page.locator(".detail")).to_contain_text("note.txt created")
     expect(page.locator(".detail")).to_contain_text("Leave a note")
@@ -139,6 +139,7 @@ def test_two_runs_side_by_side(record, model, view, page, expect):
     a = record("a", shop(model))
     b = record("b", shop(model, remind_at=1, before=lambda turn: turn == 3 and look_up("salt")))
     view(a.journal_path, b.journal_path)
+    press(page, "r")
     for box in page.get_by_role("checkbox").all():
         box.check()
     page.get_by_role("button", name="Side by side").click()
@@ -186,7 +187,7 @@ def test_a_run_of_500_steps(record, model, view, page, expect, project, monkeypa
     assert len(run.exchanges) == 501
     view(run.journal_path)
     written = (project / ".harness/view.html").read_text()
-    assert written.count("All about item7.") == 3  # As a result, as its outline and as a message.
+    assert written.count("All about item7.") == 2  # As a result and a message, and as an outline.
     assert len(written) < 1_000_000 < sum(len(seen.body) for seen in model.seen) / 20
     expect(page.locator("li.step")).to_have_count(502)
     press(page, "End", "k")
@@ -290,7 +291,7 @@ def test_a_real_sweep_from_two_workers(tmp_path, page, expect):
     assert len(project.journals()) == 2
 
     page.goto((project / "out/r.html").as_uri())
-    expect(page.locator("tbody tr").first).to_contain_text("test failed")
+    expect(page.locator("h1")).to_contain_text("Failed")
     page.get_by_role("link", name="Sweep: test_survives_every_fault").click()
     expect(page.locator("tbody th")).to_have_text(["1get_order#1", "4get_order#2", "6refund#1"])
     expect(page.locator("thead th")).to_contain_text(
@@ -298,7 +299,9 @@ def test_a_real_sweep_from_two_workers(tmp_path, page, expect):
     )
     expect(page.locator("a.cell[href]")).to_have_count(10)
     press(page, "ArrowDown", "ArrowDown", "ArrowDown", "ArrowRight", "ArrowRight")
-    expect(page.locator(".caption")).to_have_text("lost_reply@refund#1 · pass: recovered")
+    expect(page.locator(".caption")).to_have_text(
+        "lost_reply@refund#1 · passed: recovered · evidence: recorded"
+    )
     press(page, "Enter")
     expect(page.locator(".detail")).to_contain_text("fault lost_reply@refund#1")
     press(page, "e")
@@ -311,5 +314,244 @@ def test_a_real_sweep_from_two_workers(tmp_path, page, expect):
     page.locator("a.cell").first.click()
     expect(page.locator(".findings")).to_contain_text("recovers")
     page.go_back()
-    page.get_by_label("stop@refund#1 · fail: the test itself").click()
-    expect(page.locator(".about")).to_contain_text("test failed")
+    page.get_by_label("stop@refund#1 · failed · the test itself").click()
+    expect(page.locator(".about .badge")).to_have_text("✕ failed")
+    expect(page.locator(".findings")).to_contain_text("the test")
+
+
+# The tests below use only the methods that `FirefoxPage` has too.
+
+SETTLE = "() => new Promise((done) => setTimeout(done, 30))"
+CUT_OFF = """() => {
+    const isShown = (element) => element.checkVisibility({ contentVisibilityAuto: true });
+    const isCut = (element) =>
+        element.getBoundingClientRect().right > innerWidth + 1 ||
+        (getComputedStyle(element).overflowX !== "visible" && element.scrollWidth > element.clientWidth + 1);
+    const elements = [...document.querySelectorAll("html, body, body *:not(svg, svg *)")];
+    return elements.filter(isShown).filter(isCut).map((cut) => cut.outerHTML.slice(0, 90));
+}"""
+
+
+class Reader:
+    """Someone who reads the pages of the showcase in one browser."""
+
+    def __init__(self, page, project):
+        self.page, self._project = page, project
+        self._runs = data(project / "red.html")["runs"]
+
+    def run(self, test):
+        return next(run["id"] for run in self._runs if run["test"]["id"].endswith(test))
+
+    def open(self, *address, file="red.html"):
+        """Go to a view. An element that starts with "test_" or "[" stands for the run of that test."""
+        parts = (self.run(part) if part.startswith(("test_", "[")) else part for part in address)
+        uri, fragment = (self._project / file).as_uri(), "/".join(("#", *parts))
+        if self.page.evaluate("() => location.href.split('#')[0]") != uri:
+            self.page.goto(uri)
+        self.page.evaluate("(hash) => void (location.hash = hash)", fragment)
+        self.page.evaluate(SETTLE)
+
+    def texts(self, selector):
+        self.page.evaluate(SETTLE)
+        return self.page.evaluate(
+            "(all) => [...document.querySelectorAll(all)].map((e) => e.textContent)", selector
+        )
+
+    def text(self, selector):
+        [text] = self.texts(selector)
+        return text
+
+    def resize(self, width, height=800):
+        self.page.set_viewport_size({"width": width, "height": height})
+
+
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def tab(request, tmp_path_factory):
+    """One tab of each browser for the whole module, and the list of what its pages log or throw."""
+    if request.param == "firefox":
+        with browsers.firefox_page(tmp_path_factory.mktemp("firefox")) as page:
+            yield page, page.errors
+        return
+    with request.getfixturevalue("browser").new_context(offline=True) as context:
+        page, errors = context.new_page(), []
+        page.on("pageerror", errors.append)
+        page.on("console", lambda message: errors.append(message.text))
+        yield page, errors
+
+
+@pytest.fixture(scope="module")
+def reviewed(showcase, tmp_path_factory):
+    """The page of `harness diff --baseline`, after a prompt has changed and a refund has grown."""
+    project = Project(tmp_path_factory.mktemp("review"))
+
+    def record(system, cents):
+        for name in ("first", "second"):
+            steps = recordings.model("Refund A3", system=system), recordings.tool("refund", cents=cents)
+            recordings.save(project, name, *steps, output=f"Refunded {cents} cents. {HOSTILE}")
+
+    record("You are a helpfull clerk.", 1025)
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+    for words in (["init", "-b", "main"], ["add", "."], [*identity, "commit", "-m", "Record"]):
+        subprocess.run(["git", *words], cwd=project.root, check=True, capture_output=True)
+    record("You are a helpful clerk.", 102500)
+    project.harness("diff", "--baseline", "main", "--report", showcase / "review.html").exits(0)
+
+
+@pytest.fixture
+def reader(tab, showcase):
+    page, errors = tab
+    errors.clear()
+    reader = Reader(page, showcase)
+    reader.resize(1280)
+    yield reader
+    assert errors == []
+
+
+def test_a_passing_page_opens_on_the_result_and_shows_nothing_red(reader):
+    reader.open(file="green.html")
+    assert reader.text("h1") == "✓Passed"
+    assert reader.texts(".overall .badge")[0] == "✓ 40 passed"
+    assert reader.texts(".fatal, .bad") == []
+    reader.open("runs", file="green.html")
+    assert "failed" in reader.texts(".status")  # Under a fault, an agent may fail and its test pass.
+    assert reader.texts(".fatal, .bad") == []
+
+
+def test_a_failing_page_opens_on_its_findings_whose_steps_are_links(reader):
+    reader.open()
+    assert reader.text("h1") == "✕Failed"
+    assert any("test_before_its_run" in title for title in reader.texts(".finding h3"))
+    assert reader.texts(".finding:first-of-type .to-step") == ["3", "4"]
+    reader.page.click(".finding .to-step + .to-step")
+    assert reader.text(".detail h2").startswith("Step 4 refund(")
+
+
+def test_a_failure_has_its_reason_and_a_command_to_copy(reader):
+    reader.open("run", "test_expect")
+    assert reader.text(".findings .notice").startswith("calledrefund was called 1 time, not 2")
+    reader.page.click(".command button")
+    assert reader.page.evaluate("() => getSelection().toString()") == "pytest test_shop.py::test_expect"
+
+
+def test_a_miss_is_one_coloured_diff(reader):
+    reader.open("run", "test_miss")
+    assert (reader.texts("del"), reader.texts("ins")) == (["recorded", "politely"], ["sent", "rudely"])
+    assert "[-" not in reader.text("#view")
+    assert reader.texts(".command code")[1].endswith("--harness-record=missing")
+
+
+def test_a_run_opens_where_it_hit_its_ceiling_and_shows_the_evals_limit(reader):
+    reader.open("run", "test_ceiling")
+    assert reader.text(".detail h2").startswith("Step 3")
+    reader.open("run", "test_within_budget")
+    assert reader.text("figcaption") == "Spend $0.006, 50% of the spend_under of $0.012"
+
+
+def test_side_by_side_compares_verdicts_errors_and_effects(reader):
+    for first, second, words in (
+        ("test_every_fault[clean]", "[lost_reply@refund#1]", "differs in its verdict and effects."),
+        ("[denied@get_order#1]", "[tool_error@get_order#1]", "differs in its error."),
+        ("test_every_fault[clean]", "test_within_budget", "is the same."),
+    ):
+        reader.open("pair", first, second)
+        assert reader.text("h1").endswith(words)
+
+
+def test_a_call_that_is_paid_for_again_is_marked_beside_the_kill(reader):
+    for address in (("run", "test_restart"), ("pair", "test_every_fault[clean]", "test_restart")):
+        reader.open(*address)
+        assert reader.texts(".timeline .aside") == ["killed", "started again (attempt 2)"]
+        assert reader.texts(".timeline .badge.bad") == ["paid again"]
+        assert "1 model call, $0.002" in reader.text(".about")
+
+
+def test_search_finds_what_the_timeline_shows(reader):
+    def hits(query):
+        reader.open("search", query)
+        return reader.texts(".hit .title")
+
+    assert (
+        hits("killed") == hits("paid again") == ["step 2 test_shop.py::test_restart crash:after@get_order#1"]
+    )
+    assert hits("teapot arrived%20") == hits("teapot arrived") != []
+    assert hits('calls get_order {"order": "A3"}') != []
+    assert hits("no order to refund") == ["test test_shop.py::test_before_its_run"]
+
+
+@pytest.mark.parametrize(
+    ("address", "item"),
+    [
+        (("search", "A3"), ".hit:nth-of-type(40)"),
+        (("runs",), "tr:nth-child(30) .item"),
+        (("sweep", "0"), "tr:last-child .cell"),
+    ],
+    ids=["hit", "run", "cell"],
+)
+def test_back_returns_to_the_same_place(reader, address, item):
+    place = """() => [
+        document.activeElement.outerHTML,
+        [...document.querySelectorAll("#view, .scroll")].map((pane) => Math.round(pane.scrollTop)),
+    ]"""
+    reader.resize(1280, 300)
+    reader.open(*address)
+    reader.page.evaluate("(item) => document.querySelector(item).focus()", item)
+    before = reader.page.evaluate(place)
+    assert any(before[1])
+    reader.page.keyboard.press("Enter")
+    assert reader.text(".detail h2")
+    reader.page.evaluate("""() => new Promise((done) => {
+        addEventListener("hashchange", () => done(), { once: true });
+        history.back();
+    })""")
+    assert reader.page.evaluate(place) == before
+
+
+def test_a_data_set_has_each_answer_and_grade(reader):
+    reader.open("dataset", "0")
+    assert "Score 75%: 3 of 4 cases passed; min_score is 90%" in reader.text(".page > .badges")
+    result, case, question, answer, grade = reader.texts("tbody tr:first-child td")
+    assert (result, case, question) == ("✕ wrong answer", "closinghours", "When do you close?")
+    assert answer.endswith("The answer is yes.") and "judge: fail The answer never mentions six." in grade
+
+
+def test_a_conversation_has_its_turns_and_a_workspace_its_diffs(reader):
+    reader.open("run", "test_chat", "end")
+    assert reader.texts(".turn") == ["Turn 1 Do you sell teapots?", "Turn 2 Refund order A3"]
+    assert reader.texts(".detail .got pre")[1] == "I have refunded $40 for order A3."
+    reader.open("run", "test_workspace")
+    reader.page.keyboard.press("e")
+    assert reader.text(".diff .label") == "till.py modified"
+    assert reader.texts(".diff :is(del, ins)") == [
+        "-    return price - tax",
+        "+    return price + tax  # <b>not bold</b>",
+    ]
+
+
+def test_the_review_of_a_pull_request(reader, reviewed):
+    reader.open(file="review.html")
+    assert reader.text("h1") == "2 cassettes changed"
+    assert reader.texts(".overall .badge") == ["Effects: changed in 2 cassettes"]
+    assert reader.texts("del").count("helpfull") == 1 and "102500" in reader.texts("ins")
+    reader.page.click("td.name a")
+    assert reader.text("h1").startswith("They diverge at step 0")
+    assert reader.texts("#view :is(img, script, b)") == []
+
+
+@pytest.mark.parametrize("width", [390, 683, 860, 1280])
+def test_nothing_is_cut_off(reader, reviewed, width):
+    reader.resize(width)
+    for address in (
+        *((name,) for name in ("result", "tests", "runs")),
+        *(("run", test) for test in ("test_miss", "[lost_reply@refund#1]", "test_chat", "test_restart")),
+        ("run", "test_workspace", "1"),
+        ("pair", "test_every_fault[clean]", "test_restart"),
+        ("dataset", "0"),
+        ("search", "refund"),
+        ("sweep", "0"),
+        ("sweep", "3"),
+    ):
+        reader.open(*address)
+        assert reader.page.evaluate(CUT_OFF) == [], address
+    assert reader.text("#tabs [aria-current]").endswith("[the_shop_on_the_high_street]")
+    reader.open(file="review.html")
+    assert reader.page.evaluate(CUT_OFF) == []

@@ -1,13 +1,7 @@
-import json
-import re
-
 from harness.store import journals
 from tests.report.agents import look_up, shop
+from tests.report.showcase import data
 from tests.support.cli import agent
-
-
-def data(path):
-    return json.loads(re.search('type="application/json">(.*?)</script>', path.read_text())[1])
 
 
 def test_the_page_never_takes_a_cassettes_place(cli, record, project):
@@ -58,3 +52,6 @@ def test_a_commands_sweep_is_read_before_its_journals_are_forgotten(cli, project
     [row] = page["sweeps"][0]["rows"]
     assert list(row["cells"]) == ["status:403", "status:403+"]
     assert [cell["run"] for cell in row["cells"].values()] == [run["id"] for run in page["runs"][1:]]
+    cli("view").exits(0)
+    assert data(project / ".harness/view.html")["tests"][0][:2] == page["tests"][0][:2]
+    assert page["overall"]["state"] == ("failed" if done.code else "passed")

@@ -7,37 +7,38 @@ from contextlib import suppress
 from harness.core.errors import UsageError
 from harness.core.exchange import Json
 from harness.core.fault import CLEAN, parse_fault
-from harness.runner.sweep_policy import Row
+from harness.core.text import count
+from harness.report.viewer.runs import Run
+from harness.report.viewer.standing import StoredTest
 
-Run = dict[str, Json]
 Cell = dict[str, Json]
 
 _JOURNAL_MISSING = "Its journal is no longer there."
 
 
-def from_rows(title: str, rows: Sequence[Row], runs: Mapping[str, Run]) -> dict[str, Json]:
-    """Build the grid of a sweep from its result rows.
+def from_tests(title: str, tests: Sequence[StoredTest], runs: Mapping[str, Run]) -> dict[str, Json]:
+    """Build the grid of a sweep from the tests of its scenarios.
 
-    Verdicts come from the rows and not from the runs, because a test can fail although its run passed
+    A cell's state comes from its test and not from its run, because a test can fail although its run passed
     every check.
     """
     cells = []
-    for row in rows:
+    for test in tests:
+        row, state = test["scenario"]["row"], test["status"]
         run = runs.get(row["run_id"] or "")
-        note = ", ".join(row["failed_checks"]) or row["recovery"] or row["reason"]
-        if row["accepted"]:
-            note = f"accepted: {note}"
+        note = ", ".join(row["failed_checks"]) or row["reason"] or test["message"].partition("\n")[0]
+        if state == "passed" or row["verdict"] == "not run":
+            state = row["recovery"] or state if state == "passed" else row["verdict"]
         if row["run_id"] and not run:
-            note = f"{note}. {_JOURNAL_MISSING}"
-        cells.append(_cell(row["id"], row["verdict"], row["recovery"], note, run))
-    return _grid(title, cells, "")
+            note = f"{note}. {_JOURNAL_MISSING}".removeprefix(". ")
+        cells.append(_cell(row["id"], state, note, row["evidence"], run))
+    size = tests[0]["scenario"]["size"]
+    note = f"Only {len(tests):,} of its {count(size, 'scenario')} ran." if len(tests) < size else ""
+    return _grid(title, cells, note)
 
 
 def from_runs(runs: Iterable[Run]) -> Iterator[dict[str, Json]]:
-    """Yield a grid for each task that has runs of several scenarios.
-
-    A journal does not say which sweep it belonged to, so the newest run of each scenario is used.
-    """
+    """Yield a grid for each task that has runs of several scenarios, whose tests are not known."""
     groups: dict[tuple[str, str], dict[str, Run]] = defaultdict(dict)
     for run in sorted(runs, key=lambda run: run["started"]):
         if "scenario" in run:
@@ -45,26 +46,26 @@ def from_runs(runs: Iterable[Run]) -> Iterator[dict[str, Json]]:
     for (task, _), newest in groups.items():
         if len(newest.keys() - {CLEAN}) > 1:
             cells = [
-                _cell(name, run.get("verdict") or run["status"], run.get("recovery"), _run_note(run), run)
+                _cell(name, run["state"], _run_note(run), run["evidence"], run)
                 for name, run in newest.items()
             ]
             yield _grid(
-                task, cells, "Each cell is the newest run of its scenario among the files that were given."
+                task, cells, "Each cell is the newest run of its scenario. No test's result is known."
             )
 
 
 def _run_note(run: Run) -> str:
-    failed = [title for tone, title, *_ in run["findings"] if tone == "bad"]
+    failed = [finding["title"] for finding in run["findings"] if finding["tone"] == "bad"]
     return ", ".join(failed) or run.get("recovery") or str(run["reason"])
 
 
-def _cell(scenario: str, verdict: str, recovery: str | None, note: str, run: Run | None) -> Cell:
+def _cell(scenario: str, state: str, note: str, evidence: str, run: Run | None) -> Cell:
     faulted_step = next((step for step in run["steps"] if "fault" in step), None) if run else None
     return {
         "scenario": scenario,
-        "verdict": verdict,
-        "recovery": recovery if verdict == "pass" else None,
+        "state": state,
         "note": note,
+        "evidence": evidence,
         "run": run and run["id"],
         "step": faulted_step and faulted_step.get("recorded", faulted_step["index"]),
     }

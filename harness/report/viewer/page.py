@@ -2,20 +2,26 @@
 
 import base64
 import hashlib
-import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from importlib.resources import files
 from pathlib import Path
 from string import Template
 
 from harness.core.errors import UsageError
 from harness.core.exchange import Json
+from harness.core.fast_json import dumps
+from harness.report.viewer.overview import overview
 from harness.report.viewer.runs import RunCollection
 from harness.store.lines import display_path, replace_file
+from harness.store.sessions import Session
 
-_SCRIPTS = ("dom", "data", "spend", "step", "timeline", "pair", "sweep", "runs", "search", "main")
-_STYLES = ("theme", "layout", "run", "sweep")
+_SCRIPTS = (
+    *("dom", "states", "data", "messages"),  # Helpers.
+    *("spend", "files", "step", "timeline", "pair"),  # Runs.
+    *("overview", "lists", "sweep", "dataset", "review", "search"),  # The other views.
+    *("places", "main"),
+)
+_STYLES = ("theme", "layout", "overview", "run", "sweep")
 
 
 def check_destination(path: Path) -> None:
@@ -24,14 +30,16 @@ def check_destination(path: Path) -> None:
         raise UsageError(f"The page would replace {display_path(path)}. Give it a name that ends in .html.")
 
 
-def write(path: Path, runs: RunCollection, sweeps: Sequence[Json]) -> None:
-    """Write a page that shows the given runs and sweep grids."""
+def write(path: Path, runs: RunCollection, sessions: Sequence[Session] = (), *, review: Json = None) -> None:
+    """Write a page that shows these runs, with the results of these sessions or with a review."""
     data = {
         "written": datetime.now(UTC).isoformat(),
+        **overview(runs, sessions),
+        "review": review,
         "runs": list(runs.runs.values()),
-        "requests": runs.requests,
-        "results": [*map(json.loads, runs.results)],
-        "sweeps": sweeps,
+        "texts": runs.tables.texts,
+        "items": runs.tables.items,
+        "histories": runs.tables.histories,
     }
     script = '"use strict";\n' + "\n".join(_read_asset(f"{name}.js") for name in _SCRIPTS)
     style = "\n".join(_read_asset(f"{name}.css") for name in _STYLES)
@@ -41,13 +49,13 @@ def write(path: Path, runs: RunCollection, sweeps: Sequence[Json]) -> None:
         script_hash=_csp_hash(script),
         style_hash=_csp_hash(style),
         # Escape "<", so that recorded text cannot close the script element that holds the data.
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        data=dumps(data).decode().replace("<", "\\u003c"),
     )
     replace_file(path, [page.encode()])
 
 
 def _read_asset(name: str) -> str:
-    return files(__package__).joinpath("assets", name).read_text(encoding="utf-8")
+    return Path(__file__).with_name("assets").joinpath(name).read_text(encoding="utf-8")
 
 
 def _csp_hash(text: str) -> str:

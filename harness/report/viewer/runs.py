@@ -1,56 +1,69 @@
-"""Convert runs to the JSON data that the viewer's script reads.
+"""Convert runs to the JSON data that the viewer's script reads."""
 
-Recorded values are converted to text here, so that the browser cannot round large numbers in them.
-"""
-
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
+from functools import cached_property
 from pathlib import Path
 from re import Pattern
+from typing import TYPE_CHECKING
 
 from harness.checks.messages import format_call
 from harness.checks.timeline import describe_event
 from harness.core.errors import FileError
-from harness.core.events import Attempted, OffRecording, Problem
+from harness.core.events import (
+    Answered,
+    Attempted,
+    Checked,
+    Delivered,
+    Graded,
+    OffRecording,
+    Problem,
+    TurnBegan,
+)
 from harness.core.exchange import HttpRequest, Json, set_only
-from harness.core.journal import Entry, Journal, total
+from harness.core.journal import Entry, Journal, repeated_model_calls, rework, total
 from harness.core.plain import plain
-from harness.core.text import dollars
+from harness.core.reach import Reach, describe_access
+from harness.core.text import count, dollars
 from harness.core.tools import Tool
 from harness.core.watch import Changed
-from harness.engine.matching.keys import KeyBuilder
-from harness.engine.tool_registry import ToolRegistry
-from harness.report.comparison import declared_tools, harmless_repeats, outline
+from harness.dialects.values import mapping, string
+from harness.report.comparison import harmless_repeats, outline
 from harness.report.numbers import as_float
-from harness.report.steps import Message, Step, StepReader, to_result
+from harness.report.steps import delivered_result, to_result
 from harness.report.traces import Trace, load
-from harness.store.deltas import Deltas
+from harness.report.viewer.requests import RequestReader, Tables, as_text
+from harness.report.viewer.run_findings import findings_in, rejection_of
+
+if TYPE_CHECKING:
+    from harness.report.viewer.step_ids import StepIds
+
+Run = dict[str, Json]
+
+_MAX_DIFF = 200_000
+_RESULT_PARTS = ("text", "items", "value", "body", "raised", "error")
 
 
 class RunCollection:
-    """The runs of one page. They share their requests and results, which keeps the page small."""
+    """The runs of one page. They share their texts and messages, which keeps the page small."""
 
     def __init__(self, volatile: Sequence[str | Pattern[str]] = (), tools: Sequence[Tool] = ()) -> None:
-        self.runs: dict[str, dict[str, Json]] = {}
-        self.requests: list[tuple[int | None, Json]] = []
-        """Every request, stored as a delta against an earlier request, as in a cassette."""
-        self.results: dict[str, int] = {}
-        """The JSON text of each distinct result, and the number by which steps refer to it."""
-        self._reader = StepReader(volatile)
-        self._tools = dict.fromkeys(tools)
-        self._deltas = Deltas()
-        self._messages: dict[int, dict[str, Json]] = {}
+        self.runs: dict[str, Run] = {}
+        self.tables = Tables()
+        self.unreadable: list[str] = []
+        """Why each run that is left out could not be read."""
+        self._volatile, self._tools = volatile, tools
+        self._latest_bodies: dict[str, tuple[Json, int]] = {}
 
-    def add(self, trace: Trace) -> None:
-        """Add a run, unless one with the same name has been added already."""
+    def add(self, trace: Trace, *, is_alone: bool = False) -> None:
+        """Add a run, unless its name is here already. One that `is_alone` is not prepared for comparing."""
         if trace.name in self.runs:
             return
-        self._tools |= dict.fromkeys(declared_tools(trace))
-        journal, judged = trace.journal, trace.journal.judged
+        journal, judged, rejected = trace.journal, trace.journal.judged, rejection_of(trace.journal)
         started, ended = journal.started, journal.ended
         totals = trace.listing.as_json()["totals"]
+        grades = [event for event in journal.events if isinstance(event, Graded)]
         self.runs[trace.name] = set_only(
             id=trace.name,
             task=started.task,
@@ -62,17 +75,23 @@ class RunCollection:
             status=trace.status,
             reason=trace.reason,
             evidence=journal.evidence,
+            uncompared=", ".join(journal.uncompared) or None,
             spend=dollars(trace.spend),
             billed=None if trace.cassette else dollars(_billed(trace)),
-            ceiling=as_float(started.max_spend),
+            limits=_limits(journal),
+            rework=_rework(journal),
             tokens=[totals["input_tokens"], totals["output_tokens"]],
-            output=None if trace.output is None else _as_text(plain(trace.output)),
+            output=None if trace.output is None else as_text(plain(trace.output)),
             error=f"{ended.error.type}: {ended.error.message}" if ended and ended.error else None,
             verdict=judged and judged.verdict,
             recovery=judged and judged.recovery,
-            findings=list(_findings(journal)),
+            findings=findings_in(journal),
+            rerun=rejected and rejected.rerun,
+            record=rejected and rejected.record,
+            grades=[[grade.grade, grade.rubric, grade.reason, grade.run_id] for grade in grades],
+            turns=_turns(journal),
             asides=list(_asides(journal)),
-            steps=list(self._steps(trace)),
+            steps=list(self._steps(trace, None if is_alone else self._step_ids)),
         )
 
     def add_journals(self, folder: Path, run_ids: Iterable[str]) -> list[str]:
@@ -82,90 +101,115 @@ class RunCollection:
             try:
                 self.add(load(folder / f"{run_id}.jsonl", {}))
             except FileError as error:
+                self.unreadable.append(str(error))
                 lines.append(f"The page leaves out a run. {error}")
         return lines
 
-    def _steps(self, trace: Trace) -> Iterator[dict[str, Json]]:
+    @cached_property
+    def _step_ids(self) -> "StepIds":
+        from harness.report.viewer.step_ids import StepIds
+
+        return StepIds(self.tables, self._volatile, self._tools)
+
+    def _steps(self, trace: Trace, step_ids: "StepIds | None") -> Iterator[dict[str, Json]]:
+        journal, reader = trace.journal, RequestReader(self.tables)
         changes: dict[int | None, list[Changed]] = defaultdict(list)
-        for event in trace.journal.events:
+        for event in journal.events:
             if isinstance(event, Changed):
                 changes[event.step].append(event)
-        key_builder = KeyBuilder(self._reader.rules, ToolRegistry(list(self._tools)))
-        repeats = harmless_repeats(trace)
+        harmless = harmless_repeats(trace)
+        paid_before = {repeat.again.index: repeat.earlier.index for repeat in repeated_model_calls(journal)}
+        if step_ids:
+            step_ids.begin(trace)
         model_intent = None
-        for step, cost in zip(
-            self._reader.steps(trace.journal.entries, key_builder), trace.costs, strict=True
-        ):
-            entry, step_changes = step.entry, changes[step.entry.index]
+        for entry, cost in zip(journal.entries, trace.costs, strict=True):
+            sent, result = reader.read(entry), delivered_result(entry)
+            step_changes = changes.get(entry.index, ())
             intent = _declared_intent(step_changes)
             if entry.kind == "model":
                 # The text that accompanies a model's tool calls is taken as the reason for those calls.
-                model_intent = (
-                    entry.received_reading.text.strip()
-                    if entry.received_reading and entry.received_reading.tool_calls
-                    else None
-                )
+                reading = entry.received_reading
+                model_intent = reading.text.strip() if reading and reading.tool_calls else None
             elif model_intent and not intent:
                 intent = ["model", model_intent]
-            yield self._step(step, cost) | set_only(
+            yield self._step(entry, sent.body, result, cost) | set_only(
+                body=self._body(entry, sent.body),
+                history=sent.history,
+                ids=step_ids and step_ids.of(entry, sent, result),
                 intent=intent,
-                effect=_effect(entry, entry.index in repeats),
+                effect=_effect(entry, entry.index in harmless),
                 changes=[*map(str, step_changes)] or None,
+                files=self._files(entry),
+                paidBefore=paid_before.get(entry.index),
+                reach=entry.reach and _reach(entry.reach, is_recorded=entry.reached is None),
             )
 
-    def _step(self, step: Step, cost: Decimal | None) -> dict[str, Json]:
-        entry, request = step.entry, step.entry.request
-        usage = entry.reading.usage if entry.reading else None
+    def _step(
+        self, entry: Entry, body: Json, result: dict[str, Json], cost: Decimal | None
+    ) -> dict[str, Json]:
+        request, answer = entry.request, entry.answer
+        usage = answer.reading.usage if answer and answer.reading else None
         true_result = to_result(entry.reply, entry.ending, entry.reading) if entry.disrupted else None
+        route = f"{request.method} {request.url}" if isinstance(request, HttpRequest) else None
         return set_only(
             index=entry.index,
             kind=entry.kind,
-            title=(usage and usage.model) or "model" if entry.kind == "model" else format_call(entry),
-            route=f"{request.method} {request.url}" if isinstance(request, HttpRequest) else None,
-            outline=outline(step.result, 90),
+            title=(usage and usage.model) or _model_in(body) if entry.kind == "model" else format_call(entry),
+            route=route and self.tables.text(route),
+            outline=outline(result, 90),
             parent=entry.parent,
             at=round(entry.started, 3),
             took=None if entry.ended is None else round(entry.ended - entry.started, 3),
-            evidence=entry.evidence,
-            recorded=entry.recorded,
-            drift=entry.answer.drift if entry.answer else None,
-            tokens=[usage.input_tokens, usage.output_tokens] if usage else None,
+            evidence=answer and answer.evidence,
+            recorded=answer and answer.recorded,
+            drift=answer and answer.drift,
+            tokens=usage and [usage.input_tokens, usage.output_tokens],
             cost=as_float(cost),
-            estimated=(entry.answer and entry.answer.estimated) or None,
-            request=self._add_request(step),
-            fresh=step.new_messages or None,
-            result=self._add_result(step.result),
-            truth=self._add_result(true_result) if true_result and true_result != step.result else None,
+            estimated=(answer and answer.estimated) or None,
+            result=self._result(result),
+            truth=self._result(true_result) if true_result and true_result != result else None,
             fault=entry.fault,
-            ids=[step.target_id, step.request_id, step.new_content_id, step.reply_id],
         )
 
-    def _add_request(self, step: Step) -> int:
-        body = step.document.body if step.messages else step.entry.arguments
-        request = {
-            "body": "" if body is None else _as_text(body),
-            "messages": [*map(self._message, step.messages)],
-        }
-        self.requests.append(self._deltas.shrink(step.target_id, len(self.requests), request))
-        return len(self.requests) - 1
+    def _files(self, entry: Entry) -> list[tuple[str, int]] | None:
+        """Return a heading and the text of a diff for each watched file that a call changed."""
+        if not (entry.answer and entry.answer.files):
+            return None
+        from harness.report.file_changes import file_changes, summary
 
-    def _message(self, message: Message) -> dict[str, Json]:
-        if id(message) not in self._messages:  # The reader keeps every message alive, so ids are stable.
-            self._messages[id(message)] = {**message, "content": _as_text(message["content"])}
-        return self._messages[id(message)]
+        rows = file_changes(entry.answer.files)
+        return [(summary(row), self.tables.text(_shortened(row["diff"]))) for row in rows] or None
 
-    def _add_result(self, result: dict[str, Json]) -> int:
+    def _body(self, entry: Entry, body: Json) -> int:
+        target = entry.target
+        latest, number = self._latest_bodies.get(target, (None, None))
+        if number is None or body is not latest:
+            number = self.tables.text("" if body is None else body, like=number)
+            self._latest_bodies[target] = body, number
+        return number
+
+    def _result(self, result: dict[str, Json]) -> list[Json]:
+        """Return a result's notes, and the label and the text of each of its parts."""
         notes = [f"{name} {result[name]}" for name in ("status", "finish") if name in result]
         if "ending" in result:
             notes.append(result["ending"])
-        named = ("text", "items", "value", "body", "raised", "error")
-        parts = [[name, _as_text(result[name])] for name in named if name in result]
-        parts += [[f"calls {call['name']}", _as_text(call["arguments"])] for call in result.get("calls", ())]
-        return self.results.setdefault(json.dumps({"notes": notes, "parts": parts}), len(self.results))
+        text = self.tables.text
+        parts = [[name, text(result[name])] for name in _RESULT_PARTS if name in result]
+        parts += [[f"calls {call['name']}", text(call["arguments"])] for call in result.get("calls", ())]
+        return [text(" · ".join(notes)), parts]
 
 
-def _as_text(value: Json) -> str:
-    return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+def _model_in(settings: Json) -> str:
+    return string(mapping(settings).get("model")) or "model"
+
+
+def _shortened(diff: str) -> str:
+    """Return a diff without the lines that name its file, and without the end of a huge one."""
+    diff = diff[max(diff.find("\n@@") + 1, 0) :] if diff.startswith("---") else diff
+    if len(diff) > _MAX_DIFF:
+        rest = count(len(diff) - _MAX_DIFF, "more character")
+        return f"{diff[:_MAX_DIFF]}\n@@ and {rest}, which `harness show --at` prints"
+    return diff.removesuffix("\n")
 
 
 def _declared_intent(changes: Iterable[Changed]) -> list[Json] | None:
@@ -185,6 +229,32 @@ def _billed(trace: Trace) -> Decimal | None:
     return total(cost for entry, cost in pairs if entry.evidence == "live" or not (entry.answer or is_replay))
 
 
+def _limits(journal: Journal) -> list[tuple[str, float]]:
+    """Return the name and the amount of each limit on the whole run's spend, the lowest first."""
+    limits = {
+        (event.check, event.spend_limit)
+        for event in journal.events
+        if isinstance(event, Checked) and event.turn is None
+    }
+    limits.add(("max_spend", journal.started.max_spend))
+    known = [(name, float(amount)) for name, amount in limits if amount is not None]
+    return sorted(known, key=lambda limit: limit[::-1])
+
+
+def _rework(journal: Journal) -> str | None:
+    calls = sum(1 for _ in repeated_model_calls(journal))
+    return f"{count(calls, 'model call')}, {dollars(rework(journal))}" if calls else None
+
+
+def _reach(reach: Reach, *, is_recorded: bool) -> dict[str, Json]:
+    return {
+        "accesses": [[describe_access(access), access.refused is not None] for access in reach.accesses],
+        "gaps": reach.gaps,
+        "changedNothing": reach.changed_nothing,
+        "recorded": is_recorded,
+    }
+
+
 def _effect(entry: Entry, is_repeat: bool) -> dict[str, Json] | None:
     change = entry.call.change
     if change is None:
@@ -196,16 +266,19 @@ def _effect(entry: Entry, is_repeat: bool) -> dict[str, Json] | None:
     )
 
 
-def _findings(journal: Journal) -> Iterator[list[Json]]:
-    """Yield [tone, title, message, step index or None] for each failed check, warning and problem."""
-    judged = journal.judged
-    if judged:
-        yield from (["bad", check, message, None] for check, message in judged.failed.items())
-        if judged.reason:
-            yield ["warn", judged.verdict, judged.reason, None]
-        yield from (["warn", "waived", f"{check} in {where}", None] for check, where in judged.waived)
-    for problem in journal.problems:
-        yield ["bad", problem.kind.replace("_", " "), problem.message, problem.index]
+def _turns(journal: Journal) -> list[dict[str, Json]]:
+    """Return each turn of a conversation, with the number of steps that came before it, and its output."""
+    outputs = plain(journal.ended.output) if journal.is_conversation and journal.ended else None
+    turns: list[dict[str, Json]] = []
+    steps = 0
+    for event in journal.events:
+        if isinstance(event, Attempted):
+            steps += 1
+        elif isinstance(event, TurnBegan):
+            has_output = isinstance(outputs, list) and len(turns) < len(outputs)
+            output = as_text(outputs[len(turns)]) if has_output and outputs else None
+            turns.append({"number": event.number, "start": steps, "output": output})
+    return turns
 
 
 def _asides(journal: Journal) -> Iterator[tuple[int, str]]:
@@ -214,8 +287,10 @@ def _asides(journal: Journal) -> Iterator[tuple[int, str]]:
     for event in journal.events:
         if isinstance(event, Attempted):
             steps += 1
-        if isinstance(event, Problem):
-            yield steps, event.message.partition("\n")[0]
+        elif isinstance(event, Answered | Delivered):
+            continue
+        elif isinstance(event, Problem):
+            yield steps, event.kind.replace("_", " ")  # Its message is among the findings.
         elif isinstance(event, OffRecording):
             yield steps, "the run left the recording"
         elif isinstance(event, Changed):

@@ -12,7 +12,7 @@ function escapeHidden(text) {
 }
 
 function toNodes(children) {
-  const present = children.flat(Infinity).filter((child) => child != null && child !== false);
+  const present = children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
   return present.map((child) => (child instanceof Node ? child : escapeHidden(child)));
 }
 
@@ -43,8 +43,10 @@ function setChildren(element, ...children) {
   fill(element, {}, children);
 }
 
+// Matches the query in any case, and with any white space between its words.
 function searchPattern(query) {
-  return new RegExp(`(${query.replace(/[.*+?^${}()|[\]\\]/g, "\\$&")})`, "i");
+  const escaped = query.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
+  return new RegExp(`(${escaped.replace(/\s+/g, "\\s+")})`, "i");
 }
 
 function highlight(text, query) {
@@ -53,10 +55,18 @@ function highlight(text, query) {
 }
 
 // Creates a <details> element whose content is built when it is first opened.
-function collapsible(label, build) {
-  const toggle = () => details.children.length === 1 && fill(details, {}, [build()]);
+function collapsible(label, build, isOpen = false) {
+  const toggle = () => details.childNodes.length === 1 && fill(details, {}, [build()]);
   const details = h("details", { toggle }, h("summary", label));
+  if (isOpen) unfold(details);
   return details;
+}
+
+// Opens it at once. The browser's own event would come too late for scrolling to its content.
+function unfold(details) {
+  if (!details) return;
+  details.open = true;
+  details.dispatchEvent(new Event("toggle"));
 }
 
 function count(number, noun) {
@@ -75,33 +85,6 @@ function dollars(amount) {
 
 function formatTime(time) {
   return new Date(time).toLocaleString("sv");
-}
-
-// The colour class and the symbol of each state. Colour is never the only difference between two states.
-const STATES = {
-  pass: ["good", "✓"],
-  completed: ["good", "✓"],
-  recovered: ["good", "✓"],
-  "failed cleanly": ["calm", "○"],
-  "failed half-way": ["warn", "◐"],
-  stopped: ["calm", "■"],
-  degraded: ["warn", "▽"],
-  escalated: ["warn", "↑"],
-  inconclusive: ["odd", "?"],
-  failed: ["bad", "!"],
-  fail: ["fatal", "✕"],
-  hung: ["fatal", "∞"],
-  died: ["fatal", "†"],
-  running: ["busy", "►"],
-};
-
-function stateStyle(state) {
-  return Object.hasOwn(STATES, state) ? STATES[state] : ["plain", "–"];
-}
-
-function badge(state, words = state) {
-  const [tone, sign] = stateStyle(state);
-  return h(`span.badge.${tone}`, { "data-state": state }, `${sign} ${words}`);
 }
 
 function factList(pairs) {

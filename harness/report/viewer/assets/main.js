@@ -1,14 +1,26 @@
 // Routing, keyboard shortcuts and the theme. The URL's hash selects the view, so every view can be linked to.
 
-const VIEWS = new Map(
-  Object.entries({ runs: runsView, run: runView, pair: pairView, sweep: sweepView, search: searchView }),
-);
+// A view returns its `title`, `body` and `keys`, and may have `address`, `query`, `shown` and `resized`.
+const VIEWS = new Map([
+  ["result", overviewView],
+  ["tests", testsView],
+  ["runs", runsView],
+  ["run", runView],
+  ["pair", pairView],
+  ["sweep", sweepView],
+  ["dataset", datasetView],
+  ["review", reviewView],
+  ["search", searchView],
+]);
+const MAX_EXTRA_TABS = 2;
 const searchBox = document.getElementById("search");
 const COMMON_KEYS = [
   [["/"], "/", "search", () => searchBox.select()],
+  [["o"], "o", "overview", () => (location.hash = link())],
   [["r"], "r", "runs", () => (location.hash = link("runs"))],
   [["t"], "t", "light / dark", switchTheme],
 ];
+let view;
 let keys = [];
 
 function notFoundView(what) {
@@ -20,6 +32,11 @@ function notFoundView(what) {
   return { title: "Not found", body, keys: [] };
 }
 
+function firstView() {
+  if (DATA.review) return reviewView();
+  return DATA.runs.length === 1 && !DATA.overall.sessions.length ? runView(DATA.runs[0].id) : overviewView();
+}
+
 function viewAt(hash) {
   let name, parts;
   try {
@@ -27,30 +44,46 @@ function viewAt(hash) {
   } catch {
     return notFoundView(`address ${hash}`);
   }
-  if (!name) return DATA.runs.length === 1 ? runView(DATA.runs[0].id) : runsView();
+  if (!name) return firstView();
   return VIEWS.has(name) ? VIEWS.get(name)(...parts) : notFoundView(`address ${hash}`);
 }
 
-function render() {
-  const view = viewAt(location.hash);
-  const tabs = [
-    [link("runs"), count(DATA.runs.length, "run")],
+// The first tab carries the overall result into every view. Of many sweeps and data sets, only the open one has a tab.
+function tabLinks() {
+  const isHere = (href) => `${view.address ?? location.hash}/`.startsWith(`${href}/`);
+  const { state, title } = DATA.overall;
+  const extra = [
+    ...DATA.datasets.map((dataset, number) => [link("dataset", number), `Data set: ${shortName(dataset.test)}`]),
     ...DATA.sweeps.map((sweep, number) => [link("sweep", number), `Sweep: ${shortName(sweep.title)}`]),
   ];
-  const isHere = (href) => `${view.address ?? location.hash}/`.startsWith(`${href}/`);
-  setChildren(
-    document.getElementById("tabs"),
-    tabs.map(([href, words]) => h("a", { href, "aria-current": isHere(href) }, words)),
-  );
+  const tabs = [
+    DATA.review ? [link("review"), "Review"] : [link("result"), badge(state, title)],
+    DATA.tests.length > 0 && [link("tests"), count(DATA.tests.length, "test")],
+    [link("runs"), count(DATA.runs.length, "run")],
+  ];
+  const toLink = (selector, [href, words]) => h(selector, { href, "aria-current": isHere(href) }, words);
+  return [
+    tabs.filter(Boolean).map((tab) => toLink("a", tab)),
+    extra.filter(([href]) => extra.length <= MAX_EXTRA_TABS || isHere(href)).map((tab) => toLink("a.extra", tab)),
+  ];
+}
+
+function render() {
+  rememberPlace();
+  view = viewAt(location.hash);
   keys = [...view.keys, ...COMMON_KEYS];
+  setChildren(document.getElementById("tabs"), tabLinks());
   setChildren(
     document.getElementById("keys"),
     keys.map(([, label, words]) => h("span", h("kbd", label), words)),
   );
   setChildren(document.getElementById("view"), view.body);
+  document.getElementById("view").scrollTop = 0;
   document.title = `${escapeHidden(view.title)} · replay-harness`;
-  if (view.query) searchBox.value = view.query;
+  if (view.query != null && view.query !== searchBox.value) searchBox.value = view.query;
+  view.resized?.();
   view.shown?.();
+  restorePlace();
 }
 
 // Saves the theme if one is given, and returns the saved theme. A browser may deny storage to a local file,
@@ -76,6 +109,7 @@ function onKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
   if (event.target === searchBox) {
     if (event.key === "Enter") document.querySelector("a.hit")?.click();
+    if (event.key === "ArrowDown") document.querySelector("a.hit")?.focus();
     if (event.key === "Enter" || event.key === "Escape") searchBox.blur();
     return;
   }
@@ -92,5 +126,7 @@ searchBox.addEventListener("input", () => {
 document.getElementById("theme").addEventListener("click", switchTheme);
 addEventListener("keydown", onKey);
 addEventListener("hashchange", render);
+addEventListener("resize", () => view.resized?.());
+history.scrollRestoration = "manual";
 if (storedTheme()) document.documentElement.dataset.theme = storedTheme();
 render();

@@ -1,4 +1,4 @@
-// The chart of cumulative spend at each step, with the spend ceiling.
+// The chart of cumulative spend at each step, with the limit on it.
 
 // Returns the running total after each step, up to the first call whose cost is unknown.
 function cumulativeSpend(run) {
@@ -10,19 +10,21 @@ function cumulativeSpend(run) {
   return sums;
 }
 
+// The lowest limit is the one that counts.
 function spendCaption(run, sums) {
-  const ceiling = run.ceiling == null ? "no ceiling" : `ceiling ${dollars(run.ceiling)}`;
-  if (sums.length < run.steps.length) return `unknown from step ${run.steps[sums.length].index}; ${ceiling}`;
-  if (!run.ceiling) return `${run.spend}; ${ceiling}`;
-  const share = (100 * (sums.at(-1) ?? 0)) / run.ceiling;
-  return `${run.spend}, ${Number(share.toPrecision(3))}% of the ${ceiling}`;
+  const limits = run.limits.map(([name, amount]) => `the ${name} of ${dollars(amount)}`);
+  const [limit = "no limit"] = limits;
+  if (sums.length < run.steps.length) return `unknown from step ${run.steps[sums.length].index}; ${limit}`;
+  if (!run.limits[0]?.[1]) return `${run.spend}; ${limit}`;
+  const share = (100 * (sums.at(-1) ?? 0)) / run.limits[0][1];
+  return `${run.spend}, ${Number(share.toPrecision(3))}% of ${limit}`;
 }
 
 // Returns the chart, and a function that moves its cursor. `onPick` is called with the step that is clicked.
 function spendCurve(runs, onPick) {
   const curves = runs.map(cumulativeSpend);
   const width = Math.max(1, ...runs.map((run) => run.steps.length));
-  const ceilings = [...new Set(runs.map((run) => run.ceiling).filter((ceiling) => ceiling != null))];
+  const ceilings = [...new Set(runs.map((run) => run.limits[0]?.[1]).filter((ceiling) => ceiling != null))];
   const highest = Math.max(...curves.map((sums) => sums.at(-1) ?? 0), ...ceilings);
   const y = (amount) => 99 - (92 * amount) / (highest || 1);
   const verticalLine = (x, kind) => svg("line", { class: kind, x1: x, x2: x, y1: 0, y2: 100 });
@@ -49,8 +51,8 @@ function spendCurve(runs, onPick) {
   const captions = runs.map((run, side) =>
     h(`span.side${side}`, runs.length > 1 ? `${"AB"[side]}: ` : "Spend ", spendCaption(run, curves[side])),
   );
-  const axis = h("div.axis", h("span", highest ? dollars(highest) : ""), h("span", "$0"));
+  const axis = h("div.axis", h("span", dollars(highest)), h("span", "$0"));
   const moveTo = (position) =>
     fill(cursor, { x: position, width: position < runs[0].steps.length ? 1 : 0 }, []);
-  return [h("figure.spend", h("figcaption", captions), axis, plot), moveTo];
+  return [h("figure.spend", h("figcaption", captions), highest > 0 && [axis, plot]), moveTo];
 }

@@ -1,35 +1,33 @@
 // The view of a sweep: a grid with a row for each step and a column for each fault.
 
-function stateOf(cell) {
-  return cell.recovery ?? cell.verdict;
-}
+const COLUMN_WIDTH = 23;
+const HEADINGS_WIDTH = 240;
 
-function verdictCounts(sweep) {
-  const groups = Map.groupBy(
-    sweep.rows.flatMap((row) => Object.values(row.cells)),
-    stateOf,
-  );
-  const order = ["fail", "died", "inconclusive", "recovered", "failed cleanly", "failed half-way"];
-  const states = new Set([...order.filter((state) => groups.has(state)), ...groups.keys()]);
-  const words = (state) => (groups.get(state)[0].recovery ? `pass: ${state}` : state);
-  const clean = sweep.clean && badge(sweep.clean.verdict, `clean run: ${sweep.clean.verdict}`);
+function sweepCounts(sweep) {
+  const states = sweep.rows.flatMap((row) => Object.values(row.cells).map((cell) => cell.state));
+  const { clean } = sweep;
   return h(
     "div.badges",
-    sweep.clean?.run ? h("a", { href: link("run", sweep.clean.run) }, clean) : clean,
-    [...states].map((state) => badge(state, `${groups.get(state).length} ${words(state)}`)),
+    sweep.failed && badge("failed", "the sweep failed"),
+    clean && runLink(clean.run, badge(clean.state, `clean run: ${stateWords(clean.state)}`)),
+    countBadges(countStates(states)),
+    sweep.note && h("span.dim", sweep.note),
   );
 }
 
-function gridCell(cell, caption) {
+function gridCell(cell, column, caption) {
   if (!cell) return h("td");
-  const [tone, sign] = stateStyle(stateOf(cell));
-  const words = escapeHidden(`${cell.scenario} · ${cell.verdict}${cell.note ? `: ${cell.note}` : ""}`);
-  const showCaption = () => setChildren(caption, words);
+  const [tone, sign] = stateStyle(cell.state);
+  const words = [cell.scenario, stateWords(cell.state), cell.note, `evidence: ${cell.evidence}`];
+  const label = escapeHidden(words.filter(Boolean).join(" · "));
+  const showCaption = () => setChildren(caption, label);
   const attributes = {
     href: cell.run && link("run", cell.run),
     tabindex: 0,
-    "aria-label": words,
+    "aria-label": label,
     "data-scenario": cell.scenario,
+    "data-state": cell.state,
+    "data-column": escapeHidden(column),
     focus: showCaption,
     mouseenter: showCaption,
   };
@@ -63,7 +61,7 @@ function sweepView(number) {
         row.site,
         row.then && h("span.dim", `, then ${row.then}`),
       ),
-      sweep.columns.map((column) => gridCell(row.cells[column], caption)),
+      sweep.columns.map((column) => gridCell(row.cells[column], column, caption)),
     ),
   );
   const columns = sweep.columns.map((column) => h("th", { scope: "col" }, h("span", column)));
@@ -74,11 +72,12 @@ function sweepView(number) {
     body: h(
       "div.sweep",
       h("h1", sweep.title),
-      verdictCounts(sweep),
-      sweep.note && h("p.dim", sweep.note),
+      sweepCounts(sweep),
       h("div.scroll", table),
       caption,
     ),
+    // Where the columns do not fit, each row becomes a list of named cells.
+    resized: () => table.classList.toggle("wrapped", innerWidth < HEADINGS_WIDTH + COLUMN_WIDTH * columns.length),
     keys: [
       [Object.keys(moves), "← ↑ ↓ →", "move", (key) => moveInGrid(table, ...moves[key])],
       [[], "Enter", "open"],

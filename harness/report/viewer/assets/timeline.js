@@ -1,13 +1,35 @@
-// The view of one run: its timeline, next to the details of the selected step.
+// The view of one run: its result and findings, and its timeline next to the details of the selected step.
+
+const ROWS_IN_A_CHUNK = 100;
+
+// Builds a timeline from its rows. The browser lays out a chunk of them only when it comes into view.
+function timelineOf(rows) {
+  const chunks = [];
+  for (let start = 0; start < rows.length; start += ROWS_IN_A_CHUNK) {
+    chunks.push(h("ol", rows.slice(start, start + ROWS_IN_A_CHUNK)));
+  }
+  return h(`div.timeline.${chunks.length > 2 ? "long" : ""}`, chunks);
+}
+
+// Scrolls an element into view within one pane, and leaves the page where it is.
+function reveal(element, pane, margin = 48) {
+  if (!element) return;
+  const [inner, outer] = [element.getBoundingClientRect(), pane.getBoundingClientRect()];
+  const [above, below] = [inner.top - margin - outer.top, inner.bottom + margin - outer.bottom];
+  if (above < 0) pane.scrollTop += above;
+  else if (below > 0) pane.scrollTop += Math.min(above, below);
+}
 
 // Keeps one of `items` selected. Returns the function that selects an item, and its keyboard shortcuts.
 function stepper(items, show, jumps) {
   let chosen = 0;
   const choose = (position) => {
     items[chosen].removeAttribute("aria-current");
+    items[chosen].parentNode.classList.remove("chosen");
     chosen = Math.max(0, Math.min(items.length - 1, position));
     items[chosen].setAttribute("aria-current", "step");
-    items[chosen].scrollIntoView({ block: "nearest" });
+    items[chosen].parentNode.classList.add("chosen");
+    reveal(items[chosen], items[chosen].closest(".timeline"));
     show(chosen);
   };
   const jump = (test) => () => {
@@ -25,30 +47,80 @@ function stepper(items, show, jumps) {
   return [choose, keys];
 }
 
+// Returns what stands between the steps of a run, by the position of the step that follows it.
+function linesBetweenSteps(run) {
+  const lines = run.asides.map(([before, words]) => [before, h("div.aside", words)]);
+  run.turns.forEach((turn, at) => {
+    const question = questionIn(run.steps.slice(turn.start, run.turns[at + 1]?.start));
+    lines.push([turn.start, h("div.turn", h("strong", `Turn ${turn.number}`), " ", question?.slice(0, 200))]);
+  });
+  const groups = Map.groupBy(lines, ([before]) => before);
+  return (position) => groups.get(position)?.map(([, line]) => line);
+}
+
+// The test's own message is added unless it only repeats what the run's journal says.
+function findingsOf(run) {
+  const message = run.test?.message;
+  const isTold = ({ message: own }) => message.includes(own.split("\n")[0]);
+  if (!message || run.findings.some((finding) => finding.tone !== "warn" && isTold(finding))) return run.findings;
+  const tone = FAILING.includes(run.state) || run.state === "wrong answer" ? "bad" : "warn";
+  return [{ tone, title: "the test", message }, ...run.findings];
+}
+
+function runFindings(run) {
+  const isExcused = run.state === "passed" || run.state === "accepted";
+  const toNotice = ({ tone, title, message, step }) =>
+    h(
+      `div.notice.${isExcused ? "warn" : tone}`,
+      h("strong", title),
+      step != null && [" at ", withStepLinks(`step ${step}`, run)],
+      run.state === "passed" && tone !== "warn" && h("span.dim", " · the test passed all the same"),
+      messageText(message, run),
+    );
+  const findings = findingsOf(run);
+  const commands = [
+    ["Run it again", findings.length > 0 && (run.test?.rerun ?? run.rerun)],
+    ["Record it again", run.record],
+  ];
+  return h("div.findings", findings.map(toNotice), commands.filter(([, command]) => command).map(commandLine));
+}
+
 function runHead(run, clean) {
-  const stepLink = (index) => index != null && h("a", { href: link("run", run.id, index) }, ` Step ${index}`);
   return h(
     "div.about",
-    h("h1", nameOf(run), run.scenario && h("code", run.scenario)),
+    h("h1", nameOf(run), run.scenario && [" ", h("code", run.scenario)]),
     h(
       "div.badges",
-      badge(run.status),
-      verdictBadges(run),
+      resultBadge(run),
+      run.test?.earlier && h("span.dim", "from an earlier session"),
       clean && h("a", { href: link("pair", clean.id, run.id) }, "Compare with the clean run"),
     ),
     factList([
-      ["started", formatTime(run.started)],
+      ["agent", statusLabel(run)],
+      ["evidence", evidenceBadge(run.evidence)],
       ["mode", run.mode],
-      ["evidence", run.evidence],
+      ["started", formatTime(run.started)],
       ["tokens in / out", run.tokens.map(formatCount).join(" / ")],
       ["billed", run.billed],
+      ["rework", run.rework],
+      ["not compared", run.uncompared],
       ["note", run.note],
     ]),
-    h(
-      "div.findings",
-      run.findings.map(([tone, title, message, index]) => notice(tone, title, message, stepLink(index))),
-    ),
   );
+}
+
+// A run opens where it went wrong: at its problem, its fault, the step that a finding names, or its outcome.
+function openingPosition(run) {
+  const findings = findingsOf(run).filter((finding) => finding.tone !== "warn");
+  const positionOf = (index) => run.steps.findIndex((step) => step.index === index);
+  const named = findings.map(({ message }) => message.match(/\bsteps? (\d+)/i)).find(Boolean);
+  const candidates = [
+    positionOf(findings.find((finding) => finding.step != null)?.step),
+    run.steps.findIndex((step) => step.fault),
+    positionOf(Number(named?.[1])),
+    findings.length ? run.steps.length : 0,
+  ];
+  return candidates.find((position) => position >= 0);
 }
 
 function runView(id, wanted, query) {
@@ -58,36 +130,33 @@ function runView(id, wanted, query) {
   const asked = wanted === "end" ? steps.length : steps.findIndex((step) => String(step.index) === wanted);
   if (wanted && asked < 0) return notFoundView(`step ${wanted} in the run ${id}`);
   const items = steps.map((step) => h(`li.step.${step.fault ? "faulted" : ""}`, stepLine(step)));
-  items.push(h("li.step.end", h("span.number"), badge(run.status), h("span.outline", run.reason)));
-  const asides = Map.groupBy(run.asides, ([before]) => before);
-  const rows = items.map((item, position) => [
-    asides.get(position)?.map(([, words]) => h("li.aside", words)),
-    item,
-  ]);
+  items.push(h("li.step.end", endLine(run)));
+  const between = linesBetweenSteps(run);
+  const rows = items.map((item, position) => [between(position)?.map((line) => h("li", line)), item]);
   const detail = h("section.detail", { "aria-live": "polite", tabindex: 0 });
   const [curve, moveCursor] = spendCurve([run], (position) => choose(position));
   const show = (position) => {
     setChildren(detail, steps[position] ? stepDetail(run, position, query) : outcomeDetail(run, query));
     detail.scrollTop = 0;
-    detail.querySelector("mark")?.scrollIntoView({ block: "nearest" });
+    reveal(detail.querySelector("mark"), detail);
     moveCursor(position);
-    history.replaceState(null, "", link("run", id, steps[position]?.index ?? "end", query));
+    replaceAddress(link("run", id, steps[position]?.index ?? "end", query));
   };
+  const hasEffect = (step) => step && (step.effect || step.changes || step.files);
   const [choose, keys] = stepper(items, show, [
     ["f", "next fault", (position) => steps[position]?.fault],
-    ["e", "next effect", (position) => steps[position]?.effect || steps[position]?.changes],
+    ["e", "next effect", (position) => hasEffect(steps[position])],
   ]);
   const clean = (run.scenario ?? "clean") !== "clean" && cleanRunOf(run);
-  if (clean)
-    keys.push([["c"], "c", "compare with the clean run", () => (location.hash = link("pair", clean.id, id))]);
+  if (clean) keys.push([["c"], "c", "compare with the clean run", () => (location.hash = link("pair", clean.id, id))]);
   return {
     title: run.scenario ?? nameOf(run),
     body: h(
       "div.run",
-      h("div.head", runHead(run, clean), curve),
-      h("div.panes", h("ol.timeline", rows), detail),
+      h("div.head", runHead(run, clean), runFindings(run), curve),
+      h("div.panes", timelineOf(rows), detail),
     ),
     keys,
-    shown: () => choose(wanted ? asked : steps.findIndex((step) => step.fault)),
+    shown: () => choose(wanted ? asked : openingPosition(run)),
   };
 }
