@@ -45,9 +45,9 @@ def _time_saved_on_replies(journal: Journal) -> float:
         delay = max([delay, *(late for call, late in pending if _waits_for(entry, call))])
         pending = [(call, late) for call, late in pending if late > delay]
         if entry.evidence != "live" and entry.delivery and entry.delivery.ending != "stalled":
-            pending.append(
-                (entry, delay + max(entry.answer.duration - (entry.delivery.at - entry.started), 0))
-            )
+            # Only a tool or a fault takes time on purpose. The rest of a call's time depends on the machine.
+            waited = entry.delivery.at - entry.started if entry.kind != "model" or entry.struck else 0
+            pending.append((entry, delay + max(entry.answer.duration - waited, 0)))
     return max([delay, *(late for _, late in pending)])
 
 
