@@ -18,8 +18,8 @@ Rules
    request or reply in transit, and no other thread may be working for the agent.
 3. The agent is not stopped while this is checked, so a skip is cancelled if any wait begins or ends.
 4. The thread decides which clock applies. Threads that the run did not start keep real time, and so does
-   the harness's own work. The exceptions are a shared worker while it handles the agent's work, and an event
-   loop that runs the agent's code: the clock adopts it.
+   the harness's own work. The exceptions are a shared worker's wait for a reply, and an event loop that
+   runs the agent's code: the clock adopts it.
 5. Time never goes back during a run. If the clock breaks, waits take their real time.
 6. A clean replay holds no call, and usually has nothing to skip. Its clock starts no thread until the agent
    sleeps or sets a timeout, and puts off every costly patch until its first skip.
@@ -33,6 +33,7 @@ Parts
 - `references`: finds the places that hold the original functions.
 - `dates`: the replacement for `datetime.now`.
 - `event_loops`: the wait of an idle asyncio loop, and the upkeep of its timers.
+- `flag_polls`: lets a skip pass the turns of a loop that only polls a flag.
 - `idle_detection`: checks rule 2 for jobs and child processes, and asks `foreign_threads` about the rest.
 - `foreign_threads`: judges whether a thread that the run did not start is working for the agent.
 - `thread_state`, `stacks` and `kernel`: the evidence about a thread, from its Python stack and from /proc.

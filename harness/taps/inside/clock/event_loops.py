@@ -10,8 +10,8 @@ import weakref
 from typing import Any
 
 from ..compat import cpython, libraries
-from ..scope import Owner, RunEnded, current_job
-from .waits import Wait, any_readable, leads_to_proxy
+from ..scope import Owner, RunEnded
+from .waits import Timer, Wait, any_readable, is_flag_poll, leads_to_proxy
 
 
 def timers_of(loop: Any) -> list[Any]:
@@ -45,7 +45,7 @@ class EventLoops:
 
     def unwind_once(self, loop: Any, end_count: int) -> None:
         """Raise `RunEnded` in an agent's loop, but only once for each time that the clock has been ended."""
-        is_agents_own = loop is not self.test_loop and current_job() is not None
+        is_agents_own = loop is not self.test_loop and loop not in self.guests
         if is_agents_own and self._last_unwound.get(loop, 0) < end_count:
             self._last_unwound[loop] = end_count
             raise RunEnded
@@ -97,8 +97,11 @@ class LoopWait(Wait):
             or any_readable(self._descriptors)
         )
 
-    def last_deadline(self) -> float:
-        return max((timer.when() for timer in self._timers if timer.when() < math.inf), default=math.inf)
+    def timers(self) -> list[Timer]:
+        return [
+            Timer(timer.when(), cpython.is_sleep_timer(timer) and is_flag_poll(cpython.sleeping_frame(timer)))
+            for timer in self._timers
+        ]
 
 
 def _waits_for_the_run(key: Any, owner: Owner) -> bool:

@@ -16,7 +16,7 @@ from ..patches import Patches
 from ..scope import RunEnded, current_job
 from . import real, time_functions
 from .event_loops import LoopWait, timers_of
-from .run_clock import Clock, clock_for_thread, clock_for_waits, guest_clock
+from .run_clock import Clock, clock_for_replies, clock_for_thread, clock_for_waits, guest_clock
 from .stacks import is_in, is_test_tool, module_of
 from .waits import ConditionWait, JoinWait, SocketWait, any_readable, is_disconnected, leads_to_proxy
 
@@ -42,7 +42,7 @@ def _hook_conditions(patches: Patches) -> None:
 
     @functools.wraps(real_wait)
     def wait(self: Any, timeout: float | None = None) -> bool:
-        clock = clock_for_waits()
+        clock = clock_for_replies()
         if clock is None or not (timeout is None or timeout > 0) or not cpython.holds_condition(self):
             return real_wait(self, timeout)
         caller = sys._getframe(1).f_back or sys._getframe(1)
@@ -52,7 +52,10 @@ def _hook_conditions(patches: Patches) -> None:
                 clock.start()
             return real_wait(self, timeout)
         # When the harness's own code waits on an event, that is a sleep rather than a timeout.
-        waiter = ConditionWait("another thread", is_timeout=not is_test_tool(module_of(caller)))
+        is_own = is_test_tool(module_of(caller))
+        if not is_own and clock_for_thread() is None:
+            return real_wait(self, timeout)
+        waiter = ConditionWait("another thread", is_timeout=not is_own)
         cpython.waiters_of(self).append(waiter)
         saved = cpython.release_condition(self)
         try:
@@ -156,7 +159,7 @@ def _wait_in_loop(clock: Clock, loop: Any, block: Callable[[], Any]) -> Any:
 
 
 def _clock_for_socket(sock: Any) -> Clock | None:
-    clock = clock_for_waits()
+    clock = clock_for_replies()
     if clock is None or sock.gettimeout() == 0:
         return None
     is_to_proxy = leads_to_proxy(sock, clock.owner)

@@ -15,6 +15,7 @@ from ..compat import cpython
 from ..scope import OUTSIDE, Job, Owner, RunEnded, borrower, current_job, entered, inherited
 from . import real
 from .event_loops import EventLoops
+from .flag_polls import FlagPolls
 from .foreign_threads import ProposedSkip
 from .idle_detection import IdleDetector, Snapshot, clock_threads
 from .stacks import is_test_tool
@@ -115,6 +116,7 @@ class Clock:
         self._may_hang = may_hang
         self._idle_detector = IdleDetector(owner, is_clean=is_clean)
         self._alarm = _Alarm()
+        self._flag_polls = FlagPolls()
         self._waits: dict[int, Wait] = {}
         self._epoch = 0
         """Counts the waits that have ended, so it changes whenever the agent has run."""
@@ -237,7 +239,7 @@ class Clock:
 
         Starlette's `TestClient` runs the app on such a loop, and with it the agent and its timeouts.
         """
-        if current_job() or borrower() or guest_clock() or cpython.selector_of(loop) is None:
+        if current_job() or guest_clock() or cpython.selector_of(loop) is None:
             return
         with self._skip_lock:
             self.loops.guests[loop] = set()
@@ -288,7 +290,7 @@ class Clock:
         """Block for up to `seconds` of this clock's time. Return whether the awaited event happened."""
         with self.waiting_in(wait, math.inf if seconds is None else self.now() + seconds):
             # A shared worker must live on for later runs, so it is left to notice the end by itself.
-            is_own = current_job() is not None
+            is_own = clock_for_thread() is self or borrower() is None
             while not (is_own and (self.ended or wait.must_unwind)):
                 left = max(wait.deadline - self.now(), 0)
                 happened = wait.block(None if left == math.inf else left)
@@ -376,8 +378,12 @@ class Clock:
 
         deadline = math.inf if first is None else first.deadline
         next_delivery = math.inf if status.next is None else now + status.next
-        target = min(deadline, now + self._alarm.seconds_left(), next_delivery)
+        next_event = min(now + self._alarm.seconds_left(), next_delivery)
+        target = planned = min(deadline, next_event)
         times_out = first is not None and first.is_timeout and target == deadline
+        if first is not None and not first.is_timeout and not self._is_dormant:
+            target = self._flag_polls.extend(waits.values(), now, target, next_event)
+            times_out = target != planned  # What lies beyond the polls may be a timeout.
         limit = settling or streak
         stuck = target == math.inf or (limit is not None and limit.is_exhausted(now))
         if stuck and limit is None:
@@ -415,6 +421,7 @@ class Clock:
                 self._run.skip(seconds)
             self.offset += seconds
             self._alarm.skip(seconds)
+            self._flag_polls.note_skip()
             return True
 
     def _prepare(self) -> None:
@@ -469,8 +476,7 @@ def clock_for_thread() -> Clock | None:
     with it, and would otherwise set its timers by one clock on a loop that reads another.
     """
     job = current_job()
-    owner = job[0] if job else borrower()
-    clock: Clock | None = owner.clock if owner else guest_clock()
+    clock: Clock | None = job[0].clock if job else guest_clock()
     return clock if clock is not None and clock.covers_this_thread() else None
 
 
@@ -493,6 +499,18 @@ def clock_for_waits() -> Clock | None:
     return clock if clock is not None and clock.takes_waits() else None
 
 
+def clock_for_replies() -> Clock | None:
+    """Return the clock for a wait on one of the run's calls.
+
+    A shared worker keeps real time while it handles the agent's work, but its timeouts on a call are skipped.
+    """
+    if current_job() or (owner := borrower()) is None:
+        return clock_for_waits()
+    clock: Clock | None = owner.clock
+    scope = inherited()
+    return clock if clock is not None and scope and scope.owner is owner and clock.takes_waits() else None
+
+
 class _SkipStreak:
     """Counts consecutive skips during which a call was held and the run had nothing else to do.
 
@@ -508,7 +526,7 @@ class _SkipStreak:
         self.skips = 0
         self._began = now
         # A timeout that is already set gets to expire, however far off it is.
-        deadlines = (wait.last_deadline() for wait in waits)
+        deadlines = (timer.due for wait in waits for timer in wait.timers())
         self._horizon = max([now + _HORIZON, *(due for due in deadlines if due - now < FOR_EVER)])
 
     def is_heartbeat(self) -> bool:

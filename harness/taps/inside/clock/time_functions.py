@@ -14,7 +14,7 @@ from ..patches import Patches
 from . import real, references
 from .references import Site, is_freezegun, is_frozen, is_time_function
 from .run_clock import Clock, clock_for_code, clock_for_waits, preparations
-from .waits import FOR_EVER, Wait, sleep_in_real_time
+from .waits import FOR_EVER, Sleep, sleep_in_real_time
 
 if TYPE_CHECKING:
     from .dates import Dates
@@ -78,7 +78,7 @@ class _Sleep(_Replacement):
         if clock is None or not isinstance(seconds, (int, float)) or not 0 < seconds < 25 * FOR_EVER:
             sleep_in_real_time(seconds)  # This also raises the usual errors for bad arguments.
         else:
-            clock.wait(Wait("the end of a sleep", is_timeout=False), seconds)
+            clock.wait(Sleep(sys._getframe(1)), seconds)
 
 
 _REPLACEMENTS: dict[str, object] = {

@@ -8,7 +8,8 @@ import select
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 from ..compat import cpython
 from ..scope import Owner
@@ -18,8 +19,20 @@ from . import real
 FOR_EVER = 10 * 365 * 86400.0
 
 
+class Timer(NamedTuple):
+    """One of the deadlines behind a wait."""
+
+    due: float
+    is_flag_poll: bool
+
+
+def is_flag_poll(frame: FrameType | None) -> bool:
+    """Return whether the sleep that a frame has begun is part of a loop that only checks a flag."""
+    return frame is not None and cpython.is_in_flag_poll(frame.f_code, frame.f_lasti)
+
+
 class Wait:
-    """One thread's wait. This base class is a plain sleep, which ends only at its deadline."""
+    """One thread's wait. This base class ends only at its deadline."""
 
     def __init__(self, what: str, *, is_timeout: bool = True) -> None:
         self.what = what
@@ -47,13 +60,24 @@ class Wait:
         """Return whether the thread may be about to continue. Any thread may ask, and nothing is consumed."""
         return False
 
-    def last_deadline(self) -> float:
-        """Return the latest deadline behind this wait. Only an event loop has more than one."""
-        return self.deadline
+    def timers(self) -> list[Timer]:
+        """Return the deadlines behind this wait. Only an event loop has more than one."""
+        return [Timer(self.deadline, is_flag_poll=False)]
 
     def joined(self) -> threading.Thread | None:
         """Return the thread whose end is being waited for, if any."""
         return None
+
+
+class Sleep(Wait):
+    """A call of `time.sleep`."""
+
+    def __init__(self, caller: FrameType) -> None:
+        super().__init__("the end of a sleep", is_timeout=False)
+        self._caller = caller
+
+    def timers(self) -> list[Timer]:
+        return [Timer(self.deadline, is_flag_poll(self._caller))]
 
 
 class ConditionWait(Wait):

@@ -203,6 +203,48 @@ def _read_bytecode(code: CodeType, offset: int) -> CurrentLine:
     return CurrentLine(enters_with_block, tuple(name for name in names if isinstance(name, str)))
 
 
+_FLAG_CHECKS = ("is_set", "done", "cancelled")
+_HARMLESS_OPERATIONS = (
+    *("LOAD_", "JUMP_", "POP_", "PUSH_NULL", "PRECALL", "TO_BOOL", "UNARY_NOT", "NOP", "NOT_TAKEN"),
+    *("GET_AWAITABLE", "SEND", "YIELD_", "RESUME", "END_SEND", "CLEANUP_THROW", "RETURN_", "EXTENDED_ARG"),
+)
+
+
+@functools.lru_cache(maxsize=256)
+def is_in_flag_poll(code: CodeType, offset: int) -> bool:
+    """Return whether an instruction is in a loop that does nothing but check flags and sleep.
+
+    An operation that is not known makes this false, which only costs time.
+    """
+    import dis
+
+    instructions = list(dis.get_instructions(code))
+    # An `await` jumps back too, but without allowing an interrupt.
+    loops = [
+        (jump.argval, jump.offset)
+        for jump in instructions
+        if "JUMP" in jump.opname
+        and "NO_INTERRUPT" not in jump.opname
+        and jump.argval <= offset <= jump.offset
+    ]
+    if len(loops) != 1:
+        return False
+    checks = sleeps = calls = branches = 0
+    for instruction in instructions:
+        operation = instruction.opname
+        if not loops[0][0] <= instruction.offset <= loops[0][1]:
+            continue
+        if operation in ("CALL", "CALL_FUNCTION", "CALL_METHOD"):
+            calls += 1
+        elif not operation.startswith(_HARMLESS_OPERATIONS):
+            return False
+        branches += "_IF_" in operation
+        if operation in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL"):
+            checks += instruction.argval in _FLAG_CHECKS
+            sleeps += instruction.argval == "sleep"
+    return sleeps == 1 and 0 < checks == branches == calls - 1
+
+
 def is_simple_queue(value: object) -> bool:
     """Return whether a value is the C implementation of `queue.SimpleQueue`."""
     return type(value) is getattr(sys.modules.get("_queue"), "SimpleQueue", None)
@@ -306,6 +348,19 @@ def timer_context_values(timer: Any) -> Iterable[Any]:
 def is_sleep_timer(timer: Any) -> bool:
     """Return whether a timer ends an `asyncio.sleep`."""
     return getattr(timer._callback, "__name__", "") == "_set_result_unless_cancelled"
+
+
+def sleeping_frame(timer: Any) -> FrameType | None:
+    """Return the frame that awaits the `asyncio.sleep` which a timer ends, or None if that is unknown."""
+    try:
+        [(wake_up, _)] = timer._args[0]._callbacks
+        caller = wake_up.__self__.get_coro()
+        while hasattr(caller.cr_await.cr_await, "cr_await"):
+            caller = caller.cr_await
+        frame: FrameType | None = caller.cr_frame
+    except (AttributeError, IndexError, TypeError, ValueError):
+        return None
+    return frame
 
 
 def is_timeout_timer(timer: Any) -> bool:
