@@ -29,10 +29,12 @@ _SIZES = {
     "dataset": 100,
     "collect": 1000,
     "import": 1000,
+    "view": 500,
     "workspace record": 1000,
     "workspace replay": 1000,
 }
 _UNITS = {"suite": "cassettes", "dataset": "cases", "collect": "scenarios", "import": "traces"}
+_UNITS["view"] = "steps"
 _UNITS |= {"workspace record": "files", "workspace replay": "files"}
 _FACTOR = 10
 _MAX_RATIO = 15  # Linear is 10 and quadratic is 100. The margin allows for noise, caches and GC.
@@ -213,6 +215,24 @@ def _workspace(size: int, record: Literal["all", "none"]) -> Callable[[], object
     return lambda: run("tree", folder, size)
 
 
+def _view(size: int) -> Callable[[], object]:
+    """Write the page of one conversation, in which every request resends all the messages so far."""
+    from view import write_conversation
+
+    from harness.cli import harness
+
+    def write_page(file: str) -> None:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            harness(["view", file, "-o", "page.html"], standalone_mode=False)
+
+    write_conversation(Path("warm.jsonl"), 5)
+    write_page("warm.jsonl")
+    # In a process of its own, so that this one's peak memory is that of the page.
+    code = f"import pathlib, view; view.write_conversation(pathlib.Path('long.jsonl'), {size})"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    return lambda: write_page("long.jsonl")
+
+
 def prepare(job: str, size: int) -> Callable[[], object]:
     """Do a job's set-up and warm-up, and return the function to measure."""
     if job.startswith("workspace"):
@@ -223,6 +243,8 @@ def prepare(job: str, size: int) -> Callable[[], object]:
         return _dataset(size)
     if job == "import":
         return _import(size)
+    if job == "view":
+        return _view(size)
     if job == "collect":
         return _collect(size)
     options: dict[str, Any] = {"faults": ["timeout@look_up"]} if job == "replay faulted" else {}
@@ -269,7 +291,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="ci/scaling", description=__doc__)
     parser.add_argument("--divide", type=int, default=1, metavar="N", help="Make every size N times smaller.")
     parser.add_argument(
-        "--job", choices=("suite", "dataset", "collect", "import", "workspace"), help="Run only this job."
+        "--job",
+        choices=("suite", "dataset", "collect", "import", "view", "workspace"),
+        help="Run only this job.",
     )
     arguments = parser.parse_args()
     divide, too_steep = arguments.divide, []
