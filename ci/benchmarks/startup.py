@@ -24,14 +24,14 @@ SCENARIOS = 100
 """A sample of about half of the sweep. The start-up of the command is shared among them."""
 ALONE = "The agent alone, against a loopback server"
 SWEEP = "One scenario of `harness sweep`, on average"
-PEER_SCRIPT = """
+UNDER_VCRPY = """
 import sys
-from {module} import use_cassette
+import vcr
 import agent
-with use_cassette("{module}.yaml", record_mode=sys.argv[2], match_on=["method", "uri", "{body}"]):
+with vcr.use_cassette("orders.yaml", record_mode=sys.argv[2], match_on=["method", "uri", "body"]):
     agent.main()
 """
-PEERS = {"vcrpy": ("vcr", "body"), "cassetter": ("cassetter", "json_body")}
+DEPENDENCIES = "import asyncio, ssl, click, h11, psutil, pydantic_core, trustme; trustme.CA()"
 REPLAY_TEST = """
 import sys
 sys.argv[1:] = ["{url}"]
@@ -82,19 +82,11 @@ def run(command: list[str], *, check: bool = True) -> tuple[float, subprocess.Co
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, result
 
 
-def peer_commands(python: str, url: str) -> dict[str, list[str]]:
-    """Record the agent with each peer that can see urllib, and return the commands that replay it."""
-    commands = {}
-    for name, (module, body) in PEERS.items():
-        script = Path(f"under_{name}.py")
-        script.write_text(PEER_SCRIPT.format(module=module, body=body))
-        _, result = run([python, script.name, url, "all"], check=False)
-        cassette = Path(f"{module}.yaml")
-        if result.returncode == 0 and cassette.exists() and "shipped" in cassette.read_text():
-            commands[f"The agent under {name}, in its own process"] = [python, script.name, url, "none"]
-        else:
-            print(f"{name} is not installed, or did not record urllib's calls.", file=sys.stderr)
-    return commands
+def set_up_vcrpy(python: str, url: str) -> list[str]:
+    """Record the agent with vcrpy, and return the command that replays it. cassetter does not see urllib."""
+    Path("under_vcrpy.py").write_text(UNDER_VCRPY)
+    run([python, "under_vcrpy.py", url, "all"])
+    return [python, "under_vcrpy.py", url, "none"]
 
 
 def set_up_pytest(url: str) -> list[str]:
@@ -122,7 +114,8 @@ def measure(url: str, peers: str, rounds: int) -> dict[str, float]:
     commands = {
         ALONE: agent,
         "`harness replay`": [harness, "replay", *on_agent],
-        **peer_commands(peers, url),
+        "The libraries of the command and its proxy, with no work": [sys.executable, "-c", DEPENDENCIES],
+        "The agent under vcrpy, in one process": set_up_vcrpy(peers, url),
         "`harness --help`": [harness, "--help"],
         "`harness show`": [harness, "show", "orders"],
         "`harness verify`": [harness, "verify", "orders"],
@@ -141,7 +134,7 @@ def measure(url: str, peers: str, rounds: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", default=sys.executable, help="an interpreter with vcrpy and cassetter")
+    parser.add_argument("--peers", default=sys.executable, help="an interpreter with vcrpy")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

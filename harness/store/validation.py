@@ -52,7 +52,8 @@ class Record:
     @classmethod
     def model_validate(cls, value: object) -> Self:
         """Return the record that a JSON object holds, or raise `pydantic_core.ValidationError`."""
-        record: Self = validator(cls).validate_python(value)
+        annotation: type = cls
+        record: Self = validator(annotation).validate_python(value)
         return record
 
 
@@ -109,11 +110,13 @@ def schema_of(annotation: Any) -> Schema:
         return core_schema.no_info_after_validator_function(Path, path)
     if annotation in _SCALARS:
         return {"type": _SCALARS[annotation]}
-    if isinstance(annotation, type) and (
-        dataclasses.is_dataclass(annotation) or issubclass(annotation, Record)
-    ):
+    if isinstance(annotation, type) and _has_fields(annotation):
         return _class_schema(annotation)
     raise TypeError(f"{annotation!r} cannot be validated. Add it to {__name__}.schema_of.")
+
+
+def _has_fields(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) or issubclass(cls, Record)
 
 
 @cache
