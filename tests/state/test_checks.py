@@ -135,10 +135,11 @@ def test_what_a_replayed_tool_once_wrote_is_not_missed(tape, work):
     tape.record(lambda: save(), effects=[save], watch=work)
     (work / "report").unlink()
     tape.replay(lambda: save(), effects=[save], watch=work, faults=["delay@save"]).expect.recovers()
+    (work / "report").unlink()
     run = tape.replay(
         lambda: save(), effects=[save], watch=work, faults=["crash@save"], resume=lambda: save()
     )
-    with pytest.raises(harness.Inconclusive, match="List them under `live`"):
+    with pytest.raises(harness.Inconclusive, match="List the tool under `live`"):
         run.expect.idempotent()
 
 
