@@ -146,9 +146,9 @@ def harmless_repeats(trace: Trace) -> set[int]:
     applied: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
     repeated = set()
     for entry in trace.journal.effects:
-        if not entry.applied:
-            continue
         change = change_of(entry)
+        if not (entry.applied and (change.idempotent or change.key is not None)):
+            continue
         earlier = applied[change.tool, change.key]
         if any(is_repeat(change, change_of(previous)) for previous in earlier):
             repeated.add(entry.index)
