@@ -70,6 +70,11 @@ class FileChange:
         if not 0 <= (self.mode or 0) <= 0o777:
             raise ValueError(f"the mode of {self.path[:80]!r} may hold only read, write and execute bits")
 
+    def with_paths(self, rewrite: Callable[[str], str]) -> "FileChange":
+        """Return the change with its paths rewritten. Raises ValueError if one then leaves the folder."""
+        source, to = self.source and rewrite(self.source), self.to and rewrite(self.to)
+        return replace(self, path=rewrite(self.path), source=source, to=to)
+
     @property
     def how(self) -> str:
         """The kind of change: "created", "deleted" or "modified"."""
@@ -101,7 +106,7 @@ class FolderChanges:
 
         changes = (
             replace(
-                rewrite_fields(change, "path", "source", "to", "content"),
+                rewrite_fields(change.with_paths(rewrite), "content"),
                 edits=tuple(rewrite_fields(edit, "old", "new") for edit in change.edits),
             )
             for change in self.changes

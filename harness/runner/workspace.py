@@ -2,10 +2,12 @@
 
 import os
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Protocol
 
 from harness.core.cassette import Cassette
@@ -22,6 +24,7 @@ from harness.core.workspace import FROM_SCRATCH, FileChange, FolderChanges
 from harness.engine.matching.matcher import Matcher
 from harness.engine.matching.misses import describe_call
 from harness.engine.pipeline import Pipeline
+from harness.engine.recovery.concurrent_calls import overlap
 from harness.engine.recovery.injector import Injection
 from harness.engine.sources import Found
 from harness.state.call_claims import CallClaims, Claims
@@ -89,6 +92,8 @@ class RunWorkspace:
         """The folders whose start has been stored."""
         self._checked: set[tuple[Matcher, int]] = set()
         self._replayed: set[tuple[Matcher, int]] = set()
+        self._to_come: dict[Matcher, OrderedDict[int, Exchange]] = {}
+        """The recorded calls whose changes have not been made, in the order in which they ended."""
         self._deferred: dict[int, Callable[[], object]] = {}
         self._skipped: dict[int, bool] = {}
         """The real calls that a replay will answer, and whether each left a process running."""
@@ -319,23 +324,40 @@ class RunWorkspace:
 
     def _make(self, entry: Entry, matcher: Matcher, exchange: Exchange) -> None:
         with entered(OUTSIDE):
-            for earlier in _prerequisites(matcher, exchange):
-                if (matcher, earlier.index) not in self._replayed and matcher.is_replayed(earlier):
+            for earlier in self._prerequisites(matcher, exchange):
+                if (matcher, earlier.index) not in self._replayed:
                     self._make(entry, matcher, earlier)
             is_repeat = (matcher, exchange.index) in self._replayed
             for folder in self._today(matcher, exchange):
                 if folder.changes and folder.folder < len(self._folders):
                     self._make_in_folder(entry, folder, is_repeat)
             self._replayed.add((matcher, exchange.index))
+            self._to_come[matcher].pop(exchange.index, None)
+
+    def _prerequisites(self, matcher: Matcher, exchange: Exchange) -> list[Exchange]:
+        """Return the calls still to come that ended before this one, and on whose changes its own rest.
+
+        Calls that run side by side may begin in any order. Unless every recorded call is bound to come, only
+        those count that really overlapped.
+        """
+        if matcher not in self._to_come:
+            calls = (call for call in matcher.exchanges if call.files and matcher.is_replayed(call))
+            self._to_come[matcher] = OrderedDict((call.index, call) for call in sorted(calls, key=_end))
+        journal = self._pipeline.journal
+        is_strict = self._redactor is None and not journal.started.faults
+        return [
+            call
+            for call in takewhile(lambda call: _end(call) < _end(exchange), self._to_come[matcher].values())
+            if (is_strict or overlap(call, exchange))
+            and _touch_the_same(call, exchange)
+            and all(entry.recorded != call.index for entry in journal.entries)
+        ]
 
     def _make_in_folder(self, entry: Entry, folder: FolderChanges, is_repeat: bool) -> None:
         (watch, source), replay = self._folders[folder.folder], self._replays[folder.folder]
         items = self._tracker.items[watch]
         try:
-            changes = [
-                replace(change, **{name: self._restore(path) for name, path in _paths(change).items()})
-                for change in folder.changes
-            ]
+            changes = [change.with_paths(self._restore) for change in folder.changes]
         except ValueError:
             raise Unsafe(_OUTSIDE) from None
         call = f"step {entry.index}, {describe_call(entry.kind, entry.request)}"
@@ -383,28 +405,20 @@ class RunWorkspace:
         return str(reply.value)
 
 
-def _prerequisites(matcher: Matcher, exchange: Exchange) -> Iterator[Exchange]:
-    """Yield the calls that overlapped this one and ended first, and on whose changes its own rest."""
-    if not exchange.overlaps:
-        return
-    needed = {(folder.folder, path) for folder in exchange.files for path in _touched(folder)}
-    around = {(number, part) for number, path in needed for part in _with_parents(path)}
-    last = exchange.index + exchange.overlaps
-    overlapping = (call for call in matcher.exchanges if exchange.index < call.index <= last and call.files)
-    for call in sorted(overlapping, key=_end):
-        theirs = {(folder.folder, path) for folder in call.files for path in _touched(folder)}
-        above = {(number, part) for number, path in theirs for part in _with_parents(path)}
-        if _end(call) < _end(exchange) and (theirs & around or needed & above):
-            yield call
+def _touch_the_same(first: Exchange, second: Exchange) -> bool:
+    """Return whether two calls changed or copied the same path, or one a path inside the other's."""
 
+    def paths(call: Exchange) -> set[tuple[int, str]]:
+        changes = ((folder.folder, change) for folder in call.files for change in folder.changes)
+        return {
+            (n, path) for n, change in changes for path in (change.path, change.source, change.to) if path
+        }
 
-def _touched(folder: FolderChanges) -> Iterator[str]:
-    for change in folder.changes:
-        yield from _paths(change).values()
+    def reaches(inner: set[tuple[int, str]], outer: set[tuple[int, str]]) -> bool:
+        return any((number, part) in outer for number, path in inner for part in _with_parents(path))
 
-
-def _paths(change: FileChange) -> dict[str, Json]:
-    return {name: path for name in ("path", "source", "to") if (path := getattr(change, name))}
+    ours, theirs = paths(first), paths(second)
+    return reaches(ours, theirs) or reaches(theirs, ours)
 
 
 def _with_parents(path: str) -> Iterator[str]:

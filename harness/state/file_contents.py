@@ -194,7 +194,8 @@ def edits_between(old: RedactedFile, new: RedactedFile) -> tuple[Edit, ...]:
 
 def secrets_in(data: bytes, edits: Sequence[Edit]) -> dict[str, str]:
     """Return what a file has in the place of each placeholder in the lines that its edits take out."""
-    lines, values = _LINES(_decode(data)), {}
+    lines = _LINES(_decode(data))
+    values: dict[str, str] = {}
     for edit in edits:
         actual = lines[edit.line - 1 : edit.line - 1 + edit.removed] if edit.column is None else []
         for stored, line in zip(_LINES(edit.old or ""), actual, strict=False):

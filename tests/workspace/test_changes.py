@@ -190,6 +190,20 @@ def test_overlapping_calls_on_one_file_keep_their_order(tape, new_folder, tmp_pa
         assert (folder / "out/log").read_text() == "quick\nslow\n" and len(tree(folder)) == 4
 
 
+def test_calls_that_race_may_begin_in_another_order(tape, new_folder):
+    def agent(*commands):
+        for command in commands:
+            thread = threading.Thread(target=shell, args=[command])
+            thread.start()
+            thread.join()
+
+    steps = ["mkdir out; echo 1 > out/f", "echo 2 >> out/f"]
+    tape.record(lambda: agent(*steps), **using(new_folder(), effects=[], reads=[shell]))
+    folder = new_folder()
+    tape.replay(lambda: agent(*steps[::-1]), **using(folder, effects=[], reads=[shell]))
+    assert (folder / "out/f").read_text() == "1\n2\n"
+
+
 @pytest.mark.slow
 def test_a_background_write_goes_with_the_next_call(tape, new_folder, tmp_path):
     def agent(*later):
