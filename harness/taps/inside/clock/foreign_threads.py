@@ -36,6 +36,8 @@ POLL_BUDGET = 0.25
 
 _NEW_THREAD_GRACE = 0.25
 """Real seconds that a new thread gets to reach its baseline."""
+_NEW_THREAD_GRACE_IF_CLEAN = 0.005
+"""Most clean replays skip nothing, so they must not wait long for a thread that is busy."""
 
 _baselines: dict[int, frozenset[Hashable] | None] = {}
 """The baselines that the previous run found, for threads that are busy when the next run begins."""
@@ -135,23 +137,26 @@ class ForeignThreads:
         baselines = {key: _baselines.get(key) for key in keys}
         deadline = real.monotonic()
         if baselines.keys() - _baselines.keys():
-            deadline += _NEW_THREAD_GRACE
+            deadline += _NEW_THREAD_GRACE_IF_CLEAN if self._is_clean else _NEW_THREAD_GRACE
+        active: set[int] | None = None  # The kernel is asked only if a stack leaves doubt.
         while pending:
-            active = kernel.Sample([_native_id(thread) for thread in ignored]).active
             frames = top_frames()
             for ident, native_id in list(pending.items()):
                 if ident not in frames:
                     del pending[ident]
                     continue
                 state = state_of(frames[ident])
-                is_asleep = native_id not in active and not state.moved and not kernel.has_run(native_id)
+                is_idle = active is not None and native_id not in active
+                is_asleep = is_idle and not state.moved and not kernel.has_run(native_id)
                 if is_asleep or state.sleep_frame or state.at_queue or state.server_selector:
                     baselines[native_id or ident] = state.places
                     self._histories[native_id or ident] = _History(state.places, is_worker=state.at_queue)
                     del pending[ident]
-            if not pending or real.monotonic() > deadline:
+            if not pending or (active is not None and real.monotonic() > deadline):
                 break
-            real.sleep(0.0005)
+            if active is not None:
+                real.sleep(0.0005)
+            active = kernel.Sample([_native_id(thread) for thread in ignored]).active
         for key, baseline in baselines.items():
             self._histories.setdefault(key, _History(baseline))
         _baselines = baselines
