@@ -110,7 +110,7 @@ class Router:
             patches.on_undo(lambda: _routers.pop(id(owner)).forget())
 
         if id(owner) not in _routers:
-            owner.install(register, key=(cls, id(owner)))
+            owner.install(register, key=("router", id(owner)))
         return _routers[id(owner)]
 
     @staticmethod
