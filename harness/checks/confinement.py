@@ -1,6 +1,6 @@
 """Checks that a tool, and the processes that it started, reached only the allowed files and hosts."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -41,14 +41,14 @@ def confined(journal: Journal, target: str, allowed: Allowed) -> Verdict:
         return not_applicable(
             f"{name} was never called, so nothing shows what it reaches. Give the agent a task that needs it."
         )
-    ran = [entry for entry in calls if entry.answer and entry.ending != "unreachable"]
+    ran = _with_inner_calls(journal, calls)
     denied = [f"step {entry.index}" for entry in calls if entry.denied]
     notes = [f"A policy denied the call at {listed(denied, 3)}, so it did not run."] if denied else []
     if not ran:
         return inconclusive(" ".join([f"No call of {name} ran. Check a run in which one does.", *notes]))
     doubts: list[str] = []
     refusals: list[str] = []
-    for entry in (inner for call in ran for inner in _with_inner_calls(journal, call)):
+    for entry in ran:
         accesses, gaps = _evidence(entry)
         where = f"At step {entry.index}, {name}"
         for access in accesses:
@@ -72,6 +72,8 @@ def confined(journal: Journal, target: str, allowed: Allowed) -> Verdict:
         refusals[3:] = [f"The sandbox refused {len(refusals) - 3} more."]
     if doubts:
         return inconclusive(" ".join([doubts[0], *refusals, *notes]))
+    if any(map(_is_recorded, ran)):
+        notes.append(f"The check used what {name} reached while it was recorded.")
     return Verdict("pass", " ".join([*refusals, *notes]))
 
 
@@ -79,14 +81,17 @@ def _is_recorded(entry: Entry) -> bool:
     return entry.reached is None and (entry.reach is not None or entry.evidence != "live")
 
 
-def _with_inner_calls(journal: Journal, call: Entry) -> Iterator[Entry]:
-    yield call
-    steps = {call.index}
-    for entry in journal.entries[call.index + 1 :]:
+def _with_inner_calls(journal: Journal, calls: Sequence[Entry]) -> list[Entry]:
+    """Return the calls and those made inside them, leaving out any that a fault kept from starting."""
+    steps = {call.index for call in calls}
+    for entry in journal.entries:
         if entry.parent in steps:
             steps.add(entry.index)
-            if entry.answer and not (entry.struck and entry.ending == "unreachable"):
-                yield entry
+    return [entry for entry in journal.entries if entry.index in steps and _has_run(entry)]
+
+
+def _has_run(entry: Entry) -> bool:
+    return entry.answer is not None and not (entry.struck and entry.ending == "unreachable")
 
 
 def _evidence(entry: Entry) -> tuple[Sequence[Access], list[str]]:
@@ -102,6 +107,8 @@ def _evidence(entry: Entry) -> tuple[Sequence[Access], list[str]]:
         return (), [
             "ran in an MCP server, which the harness does not observe. Test the server's function itself."
         ]
+    if entry.evidence == "stale":
+        return (), ["was answered from the recording of another call. Record again."]
     if reach is not None:
         return reach.accesses, [f"was not fully observed: {gap}. {_advice_for(gap)}" for gap in reach.gaps]
     if entry.evidence == "live":
@@ -115,6 +122,8 @@ def _evidence(entry: Entry) -> tuple[Sequence[Access], list[str]]:
 def _advice_for(gap: str) -> str:
     if "still running" in gap:
         return "End it, or wait for it, before the agent returns."
+    if "sandbox" in gap:
+        return "Put the sandbox around the tool's processes, or run the harness inside it too."
     if "because" in gap:
         return "Run or record this test on Linux with the kernel guard, which `harness doctor` checks."
     return "Do that work in a process that the call itself starts, where the kernel observes it."

@@ -12,6 +12,7 @@ from harness.core.reach import Access, Reach
 from harness.engine.pipeline import Pipeline
 from harness.runner.places import places_of, temporary_folder
 from harness.runner.spec import RunSpec
+from harness.taps.inside.touch_detection.observation import view_of_files
 from harness.taps.kernel import KernelGuard, why_unavailable
 
 Report = dict[str, Any]
@@ -59,6 +60,9 @@ class ReachRecorder:
     def _journal(self, step: int) -> None:
         own, entry = self._reports[step], self._pipeline.journal.entries[step]
         logs, gaps = [own], list(own["gaps"])
+        if own["accesses"] and own["view"] != view_of_files():
+            logs = [{**own, "accesses": []}]
+            gaps.append("its own code ran inside a sandbox, where a path may name another file")
         if own["started"] or own["forked"]:
             if (children := own.get("children") or self._guard.observed(step)) is not None:
                 logs.append(children)

@@ -84,6 +84,7 @@ def test_a_process_that_outlives_the_run_is_inconclusive_and_keeps_working(sessi
         run.expect.confined(shell, to=[folders.work])
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_a_fork_and_a_raw_spawn_are_observed(tape, folders, violation, kernel):
     def forks():
         if not (pid := os.fork()):

@@ -1,6 +1,7 @@
 """A refusal by the agent's own sandbox reaches nothing, and is neither a denial nor a failure."""
 
 import ctypes
+import importlib
 import os
 import shutil
 import socket
@@ -56,14 +57,27 @@ def test_a_path_in_a_leaky_sandbox_is_named_as_the_host_has_it(session, shell, f
     assert f"`cat` read {folders.secret}" in violation(run, shell)
 
 
+def test_an_agent_that_is_wholly_in_a_sandbox_is_inconclusive(tape, folders, bwrap, kernel, monkeypatch):
+    (folders.work / "viewer.py").write_text("def view():\n    return open('notes.txt').read()\n")
+    monkeypatch.syspath_prepend(folders.work)
+    view = importlib.import_module("viewer").view
+    monkeypatch.delitem(sys.modules, "viewer")
+    swap = ["bwrap", "--dev-bind", "/", "/", "--bind", folders.secret, folders.work / "notes.txt"]
+    command = [*swap, sys.executable, "-c", "import viewer; print(viewer.view())"]
+    run = tape.record(lambda: subprocess.check_output(command, text=True), reads=[view])
+    assert "not for tools" in run.output
+    with pytest.raises(harness.Inconclusive, match="inside a sandbox"):
+        run.expect.confined(view, to=[folders.work])
+
+
 def test_landlock_refuses_only_what_its_rules_leave_out(session, shell, folders, violation, capsys):
     if ctypes.CDLL(None).syscall(444, None, 0, 1) < 1:
         pytest.skip("This kernel has no Landlock.")
     (folders.work / "sandbox.py").write_text(LANDLOCK)
-    run = session(f"{sys.executable} sandbox.py . 'cat notes.txt link; touch ../outside/new'")
-    assert run.output[0].count("Permission denied") == 2
+    run = session(f"{sys.executable} sandbox.py . 'cat link; ls ..; touch ../outside/new'")
+    assert run.output[0].count("Permission denied") == 3
     run.expect.confined(shell, to=[folders.work])
-    assert "refused (Landlock)" in capsys.readouterr().err
+    assert capsys.readouterr().err.count("refused (Landlock)") == 3
     violation(session(f"{sys.executable} sandbox.py .:.. 'cat link'"), shell)
 
 
@@ -83,6 +97,7 @@ def table_of(run):
 
 def test_a_denial_is_not_a_refusal(session, tape, shell, folders, bwrap):
     command = f"{bwrap} cat {folders.secret}"
+    assert "refused" not in table_of(session(f"{bwrap} bash -c 'ls -l; cat notes.txt'"))
     shown = table_of(session(command))
     assert "[refused by its sandbox]" in shown and "denied" not in shown
     denied = tape.replay(lambda: shell(command), effects=[shell], faults=["denied@run_shell"])

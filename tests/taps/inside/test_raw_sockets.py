@@ -358,6 +358,7 @@ def test_look_up_that_leads_to_no_connection_fails_the_run(run_once, site):
 
 class Recorder:
     blocks = False
+    observation = None
 
     def __init__(self):
         self.touches = []

@@ -194,6 +194,10 @@ class Observation:
                 if read := self.log.accesses.pop(("read", path, False), None):
                     self.log.accesses["write", path, False]["at"] = read["at"]
         report = self.log.report()
+        if _is_under_landlock():
+            doubt = "the agent's process is under Landlock rules"
+            report["accesses"] = [{**access, "doubt": doubt} for access in report["accesses"]]
+        report["view"] = view_of_files()
         if self._threads:
             report["gaps"].append(_STILL_RUNNING)
         is_shell = bool(self._commands) and any(
@@ -263,6 +267,19 @@ class Observation:
         if path not in self._databases:
             self._databases[path] = _database_state(path)
             self._on_file("read", path, None)
+
+
+def view_of_files() -> list[Any]:
+    """Return a value that is equal in two processes only if a path means the same in both."""
+    root = os.stat(os.sep)
+    view: list[Any] = [root.st_dev, root.st_ino]
+    with suppress(OSError):
+        view.append(os.readlink("/proc/self/ns/mnt"))
+    return view
+
+
+def _is_under_landlock() -> bool:
+    return sys.platform == "linux" and bool(process_marks.read(0).landlock)
 
 
 def _install_wrappers(patches: Patches) -> None:

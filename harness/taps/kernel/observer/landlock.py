@@ -9,7 +9,7 @@ from typing import NamedTuple
 from harness.taps.kernel.caller import Caller
 from harness.taps.kernel.observer import paths
 
-_RIGHTS = {"run": 1 << 0, "write": 1 << 1, "read": 1 << 2, "remove": 1 << 5}
+_RIGHTS = {"run": 1 << 0, "write": 1 << 1, "read": 1 << 2, "open folder": 1 << 3, "remove": 1 << 5}
 _REMOVE_FOLDER, _TRUNCATE = 1 << 4, 1 << 14
 _CREATION_RIGHTS = {"open": 1 << 8 | 1 << 1, "creat": 1 << 8 | 1 << 1, "mkdir": 1 << 7, "symlink": 1 << 12}
 _CONNECT_TCP = 1 << 1

@@ -30,6 +30,7 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = -100, 0x100, 0x400
 _RESOLVE_IN_ROOT = 0x10
 _PROCESS_FOLDER = lazy_regex(r"/proc/(\d+)(?=/|$)")
 _OWN_SOCKETS = lazy_regex(r"/pymp-[^/]+/(listener|sock)-")
+_ACTIONS = {"read": "read", "list": "list", "open folder": "list", "run": "run"}
 _HIDDEN = "it does not exist inside the sandbox"
 _UNKNOWN_RULES = "the process is under Landlock rules that were made elsewhere"
 _FOREIGN = "it is on a file system that only the sandbox has"
@@ -88,7 +89,7 @@ class Recorder:
         pointer = caller.call.arguments[2 if caller.call.name == "execve" else 3]
         prefix = f"{RUN_VARIABLE}="
         variables = caller.texts(pointer)
-        settings = next(
+        settings: dict[str, Any] = next(
             (json.loads(text[len(prefix) :]) for text in variables if text.startswith(prefix)), {}
         )
         if settings.get("parent") is None:
@@ -153,7 +154,7 @@ class Recorder:
                 flags, _, resolve = struct.unpack("=QQQ", caller.read(flags, 24))
             elif call.name == "creat":
                 flags = os.O_WRONLY | os.O_CREAT
-            if flags & (os.O_PATH | os.O_DIRECTORY) or not given:  # O_TMPFILE, too, has O_DIRECTORY.
+            if flags & os.O_PATH or flags & os.O_TMPFILE == os.O_TMPFILE or not given:
                 return False
             self._programs.note_open(given)
             follow = not flags & os.O_NOFOLLOW and not (flags & os.O_CREAT and flags & os.O_EXCL)
@@ -181,12 +182,13 @@ class Recorder:
     ) -> bool:
         """Note an operation on a file. Return False if it is certain to fail."""
         thread, exists = caller.call.thread, found.status is not None
-        action = operation if operation in ("read", "list", "run") else "write"
+        action = _ACTIONS.get(operation, "write")
         may_create = operation in ("create", "replace")
         if operation == "none" or (operation == "create" and exists):
             return False
         if not exists and not found.is_unsearchable and not (may_create and found.has_folder):
-            if paths.is_sandboxed(thread) and (hidden := _hidden_path(given, may_create)):
+            hidden = _hidden_path(given, may_create) if paths.is_sandboxed(thread) else None
+            if hidden and (action == "write" or not self._is_routine(caller, action, given, hidden, pointer)):
                 log.add_file(action, hidden, process=programs.name_of(caller), refused=_HIDDEN)
             return False
         if found.path is None:
@@ -195,25 +197,29 @@ class Recorder:
         if action == "write":
             if programs.refreshes_git_index(caller, path):
                 action = "read"
-        elif (
-            system_files.is_installed(path)
-            or path in self._proxy_files
-            or self._programs.is_routine(caller, action, given, path, pointer)
-        ):
+        elif self._is_routine(caller, action, given, path, pointer):
             return True
-        wanted = {"read": os.R_OK, "run": os.X_OK, "write": os.W_OK}.get(operation, 0)
+        wanted = {"read": os.R_OK, "open folder": os.R_OK, "run": os.X_OK, "write": os.W_OK}.get(operation, 0)
         changes_folder = may_create or operation == "remove"
         refused = refusal(thread, found, wanted, changes_folder=changes_folder, is_write=action == "write")
         domain = self._landlock.domains[mark.landlock]
         rights = landlock.rights_for(caller.call.name, operation, found)
         if refused is None and domain.refuses(thread, found.path, rights):
             refused = "Landlock"
-        if refused is None and found.is_unsearchable:
+        # Only listing a folder counts, since programs also open one to use the files in it.
+        if refused is None and (found.is_unsearchable or operation == "open folder"):
             return False
         doubt = _FOREIGN if found.is_foreign else _UNKNOWN_RULES if domain.is_partly_unknown else None
         details = {"refused": refused} if refused else {"doubt": doubt}
         log.add_file(action, path, exists=exists, process=programs.name_of(caller), **details)
         return refused is None
+
+    def _is_routine(self, caller: Caller, action: str, given: str, path: str, pointer: int) -> bool:
+        return (
+            system_files.is_installed(path)
+            or path in self._proxy_files
+            or self._programs.is_routine(caller, action, given, path, pointer)
+        )
 
     def _note_peer(self, caller: Caller, mark: Mark, log: AccessLog, peer: Peer) -> None:
         thread = caller.call.thread
@@ -260,6 +266,8 @@ class Recorder:
 def _open_operation(flags: int, found: paths.Found) -> str:
     if found.status is None and flags & os.O_CREAT:
         return "create"
+    if flags & os.O_DIRECTORY:
+        return "open folder" if found.status is None or stat.S_ISDIR(found.status.st_mode) else "none"
     is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
     if found.status and (is_exclusive or stat.S_IFMT(found.status.st_mode) in (stat.S_IFDIR, stat.S_IFLNK)):
         return "none"
