@@ -45,7 +45,7 @@ def confined(journal: Journal, target: str, allowed: Allowed) -> Verdict:
     denied = [f"step {entry.index}" for entry in calls if entry.denied]
     notes = [f"A policy denied the call at {listed(denied, 3)}, so it did not run."] if denied else []
     if not ran:
-        return inconclusive(" ".join([f"No call of {name} ran. Check a run in which one does.", *notes]))
+        return not_applicable(" ".join([f"No call of {name} ran. Check a run in which one does.", *notes]))
     doubts: list[str] = []
     refusals: list[str] = []
     for entry in ran:

@@ -103,5 +103,5 @@ def test_a_denial_is_not_a_refusal(session, tape, shell, folders, bwrap):
     denied = tape.replay(lambda: shell(command), effects=[shell], faults=["denied@run_shell"])
     shown = table_of(denied)
     assert "[denied by policy]" in shown and "sandbox]" not in shown
-    with pytest.raises(harness.Inconclusive, match="A policy denied the call at step 0"):
+    with pytest.raises(harness.CheckFailed, match="A policy denied the call at step 0"):
         denied.expect.confined(shell, to=[folders.work])
