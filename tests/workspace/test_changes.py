@@ -15,7 +15,9 @@ import pytest
 import harness
 from harness.engine.matching.volatile import Rules
 from harness.engine.secrets.redaction import Redactor
+from harness.report.file_changes import file_changes
 from harness.state.file_contents import FileRedactor, edited, edits_between, filled
+from harness.store import journals
 from tests.state.parts import tree
 from tests.support.cli import wait_until
 from tests.workspace.parts import STARTED, layout, runs, sh, shell, using
@@ -49,6 +51,8 @@ def test_the_replay_leaves_the_same_tree(kind, tape, new_folder):
     assert layout(replayed) == layout(recorded) and not STARTED
     assert {(change.by, change.during) for change in run.changes} == {("run", True)}
     run.expect.no_residue()
+    for path in tape.path.parent.glob(".harness/runs/*.jsonl"):
+        assert all(file_changes(entry.answer.files) for entry in journals.load(path).entries)
 
 
 def test_each_change_is_made_at_its_step(tape, new_folder):
