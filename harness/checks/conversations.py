@@ -122,7 +122,7 @@ class _Linker:
         )
 
     def _predecessors(self, turn: ModelTurn) -> list[ModelTurn]:
-        summaries = []
+        summaries: list[ModelTurn] = []
         for earlier in reversed(self._earlier):
             if not earlier.is_summary:
                 if not turn.is_summary and self._continues(turn, earlier, summaries):

@@ -102,6 +102,33 @@ def test_a_refresh_that_was_never_recorded_is_answered(tape, serve):
     expire(tape, task, "model").expect.recovers()
 
 
+@pytest.mark.parametrize("reads", [[], ["POST */token"]])
+@pytest.mark.parametrize("nth", [1, 2])
+def test_an_agent_may_log_in_for_each_call(tape, serve, reads, nth):
+    server = serve(
+        lambda seen: {"access_token": f"{TOKENS['text']}-{len(server.seen)}"} if seen.path == "/token" else {}
+    )
+
+    def task():
+        with httpx.Client(base_url=server.url, verify=False) as client:
+
+            def order(number):
+                token = client.post("/token").json()["access_token"]
+                return client.post("/orders", json=number, headers={"authorization": f"Bearer {token}"})
+
+            return [order(number).is_success or order(number).is_success for number in (1, 2)]
+
+    options = {"reads": reads, "allow_no_model": True}
+    tape.record(task, **options)
+    expire(tape, task, f"POST */orders#{nth}", **options).expect.recovers()
+
+
+def test_a_log_in_that_is_a_read_is_repeated_after_an_effect(tape, serve):
+    task, reads = agent(service(serve).url, renews), ["POST */token"]
+    tape.record(task, reads=reads)
+    expire(tape, task, "lookup", reads=reads).expect.recovers()
+
+
 def get_token():
     return TOKENS["text"]
 

@@ -72,6 +72,15 @@ class Credentials:
         # An old token may be traded for a new one.
         return is_target or bool(credential.values and not _is_login(entry.request))
 
+    @property
+    def has_expired(self) -> bool:
+        """Whether any credential has expired."""
+        return bool(self._tokens)
+
+    def gave_expired_token(self, exchange: Exchange) -> bool:
+        """Return whether a recorded call is the log-in that gave a token which has now expired."""
+        return self._with_new_tokens(exchange) is not None
+
     def as_recorded(self, request: Request) -> Request:
         """Return a request with the recorded tokens in place of the renewed ones."""
         if not self._renewals:
@@ -93,6 +102,7 @@ class Credentials:
         reply = self._with_new_tokens(exchange)
         if reply is None:
             return found
+        self._renewals += 1
         # A log-in that the agent repeats is one more than the recording has.
         is_repeat = any(entry.recorded == exchange.index and entry.applied for entry in entries)
         index = -1 if is_repeat else exchange.index
@@ -106,10 +116,12 @@ class Credentials:
         logins = (step for step in trunk if step.kind == "http" and _host(step.request) == _host(request))
         reply = next(filter(None, map(self._with_new_tokens, logins)), None)
         if reply is None and "grant_type" in str(request.body):  # OAuth says what this reply looks like.
-            self._renewals += 1
-            token = f"__SECRET_{self._renewals * _RENEWAL}__"
+            token = f"__SECRET_{(self._renewals + 1) * _RENEWAL}__"
             reply = json_reply(200, {"access_token": token, "token_type": "Bearer", "expires_in": 3600})
-        return reply and Found(Exchange(-1, entry.kind, request, reply), "stand-in", renews=True)
+        if reply is None:
+            return None
+        self._renewals += 1
+        return Found(Exchange(-1, entry.kind, request, reply), "stand-in", renews=True)
 
     def with_users_login(self, found: Found) -> Found:
         """Mark a reply from the `answers` option as a renewal, if it answers a log-in after an expiry."""
@@ -131,10 +143,7 @@ class Credentials:
             ]
 
         reply = exchange.reply and rewrite_any_reply(exchange.reply, find)
-        if reply == exchange.reply:
-            return None
-        self._renewals = renewal
-        return reply
+        return None if reply == exchange.reply else reply
 
     def _value_of(self, placeholder: str) -> str:
         return rewrite_text(placeholder, self._scrubber.redactor.restore)

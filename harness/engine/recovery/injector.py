@@ -208,7 +208,7 @@ class Injector:
 
     def _is_summary_for(self, armed: ArmedFault, entry: Entry, recorded: Exchange | None) -> bool:
         """Return whether a call is a summary that a fault such as `forget` has been waiting for."""
-        position = recorded and armed.position_of(recorded)
+        position = armed.position_of(recorded) if recorded else None
         if recorded is None or position is None:  # An earlier fault has led to this call.
             return mentions_summary(Prompt(whole_conversation(entry, self._journal.entries)))
         if self._summaries.isdisjoint(armed.exchanges[armed.fault.nth - 1 :]):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import count
 
 from harness.core.cassette import Branch
+from harness.core.effects import unresolved_failures
 from harness.core.exchange import Exchange, HttpReply, Json
 from harness.core.journal import Entry, Journal
 from harness.core.lazy import dataclass
@@ -131,7 +132,8 @@ class RecoverySource:
             answer = Live(self._matcher.take(sent) or self._matcher.take_again(sent, lambda _: True))
         else:
             answer = (
-                self._find_recorded(entry, sent, self._freshness)
+                self._log_in_again(entry, sent)
+                or self._find_recorded(entry, sent, self._freshness)
                 or self._find_despite_lost_ids(entry, sent, self._freshness)
                 or self._find_fallback(entry, sent)
             )
@@ -171,6 +173,19 @@ class RecoverySource:
             return replace(answer, exchange=updated)
         stale = self._stale_answers.get(entry.call.digest)
         return stale if stale and freshness.allows(stale.exchange) else None
+
+    def _log_in_again(self, entry: Entry, sent: SentRequest) -> Found | None:
+        """Repeat the log-in whose token has expired, whatever effects have been applied since.
+
+        The recording's later log-ins stay for the calls that had their tokens.
+        """
+        if sent.kind == "model" or not self.credentials.has_expired:
+            return None
+        failures = unresolved_failures(self._journal.entries[: entry.index])
+        if not any(failure.struck and failure.struck.name == "expired" for failure in failures):
+            return None
+        exchange = self._matcher.take_again(sent, self.credentials.gave_expired_token)
+        return None if exchange is None else recorded_answer(self._matcher, exchange)
 
     def _find_despite_lost_ids(self, entry: Entry, sent: SentRequest, freshness: Freshness) -> Found | None:
         """Match a request that differs from a recorded one only by the ids that a summary has dropped."""
