@@ -66,7 +66,7 @@ _REFERENCE = lazy_regex(
     r"|[A-Z]+(?:_[A-Z]+)*_(?:KEY|KEY_ID|TOKEN|SECRET|PASSWORD)$|(?i:(?:your|my|the)[-_ ].*here$|your[-_ ])"
 ).match
 _CODE = lazy_regex(
-    r"""[A-Za-z_][\w.]*[(\[](?:[\w.(\[]*["']|(?:.*[)\]]|[a-z_.]*)[,;]?$)"""
+    r"""(?:\((?=\w+\.))?[A-Za-z_][\w.]*[(\[](?:[\w.(\[]*["']|(?:.*[)\]]|[a-z_.]*)[,;]?$)"""
     r"|(?:[a-z_]+|[A-Z][a-z]+)(?:\.[A-Za-z_]\w*)+[,;]?$"
 ).match
 _IDENTIFIER = lazy_regex(r"[A-Za-z_]+[,;.)]*").fullmatch
@@ -310,6 +310,8 @@ def _assignments(text: str, role: RoleOf) -> Iterator[Found]:
         if quoted := _QUOTED.match(text, start):
             span = quoted.span(2)
             if quoted[2][0] in " ,)+":  # The quote closes a string, as in input("Password: ").
+                continue
+            if quoted[2].startswith((f"{quoted[1]},", f"{quoted[1]})")):  # It is an empty default.
                 continue
         elif before.endswith(("?", "&")):
             continue  # The rule for a URL's query knows where the value ends.
