@@ -26,6 +26,7 @@ from harness.core.fast_json import dumps
 from harness.core.journal import Entry, Journal
 from harness.core.lazy import lazy_regex
 from harness.core.plain import PAST_LIMIT
+from harness.core.workspace import to_json
 from harness.dialects.values import mapping
 from harness.engine.model_calls import read
 from harness.store.cassette_copies import CassetteCopy, CopyReader, is_copy, remove_unused
@@ -277,6 +278,8 @@ def _record(event: Event, requests: RequestWriter, *, as_in_cassette: bool = Fal
         record["request"] = requests.write(event.index, event.request)
     elif isinstance(event, (Answered, Struck)):
         record["reply"] = write_reply(event.reply, readable=as_in_cassette)
+        if isinstance(event, Answered) and event.files:
+            record["files"] = to_json(event.files)
     return record
 
 
