@@ -28,7 +28,8 @@ def become(tmp_path, monkeypatch):
 
 
 def facts():
-    return f"{getpass.getuser()}@{socket.gethostname()}:{Path.cwd()} {Path.home()}/.config {platform.uname()[:5]}"
+    login = f"{getpass.getuser()}@{socket.gethostname()}:{Path.cwd()}"
+    return f"{login} {Path.home()}/.config {platform.uname()[:5]}"
 
 
 def note(text):
