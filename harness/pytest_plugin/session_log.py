@@ -171,6 +171,10 @@ class SessionLog:
                 tests[name] = sessions.new_test(name)
         relative = cache(lambda file: os.path.relpath(root / file, self._config.invocation_params.dir))
         for name, test in tests.items():
+            for unused in ("baseline", "properties"):
+                test.pop(unused, None)
+            if test["status"] == "passed":
+                continue
             # A sweep or a data set with parameters has no item of its own name.
             file, separator, rest = (name.partition("[")[0] if test["is_group"] else name).partition("::")
             test["rerun"] = f"pytest {shlex.quote(relative(file) + separator + rest)}"

@@ -221,6 +221,15 @@ def test_without_a_test_no_run_is_green_and_a_failed_check_is_red(small, cli, re
     assert page["findings"][0]["message"].startswith("never_called: look_up was called")
 
 
+def test_a_failed_run_from_before_the_tests_is_only_a_warning(cli, record, model, project):
+    with pytest.raises(AssertionError):
+        record("a", shop(model)).expect.never_called(look_up)
+    sessions.save(project / ".harness", session("a.py::x=passed"))
+    cli("view").exits(0)
+    page = data(project / ".harness/view.html")
+    assert page["overall"]["state"] == "passed" and "1 older run did not pass" in page["warnings"][0]
+
+
 def test_a_miss_under_a_fault_is_told_once(cli, record, model, project):
     record("a", shop(model))
     with pytest.raises(Mismatch):

@@ -23,7 +23,10 @@ def overview(collection: RunCollection, sessions: Sequence[Session]) -> dict[str
         {"state": "failed" if gap.is_failure else "no result", "title": gap.title, "message": gap.message}
         for gap in standing.gaps
     ]
-    findings += _of_untested(untested)
+    # A run from before these sessions may be left over from a test that is gone, so it decides nothing.
+    earliest = min((session["started"] for session in standing.sessions), default="")
+    findings += _of_untested([run for run in untested if run["started"] > earliest])
+    older = sum(run["started"] <= earliest and run["state"] != "no result" for run in untested)
     data: dict[str, Json] = {"tests": [], "sweeps": [], "datasets": [], "warnings": []}
     if standing.tests:
         from harness.report.viewer.findings import TestResults, main_run
@@ -40,6 +43,8 @@ def overview(collection: RunCollection, sessions: Sequence[Session]) -> dict[str
     findings.sort(key=lambda finding: _rank(finding["state"]))
     data["sweeps"] += grids.from_runs(untested)
     data["warnings"] += [f"A run is left out: {error}" for error in collection.unreadable]
+    if older:
+        data["warnings"].append(f"{count(older, 'older run')} did not pass. The list of runs has them.")
     return data | {"overall": _overall(standing, findings, untested), "findings": findings}
 
 

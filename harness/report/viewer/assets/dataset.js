@@ -19,7 +19,10 @@ function scoreBar(score, minimum, state) {
 function excerpt(text) {
   if (text == null) return null;
   if (text.length <= SHOWN_CHARACTERS) return h("span.recorded", text);
-  return [h("span.recorded", `${text.slice(0, SHOWN_CHARACTERS)}…`), collapsible("All of it", () => h("span.recorded", text))];
+  return [
+    h("span.recorded", `${text.slice(0, SHOWN_CHARACTERS)}…`),
+    collapsible("All of it", () => h("span.recorded", text)),
+  ];
 }
 
 function gradeLines(run) {

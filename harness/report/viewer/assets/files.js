@@ -42,7 +42,11 @@ function reachSection(reach, query) {
     );
   const rest = reach.accesses.slice(SHOWN_ACCESSES);
   return [
-    h("h3", "It reached", h("span.dim", reach.recorded && " · while recording", reach.changedNothing && " · changed nothing")),
+    h(
+      "h3",
+      "It reached",
+      h("span.dim", reach.recorded && " · while recording", reach.changedNothing && " · changed nothing"),
+    ),
     list(reach.accesses.slice(0, SHOWN_ACCESSES)),
     rest.length > 0 && collapsible(`${formatCount(rest.length)} more`, () => list(rest), Boolean(query)),
     reach.gaps.map((gap) => notice("odd", "Not observed:", gap)),

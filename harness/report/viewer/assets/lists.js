@@ -25,7 +25,9 @@ function table(headings, rows, cellsOf, attributesOf = () => ({})) {
     h(
       "tr",
       attributesOf(row),
-      cellsOf(row).map((cell, at) => h(`td.${classOf(headings[at])}`, { "data-label": label(headings[at]) }, cell)),
+      cellsOf(row).map((cell, at) =>
+        h(`td.${classOf(headings[at])}`, { "data-label": label(headings[at]) }, cell),
+      ),
     );
   const head = headings.map((heading) => h(`th.${classOf(heading)}`, { scope: "col" }, label(heading)));
   const build = (some) => h("table.list", h("thead", h("tr", head)), h("tbody", some.map(toRow)));
@@ -71,7 +73,12 @@ function runTable(runs, onPick) {
       picked[event.target.checked ? "add" : "delete"](run.id);
       onPick();
     };
-    return h("input", { type: "checkbox", checked: picked.has(run.id), "aria-label": `Pick ${run.id}`, change });
+    return h("input", {
+      type: "checkbox",
+      checked: picked.has(run.id),
+      "aria-label": `Pick ${run.id}`,
+      change,
+    });
   };
   const cellsOf = (run) => [
     ...(onPick ? [box(run)] : []),
@@ -88,7 +95,16 @@ function runTable(runs, onPick) {
     evidenceBadge(run.evidence),
     formatTime(run.started),
   ];
-  const headings = [...(onPick ? [""] : []), "result", "name", "agent", "steps#", "spend#", "evidence", "started"];
+  const headings = [
+    ...(onPick ? [""] : []),
+    "result",
+    "name",
+    "agent",
+    "steps#",
+    "spend#",
+    "evidence",
+    "started",
+  ];
   return table(headings, runs, cellsOf, (run) => ({ "data-run": run.id }));
 }
 

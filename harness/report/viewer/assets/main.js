@@ -48,12 +48,16 @@ function viewAt(hash) {
   return VIEWS.has(name) ? VIEWS.get(name)(...parts) : notFoundView(`address ${hash}`);
 }
 
-// The first tab carries the overall result into every view. Of many sweeps and data sets, only the open one has a tab.
+// The first tab carries the overall result into every view.
+// Where there are many sweeps and data sets, only the open one has a tab.
 function tabLinks() {
   const isHere = (href) => `${view.address ?? location.hash}/`.startsWith(`${href}/`);
   const { state, title } = DATA.overall;
   const extra = [
-    ...DATA.datasets.map((dataset, number) => [link("dataset", number), `Data set: ${shortName(dataset.test)}`]),
+    ...DATA.datasets.map((dataset, number) => [
+      link("dataset", number),
+      `Data set: ${shortName(dataset.test)}`,
+    ]),
     ...DATA.sweeps.map((sweep, number) => [link("sweep", number), `Sweep: ${shortName(sweep.title)}`]),
   ];
   const tabs = [
@@ -64,7 +68,9 @@ function tabLinks() {
   const toLink = (selector, [href, words]) => h(selector, { href, "aria-current": isHere(href) }, words);
   return [
     tabs.filter(Boolean).map((tab) => toLink("a", tab)),
-    extra.filter(([href]) => extra.length <= MAX_EXTRA_TABS || isHere(href)).map((tab) => toLink("a.extra", tab)),
+    extra
+      .filter(([href]) => extra.length <= MAX_EXTRA_TABS || isHere(href))
+      .map((tab) => toLink("a.extra", tab)),
   ];
 }
 

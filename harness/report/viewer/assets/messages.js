@@ -13,7 +13,9 @@ function withStepLinks(text, run) {
       : number;
   return text
     .split(STEP_NUMBERS)
-    .map((piece, position) => (position % 2 ? piece.split(/(\d+)/).map((p, i) => (i % 2 ? toLink(p) : p)) : piece));
+    .map((piece, position) =>
+      position % 2 ? piece.split(/(\d+)/).map((p, i) => (i % 2 ? toLink(p) : p)) : piece,
+    );
 }
 
 // Turns [-old-]{+new+} into a coloured diff.

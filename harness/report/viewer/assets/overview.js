@@ -5,9 +5,14 @@ const SHOWN_FINDINGS = 20;
 function overallBanner() {
   const { state, title, note, counts, sessions } = DATA.overall;
   const [tone, sign] = stateStyle(state);
-  const testsLink = ([status, times]) => h("a", { href: link("tests", status) }, countBadges([[status, times]]));
+  const testsLink = ([status, times]) =>
+    h("a", { href: link("tests", status) }, countBadges([[status, times]]));
   const sessionLine = ([command, started, exitCode]) =>
-    h("p.session", h("code", command), h("span", formatTime(started), exitCode != null && `, exit code ${exitCode}`));
+    h(
+      "p.session",
+      h("code", command),
+      h("span", formatTime(started), exitCode != null && `, exit code ${exitCode}`),
+    );
   const current = DATA.runs.filter((run) => !run.test?.earlier);
   const evidence = [...Map.groupBy(current, (run) => run.evidence)].map(([name, runs]) =>
     h("span", evidenceBadge(name), ` ${count(runs.length, "run")}`),
@@ -67,7 +72,11 @@ function overviewView() {
     ),
   );
   const sweeps = DATA.sweeps.map((sweep, number) =>
-    h(`div.card.${sweep.failed ? "bad" : ""}`, h("a.item", { href: link("sweep", number) }, sweep.title), sweepCounts(sweep)),
+    h(
+      `div.card.${sweep.failed ? "bad" : ""}`,
+      h("a.item", { href: link("sweep", number) }, sweep.title),
+      sweepCounts(sweep),
+    ),
   );
   const body = h(
     "div.page.narrow",
@@ -80,7 +89,8 @@ function overviewView() {
     datasets.length > 0 && [h("h2", count(datasets.length, "data set")), datasets],
     sweeps.length > 0 && [h("h2", count(sweeps.length, "sweep")), sweeps],
     findingSection("accepted finding", DATA.findings.filter(isKnown)),
-    !DATA.tests.length && DATA.runs.length > 0 && [h("h2", count(DATA.runs.length, "run")), runTable(DATA.runs)],
+    !DATA.tests.length &&
+      DATA.runs.length > 0 && [h("h2", count(DATA.runs.length, "run")), runTable(DATA.runs)],
     h("p.dim", `This page was written at ${formatTime(DATA.written)}, and does not change.`),
   );
   return { title: DATA.overall.title, address: link("result"), body, keys: itemKeys(body) };

@@ -8,7 +8,7 @@ function similarity({ ids: a }, { ids: b }) {
 }
 
 // Returns the best alignment as pairs of positions, with null where a run has no matching step.
-// It keeps near the line from the first steps to the last, so long runs take time in proportion to their length.
+// It keeps near the line from the first steps to the last, so that its time grows linearly.
 function align(a, b) {
   const reach = MAX_SHIFT + Math.ceil(b.length / Math.max(1, a.length));
   const firstOf = (i) => Math.max(0, Math.floor((i * b.length) / Math.max(1, a.length)) - reach);
@@ -17,11 +17,15 @@ function align(a, b) {
   for (let i = a.length - 1; i >= 0; i--) {
     const first = firstOf(i);
     for (let j = Math.min(b.length - 1, first + 2 * reach); j >= first; j--) {
-      rows[i][j - first] = Math.max(best(i + 1, j), best(i, j + 1), best(i + 1, j + 1) + similarity(a[i], b[j]));
+      rows[i][j - first] = Math.max(
+        best(i + 1, j),
+        best(i, j + 1),
+        best(i + 1, j + 1) + similarity(a[i], b[j]),
+      );
     }
   }
   const pairs = [];
-  for (let i = 0, j = 0; i < a.length || j < b.length; ) {
+  for (let i = 0, j = 0; i < a.length || j < b.length;) {
     const score = i < a.length && j < b.length ? similarity(a[i], b[j]) : 0;
     if (score && best(i, j) === best(i + 1, j + 1) + score) pairs.push([i++, j++]);
     else if (i < a.length && (j === b.length || best(i, j) === best(i + 1, j))) pairs.push([i++, null]);
@@ -46,9 +50,13 @@ function classifyPairs(runs, pairs) {
 // Returns the effects that each run applied. A cassette may not say which of its calls are effects, so there
 // a call counts if the other run has it as one.
 function appliedEffects(runs) {
-  const targets = new Set(runs.flatMap((run) => run.steps.filter((step) => step.effect).map((step) => step.ids[0])));
+  const targets = new Set(
+    runs.flatMap((run) => run.steps.filter((step) => step.effect).map((step) => step.ids[0])),
+  );
   const isApplied = (run, step) =>
-    step.effect ? step.effect.applied && !step.effect.repeat : run.mode === "cassette" && targets.has(step.ids[0]);
+    step.effect
+      ? step.effect.applied && !step.effect.repeat
+      : run.mode === "cassette" && targets.has(step.ids[0]);
   return runs.map((run) => run.steps.filter((step) => isApplied(run, step)));
 }
 
@@ -74,7 +82,11 @@ function pairTable(runs, effects) {
     const run = runs[side];
     const hasNoKnownEffects = run.mode === "cassette" && effects.every((steps) => !steps.length);
     return [
-      [h(`strong.side.side${side}`, "AB"[side]), " ", runLink(run.id, run.scenario ?? shortName(nameOf(run)))],
+      [
+        h(`strong.side.side${side}`, "AB"[side]),
+        " ",
+        runLink(run.id, run.scenario ?? shortName(nameOf(run))),
+      ],
       resultBadge(run),
       calls(run, true),
       calls(run, false),
@@ -114,7 +126,11 @@ function pairView(first, second, wanted) {
     const [a, b] = runs.map((run, side) => {
       const at = pairs[position] ? pairs[position][side] : run.steps.length;
       if (at === null) return h("div");
-      return h("div", between[side](at), h("div.step", run.steps[at] ? stepLine(run.steps[at]) : endLine(run)));
+      return h(
+        "div",
+        between[side](at),
+        h("div.step", run.steps[at] ? stepLine(run.steps[at]) : endLine(run)),
+      );
     });
     return h(`li.pair.${kind}`, a, h("span.sign", { title: signs[kind][1] }, signs[kind][0]), b);
   });
@@ -125,23 +141,32 @@ function pairView(first, second, wanted) {
       const other = pair && runs[1 - side].steps[pair[1 - side]];
       let content = h("p.dim", `${"AB"[side]} has no such step.`);
       if (!pair) content = pairedOutcome(run, effects[side]);
-      else if (pair[side] !== null) content = stepDetail(run, pair[side], "", kinds[position] !== "same" && other);
+      else if (pair[side] !== null)
+        content = stepDetail(run, pair[side], "", kinds[position] !== "same" && other);
       setChildren(details[side], h(`strong.side.side${side}`, "AB"[side]), content);
       details[side].scrollTop = 0;
       reveal(details[side].querySelector(".apart"), details[side]);
     });
     replaceAddress(link("pair", first, second, position));
   };
-  const [choose, keys] = stepper(items, show, [["d", "next difference", (position) => kinds[position] === "differs"]]);
+  const [choose, keys] = stepper(items, show, [
+    ["d", "next difference", (position) => kinds[position] === "differs"],
+  ]);
   const where = pairs[firstDifference]?.flatMap((position, side) =>
     position === null ? [] : `step ${runs[side].steps[position].index} of ${"AB"[side]}`,
   );
   const opening = where ? `They diverge at ${where.join(", ")}` : "Every step is the same";
-  const ending = differences.length ? `differs in its ${new Intl.ListFormat("en-GB").format(differences)}` : "is the same";
+  const ending = differences.length
+    ? `differs in its ${new Intl.ListFormat("en-GB").format(differences)}`
+    : "is the same";
   const about = h("div.about", h("h1", `${opening}. The outcome ${ending}.`), pairTable(runs, effects));
   return {
     title: "Side by side",
-    body: h("div.run", h("div.head", about, spendCurve(runs)[0]), h("div.panes.paired", timelineOf(items), details)),
+    body: h(
+      "div.run",
+      h("div.head", about, spendCurve(runs)[0]),
+      h("div.panes.paired", timelineOf(items), details),
+    ),
     keys,
     shown: () => choose(/^\d+$/.test(wanted) ? Number(wanted) : kinds.indexOf("differs")),
   };

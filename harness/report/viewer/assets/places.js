@@ -30,7 +30,9 @@ function restorePlace() {
     if (isOpen) unfold(document.querySelectorAll("#view details")[position]);
   });
   focusableElements()[place.focus]?.focus({ preventScroll: true });
-  scrollingElements().forEach((element, position) => element.scrollTo(...(place.scrolls[position] ?? [0, 0])));
+  scrollingElements().forEach((element, position) =>
+    element.scrollTo(...(place.scrolls[position] ?? [0, 0])),
+  );
 }
 
 // Changes the address without leaving the view.

@@ -19,7 +19,9 @@ function reviewItem({ text, files }, isAlarming) {
   return h(
     `article.finding.${isAlarming ? "bad" : "plain"}`,
     messageText(text),
-    files.length > 3 ? collapsible(`In ${count(files.length, "cassette")}`, list) : files.length > 0 && list(),
+    files.length > 3
+      ? collapsible(`In ${count(files.length, "cassette")}`, list)
+      : files.length > 0 && list(),
   );
 }
 
@@ -30,7 +32,11 @@ function reviewSection({ title, items, advice, alarming }) {
     h("h2", title),
     cards(items.slice(0, SHOWN_FINDINGS)),
     rest.length > 0 && collapsible(`${formatCount(rest.length)} more`, () => cards(rest)),
-    advice && h("p.dim", advice),
+    advice &&
+      h(
+        "p.dim",
+        advice.split("`").map((piece, position) => (position % 2 ? h("code", piece) : piece)),
+      ),
   ];
 }
 
@@ -41,7 +47,9 @@ function reviewView() {
   const cellsOf = (cassette) => [
     cassette.change,
     cassetteLink(cassette),
-    ...[0, 1, 2, 3].map((at) => [...new Set(cassette.totals.filter(Boolean).map((side) => side[at]))].join(" → ")),
+    ...[0, 1, 2, 3].map((at) =>
+      [...new Set(cassette.totals.filter(Boolean).map((side) => side[at]))].join(" → "),
+    ),
   ];
   const headings = ["change", "name", "agent", "model calls#", "tool calls#", "spend#"];
   const body = h(

@@ -26,7 +26,10 @@ function* textsOf(run) {
   ];
   let settings;
   for (const [position, step] of run.steps.entries()) {
-    yield [step.index, [...textsOfStep(step, step.history == null || step.body !== settings), ...between(position)]];
+    yield [
+      step.index,
+      [...textsOfStep(step, step.history == null || step.body !== settings), ...between(position)],
+    ];
     if (step.history != null) settings = step.body;
   }
   const findings = run.findings.map(({ title, message }) => `${title} ${message}`);

@@ -34,7 +34,8 @@ function spendCurve(runs, onPick) {
     onPick?.(Math.floor(((event.clientX - box.left) / box.width) * width));
   };
   const lines = curves.map((sums, side) => {
-    const path = `M0 99${sums.map((sum, position) => `H${position + 0.5}V${y(sum)}`).join("")}H${sums.length}`;
+    const rises = sums.map((sum, position) => `H${position + 0.5}V${y(sum)}`);
+    const path = `M0 99${rises.join("")}H${sums.length}`;
     return [
       runs.length === 1 && svg("path", { class: "area", d: `${path}V99Z` }),
       svg("path", { class: `curve side${side}`, d: path }),
@@ -45,7 +46,9 @@ function spendCurve(runs, onPick) {
     { viewBox: `0 0 ${width} 100`, preserveAspectRatio: "none", "aria-hidden": "true", click },
     cursor,
     lines,
-    runs.map((run) => run.steps.map((step, position) => step.fault && verticalLine(position + 0.5, "faulted"))),
+    runs.map((run) =>
+      run.steps.map((step, position) => step.fault && verticalLine(position + 0.5, "faulted")),
+    ),
     ceilings.map((at) => svg("line", { class: "ceiling", x1: 0, x2: width, y1: y(at), y2: y(at) })),
   );
   const captions = runs.map((run, side) =>

@@ -8,7 +8,8 @@ function stepMarks(step) {
     step.paidBefore != null && ["badge.bad", "paid again"],
     step.effect && ["badge.warn", step.effect.role],
     files && ["badge.warn", count(files, "change")],
-    step.evidence && step.evidence !== "recorded" && [`evidence.${EVIDENCE[step.evidence][0]}`, step.evidence],
+    step.evidence &&
+      step.evidence !== "recorded" && [`evidence.${EVIDENCE[step.evidence][0]}`, step.evidence],
   ].filter(Boolean);
 }
 
@@ -31,7 +32,10 @@ function stepLine(step) {
 }
 
 function endLine(run) {
-  return [h("span.number"), h("span.words", h("span.title", statusLabel(run)), h("span.outline", run.reason))];
+  return [
+    h("span.number"),
+    h("span.words", h("span.title", statusLabel(run)), h("span.outline", run.reason)),
+  ];
 }
 
 function block(label, text, query, kind = "") {
@@ -125,7 +129,11 @@ function stepDetail(run, position, query, other) {
     step.fault && notice("bad", "fault", highlight(step.fault, query)),
     step.drift && notice("warn", "drift", richText(step.drift)),
     step.paidBefore != null &&
-      notice("bad", "paid again", withStepLinks(`After the restart, this call repeats step ${step.paidBefore}.`, run)),
+      notice(
+        "bad",
+        "paid again",
+        withStepLinks(`After the restart, this call repeats step ${step.paidBefore}.`, run),
+      ),
     step.intent && notice("calm", `${step.intent[0]}'s intent`, highlight(step.intent[1], query)),
     step.effect && effectNotice(step.effect),
     step.changes?.map((change) => notice("warn", "changed", highlight(change, query))),
@@ -160,6 +168,10 @@ function outcomeDetail(run, query) {
     turnBlocks(run, query),
     run.output != null && !hasTurnOutputs && block("output", run.output, query, "got"),
     run.grades.length > 0 && [h("h3", "Grades"), gradeLines(run)],
-    fileDiffs("The tools changed these files", run.steps.flatMap((step) => step.files ?? []), query),
+    fileDiffs(
+      "The tools changed these files",
+      run.steps.flatMap((step) => step.files ?? []),
+      query,
+    ),
   ];
 }

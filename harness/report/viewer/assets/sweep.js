@@ -4,13 +4,19 @@ const COLUMN_WIDTH = 23;
 const HEADINGS_WIDTH = 240;
 
 function sweepCounts(sweep) {
-  const states = sweep.rows.flatMap((row) => Object.values(row.cells).map((cell) => cell.state));
+  const cells = sweep.rows.flatMap((row) => Object.values(row.cells));
+  const states = cells.map((cell) => cell.state);
+  const weaker = Map.groupBy(
+    cells.filter((cell) => cell.evidence !== "recorded"),
+    (cell) => cell.evidence,
+  );
   const { clean } = sweep;
   return h(
     "div.badges",
-    sweep.failed && badge("failed", "the sweep failed"),
+    sweep.failed && ![...states, clean?.state].includes("failed") && badge("failed", "the sweep failed"),
     clean && runLink(clean.run, badge(clean.state, `clean run: ${stateWords(clean.state)}`)),
     countBadges(countStates(states)),
+    [...weaker].map(([name, same]) => h("span.dim", evidenceBadge(name), ` in ${formatCount(same.length)}`)),
     sweep.note && h("span.dim", sweep.note),
   );
 }
@@ -27,6 +33,7 @@ function gridCell(cell, column, caption) {
     "aria-label": label,
     "data-scenario": cell.scenario,
     "data-state": cell.state,
+    "data-evidence": cell.evidence,
     "data-column": escapeHidden(column),
     focus: showCaption,
     mouseenter: showCaption,
@@ -49,7 +56,8 @@ function sweepView(number) {
   if (!sweep) return notFoundView(`sweep ${number}`);
   const caption = h(
     "p.caption",
-    "Click a cell to open its run. A fault with + also applies to retries and later calls.",
+    "Click a cell to open its run. A fault with + also applies to retries and later calls. ",
+    "A dashed cell does not rest on the recording alone.",
   );
   const rows = sweep.rows.map((row) =>
     h(
@@ -69,15 +77,10 @@ function sweepView(number) {
   const moves = { ArrowDown: [1, 0], ArrowUp: [-1, 0], ArrowRight: [0, 1], ArrowLeft: [0, -1] };
   return {
     title: sweep.title,
-    body: h(
-      "div.sweep",
-      h("h1", sweep.title),
-      sweepCounts(sweep),
-      h("div.scroll", table),
-      caption,
-    ),
+    body: h("div.sweep", h("h1", sweep.title), sweepCounts(sweep), h("div.scroll", table), caption),
     // Where the columns do not fit, each row becomes a list of named cells.
-    resized: () => table.classList.toggle("wrapped", innerWidth < HEADINGS_WIDTH + COLUMN_WIDTH * columns.length),
+    resized: () =>
+      table.classList.toggle("wrapped", innerWidth < HEADINGS_WIDTH + COLUMN_WIDTH * columns.length),
     keys: [
       [Object.keys(moves), "← ↑ ↓ →", "move", (key) => moveInGrid(table, ...moves[key])],
       [[], "Enter", "open"],

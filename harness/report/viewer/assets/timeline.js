@@ -62,7 +62,8 @@ function linesBetweenSteps(run) {
 function findingsOf(run) {
   const message = run.test?.message;
   const isTold = ({ message: own }) => message.includes(own.split("\n")[0]);
-  if (!message || run.findings.some((finding) => finding.tone !== "warn" && isTold(finding))) return run.findings;
+  if (!message || run.findings.some((finding) => finding.tone !== "warn" && isTold(finding)))
+    return run.findings;
   const tone = FAILING.includes(run.state) || run.state === "wrong answer" ? "bad" : "warn";
   return [{ tone, title: "the test", message }, ...run.findings];
 }
@@ -82,7 +83,11 @@ function runFindings(run) {
     ["Run it again", findings.length > 0 && (run.test?.rerun ?? run.rerun)],
     ["Record it again", run.record],
   ];
-  return h("div.findings", findings.map(toNotice), commands.filter(([, command]) => command).map(commandLine));
+  return h(
+    "div.findings",
+    findings.map(toNotice),
+    commands.filter(([, command]) => command).map(commandLine),
+  );
 }
 
 function runHead(run, clean) {
@@ -148,7 +153,8 @@ function runView(id, wanted, query) {
     ["e", "next effect", (position) => hasEffect(steps[position])],
   ]);
   const clean = (run.scenario ?? "clean") !== "clean" && cleanRunOf(run);
-  if (clean) keys.push([["c"], "c", "compare with the clean run", () => (location.hash = link("pair", clean.id, id))]);
+  if (clean)
+    keys.push([["c"], "c", "compare with the clean run", () => (location.hash = link("pair", clean.id, id))]);
   return {
     title: run.scenario ?? nameOf(run),
     body: h(
