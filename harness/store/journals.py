@@ -267,8 +267,9 @@ def recordings_of(cassette: str, folder: Path) -> Iterator[Path]:
 
 def _record(event: Event, requests: RequestWriter, *, as_in_cassette: bool = False) -> dict[str, Json]:
     """Return an event's record. `type` comes first, because some readers look only at how a line begins."""
-    record: dict[str, Json] = {"type": _TYPE_NAMES[type(event)]}
-    for name, left_out in _fields_of(type(event), as_in_cassette):
+    kind: type = type(event)
+    record: dict[str, Json] = {"type": _TYPE_NAMES[kind]}
+    for name, left_out in _fields_of(kind, as_in_cassette):
         if (value := getattr(event, name)) is not left_out:
             record[name] = value
     if isinstance(event, Started):
