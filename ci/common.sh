@@ -80,6 +80,19 @@ activate() {
     export VIRTUAL_ENV="$PWD/$venv" PATH="$PWD/$venv/bin:$PATH"
 }
 
+# Give vcrpy and cassetter an environment, and set $peers to its interpreter. They need one of their own, because
+# cassetter and pytest-recording cannot share one.
+set_up_peers() {
+    local folder=$VIRTUAL_ENV/peers
+    if [ ! -f "$folder/ready" ]; then
+        python -m venv "$folder"
+        "$folder/bin/pip" install --quiet --disable-pip-version-check -c constraints.txt vcrpy cassetter==0.17.0 openai
+        touch "$folder/ready"
+    fi
+    # shellcheck disable=SC2034
+    peers=$folder/bin/python
+}
+
 install_node_packages() {
     npm install --prefix tests/conformance/node --no-package-lock --ignore-scripts --no-audit --no-fund ||
         fail "npm could not install the packages of tests/conformance/node. Install Node.js, or fix the error above."

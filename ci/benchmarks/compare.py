@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
 
@@ -20,14 +21,16 @@ PEERS = ("vcrpy", "vcrpy, body matched", "cassetter")
 Measurement = dict[str, float]
 # A measurement, or a short text that says why there is none.
 Result = Measurement | str
+# The client, the number of steps, and whether the replies are streamed.
+Workload = tuple[str, int, bool]
 
 
 class Benchmark:
     """Measures each contender in a separate process."""
 
-    def __init__(self, peers: str | None, timeout: float, url: str, folder: str) -> None:
+    def __init__(self, peers: str | None, url: str, folder: str) -> None:
         self.contenders = (*OURS, *(PEERS if peers else ()))
-        self._peers, self._timeout, self._url, self._folder = peers, timeout, url, folder
+        self._peers, self._url, self._folder = peers, url, folder
 
     def row(self, client: str, steps: int, streamed: bool) -> list[tuple[Result, Result]]:
         """Return the results of a recording and of a replay, for each contender."""
@@ -57,9 +60,9 @@ class Benchmark:
             str(_rounds(task)),
         ]
         try:
-            done = subprocess.run(command, cwd=self._folder, capture_output=True, timeout=self._timeout)
-        except subprocess.TimeoutExpired:
-            return f"over {self._timeout:.0f} s"
+            done = subprocess.run(command, cwd=self._folder, capture_output=True, timeout=_time_limit(task))
+        except subprocess.TimeoutExpired as error:
+            return f"over {error.timeout:.0f} s"
         if done.returncode and not is_peer:
             sys.exit(done.stderr.decode())
         if done.returncode:
@@ -72,10 +75,40 @@ def _rounds(task: Task) -> int:
     """Return how many times to repeat a measurement. Slow ones are repeated less often."""
     is_peer = task.contender in PEERS
     if task.steps > 100:
-        return 1 if is_peer or task.recording else 3
-    if is_peer and task.steps > 10 and (task.client == "sdk" or "body" in task.contender):
+        return 3 if task.contender == "harness" and not task.recording else 1
+    if task.steps > 10 and "body" in task.contender:
+        return 1
+    if task.recording or "proxy" in task.contender or (is_peer and task.steps > 10):
         return 3
     return 9
+
+
+def _time_limit(task: Task) -> float | None:
+    """Return how long to wait. A peer that matches bodies needs many minutes for a long run."""
+    if task.contender not in PEERS:
+        return None
+    return 15 if task.steps > 100 and task.contender != "vcrpy" else 120
+
+
+def measure(peers: str | None, workloads: Iterable[Workload]) -> dict[Workload, dict[str, Result]]:
+    """Print the tables, and return each contender's replay of each workload."""
+    tables: dict[str, list[list[str]]] = {}
+    replays = {}
+    with workload.serving() as url, tempfile.TemporaryDirectory() as folder:
+        benchmark = Benchmark(peers, url, folder)
+        for client, steps, streamed in workloads:
+            if client == "sdk" and steps > 100:
+                continue  # The SDK's own work grows with the square of the steps, and would hide the rest.
+            label = f"{steps} steps, {client} client, {'streamed' if streamed else 'plain'}"
+            print(label, file=sys.stderr)
+            row = benchmark.row(client, steps, streamed)
+            results = (replay for _, replay in row)
+            replays[client, steps, streamed] = dict(zip(benchmark.contenders, results, strict=True))
+            for title, cells in _cells(row).items():
+                tables.setdefault(title, []).append([label, *cells])
+    for title, rows in tables.items():
+        print(tabulate(rows, [title, *benchmark.contenders], "github", disable_numparse=True), end="\n\n")
+    return replays
 
 
 def main() -> None:
@@ -83,22 +116,8 @@ def main() -> None:
     parser.add_argument("--peers", metavar="PYTHON", help="an interpreter that has vcrpy and cassetter")
     parser.add_argument("--steps", type=int, nargs="+", default=[10, 50, 500])
     parser.add_argument("--clients", nargs="+", choices=["bare", "sdk"], default=["bare", "sdk"])
-    parser.add_argument(
-        "--timeout", type=float, default=120, help="time limit for one measurement, in seconds"
-    )
     args = parser.parse_args()
-    tables: dict[str, list[list[str]]] = {}
-    with workload.serving() as url, tempfile.TemporaryDirectory() as folder:
-        benchmark = Benchmark(args.peers, args.timeout, url, folder)
-        for client, steps, streamed in product(args.clients, args.steps, (False, True)):
-            if client == "sdk" and steps > 100:
-                continue  # The SDK's own work grows with the square of the steps, and would hide the rest.
-            label = f"{steps} steps, {client} client, {'streamed' if streamed else 'plain'}"
-            print(label, file=sys.stderr)
-            for title, cells in _cells(benchmark.row(client, steps, streamed)).items():
-                tables.setdefault(title, []).append([label, *cells])
-    for title, rows in tables.items():
-        print(tabulate(rows, [title, *benchmark.contenders], "github", disable_numparse=True), end="\n\n")
+    measure(args.peers, product(args.clients, args.steps, (False, True)))
 
 
 def _cells(row: list[tuple[Result, Result]]) -> dict[str, list[str]]:

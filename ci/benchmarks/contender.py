@@ -7,6 +7,7 @@ import gc
 import json
 import sys
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import median
@@ -36,7 +37,9 @@ class Task(NamedTuple):
         """The name of the library, without the variant."""
         return self.contender.split()[0].rstrip(",")
 
-    def agent(self, transport: object = None) -> workload.Agent:
+    def agent(self, transport: object = None) -> Callable[[], int]:
+        if self.client == "appending":
+            return workload.AppendingAgent(self.url, self.steps)
         return workload.Agent(self.client, self.url, self.steps, self.streamed, transport)
 
 
@@ -53,7 +56,7 @@ def peer_cassette(task: Task) -> AbstractContextManager[object]:
     return vcr.use_cassette(str(task.cassette), record_mode=mode, **options)
 
 
-def run_agent(task: Task, agent: workload.Agent) -> float:
+def run_agent(task: Task, agent: Callable[[], int]) -> float:
     """Run the agent under the contender. Return the CPU time that it used in a child process, if any."""
     if task.family != "harness":
         with peer_cassette(task):
@@ -84,21 +87,23 @@ def measure_round(task: Task) -> tuple[float, float]:
     return middle - start, time.process_time() - middle + child_time
 
 
-def peak_memory() -> int:
-    """Return this process's peak memory in bytes. getrusage would count the parent's memory too."""
+def memory(field: str) -> int:
+    """Return this process's VmRSS or VmHWM in bytes. getrusage would count the parent's memory too."""
     status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024
 
 
 def measure(task: Task, rounds: int) -> dict[str, float]:
     """Return the medians of several rounds, after a small warm-up round that does the imports."""
     measure_round(task._replace(steps=2))
     pairs = [measure_round(task) for _ in range(rounds)]
+    journals = Path(".harness/runs").glob("*.jsonl")
     return {
         "ratio": median(taken / bare for bare, taken in pairs),
         "extra": median(taken - bare for bare, taken in pairs) / task.steps,
         "bytes": task.cassette.stat().st_size,
-        "peak": peak_memory(),
+        "peak": memory("VmHWM"),
+        "journal": max(journals).stat().st_size if task.family == "harness" else 0,
     }
 
 

@@ -141,11 +141,12 @@ def measure(peers: str | None = None) -> dict[str, float]:
         for peer in ("vcrpy", "cassetter") if peers else ():
             results[peer] = json.loads(subprocess.check_output([str(peers), script, "--peer", peer]))
     print_table(results)
-    return {
-        "scenario": max(scenario[0] / clean[0] for clean, scenario in faults.values()),
-        "sleeps": polling[SLEEPS][1][0] / (PAUSE * (POLLS - 1)),
-        "miss": polling[MISS][1][0] / polling[MISS][0][0],
-    }
+    ratios = {"scenario": max(scenario[0] / clean[0] for clean, scenario in faults.values())}
+    for library, figures in results.items():
+        prefix = "" if library == "harness" else f"{library} "
+        ratios[f"{prefix}sleeps"] = figures[SLEEPS][1][0] / (PAUSE * (POLLS - 1))
+        ratios[f"{prefix}miss"] = figures[MISS][1][0] / figures[MISS][0][0]
+    return ratios
 
 
 @contextmanager

@@ -96,6 +96,26 @@ class Agent:
         return {"id": calls[0]["id"], "type": "function", "function": function}
 
 
+class AppendingAgent:
+    """The same loop with short results. It adds to the bytes of its history, so that long runs are quick."""
+
+    def __init__(self, url: str, steps: int) -> None:
+        self._url, self._results = url, [result[:100] for result in tool_results(steps)]
+        self._http = httpx2.Client(timeout=60)
+
+    def __call__(self) -> int:
+        first = [{"role": "user", "content": "Read every page."}]
+        start = json.dumps({"model": "gpt-4o-mini", "tools": TOOLS, "messages": first})[:-2].encode()
+        for step, result in enumerate(self._results):
+            reply = self._http.post(f"{self._url}/v1/chat/completions", content=start + b"]}")
+            message = reply.json()["choices"][0]["message"]
+            [call] = message["tool_calls"]
+            assert json.loads(call["function"]["arguments"])["page"] == step, "another step's answer"
+            answer = {"role": "tool", "tool_call_id": call["id"], "content": result}
+            start += f", {json.dumps(message)}, {json.dumps(answer)}".encode()
+        return len(self._results)
+
+
 def in_memory(steps: int, streamed: bool) -> httpx2.MockTransport:
     """Return the floor's transport, which serves prepared replies without reading the requests."""
     ready = iter([reply(step, streamed) for step in range(steps)])
