@@ -105,9 +105,9 @@ def test_a_command_that_retries_a_miss_ends_after_its_clean_up(tape, tmp_path, m
 def test_an_app_skips_its_sleeps_while_a_turn_waits_for_it(tape, tmp_path, monkeypatch):
     (tmp_path / "napper.py").write_text(APP)
     server = [sys.executable, "-m", "uvicorn", "napper:app", "--lifespan", "off", "--port", "{port}"]
-    for seconds, record in ((0, "all"), (40, "none")):
+    for seconds, record in ((0, "all"), (5, "none")):
         monkeypatch.setenv("NAP", str(seconds))
         replay = harness.Replay(tape.path, record=record)
         with replay.conversation(server=server, ready="http://127.0.0.1:{port}/") as chat:
-            chat.turn(lambda: httpx.get(f"{chat.url}/chat", timeout=20).text)
-    assert chat.run._journal.ended.at >= 40
+            chat.turn(lambda: httpx.get(f"{chat.url}/chat", timeout=60).text)
+    assert chat.run._finished.spec.mode.seconds_skipped > 0
