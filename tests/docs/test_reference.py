@@ -1,17 +1,18 @@
 """The generated reference is up to date, and every public name, flag and field is in its reference."""
 
-import json
 import re
 import runpy
+from typing import get_args
 
 import pytest
 
 import harness
+from harness.checks import scenario
+from harness.core.events import Event
 from harness.runner.forks import CHANGES
 from harness.runner.options import OPTIONS
 from harness.store import records
 from tests.docs.pages import PAGES, ROOT, code_spans, text_of
-from tests.formats.accounts import FORMAT_1
 from tests.surface import names
 from tests.surface.test_public import promised
 
@@ -62,7 +63,7 @@ def python_names(*owners):
 
 
 def test_every_check_is_in_its_reference():
-    assert missing_from(python_names("harness.Expect.") - {"Expect"}, "checks") == []
+    assert missing_from({*python_names("harness.Expect."), *scenario.NAMES} - {"Expect"}, "checks") == []
 
 
 def test_every_python_name_is_in_its_reference():
@@ -95,5 +96,5 @@ def test_every_json_field_is_in_its_reference():
 
 
 def test_every_kind_of_line_is_in_the_formats_reference():
-    lines = (line for path in FORMAT_1.glob("journals/*") for line in path.read_bytes().splitlines()[1:])
-    assert missing_from({*records.BY_TYPE, *(json.loads(line)["type"] for line in lines)}, "cassettes") == []
+    events = {event.__name__.lower() for event in get_args(Event)}
+    assert events and missing_from({*records.BY_TYPE, *events}, "cassettes") == []
