@@ -70,3 +70,36 @@ def test_the_tables_grow_only_with_what_is_new(shape):
         return len(dumps([tables.texts, tables.items, tables.histories]))
 
     assert size(400) < 5 * size(100)
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "item"),
+    [
+        (
+            "/v1/messages",
+            "messages",
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "tea"}]},
+        ),
+        ("/v1/responses", "input", {"type": "function_call_output", "call_id": "1", "output": "tea"}),
+        (
+            "/v1beta/models/m:generateContent",
+            "contents",
+            {"role": "user", "parts": [{"functionResponse": {"name": "f", "response": {"a": "tea"}}}]},
+        ),
+        (
+            "/model/m/converse",
+            "messages",
+            {"role": "user", "content": [{"toolResult": {"toolUseId": "1", "content": [{"text": "tea"}]}}]},
+        ),
+    ],
+    ids=["anthropic", "responses", "gemini", "bedrock"],
+)
+def test_each_dialect_can_read_one_item_alone(path, field, item):
+    tables, body = Tables(), {"model": "m", "max_tokens": 1, field: [item]}
+    request = HttpRequest("POST", f"http://127.0.0.1{path}", (), "json", body)
+    assert RequestReader(tables).read(Entry(Attempted(0, 0, "model", request))).body == {
+        "model": "m",
+        "max_tokens": 1,
+    }
+    [[(role, text, *_)]] = tables.items
+    assert role == "result" and "tea" in tables.texts[text]

@@ -1,5 +1,7 @@
 """The page never looks greener than the test run, whether pytest writes it or `harness view` does later."""
 
+import shutil
+
 import pytest
 
 from harness import Mismatch
@@ -69,6 +71,54 @@ def test_a_scenario_that_fails_only_through_expect_is_a_failed_cell(showcase, na
 def test_no_page_or_result_holds_a_secret(showcase):
     for secret in (PASSWORD, KEY[:12], KEY[-8:]):
         assert {path.name.partition(".")[0] for path in showcase.holds(secret)} == {"test_shop"}
+
+
+UNDECIDED = """
+import os, pytest
+from shop import ask, get_order, refund, settle
+
+pytestmark = pytest.mark.replay("refund", reads=[get_order], effects=[refund])
+
+def improvise():
+    try:
+        return settle()
+    except TimeoutError:
+        return get_order("B7")
+
+@pytest.mark.sweep(faults=["timeout@get_order#1", "denied@refund#1"])
+def test_leaves(replay):
+    replay.run(improvise)
+
+@pytest.mark.sweep(faults=["crash:after@get_order#1", "denied@refund#1"])
+def test_cannot_restart(replay):
+    replay.run(settle)
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_rude(replay, number):
+    replay.run(lambda: ask("Refund order A3", "rudely"))
+"""
+
+
+@pytest.mark.slow
+def test_undecided_scenarios_fail_the_page_until_they_are_accepted(showcase, project, cli):
+    shutil.copytree(showcase / "cassettes", project / "cassettes")
+    shutil.copy(showcase / "shop.py", project.root)
+    project.env = showcase.env
+    project.write("test_more.py", UNDECIDED)
+
+    def findings(code, *flags):
+        project.pytest(*flags).exits(code)
+        cli("view").exits(0)
+        page = data(project / ".harness/view.html")
+        assert page["overall"]["state"] == "failed"  # The misses stand, although the second session passes.
+        return {finding["title"]: finding["state"] for finding in page["findings"]}
+
+    undecided = ["1 scenario left the recording", "1 scenario did not run"]
+    found = findings(1)
+    assert [found[title] for title in undecided] == ["inconclusive"] * 2
+    assert sum(title.startswith("2 tests failed because") for title in found) == 1
+    found = findings(0, "--harness-accept", "-k", "not rude")
+    assert [found[title] for title in undecided] == ["accepted"] * 2
 
 
 SMALL = """
