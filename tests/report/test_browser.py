@@ -520,6 +520,7 @@ def test_a_conversation_has_its_turns_and_a_workspace_its_diffs(reader):
     assert reader.texts(".detail .got pre")[1] == "I have refunded $40 for order A3."
     reader.open("run", "test_workspace")
     reader.page.keyboard.press("e")
+    assert any(line.endswith("wrote <watch 0>/till.py") for line in reader.texts(".detail .members li"))
     assert reader.text(".diff .label") == "till.py modified"
     assert reader.texts(".diff :is(del, ins)") == [
         "-    return price - tax",

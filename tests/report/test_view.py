@@ -1,5 +1,6 @@
+import harness
 from harness.store import journals
-from tests.report.agents import look_up, shop
+from tests.report.agents import OPTIONS, look_up, shop
 from tests.report.showcase import data
 from tests.support.cli import agent
 
@@ -55,3 +56,16 @@ def test_a_commands_sweep_is_read_before_its_journals_are_forgotten(cli, project
     cli("view").exits(0)
     assert data(project / ".harness/view.html")["tests"][0][:2] == page["tests"][0][:2]
     assert page["overall"]["state"] == ("failed" if done.code else "passed")
+
+
+def test_a_cassette_shows_its_stale_replies(cli, record, model, project):
+    record("a", shop(model, "tea"))
+    with harness.Replay("a", update=True, match="relaxed", **OPTIONS) as replay:
+        replay.run(shop(model, "tea", system="Be very brief."))
+    cli("view", "a").exits(0)
+    [run] = data(project / ".harness/view.html")["runs"]
+    assert [run["evidence"], *(step["evidence"] for step in run["steps"][:2])] == [
+        "stale",
+        "stale",
+        "recorded",
+    ]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from harness.checks.messages import format_call
 from harness.checks.timeline import describe_event
+from harness.core.cassette import Cassette
 from harness.core.errors import FileError
 from harness.core.events import (
     Answered,
@@ -93,6 +94,8 @@ class RunCollection:
             asides=list(_asides(journal)),
             steps=list(self._steps(trace, None if is_alone else self._step_ids)),
         )
+        if trace.cassette:
+            _mark_weak_evidence(self.runs[trace.name], trace.cassette)
 
     def add_journals(self, folder: Path, run_ids: Iterable[str]) -> list[str]:
         """Add the runs with these ids. Return a message for each journal that could not be read."""
@@ -197,6 +200,17 @@ class RunCollection:
         parts = [[name, text(result[name])] for name in _RESULT_PARTS if name in result]
         parts += [[f"calls {call['name']}", text(call["arguments"])] for call in result.get("calls", ())]
         return [text(" · ".join(notes)), parts]
+
+
+def _mark_weak_evidence(run: Run, cassette: Cassette) -> None:
+    """Give a cassette the evidence that its replay would have, if that is not `recorded`."""
+    if cassette.header.trace is not None:
+        for marked in (run, *run["steps"]):
+            marked["evidence"] = "trace"
+    stale = {exchange.index: exchange.stale for exchange in cassette.trunk if exchange.stale}
+    for step in run["steps"] if stale else ():
+        if step["index"] in stale:
+            run["evidence"], step["evidence"], step["drift"] = "stale", "stale", stale[step["index"]]
 
 
 def _model_in(settings: Json) -> str:
