@@ -16,7 +16,6 @@ from harness.core.usage import Reading, Usage, counted_elsewhere
 from harness.dialects import recognise
 from harness.dialects.free_requests import counted_model
 from harness.engine.answer_events import cost_of
-from harness.engine.matching.misses import describe_call
 from harness.engine.meter import Meter
 from harness.report.numbers import as_float, format_count
 from harness.store.price_table import look_up
@@ -229,6 +228,8 @@ def _sum_tokens(name: str, counts: list[int | None]) -> int | None:
 
 
 def _cells(row: _Row) -> list[str]:
+    from harness.engine.matching.misses import describe_call
+
     exchange = row.exchange
     if row.reading:
         usage = row.reading.usage

@@ -122,9 +122,12 @@ def from_cassette(
             "recorded",
             exchange.duration,
             exchange.detail,
+            reading=row.reading,
+            cost=row.cost,
+            overlaps=exchange.overlaps,
+            files=exchange.files,
+            reach=exchange.reach,
         )
-        answer = replace(answer, reading=row.reading, cost=row.cost, overlaps=exchange.overlaps)
-        answer = replace(answer, files=exchange.files, reach=exchange.reach)
         journal.entries.append(
             Entry(call, answer=answer, delivery=Delivered(end, exchange.index, exchange.ending))
         )
