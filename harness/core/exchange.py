@@ -106,10 +106,13 @@ class Chunk(NamedTuple):
     """The bytes of the piece."""
 
 
+_LAYOUT_SLOT = "_layout"
+
+
 class _MayKnowLayout:
     """A slot that is not a field, so that a changed copy of a reply does not inherit it."""
 
-    __slots__ = ("_layout",)
+    __slots__ = (_LAYOUT_SLOT,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,12 +137,12 @@ class HttpReply(_MayKnowLayout):
 
 def note_layout(reply: HttpReply, layout: str) -> None:
     """Note that a reply's body is JSON that was written in this layout, so that nobody need find that out."""
-    object.__setattr__(reply, "_layout", layout)
+    object.__setattr__(reply, _LAYOUT_SLOT, layout)
 
 
 def known_layout(reply: HttpReply) -> str | None:
     """Return what `note_layout` was told of this very object, or None."""
-    return getattr(reply, "_layout", None)
+    return getattr(reply, _LAYOUT_SLOT, None)
 
 
 @dataclass(frozen=True, slots=True)
