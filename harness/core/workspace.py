@@ -38,6 +38,21 @@ class Edit:
 
 
 @dataclass(frozen=True, slots=True)
+class SecretSource:
+    """A line of another file, from which a replay takes its own value for a secret that a call copied."""
+
+    path: str
+    line: int
+    """Counted from 1, in the file as it was before the call."""
+    text: str
+    """The line, with a placeholder for each secret."""
+
+    def __post_init__(self) -> None:
+        if self.line < 1 or not is_within(self.path):
+            raise ValueError(f"{self.path[:80]!r} does not name a line of a file within the watched folder")
+
+
+@dataclass(frozen=True, slots=True)
 class FileChange:
     """What a call left at one path of a watched folder."""
 
@@ -60,6 +75,7 @@ class FileChange:
     """The fingerprint of `source`."""
     mark: str | None = None
     """The fingerprint that the outcome's `state` has for this version of the file."""
+    secrets_from: tuple[SecretSource, ...] = ()
 
     def __post_init__(self) -> None:
         if self.kind in ("link", "hard link") and (not _is_name(self.to or "") or self.path == "."):
@@ -73,7 +89,8 @@ class FileChange:
     def with_paths(self, rewrite: Callable[[str], str]) -> "FileChange":
         """Return the change with its paths rewritten. Raises ValueError if one then leaves the folder."""
         source, to = self.source and rewrite(self.source), self.to and rewrite(self.to)
-        return replace(self, path=rewrite(self.path), source=source, to=to)
+        secrets_from = tuple(replace(found, path=rewrite(found.path)) for found in self.secrets_from)
+        return replace(self, path=rewrite(self.path), source=source, to=to, secrets_from=secrets_from)
 
     @property
     def how(self) -> str:
@@ -92,10 +109,14 @@ class FolderChanges:
     changes: tuple[FileChange, ...] = ()
     start: dict[str, dict[str, str]] | None = None
     """On the first call that used the folder: the fingerprints when the run began, by subfolder and name."""
+    repositories: tuple[str, ...] = ()
+    """The subfolders with a git repository whose commits or branches the call changed. A replay does not."""
 
     def __post_init__(self) -> None:
         if self.folder < 0 or len({change.path for change in self.changes}) < len(self.changes):
             raise ValueError("the changes must name one watched folder, and each path only once")
+        if not all(map(is_within, self.repositories)):
+            raise ValueError("each repository must be within the watched folder")
 
     def rewritten(self, rewrite: Callable[[str], str]) -> "FolderChanges":
         """Return the changes, without the start, with every path and text rewritten."""
@@ -106,12 +127,13 @@ class FolderChanges:
 
         changes = (
             replace(
-                rewrite_fields(change.with_paths(rewrite), "content"),
+                rewrite_fields(change, "content"),
                 edits=tuple(rewrite_fields(edit, "old", "new") for edit in change.edits),
+                secrets_from=tuple(rewrite_fields(found, "text") for found in change.secrets_from),
             )
-            for change in self.changes
+            for change in (change.with_paths(rewrite) for change in self.changes)
         )
-        return FolderChanges(self.folder, tuple(changes))
+        return FolderChanges(self.folder, tuple(changes), None, tuple(map(rewrite, self.repositories)))
 
 
 def is_within(path: str) -> bool:

@@ -116,6 +116,7 @@ class StateWatcher:
             self._file_redactor() if self._goes_live else None,
             cassette=self._cassette,
             is_recording=self._recording,
+            scratch=self._scratch,
         )
         replayed = self.workspace.replayed_watches
         pipeline.note(Watching(pipeline.now(), kinds, self._stored_footprint, self._updates, due, replayed))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
+from pathlib import Path
 from typing import Protocol
 
 from harness.core.cassette import Cassette
@@ -27,6 +28,7 @@ from harness.engine.pipeline import Pipeline
 from harness.engine.recovery.concurrent_calls import overlap
 from harness.engine.recovery.injector import Injection
 from harness.engine.sources import Found
+from harness.runner import git_history
 from harness.state.call_claims import CallClaims, Claims
 from harness.state.change_recording import ChangeDescriber, describe_start
 from harness.state.change_replay import (
@@ -35,13 +37,14 @@ from harness.state.change_replay import (
     Unsafe,
     check_paths,
     compared_names,
+    renamed_folders,
     start_differences,
 )
 from harness.state.file_contents import FileRedactor, read_item
-from harness.state.folder_writer import Target, write_targets
+from harness.state.folder_writer import FolderWriter, Target
 from harness.state.folders import FolderSource
 from harness.state.snapshots import ChangeRecord
-from harness.state.source import Evidence, Item, Items
+from harness.state.source import Evidence, Item
 from harness.state.tracker import ChangeTracker
 from harness.taps.inside.scope import OUTSIDE, entered
 
@@ -76,9 +79,10 @@ class RunWorkspace:
         *,
         cassette: Cassette | None,
         is_recording: bool,
+        scratch: Path,
     ) -> None:
         self._watcher, self._tracker, self._pipeline, self._redactor = watcher, tracker, pipeline, redactor
-        self._is_recording = is_recording
+        self._is_recording, self._scratch = is_recording, scratch
         self._clean: Footprint | None = cassette.outcome.footprint if cassette and cassette.outcome else None
         self._initial = tracker.snapshot.initial_items
         sources = enumerate(tracker.snapshot.sources)
@@ -87,7 +91,11 @@ class RunWorkspace:
         self._numbers = {watch: number for number, (watch, _) in enumerate(self._folders)}
         self._compared = [compared_names(source, self._initial[watch]) for watch, source in self._folders]
         self._replays = [FolderReplay(source, self._restore) for _, source in self._folders]
+        kept = tracker.snapshot.kept_folder
+        self._writers = [FolderWriter(source, kept) for _, source in self._folders]
         self._claims = CallClaims()
+        self._references: dict[int, list[Mapping[str, object]]] = {}
+        """The git references in each folder when each running call began."""
         self._started: set[int] = set()
         """The folders whose start has been stored."""
         self._checked: set[tuple[Matcher, int]] = set()
@@ -101,7 +109,13 @@ class RunWorkspace:
         """What a tool's leftover process has changed since the last call, with each item's earlier state."""
         self._written: set[int] = set()
         """The watches that a tool changes, in the cassette or in this run."""
-        self._own_changes: dict[int, set[str]] = {watch: set() for watch in self._numbers}
+        self._unseen_changes: set[tuple[int, str]] = set()
+        """The items that changed during a real call with no writer in sight, such as a shell's changes."""
+        self._shared_changes: set[tuple[int, str]] = set()
+        """The items that somebody else may have changed, which `reset` leaves alone."""
+        self._is_writing = False
+        for _, source in self._folders:
+            git_history.forget(Path(source.path))
         for exchange in cassette.trunk if cassette else ():
             self._note_written(exchange.files)
 
@@ -119,12 +133,17 @@ class RunWorkspace:
                     outer.append(parent)
                     parent = self._pipeline.journal.entries[parent].parent
                 self._claims.running[event.index] = Claims(outer, os.times().elapsed, self._tracker.items)
+                with entered(OUTSIDE):
+                    self._references[event.index] = [
+                        git_history.references(source) for _, source in self._folders
+                    ]
                 if self._background and self._is_tool(event.index):
                     for path, before in self._background.items():
                         self._claims.add(path, before, [event.index])
                     self._background.clear()
             case Answered() | Problem() if event.index is not None:
                 self._claims.running.pop(event.index, None)
+                self._references.pop(event.index, None)
             case Delivered() if make_changes := self._deferred.pop(event.index, None):
                 try:
                     if event.ending == "complete":
@@ -142,10 +161,10 @@ class RunWorkspace:
         for record in records:
             if record.watch not in self._numbers:
                 continue
-            if record.by in ("run", "likely") or record.during:
-                self._own_changes[record.watch].add(record.name)
-            else:
-                self._own_changes[record.watch].discard(record.name)
+            if record.by != "run":
+                may_be_a_tool = (record.by == "likely" or record.during) and not self._is_writing
+                changed = self._unseen_changes if may_be_a_tool else self._shared_changes
+                changed.add((record.watch, record.name))
             write = self._tracker.writes.get((record.watch, record.name))
             if write and write.step in self._claims.running:
                 steps = [write.step]
@@ -196,8 +215,9 @@ class RunWorkspace:
                     same = {name: item for name, item in at_start[watch].items() if items.get(name) == item}
                     changes = ChangeDescriber(source, before, items, same, self._redactor, mark).changes()
                     self._report_unstored(entry, source, changes)
-                if changes or (number not in self._started and self._looks_at(number, entry, reply)):
-                    files.append(self._with_start(FolderChanges(number, changes)))
+                repositories = self._changed_repositories(entry.index, number)
+                if changes or repositories or self._is_first_look(number, entry, reply):
+                    files.append(self._with_start(FolderChanges(number, changes, None, repositories)))
         self._note_written(files)
         return tuple(files)
 
@@ -225,9 +245,10 @@ class RunWorkspace:
     def reset(self) -> None:
         """Put the folders that tools change back as the run found them, so that another run can start.
 
-        A file stays as it is if somebody else may have changed it, during the run or since.
+        A file stays as it is if somebody else may have changed it, during the run or since. A change
+        during a real call may be the user's all the same, so such a file is backed up first.
         """
-        for watch, source in self._folders:
+        for (watch, source), writer in zip(self._folders, self._writers, strict=True):
             if watch not in self._written:
                 continue
             # The next run names whatever is still different.
@@ -235,14 +256,18 @@ class RunWorkspace:
                 initial, left, items = self._initial[watch], self._tracker.items[watch], source.read()
                 targets = {
                     name: target
-                    for name in self._own_changes[watch]
-                    if initial.get(name) != left.get(name) == items.get(name)
+                    for name in initial.keys() | left.keys()
+                    if (watch, name) not in self._shared_changes
+                    and initial.get(name) != left.get(name) == items.get(name)
                     and (target := _target_for(initial.get(name), source))
                 }
                 for name in items.keys() - targets.keys():
                     while (name := name.rpartition("/")[0]) in targets and targets[name].kind != "folder":
                         del targets[name]
-                self._write(source, items, targets)
+                unseen = [name for name in targets if (watch, name) in self._unseen_changes]
+                writer.back_up(items, [name for name in unseen if name in items])
+                writer.write(items, targets, {})
+                writer.put_back_unwatched()
 
     def _is_tool(self, step: int) -> bool:
         entry = self._pipeline.journal.entries[step]
@@ -262,8 +287,18 @@ class RunWorkspace:
         steps = self._claims.innermost(self._is_tool) or self._claims.innermost(is_server_starting)
         return {step: _words(entries[step].arguments) if len(steps) > 1 else set() for step in steps}
 
-    def _looks_at(self, number: int, entry: Entry, reply: Reply | None) -> bool:
-        """Return whether the reply to a call that changed nothing depends on what is in a folder."""
+    def _changed_repositories(self, step: int, number: int) -> tuple[str, ...]:
+        assert self._redactor is not None
+        if not self._is_tool(step):
+            return ()
+        old, new = self._references[step][number], git_history.references(self._folders[number][1])
+        names = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+        return tuple(map(self._redactor.name, names))
+
+    def _is_first_look(self, number: int, entry: Entry, reply: Reply | None) -> bool:
+        """Return whether a call that changed nothing is the first whose reply depends on a folder."""
+        if number in self._started:
+            return False
         if not self._is_recording or not isinstance(reply, FunctionReply) or is_protocol(entry.request):
             return False
         source = self._folders[number][1]
@@ -329,8 +364,13 @@ class RunWorkspace:
                     self._make(entry, matcher, earlier)
             is_repeat = (matcher, exchange.index) in self._replayed
             for folder in self._today(matcher, exchange):
-                if folder.changes and folder.folder < len(self._folders):
+                if folder.folder >= len(self._folders):
+                    continue
+                if folder.changes:
                     self._make_in_folder(entry, folder, is_repeat)
+                for name in folder.repositories:
+                    repository = Path(self._folders[folder.folder][1].path_of(name))
+                    git_history.note_stale(repository, entry.index, self._pipeline, self._scratch)
             self._replayed.add((matcher, exchange.index))
             self._to_come[matcher].pop(exchange.index, None)
 
@@ -364,12 +404,13 @@ class RunWorkspace:
         try:
             check_paths(source, items, [changes])
             targets = replay.plan(items, changes, is_repeat=is_repeat)
-            self._write(source, items, targets)
+            self._writers[folder.folder].write(items, targets, renamed_folders(changes))
         except Conflict as conflict:
             raise Mismatch(
                 f"Miss at {call}: its recorded changes to {clip(source.label, 200)} cannot be made, because "
                 f"{conflict}. If the agent now treats that file differently, {FROM_SCRATCH}. If the file "
-                f"differs in every run, leave it out with {_EXCLUDE}."
+                f"differs in every run, leave it out with {_EXCLUDE}. This step has changed nothing. To undo "
+                f"the earlier ones: harness state revert {self._tracker.snapshot.id}"
             ) from None
         except OSError as error:
             raise Mismatch(
@@ -377,14 +418,12 @@ class RunWorkspace:
                 f"{error.strerror or error}. Check the folder's permissions, and that the disk has room."
             ) from None
         made = [change for change in changes if change.path in targets]
-        self._watcher.scan({(watch, change.path): change for change in made}, entry.index)
+        self._is_writing = True  # A replayed call has made no other change than these.
+        try:
+            self._watcher.scan({(watch, change.path): change for change in made}, entry.index)
+        finally:
+            self._is_writing = False
         replay.note_made(self._tracker.items[watch], made)
-
-    def _write(self, source: FolderSource, items: Items, targets: Mapping[str, Target]) -> None:
-        snapshot = self._tracker.snapshot
-        write_targets(
-            source, items, targets, snapshot.path.parent / "kept" / snapshot.id / os.urandom(4).hex()
-        )
 
     def _today(self, matcher: Matcher, exchange: Exchange) -> list[FolderChanges]:
         """Return a call's changes with this run's volatile values and paths."""

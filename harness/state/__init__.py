@@ -20,10 +20,11 @@ to time, and appends each change to the snapshot file together with who made it.
 A cassette stores what each tool call changed in a watched folder, and a replay makes those changes again.
 
     call_claims       decides which running call made a change
-    file_contents     fingerprints and edits that hold no secret, which use line_diff
+    file_contents     fingerprints and edits that hold no secret, which use line_masks and line_diff
     change_recording  describes a call's changes, and the folder's start
     change_replay     checks both against the folder, and works out what to write
     folder_writer     writes it, without ever leaving the folder
+    folder_locks      keeps parallel scenarios from sharing the folder
 
 Revert follows three rules. It undoes only changes that are known, or declared by the user, to be the run's.
 It touches an item only if the item is still exactly as the run left it. It backs up what it overwrites.

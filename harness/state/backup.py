@@ -19,7 +19,7 @@ class Backup:
         self._snapshot = snapshot
         self._started: set[tuple[int, str]] = set()
         # Each revert gets its own folder, so that one backup never overwrites another.
-        self.folder = snapshot.path.parent / "kept" / snapshot.id / secrets.token_hex(4)
+        self.folder = snapshot.kept_folder / secrets.token_hex(4)
 
     def save_manifest(self, undos: Iterable[Undo]) -> None:
         """List the items to be overwritten. Rows, links and modes are stored in full, and files by digest."""

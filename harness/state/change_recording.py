@@ -5,8 +5,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from harness.core import limits
-from harness.core.workspace import FileChange
-from harness.state.file_contents import FileRedactor, as_content, edits_between, read_item
+from harness.core.workspace import FileChange, SecretSource
+from harness.state.file_contents import (
+    FileRedactor,
+    as_content,
+    edits_between,
+    if_readable,
+    new_secrets,
+    read_item,
+)
 from harness.state.folders import FolderSource
 from harness.state.source import Item, Items
 
@@ -58,6 +65,7 @@ class ChangeDescriber:
                 self._by_content[item["sha256"]] = self._deleted[posixpath.basename(name)] = name
             elif item["kind"] == "file" and item["size"] >= _MIN_COPY_SIZE:
                 self._by_content.setdefault(item["sha256"], name)
+        self._secret_sources: dict[str, SecretSource | None] = {}
         self._by_inode: dict[int, str] = {}
         for name in (*unchanged, *self._before):
             if name in items and items[name]["kind"] == "file":
@@ -68,6 +76,7 @@ class ChangeDescriber:
         changes: list[FileChange] = []
 
         def describe() -> None:
+            self._secret_sources.clear()
             changes[:] = map(self._describe, self._before)
 
         self._redactor.settled(describe)
@@ -110,13 +119,32 @@ class ChangeDescriber:
         file = self._redactor.read(data)
         if base and earlier and not file.is_opaque:
             original = self._redactor.read(earlier)
-            is_related = base == name or 2 * len(set(original.lines) & set(file.lines)) >= len(
-                set(file.lines)
-            )
+            distinct = set(file.lines)
+            is_related = base == name or 2 * len(distinct.intersection(original.lines)) >= len(distinct)
             if is_related and not original.is_opaque:
-                change = replace(change, edits=edits_between(original, file))
+                edits = edits_between(original, file)
+                change = replace(change, edits=edits, secrets_from=self._sources_of(new_secrets(file, edits)))
                 return change if base == name else self._from(base, change)
-        return replace(change, content=as_content("".join(file.stored)))
+        sources = self._sources_of(new_secrets(file, None))
+        return replace(change, content=as_content("".join(file.stored)), secrets_from=sources)
+
+    def _sources_of(self, secrets: Mapping[str, str]) -> tuple[SecretSource, ...]:
+        """Return lines that held these secrets before the call, so that a replay copies its own values."""
+        wanted = {name: value for name, value in secrets.items() if name not in self._secret_sources}
+        self._secret_sources.update(dict.fromkeys(wanted))
+        for path in sorted(self._earlier) if wanted else ():
+            data = read_item(self._earlier[path], self._source.copies) or b""
+            if not any(value.encode(errors="surrogateescape") in data for value in wanted.values()):
+                continue
+            file = self._redactor.read(data)
+            for number in file.masks:
+                if text := if_readable(file.stored[number]):
+                    for name in [name for name in wanted if name in text]:
+                        self._secret_sources[name] = SecretSource(self._redactor.name(path), number + 1, text)
+                        del wanted[name]
+            if not wanted:
+                break
+        return tuple(dict.fromkeys(filter(None, map(self._secret_sources.get, secrets))))
 
     def _moved_from(self, name: str) -> str | None:
         """Return the deleted file that a new one is most likely an edited version of."""

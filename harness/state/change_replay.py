@@ -6,10 +6,11 @@ Nothing here writes. A call's changes are all checked before `folder_writer` mak
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 from harness.core.text import clip
-from harness.core.workspace import FileChange
+from harness.core.workspace import Edit, FileChange
 from harness.state.file_contents import EditsDoNotFit, edited, filled, fits, read_item, secrets_in
 from harness.state.folder_writer import Target
 from harness.state.folders import FolderSource, is_never_watched
@@ -69,6 +70,19 @@ def check_paths(source: FolderSource, items: Items, calls: Iterable[Sequence[Fil
                     raise Unsafe(f"{_title(source, path)}, through the link {_title(source, min(link))}")
 
 
+def renamed_folders(changes: Sequence[FileChange]) -> dict[str, str]:
+    """Return the new name of each folder that these changes delete, if its files go to a new folder."""
+    deleted = {change.path for change in changes if change.kind == "absent"}
+    created = {change.path for change in changes if change.kind == "folder" and change.before is None}
+    renamed: dict[str, str] = {}
+    for change in changes:
+        if change.source in deleted:
+            for old, new in zip(_ancestors(change.source), _ancestors(change.path), strict=False):
+                if old in deleted and new in created:
+                    renamed.setdefault(old, new)
+    return renamed
+
+
 class FolderReplay:
     """Follows one watched folder through a replay. `restore` returns the run's value for a placeholder."""
 
@@ -96,8 +110,9 @@ class FolderReplay:
         bases, targets = {}, {}
         try:
             for change in due:
+                self._learn_copied_secrets(items, change)
                 if change.kind == "file" and change.content is None:
-                    bases[change.path] = base = self._base(items, change)
+                    bases[change.path] = base = self._content(items, change.source or change.path)
                     self._secrets.update(secrets_in(base, change.edits))
             for change in due:
                 targets[change.path] = self._target(
@@ -127,8 +142,15 @@ class FolderReplay:
             return change.source
         return None
 
-    def _base(self, items: Items, change: FileChange) -> bytes:
-        item = items.get(change.source or change.path)
+    def _learn_copied_secrets(self, items: Items, change: FileChange) -> None:
+        for found in change.secrets_from:
+            # If the line is gone, the secret counts as a new one.
+            with suppress(EditsDoNotFit):
+                line = Edit(found.line, 1, found.text)
+                self._secrets.update(secrets_in(self._content(items, found.path), [line]))
+
+    def _content(self, items: Items, name: str) -> bytes:
+        item = items.get(name)
         data = read_item(item, self._source.copies) if item and item["kind"] == "file" else None
         if data is None:
             raise EditsDoNotFit

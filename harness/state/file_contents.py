@@ -1,10 +1,9 @@
 """Turns the contents of files into fingerprints and edits that hold no secret, and applies those edits.
 
 A file may hold values that must not be stored, or that differ between runs: secrets, volatile values and
-paths. Its *fingerprint* is a hash of all the rest, then `x` if it is executable, then `LINE:HEAD:TAIL` for
-each line of which only that many characters at either end count. So a replay can check a file without
-knowing what its secrets were. Edits go by line for the same reason, and a secret on an edited line is carried
-over from the replay's own file.
+paths. Its *fingerprint* is a hash of all the rest, then `x` if it is executable, then the places of those
+values as `line_masks` writes them. So a replay can check a file without knowing what its secrets were. Edits
+go by line for the same reason, and a secret on an edited line is carried over from the replay's own file.
 """
 
 import base64
@@ -23,6 +22,7 @@ from harness.engine.archives import is_packed
 from harness.engine.matching import volatile
 from harness.engine.rewrite import Span, rewrite_text
 from harness.engine.secrets.redaction import Redactor
+from harness.state import line_masks
 from harness.state.copies import Copies, digest_of
 from harness.state.line_diff import differences
 from harness.state.source import Item
@@ -38,11 +38,7 @@ _LINES = re.compile(r"[^\n]*\n|[^\n]+").findall
 _WORDS = re.compile(r"[^,; \n]{0,63}[,; \n]|[^,; \n]{1,64}").findall
 _BLOCKS = re.compile(r"(?s).{1,64}").findall
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]").search
-_MASKS = re.compile(r" (\d{1,12}):(\d{1,12}):(\d{1,12})").findall
 _STORED_VALUE = re.compile(f"{PLACEHOLDER.pattern}|{_SCRATCH}")
-
-_Masks = Mapping[int, tuple[int, int]]
-"""For some lines, counted from 0, how many characters at the start and at the end are compared."""
 
 
 class EditsDoNotFit(Exception):
@@ -55,7 +51,9 @@ class RedactedFile:
 
     lines: list[str]
     stored: list[str]
-    masks: dict[int, tuple[int, int]] = field(default_factory=dict)
+    masks: dict[int, line_masks.Mask] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict)
+    """The text that each placeholder in `stored` stands for."""
     is_opaque: bool = False
     """Whether it is an archive that had to be packed again, so that `stored` has other lines."""
 
@@ -105,17 +103,19 @@ class FileRedactor:
             return RedactedFile(lines, lines)
         file, starts = RedactedFile(lines, list(lines)), [0, *accumulate(map(len, lines))]
         replacements: dict[int, list[Span]] = {}
+        masked: dict[int, list[tuple[int, int]]] = {}
         for start, end, placeholder in [*spans, *((*span, "") for span in unstable)]:
             for number in range(bisect_right(starts, start) - 1, bisect_right(starts, end - 1)):
                 line, offset = lines[number], starts[number]
                 head, stop = max(start - offset, 0), min(end - offset, len(line) - line.endswith("\n"))
-                old_head, old_tail = file.masks.get(number, (len(line), len(line)))
-                file.masks[number] = min(head, old_head), min(len(line) - stop, old_tail)
+                masked.setdefault(number, []).append((head, stop))
                 if placeholder and head < stop:
                     part = placeholder if stop - head == end - start else self._placeholder(line[head:stop])
                     replacements.setdefault(number, []).append((head, stop, part))
-        for number in file.masks:
+                    file.secrets[part] = line[head:stop]
+        for number, ranges in masked.items():
             line = lines[number]
+            file.masks[number] = line_masks.mask_for(line, ranges)
             for head, stop, part in reversed(replacements.get(number, ())):
                 line = line[:head] + part + line[stop:]
             file.stored[number] = line.replace(self._scratch, _SCRATCH)
@@ -127,7 +127,9 @@ class FileRedactor:
             return None
         data = read_item(item, copies)
         file = self.read(data) if data else RedactedFile([], [])
-        return _ANY_FILE if file.is_opaque else _fingerprint(item, file.lines, file.masks)
+        if file.is_opaque:
+            return _ANY_FILE
+        return f"{_hash(item, file.lines, file.masks)} {line_masks.to_text(file.masks)}".rstrip()
 
     def _secrets(self, text: str) -> list[Span]:
         return [(start, end, self._placeholder(text[start:end])) for start, end, _ in self._own.find(text)]
@@ -156,9 +158,10 @@ def fits(item: Item | None, fingerprint: str | None, copies: Copies) -> bool:
         return item is None and fingerprint is None
     if fingerprint == _ANY_FILE:
         return bool(item["kind"] == "file")
-    masks = {int(line) - 1: (int(head), int(tail)) for line, head, tail in _MASKS(fingerprint)}
+    expected, _, places = fingerprint.partition(" ")
+    masks = line_masks.from_text(places)
     lines = _LINES(_decode(read_item(item, copies) or b"")) if masks or item["kind"] == "link" else []
-    return _fingerprint(item, lines, masks) == fingerprint
+    return _hash(item, lines, masks) == expected
 
 
 def as_content(text: str) -> Content:
@@ -181,7 +184,7 @@ def edits_between(old: RedactedFile, new: RedactedFile) -> tuple[Edit, ...]:
         if not is_masked and before and after and (len(before) > _LONG or _NOT_TEXT(before)):
             edits += _edits_within(removed.start + 1, before, after)
         else:
-            shown = before if has_secret else _if_readable(before)
+            shown = before if has_secret else if_readable(before)
             edits.append(Edit(removed.start + 1, len(removed), shown, as_content(after)))
     # A secret that was copied from an untouched line is taken from there, by an edit that changes nothing.
     for number in sorted(untouched) if written else ():
@@ -190,6 +193,15 @@ def edits_between(old: RedactedFile, new: RedactedFile) -> tuple[Edit, ...]:
             written -= copied
             edits.append(Edit(number + 1, 1, line, as_content(line)))
     return tuple(sorted(edits, key=lambda edit: (edit.line, edit.column or 0, edit.removed)))
+
+
+def new_secrets(file: RedactedFile, edits: Sequence[Edit] | None) -> dict[str, str]:
+    """Return the secrets, by placeholder, that these edits add to a file. With None, all of it is new."""
+    if edits is None:
+        return dict(file.secrets)
+    removed = {name for edit in edits for name in _stored_values(edit.old or "")}
+    added = {name for edit in edits for name in _stored_values(_text_of(edit.new))}
+    return {name: value for name, value in file.secrets.items() if name in added - removed}
 
 
 def secrets_in(data: bytes, edits: Sequence[Edit]) -> dict[str, str]:
@@ -207,7 +219,7 @@ def secrets_in(data: bytes, edits: Sequence[Edit]) -> dict[str, str]:
 def filled(content: Content, values: Mapping[str, str], restore: Callable[[str], str]) -> bytes:
     """Return stored content with its placeholders replaced from `values`, or else by `restore`."""
     try:
-        text = content if isinstance(content, str) else _decode(base64.b64decode(content["base64"]))
+        text = _text_of(content)
         return _encode(_STORED_VALUE.sub(lambda found: values.get(found[0]) or restore(found[0]), text))
     except (ValueError, KeyError):
         raise EditsDoNotFit from None
@@ -230,22 +242,19 @@ def edited(data: bytes, edits: Sequence[Edit], fill: Callable[[Content], bytes])
     return b"".join([*pieces, _encode(text[done:])])
 
 
-def _fingerprint(item: Item, lines: Sequence[str], masks: _Masks) -> str:
+def _hash(item: Item, lines: Sequence[str], masks: Mapping[int, line_masks.Mask]) -> str:
+    """Return the first part of a fingerprint."""
     kind: str = item["kind"]
     if kind not in ("file", "link"):
         return kind
     if masks or kind == "link":
-        kept = list(lines)
-        for number, (head, tail) in masks.items():
-            if 0 <= number < len(kept):
-                kept[number] = f"{kept[number][:head]}\0{kept[number][len(kept[number]) - tail :]}"
+        kept = (masks[number].apply(line) if number in masks else line for number, line in enumerate(lines))
         digest = digest_of([_encode("".join(kept))])
     else:
         digest = item["sha256"]
     # Of the mode, only this bit is the same under every umask and in every checkout.
     flag = "@" if kind == "link" else "x" * bool(item["mode"] & 0o100)
-    places = (f" {number + 1}:{head}:{tail}" for number, (head, tail) in sorted(masks.items()))
-    return f"{digest[:_HASH_LENGTH]}{flag}{''.join(places)}"
+    return digest[:_HASH_LENGTH] + flag
 
 
 def _edits_within(line: int, before: str, after: str) -> list[Edit]:
@@ -257,7 +266,7 @@ def _edits_within(line: int, before: str, after: str) -> list[Edit]:
     if len(before) == len(after):
         choices.append(_differing_parts(_BLOCKS(before), _BLOCKS(after)))
     parts = min(choices, key=lambda parts: sum(_EDIT_OVERHEAD + len(new) for _, _, new in parts))
-    return [Edit(line, len(old), _if_readable(old), as_content(new), head + at) for at, old, new in parts]
+    return [Edit(line, len(old), if_readable(old), as_content(new), head + at) for at, old, new in parts]
 
 
 def _differing_parts(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, str, str]]:
@@ -272,7 +281,8 @@ def _differing_parts(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, 
     ]
 
 
-def _if_readable(text: str) -> str | None:
+def if_readable(text: str) -> str | None:
+    """Return a text, or None if it is empty, long or binary."""
     return text if 0 < len(text) <= _LONG and not _NOT_TEXT(text) else None
 
 
@@ -295,6 +305,10 @@ def _values_in(stored: str, line: str) -> Iterator[tuple[str, str]]:
         yield name[0], line[at:end]
         at = end + len(between)
     yield names[-1][0], line[at:stop]
+
+
+def _text_of(content: Content) -> str:
+    return content if isinstance(content, str) else _decode(base64.b64decode(content["base64"]))
 
 
 def _decode(data: bytes) -> str:

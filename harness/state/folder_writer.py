@@ -8,7 +8,7 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -26,18 +26,66 @@ class Target(NamedTuple):
     mode: int = 0
 
 
-def write_targets(source: FolderSource, items: Items, targets: Mapping[str, Target], kept: Path) -> None:
-    """Change a folder that now has `items`. Raises OSError.
+class FolderWriter:
+    """Changes one watched folder during a run.
 
-    What is not watched, and lies in a folder that is to be deleted, is moved to `kept`.
+    A folder that is to be deleted may hold something that is not watched, such as `.git` or `node_modules`.
+    There is no copy of that, so it is never deleted. It follows a renamed folder, or else moves to `kept`.
     """
+
+    def __init__(self, source: FolderSource, kept: Path) -> None:
+        self._source, self._kept = source, kept
+        self._carried: dict[str, str] = {}
+        """The original name of each unwatched item that has followed its folder, by its new name."""
+        self._set_aside: dict[str, Path] = {}
+        """Where in `kept` each other one is, by its original name."""
+
+    def write(self, items: Items, targets: Mapping[str, Target], renamed: Mapping[str, str]) -> None:
+        """Change the folder, which now has `items`. `renamed` has new names of folders. Raises OSError."""
+        moved = _write_targets(self._source, items, targets, self._kept / secrets.token_hex(4))
+        for name, path in moved.items():
+            original = self._carried.pop(name, name)
+            folder, _, base = name.rpartition("/")
+            if folder in renamed and self._move_in(path, f"{renamed[folder]}/{base}"):
+                self._carried[f"{renamed[folder]}/{base}"] = original
+            else:
+                self._set_aside[original] = path
+
+    def back_up(self, items: Items, names: Iterable[str]) -> None:
+        """Copy those of these items that are files to `kept`. Raises OSError."""
+        folder = self._kept / secrets.token_hex(4)
+        for name in names:
+            if items[name]["kind"] == "file":
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self._source.path_of(name), folder / name, follow_symlinks=False)
+
+    def put_back_unwatched(self) -> None:
+        """Return what was set aside to where it came from, if its folder exists again."""
+        for name, path in list(self._set_aside.items()):
+            if self._move_in(path, name):
+                del self._set_aside[name]
+
+    def _move_in(self, path: Path, name: str) -> bool:
+        """Move something into the folder unless its name is taken, and return whether it was moved."""
+        with suppress(OSError), _parent(self._source, name):
+            if not os.path.lexists(self._source.path_of(name)):
+                shutil.move(path, self._source.path_of(name))
+                return True
+        return False
+
+
+def _write_targets(
+    source: FolderSource, items: Items, targets: Mapping[str, Target], kept: Path
+) -> dict[str, Path]:
+    """Write the targets, and return where each unwatched item that was in the way has gone."""
+    moved: dict[str, Path] = {}
     names = sorted(targets, key=lambda name: (name != ".", name))
     for name in reversed(names):
         kind = items[name]["kind"] if name in items else None
         if kind and not (kind == targets[name].kind and kind in ("file", "folder")):
             with _parent(source, name) as (folder, base):
                 if kind == "folder":
-                    _remove_folder(source, name, folder, base, kept)
+                    moved |= _remove_folder(source, name, folder, base, kept)
                 else:
                     os.unlink(base, dir_fd=folder)
     for name in sorted(names, key=lambda name: targets[name].kind == "hard link"):
@@ -49,6 +97,7 @@ def write_targets(source: FolderSource, items: Items, targets: Mapping[str, Targ
             with _parent(source, name) as (folder, base), _opened(base, folder) as descriptor:
                 os.fchmod(descriptor, targets[name].mode)
     _remove_bytecode(source, [name for name in names if name in items and name.endswith(".py")])
+    return moved
 
 
 def _create(source: FolderSource, folder: int, base: str, target: Target) -> None:
@@ -92,7 +141,8 @@ def _overwrite(folder: int, base: str, target: Target) -> bool:
     return True
 
 
-def _remove_folder(source: FolderSource, name: str, folder: int, base: str, kept: Path) -> None:
+def _remove_folder(source: FolderSource, name: str, folder: int, base: str, kept: Path) -> dict[str, Path]:
+    moved = {}
     with _opened(base, folder) as descriptor:
         for entry in os.listdir(descriptor):
             if entry in CACHES:
@@ -100,7 +150,9 @@ def _remove_folder(source: FolderSource, name: str, folder: int, base: str, kept
             else:
                 (kept / name).mkdir(parents=True, exist_ok=True)
                 shutil.move(os.path.join(source.path_of(name), entry), kept / name / entry)
+                moved[f"{name}/{entry}"] = kept / name / entry
     os.rmdir(base, dir_fd=folder)
+    return moved
 
 
 def _remove_bytecode(source: FolderSource, modules: list[str]) -> None:

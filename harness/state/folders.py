@@ -26,9 +26,8 @@ CACHES = ("__pycache__", ".pytest_cache")
 _ALWAYS_EXCLUDED = (".harness", ".harness-revert-*", ".git", *CACHES)
 _is_always_excluded = re.compile("|".join(map(fnmatch.translate, _ALWAYS_EXCLUDED))).match
 _DRAFT_SUFFIX = re.compile(r"(?<=\.jsonl)\.draft\d*$")
-_TIMESTAMP_RESOLUTION = (
-    20_000_000  # Nanoseconds. Two writes closer together than this may get the same timestamp.
-)
+_TIMESTAMP_RESOLUTION = 20_000_000
+"""Two writes that are fewer nanoseconds apart than this may get the same timestamp."""
 _SECOND = 1_000_000_000
 _SMALL_FILE_SIZE = 1 << 20
 _CAT_SCRIPT = "import shutil, sys; shutil.copyfileobj(open(sys.argv[1], 'rb'), sys.stdout.buffer)"
@@ -58,6 +57,8 @@ class FolderSource(Source):
         self.exclude, self.max_copy, self.skip = list(exclude), max_copy, list(skip)
         self.signatures: dict[str, list[int]] = {}
         """The signature (inode, and for a file its size and times) of each item at the last scan."""
+        self.repositories: list[str] = []
+        """The folders that had a `.git` at the last scan."""
         self._excluded = re.compile("|".join(map(fnmatch.translate, (*_ALWAYS_EXCLUDED, *exclude)))).match
         self._index_path = copies.folder / "index" / f"{digest_of([os.fsencode(path)])}.json"
         self._index: dict[str, list[Json]] | None = None
@@ -117,7 +118,7 @@ class FolderSource(Source):
         return f"{old} -> {new}" if old and new else old or new
 
     def _walk(self) -> Iterator[tuple[str, os.stat_result]]:
-        pending = ["."]
+        pending, self.repositories = ["."], []
         while pending:
             name = pending.pop()
             path = self.path_of(name)
@@ -132,6 +133,8 @@ class FolderSource(Source):
                     "Check its permissions, or leave it out with Folder(..., exclude=[...])."
                 ) from None
             yield name, status
+            if ".git" in entries:
+                self.repositories.append(name)
             for entry in entries:
                 child = entry if name == "." else f"{name}/{entry}"
                 if not self._leaves_out(child):

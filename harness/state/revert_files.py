@@ -2,6 +2,9 @@
 
 Every path is opened one folder at a time, so that no symbolic link is ever followed. Each replacement is
 built under a temporary name and then renamed into place.
+
+A file is checked just before it is replaced, but cannot be locked, so another writer can still race with the
+revert. Times, extended attributes and hard links are not restored.
 """
 
 import filecmp

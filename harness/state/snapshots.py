@@ -132,6 +132,11 @@ class Snapshot:
         return self.path.with_suffix(".seen")
 
     @property
+    def kept_folder(self) -> Path:
+        """The folder that holds what a revert has overwritten, and what a replay has set aside."""
+        return self.path.parent / "kept" / self.id
+
+    @property
     def has_ended(self) -> bool:
         """Whether the run has made its final scan."""
         return any(isinstance(record, EndedRecord) for record in self.records)
