@@ -28,6 +28,7 @@ from harness.store import cassettes
 from harness.store.drafts import Draft, recording_lock, remove_drafts, save_draft
 from harness.store.lines import display_path, writing
 from harness.store.price_table import table_version
+from harness.taps.inside.scope import OUTSIDE, entered
 
 
 class Writer(Protocol):
@@ -43,7 +44,7 @@ class Writer(Protocol):
 def git_commit(root: Path) -> str | None:
     """Return the project's current commit, or None if there is none."""
     command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-    with suppress(OSError, subprocess.SubprocessError):
+    with suppress(OSError, subprocess.SubprocessError), entered(OUTSIDE):
         done = subprocess.run(
             command, cwd=root, capture_output=True, encoding="ascii", errors="replace", timeout=10
         )

@@ -7,7 +7,7 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
@@ -233,6 +233,7 @@ class Runner:
         self._deferred: list[RunResult] = []
         self._folders: list[Path] = []
         self._to_reset: list[FinishedRun] = []
+        self._folder_locks = ExitStack()
         self._is_scratch_used = True
         self._remove_folders = weakref.finalize(self, _remove_folders, self._folders, os.getpid())
 
@@ -310,6 +311,8 @@ class Runner:
             agent_name = _agent_name(agent)
         scratch = self._new_scratch() if self._is_scratch_used else self.scratch
         self._is_scratch_used = True
+        if sweep is not None and options.watch and frontend.name == "pytest":
+            self._lock_watched_folders(options, scratch)
         task = frontend.task or agent_name
         return RunRequest(
             agent, task, self.cassette, options, purpose, frontend, scratch, frontend.shows_output
@@ -359,7 +362,8 @@ class Runner:
     def close(self) -> None:
         """Remove the scratch folders, and let the front end make its last checks."""
         self.defers_failures = False
-        self._reset_workspaces()
+        with self._folder_locks:
+            self._reset_workspaces()
         self._remove_folders()
         self.frontend.closed([finished.result for finished in self.passed])
         self.raise_deferred_failure()
@@ -410,6 +414,14 @@ class Runner:
         for name in found.unseen if found else ():
             cause = f"The tool {clip(name)} ran with nothing intercepting it, so a replay will fail."
             warnings.warn(f"{cause} {unseen_advice(name)}", UnseenTool, stacklevel=1)
+
+    def _lock_watched_folders(self, options: Options, scratch: Path) -> None:
+        """Keep other xdist workers out of the watched folders until this scenario has put them back."""
+        from harness.state.folder_locks import locked
+        from harness.state.watches import WatchPaths, folder_paths
+
+        paths = folder_paths(options.watch, WatchPaths(self.frontend.root, scratch))
+        self._folder_locks.enter_context(locked(path for _, path in paths))
 
     def _reset_workspaces(self) -> None:
         """Undo what scenarios and trials did to a workspace, since the next one must find the same files."""
