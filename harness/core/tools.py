@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 from harness.core.exchange import FunctionRequest, Kind, Request
 from harness.core.lazy import dataclass, lazy_regex
 from harness.core.mcp import McpRequest, is_protocol
+from harness.core.tool_search import short_name as short_name
 
 Role: TypeAlias = Literal["read", "effect", "undo", "escalation"]
 
@@ -59,11 +60,6 @@ class Effect:
     """The tool that must first say yes for the same arguments. Any run in which it has not done so fails."""
     skip: Sequence[str] = ()
     """Arguments that are neither stored nor matched, such as a client or a logger."""
-
-
-def short_name(name: str) -> str:
-    """Drop the module and any enclosing function, so `shop:make.<locals>.Till.refund` is `Till.refund`."""
-    return name.rpartition(":")[2].rpartition("<locals>.")[2]
 
 
 def target_of(kind: Kind, request: Request) -> str:
@@ -128,41 +124,6 @@ class Tool:
     is_function: bool = False
     """Whether the user gave the function itself, so that it is intercepted without being discovered."""
     requires: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class WantedTool:
-    """A tool that a model request offers, and whose function is to be found."""
-
-    name: str
-    parameters: tuple[str, ...] = ()
-    required: tuple[str, ...] = ()
-    skip: tuple[str, ...] = ()
-    """Arguments that the user has asked neither to store nor to match."""
-    may_be_dispatched: bool = False
-    """Whether to settle for a function that takes a tool's name and arguments, as a trace's replay does."""
-
-
-@dataclass(frozen=True, slots=True)
-class FoundTool:
-    """What a finder has found for a tool. There may be several for one name."""
-
-    name: str
-    """The name that the model sees."""
-    function: str
-    """The name under which its calls are journalled.
-
-    For the kind `name` it is `module:NAME`, with the model's name. Otherwise it is the function's own name.
-    """
-    kind: Literal["name", "signature", "declared", "schema", "dispatcher"] = "name"
-    """How it was found.
-
-    name       a function or a tool object has that name
-    signature  none does, but this function of the user's has the same parameters
-    dispatcher none does, but this function of the user's takes a tool's name and its arguments
-    declared   it is a function that the user has declared, and so was intercepted already
-    schema     it only describes the model's output, as a pydantic class does, and runs nothing
-    """
 
 
 Handling: TypeAlias = Literal["ignore", "guard", "observe", "block", "allow"]

@@ -23,7 +23,8 @@ from harness.core.exchange import FunctionRequest, HttpRequest, Json
 from harness.core.journal import Entry, Journal
 from harness.core.plain import plain
 from harness.core.text import clip
-from harness.core.tools import DiscoveredTool, FoundTool, Handling, WantedTool, short_name
+from harness.core.tool_search import FoundTool, WantedTool
+from harness.core.tools import DiscoveredTool, Handling, short_name
 from harness.core.usage import ToolCall
 from harness.dialects.histories import forces_tool_call
 from harness.dialects.values import mapping, parse

@@ -7,11 +7,14 @@ run unseen, so it reads the module's source, and counts the tool as found if tha
 import functools
 from collections.abc import Mapping, Sequence
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from harness.core.tools import FoundTool, WantedTool
+from harness.core.tool_search import FoundTool, WantedTool
 from harness.taps.inside import user_imports
 from harness.taps.inside.scope import OUTSIDE, Owner, entered
-from harness.taps.tool_port import Finder, ToolPort
+
+if TYPE_CHECKING:
+    from harness.taps.tool_port import Finder, ToolPort
 
 
 def not_found(wanted: Sequence[WantedTool], found: Sequence[FoundTool]) -> list[WantedTool]:
@@ -34,7 +37,7 @@ def expected(missing: Sequence[WantedTool], known: Mapping[str, Sequence[str]]) 
 class LateFinder:
     """Wraps the finder of the agent's own process, and calls it again when a tool may have been imported."""
 
-    def __init__(self, owner: Owner, tools: ToolPort, finder: Finder) -> None:
+    def __init__(self, owner: Owner, tools: "ToolPort", finder: "Finder") -> None:
         self._owner = owner
         self._tools = tools
         self._finder = finder

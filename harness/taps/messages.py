@@ -13,15 +13,8 @@ from harness.core.exchange import (
     Reply,
     WireRequest,
 )
-from harness.core.tools import WantedTool
 
 Message: TypeAlias = dict[str, Any]
-
-
-def read_wanted(tool: Message) -> WantedTool:
-    """Rebuild one of the tools in a search."""
-    fields: Message = {name: tuple(item) if isinstance(item, list) else item for name, item in tool.items()}
-    return WantedTool(**fields)
 
 
 def read_headers(pairs: Any) -> Headers:

@@ -1,33 +1,32 @@
 """The `Port` of a run that lives in another process, reached over the control channel.
 
 A child loads this module under a private name (see `inside.private_import`), so it and all that it imports
-use only the standard library.
+use only the standard library. Many children hold no tool, so only what a search needs is imported at the top.
 """
 
-import base64
-import os
+from __future__ import annotations
+
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from harness.core.errors import CheckFailed
-from harness.core.exchange import Delivery, Ending, FunctionRequest, Headers, Json, Raised, WireRequest
-from harness.core.tools import FoundTool, Handling
-from harness.taps import functions, late_imports, messages
-from harness.taps.call import Call
-from harness.taps.functions.classes import Unstorable, find_class
+from harness.core.tool_search import FoundTool, WantedTool
+from harness.taps import functions, late_imports
 from harness.taps.inside.control import Control
 from harness.taps.inside.scope import Owner, RunEnded, start_own_thread
-from harness.taps.messages import Message
-from harness.taps.tool_port import Finder
-from harness.taps.turns import sleep_on_running_loop
+from harness.taps.remote_requests import ask_run, journal_name
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+    from harness.core.exchange import FunctionRequest, Json, WireRequest
+    from harness.core.tools import Handling
+    from harness.taps.call import Call
+    from harness.taps.messages import Message
+    from harness.taps.tool_port import Finder
 
 _HOLD_AFTER_STOP = 0.1
 """Seconds for which an async call stays open after a stop, so that the loop can run its signal handlers."""
@@ -50,14 +49,14 @@ class RemoteTools:
         self._finders = [other for other in self._finders if other != finder]
 
     def known_functions(self) -> dict[str, list[str]]:
-        known: dict[str, list[str]] = _ask(self._control, "known")["functions"]
+        known: dict[str, list[str]] = ask_run(self._control, "known")["functions"]
         if sys.modules["__main__"].__name__ != "__mp_main__":
             return known
         return {tool: [_worker_name(name) for name in names] for tool, names in known.items()}
 
     def find(self, wanted: list[Message]) -> list[Message]:
         """Pass one of the run's searches to the finders of this process."""
-        tools = [messages.read_wanted(tool) for tool in wanted]
+        tools = [_read_wanted(tool) for tool in wanted]
         found = [tool for finder in self._finders for tool in finder(tools)]
         if missing := late_imports.not_found(tools, found):
             found += late_imports.expected(missing, self.known_functions())
@@ -65,15 +64,15 @@ class RemoteTools:
 
     def add_found(self, tools: Sequence[FoundTool]) -> None:
         with suppress(OSError):  # The run has ended.
-            _ask(self._control, "found", tools=list(map(_describe, tools)))
+            ask_run(self._control, "found", tools=list(map(_describe, tools)))
 
     def handling(self, function: str, arguments: dict[str, Json]) -> Handling:
-        answer = _ask(self._control, "handling", function=_journal_name(function), arguments=arguments)
+        answer = ask_run(self._control, "handling", function=journal_name(function), arguments=arguments)
         handling: Handling = answer["handling"]
         return handling
 
     def touched(self, function: str, what: str) -> None:
-        _ask(self._control, "touched", function=_journal_name(function), what=what)
+        ask_run(self._control, "touched", function=journal_name(function), what=what)
 
     def reached(self, step: int, report: dict[str, Json]) -> None:
         report = {**report, "children": self.observed(step)}
@@ -81,7 +80,7 @@ class RemoteTools:
             self._control.ask({"op": "reached", "call": step, "report": report})
 
     def used_clock_or_random(self, function: str) -> None:
-        _ask(self._control, "clock_or_random", function=_journal_name(function))
+        ask_run(self._control, "clock_or_random", function=journal_name(function))
 
     def unresolved_request(self) -> str | None:
         return self._control.unresolved_request()
@@ -102,6 +101,8 @@ class RemotePort:
 
     def declare(self, function: FunctionType, settings: Message) -> None:
         """Intercept a function that the user has declared in the process that started the run."""
+        from harness.taps.functions.classes import Unstorable, find_class
+
         types = []
         for name in settings["types"]:
             with suppress(Unstorable):  # Decoding says so if the class is ever needed.
@@ -113,49 +114,47 @@ class RemotePort:
         self._over.set()
 
     def open(self, request: WireRequest | FunctionRequest, parent: int | None = None) -> Call:
-        fields: Message
-        if isinstance(request, FunctionRequest):
-            fields = {"function": _journal_name(request.name), "arguments": request.arguments}
-            fields["defaults"] = request.defaults
-        else:
-            fields = {"request": messages.write_request(request)}
-        return _RemoteCall(self._control, _ask(self._control, "open", parent=parent, **fields))
+        from harness.taps.remote_call import open_call
+
+        return open_call(self._control, request, parent)
 
     def report(self, kind: str, message: str) -> None:
         with suppress(OSError):  # The run has ended.
             if kind == "unread":
-                _ask(self._control, "unread", target=message)
+                ask_run(self._control, "unread", target=message)
             else:
-                _ask(self._control, "refuse", kind=kind, message=message)
+                ask_run(self._control, "refuse", kind=kind, message=message)
 
     def now(self) -> float:
-        seconds: float = _ask(self._control, "time")["now"]
+        seconds: float = ask_run(self._control, "time")["now"]
         return seconds
 
     def skip(self, seconds: float) -> None:
-        _ask(self._control, "skip", seconds=seconds)
+        ask_run(self._control, "skip", seconds=seconds)
 
     def idle_for(self) -> float:
-        seconds: float = _ask(self._control, "time")["idle"]
+        seconds: float = ask_run(self._control, "time")["idle"]
         return seconds
 
     def is_holding(self) -> bool:
-        return bool(_ask(self._control, "poll")["holding"])
+        return bool(ask_run(self._control, "poll")["holding"])
 
-    def turn(self, step: int, point: str) -> "Future[None] | None":
+    def turn(self, step: int, point: str) -> Future[None] | None:
         return ask_for_turn(self._control, step, point)
 
     def next_turn(self) -> NoReturn:
         raise NotImplementedError(_PROXY_ONLY)
 
     def hang(self) -> None:
-        _ask(self._control, "hang")
+        ask_run(self._control, "hang")
 
     def wait(self, seconds: float | None) -> None:
         if self._over.wait(seconds):
             raise RunEnded
 
     async def await_(self, seconds: float | None) -> None:
+        from harness.taps.turns import sleep_on_running_loop
+
         await sleep_on_running_loop(seconds)
 
     def has_cancelled(self) -> bool:
@@ -165,7 +164,7 @@ class RemotePort:
         return self._control.ask(message)
 
     def stop(self) -> None:
-        _ask(self._control, "stop")
+        ask_run(self._control, "stop")
 
     async def astop(self) -> None:
         self.stop()
@@ -192,7 +191,7 @@ def install(owner: Owner, control: Control) -> RemotePort:
     return port
 
 
-def ask_for_turn(control: Control, step: int, point: str) -> "Future[None] | None":
+def ask_for_turn(control: Control, step: int, point: str) -> Future[None] | None:
     """Return a local copy of the gate at which a call must wait, or None if it may go on."""
     from concurrent.futures import Future  # This imports `logging`, which a small agent does not need.
 
@@ -214,73 +213,14 @@ def ask_for_turn(control: Control, step: int, point: str) -> "Future[None] | Non
     return gate
 
 
-class _RemoteCall:
-    """A `Call` that forwards to the real one in the run's process."""
-
-    def __init__(self, control: Control, opened: Message) -> None:
-        self.index: int = opened["call"]
-        self.delivery = messages.read_delivery(opened["delivery"])
-        self.buffered: bool = opened["buffered"]
-        self.outgoing = messages.read_request(opened["outgoing"]) if opened.get("outgoing") else None
-        self._control = control
-        self._pid = os.getpid()
-        self._result: Message | None = None
-
-    def is_queued(self, *, can_wait: bool = True) -> bool:
-        answer = _ask(self._control, "is_queued", call=self.index, can_wait=can_wait)
-        self.delivery, self.buffered = messages.read_delivery(answer["delivery"]), answer["buffered"]
-        return bool(answer["queued"])
-
-    def head(self, status: int, headers: Headers) -> None:
-        self._send("head", status=status, headers=headers)
-
-    def data(self, chunk: bytes) -> None:
-        self._send("data", chunk=base64.b64encode(chunk).decode())
-
-    def item(self, value: Json) -> None:
-        self._send("item", value=value)
-
-    def result(self, value: Json = None, error: Raised | None = None, *, generator: bool = False) -> None:
-        self._result = {"value": value, "error": messages.write_error(error), "generator": generator}
-
-    def finish(self, ending: Ending, detail: str | None = None) -> Delivery | None:
-        answer = self._send("finish", ending=ending, detail=detail, result=self._result)
-        return messages.read_delivery(answer.get("delivery"))
-
-    def holding(self) -> None:
-        self._send("holding")
-
-    def overrun(self) -> None:
-        self._send("overrun")
-
-    def delivered(self, ending: Ending) -> None:
-        self._send("delivered", ending=ending)
-
-    def _send(self, op: str, **fields: Any) -> Message:
-        """Send a report, unless the run has ended or this is a copy that the tool's body forked."""
-        if os.getpid() == self._pid:
-            with suppress(OSError):
-                return _ask(self._control, op, call=self.index, **fields)
-        return {}
-
-
-def _ask(control: Control, op: str, **fields: Any) -> Message:
-    answer = control.ask({"op": op, **fields})
-    if answer.get("ended"):
-        raise RunEnded
-    if "error" in answer:
-        raise CheckFailed(answer["error"])
-    return answer
-
-
-def _journal_name(function: str) -> str:
-    """A `multiprocessing` worker runs its parent's script under another name."""
-    return function.replace("__mp_main__:", "__main__:", 1)
-
-
 def _worker_name(function: str) -> str:
     return "__mp_main__" + function.removeprefix("__main__") if function.startswith("__main__:") else function
 
 
+def _read_wanted(tool: Message) -> WantedTool:
+    fields: Message = {name: tuple(item) if isinstance(item, list) else item for name, item in tool.items()}
+    return WantedTool(**fields)
+
+
 def _describe(tool: FoundTool) -> Message:
-    return {**asdict(tool), "function": _journal_name(tool.function)}
+    return {**tool._asdict(), "function": journal_name(tool.function)}

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 from harness.core.exchange import Json
-from harness.core.tools import FoundTool, Handling, WantedTool
+from harness.core.tool_search import FoundTool, WantedTool
+from harness.core.tools import Handling
 
 Finder: TypeAlias = Callable[[Sequence[WantedTool]], Sequence[FoundTool]]
 """Intercepts the functions behind these tools, and returns them.

@@ -12,7 +12,8 @@ from typing import Any, cast
 
 from harness.core.exchange import Delivery, Json
 from harness.core.lazy import dataclass
-from harness.core.tools import FoundTool, Handling, WantedTool
+from harness.core.tool_search import FoundTool, WantedTool
+from harness.core.tools import Handling
 from harness.taps.inside import scope
 from harness.taps.inside.scope import Owner
 from harness.taps.inside.touches import Monitor

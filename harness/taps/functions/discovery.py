@@ -1,17 +1,16 @@
 """Finds and intercepts the functions behind the tools that a model request names."""
 
 import functools
-import inspect
 import sys
 from collections.abc import Hashable, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from harness.core.tools import FoundTool, WantedTool
+from harness.core.tool_search import FoundTool, WantedTool
 from harness.taps.inside import scope
 from harness.taps.inside.patches import Patches, without_garbage_collection
 from harness.taps.inside.scope import OUTSIDE, Owner, entered
-from harness.taps.port import Port
+from harness.taps.inside.swap import shape_of
 
 from . import frameworks
 from .locks import ForkSafeLock
@@ -21,13 +20,15 @@ from .search_cache import SearchCache
 from .tool_objects import tool_name
 
 if TYPE_CHECKING:
+    from harness.taps.port import Port
+
     from .interception import Interceptor
 
 _finders: dict[int, "_Finder"] = {}
 """By the id of their run's owner."""
 
 
-def install(owner: Owner, port: Port, series: Hashable = None) -> None:
+def install(owner: Owner, port: "Port", series: Hashable = None) -> None:
     """Register this process's `Finder` with the run.
 
     Runs that give the same `series` have the same agent, as the scenarios of one sweep do. They share what
@@ -47,7 +48,7 @@ def install(owner: Owner, port: Port, series: Hashable = None) -> None:
 class _Finder:
     """The `Finder` of one run in this process."""
 
-    def __init__(self, owner: Owner, port: Port, cache: SearchCache) -> None:
+    def __init__(self, owner: Owner, port: "Port", cache: SearchCache) -> None:
         self._owner = owner
         self._port = port
         self._cache = cache
@@ -179,4 +180,4 @@ def _announcing(method: FunctionType) -> Any:
         announce(holder)
         return await method(holder, *args, **kwargs)
 
-    return acall if inspect.iscoroutinefunction(method) else call
+    return acall if shape_of(method) == "coroutine" else call

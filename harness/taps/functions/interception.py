@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from harness.core.errors import UsageError
-from harness.core.tools import FoundTool, WantedTool
+from harness.core.tool_search import FoundTool, WantedTool
 from harness.taps.inside import scope
 from harness.taps.inside.scope import Owner
 from harness.taps.inside.swap import Parameters, shape_of

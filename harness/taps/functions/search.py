@@ -16,12 +16,10 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from harness.core.lazy import dataclass
-from harness.core.tools import WantedTool, short_name
+from harness.core.tool_search import WantedTool, short_name
 from harness.taps.inside.swap import is_copy
 
 from . import frameworks, heap, tool_objects
@@ -35,21 +33,21 @@ _TOOL_NAME_PARAMETERS = ("name", "tool", "tool_name", "function_name")
 _TOOL_ARGUMENT_PARAMETERS = ("arguments", "args", "input", "tool_input", "tool_args", "params", "parameters")
 
 
-@dataclass
 class Match:
     """What the heap holds for one tool."""
 
-    tool: WantedTool
-    bodies: list[Body] = field(default_factory=list)
-    """The functions that are the tool."""
-    lookalikes: list[Body] = field(default_factory=list)
-    """The functions that only have its parameters."""
-    dispatchers: list[Body] = field(default_factory=list)
-    """The functions that take any tool's name and arguments, if nothing else is sure to be the tool."""
-    is_description: bool = False
-    """Whether it describes an output or a handoff."""
-    is_reported_late: bool = False
-    """Whether the run is told of it only when it is called."""
+    def __init__(self, tool: WantedTool, bodies: Sequence[Body] = (), is_reported_late: bool = False) -> None:
+        self.tool = tool
+        self.bodies = list(bodies)
+        """The functions that are the tool."""
+        self.lookalikes: list[Body] = []
+        """The functions that only have its parameters."""
+        self.dispatchers: list[Body] = []
+        """The functions that take any tool's name and arguments, if nothing else is sure to be the tool."""
+        self.is_description = False
+        """Whether it describes an output or a handoff."""
+        self.is_reported_late = is_reported_late
+        """Whether the run is told of it only when it is called."""
 
 
 class Search:

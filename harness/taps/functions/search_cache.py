@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from types import FunctionType
 from typing import ClassVar
 
-from harness.core.tools import WantedTool
+from harness.core.tool_search import WantedTool
 
 from . import heap
 from .search import Match

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from types import FunctionType
 
-from harness.core.tools import WantedTool
+from harness.core.tool_search import WantedTool
 from harness.taps.inside.swap import Parameters
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
-from harness.core.tools import WantedTool
+from harness.core.tool_search import WantedTool
 from harness.taps.inside.swap import Parameters, shape_of
 
 from . import heap

@@ -9,11 +9,10 @@ import json
 import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 from harness.core.lazy import dataclass
-from harness.core.tools import FoundTool, WantedTool
+from harness.core.tool_search import FoundTool, WantedTool
 from harness.taps.inside.clock import real
 from harness.taps.inside.scope import RunEnded
 from harness.taps.port import Port
@@ -156,7 +155,7 @@ class RemoteFinders:
             )
 
     def _search_message(self) -> bytes:
-        wanted = None if self._wanted is None else [asdict(tool) for tool in self._wanted.values()]
+        wanted = None if self._wanted is None else [tool._asdict() for tool in self._wanted.values()]
         return json.dumps({"find": wanted, "functions": self._port.tools.known_functions()}).encode() + b"\n"
 
 

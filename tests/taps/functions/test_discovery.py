@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 import harness
-from harness.core.tools import WantedTool
+from harness.core.tool_search import WantedTool
 from harness.taps.functions.search import Match
 from harness.taps.functions.search_cache import SearchCache
 from harness.taps.functions.tool_objects import Body

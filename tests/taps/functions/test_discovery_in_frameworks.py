@@ -5,7 +5,7 @@ import gc
 import pydantic
 import pytest
 
-from harness.core.tools import WantedTool
+from harness.core.tool_search import WantedTool
 from harness.taps.functions.search import Search
 
 pytestmark = pytest.mark.slow
