@@ -35,6 +35,10 @@ def store(text):
     return "stored"
 
 
+def write_notes():
+    Path(os.environ["WORKSPACE"], "notes.txt").write_text(prose("notes"))
+
+
 def chat(server, *, stream=False, stamp=lambda: "", order=range(4), headers=lambda step: {}):
     def agent():
         messages = []
@@ -221,3 +225,23 @@ def test_damaged_pieces_name_their_line(tape, model, stored):
     path.write_text(f"{header}\n{json.dumps({'type': 'answered', 'from_cassette': stored})}\n")
     with pytest.raises(harness.FileError, match="line 2: "):
         journals.load(path)
+
+
+def test_the_files_that_a_tool_wrote_are_not_copied_either(tape, model, tmp_path, monkeypatch):
+    folder = tmp_path / "workspace"
+    folder.mkdir()
+    monkeypatch.setenv("WORKSPACE", str(folder))
+
+    def agent():
+        chat(model, order=[1])()
+        write_notes()
+
+    options = {"reads": [look_up], "effects": [store, write_notes], "watch": [folder]}
+    tape.record(agent, **options)
+    (folder / "notes.txt").unlink()
+    run = tape.replay(agent, **options)
+    assert (folder / "notes.txt").read_text() == prose("notes")
+    assert prose("notes")[500:600] in tape.path.read_text()
+    assert prose("notes")[500:600] not in run.journal_path.read_text()
+    tape.path.unlink()
+    assert calls(journals.load(run.journal_path)) == made(run)
