@@ -33,6 +33,8 @@ class MachineChanges:
         """The kind of slot for each value, recorded or today's. Values of one kind count as equal."""
         self.moved: dict[str, str] = {}
         """Today's path for each recorded folder that a reply must never send the agent back to."""
+        self.renamed: set[tuple[str, str]] = set()
+        """The recorded name and today's, of the user and of the host."""
         self._patterns: dict[str, str] = {}
         for facts in recorded:
             for name, new in today.items():
@@ -57,6 +59,8 @@ class MachineChanges:
         return pattern.sub(lambda _: next(values), text)
 
     def _add(self, name: str, old: str, new: str) -> None:
+        if name in NAMES:
+            self.renamed.add((old, new))
         merged = {self.kinds.get(old), self.kinds.get(new)}
         for value in (old, new, *(value for value, kind in self.kinds.items() if kind in merged)):
             self.kinds[value] = f"{KIND} {name}"
