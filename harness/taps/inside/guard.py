@@ -18,6 +18,7 @@ from types import FrameType
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
+from .audit import listen
 from .compat import cpython
 from .hosts import authority, canonical, is_address, is_loopback, is_path, is_system_socket, socket_path
 from .patches import Patches
@@ -96,9 +97,8 @@ def install(patches: Patches) -> None:
 
 def audit(checks: Mapping[str, Callable[..., None]]) -> None:
     """Call `check(owner, *arguments)` on these audit events in guarded code, from now on."""
-    if not _checks:
-        sys.addaudithook(_audit_hook)  # Python has no way to remove one, so the process gets just one.
     _checks.update(checks)
+    listen(checks, _on_audit_event)
 
 
 def refuse(owner: Owner, message: str) -> NoReturn:
@@ -136,9 +136,8 @@ def _is_installed(filename: str) -> bool:
     return filename.startswith((standard_library, "<frozen")) or f"-packages{os.sep}" in filename
 
 
-def _audit_hook(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _checks:
-        guarded(_checks[event], *arguments)
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    guarded(_checks[event], *arguments)
 
 
 def guarded(check: Callable[..., None], *arguments: Any) -> None:

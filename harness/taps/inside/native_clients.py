@@ -14,7 +14,7 @@ from .hosts import authority, socket_path
 from .patches import Patches
 from .scope import Owner, current
 
-_GRPC_TARGET = re.compile(r"(?:(?:dns|ipv4|ipv6):(?://[^/]*/)?)?(.*?)(?::(\d+))?")
+_GRPC_TARGET = r"(?:(?:dns|ipv4|ipv6):(?://[^/]*/)?)?(.*?)(?::(\d+))?"
 _DECLARE_IT = "declare the function that makes the call in `reads` or `effects`"
 
 _async_targets: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
@@ -85,7 +85,7 @@ def _grpc_peer(target: str | None) -> drivers.Peer | None:
         return f"@{path}", None
     if scheme == "unix":
         return socket_path(path.removeprefix("//")), None
-    match = _GRPC_TARGET.fullmatch(target)
+    match = re.fullmatch(_GRPC_TARGET, target)
     return None if match is None else (match[1], int(match[2] or 443))
 
 

@@ -68,7 +68,7 @@ class Patches:
             self._watcher = _ImportWatcher()
             sys.meta_path.insert(0, self._watcher)
             self.on_undo(self._stop_watching)
-        self._watcher.wanted.append((name, patch))
+        self._watcher.wanted.setdefault(name, []).append(patch)
 
     def undo(self) -> None:
         """Undo every change, latest first."""
@@ -147,13 +147,13 @@ class _ImportWatcher:
     """An import finder that patches the wanted modules as soon as they have been executed."""
 
     def __init__(self) -> None:
-        self.wanted: list[tuple[str, Callable[[Any], None]]] = []
+        self.wanted: dict[str, list[Callable[[Any], None]]] = {}
         self._searching: set[str] = set()
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname in self._searching or all(name != fullname for name, _ in self.wanted):
+        if fullname not in self.wanted or fullname in self._searching:
             return None
         self._searching.add(fullname)
         try:
@@ -167,11 +167,10 @@ class _ImportWatcher:
 
     def _loaded(self, fullname: str, module: ModuleType) -> None:
         with _lock:
-            due = [patch for name, patch in self.wanted if name == fullname]
-            for patch in due:
+            for patch in list(self.wanted.get(fullname, ())):
                 patch(module)
             # If a patch raises, the import fails and the module stays wanted, so a retry is patched too.
-            self.wanted = [(name, patch) for name, patch in self.wanted if name != fullname]
+            self.wanted.pop(fullname, None)
 
 
 class _Loader:

@@ -30,13 +30,12 @@ from .scope import OUTSIDE, Owner, Scope, current, entered, inherited
 from .touch_detection.origins import observation_of
 
 _HEAD_SIZE = 8192
-_REQUEST_LINE = re.compile(rb"[A-Z-]+ (\S+) HTTP/\d\.\d\r?\n")
-_REQUEST_START = re.compile(rb"[A-Z-]+ \S+ HTTP/\d\.\d\r?\n|[A-Z-]*( [ -~]*\r?)?\Z")
-_NOT_FOR_THE_PROXY = re.compile(rb"\A(PRI|CONNECT) |\nupgrade:", re.IGNORECASE)
-_HOST_HEADER = re.compile(rb"\nhost: *(\[[^\]]+\]|[^\s:]+)", re.IGNORECASE)
-_MODEL_PATH = re.compile(
-    rb"completions|messages|responses|embed|generate|/chat|converse|invoke", re.IGNORECASE
-)
+# Most processes never need these patterns, so `re` compiles them on first use.
+_REQUEST_LINE = rb"[A-Z-]+ (\S+) HTTP/\d\.\d\r?\n"
+_REQUEST_START = rb"[A-Z-]+ \S+ HTTP/\d\.\d\r?\n|[A-Z-]*( [ -~]*\r?)?\Z"
+_NOT_FOR_THE_PROXY = rb"(?i)\A(PRI|CONNECT) |\nupgrade:"
+_HOST_HEADER = rb"(?i)\nhost: *(\[[^\]]+\]|[^\s:]+)"
+_MODEL_PATH = rb"(?i)completions|messages|responses|embed|generate|/chat|converse|invoke"
 _TLS_HANDSHAKE = b"\x16\x03"
 _HELLO_ID_SIZE = 43
 """A ClientHello's first bytes end with its random number, which tells it from any other."""
@@ -236,13 +235,13 @@ def _check_tunnel(scope: Scope, connection: _Connection, head: bytes | None) -> 
     """Refuse a tunnel at once if it plainly carries no HTTP. `head` is None if its client listens first."""
     if scope.owner is None or connection.tunnel_of is not scope.owner:
         return
-    if scope.parent != connection.parent and _REQUEST_LINE.match(head or b""):
+    if scope.parent != connection.parent and re.match(_REQUEST_LINE, head or b""):
         # A client's pool hands the same connection to the agent and to its tools.
         raw_tunnels.reparent(scope.owner, connection.tunnel_name, scope.parent)
         connection.parent = scope.parent
     if connection.has_spoken:
         return
-    if head is None or not (_REQUEST_START.match(head) or head.startswith(_TLS_HANDSHAKE)):
+    if head is None or not (re.match(_REQUEST_START, head) or head.startswith(_TLS_HANDSHAKE)):
         guard.admit(scope, "connect to", connection.host, connection.port, connection.refusal)
     connection.has_spoken = True
 
@@ -252,8 +251,8 @@ def _check_real(scope: Scope, connection: _Connection, head: bytes, scheme: str)
     owner, host, port = scope.owner, connection.host, connection.port
     if owner is None or guard.is_internal(owner, host, port):
         return False
-    request = None if connection.has_spoken else _REQUEST_LINE.match(head)
-    is_recordable = request is not None and not _NOT_FOR_THE_PROXY.search(head.partition(b"\r\n\r\n")[0])
+    request = None if connection.has_spoken else re.match(_REQUEST_LINE, head)
+    is_recordable = request is not None and not re.search(_NOT_FOR_THE_PROXY, head.partition(b"\r\n\r\n")[0])
     if (
         is_recordable
         and port is not None
@@ -275,15 +274,15 @@ def _check_real(scope: Scope, connection: _Connection, head: bytes, scheme: str)
 
 def _may_be_a_model(port: int | None, head: bytes) -> bool:
     """Judge a connection by the first bytes that it is seen to send."""
-    request = _REQUEST_LINE.match(head)
+    request = re.match(_REQUEST_LINE, head)
     if port is None:  # Most HTTP on a Unix socket is for a daemon such as Docker's.
-        return request is not None and _MODEL_PATH.search(request[1]) is not None
+        return request is not None and re.search(_MODEL_PATH, request[1]) is not None
     return port == 443 or request is not None or head.startswith((b"POST", _TLS_HANDSHAKE, b"\x17\x03"))
 
 
 def _requested_host(connection: _Connection, head: bytes) -> str:
     """Return the name by which the client knows its peer. The socket was given only an address."""
-    match = _HOST_HEADER.search(head)
+    match = re.search(_HOST_HEADER, head)
     if match is None:
         return connection.host
     name = match[1].decode("latin-1").strip("[]")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-import inspect
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, Literal, NamedTuple
@@ -14,6 +12,14 @@ Hook = Callable[[FunctionType, tuple[Any, ...], dict[str, Any]], Any]
 
 It returns the result, an awaitable, a generator or an `AsyncStepper`, to match the function's shape.
 """
+
+# `inspect` has these flags too, but a process that only searches for tools should not have to import it.
+_CO_VARARGS = 0x4
+_CO_VARKEYWORDS = 0x8
+_CO_GENERATOR = 0x20
+_CO_COROUTINE = 0x80
+_CO_ITERABLE_COROUTINE = 0x100
+_CO_ASYNC_GENERATOR = 0x200
 
 _PLACEHOLDER = "the hook"
 _COPY = "A copy of a function whose calls go to a hook."
@@ -52,8 +58,8 @@ class Parameters(NamedTuple):
         """Read the parameter names from a code object."""
         named = code.co_argcount + code.co_kwonlyargcount
         rest = iter(code.co_varnames[named:])
-        star = next(rest) if code.co_flags & inspect.CO_VARARGS else None
-        double_star = next(rest) if code.co_flags & inspect.CO_VARKEYWORDS else None
+        star = next(rest) if code.co_flags & _CO_VARARGS else None
+        double_star = next(rest) if code.co_flags & _CO_VARKEYWORDS else None
         names = code.co_varnames
         return cls(names[: code.co_argcount], star, names[code.co_argcount : named], double_star)
 
@@ -65,11 +71,11 @@ def shape_of(function: FunctionType) -> Shape:
 
 def _shape_of_code(code: CodeType) -> Shape:
     flags = code.co_flags
-    if flags & inspect.CO_ASYNC_GENERATOR:
+    if flags & _CO_ASYNC_GENERATOR:
         return "async generator"
-    if flags & inspect.CO_COROUTINE:
+    if flags & _CO_COROUTINE:
         return "coroutine"
-    return "generator" if flags & inspect.CO_GENERATOR else "function"
+    return "generator" if flags & _CO_GENERATOR else "function"
 
 
 class _Constant:
@@ -114,7 +120,7 @@ def hooked_code(original: CodeType, hook: Hook) -> CodeType:
         qualified["co_qualname"] = original.co_qualname
     return code.replace(
         co_consts=tuple(constant if item == _PLACEHOLDER else item for item in code.co_consts),
-        co_flags=code.co_flags | (original.co_flags & inspect.CO_ITERABLE_COROUTINE),
+        co_flags=code.co_flags | (original.co_flags & _CO_ITERABLE_COROUTINE),
         # With these fields, `inspect.getsource` and tracebacks still find the user's function.
         co_name=original.co_name,
         co_filename=original.co_filename,
@@ -125,6 +131,8 @@ def hooked_code(original: CodeType, hook: Hook) -> CodeType:
 
 def _compile(original: CodeType, shape: Shape) -> CodeType:
     """Compile code with the same parameters, so that Python binds the arguments and rejects a bad call."""
+    import ast
+
     positional, star, keyword, double_star = Parameters.of(original)
     stars = [f"*{star}"] if star else []
     double_stars = [f"**{double_star}"] if double_star else []

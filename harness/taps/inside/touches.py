@@ -14,7 +14,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from . import audit, native_sockets, write_hooks
+from . import audit, file_events, native_sockets
 from .compat import cpython
 from .guard import Refused, describe_caller
 from .patches import Patches
@@ -221,7 +221,7 @@ def _is_harmless(owner: Owner, action: Action, path: Any, dir_fd: int | None) ->
     if origins.is_exempt_path(path, action.access):
         return True
     try:
-        path = write_hooks.resolved(path, dir_fd, follow=action.what == "wrote a file")
+        path = file_events.resolved(path, dir_fd, follow=action.what == "wrote a file")
     except (OSError, TypeError, ValueError):
         return False
     if action.what == "created a folder" and os.path.isdir(path):

@@ -3,6 +3,7 @@
 Every interpreter that the agent starts reads this file, so it uses only syntax that is valid in Python 2.
 """
 
+import gc
 import os
 import sys
 
@@ -15,6 +16,9 @@ _CAN_JOIN = tuple(sys.version_info) >= (3, 9)
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 
 if _CAN_JOIN and os.environ.get("HARNESS_RUN") and _PACKAGE not in sys.modules:
+    # Loading the hooks makes many lasting objects and little garbage, so collections would be wasted.
+    _was_collecting = gc.isenabled()
+    gc.disable()
     try:
         sys.modules[_PACKAGE] = type(sys)(_PACKAGE)
         sys.modules[_PACKAGE].__path__ = [os.path.dirname(_HERE)]
@@ -27,6 +31,11 @@ if _CAN_JOIN and os.environ.get("HARNESS_RUN") and _PACKAGE not in sys.modules:
         )
         sys.stderr.flush()
         os._exit(2)
+    if not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()  # That has moved them to the oldest generation without visiting them.
+    if _was_collecting:
+        gc.enable()
 
 # Run the sitecustomize that this file shadows, and let Python report its errors as usual.
 _this_module = sys.modules.pop(__name__)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..write_hooks import WRITE_FLAGS
+from ..file_events import WRITE_FLAGS
 from .origins import Access, path_text
 
 

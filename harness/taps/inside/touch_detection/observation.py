@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from .. import guard, process_marks, write_hooks
+from .. import file_events, guard, process_marks
 from ..clock import real
 from ..hosts import authority, is_path, is_system_socket
 from ..patches import Patches, acquire
@@ -105,7 +105,7 @@ class Observation:
                 if not (self.processes or self._has_forked or self._has_opened):
                     self.log.add_gap(_OLDER_CHANNEL)
             elif status.st_nlink and not stat.S_ISSOCK(status.st_mode):
-                path = write_hooks.resolved(descriptor)
+                path = file_events.resolved(descriptor)
                 if not any((other, path, False) in self.log.accesses for other in (action, "write")):
                     self.log.add_file(action, _as_self(path))
 
@@ -212,8 +212,8 @@ class Observation:
             self.log.accesses.pop(_local.opened[1], None)
         if flags & (getattr(os, "O_PATH", 0) | getattr(os, "O_DIRECTORY", 0)):
             return
-        is_write = bool(flags & write_hooks.WRITE_FLAGS)
-        resolved = write_hooks.resolved(path, folder, follow=not flags & getattr(os, "O_NOFOLLOW", 0))
+        is_write = bool(flags & file_events.WRITE_FLAGS)
+        resolved = file_events.resolved(path, folder, follow=not flags & getattr(os, "O_NOFOLLOW", 0))
         if os.path.isdir(resolved) or os.path.islink(resolved) or origins.is_stream(path):
             return
         if origin == "import" and ((is_write and system_files.is_bytecode(resolved)) or _is_code(resolved)):
@@ -231,7 +231,7 @@ class Observation:
         changes_folder = action.what in _CHANGING_FOLDER
         verb = "list" if action.what == "listed a folder" else action.access
         for position, (path, folder) in enumerate(action.paths):
-            path = write_hooks.resolved("." if path is None else path, folder, follow=not changes_folder)
+            path = file_events.resolved("." if path is None else path, folder, follow=not changes_folder)
             if action.what in _CREATING and os.path.lexists(path):
                 return
             may_create = action.what in _CREATING or position > 0
@@ -250,7 +250,7 @@ class Observation:
         is_open: bool = False,
     ) -> bool:
         """Note an access that is about to be tried. Return False if it is certain to fail."""
-        path = os.path.normpath(write_hooks.resolved(path, folder, follow=follow))
+        path = os.path.normpath(file_events.resolved(path, folder, follow=follow))
         exists = os.path.lexists(path)
         checked = os.path.dirname(path) if changes_folder or not exists else path
         if not exists and not (may_create and os.path.isdir(checked)):
@@ -263,7 +263,7 @@ class Observation:
         return refused is None
 
     def _on_database(self, path: Any) -> None:
-        path = write_hooks.resolved(path, follow=True)
+        path = file_events.resolved(path, follow=True)
         if path not in self._databases:
             self._databases[path] = _database_state(path)
             self._on_file("read", path, None)

@@ -14,10 +14,9 @@ import functools
 
 from ..patches import Patches
 from . import files, rows
-from .files import WRITE_FLAGS, resolved
 from .log import intent, watching
 
-__all__ = ["WRITE_FLAGS", "install", "intent", "resolved", "watching"]
+__all__ = ["install", "intent", "watching"]
 
 
 def install(patches: Patches) -> None:

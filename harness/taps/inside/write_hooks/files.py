@@ -14,17 +14,16 @@ import functools
 import io
 import os
 import stat
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from .. import audit
+from ..file_events import WRITE_FLAGS, path_of, resolved
 from ..patches import Patches
 from ..scope import OUTSIDE, Scope, entered
 from .log import append, short_hash, watching
 
-WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 """The flags with which opening a file can change it."""
 
 _homes: dict[str, str | None] = {}
@@ -55,25 +54,6 @@ def signature(status: os.stat_result) -> list[int]:
     if not stat.S_ISREG(status.st_mode):
         return [status.st_ino]
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def resolved(path: Any, dir_fd: int | None = None, *, follow: bool = False) -> str:
-    """Return the real path behind an audit event's path or descriptor. `follow` resolves a final link."""
-    if isinstance(path, int):
-        return _path_of(path)
-    text = os.fsdecode(path)
-    if dir_fd is not None and dir_fd >= 0:
-        text = os.path.join(resolved(dir_fd), text)
-    folder, name = os.path.split(text.rstrip(os.sep))
-    return os.path.realpath(text) if follow else os.path.join(os.path.realpath(folder), name)
-
-
-def _path_of(descriptor: int) -> str:
-    if sys.platform == "darwin":
-        import fcntl
-
-        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
-    return os.readlink(f"/proc/self/fd/{descriptor}")
 
 
 def _is_watched(scope: Scope, path: str) -> bool:
@@ -230,7 +210,7 @@ def _follow(opener: Scope, raw: Any) -> None:
             _log(
                 watching() or opener,
                 "truncate",
-                _path_of(raw.fileno()),
+                path_of(raw.fileno()),
                 size=raw.tell() if size is None else size,
             )
         return truncate(size)
@@ -257,7 +237,7 @@ def _copy_range(scope: Scope, call: functools.partial[Any]) -> Any:
 
 def _watched_status(scope: Scope, descriptor: int) -> os.stat_result | None:
     status = os.fstat(descriptor)
-    return status if stat.S_ISREG(status.st_mode) and _is_watched(scope, _path_of(descriptor)) else None
+    return status if stat.S_ISREG(status.st_mode) and _is_watched(scope, path_of(descriptor)) else None
 
 
 def _logged(scope: Scope, descriptor: int, write: Callable[[], Any], data: Any = None) -> Any:
@@ -270,7 +250,7 @@ def _logged(scope: Scope, descriptor: int, write: Callable[[], Any], data: Any =
         with _quietly():
             end = os.lseek(descriptor, 0, os.SEEK_CUR)
             entry = {
-                "path": _path_of(descriptor),
+                "path": path_of(descriptor),
                 "op": "write",
                 "found": signature(before),
                 "left": signature(os.fstat(descriptor)),
