@@ -1,7 +1,7 @@
 """The tap for Python functions, and the JSON in which their arguments, results and exceptions are stored.
 
 Finding a tool:
-    resolve          Finds the plain function behind what the user has declared.
+    unwrapping       Finds the plain function behind what the user has declared.
     discovery        The run's `Finder`, which looks for the tools that a model request names.
     search           Looks through the heap for the functions behind those names.
     search_cache     Shares the result of a search among the scenarios of a sweep.
@@ -41,13 +41,12 @@ Two rules hold throughout:
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .classes import Unstorable, name_of
-from .resolve import resolve
-
 if TYPE_CHECKING:
+    from .classes import Unstorable, name_of
     from .decoding import decode, decode_error
     from .encoding import describe, encode, encode_error
     from .interception import tap
+    from .unwrapping import resolve
 
 __all__ = [
     "Unstorable",
@@ -63,11 +62,14 @@ __all__ = [
 
 # A child process that finds no tools needs none of these, so each is loaded when it is first used.
 _MODULES = {
+    "Unstorable": "classes",
     "decode": "decoding",
     "decode_error": "decoding",
     "describe": "encoding",
     "encode": "encoding",
     "encode_error": "encoding",
+    "name_of": "classes",
+    "resolve": "unwrapping",
     "tap": "interception",
 }
 

@@ -7,11 +7,9 @@ one class. A `Route` holds what tells one of them from the others, and a run's `
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field, replace
-from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from types import FunctionType, MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from harness.core.lazy import dataclass
 from harness.taps.inside import scope
 from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import Owner, Scope
@@ -20,7 +18,6 @@ from harness.taps.inside.swap import Hook, Parameters, is_copy
 from . import heap, tool_objects
 from .locks import ForkSafeLock
 from .redirect import Redirect, original_code
-from .resolve import clear_caches
 
 if TYPE_CHECKING:
     from .tool import Tool, ToolCall
@@ -31,14 +28,13 @@ _routers: dict[int, "Router"] = {}
 """By the id of their run's owner. Runs may overlap."""
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     """Says that calls of a function, with certain arguments, are calls of a tool."""
 
     tool: "Tool"
     hook: Hook
     """What receives the calls of the redirected code."""
-    bound: Mapping[str, Any] = field(default_factory=dict)
+    bound: Mapping[str, Any] = MappingProxyType({})
     """The arguments that a bound method or a partial supplies."""
     is_general: bool = True
     """Whether it also covers other closures and instances, unless they have routes of their own."""
@@ -167,6 +163,8 @@ class Router:
         self.declared, self._routes, self._calls, self._strangers = [], {}, {}, {}
 
     def _add_route(self, route: Route, module_functions: list[FunctionType] | None = None) -> None:
+        from .unwrapping import clear_caches
+
         function = route.tool.function
         redirect = Redirect.of(function, route.hook)
 
@@ -189,7 +187,7 @@ class Router:
             return
         if not any(other.tool.name == route.tool.name for other in self.routes_for(function)):
             tool = route.tool.overridden_by(function)
-            self._add_route(replace(route, tool=tool, bound={}, rank=route.rank + 1))
+            self._add_route(route._replace(tool=tool, bound={}, rank=route.rank + 1))
 
     def _select(self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Route | None:
         routes = self.routes_for(function)
