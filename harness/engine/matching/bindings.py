@@ -71,6 +71,8 @@ class Bindings:
             self._days_passed |= {math.floor(days), math.ceil(days)}
         self._duration = duration
         self._committed = BindingSet()
+        self._machine_names: set[tuple[str, str]] = set()
+        """The recorded name and today's, of the user and of the host."""
         self._changed: set[Slot] = set()
         self._checked_links: set[tuple[Link, Link]] = set()
         self._inherited: set[Slot] = set()
@@ -84,6 +86,7 @@ class Bindings:
 
     def note_moved_folders(self, machine: MachineChanges) -> None:
         """Bind the recording's folders to today's, whether or not a request ever names them."""
+        self._machine_names = machine.renamed
         proposal = BindingSet()
         for old, new in machine.moved.items():
             self._pair(Slot(machine.kinds[old], old), Slot(machine.kinds[new], new), proposal, 0)
@@ -199,6 +202,12 @@ class Bindings:
         if old.kind == "secret" and old == new:
             return  # A replayed reply handed this placeholder to the agent.
         if is_machine_fact(old):
+            # These names may be ordinary words, so only the change that the machine explains is excused.
+            if (new.value, old.value) in self._machine_names and (
+                old.value,
+                new.value,
+            ) not in self._machine_names:
+                raise Conflict(f"{clip(old.value, 60)} is now {clip(new.value, 60)}")
             if old != new and is_path(old.value) and is_path(new.value) and not self._forward(old, proposal):
                 proposal.forward[old], proposal.backward[new] = new.value, old.value
             return
