@@ -63,7 +63,7 @@ def command_rows(peers: str | None) -> Iterator[Row]:
     print("| Command | CPU, ms | Ratio |\n|---|--:|--:|")
     for name, seconds in times.items():
         print(f"| {name} | {seconds * 1000:.0f} | {ratios[name]} |")
-    others = {peer: ratio for peer in startup.PEERS for name, ratio in ratios.items() if peer in name}
+    others = {peer: ratio for peer in long_runs.PEERS for name, ratio in ratios.items() if peer in name}
     work = "`harness replay` of a 7-call agent, with start-up"
     yield work, "The agent alone", _listed(others), ratios["`harness replay`"], f"≤ 3{_TIMES}"
     yield "A scenario of `harness sweep`", "The agent alone", "-", ratios[startup.SWEEP], f"≤ 1.3{_TIMES}"
