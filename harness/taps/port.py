@@ -32,6 +32,10 @@ class Port(CallPort, Protocol):
     def direct_calls(self) -> set[int]:
         """The real HTTP calls for which a forked copy is connecting by itself, as the guard must allow."""
 
+    @property
+    def has_missed(self) -> bool:
+        """Whether a miss has failed the run."""
+
     def now(self) -> float:
         """Return the seconds since the run began, on the run's clock."""
 

@@ -76,12 +76,27 @@ def _proxy_user(parent: int | None) -> str:
     return "//harness:" if parent is None else f"//harness-{parent}:"
 
 
+def _hide_traceback_after_miss(control: Control) -> None:
+    """A miss ends a run with Ctrl-C, or by closing its connections. That traceback would bury the miss."""
+    print_traceback = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        if issubclass(kind, (KeyboardInterrupt, ConnectionError)):
+            with suppress(OSError):  # A process that has outlived its run has to say so.
+                if control.ask({"op": "missed"}).get("missed"):
+                    return
+        print_traceback(kind, error, traceback)
+
+    sys.excepthook = excepthook
+
+
 def start() -> ChildOwner:
     """Join the run that the environment names, for the rest of this process's life."""
     import atexit
 
     owner = ChildOwner(os.environ)
     atexit.register(owner.control.close)
+    _hide_traceback_after_miss(owner.control)
     owner.open()
     for installer in (threads.install, guard.install, reroute.install, processes.install):
         owner.install(installer)

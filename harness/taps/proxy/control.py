@@ -12,6 +12,7 @@ The clock and the guards:
 
     poll                                -> {quiet, next, holding}
     time                                -> {now, idle}
+    missed                              -> {missed}, which says whether a miss has failed the run
     skip {seconds}                      Move the run's clock ahead.
     hang                                End the run, because nothing can wake the agent.
     intent {...}                        -> the answer to `harness.intent`
@@ -164,6 +165,8 @@ class ControlServer:
                 self._clock.skip(seconds)
             case {"op": "time"}:
                 return {"now": port.now(), "idle": port.idle_for()}
+            case {"op": "missed"}:
+                return {"missed": port.has_missed}
             case {"op": "intent"}:
                 return port.intend(message)
             case {"op": "hang"}:
