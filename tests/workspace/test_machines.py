@@ -57,6 +57,8 @@ def test_prompts_arguments_and_output_may_name_the_machine(tape, become, ask):
         ("open test.py", "open root.py"),
         ("rm -r src/test", "rm -r src/root"),
         ("on alpha", "on root"),
+        ("role: root", "role: test"),
+        ("deploy to beta", "deploy to alpha"),
         ("kernel 6.1.0", "kernel 6.1.1"),
         ("/home/test/a", "/home/root/b"),
         ("/home/tester", "/home/rooter"),
