@@ -43,7 +43,7 @@ from harness.state.change_replay import (
 from harness.state.file_contents import FileRedactor, read_item
 from harness.state.folder_writer import FolderWriter, Target
 from harness.state.folders import FolderSource
-from harness.state.snapshots import ChangeRecord
+from harness.state.snapshots import ChangeRecord, last_run_to_leave
 from harness.state.source import Evidence, Item
 from harness.state.tracker import ChangeTracker
 from harness.taps.inside.scope import OUTSIDE, entered
@@ -353,7 +353,8 @@ class RunWorkspace:
                 for name, fingerprint in entries.items()
             }
             if lines := start_differences(source, self._initial[watch], self._compared[number], fingerprints):
-                raise Mismatch(_explain_start(entry, source, lines))
+                earlier_run = last_run_to_leave(self._tracker.snapshot, watch)
+                raise Mismatch(_explain_start(entry, source, lines, earlier_run))
             self._watcher.note_same_start(watch)
         self._checked.add((matcher, number))
 
@@ -485,19 +486,24 @@ def _target_for(item: Item | None, source: FolderSource) -> Target | None:
 
 def _explain_unsafe(step: int, unsafe: Unsafe) -> str:
     return (
-        f"Step {step} was refused, because the cassette would write to {unsafe}. A recording never holds "
-        f"such a change. Restore the cassette from version control, or {FROM_SCRATCH}."
+        f"Step {step} was refused, because the cassette would write to {unsafe}. Either the cassette has "
+        "been edited, or the folder has a link that the recording did not have. Restore the cassette from "
+        f"version control, remove the link, or {FROM_SCRATCH}."
     )
 
 
-def _explain_start(entry: Entry, source: FolderSource, lines: Sequence[str]) -> str:
+def _explain_start(entry: Entry, source: FolderSource, lines: Sequence[str], earlier_run: str | None) -> str:
     shown = list(lines[:_MAX_LISTED])
     if len(lines) > len(shown):
         shown.append(f"and {count(len(lines) - len(shown), 'more difference')}")
     listing = "".join(f"\n  {line}" for line in shown)
+    if earlier_run:
+        listing += (
+            f"\nAn earlier run left changes there. To undo them: harness state revert {earlier_run} --likely"
+        )
     return (
         f"Miss at step {entry.index}: the watched folder {clip(source.label, 200)} does not start as it did "
         f"in the recording:{listing}\nGive each run the same starting files, for example by copying them to "
-        "tmp_path. To undo an earlier run's changes: harness state revert RUN --likely. If the new files are "
-        f"meant, {FROM_SCRATCH}. If they do not matter, leave them out with {_EXCLUDE}."
+        f"tmp_path. If the new files are meant, {FROM_SCRATCH}. If they do not matter, leave them out with "
+        f"{_EXCLUDE}."
     )

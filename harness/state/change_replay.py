@@ -56,6 +56,7 @@ def check_paths(source: FolderSource, items: Items, calls: Iterable[Sequence[Fil
     """Raise `Unsafe` if these calls, made in order, would go through a link or into a folder such as .git."""
     links = {name for name, item in items.items() if item["kind"] == "link"}
     for changes in calls:
+        earlier = set(links)
         for change in changes:
             if change.kind == "link":
                 links.add(change.path)
@@ -66,7 +67,8 @@ def check_paths(source: FolderSource, items: Items, calls: Iterable[Sequence[Fil
             for path in filter(None, paths):
                 if is_never_watched(path):
                     raise Unsafe(f"{_title(source, path)}, which is never watched")
-                if change.kind != "absent" and (link := links.intersection(_ancestors(path))):
+                # What a call deletes may have been in a folder that it has replaced with a link.
+                if link := (earlier if change.kind == "absent" else links).intersection(_ancestors(path)):
                     raise Unsafe(f"{_title(source, path)}, through the link {_title(source, min(link))}")
 
 

@@ -112,9 +112,8 @@ def _create(source: FolderSource, folder: int, base: str, target: Target) -> Non
     elif not _overwrite(folder, base, target):
         temporary = f".harness-revert-{secrets.token_hex(4)}"
         try:
-            with open(
-                os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb"
-            ) as file:
+            descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            with open(descriptor, "wb") as file:
                 file.write(target.data)
                 os.fchmod(file.fileno(), target.mode)
             os.replace(temporary, base, src_dir_fd=folder, dst_dir_fd=folder)

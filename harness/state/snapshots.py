@@ -8,6 +8,7 @@ import base64
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -27,6 +28,8 @@ from harness.store.formats import current_lines
 from harness.store.journals import new_id, state_folder
 from harness.store.lines import RESTORE, Appender, display_path, read_text, replace_file, to_line
 from harness.store.records import validating_line
+
+_RECENT_RUNS = 20
 
 
 class _Strict(BaseModel):
@@ -141,6 +144,11 @@ class Snapshot:
         """Whether the run has made its final scan."""
         return any(isinstance(record, EndedRecord) for record in self.records)
 
+    def write_header(self) -> None:
+        """Start the file."""
+        self._file.append({**self.header.model_dump(), "taken_at": self.header.taken_at.isoformat()})
+        self.close()
+
     def add(self, record: Record) -> None:
         """Append a record to the file."""
         self.records.append(record)
@@ -181,8 +189,7 @@ def take(copies: Copies, sources: Sequence[Source], run_id: str | None = None) -
     )
     name = run_id or new_id(now)
     snapshot = Snapshot(copies.folder / f"{name}.jsonl", header, sources, initial_items)
-    snapshot._file.append({**header.model_dump(), "taken_at": now.isoformat()})
-    snapshot.close()
+    snapshot.write_header()
     return snapshot
 
 
@@ -241,6 +248,26 @@ def _decrypted(line: Json, copies: Copies) -> Json:
         return line
     data = base64.b64decode(EncryptedRecord.model_validate(line).data)
     return json.loads(b"".join(copies.key.decrypt([data])))
+
+
+def last_run_to_leave(snapshot: Snapshot, watch: int) -> str | None:
+    """Return the id of the newest recent run whose changes to a folder are still there at this snapshot."""
+    place, items = snapshot.sources[watch].spec().get("path"), snapshot.initial_items[watch]
+    paths = sorted(path for path in snapshot.path.parent.glob("*.jsonl") if path < snapshot.path)
+    for path in reversed(paths[-_RECENT_RUNS:]):
+        with suppress(FileError):
+            earlier = load(path)
+            for record in earlier.records:
+                if (
+                    isinstance(record, ChangeRecord)
+                    and record.by in ("run", "likely")
+                    and earlier.sources[record.watch].spec().get("path") == place
+                    and record.after
+                    == items.get(record.name)
+                    != earlier.initial_items[record.watch].get(record.name)
+                ):
+                    return earlier.id
+    return None
 
 
 def find(folder: Path, name: str | None) -> Path:

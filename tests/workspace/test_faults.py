@@ -187,6 +187,7 @@ def test_a_command_is_replayed_shown_reverted_and_swept(tmp_path, serve):
     missed = project.harness("replay", *words)
     assert missed.code == 3 and "code.txt differs" in missed.err and "--record=missing" not in missed.err
     [recording, _] = project.journals()
+    assert f"harness state revert {recording.stem} --likely" in missed.err and "Traceback" not in missed.err
     project.harness("state", "revert", recording.stem, "--likely").exits(0)
     start = tree(project / "repo")
 

@@ -130,6 +130,27 @@ def test_a_reset_backs_up_what_changed_during_a_real_call(tape, new_folder, rese
     assert [path.read_text() for path in tmp_path.glob(".harness/state/kept/*/*/f")] == ["0\nwhose\n"]
 
 
+def test_revert_is_advised_only_for_what_a_run_has_left(tape, new_folder):
+    agent, folder = runs("echo 1 >> f"), new_folder("echo 0 > f")
+    tape.record(agent, **using(folder))
+    assert "harness state revert 2" in tape.miss(agent, **using(folder))
+    (folder / "f").write_text("mine\n")
+    assert "state revert" not in tape.miss(agent, **using(folder))
+
+
+def test_a_deletion_through_a_new_link_is_refused(tape, new_folder):
+    def agent(swap):
+        shell("echo > a")
+        sh(swap, os.environ["WORKSPACE"])
+        shell("rm d/f")
+
+    outside = new_folder("echo safe > f")
+    tape.record(lambda: agent(""), **using(new_folder("mkdir d; echo safe > d/f")))
+    options = using(new_folder("mkdir d; echo safe > d/f"))
+    assert "through the link d" in tape.miss(lambda: agent(f"mv d old; ln -s {outside} d"), **options)
+    assert (outside / "f").exists()
+
+
 def test_another_process_waits_for_a_locked_folder(tmp_path):
     script = "import fcntl, os; fcntl.flock(os.open('.', os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)"
 
