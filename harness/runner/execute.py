@@ -20,7 +20,7 @@ from harness.core.version import __version__
 from harness.engine.matching.todays_date import todays_date_notes
 from harness.engine.secrets.redaction import Redactor
 from harness.runner.crash import mutation_tracking
-from harness.runner.drivers import callables, commands
+from harness.runner.drivers import commands
 from harness.runner.drivers.base_session import AgentResult
 from harness.runner.drivers.leak_detection import check_threads_after_close
 from harness.runner.modes import choose_mode, sweep_scenario, trial_request
@@ -56,6 +56,8 @@ def execute(request: RunRequest, launcher: "AgentLauncher | None" = None) -> Fin
         if launcher is not None and _restarts(session):
             agent_result = _run_with_restarts(session, launcher)
         elif callable(request.agent):
+            from harness.runner.drivers import callables  # A command needs none of this process's taps.
+
             with mutation_tracking.track(request.agent, request.frontend.patched_attributes()):
                 agent_result = callables.call(session, request.agent)
         else:
@@ -66,6 +68,8 @@ def execute(request: RunRequest, launcher: "AgentLauncher | None" = None) -> Fin
 
 async def aexecute(request: RunRequest, launcher: "AgentLauncher | None" = None) -> FinishedRun:
     """Make one run of a callable on the running event loop."""
+    from harness.runner.drivers import callables
+
     assert callable(request.agent)
     with start(request) as session:
         if launcher is not None and _restarts(session):

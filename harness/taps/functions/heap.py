@@ -8,7 +8,7 @@ import functools
 import gc
 import os
 import sys
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
@@ -31,13 +31,11 @@ bases_of = _TYPE_ATTRIBUTES["__mro__"].__get__
 def objects_by_type() -> list[tuple[type, list[Any]]]:
     """Return every object that the garbage collector knows, grouped by its type."""
     gc.unfreeze()  # A fork server freezes what it has imported, which hides it.
-    # A metaclass may define __hash__, and each call of `id` would run the audit hooks.
-    groups: defaultdict[int, list[Any]] = defaultdict(list)
-    objects = gc.get_objects()
-    # This is a loop that appends each object to its group, written so that it runs in C.
-    deque(
-        map(list.append, map(groups.__getitem__, map(object.__hash__, map(type, objects))), objects), maxlen=0
-    )
+    groups: defaultdict[object, list[Any]] = defaultdict(list)
+    for item in gc.get_objects():
+        cls = type(item)
+        # A metaclass may define __hash__, and each call of `id` would run the audit hooks.
+        groups[cls if type(cls) is type else object.__hash__(cls)].append(item)
     return [(type(group[0]), group) for group in groups.values()]
 
 
