@@ -14,6 +14,14 @@ HEAVY = {
     *("pydantic", "sqlite3", "tabulate", "vcr", "yaml", "zstandard", "importlib.metadata"),
     *("harness.report.viewer", "harness.state", "harness.runner.crash.launcher"),
 }
+FOR_CALLABLES = {"harness.runner.drivers.callables", "harness.taps.inside.reroute"}
+NEEDED_IN_A_CHILD = {
+    *("__future__", "atexit", "contextvars", "copyreg", "dis", "gc", "heapq", "importlib", "json"),
+    *("opcode", "select", "signal", "sitecustomize", "threading", "typing"),
+    *(("annotationlib", "ast") if sys.version_info >= (3, 14) else ()),
+}
+"""The standard modules that the hooks and a search may add to those of an agent on urllib."""
+MOST_OWN_MODULES_IN_A_CHILD = 80
 PROXY = {"asyncio", "cryptography", "h11", "psutil", "ssl", "trustme"}
 LIST_MODULES = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=open({path!r}, 'w')))\n"
 AGENT = """
@@ -50,11 +58,23 @@ def modules_of(tmp_path, serve):
 
 
 @pytest.mark.slow
-def test_a_plain_replay_imports_no_heavy_package(modules_of, tmp_path):
-    assert modules_of("replay", "c.jsonl", "--", sys.executable, "agent.py") & HEAVY == set()
-    in_agent = (tmp_path / "agent.txt").read_text().split()
-    assert any(name.endswith("functions.search") for name in in_agent)
-    assert [name for name in in_agent if name.endswith(("functions.interception", "logging"))] == []
+def test_a_plain_replay_imports_no_heavy_package(modules_of):
+    assert (
+        modules_of("replay", "c.jsonl", "--", sys.executable, "agent.py") & (HEAVY | FOR_CALLABLES) == set()
+    )
+
+
+@pytest.mark.slow
+def test_a_child_without_tools_imports_only_the_hooks_and_the_search(modules_of, tmp_path):
+    subprocess.run([sys.executable, "agent.py"], cwd=tmp_path, check=True)
+    alone = set((tmp_path / "agent.txt").read_text().split())
+    modules_of("replay", "c.jsonl", "--", sys.executable, "agent.py")
+    added = set((tmp_path / "agent.txt").read_text().split()) - alone
+    ours = {name for name in added if name.startswith("_harness_inside")}
+    assert any(name.endswith("functions.search") for name in ours)
+    assert [name for name in ours if name.endswith((".interception", ".exchange", ".write_hooks"))] == []
+    assert len(ours) <= MOST_OWN_MODULES_IN_A_CHILD
+    assert {name.partition(".")[0] for name in added if not name.startswith("_")} <= NEEDED_IN_A_CHILD
 
 
 @pytest.mark.slow

@@ -4,7 +4,8 @@ The base:
 - `scope` tracks which run the executing code belongs to, and `threads` carries that into new threads.
   `handovers` carries it along with the work that is given to a shared thread.
 - `patches` changes other modules for as long as a run needs it, and `swap` replaces a function's code.
-- `audit` shares one audit hook, and `compat` holds every use of another project's private names.
+- `audit` shares one audit hook, and `file_events` reads the paths in its events.
+- `compat` holds every use of another project's private names.
 
 Taps, which send traffic to the run:
 - `reroute` tunnels HTTP clients to the run's proxy, and `control` opens the tunnels.
@@ -26,5 +27,6 @@ Guards, which fail the run when the agent does something that no tap would see:
 `clock` skips the agent's waits, and `write_hooks` logs its writes to watched files and databases.
 
 A child may run in another environment, so this package uses only the standard library of Python 3.9, and
-only relative imports within itself.
+only relative imports within itself. Every child pays for what this package and the search for tools import,
+so they leave `dataclasses`, `inspect` and the like until they need them. tests/cli/test_imports.py checks it.
 """

@@ -26,8 +26,9 @@ _SHORTEST_PAUSE = 0.00005
 _LONGEST_PAUSE = 0.05
 _PAUSE_WITHOUT_WAITS = 1.0
 
-_BUSY_RUN_PAUSE = 0.003
-"""Each poll of another process takes time from the reply that it is preparing."""
+# Each poll of another process takes time from the reply that it is preparing.
+_FIRST_BUSY_RUN_PAUSE = 0.003
+_LONGEST_BUSY_RUN_PAUSE = 0.012
 
 _FIRST_CLEAN_PAUSE = 0.005
 
@@ -80,11 +81,15 @@ class RemoteRunControl:
 
     def __init__(self, ask: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         self._ask = ask
+        self._pause = _FIRST_BUSY_RUN_PAUSE
 
     def poll(self) -> PollResult:
         answer = self._ask({"op": "poll"})
-        if not answer["quiet"]:
-            real.sleep(_BUSY_RUN_PAUSE)
+        if answer["quiet"]:
+            self._pause = _FIRST_BUSY_RUN_PAUSE
+        else:
+            real.sleep(self._pause)
+            self._pause = min(self._pause * 2, _LONGEST_BUSY_RUN_PAUSE)
         return PollResult(answer["quiet"], answer["next"], answer["holding"])
 
     def skip(self, seconds: float) -> None:
