@@ -2,11 +2,15 @@
 
 This package uses no files, sockets, clocks or global state.
 
-- `exchange`, `mcp` and `cassette` define requests, replies and recordings.
+- `exchange`, `mcp`, `mcp_tasks` and `cassette` define requests, replies and recordings. `trace` defines a run
+  that another tool traced.
 - `long_histories` lets the requests of a long conversation share one list of messages.
 - `events` and `journal` record what happened in one run. `effects` works out which side effects remain.
+- `reach` and `workspace` describe the files and hosts that a tool reached, and the files that it changed.
+- `changes` describes how a run differs from its recording.
 - `conversation`, `usage` and `prices` describe model calls in the same way for every provider.
-- `tools`, `watch` and `fault` hold what users declare: tools, watched state and faults.
+- `tools`, `tool_decorator`, `watch` and `fault` hold what users declare: tools, watched state and faults.
 - `tool_search` holds the question and the answer of a search for the functions behind tools.
-- `errors`, `limits`, `text`, `plain` and `fast_json` hold the exceptions, the size limits and small helpers.
+- `errors`, `limits`, `placeholders`, `text`, `plain`, `fast_json` and `lazy` hold the exceptions, the size
+  limits and small helpers.
 """

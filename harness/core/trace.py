@@ -154,8 +154,3 @@ class Trace:
     steps: tuple[ModelCall | ToolRun, ...]
     """The model calls and the tool runs, in the order in which they began."""
     started_at: datetime | None = None
-
-    @property
-    def calls(self) -> list[ModelCall]:
-        """The model calls, including those that failed."""
-        return [step for step in self.steps if isinstance(step, ModelCall)]

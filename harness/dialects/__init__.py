@@ -9,8 +9,10 @@ Nothing in this package does any I/O.
 - Framing: `sse` for server-sent events, `eventstream` for AWS, and `jsonrpc` and `mcp` for MCP.
 - Shared by the dialects: `values` for lenient JSON access, `parsing` to read replies, `histories` to read
   requests, `replies` to write replies, and `cuts` to truncate them.
-- Applied to any dialect: `editing` changes a reply in place, `reasoning` removes hidden reasoning, and
-  `free_requests` recognises token counting and moderation.
+- Applied to any dialect: `editing` changes a reply in place, `reasoning` removes hidden reasoning,
+  `token_counts` raises a reply's usage, and `hosted_calls` finds the MCP tools that a provider called itself.
+- Billing: `providers` tells who bills a request, `free_requests` recognises token counting and moderation,
+  and `stream_usage` asks a stream for its usage, by editing the request with `wire`.
 """
 
 from functools import lru_cache

@@ -19,7 +19,7 @@ _BEDROCK_MODEL = lazy_regex(r"/model/([^?]+)/(?:converse|invoke)")
 
 def model_asked_for(request: HttpRequest) -> str | None:
     """Return the model that a request names in its URL or body, or None."""
-    if "odels/" in request.url and (match := _GOOGLE_MODEL.search(request.url)):
+    if match := _GOOGLE_MODEL.search(request.url):
         return unquote(match[1])
     if model := string(mapping(request.body).get("model")) or bedrock_model(request.url):
         return model

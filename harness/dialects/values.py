@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from harness.core.exchange import Json
 from harness.core.fast_json import loads
-from harness.core.limits import NESTING, is_deeper
+from harness.core.limits import NESTING, is_deeper, may_be_deeper
 
 
 def parse(text: str | bytes, otherwise: Json = None) -> Json:
@@ -15,7 +15,7 @@ def parse(text: str | bytes, otherwise: Json = None) -> Json:
         value = loads(text)
     except (ValueError, RecursionError):
         return otherwise
-    may_be_deep = len(text) > 2 * NESTING and text.count("[") + text.count("{") > NESTING
+    may_be_deep = len(text) > 2 * NESTING and may_be_deeper(text, NESTING)
     return otherwise if may_be_deep and is_deeper(value, NESTING) else value
 
 

@@ -9,7 +9,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NoReturn
 
 from harness.core.conversation import Conversation
 from harness.core.errors import UsageError
@@ -62,11 +61,7 @@ class Traced(Dialect):
             call["id"] = ids.get(call["id"], call["id"])
 
     def _frames(self, turn: Turn) -> list[bytes]:
-        _cannot_write()
+        raise UsageError("A traced call has no wire format. Write its reply in the live request's dialect.")
 
     def _error_body(self, failure: Failure) -> Json:
         return {"error": default_message(failure)}
-
-
-def _cannot_write() -> NoReturn:
-    raise UsageError("A traced call has no wire format. Write its reply in the dialect of the live request.")

@@ -196,15 +196,13 @@ def write_answer(call: ModelCall) -> HttpReply:
         status, body = failure.status or UNKNOWN_STATUS, {"error": failure.message}
     else:
         calls = [{"id": made.id, "name": made.name, "arguments": made.arguments} for made in reply.tool_calls]
-        status, body = (
-            200,
-            set_only(
-                text=reply.text or None,
-                tool_calls=calls or None,
-                finish=reply.finish,
-                reasoning=list(reply.reasoning) or None,
-                usage=set_only(**{name: getattr(reply.usage, name) for name in _USAGE_FIELDS}) or None,
-                id=reply.id,
-            ),
+        status = 200
+        body = set_only(
+            text=reply.text or None,
+            tool_calls=calls or None,
+            finish=reply.finish,
+            reasoning=list(reply.reasoning) or None,
+            usage=set_only(**{name: getattr(reply.usage, name) for name in _USAGE_FIELDS}) or None,
+            id=reply.id,
         )
     return HttpReply(status, (("content-type", "application/json"),), (Chunk(call.duration, encode(body)),))
