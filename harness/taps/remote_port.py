@@ -174,6 +174,10 @@ class RemotePort:
         raise NotImplementedError(_PROXY_ONLY)
 
     @property
+    def has_missed(self) -> NoReturn:
+        raise NotImplementedError(_PROXY_ONLY)
+
+    @property
     def direct_calls(self) -> NoReturn:
         raise NotImplementedError(_PROXY_ONLY)
 
