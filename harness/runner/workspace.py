@@ -14,7 +14,7 @@ from typing import Protocol
 from harness.core.cassette import Cassette
 from harness.core.errors import FileError, Mismatch
 from harness.core.events import Answered, Attempt, Attempted, Delivered, Event, Problem
-from harness.core.exchange import Exchange, FunctionReply, Json, Reply
+from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json, Reply
 from harness.core.fast_json import dumps
 from harness.core.journal import Entry, took_effect
 from harness.core.lazy import lazy_regex
@@ -199,10 +199,8 @@ class RunWorkspace:
         self._watcher.scan()
         if entry.index not in self._claims.running or self._redactor is None:
             return ()
-        if entry.kind == "function" and not self._pipeline.parts.tool_registry.is_live(
-            entry.kind, entry.request
-        ):
-            gaps = entry.reach.gaps if entry.reach else ()
+        accesses, gaps = (entry.reach.accesses, entry.reach.gaps) if entry.reach else ((), ())
+        if entry.kind == "function" and self._will_be_answered(entry, has_reached_out=bool(accesses or gaps)):
             self._skipped[entry.index] = any(gap.endswith("still running") for gap in gaps)
         at_start = self._claims.running[entry.index].items
         earlier = self._claims.end(entry.index)
@@ -273,6 +271,18 @@ class RunWorkspace:
         entry = self._pipeline.journal.entries[step]
         return bool(entry.call.change) if entry.kind == "http" else not is_protocol(entry.request)
 
+    def _will_be_answered(self, entry: Entry, *, has_reached_out: bool) -> bool:
+        """Return whether a replay will answer a real call from the cassette, instead of making it again."""
+        registry, request = self._pipeline.parts.tool_registry, entry.request
+        # While it is recorded, a discovered tool counts as one that runs again, whatever it has just done.
+        if (
+            entry.kind == "function"
+            and isinstance(request, FunctionRequest)
+            and registry.reruns(request.name)
+        ):
+            return has_reached_out and not registry.is_listed_live(request.name)
+        return not registry.is_live(entry.kind, request)
+
     def _is_left_by_a_tool(self, write: Evidence | None) -> bool:
         """Return whether a change between calls comes from a process that a replay will not start."""
         return write.step in self._skipped if write else any(self._skipped.values())
@@ -325,7 +335,7 @@ class RunWorkspace:
 
     def _report_unstored(self, entry: Entry, source: FolderSource, changes: Sequence[FileChange]) -> None:
         unstored = next((change.path for change in changes if change.kind == "not stored"), None)
-        if unstored and not self._pipeline.parts.tool_registry.is_live(entry.kind, entry.request):
+        if unstored and self._will_be_answered(entry, has_reached_out=True):
             self._pipeline.problem(
                 "unsupported",
                 f"Step {entry.index} changed {clip(source.title(unstored), 200)}, which a cassette cannot "
