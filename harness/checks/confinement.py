@@ -122,6 +122,14 @@ def _evidence(entry: Entry) -> tuple[Sequence[Access], list[str]]:
 def _advice_for(gap: str) -> str:
     if "still running" in gap:
         return "End it, or wait for it, before the agent returns."
+    if "privileges" in gap:
+        return "Run the test as the user that the command needs, and leave that program out."
+    if "descriptor" in gap:
+        return "Open the file, pipe or socket inside the call, and start processes with `close_fds=True`."
+    if "from `os`" in gap:
+        return "Call it through the module, as in `os.write(...)`."
+    if "SQLite" in gap:
+        return "Pass the file's name as a parameter of the statement."
     if "sandbox" in gap:
         return "Put the sandbox around the tool's processes, or run the harness inside it too."
     if "because" in gap:
@@ -142,6 +150,8 @@ def _is_allowed(access: Access, allowed: Allowed) -> bool:
 
 def _why_undecided(access: Access, allowed: Allowed, *, is_recorded: bool) -> str | None:
     """Return the next step if an access that is not allowed may yet be innocent."""
+    if access.doubt is not None and "import" in access.doubt:
+        return "Allow that folder, or start Python without -I, -E or -S and with its PYTHONPATH."
     if access.doubt is not None:
         return "Set the sandbox up inside the process that it restricts, with plain bind mounts."
     if access.below and any(_is_within(path, access.target) for path in allowed.paths):

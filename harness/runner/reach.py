@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from harness.core.events import ChangedNothing, Reached
+from harness.core.lazy import lazy_regex
 from harness.core.reach import Access, Reach
 from harness.engine.pipeline import Pipeline
 from harness.runner.places import places_of, temporary_folder
@@ -19,6 +20,8 @@ Report = dict[str, Any]
 
 _MAX_ACCESSES = 200
 """A call keeps this many accesses in full, and at most as many folders for the others."""
+_GENERATED_NAME = lazy_regex(r"(?i)te?mp.{5}|^sed\w{6}$|\.\w{6}$|\d{4}|^t[a-z0-9]{6}$")
+_PROCESS_FOLDER = lazy_regex(r"^/proc/\d+(?=/|$)")
 
 
 class ReachRecorder:
@@ -34,6 +37,7 @@ class ReachRecorder:
         self._temporary: dict[int, set[str]] = {}
         """For each step, the temporary files and folders that it made and removed again."""
         self._unfinished: set[int] = set()
+        self._unprivileged: set[int] = set()
         self._is_closed = False
 
     def add(self, step: int, report: Report) -> None:
@@ -67,8 +71,12 @@ class ReachRecorder:
             if (children := own.get("children") or self._guard.observed(step)) is not None:
                 logs.append(children)
             gaps += self._process_gaps(step, own, children)
+        if own["suspicion"]:
+            gaps += self._native_gaps(step, own, logs[1:])
         created = {path for log in logs for path in log["created"]}
-        lasting = set(filter(os.path.lexists, created))
+        removed = {path for log in logs for path in log["removed"]}
+        # A file that another program has taken away, as from a spool folder, has had its effect.
+        lasting = {path for path in created if path not in removed or os.path.lexists(path)}
         if created:
             parents = (temporary_folder(), "/dev/shm")
             gone = {path for path in created - lasting if os.path.dirname(path) in parents}
@@ -82,13 +90,16 @@ class ReachRecorder:
             self._changed.add(step)
         fields = sorted((item for log in logs for item in log["accesses"]), key=lambda item: item["at"])
         temporary = tuple(path + os.sep for path in self._temporary.get(step, ()))
-        accesses = [
-            self._access(item) for item in fields if not (item["target"] + os.sep).startswith(temporary)
-        ]
+        generated = {path for path in created - lasting if _GENERATED_NAME.search(os.path.basename(path))}
+        accesses = dict.fromkeys(
+            self._access(item, generated)
+            for item in fields
+            if not (item["target"] + os.sep).startswith(temporary)
+        )
         scrub = self._pipeline.parts.scrubber.text
         with self._pipeline.lock:
             reach = Reach(
-                tuple(map(self._redacted, _compacted(accesses))),
+                tuple(map(self._redacted, _compacted(list(accesses)))),
                 tuple(map(scrub, gaps)),
                 own["is_shell"] and not gaps and step not in self._changed,
             )
@@ -100,6 +111,14 @@ class ReachRecorder:
             reason = why_unavailable() or "the kernel's observer did not see it start"
             return [f"it started a process, which could not be observed because {reason}"]
         gaps = list(children["gaps"])
+        if children["privileged"] and step not in self._unprivileged:
+            self._unprivileged.add(step)
+            self._pipeline.problem(
+                "unsupported",
+                f"The tool at step {step} ran `{children['privileged']}`, which could not gain its "
+                "privileges, because the harness observes a tool's processes through the kernel. Set "
+                "HARNESS_KERNEL_GUARD=off for the runs in which this tool really runs.",
+            )
         if children["running"]:
             self._unfinished.add(step)
             gaps.append(f"its process `{children['running'][0]}` was still running")
@@ -107,11 +126,23 @@ class ReachRecorder:
             gaps.append("one of its processes used the proxy, for a host that the journal does not name")
         return gaps
 
+    def _native_gaps(self, step: int, own: Report, children: list[Report]) -> list[str]:
+        """Return a gap unless the call's processes and the proxy made the connections that Python did not."""
+        connections, library = own["suspicion"]
+        explained = sum(log["connections"] for log in children)
+        if own["pid"] != os.getpid():
+            explained += sum(entry.parent == step for entry in self._pipeline.journal.entries[step + 1 :])
+        if connections <= explained:
+            return []
+        return [f"it called the C library {library}, which may have used the network"]
+
     def _has_inner_calls(self, step: int) -> bool:
         return any(entry.parent == step for entry in self._pipeline.journal.entries[step + 1 :])
 
-    def _access(self, item: Report) -> Access:
-        target = self._places.portable(item["target"]) if os.path.isabs(item["target"]) else item["target"]
+    def _access(self, item: Report, generated: set[str]) -> Access:
+        target = item["target"]
+        if os.path.isabs(target):
+            target = self._places.portable(_without_random_names(target, generated))
         details = (item.get("process"), item.get("refused"), item.get("doubt"), tuple(item.get("names", ())))
         return Access(item["action"], target, *details)
 
@@ -124,6 +155,14 @@ class ReachRecorder:
         return replace(
             access, target=clean(access.target), process=process, names=tuple(map(clean, access.names))
         )
+
+
+def _without_random_names(path: str, generated: set[str]) -> str:
+    """Return a path that is the same in each recording: with `*` for a process id or a temporary name."""
+    parts = path.split(os.sep)
+    if generated:
+        parts = ["*" if os.sep.join(parts[:end]) in generated else part for end, part in enumerate(parts, 1)]
+    return _PROCESS_FOLDER.sub("/proc/*", os.sep.join(parts))
 
 
 def _compacted(accesses: list[Access]) -> Iterable[Access]:

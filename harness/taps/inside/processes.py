@@ -9,11 +9,13 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
+from . import audit as audit_hook
 from . import pools
 from .compat import cpython
 from .guard import audit, describe_caller, guard_calls, guarded, refuse
 from .patches import Patches
 from .scope import OUTSIDE, Owner, Scope, current, entered, inherited
+from .touch_detection import listings
 from .touch_detection.origins import observation_of
 from .touches import before_process
 
@@ -30,13 +32,14 @@ _T = TypeVar("_T")
 
 _ENV_POSITION = 10
 """The position of `env` among the arguments of `subprocess.Popen`."""
-_POPEN_PARAMETERS = ("args", "bufsize", "executable", "stdin", "stdout", "stderr")
+_POPEN_PARAMETERS = ("args", "bufsize", "executable", "stdin", "stdout", "stderr", "preexec_fn", "close_fds")
 _STREAMS = {"stdin": "read", "stdout": "write", "stderr": "write"}
 
 
 def install(patches: Patches) -> None:
     """Patch every way of starting a process, so that the child gets the run's environment."""
     pools.install(patches)
+    audit_hook.listen(listings.EVENTS, listings.announce)
     _patch_system(patches)
     _patch_exec(patches)
     for name in ("posix_spawn", "posix_spawnp"):
@@ -98,7 +101,10 @@ def kernel_guard(scope: Scope) -> Any:
 
 def observing_guard(scope: Scope) -> Any:
     """Return the `KernelGuard` that observes the processes of the tool that is running, or None."""
-    return scope.owner.kernel_guard if scope.owner and observation_of(scope) else None
+    observation = observation_of(scope)
+    if scope.owner is None or observation is None or observation.needs_privileges:
+        return None
+    return scope.owner.kernel_guard
 
 
 def launch(scope: Scope, start: Callable[[], _T]) -> _T:
@@ -118,6 +124,8 @@ def _environment(
     given: Mapping[Any, Any] | None,
     command: object = None,
     streams: Collection[tuple[Any, str]] = (),
+    *,
+    inherits: bool = False,
 ) -> dict[str, str]:
     if owner.closed:
         refuse(
@@ -128,6 +136,8 @@ def _environment(
     before_process(scope)
     if (observation := observation_of(scope)) is not None:
         observation.on_process(command, streams)
+        if inherits:
+            observation.on_inheritance()
     if scope.monitor is not None and not scope.monitor.blocks:
         scope = scope._replace(unguarded=True, monitor=None)
     source = os.environ if given is None else given  # An empty mapping does not mean "inherit".
@@ -157,11 +167,14 @@ def _patch_popen(patches: Patches, popen_class: Any) -> None:
         given = {**dict(zip(_POPEN_PARAMETERS, args)), **kwargs}
         streams = [(given.get(name), use) for name, use in _STREAMS.items()]
         streams += [(descriptor, "write") for descriptor in given.get("pass_fds", ())]
-        if len(args) > _ENV_POSITION:
-            environment = _environment(scope.owner, scope, args[_ENV_POSITION], given["args"], streams)
+        is_positional = len(args) > _ENV_POSITION
+        base = args[_ENV_POSITION] if is_positional else kwargs.get("env")
+        inherits = not given.get("close_fds", True)
+        environment = _environment(scope.owner, scope, base, given.get("args"), streams, inherits=inherits)
+        if is_positional:
             args = (*args[:_ENV_POSITION], environment, *args[_ENV_POSITION + 1 :])
         else:
-            kwargs["env"] = _environment(scope.owner, scope, kwargs.get("env"), given.get("args"), streams)
+            kwargs["env"] = environment
         children = scope.owner.children
 
         def start() -> None:
@@ -215,7 +228,13 @@ def _patch_posix_spawn(patches: Patches, name: str) -> None:
         scope = current()
         if scope.owner is None:
             return real_spawn(path, argv, env, **kwargs)
-        environment = _environment(scope.owner, scope, env, argv)
+        actions = kwargs["file_actions"] = list(kwargs.get("file_actions") or ())
+        streams = [
+            (action[1], "write" if action[2] else "read")
+            for action in actions
+            if action[0] == os.POSIX_SPAWN_DUP2
+        ]
+        environment = _environment(scope.owner, scope, env, argv, streams, inherits=True)
         return launch(scope, lambda: real_spawn(path, argv, environment, **kwargs))
 
     patches.set(os, name, spawn)

@@ -30,6 +30,7 @@ def install(patches: Patches) -> None:
     """Install the hooks that report to `Scope.monitor`, and that guard `Owner.unresolved_request`."""
     audit.listen(TRANSLATORS, _on_audit_event)
     audit.listen(["socket.connect", "socket.sendto", "socket.sendmsg"], _on_socket_event)
+    audit.listen(["import", "sqlite3.connect/handle"], _on_library_io)
     audit.listen(["pdb.Pdb", "builtins.breakpoint"], _on_debugger)
     patches.when_imported("asyncio.events", functools.partial(_follow_callbacks, patches))
 
@@ -68,11 +69,17 @@ class Monitor:
         self.callers: frozenset[FrameType] = frozenset()
         """The frames that were on the stack when the body began."""
         self._tool = tool
+        self._is_unguarded = unguarded
         self._on_touch = on_touch
         self._on_clock_or_random = on_clock_or_random
         self._entered = entered(Scope(owner, parent, unguarded, self))
         self._release_wrappers: Callable[[], None] | None = None
         self._profiler: profiling.ThreadProfiler
+
+    @property
+    def needs_profiling(self) -> bool:
+        """Whether a first touch may still have to be noticed or blocked."""
+        return self.blocks or not (self._is_unguarded or self.has_touched)
 
     def touch(self, what: str, detail: str | None = None) -> None:
         """Report an attempt to reach outside, such as "wrote a file". Raises if this monitor blocks.
@@ -97,13 +104,13 @@ class Monitor:
     def watching_thread(self) -> Iterator[None]:
         """Watch a thread other than the caller's while it works for the tool."""
         with self.observation.working_thread() if self.observation else nullcontext():
-            profiler = profiling.start()
+            profiler = profiling.start(self)
             try:
                 yield
             finally:
                 if profiler is profiling.current_profiler():
                     profiler.settle(self)
-                profiling.stop(profiler)
+                profiling.stop(profiler, self)
 
     def __enter__(self) -> None:
         if (outer := profiling.current_profiler()) is not None:
@@ -111,7 +118,7 @@ class Monitor:
         self.callers = frozenset(_stack(sys._getframe().f_back))
         if self.observation is not None:
             self._release_wrappers = self.observation.hold_wrappers()
-        self._profiler = profiling.start()
+        self._profiler = profiling.start(self)
         self._entered.__enter__()
 
     def __exit__(self, *_: object) -> None:
@@ -120,7 +127,7 @@ class Monitor:
                 self._profiler.settle(self)
         finally:
             self.callers = frozenset()
-            profiling.stop(self._profiler)
+            profiling.stop(self._profiler, self)
             if self._release_wrappers is not None:
                 self._release_wrappers()
             # The garbage collector closes a forgotten coroutine in another context, with no scope to leave.
@@ -139,6 +146,8 @@ class Monitor:
             if not self.blocks:
                 if is_first and self._on_touch is not None:
                     self._on_touch(what)
+                if is_first and (profiler := profiling.current_profiler()) is not None:
+                    profiler.adjust()
                 return None
             action = f"{what} ({detail})" if detail else what
             message = (
@@ -162,12 +171,12 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if scope is None or scope.owner is None:
         return
     action = TRANSLATORS[event](*arguments)
+    if event in ("open", "sqlite3.connect") and (profiler := profiling.current_profiler()) is not None:
+        profiler.settle(origins.active_monitor())
+        if action is not None:  # If it is not exempt, the tool has touched anyway.
+            profiler.is_reading_exempt_file = True
     if action is None:
         return
-    if event == "open" and (profiler := profiling.current_profiler()) is not None:
-        profiler.settle(origins.active_monitor())
-        profiler.is_reading_exempt_file = True  # If it is not exempt, the tool has touched anyway.
-        profiler.has_open_file = profiler.has_open_file or arguments[1] is not None
     if (observation := origins.observation_of(scope)) is not None:
         observation.on_action(event, arguments, action, scope.monitor.callers)
     _judge(scope, action)
@@ -177,6 +186,16 @@ def _on_socket_event(_event: str, arguments: tuple[Any, ...]) -> None:
     scope = inherited()
     if scope is not None and (observation := origins.observation_of(scope)) is not None:
         observation.on_socket(*arguments)
+
+
+def _on_library_io(event: str, _arguments: object) -> None:
+    """Keep the I/O of an import, and SQLite's first read of a file, apart from that of other C code."""
+    if (profiler := profiling.current_profiler()) is None:
+        return
+    if event == "import":
+        profiler.settle(origins.active_monitor())
+    else:
+        profiler.counters.take()
 
 
 def _on_debugger(_event: str, _arguments: object) -> None:
@@ -241,7 +260,8 @@ def _follow_callbacks(patches: Patches, events: Any) -> None:
         return scope.monitor if scope is not None else None
 
     def run(real_run: Callable[[Any], None], handle: Any) -> None:
-        started = profiling.start() if monitor_of(handle) is not None else None
+        monitor = monitor_of(handle)
+        started = profiling.start(monitor) if monitor is not None else None
         try:
             real_run(handle)
         finally:
@@ -249,6 +269,6 @@ def _follow_callbacks(patches: Patches, events: Any) -> None:
             if (profiler := profiling.current_profiler()) is not None:
                 profiler.settle(monitor_of(handle))
             if started is not None:
-                profiling.stop(started)
+                profiling.stop(started, monitor)
 
     cpython.wrap_callbacks(patches, events, run)

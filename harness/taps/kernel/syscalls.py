@@ -84,7 +84,17 @@ LANDLOCK_CALLS = {
     "landlock_add_rule": _call(445, 445),
     "landlock_restrict_self": _call(446, 446),
 }
-SIGNAL_CALLS = {"kill": _call(62, 129), "rt_sigqueueinfo": _call(129, 138)}
+SIGNAL_CALLS = {"kill": _call(62, 129), "tkill": _call(200, 130), "rt_sigqueueinfo": _call(129, 138)}
+PROCESS_CHANGES = {
+    "tgkill": _call(234, 131),
+    "rt_tgsigqueueinfo": _call(297, 240),
+    "prlimit64": _call(302, 261),
+    "sched_setaffinity": _call(203, 122),
+    "sched_setscheduler": _call(144, 119),
+    "sched_setparam": _call(142, 118),
+    "sched_setattr": _call(314, 274),
+}
+"""They may change the process that their first argument names, or the caller if that is 0."""
 MOUNT_CALLS = {"mount": _call(165, 40), "umount2": _call(166, 39), "move_mount": _call(429, 429)}
 OPAQUE_CALLS = {"open_by_handle_at": _call(304, 265), "pidfd_getfd": _call(438, 438)}
 """They open a file that no path names."""
@@ -93,6 +103,12 @@ SYSTEM_CHANGES = {
     "ptrace": _call(101, 117),
     "process_vm_writev": _call(311, 271),
     "setpriority": _call(141, 140),
+    "ioprio_set": _call(251, 30),
+    "shmat": _call(30, 196),
+    "semop": _call(65, 193),
+    "semtimedop": _call(220, 192),
+    "msgsnd": _call(69, 189),
+    "msgrcv": _call(70, 188),
     "shmget": _call(29, 194),
     "shmctl": _call(31, 195),
     "semget": _call(64, 190),
@@ -115,7 +131,8 @@ SYSTEM_CHANGES = {
 }
 """They may change something that is neither a file nor a host."""
 
-_ALL = FILE_CALLS | LANDLOCK_CALLS | SIGNAL_CALLS | MOUNT_CALLS | OPAQUE_CALLS | SYSTEM_CHANGES
+_ALL = FILE_CALLS | LANDLOCK_CALLS | MOUNT_CALLS | OPAQUE_CALLS
+_ALL |= SIGNAL_CALLS | PROCESS_CHANGES | SYSTEM_CHANGES
 
 
 def names_by_number(machine: str) -> dict[int, str]:

@@ -1,10 +1,11 @@
 """Finds a tool's *touches*: its attempts to reach outside its process. `touches.Monitor` acts on them.
 
-No one source sees them all, so there are four:
+No one source sees them all, so there are five:
 
 - `events`: audit events, for whatever is opened, listed, removed, started or signalled.
 - `calls`: a profile function, for C functions that raise no audit event, such as a write to an open file.
-  It also sees the clock and random numbers. It is set on a thread only while a monitored tool is running.
+  It also sees the clock and random numbers. It is set only until a discovered tool first touches.
+- `builtin_calls`: patches for those C functions, in place of the profile function, while a tool is observed.
 - `wrappers`: patches, for the few calls that neither of those shows in enough detail.
 - `io_counters`: on Linux, the thread's count of reads and writes, for C libraries that do their own I/O.
   It is the only source that reports a touch afterwards, and so cannot prevent it.

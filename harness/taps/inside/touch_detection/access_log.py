@@ -21,7 +21,9 @@ class AccessLog:
         self.has_changed = False
         """Whether the call has changed anything, apart from the files that it created."""
         self.created: set[str] = set()
-        """The paths that did not exist until the call wrote them. They count only if they outlast it."""
+        """The paths that did not exist until the call wrote them. They count unless it removes them again."""
+        self.removed: set[str] = set()
+        """The paths that the call has removed or renamed."""
         self._now = now
 
     def add_file(self, action: str, path: str, *, exists: bool = True, **details: Any) -> None:
@@ -58,6 +60,7 @@ class AccessLog:
             "gaps": list(self.gaps),
             "changed": self.has_changed,
             "created": list(self.created),
+            "removed": list(self.removed),
         }
 
     def _add(self, action: str, target: str, details: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import os
 import stat
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
@@ -42,22 +43,33 @@ def kind_of(holder: object) -> str:
 
 def judge_file(monitor: Any, file: Any, access: Access) -> None:
     """Report a read or a write of an open file, unless it is a standard stream or is held in memory."""
-    descriptor = _descriptor_of(file)
-    if descriptor is None:
+    observation, key = monitor.observation, (id(file), access)
+    if observation is not None and key in observation.files:
         return
+    descriptor = _descriptor_of(file)
+    mode = None if descriptor is None else judge_descriptor(monitor, descriptor, access)
+    if mode is None or stat.S_ISSOCK(mode):  # Its `send` is judged instead.
+        return
+    verb = "wrote to" if access == "write" else "read from"
+    noun = "a pipe" if stat.S_ISFIFO(mode) else "an open file"
+    report(monitor, f"{verb} {noun}", access, getattr(file, "name", None))
+    if observation is not None and monitor.has_touched and _is_tools_own(monitor):
+        with suppress(TypeError):
+            observation.files[key] = file
+
+
+def judge_descriptor(monitor: Any, descriptor: int, access: Access) -> int | None:
+    """Tell an observation of a read or a write. Return the file's mode, or None for a standard stream."""
     streams = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     if descriptor in (1, 2) or descriptor in map(_descriptor_of, streams):
-        return
+        return None
     try:
         mode = os.fstat(descriptor).st_mode
     except OSError:
-        return
-    if not stat.S_ISSOCK(mode):  # Its `send` is judged instead.
-        if monitor.observation is not None and _is_tools_own(monitor):
-            monitor.observation.on_descriptor(descriptor, access)
-        verb = "wrote to" if access == "write" else "read from"
-        noun = "a pipe" if stat.S_ISFIFO(mode) else "an open file"
-        report(monitor, f"{verb} {noun}", access, getattr(file, "name", None))
+        return None
+    if monitor.observation is not None and _is_tools_own(monitor):
+        monitor.observation.on_descriptor(descriptor, access)
+    return mode
 
 
 def _is_tools_own(monitor: Any) -> bool:
@@ -75,7 +87,22 @@ def _on_file(access: Access) -> Judge:
     return lambda monitor, _, file: judge_file(monitor, file, access)
 
 
+def _on_descriptor(what: str, access: Access) -> Judge:
+    """`builtin_calls` wraps these, so an observed tool can have got the function only before its call."""
+
+    def judge(monitor: Any, *_: object) -> None:
+        if monitor.observation is not None and _is_tools_own(monitor):
+            monitor.observation.add_gap(f"it {what} with a function that it took from `os` before the call")
+        report(monitor, what, access)
+
+    return judge
+
+
 def _on_file_writer(monitor: Any, _: FrameType, writer: Any) -> None:
+    judge_file_writer(monitor, writer)
+
+
+def judge_file_writer(monitor: Any, writer: Any) -> None:
     """A CSV writer or a pickler calls its file's `write` from C, where a profile function cannot see it."""
     for part in gc.get_referents(writer):
         if type(part) is BuiltinFunctionType and isinstance(part.__self__, io.IOBase):
@@ -94,6 +121,11 @@ def _on_status(monitor: Any, frame: FrameType, _: object) -> None:
 
 
 def _on_sql(monitor: Any, _: FrameType, holder: Any) -> None:
+    judge_sql(monitor, holder)
+
+
+def judge_sql(monitor: Any, holder: Any) -> None:
+    """Report the use of a SQLite connection, cursor or blob, if it has a file."""
     sqlite = sys.modules[cpython.SQLITE_MODULE]
     if isinstance(holder, sqlite.Cursor):
         holder = holder.connection
@@ -113,12 +145,6 @@ def _on_sql(monitor: Any, _: FrameType, holder: Any) -> None:
         report(monitor, USED_SQLITE, "write", files[0])
 
 
-def _on_sql_close(monitor: Any, frame: FrameType, holder: Any) -> None:
-    """The last statement may have attached a file."""
-    if monitor.observation is not None:
-        _on_sql(monitor, frame, holder)
-
-
 def _on_send(monitor: Any, _: FrameType, sock: Any) -> None:
     """Cover the sends that bypass the network guard's patches, as a method that was bound earlier does."""
     try:
@@ -129,7 +155,7 @@ def _on_send(monitor: Any, _: FrameType, sock: Any) -> None:
         guard.admit(current(), "send to", *peer)
 
 
-def _on_simple_queue(monitor: Any, frame: FrameType, _: object) -> None:
+def judge_simple_queue(monitor: Any, frame: FrameType, _: object = None) -> None:
     """Nothing shows which thread takes an item from a `SimpleQueue`, so it cannot be followed there."""
     package = _package_of(frame)
     if package == "aiosqlite" or (
@@ -162,16 +188,15 @@ _RULES: list[tuple[str, tuple[str, ...], Judge]] = [
     ("_pickle", ("dump",), _on_file_writer),
     ("mmap", ("write", "write_byte", "move", "resize", "flush"), _always("wrote to a mapped file", "write")),
     ("sqlite3", (*_SQL, "write"), _on_sql),
-    ("sqlite3", ("close",), _on_sql_close),
     ("_socket", ("send", "sendall", "sendmsg"), _on_send),
     ("_ssl", ("write",), lambda monitor, frame, tls: _on_send(monitor, frame, getattr(tls, "owner", None))),
-    ("_queue", ("put", "put_nowait"), _on_simple_queue),
+    ("_queue", ("put", "put_nowait"), judge_simple_queue),
     (_SYSTEM, ("stat", "lstat", "access", "readlink", "statvfs"), _on_status),
-    (_SYSTEM, ("read", "readv", "pread", "preadv"), _always("read from an open file", "read")),
+    (_SYSTEM, ("read", "readv", "pread", "preadv"), _on_descriptor("read from an open file", "read")),
     (
         _SYSTEM,
         ("write", "writev", "pwrite", "pwritev", "sendfile", "splice", "copy_file_range", "posix_fallocate"),
-        _always("wrote to an open file", "write"),
+        _on_descriptor("wrote to an open file", "write"),
     ),
     (_SYSTEM, ("mkfifo", "mknod"), _always("wrote a file", "write")),
     ("_dbm", ("open",), _always("used a dbm file", "write")),

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import shlex
+import shutil
 import stat
 import sys
 import threading
@@ -15,6 +17,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from .. import file_events, guard, process_marks
 from ..clock import real
@@ -24,11 +27,15 @@ from ..scope import OUTSIDE, Owner, current, entered
 from . import origins, system_files
 from .access_log import PERMISSION_DENIED, READ_ONLY, AccessLog
 from .events import CALLED_C, STARTED_PROCESS, Action
+from .native_connections import NativeConnections
+from .sql_files import UNKNOWN_FILE, Databases
 
 _CREATING = ("created a folder", "created a link")
 _CHANGING_FOLDER = (*_CREATING, "removed a folder", "removed a file", "renamed a file")
 _STILL_RUNNING = "a thread that it started was still running"
 _OLDER_CHANNEL = "it used a pipe or a descriptor that it had not opened"
+_INHERITED = "its process inherited an open descriptor"
+_COMMAND_NAME = re.compile(r"(?:^|[;&|(`\n])\s*([\w/.-]+)")
 _local = threading.local()
 
 
@@ -39,12 +46,19 @@ class Observation:
         self.log = AccessLog(real.monotonic)
         self.processes = 0
         """How many processes the call has started."""
+        self.needs_privileges = False
+        """Whether it runs a program such as `sudo`, which would fail under the kernel's observer."""
+        self.databases = Databases()
+        self.files: WeakValueDictionary[tuple[int, str], Any] = WeakValueDictionary()
+        """The file objects that have been judged, by their id and their use."""
         self._owner, self._step, self._send = owner, step, send
         self._commands: list[list[str]] = []
-        self._has_forked = self._has_opened = self._has_ended = False
+        self._has_forked = self._has_ended = False
         self._threads: set[object] = set()
-        self._databases: dict[str, object] = {}
-        """The state of each SQLite file before the call used it."""
+        with entered(OUTSIDE):
+            self._older_channels = {_channel(descriptor) for descriptor in _descriptors()} - {None}
+            self._native_connections = NativeConnections()
+        self._suspicion: tuple[int, str] | None = None
         self._arguments: Any = None
         self._sent: dict[str, Any] | None = None
         self._pid = os.getpid()
@@ -83,28 +97,25 @@ class Observation:
 
     def on_touch(self, what: str) -> None:
         """Note a touch that names no file. Those that may hide one are gaps."""
-        if what == CALLED_C or what.startswith(("handed", "used a dbm", "used shared")):
+        if what in (CALLED_C, UNKNOWN_FILE) or what.startswith(("handed", "used a dbm", "used shared")):
             self.add_gap(f"it {what}")
         elif what in ("wrote to a mapped file", "signalled a process"):
             self.log.has_changed = True
-        elif what in ("read from an open file", "wrote to an open file") and not (
-            self._has_opened or self.processes or self._has_forked
-        ):
-            self.add_gap(_OLDER_CHANNEL)
 
-    def on_unexplained_io(self, *, has_written: bool) -> None:
-        """Note that a C library has read or written. SQLite and a process's output explain that."""
-        if not self._databases and (has_written or not self.processes):
-            self.add_gap(f"it {'wrote' if has_written else 'read'} a file from a C library")
+    def on_unexplained_io(self, bytes_read: int, *, has_written: bool) -> None:
+        """Note that a C library has read or written."""
+        with self._noting():
+            if not self.databases.explain(bytes_read, has_written=has_written):
+                self.log.add_gap(f"it {'wrote' if has_written else 'read'} a file from a C library")
 
     def on_descriptor(self, descriptor: int, action: str) -> None:
         """Note a read or a write of an open file, which may have been opened before the call."""
         with self._noting():
             status = os.fstat(descriptor)
-            if stat.S_ISFIFO(status.st_mode):
-                if not (self.processes or self._has_forked or self._has_opened):
+            if (channel := _channel(descriptor)) is not None:
+                if channel in self._older_channels:
                     self.log.add_gap(_OLDER_CHANNEL)
-            elif status.st_nlink and not stat.S_ISSOCK(status.st_mode):
+            elif status.st_nlink and stat.S_IFMT(status.st_mode):
                 path = file_events.resolved(descriptor)
                 if not any((other, path, False) in self.log.accesses for other in (action, "write")):
                     self.log.add_file(action, _as_self(path))
@@ -148,11 +159,27 @@ class Observation:
         with suppress(TypeError):
             words = command if isinstance(command, (list, tuple)) else [command]
             self._commands.append(list(map(os.fsdecode, words)))
+            with self._noting():
+                if program := _privileged_program(self._commands[-1]):
+                    self.needs_privileges = True
+                    self.log.add_gap(f"it ran `{program}`, which gains privileges and so cannot be observed")
         for stream, action in streams:
             with suppress(AttributeError, OSError, ValueError):
                 descriptor = stream if isinstance(stream, int) else stream.fileno()
                 if descriptor > 2:
                     self.on_descriptor(descriptor, action)
+
+    def on_inheritance(self) -> None:
+        """Note that a process is about to get every descriptor that is inheritable."""
+        with self._noting():
+            standard = []
+            for descriptor in sorted(_descriptors()):
+                with suppress(OSError):
+                    status = os.fstat(descriptor)
+                    if descriptor <= 2:
+                        standard.append((status.st_dev, status.st_ino))
+                    elif os.get_inheritable(descriptor) and (status.st_dev, status.st_ino) not in standard:
+                        self.log.add_gap(_INHERITED)
 
     def add_gap(self, what: str) -> None:
         """Note something that the call did, and whose reach cannot be seen."""
@@ -176,6 +203,7 @@ class Observation:
         """Send the report, because the call has ended. `arguments` are the call's, as JSON."""
         with self._noting():
             self._has_ended, self._arguments = True, arguments
+            self._suspicion = self._native_connections.suspicion()
 
     @contextmanager
     def _noting(self) -> Iterator[None]:
@@ -188,15 +216,15 @@ class Observation:
                 self._send(report)
 
     def _report(self) -> dict[str, Any]:
-        for path, state in list(self._databases.items()):
-            if _database_state(path) != state:
-                self.log.add_file("write", path)
-                if read := self.log.accesses.pop(("read", path, False), None):
-                    self.log.accesses["write", path, False]["at"] = read["at"]
+        for path in self.databases.changed():
+            self.log.add_file("write", path)
+            if read := self.log.accesses.pop(("read", path, False), None):
+                self.log.accesses["write", path, False]["at"] = read["at"]
         report = self.log.report()
         if _is_under_landlock():
             doubt = "the agent's process is under Landlock rules"
             report["accesses"] = [{**access, "doubt": doubt} for access in report["accesses"]]
+        report["suspicion"], report["pid"] = self._suspicion, self._pid
         report["view"] = view_of_files()
         if self._threads:
             report["gaps"].append(_STILL_RUNNING)
@@ -222,7 +250,6 @@ class Observation:
             return
         key = "write" if is_write else "read", resolved, False
         _local.opened = (None,) if key in self.log.accesses else (path, key)
-        self._has_opened = True
         self._on_file(key[0], resolved, None, may_create=bool(flags & os.O_CREAT), is_open=True)
 
     def _on_paths(self, event: str, action: Action, origin: str) -> None:
@@ -237,6 +264,8 @@ class Observation:
             may_create = action.what in _CREATING or position > 0
             if not self._on_file(verb, path, None, may_create=may_create, changes_folder=changes_folder):
                 return
+            if changes_folder and not may_create:
+                self.log.removed.add(os.path.normpath(path))
 
     def _on_file(
         self,
@@ -264,8 +293,7 @@ class Observation:
 
     def _on_database(self, path: Any) -> None:
         path = file_events.resolved(path, follow=True)
-        if path not in self._databases:
-            self._databases[path] = _database_state(path)
+        if self.databases.add(path):
             self._on_file("read", path, None)
 
 
@@ -329,14 +357,33 @@ def _as_self(path: str) -> str:
     return "/proc/self/" + path[len(own) :] if path.startswith(own) else path
 
 
-def _database_state(path: str) -> object:
-    states = []
-    for name in (path, f"{path}-wal"):
-        with suppress(OSError):
-            status = os.stat(name)
-            if status.st_size or name == path:
-                states.append((status.st_size, status.st_mtime_ns))
-    return states
+def _descriptors() -> list[int]:
+    try:
+        return list(map(int, os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")))
+    except OSError:
+        return []
+
+
+def _channel(descriptor: int) -> tuple[int, int] | None:
+    """Return what identifies a pipe, a socket or a terminal, or None for any other file."""
+    with suppress(OSError):
+        status = os.fstat(descriptor)
+        if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+            return status.st_dev, status.st_ino
+        if stat.S_ISCHR(status.st_mode) and os.isatty(descriptor):
+            return -1, descriptor  # The controlling ends of all terminals share one inode.
+    return None
+
+
+def _privileged_program(command: list[str]) -> str | None:
+    """Return the first program in a command or in its shell script that would run as another user."""
+    if sys.platform != "linux" or os.geteuid() == 0:
+        return None
+    scripts = [word for before, word in zip(command, command[1:]) if re.fullmatch(r"-\w*c", before)]
+    for name in dict.fromkeys(_COMMAND_NAME.findall("\n".join([*command[:1], *scripts]))):
+        if (path := shutil.which(name)) and system_files.gains_privileges(os.stat(path)):
+            return os.path.basename(name)
+    return None
 
 
 def _texts(value: Any) -> Iterator[list[str]]:

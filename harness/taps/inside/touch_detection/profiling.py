@@ -1,22 +1,28 @@
-"""Sets a profile function on a thread for as long as a monitored tool is running there.
+"""Watches a thread's I/O for as long as a monitored tool is running there.
 
-Coverage tools and debuggers use the trace function, which is separate. An earlier profile function keeps
-getting its events, except that one written in C is paused.
+A profile function makes Python code several times slower, so it is set only while some tool on the thread
+must be told from a pure function. Coverage tools and debuggers use the trace function, which is separate. An
+earlier profile function keeps getting its events, except that one written in C is paused.
 """
 
 from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from ..compat import cpython
 from ..patches import acquire
+from ..scope import OUTSIDE, entered, inherited
 from . import calls, wrappers
 from .io_counters import IoCounters
-from .origins import active_monitor, is_exempt_caller
+from .origins import active_monitor, is_exempt_caller, origin_of_action
+
+WRAPPER_CODE: set[CodeType] = set()
+"""The code of the wrappers in `builtin_calls`, which judge their calls themselves."""
 
 _SMALLEST_READ = 64
 """The C library reads a few bytes of /proc or /sys now and then, such as for the number of processors."""
@@ -29,36 +35,74 @@ class ThreadProfiler:
     """Shows one thread's calls of C functions to `calls`, and accounts for the rest of its I/O."""
 
     def __init__(self) -> None:
-        self.users = 0
+        self.monitors: list[Any] = []
         self.counters = IoCounters()
         self.is_reading_exempt_file = False
         """Whether an exempt file is open. Iterating over its lines is not a call that can be seen."""
-        self.has_open_file = False
-        """Whether the tool has opened a file object since it last closed one. That may be flushed unseen."""
-        self._explained_depth = 0
-        self._earlier: Any = sys.getprofile()
+        self.is_muted = False
+        """Whether a wrapper is judging a call, so that the calls that it makes are not the tool's."""
+        self.explained_depth = 0
+        """How many calls are in progress whose I/O is not a C library's own."""
+        self._unclaimed = 0, False
+        """The I/O that was found while the harness was working inside a tool."""
+        self._profiled_depth = 0
+        """How many of those the profile function has seen begin."""
+        self._earlier: Any = None
+        self._function: Any = None
         self._release_wrappers = acquire(wrappers.install_while_monitoring)
-        self._function = self._on_event_and_pass_on if callable(self._earlier) else self._on_event
-        sys.setprofile(self._function)
+        self._release_builtins: Callable[[], None] | None = None
+
+    def adjust(self) -> None:
+        """Set or remove the profile function, and wrap the built-in functions, as the monitors now need."""
+        if self._release_builtins is None and any(monitor.observation for monitor in self.monitors):
+            with entered(OUTSIDE):
+                from . import builtin_calls
+
+                self._release_builtins = acquire(builtin_calls.install)
+            self.counters.take()
+            self._unclaimed = 0, False
+        is_needed = any(monitor.needs_profiling for monitor in self.monitors)
+        if is_needed and self._function is None:
+            self._earlier = sys.getprofile()
+            self._function = self._on_event_and_pass_on if callable(self._earlier) else self._on_event
+            sys.setprofile(self._function)
+        elif not is_needed and self._function is not None:
+            if sys.getprofile() is self._function:
+                sys.setprofile(self._earlier if callable(self._earlier) else None)
+                if not callable(self._earlier) and hasattr(self._earlier, "enable"):
+                    self._earlier.enable()  # This is cProfile, before Python 3.12.
+            self._function = None
+            for _ in range(self._profiled_depth):  # The ends of these calls will not be seen.
+                self.end_explained_call()
+            self._profiled_depth = 0
 
     def stop(self) -> None:
-        """Put the earlier profile function back."""
-        if sys.getprofile() is self._function:
-            sys.setprofile(self._earlier if callable(self._earlier) else None)
-            if not callable(self._earlier) and hasattr(self._earlier, "enable"):
-                self._earlier.enable()  # This is cProfile, before Python 3.12.
+        """Undo everything, once no monitor is left."""
+        self.adjust()
+        if self._release_builtins is not None:
+            with entered(OUTSIDE):
+                self._release_builtins()
         self._release_wrappers()
         self.counters.close()
+
+    def end_explained_call(self) -> bool:
+        """Take the I/O since the last look to be that of the call that has ended. Return if there was any."""
+        self.explained_depth = max(self.explained_depth - 1, 0)
+        return any(self.counters.take())
 
     def settle(self, monitor: Any) -> None:
         """Report to a monitor any I/O since the last call that no known function explains."""
         bytes_read, has_written = self.counters.take()
-        is_idle = bytes_read < _SMALLEST_OBSERVED_READ and not has_written
-        if monitor is None or is_idle or self._explained_depth or _is_debugging():
+        if self.explained_depth:
             return
-        is_observed = monitor.observation is not None and not self.has_open_file
-        if is_observed and not is_exempt_caller("write" if has_written else "read", monitor.callers):
-            monitor.observation.on_unexplained_io(has_written=has_written)
+        total = self._unclaimed[0] + bytes_read, self._unclaimed[1] or has_written
+        self._unclaimed = total if monitor is None and inherited() is OUTSIDE else (0, False)
+        if monitor is None or (total[0] < _SMALLEST_OBSERVED_READ and not total[1]) or _is_debugging():
+            return
+        if monitor.observation is not None and origin_of_action(monitor.callers) != "import":
+            is_output = monitor.observation.processes and _is_on_native_loop()  # uvloop reads that from C.
+            if total[1] or not is_output:
+                monitor.observation.on_unexplained_io(total[0], has_written=total[1])
         if has_written and monitor.blocks and _is_on_native_loop():
             return
         has_read = bytes_read >= _SMALLEST_READ and not (monitor.blocks or self.is_reading_exempt_file)
@@ -73,6 +117,8 @@ class ThreadProfiler:
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "call" or event == "return" or getattr(function, "__name__", None) not in calls.NAMES:
+            return
+        if self.is_muted or frame.f_code in WRAPPER_CODE:
             return
         try:
             self._on_known_name(frame, event, function)
@@ -89,13 +135,17 @@ class ThreadProfiler:
                 self.settle(monitor)
             if monitor is not None and key in calls.JUDGES:
                 calls.JUDGES[key](monitor, frame, holder)
-            if key in calls.EXPLAINED:
-                self._explained_depth += 1
+            if key in calls.EXPLAINED and self._function is not None:
+                self.explained_depth += 1
+                self._profiled_depth += 1
         elif key in calls.EXPLAINED:
-            self._explained_depth = max(self._explained_depth - 1, 0)
-            self.counters.take()
+            if self._profiled_depth:
+                self._profiled_depth -= 1
+                self.end_explained_call()
+            else:
+                self.counters.take()
             if key in (("_io", "close"), ("_io", "__exit__")):
-                self.is_reading_exempt_file = self.has_open_file = False
+                self.is_reading_exempt_file = False
 
     def _restart_after_error(self, frame: FrameType) -> None:
         """Python removes a profile function that raises, and the tool may catch the error and try again.
@@ -118,20 +168,29 @@ def current_profiler() -> ThreadProfiler | None:
     return getattr(_local, "profiler", None)
 
 
-def start() -> ThreadProfiler:
-    """Profile this thread until a matching `stop`. Tools that overlap on a thread share its profiler."""
+def start(monitor: Any) -> ThreadProfiler:
+    """Watch this thread until a matching `stop`. Tools that overlap on a thread share its profiler."""
     profiler = current_profiler()
     if profiler is None:
         profiler = _local.profiler = ThreadProfiler()
-    profiler.users += 1
+    profiler.monitors.append(monitor)
+    try:
+        profiler.adjust()
+    except BaseException:
+        stop(profiler, monitor)
+        raise
     return profiler
 
 
-def stop(profiler: ThreadProfiler) -> None:
+def stop(profiler: ThreadProfiler, monitor: Any) -> None:
     """Undo one `start`."""
-    profiler.users -= 1
+    profiler.monitors.remove(monitor)
     # The garbage collector may close a forgotten coroutine on another thread.
-    if profiler.users == 0 and profiler is current_profiler():
+    if profiler is not current_profiler():
+        return
+    if profiler.monitors:
+        profiler.adjust()
+    else:
         _local.profiler = None
         with suppress(OSError):
             profiler.stop()

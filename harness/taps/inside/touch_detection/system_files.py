@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 import sys
 
 _INSTALLED = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "include")
@@ -60,6 +61,13 @@ def is_installed(path: str) -> bool:
 def is_bytecode(path: str) -> bool:
     """Return whether this is part of Python's cache of compiled modules."""
     return _BYTECODE.search(path) is not None
+
+
+def gains_privileges(status: os.stat_result) -> bool:
+    """Return whether a program would run as another user or group, which the kernel's observer prevents."""
+    as_user = status.st_mode & stat.S_ISUID and status.st_uid != os.geteuid()
+    as_group = status.st_mode & stat.S_ISGID and status.st_gid not in (os.getegid(), *os.getgroups())
+    return os.geteuid() != 0 and stat.S_ISREG(status.st_mode) and bool(as_user or as_group)
 
 
 _PYTHON_FOLDERS = tuple(

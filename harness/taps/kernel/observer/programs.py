@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from harness.core.lazy import lazy_regex
+from harness.taps.inside.processes import BOOT
 from harness.taps.kernel.caller import Caller
 
 _SHARED_LIBRARY = lazy_regex(r"\.so(\.\d+)*$")
 _C_LIBRARY = lazy_regex(r"/(libc[.-]|ld-|libnss_|libresolv)[^/]*$")
+_WITHOUT_HOOKS = lazy_regex(r"-[bBdiOPqRsuvx]*[EIS]")
 _OWN_SETTINGS = {
     "bash": (".profile", ".bash_profile", ".bash_login", ".bashrc", ".bash_logout"),
     "dash": (".profile",),
@@ -36,6 +39,8 @@ class Programs:
         self._home = os.path.realpath(os.path.expanduser("~"))
         self._imported: set[str] = set()
         """The source files whose bytecode has been looked for, as every import does first."""
+        self.started: set[int] = set()
+        """The processes that have run a program, and so are not mere copies of the agent's."""
 
     def note_open(self, given: str) -> None:
         """Note the path of any `open`, whether or not the file exists."""
@@ -47,7 +52,9 @@ class Programs:
         """Return whether a read, a listing or a start is routine. `pointer` is the address of `given`."""
         program = executable_name(caller)
         if action == "list":
-            return program.startswith("python") and self._is_searched_for_modules(caller, path)
+            return self.may_be_importing(caller, path) and (
+                self._has_hooks(caller) or self._is_listed_by_imports(caller, path)
+            )
         if self._is_command(given, path):
             return True
         if action == "run":
@@ -63,6 +70,19 @@ class Programs:
         # `ls -l` and `cat` open the same /etc/passwd, but only one has the name from the C library.
         return given.startswith("/etc/") and _C_LIBRARY.search(_mapped_file(caller, pointer)) is not None
 
+    def may_be_importing(self, caller: Caller, folder: str) -> bool:
+        """Return whether Python's import system may be what lists a folder."""
+        return executable_name(caller).startswith("python") and self._is_searched_for_modules(caller, folder)
+
+    def _has_hooks(self, caller: Caller) -> bool:
+        """Return whether a Python process announces the listings that are not the import system's."""
+        if caller.call.thread not in self.started and _process_of(caller) not in self.started:
+            return True
+        options = takewhile(
+            lambda word: word.startswith("-") and word not in ("-c", "-m"), _words(caller)[1:]
+        )
+        return BOOT in _python_path(caller) and not any(map(_WITHOUT_HOOKS.match, options))
+
     def _is_command(self, given: str, path: str) -> bool:
         """Return whether this is a program in a folder of PATH, or the one that a link there leads to."""
         if not os.access(path, os.X_OK):
@@ -73,13 +93,16 @@ class Programs:
     def _is_searched_for_modules(self, caller: Caller, folder: str) -> bool:
         if folder in self._search_path or os.path.exists(os.path.join(folder, "__init__.py")):
             return True
-        variables = os.fsdecode(Path(caller.folder, "environ").read_bytes()).split("\0")
-        entries = [
-            entry for line in variables if line.startswith("PYTHONPATH=") for entry in line[11:].split(":")
-        ]
         scripts = [os.path.dirname(word) for word in _words(caller)[1:] if word.endswith(".py")][:1]
-        searched = (os.path.join(caller.folder, "cwd", entry) for entry in (*entries, *(scripts or [""])))
-        return folder in map(os.path.realpath, searched)
+        return folder in _resolved(caller, [*_python_path(caller), *(scripts or [""])])
+
+    def _is_listed_by_imports(self, caller: Caller, folder: str) -> bool:
+        """Return whether a folder holds modules that this Python has imported, or was set up to import."""
+        if any(os.path.dirname(source) == folder for source in self._imported):
+            return True
+        return folder in _resolved(caller, _python_path(caller)) or (
+            folder in self._search_path and folder not in _resolved(caller, [""])
+        )
 
 
 def name_of(caller: Caller) -> str:
@@ -109,6 +132,19 @@ def refreshes_git_index(caller: Caller, path: str) -> bool:
         elif not word.startswith("-"):
             return word in _GIT_QUERIES
     return False
+
+
+def _python_path(caller: Caller) -> list[str]:
+    variables = os.fsdecode(Path(caller.folder, "environ").read_bytes()).split("\0")
+    return [entry for line in variables if line.startswith("PYTHONPATH=") for entry in line[11:].split(":")]
+
+
+def _resolved(caller: Caller, folders: list[str]) -> list[str]:
+    return [os.path.realpath(os.path.join(caller.folder, "cwd", folder)) for folder in folders]
+
+
+def _process_of(caller: Caller) -> int:
+    return int(Path(caller.folder, "status").read_text("latin-1").partition("\nTgid:")[2].split()[0])
 
 
 def _words(caller: Caller) -> list[str]:

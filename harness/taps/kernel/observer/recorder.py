@@ -18,7 +18,7 @@ from harness.taps.inside import process_marks
 from harness.taps.inside.hosts import canonical, is_system_socket
 from harness.taps.inside.process_marks import Mark
 from harness.taps.inside.processes import RUN_VARIABLE
-from harness.taps.inside.touch_detection import system_files
+from harness.taps.inside.touch_detection import listings, system_files
 from harness.taps.inside.touch_detection.access_log import PERMISSION_DENIED, AccessLog
 from harness.taps.kernel import dns, seccomp, syscalls
 from harness.taps.kernel.caller import Caller, Peer, is_localhost
@@ -30,10 +30,12 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = -100, 0x100, 0x400
 _RESOLVE_IN_ROOT = 0x10
 _PROCESS_FOLDER = lazy_regex(r"/proc/(\d+)(?=/|$)")
 _OWN_SOCKETS = lazy_regex(r"/pymp-[^/]+/(listener|sock)-")
-_ACTIONS = {"read": "read", "list": "list", "open folder": "list", "run": "run"}
+_TERMINAL = lazy_regex(r"/dev/pts/\d+")
+_ACTIONS = {"read": "read", "list": "list", "announce": "list", "open folder": "list", "run": "run"}
 _HIDDEN = "it does not exist inside the sandbox"
 _UNKNOWN_RULES = "the process is under Landlock rules that were made elsewhere"
 _FOREIGN = "it is on a file system that only the sandbox has"
+_MAYBE_IMPORT = "this Python runs without the harness's hooks, so an import may have done that"
 
 
 class Recorder:
@@ -46,6 +48,9 @@ class Recorder:
         self._proxy_users: set[int] = set()
         """The steps in which a program that has no hooks has connected to the proxy."""
         self._looked_up: dict[int, set[str]] = defaultdict(set)
+        self._connections: Counter[int] = Counter()
+        self._privileged: dict[int, str] = {}
+        """For each step, a program that it ran, and that could not gain its privileges."""
         self._run = 0
         self._proxy_files: set[str] = set()
         self._landlock = landlock.Landlock()
@@ -81,6 +86,8 @@ class Recorder:
         return report | {
             "started": self._started[step],
             "running": self._running(step),
+            "connections": self._connections[step],
+            "privileged": self._privileged.get(step),
             "used_proxy": step in self._proxy_users,
         }
 
@@ -116,6 +123,8 @@ class Recorder:
 
     def _note_call(self, caller: Caller, mark: Mark, log: AccessLog) -> None:
         name, thread = caller.call.name, caller.call.thread
+        if name.startswith("execve"):
+            self._programs.started.add(thread)
         if name in syscalls.FILE_CALLS:
             for argument in syscalls.FILE_CALLS[name].paths:
                 if not self._note_path(caller, mark, log, argument):
@@ -126,11 +135,14 @@ class Recorder:
             log.add_gap(f"`{programs.name_of(caller)}` opened a file with `{name}`")
         elif name in syscalls.SIGNAL_CALLS:
             log.has_changed |= _signals_another(caller, mark)
+        elif name in syscalls.PROCESS_CHANGES:
+            log.has_changed |= _changes_another(caller, mark)
         elif name in syscalls.MOUNT_CALLS:
             log.has_changed |= paths.shares_namespace(thread, "mnt")
-        elif name in syscalls.SYSTEM_CHANGES:
+        elif name in syscalls.SYSTEM_CHANGES or name == "listen":  # Whoever connects may be sent anything.
             log.has_changed = True
         elif name == "connect":
+            self._connections[mark.step or 0] += 1
             self._note_peer(caller, mark, log, caller.peer())
         elif name == "bind" and (path := caller.socket_file()):
             self._note_file(caller, mark, log, "create", path, paths.find(thread, None, path, follow=False))
@@ -192,14 +204,20 @@ class Recorder:
                 log.add_file(action, hidden, process=programs.name_of(caller), refused=_HIDDEN)
             return False
         if found.path is None:
+            log.has_changed |= action == "write" and _is_anothers_descriptor(thread, given, mark)
             return True
+        if operation == "run" and found.status and _is_denied_privileges(thread, found.status):
+            self._privileged.setdefault(mark.step or 0, os.path.basename(given or found.path))
         path = _with_own_process_as_self(found.path, mark)
         if action == "write":
             if programs.refreshes_git_index(caller, path):
                 action = "read"
-        elif self._is_routine(caller, action, given, path, pointer):
+            log.has_changed |= _TERMINAL.fullmatch(path) is not None
+        elif operation != "announce" and self._is_routine(caller, action, given, path, pointer):
             return True
-        wanted = {"read": os.R_OK, "open folder": os.R_OK, "run": os.X_OK, "write": os.W_OK}.get(operation, 0)
+        wanted = {"read": os.R_OK, "run": os.X_OK, "write": os.W_OK}.get(operation, 0)
+        if operation in ("open folder", "announce"):
+            wanted = os.R_OK
         changes_folder = may_create or operation == "remove"
         refused = refusal(thread, found, wanted, changes_folder=changes_folder, is_write=action == "write")
         domain = self._landlock.domains[mark.landlock]
@@ -210,8 +228,12 @@ class Recorder:
         if refused is None and (found.is_unsearchable or operation == "open folder"):
             return False
         doubt = _FOREIGN if found.is_foreign else _UNKNOWN_RULES if domain.is_partly_unknown else None
+        if operation == "list" and self._programs.may_be_importing(caller, path):
+            doubt = doubt or _MAYBE_IMPORT
         details = {"refused": refused} if refused else {"doubt": doubt}
         log.add_file(action, path, exists=exists, process=programs.name_of(caller), **details)
+        if operation == "remove" and refused is None:
+            log.removed.add(path)
         return refused is None
 
     def _is_routine(self, caller: Caller, action: str, given: str, path: str, pointer: int) -> bool:
@@ -266,6 +288,8 @@ class Recorder:
 def _open_operation(flags: int, found: paths.Found) -> str:
     if found.status is None and flags & os.O_CREAT:
         return "create"
+    if flags & listings.FLAGS == listings.FLAGS and found.status and stat.S_ISDIR(found.status.st_mode):
+        return "announce"
     if flags & os.O_DIRECTORY:
         return "open folder" if found.status is None or stat.S_ISDIR(found.status.st_mode) else "none"
     is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
@@ -298,6 +322,30 @@ def _signals_another(caller: Caller, mark: Mark) -> bool:
         return process_marks.read(leader)[:2] != mark[:2]
     except OSError:
         return target < 0  # A group can outlive its leader.
+
+
+def _changes_another(caller: Caller, mark: Mark) -> bool:
+    target = ctypes.c_int(caller.call.arguments[0]).value
+    is_query = caller.call.name == "prlimit64" and not caller.call.arguments[2]
+    if target <= 0 or is_query or not paths.shares_namespace(caller.call.thread, "pid"):
+        return False
+    try:
+        return process_marks.read(target)[:2] != mark[:2]
+    except OSError:
+        return False
+
+
+def _is_anothers_descriptor(thread: int, given: str, mark: Mark) -> bool:
+    """Return whether a path that leads to no named file, such as a pipe, may be another program's."""
+    is_own = _with_own_process_as_self(given, mark).startswith(("/dev/", "/proc/self/"))
+    return not is_own and (given.startswith("/proc/") or not paths.is_sandboxed(thread))
+
+
+def _is_denied_privileges(thread: int, status: os.stat_result) -> bool:
+    """Return whether it is only the observer's filter that keeps a program from gaining privileges."""
+    if not system_files.gains_privileges(status) or paths.is_sandboxed(thread):
+        return False
+    return "NoNewPrivs:\t0" in Path("/proc/self/status").read_text("latin-1")
 
 
 def _fails_anyway(error: Exception) -> bool:
