@@ -79,9 +79,10 @@ def bounds(run: FinishedRun, to: Iterable[str | os.PathLike[str]], hosts: Iterab
     patterns = [hosts] if isinstance(hosts, str) else list(hosts)
     if not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
         raise UsageError(f"`to` takes a list of files and folders, such as [tmp_path], not {paths!r}.")
-    if not all(isinstance(pattern, str) and "://" not in pattern for pattern in patterns):
+    if not all(map(_is_host_pattern, patterns)):
         raise UsageError(
-            f'`hosts` takes a list such as ["api.example.com", "localhost:5432"], not {patterns!r}.'
+            '`hosts` takes a list such as ["api.example.com", "*.example.com", "localhost:5432"], not '
+            f"{patterns!r}. A host without a port allows every port."
         )
     places = places_of(run.spec)
     sockets = [pattern for pattern in patterns if is_path(pattern) and not pattern.startswith("@")]
@@ -95,6 +96,12 @@ def bounds(run: FinishedRun, to: Iterable[str | os.PathLike[str]], hosts: Iterab
     allowed = places.allowing(os.path.expanduser(path) for path in paths)
     today = {name: run.scrubber.redactor.text(folder) for name, folder in places.today().items()}
     return Allowed(list(map(run.scrubber.text, allowed)), has_host, today, temporary_folder())
+
+
+def _is_host_pattern(pattern: object) -> bool:
+    if not isinstance(pattern, str) or "://" in pattern:
+        return False
+    return is_path(pattern) or "*" not in pattern.removeprefix("*.")
 
 
 def temporary_folder() -> str:

@@ -1,11 +1,14 @@
 """Effects that leave no changed file behind, listings by Python, and what a recording keeps of a reach."""
 
 import os
+import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -110,3 +113,35 @@ def test_a_command_that_names_a_privileged_program_is_left_alone(tape, folders, 
     assert run.output == shell(status)
     with pytest.raises(harness.Inconclusive, match="`as-owner`, which gains privileges"):
         run.expect.confined(shell, to=[folders.work])
+
+
+KILLED = """
+import os, subprocess, sys, harness
+
+def shell():
+    subprocess.run(["true"])
+
+def agent():
+    shell()
+    print(flush=True)
+    sys.stdin.read()
+
+with harness.Replay("c.jsonl", record="all", effects=[shell]) as replay:
+    replay.run(agent)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_the_observer_ends_with_a_harness_that_is_killed(folders, kernel, number):
+    Path("main.py").write_text(KILLED)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "main.py"], **pipes) as run:
+        run.stdout.readline()
+        observers = []
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with suppress(OSError):  # Its arguments include the agent's import path.
+                if os.fsencode(folders.work) in Path("/proc", pid, "cmdline").read_bytes().split(b"\0"):
+                    observers.append(os.pidfd_open(int(pid)))
+        run.send_signal(number)
+        assert len(observers) == 1 and select.select(observers, [], [], 60)[0]
+        os.close(observers[0])

@@ -197,8 +197,9 @@ def test_what_was_not_seen_never_passes(tape, folders):
         run.expect.confined(tidy, to=["/"])
     with pytest.raises(harness.UsageError, match="neither declared nor discovered"):
         run.expect.confined("acr", to=["/"])
-    with pytest.raises(harness.UsageError, match="`hosts` takes"):
-        run.expect.confined(act, hosts=["https://example.com"])
+    for host in ("https://example.com", "localhost:*"):
+        with pytest.raises(harness.UsageError, match="`hosts` takes"):
+            run.expect.confined(act, hosts=[host])
     text = tape.path.read_text()
     tape.path.write_text(
         text[: text.index('"reach"')] + text[text.index('"started"', text.index('"reach"')) :]

@@ -172,13 +172,12 @@ class Observation:
     def on_inheritance(self) -> None:
         """Note that a process is about to get every descriptor that is inheritable."""
         with self._noting():
-            standard = []
-            for descriptor in sorted(_descriptors()):
+            command = " ".join(self._commands[-1]) if self._commands else ""
+            for descriptor in _descriptors():
                 with suppress(OSError):
-                    status = os.fstat(descriptor)
-                    if descriptor <= 2:
-                        standard.append((status.st_dev, status.st_ino))
-                    elif os.get_inheritable(descriptor) and (status.st_dev, status.st_ino) not in standard:
+                    if descriptor <= 2 or not os.get_inheritable(descriptor):
+                        continue
+                    if re.search(rf"(&|/fd/){descriptor}\b", command) or not _is_background(descriptor):
                         self.log.add_gap(_INHERITED)
 
     def add_gap(self, what: str) -> None:
@@ -362,6 +361,16 @@ def _descriptors() -> list[int]:
         return list(map(int, os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")))
     except OSError:
         return []
+
+
+def _is_background(descriptor: int) -> bool:
+    """Return whether a descriptor is a standard stream's copy, or has leaked from the program above this."""
+    status = os.fstat(descriptor)
+    for other in (os.devnull, 0, 1, 2, f"/proc/{os.getppid()}/fd/{descriptor}"):
+        with suppress(OSError):
+            if os.path.samestat(status, os.stat(other)):
+                return True
+    return False
 
 
 def _channel(descriptor: int) -> tuple[int, int] | None:
