@@ -9,7 +9,9 @@
 - `guards` checks the effects after a failed approval, and `hosted` the MCP tools that a provider runs.
 - `approvals`, with `consent` and `approval_subjects`, checks the effects that have `requires`.
 - `memory`, with `conversations`, and `forgetting` check what survives a summary.
-- `duration` checks how long a run takes.
+- `duration` checks how long a run takes, and `confinement` which files and hosts a tool reaches.
+- `clean` checks a run without faults, and `output_comparison` compares an output with the clean run's.
+- `tokens`, `schemas` and `grades` serve `found`, `output_matches` and `judged`.
 - `regression` and `rates` compare a run with an earlier one, and estimate pass rates.
 - `causes` reduces a failure to its root cause, and ranks the checks by harm.
 - `verdict`, `messages` and `timeline` hold the result type and the text of failure messages.

@@ -134,6 +134,8 @@ class Expect:
         """
         from harness.checks.memory import remembers
 
+        if isinstance(values, Mapping):
+            values = values.values()
         given = [values] if isinstance(values, str) or not isinstance(values, Iterable) else values
         wanted = list(dict.fromkeys(str(self._as_journalled(value)) for value in given))
         if not wanted or not all(value.strip() for value in wanted):

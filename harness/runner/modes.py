@@ -699,6 +699,11 @@ class Scenario(Mode):
         unfired = [armed.fault for armed in self._armed if not armed.fired]
         if not unfired or journal.off_recording:
             return super().shortfall(journal)
+        if unfired[0].name == "forget":
+            return "unfired", (
+                f"The fault {clip(str(unfired[0]))} never fired: the harness found no summary with an id in "
+                "it from that call on. Aim it at the call that writes the summary, as in forget@model#3."
+            )
         return "unfired", (
             f"The fault {clip(str(unfired[0]))} never fired: the run ended after "
             f"{count(len(journal.entries), 'call')} without reaching it, so it proves nothing about that "

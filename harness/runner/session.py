@@ -2,6 +2,7 @@
 
 import os
 import platform
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import UTC, datetime
@@ -104,7 +105,9 @@ class Session(PipelineSession):
         self._searches: set[int] = set()
         """The model calls whose tools are being looked for."""
         self._cpu_times = cpu_times()
-        self._began = self._last_event_at = real.monotonic()
+        self._time_in_skipped_waits = 0.0
+        """The real time that may have passed inside waits which were then skipped. It delayed nothing."""
+        self._began = self._last_event_at = self._last_skip_at = real.monotonic()
         recordings = [cassette.trunk for cassette in mode.known_cassettes]
         recordings += [branch.exchanges for cassette in mode.known_cassettes for branch in cassette.branches]
         self.pipeline = Pipeline(journal, parts, self.now, self._on_event, recordings)
@@ -114,6 +117,7 @@ class Session(PipelineSession):
 
             self._reach = reach.ReachRecorder(spec, self.pipeline, owner.kernel_guard)
             self.tools.on_reached = self._reach.add
+        self._this_thread = threading.local()
         self._turns = TurnScheduler(self.pipeline, owner)
         if self._watcher is not None:
             owner.watch = self._watcher.settings()
@@ -133,8 +137,8 @@ class Session(PipelineSession):
                 return UnrecordedCall(None)  # A child process, such as curl, is calling the app.
             if self.declared.is_ignored(request.url):
                 return self.pipeline.ignore()
-            if injector := self.pipeline.parts.injector:
-                injector.credentials.note_request(request)
+            if self.pipeline.parts.injector:
+                self._this_thread.wire = request  # An MCP call comes back here without its HTTP request.
             if mcp_call := self.mcp.over_http(request, parent):
                 return mcp_call
         opened: Call | None = None
@@ -147,6 +151,8 @@ class Session(PipelineSession):
                 if not self.last_turn.is_exhausted:
                     return self.last_turn.refuse(request)
             elif not self.over.is_set() and not self.has_missed:
+                if injector := self.pipeline.parts.injector:
+                    injector.credentials.note_request(getattr(self._this_thread, "wire", None))
                 try:
                     call: Call = self.pipeline.open(request, parent)
                 except LastRequest:
@@ -172,6 +178,7 @@ class Session(PipelineSession):
             if self.cut_short is None:
                 self.result, self.owner.returned_at = result, self.now()
                 cpu_wait = cpu_wait_since(self._cpu_times, real.monotonic() - self._began)
+                cpu_wait = max(cpu_wait - self._time_in_skipped_waits, 0.0)
                 self.pipeline.note(Returned(self.owner.returned_at, round(cpu_wait, 3)))
 
     def report(self, kind: ReportKind, message: str) -> None:
@@ -186,6 +193,9 @@ class Session(PipelineSession):
 
     def skip(self, seconds: float) -> None:
         """Move the run's clock forward."""
+        now = real.monotonic()
+        self._time_in_skipped_waits += now - max(self._last_event_at, self._last_skip_at)
+        self._last_skip_at = now
         self.skipped += seconds
         self.spec.mode.seconds_skipped = self.skipped
         if self.owner.is_clean_replay:
