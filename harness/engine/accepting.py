@@ -1,4 +1,10 @@
-"""The source of a replay that accepts changed requests, so that an update can store them."""
+"""The source of a replay that accepts changed requests, so that an update can store them.
+
+The recorded reply stays. The evidence stays `recorded` if the model would not read the change, or if a tool
+call only gains a header. A change to the messages, tools, model or sampling settings, or any other change to
+a read, makes it `stale`. Any other change to an effect is refused. The requests of recorded branches are not
+updated.
+"""
 
 from dataclasses import replace
 

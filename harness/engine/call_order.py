@@ -273,7 +273,8 @@ class _Timeline:
     """Puts the moments of one trunk or branch in order.
 
     Format 1 has times only to the millisecond, but knows exactly which call had last begun when another one
-    ended. So moments are sorted by that call's position first, and by time second.
+    ended. So moments are sorted by that call's position first, and by time second. Two calls of format 1 that
+    ended within one millisecond may still change places.
     """
 
     def __init__(self, exchanges: Sequence[Exchange]) -> None:

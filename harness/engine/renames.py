@@ -1,4 +1,10 @@
-"""Judges from two names whether one is the other renamed, and gives a cassette the new names."""
+"""Judges from two names whether one is the other renamed, and gives a cassette the new names.
+
+Two names are related if one only adds or drops words, as `refund` and `issue_refund` do. An unrelated name
+could belong to another tool, so it needs one update to confirm it. It is never a rename if the old function
+still exists, or if only one of the names is negative, as with `cancel_refund` and `refund`. The functions'
+bodies are not compared.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace

@@ -1,7 +1,7 @@
 """Defines the `Source` protocol, which decides how a call is answered, and the source of a replay.
 
 The source is the only step of the pipeline that depends on the kind of run. The other sources are in
-`refresh.source`, `forking` and `recovery.source`.
+`accepting`, `verifying`, `refresh.source`, `forking` and `recovery.source`.
 """
 
 from dataclasses import replace

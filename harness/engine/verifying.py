@@ -1,6 +1,10 @@
 """Runs the real reads of a replay, and compares what they give with their recordings.
 
 The agent still gets the recorded reply, so the run goes on as recorded and every read is reached.
+
+A read is not run if its recording holds a model call or a declared effect. A read that differs but follows an
+effect is listed as not verified, because the effect did not really happen. A replayed log-in is not repeated.
+A read that cannot connect, or that now gets a 401, 403, 429 or 5xx, fails the run.
 """
 
 from collections.abc import Callable, Collection

@@ -7,6 +7,7 @@ selects. In this package "today" means the current run, as opposed to the record
 The modules, in the order in which a request meets them:
 
 - `volatile` compiles the `volatile` option and finds volatile values in text. Each one found is a `Slot`.
+- `machine` treats the recording's folders, user and host as equal to today's.
 - `keys` reduces a request to a `Key`: a digest of everything that must be equal, plus its slots.
 - `headers` says which headers are noise, and puts the others in the form in which they are compared.
 - `matcher` looks up the recorded exchanges with that digest, and tracks which have been served.
@@ -14,6 +15,7 @@ The modules, in the order in which a request meets them:
 - `expiry` keeps the expiry times in served replies ahead of the clock.
 - `differences` and `misses` compare a request with the nearest recorded one and write the miss message.
 - `causes` reduces differences to a cause that many evals share, and says whether a model would read them.
+- `todays_date` points out a recording that will stop matching tomorrow.
 
 The rules:
 

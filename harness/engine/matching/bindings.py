@@ -1,4 +1,9 @@
-"""Pairs each recorded volatile value with its value in the current run, and keeps the pairs consistent."""
+"""Pairs each recorded volatile value with its value in the current run, and keeps the pairs consistent.
+
+Timestamps must move by the same amount, within five minutes plus the length of the recording and of the
+replay so far. One date may move while another stays only if the clock explains it, so that a fixed date can
+stand beside today's.
+"""
 
 import math
 from dataclasses import field

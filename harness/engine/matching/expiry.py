@@ -1,6 +1,11 @@
 """Keeps the expiry times in recorded replies as far ahead as they were in the recording.
 
 Without this, an agent that logs in again once its token has expired stops replaying after an hour.
+
+A time is moved by the age of the cassette, once a tenth of its lifetime has passed and less than a day is
+left. If the agent sends the moved time on, it matches the recorded one. These are never moved: a time that
+had passed when it was recorded, anything in a model's reply, and a time that is in the stored output and came
+without a credential.
 """
 
 import json

@@ -2,6 +2,11 @@
 
 Redacting too much is a bug, just as redacting too little is: a redacted value is not compared when requests
 are matched, and is missing from the replies that are replayed.
+
+The rules are our own because those of gitleaks and detect-secrets are made to report findings in a
+repository, where a person dismisses a false one. These run on every exchange, with nobody to check them.
+Besides, gitleaks' patterns are not all valid in Python, and most of detect-secrets' detectors are for formats
+that `vendors` has.
 """
 
 import json
