@@ -9,6 +9,7 @@ from harness.core.limits import PastLimit
 from harness.core.mcp import ANSWER, HANDSHAKE_METHODS, PREFIX, TOOL_CALL, McpRequest, error_object
 from harness.dialects import sse
 from harness.dialects.jsonrpc import Message, decoded, is_message
+from harness.dialects.values import without
 
 SESSION = "mcp-session-id"
 CANCELLED = "notifications/cancelled"
@@ -77,17 +78,17 @@ def to_request(server: str, message: Message) -> McpRequest:
         version = params.get("protocolVersion") or _meta(message).get(_VERSION)
         return McpRequest(PREFIX + method, {"protocolVersion": version}, server, method)
     # `requestState` is opaque and differs on every run. The client's answers are still matched.
-    params = _without(_without_volatile_meta(params), "requestState")
+    params = without(_without_volatile_meta(params), "requestState")
     name, arguments = params.get("name"), params.get("arguments") or {}
     if method == TOOL_CALL and isinstance(name, str) and isinstance(arguments, dict):
-        return McpRequest(PREFIX + name, arguments, server, method, _without(params, "name", "arguments"))
+        return McpRequest(PREFIX + name, arguments, server, method, without(params, "name", "arguments"))
     return McpRequest(PREFIX + method, params, server, method)
 
 
 def to_answer(server: str, server_request: Message, response: Message) -> McpRequest:
     """Return the stored form of a client's response to a request from the server."""
     arguments = {
-        **_without(response, "jsonrpc", "id"),
+        **without(response, "jsonrpc", "id"),
         "asked": _without_volatile_meta(get_params(server_request)),
     }
     return McpRequest(f"{PREFIX}answer to {server_request['method']}", arguments, server, ANSWER)
@@ -113,8 +114,8 @@ def to_stored(message: Message) -> Message:
     """Return the stored form of a server's notification or request, without what ties it to this run."""
     params = get_params(message)
     if message["method"] == PROGRESS:
-        params = _without(params, "progressToken")
-    stored = _without(message, "jsonrpc", "params")
+        params = without(params, "progressToken")
+    stored = without(message, "jsonrpc", "params")
     if params:
         stored["params"] = _without_volatile_meta(params)
     return stored
@@ -163,13 +164,9 @@ def _meta(message: Message) -> dict[str, Json]:
 
 
 def _without_volatile_meta(params: dict[str, Json]) -> dict[str, Json]:
-    meta = _without(_meta({"params": params}), *_TRACKING)
+    meta = without(_meta({"params": params}), *_TRACKING)
     custom = {name: value for name, value in meta.items() if not name.startswith(_RESERVED)}
-    stable = _without(params, "_meta")
+    stable = without(params, "_meta")
     if custom:
         stable["_meta"] = custom
     return stable
-
-
-def _without(fields: dict[str, Json], *names: str) -> dict[str, Json]:
-    return {name: value for name, value in fields.items() if name not in names}

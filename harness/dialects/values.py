@@ -48,6 +48,11 @@ def mappings(value: Json) -> list[dict[str, Json]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
+def without(fields: dict[str, Json], *names: str) -> dict[str, Json]:
+    """Return a copy of an object that lacks these fields."""
+    return {name: value for name, value in fields.items() if name not in names}
+
+
 def string(value: Json) -> str:
     """Return the value if it is a string, and otherwise an empty string."""
     return value if isinstance(value, str) else ""

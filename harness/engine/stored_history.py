@@ -5,6 +5,10 @@ In a branch or a fork the provider does not hold what the agent saw. A fault's r
 recorded response may have expired, and a recorded conversation already holds the recording's later turns. So
 the turns that were not answered live in this run are written out in the request that goes to the provider.
 The cassette keeps the agent's own request.
+
+A recorded turn with hidden reasoning or hosted tool calls cannot be written out. It goes by its id for 29
+days, since OpenAI keeps a response for 30, and so needs a key of the same project. Gemini's
+`previous_interaction_id` goes out as it was recorded, and works for as long as Google keeps that interaction.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,7 +18,7 @@ from harness.core.exchange import HttpReply, Json, Reply, WireRequest
 from harness.core.journal import Entry, Journal
 from harness.core.lazy import dataclass, lazy_regex
 from harness.dialects.openai_responses.reading import final_response, is_client_call
-from harness.dialects.values import mapping, mappings, parse, string
+from harness.dialects.values import mapping, mappings, parse, string, without
 from harness.dialects.wire import json_body, with_json_body
 
 _ROUTE = lazy_regex(r"/(?:responses(?:/compact|/(resp_[^/]+))?|conversations(?:/([^/]+)/items)?)/?$")
@@ -83,7 +87,7 @@ class StoredHistory:
         if all(turn.is_live for turn in own):
             return body
         history = [item for turn in own for item in turn.items()]
-        return _without(body, "conversation") | {"input": [*history, *_input(body)]}
+        return without(body, "conversation") | {"input": [*history, *_input(body)]}
 
     def _from_known(self, body: dict[str, Json], turns: list[_Turn]) -> dict[str, Json]:
         """Continue from the latest response that the provider holds, and write out the turns since then."""
@@ -94,7 +98,7 @@ class StoredHistory:
             previous = string(turn.request.get("previous_response_id"))
         if previous == string(body.get("previous_response_id")):
             return body
-        rest = _without(body, "previous_response_id") | {"input": [*history, *_input(body)]}
+        rest = without(body, "previous_response_id") | {"input": [*history, *_input(body)]}
         return rest | {"previous_response_id": previous} if previous else rest
 
     def _is_held(self, turn: _Turn) -> bool:
@@ -180,7 +184,7 @@ def _portable(item: dict[str, Json]) -> dict[str, Json] | None:
         text = "".join(string(part.get("text")) or string(part.get("refusal")) for part in parts)
         return {"type": "message", "role": "assistant", "content": text}
     if is_client_call(item):
-        return _without(item, "id", "status")
+        return without(item, "id", "status")
     return item if kind.startswith("mcp_") or kind == "compaction" else None
 
 
@@ -191,7 +195,3 @@ def _input(body: dict[str, Json]) -> list[Json]:
 
 def _thread(body: dict[str, Json]) -> str:
     return string(body.get("conversation")) or string(mapping(body.get("conversation")).get("id"))
-
-
-def _without(fields: dict[str, Json], *names: str) -> dict[str, Json]:
-    return {name: value for name, value in fields.items() if name not in names}

@@ -10,14 +10,13 @@ from pydantic_core import ValidationError
 
 from harness.core.errors import FileError
 from harness.core.text import clip
-from harness.store.lines import display_path, read_text, replace_file, writing
+from harness.store.lines import MERGE_MARKERS, display_path, read_text, replace_file, writing
 from harness.store.validation import Record, limits, validator
 
 SUFFIX = ".accepted.json"
 COMMAND_LINE = "harness sweep"
 """What a file names as its sweep, if that is not a pytest test."""
 _TYPE = "harness accepted findings"
-_MERGE_MARKERS = ("<<<<<<<", "=======", ">>>>>>>")
 
 
 class Entry(NamedTuple):
@@ -104,7 +103,7 @@ def save(path: Path, sweep: str, entries: Collection[Entry]) -> None:
 def _read(path: Path) -> _Document:
     text = read_text(path)
     for number, line in enumerate(text.split("\n"), 1):
-        if line.startswith(_MERGE_MARKERS):
+        if line.startswith(MERGE_MARKERS):
             raise _damaged(path, f", line {number}", "this is a marker from an unfinished merge")
     try:
         document: _Document = validator(_Document).validate_json(text)

@@ -12,7 +12,6 @@ value at the same position in the base:
 `DeltaBudget` keeps a small file from expanding to more than fits in memory.
 """
 
-import json
 from bisect import bisect_left
 from collections.abc import Hashable
 from operator import is_
@@ -33,7 +32,6 @@ _LIST_SLOT_BYTES = 8  # The memory that one item takes in a list.
 _VALUE_OVERHEAD_BYTES = 16  # What a repeated value is charged on top of its text.
 _SURROGATE_PAIR = lazy_regex("[\ud800-\udbff][\udc00-\udfff]")
 _NO_BASE = object()
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class DeltaBudget:
@@ -298,15 +296,15 @@ def _shrink_list(items: list[Json], base: list[Json]) -> list[Json]:
         return [{"$items": [0, shared]}, *_escape(items[shared:])]
     entries: list[Json] = []
     by_id = {id(item): index for index, item in enumerate(base)}
-    by_text: dict[str, int] | None = None
+    by_text: dict[bytes, int] | None = None
     for position, item in enumerate(items):
         found_at = None
         if _is_worth_sharing(item):
             found_at = by_id.get(id(item))
             if found_at is None:
                 # Compare the JSON text, because == treats 1, 1.0 and true as equal.
-                by_text = by_text or {_to_json(old): index for index, old in enumerate(base)}
-                found_at = by_text.get(_to_json(item))
+                by_text = by_text or {dumps(old): index for index, old in enumerate(base)}
+                found_at = by_text.get(dumps(item))
         if found_at is None:
             entries.append(shrink(item, base[position] if position < len(base) else _NO_BASE))
         elif entries and isinstance(entries[-1], range) and entries[-1].stop == found_at:

@@ -20,7 +20,7 @@ from harness.core.lazy import lazy_regex
 from harness.core.text import clip, inert
 from harness.store.text_files import decode
 
-_MERGE_MARKERS = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
+MERGE_MARKERS = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
 RESTORE = "Restore it from git, or record it again."
 _REPAIR_DRAFT = "Delete that line and those after it, or the whole draft."
 _STRING_OR_INFINITY = lazy_regex(rb'("(?>(?:[^"\\]++|\\.)*)")|Infinity')
@@ -100,7 +100,7 @@ def parse_lines(path: Path, text: str, *, may_be_cut: bool) -> Iterator[tuple[in
         except limits.PastLimit as error:
             raise line_error(path, number, str(error)) from None
         except ValueError as error:
-            if line.startswith(_MERGE_MARKERS):
+            if line.startswith(MERGE_MARKERS):
                 remedy = "Two recordings cannot be merged: take one side whole, or record it again."
                 raise line_error(path, number, "it holds a merge conflict marker", remedy) from None
             if number == first < len(lines) and line.strip() in ("{", "["):

@@ -34,7 +34,7 @@ def variables_to_fill(recorded: Iterable[str]) -> list[str]:
 
 def _may_be_set(name: str) -> bool:
     """A cassette may come from anyone, so it must not be able to set PATH and the like."""
-    from harness.engine.secrets.redaction import is_secret_name
+    from harness.engine.secrets.rules import is_secret_name
 
     return is_secret_name(name)
 

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from harness.core.errors import UsageError
 from harness.core.exchange import Chunk, HttpReply
+from harness.core.placeholders import PLACEHOLDER
 from harness.engine.rewrite import rewrite_text
-from harness.engine.secrets.redaction import PLACEHOLDER, Redactor, highest_number
+from harness.engine.secrets.redaction import Redactor, highest_number
 
 KEY = "sk-" + "a1B2c3D4e5" * 4
 WORD = "hunter2-" * 2 + "x"

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from harness.core.exchange import Json
 from harness.core.lazy import lazy_regex
+from harness.core.placeholders import PLACEHOLDER
 from harness.core.text import brief, clip, inert
 from harness.engine.matching.headers import choices_differ, is_set_by_sdks, may_be_filtered, may_come_or_go
 from harness.engine.matching.keys import Document, Extracted, HeaderKey, KeyBuilder, is_call_id, is_data
 from harness.engine.matching.volatile import Path
 from harness.engine.rewrite import as_searched, rewrite_text
 from harness.engine.secrets.ids import came_from_reply, id_placeholder, is_id_placeholder
-from harness.engine.secrets.redaction import PLACEHOLDER
 from harness.engine.tool_registry import SERVER_SETUP
 
 ABSENT = object()

@@ -2,6 +2,11 @@
 
 Every header is compared unless it is known to be noise. A credential is never stored, so it is compared by
 its presence, and by its placeholder where that says which credential it is.
+
+The user in Basic authentication and the values of most cookies are not compared. A replay in CI has other or
+dummy credentials, some APIs take their key as the user, and any cookie may be a log-in. A credential still
+misses if it holds a token that a reply gave for something else, or a key that the recording sent to the same
+host in other calls.
 """
 
 import re
@@ -10,7 +15,7 @@ from typing import Literal
 
 from harness.core.exchange import Headers
 from harness.core.lazy import lazy_regex
-from harness.engine.secrets.redaction import PLACEHOLDER
+from harness.core.placeholders import PLACEHOLDER
 from harness.engine.secrets.rules import is_choosing_cookie, role_of
 from harness.engine.secrets.vcrpy_filters import without_credentials
 

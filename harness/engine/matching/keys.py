@@ -18,6 +18,7 @@ from harness.core.exchange import FunctionRequest, Headers, HttpRequest, Json, K
 from harness.core.fast_json import dumps
 from harness.core.lazy import dataclass
 from harness.core.mcp import TOOL_CALL, McpRequest
+from harness.dialects.values import dump
 from harness.engine.bodies import group_fields
 from harness.engine.matching.headers import PRESENT, compared_headers, cookie_names, is_credential
 from harness.engine.matching.volatile import Finder, Path, Rules, Slot
@@ -25,7 +26,6 @@ from harness.engine.rewrite import Span, as_searched, rewrite_json
 from harness.engine.secrets.vcrpy_filters import with_whole_numbers, without_credentials
 from harness.engine.tool_registry import SERVER_SETUP, ToolRegistry
 
-_compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _CALL_ID_FIELDS = frozenset({"tool_call_id", "tool_use_id", "call_id", "toolUseId"})
 _DATA_FIELDS = frozenset({"input", "args", "arguments", "response", "json", "metadata"})
 _MAY_BE_CALL_IDS = _CALL_ID_FIELDS | {"id"}
@@ -197,7 +197,7 @@ class KeyBuilder:
         None if no path rule can apply to it.
         """
         if path and self.is_volatile(path, extracted.is_model):
-            slot = Slot("path", value if isinstance(value, str) else _compact_json(value))
+            slot = Slot("path", value if isinstance(value, str) else dump(value))
             if self._rules.covers(path):
                 self.finder.expect_echo(slot)
             extracted.slots.append(slot)

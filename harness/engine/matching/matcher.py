@@ -13,6 +13,7 @@ from typing import NamedTuple
 from harness.core.cassette import Cassette
 from harness.core.exchange import Exchange, FunctionRequest, HttpReply, Json, Kind, Reply, Request
 from harness.core.mcp import McpRequest
+from harness.core.placeholders import PLACEHOLDER
 from harness.engine.matching.bindings import Bindings, BindingSet, Conflict
 from harness.engine.matching.causes import is_harmless
 from harness.engine.matching.differences import Differ, Difference, header_differences, may_be_dummy
@@ -20,7 +21,6 @@ from harness.engine.matching.expiry import Expiries
 from harness.engine.matching.keys import Document, Extracted, Key, KeyBuilder, Link
 from harness.engine.matching.volatile import Path, Rules, Slot
 from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_text
-from harness.engine.secrets.redaction import PLACEHOLDER
 from harness.engine.secrets.scrubber import rewrite_any_reply
 from harness.engine.tool_registry import ToolRegistry
 

@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeAlias
 
 from harness.core.errors import UsageError
 from harness.core.lazy import dataclass, lazy_regex
+from harness.core.placeholders import PLACEHOLDER
 from harness.engine.matching.machine import KIND as MACHINE
 from harness.engine.matching.machine import MachineChanges
-from harness.engine.secrets.redaction import PLACEHOLDER
 
 Path: TypeAlias = tuple[str | int, ...]
 

@@ -43,8 +43,6 @@ from harness.engine.secrets.recorded_text import RecordedText
 from harness.engine.secrets.redact_option import RedactOption
 from harness.engine.secrets.rules import Found, Role, is_secret_name
 
-__all__ = ["PLACEHOLDER", "Redactor", "highest_number", "is_secret_name"]
-
 _PREFIX = "__SECRET_"
 _NUMBERED = lazy_regex(r"__SECRET_([0-9]{1,18})_")
 _ANY_SECRET = "__SECRET_0__"

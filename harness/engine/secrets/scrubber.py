@@ -10,12 +10,13 @@ from urllib.parse import quote
 from harness.core.exchange import HttpReply, Json, Raised, Reply, header
 from harness.core.fast_json import dumps
 from harness.core.lazy import lazy_regex
+from harness.core.placeholders import PLACEHOLDER
 from harness.dialects import eventstream
 from harness.engine.archives import is_packed
 from harness.engine.checksums import changed_etag
 from harness.engine.rewrite import Finder, Span, find_in_json, rewrite_json, rewrite_reply, rewrite_text
 from harness.engine.secrets.base64_text import encoded_texts, may_hold_placeholder
-from harness.engine.secrets.redaction import PLACEHOLDER, Redactor
+from harness.engine.secrets.redaction import Redactor
 
 _PLACEHOLDER_START = "__S"  # The prefix of both the scratch and the secret placeholders.
 _MIN_REAL_SECRET_LENGTH = 12

@@ -7,8 +7,8 @@ import re
 
 from harness.core.exchange import Json
 from harness.core.lazy import lazy_regex
+from harness.core.placeholders import PLACEHOLDER
 from harness.engine.multipart import part_name
-from harness.engine.secrets.redaction import PLACEHOLDER
 from harness.engine.secrets.rules import role_of
 
 _FILTERED = lazy_regex(

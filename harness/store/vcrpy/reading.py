@@ -13,9 +13,10 @@ from harness.core.cassette import Cassette, Header
 from harness.core.errors import FileError
 from harness.core.exchange import Exchange, HttpReply, HttpRequest, WireRequest, header
 from harness.core.lazy import lazy_regex
+from harness.core.placeholders import PLACEHOLDER
 from harness.core.version import __version__
 from harness.engine.intake import Intake
-from harness.engine.secrets.redaction import PLACEHOLDER, Redactor, highest_number
+from harness.engine.secrets.redaction import Redactor, highest_number
 from harness.engine.secrets.rules import signing_variables
 from harness.engine.secrets.scrubber import Scrubber
 from harness.store.imported_prices import with_prices
