@@ -38,6 +38,7 @@ Parts
 - `foreign_threads`: judges whether a thread that the run did not start is working for the agent.
 - `thread_state`, `stacks` and `kernel`: the evidence about a thread, from its Python stack and from /proc.
 - `real`: the unpatched time functions.
+- `cpu_wait`: how much of a run's time was spent waiting for a processor.
 """
 
 from .hooks import install
