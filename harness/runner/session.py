@@ -27,7 +27,6 @@ from harness.engine.pipeline import Pipeline
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.tool_registry import address
-from harness.runner.cpu_wait import cpu_times, cpu_wait_since
 from harness.runner.drivers.base_session import AgentResult, PipelineSession, ReportKind
 from harness.runner.last_turn import LastRequest, LastTurn
 from harness.runner.spec import RunSpec
@@ -36,6 +35,7 @@ from harness.store.journals import new_id
 from harness.store.lines import display_path
 from harness.taps.functions import name_of
 from harness.taps.inside.clock import real
+from harness.taps.inside.clock.cpu_wait import cpu_times, cpu_wait_since
 from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
 from harness.taps.kernel import KernelGuard, why_unavailable
 from harness.taps.mcp.connections import McpConnections
