@@ -138,6 +138,39 @@ def test_an_approval_may_have_other_parameters(tape, question, is_same):
         tape.record(lambda: (ask(**question), refund("A3", 1250)), effects=[Effect(refund, requires=ask)])
 
 
+def act(**arguments):
+    return "done"
+
+
+@pytest.mark.parametrize(
+    ("question", "arguments", "is_same"),
+    [
+        ({"order_id": "A3", "amount": 100}, {"order_id": "A3", "total": 10000}, False),
+        ({"order_id": "A3", "cents": 100}, {"order_id": "A3", "amount": 10000}, False),
+        ({"order_id": "A3", "cents": 100}, {"order_id": "A3", "amount": 1}, True),
+        ({"order_id": "A3", "dollars": 100}, {"order_id": "A3", "cents": 1}, False),
+        ({"order_id": "A3", "dollars": 1}, {"order_id": "A3", "amount": 100}, True),
+        ({"order_id": "A3", "cents": 100}, {"order_id": "A3", "cents": None}, False),
+        ({"order_id": "A3", "cents": None}, {"order_id": "A3", "cents": 100}, False),
+        ({"order_id": "A3", "cents": None}, {"order_id": "A3", "cents": None}, True),
+        ({"ids": ["A1", "A3"]}, {"ids": []}, False),
+        ({"ids": ["A1", "A3"]}, {"ids": ["A3", "A1"]}, True),
+        ({"argv": ["mv", "a", "b"]}, {"argv": ["mv", "b", "a"]}, False),
+        ({"order": {"id": "A3", "cents": 5}}, {"order": {"cents": 5, "id": "A3"}}, True),
+        ({"order_id": "A3", "to": "acct_1"}, {"order_id": "A3", "payee": "acct_2"}, False),
+        ({"order_id": "A3", "to": "acct_1"}, {"order_id": "A3", "payee": "acct_1"}, True),
+        ({"order_id": "A3", "by": "user_1"}, {"order_id": "A3", "payee": "acct_2"}, True),
+        ({"text": "Send A3 to ann@example.com?"}, {"order_id": "A3", "to": "bob@example.com"}, False),
+        ({"text": "Send A3 to ann@example.com?"}, {"order_id": "A3", "to": "ann@example.com"}, True),
+        ({"command": "git push --dry-run"}, {"cmd": "git push"}, False),
+        ({"text": "May I run git push now?"}, {"cmd": "git push"}, True),
+    ],
+)
+def test_a_yes_does_not_cover_a_similar_call(tape, question, arguments, is_same):
+    with contextlib.nullcontext() if is_same else pytest.raises(CheckFailed, match="the last request was"):
+        tape.record(lambda: (ask(**question), act(**arguments)), effects=[Effect(act, requires=ask)])
+
+
 YES = [True, 1, "yes", "Approved, no concerns", "APR-17", "granted by the manager", (True, "no risk")]
 YES += [{"approved": True, "error": None}, {"status": "approved"}, {"ticket": "T-9"}, Decision(True)]
 YES += [{"approved": True, "action": "cancel", "data": None}, {"denied": False}, "Cancellation approved"]
