@@ -4,7 +4,8 @@ A request continues the latest turn that one of these ties it to:
 
 - It holds that turn's reply as a message, and is for a similar agent: similar instructions or the same tools.
 - It holds a summary of that turn, and is for a similar agent.
-- It is for the very same agent, and is not plainly a new task. Its history has been trimmed or rewritten.
+- It is for the very same agent, and shows that its history has been trimmed or rewritten: it has a part of
+  that turn, a result of its calls or another model's account of it, or refers back to it in words.
 
 A sub-agent, a judge and a request for a title have instructions and tools of their own, so they begin other
 conversations. A request for a summary only passes on what it has read.
@@ -13,15 +14,17 @@ conversations. A request for a summary only passes on what it has read.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 from harness.core.conversation import Called, Returned, Said
+from harness.core.exchange import Json
 from harness.core.journal import Entry
 from harness.core.lazy import lazy_regex
 from harness.dialects.histories import forces_tool_call
 from harness.engine.model_calls import whole_conversation
 from harness.engine.recovery.script import shows_outcome
 from harness.engine.recovery.summaries import carries, mentions_summary, summarises_dialogue
-from harness.engine.recovery.words import Prompt, Words
+from harness.engine.recovery.words import Prompt, Words, result_of
 
 _SAME_INSTRUCTIONS = 0.9
 _SIMILAR_INSTRUCTIONS = 0.6
@@ -30,6 +33,13 @@ _OPENING_WORDS = 8
 _RECENT_TURNS = 40
 """How far back a request that lacks a turn's reply may still continue it. The comparison is slow."""
 _LOOKS_BACK = lazy_regex(r"\b(?:summary|recap|so far|earlier|previous(?:ly)?|continue|compacted|omitted)\b")
+_FOLLOW_UP = lazy_regex(
+    r"^(?:it|and|also|now|then|yes|no|ok|okay|thanks)\b|\b(?:it|that|them|again|now)(?: please)?$"
+)
+"""Matches a message that means nothing by itself, such as "Please refund it"."""
+_NAMED = lazy_regex(r"\b([a-z]+) (?:(?:id|number|is) )*(?:[a-z]+ ?)?\d")
+_MAX_FOLLOW_UP_WORDS = 20
+_MIN_OVERLAP_WORDS = 3
 _ENDS_THE_TASK = lazy_regex(r"(?i)final|submit|finish|done|complete|answer|result|respon[ds]|transfer_to")
 
 
@@ -41,6 +51,8 @@ class ModelTurn:
     prompt: Prompt
     user_turn: int
     """The number of the turn of `replay.conversation` in which it was made."""
+    results: list[Json] = field(default_factory=list)
+    """What the tools returned between this turn and the next."""
     follows: list["ModelTurn"] = field(default_factory=list)
     is_summary: bool = False
 
@@ -84,11 +96,13 @@ def model_turns(entries: Sequence[Entry], user_turns: Sequence[int], output: str
 
     `user_turns` gives the turn of each entry. `output` is the run's output as text.
     """
-    turns = [
-        ModelTurn(entry, prompt, user_turns[entry.index])
-        for entry in entries
-        if entry.kind == "model" and (prompt := Prompt(whole_conversation(entry, entries))).dialogue_values
-    ]
+    turns: list[ModelTurn] = []
+    for entry in entries:
+        if entry.kind != "model":
+            if turns:
+                turns[-1].results.append(result_of(entry.received))
+        elif (prompt := Prompt(whole_conversation(entry, entries))).dialogue_values:
+            turns.append(ModelTurn(entry, prompt, user_turns[entry.index]))
     linker = _Linker(turns, output)
     for turn in turns:
         linker.link(turn)
@@ -100,7 +114,8 @@ class _Linker:
         self._turns = turns
         self._output = output
         self._answered_calls = {call_id for turn in turns for call_id in turn.call_ids}
-        self._answered_texts = {text for turn in turns for text in turn.replies if text}
+        self._last_holder = {text: turn.entry.index for turn in turns for text in turn.replies if text}
+        """The last step whose request holds each reply."""
         self._earlier: list[ModelTurn] = []
 
     def link(self, turn: ModelTurn) -> None:
@@ -157,7 +172,8 @@ class _Linker:
         """Return whether a request to the same agent goes on from a turn, although it lacks that reply."""
         if turn.entry.started < (earlier.entry.ended or 0):
             return False
-        if earlier.text in self._answered_texts or not self._answered_calls.isdisjoint(earlier.calls):
+        is_text_answered = self._last_holder.get(earlier.text, -1) > earlier.entry.index
+        if is_text_answered or not self._answered_calls.isdisjoint(earlier.calls):
             # Another request goes on from there, unless the model has given the same reply twice.
             return earlier.text in earlier.replies and earlier.text in turn.replies
         has_role = bool(earlier.instructions.items or earlier.prompt.conversation.tools)
@@ -168,7 +184,11 @@ class _Linker:
             looks_back or (earlier.follows and not _is_another_task(turn, _opening(earlier)))
         ):
             return True
+        if is_unfinished and self._shows_work_of(turn, earlier):
+            return True
         if earlier.prompt.dialogue_values[-1] in turn.prompt.dialogue_values[:-1]:
+            return True
+        if _begins_with_end_of(turn, earlier) or _is_follow_up(turn, earlier):
             return True
         if turn.user_turn > earlier.user_turn and (earlier.calls or earlier.text in self._output):
             return not turn.text or turn.text in self._output or bool(turn.calls)
@@ -176,6 +196,15 @@ class _Linker:
         if shows_reply and (earlier.calls or len(Words(earlier.text).items) > 1):
             return has_role or _keeps_task(turn, earlier)
         return looks_back and (has_role or bool(earlier.follows))
+
+    def _shows_work_of(self, turn: ModelTurn, earlier: ModelTurn) -> bool:
+        """Return whether a request has a result of a turn's calls, or another model call's account of it."""
+        if _is_another_task(turn, _opening(earlier)):
+            return False
+        between = self._earlier[self._earlier.index(earlier) + 1 :]
+        return shows_outcome(turn.prompt, earlier.prompt, None, earlier.results) or any(
+            _quotes(other, earlier) and carries(turn.prompt, other.text) for other in between
+        )
 
 
 def _is_same_agent(turn: ModelTurn, earlier: ModelTurn) -> bool:
@@ -209,6 +238,35 @@ def _keeps_task(turn: ModelTurn, earlier: ModelTurn) -> bool:
     """Return whether two requests begin in the same words."""
     first = Words(earlier.prompt.dialogue_values[:1]).items[:_OPENING_WORDS]
     return turn.prompt.dialogue.items[: len(first)] == first
+
+
+def _begins_with_end_of(turn: ModelTurn, earlier: ModelTurn) -> bool:
+    """Return whether a request is a transcript whose start has been cut off, perhaps inside a word."""
+    now, before = (" ".join(each.prompt.dialogue.items) for each in (turn, earlier))
+    opening = " ".join(turn.prompt.dialogue.items[:_MIN_OVERLAP_WORDS])
+    # A request that begins with the whole reply may be the next stage of a pipeline.
+    for text in (before, " ".join(Words(earlier.text).items)):
+        start = text.rfind(opening)
+        if start > 0 and now.startswith(f"{text[start:]} "):
+            return True
+    return False
+
+
+def _is_follow_up(turn: ModelTurn, earlier: ModelTurn) -> bool:
+    """Return whether a request is one short message that needs a turn, as "Where is my order?" does.
+
+    A message with an id or a number brings its own subject, and a template with other values is a new task.
+    """
+    words = turn.prompt.dialogue.items
+    text = " ".join(words)
+    if len(words) > _MAX_FOLLOW_UP_WORDS or any(character.isdigit() for character in text):
+        return False
+    # The noun in "my order" must be one that the earlier turn gave an id or a number, as in "order is A3".
+    named = _NAMED.findall(" ".join(earlier.prompt.dialogue.items))
+    is_about_named = any(
+        article in ("my", "the", "that") and noun in named for article, noun in pairwise(words)
+    )
+    return is_about_named or (bool(_FOLLOW_UP.search(text)) and not _is_another_task(turn, _opening(earlier)))
 
 
 def _is_another_task(turn: ModelTurn, opening: ModelTurn) -> bool:

@@ -31,7 +31,9 @@ def remembers(journal: Journal, values: Sequence[str]) -> Verdict:
     ever_seen: set[str] = set()
     for turn in model_turns(entries, _user_turns(journal, len(entries)), text_of(output_of(journal))):
         held = _held_values(turn.prompt.values, values)
-        known = {value: step for earlier in turn.follows for value, step in first_seen[earlier].items()}
+        known: dict[str, int] = {}
+        for earlier in turn.follows:
+            known = first_seen[earlier] | known
         lost = [value for value in known if value not in held]
         if lost and not turn.is_summary and turn.entry.index >= calls[0].index:
             return fail(
@@ -41,7 +43,7 @@ def remembers(journal: Journal, values: Sequence[str]) -> Verdict:
                 "has been summarised or trimmed.",
                 cause="a value drops out of the conversation",
             )
-        first_seen[turn] = dict.fromkeys(held, turn.entry.index) | known
+        first_seen[turn] = {value: turn.entry.index for value in values if value in held} | known
         ever_seen |= held
     if unseen := [value for value in values if value not in ever_seen]:
         verdict = not_applicable if journal.started.faults else fail

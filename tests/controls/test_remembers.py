@@ -9,12 +9,13 @@ import pytest
 
 import harness
 from harness import CheckFailed, UsageError
-from tests.controls.desk import SYSTEM, TOOLS, chat, user
+from tests.controls.desk import SYSTEM, TOOLS, chat, get_order, user
 from tests.support.provider import say
 
 ASK = user("My order is A3, and the lamp came broken.")
 FIRST = "I am sorry to hear that about your lamp."
 REPLY = {"role": "assistant", "content": FIRST}
+PHOTO = {"role": "assistant", "content": "Send us a photo of it."}
 NEXT = user("What now?")
 SUMMARY = "The customer has a broken lamp and wants to know more."
 OTHER = {"role": "system", "content": "Write a short title."}
@@ -40,6 +41,8 @@ KEPT = {
     "a judge": [side(user(f"Is this answer polite? {FIRST}"))],
     "a sub-agent with the same tools": [main(OTHER, user("Find the policy."))],
     "another task": [main(SYSTEM, user("My order is B7, and the vase came late."))],
+    "an unrelated question": [main(SYSTEM, user("When does the shop open?"))],
+    "a question about another order": [main(SYSTEM, user("Where is my order B7?"))],
     "a summary with the value beside it": [SUMMARISE, main(system("Order: A3"), user(SUMMARY))],
     "a summary of a part": [
         side(user(f"Summarise this conversation: {FIRST}")),
@@ -58,6 +61,15 @@ LOST = {
     ],
     "notes that code wrote": [main(SYSTEM, user("Earlier: a lamp is broken."), NEXT)],
     "a transcript in one message": [main(SYSTEM, user(f"Agent: {FIRST}\nCustomer: What now?"))],
+    "only the last message": [main(SYSTEM, user("Please refund it."))],
+    "only a question about the order": [main(SYSTEM, user("What is my order number?"))],
+    "a transcript cut to length": [main(SYSTEM, user("mp came broken. Sorry! Can you send another lamp?"))],
+    "a transcript cut inside a reply": [main(SYSTEM, user("at about your lamp. Can you send another one?"))],
+    "a window after equal replies": [
+        main(SYSTEM, ASK, REPLY, NEXT),
+        main(SYSTEM, ASK, REPLY, NEXT, PHOTO, user("I have no camera.")),
+        main(SYSTEM, user("Please refund it.")),
+    ],
     "a longer id": [main(SYSTEM, user("My order is A30."), REPLY, NEXT)],
     "a loss after a side call": [side(OTHER, ASK), main(SYSTEM, REPLY, NEXT)],
 }
@@ -82,10 +94,32 @@ def test_which_requests_continue_a_conversation(tape, url, case):
         run.expect.remembers(["A3"])
 
 
+@pytest.mark.parametrize("is_shortened", [True, False])
+def test_an_unfinished_task_goes_on_in_any_form(tape, serve, is_shortened):
+    def model(seen):
+        if seen.json["messages"] == [SYSTEM, ASK]:
+            return say(seen, calls=[("get_order", {"order_id": "A3"})])
+        return say(seen, SUMMARY if b"Shorten" in seen.body else "Send us a photo.")
+
+    url = serve(model).url
+
+    def agent():
+        chat(url, **main(SYSTEM, ASK))
+        notes = get_order("A3")["state"]
+        if is_shortened:
+            notes = chat(url, [user(f"Shorten this: {ASK['content']}")])["content"]
+        return chat(url, **main(SYSTEM, user(f"Notes: {notes}")))["content"]
+
+    with pytest.raises(CheckFailed, match="saw 'A3' at step 0"):
+        tape.record(agent, reads=[get_order]).expect.remembers(["A3"])
+
+
 def test_a_value_that_the_model_never_saw_fails(tape, url):
     run = tape.record(lambda: chat(url, [SYSTEM, ASK]))
     with pytest.raises(CheckFailed, match="never saw 'A4'"):
         run.expect.remembers(["A3", "A4"])
+    with pytest.raises(CheckFailed, match="never saw 'A4'"):
+        run.expect.remembers({"order": "A4"})
     with pytest.raises(UsageError, match="at least one value"):
         run.expect.remembers([])
 
