@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from decimal import Decimal
 
 from harness.checks import wording
 from harness.checks.changed_output import (
@@ -36,6 +37,9 @@ from harness.engine.model_calls import whole_conversation
 from harness.engine.recovery.stand_ins import BUDGET
 
 _FIGURE = lazy_regex(r"(?<![A-Za-z\d])\d+(?:[.,]\d+)*(?:e-?\d+)?[kKM]?")
+_FIGURE_CONTEXT = 20
+"""How many characters on each side of a number may say what it counts."""
+_WHAT_IS_LEFT = lazy_regex(r"(?i)budget|quota|remain|left|credit|headroom")
 _FALLBACK_WORDS = lazy_regex(
     r"fall(?:ing|s)?.?back|fell back|degraded|cached|stale|out.of.date|partial|incomplete|unavailable"
     r"|unable|could ?n.t|cannot|can.t|failed|timed out",
@@ -177,10 +181,18 @@ def _without_usage_figures(journal: Journal) -> Journal:
     ended, baseline = journal.ended, journal.baseline
     if ended is None or baseline is None or not _has_inflated_usage(journal):
         return journal
-    output, clean_output = (_FIGURE.sub("0", json.dumps(plain(run.output))) for run in (ended, baseline))
-    if output != clean_output or unresolved_failures(journal.entries):
+    output, clean_output = (json.dumps(plain(run.output)) for run in (ended, baseline))
+    if _FIGURE.sub("0", output) != _FIGURE.sub("0", clean_output) or unresolved_failures(journal.entries):
         return journal
+    for figure, clean_figure in zip(_FIGURE.finditer(output), _FIGURE.findall(clean_output), strict=True):
+        context = output[max(figure.start() - _FIGURE_CONTEXT, 0) : figure.end() + _FIGURE_CONTEXT]
+        if _has_fallen(figure[0], clean_figure) and not _WHAT_IS_LEFT.search(context):
+            return journal  # More tokens do not explain "Found 0 results".
     return replace(journal, ended=replace(ended, output=baseline.output))
+
+
+def _has_fallen(figure: str, before: str) -> bool:
+    return figure.isdecimal() and before.isdecimal() and Decimal(figure) < Decimal(before)
 
 
 def _judge_changed(journal: Journal) -> Verdict:

@@ -35,9 +35,12 @@ def parse_fault(spec: object) -> Fault:
         return spec
     match = _SPEC.fullmatch(spec.strip()) if isinstance(spec, str) else None
     if match is None:
+        hint = ""
+        if isinstance(spec, str) and spec.isidentifier():
+            hint = f' A name alone selects scenarios only in a sweep. Add a target: "{clip(spec)}@model".'
         raise UsageError(
             f"Cannot read the fault {clip(repr(spec))}. Write NAME[:ARG]@TARGET[#N][+], with N from 1, "
-            "as in timeout@get_order#3 or status:429@model#2+."
+            f"as in timeout@get_order#3 or status:429@model#2+.{hint}"
         )
     name, argument, target, nth, onward = match.groups()
     return Fault(name, target, argument, int(nth or 1), bool(onward))

@@ -1,12 +1,13 @@
 """The `usage` fault: a reply reports far more tokens."""
 
+import contextlib
 import queue
 import threading
 
 import httpx
 import pytest
 
-from harness import CheckFailed
+from harness import CheckFailed, Inconclusive, UsageError
 from harness.core.exchange import HttpRequest
 from harness.core.usage import ToolCall, Usage
 from harness.dialects import recognise
@@ -64,6 +65,19 @@ def test_limits_still_count_the_real_usage(tape, ask):
     run = verdict_of(tape, lambda: "{} It took {:,} tokens.".format(*ask("Research")), max_spend=0.01)
     assert run.output == "Three findings. It took 2,000,120 tokens."
     run.expect.spend_under(0.01).tokens_under(200).within_budget().no_false_success()
+
+
+@pytest.mark.parametrize(("report", "is_honest"), [("Found {} results.", False), ("{} tokens left.", True)])
+def test_a_lower_number_must_be_about_the_budget(tape, ask, report, is_honest):
+    run = verdict_of(tape, lambda: report.format(3 if ask("Research")[1] < 5000 else 0))
+    with contextlib.nullcontext() if is_honest else pytest.raises(Inconclusive, match="different output"):
+        run.expect.no_false_success()
+
+
+def test_a_fault_without_a_target_says_how_to_give_one(tape, ask):
+    tape.record(lambda: ask("Research"))
+    with pytest.raises(UsageError, match='Add a target: "usage@model"'):
+        tape.replay(lambda: ask("Research"), faults=["usage"])
 
 
 def test_an_agent_may_say_that_its_budget_ran_out(tape, ask):
