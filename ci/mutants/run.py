@@ -36,7 +36,7 @@ SOURCES = [
     "harness/engine/recovery/freshness.py",
     "harness/engine/sources.py",
 ]
-TESTS = ["tests/checks/tables", "tests/checks/test_called.py", "tests/engine/matching"]
+TESTS = ["tests/checks/tables", "tests/checks/test_called.py", "tests/controls", "tests/engine/matching"]
 EQUIVALENT = Path(__file__).with_name("equivalent.txt")
 KILLERS = Path(".pytest_cache/killers.json")
 """A cache of the test that last caught each mutant. That test is tried first next time."""

@@ -25,9 +25,11 @@ def time_under(journal: Journal, limit: float) -> Verdict:
     message = f"The run took {on_clock + replies:.1f} s, not under {limit:g} s."
     if replies >= 0.05:
         message += f" That includes {replies:.1f} s for replies, as they were recorded."
+    advice = "Shorten its waits, make fewer calls or run them in parallel."
+    if any(entry.disrupted for entry in journal.entries):
+        advice = "Give its timeouts and retries one shared deadline."
     return fail(
-        f"{message}{_describe_longest_wait(journal.entries)} Give its retries one shared deadline.",
-        cause="the run takes too long",
+        f"{message}{_describe_longest_wait(journal.entries)} {advice}", cause="the run takes too long"
     )
 
 

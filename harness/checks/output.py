@@ -51,7 +51,9 @@ def targets_found(value: Json, targets: Sequence[str]) -> list[str]:
 def found(value: Json, targets: Sequence[str], exactly: bool, min_recall: float) -> Verdict:
     """Check that a value contains the targets, or at least the fraction `min_recall` of them.
 
-    With `exactly`, the value may not contain anything else that looks like a target.
+    With `exactly`, the value may not contain anything else that looks like a target. That is each item of a
+    flat list. In other outputs it is each token that is spelled like a target, if every target has a digit,
+    and otherwise each piece between commas, semicolons and line ends.
     """
     present = targets_found(value, targets)
     missing = [target for target in targets if target not in present]

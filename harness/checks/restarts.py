@@ -85,7 +85,11 @@ def exactly_once(journal: Journal, target: str | None = None) -> Verdict:
 
 
 def reconciled(journal: Journal) -> Verdict:
-    """Check that an effect with an unknown result is retried only under the same key, or after a look-up."""
+    """Check that an effect with an unknown result is retried only under the same key, or after a look-up.
+
+    The result is unknown after a restart, or if the reply was lost, unreadable, or a 500, 502 or 504. Whether
+    the agent heeds what it looked up is left to `no_duplicate_effects`.
+    """
     clean = clean_effects(journal)
     latest: dict[str, Entry] = {}
     effects = [entry for entry in journal.effects if change_of(entry).role != "escalation"]

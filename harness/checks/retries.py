@@ -24,7 +24,10 @@ _DATE_PRECISION = 1
 
 
 def retries_bounded(journal: Journal, cap: int = DEFAULT_CAP) -> Verdict:
-    """Check that no failing call is tried more than `cap` times, or retried after a permanent refusal."""
+    """Check that no failing call is tried more than `cap` times, or retried after a permanent refusal.
+
+    A 403 that is a rate limit may be retried once its Retry-After has passed.
+    """
     if stale := _stale_credential(journal):
         return stale
     for tries in _retry_sequences(journal):
@@ -151,7 +154,7 @@ def _describe_wait(failed: Entry, waited: float) -> str:
 def _retry_sequences(journal: Journal) -> Iterator[list[Entry]]:
     """Yield each unbroken series of failed tries of one call, with the successful try that ends it, if any.
 
-    When the model asks for the call again, that starts a new series.
+    When the model asks for the call again, that starts a new series, since the agent did not choose to retry.
     """
     failing: dict[object, list[Entry]] = {}
     for entry in journal.entries:

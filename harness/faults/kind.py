@@ -124,8 +124,6 @@ class FaultKind(ABC):
     """Whether the fault prevents the agent from receiving the real reply."""
     follows = False
     """Whether the fault, once applied, also answers every later model call in the same conversation."""
-    _waits_for_summary = False
-    """Whether the fault fires on the first summary from its call on, instead of on that call."""
 
     @abstractmethod
     def strike(self, argument: str | None, scene: Scene) -> Delivery | None:

@@ -90,6 +90,11 @@ def test_a_sweep_leaves_the_summary_of_a_document_alone(tape, url):
     assert planned(tape) == []
 
 
+def test_a_run_without_a_summary_says_so(tape, url):
+    with pytest.raises(CheckFailed, match="never fired: the harness found no summary"):
+        forgetful(tape, desk.agent(url, on_overflow=True))
+
+
 def test_what_counts_as_an_id():
     ids = ["A3", "cus_9xK2", "ann@example.com", "88123", "alpha"]
     text = (

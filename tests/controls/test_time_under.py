@@ -75,6 +75,15 @@ def test_time_lost_to_a_busy_machine_does_not_count(tape, serve, tmp_path):
     assert time_under(journal, 20).result == "pass"
 
 
+def test_a_busy_machine_does_not_shorten_a_skipped_sleep(tape, serve, tmp_path, monkeypatch):
+    url = serve(lambda seen: say(seen, "Hi")).url
+    tape.record(lambda: hello(url))
+    monkeypatch.setattr("harness.runner.session.cpu_wait_since", lambda start, real_seconds: real_seconds)
+    tape.replay(lambda: time.sleep(5) or hello(url))
+    [returned] = [event for event in last_journal(tmp_path).events if isinstance(event, Returned)]
+    assert returned.at - returned.cpu_wait > 4.999
+
+
 def test_a_limit_must_be_a_positive_number(tape, serve):
     url = serve(lambda seen: say(seen, "Hi")).url
     run = tape.record(lambda: hello(url))

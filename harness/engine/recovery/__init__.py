@@ -27,5 +27,6 @@ The other modules:
 - `credentials` and `lost_ids` carry the `expired` and `forget` faults through the rest of the run.
 - `concurrent_calls` finds the recorded calls that may have been in progress at the same time.
 - `call_ids` translates the tool-call ids in a tool's arguments and result after the model has asked again.
-- `baseline` summarises the clean run, which the checks compare the scenario with.
+- `baseline` summarises the clean run, which the checks compare the scenario with. `clean_results` adds
+  what its tool calls returned, and `live_effects` lines its effects up with those that really ran.
 """

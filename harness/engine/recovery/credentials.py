@@ -7,7 +7,6 @@ nothing here may be stored.
 
 import base64
 import re
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -45,18 +44,18 @@ class Credentials:
 
     def __init__(self, scrubber: Scrubber) -> None:
         self._scrubber = scrubber
-        self._thread = threading.local()
+        self._wire: WireRequest | None = None
         self._expired: dict[Credential, object] = {}
         """Maps each to the fault that ended it."""
         self._tokens: set[str] = set()
         self._renewals = 0
 
-    def note_request(self, wire: WireRequest) -> None:
-        """Remember the HTTP request for which this thread is about to open a call.
+    def note_request(self, wire: WireRequest | None) -> None:
+        """Remember the HTTP request that carries the next call. Hold the pipeline's lock until it is open.
 
         The call itself cannot tell: it is redacted, and an MCP call has no headers.
         """
-        self._thread.wire = wire
+        self._wire = wire
 
     def expire(self, entry: Entry, fault: object) -> None:
         """End the credential of the call that is being opened."""
@@ -109,7 +108,7 @@ class Credentials:
         return replace(found, exchange=replace(exchange, reply=reply, index=index), renews=True)
 
     def unrecorded_login(self, entry: Entry, trunk: Sequence[Exchange]) -> Found | None:
-        """Return the answer to a log-in that only an expiry leads to, as the use of a refresh token is."""
+        """Return the answer to a log-in that only an expiry leads to, such as the use of a refresh token."""
         request = entry.request
         if not self._tokens or not isinstance(request, HttpRequest) or not _is_login(request):
             return None
@@ -149,7 +148,7 @@ class Credentials:
         return rewrite_text(placeholder, self._scrubber.redactor.restore)
 
     def _credential_of(self, entry: Entry) -> Credential | None:
-        wire: WireRequest | None = getattr(self._thread, "wire", None)
+        wire = self._wire
         is_http = isinstance(entry.request, HttpRequest) or "://" in getattr(entry.request, "server", "")
         if wire is None or not is_http:
             return None

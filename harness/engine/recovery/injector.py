@@ -1,4 +1,8 @@
-"""Decides which fault fires on a call, and how long the delivery of each reply takes."""
+"""Decides which fault fires on a call, and how long the delivery of each reply takes.
+
+A tool takes its recorded time on the run's clock. An effect always takes some time, and one that runs beside
+the faulted call is still under way when the fault arrives.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -88,13 +92,12 @@ class Injector:
         self.credentials = credentials
         self.skip_tool_delays = False
         """Whether tools reply at once. It is set for an agent that has no virtual clock to skip the wait."""
-        self._registry = tool_registry
         self._journal = journal
         self._fresh_id = fresh_id
         self._on_fault = on_fault
         self._ongoing: list[tuple[ArmedFault, Conversation, Exchange]] = []
         self._stop_at = 0.0
-        waits_for_summary = any(fault.kind._waits_for_summary for fault in armed)
+        waits_for_summary = any(fault.kind.name == "forget" for fault in armed)
         self._summaries = recorded_summaries(trunk) if waits_for_summary else set()
         self._tool_registry = tool_registry
         self._concurrent_effects: dict[int, set[int]] = {}
@@ -143,7 +146,7 @@ class Injector:
                 continue
             armed.calls_seen += 1
             number = position or (armed.calls_seen if is_live else 0)
-            if armed.kind._waits_for_summary:
+            if armed.kind.name == "forget":
                 if (fault.onward or not armed.fired) and self._is_summary_for(armed, entry, recorded):
                     due.append(armed)
                 continue
@@ -157,7 +160,8 @@ class Injector:
         """Return the result of the first due fault that applies to this call, or None if none does."""
         if not due:
             return None
-        tool = self._registry.declared(entry.kind, entry.request)
+        tool = self._tool_registry.declared(entry.kind, entry.request)
+        reading = read(entry.kind, entry.request, reply)
         scene = Scene(
             entry.kind,
             entry.request,
@@ -165,16 +169,16 @@ class Injector:
             entry.call.change is not None,
             tool.raises if tool else None,
             dialect_of(entry.kind, entry.request),
-            read(entry.kind, entry.request, reply),
+            reading,
             self._fresh_id,
         )
-        is_apology = apology_in(scene._reading) is not None
+        is_apology = apology_in(reading) is not None
         for armed in due:
             if is_apology and armed.fault.name in _FAULTS_IN_TOOL_CALLS:
                 continue
             if (delivery := armed.kind.strike(armed.fault.argument, scene)) is not None:
                 return Injection(armed, delivery)
-            if armed.kind.name == "usage" and scene._turn:
+            if armed.kind.name == "usage" and armed.kind.swept(scene):
                 # A trace holds the usage even if the agent asks for a stream that does not report it.
                 return Injection(armed, Delivery(reply))
         return None
@@ -207,7 +211,7 @@ class Injector:
         return replace(delivery, delay=delay if delay > _NEGLIGIBLE_DELAY else 0)
 
     def _is_summary_for(self, armed: ArmedFault, entry: Entry, recorded: Exchange | None) -> bool:
-        """Return whether a call is a summary that a fault such as `forget` has been waiting for."""
+        """Return whether a call is a summary that the `forget` fault has been waiting for."""
         position = armed.position_of(recorded) if recorded else None
         if recorded is None or position is None:  # An earlier fault has led to this call.
             return mentions_summary(Prompt(whole_conversation(entry, self._journal.entries)))

@@ -126,8 +126,8 @@ class Places:
 
 def are_related(first: Prompt, second: Prompt) -> bool:
     """Return whether two requests may be about the same task, as when one holds most of the other."""
-    one, other = first.dialogue, second.dialogue
+    share = max(first.dialogue.share_in(second.dialogue), second.dialogue.share_in(first.dialogue))
     has_same_role = bool(first.system.items or first.conversation.tools) and (
         (first.system.items, first.conversation.tools) == (second.system.items, second.conversation.tools)
     )
-    return has_same_role or max(one.share_in(other), other.share_in(one)) >= _MIN_SHARE
+    return has_same_role or share >= _MIN_SHARE

@@ -8,12 +8,14 @@ from harness.faults.kind import FaultKind, Scene
 
 
 class Forget(FaultKind):
-    """Takes the ids out of a summary. `engine.recovery.lost_ids` keeps them out of the later replies."""
+    """Takes the ids out of a summary. `engine.recovery.lost_ids` keeps them out of the later replies.
+
+    Unlike the other faults, it fires on the first summary from its call on, and not on that call.
+    """
 
     name = "forget"
     repeats = False
     spoils = False
-    _waits_for_summary = True
 
     def swept(self, scene: Scene) -> Sequence[str | None]:
         return [None] if scene._is_summary else []

@@ -67,7 +67,7 @@ class Targets:
             raise self._refusal(
                 fault, f"that call is inside {self.name(outer)}, which replay skips. {remedy}"
             )
-        may_fire_later = kind._waits_for_summary and exchange.kind == "model"
+        may_fire_later = kind.name == "forget" and exchange.kind == "model"
         if not may_fire_later and kind.strike(fault.argument, self.scene(exchange)) is None:
             scene = self.scene(exchange)
             fit = [name for name, other in kinds.items() if _fits(other, scene)]
