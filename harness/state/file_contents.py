@@ -39,6 +39,7 @@ _WORDS = re.compile(r"[^,; \n]{0,63}[,; \n]|[^,; \n]{1,64}").findall
 _BLOCKS = re.compile(r"(?s).{1,64}").findall
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]").search
 _STORED_VALUE = re.compile(f"{PLACEHOLDER.pattern}|{_SCRATCH}")
+_IN_BINARY = re.compile(r"__SECRET_FILE_\d+_OF_(\d{1,5})_BYTES__").fullmatch
 
 
 class EditsDoNotFit(Exception):
@@ -71,7 +72,7 @@ class FileRedactor:
         self._own, self._run, self._rules, self._scratch = own, run, rules, scratch
         paths = sorted({*folders, scratch} - {"/"}, key=len, reverse=True)
         self._paths = re.compile(rf"(?:{'|'.join(map(re.escape, paths))})(?![\w-])")
-        self._placeholders: dict[str, str] = {}
+        self._numbers: dict[str, int] = {}
         self._inherited = -1
 
     def settled(self, work: Callable[[], object]) -> None:
@@ -95,9 +96,10 @@ class FileRedactor:
         if is_packed(data):
             redacted = self._own.binary(data)
             return RedactedFile(lines, _LINES(_decode(redacted)), is_opaque=redacted != data)
-        spans = self._secrets(text)
+        is_binary = "\0" in text
+        spans = self._secrets(text, is_binary)
         unstable = [found.span() for found in self._paths.finditer(text)]
-        if "\0" not in text:
+        if not is_binary:
             unstable += [(start, end) for start, end, _ in volatile.Finder(self._rules).find(text)]
         if not spans and not unstable:
             return RedactedFile(lines, lines)
@@ -110,7 +112,9 @@ class FileRedactor:
                 head, stop = max(start - offset, 0), min(end - offset, len(line) - line.endswith("\n"))
                 masked.setdefault(number, []).append((head, stop))
                 if placeholder and head < stop:
-                    part = placeholder if stop - head == end - start else self._placeholder(line[head:stop])
+                    part = placeholder
+                    if stop - head != end - start:  # The secret spans several lines.
+                        part = self._placeholder(line[head:stop], is_binary)
                     replacements.setdefault(number, []).append((head, stop, part))
                     file.secrets[part] = line[head:stop]
         for number, ranges in masked.items():
@@ -131,15 +135,20 @@ class FileRedactor:
             return _ANY_FILE
         return f"{_hash(item, file.lines, file.masks)} {line_masks.to_text(file.masks)}".rstrip()
 
-    def _secrets(self, text: str) -> list[Span]:
-        return [(start, end, self._placeholder(text[start:end])) for start, end, _ in self._own.find(text)]
+    def _secrets(self, text: str, is_binary: bool = False) -> list[Span]:
+        return [
+            (start, end, self._placeholder(text[start:end], is_binary))
+            for start, end, _ in self._own.find(text)
+        ]
 
-    def _placeholder(self, value: str) -> str:
+    def _placeholder(self, value: str, is_binary: bool) -> str:
         """Return the run's placeholder for a secret, which a replay can fill in, or else one for files."""
         for start, end, placeholder in self._run.known(value):
             if (start, end) == (0, len(value)) and PLACEHOLDER.fullmatch(placeholder):
                 return placeholder
-        return self._placeholders.setdefault(value, f"__SECRET_FILE_{len(self._placeholders) + 1}__")
+        number = self._numbers.setdefault(value, len(self._numbers) + 1)
+        size = f"_OF_{len(_encode(value))}_BYTES" if is_binary else ""
+        return f"__SECRET_FILE_{number}{size}__"
 
 
 def read_item(item: Item, copies: Copies) -> bytes | None:
@@ -218,9 +227,16 @@ def secrets_in(data: bytes, edits: Sequence[Edit]) -> dict[str, str]:
 
 def filled(content: Content, values: Mapping[str, str], restore: Callable[[str], str]) -> bytes:
     """Return stored content with its placeholders replaced from `values`, or else by `restore`."""
+
+    def value_of(found: re.Match[str]) -> str:
+        if values.get(found[0]):
+            return values[found[0]]
+        if sized := _IN_BINARY(found[0]):
+            return "*" * int(sized[1])  # A placeholder of another length would corrupt the file.
+        return restore(found[0])
+
     try:
-        text = _text_of(content)
-        return _encode(_STORED_VALUE.sub(lambda found: values.get(found[0]) or restore(found[0]), text))
+        return _encode(_STORED_VALUE.sub(value_of, _text_of(content)))
     except (ValueError, KeyError):
         raise EditsDoNotFit from None
 

@@ -2,8 +2,10 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -65,6 +67,20 @@ def test_a_secret_that_a_tool_copies_is_the_replays_own(commands, tape, new_fold
     folder = new_folder(start.format(OTHER))
     tape.replay(runs(*commands), **using(folder))
     assert tree(folder) == tree(expected)
+
+
+def store_key():
+    with closing(sqlite3.connect(Path(os.environ["WORKSPACE"], "data"))) as database, database:
+        database.execute("CREATE TABLE keys (value, note)")
+        database.execute("INSERT INTO keys VALUES (?, ' kept')", [f" {KEY}"])
+
+
+def test_a_binary_file_keeps_its_layout_around_a_new_secret(tape, new_folder):
+    tape.record(lambda: store_key(), **using(new_folder(), effects=[store_key]))
+    folder = new_folder()
+    tape.replay(lambda: store_key(), **using(folder, effects=[store_key]))
+    with closing(sqlite3.connect(folder / "data")) as database:
+        assert database.execute("SELECT * FROM keys").fetchall() == [(" " + "*" * len(KEY), " kept")]
 
 
 def test_a_secret_is_never_taken_from_outside_the_folder(tape, new_folder):
