@@ -83,7 +83,8 @@ def _renamed(exchange: Exchange, names: Mapping[str, str]) -> Exchange:
     request, reply = exchange.request, exchange.reply
     if exchange.kind != "function" or not isinstance(request, FunctionRequest):
         return exchange
-    request = FunctionRequest(names.get(request.name, request.name), _retagged(request.arguments, names))
+    name = names.get(request.name, request.name)
+    request = replace(request, name=name, arguments=_retagged(request.arguments, names))
     if isinstance(reply, FunctionReply):
         error = reply.error and replace(
             reply.error,

@@ -1,4 +1,4 @@
-"""Finds and replaces values in text, JSON and reply bodies, leaving every other byte unchanged.
+"""Finds and replaces values in text, JSON, requests and replies, leaving every other byte unchanged.
 
 The caller supplies a finder, which returns the spans to replace in a piece of text. This module takes care of
 JSON escapes, and of values that are split between the events of a stream.
@@ -17,8 +17,9 @@ from dataclasses import field, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
-from harness.core.exchange import Chunk, HttpReply, Json, header
+from harness.core.exchange import Chunk, FunctionRequest, HttpReply, Json, Request, header
 from harness.core.lazy import dataclass, lazy_regex
+from harness.core.mcp import McpRequest
 from harness.dialects import editing, eventstream, sse
 from harness.engine.archives import edit_packed, is_packed
 from harness.engine.checksums import refit
@@ -79,6 +80,18 @@ def _in_any_field(find: Finder) -> FieldFinder:
         return find_in_json(text, find)
 
     return find_in_field
+
+
+def rewrite_request(request: Request, find: Finder) -> Request:
+    """Apply a finder to every part of a request."""
+    if isinstance(request, McpRequest):
+        server, params = rewrite_text(request.server, find), rewrite_json(request.params, find)
+        request = replace(request, server=server, params=params)
+    if isinstance(request, FunctionRequest):
+        return replace(request, arguments=rewrite_json(request.arguments, find))
+    headers = tuple((name, rewrite_text(value, find)) for name, value in request.headers)
+    body = rewrite_json(request.body, find)
+    return replace(request, url=rewrite_text(request.url, find), headers=headers, body=body)
 
 
 def rewrite_reply(reply: HttpReply, find: Finder) -> HttpReply:

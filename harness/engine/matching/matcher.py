@@ -20,7 +20,7 @@ from harness.engine.matching.differences import Differ, Difference, header_diffe
 from harness.engine.matching.expiry import Expiries
 from harness.engine.matching.keys import Document, Extracted, Key, KeyBuilder, Link
 from harness.engine.matching.volatile import Path, Rules, Slot
-from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_text
+from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_request, rewrite_text
 from harness.engine.secrets.scrubber import rewrite_any_reply
 from harness.engine.tool_registry import ToolRegistry
 
@@ -444,13 +444,7 @@ class Matcher:
 
 
 def _rewrite_exchange(exchange: Exchange, find: Finder) -> Exchange:
-    request = exchange.request
-    if isinstance(request, FunctionRequest):
-        request = replace(request, arguments=rewrite_json(request.arguments, find))
-    else:
-        headers = tuple((name, rewrite_text(value, find)) for name, value in request.headers)
-        body = rewrite_json(request.body, find)
-        request = replace(request, url=rewrite_text(request.url, find), headers=headers, body=body)
+    request = rewrite_request(exchange.request, find)
     reply = exchange.reply and rewrite_any_reply(exchange.reply, find)
     files = tuple(folder.rewritten(lambda text: rewrite_text(text, find)) for folder in exchange.files)
     return replace(exchange, request=request, reply=reply, files=files)

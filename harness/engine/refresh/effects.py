@@ -10,12 +10,11 @@ from functools import cached_property
 
 from harness.core.exchange import Exchange, FunctionRequest, Json, Kind, Request
 from harness.core.lazy import lazy_regex
-from harness.core.mcp import McpRequest
 from harness.core.tools import target_of
 from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.model_calls import calls_in
 from harness.engine.operations import is_key_field
-from harness.engine.rewrite import Finder, Span, rewrite_json, rewrite_text
+from harness.engine.rewrite import Span, rewrite_request
 from harness.engine.tool_registry import ToolRegistry
 
 _LOOPBACK_PORT = lazy_regex(r"(?<=//)(?:127\.0\.0\.1|localhost|\[::1\]):\d+")
@@ -90,17 +89,6 @@ def whole_words(values: Collection[str]) -> re.Pattern[str]:
     """Return a pattern that finds these values, except inside a longer word or number."""
     choices = "|".join(map(re.escape, sorted(values, key=len, reverse=True))) or "(?!)"
     return re.compile(f"(?<![0-9A-Za-z])(?:{choices})(?![0-9A-Za-z])")
-
-
-def rewrite_request(request: Request, find: Finder) -> Request:
-    """Apply a finder to every part of a request."""
-    if isinstance(request, McpRequest):
-        request = replace(request, server=rewrite_text(request.server, find))
-    if isinstance(request, FunctionRequest):
-        return replace(request, arguments=rewrite_json(request.arguments, find))
-    headers = tuple((name, rewrite_text(value, find)) for name, value in request.headers)
-    body = rewrite_json(request.body, find)
-    return replace(request, url=rewrite_text(request.url, find), headers=headers, body=body)
 
 
 def _values(sent: SentRequest) -> list[str]:

@@ -14,10 +14,10 @@ from harness.core.lazy import lazy_regex
 from harness.core.mcp import McpRequest, is_protocol
 from harness.engine.matching.headers import compared_headers
 from harness.engine.matching.volatile import Finder, Rules, Slot, is_machine_fact, is_time
-from harness.engine.refresh.effects import rewrite_request, target_without_port, whole_words
+from harness.engine.refresh.effects import target_without_port, whole_words
 from harness.engine.refresh.same_replies import Kept, kept_reply
 from harness.engine.rewrite import Finder as SpanFinder
-from harness.engine.rewrite import Span, rewrite_json
+from harness.engine.rewrite import Span, rewrite_json, rewrite_request
 from harness.engine.secrets.scrubber import rewrite_any_reply
 from harness.engine.tool_registry import ToolRegistry
 
