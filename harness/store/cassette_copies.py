@@ -10,6 +10,9 @@ join to give the value's JSON text:
 Runs and `remove_unused` need no lock, and either may be killed at any point, because of their order. A run
 writes its journal's first line, and then makes sure that the copy exists. `remove_unused` renames a copy,
 looks at the journals once more, and only then deletes it or gives it its name back.
+
+A run that finds a secret in the copy writes its journal whole, and the copy goes unless another journal needs
+it. So the journal of a run that never knew the secret still holds it, as the cassette does.
 """
 
 import json
@@ -27,6 +30,7 @@ from harness.core import limits
 from harness.core.errors import FileError
 from harness.core.exchange import Json
 from harness.core.lazy import lazy_regex
+from harness.store.file_starts import as_ascii
 from harness.store.lines import display_path, parse_json, read_text
 
 _PREFIX = ".cassette-"  # The dot keeps it from being taken for the newest journal.
@@ -248,7 +252,7 @@ def _drop_needed(folder: Path, unused: dict[str, list[str]], read: set[str]) -> 
             continue
         if header.endswith(b"\n"):
             read.add(name)
-        for copy in _NAME.findall(header.decode("latin-1")):
+        for copy in _NAME.findall(as_ascii(header).decode("latin-1")):
             for renamed in unused.pop(copy, ()):
                 if renamed.endswith(_BEING_REMOVED):
                     with suppress(OSError):

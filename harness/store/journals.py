@@ -55,7 +55,7 @@ from harness.store.records import (
 
 MAX_JOURNALS = 1000
 # The class and field names of the events are written to the file, so they are part of the format.
-# The fixtures in tests/formats fail if one is renamed.
+# So are the defaults of `Attempted` and `Answered`. The fixtures in tests/formats fail if one changes.
 _TYPE_NAMES: dict[type, str] = {kind: kind.__name__.lower() for kind in get_args(Event)} | {
     Started: "journal"
 }
@@ -130,7 +130,13 @@ class JournalFile:
         self.copy = copy
         self._position = self._copied_bytes = 0
         header = _record(started, self._requests)
-        self._file.append(header if copy is None else {**header, "cassette_copy": copy.name})
+        if copy is not None:  # It goes before the task, since only the start of a long line is searched.
+            header = {
+                "type": header["type"],
+                "version": header["version"],
+                "cassette_copy": copy.name,
+            } | header
+        self._file.append(header)
         if copy is not None:
             try:
                 copy.store(folder)
