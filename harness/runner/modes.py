@@ -9,7 +9,7 @@
 | `Trialling` | A live model and the recorded tools                | Nothing                               |
 
 A mode object serves one run. Only this module may ask which kind of run it has: the rest of the runner uses
-the members of `Mode`.
+the members of `Mode`. `store.run_files` loads a run's files, and `advice` and `refresh` word its next steps.
 """
 
 from abc import ABC, abstractmethod
@@ -25,17 +25,15 @@ from typing import Literal, TypeAlias
 from harness.checks.clean import is_reordered
 from harness.core.cassette import Branch, Cassette, Forked, Header, Outcome
 from harness.core.changes import Accepted
-from harness.core.errors import FileError, UsageError
+from harness.core.errors import UsageError
 from harness.core.events import Baseline, Judged, Problem, ProblemKind
 from harness.core.exchange import Exchange
 from harness.core.fault import CLEAN, Fault, scenario_id
 from harness.core.journal import Journal
 from harness.core.lazy import dataclass
 from harness.core.plain import plain
-from harness.core.text import clip, count, listed
 from harness.core.version import __version__
 from harness.core.watch import footprint
-from harness.core.workspace import FROM_SCRATCH
 from harness.engine.accepting import AcceptingSource
 from harness.engine.ceilings import Ceilings, PaidCeilings, SharedCeilings
 from harness.engine.forking import ForkConfig, ForkSource
@@ -61,12 +59,11 @@ from harness.engine.traces.outcome import with_final_answer
 from harness.engine.traces.source import TraceSource
 from harness.engine.traces.tools import is_traced_cassette
 from harness.engine.verifying import VerifyingSource
-from harness.runner import forks, refresh
-from harness.runner.change_advice import describe_accepted, free_advice
+from harness.runner import advice, forks, refresh
+from harness.runner.change_advice import describe_accepted
 from harness.runner.failed_recordings import explain_failed_recording, explain_turned_away
 from harness.runner.frontend import FrontendName
 from harness.runner.machine import machine_facts
-from harness.runner.other_cassettes import explain_cached_call, explain_near_name
 from harness.runner.pins import lost_pins, read_pins
 from harness.runner.recording import (
     CassetteWriter,
@@ -86,10 +83,11 @@ from harness.runner.traces import origin_of, store_real_requests
 from harness.runner.vcrpy_tools import with_tool_results
 from harness.runner.verdict import Policy, RunResult
 from harness.store import cassettes, importers, vcrpy
-from harness.store.drafts import drafts_of, newest, replaces_cassette
+from harness.store.drafts import newest
 from harness.store.lines import display_path
 from harness.store.outcomes import is_same_outcome, merge_outcomes
 from harness.store.price_table import look_up
+from harness.store.run_files import load_for_recording, load_for_replay
 from harness.taps.dummy_keys import dummy_keys
 from harness.taps.inside.clock import real
 from harness.taps.unseen_model import explain_unseen_model
@@ -98,18 +96,6 @@ FoundProblem: TypeAlias = tuple[ProblemKind, str]
 RecordMode: TypeAlias = Literal["missing", "all"]
 
 _MIN_DEFAULT_MAX_CALLS = 100
-_NO_TRAFFIC = (
-    "No traffic: the agent made no call that the harness could see. Check that it calls the model while it "
-    "runs, with a client that honours HTTPS_PROXY, and that no cache of its own answers instead."
-)
-_MAY_BE_CACHED = (
-    "If the agent has a cache, in memory or on disk, an earlier test or run may have filled it. Clear it "
-    "before each run."
-)
-_RECORDED_ONCE = (
-    "An earlier run has just recorded this cassette, and it holds one run. "
-    "If this run has another task, give it a cassette of its own."
-)
 
 
 @dataclass(frozen=True)
@@ -184,12 +170,8 @@ class Mode(ABC):
 
     def build_parts(self, scrubber: Scrubber, journal: Journal, started_at: datetime) -> PipelineParts:
         """Assemble the pipeline's parts. The methods below may be used only after this one."""
-        self._scrubber, self._started_at, self._tool_registry = (
-            scrubber,
-            started_at,
-            self.declared.tool_registry(),
-        )
-        self._journal = journal
+        self._scrubber, self._journal, self._started_at = scrubber, journal, started_at
+        self._tool_registry = self.declared.tool_registry()
         is_filtered = any(cassette.header.recorder == "vcrpy" for cassette in self.known_cassettes)
         if self.cassette is not None:
             self._tool_registry.note_calls_inside_reads(self.cassette.trunk)
@@ -231,7 +213,7 @@ class Mode(ABC):
         return self._extend(parts, journal)
 
     def note_commands(self, exchanges: Sequence[Exchange]) -> None:
-        """Count the commands that changed nothing in these exchanges as reads. A recording does so last."""
+        """Count the shell commands that changed nothing as reads. A recording calls this once it ends."""
         key = KeyBuilder(self._rules, self._tool_registry).key
         self._tool_registry.note_commands(exchanges, lambda request: key("function", request).digest)
 
@@ -253,7 +235,7 @@ class Mode(ABC):
         if message := self._source.left_over(len(journal.entries)):
             return "left_over", message
         if not journal.entries:
-            return "no_traffic", _NO_TRAFFIC
+            return "no_traffic", advice.NO_TRAFFIC
         return None
 
     def baseline(self, at: float, journal: Journal, outcome: Outcome) -> Baseline:
@@ -278,7 +260,10 @@ class Mode(ABC):
 
     def finish(self, result: RunResult) -> str | None:
         """Store what the mode stores at the end. Return a note to add to the run's error, if any."""
-        return self._upgrade_advice(result.journal)
+        if result.is_sound or self.cassette is None:
+            return None
+        frontend = self._frontend.name
+        return advice.for_blocked_tool(result.journal, self.cassette, frontend, self._record_command)
 
     def notes(self) -> list[str]:
         """Return what the user should know about the run, whether or not it passed."""
@@ -349,51 +334,17 @@ class Mode(ABC):
             )
         return self._scrubber.text(command)
 
-    def _upgrade_advice(self, journal: Journal) -> str | None:
-        """Return how to add the calls of undeclared tools to an old cassette, if one was just blocked."""
-        cassette = self.cassette
-        if cassette is None or cassette.header.tools is not None:
-            return None
-        # A problem with a step is about a tool that cannot be found, which no recording would fix.
-        if not any(problem.kind == "bypass" and problem.index is None for problem in journal.problems):
-            return None
-        if cassette.header.recorder == "capture":
-            return (
-                "The capture holds no calls of a tool that it was not told of. Pass the function in `reads` "
-                "or `effects`, so that it gets the result that the model saw, or give it to harness.capture "
-                "in `tools` and capture again."
-            )
-        return (
-            "This cassette was made before undeclared tools were recorded. To add them, which runs them once "
-            f"and reuses the model's replies: {self._record_command('missing')}, "
-            f"with {refresh.ALLOW_EFFECTS[self._frontend.name]}"
-        )
-
     def _mismatch_advice(self, problem: Problem) -> list[str]:
-        cassette = display_path(self.path)
-        if FROM_SCRATCH in problem.message:
-            return [
-                f"To record {cassette} from scratch, which runs its effects: {self._record_command('all')}"
-            ]
-        lines = [f"If the change is meant, record {cassette} again: {self._record_command('missing')}"]
-        if advice := free_advice(problem.cause, self.declared.likely_names, self._frontend.name):
-            return [advice, *lines] if self.declared.likely_names else [advice]
-        tools = (self.cassette.header.tools or ()) if self.cassette else ()
-        skipped = [clip(tool.name) for tool in tools if tool.touches]
-        if 0 < len(skipped) < len(tools):
-            lines.insert(
-                0,
-                f"{listed(skipped)} did not run, so whatever that keeps in memory is missing. If another "
-                "tool reads it, pass that tool's function in `reads`, and record with `all`.",
-            )
-        if problem.kind == "left_over":
-            lines.insert(0, _MAY_BE_CACHED)
-        elif problem.index is not None and self._frontend.name == "pytest":
-            cached = explain_cached_call(self.path, self._journal.entries[problem.index].request)
-            lines[:0] = [cached] if cached else []
-        if self._options.record in ("missing", "all") and not self.writes_cassette:
-            lines.append(_RECORDED_ONCE)
-        return lines
+        return advice.for_mismatch(
+            problem,
+            self._journal,
+            path=self.path,
+            cassette=self.cassette,
+            likely_names=self.declared.likely_names,
+            frontend=self._frontend.name,
+            record_command=self._record_command,
+            is_just_recorded=self._options.record in ("missing", "all") and not self.writes_cassette,
+        )
 
 
 class Replaying(Mode):
@@ -513,7 +464,7 @@ class Recording(_WritesCassette):
         self._record = record
         self._is_replay = False
         """Whether the cassette answered every call and stays as it is, so that the run is held to it."""
-        self._with_pins = inputs.cassette or inputs.replaced
+        self._pinned_cassette = inputs.cassette or inputs.replaced
         self._pins: list[Pin] = []
         self._dropped_branches: list[Branch] = []
 
@@ -559,12 +510,8 @@ class Recording(_WritesCassette):
 
     def finish(self, result: RunResult) -> str | None:
         if not result.is_sound:
-            return "\n".join(
-                [
-                    *self._advice(result.journal),
-                    self._abandon(result.journal, self._refresh_source.unusable()),
-                ]
-            )
+            lines = self._failure_advice(result.journal)
+            return "\n".join([*lines, self._abandon(result.journal, self._refresh_source.unusable())])
         is_deferred = self._frontend.defers_storing
         found = called_tools(result.journal)
         has_same_tools = self.cassette is not None and found == (self.cassette.header.tools or ())
@@ -572,7 +519,7 @@ class Recording(_WritesCassette):
             self._writer.discard()
         else:
             self._commit(result.journal, keep_as_draft=is_deferred)
-            result.notes.extend(self._notes(result.journal))
+            result.notes.extend(self._success_notes(result.journal))
         self._frontend.shared.recorded[self.path] = newest(self.path) if is_deferred else self.path
         return None
 
@@ -581,9 +528,9 @@ class Recording(_WritesCassette):
         registry.refuses_new_effects = self.cassette is not None and not self._options.allow_effects
         drafts = [self._matcher_for(refresh.without_failed_functions(draft)) for draft in self._drafts]
         pins = None
-        if self._options.pin and self._with_pins is not None:
-            matcher = self._matcher or self._matcher_for(self._with_pins)
-            self._pins = read_pins(self._options.pin, self._with_pins.trunk, matcher, registry)
+        if self._options.pin and self._pinned_cassette is not None:
+            matcher = self._matcher or self._matcher_for(self._pinned_cassette)
+            self._pins = read_pins(self._options.pin, self._pinned_cassette.trunk, matcher, registry)
             pins = Pins(self._pins, matcher, self._scrubber)
         self._refresh_source = RefreshSource(
             self._matcher, drafts, pins, self._scrubber, registry, journal, refresh.send_login
@@ -607,13 +554,13 @@ class Recording(_WritesCassette):
         steps = set(self._refresh_source.refused_effects) - {first.index}
         return [problem.message for problem in self._journal.problems if problem.index in steps]
 
-    def _advice(self, journal: Journal) -> list[str]:
+    def _failure_advice(self, journal: Journal) -> list[str]:
         lines = refresh.blocked_tools(journal) if self._tool_registry.refuses_new_effects else []
         if lines or self._refresh_source.refused_effects:
             lines.append(refresh.refusal_advice(self._frontend.name))
         return lines + self._real_effects(journal)
 
-    def _notes(self, journal: Journal) -> list[str]:
+    def _success_notes(self, journal: Journal) -> list[str]:
         lines = []
         if self.cassette is not None:
             if self._frontend.name != "pytest":  # It prints a line of progress instead.
@@ -652,10 +599,8 @@ class Scenario(Mode):
             cassette = replace(cassette, outcome=frontend.shared.outcomes.get(inputs.path, cassette.outcome))
         super().__init__(request, replace(inputs, cassette=cassette))
         self._sweep, self.is_in_sweep = sweep, sweep is not None
-        targets, kinds = (
-            Targets(cassette.trunk, self.declared.tool_registry()),
-            fault_kinds(options.fault_kinds),
-        )
+        targets = Targets(cassette.trunk, self.declared.tool_registry())
+        kinds = fault_kinds(options.fault_kinds)
         faults = map(targets.parse, options.faults) if sweep is None else sweep.faults
         self._armed = tuple(targets.arm(fault, kinds, self.declared.live) for fault in faults)
         self.faults = tuple(armed.fault for armed in self._armed)
@@ -699,16 +644,7 @@ class Scenario(Mode):
         unfired = [armed.fault for armed in self._armed if not armed.fired]
         if not unfired or journal.off_recording:
             return super().shortfall(journal)
-        if unfired[0].name == "forget":
-            return "unfired", (
-                f"The fault {clip(str(unfired[0]))} never fired: the harness found no summary with an id in "
-                "it from that call on. Aim it at the call that writes the summary, as in forget@model#3."
-            )
-        return "unfired", (
-            f"The fault {clip(str(unfired[0]))} never fired: the run ended after "
-            f"{count(len(journal.entries), 'call')} without reaching it, so it proves nothing about that "
-            "fault. Aim it at a call that this run makes."
-        )
+        return "unfired", advice.for_unfired_fault(unfired[0], len(journal.entries))
 
     def policy(self) -> Policy:
         return replace(
@@ -761,13 +697,10 @@ class Scenario(Mode):
         return [f"Run it again: {self._sweep.rerun(judged.scenario)}"]
 
     def _branch_advice(self, journal: Journal) -> list[str]:
-        assert journal.off_recording is not None
         if self.goes_live:
             return []
-        lines = [f"Record what follows the fault: {self._record_command('branches')}"]
-        if self._sweep is None and journal.entries[journal.off_recording.index].kind == "model":
-            lines.append('Or let a stand-in answer for the model, with `then`: "retry" or "carry_on".')
-        return lines
+        command = self._record_command("branches")
+        return advice.for_missing_branch(journal, command, is_in_sweep=self.is_in_sweep)
 
 
 class _AsksLiveModel(Mode):
@@ -861,7 +794,6 @@ class Trialling(_AsksLiveModel):
     label = "trial"
 
     def __init__(self, request: RunRequest, inputs: Inputs, trial: TrialRequest) -> None:
-        assert inputs.cassette is not None
         super().__init__(request, inputs, trial.config)
         self._trial = trial
 
@@ -888,7 +820,7 @@ def choose_mode(request: RunRequest, stack: ExitStack) -> Mode:
         assert record is not None
         importers.refuse_writing(purpose.to)
         stack.enter_context(locked_for_recording(purpose.to))
-        _, drafts = _load_for_recording(purpose.to, record)
+        _, drafts = load_for_recording(purpose.to, from_scratch=record == "all")
         return Forking(request, _inputs(request, purpose.to, purpose.origin, drafts), purpose, record)
 
     path, shared = request.cassette, request.frontend.shared
@@ -898,7 +830,7 @@ def choose_mode(request: RunRequest, stack: ExitStack) -> Mode:
     if record is not None and not has_faults and not shared.recorded.get(path):
         stack.enter_context(locked_for_recording(path))
         if not shared.recorded.get(path):  # Whoever held the lock may have recorded it meanwhile.
-            inputs = _inputs(request, path, *_load_for_recording(path, record))
+            inputs = _inputs(request, path, *load_for_recording(path, from_scratch=record == "all"))
             if options.pin and inputs.cassette is None and path.exists():
                 inputs = replace(inputs, replaced=cassettes.load(path))
             return Recording(request, inputs, record)
@@ -906,7 +838,8 @@ def choose_mode(request: RunRequest, stack: ExitStack) -> Mode:
     recorded = shared.recorded.get(path)
     if recorded and recorded.exists():
         path = recorded
-    cassette = _load_for_replay(path, request, is_shared=has_faults)
+    remedy = partial(advice.for_missing_cassette, path, request)
+    cassette = load_for_replay(path, remedy, redact=options.redact, is_shared=has_faults)
     # A test that itself asks to record, or to inject faults, is left as it is under trials.
     if isinstance(purpose, TrialRequest) and options.record == "none" and not has_faults:
         return Trialling(request, _inputs(request, path, cassette), purpose)
@@ -972,34 +905,6 @@ def _inputs(
     )
     declared.add_stored_tools(known)
     return Inputs(path, declared, cassette, drafts)
-
-
-def _load_for_replay(path: Path, request: RunRequest, *, is_shared: bool) -> Cassette:
-    _refuse_folder(path)
-    if not path.exists():
-        remedy = request.frontend.record_command("missing" if drafts_of(path) else "all")
-        near = explain_near_name(path, request.task) if request.frontend.name == "pytest" else None
-        raise cassettes.missing(path, f"{remedy}\n{near}" if near else remedy)
-    load = cassettes.load_shared if is_shared else cassettes.load
-    return load(path, redact=request.options.redact)
-
-
-def _load_for_recording(path: Path, record: RecordMode) -> tuple[Cassette | None, tuple[Cassette, ...]]:
-    """Return the cassette and the drafts whose answers the recording may reuse."""
-    _refuse_folder(path)
-    if record == "all":
-        return None, ()
-    drafts = tuple(cassettes.load(draft, draft=True) for draft in drafts_of(path) if draft.stat().st_size)
-    if not path.exists() or replaces_cassette(path):
-        return None, drafts
-    return cassettes.load(path), drafts
-
-
-def _refuse_folder(path: Path) -> None:
-    if path.is_dir():
-        raise FileError(
-            f"{display_path(path)} is a folder. Name a file, such as {display_path(path / 'run.jsonl')}."
-        )
 
 
 def _is_same_fork(stored: Forked | None, facts: Forked) -> bool:

@@ -4,6 +4,7 @@ Recordings:
 
     cassettes         load and save cassettes
     drafts            hold a recording's exchanges until the recording has succeeded
+    run_files         load the cassette and the drafts that a run starts from
     outcomes          store a new outcome, and the requests and names that a replay has accepted
     amendments        add what is learned after a run, such as a judge's calls
     revisions         load a cassette as it was at a git ref
