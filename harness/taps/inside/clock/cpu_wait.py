@@ -3,6 +3,9 @@
 import os
 from typing import NamedTuple
 
+_TICKS = 0.02
+"""How far `os.times` may be off, since it counts user and system time in hundredths of a second."""
+
 
 class CpuTimes(NamedTuple):
     """The processor times so far, in seconds. The first two are 0 where the kernel does not report them."""
@@ -30,4 +33,4 @@ def cpu_wait_since(start: CpuTimes, real_seconds: float) -> float:
     running, queued, total = (now - before for now, before in zip(cpu_times(), start, strict=True))
     if running <= 0:
         return 0.0
-    return max(min(queued * max(total / running, 1), real_seconds - total), 0.0)
+    return max(min(queued * max((total - _TICKS) / running, 1), real_seconds - total), 0.0)
