@@ -3,11 +3,15 @@
 Every pytest run loads this file, so it imports the rest of the plugin only when a test needs it. `suite`
 holds the state of one invocation, `frontend` connects a test to the runner, and each other module adds one
 feature.
+
+Under xdist, tests run in workers and the controller sums them up. So whatever a summary needs travels as a
+`harness_*` attribute of a test's report, in plain values.
 """
 
 import copy
 import os
 import re
+import sys
 import time
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from harness.runner.replay import Replay
 
 _SUITE: "pytest.StashKey[Suite]" = pytest.StashKey()
+_SESSION_LOG = "harness-session-log"
 _USES_HARNESS = rb"mark\.(?:replay|sweep)\b|\breplay\.a?(?:run|fork|trials)\(|\bReplay\("
 # The flags that control pytest itself. Those of options come from `OPTIONS`.
 _PLUGIN_FLAGS: dict[str, dict[str, Any]] = {
@@ -72,15 +77,9 @@ def _argparse_settings(option: "Option") -> dict[str, Any]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
-    try:
-        with _suite(early_config).dummy_keys() if _has_cassettes(early_config.rootpath) else nullcontext():
-            return (yield)
-    except Exception:  # No later hook is called, and the last session's result must not stand for this one.
-        if _has_runs(early_config.rootpath) or getattr(
-            early_config.known_args_namespace, "harness_report", None
-        ):
-            _Listener(early_config).new_log().end(pytest.ExitCode.USAGE_ERROR)
-        raise
+    early_config.add_cleanup(lambda: _log_failed_start(early_config))
+    with _suite(early_config).dummy_keys() if _has_cassettes(early_config.rootpath) else nullcontext():
+        return (yield)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -216,7 +215,7 @@ class _Listener:
     def _start_log(self) -> None:
         if self._needs_log:
             self._needs_log = False
-            self._config.pluginmanager.register(self.new_log(), "harness-session-log")
+            self._config.pluginmanager.register(self.new_log(), _SESSION_LOG)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -231,6 +230,16 @@ class _Listener:
             _datasets(self._config).pytest_runtest_logreport(report)
         if hasattr(report, "harness_scenario"):
             _suite(self._config).sweeps.add(report)
+
+
+def _log_failed_start(config: pytest.Config) -> None:
+    """Log a session that stopped at a bad flag or conftest, so that the last result does not stand."""
+    if sys.exception() is None or config.pluginmanager.has_plugin(_SESSION_LOG):
+        return
+    has_page = getattr(config.known_args_namespace, "harness_report", None)
+    if (has_page or _has_runs(config.rootpath)) and not hasattr(config, "workerinput"):
+        with suppress(pytest.UsageError):  # The page's name may be what was refused.
+            _Listener(config).new_log().end(pytest.ExitCode.USAGE_ERROR)
 
 
 def _configure_for_workers(config: pytest.Config) -> None:

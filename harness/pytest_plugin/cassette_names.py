@@ -1,8 +1,9 @@
-"""Identifies a test, and works out which cassette it uses."""
+"""Identifies a test: the cassette that it uses, and the arguments that run it again."""
 
 import hashlib
 import os
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,6 +74,22 @@ def command_line_id(item: pytest.Item) -> str:
 def command_line_id_of_sweep(item: pytest.Item) -> str:
     """Return the argument that selects every scenario of this item's sweep."""
     return command_line_id(item).removesuffix(item.name) + getattr(item, "originalname", item.name)
+
+
+def verdict_flags(config: pytest.Config) -> str:
+    """Return the flags without which a failed test might pass when it is run again, each after a space."""
+    names = ["baseline", "tolerance", "match", "verify_reads", "require_conclusive"]
+    if config.getoption("harness_trials", None) is not None:
+        names += ["trials", "min_pass_rate", "max_spend"]
+    words = []
+    for name in names:
+        flag, given = f"--harness-{name.replace('_', '-')}", config.getoption(f"harness_{name}", None)
+        for value in given if isinstance(given, list) else [given]:
+            if value is True:
+                words.append(flag)
+            elif value is not None and value is not False:
+                words.append(f"{flag}={shlex.quote(str(value))}")
+    return "".join(f" {word}" for word in words)
 
 
 def case_of(item: pytest.Item) -> Case | None:

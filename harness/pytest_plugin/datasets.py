@@ -18,7 +18,9 @@ from harness.core.cassette import CaseResult
 from harness.core.errors import HarnessError, Inconclusive, Mismatch, UsageError
 from harness.core.text import inert, listed
 from harness.pytest_plugin.cassette_names import DATASET_CASE, node_id
-from harness.pytest_plugin.gates import RUNNER, redacted
+from harness.pytest_plugin.gates import RUNNER
+from harness.pytest_plugin.late_failures import report_late_failure
+from harness.pytest_plugin.redacted_reports import redacted
 from harness.report.scores import CaseReport, scores
 from harness.store import datasets, importers
 from harness.store.amendments import amend
@@ -33,6 +35,8 @@ _CASE = pytest.StashKey[CaseReport]()
 _IS_BROKEN = pytest.StashKey[bool]()
 """Whether any trial of the case ended with an error of the harness."""
 _LAST_FAILED = "cache/lastfailed"
+_NOT_A_REASON = ("(evidence", "+  where")
+"""The starts of the lines that a check, or pytest's `assert`, adds to its message."""
 _EXAMPLE = 'dataset("cases.csv", min_score=0.85, by="topic")'
 
 
@@ -100,8 +104,8 @@ class Datasets:
                 item.stash[_IS_BROKEN] = True
             if self._has_trials or not _is_wrong_answer(error, runner):
                 raise
-            lines = redacted(str(error), runner).strip().splitlines()
-            case["reason"] = " ".join(line.strip() for line in lines[:2] if not line.startswith("(evidence"))
+            lines = [line.strip() for line in redacted(str(error), item).strip().splitlines()]
+            case["reason"] = " ".join(line for line in lines[:2] if not line.startswith(_NOT_A_REASON))
             self._note_answer(case, runner, passed=False)
             if case["min_score"] is None:
                 raise
@@ -139,14 +143,8 @@ class Datasets:
         for score in scores(self._cases.values()):
             if problems := score.problems(is_shard=is_shard):
                 self._failed_datasets.add(score.test)
-                # A report of its own reaches the totals and JUnit too.
-                file, _, name = score.test.partition("::")
                 message = "\n".join([*map(inert, problems), *score.lines()])
-                report = pytest.TestReport(score.test, (file, None, name), {}, "failed", message, "call")
-                session.testscollected += 1  # Otherwise pytest's progress would pass 100%.
-                self._config.hook.pytest_runtest_logreport(report=report)
-                if session.exitstatus == pytest.ExitCode.OK:
-                    session.exitstatus = pytest.ExitCode.TESTS_FAILED
+                report_late_failure(session, score.test, message, "call", is_group=True)
 
     @pytest.hookimpl(trylast=True, specname="pytest_sessionfinish")
     def pytest_sessionfinish_for_last_failed(self) -> None:

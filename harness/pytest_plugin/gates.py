@@ -1,13 +1,11 @@
 """Adds to each eval's result: the comparison with a baseline, warnings, and JUnit properties."""
 
-import os
 from collections.abc import Generator
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.core.errors import CheckFailed, HarnessError, Inconclusive
+from harness.core.errors import HarnessError, Inconclusive
 from harness.pytest_plugin import compat
 from harness.pytest_plugin.cassette_names import eval_id
 
@@ -17,10 +15,7 @@ if TYPE_CHECKING:
     from harness.store.revisions import Revision
 
 RUNNER = pytest.StashKey["Runner"]()
-LAST_RUNNER = pytest.StashKey["Runner"]()
-"""The same runner, kept for the teardown's report. The fixture is gone by then."""
-_SHORTEST_END, _TELLING_END = 3, 8
-"""The lengths from which the end of a secret is removed: next to pytest's "...", and anywhere."""
+"""The runner behind a test's `replay` fixture, while that is set up."""
 _COMPARED = pytest.StashKey[list["Comparison"]]()
 
 
@@ -74,7 +69,6 @@ class Gates:
         # Use plain values only, since an xdist worker has to send a report's attributes.
         report.harness_eval = eval_id(item)
         if error is not None and not report.passed:
-            report.harness_message = _redacted_message(error, item)
             report.harness_is_inconclusive = isinstance(error, Inconclusive)
         if call.when == "call" and runner is not None:
             report.harness_baseline = item.stash.get(_COMPARED, [])
@@ -173,48 +167,3 @@ def _age_warnings(runner: "Runner") -> list[str]:
 
             warnings.append(too_old(runner.cassette, mode.cassette.header, max_age))
     return list(dict.fromkeys(filter(None, warnings)))
-
-
-def _redacted_message(error: BaseException, item: pytest.Item) -> str:
-    """Describe a failure without secrets. A plain `assert` shows real values, and summaries get posted."""
-    message = str(error)
-    if not isinstance(error, CheckFailed | HarnessError | pytest.fail.Exception | pytest.skip.Exception):
-        message = f"{type(error).__name__}: {message}"
-    runner = item.stash.get(RUNNER, None) or item.stash.get(LAST_RUNNER, None)
-    if runner is None:  # Another fixture has failed first, so nothing has read the markers.
-        from harness.engine.secrets.redaction import Redactor
-        from harness.runner.options import Options
-
-        for mark in item.iter_markers():
-            if mark.name in ("replay", "sweep") and "redact" in mark.kwargs:
-                with suppress(HarnessError):
-                    rules = Options().with_({"redact": mark.kwargs["redact"]}, "The marker").redact
-                    message = Redactor(dict(os.environ), rules).text(message)
-    return redacted(message, runner)
-
-
-def redacted(message: str, runner: "Runner | None") -> str:
-    """Remove from a test's own message the secrets that its runs and the environment hold."""
-    from harness.engine.secrets.redaction import Redactor
-
-    redactors = list(runner.redactors) if runner else []
-    for redactor in redactors:
-        message = redactor.text(message)
-    if runner is not None and runner.passed:
-        message = runner.passed[-1].scrubber.text(message)
-    redactors.append(Redactor(dict(os.environ), runner.options.redact if runner else ()))
-    message = redactors[-1].text(message)
-    if "assert " in message and ("..." in message or "Skipping" in message):
-        for secret in (secret for redactor in redactors for secret in redactor.forms_since(0)):
-            message = _without_ends_of(secret, message)
-    return message
-
-
-def _without_ends_of(secret: str, message: str) -> str:
-    """Remove what is left of a secret where pytest has shortened a value, or a diff of two values."""
-    if secret[:_SHORTEST_END] not in message and secret[-_SHORTEST_END:] not in message:
-        return message
-    for length in range(len(secret) - 1, _SHORTEST_END - 1, -1):
-        cut = "" if length >= _TELLING_END else "..."
-        message = message.replace(secret[:length] + cut, "...").replace(cut + secret[-length:], "...")
-    return message

@@ -1,4 +1,12 @@
-"""Finds the cassettes that no test uses. It would rather miss one than name one that is in use."""
+"""Finds the cassettes that no test uses. It would rather miss one than name one that is in use.
+
+These are never listed:
+
+- the cassette of a skipped or deselected test;
+- a named cassette, unless every file that might share it was collected;
+- a cassette that pytest did not record;
+- any cassette under --lf or --stepwise.
+"""
 
 import os
 from fnmatch import fnmatch

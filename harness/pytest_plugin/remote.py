@@ -1,4 +1,8 @@
-"""Supports xdist workers that have a copy of the project of their own, perhaps on another machine."""
+"""Supports xdist workers that have a copy of the project of their own, perhaps on another machine.
+
+Recording and updating are refused, because the result would stay in a worker's copy. Each worker needs the
+baseline's git ref, which --rsyncdir does not copy. Socket workers on loopback are tested, and ssh is not.
+"""
 
 import os
 from collections.abc import Generator, Sequence

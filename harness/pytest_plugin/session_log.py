@@ -13,6 +13,7 @@ import pytest
 
 from harness.core.errors import HarnessError
 from harness.core.text import clip
+from harness.pytest_plugin.cassette_names import verdict_flags
 from harness.store import sessions
 from harness.store.sessions import Status
 
@@ -92,8 +93,11 @@ def _add_report(test: StoredTest, report: Report) -> None:
 
 def _status(test: StoredTest, report: Report) -> Status:
     """Return the status that a report which did not pass gives its test."""
-    row = getattr(report, "harness_scenario", {}).get("row") or {}
+    scenario = getattr(report, "harness_scenario", {})
+    row = scenario.get("row") or {}
     if report.skipped:
+        if "stopped" in scenario:  # Its sweep's clean run failed, so an earlier failure of it must stand.
+            return "no result"
         if hasattr(report, "harness_is_wrong_answer"):
             return "wrong answer"
         if row.get("accepted"):
@@ -131,12 +135,14 @@ class SessionLog:
     ) -> None:
         self._config, self._reports, self._collected = config, reports, collected
         self._session = sessions.new_session("pytest", _paths(config), _selection(config))
-        self._session["started"], self._session["shard"] = sessions.time_text(started), [*shard_of(config)]
+        self._session["started"] = sessions.time_text(started)
+        with suppress(pytest.UsageError):  # A bad shard may be what failed the session.
+            self._session["shard"] = [*shard_of(config)]
         self._running: pytest.Session | None = None
         self._page: HtmlReport | None = None
-        if file := getattr(config.known_args_namespace, "harness_report", None) or config.getoption(
-            "harness_report", None
-        ):
+        # The early parse has the flag even if pytest has refused the command line.
+        early = getattr(config.known_args_namespace, "harness_report", None)
+        if file := early or config.getoption("harness_report", None):
             from harness.pytest_plugin import html_report
 
             self._page = html_report.HtmlReport(config, file)
@@ -170,6 +176,7 @@ class SessionLog:
             if name not in tests:
                 tests[name] = sessions.new_test(name)
         relative = cache(lambda file: os.path.relpath(root / file, self._config.invocation_params.dir))
+        flags = verdict_flags(self._config)
         for name, test in tests.items():
             for unused in ("baseline", "properties"):
                 test.pop(unused, None)
@@ -177,7 +184,7 @@ class SessionLog:
                 continue
             # A sweep or a data set with parameters has no item of its own name.
             file, separator, rest = (name.partition("[")[0] if test["is_group"] else name).partition("::")
-            test["rerun"] = f"pytest {shlex.quote(relative(file) + separator + rest)}"
+            test["rerun"] = f"pytest {shlex.quote(relative(file) + separator + rest)}{flags}"
         self._session["tests"] = _redacted(list(tests.values()), redact)
         for test in self._session["tests"]:
             if test["status"] == "error":
@@ -217,13 +224,15 @@ def _redacted(value: Any, redact: Callable[[str], str]) -> Any:
 
 
 def _paths(config: pytest.Config) -> list[str]:
-    """Return the arguments as node ids. One with a parameter, which may be secret, is left out."""
+    """Return the arguments as node ids. A parameter, which may be secret, is replaced by its digest."""
     paths = []
     for argument in getattr(config, "args", ()):
         file, separator, name = str(argument).partition("::")
         path = Path(os.path.relpath(config.invocation_params.dir / file, config.rootpath)).as_posix()
-        if "[" not in name:
-            paths.append(f"{'' if path == '.' else path}{separator}{name}")
+        test, bracket, parameter = name.partition("[")
+        if bracket:
+            test += f"[{_digest(parameter)}]"
+        paths.append(f"{'' if path == '.' else path}{separator}{test}")
     return paths
 
 
@@ -231,4 +240,8 @@ def _selection(config: pytest.Config) -> str | None:
     if any(config.getoption(name, None) for name in _CHANGING_SELECTIONS):
         return None
     flags = [config.getoption(name, None) or None for name in (*_SELECTING_FLAGS, "harness_shard")]
-    return hashlib.sha256(ascii(flags).encode()).hexdigest()[:16] if any(flags) else ""
+    return _digest(flags) if any(flags) else ""
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

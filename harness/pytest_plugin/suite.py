@@ -17,6 +17,7 @@ from harness.pytest_plugin.cassette_names import case_of, command_line_id, eval_
 from harness.pytest_plugin.expected_failures import UNSOUND_RUNS, ExpectedFailures
 from harness.pytest_plugin.folding import Folding, shared_causes
 from harness.pytest_plugin.gates import RUNNER, Gates
+from harness.pytest_plugin.late_failures import report_late_failure
 from harness.pytest_plugin.orphans import Orphans
 from harness.pytest_plugin.outside_calls import OutsideCalls
 from harness.pytest_plugin.recordings import Recordings
@@ -216,17 +217,14 @@ class Suite:
             if is_remote(self._config):
                 self._remove_old_runs()
             return
-        failures = dict(reversed(self._late))
+        for test, message in dict(reversed(self._late)).items():
+            report_late_failure(session, test, message, "teardown", is_group=False)
         if "sweeps" in vars(self):
-            failures |= self.sweeps.failures()
-        for test, message in failures.items():
-            # The test has been reported already. A second report reaches the totals, --lf and JUnit too.
-            place = (test.partition("::")[0], None, test.partition("::")[2])
-            report = pytest.TestReport(test, place, {}, "failed", message, "teardown")
-            self._config.hook.pytest_runtest_logreport(report=report)
+            for test, message in self.sweeps.failures().items():
+                report_late_failure(session, test, message, "teardown", is_group=True)
         is_stored = self._recordings.store()
         is_stored &= self._updates is None or self._updates.store()
-        if (failures or not is_stored) and exitstatus == pytest.ExitCode.OK:
+        if not is_stored and exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._orphans or (self._root / ".harness").is_dir():
             from harness.store import orphans

@@ -12,9 +12,16 @@ import pytest
 
 from harness.core.errors import CheckFailed, HarnessError, UsageError
 from harness.pytest_plugin import compat
-from harness.pytest_plugin.cassette_names import Case, case_of, command_line_id_of_sweep, default_name
+from harness.pytest_plugin.cassette_names import (
+    Case,
+    case_of,
+    command_line_id_of_sweep,
+    default_name,
+    verdict_flags,
+)
 from harness.pytest_plugin.frontend import item_command
-from harness.pytest_plugin.gates import RUNNER, redacted
+from harness.pytest_plugin.gates import RUNNER
+from harness.pytest_plugin.redacted_reports import redacted
 from harness.pytest_plugin.resume_detection import passes_resume
 from harness.report import sweep as report
 from harness.runner import sweep_policy as policy
@@ -88,10 +95,12 @@ class Sweeps:
         if case.error is not None:
             raise case.error
 
+        flags = verdict_flags(self._config)
+
         def rerun(scenario: str) -> str:
             if scenario == case.scenario:
-                return item_command(item)
-            return f"{_sweep_command(item)} --harness-scenario={shlex.quote(scenario)}"
+                return item_command(item) + flags
+            return f"{_sweep_command(item)} --harness-scenario={shlex.quote(scenario)}{flags}"
 
         acceptance = Acceptance(
             case.sweep.accepted if case.sweep else frozenset(),
@@ -134,7 +143,7 @@ class Sweeps:
         __tracebackhide__ = True
         if _LOG not in item.stash:
             return (yield)
-        log, redact = item.stash[_LOG], _redactor(item)
+        log, redact = item.stash[_LOG], partial(redacted, item=item)
         try:
             yield
         except pytest.skip.Exception as skip:
@@ -306,7 +315,7 @@ class Sweeps:
     ) -> dict[str, Any]:
         """Describe a scenario that has run, in plain values that an xdist worker can send."""
         assert case.sweep is not None
-        row, log, redact = item.stash[_ROW], item.stash[_LOG], _redactor(item)
+        row, log, redact = item.stash[_ROW], item.stash[_LOG], partial(redacted, item=item)
         error = call.excinfo.value if call.excinfo else AssertionError(test_report.longreprtext)
         if row["verdict"] == "pass" and test_report.failed:  # A later hook, such as a gate, has failed it.
             row = log.row(error, redact, can_be_accepted=False)
@@ -345,10 +354,6 @@ class Sweeps:
     def _has_failed_clean(self, test: str) -> bool:
         tally = self._tallies.get(test)
         return tally is not None and any(map(policy.stops_the_sweep, tally.rows.values()))
-
-
-def _redactor(item: pytest.Item) -> Callable[[str], str]:
-    return partial(redacted, runner=item.stash.get(RUNNER, None))
 
 
 def _sweep_command(item: pytest.Item) -> str:

@@ -180,8 +180,14 @@ def small(project):
         ("", [], ("test_broken.py", "import missing"), "failed", "test_broken.py"),
         ("", [], ("conftest.py", "import missing"), "failed", "pytest exited with 4"),
         ("", [], ("conftest.py", FAILS_AT_THE_END), "failed", "pytest exited with 1"),
+        ("", ["--harness-baseline=nowhere"], None, "failed", "pytest exited with 4"),
+        ("", ["--harness-shard=3/2"], None, "failed", "pytest exited with 4"),
+        ("", ["--no-such-flag"], None, "failed", "pytest exited with 4"),
     ],
-    ids=["passes", "-x", "interrupt", "kill", "worker", "shard", "none", "collection", "conftest", "plugin"],
+    ids=[
+        *("passes", "-x", "interrupt", "kill", "worker", "shard", "none", "collection", "conftest", "plugin"),
+        *("bad ref", "bad shard", "bad flag"),
+    ],
 )
 def test_however_a_session_ends_both_pages_say_so(small, cli, how, flags, file, state, words):
     if file:
@@ -304,11 +310,3 @@ def test_a_commands_miss_has_both_commands(cli, project):
 def test_the_results_travel_with_a_folder_of_journals(showcase, cli, project):
     cli("view", showcase / ".harness", "-o", "page.html").exits(0)
     assert statuses(data(project / "page.html")) == statuses(data(showcase / "red.html"))
-
-
-def test_the_ends_of_a_secret_that_pytest_has_shortened_are_removed(monkeypatch):
-    from harness.pytest_plugin.gates import redacted
-
-    monkeypatch.setenv("SHOP_TOKEN", "Zq81hTy55pLm0aWx9Kd3RbV7")
-    message = "assert 'Zq81hTy55pLm...d3RbV7' == 'x'\nSkipping 12 identical characters\n- 0aWx9Kd3RbV7!"
-    assert redacted(message, None) == "assert '......' == 'x'\nSkipping 12 identical characters\n- ...!"
