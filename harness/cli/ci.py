@@ -32,7 +32,9 @@ def report(files: tuple[Path, ...], **named: Path | None) -> None:
         click.echo(markdown.render(merged), nl=False)
     for problem in merged.problems():
         say(inert(problem))
-    say(", ".join(f"{merged.totals()[name]} {name}" for name in results.OUTCOMES))
+    totals = merged.totals()
+    counts = [f"{totals[name]} {name}" for name in ("passed", "skipped", "failed")]
+    say(", ".join([*counts, *merged.excused_counts()]))
     sys.exit(int(not merged.passed))
 
 

@@ -122,7 +122,7 @@ def compare(
 
 
 def declared_tools(trace: Trace) -> list[Tool]:
-    """Infer from a journal how its tools were declared. A cassette does not store this, so it gives none."""
+    """Infer from a journal how its tools were declared. A cassette gives none."""
     if trace.cassette:
         return []
     tools: dict[str, Tool] = {}
@@ -157,7 +157,7 @@ def harmless_repeats(trace: Trace) -> set[int]:
 
 
 def extra_state_changes(trace: Trace, other_trace: Trace) -> list[str]:
-    """Describe the changes to watched state that the other run lacks, if both watched the same things."""
+    """Describe the changes to watched state that the other run lacks, if both had the same watches."""
     own, other = trace.footprint, other_trace.footprint
     if own is None or other is None or own.watches != other.watches:
         return []

@@ -65,10 +65,10 @@ class RecordingPair:
         volatile: Sequence[str | re.Pattern[str]] = (),
         prices: dict[str, Price] | None = None,
     ) -> None:
-        self.renames = _renames(old, new, [*_stored(new), *tools])
+        self.renames = _renames(old, new, [*traces.stored_tools(new), *tools])
         """The new name of each function that was renamed."""
         renamed = with_names(old, self.renames)
-        stored = [*_stored(old), *_stored(new)]
+        stored = [*traces.stored_tools(old), *traces.stored_tools(new)]
         old, new = self._cassettes = renamed, _without_new_parts(new, renamed)
         self.tools = [*_assumed_effects(old), *_assumed_effects(new), *stored, *tools]
         self.volatile = [*dict.fromkeys([*volatile, *(new.header.declared or Declared()).volatile])]
@@ -361,10 +361,3 @@ def _without_new_parts(new: Cassette, old: Cassette) -> Cassette:
 def _assumed_effects(cassette: Cassette) -> list[Tool]:
     """Declare each recorded function an effect, which it stays unless a later declaration says otherwise."""
     return [Tool(name, "effect") for name in sorted(_function_names(cassette))]
-
-
-def _stored(cassette: Cassette) -> list[Tool]:
-    declared = cassette.header.declared or Declared()
-    keys = dict(declared.keys)
-    effects = (Tool(target, "effect", key=keys.get(target)) for target in declared.effects)
-    return [*map(Tool, declared.reads), *effects]

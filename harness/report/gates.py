@@ -126,7 +126,7 @@ def too_old(path: Path, header: Header, max_age: float | None) -> str | None:
 
 
 def _billed_units(journal: Journal) -> Counter[Hashable] | None:
-    """Return how much a run used of each thing that has a price, or None if it did not report it all."""
+    """Return how many of each priced unit a run used, or None if it did not report them all."""
     if journal.unread_hosts:
         return None
     units: Counter[Hashable] = Counter()

@@ -28,9 +28,11 @@ _FAILED = "**failed**"
 def render(results: Results) -> str:
     """Return the whole report. Blocks that would take it past `LIMIT` are left out."""
     totals = results.totals()
-    counts = ", ".join(f"{totals[name]:,} {name}" for name in ("failed", "passed", "skipped") if totals[name])
+    outcomes = [f"{totals[name]:,} {name}" for name in ("failed", "passed", "skipped") if totals[name]]
+    counts = ", ".join([*outcomes, *results.excused_counts()])
     shards = f" in {count(len(results.shards), 'shard')}" if len(results.shards) > 1 else ""
-    failed_datasets = {score.test for score in results.datasets() if results.problems_of(score)}
+    failed_groups = {score.test for score in results.datasets() if results.problems_of(score)}
+    failed_groups |= {result.test for result in results.sweeps() if result.problems}
     causes = [cause for cause in results.causes() if cause["count"] > 1]
     explained = {test for cause in causes for test in cause["tests"]}
     failures = [test for test in results.tests if _is_own_failure(test) and test.id not in explained]
@@ -44,7 +46,7 @@ def render(results: Results) -> str:
         *_text_section("Warnings", results.warnings()),
         *_section("Data sets", map(_dataset_block, results.datasets())),
         *_section("Changes", (fence(group_lines(cause)) for cause in causes)),
-        *_section("Evals", _evals_table(results.tests, failed_datasets)),
+        *_section("Evals", _evals_table(results.tests, failed_groups)),
         *_section("Failures", map(_failure_block, failures)),
         *_section("Against the baseline", _baseline_table(results.tests)),
         *_section("Trials", (_trials_block(test) for test in results.tests if test.trials and not test.case)),
@@ -128,7 +130,7 @@ def _dataset_block(score: Score) -> str:
     return f"Of {code(score.test)}:\n\n{fence(score.lines(), _MAX_SWEEP_LINES)}"
 
 
-def _evals_table(tests: Sequence[Test], failed_datasets: set[str]) -> list[str]:
+def _evals_table(tests: Sequence[Test], failed_groups: set[str]) -> list[str]:
     groups: dict[str, list[Test]] = {}
     for test in tests:
         groups.setdefault(test.case["test"] if test.case else test.eval, []).append(test)
@@ -139,7 +141,7 @@ def _evals_table(tests: Sequence[Test], failed_datasets: set[str]) -> list[str]:
         rows.append(
             [
                 _cell(name),
-                _FAILED if name in failed_datasets else _overall_outcome(group),
+                _FAILED if name in failed_groups else _overall_outcome(group),
                 *(f"{used[part]:,}" for part in ("model_calls", "tool_calls")),
                 *(_money(used[part]) for part in ("spend_usd", "billed_usd")),
                 evidence and _cell(evidence),
@@ -152,12 +154,10 @@ def _evals_table(tests: Sequence[Test], failed_datasets: set[str]) -> list[str]:
 
 
 def _overall_outcome(tests: Sequence[Test]) -> str:
-    outcomes = {test.outcome for test in tests}
-    if "failed" in outcomes:
+    tallies = {test.tally for test in tests}
+    if "failed" in tallies:
         return _FAILED
-    if "passed" in outcomes:
-        return "passed"
-    return "skipped"
+    return "skipped" if tallies == {"skipped"} else "passed"
 
 
 def _is_own_failure(test: Test) -> bool:

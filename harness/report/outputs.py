@@ -56,7 +56,7 @@ def junit(results: Results) -> str:
         tests=str(totals["tests"] + len(problems)),
         failures=str(totals["failed"] + len(problems)),
         errors="0",
-        skipped=str(totals["skipped"]),
+        skipped=str(sum(test.outcome == "skipped" for test in results.tests)),
     )
     if any(test.properties for test in results.tests):
         properties = SubElement(suite, "properties")

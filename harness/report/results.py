@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -19,8 +19,8 @@ from harness.runner.sweep_policy import Row, sweep_problems
 from harness.store.lines import display_path, read_text
 
 Outcome = Literal["passed", "skipped", "failed"]
-OUTCOMES: tuple[Outcome, ...] = ("passed", "skipped", "failed")
-"""The possible outcomes of a test, from best to worst."""
+Tally = Literal["passed", "skipped", "failed", "wrong_answers", "accepted"]
+"""The totals that a test can count towards."""
 
 
 def _json_key(name: str) -> str:
@@ -56,6 +56,16 @@ class Test(_FileModel):
     def summaries(self) -> list[Summary]:
         """The test's runs, typed as summaries."""
         return cast(list[Summary], self.runs)
+
+    @property
+    def tally(self) -> Tally:
+        """The total that it counts towards. pytest reports a failure that is excused as a skip."""
+        if self.outcome == "skipped":
+            if self.case and self.case["result"] == "wrong":
+                return "wrong_answers"
+            if self.scenario and self.scenario["row"] and self.scenario["row"]["accepted"]:
+                return "accepted"
+        return self.outcome
 
 
 class Shard(BaseModel):
@@ -179,15 +189,25 @@ class Results(_FileModel):
 
     def totals(self) -> dict[str, Any]:
         """Return the number of tests by outcome, and the total calls, tokens and spend."""
-        outcomes = Counter(test.outcome for test in self.tests)
+        tallies = Counter(test.tally for test in self.tests)
         runs = [run for test in self.tests for run in test.summaries]
-        counts: dict[str, int] = {name: outcomes[name] for name in OUTCOMES}
+        counts: dict[str, int] = {name: tallies[name] for name in get_args(Tally)}
         return {
             "tests": len(self.tests),
             **counts,
             **usage_totals(runs),
             "judges": usage_totals(self.judge_runs()),
         }
+
+    def excused_counts(self) -> list[str]:
+        """Describe how many tests failed without failing the results, such as "2 wrong answers"."""
+        tallies = Counter(test.tally for test in self.tests)
+        parts = []
+        if tallies["wrong_answers"]:
+            parts.append(count(tallies["wrong_answers"], "wrong answer"))
+        if tallies["accepted"]:
+            parts.append(count(tallies["accepted"], "accepted scenario"))
+        return parts
 
     def judge_runs(self) -> list[Summary]:
         """Return the summary of each judge's run."""

@@ -1,6 +1,10 @@
 """Review a whole pull request: everything that differs between its cassettes and those at a git ref.
 
 The result is plain data. `review_text` renders it for a terminal and as Markdown.
+
+A difference that follows a changed reply counts as its result and not as a cause, unless it is in a setting
+or several cassettes share it. A new cassette counts as a removed one renamed if they alone share their test,
+or their first question to the model.
 """
 
 from collections import Counter, defaultdict
@@ -33,7 +37,7 @@ from harness.store.revisions import CassetteVersions, Revision
 
 @dataclass
 class Item:
-    """One thing to tell a reviewer, once, with every file in which it is found."""
+    """One entry of a review, with every file to which it applies."""
 
     text: str
     """One or more lines that are safe to print."""
@@ -239,7 +243,7 @@ class _Reviewer:
         effects_found = self._accepted_effects if is_accepted else self._effects
         for effect, times in Counter(pair.effect_changes).items():
             text = effect.text if times == 1 else f"{times} times: {effect.text}"
-            # The same change to calls that are about different things is told once.
+            # The same change is reported once, even in calls whose other arguments differ.
             key = (effect.call.partition("(")[0], effect.differences, times) if effect.differences else None
             effects_found.add(text, name, key)
         if old.case and new.case and old.case.passed and not new.case.passed:
@@ -301,9 +305,7 @@ def _score_change(test: str, before: StoredScore | None, after: StoredScore | No
         before=Score(before.score, before.passed, before.total) if before else None,
         after=Score(after.score, after.passed, after.total) if after else None,
         worse=new.worse_than(old),
-        better=sorted(
-            case for case, passed in new.results.items() if passed and old.results.get(case) is False
-        ),
+        better=new.better_than(old),
         new_failures=sorted(
             case for case in new.results.keys() - old.results.keys() if not new.results[case]
         ),

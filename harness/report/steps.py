@@ -39,8 +39,6 @@ class Step:
     """The parts of the request that are matched. For a model call, the body leaves out the messages."""
     messages: list[Message]
     message_ids: list[int]
-    new_messages: list[int]
-    """The positions of the messages that no earlier step of the run sent."""
     result: dict[str, Json]
     target_id: int
     request_id: int
@@ -70,7 +68,6 @@ class StepReader:
             document = key_builder.document(entry.kind, entry.request)
             request_id = new_content_id = self._intern(key_builder.key_of(entry.kind, document).digest)
             history: _History = []
-            new_messages: list[int] = []
             if entry.kind == "model":
                 conversation = conversation_of(entry.kind, entry.request)
                 if conversation.entries:
@@ -85,7 +82,6 @@ class StepReader:
                     document=document,
                     messages=[message for _, message, _ in history],
                     message_ids=[message_id for _, _, message_id in history],
-                    new_messages=new_messages,
                     result=result,
                     target_id=self._value_id(
                         "model" if entry.kind == "model" else document.route, key_builder

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from decimal import Decimal
 
 from harness.core.exchange import Json
 from harness.core.fault import CLEAN
 from harness.core.text import clip, count, dollars, inert, listed
+from harness.report.numbers import as_decimal
 from harness.runner.findings import Finding, findings_of
 from harness.runner.sweep_policy import Row, entries_of
 
@@ -121,7 +121,7 @@ def _most_expensive_restart(rows: Sequence[Row]) -> list[str]:
     worst = max(rows, key=lambda row: (row["rework_usd"] or 0, row["rework_calls"]), default=None)
     if worst is None or not worst["rework_calls"]:
         return []
-    cost = None if worst["rework_usd"] is None else Decimal(str(worst["rework_usd"]))
+    cost = as_decimal(worst["rework_usd"])
     calls = count(worst["rework_calls"], "model call")
     return [f"The most expensive restart pays again for {calls}, {dollars(cost)}: {clip(worst['id'], 200)}"]
 

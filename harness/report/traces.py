@@ -6,11 +6,12 @@ from decimal import Decimal
 from pathlib import Path
 from re import Pattern
 
-from harness.core.cassette import Cassette
+from harness.core.cassette import Cassette, Declared
 from harness.core.events import Answered, Attempted, Delivered, Ended, Started
 from harness.core.exchange import FunctionRequest, Json
 from harness.core.journal import Entry, Journal
 from harness.core.prices import Price
+from harness.core.tools import Tool
 from harness.core.watch import Footprint, footprint
 from harness.engine.tool_registry import ToolRegistry
 from harness.report import listing
@@ -32,7 +33,7 @@ class Trace:
     """The run's status, or `running`, `draft` or `branch`, or `unknown` if no outcome is stored."""
     reason: str
     cassette: Cassette | None = None
-    """The source cassette, if any. Unlike a journal, it does not say which functions are effects."""
+    """The source cassette, if any. Unlike a journal, it may not say which functions are effects."""
 
     @property
     def costs(self) -> list[Decimal | None]:
@@ -154,3 +155,11 @@ def branch_traces(
         branch_trace = from_cassette(Cassette(header, branch.exchanges), prices, tool_registry, name=name)
         branches.append(replace(branch_trace, status="branch", reason=f"what followed {branch.scenario}"))
     return branches
+
+
+def stored_tools(cassette: Cassette) -> list[Tool]:
+    """Return the reads and effects that were declared when a cassette was recorded. Format 1 has none."""
+    declared = cassette.header.declared or Declared()
+    keys = dict(declared.keys)
+    effects = (Tool(target, "effect", key=keys.get(target)) for target in declared.effects)
+    return [*map(Tool, declared.reads), *effects]

@@ -535,6 +535,7 @@ def test_the_review_of_a_pull_request(reader, reviewed):
     assert reader.texts("del").count("helpfull") == 1 and "102500" in reader.texts("ins")
     reader.page.click("td.name a")
     assert reader.text("h1").startswith("They diverge at step 0")
+    assert reader.text("h1").endswith("The outcome differs in its output and tool calls.")
     assert reader.texts("#view :is(img, script, b)") == []
 
 

@@ -69,3 +69,13 @@ def test_a_cassette_shows_its_stale_replies(cli, record, model, project):
         "stale",
         "recorded",
     ]
+
+
+def test_a_cassette_shows_the_effects_that_were_declared_when_it_was_recorded(cli, record, model, project):
+    run = record("a", shop(model))
+    cli("view", "a", run.journal_path, "-o", "page.html").exits(0)
+    in_cassette, in_journal = (
+        [(step["title"], step["effect"]["applied"]) for step in shown["steps"] if "effect" in step]
+        for shown in data(project / "page.html")["runs"]
+    )
+    assert in_cassette == in_journal != []

@@ -5,7 +5,9 @@
 - Journals and cassettes say what each run did. `runs` converts them, with `requests` to store each message
   once, `step_ids` to make steps comparable, and `run_findings` for what went wrong.
 - The results of pytest sessions and of `harness sweep` say what passed. `standing` works out which of them
-  still hold, and `overview` turns those into the overall result, the findings, `grids` and scores.
+  still hold, and `overview` turns those into the overall result, `findings`, `grids` and scores.
+
+`review` writes the page of a pull request, which has cassettes and no test results.
 
 Only the second source can make anything green. A run that completed may belong to a test that failed.
 """

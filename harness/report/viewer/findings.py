@@ -118,10 +118,14 @@ class TestResults:
             # The simplest scenario may be one that a search found, and that the sweep does not have.
             shown = by_scenario.get(finding["scenario"], members[0])
             row = shown["scenario"]["row"]
-            is_expected = not any(test["status"] in FAILING for test in members)
+            state = "failed"
+            if finding["accepted"]:
+                state = "accepted"
+            elif not any(test["status"] in FAILING for test in members):
+                state = "xfailed"
             failures = (failure for failure in row["failures"] if failure["check"] == finding["check"])
             yield {
-                "state": "accepted" if finding["accepted"] else "xfailed" if is_expected else "failed",
+                "state": state,
                 "title": f"{finding['check']}: {finding['cause']}",
                 "about": name,
                 "notes": [

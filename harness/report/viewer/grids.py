@@ -27,8 +27,10 @@ def from_tests(title: str, tests: Sequence[StoredTest], runs: Mapping[str, Run])
         row, state = test["scenario"]["row"], test["status"]
         run = runs.get(row["run_id"] or "")
         note = ", ".join(row["failed_checks"]) or row["reason"] or test["message"].partition("\n")[0]
-        if state == "passed" or row["verdict"] == "not run":
-            state = row["recovery"] or state if state == "passed" else row["verdict"]
+        if state == "passed":
+            state = row["recovery"] or state
+        elif row["verdict"] == "not run":
+            state = "not run"
         if row["run_id"] and not run:
             note = f"{note}. {_JOURNAL_MISSING}".removeprefix(". ")
         cells.append(_cell(row["id"], state, note, row["evidence"], run))

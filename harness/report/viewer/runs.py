@@ -15,6 +15,7 @@ from harness.core.errors import FileError
 from harness.core.events import (
     Answered,
     Attempted,
+    Change,
     Checked,
     Delivered,
     Graded,
@@ -30,10 +31,11 @@ from harness.core.text import count, dollars
 from harness.core.tools import Tool
 from harness.core.watch import Changed
 from harness.dialects.values import mapping, string
+from harness.engine.tool_registry import ToolRegistry
 from harness.report.comparison import harmless_repeats, outline
 from harness.report.numbers import as_float
 from harness.report.steps import delivered_result, to_result
-from harness.report.traces import Trace, load
+from harness.report.traces import Trace, load, stored_tools
 from harness.report.viewer.requests import RequestReader, Tables, as_text
 from harness.report.viewer.run_findings import findings_in, rejection_of
 
@@ -125,10 +127,17 @@ class RunCollection:
         if step_ids:
             step_ids.begin(trace)
         model_intent = None
+        stored = trace.cassette and self._registry_for(trace.cassette)
         for entry, cost in zip(journal.entries, trace.costs, strict=True):
             sent, result = reader.read(entry), delivered_result(entry)
             step_changes = changes.get(entry.index, ())
             intent = _declared_intent(step_changes)
+            change, is_undeclared = entry.call.change, False
+            if stored and entry.kind != "model" and entry.parent is None:
+                if stored.declared(entry.kind, entry.request):
+                    change = stored.change(entry.kind, entry.request)
+                else:
+                    is_undeclared = entry.kind == "function" and change is None
             if entry.kind == "model":
                 # The text that accompanies a model's tool calls is taken as the reason for those calls.
                 reading = entry.received_reading
@@ -140,12 +149,19 @@ class RunCollection:
                 history=sent.history,
                 ids=step_ids and step_ids.of(entry, sent, result),
                 intent=intent,
-                effect=_effect(entry, entry.index in harmless),
+                effect=change and _effect(entry, change, entry.index in harmless),
+                undeclared=is_undeclared or None,
                 changes=[*map(str, step_changes)] or None,
                 files=self._files(entry),
                 paidBefore=paid_before.get(entry.index),
                 reach=entry.reach and _reach(entry.reach, is_recorded=entry.reached is None),
             )
+
+    def _registry_for(self, cassette: Cassette) -> ToolRegistry:
+        """Return the tools that were declared for a recording, and on top of them those that were given."""
+        registry = ToolRegistry([*stored_tools(cassette), *self._tools])
+        registry.note_commands(cassette.trunk)
+        return registry
 
     def _step(
         self, entry: Entry, body: Json, result: dict[str, Json], cost: Decimal | None
@@ -269,10 +285,7 @@ def _reach(reach: Reach, *, is_recorded: bool) -> dict[str, Json]:
     }
 
 
-def _effect(entry: Entry, is_repeat: bool) -> dict[str, Json] | None:
-    change = entry.call.change
-    if change is None:
-        return None
+def _effect(entry: Entry, change: Change, is_repeat: bool) -> dict[str, Json]:
     # If the call was neither answered nor ended, it is unknown whether the effect was applied.
     applied = None if entry.answer is None and entry.delivery is None else entry.applied
     return set_only(

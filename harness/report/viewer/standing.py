@@ -106,7 +106,9 @@ def _gaps(session: Session, *, is_newest: bool) -> Iterator[Gap]:
     code, tool, command = session["exit_code"], session["tool"], session["command"]
     failed = [test for test in session["tests"] if test["status"] in FAILING]
     if code is None:
-        message = f"{command} is still running, or was killed, so its results are unknown. Run it again."
+        message = (
+            f"{command} is still running, was killed or could not start, so it has no results. Run it again."
+        )
         yield Gap(False, f"{tool} did not finish", message)
     elif code == _INTERRUPTED and tool == "pytest":
         if is_newest and not any(test["is_group"] for test in failed):

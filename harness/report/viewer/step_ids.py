@@ -13,7 +13,7 @@ from harness.engine.matching.volatile import Rules
 from harness.engine.tool_registry import ToolRegistry
 from harness.report.comparison import declared_tools
 from harness.report.steps import comparable
-from harness.report.traces import Trace
+from harness.report.traces import Trace, stored_tools
 from harness.report.viewer.requests import Sent, Tables
 
 
@@ -32,7 +32,9 @@ class StepIds:
 
     def begin(self, trace: Trace) -> None:
         """Prepare for the steps of this run."""
-        self._tools |= dict.fromkeys(declared_tools(trace))
+        self._tools |= dict.fromkeys(
+            stored_tools(trace.cassette) if trace.cassette else declared_tools(trace)
+        )
         self._keys = KeyBuilder(self._rules, ToolRegistry(list(self._tools)))
 
     def of(self, entry: Entry, sent: Sent, result: Json) -> list[int]:

@@ -38,20 +38,20 @@ function gradeLines(run) {
   );
 }
 
-function caseCells(found) {
-  const run = RUNS.get(found.run);
-  const hasMoved = found.before != null && found.before !== (found.state === "passed");
-  const isJudgesWords = run?.grades.some(([grade]) => grade === "fail") && found.reason.startsWith("judged:");
+function caseCells(row) {
+  const run = RUNS.get(row.run);
+  const hasMoved = row.before != null && row.before !== (row.state === "passed");
+  const isJudgesWords = run?.grades.some(([grade]) => grade === "fail") && row.reason.startsWith("judged:");
   return [
-    [badge(found.state), hasMoved && h("span.outline", found.before ? "passed before" : "was wrong before")],
+    [badge(row.state), hasMoved && h("span.outline", row.before ? "passed before" : "was wrong before")],
     [
-      run ? h("a.item", { href: link("run", run.id, "end") }, found.id) : found.id,
-      found.group && h("span.outline", found.group),
+      run ? h("a.item", { href: link("run", run.id, "end") }, row.id) : row.id,
+      row.group && h("span.outline", row.group),
       run && run.evidence !== "recorded" && h("span.outline", evidenceBadge(run.evidence)),
     ],
     run && excerpt(questionIn(run.steps)),
     run ? excerpt(run.output ?? run.error) : h("span.dim", "It has no run on this page."),
-    [run && gradeLines(run), !isJudgesWords && found.reason && richText(found.reason.split("\n")[0], run)],
+    [run && gradeLines(run), !isJudgesWords && row.reason && richText(row.reason.split("\n")[0], run)],
   ];
 }
 
@@ -59,7 +59,7 @@ function datasetView(number, filter) {
   const dataset = DATA.datasets[Number(number)];
   if (!dataset) return notFoundView(`data set ${number}`);
   const ordered = dataset.cases.toSorted((a, b) => (a.state === "passed") - (b.state === "passed"));
-  const [chips, cases] = filtered(["dataset", number], ordered, (found) => found.state, filter);
+  const [chips, cases] = filtered(["dataset", number], ordered, (row) => row.state, filter);
   const groups = Object.entries(dataset.groups).sort(([, a], [, b]) => a.score - b.score);
   const groupLine = ([name, { score, passed, total }]) =>
     h("div", h("span", name || "(blank)"), scoreBar(score), h("span.dim", `${passed} of ${total}`));

@@ -14,7 +14,7 @@ function withStepLinks(text, run) {
   return text
     .split(STEP_NUMBERS)
     .map((piece, position) =>
-      position % 2 ? piece.split(/(\d+)/).map((p, i) => (i % 2 ? toLink(p) : p)) : piece,
+      position % 2 ? piece.split(/(\d+)/).map((part, at) => (at % 2 ? toLink(part) : part)) : piece,
     );
 }
 

@@ -64,12 +64,16 @@ function appliedEffects(runs) {
 function outcomeDifferences(runs, effects) {
   const failedChecks = (run) => run.findings.filter(({ tone }) => tone !== "warn").map(({ title }) => title);
   const hasTests = runs.every((run) => run.test);
+  const areCassettes = runs.every((run) => run.mode === "cassette");
   const parts = {
     verdict: (run) => [hasTests && run.state, FAILING.includes(run.state), failedChecks(run).sort()],
     status: (run) => run.status,
     error: (run) => run.error,
     output: (run) => run.output,
     effects: (_, side) => effects[side].map((step) => step.ids[1]),
+    // Two cassettes may not say whether these are effects, so they cannot be ignored.
+    "tool calls": (run) =>
+      areCassettes && run.steps.filter((step) => step.undeclared).map((step) => step.ids[1]),
     files: (run) => run.steps.flatMap((step) => step.files ?? []),
   };
   const differs = (partOf) => new Set(runs.map((run, side) => JSON.stringify(partOf(run, side)))).size > 1;
@@ -80,7 +84,7 @@ function pairTable(runs, effects) {
   const calls = (run, isModel) => run.steps.filter((step) => (step.kind === "model") === isModel).length;
   const cellsOf = (side) => {
     const run = runs[side];
-    const hasNoKnownEffects = run.mode === "cassette" && effects.every((steps) => !steps.length);
+    const hasNoKnownEffects = run.steps.some((step) => step.undeclared) && effects.every((steps) => !steps.length);
     return [
       [
         h(`strong.side.side${side}`, "AB"[side]),
