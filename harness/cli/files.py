@@ -25,11 +25,10 @@ def show(file: str, as_json: bool, at: int | None) -> None:
 
     if at is not None:
         traces = TraceLoader().with_branches(file)
-        click.echo(
-            json.dumps(step_detail.as_json(traces, at), indent=2)
-            if as_json
-            else step_detail.as_text(traces, at)
-        )
+        if as_json:
+            click.echo(json.dumps(step_detail.as_json(traces, at), indent=2))
+        else:
+            click.echo(step_detail.as_text(traces, at))
         return
     listed = TraceLoader().trace(file).listing
     click.echo(json.dumps(listed.as_json(), indent=2) if as_json else listed.as_text())

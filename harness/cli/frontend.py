@@ -28,7 +28,7 @@ from harness.store.project import find_root
 
 @dataclass(frozen=True)
 class Invocation:
-    """What the user typed, so that a message can give the same command with one thing changed."""
+    """What the user typed, so that a message can give the same command with other flags."""
 
     cassette: str
     command: Sequence[str] | None
@@ -131,7 +131,6 @@ def open_runner(
         updates_outcomes=update,
     )
     layers = [(options_from_flags(invocation.flags), "The command line")]
-    sys.path.append(str(here))  # So that an option's "module:function" finds the project's own code.
     # Treat SIGTERM like Ctrl-C, so that the agent is ended and the draft is saved.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

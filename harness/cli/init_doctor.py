@@ -64,7 +64,6 @@ def doctor(agent: str | None, task: str | None, timeout: float, command: tuple[s
     from harness.core.text import inert
 
     _check(agent, task, command)
-    sys.path.append(str(Path.cwd()))
     findings, options = doctor_project.check_project(Path.cwd())
     if options is not None and (agent or command):
         findings += (

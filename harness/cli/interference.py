@@ -1,4 +1,4 @@
-"""Notices that a command writes to its working directory, where scenarios that run together would meet."""
+"""Notices that a command writes to its working directory, which parallel scenarios would share."""
 
 import os
 from collections import deque
@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _MAX_ENTRIES = 20_000
-"""How much of a large project is looked at. Files near the top come first."""
+"""How much of a large project is scanned. Files near the top come first."""
 _NOT_THE_AGENTS = frozenset({".git", ".harness", "__pycache__", "node_modules"})
 
 
@@ -18,7 +18,7 @@ class FolderWatch:
         self._times = self._read_times()
 
     def changed_path(self) -> str | None:
-        """Return a path that has changed since the last look, or None if nothing has."""
+        """Return a path that has changed since the last call, or None if nothing has."""
         before, self._times = self._times, self._read_times()
         changed = sorted(path for path, _ in before.items() ^ self._times.items())
         return os.path.relpath(changed[-1], self._folder) if changed else None

@@ -52,8 +52,8 @@ def snapshot(watch: tuple[str, ...]) -> None:
         raise UsageError("There is nothing to watch. Give --watch FOLDER, or set `watch` in [tool.harness].")
     copies = snapshots.copies_in(root)
     taken = snapshots.take(copies, make_sources(watches, copies, WatchPaths(root)))
-    for source, things in zip(taken.sources, taken.initial_items, strict=True):
-        say(f"{inert(source.label)}: {count(len(things), 'thing')}")
+    for source, items in zip(taken.sources, taken.initial_items, strict=True):
+        say(f"{inert(source.label)}: {count(len(items), 'item')}")
     click.echo(taken.id)
 
 

@@ -58,7 +58,7 @@ def sweep(
 
     invocation = Invocation(cassette, required_command(command), flags)
     if page_path:
-        page.check_destination(page_path)
+        _clear_page(page_path, invocation.command_line("sweep"))
     bills: list[Decimal | None] = []
     with open_runner(
         invocation, on_journal=lambda journal: bills.append(journal.billed), shows_output=False
@@ -90,6 +90,19 @@ def sweep(
         page.write(page_path, runs, [log.session])
         say(f"wrote {count(len(runs.runs), 'run')} to {display_path(page_path)}")
     sys.exit(exit_code)
+
+
+def _clear_page(path: Path, command: str) -> None:
+    """Replace an earlier sweep's page, which would stand for this one if it is killed or cannot start."""
+    from harness.report.viewer import page
+    from harness.report.viewer.runs import RunCollection
+    from harness.store.sessions import new_session
+
+    page.check_destination(path)
+    if path.exists():
+        session = new_session("harness sweep", [], None)
+        session["command"] = command
+        page.write(path, RunCollection(), [session])
 
 
 def _write_accepted(plan: "Sweep", rows: "Sequence[Row]") -> str:

@@ -25,7 +25,7 @@ class TraceLoader:
         project = project_options(Path.cwd())
         self.options = project.with_(options_from_flags(flags), "The command line")
         roles: dict[Role, tuple[Any, ...]] = {"read": self.options.reads, "effect": self.options.effects}
-        # Tools are known by name only, so that looking at a file imports none of the user's code.
+        # Tools are known by name only, so that reading a file imports none of the user's code.
         self.tools = [
             Tool(name, role) for role, names in roles.items() for name in names if isinstance(name, str)
         ]
