@@ -26,9 +26,9 @@ from harness.core.exchange import Json
 from harness.runner.app_server import ServerSpec
 from harness.runner.conversation_driver import ConversationDriver
 from harness.runner.drivers.base_session import AgentResult
-from harness.runner.execute import RESTARTING_FAULTS, finish, start
+from harness.runner.execute import finish, start
 from harness.runner.modes import injects_faults, needs_clean_run_first, requested_faults, sweep_scenario
-from harness.runner.request import Agent, Ordinary, RunRequest
+from harness.runner.request import RESTARTING_FAULTS, Agent, Ordinary, RunRequest, fault_name
 from harness.runner.run import Run
 from harness.runner.session import Session
 from harness.runner.skipping import is_reading_a_reply
@@ -303,8 +303,8 @@ def _adapted(request: RunRequest) -> RunRequest:
     options, faults = request.options, requested_faults(request)
     if outcome := options.outcome:
         options = options.replace(outcome=lambda outputs: _first_bad_status(outcome, outputs))
-    for fault in faults:
-        if (name := str(fault).partition("@")[0].partition(":")[0]) in RESTARTING_FAULTS:
+    for name in map(fault_name, faults):
+        if name in RESTARTING_FAULTS:
             raise UsageError(
                 f"`{name}` starts the agent again, and the harness cannot start a `with` block again. Put "
                 "the turns in a function, and give that to replay.run."

@@ -25,7 +25,7 @@ from harness.runner.drivers.base_session import AgentResult
 from harness.runner.drivers.leak_detection import check_threads_after_close
 from harness.runner.modes import choose_mode, sweep_scenario, trial_request
 from harness.runner.options import Options
-from harness.runner.request import RunRequest
+from harness.runner.request import RESTARTING_FAULTS, RunRequest
 from harness.runner.session import Session
 from harness.runner.spec import FinishedRun, RunSpec
 from harness.runner.verdict import RunResult, decide
@@ -42,9 +42,6 @@ if TYPE_CHECKING:
     from harness.runner.crash.launcher import AgentLauncher
 
 __tracebackhide__ = True
-
-RESTARTING_FAULTS = frozenset({"crash", "redeliver"})
-"""The faults that need the agent to run in a process of its own."""
 
 
 def execute(request: RunRequest, launcher: "AgentLauncher | None" = None) -> FinishedRun:

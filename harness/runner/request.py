@@ -18,6 +18,9 @@ from harness.runner.verdict import RunResult
 Agent: TypeAlias = Callable[[], Any] | Sequence[str | os.PathLike[str]]
 """A callable with no arguments, or a command as a list of words."""
 
+RESTARTING_FAULTS = frozenset({"crash", "redeliver"})
+"""The faults that need the agent to run in a process of its own."""
+
 
 @dataclass(frozen=True)
 class Ordinary:
@@ -74,3 +77,10 @@ class RunRequest:
     frontend: Frontend
     scratch: Path
     shows_output: bool
+
+
+def fault_name(fault: object) -> str:
+    """Return the name of a fault as it was given: as text, as a sweep's pattern or as an object."""
+    if isinstance(fault, str):
+        return fault.strip().partition("@")[0].partition(":")[0]
+    return getattr(fault, "name", "")

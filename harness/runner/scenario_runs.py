@@ -1,6 +1,5 @@
 """The runs behind one scenario: a clean run if it needs one, the scenario, and simpler ones if it fails."""
 
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Generator, Iterator
@@ -12,9 +11,8 @@ from harness.core.errors import CheckFailed, HarnessError, NotRun
 from harness.core.fault import scenario_id
 from harness.core.lazy import dataclass
 from harness.faults.plan import simpler
-from harness.runner.execute import RESTARTING_FAULTS
 from harness.runner.modes import needs_clean_run_first, requested_faults, sweep_scenario
-from harness.runner.request import Ordinary, RunRequest, SweepScenario
+from harness.runner.request import RESTARTING_FAULTS, Ordinary, RunRequest, SweepScenario, fault_name
 from harness.runner.spec import FinishedRun
 from harness.runner.verdict import RunResult
 from harness.taps.inside.scope import OUTSIDE, entered
@@ -84,7 +82,7 @@ class Series:
 
     def _prepare_restarts(self, replay: object) -> "AgentLauncher | None":
         request = self._request
-        names = {_fault_name(fault) for fault in requested_faults(request)}
+        names = {fault_name(fault) for fault in requested_faults(request)}
         if "crash" in names and self._sweep and callable(request.agent) and request.options.resume is None:
             raise NotRun("There is no way to start the agent again. Give one: run(task, resume=resume).")
         if not names & RESTARTING_FAULTS:
@@ -170,9 +168,3 @@ class Series:
         self._reset_workspace()
         shutil.rmtree(self._request.scratch, ignore_errors=True)
         shutil.copytree(self._scratch_copy, self._request.scratch, symlinks=True, dirs_exist_ok=True)
-
-
-def _fault_name(fault: object) -> str:
-    if isinstance(fault, str):
-        return re.split("[:@]", fault.strip())[0]
-    return getattr(fault, "name", "")

@@ -191,8 +191,11 @@ def test_a_misuse_is_explained(conversation, recorded, body, message):
         body(chat)
 
 
-def test_a_crash_is_refused(conversation, recorded):
-    with pytest.raises(harness.UsageError, match=r"replay\.run"), conversation(faults=["crash@model#1"]):
+@pytest.mark.parametrize(
+    "fault", ["crash@model#1", " crash:after@model", harness.faults.crash(), harness.faults.redeliver()]
+)
+def test_a_crash_is_refused(conversation, recorded, fault):
+    with pytest.raises(harness.UsageError, match=r"replay\.run"), conversation(faults=[fault]):
         pass
 
 

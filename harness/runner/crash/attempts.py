@@ -18,6 +18,7 @@ from harness.runner.crash.pickling import EntryPoint
 from harness.runner.crash.workers import CommandWorker, Worker
 from harness.runner.drivers import leak_detection
 from harness.runner.drivers.base_session import AgentResult, watchdog
+from harness.runner.request import RESTARTING_FAULTS
 from harness.runner.session import Session
 from harness.taps.functions import describe
 from harness.taps.inside.clock import real
@@ -40,7 +41,7 @@ def run(session: Session, launcher: AgentLauncher) -> AgentResult:
     session.followers.append(attempts.on_event)
     with entered(OUTSIDE):
         try:
-            restarts = [fault for fault in session.spec.mode.faults if fault.name in ("crash", "redeliver")]
+            restarts = [fault for fault in session.spec.mode.faults if fault.name in RESTARTING_FAULTS]
             launcher.prepare(1 + len(restarts))
             with watchdog(session, attempts.kill_all, immediately=True):
                 result = attempts.run()
