@@ -224,11 +224,9 @@ class ForkSource:
                 request = matcher.exchange_today(replace(exchange, reply=None)).request
                 recorded = self._registry.change(exchange.kind, request)
                 same_url = getattr(request, "url", None) == getattr(sent.request, "url", None)
-                if (
-                    recorded
-                    and same_url
-                    and (recorded.tool, recorded.identity) == (change.tool, change.identity)
-                ):
+                if recorded is None or not same_url:
+                    continue
+                if (recorded.tool, recorded.identity) == (change.tool, change.identity):
                     effects.append((exchange, recorded))
         return effects
 

@@ -60,7 +60,8 @@ class Meter:
         used = {}
         for offer, price in self._prices.items():
             if price is not None:
-                is_only = all(other == price for of, other in self._prices.items() if of.key == offer.key)
+                same_model = (other for other in self._prices if other.key == offer.key)
+                is_only = all(self._prices[other] == price for other in same_model)
                 used[offer.key if is_only else str(offer)] = price
         return used
 

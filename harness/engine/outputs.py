@@ -165,9 +165,9 @@ class OutputAligner:
     def _is_excused(self, old: str, new: str, place: _Place) -> bool:
         if (isinstance(old, _Listed) and isinstance(new, _Listed)) or self._rules.covers(place.path):
             # A short value, or the time, may be in a reply by chance.
-            return (
-                len(old) < 6 or _moment(old) is not None or _day(old) is not None or not self._is_quoted(old)
-            )
+            if len(old) < 6 or _moment(old) is not None or _day(old) is not None:
+                return True
+            return not self._is_quoted(old)
         if _both(_SET, old, new):
             return sorted(old[1:-1].split(", ")) == sorted(new[1:-1].split(", "))
         if _both(_TEMPORARY, old, new) or _both("0x[0-9a-fA-F]{6,16}", old, new):

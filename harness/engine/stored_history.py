@@ -77,7 +77,9 @@ class StoredHistory:
         turns = list(self._finished_turns())
         if all(turn.is_live for turn in turns):
             return None
-        rewritten = self._without_thread(body, turns) if _thread(body) else self._from_known(body, turns)
+        rewritten = (
+            self._without_thread(body, turns) if _thread(body) else self._from_held_response(body, turns)
+        )
         rewritten = _with_references_resolved(rewritten, turns)
         return None if rewritten == body else with_json_body(wire, rewritten)
 
@@ -89,7 +91,7 @@ class StoredHistory:
         history = [item for turn in own for item in turn.items()]
         return without(body, "conversation") | {"input": [*history, *_input(body)]}
 
-    def _from_known(self, body: dict[str, Json], turns: list[_Turn]) -> dict[str, Json]:
+    def _from_held_response(self, body: dict[str, Json], turns: list[_Turn]) -> dict[str, Json]:
         """Continue from the latest response that the provider holds, and write out the turns since then."""
         created = {string(turn.reply.get("id")): turn for turn in turns if turn.entry.kind == "model"}
         previous, history = string(body.get("previous_response_id")), list[Json]()

@@ -121,7 +121,7 @@ def _rows(path: Path) -> Iterator[Row]:
     except OSError as error:
         raise FileError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
     text = _LINE_BREAK.sub("\n", text)
-    if fenced := _FENCED.fullmatch(text.rstrip()):  # As a chat assistant hands a file over.
+    if fenced := _FENCED.fullmatch(text.rstrip()):  # It was pasted with its Markdown code fence.
         text = f"\n{fenced[1]}"
     return reader(text, name)
 
@@ -171,7 +171,7 @@ def _csv_rows(text: str, name: str) -> Iterator[Row]:
 def _csv_table(text: str, name: str) -> list[tuple[int, list[str]]]:
     """Return each row that is not empty, with its line number."""
     delimiters = _DELIMITERS
-    if hint := re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE):  # Excel's own way to say it.
+    if hint := re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE):  # Excel names the delimiter so.
         delimiters, text = hint[1], text[hint.end() - 1 :]
     tables = {delimiter: _split(text, delimiter) for delimiter in delimiters}
     table, error = max(tables.values(), key=lambda parsed: _regularity(parsed[0]))
@@ -264,12 +264,9 @@ def _listed_rows(document: object, name: str) -> Iterator[Row]:
 def _as_text(value: object) -> str:
     if value is None:
         return ""
-    text = (
-        value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
-    )
-    return unicodedata.normalize("NFC", text.strip())
+    if not isinstance(value, str):
+        value = json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
+    return unicodedata.normalize("NFC", value.strip())
 
 
 def _id_from_content(case: Case) -> str:

@@ -26,8 +26,8 @@ from harness.store.lines import (
     display_path,
     remove_unfinished,
     replace_file,
-    temporary_folder,
     to_line,
+    users_temporary_folder,
     writing,
 )
 from harness.store.payloads import RequestWriter
@@ -216,8 +216,7 @@ def recording_lock(cassette: Path) -> "BaseFileLock":
     """
     from filelock import FileLock
 
-    user = os.getuid() if hasattr(os, "getuid") else ""
-    folder = temporary_folder() / f"harness-locks-{user}"
+    folder = users_temporary_folder("harness-locks")
     with writing(folder):
         folder.mkdir(mode=0o700, exist_ok=True)
     return FileLock(folder / f"{path_digest(cassette)}.lock", thread_local=False)

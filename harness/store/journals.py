@@ -39,8 +39,8 @@ from harness.store.lines import (
     parse_lines,
     read_text,
     replace_file,
-    temporary_folder,
     to_line,
+    users_temporary_folder,
 )
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, write_reply
 from harness.store.records import (
@@ -77,8 +77,7 @@ def state_folder(root: Path) -> Path:
             replace_file(folder / ".gitignore", [b"*\n"])
         if os.access(folder, os.W_OK):
             return folder
-    user = os.getuid() if hasattr(os, "getuid") else ""
-    return temporary_folder() / f"harness-{user}"
+    return users_temporary_folder("harness")
 
 
 def runs_folder(root: Path) -> Path:
@@ -129,14 +128,7 @@ class JournalFile:
         self._requests = RequestWriter()
         self.copy = copy
         self._position = self._copied_bytes = 0
-        header = _record(started, self._requests)
-        if copy is not None:  # It goes before the task, since only the start of a long line is searched.
-            header = {
-                "type": header["type"],
-                "version": header["version"],
-                "cassette_copy": copy.name,
-            } | header
-        self._file.append(header)
+        self._file.append(_header(started, copy))
         if copy is not None:
             try:
                 copy.store(folder)
@@ -271,15 +263,22 @@ def recordings_of(cassette: str, folder: Path) -> Iterator[Path]:
                 yield path
 
 
+def _header(started: Started, copy: CassetteCopy | None = None) -> dict[str, Json]:
+    header: dict[str, Json] = {"type": _TYPE_NAMES[Started], "version": VERSIONS["journal"]}
+    if copy is not None:  # It goes before the task, because only the start of a long line is searched.
+        header["cassette_copy"] = copy.name
+    return header | {field.name: getattr(started, field.name) for field in fields(started)}
+
+
 def _record(event: Event, requests: RequestWriter, *, as_in_cassette: bool = False) -> dict[str, Json]:
     """Return an event's record. `type` comes first, because some readers look only at how a line begins."""
+    if isinstance(event, Started):
+        return _header(event)
     kind: type = type(event)
     record: dict[str, Json] = {"type": _TYPE_NAMES[kind]}
     for name, left_out in _fields_of(kind, as_in_cassette):
         if (value := getattr(event, name)) is not left_out:
             record[name] = value
-    if isinstance(event, Started):
-        return {"type": record["type"], "version": VERSIONS["journal"], **record}
     record["at"] = round(event.at, 4)
     if isinstance(event, Attempted):
         record["request"] = requests.write(event.index, event.request)

@@ -155,6 +155,12 @@ def temporary_folder() -> Path:
         ) from None
 
 
+def users_temporary_folder(name: str) -> Path:
+    """Return the path of a temporary folder that all of this user's processes share. It may not exist."""
+    user = os.getuid() if hasattr(os, "getuid") else ""
+    return temporary_folder() / f"{name}-{user}"
+
+
 def replace_file(path: Path, lines: Iterable[bytes]) -> None:
     """Replace a file atomically: whatever goes wrong, it is either unchanged or completely written."""
     with writing(path):

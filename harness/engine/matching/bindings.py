@@ -208,10 +208,8 @@ class Bindings:
             return  # A replayed reply handed this placeholder to the agent.
         if is_machine_fact(old):
             # These names may be ordinary words, so only the change that the machine explains is excused.
-            if (new.value, old.value) in self._machine_names and (
-                old.value,
-                new.value,
-            ) not in self._machine_names:
+            names = self._machine_names
+            if (new.value, old.value) in names and (old.value, new.value) not in names:
                 raise Conflict(f"{clip(old.value, 60)} is now {clip(new.value, 60)}")
             if old != new and is_path(old.value) and is_path(new.value) and not self._forward(old, proposal):
                 proposal.forward[old], proposal.backward[new] = new.value, old.value

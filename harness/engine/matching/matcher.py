@@ -73,7 +73,8 @@ class Matcher:
         tool_registry.note_function_names(call.name for call in calls)
         tool_registry.note_recorded_calls(calls)
         self._is_filtered = rules.filtered
-        self._has_hosts = cassette.header.tools is not None  # Format 1 has neither.
+        # Format 1, which is the only one that lists no tools, did not store the Host header.
+        self._has_hosts = cassette.header.tools is not None
         self._registry = tool_registry
         self._today = today
         self._recorded = KeyBuilder(rules, tool_registry)

@@ -91,8 +91,10 @@ class Logins:
         """Return whether making this call again is harmless, because it is a read or plainly a log-in."""
         request = exchange.request
         change = self._registry.change(exchange.kind, request)
-        if change is None or change.declared:
-            return change is None and exchange.kind != "model"
+        if change is None:
+            return exchange.kind != "model"
+        if change.declared:
+            return False
         if isinstance(request, FunctionRequest):
             return bool(_NAMES_A_LOGIN(request.name))
         path = request.url.partition("?")[0]
@@ -134,10 +136,9 @@ class Logins:
         if isinstance(wire, FunctionRequest):
             if self._registry.reruns(wire.name):  # It only computes, or makes calls that come here in turn.
                 return Live()
-            held = self._held_in(repr(sent.request))
-            return (
-                self._refuse(step, sent, held[0], "the harness cannot replace it there") if held else Live()
-            )
+            if held := self._held_in(repr(sent.request)):
+                return self._refuse(step, sent, held[0], "the harness cannot replace it there")
+            return Live()
         written, outgoing = _as_text(wire), wire
         for placeholder in self._held_in(repr(sent.request) + written):
             stand_in, login = self._value(placeholder), self._issued[placeholder]

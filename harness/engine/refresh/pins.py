@@ -69,12 +69,12 @@ class Pins:
 
     def _is_due(self, pinned: Exchange, sent: SentRequest) -> bool:
         target, number = self._due[pinned.index]
-        if not self._had_rivals(pinned, target):
+        if not self._overlapped_same_target(pinned, target):
             return self._calls[target] >= number
         nearest = self._matcher.nearest(sent)  # Calls that overlap come in any order.
         return nearest is not None and nearest.exchange is pinned
 
-    def _had_rivals(self, pinned: Exchange, target: str) -> bool:
+    def _overlapped_same_target(self, pinned: Exchange, target: str) -> bool:
         return any(
             other is not pinned
             and other.index <= pinned.index + pinned.overlaps

@@ -67,11 +67,9 @@ def _with_old_values(new: Cassette, pairs: dict[int, Exchange], rules: Rules) ->
         if [slot.kind for slot in sent] == [slot.kind for slot in recorded]:
             for slot, before in zip(sent, recorded, strict=True):
                 is_own = slot.kind == "port" or (slot not in present and not is_time(slot))
-                if (
-                    is_own
-                    and not is_machine_fact(slot)
-                    and (slot.kind != "secret" or all(map(_NUMBERED_SECRET, (slot.value, before.value))))
-                ):
+                if slot.kind == "secret" and not all(map(_NUMBERED_SECRET, (slot.value, before.value))):
+                    continue
+                if is_own and not is_machine_fact(slot):
                     renamed.setdefault(slot, before.value)
         present.update(sent, _slots(ours, _body(step.reply)))
     wanted = list(renamed.values())
@@ -134,18 +132,18 @@ def _may_be_derived(
 
     parts = [[_compared(step), _body(step.reply)] for step in old.trunk]
     known = tokens([parts, old.outcome and old.outcome.output])
-    has_heard_model = False
+    follows_model_call = False
     for step in restored.trunk:
         parts.append([_compared(step)])  # This keeps it alive, since `seen` holds its id.
         sent, before = tokens(parts[-1]), pairs.get(step.index)
-        if has_heard_model and not sent <= known:
+        if follows_model_call and not sent <= known:
             return True
-        if has_heard_model and before and _has_another_key(step, before, tool_registry):
+        if follows_model_call and before and _has_another_key(step, before, tool_registry):
             return True
         known |= sent
         if not tool_registry.is_live(step.kind, step.request):
             known |= tokens(_body(step.reply))
-        has_heard_model |= step.kind == "model"
+        follows_model_call |= step.kind == "model"
     return not tokens(restored.outcome and restored.outcome.output) <= known
 
 

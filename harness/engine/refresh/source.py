@@ -98,9 +98,8 @@ class RefreshSource:
     def unusable(self) -> dict[int, str]:
         """Return the steps whose replies the next attempt must not take from the draft, each with why."""
         entries = self._journal.entries
-        steps = dict.fromkeys(self._from_cassette, _IN_CASSETTE) | dict.fromkeys(
-            self.logins.needed, MUST_LOG_IN
-        )
+        steps = dict.fromkeys(self._from_cassette, _IN_CASSETTE)
+        steps |= dict.fromkeys(self.logins.needed, MUST_LOG_IN)
         for entry in (entry for entry in entries if entry.answer is None):
             # The function may have turned the refusal into its result. An effect still must not run twice.
             for outer in self._enclosing(entry):
@@ -123,7 +122,8 @@ class RefreshSource:
         is_read = is_read or any(exchange.reach and exchange.reach.changed_nothing for _, exchange in stored)
         is_outdated = is_read and self._has_new_effect  # The cassette's reads never saw that effect.
         for matcher, exchange in stored:
-            if not is_outdated if matcher is self._cassette else is_reusable(exchange):
+            is_usable = not is_outdated if matcher is self._cassette else is_reusable(exchange)
+            if is_usable:
                 return self._serve(entry, sent, matcher, exchange, is_effect)
         return self._new_call(entry, sent, is_effect)
 
@@ -199,12 +199,9 @@ class RefreshSource:
         call = describe_call(sent.kind, sent.request)
         nearest, target = self._cassette.nearest(sent), target_without_port(sent.kind, sent.request)
         if nearest is None or target_without_port(sent.kind, nearest.exchange.request) != target:
-            body = (
-                ""
-                if entry.arguments is None or entry.kind != "http"
-                else f" with {brief(entry.arguments, 300)}"
-            )
-            return Miss(f"Step {entry.index} is a new effect, and was not run: {call}{body}")
+            if entry.kind == "http" and entry.arguments is not None:
+                call += f" with {brief(entry.arguments, 300)}"
+            return Miss(f"Step {entry.index} is a new effect, and was not run: {call}")
         if not nearest.differences and not nearest.conflict:
             return Miss(
                 f"Step {entry.index} is a new effect, and was not run: {call}\n"

@@ -344,9 +344,8 @@ def _unquoted_literal(text: str, assignment: re.Match[str], starts_line: bool) -
     if not is_whole_line or value.endswith((",", ";", ".")):
         value = value.rstrip(",;).")
         is_variable = bool(re.fullmatch(r"[a-z_]\w*", value) and _MENTIONS_NAME(value))
-        return (
-            value if _HAS_LETTER_AND_DIGIT(value) and rules.is_distinctive(value) and not is_variable else ""
-        )
+        is_mixed = _HAS_LETTER_AND_DIGIT(value) and rules.is_distinctive(value)
+        return value if is_mixed and not is_variable else ""
     if _IDENTIFIER(value) and ":" not in operator:
         is_variable = not value[0].isupper() and bool("_" in value or _MENTIONS_NAME(value))
         return "" if is_variable or value.isupper() or not rules.is_distinctive(value) else value

@@ -62,9 +62,9 @@ def without_known_secrets(value: T, redactor: Redactor) -> T:
     if not isinstance(value, Journal):
         return cast(T, clean(value))
     started, events = clean(value.started), clean(value.events)
-    return (
-        value if started is value.started and events is value.events else cast(T, journal_of(started, events))
-    )
+    if started is value.started and events is value.events:
+        return value
+    return cast(T, journal_of(started, events))
 
 
 def without_late_secrets(journal: Journal, redactor: Redactor, early: int, *, is_kept: bool) -> Journal:

@@ -389,10 +389,9 @@ class Redactor:
         role, name = self._field(path) if path else (None, "")
         if is_number:
             secret = role == "named" or (role == "secret" and "passw" in name.lower())
-            whole = secret or text in self._tracked.forms
-            return (
-                self._to_placeholders(text, [Found(0, len(text), text)], keeps_shape=False) if whole else []
-            )
+            if secret or text in self._tracked.forms:
+                return self._to_placeholders(text, [Found(0, len(text), text)], keeps_shape=False)
+            return []
         if path is not None and text in self._marked:
             return self._to_placeholders(text, [Found(0, len(text), text)], name)
         if role is None and "\\" not in text:  # The common case, and nearly always clean.
@@ -415,13 +414,9 @@ class Redactor:
         if (known := self._roles.get(path)) is None:
             name = next((key for key in reversed(path) if not rules.is_wrapper(key)), "")
             role = self._role(name) or ("token" if path[-2:-1] == ("cookies",) else None)
-            if (
-                name.lower() == "key"
-                and role == "key"
-                and len(path) > 1
-                and path[-2].lower() in _OBJECT_LISTS
-            ):
-                role = None
+            is_in_object_list = len(path) > 1 and path[-2].lower() in _OBJECT_LISTS
+            if is_in_object_list and role == "key" and name.lower() == "key":
+                role = None  # It is the name of a stored object, as in a listing of S3.
             if role is None and rules.is_in_secrets(path):
                 role = "key"
             for depth, key in enumerate(path if self._names and not rules.is_tag(path[-1]) else ()):

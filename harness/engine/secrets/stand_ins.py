@@ -144,9 +144,8 @@ def _make(number: int, kind: str, details: list[str], inner: Callable[[str], str
         case "UUID":
             return f"00000000-0000-4000-8000-{number:012}"
         case "DIGITS" | "HEX":
-            return ("9" if kind == "DIGITS" else "f") + str(number).zfill(
-                min(int(details[0]), _MAX_LENGTH) - 1
-            )
+            first = "9" if kind == "DIGITS" else "f"
+            return first + str(number).zfill(min(int(details[0]), _MAX_LENGTH) - 1)
         case "KEY":
             prefix = _unpack(details[0])
             length = min(int(details[1]), _MAX_LENGTH)
