@@ -13,7 +13,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -189,12 +189,13 @@ class _Listener:
         self._config = config
         self._started = time.time()
         self._collected: list[str] = []
+        self._deselected: list[str] = []
         self._needs_log = not hasattr(config, "workerinput")
 
     def new_log(self) -> "SessionLog":
         from harness.pytest_plugin.session_log import SessionLog
 
-        return SessionLog(self._config, self._started, self.reports, self._collected)
+        return SessionLog(self._config, self._started, self.reports, self._collected, self._deselected)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -211,6 +212,16 @@ class _Listener:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
         self._collected[:] = ids
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._deselected += (item.nodeid for item in items)
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput["harness_deselected"] = self._deselected
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if deselected := getattr(node, "workeroutput", {}).get("harness_deselected"):
+            self._deselected[:] = deselected
 
     def _start_log(self) -> None:
         if self._needs_log:

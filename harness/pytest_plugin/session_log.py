@@ -126,14 +126,20 @@ def _message(report: Report) -> str:
 class SessionLog:
     """The pytest plugin that stores the session's result, and writes the page of --harness-report.
 
-    It may be registered late, once a test turns out to use the harness. `reports` and `collected` have been
-    filling up since `started`, and go on doing so.
+    It may be registered late, once a test turns out to use the harness. `reports`, `collected` and
+    `deselected` have been filling up since `started`, and go on doing so.
     """
 
     def __init__(
-        self, config: pytest.Config, started: float, reports: Sequence[Report], collected: Sequence[str]
+        self,
+        config: pytest.Config,
+        started: float,
+        reports: Sequence[Report],
+        collected: Sequence[str],
+        deselected: Sequence[str],
     ) -> None:
         self._config, self._reports, self._collected = config, reports, collected
+        self._deselected = deselected
         self._session = sessions.new_session("pytest", _paths(config), _selection(config))
         self._session["started"] = sessions.time_text(started)
         with suppress(pytest.UsageError):  # A bad shard may be what failed the session.
@@ -191,6 +197,8 @@ class SessionLog:
                 test["message"] = _PHASES.get(test["phase"], "") + test["message"]
             if len(test["message"]) > _MAX_MESSAGE:
                 test["message"] = f"{test['message'][:_MAX_MESSAGE]}\n... See pytest's log for the rest."
+        if self._session["selection"] == "":
+            self._session["deselected"] = [*map(redact, self._deselected)]
         words = ["pytest", *map(str, self._config.invocation_params.args)]
         self._session["command"] = clip(redact(shlex.join(words)), 300)
         self._session["ended"], self._session["exit_code"] = sessions.now(), int(exit_code)

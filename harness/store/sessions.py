@@ -44,6 +44,8 @@ class Session(TypedDict):
     """The folders, files and tests that it was to run, each as the beginning of a test's id."""
     selection: str | None
     """A digest of the flags that left out some of those. It is None if they select others every time."""
+    deselected: list[str]
+    """The tests that a conftest or a plugin left out, if no flag left out any."""
     tests: list[dict[str, Any]]
     """The fields of `harness.report.results.Test`, with a `status`, a `rerun` command, and `is_group`.
 
@@ -63,6 +65,7 @@ def new_session(tool: Literal["pytest", "harness sweep"], paths: list[str], sele
         shard=[1, 1],
         paths=paths,
         selection=selection,
+        deselected=[],
         tests=[],
     )
 

@@ -38,6 +38,10 @@ def test_even(number):
 def test_other():
     pass
 """
+DESELECTS_THE_FIRST = """
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[items.pop(0)])
+"""
 GROUPS = """
 import pytest
 from client import ask
@@ -110,3 +114,13 @@ def test_sweeps_and_data_sets_that_fail_as_a_whole_are_counted_as_such(project, 
     assert "1 skipped, 1 wrong answer." in done.out and "test_swept ` | **failed**" in done.out
     totals = json.loads((project / "results.json").read_text())["totals"]
     assert (totals["skipped"], totals["wrong_answers"]) == (1, 1)
+
+
+@pytest.mark.parametrize("workers", [(), ("-p", "xdist", "-n1")], ids=["alone", "xdist"])
+def test_a_failure_stands_if_a_conftest_deselects_its_test(project, cli, workers):
+    project.write("test_numbers.py", PARAMETERS)
+    (project / ".harness").mkdir()
+    project.pytest().exits(1)
+    project.write("conftest.py", DESELECTS_THE_FIRST)
+    project.pytest(*workers).exits(0)
+    assert viewed(cli, project)["overall"]["counts"] == [["failed", 1], ["passed", 2]]

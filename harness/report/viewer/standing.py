@@ -40,7 +40,10 @@ def standing_of(sessions: Sequence[Session]) -> Standing:
     results: dict[str, list[tuple[Session, StoredTest]]] = {}
     for session in sessions:
         groups, is_whole = _groups_in(session), _ran_to_its_end(session)
+        deselected = set(session["deselected"])
         for name, ((earlier, test), *_) in list(results.items()):
+            if name in deselected:
+                continue
             is_regrouped = test["is_group"] and name in groups
             if is_regrouped or (is_whole and _would_have_run(session, earlier, name)):
                 del results[name]
