@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlsplit
 
+from harness.checks.messages import is_path_id
 from harness.checks.tokens import whole_tokens
 from harness.core.exchange import FunctionRequest, Json
 from harness.core.journal import Entry
@@ -153,7 +154,7 @@ def _arguments(call: Entry) -> dict[str, Json]:
     if isinstance(request, FunctionRequest):
         return dict(arguments)
     url = urlsplit(request.url)
-    ids = [part for part in url.path.split("/") if not re.fullmatch(r"\D*|v\d+", part)]
+    ids = [part for part in url.path.split("/") if is_path_id(part)]
     in_url = {f"{_IN_PATH}{place}": part for place, part in enumerate(ids)} | dict(parse_qsl(url.query))
     return in_url | (arguments if isinstance(arguments, dict) else {"body": arguments})
 

@@ -18,7 +18,7 @@ from urllib.parse import parse_qsl
 
 from harness.checks import wording
 from harness.checks.effects import clean_effects, ended_before
-from harness.checks.messages import format_step, tool_names
+from harness.checks.messages import format_step, is_path_id, tool_names
 from harness.checks.verdict import PASS, Verdict, fail
 from harness.core.effects import is_about_another, leaves
 from harness.core.events import Change, CleanEffect
@@ -241,7 +241,7 @@ def _values_of(change: Change) -> set[str]:
 def _values(target: str, arguments: Json) -> set[str]:
     """Return a call's argument values, with the ids in its URL and the values in its query."""
     path, _, query = target.partition("?")
-    ids = [part for part in path.split("/")[3:] if not re.fullmatch(r"\D*|v\d+", part)]
+    ids = [part for part in path.split("/")[3:] if is_path_id(part)]
     return {*leaves(arguments), *ids, *(value for _, value in parse_qsl(query))}
 
 

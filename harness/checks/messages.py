@@ -37,12 +37,17 @@ def tool_names(targets: Iterable[str]) -> str:
     return ", ".join(sorted(set(map(_tool_name, targets))))
 
 
+def is_path_id(part: str) -> bool:
+    """Return whether a part of a URL's path is an id: it has a digit, and is not a version such as v1."""
+    return not re.fullmatch(r"\D*|v\d+", part)
+
+
 def _tool_name(target: str) -> str:
     method, _, url = target.partition(" ")
     if not url:
         return "the model" if target == "model" else clip(target)
     parts = url.partition("?")[0].split("/")[3:]
-    path = "/".join(part if re.fullmatch(r"\D*|v\d+", part) else "*" for part in parts)
+    path = "/".join("*" if is_path_id(part) else part for part in parts)
     return clip(f"{method} /{path}")
 
 
