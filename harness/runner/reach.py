@@ -117,7 +117,8 @@ class ReachRecorder:
                 "unsupported",
                 f"The tool at step {step} ran `{children['privileged']}`, which could not gain its "
                 "privileges, because the harness observes a tool's processes through the kernel. Set "
-                "HARNESS_KERNEL_GUARD=off for the runs in which this tool really runs.",
+                "HARNESS_KERNEL_GUARD=off wherever this tool really runs, and record from scratch, since a "
+                "draft holds the wrong result.",
             )
         if children["running"]:
             self._unfinished.add(step)

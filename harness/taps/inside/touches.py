@@ -73,7 +73,6 @@ class Monitor:
         self._on_touch = on_touch
         self._on_clock_or_random = on_clock_or_random
         self._entered = entered(Scope(owner, parent, unguarded, self))
-        self._release_wrappers: Callable[[], None] | None = None
         self._profiler: profiling.ThreadProfiler
 
     @property
@@ -116,8 +115,6 @@ class Monitor:
         if (outer := profiling.current_profiler()) is not None:
             outer.settle(origins.active_monitor())
         self.callers = frozenset(_stack(sys._getframe().f_back))
-        if self.observation is not None:
-            self._release_wrappers = self.observation.hold_wrappers()
         self._profiler = profiling.start(self)
         self._entered.__enter__()
 
@@ -128,8 +125,6 @@ class Monitor:
         finally:
             self.callers = frozenset()
             profiling.stop(self._profiler, self)
-            if self._release_wrappers is not None:
-                self._release_wrappers()
             # The garbage collector closes a forgotten coroutine in another context, with no scope to leave.
             with suppress(ValueError):
                 self._entered.__exit__()

@@ -71,7 +71,6 @@ def _function_wrapper(real: Callable[..., Any], group: _Calls) -> Callable[..., 
 def _wrapper(real: Callable[..., Any], group: _Calls, skipped: int) -> Callable[..., Any]:
     judge, does_io, is_sql = group.judge, group.does_io, group.judge in (_on_sql, _on_sql_use)
 
-    @functools.wraps(real)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         args = args[skipped:]
@@ -97,7 +96,7 @@ def _wrapper(real: Callable[..., Any], group: _Calls, skipped: int) -> Callable[
                 monitor.observation.databases.note_logs()
 
     profiling.WRAPPER_CODE.add(wrapper.__code__)
-    return wrapper
+    return functools.wraps(real)(wrapper)
 
 
 def _on_file(access: Access) -> _Judge:

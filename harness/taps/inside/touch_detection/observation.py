@@ -24,7 +24,7 @@ from ..clock import real
 from ..hosts import authority, is_path, is_system_socket
 from ..patches import Patches, acquire
 from ..scope import OUTSIDE, Owner, current, entered
-from . import origins, system_files
+from . import builtin_calls, origins, system_files
 from .access_log import PERMISSION_DENIED, READ_ONLY, AccessLog
 from .events import CALLED_C, STARTED_PROCESS, Action
 from .native_connections import NativeConnections
@@ -190,12 +190,10 @@ class Observation:
         """Note that another thread works for the call for the length of the block."""
         token = object()
         self._threads.add(token)
-        release_wrappers = self.hold_wrappers()
         try:
             yield
         finally:
             with self._noting():
-                release_wrappers()
                 self._threads.discard(token)
 
     def end(self, arguments: Any) -> None:
@@ -310,7 +308,8 @@ def _is_under_landlock() -> bool:
 
 
 def _install_wrappers(patches: Patches) -> None:
-    """Wrap the functions whose audit event leaves out a path's folder, or that have no event."""
+    """Wrap the functions that have no audit event, or whose event leaves out a path's folder."""
+    builtin_calls.install(patches)
     real_open = os.open
 
     @functools.wraps(real_open)
@@ -391,7 +390,7 @@ def _privileged_program(command: list[str]) -> str | None:
     scripts = [word for before, word in zip(command, command[1:]) if re.fullmatch(r"-\w*c", before)]
     for name in dict.fromkeys(_COMMAND_NAME.findall("\n".join([*command[:1], *scripts]))):
         if (path := shutil.which(name)) and system_files.gains_privileges(os.stat(path)):
-            return os.path.basename(name)
+            return str(os.path.basename(path))
     return None
 
 

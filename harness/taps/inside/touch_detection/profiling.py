@@ -54,11 +54,9 @@ class ThreadProfiler:
 
     def adjust(self) -> None:
         """Set or remove the profile function, and wrap the built-in functions, as the monitors now need."""
-        if self._release_builtins is None and any(monitor.observation for monitor in self.monitors):
-            with entered(OUTSIDE):
-                from . import builtin_calls
-
-                self._release_builtins = acquire(builtin_calls.install)
+        observations = [monitor.observation for monitor in self.monitors if monitor.observation is not None]
+        if observations and self._release_builtins is None:
+            self._release_builtins = observations[0].hold_wrappers()
             self.counters.take()
             self._unclaimed = 0, False
         is_needed = any(monitor.needs_profiling for monitor in self.monitors)
