@@ -91,7 +91,7 @@ def test_a_read_that_has_begun_to_write_is_stopped(tape, shop):
     writes.append("/refunds")
     with pytest.raises(harness.CheckFailed, match="may be an effect"):
         tape.replay(price, reads=[price], verify_reads=True)
-    assert [seen.path for seen in shop.seen] == ["/price"] * 3
+    assert [seen.path for seen in shop.seen] == ["/price"] * 2  # The run ends at the refused call.
 
 
 @pytest.mark.slow
