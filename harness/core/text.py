@@ -1,6 +1,7 @@
 """Helpers that format recorded text and numbers for messages."""
 
 import json
+from collections.abc import Iterable
 from decimal import Decimal
 
 from harness.core.exchange import Json
@@ -54,3 +55,8 @@ def listed(items: list[str], most: int = 8) -> str:
     """Join items with commas. Those after the first `most` are summarised as "and N more"."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
+
+
+def distinct(values: Iterable[str | None]) -> tuple[str, ...]:
+    """Return the values that are not empty, sorted and without repeats, as a header stores them."""
+    return tuple(sorted(set(filter(None, values))))

@@ -12,7 +12,19 @@ One run goes through these steps:
 5. `verdict.decide`, a pure function, turns the journal into a `RunResult`. `execute` returns it, and the
    runner raises its error.
 
-`scenario_runs` makes the extra runs that a scenario may need. `sweep` plans a sweep, and `sweep_policy`
-judges it for both pytest and the command line. `options` declares every option once. `replay.Replay`, `run`,
-`expect` and `views` are what users see.
+The other modules, by subject:
+
+    What users see      replay, run, expect, views, conversation, turn, user_checks, intents
+    Options             options declares each once, keywords is generated from it, tools and pins resolve some
+    During a run        storage, skipping, watch, workspace, git_history, reach, places, machine, suite_budget
+    Recordings          recording, refresh, failed_recordings, estimate, found_tools
+    Imported cassettes  vcrpy_tools, traces
+    Scenarios           scenarios aims faults and records branches, scenario_runs makes any extra runs
+    Sweeps              sweep plans one, sweep_policy judges it, with findings and acceptance
+    Conversations       conversation_driver, app_server, last_turn
+    Other kinds of run  forks, trials, judging, serve, capture
+    Next steps          advice, change_advice, other_cassettes
+
+Two rules are tested: only `modes` asks which kind of run it has, and a plain replay runs code in at most 14
+files of this package. So what only some runs need belongs in a module that the others never call.
 """

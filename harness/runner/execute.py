@@ -214,9 +214,8 @@ def _complete_journal(session: Session, agent_result: AgentResult) -> BaseExcept
         status, reason = cut_short or _status(session, agent_result)
     except Exception as outcome_error:
         status, reason, error = "failed", "the `outcome` function failed", outcome_error
-        if (
-            mode.faults
-        ):  # The error is not raised under a fault, and `failed` would count as an honest failure.
+        # The error is not raised under a fault, and `failed` would count as an honest failure.
+        if mode.faults:
             cause = f"{type(outcome_error).__name__}: {clip(scrubber.text(str(outcome_error)), 200)}"
             pipeline.problem(
                 "callback", f"`outcome` raised {cause}. Make it return a status for every output."

@@ -68,12 +68,7 @@ class Expect:
         `of` takes the `Run` and returns a different value to search. `exactly` forbids any other item, and
         `min_recall` is the share of the targets that must be found.
         """
-        given = [targets] if isinstance(targets, str) else targets
-        wanted = list(dict.fromkeys(str(self._as_journalled(target)) for target in given))
-        if not wanted or not all(target.strip() for target in wanted):
-            raise UsageError(
-                "found needs at least one target, and none may be blank: it would prove nothing."
-            )
+        wanted = self._tokens([targets] if isinstance(targets, str) else targets, "found", "target")
         if not 0 < min_recall <= 1:
             raise UsageError(
                 f"min_recall is a share of the targets, above 0 and at most 1, not {min_recall}."
@@ -137,11 +132,7 @@ class Expect:
         if isinstance(values, Mapping):
             values = values.values()
         given = [values] if isinstance(values, str) or not isinstance(values, Iterable) else values
-        wanted = list(dict.fromkeys(str(self._as_journalled(value)) for value in given))
-        if not wanted or not all(value.strip() for value in wanted):
-            raise UsageError(
-                "remembers needs at least one value, and none may be blank: it would prove nothing."
-            )
+        wanted = self._tokens(given, "remembers", "value")
         return self._judge("remembers", remembers(self._journal, wanted))
 
     def approved(self) -> Self:
@@ -339,6 +330,15 @@ class Expect:
     def _as_journalled(self, value: object) -> Json:
         return plain(self._scrubber.json(describe(value)))
 
+    def _tokens(self, values: Iterable[object], check: str, noun: str) -> list[str]:
+        """Return the texts that a check is to search for, in the form that the journal would hold them."""
+        tokens = list(dict.fromkeys(str(self._as_journalled(value)) for value in values))
+        if not tokens or not all(token.strip() for token in tokens):
+            raise UsageError(
+                f"{check} needs at least one {noun}, and none may be blank: it would prove nothing."
+            )
+        return tokens
+
     def _target(self, tool: object) -> str:
         target = self._journal_name(tool)
         if not isinstance(tool, str):
@@ -360,10 +360,9 @@ class Expect:
         functions = {found.function for found in discovered if found.name == target}
         requests = (entry.request for entry in journal.entries) if functions else ()
         names = (request.name for request in requests if isinstance(request, FunctionRequest))
-        if not budget.calls_to(journal, target) and (
-            first := next(filter(functions.__contains__, names), None)
-        ):
-            return first
+        first_called = next((name for name in names if name in functions), None)
+        if first_called and not budget.calls_to(journal, target):
+            return first_called
         if called.is_tapped(journal, target):
             return target
         function = self._finished.tool_registry.function_for_alias(target)

@@ -10,6 +10,7 @@ from harness.core.lazy import lazy_regex
 from harness.engine.matching.misses import describe_call
 from harness.engine.model_calls import read
 from harness.engine.refresh.effects import target_without_port
+from harness.runner.recording import finished_exchanges
 from harness.store import cassettes
 from harness.store.lines import display_path
 
@@ -24,12 +25,12 @@ def explain_failed_recording(journal: Journal, path: Path) -> str | None:
     """Return why this recording must not replace the cassette at `path`, or None if it may.
 
     It must not if its last call to the model, to a URL or to a function failed, and the cassette's did not.
-    A failure that the agent retried with success does not count.
+    A failure that the agent retried with success does not count. To record such a failure on purpose, the
+    user deletes the cassette first.
     """
-    exchanges = [entry.as_exchange() for entry in journal.entries if entry.answer is not None]
     failures = {
         target: (exchange, cause)
-        for target, exchange in _last_calls(exchanges).items()
+        for target, exchange in _last_calls(finished_exchanges(journal)).items()
         if (cause := _failure(exchange))
     }
     if not failures or not path.exists():
@@ -49,8 +50,8 @@ def explain_failed_recording(journal: Journal, path: Path) -> str | None:
     return None
 
 
-def explain_turned_away(journal: Journal) -> str | None:
-    """Return a message if a real call of a refresh was turned away, after a log-in that was only replayed."""
+def explain_denied_access(journal: Journal) -> str | None:
+    """Return a message if a real call of a refresh was denied access after a replayed log-in."""
     live = (entry.as_exchange() for entry in journal.entries if entry.evidence == "live")
     for exchange in _last_calls(live).values():
         cause = _failure(exchange)

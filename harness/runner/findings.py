@@ -77,5 +77,5 @@ def _complexity(occurrence: _Occurrence) -> tuple[bool, int, int, bool]:
 
 
 def _rank(finding: Finding) -> tuple[int, bool, int, str, str]:
-    harm, is_stand_ins = list(HARMS).index(finding["harm"]), finding["rests_on"] != "agent"
-    return harm, is_stand_ins, -len(finding["scenarios"]), finding["check"], finding["cause"]
+    harm, rests_on_stand_in = list(HARMS).index(finding["harm"]), finding["rests_on"] != "agent"
+    return harm, rests_on_stand_in, -len(finding["scenarios"]), finding["check"], finding["cause"]

@@ -26,7 +26,7 @@ def found_tools(journal: Journal) -> list[tuple[str, str]]:
         return []
     called = {entry.request.name for entry in journal.entries if isinstance(entry.request, FunctionRequest)}
     return [
-        (tool.name, _fate(tool, tool.function in called))
+        (tool.name, _describe_replay(tool, tool.function in called))
         for tool in found.tools
         if tool.name in found.unlisted
     ]
@@ -37,28 +37,27 @@ def describe_found_tools(found: Collection[tuple[str, str]], *, as_flags: bool =
     if not found:
         return []
     tools = {name for name, _ in found}
-    called = {name for name, fate in found if fate != _NOT_CALLED}
+    called = {name for name, in_replay in found if in_replay != _NOT_CALLED}
     lines = [f"Found {count(len(tools), 'tool')}:"]
     lines += [
-        f"  {clip(name)} {fate}"
-        for name, fate in sorted(set(found))
-        if fate != _NOT_CALLED or name not in called
+        f"  {clip(name)} {in_replay}"
+        for name, in_replay in sorted(set(found))
+        if in_replay != _NOT_CALLED or name not in called
     ]
     # Only the user knows what is a read. Suggesting an effect here would switch off the checks on it.
     reads = [name for name in sorted(tools) if _READING_NAME.match(name)]
     names = [clip(name, 200) for name in reads] or ["NAME"]
-    line = (
-        " ".join(f"--reads={shlex.quote(name)}" for name in names)
-        if as_flags
-        else f"reads={json.dumps(names)}"
-    )
+    if as_flags:
+        line = " ".join(f"--reads={shlex.quote(name)}" for name in names)
+    else:
+        line = f"reads={json.dumps(names)}"
     lines.append(
         f"Each counts as an effect until it is listed as a read. For those that change nothing: {line}"
     )
     return lines
 
 
-def _fate(tool: DiscoveredTool, was_called: bool) -> str:
+def _describe_replay(tool: DiscoveredTool, was_called: bool) -> str:
     if not was_called:
         return _NOT_CALLED
     if tool.touches is not None:

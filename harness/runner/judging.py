@@ -53,7 +53,7 @@ from harness.runner.drivers.base_session import AgentResult
 from harness.runner.drivers.callables import taps_installed
 from harness.runner.execute import finish
 from harness.runner.modes import FoundProblem, Inputs, Mode, trial_request
-from harness.runner.recording import called_tools
+from harness.runner.recording import called_tools, finished_exchanges
 from harness.runner.scenarios.branches import unanswered_model_call
 from harness.runner.session import Session
 from harness.runner.spec import FinishedRun
@@ -410,7 +410,7 @@ def _place_of(judge: JudgeCalls) -> tuple[str, str, int]:
 
 def _worth_storing(journal: Journal) -> tuple[Exchange, ...]:
     """Return the judge's calls, numbered anew without the model calls that failed and were tried again."""
-    exchanges = [entry.as_exchange() for entry in journal.entries if entry.answer is not None]
+    exchanges = finished_exchanges(journal)
     kept = [exchange for exchange in exchanges if exchange.kind != "model" or is_reusable(exchange)]
     numbers: dict[int | None, int] = {exchange.index: number for number, exchange in enumerate(kept)}
     return tuple(

@@ -24,7 +24,7 @@ class LastRequest(Exception):
 
 
 class LastTurn:
-    """The state of that turn."""
+    """Refuses the calls of the turn that follows a failed one, from its first model request on."""
 
     def __init__(self) -> None:
         self.refusals = 0

@@ -61,7 +61,7 @@ from harness.engine.traces.tools import is_traced_cassette
 from harness.engine.verifying import VerifyingSource
 from harness.runner import advice, forks, refresh
 from harness.runner.change_advice import describe_accepted
-from harness.runner.failed_recordings import explain_failed_recording, explain_turned_away
+from harness.runner.failed_recordings import explain_denied_access, explain_failed_recording
 from harness.runner.frontend import FrontendName
 from harness.runner.machine import machine_facts
 from harness.runner.pins import lost_pins, read_pins
@@ -480,7 +480,7 @@ class Recording(_WritesCassette):
             return  # The calls that failed after a refusal say nothing about the server.
         logins = self._refresh_source.logins
         if message := explain_failed_recording(journal, self.path) or (
-            logins.were_replayed and explain_turned_away(journal)
+            logins.were_replayed and explain_denied_access(journal)
         ):
             logins.distrust()
             yield "upstream", message

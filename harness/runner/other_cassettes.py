@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from difflib import SequenceMatcher
 from os.path import commonprefix
@@ -21,7 +20,7 @@ _MOST_PEEKED = 200
 def explain_cached_call(path: Path, missed: Request) -> str | None:
     """Name another cassette that holds the request which this one lacks, if there is one."""
     wanted = _identity(missed)
-    for other in list(_neighbours(path))[:_MOST_LOADED]:
+    for other in _others_in_folder(path)[:_MOST_LOADED]:
         with suppress(FileError):
             cassette = cassettes.load_shared(other)
             if any(_identity(exchange.request) == wanted for exchange in cassette.trunk):
@@ -37,7 +36,7 @@ def explain_cached_call(path: Path, missed: Request) -> str | None:
 def explain_near_name(path: Path, task: str) -> str | None:
     """Name the cassette that a test probably had before it, or the order of its parameters, was changed."""
     near = []
-    for other in list(_neighbours(path))[:_MOST_PEEKED]:
+    for other in _others_in_folder(path)[:_MOST_PEEKED]:
         header = cassettes.peek(other)
         if header is None or header.task == task:
             continue
@@ -58,10 +57,10 @@ def explain_near_name(path: Path, task: str) -> str | None:
     )
 
 
-def _neighbours(path: Path) -> Iterator[Path]:
-    """Yield the other cassettes in the folder, beginning with those whose names are most alike."""
+def _others_in_folder(path: Path) -> list[Path]:
+    """Return the other cassettes in the folder, beginning with those whose names are most alike."""
     others = (other for other in path.parent.glob("*.jsonl") if other != path)
-    return iter(sorted(others, key=lambda other: (-len(commonprefix([other.name, path.name])), other)))
+    return sorted(others, key=lambda other: (-len(commonprefix([other.name, path.name])), other))
 
 
 def _words(task: str) -> list[str]:

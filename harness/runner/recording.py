@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from harness.core.events import Answered, Event
 from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, header
 from harness.core.journal import Journal
 from harness.core.prices import Price
-from harness.core.text import count
+from harness.core.text import count, distinct
 from harness.core.tools import DiscoveredTool, Tool
 from harness.core.usage import usages
 from harness.core.watch import footprint
@@ -87,13 +87,13 @@ class CassetteWriter:
 
     def add(self, event: Event, journal: Journal, *, is_behind: bool) -> None:
         if is_behind:
-            self.draft.replace(self._header, _exchanges(journal))
+            self.draft.replace(self._header, finished_exchanges(journal))
         elif isinstance(event, Answered):
             self.draft.add(journal.entries[event.index].as_exchange())
 
     def secrets_removed(self, journal: Journal) -> None:
         self._is_draft_stale = True  # It stays so if the next line fails.
-        self.draft.replace(self._header, _exchanges(journal))
+        self.draft.replace(self._header, finished_exchanges(journal))
 
     def commit(
         self,
@@ -114,18 +114,18 @@ class CassetteWriter:
         complete = replace(
             self._with_tools(journal),
             task=journal.started.task,
-            clients=_distinct(header(request.headers, "user-agent") for request in requests),
-            models=_distinct(usage.model for reading in readings for usage in usages(reading)),
+            clients=distinct(header(request.headers, "user-agent") for request in requests),
+            models=distinct(usage.model for reading in readings for usage in usages(reading)),
             prices=prices,
             price_table=table_version() if readings else None,
-            secret_variables=_distinct(
+            secret_variables=distinct(
                 [*variables, *signing_variables(requests), *self._header.secret_variables]
             ),
         )
         outcome = Outcome(journal.ended.status, journal.ended.output, footprint(journal.events))
         stays_a_draft = keep_as_draft and self._path.exists()
         self.draft.close()
-        cassette = finish(Cassette(complete, tuple(_exchanges(journal)), outcome))
+        cassette = finish(Cassette(complete, tuple(finished_exchanges(journal)), outcome))
         cassette = replace(cassette, header=replace(cassette.header, machine=facts_in(cassette)))
         cassettes.save(self.draft.path if stays_a_draft else self._path, cassette)
         if not stays_a_draft:
@@ -144,7 +144,7 @@ class CassetteWriter:
         self.draft.close()
         exchanges = [
             replace(exchange, detail=unusable.get(exchange.index, exchange.detail))
-            for exchange in _exchanges(journal)
+            for exchange in finished_exchanges(journal)
         ]
         self._is_draft_stale |= bool(unusable)
         untouched = f"{display_path(self._path)} is {'as it was' if self._path.exists() else 'not written'}."
@@ -208,9 +208,6 @@ def called_tools(journal: Journal) -> tuple[DiscoveredTool, ...]:
     return tuple(sorted(tools, key=lambda tool: (tool.name, tool.function)))
 
 
-def _exchanges(journal: Journal) -> list[Exchange]:
+def finished_exchanges(journal: Journal) -> list[Exchange]:
+    """Return the calls that have been answered, in the form that a cassette stores."""
     return [entry.as_exchange() for entry in journal.entries if entry.answer is not None]
-
-
-def _distinct(values: Iterable[str | None]) -> tuple[str, ...]:
-    return tuple(sorted(set(filter(None, values))))

@@ -15,8 +15,9 @@ from harness.engine.matching.misses import describe_call
 from harness.engine.refresh.logins import MUST_LOG_IN
 from harness.engine.refresh.source import RefreshSource
 from harness.engine.sources import is_reusable
-from harness.engine.tool_registry import ToolRegistry
+from harness.engine.tool_registry import ToolRegistry, address
 from harness.runner.frontend import FrontendName
+from harness.taps.inside.hosts import is_loopback
 
 ALLOW_EFFECTS: dict[FrontendName, str] = {
     "pytest": "--harness-allow-effects",
@@ -40,7 +41,7 @@ def send_login(wire: WireRequest) -> HttpReply:
     opener.add_handler(urllib.request.HTTPSHandler(context=TrustStore(os.environ).context))
     headers = {name: value for name, value in wire.headers if name not in _SET_BY_URLLIB}
     request = urllib.request.Request(wire.url, wire.content or None, headers, method=wire.method)
-    if request.host.rpartition(":")[0] not in ("127.0.0.1", "localhost", "[::1]"):
+    if not is_loopback(address(wire.url)[0]):
         opener.add_handler(urllib.request.ProxyHandler())
     try:
         with opener.open(request, timeout=_LOGIN_TIMEOUT) as response:

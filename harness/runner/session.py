@@ -300,7 +300,7 @@ class Session(PipelineSession):
         self.owner.close()
 
     def end_watching(self) -> None:
-        """Take the last look at watched state."""
+        """Scan watched state for the last time."""
         if self._watcher is not None:
             self._watcher.end()
 
@@ -326,7 +326,7 @@ class Session(PipelineSession):
             raise RunEnded
 
     def _excuse_child(self, what: str | None) -> bool:
-        """Return whether a tool that may reach outside is running, so that a child's call is its business."""
+        """Return whether a child process may reach outside, because a tool that may do so is running."""
         if self.direct_calls:
             return True
         with self.pipeline.lock:

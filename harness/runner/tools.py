@@ -249,9 +249,7 @@ def target_name(tool: object) -> str:
     return tool if isinstance(tool, str) else name_of(resolve(tool))
 
 
-def refuse_undeclared_functions(
-    cassette: Cassette, declared: Declarations, frontend: FrontendName = "python"
-) -> None:
+def refuse_undeclared_functions(cassette: Cassette, declared: Declarations, frontend: FrontendName) -> None:
     """Raise if the cassette has calls of a function that was declared then, and would really run now."""
     registry, parents = declared.tool_registry(), {step.parent for step in cassette.trunk}
     names = {

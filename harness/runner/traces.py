@@ -10,7 +10,7 @@ from harness.core.trace import TraceOrigin
 from harness.core.watch import footprint
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.traces.tools import is_traced_cassette
-from harness.runner.recording import called_tools
+from harness.runner.recording import called_tools, finished_exchanges
 from harness.runner.verdict import RunResult
 from harness.store import cassettes
 from harness.store.amendments import amend
@@ -38,7 +38,7 @@ def store_real_requests(
         )
         if old.branches:
             result.notes.append("Its branches followed the trace's steps, so record them again.")
-        trunk = tuple(entry.as_exchange() for entry in journal.entries if entry.answer)
+        trunk = tuple(finished_exchanges(journal))
         return replace(old, header=header, trunk=trunk, outcome=outcome, branches=())
 
     if amend(path, path, with_real_requests):

@@ -125,7 +125,7 @@ class StateWatcher:
         """Keep track of the run's calls, and scan if the event calls for it. Pass in every journal event."""
         match event:
             case Attempted():
-                self._scan()
+                self.scan()
                 if event.kind != "model":
                     self._open_calls.add(event.index)
             case Answered():
@@ -136,16 +136,12 @@ class StateWatcher:
             case Delivered() | Problem() if event.index is not None:
                 self._open_calls.discard(event.index)
             case Attempt() if event.number > 1:
-                self._scan()
+                self.scan()
                 self._attempt = event.number
                 self._open_calls.clear()
                 self._open_intent_blocks.clear()
                 self._current_intent = self._last_step = self._last_model_step = None
         self.workspace.follow(event)
-
-    def scan(self, made: Mapping[tuple[int, str], FileChange] | None = None, step: int | None = None) -> None:
-        """Journal the changes since the last scan. `made` are those that `step` has just replayed."""
-        self._scan(made=made, step=step)
 
     def mark(self, watch: int, item: Item | None) -> str | None:
         """Return the fingerprint by which checks compare an item."""
@@ -168,7 +164,7 @@ class StateWatcher:
             if "enter" in message:
                 self._open_intent_blocks.add(message["enter"])
                 return {}
-            self._scan()
+            self.scan()
             if "leave" in message:
                 self._open_intent_blocks.discard(message["leave"])
                 finished = self._intents.get(message["leave"])
@@ -182,18 +178,19 @@ class StateWatcher:
     def end(self) -> None:
         """Make the final scan, and stop watching."""
         with self._pipeline.lock:
-            self._scan(last=True)
+            self.scan(last=True)
             self.workspace.end()
             self._has_ended = True
         self._copies.release()
 
-    def _scan(
+    def scan(
         self,
-        *,
-        last: bool = False,
         made: Mapping[tuple[int, str], FileChange] | None = None,
         step: int | None = None,
+        *,
+        last: bool = False,
     ) -> None:
+        """Journal the changes since the last scan. `made` are those that `step` has just replayed."""
         if self._has_ended:
             return
         writes = dict.fromkeys(made or (), Evidence("run", step, None))

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from harness.core.cassette import Header
 from harness.core.exchange import Exchange, HttpReply, HttpRequest
+from harness.core.text import distinct
 from harness.core.usage import usages
 from harness.dialects import recognise
 from harness.engine.meter import Meter
@@ -26,6 +27,4 @@ def with_prices(header: Header, trunk: Sequence[Exchange]) -> Header:
             meter.cost(request, reply, "complete", reading)
             models += [usage.model for usage in usages(reading)]
     table = table_version() if models else None
-    return replace(
-        header, models=tuple(sorted(set(filter(None, models)))), prices=meter.used, price_table=table
-    )
+    return replace(header, models=distinct(models), prices=meter.used, price_table=table)

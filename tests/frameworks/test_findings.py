@@ -1,4 +1,10 @@
-"""The findings of docs/frameworks.md. With -rP, each prints what the checks say."""
+"""The findings of docs/frameworks.md. With -rP, each prints what the checks say.
+
+The agents use their default settings on Chat Completions. Some findings appear only behind a base URL other
+than OpenAI's own, where the Agents SDK and LangGraph accept a stream that was cut. The fixed agents check the
+finish reason before any tool runs, raise on `invalid_tool_calls`, make the idempotency key from the order,
+wait for a running refund in a `finally`, and stop with `result.cancel()` or `RunControl.request_drain()`.
+"""
 
 from functools import partial
 

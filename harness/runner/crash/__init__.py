@@ -14,6 +14,7 @@ In the test process:
 - `attempts` follows the journal, kills the agent when a fault fires, and decides what runs next.
 - `workers` represents one attempt's process, and answers a child's requests.
 - `fork_server_pool` starts fork servers and reuses them.
+- `hash_seeds` gives each attempt its own seed for `hash()`.
 - `process_tree` freezes and kills a process together with its descendants.
 - `mutation_tracking` notices when an ordinary run changes the objects that its callable holds.
 

@@ -1,4 +1,10 @@
-"""Runs the attempts of one scenario: it kills the agent, restarts it, and delivers its task again."""
+"""Runs the attempts of one scenario: it kills the agent, restarts it, and delivers its task again.
+
+After a redelivery, the output is the first delivery's. It is the second's if the first raised or, under
+`redeliver:during`, gave an empty one. A second delivery that raises fails the run, except under `during`,
+where it may have found the task taken. There the first process is frozen until the second has ended or gone
+idle, as it does when it waits for a lock.
+"""
 
 import signal
 import threading

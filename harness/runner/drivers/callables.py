@@ -22,6 +22,7 @@ from harness.taps.inside import (
     touches,
     write_hooks,
 )
+from harness.taps.inside.compat import running_loop
 from harness.taps.inside.scope import Job, RunEnded, Scope, doing
 from harness.taps.interrupts import Interrupter
 
@@ -161,11 +162,7 @@ def _run_on_new_loop(session: BaseSession, awaitable: Awaitable[Any] | AsyncIter
     __tracebackhide__ = True
     import asyncio
 
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
+    if running_loop() is not None:
         if hasattr(awaitable, "close"):
             awaitable.close()  # This avoids the warning about a coroutine that was never awaited.
         raise UsageError(

@@ -55,8 +55,9 @@ def reply_with(value: object, request: Request) -> Reply:
     if isinstance(request, McpRequest):
         return reply_from_value(request, value)
     if not isinstance(request, FunctionRequest):
-        has_status = isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], int)
-        return json_reply(*value) if isinstance(value, tuple) and has_status else json_reply(200, value)
+        if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], int):
+            return json_reply(*value)
+        return json_reply(200, value)
     if isinstance(value, BaseException):
         return FunctionReply(error=encode_error(value))
     try:
@@ -79,10 +80,10 @@ def _call_answer(answer: Callable[..., Any], entry: Entry, effects: list[Entry])
     given: dict[str, Any] = dict(arguments) if takes_all else {}
     unnamed = []
     for parameter in parameters:
-        if parameter.name in arguments or parameter.name == "call":
-            given[parameter.name] = (
-                arguments[parameter.name] if parameter.name in arguments else exchange_view(entry)
-            )
+        if parameter.name in arguments:
+            given[parameter.name] = arguments[parameter.name]
+        elif parameter.name == "call":
+            given["call"] = exchange_view(entry)
         elif (
             parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             and parameter.default is parameter.empty

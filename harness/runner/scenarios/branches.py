@@ -154,10 +154,8 @@ def surviving_branches(
     for new_step, old_step in zip(trunk, old.trunk, strict=False):
         if old_step.index in matchable:
             key = key_builder.key(new_step.kind, new_step.request)
-            if (
-                matcher.take(SentRequest(new_step.kind, new_step.request, key, new_step.started))
-                is not old_step
-            ):
+            sent = SentRequest(new_step.kind, new_step.request, key, new_step.started)
+            if matcher.take(sent) is not old_step:
                 break
             if _answer_content(matcher.exchange_today(old_step)) != _answer_content(new_step):
                 break

@@ -14,6 +14,7 @@ from harness.core.errors import FileError
 from harness.core.exchange import Exchange, HttpReply, HttpRequest, WireRequest, header
 from harness.core.lazy import lazy_regex
 from harness.core.placeholders import PLACEHOLDER
+from harness.core.text import distinct
 from harness.core.version import __version__
 from harness.engine.intake import Intake
 from harness.engine.secrets.redaction import Redactor, highest_number
@@ -53,8 +54,8 @@ def load(path: Path, redact: Secrets = ()) -> Cassette:
         __version__,
         redactor.text(path.name),
         "vcrpy",
-        clients=_distinct(header(request.headers, "user-agent") for request in requests),
-        secret_variables=_distinct([*redactor.variables, *signing_variables(requests)]),
+        clients=distinct(header(request.headers, "user-agent") for request in requests),
+        secret_variables=distinct([*redactor.variables, *signing_variables(requests)]),
         note=None if recorded_at else _UNDATED,
     )
     return Cassette(with_prices(cassette_header, trunk), trunk, None, highest_number(repr(trunk)))
@@ -128,7 +129,3 @@ def _reply_date(reply: HttpReply) -> datetime | None:
         return when.astimezone(UTC) if when.tzinfo else when.replace(tzinfo=UTC)
     created = _CREATED.search(reply.body)
     return datetime.fromtimestamp(int(created[1]), UTC) if created else None
-
-
-def _distinct(values: Iterable[str | None]) -> tuple[str, ...]:
-    return tuple(sorted(set(filter(None, values))))
