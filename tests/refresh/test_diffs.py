@@ -81,10 +81,13 @@ def test_what_a_replayed_effect_did_to_watched_state_is_kept(run, store, tape, t
     def agent(prompt):
         return lambda: converse(store.url, prompt, lambda name, arguments, _: refund(**arguments))
 
+    def run_in_emptied_folder(*args, **options):
+        (folder / "A3").unlink()  # Each run writes it, whether the effect is real or replayed.
+        return run(*args, **options)
+
     store.plan, options = [PAY], {"effects": [refund], "watch": [folder]}
     run("all", agent("Be breif"), **options)
-    (folder / "A3").unlink()
-    assert changed_lines(run, tape, agent("Be brief"), **options) == [0]
+    assert changed_lines(run_in_emptied_folder, tape, agent("Be brief"), **options) == [0]
     assert "A3" in str(json.loads(tape.path.read_text().splitlines()[-1])["state"])
 
 
