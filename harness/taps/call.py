@@ -63,6 +63,29 @@ class Call(Protocol):
         """Report how the delivery ended for the agent."""
 
 
+class UnrecordedCall:
+    """A `Call` that is not journalled. The tap makes the real call unless there is a `delivery`."""
+
+    index = -1
+    buffered = False
+    outgoing = None
+
+    def __init__(self, delivery: Delivery | None) -> None:
+        self.delivery = delivery
+
+    def is_queued(self, *, can_wait: bool = True) -> bool:
+        return False
+
+    def head(self, status: int, headers: Headers) -> None: ...
+    def data(self, chunk: bytes) -> None: ...
+    def item(self, value: Json) -> None: ...
+    def result(self, value: Json = None, error: Raised | None = None, *, generator: bool = False) -> None: ...
+    def finish(self, ending: Ending, detail: str | None = None) -> Delivery | None: ...
+    def holding(self) -> None: ...
+    def overrun(self) -> None: ...
+    def delivered(self, ending: Ending) -> None: ...
+
+
 class CallPort(Protocol):
     """The part of a run's `Port` that opens calls and takes reports of problems."""
 
