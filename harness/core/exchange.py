@@ -5,7 +5,7 @@ once. Never modify them in place. A body with a long history is built when it is
 so do not keep the body of every request, or rely on its id.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
@@ -33,6 +33,9 @@ stalled      the other side went silent while the agent was waiting for more
 abandoned    the agent stopped reading while there was more to come
 """
 
+JSON_HEADERS: Headers = (("content-type", "application/json"),)
+DEFAULT_PORTS = {"http": 80, "https": 443}
+
 
 def set_only(**fields: Json) -> dict[str, Json]:
     """Return the keyword arguments that are not None."""
@@ -45,6 +48,11 @@ def header(headers: Headers, name: str) -> str | None:
         if key == name:
             return value
     return None
+
+
+def decode_headers(raw: Iterable[tuple[bytes, bytes]]) -> Headers:
+    """Return headers that are given as bytes as text, with their names in lower case."""
+    return tuple([(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in raw])
 
 
 @dataclass(frozen=True, slots=True)

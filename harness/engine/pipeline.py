@@ -22,6 +22,7 @@ from harness.core.events import (
     UnreadTraffic,
 )
 from harness.core.exchange import (
+    JSON_HEADERS,
     Chunk,
     Delivery,
     Ending,
@@ -55,8 +56,7 @@ from harness.engine.stored_history import StoredHistory
 from harness.engine.tool_registry import ToolRegistry
 from harness.engine.verifying import Verified
 
-_JSON_HEADERS = (("content-type", "application/json"),)
-_EMPTY_DELIVERY = Delivery(HttpReply(200, _JSON_HEADERS, (Chunk(0, b"{}"),)))
+_EMPTY_DELIVERY = Delivery(HttpReply(200, JSON_HEADERS, (Chunk(0, b"{}"),)))
 # This leaves an agent enough calls to clean up and report the error, but ends an agent that retries forever.
 _MAX_REFUSALS = 10
 
@@ -333,7 +333,7 @@ class Pipeline:
         # SDKs do not retry a 400, and they all show its message.
         error = {"type": f"harness_{kind}", "message": message}
         body = json.dumps({"type": "error", "error": error}).encode()
-        reply = HttpReply(400, (*_JSON_HEADERS, ("x-should-retry", "false")), (Chunk(0, body),))
+        reply = HttpReply(400, (*JSON_HEADERS, ("x-should-retry", "false")), (Chunk(0, body),))
         return Call(self, index, Delivery(reply))
 
     def _refuse_oversized(

@@ -10,8 +10,7 @@ import json
 from harness.core.errors import CheckFailed
 from harness.core.events import Attempted, Event
 from harness.core.exchange import Chunk, Delivery, FunctionRequest, HttpReply, WireRequest
-from harness.taps.mcp.invented_tasks import UnrecordedCall
-from harness.taps.port import Call
+from harness.taps.call import Call, UnrecordedCall
 
 _MESSAGE = "The harness has ended this conversation, because a fault made an earlier turn fail."
 _BODY = json.dumps({"type": "error", "error": {"type": "harness_ended", "message": _MESSAGE}}).encode()

@@ -33,15 +33,14 @@ from harness.runner.spec import RunSpec
 from harness.runner.storage import RunStorage
 from harness.store.journals import new_id
 from harness.store.lines import display_path
+from harness.taps.call import Call, UnrecordedCall
 from harness.taps.functions import name_of
 from harness.taps.inside.clock import real
 from harness.taps.inside.clock.cpu_wait import cpu_times, cpu_wait_since
 from harness.taps.inside.scope import OUTSIDE, RunEnded, entered
 from harness.taps.kernel import KernelGuard, why_unavailable
 from harness.taps.mcp.connections import McpConnections
-from harness.taps.mcp.invented_tasks import UnrecordedCall
 from harness.taps.owner import LocalOwner
-from harness.taps.port import Call
 from harness.taps.racing_calls import RacingCalls
 from harness.taps.turn_scheduler import TurnScheduler
 
