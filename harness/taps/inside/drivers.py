@@ -37,7 +37,7 @@ class Calls(NamedTuple):
     holder: str
     """The path of the class within the module, or "" for the module itself."""
     names: str
-    """The names, separated by spaces. Those that the installed version lacks are passed over."""
+    """The names, separated by spaces. Those that the installed version lacks are skipped."""
     peers: Callable[[_Args, _Kwargs], Sequence[Peer] | None] = lambda args, kwargs: ()
     """Returns where a call goes: no peers if that is unknown, or None if it needs no check."""
     is_required: bool = False
@@ -141,9 +141,8 @@ def _zmq_peer(endpoint: str) -> Peer | None:
 def _curl_option(args: _Args, kwargs: _Kwargs) -> None:
     from urllib.parse import urlsplit
 
-    with suppress(
-        Exception
-    ):  # Setting an option sends nothing. A URL that cannot be read is an unknown peer.
+    # Setting an option sends nothing. A URL that cannot be read is an unknown peer.
+    with suppress(Exception):
         curl, option, value = args
         if option == _CURLOPT_URL:
             _remember(curl, ())
@@ -342,10 +341,12 @@ def check_calls(
     wrapper: Any = checked_coroutine if is_coroutine else checked
     if isinstance(stored, classmethod):
         wrapper = classmethod(wrapper)
-    if isinstance(holder, type):
-        libraries.set_on_extension_type(patches, holder, name, wrapper)
-    else:
+    try:
         patches.set(holder, name, wrapper)
+    except TypeError:  # The class is written in C and is immutable.
+        from .compat import builtin_types
+
+        builtin_types.set_attribute(patches, holder, name, wrapper)
 
 
 def _patch(patches: Patches, driver: Driver, module: Any) -> None:

@@ -47,7 +47,7 @@ def install(patches: Patches) -> None:
 
 
 def explain(peer: int | str | None) -> None:
-    """Note that a hook has checked the traffic to a port or a path, so that the backstop passes over it."""
+    """Note that a hook has checked the traffic to a port or a path, so that the backstop ignores it."""
     _explained.add(peer)
 
 
@@ -63,7 +63,7 @@ def watching(owner: Owner) -> Iterator[None]:
     try:
         yield
     finally:
-        used = _used_since_last_look(owner)
+        used = _used_since_last_snapshot(owner)
         del _seen[owner]
         for host, port in used:
             if guard.is_live(owner, host, port):
@@ -80,11 +80,11 @@ def watching(owner: Owner) -> Iterator[None]:
 
 
 def claim_for_tool(owner: Owner) -> list[str]:
-    """Return the peers that native code has reached since the last look, and do not fail the run for them.
+    """Return the peers that native code has reached since the last snapshot, without failing the run.
 
     Call this when a tool has really run, since such traffic is then taken to be the tool's.
     """
-    return [authority(*peer) for peer in _used_since_last_look(owner)]
+    return [authority(*peer) for peer in _used_since_last_snapshot(owner)]
 
 
 def listening_ports() -> set[int]:
@@ -92,7 +92,7 @@ def listening_ports() -> set[int]:
     return {sock.getsockname()[1] for _, sock in _sockets() if _is_listening(sock)}
 
 
-def _used_since_last_look(owner: Owner) -> list[tuple[str, int | None]]:
+def _used_since_last_snapshot(owner: Owner) -> list[tuple[str, int | None]]:
     latest = _seen.get(owner)
     if latest is None or _ANY_PEER in _explained:
         return []

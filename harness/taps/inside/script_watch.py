@@ -15,7 +15,7 @@ from typing import Any
 
 from . import audit
 
-_PATIENCE = 10.0
+_DEFINITION_TIMEOUT = 10.0
 """The most real seconds to wait for a definition, which may be in a branch that the script never takes."""
 
 
@@ -33,7 +33,7 @@ class ScriptWatch:
         """Wait for the running script to define the wanted functions. Call this on another thread."""
         if not self._undefined():
             return
-        deadline = _monotonic() + _PATIENCE
+        deadline = _monotonic() + _DEFINITION_TIMEOUT
         while self._undefined() and _monotonic() < deadline:
             _sleep(0.005)
         self._given_up.update(self._undefined())

@@ -1,7 +1,8 @@
 """Every use of another project's private names, with the probes that check for them.
 
 - `cpython` covers the interpreter and its standard library.
-- `libraries` covers aiohttp, anyio, gRPC, httpcore, litellm, the MCP SDK, pytest and urllib3.
+- `builtin_types` changes the classes that are written in C, and `sockets` uses the C core of `socket`.
+- `libraries` covers aiohttp, anyio, gRPC, httpcore, litellm, the MCP SDK, urllib3 and the database drivers.
 - `probing` reports a name that is missing.
 
 A missing name never switches a guard off. If the feature that needs the name can be refused when it is

@@ -13,17 +13,21 @@ _replaced: dict[int, object] = {}
 
 
 def set_attribute(patches: Patches, cls: type, name: str, value: object) -> None:
-    """Set an attribute of a built-in class until the patches are undone."""
+    """Set an attribute of a built-in class, which may have inherited it, until the patches are undone."""
     attributes = next(iter(gc.get_referents(vars(cls))), None)
-    if type(attributes) is not dict or attributes.get(name) is not vars(cls)[name]:
-        fail(PYTHON, f"a dict behind `vars({cls.__name__})`", "skip the agent's waits")
-    before = attributes[name]
+    if type(attributes) is not dict or attributes.keys() != vars(cls).keys():
+        fail(PYTHON, f"a dict behind `vars({cls.__name__})`", f"follow the calls of its method `{name}`")
+    before = attributes.get(name)
 
     def swap(old: object, new: object) -> None:
-        if attributes[name] is old:
-            _replaced[id(old)] = old
+        if attributes.get(name) is not old:
+            return
+        _replaced[id(old)] = old
+        if new is None:
+            del attributes[name]
+        else:
             attributes[name] = new
-            ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
 
     swap(before, value)
     patches.on_undo(lambda: swap(value, before))

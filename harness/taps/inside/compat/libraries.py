@@ -176,31 +176,6 @@ def asyncpg_address(connection: Any) -> Any:
     return getattr(connection, "_addr", None)
 
 
-def set_on_extension_type(patches: Patches, cls: type, name: str, value: Any) -> None:
-    """Replace a method of a class until `undo`, even if the class is written in C and is immutable."""
-    try:
-        patches.set(cls, name, value)
-        return
-    except TypeError:
-        pass
-    import ctypes
-
-    namespace = gc.get_referents(vars(cls))[0]  # The real dictionary behind the read-only view.
-    before = namespace.get(name)
-
-    def store(method: Any) -> None:
-        replaced = namespace.get(name)  # The interpreter's caches borrow it until they are cleared.
-        if method is None:
-            del namespace[name]
-        else:
-            namespace[name] = method
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
-        del replaced
-
-    store(value)
-    patches.on_undo(lambda: store(before))
-
-
 # gRPC
 
 GRPC_CHANNEL_MODULE = "grpc._channel"
