@@ -31,7 +31,8 @@ await promisify(pbkdf2)("a", "b", 300_000, 32, "sha256");
 clearTimeout(timeout);
 const heartbeat = setInterval(() => {}, 60_000);
 const deadline = +new Date() + milliseconds;
-while (new Date() < deadline) await new Promise((resolve) => setTimeout(resolve, milliseconds / 3));
+while (new Date() < deadline) await new Promise((resolve) => setTimeout(resolve, milliseconds / 3.01));
+if (!Number.isInteger(Date.now())) process.exit(4);
 clearInterval(heartbeat);
 console.log(await (await fetch(process.env.URL)).text());
 """

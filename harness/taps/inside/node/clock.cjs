@@ -113,7 +113,8 @@ module.exports = (settings, proxy, connections) => {
     const waits = pendingTimers();
     const isAsleep = waits.some(({ timer }) => timer.hasRef() && !compat.isTimerRepeating(timer));
     if (!settings.clean && !holding && next === null && !(isAsleep && settings.may_hang)) return 0;
-    return Math.min(next === null ? Infinity : Math.ceil(next * 1000), ...waits.map(({ left }) => left));
+    // A timer's length may have a fraction, but `Date.now()` must stay a whole number.
+    return Math.ceil(Math.min(next === null ? Infinity : next * 1000, ...waits.map(({ left }) => left)));
   }
 
   function isWaiting() {
