@@ -106,7 +106,8 @@ class Proxy:
 
         The proxy is idle when nothing can happen until a client acts or the run's clock moves.
         """
-        if threading.current_thread() is self._thread:
+        # `current_thread` would add the clock's thread to the list that the agent sees, and leave it there.
+        if threading.get_ident() == self._thread.ident:
             return self._poll_on_loop()
         answers: SimpleQueue[tuple[bool, float | None]] = SimpleQueue()
 
