@@ -1,4 +1,4 @@
-"""Finds the places that hold one of the original functions of the `time` module.
+"""Finds the places that hold one of the original functions of the `time` module, or `datetime.now`.
 
 Patching `time` is not enough, because code keeps references from before the run, as in `from time import
 sleep`, a default argument, or an attribute of a rate limiter.
@@ -96,7 +96,14 @@ def is_time_function(value: Any) -> bool:
     """Return whether a value is one of the original functions."""
     if type(value) is not BuiltinFunctionType:
         return bool(_OUTER_REPLACEMENTS) and id(value) in _OUTER_REPLACEMENTS  # `id` runs the audit hooks.
-    return value.__self__ is time and value.__name__ in NAMES
+    return value.__name__ in NAMES if value.__self__ is time else is_date_method(value)
+
+
+def is_date_method(value: Any) -> bool:
+    """Return whether a value is the original `datetime.now` or `datetime.utcnow`, bound to its class."""
+    if type(value) is not BuiltinFunctionType or value.__name__ not in ("now", "utcnow"):
+        return False
+    return value.__qualname__.startswith("datetime.")
 
 
 def is_freezegun(module: object) -> bool:
@@ -129,7 +136,7 @@ def _sites_in_module(module: object) -> Iterator[Site]:
     uses_time = False
     may_be_frozen = "freezegun" in sys.modules
     for name, value in items:
-        if value is time:
+        if value is time or name == "datetime":
             uses_time = True
         elif name in NAMES or is_time_function(value) or (may_be_frozen and is_frozen(value)):
             # A value with one of these names may be mocked now.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..patches import Patches
 from . import real, references
-from .references import Site, is_freezegun, is_frozen, is_time_function
+from .references import Site, is_date_method, is_freezegun, is_frozen, is_time_function
 from .run_clock import Clock, clock_for_code, clock_for_waits, preparations
 from .waits import FOR_EVER, Sleep, sleep_in_real_time
 
@@ -92,12 +92,13 @@ def install(patches: Patches) -> None:
 
     def prepare(clock: Clock) -> None:
         nonlocal has_dates
+        # Only a clean replay gets dates and the search of the heap. A sweep would pay in each scenario.
+        if clock.is_clean and not has_dates:
+            has_dates = True
+            _dates().install(patches)
         _replace(patches, references.module_sites())
-        if clock.is_clean:  # A sweep would pay for these in each scenario.
+        if clock.is_clean:
             _replace(patches, references.object_sites())
-            if not has_dates:
-                has_dates = True
-                _dates().install(patches)
 
     _replace(patches, references.first_sites())
     preparations.append(prepare)
@@ -128,4 +129,6 @@ def _restore(site: Site, before: object, after: object) -> None:
 def _replaced(value: Any) -> Any:
     if type(value) is tuple and any(map(is_time_function, value)):
         return tuple(map(_replaced, value))
+    if is_date_method(value):
+        return getattr(value.__self__, value.__name__)  # This is the replacement once `Dates` is installed.
     return _REPLACEMENTS[value.__name__] if is_time_function(value) else value
