@@ -210,6 +210,11 @@ class Clock:
         wait = self._waits.get(ident)
         return None if wait is None else wait.deadline - self.now()
 
+    def is_next_a_timeout(self) -> bool:
+        """Return whether the earliest deadline is a timeout, rather than the end of a sleep."""
+        first = min(self._waits.copy().values(), key=lambda wait: wait.deadline, default=None)
+        return first is not None and first.is_timeout
+
     def wake(self, ident: int) -> None:
         """Make a waiting thread run for a moment. Its wait then goes on."""
         if wait := self._waits.get(ident):
