@@ -28,17 +28,22 @@ from harness.runner.tools import Declarations
 from harness.taps.functions import Unstorable, describe, encode, name_of, resolve
 from harness.taps.functions.tool import skipped_parameters
 
+OUTSIDE_RECORDERS = ("trace", "vcrpy", "capture")
+"""The recorders that do not run the agent, and so may not have seen its functions as they are declared."""
+
 
 def with_tool_results(cassette: Cassette, declared: Declarations, options: Options) -> Cassette:
     """Return the cassette with those exchanges added. Any other cassette is returned as it is.
 
     A trace has such exchanges already, and they are fitted to the declared functions.
     """
+    if cassette.header.recorder not in OUTSIDE_RECORDERS:
+        return cassette
     if is_traced_cassette(cassette):
         functions = _given_by_name(declared, options)
         return prepared(cassette, {name: short_name(name_of(found)) for name, found in functions.items()})
     # Branches refer to the trunk by number, so a trunk that has any stays as it is.
-    if cassette.header.recorder not in ("vcrpy", "capture") or cassette.branches or not declared.functions:
+    if cassette.branches or not declared.functions:
         return cassette
     functions, trunk = _by_name(cassette, declared, options), cassette.trunk
     added: dict[int, list[Exchange]] = {}
@@ -91,19 +96,20 @@ def _turns(trunk: Sequence[Exchange]) -> Iterator[tuple[int, int, list[turns.Ste
             history = histories[result_step.index]
             ids = {call.id for call in calls if call.id}
             steps = [step for step in history if step.call.id in ids and step not in before]
-            if not steps and [step.name_and_arguments() for step in history[: len(before)]] == [
-                s.name_and_arguments() for s in before
-            ]:
-                # Some providers give no ids, and the agent makes its own.
-                steps = history[len(before) : len(before) + len(calls)]
-                steps = (
-                    steps
-                    if list(map(_name_and_arguments, calls)) == [step.name_and_arguments() for step in steps]
-                    else []
-                )
+            steps = steps or _steps_by_position(calls, before, history)
             if steps:
                 yield reply_step.index, result_step.index, steps
                 break
+
+
+def _steps_by_position(
+    calls: Sequence[ToolCall], before: list[turns.Step], history: list[turns.Step]
+) -> list[turns.Step]:
+    """Find a reply's calls in a later history, for a provider that gives no ids and an agent that does."""
+    expected = [*(step.name_and_arguments() for step in before), *map(_name_and_arguments, calls)]
+    if [step.name_and_arguments() for step in history[: len(expected)]] != expected:
+        return []
+    return history[len(before) : len(expected)]
 
 
 def _name_and_arguments(call: ToolCall) -> Json:
