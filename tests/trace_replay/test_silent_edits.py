@@ -94,7 +94,8 @@ def test_prompts_that_were_not_compared_get_a_warning(run, trace):
 def test_a_response_schema_is_compared(run, trace):
     schema = Receipt.model_json_schema()
     attributes = openllmetry(2) | {"gen_ai.request.structured_output_schema": json.dumps(schema)}
-    held = from_exchange(importers.load(saved(otlp(span(2, attributes)))).trunk[0]).request.parameters
+    spans = saved(otlp(span(2, attributes)), name=trace.with_name("spans.json"))
+    held = from_exchange(importers.load(spans).trunk[0]).request.parameters
     parameters = {"temperature": 0, "response_schema": held["response_schema"]}
     desk.save(trace, ending_with(TracedReply(desk.ANSWER), parameters=parameters))
 
