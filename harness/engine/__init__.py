@@ -28,5 +28,6 @@ The source is what differs between the kinds of run:
 `discovery` tracks the tools that were not declared, and ends a replay in which one would run unseen.
 `renames` recognises a function or class that has been renamed since the recording, and `outputs` finds the
 ids and times by which a run's output may differ from the stored one.
-`model_calls`, `turns` and `unseen_tools` inspect model calls. The checks and reports use them too.
+`model_calls`, `turns`, `unseen_tools` and `recorded_tools` inspect model calls. The checks and reports use
+some of them too.
 """

@@ -29,15 +29,15 @@ from harness.core.usage import ToolCall
 from harness.dialects.histories import forces_tool_call
 from harness.dialects.values import mapping, parse
 from harness.engine.model_calls import calls_in, conversation_of
+from harness.engine.recorded_tools import recorded_tools
 from harness.engine.renames import are_opposed
 from harness.engine.tool_registry import ToolRegistry
-from harness.engine.unseen_tools import each_unseen_call, unseen_tools
+from harness.engine.unseen_tools import unseen_tools
 
 _Finder = Callable[[Sequence[WantedTool]], Sequence[FoundTool]]
 
 _TOOL_FIELDS = ("tools", "toolConfig", "functions")
 """The fields in which a request's body can offer tools."""
-_RECORDED_EARLIER = "was answered from an earlier recording"
 _RECORD_AGAIN = " Then record again."
 _NEVER_WATCHED = "was never watched in a recording"
 _NOT_REPEATABLE = "read the clock or a random number"
@@ -59,6 +59,7 @@ class ToolDiscovery:
         """`stored` holds the tools that the cassette and its drafts know, as `stored_tools` returns them."""
         self._registry = registry
         self._cassette = cassette
+        self._recorded = recorded_tools(cassette)
         self.on_reached: Callable[[int, dict[str, Json]], None] = lambda step, report: None
         """Takes a tap's report of the files and hosts that a step reached."""
         self._mcp_names = mcp_names
@@ -76,6 +77,7 @@ class ToolDiscovery:
         self._constant_finders: list[_Finder] = []
         """Those of the finders that are called at every model call."""
         self._stored = {short_name(tool.function): tool for tool in stored}
+        self._stored_names = {tool.name for tool in self._stored.values()}
         self._wanted: dict[str, WantedTool] = {}
         self._has_searched = False
         self._offer: Json = None
@@ -124,7 +126,9 @@ class ToolDiscovery:
             for tool in new:
                 if tool.kind == "declared":
                     self._registry.add_alias(tool.name, tool.function)
-                elif tool.kind == "name" or (tool.kind == "signature" and self._is_stored(tool)):
+                elif tool.kind == "name" or (
+                    tool.kind == "signature" and short_name(tool.function) in self._stored
+                ):
                     self._register(tool)
 
     def handling(self, function: str, arguments: dict[str, Json]) -> Handling:
@@ -199,7 +203,9 @@ class ToolDiscovery:
         if self._is_recording:
             # A refresh must not repeat what a tool did unseen in the recording.
             unseen = self._offered if self._registry.refuses_new_effects else ()
-            doubtful = [name for name in list(unseen) if self._is_from_trace or self._was_unseen(name)]
+            doubtful = [
+                name for name in list(unseen) if self._is_from_trace or self._recorded.ran_unseen(name)
+            ]
             return next(filter(None, map(self._why_unseen, doubtful)), None)
         # A live reply is streamed to the agent as it comes, so it may ask for any tool.
         names: Iterable[str]
@@ -281,11 +287,11 @@ class ToolDiscovery:
         with self._lock:
             new = {call.name: call for call in calls if call.name not in {*self._offered, *self._unoffered}}
             self._unoffered.update(new)
-            stored = {tool.name for tool in self._stored.values()}
             wanted = [
                 self._describe(name, {"properties": parse(call.arguments)})
                 for name, call in new.items()
-                if self._needs_search(name) and (name in stored or self._was_unseen(name))
+                if self._needs_search(name)
+                and (name in self._stored_names or self._recorded.ran_unseen(name))
             ]
             self._wanted |= {tool.name: tool for tool in wanted}
         for finder in list(self._finders) if wanted else ():
@@ -300,19 +306,17 @@ class ToolDiscovery:
 
     def _was_bypassed(self, name: str) -> bool:
         """Return whether the recording's model asked for a tool whose function was never reached."""
-        cassette = self._cassette
         return (
-            cassette is not None
-            and self.journals_calls
+            self.journals_calls
             and name not in self._guarded
-            and name not in _recorded_functions(cassette)
-            and any(tool.kind == "name" for tool in self._found.get(name, ()))
-            and name in _requested_names(cassette)
+            and name not in self._recorded.called
+            and self._is_found_as("name", name)
+            and name in self._recorded.requested
         )
 
     def _ran_other_code(self, tool: DiscoveredTool, journal: Journal) -> bool:
         """Return whether the tool's result came from recorded calls that its function did not make."""
-        if not self._was_bypassed(tool.name) or self._was_unseen(tool.name):
+        if not self._was_bypassed(tool.name) or self._recorded.ran_unseen(tool.name):
             return False
         readings = (entry.reading for entry in journal.model_calls[:-1] if entry.reading)
         return any(call.name == tool.name for reading in readings for call in reading.tool_calls)
@@ -327,23 +331,19 @@ class ToolDiscovery:
             return False
         if self._is_recording:
             return True
-        if self.journals_calls and self._registry.is_listed_live(name) and self._was_unseen(name):
+        if self.journals_calls and self._registry.is_listed_live(name) and self._recorded.ran_unseen(name):
             return False  # It may run, and the recording found no function for it.
         if not self._registry.has_declared_function(name):
             return True
         # The agent may run a different function from the declared one, and then the recording shows it.
-        return any(tool.name == name for tool in self._stored.values()) or self._was_unseen(name)
+        return name in self._stored_names or self._recorded.ran_unseen(name)
 
-    def _was_unseen(self, name: str) -> bool:
-        """Return whether the recording has a result of this tool, but no call behind that result."""
-        cassette = self._cassette
-        return (
-            cassette is not None and name not in _recorded_functions(cassette) and _is_unseen(name, cassette)
-        )
+    def _is_found_as(self, kind: str, name: str) -> bool:
+        return any(tool.kind == kind for tool in self._found.get(name, ()))
 
     def _is_intercepted(self, name: str) -> bool:
-        is_found = any(tool.kind == "name" for tool in self._found.get(name, ()))
-        return is_found or self._registry.has_declared_function(name)
+        """Return whether a function of this name is intercepted, whether or not the agent ever calls it."""
+        return self._is_found_as("name", name) or self._registry.has_declared_function(name)
 
     def _describe(self, name: str, schema: Json) -> WantedTool:
         required = mapping(schema).get("required")
@@ -385,9 +385,6 @@ class ToolDiscovery:
             return None
         return None if are_opposed(stored[0].function, found.function) else stored[0]
 
-    def _is_stored(self, tool: FoundTool) -> bool:
-        return short_name(tool.function) in self._stored
-
     def _was_requested(self, tool: FoundTool, arguments: dict[str, Json]) -> bool:
         given = plain(arguments)
         for call in self._requested:
@@ -397,52 +394,44 @@ class ToolDiscovery:
         return False
 
     def _is_mcp(self, name: str) -> bool:
-        """Clients often put the server's name in front of a tool's."""
+        """Return whether an MCP server has this tool. Clients often put the server's name in front."""
         return any(
             name == tool or (tool not in self._offered and name.endswith((f"_{tool}", f"-{tool}")))
             for tool in self._mcp_names()
         )
 
-    def _is_doubtful(self, name: str) -> bool:
-        """Return whether the recording has a result of this tool, but never reached the function behind it.
-
-        The agent probably refused the call, but it may have run other code instead.
-        """
-        is_found = any(tool.kind == "name" for tool in self._found.get(name, ()))
-        return is_found and self.journals_calls and name not in self._guarded and self._was_unseen(name)
-
     def _is_accounted_for(self, name: str) -> bool:
+        """Return whether it is known which code answers the model's calls of this tool."""
         found = [] if self._was_bypassed(name) else self._found.get(name, [])
         found = [tool for tool in found if tool.kind != "dispatcher"]
         return (
             any(tool.kind != "signature" or self._did_the_work(tool) for tool in found)
-            or (self._registry.has_declared_function(name) and not self._was_unseen(name))
+            or (self._registry.has_declared_function(name) and not self._recorded.ran_unseen(name))
             or self._registry.is_listed_live(name)
             or self._is_mcp(name)
         )
 
     def _did_the_work(self, lookalike: FoundTool) -> bool:
-        """A function that gets the model's arguments and only computes may be a validator, not the tool."""
+        """Return whether a function did more than compute. If not, it may only validate the arguments."""
         tool = self._tools.get(lookalike.function)
         return tool is not None and (tool.touches is not None or tool.makes_calls)
 
     def _why_unseen(self, name: str) -> str | None:
-        cassette = self._cassette
-        if cassette is None or self._registry.is_listed_live(name):
+        """Return the message that ends a run in which this tool would really run, or None if it would not."""
+        if self._cassette is None or self._registry.is_listed_live(name):
             return None
         if self._is_from_trace:
             return self._why_unanswerable_from_trace(name)
         found = [tool for tool in self._found.get(name, ()) if tool.kind in ("name", "signature")]
-        if any(tool.name == name for tool in self._stored.values()):
+        if name in self._stored_names:
             if found or self._registry.has_declared_function(name):
                 return None
             cause = "the function that it was recorded from cannot be found"
-        elif name in self._offered and self._is_doubtful(name) and set(self._live_hosts) - {*self._offered}:
-            # The agent may have handed the call to a worker, through a queue that is `live`.
+        elif self._may_run_in_worker(name):
             cause = "the function that was found for it was never called in the recording"
         elif self._is_intercepted(name) or (found and not self.journals_calls):
             return None
-        elif not self._was_unseen(name) or any(tool.kind == "schema" for tool in self._found.get(name, ())):
+        elif not self._recorded.ran_unseen(name) or self._is_found_as("schema", name):
             return None  # It only describes the output, or the calls that it made were recorded.
         elif found:
             cause = "no function with its parameters was given the model's arguments in the recording"
@@ -453,16 +442,24 @@ class ToolDiscovery:
             f"ended before the agent got that reply. {unseen_advice(name)}"
         )
 
+    def _may_run_in_worker(self, name: str) -> bool:
+        """Return whether the recording's result of this tool may have come through a queue that is `live`.
+
+        Its function was never reached. Without a live host, the agent has most likely refused the call.
+        """
+        has_live_host = any(host not in self._offered for host in self._live_hosts)
+        if not has_live_host or name not in self._offered:
+            return False
+        return self._was_bypassed(name) and self._recorded.ran_unseen(name)
+
     def _why_unanswerable_from_trace(self, name: str) -> str | None:
-        """A trace does not show what a tool does, so any tool may be an effect until a function is found."""
+        """Do the same as `_why_unseen` for a trace, in which any tool may be an effect."""
         if self._found.get(name) or self._registry.has_declared_function(name) or self._is_mcp(name):
             return None
-        assert self._cassette is not None
-        has_result = name in _recorded_functions(self._cassette) or self._was_unseen(name)
-        is_invented = bool(self._offered) and name not in self._offered
-        if is_invented or (
-            not has_result and (self._is_forced or name not in _requested_names(self._cassette))
-        ):
+        if self._offered and name not in self._offered:
+            return None  # The model has invented it.
+        has_result = name in self._recorded.called or self._recorded.ran_unseen(name)
+        if not has_result and (self._is_forced or name not in self._recorded.requested):
             return None
         return (
             f"The model asks for the tool {clip(name)}, but the harness cannot find a function behind it, so "
@@ -510,58 +507,3 @@ def unseen_advice(name: str) -> str:
         "`reads` or `effects`. In Node, define it with the Vercel AI SDK or @openai/agents, or serve it over "
         f'MCP.{_RECORD_AGAIN} If it is harmless, list it under `live`: live=["{clip(name)}"].'
     )
-
-
-def stored_tools(cassettes: Iterable[Cassette], registry: ToolRegistry) -> list[DiscoveredTool]:
-    """Return the discovered tools that these cassettes have exchanges for. Earlier cassettes take precedence.
-
-    That includes a tool which was declared when it was recorded and is not now, and those of an interrupted
-    draft.
-    """
-    tools: dict[str, DiscoveredTool] = {}
-    for cassette in cassettes:
-        for tool in cassette.header.tools or ():
-            tools.setdefault(short_name(tool.function), tool)
-        exchanges = [*cassette.trunk, *(step for branch in cassette.branches for step in branch.exchanges)]
-        undeclared = {
-            short_name(step.request.name): step.request.name
-            for step in exchanges
-            if step.kind == "function" and isinstance(step.request, FunctionRequest)
-        }
-        undeclared = {
-            name: function
-            for name, function in undeclared.items()
-            if name not in tools and not registry.has_declared_function(name)
-        }
-        requested = {call.name for step in exchanges for call in calls_in(step)} if undeclared else set()
-        for name in undeclared.keys() & requested:
-            tools[name] = DiscoveredTool(name, undeclared[name], _RECORDED_EARLIER)
-    return [tool for name, tool in tools.items() if not registry.has_declared_function(name)]
-
-
-def _is_unseen(name: str, cassette: Cassette) -> bool:
-    """Return whether a tool's result reached the model with no recorded call behind it."""
-    known: set[str] = cassette.derived.setdefault("unseen", set())
-    if name not in known:
-        for unseen in () if cassette.derived.get("knows all unseen") else each_unseen_call(cassette.trunk):
-            known.add(unseen)
-            if unseen == name:
-                return True
-        cassette.derived["knows all unseen"] = True
-    return name in known
-
-
-def _requested_names(cassette: Cassette) -> set[str]:
-    if "requested" not in cassette.derived:
-        cassette.derived["requested"] = {call.name for step in cassette.trunk for call in calls_in(step)}
-    names: set[str] = cassette.derived["requested"]
-    return names
-
-
-def _recorded_functions(cassette: Cassette) -> set[str]:
-    if "functions" not in cassette.derived:
-        requests = (step.request for step in cassette.trunk)
-        names = {request.name for request in requests if isinstance(request, FunctionRequest)}
-        cassette.derived["functions"] = {short_name(name).rpartition(".")[2] for name in names}
-    functions: set[str] = cassette.derived["functions"]
-    return functions

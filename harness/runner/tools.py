@@ -14,7 +14,7 @@ from harness.core.mcp import PREFIX, Catalogue
 from harness.core.text import clip, listed
 from harness.core.tool_decorator import decorated_tools
 from harness.core.tools import DiscoveredTool, Effect, Read, Role, Tool, is_route, short_name
-from harness.engine.discovery import stored_tools
+from harness.engine.recorded_tools import stored_tools
 from harness.engine.renames import with_names
 from harness.engine.tool_registry import ToolRegistry, address
 from harness.runner.change_advice import rename_advice
