@@ -212,7 +212,9 @@ class AppServer:
         with entered(OUTSIDE), suppress(psutil.Error):
             processes = self._processes()
             if psutil.LINUX:
-                processes = [psutil.Process(thread.id) for each in processes for thread in each.threads()]
+                processes = [
+                    psutil.Process(thread.id) for process in processes for thread in process.threads()
+                ]
             return any(process.status() == psutil.STATUS_RUNNING for process in processes)
         return False
 

@@ -177,11 +177,11 @@ class ScenarioLog:
         for failure in row["failures"]:
             failure["can_be_accepted"] &= has_faults
             failure["accepted"] = failure["can_be_accepted"] and self._acceptance.allows(_entry(row, failure))
-        answers = [failure["accepted"] for failure in row["failures"]]
+        are_accepted = [failure["accepted"] for failure in row["failures"]]
         if row["is_undecided"]:
             row["accepts_undecided"] = has_faults and self._acceptance.allows(Entry(row["id"]))
-            answers.append(row["accepts_undecided"])
-        row["accepted"] = bool(answers) and all(answers)
+            are_accepted.append(row["accepts_undecided"])
+        row["accepted"] = bool(are_accepted) and all(are_accepted)
         return row
 
     def _row_for(self, result: RunResult) -> Row:

@@ -101,13 +101,13 @@ class Trials:
         if inconclusive := sum(trial.verdict == "inconclusive" for trial in self.results):
             headline += f", {inconclusive} inconclusive"
         rate = f"{self.passed / judged:.0%} (95% interval {low:.0%} to {high:.0%})"
-        ks = sorted({k for k in (*_SHOWN_K, judged) if k <= judged})
+        shown_k = sorted({k for k in (*_SHOWN_K, judged) if k <= judged})
         causes = Counter(
             (trial.verdict, _first_lines(trial.reason)) for trial in self.results if trial.verdict != "pass"
         )
         lines = [
             f"{headline}: {rate}; billed {dollars(self.billed)}",
-            ", ".join(f"pass^{k} {self.pass_hat(k):.2f}" for k in ks),
+            ", ".join(f"pass^{k} {self.pass_hat(k):.2f}" for k in shown_k),
         ]
         for (verdict, cause), times in causes.most_common(_SHOWN_CAUSES):
             lines.append(f"  {times} x {verdict}: {cause}")

@@ -100,7 +100,7 @@ class RunWorkspace:
         """The folders whose start has been stored."""
         self._checked: set[tuple[Matcher, int]] = set()
         self._replayed: set[tuple[Matcher, int]] = set()
-        self._to_come: dict[Matcher, OrderedDict[int, Exchange]] = {}
+        self._pending_calls: dict[Matcher, OrderedDict[int, Exchange]] = {}
         """The recorded calls whose changes have not been made, in the order in which they ended."""
         self._deferred: dict[int, Callable[[], object]] = {}
         self._skipped: dict[int, bool] = {}
@@ -110,7 +110,7 @@ class RunWorkspace:
         self._written: set[int] = set()
         """The watches that a tool changes, in the cassette or in this run."""
         self._unseen_changes: set[tuple[int, str]] = set()
-        """The items that changed during a real call with no writer in sight, such as a shell's changes."""
+        """The items that an unseen writer, such as a shell, changed during a real call."""
         self._shared_changes: set[tuple[int, str]] = set()
         """The items that somebody else may have changed, which `reset` leaves alone."""
         self._is_writing = False
@@ -214,7 +214,7 @@ class RunWorkspace:
                     changes = ChangeDescriber(source, before, items, same, self._redactor, mark).changes()
                     self._report_unstored(entry, source, changes)
                 repositories = self._changed_repositories(entry.index, number)
-                if changes or repositories or self._is_first_look(number, entry, reply):
+                if changes or repositories or self._is_first_read(number, entry, reply):
                     files.append(self._with_start(FolderChanges(number, changes, None, repositories)))
         self._note_written(files)
         return tuple(files)
@@ -305,7 +305,7 @@ class RunWorkspace:
         names = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
         return tuple(map(self._redactor.name, names))
 
-    def _is_first_look(self, number: int, entry: Entry, reply: Reply | None) -> bool:
+    def _is_first_read(self, number: int, entry: Entry, reply: Reply | None) -> bool:
         """Return whether a call that changed nothing is the first whose reply depends on a folder."""
         if number in self._started:
             return False
@@ -383,7 +383,7 @@ class RunWorkspace:
                     repository = Path(self._folders[folder.folder][1].path_of(name))
                     git_history.note_stale(repository, entry.index, self._pipeline, self._scratch)
             self._replayed.add((matcher, exchange.index))
-            self._to_come[matcher].pop(exchange.index, None)
+            self._pending_calls[matcher].pop(exchange.index, None)
 
     def _prerequisites(self, matcher: Matcher, exchange: Exchange) -> list[Exchange]:
         """Return the calls still to come that ended before this one, and on whose changes its own rest.
@@ -391,14 +391,16 @@ class RunWorkspace:
         Calls that run side by side may begin in any order. Unless every recorded call is bound to come, only
         those count that really overlapped.
         """
-        if matcher not in self._to_come:
+        if matcher not in self._pending_calls:
             calls = (call for call in matcher.exchanges if call.files and matcher.is_replayed(call))
-            self._to_come[matcher] = OrderedDict((call.index, call) for call in sorted(calls, key=_end))
+            self._pending_calls[matcher] = OrderedDict((call.index, call) for call in sorted(calls, key=_end))
         journal = self._pipeline.journal
         is_strict = self._redactor is None and not journal.started.faults
         return [
             call
-            for call in takewhile(lambda call: _end(call) < _end(exchange), self._to_come[matcher].values())
+            for call in takewhile(
+                lambda call: _end(call) < _end(exchange), self._pending_calls[matcher].values()
+            )
             if (is_strict or overlap(call, exchange))
             and _touch_the_same(call, exchange)
             and all(entry.recorded != call.index for entry in journal.entries)
@@ -461,7 +463,10 @@ def _touch_the_same(first: Exchange, second: Exchange) -> bool:
     def paths(call: Exchange) -> set[tuple[int, str]]:
         changes = ((folder.folder, change) for folder in call.files for change in folder.changes)
         return {
-            (n, path) for n, change in changes for path in (change.path, change.source, change.to) if path
+            (number, path)
+            for number, change in changes
+            for path in (change.path, change.source, change.to)
+            if path
         }
 
     def reaches(inner: set[tuple[int, str]], outer: set[tuple[int, str]]) -> bool:

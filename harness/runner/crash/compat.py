@@ -21,7 +21,7 @@ Wrapper: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _CALL_OPCODES = ("PRECALL", "CALL", "PUSH_NULL")
 """Depending on the version, one of these follows the load of a function that is called without arguments."""
-_SAMPLE_CALLS = ("sample()", "thing.sample()", "import module; module.sample()")
+_SAMPLE_CALLS = ("sample()", "value.sample()", "import module; module.sample()")
 
 
 @cache
