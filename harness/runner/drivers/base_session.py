@@ -185,6 +185,8 @@ class PipelineSession(BaseSession):
     """A session that has the run's pipeline in its own process, and so writes to the journal directly."""
 
     pipeline: Pipeline
+    skipped: float
+    """The seconds by which the run's clock is ahead of real time."""
 
     @abstractmethod
     def idle_for(self) -> float:

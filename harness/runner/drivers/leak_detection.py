@@ -32,7 +32,7 @@ _PROCESS_TIMEOUT = 0.5
 
 _LEAKED_THREAD = "the working thread {}"
 _LEAKED_PROCESS = "the process `{}`"
-_POOL_PACKAGES = ("multiprocessing.", "loky.")
+POOL_PACKAGES = ("multiprocessing.", "loky.")
 
 
 async def wait_for_tasks(session: BaseSession, tasks: "Collection[asyncio.Task[Any]]") -> None:
@@ -198,7 +198,7 @@ def _is_idle_pool_worker(process: "psutil.Process") -> bool:
 
     with suppress(psutil.Error):
         command_line = " ".join(process.cmdline())
-        if not any(package in command_line for package in _POOL_PACKAGES):
+        if not any(package in command_line for package in POOL_PACKAGES):
             return False
         parent_pid = process.ppid()
         if parent_pid != os.getpid() and "multiprocessing.forkserver" in command_line:

@@ -22,7 +22,8 @@ Rules
    runs the agent's code: the clock adopts it.
 5. Time never goes back during a run. If the clock breaks, waits take their real time.
 6. A clean replay holds no call, and usually has nothing to skip. Its clock starts no thread until the agent
-   sleeps or sets a timeout, and puts off every costly patch until its first skip.
+   sleeps or sets a timeout, and puts off every costly patch until its first skip. What it may be waiting for
+   outside this process is judged by the run, in `harness.runner.skipping`.
 
 Parts
 

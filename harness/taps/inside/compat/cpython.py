@@ -219,14 +219,7 @@ def is_in_flag_poll(code: CodeType, offset: int) -> bool:
     import dis
 
     instructions = list(dis.get_instructions(code))
-    # An `await` jumps back too, but without allowing an interrupt.
-    loops = [
-        (jump.argval, jump.offset)
-        for jump in instructions
-        if "JUMP" in jump.opname
-        and "NO_INTERRUPT" not in jump.opname
-        and jump.argval <= offset <= jump.offset
-    ]
+    loops = _loops_around(instructions, offset)
     if len(loops) != 1:
         return False
     checks = sleeps = calls = branches = 0
@@ -243,6 +236,33 @@ def is_in_flag_poll(code: CodeType, offset: int) -> bool:
             checks += instruction.argval in _FLAG_CHECKS
             sleeps += instruction.argval == "sleep"
     return sleeps == 1 and 0 < checks == branches == calls - 1
+
+
+@functools.lru_cache(maxsize=256)
+def is_in_while_loop(code: CodeType, line: int) -> bool:
+    """Return whether a line is in a loop other than a `for` loop.
+
+    An offset would not do, since the compiler may put a copy of the loop's condition before the loop.
+    """
+    import dis
+
+    instructions = list(dis.get_instructions(code))
+    for_loops = {instruction.offset for instruction in instructions if instruction.opname == "FOR_ITER"}
+    offsets = [start for start, _, number in code.co_lines() if number == line]
+    loops = [loop for offset in offsets for loop in _loops_around(instructions, offset)]
+    return any(start not in for_loops for start, _ in loops)
+
+
+def _loops_around(instructions: list[Any], offset: int) -> list[tuple[int, int]]:
+    """Return the first and last offset of each loop that contains this offset."""
+    # An `await` jumps back too, but without allowing an interrupt.
+    return [
+        (jump.argval, jump.offset)
+        for jump in instructions
+        if "JUMP" in jump.opname
+        and "NO_INTERRUPT" not in jump.opname
+        and jump.argval <= offset <= jump.offset
+    ]
 
 
 def is_simple_queue(value: object) -> bool:
