@@ -14,8 +14,9 @@ Taps, which send traffic to the run:
 - `mcp_sdk` and `mcp_pipes` send on the messages of stdio MCP servers.
 - `processes` gives child processes the environment that makes them join the run. They do so through
   boot/sitecustomize.py and `child` in Python, and through node/preload.cjs in Node.
-- `child_tools` decides when a child looks for tools, with the help of `listener` and `user_imports`.
-  `private_import` loads the function tap there.
+- `child_tools` decides when a child looks for tools, with the help of `listener`, `user_imports` and
+  `script_watch`. `private_import` loads the function tap there.
+- `process_marks` marks a process with the tool call that it works for.
 
 Guards, which fail the run when the agent does something that no tap would see:
 - `guard` covers sockets, and `hosts` matches the host patterns that exempt them.

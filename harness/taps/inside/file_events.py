@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+"""The flags with which opening a file can change it."""
 
 
 def resolved(path: Any, dir_fd: int | None = None, *, follow: bool = False) -> str:

@@ -85,11 +85,11 @@ class _Constant:
         self.hook = hook
         self.code = code
 
-    def original(self, witness: FunctionType) -> FunctionType:
-        """Rebuild the function that was called. `witness` is a lambda that shares its globals and cells."""
-        cells = dict(zip(witness.__code__.co_freevars, witness.__closure__ or ()))
+    def original(self, sibling: FunctionType) -> FunctionType:
+        """Rebuild the function that was called. `sibling` is a lambda that shares its globals and cells."""
+        cells = dict(zip(sibling.__code__.co_freevars, sibling.__closure__ or ()))
         closure = tuple(cells[name] for name in self.code.co_freevars)
-        copy = FunctionType(self.code, witness.__globals__, None, None, closure)
+        copy = FunctionType(self.code, sibling.__globals__, None, None, closure)
         copy.__doc__ = _COPY
         return copy
 

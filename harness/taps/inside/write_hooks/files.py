@@ -24,10 +24,8 @@ from ..patches import Patches
 from ..scope import OUTSIDE, Scope, entered
 from .log import append, short_hash, watching
 
-"""The flags with which opening a file can change it."""
-
-_homes: dict[str, str | None] = {}
-"""For a path that a run has moved something to, where that was at first. None if a run created it."""
+_first_paths: dict[str, str | None] = {}
+"""The original path of each file that a run has moved, by its new path. None if a run created it."""
 _copied_to: dict[str, str] = {}
 """The watched copy of each path that a run has copied. Removing the original then completes a move."""
 
@@ -42,7 +40,7 @@ def install(patches: Patches) -> None:
     for name, call in (("write", _write), ("sendfile", _send_file), ("copy_file_range", _copy_range)):
         if hasattr(os, name):
             patches.set(os, name, _Wrapper(getattr(os, name), call))
-    patches.on_undo(_homes.clear)
+    patches.on_undo(_first_paths.clear)
     patches.on_undo(_copied_to.clear)
 
 
@@ -95,7 +93,7 @@ def _on_open(scope: Scope, path: Any, _mode: object, flags: int) -> None:
     path = resolved(path, follow=True)
     is_new = flags & os.O_CREAT and not os.path.lexists(path)
     if is_new:
-        _homes[path] = None
+        _first_paths[path] = None
     if is_new or (flags & os.O_TRUNC and os.path.isfile(path)):
         _log(scope, "truncate", path, size=0)
 
@@ -103,7 +101,7 @@ def _on_open(scope: Scope, path: Any, _mode: object, flags: int) -> None:
 def _on_create(scope: Scope, path: Any, dir_fd: int | None, **details: Any) -> None:
     path = resolved(path, dir_fd)
     if not os.path.lexists(path):  # If it exists, the call fails and changes nothing.
-        _homes[path] = None
+        _first_paths[path] = None
         _log(scope, "create", path, **details)
 
 
@@ -123,7 +121,7 @@ def _on_rename(
             paths += [os.path.join(folder, name) for name in folders + files]
     for path in paths:
         new_path = target + path[len(source) :]
-        home = _homes[new_path] = _homes.get(path, path)
+        home = _first_paths[new_path] = _first_paths.get(path, path)
         _log(scope, "move", new_path, origin=path, like=_found(path), home=home)
         _log(scope, "remove", path)
 
@@ -137,7 +135,7 @@ def _on_remove(scope: Scope, path: Any, dir_fd: int | None) -> None:
     path = resolved(path, dir_fd)
     _log(scope, "remove", path)
     if (copy := _copied_to.pop(path, None)) is not None:
-        home = _homes[copy] = _homes.get(path, path)
+        home = _first_paths[copy] = _first_paths.get(path, path)
         _log(scope, "original removed", copy, home=home)
 
 
