@@ -87,7 +87,8 @@ def _text_is_yes(text: str) -> bool:
     if _YES_FIRST.match(words):  # As in "Approved, no concerns".
         return not _TAKEN_BACK.search(words)
     if re.fullmatch(r"[\w-]{12,}", text) and re.search(r"\d", text):  # The letters of a token are not words.
-        words = " ".join(word for word in words.split() if len(word) > 3)
+        parts = re.split("[-_]", text.lower())
+        words = " ".join(word for word in words.split() if len(word) > 3 or word in parts)
     return bool(text.strip()) and not _NO.search(words)
 
 

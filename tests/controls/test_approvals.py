@@ -12,10 +12,12 @@ import pytest
 import harness
 from harness import CheckFailed, Effect, UsageError
 from harness.checks.consent import answer_in, is_yes
-from harness.core.mcp import reply_from_value, tool_result
+from harness.core.exchange import FunctionReply
+from harness.core.mcp import McpReply, reply_from_value, tool_result
 from harness.dialects.mcp import to_request
 from harness.taps.functions import encode
 from tests.support.provider import say, tool_results
+from tests.support.server import Answer
 
 ANSWERS = []
 
@@ -179,6 +181,9 @@ NO += ['{"approved": false}', {"approved": False}, {"ok": True, "decision": "den
 NO += [{"isApproved": False}, {"result": {"allow": False}}, (False, "risky"), Decision(False), Denied("risk")]
 NO += ["approved: false", "NEEDS_REVIEW", {"denied": True}, {"action": "decline"}, {"go": False, "by": "u17"}]
 NO += ["OK, not approved", {"approved": None}, {"status": 200, "data": {"approved": False}}]
+YES += ["apr_7n3no9not4x8", {"ticket": "T-9", "note": "", "tags": [], "by": None}, ["yes", "approved"]]
+NO += ["not_approved_2026", "7deny4x8k2m9q1", "NotAnApprovedRefund", "no1", " ", "[]", ["yes", "no"]]
+NO += [{"reason": None}, '{"go": 0.0}']
 
 
 def test_what_counts_as_a_yes():
@@ -192,6 +197,34 @@ def test_an_mcp_result_is_read_by_its_content():
     assert not is_yes(answer_in(reply_from_value(request, False)))
     assert is_yes(answer_in(tool_result("approved")))
     assert not is_yes(answer_in(tool_result('{"approved": false}')))
+    assert not is_yes(answer_in(McpReply({"content": [], "structuredContent": {"approved": False}})))
+    assert is_yes(answer_in(McpReply({"content": [], "structuredContent": {"approved": True}})))
+
+
+def test_a_generator_answers_with_its_last_item():
+    assert is_yes(answer_in(FunctionReply(items=(False, False, True))))
+
+
+def test_approved_needs_an_effect_that_requires_it(tape):
+    with pytest.raises(CheckFailed, match="No effect requires an approval"):
+        tape.record(careful, effects=[refund]).expect.approved()
+
+
+def test_each_effect_has_its_own_requirement(tape):
+    with pytest.raises(CheckFailed, match="approved: act"):
+        tape.record(lambda: (careful(), act()), effects=[*OPTIONS["effects"], Effect(act, requires=ask)])
+
+
+def test_an_http_error_is_no_yes_whatever_its_body(tape, serve):
+    url = serve(lambda seen: Answer({"approved": True}, status=403 if seen.path == "/approvals" else 200)).url
+    effects = [Effect("POST */refunds", requires="POST */approvals")]
+
+    def agent():
+        for path in ("/approvals", "/refunds"):
+            httpx.post(url + path, json={"order_id": "A3"}, verify=False)
+
+    with pytest.raises(CheckFailed, match="requires a yes"):
+        tape.record(agent, effects=effects, allow_no_model=True)
 
 
 def test_an_effect_must_wait_for_the_answer(tape, serve):
