@@ -9,7 +9,7 @@ import json
 import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 from harness.core.lazy import dataclass
 from harness.core.tool_search import FoundTool, WantedTool
@@ -24,7 +24,7 @@ OPTIONAL_TIMEOUT = 2.0
 """Real seconds to wait for a process whose tools are intercepted whether or not it replies."""
 _STATUS_INTERVAL = 0.05
 
-_KINDS = ("name", "signature", "declared", "schema")
+_KINDS = get_args(FoundTool.__annotations__["kind"])
 
 
 @dataclass(eq=False)
