@@ -13,6 +13,7 @@ The taps:
     httpx_transports  HTTP through httpx and httpx2 in this process, with no socket. Uses `httpx_bodies`.
     proxy             HTTP from every other client and from child processes, and MCP over stdio.
     mcp               MCP at the level of messages, on top of the two HTTP taps.
+    passive           The taps of `harness.capture`, which copy calls in production and change nothing.
 
 The guards outside `inside`:
     kernel            Keeps child processes from reaching past the proxy, on Linux.
@@ -25,11 +26,20 @@ What the agent's threads and code are doing:
     interrupts        Interrupts the agent's thread, as Ctrl-C does.
     renames           Finds the functions and classes that have been renamed since a recording.
 
+A run whose journal is in another process:
+
+    remote_port       The `Port` of a child process. Uses `remote_call`, `remote_requests` and `messages`.
+    forked_copies     Switches a forked copy of the agent's process over to such a port.
+    late_imports      Handles a tool whose module is imported only after the model has asked for it.
+
 The shared parts:
     port, call        The interfaces between a tap and the run. `tool_port` is that for discovered tools.
     inside            Hooks in the agent's process. They send traffic to the proxy, block what would bypass
                       it, and run the virtual clock. They also run in children, on the standard library alone.
     owner             The run as those hooks see it, when the agent is in this process.
+    real_requests     What the HTTP taps share for a real request: its wait in the queue, and its usage.
+    dummy_keys        Sets dummy API keys for a replay.
+    portable_paths    Removes from a path the part that depends on the machine or on the run.
     compat            Every use of another library's private names outside `inside`.
     platforms         The check for features that need a POSIX system.
 """

@@ -30,9 +30,10 @@ _PROXY_TURNS = 3
 _LISTS_CHILDREN = kernel.AVAILABLE and os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
 PROXY = "proxy"
+"""The key under which `Activity.at_work` lists the proxy."""
 
 
-class Outlook(NamedTuple):
+class WakeSources(NamedTuple):
     """What could make an idle agent go on, other than a reply that is waiting for its turn."""
 
     timer: float
@@ -60,14 +61,14 @@ class Activity:
         busy: dict[Hashable, float] = {}
         if self._runs_here():
             busy |= self._threads_at_work()
-        elif not [self._owner.poll_proxy()[0] for _ in range(_PROXY_TURNS)][-1] and not has_real_calls:
+        elif not self._proxy_becomes_idle() and not has_real_calls:
             busy[PROXY] = 0
         for pid, (is_asleep, cpu) in _observe(pids).items():
             if not is_asleep or before.get(pid) != (True, cpu):
                 busy["process", pid] = cpu
         return busy
 
-    def outlook(self) -> Outlook:
+    def wake_sources(self) -> WakeSources:
         """Return what could wake the agent. Call this once it is idle."""
         owner = self._owner
         delivery = owner.poll_proxy()[1]
@@ -79,10 +80,15 @@ class Activity:
         for ident in (jobs | self.threads.copy()) & frames.keys():
             left = owner.clock.seconds_left(ident) if owner.clock is not None else None
             timers += _timers_of_thread(frames[ident]) if left is None else [left]
-        return Outlook(min(timer for timer in timers if timer is not None), None in timers)
+        return WakeSources(min(timer for timer in timers if timer is not None), None in timers)
 
     def _runs_here(self) -> bool:
         return bool(self._owner.jobs)
+
+    def _proxy_becomes_idle(self) -> bool:
+        for _ in range(_PROXY_TURNS - 1):
+            self._owner.poll_proxy()  # Each poll makes its event loop take a turn.
+        return self._owner.poll_proxy()[0]
 
     def _threads_at_work(self) -> dict[Hashable, float]:
         if not kernel.AVAILABLE:

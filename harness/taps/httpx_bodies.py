@@ -9,7 +9,8 @@ from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 from harness.core.exchange import Delivery, Ending, HttpReply
-from harness.taps.port import Call, Port
+from harness.taps.call import Call
+from harness.taps.port import Port
 from harness.taps.real_requests import UsageRequest
 from harness.taps.turns import await_gate, await_turn, wait_for_turn
 

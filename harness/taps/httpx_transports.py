@@ -3,21 +3,21 @@
 It patches the transport classes, so it also catches clients that were created before the run began.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from http import HTTPStatus
 from typing import Any, cast
 
 from harness.core import limits
-from harness.core.exchange import Delivery, Headers, HttpReply, WireRequest
+from harness.core.exchange import Delivery, HttpReply, WireRequest, decode_headers
+from harness.taps.call import Call
 from harness.taps.httpx_bodies import Deliverer, Recorder, classify_error, stream_classes
 from harness.taps.inside import native_sockets
 from harness.taps.inside.compat import running_loop
 from harness.taps.inside.patches import Patches
 from harness.taps.inside.scope import OUTSIDE, Owner, Scope, current, entered
 from harness.taps.owner import LocalOwner
-from harness.taps.port import Call
 from harness.taps.real_requests import QUEUE_POLL_INTERVAL, UsageRequest
 from harness.taps.turns import await_turn, wait_for_turn
 
@@ -141,7 +141,7 @@ class _Interception:
                 f"Request URL is missing an 'http://' or 'https://' protocol: {url}"
             )
         address = b"%s://%s%s" % (url.raw_scheme, url.netloc, url.raw_path)
-        wire = WireRequest(request.method, address.decode(), _decode_headers(request.headers.raw), content)
+        wire = WireRequest(request.method, address.decode(), decode_headers(request.headers.raw), content)
         if ("upgrade", "websocket") in wire.headers:
             message = (
                 f"The agent asked {url.host} for a WebSocket, which cannot be recorded. Use HTTP instead."
@@ -198,7 +198,7 @@ class _Interception:
 
     def record(self, response: Any) -> Recorder:
         """Report a real response's status and headers, and return the recorder for its body."""
-        headers = _decode_headers(response.headers.raw)
+        headers = decode_headers(response.headers.raw)
         if self._usage and (kept := self._usage.head(response.status_code, headers)) != headers:
             del response.headers["content-length"]
             headers = kept
@@ -233,7 +233,3 @@ class _Interception:
             stream=stream_class(deliverer),
             extensions={"http_version": b"HTTP/1.1", "reason_phrase": _REASON_PHRASES.get(reply.status, b"")},
         )
-
-
-def _decode_headers(raw: Iterable[tuple[bytes, bytes]]) -> Headers:
-    return tuple([(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in raw])

@@ -3,18 +3,14 @@
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from harness.core.exchange import Json
-from harness.taps.call import Call, CallPort
+from harness.taps.call import CallPort
 from harness.taps.tool_port import ToolPort
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-if TYPE_CHECKING:
     from harness.core.cassette import Status
     from harness.taps.mcp.connections import McpConnections
-
-
-__all__ = ["Call", "Port"]
 
 
 class Port(CallPort, Protocol):

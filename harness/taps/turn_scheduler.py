@@ -4,6 +4,9 @@ Opening the gates in order is not enough, because the thread or task behind one 
 way to the agent's list of results. So a gate opens only once the agent has nothing left to do. The same
 signal prevents a deadlock. If the agent is idle and the next moment has not come, then either a timer will
 bring it or the agent has changed, and the moment is passed over.
+
+The timers of a command cannot be seen, so there the wait is as long as the call took to appear in the
+recording. A thread that never sleeps is waited for once, for a second of its CPU time, and is then left out.
 """
 
 import math
@@ -13,17 +16,17 @@ from concurrent.futures import Future
 
 from harness.engine.call_order import Moment, Point
 from harness.engine.pipeline import Pipeline
-from harness.taps.activity import PROXY, Activity, Outlook
+from harness.taps.activity import PROXY, Activity, WakeSources
 from harness.taps.inside.clock import real
 from harness.taps.inside.clock.waits import Wait
 from harness.taps.inside.scope import OUTSIDE, entered, start_own_thread
 from harness.taps.owner import LocalOwner
 
 _NAME = "turns"
-# The pauses between looks at the agent, in real seconds.
+# The pauses between checks of the agent, in real seconds.
 _SHORTEST_PAUSE = 0.0001
 _LONGEST_PAUSE = 0.01
-_PAUSE_WHILE_RESTING = 0.05
+_PAUSE_WHILE_BLOCKED = 0.05
 # Work that exceeds one of these without any progress of the calls is taken to be a loop that never sleeps.
 _MAX_CPU_SECONDS = 1.0
 _MAX_REAL_SECONDS = 10.0
@@ -44,9 +47,9 @@ class TurnScheduler:
         self._activity = Activity(owner, f"harness-{_NAME}")
         self._pause = Wait("the next turn")
         self._thread: threading.Thread | None = None
-        self._restless: set[Hashable] = set()
+        self._never_idle: set[Hashable] = set()
         """The threads and processes that are not waited for, until they are seen to be idle."""
-        self._resting = (-1, math.inf)
+        self._blocked_at = (-1, math.inf)
         """The order's version when nothing could be done, and when a missing moment will be passed over."""
         self._is_closed = False
         self._order.on_change = self.wake
@@ -66,11 +69,11 @@ class TurnScheduler:
         """Return how far the run's clock may skip before a gate opens, or None if no call is waiting."""
         if not self._order.is_waiting:
             return None
-        version, deadline = self._resting
+        version, deadline = self._blocked_at
         return max(deadline - self._pipeline.now(), 0) if version == self._order.version else 0
 
     def wake(self) -> None:
-        """Look again, because a call has made progress or the run's clock has skipped."""
+        """Check the agent again, because a call has made progress or the run's clock has skipped."""
         self._pause.interrupt()
 
     def close(self) -> None:
@@ -88,7 +91,7 @@ class TurnScheduler:
                 if not self._order.is_waiting:
                     self._pause.block(None)
                 elif (version := self._wait_until_idle()) is not None and not self._open_next(version):
-                    self._pass_over_or_rest(version)
+                    self._pass_over_or_wait(version)
         except Exception as error:
             self._pipeline.problem(
                 "unsupported",
@@ -103,15 +106,15 @@ class TurnScheduler:
         version, began, pause = self._order.version, real.monotonic(), _SHORTEST_PAUSE
         first_cpu: dict[Hashable, float] = {}
         while self._order.version == version:
-            real.sleep(_LONGEST_PAUSE if self._restless else pause)
+            real.sleep(_LONGEST_PAUSE if self._never_idle else pause)
             at_work = self._activity.at_work(has_real_calls=self._pipeline.is_waiting_on_live)
-            self._restless.intersection_update(at_work)
+            self._never_idle.intersection_update(at_work)
             elapsed = real.monotonic() - began
             for worker, cpu in at_work.items():
-                limit = _MAX_DOUBTFUL_SECONDS if worker == PROXY or self._restless else _MAX_REAL_SECONDS
+                limit = _MAX_DOUBTFUL_SECONDS if worker == PROXY or self._never_idle else _MAX_REAL_SECONDS
                 if cpu - first_cpu.setdefault(worker, cpu) > _MAX_CPU_SECONDS or elapsed > limit:
-                    self._restless.add(worker)
-            if at_work.keys() <= self._restless:
+                    self._never_idle.add(worker)
+            if at_work.keys() <= self._never_idle:
                 return version
             pause = min(pause * 1.5, _LONGEST_PAUSE)
         return None
@@ -127,32 +130,32 @@ class TurnScheduler:
                     return True
             return False
 
-    def _pass_over_or_rest(self, version: int) -> None:
+    def _pass_over_or_wait(self, version: int) -> None:
         """Give up on the moments that the idle agent will not reach, and otherwise wait for them."""
-        # A timer may fire at any time, and is then not seen. So look on both sides of an idle instant.
-        now, before = self._pipeline.now(), self._activity.outlook()
+        # A timer may fire at any time, and is then not seen. So check on both sides of an idle instant.
+        now, before = self._pipeline.now(), self._activity.wake_sources()
         if self._wait_until_idle() != version:
             return
-        after = self._activity.outlook()
-        is_unseen = self._pipeline.is_waiting_on_live or bool(self._restless)
-        outlook = Outlook(
+        after = self._activity.wake_sources()
+        is_unseen = self._pipeline.is_waiting_on_live or bool(self._never_idle)
+        sources = WakeSources(
             min(before.timer, after.timer), is_unseen or before.is_partly_unseen or after.is_partly_unseen
         )
         with self._pipeline.lock:
             while self._order.version == version and not self._open_next(version):
-                deadlines = {moment: self._deadline(moment, outlook) for moment in self._order.next_moments()}
+                deadlines = {moment: self._deadline(moment, sources) for moment in self._order.next_moments()}
                 moment = min(deadlines, key=deadlines.__getitem__)
                 if deadlines[moment] > now:
-                    self._resting = version, deadlines[moment]
+                    self._blocked_at = version, deadlines[moment]
                     break
                 self._order.give_up(moment)
             else:
                 return
-        self._pause.block(min(max(self._resting[1] - self._pipeline.now(), 0), _PAUSE_WHILE_RESTING))
+        self._pause.block(min(max(self._blocked_at[1] - self._pipeline.now(), 0), _PAUSE_WHILE_BLOCKED))
 
-    def _deadline(self, moment: Moment, outlook: Outlook) -> float:
+    def _deadline(self, moment: Moment, sources: WakeSources) -> float:
         if (patience := self._order.patience(moment)) is None:
             return -math.inf
-        if outlook.timer <= patience.longest_timer:
+        if sources.timer <= patience.longest_timer:
             return patience.with_timer
-        return patience.unseen if outlook.is_partly_unseen else -math.inf
+        return patience.unseen if sources.is_partly_unseen else -math.inf

@@ -4,9 +4,10 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
+from harness.taps.call import Call
 from harness.taps.inside.compat import running_loop
 from harness.taps.inside.scope import OUTSIDE, inherited
-from harness.taps.port import Call, Port
+from harness.taps.port import Port
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

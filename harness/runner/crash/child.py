@@ -24,6 +24,7 @@ from harness.runner.crash import pickling, rpc
 from harness.runner.crash.protocol import ChildApi, ChildConfig, OpenedCall, ParentApi, PortableDelivery
 from harness.runner.drivers import callables
 from harness.runner.drivers.base_session import AgentResult, BaseSession, ReportKind
+from harness.taps.call import Call
 from harness.taps.inside import clock
 from harness.taps.inside.control import Control
 from harness.taps.inside.processes import RUN_VARIABLE
@@ -31,7 +32,7 @@ from harness.taps.inside.scope import RunEnded, Scope, start_own_thread
 from harness.taps.kernel import KernelGuard
 from harness.taps.mcp.conversation import Gate, gate, release
 from harness.taps.owner import LocalOwner
-from harness.taps.port import Call, Port
+from harness.taps.port import Port
 from harness.taps.remote_port import ask_for_turn
 from harness.taps.tool_port import ToolPort
 

@@ -25,10 +25,10 @@ from harness.runner.crash.protocol import (
 from harness.runner.drivers import commands
 from harness.runner.drivers.base_session import AgentResult, ReportKind, Stopper
 from harness.runner.session import Session
+from harness.taps.call import Call
 from harness.taps.inside.clock import PollResult
 from harness.taps.inside.scope import RunEnded, Scope, start_own_thread
 from harness.taps.mcp.conversation import Gate
-from harness.taps.port import Call
 
 _JOIN_TIMEOUT = 2.0
 _STDOUT_FD, _STDERR_FD = 1, 2

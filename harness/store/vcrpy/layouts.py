@@ -10,10 +10,8 @@ from collections.abc import Iterator, Mapping
 from io import BytesIO
 from urllib.parse import urlencode, urlsplit, urlunsplit
 
-from harness.core.exchange import Headers, HttpReply, Json, WireRequest, header
+from harness.core.exchange import DEFAULT_PORTS, Headers, HttpReply, Json, WireRequest, header
 from harness.store.vcrpy.repair import repair_reply, with_request_type
-
-_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def interactions(document: Json) -> list[Json]:
@@ -85,7 +83,7 @@ def _url(message: dict[str, Json]) -> str:
     try:
         parts = urlsplit(url)
         host = parts.netloc.rpartition("@")[2].lower()
-        if parts.port == _DEFAULT_PORTS.get(parts.scheme, -1):
+        if parts.port == DEFAULT_PORTS.get(parts.scheme, -1):
             host = host.rpartition(":")[0]
     except ValueError:
         raise ValueError("its request's uri is not a URL") from None

@@ -9,17 +9,22 @@ Finding a tool:
     signatures       Compares a function's parameters with a tool's schema.
     frameworks       A table of what cannot be inferred about particular frameworks.
     heap             Lists and reads objects without running their code.
+    renamed_classes  Finds the class that has taken the place of one which a cassette names.
 
 Intercepting a call:
     interception     Adds the routes for a declared function, and for what a search has found.
     redirect         Replaces a code object wherever it is used, so every reference to it is intercepted.
     routing          Decides which tool, if any, a call of that code belongs to.
     tool             Holds a declared function and decides which of its arguments identify a call.
-    discovered       Does the same for a discovered function, and runs its body under a monitor.
+    receivers        Describes the object that a method acts on. Uses `attribute_use`.
+    contents         Describes an argument that is an open file or a lambda.
+    discovered       A `Tool` that was not declared. The run decides how each of its calls is handled.
     calls            Drives each call of a function, coroutine, generator or async generator.
     recording        Reports what the real body does.
     playback         Performs a recorded reply or a fault in place of the body.
     generators       Tracks what the agent sends or throws into a generator.
+    traced           Turns what a trace holds of a tool's run into a result or an exception.
+    locks            A lock that a forked process can still take.
 
 Storing values:
     encoding         Turns values into JSON. `encode` is for results, which must be rebuilt. `describe` is for

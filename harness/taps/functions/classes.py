@@ -8,6 +8,8 @@ from typing import Any
 
 from harness.taps.compat import FUTURES_ERRORS_MODULE, package_of
 
+from . import heap
+
 # The only modules that a cassette can cause to be imported. A tool may import one inside its body, which a
 # replay skips, and importing them has no side effects.
 _IMPORTABLE = frozenset(
@@ -86,16 +88,8 @@ def _find_local_class(module: str, qualname: str) -> type | None:
 
     Each call of that function defines another class with the same name, so the newest one is chosen.
     """
-    found: type | None = None
-    seen: set[int] = set()
-    pending: list[type] = [object]
-    cls: type
-    while pending:
-        for cls in type.__subclasses__(pending.pop()):
-            if id(cls) in seen:
-                continue
-            seen.add(id(cls))
-            pending.append(cls)
-            if cls.__qualname__ == qualname and cls.__module__ == module and STAND_IN_MARKER not in vars(cls):
-                found = cls
+    found = None
+    for cls in heap.subclasses(object):
+        if cls.__qualname__ == qualname and cls.__module__ == module and STAND_IN_MARKER not in vars(cls):
+            found = cls
     return found

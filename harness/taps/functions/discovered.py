@@ -8,16 +8,17 @@ from collections.abc import AsyncGenerator, Awaitable, Generator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import field
 from types import FunctionType
-from typing import Any, cast
+from typing import Any
 
-from harness.core.exchange import Delivery, Json
+from harness.core.exchange import Json
 from harness.core.lazy import dataclass
 from harness.core.tool_search import FoundTool, WantedTool
 from harness.core.tools import Handling
+from harness.taps.call import Call, UnrecordedCall
 from harness.taps.inside import scope
 from harness.taps.inside.scope import Owner
 from harness.taps.inside.touches import Monitor
-from harness.taps.port import Call, Port
+from harness.taps.port import Port
 
 from . import heap, object_state, scalars
 from .encoding import describe
@@ -72,7 +73,8 @@ class DiscoveredFunction(Tool):
         is_method = self._parameters.positional[:1] == ("self",)
         values = [*(args[1:] if is_method else args), *kwargs.values()]
         # A library's tool that gets the framework's context works on the agent's state, so it has to run.
-        tool_call.must_run = heap.origin_of(self.function) == "library" and any(map(_is_context, values))
+        is_from_library = heap.origin_of(self.function) == "library"
+        tool_call.must_run = is_from_library and any(map(_is_library_object, values))
         handling = self.port.tools.handling(self.name, tool_call.described_arguments())
         if handling == "ignore":
             return None
@@ -115,12 +117,13 @@ class DiscoveredFunction(Tool):
                     given |= {key: item for key, item in fields.items() if key not in self.wanted.skip}
                     break
         if not parameters:  # The schema may be unknown, and then the user's own classes may be the arguments.
-            return {name: value for name, value in given.items() if not _is_context(value)} | receiver
+            return {name: value for name, value in given.items() if not _is_library_object(value)} | receiver
         arguments = {}
+        declared = self._parameters.positional + self._parameters.keyword
         for name, value in given.items():
             if name in parameters or _is_data(value) or object_state.is_iterator(type(value)):
                 arguments[name] = value
-            elif not _is_context(value) and name in self._parameters.positional + self._parameters.keyword:
+            elif not _is_library_object(value) and name in declared:
                 held = Receiver(value, self.function, name, self.wanted.skip)
                 if held.is_relevant:
                     arguments[name] = held
@@ -142,12 +145,13 @@ class _DiscoveredCall(ToolCall):
     def set_handling(self, handling: Handling) -> None:
         self._handling = handling
         self.may_be_replayed = handling == "observe"
-        for problem in self._unmatchable if self.may_be_replayed else ():
-            self.cannot_replay(problem)
+        if self.may_be_replayed:
+            for problem in self._unmatchable:
+                self.cannot_replay(problem)
 
     def open(self) -> Call:
         __tracebackhide__ = True
-        return cast(Call, _NoExchange()) if self._handling == "guard" else super().open()
+        return UnrecordedCall(None) if self._handling == "guard" else super().open()
 
     def described_arguments(self) -> dict[str, Json]:
         if self._described is None:
@@ -241,23 +245,6 @@ class _DiscoveredCall(ToolCall):
         self._used_clock_or_random = True
 
 
-class _NoExchange:
-    """Takes the place of the `Call` when a call is guarded but not journalled."""
-
-    index = -1
-    delivery = None
-    buffered = False
-
-    def item(self, value: Json) -> None:
-        pass
-
-    def result(self, *_: object, generator: bool = False) -> None:
-        pass
-
-    def finish(self, *_: object) -> Delivery | None:
-        return None
-
-
 def _is_helper_of_a_mock_server(function: FunctionType) -> bool:
     """Return whether a function of a test file is being called by a server's request handler."""
     return bool(_TEST_FILE.search(function.__code__.co_filename)) and any(
@@ -269,7 +256,7 @@ def _is_data(value: object) -> bool:
     return type(value) in _DATA_TYPES or scalars.write(value, subclasses=True) is not None
 
 
-def _is_context(value: object) -> bool:
+def _is_library_object(value: object) -> bool:
     return not _is_data(value) and heap.origin_of_class(type(value)) != "user"
 
 

@@ -80,8 +80,8 @@ def _is_mock(cls: type) -> bool:
 def hides_data(cls: type) -> bool:
     """Return whether a class is written in C and holds data, such as a hash or the match of a regex."""
     is_native = cls is not object and bool(cls.__flags__ & _IMMUTABLE_TYPE)
-    is_tool = compat.package_of(cls).lstrip("_") in _MACHINERY_MODULES or defines(cls, "__call__")
-    return is_native and cls is not SimpleNamespace and not is_tool and not is_resource(cls)
+    is_machinery = compat.package_of(cls).lstrip("_") in _MACHINERY_MODULES or defines(cls, "__call__")
+    return is_native and cls is not SimpleNamespace and not is_machinery and not is_resource(cls)
 
 
 def reject_executable(cls: type) -> None:

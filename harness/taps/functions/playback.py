@@ -6,7 +6,7 @@ from typing import Any, Literal, NoReturn
 from harness.core.errors import Mismatch
 from harness.core.exchange import Delivery, Ending, FunctionReply, Json, Raised
 from harness.core.tools import TRACED_ERROR
-from harness.taps.port import Call
+from harness.taps.call import Call
 from harness.taps.turns import await_turn, wait_for_turn
 
 from . import traced

@@ -43,9 +43,9 @@ class Receiver:
     @property
     def is_relevant(self) -> bool:
         """Whether anything about the object could tell one call from another."""
-        if not heap.is_class(self._value) and _is_library_resource(type(self._value)):
-            return False
         value = self._value
+        if not heap.is_class(value) and _is_library_resource(type(value)):
+            return False
         if self._used != set() or heap.is_class(value) or _items_of(value) is not None:
             return True
         return bool(self.fields())
@@ -164,11 +164,9 @@ class _DataWriter:
         if heap.is_class(value) or object_state.defines(cls, "__call__"):
             return None
         if cls is not SimpleNamespace and heap.origin_of_class(cls) != "user":
-            return (
-                self.write(export_data(value))
-                if object_state.defines(cls, "tolist", "getvalue", "to_numpy")
-                else None
-            )
+            if object_state.defines(cls, "tolist", "getvalue", "to_numpy"):
+                return self.write(export_data(value))
+            return None
         state = _state_of(value)
         if object_state.is_resource(cls) or any(_is_connection(type(item)) for item in state.values()):
             # This is the user's own client. Only its text and its ids say where it points.

@@ -6,8 +6,8 @@ from typing import Any
 
 from harness.core.exchange import Delivery, Ending, Json, Raised
 from harness.core.limits import PastLimit
+from harness.taps.call import Call
 from harness.taps.compat import derives_from
-from harness.taps.port import Call
 
 from .classes import Unstorable
 from .encoding import describe, encode, encode_error

@@ -2,6 +2,8 @@
 
 Closures from one factory share a code object. Those that exist are changed one by one. For those that are
 made later, the factory gets a copy of its own code in which the inner code is already replaced.
+
+While it is intercepted, a local function or one in `__main__` cannot be sent with cloudpickle.
 """
 
 import sys

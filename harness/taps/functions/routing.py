@@ -18,6 +18,7 @@ from harness.taps.inside.swap import Hook, Parameters, is_copy
 from . import heap, tool_objects
 from .locks import ForkSafeLock
 from .redirect import Redirect, original_code
+from .signatures import defaults_of
 
 if TYPE_CHECKING:
     from .tool import Tool, ToolCall
@@ -72,10 +73,7 @@ class Route(NamedTuple):
 
     def fit(self, arguments: Mapping[str, Any]) -> tuple[int, int, int]:
         """Return a key that sorts the best route first. Lambdas from a loop differ only in their defaults."""
-        function = self.tool.function
-        positional = Parameters.of(function.__code__).positional
-        defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
-        defaults |= function.__kwdefaults__ or {}
+        defaults = defaults_of(self.tool.function)
         matches = sum(_is_same(value, arguments.get(name)) for name, value in defaults.items())
         return -len(self.bound), -matches, self.rank
 
@@ -93,7 +91,7 @@ class Router:
         self._redirects: list[Redirect] = []
         self._calls: dict[int | None, ToolCall] = {}
         """The calls whose bodies have really run, by their steps."""
-        self._strangers: dict[tuple[object, ...], object] = {}
+        self._searched_for: dict[tuple[object, ...], object] = {}
         """The closures and partials that have been searched for. The values keep the keys' ids valid."""
         self._search_lock = ForkSafeLock()
 
@@ -160,7 +158,7 @@ class Router:
 
     def forget(self) -> None:
         """Let go of the tools. If the owner outlived its run, they would turn up in later searches."""
-        self.declared, self._routes, self._calls, self._strangers = [], {}, {}, {}
+        self.declared, self._routes, self._calls, self._searched_for = [], {}, {}, {}
 
     def _add_route(self, route: Route, module_functions: list[FunctionType] | None = None) -> None:
         from .unwrapping import clear_caches
@@ -201,20 +199,20 @@ class Router:
             fitting = [route for route in routes if route.resembles(function, arguments)]
             is_clear = len({route.tool.name for route in fitting}) == 1
             if not is_clear and not all(route.is_general for route in routes):
-                routes = self._search_for_stranger(function, arguments)
+                routes = self._search_for_new_tool(function, arguments)
                 fitting = [route for route in routes if route.is_exact(function, arguments)] or fitting
         fitting = fitting or [route for route in routes if route.covers(function)]
         return min(fitting, key=lambda route: route.fit(arguments), default=None)
 
-    def _search_for_stranger(self, function: FunctionType, arguments: Mapping[str, Any]) -> list[Route]:
+    def _search_for_new_tool(self, function: FunctionType, arguments: Mapping[str, Any]) -> list[Route]:
         """Search once more, since the agent may have rebuilt its tools. Return the routes afterwards."""
         routes = self.routes_for(function)
         bound = [arguments.get(name) for route in routes[:1] for name in route.bound]
         identities = (value if type(value) in _PLAIN_TYPES else id(value) for value in bound)
         key = (id(original_code(function)), *_cell_ids(function), *identities)
         with self._search_lock:
-            if key not in self._strangers and self.search_again is not None:
-                self._strangers[key] = function, bound
+            if key not in self._searched_for and self.search_again is not None:
+                self._searched_for[key] = function, bound
                 self.search_again([route.tool for route in routes])
         return self.routes_for(function)
 

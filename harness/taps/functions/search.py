@@ -51,7 +51,7 @@ class Match:
 
 
 class Search:
-    """One look at the heap."""
+    """One snapshot of the heap, in which tools are looked up."""
 
     def __init__(self) -> None:
         self.functions: list[FunctionType] = []

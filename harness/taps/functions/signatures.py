@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from types import FunctionType
+from typing import Any
 
 from harness.core.tool_search import WantedTool
 from harness.taps.inside.swap import Parameters
@@ -39,3 +40,10 @@ class Signature:
         """Return whether the tool has parameters, and they are all that the function needs."""
         parameters = set(tool.parameters)
         return bool(parameters) and self.required <= parameters <= self.names
+
+
+def defaults_of(function: FunctionType) -> dict[str, Any]:
+    """Return the default value of each parameter that has one."""
+    positional = Parameters.of(function.__code__).positional
+    defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
+    return defaults | (function.__kwdefaults__ or {})

@@ -6,24 +6,27 @@ import re
 import sys
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import CheckFailed
 from harness.core.exchange import FunctionRequest, Json
 from harness.core.limits import PastLimit
+from harness.taps.call import Call
 from harness.taps.compat import derives_from
 from harness.taps.inside import native_sockets
 from harness.taps.inside.scope import OUTSIDE, Owner, entered
 from harness.taps.inside.swap import Parameters
 from harness.taps.inside.touches import Monitor
-from harness.taps.port import Call, Port
+from harness.taps.port import Port
 
+from . import heap
 from .classes import Unstorable
 from .contents import content_of
 from .encoding import describe, describe_fully
 from .receivers import Receiver
+from .signatures import defaults_of
 
 if TYPE_CHECKING:
     from harness.taps.inside.touch_detection.observation import Observation
@@ -86,9 +89,7 @@ class Tool:
 
     def at_default(self, arguments: dict[str, Any]) -> tuple[str, ...]:
         """Return the names of the arguments that have their default value."""
-        positional, values = self._parameters.positional, self.function.__defaults__ or ()
-        defaults = dict(zip(reversed(positional), reversed(values), strict=False))
-        defaults |= self.function.__kwdefaults__ or {}
+        defaults = defaults_of(self.function)
         return tuple(
             name for name, value in defaults.items() if name in arguments and _is_same(arguments[name], value)
         )
@@ -121,10 +122,7 @@ class Tool:
     def types(self) -> list[type]:
         """Return the classes that decoding may not find by name, such as those defined inside a test."""
         hints = list(_annotations(self.function).values())
-        for cell in self.function.__closure__ or ():
-            with suppress(ValueError):  # The variable has no value yet.
-                if issubclass(type(cell.cell_contents), type):
-                    hints.append(cell.cell_contents)
+        hints += filter(heap.is_class, heap.closure_of(self.function).values())
         return [*self._types, *_classes_in(hints)]
 
 
@@ -225,7 +223,7 @@ class ToolCall:
 
 def skipped_parameters(function: FunctionType, skip: Sequence[str]) -> set[str]:
     """Return the parameters that are not arguments: `skip`, `self`, `cls` and framework contexts."""
-    first = Parameters.of(function.__code__)[0][:1]
+    first = Parameters.of(function.__code__).positional[:1]
     hints = _annotations(function).items()
     contexts = (name for name, hint in hints if _is_context_annotation(hint))
     return {*skip, *(name for name in first if name in ("self", "cls")), *contexts}

@@ -115,10 +115,7 @@ def _makes_text(value: ast.expr) -> bool:
 
 
 def _raised_by(function: FunctionType) -> Iterator[type]:
-    names = dict(function.__globals__)
-    with suppress(ValueError):  # A cell may be empty.
-        cells = zip(original_code(function).co_freevars, function.__closure__ or (), strict=False)
-        names |= {name: cell.cell_contents for name, cell in cells}
+    names = function.__globals__ | heap.closure_of(function)
     for node in _nodes_in(original_code(function)):
         if isinstance(node, ast.Raise) and node.exc is not None:
             yield from _classes(getattr(node.exc, "func", node.exc), names)

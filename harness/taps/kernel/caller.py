@@ -48,7 +48,7 @@ class Peer(NamedTuple):
 
 
 class Message(NamedTuple):
-    """One thing that a call is about to send."""
+    """A message that a call is about to send."""
 
     peer: Peer | None
     """None if it goes wherever the socket is connected to."""

@@ -2,6 +2,10 @@
 
 See seccomp(2) and seccomp_unotify(2). The kernel is called through ctypes, because the Python bindings either
 need the system's libseccomp or insist on starting the process themselves.
+
+Landlock is no substitute: it can block a connection but not report it, and the run must fail even if the
+agent swallows the error. sandlock is a large native library that needs Linux 6.7. The filter is written for
+x86-64 and aarch64, and only x86-64 is tested.
 """
 
 import ctypes

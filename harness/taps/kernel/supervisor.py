@@ -117,7 +117,7 @@ class KernelGuard:
         if not self._can_guard():
             return None
         with self._lock:
-            observer = self._observe() if self._runs_tools else None
+            observer = self._start_observer() if self._runs_tools else None
             if is_guarded and self._supervisor is None:
                 self._supervisor = _Supervisor(self._new_policy())
                 if observer is not None:
@@ -132,7 +132,7 @@ class KernelGuard:
             every_send = policy is not None and policy.live_names.need_look_ups
             return functools.partial(_join, add, every_send=every_send, observed=observer is not None)
 
-    def _observe(self) -> "Observer | None":
+    def _start_observer(self) -> "Observer | None":
         if not self._has_tried_observer:
             from harness.taps.kernel.observer.client import Observer
 

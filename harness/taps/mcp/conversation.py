@@ -29,8 +29,8 @@ from harness.core.mcp_tasks import announcement
 from harness.dialects import mcp
 from harness.dialects.jsonrpc import Message, is_request
 from harness.engine.tool_registry import SERVER_SETUP
-from harness.taps.call import Call, CallPort
-from harness.taps.mcp.invented_tasks import InventedTasks, UnrecordedCall
+from harness.taps.call import Call, CallPort, UnrecordedCall
+from harness.taps.mcp.invented_tasks import InventedTasks
 
 Gate: TypeAlias = Future[None]
 """A point at which a replay pauses until the client has done something."""

@@ -1,12 +1,10 @@
 """Plays the server for a task that no server has, because a fault or the user supplied the call's result."""
 
-from harness.core.exchange import Delivery, Ending, FunctionReply, Headers, Json, Raised
-from harness.core.lazy import dataclass
+from harness.core.exchange import FunctionReply, Json
 from harness.core.mcp import TASK, McpReply, McpRequest, failure, is_error
 
-_CREATED_AT = (
-    "2025-11-25T00:00:00Z"  # An arbitrary fixed time, so that the replies are the same on every run.
-)
+_CREATED_AT = "2025-11-25T00:00:00Z"
+"""An arbitrary fixed time, so that the replies are the same on every run."""
 _RELATED_TASK = "io.modelcontextprotocol/related-task"
 
 
@@ -34,35 +32,6 @@ class InventedTasks:
         if result.error:
             return McpReply(error=result.error)
         return McpReply({**result.value, "_meta": {_RELATED_TASK: {"taskId": name}}})
-
-
-@dataclass
-class UnrecordedCall:
-    """A `Call` of which the journal hears nothing. It is really made unless it carries a ready reply."""
-
-    delivery: Delivery | None
-    index = -1
-    buffered = False
-    outgoing = None
-
-    def is_queued(self, *, can_wait: bool = True) -> bool:
-        return False
-
-    def head(self, status: int, headers: Headers) -> None: ...
-
-    def data(self, chunk: bytes) -> None: ...
-
-    def item(self, value: Json) -> None: ...
-
-    def result(self, value: Json = None, error: Raised | None = None, *, generator: bool = False) -> None: ...
-
-    def finish(self, ending: Ending, detail: str | None = None) -> Delivery | None: ...
-
-    def holding(self) -> None: ...
-
-    def overrun(self) -> None: ...
-
-    def delivered(self, ending: Ending) -> None: ...
 
 
 def _state(name: str, status: str) -> dict[str, Json]:

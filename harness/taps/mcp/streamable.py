@@ -13,6 +13,7 @@ from typing import Protocol
 
 from harness.core import limits
 from harness.core.exchange import (
+    JSON_HEADERS,
     Chunk,
     Delivery,
     Ending,
@@ -33,7 +34,6 @@ from harness.taps.call import Call
 from harness.taps.mcp import server_setup
 from harness.taps.mcp.conversation import Conversation, Gate, PendingRequest, Step
 
-_JSON_HEADERS = (("content-type", "application/json"),)
 _STREAM_HEADERS = (("content-type", "text/event-stream"), ("cache-control", "no-cache"))
 _SESSION_PREFIX = "replayed-"
 
@@ -297,7 +297,7 @@ class _HttpCall:
 
 
 def _json_delivery(status: int, message: Message, headers: Headers = ()) -> Delivery:
-    return Delivery(HttpReply(status, (*_JSON_HEADERS, *headers), (Chunk(0, encode(message)),)))
+    return Delivery(HttpReply(status, (*JSON_HEADERS, *headers), (Chunk(0, encode(message)),)))
 
 
 def _stream_delivery(steps: list[Step], headers: Headers) -> Delivery:

@@ -1,16 +1,18 @@
 """Copies the HTTP traffic of a captured request, as its client sends and reads it.
 
 Nothing is read ahead, so streams keep their pace. The client gets its own objects and exceptions.
+
+A request that streams an upload with aiohttp cannot be copied, so its capture is dropped.
 """
 
 import functools
 import io
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from harness.core.exchange import Ending, Headers, WireRequest, header
+from harness.core.exchange import Ending, Headers, WireRequest, decode_headers, header
 from harness.taps.inside.patches import Patches
 
 from . import blocks
@@ -69,10 +71,6 @@ def _ending_for(error: BaseException) -> Ending:
     return "dropped" if isinstance(error, Exception) and "Timeout" not in name else "stalled"
 
 
-def _decoded(raw: Iterable[tuple[bytes, bytes]]) -> Headers:
-    return tuple((name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in raw)
-
-
 def _abandon_when_collected(body: object, call: TapedCall) -> None:
     """End the call if its response is dropped without being read or closed."""
     weakref.finalize(body, call.finish, "abandoned").atexit = False
@@ -118,7 +116,7 @@ def _patch_httpx(patches: Patches, httpx: Any) -> None:
     def describe(request: Any) -> WireRequest:
         url = request.url
         address = b"%s://%s%s" % (url.raw_scheme, url.netloc, url.raw_path)
-        return WireRequest(request.method, address.decode(), _decoded(request.headers.raw), b"")
+        return WireRequest(request.method, address.decode(), decode_headers(request.headers.raw), b"")
 
     @contextmanager
     def sending(request: Any, call: TapedCall) -> Iterator[None]:
@@ -137,7 +135,7 @@ def _patch_httpx(patches: Patches, httpx: Any) -> None:
 
     def follow(response: Any, call: TapedCall) -> Any:
         with call.tape.shielded():
-            call.head(response.status_code, _decoded(response.headers.raw))
+            call.head(response.status_code, decode_headers(response.headers.raw))
             if response.is_closed:  # A mock under the transport has read it already.
                 call.data(response.content)
                 call.finish("complete")
@@ -210,7 +208,7 @@ class _Upload:
             if method == "CONNECT":
                 return None
             fields = (line.partition(b":") for line in lines)
-            headers = _decoded((name, value.strip()) for name, _, value in fields)
+            headers = decode_headers((name, value.strip()) for name, _, value in fields)
             if target.startswith("/"):
                 target = f"{self._scheme}://{header(headers, 'host')}{target}"
             self.call = self._place.open(WireRequest(method, target, headers, b""))
@@ -381,7 +379,7 @@ def _patch_aiohttp(patches: Patches, aiohttp: Any) -> None:
         with _finishing_on_error(call):
             result = await real_start(response, *args, **kwargs)
         with call.tape.shielded():
-            headers = _decoded(response.raw_headers)
+            headers = decode_headers(response.raw_headers)
             if decompresses and header(headers, "content-encoding"):
                 headers = tuple(pair for pair in headers if pair[0] != "content-encoding")
             call.head(response.status, headers)

@@ -50,7 +50,7 @@ def describe_bug(error: BaseException) -> str:
 
 
 class Report(NamedTuple):
-    """One thing that a tap said about a call: `open`, or a method of the pipeline's `Call`."""
+    """One of a tap's reports about a call: `open`, or a method of the pipeline's `Call`."""
 
     at: float
     call: int

@@ -10,8 +10,8 @@ A client can come in five ways:
 - It ignores proxy settings, and uses a base URL of the form `http://127.0.0.1:PORT/TOKEN/https/host/path`.
 - It speaks on a raw socket, which a hook has made a tunnel before knowing the protocol. The run fails if that
   tunnel never carries an HTTP request.
-- It is one of the harness's own hooks, and opens a tunnel to a reserved name: the clock's control channel,
-  or the pipes of an MCP server.
+- It is one of the harness's own hooks, and opens a tunnel to a reserved name: the control channel, the
+  CA's certificate, or the pipes of an MCP server.
 
 The proxy reads each HTTP request in full and opens a call on the port. If the call has a delivery, `delivery`
 sends it. Otherwise `relay` makes the real call.
@@ -25,7 +25,8 @@ The parts, from the outside in:
     relay         Makes a real call and forwards the reply as it arrives.
     upstream      Connects to the real server, directly or through the user's own proxy.
     mcp_stdio     Carries MCP over stdio between a client and its server.
-    control       Answers the virtual clock that runs inside a child process.
+    control       Answers the hooks inside a child process: its clock, its guards and its tools.
+    finders       Asks child processes to find the tools that a model request names.
     link          Reads and writes the bytes of one socket, with or without TLS.
     certificates  Holds the temporary CA, and the root certificates that the user trusts.
     workers       Runs blocking work off the event loop.

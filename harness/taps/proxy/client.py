@@ -1,7 +1,7 @@
 """The proxy's HTTP/1.1 conversation with the agent: reading its requests and framing the replies."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from typing import TypeAlias
@@ -231,11 +231,6 @@ class Client:
             yield
         finally:
             self._idle_from = None
-
-
-def decode_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
-    """Return raw headers as text, with their names in lower case."""
-    return tuple((name.decode("ascii").lower(), value.decode("latin-1")) for name, value in headers)
 
 
 def encode_headers(headers: Headers) -> RawHeaders:

@@ -12,17 +12,18 @@ from weakref import WeakValueDictionary
 import h11
 
 from harness.core.errors import HarnessError
-from harness.core.exchange import Headers, WireRequest, header
+from harness.core.exchange import Headers, WireRequest, decode_headers, header
 from harness.core.lazy import dataclass
 from harness.core.limits import SEND_LESS, PastLimit
+from harness.taps.call import Call
 from harness.taps.inside import mcp_pipes
 from harness.taps.inside.control import CONTROL_TARGET
 from harness.taps.inside.hosts import canonical
 from harness.taps.inside.raw_tunnels import AUTHORITY_TARGET, ID_HEADER, REFUSAL_HEADER, REPARENT_TARGET
 from harness.taps.inside.scope import RunEnded
-from harness.taps.port import Call, Port
+from harness.taps.port import Port
 from harness.taps.proxy.certificates import authority_certificate, server_context_for
-from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders, decode_headers
+from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders
 from harness.taps.proxy.control import ControlServer
 from harness.taps.proxy.delivery import DeliverySender
 from harness.taps.proxy.link import Link, TlsSession

@@ -19,7 +19,7 @@ The clock and the guards:
     refuse {message, kind?}             Fail the run. The kind is "bypass" (the default) or "unsupported".
     unread {target}                     No tap reads the traffic to "host:port", so the cost is unknown.
 
-Discovered tools (see `ToolPort` and harness.core.tools):
+Discovered tools (see `ToolPort` and harness.core.tool_search):
 
     found {tools: [FOUND], problem?}    Report tools that this process intercepts.
     handling {function, arguments}      -> {handling: "ignore" | "guard" | "observe" | "block" | "allow"}
@@ -31,7 +31,8 @@ Discovered tools (see `ToolPort` and harness.core.tools):
     listen {pid, optional?}             -> SEARCH. From then on the run asks and the client answers.
 
     FOUND   {name, function, kind?}     `name` is the model's name, and `function` is "module:name".
-    SEARCH  {find: [{name, parameters, required, skip}] | null, functions: {NAME: [FUNCTION]}}
+    SEARCH  {find: [WANTED] | null, functions: {NAME: [FUNCTION]}}
+    WANTED  {name, parameters, required, skip, may_be_dispatched}
 
 `listen` needs a channel of its own. Its answer needs no reply, and has `find: null` until a model has been
 called. Before the agent gets a model's reply, the run sends a SEARCH to every listening process and waits for
@@ -77,8 +78,8 @@ tunnel's, and neither is recorded or sent on. A process that the body starts get
 HARNESS_RUN, and in the proxy URL's user name, as in `harness-3`.
 
 A forked copy of the test's process taps httpx itself, so it opens HTTP calls here too. It gives `open` a
-`request`, and reports the real reply with `head {call, status, headers}` and `data {call, chunk}`. The forms
-are in harness.taps.messages.
+`request`, asks `is_queued {call, can_wait}` until it may send that, and reports the real reply with
+`head {call, status, headers}` and `data {call, chunk}`. The forms are in harness.taps.messages.
 """
 
 import asyncio
@@ -90,9 +91,10 @@ from typing import Any, Protocol, get_args
 from harness.core.errors import HarnessError
 from harness.core.exchange import Delivery, Ending, FunctionRequest, WireRequest
 from harness.taps import messages
+from harness.taps.call import Call
 from harness.taps.inside.scope import RunEnded
 from harness.taps.messages import Message
-from harness.taps.port import Call, Port
+from harness.taps.port import Port
 from harness.taps.proxy.finders import RemoteFinders, parse_found
 from harness.taps.proxy.link import Link
 from harness.taps.proxy.workers import Workers
@@ -103,7 +105,7 @@ _BAD_MESSAGE = (
 )
 _CALL_OPS = ("is_queued", "head", "data", "item", "finish", "holding", "overrun", "delivered")
 _OPS = (
-    *("poll", "time", "skip", "hang", "intent", "refuse", "unread"),
+    *("poll", "time", "missed", "skip", "hang", "intent", "refuse", "unread"),
     *("found", "handling", "touched", "reached", "clock_or_random", "known", "unresolved", "listen"),
     *("open", "stop", "turn", *_CALL_OPS),
 )

@@ -5,7 +5,8 @@ from concurrent.futures import Future
 from typing import Literal
 
 from harness.core.exchange import Delivery, Ending, HttpReply
-from harness.taps.port import Call, Port
+from harness.taps.call import Call
+from harness.taps.port import Port
 from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders, encode_headers
 from harness.taps.proxy.workers import Workers
 

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 import h11
 
 from harness.core import limits
-from harness.core.exchange import Delivery, Ending, WireRequest, header
+from harness.core.exchange import Delivery, Ending, WireRequest, decode_headers, header
 from harness.core.lazy import dataclass
+from harness.taps.call import Call
 from harness.taps.inside.clock.real import monotonic
-from harness.taps.port import Call, Port
-from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders, decode_headers
+from harness.taps.port import Port
+from harness.taps.proxy.client import Client, ClientDisconnected, RawHeaders
 from harness.taps.proxy.delivery import wait_for_turn
 from harness.taps.proxy.link import Link
 from harness.taps.proxy.routes import Target

@@ -9,9 +9,9 @@ import re
 from dataclasses import replace
 from urllib.parse import urlsplit
 
+from harness.core.exchange import DEFAULT_PORTS
 from harness.core.lazy import dataclass, lazy_regex
 
-DEFAULT_PORTS = {"http": 80, "https": 443}
 _ABSOLUTE = lazy_regex(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.DOTALL)
 _ROUTE = lazy_regex(r"/([^/]*)/([^/]*)/(.*)", re.DOTALL)
 
