@@ -64,6 +64,8 @@ class SkipPolicy:
         self._skips = 0
         """How often the clock has skipped since the agent's latest call."""
         self._skipped_at_call = session.skipped
+        self._waiting_since = real.monotonic()
+        """The real time of the first wait since that call."""
         self._older_work = OlderWork.NONE
         self._next_search = 0.0
         self._children_when_alone = -1
@@ -87,6 +89,7 @@ class SkipPolicy:
             self._steps_seen += 1
             self._calls += entry.parent is None
             self._skips, self._skipped_at_call = 0, self._session.skipped
+            self._waiting_since = real.monotonic()
             if self._is_live(entry):
                 self._live_calls.append(entry)
 
@@ -116,7 +119,7 @@ class SkipPolicy:
         else:
             recorded = self._end_of_recorded_call(len(self._recorded_calls) - 1)
             extra = _EXTRA_SECONDS_AFTER_LAST_CALL[work]
-        return self._session.now() - self._session.skipped < _SLOWDOWN * recorded + extra
+        return real.monotonic() - self._waiting_since < _SLOWDOWN * recorded + extra
 
     def _end_of_recorded_call(self, number: int) -> float:
         if number < 0:

@@ -21,12 +21,12 @@ import tenacity
 HOUR = 3600
 
 
-def poll(condition, seconds=3):
+def poll(condition, seconds=5, interval=0.25):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         if condition():
             return True
-        time.sleep(0.05)
+        time.sleep(interval)
     return False
 
 
@@ -34,36 +34,41 @@ def start_daemon(work):
     threading.Thread(target=work, daemon=True).start()
 
 
+# Each of these is started before the run, and finishes a while after the agent has asked for it.
+
+SCRIPT = 'until [ -e "$0.asked" ]; do sleep 0.05; done; sleep 0.7; touch "$0"'
+
+
+def ask_for(path):
+    path.with_suffix(".asked").touch()
+
+
 def a_process(path):
-    subprocess.Popen(["sh", "-c", 'sleep 0.4; touch "$0"', path]).returncode = 0
+    subprocess.Popen(["sh", "-c", SCRIPT, path]).returncode = 0
 
 
-def a_process_of_nobodys(path):
-    subprocess.run(["sh", "-c", '(sleep 0.4; touch "$0") &', path], check=True)
+def an_unrelated_process(path):
+    subprocess.run(["sh", "-c", f"({SCRIPT}) &", path], check=True)
 
 
 def a_daemon_thread(path):
-    start_daemon(lambda: time.sleep(0.4) or path.touch())
-
-
-def a_daemon_thread_in_steps(path):
     def work():
-        steps = 3
-        while steps := steps - 1:
-            time.sleep(0.2)
-        path.touch()
+        for _ in range(300):
+            is_asked = path.with_suffix(".asked").exists()
+            time.sleep(0.7 if is_asked else 0.15)
+            if is_asked:
+                return path.touch()
 
     start_daemon(work)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("calls_afterwards", [True, False])
-@pytest.mark.parametrize(
-    "start", [a_process, a_process_of_nobodys, a_daemon_thread, a_daemon_thread_in_steps]
-)
+@pytest.mark.parametrize("start", [a_process, an_unrelated_process, a_daemon_thread])
 def test_polling_for_work_from_before_the_run(tape, url, tmp_path, start, calls_afterwards):
     def agent(path):
         httpx.get(url)
+        ask_for(path)
         is_done = poll(path.exists)
         return httpx.get(f"{url}/{is_done}").is_success and is_done if calls_afterwards else is_done
 
@@ -75,11 +80,15 @@ def test_polling_for_work_from_before_the_run(tape, url, tmp_path, start, calls_
 @pytest.mark.slow
 @pytest.mark.parametrize("start", [a_process, a_daemon_thread])
 def test_one_sleep_that_is_long_enough_for_work_from_before_the_run(tape, url, tmp_path, start):
+    def agent():
+        httpx.get(url)
+        ask_for(path)
+        time.sleep(20)
+        return path.exists()
+
     tape.record(lambda: httpx.get(url).is_success)
     start(path := tmp_path / "done")
-    assert tape.replay(
-        lambda: httpx.get(url).is_success and (time.sleep(20) or poll(path.exists, 0.1))
-    ).output
+    assert tape.replay(agent).output
 
 
 @pytest.mark.slow
@@ -106,7 +115,7 @@ def test_a_command_polls_for_the_tests_thread(tape, url, tmp_path):
     )
     path, asked = tmp_path / "done", tmp_path / "done.asked"
     for run in (tape.record, tape.replay):
-        start_daemon(lambda: poll(asked.exists, 60) and (time.sleep(0.3) or path.touch()))
+        start_daemon(lambda: poll(asked.exists, 60, 0.02) and (time.sleep(0.3) or path.touch()))
         assert run([sys.executable, "-c", source, url, path]).output.strip() == "True"
         path.unlink()
         asked.unlink()
