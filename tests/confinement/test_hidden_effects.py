@@ -116,7 +116,9 @@ def test_a_command_that_names_a_privileged_program_is_left_alone(tape, folders, 
 
 
 KILLED = """
-import os, subprocess, sys, harness
+import signal, subprocess, sys, harness
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 
 def shell():
     subprocess.run(["true"])

@@ -224,7 +224,8 @@ def test_never_called_fails_if_other_code_made_the_calls_of_a_found_tool(tape, s
 
 
 def test_watched_state_that_a_skipped_tool_would_change_proves_nothing(tape, agent):
-    options = {"watch": [shop.ledger()], "reads": ["get_order"]}
+    shop.ledger().touch()
+    options = {"watch": [harness.Command(["cat", str(shop.ledger())])], "reads": ["get_order"]}
     tape.record(agent, **options)
     run = tape.replay(agent, faults=["status:500@model#3"], **options)
     with pytest.raises(harness.Inconclusive, match="under `live`, from: refund"):
