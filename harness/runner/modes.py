@@ -80,7 +80,7 @@ from harness.runner.scenarios.targets import Targets, fault_kinds
 from harness.runner.suite_budget import SUITE_BUDGETS
 from harness.runner.tools import Declarations, declare, refuse_undeclared_functions
 from harness.runner.traces import origin_of, store_real_requests
-from harness.runner.vcrpy_tools import with_tool_results
+from harness.runner.vcrpy_tools import OUTSIDE_RECORDERS, with_tool_results
 from harness.runner.verdict import Policy, RunResult
 from harness.store import cassettes, importers, vcrpy
 from harness.store.drafts import newest
@@ -895,7 +895,7 @@ def _inputs(
     request: RunRequest, path: Path, cassette: Cassette | None, drafts: tuple[Cassette, ...] = ()
 ) -> Inputs:
     declared = declare(request.options, functions=callable(request.agent))
-    if cassette is not None and cassette.header.recorder in ("vcrpy", "trace", "capture"):
+    if cassette is not None and cassette.header.recorder in OUTSIDE_RECORDERS:  # A plain replay skips this.
         cassette = with_tool_results(cassette, declared, request.options)
     if cassette is not None and callable(request.agent):
         cassette = declared.follow_renames(cassette, is_confirmed=request.frontend.updates_outcomes)
