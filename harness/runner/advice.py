@@ -8,6 +8,7 @@ from pathlib import Path
 
 from harness.core.cassette import Cassette
 from harness.core.events import Problem
+from harness.core.exchange import FunctionRequest
 from harness.core.fault import Fault
 from harness.core.journal import Journal
 from harness.core.text import clip, count, listed
@@ -68,8 +69,10 @@ def for_mismatch(
         if cached:
             lines.append(cached)
     tools = (cassette.header.tools or ()) if cassette else ()
-    skipped = [clip(tool.name) for tool in tools if tool.touches]
-    if 0 < len(skipped) < len(tools):
+    earlier = (entry.request for entry in journal.entries[: problem.index])
+    called = {request.name for request in earlier if isinstance(request, FunctionRequest)}
+    skipped = [clip(tool.name) for tool in tools if tool.touches and tool.function in called]
+    if skipped and not all(tool.touches for tool in tools):
         lines.append(
             f"{listed(skipped)} did not run, so whatever that keeps in memory is missing. If another "
             "tool reads it, pass that tool's function in `reads`, and record with `all`."
