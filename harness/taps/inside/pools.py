@@ -17,9 +17,8 @@ from .compat import cpython
 from .guard import describe_caller, guard_calls, refuse
 from .patches import Patches
 from .scope import Owner, current, inherited
+from .touch_detection.wrappers import POOL_METHODS
 
-_POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
-"""The methods that give a `multiprocessing.Pool` work. `apply` calls `apply_async`."""
 _ADVICE = "or declare the function that uses it in `reads` or `effects`."
 
 _made_by: WeakKeyDictionary[Owner, WeakSet[Any]] = WeakKeyDictionary()
@@ -73,7 +72,7 @@ def _guard_pools(patches: Patches, module: Any) -> None:
         if not isinstance(args[0], module.ThreadPool):
             _check_workers(owner, cpython.pool_workers(args[0]))
 
-    for method in _POOL_METHODS:
+    for method in POOL_METHODS:
         guard_calls(patches, module.Pool, method, check)
 
 
