@@ -59,16 +59,24 @@ create_venv() {
         fail "could not create $venv. On Debian and Ubuntu, install the package python3-venv."
 }
 
-# set_up EXTRA: install the project with that extra into .venv, if it is not there already, and activate it.
+install_with_pip() {
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt "$@"
+}
+
+# uv is far quicker, but it does not read pip's settings, such as a private index.
+install_with_uv() {
+    install_with_pip uv && "$venv/bin/uv" pip install --quiet --python "$venv" -c constraints.txt "$@"
+}
+
+# set_up EXTRA [pip|uv]: install the project with that extra into .venv, unless it is there, and activate it.
 set_up() {
-    local extra=$1 wanted
+    local extra=$1 installer=${2:-pip} wanted
     venv_is_usable || create_venv
     wanted=$(cat pyproject.toml constraints.txt | cksum)
     if [ "$(cat "$venv/ci-$extra" 2>/dev/null)" != "$wanted" ]; then
         echo "ci: installing .[$extra] into $venv" >&2
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
-            -c constraints.txt -e ".[$extra]" ||
-            fail "pip could not install .[$extra]. Fix the error above and run this again."
+        "install_with_$installer" -e ".[$extra]" ||
+            fail "$installer could not install .[$extra]. Fix the error above and run this again."
         echo "$wanted" >"$venv/ci-$extra"
     fi
     activate
@@ -98,16 +106,28 @@ install_node_packages() {
         fail "npm could not install the packages of tests/conformance/node. Install Node.js, or fix the error above."
 }
 
+# Print pytest's arguments for each part of tests/taps, which as a whole imports nearly every framework. The tests
+# of discovery search the heap most often, so each of their files is a part.
+parts_of_taps() {
+    find tests/taps -mindepth 2 -name 'test_*.py' | cut -d / -f 1-3 | sort -u |
+        sed 's|$| --ignore-glob=tests/taps/functions/test_discovery*.py|'
+    printf '%s\n' tests/taps/functions/test_discovery*.py
+    echo tests/taps/test_*.py
+}
+
 # Run every test, and exit. Each folder gets a pytest process of its own, because an xdist worker imports every
 # test's frameworks, which slows each of its forks, garbage collections and searches for an agent's tools.
 run_each_folder() {
-    local slowest=(tests/sweeps tests/taps tests/trace_replay tests/conformance tests/pytest_plugin tests/runner)
+    local slowest=(tests/sweeps tests/trace_replay tests/conformance tests/pytest_plugin tests/runner)
+    # Many tests wait for a server or a child, so one process more than there are cores keeps them all busy.
+    local processes=$(($(getconf _NPROCESSORS_ONLN) + 1))
     # shellcheck disable=SC2016
     {
         printf '%s\n' "${slowest[@]}" evals/frameworks
         echo tests/test_*.py
-        find tests -mindepth 2 -name 'test_*.py' | cut -d / -f 1,2 | sort -u
-    } | awk '!seen[$0]++' | xargs -L 1 -P "$(getconf _NPROCESSORS_ONLN)" bash -c '
+        parts_of_taps
+        find tests -mindepth 2 -name 'test_*.py' ! -path 'tests/taps/*' | cut -d / -f 1,2 | sort -u
+    } | awk '!seen[$0]++' | xargs -L 1 -P "$processes" bash -c '
         output=$(pytest -q "$@" 2>&1) && status=0 || status=1
         printf "==> pytest %s\n%s\n" "$*" "$output"
         exit "$status"' pytest || {
