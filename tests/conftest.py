@@ -1,13 +1,38 @@
+import atexit
+import gc
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import trustme
 
 import harness.runner.replay
 from tests.support.inspected import inspected
 from tests.support.server import Server
 
 CHECKOUT = Path(__file__).resolve().parents[1]
+
+
+def pytest_configure():
+    """Spare the garbage collector most of its walks over the modules of the SDKs."""
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
+
+
+@pytest.fixture(autouse=True)
+def _no_young_garbage_of_earlier_tests():
+    """The search for an agent's tools also sees functions that wait to be collected."""
+    gc.collect(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_trusted_root(tmp_path_factory):
+    """Every HTTP client loads the trusted roots, and the usual ones take longer than most runs."""
+    path = tmp_path_factory.mktemp("roots") / "root.pem"
+    trustme.CA().cert_pem.write_to_path(path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SSL_CERT_FILE", str(path))
+        yield
 
 
 @pytest.fixture(autouse=True)

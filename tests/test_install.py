@@ -13,6 +13,9 @@ from tests.support.cli import Project, agent, shout
 pytestmark = pytest.mark.slow
 
 CHECKOUT = Path(__file__).resolve().parents[1]
+# Copied before a fixture replaces the trusted roots, which the index needs. A git hook's GIT_DIR and
+# GIT_INDEX_FILE would lead git back to the checkout.
+VARIABLES = {name: value for name, value in os.environ.items() if not name.startswith(("GIT_", "PYTHONPATH"))}
 EVAL = """
 from client import ask
 
@@ -23,9 +26,7 @@ def test_asks(replay):
 
 
 def run(*command, cwd):
-    # A git hook's GIT_DIR and GIT_INDEX_FILE would lead git back to the checkout.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("GIT_", "PYTHONPATH"))}
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(command, cwd=cwd, env=VARIABLES, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
 
 
