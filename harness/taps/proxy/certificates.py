@@ -14,18 +14,10 @@ from typing import TYPE_CHECKING
 
 from harness.core.errors import FileError
 from harness.core.lazy import lazy_regex
+from harness.taps.inside.touch_detection.origins import ROOTS_VARIABLES
 
 if TYPE_CHECKING:
     import trustme
-
-REPLACING_VARIABLES = (
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-    "REQUESTS_CA_BUNDLE",
-    "CURL_CA_BUNDLE",
-    "AWS_CA_BUNDLE",
-)
-"""These variables replace the system's root certificates, whereas NODE_EXTRA_CA_CERTS adds to them."""
 
 _CERTIFICATE = lazy_regex(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[^-]+-----END \1-----")
 _HASHED_NAME = lazy_regex(r"[0-9a-f]{8}\.\d+")
@@ -126,7 +118,7 @@ class TrustStore:
 
     def _roots(self) -> list[Path]:
         names = []
-        for variable in REPLACING_VARIABLES:
+        for variable in ROOTS_VARIABLES:
             value = self._environment.get(variable, "")
             if variable == "SSL_CERT_DIR":
                 names += value.split(os.pathsep)

@@ -15,5 +15,9 @@ doubt, it counts: a false touch means that a replay answers the tool from the ca
 is a real side effect.
 
 While a tool really runs, `observation` also turns these into an `access_log` of the files and hosts that it
-reached, leaving out the `system_files`.
+reached, leaving out the `system_files`. It has three helpers:
+
+- `sql_files` follows the files that SQLite opens from C.
+- `native_connections` tells whether a C library that no hook knows may have used the network.
+- `listings` tells the kernel's observer which folders are listed on purpose, and not by an import.
 """

@@ -110,7 +110,7 @@ def judge_file_writer(monitor: Any, writer: Any) -> None:
 
 
 def _on_status(monitor: Any, frame: FrameType, _: object) -> None:
-    """Libraries look for optional files of their own all the time, so only the tool's own look counts."""
+    """Libraries look for optional files of their own all the time, so only the tool's own check counts."""
     if not is_own_code(monitor.callers):
         return
     # A profile function is not shown the arguments, but these callers take the path as their first.
@@ -139,8 +139,9 @@ def judge_sql(monitor: Any, holder: Any) -> None:
         return  # The connection is closed or belongs to another thread, so the tool's call fails too.
     except sqlite.Error:
         files = [None]
-    for file in filter(None, files) if monitor.observation is not None else ():
-        monitor.observation.on_database(file)
+    if monitor.observation is not None:
+        for file in filter(None, files):
+            monitor.observation.on_database(file)
     if files:
         report(monitor, USED_SQLITE, "write", files[0])
 
@@ -164,10 +165,10 @@ def judge_simple_queue(monitor: Any, frame: FrameType, _: object = None) -> None
         report(monitor, HANDED_OVER, "write")
 
 
-def _on_chance(monitor: Any, _frame: FrameType, _holder: object) -> None:
+def _on_clock_or_random(monitor: Any, _frame: FrameType, _holder: object) -> None:
     if (
         monitor.wants_clock_or_random
-        and is_own_code(monitor.callers, for_chance=True)
+        and is_own_code(monitor.callers, for_clock_or_random=True)
         and not is_exempt_caller("read", monitor.callers)
     ):
         monitor.use_clock_or_random()
@@ -204,13 +205,13 @@ _RULES: list[tuple[str, tuple[str, ...], Judge]] = [
     ("_posixshmem", ("shm_open", "shm_unlink"), _always("used shared memory", "write")),
     ("_posixsubprocess", ("fork_exec",), _always(STARTED_PROCESS.what, "process")),
     ("_signal", ("pidfd_send_signal",), _always("signalled a process", "process")),
-    ("time", (*_CLOCKS, *(f"{name}_ns" for name in _CLOCKS)), _on_chance),
-    ("time", ("localtime", "gmtime", "ctime", "asctime", "strftime"), _on_chance),
-    ("datetime", ("now", "utcnow", "today"), _on_chance),
-    ("_random", ("random", "getrandbits"), _on_chance),
-    (_SYSTEM, ("urandom", "getrandom"), _on_chance),
-    ("_uuid", ("generate_time_safe",), _on_chance),
-    ("uuid_utils._uuid_utils", ("uuid1", "uuid4", "uuid6", "uuid7"), _on_chance),
+    ("time", (*_CLOCKS, *(f"{name}_ns" for name in _CLOCKS)), _on_clock_or_random),
+    ("time", ("localtime", "gmtime", "ctime", "asctime", "strftime"), _on_clock_or_random),
+    ("datetime", ("now", "utcnow", "today"), _on_clock_or_random),
+    ("_random", ("random", "getrandbits"), _on_clock_or_random),
+    (_SYSTEM, ("urandom", "getrandom"), _on_clock_or_random),
+    ("_uuid", ("generate_time_safe",), _on_clock_or_random),
+    ("uuid_utils._uuid_utils", ("uuid1", "uuid4", "uuid6", "uuid7"), _on_clock_or_random),
 ]
 
 JUDGES = {(module, name): judge for module, names, judge in _RULES for name in names}

@@ -33,7 +33,7 @@ _READERS_OF_SETTINGS = (
     # Time zones
     *("zoneinfo.", "pytz.", "dateutil.tz.", "tzlocal."),
 )
-_SOURCES_OF_CHANCE = (
+_CLOCK_AND_RANDOM_LIBRARIES = (
     *("arrow.", "pendulum.", "whenever.", "django.utils.", "faker.", "numpy.", "pandas.", "pydantic."),
     *("attr.", "ulid.", "nanoid.", "shortuuid.", "uuid6.", "uuid_utils.", "bson."),
 )
@@ -46,7 +46,8 @@ _SYSTEM_DATA = (
     *("/etc/ssl/", "/etc/pki/", "/usr/lib/ssl/", "/usr/share/ca-certificates/", "/usr/share/zoneinfo/"),
     *("/etc/localtime/", "/etc/timezone/", "/proc/self/", "/proc/thread-self/"),
 )
-_CA_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
+ROOTS_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
+"""These variables replace the system's root certificates, whereas NODE_EXTRA_CA_CERTS adds to them."""
 
 
 def active_monitor() -> Any:
@@ -122,7 +123,7 @@ def is_exempt_path(path: object, access: Access) -> bool:
         return True
     if text.startswith(getattr(sys.modules.get("zoneinfo"), "TZPATH", ())):
         return True
-    return any(text == os.environ.get(name) for name in _CA_VARIABLES)
+    return any(text == os.environ.get(name) for name in ROOTS_VARIABLES)
 
 
 def is_exempt_caller(access: Access, callers: Collection[FrameType] = ()) -> bool:
@@ -149,17 +150,17 @@ def is_exempt_caller(access: Access, callers: Collection[FrameType] = ()) -> boo
     return False
 
 
-def is_own_code(callers: Collection[FrameType], *, for_chance: bool = False) -> bool:
+def is_own_code(callers: Collection[FrameType], *, for_clock_or_random: bool = False) -> bool:
     """Return whether the tool's own code is acting, directly or through the standard library.
 
     A tool's own code is the user's, and for an installed tool also that of its package.
     """
     nearest = outermost = None
     for frame, module in _frames(callers):
-        if nearest is None and for_chance:
+        if nearest is None and for_clock_or_random:
             if module.startswith(_USERS_OF_CLOCK):
                 return False
-            if module.startswith(_SOURCES_OF_CHANCE):
+            if module.startswith(_CLOCK_AND_RANDOM_LIBRARIES):
                 continue
         if module.startswith(("harness.", _INSIDE)):
             if nearest is None and not _is_wrapper(module):

@@ -2,7 +2,8 @@
 
 A profile function makes Python code several times slower, so it is set only while some tool on the thread
 must be told from a pure function. Coverage tools and debuggers use the trace function, which is separate. An
-earlier profile function keeps getting its events, except that one written in C is paused.
+earlier profile function keeps getting its events, except that one written in C is paused. Before Python
+3.12, that includes cProfile.
 """
 
 from __future__ import annotations
@@ -84,7 +85,7 @@ class ThreadProfiler:
         self.counters.close()
 
     def end_explained_call(self) -> bool:
-        """Take the I/O since the last look to be that of the call that has ended. Return if there was any."""
+        """Attribute the latest I/O to the call that has just ended. Return whether there was any."""
         self.explained_depth = max(self.explained_depth - 1, 0)
         return any(self.counters.take())
 

@@ -10,6 +10,8 @@ import re
 import stat
 import sys
 
+from .origins import ROOTS_VARIABLES
+
 _INSTALLED = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "include")
 _SYSTEM_FOLDERS = (
     *(f"{prefix}/{name}/" for prefix in ("", "/usr", "/usr/local") for name in _INSTALLED),
@@ -39,7 +41,6 @@ _VERSION_MANAGER = re.compile(
 )
 _BYTECODE = re.compile(r"/__pycache__(/[^/]+\.pyc(\.\d+)?)?$")
 _HARNESS = os.path.realpath(os.path.join(os.path.dirname(__file__), "..", "..", "..")) + os.sep
-_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
 
 
 def is_harmless(path: str) -> bool:
@@ -54,7 +55,7 @@ def is_installed(path: str) -> bool:
         or path in _SYSTEM_FILES
         or _LIBRARY.search(path) is not None
         or _VERSION_MANAGER.search(path) is not None
-        or any(path == os.environ.get(name) for name in _CA_VARIABLES)
+        or any(path == os.environ.get(name) for name in ROOTS_VARIABLES)
     )
 
 

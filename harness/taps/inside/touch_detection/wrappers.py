@@ -15,7 +15,7 @@ from .events import CALLED_C
 from .origins import active_monitor, report
 
 POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
-"""The methods that give a `multiprocessing` pool work."""
+"""The methods that give a `multiprocessing` pool work. `apply` calls `apply_async`."""
 _TO_PROCESS = "handed work to another process"
 
 

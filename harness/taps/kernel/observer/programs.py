@@ -27,7 +27,7 @@ _PROJECT_FILES = ("package.json",)
 
 
 class Programs:
-    """Knows the habits of the C library, Python, Node and git. `search_path` is the agent's `sys.path`."""
+    """Knows what the C library, Python, Node and git read. `search_path` is the agent's `sys.path`."""
 
     def __init__(self, search_path: Sequence[str]) -> None:
         self._search_path = set(search_path)

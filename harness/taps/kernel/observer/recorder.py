@@ -52,6 +52,7 @@ class Recorder:
         self._privileged: dict[int, str] = {}
         """For each step, a program that it ran, and that could not gain its privileges."""
         self._run = 0
+        """The run's number in the marks of its processes, which is its proxy's port. 0 until one is seen."""
         self._proxy_files: set[str] = set()
         self._landlock = landlock.Landlock()
         self._programs = programs.Programs(search_path)
@@ -112,8 +113,10 @@ class Recorder:
         return mark
 
     def _running(self, step: int) -> list[str]:
+        if not self._run:
+            return []
         names = []
-        for pid in filter(str.isdigit, os.listdir("/proc") if self._run else ()):
+        for pid in filter(str.isdigit, os.listdir("/proc")):
             with suppress(OSError):
                 if process_marks.read(int(pid))[:2] == (self._run, step):
                     name, _, rest = Path(f"/proc/{pid}/stat").read_text("latin-1").rpartition(") ")
@@ -227,9 +230,13 @@ class Recorder:
         # Only listing a folder counts, since programs also open one to use the files in it.
         if refused is None and (found.is_unsearchable or operation == "open folder"):
             return False
-        doubt = _FOREIGN if found.is_foreign else _UNKNOWN_RULES if domain.is_partly_unknown else None
-        if operation == "list" and self._programs.may_be_importing(caller, path):
-            doubt = doubt or _MAYBE_IMPORT
+        doubt = None
+        if found.is_foreign:
+            doubt = _FOREIGN
+        elif domain.is_partly_unknown:
+            doubt = _UNKNOWN_RULES
+        elif operation == "list" and self._programs.may_be_importing(caller, path):
+            doubt = _MAYBE_IMPORT
         details = {"refused": refused} if refused else {"doubt": doubt}
         log.add_file(action, path, exists=exists, process=programs.name_of(caller), **details)
         if operation == "remove" and refused is None:

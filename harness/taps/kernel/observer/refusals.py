@@ -46,8 +46,13 @@ class _User:
     def may(self, status: os.stat_result, wanted: int) -> bool:
         if self._capabilities & _OVERRIDE or (self._capabilities & _READ_SEARCH and not wanted & os.W_OK):
             return True
-        shift = 6 if status.st_uid == self._id else 3 if status.st_gid in self._groups else 0
-        return status.st_mode >> shift & wanted == wanted
+        if status.st_uid == self._id:
+            granted = status.st_mode >> 6
+        elif status.st_gid in self._groups:
+            granted = status.st_mode >> 3
+        else:
+            granted = status.st_mode
+        return granted & wanted == wanted
 
 
 def _has_access_list(path: str | None) -> bool:
