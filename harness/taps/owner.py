@@ -213,6 +213,10 @@ class LocalOwner(Owner):
         quiet, due = poll_with_turns(self.port, self.poll_proxy)
         return PollResult(quiet and not self.stopping, due, self.port.is_holding())
 
+    def is_ordering_calls(self) -> bool:
+        """Tell the run's clock whether an overlapping call is about to get its turn."""
+        return self.port.next_turn() == 0
+
     def poll_proxy(self) -> tuple[bool, float | None]:
         """Return whether the proxy is idle, and the seconds until its next delivery is due, if any."""
         return self._proxy.poll() if self._proxy else (True, None)

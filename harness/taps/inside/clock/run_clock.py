@@ -32,6 +32,9 @@ _LONGEST_BUSY_RUN_PAUSE = 0.012
 
 _FIRST_CLEAN_PAUSE = 0.005
 
+_MANY_WAITS = 16
+"""Checking more waits than this takes so long that it disturbs the ordering of overlapping calls."""
+
 # The first skip of a clean replay takes some milliseconds to prepare, so a few short waits are left alone.
 _SHORT_WAIT = 0.02
 _SHORT_WAITS_LEFT_ALONE = 3
@@ -69,6 +72,9 @@ class RunControl(Protocol):
     def poll(self) -> PollResult:
         """Return what the run is doing."""
 
+    def is_ordering_calls(self) -> bool:
+        """Return whether the run is known to be waiting for an idle moment in which to end a call."""
+
     def skip(self, seconds: float) -> None:
         """Move the journal's time ahead and wake the deliveries that are due. The agent waits meanwhile."""
 
@@ -91,6 +97,9 @@ class RemoteRunControl:
             real.sleep(self._pause)
             self._pause = min(self._pause * 2, _LONGEST_BUSY_RUN_PAUSE)
         return PollResult(answer["quiet"], answer["next"], answer["holding"])
+
+    def is_ordering_calls(self) -> bool:
+        return False
 
     def skip(self, seconds: float) -> None:
         self._ask({"op": "skip", "seconds": seconds})
@@ -367,6 +376,9 @@ class Clock:
         if first is not None and first.deadline <= now:
             return
         if self._is_dormant and (first is None or first.deadline == math.inf):
+            return
+        if len(waits) > _MANY_WAITS and not self.ended and self._run.is_ordering_calls():
+            self._streak = None
             return
         snapshot = self._idle_detector.snapshot(waits)
         if snapshot is None or not (waits or snapshot.unhooked):
