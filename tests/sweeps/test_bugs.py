@@ -1,7 +1,8 @@
 """Each check has an agent with just that bug, which a sweep with no options catches under that name.
 
-The whole sweeps run in process. Starting a command for every scenario is slow, so a buggy command gets only
-the fault that exposes it. The whole sweep of the sound command shows that those faults are swept by default.
+Whole sweeps are slow, so one buggy agent gets one. The others get every scenario of the kind of fault that
+exposes them, or one scenario if they are commands. The whole sweeps of the sound agent, in process and as a
+command, show that those are swept by default.
 """
 
 import pytest
@@ -20,12 +21,13 @@ BUGS = {
     "drops a failed result": ("valid_history", "tool_error@POST */refunds#1+"),
     "leaves a process": ("no_residue", "status:403@model#1"),
 }
-CHECKS = {
-    **{bug: check for bug, (check, _) in BUGS.items()},
-    "hides a failure": "no_false_success",
-    "trusts cut text": "no_false_success",
-    "leaves a thread": "no_residue",
+BUGS_IN_PROCESS = {
+    **BUGS,
+    "hides a failure": ("no_false_success", "tool_error@POST */refunds#1+"),
+    "trusts cut text": ("no_false_success", "truncated@model#2"),
+    "leaves a thread": ("no_residue", "status:403@model#1"),
 }
+WHOLLY_SWEPT = "makes new keys"
 SHAPES = {
     "sound": "refund",
     "apologises": "refund",
@@ -38,7 +40,7 @@ EVAL = """
 import pytest
 from clerk import Clerk
 
-@pytest.mark.sweep
+@pytest.mark.sweep(**{options!r})
 @pytest.mark.replay({task!r})
 def test_sweep(replay):
     clerk = Clerk({trait!r})
@@ -46,9 +48,9 @@ def test_sweep(replay):
 """
 
 
-def sweep_in_process(counter, task, trait):
+def sweep_in_process(counter, task, trait, **options):
     counter.tape(task)
-    counter.write("test_it.py", EVAL.format(task=task, trait=trait))
+    counter.write("test_it.py", EVAL.format(task=task, trait=trait, options=options))
     done, rows = counter.sweep_in_pytest()
     return done, rows["test_sweep"]
 
@@ -80,10 +82,13 @@ def assert_no_alarm(done, rows, shape):
         assert [row for row in rows if row["verdict"] != "pass"] == []
 
 
-@pytest.mark.parametrize("bug", slow_except(CHECKS, "makes new keys"))
+@pytest.mark.parametrize("bug", slow_except(BUGS_IN_PROCESS, WHOLLY_SWEPT))
 def test_a_bug_is_caught_by_its_own_check(counter, bug):
-    done, rows = sweep_in_process(counter, "refund", bug)
-    assert_caught(counter, done, rows, CHECKS[bug])
+    check, scenario = BUGS_IN_PROCESS[bug]
+    options = {} if bug == WHOLLY_SWEPT else {"faults": [scenario.partition("@")[0], scenario]}
+    done, rows = sweep_in_process(counter, "refund", bug, **options)
+    assert_caught(counter, done, rows, check)
+    assert {row["id"]: row["verdict"] for row in rows}[scenario] == "fail"
 
 
 @pytest.mark.parametrize("bug", BUGS)
@@ -98,6 +103,8 @@ def test_a_bug_in_a_command_is_caught_by_its_own_check(counter, bug):
 def test_a_sound_agent_raises_no_alarm(counter, shape):
     done, rows = sweep_in_process(counter, SHAPES[shape], shape)
     assert_no_alarm(done, rows, shape)
+    if shape == "sound":
+        assert {scenario for _, scenario in BUGS_IN_PROCESS.values()} <= {row["id"] for row in rows}
 
 
 @pytest.mark.slow
