@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
@@ -67,6 +67,20 @@ class Activity:
             if not is_asleep or before.get(pid) != (True, cpu):
                 busy["process", pid] = cpu
         return busy
+
+    def are_polling(self, workers: Iterable[Hashable]) -> bool:
+        """Return whether these workers are all threads that the run does not use, and are back asleep."""
+        jobs = {job.thread for job in self._owner.working()}
+        others = {
+            ("thread", thread.native_id): thread
+            for thread in threading.enumerate()
+            if thread not in jobs
+            and thread.ident not in self.threads
+            and not thread.name.startswith("harness-")
+        }
+        return all(
+            worker in others and kernel.waits_for_input(others[worker].native_id) for worker in workers
+        )
 
     def wake_sources(self) -> WakeSources:
         """Return what could wake the agent. Call this once it is idle."""

@@ -36,6 +36,8 @@ _MAX_DOUBTFUL_SECONDS = 0.3
 The proxy is never idle while a client leaves a large reply unread. Beside a loop that never sleeps, any
 thread that wakes now and then is always waiting for the GIL.
 """
+_MAX_CHECKS_WITH_POLLERS = 3
+"""A check of hundreds of threads can take so long that an unrelated poll loop wakes during every one."""
 
 
 class TurnScheduler:
@@ -105,6 +107,7 @@ class TurnScheduler:
         """Return the order's version once the agent is idle, or None if the order changes first."""
         version, began, pause = self._order.version, real.monotonic(), _SHORTEST_PAUSE
         first_cpu: dict[Hashable, float] = {}
+        checks_with_pollers = 0
         while self._order.version == version:
             real.sleep(_LONGEST_PAUSE if self._never_idle else pause)
             at_work = self._activity.at_work(has_real_calls=self._pipeline.is_waiting_on_live)
@@ -114,7 +117,10 @@ class TurnScheduler:
                 limit = _MAX_DOUBTFUL_SECONDS if worker == PROXY or self._never_idle else _MAX_REAL_SECONDS
                 if cpu - first_cpu.setdefault(worker, cpu) > _MAX_CPU_SECONDS or elapsed > limit:
                     self._never_idle.add(worker)
-            if at_work.keys() <= self._never_idle:
+            if not (busy := at_work.keys() - self._never_idle):
+                return version
+            checks_with_pollers = checks_with_pollers + 1 if self._activity.are_polling(busy) else 0
+            if checks_with_pollers >= _MAX_CHECKS_WITH_POLLERS and elapsed > _LONGEST_PAUSE:
                 return version
             pause = min(pause * 1.5, _LONGEST_PAUSE)
         return None
