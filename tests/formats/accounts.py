@@ -8,10 +8,31 @@ from pathlib import Path
 
 from harness.core.exchange import HttpReply, HttpRequest
 from harness.state import snapshots
-from harness.store import cassettes, journals
+from harness.store import cassettes, formats, journals
 
 FORMAT_1 = Path(__file__).with_name("1")
+FORMAT_2 = Path(__file__).with_name("2")
 KINDS = ("cassettes", "journals", "snapshots")
+PROMISE = (
+    "A file that a release has stored must open, whole, in every later release. Leave the fixture as it is, "
+    "and add a migration in harness/store/formats.py."
+)
+
+
+def files_in(folder):
+    return [f"{kind}/{path.name}" for kind in KINDS for path in sorted((folder / kind).glob("*.jsonl*"))]
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def assert_whole(fixtures, folder, name):
+    """Compare a file in `folder` with what it held when its release opened it."""
+    kept = json.loads((fixtures / "accounts" / f"{name.partition('.')[0]}.json").read_bytes())
+    if name.startswith("snapshots/"):
+        kept["lines"][0]["version"] = formats.VERSIONS["snapshot"]  # A migration raises it.
+    assert lost(kept, account_of(folder / name)) == [], PROMISE
 
 
 def account_of(path):

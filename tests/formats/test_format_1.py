@@ -7,25 +7,19 @@ import shutil
 import sqlite3
 from contextlib import closing
 from decimal import Decimal
-from typing import get_args
 
 import pytest
 
 import harness
-from harness.core.events import Checked, Event, Graded, Rejected, ToolsFound, TurnBegan, UnreadTraffic
 from harness.state import snapshots
 from harness.state.revert import RevertScope, revert
-from harness.store import cassettes, formats, records, runs
+from harness.store import cassettes, formats, runs
 from tests.cli.conftest import cli, model, project  # noqa: F401
 from tests.formats import agents
-from tests.formats.accounts import FORMAT_1, KINDS, account_of, lost
+from tests.formats.accounts import FORMAT_1, PROMISE, account_of, assert_whole, files_in, lines_of
 from tests.support.inspected import inspected
 
-PROMISE = (
-    "A file that a release has stored must open, whole, in every later release. Leave the fixture as it is, "
-    "and add a migration in harness/store/formats.py."
-)
-FILES = [f"{kind}/{path.name}" for kind in KINDS for path in sorted((FORMAT_1 / kind).glob("*.jsonl*"))]
+FILES = files_in(FORMAT_1)
 ONE_OF_EACH = ["cassettes/shop.jsonl", "journals/crash.jsonl", "snapshots/reverted.jsonl"]
 NOWHERE = "http://127.0.0.1:9"
 
@@ -36,24 +30,13 @@ def stored(tmp_path):
     return shutil.copytree(FORMAT_1, tmp_path / "stored")
 
 
-def lines_of(path):
-    return [json.loads(line) for line in path.read_bytes().splitlines()]
-
-
 def write_lines(path, lines):
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
-def assert_whole(folder, name):
-    kept = json.loads((FORMAT_1 / "accounts" / f"{name.partition('.')[0]}.json").read_bytes())
-    if name.startswith("snapshots/"):
-        kept["lines"][0]["version"] = formats.VERSIONS["snapshot"]  # A migration raises it.
-    assert lost(kept, account_of(folder / name)) == [], PROMISE
-
-
 @pytest.mark.parametrize("name", FILES)
 def test_it_opens_whole(name):
-    assert_whole(FORMAT_1, name)
+    assert_whole(FORMAT_1, FORMAT_1, name)
 
 
 def test_the_fixtures_hold_every_kind_of_line():
@@ -61,10 +44,8 @@ def test_the_fixtures_hold_every_kind_of_line():
         return {line["type"] for path in (FORMAT_1 / kind).glob("*.jsonl") for line in lines_of(path)}
 
     assert len(FILES) == 15
-    assert types("cassettes") == set(records.BY_TYPE) - {"case", "judge"}  # Those are new in 2.
-    assert len(types("journals")) == len(
-        set(get_args(Event)) - {Checked, Graded, Rejected, ToolsFound, TurnBegan, UnreadTraffic}
-    )  # Those are new in 2.
+    assert types("cassettes") == {"cassette", "model", "http", "function", "mcp", "branch", "outcome"}
+    assert len(types("journals")) == 17
     assert types("snapshots") == {"snapshot", "change", "ended", "reverting", "reverted"}
     text = "".join(path.read_text("utf-8") for path in (FORMAT_1 / "cassettes").iterdir())
     marks = ("$same", "$text", "$items", "$literal", "$type", "chunks", "base64", "parent", "state", "fork")
@@ -75,7 +56,7 @@ def test_the_fixtures_hold_every_kind_of_line():
 def test_a_cassette_that_is_saved_again_loses_nothing(stored, name):
     path = stored / f"cassettes/{name}.jsonl"
     cassettes.save(path, cassettes.load(path))
-    assert_whole(stored, f"cassettes/{name}.jsonl")
+    assert_whole(FORMAT_1, stored, f"cassettes/{name}.jsonl")
 
 
 def replayed(stored, name, agent, **options):
@@ -192,7 +173,7 @@ def to_format_0(monkeypatch):
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_an_earlier_format_is_migrated_as_it_is_read(stored, to_format_0, name):
     before = to_format_0(stored / name).read_bytes()
-    assert_whole(stored, name)
+    assert_whole(FORMAT_1, stored, name)
     assert (stored / name).read_bytes() == before
 
 
@@ -245,7 +226,7 @@ def test_an_unknown_field_is_ignored_only_in_a_journal(stored, name, line):
     lines[line]["novel"] = 1
     write_lines(stored / name, lines)
     if name.startswith("journals"):
-        assert_whole(stored, name)
+        assert_whole(FORMAT_1, stored, name)
     else:
         with pytest.raises(harness.FileError, match=rf"line {line + 1}: .*novel: .*no such field.*upgrade"):
             account_of(stored / name)

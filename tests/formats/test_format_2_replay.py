@@ -1,12 +1,11 @@
 """A replay's journal of format 2 refers to a copy of its cassette, and leaves out what can be derived."""
 
 from dataclasses import fields
-from pathlib import Path
 
 from harness.core.events import Answered, Attempted
 from harness.store import cassettes, journals
+from tests.formats.accounts import FORMAT_2
 
-FORMAT_2 = Path(__file__).with_name("2")
 # A journal leaves these values out, so changing a default would change what stored journals say.
 DEFAULTS = {
     Attempted: {"parent": None, "change": None, "digest": 0},
