@@ -115,7 +115,7 @@ def _attempt(name: str, limit: AbstractContextManager[None], model: Model, task:
     else:
         require(len(answers) == _STEPS, f"{name}: it passed, though calls were refused.")
         require(answers_in(cassette) == answers, f"{name}: it passed without its cassette.")
-        (journal,) = Path(".harness/runs").iterdir()
+        (journal,) = Path(".harness/runs").glob("*.jsonl")
         is_complete = answers_in(journal) == answers and re.search(
             rb'"type":"ended".*\n', journal.read_bytes()
         )

@@ -35,6 +35,9 @@ class Run(Owner):
             quiet, None if self.due is None else self.due - self.clock.now(), self.holding
         )
 
+    def is_ordering_calls(self):
+        return False
+
     def skip(self, seconds):
         self.skips.append(seconds)
         if self.due is not None and self.clock.now() + seconds >= self.due - 1:
