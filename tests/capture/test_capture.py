@@ -231,7 +231,7 @@ def broken(*args, **kwargs):
         ({}, ("harness.taps.passive.tape.MAX_REQUEST_BYTES", 17_000), "Move large transfers"),
         ({}, ("harness.taps.passive.tape.MAX_TOTAL_BYTES", 0), "Lower `sample`"),
         ({}, ("harness.taps.passive.tape.Tape.add", broken), "ZeroDivisionError"),
-        ({}, ("harness.taps.passive.clients._decoded", broken), "ZeroDivisionError"),
+        ({}, ("harness.taps.passive.clients.decode_headers", broken), "ZeroDivisionError"),
         ({}, ("harness.engine.pipeline.Pipeline.open", broken), "ZeroDivisionError"),
     ],
 )

@@ -574,6 +574,7 @@ def test_it_needs_no_root(tape, tcp):
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o777)
         environment = {**os.environ, "PYTHONPATH": str(CHECKOUT)}
+        environment.pop("SSL_CERT_FILE", None)  # The tests' own file is readable only by root.
         command = [sys.executable, "-c", textwrap.dedent(code)]
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
