@@ -260,7 +260,7 @@ def _lost_effects(journal: Journal) -> dict[int, str]:
     applied = [(entry.target, change_of(entry).identity) for entry in journal.effects if _did_its_work(entry)]
     lost = {}
     for effect in journal.effects:
-        if (effect.target, change_of(effect).identity) in applied:
+        if _did_its_work(effect) or (effect.target, change_of(effect).identity) in applied:
             continue
         description = f"was called, but step {effect.index} applied nothing ({describe_result(effect)})"
         step: int | None = effect.index
