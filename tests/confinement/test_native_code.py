@@ -138,6 +138,7 @@ def test_other_work_does_not_hide_a_read_by_an_extension(tape, folders, extensio
     def tool(peeks):
         other_work(extension.peek if peeks else int)
 
+    gc.collect()  # Otherwise a collection in the tool would close the pipes that earlier tests have dropped.
     tape.record(lambda: tool(False), effects=[tool]).expect.confined(tool, to=[folders.work])
     with pytest.raises(harness.Inconclusive, match="read a file from a C library"):
         tape.record(lambda: tool(True), effects=[tool]).expect.confined(tool, to=[folders.work])
