@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -54,12 +55,19 @@ def on_a_plain_loop():
         loop.close()
 
 
-def with_workers(cancels=True):
+def with_workers(cancels=True, react=lambda: None):
     pool = ThreadPoolExecutor(1)
     try:
         return [future.result() for future in [pool.submit(look, order) for order in "AB"]]
     finally:
+        react()
         pool.shutdown(cancel_futures=cancels)
+
+
+def compute_for_longer_than_the_call_is_held():
+    until = time.monotonic() + 0.15
+    while time.monotonic() < until:
+        pass
 
 
 AGENTS = {
@@ -67,6 +75,7 @@ AGENTS = {
     "asyncio.run": (lambda: asyncio.run(look_twice()), "stop@alook"),
     "run_until_complete": (on_a_plain_loop, "stop@alook"),
     "workers": (with_workers, "stop@look"),
+    "slow to cancel": (lambda: with_workers(react=compute_for_longer_than_the_call_is_held), "stop@look"),
 }
 
 

@@ -334,6 +334,7 @@ class Stopper:
             self._deliver()  # The loop may be blocked in the very call that is being held.
         else:
             self._hold_call_until(self._session.is_stop_noted, _STOP_TIMEOUT)
+            self._let_agent_react()
 
     def _deliver_in_thread(self) -> None:
         """Call the `stop` function in a new thread, because it may wait for the call that is being held."""
@@ -349,6 +350,7 @@ class Stopper:
 
         self._hold_call_until(lambda: not thread.is_alive() or is_waiting(), _STOP_TIMEOUT)
         self._session.note_stop(_STOP_WAS_CALLED)
+        self._let_agent_react()
 
     def _send_ctrl_c(self) -> None:
         """Interrupt a synchronous agent. Another thread first lets it reach its next wait."""
@@ -371,8 +373,22 @@ class Stopper:
         if clock is not None:
             self._hold_call_until(lambda: clock.is_waiting(session.job), _STOP_TIMEOUT / 4)
         self._hold_call_until(is_delivered, _STOP_TIMEOUT)
-        if clock is not None:
-            clock.wake(interrupter.thread_id)  # An asynchronous exception does not end a wait.
+        self._let_agent_react()
+
+    def _let_agent_react(self) -> None:
+        """Hold the call until the agent's thread has run after the stop, and has waited again or returned.
+
+        Otherwise the call could end first, and a worker would begin a task that the agent is about to cancel.
+        """
+        session = self._session
+        clock, thread = session.owner.clock, session.job.thread
+        if clock is None or thread is None or thread is threading.current_thread():
+            return
+        clock.wake(thread)  # An asynchronous exception does not end a wait.
+        self._hold_call_until(
+            lambda: session.result is not None or session.over.is_set() or clock.waits_again(thread),
+            _STOP_TIMEOUT,
+        )
 
     def _send_sigterm(self, process: "subprocess.Popen[bytes]") -> None:
         import psutil

@@ -60,7 +60,7 @@ class IdleDetector:
         queued = jobs.difference(job for job, _ in started)
         if any(job.pool is None or busy[id(job.pool)] < cpython.pool_size(job.pool) for job in queued):
             return None
-        if self._has_running_child() or any(wait.is_woken() for wait in waits.values()):
+        if self._has_running_child() or any(wait.must_run or wait.is_woken() for wait in waits.values()):
             return None
         return Snapshot(jobs, waits, unhooked)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..compat import cpython
 from ..scope import OUTSIDE, Job, Owner, RunEnded, borrower, current_job, entered, inherited
-from . import real
+from . import kernel, real
 from .event_loops import EventLoops
 from .flag_polls import FlagPolls
 from .foreign_threads import ProposedSkip
@@ -195,6 +195,7 @@ class Clock:
             with self.waiting_in(wait, math.inf):
                 pause = 0.0005
                 while self._left_behind() and not settling.is_over and real.monotonic() < until:
+                    wait.must_run = False
                     wait.block(pause)
                     pause = min(pause * 1.5, _LONGEST_PAUSE)
         finally:
@@ -224,10 +225,17 @@ class Clock:
         first = min(self._waits.copy().values(), key=lambda wait: wait.deadline, default=None)
         return first is not None and first.is_timeout
 
-    def wake(self, ident: int) -> None:
+    def wake(self, thread: threading.Thread) -> None:
         """Make a waiting thread run for a moment. Its wait then goes on."""
-        if wait := self._waits.get(ident):
+        if wait := self._waits.get(thread.ident or 0):
+            wait.must_run = True
             wait.interrupt()
+
+    def waits_again(self, thread: threading.Thread) -> bool:
+        """Return whether a thread has run since `wake`, and is now waiting, even where no hook sees it."""
+        if wait := self._waits.get(thread.ident or 0):
+            return not wait.must_run
+        return self._idle_detector.is_blocked(thread) or kernel.waits_for_input(thread.native_id)
 
     def waiting(self) -> list[str]:
         """Return a description of each current wait. Call this before `end`, which ends them."""
@@ -311,6 +319,7 @@ class Clock:
             # A shared worker must live on for later runs, so it is left to notice the end by itself.
             is_own = clock_for_thread() is self or borrower() is None
             while not (is_own and (self.ended or wait.must_unwind)):
+                wait.must_run = False
                 left = max(wait.deadline - self.now(), 0)
                 happened = wait.block(None if left == math.inf else left)
                 if (happened or not left) and not (is_own and self.ended):

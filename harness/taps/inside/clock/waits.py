@@ -42,6 +42,8 @@ class Wait:
         self.deadline = math.inf
         self.must_unwind = False
         """Whether the wait must raise `RunEnded`, although the clock has not ended."""
+        self.must_run = False
+        """Whether `Clock.wake` has asked the thread to run, and it has not yet come back to this wait."""
         self.thread = threading.current_thread()
         self._wakeup = cpython.allocate_lock()
         self._wakeup.acquire()
