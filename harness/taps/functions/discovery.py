@@ -101,8 +101,8 @@ class _Finder:
             return found
         search, matches = None, self._cache.get(undeclared)
         if matches is None:
-            search = Search()
-            matches = search.find(undeclared, self._recorded)
+            search = Search(undeclared)
+            matches = search.find(self._recorded)
             self._cache.put(undeclared, matches)
         if all(match.bodies or match.is_description for match in matches):
             self._settled.add(circumstances)
@@ -129,9 +129,9 @@ class _Finder:
 
     def _search_again(self, names: set[str]) -> None:
         with self._lock, entered(OUTSIDE):
-            search = Search()
             offered = [tool for name, tool in self._offered.items() if name in names]
-            found = self._intercept(search.find(offered, self._recorded), search) if offered else []
+            search = Search(offered)
+            found = self._intercept(search.find(self._recorded), search) if offered else []
             if len(offered) < len(names):
                 found += self._intercept_unnamed(search.find_unnamed(), search)
         self._port.tools.add_found(found)

@@ -19,6 +19,7 @@ Origin = Literal["user", "library", "python"]
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD_FOLDER = os.path.dirname(functools.__file__) + os.sep
+_BATCH_SIZE = 2048
 _TYPE_ATTRIBUTES = vars(type)
 _module_vars = vars(ModuleType)["__dict__"].__get__
 
@@ -28,15 +29,24 @@ class_name = _TYPE_ATTRIBUTES["__name__"].__get__
 bases_of = _TYPE_ATTRIBUTES["__mro__"].__get__
 
 
-def objects_by_type() -> list[tuple[type, list[Any]]]:
-    """Return every object that the garbage collector knows, grouped by its type."""
+def objects_by_type() -> Iterator[tuple[type, list[Any]]]:
+    """Yield every object that the garbage collector knows, in groups of one type. A type may come again.
+
+    Most of the time goes on fetching objects from memory. So they are taken in batches that fit in the
+    processor's cache, and each batch is grouped, looked at and released before the next is touched.
+    """
     gc.unfreeze()  # A fork server freezes what it has imported, which hides it.
-    groups: defaultdict[object, list[Any]] = defaultdict(list)
-    for item in gc.get_objects():
-        cls = type(item)
-        # A metaclass may define __hash__, and each call of `id` would run the audit hooks.
-        groups[cls if type(cls) is type else object.__hash__(cls)].append(item)
-    return [(type(group[0]), group) for group in groups.values()]
+    remaining = gc.get_objects()
+    remaining.reverse()
+    while batch := remaining[-_BATCH_SIZE:]:
+        del remaining[-_BATCH_SIZE:]
+        groups: defaultdict[object, list[Any]] = defaultdict(list)
+        for item in reversed(batch):
+            cls = type(item)
+            # A metaclass may define __hash__, and each call of `id` would run the audit hooks.
+            groups[cls if type(cls) is type else object.__hash__(cls)].append(item)
+        for group in groups.values():
+            yield type(group[0]), group
 
 
 def functions_of_modules(*namespaces: dict[str, Any]) -> list[FunctionType]:

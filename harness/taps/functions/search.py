@@ -15,7 +15,6 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -51,36 +50,44 @@ class Match:
 
 
 class Search:
-    """One snapshot of the heap, in which tools are looked up."""
+    """One walk of the heap, which keeps whatever may be one of these tools or a framework's unnamed tool."""
 
-    def __init__(self) -> None:
+    def __init__(self, tools: Sequence[WantedTool] = ()) -> None:
         self.functions: list[FunctionType] = []
+        self._tools = tools
+        self._named_functions: list[FunctionType] = []
+        self._named_classes: list[type] = []
         self._dicts: list[dict[Any, Any]] = []
-        self._classes: list[type] = []
-        self._instances: list[tuple[type, list[Any]]] = []
+        """The dicts that have a tool's name or "name" as a key."""
+        names = {tool.name for tool in tools}
+        keys, wanted_keys, class_name = dict.keys, {*names, "name"}, heap.class_name
+        others: dict[int, tuple[type, list[Any]] | None] = {}
         for cls, group in heap.objects_by_type():
             if cls is FunctionType:
-                self.functions = group
+                self.functions += group
+                self._named_functions += [function for function in group if function.__name__ in names]
             elif issubclass(cls, type):
-                self._classes += group
+                self._named_classes += [item for item in group if class_name(item) in names]
             elif issubclass(cls, dict):
-                self._dicts += group
-            elif cls is SimpleNamespace or _may_be_a_tool_class(cls):
-                self._instances.append((cls, group))
+                self._dicts += [item for item in group if not keys(item).isdisjoint(wanted_keys)]
+            elif (key := object.__hash__(cls)) not in others:
+                others[key] = (cls, group) if _may_be_a_tool_class(cls) else None
+            elif kept := others[key]:
+                kept[1].extend(group)
+        self._instances = [kept for kept in others.values() if kept]
 
-    def find(self, tools: Sequence[WantedTool], recorded: Mapping[str, Sequence[str]]) -> list[Match]:
+    def find(self, recorded: Mapping[str, Sequence[str]]) -> list[Match]:
         """Return what there is for each tool. `recorded` holds the cassette's functions for each name."""
-        names = {tool.name for tool in tools}
+        names = {tool.name for tool in self._tools}
         holders = self._named_objects({_normalised(name) for name in names})
         functions: defaultdict[str, list[FunctionType]] = defaultdict(list)
-        for function in self.functions:
-            if function.__name__ in names and not is_copy(function):
+        for function in self._named_functions:
+            if not is_copy(function):
                 functions[function.__name__].append(function)
-        keys = dict.keys
-        registries = [mapping for mapping in self._dicts if not keys(mapping).isdisjoint(names)]
+        registries = [mapping for mapping in self._dicts if not dict.keys(mapping).isdisjoint(names)]
         executors = list(self._executors())
         matches = []
-        for tool in tools:
+        for tool in self._tools:
             match = Match(tool, [body for name, body in executors if name == tool.name])
             for holder in holders[_normalised(tool.name)]:
                 _add_holder(match, holder, tool)
@@ -203,8 +210,8 @@ class Search:
 
     def _add_class(self, match: Match) -> None:
         """Add the class that the tool's schema was made from. It may have a method that runs the tool."""
-        for cls in self._classes_by_name.get(match.tool.name, ()):
-            if heap.origin_of_class(cls) == "user":
+        for cls in self._named_classes:
+            if heap.class_name(cls) == match.tool.name and heap.origin_of_class(cls) == "user":
                 methods = [body for body in tool_objects.methods_of_class(cls) if _is_own_method(cls, body)]
                 match.bodies += methods
                 match.is_description |= not methods
@@ -219,13 +226,6 @@ class Search:
             if _normalised(body.function.__name__) in names
             and (body.signature.equals(tool) or not (tool.parameters or body.signature.required))
         ]
-
-    @functools.cached_property
-    def _classes_by_name(self) -> dict[str, list[type]]:
-        classes: defaultdict[str, list[type]] = defaultdict(list)
-        for cls in self._classes:
-            classes[heap.class_name(cls)].append(cls)
-        return classes
 
     @functools.cached_property
     def _users_bodies(self) -> list[Body]:
@@ -264,6 +264,8 @@ def unnamed_tools_fingerprint() -> list[int]:
 
 def _may_be_a_tool_class(cls: type) -> bool:
     """A class that is built at run time gives the module that built it as its own."""
+    if cls is SimpleNamespace:
+        return True
     return heap.origin_of_class(cls) != "python" or heap.module_of(cls) in ("abc", "types")
 
 
@@ -289,9 +291,7 @@ def _possibly_named(cls: type, instances: list[Any], names: set[str]) -> list[An
                 return instances
             slots = [attributes[key] for key in keys if type(attributes[key]) is MemberDescriptorType]
             if slots:
-                return [
-                    item for item in instances if any(_slot_may_name(slot, item, names) for slot in slots)
-                ]
+                return _possibly_named_in_slots(slots, instances, names)
     if descriptor is None:
         return []
     found = []
@@ -308,10 +308,17 @@ def _possibly_named(cls: type, instances: list[Any], names: set[str]) -> list[An
     return found
 
 
-def _slot_may_name(slot: Any, item: object, names: set[str]) -> bool:
-    with suppress(AttributeError, TypeError):
-        return _may_name(slot.__get__(item), names)
-    return False
+def _possibly_named_in_slots(slots: list[Any], instances: list[Any], names: set[str]) -> list[Any]:
+    found = []
+    for item in instances:
+        for slot in slots:
+            try:
+                if _may_name(slot.__get__(item), names):
+                    found.append(item)
+                    break
+            except (AttributeError, TypeError):  # The slot is empty.
+                continue
+    return found
 
 
 def _may_name(value: Any, names: set[str]) -> bool:

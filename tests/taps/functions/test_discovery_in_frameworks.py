@@ -17,7 +17,7 @@ class Verdict(pydantic.BaseModel):
 
 def find(name, *parameters):
     gc.collect()
-    [match] = Search().find([WantedTool(name, parameters, parameters)], {})
+    [match] = Search([WantedTool(name, parameters, parameters)]).find({})
     return match
 
 
