@@ -17,7 +17,7 @@ The other modules, by subject:
     What users see      replay, run, expect, views, conversation, turn, user_checks, intents
     Options             options declares each once, keywords is generated from it, tools and pins resolve some
     During a run        storage, skipping, watch, workspace, git_history, reach, places, machine, suite_budget
-    Recordings          recording, refresh, failed_recordings, estimate, found_tools
+    Recordings          recording, refresh, failed_recordings, estimate, found_tools, earlier_runs
     Imported cassettes  vcrpy_tools, traces
     Scenarios           scenarios aims faults and records branches, scenario_runs makes any extra runs
     Sweeps              sweep plans one, sweep_policy judges it, with findings and acceptance

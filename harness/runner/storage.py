@@ -1,7 +1,6 @@
 """Keeps a run's files in step with its journal, and takes each secret out of them as soon as it is known."""
 
 from contextlib import suppress
-from pathlib import Path
 
 from harness.core.errors import FileError
 from harness.core.events import Answered, Event, Started
@@ -10,7 +9,8 @@ from harness.engine.secrets.late import StoredText, without_known_secrets, witho
 from harness.engine.secrets.redaction import Redactor
 from harness.runner.recording import Writer
 from harness.runner.spec import RunSpec
-from harness.store import cassettes, drafts, journals
+from harness.store import journals
+from harness.store.cassette_copies import holds
 from harness.store.journals import JournalFile, runs_folder
 
 
@@ -24,7 +24,8 @@ class RunStorage:
     def __init__(self, spec: RunSpec, started: Started, redactor: Redactor) -> None:
         replayed = None if spec.mode.writes_cassette else spec.mode.cassette
         copy = journals.copy_of(replayed) if replayed else None
-        if copy is not None and any(map(copy.holds, redactor.forms_since(0))):
+        self._copy = copy
+        if copy is not None and any(holds(copy.content, form) for form in redactor.forms_since(0)):
             copy = None
         self.journal_file = JournalFile(runs_folder(spec.root), started, copy)
         self._secrets_not_in_copy = redactor.known_count
@@ -58,6 +59,7 @@ class RunStorage:
         if self._copy_holds_new_secret():
             with suppress(FileError):
                 self._rewrite(without_known_secrets(journal, self._redactor))
+        self._redact_earlier_runs()
         early_events = self._events_before_last_secret
         is_kept = self._writes_cassette or any(entry.evidence == "live" for entry in journal.entries)
         # Replayed exchanges were redacted without today's environment and `redact` option.
@@ -69,6 +71,19 @@ class RunStorage:
             with suppress(FileError):  # Storing the recording comes next, and reports a full disk.
                 self._rewrite(redacted)
         return redacted
+
+    def _redact_earlier_runs(self) -> None:
+        """Redact the journals of the cassette's earlier runs, if the cassette is new or holds a secret."""
+        file, copy = self.journal_file, self._copy
+        folder = file.path.parent
+        is_left = copy is not None and file.copy is None and (folder / copy.name).exists()
+        if not (self._writes_cassette or file.is_copy_new or is_left) or not self._redactor.known_count:
+            return
+        earlier = [other for other in journals.headers_of(self._cassette, folder) if other.path != file.path]
+        if any(other.copy or self._writes_cassette for other in earlier):
+            from harness.runner.earlier_runs import redact_journals
+
+            redact_journals(earlier, self._redactor, is_recording=self._writes_cassette)
 
     def _note_new_secrets(self, journal: Journal) -> bool:
         if self._redactor.learned == self._secrets_known:
@@ -82,7 +97,7 @@ class RunStorage:
         self._secrets_not_in_copy = self._redactor.known_count
         if copy is None or checked == self._secrets_not_in_copy:
             return False
-        return any(map(copy.holds, self._redactor.forms_since(checked)))
+        return any(holds(copy.content, form) for form in self._redactor.forms_since(checked))
 
     def _store(self, event: Event, journal: Journal) -> None:
         # An interrupt can come between an event and its lines, and later lines would refer to those.
@@ -99,7 +114,10 @@ class RunStorage:
                 redacted = without_known_secrets(journal, self._redactor)
                 self._rewrite(redacted, event)
                 if is_late and self._writes_cassette:
-                    _redact_earlier_attempts(self._cassette, self.journal_file.path, journal, self._redactor)
+                    from harness.runner.earlier_runs import redact_drafts
+
+                    redact_drafts(self._cassette, self._redactor)
+                    self._redact_earlier_runs()
             else:
                 self._append(event, journal, is_behind)
         finally:
@@ -150,22 +168,3 @@ class RunStorage:
                 self._writer.add(newest, journal, is_behind=True)
             elif self._writer is not None:
                 self._writer.secrets_removed(journal)
-
-
-def _redact_earlier_attempts(cassette: Path, own_file: Path, journal: Journal, redactor: Redactor) -> None:
-    """Redact the drafts and journals of earlier recordings, which may have ended before a secret was known.
-
-    The caller holds the cassette's lock, so none of those is still being written.
-    """
-    for path in drafts.drafts_of(cassette)[1:]:
-        with suppress(FileError):  # A damaged draft is reported by the recording that tries to use it.
-            draft = cassettes.load(path, draft=True)
-            if (redacted := without_known_secrets(draft, redactor)) is not draft:
-                cassettes.save(path, redacted)
-    for path in journals.recordings_of(journal.started.cassette, own_file.parent):
-        if path == own_file:
-            continue
-        with suppress(FileError):
-            earlier = journals.load(path)
-            if (clean := without_known_secrets(earlier, redactor)) is not earlier:
-                journals.save(path, clean)

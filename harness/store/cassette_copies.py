@@ -11,8 +11,8 @@ Runs and `remove_unused` need no lock, and either may be killed at any point, be
 writes its journal's first line, and then makes sure that the copy exists. `remove_unused` renames a copy,
 looks at the journals once more, and only then deletes it or gives it its name back.
 
-A run that finds a secret in the copy writes its journal whole, and the copy goes unless another journal needs
-it. So the journal of a run that never knew the secret still holds it, as the cassette does.
+A run that finds a secret in a copy writes every journal that names it again, whole and redacted, so that the
+copy can go. `harness.runner.earlier_runs` does that.
 """
 
 import json
@@ -52,13 +52,13 @@ class CassetteCopy:
         self.name = _name_of(content)
         self._block = max(_MIN_BLOCK, len(content) // _MAX_BLOCKS)
 
-    def store(self, folder: Path) -> None:
-        """Make sure that the folder has this copy, undamaged. Raise OSError if that is not possible."""
+    def store(self, folder: Path) -> bool:
+        """Make sure that the folder has this copy, and return whether it was new there. Raises OSError."""
         path = folder / self.name
         with suppress(OSError):
             if path.read_bytes() == self.content:
                 os.utime(path)  # `remove_unused` skips the copies that were used lately.
-                return
+                return False
         new_file = folder / f"{self.name}.{secrets.token_hex(4)}.new"
         try:
             new_file.write_bytes(self.content)
@@ -66,15 +66,7 @@ class CassetteCopy:
         except OSError:
             new_file.unlink(missing_ok=True)
             raise
-
-    def holds(self, text: str) -> bool:
-        """Return whether the copy has this text, as it is or escaped for JSON up to twice."""
-        forms = {text}
-        for _ in range(2):
-            forms |= {
-                json.dumps(form, ensure_ascii=is_ascii)[1:-1] for form in forms for is_ascii in (False, True)
-            }
-        return any(form.encode(errors="surrogatepass") in self.content for form in forms)
+        return True
 
     def split(self, text: bytes, near: int) -> tuple[list[Piece], int]:
         """Return the pieces of a UTF-8 text, and the end of the last range. No pieces means no range.
@@ -124,6 +116,16 @@ class CassetteCopy:
     def _blocks(self) -> dict[bytes, int]:
         content, size = self.content, self._block
         return {content[start : start + size]: start for start in range(0, len(content), size)}
+
+
+def holds(content: bytes, text: str) -> bool:
+    """Return whether a file's content has this text, as it is or escaped for JSON up to twice."""
+    forms = {text}
+    for _ in range(2):
+        forms |= {
+            json.dumps(form, ensure_ascii=is_ascii)[1:-1] for form in forms for is_ascii in (False, True)
+        }
+    return any(form.encode(errors="surrogatepass") in content for form in forms)
 
 
 def is_copy(name: str) -> bool:

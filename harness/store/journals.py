@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import MISSING, fields, replace
 from datetime import datetime
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from harness.core import limits
 from harness.core.cassette import Cassette
@@ -26,6 +26,7 @@ from harness.core.fast_json import dumps
 from harness.core.journal import Entry, Journal
 from harness.core.lazy import lazy_regex
 from harness.core.plain import PAST_LIMIT
+from harness.core.text import inert
 from harness.core.workspace import to_json
 from harness.dialects.values import mapping
 from harness.engine.model_calls import read
@@ -127,11 +128,13 @@ class JournalFile:
         self._file = Appender(self.path)
         self._requests = RequestWriter()
         self.copy = copy
+        self.is_copy_new = False
+        """Whether this is the first replay of the cassette as it is now."""
         self._position = self._copied_bytes = 0
         self._file.append(_header(started, copy))
         if copy is not None:
             try:
-                copy.store(folder)
+                self.is_copy_new = copy.store(folder)
             except OSError:
                 self.copy = None
 
@@ -254,13 +257,43 @@ def append(path: Path, event: Event) -> None:
         file.append(_record(event, RequestWriter()))
 
 
-def recordings_of(cassette: str, folder: Path) -> Iterator[Path]:
-    """Yield the journals in a folder whose runs recorded this cassette."""
-    for path in folder.glob("*.jsonl"):
-        with suppress(OSError, ValueError), path.open("rb") as file:
-            started = mapping(json.loads(file.readline()))
-            if started.get("cassette") == cassette and str(started.get("mode")).startswith("record"):
-                yield path
+class JournalHeader(NamedTuple):
+    """What the first line of a journal says about the files that its run used."""
+
+    path: Path
+    cassette: str
+    """The name of the cassette's file. Its folder is left out, since that depends on where the run began."""
+    copy: str | None
+    is_recording: bool
+
+
+def headers_of(cassette: Path, folder: Path) -> list[JournalHeader]:
+    """Return the journals in a folder whose cassette has this one's name, oldest first."""
+    headers, directory, wanted = [], str(folder), inert(cassette.name)
+    with suppress(OSError):
+        for name in filter(_is_journal_name, os.listdir(folder)):
+            try:
+                header = _read_header(directory, name)
+            except (OSError, ValueError):
+                continue
+            if header.cassette == wanted:
+                headers.append(header)
+    return sorted(headers)
+
+
+@lru_cache(maxsize=4 * MAX_JOURNALS)
+def _read_header(folder: str, name: str) -> JournalHeader:
+    """Read a journal's first line. The copy that it names may since have been given up."""
+    path = Path(folder, name)
+    with path.open("rb") as file:
+        started = mapping(json.loads(file.readline()))
+    copy = str(started.get("cassette_copy"))
+    return JournalHeader(
+        path,
+        os.path.basename(str(started.get("cassette"))),
+        copy if is_copy(copy) and os.sep not in copy else None,
+        str(started.get("mode")).startswith("record"),
+    )
 
 
 def _header(started: Started, copy: CassetteCopy | None = None) -> dict[str, Json]:
