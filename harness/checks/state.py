@@ -7,6 +7,7 @@ from harness.checks.messages import indented_list
 from harness.checks.verdict import PASS, Verdict, fail, inconclusive, not_applicable
 from harness.core.fault import parse_fault
 from harness.core.journal import Entry, Journal
+from harness.core.litter import is_litter
 from harness.core.text import clip, count, listed
 from harness.core.tools import short_name
 from harness.core.watch import Changed, Mark, Watching, change_verb, mark_of, net_changes
@@ -42,7 +43,7 @@ def state_residue(journal: Journal) -> Verdict:
         end_state = _end_state(mark_of(change), watching)
         if allowed[end_state]:
             allowed[end_state] -= 1
-        else:
+        elif not _is_litter_tidied(change, watching):
             extra.append(change)
     if not extra:
         return PASS
@@ -68,6 +69,12 @@ def state_residue(journal: Journal) -> Verdict:
         f"{clip(extra[0].what)} did not start in the same state as in the clean run, so the two runs cannot "
         "be compared. Reset the watched state before each run, or work in $HARNESS_SCRATCH."
     )
+
+
+def _is_litter_tidied(change: Changed, watching: Watching) -> bool:
+    """Return whether a change only deletes litter or makes a folder for it, which not every machine needs."""
+    is_tidying = change.after is None or (change.before is None and change.detail == "folder")
+    return is_tidying and watching.watches[change.watch] == "folder" and is_litter(change.place)
 
 
 def missing_changes(journal: Journal) -> list[str]:

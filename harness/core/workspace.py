@@ -108,9 +108,11 @@ class FolderChanges:
     """Which of the folders and files in `watch` this is, counted from 0."""
     changes: tuple[FileChange, ...] = ()
     start: dict[str, dict[str, str]] | None = None
-    """On the first call that used the folder: the fingerprints when the run began, by subfolder and name."""
+    """On the first call that used the folder: the fingerprints when the run began, by subfolder and name.
+    One begins with `-r:`, `-w:` or `-rw:` if the owner lacked those rights."""
     repositories: tuple[str, ...] = ()
-    """The subfolders with a git repository whose commits or branches the call changed. A replay does not."""
+    """The subfolders with a git repository whose commits or branches the call changed. A replay does not.
+    If only the staged files changed, the name ends in `.git/index`."""
 
     def __post_init__(self) -> None:
         if self.folder < 0 or len({change.path for change in self.changes}) < len(self.changes):

@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -117,6 +118,7 @@ class StateWatcher:
             cassette=self._cassette,
             is_recording=self._recording,
             scratch=self._scratch,
+            root=self._root,
         )
         replayed = self.workspace.replayed_watches
         pipeline.note(Watching(pipeline.now(), kinds, self._stored_footprint, self._updates, due, replayed))
@@ -194,8 +196,11 @@ class StateWatcher:
         if self._has_ended:
             return
         writes = dict.fromkeys(made or (), Evidence("run", step, None))
+        runs_commands = any(source.kind == "command" for source in self._tracker.snapshot.sources)
         with entered(OUTSIDE):
-            records, error = self._tracker.scan(self._activity_for, last=last, made=writes)
+            with self.workspace.git.own_reads() if runs_commands else nullcontext():
+                records, error = self._tracker.scan(self._activity_for, last=last, made=writes)
+            self.workspace.check_git_readers()
             self.workspace.attribute(records)
             for record in records:
                 if made and (change := made.get((record.watch, record.name))):

@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Protocol
 
 from harness.core.cassette import Cassette
-from harness.core.errors import FileError, Mismatch
+from harness.core.errors import FileError, Inconclusive, Mismatch
 from harness.core.events import Answered, Attempt, Attempted, Delivered, Event, Problem
 from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json, Reply
 from harness.core.fast_json import dumps
 from harness.core.journal import Entry, took_effect
 from harness.core.lazy import lazy_regex
+from harness.core.litter import is_litter
 from harness.core.mcp import is_protocol
-from harness.core.text import clip, count
+from harness.core.text import clip, count, listed
 from harness.core.watch import Footprint
 from harness.core.workspace import FROM_SCRATCH, FileChange, FolderChanges
 from harness.engine.matching.matcher import Matcher
@@ -37,6 +38,7 @@ from harness.state.change_replay import (
     Unsafe,
     check_paths,
     compared_names,
+    fitted_to_litter,
     renamed_folders,
     start_differences,
 )
@@ -80,9 +82,10 @@ class RunWorkspace:
         cassette: Cassette | None,
         is_recording: bool,
         scratch: Path,
+        root: Path,
     ) -> None:
         self._watcher, self._tracker, self._pipeline, self._redactor = watcher, tracker, pipeline, redactor
-        self._is_recording, self._scratch = is_recording, scratch
+        self._is_recording = is_recording
         self._clean: Footprint | None = cassette.outcome.footprint if cassette and cassette.outcome else None
         self._initial = tracker.snapshot.initial_items
         sources = enumerate(tracker.snapshot.sources)
@@ -94,8 +97,8 @@ class RunWorkspace:
         kept = tracker.snapshot.kept_folder
         self._writers = [FolderWriter(source, kept) for _, source in self._folders]
         self._claims = CallClaims()
-        self._references: dict[int, list[Mapping[str, object]]] = {}
-        """The git references in each folder when each running call began."""
+        self._references: dict[int, list[dict[str, object]]] = {}
+        """The state of the git repositories in each folder when each running call began."""
         self._started: set[int] = set()
         """The folders whose start has been stored."""
         self._checked: set[tuple[Matcher, int]] = set()
@@ -114,8 +117,10 @@ class RunWorkspace:
         self._shared_changes: set[tuple[int, str]] = set()
         """The items that somebody else may have changed, which `reset` leaves alone."""
         self._is_writing = False
-        for _, source in self._folders:
-            git_history.forget(Path(source.path))
+        paths = [Path(source.path) for _, source in self._folders]
+        self.git = git_history.GitHistory(paths, pipeline, scratch, root)
+        self.notes: list[str] = []
+        """Once the run has ended: what the user should know that the replay has not repeated."""
         for exchange in cassette.trunk if cassette else ():
             self._note_written(exchange.files)
 
@@ -134,9 +139,7 @@ class RunWorkspace:
                     parent = self._pipeline.journal.entries[parent].parent
                 self._claims.running[event.index] = Claims(outer, os.times().elapsed, self._tracker.items)
                 with entered(OUTSIDE):
-                    self._references[event.index] = [
-                        git_history.references(source) for _, source in self._folders
-                    ]
+                    self._references[event.index] = [self.git.state(source) for _, source in self._folders]
                 if self._background and self._is_tool(event.index):
                     for path, before in self._background.items():
                         self._claims.add(path, before, [event.index])
@@ -178,11 +181,27 @@ class RunWorkspace:
                 steps = [step for step in steps if words <= suspects[step]] or steps
             if steps:
                 self._claims.add((record.watch, record.name), record.before, steps)
-            elif self._is_recording and self._is_left_by_a_tool(write):
+            elif self._is_recording and self._is_left_by_a_tool(write) and not is_litter(record.name):
                 self._background.setdefault((record.watch, record.name), record.before)
 
+    def check_git_readers(self) -> None:
+        """Fail the run if something has read a repository that lacks a replayed call's commits."""
+        if message := self.git.misled_reader():
+            self._pipeline.problem("unsupported", message)
+
+    def end_test(self) -> None:
+        """Raise `Inconclusive` if something has read such a repository since the run ended."""
+        if message := self.git.misled_reader(is_last=True):
+            raise Inconclusive(message)
+
     def end(self) -> None:
-        """Fail a recording in which a tool's process changed files after the last call."""
+        """Make the notes. Fail a recording in which a tool's process changed files after the last call."""
+        self.notes += self.git.notes()
+        for (watch, source), replay in zip(self._folders, self._replays, strict=True):
+            with entered(OUTSIDE):
+                names = replay.files_with_made_up_secrets(self._tracker.items[watch])
+            if names:
+                self.notes.append(_explain_secrets([source.label if name == "." else name for name in names]))
         for (watch, name), before in self._background.items():
             if self._tracker.items[watch].get(name) != before:
                 title = clip(self._tracker.snapshot.sources[watch].title(name), 200)
@@ -211,7 +230,8 @@ class RunWorkspace:
                 if before := {name: item for (index, name), item in earlier.items() if index == watch}:
                     items, mark = self._tracker.items[watch], partial(self._watcher.mark, watch)
                     same = {name: item for name, item in at_start[watch].items() if items.get(name) == item}
-                    changes = ChangeDescriber(source, before, items, same, self._redactor, mark).changes()
+                    initial, redactor = self._initial[watch], self._redactor
+                    changes = ChangeDescriber(source, before, items, same, initial, redactor, mark).changes()
                     self._report_unstored(entry, source, changes)
                 repositories = self._changed_repositories(entry.index, number)
                 if changes or repositories or self._is_first_read(number, entry, reply):
@@ -301,9 +321,8 @@ class RunWorkspace:
         assert self._redactor is not None
         if not self._is_tool(step):
             return ()
-        old, new = self._references[step][number], git_history.references(self._folders[number][1])
-        names = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
-        return tuple(map(self._redactor.name, names))
+        old, new = self._references[step][number], self.git.state(self._folders[number][1])
+        return tuple(map(self._redactor.name, git_history.changed(old, new)))
 
     def _is_first_read(self, number: int, entry: Entry, reply: Reply | None) -> bool:
         """Return whether a call that changed nothing is the first whose reply depends on a folder."""
@@ -356,13 +375,15 @@ class RunWorkspace:
         start = next((folder.start for folder in recorded + nested if folder.start is not None), None)
         # A folder that only the agent's own code or a live tool writes to need not be reset between runs.
         is_output = self._clean and any(mark.watch == watch for mark in self._clean.marks)
-        if start is not None and (not is_output or any(folder.changes for folder in recorded)):
+        is_written = any(folder.changes for folder in recorded)
+        if start is not None and (not is_output or is_written):
             fingerprints = {
                 self._path_today(matcher, name if folder == "." else f"{folder}/{name}"): fingerprint
                 for folder, entries in start.items()
                 for name, fingerprint in entries.items()
             }
-            if lines := start_differences(source, self._initial[watch], self._compared[number], fingerprints):
+            initial, names = self._initial[watch], self._compared[number]
+            if lines := start_differences(source, initial, names, fingerprints, is_written=is_written):
                 earlier_run = last_run_to_leave(self._tracker.snapshot, watch)
                 raise Mismatch(_explain_start(entry, source, lines, earlier_run))
             self._watcher.note_same_start(watch)
@@ -380,8 +401,7 @@ class RunWorkspace:
                 if folder.changes:
                     self._make_in_folder(entry, folder, is_repeat)
                 for name in folder.repositories:
-                    repository = Path(self._folders[folder.folder][1].path_of(name))
-                    git_history.note_stale(repository, entry.index, self._pipeline, self._scratch)
+                    self.git.note_stale(self._folders[folder.folder][1], name, entry.index)
             self._replayed.add((matcher, exchange.index))
             self._pending_calls[matcher].pop(exchange.index, None)
 
@@ -416,6 +436,7 @@ class RunWorkspace:
         call = f"step {entry.index}, {describe_call(entry.kind, entry.request)}"
         try:
             check_paths(source, items, [changes])
+            changes = fitted_to_litter(items, changes)
             targets = replay.plan(items, changes, is_repeat=is_repeat)
             self._writers[folder.folder].write(items, targets, renamed_folders(changes))
         except Conflict as conflict:
@@ -504,6 +525,15 @@ def _explain_unsafe(step: int, unsafe: Unsafe) -> str:
         f"Step {step} was refused, because the cassette would write to {unsafe}. Either the cassette has "
         "been edited, or the folder has a link that the recording did not have. Restore the cassette from "
         f"version control, remove the link, or {FROM_SCRATCH}."
+    )
+
+
+def _explain_secrets(files: Sequence[str]) -> str:
+    return (
+        f"A tool wrote a secret to {listed([clip(name, 200) for name in files], 3)}, which the cassette does "
+        "not store. The replay wrote a placeholder or a made-up value instead, so a test that looks at that "
+        "value proves nothing. To get a real one, have the tool take it from an environment variable that "
+        "the test sets."
     )
 
 

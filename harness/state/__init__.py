@@ -24,6 +24,7 @@ A cassette stores what each tool call changed in a watched folder, and a replay 
     change_recording  describes a call's changes, and the folder's start
     change_replay     checks both against the folder, and works out what to write
     folder_writer     writes it, without ever leaving the folder
+    file_opens        tells whether anything has read a git repository that a replay left as it was
     folder_locks      keeps parallel scenarios from sharing the folder
 
 Revert follows three rules. It undoes only changes that are known, or declared by the user, to be the run's.

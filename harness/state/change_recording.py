@@ -1,16 +1,18 @@
 """Describes a watched folder, and what a tool call changed in it, for a cassette."""
 
 import posixpath
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from harness.core import limits
+from harness.core.litter import is_litter
 from harness.core.workspace import FileChange, SecretSource
 from harness.state.file_contents import (
     FileRedactor,
     as_content,
     edits_between,
     if_readable,
+    lacking_rights,
     new_secrets,
     read_item,
 )
@@ -22,17 +24,26 @@ _MIN_COPY_SIZE = 16
 
 
 def describe_start(
-    source: FolderSource, items: Items, names: Iterable[str], redactor: FileRedactor
+    source: FolderSource, items: Items, names: set[str], redactor: FileRedactor
 ) -> dict[str, dict[str, str]]:
-    """Return the fingerprint of each of these items, by folder and name."""
+    """Return the fingerprint of each of these items, by folder and name.
+
+    A folder that holds only litter is shown by one piece of it, since another machine may have it empty.
+    """
     start: dict[str, dict[str, str]] = {}
-    ordered = sorted(names)
+    others = sorted(filter(is_litter, items.keys() - names))
+    pieces = {posixpath.dirname(name) or ".": name for name in others}
+    shown = (name for folder, name in pieces.items() if folder not in names and not is_litter(folder))
+    ordered = sorted(names.union(shown))
 
     def describe() -> None:
         start.clear()
         for name in ordered:
             folder, _, base = redactor.name(name).rpartition("/")
-            start.setdefault(folder or ".", {})[base] = redactor.fingerprint(items[name], source.copies) or ""
+            fingerprint = redactor.fingerprint(items[name], source.copies) or ""
+            if lacking := lacking_rights(items[name]):
+                fingerprint = f"-{lacking}:{fingerprint}"
+            start.setdefault(folder or ".", {})[base] = fingerprint
 
     redactor.settled(describe)
     return start
@@ -42,7 +53,8 @@ class ChangeDescriber:
     """Describes the changes of one call.
 
     `before` has the earlier state of each item that the call changed, and `unchanged` the items that nobody
-    has changed since the call began. `mark` returns the fingerprint by which checks compare an item.
+    has changed since the call began. `initial` are the items at the start of the run. `mark` returns the
+    fingerprint by which checks compare an item.
     """
 
     def __init__(
@@ -51,12 +63,18 @@ class ChangeDescriber:
         before: Mapping[str, Item | None],
         items: Items,
         unchanged: Items,
+        initial: Items,
         redactor: FileRedactor,
         mark: Callable[[Item | None], str | None],
     ) -> None:
         self._source, self._items, self._redactor, self._mark = source, items, redactor, mark
         self._before = {name: item for name, item in sorted(before.items()) if item != items.get(name)}
-        self._earlier = unchanged | {name: item for name, item in self._before.items() if item}
+        self._earlier = {
+            name: item
+            for name, item in {**unchanged, **self._before}.items()
+            if item and (name not in items or not is_litter(name) or item != initial.get(name))
+        }
+        """What a change may be described by. Another machine has other litter, unless a call has made it."""
         self._by_content: dict[str, str] = {}
         self._deleted: dict[str, str] = {}
         """The deleted files, by the last part of their names."""
@@ -106,7 +124,7 @@ class ChangeDescriber:
         return self._with_content(replace(change, kind="file"), name, new)
 
     def _with_content(self, change: FileChange, name: str, new: Item) -> FileChange:
-        old, copies = self._before[name], self._source.copies
+        old, copies = self._earlier.get(name), self._source.copies
         data = read_item(new, copies) if new["size"] <= limits.BODY else None
         if data is None:
             return replace(change, kind="not stored")

@@ -27,7 +27,7 @@ from harness.state.copies import Copies, digest_of
 from harness.state.line_diff import differences
 from harness.state.source import Item
 
-_ANY_FILE = "file"
+ANY_FILE = "file"
 """The fingerprint of an archive that holds a secret, of which no part can be hashed."""
 _HASH_LENGTH = 10
 _LONG = 2000
@@ -132,7 +132,7 @@ class FileRedactor:
         data = read_item(item, copies)
         file = self.read(data) if data else RedactedFile([], [])
         if file.is_opaque:
-            return _ANY_FILE
+            return ANY_FILE
         return f"{_hash(item, file.lines, file.masks)} {line_masks.to_text(file.masks)}".rstrip()
 
     def _secrets(self, text: str, is_binary: bool = False) -> list[Span]:
@@ -165,12 +165,18 @@ def fits(item: Item | None, fingerprint: str | None, copies: Copies) -> bool:
     """Return whether a file, a folder or a link has this fingerprint. None stands for nothing being there."""
     if item is None or fingerprint is None:
         return item is None and fingerprint is None
-    if fingerprint == _ANY_FILE:
+    if fingerprint == ANY_FILE:
         return bool(item["kind"] == "file")
     expected, _, places = fingerprint.partition(" ")
     masks = line_masks.from_text(places)
     lines = _LINES(_decode(read_item(item, copies) or b"")) if masks or item["kind"] == "link" else []
     return _hash(item, lines, masks) == expected
+
+
+def lacking_rights(item: Item) -> str:
+    """Return "r" if an item's owner cannot read it, followed by "w" if the owner cannot write to it."""
+    mode = item.get("mode", 0o600)
+    return "".join(right for right, bit in (("r", 0o400), ("w", 0o200)) if not mode & bit)
 
 
 def as_content(text: str) -> Content:
@@ -225,15 +231,22 @@ def secrets_in(data: bytes, edits: Sequence[Edit]) -> dict[str, str]:
     return values
 
 
-def filled(content: Content, values: Mapping[str, str], restore: Callable[[str], str]) -> bytes:
-    """Return stored content with its placeholders replaced from `values`, or else by `restore`."""
+def filled(
+    content: Content, values: Mapping[str, str], restore: Callable[[str], str], made_up: dict[bytes, str]
+) -> bytes:
+    """Return stored content with its placeholders replaced from `values`, or else by `restore`.
+
+    Each secret that is not from `values` is added to `made_up`, with the name in its placeholder.
+    """
 
     def value_of(found: re.Match[str]) -> str:
         if values.get(found[0]):
             return values[found[0]]
-        if sized := _IN_BINARY(found[0]):
-            return "*" * int(sized[1])  # A placeholder of another length would corrupt the file.
-        return restore(found[0])
+        sized = _IN_BINARY(found[0])  # A placeholder of another length would corrupt the file.
+        value = "*" * int(sized[1]) if sized else restore(found[0])
+        if found[1]:
+            made_up[_encode(value)] = found[1]
+        return value
 
     try:
         return _encode(_STORED_VALUE.sub(value_of, _text_of(content)))

@@ -97,7 +97,7 @@ def test_any_two_contents_are_bridged_by_their_edits():
             new[at : at + chance.randrange(3)] = chance.choices(pieces, k=chance.randrange(3))
         before, after = b"".join(old), b"".join(new)
         edits = edits_between(redactor.read(before), redactor.read(after))
-        assert edited(before, edits, lambda content: filled(content, {}, str)) == after
+        assert edited(before, edits, lambda content: filled(content, {}, str, {})) == after
 
 
 def test_paths_in_files_and_links_follow_the_folder(tape, new_folder):
@@ -211,7 +211,7 @@ def test_calls_that_race_may_begin_in_another_order(tape, new_folder):
 @pytest.mark.slow
 def test_a_background_write_goes_with_the_next_call(tape, new_folder, tmp_path):
     def agent(*later):
-        shell(f"{sys.executable} -c \"input(); open('late', 'w').write('x')\" &>/dev/null < ../go &")
+        shell(f"{sys.executable} -c \"input(); open('late', 'w').write('x' * 20)\" &>/dev/null < ../go &")
         if STARTED:
             (tmp_path / "go").write_text("\n")
             wait_until(lambda: "x" in sh("cat late || true", os.environ["WORKSPACE"]))
@@ -224,7 +224,7 @@ def test_a_background_write_goes_with_the_next_call(tape, new_folder, tmp_path):
     STARTED.clear()
     folder = new_folder()
     tape.replay(lambda: agent("true"), **using(folder))
-    assert (folder / "late").read_text() == "x"
+    assert (folder / "late").read_text() == "x" * 20
 
 
 @pytest.mark.slow
