@@ -193,6 +193,8 @@ def _decide_and_store(session: Session, agent_error: BaseException | None) -> Ru
     elif note and result.error is not None:
         result.error.add_note(note)
     result.notes.extend(mode.notes())
+    if not mode.is_in_sweep:
+        result.notes.extend(note for workspace in session.spec.workspaces for note in workspace.notes)
     if result.is_sound:
         result.notes.extend(todays_date_notes(journal, session.spec.options.volatile))
     return result

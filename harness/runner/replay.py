@@ -371,6 +371,9 @@ class Runner:
     def raise_deferred_failure(self) -> None:
         """Raise the failure of the first returned run that failed in a way that the test did not expect."""
         deferred, self._deferred = self._deferred, []
+        for finished in self.passed:
+            for workspace in finished.spec.workspaces:
+                workspace.end_test()
         for result in deferred:
             if not is_expected(result):
                 raise type(result.error or CheckFailed())(f"{result.error}\n{_IF_EXPECTED}")
@@ -378,6 +381,9 @@ class Runner:
     def drop_deferred_failures(self) -> None:
         """Forget the failures of returned runs, because the test is failing anyway."""
         self._deferred.clear()
+        for finished in self.passed:
+            for workspace in finished.spec.workspaces:
+                workspace.git.misled_reader(is_last=True)
 
     def __enter__(self) -> Self:
         return self
@@ -405,7 +411,7 @@ class Runner:
     def _report(self, finished: FinishedRun) -> None:
         self.redactors.append(finished.scrubber.redactor)
         is_trial = trial_request(finished.spec.mode.request.purpose) is not None
-        if finished.spec.resets and (is_trial or sweep_scenario(self.purpose)):
+        if finished.spec.workspaces and (is_trial or sweep_scenario(self.purpose)):
             self._to_reset.append(finished)
         if finished.result.error is None:
             self.passed.append(finished)

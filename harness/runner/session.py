@@ -122,7 +122,7 @@ class Session(PipelineSession):
             owner.watch = self._watcher.settings()
             self._watcher.begin(self.pipeline)
             self.followers.append(self._watcher.follow)
-            spec.resets.append(self._watcher.workspace.reset)
+            spec.workspaces.append(self._watcher.workspace)
 
     @property
     def journal(self) -> Journal:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import field
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.core.events import Checked
 from harness.core.lazy import dataclass
@@ -14,6 +14,9 @@ from harness.runner.modes import Mode
 from harness.runner.options import Options
 from harness.runner.tools import Declarations
 from harness.runner.verdict import RunResult
+
+if TYPE_CHECKING:
+    from harness.runner.workspace import RunWorkspace
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,8 @@ class RunSpec:
     """What the scenarios of one sweep have in common, or None for any other run."""
     afterwards: list[Callable[[], None]] = field(default_factory=list)
     """What to do once the run's cassette is stored and unlocked, such as adding the judge of a turn."""
-    resets: list[Callable[[], None]] = field(default_factory=list)
-    """What undoes the run's changes to the watched folders that tools write to."""
+    workspaces: list["RunWorkspace"] = field(default_factory=list)
+    """The run's watched folders, which outlast it. It is empty if the run watches nothing."""
 
 
 class Search(NamedTuple):
@@ -61,5 +64,5 @@ class FinishedRun:
 
     def reset_workspace(self) -> None:
         """Put the folders that tools write to back as the run found them, so that another run can start."""
-        for reset in self.spec.resets:
-            reset()
+        for workspace in self.spec.workspaces:
+            workspace.reset()
