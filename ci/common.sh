@@ -115,8 +115,9 @@ parts_of_taps() {
     echo tests/taps/test_*.py
 }
 
-# Run every test, and exit. Each folder gets a pytest process of its own, because an xdist worker imports every
-# test's frameworks, which slows each of its forks, garbage collections and searches for an agent's tools.
+# run_each_folder [PYTEST ARGUMENTS]: run the tests, and exit. Each folder gets a pytest process of its own,
+# because an xdist worker imports every test's frameworks, which slows each of its forks, garbage collections
+# and searches for an agent's tools.
 run_each_folder() {
     local slowest=(tests/sweeps tests/trace_replay tests/conformance tests/pytest_plugin tests/runner)
     # Many tests wait for a server or a child, so one process more than there are cores keeps them all busy.
@@ -128,9 +129,11 @@ run_each_folder() {
         parts_of_taps
         find tests -mindepth 2 -name 'test_*.py' ! -path 'tests/taps/*' | cut -d / -f 1,2 | sort -u
     } | awk '!seen[$0]++' | xargs -L 1 -P "$processes" bash -c '
-        output=$(pytest -q "$@" 2>&1) && status=0 || status=1
+        output=$(pytest -q "$@" 2>&1)
+        status=$?
         printf "==> pytest %s\n%s\n" "$*" "$output"
-        exit "$status"' pytest || {
+        # Status 5 means that there was nothing to run, as in a folder whose tests are all marked slow.
+        [[ $status == 0 || ($status == 5 && $1 == -m) ]]' pytest "$@" || {
         echo "ci: some tests failed. Look for FAILED or ERROR above." >&2
         exit 1
     }
@@ -139,8 +142,9 @@ run_each_folder() {
 
 # run_tests [--all] [PYTEST ARGUMENTS]: replace this process with pytest from the active environment.
 run_tests() {
-    # The quick tier leaves out evals/frameworks, so that not every worker has to import the frameworks.
+    [ "$#" -gt 0 ] || run_each_folder -m "not slow"
     [ "$*" != --all ] || run_each_folder
+    # With other arguments, evals/frameworks is left out, so that not every worker has to import the frameworks.
     local argument arguments=() tier=(-m "not slow" -o testpaths=tests)
     for argument in "$@"; do
         if [ "$argument" = --all ]; then
