@@ -279,9 +279,9 @@ class RecoverySource:
             )
         message = f"{start} has no answer."
         if nearest:
-            message += (
-                f" It differs from exchange {nearest.exchange.index} {describe_differences(nearest)[0]}"
-            )
+            how = describe_differences(nearest)[0]
+            message += f" It differs from exchange {nearest.exchange.index} "
+            message += how if nearest.differences else f"in that {how}."
         if sent.kind != "model":
             message += f"\n{_ANSWERS_ADVICE}"
         if entry.call.change and self._fallbacks.records is None:
