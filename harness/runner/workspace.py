@@ -93,6 +93,13 @@ class RunWorkspace:
         """The index in `watch` and the source of each folder."""
         self._numbers = {watch: number for number, (watch, _) in enumerate(self._folders)}
         self._compared = [compared_names(source, self._initial[watch]) for watch, source in self._folders]
+        self._litter = [
+            {
+                name: self._initial[watch][name]
+                for name in filter(is_litter, self._initial[watch].keys() - compared)
+            }
+            for (watch, _), compared in zip(self._folders, self._compared, strict=True)
+        ]
         self._replays = [FolderReplay(source, self._restore) for _, source in self._folders]
         kept = tracker.snapshot.kept_folder
         self._writers = [FolderWriter(source, kept) for _, source in self._folders]
@@ -230,8 +237,8 @@ class RunWorkspace:
                 if before := {name: item for (index, name), item in earlier.items() if index == watch}:
                     items, mark = self._tracker.items[watch], partial(self._watcher.mark, watch)
                     same = {name: item for name, item in at_start[watch].items() if items.get(name) == item}
-                    initial, redactor = self._initial[watch], self._redactor
-                    changes = ChangeDescriber(source, before, items, same, initial, redactor, mark).changes()
+                    litter, redactor = self._litter[number], self._redactor
+                    changes = ChangeDescriber(source, before, items, same, litter, redactor, mark).changes()
                     self._report_unstored(entry, source, changes)
                 repositories = self._changed_repositories(entry.index, number)
                 if changes or repositories or self._is_first_read(number, entry, reply):

@@ -53,7 +53,7 @@ class ChangeDescriber:
     """Describes the changes of one call.
 
     `before` has the earlier state of each item that the call changed, and `unchanged` the items that nobody
-    has changed since the call began. `initial` are the items at the start of the run. `mark` returns the
+    has changed since the call began. `litter` is that with which the run started. `mark` returns the
     fingerprint by which checks compare an item.
     """
 
@@ -63,7 +63,7 @@ class ChangeDescriber:
         before: Mapping[str, Item | None],
         items: Items,
         unchanged: Items,
-        initial: Items,
+        litter: Items,
         redactor: FileRedactor,
         mark: Callable[[Item | None], str | None],
     ) -> None:
@@ -72,7 +72,7 @@ class ChangeDescriber:
         self._earlier = {
             name: item
             for name, item in {**unchanged, **self._before}.items()
-            if item and (name not in items or not is_litter(name) or item != initial.get(name))
+            if item and (name not in items or item != litter.get(name))
         }
         """What a change may be described by. Another machine has other litter, unless a call has made it."""
         self._by_content: dict[str, str] = {}
