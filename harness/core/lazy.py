@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import re
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, AnyStr, NoReturn, TypeVar, cast, dataclass_transform, overload
 
 T = TypeVar("T")
@@ -59,16 +59,22 @@ def dataclass(cls: Any = None, /, **options: bool) -> Any:
 
 def _make_dataclass(cls: type[T], options: dict[str, bool]) -> type[T]:
     has_dataclass_base = dataclasses.is_dataclass(cls)
-    if has_dataclass_base or not options.keys() <= {"frozen", "slots", "kw_only"}:
+    if has_dataclass_base or not options.keys() <= {"frozen", "slots", "kw_only", "eq"}:
         return dataclasses.dataclass(**options)(cls)
     cls.__doc__ = cls.__doc__ or cls.__name__  # `dataclasses` would build one from the signature, slowly.
     cls = dataclasses.dataclass(**options | dict.fromkeys(("init", "repr", "eq", "frozen"), False))(cls)
-    members: dict[str, object] = {_PARAMETERS: _parameters(**options)}
-    names = ["__init__", "__repr__", "__eq__"]
-    if options.get("frozen"):
+    is_frozen, has_eq = options.get("frozen", False), options.get("eq", True)
+    parameters = getattr(cls, _PARAMETERS)  # Subclasses, pytest and pydantic read these.
+    parameters.init, parameters.repr, parameters.eq, parameters.frozen = True, True, has_eq, is_frozen
+    members: dict[str, object] = {}
+    names = ["__init__", "__repr__"]
+    if is_frozen:
         members |= {"__setattr__": _refuse, "__delattr__": _refuse}
-        names += ["__hash__", "__getstate__", "__setstate__"] if options.get("slots") else ["__hash__"]
-    else:
+        names += ["__getstate__", "__setstate__"] if options.get("slots") else []
+    if has_eq and is_frozen:
+        names += ["__eq__", "__hash__"]
+    elif has_eq:
+        names.append("__eq__")
         members["__hash__"] = vars(cls).get("__hash__")
     members |= {name: _LazyMethod(cls, name, options) for name in names if vars(cls).get(name) is None}
     for name, value in members.items():
@@ -77,7 +83,7 @@ def _make_dataclass(cls: type[T], options: dict[str, bool]) -> type[T]:
 
 
 class _LazyMethod:
-    """Replaces itself with the method of an ordinary dataclass that has the same fields."""
+    """Replaces itself with the method that an ordinary dataclass with the same fields would have."""
 
     def __init__(self, cls: Any, name: str, options: dict[str, bool]) -> None:
         self._cls = cls
@@ -85,27 +91,53 @@ class _LazyMethod:
         self._name = name
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
+        method = self._build_init() if self._name == "__init__" else self._borrow()
+        setattr(self._cls, self._name, method)
+        return method.__get__(instance, owner)
+
+    def _borrow(self) -> Any:
         cls, name = self._cls, self._name
         twin = dataclasses.make_dataclass(
             cls.__name__,
             [(field.name, field.type, copy.copy(field)) for field in dataclasses.fields(cls)],
-            namespace={"__doc__": cls.__name__} | dict.fromkeys({"__post_init__"}.intersection(dir(cls))),
-            init=name == "__init__",
+            namespace={"__doc__": cls.__name__},
+            init=False,
             repr=name == "__repr__",
             eq=name in ("__eq__", "__hash__"),
             frozen=self._options.get("frozen", False),
             slots=self._options.get("slots", False),
         )
-        method = vars(twin)[name]
-        setattr(cls, name, method)
-        return method.__get__(instance, owner)
+        return vars(twin)[name]
+
+    def _build_init(self) -> Any:
+        """Every class that is used needs this method, and borrowing it would take four times as long."""
+        fields = dataclasses.fields(self._cls)
+        assignment = "_set(self, {!r}, {})" if self._options.get("frozen") else "self.{} = {}"
+        namespace: dict[str, Any] = {"_set": object.__setattr__, "_MISSING": dataclasses.MISSING}
+        namespace["__name__"] = self._cls.__module__
+        positional, keyword_only, body = ["self"], [], []
+        for field in fields:
+            name = parameter = value = field.name
+            if field.default_factory is not dataclasses.MISSING:
+                namespace[f"_new_{name}"], parameter = field.default_factory, f"{name}=_MISSING"
+                value = f"_new_{name}() if {name} is _MISSING else {name}" if field.init else f"_new_{name}()"
+            elif field.default is not dataclasses.MISSING:
+                namespace[f"_default_{name}"], parameter = field.default, f"{name}=_default_{name}"
+                value = name if field.init else f"_default_{name}"
+            elif not field.init:
+                continue
+            if field.init:
+                (keyword_only if field.kw_only else positional).append(parameter)
+            body.append(assignment.format(name, value))
+        if hasattr(self._cls, "__post_init__"):
+            body.append("self.__post_init__()")
+        parameters = [*positional, "*", *keyword_only] if keyword_only else positional
+        exec(f"def __init__({', '.join(parameters)}): {'; '.join(body) or 'pass'}", namespace)
+        init = namespace["__init__"]
+        init.__qualname__ = f"{self._cls.__qualname__}.__init__"
+        init.__annotations__ = {field.name: field.type for field in fields if field.init} | {"return": None}
+        return init
 
 
 def _refuse(instance: object, name: str, value: object = None) -> NoReturn:
     raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
-
-
-@cache
-def _parameters(**options: bool) -> object:
-    """Return the description of a dataclass that subclasses, pytest and pydantic read."""
-    return getattr(dataclasses.dataclass(**options)(type("Empty", (), {"__doc__": "Empty"})), _PARAMETERS)

@@ -95,3 +95,25 @@ def test_a_dataclass_that_is_not_frozen_can_change_and_has_no_hash():
     assert counter == Counter(1)
     with pytest.raises(TypeError, match="unhashable"):
         hash(counter)
+
+
+@pytest.mark.parametrize("options", [{}, {"frozen": True}, {"slots": True}, {"kw_only": True}])
+@pytest.mark.parametrize("has_eq", [True, False])
+def test_a_dataclass_behaves_like_the_standard_one(options, has_eq):
+    def describe(decorator):
+        @decorator(eq=has_eq, **options)
+        class Order:
+            name: str
+            size: int = 1
+            tags: list = dataclasses.field(default_factory=list)
+            notes: dict = dataclasses.field(default_factory=dict, init=False)
+            shop: str = dataclasses.field(default="main", kw_only=True)
+
+        first, second = Order(name="a"), Order(name="a")
+        assert first.tags is not second.tags and first.notes is not second.notes
+        parameters = [(p.name, p.kind, p.annotation) for p in inspect.signature(Order).parameters.values()]
+        other = dataclasses.astuple(Order(name="b", size=2, tags=["x"], shop="other"))
+        is_hashable = Order.__hash__ is not None
+        return parameters, dataclasses.astuple(first), other, first == second, is_hashable
+
+    assert describe(lazy.dataclass) == describe(dataclasses.dataclass)
