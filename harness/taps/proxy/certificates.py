@@ -134,8 +134,9 @@ class TrustStore:
         found: dict[bytes, bytes] = {}
         for root in self._roots():
             files = [root]
-            if root.is_dir():
-                files = sorted(file for file in root.glob("*") if _HASHED_NAME.fullmatch(file.name))
+            with suppress(OSError):  # OpenSSL skips unreadable roots too, so the agent sees no difference.
+                if root.is_dir():
+                    files = sorted(file for file in root.glob("*") if _HASHED_NAME.fullmatch(file.name))
             for file in files:
                 with suppress(OSError):
                     for match in _CERTIFICATE.finditer(file.read_bytes()):
