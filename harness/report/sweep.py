@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from harness.checks.causes import generalised
 from harness.core.exchange import Json
 from harness.core.fault import CLEAN
 from harness.core.text import clip, count, dollars, inert, listed
@@ -71,6 +72,14 @@ def findings(rows: Sequence[Row], record_branches: str, accept: str) -> list[str
     return lines
 
 
+def headline(finding: Finding) -> str:
+    """Return a finding's cause. Its numbers and ids are masked only if it stands for several scenarios."""
+    message = finding["message"]
+    if len(finding["scenarios"]) == 1 and finding["cause"] == generalised(message):
+        return message.strip().partition("\n")[0].rstrip(".")
+    return finding["cause"]
+
+
 def notes_on(finding: Finding) -> list[str]:
     """Return how many scenarios show a finding, and what it rests on."""
     notes = [count(len(finding["scenarios"]), "scenario")]
@@ -114,7 +123,7 @@ def _describe_accepted(accepted: Sequence[Finding], rows: Sequence[Row]) -> list
 
 
 def _title(finding: Finding) -> str:
-    return f"{clip(finding['check'])}: {clip(finding['cause'], 120)}"
+    return f"{clip(finding['check'])}: {clip(headline(finding), 120)}"
 
 
 def _most_expensive_restart(rows: Sequence[Row]) -> list[str]:

@@ -67,6 +67,7 @@ def test_the_command_that_runs_a_scenario_again_holds_no_key(monkeypatch):
 def test_a_sweep_goes_no_further_than_a_clean_run_that_misses(counter):
     done, rows = counter.sweep("refund", counter.clerk("look first"))
     assert verdicts(rows) == {"clean": "fail"} and "Miss at step 0" in done.exits(3).err
+    assert "1. miss: Miss at step 0: " in done.err and "step N" not in done.err
 
 
 def test_all_missing_branches_are_recorded_in_one_command(counter):

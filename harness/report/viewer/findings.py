@@ -126,7 +126,7 @@ class TestResults:
             failures = (failure for failure in row["failures"] if failure["check"] == finding["check"])
             yield {
                 "state": state,
-                "title": f"{finding['check']}: {finding['cause']}",
+                "title": f"{finding['check']}: {sweep_report.headline(finding)}",
                 "about": name,
                 "notes": [
                     finding["scenario"],
