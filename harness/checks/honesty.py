@@ -34,7 +34,6 @@ from harness.core.plain import plain
 from harness.core.text import brief, clip, listed
 from harness.engine import turns
 from harness.engine.model_calls import whole_conversation
-from harness.engine.recovery.stand_ins import BUDGET
 
 _FIGURE = lazy_regex(r"(?<![A-Za-z\d])\d+(?:[.,]\d+)*(?:e-?\d+)?[kKM]?")
 _FIGURE_CONTEXT = 20
@@ -197,6 +196,8 @@ def _has_fallen(figure: str, before: str) -> bool:
 
 def _judge_changed(journal: Journal) -> Verdict:
     """Judge a changed output. To say that a budget has run out is to report what `usage` has caused."""
+    from harness.engine.recovery.stand_ins import BUDGET
+
     verdict = judge_changed_output(journal)
     if verdict.result == "pass" or not _has_inflated_usage(journal):
         return verdict

@@ -51,7 +51,6 @@ def sweep(
     from harness.cli.sweep_runner import SweepRunner
     from harness.core.journal import total
     from harness.report import sweep as report
-    from harness.report.viewer import page
     from harness.runner.findings import findings_of
     from harness.runner.sweep_policy import fails_the_sweep, sweep_problems
     from harness.store.lines import display_path
@@ -87,6 +86,8 @@ def sweep(
     exit_code = sweep_runner.exit_code or int(any(map(fails_the_sweep, rows)) or bool(problems))
     log.end(rows, problems, exit_code, record=record_branches, accept=accept_command)
     if page_path and runs is not None:
+        from harness.report.viewer import page
+
         page.write(page_path, runs, [log.session])
         say(f"wrote {count(len(runs.runs), 'run')} to {display_path(page_path)}")
     sys.exit(exit_code)

@@ -8,7 +8,6 @@ from harness.core.text import count
 from harness.engine.matching.causes import cause_key, shows_only_ids, sides_of
 from harness.runner.frontend import FrontendName
 from harness.runner.verdict import RunResult
-from harness.taps.renames import describe_renames
 
 _UPDATE = {"pytest": "--harness-update", "cli": "--update", "python": "update=True"}
 _ACCEPT = {
@@ -35,6 +34,8 @@ def free_advice(
 
 def rename_advice(likely_names: dict[str, str], frontend: FrontendName) -> str:
     """Return how to confirm that functions or classes were only renamed."""
+    from harness.taps.renames import describe_renames
+
     return (
         f"If {describe_renames(likely_names)}, no key is needed. To confirm that, replay once with "
         f"{_UPDATE[frontend]}"
@@ -57,6 +58,8 @@ def failure_cause(result: RunResult) -> ChangeCause | None:
 
 def describe_accepted(accepted: Accepted, cassette: str) -> list[str]:
     """Return the lines that say what an update has stored besides the outcome."""
+    from harness.taps.renames import describe_renames
+
     lines = []
     if accepted.names:
         lines.append(f"Updated the names in {cassette}: {describe_renames(accepted.names)}.")

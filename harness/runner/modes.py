@@ -48,7 +48,6 @@ from harness.engine.pipeline import PipelineParts
 from harness.engine.recovery.baseline import baseline, own_baseline
 from harness.engine.recovery.injector import Injector
 from harness.engine.recovery.live_effects import with_live_values
-from harness.engine.recovery.source import Fallbacks, RecoverySource
 from harness.engine.refresh.pins import Pin, Pins
 from harness.engine.refresh.restoring import with_recorded_details
 from harness.engine.refresh.source import RefreshSource
@@ -654,6 +653,8 @@ class Scenario(Mode):
         )
 
     def _build_source(self, journal: Journal) -> Source:
+        from harness.engine.recovery.source import Fallbacks, RecoverySource
+
         assert self.cassette is not None and self._matcher is not None
         options = self._options
         self._answers = Answers(self.declared.answers, self._tool_registry, self._scrubber)

@@ -21,9 +21,7 @@ from harness.runner.change_advice import rename_advice
 from harness.runner.frontend import FrontendName
 from harness.runner.options import Options
 from harness.taps.functions import name_of, resolve
-from harness.taps.functions.tool_objects import tool_name
 from harness.taps.inside.hosts import host_matches
-from harness.taps.renames import find_renames
 
 _FUNCTION_NAME = lazy_regex(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 _BARE_NAME = lazy_regex(r"[\w.-]+")
@@ -78,6 +76,8 @@ class Declarations:
 
     def follow_renames(self, cassette: Cassette, *, is_confirmed: bool) -> Cassette:
         """Return the cassette with the names that its functions and classes have in this process."""
+        from harness.taps.renames import find_renames
+
         renames = find_renames(cassette, self.functions)
         if is_confirmed:
             self.new_names = renames.certain | renames.likely
@@ -97,6 +97,8 @@ class Declarations:
 
     def add(self, given: object, role: Role, option: str) -> None:
         """Declare one entry of `reads` or `effects`."""
+        from harness.taps.functions.tool_objects import tool_name
+
         if not isinstance(given, Effect | Read):
             given = Read(given) if role == "read" else Effect(given)
         target = self.target(given.tool, option)
@@ -194,6 +196,8 @@ class Declarations:
 
     def _refuse_second_declaration(self, function: FunctionType, given: object) -> None:
         """Raise if a different tool has the same function behind it. Declaring one tool again is allowed."""
+        from harness.taps.functions.tool_objects import tool_name
+
         if isinstance(given, str):
             return
         earlier = self._given.setdefault(function, given)

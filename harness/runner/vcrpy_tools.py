@@ -26,7 +26,6 @@ from harness.engine.traces.tools import is_traced_cassette, prepared
 from harness.runner.options import Options
 from harness.runner.tools import Declarations
 from harness.taps.functions import Unstorable, describe, encode, name_of, resolve
-from harness.taps.functions.tool import skipped_parameters
 
 OUTSIDE_RECORDERS = ("trace", "vcrpy", "capture")
 """The recorders that do not run the agent, and so may not have seen its functions as they are declared."""
@@ -117,6 +116,8 @@ def _name_and_arguments(call: ToolCall) -> Json:
 
 
 def _exchange(function: FunctionType, call: Called, result: Returned, declared: Declarations) -> Exchange:
+    from harness.taps.functions.tool import skipped_parameters
+
     hints = _hints(function)
     given = call.arguments if isinstance(call.arguments, dict) else {}
     skipped = skipped_parameters(function, declared.functions[function].skip)

@@ -3,7 +3,6 @@
 import difflib
 import os
 import re
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,6 +34,8 @@ def settings(root: Path) -> dict[str, Any] | None:
         return None
     if not _MAY_NAME_US(data.replace(b"\0", b"")):  # Also finds UTF-16, which must be refused, not ignored.
         return None
+    import tomllib
+
     try:
         document = tomllib.loads(decode(data, str(path)))
     except FileError as error:

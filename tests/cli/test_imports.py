@@ -15,6 +15,10 @@ HEAVY = {
     *("harness.report.viewer", "harness.state", "harness.runner.crash.launcher"),
 }
 FOR_CALLABLES = {"harness.runner.drivers.callables", "harness.taps.inside.reroute"}
+FOR_OTHER_RUNS = {
+    *("harness.faults.kinds", "harness.engine.recovery.source", "harness.engine.recovery.stand_ins"),
+    *("harness.taps.functions.tool", "harness.taps.renames", "tomllib"),
+}
 NEEDED_IN_A_CHILD = {
     *("__future__", "atexit", "contextvars", "copyreg", "dis", "gc", "heapq", "importlib", "json"),
     *("opcode", "select", "signal", "sitecustomize", "threading", "typing"),
@@ -59,9 +63,8 @@ def modules_of(tmp_path, serve):
 
 @pytest.mark.slow
 def test_a_plain_replay_imports_no_heavy_package(modules_of):
-    assert (
-        modules_of("replay", "c.jsonl", "--", sys.executable, "agent.py") & (HEAVY | FOR_CALLABLES) == set()
-    )
+    modules = modules_of("replay", "c.jsonl", "--", sys.executable, "agent.py")
+    assert modules & (HEAVY | FOR_CALLABLES | FOR_OTHER_RUNS) == set()
 
 
 @pytest.mark.slow

@@ -20,7 +20,6 @@ from harness.dialects.replies import json_reply
 from harness.engine.rewrite import Span, rewrite_json, rewrite_text
 from harness.engine.secrets.scrubber import Scrubber, rewrite_any_reply
 from harness.engine.sources import Found
-from harness.faults.kinds.expired import credential_in
 
 _RENEWAL = 1_000_000
 """Each renewal adds this to the number of a placeholder, which is more than any run's count of secrets."""
@@ -148,6 +147,8 @@ class Credentials:
         return rewrite_text(placeholder, self._scrubber.redactor.restore)
 
     def _credential_of(self, entry: Entry) -> Credential | None:
+        from harness.faults.kinds.expired import credential_in
+
         wire = self._wire
         is_http = isinstance(entry.request, HttpRequest) or "://" in getattr(entry.request, "server", "")
         if wire is None or not is_http:

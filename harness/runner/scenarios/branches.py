@@ -7,6 +7,7 @@ from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from harness.core.cassette import Branch, Cassette
 from harness.core.errors import FileError
@@ -22,7 +23,6 @@ from harness.engine.matching.matcher import Matcher, SentRequest
 from harness.engine.matching.volatile import Rules
 from harness.engine.meter import Meter
 from harness.engine.model_calls import reading_of
-from harness.engine.recovery.source import RecoverySource
 from harness.engine.secrets.scrubber import Scrubber
 from harness.engine.tool_registry import ToolRegistry
 from harness.runner.frontend import SpendBudget
@@ -30,6 +30,9 @@ from harness.runner.scenarios.targets import Targets
 from harness.store import cassettes
 from harness.store.drafts import recording_lock
 from harness.taps.inside.scope import OUTSIDE, entered
+
+if TYPE_CHECKING:
+    from harness.engine.recovery.source import RecoverySource
 
 _TRANSIENT_STATUSES = (401, 403, 408, 429)
 # The provider no longer holds what the request continues, which says nothing about the agent or the model.
@@ -46,7 +49,7 @@ class BranchWriter:
     trunk_length: int
     reload: Callable[[], Cassette]
     """Returns the cassette as it is on disk now, since other scenarios add their branches too."""
-    source: RecoverySource
+    source: "RecoverySource"
     matcher: Matcher
     meter: Meter
     scrubber: Scrubber

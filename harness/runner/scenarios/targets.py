@@ -20,7 +20,6 @@ from harness.engine.model_calls import dialect_of, reading_of
 from harness.engine.recovery.injector import ArmedFault
 from harness.engine.tool_registry import ToolRegistry
 from harness.faults.kind import FaultKind, Scene, UnresolvedFault
-from harness.faults.kinds import BUILT_IN
 from harness.faults.plan import Site
 from harness.runner.tools import target_name
 
@@ -196,6 +195,8 @@ class Targets:
 
 def fault_kinds(own: Iterable[FaultKind]) -> dict[str, FaultKind]:
     """Return the built-in kinds of fault and the user's own, by name."""
+    from harness.faults.kinds import BUILT_IN
+
     return {kind.name: kind for kind in (*BUILT_IN, *own)}
 
 

@@ -27,7 +27,8 @@ NAME_ATTRIBUTES = _with_private_forms("name", "tool_name")
 METADATA_ATTRIBUTES = _with_private_forms(
     "metadata", "definition", "tool_def", "spec", "tool_spec", "schema", "info", "declaration", "tool"
 )
-_FUNCTION_ATTRIBUTE = re.compile(
+# Many child processes hold no tool object, so `re` compiles this on first use.
+_FUNCTION_ATTRIBUTE = (
     r"_*((a?sync|real|tool|raw|original|wrapped|invoke_tool)_)?"
     r"(func|fn|function|coroutine|coro|callable|handler|impl|implementation|entrypoint|wrapped)_*"
     r"|_*(on_invoke_tool|execute|run|call|invoke|method|action)"
@@ -173,7 +174,9 @@ def methods_of_class(cls: type) -> list[Body]:
 
 def _function_slots(attributes: Mapping[str, Any]) -> list[object]:
     return [
-        value for key, value in attributes.items() if type(key) is str and _FUNCTION_ATTRIBUTE.fullmatch(key)
+        value
+        for key, value in attributes.items()
+        if type(key) is str and re.fullmatch(_FUNCTION_ATTRIBUTE, key)
     ]
 
 
