@@ -115,7 +115,8 @@ class _LazyMethod:
         assignment = "_set(self, {!r}, {})" if self._options.get("frozen") else "self.{} = {}"
         namespace: dict[str, Any] = {"_set": object.__setattr__, "_MISSING": dataclasses.MISSING}
         namespace["__name__"] = self._cls.__module__
-        positional, keyword_only, body = ["self"], [], []
+        positional, body = ["self"], []
+        keyword_only: list[str] = []
         for field in fields:
             name = parameter = value = field.name
             if field.default_factory is not dataclasses.MISSING:
