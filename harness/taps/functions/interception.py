@@ -182,12 +182,13 @@ def _modules_with_closures(matches: Sequence[Match], search: Search | None) -> _
         for function in functions
         if "<locals>" in function.__code__.co_qualname
     }
-    modules: _Modules = {key: [] for key in namespaces}
-    if namespaces:
-        for function in search.functions if search else heap.functions_of_modules(*namespaces.values()):
-            if id(function.__globals__) in modules:
-                modules[id(function.__globals__)].append(function)
-    return modules
+    if not namespaces:
+        return {}
+    candidates = search.functions if search else heap.functions_of_modules(*namespaces.values())
+    return {
+        key: [function for function in candidates if function.__globals__ is namespace]
+        for key, namespace in namespaces.items()
+    }
 
 
 def _is_general(body: Body, name: str) -> bool:

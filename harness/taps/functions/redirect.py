@@ -27,7 +27,8 @@ _rebuilt: dict[tuple[int, ...], CodeType] = {}
 
 def original_code(function: FunctionType) -> CodeType:
     """Return the code that a function has when nothing is redirected."""
-    return _originals.get(id(function.__code__), function.__code__)
+    code = function.__code__
+    return _originals.get(id(code), code)
 
 
 def runnable(function: FunctionType) -> FunctionType:
@@ -46,6 +47,8 @@ class Redirect:
         self.code = code
         self.hooked = hooked_code(code, hook)
         self._changed: list[FunctionType] = []
+        self._searched: list[FunctionType] | None = None
+        """The latest list of the module's functions whose siblings and factories have been changed."""
         self._references = 0
         _originals[id(self.hooked)] = code
 
@@ -70,7 +73,8 @@ class Redirect:
         A caller that has listed the functions of the module can pass them, which saves a search of the heap.
         """
         related = [function]
-        if "<locals>" in self.code.co_qualname:
+        is_searched = module_functions is not None and module_functions is self._searched
+        if "<locals>" in self.code.co_qualname and not is_searched:
             if module_functions is None:
                 module_functions = heap.functions_of_modules(function.__globals__)
             related += [
@@ -80,6 +84,7 @@ class Redirect:
             ]
         with _lock:
             self._changed += related
+            self._searched = module_functions
             _refresh(related)
             self._references = sys.getrefcount(self.code)
 
@@ -93,7 +98,7 @@ class Redirect:
     def _undo(self) -> None:
         with _lock:
             _active.discard(id(self.code))
-            changed, self._changed = self._changed, []
+            changed, self._changed, self._searched = self._changed, [], None
             _refresh(changed)
 
 

@@ -48,6 +48,8 @@ def clear_caches(function: FunctionType) -> None:
         layer = getattr(layer, "__dict__", {}).get(name)
     caches = []
     for _ in range(_MAX_LAYERS):
+        if layer is None:
+            return
         if compat.is_functools_cache(layer):
             caches.append(layer)
         if (layer := getattr(layer, "__wrapped__", None)) is function:
