@@ -3,6 +3,7 @@
 Every Python child that may hold a tool loads this module, so it does without `dataclasses`.
 """
 
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 
@@ -39,6 +40,7 @@ class FoundTool(NamedTuple):
     """
 
 
+@lru_cache(maxsize=1024)
 def short_name(name: str) -> str:
     """Drop the module and any enclosing function, so `shop:make.<locals>.Till.refund` is `Till.refund`."""
     return name.rpartition(":")[2].rpartition("<locals>.")[2]

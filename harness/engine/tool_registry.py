@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from harness.core.events import Change, Required
 from harness.core.exchange import Exchange, FunctionRequest, HttpRequest, Json, Kind, Request, header
 from harness.core.journal import Entry
-from harness.core.mcp import PREFIX, TOOL_CALL, McpRequest
+from harness.core.mcp import PREFIX, TOOL_CALL, McpRequest, is_protocol
 from harness.core.tools import TRACED_PREFIX, DiscoveredTool, Tool, selects, short_name, target_of
 from harness.dialects.free_requests import is_free_request
 from harness.engine.operations import conventional_key, is_idempotent_operation, is_read_operation
@@ -35,6 +35,9 @@ class ToolRegistry:
         """Whether this is a refresh in which no effect may really run."""
         self._tools = tools
         self._live = live
+        self._live_names = {
+            name for target in live for name in (short_name(target), target.rpartition(".")[2])
+        }
         self._is_live_host = is_live_host
         self._ambiguous_names: set[str] = set()
         self._aliases = {tool.alias: tool.target for tool in tools if tool.alias}
@@ -54,6 +57,8 @@ class ToolRegistry:
         self._recorded_arguments: dict[str, set[str]] = {}
         self._former_names: dict[str, str] = {}
         """The short name in the recording of each discovered function that has been renamed since."""
+        self._declarations: dict[tuple[object, ...], Tool | None] = {}
+        """What `_listed` has found. Whatever changes the meaning of a name starts a new dict afterwards."""
         self.note_function_names(
             tool.target for tool in tools if ":" in tool.target and " " not in tool.target
         )
@@ -62,6 +67,7 @@ class ToolRegistry:
         """Remember which of these functions share a short name, so that their full names are matched."""
         counts = Counter(short_name(name) for name in set(function_names) if not name.startswith(PREFIX))
         self._ambiguous_names |= {name for name, times in counts.items() if times > 1}
+        self._declarations = {}
 
     def note_recorded_calls(self, requests: Iterable[FunctionRequest]) -> None:
         """Remember which parts of these calls the recording does not hold, and so cannot be compared."""
@@ -100,6 +106,7 @@ class ToolRegistry:
     def note_rename(self, old: str, new: str) -> None:
         """Match the calls of a discovered function with those that were recorded under its former name."""
         self._former_names[short_name(new)] = short_name(old)
+        self._declarations = {}
 
     def function_for_alias(self, alias: str) -> str | None:
         """Return the name of the function behind the framework tool object that is called `alias`."""
@@ -111,6 +118,7 @@ class ToolRegistry:
         if self._aliases.get(alias, TRACED_PREFIX).startswith(TRACED_PREFIX):
             self._aliases[alias] = function
         self._function_names.add(alias)
+        self._declarations = {}
 
     def has_declared_function(self, name: str) -> bool:
         """Return whether the user has passed a function that has this name, or that the model calls so."""
@@ -127,6 +135,7 @@ class ToolRegistry:
         self._aliases.setdefault(tool.name, tool.function)
         if reruns:
             self._rerun.add(name)
+        self._declarations = {}
 
     def with_discovered(self, tools: Iterable[DiscoveredTool]) -> "ToolRegistry":
         """Return a registry with the same declarations, and the discovered tools of a cassette."""
@@ -193,10 +202,7 @@ class ToolRegistry:
 
     def is_listed_live(self, name: str) -> bool:
         """Return whether `live` lists this function, or the tool that the model knows by this name."""
-        names = {short_name(name), short_name(self._aliases.get(name, name))}
-        return any(
-            not names.isdisjoint({short_name(target), target.rpartition(".")[2]}) for target in self._live
-        )
+        return not self._live_names.isdisjoint((short_name(name), short_name(self._aliases.get(name, name))))
 
     def is_represented_by_its_calls(self, tool: DiscoveredTool) -> bool:
         """Return whether the calls that a discovered tool makes are its effects, instead of the tool itself.
@@ -222,10 +228,13 @@ class ToolRegistry:
 
     def _listed(self, kind: Kind, request: Request) -> Tool | None:
         """Return the user's declaration. The last one wins, so a run's own options override the project's."""
-        for tool in reversed(self._tools):
-            if self.covers(tool.target, kind, request):
-                return tool
-        return None
+        if not self._tools:
+            return None
+        known, key = self._declarations, _what_is_called(kind, request)
+        if key not in known:  # Each call is looked up several times, and a project may have dozens of tools.
+            covering = (tool for tool in reversed(self._tools) if self.covers(tool.target, kind, request))
+            known[key] = next(covering, None)
+        return known[key]
 
     def _discovered_tool(self, kind: Kind, request: Request) -> DiscoveredTool | None:
         if kind != "function" or not self._discovered or not isinstance(request, FunctionRequest):
@@ -343,6 +352,13 @@ def address(url: str) -> tuple[str, int]:
     parts = urlsplit(url)
     default_port = 443 if parts.scheme == "https" else 80
     return parts.hostname or "", parts.port or default_port
+
+
+def _what_is_called(kind: Kind, request: Request) -> tuple[object, ...]:
+    """Return all that `ToolRegistry.covers` reads of a call."""
+    if isinstance(request, HttpRequest):
+        return kind, request.method, request.url
+    return kind, type(request), request.name, is_protocol(request)
 
 
 def _call_name(request: FunctionRequest) -> str:
