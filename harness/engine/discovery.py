@@ -285,7 +285,10 @@ class ToolDiscovery:
     def _find_unoffered(self, calls: Iterable[ToolCall]) -> None:
         """Look for tools that only the provider knew of, as with a stored prompt. Recordings miss them."""
         with self._lock:
-            new = {call.name: call for call in calls if call.name not in {*self._offered, *self._unoffered}}
+            known = self._offered.keys() | self._unoffered
+            new = {call.name: call for call in calls if call.name not in known}
+            if not new:
+                return
             self._unoffered.update(new)
             wanted = [
                 self._describe(name, {"properties": parse(call.arguments)})

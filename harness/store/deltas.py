@@ -342,7 +342,11 @@ def _item_range(marker: dict[str, Json], base: list[Json]) -> tuple[int, int] | 
 def _similarity(old: Json, new: Json) -> float:
     """Estimate how many list items and long texts two values share. A bad estimate only wastes space."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return sum(_similarity(old[name], field) for name, field in new.items() if name in old)
+        total = 0.0
+        for name, field in new.items():
+            if name in old and (type(field) is not str or len(field) >= _MIN_SHARED_TEXT):
+                total += _similarity(old[name], field)
+        return total
     if isinstance(old, str) and isinstance(new, str) and len(new) >= _MIN_SHARED_TEXT:
         return _shared_characters(old, new) / len(new)
     if not isinstance(old, list) or not isinstance(new, list):

@@ -26,8 +26,8 @@ def read(request: HttpRequest, reply: HttpReply | None) -> Reading:
         for data in sse.data(body):
             if data.startswith(sse.DONE):
                 reader.terminated = True
-            else:
-                reader.add(mapping(parse(data)))
+            elif not reader.add_token(frame := mapping(parse(data))):
+                reader.add(frame)
         # Some hosts close the connection without sending the blank line after the end marker.
         reader.terminated |= sse.ends_with_done(body[-32:])
         reader.usage = stored_usage(reply) or reader.usage
@@ -77,8 +77,6 @@ class _ReplyReader:
         self.error: str | None = None
 
     def add(self, frame: dict[str, Json]) -> None:
-        if self.add_token(frame):
-            return
         self.model = string(frame.get("model")) or self.model
         if "service_tier" in frame:
             self.tier = string(frame["service_tier"]) or self.tier

@@ -328,24 +328,17 @@ class KeyBuilder:
                 link, done = earlier_link, len(earlier)
         for index in range(done, len(items)):
             item = items[index]
-            place = link or (name, is_model), id(item)
+            place = link or (name, is_model), (item_id := id(item))
             if (known := self._links.get(place)) is None:
                 path = (name, index) if self._rules.paths else None
-                digest, extracted, _ = self._cached_item_digest(item, path, is_model)
+                if (cached := self._items.get(key := (item_id, path, is_model))) is None:
+                    cached = self._items[key] = *self._digest_item(item, path, is_model), item
+                digest, extracted, _ = cached
                 known = self._links[place] = _new_link(link, digest, extracted)
             link = known
         assert link is not None
         self._last_chain[name, is_model] = items, link
         return link
-
-    def _cached_item_digest(
-        self, item: Json, path: Path | None, is_model: bool
-    ) -> tuple[bytes, Extracted, Json]:
-        key = id(item), path, is_model
-        cached = self._items.get(key)
-        if cached is None:
-            cached = self._items[key] = *self._digest_item(item, path, is_model), item
-        return cached
 
     def _digest_item(self, item: Json, path: Path | None, is_model: bool) -> tuple[bytes, Extracted]:
         # Fast path: an item with no hint of a volatile value needs no search. It can only equal another such

@@ -21,6 +21,8 @@ from harness.engine.secrets.stand_ins import with_contents
 
 T = TypeVar("T")
 
+_HOLD_NO_TEXT = frozenset({type(None), bool, int, float})
+
 
 class StoredText:
     """All the text that a run has stored, decoded, so that a new secret is looked for with one search."""
@@ -93,11 +95,13 @@ def _cleaner(known: Finder) -> Callable[[Any], Any]:
     histories = LongHistories()
 
     def clean(value: Any) -> Any:
+        if type(value) in _HOLD_NO_TEXT:
+            return value
         if type(value) is list:  # Keeping every request's history would take quadratic memory.
             return clean_uncached(value)
-        if id(value) not in cache:
-            cache[id(value)] = value, clean_uncached(value)
-        return cache[id(value)][1]
+        if (key := id(value)) not in cache:
+            cache[key] = value, clean_uncached(value)
+        return cache[key][1]
 
     def clean_uncached(value: Any) -> Any:
         if isinstance(value, str):
