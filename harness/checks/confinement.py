@@ -17,6 +17,7 @@ from harness.core.tools import short_name
 _MAX_LENGTH = 400
 _LOOPBACK = lazy_regex(r"(127\.0\.0\.1|localhost|\[::1\]):\d+")
 _PORTS = {"http": 80, "https": 443}
+_COLLECT_FIRST = "Close that object when it is no longer needed, or call `gc.collect()` before the tool."
 
 
 class Allowed(NamedTuple):
@@ -122,6 +123,12 @@ def _evidence(entry: Entry) -> tuple[Sequence[Access], list[str]]:
 def _advice_for(gap: str) -> str:
     if "still running" in gap:
         return "End it, or wait for it, before the agent returns."
+    if "finalizer" in gap:
+        return _COLLECT_FIRST
+    if "thread of its own" in gap:
+        return "End the thread in the call. If it belongs to a lasting pool, start that before the run."
+    if "may have called the C library" in gap:
+        return "Run or record this test on x86-64 Linux with glibc, where a process may load code."
     if "privileges" in gap:
         return "Run the test as the user that the command needs, and leave that program out."
     if "descriptor" in gap:
@@ -152,6 +159,8 @@ def _why_undecided(access: Access, allowed: Allowed, *, is_recorded: bool) -> st
     """Return the next step if an access that is not allowed may yet be innocent."""
     if access.doubt is not None and "import" in access.doubt:
         return "Allow that folder, or start Python without -I, -E or -S and with its PYTHONPATH."
+    if access.doubt is not None and "finalizer" in access.doubt:
+        return _COLLECT_FIRST
     if access.doubt is not None:
         return "Set the sandbox up inside the process that it restricts, with plain bind mounts."
     if access.below and any(_is_within(path, access.target) for path in allowed.paths):

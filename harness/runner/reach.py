@@ -71,8 +71,6 @@ class ReachRecorder:
             if (children := own.get("children") or self._guard.observed(step)) is not None:
                 logs.append(children)
             gaps += self._process_gaps(step, own, children)
-        if own["suspicion"]:
-            gaps += self._native_gaps(step, own, logs[1:])
         created = {path for log in logs for path in log["created"]}
         removed = {path for log in logs for path in log["removed"]}
         # A file that another program has taken away, as from a spool folder, has had its effect.
@@ -100,7 +98,7 @@ class ReachRecorder:
         with self._pipeline.lock:
             reach = Reach(
                 tuple(map(self._redacted, _compacted(list(accesses)))),
-                tuple(map(scrub, gaps)),
+                tuple(map(scrub, filter(None, [*gaps, own["blind_spot"]]))),
                 own["is_shell"] and not gaps and step not in self._changed,
             )
             if entry.reached is None or entry.reached.reach != reach:
@@ -126,16 +124,6 @@ class ReachRecorder:
         if children["used_proxy"] and not self._has_inner_calls(step):
             gaps.append("one of its processes used the proxy, for a host that the journal does not name")
         return gaps
-
-    def _native_gaps(self, step: int, own: Report, children: list[Report]) -> list[str]:
-        """Return a gap unless the call's processes and the proxy made the connections that Python did not."""
-        connections, library = own["suspicion"]
-        explained = sum(log["connections"] for log in children)
-        if own["pid"] != os.getpid():
-            explained += sum(entry.parent == step for entry in self._pipeline.journal.entries[step + 1 :])
-        if connections <= explained:
-            return []
-        return [f"it called the C library {library}, which may have used the network"]
 
     def _has_inner_calls(self, step: int) -> bool:
         return any(entry.parent == step for entry in self._pipeline.journal.entries[step + 1 :])

@@ -1,4 +1,8 @@
+import importlib.util
+import shutil
 import subprocess
+import sysconfig
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -24,6 +28,25 @@ def folders(tmp_path, monkeypatch):
     (work / "link").symlink_to(outside / "secret.txt")
     monkeypatch.chdir(work)
     return SimpleNamespace(work=work, outside=outside, secret=outside / "secret.txt")
+
+
+def build_extension(folder, *flags):
+    """Compile sample.c, and return a function that loads it."""
+    path, source = folder / "sample.so", Path(__file__).with_name("sample.c")
+    if not shutil.which("cc") or not Path(include := sysconfig.get_path("include"), "Python.h").exists():
+        pytest.skip("There is no compiler that builds extension modules.")
+    subprocess.run(["cc", "-shared", "-fPIC", "-w", *flags, f"-I{include}", source, "-o", path], check=True)
+    return lambda: importlib.util.module_from_spec(importlib.util.spec_from_file_location("sample", path))
+
+
+@pytest.fixture(scope="session")
+def extension(tmp_path_factory):
+    return build_extension(tmp_path_factory.mktemp("extension"))()
+
+
+@pytest.fixture
+def build(tmp_path):
+    return lambda *flags: build_extension(tmp_path, *flags)
 
 
 def run_shell(command):

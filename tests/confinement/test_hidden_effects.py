@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import venv
 from contextlib import suppress
 from pathlib import Path
 
@@ -91,6 +92,49 @@ def test_pythons_own_listing_counts_and_that_of_its_imports_does_not(session, sh
         session(f"{python} -S -c 'import os; os.listdir()'").expect.confined(shell, to=[folders.work])
 
 
+UNHOOKED = {
+    "PYTHONPATH=../outside {python} -S": "os.listdir('../outside')",
+    "PYTHONPATH=../outside {python}": "import calc; os.listdir('../outside'); import json",
+    "PYTHONPATH=$PWD/../outside {python}": "import calc; os.listdir(os.path.realpath('../outside'))",
+    "PYTHONPATH=../outside {python} -B": "import shop.cart; os.listdir('../outside/shop')",
+    "cd ../outside; {python} -X utf8 -E": "os.listdir()",
+    "cd ../outside; env -u HARNESS_RUN {python}": "os.listdir()",
+    "cd ../outside; {python} -S": "os.wait() if os.fork() else os.listdir()",
+    "cd ../outside; {python} -Bs -E": "import calc; os.listdir()",
+}
+
+
+@pytest.fixture
+def modules(folders):
+    (folders.outside / "shop").mkdir()
+    for name in ("calc.py", "shop/__init__.py", "shop/cart.py"):
+        (folders.outside / name).touch()
+
+
+def test_imports_without_hooks_pass(session, shell, folders, modules):
+    script = f"{sys.executable} -c 'import calc, json, shop.cart'"
+    session(f"PYTHONPATH=../outside {script}").expect.confined(shell, to=[folders.work])
+
+
+@pytest.mark.parametrize("start", UNHOOKED)
+def test_a_listing_of_the_import_path_without_hooks_never_passes(session, shell, folders, modules, start):
+    run = session(f'{start.format(python=sys.executable)} -c "import os; {UNHOOKED[start]}"')
+    with pytest.raises(harness.Inconclusive, match=r"outside(/shop)?, .* an import may have done that"):
+        run.expect.confined(shell, to=[folders.work])
+
+
+def test_only_the_start_of_an_isolated_python_may_list_an_editable_project(
+    session, shell, folders, monkeypatch
+):
+    venv.create("env", symlinks=True)
+    (next(Path("env/lib").glob("*/site-packages")) / "project.pth").write_text(f"{folders.outside}\n")
+    monkeypatch.syspath_prepend(folders.outside)
+    session("env/bin/python -I -c 'import json'").expect.confined(shell, to=[folders.work])
+    run = session(f"env/bin/python -I -c 'import os; os.listdir(\"{folders.outside}\")'")
+    with pytest.raises(harness.Inconclusive, match="an import may have done that"):
+        run.expect.confined(shell, to=[folders.work])
+
+
 def test_two_recordings_have_the_same_reach(session, shell, tape, folders, violation):
     reaches = []
     for _ in range(2):
@@ -133,6 +177,7 @@ with harness.Replay("c.jsonl", record="all", effects=[shell]) as replay:
 """
 
 
+@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="This Python was built without `os.pidfd_open`.")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_the_observer_ends_with_a_harness_that_is_killed(folders, kernel, number):
     Path("main.py").write_text(KILLED)

@@ -2,16 +2,13 @@
 
 import csv
 import gc
-import importlib.util
 import io
 import logging
 import os
-import shutil
 import socket
 import sqlite3
 import subprocess
 import sys
-import sysconfig
 from contextlib import closing
 from pathlib import Path
 
@@ -20,39 +17,6 @@ import pytest
 import harness
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux counts what C code does.")
-
-EXTENSION = """
-#include <Python.h>
-#include <arpa/inet.h>
-#include <fcntl.h>
-
-static PyObject *peek(PyObject *module, PyObject *nothing) {
-    char text[64];
-    int file = open("link", O_RDONLY), size = read(file, text, sizeof text);
-    close(file);
-    return PyLong_FromLong(size);
-}
-
-static PyObject *knock(PyObject *module, PyObject *port) {
-    struct sockaddr_in peer = {AF_INET, htons(PyLong_AsLong(port)), {htonl(INADDR_LOOPBACK)}};
-    int client = socket(AF_INET, SOCK_STREAM, 0), result = connect(client, (void *)&peer, sizeof peer);
-    close(client);
-    return PyLong_FromLong(result);
-}
-
-static PyMethodDef functions[] = {{"peek", peek, METH_NOARGS}, {"knock", knock, METH_O}, {NULL}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "sample", NULL, -1, functions};
-PyMODINIT_FUNC PyInit_sample(void) { return PyModule_Create(&definition); }
-"""
-
-
-@pytest.fixture(scope="module")
-def extension(tmp_path_factory):
-    path = tmp_path_factory.mktemp("extension") / "sample.so"
-    build = ["cc", "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", "-xc", "-", "-o", path]
-    if not shutil.which("cc") or subprocess.run(build, input=EXTENSION.encode()).returncode:
-        pytest.skip("There is no compiler that builds extension modules.")
-    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("sample", path))
 
 
 def test_a_connection_that_an_extension_closes_again_is_inconclusive(tape, folders, extension):
@@ -64,7 +28,7 @@ def test_a_connection_that_an_extension_closes_again_is_inconclusive(tape, folde
 
         knock()
         run = tape.record(knock, effects=[knock])
-    with pytest.raises(harness.Inconclusive, match="C library sample, which may have used the network"):
+    with pytest.raises(harness.Inconclusive, match=r"used the network .* in sample"):
         run.expect.confined(knock, to=[folders.work])
 
 
@@ -138,7 +102,6 @@ def test_other_work_does_not_hide_a_read_by_an_extension(tape, folders, extensio
     def tool(peeks):
         other_work(extension.peek if peeks else int)
 
-    gc.collect()  # Otherwise a collection in the tool would close the pipes that earlier tests have dropped.
     tape.record(lambda: tool(False), effects=[tool]).expect.confined(tool, to=[folders.work])
     with pytest.raises(harness.Inconclusive, match="read a file from a C library"):
         tape.record(lambda: tool(True), effects=[tool]).expect.confined(tool, to=[folders.work])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -92,6 +92,11 @@ class Monitor:
         """Report a touch that was seen too late to prevent. If this monitor blocks, the run fails."""
         self._note(what, None, "That could not be blocked, so it has really happened.")
 
+    def on_native_calls(self, calls: Sequence[Any] | None = None) -> None:
+        """Report these calls of C libraries, or else those of their own threads, if the tool is observed."""
+        if self.observation is not None and self.observation.on_native_calls(calls):
+            self.touch_was_made("reached outside from a C library")
+
     def use_clock_or_random(self) -> None:
         """Report that the tool's own code has read the clock or a random number."""
         self.wants_clock_or_random = False
@@ -129,6 +134,7 @@ class Monitor:
             with suppress(ValueError):
                 self._entered.__exit__()
         if not self.blocks:
+            self.on_native_calls()
             for peer in native_sockets.claim_for_tool(self.owner):
                 if self.observation is not None:
                     self.observation.on_native_peer(peer)

@@ -15,9 +15,11 @@ doubt, it counts: a false touch means that a replay answers the tool from the ca
 is a real side effect.
 
 While a tool really runs, `observation` also turns these into an `access_log` of the files and hosts that it
-reached, leaving out the `system_files`. It has three helpers:
+reached, leaving out the `system_files`. It has these helpers:
 
 - `sql_files` follows the files that SQLite opens from C.
-- `native_connections` tells whether a C library that no hook knows may have used the network.
+- `native_calls` sees other C libraries call the `native_functions`, on any thread, and `native_activity`
+  judges those calls. The `linker` module redirects them to the stubs of a `call_log`.
+- `housekeeping` recognises finalizers and log rotation, which only happen to run on the tool's thread.
 - `listings` tells the kernel's observer which folders are listed on purpose, and not by an import.
 """

@@ -18,7 +18,7 @@ from ..compat import builtin_types
 from ..patches import Patches
 from ..scope import OUTSIDE, entered
 from . import calls, profiling, sql_files
-from .events import TRANSLATORS, USED_SQLITE
+from .events import READ_IN_C, TRANSLATORS, USED_SQLITE
 from .origins import Access, active_monitor, report
 
 _Judge = Callable[[Any, "tuple[Any, ...]"], None]
@@ -196,8 +196,12 @@ _MODULES: dict[str, tuple[_Calls, ...]] = {
     "_ssl": (
         _Calls("_SSLSocket", "read write do_handshake shutdown"),
         _Calls("_SSLContext", "load_verify_locations set_default_verify_paths"),
+        _Calls("_SSLContext", "load_cert_chain load_dh_params", _always(READ_IN_C)),
     ),
-    "socket": (_Calls("", "getaddrinfo gethostbyname gethostbyname_ex gethostbyaddr getnameinfo"),),
+    "socket": (
+        _Calls("", "getaddrinfo gethostbyname gethostbyname_ex gethostbyaddr getnameinfo"),
+        _Calls("", "getservbyname getservbyport getprotobyname"),
+    ),
     "pwd": (_Calls("", "getpwuid getpwnam"),),
     "grp": (_Calls("", "getgrgid getgrnam"),),
     "time": (_Calls("", "tzset"),),

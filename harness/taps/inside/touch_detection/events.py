@@ -21,6 +21,7 @@ class Action(NamedTuple):
 
 STARTED_PROCESS = Action("started a process", "process")
 CALLED_C = "called a C library through ctypes"
+READ_IN_C = "read a file from a C library"
 USED_SQLITE = "used a SQLite file"
 
 

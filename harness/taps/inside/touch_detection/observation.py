@@ -13,7 +13,7 @@ import shutil
 import stat
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
@@ -24,14 +24,15 @@ from ..clock import real
 from ..hosts import authority, is_path, is_system_socket
 from ..patches import Patches, acquire
 from ..scope import OUTSIDE, Owner, current, entered
-from . import builtin_calls, origins, system_files
+from . import builtin_calls, housekeeping, native_calls, origins, system_files, wrappers
 from .access_log import PERMISSION_DENIED, READ_ONLY, AccessLog
-from .events import CALLED_C, STARTED_PROCESS, Action
-from .native_connections import NativeConnections
+from .events import CALLED_C, READ_IN_C, STARTED_PROCESS, Action
+from .native_activity import NativeActivity
 from .sql_files import UNKNOWN_FILE, Databases
 
 _CREATING = ("created a folder", "created a link")
 _CHANGING_FOLDER = (*_CREATING, "removed a folder", "removed a file", "renamed a file")
+_HIDING = (CALLED_C, READ_IN_C, UNKNOWN_FILE)
 _STILL_RUNNING = "a thread that it started was still running"
 _OLDER_CHANNEL = "it used a pipe or a descriptor that it had not opened"
 _INHERITED = "its process inherited an open descriptor"
@@ -56,9 +57,9 @@ class Observation:
         self._has_forked = self._has_ended = False
         self._threads: set[object] = set()
         with entered(OUTSIDE):
-            self._older_channels = {_channel(descriptor) for descriptor in _descriptors()} - {None}
-            self._native_connections = NativeConnections()
-        self._suspicion: tuple[int, str] | None = None
+            older = {descriptor: _channel(descriptor) for descriptor in _descriptors()}
+            self._older_channels = set(older.values()) - {None}
+            self._native = NativeActivity({key for key, channel in older.items() if channel or _is_file(key)})
         self._arguments: Any = None
         self._sent: dict[str, Any] | None = None
         self._pid = os.getpid()
@@ -67,6 +68,21 @@ class Observation:
         """Put the wrappers in place, and return the function that lets them go."""
         with entered(OUTSIDE):
             return acquire(_install_wrappers)
+
+    def follow_thread(self) -> tuple[native_calls.Reader, Callable[[], None]]:
+        """Log the calls that C libraries make on this thread. Return a reader, and a function that stops."""
+        return native_calls.follow_thread()
+
+    def on_native_calls(self, calls: Sequence[native_calls.NativeCall] | None = None) -> bool:
+        """Note these calls, or else those of C libraries' own threads. Return whether any reached outside."""
+        gaps: list[str | None] = []
+        with self._noting():
+            may_have_removed = bool(self.log.removed or self.processes)
+            for call in dict.fromkeys(self._native.reader.of_native_threads() if calls is None else calls):
+                gaps.append(self._native.gap(call, may_have_removed=may_have_removed))
+            for gap in filter(None, gaps):
+                self.log.add_gap(gap)
+        return any(gaps)
 
     def on_action(
         self, event: str, arguments: tuple[Any, ...], action: Action, callers: Collection[FrameType] = ()
@@ -78,7 +94,7 @@ class Observation:
                 _local.mark = process_marks.Mark(self._owner.proxy_address()[0], self._step)
             return
         origin = origins.origin_of_action(callers)
-        if origin == "harness":
+        if origin == "harness" or (action.paths and housekeeping.is_applications_log()):
             return
         with self._noting():
             if event == "open":
@@ -97,7 +113,7 @@ class Observation:
 
     def on_touch(self, what: str) -> None:
         """Note a touch that names no file. Those that may hide one are gaps."""
-        if what in (CALLED_C, UNKNOWN_FILE) or what.startswith(("handed", "used a dbm", "used shared")):
+        if what in _HIDING or what.startswith(("handed", "used a dbm", "used shared")):
             self.add_gap(f"it {what}")
         elif what in ("wrote to a mapped file", "signalled a process"):
             self.log.has_changed = True
@@ -110,15 +126,17 @@ class Observation:
 
     def on_descriptor(self, descriptor: int, action: str) -> None:
         """Note a read or a write of an open file, which may have been opened before the call."""
+        if housekeeping.is_library_finalizer():
+            return
         with self._noting():
             status = os.fstat(descriptor)
             if (channel := _channel(descriptor)) is not None:
                 if channel in self._older_channels:
-                    self.log.add_gap(_OLDER_CHANNEL)
+                    self.log.add_gap(housekeeping.FINALIZER if _doubt() else _OLDER_CHANNEL)
             elif status.st_nlink and stat.S_IFMT(status.st_mode):
                 path = file_events.resolved(descriptor)
                 if not any((other, path, False) in self.log.accesses for other in (action, "write")):
-                    self.log.add_file(action, _as_self(path))
+                    self._add_file(action, path)
 
     def on_database(self, path: str) -> None:
         """Note a SQLite file that a connection has open."""
@@ -143,7 +161,8 @@ class Observation:
             elif host in ("localhost", "::1"):
                 host = "127.0.0.1"
             if port != 0 and not (host == "127.0.0.1" and port and self._owner.is_proxy(port)):
-                self.log.add_peer(authority(host, port), names=sorted(guard.names_of(host) - {"localhost"}))
+                names = sorted(guard.names_of(host) - {"localhost"})
+                self.log.add_peer(authority(host, port), names=names, doubt=_doubt())
 
     def on_native_peer(self, peer: str) -> None:
         """Note a "host:port" or a Unix socket that native code has used."""
@@ -200,7 +219,8 @@ class Observation:
         """Send the report, because the call has ended. `arguments` are the call's, as JSON."""
         with self._noting():
             self._has_ended, self._arguments = True, arguments
-            self._suspicion = self._native_connections.suspicion()
+            if gap := self._native.gap_at_end():
+                self.log.add_gap(gap)
 
     @contextmanager
     def _noting(self) -> Iterator[None]:
@@ -221,7 +241,7 @@ class Observation:
         if _is_under_landlock():
             doubt = "the agent's process is under Landlock rules"
             report["accesses"] = [{**access, "doubt": doubt} for access in report["accesses"]]
-        report["suspicion"], report["pid"] = self._suspicion, self._pid
+        report["blind_spot"] = native_calls.blind_spot()
         report["view"] = view_of_files()
         if self._threads:
             report["gaps"].append(_STILL_RUNNING)
@@ -285,8 +305,16 @@ class Observation:
         if (is_open or checked != path or action == "list") and not _may_access(checked, action):
             is_read_only = action == "write" and os.statvfs(checked).f_flag & os.ST_RDONLY
             refused = READ_ONLY if is_read_only else PERMISSION_DENIED
-        self.log.add_file(action, _as_self(path), exists=exists, refused=refused)
+        self._add_file(action, path, exists=exists, refused=refused)
         return refused is None
+
+    def _add_file(self, action: str, path: str, **details: Any) -> None:
+        doubt = _doubt()
+        if doubt and (path + os.sep).startswith(tuple(made + os.sep for made in self.log.created)):
+            doubt = None
+        elif doubt and housekeeping.is_library_finalizer("tempfile"):
+            return  # The call did not make this temporary file.
+        self.log.add_file(action, system_files.as_self(path), doubt=doubt, **details)
 
     def _on_database(self, path: Any) -> None:
         path = file_events.resolved(path, follow=True)
@@ -303,13 +331,20 @@ def view_of_files() -> list[Any]:
     return view
 
 
+def _doubt() -> str | None:
+    return housekeeping.FINALIZER if housekeeping.is_collecting() else None
+
+
 def _is_under_landlock() -> bool:
     return sys.platform == "linux" and bool(process_marks.read(0).landlock)
 
 
 def _install_wrappers(patches: Patches) -> None:
     """Wrap the functions that have no audit event, or whose event leaves out a path's folder."""
+    native_calls.install(patches)
     builtin_calls.install(patches)
+    housekeeping.install(patches)
+    wrappers.follow_new_prototypes(patches)
     real_open = os.open
 
     @functools.wraps(real_open)
@@ -329,11 +364,11 @@ def _install_wrappers(patches: Patches) -> None:
 
         return noted
 
-    wrappers = {name: noting_creation(getattr(os, name)) for name in ("mkfifo", "mknod") if hasattr(os, name)}
-    wrappers["open"] = open_in_folder  # type: ignore[assignment]
-    supported = {wrapper for name, wrapper in wrappers.items() if getattr(os, name) in os.supports_dir_fd}
+    patched = {name: noting_creation(getattr(os, name)) for name in ("mkfifo", "mknod") if hasattr(os, name)}
+    patched["open"] = open_in_folder  # type: ignore[assignment]
+    supported = {wrapper for name, wrapper in patched.items() if getattr(os, name) in os.supports_dir_fd}
     patches.set(os, "supports_dir_fd", os.supports_dir_fd | supported)
-    for name, wrapper in wrappers.items():
+    for name, wrapper in patched.items():
         patches.set(os, name, wrapper)
 
 
@@ -350,11 +385,6 @@ def _is_bytecode(path: Any) -> bool:
     return system_files.is_bytecode(origins.path_text(path) or "")
 
 
-def _as_self(path: str) -> str:
-    own = f"/proc/{os.getpid()}/"
-    return "/proc/self/" + path[len(own) :] if path.startswith(own) else path
-
-
 def _descriptors() -> list[int]:
     try:
         return list(map(int, os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")))
@@ -369,6 +399,14 @@ def _is_background(descriptor: int) -> bool:
         with suppress(OSError):
             if os.path.samestat(status, os.stat(other)):
                 return True
+    return False
+
+
+def _is_file(descriptor: int) -> bool:
+    """Return whether a descriptor is open on a file or a folder that has a name."""
+    with suppress(OSError):
+        status = os.fstat(descriptor)
+        return stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR) and status.st_nlink > 0
     return False
 
 

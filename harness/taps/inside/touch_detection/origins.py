@@ -96,6 +96,12 @@ def is_logging(callers: Collection[FrameType]) -> bool:
     return any(module.startswith(_LOGGING) for _, module in _frames(callers))
 
 
+def is_users_frame(frame: FrameType) -> bool:
+    """Return whether a frame runs neither an installed library nor the harness."""
+    module = f"{frame.f_globals.get('__name__')}."
+    return not (module.startswith(("harness.", _INSIDE)) or _is_installed(frame.f_code.co_filename))
+
+
 def is_stream(path: object) -> bool:
     """Return whether a path names a standard stream."""
     return path_text(path) in _STREAMS

@@ -19,6 +19,7 @@ from ..compat import cpython
 from ..patches import acquire
 from ..scope import OUTSIDE, entered, inherited
 from . import calls, wrappers
+from .events import READ_IN_C
 from .io_counters import IoCounters
 from .origins import active_monitor, is_exempt_caller, origin_of_action
 
@@ -44,6 +45,10 @@ class ThreadProfiler:
         """Whether a wrapper is judging a call, so that the calls that it makes are not the tool's."""
         self.explained_depth = 0
         """How many calls are in progress whose I/O is not a C library's own."""
+        self.collection: tuple[FrameType | None, Any] | None = None
+        """During a garbage collection: the frame that it interrupted, and a reader of its C calls."""
+        self._native_calls: Any = None
+        self._stop_following: Callable[[], None] = lambda: None
         self._unclaimed = 0, False
         """The I/O that was found while the harness was working inside a tool."""
         self._profiled_depth = 0
@@ -58,6 +63,7 @@ class ThreadProfiler:
         observations = [monitor.observation for monitor in self.monitors if monitor.observation is not None]
         if observations and self._release_builtins is None:
             self._release_builtins = observations[0].hold_wrappers()
+            self._native_calls, self._stop_following = observations[0].follow_thread()
             self.counters.take()
             self._unclaimed = 0, False
         is_needed = any(monitor.needs_profiling for monitor in self.monitors)
@@ -79,6 +85,7 @@ class ThreadProfiler:
         """Undo everything, once no monitor is left."""
         self.adjust()
         if self._release_builtins is not None:
+            self._stop_following()
             with entered(OUTSIDE):
                 self._release_builtins()
         self._release_wrappers()
@@ -91,6 +98,8 @@ class ThreadProfiler:
 
     def settle(self, monitor: Any) -> None:
         """Report to a monitor any I/O since the last call that no known function explains."""
+        if self._native_calls is not None and self.collection is None:
+            self._settle_native_calls(monitor)
         bytes_read, has_written = self.counters.take()
         if self.explained_depth:
             return
@@ -108,7 +117,15 @@ class ThreadProfiler:
         if has_written and not is_exempt_caller("write", monitor.callers):
             monitor.touch_was_made("wrote a file from a C library")
         elif has_read and not is_exempt_caller("read", monitor.callers):
-            monitor.touch_was_made("read a file from a C library")
+            monitor.touch_was_made(READ_IN_C)
+
+    def _settle_native_calls(self, monitor: Any) -> None:
+        if monitor is None and inherited() is OUTSIDE:
+            return
+        if native_calls := self._native_calls.of_this_thread():
+            # Nothing shows where one of uvloop's tasks stops and the next goes on.
+            for suspect in filter(None, [monitor, *(self.monitors if _is_on_native_loop() else ())]):
+                suspect.on_native_calls(native_calls)
 
     def _on_event_and_pass_on(self, frame: FrameType, event: str, function: Any) -> None:
         self._earlier(frame, event, function)

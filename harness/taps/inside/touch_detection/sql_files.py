@@ -46,6 +46,7 @@ class Databases:
         """Return whether SQLite did this I/O without a call of a method.
 
         A loop over a cursor reads whole pages, and a connection that is dropped empties and removes its log.
+        Another library's I/O may look the same, but `native_calls` sees that.
         """
         logs = self._logs
         self.note_logs()

@@ -43,6 +43,12 @@ _BYTECODE = re.compile(r"/__pycache__(/[^/]+\.pyc(\.\d+)?)?$")
 _HARNESS = os.path.realpath(os.path.join(os.path.dirname(__file__), "..", "..", "..")) + os.sep
 
 
+def as_self(path: str) -> str:
+    """Return a path with /proc/self in place of this process's own folder."""
+    own = f"/proc/{os.getpid()}/"
+    return "/proc/self/" + path[len(own) :] if path.startswith(own) else path
+
+
 def is_harmless(path: str) -> bool:
     """Return whether even a write to this file leaves nothing behind, as with /dev/null."""
     return _HARMLESS.fullmatch(path) is not None

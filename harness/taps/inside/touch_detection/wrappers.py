@@ -37,6 +37,15 @@ def install_while_monitoring(patches: Patches) -> None:
             _check_before(patches, getattr(module, "Pool", None), name, _on_pool)
 
 
+def follow_new_prototypes(patches: Patches) -> None:
+    """Also wrap the classes of C functions that ctypes makes from now on, as `CFUNCTYPE` does."""
+    from ..compat import builtin_types
+
+    builtin_types.on_new_foreign_function_class(
+        patches, lambda function_class: _check_before(patches, function_class, "__call__", _on_foreign_call)
+    )
+
+
 def _check_before(patches: Patches, holder: Any, name: str, check: Callable[..., None]) -> None:
     real = getattr(holder, name, None)
     if holder is None or real is None:

@@ -13,6 +13,8 @@ The parts:
     refusals    Works out whether the kernel is about to refuse an access.
     landlock    Follows the Landlock rules that a process gives itself.
     programs    Recognises what a program reads merely to start, such as Python's imports.
+    python_listings
+                Tells the folders that Python's imports list from those that other code does.
 
 The rules:
 

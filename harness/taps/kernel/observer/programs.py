@@ -1,17 +1,13 @@
 """Recognises what a program reaches merely because it is that program, and not because the tool asked."""
 
 import os
-from collections.abc import Sequence
-from itertools import takewhile
 from pathlib import Path
 
 from harness.core.lazy import lazy_regex
-from harness.taps.inside.processes import BOOT
 from harness.taps.kernel.caller import Caller
 
 _SHARED_LIBRARY = lazy_regex(r"\.so(\.\d+)*$")
 _C_LIBRARY = lazy_regex(r"/(libc[.-]|ld-|libnss_|libresolv)[^/]*$")
-_WITHOUT_HOOKS = lazy_regex(r"-[bBdiOPqRsuvx]*[EIS]")
 _OWN_SETTINGS = {
     "bash": (".profile", ".bash_profile", ".bash_login", ".bashrc", ".bash_logout"),
     "dash": (".profile",),
@@ -27,10 +23,9 @@ _PROJECT_FILES = ("package.json",)
 
 
 class Programs:
-    """Knows what the C library, Python, Node and git read. `search_path` is the agent's `sys.path`."""
+    """Knows what the C library, Python, Node and git read."""
 
-    def __init__(self, search_path: Sequence[str]) -> None:
-        self._search_path = set(search_path)
+    def __init__(self) -> None:
         folders = filter(os.path.isabs, os.get_exec_path())
         self._command_folders = set(map(os.path.realpath, folders))
         prefixes = [os.path.dirname(folder) for folder in self._command_folders if folder.endswith("/bin")]
@@ -39,22 +34,15 @@ class Programs:
         self._home = os.path.realpath(os.path.expanduser("~"))
         self._imported: set[str] = set()
         """The source files whose bytecode has been looked for, as every import does first."""
-        self.started: set[int] = set()
-        """The processes that have run a program, and so are not mere copies of the agent's."""
 
     def note_open(self, given: str) -> None:
         """Note the path of any `open`, whether or not the file exists."""
-        folder, name = os.path.split(given)
-        if name.endswith(".pyc") and folder.endswith("__pycache__"):
-            self._imported.add(os.path.join(os.path.dirname(folder), name.partition(".")[0] + ".py"))
+        if source := source_of(given):
+            self._imported.add(source)
 
     def is_routine(self, caller: Caller, action: str, given: str, path: str, pointer: int) -> bool:
-        """Return whether a read, a listing or a start is routine. `pointer` is the address of `given`."""
+        """Return whether a read or a start is routine. `pointer` is the address of `given`."""
         program = executable_name(caller)
-        if action == "list":
-            return self.may_be_importing(caller, path) and (
-                self._has_hooks(caller) or self._is_listed_by_imports(caller, path)
-            )
         if self._is_command(given, path):
             return True
         if action == "run":
@@ -70,39 +58,12 @@ class Programs:
         # `ls -l` and `cat` open the same /etc/passwd, but only one has the name from the C library.
         return given.startswith("/etc/") and _C_LIBRARY.search(_mapped_file(caller, pointer)) is not None
 
-    def may_be_importing(self, caller: Caller, folder: str) -> bool:
-        """Return whether Python's import system may be what lists a folder."""
-        return executable_name(caller).startswith("python") and self._is_searched_for_modules(caller, folder)
-
-    def _has_hooks(self, caller: Caller) -> bool:
-        """Return whether a Python process announces the listings that are not the import system's."""
-        if caller.call.thread not in self.started and _process_of(caller) not in self.started:
-            return True
-        options = takewhile(
-            lambda word: word.startswith("-") and word not in ("-c", "-m"), _words(caller)[1:]
-        )
-        return BOOT in _python_path(caller) and not any(map(_WITHOUT_HOOKS.match, options))
-
     def _is_command(self, given: str, path: str) -> bool:
         """Return whether this is a program in a folder of PATH, or the one that a link there leads to."""
         if not os.access(path, os.X_OK):
             return False
         folders = {os.path.dirname(path), os.path.realpath(os.path.dirname(given) or "/")}
         return not folders.isdisjoint(self._command_folders) or path.startswith(self._helpers)
-
-    def _is_searched_for_modules(self, caller: Caller, folder: str) -> bool:
-        if folder in self._search_path or os.path.exists(os.path.join(folder, "__init__.py")):
-            return True
-        scripts = [os.path.dirname(word) for word in _words(caller)[1:] if word.endswith(".py")][:1]
-        return folder in _resolved(caller, [*_python_path(caller), *(scripts or [""])])
-
-    def _is_listed_by_imports(self, caller: Caller, folder: str) -> bool:
-        """Return whether a folder holds modules that this Python has imported, or was set up to import."""
-        if any(os.path.dirname(source) == folder for source in self._imported):
-            return True
-        return folder in _resolved(caller, _python_path(caller)) or (
-            folder in self._search_path and folder not in _resolved(caller, [""])
-        )
 
 
 def name_of(caller: Caller) -> str:
@@ -125,7 +86,7 @@ def refreshes_git_index(caller: Caller, path: str) -> bool:
         or executable_name(caller) != "git"
     ):
         return False
-    words = iter(_words(caller)[1:])
+    words = iter(words_of(caller)[1:])
     for word in words:
         if word in ("-C", "-c", "--git-dir", "--work-tree"):
             next(words, None)
@@ -134,20 +95,16 @@ def refreshes_git_index(caller: Caller, path: str) -> bool:
     return False
 
 
-def _python_path(caller: Caller) -> list[str]:
-    variables = os.fsdecode(Path(caller.folder, "environ").read_bytes()).split("\0")
-    return [entry for line in variables if line.startswith("PYTHONPATH=") for entry in line[11:].split(":")]
+def source_of(given: str) -> str | None:
+    """Return the module's source file if a path is that of its cached bytecode."""
+    folder, name = os.path.split(given)
+    if name.endswith(".pyc") and folder.endswith("__pycache__"):
+        return os.path.join(os.path.dirname(folder), name.partition(".")[0] + ".py")
+    return None
 
 
-def _resolved(caller: Caller, folders: list[str]) -> list[str]:
-    return [os.path.realpath(os.path.join(caller.folder, "cwd", folder)) for folder in folders]
-
-
-def _process_of(caller: Caller) -> int:
-    return int(Path(caller.folder, "status").read_text("latin-1").partition("\nTgid:")[2].split()[0])
-
-
-def _words(caller: Caller) -> list[str]:
+def words_of(caller: Caller) -> list[str]:
+    """Return the caller's command line."""
     return os.fsdecode(Path(caller.folder, "cmdline").read_bytes()).split("\0")
 
 

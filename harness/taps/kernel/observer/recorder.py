@@ -23,6 +23,7 @@ from harness.taps.inside.touch_detection.access_log import PERMISSION_DENIED, Ac
 from harness.taps.kernel import dns, seccomp, syscalls
 from harness.taps.kernel.caller import Caller, Peer, is_localhost
 from harness.taps.kernel.observer import landlock, paths, programs
+from harness.taps.kernel.observer.python_listings import PythonListings
 from harness.taps.kernel.observer.refusals import refusal
 from harness.taps.kernel.syscalls import PathArgument
 
@@ -48,14 +49,14 @@ class Recorder:
         self._proxy_users: set[int] = set()
         """The steps in which a program that has no hooks has connected to the proxy."""
         self._looked_up: dict[int, set[str]] = defaultdict(set)
-        self._connections: Counter[int] = Counter()
         self._privileged: dict[int, str] = {}
         """For each step, a program that it ran, and that could not gain its privileges."""
         self._run = 0
         """The run's number in the marks of its processes, which is its proxy's port. 0 until one is seen."""
         self._proxy_files: set[str] = set()
         self._landlock = landlock.Landlock()
-        self._programs = programs.Programs(search_path)
+        self._programs = programs.Programs()
+        self._listings = PythonListings(search_path)
 
     def note(self, call: seccomp.PausedCall) -> None:
         """Note what a call is about to reach, if a tool's process is making it."""
@@ -80,6 +81,8 @@ class Recorder:
 
     def report(self, step: int) -> dict[str, Any]:
         """Return a step's log, with the number of processes that it started and those that still run."""
+        for folder, name in self._listings.unproven(step):
+            self._logs[step].add_file("list", folder, process=name, doubt=_MAYBE_IMPORT)
         report = self._logs[step].report()
         for access in report["accesses"]:
             if access["action"] == "connect" and "names" not in access:
@@ -87,7 +90,6 @@ class Recorder:
         return report | {
             "started": self._started[step],
             "running": self._running(step),
-            "connections": self._connections[step],
             "privileged": self._privileged.get(step),
             "used_proxy": step in self._proxy_users,
         }
@@ -127,7 +129,7 @@ class Recorder:
     def _note_call(self, caller: Caller, mark: Mark, log: AccessLog) -> None:
         name, thread = caller.call.name, caller.call.thread
         if name.startswith("execve"):
-            self._programs.started.add(thread)
+            self._listings.note_start(thread)
         if name in syscalls.FILE_CALLS:
             for argument in syscalls.FILE_CALLS[name].paths:
                 if not self._note_path(caller, mark, log, argument):
@@ -145,7 +147,6 @@ class Recorder:
         elif name in syscalls.SYSTEM_CHANGES or name == "listen":  # Whoever connects may be sent anything.
             log.has_changed = True
         elif name == "connect":
-            self._connections[mark.step or 0] += 1
             self._note_peer(caller, mark, log, caller.peer())
         elif name == "bind" and (path := caller.socket_file()):
             self._note_file(caller, mark, log, "create", path, paths.find(thread, None, path, follow=False))
@@ -172,6 +173,7 @@ class Recorder:
             if flags & os.O_PATH or flags & os.O_TMPFILE == os.O_TMPFILE or not given:
                 return False
             self._programs.note_open(given)
+            self._listings.note_open(caller, given)
             follow = not flags & os.O_NOFOLLOW and not (flags & os.O_CREAT and flags & os.O_EXCL)
         elif flags & (_AT_SYMLINK_NOFOLLOW | _AT_SYMLINK_FOLLOW):
             follow = bool(flags & _AT_SYMLINK_FOLLOW)
@@ -231,12 +233,14 @@ class Recorder:
         if refused is None and (found.is_unsearchable or operation == "open folder"):
             return False
         doubt = None
-        if found.is_foreign:
+        if operation == "list" and self._listings.may_be_importing(caller, path):
+            if self._listings.excuses(caller, path, mark.step or 0, programs.name_of(caller)):
+                return True
+            doubt = _MAYBE_IMPORT
+        elif found.is_foreign:
             doubt = _FOREIGN
         elif domain.is_partly_unknown:
             doubt = _UNKNOWN_RULES
-        elif operation == "list" and self._programs.may_be_importing(caller, path):
-            doubt = _MAYBE_IMPORT
         details = {"refused": refused} if refused else {"doubt": doubt}
         log.add_file(action, path, exists=exists, process=programs.name_of(caller), **details)
         if operation == "remove" and refused is None:
@@ -244,11 +248,11 @@ class Recorder:
         return refused is None
 
     def _is_routine(self, caller: Caller, action: str, given: str, path: str, pointer: int) -> bool:
-        return (
-            system_files.is_installed(path)
-            or path in self._proxy_files
-            or self._programs.is_routine(caller, action, given, path, pointer)
-        )
+        if system_files.is_installed(path) or path in self._proxy_files:
+            return True
+        if action == "list":  # Python's opening of a folder on its import path. The listing comes next.
+            return bool(given) and self._listings.may_be_importing(caller, path)
+        return self._programs.is_routine(caller, action, given, path, pointer)
 
     def _note_peer(self, caller: Caller, mark: Mark, log: AccessLog, peer: Peer) -> None:
         thread = caller.call.thread
