@@ -1,9 +1,11 @@
 """The user's project: where it is, what its pyproject.toml says, and where its cassettes live."""
 
+import copy
 import difflib
 import os
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,11 @@ def settings(root: Path) -> dict[str, Any] | None:
         data = path.read_bytes()
     except OSError:
         return None
+    return copy.deepcopy(_table_in(data, path))
+
+
+@lru_cache(maxsize=8)  # Every test of a suite asks, and the file is slow to parse.
+def _table_in(data: bytes, path: Path) -> dict[str, Any] | None:
     if not _MAY_NAME_US(data.replace(b"\0", b"")):  # Also finds UTF-16, which must be refused, not ignored.
         return None
     import tomllib
