@@ -192,7 +192,7 @@ def _decide_and_store(session: Session, agent_error: BaseException | None) -> Ru
         result.error.args = (f"{result.error}\n{note}",)
     elif note and result.error is not None:
         result.error.add_note(note)
-    result.notes.extend(mode.notes())
+    result.notes.extend([*mode.notes(), *session.storage.notes])
     if not mode.is_in_sweep:
         result.notes.extend(note for workspace in session.spec.workspaces for note in workspace.notes)
     if result.is_sound:

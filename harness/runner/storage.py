@@ -43,6 +43,8 @@ class RunStorage:
         self._events_stored = 0
         self._unredacted_steps = 0
         """In memory, the steps before this one may hold a secret that the files have lost."""
+        self.notes: list[str] = []
+        """Tells the user of earlier journals that have kept a secret."""
 
     def add(self, event: Event, journal: Journal) -> None:
         """Store the journal's newest event. The pipeline turns a FileError into a problem of the run."""
@@ -83,7 +85,7 @@ class RunStorage:
         if any(other.copy or self._writes_cassette for other in earlier):
             from harness.runner.earlier_runs import redact_journals
 
-            redact_journals(earlier, self._redactor, is_recording=self._writes_cassette)
+            self.notes = redact_journals(earlier, self._redactor, is_recording=self._writes_cassette)
 
     def _note_new_secrets(self, journal: Journal) -> bool:
         if self._redactor.learned == self._secrets_known:

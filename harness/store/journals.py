@@ -9,7 +9,7 @@ import json
 import math
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import MISSING, fields, replace
 from datetime import datetime
@@ -37,11 +37,13 @@ from harness.store.importers import is_foreign
 from harness.store.lines import (
     Appender,
     LineTooLong,
+    display_path,
     parse_lines,
     read_text,
     replace_file,
     to_line,
     users_temporary_folder,
+    writing,
 )
 from harness.store.payloads import RequestReader, RequestWriter, read_reply, write_reply
 from harness.store.records import (
@@ -53,6 +55,7 @@ from harness.store.records import (
     McpRequestRecord,
     validating_line,
 )
+from harness.store.text_files import decode
 
 MAX_JOURNALS = 1000
 # The class and field names of the events are written to the file, so they are part of the format.
@@ -234,9 +237,28 @@ class JournalFile:
         return _record(event, self._requests)
 
 
-def save(path: Path, journal: Journal) -> None:
-    """Rewrite the file of a run that is over."""
-    replace_file(path, _lines(journal))
+def rewrite(path: Path, change: Callable[[Journal], Journal], *, is_needed: bool) -> bool:
+    """Write the journal of a run that is over again, whole, if `change` changes it or `is_needed` is set.
+
+    Return whether it was written. On a FileError, the file is as it was.
+    """
+    with writing(path), path.open("rb") as old_file:
+        text = decode(old_file.read(), display_path(path), allow_utf16=True, may_be_cut=True)
+        journal = _parse(path, text)
+        times = os.fstat(old_file.fileno())
+        try:
+            changed = change(journal)
+            if changed is journal and not is_needed:
+                return False
+            content = b"".join(_lines(changed))
+            _parse(path, content.decode())
+        except (FileError, ValueError):
+            raise FileError(f"{display_path(path)} would no longer open if it were rewritten.") from None
+        replace_file(path, [content])
+        with path.open("ab") as new_file:
+            new_file.write(old_file.read())  # Another process's test may have added a check meanwhile.
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))  # It tells a dead run from a running one.
+    return True
 
 
 def whole_text(path: Path) -> str:
@@ -339,7 +361,11 @@ def is_journal(path: Path) -> bool:
 
 def load(path: Path) -> Journal:
     """Load a journal. The journal of a killed run has no end, and loads all the same."""
-    lines = current_lines(path, "journal", read_text(path), may_be_cut=True)
+    return _parse(path, read_text(path))
+
+
+def _parse(path: Path, text: str) -> Journal:
+    lines = current_lines(path, "journal", text, may_be_cut=True)
     number, first = next(lines)
     with validating_line(path, number):
         journal = Journal(_adapter(Started).validate_python(first))
