@@ -18,7 +18,7 @@ from harness.core.exchange import Exchange, FunctionReply, FunctionRequest, Json
 from harness.core.fast_json import dumps
 from harness.core.journal import Entry, took_effect
 from harness.core.lazy import lazy_regex
-from harness.core.litter import is_litter
+from harness.core.litter import backup_name, is_litter
 from harness.core.mcp import is_protocol
 from harness.core.text import clip, count, listed
 from harness.core.watch import Footprint
@@ -36,6 +36,7 @@ from harness.state.change_replay import (
     Conflict,
     FolderReplay,
     Unsafe,
+    backups_in_use,
     check_paths,
     compared_names,
     fitted_to_litter,
@@ -341,6 +342,9 @@ class RunWorkspace:
         for access in entry.reach.accesses if entry.reach else ():
             if access.target.startswith(f"<watch {number}>"):
                 return True
+        backups = filter(None, map(backup_name, self._litter[number]))
+        if any(name in dumps(entry.arguments).decode() for name in backups):
+            return True
         words = _words([entry.arguments, reply.value, reply.items])
         names = (source.path_of(name).rpartition("/")[2] for name in self._compared[number])
         return any("." in name and name in words for name in names)
@@ -389,7 +393,9 @@ class RunWorkspace:
                 for folder, entries in start.items()
                 for name, fingerprint in entries.items()
             }
-            initial, names = self._initial[watch], self._compared[number]
+            initial = self._initial[watch]
+            uses = (_arguments_and_changes(call, number) for call in sorted(matcher.exchanges, key=_end))
+            names = self._compared[number] | backups_in_use([*self._litter[number], *fingerprints], uses)
             if lines := start_differences(source, initial, names, fingerprints, is_written=is_written):
                 earlier_run = last_run_to_leave(self._tracker.snapshot, watch)
                 raise Mismatch(_explain_start(entry, source, lines, earlier_run))
@@ -483,6 +489,13 @@ class RunWorkspace:
         reply = self._pipeline.parts.scrubber.restored(FunctionReply(text))
         assert isinstance(reply, FunctionReply)
         return str(reply.value)
+
+
+def _arguments_and_changes(call: Exchange, number: int) -> tuple[str, list[FileChange]]:
+    """Return the text of a recorded tool call's arguments, and what the call changed in one folder."""
+    arguments = call.request.arguments if isinstance(call.request, FunctionRequest) else None
+    changes = [change for folder in call.files if folder.folder == number for change in folder.changes]
+    return dumps(arguments).decode(), changes
 
 
 def _touch_the_same(first: Exchange, second: Exchange) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from harness.core import limits
-from harness.core.litter import is_litter
+from harness.core.litter import backup_name, is_litter
 from harness.core.workspace import FileChange, SecretSource
 from harness.state.file_contents import (
     FileRedactor,
@@ -29,12 +29,13 @@ def describe_start(
     """Return the fingerprint of each of these items, by folder and name.
 
     A folder that holds only litter is shown by one piece of it, since another machine may have it empty.
+    Swap and backup files are all shown, since a later call may name one.
     """
     start: dict[str, dict[str, str]] = {}
     others = sorted(filter(is_litter, items.keys() - names))
     pieces = {posixpath.dirname(name) or ".": name for name in others}
     shown = (name for folder, name in pieces.items() if folder not in names and not is_litter(folder))
-    ordered = sorted(names.union(shown))
+    ordered = sorted(names.union(shown, filter(backup_name, others)))
 
     def describe() -> None:
         start.clear()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from harness.core.litter import is_litter
+from harness.core.litter import backup_name, is_litter
 from harness.core.text import clip
 from harness.core.workspace import Edit, FileChange
 from harness.state.file_contents import (
@@ -49,16 +49,32 @@ def compared_names(source: FolderSource, items: Items) -> set[str]:
     return names
 
 
+def backups_in_use(paths: Iterable[str], calls: Iterable[tuple[str, Sequence[FileChange]]]) -> set[str]:
+    """Return the swap and backup files among `paths` that a call names before any call has written them.
+
+    Each call is given as the text of its arguments and its changes.
+    """
+    waiting = {path: name for path in paths if (name := backup_name(path))}
+    in_use: set[str] = set()
+    for arguments, changes in calls if waiting else ():
+        for change in changes:
+            if change.kind != "absent":
+                waiting.pop(change.path, None)
+        in_use.update(path for path, name in waiting.items() if name in arguments)
+    return in_use
+
+
 def start_differences(
     source: FolderSource, items: Items, names: set[str], recorded: Mapping[str, str], *, is_written: bool
 ) -> list[str]:
     """Describe how the items that count, `names`, differ from the fingerprints of the recording's start.
 
+    Litter counts only if it is among `names`, which may also name some that is no longer there.
     `is_written` says that the recording changes the folder. A right that an item has gained never counts,
     because git makes every file readable and writable for its owner.
     """
     lines = []
-    litter = set(filter(is_litter, recorded))
+    litter = set(filter(is_litter, recorded.keys() - names))
     littered = {folder for name in litter for folder in _ancestors(name)}
     for name in sorted(names | (recorded.keys() - litter)):
         if name not in recorded:

@@ -71,7 +71,7 @@ def test_a_real_difference_is_still_a_miss(difference, named, tape, new_folder):
 def test_a_backup_that_the_tool_restores_is_a_real_file(tape, new_folder):
     tape.record(runs("mv b.py~ b.py"), **using(new_folder(START + LITTER.format("then"))))
     folder = new_folder(START + LITTER.format("now"))
-    assert "b.py~ is not as it was then" in tape.miss(runs("mv b.py~ b.py"), **using(folder))
+    assert "b.py~ differs" in tape.miss(runs("mv b.py~ b.py"), **using(folder))
 
 
 @pytest.mark.parametrize(
@@ -93,3 +93,19 @@ def test_a_file_that_its_owner_can_no_longer_read_is_a_miss(tape, new_folder):
     folder = new_folder(START)
     sh("chmod u-r b.py", folder)
     assert "b.py is no longer readable" in tape.miss(runs("cat b.py"), **using(folder))
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "now", "named"),
+    [
+        ("true", "echo 1 > data.swp", "echo 2 > data.swp", "data.swp differs"),
+        ("echo > b.py", "echo 1 > data.swp", "", "data.swp is missing"),
+        ("echo > b.py", "", "echo 1 > notes~", "notes~ is new"),
+        ("true", "mkdir old~; echo 1 > old~/f", "mkdir old~; echo 2 > old~/f", "old~/f differs"),
+    ],
+)
+def test_so_is_one_that_a_call_names(first, then, now, named, tape, new_folder):
+    agent = runs(first, "cat data.swp notes~ old~/f || true")
+    tape.record(agent, **using(new_folder(START + then)))
+    tape.replay(agent, **using(new_folder(START + LITTER.format("now") + then)))
+    assert named in tape.miss(agent, **using(new_folder(START + now)))
