@@ -7,12 +7,14 @@ test ends, and reading it fails the run or the test.
 
 An audit hook refuses this process's git commands and its own reads, so that the error has the reader's stack.
 On Linux the kernel also reports every other reader, such as libgit2 or a child process, which fails later.
+Whatever goes through the whole folder, such as a copy, is no reader.
 """
 
 import os
 import posixpath
 import subprocess
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -38,6 +40,7 @@ _READS_HISTORY = _READS_INDEX | {
     *("rev-parse", "shortlog", "show", "stash", "tag"),
 }
 _PUTS_BACK = frozenset({"checkout", "clean", "reset", "restore"})
+_COPIERS = ("shutil", "tarfile", "zipfile")
 _MAX_OBSERVED = 16
 """A user has few inotify instances, and a test may make many runs."""
 _ADVICE = "Assert on the files or on the call instead, or list the tool under `live`."
@@ -49,8 +52,18 @@ class _Stale:
     def __init__(self, top: Path, step: int, pipeline: Pipeline, scratch: Path, *, is_index: bool) -> None:
         self.top, self.pipeline, self.scratch = top, pipeline, scratch
         self.commands = _READS_INDEX if is_index else _READS_HISTORY
-        files = [_git_folders(top)[0] / "index", *(() if is_index else _reference_files(top))]
-        self.files = set(map(os.path.realpath, files))
+        own, shared = _git_folders(top)
+        files = [own / "index", *(() if is_index else _reference_files(top))]
+        self.files = {os.path.realpath(file): os.path.relpath(file, top) for file in files}
+        """The names within the checkout of the stale files, and of the copies that this process has made."""
+        self._originals = set(self.files)
+        self.tops = {top}
+        self._unused_file = shared / "description"
+        """No reader needs this file, so whatever opens it is going through the whole folder."""
+        self._descriptor = None
+        with suppress(OSError):
+            self._descriptor = os.open(own if own.is_dir() else top, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
         self.cause = (
             f"Step {step} changed the {'staged files' if is_index else 'commits or branches'} of "
             f"{clip(str(top), 200)}, and a replay does not repeat that."
@@ -60,15 +73,22 @@ class _Stale:
         if sys.platform == "linux":
             from harness.state.file_opens import FileOpens
 
-            self._opens = FileOpens(files)
+            self._opens = FileOpens([*files, self._unused_file])
 
     def look(self, *, counts: bool = True, is_last: bool = False) -> None:
         """Take in what the kernel has reported. After the last look, it reports no more."""
         opens = self._opens
         if is_last:
             self._opens = None
-        if opens is not None and opens.has_new() and counts:
-            self.was_read = True
+        if opens is not None and (times := opens.take()) and counts:
+            self.was_read |= max(times.values()) > times[self._unused_file]
+
+    def forget_if_deleted(self) -> None:
+        """Guard only the copies once the repository has been deleted, since a new one may take its place."""
+        if self._descriptor is not None and os.fstat(self._descriptor).st_nlink == 0:
+            self._descriptor = None
+            self.tops.discard(self.top)
+            self.files = {path: name for path, name in self.files.items() if path not in self._originals}
 
     def refuse(self, reader: str) -> None:
         """Raise the error for a read that this process is about to make."""
@@ -94,7 +114,7 @@ class GitHistory:
     def state(self, source: FolderSource) -> dict[str, object]:
         """Return the references and the staged files of a folder's repositories, under their stored names."""
         found: dict[str, object] = {}
-        with self.own_reads():
+        with own_reads():
             for name in {".", *source.repositories}:
                 top = self._top(Path(source.path_of(name)))
                 found[name], found[_index_name(name)] = _references(top) or None, _staged_files(top)
@@ -122,17 +142,7 @@ class GitHistory:
         _stale.append(stale)
         audit.listen(("subprocess.Popen", "os.system"), _check_command)
         audit.listen(("open",), _check_open)
-
-    @contextmanager
-    def own_reads(self) -> Iterator[None]:
-        """Let the harness itself read the repositories in a `with` block."""
-        for stale in self._own.values():
-            stale.look()
-        try:
-            yield
-        finally:
-            for stale in self._own.values():
-                stale.look(counts=False)
+        audit.listen(("shutil.copyfile",), _follow_copy)
 
     def misled_reader(self, *, is_last: bool = False) -> str | None:
         """Return the message for a stale repository that has been read since the last call, if one has."""
@@ -159,6 +169,19 @@ class GitHistory:
             if os.path.exists(top / ".git"):
                 return top
         return folder
+
+
+@contextmanager
+def own_reads() -> Iterator[None]:
+    """Let the harness itself read the stale repositories in a `with` block."""
+    observed = _stale[:]
+    for stale in observed:
+        stale.look()
+    try:
+        yield
+    finally:
+        for stale in observed:
+            stale.look(counts=False)
 
 
 def changed(old: dict[str, object], new: dict[str, object]) -> list[str]:
@@ -220,21 +243,35 @@ def _release(stale: _Stale) -> None:
 
 def _still_stale() -> list[_Stale]:
     for stale in _stale[:]:
+        stale.forget_if_deleted()
         if not stale.scratch.exists():
             _release(stale)
     return _stale[:]
 
 
-def _check_open(_event: str, arguments: tuple[Any, ...]) -> None:
-    if not _stale or isinstance(arguments[0], int) or inherited() is OUTSIDE:
+def _stale_files(path: Any) -> Iterator[tuple[_Stale, str]]:
+    """Yield each stale repository that has this file, and the file's name there."""
+    if not _stale or isinstance(path, int) or inherited() is OUTSIDE:
         return
     try:
-        path = os.path.realpath(os.fsdecode(arguments[0]), strict=True)
+        real = os.path.realpath(os.fsdecode(path), strict=True)
     except (OSError, ValueError):
         return
-    for stale in _still_stale():
-        if path in stale.files:
-            stale.refuse(f"Reading {clip(os.path.relpath(path, stale.top), 200)}")
+    yield from ((stale, stale.files[real]) for stale in _still_stale() if real in stale.files)
+
+
+def _check_open(_event: str, arguments: tuple[Any, ...]) -> None:
+    for stale, name in _stale_files(arguments[0]):
+        if sys._getframe(2).f_globals.get("__name__") not in _COPIERS:  # Frame 1 is the audit hook.
+            stale.refuse(f"Reading {clip(name, 200)}")
+
+
+def _follow_copy(_event: str, arguments: tuple[Any, ...]) -> None:
+    for stale, name in _stale_files(arguments[0]):
+        copy = os.path.realpath(os.fsdecode(arguments[1]))
+        stale.files[copy] = name
+        if copy.endswith(os.sep + name):
+            stale.tops.add(Path(copy.removesuffix(name)))
 
 
 def _check_command(event: str, arguments: tuple[Any, ...]) -> None:
@@ -247,7 +284,7 @@ def _check_command(event: str, arguments: tuple[Any, ...]) -> None:
         named = _FOLDER_OPTION.findall(command[: git.end()])
         folder = Path(os.path.realpath(os.path.join(os.fsdecode(cwd or "."), *named)))
         for stale in _still_stale():
-            if not folder.is_relative_to(stale.top):
+            if not any(map(folder.is_relative_to, stale.tops.copy())):
                 continue
             if git[1] in stale.commands:
                 stale.refuse(f"`git {git[1]}`")

@@ -24,6 +24,7 @@ from harness.engine.matching import volatile
 from harness.engine.pipeline import Pipeline
 from harness.engine.secrets.redaction import Redactor
 from harness.engine.secrets.scrubber import Scrubber
+from harness.runner.git_history import own_reads
 from harness.runner.options import Options
 from harness.runner.workspace import RunWorkspace
 from harness.state import snapshots
@@ -85,7 +86,10 @@ class StateWatcher:
         self._copies = snapshots.copies_in(root)
         paths = WatchPaths(root, scratch, [root / options.cassettes, cassette_path])
         sources = make_sources(options.watch, self._copies, paths)
-        self._tracker = ChangeTracker(snapshots.take(self._copies, sources, run_id))
+        self._own_reads = own_reads if any(source.kind == "command" for source in sources) else nullcontext
+        """A watched command may be git, which must not count as a reader of a stale repository."""
+        with entered(OUTSIDE), self._own_reads():
+            self._tracker = ChangeTracker(snapshots.take(self._copies, sources, run_id))
         self._attempt = 1
         self._open_calls: set[int] = set()
         """The tool calls that have not been answered yet."""
@@ -196,9 +200,8 @@ class StateWatcher:
         if self._has_ended:
             return
         writes = dict.fromkeys(made or (), Evidence("run", step, None))
-        runs_commands = any(source.kind == "command" for source in self._tracker.snapshot.sources)
         with entered(OUTSIDE):
-            with self.workspace.git.own_reads() if runs_commands else nullcontext():
+            with self._own_reads():
                 records, error = self._tracker.scan(self._activity_for, last=last, made=writes)
             self.workspace.check_git_readers()
             self.workspace.attribute(records)

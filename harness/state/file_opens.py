@@ -1,15 +1,19 @@
-"""Tells whether any process has opened some files. It uses inotify, so it works only on Linux."""
+"""Counts how often any process opens some files. It uses inotify, so it works only on Linux."""
 
 import ctypes
 import os
+import struct
 import weakref
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 _IN_OPEN = 0x20
-_EVENT_SIZE = 16
-"""An event about a file has four integers and no name. The second is its kind."""
+_IN_CLOSE = 0x18
+"""It is asked for only because the kernel merges equal events that have no other between them."""
+_EVENT = struct.Struct("iIII")
+"""An event about a file has no name. It begins with the number of its watch, and its kind."""
 
 
 class FileOpens:
@@ -19,17 +23,20 @@ class FileOpens:
         libc = ctypes.CDLL(None, use_errno=True)
         self._descriptor = _checked(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
         weakref.finalize(self, os.close, self._descriptor)
+        self._paths: dict[int, Path] = {}
         for path in paths:
             with suppress(FileNotFoundError, NotADirectoryError):
-                _checked(libc.inotify_add_watch(self._descriptor, os.fsencode(path), _IN_OPEN))
+                watch = libc.inotify_add_watch(self._descriptor, os.fsencode(path), _IN_OPEN | _IN_CLOSE)
+                self._paths[_checked(watch)] = path
 
-    def has_new(self) -> bool:
-        """Return whether one of the files has been opened since the last call."""
-        is_opened = False
+    def take(self) -> Counter[Path]:
+        """Return how often each file has been opened since the last call."""
+        opens: Counter[Path] = Counter()
         with suppress(BlockingIOError):
-            while events := os.read(self._descriptor, 4096 * _EVENT_SIZE):
-                is_opened |= any(kind & _IN_OPEN for kind in memoryview(events).cast("I")[1::4])
-        return is_opened
+            while data := os.read(self._descriptor, 4096 * _EVENT.size):
+                events = _EVENT.iter_unpack(data)
+                opens.update(self._paths[watch] for watch, kind, *_ in events if kind & _IN_OPEN)
+        return opens
 
 
 def _checked(result: int) -> int:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -134,6 +135,44 @@ def test_a_test_may_watch_git_and_put_the_folder_back(tape, new_folder, capsys):
             replay.run(runs(COMMITS, "true"))
             sh("git reset -q --hard", folder)
     assert capsys.readouterr().err.count("a replay does not repeat that") == 2
+
+
+def test_a_test_may_copy_pack_search_or_replace_the_repository(tape, new_folder, tmp_path):
+    tape.record(runs(COMMITS), **using(new_folder(START)))
+    with harness.Replay(tape.path, **using(folder := new_folder(START))) as replay:
+        replay.run(runs(COMMITS))
+        shutil.copytree(folder, tmp_path / "copy")
+        shutil.make_archive(tmp_path / "packed", "tar", folder)
+        sh("cp -r . ../other; grep -r 1 .", folder)
+        shutil.rmtree(folder / ".git")
+        assert "No commits yet" in sh("git init -q; git status", folder)
+        for read in (read_in_python, lambda copy: sh("git log", copy)):
+            with pytest.raises(harness.Inconclusive, match="Step 0 changed the commits"):
+                read(tmp_path / "copy")
+
+
+@on_linux
+def test_a_copy_does_not_hide_a_reader(tape, new_folder):
+    tape.record(runs(COMMITS), **using(new_folder(START)))
+    with (
+        pytest.raises(harness.Inconclusive, match="Something has read"),
+        harness.Replay(tape.path, **using(folder := new_folder(START))) as replay,
+    ):
+        replay.run(runs(COMMITS))
+        sh("cp -r . ../other", folder)
+        read_natively(folder)
+
+
+def test_a_later_runs_watched_command_is_no_reader(tape, new_folder):
+    folder = new_folder(START)
+    options = using(folder, watch=[folder, f"cmd:git -C {folder} branch"])
+    tape.record(runs(COMMITS), **options)
+    sh("git reset -q --hard HEAD~", folder)
+    with harness.Replay(tape.path, **options) as replay:
+        for _ in range(2):
+            (folder / "src/f").write_text("0\n")
+            replay.run(runs(COMMITS))
+    assert (folder / "src/f").read_text() == "1\n"
 
 
 @pytest.mark.parametrize(
