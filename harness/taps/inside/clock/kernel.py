@@ -78,6 +78,15 @@ def waits_for_input(native_id: int | None) -> bool:
     return number.isdigit() and number != _FUTEX_SYSCALL
 
 
+def stays_asleep(native_id: int | None) -> bool:
+    """Return whether a thread sleeps for longer than one that wants the GIL would. This takes a moment."""
+    used = cpu_time(native_id)
+    if native_id is None or used is None or not _is_asleep(native_id):
+        return False
+    real.sleep(3 * sys.getswitchinterval())
+    return _is_asleep(native_id) and cpu_time(native_id) == used
+
+
 def _read(native_id: int, name: str) -> bytes:
     try:
         fd = os.open(f"{_THREADS_FOLDER}/{native_id}/{name}", os.O_RDONLY)
