@@ -8,6 +8,7 @@ noticed the end of its run.
 import inspect
 import signal
 import subprocess
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
@@ -387,7 +388,7 @@ class Stopper:
         clock.wake(thread)  # An asynchronous exception does not end a wait.
         self._hold_call_until(
             lambda: session.result is not None or session.over.is_set() or clock.waits_again(thread),
-            _STOP_TIMEOUT,
+            _STOP_TIMEOUT if sys.platform == "linux" else _STOP_TIMEOUT / 4,  # Only Linux shows every wait.
         )
 
     def _send_sigterm(self, process: "subprocess.Popen[bytes]") -> None:

@@ -235,7 +235,7 @@ class Clock:
         """Return whether a thread has run since `wake`, and is now waiting, even where no hook sees it."""
         if wait := self._waits.get(thread.ident or 0):
             return not wait.must_run
-        return self._idle_detector.is_blocked(thread) or kernel.waits_for_input(thread.native_id)
+        return kernel.waits_for_input(thread.native_id) or kernel.stays_asleep(thread.native_id)
 
     def waiting(self) -> list[str]:
         """Return a description of each current wait. Call this before `end`, which ends them."""
