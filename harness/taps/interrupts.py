@@ -3,9 +3,11 @@
 import ctypes
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from itertools import takewhile
 from types import FrameType
 from typing import Self
 
@@ -44,9 +46,12 @@ class Interrupter:
         self._before_ctrl_c: Callable[[], None] | None = None
         self._later_signals: int | None = None
         """A pipe that receives the number of each signal that comes after our Ctrl-C."""
+        self._entered_in: FrameType | None = None
+        """Whatever called this frame is no part of the run. In a restarted agent, it is a remote call."""
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
+        self._entered_in = sys._getframe(1)
         if self._uses_signal:
             self._set_handler(signal.SIGURG, self._on_signal)
             # A process that a shell starts in the background ignores SIGINT, which must not change a verdict.
@@ -55,7 +60,7 @@ class Interrupter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._is_active = False
+        self._is_active, self._entered_in = False, None
         self._undo.close()
 
     def end_run(self) -> None:
@@ -97,7 +102,8 @@ class Interrupter:
             return
         if self._must_end:
             raise RunEnded
-        if not any(module_of(caller).startswith(_BOOKKEEPING) for caller in stack_from(frame)):
+        callers = takewhile(lambda caller: caller is not self._entered_in, stack_from(frame))
+        if not any(module_of(caller).startswith(_BOOKKEEPING) for caller in callers):
             self._interrupt_here()
 
     def _begin_ctrl_c(self) -> bool:
