@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -11,12 +12,14 @@ from . import native_calls, system_files
 from .native_calls import NativeCall
 
 _NETWORK_SETTINGS = ("/etc/hosts", "/etc/services", "/etc/protocols")
+_HARDWARE = ("/sys/devices/", "/sys/bus/", "/sys/class/")
 _ACTIONS = {
     "list": "listed a folder",
     "change": "changed a file",
     "descriptor": "used a descriptor that it had not opened",
     "network": "used the network or a Unix socket",
     "process": "started a process",
+    "load": "loaded another library, which may have used a file,",
     "other": "may have used a file",
 }
 
@@ -28,7 +31,8 @@ class NativeActivity:
         native_calls.refresh()
         self.reader = native_calls.Reader()
         self.reader.note_python_threads()
-        self._older_descriptors = older_descriptors
+        self._older_descriptors = {key: status for key in older_descriptors if (status := _status(key))}
+        self._has_opened = False
         self._older_threads: set[int] = set()
         with suppress(OSError):
             self._older_threads = set(map(int, os.listdir("/proc/self/task")))
@@ -44,10 +48,13 @@ class NativeActivity:
         if call.kind == "thread":
             self._thread_starter = call.library
             return None
-        if call.kind == "descriptor" and call.value not in self._older_descriptors:
+        if call.is_import and call.kind in ("load", "list"):
+            return None
+        if call.kind == "descriptor" and not self._is_older(call.value):
             return None  # It was judged when it was opened.
+        self._has_opened |= call.kind in ("open", "fopen")
         is_write = _opens_for_writing(call)
-        if os.path.isabs(call.path) and _is_routine(call, is_write, may_have_removed):
+        if call.kind != "load" and os.path.isabs(call.path) and _is_routine(call, is_write, may_have_removed):
             return None
         action = _ACTIONS.get(call.kind, "wrote a file" if is_write else "read a file")
         return f"it {action} from a C library (`{call.function}` in {call.library})"
@@ -57,6 +64,29 @@ class NativeActivity:
         if self._thread_starter is None or self.reader.running_native_threads() <= self._older_threads:
             return None
         return f"the C library {self._thread_starter} started a thread of its own, which has not ended"
+
+    def _is_older(self, descriptor: int) -> bool:
+        """Another thread may have closed a socket since, so that a library's own file got its number."""
+        before = self._older_descriptors.get(descriptor)
+        if before is not None and self._has_opened and stat.S_ISSOCK(before.st_mode):
+            return (now := _status(descriptor)) is not None and os.path.samestat(before, now)
+        return before is not None
+
+
+def is_touch(call: NativeCall) -> bool:
+    """Return whether a call that leaves a gap also shows that the tool must not run in a replay.
+
+    What a library reads or loads to set itself up does not, since only its first user happens to cause that.
+    """
+    if call.kind == "load":
+        return os.sep in call.path and not system_files.is_installed(os.path.realpath(call.path))
+    return not (call.is_import and call.kind in ("open", "fopen") and not _opens_for_writing(call))
+
+
+def _status(descriptor: int) -> os.stat_result | None:
+    with suppress(OSError):
+        return os.fstat(descriptor)
+    return None
 
 
 def _opens_for_writing(call: NativeCall) -> bool:
@@ -72,7 +102,9 @@ def _is_routine(call: NativeCall, is_write: bool, may_have_removed: bool) -> boo
         return True
     if is_write:
         return False
-    if system_files.is_installed(path) or path in _NETWORK_SETTINGS:
+    if system_files.is_installed(path) or path in _NETWORK_SETTINGS or path.startswith(_HARDWARE):
+        return True
+    if call.is_import and path.endswith("/openssl.cnf"):  # Each copy of OpenSSL has its own place for it.
         return True
     if may_have_removed:
         return False

@@ -14,8 +14,8 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from ..patches import Patches
@@ -39,6 +39,8 @@ class NativeCall(NamedTuple):
     value: int = 0
     """The flags, the first two letters of the mode, or the descriptor."""
     path: str = ""
+    is_import: bool = False
+    """Whether an extension module made it while it was setting itself up."""
 
 
 class _Hooks:
@@ -50,8 +52,12 @@ class _Hooks:
         self.muted: set[int] = set()
         self.problem = _unsupported_platform()
         self.lock = threading.RLock()
-        self._loads = 0
-        self._seen: set[int] = set()
+        self.imports: dict[object, tuple[int, range]] = {}
+        """The thread and the positions in the log of each import that has made calls, or may yet."""
+        self._loads = self._unloads = 0
+        self._seen: set[tuple[bytes, bytes]] = set()
+        self._stub_addresses: dict[tuple[str, str, int], int] = {}
+        """A library has one stub for each function, so that its pointers to that function stay equal."""
 
     def refresh(self) -> None:
         """Redirect the libraries that have been loaded since the last time."""
@@ -65,31 +71,44 @@ class _Hooks:
 
     def _redirect_new_libraries(self) -> None:
         log = self.log = self.log or CallLog()
-        libraries, starts = [], []
-        for region in linker.Memory().regions:
-            is_code = "x" in region.permissions and region.path.startswith("/")
-            is_new = is_code and region.start not in self._seen and native_functions.watched_in(region.path)
-            if is_new and (library := linker.library_in(region)):
-                libraries.append(library)
-                starts.append(region.start)
-        if not libraries:
-            return
+        if (unloads := linker.unloads()) != self._unloads:  # A new library may be where an old one was.
+            self._unloads, self._seen = unloads, set()
+        mappings = [mapping for mapping in linker.Memory().code_of_files() if mapping not in self._seen]
+        libraries, unfinished = [], set()
+        with ExitStack() as held:
+            for start, path in mappings:
+                if not native_functions.watched_in(os.fsdecode(path)):
+                    continue
+                if library := linker.library_at(int(start, 16), os.fsdecode(path)):
+                    held.callback(library.release)
+                    libraries.append(library)
+                else:
+                    unfinished.add((start, path))
+            if libraries:
+                self._redirect(list(dict.fromkeys(libraries)), log)
+        self._seen |= set(mappings) - unfinished
+
+    def _redirect(self, libraries: Sequence[linker.Library], log: CallLog) -> None:
         memory = linker.Memory()  # Only now is it certain that other threads have finished loading them.
-        slots, code = [], []
-        for library in dict.fromkeys(libraries):
+        older_stubs = set(self._stub_addresses.values())
+        slots, code = {}, {}
+        for library in libraries:
             functions = native_functions.watched_in(library.path)
             name = os.path.basename(library.path).partition(".")[0]
-            for symbol, slot, address in library.imports(functions, memory):
-                kind, arguments = functions[symbol]
-                if arguments != Arguments() and not linker.find(symbol):
+            for symbol, slot, address, is_pointer in library.imports(functions, memory):
+                function = functions[symbol]
+                if address in older_stubs or (is_pointer and function.is_callback):
+                    continue
+                if function.arguments != Arguments() and not linker.find(symbol):
                     continue  # It is not the C library's, so its arguments are unknown.
-                slots.append(slot)
-                code.append(log.stub(len(self.stubs), address, arguments))
-                self.stubs.append(NativeCall(name, native_functions.plain_name(symbol), kind))
-        start = linker.load_code(b"".join(code)) if code else 0
-        for number, slot in enumerate(slots):
-            memory.store(slot, start + number * STUB_SIZE)
-        self._seen.update(starts)
+                key = slots[slot] = name, symbol, address
+                if key not in code and key not in self._stub_addresses:
+                    code[key] = log.stub(len(self.stubs), address, function.arguments)
+                    self.stubs.append(NativeCall(name, native_functions.plain_name(symbol), function.kind))
+        start = linker.load_code(b"".join(code.values())) if code else 0
+        self._stub_addresses.update({key: start + number * STUB_SIZE for number, key in enumerate(code)})
+        for slot, key in slots.items():
+            memory.store(slot, self._stub_addresses[key])
 
 
 class Reader:
@@ -133,7 +152,9 @@ class Reader:
         for entry in filter(is_wanted, log.entries(start, self._position)):
             if removes:
                 log.remove(entry)
-            yield _hooks.stubs[entry.stub]._replace(value=entry.value, path=entry.path)
+            imports = list(_hooks.imports.values())
+            is_import = any(thread == entry.thread and entry.position in span for thread, span in imports)
+            yield _hooks.stubs[entry.stub]._replace(value=entry.value, path=entry.path, is_import=is_import)
         if log.has_lost(start):
             yield NativeCall("", "", None)
 
@@ -144,7 +165,8 @@ def install(patches: Patches) -> None:
     if (log := _hooks.log) is not None:
         log.switch(True)
         patches.on_undo(lambda: log.switch(False))
-        patches.when_imported("_imp", functools.partial(_follow_imports, patches))
+        patches.on_undo(_hooks.imports.clear)
+        patches.when_imported("_imp", functools.partial(_follow_imports, patches, log))
 
 
 def follow_thread() -> tuple[Reader, Callable[[], None]]:
@@ -191,17 +213,25 @@ def _python_threads() -> set[int]:
     return {thread.native_id for thread in threads if thread.native_id}
 
 
-def _follow_imports(patches: Patches, imp: Any) -> None:
-    real_create = imp.create_dynamic
+def _follow_imports(patches: Patches, log: CallLog, imp: Any) -> None:
+    def followed(real: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(real)
+        def load(*args: Any) -> Any:
+            token, thread, start = object(), threading.get_native_id(), log.end()
+            _hooks.imports[token] = thread, range(start, sys.maxsize)
+            try:
+                return real(*args)
+            finally:
+                if span := range(start, log.end()):
+                    _hooks.imports[token] = thread, span
+                else:
+                    _hooks.imports.pop(token, None)
+                _hooks.refresh()
 
-    @functools.wraps(real_create)
-    def create_dynamic(*args: Any) -> Any:
-        try:
-            return real_create(*args)
-        finally:
-            _hooks.refresh()
+        return load
 
-    patches.set(imp, "create_dynamic", create_dynamic)
+    for name in ("create_dynamic", "exec_dynamic"):
+        patches.set(imp, name, followed(getattr(imp, name)))
 
 
 def _unsupported_platform() -> str | None:

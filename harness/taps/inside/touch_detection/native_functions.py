@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import re
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from .call_log import Arguments
 
-Kind = Literal["open", "fopen", "list", "change", "descriptor", "network", "process", "thread", "other"]
+Kind = Literal[
+    "open", "fopen", "list", "change", "descriptor", "network", "process", "thread", "load", "other"
+]
 
 
 class Function(NamedTuple):
@@ -17,6 +19,8 @@ class Function(NamedTuple):
 
     kind: Kind
     arguments: Arguments = Arguments()
+    is_callback: bool = False
+    """Whether libraries take it as a callback and recognise it by its address, as libcurl does `fread`."""
 
 
 _EXEMPT = re.compile(
@@ -29,13 +33,21 @@ _GUARDED = re.compile(
     r"/(uvloop|grpc|psycopg\w*|asyncpg|MySQLdb|mariadb|pymssql|oracledb|confluent_kafka|(py)?zmq|curl_cffi"
     r"|pycurl|primp)[./]|/lib(pq|tirpc|ssl|crypto|gnutls|krb5\w*|ldap\w*|lber|systemd)[.-][^/]*$"
 )
+_WITH_POOLS = re.compile(
+    # The threads of these only share out the work of a call, and are idle once that has returned.
+    r"/(numpy|scipy|sklearn|pyarrow|_?polars\w*|_?duckdb|torch|faiss\w*|onnxruntime|tokenizers)[./]"
+    r"|/lib(\w*openblas\w*|[gi]?omp5?|tbb|arrow)[.-][^/]*$"
+    # It starts a thread only for another library, whose own call is logged.
+    r"|/libstdc\+\+[.-][^/]*$"
+)
 _STANDARD_STREAMS = (-2, -1, 0, 1, 2)
 """A negative number is the descriptor of a stream or a mapping that is only in memory."""
 _FILENO_OFFSET = 112
 """Where glibc's `FILE` has its descriptor."""
 _HARMLESS_SYSTEM_CALLS = frozenset(
     {
-        *(4, 5, 6, 262, 332),  # The `stat` family
+        *(4, 5, 6, 262, 332, 21, 269, 439, 79, 89, 267),  # `stat`, `access`, `getcwd` and `readlink`
+        *(63, 97, 99, 102, 104, 107, 108, 110, 158),  # Facts about the machine and the process
         *(24, 35, 202, 230, 324, 449),  # Yielding, sleeping, futexes and barriers
         *(39, 96, 186, 228, 229, 309, 318),  # Ids, clocks and random numbers
         *(11, 13, 14, 28, 203, 204, 237, 238, 239),  # The process's own memory, signals and processors
@@ -49,7 +61,7 @@ def _on_descriptor(position: int) -> Function:
 
 
 def _on_stream(position: int) -> Function:
-    return Function("descriptor", Arguments(0, position, _FILENO_OFFSET, _STANDARD_STREAMS))
+    return Function("descriptor", Arguments(0, position, _FILENO_OFFSET, _STANDARD_STREAMS), True)
 
 
 _GROUPS = {
@@ -73,7 +85,11 @@ _GROUPS = {
     "connect bind sendto sendmsg sendmmsg BIO_new_connect BIO_s_connect": Function("network"),
     "system popen fork vfork forkpty posix_spawn posix_spawnp": Function("process"),
     "pthread_create thrd_create": Function("thread"),
-    "dlopen dlmopen open_by_handle_at aio_read aio_write lio_listio sqlite3_open sqlite3_open_v2 "
+    "_ZNSt6thread15_M_start_threadESt10unique_ptrINS_6_StateESt14default_deleteIS1_EEPFvvE "
+    "_ZNSt6thread15_M_start_threadESt10shared_ptrINS_10_Impl_baseEEPFvvE "
+    "_ZNSt6thread15_M_start_threadESt10shared_ptrINS_10_Impl_baseEE": Function("thread"),  # `std::thread`
+    "dlopen": Function("load", Arguments(path_at=1)),
+    "dlmopen open_by_handle_at aio_read aio_write lio_listio sqlite3_open sqlite3_open_v2 "
     "sqlite3_open16 BIO_new_file": Function("other"),
     "syscall": Function("other", Arguments(value_at=1, ignored=_HARMLESS_SYSTEM_CALLS)),
 }
@@ -89,7 +105,9 @@ def watched_in(path: str) -> dict[str, Function]:
         return _by_symbol(("open", "fopen", "list", "change"))
     if os.path.basename(path).startswith("_cffi_backend."):
         return {_CFFI_CALL: Function("other")}
-    return _by_symbol()
+    if _WITH_POOLS.search(path):
+        return _by_symbol(tuple(kind for kind in get_args(Kind) if kind != "thread"))
+    return _by_symbol(get_args(Kind))
 
 
 def plain_name(symbol: str) -> str:
@@ -98,17 +116,17 @@ def plain_name(symbol: str) -> str:
 
 
 @functools.cache
-def _by_symbol(kinds: tuple[Kind, ...] = ()) -> dict[str, Function]:
+def _by_symbol(kinds: tuple[Kind, ...]) -> dict[str, Function]:
     """glibc has variants for large files, for fortified builds, and without locks."""
     functions = {}
     for names, function in _GROUPS.items():
-        if kinds and function.kind not in kinds:
+        if function.kind not in kinds:
             continue
         for name in names.split():
             forms = ["{}", "{}64", "{}_unlocked", "__{}", "__{}_2", "__{}64_2"]
             if name not in ("fgets", "fread"):  # Their fortified forms have the stream in another place.
                 forms += ["__{}_chk", "__{}64_chk"]
             functions.update({form.format(name): function for form in forms})
-    if not kinds:
+    if "descriptor" in kinds:
         functions.update({"__fgets_chk": _on_stream(4), "__fread_chk": _on_stream(5)})
     return functions
