@@ -27,7 +27,7 @@ from ..scope import OUTSIDE, Owner, current, entered
 from . import builtin_calls, housekeeping, native_calls, origins, system_files, wrappers
 from .access_log import PERMISSION_DENIED, READ_ONLY, AccessLog
 from .events import CALLED_C, READ_IN_C, STARTED_PROCESS, Action
-from .native_activity import NativeActivity
+from .native_activity import NativeActivity, is_touch
 from .sql_files import UNKNOWN_FILE, Databases
 
 _CREATING = ("created a folder", "created a link")
@@ -75,14 +75,14 @@ class Observation:
 
     def on_native_calls(self, calls: Sequence[native_calls.NativeCall] | None = None) -> bool:
         """Note these calls, or else those of C libraries' own threads. Return whether any reached outside."""
-        gaps: list[str | None] = []
+        has_touched = False
         with self._noting():
             may_have_removed = bool(self.log.removed or self.processes)
             for call in dict.fromkeys(self._native.reader.of_native_threads() if calls is None else calls):
-                gaps.append(self._native.gap(call, may_have_removed=may_have_removed))
-            for gap in filter(None, gaps):
-                self.log.add_gap(gap)
-        return any(gaps)
+                if gap := self._native.gap(call, may_have_removed=may_have_removed):
+                    self.log.add_gap(gap)
+                    has_touched |= is_touch(call)
+        return has_touched
 
     def on_action(
         self, event: str, arguments: tuple[Any, ...], action: Action, callers: Collection[FrameType] = ()
