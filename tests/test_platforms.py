@@ -123,6 +123,7 @@ def test_refused_commands(cli, words):
 """
 
 
+@pytest.mark.slow
 def test_without_posix(tmp_path):
     with Server(shout) as server:
         project = Project(tmp_path, server)

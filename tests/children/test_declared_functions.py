@@ -79,6 +79,7 @@ def test_it_runs_there_as_part_of_a_declared_function(tape, tools, in_a_worker, 
     assert not (tmp_path / "refunded").exists()
 
 
+@pytest.mark.slow
 def test_a_scripts_own_function_is_intercepted_too(tmp_path, monkeypatch):
     (tmp_path / "agent.py").write_text(TOOLS + SCRIPT)
     monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))

@@ -29,6 +29,7 @@ def test_a_cassette_that_git_ignores_is_not_new(cli, project, record, git):
     assert cli("gate", "forced", "fresh", "--baseline", "main").exits(0).out.count("new since main") == 2
 
 
+@pytest.mark.slow
 def test_a_needless_waiver_given_to_run_fails_the_sweep(project, record):
     record("demo", "one")
     project.write(

@@ -35,6 +35,7 @@ def model(serve):
     return serve(lambda seen: say(seen, next(shaky) if last_user_text(seen) == "shaky" else "yes"))
 
 
+@pytest.mark.slow
 def test_each_eval_is_judged_by_its_own_checks_under_one_ceiling(project, record, model):
     record("steady", "steady")
     record("shaky", "shaky")
@@ -94,6 +95,7 @@ def test_has_trials_of_its_own(replay):
 """
 
 
+@pytest.mark.slow
 def test_no_trial_escapes_the_gate_or_the_ceiling(project, record, model, git):
     record("steady", "steady")
     project.write("test_evals.py", EVASIVE.replace("pay(), pay()", "pay()"))

@@ -75,6 +75,7 @@ def test_sigterm_ends_the_agent_and_keeps_the_draft(project):
     assert project.cassettes() == ["demo.jsonl.draft"]
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_stops_the_spending_and_loses_nothing(cli, project, model):
     cli("record", "demo", "--", *agent("one")).exits(0)
     before = (project / "cassettes/demo.jsonl").read_bytes()

@@ -13,6 +13,7 @@ def _own_imports(monkeypatch):
     sys.modules.pop("patient", None)
 
 
+@pytest.mark.slow
 def test_init_writes_an_eval_that_records_and_replays(cli, project, model):
     before = b'[project]\r\nname = "shop"'
     (project / "pyproject.toml").write_bytes(before)

@@ -41,6 +41,7 @@ def test_an_agent_that_is_always_killed_is_given_up(refunds):
     assert [effect.attempt for effect in run.effects if effect.target == "refund"] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_model_call_that_is_asked_again_has_new_call_ids_and_is_paid_for(refunds):
     def task():
         return settle("saves only results")

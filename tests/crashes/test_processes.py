@@ -30,6 +30,7 @@ def is_gone(pid):
         return True
 
 
+@pytest.mark.slow
 def test_no_handler_runs_and_no_child_survives(refunds, tmp_path):
     mark, pids = tmp_path / "cleaned up", tmp_path / "pids"
 

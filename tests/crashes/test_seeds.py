@@ -49,6 +49,7 @@ def test_nor_does_it_in_a_command(tape, serve, monkeypatch):
         tape.replay(command, faults="crash@POST */refunds").expect.no_duplicate_effects()
 
 
+@pytest.mark.slow
 def test_the_third_attempt_does_not_have_the_seed_of_the_first(tape):
     tape.record(by_hash, **TOOLS)
     run = tape.replay(

@@ -94,6 +94,7 @@ def test_a_sweep_kills_at_every_boundary_under_xdist_and_importlib(project, docu
     assert "The most expensive restart pays again for 3 model calls, $0.006" in out
 
 
+@pytest.mark.slow
 def test_crashes_are_planned_only_for_a_test_that_can_resume(project, documents):
     record(lambda: documents.summarise(3))
     project.write(
@@ -125,6 +126,7 @@ def test_crashes_are_planned_only_for_a_test_that_can_resume(project, documents)
     assert "sweep(crash=True)" in project.pytest("test_plans.py::test_hidden[clean]").exits(1).out
 
 
+@pytest.mark.slow
 def test_a_command_is_run_again_after_each_kill(project):
     command = [sys.executable, "documents.py"]
     record(command)

@@ -198,6 +198,7 @@ def assert_survives(body):
         assert dialect.with_call_ids(reply, {"unused": "b"}) == reply
 
 
+@pytest.mark.slow
 def test_any_field_may_have_any_type():
     opening = sse.frame(json.dumps(SAMPLES[2]))
     for value in (value for sample in SAMPLES for value in spoiled(sample)):

@@ -101,6 +101,7 @@ def results(kind, seed):
     ]
 
 
+@pytest.mark.slow
 def test_screening_changes_no_result():
     redacted = 0
     for seed in range(1500):

@@ -105,6 +105,7 @@ def tries_of(run, name):
     return [entry for entry in run.exchanges if f"/case{list(CASES).index(name)}/" in entry.request.url]
 
 
+@pytest.mark.slow
 def test_each_fault_has_its_reaction(runs):
     sdk, ways = runs
     expected = {name: (getattr(case, sdk) or case.openai, case.tries) for name, case in CASES.items()}

@@ -61,6 +61,7 @@ def test_only_a_renamed_tests_cassette_is_orphaned(renamed):
     assert orphans(renamed.pytest("test_chat.py::test_called").exits(0)) == []
 
 
+@pytest.mark.slow
 def test_prune_sets_orphans_aside_unless_something_has_changed(renamed):
     paid_for, before = (renamed / OLD).read_bytes(), renamed.cassettes()
     assert orphans(renamed.pytest().exits(1)) == [OLD]

@@ -42,6 +42,7 @@ def test_has_no_dummy_key():
 """
 
 
+@pytest.mark.slow
 def test_evals_record_once_and_replay_for_nothing(project, model):
     project.write("pyproject.toml", '[tool.harness]\ncassettes = "tapes"\nvolatile = ["uuid"]\n' + PRICED)
     project.write("shop.py", SHOP)
@@ -152,6 +153,7 @@ def test_each_mistake_fails_its_own_test_and_says_why(project, model):
     assert model.seen == []
 
 
+@pytest.mark.slow
 def test_a_thread_that_calls_during_a_later_test_is_blamed_on_its_own(project, model):
     project.write(
         "test_threads.py",

@@ -55,6 +55,7 @@ def test_a_failed_eval_leaves_the_cassette_as_it_was(project, model, mode, words
     assert project.lines("cassettes/chat.jsonl")[-1]["output"] == words.upper().split()
 
 
+@pytest.mark.slow
 def test_a_first_recording_is_written_although_a_check_fails(project, model):
     write(project, "one", "TWO")
     project.pytest("--harness-record=missing", key=True).exits(1)
@@ -68,6 +69,7 @@ def test_a_first_recording_is_written_although_a_check_fails(project, model):
     assert prompts(model) == ["one"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_eval_leaves_the_cassette_as_it_was(project):
     write(project, "one", "ONE")
     project.pytest("--harness-record=all", key=True).exits(0)
@@ -91,6 +93,7 @@ def test_still_replays_its_own(replay):
 """
 
 
+@pytest.mark.slow
 def test_a_recording_is_not_mixed_up_with_that_of_another_pytest(project):
     write(project, "one", "ONE")
     project.pytest("--harness-record=all", key=True).exits(0)

@@ -118,6 +118,7 @@ def test_the_controller_reports_on_what_both_workers_ran(project, workers, tmp_p
     ]
 
 
+@pytest.mark.slow
 def test_a_worker_without_the_baseline_says_so(project, tmp_path):
     for words in ("init -q -b main", "-c user.name=a -c user.email=a@a.invalid commit -q --allow-empty -m a"):
         project.run("git", *words.split()).exits(0)

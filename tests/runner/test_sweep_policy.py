@@ -60,6 +60,7 @@ def sweep_in_pytest(project, *flags, env=None):
     return done, comparable(sweep)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "verdicts", "exit_code"),
     [
@@ -82,6 +83,7 @@ def test_both_front_ends_give_the_same_result(project, env, verdicts, exit_code)
         assert "The clean run fails, so no fault was tried." in done.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["xdist", "reversed"])
 def test_no_fault_is_tried_wherever_a_failing_clean_runs(project, how):
     if how == "reversed":
@@ -91,18 +93,21 @@ def test_no_fault_is_tried_wherever_a_failing_clean_runs(project, how):
     assert [row["id"] for row in sweep["scenarios"]] == ["clean"]
 
 
+@pytest.mark.slow
 def test_a_scenario_that_is_selected_alone_runs_without_clean(project):
     before = len(project.journals())
     assert "1 passed" in project.pytest(f"test_it.py::test_sweep[{FAULTS[0]}]").exits(0).out
     assert len(project.journals()) == before + 1
 
 
+@pytest.mark.slow
 def test_skipped_scenarios_never_pass_if_clean_fails_only_sometimes(project):
     project.write("conftest.py", "def pytest_collection_modifyitems(items): items.reverse()")
     project.write("test_it.py", "runs = []\n" + TEST + "    runs.append(1)\n    assert len(runs) > 1\n")
     assert "`clean` failed once, although it passed another time" in project.pytest().exits(1).out
 
 
+@pytest.mark.slow
 def test_a_later_run_of_a_scenario_does_not_hide_an_earlier_failure(project):
     project.write(
         "test_it.py",
@@ -121,17 +126,20 @@ def test_a_later_run_of_a_scenario_does_not_hide_an_earlier_failure(project):
     assert "The test caught this failure" in project.pytest().exits(1).out
 
 
+@pytest.mark.slow
 def test_an_expected_failure_of_clean_does_not_skip_the_faults(project):
     project.write("test_it.py", TEST.replace("(replay)", "(replay, request)") + XFAIL_IN_CLEAN)
     assert "3 failed, 1 xfailed" in project.pytest().exits(1).out
 
 
+@pytest.mark.slow
 def test_last_failed_runs_the_scenarios_that_a_failing_clean_skipped(project):
     flags = ["-p", "cacheprovider"]
     project.pytest(*flags, env={"WORD": "changed"}).exits(1)
     assert "2 failed, 2 passed" in project.pytest(*flags, "--lf").exits(1).out
 
 
+@pytest.mark.slow
 def test_a_sweep_fails_if_clean_is_inconclusive(project):
     (project / "state").mkdir()
     writer = [sys.executable, "-c", "open('state/note', 'w').write('x'); import agent"]
@@ -139,6 +147,7 @@ def test_a_sweep_fails_if_clean_is_inconclusive(project):
     assert "The clean run is inconclusive" in done.exits(1).out + done.err
 
 
+@pytest.mark.slow
 def test_a_resume_that_planning_missed_fails_clean_even_with_crash_given_to_run(project):
     project.write(
         "test_it.py",

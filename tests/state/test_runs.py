@@ -161,6 +161,7 @@ def test_outside_a_run_and_with_no_watch_an_intent_does_nothing(tape, ask):
         _ = tape.replay(task).changes
 
 
+@pytest.mark.slow
 def test_a_command_is_recorded_listed_and_reverted(tmp_path, serve):
     project = Project(tmp_path, serve(shout))
     project.write("out/notes", "first")

@@ -37,6 +37,7 @@ def test_exit_codes_under_a_fault(counter, traits, flags, code, words):
     assert words in counter.replay("refund", counter.clerk("refund", *traits), *flags).exits(code).err
 
 
+@pytest.mark.slow
 def test_the_json_and_the_command_that_shows_a_failure_again(counter):
     done, rows = counter.sweep("refund", counter.clerk("refund", "hides a failure"), "--fault=tool_error")
     assert [{name: row[name] for name in ("id", "verdict", "failed_checks", "evidence")} for row in rows] == [
@@ -70,6 +71,7 @@ def test_a_sweep_goes_no_further_than_a_clean_run_that_misses(counter):
     assert "1. miss: Miss at step 0: " in done.err and "step N" not in done.err
 
 
+@pytest.mark.slow
 def test_all_missing_branches_are_recorded_in_one_command(counter):
     command, flags = (
         counter.clerk("refund"),

@@ -29,6 +29,7 @@ def write(counter, **tests):
     counter.write("test_it.py", HEAD + text)
 
 
+@pytest.mark.slow
 def test_the_printed_command_and_last_failed_run_just_that_scenario(counter):
     counter.tape("refund")
     write(counter, test_it=('faults="*@POST */refunds#1"', 'go(replay, "makes new keys")'))
@@ -59,6 +60,7 @@ def test_it(replay, turn):
     assert {verdict for _, verdict, _ in seen.pop()} == {"pass", "fail"}
 
 
+@pytest.mark.slow
 def test_a_green_sweep_must_mean_something(counter):
     counter.tape("refund")
     write(
@@ -128,6 +130,7 @@ def test_a_budget_picks_the_same_sample_for_the_same_seed(counter):
     assert len({re.split("[:@]", scenario)[0] for scenario in a}) == 10
 
 
+@pytest.mark.slow
 def test_a_failure_with_two_faults_shrinks(counter):
     counter.tape("refund")
     how = 'faults=["timeout@model#1", "lost_reply@*#1"], second_fault=True'
@@ -141,6 +144,7 @@ def test_a_failure_with_two_faults_shrinks(counter):
     assert verdicts(again["test_it"]) == {"lost_reply@POST */refunds#1": "fail"}
 
 
+@pytest.mark.slow
 def test_a_tool_that_would_run_unseen_stops_the_sweep(counter):
     counter.write(
         "test_it.py",
@@ -167,6 +171,7 @@ def test_it(replay, _):
     assert "The model asked for the tool refund, which nothing intercepts" in done.out
 
 
+@pytest.mark.slow
 def test_branches_are_recorded_after_an_estimate_and_under_a_ceiling(counter):
     counter.tape("refund")
     write(counter, test_it=('faults=["status:500@*refunds#1+", "tool_error@*#1+"]', "go(replay)"))

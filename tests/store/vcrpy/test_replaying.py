@@ -212,6 +212,7 @@ def test_it(replay):
 """
 
 
+@pytest.mark.slow
 def test_a_sweep_catches_a_blind_retry_and_passes_its_twin(serve, taped, tmp_path):
     server = serve(clerk)
     before = taped(shopping(server)).read_bytes()

@@ -156,6 +156,7 @@ def test_a_buffered_generator_ends_before_its_first_item_is_delivered(tapped, fu
     assert log == ["finish complete", 0, 1, "delivered complete"]
 
 
+@pytest.mark.slow
 def test_an_endless_generator_can_be_buffered(tapped):
     def endless():
         yield from itertools.count()

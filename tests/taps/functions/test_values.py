@@ -203,6 +203,7 @@ HASHABLE = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, max_examples=150, deadline=None)
 @given(
     st.recursive(

@@ -145,6 +145,7 @@ for library in (httpx, httpx2):
 """
 
 
+@pytest.mark.slow
 def test_clients_in_a_child(any_site, round_trip):
     paths = ["urllib", "requests", *["variables", "transport", "async"] * 2]
     run = round_trip(python(CLIENTS, any_site.url), any_site)
@@ -163,6 +164,7 @@ print(get(url + "/outer-again"))
 """
 
 
+@pytest.mark.slow
 def test_runs_that_a_child_starts_win(site, run_once, tmp_path):
     agent = python(GET + INNER_RUNS, site.url, tmp_path)
     subprocess.run(agent, check=True, capture_output=True)  # Records the inner runs.

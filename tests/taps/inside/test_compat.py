@@ -136,6 +136,7 @@ def test_grpc_with_a_moved_module_fails_however_it_is_imported(script, database)
     assert not database.was_reached()
 
 
+@pytest.mark.slow
 def test_litellm_without_its_private_function(script, site):
     code = """
     import litellm
@@ -217,6 +218,7 @@ def test_urllib3_refuses_only_subclasses(script, site):
     assert untapped_paths(site) == ["/plain"]
 
 
+@pytest.mark.slow
 def test_mcp_calls_are_refused(script, site, tmp_path):
     code = """
     from mcp import Client, StdioServerParameters

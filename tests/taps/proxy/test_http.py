@@ -152,6 +152,7 @@ def test_an_error_reads_the_same_in_both_modes(cassette):
     assert "404" in both(cassette, server, python(agent, server.url)).output
 
 
+@pytest.mark.slow
 def test_200_connections_at_once_each_get_their_own_answer(cassette):
     everyone = threading.Barrier(200, timeout=PATIENCE)
 
