@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 
 import httpx
@@ -90,6 +91,14 @@ def test_processes_that_run_side_by_side_keep_real_time(tape, tmp_path):
     tape.round_trip(command).expect.completed()
 
 
+@pytest.fixture(params=[signal.default_int_handler, signal.SIG_IGN], ids=["foreground", "background job"])
+def _sigint(request):
+    previous = signal.signal(signal.SIGINT, request.param)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("_sigint")
 def test_a_command_that_retries_a_miss_ends_after_its_clean_up(tape, tmp_path, monkeypatch, url):
     monkeypatch.setenv("CLEANED", str(cleaned := tmp_path / "cleaned"))
     command = ["sh", "-c", 'sleep "$NAP" & "$@"', "sh", sys.executable, "-c", RETRYING]

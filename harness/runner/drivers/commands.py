@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from io import BufferedReader
@@ -101,16 +102,17 @@ class RunningCommand:
         with entered(OUTSIDE):
             self._reaper = Reaper(RUN_VARIABLE, session.owner.token or "")
         try:
-            self.process: subprocess.Popen[bytes] = launch(
-                Scope(session.owner),
-                lambda: subprocess.Popen(
-                    command,
-                    env=environment,
-                    stdin=None if passes_through else subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=None if passes_through else subprocess.PIPE,
-                ),
-            )
+            with _ctrl_c_not_ignored():
+                self.process: subprocess.Popen[bytes] = launch(
+                    Scope(session.owner),
+                    lambda: subprocess.Popen(
+                        command,
+                        env=environment,
+                        stdin=None if passes_through else subprocess.DEVNULL,
+                        stdout=subprocess.PIPE,
+                        stderr=None if passes_through else subprocess.PIPE,
+                    ),
+                )
         except OSError as error:
             self.close()
             raise UsageError(
@@ -152,6 +154,23 @@ class RunningCommand:
             return AgentResult(output)
         message = "\n".join([f"{task_name(self._command)} {describe_exit(code)}", *tail])
         return AgentResult(output, AgentFailed(message, code), killed=code < 0)
+
+
+@contextmanager
+def _ctrl_c_not_ignored() -> Iterator[None]:
+    """Keep a new process from inheriting an ignored SIGINT, as it would in a shell script's background job.
+
+    Such a command would skip its clean-up after a miss. A handler, unlike SIG_IGN, is not inherited.
+    """
+    is_ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+    if not is_ignored or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 @contextmanager
