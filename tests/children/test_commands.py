@@ -105,9 +105,11 @@ code = "print(flush=True); input()"
 helper = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 helper.stdout.readline()
 helper.send_signal(signal.{})
-print(loop.converse(shop.refund))
-helper.kill()
-helper.wait()
+try:
+    print(loop.converse(shop.refund))
+finally:
+    helper.kill()
+    helper.wait()
 """
 
 
