@@ -3,7 +3,9 @@
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from harness import CheckFailed
@@ -100,16 +102,15 @@ print([name for name in sys.modules if name.endswith("taps.functions")])
 
 
 HELPER = """
-import os, signal, subprocess, sys, loop, shop
+import pathlib, signal, subprocess, sys, loop, shop
 code = "print(flush=True); input()"
 helper = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 helper.stdout.readline()
+pathlib.Path("helper.pid").write_text(str(helper.pid))
 helper.send_signal(signal.{})
-try:
-    print(loop.converse(shop.refund))
-finally:
-    helper.kill()
-    helper.wait()
+print(loop.converse(shop.refund))
+helper.kill()
+helper.wait()
 """
 
 
@@ -117,11 +118,14 @@ def test_a_dead_child_is_not_waited_for(shop):
     shop.round_trip(shop.command(HELPER.format("SIGKILL")))
 
 
-def test_a_stopped_child_fails_the_run_before_the_tool_runs(shop, monkeypatch):
+def test_a_stopped_child_fails_the_run_before_the_tool_runs(shop, monkeypatch, tmp_path):
     monkeypatch.setattr(finders, "REPLY_TIMEOUT", 1.0)
     with pytest.raises(CheckFailed, match="did not look for the model's tools"):
         shop.tape.record(shop.command(HELPER.format("SIGSTOP")))
     assert shop.refunds == 0
+    helper = int((tmp_path / "helper.pid").read_text())
+    with suppress(psutil.NoSuchProcess):  # The harness has killed the agent, which could not end its helper.
+        assert not psutil.wait_procs([psutil.Process(helper)], 10)[1]
 
 
 def old_python():

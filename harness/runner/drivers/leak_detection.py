@@ -116,7 +116,10 @@ def check_threads_after_close(session: BaseSession) -> None:
 
 
 def check_processes(session: BaseSession) -> None:
-    """Record the run's leaked processes. Kill them after a miss, and in a sweep, which would leave many."""
+    """Record the run's leaked processes.
+
+    Kill them after a miss, in a sweep, which would leave many, and if the harness has ended their command.
+    """
     if session.owner.token is None or not session.owner.children:
         return
     with entered(OUTSIDE):
@@ -126,10 +129,11 @@ def check_processes(session: BaseSession) -> None:
         while leaked and real.monotonic() < deadline and not session.cut_short:
             real.sleep(0.01)
             leaked = list(filter(is_running, leaked))
+        has_ended_command = session.cut_short is not None and session.stopper.process is not None
         for process in leaked:
             if session.result is not None:
                 session.note_left(_LEAKED_PROCESS, _command_line(process))
-            if session.is_scenario or session.has_missed:
+            if session.is_scenario or session.has_missed or has_ended_command:
                 _kill(process)
 
 
