@@ -62,7 +62,7 @@ def _class(title, cls, *, is_built):
     is_built = is_built and not issubclass(cls, BaseException | faults.FaultKind)
     yield from _signature(title, cls, cls.__name__) if is_built else [title]
     own = [one for one in ours if one not in bases]
-    names = {name for one in own for name in (*vars(one), *vars(one).get("__annotations__", ()))}
+    names = {name for one in own for name in (*vars(one), *inspect.get_annotations(one))}
     names |= set(re.findall(r"self\.(\w+) = ", "".join(map(_source, own))))
     protocols = {"__enter__", "__exit__", "__fspath__"}
     for name in sorted(names):
