@@ -21,6 +21,7 @@ from harness.report import traces
 from harness.store import cassettes
 from harness.store.drafts import drafts_of
 from harness.store.payloads import RequestWriter
+from harness.store.vcrpy.documents import read_document
 from tests.support.provider import say
 from tests.support.server import Answer
 
@@ -134,7 +135,7 @@ def test_an_endless_request_is_refused_unsent(tape, serve, small_bodies, send):
             "its gzip unpacks to more than",
         ),
         (nested(limits.NESTING + 1), None, "nested more than 100 levels"),
-        (b"[" * 50_000, None, "nested more than 100 levels"),
+        (b"[" * 30_000 + b"]" * 30_000, None, "nested more than 100 levels"),
         (
             b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":%s}' % nested(400),
             MCP,
@@ -378,6 +379,17 @@ def test_yaml_aliases_cannot_nest_past_the_limit(tmp_path):
     (tmp_path / "c.yaml").write_text("\n".join([*steps, request]))
     with pytest.raises(FileError, match="nested more than 200 levels deep"):
         cassettes.load(tmp_path / "c.yaml")
+
+
+def test_yaml_aliases_count_towards_the_depth_exactly(tmp_path):
+    def read(levels_around):
+        anchor = f"a: &a [1, {'[' * 99}1{']' * 99}, []]"
+        (tmp_path / "c.yaml").write_text(f"{anchor}\nb: {'[' * levels_around}*a{']' * levels_around}")
+        return read_document(tmp_path / "c.yaml")
+
+    assert set(read(99)) == {"a", "b"}
+    with pytest.raises(FileError, match=r"line 2.* nested more than 200 levels deep"):
+        read(100)
 
 
 def test_a_head_past_the_limit_fails_the_run(tape, serve):

@@ -124,25 +124,28 @@ def _check_yaml(path: Path, text: str) -> None:
 
     size, limit = 0, limits.ALIAS_ALLOWANCE + limits.ALIAS_GROWTH * len(text)
     anchor_sizes: dict[str | None, float] = {}
+    anchor_depths: dict[str | None, int] = {}
     unclosed: list[tuple[str | None, int]] = []
+    deepest = [0]  # The deepest level reached in the file, and in each unclosed collection.
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         line = event.start_mark.line + 1 if event.start_mark else 1
         if tag := getattr(event, "tag", None):
             _check_tag(path, line, tag)
         if isinstance(event, yaml.ScalarEvent):
             scalar_size = _NODE_SIZE + len(event.value)
-            anchor_sizes[event.anchor] = scalar_size
+            anchor_sizes[event.anchor], anchor_depths[event.anchor] = scalar_size, 0
             size += scalar_size
         elif isinstance(event, yaml.CollectionStartEvent):
             # An alias to a collection from inside that collection would expand forever.
             anchor_sizes[event.anchor] = float("inf")
             unclosed.append((event.anchor, size))
             size += _NODE_SIZE
-            if len(unclosed) > limits.FILE_NESTING:
-                raise line_error(path, line, str(limits.too_deep("it", limits.FILE_NESTING)), RESTORE)
+            deepest.append(len(unclosed))
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, size_before = unclosed.pop()
-            anchor_sizes[anchor] = size - size_before
+            level = deepest.pop()
+            anchor_sizes[anchor], anchor_depths[anchor] = size - size_before, level - len(unclosed)
+            deepest[-1] = max(deepest[-1], level)
         elif isinstance(event, yaml.AliasEvent):
             if size + anchor_sizes.get(event.anchor, 0) > limit:
                 cause = (
@@ -150,6 +153,9 @@ def _check_yaml(path: Path, text: str) -> None:
                 )
                 raise line_error(path, line, cause, RESTORE)
             size += int(anchor_sizes.get(event.anchor, 0))
+            deepest[-1] = max(deepest[-1], len(unclosed) + anchor_depths.get(event.anchor, 0))
+        if deepest[-1] > limits.FILE_NESTING:
+            raise line_error(path, line, str(limits.too_deep("it", limits.FILE_NESTING)), RESTORE)
 
 
 def _check_tag(path: Path, line: int, tag: str) -> None:

@@ -76,10 +76,6 @@ def _read_pairs(path: Path) -> list[Pair]:
                 raise ValueError(
                     f"the replies up to here unpack to more than {limits.in_mib(limits.EXPANDED)}"
                 )
-    except RecursionError:  # Aliases can nest deeper than the text does.
-        raise FileError(
-            f"{display_path(path)}{location}: {limits.too_deep('it', limits.FILE_NESTING)}. {RESTORE}"
-        ) from None
     except (ValueError, limits.PastLimit) as error:
         raise FileError(f"{display_path(path)}{location}: {error}. {RESTORE}") from None
     return pairs
