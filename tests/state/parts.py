@@ -10,7 +10,7 @@ from harness.state.revert_plan import RevertScope
 from harness.state.tracker import Activity, ChangeTracker
 from harness.state.watches import WatchPaths, make_sources
 from harness.taps.inside import write_hooks
-from harness.taps.inside.scope import Owner, Scope, entered
+from harness.taps.inside.scope import OUTSIDE, Owner, Scope, entered
 
 
 def take(root, *watches, run_id=None):
@@ -35,7 +35,8 @@ class Watched:
             owner.close()
 
     def scan(self, acting=False, last=False):
-        changes, error = self.tracker.scan(lambda _: Activity(acting), last=last)
+        with entered(OUTSIDE):  # As in a real run, the scan is not the agent's work.
+            changes, error = self.tracker.scan(lambda _: Activity(acting), last=last)
         assert error is None
         return {change.name: change.by for change in changes}
 
