@@ -13,6 +13,7 @@ from typing import Self
 
 from harness.taps.inside.clock.stacks import is_test_tool, module_of, stack_from
 from harness.taps.inside.scope import RunEnded
+from harness.taps.inside.touch_detection.profiling import current_profiler
 
 _BOOKKEEPING = ("harness.engine.", "harness.store.", "harness.runner.session", "harness.runner.crash.rpc")
 """The modules in which a stop must not arrive, because it would leave the journal half written."""
@@ -76,7 +77,7 @@ class Interrupter:
         self._before_ctrl_c = before
         if threading.get_ident() == self.thread_id:
             self._interrupt_here()
-        elif self._uses_signal or self._begin_ctrl_c():
+        elif not self.has_sent_ctrl_c and (self._uses_signal or self._begin_ctrl_c()):
             self._send(KeyboardInterrupt)
 
     def as_agents_error(self, error: BaseException) -> BaseException:
@@ -100,6 +101,7 @@ class Interrupter:
     def _on_signal(self, _number: int, frame: FrameType | None) -> None:
         if not self._is_active:
             return
+        _excuse_wakeup_write()
         if self._must_end:
             raise RunEnded
         callers = takewhile(lambda caller: caller is not self._entered_in, stack_from(frame))
@@ -121,6 +123,8 @@ class Interrupter:
         try:
             if signal.getsignal(signal.SIGINT) is signal.SIG_DFL:  # The signal would kill the test's process.
                 raise KeyboardInterrupt
+            if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+                _excuse_wakeup_write()
             signal.raise_signal(signal.SIGINT)  # The agent's handler gets it, as does that of `asyncio.run`.
         finally:
             self._watch_later_signals()
@@ -150,6 +154,13 @@ def _is_agents_handler(handler: object) -> bool:
     if not callable(handler) or handler is signal.default_int_handler:
         return False
     return not is_test_tool(getattr(handler, "__module__", None) or "")
+
+
+def _excuse_wakeup_write() -> None:
+    """Python writes a byte for each signal if a wake-up descriptor is set. Do not blame a running tool."""
+    if (profiler := current_profiler()) is not None and (descriptor := signal.set_wakeup_fd(-1)) != -1:
+        signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)
+        profiler.counters.skip_one_write()
 
 
 def _unset_wakeup_descriptor(descriptor: int) -> None:

@@ -183,3 +183,40 @@ def test_branches_are_recorded_after_an_estimate_and_under_a_ceiling(counter):
         "recorded",
         "stand-in",
     ]
+
+
+INTERRUPTED_IN_A_TOOL = """
+import asyncio, signal
+from concurrent.futures import ThreadPoolExecutor
+
+class Tidy(Clerk):
+    def send(self, path, *args):
+        if path != "/refunds":
+            return super().send(path, *args)
+        with ThreadPoolExecutor(1) as pool:  # Leaving this keeps the tool running after Ctrl-C.
+            return pool.submit(super().send, path, *args).result()
+
+async def serve():
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: None)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return Tidy().run("refund")
+
+@pytest.mark.sweep(faults=["stop"])
+def test_plain(replay):
+    replay.run(lambda: Tidy().run("refund"))
+
+@pytest.mark.sweep(faults=["stop"])
+def test_with_a_loop_that_handles_signals(replay):
+    replay.run(lambda: asyncio.run(serve()))
+"""
+
+
+@pytest.mark.slow
+def test_the_signals_of_a_stop_do_not_count_as_a_tools_writes(counter):
+    """Python writes a byte to the wake-up descriptor for each signal, on the thread that it interrupts."""
+    counter.tape("refund")
+    counter.write("test_it.py", HEAD + INTERRUPTED_IN_A_TOOL)
+    done, rows = counter.sweep_in_pytest()
+    for name in ("test_plain", "test_with_a_loop_that_handles_signals"):
+        assert "stop@POST */refunds#1" in verdicts(rows[name])
+        assert set(verdicts(rows[name]).values()) == {"pass"}, done.out

@@ -42,6 +42,10 @@ class IoCounters:
         self._bytes_read, self._writes = bytes_read + counts[2], writes
         return changes
 
+    def skip_one_write(self) -> None:
+        """Leave one write, just made or about to be made, out of the next `take`."""
+        self._writes += 1
+
     def pause(self) -> None:
         """Leave out what the thread does until `resume`. The garbage collector may call both at any point."""
         self._paused_at = self._read()
