@@ -57,4 +57,8 @@ def poll_with_turns(
     if turn == 0:
         return False, None  # Asking the proxy would wake it, and the turn is waiting for it to be idle.
     quiet, delivery = poll_proxy()
-    return quiet, min((seconds for seconds in (turn, delivery) if seconds is not None), default=None)
+    new_turn = port.next_turn()  # A call may have begun to wait for its turn while the proxy was asked.
+    if new_turn == 0:
+        return False, None
+    due = [seconds for seconds in (turn, new_turn, delivery) if seconds is not None]
+    return quiet, min(due, default=None)
